@@ -21,6 +21,7 @@ use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::graph::{Graph, Op};
 use crate::optimize::optimize;
 use crate::options::{ModelOptions, Source};
+use crate::process::Renewal;
 use crate::tensor::Tensor;
 use crate::{format, process};
 
@@ -84,12 +85,13 @@ pub struct ModelActor {
     status: Option<RunnerStatus>,
     /// The device's pipelines after this actor's latest run.
     pipelines: usize,
+    runs: u8,
     _last_word: LastWord,
 }
 
 impl ModelActor {
     pub fn new(device: Arc<dyn Device>, instance: Arc<Instance>, shared: Arc<Shared>, last_word: LastWord) -> Self {
-        Self { runner: None, device, instance, shared, status: None, pipelines: 0, _last_word: last_word }
+        Self { runner: None, device, instance, shared, status: None, pipelines: 0, runs: 0, _last_word: last_word }
     }
 
     fn load(&mut self, blueprint: &Blueprint) -> Result<Seat> {
@@ -101,6 +103,7 @@ impl ModelActor {
         ensure!(self.instance.approach_device(), ModelUnavailable, "the load was called off");
         self.shared.seams.pass(Site::Load)?;
         process::halt_if_exited();
+        let _renewal = self.instance.generation.identity.is_gpu().then(Renewal::begin);
         let status = self.runner.insert(self.device.clone().load(graph, precision)?).status();
         self.status = Some(status.clone());
         Ok(Seat { instance: self.instance.serial, generation: self.instance.generation.clone(), description, status })
@@ -130,6 +133,7 @@ impl ModelActor {
     fn run(&mut self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
         self.shared.seams.pass(Site::Run)?;
         process::halt_if_exited();
+        let _renewal = self.instance.generation.identity.is_gpu().then(|| Renewal::if_early(&mut self.runs));
         let runner = self.runner.as_mut().ok_or_else(|| error!(Internal, "the model has no runner"))?;
         let outputs = runner.run(inputs);
 
@@ -184,9 +188,6 @@ impl Handler<Load> for ModelActor {
         let attempt = || tracing::info_span!("attempt", device = identity.id);
         let loaded = contain(|| span.child(attempt).in_scope(|| self.load(&blueprint))).flatten();
         drop((span, blueprint));
-        if identity.is_gpu() {
-            process::renew_hook();
-        }
         self.instance.generation.mirror_memory();
         self.instance.report(match loaded {
             Ok(seat) => News::Loaded(seat, context.address()),

@@ -1,9 +1,9 @@
 //! The exit hook, and the list of engines that it stops.
 //!
 //! Exit handlers run newest first, and a driver registers more of its own as it compiles and runs its first kernels.
-//! The hook must run before all of them, so it is registered again whenever the driver may have added some. That still
-//! leaves the moments in between. Under glibc the main thread closes that gap for its own exits: its
-//! thread-locals are dropped before any handler runs, and one of them runs the hook.
+//! The hook must run before all of them, so it is registered again whenever the driver may have added some, and on a
+//! timer while it may be adding them. That still leaves the moments in between. Under glibc the main thread closes
+//! that gap for its own exits: its thread-locals are dropped before any handler runs, and one of them runs the hook.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Once};
@@ -52,19 +52,16 @@ pub fn retire() {
 pub fn renew_hook() {
     static CALLS: AtomicU64 = AtomicU64::new(1);
     let call = CALLS.fetch_add(1, Ordering::Relaxed);
-    if (call <= 64 || call.is_power_of_two()) && !exiting() {
-        platform::at_exit(hook);
+    if call <= 64 || call.is_power_of_two() {
+        register_hook();
     }
 }
 
-/// The same, for a timer that runs while drivers start, with an allowance of its own. Says whether any was left.
-pub fn renew_hook_on_a_timer() -> bool {
-    static CALLS: AtomicU64 = AtomicU64::new(0);
-    let allowed = CALLS.fetch_add(1, Ordering::Relaxed) < 1000 && !exiting();
-    if allowed {
-        platform::at_exit(hook);
+/// The same, with no allowance.
+pub(super) fn register_hook() {
+    if !exiting() {
+        platform::at_exit_before_a_driver();
     }
-    allowed
 }
 
 /// If this is the main thread, and the platform allows, has its `exit` run the hook before any handler at all.
@@ -93,9 +90,14 @@ pub fn halt_if_exited() {
     }
 }
 
-extern "C" fn hook() {
+/// Whether this process was forked from one that had started an engine.
+pub fn forked() -> bool {
     let owner = OWNER.load(Ordering::SeqCst);
-    if (owner != 0 && Origin(owner).is_forked()) || HOOK_BEGAN.swap(true, Ordering::SeqCst) {
+    owner != 0 && Origin(owner).is_forked()
+}
+
+pub(super) extern "C" fn hook() {
+    if forked() || HOOK_BEGAN.swap(true, Ordering::SeqCst) {
         return;
     }
     let (start, engines) = (Instant::now(), std::mem::take(&mut *lock(&ENGINES)));

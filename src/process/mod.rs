@@ -1,16 +1,18 @@
 //! The life of the process: stopping every engine before a driver is torn down, and noticing a fork.
 //!
-//! Code here runs inside `exit`, in thread-local destructors and in forked children. So it uses only atomics and the
+//! Code here runs inside `exit`, in thread-local destructors and in forked children. There it uses only atomics and the
 //! standard library's locks, which need no thread-local state, and it never logs, panics or calls the host.
 
 mod exit;
 mod lifeline;
 mod platform;
+mod renewal;
 
 use std::time::{Duration, Instant};
 
-pub use exit::{enrol, exiting, halt_if_exited, renew_hook, renew_hook_on_a_timer, retire};
+pub use exit::{enrol, exiting, halt_if_exited, renew_hook, retire};
 pub use lifeline::{Lifeline, Stage};
+pub use renewal::Renewal;
 
 use crate::error::{Result, ensure};
 

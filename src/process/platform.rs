@@ -13,6 +13,36 @@ pub fn at_exit(hook: extern "C" fn()) {
     unsafe { libc::atexit(hook) };
 }
 
+/// Has `exit` call the hook, in a process that has loaded a driver.
+///
+/// Drivers and layers have handlers that wait for their threads, which a forked child lacks. So in a child the exit
+/// ends here: buffered output is written, and every older handler is skipped, the host's too. Only glibc tells a
+/// handler the status that this takes.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+pub fn at_exit_before_a_driver() {
+    use std::ffi::{c_int, c_void};
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn handler(status: c_int, _: *mut c_void) {
+        if super::exit::forked() {
+            // SAFETY: null stands for every stream, and glibc has reset their locks in the child.
+            unsafe {
+                libc::fflush(std::ptr::null_mut());
+                libc::_exit(status);
+            }
+        }
+        super::exit::hook();
+    }
+    // SAFETY: as for `at_exit`.
+    unsafe { on_exit(handler, std::ptr::null_mut()) };
+}
+
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+pub fn at_exit_before_a_driver() {
+    at_exit(super::exit::hook);
+}
+
 /// Runs as the program starts, or as this library is loaded: the main thread may never call us otherwise.
 // SAFETY: the section holds pointers to C functions, which may ignore their arguments. This one only registers a
 // thread-local destructor with the C library, which is ready by then.

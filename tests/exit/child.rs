@@ -26,6 +26,10 @@ impl Backend {
         self.0.starts_with("vulkan")
     }
 
+    pub fn is_cpu(&self) -> bool {
+        self.0 == "cpu"
+    }
+
     pub fn rig(&self) -> Rig {
         if self.0 == "scripted" { Rig::scripted() } else { Rig::on(self.0.parse().unwrap()) }
     }

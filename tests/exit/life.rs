@@ -7,13 +7,14 @@ use vkserve::{DeviceChoice, Engine, ErrorKind, Health};
 
 use crate::child::{Backend, expect};
 use crate::rig::*;
-use crate::{exits, growth};
+use crate::{exits, fork_exit, growth};
 
 type OnBackend = (&'static str, fn(&Backend));
 
-pub const ON_EVERY_BACKEND: [OnBackend; 5] = [
+pub const ON_EVERY_BACKEND: [OnBackend; 6] = [
     ("every_exit_has_the_expected_status", exits::every_exit_has_the_expected_status),
-    ("a_forked_child_gets_errors_and_harms_nothing", a_forked_child_gets_errors_and_harms_nothing),
+    ("a_forked_child_gets_errors_and_harms_nothing", |backend| drop(backend.run("fork"))),
+    ("a_forked_child_exits_past_the_handlers_of_a_driver", fork_exit::check),
     ("an_idle_engine_never_wakes", |backend| drop(backend.run("idle"))),
     ("nothing_grows_over_load_cycles", |backend| print!("{}", backend.run("load cycles"))),
     ("nothing_is_left_by_engine_lifetimes", |backend| print!("{}", backend.run("lifetimes"))),
@@ -24,19 +25,15 @@ pub const ONCE: [(&str, fn()); 2] = [
     ("without_a_loader_or_a_driver_the_cpu_stands_in", without_a_loader_or_a_driver),
 ];
 
-pub const CHILDREN: [OnBackend; 6] = [
+pub const CHILDREN: [OnBackend; 7] = [
     ("fork", fork),
+    ("fork and exit", fork_exit::play),
     ("idle", idle),
     ("load cycles", growth::load_cycles),
     ("lifetimes", growth::lifetimes),
     ("stuck", stuck),
     ("no vulkan", no_vulkan),
 ];
-
-/// Without the validation layer, whose own exit handler waits for a thread that a forked child does not have.
-fn a_forked_child_gets_errors_and_harms_nothing(backend: &Backend) {
-    expect(backend.child("fork").env_remove("VKSERVE_VALIDATE"), 0).unwrap_or_else(|fault| panic!("{fault}"));
-}
 
 /// Forks again and again while other threads keep the engine's locks busy.
 fn fork(backend: &Backend) {

@@ -11,6 +11,7 @@ mod rig;
 
 mod child;
 mod exits;
+mod fork_exit;
 mod growth;
 mod life;
 

@@ -1,6 +1,6 @@
 //! Starting: list the adapters, open the chosen ones, and answer by the deadline whatever the drivers do.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::devices::Slot;
 use super::{Director, Event};
@@ -12,28 +12,26 @@ use crate::actors::{log, stopped, threads, verdicts};
 use crate::device::Adapter;
 use crate::error::{Error, Result, error};
 use crate::options::DeviceChoice;
-use crate::process;
+use crate::process::{self, Renewal};
 use crate::stats::{Health, PassedOver};
-
-/// A driver registers most of its exit handlers while it is loaded and first compiles, inside calls that take long.
-const RENEWAL_PERIOD: Duration = Duration::from_millis(4);
 
 pub struct Starting {
     started: Promise<()>,
     began: Instant,
     /// The errand that lists the adapters, and its deadline.
     listing: Option<(u64, Alarm)>,
-    renewal: Option<Alarm>,
+    _renewal: Option<Renewal>,
 }
 
 impl Director {
     pub(super) fn start(&mut self, started: Promise<()>) {
-        self.starting = Some(Starting { started, began: Instant::now(), listing: None, renewal: None });
         // An engine for the CPU alone does not even load the Vulkan library.
-        if self.shared.settings.choices().iter().all(|choice| *choice == DeviceChoice::Cpu) {
+        let needs_vulkan = self.shared.settings.choices().iter().any(|choice| *choice != DeviceChoice::Cpu);
+        let _renewal = needs_vulkan.then(Renewal::begin);
+        self.starting = Some(Starting { started, began: Instant::now(), listing: None, _renewal });
+        if !needs_vulkan {
             return self.open_all(Ok(Selection::default()));
         }
-        self.renew_hook();
         let shared = self.shared.clone();
         let list = move || {
             process::halt_if_exited();
@@ -51,16 +49,6 @@ impl Director {
                 }
             }
             Err(error) => self.answer_start(Err(error)),
-        }
-    }
-
-    /// Keeps the exit hook ahead of the drivers' handlers for as long as the start lasts.
-    pub(super) fn renew_hook(&mut self) {
-        if self.starting.is_some() && process::renew_hook_on_a_timer() {
-            let alarm = self.alarm(RENEWAL_PERIOD, Event::RenewHook);
-            if let Some(starting) = &mut self.starting {
-                starting.renewal = Some(alarm);
-            }
         }
     }
 

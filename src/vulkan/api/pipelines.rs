@@ -117,6 +117,7 @@ impl Pipelines {
         if missing.is_empty() {
             return meanwhile();
         }
+        let _renewal = crate::process::Renewal::begin();
         let (missing, next) = (Vec::from_iter(missing), AtomicUsize::new(0));
         let work = || {
             let outcome = std::iter::from_fn(|| missing.get(next.fetch_add(1, Ordering::Relaxed)))

@@ -1,0 +1,88 @@
+//! Keeping the exit hook ahead of a driver that is adding exit handlers right now.
+//!
+//! A driver adds most of its handlers deep inside calls that take long: while it is loaded, while it compiles, and
+//! when it first runs a kernel. Nothing tells us of each, so a timer registers the hook again while such a call lasts.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::{Arc, Mutex, Weak};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use super::exit::{exiting, register_hook, renew_hook};
+use super::lifeline::lock;
+
+/// A registration takes 32 bytes and cannot be undone, so a process gets 30 seconds of them: this many at each of
+/// [`PERIODS`]. A driver adds fewer and fewer handlers as it ages.
+const TICKS_PER_PERIOD: u32 = 2048;
+const PERIODS: [Duration; 4] =
+    [Duration::from_millis(1), Duration::from_millis(2), Duration::from_millis(4), Duration::from_millis(8)];
+
+static TICKS: AtomicU32 = AtomicU32::new(0);
+
+/// Hold one around a call in which a driver may add exit handlers. All that are held share one thread, which the last
+/// joins as it is dropped.
+#[must_use]
+pub struct Renewal {
+    _timer: Option<Arc<Timer>>,
+}
+
+impl Renewal {
+    pub fn begin() -> Self {
+        static TIMER: Mutex<Weak<Timer>> = Mutex::new(Weak::new());
+        let mut shared = lock(&TIMER);
+        let timer = shared.upgrade().or_else(|| Timer::start().map(Arc::new));
+        *shared = timer.as_ref().map_or_else(Weak::new, Arc::downgrade);
+        Self { _timer: timer }
+    }
+
+    /// For a model's run, which `runs` counts. Some drivers finish compiling a kernel only when it is first used.
+    pub fn if_early(runs: &mut u8) -> Option<Self> {
+        const EARLY_RUNS: u8 = 4;
+        *runs = runs.saturating_add(1);
+        (*runs <= EARLY_RUNS).then(Self::begin)
+    }
+}
+
+impl Drop for Renewal {
+    fn drop(&mut self) {
+        if period().is_some() { tick() } else { renew_hook() }
+    }
+}
+
+/// The thread, and the sender whose drop stops it.
+struct Timer(Option<(Sender<()>, JoinHandle<()>)>);
+
+impl Timer {
+    fn start() -> Option<Self> {
+        period()?;
+        let (running, stopped) = mpsc::channel();
+        let thread = std::thread::Builder::new().name("vks-renewal".into()).spawn(move || run(&stopped)).ok()?;
+        Some(Self(Some((running, thread))))
+    }
+}
+
+impl Drop for Timer {
+    fn drop(&mut self) {
+        if let Some((running, thread)) = self.0.take() {
+            drop(running);
+            let _ = thread.join();
+        }
+    }
+}
+
+fn run(stopped: &Receiver<()>) {
+    while period().is_some_and(|period| stopped.recv_timeout(period) == Err(RecvTimeoutError::Timeout)) {
+        tick();
+    }
+}
+
+fn tick() {
+    TICKS.fetch_add(1, Ordering::Relaxed);
+    register_hook();
+}
+
+/// The time to the next registration, if there is to be one.
+fn period() -> Option<Duration> {
+    PERIODS.get((TICKS.load(Ordering::Relaxed) / TICKS_PER_PERIOD) as usize).copied().filter(|_| !exiting())
+}
