@@ -37,6 +37,8 @@
 
 mod actors;
 mod backend;
+#[cfg(feature = "capi")]
+mod capi;
 mod cpu;
 mod device;
 mod engine;

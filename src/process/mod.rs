@@ -10,6 +10,8 @@ mod renewal;
 
 use std::time::{Duration, Instant};
 
+#[cfg(feature = "capi")]
+pub use exit::forked;
 pub use exit::{enrol, exiting, halt_if_exited, renew_hook, retire};
 pub use lifeline::{Lifeline, Stage};
 pub use renewal::Renewal;

@@ -1,0 +1,81 @@
+//! Starting and stopping engines, and loading models into them.
+
+use super::handles::{Handle, Kind, get, insert};
+use super::json;
+use super::model::Described;
+use super::options::{Draft, Options, Setter};
+use super::pointers::{Out, Text};
+use super::report::Report;
+use super::spec::Spec;
+use super::status::{Status, guard};
+use crate::{Engine, EngineBuilder, Tier};
+
+impl Kind for Engine {
+    const NAME: &'static str = "vks_engine";
+}
+
+impl Options for EngineBuilder {
+    const NAME: &'static str = "vks_options";
+    const KEYS: &'static [(&'static str, Setter<Self>)] = &[
+        ("device", |it, value| Ok(it.device(value.0.parse()?))),
+        ("tier", |it, value| Ok(it.tier(value.one_of(&[Tier::Portable, Tier::Matrix])?))),
+        ("cache_dir", |it, value| Ok(if value.0.is_empty() { it.no_cache() } else { it.cache_dir(value.0) })),
+        ("cpu_threads", |it, value| Ok(it.cpu_threads(value.whole()?))),
+        ("start_timeout_ms", |it, value| Ok(it.start_timeout(value.milliseconds()?))),
+        ("stall_timeout_ms", |it, value| Ok(it.stall_timeout(value.milliseconds()?))),
+        ("shutdown_timeout_ms", |it, value| Ok(it.shutdown_timeout(value.milliseconds()?))),
+        ("restarts", |it, value| {
+            let (limit, delay) = value.pair()?;
+            Ok(it.restarts(limit.whole()?, delay.milliseconds()?))
+        }),
+        ("remember_hangs", |it, value| Ok(it.remember_hangs(value.flag()?))),
+    ];
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_options_new(options: Out<Handle>) -> Status {
+    options.give(|| Ok(insert(Draft::new(Engine::builder()))))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_start(options: Handle, engine: Out<Handle>) -> Status {
+    engine.give(|| {
+        let builder = if options == 0 { Engine::builder() } else { get::<Draft<EngineBuilder>>(options)?.copy() };
+        Ok(insert(builder.start()?))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_shutdown(engine: Handle, report: Out<Handle>) -> Status {
+    let report = report.optional();
+    guard(|| {
+        let ended = get::<Engine>(engine)?.shutdown().wait()?;
+        if let Some(report) = report {
+            *report = insert(Report::new(json::shutdown(&ended)));
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_forget_hangs(engine: Handle) -> Status {
+    guard(|| Ok(get::<Engine>(engine)?.forget_hangs()?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_load(engine: Handle, name: Text, spec: Handle, model: Out<Handle>) -> Status {
+    model.give(|| {
+        let (engine, name, spec) = (get::<Engine>(engine)?, name.read("the name")?, get::<Draft<Spec>>(spec)?);
+        Ok(insert(Described::new(engine.load(name, spec.copy().finish()).wait()?)))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_find(engine: Handle, name: Text, model: Out<Handle>) -> Status {
+    model.give(|| Ok(insert(Described::new(get::<Engine>(engine)?.model(name.read("the name")?)?))))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_unload(engine: Handle, name: Text) -> Status {
+    guard(|| Ok(get::<Engine>(engine)?.unload(name.read("the name")?).wait()?))
+}

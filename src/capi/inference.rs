@@ -1,0 +1,85 @@
+//! Requests, the calls that they become, and their answers.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::handles::{Handle, Kind, get, insert, remove};
+use super::model::Described;
+use super::options::{Draft, Options, Setter};
+use super::pointers::Out;
+use super::status::{Failure, Result, Status, guard};
+use super::tensor::{Held, Pointer};
+use crate::{Inference, Tensor};
+
+#[derive(Clone, Default)]
+pub struct Request {
+    inputs: BTreeMap<String, Tensor>,
+    timeout: Option<Duration>,
+}
+
+impl Options for Request {
+    const NAME: &'static str = "vks_request";
+    const KEYS: &'static [(&'static str, Setter<Self>)] =
+        &[("timeout_ms", |it, value| Ok(Self { timeout: Some(value.milliseconds()?), ..it }))];
+}
+
+/// Empty once a thread waits for it.
+struct Call(Mutex<Option<Inference>>);
+
+impl Kind for Call {
+    const NAME: &'static str = "vks_call";
+}
+
+pub struct Answer(pub Vec<Held>);
+
+impl Kind for Answer {
+    const NAME: &'static str = "vks_outputs";
+}
+
+fn submit(model: Handle, request: Handle) -> Result<Inference> {
+    let (described, Request { inputs, timeout }) = (get::<Described>(model)?, get::<Draft<Request>>(request)?.copy());
+    Ok(timeout.into_iter().fold(described.model.infer(inputs), Inference::timeout))
+}
+
+fn wait(inference: Inference) -> Result<Handle> {
+    Ok(insert(Answer(inference.wait()?.iter().map(Held::value).collect())))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_request_new(request: Out<Handle>) -> Status {
+    request.give(|| Ok(insert(Draft::new(Request::default()))))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_request_input(request: Handle, tensor: Pointer) -> Status {
+    guard(|| {
+        let (request, (name, tensor)) = (get::<Draft<Request>>(request)?, tensor.read()?);
+        request.change(|mut request| {
+            request.inputs.insert(name, tensor);
+            Ok(request)
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_infer(model: Handle, request: Handle, outputs: Out<Handle>) -> Status {
+    outputs.give(|| wait(submit(model, request)?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_submit(model: Handle, request: Handle, call: Out<Handle>) -> Status {
+    call.give(|| Ok(insert(Call(Mutex::new(Some(submit(model, request)?))))))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_wait(call: Handle, outputs: Out<Handle>) -> Status {
+    outputs.give(|| {
+        let own = get::<Call>(call)?;
+        // Of two threads with the same handle, one gets past this.
+        remove(call)?;
+        let inference = own.0.lock().take();
+        wait(inference.ok_or_else(|| Failure::handle("the call has been waited for".into()))?)
+    })
+}

@@ -1,0 +1,122 @@
+//! What to load, and how.
+
+use super::handles::{Handle, get, insert};
+use super::options::{Draft, Options, Setter, Value};
+use super::pointers::{Array, Out, Text};
+use super::status::{Failure, Result, Status, guard};
+use crate::{ErrorKind, ModelSpec, Picture, Pooling, Precision};
+
+#[derive(Clone)]
+pub struct Spec {
+    spec: ModelSpec,
+    /// C names them one at a time.
+    outputs: Vec<String>,
+}
+
+impl Spec {
+    pub fn finish(self) -> ModelSpec {
+        self.spec.outputs(self.outputs)
+    }
+
+    fn handle(spec: ModelSpec) -> Handle {
+        insert(Draft::new(Self { spec, outputs: Vec::new() }))
+    }
+
+    fn with(self, change: impl FnOnce(ModelSpec) -> Result<ModelSpec>) -> Result<Self> {
+        Ok(Self { spec: change(self.spec)?, ..self })
+    }
+}
+
+impl Options for Spec {
+    const NAME: &'static str = "vks_spec";
+    const KEYS: &'static [(&'static str, Setter<Self>)] = &[
+        ("device", |it, value| it.with(|it| Ok(it.device(value.0.parse()?)))),
+        ("precision", |it, value| it.with(|it| Ok(it.precision(value.one_of(&[Precision::F32, Precision::F16])?)))),
+        ("timeout_ms", |it, value| it.with(|it| Ok(it.timeout(value.milliseconds()?)))),
+        ("cpu_fallback", |it, value| it.with(|it| Ok(it.cpu_fallback(value.flag()?)))),
+        ("remember_hangs", |it, value| it.with(|it| Ok(it.remember_hangs(value.flag()?)))),
+        ("queue_capacity", |it, value| it.with(|it| Ok(it.queue_capacity(value.whole()?)))),
+        ("output", |mut it, value| {
+            it.outputs.push(value.0.into());
+            Ok(it)
+        }),
+    ];
+}
+
+impl Options for Picture {
+    const NAME: &'static str = "vks_picture";
+    const KEYS: &'static [(&'static str, Setter<Self>)] = &[
+        ("size", |it, value| {
+            let (width, height) = value.pair()?;
+            Ok(it.size(width.whole()?, height.whole()?))
+        }),
+        ("letterbox", |it, value| Ok(it.letterbox(value.whole()?))),
+        ("mean", |it, value| Ok(it.mean(value.numbers()?))),
+        ("scale", |it, value| Ok(it.scale(value.numbers()?))),
+        ("swap_red_and_blue", |it, value| only_true(value).map(|()| it.swap_red_and_blue())),
+        ("channels_last", |it, value| only_true(value).map(|()| it.channels_last())),
+    ];
+}
+
+/// For an option that the builder cannot take back.
+fn only_true(value: Value) -> Result<()> {
+    value.one_of(&[true]).map(drop)
+}
+
+/// A model may be large enough that there is no room for its copy.
+fn copy(bytes: &[u8]) -> Result<Vec<u8>> {
+    let mut copy = Vec::new();
+    let refused = |_| Failure::new(ErrorKind::OutOfMemory, format!("there is no room to copy {} bytes", bytes.len()));
+    copy.try_reserve_exact(bytes.len()).map_err(refused)?;
+    copy.extend_from_slice(bytes);
+    Ok(copy)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_spec_from_file(path: Text, spec: Out<Handle>) -> Status {
+    spec.give(|| Ok(Spec::handle(ModelSpec::file(path.read("the path")?))))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn vks_spec_from_bytes(data: Array<u8>, bytes: usize, spec: Out<Handle>) -> Status {
+    // SAFETY: the array goes with its own length.
+    spec.give(|| Ok(Spec::handle(ModelSpec::bytes(copy(unsafe { data.read(bytes, "the data") }?)?))))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn vks_spec_from_ncnn(
+    param: Array<u8>,
+    param_bytes: usize,
+    bin: Array<u8>,
+    bin_bytes: usize,
+    spec: Out<Handle>,
+) -> Status {
+    spec.give(|| {
+        // SAFETY: each array goes with its own length.
+        let (param, bin) = unsafe { (param.read(param_bytes, "the param")?, bin.read(bin_bytes, "the bin")?) };
+        Ok(Spec::handle(ModelSpec::ncnn(copy(param)?, copy(bin)?)))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_picture_new(picture: Out<Handle>) -> Status {
+    picture.give(|| Ok(insert(Draft::new(Picture::new()))))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_spec_picture(spec: Handle, input: Text, picture: Handle) -> Status {
+    guard(|| {
+        let (spec, input) = (get::<Draft<Spec>>(spec)?, input.read("the input's name")?);
+        let picture = get::<Draft<Picture>>(picture)?.copy();
+        spec.change(|it| it.with(|it| Ok(it.picture(input, picture))))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_spec_pool(spec: Handle, output: Text, mask: Text, normalize: i32) -> Status {
+    guard(|| {
+        let (spec, output) = (get::<Draft<Spec>>(spec)?, output.read("the output's name")?);
+        let pooling = mask.optional("the mask's name")?.map_or_else(Pooling::first_token, Pooling::masked_mean);
+        spec.change(|it| it.with(|it| Ok(it.pool(output, pooling.normalize(normalize != 0)))))
+    })
+}
