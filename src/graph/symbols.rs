@@ -18,6 +18,8 @@ pub struct Symbols {
     count: u32,
     by_formula: BTreeMap<Formula, u32>,
     derived: BTreeMap<u32, Derived>,
+    /// The size behind each symbol that [`Self::capped`] has made.
+    uncapped: BTreeMap<u32, u32>,
 }
 
 /// The symbols in a formula are sorted, and none is a formula of the same kind.
@@ -50,6 +52,14 @@ impl Symbols {
         Dim::Symbol(self.next())
     }
 
+    /// The smaller of the size `symbol` and some positive number, such as the length of a table of positions. It
+    /// broadcasts with that size to that size.
+    pub(crate) fn capped(&mut self, symbol: u32) -> Dim {
+        let capped = self.next();
+        self.uncapped.insert(capped, symbol);
+        Dim::Symbol(capped)
+    }
+
     /// An integer of which nothing is known, not even its sign.
     pub(super) fn signed(&mut self) -> Dim {
         Dim::Symbol(self.next() | SIGNED)
@@ -62,6 +72,8 @@ impl Symbols {
             (Dim::Fixed(1), other) | (other, Dim::Fixed(1)) => Some(other),
             (Dim::Fixed(_), Dim::Fixed(_)) => None,
             (fixed @ Dim::Fixed(_), _) | (_, fixed @ Dim::Fixed(_)) => Some(fixed),
+            (Dim::Symbol(a), Dim::Symbol(b)) if self.uncapped.get(&a) == Some(&b) => Some(Dim::Symbol(b)),
+            (Dim::Symbol(a), Dim::Symbol(b)) if self.uncapped.get(&b) == Some(&a) => Some(Dim::Symbol(a)),
             (Dim::Symbol(a), Dim::Symbol(b)) => {
                 let members = |symbol| match self.formula(symbol) {
                     Some(Formula::Broadcast(members)) => members.clone(),
@@ -74,7 +86,7 @@ impl Symbols {
 
     /// The product of the sizes `above` over the product of the sizes `below`, if that is a whole number whenever
     /// `below` has no 0.
-    pub(super) fn ratio(&mut self, above: &[Dim], below: &[Dim]) -> Option<Dim> {
+    pub(crate) fn ratio(&mut self, above: &[Dim], below: &[Dim]) -> Option<Dim> {
         let (numerator, mut factors) = self.factorize(above)?;
         let (denominator, divisors) = self.factorize(below)?;
         if numerator.checked_rem(denominator)? != 0 {
@@ -94,6 +106,12 @@ impl Symbols {
     pub(super) fn empties(&self, symbol: u32, shape: &[Dim]) -> bool {
         let reaches = |root: &u32, dim: &Dim| matches!(dim, Dim::Symbol(other) if self.roots(other).contains(root));
         self.roots(&symbol).iter().all(|root| shape.iter().any(|dim| reaches(root, dim)))
+    }
+
+    /// The underived symbols in the formula of `dim`.
+    pub(crate) fn origins<'a>(&'a self, dim: &'a Dim) -> impl Iterator<Item = Dim> {
+        let roots = if let Dim::Symbol(symbol) = dim { self.roots(symbol) } else { &[] };
+        roots.iter().copied().map(Dim::Symbol)
     }
 
     fn next(&mut self) -> u32 {

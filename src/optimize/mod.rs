@@ -13,6 +13,7 @@ mod matcher;
 mod movement;
 mod norm;
 mod projections;
+mod rows;
 mod sharing;
 
 use std::sync::Arc;
@@ -20,6 +21,7 @@ use std::sync::Arc;
 use draft::Draft;
 use fold::Folder;
 use projections::Projections;
+pub use rows::{Rows, padded_axes, separate_rows};
 use sharing::Sharing;
 
 use crate::error::Result;

@@ -8,4 +8,5 @@ mod functions;
 mod layers;
 mod net;
 mod random;
+mod rows;
 mod shapes;

@@ -1,0 +1,75 @@
+//! Whether requests may share a run: a proof that the rows of a batch stay apart, and the rewriting of an export for
+//! one row into a graph for any number. What cannot be proved is refused, because a wrong merge shows one caller
+//! another's data.
+//!
+//! `proof` gives each value a role by the rules in `axes`, `reshape`, `counts`, `numbering` and `scales`. `rebatch`
+//! only makes changes that do nothing to a single row, and leaves it to the same proof to accept them.
+
+mod axes;
+mod counts;
+mod numbering;
+mod padding;
+mod proof;
+mod rebatch;
+mod reshape;
+mod scales;
+mod sizes;
+mod step;
+
+pub use padding::padded_axes;
+use proof::Proof;
+
+use crate::graph::{Evaluator, Graph, Port};
+use crate::signature::Axis;
+
+/// A graph whose inputs and outputs have one row per sample on axis 0.
+#[derive(Clone, Debug)]
+pub struct Rows {
+    /// The same ports in the same order. Axis 0 of each stacked input, and of every output, takes any size. Shares the
+    /// constants.
+    pub graph: Graph,
+    /// By input: false for one with no batch axis (a scalar sample rate, a `[3]` of scales), which merged requests must
+    /// agree on.
+    pub stacked: Vec<bool>,
+}
+
+/// Proves of an optimised graph that, when all stacked inputs have the same number of rows, each row of each output is
+/// what that row alone gives. The error is a sentence that names the node, input or output in the way.
+///
+/// With `trusted` the user vouches for that, and only the ports must fit. An export for one row needs the proof all the
+/// same: it is what tells where the batch belongs in each shape.
+pub fn separate_rows(graph: &Graph, trusted: bool, evaluate: Evaluator) -> Result<Rows, String> {
+    let inputs_where = |test: fn(&[Axis]) -> bool| -> Vec<bool> {
+        graph.inputs().iter().map(|port| port.info.shape().is_some_and(test)).collect()
+    };
+    let stacked = inputs_where(|axes| matches!(axes, [Axis::Dynamic(_), ..]));
+    if stacked.contains(&true) {
+        if trusted { graph.outputs().iter().try_for_each(check_port) } else { prove(graph, &stacked, evaluate) }?;
+        return Ok(Rows { graph: graph.clone(), stacked });
+    }
+
+    let single = inputs_where(|axes| matches!(axes, [Axis::Fixed(1), ..]));
+    if !single.contains(&true) {
+        return Err(graph.inputs().first().map_or("the model has no input".into(), |Port { info, .. }| {
+            format!("input \"{}\" has no batch axis: axis 0 of {info} is neither dynamic nor 1", info.name())
+        }));
+    }
+    let rebatched = |stacked: Vec<bool>| Ok(Rows { graph: rebatch::rebatch(graph, &stacked, evaluate)?, stacked });
+    // An input of shape [1] may be a number for each row, or a setting.
+    let wide = inputs_where(|axes| matches!(axes, [Axis::Fixed(1), _, ..]));
+    let has_second_reading = wide != single && wide.contains(&true);
+    rebatched(single).or_else(|reason| if has_second_reading { rebatched(wide) } else { Err(reason) })
+}
+
+fn prove(graph: &Graph, stacked: &[bool], evaluate: Evaluator) -> Result<(), String> {
+    let mut proof = Proof::new(graph, stacked, evaluate);
+    graph.nodes().iter().try_for_each(|node| proof.follow(node))?;
+    graph.outputs().iter().try_for_each(|port| proof.check_output(port.info.name(), port.value))
+}
+
+fn check_port(Port { info, .. }: &Port) -> Result<(), String> {
+    match info.shape() {
+        None | Some([Axis::Dynamic(_), ..]) => Ok(()),
+        Some(_) => Err(format!("output \"{}\" has no batch axis: axis 0 of {info} is not dynamic", info.name())),
+    }
+}

@@ -1,0 +1,80 @@
+//! Which axes of the outputs grow when inputs are padded to a common length.
+
+use std::collections::HashMap;
+
+use super::sizes;
+use crate::error::{Result, bail, ensure, error};
+use crate::graph::{Contents, Dim, Fact, Graph, Symbols};
+use crate::signature::Axis;
+
+/// For each output, the axes that have exactly the one length that all of `padded`, as `(input, axis)`, hold. It is an
+/// error if an output has an axis that may depend on that length in another way, and so cannot be trimmed back.
+///
+/// As in a merged request, the inputs whose axis 0 is dynamic are taken to have the same number of rows.
+pub fn padded_axes(graph: &Graph, padded: &[(usize, usize)]) -> Result<Vec<Vec<usize>>> {
+    for &(input, axis) in padded {
+        let info = &graph.inputs().get(input).ok_or_else(|| error!(InvalidInput, "there is no input {input}"))?.info;
+        let is_dynamic = matches!(info.shape().and_then(|axes| axes.get(axis)), Some(Axis::Dynamic(_)));
+        ensure!(
+            is_dynamic,
+            InvalidInput,
+            "input \"{}\" cannot be padded: {info} has no dynamic axis {axis}",
+            info.name()
+        );
+    }
+    let mut symbols = Symbols::default();
+    let (length, batch) = (symbols.fresh(), symbols.fresh());
+    let size = |input, axis| if padded.contains(&(input, axis)) { Some(length) } else { (axis == 0).then_some(batch) };
+    let inputs = sizes::input_facts(graph, &mut symbols, size);
+
+    let mut reach = Reach { symbols, by_origin: HashMap::from([(length, true)]) };
+    let mut values: Vec<_> = graph.facts().iter().map(|fact| (fact.clone(), false)).collect();
+    for (port, fact) in graph.inputs().iter().zip(inputs) {
+        values[port.value.0] = reach.value(fact, false);
+    }
+    for node in graph.nodes() {
+        let inputs: Vec<_> = node.inputs.iter().map(|input| input.map(|value| &values[value.0].0)).collect();
+        let outputs = sizes::outputs(&node.op, &inputs, &mut reach.symbols).map_err(|error| node.blame(error))?;
+        let is_reached = node.inputs.iter().flatten().any(|input| values[input.0].1);
+        for (value, fact) in node.outputs.iter().zip(outputs) {
+            values[value.0] = reach.value(fact, is_reached);
+        }
+    }
+
+    let mut trimmed = Vec::new();
+    for port in graph.outputs() {
+        let (name, (fact, is_reached)) = (port.info.name(), &values[port.value.0]);
+        let is_known = fact.shape.is_some() || !is_reached;
+        ensure!(is_known, InvalidInput, "output \"{name}\" cannot be trimmed: its rank is not known before a request");
+        let shape = fact.shape.as_deref().unwrap_or_default();
+        if let Some(axis) = shape.iter().position(|&dim| dim != length && reach.dim(dim, false)) {
+            bail!(
+                InvalidInput,
+                "output \"{name}\" cannot be trimmed: axis {axis} depends on the padded length, and may not equal it"
+            );
+        }
+        trimmed.push((0..shape.len()).filter(|&axis| shape[axis] == length).collect());
+    }
+    Ok(trimmed)
+}
+
+/// What the padded length may have an effect on.
+struct Reach {
+    symbols: Symbols,
+    by_origin: HashMap<Dim, bool>,
+}
+
+impl Reach {
+    /// Pairs `fact` with whether its shape or contents are reached. `inherited` says so of what it was computed from.
+    fn value(&mut self, fact: Fact, inherited: bool) -> (Fact, bool) {
+        let mut any = |dims: &[Dim]| dims.iter().filter(|&&dim| self.dim(dim, inherited)).count() > 0;
+        let by_shape = fact.shape.as_deref().is_some_and(&mut any);
+        let by_contents = if let Contents::Dims(dims) = &fact.contents { any(dims) } else { inherited };
+        (fact, by_shape || by_contents)
+    }
+
+    /// A symbol that is seen for the first time is reached if `inherited`.
+    fn dim(&mut self, dim: Dim, inherited: bool) -> bool {
+        self.symbols.origins(&dim).filter(|&origin| *self.by_origin.entry(origin).or_insert(inherited)).count() > 0
+    }
+}
