@@ -93,8 +93,11 @@ impl Rebatcher<'_> {
     fn reshape(&mut self, node: &Node, place: Place) -> Option<Node> {
         let (old, new) = self.shapes_for_one_row(node, place)?;
         let axis = reshape::choose_axis(&mut self.proof.symbols, &old, place, &new)?;
+        // A -1 is proved only if the sizes around it are known to divide.
+        if matches!(node.op, Op::Reshape { .. }) && old.iter().chain(&new).any(|dim| dim.size().is_none()) {
+            return self.scale(node, 1, axis);
+        }
         self.literal_reshape(node, node.input(0)?, &new, axis)
-            .or_else(|| matches!(node.op, Op::Reshape { .. }).then(|| self.scale(node, 1, axis))?)
     }
 
     /// Picks along the axis that holds the batch become picks within each row.

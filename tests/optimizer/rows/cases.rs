@@ -141,7 +141,7 @@ pub fn numbers(x: Value) -> Value {
     scalar(0).then(Op::Range, &[x.sizes(&[0]), scalar(1)])
 }
 
-/// Adds a node that has absent inputs. The value is not computed, so only `output` and the shape rules may follow.
+/// Adds a node that may have absent inputs. Its value is not computed, so only `output` or another such may follow.
 fn sparse<'a>(op: Op, inputs: &[Option<Value<'a>>]) -> Value<'a> {
     let net = inputs[0].unwrap().net;
     let ids = inputs.iter().map(|input| input.map(|value| value.id)).collect();
@@ -222,6 +222,11 @@ fn an_export_for_one_row_is_rebatched_at_no_cost() {
     for (name, build) in APART.iter().chain(REBATCHED) {
         check_rebatched(name, &[1, 4, 6], *build);
     }
+    check_rebatched("sizes that a reshape fixes", &[1, -4, -6], |x| to(x, &[1, 6, 4]).softmax(1));
+    check_rebatched("a letterbox", &[1, -3, 6], |x| {
+        let fitted = resize(x, join(0, &[x.net.list(&[1]), x.sizes(&[1]) + x.net.list(&[1]), x.net.list(&[6])]));
+        sparse(RESHAPE, &[Some(fitted), Some(x.net.list(&[0, 4, 0]))])
+    });
     check_rebatched("a computed shape", &[1, -4, -6], |x| x.reshape(&[x.net.list(&[1]), x.sizes(&[2, 1])]).softmax(1));
 }
 

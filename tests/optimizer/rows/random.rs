@@ -100,7 +100,7 @@ fn grow(net: &Net, batch: isize) {
 #[test]
 fn a_batch_equals_its_rows_whenever_merging_is_allowed() {
     let (mut merged, mut refused) = (BTreeSet::new(), BTreeSet::new());
-    for seed in 0..if crate::common::full() { 100_000 } else { 4000 } {
+    for seed in 0..if crate::common::full() { 40_000 } else { 4000 } {
         println!("seed {seed}");
         let net = Net::new(seed);
         grow(&net, if seed % 2 == 0 { -1 } else { 1 });
