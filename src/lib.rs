@@ -37,6 +37,8 @@
 
 mod actors;
 mod backend;
+#[cfg(feature = "bench")]
+pub mod bench;
 #[cfg(feature = "capi")]
 mod capi;
 mod cpu;
