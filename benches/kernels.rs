@@ -42,12 +42,8 @@ fn main() -> Result<()> {
     println!("model\tcase\tvariant\tmicroseconds\tTFLOP/s\tkernel\tnode");
     for variant in [None].into_iter().chain((0..variants).map(Some)) {
         let seams = Seams::new(Limits { variant, ..Limits::default() }, false);
-        let desc = DeviceDesc {
-            cache_dir: Some(cache.path().into()),
-            tier: setup.tier(),
-            stall_limit: Duration::from_secs(60),
-            seams,
-        };
+        let desc =
+            DeviceDesc { cache_dir: Some(cache.path().into()), tier: setup.tier(), seams, ..DeviceDesc::default() };
         let device = vulkan::open(&adapter, &desc, host.clone())?;
         for (name, graph, cases) in &models {
             let mut runner = device.clone().load(graph.clone(), setup.precision())?;
@@ -57,7 +53,7 @@ fn main() -> Result<()> {
                 while start.elapsed() < WARM_UP {
                     runner.run(inputs.clone())?;
                 }
-                for KernelTime { label, kernel, flops, time } in runner.profile(inputs)? {
+                for KernelTime { label, kernel, flops, time, .. } in runner.profile(inputs)? {
                     let (variant, micros) = (variant.map_or("-".into(), |it| it.to_string()), time.as_secs_f64() * 1e6);
                     println!(
                         "{name}\t{}\t{variant}\t{micros:.2}\t{:.1}\t{kernel}\t{label}",

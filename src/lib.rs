@@ -62,11 +62,14 @@ pub mod testing;
 mod vulkan;
 
 pub use device::{Adapter, AdapterKind, Precision, Tier};
-pub use engine::{Engine, EngineBuilder, Inference, Model, Outputs, Pending};
+pub use engine::{Engine, EngineBuilder, Inference, Model, Outputs, Pending, Request};
 pub use error::{Error, ErrorKind, Result};
 pub use half::f16;
-pub use options::{DeviceChoice, Letterbox, ModelSpec, Picture, Pooling};
+pub use options::{DeviceChoice, Letterbox, ModelSpec, Picture, Pooling, Priority};
 pub use signature::{Axis, TensorInfo};
-pub use stats::{DeviceStats, EngineStats, Health, ModelStats, PassedOver, RequestCounts, ShutdownReport, Timing};
+pub use stats::{
+    DeviceStats, EngineStats, Health, KernelTime, ModelStats, PassedOver, RequestCounts, Residency, ShutdownReport,
+    Timing,
+};
 pub use tensor::{DType, Element, Tensor};
 pub use vulkan::adapters;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::device::{Adapter, Precision, Tier};
@@ -27,6 +28,24 @@ impl fmt::Display for Health {
     }
 }
 
+/// Where a model's weights are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Residency {
+    /// On its device.
+    Resident,
+    /// On the host, until its next request.
+    Parked,
+    /// In its file or bytes alone, until its first request.
+    Registered,
+}
+
+impl fmt::Display for Residency {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
 /// The state of a whole engine.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -39,6 +58,10 @@ pub struct EngineStats {
     pub passed_over: Vec<PassedOver>,
     /// The loaded models, by name.
     pub models: Vec<ModelStats>,
+    /// Bytes of parked models' weights in host memory, which the host budget bounds.
+    pub parked_bytes: u64,
+    /// Bytes of weights that were over that budget, and are on disk.
+    pub spilled_bytes: u64,
     /// Threads that missed a deadline inside a driver or a load, and have not come back. What they hold is not freed.
     pub stuck_threads: usize,
 }
@@ -79,6 +102,14 @@ pub struct DeviceStats {
     pub queues: usize,
     /// Bytes of device memory in use.
     pub memory_bytes: u64,
+    /// Bytes that count against the budget: the above, the unused parts of the allocator's blocks, and staging.
+    pub reserved_bytes: u64,
+    /// The most that was reserved since the device was last opened.
+    pub peak_reserved_bytes: u64,
+    /// The most that it may reserve.
+    pub budget_bytes: Option<u64>,
+    /// Models whose batch waits for its turn.
+    pub waiting: usize,
     /// Pipelines compiled, or read from the cache.
     pub pipelines: usize,
     /// How often it was opened anew after a failure.
@@ -87,16 +118,22 @@ pub struct DeviceStats {
     pub last_failure: Option<String>,
 }
 
-/// The state of one model. Counts and times cover its whole life, across restarts.
+/// The state of one model. Counts and times cover all its replicas and its whole life, across restarts and swaps.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ModelStats {
     /// The name that it was loaded under.
     pub name: String,
-    /// Whether it can serve.
+    /// The version that takes new requests.
+    pub version: u64,
+    /// Whether it can serve; with replicas, whether the healthiest can.
     pub health: Health,
-    /// The [`id`](DeviceStats::id) of the device that it runs on, or last ran on.
+    /// Where its weights are.
+    pub residency: Residency,
+    /// The [`id`](DeviceStats::id) of the device that it runs on, or last ran on. Empty if there has been none.
     pub device: String,
+    /// That of each replica.
+    pub replicas: Vec<String>,
     /// The [`name`](DeviceStats::name) of that device.
     pub device_name: String,
     /// The kernels that it uses; `None` on the CPU.
@@ -116,7 +153,19 @@ pub struct ModelStats {
     /// Each device that it had to pass over or leave, each node left to the CPU, and each option that could not be
     /// honoured, with the reason.
     pub fallbacks: Vec<String>,
-    /// Requests that wait for their turn.
+    /// The most rows of a batch; 1 if its requests are not merged.
+    pub max_batch: usize,
+    /// Why its requests are not merged, if they are not.
+    pub unbatchable: Option<String>,
+    /// Batches that have run.
+    pub batches: u64,
+    /// The rows of requests in them. One that cannot be merged counts as a row.
+    pub rows: u64,
+    /// How often it was parked.
+    pub evictions: u64,
+    /// How often it came back from being parked.
+    pub page_ins: u64,
+    /// Requests that wait for their turn, or for room.
     pub queued: usize,
     /// Finished requests, by outcome.
     pub requests: RequestCounts,
@@ -124,10 +173,59 @@ pub struct ModelStats {
     pub queue_time: Timing,
     /// From the start of the run to its end.
     pub run_time: Timing,
-    /// How often it came back after a panic or the loss of its device.
+    /// How often this version came back after a panic or the loss of its device.
     pub restarts: u64,
     /// The latest such failure.
     pub last_failure: Option<String>,
+}
+
+impl ModelStats {
+    /// Those of a model that has stopped, and of which nothing else is known.
+    pub(crate) fn blank(name: &str) -> Self {
+        Self {
+            name: name.into(),
+            version: 0,
+            health: Health::Stopped,
+            residency: Residency::Registered,
+            device: String::new(),
+            replicas: Vec::new(),
+            device_name: String::new(),
+            tier: None,
+            precision: Precision::F32,
+            operators: BTreeMap::new(),
+            weight_bytes: 0,
+            working_bytes: 0,
+            plans: 0,
+            dispatches: 0,
+            fallbacks: Vec::new(),
+            max_batch: 1,
+            unbatchable: None,
+            batches: 0,
+            rows: 0,
+            evictions: 0,
+            page_ins: 0,
+            queued: 0,
+            requests: RequestCounts::default(),
+            queue_time: Timing::default(),
+            run_time: Timing::default(),
+            restarts: 0,
+            last_failure: None,
+        }
+    }
+}
+
+/// One kernel of a run, from [`Model::profile`](crate::Model::profile).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KernelTime {
+    /// The node that the kernel is part of.
+    pub label: Arc<str>,
+    /// The kernel, its variant and its sizes, for people to read.
+    pub kernel: String,
+    /// Its floating-point operations.
+    pub flops: u64,
+    /// Its time on the device, with its barrier and its timestamp.
+    pub time: Duration,
 }
 
 /// Requests by outcome. Each is counted once, before its caller has the answer.
@@ -140,7 +238,7 @@ pub struct RequestCounts {
     pub invalid: u64,
     /// Refused because the queue was full.
     pub overloaded: u64,
-    /// Not answered within their timeout.
+    /// Not answered by their deadline, or dropped because they could not have been.
     pub expired: u64,
     /// Dropped by their caller before the answer.
     pub cancelled: u64,

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::gate::Gate;
 use super::meters::Series;
-use crate::backend::{Device, DeviceStatus};
+use super::residents::Residents;
+use crate::backend::{Device, DeviceStatus, Seams};
 use crate::device::Adapter;
 use crate::stats::{DeviceStats, Health};
 
@@ -39,14 +41,17 @@ impl Identity {
 pub struct Generation {
     pub serial: u64,
     pub identity: Arc<Identity>,
+    pub gate: Arc<Gate>,
+    pub residents: Arc<Residents>,
     /// Read under the lock and never cloned out, so that the supervisor's reference is always the last.
     device: Mutex<Option<Arc<dyn Device>>>,
     lost: AtomicBool,
 }
 
 impl Generation {
-    pub fn new(serial: u64, identity: Arc<Identity>) -> Arc<Self> {
-        Arc::new(Self { serial, identity, device: Mutex::new(None), lost: AtomicBool::new(false) })
+    pub fn new(serial: u64, identity: Arc<Identity>, seams: &Seams) -> Arc<Self> {
+        let (gate, residents) = (Gate::new(identity.is_gpu(), seams.limits.patience), Arc::default());
+        Arc::new(Self { serial, identity, gate, residents, device: Mutex::new(None), lost: AtomicBool::new(false) })
     }
 
     pub fn show(&self, device: Option<Arc<dyn Device>>) {
@@ -65,7 +70,9 @@ impl Generation {
     }
 
     pub fn mirror_memory(&self) {
-        self.identity.series("vkserve_device_memory_bytes").set(self.status().memory_bytes);
+        let status = self.status();
+        self.identity.series("vkserve_device_memory_bytes").set(status.memory_bytes);
+        self.identity.series("vkserve_device_reserved_bytes").set(status.reserved_bytes);
     }
 }
 
@@ -92,6 +99,10 @@ impl DeviceRecord {
             notes: status.notes,
             queues: status.queues,
             memory_bytes: status.memory_bytes,
+            reserved_bytes: status.reserved_bytes,
+            peak_reserved_bytes: status.peak_reserved_bytes,
+            budget_bytes: status.budget_bytes,
+            waiting: self.generation.as_ref().map_or(0, |generation| generation.gate.waiting()),
             pipelines: status.pipelines,
             rebuilds: self.rebuilds,
             last_failure: self.last_failure.clone(),

@@ -1,49 +1,33 @@
-//! A model as its handles see it: everything that outlasts the actors that serve it. Plain data behind short locks.
+//! One replica of a model as its handles see it: all that outlasts the actors that serve it. Plain data behind short locks.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 use tracing::debug_span;
 
+use super::blueprint::Description;
 use super::generation::Generation;
 use super::log;
 use super::meters::Meters;
-use super::queue::{Queue, Request, Ticket};
+use super::queue::{Queue, Refusal};
+use super::stacking::Form;
+use super::ticket::{Terms, Ticket};
 use super::trace::Trace;
 use crate::backend::RunnerStatus;
-use crate::device::Precision;
-use crate::error::{Error, Result};
-use crate::graph::{Graph, Port};
+use crate::error::Error;
 use crate::options::ModelOptions;
-use crate::signature::TensorInfo;
-use crate::stats::{Health, ModelStats};
+use crate::stats::{Health, ModelStats, Residency};
 use crate::tensor::Tensor;
-
-/// What a model's optimised graph looks like from outside.
-#[derive(Debug)]
-pub struct Description {
-    pub inputs: Vec<TensorInfo>,
-    pub outputs: Vec<TensorInfo>,
-    operators: BTreeMap<String, usize>,
-}
-
-impl Description {
-    pub(super) fn of(graph: &Graph) -> Self {
-        let infos = |ports: &[Port]| ports.iter().map(|port| port.info.clone()).collect();
-        let mut operators = BTreeMap::new();
-        graph.nodes().iter().for_each(|node| *operators.entry(node.op.name()).or_default() += 1);
-        Self { inputs: infos(graph.inputs()), outputs: infos(graph.outputs()), operators }
-    }
-}
 
 pub struct Hosted {
     pub name: String,
-    /// Tells this model from an earlier one of the same name.
+    /// Tells this replica from any other.
     pub(super) serial: u64,
+    /// The same for the replicas of one version.
+    pub(super) family: u64,
     pub(super) options: ModelOptions,
-    pub(super) queue: Queue,
+    pub(super) queue: Arc<Queue>,
     pub(super) meters: Arc<Meters>,
     standing: Mutex<Standing>,
 }
@@ -51,12 +35,23 @@ pub struct Hosted {
 #[derive(Default)]
 struct Standing {
     health: Health,
-    /// `None` until the first load has succeeded.
+    description: Option<Arc<Description>>,
+    /// `None` until an actor has loaded it.
     seat: Option<Seat>,
     /// Why the model is not on the device that it would have gone to.
     detours: Vec<String>,
     restarts: u64,
     last_failure: Option<String>,
+}
+
+impl Standing {
+    fn residency(&self) -> Residency {
+        match &self.seat {
+            Some(seat) if seat.status.parked => Residency::Parked,
+            Some(_) => Residency::Resident,
+            None => Residency::Registered,
+        }
+    }
 }
 
 /// A model as one actor has loaded it.
@@ -70,35 +65,41 @@ pub struct Seat {
 }
 
 impl Hosted {
-    pub(crate) fn new(name: String, options: ModelOptions) -> Arc<Self> {
+    /// `count` replicas, which is fewer than `options` ask for if the engine has too few devices.
+    pub(crate) fn replicas(name: &str, options: ModelOptions, meters: &Arc<Meters>, count: usize) -> Vec<Arc<Self>> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
-        Arc::new(Self {
-            serial: SERIAL.fetch_add(1, Ordering::Relaxed),
-            queue: Queue::new(options.queue_capacity),
-            meters: Arc::new(Meters::new(&name)),
-            standing: Mutex::default(),
-            name,
-            options,
-        })
+        let family = SERIAL.fetch_add(count as u64, Ordering::Relaxed);
+        let replica = |serial| {
+            let (name, options, meters, queue) = (name.into(), options.clone(), meters.clone(), Queue::new(&options));
+            Arc::new(Self { name, serial, family, options, queue, meters, standing: Mutex::default() })
+        };
+        (family..).take(count).map(replica).collect()
     }
 
     /// `None` until the first load has succeeded.
     pub fn description(&self) -> Option<Arc<Description>> {
-        self.standing.lock().seat.as_ref().map(|seat| seat.description.clone())
+        self.standing.lock().description.clone()
     }
 
-    /// Queues a request, or answers it at once with the reason why not.
-    pub fn submit(&self, inputs: Result<Vec<Tensor>>) -> Arc<Ticket> {
-        let ticket = Ticket::new(self.meters.clone());
-        let queued = inputs.and_then(|inputs| {
-            let span = Trace::new(debug_span!("infer", model = self.name));
-            let waiting = span.child(|| debug_span!("queue"));
-            self.queue.push(Request { inputs, ticket: ticket.clone(), span, waiting }, &self.name)
-        });
-        if let Err(error) = queued {
-            ticket.answer(Err(error));
-        }
-        ticket
+    /// Queues a request whose inputs have passed the checks of `description`.
+    pub fn submit(&self, description: &Description, inputs: Vec<Tensor>, terms: Terms) -> Result<Arc<Ticket>, Refusal> {
+        let form =
+            if terms.profiled { Form::whole(&inputs) } else { description.form(&inputs).map_err(Refusal::Error)? };
+        let span = Trace::new(debug_span!("infer", model = self.name));
+        let ticket = Ticket::new(inputs, form, terms, span, self.queue.clone(), self.meters.clone());
+        self.queue.push(&ticket, &self.name).map(|()| ticket)
+    }
+
+    /// Its health, where its weights are, and how many of its requests have no answer yet.
+    pub fn load(&self) -> (Health, Residency, usize) {
+        let open = self.queue.activity().0;
+        let standing = self.standing.lock();
+        (standing.health, standing.residency(), open)
+    }
+
+    /// Turns new requests away, and calls `when_drained` once the others have their answers.
+    pub fn retire(&self, when_drained: impl FnOnce() + Send + 'static) {
+        self.queue.retire(when_drained);
     }
 
     /// Answers the waiting requests and all later ones with `reason`, and counts the former.
@@ -108,65 +109,58 @@ impl Hosted {
     }
 
     pub fn stats(&self) -> ModelStats {
-        let (mut stats, [queue_time, run_time]) = (self.blank_stats(), self.meters.timings());
-        (stats.requests, stats.queue_time, stats.run_time) = (self.meters.requests(), queue_time, run_time);
-        stats.queued = self.queue.len();
+        let mut stats = self.meters.fill(ModelStats::blank(&self.name));
+        (stats.queued, stats.precision) = (self.queue.len(), self.options.precision.unwrap_or(stats.precision));
 
         let standing = self.standing.lock();
-        (stats.health, stats.restarts) = (standing.health, standing.restarts);
+        (stats.health, stats.residency, stats.restarts) = (standing.health, standing.residency(), standing.restarts);
         (stats.fallbacks, stats.last_failure) = (standing.detours.clone(), standing.last_failure.clone());
-        let Some(Seat { generation, description, status, .. }) = standing.seat.clone() else { return stats };
+        let (description, seat) = (standing.description.clone(), standing.seat.clone());
         drop(standing);
 
+        if let Some(Description { operators, stacking, .. }) = description.as_deref() {
+            stats.operators = operators.clone();
+            stats.max_batch = stacking.as_ref().map_or(1, |stacking| stacking.max_rows);
+            stats.unbatchable = stacking.as_ref().err().cloned();
+        }
+        let Some(Seat { generation, status, .. }) = seat else { return stats };
         if stats.health == Health::Ready && generation.status().lost {
             stats.health = Health::Recovering;
         }
         (stats.device, stats.device_name) = (generation.identity.id.clone(), generation.identity.name().into());
-        (stats.tier, stats.precision, stats.operators) = (status.tier, status.precision, description.operators.clone());
+        (stats.tier, stats.precision) = (status.tier, status.precision);
         (stats.weight_bytes, stats.working_bytes) = (status.weight_bytes, status.working_bytes);
         (stats.plans, stats.dispatches) = (status.plans, status.dispatches);
         stats.fallbacks.extend(status.fallbacks.iter().cloned());
         stats
     }
 
-    /// What can be said without a lock.
-    pub fn blank_stats(&self) -> ModelStats {
-        ModelStats {
-            name: self.name.clone(),
-            health: Health::Stopped,
-            device: String::new(),
-            device_name: String::new(),
-            tier: None,
-            precision: self.options.precision.unwrap_or(Precision::F32),
-            operators: BTreeMap::new(),
-            weight_bytes: 0,
-            working_bytes: 0,
-            plans: 0,
-            dispatches: 0,
-            fallbacks: Vec::new(),
-            queued: 0,
-            requests: Default::default(),
-            queue_time: Default::default(),
-            run_time: Default::default(),
-            restarts: 0,
-            last_failure: None,
+    /// The model is known, and takes requests.
+    pub(super) fn register(&self, description: Arc<Description>) {
+        let batching = &self.options.batching;
+        let expects_batches = batching.independent || !batching.padded.is_empty() || !batching.delay.is_zero();
+        if let Some(reason) = description.stacking.as_ref().err().filter(|_| expects_batches) {
+            self.detour(format!("its requests are not merged or padded: {reason}"));
+        }
+        let mut standing = self.standing.lock();
+        standing.description = Some(description);
+        if self.queue.closed().is_none() {
+            standing.health = Health::Ready;
         }
     }
 
     /// An actor has loaded the model, for the first time or anew.
     pub(super) fn seat(&self, seat: Seat) {
-        let status = seat.status.clone();
+        let (status, description) = (seat.status.clone(), seat.description.clone());
         let mut standing = self.standing.lock();
-        let restarted = standing.seat.replace(seat).is_some();
-        standing.restarts += u64::from(restarted);
-        if self.queue.closed().is_none() {
-            standing.health = Health::Ready;
-        }
+        let earlier = standing.seat.replace(seat);
+        standing.restarts += u64::from(earlier.is_some());
         drop(standing);
-        if restarted {
+        self.register(description);
+        if earlier.is_some() {
             self.meters.restarts.increment();
         }
-        self.announce(&status, &[]);
+        self.announce(&status, earlier.map_or(0, |earlier| bytes(&earlier.status)), &[]);
     }
 
     /// Takes the new status of the runner of `instance`, unless another actor has the seat by now.
@@ -175,7 +169,7 @@ impl Hosted {
         let Some(seat) = standing.seat.as_mut().filter(|seat| seat.instance == instance) else { return };
         let before = std::mem::replace(&mut seat.status, status.clone());
         drop(standing);
-        self.announce(&status, &before.fallbacks);
+        self.announce(&status, bytes(&before), &before.fallbacks);
     }
 
     /// The model no longer serves from `instance`, if it did.
@@ -195,7 +189,7 @@ impl Hosted {
         self.queue.close(reason);
     }
 
-    /// Notes why the model is not where it would have been.
+    /// Notes why the model is not where, or not as, it would have been.
     pub(super) fn detour(&self, reason: String) {
         if !self.standing.lock().detours.contains(&reason) {
             self.fall_back(&reason);
@@ -203,8 +197,8 @@ impl Hosted {
         }
     }
 
-    fn announce(&self, status: &RunnerStatus, known: &[String]) {
-        self.meters.memory.set(status.weight_bytes + status.working_bytes);
+    fn announce(&self, status: &RunnerStatus, bytes_before: u64, known: &[String]) {
+        self.meters.resize(bytes_before, bytes(status));
         status.fallbacks.iter().filter(|reason| !known.contains(reason)).for_each(|reason| self.fall_back(reason));
     }
 
@@ -212,4 +206,8 @@ impl Hosted {
         log!(warn, model = self.name, "fallback: {reason}");
         self.meters.fallbacks.increment();
     }
+}
+
+fn bytes(status: &RunnerStatus) -> u64 {
+    status.weight_bytes + status.working_bytes
 }

@@ -6,12 +6,14 @@ use std::time::Instant;
 use actix::Addr;
 use parking_lot::Mutex;
 
+use super::backlog::Part;
 use super::director::{Director, Event, News};
 use super::generation::Generation;
 use super::hosted::Hosted;
-use super::queue::{Request, Ticket};
+use super::ticket::Ticket;
 use super::watchdog::{Alarm, Deadlines};
-use crate::error::Error;
+use crate::backend::Device;
+use crate::error::{Error, ErrorKind};
 use crate::process::deadline;
 
 pub struct Instance {
@@ -27,11 +29,13 @@ pub struct Instance {
 struct Duty {
     /// It takes no more requests.
     dismissed: bool,
+    failed: bool,
     /// Its load has got as far as the device, which is to blame for what goes wrong from there on.
     reached_device: bool,
     /// When it entered the back end, if it is there.
     since: Option<Instant>,
-    serving: Option<Arc<Ticket>>,
+    /// Once for each part of a request that it has in hand.
+    serving: Vec<Arc<Ticket>>,
     /// Left set between runs, so that a busy model wakes the watchdog once in a stall limit and not once a request.
     stall_check: Option<Alarm>,
 }
@@ -71,20 +75,30 @@ impl Instance {
         self.duty.lock().reached_device
     }
 
-    /// Takes the next request, and is busy with it until [`rest`](Self::rest).
-    pub fn take_request(self: &Arc<Self>) -> Option<Request> {
-        if self.is_dismissed() {
-            return None;
+    /// A failure that leaves the device lost is a `DeviceLost`, whatever the back end called it.
+    pub fn diagnose(&self, error: Error, device: &dyn Device) -> Error {
+        if error.kind() != ErrorKind::DeviceLost && !device.status().lost {
+            return error;
         }
-        let request = self.model.queue.pop()?;
-        self.work(Some(request.ticket.clone()));
-        Some(request)
+        self.generation.mark_lost();
+        Error::new(ErrorKind::DeviceLost, error.to_string())
+    }
+
+    /// The actor can serve no more. This comes before any answer, so that health never lags behind an error.
+    pub fn fail(self: &Arc<Self>, cause: &Error) {
+        let mut duty = self.duty.lock();
+        duty.dismissed = true;
+        if !std::mem::replace(&mut duty.failed, true) {
+            drop(duty);
+            self.model.unseat(self.serial, cause);
+            self.report(News::Failed(cause.clone()));
+        }
     }
 
     /// The actor enters the back end. A GPU has stalled if it stays for too long; the CPU may take its time.
-    pub fn work(self: &Arc<Self>, serving: Option<Arc<Ticket>>) {
+    pub fn work(self: &Arc<Self>) {
         let (mut duty, now) = (self.duty.lock(), Instant::now());
-        (duty.since, duty.serving) = (Some(now), serving);
+        duty.since = Some(now);
         if duty.stall_check.is_none() && self.generation.identity.is_gpu() {
             duty.stall_check = Some(self.check_later(now));
         }
@@ -94,17 +108,25 @@ impl Instance {
         self.duty.lock().since = None;
     }
 
-    /// Answers the latest request, unless the actor has.
-    pub fn abandon(&self, reason: Error) {
-        let ticket = self.duty.lock().serving.take();
-        if let Some(ticket) = ticket {
-            ticket.answer(Err(reason));
+    /// The actor owes these an answer.
+    pub fn take_on(&self, parts: &[Part]) {
+        self.duty.lock().serving.extend(parts.iter().map(|part| part.ticket.clone()));
+    }
+
+    /// It has done its part for these, or gives them back to the queue.
+    pub fn let_go(&self, parts: &[Part]) {
+        let serving = &mut self.duty.lock().serving;
+        for part in parts {
+            if let Some(at) = serving.iter().position(|ticket| Arc::ptr_eq(ticket, &part.ticket)) {
+                serving.remove(at);
+            }
         }
     }
 
-    /// Lets go of a request that has been answered, so that its outputs do not outlive their caller.
-    pub fn forget_request(&self) {
-        let _ticket = self.duty.lock().serving.take();
+    /// Answers the requests that the actor has in hand.
+    pub fn abandon(&self, reason: Error) {
+        let tickets = std::mem::take(&mut self.duty.lock().serving);
+        tickets.iter().for_each(|ticket| _ = ticket.answer(Err(reason.clone())));
     }
 
     fn check_later(self: &Arc<Self>, since: Instant) -> Alarm {

@@ -9,11 +9,14 @@ use actix::{Actor, Addr};
 use actix_rt::System;
 use parking_lot::Mutex;
 
+use super::attic::Attic;
+use super::blueprint::Blueprint;
 use super::director::{Director, Event};
 use super::generation::DeviceRecord;
 use super::gpus::Gpus;
 use super::hosted::Hosted;
-use super::model::{Blueprint, Load};
+use super::model::Load;
+use super::policy::suits;
 use super::reply::{Promise, Reply};
 use super::threads::{self, Thread};
 use super::trace::Trace;
@@ -22,13 +25,13 @@ use super::watchdog::Deadlines;
 use crate::backend::{Object, Seams};
 use crate::cpu::Host;
 use crate::error::Result;
-use crate::options::{Settings, Source};
+use crate::options::{ModelOptions, Settings, Source};
 use crate::process::{self, Lifeline, Stage};
 use crate::stats::{EngineStats, PassedOver, ShutdownReport};
 
 /// The table in which handles find models by name.
 pub trait Routes: Send + Sync {
-    /// Frees the name of `model`, unless another model has it by now.
+    /// Frees the name of `model`, unless another model or version has it by now.
     fn remove(&self, model: &Hosted);
 }
 
@@ -41,6 +44,7 @@ pub struct Shared {
     pub routes: Arc<dyn Routes>,
     pub deadlines: Deadlines,
     pub verdicts: Verdicts,
+    pub attic: Arc<Attic>,
     /// Written by the director, and read by `stats()`.
     pub board: Mutex<Board>,
     /// `None` once the director has been told to stop, so that no order can arrive after that one.
@@ -80,6 +84,7 @@ impl Crew {
         let shared = Arc::new(Shared {
             host: Host::new(settings.cpu_threads),
             verdicts: Verdicts::new(settings.cache_dir.as_deref()),
+            attic: Attic::new(&settings),
             deadlines: Deadlines::default(),
             board: Mutex::default(),
             director: Mutex::default(),
@@ -100,20 +105,36 @@ impl Crew {
         &self.shared.deadlines
     }
 
-    pub(crate) fn load(&self, model: Arc<Hosted>, source: Source) -> Arc<Reply<()>> {
-        let (loaded, reply) = Promise::new();
-        let span = Trace::new(tracing::info_span!("load", model = model.name));
-        let load = Load { blueprint: Blueprint::new(source), span };
-        if !self.order(Event::Load(model.clone(), load, loaded)) {
-            self.shared.routes.remove(&model);
-        }
-        reply
+    /// How many replicas a model gets: one for each GPU that suits it at most.
+    pub(crate) fn replicas(&self, options: &ModelOptions) -> usize {
+        let board = self.shared.board.lock();
+        let adapters = board.devices.iter().filter_map(|device| device.identity.adapter.as_ref());
+        options.replicas.min(adapters.filter(|adapter| suits(&options.device, adapter)).count()).max(1)
     }
 
-    pub fn unload(&self, model: &Hosted) -> Arc<Reply<()>> {
-        let (unloaded, reply) = Promise::new();
-        self.order(Event::Unload(model.serial, unloaded));
-        reply
+    /// Calls `then` once each of `replicas` has loaded or failed.
+    pub(crate) fn load(
+        &self,
+        replicas: &[Arc<Hosted>],
+        source: Source,
+        then: impl FnOnce(Result<()>) + Send + 'static,
+    ) {
+        let (blueprint, count) = (Blueprint::new(source), replicas.len());
+        for (model, loaded) in replicas.iter().zip(Promise::all(count, then)) {
+            if count < model.options.replicas {
+                model.detour(format!("it has {count} of {} replicas, for want of GPUs", model.options.replicas));
+            }
+            let span = Trace::new(tracing::info_span!("load", model = model.name));
+            let load = Load { blueprint: blueprint.clone(), span, lazily: model.options.lazy };
+            self.order(Event::Load(model.clone(), load, loaded));
+        }
+    }
+
+    /// Calls `then` once the memory of all `replicas` is free.
+    pub fn unload(&self, replicas: &[Arc<Hosted>], then: impl FnOnce(Result<()>) + Send + 'static) {
+        for (model, unloaded) in replicas.iter().zip(Promise::all(replicas.len(), then)) {
+            self.order(Event::Unload(model.serial, unloaded));
+        }
     }
 
     pub fn shutdown(&self) -> Arc<Reply<ShutdownReport>> {
@@ -130,16 +151,19 @@ impl Crew {
     pub fn stats(&self) -> EngineStats {
         let Board { devices, passed_over, stuck_threads } = self.shared.board.lock().clone();
         let devices = devices.iter().map(DeviceRecord::stats).collect();
-        EngineStats { devices, passed_over, stuck_threads, ..EngineStats::default() }
+        let (parked_bytes, spilled_bytes) = self.shared.attic.bytes();
+        EngineStats { devices, passed_over, parked_bytes, spilled_bytes, stuck_threads, ..EngineStats::default() }
     }
 
     pub fn forget_hangs(&self) -> Result<()> {
         self.shared.verdicts.clear()
     }
 
-    /// Says whether the order was sent. If not it is dropped, and its promise answers `Stopped`.
-    fn order(&self, event: Event) -> bool {
-        self.shared.director.lock().as_ref().map(|director| director.do_send(event)).is_some()
+    /// After the director has been told to stop an order is dropped, outside the lock, and its promise answers `Stopped`.
+    fn order(&self, event: Event) {
+        if let Some(director) = &*self.shared.director.lock() {
+            director.do_send(event);
+        }
     }
 }
 

@@ -10,8 +10,9 @@ use std::time::Duration;
 use metrics::{Key, Label, Level, Metadata, with_recorder};
 use parking_lot::Mutex;
 
-use crate::error::ErrorKind;
-use crate::stats::{RequestCounts, Timing};
+use super::threads::contain;
+use crate::error::{Error, ErrorKind};
+use crate::stats::{ModelStats, RequestCounts, Timing};
 
 static METADATA: Metadata<'static> = Metadata::new("vkserve", Level::INFO, None);
 
@@ -32,8 +33,8 @@ impl Series {
         with_recorder(|recorder| recorder.register_gauge(&self.0, &METADATA).set(value as f64));
     }
 
-    fn record(&self, time: Duration) {
-        with_recorder(|recorder| recorder.register_histogram(&self.0, &METADATA).record(time));
+    fn record(&self, value: f64) {
+        with_recorder(|recorder| recorder.register_histogram(&self.0, &METADATA).record(value));
     }
 }
 
@@ -61,50 +62,99 @@ impl Outcome {
     }
 }
 
-/// What is measured of one model.
+/// A count of ours, and its mirror.
+pub struct Counter(AtomicU64, Series);
+
+impl Counter {
+    pub fn increment(&self) {
+        self.0.fetch_add(1, Ordering::Relaxed);
+        self.1.increment();
+    }
+
+    fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+}
+
+/// What is measured of one model, in all its versions and replicas.
 pub struct Meters {
-    outcomes: [(AtomicU64, Series); Outcome::NAMES.len()],
-    /// Time in the queue, then in the run.
-    timings: Mutex<[Timing; 2]>,
-    histograms: [Series; 2],
-    pub memory: Series,
-    pub restarts: Series,
-    pub fallbacks: Series,
+    outcomes: [Counter; Outcome::NAMES.len()],
+    runs: Mutex<Runs>,
+    /// Time in the queue, time in the run, and rows in a batch.
+    histograms: [Series; 3],
+    memory: (AtomicU64, Series),
+    pub(super) evictions: Counter,
+    pub(super) page_ins: Counter,
+    pub(super) restarts: Series,
+    pub(super) fallbacks: Series,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Runs {
+    queue_time: Timing,
+    run_time: Timing,
+    batches: u64,
+    rows: u64,
 }
 
 impl Meters {
     pub fn new(model: &str) -> Self {
         let series = |name| Series::new(name, &[("model", model)]);
         let requests = |outcome| Series::new("vkserve_requests_total", &[("model", model), ("outcome", outcome)]);
+        let counter = |series| Counter(AtomicU64::new(0), series);
         Self {
-            outcomes: Outcome::NAMES.map(|outcome| (AtomicU64::new(0), requests(outcome))),
-            timings: Mutex::default(),
-            histograms: ["vkserve_queue_seconds", "vkserve_run_seconds"].map(series),
-            memory: series("vkserve_model_memory_bytes"),
+            outcomes: Outcome::NAMES.map(requests).map(counter),
+            runs: Mutex::default(),
+            histograms: ["vkserve_queue_seconds", "vkserve_run_seconds", "vkserve_batch_rows"].map(series),
+            memory: (AtomicU64::new(0), series("vkserve_model_memory_bytes")),
+            evictions: counter(series("vkserve_evictions_total")),
+            page_ins: counter(series("vkserve_page_ins_total")),
             restarts: series("vkserve_model_restarts_total"),
             fallbacks: series("vkserve_fallbacks_total"),
         }
     }
 
-    pub fn count(&self, outcome: Outcome) {
-        let (count, series) = &self.outcomes[outcome as usize];
-        count.fetch_add(1, Ordering::Relaxed);
-        series.increment();
+    /// Counts a request that was not admitted.
+    pub fn refuse(&self, error: &Error) {
+        let _ = contain(|| self.count(Outcome::of_error(error.kind())));
     }
 
-    pub fn time(&self, queued: Duration, ran: Duration) {
-        let times = [queued, ran];
-        self.timings.lock().iter_mut().zip(times).for_each(|(timing, time)| timing.add(time));
-        self.histograms.iter().zip(times).for_each(|(series, time)| series.record(time));
+    pub(super) fn count(&self, outcome: Outcome) {
+        self.outcomes[outcome as usize].increment();
     }
 
-    pub fn requests(&self) -> RequestCounts {
-        let [succeeded, invalid, overloaded, expired, cancelled, failed] =
-            self.outcomes.each_ref().map(|(count, _)| count.load(Ordering::Relaxed));
+    /// A batch has run. Each of its requests comes with its rows and its time in the queue.
+    pub(super) fn batch(&self, requests: impl Iterator<Item = (usize, Duration)> + Clone, ran: Duration) {
+        let rows = requests.clone().map(|request| request.0 as u64).sum::<u64>();
+        let mut runs = self.runs.lock();
+        (runs.batches, runs.rows) = (runs.batches + 1, runs.rows + rows);
+        for (_, queued) in requests.clone() {
+            runs.queue_time.add(queued);
+            runs.run_time.add(ran);
+        }
+        drop(runs);
+        let [queue_time, run_time, batch_rows] = &self.histograms;
+        for (_, queued) in requests {
+            queue_time.record(queued.as_secs_f64());
+            run_time.record(ran.as_secs_f64());
+        }
+        batch_rows.record(rows as f64);
+    }
+
+    /// One replica's memory has changed.
+    pub(super) fn resize(&self, from: u64, to: u64) {
+        let change = to.wrapping_sub(from);
+        self.memory.1.set(self.memory.0.fetch_add(change, Ordering::Relaxed).wrapping_add(change));
+    }
+
+    pub(super) fn requests(&self) -> RequestCounts {
+        let [succeeded, invalid, overloaded, expired, cancelled, failed] = self.outcomes.each_ref().map(Counter::get);
         RequestCounts { succeeded, invalid, overloaded, expired, cancelled, failed }
     }
 
-    pub fn timings(&self) -> [Timing; 2] {
-        *self.timings.lock()
+    pub(super) fn fill(&self, stats: ModelStats) -> ModelStats {
+        let Runs { queue_time, run_time, batches, rows } = *self.runs.lock();
+        let (requests, evictions, page_ins) = (self.requests(), self.evictions.get(), self.page_ins.get());
+        ModelStats { requests, queue_time, run_time, batches, rows, evictions, page_ins, ..stats }
     }
 }

@@ -11,29 +11,42 @@
 //! Only the last two call a driver, and nothing above them ever waits for them: they report by message, and silence
 //! is met by a deadline. A request goes from its caller straight to the model's queue, and touches no other actor.
 
+mod attic;
+mod backlog;
+mod blueprint;
 mod director;
+mod gate;
 mod generation;
 mod gpus;
 mod hosted;
 mod instance;
 mod keeper;
+mod lodging;
 mod meters;
 mod model;
 mod policy;
 mod queue;
 mod reply;
+mod residents;
+mod serving;
+mod stacking;
 mod supervisor;
 mod threads;
+mod ticket;
 mod trace;
 mod verdicts;
+mod warming;
 mod watchdog;
 
+pub use blueprint::Description;
 pub use gpus::Gpus;
-pub use hosted::{Description, Hosted};
+pub use hosted::Hosted;
 pub use keeper::{Crew, Routes};
-pub use queue::Ticket;
-pub use reply::Reply;
+pub use meters::Meters;
+pub use queue::Refusal;
+pub use reply::Promise;
 pub use threads::on_engine_thread;
+pub use ticket::{Terms, Ticket};
 pub use watchdog::Alarm;
 
 use crate::error::{Error, error};

@@ -23,10 +23,6 @@ impl<T> Default for Reply<T> {
 }
 
 impl<T> Reply<T> {
-    pub fn is_open(&self) -> bool {
-        matches!(*self.0.lock(), State::Open(_))
-    }
-
     /// Stores `answer` unless there is one already, and says whether it did. If so, `first` has run before anyone can
     /// read the answer. Both `first` and the waker may run the host's code, and a panic there costs no call its answer.
     pub fn answer_with(&self, answer: Result<T>, first: impl FnOnce()) -> bool {
@@ -54,22 +50,47 @@ impl<T> Reply<T> {
     }
 }
 
-/// The duty to answer a call. If it is dropped unkept, the caller is told that the engine has stopped.
-pub struct Promise<T>(Arc<Reply<T>>);
+/// The duty to answer a call. If it is dropped unkept, the answer is that the engine has stopped.
+pub struct Promise<T>(Option<Sequel<T>>);
 
-impl<T> Promise<T> {
+type Sequel<T> = Box<dyn FnOnce(Result<T>) + Send>;
+
+impl<T: Send + 'static> Promise<T> {
     pub fn new() -> (Self, Arc<Reply<T>>) {
         let reply = Arc::new(Reply::default());
-        (Self(reply.clone()), reply)
+        let slot = reply.clone();
+        (Self(Some(Box::new(move |answer| _ = slot.answer_with(answer, || ())))), reply)
     }
 
-    pub fn keep(self, answer: Result<T>) {
-        self.0.answer_with(answer, || ());
+    pub fn keep(mut self, answer: Result<T>) {
+        if let Some(sequel) = self.0.take() {
+            sequel(answer);
+        }
+    }
+}
+
+impl Promise<()> {
+    /// `count` promises, at least one. Whoever keeps the last calls `then`, with the first error if there was one.
+    pub fn all(count: usize, then: impl FnOnce(Result<()>) + Send + 'static) -> Vec<Self> {
+        let joints = std::iter::repeat_n(Arc::new(Mutex::new((Ok(()), then))), count);
+        let parts = joints.map(|joint| -> Sequel<()> {
+            Box::new(move |answer| {
+                if let (outcome @ Ok(()), _) = &mut *joint.lock() {
+                    *outcome = answer;
+                }
+                if let Some((outcome, then)) = Arc::into_inner(joint).map(Mutex::into_inner) {
+                    then(outcome);
+                }
+            })
+        });
+        parts.map(|part| Self(Some(part))).collect()
     }
 }
 
 impl<T> Drop for Promise<T> {
     fn drop(&mut self) {
-        self.0.answer_with(Err(super::stopped()), || ());
+        if let Some(sequel) = self.0.take() {
+            sequel(Err(super::stopped()));
+        }
     }
 }

@@ -64,6 +64,7 @@ impl DeviceSupervisor {
             cache_dir: settings.cache_dir.clone(),
             tier: settings.tier,
             stall_limit: identity.stall_limit,
+            memory_budget: settings.memory_budget,
             seams: seams.clone(),
         };
         let Some(adapter) = &identity.adapter else { return cpu::open(&desc, host.clone()) };

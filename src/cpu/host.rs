@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
+use rayon::iter::{IntoParallelIterator, ParallelIterator};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::error::{Result, ensure, error};
@@ -48,6 +49,11 @@ impl Host {
         self.0.stopped.store(true, Ordering::SeqCst);
         let mut workers = std::mem::take(&mut *self.0.workers.lock());
         workers.join();
+    }
+
+    /// Shares `jobs` among the workers, and waits for them.
+    pub fn for_each<T: Send>(&self, jobs: Vec<T>, work: impl Fn(T) -> Result<()> + Send + Sync) -> Result<()> {
+        self.install(|| jobs.into_par_iter().try_for_each(work))
     }
 
     pub(super) fn is_heavy(&self, steps: usize) -> bool {

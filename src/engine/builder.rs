@@ -55,6 +55,21 @@ impl EngineBuilder {
         self
     }
 
+    /// The most memory that each device reserves. Over it, the least recently used idle model is parked in host memory
+    /// until its next request. By default a GPU takes nine tenths of what its driver reports free at the start, and the
+    /// CPU, where only weights count, has no budget.
+    pub fn memory_budget(mut self, bytes: u64) -> Self {
+        self.settings.memory_budget = Some(bytes);
+        self
+    }
+
+    /// The most host memory that the weights of all parked models take. Over it, those parked longest ago go to a
+    /// nameless file in the cache folder, or without one in the system's temporary folder. By default there is no limit.
+    pub fn host_budget(mut self, bytes: u64) -> Self {
+        self.settings.host_budget = Some(bytes);
+        self
+    }
+
     /// How long the GPUs may take to open, one minute by default. One that takes longer cannot be used.
     pub fn start_timeout(mut self, timeout: Duration) -> Self {
         self.settings.start_timeout = timeout;

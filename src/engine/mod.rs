@@ -4,6 +4,9 @@ mod builder;
 mod model;
 mod outputs;
 mod pending;
+mod request;
+mod rollout;
+mod route;
 mod routes;
 
 use std::fmt;
@@ -11,13 +14,16 @@ use std::sync::Arc;
 use std::time::Instant;
 
 pub use builder::EngineBuilder;
-pub use model::{Inference, Model};
+pub use model::Model;
 pub use outputs::Outputs;
 pub use pending::Pending;
+pub use request::{Inference, Request};
 
+use self::rollout::Rollout;
+use self::route::Route;
 use self::routes::RouteTable;
-use crate::actors::{Crew, Hosted, Routes, on_engine_thread, stopped};
-use crate::error::{Result, ensure, error};
+use crate::actors::{Crew, Promise, on_engine_thread, stopped};
+use crate::error::{Result, ensure};
 use crate::options::ModelSpec;
 use crate::process::{self, Origin, Stage};
 use crate::stats::{EngineStats, Health, ShutdownReport};
@@ -52,15 +58,38 @@ impl Engine {
             core.check_running()?;
             let (name, ModelSpec { source, options }) = (name.into(), spec);
             ensure!(!name.is_empty(), InvalidInput, "a model's name must not be empty");
-            ensure!(options.queue_capacity > 0, InvalidInput, "the queue of \"{name}\" must hold at least 1 request");
-            let hosted = Hosted::new(name, options);
-            core.routes.reserve(&hosted)?;
-            let reply = core.crew.load(hosted.clone(), source);
-            let mut unclaimed = Unclaimed { core: core.clone(), hosted: Some(hosted) };
+            options.check(&name)?;
+            let replicas = core.crew.replicas(&options);
+            let route = Route::new(name, options, replicas);
+            core.routes.reserve(&route)?;
+            let ((loaded, reply), rollout) = (Promise::new(), core.rollout(route.clone()));
+            rollout.clone().load(source, loaded);
+            let mut unclaimed = Unclaimed(Some(move || rollout.unload(drop)), core.clone());
             Ok(async move {
                 let loaded = reply.read().await;
-                let hosted = unclaimed.claim();
-                loaded.and_then(|()| Model::new(&unclaimed.core, hosted.ok_or_else(stopped)?).ok_or_else(stopped))
+                loaded.and(Model::new(unclaimed.claim(), route))
+            })
+        })
+    }
+
+    /// Replaces the model of this name with a new version, and fails no request on the way.
+    ///
+    /// The new version is loaded and warmed while the old one serves. Then it takes all new requests, also those of
+    /// existing handles, and the old one finishes what it has. The call ends when that one's memory is free. If the load
+    /// fails, nothing changes. Dropping the pending call calls the swap off, unless the traffic has moved.
+    pub fn swap(&self, name: &str, spec: ModelSpec) -> Pending<Model> {
+        self.core.call(|core| {
+            core.check_running()?;
+            let (route, ModelSpec { source, options }) = (core.routes.find(name)?, spec);
+            options.check(name)?;
+            let replicas = core.crew.replicas(&options);
+            let version = route.expect(options, replicas)?;
+            let ((swapped, reply), rollout) = (Promise::new(), core.rollout(route.clone()));
+            rollout.clone().swap(version.clone(), source, swapped);
+            let mut unclaimed = Unclaimed(Some(move || rollout.call_off(version)), core.clone());
+            Ok(async move {
+                let swapped = reply.read().await;
+                swapped.and(Model::new(unclaimed.claim(), route))
             })
         })
     }
@@ -72,7 +101,8 @@ impl Engine {
     pub fn unload(&self, name: &str) -> Pending<()> {
         self.core.call(|core| {
             core.check_running()?;
-            let reply = core.withdraw(&*core.routes.take(name)?);
+            let (unloaded, reply) = Promise::new();
+            core.rollout(core.routes.take(name)?).unload(|outcome| unloaded.keep(outcome));
             let core = core.clone();
             Ok(async move { (reply.read().await, core).0 })
         })
@@ -82,8 +112,7 @@ impl Engine {
     pub fn model(&self, name: &str) -> Result<Model> {
         self.core.origin.check()?;
         self.core.check_running()?;
-        let loading = || error!(ModelUnavailable, "model \"{name}\" is still loading");
-        Model::new(&self.core, self.core.routes.find(name)?).ok_or_else(loading)
+        Model::new(&self.core, self.core.routes.find(name)?)
     }
 
     /// Every loaded model, by name.
@@ -91,7 +120,7 @@ impl Engine {
         if self.core.origin.is_forked() {
             return Vec::new();
         }
-        self.core.routes.all().into_iter().filter_map(|hosted| Model::new(&self.core, hosted)).collect()
+        self.core.routes.all().into_iter().filter_map(|route| Model::new(&self.core, route).ok()).collect()
     }
 
     /// The state of the engine, its devices and its models. It never waits for a device or a model.
@@ -151,10 +180,8 @@ impl Core {
         if self.crew.lifeline.stage() == Stage::Running { Ok(()) } else { Err(stopped()) }
     }
 
-    /// Unloads a model that has lost its name.
-    fn withdraw(&self, hosted: &Hosted) -> Arc<crate::actors::Reply<()>> {
-        hosted.close(error!(ModelUnavailable, "model \"{}\" was unloaded", hosted.name));
-        self.crew.unload(hosted)
+    fn rollout(&self, route: Arc<Route>) -> Rollout {
+        Rollout { crew: self.crew.clone(), routes: self.routes.clone(), route }
     }
 }
 
@@ -171,23 +198,18 @@ impl Drop for Core {
     }
 }
 
-/// Unloads a model whose caller has gone before taking the result of the load, however far that had come.
-struct Unclaimed {
-    core: Arc<Core>,
-    hosted: Option<Arc<Hosted>>,
-}
+/// Undoes a load or a swap whose caller has gone before taking the result.
+struct Unclaimed<F: FnOnce()>(Option<F>, Arc<Core>);
 
-impl Unclaimed {
-    fn claim(&mut self) -> Option<Arc<Hosted>> {
-        self.hosted.take()
+impl<F: FnOnce()> Unclaimed<F> {
+    fn claim(&mut self) -> &Arc<Core> {
+        self.0 = None;
+        &self.1
     }
 }
 
-impl Drop for Unclaimed {
+impl<F: FnOnce()> Drop for Unclaimed<F> {
     fn drop(&mut self) {
-        if let Some(hosted) = self.claim() {
-            self.core.routes.remove(&hosted);
-            self.core.withdraw(&hosted);
-        }
+        self.0.take().into_iter().for_each(|undo| undo());
     }
 }

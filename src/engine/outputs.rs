@@ -11,12 +11,18 @@ use crate::tensor::Tensor;
 #[derive(Clone)]
 pub struct Outputs {
     description: Arc<Description>,
+    version: u64,
     tensors: Vec<Tensor>,
 }
 
 impl Outputs {
-    pub(super) fn new(description: Arc<Description>, tensors: Vec<Tensor>) -> Self {
-        Self { description, tensors }
+    pub(super) fn new(description: Arc<Description>, version: u64, tensors: Vec<Tensor>) -> Self {
+        Self { description, version, tensors }
+    }
+
+    /// The [version](crate::ModelSpec::version) of the model that gave all of them.
+    pub fn version(&self) -> u64 {
+        self.version
     }
 
     /// The output of this name, if the model has one.

@@ -4,41 +4,47 @@ use std::sync::Arc;
 
 use dashmap::{DashMap, Entry};
 
+use super::route::Route;
 use crate::actors::{Hosted, Routes};
 use crate::error::{Error, Result, bail, error};
 
 /// A model is here from the call of `load`, so that of two loads under one name exactly one goes ahead.
 #[derive(Default)]
-pub struct RouteTable(DashMap<String, Arc<Hosted>>);
+pub struct RouteTable(DashMap<String, Arc<Route>>);
 
 impl RouteTable {
-    pub fn reserve(&self, model: &Arc<Hosted>) -> Result<()> {
-        let Entry::Vacant(entry) = self.0.entry(model.name.clone()) else {
-            bail!(AlreadyLoaded, "there is a model \"{}\" already; unload it first", model.name);
+    pub fn reserve(&self, route: &Arc<Route>) -> Result<()> {
+        let Entry::Vacant(entry) = self.0.entry(route.name.clone()) else {
+            bail!(AlreadyLoaded, "there is a model \"{}\" already; unload it first, or swap it", route.name);
         };
-        entry.insert(model.clone());
+        entry.insert(route.clone());
         Ok(())
     }
 
-    pub fn find(&self, name: &str) -> Result<Arc<Hosted>> {
-        self.0.get(name).map(|model| model.clone()).ok_or_else(|| unknown(name))
+    pub fn find(&self, name: &str) -> Result<Arc<Route>> {
+        self.0.get(name).map(|route| route.clone()).ok_or_else(|| unknown(name))
     }
 
-    pub fn take(&self, name: &str) -> Result<Arc<Hosted>> {
-        self.0.remove(name).map(|(_, model)| model).ok_or_else(|| unknown(name))
+    pub fn take(&self, name: &str) -> Result<Arc<Route>> {
+        self.0.remove(name).map(|(_, route)| route).ok_or_else(|| unknown(name))
+    }
+
+    /// Frees the name of `route`, unless another has it by now.
+    pub fn free(&self, route: &Route) {
+        self.0.remove_if(&route.name, |_, found| std::ptr::eq(&**found, route));
     }
 
     /// Sorted by name.
-    pub fn all(&self) -> Vec<Arc<Hosted>> {
-        let mut models: Vec<_> = self.0.iter().map(|model| model.clone()).collect();
-        models.sort_by(|a, b| a.name.cmp(&b.name));
-        models
+    pub fn all(&self) -> Vec<Arc<Route>> {
+        let mut routes: Vec<_> = self.0.iter().map(|route| route.clone()).collect();
+        routes.sort_by(|a, b| a.name.cmp(&b.name));
+        routes
     }
 }
 
 impl Routes for RouteTable {
     fn remove(&self, model: &Hosted) {
-        self.0.remove_if(&model.name, |_, found| std::ptr::eq(&**found, model));
+        self.0.remove_if(&model.name, |_, found| found.current().replicas.iter().any(|it| std::ptr::eq(&**it, model)));
     }
 }
 

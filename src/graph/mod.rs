@@ -147,6 +147,11 @@ impl Graph {
         self.fact(value).constant()
     }
 
+    /// Gives a constant other elements, of the same type and shape.
+    pub fn replace_constant(&mut self, value: ValueId, tensor: Tensor) {
+        self.facts[value.0].contents = Contents::Constant(tensor);
+    }
+
     fn add_value(&mut self, fact: Fact) -> ValueId {
         self.facts.push(fact);
         ValueId(self.facts.len() - 1)

@@ -1,5 +1,6 @@
 //! What a caller may choose: devices, the options of a model, and the settings of an engine. Plain data.
 
+mod batching;
 mod choice;
 mod picture;
 mod pooling;
@@ -8,6 +9,8 @@ mod spec;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub(crate) use batching::Batching;
+pub use batching::Priority;
 pub use choice::DeviceChoice;
 pub use picture::{Letterbox, Picture};
 pub use pooling::Pooling;
@@ -24,6 +27,8 @@ pub(crate) struct Settings {
     pub tier: Option<Tier>,
     pub cache_dir: Option<PathBuf>,
     pub cpu_threads: Option<usize>,
+    pub memory_budget: Option<u64>,
+    pub host_budget: Option<u64>,
     pub start_timeout: Duration,
     pub stall_timeout: Option<Duration>,
     pub shutdown_timeout: Duration,
@@ -39,6 +44,8 @@ impl Default for Settings {
             tier: None,
             cache_dir: user_cache_dir().map(|folder| folder.join("vkserve")),
             cpu_threads: None,
+            memory_budget: None,
+            host_budget: None,
             start_timeout: Duration::from_secs(60),
             stall_timeout: None,
             shutdown_timeout: Duration::from_secs(10),

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use prost::bytes::Bytes;
 
-use super::{DeviceChoice, Picture, Pooling};
+use super::{Batching, DeviceChoice, Picture, Pooling};
 use crate::device::Precision;
+use crate::error::{Result, ensure};
 
 /// How long a load may take unless its caller says otherwise.
 pub(crate) const LOAD_TIMEOUT: Duration = Duration::from_secs(600);
@@ -50,10 +51,34 @@ pub(crate) struct ModelOptions {
     pub outputs: Vec<String>,
     pub pictures: BTreeMap<String, Picture>,
     pub poolings: BTreeMap<String, Pooling>,
+    pub batching: Batching,
     pub queue_capacity: usize,
+    pub queue_bytes: u64,
+    pub warm_ups: Vec<BTreeMap<String, Vec<usize>>>,
+    pub pinned: bool,
+    pub lazy: bool,
+    pub replicas: usize,
+    pub version: Option<u64>,
     pub timeout: Duration,
     pub cpu_fallback: Option<bool>,
     pub remember_hangs: Option<bool>,
+}
+
+impl ModelOptions {
+    /// What can be checked without the model.
+    pub fn check(&self, name: &str) -> Result<()> {
+        let Batching { max_rows, padded, buckets, tokens, .. } = &self.batching;
+        ensure!(self.queue_capacity > 0, InvalidInput, "the queue of \"{name}\" must hold at least 1 request");
+        ensure!(*max_rows > 0 && *tokens > 0, InvalidInput, "a batch of \"{name}\" must hold at least 1 row");
+        ensure!(self.replicas > 0, InvalidInput, "\"{name}\" needs at least 1 replica");
+        let has_lengths = !buckets.is_empty() || *tokens < usize::MAX;
+        ensure!(
+            !has_lengths || !padded.is_empty(),
+            InvalidInput,
+            "length buckets and a token budget need a padded input"
+        );
+        Ok(())
+    }
 }
 
 impl ModelSpec {
@@ -86,7 +111,14 @@ impl ModelSpec {
             outputs: Vec::new(),
             pictures: BTreeMap::new(),
             poolings: BTreeMap::new(),
+            batching: Batching::default(),
             queue_capacity: 1024,
+            queue_bytes: 1 << 30,
+            warm_ups: Vec::new(),
+            pinned: false,
+            lazy: false,
+            replicas: 1,
+            version: None,
             timeout: LOAD_TIMEOUT,
             cpu_fallback: None,
             remember_hangs: None,
@@ -122,8 +154,8 @@ impl ModelSpec {
         self
     }
 
-    /// Which of the engine's devices the model may use; it goes to the one with the fewest models. By default that is
-    /// any Vulkan device that the engine has opened, or else the CPU. [`DeviceChoice::Cpu`] works in every engine.
+    /// Which of the engine's devices the model may use; it goes to the one with the most free memory. By default that
+    /// is any Vulkan device that the engine has opened, or else the CPU. [`DeviceChoice::Cpu`] works in every engine.
     pub fn device(mut self, device: DeviceChoice) -> Self {
         self.options.device = device;
         self
@@ -132,6 +164,87 @@ impl ModelSpec {
     /// How many requests may wait for the model, 1,024 by default. One more is refused as `Overloaded`.
     pub fn queue_capacity(mut self, requests: usize) -> Self {
         self.options.queue_capacity = requests;
+        self
+    }
+
+    /// How many bytes of inputs may wait for the model, 1 GiB by default. A larger request is taken by an empty queue.
+    pub fn queue_bytes(mut self, bytes: u64) -> Self {
+        self.options.queue_bytes = bytes;
+        self
+    }
+
+    /// The most rows of a batch, 32 by default. A larger request is split, and still gets one answer. With 1, every
+    /// request runs as it is, as do those of a model whose rows are not independent.
+    pub fn max_batch(mut self, rows: usize) -> Self {
+        self.options.batching.max_rows = rows;
+        self
+    }
+
+    /// How long a request may wait for others to fill its batch. By default none does: a batch is whatever queued while
+    /// the device was busy.
+    pub fn batch_delay(mut self, delay: Duration) -> Self {
+        self.options.batching.delay = delay;
+        self
+    }
+
+    /// Vouches that each row of every output depends on the same row of the inputs alone, where the graph does not show
+    /// it. If that is wrong, one request's data reaches another's answer.
+    pub fn independent_rows(mut self, independent: bool) -> Self {
+        self.options.batching.independent = independent;
+        self
+    }
+
+    /// Lets requests of different lengths merge: `input` is filled up with `fill` at the end of `axis`, and outputs are
+    /// trimmed back. Give it for every input that has the length. The model must ignore what is filled in, as a text
+    /// encoder does with a mask of 0.
+    pub fn pad(mut self, input: impl Into<String>, axis: usize, fill: f64) -> Self {
+        self.options.batching.padded.insert(input.into(), (axis, fill));
+        self
+    }
+
+    /// [Pads](Self::pad) each request to the next of these lengths, if there is one, and merges only those of one bucket.
+    pub fn length_buckets(mut self, lengths: impl IntoIterator<Item = usize>) -> Self {
+        self.options.batching.buckets = lengths.into_iter().collect();
+        self.options.batching.buckets.sort_unstable();
+        self
+    }
+
+    /// The most rows times [padded](Self::pad) length in a batch, unless one row is over it.
+    pub fn token_budget(mut self, tokens: usize) -> Self {
+        self.options.batching.tokens = tokens;
+        self
+    }
+
+    /// Adds a request of these shapes, filled with ones, that runs as the model loads, so that the first real one is
+    /// not slow. An input whose shape is fixed need not be named. If the request fails, the load does.
+    pub fn warm_up(mut self, shapes: impl IntoIterator<Item = (impl Into<String>, Vec<usize>)>) -> Self {
+        self.options.warm_ups.push(shapes.into_iter().map(|(input, shape)| (input.into(), shape)).collect());
+        self
+    }
+
+    /// Whether its weights stay on the device when other models need the room.
+    pub fn pinned(mut self, pinned: bool) -> Self {
+        self.options.pinned = pinned;
+        self
+    }
+
+    /// Whether the load only checks and describes the model. It then holds no thread and no weights until its first
+    /// request, which reads it again and waits for the real load.
+    pub fn lazy(mut self, lazy: bool) -> Self {
+        self.options.lazy = lazy;
+        self
+    }
+
+    /// Loads the model on this many GPUs, or on all that it may use if those are fewer. Each request goes to the replica
+    /// with the fewest unanswered ones, and each replica has a queue of its own.
+    pub fn replicas(mut self, replicas: usize) -> Self {
+        self.options.replicas = replicas;
+        self
+    }
+
+    /// The number that its answers and statistics carry. By default a load has 1, and a swap one more than before.
+    pub fn version(mut self, version: u64) -> Self {
+        self.options.version = Some(version);
         self
     }
 

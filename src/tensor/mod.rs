@@ -91,7 +91,7 @@ impl Tensor {
     /// The elements in row-major order. Fails if they are not of type `T`.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
         match T::view(&self.data) {
-            Some(values) => Ok(&values[self.start..self.start + self.len()]),
+            Some(values) => values.get(self.start..self.start + self.len()).ok_or_else(hollow),
             None => bail!(InvalidInput, "the tensor holds {}, not {}", self.dtype(), T::DTYPE),
         }
     }
@@ -99,7 +99,7 @@ impl Tensor {
     /// The elements' bytes in native order.
     pub fn as_bytes(&self) -> &[u8] {
         let size = self.dtype().size();
-        &self.data.bytes()[self.start * size..(self.start + self.len()) * size]
+        self.data.bytes().get(self.start * size..(self.start + self.len()) * size).unwrap_or_default()
     }
 
     /// The elements as a vector, copied only if another tensor shares them.
@@ -136,6 +136,16 @@ impl Tensor {
         Ok(Self { data: self.data.clone(), start: self.start, shape })
     }
 
+    /// The type and shape alone, for a constant whose elements are kept elsewhere. No caller of the library sees one.
+    pub(crate) fn hollowed(&self) -> Self {
+        let data = with_element!(self.dtype(), T => <T as dtype::Stored>::wrap(Vec::new()));
+        Self { data: Arc::new(data), start: 0, shape: self.shape.clone() }
+    }
+
+    pub(crate) fn is_hollow(&self) -> bool {
+        self.data.bytes().is_empty() && !self.is_empty()
+    }
+
     /// The elements of an integer or boolean tensor, widened.
     pub(crate) fn to_i64s(&self) -> Result<Vec<i64>> {
         fn widen<T: Element + Into<i64>>(tensor: &Tensor) -> Result<Vec<i64>> {
@@ -150,6 +160,10 @@ impl Tensor {
             float => bail!(InvalidInput, "expected integers, not {float}"),
         }
     }
+}
+
+fn hollow() -> crate::Error {
+    error!(Internal, "a constant is hollow")
 }
 
 /// Equal type, shape and bits, so a NaN equals itself.

@@ -1,8 +1,9 @@
 //! An open Vulkan device, as its supervisor holds it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use super::api::{Context, Physical, Pipelines};
+use super::api::{Context, Physical, Pipelines, Staging};
 use super::kernels::Target;
 use super::runner::VulkanRunner;
 use super::self_check::self_check;
@@ -16,6 +17,7 @@ use crate::plan::Storage;
 /// What a device's models share.
 pub struct Shared {
     pub pipelines: Pipelines,
+    pub staging: Staging,
     pub context: Arc<Context>,
     pub host: Host,
 }
@@ -36,6 +38,8 @@ struct VulkanDevice {
     shared: Arc<Shared>,
     tier: Tier,
     notes: Vec<String>,
+    /// What the staging buffers take.
+    own_bytes: u64,
 }
 
 /// Opens a new logical device on `adapter`, and checks its tier with a first dispatch.
@@ -53,7 +57,9 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, host: Host) -> Result<Arc<dyn 
     }
 
     let context = Context::new(physical, tier == Tier::Matrix, desc)?;
-    let shared = Arc::new(Shared { pipelines: Pipelines::new(&context, desc.cache_dir.as_deref())?, context, host });
+    let (pipelines, staging) = (Pipelines::new(&context, desc.cache_dir.as_deref())?, Staging::new(&context)?);
+    let own_bytes = context.usage.allocated.load(Ordering::Relaxed);
+    let shared = Arc::new(Shared { pipelines, staging, context, host });
     if tier == Tier::Matrix {
         notes.clear();
         match self_check(&shared, shared.target(tier, Precision::F16)) {
@@ -70,7 +76,7 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, host: Host) -> Result<Arc<dyn 
     if tier == Tier::Portable {
         self_check(&shared, shared.target(tier, Precision::F32))?;
     }
-    Ok(Arc::new(VulkanDevice { shared, tier, notes }))
+    Ok(Arc::new(VulkanDevice { shared, tier, notes, own_bytes }))
 }
 
 impl Device for VulkanDevice {
@@ -86,7 +92,11 @@ impl Device for VulkanDevice {
             tier: Some(self.tier),
             notes: self.notes.clone(),
             queues: context.queue_count(),
-            memory_bytes: context.allocated_bytes(),
+            memory_bytes: context.usage.allocated.load(Ordering::Relaxed).saturating_sub(self.own_bytes),
+            reserved_bytes: context.usage.reserved.load(Ordering::Relaxed),
+            peak_reserved_bytes: context.usage.peak.load(Ordering::Relaxed),
+            budget_bytes: Some(context.budget.bytes),
+            capacity_bytes: Some(context.budget.bytes.saturating_sub(self.own_bytes)),
             pipelines: pipelines.count(),
             lost: context.is_lost(),
         }

@@ -8,10 +8,12 @@ mod api;
 mod device;
 mod guard;
 mod kernels;
+mod planner;
 mod program;
 mod runner;
 mod self_check;
 mod slot;
+mod transfer;
 mod weights;
 
 #[cfg(feature = "testing")]

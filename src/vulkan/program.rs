@@ -1,5 +1,6 @@
 //! A plan with its kernels chosen, and the command buffers recorded from it.
 
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -7,9 +8,14 @@ use super::api::{Commands, PUSH_WORDS, Pipeline, Pipelines, Recorder, Stream, Ti
 use super::kernels::{Launch, Target};
 use super::slot::Slot;
 use super::weights::Weights;
-use crate::backend::KernelTime;
+use crate::backend::Lane;
 use crate::error::Result;
-use crate::plan::{Buffer, Plan};
+use crate::plan::{Buffer, Plan, Step};
+use crate::stats::KernelTime;
+
+/// What a launch, and each element that it writes, cost beside its arithmetic, as operations. Only for cutting slices.
+const LAUNCH_COST: u64 = 400_000_000;
+const ELEMENT_COST: u64 = 300;
 
 pub struct Program {
     pub plan: Plan,
@@ -24,6 +30,7 @@ struct Dispatch {
     workgroups: u32,
     barrier: bool,
     flops: u64,
+    cost: u64,
 }
 
 impl Dispatch {
@@ -40,6 +47,7 @@ pub struct Bindings<'a> {
     pub pipelines: &'a Pipelines,
     pub weights: &'a Weights,
     pub slot: &'a mut Slot,
+    pub lane: Lane,
 }
 
 impl Program {
@@ -48,21 +56,24 @@ impl Program {
         Ok(Self { launches: launches.collect::<Result<_>>()?, plan })
     }
 
-    /// For each stage, the submissions that run it. None holds more work than the device's watchdog allows.
-    pub fn record(&self, stream: &Stream, bindings: Bindings) -> Result<Vec<Vec<Commands>>> {
+    /// For each stage, the submissions that run it: about `slices` in all, of about equal length. None holds more work
+    /// than the device's watchdog allows.
+    pub fn record(&self, stream: &Stream, bindings: Bindings, slices: usize) -> Result<Vec<Vec<Rc<Commands>>>> {
+        let stages = self.dispatches(stream, bindings)?;
         let budget = stream.context().physical.traits.submission_flops;
+        let slice = stages.iter().flatten().flatten().map(|it| it.cost).sum::<u64>() / slices.max(1) as u64 + 1;
         let submissions = |launches: Vec<Vec<Dispatch>>| {
-            let (dispatches, mut flops) = (launches.into_iter().flatten().collect::<Vec<_>>(), 0);
+            let (dispatches, mut flops, mut cost) = (launches.into_iter().flatten().collect::<Vec<_>>(), 0, 0);
             let continues = |last: &Dispatch, next: &Dispatch| {
-                flops += last.flops;
-                let fits = flops + next.flops <= budget;
+                (flops, cost) = (flops + last.flops, cost + last.cost);
+                let fits = flops + next.flops <= budget && cost / slice == (cost - last.cost) / slice;
                 flops *= u64::from(fits);
                 fits
             };
             let record = |part: &[Dispatch]| stream.record(|recorder| part.iter().for_each(|it| it.record(recorder)));
-            dispatches.chunk_by(continues).map(record).collect()
+            dispatches.chunk_by(continues).map(|part| record(part).map(Rc::new)).collect()
         };
-        self.dispatches(stream, bindings)?.into_iter().map(submissions).collect()
+        stages.into_iter().map(submissions).collect()
     }
 
     /// Times each step alone. The slot must hold the inputs of a run that has just succeeded.
@@ -95,16 +106,16 @@ impl Program {
 
     /// The dispatches of each step of each stage.
     fn dispatches(&self, stream: &Stream, bindings: Bindings) -> Result<Vec<Vec<Vec<Dispatch>>>> {
-        let Bindings { pipelines, weights, slot } = bindings;
+        let Bindings { pipelines, weights, slot, lane } = bindings;
         let address = |buffer: &Option<Buffer>| match buffer {
-            Some(Buffer::Placed { region, bytes }) => Ok(slot.buffer(*region)?.address() + bytes.start as u64),
+            Some(Buffer::Placed { region, bytes }) => Ok(slot.buffer(lane, *region)?.address() + bytes.start as u64),
             Some(Buffer::Weight(weight)) => weights.address(weight),
             None => Ok(0),
         };
         let addresses = self.plan.buffers.iter().map(address).collect::<Result<Vec<_>>>()?;
         let traits = stream.context().physical.traits;
 
-        let cut = |launch: &Launch, barrier: bool| {
+        let cut = |step: &Step, launch: &Launch| {
             let (pipeline, mut arguments) = (pipelines.get(launch.pipeline())?, launch.arguments.resolve(&addresses));
             let pieces = launch.flops.div_ceil(traits.submission_flops).max(1) as usize;
             let most = launch.workgroups.div_ceil(pieces).clamp(1, traits.workgroups as usize);
@@ -116,15 +127,18 @@ impl Program {
                     pipeline: pipeline.clone(),
                     arguments,
                     workgroups: workgroups as u32,
-                    barrier: barrier && first == 0,
+                    barrier: step.barrier && first == 0,
                     flops,
+                    cost: LAUNCH_COST
+                        + flops
+                        + ELEMENT_COST * (step.result.layout.len() / launch.workgroups * workgroups) as u64,
                 }
             };
             Ok((0..launch.workgroups).step_by(most).map(dispatch).collect())
         };
         let stages = self.plan.stages.iter().zip(&self.launches);
         stages
-            .map(|(stage, launches)| stage.steps.iter().zip(launches).map(|(step, it)| cut(it, step.barrier)).collect())
+            .map(|(stage, launches)| stage.steps.iter().zip(launches).map(|(step, it)| cut(step, it)).collect())
             .collect()
     }
 }

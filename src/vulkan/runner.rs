@@ -1,241 +1,280 @@
-//! One loaded model: its weights, its working memory, and a bounded cache of programs by input shapes.
+//! One loaded model: its device memory, a bounded cache of programs by input shapes, and the runs in its two lanes.
 
-use std::collections::{BTreeSet, HashMap};
+use std::rc::Rc;
 use std::sync::Arc;
 
 use super::api::{Commands, Stream};
 use super::device::Shared;
 use super::guard;
-use super::kernels::{Target, copies, describe_fault};
+use super::kernels::Target;
+use super::planner::Planner;
 use super::program::{Bindings, Program};
 use super::slot::Slot;
+use super::transfer::{Values, Window};
 use super::weights::Weights;
-use crate::backend::{KernelTime, Live, Object, Runner, RunnerStatus};
+use crate::backend::{Lane, Live, Object, Release, Runner, RunnerStatus, Shapes, Stack, Stash};
 use crate::cpu::Interpreter;
 use crate::device::{Precision, Tier};
-use crate::error::{Error, Result, error};
-use crate::graph::{Graph, ValueId};
-use crate::plan::{Plan, Stage, Storage, plan, read_tensor, write_tensor};
-use crate::signature::Axis;
+use crate::error::{Result, error};
+use crate::graph::Graph;
+use crate::plan::Storage;
+use crate::stats::KernelTime;
 use crate::tensor::Tensor;
 
 const MOST_PROGRAMS: usize = 64;
-/// Tried in turn for the dynamic axes after the first, to find some shape that a model takes. The later ones are for
-/// graphs that leave the picture's size open and yet work at one size only.
-const LIKELY_SIZES: [usize; 16] = [64, 224, 32, 16, 8, 3, 1, 640, 320, 512, 256, 384, 416, 128, 96, 300];
-
-type Shapes = Vec<Vec<usize>>;
 
 pub struct VulkanRunner {
+    /// It comes first, so that what is in flight has landed before anything is freed.
+    stream: Stream,
     /// The most recently used is last.
     programs: Vec<Cached>,
+    runs: [Run; 2],
     slot: Slot,
     weights: Weights,
-    stream: Stream,
-    interpreter: Interpreter,
-    graph: Arc<Graph>,
-    target: Target,
-    fallbacks: Arc<[String]>,
+    resident: bool,
+    /// For the nodes that are left to the host, with the graph that it was made for.
+    interpreter: Option<(Arc<Graph>, Interpreter)>,
+    planner: Planner,
     shared: Arc<Shared>,
+    _spares: Spares,
     _live: Live,
 }
 
 struct Cached {
-    shapes: Shapes,
-    program: Program,
-    /// The slot's generation when they were recorded, and the submissions of each stage.
-    recorded: Option<(u64, Vec<Vec<Commands>>)>,
+    shapes: Vec<Vec<usize>>,
+    program: Rc<Program>,
+    /// By lane.
+    recordings: [Option<Recording>; 2],
+}
+
+struct Recording {
+    /// The slot's generation and the number of slices that it was made for.
+    key: (u64, usize),
+    /// By stage.
+    submissions: Rc<[Vec<Rc<Commands>>]>,
+}
+
+/// Where the run in one lane stands.
+#[derive(Default)]
+struct Run {
+    program: Option<Rc<Program>>,
+    values: Values,
+    stage: usize,
+    /// How many of the stage's submissions have been launched, and how many there are.
+    submitted: (usize, usize),
+}
+
+/// An unload gives the driver back what parked models have set aside, its own included.
+struct Spares(Arc<Shared>);
+
+impl Drop for Spares {
+    fn drop(&mut self) {
+        self.0.context.free_spares();
+    }
+}
+
+impl Run {
+    fn program(&self) -> Result<Rc<Program>> {
+        self.program.clone().ok_or_else(|| error!(Internal, "no program was selected"))
+    }
 }
 
 impl VulkanRunner {
     pub(super) fn new(shared: Arc<Shared>, target: Target, graph: Arc<Graph>) -> Result<Self> {
         shared.context.ensure_not_lost()?;
         Ok(Self {
+            stream: Stream::new(&shared.context)?,
             programs: Vec::new(),
+            runs: Default::default(),
             slot: Slot::default(),
             weights: Weights::default(),
-            stream: Stream::new(&shared.context)?,
-            interpreter: Interpreter::new(shared.host.clone(), graph.clone()),
-            graph,
-            target,
-            fallbacks: Arc::default(),
+            resident: false,
+            interpreter: None,
+            planner: Planner::new(shared.clone(), target, graph),
+            _spares: Spares(shared.clone()),
             _live: shared.context.seams.track(Object::Runner),
             shared,
         })
     }
 
-    /// Uploads the weights and compiles the pipelines, by planning for made-up shapes. Where shapes vary, that is every
-    /// variant of each kernel. A model that takes none of the shapes tried does all this at its first request.
+    /// Leaves the default lane at the smallest shapes that the model was found to take.
     pub(super) fn warm_up(&mut self) -> Result<()> {
-        let Some(shapes) = self.made_up_shapes(1, 1) else { return Ok(()) };
-        if self.made_up_shapes(2, 2).as_ref() == Some(&shapes) {
-            return self.select(shapes).map_err(Error::blame_model);
+        if let Some((shapes, program)) = self.planner.warm_up(&mut self.weights)? {
+            self.keep(Lane::default(), shapes, program);
         }
-        // Some copies are needed only at batch 1, and some only beyond it.
-        let likely =
-            |batch| LIKELY_SIZES.iter().find_map(|&size| self.make_plan(&self.made_up_shapes(batch, size)?).ok());
-        let programs = [1, 2].into_iter().filter_map(likely).map(|plan| Program::new(plan, &self.target));
-        let programs = programs.collect::<Result<Vec<_>>>()?;
-        self.provide(&programs, true)?;
-        programs.first().map_or(Ok(()), |program| self.slot.fit(&self.shared.context, &program.plan))
-    }
-
-    fn made_up_shapes(&self, batch: usize, size: usize) -> Option<Shapes> {
-        let fill = |axes: &[Axis]| {
-            axes.iter()
-                .enumerate()
-                .map(|(at, axis)| axis.size().unwrap_or(if at == 0 { batch } else { size }))
-                .collect()
-        };
-        self.graph.inputs().iter().map(|port| port.info.shape().map(fill)).collect()
-    }
-
-    fn make_plan(&self, shapes: &Shapes) -> Result<Plan> {
-        let guard_bytes = if self.shared.context.seams.guard_memory { guard::GUARD_BYTES } else { 0 };
-        plan(&self.graph, shapes, self.target.capabilities(guard_bytes), &|op, inputs| {
-            self.shared.host.evaluate(op, inputs)
-        })
-    }
-
-    /// Makes the weights and pipelines that `programs` need, and notes what they leave to the CPU.
-    fn provide(&mut self, programs: &[Program], every_variant: bool) -> Result<()> {
-        let launches = programs.iter().flat_map(|program| program.launches.iter().flatten());
-        let copies = if every_variant { copies(&self.target) } else { Vec::new() };
-        let wanted =
-            launches.flat_map(|it| if every_variant { &it.variants[..] } else { std::slice::from_ref(it.pipeline()) });
-        let weights = programs.iter().flat_map(|program| program.plan.weights());
-        self.shared
-            .pipelines
-            .prepare(wanted.chain(&copies), || self.weights.add(&mut self.stream, &self.graph, weights))?;
-
-        let reasons: BTreeSet<_> =
-            programs.iter().flat_map(|it| &it.plan.fallbacks).chain(&*self.fallbacks).cloned().collect();
-        self.fallbacks = reasons.into_iter().collect();
         Ok(())
     }
 
-    /// Makes the program for `shapes` the last in the cache, recorded and with room in the slot.
-    fn select(&mut self, shapes: Shapes) -> Result<()> {
-        let mut cached = match self.programs.iter().rposition(|cached| cached.shapes == shapes) {
-            Some(at) => self.programs.remove(at),
-            None => {
-                let program = Program::new(self.make_plan(&shapes)?, &self.target)?;
-                self.provide(std::slice::from_ref(&program), false)?;
-                Cached { shapes, program, recorded: None }
-            }
-        };
-        self.slot.fit(&self.shared.context, &cached.program.plan)?;
-        let generation = self.slot.generation();
-        if cached.recorded.as_ref().is_none_or(|recorded| recorded.0 != generation) {
-            let bindings = Bindings { pipelines: &self.shared.pipelines, weights: &self.weights, slot: &mut self.slot };
-            cached.recorded = Some((generation, cached.program.record(&self.stream, bindings)?));
-        }
+    fn keep(&mut self, lane: Lane, shapes: Vec<Vec<usize>>, program: Program) {
         if self.programs.len() == MOST_PROGRAMS {
             self.programs.remove(0);
         }
-        self.programs.push(cached);
+        let program = self.runs[lane.index()].program.insert(Rc::new(program)).clone();
+        self.programs.push(Cached { shapes, program, recordings: Default::default() });
+    }
+
+    /// Says whether there is a program for `shapes`.
+    fn find(&mut self, lane: Lane, shapes: &Shapes) -> bool {
+        let Some(at) = self.programs.iter().rposition(|cached| cached.shapes == shapes) else { return false };
+        self.runs[lane.index()].program = Some(self.programs[at].program.clone());
+        self.programs[at..].rotate_left(1);
+        true
+    }
+
+    fn submissions(&mut self, lane: Lane, program: &Rc<Program>, slices: usize) -> Result<Rc<[Vec<Rc<Commands>>]>> {
+        let cached = self.programs.iter_mut().rfind(|cached| Rc::ptr_eq(&cached.program, program));
+        let kept = &mut cached.ok_or_else(|| error!(Internal, "a program has gone"))?.recordings[lane.index()];
+        let key = (self.slot.generation(), slices);
+        if let Some(recording) = kept.as_ref().filter(|recording| recording.key == key) {
+            return Ok(recording.submissions.clone());
+        }
+        let bindings =
+            Bindings { pipelines: &self.shared.pipelines, weights: &self.weights, slot: &mut self.slot, lane };
+        let submissions = program.record(&self.stream, bindings, slices)?.into();
+        Ok(kept.insert(Recording { key, submissions }).submissions.clone())
+    }
+
+    /// Reads the results of the lane's stage, and runs the nodes that follow it on the host.
+    fn finish_stage(&mut self, lane: Lane, program: &Program) -> Result<()> {
+        let run = &mut self.runs[lane.index()];
+        let Some(stage) = program.plan.stages.get(run.stage) else { return Ok(()) };
+        Window { slot: &mut self.slot, lane, plan: &program.plan }.read(stage, &mut run.values)?;
+        if !stage.host_nodes.is_empty() {
+            let graph = self.planner.stash.skeleton();
+            self.interpreter.take_if(|(own, _)| !Arc::ptr_eq(own, graph));
+            let made = || (graph.clone(), Interpreter::new(self.shared.host.clone(), graph.clone()));
+            let (_, interpreter) = self.interpreter.get_or_insert_with(made);
+            let given = stage.host_inputs.iter().map(|&value| Ok((value, run.values.get(value)?)));
+            let results = interpreter.run(&stage.host_nodes, given.collect::<Result<_>>()?, &stage.host_outputs)?;
+            run.values.extend(stage.host_outputs.iter().copied().zip(results));
+        }
+        (run.stage, run.submitted) = (run.stage + 1, (0, 0));
         Ok(())
     }
 }
 
 impl Runner for VulkanRunner {
-    fn run(&mut self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        self.shared.context.ensure_not_lost()?;
-        self.select(inputs.iter().map(|input| input.shape().to_vec()).collect())?;
-        let Self { programs, slot, stream, interpreter, graph, shared, .. } = self;
-        let Some(Cached { program: Program { plan, .. }, recorded: Some((_, submissions)), .. }) = programs.last()
-        else {
-            return Err(error!(Internal, "no program was selected"));
-        };
+    fn select(&mut self, lane: Lane, shapes: &Shapes) -> bool {
+        // Guarding memory takes the stream.
+        !self.shared.context.seams.guard_memory
+            && self.find(lane, shapes)
+            && self.weights.are_uploaded(&self.planner.stash)
+            && self.runs[lane.index()].program.as_ref().is_some_and(|program| self.slot.holds(lane, &program.plan))
+    }
 
-        let guarded = shared.context.seams.guard_memory;
-        if guarded {
-            guard::poison(stream, slot)?;
+    fn prepare(&mut self, lane: Lane, shapes: &Shapes) -> Result<()> {
+        self.shared.context.ensure_not_lost()?;
+        if !self.find(lane, shapes) {
+            let program = self.planner.program(shapes, &mut self.weights)?;
+            self.keep(lane, shapes.to_vec(), program);
         }
-        for (tensor, view) in &plan.literals {
-            write_tensor(tensor, view.storage, slot.mapped(plan, view)?)?;
+        Ok(())
+    }
+
+    fn appetite(&self, lane: Lane) -> u64 {
+        let working = self.runs[lane.index()].program.iter().flat_map(|program| program.plan.region_bytes);
+        self.planner.stash.bales().iter().map(|bale| bale.bytes).chain(working).sum::<usize>() as u64
+    }
+
+    fn allocate(&mut self, lane: Lane) -> Result<()> {
+        self.stream.land()?;
+        self.weights.allocate(&self.shared.context, self.planner.stash.bales())?;
+        let program = self.runs[lane.index()].program.as_ref();
+        program.map_or(Ok(()), |program| self.slot.fit(&self.shared.context, lane, &program.plan))
+    }
+
+    fn upload(&mut self) -> Result<()> {
+        self.weights.upload(&self.shared.staging, &mut self.stream, self.planner.stash.bales())?;
+        self.resident = true;
+        Ok(())
+    }
+
+    fn stage(&mut self, lane: Lane, inputs: Vec<Stack>) -> Result<()> {
+        self.shared.context.ensure_not_lost()?;
+        let run = &mut self.runs[lane.index()];
+        let program = run.program()?;
+        if self.shared.context.seams.guard_memory {
+            guard::poison(&mut self.stream, &mut self.slot, lane)?;
         }
-        let given = graph.inputs().iter().map(|port| port.value).zip(inputs);
-        let mut values = Values { graph, tensors: given.chain(plan.known.iter().cloned()).collect() };
-        for (stage, submissions) in plan.stages.iter().zip(submissions) {
-            run_on_device(plan, stage, submissions, stream, slot, &mut values)?;
-            if !stage.host_nodes.is_empty() {
-                let given = stage.host_inputs.iter().map(|&value| Ok((value, values.get(value)?.clone())));
-                let results = interpreter.run(&stage.host_nodes, given.collect::<Result<_>>()?, &stage.host_outputs)?;
-                values.tensors.extend(stage.host_outputs.iter().copied().zip(results));
+        let mut window = Window { slot: &mut self.slot, lane, plan: &program.plan };
+        run.values = window.begin(self.planner.stash.skeleton(), inputs, &self.shared.host)?;
+        (run.stage, run.submitted) = (0, (0, 0));
+        Ok(())
+    }
+
+    fn launch(&mut self, lane: Lane, slices: usize) -> Result<()> {
+        let program = self.runs[lane.index()].program()?;
+        let submissions = self.submissions(lane, &program, slices)?;
+        let run = &mut self.runs[lane.index()];
+        let (done, all) = (run.submitted.0, submissions.get(run.stage).map_or(&[][..], Vec::as_slice));
+        run.submitted = (done + 1, all.len());
+        all.get(done).map_or(Ok(()), |commands| self.stream.launch(commands.clone()))
+    }
+
+    fn is_busy(&self) -> bool {
+        self.stream.is_busy()
+    }
+
+    fn land(&mut self, lane: Lane) -> Result<bool> {
+        self.stream.land()?;
+        let run = &self.runs[lane.index()];
+        let (program, next) = (run.program()?, run.stage + 1);
+        if run.submitted.0 < run.submitted.1 {
+            return Ok(false);
+        }
+        // The last stage is left to `collect`, when the device has other work again.
+        let Some(stage) = program.plan.stages.get(next) else {
+            if self.shared.context.seams.guard_memory {
+                guard::inspect(&mut self.stream, &mut self.slot, lane, &program.plan)?;
             }
+            return Ok(true);
+        };
+        self.finish_stage(lane, &program)?;
+        Window { slot: &mut self.slot, lane, plan: &program.plan }.resume(stage, &self.runs[lane.index()].values)?;
+        Ok(false)
+    }
+
+    fn collect(&mut self, lane: Lane) -> Result<Vec<Tensor>> {
+        let finished = self.finish_stage(lane, &*self.runs[lane.index()].program()?);
+        let values = std::mem::take(&mut self.runs[lane.index()].values);
+        finished?;
+        self.planner.stash.skeleton().outputs().iter().map(|port| values.get(port.value)).collect()
+    }
+
+    fn release(&mut self, what: Release) -> Result<()> {
+        self.stream.land()?;
+        self.programs.iter_mut().for_each(|cached| cached.recordings = Default::default());
+        self.slot.release();
+        if what == Release::All {
+            self.weights.release();
+            (self.resident, self.interpreter) = (false, None);
         }
-        if guarded {
-            guard::inspect(stream, slot, plan)?;
-        }
-        graph.outputs().iter().map(|port| values.get(port.value).cloned()).collect()
+        Ok(())
+    }
+
+    fn stash(&self) -> Stash {
+        self.planner.stash.clone()
     }
 
     fn status(&self) -> RunnerStatus {
+        let target = &self.planner.target;
         RunnerStatus {
-            precision: if self.target.storage == Storage::F16 { Precision::F16 } else { Precision::F32 },
-            tier: Some(if self.target.fragment.is_some() { Tier::Matrix } else { Tier::Portable }),
+            precision: if target.storage == Storage::F16 { Precision::F16 } else { Precision::F32 },
+            tier: Some(if target.fragment.is_some() { Tier::Matrix } else { Tier::Portable }),
+            parked: !self.resident,
             weight_bytes: self.weights.bytes() as u64,
             working_bytes: self.slot.bytes() as u64,
             plans: self.programs.len(),
             dispatches: self.programs.last().map_or(0, |cached| cached.program.launches.iter().map(Vec::len).sum()),
-            fallbacks: self.fallbacks.clone(),
+            fallbacks: self.planner.fallbacks.clone(),
         }
     }
 
     fn profile(&mut self, inputs: Vec<Tensor>) -> Result<Vec<KernelTime>> {
         self.run(inputs)?;
-        let bindings = Bindings { pipelines: &self.shared.pipelines, weights: &self.weights, slot: &mut self.slot };
-        self.programs.last().map_or(Ok(Vec::new()), |cached| cached.program.profile(&mut self.stream, bindings))
+        let lane = Lane::default();
+        let bindings =
+            Bindings { pipelines: &self.shared.pipelines, weights: &self.weights, slot: &mut self.slot, lane };
+        self.runs[lane.index()].program()?.profile(&mut self.stream, bindings)
     }
-}
-
-/// What the host holds during one run.
-struct Values<'a> {
-    graph: &'a Graph,
-    tensors: HashMap<ValueId, Tensor>,
-}
-
-impl Values<'_> {
-    fn get(&self, value: ValueId) -> Result<&Tensor> {
-        self.tensors.get(&value).ok_or_else(|| error!(Internal, "the plan did not bring a value to the host"))
-    }
-
-    /// If `value` is an input, the request is at fault.
-    fn blame(&self, value: ValueId, error: Error) -> Error {
-        match self.graph.inputs().iter().find(|port| port.value == value) {
-            Some(port) => error!(InvalidInput, "input \"{}\": {error}", port.info.name()),
-            None => error,
-        }
-    }
-}
-
-fn run_on_device(
-    plan: &Plan,
-    stage: &Stage,
-    submissions: &[Commands],
-    stream: &mut Stream,
-    slot: &mut Slot,
-    values: &mut Values,
-) -> Result<()> {
-    for upload in &stage.uploads {
-        let written = write_tensor(values.get(upload.value)?, upload.view.storage, slot.mapped(plan, &upload.view)?);
-        written.map_err(|error| values.blame(upload.value, error))?;
-    }
-    let checked = || stage.steps.iter().filter_map(|step| Some((step, step.faults.as_ref()?)));
-    for (_, faults) in checked() {
-        slot.mapped(plan, faults)?.fill(0);
-    }
-    submissions.iter().try_for_each(|commands| stream.run(commands))?;
-    for (step, faults) in checked() {
-        match bytemuck::pod_read_unaligned(slot.mapped(plan, faults)?) {
-            0 => {}
-            fault => return Err(describe_fault(step, fault)),
-        }
-    }
-    for download in &stage.downloads {
-        let tensor = read_tensor(download.dtype, &download.view, slot.mapped(plan, &download.view)?)?;
-        values.tensors.insert(download.value, tensor);
-    }
-    Ok(())
 }

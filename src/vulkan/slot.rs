@@ -1,17 +1,25 @@
-//! The working memory of one run at a time, which all of a model's plans share.
+//! The working memory that all of a model's plans share: one arena, and an upload and a download region for each lane.
 
 use std::sync::Arc;
 
 use super::api::{Buffer, Context, Memory};
-use crate::error::{Result, error};
+use crate::backend::Lane;
+use crate::error::{ErrorKind, Result, error};
 use crate::plan::{Plan, Region, View};
 
 #[derive(Default)]
 pub struct Slot {
-    /// One for each [`Region`].
-    buffers: [Option<Buffer>; 3],
+    buffers: [Option<Buffer>; 5],
     /// Changes whenever a buffer is replaced, which makes earlier recordings useless.
     generation: u64,
+}
+
+fn index(lane: Lane, region: Region) -> usize {
+    match region {
+        Region::Arena => 0,
+        Region::Upload => 1 + lane.index(),
+        Region::Download => 3 + lane.index(),
+    }
 }
 
 impl Slot {
@@ -23,36 +31,55 @@ impl Slot {
         self.buffers.iter().flatten().map(Buffer::size).sum()
     }
 
-    /// Grows to hold `plan`: by at least a quarter, so that ever larger requests do not each allocate.
-    pub fn fit(&mut self, context: &Arc<Context>, plan: &Plan) -> Result<()> {
+    pub fn holds(&self, lane: Lane, plan: &Plan) -> bool {
+        Region::ALL.into_iter().all(|region| self.size(lane, region) >= Some(plan.region_bytes[region as usize]))
+    }
+
+    /// Grows to hold `plan`: by a quarter at least if there is room, so that ever larger requests do not each allocate.
+    pub fn fit(&mut self, context: &Arc<Context>, lane: Lane, plan: &Plan) -> Result<()> {
         for region in Region::ALL {
-            let (buffer, needed) = (&mut self.buffers[region as usize], plan.region_bytes[region as usize]);
-            let size = buffer.as_ref().map(Buffer::size);
-            if size.is_some_and(|size| size >= needed) {
+            let (size, needed) = (self.size(lane, region), plan.region_bytes[region as usize]);
+            if size >= Some(needed) {
                 continue;
             }
             let limit = usize::try_from(context.physical.traits.buffer_bytes).unwrap_or(usize::MAX);
-            let size = size.map_or(0, |size| (size + size / 4).min(limit) / 4 * 4).max(needed);
+            let ample = size.map_or(0, |size| (size + size / 4).min(limit) / 4 * 4).max(needed);
             let memory = match region {
                 Region::Arena => Memory::Device,
                 Region::Upload => Memory::Upload,
                 Region::Download => Memory::Host,
             };
             // The old one goes first, so that the two never need room together.
+            let buffer = &mut self.buffers[index(lane, region)];
             *buffer = None;
             self.generation += 1;
-            *buffer = Some(Buffer::new(context, memory, size)?);
+            *buffer = Some(match Buffer::new(context, memory, ample) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory && ample > needed => {
+                    Buffer::new(context, memory, needed)?
+                }
+                made => made?,
+            });
         }
         Ok(())
     }
 
-    pub fn buffer(&mut self, region: Region) -> Result<&mut Buffer> {
-        self.buffers[region as usize].as_mut().ok_or_else(|| error!(Internal, "the {region:?} region has no memory"))
+    pub fn release(&mut self) {
+        self.generation += 1;
+        self.buffers.iter_mut().filter_map(Option::take).for_each(Buffer::set_aside);
+    }
+
+    pub fn buffer(&mut self, lane: Lane, region: Region) -> Result<&mut Buffer> {
+        let buffer = self.buffers[index(lane, region)].as_mut();
+        buffer.ok_or_else(|| error!(Internal, "the {region:?} region has no memory"))
     }
 
     /// The bytes of a dense view in the upload or the download region.
-    pub fn mapped(&mut self, plan: &Plan, view: &View) -> Result<&mut [u8]> {
+    pub fn mapped(&mut self, lane: Lane, plan: &Plan, view: &View) -> Result<&mut [u8]> {
         let (region, offset) = plan.place(view).ok_or_else(|| error!(Internal, "a transfer has no place"))?;
-        Ok(&mut self.buffer(region)?.mapped()[offset..][..view.layout.len() * view.storage.size()])
+        Ok(&mut self.buffer(lane, region)?.mapped()[offset..][..view.layout.len() * view.storage.size()])
+    }
+
+    fn size(&self, lane: Lane, region: Region) -> Option<usize> {
+        self.buffers[index(lane, region)].as_ref().map(Buffer::size)
     }
 }

@@ -1,20 +1,21 @@
-//! A model's one copy of its packed constants, in device memory.
+//! A model's one copy of its packed constants in device memory: a buffer for each bale of its stash.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::api::{Buffer, Memory, Stream};
+use super::api::{Buffer, Context, Memory, Staging, Stream};
+use crate::backend::{Bale, Stash};
 use crate::error::{Result, error};
-use crate::graph::Graph;
-use crate::plan::{ALIGNMENT, Weight};
-
-/// Uploads go through a buffer of at most this size, since host-visible memory is slow to allocate.
-const STAGING_BYTES: usize = 4 << 20;
+use crate::plan::Weight;
 
 #[derive(Default)]
 pub struct Weights {
+    /// For the first bales. Empty while the model is parked.
     buffers: Vec<Buffer>,
-    addresses: HashMap<Arc<Weight>, u64>,
+    /// How many of those have their contents.
+    uploaded: usize,
+    /// The bale and the offset of each weight that has been packed.
+    places: HashMap<Arc<Weight>, (usize, usize)>,
 }
 
 impl Weights {
@@ -22,70 +23,43 @@ impl Weights {
         self.buffers.iter().map(Buffer::size).sum()
     }
 
+    pub fn is_packed(&self, weight: &Weight) -> bool {
+        self.places.contains_key(weight)
+    }
+
+    pub fn are_uploaded(&self, stash: &Stash) -> bool {
+        self.uploaded == stash.bales().len()
+    }
+
     pub fn address(&self, weight: &Weight) -> Result<u64> {
-        self.addresses.get(weight).copied().ok_or_else(|| error!(Internal, "a weight was not uploaded"))
+        let address = |&(bale, offset): &(usize, usize)| Some(self.buffers.get(bale)?.address() + offset as u64);
+        self.places.get(weight).and_then(address).ok_or_else(|| error!(Internal, "a weight was not uploaded"))
     }
 
-    /// Packs and uploads those of `wanted` that are missing, into as few buffers as the device's limit allows.
-    pub fn add<'a>(
-        &mut self,
-        stream: &mut Stream,
-        graph: &Graph,
-        wanted: impl Iterator<Item = &'a Arc<Weight>>,
-    ) -> Result<()> {
-        let mut seen = HashSet::new();
-        let missing: Vec<_> =
-            wanted.filter(|&weight| !self.addresses.contains_key(weight) && seen.insert(weight)).collect();
-        let limit = stream.context().physical.traits.buffer_bytes;
-        let (mut placed, mut end) = (Vec::new(), 0);
-        for weight in missing {
-            let room = weight.bytes().next_multiple_of(ALIGNMENT);
-            if (end + room) as u64 > limit {
-                self.upload(stream, graph, std::mem::take(&mut placed), std::mem::take(&mut end))?;
-            }
-            placed.push((weight, end));
-            end += room;
+    /// Takes note of the weights in `stash`.
+    pub fn index(&mut self, stash: &Stash) {
+        for (index, bale) in stash.bales().iter().enumerate() {
+            self.places.extend(bale.weights.iter().map(|(weight, offset)| (weight.clone(), (index, *offset))));
         }
-        self.upload(stream, graph, placed, end)
     }
 
-    /// Makes one buffer of `size` bytes, with each weight at its offset.
-    fn upload(
-        &mut self,
-        stream: &mut Stream,
-        graph: &Graph,
-        placed: Vec<(&Arc<Weight>, usize)>,
-        size: usize,
-    ) -> Result<()> {
-        if placed.is_empty() {
-            return Ok(());
+    pub fn allocate(&mut self, context: &Arc<Context>, bales: &[Arc<Bale>]) -> Result<()> {
+        for bale in &bales[self.buffers.len()..] {
+            self.buffers.push(Buffer::new(context, Memory::Device, bale.bytes)?);
         }
-        let buffer = Buffer::new(stream.context(), Memory::Device, size)?;
-        let mut staging = Buffer::new(stream.context(), Memory::Host, size.min(STAGING_BYTES))?;
-        let (mut packed, mut sent, mut staged) = (Vec::<u32>::new(), 0, 0);
-        for (weight, _) in &placed {
-            let constant =
-                graph.constant(weight.source).ok_or_else(|| error!(Internal, "a weight is not a constant"))?;
-            packed.clear();
-            let words = weight.bytes().next_multiple_of(ALIGNMENT) / 4;
-            packed.try_reserve(words).map_err(|_| error!(OutOfMemory, "the host has no room to pack a weight"))?;
-            packed.resize(words, 0);
-            weight.pack(constant, &mut bytemuck::cast_slice_mut(&mut packed)[..weight.bytes()])?;
-
-            let mut rest: &[u8] = bytemuck::cast_slice(&packed);
-            while !rest.is_empty() {
-                let (now, later) = rest.split_at(rest.len().min(staging.size() - staged));
-                staging.mapped()[staged..][..now.len()].copy_from_slice(now);
-                (staged, rest) = (staged + now.len(), later);
-                if staged == staging.size() || sent + staged == size {
-                    stream.run(&stream.record(|recorder| recorder.copy(&staging, &buffer, sent, staged))?)?;
-                    (sent, staged) = (sent + staged, 0);
-                }
-            }
-        }
-        self.addresses
-            .extend(placed.into_iter().map(|(weight, offset)| (weight.clone(), buffer.address() + offset as u64)));
-        self.buffers.push(buffer);
         Ok(())
+    }
+
+    pub fn upload(&mut self, staging: &Staging, stream: &mut Stream, bales: &[Arc<Bale>]) -> Result<()> {
+        for (buffer, bale) in self.buffers.iter().zip(bales).skip(self.uploaded) {
+            staging.upload(stream, buffer, |offset, bytes| bale.read(offset, bytes))?;
+            self.uploaded += 1;
+        }
+        Ok(())
+    }
+
+    pub fn release(&mut self) {
+        self.uploaded = 0;
+        self.buffers.drain(..).for_each(Buffer::set_aside);
     }
 }

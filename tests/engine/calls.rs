@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use vkserve::testing::backend::Site;
-use vkserve::testing::backend::scripted::{Call, MODEL_BYTES};
+use vkserve::testing::backend::scripted::MODEL_BYTES;
 use vkserve::testing::graph::{Binary, Graph, Op, Unary};
 use vkserve::{DType, ErrorKind, Health, Model, ModelSpec, Precision, Tensor, TensorInfo};
 
@@ -122,7 +122,7 @@ fn a_timeout_is_answered_while_the_model_is_busy_and_the_request_never_runs() {
     drop(hold);
     assert_scaled(patient.wait(), 1, 2);
     assert_serves(&model, 2);
-    assert_eq!(rig.script().journal().iter().filter(|call| call.0 == Call::Run).count(), 3);
+    assert_eq!(rig.runs().len(), 3);
     let requests = model.stats().requests;
     assert_eq!((requests.succeeded, requests.expired), (2, 2));
 }
@@ -203,10 +203,11 @@ fn two_models_take_turns_in_the_room_for_one() {
     rig.script().set_room(1);
     let engine = rig.start();
     for (name, factor) in [("double", 2), ("triple", 3)].into_iter().cycle().take(200) {
-        assert_serves(&load(&engine, name, factor), factor);
+        // Pinned, so that no load makes room by parking the other.
+        assert_serves(&engine.load(name, scaler(factor).pinned(true)).wait().unwrap(), factor);
         engine.unload(name).wait().unwrap();
     }
-    load(&engine, "double", 2);
+    engine.load("double", scaler(2).pinned(true)).wait().unwrap();
     assert_fails(
         engine.load("triple", scaler(3)).wait(),
         ErrorKind::OutOfMemory,

@@ -130,7 +130,9 @@ fn a_model_that_panics_restarts_alone() {
     let cases = Rig::all().map(|rig| (rig, Site::Run)).chain(Rig::gpus().map(|rig| (rig, Site::Wait)));
     for (rig, site) in cases {
         let engine = rig.start();
-        let (model, sibling) = (load(&engine, "double", 2), load(&engine, "triple", 3));
+        // In a batch, neither request would be to blame.
+        let model = engine.load("double", scaler(2).max_batch(1)).wait().unwrap();
+        let sibling = load(&engine, "triple", 3);
         // More than the limit: a model that serves in between is not one that keeps on.
         for _ in 0..5 {
             assert_serves(&model, 2);

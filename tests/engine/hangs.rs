@@ -55,13 +55,14 @@ fn a_load_that_finishes_after_its_timeout_frees_itself_on_its_own_thread() {
     let rig = Rig::scripted();
     let engine = rig.start();
     rig.script().journal();
-    let hold = rig.script().hold(Site::Compile);
-    assert_fails(engine.load("slow", scaler(2).timeout(AMPLE)).wait(), ErrorKind::DeadlineExceeded, "");
+    let hold = rig.script().hold(Site::Wait);
+    let spec = scaler(2).warm_up([("x", vec![1, 8])]).timeout(AMPLE);
+    assert_fails(engine.load("slow", spec).wait(), ErrorKind::DeadlineExceeded, "");
     assert_eq!(device(&engine).memory_bytes, MODEL_BYTES);
 
     drop(hold);
     eventually("the thread is back", || engine.stats().stuck_threads == 0);
-    let [(Call::Load, loader), (Call::Unload, freer)] = &rig.script().journal()[..] else { panic!("other calls") };
+    let [(Call::Load, loader), _, (Call::Unload, freer)] = &rig.script().journal()[..] else { panic!("other calls") };
     assert_eq!(loader.id(), freer.id());
     assert_eq!((device(&engine).memory_bytes, engine.models().len()), (0, 0));
 }
@@ -75,7 +76,9 @@ fn a_run_that_hangs_is_answered_and_the_device_is_rebuilt_around_it() {
         // So that the stall begins while the check for an earlier run is pending.
         assert_serves(&model, 2);
         let hold = rig.script().hold(site);
-        let (stuck, next) = (ask(&model, 0), ask(&model, 1));
+        let stuck = ask(&model, 0);
+        hold.reached();
+        let next = ask(&model, 1);
         assert_fails(stuck.wait(), ErrorKind::DeviceLost, "vulkan:0 did not answer within 2s");
         assert_scaled(next.wait(), 1, 2);
         assert_serves(&sibling, 3);

@@ -4,13 +4,17 @@
 mod common;
 
 mod bad_input;
+mod batching;
 mod calls;
 mod devices;
 mod faults;
 mod hangs;
 mod observing;
+mod residency;
 mod rig;
+mod scheduling;
 mod shutdown;
 mod soak;
 mod threads;
 mod verdicts;
+mod versions;

@@ -120,6 +120,7 @@ fn metrics_reach_a_recorder_that_is_installed_after_the_model_was_loaded() {
     assert_eq!(
         series.iter().map(|(name, values)| (name.as_str(), values.len())).collect::<Vec<_>>(),
         [
+            ("vkserve_batch_rows{model=metered}", 3),
             ("vkserve_model_restarts_total{model=metered}", 1),
             ("vkserve_queue_seconds{model=metered}", 3),
             ("vkserve_requests_total{model=metered,outcome=failed}", 1),

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use vkserve::testing::backend::scripted::Script;
-use vkserve::testing::backend::{Object, Seams};
+use vkserve::testing::backend::scripted::{Call, Script};
+use vkserve::testing::backend::{Object, Seams, Site};
 use vkserve::testing::graph::{Graph, Op, Padding, Unary, Window};
 use vkserve::{
     Axis, DType, DeviceChoice, DeviceStats, Engine, EngineBuilder, ErrorKind, Health, Inference, Model, ModelSpec,
@@ -61,6 +61,28 @@ impl Rig {
 
     pub fn script(&self) -> &Script {
         self.script.as_ref().unwrap()
+    }
+
+    pub fn with_seams(self, seams: Arc<Seams>) -> Self {
+        Self { seams, ..self }
+    }
+
+    /// Calls `meanwhile` while the request that `first` makes is held on the scripted device, and begins a new journal.
+    pub fn behind<T>(&self, first: impl FnOnce() -> Inference, meanwhile: impl FnOnce() -> T) -> T {
+        let hold = self.script().hold(Site::Wait);
+        let running = first();
+        hold.reached();
+        self.runs();
+        let result = meanwhile();
+        drop(hold);
+        running.wait().unwrap();
+        result
+    }
+
+    /// The rows of each run in the journal, which begins anew.
+    pub fn runs(&self) -> Vec<usize> {
+        let rows = |(call, _)| if let Call::Run(rows) = call { Some(rows) } else { None };
+        self.script().journal().into_iter().filter_map(rows).collect()
     }
 
     pub fn builder(&self) -> EngineBuilder {

@@ -54,7 +54,7 @@ fn the_back_end_sees_a_model_on_its_actors_thread_alone_and_a_device_on_its_supe
     pass_from_thread_to_thread(rig.start());
 
     let (calls, threads): (Vec<_>, Vec<_>) = rig.script().journal().into_iter().unzip();
-    assert_eq!(calls, [Open, Load, Run, Unload, Load, Run, Unload, Destroy]);
+    assert_eq!(calls, [Open, Load, Run(1), Unload, Load, Run(1), Unload, Destroy]);
     let ids: Vec<_> = threads.iter().map(thread::Thread::id).collect();
     assert_eq!(ids, [0, 1, 1, 1, 4, 4, 4, 0].map(|first| ids[first]));
     assert_eq!(ids.iter().collect::<HashSet<_>>().len(), 3);

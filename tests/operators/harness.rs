@@ -2,7 +2,6 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
-use std::time::Duration;
 
 use vkserve::testing::backend::{Device, DeviceDesc, Limits, Runner, Seams};
 use vkserve::testing::cpu::{self, Host};
@@ -69,7 +68,7 @@ impl Target {
 }
 
 pub fn describe(tier: Option<Tier>, seams: Arc<Seams>) -> DeviceDesc {
-    DeviceDesc { cache_dir: None, tier, stall_limit: Duration::from_secs(120), seams }
+    DeviceDesc { tier, seams, ..DeviceDesc::default() }
 }
 
 pub fn check(family: fn(&mut Table), target: Target) {

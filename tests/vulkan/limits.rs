@@ -38,7 +38,7 @@ fn weights_over_the_allocation_limit_are_spread_over_several_buffers() {
 fn long_work_is_cut_into_several_submissions() {
     let Some(adapter) = common::adapter() else { return };
     let seams = Seams::new(Limits { submission_flops: Some(100_000), ..Limits::default() }, false);
-    let desc = DeviceDesc { cache_dir: None, tier: None, stall_limit: Duration::from_secs(120), seams: seams.clone() };
+    let desc = DeviceDesc { seams: seams.clone(), ..DeviceDesc::default() };
     let device = vulkan::open(&adapter, &desc, Host::new(Some(1))).unwrap();
     let mut runner = device.load(doubler(), Precision::F32).unwrap();
     assert_doubles(&mut *runner, 1000);

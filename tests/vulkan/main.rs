@@ -9,7 +9,6 @@ mod shapes;
 
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use vkserve::testing::backend::{Device, DeviceDesc, Limits, Runner, Seams};
 use vkserve::testing::cpu::Host;
@@ -21,7 +20,7 @@ const WIDTH: usize = 16;
 
 fn open(limits: Limits, cache_dir: Option<&Path>) -> Option<Arc<dyn Device>> {
     let (cache_dir, seams) = (cache_dir.map(Into::into), Seams::new(limits, false));
-    let desc = DeviceDesc { cache_dir, tier: None, stall_limit: Duration::from_secs(120), seams };
+    let desc = DeviceDesc { cache_dir, seams, ..DeviceDesc::default() };
     Some(vulkan::open(&common::adapter()?, &desc, Host::new(Some(1))).unwrap())
 }
 

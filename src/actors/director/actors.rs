@@ -3,16 +3,15 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use actix::Addr;
-
 use super::models::Phase;
 use super::{Director, Event, News};
+use crate::actors::blueprint::Description;
 use crate::actors::generation::Generation;
 use crate::actors::hosted::Seat;
 use crate::actors::instance::Instance;
 use crate::actors::log;
-use crate::actors::model::ModelActor;
 use crate::actors::policy::Strikes;
+use crate::actors::queue::Bell;
 use crate::actors::supervisor::Order;
 use crate::error::{Error, ErrorKind, error};
 
@@ -21,7 +20,8 @@ impl Director {
         let (serial, identity) = (instance.model.serial, &instance.generation.identity);
         let late = |what| error!(DeviceLost, "{} did not {what} within {:?}", identity.id, identity.stall_limit);
         match news {
-            News::Loaded(seat, address) => self.loaded(instance, seat, address),
+            News::Loaded(seat, bell) => self.loaded(instance, seat, bell),
+            News::Described(description) => self.described(instance, description),
             News::Failed(cause) => self.failed(instance, cause),
             News::Stalled => {
                 let cause = late("answer");
@@ -40,7 +40,7 @@ impl Director {
         }
     }
 
-    fn loaded(&mut self, instance: &Arc<Instance>, seat: Seat, address: Addr<ModelActor>) {
+    fn loaded(&mut self, instance: &Arc<Instance>, seat: Seat, bell: Bell) {
         // One that has been dismissed meanwhile finds its `Unload` next.
         if !self.is_active(instance) {
             return;
@@ -49,12 +49,29 @@ impl Director {
         let (model, identity) = (&instance.model, &instance.generation.identity);
         let Some(tenant) = self.tenants.get_mut(&model.serial) else { return };
         (tenant.phase, tenant.home, tenant.deadline) = (Phase::Serving(instance.clone()), Some(identity.slot), None);
+        tenant.footprint = Some(seat.status.weight_bytes + seat.status.working_bytes);
         let caller = tenant.caller.take();
         model.seat(seat);
-        model.queue.attach(Some(address));
+        model.queue.attach(Some(bell));
         log!(info, model = model.name, device = identity.id, "the model is ready");
         if let Some((loaded, span)) = caller {
             drop(span);
+            loaded.keep(Ok(()));
+        }
+    }
+
+    /// The model's actor goes, and its first request brings another.
+    fn described(&mut self, instance: &Instance, description: Arc<Description>) {
+        if !self.is_active(instance) {
+            return;
+        }
+        let (model, serial, address) = (&instance.model, instance.model.serial, self.address.clone());
+        self.dismiss(serial, &error!(ModelUnavailable, "the model is not in use yet"));
+        let Some(tenant) = self.tenants.get_mut(&serial) else { return };
+        (tenant.phase, tenant.deadline) = (Phase::Registered, None);
+        model.register(description);
+        model.queue.attach(Some(Arc::new(move || address.do_send(Event::Wanted(serial)))));
+        if let Some((loaded, _)) = tenant.caller.take() {
             loaded.keep(Ok(()));
         }
     }
@@ -67,8 +84,10 @@ impl Director {
                 self.lose(generation, &cause)
             };
         };
-        let first = tenant.caller.is_some();
-        if first && (!instance.reached_device() || cause.kind() == ErrorKind::InvalidModel) {
+        let first = tenant.home.is_none();
+        if first
+            && (!instance.reached_device() || matches!(cause.kind(), ErrorKind::InvalidModel | ErrorKind::InvalidInput))
+        {
             // No other device would do better.
             return self.give_up(model.serial, cause);
         }
@@ -123,7 +142,6 @@ impl Director {
         instance.dismiss();
         model.queue.attach(None);
         self.tell(&instance.generation, Order::Dismiss(instance.serial));
-        self.slots[identity.slot].models -= 1;
         let deadline = self.alarm(identity.stall_limit, Event::Model(instance.clone(), News::Overdue));
         let Some(tenant) = self.tenants.get_mut(&serial) else { return };
         model.unseat(instance.serial, cause);

@@ -22,8 +22,6 @@ pub struct Slot {
     /// The engine cannot start without it.
     pub required: bool,
     pub has_opened: bool,
-    /// Model actors on it that have not been dismissed.
-    pub models: usize,
     strikes: Strikes,
     pub reopen: Option<Alarm>,
 }
@@ -32,7 +30,7 @@ impl Slot {
     pub fn new(identity: Identity, required: bool) -> Self {
         let (identity, health) = (Arc::new(identity), Health::Recovering);
         let record = DeviceRecord { identity, health, generation: None, rebuilds: 0, last_failure: None };
-        Self { record, required, has_opened: false, models: 0, strikes: Strikes::default(), reopen: None }
+        Self { record, required, has_opened: false, strikes: Strikes::default(), reopen: None }
     }
 }
 
@@ -51,7 +49,7 @@ impl Director {
     /// Starts a new generation of the device in `slot`, which has `time` to open.
     pub(super) fn open(&mut self, slot: usize, time: Duration) {
         let (serial, identity) = (self.next_serial(), self.slots[slot].record.identity.clone());
-        let generation = Generation::new(serial, identity.clone());
+        let generation = Generation::new(serial, identity.clone(), &self.shared.seams);
         self.slots[slot].record.generation = Some(generation.clone());
         let (own, shared, director) = (generation.clone(), self.shared.clone(), self.address.clone());
         match Thread::actor(&identity.id, &self.shared.seams, || DeviceSupervisor::new(own, shared, director)) {

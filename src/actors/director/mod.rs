@@ -21,12 +21,14 @@ use self::devices::{Post, Slot};
 use self::models::Tenant;
 use self::start::Starting;
 use self::stop::Stopping;
+use super::blueprint::Description;
 use super::hosted::{Hosted, Seat};
 use super::instance::Instance;
 use super::keeper::Shared;
 use super::log;
 use super::meters::Series;
-use super::model::{Load, ModelActor};
+use super::model::Load;
+use super::queue::Bell;
 use super::reply::Promise;
 use super::threads::{Thread, contain};
 use super::watchdog::Alarm;
@@ -45,6 +47,8 @@ pub enum Event {
     Unload(u64, Promise<()>),
     Model(Arc<Instance>, News),
     ModelDue(u64),
+    /// A model that was only registered has a request.
+    Wanted(u64),
     /// These four name a generation of a device.
     Opened(u64, Result<()>),
     SupervisorDue(u64),
@@ -59,7 +63,10 @@ pub enum Event {
 
 /// What is reported of a model actor.
 pub enum News {
-    Loaded(Seat, Addr<ModelActor>),
+    /// With what tells it of requests.
+    Loaded(Seat, Bell),
+    /// It has checked a model that loads on first use.
+    Described(Arc<Description>),
     /// Its load failed, it panicked, or its device is lost. It serves no more.
     Failed(Error),
     /// It has been in the back end for longer than the stall limit.
@@ -132,6 +139,7 @@ impl Director {
             Event::Unload(model, unloaded) => self.unload(model, unloaded),
             Event::Model(instance, news) => self.hear(&instance, news),
             Event::ModelDue(model) => self.model_due(model),
+            Event::Wanted(model) => self.wanted(model),
             Event::Opened(generation, result) => self.opened(generation, result),
             Event::SupervisorDue(generation) => self.supervisor_due(generation),
             Event::Closed(generation) => self.closed(generation),

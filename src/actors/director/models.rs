@@ -6,9 +6,10 @@ use std::time::Duration;
 use tracing::Span;
 
 use super::{Director, Event};
+use crate::actors::blueprint::Blueprint;
 use crate::actors::hosted::Hosted;
 use crate::actors::instance::Instance;
-use crate::actors::model::{Blueprint, Load};
+use crate::actors::model::Load;
 use crate::actors::policy::{Candidate, Placement, Strikes, may_use_cpu, place, suits};
 use crate::actors::reply::Promise;
 use crate::actors::supervisor::Order;
@@ -31,6 +32,8 @@ pub struct Tenant {
     pub deadline: Option<(Alarm, Duration)>,
     /// The slot in which it last served.
     pub home: Option<usize>,
+    /// The memory that it took when it was loaded.
+    pub footprint: Option<u64>,
     /// The slots that it does not try again, each with the reason.
     pub shunned: Vec<(usize, Error)>,
     pub strikes: Strikes,
@@ -41,6 +44,8 @@ pub struct Tenant {
 }
 
 pub enum Phase {
+    /// It loads at its first request.
+    Registered,
     /// For a device that is being rebuilt.
     Waiting,
     /// Backing off after a panic.
@@ -60,7 +65,7 @@ impl Tenant {
 }
 
 impl Director {
-    pub(super) fn load(&mut self, model: Arc<Hosted>, Load { blueprint, span }: Load, loaded: Promise<()>) {
+    pub(super) fn load(&mut self, model: Arc<Hosted>, Load { blueprint, span, .. }: Load, loaded: Promise<()>) {
         // An unload from another thread may have overtaken this order.
         if let Some(reason) = model.queue.closed() {
             return loaded.keep(Err(reason.clone()));
@@ -73,6 +78,7 @@ impl Director {
             caller: Some((loaded, span)),
             deadline: Some((self.alarm(limit, Event::ModelDue(serial)), limit)),
             home: None,
+            footprint: None,
             shunned: Vec::new(),
             strikes: Strikes::default(),
             succeeded: 0,
@@ -86,6 +92,13 @@ impl Director {
         let Some(tenant) = self.tenants.get(&serial) else { return unloaded.keep(Ok(())) };
         let reason = error!(ModelUnavailable, "model \"{}\" was unloaded", tenant.model.name);
         self.end(serial, reason, Some(unloaded));
+    }
+
+    pub(super) fn wanted(&mut self, serial: u64) {
+        if let Some(tenant) = self.tenants.get_mut(&serial).filter(|tenant| matches!(tenant.phase, Phase::Registered)) {
+            tenant.phase = Phase::Waiting;
+            self.place(serial);
+        }
     }
 
     pub(super) fn place_waiting(&mut self) {
@@ -139,8 +152,8 @@ impl Director {
         }
         tenant.phase = Phase::Loading(instance.clone());
         let span = tenant.caller.as_ref().map_or_else(|| Trace::new(Span::none()), |(_, span)| span.clone());
-        self.slots[slot].models += 1;
-        self.tell(&generation, Order::Spawn(instance, Load { blueprint, span }));
+        let lazily = model.options.lazy && tenant.caller.is_some();
+        self.tell(&generation, Order::Spawn(instance, Load { blueprint, span, lazily }));
     }
 
     /// The GPUs that suit a model: those that it could use, and what is wrong with the others.
@@ -149,14 +162,29 @@ impl Director {
         for (index, slot) in self.slots.iter().enumerate().filter(|(_, slot)| slot.has_opened) {
             let adapter = slot.record.identity.adapter.as_ref();
             if adapter.is_some_and(|adapter| suits(&tenant.model.options.device, adapter)) {
-                let ready = slot.record.health == Health::Ready;
                 match self.obstacle(tenant, index) {
                     Some(obstacle) => obstacles.push(obstacle),
-                    None => candidates.push(Candidate { slot: index, ready, models: slot.models }),
+                    None => candidates.push(self.candidate(&tenant.model, index)),
                 }
             }
         }
         (candidates, obstacles)
+    }
+
+    fn candidate(&self, model: &Hosted, slot: usize) -> Candidate {
+        let record = &self.slots[slot].record;
+        let capacity = record.generation.as_ref().and_then(|it| it.status().capacity_bytes).unwrap_or_default();
+        let is_here = |tenant: &&Tenant| tenant.instance().is_some_and(|it| it.generation.identity.slot == slot);
+        let here = self.tenants.values().filter(is_here);
+        // Parked models count too, and one that is loading is taken to be large.
+        let taken: u64 = here.clone().map(|tenant| tenant.footprint.unwrap_or(capacity / 16)).sum();
+        Candidate {
+            slot,
+            ready: record.health == Health::Ready,
+            models: here.clone().count(),
+            replicas: here.filter(|tenant| tenant.model.family == model.family).count(),
+            free: i128::from(capacity) - i128::from(taken),
+        }
     }
 
     fn obstacle(&self, tenant: &Tenant, slot: usize) -> Option<Error> {

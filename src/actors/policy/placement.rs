@@ -9,6 +9,10 @@ pub struct Candidate {
     pub slot: usize,
     pub ready: bool,
     pub models: usize,
+    /// How many of the model's other replicas it has.
+    pub replicas: usize,
+    /// The bytes of its budget that its models leave, which is negative if they take turns.
+    pub free: i128,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,11 +23,16 @@ pub enum Placement {
     NoGpu,
 }
 
-/// A model that has run stays with its `home` for as long as that is a candidate. Any other goes to the ready GPU with
-/// the fewest models.
+/// A model that has run stays with its `home` for as long as that is a candidate. Any other goes to a ready GPU, if it
+/// can one without a replica of it, with about the most free memory, and of those to the one with the fewest models.
 pub fn place(candidates: &[Candidate], home: Option<usize>) -> Placement {
+    let class = |candidate: &Candidate| (!candidate.ready, candidate.replicas);
+    let roomiest = candidates.iter().min_by_key(|candidate| (class(candidate), -candidate.free));
+    let is_near = |it: &&Candidate| {
+        roomiest.is_some_and(|best| class(it) == class(best) && it.free >= best.free - best.free.abs() / 8)
+    };
     let home = candidates.iter().find(|candidate| Some(candidate.slot) == home);
-    match home.or_else(|| candidates.iter().min_by_key(|candidate| (!candidate.ready, candidate.models))) {
+    match home.or_else(|| candidates.iter().filter(is_near).min_by_key(|candidate| candidate.models)) {
         Some(best) if best.ready => Placement::Gpu(best.slot),
         Some(_) => Placement::Wait,
         None => Placement::NoGpu,
@@ -52,7 +61,11 @@ mod tests {
     use super::*;
 
     fn candidates(states: &[(bool, usize)]) -> Vec<Candidate> {
-        states.iter().enumerate().map(|(slot, &(ready, models))| Candidate { slot, ready, models }).collect()
+        states
+            .iter()
+            .enumerate()
+            .map(|(slot, &(ready, models))| Candidate { slot, ready, models, replicas: 0, free: 100 })
+            .collect()
     }
 
     #[test]
@@ -60,6 +73,17 @@ mod tests {
         assert_eq!(place(&candidates(&[(true, 2), (false, 0), (true, 1), (true, 1)]), None), Placement::Gpu(2));
         assert_eq!(place(&candidates(&[(false, 0)]), None), Placement::Wait);
         assert_eq!(place(&[], None), Placement::NoGpu);
+    }
+
+    #[test]
+    fn replicas_come_before_memory_and_memory_before_the_number_of_models() {
+        let mut both = candidates(&[(true, 0), (true, 9)]);
+        for (free, expected) in [(110, 0), (120, 1), (-5, 0)] {
+            both[1].free = free;
+            assert_eq!(place(&both, None), Placement::Gpu(expected));
+        }
+        both[0].replicas = 1;
+        assert_eq!(place(&both, None), Placement::Gpu(1));
     }
 
     #[test]

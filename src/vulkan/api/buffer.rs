@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering;
 
 use ash::vk;
 use gpu_allocator::MemoryLocation;
-use gpu_allocator::vulkan::{Allocation, AllocationCreateDesc, AllocationScheme};
+use gpu_allocator::vulkan::Allocation;
 
 use super::{Context, ThreadBound};
 use crate::backend::{Live, Object, Site};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::plan::ALIGNMENT;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,6 +26,9 @@ pub struct Buffer {
     pub(super) raw: vk::Buffer,
     context: Arc<Context>,
     allocation: Option<Allocation>,
+    location: MemoryLocation,
+    /// Its memory is not given back at once.
+    spare: bool,
     address: u64,
     len: usize,
     live: Option<Live>,
@@ -47,11 +50,18 @@ impl Buffer {
         let info = vk::BufferCreateInfo::default().size(size).usage(usage);
         // SAFETY: the size is not 0, and buffer addresses are enabled.
         let raw = context.check("vkCreateBuffer", unsafe { context.raw.create_buffer(&info, None) })?;
+        let location = match memory {
+            Memory::Device => MemoryLocation::GpuOnly,
+            Memory::Upload => MemoryLocation::CpuToGpu,
+            Memory::Host => MemoryLocation::GpuToCpu,
+        };
         let live = Some(context.seams.track(Object::Buffer));
         let mut buffer = Self {
             raw,
             context: context.clone(),
             allocation: None,
+            location,
+            spare: false,
             address: 0,
             len,
             live,
@@ -61,18 +71,8 @@ impl Buffer {
         // SAFETY: the buffer is ours.
         let mut requirements = unsafe { context.raw.get_buffer_memory_requirements(raw) };
         requirements.alignment = requirements.alignment.max(ALIGNMENT as u64);
-        let location = match memory {
-            Memory::Device => MemoryLocation::GpuOnly,
-            Memory::Upload => MemoryLocation::CpuToGpu,
-            Memory::Host => MemoryLocation::GpuToCpu,
-        };
-        let allocation_scheme = AllocationScheme::GpuAllocatorManaged;
-        let desc = AllocationCreateDesc { name: "", requirements, location, linear: true, allocation_scheme };
-        let allocation = context.lock(&context.allocator)?.allocate(&desc);
-        let name = &context.physical.adapter.name;
-        let allocation =
-            allocation.map_err(|why| error!(OutOfMemory, "{name} has no room for {size} more bytes: {why}"))?;
-        context.allocated_bytes.fetch_add(allocation.size(), Ordering::Relaxed);
+        let allocation = context.with_heap(|heap| heap.allocate(raw, requirements, location))?;
+        context.usage.allocated.fetch_add(allocation.size(), Ordering::Relaxed);
         let allocation = buffer.allocation.insert(allocation);
         // SAFETY: the allocation meets the buffer's requirements, and is freed only after it.
         let bound = unsafe { context.raw.bind_buffer_memory(raw, allocation.memory(), allocation.offset()) };
@@ -81,6 +81,11 @@ impl Buffer {
         buffer.address =
             unsafe { context.raw.get_buffer_device_address(&vk::BufferDeviceAddressInfo::default().buffer(raw)) };
         Ok(buffer)
+    }
+
+    /// Frees the buffer, and keeps its memory at hand for one of the same size.
+    pub fn set_aside(mut self) {
+        self.spare = true;
     }
 
     pub fn address(&self) -> u64 {
@@ -104,10 +109,10 @@ impl Drop for Buffer {
             // SAFETY: a stream returns only when its work has finished, or else abandons the device.
             unsafe { device.destroy_buffer(self.raw, None) };
             let Some(allocation) = self.allocation.take() else { return Ok(()) };
-            let size = allocation.size();
-            context.lock(&context.allocator)?.free(allocation).map_err(|why| error!(Internal, "{why}"))?;
-            context.allocated_bytes.fetch_sub(size, Ordering::Relaxed);
-            Ok(())
+            context.usage.allocated.fetch_sub(allocation.size(), Ordering::Relaxed);
+            let location = self.location;
+            context
+                .with_heap(|heap| if self.spare { heap.set_aside(allocation, location) } else { heap.free(allocation) })
         });
     }
 }

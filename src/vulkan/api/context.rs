@@ -2,23 +2,20 @@
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use ash::{khr, vk};
-use gpu_allocator::AllocationSizes;
 use gpu_allocator::vulkan::{Allocator, AllocatorCreateDesc};
 use parking_lot::{Mutex, MutexGuard};
 
+use super::heap::{Budget, Heap, Usage};
 use super::instance::Instance;
 use super::physical::Physical;
 use crate::backend::{DeviceDesc, Live, Object, Seams, Site};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 
 const MOST_QUEUES: u32 = 8;
-/// Small buffers share blocks of these sizes. A larger one gets memory of its own, which goes back when it is freed.
-const DEVICE_BLOCK: u64 = 16 << 20;
-const HOST_BLOCK: u64 = 8 << 20;
 
 /// Some drivers are not safe when two devices are created or destroyed at once.
 static LIFECYCLE: Mutex<()> = Mutex::new(());
@@ -26,11 +23,12 @@ static LIFECYCLE: Mutex<()> = Mutex::new(());
 pub struct Context {
     pub physical: Physical,
     pub seams: Arc<Seams>,
+    pub budget: Budget,
+    pub usage: Usage,
     pub(super) raw: ash::Device,
     pub(super) queues: Vec<Queue>,
-    pub(super) allocator: ManuallyDrop<Mutex<Allocator>>,
-    pub(super) allocated_bytes: AtomicU64,
     pub(super) stall_limit: Duration,
+    heap: ManuallyDrop<Mutex<Heap>>,
     lost: AtomicBool,
     /// Submitted work never finished, so the device may still be using anything: nothing more is freed.
     abandoned: AtomicBool,
@@ -75,13 +73,15 @@ impl Context {
         let _turn = LIFECYCLE.try_lock_for(desc.stall_limit).ok_or_else(|| unavailable(&"another device is stuck"))?;
         // SAFETY: `physical` reported all that is asked for, and `info` outlives the call.
         let raw = unsafe { instance.raw.create_device(physical.raw, &info, None) }.map_err(|why| unavailable(&why))?;
+        // A tenth is left for the driver's own needs, such as pipelines and command buffers.
+        let budget = Budget::new(desc.memory_budget.unwrap_or(physical.free_bytes / 10 * 9));
         let allocator = Allocator::new(&AllocatorCreateDesc {
             instance: instance.raw.clone(),
             device: raw.clone(),
             physical_device: physical.raw,
             debug_settings: Default::default(),
             buffer_device_address: true,
-            allocation_sizes: AllocationSizes::new(DEVICE_BLOCK, HOST_BLOCK),
+            allocation_sizes: budget.sizes(),
         });
         let allocator = allocator.map_err(|why| {
             // SAFETY: nothing was made from the device.
@@ -98,8 +98,9 @@ impl Context {
             physical,
             seams: desc.seams.clone(),
             raw,
-            allocator: ManuallyDrop::new(Mutex::new(allocator)),
-            allocated_bytes: 0.into(),
+            heap: ManuallyDrop::new(Mutex::new(Heap::new(allocator, budget))),
+            budget,
+            usage: Usage::default(),
             stall_limit: desc.stall_limit,
             lost: false.into(),
             abandoned: false.into(),
@@ -111,8 +112,8 @@ impl Context {
         self.queues.len()
     }
 
-    pub fn allocated_bytes(&self) -> u64 {
-        self.allocated_bytes.load(Ordering::Relaxed)
+    pub fn free_spares(&self) {
+        self.release(None, |_| self.with_heap(Heap::free_spares));
     }
 
     pub fn is_lost(&self) -> bool {
@@ -145,6 +146,13 @@ impl Context {
     /// Takes a lock that is held around driver calls.
     pub(super) fn lock<'a, T>(&self, mutex: &'a Mutex<T>) -> Result<MutexGuard<'a, T>> {
         mutex.try_lock_for(self.stall_limit).ok_or_else(|| self.stalled())
+    }
+
+    pub(super) fn with_heap<T>(&self, work: impl FnOnce(&mut Heap) -> Result<T>) -> Result<T> {
+        let mut heap = self.lock(&self.heap)?;
+        let outcome = work(&mut heap);
+        heap.publish(&self.usage);
+        outcome
     }
 
     pub(super) fn stalled(&self) -> Error {
@@ -180,9 +188,9 @@ impl Drop for Context {
             return std::mem::forget(self.live.take());
         }
         // SAFETY: every object of the device held this context, so all are gone, and each stream waited for its work.
-        // The allocator is not used again.
+        // The heap is not used again.
         unsafe {
-            ManuallyDrop::drop(&mut self.allocator);
+            ManuallyDrop::drop(&mut self.heap);
             self.raw.destroy_device(None);
         }
     }

@@ -9,10 +9,12 @@ mod buffer;
 mod cache_file;
 mod commands;
 mod context;
+mod heap;
 mod instance;
 mod physical;
 mod pipelines;
 mod quirks;
+mod staging;
 mod stream;
 mod timestamps;
 
@@ -25,6 +27,7 @@ pub use context::Context;
 pub use instance::validation_messages;
 pub use physical::{Fragment, Physical, Traits};
 pub use pipelines::{PUSH_WORDS, Pipeline, PipelineDesc, Pipelines, Shader};
+pub use staging::Staging;
 pub use stream::Stream;
 pub use timestamps::Timestamps;
 

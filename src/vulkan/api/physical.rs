@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use ash::{amd, khr, nv, vk};
+use ash::{amd, ext, khr, nv, vk};
 
 use super::instance::Instance;
 use super::quirks::Quirks;
@@ -53,6 +53,8 @@ pub struct Physical {
     pub adapter: Adapter,
     pub traits: Traits,
     pub(super) raw: vk::PhysicalDevice,
+    /// Of its largest heap, when it was listed.
+    pub(super) free_bytes: u64,
     pub(super) family: u32,
     pub(super) queues: u32,
     /// `None` if the queues have no timestamps.
@@ -121,6 +123,7 @@ struct Query {
     /// The matrix units' shapes that our kernels can use.
     fragments: Vec<Fragment>,
     memory: vk::PhysicalDeviceMemoryProperties,
+    budgets: vk::PhysicalDeviceMemoryBudgetPropertiesEXT<'static>,
     families: Vec<vk::QueueFamilyProperties>,
     is_portability_subset: bool,
 }
@@ -167,6 +170,11 @@ impl Query {
             let shapes = unsafe { matrix.get_physical_device_cooperative_matrix_properties(raw) };
             query.fragments = shapes.unwrap_or_default().iter().filter_map(Fragment::of).collect();
         }
+        if offers(ext::memory_budget::NAME) {
+            let mut memory = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut query.budgets);
+            // SAFETY: the device offers the extension.
+            unsafe { api.get_physical_device_memory_properties2(raw, &mut memory) };
+        }
         // SAFETY: each chained structure belongs to a version or an extension that the device has. The pointers that
         // link them are never followed again.
         unsafe {
@@ -193,7 +201,7 @@ impl Query {
         let family = computing.min_by_key(|(_, family)| family.queue_flags.contains(vk::QueueFlags::GRAPHICS));
         let fragment = self.fragment();
         let not_matrix = fragment.err().or(quirks.avoid_matrix);
-        let heaps = self.memory.memory_heaps_as_slice().iter();
+        let (memory_bytes, free_bytes) = self.largest_heap();
 
         let adapter = Adapter {
             index,
@@ -206,11 +214,7 @@ impl Query {
             api_version: [vk::api_version_major, vk::api_version_minor, vk::api_version_patch]
                 .map(|part| part(basic.api_version).to_string())
                 .join("."),
-            memory_bytes: heaps
-                .filter(|it| it.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL))
-                .map(|it| it.size)
-                .max()
-                .unwrap_or(0),
+            memory_bytes,
             tier: match self.lack(family.is_some()) {
                 Some(reason) => Err(reason.into()),
                 None => Ok(if not_matrix.is_some() { Tier::Portable } else { Tier::Matrix }),
@@ -243,6 +247,7 @@ impl Query {
             adapter,
             traits,
             raw: self.raw,
+            free_bytes,
             family: family.map_or(0, |(index, _)| index as u32),
             queues: family.map_or(0, |(_, family)| family.queue_count),
             tick_nanoseconds: family
@@ -257,6 +262,17 @@ impl Query {
                 format_uuid(basic.pipeline_cache_uuid)
             ),
         }
+    }
+
+    /// The size of the largest heap of device memory, and how much of it is free: all, if the driver does not say.
+    fn largest_heap(&self) -> (u64, u64) {
+        let heaps = self.memory.memory_heaps_as_slice().iter().enumerate();
+        let local = heaps.filter(|(_, heap)| heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL));
+        let sizes = local.map(|(at, heap)| match self.budgets.heap_budget[at] {
+            0 => (heap.size, heap.size),
+            budget => (heap.size, budget.saturating_sub(self.budgets.heap_usage[at])),
+        });
+        sizes.max().unwrap_or_default()
     }
 
     /// The first thing that every kernel needs and this device lacks.

@@ -22,6 +22,8 @@ pub struct Stream {
     pool: Rc<Pool>,
     queue: usize,
     fence: vk::Fence,
+    /// What `launch` submitted, and when.
+    flight: Option<(Rc<Commands>, Instant)>,
     live: Option<Live>,
 }
 
@@ -34,7 +36,7 @@ impl Stream {
         let load = |&queue: &usize| context.queues[queue].streams.load(Ordering::Relaxed);
         let queue = (0..context.queues.len()).min_by_key(load).unwrap_or(0);
         context.queues[queue].streams.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { pool, queue, fence, live: Some(context.seams.track(Object::Fence)) })
+        Ok(Self { pool, queue, fence, flight: None, live: Some(context.seams.track(Object::Fence)) })
     }
 
     pub fn context(&self) -> &Arc<Context> {
@@ -47,6 +49,38 @@ impl Stream {
 
     /// However this ends, also by a panic, the device has finished with the commands or nothing more is freed on it.
     pub fn run(&mut self, commands: &Commands) -> Result<()> {
+        self.run_while(commands, || Ok(()))
+    }
+
+    /// The same, with work for the host until the device is waited for.
+    pub fn run_while(&mut self, commands: &Commands, meanwhile: impl FnOnce() -> Result<()>) -> Result<()> {
+        let start = self.submit(commands)?;
+        let flight = InFlight { stream: self, start, landed: false };
+        meanwhile()?;
+        flight.finish(commands)
+    }
+
+    /// Returns while the device works. The caller keeps the commands' buffers until it has called [`land`](Self::land)
+    /// or dropped the stream.
+    pub fn launch(&mut self, commands: Rc<Commands>) -> Result<()> {
+        let start = self.submit(&commands)?;
+        self.flight = Some((commands, start));
+        Ok(())
+    }
+
+    pub fn is_busy(&self) -> bool {
+        // SAFETY: the fence is ours.
+        self.flight.is_some() && unsafe { self.context().raw.get_fence_status(self.fence) } == Ok(false)
+    }
+
+    /// Waits for what was launched, if anything was.
+    pub fn land(&mut self) -> Result<()> {
+        let Some((commands, start)) = self.flight.take() else { return Ok(()) };
+        InFlight { stream: self, start, landed: false }.finish(&commands)
+    }
+
+    fn submit(&mut self, commands: &Commands) -> Result<Instant> {
+        self.land()?;
         let context = self.context();
         context.enter(Site::Submit)?;
         // SAFETY: the fence's last submission has finished.
@@ -60,17 +94,15 @@ impl Stream {
         };
         drop(queue);
         context.check("vkQueueSubmit", submitted)?;
-
-        let mut flight = InFlight { stream: self, start, landed: false };
-        context.enter(Site::Wait)?;
-        flight.land(commands.last_time.get())?;
-        commands.last_time.set(start.elapsed());
-        check_validation()
+        Ok(start)
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
+        if let Some((_commands, start)) = self.flight.take() {
+            drop(InFlight { stream: self, start, landed: false });
+        }
         let context = &self.pool.context;
         context.queues[self.queue].streams.fetch_sub(1, Ordering::Relaxed);
         context.release(self.live.take(), |device| {
@@ -89,6 +121,13 @@ struct InFlight<'a> {
 }
 
 impl InFlight<'_> {
+    fn finish(mut self, commands: &Commands) -> Result<()> {
+        self.stream.context().enter(Site::Wait)?;
+        self.land(commands.last_time.get())?;
+        commands.last_time.set(self.start.elapsed());
+        check_validation()
+    }
+
     fn land(&mut self, expected: Duration) -> Result<()> {
         self.landed = true;
         let context = self.stream.context();
@@ -114,7 +153,8 @@ impl InFlight<'_> {
         };
         // A software device needs the core that polling would take.
         if context.physical.adapter.kind != AdapterKind::Software {
-            if expected > 2 * POLLED && block((expected - POLLED).min(context.stall_limit))? {
+            let left = expected.saturating_sub(self.start.elapsed());
+            if left > 2 * POLLED && block((left - POLLED).min(context.stall_limit))? {
                 return Ok(true);
             }
             while self.start.elapsed() < expected + POLLED {

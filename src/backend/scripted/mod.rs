@@ -3,6 +3,8 @@
 //! It has adapters, passes every fault site, counts objects and memory, and can be held at a site for as long as a test
 //! likes. The arithmetic is left to another device, so its answers are real.
 
+mod runner;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::thread::Thread;
@@ -10,21 +12,23 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::{Device, DeviceDesc, DeviceStatus, Live, Object, Runner, RunnerStatus, Seams, Site};
+use super::{Account, Device, DeviceDesc, DeviceStatus, Live, Object, Runner, Seams, Site};
 use crate::device::{Adapter, AdapterKind, Precision, Tier};
 use crate::error::{ErrorKind, Result, ensure};
 use crate::graph::Graph;
-use crate::tensor::Tensor;
 
-/// The device memory that every scripted model takes.
+/// The device memory that the weights of every scripted model take.
 pub const MODEL_BYTES: u64 = 1 << 20;
+const MEMORY_BYTES: u64 = 1 << 30;
 
 /// What a scripted back end was asked to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Call {
     Open,
     Load,
-    Run,
+    /// With the size of the first input's first axis.
+    Run(usize),
+    Park,
     Unload,
     Destroy,
 }
@@ -35,6 +39,8 @@ pub struct Script {
     adapters: Result<Vec<Adapter>>,
     /// How many models fit on each device.
     room: AtomicU64,
+    /// The working memory that a run takes for each row.
+    row_bytes: AtomicU64,
     /// `None` stands for the listing of adapters.
     holds: Mutex<Vec<(Option<Site>, Latch)>>,
     /// `None` until a test asks for it, so that long runs do not grow.
@@ -64,7 +70,13 @@ impl Hold {
 impl Script {
     /// A machine whose loader gives this answer.
     pub fn new(adapters: Result<Vec<Adapter>>) -> Arc<Self> {
-        Arc::new(Self { adapters, room: u64::MAX.into(), holds: Mutex::default(), journal: Mutex::default() })
+        Arc::new(Self {
+            adapters,
+            room: u64::MAX.into(),
+            row_bytes: 0.into(),
+            holds: Mutex::default(),
+            journal: Mutex::default(),
+        })
     }
 
     /// A machine with `count` discrete GPUs.
@@ -80,15 +92,19 @@ impl Script {
             kind,
             driver: "scripted 1.0".into(),
             api_version: "1.3.0".into(),
-            memory_bytes: 1 << 30,
+            memory_bytes: MEMORY_BYTES,
             tier: Ok(Tier::Portable),
             notes: Vec::new(),
         }
     }
 
-    /// Loads fail with `OutOfMemory` on a device that has this many models.
+    /// The driver has no more memory once this many models are on a device.
     pub fn set_room(&self, models: u64) {
         self.room.store(models, Ordering::SeqCst);
+    }
+
+    pub fn set_row_bytes(&self, bytes: u64) {
+        self.row_bytes.store(bytes, Ordering::SeqCst);
     }
 
     /// Holds the next call at `site`. A runner frees its memory at `Site::Allocate` too.
@@ -119,7 +135,7 @@ impl Script {
             script: self.clone(),
             seams: desc.seams.clone(),
             arithmetic,
-            models: AtomicU64::new(0),
+            account: Account::new(desc.memory_budget.or(Some(MEMORY_BYTES))),
             pipelines: AtomicUsize::new(0),
             lost: AtomicBool::new(false),
             _live: desc.seams.track(Object::Device),
@@ -151,7 +167,7 @@ struct ScriptedDevice {
     script: Arc<Script>,
     seams: Arc<Seams>,
     arithmetic: Arc<dyn Device>,
-    models: AtomicU64,
+    account: Arc<Account>,
     pipelines: AtomicUsize,
     lost: AtomicBool,
     _live: Live,
@@ -170,25 +186,20 @@ impl ScriptedDevice {
 impl Device for ScriptedDevice {
     fn load(self: Arc<Self>, graph: Arc<Graph>, precision: Precision) -> Result<Box<dyn Runner>> {
         self.script.note(Call::Load);
-        self.pass(Site::Allocate)?;
-        let live = [Object::Runner, Object::Buffer].map(|object| self.seams.track(object));
+        let _live = self.seams.track(Object::Runner);
         let arithmetic = self.arithmetic.clone().load(graph, precision)?;
-        let others = self.models.fetch_add(1, Ordering::SeqCst);
-        let runner = ScriptedRunner { device: self.clone(), arithmetic, precision, _live: live };
-        ensure!(others < self.script.room.load(Ordering::SeqCst), OutOfMemory, "the scripted device is full");
         self.pass(Site::Compile)?;
         self.pipelines.fetch_add(1, Ordering::SeqCst);
-        Ok(Box::new(runner))
+        Ok(Box::new(runner::ScriptedRunner::new(self, arithmetic, precision, _live)))
     }
 
     fn status(&self) -> DeviceStatus {
         DeviceStatus {
             tier: Some(Tier::Portable),
             queues: 1,
-            memory_bytes: self.models.load(Ordering::SeqCst) * MODEL_BYTES,
             pipelines: self.pipelines.load(Ordering::SeqCst),
             lost: self.lost.load(Ordering::SeqCst),
-            ..DeviceStatus::default()
+            ..self.account.status()
         }
     }
 }
@@ -198,39 +209,5 @@ impl Drop for ScriptedDevice {
         self.script.note(Call::Destroy);
         self.script.pause(Some(Site::DestroyDevice));
         let _ = self.seams.pass(Site::DestroyDevice);
-    }
-}
-
-struct ScriptedRunner {
-    device: Arc<ScriptedDevice>,
-    arithmetic: Box<dyn Runner>,
-    precision: Precision,
-    _live: [Live; 2],
-}
-
-impl Runner for ScriptedRunner {
-    fn run(&mut self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        self.device.script.note(Call::Run);
-        [Site::Allocate, Site::Submit, Site::Wait].into_iter().try_for_each(|site| self.device.pass(site))?;
-        self.arithmetic.run(inputs)
-    }
-
-    fn status(&self) -> RunnerStatus {
-        RunnerStatus {
-            precision: self.precision,
-            tier: Some(Tier::Portable),
-            weight_bytes: MODEL_BYTES,
-            working_bytes: 0,
-            fallbacks: Arc::default(),
-            ..self.arithmetic.status()
-        }
-    }
-}
-
-impl Drop for ScriptedRunner {
-    fn drop(&mut self) {
-        self.device.script.note(Call::Unload);
-        self.device.script.pause(Some(Site::Allocate));
-        self.device.models.fetch_sub(1, Ordering::SeqCst);
     }
 }

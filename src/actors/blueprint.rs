@@ -1,0 +1,97 @@
+//! What a model is made from, and what it looks like from outside.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::stacking::{Form, Stacking};
+use crate::backend::Stash;
+use crate::cpu::Host;
+use crate::error::Result;
+use crate::format;
+use crate::graph::{Graph, Op, Port};
+use crate::optimize::{Rows, optimize, separate_rows};
+use crate::options::{ModelOptions, Source};
+use crate::signature::TensorInfo;
+use crate::tensor::Tensor;
+
+#[derive(Debug, PartialEq)]
+pub struct Description {
+    pub inputs: Vec<TensorInfo>,
+    pub outputs: Vec<TensorInfo>,
+    pub(super) operators: BTreeMap<String, usize>,
+    /// Or why its requests are not merged.
+    pub(super) stacking: Result<Stacking, String>,
+}
+
+impl Description {
+    pub(super) fn form(&self, inputs: &[Tensor]) -> Result<Form> {
+        self.stacking.as_ref().map_or_else(|_| Ok(Form::whole(inputs)), |stacking| stacking.form(inputs))
+    }
+}
+
+/// Shared by the replicas of a model. The first actor to import it leaves the result here, so that a fallback or a
+/// restart serves the same model even if its file has changed or gone.
+pub struct Blueprint(Mutex<State>);
+
+#[derive(Clone)]
+enum State {
+    Source(Source),
+    Imported(Stash, Arc<Description>),
+}
+
+impl Blueprint {
+    pub(crate) fn new(source: Source) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(State::Source(source))))
+    }
+
+    /// Imports the model to check it, and keeps nothing.
+    pub(super) fn describe(&self, host: &Host, options: &ModelOptions) -> Result<Arc<Description>> {
+        Ok(self.read(host, options)?.1)
+    }
+
+    pub(super) fn graph(&self, host: &Host, options: &ModelOptions) -> Result<(Arc<Graph>, Arc<Description>)> {
+        let (mut stash, mut description) = self.read(host, options)?;
+        match &mut *self.0.lock() {
+            State::Imported(earlier, described) => (stash, description) = (earlier.clone(), described.clone()),
+            source => *source = State::Imported(stash.clone(), description.clone()),
+        }
+        Ok((stash.graph()?, description))
+    }
+
+    /// Takes a runner's form of the model in place of the earlier one, so that the host holds the weights once.
+    pub(super) fn keep(&self, mut stash: Stash) {
+        if let State::Imported(earlier, _) = &mut *self.0.lock() {
+            std::mem::swap(earlier, &mut stash);
+        }
+    }
+
+    fn read(&self, host: &Host, options: &ModelOptions) -> Result<(Stash, Arc<Description>)> {
+        let evaluate = |op: &Op, inputs: &[Option<Tensor>]| host.evaluate(op, inputs);
+        let state = self.0.lock().clone();
+        let imported = match state {
+            State::Imported(stash, description) => return Ok((stash, description)),
+            State::Source(source) => format::read(source, &options.outputs, &evaluate)?,
+        };
+        let adapted = format::adapt(imported, &options.pictures, &options.poolings, &evaluate)?;
+        let mut graph = optimize(adapted, &evaluate)?;
+
+        // A static export keeps the signature of its file, whatever batches it is made to run.
+        let infos = |ports: &[Port]| ports.iter().map(|port| port.info.clone()).collect();
+        let (inputs, outputs, mut operators) = (infos(graph.inputs()), infos(graph.outputs()), BTreeMap::new());
+        graph.nodes().iter().for_each(|node| *operators.entry(node.op.name()).or_default() += 1);
+        let rows = match options.batching.max_rows {
+            1 => Err("its largest batch was set to 1".into()),
+            _ => separate_rows(&graph, options.batching.independent, &evaluate),
+        };
+        let stacking = match rows {
+            Ok(Rows { graph: batched, stacked }) => {
+                graph = batched;
+                Ok(Stacking::new(&graph, &stacked, &options.batching)?)
+            }
+            Err(reason) => Err(reason),
+        };
+        Ok((Stash::whole(Arc::new(graph)), Arc::new(Description { inputs, outputs, operators, stacking })))
+    }
+}

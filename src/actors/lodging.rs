@@ -1,0 +1,168 @@
+//! A model's runner on its actor's thread: every call into it, its memory under the budget, and what others see of it.
+
+use std::sync::Arc;
+
+use super::attic::Shelf;
+use super::blueprint::Blueprint;
+use super::instance::Instance;
+use super::keeper::Shared;
+use super::log;
+use super::residents::{Lease, Occupant};
+use super::threads::contain;
+use crate::backend::{Device, Lane, Release, Runner, RunnerStatus, Shapes};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::process;
+
+/// Fields drop in this order, also in an unwind: the memory is free before anyone is told so.
+pub struct Lodging {
+    runner: Box<dyn Runner>,
+    lease: Arc<Lease>,
+    shelf: Option<Shelf>,
+    /// As last published.
+    pub status: RunnerStatus,
+    /// Why the runner can no longer be used: it has panicked, or its device is lost.
+    pub broken: Option<Error>,
+    /// Whether the load is over. From then on the stall limit holds, and coming to the device is a page-in.
+    pub serving: bool,
+    blueprint: Arc<Blueprint>,
+    device: Arc<dyn Device>,
+    instance: Arc<Instance>,
+    shared: Arc<Shared>,
+}
+
+impl Lodging {
+    pub fn new(
+        runner: Box<dyn Runner>,
+        lease: Lease,
+        blueprint: Arc<Blueprint>,
+        device: Arc<dyn Device>,
+        instance: Arc<Instance>,
+        shared: Arc<Shared>,
+    ) -> Self {
+        blueprint.keep(runner.stash());
+        let (status, lease) = (runner.status(), Arc::new(lease));
+        Self { runner, lease, shelf: None, status, broken: None, serving: false, blueprint, device, instance, shared }
+    }
+
+    /// Calls the runner unless it is broken, and notes if this breaks it.
+    pub fn call<T>(&mut self, work: impl FnOnce(&mut dyn Runner) -> Result<T>) -> Result<T> {
+        self.check()?;
+        process::halt_if_exited();
+        let outcome = contain(|| work(&mut *self.runner));
+        let panicked = outcome.is_err();
+        outcome.flatten().map_err(|error| {
+            let error = self.instance.diagnose(error, &*self.device);
+            if panicked || error.kind() == ErrorKind::DeviceLost {
+                self.broken = Some(error.clone());
+            }
+            error
+        })
+    }
+
+    /// Gets `lane` ready to be staged: for these shapes, or for those that the runner was loaded with.
+    pub fn settle(&mut self, lane: Lane, shapes: Option<&Shapes>) -> Result<()> {
+        let outcome = self.move_in(lane, shapes);
+        self.watch(true);
+        self.blueprint.keep(self.runner.stash());
+        self.publish();
+        outcome
+    }
+
+    /// Gives up what another model has asked for, if one has.
+    pub fn oblige(&mut self) {
+        if let Some(what) = self.lease.asked() {
+            self.release(what);
+        }
+    }
+
+    /// Tells the model's handles of any change.
+    pub fn publish(&mut self) {
+        let status = self.runner.status();
+        if self.status == status {
+            return;
+        }
+        let (model, before) = (&self.instance.model, std::mem::replace(&mut self.status, status.clone()));
+        let (moved, parked) = (self.serving && before.parked != status.parked, status.parked);
+        if moved {
+            if parked { &model.meters.evictions } else { &model.meters.page_ins }.increment();
+        }
+        model.update(self.instance.serial, status);
+        self.instance.generation.mirror_memory();
+        if moved {
+            log!(
+                debug,
+                model = model.name,
+                "the model {}",
+                if parked { "was parked" } else { "is back on its device" }
+            );
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        match &self.broken {
+            Some(cause) if cause.kind() == ErrorKind::DeviceLost => Err(cause.clone()),
+            Some(cause) => Err(error!(ModelUnavailable, "the model must be restarted: {cause}")),
+            None => Ok(()),
+        }
+    }
+
+    fn move_in(&mut self, lane: Lane, shapes: Option<&Shapes>) -> Result<()> {
+        let need = self.call(|runner| {
+            shapes.map_or(Ok(()), |shapes| runner.prepare(lane, shapes))?;
+            Ok(runner.appetite(lane))
+        })?;
+        let (capacity, limit) = (self.device.status().capacity_bytes, self.instance.generation.identity.stall_limit);
+        self.watch(false);
+        self.lease.clone().lodge(&mut Seeker(self, lane), need, capacity, limit)?;
+        self.watch(true);
+        self.shelf = None;
+        self.call(|runner| runner.upload())
+    }
+
+    fn release(&mut self, what: Release) {
+        self.watch(true);
+        if let Err(error) = self.call(|runner| runner.release(what)) {
+            log!(warn, model = self.instance.model.name, "the model could not make room: {error}");
+        }
+        self.watch(false);
+        self.publish();
+        // A broken runner's memory comes back with its unload, which the asker then goes on waiting for.
+        self.lease.report(&self.status, self.broken.is_none());
+        if self.status.parked && self.shelf.is_none() {
+            self.blueprint.keep(self.runner.stash());
+            self.shelf = Some(self.shared.attic.store(self.runner.stash()));
+        }
+    }
+
+    /// Waiting for other models is no stall of the device.
+    fn watch(&self, working: bool) {
+        if working && self.serving { self.instance.work() } else { self.instance.rest() }
+    }
+}
+
+struct Seeker<'a>(&'a mut Lodging, Lane);
+
+impl Occupant for Seeker<'_> {
+    fn allocate(&mut self) -> Result<()> {
+        let Self(lodging, lane) = self;
+        lodging.watch(true);
+        let outcome = lodging.call(|runner| runner.allocate(*lane));
+        lodging.watch(false);
+        // The CPU's budget does not count working memory, so letting that go would make no room.
+        let (status, counts) = (lodging.runner.status(), lodging.instance.generation.identity.is_gpu());
+        lodging
+            .lease
+            .report(&RunnerStatus { working_bytes: status.working_bytes * u64::from(counts), ..status }, false);
+        outcome
+    }
+
+    fn release(&mut self, what: Release) {
+        self.0.release(what);
+    }
+
+    fn persist(&self) -> Result<()> {
+        self.0.check()?;
+        ensure!(!self.0.instance.is_dismissed(), ModelUnavailable, "the model was taken off its device");
+        Ok(())
+    }
+}

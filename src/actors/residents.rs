@@ -1,0 +1,212 @@
+//! Who holds a device's memory, and the line of models that wait for some.
+//!
+//! The back end keeps the budget, and refuses what is over it. The model at the head of the line then asks one other
+//! after another to let go, which each does on its own thread, until its allocation succeeds. A model further back can
+//! be asked too, so no two wait for each other.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::hosted::Hosted;
+use super::policy::{Holder, evict};
+use crate::backend::{Release, RunnerStatus};
+use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::process::deadline;
+
+/// A model that takes longer to let go is no longer the only one asked.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// How often a waiter looks whether it is still wanted.
+const GLANCE: Duration = Duration::from_millis(50);
+
+#[derive(Default)]
+pub struct Residents {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    /// By the serial number of their actor.
+    lodgers: HashMap<u64, Lodger>,
+    line: VecDeque<u64>,
+    /// How many are allocating without having joined the line.
+    passing: usize,
+    /// Counts the times that memory changed hands.
+    changes: u64,
+}
+
+struct Lodger {
+    model: Arc<Hosted>,
+    /// When it last got memory.
+    since: Instant,
+    weight_bytes: u64,
+    working_bytes: u64,
+    asked: Option<(Release, Instant)>,
+    /// Has its actor call [`Lease::asked`] soon.
+    nudge: Box<dyn Fn() + Send>,
+}
+
+/// A model actor, as it looks for room.
+pub trait Occupant {
+    /// Takes what it lacks, and reports what it then holds.
+    fn allocate(&mut self) -> Result<()>;
+    /// Lets go, and reports what it then holds.
+    fn release(&mut self, what: Release);
+    /// Fails if it has no more use for the room.
+    fn persist(&self) -> Result<()>;
+}
+
+/// One actor's entry. It must outlive the actor's memory.
+pub struct Lease {
+    residents: Arc<Residents>,
+    serial: u64,
+}
+
+impl Residents {
+    pub fn lease(self: &Arc<Self>, serial: u64, model: Arc<Hosted>, nudge: impl Fn() + Send + 'static) -> Lease {
+        let (since, nudge) = (Instant::now(), Box::new(nudge));
+        let lodger = Lodger { model, since, weight_bytes: 0, working_bytes: 0, asked: None, nudge };
+        self.state.lock().lodgers.insert(serial, lodger);
+        Lease { residents: self.clone(), serial }
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        let mut state = self.state.lock();
+        change(&mut state);
+        state.changes += 1;
+        self.changed.notify_all();
+    }
+}
+
+/// Runs when dropped, also by an unwind.
+struct Finally<'a, F: Fn(&mut State)>(&'a Residents, F);
+
+impl<F: Fn(&mut State)> Drop for Finally<'_, F> {
+    fn drop(&mut self) {
+        self.0.change(&self.1);
+    }
+}
+
+impl Lease {
+    /// What the model holds now. With `released`, that answers any request to let go.
+    pub fn report(&self, status: &RunnerStatus, released: bool) {
+        self.residents.change(|state| {
+            let Some(lodger) = state.lodgers.get_mut(&self.serial) else { return };
+            if status.weight_bytes > lodger.weight_bytes {
+                lodger.since = Instant::now();
+            }
+            (lodger.weight_bytes, lodger.working_bytes) = (status.weight_bytes, status.working_bytes);
+            lodger.asked.take_if(|_| released);
+        });
+    }
+
+    /// What another model has asked this one to give up.
+    pub fn asked(&self) -> Option<Release> {
+        Some(self.residents.state.lock().lodgers.get(&self.serial)?.asked?.0)
+    }
+
+    /// Has `occupant` allocate, `need` bytes in all, at the cost of others if it must. What could not fit in `capacity`
+    /// even then is refused before anyone is disturbed.
+    pub fn lodge(&self, occupant: &mut dyn Occupant, need: u64, capacity: Option<u64>, limit: Duration) -> Result<()> {
+        let residents = &*self.residents;
+        let mut state = residents.state.lock();
+        let others =
+            state.lodgers.iter().filter(|(serial, lodger)| **serial != self.serial && lodger.model.options.pinned);
+        let (pinned, capacity) =
+            (others.map(|(_, lodger)| lodger.weight_bytes).sum::<u64>(), capacity.unwrap_or(u64::MAX));
+        ensure!(
+            need <= capacity.saturating_sub(pinned),
+            OutOfMemory,
+            "it needs {need} bytes; the memory budget leaves {capacity} to models, and pinned ones hold {pinned} of those"
+        );
+
+        let mut refused = None;
+        if state.line.is_empty() {
+            state.passing += 1;
+            let changes = state.changes;
+            drop(state);
+            let passing = Finally(residents, |state| state.passing -= 1);
+            match occupant.allocate() {
+                // Its own report and its leaving are two changes.
+                Err(error) if error.kind() == ErrorKind::OutOfMemory => refused = Some((error, changes + 2)),
+                outcome => return outcome,
+            }
+            drop(passing);
+            state = residents.state.lock();
+        }
+        state.line.push_back(self.serial);
+        drop(state);
+        let _in_line = Finally(residents, |state| state.line.retain(|&serial| serial != self.serial));
+        self.wait_in_line(occupant, need, refused, limit)
+    }
+
+    /// `refused` is the latest refusal, with the count of changes for which it holds.
+    fn wait_in_line(
+        &self,
+        occupant: &mut dyn Occupant,
+        need: u64,
+        mut refused: Option<(Error, u64)>,
+        limit: Duration,
+    ) -> Result<()> {
+        let (residents, end) = (&*self.residents, deadline(Instant::now(), limit));
+        let mut state = residents.state.lock();
+        loop {
+            let (is_head, changes) = (state.line.front() == Some(&self.serial), state.changes);
+            let Some(own) = state.lodgers.get_mut(&self.serial) else { return Ok(()) };
+            let has_excess = own.working_bytes > 0 && own.weight_bytes + own.working_bytes > need;
+            match (own.asked, &refused) {
+                (Some(_), _) if is_head => own.asked = None,
+                (Some((what, _)), _) => MutexGuard::unlocked(&mut state, || occupant.release(what)),
+                (None, Some((error, seen))) if is_head && *seen == changes => {
+                    if state.ask_another(self.serial) {
+                        residents.changed.wait_for(&mut state, GLANCE);
+                    } else if has_excess {
+                        MutexGuard::unlocked(&mut state, || occupant.release(Release::Working));
+                    } else {
+                        return Err(error.clone());
+                    }
+                }
+                (None, _) if is_head => match MutexGuard::unlocked(&mut state, || occupant.allocate()) {
+                    Err(error) if error.kind() == ErrorKind::OutOfMemory => refused = Some((error, changes + 1)),
+                    outcome => return outcome,
+                },
+                (None, _) => drop(residents.changed.wait_for(&mut state, GLANCE)),
+            }
+            MutexGuard::unlocked(&mut state, || occupant.persist())?;
+            ensure!(Instant::now() < end, OutOfMemory, "no other model made room within {limit:?}");
+        }
+    }
+}
+
+impl State {
+    /// Asks the next victim, unless one is about to let go. Says whether there is anything to wait for.
+    fn ask_another(&mut self, head: u64) -> bool {
+        let latest = self.lodgers.values().filter_map(|lodger| Some(lodger.asked?.1)).max();
+        if latest.is_some_and(|asked| asked.elapsed() < PATIENCE) {
+            return true;
+        }
+        let holds = |lodger: &Lodger| lodger.asked.is_none() && lodger.weight_bytes + lodger.working_bytes > 0;
+        let others = self.lodgers.iter().filter(|&(&serial, lodger)| serial != head && holds(lodger));
+        let victim = evict(others.map(|(&serial, lodger)| {
+            let Lodger { model, since, weight_bytes, working_bytes, .. } = lodger;
+            let (open, last_used) = model.queue.activity();
+            let (pinned, busy, last_used) = (model.options.pinned, open > 0, last_used.max(*since));
+            Holder { serial, pinned, busy, last_used, weight_bytes: *weight_bytes, working_bytes: *working_bytes }
+        }));
+        if let Some((lodger, what)) = victim.and_then(|(serial, what)| Some((self.lodgers.get_mut(&serial)?, what))) {
+            lodger.asked = Some((what, Instant::now()));
+            (lodger.nudge)();
+        }
+        victim.is_some() || latest.is_some() || self.passing > 0
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut lodger = None;
+        self.residents.change(|state| lodger = state.lodgers.remove(&self.serial));
+    }
+}

@@ -1,0 +1,162 @@
+//! One request, from its admission to its one answer.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tracing::debug_span;
+
+use super::meters::{Meters, Outcome};
+use super::policy::Urgency;
+use super::queue::Queue;
+use super::reply::Reply;
+use super::stacking::Form;
+use super::trace::Trace;
+use crate::backend::Stack;
+use crate::error::Result;
+use crate::options::Priority;
+use crate::stats::KernelTime;
+use crate::tensor::Tensor;
+
+/// What a caller asks for beside the answer.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Terms {
+    pub priority: Priority,
+    pub deadline: Option<Instant>,
+    /// It waits for room in the queue, and is not refused.
+    pub patient: bool,
+    /// It runs alone, and its kernels are timed.
+    pub profiled: bool,
+}
+
+/// Its actor, the watchdog, the director and its caller all race to answer it.
+pub struct Ticket {
+    pub made: Instant,
+    pub reply: Reply<Vec<Tensor>>,
+    pub kernels: Mutex<Vec<KernelTime>>,
+    pub(super) terms: Terms,
+    pub(super) form: Form,
+    pub(super) bytes: u64,
+    /// Where its queue counts it, which only the queue reads and writes.
+    pub(super) place: AtomicU8,
+    /// In nanoseconds after `made`. Its caller may set it when the request is in the queue already.
+    deadline: AtomicU64,
+    answered: AtomicBool,
+    /// Dropped with the answer, so that an expired request holds no memory while it is still in a queue.
+    cargo: Mutex<Option<Cargo>>,
+    queue: Arc<Queue>,
+    meters: Arc<Meters>,
+}
+
+struct Cargo {
+    inputs: Vec<Tensor>,
+    /// The outputs of a split request so far, each with its first row.
+    pieces: Vec<(usize, Vec<Tensor>)>,
+    rows_done: usize,
+    /// The time in the queue, and then in the run.
+    phase: Trace,
+    /// The whole request, under the caller's span.
+    span: Trace,
+}
+
+impl Ticket {
+    /// `inputs` are in the graph's order, and checked.
+    pub(super) fn new(
+        inputs: Vec<Tensor>,
+        form: Form,
+        terms: Terms,
+        span: Trace,
+        queue: Arc<Queue>,
+        meters: Arc<Meters>,
+    ) -> Arc<Self> {
+        let (made, phase) = (Instant::now(), span.child(|| debug_span!("queue")));
+        let ticket = Arc::new(Self {
+            made,
+            reply: Reply::default(),
+            kernels: Mutex::default(),
+            terms,
+            form,
+            bytes: inputs.iter().map(|input| input.as_bytes().len() as u64).sum(),
+            place: AtomicU8::new(0),
+            deadline: AtomicU64::new(u64::MAX),
+            answered: AtomicBool::new(false),
+            cargo: Mutex::new(Some(Cargo { inputs, pieces: Vec::new(), rows_done: 0, phase, span })),
+            queue,
+            meters,
+        });
+        terms.deadline.into_iter().for_each(|deadline| ticket.set_deadline(deadline));
+        ticket
+    }
+
+    pub fn set_deadline(&self, deadline: Instant) {
+        let nanos = deadline.saturating_duration_since(self.made).as_nanos();
+        self.deadline.store(nanos.try_into().unwrap_or(u64::MAX), Ordering::Relaxed);
+    }
+
+    /// Says whether this was the first answer.
+    pub fn answer(&self, answer: Result<Vec<Tensor>>) -> bool {
+        let outcome = answer.as_ref().map_or_else(|error| Outcome::of_error(error.kind()), |_| Outcome::Succeeded);
+        self.reply.answer_with(answer, || self.close(outcome))
+    }
+
+    /// For a caller that will not read the answer. If the request has not begun, it never will.
+    pub fn cancel(&self) {
+        if self.is_open() {
+            self.reply.answer_with(Ok(Vec::new()), || self.close(Outcome::Cancelled));
+        }
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        !self.answered.load(Ordering::Acquire)
+    }
+
+    pub(super) fn urgency(&self) -> Urgency {
+        let nanos = Some(self.deadline.load(Ordering::Relaxed)).filter(|&nanos| nanos < u64::MAX);
+        let deadline = nanos.map(|nanos| self.made + Duration::from_nanos(nanos));
+        Urgency { priority: self.terms.priority, deadline, since: self.made }
+    }
+
+    /// A run begins. Gives the inputs and the run's span, unless the request has been answered.
+    pub(super) fn begin(&self) -> Option<(Vec<Tensor>, Trace)> {
+        let (inputs, span) = self.cargo.lock().as_ref().map(|cargo| (cargo.inputs.clone(), cargo.span.clone()))?;
+        // Spans run the host's code, which is kept outside the lock.
+        let run = span.child(|| debug_span!("run"));
+        let _earlier = self.cargo.lock().as_mut().map(|cargo| std::mem::replace(&mut cargo.phase, run.clone()));
+        Some((inputs, run))
+    }
+
+    /// Takes the outputs for `rows` rows from `start` on, and answers once it has all.
+    pub(super) fn deliver(&self, start: usize, rows: usize, outputs: Vec<Tensor>) {
+        if rows == self.form.rows {
+            self.answer(Ok(outputs));
+            return;
+        }
+        let mut guard = self.cargo.lock();
+        let Some(cargo) = &mut *guard else { return };
+        cargo.pieces.push((start, outputs));
+        cargo.rows_done += rows;
+        if cargo.rows_done == self.form.rows {
+            let pieces = std::mem::take(&mut cargo.pieces);
+            drop(guard);
+            self.answer(join(pieces));
+        }
+    }
+
+    fn close(&self, outcome: Outcome) {
+        self.answered.store(true, Ordering::Release);
+        self.queue.settle(self);
+        let _cargo = self.cargo.lock().take();
+        self.meters.count(outcome);
+    }
+}
+
+fn join(mut pieces: Vec<(usize, Vec<Tensor>)>) -> Result<Vec<Tensor>> {
+    pieces.sort_by_key(|piece| piece.0);
+    let mut pieces = pieces.into_iter().map(|piece| piece.1);
+    let mut stacks: Vec<_> = pieces.next().into_iter().flatten().map(Stack::from).collect();
+    for outputs in pieces {
+        stacks.iter_mut().zip(outputs).try_for_each(|(stack, output)| stack.push(output))?;
+    }
+    stacks.into_iter().map(Stack::join).collect()
+}

@@ -1,0 +1,34 @@
+//! Made-up requests that a model runs as it loads.
+
+use std::collections::BTreeMap;
+
+use crate::error::{Result, ensure, error};
+use crate::graph::{Graph, Port};
+use crate::tensor::{Tensor, element_count, with_element};
+
+/// For each set of shapes, a tensor of ones for each input: a valid token, mask and divisor alike. An input whose shape
+/// is fixed need not be named.
+pub fn warm_up_inputs(graph: &Graph, requests: &[BTreeMap<String, Vec<usize>>]) -> Result<Vec<Vec<Tensor>>> {
+    let inputs = |shapes: &BTreeMap<String, Vec<usize>>| {
+        for name in shapes.keys() {
+            let is_known = graph.inputs().iter().any(|port| port.info.name() == name);
+            ensure!(is_known, InvalidInput, "the model has no input \"{name}\"");
+        }
+        graph.inputs().iter().map(|port| ones(port, shapes.get(port.info.name()))).collect()
+    };
+    requests.iter().map(inputs).collect::<Result<_>>().map_err(|error| error.context("warming up"))
+}
+
+fn ones(Port { info, .. }: &Port, shape: Option<&Vec<usize>>) -> Result<Tensor> {
+    let fixed = || info.shape()?.iter().map(|axis| axis.size()).collect();
+    let shape = shape.cloned().or_else(fixed).ok_or_else(|| error!(InvalidInput, "give a shape for {info}"))?;
+    let (one, len) = (super::stacking::scalar(info.dtype(), 1.0), element_count(&shape)?);
+    let one = one.ok_or_else(|| error!(Internal, "{} has no 1", info.dtype()))?;
+    let tensor = with_element!(info.dtype(), T => {
+        let mut values = Vec::<T>::new();
+        values.try_reserve_exact(len).map_err(|_| error!(InvalidInput, "the host has no room for {len} elements"))?;
+        values.resize(len, one.as_slice()?[0]);
+        Tensor::new(shape, values)?
+    });
+    info.check(&tensor).map(|()| tensor)
+}

@@ -1,0 +1,121 @@
+//! One loaded model, as its actor drives it.
+
+use std::sync::Arc;
+
+use super::{Stack, Stash};
+use crate::device::{Precision, Tier};
+use crate::error::Result;
+use crate::stats::KernelTime;
+use crate::tensor::Tensor;
+
+/// The shape of each input, in the graph's order.
+pub type Shapes = [Vec<usize>];
+
+/// One of a runner's two sets of inputs and outputs. While the device works on one, the host fills or reads the other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Lane(bool);
+
+impl Lane {
+    pub fn other(self) -> Self {
+        Self(!self.0)
+    }
+
+    pub fn index(self) -> usize {
+        usize::from(self.0)
+    }
+}
+
+/// How much device memory a runner gives back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Release {
+    /// What it needs only while it runs.
+    Working,
+    /// The weights too: the model is parked. It keeps its plans and pipelines.
+    All,
+}
+
+/// It is not `Send`: it lives and dies on its actor's thread.
+///
+/// A run goes through the steps of [`run`](Self::run). Between a `launch` and its `land`, only `select`, `stage` and
+/// `collect` on the other lane, `is_busy` and `status` may be called. After any error but `DeviceLost` the runner is as
+/// good as before.
+pub trait Runner {
+    /// Turns `lane` to these shapes. Says whether it can be staged as it is, with no planning and no allocation.
+    fn select(&mut self, lane: Lane, shapes: &Shapes) -> bool;
+
+    /// Turns `lane` to these shapes, planning and compiling as needed. It takes no device memory.
+    fn prepare(&mut self, lane: Lane, shapes: &Shapes) -> Result<()>;
+
+    /// The device memory that the weights and a run in `lane` take together.
+    fn appetite(&self, lane: Lane) -> u64;
+
+    /// Takes what is missing of that memory. After `OutOfMemory` it may be called again.
+    fn allocate(&mut self, lane: Lane) -> Result<()>;
+
+    /// Brings the weights to the device, unless they are there.
+    fn upload(&mut self) -> Result<()>;
+
+    /// Takes inputs in the graph's order, which have passed their ports' checks.
+    fn stage(&mut self, lane: Lane, inputs: Vec<Stack>) -> Result<()>;
+
+    /// Starts the next part of the run. `slices` is the number of parts wished for, and is the same for a whole run.
+    fn launch(&mut self, lane: Lane, slices: usize) -> Result<()>;
+
+    /// Whether the device is at work on a part, so that the host has time for something else.
+    fn is_busy(&self) -> bool {
+        false
+    }
+
+    /// Waits for the part, and says whether it was the last.
+    fn land(&mut self, lane: Lane) -> Result<bool>;
+
+    /// The outputs, in the graph's order.
+    fn collect(&mut self, lane: Lane) -> Result<Vec<Tensor>>;
+
+    fn release(&mut self, what: Release) -> Result<()>;
+
+    /// All that it takes to load the model again.
+    fn stash(&self) -> Stash;
+
+    /// Cheap enough to call after every run.
+    fn status(&self) -> RunnerStatus;
+
+    /// Runs `inputs` a few times with each kernel on its own, and gives the kernels' median times. Empty on the CPU.
+    fn profile(&mut self, _inputs: Vec<Tensor>) -> Result<Vec<KernelTime>> {
+        Ok(Vec::new())
+    }
+
+    /// All the steps of a run, in the default lane and with no regard for other models.
+    fn run(&mut self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let (lane, shapes) = (Lane::default(), inputs.iter().map(|input| input.shape().to_vec()).collect::<Vec<_>>());
+        self.prepare(lane, &shapes)?;
+        self.allocate(lane)?;
+        self.upload()?;
+        self.stage(lane, inputs.into_iter().map(Stack::from).collect())?;
+        loop {
+            self.launch(lane, 1)?;
+            if self.land(lane)? {
+                return self.collect(lane);
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RunnerStatus {
+    /// What the model really computes in.
+    pub precision: Precision,
+    /// `None` on the CPU.
+    pub tier: Option<Tier>,
+    /// Its weights are not on the device.
+    pub parked: bool,
+    pub weight_bytes: u64,
+    /// Activations and staging, as reserved now.
+    pub working_bytes: u64,
+    /// Input shapes that have a plan at present.
+    pub plans: usize,
+    /// Kernel launches in the latest plan.
+    pub dispatches: usize,
+    /// Every node that some plan left to the CPU, and every option that could not be honoured, each with its reason.
+    pub fallbacks: Arc<[String]>,
+}

@@ -1,0 +1,232 @@
+//! A model's one copy in host memory: its weights as the device wants them, and its graph without them.
+//!
+//! Waking a parked model is then a plain upload. Whoever needs the whole graph again, for a new layout, a restart or
+//! another device, gets it by unpacking. Plain data, for any thread.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use parking_lot::RwLock;
+
+use super::spill::{Extent, Spill};
+use crate::error::{Result, error};
+use crate::graph::{Graph, ValueId};
+use crate::plan::{ALIGNMENT, Storage, Weight};
+use crate::tensor::{DType, Tensor};
+
+/// Smaller constants stay in the graph, where the planner may read them.
+const LARGE: usize = 1 << 12;
+
+/// Clones share the weights.
+#[derive(Clone)]
+pub struct Stash {
+    /// Each constant that is hollow here can be unpacked from `bales`.
+    skeleton: Arc<Graph>,
+    bales: Vec<Arc<Bale>>,
+}
+
+/// The contents of one buffer of the device.
+pub struct Bale {
+    /// Each with its offset.
+    pub weights: Vec<(Arc<Weight>, usize)>,
+    pub bytes: usize,
+    store: RwLock<Store>,
+}
+
+enum Store {
+    Memory(Vec<u32>),
+    Disk(Extent),
+}
+
+impl Stash {
+    pub fn whole(graph: Arc<Graph>) -> Self {
+        Self { skeleton: graph, bales: Vec::new() }
+    }
+
+    /// `graph` with its large constants in bales, as they are.
+    pub fn of_constants(graph: Arc<Graph>) -> Result<Self> {
+        let weight = |source| {
+            let len = graph.constant(source).filter(|tensor| is_large(tensor))?.len();
+            Some(Arc::new(Weight { source, dtype: DType::F32, storage: Storage::F32, len, pieces: Vec::new() }))
+        };
+        let weights: Vec<_> = (0..graph.facts().len()).map(ValueId).filter_map(weight).collect();
+        let mut stash = Self::whole(graph);
+        stash.pack(weights.iter(), usize::MAX)?;
+        stash.hollow(&HashSet::new());
+        Ok(stash)
+    }
+
+    /// The graph, in which some constants may be hollow.
+    pub fn skeleton(&self) -> &Arc<Graph> {
+        &self.skeleton
+    }
+
+    pub fn bales(&self) -> &[Arc<Bale>] {
+        &self.bales
+    }
+
+    /// The whole graph. Weights that were packed as f16 stay rounded.
+    pub fn graph(&self) -> Result<Arc<Graph>> {
+        let mut graph = self.skeleton.clone();
+        for (source, (bale, weight, offset)) in self.sources() {
+            if let Some(hollow) = self.skeleton.constant(source).filter(|tensor| tensor.is_hollow()) {
+                let tensor = Tensor::new(hollow.shape(), bale.unpack(weight, offset, hollow.len())?)?;
+                Arc::make_mut(&mut graph).replace_constant(source, tensor);
+            }
+        }
+        Ok(graph)
+    }
+
+    /// Makes the skeleton whole.
+    pub fn restore(&mut self) -> Result<()> {
+        self.skeleton = self.graph()?;
+        Ok(())
+    }
+
+    /// Packs `weights` into as few new bales of at most `limit` bytes as it takes. Their constants must not be hollow.
+    pub fn pack<'a>(&mut self, weights: impl Iterator<Item = &'a Arc<Weight>>, limit: usize) -> Result<()> {
+        let mut groups: Vec<(Vec<_>, usize)> = Vec::new();
+        for weight in weights {
+            let room = weight.bytes().next_multiple_of(ALIGNMENT);
+            match groups.last_mut().filter(|(_, end)| end + room <= limit) {
+                Some((placed, end)) => placed.push((weight.clone(), std::mem::replace(end, *end + room))),
+                None => groups.push((vec![(weight.clone(), 0)], room)),
+            }
+        }
+        let bales = groups.into_iter().map(|(weights, bytes)| Bale::pack(&self.skeleton, weights, bytes).map(Arc::new));
+        let bales = bales.collect::<Result<Vec<_>>>()?;
+        self.bales.extend(bales);
+        Ok(())
+    }
+
+    /// Lets go of the large constants that can be unpacked, but for those in `keep`.
+    pub fn hollow(&mut self, keep: &HashSet<ValueId>) {
+        for source in self.sources().into_keys().filter(|source| !keep.contains(source)).collect::<Vec<_>>() {
+            if let Some(tensor) = self.skeleton.constant(source).filter(|tensor| !tensor.is_hollow()) {
+                let hollow = tensor.hollowed();
+                Arc::make_mut(&mut self.skeleton).replace_constant(source, hollow);
+            }
+        }
+    }
+
+    /// The bytes of the bales that are in memory.
+    pub fn host_bytes(&self) -> u64 {
+        let in_memory = self.bales.iter().filter(|bale| matches!(*bale.store.read(), Store::Memory(_)));
+        in_memory.map(|bale| bale.bytes as u64).sum()
+    }
+
+    /// Moves the bales to disk for good, in every clone.
+    pub fn spill(&self, spill: &Arc<Spill>) -> Result<()> {
+        for bale in &self.bales {
+            let extent = match &*bale.store.read() {
+                Store::Memory(words) if !words.is_empty() => spill.write(bytemuck::cast_slice(words))?,
+                _ => continue,
+            };
+            *bale.store.write() = Store::Disk(extent);
+        }
+        Ok(())
+    }
+
+    /// For each large constant, the most exact weight that holds all of it.
+    fn sources(&self) -> HashMap<ValueId, (&Bale, &Weight, usize)> {
+        let mut sources = HashMap::new();
+        for bale in &self.bales {
+            for (weight, offset) in &bale.weights {
+                let Some(constant) = self.skeleton.constant(weight.source).filter(|it| is_large(it)) else { continue };
+                let is_whole = match &weight.pieces[..] {
+                    [] => true,
+                    [(from, _)] => from.len() == constant.len() && from.permute(&from.order()).is_dense(),
+                    _ => false,
+                };
+                if is_whole && (weight.storage == Storage::F32 || !sources.contains_key(&weight.source)) {
+                    sources.insert(weight.source, (&**bale, &**weight, *offset));
+                }
+            }
+        }
+        sources
+    }
+}
+
+impl Bale {
+    fn pack(graph: &Graph, weights: Vec<(Arc<Weight>, usize)>, bytes: usize) -> Result<Self> {
+        let mut words = zeros::<u32>(bytes / 4)?;
+        for (weight, offset) in &weights {
+            let constant = graph.constant(weight.source).filter(|constant| !constant.is_hollow());
+            let constant = constant.ok_or_else(|| error!(Internal, "a weight is not a constant"))?;
+            weight.pack(constant, &mut bytemuck::cast_slice_mut(&mut words)[*offset..][..weight.bytes()])?;
+        }
+        Ok(Self { weights, bytes, store: RwLock::new(Store::Memory(words)) })
+    }
+
+    /// Fills `into` with the bytes from `offset` on.
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        match &*self.store.read() {
+            Store::Memory(words) => into.copy_from_slice(&bytemuck::cast_slice(words)[offset..][..into.len()]),
+            Store::Disk(extent) => extent.read(offset, into)?,
+        }
+        Ok(())
+    }
+
+    /// The `len` elements of the constant behind `weight`.
+    fn unpack(&self, weight: &Weight, offset: usize, len: usize) -> Result<Vec<f32>> {
+        let mut stored = zeros::<f32>(weight.len)?;
+        if weight.storage == Storage::F16 {
+            let mut halves = zeros::<f16>(weight.len)?;
+            self.read(offset, bytemuck::cast_slice_mut(&mut halves))?;
+            halves.convert_to_f32_slice(&mut stored);
+        } else {
+            self.read(offset, bytemuck::cast_slice_mut(&mut stored))?;
+        }
+        let Some((from, to)) = weight.pieces.first() else { return Ok(stored) };
+        let mut values = zeros(len)?;
+        from.positions().zip(to.positions()).for_each(|(from, to)| values[from] = stored[to]);
+        Ok(values)
+    }
+}
+
+fn is_large(tensor: &Tensor) -> bool {
+    tensor.dtype() == DType::F32 && tensor.len() >= LARGE
+}
+
+fn zeros<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| error!(OutOfMemory, "the host has no room for a model's weights"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tensor::Layout;
+
+    #[test]
+    fn a_graph_comes_back_whole_from_any_layout_in_memory_and_on_disk() {
+        let tensor = Tensor::new([64, 65], (0..64 * 65).map(|at| (at % 2048) as f32).collect()).unwrap();
+        let mut graph = Graph::default();
+        let [plain, turned, partial, kept] = [(); 4].map(|()| graph.add_constant(tensor.clone()));
+        let (dense, gaps) = (Layout::dense(&[64, 65]), Layout { shape: vec![65, 64], strides: vec![72, 1], offset: 0 });
+        let row = dense.slice(0, 0, 1, 1);
+        let weights = [
+            (plain, Storage::F32, 64 * 65, vec![]),
+            (turned, Storage::F16, 65 * 72, vec![(dense.permute(&[1, 0]), gaps)]),
+            (partial, Storage::F32, 65, vec![(row.clone(), row)]),
+            (kept, Storage::F16, 64 * 65, vec![]),
+        ]
+        .map(|(source, storage, len, pieces)| Arc::new(Weight { source, dtype: DType::F32, storage, len, pieces }));
+
+        let mut stash = Stash::whole(Arc::new(graph));
+        stash.pack(weights.iter(), 20_000).unwrap();
+        stash.hollow(&HashSet::from([kept]));
+        let values = [plain, turned, partial, kept];
+        assert_eq!(values.map(|it| stash.skeleton().constant(it).unwrap().is_hollow()), [true, true, false, false]);
+        assert_eq!(stash.bales().len(), 2);
+
+        let assert_whole =
+            || values.iter().for_each(|&it| assert!(stash.graph().unwrap().constant(it) == Some(&tensor)));
+        assert_whole();
+        let (spill, bytes) = (Spill::new(std::env::temp_dir()), stash.host_bytes());
+        stash.spill(&spill).unwrap();
+        assert_eq!((stash.host_bytes(), spill.bytes()), (0, bytes));
+        assert_whole();
+    }
+}

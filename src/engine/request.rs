@@ -1,0 +1,196 @@
+//! Requests: their options, their checks, and their way to a replica.
+
+use std::pin::Pin;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::route::Version;
+use super::{Model, Outputs, Pending};
+use crate::actors::{Alarm, Refusal, Terms, Ticket};
+use crate::error::{Result, bail, ensure, error};
+use crate::options::Priority;
+use crate::process::deadline;
+use crate::signature::TensorInfo;
+use crate::stats::KernelTime;
+use crate::tensor::Tensor;
+
+/// Options for requests to one model, from [`Model::request`]. It can start any number of them.
+///
+/// ```no_run
+/// # use std::time::Duration;
+/// # use vkserve::{Model, Priority, Tensor};
+/// # async fn ask(model: Model, image: Tensor) -> vkserve::Result<()> {
+/// let urgent = model.request().priority(Priority::High).timeout(Duration::from_millis(20));
+/// let outputs = urgent.infer([("x", image)]).await?;
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Request {
+    model: Model,
+    terms: Terms,
+    timeout: Option<Duration>,
+}
+
+impl Request {
+    pub(super) fn new(model: Model) -> Self {
+        Self { model, terms: Terms::default(), timeout: None }
+    }
+
+    /// Which requests go first, in this model's queue and among the models of its device.
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.terms.priority = priority;
+        self
+    }
+
+    /// Answers with `DeadlineExceeded` if there is no other answer by then, whatever the model is busy with. Among
+    /// equal priorities the earliest deadline goes first. A request that could not be on time, going by recent runs,
+    /// gets that answer early and never runs.
+    pub fn deadline(mut self, deadline: Instant) -> Self {
+        self.terms.deadline = Some(deadline);
+        self
+    }
+
+    /// A [`deadline`](Self::deadline) this long after each call of [`infer`](Self::infer). With both, the earlier holds.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// A request that finds the queue full waits for room, up to its deadline, and is not refused as `Overloaded`.
+    pub fn wait_for_room(mut self) -> Self {
+        self.terms.patient = true;
+        self
+    }
+
+    /// As [`Model::infer`], with these options.
+    pub fn infer<N: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (N, Tensor)>) -> Inference {
+        let mut weak = Weak::new();
+        let pending = self.model.core.call(|_| {
+            let call = self.start(&Vec::from_iter(inputs))?;
+            weak = Arc::downgrade(&call);
+            Ok(async move {
+                let tensors = call.ticket.reply.read().await?;
+                Ok(Outputs::new(call.version.description(call.model.name())?.clone(), call.version.number, tensors))
+            })
+        });
+        Inference { pending, call: weak }
+    }
+
+    pub(super) fn profile<N: AsRef<str>>(
+        mut self,
+        inputs: impl IntoIterator<Item = (N, Tensor)>,
+    ) -> Pending<Vec<KernelTime>> {
+        self.terms.profiled = true;
+        self.model.core.call(|_| {
+            let call = self.start(&Vec::from_iter(inputs))?;
+            Ok(async move { call.ticket.reply.read().await.map(|_| std::mem::take(&mut *call.ticket.kernels.lock())) })
+        })
+    }
+
+    fn start(&self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Arc<Call>> {
+        let timed = self.timeout.map(|timeout| deadline(Instant::now(), timeout));
+        let terms = Terms { deadline: self.terms.deadline.into_iter().chain(timed).min(), ..self.terms };
+        let route = &self.model.route;
+        let (ticket, version) = loop {
+            let version = route.current();
+            let arranged = version.description(&route.name).and_then(|it| Ok((it, arrange(&it.inputs, inputs)?)));
+            let submitted = arranged.map_err(Refusal::Error);
+            match submitted.and_then(|(description, inputs)| version.least_loaded().submit(description, inputs, terms))
+            {
+                Ok(ticket) => break (ticket, version),
+                // A swap came between.
+                Err(Refusal::Retired) => {}
+                Err(Refusal::Error(error)) => {
+                    route.meters.refuse(&error);
+                    return Err(error);
+                }
+            }
+        };
+        let call = Arc::new(Call { ticket, version, alarm: Mutex::new(None), model: self.model.clone() });
+        if let Some(deadline) = terms.deadline {
+            let timeout = self.timeout.filter(|_| timed == terms.deadline);
+            call.expire_at(deadline, timeout.unwrap_or(deadline.saturating_duration_since(call.ticket.made)));
+        }
+        Ok(call)
+    }
+}
+
+/// Checks named tensors against `expected`, and puts them in its order.
+fn arrange(expected: &[TensorInfo], given: &[(impl AsRef<str>, Tensor)]) -> Result<Vec<Tensor>> {
+    let mut tensors = vec![None; expected.len()];
+    for (name, tensor) in given {
+        let name = name.as_ref();
+        let Some(index) = expected.iter().position(|input| input.name() == name) else {
+            let names: Vec<_> = expected.iter().map(|input| format!("\"{}\"", input.name())).collect();
+            let names = if names.is_empty() { "none".into() } else { names.join(", ") };
+            bail!(InvalidInput, "the model has no input \"{name}\"; it takes {names}");
+        };
+        expected[index].check(tensor)?;
+        ensure!(tensors[index].replace(tensor.clone()).is_none(), InvalidInput, "input \"{name}\" was given twice");
+    }
+    let missing = |input: &TensorInfo| error!(InvalidInput, "input \"{}\" is missing; give {input}", input.name());
+    tensors.into_iter().zip(expected).map(|(tensor, input)| tensor.ok_or_else(|| missing(input))).collect()
+}
+
+/// A request that has started. `.await` it on any executor, or [`wait`](Self::wait) for it on any thread.
+///
+/// Dropping it cancels the request: one that is still queued never runs.
+#[must_use = "a request is cancelled when it is dropped"]
+#[derive(Debug)]
+pub struct Inference {
+    pending: Pending<Outputs>,
+    call: Weak<Call>,
+}
+
+/// The caller's side of a request. It lives until the answer has been taken.
+struct Call {
+    ticket: Arc<Ticket>,
+    version: Arc<Version>,
+    alarm: Mutex<Option<Alarm>>,
+    model: Model,
+}
+
+impl Inference {
+    /// Sets the [deadline](Request::deadline) to this long after [`Model::infer`] was called.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        if let Some(call) = self.call.upgrade().filter(|call| !call.model.core.origin.is_forked()) {
+            call.expire_at(deadline(call.ticket.made, timeout), timeout);
+        }
+        self
+    }
+
+    /// Blocks this thread until the answer is there.
+    pub fn wait(self) -> Result<Outputs> {
+        self.pending.wait()
+    }
+}
+
+impl Future for Inference {
+    type Output = Result<Outputs>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.pending).poll(context)
+    }
+}
+
+impl Call {
+    fn expire_at(&self, deadline: Instant, timeout: Duration) {
+        let (ticket, route) = (self.ticket.clone(), self.model.route.clone());
+        ticket.set_deadline(deadline);
+        let expire = move || {
+            ticket.answer(Err(error!(DeadlineExceeded, "model \"{}\" did not answer within {timeout:?}", route.name)));
+        };
+        *self.alarm.lock() = Some(self.model.core.crew.deadlines().set(deadline, expire));
+    }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.ticket.cancel();
+    }
+}

@@ -1,0 +1,129 @@
+//! Makes a model's programs, with the packed weights and the pipelines that they need. It takes no device memory.
+
+use std::collections::{BTreeSet, HashSet};
+use std::sync::Arc;
+
+use super::device::Shared;
+use super::guard;
+use super::kernels::{Target, copies};
+use super::program::Program;
+use super::weights::Weights;
+use crate::backend::{Shapes, Stash};
+use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::graph::{Graph, Op, ValueId};
+use crate::plan::{Plan, plan};
+use crate::signature::Axis;
+use crate::tensor::Tensor;
+
+/// Tried in turn for the dynamic axes after the first, to find some shape that a model takes. The later ones are for
+/// graphs that leave the picture's size open and yet work at one size only.
+const LIKELY_SIZES: [usize; 16] = [64, 224, 32, 16, 8, 3, 1, 640, 320, 512, 256, 384, 416, 128, 96, 300];
+
+pub struct Planner {
+    pub stash: Stash,
+    pub target: Target,
+    pub fallbacks: Arc<[String]>,
+    /// The constants that the host reads during runs, which the stash must leave in the graph.
+    kept: HashSet<ValueId>,
+    /// Planning itself reads a large constant, so all stay.
+    keeps_all: bool,
+    shared: Arc<Shared>,
+}
+
+impl Planner {
+    pub fn new(shared: Arc<Shared>, target: Target, graph: Arc<Graph>) -> Self {
+        let (fallbacks, kept) = Default::default();
+        Self { stash: Stash::whole(graph), target, fallbacks, kept, keeps_all: false, shared }
+    }
+
+    /// Packs the weights and compiles the pipelines, by planning for made-up shapes. Where shapes vary, that is every
+    /// variant of each kernel. A model that takes none of the shapes tried does all this at its first request.
+    pub fn warm_up(&mut self, weights: &mut Weights) -> Result<Option<(Vec<Vec<usize>>, Program)>> {
+        let Some(shapes) = self.made_up_shapes(1, 1) else { return Ok(None) };
+        if self.made_up_shapes(2, 2).as_ref() == Some(&shapes) {
+            let program = self.program(&shapes, weights).map_err(Error::blame_model)?;
+            return Ok(Some((shapes, program)));
+        }
+        // Some copies are needed only at batch 1, and some only beyond it.
+        let likely = |batch| {
+            let mut guesses = LIKELY_SIZES.iter().filter_map(|&size| self.made_up_shapes(batch, size));
+            guesses.find_map(|shapes| Some((self.plan(&shapes).ok()?, shapes)))
+        };
+        let (plans, shapes): (Vec<_>, Vec<_>) = [1, 2].into_iter().filter_map(likely).unzip();
+        let programs = plans.into_iter().map(|plan| Program::new(plan, &self.target)).collect::<Result<Vec<_>>>()?;
+        self.provide(&programs, weights, true)?;
+        Ok(shapes.into_iter().zip(programs).next())
+    }
+
+    pub fn program(&mut self, shapes: &Shapes, weights: &mut Weights) -> Result<Program> {
+        let plan = match self.plan(shapes) {
+            Err(error) if error.kind() == ErrorKind::Internal && !self.keeps_all => {
+                self.stash.restore()?;
+                self.keeps_all = true;
+                self.plan(shapes)
+            }
+            plan => plan,
+        };
+        let program = Program::new(plan?, &self.target)?;
+        self.provide(std::slice::from_ref(&program), weights, false)?;
+        Ok(program)
+    }
+
+    fn made_up_shapes(&self, batch: usize, size: usize) -> Option<Vec<Vec<usize>>> {
+        let guess = |(at, axis): (usize, &Axis)| axis.size().unwrap_or(if at == 0 { batch } else { size });
+        let fill = |axes: &[Axis]| axes.iter().enumerate().map(guess).collect();
+        self.stash.skeleton().inputs().iter().map(|port| port.info.shape().map(fill)).collect()
+    }
+
+    /// Fails with `Internal` if it needs the elements of a hollow constant.
+    fn plan(&self, shapes: &Shapes) -> Result<Plan> {
+        let whole = |tensor: &Tensor| {
+            ensure!(!tensor.is_hollow(), Internal, "a constant is hollow");
+            Ok(())
+        };
+        let evaluate = |op: &Op, inputs: &[Option<Tensor>]| {
+            inputs.iter().flatten().try_for_each(whole)?;
+            self.shared.host.evaluate(op, inputs)
+        };
+        let guard_bytes = if self.shared.context.seams.guard_memory { guard::GUARD_BYTES } else { 0 };
+        let plan = plan(self.stash.skeleton(), shapes, self.target.capabilities(guard_bytes), &evaluate)?;
+        plan.known.iter().map(|known| &known.1).chain(plan.literals.iter().map(|it| &it.0)).try_for_each(whole)?;
+        Ok(plan)
+    }
+
+    /// Makes the weights and pipelines that `programs` need, and notes what they leave to the CPU.
+    fn provide(&mut self, programs: &[Program], weights: &mut Weights, every_variant: bool) -> Result<()> {
+        let (plans, graph) = (programs.iter().map(|program| &program.plan), self.stash.skeleton().clone());
+        let host_nodes = plans.clone().flat_map(|plan| &plan.stages).flat_map(|stage| &stage.host_nodes);
+        self.kept.extend(host_nodes.flat_map(|&node| graph.nodes()[node].inputs.iter().flatten()));
+        let mut seen = HashSet::new();
+        let wanted = plans.clone().flat_map(Plan::weights);
+        let missing: Vec<_> = wanted.filter(|&weight| !weights.is_packed(weight) && seen.insert(weight)).collect();
+        let mut read = missing.iter().map(|weight| weight.source).chain(self.kept.iter().copied());
+        let restores = read.any(|value| graph.constant(value).is_some_and(Tensor::is_hollow));
+        drop(graph);
+
+        let launches = programs.iter().flat_map(|program| program.launches.iter().flatten());
+        let copies = if every_variant { copies(&self.target) } else { Vec::new() };
+        let pipelines =
+            launches.flat_map(|it| if every_variant { &it.variants[..] } else { std::slice::from_ref(it.pipeline()) });
+        self.shared.pipelines.prepare(pipelines.chain(&copies), || {
+            if missing.is_empty() && !restores {
+                return Ok(());
+            }
+            if restores {
+                self.stash.restore()?;
+            }
+            self.stash.pack(missing.into_iter(), self.target.capabilities(0).buffer_bytes)?;
+            weights.index(&self.stash);
+            if !self.keeps_all {
+                self.stash.hollow(&self.kept);
+            }
+            Ok(())
+        })?;
+
+        let reasons: BTreeSet<_> = plans.flat_map(|plan| &plan.fallbacks).chain(&*self.fallbacks).cloned().collect();
+        self.fallbacks = reasons.into_iter().collect();
+        Ok(())
+    }
+}

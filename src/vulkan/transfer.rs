@@ -1,0 +1,109 @@
+//! What the host holds during one run, and its way into and out of the slot's mapped memory.
+
+use std::collections::HashMap;
+
+use super::kernels::describe_fault;
+use super::slot::Slot;
+use crate::backend::{Lane, Stack};
+use crate::cpu::Host;
+use crate::error::{Result, error};
+use crate::graph::{Graph, ValueId};
+use crate::plan::{Plan, Stage, Storage, read_tensor, write_tensor};
+use crate::tensor::Tensor;
+
+/// Less than this is copied by the time that the CPU's workers would have woken.
+const SHARED_COPY: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct Values(HashMap<ValueId, Tensor>);
+
+/// One lane of a slot, as one plan uses it.
+pub struct Window<'a> {
+    pub slot: &'a mut Slot,
+    pub lane: Lane,
+    pub plan: &'a Plan,
+}
+
+impl Values {
+    pub fn get(&self, value: ValueId) -> Result<Tensor> {
+        self.0.get(&value).cloned().ok_or_else(|| error!(Internal, "the plan did not bring a value to the host"))
+    }
+
+    pub fn extend(&mut self, values: impl Iterator<Item = (ValueId, Tensor)>) {
+        self.0.extend(values);
+    }
+}
+
+impl Window<'_> {
+    /// Writes all that the first stage reads, and returns what the host needs later.
+    pub fn begin(&mut self, graph: &Graph, inputs: Vec<Stack>, host: &Host) -> Result<Values> {
+        let Self { slot, lane, plan } = self;
+        for (tensor, view) in &plan.literals {
+            write_tensor(tensor, view.storage, slot.mapped(*lane, plan, view)?)?;
+        }
+        let mut values = Values(plan.known.iter().cloned().collect());
+        for (port, input) in graph.inputs().iter().zip(inputs) {
+            for upload in
+                plan.stages.iter().take(1).flat_map(|stage| &stage.uploads).filter(|it| it.value == port.value)
+            {
+                let written = write_stack(&input, upload.view.storage, slot.mapped(*lane, plan, &upload.view)?, host);
+                written.map_err(|error| error!(InvalidInput, "input \"{}\": {error}", port.info.name()))?;
+            }
+            let is_output = graph.outputs().iter().any(|output| output.value == port.value);
+            if is_output || plan.stages.iter().any(|stage| stage.host_inputs.contains(&port.value)) {
+                values.0.insert(port.value, input.join()?);
+            }
+        }
+        plan.stages.first().map_or(Ok(()), |stage| self.clear_faults(stage))?;
+        Ok(values)
+    }
+
+    /// Writes what a later stage reads.
+    pub fn resume(&mut self, stage: &Stage, values: &Values) -> Result<()> {
+        for upload in &stage.uploads {
+            let bytes = self.slot.mapped(self.lane, self.plan, &upload.view)?;
+            write_tensor(&values.get(upload.value)?, upload.view.storage, bytes)?;
+        }
+        self.clear_faults(stage)
+    }
+
+    /// Reads what the kernels of `stage` wrote for the host.
+    pub fn read(&mut self, stage: &Stage, values: &mut Values) -> Result<()> {
+        let Self { slot, lane, plan } = self;
+        for (step, faults) in stage.steps.iter().filter_map(|step| Some((step, step.faults.as_ref()?))) {
+            match bytemuck::pod_read_unaligned(slot.mapped(*lane, plan, faults)?) {
+                0 => {}
+                fault => return Err(describe_fault(step, fault)),
+            }
+        }
+        for download in &stage.downloads {
+            let tensor = read_tensor(download.dtype, &download.view, slot.mapped(*lane, plan, &download.view)?)?;
+            values.0.insert(download.value, tensor);
+        }
+        Ok(())
+    }
+
+    fn clear_faults(&mut self, stage: &Stage) -> Result<()> {
+        for faults in stage.steps.iter().filter_map(|step| step.faults.as_ref()) {
+            self.slot.mapped(self.lane, self.plan, faults)?.fill(0);
+        }
+        Ok(())
+    }
+}
+
+/// Writes the pieces one after the other, row by row on the CPU's workers if there is much to write.
+fn write_stack(stack: &Stack, storage: Storage, mut bytes: &mut [u8], host: &Host) -> Result<()> {
+    let is_shared = bytes.len() >= SHARED_COPY && stack.shape().first() > Some(&1);
+    let mut jobs = Vec::new();
+    for piece in stack.pieces() {
+        let rows = if is_shared { piece.shape()[0] } else { 1 };
+        let step = rows.div_ceil(16).max(1);
+        for start in (0..rows).step_by(step) {
+            let part = if is_shared { piece.rows(start..rows.min(start + step))? } else { piece.clone() };
+            let place = bytes.split_off_mut(..part.len() * storage.size());
+            jobs.push((part, place.ok_or_else(|| error!(Internal, "an input is larger than its place"))?));
+        }
+    }
+    let write = |(part, place): (Tensor, &mut [u8])| write_tensor(&part, storage, place);
+    if is_shared { host.for_each(jobs, write) } else { jobs.into_iter().try_for_each(write) }
+}

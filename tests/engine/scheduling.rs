@@ -1,0 +1,147 @@
+//! Priorities, deadlines and admission. A request of tag `t` has `t % 3 + 1` rows, which is how the journal knows it.
+
+use std::time::{Duration, Instant};
+
+use vkserve::testing::backend::{Fault, Limits, Seams, Site};
+use vkserve::{ErrorKind, Inference, Model, Priority, Request};
+
+use crate::rig::*;
+
+fn send(request: Request, tag: u16) -> Inference {
+    request.infer([("x", tagged(tag, 1))])
+}
+
+fn with(model: &Model, priority: Priority, tag: u16) -> Inference {
+    send(model.request().priority(priority), tag)
+}
+
+fn finish(asked: impl IntoIterator<Item = Inference>) {
+    asked.into_iter().for_each(|asked| assert!(asked.wait().is_ok()));
+}
+
+#[test]
+fn a_queue_goes_by_priority_then_deadline_then_age() {
+    let rig = Rig::scripted();
+    let model = rig.start().load("double", scaler(2).max_batch(1)).wait().unwrap();
+    let hours = |hours: u64| Duration::from_secs(3600 * hours);
+    finish(rig.behind(
+        || ask(&model, 0),
+        || [with(&model, Priority::Low, 0), ask(&model, 1), with(&model, Priority::High, 2)],
+    ));
+    assert_eq!(rig.runs(), [3, 2, 1]);
+
+    let model = rig.start().load("double", scaler(2).max_batch(1)).wait().unwrap();
+    let soon = model.request().deadline(Instant::now() + hours(1));
+    finish(rig.behind(|| ask(&model, 0), || [ask(&model, 0), ask(&model, 1).timeout(hours(2)), send(soon, 2)]));
+    assert_eq!(rig.runs(), [3, 2, 1]);
+}
+
+#[test]
+fn a_low_request_does_not_starve_behind_high_ones() {
+    let rig = Rig::scripted();
+    let model = rig.start().load("double", scaler(2).max_batch(1)).wait().unwrap();
+    let crowd = || (0..20).map(|_| with(&model, Priority::High, 0));
+    finish(
+        rig.behind(|| ask(&model, 0), || Vec::from_iter([with(&model, Priority::Low, 1)].into_iter().chain(crowd()))),
+    );
+    assert_eq!(rig.runs().iter().position(|&rows| rows == 2), Some(6));
+}
+
+#[test]
+fn a_model_waits_at_the_gate_for_a_higher_priority_and_not_for_a_lower() {
+    let seams = Seams::new(Limits { patience: Some(Duration::from_secs(3600)), ..Limits::default() }, false);
+    let rig = Rig::scripted().with_seams(seams);
+    let engine = rig.start();
+    let [busy, bulk, urgent] = ["busy", "bulk", "urgent"].map(|name| load(&engine, name, 2));
+    let low = rig.behind(
+        || ask(&busy, 0),
+        || {
+            let low = with(&bulk, Priority::Low, 1);
+            eventually("the bulk model waits", || device(&engine).waiting == 1);
+            assert_scaled(with(&urgent, Priority::High, 2).wait(), 2, 2);
+            assert_eq!(rig.runs(), [3]);
+            low
+        },
+    );
+    assert_scaled(low.wait(), 1, 2);
+}
+
+#[test]
+fn a_stuck_high_request_starves_no_other_model() {
+    let rig = Rig::scripted();
+    let engine = rig.start();
+    let [stuck, bulk] = ["stuck", "bulk"].map(|name| load(&engine, name, 2));
+    rig.behind(|| with(&stuck, Priority::High, 0), || assert_scaled(with(&bulk, Priority::Low, 1).wait(), 1, 2));
+}
+
+#[test]
+fn what_cannot_finish_in_time_never_runs() {
+    let rig = Rig::scripted();
+    let model = load(&rig.start(), "slow", 2);
+    for _ in 0..3 {
+        rig.seams.inject(Site::Wait, 0, Fault::Hang(4 * SHORT));
+        assert_serves(&model, 2);
+    }
+    rig.runs();
+    assert_fails(send(model.request().timeout(2 * SHORT), 7).wait(), ErrorKind::DeadlineExceeded, "\"slow\"");
+    assert_scaled(send(model.request().timeout(Duration::MAX), 7).wait(), 7, 2);
+    assert_eq!((rig.runs().len(), model.stats().requests.expired), (1, 1));
+}
+
+#[test]
+fn admission_is_bounded_in_bytes_and_an_empty_queue_takes_any_request() {
+    let rig = Rig::scripted();
+    let model = rig.start().load("double", scaler(2).queue_bytes(64)).wait().unwrap();
+    finish(rig.behind(
+        || ask(&model, 2),
+        || {
+            let queued = [ask(&model, 0), ask(&model, 0)];
+            assert_fails(ask(&model, 0).wait(), ErrorKind::Overloaded, "2 requests of 64 bytes");
+            queued
+        },
+    ));
+    assert_eq!(model.stats().requests.overloaded, 1);
+}
+
+#[test]
+fn expired_and_cancelled_requests_give_up_their_room_at_once() {
+    let rig = Rig::scripted();
+    let model = rig.start().load("double", scaler(2).queue_capacity(2)).wait().unwrap();
+    let last = rig.behind(
+        || ask(&model, 0),
+        || {
+            for _ in 0..10 {
+                let (expiring, _cancelled) = (ask(&model, 1).timeout(Duration::ZERO), ask(&model, 1));
+                assert_fails(expiring.wait(), ErrorKind::DeadlineExceeded, "");
+            }
+            assert_eq!(model.stats().queued, 0);
+            ask(&model, 2)
+        },
+    );
+    assert_scaled(last.wait(), 2, 2);
+    assert_eq!(rig.runs(), [3]);
+}
+
+#[test]
+fn a_caller_may_wait_for_room_up_to_its_deadline() {
+    let rig = Rig::scripted();
+    let engine = rig.start();
+    let model = engine.load("double", scaler(2).queue_capacity(1)).wait().unwrap();
+    let patient = model.request().wait_for_room();
+    let asked = rig.behind(
+        || ask(&model, 0),
+        || {
+            let asked = Vec::from_iter((0..9).map(|tag| send(patient.clone(), tag)));
+            assert_fails(ask(&model, 0).wait(), ErrorKind::Overloaded, "");
+            assert_fails(send(patient.clone().timeout(SHORT), 0).wait(), ErrorKind::DeadlineExceeded, "within 50ms");
+            assert_eq!(model.stats().queued, 9);
+            asked
+        },
+    );
+    (0..).zip(asked).for_each(|(tag, asked)| assert_scaled(asked.wait(), tag, 2));
+
+    let (asked, unloading) =
+        rig.behind(|| ask(&model, 0), || ([0, 1].map(|tag| send(patient.clone(), tag)), engine.unload("double")));
+    asked.into_iter().for_each(|asked| assert_fails(asked.wait(), ErrorKind::ModelUnavailable, "was unloaded"));
+    unloading.wait().unwrap();
+}

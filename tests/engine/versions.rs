@@ -1,0 +1,143 @@
+//! Hot swaps, and replicas on several GPUs.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use vkserve::testing::backend::scripted::{MODEL_BYTES, Script};
+use vkserve::testing::backend::{Fault, Site};
+use vkserve::{DeviceChoice, ErrorKind, Health, ModelSpec};
+
+use crate::rig::*;
+
+#[test]
+fn two_hundred_swaps_under_traffic_fail_no_request_and_mix_no_versions() {
+    for rig in Rig::all() {
+        let engine = rig.start();
+        let (model, done) = (load(&engine, "model", 1), AtomicBool::new(false));
+        let (live, bytes) = (rig.live(), device(&engine).memory_bytes);
+        std::thread::scope(|scope| {
+            let _done = SetOnDrop(&done);
+            for tag in 0..4 {
+                let (model, done, mut latest) = (&model, &done, 0);
+                scope.spawn(move || {
+                    while !done.load(Ordering::SeqCst) {
+                        let outputs = ask(model, tag).wait().unwrap();
+                        assert!(outputs.version() >= std::mem::replace(&mut latest, outputs.version()));
+                        assert_scaled(Ok(outputs), tag, latest as u16);
+                    }
+                });
+            }
+            for factor in 2..=201 {
+                engine.swap("model", scaler(factor)).wait().unwrap();
+                assert_serves(&model, factor);
+            }
+        });
+        engine.swap("model", scaler(1).version(7)).wait().unwrap();
+        let stats = model.stats();
+        assert_eq!((stats.version, stats.requests.failed, stats.requests.succeeded > 200), (7, 0, true));
+        assert_eq!((rig.live(), device(&engine).memory_bytes), (live, bytes));
+        rig.finish(engine);
+    }
+}
+
+#[test]
+fn a_swap_that_fails_or_is_dropped_changes_nothing() {
+    let rig = Rig::scripted();
+    let engine = rig.start();
+    let model = load(&engine, "model", 2);
+    assert_fails(engine.swap("other", scaler(3)).wait(), ErrorKind::ModelUnavailable, "no model \"other\"");
+    assert_fails(engine.swap("model", ModelSpec::bytes(b"<html>")).wait(), ErrorKind::InvalidModel, "");
+    rig.seams.inject(Site::Submit, 0, Fault::Fail(ErrorKind::Internal));
+    assert_fails(
+        engine.swap("model", scaler(3).warm_up([("x", vec![1, 8])])).wait(),
+        ErrorKind::Internal,
+        "warming up",
+    );
+
+    let hold = rig.script().hold(Site::Compile);
+    let swapping = engine.swap("model", scaler(3));
+    hold.reached();
+    assert_serves(&model, 2);
+    assert_fails(engine.swap("model", scaler(4)).wait(), ErrorKind::AlreadyLoaded, "being swapped");
+    drop((swapping, hold));
+
+    eventually("the new version has gone", || device(&engine).memory_bytes == MODEL_BYTES);
+    assert_serves(&engine.model("model").unwrap(), 2);
+    assert_eq!((model.stats().version, engine.stats().health), (1, Health::Ready));
+    rig.finish(engine);
+}
+
+#[test]
+fn the_old_version_finishes_what_it_has_while_the_new_one_serves() {
+    let rig = Rig::scripted();
+    let engine = rig.start();
+    let model = load(&engine, "model", 2);
+    let (queued, swapping) = rig.behind(
+        || ask(&model, 0),
+        || {
+            let calls = (ask(&model, 1), engine.swap("model", scaler(3)));
+            eventually("the traffic has moved", || model.stats().version == 2);
+            assert_serves(&model, 3);
+            assert_eq!(device(&engine).memory_bytes, 2 * MODEL_BYTES);
+            calls
+        },
+    );
+    swapping.wait().unwrap();
+    assert_eq!(device(&engine).memory_bytes, MODEL_BYTES);
+    assert_scaled(queued.wait(), 1, 2);
+}
+
+#[test]
+fn a_swap_needs_room_for_one_version_only_and_an_unload_ends_both() {
+    let rig = Rig::scripted();
+    let engine = rig.builder().memory_budget(MODEL_BYTES).start().unwrap();
+    let model = load(&engine, "model", 2);
+    engine.swap("model", scaler(3)).wait().unwrap();
+    assert_serves(&model, 3);
+
+    let hold = rig.script().hold(Site::Compile);
+    let swapping = engine.swap("model", scaler(4));
+    hold.reached();
+    let unloading = engine.unload("model");
+    drop(hold);
+    unloading.wait().unwrap();
+    assert_eq!(device(&engine).memory_bytes, 0);
+    assert_fails(swapping.wait(), ErrorKind::ModelUnavailable, "was unloaded");
+    rig.finish(engine);
+}
+
+#[test]
+fn replicas_spread_over_the_gpus_and_a_request_goes_to_the_least_loaded() {
+    let rig = Rig::with(Script::gpus(2), DeviceChoice::Gpu);
+    let engine = rig.start();
+    engine.load("neighbour", scaler(3).device(DeviceChoice::Vulkan(1))).wait().unwrap();
+    let model = engine.load("double", scaler(2).replicas(3)).wait().unwrap();
+    let stats = model.stats();
+    assert_eq!((stats.replicas, stats.weight_bytes), (vec!["vulkan:0".into(), "vulkan:1".into()], 2 * MODEL_BYTES));
+    assert_mentions(&stats.fallbacks, "it has 2 of 3 replicas");
+    rig.behind(|| ask(&model, 0), || (0..5).for_each(|_| assert_serves(&model, 2)));
+    engine.unload("double").wait().unwrap();
+    assert_eq!(engine.stats().devices.iter().map(|device| device.memory_bytes).sum::<u64>(), MODEL_BYTES);
+
+    rig.seams.inject(Site::Load, 1, Fault::Fail(ErrorKind::InvalidModel));
+    assert_fails(engine.load("double", scaler(2).replicas(2)).wait(), ErrorKind::InvalidModel, "injected");
+    assert_eq!(engine.stats().devices.iter().map(|device| device.memory_bytes).sum::<u64>(), MODEL_BYTES);
+    rig.finish(engine);
+}
+
+#[test]
+fn a_model_serves_on_while_one_of_its_replicas_has_lost_its_device() {
+    for rig in Rig::gpus() {
+        let twice = match rig.device {
+            DeviceChoice::Gpu => Rig::with(Script::gpus(2), DeviceChoice::Gpu).with_seams(rig.seams.clone()).builder(),
+            _ => rig.builder().device(rig.device.clone()),
+        };
+        let engine = twice.restarts(3, Duration::from_secs(3600)).start().unwrap();
+        let model = engine.load("double", scaler(2).replicas(2)).wait().unwrap();
+        rig.seams.inject(Site::Submit, 0, Fault::Fail(ErrorKind::DeviceLost));
+        assert_fails(ask(&model, 0).wait(), ErrorKind::DeviceLost, "");
+        assert_serves(&model, 2);
+        assert_eq!((model.stats().health, engine.stats().health), (Health::Ready, Health::Recovering));
+        rig.finish(engine);
+    }
+}
