@@ -5,9 +5,10 @@
 //! timer while it may be adding them. That still leaves the moments in between. Under glibc the main thread closes
 //! that gap for its own exits: its thread-locals are dropped before any handler runs, and one of them runs the hook.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Once};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::lifeline::lock;
 use super::{Lifeline, Origin, Stage, platform};
@@ -97,8 +98,20 @@ pub fn forked() -> bool {
 }
 
 pub(super) extern "C" fn hook() {
-    if forked() || HOOK_BEGAN.swap(true, Ordering::SeqCst) {
+    // It has no destructor, so it lasts through the exit.
+    thread_local!(static RUNS_THE_HOOK: Cell<bool> = const { Cell::new(false) });
+    if forked() || HOOK_ENDED.load(Ordering::SeqCst) || RUNS_THE_HOOK.replace(true) {
         return;
+    }
+    // A thread that gets `Stopped` may well call `exit` too, and would go on to the driver's handlers while the first
+    // still waits here. So it meets the hook again, and stays in it.
+    if OWNER.load(Ordering::SeqCst) != 0 {
+        platform::at_exit(hook);
+    }
+    if HOOK_BEGAN.swap(true, Ordering::SeqCst) {
+        loop {
+            std::thread::sleep(Duration::MAX);
+        }
     }
     let (start, engines) = (Instant::now(), std::mem::take(&mut *lock(&ENGINES)));
     engines.iter().for_each(|engine| engine.advance(Stage::Stopping));

@@ -1,7 +1,7 @@
 //! The life of the process: stopping every engine before a driver is torn down, and noticing a fork.
 //!
 //! Code here runs inside `exit`, in thread-local destructors and in forked children. There it uses only atomics and the
-//! standard library's locks, which need no thread-local state, and it never logs, panics or calls the host.
+//! standard library's locks, which need no thread-local destructor, and it never logs, panics or calls the host.
 
 mod exit;
 mod lifeline;

@@ -1,25 +1,30 @@
-//! Running this binary again in a role, and judging how it ended.
+//! Running this binary again in a role.
 
-use std::io::{Read, Seek};
 use std::process::Command;
-use std::time::{Duration, Instant};
 
 use crate::common;
+use crate::programs::succeed;
 use crate::rig::Rig;
 
 const ROLE: &str = "VKSERVE_EXIT_ROLE";
 const BACKEND: &str = "VKSERVE_EXIT_BACKEND";
-/// A child that takes longer has hung.
-const TIME_LIMIT: Duration = Duration::from_secs(240);
 
 /// `cpu`, `scripted` or `vulkan:N`.
 pub struct Backend(String);
 
 impl Backend {
-    pub const KINDS: [&str; 3] = ["cpu", "scripted", "vulkan"];
-
     pub fn find(kind: &str) -> Option<Self> {
         Some(Self(if kind == "vulkan" { format!("vulkan:{}", common::adapter()?.index) } else { kind.into() }))
+    }
+
+    pub fn name(&self) -> &str {
+        &self.0
+    }
+
+    /// With the product's name, if it is a real device.
+    pub fn title(&self) -> String {
+        let adapter = self.is_vulkan().then(common::adapter).flatten();
+        adapter.map_or_else(|| self.0.clone(), |adapter| format!("{} ({})", self.0, adapter.name))
     }
 
     pub fn is_vulkan(&self) -> bool {
@@ -42,32 +47,11 @@ impl Backend {
 
     /// Runs a child that must succeed.
     pub fn run(&self, role: &str) -> String {
-        expect(&mut self.child(role), 0).unwrap_or_else(|fault| panic!("{fault}"))
+        succeed(&mut self.child(role))
     }
 }
 
 /// What this process is to do, if it is a child.
 pub fn role() -> Option<(String, Backend)> {
     Some((std::env::var(ROLE).ok()?, Backend(std::env::var(BACKEND).ok()?)))
-}
-
-/// Runs `command`, and gives all that it printed if it ended in time with `status`.
-pub fn expect(command: &mut Command, status: i32) -> Result<String, String> {
-    let mut log = tempfile::tempfile().unwrap();
-    let mut child = command.stdout(log.try_clone().unwrap()).stderr(log.try_clone().unwrap()).spawn().unwrap();
-    let start = Instant::now();
-    while child.try_wait().unwrap().is_none() && start.elapsed() < TIME_LIMIT {
-        std::thread::sleep(Duration::from_millis(5));
-    }
-    let ended = child.try_wait().unwrap();
-    child.kill().and_then(|()| child.wait()).unwrap();
-
-    let mut bytes = Vec::new();
-    log.rewind().and_then(|()| log.read_to_end(&mut bytes)).unwrap();
-    let printed = String::from_utf8_lossy(&bytes);
-    match ended {
-        Some(ended) if ended.code() == Some(status) => Ok(printed.into()),
-        Some(ended) => Err(format!("it ended with {ended}, not {status}\n{printed}")),
-        None => Err(format!("it hung\n{printed}")),
-    }
 }

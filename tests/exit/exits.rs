@@ -2,17 +2,17 @@
 
 use std::any::Any;
 use std::cell::RefCell;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
-use std::time::Duration;
 
-use vkserve::testing::backend::Seams;
-use vkserve::{Engine, ErrorKind, Result};
+use vkserve::testing::backend::{Seams, Site};
+use vkserve::{Engine, ErrorKind, Health, Result};
 
-use crate::child::{Backend, expect};
+use crate::child::Backend;
 use crate::common;
-use crate::rig::{Rig, convolve, convolver, setting};
+use crate::programs::expect;
+use crate::rig::{Rig, SHORT, ask, convolve, convolver, eventually, load};
+use crate::series::{delay, forget_shaders, run_series};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Ending {
@@ -56,32 +56,22 @@ fn scenario(run: usize) -> ((Ending, i32), Holder, Moment) {
     (ENDINGS[run % ENDINGS.len()], HOLDERS[run % HOLDERS.len()], MOMENTS[run % MOMENTS.len()])
 }
 
-pub fn every_exit_has_the_expected_status(backend: &Backend) {
+pub fn every_exit_of_rust(backend: &Backend) {
     // A real driver takes seconds for each, so it gets every pair of two lists, and every triple only in a full run.
     let usual = if backend.is_vulkan() && !common::full() { SCENARIOS / HOLDERS.len() } else { SCENARIOS };
-    let (runs, next) = (setting("VKSERVE_EXIT_RUNS").unwrap_or(usual), AtomicUsize::new(0));
-    let faults = Mutex::new(Vec::new());
-    let work = || {
-        for run in std::iter::repeat_with(|| next.fetch_add(1, Ordering::SeqCst)).take_while(|&run| run < runs) {
-            let ((ending, status), holder, moment) = scenario(run);
-            // A worker that panicked would not change the status.
-            let quiet = |printed: String| match printed.matches("panicked").count() {
-                panics if panics == usize::from(ending == Ending::Panic) => Ok(()),
-                _ => Err(format!("a thread panicked\n{printed}")),
-            };
-            let mut child = backend.child(&format!("exit {run}"));
-            if let Moment::Starting | Moment::Loading = moment {
-                // Otherwise the driver would compile in the first child alone.
-                child.env("MESA_SHADER_CACHE_DISABLE", "true").env("__GL_SHADER_DISK_CACHE", "0");
-            }
-            if let Err(fault) = expect(&mut child, status).and_then(quiet) {
-                faults.lock().unwrap().push(format!("run {run}, {ending:?} {holder:?} {moment:?}: {fault}"));
-            }
+    run_series("Rust", backend, usual, |run| {
+        let ((ending, status), holder, moment) = scenario(run);
+        // A worker that panicked would not change the status.
+        let quiet = |printed: String| match printed.matches("panicked").count() {
+            panics if panics == usize::from(ending == Ending::Panic) => Ok(printed),
+            _ => Err(format!("a thread panicked\n{printed}")),
+        };
+        let mut child = backend.child(&format!("exit {run}"));
+        if let Moment::Starting | Moment::Loading = moment {
+            forget_shaders(&mut child);
         }
-    };
-    thread::scope(|scope| (0..setting("VKSERVE_EXIT_JOBS").unwrap_or(2)).for_each(|_| drop(scope.spawn(work))));
-    let faults = faults.into_inner().unwrap();
-    assert!(faults.is_empty(), "{} of {runs} exits went wrong:\n{}", faults.len(), faults.join("\n"));
+        expect(&mut child, status).and_then(quiet).map_err(|fault| format!("{ending:?} {holder:?} {moment:?}: {fault}"))
+    });
 }
 
 /// Registers an exit handler that, like a driver's, is older than the engine and cannot bear anything of it to be
@@ -98,6 +88,24 @@ fn imitate_a_drivers_teardown(seams: &Arc<Seams>) {
     SEAMS.set(seams.clone()).unwrap();
     // SAFETY: `teardown` does not unwind, and is in the program itself.
     assert_eq!(unsafe { libc::atexit(teardown) }, 0);
+}
+
+/// Two more threads call the C library's `exit` while the first waits for a running request.
+pub fn exit_on_three_threads(backend: &Backend) {
+    let rig = backend.rig();
+    imitate_a_drivers_teardown(&rig.seams);
+    let engine = rig.start();
+    let hold = rig.script().hold(Site::Wait);
+    let _running = ask(&load(&engine, "double", 2), 0);
+    hold.reached();
+    for status in [0, 1, 2] {
+        // SAFETY: C leaves a second `exit` undefined, and the hook is what keeps it out of the first one's way.
+        thread::spawn(move || unsafe { libc::exit(status) });
+        eventually("the exit has begun", || engine.stats().health == Health::Stopped);
+        thread::sleep(SHORT * 4);
+    }
+    drop(hold);
+    thread::sleep(std::time::Duration::MAX);
 }
 
 /// Repeats `step` on another thread until the engine stops.
@@ -162,8 +170,7 @@ pub fn play(run: usize, backend: &Backend) {
         Holder::ThreadLocal => THREAD_LOCAL.set(local.take()),
     }
     if let Moment::Starting | Moment::Loading | Moment::Inferring = moment {
-        let longest = if backend.is_vulkan() { 600_000 } else { 10_000 };
-        thread::sleep(Duration::from_micros(fastrand::Rng::with_seed(run as u64).u64(..longest)));
+        thread::sleep(delay(run, backend));
     }
     match ending {
         Ending::Return => {}

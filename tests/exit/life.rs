@@ -5,35 +5,66 @@ use std::time::Duration;
 use vkserve::testing::backend::Site;
 use vkserve::{DeviceChoice, Engine, ErrorKind, Health};
 
-use crate::child::{Backend, expect};
+use crate::child::Backend;
+use crate::programs::succeed;
 use crate::rig::*;
-use crate::{exits, fork_exit, growth};
+use crate::{common, exits, fork_exit, growth, hosts, yolo};
 
-type OnBackend = (&'static str, fn(&Backend));
+/// A test's name, the kinds of back end that it runs on, and its body.
+type Test = (&'static str, &'static [&'static str], fn(&Backend));
 
-pub const ON_EVERY_BACKEND: [OnBackend; 6] = [
-    ("every_exit_has_the_expected_status", exits::every_exit_has_the_expected_status),
-    ("a_forked_child_gets_errors_and_harms_nothing", |backend| drop(backend.run("fork"))),
-    ("a_forked_child_exits_past_the_handlers_of_a_driver", fork_exit::check),
-    ("an_idle_engine_never_wakes", |backend| drop(backend.run("idle"))),
-    ("nothing_grows_over_load_cycles", |backend| print!("{}", backend.run("load cycles"))),
-    ("nothing_is_left_by_engine_lifetimes", |backend| print!("{}", backend.run("lifetimes"))),
+const ALL: &[&str] = &["cpu", "scripted", "vulkan"];
+/// Those that the C API can name.
+const REAL: &[&str] = &["cpu", "vulkan"];
+
+pub const TESTS: &[Test] = &[
+    ("every_exit_of_rust_has_the_expected_status", ALL, exits::every_exit_of_rust),
+    ("every_exit_of_c_with_nanodet_has_the_expected_status", REAL, |backend| _ = hosts::every_exit_of_c(backend)),
+    ("every_exit_of_python_with_waifu2x_has_the_expected_status", REAL, |backend| {
+        hosts::every_exit_of_python(backend);
+    }),
+    ("the_library_is_opened_used_and_closed_fifty_times", REAL, |backend| _ = hosts::reopen(backend)),
+    ("yolo_is_loaded_used_reloaded_and_dropped_on_four_threads", REAL, |backend| run_yolo(backend, "yolo")),
+    ("yolo_falls_back_from_a_driver_that_hangs_and_remembers_it", &["scripted"], |backend| {
+        run_yolo(backend, "yolo hangs");
+    }),
+    ("exit_gives_up_on_a_thread_that_is_stuck_anywhere_in_a_driver", &["scripted"], |backend| {
+        (0..STICKING_POINTS.len()).for_each(|point| drop(backend.run(&format!("stuck {point}"))));
+    }),
+    ("a_second_exit_waits_for_the_first", &["scripted"], |backend| drop(backend.run("three exits"))),
+    ("a_forked_child_gets_errors_and_harms_nothing", ALL, |backend| drop(backend.run("fork"))),
+    ("a_forked_child_exits_past_the_handlers_of_a_driver", ALL, fork_exit::check),
+    ("an_idle_engine_never_wakes", ALL, |backend| drop(backend.run("idle"))),
+    ("nothing_grows_over_load_cycles", ALL, |backend| print!("{}", backend.run("load cycles"))),
+    ("nothing_is_left_by_engine_lifetimes", ALL, |backend| print!("{}", backend.run("lifetimes"))),
+    ("processes_that_share_a_pipeline_cache_leave_one_whole_file", &["vulkan"], share_a_cache),
+    ("without_a_loader_or_a_driver_the_cpu_stands_in", &["cpu"], without_a_loader_or_a_driver),
 ];
 
-pub const ONCE: [(&str, fn()); 2] = [
-    ("exit_gives_up_on_a_thread_that_is_stuck_in_a_driver", || drop(Backend::find("scripted").unwrap().run("stuck"))),
-    ("without_a_loader_or_a_driver_the_cpu_stands_in", without_a_loader_or_a_driver),
-];
+/// Plays a role in a child.
+pub fn play(role: &str, backend: &Backend) {
+    match (role, role.split_once(' ')) {
+        (_, Some(("exit", run))) => exits::play(run.parse().unwrap(), backend),
+        (_, Some(("stuck", point))) => stuck(STICKING_POINTS[point.parse::<usize>().unwrap()], backend),
+        (_, Some(("cache", folder))) => use_a_cache(folder, backend),
+        ("three exits", _) => exits::exit_on_three_threads(backend),
+        ("fork", _) => fork(backend),
+        ("fork and exit", _) => fork_exit::play(backend),
+        ("idle", _) => idle(backend),
+        ("load cycles", _) => growth::load_cycles(backend),
+        ("lifetimes", _) => growth::lifetimes(backend),
+        ("no vulkan", _) => no_vulkan(),
+        ("yolo", _) => yolo::on_a_working_device(backend),
+        ("yolo hangs", _) => yolo::on_a_driver_that_hangs(backend),
+        _ => panic!("there is no role {role}"),
+    }
+}
 
-pub const CHILDREN: [OnBackend; 7] = [
-    ("fork", fork),
-    ("fork and exit", fork_exit::play),
-    ("idle", idle),
-    ("load cycles", growth::load_cycles),
-    ("lifetimes", growth::lifetimes),
-    ("stuck", stuck),
-    ("no vulkan", no_vulkan),
-];
+fn run_yolo(backend: &Backend, role: &str) {
+    if common::fixture(yolo::FIXTURE).is_some() {
+        backend.run(role);
+    }
+}
 
 /// Forks again and again while other threads keep the engine's locks busy.
 fn fork(backend: &Backend) {
@@ -95,29 +126,50 @@ fn idle(backend: &Backend) {
     });
 }
 
-fn stuck(backend: &Backend) {
+const STICKING_POINTS: [Site; 6] =
+    [Site::OpenDevice, Site::Allocate, Site::Compile, Site::Submit, Site::Wait, Site::DestroyDevice];
+
+fn stuck(site: Site, backend: &Backend) {
     let rig = backend.rig();
-    let engine = rig.builder().shutdown_timeout(SHORT).start().unwrap();
-    let model = load(&engine, "double", 2);
-    let holds = [Site::Submit, Site::Compile].map(|site| rig.script().hold(site));
-    let _calls = (ask(&model, 0), engine.load("triple", scaler(3)));
-    holds.iter().for_each(|hold| hold.reached());
+    let hold = rig.script().hold(site);
+    let builder = rig.builder().shutdown_timeout(SHORT);
+    std::thread::spawn(move || ask(&load(&builder.start()?, "double", 2), 0).wait());
+    hold.reached();
     std::process::exit(0);
 }
 
-fn without_a_loader_or_a_driver() {
-    let (backend, folder) = (Backend::find("cpu").unwrap(), tempfile::tempdir().unwrap());
+fn share_a_cache(backend: &Backend) {
+    let folder = tempfile::tempdir().unwrap();
+    let role = format!("cache {}", folder.path().display());
+    std::thread::scope(|scope| (0..3).for_each(|_| drop(scope.spawn(|| backend.run(&role)))));
+    let files: Vec<_> = folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    let [file] = &files[..] else { panic!("{files:?}") };
+    // A mark and a version, then the checksum of the rest.
+    let bytes = std::fs::read(file).unwrap();
+    assert_eq!(bytes[12..16], crc32fast::hash(&bytes[16..]).to_le_bytes());
+    backend.run(&role);
+}
+
+fn use_a_cache(folder: &str, backend: &Backend) {
+    let rig = backend.rig();
+    let engine = rig.builder().cache_dir(folder).start().unwrap();
+    convolve(&engine.load("convolver", convolver(16)).wait().unwrap(), 16, 48).unwrap();
+    rig.finish(engine);
+}
+
+fn without_a_loader_or_a_driver(backend: &Backend) {
+    let folder = tempfile::tempdir().unwrap();
     // The first library of this name that is found cannot be loaded.
     std::fs::write(folder.path().join("libvulkan.so.1"), "").unwrap();
     let nothing = folder.path().join("missing.json");
     for variables in
         [&[("LD_LIBRARY_PATH", folder.path())][..], &[("VK_DRIVER_FILES", &nothing), ("VK_ICD_FILENAMES", &nothing)]]
     {
-        expect(backend.child("no vulkan").envs(variables.iter().copied()), 0).unwrap_or_else(|fault| panic!("{fault}"));
+        succeed(backend.child("no vulkan").envs(variables.iter().copied()));
     }
 }
 
-fn no_vulkan(_: &Backend) {
+fn no_vulkan() {
     let reason = vkserve::adapters().unwrap_err().to_string();
     let engine = Engine::builder().no_cache().start().unwrap();
     let model = load(&engine, "double", 2);

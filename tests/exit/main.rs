@@ -1,6 +1,7 @@
-//! Whole processes: how they exit, fork, idle and age. Each test runs this binary again as a child, under a time limit.
+//! Whole processes: how they exit, fork, idle and age. Each test runs this binary again, or a host in C or Python, as a
+//! child under a time limit.
 //!
-//! It needs no cargo and no other file. `VKSERVE_EXIT_RUNS` sets how many exits each back end goes through and
+//! It needs no cargo, and with prebuilt hosts no compiler. `VKSERVE_EXIT_RUNS` sets how many exits each host makes and
 //! `VKSERVE_EXIT_JOBS` how many run at a time.
 #![allow(unsafe_code)]
 
@@ -13,7 +14,11 @@ mod child;
 mod exits;
 mod fork_exit;
 mod growth;
+mod hosts;
 mod life;
+mod programs;
+mod series;
+mod yolo;
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -21,10 +26,7 @@ use crate::child::Backend;
 
 fn main() {
     if let Some((role, backend)) = child::role() {
-        return match role.split_once(' ') {
-            Some(("exit", scenario)) => exits::play(scenario.parse().unwrap(), &backend),
-            _ => life::CHILDREN.iter().find(|child| child.0 == role).unwrap().1(&backend),
-        };
+        return life::play(&role, &backend);
     }
     let mut trials = Vec::new();
     let mut add = |name: String, test: Box<dyn FnOnce() + Send>| {
@@ -33,13 +35,10 @@ fn main() {
             std::thread::Builder::new().name(name).spawn(test)?.join().map_err(|_| "see the panic above".into())
         }));
     };
-    for kind in Backend::KINDS {
-        for (name, test) in life::ON_EVERY_BACKEND {
+    for &(name, kinds, test) in life::TESTS {
+        for kind in kinds {
             add(format!("{kind}::{name}"), Box::new(move || Backend::find(kind).iter().for_each(test)));
         }
-    }
-    for (name, test) in life::ONCE {
-        add(name.into(), Box::new(test));
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }

@@ -1,0 +1,17 @@
+//! The C API, through the shared library and from C, Python and a Rust program that has linked it in.
+#![allow(unsafe_code)]
+
+#[path = "../common/mod.rs"]
+mod common;
+#[path = "../exit/programs.rs"]
+mod programs;
+
+mod calls;
+mod examples;
+mod header;
+mod rust_host;
+
+/// The CPU, and a Vulkan device if there is one.
+fn devices() -> impl Iterator<Item = String> {
+    ["cpu".into()].into_iter().chain(common::adapter().map(|adapter| format!("vulkan:{}", adapter.index)))
+}

@@ -1,0 +1,23 @@
+/* Counting the threads of this process. */
+#include <dirent.h>
+#include <stdio.h>
+#include <string.h>
+
+/* Those whose name begins with `prefix`. */
+static int count_threads(const char *prefix) {
+    int count = 0;
+    DIR *tasks = opendir("/proc/self/task");
+    for (struct dirent *task; tasks && (task = readdir(tasks));) {
+        char path[300], name[32] = "";
+        snprintf(path, sizeof path, "/proc/self/task/%s/comm", task->d_name);
+        FILE *file = task->d_name[0] == '.' ? NULL : fopen(path, "r");
+        if (!file) continue;
+        count += fgets(name, sizeof name, file) && !strncmp(name, prefix, strlen(prefix));
+        fclose(file);
+    }
+    if (tasks) closedir(tasks);
+    return count;
+}
+
+/* The keeper is an engine's first and last thread. Other names will not do: a driver's threads inherit them. */
+static int count_engines(void) { return count_threads("vks-keeper"); }
