@@ -4,12 +4,11 @@
 #extension GL_GOOGLE_include_directive : require
 #include "include/memory.glsl"
 #include "include/functions.glsl"
+#include "include/integers.glsl"
 #include "include/strided.glsl"
 
 layout(constant_id = 3) const uint FUNCTION = IDENTITY;
-// The type that the graph gives the result. All integer types are held in 32 bits.
-layout(constant_id = 4) const uint RESULT = 0;
-const uint AS_F32 = 0, AS_F16 = 1, AS_I64 = 2, AS_I32 = 3, AS_I8 = 4, AS_U8 = 5, AS_BOOL = 6;
+layout(constant_id = 4) const uint RESULT = AS_F32;
 
 const uint ADD = 64, SUB = 65, MUL = 66, DIV = 67, REM = 68, MOD = 69, POW = 70, MIN = 71, MAX = 72, PRELU = 73,
            EQUAL = 74, LESS = 75, LESS_OR_EQUAL = 76, AND = 77, OR = 78, XOR = 79, SELECT = 80, CAST = 81;
@@ -147,8 +146,7 @@ void main() {
     } else {
         result = uvec4(on_integers(ivec4(a), ivec4(b)));
     }
-    if (RESULT == AS_I8) result = uvec4(bitfieldExtract(ivec4(result), 0, 8));
-    if (RESULT == AS_U8) result &= 0xff;
+    result = wrap(RESULT, result);
     if (RESULT == AS_F32) result = floatBitsToUint(saturate(storage_of(0), uintBitsToFloat(result)));
     store_words(storage_of(0), quad_of(0), result);
 }

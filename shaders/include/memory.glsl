@@ -14,6 +14,9 @@ const uint THREADS = gl_WorkGroupSize.x;
 // The order of `plan::Storage`. U8 is only ever read.
 const uint F32 = 0, F16 = 1, I32 = 2, U8 = 3;
 
+// What a kernel reports, as `describe_fault` reads it.
+const uint FAULT_INDEX = 1, FAULT_DIVISION = 2, FAULT_OVERFLOW = 3, FAULT_LENGTH = 4;
+
 // Set for software drivers, whose compile time grows faster than the code: there a `REPEAT` stays a loop, because its
 // count is hidden behind a zero that the compiler cannot see. Everywhere else it is unrolled.
 layout(constant_id = 15) const bool KEEP_LOOPS = false;

@@ -3,6 +3,11 @@
 //
 // Operand 0 is the result and operand 1 the input.
 
+// What a lane has made of its elements.
+#ifndef Partial
+#define Partial vec2
+#endif
+
 // Two bits for each operand.
 layout(constant_id = 1) const uint STORAGES = 0;
 
@@ -23,7 +28,7 @@ layout(push_constant) uniform Arguments {
     float epsilon;
 } arguments;
 
-shared vec2 partials[THREADS];
+shared Partial partials[THREADS];
 
 uint starts[4];
 uint lane, lane_spacing;
@@ -72,6 +77,11 @@ void store_row(uint at, vec4 x) {
     store_floats(storage_of(0), quad_of(0, at), x);
 }
 
+// For kernels whose operand 2 is the word that faults go to.
+void report_overflow() {
+    Words(arguments.operands[2].base).at[0] = FAULT_OVERFLOW;
+}
+
 // The sum of those lanes of `x`, found at `at`, that lie in the row.
 float sum_inside(vec4 x, uint at) {
     x = mix(vec4(0), x, first_lanes(row_length - at));
@@ -79,10 +89,10 @@ float sum_inside(vec4 x, uint at) {
 }
 
 // Each kernel says how two partial results combine.
-vec2 combine(vec2 a, vec2 b);
+Partial combine(Partial a, Partial b);
 
 // Combines the partial results of a row's lanes, and gives each of them the whole.
-vec2 combine_lanes(vec2 partial) {
+Partial combine_lanes(Partial partial) {
     uint thread = gl_LocalInvocationIndex;
     partials[thread] = partial;
     barrier();

@@ -17,9 +17,6 @@ layout(push_constant) uniform Arguments {
     uint words[28];
 } arguments;
 
-// What a kernel reports, as `plan::Check` reads it.
-const uint FAULT_INDEX = 1, FAULT_DIVISION = 2, FAULT_OVERFLOW = 3;
-
 uint positions[OPERANDS];
 uint live_lanes;
 

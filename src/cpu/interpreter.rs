@@ -16,6 +16,8 @@ use crate::tensor::Tensor;
 
 /// How long a run keeps a worker before it queues again, behind the other models.
 const TURN: Duration = Duration::from_millis(4);
+/// Bytes of packed weights that any model may keep, on top of what its graph has to spare.
+const PACKING_ROOM: usize = 128 << 20;
 
 impl Host {
     /// Computes one operator.
@@ -55,9 +57,10 @@ impl Interpreter {
         outputs
     }
 
-    /// Packs the weights of every node.
+    /// Packs the weights of each node that there is room for. The others read theirs as they are, more slowly.
     pub(super) fn pack(&mut self) -> Result<()> {
-        let packed = self.program.pack(Context::new(&self.host, &self.memory));
+        let mut room = self.program.graph.spare_bytes().saturating_add(PACKING_ROOM);
+        let packed = self.program.pack(Context::new(&self.host, &self.memory), &mut room);
         // What packing borrowed is of no use to a run, and a spare goes once it has sat out a whole one.
         self.memory.end_run();
         self.memory.end_run();
@@ -66,7 +69,7 @@ impl Interpreter {
 
     /// The graph's constants and their packed forms.
     pub(super) fn weight_bytes(&self) -> usize {
-        self.program.weight_bytes()
+        self.program.graph.weight_bytes() + self.program.packed_bytes()
     }
 
     pub(super) fn working_bytes(&self) -> usize {
@@ -91,7 +94,15 @@ struct Kept {
 impl Kept {
     fn new(graph: &Graph, node: &Node) -> Self {
         let constant = |input: &Option<ValueId>| input.is_some_and(|value| graph.constant(value).is_some());
-        Self { packed: Packed::new(node.inputs.iter().map(constant).collect()), branches: None }
+        let bound = |branch: &Arc<Graph>| {
+            let captures = node.inputs[1..].iter().flatten().map(|&value| graph.constant(value));
+            Program::new(Arc::new(branch.with_captures(captures)))
+        };
+        let branches = match &node.op {
+            Op::If { then, otherwise } => Some(Box::new([otherwise, then].map(bound))),
+            _ => None,
+        };
+        Self { packed: Packed::new(node.inputs.iter().map(constant).collect()), branches }
     }
 
     fn branches(&mut self, then: &Arc<Graph>, otherwise: &Arc<Graph>) -> &mut [Program; 2] {
@@ -104,29 +115,30 @@ impl Program {
         Self { graph, kept: HashMap::new() }
     }
 
-    fn pack(&mut self, cx: Context) -> Result<()> {
+    fn pack(&mut self, cx: Context, room: &mut usize) -> Result<()> {
         for (index, node) in self.graph.nodes().iter().enumerate() {
             let kept = self.kept.entry(index).or_insert_with(|| Kept::new(&self.graph, node));
             if let Op::If { then, otherwise } = &node.op {
-                kept.branches(then, otherwise).iter_mut().try_for_each(|branch| branch.pack(cx))?;
+                kept.branches(then, otherwise).iter_mut().try_for_each(|branch| branch.pack(cx, room))?;
             }
             let constant = |input: &Option<ValueId>| Some(Value::from(self.graph.constant((*input)?)?.clone()));
             let inputs: Vec<_> = node.inputs.iter().map(constant).collect();
+            if ops::packing_bytes(&node.op, &inputs) > *room {
+                kept.packed = Packed::default();
+                continue;
+            }
             let pack =
                 |cx: Context| ops::pack(&node.op, &Call { cx, inputs: &inputs, shape: &[], packed: &kept.packed });
             let heavy = inputs.iter().flatten().any(|input| cx.host.is_heavy(input.len()));
             if heavy { cx.hop(pack) } else { pack(cx) }.map_err(|error| node.blame(error))?;
+            *room = room.saturating_sub(kept.packed.bytes());
         }
         Ok(())
     }
 
-    fn weight_bytes(&self) -> usize {
-        let constants = self.graph.facts().iter().filter_map(Fact::constant).map(|tensor| tensor.as_bytes().len());
+    fn packed_bytes(&self) -> usize {
         let branches = self.kept.values().flat_map(|kept| kept.branches.iter().flat_map(|branches| branches.iter()));
-        constants
-            .chain(self.kept.values().map(|kept| kept.packed.bytes()))
-            .chain(branches.map(Self::weight_bytes))
-            .sum()
+        self.kept.values().map(|kept| kept.packed.bytes()).chain(branches.map(Self::packed_bytes)).sum()
     }
 
     fn run_whole(&mut self, cx: Context, inputs: impl Iterator<Item = Value>) -> Result<Vec<Value>> {

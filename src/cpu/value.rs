@@ -50,6 +50,11 @@ impl Value {
         self.layout.len()
     }
 
+    /// The bytes of its elements, unless they are those of a tensor.
+    pub fn own_bytes(&self) -> usize {
+        if matches!(self.storage, Storage::Recycled(_)) { self.len() * self.dtype.size() } else { 0 }
+    }
+
     /// The whole buffer, which the layout indexes.
     pub fn buffer<T: Scalar>(&self) -> Result<&[T]> {
         let buffer = match &self.storage {

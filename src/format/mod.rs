@@ -69,6 +69,12 @@ pub fn read_bytes(bytes: Bytes, evaluate: Evaluator) -> Result<Graph> {
     read(Source::Bytes(bytes), &[], evaluate)
 }
 
+/// Reads an ncnn model that is in memory.
+#[cfg(feature = "testing")]
+pub fn read_ncnn(param: &[u8], bin: Bytes, evaluate: Evaluator) -> Result<Graph> {
+    ncnn::read_bytes(param, bin, &[], evaluate)
+}
+
 fn import(bytes: Bytes, path: Option<&Path>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
     path.map_or(Ok(()), ncnn::refuse_weights)?;
     limits::check_file_size(bytes.len() as u64)?;

@@ -3,7 +3,9 @@
 //! Plain data. Nothing here knows a file format or a device, and nothing recurses over nodes.
 
 mod attributes;
+mod captures;
 mod fact;
+mod footprint;
 mod geometry;
 mod infer;
 mod op;
@@ -72,6 +74,8 @@ pub struct Graph {
     input_axes: HashMap<Dim, Axis>,
     /// The file computes in f16, so the model runs in f16 unless the user says otherwise.
     pub prefers_f16: bool,
+    /// The size of the weights in the model's files, where they may be narrower than here.
+    pub stored_bytes: Option<usize>,
 }
 
 impl Graph {

@@ -1,13 +1,16 @@
 //! Cuts a graph down to some of its outputs.
 
+use std::collections::HashMap;
+
 use super::{Contents, Graph};
 use crate::error::{Result, error};
 
 impl Graph {
     /// Keeps the outputs `names`, in that order, and only the nodes, constants and inputs that they need.
     pub fn keep_outputs(&mut self, names: &[String]) -> Result<()> {
+        let ports: HashMap<_, _> = self.outputs.iter().rev().map(|port| (port.info.name(), port)).collect();
         let port = |name: &String| {
-            let port = self.outputs.iter().find(|port| port.info.name() == name);
+            let port = ports.get(name.as_str()).copied();
             port.cloned().ok_or_else(|| error!(InvalidInput, "the model has no output \"{name}\""))
         };
         self.outputs = names.iter().map(port).collect::<Result<_>>()?;

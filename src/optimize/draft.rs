@@ -1,6 +1,7 @@
 //! A graph under revision. Values count their readers, so a node or a constant is freed when its last reader goes.
 
 use std::mem;
+use std::sync::Arc;
 
 use super::fold::Folder;
 use crate::error::Result;
@@ -18,6 +19,7 @@ pub struct Draft<'a> {
     symbols: Symbols,
     folder: &'a Folder<'a>,
     prefers_f16: bool,
+    stored_bytes: usize,
 }
 
 struct Value {
@@ -30,12 +32,11 @@ struct Value {
     replaced_by: Option<ValueId>,
     /// The one number that all the elements of a float constant are.
     uniform: Option<f32>,
-    /// The folder made this constant, and gets its bytes back.
-    folded: bool,
 }
 
 impl<'a> Draft<'a> {
     pub fn new(graph: Graph, folder: &'a Folder<'a>) -> Self {
+        folder.admit(&graph);
         let mut draft = Self {
             values: Vec::new(),
             nodes: Vec::new(),
@@ -45,6 +46,7 @@ impl<'a> Draft<'a> {
             symbols: Symbols::default(),
             folder,
             prefers_f16: graph.prefers_f16,
+            stored_bytes: graph.stored_bytes.unwrap_or_else(|| graph.weight_bytes()),
         };
         // As the first graph to be copied in, it keeps its ids.
         draft.order = draft.copy_in(&graph, &[]).0;
@@ -93,7 +95,7 @@ impl<'a> Draft<'a> {
     /// The graph of what is left, with `revise` applied to each operator.
     pub fn finish(mut self, revise: impl Fn(Op) -> Op) -> Result<Graph> {
         let mut graph = Graph::default();
-        graph.prefers_f16 = self.prefers_f16;
+        (graph.prefers_f16, graph.stored_bytes) = (self.prefers_f16, Some(self.stored_bytes));
         let mut ids: Vec<_> = (0..self.values.len()).map(ValueId).collect();
         for port in &self.inputs {
             ids[port.value.0] = graph.add_input(port.info.clone());
@@ -105,8 +107,18 @@ impl<'a> Draft<'a> {
         }
         for index in mem::take(&mut self.order) {
             let Some(node) = self.nodes[index].take() else { continue };
-            let inputs = node.inputs.iter().map(|input| input.map(|value| ids[value.0])).collect();
-            for (old, new) in node.outputs.iter().zip(graph.add_node(&node.name, revise(node.op), inputs)?) {
+            let mut inputs: Vec<_> = node.inputs.iter().map(|input| input.map(|value| ids[value.0])).collect();
+            let op = match revise(node.op) {
+                Op::If { then, otherwise } => {
+                    let mut branches = [then, otherwise].map(Arc::unwrap_or_clone);
+                    inputs
+                        .extend(Graph::lift_weights(&mut branches).into_iter().map(|it| Some(graph.add_constant(it))));
+                    let [then, otherwise] = branches.map(Arc::new);
+                    Op::If { then, otherwise }
+                }
+                other => other,
+            };
+            for (old, new) in node.outputs.iter().zip(graph.add_node(&node.name, op, inputs)?) {
                 ids[old.0] = new;
             }
         }
@@ -203,9 +215,7 @@ impl<'a> Draft<'a> {
             |input: &Option<ValueId>| input.map_or(Some(None), |value| self.constant(value).cloned().map(Some));
         let inputs: Vec<_> = node.inputs.iter().map(tensor).collect::<Option<_>>()?;
         let results = self.folder.fold(&node.op, &inputs, &outputs)?;
-        let ids: Vec<_> = results.into_iter().map(|tensor| self.add_constant(tensor)).collect();
-        ids.iter().for_each(|id| self.values[id.0].folded = true);
-        Some(ids)
+        Some(results.into_iter().map(|tensor| self.add_constant(tensor)).collect())
     }
 
     fn branch_taken<'n>(&self, node: &'n Node) -> Option<&'n Graph> {
@@ -216,7 +226,6 @@ impl<'a> Draft<'a> {
 
     /// Copies in `graph` with `arguments` for its inputs. Returns its nodes, which no sweep has passed, and its outputs.
     fn copy_in(&mut self, graph: &Graph, arguments: &[ValueId]) -> (Vec<usize>, Vec<ValueId>) {
-        graph.facts().iter().filter_map(Fact::constant).for_each(|tensor| self.folder.credit(tensor));
         let mut ids: Vec<_> = graph.facts().iter().map(|fact| self.add_value(fact.clone(), None)).collect();
         for (port, &argument) in graph.inputs().iter().zip(arguments) {
             ids[port.value.0] = argument;
@@ -233,7 +242,8 @@ impl<'a> Draft<'a> {
     fn add_value(&mut self, fact: Fact, producer: Option<usize>) -> ValueId {
         let floats = fact.constant().and_then(|tensor| tensor.as_slice::<f32>().ok()).unwrap_or_default();
         let uniform = floats.first().copied().filter(|first| floats.iter().all(|other| other == first));
-        self.values.push(Value { fact, producer, turn: 0, readers: 0, replaced_by: None, uniform, folded: false });
+        fact.constant().inspect(|tensor| self.folder.hold(tensor));
+        self.values.push(Value { fact, producer, turn: 0, readers: 0, replaced_by: None, uniform });
         ValueId(self.values.len() - 1)
     }
 
@@ -266,10 +276,8 @@ impl<'a> Draft<'a> {
             if value.readers > 0 {
                 continue;
             }
-            if let Contents::Constant(tensor) = mem::replace(&mut value.fact.contents, Contents::Unknown)
-                && value.folded
-            {
-                self.folder.refund(&tensor);
+            if let Contents::Constant(tensor) = mem::replace(&mut value.fact.contents, Contents::Unknown) {
+                self.folder.release(&tensor);
             }
             let Some(index) = value.producer else { continue };
             let is_unread = |node: &mut Node| node.outputs.iter().all(|output| self.values[output.0].readers == 0);

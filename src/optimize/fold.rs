@@ -1,45 +1,75 @@
 //! Computes operators on constants, within allowances of memory and work that grow only with the model's own weights.
 
-use std::cell::{Cell, RefCell};
-use std::collections::HashSet;
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::hash_map::{Entry, HashMap};
+use std::ops::Range;
 
-use crate::graph::{Evaluator, Fact, Op};
+use crate::graph::{Evaluator, Fact, Graph, Op};
 use crate::tensor::Tensor;
 
 /// One result may be this large, or else [`WIDENING`] times its inputs.
 const SMALL_BYTES: usize = 4 << 20;
 /// Enough to turn bytes into floats.
 const WIDENING: usize = 4;
-/// Bytes of folded constants alive at once: so many for any model, and so many more for each byte of its weights.
-const ROOM: (usize, usize) = (64 << 20, 2 * WIDENING);
-/// Elements read, written or multiplied, in the same terms.
+/// Bytes by which the constants may grow in any model, on top of what its graph has to spare.
+const ROOM: usize = 64 << 20;
+/// The last of the room is for results of this size at most, on which fusions and shapes depend.
+const RESERVED: (usize, usize) = (4 << 20, 64 << 10);
+/// Elements read, written or multiplied: so many for any model, and so many more for each byte of its weights.
 const WORK: (usize, usize) = (1 << 28, 32);
+
+/// Where a tensor's elements lie.
+type Place = Range<*const u8>;
 
 pub struct Folder<'a> {
     evaluate: Evaluator<'a>,
-    room: Cell<usize>,
+    /// The most bytes of constants, once the outermost graph has set it, and how many there are.
+    limit: OnceCell<usize>,
+    held: Cell<usize>,
+    /// How many values share each constant.
+    holders: RefCell<HashMap<Place, usize>>,
     work: Cell<usize>,
-    /// The addresses of the weights that have been credited. Branches may share them.
-    credited: RefCell<HashSet<usize>>,
 }
 
 impl<'a> Folder<'a> {
     pub fn new(evaluate: Evaluator<'a>) -> Self {
-        Self { evaluate, room: ROOM.0.into(), work: WORK.0.into(), credited: RefCell::default() }
+        let (limit, held, holders) = Default::default();
+        Self { evaluate, limit, held, holders, work: WORK.0.into() }
     }
 
-    /// Raises the allowances for a weight that came with the model.
-    pub fn credit(&self, weight: &Tensor) {
-        let bytes = weight.as_bytes();
-        if self.credited.borrow_mut().insert(bytes.as_ptr().addr()) {
-            self.room.update(|room| room.saturating_add(bytes.len().saturating_mul(ROOM.1)));
-            self.work.update(|work| work.saturating_add(bytes.len().saturating_mul(WORK.1)));
+    /// Sets the allowances, if `graph` is the first: any later one is a branch of it.
+    pub fn admit(&self, graph: &Graph) {
+        self.limit.get_or_init(|| {
+            let bytes = graph.weight_bytes();
+            self.work.update(|work| work.saturating_add(bytes.saturating_mul(WORK.1)));
+            // A branch keeps its weights while a copy of it is optimised.
+            for node in graph.nodes() {
+                if let Op::If { then, otherwise } = &node.op {
+                    then.weights().into_iter().chain(otherwise.weights()).for_each(|weight| self.hold(weight));
+                }
+            }
+            graph.spare_bytes().saturating_add(bytes + ROOM)
+        });
+    }
+
+    /// Counts a value that has become this constant.
+    pub fn hold(&self, constant: &Tensor) {
+        let (bytes, mut holders) = (constant.as_bytes(), self.holders.borrow_mut());
+        *holders.entry(bytes.as_ptr_range()).or_insert_with(|| {
+            self.held.update(|held| held + bytes.len());
+            0
+        }) += 1;
+    }
+
+    /// Takes back the memory of a constant once its last value has been dropped.
+    pub fn release(&self, constant: &Tensor) {
+        if let Entry::Occupied(mut holders) = self.holders.borrow_mut().entry(constant.as_bytes().as_ptr_range()) {
+            *holders.get_mut() -= 1;
+            if *holders.get() == 0 {
+                holders.remove();
+                self.held.update(|held| held - constant.as_bytes().len());
+            }
         }
-    }
-
-    /// Takes back the memory of a result that has been dropped.
-    pub fn refund(&self, result: &Tensor) {
-        self.room.update(|room| room.saturating_add(result.as_bytes().len()));
     }
 
     /// `None` if the results, which `outputs` describe, cost too much. Also if `op` fails: a run will report that.
@@ -51,14 +81,13 @@ impl<'a> Folder<'a> {
             bytes = bytes.checked_add(count * output.dtype.size())?;
         }
         let given: usize = inputs.iter().flatten().map(|input| input.as_bytes().len()).sum();
-        if bytes > SMALL_BYTES.max(given.saturating_mul(WIDENING)) {
+        let room = self.limit.get()?.saturating_sub(self.held.get() + if bytes > RESERVED.1 { RESERVED.0 } else { 0 });
+        let shares_its_input = matches!(op, Op::Reshape { .. } | Op::Squeeze | Op::Unsqueeze);
+        if bytes > SMALL_BYTES.max(given.saturating_mul(WIDENING)).min(room) && !shares_its_input {
             return None;
         }
-        let room = self.room.get().checked_sub(bytes)?;
         self.work.set(self.work.get().checked_sub(work(op, inputs, written)?)?);
-        let results = (self.evaluate)(op, inputs).ok()?;
-        self.room.set(room);
-        Some(results)
+        (self.evaluate)(op, inputs).ok()
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Capabilities, Function, Kernel, Region, Step, Storage, View, Weight};
 use crate::error::{Result, ensure, error};
-use crate::graph::{Binary, Unary, ValueId};
+use crate::graph::{Binary, Reduction, Unary, ValueId};
 use crate::tensor::{DType, Dims, Layout, Tensor, element_count};
 
 /// Kernels count a buffer's bytes in 31 bits.
@@ -45,6 +45,8 @@ pub struct Builder {
     pub drafts: Vec<Draft>,
     pub tasks: Vec<Task>,
     pub literals: Vec<(Tensor, View)>,
+    /// How many of the tasks can find that a request's data is wrong.
+    pub checks: usize,
     /// So that no tensor is rearranged twice in the same way.
     arranged: HashMap<(View, Layout, Storage), View>,
 }
@@ -52,7 +54,7 @@ pub struct Builder {
 impl Builder {
     pub fn new(capabilities: Capabilities) -> Self {
         let (drafts, tasks, literals, arranged) = Default::default();
-        Self { capabilities, label: "".into(), drafts, tasks, literals, arranged }
+        Self { capabilities, label: "".into(), drafts, tasks, literals, checks: 0, arranged }
     }
 
     /// A new buffer in `region` that `layout` just fits.
@@ -91,8 +93,9 @@ impl Builder {
     }
 
     pub fn emit(&mut self, kernel: Kernel, result: View, inputs: Vec<Option<View>>) -> Result<()> {
-        let faults =
-            can_fault(&kernel, &result).then(|| self.reserve(Region::Download, Storage::I32, Layout::dense(&[])));
+        let checks = can_fault(&kernel, &result, &inputs);
+        let faults = checks.then(|| self.reserve(Region::Download, Storage::I32, Layout::dense(&[])));
+        self.checks += usize::from(checks);
         let read = || inputs.iter().flatten().map(|input| &self.drafts[input.buffer]);
         let written = &self.drafts[result.buffer];
         let ground = &written.writers[..written.ground];
@@ -102,6 +105,10 @@ impl Builder {
 
         let written = &mut self.drafts[result.buffer];
         written.stage = written.stage.max(stage);
+        if inputs.iter().flatten().any(|input| input.buffer == result.buffer) {
+            // It follows them all, so it stands for them, and a long chain takes no longer than its links.
+            (written.writers, written.ground) = Default::default();
+        }
         written.writers.push(self.tasks.len());
         let step =
             Step { label: self.label.clone(), kernel, result, inputs, faults: faults.transpose()?, barrier: false };
@@ -173,18 +180,23 @@ impl Builder {
     ) -> Result<View> {
         // A few bytes of a model can ask for any stride, dilation or size of window.
         let in_proportion = pieces.len() <= MOST_PIECES && layout.len() <= (64 * view.layout.len()).max(1 << 20);
-        ensure!(in_proportion, Unsupported, "its window is too large for the GPU's kernel");
+        check_window(in_proportion)?;
         let (storage, pieces) = (self.capabilities.storage, pieces.collect::<Vec<_>>());
         if let Some(source) = self.whole_constant(view) {
             return self.weight(Weight { source, dtype: DType::F32, storage, len: layout.span(), pieces }, layout);
         }
-        let result = self.reserve(Region::Arena, storage, layout)?;
-        let zero = self.literal(Tensor::scalar(0.0_f32))?;
-        self.copy(&zero, &result)?;
-        self.drafts[result.buffer].ground = 1;
+        let result = self.ground(Tensor::scalar(0.0_f32), storage, layout)?;
         for (from, to) in pieces {
             self.copy(&view.with(from), &result.with(to))?;
         }
+        Ok(result)
+    }
+
+    /// A new activation filled with `scalar`, which later steps write over.
+    pub fn ground(&mut self, scalar: Tensor, storage: Storage, layout: Layout) -> Result<View> {
+        let (result, scalar) = (self.reserve(Region::Arena, storage, layout)?, self.literal(scalar)?);
+        self.copy(&scalar, &result)?;
+        self.drafts[result.buffer].ground = 1;
         Ok(result)
     }
 
@@ -296,6 +308,11 @@ pub fn too_many_axes() -> crate::error::Error {
     error!(Unsupported, "its tensors have more axes than the GPU's kernel takes")
 }
 
+pub fn check_window(fits: bool) -> Result<()> {
+    ensure!(fits, Unsupported, "its window is too large for the GPU's kernel");
+    Ok(())
+}
+
 /// Refuses integers that a device cannot hold.
 fn storage_for(tensor: &Tensor) -> Result<Storage> {
     for &value in tensor.as_slice::<i64>().unwrap_or_default() {
@@ -310,15 +327,19 @@ fn storage_for(tensor: &Tensor) -> Result<Storage> {
 }
 
 /// Whether the data can be wrong in a way that only the kernel sees.
-fn can_fault(kernel: &Kernel, result: &View) -> bool {
+fn can_fault(kernel: &Kernel, result: &View, inputs: &[Option<View>]) -> bool {
     use Binary::{Add, Div, Mod, Mul, Rem, Sub};
     match *kernel {
         Kernel::Gather => true,
+        // Its lengths are the only integers.
+        Kernel::Recurrent(_) => inputs.iter().flatten().any(|input| !input.storage.is_float()),
         Kernel::Pointwise(Function::Binary(Div | Rem | Mod), _) => !result.storage.is_float(),
         Kernel::Pointwise(
             Function::Binary(Add | Sub | Mul) | Function::Unary(Unary::Abs | Unary::Neg) | Function::Cast,
             dtype,
-        ) => dtype == DType::I64,
+        )
+        | Kernel::Reduce(Reduction::Sum | Reduction::Product, dtype)
+        | Kernel::RunningSum { dtype, .. } => dtype == DType::I64,
         _ => false,
     }
 }

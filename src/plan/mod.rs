@@ -6,6 +6,7 @@
 
 mod builder;
 mod bus;
+mod conditional;
 mod lower;
 mod memory;
 mod schedule;
@@ -16,7 +17,7 @@ mod weight;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use step::{Function, Kernel, Product, Step, Storage, View, WindowKind};
+pub use step::{Function, Kernel, Passes, Product, Step, Storage, View, WindowKind};
 pub use walk::plan;
 pub use weight::{Weight, read_tensor, write_tensor};
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::graph::{Binary, Pooling, Reduction, Slide, Unary};
+use crate::graph::{Binary, Cell, Pooling, Reduction, Slide, Unary};
 use crate::tensor::{DType, Layout};
 
 /// How a device holds elements. Every integer type and `Bool` is computed as `I32`; kernels read `U8` but never write it.
@@ -100,9 +100,17 @@ pub enum Kernel {
     /// `result, x`, both `[a, b, c, row]`.
     Softmax { log: bool, zero_masked_rows: bool },
     /// `result [a, b, c, 1], x [a, b, c, row]`.
-    Reduce(Reduction),
+    Reduce(Reduction, DType),
     /// The same, giving indices.
     ArgExtreme { largest: bool, last: bool },
+    /// `result, x`, both `[a, b, c, row]`.
+    RunningSum { exclusive: bool, reverse: bool, dtype: DType },
+    /// Dense `result [places]`, `places [count]`, all in range. Raises `result[places[i]]` to `i`.
+    Claim,
+    /// Dense `F32` `result [passes, n, h, 4]` and `before [1, n, h, 4]`, `of_input [steps * n, gates * h]`,
+    /// `weights [1, gates, h, depth]` stored as `[depth, h, 4]`, dense `F32` `bias [1, 2 * gates * h]?`, `lengths [n]?`,
+    /// dense `F32` `peepholes [1, 3 * h]?`. `recurrent.comp` says what a unit's four numbers are.
+    Recurrent(Passes),
     /// `result [batch, m, n]`, rows `a [batch, pixels, k]`, rows `b [batch, n, taps, k]` with no gap between taps,
     /// `F32` `bias [batch, n]?`, rows `residual [batch, m, n]?`. Without a window, `pixels` is `m` and there is one tap.
     Product(Product),
@@ -133,6 +141,26 @@ pub struct Product {
     /// No weight fixes `k`, so another request may bring any.
     pub depth_varies: bool,
     pub activation: Option<Unary>,
+}
+
+/// Some of the products that carry one direction of a recurrent layer through time: one a step, or two for a GRU that
+/// resets its state before the product.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Passes {
+    pub cell: Cell,
+    pub activations: [Option<Unary>; 3],
+    pub clip: f32,
+    /// Time runs from the last step to the first, and the result is filled from its end.
+    pub backwards: bool,
+    /// How many passes came before these.
+    pub first: usize,
+}
+
+impl Passes {
+    /// One workgroup can hold a state of this many units, and so take several passes with no barrier between.
+    pub const NARROW: usize = 128;
+    /// The largest state that fits any device's shared memory.
+    pub const WIDEST: usize = 2048;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

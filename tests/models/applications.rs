@@ -32,9 +32,9 @@ applications! {
     ocr_recogniser: "ocr-recogniser", Target::check;
     ocr_classifier: "ocr-classifier", Target::check;
     minilm_quantised: "minilm-quantised", partly_on_the_host(points_the_same_way);
-    silero: "silero", partly_on_the_host(is_close);
+    silero: "silero", Target::check;
     silero_16k: "silero-16k", Target::check;
-    silero_sequence: "silero-sequence", partly_on_the_host(is_close);
+    silero_sequence: "silero-sequence", Target::check;
     piper: "piper", partly_on_the_host(is_close);
     yolo11n_static: "yolo11n-static", Target::check;
     yolo11n_dynamic: "yolo11n-dynamic", Target::check;
@@ -47,7 +47,7 @@ applications! {
     bert_trained_dynamo: "bert-trained-dynamo", Target::check;
 }
 
-/// For a model with integer products, a recurrent cell, or shapes or branches that its data decides.
+/// For a model with integer products, or with shapes that its data decides.
 fn partly_on_the_host(judge: fn(&Model, &Case)) -> impl Fn(Target, &Fixture) {
     move |target, fixture| {
         let Some((engine, tier, precision, _)) = target.start() else { return };

@@ -12,9 +12,6 @@ use crate::common::hosting::with_model;
 use crate::fixture::Fixture;
 use crate::target::{Target, compare};
 
-/// The operators behind the layers whose types end in one of these have no GPU kernel.
-const ON_THE_HOST: [&str; 5] = ["3D", "CumulativeSum", "GRU", "LSTM", "RNN"];
-
 /// Each case's folder, which is `FAMILY/NUMBER-TYPE_PARAMETERS`.
 pub fn cases() -> Option<Vec<PathBuf>> {
     let list = |folder: &Path| BTreeSet::from_iter(folder.read_dir().unwrap().map(|entry| entry.unwrap().path()));
@@ -37,10 +34,8 @@ fn check(target: Target) {
             });
             let ModelStats { tier: actual, fallbacks, .. } = stats.unwrap();
             assert_eq!(actual, tier);
-            assert!(
-                fallbacks.is_empty() || ON_THE_HOST.iter().any(|end| layer_type(case).ends_with(end)),
-                "{fallbacks:?}"
-            );
+            // Windows over three axes have no GPU kernel.
+            assert!(fallbacks.is_empty() || layer_type(case).ends_with("3D"), "{fallbacks:?}");
         };
         catch_unwind(AssertUnwindSafe(check)).is_err()
     };

@@ -11,8 +11,12 @@ mod good_files;
 mod inputs;
 mod layers;
 mod manual;
+mod memory;
 mod models;
 mod outputs;
+#[cfg(target_os = "linux")]
+#[path = "../onnx/resident.rs"]
+mod resident;
 #[allow(dead_code)]
 #[path = "../models/target.rs"]
 mod target;

@@ -12,4 +12,6 @@ mod limits;
 mod manual;
 mod memory;
 mod outputs;
+#[cfg(target_os = "linux")]
+mod resident;
 mod types;

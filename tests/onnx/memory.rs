@@ -1,50 +1,24 @@
-//! How far a whole load raises the peak of resident memory. Each test runs itself again, to measure in a fresh process.
+//! The host memory that a load takes.
 #![cfg(target_os = "linux")]
 
-use std::process::Command;
-
 use prost::Message;
-use vkserve::{ModelSpec, Tensor};
+use vkserve::Tensor;
 
 use crate::build::*;
+use crate::resident::{MIB, On, assert_load_takes_at_most, bound};
 
-const MIB: usize = 1 << 20;
-/// Names the file that the fresh process loads.
-const MODEL: &str = "VKSERVE_MEASURED_MODEL";
-/// The weights of each model, as its file stores them.
-const WEIGHTS: usize = 64 * MIB;
-/// A load may take 256 MiB whatever its weights. That would hide four copies of these, so they get far less.
-const SLACK: usize = 16 * MIB;
+/// Bytes of weights, as a file stores them. Four copies of the larger are over the bound.
+const SMALL: usize = 64 * MIB;
+const LARGE: usize = 192 * MIB;
+/// The bound would hide four copies of the smaller, so they get far less.
+const TWO_COPIES: usize = SMALL * 5 / 2 + 16 * MIB;
 const WIDTH: i64 = 1024;
+const U8: i32 = 2;
 
-fn resident(field: &str) -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-    line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
-}
-
-fn assert_load_takes_at_most(limit: usize, graph: impl FnOnce() -> GraphProto) {
-    if let Some(path) = std::env::var_os(MODEL) {
-        let (engine, before) = (cpu(), resident("VmRSS:"));
-        engine.load("measured", ModelSpec::file(path)).wait().unwrap();
-        return println!("\ngrowth {}", resident("VmHWM:") - before);
-    }
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, model(18, graph()).encode_to_vec()).unwrap();
-    let test = std::thread::current().name().unwrap().to_owned();
-    let mut child = Command::new(std::env::current_exe().unwrap());
-    let output = child.args(["--exact", &test, "--nocapture"]).env(MODEL, file.path()).output().unwrap();
-    let printed = String::from_utf8_lossy(&output.stdout);
-    let growth = printed.lines().find_map(|line| line.strip_prefix("growth ")?.parse::<usize>().ok());
-    let growth = growth.unwrap_or_else(|| panic!("{output:?}"));
-    eprintln!("{test}: {} MiB", growth / MIB);
-    assert!(growth <= limit, "the load took {} MiB, more than {}", growth / MIB, limit / MIB);
-}
-
-/// `count` matrices, `w0` and on, of [`WEIGHTS`] bytes in all.
-fn matrices(data_type: i32, count: usize) -> Vec<TensorProto> {
-    let bytes = WEIGHTS / count;
-    let dims = vec![bytes as i64 / WIDTH / if data_type == F16 { 2 } else { 4 }, WIDTH];
+/// `count` matrices, `w0` and on, of so many bytes in all.
+fn matrices(data_type: i32, count: usize, bytes: usize) -> Vec<TensorProto> {
+    let (bytes, dtype) = (bytes / count, TYPES.iter().find(|(code, _)| *code == data_type).unwrap().1);
+    let dims = vec![(bytes / dtype.size()) as i64 / WIDTH, WIDTH];
     let raw_data = [1, 2, 3, 4, 5, 6, 7, 8].repeat(bytes / 8).into();
     let first = TensorProto { dims, data_type, raw_data, ..Default::default() };
     (0..count).map(|at| TensorProto { name: format!("w{at}"), ..first.clone() }).collect()
@@ -58,13 +32,13 @@ fn sum_of(x: ValueInfoProto, initializer: Vec<TensorProto>, layer: impl Fn(usize
 }
 
 fn lookups(data_type: i32, count: usize) -> GraphProto {
-    sum_of(input("x", I64, &[-1]), matrices(data_type, count), |at| node(&format!("y{at} = Gather w{at} x")))
+    sum_of(input("x", I64, &[-1]), matrices(data_type, count, SMALL), |at| node(&format!("y{at} = Gather w{at} x")))
 }
 
 /// As PyTorch exports them: each weight is transposed when the model loads.
-fn products(data_type: i32, count: usize) -> GraphProto {
+fn products(data_type: i32, count: usize, bytes: usize) -> GraphProto {
     let layer = |at| node_with(&format!("y{at} = Gemm x w{at}"), [int("transB", 1)]);
-    sum_of(input("x", data_type, &[-1, WIDTH]), matrices(data_type, count), layer)
+    sum_of(input("x", data_type, &[-1, WIDTH]), matrices(data_type, count, bytes), layer)
 }
 
 fn in_constant_nodes(mut graph: GraphProto) -> GraphProto {
@@ -73,24 +47,50 @@ fn in_constant_nodes(mut graph: GraphProto) -> GraphProto {
     graph
 }
 
+fn quantised_products(count: usize) -> GraphProto {
+    let layer = |at| node_with(&format!("y{at} = Gemm x real{at}"), [int("transB", 1)]);
+    let mut graph = sum_of(input("x", F32, &[-1, WIDTH]), matrices(U8, count, SMALL), layer);
+    graph.node.splice(..0, (0..count).map(|at| node(&format!("real{at} = DequantizeLinear w{at} scale"))));
+    graph.initializer.push(weight("scale", &Tensor::scalar(0.5_f32)));
+    graph
+}
+
+/// A hundred layers with one square matrix of 4 MiB.
+fn shared_products() -> GraphProto {
+    let layers = (0..100).map(|at| node(&format!("x{} = MatMul x{at} w0", at + 1))).collect();
+    GraphProto { initializer: matrices(F32, 1, 4 * MIB), ..graph(vec![input("x0", F32, &[-1, WIDTH])], layers, "x100") }
+}
+
+fn check(limit: usize, on: On, graph: impl FnOnce() -> GraphProto) {
+    assert_load_takes_at_most(limit, on, |folder| {
+        std::fs::write(folder.join("model.onnx"), model(18, graph()).encode_to_vec()).unwrap();
+        folder.join("model.onnx")
+    });
+}
+
 macro_rules! loads {
-    ($($test:ident: $weights:expr, $graph:expr;)+) => {$(
+    ($($test:ident: $limit:expr, $on:ident, $graph:expr;)+) => {$(
         #[test]
         fn $test() {
-            assert_load_takes_at_most($weights * 5 / 2 + SLACK, || $graph);
+            check($limit, On::$on, || $graph);
         }
     )+};
 }
 
 loads! {
-    f32_layers_take_little_more_than_two_copies: WEIGHTS, products(F32, 16);
-    one_f32_layer_takes_little_more_than_two_copies: WEIGHTS, products(F32, 1);
-    f32_constant_nodes_take_little_more_than_two_copies: WEIGHTS, in_constant_nodes(products(F32, 16));
-    f16_tables_are_widened_as_their_file_is_freed: WEIGHTS, lookups(F16, 16);
-    one_f16_table_is_widened_in_place: WEIGHTS, lookups(F16, 1);
-    f16_constant_nodes_are_widened_as_their_file_is_freed: WEIGHTS, in_constant_nodes(lookups(F16, 16));
-    // The CPU keeps a product's weights as f32, both plain and packed.
-    f16_layers_take_no_more_than_their_f32_form: 2 * WEIGHTS, products(F16, 16);
+    f32_layers_take_little_more_than_two_copies: TWO_COPIES, Cpu, products(F32, 16, SMALL);
+    one_f32_layer_takes_little_more_than_two_copies: TWO_COPIES, Cpu, products(F32, 1, SMALL);
+    f32_constant_nodes_take_little_more_than_two_copies: TWO_COPIES, Cpu, in_constant_nodes(products(F32, 16, SMALL));
+    f16_tables_are_widened_as_their_file_is_freed: TWO_COPIES, Cpu, lookups(F16, 16);
+    one_f16_table_is_widened_in_place: TWO_COPIES, Cpu, lookups(F16, 1);
+    f16_constant_nodes_are_widened_as_their_file_is_freed: TWO_COPIES, Cpu, in_constant_nodes(lookups(F16, 16));
+    f16_layers_load_within_the_bound: bound(LARGE), Cpu, products(F16, 16, LARGE);
+    one_f16_layer_loads_within_the_bound: bound(LARGE), Cpu, products(F16, 1, LARGE);
+    quantised_layers_load_within_the_bound: bound(SMALL), Cpu, quantised_products(16);
+    layers_that_share_a_weight_load_within_the_bound: bound(4 * MIB), Cpu, shared_products();
+    f32_layers_load_within_the_bound_on_vulkan: bound(LARGE), Vulkan, products(F32, 16, LARGE);
+    f16_layers_load_within_the_bound_on_vulkan: bound(LARGE), Vulkan, products(F16, 16, LARGE);
+    one_f16_layer_loads_within_the_bound_on_vulkan: bound(LARGE), Vulkan, products(F16, 1, LARGE);
 }
 
 #[test]
@@ -105,5 +105,5 @@ fn a_tiny_file_whose_constants_would_fold_into_gigabytes_loads_in_little_memory(
     };
     let outputs: Vec<_> = (0..sizes.len()).map(|at| format!("y{at}")).collect();
     let nodes = sizes.into_iter().enumerate().flat_map(term).collect();
-    assert_load_takes_at_most(256 * MIB, || graph(vec![input("x", I64, &[1])], nodes, &outputs.join(" ")));
+    check(bound(0), On::Cpu, || graph(vec![input("x", I64, &[1])], nodes, &outputs.join(" ")));
 }

@@ -54,7 +54,7 @@ impl Target {
     }
 
     /// `None`, with a skip noted, if this machine has no such device.
-    fn open(self, seams: Arc<Seams>) -> Option<Arc<dyn Device>> {
+    pub fn open(self, seams: Arc<Seams>) -> Option<Arc<dyn Device>> {
         let desc = describe(self.tier(), seams);
         let host = if self == Self::CpuWorkers { Host::with_threshold(Some(3), 0) } else { Host::new(Some(1)) };
         let Some(tier) = self.tier() else { return Some(cpu::open(&desc, host).unwrap()) };

@@ -10,6 +10,7 @@ mod builder;
 mod cases;
 mod compare;
 mod cpu;
+mod gpu;
 mod harness;
 mod reference;
 

@@ -69,6 +69,19 @@ fn both_sides_of_any_other_branch_are_optimised() {
 }
 
 #[test]
+fn the_weights_of_nested_branches_become_those_of_the_outermost_graph() {
+    let wide = |seed: f32| branch(move |x| x.matmul(x.net.weight(&[4, 20]) * seed));
+    let inner = Op::If { then: wide(2.0), otherwise: wide(3.0) };
+    let nested = branch(|x| x.mean(&[0, 1]).less(0.0).then(inner.clone(), &[x]));
+    for bound in [-9.0, 9.0] {
+        let net = Net::new(0);
+        let outer = Op::If { then: nested.clone(), otherwise: wide(4.0) };
+        net.input(&[]).less(bound).then(outer, &[net.input(&[-2, 4])]).output();
+        assert_eq!(constant_bytes(&net.check()), (3 * 4 * 20 + 1) * size_of::<f32>());
+    }
+}
+
+#[test]
 fn an_operator_that_fails_on_constants_is_left_to_fail_in_a_run() {
     let mut graph = Graph::default();
     let operands = [7_i64, 0].map(|number| graph.add_constant(Tensor::scalar(number)));

@@ -115,6 +115,17 @@ pub fn pack(op: &Op, call: &Call) -> Result<()> {
     }
 }
 
+/// Roughly the most memory that [`pack`] takes for these constant inputs. A convolution's are first rearranged.
+pub fn packing_bytes(op: &Op, inputs: &[Option<Value>]) -> usize {
+    let bytes = |index: usize| inputs.get(index).and_then(Option::as_ref).map_or(0, |it| it.len() * it.dtype.size());
+    match op {
+        Op::MatMul { .. } => bytes(1),
+        Op::Conv { .. } | Op::ConvTranspose { .. } => 2 * bytes(1),
+        Op::Recurrent(_) => bytes(1) + bytes(2),
+        _ => 0,
+    }
+}
+
 /// Roughly how many multiplications or moves it takes to compute an output of `shape`.
 pub fn steps(op: &Op, inputs: &[Option<Value>], shape: &[usize]) -> usize {
     let product = |sizes: &[usize]| sizes.iter().fold(1_usize, |count, &size| count.saturating_mul(size));

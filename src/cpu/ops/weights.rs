@@ -68,7 +68,7 @@ impl Weights {
     fn bytes(&self) -> usize {
         let bytes = |panel: &PackedBMatrix<f32>| panel.rows() * panel.cols().next_multiple_of(16) * size_of::<f32>();
         match self {
-            Self::Plain(_) => 0,
+            Self::Plain(matrices) => matrices.own_bytes(),
             Self::Packed { panels, .. } => panels.iter().flatten().map(bytes).sum(),
         }
     }

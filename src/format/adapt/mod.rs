@@ -44,7 +44,7 @@ pub(crate) fn adapt(
         b.add_output(info.name(), value);
     }
     let mut adapted = b.finish();
-    adapted.prefers_f16 = graph.prefers_f16;
+    (adapted.prefers_f16, adapted.stored_bytes) = (graph.prefers_f16, graph.stored_bytes);
     Ok(adapted)
 }
 

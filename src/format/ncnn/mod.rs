@@ -57,7 +57,7 @@ fn import(param: &[u8], weights: Weights, outputs: &[String], evaluate: Evaluato
     let needed = net.needed_for(&outputs);
     refuse_unknown(net.lines.iter().zip(&needed).filter_map(|(line, &needed)| needed.then_some(line)))?;
 
-    let builder = Builder::new(evaluate);
+    let (builder, stored_bytes) = (Builder::new(evaluate), weights.stored_bytes());
     let values = lower(&net, &needed, &builder, weights).map_err(Error::blame_model)?;
     let first_input = net.lines.iter().zip(&needed).find(|(line, needed)| line.kind == "Input" && **needed);
     for blob in outputs {
@@ -68,7 +68,9 @@ fn import(param: &[u8], weights: Weights, outputs: &[String], evaluate: Evaluato
         }
         builder.add_output(net.blobs[blob], value);
     }
-    Ok(builder.finish())
+    let mut graph = builder.finish();
+    graph.stored_bytes = Some(stored_bytes);
+    Ok(graph)
 }
 
 fn refuse_unknown<'a>(lines: impl Iterator<Item = &'a Line<'a>>) -> Result<()> {

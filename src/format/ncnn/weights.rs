@@ -55,6 +55,10 @@ impl Weights {
         Self { source: Box::new(Cursor::new(start).chain(rest)), name, length, left: length, suspicion }
     }
 
+    pub fn stored_bytes(&self) -> usize {
+        usize::try_from(self.length).unwrap_or(usize::MAX)
+    }
+
     /// An array that starts with a tag for its encoding.
     pub fn tagged(&mut self, shape: &[usize]) -> Result<Tensor> {
         let count = element_count(shape)?;

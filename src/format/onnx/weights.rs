@@ -21,6 +21,8 @@ pub struct Weights<'a> {
     /// Bytes that may still be decoded. Each file adds to it, so that naming one range many times gains nothing.
     allowance: Cell<u64>,
     counted: RefCell<HashSet<PathBuf>>,
+    /// Bytes in the model's file, and in those of its weights that have been opened.
+    stored: Cell<u64>,
 }
 
 /// A one-byte varint may decode to an `i64`.
@@ -28,7 +30,12 @@ const GROWTH: u64 = 8;
 
 impl<'a> Weights<'a> {
     pub fn new(path: Option<&'a Path>, file_bytes: usize) -> Self {
-        Self { path, allowance: Cell::new((128 << 20) + GROWTH * file_bytes as u64), counted: RefCell::default() }
+        let allowance = Cell::new((128 << 20) + GROWTH * file_bytes as u64);
+        Self { path, allowance, counted: RefCell::default(), stored: Cell::new(file_bytes as u64) }
+    }
+
+    pub fn stored_bytes(&self) -> usize {
+        usize::try_from(self.stored.get()).unwrap_or(usize::MAX)
     }
 
     /// The elements as a graph holds them, and their type in the file.
@@ -77,6 +84,7 @@ impl<'a> Weights<'a> {
         let failure = |error| file::failure(&path, &error);
         if self.counted.borrow_mut().insert(path.canonicalize().map_err(failure)?) {
             self.allowance.set(self.allowance.get().saturating_add(size.saturating_mul(GROWTH)));
+            self.stored.set(self.stored.get().saturating_add(size));
             // Weights may begin with any bytes, so only signs in plain text count.
             let start = file::read_part(&file, 64).map_err(failure)?;
             if !start.is_empty() && start.is_ascii() {

@@ -1,9 +1,9 @@
 //! Convolutions and pools, on channels-last images. One spatial axis is treated as an image one pixel high.
 
 use super::product::Epilogue;
-use crate::error::{Result, bail, ensure};
+use crate::error::{Result, bail};
 use crate::graph::{Pooling, Slide, Window};
-use crate::plan::builder::Builder;
+use crate::plan::builder::{Builder, check_window};
 use crate::plan::{Kernel, Product, Region, View, WindowKind};
 use crate::tensor::{Layout, element_count};
 
@@ -201,7 +201,7 @@ impl Builder {
             |it: &Slide| it.stride < 1 << 12 && it.kernel.max(it.dilation).max(it.before.unsigned_abs()) < 1 << 15;
         let (taps, chunks) = (filters.shape()[2] as u64, filters.shape()[3].div_ceil(self.capabilities.chunk) as u64);
         let divides = (taps * chunks).saturating_mul(chunks.max(window[1].kernel as u64)) < 1 << 30;
-        ensure!(window.iter().all(packs) && divides, Unsupported, "its window is too large for the GPU's kernel");
+        check_window(window.iter().all(packs) && divides)?;
         let (groups, per_group) = (filters.shape()[0], filters.shape()[1]);
         let bias = epilogue.bias.map(|bias| self.bias(bias, &[groups, per_group])).transpose()?;
         let residual = epilogue.residual.map(|residual| self.grouped_rows(residual, groups)).transpose()?;
@@ -226,8 +226,7 @@ impl Builder {
         let (result, pixels) = self.new_image(epilogue.shape)?;
         let taps = [window[0].kernel * window[1].kernel, channels];
         // One thread walks a whole window, and nothing can cut that short.
-        let fits = taps[0] <= 1 << 16 && window.iter().all(|slide| slide.kernel * slide.dilation < 1 << 30);
-        ensure!(fits, Unsupported, "its window is too large for the GPU's kernel");
+        check_window(taps[0] <= 1 << 16 && window.iter().all(|slide| slide.kernel * slide.dilation < 1 << 30))?;
         let inputs = [
             Some(self.rows(&x, x.shape())),
             weight.map(|weight| self.rows(&weight.permute(&[1, 2, 3, 0]), &taps)),

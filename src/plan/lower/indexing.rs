@@ -32,29 +32,40 @@ impl Builder {
         self.look_up(Kernel::Gather, x, axis, others, &indices.layout.order(), &[(indices, None)])
     }
 
-    /// Sums each tuple of indices to one. Looking each up in a table of its multiples also checks its range.
     pub(super) fn gather_nd(&mut self, x: &View, batch_axes: usize, indices: &View) -> Result<View> {
+        let (indexed, inner) = x.shape().split_at(batch_axes + indices.shape()[indices.layout.rank() - 1]);
+        let flat = self.flat_indices(x.shape(), batch_axes, indices)?;
+        let rows = self.reshape(x, &[&[indexed.iter().product()], inner].concat())?;
+        self.gather(&rows, 0, &flat)
+    }
+
+    /// Turns each tuple of indices into the row-major number of the block of `shape` that it names.
+    pub(super) fn flat_indices(&mut self, shape: &[usize], batch_axes: usize, indices: &View) -> Result<View> {
         let last = indices.layout.rank() - 1;
-        let (indexed, inner) = x.shape().split_at(batch_axes + indices.shape()[last]);
+        let indexed = &shape[..batch_axes + indices.shape()[last]];
         let strides = Layout::dense(indexed).strides;
         let [batches, batch_size] =
             [&indexed[..batch_axes], &indexed[batch_axes..]].map(|it| it.iter().product::<usize>());
         let starts = self.table((0..batches).map(|batch| (batch * batch_size) as i64))?;
         let mut flat = starts.with(align(&Layout::dense(&indexed[..batch_axes]), last - batch_axes));
         for axis in batch_axes..indexed.len() {
-            let multiples = self.table((0..indexed[axis]).map(|index| (index * strides[axis]) as i64))?;
             let index = self.reshape(&indices.slice(last, axis - batch_axes, 1), &indices.shape()[..last])?;
-            let term = self.gather(&multiples, 0, &index)?;
+            let term = self.multiples(&index, indexed[axis], strides[axis])?;
             flat = self.pointwise(Function::Binary(Binary::Add), DType::I32, &[&term, &flat])?;
         }
-        let rows = self.reshape(x, &[&[batches * batch_size], inner].concat())?;
-        self.gather(&rows, 0, &flat)
+        Ok(flat)
     }
 
-    /// Gathers `indices`, which are known, along `axis`.
+    /// `stride` times each index into an axis of `size`. Looking that up in a table also checks its range.
+    pub(super) fn multiples(&mut self, indices: &View, size: usize, stride: usize) -> Result<View> {
+        let multiples = self.table((0..size).map(|index| (index * stride) as i64))?;
+        self.gather(&multiples, 0, indices)
+    }
+
+    /// Gathers `indices`, which are known to be in range, along `axis`.
     pub(super) fn take(&mut self, x: &View, axis: usize, indices: impl Iterator<Item = i64>) -> Result<View> {
-        let indices = self.table(indices)?;
-        self.gather(x, axis, &indices)
+        let (indices, checks) = (self.table(indices)?, self.checks);
+        self.gather(x, axis, &indices).inspect(|_| self.checks = checks)
     }
 
     /// One axis at a time, since every filter is separable.
@@ -87,7 +98,7 @@ impl Builder {
         Ok(x)
     }
 
-    fn table(&mut self, entries: impl Iterator<Item = i64>) -> Result<View> {
+    pub(super) fn table(&mut self, entries: impl Iterator<Item = i64>) -> Result<View> {
         ensure!(entries.size_hint().0 <= LONGEST_TABLE, Unsupported, "an axis is longer than {LONGEST_TABLE}");
         self.literal(Tensor::vector(entries.collect()))
     }
@@ -123,7 +134,7 @@ impl Builder {
 }
 
 /// `layout` followed by `trailing` axes of size 1, so that it broadcasts along earlier axes.
-fn align(layout: &Layout, trailing: usize) -> Layout {
+pub fn align(layout: &Layout, trailing: usize) -> Layout {
     let mut aligned = layout.clone();
     aligned.shape.resize(layout.rank() + trailing, 1);
     aligned.strides.resize(layout.rank() + trailing, 0);

@@ -5,7 +5,9 @@ mod convolution;
 mod indexing;
 mod pointwise;
 mod product;
+mod recurrent;
 mod rows;
+mod scatter;
 mod views;
 
 use super::builder::Builder;
@@ -14,6 +16,7 @@ use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Op, pad_amounts, reduced_axes, resolve_axes, resolve_axis, slice_strides};
 use crate::tensor::{DType, Dims, Tensor, element_count};
 use product::Epilogue;
+use recurrent::Extras;
 
 const MOST_ELEMENTS: usize = 1 << 30;
 
@@ -26,8 +29,14 @@ pub struct Operand {
     pub view: Option<View>,
 }
 
-/// Lowers a node whose one output has `dtype` and `shape`, and is not empty.
-pub fn lower(b: &mut Builder, op: &Op, operands: &[Option<Operand>], dtype: DType, shape: &[usize]) -> Result<View> {
+/// Gives the outputs of a node, of which the first has `dtype` and `shape`, and at least one is not empty.
+pub fn lower(
+    b: &mut Builder,
+    op: &Op,
+    operands: &[Option<Operand>],
+    dtype: DType,
+    shape: &[usize],
+) -> Result<Vec<View>> {
     // A broadcast takes no memory, so no allocation would refuse it.
     let fits = element_count(shape)? <= MOST_ELEMENTS;
     ensure!(
@@ -47,7 +56,7 @@ pub fn lower(b: &mut Builder, op: &Op, operands: &[Option<Operand>], dtype: DTyp
     let axis_of = |axis: isize| resolve_axis(axis as i64, view(0)?.layout.rank());
     let epilogue = |activation| Epilogue { bias: optional(2), residual: optional(3), activation, shape };
 
-    match op {
+    let output = match op {
         Op::Unary(function) => b.pointwise(Function::Unary(*function), dtype, &[view(0)?]),
         Op::Binary(function) => b.pointwise(Function::Binary(*function), dtype, &[view(0)?, view(1)?]),
         Op::Select => b.pointwise(Function::Select, dtype, &[view(0)?, view(1)?, view(2)?]),
@@ -75,15 +84,28 @@ pub fn lower(b: &mut Builder, op: &Op, operands: &[Option<Operand>], dtype: DTyp
         },
         Op::GatherElements { axis } => b.gather_elements(view(0)?, axis_of(*axis)?, view(1)?),
         Op::GatherNd { batch_axes } => b.gather_nd(view(0)?, *batch_axes, view(1)?),
+        Op::ScatterElements { .. } | Op::ScatterNd { .. } if optional(2).is_none() => view(0).cloned(),
+        Op::ScatterElements { axis, combine: None } => {
+            b.scatter_elements([view(0)?, view(1)?, view(2)?], axis_of(*axis)?, dtype)
+        }
+        Op::ScatterNd { combine: None } => b.scatter_nd([view(0)?, view(1)?, view(2)?], dtype),
         Op::Resize(resampling) => b.resize(floats(0)?, *resampling, known(1), shape),
 
         Op::Reduce { kind, .. } => {
-            let reduced =
-                b.along(Kernel::Reduce(*kind), &reduced_axes(view(0)?.layout.rank(), known(1))?, &[Some(floats(0)?)])?;
+            let reduced = b.along(
+                Kernel::Reduce(*kind, dtype),
+                &reduced_axes(view(0)?.layout.rank(), known(1))?,
+                &[Some(view(0)?)],
+            )?;
             b.reshape(&reduced, shape)
         }
         &Op::ArgExtreme { axis, largest, last } => {
-            b.along(Kernel::ArgExtreme { largest, last }, &[axis_of(axis)?], &[Some(floats(0)?)])
+            b.along(Kernel::ArgExtreme { largest, last }, &[axis_of(axis)?], &[Some(view(0)?)])
+        }
+        &Op::CumSum { exclusive, reverse } => {
+            let axis = known(1).ok_or_else(|| error!(Internal, "the axis is not known"))?.to_i64s()?[0];
+            let kernel = Kernel::RunningSum { exclusive, reverse, dtype };
+            b.along(kernel, &[resolve_axis(axis, shape.len())?], &[Some(view(0)?)])
         }
         &Op::Softmax { axis, log } => {
             b.along(Kernel::Softmax { log, zero_masked_rows: false }, &[axis_of(axis)?], &[Some(view(0)?)])
@@ -110,16 +132,22 @@ pub fn lower(b: &mut Builder, op: &Op, operands: &[Option<Operand>], dtype: DTyp
         &Op::Attention { scale, zero_masked_rows } => {
             b.attention([view(0)?, view(1)?, view(2)?], optional(3), scale, zero_masked_rows, shape)
         }
+        Op::Recurrent(recurrence) => {
+            let is_whole = |lengths: Vec<i64>| lengths.iter().all(|&length| length == shape[0] as i64);
+            let lengths = optional(4).filter(|_| !known(4).is_some_and(|it| it.to_i64s().is_ok_and(is_whole)));
+            let states = [optional(5), optional(6)];
+            let extras = Extras { bias: optional(3), lengths, states, peepholes: optional(7) };
+            return b.recurrent(recurrence, [view(0)?, view(1)?, view(2)?], &extras);
+        }
 
         Op::Shape
         | Op::Range
         | Op::ScatterElements { .. }
         | Op::ScatterNd { .. }
-        | Op::CumSum { .. }
-        | Op::Recurrent(_)
         | Op::TopK { .. }
         | Op::NonZero
         | Op::NonMaxSuppression { .. }
         | Op::If { .. } => bail!(Unsupported, "it has no GPU kernel"),
-    }
+    };
+    Ok(vec![output?])
 }

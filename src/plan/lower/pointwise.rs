@@ -7,7 +7,7 @@ use crate::tensor::{DType, broadcast_shapes};
 
 impl Builder {
     /// `function` of `inputs`, broadcast. The result is laid out like the largest of them.
-    pub(super) fn pointwise(&mut self, function: Function, dtype: DType, inputs: &[&View]) -> Result<View> {
+    pub fn pointwise(&mut self, function: Function, dtype: DType, inputs: &[&View]) -> Result<View> {
         let shape = inputs.iter().try_fold(Vec::new(), |shape, input| broadcast_shapes(&shape, input.shape()))?;
         let mut inputs = inputs.iter().map(|input| self.spread(input, &shape)).collect::<Result<Vec<_>>>()?;
         let storage = if dtype == DType::F32 { self.float_storage(&inputs) } else { Storage::of(dtype).writable() };

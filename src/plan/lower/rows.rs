@@ -1,4 +1,4 @@
-//! Operators that work along some axes: reductions, softmax and the norms.
+//! Operators that work along some axes: reductions, running sums, softmax and the norms.
 
 use crate::error::Result;
 use crate::graph::Reduction;
@@ -23,8 +23,9 @@ impl Builder {
             views[0].layout.order().into_iter().partition(|axis| axes.contains(axis));
         let (reduces, storage) = match kernel {
             Kernel::ArgExtreme { .. } => (true, Storage::I32),
-            Kernel::Reduce(Reduction::Sum | Reduction::Product) => (true, Storage::F32),
-            Kernel::Reduce(_) => (true, self.float_storage(&views[..1])),
+            Kernel::Reduce(Reduction::Sum | Reduction::Product, dtype) => (true, Storage::of(dtype).writable()),
+            Kernel::Reduce(..) => (true, self.storage_for_copies(&[&views[0]])),
+            Kernel::RunningSum { dtype, .. } => (false, Storage::of(dtype).writable()),
             Kernel::Normalize { .. } => (false, self.capabilities.storage),
             _ => (false, self.float_storage(&views[..1])),
         };
@@ -37,7 +38,7 @@ impl Builder {
         if operands.is_none() {
             let order = [&across[..], &along].concat();
             for view in &mut views {
-                *view = self.arrange(view, Layout::dense_in(shape, &order), view.storage)?;
+                *view = self.arrange(view, Layout::dense_in(shape, &order), view.storage.writable())?;
             }
             result = self.activation(storage, &result_shape, &order, false)?;
             operands = as_rows(&result, &views, &across, &along);

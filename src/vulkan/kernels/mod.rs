@@ -6,6 +6,7 @@
 mod attention;
 mod codes;
 mod product;
+mod recurrent;
 mod rows;
 mod strided;
 mod tiles;
@@ -58,9 +59,13 @@ impl Target {
     pub fn launch(&self, step: &Step) -> Result<Launch> {
         match step.kernel {
             Kernel::Pointwise(..) | Kernel::Gather | Kernel::Resample => strided::launch(self, step),
-            Kernel::Normalize { .. } | Kernel::Softmax { .. } | Kernel::Reduce(_) | Kernel::ArgExtreme { .. } => {
-                rows::launch(self, step)
-            }
+            Kernel::Normalize { .. }
+            | Kernel::Softmax { .. }
+            | Kernel::Reduce(..)
+            | Kernel::ArgExtreme { .. }
+            | Kernel::RunningSum { .. } => rows::launch(self, step),
+            Kernel::Claim => strided::claim(self, step),
+            Kernel::Recurrent(passes) => recurrent::launch(self, step, passes),
             Kernel::Product(product) => product::launch(self, step, product),
             Kernel::Window { kind, window } => window::launch(self, step, kind, window),
             Kernel::Attention { scale, zero_masked_rows } => attention::launch(self, step, scale, zero_masked_rows),

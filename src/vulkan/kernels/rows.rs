@@ -1,9 +1,11 @@
-//! Launches the kernels that sum over one axis: `normalize`, `softmax` and `reduce`.
+//! Launches the kernels that sum over one axis: `normalize`, `softmax`, the two that reduce, and `running_sum`.
 
+use super::codes::result_type;
 use super::{Arguments, Launch, Target, is_aligned, optional, required, shader, storages, stride};
 use crate::error::{Result, bail};
 use crate::graph::Reduction;
 use crate::plan::{Kernel, Step};
+use crate::tensor::{DType, Layout};
 use crate::vulkan::api::PipelineDesc;
 
 /// The axis that is summed over.
@@ -14,15 +16,25 @@ const ADJACENT_ROWS: usize = 16;
 pub fn launch(target: &Target, step: &Step) -> Result<Launch> {
     let x = required(step, 0)?;
     let (mut epsilon, threads) = (0.0, target.threads() as usize);
+    let reduce = |kind: Reduction, index: bool, last: bool, dtype: DType| {
+        let choices = vec![reduction(kind), index.into(), last.into()];
+        match x.storage.is_float() {
+            true => (shader!("reduce"), choices),
+            false => (shader!("reduce_integers"), [choices, vec![result_type(dtype)]].concat()),
+        }
+    };
     let (shader, choices) = match step.kernel {
         Kernel::Normalize { epsilon: own, center } => {
             epsilon = own;
             (shader!("normalize"), vec![center.into()])
         }
         Kernel::Softmax { log, zero_masked_rows } => (shader!("softmax"), vec![log.into(), zero_masked_rows.into()]),
-        Kernel::Reduce(kind) => (shader!("reduce"), vec![reduction(kind)]),
+        Kernel::Reduce(kind, dtype) => reduce(kind, false, false, dtype),
         Kernel::ArgExtreme { largest, last } => {
-            (shader!("reduce"), vec![reduction(if largest { Reduction::Max } else { Reduction::Min }), 1, last.into()])
+            reduce(if largest { Reduction::Max } else { Reduction::Min }, true, last, DType::I64)
+        }
+        Kernel::RunningSum { exclusive, reverse, dtype } => {
+            (shader!("running_sum"), vec![exclusive.into(), reverse.into(), result_type(dtype)])
         }
         _ => bail!(Internal, "{} does not work on rows", step.label),
     };
@@ -34,7 +46,9 @@ pub fn launch(target: &Target, step: &Step) -> Result<Launch> {
     let most = if across { threads / ADJACENT_ROWS.min(rows.next_power_of_two()) } else { threads };
     let lanes = length.div_ceil(4).min(filling).next_power_of_two().min(most);
 
-    let operands = [Some(&step.result), Some(x), optional(step, 1), optional(step, 2)];
+    // The arguments have no room to spare, so faults go where a norm has its scale.
+    let faults = step.faults.as_ref().map(|faults| faults.with(Layout::dense(&[1; ROW + 1])));
+    let operands = [Some(&step.result), Some(x), optional(step, 1).or(faults.as_ref()), optional(step, 2)];
     let aligned = operands.map(|view| view.is_some_and(|view| is_aligned(view, ROW)));
     let mut arguments = Arguments::new(aligned.into_iter().chain(operands.map(|view| view.is_some())).chain([across]));
     for view in operands {

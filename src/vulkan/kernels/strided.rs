@@ -1,7 +1,7 @@
-//! Launches the kernels that walk strided operands: `elementwise`, `gather` and `resample`.
+//! Launches the kernels that walk strided operands: `elementwise`, `gather`, `resample` and `claim`.
 
 use super::codes::{Code, result_type};
-use super::{Arguments, Launch, Target, is_aligned, required, shader, storages};
+use super::{Arguments, Launch, Target, is_aligned, required, shader, storages, stride};
 use crate::error::{Error, Result, error};
 use crate::plan::{Function, Kernel, Step, Storage, View};
 use crate::tensor::DType;
@@ -49,6 +49,14 @@ pub fn launch(target: &Target, step: &Step) -> Result<Launch> {
     Ok(Launch::simple(pipeline, arguments, threads.div_ceil(target.threads() as usize), len))
 }
 
+pub fn claim(target: &Target, step: &Step) -> Result<Launch> {
+    let places = required(step, 0)?;
+    let (count, mut arguments) = (places.layout.len(), Arguments::new([]));
+    arguments.addresses([Some(&step.result), Some(places)]).sizes([count, stride(Some(places), 0)]);
+    let pipeline = PipelineDesc { shader: shader!("claim"), constants: vec![target.threads()] };
+    Ok(Launch::simple(pipeline, arguments, 1, count))
+}
+
 /// The copies that one shape may need and another not.
 pub fn copies(target: &Target) -> Vec<PipelineDesc> {
     use Storage::{F32, I32, U8};
@@ -71,6 +79,7 @@ pub fn describe_fault(step: &Step, fault: u32) -> Error {
     let error = match fault {
         1 => error!(InvalidInput, "an index is out of range for an axis of {size}"),
         2 => error!(InvalidInput, "an integer is divided by zero"),
+        4 => error!(InvalidInput, "a length is negative, or more than the sequence's steps"),
         _ => error!(Unsupported, "a result does not fit the 32 bits that a GPU's integers have"),
     };
     error.context(&step.label)

@@ -5,7 +5,7 @@ use vkserve::Tensor;
 use vkserve::testing::graph::{Binary, Op, ValueId};
 
 use crate::builder::Draw::Whole;
-use crate::builder::{Builder, FLAGS, ORDINARY, Source, Table, VIEWS};
+use crate::builder::{Builder, FLAGS, ORDINARY, PLAIN, Placement, Source, Table, VIEWS};
 
 pub fn add(table: &mut Table) {
     gathers(table);
@@ -67,25 +67,38 @@ fn gathers(table: &mut Table) {
 
 fn scatters(table: &mut Table) {
     for combine in [None, Some(Binary::Add), Some(Binary::Mul), Some(Binary::Max)] {
+        let placement = if combine.is_some() { Placement::Anywhere } else { Placement::WhollyOnGpu };
         let elements = table.add(format!("scatter elements, {combine:?}"), move |g| {
             let inputs =
                 [g.viewed(VIEWS[0], &[4, 5, 3]), indices(g, Source::Input, &[3, 7, 3], 5), g.input(&[3, 7, 3])];
             g.op(Op::ScatterElements { axis: 1, combine }, &inputs)
         });
-        elements.anywhere();
+        elements.placement = placement;
         let rows = table.add(format!("scatter nd, {combine:?}"), move |g| {
             let draw = if combine == Some(Binary::Add) { Whole(I32, -99, 99) } else { ORDINARY };
             let inputs =
                 [g.drawn(&[3, 4, 5], draw), indices(g, Source::Input, &[2, 4, 2], 3), g.drawn(&[2, 4, 5], draw)];
             g.op(Op::ScatterNd { combine }, &inputs)
         });
-        rows.anywhere();
+        rows.placement = placement;
     }
-    let nothing = table.add("scatter nothing", |g| {
+    for (axis, count) in [(0, 1), (-1, 257)] {
+        table.add(format!("scatter {count} integers along {axis}"), move |g| {
+            let (draw, shape) = (Whole(I64, -999, 999), [2, count]);
+            let inputs = [g.drawn(&[65, 300], draw), indices(g, Source::Input, &shape, 65), g.drawn(&shape, draw)];
+            g.op(Op::ScatterElements { axis, combine: None }, &inputs)
+        });
+    }
+    table.add("scatter single elements into a constant, after a product", |g| {
+        let x = g.input(&[63, 8]);
+        let updates = g.linear(x, [8, 5], PLAIN);
+        let inputs = [g.constant(&[9, 9]), indices(g, Source::Constant, &[63, 5, 2], 9), updates];
+        g.op(Op::ScatterNd { combine: None }, &inputs)
+    });
+    table.add("scatter nothing", |g| {
         let inputs = [g.input(&[3, 4]), indices(g, Source::Input, &[0, 1], 3), g.input(&[0, 4])];
         g.op(Op::ScatterNd { combine: None }, &inputs)
     });
-    nothing.anywhere();
     for (name, draw) in [("floats", Whole(F32, -1, 1)), ("flags", FLAGS), ("zeros", Whole(I32, 0, 0))] {
         let case = table.add(format!("non-zero of {name}"), move |g| {
             let x = g.drawn(&[3, 4, 5], draw);
@@ -115,6 +128,6 @@ fn out_of_range(table: &mut Table) {
             let inputs = [Some(g.constant(&[10, 4])), Some(picks), scatters.then(|| g.input(&[3, 4]))];
             g.node(op.clone(), &inputs)
         });
-        if scatters { case.anywhere() } else { case }.failing();
+        case.failing();
     }
 }

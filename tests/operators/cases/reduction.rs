@@ -11,6 +11,7 @@ use crate::builder::{FLAGS, ORDINARY, PLAIN, Source, Table, VIEWS};
 pub fn add(table: &mut Table) {
     reductions(table);
     rankings(table);
+    running_sums(table);
     softmax(table);
     norms(table);
 }
@@ -59,12 +60,23 @@ fn reductions(table: &mut Table) {
     }
     let integers = [(Sum, Whole(I8, -128, 127)), (Mean, Whole(I32, -99, 9)), (Product, Whole(I64, 1, 3)), (Min, FLAGS)];
     for (kind, draw) in integers {
-        let case = table.add(format!("reduce {kind:?} of integers"), move |g| {
+        table.add(format!("reduce {kind:?} of integers"), move |g| {
             let x = g.drawn(&[9, 3, 4], draw);
             g.with_lists(reduce(kind), x, &[&[1]])
         });
-        case.anywhere();
     }
+    // The sums of the mean, and the product, pass 32 bits.
+    let any = Whole(I32, i32::MIN.into(), i32::MAX.into());
+    for (kind, draw) in [(Sum, Whole(I64, -9999, 9999)), (Mean, any), (Max, any), (Product, Whole(I32, 1, 9))] {
+        table.add(format!("reduce {kind:?} of long rows of integers"), move |g| {
+            let x = g.drawn(&[5, if kind == Product { 18 } else { 1030 }], draw);
+            g.with_lists(reduce(kind), x, &[&[1]])
+        });
+    }
+    table.add("a product of integers is 0 though a part of it leaves 32 bits", |g| {
+        let x = g.listed(&[1, 9], &[1_i64 << 20, 1 << 20, 3, 3, 3, 3, 3, 3, 0]);
+        g.with_lists(reduce(Product), x, &[&[1]])
+    });
 }
 
 fn rankings(table: &mut Table) {
@@ -74,6 +86,12 @@ fn rankings(table: &mut Table) {
         table.add(format!("arg extreme along {axis}, largest {largest}, last {last}"), move |g| {
             let x = g.drawn(&[3, 20, 257], tied);
             g.op(Op::ArgExtreme { axis, largest, last }, &[x])
+        });
+    }
+    for (largest, last) in [(true, false), (false, true)] {
+        table.add(format!("arg extreme of integers, largest {largest}, last {last}"), move |g| {
+            let x = g.drawn(&[3, 70], Whole(I64, -9, 9));
+            g.op(Op::ArgExtreme { axis: 1, largest, last }, &[x])
         });
     }
     for (axis, k, largest) in [(-1, 5, true), (0, 4, false), (1, 0, true)] {
@@ -91,13 +109,32 @@ fn rankings(table: &mut Table) {
         });
         case.anywhere();
     }
+}
+
+fn running_sums(table: &mut Table) {
+    const PLAINLY: Op = Op::CumSum { exclusive: false, reverse: false };
     for (axis, exclusive, reverse) in [(1, false, false), (-1, true, false), (0, false, true), (1, true, true)] {
-        let case = table.add(format!("running sum along {axis}, exclusive {exclusive}, reverse {reverse}"), move |g| {
+        table.add(format!("running sum along {axis}, exclusive {exclusive}, reverse {reverse}"), move |g| {
             let inputs = [g.drawn(&[3, 9, 5], if axis == 1 { ORDINARY } else { Whole(I64, -9, 9) }), g.scalar(axis)];
             g.op(Op::CumSum { exclusive, reverse }, &inputs)
         });
-        case.anywhere();
     }
+    for size in EDGE_SIZES.into_iter().chain([1100]) {
+        table.add(format!("positions from a mask of {size}"), move |g| {
+            let inputs = [g.drawn(&[2, size], Whole(I64, 0, 1)), g.scalar(1)];
+            g.op(PLAINLY, &inputs)
+        });
+    }
+    for view in VIEWS {
+        table.add(format!("running sum of views, {view:?}"), move |g| {
+            let inputs = [g.viewed(view, &[2, 37, 20]), g.scalar(1)];
+            g.op(PLAINLY, &inputs)
+        });
+    }
+    table.add("a running sum of bytes wraps", |g| {
+        let inputs = [g.drawn(&[2, 40], Whole(I8, -128, 127)), g.scalar(1)];
+        g.op(PLAINLY, &inputs)
+    });
 }
 
 fn softmax(table: &mut Table) {

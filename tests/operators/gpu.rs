@@ -1,0 +1,79 @@
+//! What the Vulkan back end promises of sequences and integers beyond right numbers.
+
+use std::sync::Arc;
+
+use vkserve::testing::backend::{Fault, Limits, Seams, Site};
+use vkserve::testing::cpu::Host;
+use vkserve::testing::graph::{Cell, Direction, Graph, Op, Recurrence, Reduction, Unary, ValueId};
+use vkserve::testing::optimize::optimize;
+use vkserve::{ErrorKind, Precision, Tensor};
+
+use crate::builder::{Builder, ORDINARY, Source, Table};
+use crate::cases::sequences::product;
+use crate::common::hazards;
+use crate::harness::Target;
+
+fn build(case: impl Fn(&mut Builder) -> ValueId + 'static) -> (Arc<Graph>, Vec<Vec<Tensor>>) {
+    let (graph, rounds) = Table::default().add("gpu", case).build(false);
+    (Arc::new(graph), rounds)
+}
+
+/// A plain cell on one sequence of 640 steps, and then on three of one step.
+fn long_sequence(g: &mut Builder) -> ValueId {
+    let x = g.each_round(|g, round| g.random(if round == 0 { &[640, 1, 4] } else { &[1, 3, 4] }, ORDINARY));
+    let [w, r] = [4, 16].map(|depth| g.weights(Source::Constant, &[1, 16, depth], depth));
+    let (direction, activations) = (Direction::Forward, vec![Unary::Tanh]);
+    g.op(Op::Recurrent(Recurrence { cell: Cell::Rnn, direction, activations, clip: None }), &[x, w, r])
+}
+
+#[test]
+fn a_sequence_of_any_length_costs_no_compile_and_a_long_one_is_cut_into_submissions() {
+    let seams = Seams::new(Limits { submission_flops: Some(5_000_000), ..Limits::default() }, false);
+    let Some(device) = Target::PortableF32.open(seams.clone()) else { return };
+    let (graph, rounds) = build(long_sequence);
+    let mut runner = device.clone().load(graph, Precision::F32).unwrap();
+    let pipelines = device.status().pipelines;
+    rounds.iter().for_each(|inputs| drop(runner.run(inputs.clone()).unwrap()));
+    assert_eq!((device.status().pipelines, &runner.status().fallbacks[..]), (pipelines, &[][..]));
+
+    // Each of the ten runs of 64 steps nearly fills a submission.
+    seams.inject(Site::Submit, 9, Fault::Fail(ErrorKind::Internal));
+    assert_eq!(runner.run(rounds[0].clone()).unwrap_err().to_string(), "injected fault at Submit");
+}
+
+#[test]
+fn a_64_bit_sum_or_product_that_leaves_32_bits_is_an_error_and_not_a_wrong_answer() {
+    const LARGEST: i64 = i32::MAX as i64;
+    let Some(device) = Target::PortableF32.open(Seams::new(Limits::default(), true)) else { return };
+    let reduce = |kind| Op::Reduce { kind, keep_axes: true };
+    let running = |exclusive| Op::CumSum { exclusive, reverse: false };
+    for (op, too_large, fits, answer) in [
+        (reduce(Reduction::Sum), [LARGEST, 1, 0], [LARGEST, 5, -6], vec![LARGEST - 1]),
+        (reduce(Reduction::Product), [1 << 16, 1 << 16, 1], [1 << 16, 1 << 14, -2], vec![-LARGEST - 1]),
+        (running(false), [-LARGEST, -2, 5], [LARGEST, -1, 1], vec![LARGEST, LARGEST - 1, LARGEST]),
+        (running(true), [LARGEST, 1, 0], [LARGEST, 0, 1], vec![0, LARGEST, LARGEST]),
+    ] {
+        let (graph, _) = build(move |g| {
+            let x = g.listed(&[3], &fits);
+            g.with_lists(op.clone(), x, &[&[0]])
+        });
+        let mut runner = device.clone().load(graph, Precision::F32).unwrap();
+        let error = runner.run(vec![Tensor::vector(too_large.to_vec())]).unwrap_err();
+        assert!(error.to_string().ends_with("does not fit the 32 bits that a GPU's integers have"), "{error}");
+        assert_eq!(runner.run(vec![Tensor::vector(fits.to_vec())]).unwrap(), [Tensor::vector(answer)]);
+    }
+}
+
+#[test]
+fn the_weights_of_branches_are_kept_on_the_device() {
+    let (graph, _) = build(|g| {
+        let inputs = [g.each_round(|_, _| Tensor::scalar(true)), g.input(&[3, 16])];
+        let op = Op::If { then: product(g, [16, 8]), otherwise: product(g, [16, 8]) };
+        g.op(op, &inputs)
+    });
+    let host = Host::new(Some(1));
+    let graph = optimize(Graph::clone(&graph), &|op, inputs| host.evaluate(op, inputs)).unwrap();
+    for plan in hazards::plans(&graph, &[vec![], vec![3, 16]]) {
+        assert_eq!((plan.weights().count(), plan.literals.len(), plan.fallbacks.len()), (2, 0, 0));
+    }
+}
