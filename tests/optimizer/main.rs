@@ -3,10 +3,14 @@
 mod attention;
 #[path = "../common/mod.rs"]
 mod common;
+mod everywhere;
 mod folding;
 mod functions;
 mod layers;
 mod net;
 mod random;
+#[allow(unused_imports)]
+#[path = "../operators/reference/mod.rs"]
+mod reference;
 mod rows;
 mod shapes;

@@ -108,7 +108,12 @@ impl Net {
         let answers = Interpreter::new(self.host.clone(), graph.clone()).run(&nodes, given.collect(), &wanted).unwrap();
         for (actual, port) in answers.iter().zip(original.outputs()) {
             let expected = &tensors[&port.value];
-            assert!(agree(actual, expected), "{actual:?} is not {expected:?}\n{}\n{}", names(&original), names(&graph));
+            assert!(
+                agree(actual, expected, 2e-5),
+                "{actual:?} is not {expected:?}\n{}\n{}",
+                names(&original),
+                names(&graph)
+            );
         }
         graph
     }
@@ -138,10 +143,11 @@ impl Net {
     }
 }
 
-fn agree(actual: &Tensor, expected: &Tensor) -> bool {
+pub fn agree(actual: &Tensor, expected: &Tensor, tolerance: f32) -> bool {
     let (Ok(a), Ok(b)) = (actual.as_slice::<f32>(), expected.as_slice::<f32>()) else { return actual == expected };
     let magnitude = b.iter().filter(|b| b.is_finite()).fold(1.0_f32, |largest, b| largest.max(b.abs()));
-    let is_close = |(a, b): (&f32, &f32)| a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= 2e-5 * magnitude;
+    let is_close =
+        |(a, b): (&f32, &f32)| a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= tolerance * magnitude;
     actual.shape() == expected.shape() && a.iter().zip(b).all(is_close)
 }
 

@@ -9,9 +9,9 @@ use crate::functions::layer_norm;
 use crate::net::{MATMUL, Net, Value};
 
 /// The size of every axis that is not 1, so that a rule which takes one axis for another still builds a graph.
-const SIZE: usize = 3;
+pub const SIZE: usize = 3;
 
-fn pick<T: Clone>(net: &Net, choices: &[T]) -> T {
+pub fn pick<T: Clone>(net: &Net, choices: &[T]) -> T {
     choices[net.random.borrow_mut().usize(..choices.len())].clone()
 }
 
@@ -20,7 +20,7 @@ fn some_shape(net: &Net) -> Vec<usize> {
 }
 
 /// One more step from `x`, or `None` if the step that was drawn does not fit.
-fn step<'a>(x: Value<'a>, other: Value<'a>) -> Option<Value<'a>> {
+pub fn step<'a>(x: Value<'a>, other: Value<'a>) -> Option<Value<'a>> {
     let (net, shape) = (x.net, x.tensor().shape().to_vec());
     let rank = shape.len();
     let apply = |op, inputs: &[Value]| net.try_apply(op, inputs).ok();
@@ -57,7 +57,7 @@ fn step<'a>(x: Value<'a>, other: Value<'a>) -> Option<Value<'a>> {
     }
 }
 
-fn grow(net: &Net) {
+pub fn grow<'a>(net: &'a Net, step: impl Fn(Value<'a>, Value<'a>) -> Option<Value<'a>>) {
     let size = SIZE as isize;
     let input = |rank| net.input(&Vec::from_iter((0..rank).map(|_| pick(net, &[size, size, size, -size, 1, -1]))));
     let mut values = vec![input(pick(net, &[1, 2, 3, 4])), input(4)];
@@ -80,7 +80,7 @@ fn random_graphs_give_the_same_answers_once_optimised() {
     for seed in 0..if crate::common::full() { 20_000 } else { 1500 } {
         println!("seed {seed}");
         let net = Net::new(seed);
-        grow(&net);
+        grow(&net, step);
         for node in net.check().nodes() {
             seen.insert(format!("{}/{}", node.op.name(), node.inputs.len()));
         }
