@@ -4,8 +4,9 @@ use vkserve::testing::graph::{Graph, Op};
 use vkserve::{Axis, DType, DeviceChoice, Engine, ErrorKind, Letterbox, ModelSpec, Picture, Tensor, TensorInfo};
 
 use crate::common;
+use crate::common::hosting::assert_refused;
 use crate::fixture::{Fixture, Set};
-use crate::target::{Target, assert_refused, axes};
+use crate::target::{Target, axes};
 
 /// A model whose output `y` is its input `x`, as f32.
 fn mirror(dtype: DType, shape: &[usize]) -> ModelSpec {

@@ -3,8 +3,9 @@
 use vkserve::testing::graph::Graph;
 use vkserve::{DType, ErrorKind, ModelSpec, Pooling, Tensor, TensorInfo};
 
+use crate::common::hosting::assert_refused;
 use crate::fixture::{Fixture, Set};
-use crate::target::{SHORT_TEXT, Target, assert_refused, axes};
+use crate::target::{SHORT_TEXT, Target, axes};
 
 /// A model whose output `y` is its input `x`, and that also takes a `mask`.
 fn mirror(dtype: DType, shape: &[usize], mask: &[usize]) -> ModelSpec {

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use vkserve::{AdapterKind, Axis, DeviceChoice, Engine, ErrorKind, Model, ModelSpec, Precision, Tensor, Tier};
+use vkserve::{AdapterKind, Axis, DeviceChoice, Engine, Model, ModelSpec, Precision, Tensor, Tier};
 
 use crate::common;
 use crate::fixture::{Case, Fixture};
@@ -34,10 +34,10 @@ impl Target {
         });
     }
 
-    /// Hands `visit` the model on the CPU, and on Vulkan in each precision.
+    /// Hands `visit` the model on the CPU, and on Vulkan in each tier and precision.
     pub fn each(spec: &ModelSpec, visit: impl Fn(&Model, Self)) {
-        let vulkan = |precision| Self::Vulkan(Tier::Portable, precision);
-        for target in [Self::Cpu, vulkan(Precision::F32), vulkan(Precision::F16)] {
+        let [f32, f16] = [Precision::F32, Precision::F16].map(|precision| Self::Vulkan(Tier::Portable, precision));
+        for target in [Self::Cpu, f32, f16, Self::Vulkan(Tier::Matrix, Precision::F16)] {
             target.with_model(spec.clone(), |model, _| visit(model, target));
         }
     }
@@ -94,13 +94,6 @@ impl Target {
 /// A size of 0 stands for a dynamic axis.
 pub fn axes(shape: &[usize]) -> Vec<Axis> {
     shape.iter().map(|&size| if size == 0 { Axis::Dynamic(None) } else { Axis::Fixed(size) }).collect()
-}
-
-#[track_caller]
-pub fn assert_refused(spec: ModelSpec, kind: ErrorKind, words: &str) {
-    let engine = Engine::builder().no_cache().device(DeviceChoice::Cpu).start().unwrap();
-    let error = engine.load("model", spec).wait().expect_err(words);
-    assert_eq!((error.kind(), error.to_string().contains(words)), (kind, true), "\"{words}\" in \"{error}\"");
 }
 
 pub fn compare(model: &Model, case: &Case, tolerance: f64) {

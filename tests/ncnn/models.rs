@@ -1,4 +1,6 @@
 //! Real models, each at several image sizes where its graph allows, and at batch 3.
+//!
+//! Each row says which run has the model in f32, and which has it on the matrix tier.
 
 use vkserve::{Precision, Tier};
 
@@ -6,7 +8,7 @@ use crate::fixture::{Fixture, Set};
 use crate::target::Target;
 
 macro_rules! models {
-    ($($module:ident: $name:literal, $set:ident;)+) => {$(
+    ($($module:ident: $name:literal, $set:ident, $matrix:ident;)+) => {$(
         mod $module {
             use super::*;
 
@@ -16,22 +18,34 @@ macro_rules! models {
             }
 
             #[test]
-            fn matches_on_vulkan() {
+            fn matches_on_vulkan_portable_f32() {
                 let target = Target::Vulkan(Tier::Portable, Precision::F32);
                 Fixture::find($name, Set::$set).inspect(|fixture| target.check(fixture));
+            }
+
+            #[test]
+            fn matches_on_vulkan_portable_f16() {
+                let target = Target::Vulkan(Tier::Portable, Precision::F16);
+                Fixture::find($name, Set::Full).inspect(|fixture| target.check(fixture));
+            }
+
+            #[test]
+            fn matches_on_vulkan_matrix_f16() {
+                let target = Target::Vulkan(Tier::Matrix, Precision::F16);
+                Fixture::find($name, Set::$matrix).inspect(|fixture| target.check(fixture));
             }
         }
     )+};
 }
 
 models! {
-    cunet: "ncnn-cunet", Default;
-    upconv7: "ncnn-upconv7", Default;
-    nanodet: "ncnn-nanodet", Default;
-    ultraface: "ncnn-ultraface", Default;
-    yolo11n: "ncnn-yolo11n", Default;
-    mobilenet_v2: "ncnn-mobilenet-v2", Default;
-    resnet50: "ncnn-resnet50", Full;
-    yolo11n_pnnx: "ncnn-yolo11n-pnnx", Full;
-    vit_pnnx: "ncnn-vit-pnnx", Full;
+    cunet: "ncnn-cunet", Default, Full;
+    upconv7: "ncnn-upconv7", Default, Default;
+    nanodet: "ncnn-nanodet", Default, Full;
+    ultraface: "ncnn-ultraface", Default, Default;
+    yolo11n: "ncnn-yolo11n", Default, Full;
+    mobilenet_v2: "ncnn-mobilenet-v2", Default, Full;
+    resnet50: "ncnn-resnet50", Full, Full;
+    yolo11n_pnnx: "ncnn-yolo11n-pnnx", Full, Full;
+    vit_pnnx: "ncnn-vit-pnnx", Full, Full;
 }
