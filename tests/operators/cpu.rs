@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use vkserve::testing::backend::{Fault, Limits, Object, Runner, Seams, Site};
+use vkserve::testing::backend::{Fault, Lane, Limits, Object, Runner, Seams, Site};
 use vkserve::testing::cpu::{self, Host, Interpreter};
 use vkserve::testing::graph::{Graph, Op, Unary, ValueId};
 use vkserve::{DType, ErrorKind, Precision, Result, Tensor};
@@ -79,6 +79,7 @@ fn working_memory_levels_off_and_a_small_request_gives_it_back() {
 fn a_runner_is_counted_packs_at_load_and_says_that_it_ignores_f16() {
     let ((graph, rounds), seams) = (build(two_layers), Arc::<Seams>::default());
     let mut runner = load(&graph, &seams, Precision::F16).unwrap();
+    runner.allocate(Lane::default()).unwrap();
     let status = runner.status();
     assert_eq!(seams.live(), [(Object::Runner, 1)]);
     assert_eq!(status.precision, Precision::F32);
