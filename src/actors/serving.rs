@@ -159,7 +159,7 @@ impl Serving {
         };
         let expected = self.pace.guess(batch.size()).unwrap_or_default();
         let slices = self.instance.generation.gate.slices(self.instance.serial, lead.urgency.priority, expected.device);
-        let (pass, launched, spent) = Default::default();
+        let (pass, launched, spent) = (None, None, Times { staging: begun.elapsed(), ..Times::default() });
         let flight = Flight { batch, lane, inputs: None, pass, launched, slices, expected, spent, begun, span };
         match inputs {
             Ok(inputs) => Some(Flight { inputs: Some(inputs), ..flight }),
@@ -214,7 +214,7 @@ impl Serving {
             self.shared.seams.pass(Site::Run)?;
             runner.stage(flight.lane, inputs)
         })?;
-        flight.spent.staging = start.elapsed();
+        flight.spent.staging += start.elapsed();
         Ok(())
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use vkserve::testing::backend::{Fault, Site};
 use vkserve::testing::graph::{Binary, Graph, Op, Reduction};
-use vkserve::{Axis, DType, ErrorKind, Inference, Model, ModelSpec, Tensor, TensorInfo};
+use vkserve::{Axis, DType, ErrorKind, Inference, Model, ModelSpec, Picture, Pooling, Tensor, TensorInfo};
 
 use crate::rig::*;
 
@@ -217,6 +217,26 @@ fn lengths_merge_only_with_padding_and_answers_are_trimmed_back() {
         assert_eq!(rig.runs(), expected);
         engine.unload("lookup").wait().unwrap();
     }
+}
+
+#[test]
+fn pictures_and_pooled_vectors_are_batched() {
+    let rig = Rig::scripted();
+    let engine = rig.start();
+    let mut graph = Graph::default();
+    let x = input(&mut graph, "x", DType::F32, &[1, 3, 2, 2].map(Axis::Fixed));
+    let shape = graph.add_constant(Tensor::vector(vec![1_i64, 3, 4]));
+    let y = graph.apply("flatten", Op::Reshape { allow_zero: false }, &[x, shape]).unwrap();
+    graph.add_output("y", y);
+    let spec = ModelSpec::graph(graph).picture("x", Picture::new()).pool("y", Pooling::first_token());
+    let model = engine.load("model", spec).wait().unwrap();
+    let show = |first: u8| model.infer([("x", Tensor::new([1, 2, 2, 3], (first..first + 12).collect()).unwrap())]);
+
+    let solo = [1, 50].map(|first| show(first).wait().unwrap()["y"].clone());
+    assert_ne!(solo[0], solo[1]);
+    let merged = rig.behind(|| show(0), || [1, 50].map(show));
+    assert_eq!(merged.map(|asked| asked.wait().unwrap()["y"].clone()), solo);
+    assert_eq!(rig.runs(), [2]);
 }
 
 #[test]
