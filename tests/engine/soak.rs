@@ -7,8 +7,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use vkserve::testing::backend::scripted::MODEL_BYTES;
 use vkserve::testing::backend::{Fault, Site};
-use vkserve::{Engine, ErrorKind, Health, Model};
+use vkserve::{Engine, EngineBuilder, ErrorKind, Health, Model, Priority};
 
 use crate::rig::*;
 
@@ -53,7 +54,8 @@ impl Soak {
     fn call(&self, random: &mut Rng) {
         let (model, factor) = self.versions[random.usize(..MODELS)].lock().unwrap().last().unwrap().clone();
         let tag = random.u16(..);
-        let asked = ask(&model, tag);
+        let priority = [Priority::Low, Priority::Normal, Priority::High][random.usize(..3)];
+        let asked = model.request().priority(priority).infer([("x", tagged(tag, 1))]);
         self.asked.fetch_add(1, Ordering::SeqCst);
         let answer = match random.u8(..20) {
             0 => return,
@@ -92,65 +94,72 @@ fn is_injected(error: &vkserve::Error) -> bool {
 }
 
 #[test]
-fn no_answer_is_wrong_or_missing_under_loads_unloads_and_faults() {
+fn no_answer_is_wrong_or_missing_on_a_scripted_gpu_with_room_for_six() {
+    let rig = Rig::scripted();
+    soak(&rig, rig.builder().memory_budget(6 * MODEL_BYTES));
+}
+
+#[test]
+fn no_answer_is_wrong_or_missing_on_vulkan() {
+    Rig::vulkan().into_iter().for_each(|rig| soak(&rig, rig.builder()));
+}
+
+fn soak(rig: &Rig, builder: EngineBuilder) {
     let length = Duration::from_secs(setting("VKSERVE_SOAK_SECONDS").unwrap_or(3) as u64);
-    for rig in Rig::gpus() {
-        let engine = rig.builder().restarts(u32::MAX, Duration::from_micros(100)).start().unwrap();
-        let [asked, right] = [0, 0].map(AtomicU64::new);
-        let soak = &Soak { engine, versions: Default::default(), over: AtomicBool::new(false), asked, right };
-        (0..MODELS).for_each(|index| soak.replace(index, &mut Rng::with_seed(index as u64)));
+    let engine = builder.restarts(u32::MAX, Duration::from_micros(100)).start().unwrap();
+    let [asked, right] = [0, 0].map(AtomicU64::new);
+    let soak = &Soak { engine, versions: Default::default(), over: AtomicBool::new(false), asked, right };
+    (0..MODELS).for_each(|index| soak.replace(index, &mut Rng::with_seed(index as u64)));
 
-        let (start, mut injected) = (Instant::now(), 0);
-        thread::scope(|scope| {
-            for seed in 0..CALLERS {
-                scope.spawn(move || soak.repeat(seed, |random| soak.call(random)));
+    let (start, mut injected) = (Instant::now(), 0);
+    thread::scope(|scope| {
+        for seed in 0..CALLERS {
+            scope.spawn(move || soak.repeat(seed, |random| soak.call(random)));
+        }
+        for half in 0..2 {
+            let replace = move |random: &mut Rng| {
+                soak.replace(2 * random.usize(..MODELS / 2) + half, random);
+                thread::sleep(Duration::from_millis(random.u64(..100)));
+            };
+            scope.spawn(move || soak.repeat(CALLERS + half as u64, replace));
+        }
+        let _stop = SetOnDrop(&soak.over);
+        let over = || soak.over.load(Ordering::SeqCst);
+        // Faults come in pairs, so that one strikes during the recovery from another. Each pair is recovered from.
+        while !over() && (start.elapsed() < length || injected < 2 * FAULTS.len()) {
+            for (site, fault) in [FAULTS[injected / 2 % FAULTS.len()], FAULTS[fastrand::usize(..FAULTS.len())]] {
+                rig.seams.inject(site, 0, fault);
+                injected += 1;
             }
-            for half in 0..2 {
-                let replace = move |random: &mut Rng| {
-                    soak.replace(2 * random.usize(..MODELS / 2) + half, random);
-                    thread::sleep(Duration::from_millis(random.u64(..100)));
-                };
-                scope.spawn(move || soak.repeat(CALLERS + half as u64, replace));
-            }
-            let _stop = SetOnDrop(&soak.over);
-            let over = || soak.over.load(Ordering::SeqCst);
-            // Faults come in pairs, so that one strikes during the recovery from another. Each pair is recovered from.
-            while !over() && (start.elapsed() < length || injected < 2 * FAULTS.len()) {
-                for (site, fault) in [FAULTS[injected / 2 % FAULTS.len()], FAULTS[fastrand::usize(..FAULTS.len())]] {
-                    rig.seams.inject(site, 0, fault);
-                    injected += 1;
-                }
-                let goal = soak.right.load(Ordering::SeqCst) + 200;
-                thread::sleep(Duration::from_millis(100));
-                eventually("the engine serves again", || over() || soak.right.load(Ordering::SeqCst) >= goal);
-                rig.seams.disarm();
-            }
-        });
+            let goal = soak.right.load(Ordering::SeqCst) + 200;
+            thread::sleep(Duration::from_millis(100));
+            eventually("the engine serves again", || over() || soak.right.load(Ordering::SeqCst) >= goal);
+            rig.seams.disarm();
+        }
+    });
 
-        let versions: Vec<_> = soak.versions.iter().map(|versions| versions.lock().unwrap().clone()).collect();
-        let stats: Vec<_> = versions.iter().flatten().map(|(model, _)| model.stats()).collect();
-        let counted = stats.iter().map(|stats| stats.requests).map(|requests| {
-            requests.succeeded + requests.overloaded + requests.expired + requests.cancelled + requests.failed
-        });
-        assert_eq!(counted.sum::<u64>(), soak.asked.load(Ordering::SeqCst));
-        // A dropped request may still be running, and meet the last fault.
-        eventually("every model serves", || {
-            let mut current = versions.iter().filter_map(|versions| versions.last());
-            current.all(|(model, factor)| ask(model, 1).wait().is_ok_and(|outputs| outputs["y"] == tagged(1, *factor)))
-        });
-        assert_eq!(soak.engine.stats().health, Health::Ready);
+    let versions: Vec<_> = soak.versions.iter().map(|versions| versions.lock().unwrap().clone()).collect();
+    let stats: Vec<_> = versions.iter().flatten().map(|(model, _)| model.stats()).collect();
+    let counted = stats.iter().map(|stats| stats.requests).map(|requests| {
+        requests.succeeded + requests.overloaded + requests.expired + requests.cancelled + requests.failed
+    });
+    assert_eq!(counted.sum::<u64>(), soak.asked.load(Ordering::SeqCst));
+    // A dropped request may still be running, and meet the last fault.
+    eventually("every model serves", || {
+        let mut current = versions.iter().filter_map(|versions| versions.last());
+        current.all(|(model, factor)| ask(model, 1).wait().is_ok_and(|outputs| outputs["y"] == tagged(1, *factor)))
+    });
+    assert_eq!(soak.engine.stats().health, Health::Ready);
 
-        let (restarts, rebuilds) =
-            (stats.iter().map(|stats| stats.restarts).sum::<u64>(), device(&soak.engine).rebuilds);
-        assert!(restarts > 0 && rebuilds > 0 && stats.len() > MODELS);
-        println!(
-            "{}: {:?} requests, {:?} checked answers, {} loads, {restarts} restarts, {rebuilds} rebuilds in {:.0?}",
-            device(&soak.engine).name,
-            soak.asked,
-            soak.right,
-            stats.len(),
-            start.elapsed()
-        );
-        rig.finish(soak.engine.clone());
-    }
+    let (restarts, rebuilds) = (stats.iter().map(|stats| stats.restarts).sum::<u64>(), device(&soak.engine).rebuilds);
+    assert!(restarts > 0 && rebuilds > 0 && stats.len() > MODELS);
+    println!(
+        "{}: {:?} requests, {:?} checked answers, {} loads, {restarts} restarts, {rebuilds} rebuilds in {:.0?}",
+        device(&soak.engine).name,
+        soak.asked,
+        soak.right,
+        stats.len(),
+        start.elapsed()
+    );
+    rig.finish(soak.engine.clone());
 }

@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod lanes;
 mod limits;
 mod pipeline_cache;
 mod shapes;

@@ -7,9 +7,9 @@ use vkserve::Precision;
 fn two_thousand_shapes_cost_no_compile_and_leave_the_caches_bounded() {
     let Some(device) = open(Limits::default(), None) else { return };
     let mut runner = device.clone().load(doubler(), Precision::F16).unwrap();
-    let (pipelines, weight_bytes) = (device.status().pipelines, runner.status().weight_bytes);
+    let pipelines = device.status().pipelines;
     assert_doubles(&mut *runner, 2000);
-    let memory = device.status().memory_bytes;
+    let (memory, weight_bytes) = (device.status().memory_bytes, runner.status().weight_bytes);
     for count in 1..2000 {
         assert_doubles(&mut *runner, count);
     }

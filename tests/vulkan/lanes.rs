@@ -1,0 +1,96 @@
+//! Runs that overlap on the host, runs in slices, and memory that changes hands.
+
+use vkserve::Precision;
+use vkserve::testing::backend::{Lane, Release, Stack};
+
+use super::*;
+
+/// `x + 8`, in eight kernels, for any number of rows.
+fn chain() -> Arc<Graph> {
+    let mut graph = Graph::default();
+    let mut x = graph.add_input(TensorInfo::new("x", DType::F32, Some(vec![Axis::Dynamic(None), Axis::Fixed(WIDTH)])));
+    let identity = (0..WIDTH * WIDTH).map(|at| f32::from(at % (WIDTH + 1) == 0));
+    let w = graph.add_constant(Tensor::new([WIDTH, WIDTH], identity.collect()).unwrap());
+    let ones = graph.add_constant(Tensor::vector(vec![1.0_f32; WIDTH]));
+    for _ in 0..8 {
+        x = graph.apply("step", Op::MatMul { activation: None }, &[x, w, ones]).unwrap();
+    }
+    graph.add_output("y", x);
+    Arc::new(graph)
+}
+
+fn filled(count: usize, value: f32) -> Tensor {
+    Tensor::new([count, WIDTH], vec![value; count * WIDTH]).unwrap()
+}
+
+fn settle(runner: &mut dyn Runner, lane: Lane, count: usize) {
+    runner.prepare(lane, &[vec![count, WIDTH]]).unwrap();
+    runner.allocate(lane).and_then(|()| runner.upload()).unwrap();
+}
+
+#[test]
+fn one_lane_is_staged_and_read_while_the_other_runs_whole_or_in_slices() {
+    let Some(device) = open(Limits::default(), None) else { return };
+    let mut runner = device.load(chain(), Precision::F32).unwrap();
+    let (mut lane, sizes) = (Lane::default(), [5, 300]);
+    [lane, lane.other()].into_iter().for_each(|lane| settle(&mut *runner, lane, sizes[lane.index()]));
+    let stage = |runner: &mut dyn Runner, lane: Lane, value: usize| {
+        assert!(runner.select(lane, &[vec![sizes[lane.index()], WIDTH]]));
+        runner.stage(lane, vec![filled(sizes[lane.index()], value as f32).into()]).unwrap();
+    };
+
+    stage(&mut *runner, lane, 0);
+    for (round, slices) in [1, 1, 4, 4, 2, 1].into_iter().enumerate() {
+        runner.launch(lane, slices).unwrap();
+        if let Some(before) = round.checked_sub(1) {
+            assert_eq!(
+                runner.collect(lane.other()).unwrap(),
+                [filled(sizes[lane.other().index()], before as f32 + 8.0)]
+            );
+        }
+        stage(&mut *runner, lane.other(), round + 1);
+        let mut submissions = 1;
+        while !runner.land(lane).unwrap() {
+            runner.launch(lane, slices).unwrap();
+            submissions += 1;
+        }
+        assert_eq!(submissions, slices);
+        lane = lane.other();
+    }
+    // The validation layer would object if this freed anything early.
+    runner.launch(lane, 1).unwrap();
+    drop(runner);
+    assert_eq!(vulkan::validation_messages(), [""; 0]);
+}
+
+#[test]
+fn a_large_batch_is_staged_from_its_pieces_in_order() {
+    let Some(device) = open(Limits::default(), None) else { return };
+    let (mut runner, lane, x) = (device.load(doubler(), Precision::F16).unwrap(), Lane::default(), rows(40_000));
+    let mut stack = Stack::from(x.rows(0..1).unwrap());
+    [1..34, 34..39_999, 39_999..40_000].into_iter().for_each(|rows| stack.push(x.rows(rows).unwrap()).unwrap());
+    settle(&mut *runner, lane, 40_000);
+    runner.stage(lane, vec![stack]).and_then(|()| runner.launch(lane, 1)).unwrap();
+    assert!(runner.land(lane).unwrap());
+    let expected: Vec<_> = x.as_slice::<f32>().unwrap().iter().map(|x| (2.0 * x).max(0.0)).collect();
+    assert!(runner.collect(lane).unwrap()[0].as_slice::<f32>().unwrap() == expected);
+}
+
+#[test]
+fn a_model_takes_over_what_a_parked_one_has_set_aside_and_an_unload_frees_that() {
+    const MANY: usize = 300_000;
+    let Some(device) = open(Limits::default(), None) else { return };
+    let [mut first, mut second] = [(); 2].map(|()| device.clone().load(doubler(), Precision::F32).unwrap());
+    assert_doubles(&mut *first, MANY);
+    let reserved = device.status().reserved_bytes;
+    first.release(Release::All).unwrap();
+    let set_aside = device.status().reserved_bytes;
+    assert_eq!(device.status().memory_bytes, 0);
+
+    assert_doubles(&mut *second, MANY);
+    assert_eq!(device.status().peak_reserved_bytes, reserved);
+    second.release(Release::All).unwrap();
+    drop(second);
+    assert!(device.status().reserved_bytes <= set_aside - (3 * MANY * WIDTH * 4) as u64);
+    assert_doubles(&mut *first, 3);
+}
