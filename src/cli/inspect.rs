@@ -1,19 +1,21 @@
 //! `vkserve inspect`: loads a model and runs it once on zeros, as only a plan for real shapes shows memory and fallbacks.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
-use std::io::Write;
+use std::io::{self, Write};
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Args;
 use serde_json::{Value, json};
-use vkserve::{Axis, Model, ModelStats, Tensor, TensorInfo};
+use vkserve::bench::Inputs;
+use vkserve::{Axis, KernelTime, Model, ModelStats, Tensor, TensorInfo};
 
+use super::options::parse_shape;
 use super::print::{self, HEADING, styled};
 use super::source::Source;
 
-/// A slip in `--shape`, or in a model's file, must not take all of the machine's memory.
-const MAX_TRIAL_BYTES: usize = 2 << 30;
+/// A GPU's clocks take this long to rise.
+const WARM_UP: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
 pub struct Inspect {
@@ -23,6 +25,10 @@ pub struct Inspect {
     /// An input's shape in the trial run; dynamic axes of the same name follow it, and the others are 1
     #[arg(long = "shape", value_name = "NAME=1x128", value_parser = parse_shape)]
     shapes: Vec<(String, Vec<usize>)>,
+
+    /// Time each kernel on the GPU, after two seconds of warm-up
+    #[arg(long)]
+    profile: bool,
 
     /// Print JSON
     #[arg(long)]
@@ -37,55 +43,36 @@ impl Inspect {
         let (engine, model) = self.source.host()?;
         // Shapes that were asked for must work. Our own guess need not.
         let trial = match self.try_out(&model) {
-            Err(failure) if !self.shapes.is_empty() => return Err(failure),
+            Err(failure) if self.profile || !self.shapes.is_empty() => return Err(failure),
             trial => trial.map_err(|failure| format!("{failure:#}")),
         };
-        let report = Report { stats: model.stats(), reasons: print::reasons(&engine.stats()), model, trial };
+        let (stats, reasons) = (model.stats(), print::reasons(&engine.stats()));
+        let kernels = self.profile.then(|| self.time_kernels(&model)).transpose()?;
+        let report = Report { model, stats, reasons, trial, kernels };
         Ok(if self.json { print::json(out, &report.to_json()) } else { report.write(out) }?)
     }
 
+    fn zeros(&self, model: &Model) -> Result<Vec<(String, Tensor)>> {
+        let inputs = model.inputs().iter().fold(Inputs::new(), |inputs, input| inputs.values(input.name(), 0.0..=0.0));
+        let inputs = self.shapes.iter().cloned().fold(inputs, |inputs, (name, shape)| inputs.shape(name, shape));
+        Ok(inputs.generate(model.inputs(), 0)?)
+    }
+
     fn try_out(&self, model: &Model) -> Result<Trial> {
-        let shapes = trial_shapes(model.inputs(), &self.shapes)?;
-        let mut room = MAX_TRIAL_BYTES;
-        let zeros = model.inputs().iter().zip(&shapes).map(|(input, shape)| {
-            let (name, dtype, limit) = (input.name(), input.dtype(), print::bytes(MAX_TRIAL_BYTES as u64));
-            let size = shape.iter().try_fold(dtype.size(), |size, &axis| size.checked_mul(axis));
-            let size = size.filter(|&size| size <= room).with_context(|| {
-                format!("with \"{name}\" as {}, the inputs are over {limit}", print::tensor_type(dtype, shape))
-            })?;
-            room -= size;
-            Ok((name, Tensor::from_bytes(dtype, shape.clone(), &vec![0; size])?))
-        });
-        let outputs = model.infer(zeros.collect::<Result<Vec<_>>>()?).wait()?;
+        let inputs = self.zeros(model)?;
+        let shapes = inputs.iter().map(|(_, input)| input.shape().to_vec()).collect();
+        let outputs = model.infer(inputs).wait()?;
         Ok([shapes, outputs.iter().map(|(_, output)| output.shape().to_vec()).collect()])
     }
-}
 
-fn parse_shape(text: &str) -> Result<(String, Vec<usize>), &'static str> {
-    let parse = |(name, sizes): (&str, &str)| {
-        Some((name.to_owned(), sizes.split_terminator('x').map(|size| size.parse().ok()).collect::<Option<_>>()?))
-    };
-    text.rsplit_once('=').and_then(parse).ok_or("write an input's name and its sizes, as in input_ids=1x128")
-}
-
-/// A shape for each of `inputs`.
-fn trial_shapes(inputs: &[TensorInfo], given: &[(String, Vec<usize>)]) -> Result<Vec<Vec<usize>>> {
-    let (mut shapes, mut sizes) = (HashMap::new(), HashMap::new());
-    for (name, shape) in given {
-        let input = inputs.iter().find(|input| input.name() == name).with_context(|| {
-            let inputs: Vec<_> = inputs.iter().map(TensorInfo::name).collect();
-            format!("--shape names \"{name}\", but the model's inputs are {inputs:?}")
-        })?;
-        ensure!(shapes.insert(input.name(), shape).is_none(), "--shape names \"{name}\" twice");
-        let axes = input.shape().unwrap_or_default().iter().zip(shape);
-        sizes.extend(axes.filter_map(|(axis, &size)| Some((axis_name(axis)?, size))));
+    fn time_kernels(&self, model: &Model) -> Result<Vec<KernelTime>> {
+        ensure!(model.stats().tier.is_some(), "--profile times kernels on a GPU, but the model runs on the CPU");
+        let (inputs, start) = (self.zeros(model)?, Instant::now());
+        while start.elapsed() < WARM_UP {
+            model.infer(inputs.clone()).wait()?;
+        }
+        Ok(model.profile(inputs).wait()?)
     }
-    let size = |axis: &Axis| axis.size().or_else(|| sizes.get(axis_name(axis)?).copied()).unwrap_or(1);
-    let shape = |input: &TensorInfo| match shapes.get(input.name()) {
-        Some(&shape) => Ok(shape.clone()),
-        None => Ok(input.shape().with_context(|| format!("{input} has no known rank"))?.iter().map(size).collect()),
-    };
-    inputs.iter().map(shape).collect()
 }
 
 fn axis_name(axis: &Axis) -> Option<&str> {
@@ -100,6 +87,7 @@ struct Report {
     stats: ModelStats,
     reasons: Vec<String>,
     trial: Result<Trial, String>,
+    kernels: Option<Vec<KernelTime>>,
 }
 
 impl Report {
@@ -111,7 +99,7 @@ impl Report {
         })
     }
 
-    fn write(&self, out: &mut dyn Write) -> std::io::Result<()> {
+    fn write(&self, out: &mut dyn Write) -> io::Result<()> {
         let Self { stats, reasons, trial, .. } = self;
         writeln!(out, "{} on {}", styled(HEADING, &stats.name), print::placement(stats))?;
         reasons.iter().try_for_each(|reason| writeln!(out, "  {reason}"))?;
@@ -135,11 +123,16 @@ impl Report {
 
         let (weights, working) = (print::bytes(stats.weight_bytes), print::bytes(stats.working_bytes));
         writeln!(out, "\nIt holds {weights} of weights and {working} of working memory.")?;
+        match &stats.unbatchable {
+            Some(reason) => writeln!(out, "Its requests are not batched: {reason}"),
+            None => writeln!(out, "Its requests are batched, up to {} rows at a time.", stats.max_batch),
+        }?;
         match trial {
             Err(failure) => writeln!(out, "The trial run on zeros failed; --shape sets its sizes: {failure}"),
             Ok(_) if stats.tier.is_some() => writeln!(out, "The trial run took {} kernel launches.", stats.dispatches),
             Ok(_) => Ok(()),
-        }
+        }?;
+        self.kernels.iter().try_for_each(|kernels| write_kernels(out, kernels))
     }
 
     fn to_json(&self) -> Value {
@@ -149,6 +142,7 @@ impl Report {
             json!({ "name": tensor.name(), "dtype": tensor.dtype().to_string(), "shape": shape, "trial_shape": tried })
         };
         let [inputs, outputs] = self.tensors().map(|tensors| tensors.into_iter().map(describe).collect::<Value>());
+        let time = |KernelTime { label, kernel, flops, time, .. }: &KernelTime| json!({ "node": label.to_string(), "kernel": kernel.to_string(), "flops": flops, "microseconds": time.as_secs_f64() * 1e6 });
         let stats = &self.stats;
         json!({
             "name": stats.name,
@@ -164,33 +158,25 @@ impl Report {
             "weight_bytes": stats.weight_bytes,
             "working_bytes": stats.working_bytes,
             "dispatches": stats.dispatches,
+            "batchable": stats.unbatchable.is_none(),
+            "unbatchable": stats.unbatchable,
+            "max_batch": stats.max_batch,
+            "kernels": self.kernels.as_ref().map(|kernels| kernels.iter().map(time).collect::<Value>()),
             "trial_error": self.trial.as_ref().err(),
         })
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use vkserve::DType;
-
-    use super::*;
-
-    #[test]
-    fn a_given_shape_carries_over_to_axes_of_the_same_name() {
-        let named = |name: &str| Axis::Dynamic(Some(name.to_owned()));
-        let input = |name, axes| TensorInfo::new(name, DType::I64, Some(axes));
-        let inputs = [
-            input("mask", vec![named("batch"), named("length"), named("other"), Axis::Dynamic(None), Axis::Fixed(7)]),
-            input("ids", vec![named("batch"), named("length"), Axis::Dynamic(None)]),
-        ];
-        let shapes = trial_shapes(&inputs, &[parse_shape("ids=2x128x3").unwrap()]).unwrap();
-        assert_eq!(shapes, [vec![2, 128, 1, 1, 7], vec![2, 128, 3]]);
-    }
-
-    #[test]
-    fn an_input_of_unknown_rank_needs_a_shape_which_may_be_empty() {
-        let inputs = [TensorInfo::new("x", DType::F32, None)];
-        assert_eq!(trial_shapes(&inputs, &[]).unwrap_err().to_string(), "x: f32[...] has no known rank");
-        assert_eq!(trial_shapes(&inputs, &[parse_shape("x=").unwrap()]).unwrap(), [[0; 0]]);
-    }
+/// In the order of their launch.
+fn write_kernels(out: &mut dyn Write, kernels: &[KernelTime]) -> io::Result<()> {
+    let total: Duration = kernels.iter().map(|kernel| kernel.time).sum();
+    let rows = kernels.iter().map(|KernelTime { label, kernel, flops, time, .. }| {
+        let (micros, share) = (time.as_secs_f64() * 1e6, 100.0 * time.div_duration_f64(total));
+        let speed =
+            if *flops == 0 || time.is_zero() { "-".into() } else { format!("{:.1}", *flops as f64 / micros / 1e3) };
+        [format!("{micros:.1}"), format!("{share:.1}%"), speed, kernel.to_string(), label.to_string()]
+    });
+    writeln!(out)?;
+    print::table(out, [">µs", ">Share", ">GFLOP/s", "Kernel", "Node"], rows)?;
+    writeln!(out, "\nThe kernels took {} together, each with a barrier of its own.", print::duration(total))
 }

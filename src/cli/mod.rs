@@ -1,5 +1,6 @@
 //! The command line: a file for each command, all on the library's public API alone.
 
+mod bench;
 mod demo;
 mod devices;
 mod inspect;
@@ -30,11 +31,13 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Host three bundled models at once and put them under load; needs no network and no GPU
+    /// Put models under load, and report throughput and latency
+    Bench(Box<bench::Bench>),
+    /// Host three bundled models under load, with a hot swap and evictions; needs no network and no GPU
     Demo(demo::Demo),
     /// List every adapter with its kernel tier, or why it is not used
     Devices(devices::Devices),
-    /// Show a model's inputs, outputs, operators and memory, and what runs where
+    /// Show a model's inputs, outputs, operators and memory, what runs where, and whether it is batched
     Inspect(inspect::Inspect),
     /// Run a model once on arrays from .npy files
     Run(run::Run),
@@ -48,6 +51,7 @@ pub fn main() -> ExitCode {
     // Drops the styles unless it is a terminal that wants them.
     let out = &mut anstream::stdout();
     let outcome = match command {
+        Command::Bench(bench) => bench.execute(out),
         Command::Demo(demo) => demo.execute(out),
         Command::Devices(devices) => devices.execute(out),
         Command::Inspect(inspect) => inspect.execute(out),

@@ -1,9 +1,10 @@
 //! The options of every command that starts an engine.
 
 use anyhow::Result;
+use bytesize::ByteSize;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use vkserve::{DeviceChoice, Engine, Model, ModelSpec, Pending, Precision, Tier};
+use vkserve::{DeviceChoice, Engine, EngineBuilder, Model, ModelSpec, Pending, Precision, Tier};
 
 #[derive(Args)]
 pub struct EngineOptions {
@@ -13,22 +14,51 @@ pub struct EngineOptions {
 
     /// What to compute in [default: f32, or f16 for a model whose tensors are f16]
     #[arg(long, value_parser = one_of(&[("f32", Precision::F32), ("f16", Precision::F16)]))]
-    precision: Option<Precision>,
+    pub precision: Option<Precision>,
 
     /// Use exactly these GPU kernels [default: the best that each GPU has]
     #[arg(long, value_parser = one_of(&[("portable", Tier::Portable), ("matrix", Tier::Matrix)]))]
     tier: Option<Tier>,
+
+    /// The most memory that models may hold on each device [default: what a GPU's driver reports free]
+    #[arg(long, value_name = "512MiB", value_parser = parse_size)]
+    memory_budget: Option<u64>,
 }
 
 impl EngineOptions {
     pub fn start(&self) -> Result<Engine> {
-        let builder = self.devices.iter().cloned().fold(Engine::builder(), |builder, device| builder.device(device));
-        Ok(self.tier.into_iter().fold(builder, |builder, tier| builder.tier(tier)).start()?)
+        Ok(self.configure(Engine::builder()).start()?)
+    }
+
+    pub fn configure(&self, mut builder: EngineBuilder) -> EngineBuilder {
+        builder = self.devices.iter().cloned().fold(builder, EngineBuilder::device);
+        builder = self.memory_budget.into_iter().fold(builder, EngineBuilder::memory_budget);
+        self.tier.into_iter().fold(builder, EngineBuilder::tier)
+    }
+
+    /// An engine with one device and this budget, whatever the options say of those.
+    pub fn start_within(&self, device: DeviceChoice, budget: u64) -> Result<Engine> {
+        Self { devices: vec![device], memory_budget: Some(budget), ..*self }.start()
+    }
+
+    pub fn spec(&self, spec: ModelSpec) -> ModelSpec {
+        self.precision.into_iter().fold(spec, ModelSpec::precision)
     }
 
     pub fn load(&self, engine: &Engine, name: &str, spec: ModelSpec) -> Pending<Model> {
-        engine.load(name, self.precision.into_iter().fold(spec, ModelSpec::precision))
+        engine.load(name, self.spec(spec))
     }
+}
+
+pub fn parse_shape(text: &str) -> Result<(String, Vec<usize>), &'static str> {
+    let parse = |(name, sizes): (&str, &str)| {
+        Some((name.to_owned(), sizes.split_terminator('x').map(|size| size.parse().ok()).collect::<Option<_>>()?))
+    };
+    text.rsplit_once('=').and_then(parse).ok_or("write an input's name and its sizes, as in input_ids=1x128")
+}
+
+fn parse_size(text: &str) -> Result<u64, &'static str> {
+    text.parse().map(|ByteSize(bytes)| bytes).map_err(|_| "write a size, as in 512MiB or 4GB")
 }
 
 fn one_of<T: Copy + Send + Sync>(choices: &'static [(&'static str, T)]) -> impl TypedValueParser<Value = T> {

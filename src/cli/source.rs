@@ -1,12 +1,11 @@
 //! The `MODEL` argument: a file, a folder, or a model on the hub.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use vkserve::hub::Hub;
-use vkserve::{Engine, Model, ModelSpec};
+use vkserve::{Engine, Model, ModelSpec, Result};
 
 use super::options::EngineOptions;
 use super::print;
@@ -26,25 +25,31 @@ pub struct Source {
 
 impl Source {
     /// Hosts the model alone, named after its file.
-    pub fn host(&self) -> Result<(Engine, Model)> {
+    pub fn host(&self) -> anyhow::Result<(Engine, Model)> {
         // First, so that a missing device is reported before a long download.
         let engine = self.options.start()?;
-        let path = match self.model.to_str().and_then(|model| model.strip_prefix("hf:")) {
-            Some(model) => download(model)?,
-            None => self.model.clone(),
-        };
-        let name = path.file_stem().map_or("model".into(), |stem| stem.to_string_lossy());
-        let model = self.options.load(&engine, &name, ModelSpec::file(&path).outputs(&self.outputs)).wait()?;
+        let path = locate(&self.model, Path::new(""))?;
+        let model = self.options.load(&engine, &name(&path), ModelSpec::file(&path).outputs(&self.outputs)).wait()?;
         Ok((engine, model))
     }
 }
 
+/// Where `model` is, after its download if it is on the hub. A relative path starts from `folder`.
+pub fn locate(model: &Path, folder: &Path) -> Result<PathBuf> {
+    model.to_str().and_then(|model| model.strip_prefix("hf:")).map_or_else(|| Ok(folder.join(model)), download)
+}
+
+pub fn name(path: &Path) -> String {
+    path.file_stem().map_or("model".into(), |stem| stem.to_string_lossy().into_owned())
+}
+
 /// Names each file on stderr, with a bar if that is a terminal.
 fn download(model: &str) -> Result<PathBuf> {
-    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left")?;
+    let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left");
+    let style = style.expect("the template is valid");
     // A bar clears itself when it is dropped.
     let mut current: Option<ProgressBar> = None;
-    Ok(Hub::from_env()?.fetch(model, move |progress| {
+    Hub::from_env()?.fetch(model, move |progress| {
         if progress.done == 0 {
             current = None;
             print::remark(format_args!("downloading {} ({})", progress.file, print::bytes(progress.total)));
@@ -54,5 +59,5 @@ fn download(model: &str) -> Result<PathBuf> {
         if progress.done == progress.total {
             bar.finish_and_clear();
         }
-    })?)
+    })
 }

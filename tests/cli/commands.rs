@@ -3,9 +3,11 @@
 use std::fs;
 use std::process::Stdio;
 
+use prost::Message;
 use serde_json::{Value, json};
 use vkserve::{AdapterKind, Tier};
 
+use crate::build::{F32, graph, input, int, model, node_with};
 use crate::common;
 use crate::mock_hub::{Fault, MockHub};
 use crate::shell::{Shell, demo_file, row};
@@ -67,6 +69,10 @@ fn check_demo(shell: &Shell, options: &str) -> String {
         assert_eq!(row[1..4].join(" "), format!("{} of {}", samples.iter().filter(is_right).count(), samples.len()));
         assert!(row[4].replace(',', "").parse::<u64>().unwrap() >= 4, "every thread calls every model:\n{text}");
     }
+    let count = |word: &str| word.trim_end_matches(',').replace(',', "").parse::<u64>().unwrap();
+    let (swap, eviction) = (row(&text, "Version"), row(&text, "After"));
+    assert!(count(swap[3]) > 0 && count(swap[8]) > 0, "each version answers:\n{text}");
+    assert!(count(eviction[1]) > 0 && count(eviction[4]) > 0, "models are evicted and paged in:\n{text}");
     text
 }
 
@@ -133,6 +139,29 @@ fn inspect_describes_a_model_and_a_trial_run() {
     let text = shell.succeeds("inspect digits.onnx --device cpu");
     assert_eq!(row(&text, "input"), ["input", "x", "f32[N,1,8,8]", "[1,1,8,8]"]);
     assert_eq!(row(&text, "Conv"), ["Conv", "6"]);
+    assert!(report["batchable"] == true && text.contains("Its requests are batched"), "{text}");
+}
+
+#[test]
+fn inspect_names_the_node_that_keeps_requests_apart() {
+    let (shell, mixer) = (Shell::new(), node_with("mixer = Softmax x", [int("axis", 0)]));
+    let onnx = model(18, graph(vec![input("x", F32, &[-1, 4])], vec![mixer], "mixer"));
+    fs::write(shell.path("rows.onnx"), onnx.encode_to_vec()).unwrap();
+    let report = shell.json("inspect rows.onnx --device cpu --json");
+    let reason = report["unbatchable"].as_str().unwrap();
+    assert!(report["batchable"] == false && reason.contains("mixer"), "{report}");
+    assert!(shell.succeeds("inspect rows.onnx --device cpu").contains(&format!("are not batched: {reason}")));
+}
+
+#[test]
+fn a_profile_times_each_kernel_and_needs_a_gpu() {
+    let shell = Shell::new();
+    shell.fails("inspect biopsy.onnx --device cpu --profile", "runs on the CPU");
+    let Some(adapter) = common::adapter() else { return };
+    let report = shell.json(&format!("inspect biopsy.onnx --device {} --profile --json", adapter.uuid));
+    let kernels = report["kernels"].as_array().unwrap();
+    assert_eq!(report["dispatches"], kernels.len());
+    assert!(kernels.iter().any(|kernel| kernel["flops"] != 0 && kernel["microseconds"] != 0.0), "{report}");
 }
 
 #[test]

@@ -1,8 +1,12 @@
 //! The `vkserve` command, driven as a user would, and the hub client behind its `hf:` models.
 
+#[allow(dead_code)]
+#[path = "../onnx/build.rs"]
+mod build;
 #[path = "../common/mod.rs"]
 mod common;
 
+mod bench;
 mod commands;
 mod hub;
 mod mock_hub;

@@ -28,6 +28,8 @@ pub struct Answer {
     pub probability: f32,
     /// The largest difference from one of PyTorch's probabilities.
     pub deviation: f32,
+    /// Of the model that gave it.
+    pub version: u64,
 }
 
 pub fn tasks() -> Result<[Task; 3]> {
@@ -73,10 +75,11 @@ impl Sample {
     pub fn ask(&self, model: &Model, precision: Precision) -> Result<Answer> {
         let outputs = model.infer([("x", self.input.clone())]).wait()?;
         let probabilities = outputs.get("probabilities").context("there are no probabilities")?.as_slice()?;
-        self.judge(probabilities, precision).with_context(|| format!("{} gave a wrong answer", model.name()))
+        let answer = self.judge(probabilities, precision, outputs.version());
+        answer.with_context(|| format!("{} gave a wrong answer", model.name()))
     }
 
-    fn judge(&self, probabilities: &[f32], precision: Precision) -> Result<Answer> {
+    fn judge(&self, probabilities: &[f32], precision: Precision, version: u64) -> Result<Answer> {
         let Self { reference, .. } = self;
         // In this order a NaN is above every number, once its sign is cleared.
         let differences = probabilities.iter().zip(reference).map(|(ours, theirs)| (ours - theirs).abs());
@@ -86,7 +89,7 @@ impl Sample {
         ensure!(agrees, "{probabilities:?}, where PyTorch has {reference:?}");
         let best = probabilities.iter().copied().enumerate().max_by(|a, b| a.1.total_cmp(&b.1));
         let (class, probability) = best.unwrap_or_default();
-        Ok(Answer { class, probability, deviation })
+        Ok(Answer { class, probability, deviation, version })
     }
 }
 
@@ -97,9 +100,9 @@ mod tests {
     #[test]
     fn an_answer_that_differs_from_the_reference_is_refused() {
         let sample = Sample { input: Tensor::scalar(0), label: 0, reference: vec![0.25, 0.75] };
-        assert_eq!(sample.judge(&[0.251, 0.749], Precision::F16).unwrap().class, 1);
+        assert_eq!(sample.judge(&[0.251, 0.749], Precision::F16, 1).unwrap().class, 1);
         for wrong in [&[0.251, 0.749][..], &[f32::NAN, 0.75], &[0.25, -f32::NAN], &[0.25], &[]] {
-            assert!(sample.judge(wrong, Precision::F32).is_err(), "{wrong:?}");
+            assert!(sample.judge(wrong, Precision::F32, 1).is_err(), "{wrong:?}");
         }
     }
 

@@ -1,6 +1,8 @@
-//! `vkserve demo`: hosts three small models, shows some of their answers, and calls them all from several threads.
+//! `vkserve demo`: hosts three small models, shows some of their answers, calls them all from several threads, and
+//! goes on calling through a hot swap and under a tight memory budget.
 
 mod bundle;
+mod hosting;
 
 use std::io::{self, Write};
 use std::time::{Duration, Instant};
@@ -10,7 +12,7 @@ use bundle::{Answer, Sample, Task};
 use clap::Args;
 use hdrhistogram::Histogram;
 use indicatif::HumanCount;
-use vkserve::{Model, ModelSpec, Precision};
+use vkserve::{Engine, Model, ModelSpec, Precision};
 
 use super::options::EngineOptions;
 use super::print::{self, BAD, FAINT, GOOD, HEADING, styled};
@@ -46,11 +48,9 @@ struct Tally {
 
 impl Demo {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
-        let (tasks, start) = (bundle::tasks()?, Instant::now());
+        let start = Instant::now();
         let engine = self.options.start()?;
-        let loads = tasks.map(|task| (self.options.load(&engine, task.name, ModelSpec::bytes(task.onnx)), task));
-        let hosted =
-            loads.into_iter().map(|(load, task)| Hosted::new(task, load.wait()?)).collect::<Result<Vec<_>>>()?;
+        let hosted = self.host(&engine)?;
 
         writeln!(out, "Three models in one engine, loaded and warm after {}.\n", print::duration(start.elapsed()))?;
         let rows = hosted.iter().map(|Hosted { task, model, .. }| {
@@ -65,7 +65,19 @@ impl Demo {
         writeln!(out, "\nCalling all three at once for {duration}, with a concurrency of {threads}...\n")?;
         let start = Instant::now();
         let tallies = self.put_under_load(&hosted)?;
-        Ok(show_tallies(out, &hosted, &tallies, start.elapsed())?)
+        show_tallies(out, &hosted, &tallies, start.elapsed())?;
+
+        self.show_swap(out, &engine, &hosted)?;
+        self.show_evictions(out, &hosted)?;
+        let credit = "Data from the UCI Machine Learning Repository, CC BY 4.0: Alpaydin and Kaynak;\n\
+            Aeberhard and Forina; Wolberg, Mangasarian, Street and Street.";
+        Ok(writeln!(out, "\n{}", styled(FAINT, credit))?)
+    }
+
+    fn host(&self, engine: &Engine) -> Result<Vec<Hosted>> {
+        let loads =
+            bundle::tasks()?.map(|task| (self.options.load(engine, task.name, ModelSpec::bytes(task.onnx)), task));
+        loads.into_iter().map(|(load, task)| Hosted::new(task, load.wait()?)).collect()
     }
 
     /// Each thread goes round the models, starting at a different one, and waits for every answer.
@@ -165,11 +177,5 @@ fn show_tallies(out: &mut dyn Write, hosted: &[Hosted], tallies: &[Tally], elaps
 
     let requests = HumanCount(tallies.iter().map(|tally| tally.nanoseconds.len()).sum());
     let deviation = tallies.iter().map(|tally| tally.deviation).fold(0.0, f32::max);
-    writeln!(
-        out,
-        "\nAll {requests} answers agree with PyTorch's: no probability is off by more than {deviation:.1e}."
-    )?;
-    let credit = "Data from the UCI Machine Learning Repository, CC BY 4.0: Alpaydin and Kaynak;\n\
-        Aeberhard and Forina; Wolberg, Mangasarian, Street and Street.";
-    writeln!(out, "{}", styled(FAINT, credit))
+    writeln!(out, "\nAll {requests} answers agree with PyTorch's: no probability is off by more than {deviation:.1e}.")
 }

@@ -1,0 +1,62 @@
+//! Compares an answer given under load with the one that the same request got alone.
+
+use crate::{DType, Element, Precision, Tensor, f16};
+
+/// The relative error that rounding explains, as another batch size may use another kernel.
+pub fn tolerance(precision: Precision) -> f64 {
+    if precision == Precision::F32 { 1e-4 } else { 1e-2 }
+}
+
+/// The largest relative L2 error of any output. It is infinite if they differ in number, type or shape, or in where they
+/// are not finite.
+pub fn deviation(actual: &[Tensor], expected: &[Tensor]) -> f64 {
+    if actual.len() != expected.len() {
+        return f64::INFINITY;
+    }
+    let errors = actual.iter().zip(expected).map(|(actual, expected)| match expected.dtype() {
+        dtype if dtype != actual.dtype() || actual.shape() != expected.shape() => f64::INFINITY,
+        _ if actual.as_bytes() == expected.as_bytes() => 0.0,
+        DType::F32 => relative_error::<f32>(actual, expected, f64::from),
+        DType::F16 => relative_error::<f16>(actual, expected, f64::from),
+        DType::I64 => relative_error::<i64>(actual, expected, |value| value as f64),
+        DType::I32 => relative_error::<i32>(actual, expected, f64::from),
+        DType::I8 => relative_error::<i8>(actual, expected, f64::from),
+        DType::U8 => relative_error::<u8>(actual, expected, f64::from),
+        DType::Bool => relative_error::<bool>(actual, expected, f64::from),
+    });
+    errors.fold(0.0, f64::max)
+}
+
+fn relative_error<T: Element>(actual: &Tensor, expected: &Tensor, widen: impl Fn(T) -> f64) -> f64 {
+    let (Ok(actual), Ok(expected)) = (actual.as_slice::<T>(), expected.as_slice::<T>()) else { return f64::INFINITY };
+    let (mut difference, mut size) = (0.0, 0.0);
+    for (actual, expected) in actual.iter().zip(expected).map(|(&a, &e)| (widen(a), widen(e))) {
+        if actual.is_finite() && expected.is_finite() {
+            difference += (actual - expected) * (actual - expected);
+            size += expected * expected;
+        } else if actual != expected && !(actual.is_nan() && expected.is_nan()) {
+            return f64::INFINITY;
+        }
+    }
+    (difference / size.max(f64::MIN_POSITIVE)).sqrt()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_difference_but_rounding_shows() {
+        let floats = |values: &[f32]| Tensor::vector(values.to_vec());
+        let expected = [floats(&[3.0, 4.0, f32::NAN, f32::NEG_INFINITY])];
+        let of = |values: &[f32]| deviation(&[floats(values)], &expected);
+        assert_eq!(of(&[3.0, 4.0, -f32::NAN, f32::NEG_INFINITY]), 0.0);
+        assert!((of(&[3.5, 4.0, f32::NAN, f32::NEG_INFINITY]) - 0.1).abs() < 1e-9);
+        for wrong in [&[f32::NAN, 4.0, f32::NAN, f32::NEG_INFINITY][..], &[3.0, 4.0, f32::NAN, f32::INFINITY], &[3.0]] {
+            assert_eq!(of(wrong), f64::INFINITY, "{wrong:?}");
+        }
+        assert_eq!(deviation(&[], &expected), f64::INFINITY);
+        assert_eq!(deviation(&[Tensor::vector(vec![0_i32])], &[floats(&[0.0])]), f64::INFINITY);
+        assert!(deviation(&[floats(&[1e-3])], &[floats(&[0.0])]) > 1.0);
+    }
+}

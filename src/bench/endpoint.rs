@@ -1,0 +1,46 @@
+//! Where requests go. Traffic reaches a model through this trait alone.
+
+use std::pin::Pin;
+use std::time::Instant;
+
+use crate::{Model, Priority, Residency, Result, Tensor};
+
+/// A tensor for each input, by name.
+pub type Request = Vec<(String, Tensor)>;
+
+/// A request on its way, which gives the outputs in the model's order. The time at which it wakes its waker is taken
+/// for the time of the answer. Dropping it cancels the request.
+pub type Call = Pin<Box<dyn Future<Output = Result<Vec<Tensor>>> + Send>>;
+
+#[derive(Clone, Copy, Default)]
+pub struct Terms {
+    pub priority: Option<Priority>,
+    pub deadline: Option<Instant>,
+    /// Whether to wait if the queue is full, and not be refused.
+    pub wait_for_room: bool,
+}
+
+pub trait Endpoint: Send + Sync {
+    /// Must not block.
+    fn send(&self, request: &Request, terms: Terms) -> Call;
+
+    /// Whether a request would now have to wait for the model to be paged in.
+    fn is_parked(&self) -> bool;
+}
+
+impl Endpoint for Model {
+    fn send(&self, request: &Request, terms: Terms) -> Call {
+        let mut options = self.request();
+        options = terms.priority.into_iter().fold(options, |options, priority| options.priority(priority));
+        options = terms.deadline.into_iter().fold(options, |options, deadline| options.deadline(deadline));
+        if terms.wait_for_room {
+            options = options.wait_for_room();
+        }
+        let inference = options.infer(request.iter().map(|(name, tensor)| (name, tensor.clone())));
+        Box::pin(async move { Ok(inference.await?.iter().map(|(_, tensor)| tensor.clone()).collect()) })
+    }
+
+    fn is_parked(&self) -> bool {
+        self.stats().residency != Residency::Resident
+    }
+}

@@ -1,0 +1,54 @@
+//! Chooses the rates of a sweep: it doubles or halves until one holds and one does not, and then closes in.
+
+use super::validate::RATES;
+
+/// A sweep ends when the rates that held and failed are within this factor.
+const CLOSE_ENOUGH: f64 = 1.05;
+
+#[derive(Default)]
+pub struct Search {
+    /// The highest rate that held.
+    pub held: Option<f64>,
+    /// The lowest that did not.
+    failed: Option<f64>,
+}
+
+impl Search {
+    /// The rate to try after `rate`, if any is worth trying.
+    pub fn next(&mut self, rate: f64, holds: bool) -> Option<f64> {
+        *(if holds { &mut self.held } else { &mut self.failed }) = Some(rate);
+        let next = match (self.held, self.failed) {
+            (Some(held), Some(failed)) => (failed > held * CLOSE_ENOUGH).then(|| (held * failed).sqrt()),
+            _ => Some(if holds { rate * 2.0 } else { rate / 2.0 }),
+        };
+        next.filter(|next| RATES.contains(next))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn highest(capacity: f64) -> (Option<f64>, usize) {
+        let mut search = Search::default();
+        let steps = std::iter::successors(Some(100.0), |&rate| search.next(rate, rate <= capacity)).count();
+        (search.held, steps)
+    }
+
+    #[test]
+    fn a_sweep_closes_in_from_above_and_from_below() {
+        for capacity in [7.0, 100.0, 101.0, 9000.0] {
+            let (held, steps) = highest(capacity);
+            assert!(
+                (capacity / CLOSE_ENOUGH..=capacity).contains(&held.unwrap()) && steps <= 12,
+                "{capacity}: {held:?}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_sweep_ends_if_nothing_holds_or_everything_does() {
+        assert_eq!(highest(0.0).0, None);
+        assert!(highest(f64::INFINITY).0.unwrap() > RATES.end() / 2.0);
+    }
+}

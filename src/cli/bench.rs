@@ -1,0 +1,214 @@
+//! `vkserve bench`: makes a scenario from flags or from a file, runs it, and shows and saves its report.
+
+use std::fs;
+use std::io::Write;
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{ArgGroup, Args, value_parser};
+use humantime::parse_duration;
+use indicatif::{ProgressBar, ProgressStyle};
+use vkserve::ModelSpec;
+use vkserve::bench::{Inputs, Scenario};
+
+use super::options::{EngineOptions, parse_shape};
+use super::{print, source};
+
+/// Where a sweep starts unless it is given a rate.
+const FIRST_RATE: f64 = 100.0;
+
+#[derive(Args)]
+#[command(group = ArgGroup::new("open").args(["rate", "sweep"]).multiple(true))]
+pub struct Bench {
+    #[command(flatten)]
+    mix: Mix,
+
+    /// Take the models and their traffic from this file, in place of MODEL and its options
+    #[arg(long, value_name = "FILE.toml", conflicts_with = "Mix")]
+    scenario: Option<PathBuf>,
+
+    /// Where the scenario's relative paths start [default: its own folder]
+    #[arg(long, value_name = "FOLDER", conflicts_with = "Mix")]
+    model_dir: Option<PathBuf>,
+
+    /// How long each phase is measured [default: 10s]
+    #[arg(long, value_parser = parse_duration)]
+    duration: Option<Duration>,
+
+    /// Multiply the time for which each phase is measured, as in 0.25 for a quick look
+    #[arg(long, value_name = "FACTOR", value_parser = positive, conflicts_with = "duration")]
+    time_scale: Option<f64>,
+
+    /// How long the traffic runs before that [default: 2s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    warm_up: Option<Duration>,
+
+    /// Write every figure to this file; with -, to stdout in place of the table
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+
+    /// Write a page with the tables and plots to this file
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+
+    #[command(flatten)]
+    options: EngineOptions,
+}
+
+/// A scenario of one phase.
+#[derive(Args)]
+struct Mix {
+    #[arg(value_name = "MODEL", required_unless_present = "scenario")]
+    #[arg(help = "A model's file, a folder that holds one, or hf:OWNER/REPO[/FILE]")]
+    models: Vec<PathBuf>,
+
+    /// Closed loop: so many callers, each of which waits for its answer [default: one for each model]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..), conflicts_with = "open")]
+    concurrency: Option<u32>,
+
+    /// Open loop: so many requests a second, at random times, however slow the answers
+    #[arg(long, value_name = "R", value_parser = positive)]
+    rate: Option<f64>,
+
+    /// Find the highest rate at which 99% of each model's requests are answered within this time
+    #[arg(long, value_name = "TARGET", value_parser = parse_duration, conflicts_with = "target")]
+    sweep: Option<Duration>,
+
+    /// Make the requests of an open loop arrive so many at a time
+    #[arg(long, value_name = "N", requires = "open")]
+    burst: Option<usize>,
+
+    /// Each model's share of the requests [default: equal]
+    #[arg(long, value_name = "3,1", value_delimiter = ',', value_parser = positive, conflicts_with = "zipf")]
+    weights: Vec<f64>,
+
+    /// Give the k-th model a share in proportion to 1/k^S
+    #[arg(long, value_name = "S")]
+    zipf: Option<f64>,
+
+    /// Give each request a deadline
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+
+    /// The latency within which an answer counts as goodput [default: the timeout]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    target: Option<Duration>,
+
+    /// The shape of each input of this name that it fits; dynamic axes of the same name follow it, and the others are 1
+    #[arg(long = "shape", value_name = "NAME=1x128", value_parser = parse_shape)]
+    shapes: Vec<(String, Vec<usize>)>,
+
+    /// The values of each input of this name: one number, or a range
+    #[arg(long, value_name = "NAME=0..255", value_parser = parse_values)]
+    values: Vec<(String, RangeInclusive<f64>)>,
+
+    /// The most rows in a batch; 1 turns batching off
+    #[arg(long, value_name = "N")]
+    max_batch: Option<usize>,
+
+    /// How long a request may wait for others to join its batch
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    batch_delay: Option<Duration>,
+}
+
+impl Bench {
+    pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
+        let to_stdout = self.json.as_deref() == Some(Path::new("-"));
+        let json = self.json.as_ref().filter(|_| !to_stdout);
+        // First, so that a long run is not lost to a slip.
+        for path in json.into_iter().chain(&self.html) {
+            let has_folder = std::path::absolute(path)?.parent().is_some_and(Path::is_dir);
+            ensure!(
+                has_folder && !path.is_dir(),
+                "cannot write {}: name a file in a folder that exists",
+                path.display()
+            );
+        }
+
+        let scenario = self.scenario()?;
+        let engine = self.options.configure(scenario.engine()).start()?;
+        // It shows only on a terminal.
+        let line = ProgressBar::new_spinner().with_style(ProgressStyle::with_template("{spinner} {wide_msg}")?);
+        let report = scenario.run(&engine, |progress| {
+            line.set_message(progress.to_owned());
+            line.tick();
+        });
+        line.finish_and_clear();
+        let report = report?;
+
+        let shown = if to_stdout { writeln!(out, "{}", report.to_json()) } else { write!(out, "{report}") };
+        let save =
+            |path: &PathBuf, text| fs::write(path, text).with_context(|| format!("cannot write {}", path.display()));
+        json.into_iter().try_for_each(|path| save(path, report.to_json() + "\n"))?;
+        self.html.iter().try_for_each(|path| save(path, report.to_html()))?;
+        print::reasons(&engine.stats()).iter().for_each(print::remark);
+        report.warnings.iter().for_each(|warning| print::remark(format_args!("warning: {warning}")));
+        let faults: u64 = report.models.iter().map(|model| model.wrong + model.failed).sum();
+        ensure!(faults == 0, "{faults} requests failed or got a wrong answer");
+        Ok(shown?)
+    }
+
+    fn scenario(&self) -> Result<Scenario> {
+        let mut scenario = match &self.scenario {
+            Some(path) => self.read(path).with_context(|| path.display().to_string())?,
+            None => self.mix.scenario()?,
+        };
+        scenario = self.duration.into_iter().fold(scenario, Scenario::duration);
+        scenario = self.time_scale.into_iter().fold(scenario, Scenario::time_scale);
+        scenario = self.warm_up.into_iter().fold(scenario, Scenario::warm_up);
+        Ok(self.options.precision.into_iter().fold(scenario, Scenario::precision))
+    }
+
+    fn read(&self, path: &Path) -> Result<Scenario> {
+        let text = String::from_utf8(fs::read(path)?).ok().filter(|text| !text.contains('\0'));
+        let text = text.context("it is not UTF-8 text, as TOML must be; save it as UTF-8")?;
+        let folder = self.model_dir.as_deref().or(path.parent()).unwrap_or(Path::new(""));
+        Ok(Scenario::from_toml(&text, |model| source::locate(Path::new(model), folder))?)
+    }
+}
+
+impl Mix {
+    fn scenario(&self) -> Result<Scenario> {
+        let (given, needed) = (self.weights.len(), self.models.len());
+        ensure!(given == 0 || given == needed, "--weights gives {given} weights for {needed} models");
+        let mut scenario = match (self.rate, self.sweep) {
+            (rate, Some(target)) => Scenario::open_loop(rate.unwrap_or(FIRST_RATE)).target(target).sweep(0.99),
+            (Some(rate), None) => Scenario::open_loop(rate),
+            (None, None) => Scenario::closed_loop(self.concurrency.map_or(needed, |callers| callers as usize)),
+        };
+
+        let mut names = Vec::new();
+        for (index, model) in self.models.iter().enumerate() {
+            let path = source::locate(model, Path::new(""))?;
+            // Many a file is called `model.onnx`.
+            let stem = source::name(&path);
+            let mut candidates = [stem.clone()].into_iter().chain((2..).map(|count| format!("{stem}-{count}")));
+            let name = candidates.find(|name| !names.contains(name)).unwrap_or(stem.clone());
+            let spec = self.max_batch.into_iter().fold(ModelSpec::file(path), ModelSpec::max_batch);
+            let spec = self.batch_delay.into_iter().fold(spec, ModelSpec::batch_delay);
+            scenario = scenario.model(&name, spec, self.weights.get(index).copied().unwrap_or(1.0));
+            names.push(name);
+        }
+
+        let inputs = self.shapes.iter().cloned().fold(Inputs::new(), |inputs, (name, shape)| inputs.shape(name, shape));
+        let inputs = self.values.iter().cloned().fold(inputs, |inputs, (name, range)| inputs.values(name, range));
+        scenario = self.burst.into_iter().fold(scenario, Scenario::burst);
+        scenario = self.zipf.into_iter().fold(scenario, Scenario::zipf);
+        scenario = self.timeout.into_iter().fold(scenario, Scenario::timeout);
+        Ok(self.target.into_iter().fold(scenario, Scenario::target).inputs(inputs))
+    }
+}
+
+fn positive(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0).ok_or("write a number above 0")
+}
+
+fn parse_values(text: &str) -> Result<(String, RangeInclusive<f64>), &'static str> {
+    let parse = |(name, range): (&str, &str)| {
+        let (low, high) = range.split_once("..").unwrap_or((range, range));
+        Some((name.to_owned(), low.parse().ok()?..=high.parse().ok()?))
+    };
+    text.rsplit_once('=').and_then(parse).ok_or("write an input's name and its values, as in x=0..255 or sr=16000")
+}

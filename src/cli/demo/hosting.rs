@@ -1,0 +1,101 @@
+//! The demo's hot swap and evictions, each while threads keep calling every model.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
+
+use anyhow::{Result, anyhow};
+use indicatif::HumanCount;
+use vkserve::{Engine, ModelSpec, ModelStats};
+
+use super::{Demo, Hosted};
+use crate::cli::print::{self, HEADING, styled};
+
+/// The number of answers from each version of each model.
+type Counts = BTreeMap<(&'static str, u64), u64>;
+
+impl Demo {
+    pub(super) fn show_swap(&self, out: &mut dyn Write, engine: &Engine, hosted: &[Hosted]) -> Result<()> {
+        let Hosted { task, model, .. } = &hosted[0];
+        let (name, old) = (task.name, model.stats().version);
+        let spec = self.options.spec(ModelSpec::bytes(task.onnx)).version(old + 1);
+        let (counts, time) = self.keep_calling(hosted, || {
+            let start = Instant::now();
+            engine.swap(name, spec).wait()?;
+            Ok(print::duration(start.elapsed()))
+        })?;
+        let answers = |version| HumanCount(counts.get(&(name, version)).copied().unwrap_or(0));
+        let (heading, new) = (styled(HEADING, "Hot swap:"), old + 1);
+        writeln!(out, "\n{heading} {name} was loaded again as version {new} and took over under load, in {time}.")?;
+        Ok(writeln!(
+            out,
+            "Version {old} gave {} answers, version {new} gave {}, and none failed.",
+            answers(old),
+            answers(new)
+        )?)
+    }
+
+    /// The budget is fixed when an engine starts, so this takes a second one.
+    pub(super) fn show_evictions(&self, out: &mut dyn Write, roomy: &[Hosted]) -> Result<()> {
+        let sizes = roomy.iter().map(|hosted| hosted.model.stats().weight_bytes);
+        let (needed, smallest) = (sizes.clone().sum::<u64>(), sizes.min().unwrap_or(0));
+        let budget = needed - smallest / 2;
+        // On several devices they would all fit. A second device on one adapter has an id such as `vulkan:0#2`.
+        let device = roomy[0].model.stats().device.split('#').next().unwrap_or_default().parse()?;
+        let engine = self.options.start_within(device, budget)?;
+        let hosted = self.host(&engine)?;
+
+        let (counts, ()) = self.keep_calling(&hosted, || {
+            std::thread::sleep(self.duration / 4);
+            Ok(())
+        })?;
+        let stats = engine.stats();
+        let sum = |count: fn(&ModelStats) -> u64| HumanCount(stats.models.iter().map(count).sum());
+        let peak = stats.devices.iter().map(|device| device.peak_reserved_bytes).max().unwrap_or(0);
+        let [needed, budget, peak] = [needed, budget, peak].map(print::bytes);
+        let (heading, answers) = (styled(HEADING, "Eviction:"), HumanCount(counts.values().sum()));
+        writeln!(out, "\n{heading} their weights take {needed}, so under a budget of {budget} they take turns.")?;
+        let (evictions, page_ins) = (sum(|model| model.evictions), sum(|model| model.page_ins));
+        Ok(writeln!(
+            out,
+            "After {evictions} evictions and {page_ins} page-ins, all {answers} answers are right; the peak was {peak}."
+        )?)
+    }
+
+    /// Every model is called before `event` starts, all the while, and after it has ended. Any wrong answer is an error.
+    fn keep_calling<T>(&self, hosted: &[Hosted], event: impl FnOnce() -> Result<T>) -> Result<(Counts, T)> {
+        let round = |turn: usize, counts: &mut Counts| -> Result<()> {
+            for Hosted { task, model, precision, .. } in
+                hosted.iter().cycle().skip(turn % hosted.len()).take(hosted.len())
+            {
+                let answer = task.samples[turn % task.samples.len()].ask(model, *precision)?;
+                *counts.entry((task.name, answer.version)).or_default() += 1;
+            }
+            Ok(())
+        };
+        let over = AtomicBool::new(false);
+        let call = |first: usize| -> Result<Counts> {
+            let mut counts = Counts::new();
+            (first..).take_while(|_| !over.load(SeqCst)).try_for_each(|turn| round(turn, &mut counts))?;
+            Ok(counts)
+        };
+
+        let mut totals = Counts::new();
+        round(0, &mut totals)?;
+        let outcome = std::thread::scope(|scope| {
+            let spawn = |first| std::thread::Builder::new().spawn_scoped(scope, move || call(first));
+            let threads = (0..self.concurrency.into()).map(spawn).collect::<io::Result<Vec<_>>>();
+            let outcome = event();
+            over.store(true, SeqCst);
+            for thread in threads? {
+                let counts = thread.join().map_err(|_| anyhow!("a caller panicked"))??;
+                counts.into_iter().for_each(|(key, count)| *totals.entry(key).or_default() += count);
+            }
+            outcome
+        })?;
+        round(0, &mut totals)?;
+        Ok((totals, outcome))
+    }
+}
