@@ -1,0 +1,65 @@
+//! What the targets for model formats share. Each entry of `bin` is a target, and `run` builds and starts one.
+
+use fastrand::Rng;
+use vkserve::testing::cpu::Host;
+use vkserve::testing::graph::{Evaluator, Graph};
+use vkserve::testing::optimize::optimize;
+use vkserve::{ErrorKind, Result};
+
+/// Stands between the two files of a model in one input. `seeds.py` writes it.
+const DIVIDER: &[u8] = b"\n--weights--\n";
+
+/// The graph's file and the weights' file.
+pub fn two_files(input: &[u8]) -> (&[u8], &[u8]) {
+    let at = input.windows(DIVIDER.len()).position(|window| window == DIVIDER);
+    at.map_or((input, &[]), |at| (&input[..at], &input[at + DIVIDER.len()..]))
+}
+
+/// Imports and optimises as a load does. A model may be refused, but never for a fault of ours.
+pub fn load(import: impl FnOnce(Evaluator) -> Result<Graph>) -> Result<Graph> {
+    // No work is heavy enough for the workers, so coverage repeats.
+    let host = Host::with_threshold(Some(1), usize::MAX);
+    let evaluate: Evaluator = &|op, inputs| host.evaluate(op, inputs);
+    let loaded = import(evaluate).and_then(|graph| optimize(graph, evaluate));
+    if let Err(error) = &loaded {
+        assert_ne!(error.kind(), ErrorKind::Internal, "{error}");
+    }
+    loaded
+}
+
+/// Most changes to bytes get no further than the parser. So three in four are left to `$change`, which knows the
+/// format: it takes an input and a seed, and may give another input.
+#[macro_export]
+macro_rules! mutate_with {
+    ($change:path) => {
+        libfuzzer_sys::fuzz_mutator!(|data: &mut [u8], size: usize, room: usize, seed: u32| {
+            let changed = (!seed.is_multiple_of(4)).then(|| $change(&data[..size], seed)).flatten();
+            let Some(changed) = changed.filter(|changed| changed.len() <= room) else {
+                return libfuzzer_sys::fuzzer_mutate(data, size, room);
+            };
+            data[..changed.len()].copy_from_slice(&changed);
+            changed.len()
+        });
+    };
+}
+
+pub fn pick<'a, T>(rng: &mut Rng, items: &'a mut [T]) -> Option<&'a mut T> {
+    items.get_mut(rng.choice(0..items.len())?)
+}
+
+/// Mostly small, and otherwise at the edge of some range.
+pub fn integer(rng: &mut Rng) -> i64 {
+    let edges = [-233, -234, 1 << 10, 1 << 16, 1 << 28, i32::MAX.into(), i32::MIN.into(), 1 << 40, i64::MAX, i64::MIN];
+    edges.get(rng.usize(..40)).copied().unwrap_or_else(|| rng.i64(-3..7))
+}
+
+/// The names in the last column of an importer's table of operators.
+pub fn table_names(table: &str) -> Vec<&str> {
+    table
+        .lines()
+        .skip(2)
+        .filter_map(|row| row.rsplit('|').nth(1))
+        .flat_map(|cell| cell.split(','))
+        .map(str::trim)
+        .collect()
+}
