@@ -93,6 +93,16 @@ impl Backlog {
         Some((Urgency { deadline, since, ..first.urgency }, size))
     }
 
+    /// Whether a batch could hold no more than what waits.
+    pub fn fills_a_batch(&mut self, stacking: &Stacking) -> bool {
+        self.sweep();
+        let rows: usize = self.parts.iter().map(|part| part.rows.len()).sum();
+        self.parts.iter().any(|Part { ticket, limit, .. }| {
+            let most = stacking.limit(&ticket.form).min(stacking.tokens / ticket.form.lengths.1).min(*limit);
+            ticket.form.family.is_none() || rows >= most
+        })
+    }
+
     /// Takes the next batch, and the requests that could not be on time even if they ran at once and alone.
     pub fn take(&mut self, outlook: &Outlook) -> (Option<Batch>, Vec<Part>) {
         self.sort();

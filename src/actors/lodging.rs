@@ -68,6 +68,10 @@ impl Lodging {
         outcome
     }
 
+    pub fn is_asked(&self) -> bool {
+        self.lease.asked().is_some()
+    }
+
     /// Gives up what another model has asked for, if one has.
     pub fn oblige(&mut self) {
         if let Some(what) = self.lease.asked() {
@@ -108,9 +112,12 @@ impl Lodging {
 
     fn move_in(&mut self, lane: Lane, shapes: Option<&Shapes>) -> Result<()> {
         let need = self.call(|runner| {
-            shapes.map_or(Ok(()), |shapes| runner.prepare(lane, shapes))?;
-            Ok(runner.appetite(lane))
+            let Some(shapes) = shapes else { return Ok(Some(runner.appetite(lane))) };
+            runner.prepare(lane, shapes)?;
+            Ok((!runner.select(lane, shapes)).then(|| runner.appetite(lane)))
         })?;
+        // A new shape that fits what the model holds waits in no line.
+        let Some(need) = need else { return Ok(()) };
         let (capacity, limit) = (self.device.status().capacity_bytes, self.instance.generation.identity.stall_limit);
         self.watch(false);
         self.lease.clone().lodge(&mut Seeker(self, lane), need, capacity, limit)?;

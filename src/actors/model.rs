@@ -61,7 +61,7 @@ impl ModelActor {
         ensure!(is_as_known, InvalidModel, "its file holds another network than when the model was registered");
         let preferred = if graph.prefers_f16 { Precision::F16 } else { Precision::F32 };
         let precision = model.options.precision.unwrap_or(preferred);
-        let warm_ups = warm_up_inputs(&graph, &model.options.warm_ups)?;
+        let warm_ups = warm_up_inputs(&graph, description.stacking.as_ref().ok(), &model.options.warm_ups)?;
 
         ensure!(instance.approach_device(), ModelUnavailable, "the load was called off");
         shared.seams.pass(Site::Load)?;

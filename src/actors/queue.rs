@@ -108,9 +108,11 @@ impl Queue {
         self.closed.get()
     }
 
-    /// Whether no more requests will come.
-    pub fn is_ending(&self) -> bool {
-        self.closed().is_some() || self.room.lock().retired
+    /// Whether another request could come now.
+    pub fn can_grow(&self) -> bool {
+        let room = self.room.lock();
+        let has_room = room.lobby.is_empty() && room.queued.iter().sum::<usize>() < self.capacity.0;
+        has_room && !room.retired && self.closed().is_none()
     }
 
     pub fn push(&self, ticket: &Arc<Ticket>, model: &str) -> Result<(), Refusal> {
@@ -202,7 +204,8 @@ impl Queue {
         let mut waiting = self.backlog().clear();
         waiting.extend(std::mem::take(&mut room.lobby).into_values());
         drop(room);
-        waiting.into_iter().filter(|ticket| ticket.answer(Err(reason.clone()))).count()
+        // The answer of one may be what led here, and then its slot is locked.
+        waiting.into_iter().filter(|ticket| ticket.is_open() && ticket.answer(Err(reason.clone()))).count()
     }
 
     /// Sets what tells of requests. It must not block.

@@ -49,6 +49,13 @@ struct Lodger {
     nudge: Box<dyn Fn() + Send>,
 }
 
+impl Lodger {
+    /// The versions of one model take turns during a swap, pinned or not.
+    fn is_pinned_for(&self, other: &Hosted) -> bool {
+        self.model.options.pinned && !Arc::ptr_eq(&self.model.meters, &other.meters)
+    }
+}
+
 /// A model actor, as it looks for room.
 pub trait Occupant {
     /// Takes what it lacks, and reports what it then holds.
@@ -113,10 +120,10 @@ impl Lease {
     pub fn lodge(&self, occupant: &mut dyn Occupant, need: u64, capacity: Option<u64>, limit: Duration) -> Result<()> {
         let residents = &*self.residents;
         let mut state = residents.state.lock();
-        let others =
-            state.lodgers.iter().filter(|(serial, lodger)| **serial != self.serial && lodger.model.options.pinned);
-        let (pinned, capacity) =
-            (others.map(|(_, lodger)| lodger.weight_bytes).sum::<u64>(), capacity.unwrap_or(u64::MAX));
+        let Some(own) = state.lodgers.get(&self.serial) else { return Ok(()) };
+        let (model, has_stale) = (own.model.clone(), own.working_bytes > 0);
+        let pinned: u64 = state.lodgers.values().filter(|it| it.is_pinned_for(&model)).map(|it| it.weight_bytes).sum();
+        let capacity = capacity.unwrap_or(u64::MAX);
         ensure!(
             need <= capacity.saturating_sub(pinned),
             OutOfMemory,
@@ -140,14 +147,15 @@ impl Lease {
         state.line.push_back(self.serial);
         drop(state);
         let _in_line = Finally(residents, |state| state.line.retain(|&serial| serial != self.serial));
-        self.wait_in_line(occupant, need, refused, limit)
+        self.wait_in_line(occupant, has_stale, refused, limit)
     }
 
-    /// `refused` is the latest refusal, with the count of changes for which it holds.
+    /// `refused` is the latest refusal, with the count of changes for which it holds. With `has_stale`, the last resort
+    /// is the working memory that the model itself kept from earlier runs.
     fn wait_in_line(
         &self,
         occupant: &mut dyn Occupant,
-        need: u64,
+        mut has_stale: bool,
         mut refused: Option<(Error, u64)>,
         limit: Duration,
     ) -> Result<()> {
@@ -156,14 +164,14 @@ impl Lease {
         loop {
             let (is_head, changes) = (state.line.front() == Some(&self.serial), state.changes);
             let Some(own) = state.lodgers.get_mut(&self.serial) else { return Ok(()) };
-            let has_excess = own.working_bytes > 0 && own.weight_bytes + own.working_bytes > need;
+            let model = own.model.clone();
             match (own.asked, &refused) {
                 (Some(_), _) if is_head => own.asked = None,
                 (Some((what, _)), _) => MutexGuard::unlocked(&mut state, || occupant.release(what)),
                 (None, Some((error, seen))) if is_head && *seen == changes => {
-                    if state.ask_another(self.serial) {
+                    if state.ask_another(self.serial, &model) {
                         residents.changed.wait_for(&mut state, GLANCE);
-                    } else if has_excess {
+                    } else if std::mem::take(&mut has_stale) {
                         MutexGuard::unlocked(&mut state, || occupant.release(Release::Working));
                     } else {
                         return Err(error.clone());
@@ -183,7 +191,7 @@ impl Lease {
 
 impl State {
     /// Asks the next victim, unless one is about to let go. Says whether there is anything to wait for.
-    fn ask_another(&mut self, head: u64) -> bool {
+    fn ask_another(&mut self, head: u64, asker: &Hosted) -> bool {
         let latest = self.lodgers.values().filter_map(|lodger| Some(lodger.asked?.1)).max();
         if latest.is_some_and(|asked| asked.elapsed() < PATIENCE) {
             return true;
@@ -193,7 +201,7 @@ impl State {
         let victim = evict(others.map(|(&serial, lodger)| {
             let Lodger { model, since, weight_bytes, working_bytes, .. } = lodger;
             let (open, last_used) = model.queue.activity();
-            let (pinned, busy, last_used) = (model.options.pinned, open > 0, last_used.max(*since));
+            let (pinned, busy, last_used) = (lodger.is_pinned_for(asker), open > 0, last_used.max(*since));
             Holder { serial, pinned, busy, last_used, weight_bytes: *weight_bytes, working_bytes: *working_bytes }
         }));
         if let Some((lodger, what)) = victim.and_then(|(serial, what)| Some((self.lodgers.get_mut(&serial)?, what))) {

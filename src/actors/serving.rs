@@ -79,7 +79,7 @@ impl Serving {
         self.follow();
         let (start, lane) = (Instant::now(), flight.lane);
         let outputs = landed.and_then(|()| self.lodging.call(|runner| runner.collect(lane)));
-        flight.spent.rest += start.elapsed();
+        flight.spent.reading += start.elapsed();
         self.finish(flight, outputs);
         if self.lodging.broken.is_some() {
             self.next.take().into_iter().for_each(|next| self.put_back(next));
@@ -110,7 +110,8 @@ impl Serving {
     /// How much longer the model's `batch_delay` holds back a batch that is not full.
     fn delay(&self) -> Option<Duration> {
         let (queue, delay) = (&self.instance.model.queue, self.instance.model.options.batching.delay);
-        if delay.is_zero() || queue.demand().0 >= self.stacking()?.max_rows || queue.is_ending() {
+        let stacking = self.stacking().filter(|_| !delay.is_zero())?;
+        if !queue.can_grow() || self.lodging.is_asked() || queue.backlog().fills_a_batch(stacking) {
             return None;
         }
         let (urgency, _) = queue.backlog().survey()?;
@@ -123,8 +124,8 @@ impl Serving {
     fn form(&mut self, lane: Lane, behind: Option<Instant>) -> Option<Flight> {
         let (model, begun) = (&self.instance.model, Instant::now());
         let time = |size| {
-            let Times { staging, device, rest } = self.pace.trusted(size, begun).unwrap_or_default();
-            device + rest + if behind.is_some() { Duration::ZERO } else { staging }
+            let Times { staging, device, reading } = self.pace.trusted(size, begun).unwrap_or_default();
+            device + reading + if behind.is_some() { Duration::ZERO } else { staging }
         };
         let (rounds, start) = (self.instance.generation.identity.is_gpu(), behind.unwrap_or(begun).max(begun));
         let (batch, hopeless) =
@@ -182,9 +183,8 @@ impl Serving {
         loop {
             if flight.launched.is_none() {
                 if flight.pass.is_none() {
-                    let (start, (urgency, expected)) = (Instant::now(), self.bid(flight));
+                    let (urgency, expected) = self.bid(flight);
                     flight.pass = Some(self.instance.generation.gate.enter(self.instance.serial, urgency, expected));
-                    flight.spent.rest += start.elapsed();
                 }
                 self.launch(flight)?;
             }
@@ -288,8 +288,10 @@ impl Serving {
         }
         if let Some(limit) = outputs.as_ref().err().and_then(|error| self.retry_limit(&batch, error)) {
             let keep_whole = batch.parts.len() > 1;
-            let lowered =
-                |part: Part| Part { limit: if keep_whole { limit.max(part.rows.len()) } else { limit }, ..part };
+            let lowered = |part: Part| Part {
+                limit: part.limit.min(if keep_whole { limit.max(part.rows.len()) } else { limit }),
+                ..part
+            };
             return self.give_back(batch.parts.into_iter().map(lowered).collect());
         }
 

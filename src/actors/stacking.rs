@@ -48,7 +48,7 @@ pub struct Form {
     /// Requests merge if theirs are equal. Without one it runs as it is, and counts as one row.
     pub family: Option<Vec<usize>>,
     /// The elements of a row: so many, and so many more for each unit of length.
-    elements: (u64, u64),
+    pub elements: (u64, u64),
 }
 
 impl Form {

@@ -2,19 +2,31 @@
 
 use std::collections::BTreeMap;
 
+use super::stacking::{Form, Stacking, scalar};
+use crate::backend::Stack;
 use crate::error::{Result, ensure, error};
 use crate::graph::{Graph, Port};
 use crate::tensor::{Tensor, element_count, with_element};
 
 /// For each set of shapes, a tensor of ones for each input: a valid token, mask and divisor alike. An input whose shape
-/// is fixed need not be named.
-pub fn warm_up_inputs(graph: &Graph, requests: &[BTreeMap<String, Vec<usize>>]) -> Result<Vec<Vec<Tensor>>> {
+/// is fixed need not be named. They are padded as a request would be.
+pub fn warm_up_inputs(
+    graph: &Graph,
+    stacking: Option<&Stacking>,
+    requests: &[BTreeMap<String, Vec<usize>>],
+) -> Result<Vec<Vec<Tensor>>> {
     let inputs = |shapes: &BTreeMap<String, Vec<usize>>| {
         for name in shapes.keys() {
             let is_known = graph.inputs().iter().any(|port| port.info.name() == name);
             ensure!(is_known, InvalidInput, "the model has no input \"{name}\"");
         }
-        graph.inputs().iter().map(|port| ones(port, shapes.get(port.info.name()))).collect()
+        let inputs = graph.inputs().iter().map(|port| ones(port, shapes.get(port.info.name())));
+        let inputs = inputs.collect::<Result<Vec<_>>>()?;
+        let Some(stacking) = stacking else { return Ok(inputs) };
+        let Form { rows, lengths: (_, bucket), family: Some(_), .. } = stacking.form(&inputs)? else {
+            return Ok(inputs);
+        };
+        stacking.stack(&[(inputs, 0..rows)], rows, bucket)?.into_iter().map(Stack::join).collect()
     };
     requests.iter().map(inputs).collect::<Result<_>>().map_err(|error| error.context("warming up"))
 }
@@ -22,7 +34,7 @@ pub fn warm_up_inputs(graph: &Graph, requests: &[BTreeMap<String, Vec<usize>>]) 
 fn ones(Port { info, .. }: &Port, shape: Option<&Vec<usize>>) -> Result<Tensor> {
     let fixed = || info.shape()?.iter().map(|axis| axis.size()).collect();
     let shape = shape.cloned().or_else(fixed).ok_or_else(|| error!(InvalidInput, "give a shape for {info}"))?;
-    let (one, len) = (super::stacking::scalar(info.dtype(), 1.0), element_count(&shape)?);
+    let (one, len) = (scalar(info.dtype(), 1.0), element_count(&shape)?);
     let one = one.ok_or_else(|| error!(Internal, "{} has no 1", info.dtype()))?;
     let tensor = with_element!(info.dtype(), T => {
         let mut values = Vec::<T>::new();

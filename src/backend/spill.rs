@@ -11,6 +11,9 @@ use parking_lot::Mutex;
 
 use crate::error::{Result, error};
 
+/// The most that is written under the file's lock, for which a model that wakes may be waiting.
+const PIECE: usize = 1 << 19;
+
 pub struct Spill {
     folder: PathBuf,
     /// Made at the first write.
@@ -46,7 +49,9 @@ impl Spill {
         self.bytes.fetch_add(len, Ordering::Relaxed);
 
         let extent = Extent { spill: self.clone(), range };
-        self.at(extent.range.start, |file| file.write_all(bytes))?;
+        for (piece, position) in bytes.chunks(PIECE).zip(extent.range.clone().step_by(PIECE)) {
+            self.at(position, |file| file.write_all(piece))?;
+        }
         Ok(extent)
     }
 

@@ -24,7 +24,7 @@ use self::route::Route;
 use self::routes::RouteTable;
 use crate::actors::{Crew, Promise, on_engine_thread, stopped};
 use crate::error::{Result, ensure};
-use crate::options::ModelSpec;
+use crate::options::{ModelOptions, ModelSpec};
 use crate::process::{self, Origin, Stage};
 use crate::stats::{EngineStats, Health, ShutdownReport};
 
@@ -83,7 +83,7 @@ impl Engine {
             let (route, ModelSpec { source, options }) = (core.routes.find(name)?, spec);
             options.check(name)?;
             let replicas = core.crew.replicas(&options);
-            let version = route.expect(options, replicas)?;
+            let version = route.expect(ModelOptions { lazy: false, ..options }, replicas)?;
             let ((swapped, reply), rollout) = (Promise::new(), core.rollout(route.clone()));
             rollout.clone().swap(version.clone(), source, swapped);
             let mut unclaimed = Unclaimed(Some(move || rollout.call_off(version)), core.clone());

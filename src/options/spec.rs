@@ -14,6 +14,8 @@ use crate::error::{Result, ensure};
 /// How long a load may take unless its caller says otherwise.
 pub(crate) const LOAD_TIMEOUT: Duration = Duration::from_secs(600);
 
+const LONGEST_BUCKET: usize = 1 << 24;
+
 /// Where a model comes from, and its options. Clones share a model's bytes.
 ///
 /// ```
@@ -71,6 +73,11 @@ impl ModelOptions {
         ensure!(self.queue_capacity > 0, InvalidInput, "the queue of \"{name}\" must hold at least 1 request");
         ensure!(*max_rows > 0 && *tokens > 0, InvalidInput, "a batch of \"{name}\" must hold at least 1 row");
         ensure!(self.replicas > 0, InvalidInput, "\"{name}\" needs at least 1 replica");
+        ensure!(
+            buckets.last() <= Some(&LONGEST_BUCKET),
+            InvalidInput,
+            "a length bucket must not be over {LONGEST_BUCKET}"
+        );
         let has_lengths = !buckets.is_empty() || *tokens < usize::MAX;
         ensure!(
             !has_lengths || !padded.is_empty(),
@@ -229,7 +236,7 @@ impl ModelSpec {
     }
 
     /// Whether the load only checks and describes the model. It then holds no thread and no weights until its first
-    /// request, which reads it again and waits for the real load.
+    /// request, which reads it again and waits for the real load. A swap is never lazy.
     pub fn lazy(mut self, lazy: bool) -> Self {
         self.options.lazy = lazy;
         self

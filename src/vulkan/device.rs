@@ -96,7 +96,7 @@ impl Device for VulkanDevice {
             reserved_bytes: context.usage.reserved.load(Ordering::Relaxed),
             peak_reserved_bytes: context.usage.peak.load(Ordering::Relaxed),
             budget_bytes: Some(context.budget.bytes),
-            capacity_bytes: Some(context.budget.bytes.saturating_sub(self.own_bytes)),
+            capacity_bytes: Some(context.budget.usable().saturating_sub(self.own_bytes)),
             pipelines: pipelines.count(),
             lost: context.is_lost(),
         }

@@ -43,6 +43,7 @@ pub struct VulkanRunner {
 struct Cached {
     shapes: Vec<Vec<usize>>,
     program: Rc<Program>,
+    bales: usize,
     /// By lane.
     recordings: [Option<Recording>; 2],
 }
@@ -58,6 +59,8 @@ struct Recording {
 #[derive(Default)]
 struct Run {
     program: Option<Rc<Program>>,
+    /// How many of the stash's bales the program reads.
+    bales: usize,
     values: Values,
     stage: usize,
     /// How many of the stage's submissions have been launched, and how many there are.
@@ -109,14 +112,17 @@ impl VulkanRunner {
         if self.programs.len() == MOST_PROGRAMS {
             self.programs.remove(0);
         }
-        let program = self.runs[lane.index()].program.insert(Rc::new(program)).clone();
-        self.programs.push(Cached { shapes, program, recordings: Default::default() });
+        let run = &mut self.runs[lane.index()];
+        run.bales = self.weights.bales_for(program.plan.weights());
+        let program = run.program.insert(Rc::new(program)).clone();
+        self.programs.push(Cached { shapes, program, bales: run.bales, recordings: Default::default() });
     }
 
     /// Says whether there is a program for `shapes`.
     fn find(&mut self, lane: Lane, shapes: &Shapes) -> bool {
         let Some(at) = self.programs.iter().rposition(|cached| cached.shapes == shapes) else { return false };
-        self.runs[lane.index()].program = Some(self.programs[at].program.clone());
+        let (run, cached) = (&mut self.runs[lane.index()], &self.programs[at]);
+        (run.program, run.bales) = (Some(cached.program.clone()), cached.bales);
         self.programs[at..].rotate_left(1);
         true
     }
@@ -158,7 +164,8 @@ impl Runner for VulkanRunner {
         // Guarding memory takes the stream.
         !self.shared.context.seams.guard_memory
             && self.find(lane, shapes)
-            && self.weights.are_uploaded(&self.planner.stash)
+            && self.resident
+            && self.weights.are_uploaded(self.runs[lane.index()].bales)
             && self.runs[lane.index()].program.as_ref().is_some_and(|program| self.slot.holds(lane, &program.plan))
     }
 
@@ -172,15 +179,16 @@ impl Runner for VulkanRunner {
     }
 
     fn appetite(&self, lane: Lane) -> u64 {
-        let working = self.runs[lane.index()].program.iter().flat_map(|program| program.plan.region_bytes);
-        self.planner.stash.bales().iter().map(|bale| bale.bytes).chain(working).sum::<usize>() as u64
+        let run = &self.runs[lane.index()];
+        let working = run.program.iter().flat_map(|program| program.plan.region_bytes);
+        self.planner.stash.bales()[..run.bales].iter().map(|bale| bale.bytes).chain(working).sum::<usize>() as u64
     }
 
     fn allocate(&mut self, lane: Lane) -> Result<()> {
         self.stream.land()?;
-        self.weights.allocate(&self.shared.context, self.planner.stash.bales())?;
-        let program = self.runs[lane.index()].program.as_ref();
-        program.map_or(Ok(()), |program| self.slot.fit(&self.shared.context, lane, &program.plan))
+        let run = &self.runs[lane.index()];
+        self.weights.allocate(&self.shared.context, &self.planner.stash.bales()[..run.bales])?;
+        run.program.as_ref().map_or(Ok(()), |program| self.slot.fit(&self.shared.context, lane, &program.plan))
     }
 
     fn upload(&mut self) -> Result<()> {

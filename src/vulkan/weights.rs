@@ -27,8 +27,13 @@ impl Weights {
         self.places.contains_key(weight)
     }
 
-    pub fn are_uploaded(&self, stash: &Stash) -> bool {
-        self.uploaded == stash.bales().len()
+    pub fn are_uploaded(&self, bales: usize) -> bool {
+        self.uploaded >= bales
+    }
+
+    /// How many of the first bales hold all of `weights`. Later ones, for a shape that may never have fitted, can wait.
+    pub fn bales_for<'a>(&self, weights: impl Iterator<Item = &'a Arc<Weight>>) -> usize {
+        weights.filter_map(|weight| self.places.get(weight)).map(|place| place.0 + 1).max().unwrap_or(0)
     }
 
     pub fn address(&self, weight: &Weight) -> Result<u64> {
@@ -44,7 +49,7 @@ impl Weights {
     }
 
     pub fn allocate(&mut self, context: &Arc<Context>, bales: &[Arc<Bale>]) -> Result<()> {
-        for bale in &bales[self.buffers.len()..] {
+        for bale in bales.iter().skip(self.buffers.len()) {
             self.buffers.push(Buffer::new(context, Memory::Device, bale.bytes)?);
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use vkserve::testing::backend::scripted::MODEL_BYTES;
 use vkserve::testing::backend::{Fault, Site};
 use vkserve::testing::graph::{Binary, Graph, Op, Reduction};
 use vkserve::{Axis, DType, ErrorKind, Inference, Model, ModelSpec, Picture, Pooling, Tensor, TensorInfo};
@@ -87,6 +88,25 @@ fn a_delay_ends_by_itself_and_leaves_a_request_time_for_its_deadline() {
     let waiting = ask(&endless, 1);
     engine.unload("endless").wait().unwrap();
     assert_fails(waiting.wait(), ErrorKind::ModelUnavailable, "was unloaded");
+}
+
+#[test]
+fn a_delay_ends_when_no_more_would_fit_or_another_model_needs_the_memory() {
+    let rig = Rig::scripted();
+    let engine = rig.builder().memory_budget(MODEL_BYTES).start().unwrap();
+    let endless = || lookup().batch_delay(Duration::MAX);
+    for (name, spec) in
+        [("tokens", endless().pad("ids", 1, 0.0).token_budget(5)), ("queue", endless().queue_capacity(2))]
+    {
+        let model = engine.load(name, spec).wait().unwrap();
+        [1, 2]
+            .map(|id| (look_up(&model, &[id, 0]), id))
+            .into_iter()
+            .for_each(|(asked, id)| assert_looked_up(asked, &[id, 0]));
+    }
+    let waiting = look_up(&engine.load("waiting", endless()).wait().unwrap(), &[3]);
+    assert_serves(&load(&engine, "double", 2), 2);
+    assert_looked_up(waiting, &[3]);
 }
 
 #[test]
@@ -249,6 +269,7 @@ fn options_that_do_not_fit_the_model_fail_its_load() {
         (scaler(2).pad("x", 1, 0.0), "no length on axis 1"),
         (lookup().pad("ids", 1, 0.5), "cannot hold 0.5"),
         (lookup().token_budget(9), "need a padded input"),
+        (lookup().pad("ids", 1, 0.0).length_buckets([8, usize::MAX]), "must not be over"),
         (lookup().max_batch(0), "at least 1 row"),
         (lookup().replicas(0), "at least 1 replica"),
         (lookup().warm_up([("x", vec![1, 1])]), "warming up: the model has no input \"x\""),

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use vkserve::testing::backend::scripted::{MODEL_BYTES, Script};
 use vkserve::testing::backend::{Fault, Site};
-use vkserve::{DeviceChoice, ErrorKind, Health, ModelSpec};
+use vkserve::{DeviceChoice, ErrorKind, Health, ModelSpec, Residency};
 
 use crate::rig::*;
 
@@ -88,11 +88,28 @@ fn the_old_version_finishes_what_it_has_while_the_new_one_serves() {
 }
 
 #[test]
+fn a_swap_ends_when_the_old_versions_last_request_expires_in_its_queue() {
+    let rig = Rig::scripted();
+    let engine = rig.start();
+    let (model, hold) = (load(&engine, "model", 2), rig.script().hold(Site::Wait));
+    let running = ask(&model, 0);
+    hold.reached();
+    let (queued, swapping) = (ask(&model, 1), engine.swap("model", scaler(3)));
+    eventually("the traffic has moved", || model.stats().version == 2);
+    drop(running);
+    assert_fails(queued.timeout(Duration::ZERO).wait(), ErrorKind::DeadlineExceeded, "");
+    drop(hold);
+    assert_serves(&swapping.wait().unwrap(), 3);
+    rig.finish(engine);
+}
+
+#[test]
 fn a_swap_needs_room_for_one_version_only_and_an_unload_ends_both() {
     let rig = Rig::scripted();
     let engine = rig.builder().memory_budget(MODEL_BYTES).start().unwrap();
-    let model = load(&engine, "model", 2);
-    engine.swap("model", scaler(3)).wait().unwrap();
+    let model = engine.load("model", scaler(2).pinned(true)).wait().unwrap();
+    engine.swap("model", scaler(3).pinned(true).lazy(true)).wait().unwrap();
+    assert_eq!(model.stats().residency, Residency::Resident);
     assert_serves(&model, 3);
 
     let hold = rig.script().hold(Site::Compile);

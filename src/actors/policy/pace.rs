@@ -9,13 +9,12 @@ const SAMPLES: usize = 5;
 const TRUSTED: usize = 3;
 const FRESH: Duration = Duration::from_secs(2);
 
-/// The parts of a batch's time.
+/// The parts of a batch's time. Waits at the gate are none: they say nothing of a request of another priority.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Times {
     pub staging: Duration,
     pub device: Duration,
-    /// Waiting at the gate once staged, and reading the outputs.
-    pub rest: Duration,
+    pub reading: Duration,
 }
 
 impl Times {
@@ -23,7 +22,7 @@ impl Times {
         Self {
             staging: self.staging.mul_f64(factor),
             device: self.device.mul_f64(factor),
-            rest: self.rest.mul_f64(factor),
+            reading: self.reading.mul_f64(factor),
         }
     }
 }
@@ -57,8 +56,11 @@ impl Pace {
             let (mut parts, count) = (recent.samples.each_ref().map(part), recent.count.min(SAMPLES));
             *parts[..count].select_nth_unstable((count - 1) / 2).1
         };
-        recent.median =
-            Times { staging: median(|it| it.staging), device: median(|it| it.device), rest: median(|it| it.rest) };
+        recent.median = Times {
+            staging: median(|it| it.staging),
+            device: median(|it| it.device),
+            reading: median(|it| it.reading),
+        };
     }
 
     /// A best guess, from any earlier run.

@@ -31,6 +31,12 @@ impl Budget {
         Self { bytes, block: block.max(SMALLEST_BLOCK), shares: block > 0 }
     }
 
+    /// What buffers can always have. The allocator keeps an empty block of each of the three kinds of memory, and a
+    /// small buffer needs room for another.
+    pub fn usable(self) -> u64 {
+        self.bytes - if self.shares { 4 * self.block } else { 0 }
+    }
+
     pub(super) fn sizes(self) -> AllocationSizes {
         AllocationSizes::new(self.block, self.block)
     }
