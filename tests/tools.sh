@@ -8,6 +8,9 @@ tools=${VKSERVE_TOOLS:-target/tools}
 
 # The compilers are pinned because the committed SPIR-V must reproduce.
 conda_packages=(mesa-lavapipe vulkan-validation-layers libvulkan-loader glslang=16.6.0 spirv-tools=2026.4)
+# The newest compiler for which conda-forge has both standard libraries.
+cross_rust=1.94.0
+cross_targets=(x86_64-pc-windows-msvc x86_64-linux-android)
 debian_packages=(mesa-vulkan-drivers vulkan-validationlayers libvulkan1)
 
 have() { command -v "$1" >/dev/null; }
@@ -44,6 +47,21 @@ create_python() {
 # conda_create PACKAGE... FOLDER
 conda_create() {
     micromamba create --yes --quiet --override-channels --channel conda-forge --prefix "${*: -1}" "${@:1:$#-1}"
+}
+
+# use_cross_rust: installs a Rust for check_other_platforms. It needs micromamba.
+use_cross_rust() {
+    have micromamba &&
+        once rust "$cross_rust ${cross_targets[*]}" conda_create "rust=$cross_rust" "${cross_targets[@]/#/rust-std-}"
+}
+
+# check_other_platforms: type-checks the library and its C API for Windows and Android. Nothing is linked or run.
+check_other_platforms() {
+    # The parking_lot that tokio uses needs these, which became stable just after this compiler.
+    local features=atomic_try_update,cfg_select,ptr_as_ref_unchecked
+    RUSTC_BOOTSTRAP=1 RUSTFLAGS="--deny warnings -Zcrate-attr=feature($features)" \
+        RUSTC=$tools/rust/bin/rustc "$tools/rust/bin/cargo" check --locked --ignore-rust-version \
+        --lib --no-default-features --features capi --target-dir target/cross "${cross_targets[@]/#/--target=}"
 }
 
 # use_fixtures [--full]: needs use_python. A change to the scripts starts afresh, unless the folder is the caller's.

@@ -9,6 +9,7 @@ mod programs;
 mod calls;
 mod examples;
 mod header;
+mod leaks;
 mod rust_host;
 
 /// The CPU, and a Vulkan device if there is one.

@@ -1,0 +1,60 @@
+//! What valgrind finds once a C program has shut its engines down.
+
+use std::path::Path;
+use std::time::Duration;
+
+use crate::programs::{expect_within, link, source, tool};
+use crate::{common, devices};
+
+/// A software driver under valgrind takes seconds for each cycle.
+const TIME_LIMIT: Duration = Duration::from_secs(3600);
+
+/// The blocks that one stack allocated and that the suppressions do not hide.
+struct Left {
+    bytes: usize,
+    /// Valgrind's words, and the stack.
+    record: String,
+}
+
+fn left_by(program: &Path, device: &str, cache: &Path, arguments: &[&str]) -> Option<Vec<Left>> {
+    let mut valgrind = tool("valgrind", &["--version"])?;
+    valgrind.args(["--leak-check=full", "--show-leak-kinds=all", "--num-callers=40", "--keep-debuginfo=yes"]);
+    // So any read or write of freed or foreign memory fails it, and so does any block to which no pointer is left.
+    valgrind.args(["--errors-for-leak-kinds=definite,indirect", "--error-exitcode=87", "--undef-value-errors=no"]);
+    valgrind.arg(format!("--suppressions={}", source("deploy/valgrind.supp").display()));
+    valgrind.env_remove("VKSERVE_VALIDATE").arg(program).arg(device).arg(cache).args(arguments);
+    let printed = expect_within(TIME_LIMIT, &mut valgrind, 0).unwrap_or_else(|fault| panic!("{fault}"));
+
+    let lines: Vec<_> = printed.lines().filter_map(|line| Some(line.split_once("== ")?.1)).collect();
+    let totals = lines.iter().skip_while(|line| !line.starts_with("LEAK SUMMARY")).skip(1).take(5);
+    println!("{device} {arguments:?}: {}", totals.map(|line| line.trim()).collect::<Vec<_>>().join("; "));
+    let left = |record: &[&str]| {
+        let head = record.iter().find(|line| line.contains("in loss record"))?;
+        Some(Left { bytes: head.split(' ').next()?.replace(',', "").parse().unwrap(), record: record.join("\n") })
+    };
+    Some(lines.split(|line| line.is_empty()).filter_map(left).collect())
+}
+
+/// Without `parking_lot`'s table, whose size follows the most threads that ever waited at once, and so the timing.
+fn total(left: &[Left]) -> usize {
+    left.iter().filter(|left| !left.record.contains("parking_lot::HashTable")).map(|left| left.bytes).sum()
+}
+
+#[test]
+fn nothing_of_ours_is_lost_or_grows_and_the_suppressions_hide_no_leak_of_ours() {
+    let Some(program) = link("tests/capi/cycles.c") else { return };
+    // Valgrind needs minutes for a driver's compiler.
+    let (devices, [few, many]) =
+        if common::full() { (devices().collect(), ["10", "100"]) } else { (vec!["cpu".into()], ["2", "20"]) };
+    for device in devices {
+        let cache = tempfile::tempdir().unwrap();
+        let run = |arguments: &[&str]| left_by(&program.path, &device, cache.path(), arguments);
+        let (Some(few), Some(many), Some(leaky)) = (run(&[few]), run(&[many]), run(&["1", "leak"])) else { return };
+        assert!(device == "cpu" || cache.path().read_dir().unwrap().count() == 1, "the pipeline cache is in use");
+
+        let records = |left: &[Left]| left.iter().map(|left| &*left.record).collect::<Vec<_>>().join("\n\n");
+        assert_eq!(total(&few), total(&many), "{}", records(&many));
+        let has_a_request = |left: &[Left]| records(left).contains(": tagged ");
+        assert!(!has_a_request(&many) && has_a_request(&leaky) && total(&leaky) > total(&many), "{}", records(&leaky));
+    }
+}
