@@ -21,6 +21,8 @@ impl Options for EngineBuilder {
         ("tier", |it, value| Ok(it.tier(value.one_of(&[Tier::Portable, Tier::Matrix])?))),
         ("cache_dir", |it, value| Ok(if value.0.is_empty() { it.no_cache() } else { it.cache_dir(value.0) })),
         ("cpu_threads", |it, value| Ok(it.cpu_threads(value.whole()?))),
+        ("memory_budget", |it, value| Ok(it.memory_budget(value.whole()?))),
+        ("host_budget", |it, value| Ok(it.host_budget(value.whole()?))),
         ("start_timeout_ms", |it, value| Ok(it.start_timeout(value.milliseconds()?))),
         ("stall_timeout_ms", |it, value| Ok(it.stall_timeout(value.milliseconds()?))),
         ("shutdown_timeout_ms", |it, value| Ok(it.shutdown_timeout(value.milliseconds()?))),
@@ -67,6 +69,14 @@ extern "C" fn vks_load(engine: Handle, name: Text, spec: Handle, model: Out<Hand
     model.give(|| {
         let (engine, name, spec) = (get::<Engine>(engine)?, name.read("the name")?, get::<Draft<Spec>>(spec)?);
         Ok(insert(Described::new(engine.load(name, spec.copy().finish()).wait()?)))
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_swap(engine: Handle, name: Text, spec: Handle, model: Out<Handle>) -> Status {
+    model.give(|| {
+        let (engine, name, spec) = (get::<Engine>(engine)?, name.read("the name")?, get::<Draft<Spec>>(spec)?);
+        Ok(insert(Described::new(engine.swap(name, spec.copy().finish()).wait()?)))
     })
 }
 

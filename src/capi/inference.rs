@@ -11,18 +11,27 @@ use super::options::{Draft, Options, Setter};
 use super::pointers::Out;
 use super::status::{Failure, Result, Status, guard};
 use super::tensor::{Held, Pointer};
-use crate::{Inference, Tensor};
+use crate::{Inference, Priority, Tensor};
 
 #[derive(Clone, Default)]
 pub struct Request {
     inputs: BTreeMap<String, Tensor>,
     timeout: Option<Duration>,
+    priority: Priority,
+    wait_for_room: bool,
 }
 
 impl Options for Request {
     const NAME: &'static str = "vks_request";
-    const KEYS: &'static [(&'static str, Setter<Self>)] =
-        &[("timeout_ms", |it, value| Ok(Self { timeout: Some(value.milliseconds()?), ..it }))];
+    const KEYS: &'static [(&'static str, Setter<Self>)] = &[
+        ("timeout_ms", |it, value| Ok(Self { timeout: Some(value.milliseconds()?), ..it })),
+        ("priority", |it, value| {
+            let priorities = [("low", Priority::Low), ("normal", Priority::Normal), ("high", Priority::High)];
+            let found = priorities.into_iter().find(|priority| priority.0 == value.0);
+            Ok(Self { priority: found.ok_or_else(|| value.is_not("low or normal or high"))?.1, ..it })
+        }),
+        ("wait_for_room", |it, value| Ok(Self { wait_for_room: value.flag()?, ..it })),
+    ];
 }
 
 /// Empty once a thread waits for it.
@@ -32,19 +41,25 @@ impl Kind for Call {
     const NAME: &'static str = "vks_call";
 }
 
-pub struct Answer(pub Vec<Held>);
+pub struct Answer {
+    pub tensors: Vec<Held>,
+    pub version: u64,
+}
 
 impl Kind for Answer {
     const NAME: &'static str = "vks_outputs";
 }
 
 fn submit(model: Handle, request: Handle) -> Result<Inference> {
-    let (described, Request { inputs, timeout }) = (get::<Described>(model)?, get::<Draft<Request>>(request)?.copy());
-    Ok(timeout.into_iter().fold(described.model.infer(inputs), Inference::timeout))
+    let (described, request) = (get::<Described>(model)?, get::<Draft<Request>>(request)?.copy());
+    let terms = described.model.request().priority(request.priority);
+    let terms = request.timeout.into_iter().fold(terms, crate::Request::timeout);
+    Ok(if request.wait_for_room { terms.wait_for_room() } else { terms }.infer(request.inputs))
 }
 
 fn wait(inference: Inference) -> Result<Handle> {
-    Ok(insert(Answer(inference.wait()?.iter().map(Held::value).collect())))
+    let outputs = inference.wait()?;
+    Ok(insert(Answer { tensors: outputs.iter().map(Held::value).collect(), version: outputs.version() }))
 }
 
 #[unsafe(no_mangle)]

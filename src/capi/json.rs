@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use super::inference::Answer;
 use crate::{Adapter, DeviceStats, EngineStats, ModelStats, RequestCounts, ShutdownReport, Timing};
 
 pub fn adapter(adapter: &Adapter) -> Value {
@@ -26,6 +27,8 @@ pub fn engine(stats: &EngineStats) -> Value {
         "devices": stats.devices.iter().map(device).collect::<Value>(),
         "passed_over": passed_over.collect::<Value>(),
         "models": stats.models.iter().map(model).collect::<Value>(),
+        "parked_bytes": stats.parked_bytes,
+        "spilled_bytes": stats.spilled_bytes,
         "stuck_threads": stats.stuck_threads,
     })
 }
@@ -40,6 +43,10 @@ fn device(stats: &DeviceStats) -> Value {
         "notes": stats.notes,
         "queues": stats.queues,
         "memory_bytes": stats.memory_bytes,
+        "reserved_bytes": stats.reserved_bytes,
+        "peak_reserved_bytes": stats.peak_reserved_bytes,
+        "budget_bytes": stats.budget_bytes,
+        "waiting": stats.waiting,
         "pipelines": stats.pipelines,
         "rebuilds": stats.rebuilds,
         "last_failure": stats.last_failure,
@@ -60,13 +67,26 @@ pub fn model(stats: &ModelStats) -> Value {
         "working_bytes": stats.working_bytes,
         "plans": stats.plans,
         "dispatches": stats.dispatches,
+        "version": stats.version,
+        "replicas": stats.replicas,
+        "max_batch": stats.max_batch,
+        "unbatchable": stats.unbatchable,
+        "batches": stats.batches,
+        "rows": stats.rows,
+        "evictions": stats.evictions,
+        "page_ins": stats.page_ins,
         "queued": stats.queued,
+        "residency": stats.residency.to_string(),
         "restarts": stats.restarts,
         "last_failure": stats.last_failure,
         "requests": requests(&stats.requests),
         "queue_time": timing(&stats.queue_time),
         "run_time": timing(&stats.run_time),
     })
+}
+
+pub fn answer(answer: &Answer) -> Value {
+    json!({ "version": answer.version })
 }
 
 fn requests(counts: &RequestCounts) -> Value {

@@ -27,7 +27,7 @@ impl Described {
 
 fn outputs(object: &Object) -> Result<&[Held]> {
     let described = object.as_a::<Described>().map(|model| &model.outputs[..]);
-    let answered = object.as_a::<Answer>().map(|answer| &answer.0[..]);
+    let answered = object.as_a::<Answer>().map(|answer| &answer.tensors[..]);
     described.or(answered).ok_or_else(|| object.is_not("vks_model or vks_outputs"))
 }
 

@@ -1,5 +1,6 @@
 //! `vks_set`: options as keys and text, so that a new one needs no new function.
 
+use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -71,13 +72,22 @@ impl Value<'_> {
         time.ok_or_else(|| self.is_not("a number of milliseconds"))
     }
 
-    pub fn numbers(self) -> Result<Vec<f32>> {
-        self.0.split(',').map(|item| item.trim().parse().map_err(|_| self.is_not("a list of numbers"))).collect()
+    pub fn number<T: FromStr>(self) -> Result<T> {
+        self.0.trim().parse().map_err(|_| self.is_not("a number"))
     }
 
+    pub fn list<T>(self, item: fn(Self) -> Result<T>) -> Result<Vec<T>> {
+        self.0.split(',').map(Self).map(item).collect()
+    }
+
+    /// Split at the last comma, since a name in front may have one.
     pub fn pair(self) -> Result<(Self, Self)> {
-        let (first, second) = self.0.split_once(',').ok_or_else(|| self.is_not("two numbers with a comma between"))?;
+        let (first, second) = self.0.rsplit_once(',').ok_or_else(|| self.is_not("two values with a comma between"))?;
         Ok((Self(first), Self(second)))
+    }
+
+    pub fn shapes(self) -> Result<BTreeMap<String, Vec<usize>>> {
+        serde_json::from_str(self.0).map_err(|_| self.is_not(r#"shapes by name, such as {"x": [1, 3, 224, 224]}"#))
     }
 
     /// The choice that displays as this.
@@ -86,7 +96,7 @@ impl Value<'_> {
         found.ok_or_else(|| self.is_not(&choices.iter().map(T::to_string).collect::<Vec<_>>().join(" or ")))
     }
 
-    fn is_not(self, expected: &str) -> Failure {
+    pub fn is_not(self, expected: &str) -> Failure {
         Failure::input(format!("\"{}\" is not {expected}", self.0))
     }
 }

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use serde_json::Value;
 
 use super::handles::{Handle, Kind, Object, get, insert};
+use super::inference::Answer;
 use super::json;
 use super::model::Described;
 use super::pointers::{Out, Text, c_string};
@@ -51,7 +52,8 @@ extern "C" fn vks_stats(handle: Handle, report: Out<Handle>) -> Status {
         let object = Object::find(handle)?;
         let of_engine = object.as_a::<Engine>().map(|engine| json::engine(&engine.stats()));
         let of_model = object.as_a::<Described>().map(|described| json::model(&described.model.stats()));
-        Ok(insert(Report::new(of_engine.or(of_model).ok_or_else(|| object.is_not("vks_engine or vks_model"))?)))
+        let tree = of_engine.or(of_model).or_else(|| object.as_a::<Answer>().map(json::answer));
+        Ok(insert(Report::new(tree.ok_or_else(|| object.is_not("vks_engine, vks_model or vks_outputs"))?)))
     })
 }
 

@@ -36,6 +36,22 @@ impl Options for Spec {
         ("cpu_fallback", |it, value| it.with(|it| Ok(it.cpu_fallback(value.flag()?)))),
         ("remember_hangs", |it, value| it.with(|it| Ok(it.remember_hangs(value.flag()?)))),
         ("queue_capacity", |it, value| it.with(|it| Ok(it.queue_capacity(value.whole()?)))),
+        ("queue_bytes", |it, value| it.with(|it| Ok(it.queue_bytes(value.whole()?)))),
+        ("max_batch", |it, value| it.with(|it| Ok(it.max_batch(value.whole()?)))),
+        ("batch_delay_ms", |it, value| it.with(|it| Ok(it.batch_delay(value.milliseconds()?)))),
+        ("independent_rows", |it, value| it.with(|it| Ok(it.independent_rows(value.flag()?)))),
+        ("pad", |it, value| {
+            let (rest, fill) = value.pair()?;
+            let (input, axis) = rest.pair()?;
+            it.with(|it| Ok(it.pad(input.0, axis.whole()?, fill.number()?)))
+        }),
+        ("length_buckets", |it, value| it.with(|it| Ok(it.length_buckets(value.list(Value::whole)?)))),
+        ("token_budget", |it, value| it.with(|it| Ok(it.token_budget(value.whole()?)))),
+        ("warm_up", |it, value| it.with(|it| Ok(it.warm_up(value.shapes()?)))),
+        ("pinned", |it, value| it.with(|it| Ok(it.pinned(value.flag()?)))),
+        ("lazy", |it, value| it.with(|it| Ok(it.lazy(value.flag()?)))),
+        ("replicas", |it, value| it.with(|it| Ok(it.replicas(value.whole()?)))),
+        ("version", |it, value| it.with(|it| Ok(it.version(value.whole()?)))),
         ("output", |mut it, value| {
             it.outputs.push(value.0.into());
             Ok(it)
@@ -51,8 +67,8 @@ impl Options for Picture {
             Ok(it.size(width.whole()?, height.whole()?))
         }),
         ("letterbox", |it, value| Ok(it.letterbox(value.whole()?))),
-        ("mean", |it, value| Ok(it.mean(value.numbers()?))),
-        ("scale", |it, value| Ok(it.scale(value.numbers()?))),
+        ("mean", |it, value| Ok(it.mean(value.list(Value::number)?))),
+        ("scale", |it, value| Ok(it.scale(value.list(Value::number)?))),
         ("swap_red_and_blue", |it, value| only_true(value).map(|()| it.swap_red_and_blue())),
         ("channels_last", |it, value| only_true(value).map(|()| it.channels_last())),
     ];

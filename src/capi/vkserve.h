@@ -36,7 +36,7 @@ enum {
     VKS_INVALID_MODEL = 3,       /* The file is not a whole, well-formed model. */
     VKS_UNSUPPORTED = 4,         /* It needs something that vkserve or the device does not have. */
     VKS_INVALID_INPUT = 5,       /* An argument, an option or a tensor is wrong. */
-    VKS_ALREADY_LOADED = 6,      /* Another model has this name. */
+    VKS_ALREADY_LOADED = 6,      /* Another model has this name, or it is being swapped. */
     VKS_MODEL_UNAVAILABLE = 7,   /* The model is not loaded, was unloaded, or has failed. */
     VKS_OVERLOADED = 8,          /* The model's queue is full. Trying again later may succeed. */
     VKS_DEADLINE_EXCEEDED = 9,   /* The call did not finish in the time it was given. */
@@ -86,6 +86,9 @@ vks_status vks_set(vks_handle handle, const char *key, const char *value);
  *   cache_dir            where pipelines and verdicts on hangs are kept, or "" for nowhere. The default is "vkserve" in
  *                        the user's cache folder; on Android there is none.
  *   cpu_threads          the most threads that compute on the CPU; one for each core by default
+ *   memory_budget        the most bytes that each device reserves; over it, idle models are parked in host memory. By
+ *                        default nine tenths of what a GPU has free at the start.
+ *   host_budget          the most bytes of parked weights in host memory; the rest go to disk. No limit by default.
  *   start_timeout_ms     how long the GPUs may take to open; 60000
  *   stall_timeout_ms     how long a GPU may spend on one request before it counts as lost; 60000 on hardware
  *   shutdown_timeout_ms  how long a shutdown or the exit waits for the engine's threads; 10000
@@ -108,14 +111,28 @@ vks_status vks_forget_hangs(vks_engine engine);
 /* ---- Models ---- */
 
 /* A model's file or folder, the contents of a file, or those of an ncnn model's .param and .bin. Keys:
- *   device          which of the engine's devices it may use, spelt as for an engine. cpu works in every engine.
- *   precision       f32 or f16. The default is that of the file's own tensors.
- *   timeout_ms      how long the load may take, even if a driver hangs; 600000
- *   cpu_fallback    whether it moves to the CPU if no GPU loads it in time or its GPU fails for good; true unless GPUs
- *                   alone were asked for
- *   remember_hangs  as for an engine, whose setting is the default
- *   queue_capacity  how many requests may wait; 1024
- *   output          a named value of the model. Each time adds one, and they replace the model's own outputs.
+ *   device            which of the engine's devices it may use, spelt as for an engine. cpu works in every engine.
+ *   precision         f32 or f16. The default is that of the file's own tensors.
+ *   timeout_ms        how long the load may take, even if a driver hangs; 600000
+ *   cpu_fallback      whether it moves to the CPU if no GPU loads it in time or its GPU fails for good; true unless
+ *                     GPUs alone were asked for
+ *   remember_hangs    as for an engine, whose setting is the default
+ *   output            a named value of the model. Each time adds one, and they replace the model's own outputs.
+ *   warm_up           shapes as JSON, {"x": [1, 3, 224, 224]}. Each time adds a request that runs as the model loads.
+ *   queue_capacity    how many requests may wait; 1024
+ *   queue_bytes       how many bytes of inputs may wait; 1073741824
+ *   max_batch         the most rows of a batch, or 1 to merge nothing; 32
+ *   batch_delay_ms    how long a request may wait for others to fill its batch; 0
+ *   independent_rows  vouch that no row affects another, where the graph does not show it. If that is wrong, one
+ *                     request's data reaches another's answer. false
+ *   pad               "INPUT,AXIS,FILL": requests of different lengths merge, filled up at the end of that axis. Set it
+ *                     for each input that has the length. The model must ignore what is filled in.
+ *   length_buckets    lengths to pad to; only requests of one bucket merge
+ *   token_budget      the most rows times padded length in a batch
+ *   pinned            whether its weights stay on the device when others need the room; false
+ *   lazy              whether the real load waits for the first request; false
+ *   replicas          on how many GPUs it is loaded; 1
+ *   version           the number that its answers carry. By default a load has 1, and a swap one more than before.
  */
 vks_status vks_spec_from_file(const char *path, vks_spec *spec);
 vks_status vks_spec_from_bytes(const void *data, size_t bytes, vks_spec *spec);
@@ -139,6 +156,10 @@ vks_status vks_spec_pool(vks_spec spec, const char *output, const char *mask, in
 
 /* Loads a model under a name that no other model of the engine has, and waits for it. `spec` stays yours. */
 vks_status vks_load(vks_engine engine, const char *name, vks_spec spec, vks_model *model);
+
+/* Replaces a model with a new version, and fails no request on the way. Existing handles reach the new version, but only
+ * `model` describes it. This waits until the old one's memory is free. If the load fails, nothing changes. */
+vks_status vks_swap(vks_engine engine, const char *name, vks_spec spec, vks_model *model);
 
 /* A new handle to the loaded model of this name. */
 vks_status vks_find(vks_engine engine, const char *name, vks_model *model);
@@ -174,7 +195,10 @@ vks_status vks_output(vks_handle model_or_outputs, size_t index, vks_tensor *ten
 /* ---- Inference ---- */
 
 /* A request may be sent any number of times, to any model. Keys:
- *   timeout_ms  answer VKS_DEADLINE_EXCEEDED after this long, whatever the model is busy with; by default never
+ *   timeout_ms     answer VKS_DEADLINE_EXCEEDED after this long, whatever the model is busy with, or sooner if it
+ *                  could not be on time; by default never
+ *   priority       low, normal or high, within the model and among the models of its device; normal
+ *   wait_for_room  whether to wait if the queue is full, and not get VKS_OVERLOADED; false
  */
 vks_status vks_request_new(vks_request *request);
 
@@ -196,14 +220,18 @@ vks_status vks_wait(vks_call call, vks_outputs *outputs);
 vks_status vks_devices(vks_report *report);
 
 /* The state of an engine or a model. It never waits for a device. health is ready, recovering, failed or stopped.
- *   engine  health, devices, passed_over (name and reason of each unused adapter), models, stuck_threads
- *   device  id, name, adapter, health, tier, notes, queues, memory_bytes, pipelines, rebuilds, last_failure
- *   model   name, health, device, device_name, tier, precision, fallbacks (why it is not where or as you asked),
- *           operators, weight_bytes, working_bytes, plans, dispatches, queued, restarts, last_failure,
- *           requests (succeeded, invalid, overloaded, expired, cancelled, failed),
- *           queue_time and run_time (count, total_ms, max_ms)
+ *   engine   health, devices, passed_over (name and reason of each unused adapter), models, parked_bytes,
+ *            spilled_bytes, stuck_threads
+ *   device   id, name, adapter, health, tier, notes, queues, memory_bytes, reserved_bytes, peak_reserved_bytes,
+ *            budget_bytes, waiting, pipelines, rebuilds, last_failure
+ *   model    name, version, health, residency (resident, parked or registered), device, device_name, replicas, tier,
+ *            precision, fallbacks (why it is not where or as you asked), operators, weight_bytes, working_bytes, plans,
+ *            dispatches, max_batch, unbatchable (why), batches, rows, evictions, page_ins, queued, restarts,
+ *            last_failure, requests (succeeded, invalid, overloaded, expired, cancelled, failed),
+ *            queue_time and run_time (count, total_ms, max_ms)
+ *   outputs  version, of the model that gave them
  */
-vks_status vks_stats(vks_handle engine_or_model, vks_report *report);
+vks_status vks_stats(vks_handle engine_model_or_outputs, vks_report *report);
 
 /* Read a field by its path, such as "/models/0/device"; "" is the whole report. One that is missing or null gives
  * VKS_NOT_FOUND. As text, a field that is not a string is JSON. As a number, false and true are 0 and 1. The count is

@@ -100,7 +100,74 @@ static void timeouts_are_kept(void) {
     OK(vks_request_input(request, &tensor));
     OK(vks_submit(model, request, &running));
     OK(vks_set(request, "timeout_ms", "0"));
-    FAILS(vks_infer(model, request, &(vks_outputs){0}), VKS_DEADLINE_EXCEEDED, "did not answer");
+    FAILS(vks_infer(model, request, &(vks_outputs){0}), VKS_DEADLINE_EXCEEDED, "slow");
+}
+
+static void a_swap_reaches_old_handles(void) {
+    const vks_engine engine = start("");
+    const vks_model model = load(engine, "net", 2);
+    vks_spec spec;
+    vks_model swapped;
+    vks_outputs outputs;
+    vks_report report;
+    OK(vks_spec_from_bytes("<html>", 6, &spec));
+    FAILS(vks_swap(engine, "net", spec, &swapped), VKS_INVALID_MODEL, "HTML");
+    serves(model, 1, 2);
+    OK(vks_set(spec = scaler(3), "version", "17"));
+    OK(vks_set(spec, "warm_up", "{\"x\": [1, 3, 2, 2]}"));
+    OK(vks_swap(engine, "net", spec, &swapped));
+    OK(vks_infer(model, tagged(1), &outputs));
+    OK(vks_stats(outputs, &report));
+    HOLDS(number(report, "/version") == 17);
+    is_scaled(outputs, 1, 3);
+    serves(swapped, 2, 3);
+    finish(engine);
+}
+
+static void hosting_options_reach_the_engine(void) {
+    vks_options options;
+    vks_engine engine;
+    vks_model model;
+    vks_report stats;
+    OK(vks_options_new(&options));
+    OK(vks_set(options, "device", device));
+    OK(vks_set(options, "cache_dir", ""));
+    OK(vks_set(options, "memory_budget", "500000000"));
+    OK(vks_start(options, &engine));
+    vks_spec spec = scaler(2);
+    OK(vks_set(spec, "lazy", "true"));
+    OK(vks_load(engine, "lazy", spec, &model));
+    OK(vks_stats(model, &stats));
+    HOLDS(!strcmp(text(stats, "/residency"), "registered"));
+
+    /* Only a full batch runs before the delay is over. */
+    OK(vks_set(spec = scaler(2), "max_batch", "3"));
+    OK(vks_set(spec, "batch_delay_ms", "200000"));
+    OK(vks_load(engine, "merged", spec, &model));
+    vks_call calls[3];
+    vks_outputs outputs;
+    for (int at = 0; at < 3; at++) OK(vks_submit(model, tagged(at), &calls[at]));
+    for (int at = 0; at < 3; at++) {
+        OK(vks_wait(calls[at], &outputs));
+        is_scaled(outputs, at, 2);
+    }
+    OK(vks_stats(model, &stats));
+    HOLDS(number(stats, "/batches") == 1 && number(stats, "/rows") == 3 && number(stats, "/max_batch") == 3);
+    OK(vks_stats(engine, &stats));
+    HOLDS(number(stats, "/devices/0/budget_bytes") == 5e8);
+
+    OK(vks_set(spec = scaler(2), "queue_capacity", "1"));
+    OK(vks_load(engine, "narrow", spec, &model));
+    const vks_request patient = tagged(5);
+    vks_call many[64];
+    OK(vks_set(patient, "wait_for_room", "true"));
+    OK(vks_set(patient, "priority", "high"));
+    for (size_t at = 0; at < COUNT(many); at++) OK(vks_submit(model, patient, &many[at]));
+    for (size_t at = 0; at < COUNT(many); at++) {
+        OK(vks_wait(many[at], &outputs));
+        is_scaled(outputs, 5, 2);
+    }
+    finish(engine);
 }
 
 static void wrong_options_are_refused(void) {
@@ -112,14 +179,17 @@ static void wrong_options_are_refused(void) {
     FAILS(vks_set(options, "colour", "red"), VKS_INVALID_INPUT, "no option \"colour\"; it has device, tier");
     FAILS(vks_set(options, "device", "cuda"), VKS_INVALID_INPUT, "device: \"cuda\" is not a device");
     FAILS(vks_set(options, "cpu_threads", "-1"), VKS_INVALID_INPUT, "whole number");
-    FAILS(vks_set(options, "restarts", "5"), VKS_INVALID_INPUT, "two numbers");
+    FAILS(vks_set(options, "restarts", "5"), VKS_INVALID_INPUT, "two values");
     FAILS(vks_set(options, "remember_hangs", "yes"), VKS_INVALID_INPUT, "true or false");
     FAILS(vks_set(options, "cache_dir", "\xff"), VKS_INVALID_INPUT, "not UTF-8");
     FAILS(vks_set(spec, "precision", "f64"), VKS_INVALID_INPUT, "f32 or f16");
     const char *times[] = {"", "-1", "nan", "1e99", "3s"};
     for (size_t at = 0; at < COUNT(times); at++) FAILS(vks_set(spec, "timeout_ms", times[at]), VKS_INVALID_INPUT, "milli");
     FAILS(vks_set(picture, "letterbox", "256"), VKS_INVALID_INPUT, "in range");
-    FAILS(vks_set(picture, "mean", "1,,2"), VKS_INVALID_INPUT, "list of numbers");
+    FAILS(vks_set(picture, "mean", "1,,2"), VKS_INVALID_INPUT, "is not a number");
+    FAILS(vks_set(spec, "pad", "x,1"), VKS_INVALID_INPUT, "two values");
+    FAILS(vks_set(spec, "warm_up", "x=1x3"), VKS_INVALID_INPUT, "shapes by name");
+    FAILS(vks_set(tagged(1), "priority", "urgent"), VKS_INVALID_INPUT, "low or normal or high");
 
     /* None of that has changed them. */
     vks_engine engine;
@@ -199,6 +269,7 @@ static void refuses_handle(vks_handle bad, vks_engine engine, vks_model model, c
         vks_set(bad, "timeout_ms", "1"), bad ? vks_start(bad, &out) : VKS_INVALID_HANDLE, vks_shutdown(bad, NULL),
         vks_forget_hangs(bad), vks_spec_picture(bad, "x", bad), vks_spec_picture(scaler(2), "x", bad),
         vks_spec_pool(bad, "y", NULL, 1), vks_load(bad, "m", scaler(2), &out), vks_load(engine, "m", bad, &out),
+        vks_swap(bad, "double", scaler(2), &out), vks_swap(engine, "double", bad, &out),
         vks_find(bad, "m", &out), vks_unload(bad, "m"), vks_input_count(bad, &count), vks_input(bad, 0, &tensor),
         vks_output_count(bad, &count), vks_output(bad, 0, &tensor), vks_request_input(bad, &tensor),
         vks_infer(bad, tagged(1), &out), vks_infer(model, bad, &out), vks_submit(bad, tagged(1), &out),
@@ -246,6 +317,7 @@ static void null_pointers_give_errors(void) {
     REFUSED(vks_spec_from_ncnn(NULL, 1, "", 1, &out)) REFUSED(vks_spec_from_ncnn("", 1, NULL, 1, &out))
     REFUSED(vks_spec_picture(spec, NULL, picture)) REFUSED(vks_spec_pool(spec, NULL, NULL, 0))
     REFUSED(vks_load(engine, NULL, spec, &out)) REFUSED(vks_load(engine, "never", spec, NULL))
+    REFUSED(vks_swap(engine, NULL, spec, &out)) REFUSED(vks_swap(engine, "double", spec, NULL))
     REFUSED(vks_find(engine, NULL, &out)) REFUSED(vks_find(engine, "double", NULL)) REFUSED(vks_unload(engine, NULL))
     REFUSED(vks_input_count(model, NULL)) REFUSED(vks_input(model, 0, NULL))
     REFUSED(vks_output_count(model, NULL)) REFUSED(vks_output(model, 0, NULL))
@@ -376,6 +448,8 @@ int main(int count, char **words) {
         CASE(models_describe_themselves_and_answer),
         CASE(options_reach_the_model),
         CASE(timeouts_are_kept),
+        CASE(a_swap_reaches_old_handles),
+        CASE(hosting_options_reach_the_engine),
         CASE(wrong_options_are_refused),
         CASE(bad_models_and_tensors_are_refused),
         CASE(a_tensor_of_a_later_header_works),

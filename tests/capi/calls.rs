@@ -38,6 +38,8 @@ macro_rules! cases {
 cases! {
     models_describe_themselves_and_answer on devices,
     options_reach_the_model on devices,
+    a_swap_reaches_old_handles on cpu,
+    hosting_options_reach_the_engine on cpu,
     wrong_options_are_refused on cpu,
     bad_models_and_tensors_are_refused on cpu,
     a_tensor_of_a_later_header_works on cpu,
