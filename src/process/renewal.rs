@@ -19,6 +19,7 @@ const PERIODS: [Duration; 4] =
     [Duration::from_millis(1), Duration::from_millis(2), Duration::from_millis(4), Duration::from_millis(8)];
 
 static TICKS: AtomicU32 = AtomicU32::new(0);
+static TIMER: Mutex<Weak<Timer>> = Mutex::new(Weak::new());
 
 /// Hold one around a call in which a driver may add exit handlers. All that are held share one thread, which the last
 /// joins as it is dropped.
@@ -29,7 +30,6 @@ pub struct Renewal {
 
 impl Renewal {
     pub fn begin() -> Self {
-        static TIMER: Mutex<Weak<Timer>> = Mutex::new(Weak::new());
         let mut shared = lock(&TIMER);
         let timer = shared.upgrade().or_else(|| Timer::start().map(Arc::new));
         *shared = timer.as_ref().map_or_else(Weak::new, Arc::downgrade);
@@ -67,6 +67,11 @@ impl Drop for Timer {
         if let Some((running, thread)) = self.0.take() {
             drop(running);
             let _ = thread.join();
+        }
+        // A leak checker would list the allocation that the weak reference keeps.
+        let mut shared = lock(&TIMER);
+        if shared.strong_count() == 0 {
+            *shared = Weak::new();
         }
     }
 }
