@@ -2,8 +2,10 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 
-use vkserve::{AdapterKind, DeviceChoice, Engine, ModelSpec};
+use vkserve::testing::backend::{Fault, Seams, Site};
+use vkserve::{AdapterKind, DeviceChoice, Engine, ErrorKind, ModelSpec};
 
 use crate::common;
 
@@ -28,6 +30,24 @@ fn resident(field: &str) -> usize {
     line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
 }
 
+/// A software driver's device memory is the process's, and does not count. To take it off the peak of a whole load would
+/// hide a peak that came before it, so a first load is stopped where it asks for any.
+fn growth(device: DeviceChoice, is_software: bool, path: &Path) -> usize {
+    let seams = Arc::<Seams>::default();
+    let engine = Engine::builder().device(device).no_cache().seams(seams.clone()).start().unwrap();
+    let load = || engine.load("measured", ModelSpec::file(path).cpu_fallback(false)).wait();
+    let before = resident("VmRSS:");
+    if !is_software {
+        load().unwrap();
+        return resident("VmHWM:") - before;
+    }
+    seams.inject(Site::Allocate, 0, Fault::Fail(ErrorKind::Unsupported));
+    assert!(load().unwrap_err().to_string().contains("injected fault"));
+    let early = resident("VmHWM:");
+    let on_device = load().unwrap().stats().weight_bytes as usize;
+    early.max(resident("VmHWM:") - on_device) - before
+}
+
 /// `write` puts a model in a folder, and gives its path.
 pub fn assert_load_takes_at_most(limit: usize, on: On, write: impl FnOnce(&Path) -> PathBuf) {
     let (device, is_software) = match on {
@@ -38,11 +58,7 @@ pub fn assert_load_takes_at_most(limit: usize, on: On, write: impl FnOnce(&Path)
         }
     };
     if let Some(path) = std::env::var_os(MODEL) {
-        let (engine, before) = (Engine::builder().device(device).no_cache().start().unwrap(), resident("VmRSS:"));
-        let model = engine.load("measured", ModelSpec::file(path).cpu_fallback(false)).wait().unwrap();
-        // A software driver's device memory is the process's.
-        let on_device = if is_software { model.stats().weight_bytes as usize } else { 0 };
-        return println!("\ngrowth {}", resident("VmHWM:") - before - on_device);
+        return println!("\ngrowth {}", growth(device, is_software, Path::new(&path)));
     }
     let (folder, test) = (tempfile::tempdir().unwrap(), std::thread::current().name().unwrap().to_owned());
     let mut child = Command::new(std::env::current_exe().unwrap());
