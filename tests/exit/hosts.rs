@@ -2,6 +2,8 @@
 
 use std::process::Command;
 
+use vkserve::AdapterKind;
+
 use crate::child::Backend;
 use crate::common;
 use crate::programs::{compile, expect, has_python, library, preload, python, succeed, write_doubler};
@@ -28,6 +30,13 @@ fn usual_runs(backend: &Backend, moments: usize, combinations: usize) -> usize {
     if backend.is_vulkan() && !common::full() { moments } else { combinations }
 }
 
+/// What cannot be promised: an exit that is not the watched main thread's, while a software driver is first loaded and
+/// adds handlers by the hundred. Such a run exits during a load instead. A hardware driver gets it as it is.
+fn promised(moment: &'static str, watched: bool, backend: &Backend) -> &'static str {
+    let is_software = || backend.is_vulkan() && common::adapter().is_some_and(|it| it.kind == AdapterKind::Software);
+    if moment == "starting" && !watched && is_software() { "loading" } else { moment }
+}
+
 /// Adds the last two arguments of a host, and runs it.
 fn end_at(moment: &str, run: usize, backend: &Backend, host: &mut Command, status: i32) -> Result<String, String> {
     if let "starting" | "loading" = moment {
@@ -48,7 +57,10 @@ pub fn every_exit_of_c(backend: &Backend) -> Option<()> {
         let (ending, status) = pick(&C_ENDINGS, run);
         let mut host = Command::new(&host.path);
         preload(&mut host, &teardown.path).arg(&library).arg(backend.name()).arg(&model);
-        end_at(pick(&C_MOMENTS, run), run, backend, host.args(["exit", ending, pick(&C_KEEPINGS, run)]), status)
+        let keeping = pick(&C_KEEPINGS, run);
+        let watched = !ending.ends_with("on-a-thread") && !keeping.ends_with("on-a-thread");
+        let moment = promised(pick(&C_MOMENTS, run), watched, backend);
+        end_at(moment, run, backend, host.args(["exit", ending, keeping]), status)
     });
     Some(())
 }
@@ -61,7 +73,8 @@ pub fn every_exit_of_python(backend: &Backend) -> Option<()> {
         let (ending, status) = pick(&PYTHON_ENDINGS, run);
         let mut host = python("tests/exit/hosts/host.py");
         preload(&mut host, &teardown.path).arg(&library).arg(backend.name()).arg(&model).arg(ending);
-        let printed = end_at(pick(&PYTHON_MOMENTS, run), run, backend, &mut host, status)?;
+        let moment = promised(pick(&PYTHON_MOMENTS, run), !ending.ends_with("on-a-thread"), backend);
+        let printed = end_at(moment, run, backend, &mut host, status)?;
         // Any other exception has the same status as the one that is meant.
         let as_meant = (ending == "exception") == printed.contains("RuntimeError: the host gives up");
         if as_meant { Ok(printed) } else { Err(format!("{host:?}: it ended for another reason\n{printed}")) }
