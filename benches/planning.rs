@@ -1,0 +1,42 @@
+//! What a new input shape costs before it can run on a GPU: `cargo bench --bench planning`. It needs no device.
+//!
+//! It plans the demo's models, and those of `FIXTURES` that are in `VKSERVE_FIXTURES` or else in `target/seeded`.
+
+use std::path::{Path, PathBuf};
+
+use criterion::Criterion;
+use vkserve::testing::cpu::Host;
+use vkserve::testing::format::read_path;
+use vkserve::testing::optimize::optimize;
+use vkserve::testing::plan::{Capabilities, Storage, plan};
+
+/// A model, and the shape of each of its inputs.
+type Subject = (&'static str, &'static [usize]);
+
+const DEMO: [Subject; 2] = [("digits", &[8, 1, 8, 8]), ("wine", &[8, 13])];
+const FIXTURES: [Subject; 2] = [("resnet50-torchscript", &[8, 3, 224, 224]), ("minilm-torchscript", &[8, 128])];
+
+/// Those of a GPU with matrix units.
+const CAPABILITIES: Capabilities =
+    Capabilities { storage: Storage::F16, chunk: 8, attention_depth: 128, buffer_bytes: 1 << 31, guard_bytes: 0 };
+
+fn main() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let folder = std::env::var_os("VKSERVE_FIXTURES").map_or_else(|| root.join("target/seeded"), PathBuf::from);
+    let demo = DEMO.map(|subject| (subject, root.join(format!("src/cli/demo/models/{}.onnx", subject.0))));
+    let fixtures = FIXTURES.map(|subject| (subject, folder.join(subject.0).join("model.onnx")));
+
+    let (mut criterion, host) = (Criterion::default().configure_from_args(), Host::new(Some(1)));
+    let evaluate = |op: &_, inputs: &[_]| host.evaluate(op, inputs);
+    for ((name, shape), path) in demo.into_iter().chain(fixtures) {
+        if !path.exists() {
+            eprintln!("{} is missing; benches/hosting.py exports it", path.display());
+            continue;
+        }
+        let graph = optimize(read_path(&path, &evaluate).unwrap(), &evaluate).unwrap();
+        let shapes = vec![shape.to_vec(); graph.inputs().len()];
+        criterion.bench_function(&format!("plan {name}"), |bencher| {
+            bencher.iter(|| plan(&graph, &shapes, CAPABILITIES, &evaluate).unwrap());
+        });
+    }
+}
