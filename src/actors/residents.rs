@@ -24,7 +24,6 @@ const GLANCE: Duration = Duration::from_millis(50);
 #[derive(Default)]
 pub struct Residents {
     state: Mutex<State>,
-    changed: Condvar,
 }
 
 #[derive(Default)]
@@ -45,6 +44,8 @@ struct Lodger {
     weight_bytes: u64,
     working_bytes: u64,
     asked: Option<(Release, Instant)>,
+    /// What it sleeps on in the line. A change concerns the head alone, and waking a long line would slow it down.
+    wake: Arc<Condvar>,
     /// Has its actor call [`Lease::asked`] soon.
     nudge: Box<dyn Fn() + Send>,
 }
@@ -75,7 +76,8 @@ pub struct Lease {
 impl Residents {
     pub fn lease(self: &Arc<Self>, serial: u64, model: Arc<Hosted>, nudge: impl Fn() + Send + 'static) -> Lease {
         let (since, nudge) = (Instant::now(), Box::new(nudge));
-        let lodger = Lodger { model, since, weight_bytes: 0, working_bytes: 0, asked: None, nudge };
+        let lodger =
+            Lodger { model, since, weight_bytes: 0, working_bytes: 0, asked: None, wake: Arc::default(), nudge };
         self.state.lock().lodgers.insert(serial, lodger);
         Lease { residents: self.clone(), serial }
     }
@@ -84,7 +86,9 @@ impl Residents {
         let mut state = self.state.lock();
         change(&mut state);
         state.changes += 1;
-        self.changed.notify_all();
+        if let Some(head) = state.line.front().and_then(|head| state.lodgers.get(head)) {
+            head.wake.notify_one();
+        }
     }
 }
 
@@ -164,13 +168,13 @@ impl Lease {
         loop {
             let (is_head, changes) = (state.line.front() == Some(&self.serial), state.changes);
             let Some(own) = state.lodgers.get_mut(&self.serial) else { return Ok(()) };
-            let model = own.model.clone();
+            let (model, wake) = (own.model.clone(), own.wake.clone());
             match (own.asked, &refused) {
                 (Some(_), _) if is_head => own.asked = None,
                 (Some((what, _)), _) => MutexGuard::unlocked(&mut state, || occupant.release(what)),
                 (None, Some((error, seen))) if is_head && *seen == changes => {
                     if state.ask_another(self.serial, &model) {
-                        residents.changed.wait_for(&mut state, GLANCE);
+                        wake.wait_for(&mut state, GLANCE);
                     } else if std::mem::take(&mut has_stale) {
                         MutexGuard::unlocked(&mut state, || occupant.release(Release::Working));
                     } else {
@@ -181,7 +185,7 @@ impl Lease {
                     Err(error) if error.kind() == ErrorKind::OutOfMemory => refused = Some((error, changes + 1)),
                     outcome => return outcome,
                 },
-                (None, _) => drop(residents.changed.wait_for(&mut state, GLANCE)),
+                (None, _) => drop(wake.wait_for(&mut state, GLANCE)),
             }
             MutexGuard::unlocked(&mut state, || occupant.persist())?;
             ensure!(Instant::now() < end, OutOfMemory, "no other model made room within {limit:?}");
@@ -206,6 +210,7 @@ impl State {
         }));
         if let Some((lodger, what)) = victim.and_then(|(serial, what)| Some((self.lodgers.get_mut(&serial)?, what))) {
             lodger.asked = Some((what, Instant::now()));
+            lodger.wake.notify_one();
             (lodger.nudge)();
         }
         victim.is_some() || latest.is_some() || self.passing > 0

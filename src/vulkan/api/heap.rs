@@ -1,5 +1,6 @@
 //! A device's memory, within its budget. The budget counts whole blocks, whatever is placed in them.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ash::vk;
@@ -56,12 +57,12 @@ pub(super) struct Heap {
     allocator: Allocator,
     budget: Budget,
     /// Large allocations of parked models. A model of the same build takes them over with no call to the driver.
-    spares: Vec<(MemoryLocation, Allocation)>,
+    spares: VecDeque<(MemoryLocation, Allocation)>,
 }
 
 impl Heap {
     pub fn new(allocator: Allocator, budget: Budget) -> Self {
-        Self { allocator, budget, spares: Vec::new() }
+        Self { allocator, budget, spares: VecDeque::new() }
     }
 
     /// All buffers have one usage, and so accept the same types of memory.
@@ -72,14 +73,16 @@ impl Heap {
         location: MemoryLocation,
     ) -> Result<Allocation> {
         let (size, Budget { bytes: budget, block, shares }) = (requirements.size, self.budget);
-        if let Some(at) = self.spares.iter().position(|spare| spare.0 == location && spare.1.size() == size) {
-            return Ok(self.spares.swap_remove(at).1);
+        let at = self.spares.iter().position(|spare| spare.0 == location && spare.1.size() == size);
+        if let Some((_, spare)) = at.and_then(|at| self.spares.remove(at)) {
+            return Ok(spare);
         }
-        // The allocator does not say beforehand whether it needs a new block.
-        let (growth, allocation_scheme) = match size <= block {
-            true if shares => (block, AllocationScheme::GpuAllocatorManaged),
-            true => (size, AllocationScheme::DedicatedBuffer(buffer)),
-            false => (size, AllocationScheme::GpuAllocatorManaged),
+        // The allocator does not say beforehand whether it needs a new block, so there is always room for one. If a
+        // large buffer could take that room, the next small one would free a spare that is wanted a moment later.
+        let growth = if shares { block } else { 0 } + if shares && size <= block { 0 } else { size };
+        let allocation_scheme = match size <= block && !shares {
+            true => AllocationScheme::DedicatedBuffer(buffer),
+            false => AllocationScheme::GpuAllocatorManaged,
         };
         let desc = AllocationCreateDesc { name: "", requirements, location, linear: true, allocation_scheme };
         loop {
@@ -91,7 +94,7 @@ impl Heap {
                     Err(why) => error!(OutOfMemory, "the driver has no room for {size} more bytes: {why}"),
                 }
             };
-            let (_, spare) = self.spares.pop().ok_or(refusal)?;
+            let (_, spare) = self.spares.pop_front().ok_or(refusal)?;
             self.free(spare)?;
         }
     }
@@ -101,7 +104,7 @@ impl Heap {
         if allocation.size() <= self.budget.block {
             return self.free(allocation);
         }
-        self.spares.push((location, allocation));
+        self.spares.push_back((location, allocation));
         Ok(())
     }
 

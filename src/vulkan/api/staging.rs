@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::plan::ALIGNMENT;
 
 /// How many models can upload at once.
-const BUFFERS: usize = 4;
+const BUFFERS: usize = 8;
 const MOST_BYTES: u64 = 2 << 20;
 
 /// One is filled while the other is copied.
