@@ -11,21 +11,34 @@ vec2 combine(vec2 a, vec2 b) {
     return a + b;
 }
 
+// A lane's first four elements of the input, the scale and the bias, which are often all that it has.
+uvec4 firsts[4];
+
+vec4 operand_at(uint operand, uint at) {
+    return at == lane * 4 ? decode_floats(storage_of(operand), firsts[operand]) : load_row(operand, at);
+}
+
 void main() {
     locate();
+    [[unroll]] for (uint operand = 1; operand < 4; operand++) {
+        firsts[operand] = uvec4(0);
+        if (has_operand(operand) && lane * 4 < row_length) {
+            firsts[operand] = fetch_quad(storage_of(operand), quad_of(operand, lane * 4));
+        }
+    }
     // The variance takes a pass of its own: from raw squares it would cancel wherever the mean is large.
     float mean = 0, squares = 0;
     if (CENTER) {
-        FOR_EACH_QUAD(at) mean += sum_inside(load_row(1, at), at);
+        FOR_EACH_QUAD(at) mean += sum_inside(operand_at(1, at), at);
         mean = combine_lanes(vec2(mean, 0)).x / arguments.row_size;
     }
     FOR_EACH_QUAD(at) {
-        vec4 deviation = load_row(1, at) - mean;
+        vec4 deviation = operand_at(1, at) - mean;
         squares += sum_inside(deviation * deviation, at);
     }
     float factor = inversesqrt(combine_lanes(vec2(squares, 0)).x / arguments.row_size + arguments.epsilon);
     FOR_EACH_QUAD(at) {
-        vec4 scale = has_operand(2) ? load_row(2, at) : vec4(1), bias = has_operand(3) ? load_row(3, at) : vec4(0);
-        store_row(at, (load_row(1, at) - mean) * factor * scale + bias);
+        vec4 scale = has_operand(2) ? operand_at(2, at) : vec4(1), bias = has_operand(3) ? operand_at(3, at) : vec4(0);
+        store_row(at, (operand_at(1, at) - mean) * factor * scale + bias);
     }
 }

@@ -76,18 +76,20 @@ void main() {
     }
 
     uint quad = thread % QUADS;
-    REPEAT(passes, OWN_DOWN / PASS_DOWN) {
+    [[dont_unroll]] for (uint passes = 0; passes < OWN_DOWN / PASS_DOWN; passes++) {
         uint pass = passes * PASS_DOWN;
         uvec4 residuals[FINISHES];
         REPEAT(i, FINISHES) {
             residuals[i] = residual_at(tile_row(pass, thread / QUADS + i * FINISH_SPACING), quad * 4);
         }
         if (pass > 0 || STAGES > 1) barrier();
-        REPEAT(i, PASS_DOWN) {
-            uint row = split * PASS_ROWS + down * OWN_PASS_ROWS + i * FRAGMENT_ROWS;
+        // `sums` stays in registers only if all its indices are constants, and the passes are too long to unroll.
+        REPEAT(i, OWN_DOWN) {
+            if (i / PASS_DOWN != passes) continue;
+            uint row = split * PASS_ROWS + down * OWN_PASS_ROWS + i % PASS_DOWN * FRAGMENT_ROWS;
             REPEAT(j, OWN_ACROSS) {
                 uint at = row * SUM_PITCH + (across * OWN_ACROSS + j) * (FRAGMENT_COLUMNS / 4);
-                coopMatStore(sums[(pass + i) * OWN_ACROSS + j], staged, at, SUM_PITCH, ROW_MAJOR);
+                coopMatStore(sums[i * OWN_ACROSS + j], staged, at, SUM_PITCH, ROW_MAJOR);
             }
         }
         barrier();

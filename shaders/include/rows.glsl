@@ -93,14 +93,24 @@ Partial combine(Partial a, Partial b);
 
 // Combines the partial results of a row's lanes, and gives each of them the whole.
 Partial combine_lanes(Partial partial) {
-    uint thread = gl_LocalInvocationIndex;
+    // Two rounds of this many steps take less time than a barrier for each halving.
+    const uint FEW = 16;
+    uint thread = gl_LocalInvocationIndex, first = thread - lane * lane_spacing;
     partials[thread] = partial;
     barrier();
-    for (uint reach = arguments.lanes / 2; reach > 0; reach /= 2) {
-        if (lane < reach) partials[thread] = partial = combine(partial, partials[thread + reach * lane_spacing]);
+    if (arguments.lanes > FEW) {
+        if (lane < FEW) {
+            for (uint at = FEW; at < arguments.lanes; at += FEW) {
+                partial = combine(partial, partials[thread + at * lane_spacing]);
+            }
+            partials[thread] = partial;
+        }
         barrier();
     }
-    partial = partials[thread - lane * lane_spacing];
+    partial = partials[first];
+    for (uint at = 1; at < min(arguments.lanes, FEW); at++) {
+        partial = combine(partial, partials[first + at * lane_spacing]);
+    }
     barrier();
     return partial;
 }
