@@ -6,7 +6,7 @@ use half::slice::HalfFloatSliceExt;
 use super::{Storage, View};
 use crate::error::{Result, bail, error};
 use crate::graph::ValueId;
-use crate::tensor::{DType, Layout, Tensor};
+use crate::tensor::{DType, Layout, Tensor, narrow};
 
 /// A recipe for one constant in the layout that a kernel wants. Equal recipes share memory.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -75,18 +75,10 @@ fn narrow_integer(value: i64) -> Result<i32> {
     i32::try_from(value).map_err(|_| error!(Unsupported, "{value} does not fit the 32 bits that a GPU's integers have"))
 }
 
-/// Like the kernels, keeps finite values finite in f16.
 fn write_floats(values: &[f32], storage: Storage, bytes: &mut [u8]) {
-    if storage != Storage::F16 {
-        return bytes.copy_from_slice(bytemuck::cast_slice(values));
-    }
-    const BLOCK: usize = 256;
-    let (mut bounded, limit) = ([0.0; BLOCK], f16::MAX.to_f32());
-    for (values, halves) in values.chunks(BLOCK).zip(bytemuck::cast_slice_mut::<u8, f16>(bytes).chunks_mut(BLOCK)) {
-        for (bounded, &value) in bounded.iter_mut().zip(values) {
-            *bounded = if value.is_finite() { value.clamp(-limit, limit) } else { value };
-        }
-        halves.convert_from_f32_slice(&bounded[..values.len()]);
+    match storage {
+        Storage::F16 => narrow(values, bytemuck::cast_slice_mut(bytes)),
+        _ => bytes.copy_from_slice(bytemuck::cast_slice(values)),
     }
 }
 

@@ -1,6 +1,7 @@
 //! Dense host tensors, and strided layouts over any buffer. Plain data: this module touches nothing else.
 
 mod dtype;
+mod halves;
 mod layout;
 
 use std::fmt;
@@ -11,6 +12,7 @@ use dtype::Data;
 pub(crate) use dtype::with_element;
 pub use dtype::{DType, Element};
 use half::f16;
+pub(crate) use halves::narrow;
 pub use layout::{Layout, broadcast_shapes};
 
 use crate::error::{Result, bail, ensure, error};
