@@ -2,9 +2,8 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
-use std::thread::Thread;
 
 use crate::error::{Result, error};
 use crate::process::Origin;
@@ -25,11 +24,12 @@ impl<T> Pending<T> {
     /// Blocks this thread until the answer is there.
     pub fn wait(mut self) -> Result<T> {
         self.origin.check()?;
-        let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
+        let signal = Arc::new(Signal::default());
+        let waker = Waker::from(signal.clone());
         loop {
             match self.poll_answer(&mut Context::from_waker(&waker)) {
                 Poll::Ready(answer) => return answer,
-                Poll::Pending => std::thread::park(),
+                Poll::Pending => signal.wait(),
             }
         }
     }
@@ -64,10 +64,20 @@ impl<T> fmt::Debug for Pending<T> {
     }
 }
 
-struct Unpark(Thread);
+/// Parking would give a C host's thread a handle in its thread-local storage, which leak checkers report.
+#[derive(Default)]
+struct Signal(Mutex<bool>, Condvar);
 
-impl Wake for Unpark {
+impl Signal {
+    fn wait(&self) {
+        let woken = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        *self.1.wait_while(woken, |woken| !*woken).unwrap_or_else(PoisonError::into_inner) = false;
+    }
+}
+
+impl Wake for Signal {
     fn wake(self: Arc<Self>) {
-        self.0.unpark();
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = true;
+        self.1.notify_one();
     }
 }

@@ -13,7 +13,7 @@ mod resampling;
 mod source;
 mod window;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 pub use elementwise::{atan2, log_add_exp};
@@ -48,7 +48,7 @@ const FAMILIES: &[(&str, Table)] = &[
 ];
 
 pub fn find(kind: &str) -> Option<Lowering> {
-    static INDEX: LazyLock<HashMap<&str, Lowering>> =
+    static INDEX: LazyLock<BTreeMap<&str, Lowering>> =
         LazyLock::new(|| FAMILIES.iter().flat_map(|(_, table)| table.iter().copied()).collect());
     INDEX.get(kind).copied()
 }

@@ -20,7 +20,7 @@ mod resize;
 mod sequence;
 mod window;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 use super::node::Node;
@@ -68,7 +68,7 @@ const FAMILIES: &[(&str, &str, Table)] = &[
 ];
 
 pub fn find(domain: &str, name: &str) -> Option<Lowering> {
-    static INDEX: LazyLock<HashMap<[&str; 2], Lowering>> = LazyLock::new(|| {
+    static INDEX: LazyLock<BTreeMap<[&str; 2], Lowering>> = LazyLock::new(|| {
         let rows = FAMILIES.iter().flat_map(|&(_, domain, table)| table.iter().map(move |row| (domain, row)));
         rows.map(|(domain, &(name, lowering))| ([domain, name], lowering)).collect()
     });
