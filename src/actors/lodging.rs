@@ -39,7 +39,6 @@ impl Lodging {
         instance: Arc<Instance>,
         shared: Arc<Shared>,
     ) -> Self {
-        blueprint.keep(runner.stash());
         let (status, lease) = (runner.status(), Arc::new(lease));
         Self { runner, lease, shelf: None, status, broken: None, serving: false, blueprint, device, instance, shared }
     }

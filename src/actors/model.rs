@@ -67,7 +67,7 @@ impl ModelActor {
         shared.seams.pass(Site::Load)?;
         process::halt_if_exited();
         let _renewal = generation.identity.is_gpu().then(Renewal::begin);
-        let runner = self.device.clone().load(graph, precision)?;
+        let runner = self.device.clone().load_for(&|stash| blueprint.keep(stash), graph, precision)?;
         let lease = generation.residents.lease(instance.serial, model.clone(), move || address.do_send(MakeRoom));
         let lodging =
             Lodging::new(runner, lease, blueprint.clone(), self.device.clone(), instance.clone(), shared.clone());

@@ -20,7 +20,7 @@ pub use seams::Fault;
 pub use seams::{Limits, Live, Object, Seams, Site};
 pub use spill::Spill;
 pub use stack::Stack;
-pub use stash::{Bale, Stash};
+pub use stash::{Bale, Keeper, Stash};
 
 use crate::device::{Precision, Tier};
 use crate::error::Result;
@@ -53,7 +53,13 @@ impl Default for DeviceDesc {
 pub trait Device: Send + Sync {
     /// Prepares an optimised graph, which starts out parked. The runner stays on the calling thread, and frees all it
     /// holds when dropped.
-    fn load(self: Arc<Self>, graph: Arc<Graph>, precision: Precision) -> Result<Box<dyn Runner>>;
+    fn load_for(self: Arc<Self>, keeper: Keeper, graph: Arc<Graph>, precision: Precision) -> Result<Box<dyn Runner>>;
+
+    /// The same, where no one else holds the graph.
+    #[cfg(feature = "testing")]
+    fn load(self: Arc<Self>, graph: Arc<Graph>, precision: Precision) -> Result<Box<dyn Runner>> {
+        self.load_for(&drop, graph, precision)
+    }
 
     /// Never blocks and never calls a driver.
     fn status(&self) -> DeviceStatus;

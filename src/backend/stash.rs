@@ -18,6 +18,11 @@ use crate::tensor::{DType, Tensor};
 
 /// Smaller constants stay in the graph, where the planner may read them.
 const LARGE: usize = 1 << 12;
+/// A bale is no larger, unless one weight is.
+const BALE_BYTES: usize = 64 << 20;
+
+/// Whoever holds a model for a restart. It is given each new form, and drops the one before.
+pub type Keeper<'a> = &'a dyn Fn(Stash);
 
 /// Clones share the weights.
 #[derive(Clone)]
@@ -53,8 +58,7 @@ impl Stash {
         };
         let weights: Vec<_> = (0..graph.facts().len()).map(ValueId).filter_map(weight).collect();
         let mut stash = Self::whole(graph);
-        stash.pack(weights.iter(), usize::MAX)?;
-        stash.hollow(&HashSet::new());
+        stash.pack(&Vec::from_iter(&weights), usize::MAX, |_| false, &drop)?;
         Ok(stash)
     }
 
@@ -85,28 +89,36 @@ impl Stash {
         Ok(())
     }
 
-    /// Packs `weights` into as few new bales of at most `limit` bytes as it takes. Their constants must not be hollow.
-    pub fn pack<'a>(&mut self, weights: impl Iterator<Item = &'a Arc<Weight>>, limit: usize) -> Result<()> {
-        let mut groups: Vec<(Vec<_>, usize)> = Vec::new();
-        for weight in weights {
-            let room = weight.bytes().next_multiple_of(ALIGNMENT);
-            match groups.last_mut().filter(|(_, end)| end + room <= limit) {
-                Some((placed, end)) => placed.push((weight.clone(), std::mem::replace(end, *end + room))),
-                None => groups.push((vec![(weight.clone(), 0)], room)),
+    /// Packs `weights`, whose constants must not be hollow, into new bales of at most `limit` bytes.
+    ///
+    /// After each bale it lets go of the large constants that can now be unpacked and are not `kept`, and tells the
+    /// `keeper` of any clone. So the host never holds more than a bale twice.
+    pub fn pack(
+        &mut self,
+        weights: &[&Arc<Weight>],
+        limit: usize,
+        kept: impl Fn(ValueId) -> bool,
+        keeper: Keeper,
+    ) -> Result<()> {
+        let mut rest = weights;
+        loop {
+            let (mut placed, mut end) = (Vec::new(), 0);
+            while let Some((&weight, later)) = rest.split_first() {
+                let room = weight.bytes().next_multiple_of(ALIGNMENT);
+                if end > 0 && end + room > limit.min(BALE_BYTES) {
+                    break;
+                }
+                placed.push((weight.clone(), end));
+                (end, rest) = (end + room, later);
             }
-        }
-        let bales = groups.into_iter().map(|(weights, bytes)| Bale::pack(&self.skeleton, weights, bytes).map(Arc::new));
-        let bales = bales.collect::<Result<Vec<_>>>()?;
-        self.bales.extend(bales);
-        Ok(())
-    }
-
-    /// Lets go of the large constants that can be unpacked, but for those in `keep`.
-    pub fn hollow(&mut self, keep: &HashSet<ValueId>) {
-        for source in self.sources().into_keys().filter(|source| !keep.contains(source)).collect::<Vec<_>>() {
-            if let Some(tensor) = self.skeleton.constant(source).filter(|tensor| !tensor.is_hollow()) {
-                let hollow = tensor.hollowed();
-                Arc::make_mut(&mut self.skeleton).replace_constant(source, hollow);
+            if !placed.is_empty() {
+                self.bales.push(Arc::new(Bale::pack(&self.skeleton, placed, end)?));
+            }
+            let wanted: HashSet<_> = rest.iter().map(|weight| weight.source).collect();
+            self.hollow(|source| kept(source) || wanted.contains(&source));
+            keeper(self.clone());
+            if rest.is_empty() {
+                return Ok(());
             }
         }
     }
@@ -127,6 +139,15 @@ impl Stash {
             *bale.store.write() = Store::Disk(extent);
         }
         Ok(())
+    }
+
+    fn hollow(&mut self, kept: impl Fn(ValueId) -> bool) {
+        for source in self.sources().into_keys().filter(|&source| !kept(source)).collect::<Vec<_>>() {
+            if let Some(tensor) = self.skeleton.constant(source).filter(|tensor| !tensor.is_hollow()) {
+                let hollow = tensor.hollowed();
+                Arc::make_mut(&mut self.skeleton).replace_constant(source, hollow);
+            }
+        }
     }
 
     /// For each large constant, the most exact weight that holds all of it.
@@ -215,8 +236,7 @@ mod tests {
         .map(|(source, storage, len, pieces)| Arc::new(Weight { source, dtype: DType::F32, storage, len, pieces }));
 
         let mut stash = Stash::whole(Arc::new(graph));
-        stash.pack(weights.iter(), 20_000).unwrap();
-        stash.hollow(&HashSet::from([kept]));
+        stash.pack(&weights.each_ref(), 20_000, |source| source == kept, &drop).unwrap();
         let values = [plain, turned, partial, kept];
         assert_eq!(values.map(|it| stash.skeleton().constant(it).unwrap().is_hollow()), [true, true, false, false]);
         assert_eq!(stash.bales().len(), 2);

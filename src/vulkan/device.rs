@@ -7,7 +7,7 @@ use super::api::{Context, Physical, Pipelines, Staging};
 use super::kernels::Target;
 use super::runner::VulkanRunner;
 use super::self_check::self_check;
-use crate::backend::{Device, DeviceDesc, DeviceStatus, Runner};
+use crate::backend::{Device, DeviceDesc, DeviceStatus, Keeper, Runner};
 use crate::cpu::Host;
 use crate::device::{Adapter, Precision, Tier};
 use crate::error::{ErrorKind, Result, bail, error};
@@ -80,9 +80,9 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, host: Host) -> Result<Arc<dyn 
 }
 
 impl Device for VulkanDevice {
-    fn load(self: Arc<Self>, graph: Arc<Graph>, precision: Precision) -> Result<Box<dyn Runner>> {
+    fn load_for(self: Arc<Self>, keeper: Keeper, graph: Arc<Graph>, precision: Precision) -> Result<Box<dyn Runner>> {
         let mut runner = VulkanRunner::new(self.shared.clone(), self.shared.target(self.tier, precision), graph)?;
-        runner.warm_up()?;
+        runner.warm_up(keeper)?;
         Ok(Box::new(runner))
     }
 

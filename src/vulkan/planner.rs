@@ -8,7 +8,7 @@ use super::guard;
 use super::kernels::{Target, copies};
 use super::program::Program;
 use super::weights::Weights;
-use crate::backend::{Shapes, Stash};
+use crate::backend::{Keeper, Shapes, Stash};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::graph::{Graph, Op, ValueId};
 use crate::plan::{Plan, plan};
@@ -38,10 +38,10 @@ impl Planner {
 
     /// Packs the weights and compiles the pipelines, by planning for made-up shapes. Where shapes vary, that is every
     /// variant of each kernel. A model that takes none of the shapes tried does all this at its first request.
-    pub fn warm_up(&mut self, weights: &mut Weights) -> Result<Option<(Vec<Vec<usize>>, Program)>> {
+    pub fn warm_up(&mut self, weights: &mut Weights, keeper: Keeper) -> Result<Option<(Vec<Vec<usize>>, Program)>> {
         let Some(shapes) = self.made_up_shapes(1, 1) else { return Ok(None) };
         if self.made_up_shapes(2, 2).as_ref() == Some(&shapes) {
-            let program = self.program(&shapes, weights).map_err(Error::blame_model)?;
+            let program = self.program(&shapes, weights, keeper).map_err(Error::blame_model)?;
             return Ok(Some((shapes, program)));
         }
         // Some copies are needed only at batch 1, and some only beyond it.
@@ -51,11 +51,11 @@ impl Planner {
         };
         let (plans, shapes): (Vec<_>, Vec<_>) = [1, 2].into_iter().filter_map(likely).unzip();
         let programs = plans.into_iter().map(|plan| Program::new(plan, &self.target)).collect::<Result<Vec<_>>>()?;
-        self.provide(&programs, weights, true)?;
+        self.provide(&programs, weights, keeper, true)?;
         Ok(shapes.into_iter().zip(programs).next())
     }
 
-    pub fn program(&mut self, shapes: &Shapes, weights: &mut Weights) -> Result<Program> {
+    pub fn program(&mut self, shapes: &Shapes, weights: &mut Weights, keeper: Keeper) -> Result<Program> {
         let plan = match self.plan(shapes) {
             Err(error) if error.kind() == ErrorKind::Internal && !self.keeps_all => {
                 self.stash.restore()?;
@@ -65,7 +65,7 @@ impl Planner {
             plan => plan,
         };
         let program = Program::new(plan?, &self.target)?;
-        self.provide(std::slice::from_ref(&program), weights, false)?;
+        self.provide(std::slice::from_ref(&program), weights, keeper, false)?;
         Ok(program)
     }
 
@@ -92,7 +92,13 @@ impl Planner {
     }
 
     /// Makes the weights and pipelines that `programs` need, and notes what they leave to the CPU.
-    fn provide(&mut self, programs: &[Program], weights: &mut Weights, every_variant: bool) -> Result<()> {
+    fn provide(
+        &mut self,
+        programs: &[Program],
+        weights: &mut Weights,
+        keeper: Keeper,
+        every_variant: bool,
+    ) -> Result<()> {
         let (plans, graph) = (programs.iter().map(|program| &program.plan), self.stash.skeleton().clone());
         let host_nodes = plans.clone().flat_map(|plan| &plan.stages).flat_map(|stage| &stage.host_nodes);
         self.kept.extend(host_nodes.flat_map(|&node| graph.nodes()[node].inputs.iter().flatten()));
@@ -114,12 +120,11 @@ impl Planner {
             if restores {
                 self.stash.restore()?;
             }
-            self.stash.pack(missing.into_iter(), self.target.capabilities(0).buffer_bytes)?;
+            let (limit, kept) =
+                (self.target.capabilities(0).buffer_bytes, |it| self.keeps_all || self.kept.contains(&it));
+            let packed = self.stash.pack(&missing, limit, kept, keeper);
             weights.index(&self.stash);
-            if !self.keeps_all {
-                self.stash.hollow(&self.kept);
-            }
-            Ok(())
+            packed
         })?;
 
         let reasons: BTreeSet<_> = plans.flat_map(|plan| &plan.fallbacks).chain(&*self.fallbacks).cloned().collect();

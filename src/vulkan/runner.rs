@@ -12,7 +12,7 @@ use super::program::{Bindings, Program};
 use super::slot::Slot;
 use super::transfer::{Values, Window};
 use super::weights::Weights;
-use crate::backend::{Lane, Live, Object, Release, Runner, RunnerStatus, Shapes, Stack, Stash};
+use crate::backend::{Keeper, Lane, Live, Object, Release, Runner, RunnerStatus, Shapes, Stack, Stash};
 use crate::cpu::Interpreter;
 use crate::device::{Precision, Tier};
 use crate::error::{Result, error};
@@ -101,8 +101,8 @@ impl VulkanRunner {
     }
 
     /// Leaves the default lane at the smallest shapes that the model was found to take.
-    pub(super) fn warm_up(&mut self) -> Result<()> {
-        if let Some((shapes, program)) = self.planner.warm_up(&mut self.weights)? {
+    pub(super) fn warm_up(&mut self, keeper: Keeper) -> Result<()> {
+        if let Some((shapes, program)) = self.planner.warm_up(&mut self.weights, keeper)? {
             self.keep(Lane::default(), shapes, program);
         }
         Ok(())
@@ -172,7 +172,7 @@ impl Runner for VulkanRunner {
     fn prepare(&mut self, lane: Lane, shapes: &Shapes) -> Result<()> {
         self.shared.context.ensure_not_lost()?;
         if !self.find(lane, shapes) {
-            let program = self.planner.program(shapes, &mut self.weights)?;
+            let program = self.planner.program(shapes, &mut self.weights, &drop)?;
             self.keep(lane, shapes.to_vec(), program);
         }
         Ok(())
@@ -192,7 +192,7 @@ impl Runner for VulkanRunner {
     }
 
     fn upload(&mut self) -> Result<()> {
-        self.weights.upload(&self.shared.staging, &mut self.stream, self.planner.stash.bales())?;
+        self.weights.upload(&self.shared, &mut self.stream, self.planner.stash.bales())?;
         self.resident = true;
         Ok(())
     }

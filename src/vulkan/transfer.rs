@@ -12,7 +12,7 @@ use crate::plan::{Plan, Stage, Storage, read_tensor, write_tensor};
 use crate::tensor::Tensor;
 
 /// Less than this is copied by the time that the CPU's workers would have woken.
-const SHARED_COPY: usize = 1 << 20;
+pub const SHARED_COPY: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Values(HashMap<ValueId, Tensor>);

@@ -3,10 +3,15 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::api::{Buffer, Context, Memory, Staging, Stream};
+use super::api::{Buffer, Context, Memory, Stream};
+use super::device::Shared;
+use super::transfer::SHARED_COPY;
 use crate::backend::{Bale, Stash};
 use crate::error::{Result, error};
 use crate::plan::Weight;
+
+/// What one of the CPU's workers copies at a time.
+const SHARE: usize = 256 << 10;
 
 #[derive(Default)]
 pub struct Weights {
@@ -55,9 +60,21 @@ impl Weights {
         Ok(())
     }
 
-    pub fn upload(&mut self, staging: &Staging, stream: &mut Stream, bales: &[Arc<Bale>]) -> Result<()> {
+    pub fn upload(
+        &mut self,
+        Shared { staging, host, .. }: &Shared,
+        stream: &mut Stream,
+        bales: &[Arc<Bale>],
+    ) -> Result<()> {
         for (buffer, bale) in self.buffers.iter().zip(bales).skip(self.uploaded) {
-            staging.upload(stream, buffer, |offset, bytes| bale.read(offset, bytes))?;
+            staging.upload(stream, buffer, |offset, bytes| {
+                if bytes.len() < SHARED_COPY {
+                    return bale.read(offset, bytes);
+                }
+                // Memory that has lain unused can be slow to read, and the workers wait for it side by side.
+                let shares = bytes.chunks_mut(SHARE).zip((offset..).step_by(SHARE)).collect();
+                host.for_each(shares, |(share, offset)| bale.read(offset, share))
+            })?;
             self.uploaded += 1;
         }
         Ok(())

@@ -2,6 +2,7 @@
 
 use vkserve::Precision;
 use vkserve::testing::backend::{Lane, Release, Stack};
+use vkserve::testing::graph::Binary;
 
 use super::*;
 
@@ -74,6 +75,22 @@ fn a_large_batch_is_staged_from_its_pieces_in_order() {
     assert!(runner.land(lane).unwrap());
     let expected: Vec<_> = x.as_slice::<f32>().unwrap().iter().map(|x| (2.0 * x).max(0.0)).collect();
     assert!(runner.collect(lane).unwrap()[0].as_slice::<f32>().unwrap() == expected);
+}
+
+#[test]
+fn weights_of_several_staging_buffers_arrive_whole_also_after_a_park() {
+    const LEN: usize = (5 << 20) / 4 + 3;
+    let Some(device) = open(Limits::default(), None) else { return };
+    let (mut graph, table) = (Graph::default(), Tensor::vector((0..LEN).map(|at| at as f32).collect()));
+    let operands =
+        [graph.add_input(TensorInfo::new("x", DType::F32, Some(Vec::new()))), graph.add_constant(table.clone())];
+    let y = graph.apply("scale", Op::Binary(Binary::Mul), &operands).unwrap();
+    graph.add_output("y", y);
+    let mut runner = device.load(Arc::new(graph), Precision::F32).unwrap();
+    for _ in 0..2 {
+        assert!(runner.run(vec![Tensor::scalar(1.0_f32)]).unwrap()[0] == table);
+        runner.release(Release::All).unwrap();
+    }
 }
 
 #[test]

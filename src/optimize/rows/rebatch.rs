@@ -14,7 +14,7 @@ use crate::tensor::{DType, Tensor};
 /// Axis 0 of each `stacked` input has size 1, and there is at least one.
 pub fn rebatch(original: &Graph, stacked: &[bool], evaluate: Evaluator) -> Result<Graph, String> {
     let mut graph = Graph::default();
-    graph.prefers_f16 = original.prefers_f16;
+    (graph.prefers_f16, graph.stored_bytes) = (original.prefers_f16, original.stored_bytes);
     let mut ids: Vec<_> = (0..original.facts().len()).map(ValueId).collect();
     let mut sample = ValueId(0);
     for (port, &is_stacked) in original.inputs().iter().zip(stacked) {
