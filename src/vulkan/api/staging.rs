@@ -1,13 +1,15 @@
 //! The buffers through which weights reach a device. Host-visible memory is slow to allocate, so a device keeps a few.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::{Buffer, Context, Memory, Stream};
 use crate::error::Result;
 use crate::plan::ALIGNMENT;
 
-/// How many models can upload at once.
-const BUFFERS: usize = 8;
+/// How many models can upload at once. A small budget has fewer pairs before it has smaller ones, as each copy costs a
+/// round trip.
+const PAIRS: RangeInclusive<u64> = 2..=8;
 const MOST_BYTES: u64 = 2 << 20;
 
 /// One is filled while the other is copied.
@@ -27,10 +29,12 @@ struct Loan<'a>(Option<Pair>, &'a Staging);
 impl Staging {
     /// Takes about a sixty-fourth of the budget at most.
     pub fn new(context: &Arc<Context>) -> Result<Self> {
-        let share = (context.budget.bytes / 64 / (2 * BUFFERS as u64)).min(context.physical.traits.buffer_bytes);
-        let size = (share.min(MOST_BYTES) as usize / ALIGNMENT).max(1) * ALIGNMENT;
-        let free = flume::bounded(BUFFERS);
-        for _ in 0..BUFFERS {
+        let share = context.budget.bytes / 64;
+        let size = (share / (2 * PAIRS.start())).min(context.physical.traits.buffer_bytes).min(MOST_BYTES);
+        let size = (size as usize / ALIGNMENT).max(1) * ALIGNMENT;
+        let pairs = (share / (2 * size as u64)).clamp(*PAIRS.start(), *PAIRS.end());
+        let free = flume::unbounded();
+        for _ in 0..pairs {
             let buffer = || Buffer::new(context, Memory::Host, size);
             let _ = free.0.try_send(Pair([buffer()?, buffer()?]));
         }
