@@ -31,7 +31,7 @@ impl Demo {
         writeln!(out, "\n{heading} {name} was loaded again as version {new} and took over under load, in {time}.")?;
         Ok(writeln!(
             out,
-            "Version {old} gave {} answers, version {new} gave {}, and none failed.",
+            "Of its answers, {} came from version {old} and {} from version {new}, and none failed.",
             answers(old),
             answers(new)
         )?)
