@@ -70,8 +70,8 @@ fn check_demo(shell: &Shell, options: &str) -> String {
         assert!(row[4].replace(',', "").parse::<u64>().unwrap() >= 4, "every thread calls every model:\n{text}");
     }
     let count = |word: &str| word.trim_end_matches(',').replace(',', "").parse::<u64>().unwrap();
-    let (swap, eviction) = (row(&text, "Version"), row(&text, "After"));
-    assert!(count(swap[3]) > 0 && count(swap[8]) > 0, "each version answers:\n{text}");
+    let (swap, eviction) = (row(&text, "Of"), row(&text, "After"));
+    assert!(count(swap[3]) > 0 && count(swap[9]) > 0, "each version answers:\n{text}");
     assert!(count(eviction[1]) > 0 && count(eviction[4]) > 0, "models are evicted and paged in:\n{text}");
     text
 }
