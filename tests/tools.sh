@@ -12,6 +12,10 @@ conda_packages=(mesa-lavapipe vulkan-validation-layers libvulkan-loader glslang=
 cross_rust=1.94.0
 cross_targets=(x86_64-pc-windows-msvc x86_64-linux-android)
 debian_packages=(mesa-vulkan-drivers vulkan-validationlayers libvulkan1)
+cluster_packages=(etcd=3.4.16 kubernetes-client=1.34.3 kubernetes-server=1.34.3 prometheus=2.34.0)
+# The last client that holds a perf_analyzer, and the CUDA library that it links but does not call.
+perf_analyzer_wheels=(tritonclient==2.51.0 nvidia-cuda-runtime-cu12==12.9.79)
+debian_libraries=root/usr/lib/$(uname -m)-linux-gnu
 
 have() { command -v "$1" >/dev/null; }
 
@@ -44,6 +48,16 @@ create_python() {
     "$python" -m venv "$1"
 }
 
+# own_python NAME: makes $tools/NAME, an environment for the packages of tests/requirements-NAME.txt alone.
+own_python() {
+    once "$1" "$(cat "tests/requirements-$1.txt")" create_python_with "--requirement=tests/requirements-$1.txt"
+}
+
+# create_python_with ARGUMENT_OF_PIP... FOLDER
+create_python_with() {
+    create_python "${*: -1}" && "${*: -1}/bin/python3" -m pip install --quiet --disable-pip-version-check "${@:1:$#-1}"
+}
+
 # conda_create PACKAGE... FOLDER
 conda_create() {
     micromamba create --yes --quiet --override-channels --channel conda-forge --prefix "${*: -1}" "${@:1:$#-1}"
@@ -66,6 +80,7 @@ check_other_platforms() {
 
 # use_fixtures [--full]: needs use_python. A change to the scripts starts afresh, unless the folder is the caller's.
 use_fixtures() {
+    own_python paddle && export VKSERVE_PADDLE_PYTHON=$tools/paddle/bin/python3
     if [[ -z ${VKSERVE_FIXTURES:-} ]]; then
         once fixtures "$(cat tests/fixtures/*.py tests/requirements*.txt)" mkdir || return
         export VKSERVE_FIXTURES=$tools/fixtures
@@ -118,19 +133,26 @@ create_conda_vulkan() {
         expose_manifests "$1/share" "$1/lib" "$1/exposed"
 }
 
-# Unpacks those of Debian's packages, and of their dependencies, that the system lacks.
 create_debian_vulkan() {
-    local apt=(apt-get -qq -o "Dir::State::Lists=$1/lists" -o "Dir::Cache=$1/cache" -o Debug::NoLocking=1
-        -o "APT::Sandbox::User=$(id -un)") package libraries
-    mkdir -p "$1"/{lists/partial,cache/archives/partial,exposed/bin,root} &&
+    unpack_debian "${debian_packages[@]}" "$1" &&
+        mkdir -p "$1/exposed/bin" &&
+        ln -s "$1/$debian_libraries" "$1/exposed/lib" &&
+        expose_manifests "$1/root/usr/share" "$1/$debian_libraries" "$1/exposed"
+}
+
+# unpack_debian PACKAGE... FOLDER: unpacks into FOLDER/root those packages, and dependencies, that the system lacks.
+unpack_debian() {
+    local folder=${*: -1} package
+    local apt=(apt-get -qq -o "Dir::State::Lists=$folder/lists" -o "Dir::Cache=$folder/cache" -o Debug::NoLocking=1
+        -o "APT::Sandbox::User=$(id -un)")
+    have apt-get &&
+        mkdir -p "$folder"/{lists/partial,cache/archives/partial,root} &&
         "${apt[@]}" update &&
-        "${apt[@]}" install --yes --download-only --no-install-recommends --no-upgrade "${debian_packages[@]}" || return
-    for package in "$1"/cache/archives/*.deb; do
-        [[ ! -f $package ]] || dpkg-deb --extract "$package" "$1/root" || return
+        "${apt[@]}" install --yes --download-only --no-install-recommends --no-upgrade "${@:1:$#-1}" || return
+    for package in "$folder"/cache/archives/*.deb; do
+        [[ ! -f $package ]] || dpkg-deb --extract "$package" "$folder/root" || return
     done
-    rm -rf "$1"/{lists,cache}
-    libraries=$1/root/usr/lib/$(uname -m)-linux-gnu
-    ln -s "$libraries" "$1/exposed/lib" && expose_manifests "$1/root/usr/share" "$libraries" "$1/exposed"
+    rm -rf "$folder"/{lists,cache}
 }
 
 # expose_manifests SHARE LIBRARIES FOLDER: copies the driver's and the layer's manifest, with their libraries' real paths.
@@ -142,4 +164,58 @@ expose_manifests() {
         mkdir -p "$folder" &&
             sed -E "s|(\"library_path\": *\")([^\"]*/)?|\1$2/|" "$manifest" >"$folder/${manifest##*/}" || return
     done
+}
+
+# use_peer NAME: puts on PATH the programs that tests/serving or benches/serving.py run beside the server. NAME is
+# haproxy, chromium, cluster (Prometheus and Kubernetes), perf_analyzer or triton.
+use_peer() {
+    once "$1" "$(declare -f "create_$1" expose) ${cluster_packages[*]} ${perf_analyzer_wheels[*]}" "create_$1" &&
+        export PATH=$tools/$1/exposed:$PATH
+}
+
+create_haproxy() {
+    unpack_debian haproxy "$1" && expose "$1" /usr/sbin/haproxy "LD_LIBRARY_PATH=$1/$debian_libraries"
+}
+
+create_chromium() {
+    # It aborts if it finds no font.
+    unpack_debian chromium fonts-dejavu-core "$1" &&
+        echo "<fontconfig><dir>$1/root/usr/share/fonts</dir><dir>/usr/share/fonts</dir>
+            <cachedir>$1/fonts</cachedir></fontconfig>" >"$1/fonts.conf" &&
+        expose "$1" /usr/lib/chromium/chromium "FONTCONFIG_FILE=$1/fonts.conf" \
+            "LD_LIBRARY_PATH=$1/$debian_libraries:$1/$debian_libraries/pulseaudio:$1/${debian_libraries/usr\//}"
+}
+
+create_cluster() {
+    have micromamba && conda_create "${cluster_packages[@]}" "$1" &&
+        mkdir "$1/exposed" && ln -s "$1"/bin/{etcd,kube-apiserver,kubectl,prometheus,promtool} "$1/exposed"
+}
+
+create_perf_analyzer() {
+    local cuda
+    unpack_debian libb64-0d "$1" && create_python_with --no-deps "${perf_analyzer_wheels[@]}" "$1/root/wheels" &&
+        cuda=$(find "$1/root/wheels/lib" -path '*/cuda_runtime/lib') &&
+        expose "$1" /wheels/bin/perf_analyzer "LD_LIBRARY_PATH=$1/$debian_libraries:$cuda"
+}
+
+# Triton 2.51 with its Python back end, which is the only one in a package. That links Python as a shared library.
+create_triton() {
+    local python=$1/root version=3.11 triton
+    triton=/lib/python$version/site-packages/pytriton/tritonserver
+    have micromamba && conda_create "python=$version" pip "$python" &&
+        "$python/bin/python3" -m pip install --quiet --no-deps nvidia-pytriton==0.7.0 numpy==1.26.4 &&
+        cp "$python$triton/python_backend_stubs/$version"/* "$python$triton/backends/python" &&
+        chmod +x "$python$triton"/{bin/tritonserver,backends/python/triton_python_backend_stub} &&
+        expose "$1" "$triton/bin/tritonserver" "PYTHONHOME=$python" "LD_LIBRARY_PATH=$python/lib" &&
+        ln -s "$python$triton/backends" "$1/exposed/backends"
+}
+
+# expose FOLDER PROGRAM VARIABLE=VALUE...: writes a script that runs PROGRAM, from FOLDER/root or else from the system,
+# with these variables. No other program sees its libraries.
+expose() {
+    local program=$1/root$2 script=$1/exposed/${2##*/}
+    [[ -x $program ]] || program=$2
+    [[ -x $program ]] && mkdir -p "$1/exposed" &&
+        printf '#!/usr/bin/env bash\nexec env %s"$@"\n' "$(printf '%q ' "${@:3}" "$program")" >"$script" &&
+        chmod +x "$script"
 }
