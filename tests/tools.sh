@@ -81,8 +81,9 @@ check_other_platforms() {
 # use_fixtures [--full]: needs use_python. A change to the scripts starts afresh, unless the folder is the caller's.
 use_fixtures() {
     own_python paddle && export VKSERVE_PADDLE_PYTHON=$tools/paddle/bin/python3
+    own_python paddle2 && export VKSERVE_PADDLE2_PYTHON=$tools/paddle2/bin/python3
     if [[ -z ${VKSERVE_FIXTURES:-} ]]; then
-        once fixtures "$(cat tests/fixtures/*.py tests/requirements*.txt)" mkdir || return
+        once fixtures "$(cat tests/fixtures/*.{py,txt} tests/requirements*.txt)" mkdir || return
         export VKSERVE_FIXTURES=$tools/fixtures
     fi
     python3 tests/fixtures/make.py "$@" "$VKSERVE_FIXTURES"

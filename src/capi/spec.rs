@@ -115,6 +115,22 @@ unsafe extern "C" fn vks_spec_from_ncnn(
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn vks_spec_from_paddle(
+    program: Array<u8>,
+    program_bytes: usize,
+    params: Array<u8>,
+    params_bytes: usize,
+    spec: Out<Handle>,
+) -> Status {
+    spec.give(|| {
+        // SAFETY: each array goes with its own length.
+        let (program, params) =
+            unsafe { (program.read(program_bytes, "the program")?, params.read(params_bytes, "the params")?) };
+        Ok(Spec::handle(ModelSpec::paddle(copy(program)?, copy(params)?)))
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn vks_picture_new(picture: Out<Handle>) -> Status {
     picture.give(|| Ok(insert(Draft::new(Picture::new()))))
 }

@@ -137,6 +137,9 @@ vks_status vks_forget_hangs(vks_engine engine);
 vks_status vks_spec_from_file(const char *path, vks_spec *spec);
 vks_status vks_spec_from_bytes(const void *data, size_t bytes, vks_spec *spec);
 vks_status vks_spec_from_ncnn(const void *param, size_t param_bytes, const void *bin, size_t bin_bytes, vks_spec *spec);
+/* The program is a .pdmodel or a .json. */
+vks_status vks_spec_from_paddle(const void *program, size_t program_bytes, const void *params, size_t params_bytes,
+                                vks_spec *spec);
 
 /* The device resizes pictures, orders their channels, and computes (pixel - mean) * scale. Keys:
  *   size               "WIDTH,HEIGHT" that the model sees. By default its own if that is fixed, else the picture's.

@@ -12,7 +12,9 @@ use super::print;
 
 #[derive(Args)]
 pub struct Source {
-    #[arg(help = "An .onnx file, an ncnn .param, a folder that holds one, or hf:OWNER/REPO[/FILE]")]
+    #[arg(
+        help = "An .onnx file, an ncnn .param, a Paddle .pdmodel or .json, a folder that holds one, or hf:OWNER/REPO[/FILE]"
+    )]
     model: PathBuf,
 
     /// Make this value of the model an output, and drop what the outputs do not need; may be repeated

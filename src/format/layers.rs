@@ -125,6 +125,20 @@ impl Builder<'_> {
         self.reshape(self.transpose(x, [0, 2, 1, 3])?, [0, 0, -1])
     }
 
+    /// By repeated squaring, as f32 is exact only up to 2²⁴. Both operands are `I64`.
+    pub fn integer_power(&self, base: ValueId, exponent: ValueId) -> Result<ValueId> {
+        // Above 63 only the bases 0, 1 and -1 do not overflow, and for those the parity is enough.
+        let size = self.unary(Unary::Abs, exponent)?;
+        let bits = self.min(size, self.add(self.and(size, 1)?, 62)?)?;
+        let (mut power, mut square) = (self.value(1), base);
+        for bit in 0..6 {
+            power = self.mul(power, self.select(self.equal(self.and(bits, 1_i64 << bit)?, 0)?, 1, square)?)?;
+            // A square that no higher bit needs could overflow, which a GPU reports.
+            square = self.mul(square, self.select(self.less(bits, 2_i64 << bit)?, 1, square)?)?;
+        }
+        self.select(self.and(self.less(exponent, 0)?, self.less(1, self.unary(Unary::Abs, base)?)?)?, 0, power)
+    }
+
     /// `x + bias` below `-limit`, `x - bias` above `limit`, and 0 between.
     pub fn shrink(&self, x: ValueId, bias: f32, limit: f32) -> Result<ValueId> {
         let above = self.select(self.less(limit, x)?, self.sub(x, bias)?, 0.0)?;

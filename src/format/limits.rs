@@ -24,6 +24,15 @@ pub(super) fn check_file_size(bytes: u64) -> Result<()> {
     Ok(())
 }
 
+pub(super) fn check_structure(bytes: usize) -> Result<()> {
+    ensure!(
+        bytes <= MAX_STRUCTURE_BYTES,
+        Unsupported,
+        "the model's nodes, names and attributes take more than the limit of {MAX_STRUCTURE_BYTES} bytes"
+    );
+    Ok(())
+}
+
 pub(super) fn check_nodes(count: usize) -> Result<()> {
     ensure!(count <= MAX_NODES, Unsupported, "the model has more nodes than the limit of {MAX_NODES}");
     Ok(())

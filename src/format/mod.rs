@@ -1,8 +1,8 @@
 //! Importers: each turns one kind of model file into a [`Graph`].
 //!
 //! This file finds the model and picks its importer. What importers share lies beside it: reading files (`file`), the
-//! stated [`limits`], and a `builder` of graphs with what several formats have: `layers`, `einsum` and `sampling`.
-//! `adapt` then adds what the caller wants around the model.
+//! stated [`limits`], and a `builder` of graphs with what several formats have: `layers`, `patches`, `einsum` and
+//! `sampling`. `adapt` then adds what the caller wants around the model.
 
 mod adapt;
 mod builder;
@@ -12,6 +12,9 @@ mod layers;
 pub mod limits;
 pub mod ncnn;
 pub mod onnx;
+#[cfg_attr(not(feature = "paddle"), path = "paddle/absent.rs")]
+pub mod paddle;
+mod patches;
 mod sampling;
 
 use std::collections::HashSet;
@@ -25,8 +28,10 @@ use crate::graph::{Evaluator, Graph};
 use crate::options::Source;
 
 struct Format {
-    /// Marks this format's file in a folder.
-    extension: &'static str,
+    /// Mark this format's file.
+    extensions: &'static [&'static str],
+    /// Whether a file with no such mark begins as this format's do.
+    claims: fn(&[u8]) -> bool,
     read: Importer,
 }
 
@@ -35,19 +40,22 @@ struct Format {
 type Importer = fn(Bytes, Option<&Path>, &[String], Evaluator) -> Result<Graph>;
 
 /// ONNX has no magic number, so it is tried for whatever no other format claims.
-const ONNX: Format = Format { extension: "onnx", read: onnx::read };
-const NCNN: Format = Format { extension: "param", read: ncnn::read };
-const FORMATS: &[Format] = &[ONNX, NCNN];
+const ONNX: Format = Format { extensions: &["onnx"], claims: |_| false, read: onnx::read };
+const NCNN: Format = Format { extensions: &["param"], claims: ncnn::is_param, read: ncnn::read };
+const PADDLE: Format = Format { extensions: &["pdmodel", "json"], claims: paddle::claims, read: paddle::read };
+const FORMATS: &[Format] = &[ONNX, NCNN, PADDLE];
 
 /// Reads a model, and cuts it down to `outputs` if there are any.
 pub(crate) fn read(source: Source, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
     let mut graph = match source {
         Source::File(path) => {
             let path = if path.is_dir() { only_model_in(&path)? } else { path };
+            refuse_weights(&path).map_err(|error| error.context(path.display()))?;
             import(file::read(&path)?, Some(&path), outputs, evaluate).map_err(|error| error.context(path.display()))?
         }
         Source::Bytes(bytes) => import(bytes, None, outputs, evaluate)?,
         Source::Ncnn { param, bin } => ncnn::read_bytes(&param, bin, outputs, evaluate)?,
+        Source::Paddle { program, params } => paddle::read_bytes(program, &params, outputs, evaluate)?,
         #[cfg(feature = "testing")]
         Source::Graph(graph) => *graph,
     };
@@ -75,12 +83,24 @@ pub fn read_ncnn(param: &[u8], bin: Bytes, evaluate: Evaluator) -> Result<Graph>
     ncnn::read_bytes(param, bin, &[], evaluate)
 }
 
+/// Reads a Paddle model that is in memory.
+#[cfg(feature = "testing")]
+pub fn read_paddle(program: Bytes, params: &[u8], evaluate: Evaluator) -> Result<Graph> {
+    paddle::read_bytes(program, params, &[], evaluate)
+}
+
 fn import(bytes: Bytes, path: Option<&Path>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
-    path.map_or(Ok(()), ncnn::refuse_weights)?;
     limits::check_file_size(bytes.len() as u64)?;
     file::refuse_impostor(&bytes)?;
-    let format = path.and_then(format_of).unwrap_or(if ncnn::is_param(&bytes) { &NCNN } else { &ONNX });
-    (format.read)(bytes, path, outputs, evaluate)
+    let format = path.and_then(format_of).or_else(|| FORMATS.iter().find(|format| (format.claims)(&bytes)));
+    (format.unwrap_or(&ONNX).read)(bytes, path, outputs, evaluate)
+}
+
+/// Refuses the weights of a model, given in place of its graph.
+fn refuse_weights(path: &Path) -> Result<()> {
+    let is_paddle = path.extension().is_some_and(|extension| extension == "pdiparams");
+    ensure!(!is_paddle, InvalidInput, "these are the weights of a Paddle model; give its .pdmodel or .json");
+    ncnn::refuse_weights(path)
 }
 
 /// Checks that each of `outputs` is one of a model's `values`, and is named once. The first values are shown as hints.
@@ -104,14 +124,22 @@ fn check_outputs<'a>(outputs: &[String], values: impl Iterator<Item = &'a str> +
 
 fn format_of(path: &Path) -> Option<&'static Format> {
     let extension = path.extension()?;
-    FORMATS.iter().find(|format| extension.eq_ignore_ascii_case(format.extension))
+    FORMATS.iter().find(|format| format.extensions.iter().any(|own| extension.eq_ignore_ascii_case(own)))
+}
+
+/// Whether a file in a folder is a model. Most `.json` files are settings or vocabularies, so one counts only with its
+/// weights beside it, and not if a `.pdmodel` has the same program.
+fn is_model(path: &Path) -> bool {
+    let has = |extension| path.with_extension(extension).exists();
+    let is_json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
+    format_of(path).is_some() && !path.is_dir() && (!is_json || has("pdiparams") && !has("pdmodel"))
 }
 
 fn only_model_in(folder: &Path) -> Result<PathBuf> {
     let mut models = Vec::new();
     for entry in folder.read_dir().map_err(|error| file::failure(folder, &error))? {
         let path = entry.map_err(|error| file::failure(folder, &error))?.path();
-        if format_of(&path).is_some() && !path.is_dir() {
+        if is_model(&path) {
             models.push(path);
         }
     }

@@ -54,6 +54,28 @@ pub fn sample(n: &Builder, x: ValueId, grid: ValueId, sampler: Sampler) -> Resul
     n.reshape_to(sum, &[planes, n.shape_part(grid, 1, -1)?])
 }
 
+/// The places to which `theta [N, axes, axes + 1]` maps the pixels of an image whose shape is `size`.
+pub fn affine_grid(n: &Builder, theta: ValueId, size: ValueId, corners: bool) -> Result<ValueId> {
+    let axes = n.fixed_size(size, 0)? as i64 - 2;
+    ensure!((2..=3).contains(&axes), InvalidModel, "size must have 4 or 5 entries");
+    let extent = n.slice(size, 0, [2], [END])?;
+    // Each position as the row (x, y, z, 1), where x runs along the last axis.
+    let mut columns = Vec::new();
+    for axis in (0..axes).rev() {
+        let count = n.gather(extent, 0, axis)?;
+        let (index, count) = (n.cast(n.iota(count)?, DType::F32)?, n.cast(count, DType::F32)?);
+        let fraction = match corners {
+            true => n.div(index, n.max(n.sub(count, 1.0)?, 1.0)?)?,
+            false => n.div(n.add(index, 0.5)?, count)?,
+        };
+        let place = n.unsqueeze(n.sub(n.mul(fraction, 2.0)?, 1.0)?, Vec::from_iter(1..axes - axis))?;
+        columns.push(n.expand(place, extent)?);
+    }
+    columns.push(n.expand(1.0, extent)?);
+    let moved = n.matmul(n.reshape(n.stack(-1, &columns)?, [-1, axes + 1])?, n.transpose(theta, [0, 2, 1])?)?;
+    n.reshape_to(moved, &[n.dim(theta, 0)?, extent, n.value([axes])])
+}
+
 /// The taps along one axis of `size`, for places that run from -1 to 1.
 fn axis_taps(n: &Builder, place: ValueId, size: ValueId, sampler: Sampler) -> Result<Vec<Tap>> {
     use Outside::*;

@@ -17,9 +17,22 @@ pub fn obvious(files: &[FilePath]) -> Result<FilePath> {
     match (usual(|file| files.contains(file)), &models(files)[..]) {
         (Some(file), _) => Ok(file),
         (None, &[only]) => Ok(only.clone()),
-        (None, []) => bail!(NotFound, "the repository has no ONNX file"),
+        (None, []) => {
+            paddle(files).ok_or_else(|| error!(NotFound, "the repository has no ONNX file, nor one Paddle model"))
+        }
         (None, _) => bail!(InvalidInput, "name a file, as in OWNER/REPO/FILE{}", candidates(files)),
     }
+}
+
+/// The program beside the only `.pdiparams`.
+fn paddle(files: &[FilePath]) -> Option<FilePath> {
+    let [stem] = Vec::from_iter(files.iter().filter_map(|file| file.as_str().strip_suffix(".pdiparams")))[..] else {
+        return None;
+    };
+    ["pdmodel", "json"]
+        .into_iter()
+        .filter_map(|end| FilePath::new(&format!("{stem}.{end}")))
+        .find(|file| files.contains(file))
 }
 
 /// The end of a message, which lists the models among `files`.
@@ -42,16 +55,19 @@ fn is_onnx(file: &FilePath) -> bool {
     file.as_str().ends_with(".onnx")
 }
 
-/// The files in which `model`, cached at `path`, keeps weights. ncnn's is the `.bin` beside it. ONNX's names follow no
-/// rule, so the model is asked.
+/// The files in which `model`, cached at `path`, keeps weights. ncnn's and Paddle's lie beside it. ONNX's names follow
+/// no rule, so the model is asked.
 ///
 /// Such a tensor has a key-value entry with the key `location`. Searching for that entry's encoding finds it at any
 /// depth of subgraphs and functions, and also in models that the importer would refuse.
 pub fn external_data(model: &FilePath, path: &Path) -> Result<BTreeSet<FilePath>> {
     const ENTRY: &[u8] = b"\x0a\x08location\x12";
     if !is_onnx(model) {
-        let bin = model.as_str().strip_suffix(".param").and_then(|stem| FilePath::new(&format!("{stem}.bin")));
-        return Ok(bin.into_iter().collect());
+        let beside = |(own, other)| FilePath::new(&format!("{}{other}", model.as_str().strip_suffix(own)?));
+        return Ok([(".param", ".bin"), (".pdmodel", ".pdiparams"), (".json", ".pdiparams")]
+            .into_iter()
+            .filter_map(beside)
+            .collect());
     }
     let bytes = std::fs::read(path).map_err(|cause| file_error(path, cause))?;
     let locations = memchr::memmem::find_iter(&bytes, ENTRY).filter_map(|start| {

@@ -42,6 +42,10 @@ pub(crate) enum Source {
         param: Bytes,
         bin: Bytes,
     },
+    Paddle {
+        program: Bytes,
+        params: Bytes,
+    },
     #[cfg(feature = "testing")]
     Graph(Box<crate::graph::Graph>),
 }
@@ -102,6 +106,12 @@ impl ModelSpec {
     /// The contents of an ncnn model's text `.param` and of its `.bin`. For files, give the `.param` to [`Self::file`].
     pub fn ncnn(param: impl AsRef<[u8]> + Send + 'static, bin: impl AsRef<[u8]> + Send + 'static) -> Self {
         Self::new(Source::Ncnn { param: Bytes::from_owner(param), bin: Bytes::from_owner(bin) })
+    }
+
+    /// The contents of a Paddle model's `.pdmodel` or `.json`, and of its `.pdiparams`. For files, give the first to
+    /// [`Self::file`].
+    pub fn paddle(program: impl AsRef<[u8]> + Send + 'static, params: impl AsRef<[u8]> + Send + 'static) -> Self {
+        Self::new(Source::Paddle { program: Bytes::from_owner(program), params: Bytes::from_owner(params) })
     }
 
     /// A graph that a test has built. It is optimised like any other.
@@ -283,6 +293,7 @@ impl fmt::Debug for Source {
             Self::File(path) => path.fmt(f),
             Self::Bytes(bytes) => write!(f, "{} bytes", bytes.len()),
             Self::Ncnn { param, bin } => write!(f, "{} and {} bytes", param.len(), bin.len()),
+            Self::Paddle { program, params } => write!(f, "{} and {} bytes", program.len(), params.len()),
             #[cfg(feature = "testing")]
             Self::Graph(graph) => write!(f, "{} nodes", graph.nodes().len()),
         }

@@ -315,6 +315,7 @@ static void null_pointers_give_errors(void) {
     REFUSED(vks_spec_from_file(NULL, &out)) REFUSED(vks_spec_from_file("", NULL))
     REFUSED(vks_spec_from_bytes(NULL, 1, &out)) REFUSED(vks_spec_from_bytes("", 1, NULL))
     REFUSED(vks_spec_from_ncnn(NULL, 1, "", 1, &out)) REFUSED(vks_spec_from_ncnn("", 1, NULL, 1, &out))
+    REFUSED(vks_spec_from_paddle(NULL, 1, "", 1, &out)) REFUSED(vks_spec_from_paddle("", 1, NULL, 1, &out))
     REFUSED(vks_spec_picture(spec, NULL, picture)) REFUSED(vks_spec_pool(spec, NULL, NULL, 0))
     REFUSED(vks_load(engine, NULL, spec, &out)) REFUSED(vks_load(engine, "never", spec, NULL))
     REFUSED(vks_swap(engine, NULL, spec, &out)) REFUSED(vks_swap(engine, "double", spec, NULL))

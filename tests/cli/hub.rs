@@ -126,6 +126,14 @@ fn an_ncnn_model_comes_with_its_bin() {
 }
 
 #[test]
+fn a_paddle_model_is_found_among_other_json_files_and_comes_with_its_weights() {
+    let setup = Setup::new(&[("config.json", b"{}"), ("inference.json", MODEL), ("inference.pdiparams", b"weights")]);
+    let path = setup.fetch(REPOSITORY).unwrap();
+    assert_eq!(fs::read(&path).unwrap(), MODEL);
+    assert_eq!(fs::read(path.with_extension("pdiparams")).unwrap(), b"weights");
+}
+
+#[test]
 fn no_name_leads_out_of_the_cache() {
     let setup = Setup::new(&[("../up.onnx", MODEL), ("model.onnx", &stored_in("../up.onnx"))]);
     for model in

@@ -34,7 +34,8 @@ impl Fixture {
     }
 
     pub fn model(&self) -> PathBuf {
-        Some(self.folder.join("model.param")).filter(|param| param.exists()).unwrap_or(self.folder.join("model.onnx"))
+        let others = ["model.param", "model.pdmodel", "model.json"].map(|name| self.folder.join(name));
+        others.into_iter().find(|path| path.exists()).unwrap_or(self.folder.join("model.onnx"))
     }
 
     pub fn cases(&self) -> Vec<Case> {

@@ -148,6 +148,15 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// Whether the elements of `x` are known never to be negative, as those that come from shapes are.
+    #[cfg(feature = "paddle")]
+    pub fn holds_sizes(&self, x: ValueId) -> bool {
+        match &self.graph.borrow().fact(x).contents {
+            Contents::Dims(dims) => dims.iter().all(|dim| dim.is_size()),
+            _ => self.known_ints(x).is_some_and(|values| values.iter().all(|&value| value >= 0)),
+        }
+    }
+
     pub fn known_ints(&self, x: ValueId) -> Option<Vec<i64>> {
         self.known(x)?.to_i64s().ok()
     }

@@ -4,8 +4,8 @@
 use prost::encoding::decode_varint;
 
 use super::proto::*;
-use crate::error::{Error, Result, ensure, error};
-use crate::format::limits::{self, MAX_STRUCTURE_BYTES};
+use crate::error::{Error, Result, error};
+use crate::format::limits;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Message {
@@ -70,11 +70,7 @@ impl Scan {
             }
             let (inner, memory) = kind.field(key >> 3);
             self.memory += memory;
-            ensure!(
-                self.memory <= MAX_STRUCTURE_BYTES,
-                Unsupported,
-                "the model's nodes, names and attributes take more than the limit of {MAX_STRUCTURE_BYTES} bytes"
-            );
+            limits::check_structure(self.memory)?;
             self.nodes += usize::from(inner == Some(Message::Node));
             limits::check_nodes(self.nodes)?;
             if let Some(inner) = inner {

@@ -5,6 +5,7 @@ use super::linear::dense;
 use super::{Table, window};
 use crate::error::{Result, bail, ensure};
 use crate::format::ncnn::layer::Layer;
+use crate::format::patches::reach;
 use crate::graph::{Op, Padding, ValueId, Window};
 use crate::tensor::DType;
 
@@ -111,9 +112,7 @@ fn deconvolution(l: &Layer) -> Result<ValueId> {
 fn unfold(l: &Layer) -> Result<ValueId> {
     let (kernel, window) = (window::kernel(l)?, window::of_convolution(l)?);
     let x = window::pad(l, image(l)?, &kernel, &window, l.params.float(18, 0.0)?)?;
-    let taps = |axis: usize| window::taps(l, l.dim(x, axis as i64 + 2)?, &kernel, &window, axis);
-    let patches = l.move_axis(l.gather(l.gather(x, 3, taps(1)?)?, 2, taps(0)?)?, 4, 3)?;
-    l.reshape_to(patches, &[l.dim(x, 0)?, l.count(patches, 1, 4)?, l.count(patches, 4, 6)?])
+    l.unfold(x, &kernel, &window)
 }
 
 /// The reverse of [`unfold`], which sums where patches overlap: a transposed convolution that gives each tap one place.
@@ -125,7 +124,7 @@ fn fold(l: &Layer) -> Result<ValueId> {
     let (mut patches, mut output_padding) = (vec![-1, taps], Vec::new());
     for axis in 0..2 {
         let slide = window.slide(axis, sizes[axis], kernel[axis], false)?;
-        let room = (sizes[axis] as i64 + (slide.before + slide.after) as i64) - window::reach(&window, &kernel, axis);
+        let room = (sizes[axis] as i64 + (slide.before + slide.after) as i64) - reach(&window, &kernel, axis);
         patches.push(slide.output as i64);
         output_padding.push(room as usize % slide.stride);
     }

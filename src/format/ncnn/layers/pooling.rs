@@ -6,7 +6,6 @@ use crate::error::{Result, bail, ensure};
 use crate::format::ncnn::layer::Layer;
 use crate::format::ncnn::params::AUTO;
 use crate::graph::{Op, Padding, Pooling, Reduction, Unary, ValueId, Window};
-use crate::tensor::DType;
 
 pub const LAYERS: Table = &[
     ("CumulativeSum", One(cumulative_sum)),
@@ -29,7 +28,10 @@ fn pooling(l: &Layer) -> Result<ValueId> {
     if l.params.flag(7)? {
         let width = l.params.int(8, 0)?;
         let mut sides = (2..axes as i64 + 2).rev().zip([8, 18, 28]);
-        return sides.try_fold(x, |x, (axis, id)| adaptive(l, x, axis, l.params.int(id, width)?, kind));
+        return sides.try_fold(x, |x, (axis, id)| match l.params.int(id, width)? {
+            AUTO => Ok(x),
+            count => l.adaptive_pool(x, axis, count, kind),
+        });
     }
     let (kernel, strides) = (window::kernel(l)?, window::per_axis(l, [2, 12, 22], 1, 1)?);
     let Padding::Explicit(mut pads) = window::padding(l, [[3, 14], [13, 15], [23, 16]])? else {
@@ -51,28 +53,6 @@ fn pooling(l: &Layer) -> Result<ValueId> {
     };
     let kind = if kind == Reduction::Max { Pooling::Max } else { Pooling::Average { count_padding } };
     l.apply(Op::Pool { kind, kernel, window: Window { strides, dilations: vec![1; axes], padding }, ceil: false }, &[x])
-}
-
-/// Pools one axis to `count` windows, whose lengths may differ. A short one is filled up with its last element.
-fn adaptive(l: &Layer, x: ValueId, axis: i64, count: i64, kind: Reduction) -> Result<ValueId> {
-    match count {
-        AUTO => return Ok(x),
-        1 => return l.reduce(kind, x, [axis], true),
-        ..1 => bail!(InvalidModel, "it cannot pool to a size of {count}"),
-        _ => {}
-    }
-    let (size, windows) = (l.dim(x, axis)?, l.unsqueeze(l.iota(count)?, [1])?);
-    let starts = l.div(l.mul(windows, size)?, count)?;
-    let ends = l.div(l.add(l.mul(l.add(windows, 1)?, size)?, count - 1)?, count)?;
-    let longest = l.reduce(Reduction::Max, l.sub(ends, starts)?, [0, 1], false)?;
-    let places = l.add(starts, l.iota(longest)?)?;
-    let gathered = l.gather(x, axis, l.min(places, l.sub(ends, 1)?)?)?;
-    if kind == Reduction::Max {
-        return l.reduce(kind, gathered, [axis + 1], false);
-    }
-    let shares = l.div(l.cast(l.less(places, ends)?, DType::F32)?, l.cast(l.sub(ends, starts)?, DType::F32)?)?;
-    let shares = l.unsqueeze(shares, Vec::from_iter(2..l.rank(x)? as i64 + 1 - axis))?;
-    l.reduce(Reduction::Sum, l.mul(gathered, shares)?, [axis + 1], false)
 }
 
 fn reduction(l: &Layer) -> Result<ValueId> {

@@ -6,7 +6,7 @@ use crate::error::{Result, bail, ensure};
 use crate::format::ncnn::expression;
 use crate::format::ncnn::layer::{Layer, Side};
 use crate::format::sampling::{Outside, Sampler, sample};
-use crate::graph::{Coordinates, Filter, Op, Padding, Resampling, Rounding, ValueId, Window};
+use crate::graph::{Coordinates, Filter, Op, Resampling, Rounding, ValueId};
 use crate::tensor::{DType, Tensor};
 
 pub const LAYERS: Table =
@@ -103,28 +103,11 @@ fn grid_sample(l: &Layer) -> Result<ValueId> {
 /// Samples every tap at its shifted place, and then convolves the samples with a 1x1 kernel.
 fn deformable_conv(l: &Layer) -> Result<ValueId> {
     let (kernel, window, outputs) = (window::kernel(l)?, window::of_convolution(l)?, l.params.positive(0)?);
-    let Padding::Explicit(pads) = &window.padding else { bail!(InvalidModel, "its pads are negative") };
     let columns = l.weights_per(6, &[outputs, kernel[0], kernel[1]])? * kernel[0] * kernel[1];
     let (weight, bias) = (l.tagged(&[outputs, columns, 1, 1])?, l.bias(5, outputs)?);
     let blobs = l.same_batch(&[l.input_with(0, 3)?, l.input_with(1, 3)?])?;
-    let (x, batch, plane) = (blobs[0], l.dim(blobs[1], 0)?, l.shape_part(blobs[1], 2, 4)?);
-    let taps = l.value([kernel[0] as i64, kernel[1] as i64]);
-    let shifts = l.reshape_to(blobs[1], &[batch, taps, l.value([2]), plane])?;
-    // Each is `[N, kernel height, kernel width, height, width]`.
-    let places = |axis: usize| {
-        let (size, (before, after)) = (l.dim(x, axis as i64 + 2)?, pads[axis]);
-        let regular = window::taps(l, l.add(size, before as i64 + after as i64)?, &kernel, &window, axis)?;
-        let regular = l.unsqueeze(l.cast(regular, DType::F32)?, if axis == 0 { [1, 3] } else { [0, 2] })?;
-        let centres = l.add(l.gather(shifts, 3, axis as i64)?, l.add(regular, 0.5 - before as f32)?)?;
-        l.sub(l.div(l.mul(centres, 2.0)?, l.cast(size, DType::F32)?)?, 1.0)
-    };
-    let grid = l.stack(5, &[places(1)?, places(0)?])?;
-    let mut samples = sample(l, x, grid, Sampler { width: 2, outside: Outside::Zeros, corners: false })?;
-    if l.input_count() > 2 {
-        let mask = l.input_with(2, 3)?;
-        samples = l.mul(samples, l.reshape_to(mask, &[l.dim(mask, 0)?, l.value([1]), taps, plane])?)?;
-    }
-    let samples = l.reshape_to(samples, &[batch, l.value([columns as i64]), plane])?;
-    let window = Window { strides: vec![1; 2], ..window::unpadded(&window) };
-    l.activate(l.node(Op::Conv { window, groups: 1, activation: None }, &[Some(samples), Some(weight), bias])?[0])
+    let mask = (l.input_count() > 2).then(|| l.input_with(2, 3)).transpose()?;
+    let patches = l.deformed_patches([blobs[0], blobs[1]], mask, &kernel, &window)?;
+    let shape = [l.dim(blobs[1], 0)?, l.value([columns as i64]), l.shape_part(blobs[1], 2, 4)?];
+    l.activate(l.convolve_patches([l.reshape_to(patches, &shape)?, weight], bias, 1)?)
 }

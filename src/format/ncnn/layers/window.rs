@@ -4,6 +4,7 @@ use crate::error::{Result, bail};
 use crate::format::ncnn::inputs::spatial_axes;
 use crate::format::ncnn::layer::Layer;
 use crate::format::ncnn::params::AUTO;
+use crate::format::patches::reach;
 use crate::graph::{Padding, ValueId, Window};
 
 /// As a pad: like [`AUTO`], but an odd one goes at the start.
@@ -48,11 +49,6 @@ pub fn of_convolution(l: &Layer) -> Result<Window> {
     Ok(Window { strides, dilations, padding: padding(l, [[4, 15], [14, 16], [24, 17]])? })
 }
 
-/// How far the kernel stretches along a spatial axis.
-pub fn reach(window: &Window, kernel: &[usize], axis: usize) -> i64 {
-    (kernel[axis] as i64 - 1) * window.dilations[axis] as i64 + 1
-}
-
 /// Splits `total` into the parts before and after, as `Same` padding does.
 pub fn halves(l: &Layer, total: ValueId, padding: &Padding) -> Result<[ValueId; 2]> {
     let less = l.div(total, 2)?;
@@ -73,14 +69,6 @@ pub fn pad(l: &Layer, x: ValueId, kernel: &[usize], window: &Window, fill: f32) 
         };
         l.pad_axis(x, axis as i64 + 2, amounts, fill)
     })
-}
-
-/// The place that each tap reads at each position along a padded axis of `size`, as `[taps, positions]`.
-pub fn taps(l: &Layer, size: ValueId, kernel: &[usize], window: &Window, axis: usize) -> Result<ValueId> {
-    let (stride, dilation) = (window.strides[axis] as i64, window.dilations[axis] as i64);
-    let positions = l.div(l.add(size, stride - reach(window, kernel, axis))?, stride)?;
-    let offsets = l.unsqueeze(l.mul(l.iota(kernel[axis] as i64)?, dilation)?, [1])?;
-    l.add(offsets, l.mul(l.iota(positions)?, stride)?)
 }
 
 pub fn unpadded(window: &Window) -> Window {

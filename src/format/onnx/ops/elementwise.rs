@@ -158,25 +158,11 @@ fn pow(n: &Node) -> Result<ValueId> {
     if dtype == DType::F32 {
         return real();
     }
-    let exact = n.cast(integer_power(n, n.cast(base, DType::I64)?, n.cast(exponent, DType::I64)?)?, dtype)?;
+    let exact = n.cast(n.integer_power(n.cast(base, DType::I64)?, n.cast(exponent, DType::I64)?)?, dtype)?;
     if n.dtype(exponent) != DType::F32 {
         return Ok(exact);
     }
     n.select(n.equal(n.unary(Unary::Floor, exponent)?, exponent)?, exact, n.cast(real()?, dtype)?)
-}
-
-/// By repeated squaring, as f32 is exact only up to 2²⁴. Both operands are `I64`.
-fn integer_power(n: &Node, base: ValueId, exponent: ValueId) -> Result<ValueId> {
-    // Above 63 only the bases 0, 1 and -1 do not overflow, and for those the parity is enough.
-    let size = n.unary(Unary::Abs, exponent)?;
-    let bits = n.min(size, n.add(n.and(size, 1)?, 62)?)?;
-    let (mut power, mut square) = (n.value(1), base);
-    for bit in 0..6 {
-        power = n.mul(power, n.select(n.equal(n.and(bits, 1_i64 << bit)?, 0)?, 1, square)?)?;
-        // A square that no higher bit needs could overflow, which a GPU reports.
-        square = n.mul(square, n.select(n.less(bits, 2_i64 << bit)?, 1, square)?)?;
-    }
-    n.select(n.and(n.less(exponent, 0)?, n.less(1, n.unary(Unary::Abs, base)?)?)?, 0, power)
 }
 
 fn selu(n: &Node) -> Result<ValueId> {

@@ -1,0 +1,20 @@
+//! Stands in for the Paddle importer in a build without it.
+
+use std::path::Path;
+
+use prost::bytes::Bytes;
+
+use crate::error::{Result, bail};
+use crate::graph::{Evaluator, Graph};
+
+pub(super) fn claims(_: &[u8]) -> bool {
+    false
+}
+
+pub(super) fn read(bytes: Bytes, _: Option<&Path>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
+    read_bytes(bytes, &[], outputs, evaluate)
+}
+
+pub(super) fn read_bytes(_: Bytes, _: &[u8], _: &[String], _: Evaluator) -> Result<Graph> {
+    bail!(Unsupported, "Paddle models need vkserve's cargo feature `paddle`")
+}

@@ -1,0 +1,142 @@
+//! Operators that make a tensor from nothing, or that decide its type.
+
+use super::Lowering::One;
+use super::Table;
+use crate::error::{Result, bail, ensure};
+use crate::format::builder::END;
+use crate::format::paddle::node::Node;
+use crate::format::paddle::program::Attribute;
+use crate::graph::{Op, Reduction, ValueId};
+use crate::tensor::{DType, Tensor};
+
+pub const OPERATORS: Table = &[
+    ("arange/range", "Start End Step", One(arange)),
+    ("assign|memcpy|share_data", "X", One(|n| n.input(0))),
+    ("assign_out_/", "X Output", One(|n| n.input(1).and(n.input(0)))),
+    ("assign_value", "Output", One(assign_value)),
+    ("cast", "X", One(cast)),
+    ("dropout", "X Seed dropout_prob|p", One(dropout)),
+    ("empty", "ShapeTensor|ShapeTensorList|shape", One(|n| n.expand(n.cast(n.value(0), dtype(n)?)?, n.list(0)?))),
+    ("eye", "num_rows num_columns", One(eye)),
+    ("full|full_with_tensor/fill_constant", "ValueTensor ShapeTensor|ShapeTensorList|shape", One(full)),
+    ("/fill_constant_batch_size_like", "Input", One(full_batch)),
+    ("full_int_array/", "", One(|n| n.cast(n.value(n.ints("value")?), dtype(n)?))),
+    ("full_like/fill_any_like", "X ValueTensor", One(full_like)),
+    ("increment", "X", One(|n| n.add(n.input(0)?, n.like(n.input(0)?, n.float_or("value|step", 1.0)?)?))),
+    ("linspace", "Start Stop Num", One(linspace)),
+    ("numel/size", "Input", One(|n| n.scalar(n.count(n.input(0)?, 0, END)?))),
+    ("one_hot/one_hot_v2", "X depth_tensor|depth", One(one_hot)),
+    ("sequence_mask", "X MaxLenTensor|maxlen > Y", One(sequence_mask)),
+    ("shape", "Input", One(|n| n.cast(n.shape(n.input(0)?)?, DType::I32))),
+    ("shape64/", "Input", One(|n| n.shape(n.input(0)?))),
+];
+
+fn dtype(n: &Node) -> Result<DType> {
+    Ok(n.element_type("dtype|out_dtype")?.unwrap_or(DType::F32))
+}
+
+/// The numbers of an attribute as a vector of `dtype`. Integers do not pass through f32, which would round them.
+pub fn numbers(n: &Node, names: &str, dtype: DType) -> Result<ValueId> {
+    let parsed;
+    let floats = match n.attribute(names) {
+        Some(Attribute::Ints(values)) => return n.cast(n.value(values.clone()), dtype),
+        Some(Attribute::Floats(values)) => values,
+        Some(Attribute::Text(text)) => {
+            let Ok(value) = text.parse() else { bail!(InvalidModel, "the value \"{text}\" is not a number") };
+            parsed = vec![value];
+            &parsed
+        }
+        _ => bail!(InvalidModel, "it has no value"),
+    };
+    let tensor = match dtype {
+        DType::F32 | DType::Bool => Tensor::vector(floats.iter().map(|&value| value as f32).collect()),
+        _ => Tensor::vector(floats.iter().map(|&value| value as i64).collect()),
+    };
+    n.cast(n.constant(tensor), dtype)
+}
+
+/// Where old programs keep numbers of each type.
+pub const VALUES: &str = "values|fp32_values|fp64_values|int32_values|int64_values|bool_values";
+
+fn assign_value(n: &Node) -> Result<ValueId> {
+    // It is overwritten whole.
+    n.computed(0);
+    n.reshape_to(numbers(n, VALUES, dtype(n)?)?, &[n.value(n.ints("shape")?)])
+}
+
+/// The one number to fill with: operand `index`, or else an attribute, of which the text is the more exact.
+fn filler(n: &Node, index: usize, dtype: DType) -> Result<ValueId> {
+    n.accept("value");
+    match (n.text("str_value")?, n.is_wired(index)) {
+        (_, true) => n.number(index, dtype),
+        ("", _) => n.scalar(numbers(n, "value", dtype)?),
+        _ => n.scalar(numbers(n, "str_value", dtype)?),
+    }
+}
+
+fn full(n: &Node) -> Result<ValueId> {
+    // In place, the operand is what it overwrites.
+    let index = if n.kind() == "full_" { n.input(0).map(|_| 2)? } else { 0 };
+    let (value, shape) = (filler(n, index, dtype(n)?)?, n.list(1)?);
+    if n.size(shape, 0) == Some(0) { Ok(value) } else { n.expand(value, shape) }
+}
+
+fn full_like(n: &Node) -> Result<ValueId> {
+    let x = n.input(0)?;
+    n.expand(filler(n, 1, n.element_type("dtype")?.unwrap_or(n.dtype(x)))?, n.shape(x)?)
+}
+
+fn full_batch(n: &Node) -> Result<ValueId> {
+    let (shape, axis) = (n.value(n.ints("shape")?), n.int_or("output_dim_idx", 0)?);
+    let batch = n.dim(n.input(0)?, n.int_or("input_dim_idx", 0)?)?;
+    let parts = [n.slice(shape, 0, [0], [axis])?, batch, n.slice(shape, 0, [axis.saturating_add(1)], [END])?];
+    n.expand(filler(n, 1, dtype(n)?)?, n.concat(0, &parts)?)
+}
+
+fn arange(n: &Node) -> Result<ValueId> {
+    let given = n.dtype(n.input(0)?);
+    let [start, end, step] = [0, 1, 2].map(|index| n.number(index, given));
+    n.cast(n.apply(Op::Range, &[start?, end?, step?])?, n.element_type("dtype")?.unwrap_or(given))
+}
+
+fn linspace(n: &Node) -> Result<ValueId> {
+    let (start, stop, count) = (n.number(0, DType::F32)?, n.number(1, DType::F32)?, n.number(2, DType::I64)?);
+    let steps = n.cast(n.max(n.sub(count, 1)?, 1)?, DType::F32)?;
+    let offsets = n.div(n.mul(n.cast(n.iota(count)?, DType::F32)?, n.sub(stop, start)?)?, steps)?;
+    n.cast(n.add(start, offsets)?, dtype(n)?)
+}
+
+fn eye(n: &Node) -> Result<ValueId> {
+    let (rows, columns) = (n.number(0, DType::I64)?, n.number(1, DType::I64)?);
+    let columns = n.select(n.less(columns, 0)?, rows, columns)?;
+    n.cast(n.equal(n.unsqueeze(n.iota(rows)?, [1])?, n.iota(columns)?)?, dtype(n)?)
+}
+
+fn cast(n: &Node) -> Result<ValueId> {
+    // The operand says it too.
+    n.accept("in_dtype");
+    n.on_elements(n.inputs()?, |[x]| n.cast(x, dtype(n)?))
+}
+
+/// Paddle Inference puts every dropout into its test mode.
+fn dropout(n: &Node) -> Result<ValueId> {
+    let (x, _seed, share) = (n.input(0)?, n.optional(1)?, n.number(2, DType::F32)?);
+    let modes = [("downgrade_in_infer", true), ("downscale_in_infer", true), ("upscale_in_train", false)];
+    if n.choice("mode|dropout_implementation", &modes)? { n.mul(x, n.sub(1.0, share)?) } else { Ok(x) }
+}
+
+fn one_hot(n: &Node) -> Result<ValueId> {
+    // An index that is out of range gives zeros, either way.
+    n.accept("allow_out_of_range");
+    let indices = n.unsqueeze(n.cast(n.input(0)?, DType::I64)?, [-1])?;
+    n.cast(n.equal(indices, n.iota(n.number(1, DType::I64)?)?)?, dtype(n)?)
+}
+
+fn sequence_mask(n: &Node) -> Result<ValueId> {
+    let (lengths, mut width) = (n.cast(n.input(0)?, DType::I64)?, n.number(1, DType::I64)?);
+    ensure!(n.known_int(width) != Some(0), InvalidModel, "its length is 0");
+    if n.known_int(width).is_some_and(|width| width < 0) {
+        width = n.apply(Op::Reduce { kind: Reduction::Max, keep_axes: false }, &[lengths])?;
+    }
+    n.cast(n.less(n.iota(width)?, n.unsqueeze(lengths, [-1])?)?, dtype(n)?)
+}

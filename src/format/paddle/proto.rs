@@ -1,0 +1,189 @@
+//! The parts of a `.pdmodel` that inference needs, and a pass that checks their size before they are decoded.
+#![allow(missing_docs)]
+
+use prost::Message;
+use prost::encoding::decode_varint;
+
+use crate::error::{Result, error};
+use crate::format::limits;
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Program {
+    #[prost(message, repeated, tag = "1")]
+    pub blocks: Vec<Block>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Block {
+    #[prost(message, repeated, tag = "3")]
+    pub variables: Vec<Variable>,
+    #[prost(message, repeated, tag = "4")]
+    pub operations: Vec<Operation>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Variable {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(message, optional, tag = "2")]
+    pub kind: Option<Kind>,
+    #[prost(bool, tag = "3")]
+    pub persistable: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Kind {
+    #[prost(message, optional, tag = "3")]
+    pub dense: Option<Dense>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Dense {
+    #[prost(message, optional, tag = "1")]
+    pub tensor: Option<Tensor>,
+}
+
+/// Also heads each weight in a `.pdiparams`.
+#[derive(Clone, PartialEq, Message)]
+pub struct Tensor {
+    #[prost(int64, tag = "1")]
+    pub element: i64,
+    #[prost(int64, repeated, packed = "false", tag = "2")]
+    pub sizes: Vec<i64>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Operation {
+    #[prost(message, repeated, tag = "1")]
+    pub inputs: Vec<Slot>,
+    #[prost(message, repeated, tag = "2")]
+    pub outputs: Vec<Slot>,
+    #[prost(string, tag = "3")]
+    pub kind: String,
+    #[prost(message, repeated, tag = "4")]
+    pub attributes: Vec<Attribute>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Slot {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, repeated, tag = "2")]
+    pub variables: Vec<String>,
+}
+
+/// One field besides the name is set, or none for an empty list. Lists of strings, which hold stack traces, are skipped.
+#[derive(Clone, PartialEq, Message)]
+pub struct Attribute {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(int64, repeated, packed = "false", tag = "3")]
+    pub int: Vec<i64>,
+    #[prost(float, repeated, packed = "false", tag = "4")]
+    pub float: Vec<f32>,
+    #[prost(bytes = "vec", optional, tag = "5")]
+    pub text: Option<Vec<u8>>,
+    #[prost(int64, repeated, packed = "false", tag = "6")]
+    pub ints: Vec<i64>,
+    #[prost(float, repeated, packed = "false", tag = "7")]
+    pub floats: Vec<f32>,
+    #[prost(int64, repeated, packed = "false", tag = "10")]
+    pub flag: Vec<i64>,
+    #[prost(int64, repeated, packed = "false", tag = "11")]
+    pub flags: Vec<i64>,
+    #[prost(int64, optional, tag = "12")]
+    pub block: Option<i64>,
+    #[prost(int64, repeated, packed = "false", tag = "13")]
+    pub long: Vec<i64>,
+    #[prost(int64, repeated, packed = "false", tag = "15")]
+    pub longs: Vec<i64>,
+    #[prost(double, repeated, packed = "false", tag = "16")]
+    pub doubles: Vec<f64>,
+    #[prost(string, repeated, tag = "17")]
+    pub variable: Vec<String>,
+    #[prost(string, repeated, tag = "18")]
+    pub variables: Vec<String>,
+    #[prost(double, repeated, packed = "false", tag = "19")]
+    pub double: Vec<f64>,
+    #[prost(message, repeated, tag = "20")]
+    pub scalar: Vec<Scalar>,
+    #[prost(message, repeated, tag = "21")]
+    pub scalars: Vec<Scalar>,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct Scalar {
+    #[prost(bool, optional, tag = "2")]
+    pub flag: Option<bool>,
+    #[prost(int64, optional, tag = "3")]
+    pub int: Option<i64>,
+    #[prost(double, optional, tag = "4")]
+    pub float: Option<f64>,
+}
+
+/// The messages that hold lists.
+#[derive(Clone, Copy, PartialEq)]
+enum Level {
+    Program,
+    Block,
+    Variable,
+    Kind,
+    Dense,
+    Tensor,
+    Operation,
+    Slot,
+    Attribute,
+}
+
+/// What has been counted so far. Two bytes of protobuf can decode to hundreds.
+#[derive(Default)]
+struct Scan {
+    operations: usize,
+    memory: usize,
+}
+
+pub(super) fn decode(bytes: &[u8]) -> Result<Program> {
+    Scan::default().message(Level::Program, bytes)?;
+    Program::decode(bytes).map_err(|cause| error!(InvalidModel, "not a valid Paddle program: {cause}"))
+}
+
+impl Scan {
+    fn message(&mut self, level: Level, mut bytes: &[u8]) -> Result<()> {
+        let broken = || match level {
+            Level::Program => error!(InvalidModel, "the file is truncated, or is not a Paddle program"),
+            _ => error!(InvalidModel, "the file is damaged: it is not well-formed protobuf"),
+        };
+        while !bytes.is_empty() {
+            let key = decode_varint(&mut bytes).map_err(|_| broken())?;
+            let length = match key & 7 {
+                0 => decode_varint(&mut bytes).ok().map(|_| 0),
+                1 => Some(8),
+                2 => decode_varint(&mut bytes).ok().and_then(|length| usize::try_from(length).ok()),
+                5 => Some(4),
+                _ => None,
+            };
+            let field;
+            (field, bytes) = length.and_then(|length| bytes.split_at_checked(length)).ok_or_else(broken)?;
+            let (inner, memory) = match (level, key >> 3) {
+                (Level::Program, 1) => (Some(Level::Block), size_of::<Block>()),
+                (Level::Block, 3) => (Some(Level::Variable), size_of::<Variable>()),
+                (Level::Block, 4) => (Some(Level::Operation), size_of::<Operation>()),
+                (Level::Variable, 2) => (Some(Level::Kind), 0),
+                (Level::Kind, 3) => (Some(Level::Dense), 0),
+                (Level::Dense, 1) => (Some(Level::Tensor), 0),
+                (Level::Operation, 1 | 2) => (Some(Level::Slot), size_of::<Slot>()),
+                (Level::Operation, 4) => (Some(Level::Attribute), size_of::<Attribute>()),
+                (Level::Attribute, 8) => (None, 0),
+                // Each byte of a packed list may be a number.
+                (Level::Tensor | Level::Attribute, _) => (None, size_of::<Scalar>() + 8 * field.len()),
+                _ => (None, size_of::<String>() + field.len()),
+            };
+            self.memory = self.memory.saturating_add(memory);
+            self.operations += usize::from(inner == Some(Level::Operation));
+            limits::check_structure(self.memory)?;
+            limits::check_nodes(self.operations)?;
+            inner.map_or(Ok(()), |inner| self.message(inner, field))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,151 @@
+//! Reads a `.pdiparams`, straight into each tensor.
+//!
+//! The file names nothing. Each weight is a version, tables of sequence lengths, another version, a type and a shape in
+//! protobuf, and its elements. Numbers are little-endian.
+
+use std::io::{BufReader, Read};
+use std::path::Path;
+
+use half::{bf16, f16};
+use prost::Message;
+
+use super::proto;
+use super::types::{Declared, Element};
+use crate::error::{Result, bail, ensure, error};
+use crate::format::{file, limits};
+use crate::tensor::{self, DType, Dims, Tensor};
+
+/// Far more than the type and the sizes of any tensor take.
+const LONGEST_HEADER: u32 = 1024;
+
+pub struct Weights<'a> {
+    source: Box<dyn Read + 'a>,
+    length: u64,
+    left: u64,
+}
+
+impl<'a> Weights<'a> {
+    pub fn in_memory(bytes: &'a [u8]) -> Self {
+        Self { source: Box::new(bytes), length: bytes.len() as u64, left: bytes.len() as u64 }
+    }
+
+    /// Looks beside the program as it was named, and if that is a link, also beside its target.
+    pub fn beside(program: Option<&Path>) -> Result<Self> {
+        let Some(program) = program else {
+            bail!(InvalidInput, "a Paddle program needs its weights: load it by its path, or with ModelSpec::paddle");
+        };
+        let usual = program.with_extension("pdiparams");
+        let of_target = program.canonicalize().ok().map(|target| target.with_extension("pdiparams"));
+        // Paddle 1 gave its files no extensions.
+        let oldest = ["__params__", "params"].map(|name| program.with_file_name(name));
+        let others = of_target.into_iter().chain(oldest.into_iter().filter(|_| program.extension().is_none()));
+        let path = [usual.clone()].into_iter().chain(others).find(|path| path.exists()).unwrap_or(usual);
+        let (file, length) = file::open(&path)?;
+        Ok(Self { source: Box::new(BufReader::new(file)), length, left: length })
+    }
+
+    pub fn stored_bytes(&self) -> usize {
+        usize::try_from(self.length).unwrap_or(usize::MAX)
+    }
+
+    /// Reads the weight `name`, and checks that it is what the program says.
+    pub fn next(&mut self, name: &str, declared: Option<&Declared>) -> Result<Tensor> {
+        self.tensor(declared).map_err(|error| error.context(format_args!("the .pdiparams, at weight \"{name}\"")))
+    }
+
+    pub fn check_all_read(&self) -> Result<()> {
+        let Self { left, length, .. } = *self;
+        ensure!(
+            left == 0,
+            InvalidModel,
+            "the .pdiparams has {left} of its {length} bytes left over: it is another model's"
+        );
+        Ok(())
+    }
+
+    fn tensor(&mut self, declared: Option<&Declared>) -> Result<Tensor> {
+        let proto::Tensor { element, sizes } = self.header()?;
+        let element = Element(element);
+        let Some(declared) = declared else { bail!(Unsupported, "it is not a dense tensor") };
+        // A program may leave the size of a buffer open.
+        let fits = |(&stored, &stated): (&i64, &i64)| stored >= 0 && (stored == stated || stated < 0);
+        let same_shape = sizes.len() == declared.sizes.len() && sizes.iter().zip(&declared.sizes).all(fits);
+        ensure!(
+            same_shape && element.inside()? == declared.element.inside()?,
+            InvalidModel,
+            "it is {element}{} where the program has {}{}: the file is damaged, or is another model's",
+            Dims(&sizes),
+            declared.element,
+            Dims(&declared.sizes)
+        );
+        let shape: Vec<_> = sizes.iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
+        limits::check_tensor(element.inside()?, &shape)?;
+        match (element, element.inside()?) {
+            (Element::F16, _) => self.elements(shape, |bytes| f16::from_le_bytes(bytes).to_f32()),
+            (Element::BF16, _) => self.elements(shape, |bytes| bf16::from_le_bytes(bytes).to_f32()),
+            (Element::F64, _) => self.elements(shape, |bytes| f64::from_le_bytes(bytes) as f32),
+            (_, DType::F32 | DType::F16) => self.elements(shape, f32::from_le_bytes),
+            (_, DType::I64) => self.elements(shape, i64::from_le_bytes),
+            (_, DType::I32) => self.elements(shape, i32::from_le_bytes),
+            (_, DType::I8) => self.elements(shape, i8::from_le_bytes),
+            (_, DType::U8) => self.elements(shape, u8::from_le_bytes),
+            (_, DType::Bool) => self.elements(shape, |[byte]| byte != 0),
+        }
+    }
+
+    fn header(&mut self) -> Result<proto::Tensor> {
+        let damaged = || error!(InvalidModel, "no tensor starts here: the file is damaged, or is not a .pdiparams");
+        let (is_first, version) = (self.left == self.length, self.array::<4>()?);
+        if version != [0; 4] {
+            let mut start = version.to_vec();
+            if is_first && self.source.by_ref().take(60).read_to_end(&mut start).is_ok() {
+                file::refuse_impostor(&start)?;
+            }
+            return Err(damaged());
+        }
+        let levels = u64::from_le_bytes(self.array()?);
+        ensure!(levels == 0, InvalidModel, "it has {levels} tables of sequence lengths, where a weight has none");
+        let (version, length) = (self.array::<4>()?, u32::from_le_bytes(self.array()?));
+        if version != [0; 4] || length > LONGEST_HEADER {
+            return Err(damaged());
+        }
+        let mut header = vec![0; length as usize];
+        self.fill(&mut header)?;
+        proto::Tensor::decode(&header[..]).map_err(|_| damaged())
+    }
+
+    /// Converts a block at a time, so that no weight is in memory twice.
+    fn elements<T: tensor::Element, const N: usize>(
+        &mut self,
+        shape: Vec<usize>,
+        convert: impl Fn([u8; N]) -> T,
+    ) -> Result<Tensor> {
+        const BLOCK: usize = 1 << 14;
+        let count: usize = shape.iter().product();
+        self.expect(count as u64 * N as u64)?;
+        let (mut values, mut block) = (Vec::new(), vec![[0; N]; count.min(BLOCK)]);
+        values.try_reserve_exact(count).map_err(|_| error!(OutOfMemory, "there is not enough memory to read it"))?;
+        while values.len() < count {
+            let block = &mut block[..BLOCK.min(count - values.len())];
+            self.fill(block.as_flattened_mut())?;
+            values.extend(block.iter().map(|&bytes| convert(bytes)));
+        }
+        Tensor::new(shape, values)
+    }
+
+    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.fill(&mut bytes).map(|()| bytes)
+    }
+
+    fn fill(&mut self, bytes: &mut [u8]) -> Result<()> {
+        self.expect(bytes.len() as u64)?;
+        self.left -= bytes.len() as u64;
+        self.source.read_exact(bytes).map_err(|cause| error!(Io, "{cause}"))
+    }
+
+    fn expect(&self, bytes: u64) -> Result<()> {
+        ensure!(bytes <= self.left, InvalidModel, "the file is truncated: it ends after {} bytes", self.length);
+        Ok(())
+    }
+}

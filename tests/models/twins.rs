@@ -1,0 +1,68 @@
+//! A network that was converted to another format must cost what its ONNX twin costs.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use vkserve::DType;
+use vkserve::testing::cpu::Host;
+use vkserve::testing::format::read_path;
+use vkserve::testing::graph::{Graph, Op};
+use vkserve::testing::optimize::{optimize, separate_rows};
+
+use crate::common::hazards;
+use crate::fixture::Case;
+
+#[derive(Debug)]
+struct Cost {
+    /// How many of each operator compute on floats once it is optimised. Views are left to `dispatches`.
+    operators: BTreeMap<String, usize>,
+    /// Of each way to plan the case for a GPU.
+    dispatches: Vec<usize>,
+    /// Why requests cannot share a run.
+    batching: Result<(), String>,
+}
+
+/// Checks that `model` has no operator that `twin` lacks, takes at most 5% more dispatches, and batches if `twin` does.
+pub fn assert_costs_the_same(model: &Path, twin: &Path, case: &Case) {
+    let (ours, theirs) = (cost(model, case), cost(twin, case));
+    eprintln!("{}\n{ours:?}\n{theirs:?}", model.display());
+    for (name, count) in &ours.operators {
+        assert!(
+            Some(count) <= theirs.operators.get(name),
+            "{name}: {:?} against {:?}",
+            ours.operators,
+            theirs.operators
+        );
+    }
+    for (ours, theirs) in ours.dispatches.iter().zip(&theirs.dispatches) {
+        assert!(20 * ours <= 21 * theirs, "{ours} dispatches against {theirs}");
+    }
+    assert!(ours.batching.is_ok() || theirs.batching.is_err(), "{:?}", ours.batching);
+}
+
+fn cost(path: &Path, case: &Case) -> Cost {
+    let host = Host::new(Some(1));
+    let evaluate = |op: &_, inputs: &[_]| host.evaluate(op, inputs);
+    let graph = optimize(read_path(path, &evaluate).unwrap(), &evaluate).unwrap();
+    let shapes: Vec<_> = graph.inputs().iter().map(|port| case.inputs[port.info.name()].shape().to_vec()).collect();
+    let dispatches = hazards::plans(&graph, &shapes).into_iter().map(|plan| {
+        assert_eq!(plan.fallbacks, Vec::<String>::new());
+        plan.stages.iter().map(|stage| stage.steps.len()).sum()
+    });
+    Cost {
+        operators: computing(&graph),
+        dispatches: dispatches.collect(),
+        batching: separate_rows(&graph, false, &evaluate).map(drop),
+    }
+}
+
+fn computing(graph: &Graph) -> BTreeMap<String, usize> {
+    let mut counts = BTreeMap::new();
+    for node in graph.nodes().iter().filter(|node| graph.fact(node.outputs[0]).dtype == DType::F32) {
+        if !matches!(node.op, Op::Reshape { .. } | Op::Squeeze | Op::Unsqueeze | Op::Slice | Op::Transpose { .. }) {
+            // Converters multiply by the reciprocal of a constant.
+            *counts.entry(node.op.name().replace("Div", "Mul")).or_default() += 1;
+        }
+    }
+    counts
+}

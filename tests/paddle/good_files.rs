@@ -1,0 +1,127 @@
+//! Models as people have them.
+
+use std::fs;
+
+use serde_json::json;
+use vkserve::ErrorKind::{InvalidInput, NotFound};
+use vkserve::testing::format::paddle::proto::Attribute;
+use vkserve::{ModelSpec, Precision, Tensor, f16};
+
+use crate::build::*;
+use crate::common;
+use crate::fixture::Fixture;
+
+const RIGHT: [f32; 2] = [12.0, 26.0];
+
+#[test]
+fn both_formats_load_from_a_path_a_folder_or_bytes() {
+    for (name, program) in [("inference.pdmodel", old::program()), ("inference.json", new::program().into_bytes())] {
+        let folder = tempfile::tempdir().unwrap();
+        let path = write(folder.path(), name, &program, &params());
+        fs::write(folder.path().join("config.json"), "{}").unwrap();
+        for spec in [ModelSpec::file(path), ModelSpec::file(folder.path()), ModelSpec::paddle(program, params())] {
+            assert_eq!(answer(spec).unwrap(), RIGHT);
+        }
+    }
+}
+
+#[test]
+fn a_json_file_in_a_folder_counts_only_with_its_weights() {
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["config.json", "tokenizer.json", "digits.json"] {
+        fs::write(folder.path().join(name), new::program()).unwrap();
+    }
+    assert_refused(ModelSpec::file(folder.path()), NotFound, "the folder holds no model");
+    fs::write(folder.path().join("digits.onnx"), include_bytes!("../../src/cli/demo/models/digits.onnx")).unwrap();
+    with_model(cpu(), ModelSpec::file(folder.path()), |_| Ok(())).unwrap();
+    write(folder.path(), "other.json", new::program(), &params());
+    assert_refused(ModelSpec::file(folder.path()), InvalidInput, "name one of digits.onnx, other.json");
+}
+
+#[test]
+fn a_folder_with_both_programs_of_one_model_holds_one_model() {
+    let folder = tempfile::tempdir().unwrap();
+    write(folder.path(), "model.json", new::program(), &params());
+    write(folder.path(), "model.pdmodel", old::program(), &params());
+    assert_eq!(answer(ModelSpec::file(folder.path())).unwrap(), RIGHT);
+}
+
+#[test]
+fn the_files_of_paddle_1_are_known_without_extensions() {
+    let Some(source) = common::fixture("paddle-ocr-classifier") else { return };
+    let folder = tempfile::tempdir().unwrap();
+    fs::copy(source.join("model.pdmodel"), folder.path().join("__model__")).unwrap();
+    fs::copy(source.join("model.pdiparams"), folder.path().join("__params__")).unwrap();
+    with_model(cpu(), ModelSpec::file(folder.path().join("__model__")), |model| {
+        crate::target::compare(model, &Fixture::at(&source).cases()[0], 1e-4);
+        Ok(())
+    })
+    .unwrap();
+}
+
+#[test]
+fn a_json_program_may_have_been_through_an_editor() {
+    let tree: serde_json::Value = serde_json::from_str(&new::program()).unwrap();
+    let text = format!("\u{feff}\r\n{tree:#}\n").replace('\n', "\r\n");
+    assert_eq!(answer(ModelSpec::paddle(text, params())).unwrap(), RIGHT);
+}
+
+#[test]
+fn a_program_without_weights_needs_no_other_file() {
+    let program =
+        new::file(vec![new::input(1, "f32", &[-1, 2]), new::op("square", &[1], &[2], json!({})), new::fetch(2)]);
+    assert_eq!(answer(ModelSpec::bytes(program)).unwrap(), [1.0, 4.0]);
+}
+
+#[test]
+fn a_later_reader_sees_what_was_written_in_place() {
+    let more = vec![new::op("square_", &[5], &[6], json!({})), new::op("add", &[5, 3], &[7], json!({}))];
+    assert_eq!(answer(ModelSpec::paddle(new::with(more, 7), params())).unwrap(), [145.0, 678.0]);
+    let again = old::with(vec![old::op("square X=y > Out=y", vec![])], vec![]);
+    assert_eq!(answer(ModelSpec::paddle(again, params())).unwrap(), [144.0, 676.0]);
+}
+
+#[test]
+fn one_tensor_is_picked_from_a_list() {
+    let more =
+        vec![new::op("0.combine", &[3, 4, 5], &[6], json!({})), new::op("0.slice", &[6], &[7], json!({"index": 1}))];
+    assert_eq!(answer(ModelSpec::paddle(new::with(more, 7), params())).unwrap(), [2.0, 6.0]);
+}
+
+#[test]
+fn attributes_that_are_off_or_that_choose_a_library_pass() {
+    let attributes = vec![
+        Attribute { flag: vec![1], ..old::attribute("use_mkldnn") },
+        Attribute { flag: vec![0], ..old::attribute("fuse_relu") },
+        Attribute { float: vec![7.5], ..old::attribute("out_threshold") },
+        old::attribute("op_callstack"),
+    ];
+    let program = old::with(vec![old::op("relu X=y > Out=y", attributes)], vec![]);
+    assert_eq!(answer(ModelSpec::paddle(program, params())).unwrap(), RIGHT);
+}
+
+#[test]
+fn named_outputs_leave_out_what_follows_them() {
+    let json = new::with(vec![new::op("erfinv", &[5], &[6], json!({}))], 6);
+    let pdmodel = old::with(vec![old::op("erfinv X=y > Out=y", vec![])], vec![]);
+    for (program, name) in [(json.into_bytes(), "%4"), (pdmodel, "product")] {
+        let spec = ModelSpec::paddle(program, params());
+        assert_eq!(answer(spec.clone().outputs([name])).unwrap(), [2.0, 6.0]);
+        assert_refused(spec.outputs(["z"]), InvalidInput, "the model has no value \"z\"");
+    }
+}
+
+#[test]
+fn a_model_in_f16_keeps_its_types_and_prefers_f16() {
+    let halves = |values: [f32; 2]| Tensor::new([1, 2], values.map(f16::from_f32).into()).unwrap();
+    let product = new::typed(new::op("multiply", &[1, 2], &[3], json!({})), "f16", &[-1, 2]);
+    let program =
+        new::file(vec![new::input(1, "f16", &[-1, 2]), new::weight(2, "w", "f16", &[1, 2]), product, new::fetch(3)]);
+    let spec = ModelSpec::paddle(program, stored(F16, &[1, 2], halves([2.0, 0.5]).as_bytes()));
+    let outputs = with_model(cpu(), spec.clone(), |model| infer(model, &[halves([3.0, 5.0])]));
+    assert_eq!(outputs.unwrap(), [halves([6.0, 2.5])]);
+    let Some((engine, ..)) = crate::target::Target::Vulkan(vkserve::Tier::Portable, Precision::F16).start() else {
+        return;
+    };
+    assert_eq!(with_model(&engine, spec, |model| Ok(model.stats().precision)).unwrap(), Precision::F16);
+}
