@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use serde::de::{DeserializeOwned, Error as _};
+use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
-use crate::error::{bail, error};
-use crate::{DeviceChoice, Engine, EngineBuilder, ModelSpec, Precision, Priority, Result};
+use crate::options::text::{self, duration, with_model_options};
+use crate::{Engine, EngineBuilder, ModelSpec, Priority, Result};
 
 const VERSION: i64 = 1;
 
@@ -38,45 +38,21 @@ pub struct EnginePlan {
     cpu_threads: Option<usize>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct ModelPlan {
-    pub name: String,
-    pub path: PathBuf,
-    /// Takes the place of `path` in a scenario that a program has built.
-    #[serde(skip)]
-    pub spec: Option<ModelSpec>,
-    pub copies: Option<usize>,
+with_model_options! {
+    pub struct ModelPlan {
+        pub name: String,
+        pub path: PathBuf,
+        /// Takes the place of `path` in a scenario that a program has built.
+        #[serde(skip)]
+        pub spec: Option<ModelSpec>,
+        pub copies: Option<usize>,
 
-    pub shapes: Vec<Shapes>,
-    pub values: BTreeMap<String, [f64; 2]>,
-    pub pool: Option<usize>,
-    pub checked: Option<usize>,
-    pub tolerance: Option<f64>,
-
-    #[serde(deserialize_with = "precision")]
-    pub precision: Option<Precision>,
-    #[serde(deserialize_with = "device")]
-    pub device: Option<DeviceChoice>,
-    pub max_batch: Option<usize>,
-    #[serde(deserialize_with = "duration")]
-    pub batch_delay: Option<Duration>,
-    pub independent_rows: Option<bool>,
-    pub pad: BTreeMap<String, Padding>,
-    pub length_buckets: Option<Vec<usize>>,
-    pub token_budget: Option<usize>,
-    pub queue_capacity: Option<usize>,
-    pub queue_bytes: Option<ByteSize>,
-    pub warm_up: Vec<Shapes>,
-    pub pinned: Option<bool>,
-    pub replicas: Option<usize>,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Padding {
-    axis: usize,
-    fill: f64,
+        pub shapes: Vec<Shapes>,
+        pub values: BTreeMap<String, [f64; 2]>,
+        pub pool: Option<usize>,
+        pub checked: Option<usize>,
+        pub tolerance: Option<f64>,
+    }
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -152,16 +128,7 @@ impl Default for Sweep {
 
 impl Plan {
     pub fn parse(text: &str) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Heading {
-            version: Option<i64>,
-        }
-        // First, because the keys of another version would be reported as unknown.
-        match from_toml::<Heading>(text)?.version {
-            Some(VERSION) => from_toml(text),
-            Some(other) => bail!(Unsupported, "the scenario has version {other}; this vkserve reads version {VERSION}"),
-            None => bail!(InvalidInput, "a scenario must begin with `version = {VERSION}`"),
-        }
+        text::read(text, "scenario", VERSION)
     }
 
     pub fn traffic(&self) -> impl Iterator<Item = &Traffic> {
@@ -188,55 +155,12 @@ impl ModelPlan {
     pub fn original(&self) -> ModelSpec {
         self.configure(self.spec.clone().unwrap_or_else(|| ModelSpec::file(&self.path)))
     }
-
-    pub fn configure(&self, mut spec: ModelSpec) -> ModelSpec {
-        spec = self.precision.into_iter().fold(spec, ModelSpec::precision);
-        spec = self.device.iter().cloned().fold(spec, ModelSpec::device);
-        spec = self.max_batch.into_iter().fold(spec, ModelSpec::max_batch);
-        spec = self.batch_delay.into_iter().fold(spec, ModelSpec::batch_delay);
-        spec = self.independent_rows.into_iter().fold(spec, ModelSpec::independent_rows);
-        spec = self.pad.iter().fold(spec, |spec, (input, padding)| spec.pad(input, padding.axis, padding.fill));
-        spec = self.length_buckets.iter().cloned().fold(spec, ModelSpec::length_buckets);
-        spec = self.token_budget.into_iter().fold(spec, ModelSpec::token_budget);
-        spec = self.queue_capacity.into_iter().fold(spec, ModelSpec::queue_capacity);
-        spec = self.queue_bytes.iter().map(ByteSize::as_u64).fold(spec, ModelSpec::queue_bytes);
-        spec = self.warm_up.iter().cloned().fold(spec, ModelSpec::warm_up);
-        spec = self.pinned.into_iter().fold(spec, ModelSpec::pinned);
-        self.replicas.into_iter().fold(spec, ModelSpec::replicas)
-    }
 }
 
 impl Traffic {
     /// The latency within which an answer counts towards goodput.
     pub fn target(&self) -> Option<Duration> {
         self.target.or(self.timeout)
-    }
-}
-
-/// The error takes one line.
-fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T> {
-    toml::from_str(text).map_err(|failure| {
-        let before = failure.span().and_then(|span| text.as_bytes().get(..span.start)).unwrap_or_default();
-        let line = before.iter().filter(|&&byte| byte == b'\n').count() + 1;
-        error!(InvalidInput, "line {line}: {}", failure.message().trim().replace('\n', "; "))
-    })
-}
-
-fn duration<'de, D: Deserializer<'de>, T: From<Duration>>(source: D) -> Result<T, D::Error> {
-    let hint = || D::Error::custom("write a time in quotes and with its unit, as in \"10s\" or \"50ms\"");
-    let text = String::deserialize(source).map_err(|_| hint())?;
-    humantime::parse_duration(&text).map(T::from).map_err(|_| hint())
-}
-
-fn device<'de, D: Deserializer<'de>>(source: D) -> Result<Option<DeviceChoice>, D::Error> {
-    String::deserialize(source)?.parse().map(Some).map_err(D::Error::custom)
-}
-
-fn precision<'de, D: Deserializer<'de>>(source: D) -> Result<Option<Precision>, D::Error> {
-    match String::deserialize(source)?.as_str() {
-        "f32" => Ok(Some(Precision::F32)),
-        "f16" => Ok(Some(Precision::F16)),
-        other => Err(D::Error::unknown_variant(other, &["f32", "f16"])),
     }
 }
 

@@ -5,6 +5,8 @@ mod choice;
 mod picture;
 mod pooling;
 mod spec;
+#[cfg(feature = "bench")]
+pub(crate) mod text;
 
 use std::path::PathBuf;
 use std::time::Duration;
