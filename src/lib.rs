@@ -53,6 +53,10 @@ mod optimize;
 mod options;
 mod plan;
 mod process;
+#[cfg(feature = "server")]
+mod protocol;
+#[cfg(feature = "server")]
+pub mod server;
 mod signature;
 mod stats;
 mod tensor;

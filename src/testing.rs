@@ -25,6 +25,11 @@ pub mod plan {
     pub use crate::plan::*;
 }
 
+#[cfg(feature = "server")]
+pub mod protocol {
+    pub use crate::protocol::*;
+}
+
 pub mod vulkan {
     pub use crate::vulkan::*;
 }

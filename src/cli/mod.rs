@@ -8,6 +8,8 @@ mod npy;
 mod options;
 mod print;
 mod run;
+mod serve;
+mod signals;
 mod source;
 
 use std::io::{self, Write};
@@ -41,12 +43,17 @@ enum Command {
     Inspect(inspect::Inspect),
     /// Run a model once on arrays from .npy files
     Run(run::Run),
+    /// Serve models over HTTP and gRPC, to Triton's and KServe's clients
+    Serve(Box<serve::Serve>),
 }
 
 /// Exits with 0 on success, 1 after a failure, and 2 (inside clap) on bad usage.
 pub fn main() -> ExitCode {
     let Arguments { command, verbose } = Arguments::parse();
-    start_log(verbose);
+    match &command {
+        Command::Serve(serve) => start_server_log(verbose, serve.log),
+        _ => start_log(verbose),
+    }
 
     // Drops the styles unless it is a terminal that wants them.
     let out = &mut anstream::stdout();
@@ -56,6 +63,7 @@ pub fn main() -> ExitCode {
         Command::Devices(devices) => devices.execute(out),
         Command::Inspect(inspect) => inspect.execute(out),
         Command::Run(run) => run.execute(out),
+        Command::Serve(serve) => serve.execute(out),
     };
     match outcome.and_then(|()| Ok(out.flush()?)) {
         Ok(()) => ExitCode::SUCCESS,
@@ -79,4 +87,21 @@ fn start_log(verbose: u8) {
     };
     let lines = tracing_subscriber::fmt::layer().with_target(false).without_time().with_writer(io::stderr);
     tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(filter).init();
+}
+
+/// The libraries below it log each client that misbehaves, so they are heard only on demand.
+fn start_server_log(verbose: u8, format: serve::LogFormat) {
+    let filter = match verbose {
+        0 => Targets::new()
+            .with_target("vkserve", Level::INFO)
+            .with_targets(["vkserve::actors", "actix_server"].map(|target| (target, Level::WARN))),
+        1 => Targets::new().with_default(Level::INFO).with_target("vkserve::server", Level::DEBUG),
+        _ => Targets::new().with_default(Level::DEBUG),
+    };
+    let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(io::stderr).log_internal_errors(false);
+    let lines = match format {
+        serve::LogFormat::Text => lines.boxed(),
+        serve::LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
+    };
+    tracing_subscriber::registry().with(lines).with(filter).init();
 }

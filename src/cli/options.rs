@@ -1,6 +1,8 @@
 //! The options of every command that starts an engine.
 
-use anyhow::Result;
+use std::path::Path;
+
+use anyhow::{Context, Result};
 use bytesize::ByteSize;
 use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -50,6 +52,15 @@ impl EngineOptions {
     }
 }
 
+/// From `file`, or else from the environment. A flag would show it to every user of the machine.
+pub fn token(file: Option<&Path>) -> Result<Option<String>> {
+    let text = match file {
+        Some(file) => Some(std::fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?),
+        None => std::env::var_os("VKSERVE_TOKEN").map(|token| token.to_string_lossy().into_owned()),
+    };
+    Ok(text.map(|text| text.trim_start_matches('\u{feff}').trim().to_owned()))
+}
+
 pub fn parse_shape(text: &str) -> Result<(String, Vec<usize>), &'static str> {
     let parse = |(name, sizes): (&str, &str)| {
         Some((name.to_owned(), sizes.split_terminator('x').map(|size| size.parse().ok()).collect::<Option<_>>()?))
@@ -57,11 +68,11 @@ pub fn parse_shape(text: &str) -> Result<(String, Vec<usize>), &'static str> {
     text.rsplit_once('=').and_then(parse).ok_or("write an input's name and its sizes, as in input_ids=1x128")
 }
 
-fn parse_size(text: &str) -> Result<u64, &'static str> {
+pub fn parse_size(text: &str) -> Result<u64, &'static str> {
     text.parse().map(|ByteSize(bytes)| bytes).map_err(|_| "write a size, as in 512MiB or 4GB")
 }
 
-fn one_of<T: Copy + Send + Sync>(choices: &'static [(&'static str, T)]) -> impl TypedValueParser<Value = T> {
+pub fn one_of<T: Copy + Send + Sync>(choices: &'static [(&'static str, T)]) -> impl TypedValueParser<Value = T> {
     let find = |name: String| choices.iter().find(|choice| choice.0 == name).map(|choice| choice.1).ok_or("unknown");
     PossibleValuesParser::new(choices.iter().map(|choice| choice.0)).try_map(find)
 }

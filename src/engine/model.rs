@@ -34,6 +34,11 @@ impl Model {
         &self.route.name
     }
 
+    /// The [version](crate::ModelSpec::version) that takes new requests.
+    pub fn version(&self) -> u64 {
+        if self.core.origin.is_forked() { 0 } else { self.route.current().number }
+    }
+
     /// What a request must give. After a swap, only a new handle describes the new version.
     pub fn inputs(&self) -> &[TensorInfo] {
         &self.description.inputs

@@ -5,7 +5,7 @@ mod choice;
 mod picture;
 mod pooling;
 mod spec;
-#[cfg(feature = "bench")]
+#[cfg(any(feature = "bench", feature = "server"))]
 pub(crate) mod text;
 
 use std::path::PathBuf;

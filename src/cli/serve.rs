@@ -1,0 +1,226 @@
+//! `vkserve serve`: starts a server from flags, and drains it on a signal.
+
+use std::io::Write;
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use clap::{Args, ValueEnum};
+use humantime::parse_duration;
+use tracing::{info, warn};
+use vkserve::server::{Loading, Server, ServerBuilder};
+use vkserve::{Engine, EngineBuilder, ModelSpec};
+
+use super::options::{EngineOptions, one_of, parse_size, token};
+use super::signals::Signals;
+use super::source;
+
+const LOADING: &[(&str, Loading)] =
+    &[("start", Loading::AtStart), ("request", Loading::OnRequest), ("first-use", Loading::OnFirstUse)];
+
+#[derive(Args)]
+pub struct Serve {
+    #[arg(value_name = "PATH", required = true)]
+    #[arg(help = "A folder of models, a model's file, or hf:OWNER/REPO[/FILE]; NAME=PATH names one model")]
+    paths: Vec<PathBuf>,
+
+    /// Where to listen for HTTP, or off
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8000", value_parser = parse_address)]
+    http: Address,
+
+    /// Where to listen for gRPC, or off
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8001", value_parser = parse_address)]
+    grpc: Address,
+
+    /// When models are loaded: all at the start, when a client asks for the load, or also on first use
+    #[arg(long, value_name = "WHEN", default_value = "start", value_parser = one_of(LOADING))]
+    load: Loading,
+
+    /// Swap a model once its changed files are whole, looking this often [default: 1s]
+    #[arg(long, value_name = "INTERVAL", value_parser = parse_duration)]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "1s")]
+    watch: Option<Duration>,
+
+    /// Demand the bearer token in this file of every call but health checks [default: $VKSERVE_TOKEN, if set]
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+
+    /// Whether clients may load and unload models [default: on with a token, and on loopback]
+    #[arg(long, value_name = "SWITCH", value_parser = one_of(&[("on", true), ("off", false)]))]
+    model_control: Option<bool>,
+
+    /// Be unready if any model cannot serve, and not only if none can
+    #[arg(long)]
+    strict_readiness: bool,
+
+    /// Add Triton's nv_inference_* series to /metrics
+    #[arg(long)]
+    triton_metrics: bool,
+
+    /// How the log on stderr is written; -v adds a line for each request
+    #[arg(long, value_name = "FORMAT", default_value = "text")]
+    pub log: LogFormat,
+
+    #[command(flatten)]
+    limits: Limits,
+
+    #[command(flatten)]
+    hosting: Hosting,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Limits")]
+struct Limits {
+    /// The largest request, also once it is decompressed [default: 256MiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_body: Option<u64>,
+
+    /// The most bytes of all requests that are still arriving [default: 2GiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_incoming: Option<u64>,
+
+    /// The most open connections [default: 4096]
+    #[arg(long, value_name = "N")]
+    max_connections: Option<usize>,
+
+    /// How long a client may stall in sending a request or in reading an answer [default: 30s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    client_timeout: Option<Duration>,
+
+    /// How long a connection stays open without a request [default: 5m]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    idle_timeout: Option<Duration>,
+
+    /// How long to go on serving after SIGTERM, unready, while load balancers turn away
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = parse_duration)]
+    drain_delay: Duration,
+
+    /// How long to wait after that for the requests under way [default: 30s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    drain_timeout: Option<Duration>,
+
+    /// The threads that serve connections [default: one for every two cores, 8 at most]
+    #[arg(long, value_name = "N")]
+    workers: Option<usize>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Engine")]
+struct Hosting {
+    #[command(flatten)]
+    options: EngineOptions,
+
+    /// The most host memory for parked models; the rest goes to disk [default: no limit]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    host_budget: Option<u64>,
+
+    /// The most threads that compute on the CPU [default: one for each core]
+    #[arg(long, value_name = "N")]
+    cpu_threads: Option<usize>,
+
+    /// Where compiled pipelines are kept [default: vkserve in the user's cache folder]
+    #[arg(long, value_name = "FOLDER")]
+    cache_dir: Option<PathBuf>,
+
+    /// Keep nothing on disk
+    #[arg(long, conflicts_with = "cache_dir")]
+    no_cache: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum LogFormat {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy)]
+struct Address(Option<SocketAddr>);
+
+impl Serve {
+    pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
+        ensure!(self.http.0.or(self.grpc.0).is_some(), "--http and --grpc are both off");
+        let token = token(self.token_file.as_deref())?;
+        let is_open = [self.http.0, self.grpc.0].iter().flatten().any(|it| !it.ip().is_loopback()) && token.is_none();
+        let engine = self.hosting.start()?;
+        let builder = self.paths.iter().try_fold(self.builder(&engine), |builder, path| add(builder, path))?;
+        // Only now, so that a signal still ends a download.
+        let mut signals = Signals::catch().context("cannot catch signals")?;
+        let server = token.into_iter().fold(builder, ServerBuilder::token).start()?;
+
+        for (scheme, address) in [("http", server.http_address()), ("grpc", server.grpc_address())] {
+            // A reader that has gone does not stop the server.
+            let _ = address.iter().try_for_each(|address| writeln!(out, "listening on {scheme}://{address}"));
+        }
+        let stats = engine.stats();
+        stats
+            .devices
+            .iter()
+            .for_each(|device| info!(device = device.id, name = device.name, notes = ?device.notes, "opened"));
+        stats.passed_over.iter().for_each(|it| info!(adapter = it.name, reason = it.reason, "not used"));
+        if is_open {
+            warn!("there is no token, so anyone who can reach the server can run its models");
+        }
+
+        signals.wait();
+        info!("draining");
+        server.drain();
+        signals.exit_on_next()?;
+        std::thread::sleep(self.limits.drain_delay);
+        server.shutdown();
+        let report = engine.shutdown().wait()?;
+        info!(refused_requests = report.refused_requests, stuck_threads = report.stuck_threads, "stopped");
+        Ok(())
+    }
+
+    fn builder(&self, engine: &Engine) -> ServerBuilder {
+        let (limits, precision) = (&self.limits, self.hosting.options.precision);
+        let mut builder = Server::builder(engine)
+            .loading(self.load)
+            .strict_readiness(self.strict_readiness)
+            .triton_metrics(self.triton_metrics)
+            .defaults(move |spec| precision.into_iter().fold(spec, ModelSpec::precision));
+        builder = self.http.0.into_iter().fold(builder, ServerBuilder::http);
+        builder = self.grpc.0.into_iter().fold(builder, ServerBuilder::grpc);
+        builder = self.watch.into_iter().fold(builder, ServerBuilder::watch);
+        builder = self.model_control.into_iter().fold(builder, ServerBuilder::model_control);
+        builder = limits.max_body.into_iter().fold(builder, ServerBuilder::max_body);
+        builder = limits.max_incoming.into_iter().fold(builder, ServerBuilder::max_incoming);
+        builder = limits.max_connections.into_iter().fold(builder, ServerBuilder::max_connections);
+        builder = limits.client_timeout.into_iter().fold(builder, ServerBuilder::client_timeout);
+        builder = limits.idle_timeout.into_iter().fold(builder, ServerBuilder::idle_timeout);
+        builder = limits.drain_timeout.into_iter().fold(builder, ServerBuilder::drain_timeout);
+        limits.workers.into_iter().fold(builder, ServerBuilder::workers)
+    }
+}
+
+impl Hosting {
+    fn start(&self) -> Result<Engine> {
+        let mut builder = self.options.configure(Engine::builder());
+        builder = self.host_budget.into_iter().fold(builder, EngineBuilder::host_budget);
+        builder = self.cpu_threads.into_iter().fold(builder, EngineBuilder::cpu_threads);
+        builder = self.cache_dir.iter().fold(builder, EngineBuilder::cache_dir);
+        Ok(if self.no_cache { builder.no_cache() } else { builder }.start()?)
+    }
+}
+
+/// A folder is a repository, unless it is given a name or holds a model's configuration.
+fn add(builder: ServerBuilder, argument: &Path) -> Result<ServerBuilder> {
+    let named = argument.to_str().filter(|_| !argument.exists()).and_then(|text| text.split_once('='));
+    let (name, path) = named.map_or((None, argument), |(name, path)| (Some(name.to_owned()), Path::new(path)));
+    let path = source::locate(path, Path::new(""))?;
+    Ok(match name {
+        Some(name) => builder.model(name, path),
+        None if !path.is_dir() => builder.model(source::name(&path), path),
+        None if ["config.pbtxt", "config.toml"].iter().any(|file| path.join(file).exists()) => {
+            builder.model(path.canonicalize()?.file_name().unwrap_or_default().to_string_lossy(), path)
+        }
+        None => builder.repository(path),
+    })
+}
+
+fn parse_address(text: &str) -> Result<Address, &'static str> {
+    let address = || text.to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6);
+    let hint = "write a host and a port, as in 0.0.0.0:8000 or [::1]:8000, or off";
+    Ok(Address(if text == "off" { None } else { Some(address().ok_or(hint)?) }))
+}

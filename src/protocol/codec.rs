@@ -1,0 +1,56 @@
+//! One gRPC codec for every method: messages arrive as their bytes, and leave encoded straight into the send buffer.
+
+use prost::Message;
+use prost::bytes::{Buf, Bytes};
+use tonic::Status;
+use tonic::codec::{DecodeBuf, Decoder, EncodeBuf, Encoder};
+
+#[derive(Clone, Copy)]
+pub struct Codec;
+
+/// A message of any type.
+pub struct Outgoing(Box<dyn FnOnce(&mut EncodeBuf<'_>) + Send + Sync>);
+
+impl<M: Message + 'static> From<M> for Outgoing {
+    fn from(message: M) -> Self {
+        Self(Box::new(move |buffer| {
+            buffer.reserve(message.encoded_len());
+            // It fails only for want of room, and this buffer grows.
+            let _ = message.encode(buffer);
+        }))
+    }
+}
+
+impl tonic::codec::Codec for Codec {
+    type Encode = Outgoing;
+    type Decode = Bytes;
+    type Encoder = Self;
+    type Decoder = Self;
+
+    fn encoder(&mut self) -> Self {
+        Self
+    }
+
+    fn decoder(&mut self) -> Self {
+        Self
+    }
+}
+
+impl Encoder for Codec {
+    type Item = Outgoing;
+    type Error = Status;
+
+    fn encode(&mut self, message: Outgoing, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
+        message.0(buffer);
+        Ok(())
+    }
+}
+
+impl Decoder for Codec {
+    type Item = Bytes;
+    type Error = Status;
+
+    fn decode(&mut self, buffer: &mut DecodeBuf<'_>) -> Result<Option<Bytes>, Status> {
+        Ok(Some(buffer.copy_to_bytes(buffer.remaining())))
+    }
+}

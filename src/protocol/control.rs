@@ -1,0 +1,92 @@
+//! The messages about the server, its health and its repository.
+
+use std::collections::BTreeMap;
+
+use prost::Message;
+use serde::{Deserialize, Serialize};
+
+/// The answer to each question of liveness and readiness.
+#[derive(Clone, Message)]
+pub struct Flag {
+    #[prost(bool, tag = "1")]
+    pub value: bool,
+}
+
+#[derive(Clone, Message, Serialize)]
+pub struct ServerMetadata {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, tag = "2")]
+    pub version: String,
+    #[prost(string, repeated, tag = "3")]
+    pub extensions: Vec<String>,
+}
+
+#[derive(Clone, Message, Deserialize)]
+#[serde(default)]
+pub struct IndexRequest {
+    /// Whether to list only the models that are ready.
+    #[prost(bool, tag = "2")]
+    pub ready: bool,
+}
+
+#[derive(Clone, Message)]
+pub struct Index {
+    #[prost(message, repeated, tag = "1")]
+    pub models: Vec<IndexEntry>,
+}
+
+#[derive(Clone, Message, Serialize)]
+pub struct IndexEntry {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    #[prost(string, tag = "2")]
+    pub version: String,
+    #[prost(string, tag = "3")]
+    pub state: String,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    #[prost(string, tag = "4")]
+    pub reason: String,
+}
+
+/// A load or an unload.
+#[derive(Clone, Message)]
+pub struct ControlRequest {
+    /// Triton's clients leave it empty. KServe's put the model's name here, and have no other field.
+    #[prost(string, tag = "1")]
+    pub repository_name: String,
+    #[prost(string, tag = "2")]
+    pub model_name: String,
+    #[prost(btree_map = "string, message", tag = "3")]
+    pub parameters: BTreeMap<String, ControlParameter>,
+}
+
+/// KServe's clients read this, and Triton's nothing.
+#[derive(Clone, Message)]
+pub struct ControlResponse {
+    #[prost(string, tag = "1")]
+    pub model_name: String,
+    #[prost(bool, tag = "2")]
+    pub done: bool,
+}
+
+#[derive(Clone, PartialEq, Message)]
+pub struct ControlParameter {
+    #[prost(string, optional, tag = "3")]
+    pub text: Option<String>,
+}
+
+/// Of `grpc.health.v1`.
+#[derive(Clone, Message)]
+pub struct HealthRequest {
+    #[prost(string, tag = "1")]
+    pub service: String,
+}
+
+#[derive(Clone, Message)]
+pub struct HealthResponse {
+    /// 1 if it serves, 2 if not, and 3 if there is no such service.
+    #[prost(int32, tag = "1")]
+    pub status: i32,
+}

@@ -1,0 +1,23 @@
+//! The vocabulary of the Open Inference Protocol and of Triton's extensions, for the server and the benchmark's client.
+//!
+//! A message has the fields that vkserve reads or writes, under the protocol's numbers. Those that HTTP carries too
+//! have the same names in its JSON.
+
+mod codec;
+mod control;
+mod inference;
+mod model;
+mod types;
+
+pub use codec::{Codec, Outgoing};
+pub use control::*;
+pub use inference::*;
+pub use model::*;
+pub use types::{MAX_RANK, bytes_of, datatype, dtype_of, shape_of, sizes_of};
+
+/// The gRPC service.
+pub const SERVICE: &str = "inference.GRPCInferenceService";
+/// The HTTP header that says where the JSON ends and binary tensors begin.
+pub const JSON_LENGTH: &str = "inference-header-content-length";
+
+const _: () = assert!(cfg!(target_endian = "little"), "tensors travel as they lie in memory");

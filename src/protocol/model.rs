@@ -1,0 +1,167 @@
+//! The messages that describe a model: its metadata, its configuration and its statistics.
+
+use prost::Message;
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::types::TYPES;
+use crate::DType;
+
+/// The question for each of them, and for a model's readiness.
+#[derive(Clone, Message)]
+pub struct ModelRequest {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, tag = "2")]
+    pub version: String,
+}
+
+#[derive(Clone, Message, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ModelMetadata {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, repeated, tag = "2")]
+    pub versions: Vec<String>,
+    #[prost(string, tag = "3")]
+    pub platform: String,
+    #[prost(message, repeated, tag = "4")]
+    pub inputs: Vec<TensorMetadata>,
+    #[prost(message, repeated, tag = "5")]
+    pub outputs: Vec<TensorMetadata>,
+}
+
+#[derive(Clone, Message, Serialize, Deserialize)]
+#[serde(default)]
+pub struct TensorMetadata {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, tag = "2")]
+    pub datatype: String,
+    /// -1 stands for any size.
+    #[prost(int64, repeated, tag = "3")]
+    pub shape: Vec<i64>,
+}
+
+#[derive(Clone, Message)]
+pub struct ConfigResponse {
+    #[prost(message, optional, tag = "1")]
+    pub config: Option<ModelConfig>,
+}
+
+#[derive(Clone, Message, Serialize)]
+pub struct ModelConfig {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, tag = "2")]
+    pub platform: String,
+    #[prost(string, tag = "17")]
+    pub backend: String,
+    /// If it is over 0, `dims` leave out the batch axis.
+    #[prost(int32, tag = "4")]
+    pub max_batch_size: i32,
+    #[prost(message, repeated, tag = "5")]
+    pub input: Vec<InputConfig>,
+    #[prost(message, repeated, tag = "6")]
+    pub output: Vec<OutputConfig>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[prost(message, optional, tag = "11")]
+    pub dynamic_batching: Option<DynamicBatching>,
+}
+
+#[derive(Clone, Message, Serialize)]
+pub struct InputConfig {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[serde(serialize_with = "type_name")]
+    #[prost(int32, tag = "2")]
+    pub data_type: i32,
+    #[prost(int64, repeated, tag = "4")]
+    pub dims: Vec<i64>,
+}
+
+#[derive(Clone, Message, Serialize)]
+pub struct OutputConfig {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[serde(serialize_with = "type_name")]
+    #[prost(int32, tag = "2")]
+    pub data_type: i32,
+    #[prost(int64, repeated, tag = "3")]
+    pub dims: Vec<i64>,
+}
+
+#[derive(Clone, Message, Serialize)]
+pub struct DynamicBatching {
+    #[prost(uint64, tag = "2")]
+    pub max_queue_delay_microseconds: u64,
+}
+
+#[derive(Clone, Message, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Statistics {
+    #[prost(message, repeated, tag = "1")]
+    pub model_stats: Vec<ModelStatistics>,
+}
+
+#[derive(Clone, Message, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ModelStatistics {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, tag = "2")]
+    pub version: String,
+    /// In milliseconds since 1970.
+    #[prost(uint64, tag = "3")]
+    pub last_inference: u64,
+    /// Rows.
+    #[prost(uint64, tag = "4")]
+    pub inference_count: u64,
+    /// Batches.
+    #[prost(uint64, tag = "5")]
+    pub execution_count: u64,
+    #[prost(message, optional, tag = "6")]
+    pub inference_stats: Option<Phases>,
+    /// Always empty, and there for the clients that index it.
+    #[serde(skip_deserializing)]
+    #[prost(message, repeated, tag = "7")]
+    pub batch_stats: Vec<Spent>,
+}
+
+#[derive(Clone, Message, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Phases {
+    #[prost(message, optional, tag = "1")]
+    pub success: Option<Spent>,
+    #[prost(message, optional, tag = "2")]
+    pub fail: Option<Spent>,
+    #[prost(message, optional, tag = "3")]
+    pub queue: Option<Spent>,
+    #[prost(message, optional, tag = "4")]
+    pub compute_input: Option<Spent>,
+    #[prost(message, optional, tag = "5")]
+    pub compute_infer: Option<Spent>,
+    #[prost(message, optional, tag = "6")]
+    pub compute_output: Option<Spent>,
+    #[prost(message, optional, tag = "7")]
+    pub cache_hit: Option<Spent>,
+    #[prost(message, optional, tag = "8")]
+    pub cache_miss: Option<Spent>,
+}
+
+#[derive(Clone, Message, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Spent {
+    #[prost(uint64, tag = "1")]
+    pub count: u64,
+    #[prost(uint64, tag = "2")]
+    pub ns: u64,
+}
+
+/// For a `data_type`.
+pub fn type_number(dtype: DType) -> i32 {
+    TYPES.iter().find(|row| row.0 == dtype).map_or(0, |row| row.2)
+}
+
+fn type_name<S: Serializer>(number: &i32, out: S) -> Result<S::Ok, S::Error> {
+    out.collect_str(&format_args!("TYPE_{}", TYPES.iter().find(|row| row.2 == *number).map_or("INVALID", |row| row.1)))
+}

@@ -1,0 +1,120 @@
+//! What the server says of itself and of its models, in the protocol's messages.
+
+use std::time::Duration;
+
+use super::failure::Result;
+use super::front::Shared;
+use super::repository::{Served, Side};
+use crate::protocol::{
+    DynamicBatching, InputConfig, ModelConfig, ModelMetadata, ModelStatistics, OutputConfig, Phases, ServerMetadata,
+    Spent, Statistics, TensorMetadata, datatype, type_number,
+};
+use crate::{Axis, RequestCounts, TensorInfo};
+
+const NAME: &str = "vkserve";
+const EXTENSIONS: [&str; 6] = [
+    "binary_tensor_data",
+    "classification",
+    "model_configuration",
+    "model_repository",
+    "schedule_policy",
+    "statistics",
+];
+
+pub fn server() -> ServerMetadata {
+    let extensions = EXTENSIONS.map(String::from).into();
+    ServerMetadata { name: NAME.into(), version: env!("CARGO_PKG_VERSION").into(), extensions }
+}
+
+pub fn metadata(served: &Served) -> ModelMetadata {
+    let describe = |side| {
+        let tensors = tensors(served, side);
+        tensors.map(|(info, shape)| TensorMetadata {
+            name: info.name().into(),
+            datatype: datatype(info.dtype()).into(),
+            shape,
+        })
+    };
+    ModelMetadata {
+        name: served.model.name().into(),
+        versions: vec![served.model.version().to_string()],
+        platform: NAME.into(),
+        inputs: describe(Side::Input).collect(),
+        outputs: describe(Side::Output).collect(),
+    }
+}
+
+pub fn config(served: &Served) -> ModelConfig {
+    let max_batch_size = max_batch_size(served);
+    let describe = |side| {
+        let rows = usize::from(max_batch_size > 0);
+        tensors(served, side)
+            .map(move |(info, shape)| (info.name().into(), type_number(info.dtype()), shape[rows..].into()))
+    };
+    let max_queue_delay_microseconds = served.notes.batch_delay.as_micros() as u64;
+    ModelConfig {
+        name: served.model.name().into(),
+        platform: NAME.into(),
+        backend: NAME.into(),
+        max_batch_size: max_batch_size.try_into().unwrap_or(i32::MAX),
+        input: describe(Side::Input).map(|(name, data_type, dims)| InputConfig { name, data_type, dims }).collect(),
+        output: describe(Side::Output).map(|(name, data_type, dims)| OutputConfig { name, data_type, dims }).collect(),
+        dynamic_batching: (max_batch_size > 1).then_some(DynamicBatching { max_queue_delay_microseconds }),
+    }
+}
+
+/// 0 unless clients may take the first axis of every tensor for rows.
+pub fn max_batch_size(served: &Served) -> usize {
+    let has_rows = |info: &TensorInfo| info.shape().and_then(<[_]>::first).is_some_and(|axis| axis.size().is_none());
+    if !served.model.inputs().iter().chain(served.model.outputs()).all(has_rows) {
+        return 0;
+    }
+    served.notes.max_batch_size.unwrap_or_else(|| {
+        let stats = served.model.stats();
+        if stats.unbatchable.is_some() { 0 } else { stats.max_batch }
+    })
+}
+
+fn tensors(served: &Served, side: Side) -> impl Iterator<Item = (&TensorInfo, Vec<i64>)> {
+    let infos = if side == Side::Input { served.model.inputs() } else { served.model.outputs() };
+    infos.iter().map(move |info| {
+        let size = |axis: &Axis| axis.size().map_or(-1, |size| size as i64);
+        // The protocol cannot say that a rank is unknown.
+        let own = info.shape().map_or(vec![-1], |axes| axes.iter().map(size).collect());
+        (info, served.notes.faces.shape(side, info.name(), own))
+    })
+}
+
+/// Of one model, or with no `name` of all that are loaded.
+pub async fn statistics(shared: &Shared, name: &str, version: &str) -> Result<Statistics> {
+    let repository = &shared.repository;
+    let models = if name.is_empty() { repository.all() } else { vec![repository.serve(name, version, None).await?] };
+    Ok(Statistics { model_stats: models.iter().map(statistics_of).collect() })
+}
+
+fn statistics_of(served: &Served) -> ModelStatistics {
+    let (stats, tally) = (served.model.stats(), served.entry.tally.read());
+    let spent = |count, time: Duration| Some(Spent { count, ns: time.as_nanos() as u64 });
+    let RequestCounts { invalid, overloaded, expired, cancelled, failed, .. } = stats.requests;
+    // The engine times a run as a whole, with its copies.
+    let (runs, none) = (stats.run_time.count, Duration::ZERO);
+    let phases = Phases {
+        success: spent(tally.succeeded(), tally.time),
+        fail: spent(tally.refused + invalid + overloaded + expired + cancelled + failed, none),
+        queue: spent(runs, stats.queue_time.total),
+        compute_input: spent(runs, none),
+        compute_infer: spent(runs, stats.run_time.total),
+        compute_output: spent(runs, none),
+        cache_hit: spent(0, none),
+        cache_miss: spent(0, none),
+    };
+    ModelStatistics {
+        name: stats.name,
+        version: stats.version.to_string(),
+        last_inference: tally.latest.as_millis() as u64,
+        inference_count: stats.rows,
+        execution_count: stats.batches,
+        inference_stats: Some(phases),
+        batch_stats: Vec::new(),
+    }
+}

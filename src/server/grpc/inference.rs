@@ -1,0 +1,89 @@
+//! An inference over gRPC, alone or on a stream.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use futures_util::StreamExt;
+use prost::bytes::Bytes;
+use prost::encoding::{DecodeContext, decode_key, skip_field};
+use tonic::Streaming;
+
+use super::call::{Call, Replies, SMALL_MESSAGE, decode, unreadable};
+use crate::protocol::{InferRequest, InferResponse, InferTensor, Parameter, StreamResponse, sizes_of};
+use crate::server::failure::{Result, failure, require};
+use crate::server::infer::{self, MOST_TENSORS, Query, Wanted};
+
+/// The most requests of one stream that are under way. The others wait in the connection.
+const STREAM_DEPTH: usize = 64;
+
+/// A few bytes of a repeated field become a large struct, so those are counted before any is decoded.
+pub fn read(message: Bytes) -> Result<InferRequest> {
+    let (mut rest, mut fields, mut small) = (&*message, 0, 0);
+    while !rest.is_empty() {
+        let before = rest.len();
+        let skip = |(tag, kind), rest: &mut &[u8]| skip_field(kind, tag, rest, DecodeContext::default()).map(|()| tag);
+        let tag = decode_key(&mut rest).and_then(|key| skip(key, &mut rest)).map_err(|it| failure!(Invalid, "{it}"))?;
+        (fields, small) = (fields + 1, small + if matches!(tag, 5 | 7) { 0 } else { before - rest.len() });
+        require!(fields <= 4 * MOST_TENSORS, Invalid, "the request has more than {} fields", 4 * MOST_TENSORS);
+        require!(small <= SMALL_MESSAGE, TooLarge, "the request has over {SMALL_MESSAGE} bytes beside its inputs");
+    }
+    decode(message)
+}
+
+pub async fn infer(call: &Call, mut request: InferRequest) -> Result<InferResponse> {
+    let [model_name, version, id] =
+        [&mut request.model_name, &mut request.model_version, &mut request.id].map(std::mem::take);
+    let query = query(request).map(|query| Query { patience: call.timeout, ..query });
+    let answer = infer::infer(&call.front, &model_name, &version, query, call.began).await?;
+    let (outputs, raw_output_contents) = (answer.outputs.into_iter())
+        .map(|(Wanted { name, .. }, values)| {
+            let (datatype, shape) = (values.datatype().into(), sizes_of(values.shape()));
+            (InferTensor { name, datatype, shape, contents: None }, values.into_bytes())
+        })
+        .unzip();
+    let (model_version, parameters) = (answer.version.to_string(), BTreeMap::new());
+    Ok(InferResponse { model_name, model_version, id, parameters, outputs, raw_output_contents })
+}
+
+/// Answers keep the order of their requests. A request that fails does not end the stream.
+pub fn stream(call: Call, messages: Streaming<Bytes>) -> Replies {
+    let closing = call.front.closing();
+    let answers = messages.take_until(closing).map(move |message| {
+        let call = Call { began: Instant::now(), timeout: None, ..call.clone() };
+        async move {
+            let request = read(message.map_err(unreadable).inspect_err(|failure| call.count(Some(failure)))?);
+            let id = request.as_ref().map(|request| request.id.clone()).unwrap_or_default();
+            let outcome = async { infer(&call, request?).await }.await;
+            call.count(outcome.as_ref().err());
+            let (mut response, error_message) = match outcome {
+                Ok(response) => (response, String::new()),
+                Err(failure) => (InferResponse { id, ..InferResponse::default() }, failure.message),
+            };
+            let last = Parameter { flag: Some(true), ..Parameter::default() };
+            response.parameters.insert("triton_final_response".into(), last);
+            Ok(StreamResponse { error_message, infer_response: Some(response) }.into())
+        }
+    });
+    answers.buffered(STREAM_DEPTH).boxed()
+}
+
+fn query(request: InferRequest) -> Result<Query> {
+    let InferRequest { parameters, inputs, outputs, raw_input_contents: raw, .. } = request;
+    let number = |value: &Parameter| value.unsigned.or_else(|| value.signed?.try_into().ok());
+    let mut query = Query::default();
+    parameters.iter().try_for_each(|(key, value)| query.set(key, number(value)))?;
+    for output in outputs {
+        let mut wanted = Wanted { name: output.name, ..Wanted::default() };
+        output.parameters.iter().try_for_each(|(key, value)| wanted.set(key, number(value)))?;
+        query.outputs.push(wanted);
+    }
+    let (count, given) = (inputs.len(), raw.len());
+    require!(given == 0 || given == count, Invalid, "there are {given} raw contents for {count} inputs");
+    let mut raw = raw.into_iter();
+    for mut input in inputs {
+        let tensor = input.take_tensor(raw.next().as_deref());
+        let tensor = tensor.map_err(|error| error.context(format_args!("input {:?}", input.name)))?;
+        query.inputs.push((input.name, tensor));
+    }
+    Ok(query)
+}

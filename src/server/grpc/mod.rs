@@ -1,0 +1,62 @@
+//! The protocol over gRPC, and gRPC's health service, as tower services.
+
+mod call;
+mod health;
+mod inference;
+mod methods;
+mod paced;
+
+use std::convert::Infallible;
+use std::fmt;
+use std::task::{Context, Poll};
+
+use hyper::{Request, Response};
+use tonic::body::Body;
+use tonic::codegen::{BoxFuture, Service};
+use tonic::server::NamedService;
+
+pub use self::call::{handle, is_stream};
+use super::front::Front;
+
+macro_rules! service {
+    ($(#[$doc:meta])* $type:ident = $name:expr) => {
+        $(#[$doc])*
+        #[derive(Clone)]
+        pub struct $type(pub(super) Front);
+
+        impl NamedService for $type {
+            const NAME: &str = $name;
+        }
+
+        impl Service<Request<Body>> for $type {
+            type Response = Response<Body>;
+            type Error = Infallible;
+            type Future = BoxFuture<Self::Response, Infallible>;
+
+            fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+                Poll::Ready(Ok(()))
+            }
+
+            fn call(&mut self, request: Request<Body>) -> Self::Future {
+                let answer = handle(self.0.clone(), request);
+                Box::pin(async move { Ok(answer.await) })
+            }
+        }
+
+        impl fmt::Debug for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($type)).finish_non_exhaustive()
+            }
+        }
+    };
+}
+
+service! {
+    /// `inference.GRPCInferenceService`, from [`Server::grpc_service`](super::Server::grpc_service).
+    GrpcService = crate::protocol::SERVICE
+}
+
+service! {
+    /// `grpc.health.v1.Health`, from [`Server::grpc_health`](super::Server::grpc_health).
+    GrpcHealth = health::SERVICE
+}

@@ -1,0 +1,80 @@
+//! What a path asks for.
+
+use std::borrow::Cow;
+
+use actix_web::http::Method;
+use percent_encoding::percent_decode_str;
+
+pub enum Route<'a> {
+    Live,
+    Ready,
+    Page,
+    Status,
+    Metrics,
+    Server,
+    /// KServe's list of names.
+    List,
+    Index,
+    Load(Cow<'a, str>),
+    Unload(Cow<'a, str>),
+    /// A name, and a version or the empty string.
+    Model(Cow<'a, str>, &'a str, Action),
+}
+
+pub enum Action {
+    Metadata,
+    Config,
+    Statistics,
+    Ready,
+    Infer,
+}
+
+impl<'a> Route<'a> {
+    /// actix has left `%2F` and `%25` as they were, so a name is decoded here exactly once.
+    pub fn of(path: &'a str) -> Option<Self> {
+        let name = |text| percent_decode_str(text).decode_utf8_lossy();
+        let segments: Vec<_> = path.split_terminator('/').skip(1).take(7).collect();
+        Some(match segments[..] {
+            ["v2", "models", model, ref rest @ ..] if !model.is_empty() => {
+                let (version, rest) =
+                    if let ["versions", version, rest @ ..] = rest { (*version, rest) } else { ("", rest) };
+                let action = match rest {
+                    ["infer"] => Action::Infer,
+                    [] => Action::Metadata,
+                    ["config"] => Action::Config,
+                    ["stats"] => Action::Statistics,
+                    ["ready"] => Action::Ready,
+                    _ => return None,
+                };
+                Self::Model(name(model), version, action)
+            }
+            ["v2", "health", "live"] => Self::Live,
+            ["v2", "health", "ready"] => Self::Ready,
+            ["v2"] => Self::Server,
+            ["v2", "models"] => Self::List,
+            ["v2", "repository", "index"] => Self::Index,
+            ["v2", "repository", "models", model, "load"] => Self::Load(name(model)),
+            ["v2", "repository", "models", model, "unload"] => Self::Unload(name(model)),
+            [] => Self::Page,
+            ["status"] => Self::Status,
+            ["metrics"] => Self::Metrics,
+            _ => return None,
+        })
+    }
+
+    pub fn method(&self) -> Method {
+        match self {
+            Self::Index | Self::Load(_) | Self::Unload(_) | Self::Model(.., Action::Infer) => Method::POST,
+            _ => Method::GET,
+        }
+    }
+
+    pub fn is_for_browsers(&self) -> bool {
+        matches!(self, Self::Page | Self::Status)
+    }
+
+    /// These are polled, and would hide the clients' calls in the counts and the log.
+    pub fn is_for_operators(&self) -> bool {
+        self.is_for_browsers() || matches!(self, Self::Live | Self::Ready | Self::Metrics)
+    }
+}

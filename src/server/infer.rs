@@ -1,0 +1,162 @@
+//! An inference, between the reading of its request and the writing of its answer.
+
+use std::time::{Duration, Instant};
+
+use prost::bytes::Bytes;
+
+use super::classify::classify;
+use super::describe;
+use super::failure::{Failure, Result, failure, require};
+use super::front::Shared;
+use super::repository::{Served, check_version};
+use crate::protocol::{bytes_of, datatype};
+use crate::{Outputs, Priority, Tensor};
+
+/// The most inputs, and the most outputs, that a request may list.
+pub const MOST_TENSORS: usize = 1024;
+
+#[derive(Default)]
+pub struct Query {
+    pub inputs: Vec<(String, Tensor)>,
+    /// With none, it gets all.
+    pub outputs: Vec<Wanted>,
+    /// 1 is the highest, and 0 the model's default.
+    pub priority: u64,
+    pub timeout: Option<Duration>,
+    /// How long the client will wait. Unlike `timeout`, it does not replace a shorter default.
+    pub patience: Option<Duration>,
+}
+
+#[derive(Default)]
+pub struct Wanted {
+    pub name: String,
+    /// If not 0, it gets so many classes in place of the values.
+    pub classes: u64,
+    /// Over HTTP, whether it is to be sent as bytes.
+    pub binary: Option<bool>,
+}
+
+pub struct Answer {
+    pub version: u64,
+    pub outputs: Vec<(Wanted, Values)>,
+}
+
+pub enum Values {
+    Numbers(Tensor),
+    Texts { shape: Vec<usize>, texts: Vec<String> },
+}
+
+impl Query {
+    /// Takes one of the request's parameters. `number` is its value if that is a whole number from 0 up.
+    pub fn set(&mut self, key: &str, number: Option<u64>) -> Result<()> {
+        match key {
+            "priority" => self.priority = count(key, number)?,
+            "timeout" => self.timeout = Some(Duration::from_micros(count(key, number)?)).filter(|it| !it.is_zero()),
+            "sequence_id" => require!(number == Some(0), Invalid, "sequences are not supported: models keep no state"),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+impl Wanted {
+    /// As [`Query::set`].
+    pub fn set(&mut self, key: &str, number: Option<u64>) -> Result<()> {
+        require!(key != "shared_memory_region", Invalid, "shared memory is not supported");
+        if key == "classification" {
+            self.classes = count(key, number)?;
+        }
+        Ok(())
+    }
+}
+
+pub fn count(key: &str, number: Option<u64>) -> Result<u64> {
+    number.ok_or_else(|| failure!(Invalid, "the parameter \"{key}\" must be a whole number from 0 up"))
+}
+
+impl Values {
+    pub fn datatype(&self) -> &'static str {
+        if let Self::Numbers(tensor) = self { datatype(tensor.dtype()) } else { "BYTES" }
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        match self {
+            Self::Numbers(tensor) => tensor.shape(),
+            Self::Texts { shape, .. } => shape,
+        }
+    }
+
+    /// Each text follows its length.
+    pub fn into_bytes(self) -> Bytes {
+        match self {
+            Self::Numbers(tensor) => bytes_of(tensor),
+            Self::Texts { texts, .. } => texts
+                .iter()
+                .flat_map(|text| (text.len() as u32).to_le_bytes().into_iter().chain(text.bytes()))
+                .collect(),
+        }
+    }
+}
+
+/// Answers `query`, or counts against the model that it could not be read. Dropping the call cancels the inference.
+pub async fn infer(shared: &Shared, name: &str, version: &str, query: Result<Query>, began: Instant) -> Result<Answer> {
+    let refuse = |_: &Failure| shared.repository.loaded(name).iter().for_each(|served| served.entry.tally.refuse());
+    let Query { inputs, outputs, priority, timeout, patience } = query.inspect_err(refuse)?;
+    let arrived = Instant::now();
+    let deadline = timeout.into_iter().chain(patience).min().and_then(|limit| arrived.checked_add(limit));
+    let served = shared.repository.serve(name, version, deadline).await?;
+    let (model, notes) = (&served.model, &served.notes);
+
+    check_outputs(&served, &outputs).inspect_err(refuse)?;
+    let inputs = notes.faces.inward(inputs).inspect_err(refuse)?;
+    let mut request = model.request().priority(priority_of(priority, notes.default_priority));
+    request =
+        timeout.or(notes.timeout).into_iter().chain(patience).min().into_iter().fold(request, |request, timeout| {
+            // The engine names the timeout in its error, so one that has hardly begun is passed on whole.
+            let spent = Some(arrived.elapsed()).filter(|spent| spent.as_millis() > 0).unwrap_or_default();
+            request.timeout(timeout.saturating_sub(spent))
+        });
+    let results = request.infer(inputs).await?;
+
+    // A swap may have come between.
+    check_version(name, version, results.version())?;
+    let answer = Answer { version: results.version(), outputs: select(&served, &results, outputs)? };
+    served.entry.tally.succeed(began.elapsed());
+    Ok(answer)
+}
+
+/// The protocol has any number of levels. Those above the model's default are high, and those below it low.
+fn priority_of(level: u64, default: u64) -> Priority {
+    match level {
+        _ if level == 0 || level == default => Priority::Normal,
+        _ if level < default => Priority::High,
+        _ => Priority::Low,
+    }
+}
+
+fn check_outputs(served: &Served, wanted: &[Wanted]) -> Result<()> {
+    let known = served.model.outputs().iter().map(|output| output.name());
+    for (index, Wanted { name, .. }) in wanted.iter().enumerate() {
+        let exists = known.clone().any(|known| known == name);
+        require!(exists, Invalid, "the model has no output {name:?}; it has {:?}", Vec::from_iter(known));
+        require!(wanted[..index].iter().all(|it| it.name != *name), Invalid, "output {name:?} is asked for twice");
+    }
+    Ok(())
+}
+
+fn select(served: &Served, results: &Outputs, mut wanted: Vec<Wanted>) -> Result<Vec<(Wanted, Values)>> {
+    if wanted.is_empty() {
+        wanted.extend(results.iter().map(|(name, _)| Wanted { name: name.into(), ..Wanted::default() }));
+    }
+    let values = |wanted: Wanted| {
+        let name = &wanted.name;
+        let tensor = results.get(name).ok_or_else(|| failure!(Invalid, "the new version has no output {name:?}"))?;
+        let tensor = served.notes.faces.outward(name, tensor)?;
+        let values = match wanted.classes {
+            0 => Values::Numbers(tensor),
+            count => classify(&tensor, count, describe::max_batch_size(served) > 0, served.notes.labels(name))?,
+        };
+        Ok((wanted, values))
+    };
+    wanted.into_iter().map(values).collect()
+}

@@ -1,0 +1,184 @@
+//! The models that can be served: finding their files, reading their options, and loading and unloading them.
+//!
+//! A name from a client is only ever compared with the names that a scan has found, and never becomes part of a path.
+//! Scans and loads run on one thread of the repository's own, so a load outlives the call that began it.
+
+mod config;
+mod faces;
+mod pbtxt;
+mod recipe;
+mod scan;
+mod shelf;
+mod survey;
+mod triton;
+mod watch;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use faces::Side;
+pub use scan::Source;
+pub use shelf::Served;
+pub use survey::{Row, Standing, Survey};
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::{Mutex, oneshot};
+
+use self::pbtxt::Message;
+use self::scan::Found;
+use self::shelf::{Cause, Shelf};
+use super::failure::{Result, failure, require};
+use crate::error::error;
+use crate::protocol::IndexEntry;
+use crate::{Engine, ErrorKind, Health, ModelSpec};
+
+/// When the models of a repository are loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Loading {
+    /// All of them, as the server starts.
+    AtStart,
+    /// When a client asks for the load.
+    OnRequest,
+    /// Also when a client first uses one, or asks about it.
+    OnFirstUse,
+}
+
+pub struct Policy {
+    pub sources: Vec<Source>,
+    pub loading: Loading,
+    pub watch: Option<Duration>,
+    pub defaults: Box<dyn Fn(ModelSpec) -> ModelSpec + Send + Sync>,
+}
+
+pub struct Repository {
+    shelf: Arc<Shelf>,
+    thread: Handle,
+    /// Callers wait here and not on the thread, so those that leave pile up no work.
+    scanning: Arc<Mutex<()>>,
+    /// Dropping it ends the thread.
+    _running: oneshot::Sender<()>,
+}
+
+impl Repository {
+    pub fn open(engine: Engine, policy: Policy) -> crate::Result<Self> {
+        let found = scan::first(&policy.sources)?;
+        let no_thread = |failure| error!(OutOfMemory, "cannot start a thread: {failure}");
+        let runtime = Builder::new_current_thread().enable_time().build().map_err(no_thread)?;
+        let (shelf, thread) = (Arc::new(Shelf::new(engine, policy)), runtime.handle().clone());
+        if let Some(interval) = shelf.policy.watch {
+            thread.spawn(watch::watch(shelf.clone(), interval, found.clone()));
+        }
+        if shelf.policy.loading == Loading::AtStart {
+            thread.spawn(shelf.start(found));
+        }
+        let (running, dropped) = oneshot::channel();
+        let work = move || drop(runtime.block_on(dropped));
+        std::thread::Builder::new().name("vks-repository".into()).spawn(work).map_err(no_thread)?;
+        Ok(Self { shelf, thread, scanning: Arc::default(), _running: running })
+    }
+
+    pub fn loaded(&self, name: &str) -> Option<Served> {
+        self.shelf.engine.model(name).ok().map(|model| self.shelf.served(model))
+    }
+
+    pub fn all(&self) -> Vec<Served> {
+        self.shelf.engine.models().into_iter().map(|model| self.shelf.served(model)).collect()
+    }
+
+    pub fn survey(&self) -> Survey {
+        Survey::of(&self.shelf)
+    }
+
+    /// The model, after its load if that is under way or happens on first use. An empty `version` stands for any.
+    pub async fn serve(&self, name: &str, version: &str, deadline: Option<Instant>) -> Result<Served> {
+        let served = match self.loaded(name) {
+            Some(served) => served,
+            None => Box::pin(self.wait_for(name, deadline)).await?,
+        };
+        if !version.is_empty() {
+            check_version(name, version, served.model.version())?;
+        }
+        Ok(served)
+    }
+
+    /// Fails as a request to the model would.
+    pub async fn check_ready(&self, name: &str, version: &str) -> Result<()> {
+        // It waits for no load but one that it has begun.
+        let patience = (self.shelf.policy.loading != Loading::OnFirstUse).then(Instant::now);
+        let health = self.serve(name, version, patience).await?.model.stats().health;
+        require!(health == Health::Ready, Unavailable, "model {name:?} is {health}");
+        Ok(())
+    }
+
+    async fn wait_for(&self, name: &str, deadline: Option<Instant>) -> Result<Served> {
+        if let Some(error) = self.shelf.engine.model(name).err().filter(|error| error.kind() == ErrorKind::Stopped) {
+            return Err(error.into());
+        } else if self.shelf.policy.loading == Loading::OnFirstUse {
+            let found = self.find(name).await?;
+            // Its failure is told below, as the model's and not the request's.
+            let _ = within(deadline, name, self.bring(found, Cause::Use)).await?;
+        } else if let Some(entry) = self.shelf.get(name) {
+            drop(within(deadline, name, entry.turn.lock()).await?);
+        }
+        self.loaded(name).ok_or_else(|| match self.shelf.get(name).and_then(|entry| entry.failure()) {
+            Some(reason) => failure!(Unavailable, "model {name:?} failed to load: {reason}"),
+            None => failure!(Unknown, "no model {name:?} is loaded"),
+        })
+    }
+
+    /// Loads a model, or swaps it if its files have changed. Of Triton's `parameters` only `config` is known: JSON that
+    /// takes the place of `config.pbtxt`.
+    pub async fn load(&self, name: &str, parameters: impl Iterator<Item = (&str, Option<&str>)>) -> Result<()> {
+        let mut config = None;
+        for (key, text) in parameters {
+            require!(key == "config", Invalid, "a load takes no parameter {key:?}; files must be in the repository");
+            let json = serde_json::from_str(text.unwrap_or_default());
+            config =
+                Some(Message::from_json(json.map_err(|it| failure!(Invalid, "\"config\" is no JSON object: {it}"))?));
+        }
+        self.bring(self.find(name).await?, Cause::Request(config)).await
+    }
+
+    /// A model of the repository that is not loaded is no error.
+    pub async fn unload(&self, name: &str) -> Result<()> {
+        if self.shelf.get(name).is_none() && self.loaded(name).is_none() {
+            return self.find(name).await.map(drop);
+        }
+        let claim = self.shelf.claim(name).await;
+        self.detach(self.shelf.clone().unload(claim)).await?
+    }
+
+    pub async fn index(&self, only_ready: bool) -> Result<Vec<IndexEntry>> {
+        let found = if only_ready { Vec::new() } else { self.scan(None).await? };
+        Ok(self.survey().index(found.into_iter().map(|found| found.name), only_ready))
+    }
+
+    async fn bring(&self, found: Found, cause: Cause) -> Result<()> {
+        let claim = self.shelf.claim(&found.name).await;
+        self.detach(self.shelf.clone().load(claim, found, cause)).await?
+    }
+
+    async fn find(&self, name: &str) -> Result<Found> {
+        self.scan(Some(name.into())).await?.pop().ok_or_else(|| failure!(Unknown, "there is no model {name:?}"))
+    }
+
+    async fn scan(&self, only: Option<String>) -> Result<Vec<Found>> {
+        let (shelf, turn) = (self.shelf.clone(), self.scanning.clone().lock_owned().await);
+        Ok(self.detach(async move { (scan::scan(&shelf.policy.sources, only.as_deref()), turn).0 }).await??)
+    }
+
+    async fn detach<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> Result<T> {
+        self.thread.spawn(work).await.map_err(|failure| failure!(Internal, "the repository failed: {failure}"))
+    }
+}
+
+pub fn check_version(name: &str, asked: &str, serving: u64) -> Result<()> {
+    let fits = asked.is_empty() || asked.parse() == Ok(serving);
+    require!(fits, Unknown, "model {name:?} serves version {serving}, and not {asked:?}");
+    Ok(())
+}
+
+async fn within<T>(deadline: Option<Instant>, name: &str, work: impl Future<Output = T>) -> Result<T> {
+    let Some(deadline) = deadline else { return Ok(work.await) };
+    tokio::time::timeout_at(deadline.into(), work).await.map_err(|_| failure!(Late, "model {name:?} is still loading"))
+}

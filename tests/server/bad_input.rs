@@ -1,0 +1,227 @@
+//! Requests that are wrong get a client's error that names the cause, and harm nothing.
+
+use fastrand::Rng;
+use prost::Message;
+use serde_json::{Value, json};
+use tonic::Code;
+
+use crate::grpc::{self, Contents, InferRequest, RequestedOutput, framed, request, signed};
+use crate::http::{JSON_LENGTH, pair};
+use crate::inference::{binary_request, pack};
+use crate::site::{Folder, row};
+
+const INFER: &str = "/v2/models/double/infer";
+
+/// A few bytes of `bytes` are changed, dropped or repeated.
+pub fn mutate(random: &mut Rng, bytes: &[u8]) -> Vec<u8> {
+    let mut bytes = bytes.to_vec();
+    for _ in 0..random.usize(1..4) {
+        let at = random.usize(..bytes.len());
+        match random.u8(..4) {
+            0 => bytes[at] = random.u8(..),
+            1 => bytes.insert(at, random.choice(*b"[]{}\",:-09eN\\\xff\x80\0").unwrap()),
+            2 => drop(bytes.splice(at..at, [bytes[at]; 19])),
+            _ => drop(bytes.remove(at)),
+        }
+    }
+    bytes
+}
+
+#[test]
+fn wrong_json_is_refused_by_its_cause() {
+    let site = Folder::usual().serve();
+    let with_input = |changes: Value| {
+        let mut request = pair([1.0, 2.0]);
+        request["inputs"][0].as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        request.to_string()
+    };
+    let with = |key: &str, value: Value| json!({"inputs": pair([1.0, 2.0])["inputs"], key: value}).to_string();
+    let (input, deep) = (pair([1.0, 2.0])["inputs"][0].take(), "[".repeat(1_000_000));
+    for (body, cause) in [
+        (String::new(), "the JSON is wrong at byte 0"),
+        ("[]".into(), "expected object"),
+        ("{}".into(), "no \"inputs\""),
+        ("{\"inputs\":[]} x".into(), "trailing"),
+        ("{\"inputs\":[],\"inputs\":[]}".into(), "twice"),
+        ("{\"inputs\":[]}".into(), "input \"x\" is missing"),
+        (format!("{{\"other\":{deep}"), "recursion limit"),
+        (format!("{{\"inputs\":[{{\"datatype\":\"FP32\",\"data\":{deep}"), "nested more than 32 deep"),
+        (with("inputs", json!([input, input])), "given twice"),
+        (with("inputs", json!(vec![&input; 1025])), "more than 1024 inputs"),
+        (with("id", json!(7)), "expected string"),
+        (with("outputs", json!([{"name": "z"}])), "no output \"z\""),
+        (with("outputs", json!([{"name": "y"}, {"name": "y"}])), "asked for twice"),
+        (with("outputs", json!([{"name": "y", "parameters": {"classification": -1}}])), "\"classification\""),
+        (with("parameters", json!({"priority": "high"})), "\"priority\" must be a whole number"),
+        (with("parameters", json!({"timeout": 1.5})), "\"timeout\" must be a whole number"),
+        (with("parameters", json!({"sequence_id": 7})), "sequences are not supported"),
+        (with_input(json!({"name": "z"})), "no input \"z\""),
+        (with_input(json!({"name": "z".repeat(100_000)})), "it takes \"x\""),
+        (with_input(json!({"name": null})), "no \"name\""),
+        (with_input(json!({"datatype": null})), "input \"x\": it has no \"datatype\""),
+        (with_input(json!({"datatype": "FP64"})), "\"FP64\" is none of FP32"),
+        (with_input(json!({"datatype": "INT32", "data": [1, 2]})), "has type i32; the model expects f32"),
+        (with_input(json!({"datatype": "INT32"})), "1.0 is not a whole number"),
+        (with_input(json!({"datatype": "UINT8", "data": [1, 256]})), "256 is not a whole number in the range of UINT8"),
+        (with_input(json!({"shape": [2]})), "has shape [2]"),
+        (with_input(json!({"shape": [-1, 2]})), "negative size"),
+        (with_input(json!({"shape": [i64::MAX, i64::MAX]})), "do not fill"),
+        (with_input(json!({"shape": vec![1; 33]})), "more than 32 axes"),
+        (with_input(json!({"data": [1]})), "its 1 values do not fill the shape [1, 2]"),
+        (with_input(json!({"data": [1, "2"]})), "expected float"),
+        (with_input(json!({"data": [1, null]})), "expected float"),
+        (with_input(json!({"data": null})), "either \"data\" or"),
+        (with_input(json!({"parameters": {"binary_data_size": 8}})), "either \"data\" or"),
+        (with_input(json!({"parameters": {"shared_memory_region": "a"}})), "shared memory"),
+    ] {
+        site.http.post(INFER, body).refuses(400, cause);
+    }
+    site.http.infer("double", &serde_json::from_str(&with("parameters", json!({"timeout": u64::MAX}))).unwrap()).json();
+    site.http.post("/v2/repository/index", "{\"ready\":1}").refuses(400, "JSON");
+    site.http.post("/v2/repository/models/double/load", "[").refuses(400, "JSON");
+}
+
+#[test]
+fn wrong_binary_data_headers_and_routes_are_refused_by_their_cause() {
+    let site = Folder::usual().serve();
+    let (http, good) = (&site.http, binary_request(&row([1.0, 2.0])));
+    let claiming = |shape: Value, bytes: u64| {
+        let parameters = json!({"binary_data_size": bytes});
+        json!({"inputs": [{"name": "x", "datatype": "FP32", "shape": shape, "parameters": parameters}]})
+    };
+    http.infer_binary("double", &good, &[0; 7]).refuses(400, "ends after 7 of its 8 bytes");
+    http.infer_binary("double", &good, &[0; 9]).refuses(400, "goes on after");
+    http.infer("double", &good).refuses(400, "ends after 0 of its 8 bytes");
+    http.infer_binary("double", &claiming(json!([1, 2]), 4), &[0; 4]).refuses(400, "4 bytes do not fill");
+    http.infer_binary("double", &claiming(json!([1_u64 << 62, 4]), 0), &[]).refuses(400, "do not fill");
+    http.infer_binary("double", &claiming(json!([1 << 20, 2]), 8 << 20), &[0; 9]).refuses(400, "ends after 9 of");
+    http.infer_binary("double", &claiming(json!([1_u64 << 40, 2]), 8 << 40), &[]).refuses(413, "the limit is");
+    for (length, cause) in [("-1", "must be a number"), ("0", "needs JSON"), ("3", "the body has 2 bytes")] {
+        http.with(JSON_LENGTH, length).post(INFER, "{}").refuses(400, cause);
+    }
+
+    let packed = pack("gzip", pair([1.0, 2.0]).to_string().as_bytes());
+    http.with("Content-Encoding", "br").post(INFER, &packed).refuses(415, "\"br\"");
+    http.with("Content-Encoding", "deflate").post(INFER, &packed).refuses(400, "cannot be decompressed");
+    http.with("Content-Encoding", "gzip")
+        .post(INFER, &packed[..packed.len() - 4])
+        .refuses(400, "cannot be decompressed");
+
+    http.get(INFER).refuses(405, "takes POST");
+    http.post("/v2/models/double", "").refuses(405, "takes GET");
+    for path in ["/v1", "/v2/models//ready", "/v2/models/double/versions", "/v2/models/double/versions/1/infer/more"] {
+        http.get(path).refuses(404, "no route");
+    }
+    http.get("/v2/models/%ff%00").refuses(404, "no model");
+    http.get("/v2/models/double/versions/latest").refuses(404, "\"latest\"");
+    for bytes in ["nonsense\r\n\r\n", "POST /v2 HTTP/1.1\r\nHost: a\r\nContent-Length: x\r\n\r\n"] {
+        let mut connection = http.connect();
+        connection.send(bytes);
+        assert_eq!(connection.reply().status, 400);
+    }
+}
+
+#[test]
+fn wrong_grpc_messages_are_refused_by_their_cause() {
+    let site = Folder::usual().serve();
+    type Change = fn(&mut InferRequest);
+    let cases: [(Change, &str); 15] = [
+        (|it| it.inputs[0].name = "z".into(), "no input \"z\""),
+        (|it| it.inputs[0].name = "é\n".repeat(50_000), "it takes \"x\""),
+        (|it| it.inputs[0].datatype = "BYTES".into(), "\"BYTES\" is none of"),
+        (|it| it.inputs[0].datatype = "INT32".into(), "the model expects f32"),
+        (|it| it.inputs[0].shape = vec![2, 2], "takes 16 bytes, not 8"),
+        (|it| it.inputs[0].shape = vec![-1, 2], "negative size"),
+        (|it| it.inputs[0].shape = vec![i64::MAX; 2], "too large"),
+        (|it| it.inputs[0].shape = vec![1; 33], "more than 32 axes"),
+        (
+            |it| it.inputs[0].contents = Some(Contents { floats: vec![1.0; 2], ..Default::default() }),
+            "raw contents too",
+        ),
+        (|it| it.raw_input_contents.clear(), "holds 2 elements, not 0"),
+        (|it| it.raw_input_contents.push(Default::default()), "2 raw contents for 1 inputs"),
+        (|it| it.inputs.resize(5000, Default::default()), "more than 4096 fields"),
+        (|it| it.outputs.push(RequestedOutput::default()), "no output \"\""),
+        (|it| _ = it.parameters.insert("priority".into(), signed(-1)), "\"priority\""),
+        (|it| _ = it.parameters.insert("timeout".into(), Default::default()), "\"timeout\""),
+    ];
+    let good = request("double", &row([1.0, 2.0]));
+    for (change, cause) in cases {
+        let mut message = good.clone();
+        change(&mut message);
+        grpc::refuses(site.grpc.infer(message), Code::InvalidArgument, cause);
+    }
+    grpc::refuses(site.grpc.infer(InferRequest::default()), Code::NotFound, "no model \"\"");
+    grpc::refuses(
+        site.grpc.infer(InferRequest { model_version: "2".into(), ..good.clone() }),
+        Code::NotFound,
+        "version",
+    );
+    grpc::refuses(
+        site.grpc.infer(InferRequest { id: "a".repeat(2 << 20), ..good.clone() }),
+        Code::ResourceExhausted,
+        "beside",
+    );
+
+    let frame = framed(&good.encode_to_vec());
+    for (body, cause) in [
+        (Vec::new(), "no message"),
+        (frame[..frame.len() - 1].into(), "EOF"),
+        (frame.repeat(2), "second message"),
+        ([&[1], &frame[1..]].concat(), "compressed-flag"),
+        (framed(&[0xff; 9]), "decode"),
+        (framed(&[0x0a, 1, 0xff]), "UTF-8"),
+        (framed(&[0x7b; 100_000]), "recursion limit"),
+    ] {
+        grpc::refuses(site.grpc.raw("ModelInfer", body), Code::InvalidArgument, cause);
+    }
+    let packed = [&[1], &frame[1..]].concat();
+    grpc::refuses(
+        site.grpc.with("grpc-encoding", "gzip").raw("ModelInfer", packed),
+        Code::InvalidArgument,
+        "decompress",
+    );
+    grpc::refuses(
+        site.grpc.with("grpc-encoding", "zstd").raw("ModelInfer", frame.clone()),
+        Code::Unimplemented,
+        "zstd",
+    );
+    grpc::refuses(site.grpc.raw("TraceSetting", frame.clone()), Code::Unimplemented, "TraceSetting");
+    for timeout in ["", "S", "-1S", "99999999H", "4294967295H"] {
+        site.grpc.with("grpc-timeout", timeout).raw("ModelInfer", frame.clone()).unwrap();
+    }
+}
+
+#[test]
+fn no_mutation_of_a_request_is_the_servers_fault() {
+    let (site, mut random) = (Folder::usual().serve(), Rng::with_seed(7));
+    let series =
+        || Vec::from_iter(site.http.get("/metrics").text().lines().map(|it| it.rsplit_once(' ').unwrap().0.to_owned()));
+    let (before, mut json) = (series(), pair([1.0, 2.0]));
+    json["parameters"] = json!({"priority": 1});
+    json["outputs"] = json!([{"name": "y", "parameters": {"classification": 1}}]);
+    let (text, binary) = (json.to_string(), binary_request(&row([1.0, 2.0])).to_string());
+    let mut message = request("double", &row([1.0, 2.0]));
+    message
+        .outputs
+        .push(RequestedOutput { name: "y".into(), parameters: [("classification".into(), signed(1))].into() });
+
+    let mut answered = 0;
+    for _ in 0..1000 {
+        let binary = mutate(&mut random, binary.as_bytes());
+        let replies = [
+            site.http.post(INFER, mutate(&mut random, text.as_bytes())),
+            site.http.with(JSON_LENGTH, binary.len()).post(INFER, [&binary[..], &[0; 8]].concat()),
+        ];
+        for reply in replies {
+            if reply.status == 200 { answered += 1 } else { reply.refuses(400, "") }
+        }
+        let method =
+            random.choice(["ModelInfer", "ModelInfer", "ModelConfig", "RepositoryModelLoad", "Check"]).unwrap();
+        if let Err(status) = site.grpc.raw(method, framed(&mutate(&mut random, &message.encode_to_vec()))) {
+            assert!([Code::InvalidArgument, Code::NotFound].contains(&status.code()), "{status:?}");
+        }
+    }
+    assert!((1..1000).contains(&answered), "{answered}");
+    assert_eq!((site.http.factor("double"), series()), (2.0, before));
+}

@@ -1,0 +1,187 @@
+//! `vkserve serve` as a process: its arguments, its log, its signals and its footprint.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+
+use prost::Message;
+use serde_json::Value;
+
+use crate::bad_input::mutate;
+use crate::grpc::{self, Grpc, framed, request};
+use crate::http::{Http, pair};
+use crate::rig::eventually;
+use crate::site::{Folder, TOKEN, row, scaler};
+
+struct Process {
+    child: Child,
+    http: Http,
+    grpc: Grpc,
+    folder: Folder,
+}
+
+/// `line` is the arguments, with spaces between them.
+pub fn command(folder: &Folder, line: &str) -> Command {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_vkserve"));
+    command.args(line.split_whitespace()).current_dir(folder.root()).env_remove("VKSERVE_TOKEN").env("NO_COLOR", "1");
+    command
+}
+
+#[track_caller]
+pub fn assert_exits(command: &mut Command, status: i32, cause: &str) {
+    let output = command.output().unwrap();
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.code() == Some(status) && stderr.contains(cause), "{command:?}: {output:?}");
+}
+
+impl Process {
+    fn start(folder: Folder, line: &str) -> Self {
+        let mut command =
+            command(&folder, &format!("serve --device cpu --no-cache --http 127.0.0.1:0 --grpc localhost:0 {line}"));
+        let mut child =
+            command.stdout(Stdio::piped()).stderr(File::create(folder.path(".log")).unwrap()).spawn().unwrap();
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
+        let mut address = |prefix| lines.next().unwrap().unwrap().strip_prefix(prefix).unwrap().parse().unwrap();
+        let (http, grpc) = (Http::new(address("listening on http://")), Grpc::new(address("listening on grpc://")));
+        let process = Self { child, http, grpc, folder };
+        eventually("it is ready", || process.grpc.serves(""));
+        process
+    }
+
+    #[cfg(unix)]
+    fn terminate(&self) {
+        assert!(
+            Command::new("sh").arg("-c").arg(format!("kill -TERM {}", self.child.id())).status().unwrap().success()
+        );
+    }
+
+    fn log(&self) -> String {
+        std::fs::read_to_string(self.folder.path(".log")).unwrap()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = (self.child.kill(), self.child.wait());
+    }
+}
+
+#[test]
+fn paths_are_files_named_models_model_folders_or_repositories() {
+    let folder = Folder::usual()
+        .with("all/inner.onnx", scaler(3.0))
+        .with("one/config.pbtxt", "")
+        .with("one/7/model.onnx", scaler(7.0))
+        .with("triton/deep/1/model.onnx", scaler(4.0))
+        .with("token", format!("{TOKEN}\r\n"));
+    let process = Process::start(folder, "double.onnx named=all all one/ deep=triton --token-file token");
+    assert_eq!(process.http.get("/v2").status, 401);
+    let http = process.http.with("Authorization", format!("Bearer {TOKEN}"));
+    assert_eq!(["double", "named", "inner", "one", "deep"].map(|model| http.factor(model)), [2.0, 3.0, 3.0, 7.0, 4.0]);
+    assert!(!process.log().contains(TOKEN));
+}
+
+#[test]
+fn what_cannot_be_served_is_one_clear_error() {
+    let (folder, taken) = (Folder::usual().with("empty", "\n"), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    for (line, status, cause) in [
+        ("--http 127.0.0.1:0 none.onnx", 1, "none.onnx"),
+        ("--http off .", 1, "both off"),
+        (&format!("--http {} .", taken.local_addr().unwrap()), 1, "cannot listen on 127.0.0.1"),
+        ("--http 127.0.0.1:0 --token-file none .", 1, "cannot read none"),
+        ("--http 127.0.0.1:0 --token-file empty .", 1, "a token must be"),
+        ("--http 127.0.0.1:0 --workers 0 .", 1, "workers"),
+        ("--http 127.0.0.1:0 --watch=0s .", 1, "must not be zero"),
+        ("--http 8000 .", 2, "a host and a port"),
+        ("--http off --load never .", 2, "first-use"),
+    ] {
+        assert_exits(&mut command(&folder, &format!("serve --device cpu --grpc off {line}")), status, cause);
+    }
+    let help = String::from_utf8(command(&folder, "serve --help").output().unwrap().stdout).unwrap();
+    assert!(help.contains("[default: 127.0.0.1:8000]") && help.contains("[default: 127.0.0.1:8001]"));
+    let flags = help.split_whitespace().filter(|word| word.starts_with("--")).map(|it| it.split('[').next().unwrap());
+    let manual =
+        [include_str!("../../docs/serving.md"), include_str!("../../docs/cli.md"), "--help --verbose..."].concat();
+    assert_eq!(Vec::from_iter(flags.filter(|flag| !manual.contains(flag))), [""; 0]);
+}
+
+#[cfg(unix)]
+#[test]
+fn sigterm_drains_and_names_stay_inside_their_log_lines() {
+    for format in ["text", "json"] {
+        let folder = Folder::usual().with("a\nFORGED\x1b[2J.onnx", "broken");
+        let mut process = Process::start(folder, &format!(". -v --log {format}"));
+        process.grpc.infer(request("b\nFORGED\x1b[2J", &row([0.0; 2]))).unwrap_err();
+        let (mut slow, body) = (process.http.with("Expect", "100-continue").connect(), pair([1.0, 2.0]).to_string());
+        slow.send(process.http.with("Expect", "100-continue").head("POST", "/v2/models/double/infer", body.len()));
+        assert_eq!((&mut slow.0).lines().map(Result::unwrap).take(2).collect::<String>(), "HTTP/1.1 100 Continue");
+        process.terminate();
+        eventually("it takes no connections", || process.http.is_refused());
+        slow.send(body);
+        assert_eq!(slow.reply().json()["outputs"][0]["data"][1], 4.0);
+        assert_eq!(process.child.wait().unwrap().code(), Some(0));
+
+        let log = process.log();
+        assert!(log.matches("FORGED").count() >= 2 && !log.contains("\nFORGED") && !log.contains('\x1b'), "{log}");
+        if format == "json" {
+            let events = Vec::from_iter(log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
+            assert!(events.iter().any(|it| it["message"] == "loaded" && it["model"] == "double" && it["version"] == 1));
+            assert!(events.iter().any(|it| it["protocol"] == "grpc" && it["status"] == 404));
+        }
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn it_serves_unready_for_the_drain_delay_unless_a_second_signal_comes() {
+    let mut process = Process::start(Folder::usual(), ". --drain-delay 1h");
+    process.terminate();
+    eventually("it is unready", || !process.grpc.serves(""));
+    assert_eq!(process.http.factor("double"), 2.0);
+    process.terminate();
+    assert_eq!(process.child.wait().unwrap().code(), Some(1));
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn memory_threads_descriptors_and_series_stay_flat() {
+    let process = Process::start(
+        Folder::usual().with("broken.onnx", "no").with("cycled.onnx", scaler(3.0)),
+        ". --load first-use",
+    );
+    let (http, proc, mut random) =
+        (&process.http, format!("/proc/{}", process.child.id()), fastrand::Rng::with_seed(1));
+    let (json, message) = (pair([1.0, 2.0]).to_string(), request("double", &row([1.0, 2.0])));
+    let mut traffic = |rounds| {
+        for round in 0..rounds {
+            // Whatever is kept of a request keeps 8 KiB.
+            let name = format!("{round:08000}");
+            assert_eq!(http.factor("double"), 2.0);
+            process.grpc.infer(grpc::InferRequest { id: name.clone(), ..message.clone() }).unwrap();
+            assert_eq!((http.infer(&name, &pair([0.0; 2])).status, http.control(&name, "load").status), (404, 404));
+            assert_eq!(http.get("/v2/models/broken").status, 503);
+            process.grpc.infer(request(&name, &row([0.0; 2]))).unwrap_err();
+            http.post("/v2/models/double/infer", mutate(&mut random, json.as_bytes()));
+            let _ = process.grpc.raw("ModelInfer", framed(&mutate(&mut random, &message.encode_to_vec())));
+            http.connect().send(http.head("POST", "/v2/models/double/infer", 100_000) + &name);
+            if round % 10 == 0 {
+                assert_eq!((http.factor("cycled"), http.control("cycled", "unload").status), (3.0, 200));
+            }
+        }
+    };
+    let count = |folder| std::fs::read_dir(format!("{proc}/{folder}")).unwrap().count();
+    let footprint = || {
+        eventually("it is idle", || http.metric("vkserve_connections{protocol=\"http\"}") == Some(1.0));
+        let status = std::fs::read_to_string(format!("{proc}/status")).unwrap();
+        let kib = status
+            .lines()
+            .find_map(|it| it.strip_prefix("RssAnon:")?.trim_end_matches("kB").trim().parse::<u64>().ok());
+        (kib.unwrap(), count("task"), count("fd"), http.get("/metrics").text().lines().count())
+    };
+    traffic(200);
+    let (kib, threads, descriptors, series) = footprint();
+    traffic(800);
+    eventually("threads and descriptors are back", || count("task") <= threads && count("fd") <= descriptors);
+    let after = footprint();
+    assert!(after.0 < kib + 3000 && after.3 == series, "{kib} KiB and {series} lines became {after:?}");
+}

@@ -1,0 +1,135 @@
+//! A model's TOML file, and Triton's `config.pbtxt`.
+
+use serde_json::{Value, json};
+use vkserve::Tensor;
+
+use crate::build::F32;
+use crate::inference::binary_request;
+use crate::site::{Folder, Site, identity, scaler};
+
+fn warnings(site: &Site) -> Value {
+    site.http.get("/status").json()["models"][0]["fallbacks"].take()
+}
+
+#[test]
+fn toml_sets_the_options_and_overrides_tritons() {
+    let toml = "\u{feff}version = 1\r\nfile = 'b.onnx'\r\nmodel_version = 1\r\nmax_batch = 4\r\noutputs = ['y']\r\nlazy = true";
+    let site = Folder::new()
+        .with("m/1/a.onnx", scaler(2.0))
+        .with("m/1/b.onnx", scaler(3.0))
+        .with("m/2/b.onnx", scaler(4.0))
+        .with("m/config.pbtxt", "max_batch_size: 8 dynamic_batching { max_queue_delay_microseconds: 70 }")
+        .with("m/config.toml", toml)
+        .serve();
+    assert_eq!((site.stats("m").residency, site.stats("m").max_batch), (vkserve::Residency::Registered, 4));
+    assert_eq!(site.http.factor("m"), 3.0);
+    let config = site.http.get("/v2/models/m/config").json();
+    assert_eq!(
+        json!([config["max_batch_size"], config["dynamic_batching"]]),
+        json!([4, {"max_queue_delay_microseconds": 70}])
+    );
+    assert_eq!(config["output"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn toml_gives_a_model_pictures_and_pooling() {
+    let site = Folder::new()
+        .with("eye.onnx", identity(F32, &[-1, 3, 1, 1]))
+        .with("eye.toml", "version = 1\n[picture.x]\nswap_red_and_blue = true\nmean = [1]\nscale = [0.5]")
+        .with("pool.onnx", identity(F32, &[-1, -1, 2]))
+        .with("pool.toml", "version = 1\n[pool.y]\nnormalize = false")
+        .serve();
+    let run = |model, x: Tensor| crate::grpc::first_output(site.grpc.infer(crate::grpc::request(model, &x)).unwrap());
+    assert_eq!(
+        run("eye", Tensor::new([1, 1, 1, 3], vec![1_u8, 3, 5]).unwrap()).as_slice(),
+        Ok(&[2.0_f32, 1.0, 0.0][..])
+    );
+    assert_eq!(
+        run("pool", Tensor::new([1, 2, 2], vec![0.0_f32, 4.0, 9.0, 9.0]).unwrap()).as_slice(),
+        Ok(&[0.0_f32, 4.0][..])
+    );
+}
+
+#[test]
+fn tritons_settings_are_followed_or_warned_of() {
+    let pbtxt = r#"# As people write them.
+        name: "m" platform: "onnxruntime_onnx"; max_batch_size : 8
+        default_model_filename: 'net' ".bin"
+        version_policy: { specific: { versions: [ 3 ] } }
+        input [ { name: "x", data_type: TYPE_FP32, dims: [ 2 ], allow_ragged_batch: false } ]
+        output < name: "y" dims: 2 label_filename: "labels.txt" >
+        instance_group [ { count: 2 kind: KIND_CPU } ]
+        dynamic_batching { preferred_batch_size: [ 4, 8 ] priority_levels: 3 default_queue_policy { max_queue_size: 5 } }
+        model_warmup { batch_size: 2 inputs { key: "x" value: { dims: 2 zero_data: true } } }
+        parameters { key: "a" value { string_value: "} \" #" } } response_cache { enable: true }"#;
+    let folder = Folder::new().with("m/3/net.bin", scaler(3.0)).with("m/4/net.bin", scaler(4.0));
+    let site = folder.with("m/labels.txt", "first\nsecond").with("m/config.pbtxt", pbtxt).serve();
+    assert_eq!((site.http.factor("m/versions/3"), site.stats("m").max_batch), (3.0, 8));
+    let lacking = ["dynamic_batching.preferred_batch_size", "instance_group.count", "parameters", "response_cache"];
+    assert_eq!(warnings(&site), json!(lacking.map(|key| format!("Triton's `{key}` has no effect here"))));
+
+    let mut request = crate::http::pair([0.0, 1.0]);
+    request["outputs"] = json!([{"name": "y", "parameters": {"classification": 1}}]);
+    assert_eq!(site.http.infer("m", &request).json()["outputs"][0]["data"], json!(["3:1:second"]));
+}
+
+#[test]
+fn clients_see_the_shapes_of_tritons_reshape() {
+    let pbtxt = r#"max_batch_size: 0
+        input { name: "x" dims: [2, -1] reshape { shape: [1, 2, -1] } }
+        output { name: "y" dims: [-1, 2] reshape { shape: [1, 2, -1] } }"#;
+    let site = Folder::new().with("m/1/model.onnx", identity(F32, &[1, 2, -1])).with("m/config.pbtxt", pbtxt).serve();
+    assert_eq!(site.http.get("/v2/models/m").json()["inputs"][0]["shape"], json!([2, -1]));
+    let send = |shape: &[usize]| {
+        let x = Tensor::new(shape, vec![0.0_f32; 6]).unwrap();
+        site.http.infer_binary("m", &binary_request(&x), x.as_bytes())
+    };
+    assert_eq!(send(&[2, 3]).binary().0["outputs"][0]["shape"], json!([3, 2]));
+    send(&[1, 2, 3]).refuses(400, "the configuration expects [2, -1]");
+}
+
+#[test]
+fn a_load_may_bring_its_configuration_but_no_files() {
+    let site = Folder::usual().with("m/1/model.onnx", scaler(2.0)).serve();
+    let load = |parameters: Value| {
+        site.http.post("/v2/repository/models/m/load", json!({"parameters": parameters}).to_string())
+    };
+    let config = |config: Value| load(json!({"config": config.to_string()}));
+    config(json!({"max_batch_size": "3", "model_warmup": [{"inputs": {"x": {"dims": [2]}}}]})).json();
+    assert_eq!(site.stats("m").max_batch, 3);
+    config(json!({"default_model_filename": "../../double.onnx"})).refuses(400, "outside the model's folder");
+    config(json!({"output": [{"name": "y", "label_filename": site.folder.path("double.onnx")}]}))
+        .refuses(400, "outside");
+    load(json!({"config": "{"})).refuses(400, "no JSON object");
+    load(json!({"file:1/model.onnx": "AAAA"})).refuses(400, "files must be in the repository");
+    load(json!({})).json();
+    assert_eq!(site.stats("m").max_batch, 32);
+}
+
+#[test]
+fn a_wrong_configuration_is_refused_with_its_file_and_its_cause() {
+    let site = Folder::new().with("m/model.onnx", scaler(2.0)).serve();
+    let deep = "a {".repeat(100_000);
+    for (file, text, cause) in [
+        ("config.toml", "max_batch = 4", "config.toml: a configuration must begin with `version = 1`"),
+        ("config.toml", "version = 2\nnew = 1", "has version 2"),
+        ("config.toml", "version = 1\nmax_bacth = 4", "line 2: unknown field `max_bacth`"),
+        ("config.toml", "version = 1\nbatch_delay = 4", "line 2: write a time in quotes"),
+        ("config.toml", "version = 1\nmax_batch = 0", "at least 1 row"),
+        ("config.toml", "version = 1\nlabels = 'none.txt'", "none.txt"),
+        ("config.toml", "version = 1\nlabels = 3", "write a file's name"),
+        ("config.toml", "version = 1\nmodel_version = 7", "as version 7"),
+        ("config.toml", "v\0e\0r\0", "save it as UTF-8"),
+        ("config.pbtxt", "\ninput [ { name: \"x\" ]", "config.pbtxt: line 2: expected a field's name"),
+        ("config.pbtxt", "input {", "a `}` is missing"),
+        ("config.pbtxt", "name: \"m", "a string has no end"),
+        ("config.pbtxt", "max_batch_size: -1", "`max_batch_size` cannot be \"-1\""),
+        ("config.pbtxt", "input: 3", "`input` takes fields in braces"),
+        ("config.pbtxt", &deep, "nested more than 32 deep"),
+    ] {
+        site.folder.write(&format!("m/{file}"), text);
+        site.http.control("m", "load").refuses(400, cause);
+        std::fs::remove_file(site.folder.path("m").join(file)).unwrap();
+    }
+    assert_eq!(site.http.factor("m"), 2.0);
+}

@@ -1,0 +1,190 @@
+//! Readiness, queues, cancellation and the drain, on a scripted device that can be held.
+
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use serde_json::{Value, json};
+use tonic::Code;
+use vkserve::ErrorKind;
+use vkserve::testing::backend::scripted::Hold;
+use vkserve::testing::backend::{Fault, Site as Call};
+
+use crate::grpc::{self, Flag, HealthRequest, HealthResponse, InferResponse, RUNTIME, StreamResponse, request, signed};
+use crate::http::{Connection, pair};
+use crate::rig::{Rig, eventually};
+use crate::site::{Folder, Site, row};
+
+fn with(parameters: Value, rows: usize) -> Value {
+    let input = json!({"name": "x", "datatype": "FP32", "shape": [rows, 2], "data": vec![0; 2 * rows]});
+    json!({"inputs": [input], "parameters": parameters})
+}
+
+/// A request that stays on the device until the hold is dropped.
+fn occupy(rig: &Rig, site: &Site) -> (Hold, Connection) {
+    let hold = rig.script().hold(Call::Wait);
+    let running = site.http.begin_infer("double", &pair([1.0, 2.0]));
+    hold.reached();
+    (hold, running)
+}
+
+/// What every way of asking says.
+#[track_caller]
+fn is_ready(site: &Site) -> bool {
+    let (ready, reply) = (site.server.is_ready(), site.http.get("/v2/health/ready"));
+    assert_eq!((reply.status, reply.body), (if ready { 200 } else { 503 }, json!({"ready": ready}).to_string().into()));
+    let others = [site.grpc.serves(""), site.grpc.call::<Flag>("ServerReady", ()).unwrap().value];
+    assert_eq!((others, site.http.metric("vkserve_ready")), ([ready; 2], Some(ready.into())));
+    assert!(site.grpc.serves("liveness") && site.http.get("/v2/health/live").status == 200);
+    ready
+}
+
+#[test]
+fn it_is_unready_while_it_starts_while_its_device_is_lost_and_once_it_drains() {
+    let rig = Rig::scripted();
+    let mut hold = None;
+    let site = Folder::usual().start(&rig, |builder| {
+        hold = Some(rig.script().hold(Call::Allocate));
+        builder
+    });
+    hold.as_ref().unwrap().reached();
+    let mut early = site.http.begin_infer("double", &pair([1.0, 2.0]));
+    assert!(!is_ready(&site));
+    site.http.get("/v2/models/double/ready").refuses(503, "still loading");
+    drop(hold);
+    early.reply().json();
+    eventually("it is ready", || site.server.is_ready());
+    assert!(is_ready(&site));
+
+    let hold = rig.script().hold(Call::OpenDevice);
+    rig.seams.inject(Call::Submit, 0, Fault::Fail(ErrorKind::DeviceLost));
+    site.http.infer("double", &pair([1.0, 2.0])).refuses(503, "");
+    hold.reached();
+    assert!(!is_ready(&site));
+    drop(hold);
+    eventually("it is ready again", || site.server.is_ready());
+
+    site.server.drain();
+    assert_eq!((is_ready(&site), site.http.factor("double")), (false, 2.0));
+    grpc::refuses(site.grpc.call::<()>("Check", HealthRequest { service: "other".into() }), Code::NotFound, "other");
+}
+
+#[test]
+fn broken_models_make_it_unready_if_none_is_left_or_if_it_is_strict() {
+    assert!(!is_ready(&Folder::new().with("broken.onnx", "no").serve()));
+    let strict = Folder::usual().with("broken.onnx", "no").serve_with(|builder| builder.strict_readiness(true));
+    assert!(!is_ready(&strict));
+    strict.http.control("broken", "unload").json();
+    assert!(is_ready(&strict));
+    strict.engine.shutdown().wait().unwrap();
+    assert!(!is_ready(&strict));
+    strict.http.infer("double", &pair([1.0, 2.0])).refuses(503, "shut down");
+}
+
+#[test]
+fn a_timeout_and_a_full_queue_are_answered_while_the_device_is_busy() {
+    let rig = Rig::scripted();
+    let site = Folder::usual().with("double.toml", "version = 1\nqueue_capacity = 1").serve_on(&rig, |it| it);
+    let (hold, mut running) = occupy(&rig, &site);
+    site.http.infer("double", &with(json!({"timeout": 20_000}), 1)).refuses(503, "did not answer within");
+    let mut message = request("double", &row([0.0; 2]));
+    grpc::refuses(
+        site.grpc.with("grpc-timeout", "20m").infer(message.clone()),
+        Code::DeadlineExceeded,
+        "did not answer",
+    );
+    message.parameters.insert("timeout".into(), signed(20_000));
+    grpc::refuses(site.grpc.infer(message.clone()), Code::DeadlineExceeded, "did not answer");
+
+    let mut queued = site.http.begin_infer("double", &pair([0.0; 2]));
+    eventually("it is queued", || site.stats("double").queued == 1);
+    site.http.infer("double", &pair([0.0; 2])).refuses(503, "is full");
+    grpc::refuses(site.grpc.infer(message), Code::Unavailable, "is full");
+    drop(hold);
+    assert_eq!((running.reply().status, queued.reply().status), (200, 200));
+}
+
+#[test]
+fn priority_1_goes_first_and_those_over_2_go_last() {
+    let rig = Rig::scripted();
+    let site = Folder::usual().serve_on(&rig, |builder| builder);
+    let (hold, running) = occupy(&rig, &site);
+    rig.runs();
+    let send = |(priority, rows)| site.http.begin_infer("double", &with(json!({"priority": priority}), rows));
+    let waiting = [(u64::MAX, 4), (0, 1), (2, 1), (1, 8)].map(send);
+    eventually("they are queued", || site.stats("double").queued == 4);
+    drop(hold);
+    waiting.into_iter().chain([running]).for_each(|mut it| _ = it.reply().json());
+    assert_eq!(rig.runs(), [8, 2, 4]);
+}
+
+#[test]
+fn a_client_that_leaves_cancels_its_request() {
+    let rig = Rig::scripted();
+    let site = Folder::usual().serve_on(&rig, |builder| builder);
+    let (hold, mut running) = occupy(&rig, &site);
+    let over_http = site.http.begin_infer("double", &pair([0.0; 2]));
+    let over_grpc =
+        RUNTIME.spawn(site.grpc.clone().start::<InferResponse>("ModelInfer", request("double", &row([0.0; 2]))));
+    eventually("both are queued", || site.stats("double").queued == 2);
+    drop(over_http);
+    over_grpc.abort();
+    eventually("both are cancelled", || site.stats("double").requests.cancelled == 2);
+    drop(hold);
+    running.reply().json();
+    assert_eq!(site.stats("double").rows, 1);
+}
+
+#[test]
+fn a_shutdown_answers_what_is_under_way_and_ends_what_is_idle() {
+    let rig = Rig::scripted();
+    let site = Folder::usual().serve_on(&rig, |builder| builder.drain_timeout(Duration::from_secs(3600)));
+    let (hold, mut running) = occupy(&rig, &site);
+    let (mut idle, message) = (site.http.begin("GET", "/v2", b""), || request("double", &row([0.0; 2])));
+    idle.reply().json();
+    let open = |method, first: grpc::Outgoing, stays_open: bool| {
+        let messages = stream::iter([first]).chain(stream::pending().take(stays_open.into()));
+        RUNTIME.block_on(site.grpc.clone().open(method, messages)).unwrap().into_inner()
+    };
+    let mut watch = open("Watch", HealthRequest::default().into(), false);
+    let mut stream = open("ModelStreamInfer", message().into(), true);
+    let unary = RUNTIME.spawn(site.grpc.clone().start::<InferResponse>("ModelInfer", message()));
+    eventually("both are queued", || site.stats("double").queued == 2);
+
+    std::thread::scope(|scope| {
+        let shutdown = scope.spawn(|| site.server.shutdown());
+        let statuses = std::iter::from_fn(|| grpc::next::<HealthResponse>(&mut watch).map(|it| it.status));
+        assert_eq!(Vec::from_iter(statuses), [1, 2]);
+        idle.ends();
+        eventually("it takes no connections", || site.http.is_refused());
+        assert!(!shutdown.is_finished());
+        drop(hold);
+        assert_eq!(running.reply().header("Connection"), Some("close"));
+        RUNTIME.block_on(unary).unwrap().unwrap();
+        let answers = std::iter::from_fn(|| grpc::next::<StreamResponse>(&mut stream).map(|it| it.error_message));
+        assert_eq!(Vec::from_iter(answers), [""]);
+    });
+    assert_eq!(site.stats("double").requests.succeeded, 3);
+}
+
+#[test]
+fn a_shutdown_gives_up_on_a_request_after_its_timeout() {
+    let rig = Rig::scripted();
+    let site = Folder::usual().serve_on(&rig, |builder| builder.drain_timeout(Duration::from_secs(1)));
+    let (_hold, mut running) = occupy(&rig, &site);
+    site.server.shutdown();
+    running.ends();
+    eventually("it is cancelled", || site.stats("double").requests.cancelled == 1);
+}
+
+#[test]
+fn a_models_timeout_holds_under_a_longer_grpc_deadline() {
+    let rig = Rig::scripted();
+    let site = Folder::usual().with("double.toml", "version = 1\ntimeout = '20ms'").serve_on(&rig, |builder| builder);
+    let hold = rig.script().hold(Call::Wait);
+    let mut patient = site.http.begin_infer("double", &with(json!({"timeout": 600_000_000}), 1));
+    hold.reached();
+    let answer = site.grpc.with("grpc-timeout", "1H").infer(request("double", &row([0.0; 2])));
+    grpc::refuses(answer, Code::DeadlineExceeded, "did not answer");
+    drop(hold);
+    patient.reply().json();
+}

@@ -1,0 +1,123 @@
+//! Requests that are too large or too slow, and connections that do nothing.
+
+use std::io::Write;
+use std::time::Duration;
+
+use futures_util::{StreamExt, stream};
+use http_body_util::StreamBody;
+use hyper::body::Frame;
+use prost::bytes::Bytes;
+use tonic::Code;
+use tonic::body::Body;
+use tonic::codec::CompressionEncoding;
+use vkserve::Tensor;
+
+use crate::build::F32;
+use crate::grpc::{self, RUNTIME, StreamResponse, request};
+use crate::http::{Http, JSON_LENGTH, pair};
+use crate::inference::{binary_request, pack};
+use crate::rig::{AMPLE, eventually};
+use crate::site::{Folder, Site, identity};
+
+const INFER: &str = "/v2/models/double/infer";
+
+fn zeros(rows: usize) -> Tensor {
+    Tensor::new([rows, 2], vec![0.0_f32; 2 * rows]).unwrap()
+}
+
+/// That of the question does not count.
+fn connections(site: &Site) -> f64 {
+    let open = |protocol| site.http.metric(&format!("vkserve_connections{{protocol=\"{protocol}\"}}")).unwrap();
+    open("http") + open("grpc") - 1.0
+}
+
+#[test]
+fn a_body_is_limited_as_it_is_announced_sent_and_decompressed() {
+    let site = Folder::usual().serve_with(|builder| builder.max_body(10_000));
+    let padded = |size: usize| format!("{:size$}", pair([1.0, 2.0]).to_string());
+    site.http.post(INFER, padded(10_000)).json();
+    site.http.post(INFER, padded(10_001)).refuses(413, "the limit is 10000");
+    let mut announced = site.http.connect();
+    announced.send(site.http.head("POST", INFER, 1 << 40));
+    announced.reply().refuses(413, "the limit is 10000");
+    let mut chunked = site.http.connect();
+    chunked.send(format!(
+        "POST {INFER} HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\nffff\r\n{}",
+        padded(10_001)
+    ));
+    chunked.reply().refuses(413, "limit of 10000");
+
+    for (name, encoding) in [("gzip", CompressionEncoding::Gzip), ("deflate", CompressionEncoding::Deflate)] {
+        let http = site.http.with("Content-Encoding", name);
+        http.post(INFER, pack(name, padded(10_000).as_bytes())).json();
+        http.post(INFER, pack(name, &vec![b' '; 5 << 20])).refuses(413, "decompressed");
+        let mut grpc = site.grpc.clone();
+        grpc.encoding = Some(encoding);
+        grpc::refuses(grpc.infer(request("double", &zeros(100_000))), Code::ResourceExhausted, "10000");
+    }
+    site.grpc.infer(request("double", &zeros(1000))).unwrap();
+    grpc::refuses(site.grpc.infer(request("double", &zeros(1300))), Code::ResourceExhausted, "10000");
+}
+
+#[test]
+fn requests_that_are_still_arriving_share_a_limit() {
+    let site = Folder::usual().serve_with(|builder| builder.max_incoming(1000));
+    let mut first = site.http.connect();
+    first.send(site.http.head("POST", INFER, 3000) + &" ".repeat(2000));
+    eventually("there is no room", || site.http.infer("double", &pair([0.0; 2])).status == 503);
+    grpc::refuses(site.grpc.infer(request("double", &zeros(1))), Code::Unavailable, "arriving at once");
+    drop(first);
+    eventually("there is room", || site.http.infer("double", &pair([0.0; 2])).status == 200);
+}
+
+#[test]
+fn a_client_that_stalls_or_drips_is_dropped() {
+    let folder = Folder::usual().with("same.onnx", identity(F32, &[1, -1]));
+    let site = folder.serve_with(|builder| builder.client_timeout(AMPLE).idle_timeout(AMPLE));
+    let (mut silent, mut half_a_head, mut idle) =
+        (site.http.connect(), site.http.connect(), site.http.begin("GET", "/v2", b""));
+    half_a_head.send("GET /v2 HTTP/1.1\r\nHo");
+    let mut silent_grpc = Http::new(site.server.grpc_address().unwrap()).connect();
+    let large = zeros(4 << 20).reshape([1, 8 << 20]).unwrap();
+    let json = binary_request(&large).to_string();
+    let body = [json.as_bytes(), large.as_bytes()].concat();
+    let _never_reads = site.http.with(JSON_LENGTH, json.len()).begin("POST", "/v2/models/same/infer", &body);
+
+    let mut dripping = site.http.connect();
+    dripping.send(site.http.head("POST", INFER, 100_000));
+    let mut writer = dripping.0.get_ref().try_clone().unwrap();
+    std::thread::spawn(move || {
+        while writer.write_all(b" ").is_ok() {
+            std::thread::sleep(Duration::from_millis(50));
+        }
+    });
+    let message = || request("double", &zeros(1)).into();
+    let (resume, resumed) = tokio::sync::oneshot::channel::<()>();
+    let messages = stream::iter([message()]).chain(stream::once(async move { (resumed.await, message()).1 }));
+    let mut resting = RUNTIME.block_on(site.grpc.clone().open("ModelStreamInfer", messages)).unwrap().into_inner();
+    for (method, start) in [("ModelInfer", &[0, 0, 0, 0, 9, 1][..]), ("ModelStreamInfer", &[0, 0, 0, 0, 0, 0, 0])] {
+        let start = stream::iter([Ok::<_, tonic::Status>(Frame::data(Bytes::from_static(start)))]);
+        let stalled = Body::new(StreamBody::new(start.chain(stream::pending())));
+        grpc::refuses(site.grpc.body(method, stalled), Code::DeadlineExceeded, "too slow");
+    }
+    // A stream may rest between its messages.
+    drop(resume);
+    let errors = std::iter::from_fn(|| grpc::next::<StreamResponse>(&mut resting).map(|it| it.error_message));
+    assert_eq!(Vec::from_iter(errors), ["", ""]);
+
+    dripping.reply().refuses(408, "too slow");
+    assert_eq!((half_a_head.reply().status, idle.reply().status), (408, 200));
+    [&mut silent, &mut half_a_head, &mut idle, &mut silent_grpc].into_iter().for_each(|it| it.ends());
+    eventually("every connection is closed", || connections(&site) == 0.0);
+    site.grpc.infer(request("double", &zeros(1))).unwrap();
+}
+
+#[test]
+fn a_connection_over_the_limit_waits_for_another_to_end() {
+    let site = Folder::usual().serve_with(|builder| builder.workers(1).max_connections(1));
+    let mut first = site.http.begin("GET", "/v2", b"");
+    first.reply().json();
+    let mut second = site.http.begin("GET", "/metrics", b"");
+    drop(first);
+    assert!(second.reply().text().contains("vkserve_connections{protocol=\"http\"} 1\n"));
+}

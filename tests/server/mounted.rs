@@ -1,0 +1,53 @@
+//! The routes inside a program's own actix-web and tonic servers.
+
+use std::net::TcpListener;
+
+use actix_web::{App, HttpServer, web};
+use tonic::Code;
+use tonic::transport::server::TcpIncoming;
+use vkserve::ModelSpec;
+use vkserve::server::Server;
+
+use crate::grpc::{self, Grpc, RUNTIME, control, first_output, request};
+use crate::http::{Http, pair};
+use crate::rig::Rig;
+use crate::site::{any_port, row, scaler};
+
+#[test]
+fn actix_web_serves_the_hosts_models_under_a_prefix() {
+    let engine = Rig::cpu().start();
+    let (server, listener) = (Server::builder(&engine).start().unwrap(), TcpListener::bind(any_port()).unwrap());
+    let http = Http::new(listener.local_addr().unwrap());
+    let app = move || App::new().service(server.actix_scope("/ml")).route("/own", web::get().to(async || "mine"));
+    let host = HttpServer::new(app).workers(1).disable_signals().listen(listener).unwrap().run();
+    let (handle, running) = (host.handle(), RUNTIME.spawn(host));
+
+    let ask = || http.post("/ml/v2/models/own/infer", pair([1.0, 2.0]).to_string());
+    engine.load("own", ModelSpec::bytes(scaler(2.0))).wait().unwrap();
+    assert_eq!((ask().json()["outputs"][0]["data"][1].as_f64(), &*http.get("/own").text()), (Some(4.0), "mine"));
+    let swapped = engine.swap("own", ModelSpec::bytes(scaler(3.0))).wait().unwrap();
+    assert_eq!((swapped.version(), &ask().json()["model_version"]), (2, &"2".into()));
+    http.post("/ml/v2/repository/models/own/unload", "").refuses(403, "are off");
+    assert_eq!((http.get("/ml").header("Location"), http.get("/ml/").status), (Some("./ml/"), 200));
+    engine.unload("own").wait().unwrap();
+    ask().refuses(404, "own");
+    assert!(!http.get("/ml/metrics").text().contains("\"own\""));
+    RUNTIME.block_on(async { (handle.stop(false).await, running.await).1.unwrap().unwrap() });
+}
+
+#[test]
+fn tonic_serves_them_beside_its_own_services() {
+    let engine = Rig::cpu().start();
+    engine.load("own", ModelSpec::bytes(scaler(2.0))).wait().unwrap();
+    let (server, _inside) = (Server::builder(&engine).start().unwrap(), RUNTIME.enter());
+    let incoming = TcpIncoming::bind(any_port()).unwrap();
+    let grpc = Grpc::new(incoming.local_addr().unwrap());
+    let routes =
+        tonic::transport::Server::builder().add_service(server.grpc_service()).add_service(server.grpc_health());
+    let running = RUNTIME.spawn(routes.serve_with_incoming(incoming));
+
+    assert_eq!(first_output(grpc.infer(request("own", &row([1.0, 2.0]))).unwrap()), row([2.0, 4.0]));
+    assert!(grpc.serves(""));
+    grpc::refuses(grpc.call::<()>("RepositoryModelUnload", control("own")), Code::PermissionDenied, "are off");
+    running.abort();
+}
