@@ -1,6 +1,9 @@
 //! Where requests go. Traffic reaches a model through this trait alone.
 
-use std::pin::Pin;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::Thread;
 use std::time::Instant;
 
 use crate::{Model, Priority, Residency, Result, Tensor};
@@ -42,5 +45,22 @@ impl Endpoint for Model {
 
     fn is_parked(&self) -> bool {
         self.stats().residency != Residency::Resident
+    }
+}
+
+/// Blocks this thread until `call` has its answer.
+pub fn wait<T>(call: impl Future<Output = T>) -> T {
+    struct Unpark(Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let (mut call, waker) = (pin!(call), Waker::from(Arc::new(Unpark(std::thread::current()))));
+    loop {
+        match call.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(answer) => return answer,
+            Poll::Pending => std::thread::park(),
+        }
     }
 }

@@ -8,10 +8,12 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::copies::Original;
-use super::endpoint::{Endpoint, Request};
+use super::endpoint::{Endpoint, Request, Terms, wait};
+use super::host::{Host, Opened, Place};
 use super::plan::{ModelPlan, Plan};
 use super::{Inputs, Report, check, pool, spawn};
-use crate::{Engine, Model, ModelSpec, Result, Tensor};
+use crate::error::error;
+use crate::{Engine, Model, ModelSpec, Precision, Result, Tensor};
 
 /// A copy's file exists only while it loads, so this bounds the memory that the files take.
 const LOADS_AT_ONCE: usize = 12;
@@ -20,7 +22,7 @@ const CHECKED: usize = 4;
 
 /// The models that get traffic. Dropping it unloads them.
 pub struct Fleet<'a> {
-    pub engine: &'a Engine,
+    pub host: &'a dyn Host,
     pub plan: &'a Plan,
     inputs: &'a Inputs,
     pub models: HashMap<&'a str, Hosted>,
@@ -47,13 +49,16 @@ pub fn copy_name(model: &str, copy: usize) -> String {
 
 impl<'a> Fleet<'a> {
     pub fn load(
-        engine: &'a Engine,
+        host: &'a dyn Host,
         plan: &'a Plan,
         inputs: &'a Inputs,
         report: &mut Report,
         progress: &mut dyn FnMut(&str),
     ) -> Result<Self> {
-        let mut fleet = Self { engine, plan, inputs, models: HashMap::new(), loaded: Mutex::default() };
+        let mut fleet = Self { host, plan, inputs, models: HashMap::new(), loaded: Mutex::default() };
+        if plan.models.iter().any(|model| model.copies() > 1) || plan.phases.iter().any(|it| !it.churn.is_empty()) {
+            fleet.engine()?;
+        }
         let (start, mut signatures) = (Instant::now(), Vec::new());
         for model in &plan.models {
             if !plan.traffic().any(|traffic| traffic.models.contains(&model.name)) {
@@ -61,8 +66,9 @@ impl<'a> Fleet<'a> {
             }
             progress(&format!("loading {}", model.name));
             let in_model = |error: crate::Error| error.context(format_args!("model \"{}\"", model.name));
-            let first = fleet.load_one(model.name.clone(), model.original()).map_err(in_model)?;
-            signatures.extend_from_slice(first.inputs());
+            let first = host.open(model).map_err(in_model)?;
+            fleet.loaded.lock().push(model.name.clone());
+            signatures.extend_from_slice(&first.inputs);
             let hosted = fleet.host(model, first, report, progress).map_err(in_model)?;
             fleet.models.insert(&model.name, hosted);
         }
@@ -73,15 +79,19 @@ impl<'a> Fleet<'a> {
 
     /// Loads a model that gets no traffic, calls it once, and unloads it.
     pub fn cycle(&self, model: &ModelPlan) -> Result<()> {
-        let loaded = self.engine.load(&model.name, model.original()).wait()?;
+        let loaded = self.engine()?.load(&model.name, model.original()).wait()?;
         let request = pool::request(model, self.inputs, loaded.inputs(), 0, self.plan.seed);
         let answer = request.and_then(|request| ask(&loaded, &request));
-        self.engine.unload(&model.name).wait()?;
+        self.engine()?.unload(&model.name).wait()?;
         answer.map(drop)
     }
 
+    fn engine(&self) -> Result<&'a Engine> {
+        self.host.engine().ok_or_else(|| error!(Unsupported, "copies and churn need an engine, and not a server"))
+    }
+
     fn load_one(&self, name: String, spec: ModelSpec) -> Result<Model> {
-        let model = self.engine.load(&name, spec).wait()?;
+        let model = self.engine()?.load(&name, spec).wait()?;
         self.loaded.lock().push(name);
         Ok(model)
     }
@@ -89,26 +99,28 @@ impl<'a> Fleet<'a> {
     fn host(
         &self,
         plan: &ModelPlan,
-        first: Model,
+        first: Opened,
         report: &mut Report,
         progress: &mut dyn FnMut(&str),
     ) -> Result<Hosted> {
-        let name = &plan.name;
-        let pool = pool::fill(plan, self.inputs, first.inputs(), self.plan.seed)?;
-        report.warnings.extend(pool::guessed_axis(plan, self.inputs, first.inputs(), &pool[0]));
-        let tolerance = plan.tolerance.unwrap_or_else(|| check::tolerance(first.stats().precision));
+        let (name, Opened { endpoint: first, inputs, place }) = (&plan.name, first);
+        let pool = pool::fill(plan, self.inputs, &inputs, self.plan.seed)?;
+        report.warnings.extend(pool::guessed_axis(plan, self.inputs, &inputs, &pool[0]));
+        // A server does not tell its precision.
+        let precision = if let Place::Engine(stats) = &place { Some(stats.precision) } else { plan.precision };
+        let tolerance = plan.tolerance.unwrap_or_else(|| check::tolerance(precision.unwrap_or(Precision::F16)));
 
         // Every shape is tried, so that one that the model refuses is an error now.
-        let tried = pool.iter().take(plan.shapes.len().max(1)).map(|request| ask(&first, request));
+        let tried = pool.iter().take(plan.shapes.len().max(1)).map(|request| ask(&*first, request));
         let tried = tried.collect::<Result<Vec<_>>>().map_err(|error| {
             error.context("a made-up request failed, so give the shapes or the values of its inputs")
         })?;
         let mut checked = &pool[..plan.checked.unwrap_or(CHECKED).min(pool.len())];
-        if !checked.is_empty() && check::deviation(&ask(&first, &pool[0])?, &tried[0]) > tolerance {
+        if !checked.is_empty() && check::deviation(&ask(&*first, &pool[0])?, &tried[0]) > tolerance {
             report.warnings.push(format!("{name} answers the same request in different ways, so it is not checked"));
             checked = &[];
         }
-        report.describe(plan, &first.stats(), &pool[0]);
+        report.describe(plan, place, &pool[0]);
 
         let mut copies = vec![Instance::new(first, checked)?];
         if plan.copies() > 1 {
@@ -135,7 +147,8 @@ impl<'a> Fleet<'a> {
         let (original, count, next) = (Original::read(&plan.path)?, plan.copies(), AtomicUsize::new(1));
         let load = |copy: usize| {
             let spec = plan.configure(ModelSpec::bytes(original.copy(self.plan.seed.wrapping_add(copy as u64))));
-            let instance = self.load_one(copy_name(&plan.name, copy), spec).and_then(|it| Instance::new(it, checked));
+            let instance =
+                self.load_one(copy_name(&plan.name, copy), spec).and_then(|it| Instance::new(Box::new(it), checked));
             Ok((copy, instance.map_err(|error| error.context(format_args!("copy {copy}")))?))
         };
         let mut copies = std::thread::scope(|scope| {
@@ -158,20 +171,21 @@ impl<'a> Fleet<'a> {
 
 impl Drop for Fleet<'_> {
     fn drop(&mut self) {
+        let Some(engine) = self.host.engine() else { return };
         for names in self.loaded.get_mut().chunks(LOADS_AT_ONCE) {
-            let unloads: Vec<_> = names.iter().map(|name| self.engine.unload(name)).collect();
+            let unloads: Vec<_> = names.iter().map(|name| engine.unload(name)).collect();
             unloads.into_iter().for_each(|unload| drop(unload.wait()));
         }
     }
 }
 
 impl Instance {
-    fn new(model: Model, checked: &[Request]) -> Result<Self> {
-        let solo = checked.iter().map(|request| ask(&model, request)).collect::<Result<_>>()?;
-        Ok(Self { endpoint: Box::new(model), solo })
+    fn new(endpoint: Box<dyn Endpoint>, checked: &[Request]) -> Result<Self> {
+        let solo = checked.iter().map(|request| ask(&*endpoint, request)).collect::<Result<_>>()?;
+        Ok(Self { endpoint, solo })
     }
 }
 
-fn ask(model: &Model, request: &Request) -> Result<Vec<Tensor>> {
-    Ok(model.infer(request.iter().cloned()).wait()?.into_iter().map(|(_, tensor)| tensor).collect())
+fn ask(model: &dyn Endpoint, request: &Request) -> Result<Vec<Tensor>> {
+    wait(model.send(request, Terms::default()))
 }

@@ -24,11 +24,14 @@ mod copies;
 mod endpoint;
 mod fleet;
 mod flight;
+mod host;
 mod inputs;
 mod monitor;
 mod phase;
 mod plan;
 mod pool;
+#[cfg(feature = "server")]
+mod remote;
 mod report;
 mod scenario;
 mod schedule;
@@ -38,6 +41,8 @@ mod tally;
 mod validate;
 
 pub use inputs::Inputs;
+#[cfg(feature = "server")]
+pub use remote::Remote;
 pub use report::{Latency, ModelReport, Report};
 pub use scenario::Scenario;
 

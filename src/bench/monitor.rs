@@ -4,9 +4,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
+use super::fleet::Fleet;
 use super::report::Usage;
 use super::schedule::Window;
-use crate::{Engine, EngineStats, Residency};
+use crate::{EngineStats, Residency};
 
 const INTERVAL: Duration = Duration::from_millis(250);
 /// A longer window keeps only some of its samples.
@@ -31,11 +32,12 @@ pub struct Watched {
 }
 
 /// Returns at the end of `window`.
-pub fn watch(engine: &Engine, window: Window, live: &Live, label: &str, progress: &mut dyn FnMut(&str)) -> Watched {
+pub fn watch(fleet: &Fleet, window: Window, live: &Live, label: &str, progress: &mut dyn FnMut(&str)) -> Watched {
     let mut previous = (window.begin, 0);
     let mut look = |next: Instant| {
         std::thread::sleep(next.saturating_duration_since(Instant::now()));
-        let (stats, now, answered) = (engine.stats(), Instant::now(), live.answered.load(Relaxed));
+        let (stats, now, answered) =
+            (fleet.host.stats(&fleet.plan.models), Instant::now(), live.answered.load(Relaxed));
         live.parking.fetch_or(stats.models.iter().any(|model| model.evictions > 0), Relaxed);
         let rate = (answered - previous.1) as f64 / (now - previous.0).as_secs_f64().max(1e-3);
         previous = (now, answered);
@@ -59,6 +61,8 @@ pub fn watch(engine: &Engine, window: Window, live: &Live, label: &str, progress
             kept = now;
         }
         if now >= window.end {
+            // This process's memory says nothing of a server's.
+            usage.retain(|_| fleet.host.engine().is_some());
             return Watched { before, after, usage };
         }
     }

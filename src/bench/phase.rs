@@ -93,7 +93,7 @@ impl Runner<'_> {
         let (watched, tallies, loads) = std::thread::scope(|scope| {
             let streams = streams.map(|stream| spawn(scope, move || stream.run())).collect::<Result<Vec<_>>>()?;
             let churn = spawn(scope, || churn(phase, fleet, window))?;
-            let watched = monitor::watch(fleet.engine, window, live, label, self.progress);
+            let watched = monitor::watch(fleet, window, live, label, self.progress);
             Result::<_>::Ok((watched, streams.into_iter().map(join).collect::<Result<Vec<_>>>()?, join(churn)?))
         })?;
 

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::fleet::Fleet;
+use super::host::Host;
 use super::plan::{ModelPlan, Phase, Plan, Sweep, Traffic};
 use super::validate::validate;
 use super::{Inputs, Report, phase};
@@ -51,9 +52,20 @@ impl Scenario {
     }
 
     /// Adds a model to the mix. Its share of the requests is in proportion to `weight`.
-    pub fn model(mut self, name: impl Into<String>, spec: ModelSpec, weight: f64) -> Self {
+    pub fn model(self, name: impl Into<String>, spec: ModelSpec, weight: f64) -> Self {
+        self.add(ModelPlan { name: name.into(), spec: Some(spec), ..ModelPlan::default() }, weight)
+    }
+
+    /// As [`model`](Self::model), for one that a server has.
+    #[cfg(feature = "server")]
+    pub fn remote_model(self, name: impl Into<String>, weight: f64) -> Self {
         let name = name.into();
-        self.plan.models.push(ModelPlan { name: name.clone(), spec: Some(spec), ..ModelPlan::default() });
+        self.add(ModelPlan { path: name.clone().into(), name, ..ModelPlan::default() }, weight)
+    }
+
+    fn add(mut self, model: ModelPlan, weight: f64) -> Self {
+        let name = model.name.clone();
+        self.plan.models.push(model);
         self.each_traffic(|traffic| {
             traffic.weights.get_or_insert_with(|| vec![1.0; traffic.models.len()]).push(weight);
             traffic.models.push(name.clone());
@@ -123,14 +135,25 @@ impl Scenario {
     /// text several times a second.
     ///
     /// A request that fails under load is counted in the report, and is no error here.
-    pub fn run(&self, engine: &Engine, mut progress: impl FnMut(&str)) -> Result<Report> {
+    pub fn run(&self, engine: &Engine, progress: impl FnMut(&str)) -> Result<Report> {
+        self.run_on(engine, progress)
+    }
+
+    /// As [`run`](Self::run), on the models of these names that a server has. Their files and options are not used,
+    /// and a scenario with copies or churn fails with `Unsupported`.
+    #[cfg(feature = "server")]
+    pub fn run_remote(&self, server: &super::Remote, progress: impl FnMut(&str)) -> Result<Report> {
+        self.run_on(server, progress)
+    }
+
+    fn run_on(&self, host: &dyn Host, mut progress: impl FnMut(&str)) -> Result<Report> {
         validate(&self.plan)?;
         let mut report = Report::new(&self.plan);
-        let fleet = Fleet::load(engine, &self.plan, &self.inputs, &mut report, &mut progress)?;
+        let fleet = Fleet::load(host, &self.plan, &self.inputs, &mut report, &mut progress)?;
         for phase in &self.plan.phases {
             phase::run(phase, &fleet, &mut report, &mut progress)?;
         }
-        report.note_fallbacks(&engine.stats());
+        report.note_fallbacks(&host.stats(&self.plan.models));
         Ok(report)
     }
 

@@ -11,9 +11,9 @@ use clap::{ArgGroup, Args, value_parser};
 use humantime::parse_duration;
 use indicatif::{ProgressBar, ProgressStyle};
 use vkserve::ModelSpec;
-use vkserve::bench::{Inputs, Scenario};
+use vkserve::bench::{Inputs, Remote, Report, Scenario};
 
-use super::options::{EngineOptions, parse_shape};
+use super::options::{EngineOptions, parse_shape, token};
 use super::{print, source};
 
 /// Where a sweep starts unless it is given a rate.
@@ -32,6 +32,10 @@ pub struct Bench {
     /// Where the scenario's relative paths start [default: its own folder]
     #[arg(long, value_name = "FOLDER", conflicts_with = "Mix")]
     model_dir: Option<PathBuf>,
+
+    /// Send the requests to the server at `http://HOST:PORT` or `grpc://HOST:PORT`, with $VKSERVE_TOKEN if that is set
+    #[arg(long, conflicts_with_all = ["devices", "tier", "memory_budget", "max_batch", "batch_delay", "model_dir"])]
+    url: Option<String>,
 
     /// How long each phase is measured [default: 10s]
     #[arg(long, value_parser = parse_duration)]
@@ -61,7 +65,7 @@ pub struct Bench {
 #[derive(Args)]
 struct Mix {
     #[arg(value_name = "MODEL", required_unless_present = "scenario")]
-    #[arg(help = "A model's file, a folder that holds one, or hf:OWNER/REPO[/FILE]")]
+    #[arg(help = "A model's file, a folder that holds one, or hf:OWNER/REPO[/FILE]; with --url, its name")]
     models: Vec<PathBuf>,
 
     /// Closed loop: so many callers, each of which waits for its answer [default: one for each model]
@@ -128,32 +132,41 @@ impl Bench {
         }
 
         let scenario = self.scenario()?;
-        let engine = self.options.configure(scenario.engine()).start()?;
         // It shows only on a terminal.
         let line = ProgressBar::new_spinner().with_style(ProgressStyle::with_template("{spinner} {wide_msg}")?);
-        let report = scenario.run(&engine, |progress| {
+        let outcome = self.run(&scenario, |progress| {
             line.set_message(progress.to_owned());
             line.tick();
         });
         line.finish_and_clear();
-        let report = report?;
+        let (report, reasons) = outcome?;
 
         let shown = if to_stdout { writeln!(out, "{}", report.to_json()) } else { write!(out, "{report}") };
         let save =
             |path: &PathBuf, text| fs::write(path, text).with_context(|| format!("cannot write {}", path.display()));
         json.into_iter().try_for_each(|path| save(path, report.to_json() + "\n"))?;
         self.html.iter().try_for_each(|path| save(path, report.to_html()))?;
-        print::reasons(&engine.stats()).iter().for_each(print::remark);
+        reasons.iter().for_each(print::remark);
         report.warnings.iter().for_each(|warning| print::remark(format_args!("warning: {warning}")));
         let faults: u64 = report.models.iter().map(|model| model.wrong + model.failed).sum();
         ensure!(faults == 0, "{faults} requests failed or got a wrong answer");
         Ok(shown?)
     }
 
+    /// With the report come the reasons why the models ran where they did.
+    fn run(&self, scenario: &Scenario, progress: impl FnMut(&str)) -> Result<(Report, Vec<String>)> {
+        if let Some(url) = &self.url {
+            let server = token(None)?.iter().try_fold(Remote::new(url)?, |server, token| server.token(token))?;
+            return Ok((scenario.run_remote(&server, progress)?, Vec::new()));
+        }
+        let engine = self.options.configure(scenario.engine()).start()?;
+        Ok((scenario.run(&engine, progress)?, print::reasons(&engine.stats())))
+    }
+
     fn scenario(&self) -> Result<Scenario> {
         let mut scenario = match &self.scenario {
             Some(path) => self.read(path).with_context(|| path.display().to_string())?,
-            None => self.mix.scenario()?,
+            None => self.mix.scenario(self.url.is_some())?,
         };
         scenario = self.duration.into_iter().fold(scenario, Scenario::duration);
         scenario = self.time_scale.into_iter().fold(scenario, Scenario::time_scale);
@@ -165,12 +178,14 @@ impl Bench {
         let text = String::from_utf8(fs::read(path)?).ok().filter(|text| !text.contains('\0'));
         let text = text.context("it is not UTF-8 text, as TOML must be; save it as UTF-8")?;
         let folder = self.model_dir.as_deref().or(path.parent()).unwrap_or(Path::new(""));
-        Ok(Scenario::from_toml(&text, |model| source::locate(Path::new(model), folder))?)
+        let locate =
+            |model: &str| if self.url.is_some() { Ok(model.into()) } else { source::locate(Path::new(model), folder) };
+        Ok(Scenario::from_toml(&text, locate)?)
     }
 }
 
 impl Mix {
-    fn scenario(&self) -> Result<Scenario> {
+    fn scenario(&self, is_remote: bool) -> Result<Scenario> {
         let (given, needed) = (self.weights.len(), self.models.len());
         ensure!(given == 0 || given == needed, "--weights gives {given} weights for {needed} models");
         let mut scenario = match (self.rate, self.sweep) {
@@ -181,6 +196,11 @@ impl Mix {
 
         let mut names = Vec::new();
         for (index, model) in self.models.iter().enumerate() {
+            let weight = self.weights.get(index).copied().unwrap_or(1.0);
+            if is_remote {
+                scenario = scenario.remote_model(model.to_string_lossy(), weight);
+                continue;
+            }
             let path = source::locate(model, Path::new(""))?;
             // Many a file is called `model.onnx`.
             let stem = source::name(&path);
@@ -188,7 +208,7 @@ impl Mix {
             let name = candidates.find(|name| !names.contains(name)).unwrap_or(stem.clone());
             let spec = self.max_batch.into_iter().fold(ModelSpec::file(path), ModelSpec::max_batch);
             let spec = self.batch_delay.into_iter().fold(spec, ModelSpec::batch_delay);
-            scenario = scenario.model(&name, spec, self.weights.get(index).copied().unwrap_or(1.0));
+            scenario = scenario.model(&name, spec, weight);
             names.push(name);
         }
 

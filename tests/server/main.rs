@@ -9,6 +9,7 @@ mod common;
 mod rig;
 
 mod bad_input;
+mod bench;
 mod command;
 mod configuration;
 mod describing;

@@ -9,8 +9,9 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::endpoint::Request;
+use super::host::Place;
 use super::plan::{ModelPlan, Plan};
-use crate::{DeviceStats, EngineStats, ModelStats};
+use crate::{DeviceStats, EngineStats};
 
 /// The result of [`Scenario::run`](super::Scenario::run). It displays as a table for each phase.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -105,14 +106,15 @@ pub struct Moment {
 }
 
 /// Where a model ran, and on what.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 struct Hosting {
     name: String,
     copies: usize,
+    /// Or a server's address.
     device: String,
     device_name: String,
     tier: Option<String>,
-    precision: String,
+    precision: Option<String>,
     /// Of the first request of its pool.
     shapes: BTreeMap<String, Vec<usize>>,
     unbatchable: Option<String>,
@@ -186,17 +188,19 @@ impl Report {
         html::Page(self).to_string()
     }
 
-    pub(super) fn describe(&mut self, plan: &ModelPlan, stats: &ModelStats, request: &Request) {
-        self.hosted.push(Hosting {
-            name: plan.name.clone(),
-            copies: plan.copies(),
-            device: stats.device.clone(),
-            device_name: stats.device_name.clone(),
-            tier: stats.tier.map(|tier| tier.to_string()),
-            precision: stats.precision.to_string(),
-            shapes: request.iter().map(|(name, tensor)| (name.clone(), tensor.shape().to_vec())).collect(),
-            unbatchable: stats.unbatchable.clone(),
-            fallbacks: Vec::new(),
+    pub(super) fn describe(&mut self, plan: &ModelPlan, place: Place, request: &Request) {
+        let shapes = request.iter().map(|(name, tensor)| (name.clone(), tensor.shape().to_vec())).collect();
+        let hosting = Hosting { name: plan.name.clone(), copies: plan.copies(), shapes, ..Hosting::default() };
+        self.hosted.push(match place {
+            Place::Server(url) => Hosting { device: url, ..hosting },
+            Place::Engine(stats) => Hosting {
+                device: stats.device,
+                device_name: stats.device_name,
+                tier: stats.tier.map(|tier| tier.to_string()),
+                precision: Some(stats.precision.to_string()),
+                unbatchable: stats.unbatchable,
+                ..hosting
+            },
         });
     }
 

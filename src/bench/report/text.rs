@@ -98,10 +98,11 @@ impl Hosting {
         let Self { name, copies, device, device_name, precision, .. } = self;
         let copies = if *copies > 1 { format!(" in {copies} copies") } else { String::new() };
         let tier = self.tier.as_ref().map_or(String::new(), |tier| format!(" ({device_name}), {tier} tier"));
+        let precision: String = precision.iter().map(|precision| format!(", {precision}")).collect();
         let shapes: String = self.shapes.iter().map(|(input, shape)| format!(", {input} {shape:?}")).collect();
         let unbatchable = self.unbatchable.iter().map(|reason| format!("{name} is not batched: {reason}"));
         let fallbacks = self.fallbacks.iter().map(|fallback| format!("{name}: {fallback}"));
-        let first = format!("{name}{copies} on {device}{tier}, {precision}{shapes}");
+        let first = format!("{name}{copies} on {device}{tier}{precision}{shapes}");
         [first].into_iter().chain(unbatchable).chain(fallbacks).collect()
     }
 }
