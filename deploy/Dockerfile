@@ -12,7 +12,7 @@ RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates libegl1 libvulkan1 libxext6 mesa-vulkan-drivers \
     && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --create-home vkserve \
-    && install --directory --owner vkserve /home/vkserve/.cache
+    && install --directory --owner vkserve /home/vkserve/.cache /models
 COPY --from=build /source/target/release/vkserve /usr/local/bin/
 
 # Without `graphics`, NVIDIA's runtime leaves out the Vulkan driver.
@@ -21,5 +21,6 @@ ENV NVIDIA_DRIVER_CAPABILITIES=compute,graphics,utility
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001
 WORKDIR /home/vkserve
+EXPOSE 8000 8001
 ENTRYPOINT ["vkserve"]
-CMD ["demo"]
+CMD ["serve", "/models", "--http=0.0.0.0:8000", "--grpc=0.0.0.0:8001"]
