@@ -12,9 +12,6 @@ conda_packages=(mesa-lavapipe vulkan-validation-layers libvulkan-loader glslang=
 cross_rust=1.94.0
 cross_targets=(x86_64-pc-windows-msvc x86_64-linux-android)
 debian_packages=(mesa-vulkan-drivers vulkan-validationlayers libvulkan1)
-cluster_packages=(etcd=3.4.16 kubernetes-client=1.34.3 kubernetes-server=1.34.3 prometheus=2.34.0)
-# The last client that holds a perf_analyzer, and the CUDA library that it links but does not call.
-perf_analyzer_wheels=(tritonclient==2.51.0 nvidia-cuda-runtime-cu12==12.9.79)
 debian_libraries=root/usr/lib/$(uname -m)-linux-gnu
 
 have() { command -v "$1" >/dev/null; }
@@ -168,9 +165,9 @@ expose_manifests() {
 }
 
 # use_peer NAME: puts on PATH the programs that tests/serving or benches/serving.py run beside the server. NAME is
-# haproxy, chromium, cluster (Prometheus and Kubernetes), perf_analyzer or triton.
+# chromium, haproxy, kubernetes, perf_analyzer, prometheus or triton.
 use_peer() {
-    once "$1" "$(declare -f "create_$1" expose) ${cluster_packages[*]} ${perf_analyzer_wheels[*]}" "create_$1" &&
+    once "$1" "$(declare -f "create_$1" expose)" "create_$1" &&
         export PATH=$tools/$1/exposed:$PATH
 }
 
@@ -187,16 +184,22 @@ create_chromium() {
             "LD_LIBRARY_PATH=$1/$debian_libraries:$1/$debian_libraries/pulseaudio:$1/${debian_libraries/usr\//}"
 }
 
-create_cluster() {
-    have micromamba && conda_create "${cluster_packages[@]}" "$1" &&
-        mkdir "$1/exposed" && ln -s "$1"/bin/{etcd,kube-apiserver,kubectl,prometheus,promtool} "$1/exposed"
+create_kubernetes() {
+    have micromamba && conda_create etcd=3.4.16 kubernetes-{client,server}=1.34.3 "$1" &&
+        mkdir "$1/exposed" && ln -s "$1"/bin/{etcd,kube-apiserver,kubectl} "$1/exposed"
 }
 
+# From the last client that holds one. It links the CUDA library, but needs no GPU.
 create_perf_analyzer() {
     local cuda
-    unpack_debian libb64-0d "$1" && create_python_with --no-deps "${perf_analyzer_wheels[@]}" "$1/root/wheels" &&
+    unpack_debian libb64-0d "$1" &&
+        create_python_with --no-deps tritonclient==2.51.0 nvidia-cuda-runtime-cu12==12.9.79 "$1/root/wheels" &&
         cuda=$(find "$1/root/wheels/lib" -path '*/cuda_runtime/lib') &&
         expose "$1" /wheels/bin/perf_analyzer "LD_LIBRARY_PATH=$1/$debian_libraries:$cuda"
+}
+
+create_prometheus() {
+    unpack_debian prometheus "$1" && expose "$1" /usr/bin/prometheus && expose "$1" /usr/bin/promtool
 }
 
 # Triton 2.51 with its Python back end, which is the only one in a package. That links Python as a shared library.
@@ -204,7 +207,7 @@ create_triton() {
     local python=$1/root version=3.11 triton
     triton=/lib/python$version/site-packages/pytriton/tritonserver
     have micromamba && conda_create "python=$version" pip "$python" &&
-        "$python/bin/python3" -m pip install --quiet --no-deps nvidia-pytriton==0.7.0 numpy==1.26.4 &&
+        "$python/bin/python3" -m pip install --quiet --root-user-action=ignore --no-deps nvidia-pytriton==0.7.0 numpy==1.26.4 &&
         cp "$python$triton/python_backend_stubs/$version"/* "$python$triton/backends/python" &&
         chmod +x "$python$triton"/{bin/tritonserver,backends/python/triton_python_backend_stub} &&
         expose "$1" "$triton/bin/tritonserver" "PYTHONHOME=$python" "LD_LIBRARY_PATH=$python/lib" &&

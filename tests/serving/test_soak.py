@@ -1,0 +1,117 @@
+"""Valid and invalid requests for half a minute, or ten under --full, leave the server as large as they found it."""
+
+import gzip
+import json
+import os
+import socket
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from clients import PROTOCOLS, Client
+from models import Linear
+from rig import PATIENCE, call, until
+from tritonclient.utils import InferenceServerException
+
+SECONDS = 600 if "VKSERVE_FULL" in os.environ else 30
+STRETCHES, CALLERS, MAX_BODY = 10, 2, 1 << 18
+# What the allocator's free lists may add. Under --full this is some 20 bytes for each request.
+SLACK = 2 << 20
+INFER = "/v2/models/linear/infer"
+
+
+def body(**changes):
+    return json.dumps({"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 16], "data": [1] * 16} | changes]})
+
+
+# A body, its headers, and the status that it must get.
+POSTS = [
+    (body(), {}, 200),
+    (gzip.compress(body().encode()), {"Content-Encoding": "gzip"}, 200),
+    (body()[:-9], {}, 400),
+    (body(name="wrong"), {}, 400),
+    (body(datatype="FP33"), {}, 400),
+    (body(data=[1] * 15), {}, 400),
+    (body(shape=[1 << 40, 1 << 40]), {}, 400),
+    (body(data="@").replace('"@"', "[" * 5000 + "]" * 5000), {}, 400),
+    (body(), {"Inference-Header-Content-Length": "99999"}, 400),
+    (body(), {"Content-Encoding": "gzip"}, 400),
+    (body(), {"Content-Encoding": "unheard-of"}, 415),
+    (gzip.compress(b" " * (2 * MAX_BODY)), {"Content-Encoding": "gzip"}, 413),
+]
+HEAD = f"POST {INFER} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body())}\r\n\r\n"
+# What is sent on a connection that is then closed unread.
+ABANDONED = ["", "nonsense\r\n\r\n", HEAD[:20], HEAD + body()[:9], HEAD + body()]
+
+
+def one_round(server, own_model):
+    """Every connection is new, and is closed at the end. Returns the number of requests."""
+    linear, unknown = Linear("linear"), uuid.uuid4().hex
+    for content, headers, status in POSTS:
+        assert call(server.http, INFER, content, headers)[0] == status, (content[:80], headers)
+    paths = {"/metrics": 200, "/status": 200, "/": 200, f"/v2/models/{unknown}": 404, f"/{unknown}": 404}
+    for path, status in paths.items():
+        assert call(server.http, path)[0] == status, path
+
+    for protocol in PROTOCOLS:
+        host, port = getattr(server, protocol).split(":")
+        for text in ABANDONED:
+            with socket.create_connection((host, port), PATIENCE) as connection:
+                connection.sendall(text.encode())
+        with Client(protocol, server) as client:
+            for rows in (1, 2, 7, 32, 100):
+                client.check(linear, rows)
+            x, _ = linear.case()
+            for model, inputs in ((unknown, {"x": x}), ("linear", {"x": x[:, 1:]}), ("linear", {unknown: x})):
+                with pytest.raises(InferenceServerException, match="40[04]|NOT_FOUND|INVALID_ARGUMENT"):
+                    client.infer(model, inputs)
+            with pytest.raises(InferenceServerException, match="broken"):
+                client.raw.load_model("broken")
+            client.raw.load_model(own_model.name)
+            client.check(own_model)
+            client.raw.unload_model(own_model.name)
+    return len(POSTS) + len(paths) + len(PROTOCOLS) * (len(ABANDONED) + 12)
+
+
+def stretch(server, models):
+    """At most 100 requests a second from each caller, and on a slow machine still ten rounds."""
+
+    def caller(model):
+        end, rounds = time.monotonic() + SECONDS / STRETCHES, []
+        while (start := time.monotonic()) < end or len(rounds) < 10:
+            rounds.append(one_round(server, model))
+            time.sleep(max(0, start + rounds[-1] / 100 - time.monotonic()))
+        return sum(rounds)
+
+    with ThreadPoolExecutor(CALLERS) as pool:
+        return sum(pool.map(caller, models))
+
+
+def test_memory_threads_and_descriptors_stay_flat(machine, tmp_path):
+    Linear("linear").write(tmp_path)
+    models = [Linear(f"caller-{number}", 256, 64).write(tmp_path) for number in range(CALLERS)]
+    (tmp_path / "broken.onnx").write_text("<html>")
+    # Each thread has free lists of its own, so their number must not follow the machine's cores.
+    server = machine.serve(tmp_path, "--load=request", f"--max-body={MAX_BODY}", "--workers=2", "--cpu-threads=2")
+    assert call(server.http, "/v2/repository/models/linear/load", "")[0] == 200
+    process = psutil.Process(server.child.pid)
+
+    def at_rest():
+        listening = {psutil.CONN_LISTEN}
+        until(lambda: {each.status for each in process.connections()} == listening, "every connection is closed")
+        memory = process.memory_info()
+        return memory.rss - memory.shared, process.num_threads(), process.num_fds()
+
+    stretch(server, models)
+    requests, samples = 0, [at_rest()]
+    for _ in range(STRETCHES):
+        requests += stretch(server, models)
+        samples.append(at_rest())
+    memory, threads, descriptors = zip(*samples, strict=True)
+    print(f"{requests} requests\nKiB {[size >> 10 for size in memory]}\nthreads {threads}\ndescriptors {descriptors}")
+
+    assert min(memory[-3:]) <= memory[0] + SLACK
+    until(lambda: process.num_threads() <= threads[0], f"the threads are back to {threads[0]}")
+    until(lambda: process.num_fds() <= descriptors[0], f"the descriptors are back to {descriptors[0]}")
