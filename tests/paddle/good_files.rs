@@ -82,6 +82,18 @@ fn a_later_reader_sees_what_was_written_in_place() {
 }
 
 #[test]
+fn what_a_branch_writes_in_place_is_seen_only_if_it_is_taken() {
+    for (test, expected) in [("less_than", [144.0, 676.0]), ("greater_than", [-12.0, -26.0])] {
+        let mut branch = new::op("if", &[7], &[], json!({}));
+        let [square, negate] = [("square_", 8, json!({})), ("scale_", 9, json!({"scale": -1}))]
+            .map(|(kind, id, attributes)| new::region(&[], vec![new::op(kind, &[5], &[id], attributes)]));
+        branch["regions"] = json!([square, negate]);
+        let more = vec![new::op(test, &[3, 5], &[6], json!({})), new::op("all", &[6], &[7], json!({})), branch];
+        assert_eq!(answer(ModelSpec::paddle(new::with(more, 5), params())).unwrap(), expected);
+    }
+}
+
+#[test]
 fn one_tensor_is_picked_from_a_list() {
     let more =
         vec![new::op("0.combine", &[3, 4, 5], &[6], json!({})), new::op("0.slice", &[6], &[7], json!({"index": 1}))];

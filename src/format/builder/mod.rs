@@ -153,7 +153,10 @@ impl<'a> Builder<'a> {
     pub fn holds_sizes(&self, x: ValueId) -> bool {
         match &self.graph.borrow().fact(x).contents {
             Contents::Dims(dims) => dims.iter().all(|dim| dim.is_size()),
-            _ => self.known_ints(x).is_some_and(|values| values.iter().all(|&value| value >= 0)),
+            Contents::Constant(few) if few.len() <= SMALL => {
+                few.to_i64s().is_ok_and(|all| all.iter().all(|&it| it >= 0))
+            }
+            _ => false,
         }
     }
 

@@ -2,9 +2,9 @@
 
 mod syntax;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use syntax::{Data, Region, Value};
+use syntax::{Data, Value};
 
 use super::ops;
 use super::program::{Attribute, Block, Operation, Port, Program, Var};
@@ -23,9 +23,11 @@ fn without_mark(bytes: &[u8]) -> &[u8] {
 
 pub fn parse(bytes: &[u8]) -> Result<Program> {
     let mut reader = Reader::default();
-    let Ok([main]) = <[_; 1]>::try_from(reader.blocks(syntax::parse(without_mark(bytes))?, 0)?) else {
+    let blocks = syntax::parse(without_mark(bytes))?.into_iter().flat_map(|region| region.blocks);
+    let Ok([main]) = <[_; 1]>::try_from(Vec::from_iter(blocks)) else {
         bail!(InvalidModel, "the program must have one main block");
     };
+    let main = reader.block(main, 0)?;
     let Reader { mut program, weights, mut fetches, .. } = reader;
     fetches.sort_by_key(|&(column, _)| column);
     program.outputs = fetches.into_iter().map(|(_, port)| port).collect();
@@ -38,6 +40,8 @@ struct Reader {
     program: Program,
     /// The variable of each number, and the depth of the block that made it.
     current: HashMap<i64, (Var, usize)>,
+    /// Each number that was overwritten in place, and its variable until then.
+    overwritten: Vec<(i64, Var)>,
     weights: BTreeMap<String, Var>,
     fetches: Vec<(i64, Port)>,
     count: usize,
@@ -59,10 +63,6 @@ impl Reader {
             Some(&(var, _)) => Ok(Some(var)),
             None => bail!(InvalidModel, "%{} is not an input, a weight or the result of an earlier node", value.id),
         }
-    }
-
-    fn blocks(&mut self, regions: Vec<Region>, depth: usize) -> Result<Vec<Block>> {
-        regions.into_iter().flat_map(|region| region.blocks).map(|block| self.block(block, depth)).collect()
     }
 
     fn block(&mut self, listed: syntax::Block, depth: usize) -> Result<Block> {
@@ -132,24 +132,54 @@ impl Reader {
         let inputs = listed.inputs.iter().map(|value| Ok(Vec::from_iter(self.look_up(value)?)));
         let inputs = inputs.collect::<Result<_>>()?;
 
-        let loop_depth = self.loop_depth;
-        self.loop_depth = if kind == "while" { depth + 1 } else { loop_depth };
-        let blocks = self.blocks(listed.regions, depth + 1)?;
-        self.loop_depth = loop_depth;
+        let (outer_loop, start) = (self.loop_depth, self.overwritten.len());
+        self.loop_depth = if kind == "while" { depth + 1 } else { outer_loop };
+        let (mut blocks, mut changes) = (Vec::new(), Vec::new());
+        for block in listed.regions.into_iter().flat_map(|region| region.blocks) {
+            blocks.push(self.block(block, depth + 1)?);
+            changes.push(self.undo_overwrites(start, depth));
+        }
+        self.loop_depth = outer_loop;
         let outputs = listed.outputs.iter().map(|value| Ok(vec![self.define(value, None, depth)?]));
-        let outputs: Vec<_> = outputs.collect::<Result<_>>()?;
+        let mut outputs: Vec<_> = outputs.collect::<Result<_>>()?;
 
-        // A name that ends in `_` overwrites an operand, so later readers of that get the result. After a branch that did
-        // so, they fail for want of it. The earlier readers in a loop would miss it.
-        let overwritten = listed.inputs.get(usize::from(kind == "assign_out_")).filter(|_| kind.ends_with('_'));
-        let known = overwritten.and_then(|value| self.current.get_mut(&value.id));
-        if let (Some((var, made_at)), Some(result)) = (known, outputs.first()) {
-            *var = result[0];
-            if *made_at < loop_depth {
-                (kind, operator) = (format!("{kind} (on a value from outside its loop)"), None);
+        // What a branch overwrites around it becomes one more of its results.
+        let changed = BTreeSet::from_iter(changes.iter().flat_map(BTreeMap::keys));
+        limits::check_nodes(changed.len().saturating_mul(blocks.len()))?;
+        for id in changed.into_iter().filter(|_| kind == "if") {
+            for (block, changes) in blocks.iter_mut().zip(&changes) {
+                block.results.push(*changes.get(id).unwrap_or(&self.current[id].0));
             }
+            let merged = self.program.add_variable(format!("%{id}").into(), None)?;
+            outputs.push(vec![merged]);
+            self.overwrite(*id, merged);
+        }
+        // A name that ends in `_` works in place. In a loop, the earlier readers of a value from outside would miss that.
+        let target = listed.inputs.get(usize::from(kind == "assign_out_")).filter(|_| kind.ends_with('_'));
+        if let (Some(target), Some(result)) = (target, outputs.first())
+            && self.overwrite(target.id, result[0]).is_some_and(|made_at| made_at < outer_loop)
+        {
+            (kind, operator) = (format!("{kind} (on a value from outside its loop)"), None);
         }
         Ok(Operation { kind, operator, inputs, outputs, attributes: attributes(listed.attributes)?, blocks })
+    }
+
+    /// From now on, value `id` is `var`. Gives the depth at which it was made.
+    fn overwrite(&mut self, id: i64, var: Var) -> Option<usize> {
+        let (current, made_at) = self.current.get_mut(&id)?;
+        self.overwritten.push((id, std::mem::replace(current, var)));
+        Some(*made_at)
+    }
+
+    /// Takes back the overwrites from `start` on, and gives the last variable of each value from `depth` or above.
+    fn undo_overwrites(&mut self, start: usize, depth: usize) -> BTreeMap<i64, Var> {
+        let mut last = BTreeMap::new();
+        for (id, before) in self.overwritten.drain(start..).rev() {
+            if let Some((current, _)) = self.current.get_mut(&id).filter(|(_, made_at)| *made_at <= depth) {
+                last.entry(id).or_insert(std::mem::replace(current, before));
+            }
+        }
+        last
     }
 }
 

@@ -34,7 +34,8 @@ const IDLE: &[&str] = &[
     "persistable",
     "origin_id",
     "chunk_id",
-    "@ENABLE_CACHE_RUNTIME_CONTEXT@",
+    "skip_quant",
+    "@*",
 ];
 
 fn is_idle(name: &str) -> bool {

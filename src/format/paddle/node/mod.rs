@@ -15,6 +15,9 @@ use crate::format::builder::Builder;
 use crate::graph::ValueId;
 use crate::tensor::{DType, Tensor};
 
+/// Each is looked up among all the others.
+const MAX_ATTRIBUTES: usize = 256;
+
 /// Dereferences to the graph's builder.
 pub struct Node<'a> {
     pub scope: &'a Scope<'a>,
@@ -35,6 +38,8 @@ impl<'a> Deref for Node<'a> {
 
 impl<'a> Node<'a> {
     pub fn new(scope: &'a Scope<'a>, operation: &'a Operation, operator: &'static Operator) -> Result<Self> {
+        let count = operation.attributes.len();
+        ensure!(count <= MAX_ATTRIBUTES, Unsupported, "it has more attributes than the limit of {MAX_ATTRIBUTES}");
         let operand = |vars: &Vec<Var>| {
             let mut joined = Vec::new();
             for values in vars.iter().map(|&var| scope.values(var)) {

@@ -19,7 +19,7 @@ pub const OPERATORS: Table = &[
     ("empty", "ShapeTensor|ShapeTensorList|shape", One(|n| n.expand(n.cast(n.value(0), dtype(n)?)?, n.list(0)?))),
     ("eye", "num_rows num_columns", One(eye)),
     ("full|full_with_tensor/fill_constant", "ValueTensor ShapeTensor|ShapeTensorList|shape", One(full)),
-    ("/fill_constant_batch_size_like", "Input", One(full_batch)),
+    ("full_batch_size_like/fill_constant_batch_size_like", "Input", One(full_batch)),
     ("full_int_array/", "", One(|n| n.cast(n.value(n.ints("value")?), dtype(n)?))),
     ("full_like/fill_any_like", "X ValueTensor", One(full_like)),
     ("increment", "X", One(|n| n.add(n.input(0)?, n.like(n.input(0)?, n.float_or("value|step", 1.0)?)?))),

@@ -1,5 +1,6 @@
 //! Functions of single elements: arithmetic, logic and comparisons.
 
+use std::cmp::Ordering;
 use std::f32::consts::{LOG2_E, LOG10_E, PI};
 
 use super::Lowering::One;
@@ -109,10 +110,16 @@ fn round(n: &Node) -> Result<ValueId> {
 /// the other's axes from there on, and not with its last ones.
 fn pair(n: &Node, function: impl FnOnce([ValueId; 2]) -> Result<ValueId>) -> Result<ValueId> {
     let [mut a, mut b] = n.inputs()?;
-    if let axis @ 0.. = n.int_or("axis", -1)? {
+    if let axis @ 0.. = n.int_or("axis", -1)?
+        && n.rank(a)? != n.rank(b)?
+    {
         let (long, short) = if n.rank(a)? < n.rank(b)? { (b, &mut a) } else { (a, &mut b) };
-        let trailing = n.rank(*short)? as i64..n.rank(long)? as i64 - axis;
-        *short = if trailing.is_empty() { *short } else { n.unsqueeze(*short, Vec::from_iter(trailing))? };
+        let (own, room) = (n.rank(*short)? as i64, (n.rank(long)? - n.axis(long, axis)?) as i64);
+        *short = match own.cmp(&room) {
+            Ordering::Less => n.unsqueeze(*short, Vec::from_iter(own..room))?,
+            Ordering::Equal => *short,
+            Ordering::Greater => n.squeeze(*short, Vec::from_iter(room..own))?,
+        };
     }
     let width = |&dtype: &DType| (dtype == DType::F32, dtype.size(), dtype != DType::Bool);
     let dtype = std::cmp::max_by_key(n.dtype(a), n.dtype(b), width);

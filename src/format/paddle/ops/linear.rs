@@ -15,7 +15,11 @@ pub const OPERATORS: Table = &[
     ("einsum", "Operands", One(|n| einsum(n, n.text("equation")?, &n.some_tensors(0)?))),
     ("/fc", "Input W Bias", One(fully_connected)),
     ("linear_v2/", "Input Weight Bias", One(linear)),
-    ("/mul", "X Y", One(|n| flat_product(n, n.int_or("x_num_col_dims", 1)?, n.int_or("y_num_col_dims", 1)?))),
+    (
+        "matmul_with_flatten/mul",
+        "X Y",
+        One(|n| flat_product(n, n.int_or("x_num_col_dims", 1)?, n.int_or("y_num_col_dims", 1)?)),
+    ),
 ];
 
 /// Operand `index`, with its last two axes swapped if a flag says so. A vector stays as it is.

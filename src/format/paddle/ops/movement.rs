@@ -17,23 +17,23 @@ pub const OPERATORS: Table = &[
     ("expand/expand_v2", "X Shape|expand_shapes_tensor|shape", One(expand)),
     ("expand_as/expand_as_v2", "X Y", One(expand_as)),
     ("flatten/flatten_contiguous_range", "X", One(flatten)),
-    ("/flatten2", "X", One(|n| n.flatten(n.input(0)?, n.int_or("axis", 1)?))),
+    ("/flatten|flatten2", "X", One(|n| n.flatten(n.input(0)?, n.int_or("axis", 1)?))),
     ("flip", "X", One(flip)),
     ("meshgrid", "X", Many(meshgrid)),
     ("pixel_shuffle", "X", One(|n| n.on_image(|x| n.depth_to_space(x, n.positive("upscale_factor", 1)?, true)))),
     ("pixel_unshuffle", "X", One(|n| n.on_image(|x| n.space_to_depth(x, n.positive("downscale_factor", 1)?, true)))),
     ("repeat_interleave", "X", One(repeat_interleave)),
-    ("reshape/reshape2", "X ShapeTensor|Shape|shape", One(|n| n.reshape(n.input(0)?, n.list(1)?))),
+    ("reshape/reshape|reshape2", "X ShapeTensor|Shape|shape", One(|n| n.reshape(n.input(0)?, n.list(1)?))),
     ("roll", "X ShiftsTensor|shifts", One(roll)),
-    ("squeeze/squeeze2", "X axes", One(squeeze)),
+    ("squeeze/squeeze|squeeze2", "X axes", One(squeeze)),
     ("stack", "X > Y", One(stack)),
     (
         "tile/tile|expand",
         "X RepeatTimes|repeat_times_tensor|repeat_times|ExpandTimes|expand_times_tensor|expand_times",
         One(tile),
     ),
-    ("transpose/transpose2", "X", One(transpose)),
-    ("unsqueeze/unsqueeze2", "X AxesTensorList|AxesTensor|axes", One(unsqueeze)),
+    ("transpose/transpose|transpose2", "X", One(transpose)),
+    ("unsqueeze/unsqueeze|unsqueeze2", "X AxesTensorList|AxesTensor|axes", One(unsqueeze)),
 ];
 
 /// Expands each of `parts` to the shape that they have together.

@@ -18,7 +18,7 @@ pub const OPERATORS: Table = &[
     ("frobenius_norm", OPERANDS, One(frobenius_norm)),
     ("logsumexp", OPERANDS, One(log_sum_exp)),
     ("max|amax/reduce_max|reduce_amax", OPERANDS, One(|n| plain(n, Reduction::Max))),
-    ("mean/reduce_mean|mean", OPERANDS, One(|n| plain(n, Reduction::Mean))),
+    ("mean|mean_all/reduce_mean|mean", OPERANDS, One(|n| plain(n, Reduction::Mean))),
     ("min|amin/reduce_min|reduce_amin", OPERANDS, One(|n| plain(n, Reduction::Min))),
     ("p_norm", "X", One(p_norm)),
     ("prod/reduce_prod", OPERANDS, One(|n| plain(n, Reduction::Product))),
