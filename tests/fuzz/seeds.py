@@ -7,10 +7,16 @@ import hashlib
 import sys
 import tarfile
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 
-# The suffix of each target's file, and that of its weights if they lie apart.
-SUFFIXES = {"onnx": (".onnx", None), "ncnn": (".param", ".bin"), "npy": (".npy", None)}
+# The suffixes of each target's files, and that of its weights if they lie apart.
+SUFFIXES = {
+    "onnx": (".onnx", None),
+    "ncnn": (".param", ".bin"),
+    "npy": (".npy", None),
+    "paddle": (".pdmodel .json", ".pdiparams"),
+}
 DIVIDER = b"\n--weights--\n"
 LARGEST = 32 << 10
 
@@ -29,8 +35,9 @@ def seeds(folder: Path, suffix: str, weights: str | None) -> Iterator[bytes]:
 
 def main() -> None:
     target, corpus, *folders = sys.argv[1:]
-    for folder in folders:
-        for seed in seeds(Path(folder), *SUFFIXES[target]):
+    suffixes, weights = SUFFIXES[target]
+    for folder, suffix in product(folders, suffixes.split()):
+        for seed in seeds(Path(folder), suffix, weights):
             Path(corpus, hashlib.sha1(seed).hexdigest()).write_bytes(seed)
 
 
