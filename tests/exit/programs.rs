@@ -61,12 +61,17 @@ pub fn library() -> Option<PathBuf> {
     if let Some(path) = std::env::var_os("VKSERVE_LIBRARY") {
         return Some(path.into());
     }
-    let examples = std::env::current_exe().unwrap().ancestors().nth(2)?.join("examples");
-    let path = examples.join("libvkserve_c.so");
+    built("vkserve_c", "libvkserve_c.so")
+}
+
+/// The `file` that cargo has built from an example, along with this test.
+pub fn built(example: &str, file: &str) -> Option<PathBuf> {
+    let path = std::env::current_exe().unwrap().ancestors().nth(2)?.join("examples").join(file);
+    let own = Some(source(&format!("examples/{example}.rs"))).filter(|own| own.exists());
     // `cargo test --test NAME` builds no example.
-    let fresh = path.exists() && changed(&path) >= changed(&source("src"));
+    let fresh = path.exists() && own.iter().chain([&source("src")]).all(|source| changed(&path) >= changed(source));
     if !fresh {
-        common::skip(&format!("{} is missing or stale: `cargo build --example vkserve_c` makes it", path.display()));
+        common::skip(&format!("{} is missing or stale: `cargo build --example {example}` makes it", path.display()));
     }
     fresh.then_some(path)
 }

@@ -1,0 +1,144 @@
+//! Reads the text in a picture with PaddleOCR's three models, hosted at once:
+//! `cargo run --release --example read_text -- DETECTOR CLASSIFIER RECOGNISER ppocr_keys_v1.txt photo.jpg`.
+//!
+//! Each model is a folder or a program of <https://github.com/PaddlePaddle/PaddleOCR>, such as `ch_PP-OCRv4_det_infer`,
+//! `ch_ppocr_mobile_v2.0_cls_infer` and `ch_PP-OCRv4_rec_infer`. The text file lists the recogniser's characters.
+
+use std::error::Error;
+
+use image::RgbImage;
+use image::imageops::{FilterType, interpolate_bilinear, resize, rotate180_in_place};
+use vkserve::{Engine, ModelSpec, Picture, Tensor};
+
+/// The detector's picture is no larger than this, and its sides are multiples of [`STEP`].
+const LONGEST_SIDE: f32 = 960.0;
+/// The widths of lines are multiples too, so that few plans serve them all and equal ones share a batch.
+const STEP: u32 = 32;
+const LINE_HEIGHT: u32 = 48;
+/// The detector's score above which a pixel is text, and the least mean score of a line.
+const TEXT_SCORE: f32 = 0.3;
+const LINE_SCORE: f32 = 0.5;
+/// The detector marks the core of a line. This many times its area over its perimeter is added on each side.
+const GROWTH: f32 = 1.6;
+
+type Point = [f32; 2];
+
+/// A rectangle around a line, in the pixels of the detector's picture.
+struct Line {
+    centre: Point,
+    /// The direction of its length, as a vector of length 1.
+    along: Point,
+    size: [f32; 2],
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let [_, detector, classifier, recogniser, characters, source] = &std::env::args().collect::<Vec<_>>()[..] else {
+        return Err("usage: read_text DETECTOR CLASSIFIER RECOGNISER CHARACTERS.txt PICTURE".into());
+    };
+    let (photo, characters) = (image::open(source)?.into_rgb8(), std::fs::read_to_string(characters)?);
+    // The first class is the blank between characters, and the last is the space.
+    let alphabet: Vec<_> = [""].into_iter().chain(characters.lines()).chain([" "]).collect();
+
+    // All three load at once. Each takes bytes, which its device turns into BGR from -1 to 1.
+    let engine = Engine::builder().start()?;
+    let picture = Picture::new().swap_red_and_blue().mean([127.5]).scale([1.0 / 127.5]);
+    let load = |name, path, picture: &Picture| engine.load(name, ModelSpec::file(path).picture("x", picture.clone()));
+    let detector = load("detector", detector, &picture);
+    let classifier = load("classifier", classifier, &picture.clone().size(192, LINE_HEIGHT as usize));
+    let recogniser = load("recogniser", recogniser, &picture);
+    let (detector, classifier, recogniser) = (detector.wait()?, classifier.wait()?, recogniser.wait()?);
+
+    let shrink = (LONGEST_SIDE / photo.width().max(photo.height()) as f32).min(1.0);
+    let [width, height] = [photo.width(), photo.height()].map(|side| in_steps(side as f32 * shrink));
+    let map = detector.infer(request(&resize(&photo, width, height, FilterType::Triangle))?).wait()?;
+    let lines = find_lines(map[detector.outputs()[0].name()].as_slice()?.to_vec(), width as usize);
+    let zoom = [photo.width() as f32 / width as f32, photo.height() as f32 / height as f32];
+
+    // Every line is under way before the first is waited for, and goes on to the recogniser as soon as it is upright.
+    let mut turning = Vec::new();
+    for strip in lines.iter().map(|line| cut(&photo, line, zoom)) {
+        turning.push((classifier.infer(request(&strip)?), strip));
+    }
+    let mut reading = Vec::new();
+    for (call, mut strip) in turning {
+        if matches!(call.wait()?[classifier.outputs()[0].name()].as_slice::<f32>()?, [_, upside_down] if *upside_down > 0.9)
+        {
+            rotate180_in_place(&mut strip);
+        }
+        reading.push(recogniser.infer(request(&strip)?));
+    }
+    for call in reading {
+        let scores = &call.wait()?[recogniser.outputs()[0].name()];
+        if scores.shape().last() != Some(&alphabet.len()) {
+            return Err(format!("the recogniser gives {:?}, not {} classes", scores.shape(), alphabet.len()).into());
+        }
+        println!("{}", decode(scores.as_slice()?, &alphabet).trim());
+    }
+    Ok(())
+}
+
+fn in_steps(size: f32) -> u32 {
+    ((size / STEP as f32).round() as u32).max(1) * STEP
+}
+
+fn request(picture: &RgbImage) -> vkserve::Result<[(&'static str, Tensor); 1]> {
+    Ok([("x", Tensor::new([1, picture.height() as usize, picture.width() as usize, 3], picture.to_vec())?)])
+}
+
+/// One line for each patch of touching pixels of text, from the top down.
+fn find_lines(mut scores: Vec<f32>, width: usize) -> Vec<Line> {
+    let mut lines = Vec::new();
+    for start in 0..scores.len() {
+        let (mut pending, mut pixels, mut total) = (vec![start], Vec::new(), 0.0);
+        while let Some(at) = pending.pop() {
+            let Some(score) = scores.get_mut(at).filter(|score| **score > TEXT_SCORE) else { continue };
+            total += std::mem::take(score);
+            pixels.push([(at % width) as f32 + 0.5, (at / width) as f32 + 0.5]);
+            pending.extend([at.wrapping_sub(width), at + width]);
+            pending.extend([at.wrapping_sub(1), at + 1].into_iter().filter(|beside| beside / width == at / width));
+        }
+        if pixels.len() >= 16 && total >= LINE_SCORE * pixels.len() as f32 {
+            lines.push(surround(&pixels));
+        }
+    }
+    lines
+}
+
+/// Lies along the direction in which the pixels spread most, unless they are too few characters to show one.
+fn surround(pixels: &[Point]) -> Line {
+    let mean = |term: &dyn Fn(&Point) -> f32| pixels.iter().map(term).sum::<f32>() / pixels.len() as f32;
+    let middle = [mean(&|point| point[0]), mean(&|point| point[1])];
+    let moment = |a: usize, b: usize| mean(&|point| (point[a] - middle[a]) * (point[b] - middle[b]));
+    let (skew, excess) = (2.0 * moment(0, 1), moment(0, 0) - moment(1, 1));
+    let is_long = skew.hypot(excess) > 0.6 * (moment(0, 0) + moment(1, 1));
+    let (sin, cos) = if is_long { (skew.atan2(excess) / 2.0).sin_cos() } else { (0.0, 1.0) };
+
+    let [(u, length), (v, height)] = [[cos, sin], [-sin, cos]].map(|[x, y]| {
+        let places = pixels.iter().map(|point| point[0] * x + point[1] * y);
+        let (low, high) = (places.clone().fold(f32::MAX, f32::min), places.fold(f32::MIN, f32::max));
+        ((low + high) / 2.0, high - low + 1.0)
+    });
+    let margin = GROWTH * length * height / (2.0 * (length + height));
+    let size = [length, height].map(|side| side + 2.0 * margin);
+    Line { centre: [u * cos - v * sin, u * sin + v * cos], along: [cos, sin], size }
+}
+
+/// The line as a level strip. `zoom` leads from the detector's pixels to the photo's.
+fn cut(photo: &RgbImage, Line { centre, along: [cos, sin], size }: &Line, zoom: [f32; 2]) -> RgbImage {
+    let width = in_steps(LINE_HEIGHT as f32 * size[0] / size[1]);
+    let offset = |at: u32, count: u32, side: f32| ((at as f32 + 0.5) / count as f32 - 0.5) * side;
+    let inside = |at: f32, count: u32| (at - 0.5).clamp(0.0, count as f32 - 1.0);
+    RgbImage::from_fn(width, LINE_HEIGHT, |column, row| {
+        let (u, v) = (offset(column, width, size[0]), offset(row, LINE_HEIGHT, size[1]));
+        let (x, y) = ((centre[0] + u * cos - v * sin) * zoom[0], (centre[1] + u * sin + v * cos) * zoom[1]);
+        interpolate_bilinear(photo, inside(x, photo.width()), inside(y, photo.height())).unwrap_or([0; 3].into())
+    })
+}
+
+/// The best class at each step along the line. A run of one class is one character.
+fn decode(scores: &[f32], alphabet: &[&str]) -> String {
+    let best = |step: &[f32]| (0..step.len()).max_by(|&a, &b| step[a].total_cmp(&step[b]));
+    let mut classes: Vec<_> = scores.chunks(alphabet.len()).filter_map(best).collect();
+    classes.dedup();
+    classes.into_iter().map(|class| alphabet[class]).collect()
+}

@@ -1,0 +1,72 @@
+//! The Rust programs of examples/ that work on pictures, run as their first lines say.
+
+#[path = "common/mod.rs"]
+mod common;
+#[path = "exit/programs.rs"]
+mod programs;
+
+use std::path::Path;
+use std::process::Command;
+
+use image::{Rgb, RgbImage};
+use programs::{built, succeed};
+
+/// Runs an example, with its caches in `folder`.
+fn run(example: &str, folder: &Path, arguments: &[&Path]) -> Option<String> {
+    Some(succeed(Command::new(built(example, example)?).env("XDG_CACHE_HOME", folder).args(arguments)))
+}
+
+#[test]
+#[cfg(feature = "paddle")]
+fn read_text_reads_lines_that_are_level_slanted_and_upside_down() {
+    let models = ["detector", "classifier", "recogniser"].map(|name| common::fixture(&format!("paddle-ocr-{name}")));
+    let [Some(detector), Some(classifier), Some(recogniser)] = models else { return };
+    let [characters, picture] = ["characters.txt", "signs.png"].map(|name| recogniser.join(name));
+    let models = [detector, classifier, recogniser].map(|folder| folder.join("model.pdmodel"));
+    let folder = tempfile::tempdir().unwrap();
+    let arguments = [&*models[0], &models[1], &models[2], &characters, &picture];
+    let Some(printed) = run("read_text", folder.path(), &arguments) else { return };
+    assert_eq!(printed, "Many networks\nInvoice 2048\nThis side up\n");
+}
+
+#[test]
+fn detect_draws_one_box_around_the_face_in_a_portrait() {
+    let (Some(model), Some(portrait)) =
+        (common::fixture("ultraface/model.onnx"), common::fixture("ultraface/portrait.png"))
+    else {
+        return;
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let marked = folder.path().join("marked.png");
+    let Some(printed) = run("detect", folder.path(), &[&model, &portrait, &marked]) else { return };
+    assert_eq!(printed.matches("a face at").count(), 1, "{printed}");
+
+    let [before, after] = [portrait, marked].map(|path| image::open(path).unwrap().into_rgb8());
+    let drawn = Vec::from_iter(after.enumerate_pixels().filter(|&(x, y, pixel)| *pixel != before[(x, y)]));
+    let (&(left, top, _), &(right, bottom, _)) = (drawn.first().unwrap(), drawn.last().unwrap());
+    assert!(drawn.iter().all(|(.., pixel)| **pixel == Rgb([0, 255, 0])));
+    // Her cheeks, her forehead and her chin.
+    let is_near =
+        [left, right, top, bottom].into_iter().zip([178, 272, 65, 178]).all(|(at, due)| at.abs_diff(due) < 20);
+    assert!(is_near, "{printed}");
+}
+
+#[test]
+fn upscale_doubles_a_picture_of_several_tiles_without_a_seam() {
+    let Some(model) = common::data("models/waifu2x_upconv7_photo_scale2x.param") else { return };
+    // Smooth, and different along each axis and in each channel.
+    let ramps = |zoom: u32| {
+        let at = move |place: u32| (place as f32 + 0.5) / zoom as f32;
+        RgbImage::from_fn(160 * zoom, 12 * zoom, |x, y| {
+            Rgb([40.0 + at(x), 200.0 - 4.0 * at(y), 30.0].map(|it| it as u8))
+        })
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let [small, large] = ["small.png", "large.png"].map(|name| folder.path().join(name));
+    ramps(1).save(&small).unwrap();
+    let Some(printed) = run("upscale", folder.path(), &[&model, &small, &large]) else { return };
+    assert!(printed.starts_with("320x24 from 2 tiles"), "{printed}");
+    let written = image::open(large).unwrap().into_rgb8();
+    let worst = written.iter().zip(ramps(2).iter()).map(|(actual, expected)| actual.abs_diff(*expected)).max();
+    assert!(worst <= Some(3), "a byte is off by {worst:?}");
+}
