@@ -159,7 +159,7 @@ impl ServerBuilder {
     }
 
     /// Binds its addresses and begins to load its models. It does not wait for them, and a model that fails to load is
-    /// no error here: see [`Server::is_ready`].
+    /// no error here: see [`Server::is_ready`]. It may be called inside a task.
     ///
     /// Fails with `Io` for an address that cannot be bound, and with `NotFound` for a path that does not exist.
     pub fn start(self) -> Result<Server> {

@@ -51,3 +51,17 @@ fn tonic_serves_them_beside_its_own_services() {
     grpc::refuses(grpc.call::<()>("RepositoryModelUnload", control("own")), Code::PermissionDenied, "are off");
     running.abort();
 }
+
+#[test]
+fn a_server_starts_and_ends_inside_a_task() {
+    let engine = Rig::cpu().start();
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    runtime.block_on(async {
+        let server = Server::builder(&engine).http(any_port()).grpc(any_port()).start().unwrap();
+        let http = Http::new(server.http_address().unwrap());
+        let mut connection = http.begin("GET", "/v2/health/ready", b"");
+        connection.reply().json();
+        drop(server);
+        connection.ends();
+    });
+}

@@ -16,7 +16,8 @@ use actix_service::{ServiceFactoryExt, fn_service, map_config};
 use actix_web::App;
 use actix_web::dev::AppConfig;
 use parking_lot::Mutex;
-use tokio::net::{TcpSocket, TcpStream};
+use socket2::{Domain, Type};
+use tokio::net::TcpStream;
 use tokio::runtime::Builder;
 
 use self::socket::Socket;
@@ -26,7 +27,7 @@ use super::observe::Protocol;
 use crate::Result;
 use crate::error::error;
 
-const BACKLOG: u32 = 2048;
+const BACKLOG: i32 = 2048;
 /// How long a client may go on sending a refused body before its connection is closed.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -40,14 +41,13 @@ pub struct Bound(TcpListener, SocketAddr);
 
 pub fn bind(address: SocketAddr) -> Result<Bound> {
     let bind = || {
-        // Unlike the standard library's, tokio's sockets take a backlog. They need a runtime to be made in.
-        let runtime = Builder::new_current_thread().enable_io().build()?;
-        let _inside = runtime.enter();
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        // The standard library's backlog of 128 would turn a burst of clients away.
+        let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
         // On Windows this would let another program take the port.
-        socket.set_reuseaddr(cfg!(unix))?;
-        socket.bind(address)?;
-        let listener = socket.listen(BACKLOG)?.into_std()?;
+        socket.set_reuse_address(cfg!(unix))?;
+        socket.bind(&address.into())?;
+        socket.listen(BACKLOG)?;
+        let listener = TcpListener::from(socket);
         listener.local_addr().map(|address| Bound(listener, address))
     };
     bind().map_err(|failure| error!(Io, "cannot listen on {address}: {failure}"))
