@@ -65,8 +65,8 @@ pub fn config(served: &Served) -> ModelConfig {
 
 /// 0 unless clients may take the first axis of every tensor for rows.
 pub fn max_batch_size(served: &Served) -> usize {
-    let has_rows = |info: &TensorInfo| info.shape().and_then(<[_]>::first).is_some_and(|axis| axis.size().is_none());
-    if !served.model.inputs().iter().chain(served.model.outputs()).all(has_rows) {
+    let has_rows = |(info, shape): (&TensorInfo, Vec<i64>)| info.shape().is_some() && shape.first() == Some(&-1);
+    if !tensors(served, Side::Input).chain(tensors(served, Side::Output)).all(has_rows) {
         return 0;
     }
     served.notes.max_batch_size.unwrap_or_else(|| {

@@ -57,13 +57,13 @@ fn tritons_settings_are_followed_or_warned_of() {
         default_model_filename: 'net' ".bin"
         version_policy: { specific: { versions: [ 3 ] } }
         input [ { name: "x", data_type: TYPE_FP32, dims: [ 2 ], allow_ragged_batch: false } ]
-        output < name: "y" dims: 2 label_filename: "labels.txt" >
+        output < name: "y" dims: 2 label_filename: "\303\251.txt" >
         instance_group [ { count: 2 kind: KIND_CPU } ]
         dynamic_batching { preferred_batch_size: [ 4, 8 ] priority_levels: 3 default_queue_policy { max_queue_size: 5 } }
         model_warmup { batch_size: 2 inputs { key: "x" value: { dims: 2 zero_data: true } } }
         parameters { key: "a" value { string_value: "} \" #" } } response_cache { enable: true }"#;
     let folder = Folder::new().with("m/3/net.bin", scaler(3.0)).with("m/4/net.bin", scaler(4.0));
-    let site = folder.with("m/labels.txt", "first\nsecond").with("m/config.pbtxt", pbtxt).serve();
+    let site = folder.with("m/é.txt", "first\nsecond").with("m/config.pbtxt", pbtxt).serve();
     assert_eq!((site.http.factor("m/versions/3"), site.stats("m").max_batch), (3.0, 8));
     let lacking = ["dynamic_batching.preferred_batch_size", "instance_group.count", "parameters", "response_cache"];
     assert_eq!(warnings(&site), json!(lacking.map(|key| format!("Triton's `{key}` has no effect here"))));
@@ -132,4 +132,30 @@ fn a_wrong_configuration_is_refused_with_its_file_and_its_cause() {
         std::fs::remove_file(site.folder.path("m").join(file)).unwrap();
     }
     assert_eq!(site.http.factor("m"), 2.0);
+}
+
+#[test]
+fn rows_are_promised_only_where_the_shapes_that_clients_see_have_them() {
+    let site = Folder::new().with("m/model.onnx", scaler(2.0)).serve();
+    for (input, size, dims) in
+        [("dims: [-1, 2]", 32, json!([2])), ("dims: [1, 2]", 0, json!([1, 2])), ("reshape {}", 0, json!([]))]
+    {
+        site.folder.write("m/config.pbtxt", format!("input {{ name: 'x' {input} }}"));
+        site.http.control("m", "load").json();
+        let config = site.http.get("/v2/models/m/config").json();
+        assert_eq!(json!([config["max_batch_size"], config["input"][0]["dims"]]), json!([size, dims]));
+    }
+}
+
+#[test]
+fn no_mutation_of_a_configuration_is_the_servers_fault() {
+    let (site, mut random) = (Folder::new().with("m/model.onnx", scaler(2.0)).serve(), fastrand::Rng::with_seed(3));
+    let pbtxt = r#"max_batch_size: 8 input [{ name: "\170" dims: [-1] reshape { shape: [2] } }] # é
+        output { name: 'y' dims: 2 } dynamic_batching { default_queue_policy { max_queue_size: 1 } }"#;
+    for _ in 0..300 {
+        site.folder.write("m/config.pbtxt", crate::bad_input::mutate(&mut random, pbtxt.as_bytes()));
+        let replies = [site.http.control("m", "load"), site.http.infer("m", &crate::http::pair([0.0; 2]))];
+        assert!(replies.iter().all(|reply| [200, 400].contains(&reply.status)), "{replies:?}");
+        site.http.get("/v2/models/m/config").json();
+    }
 }

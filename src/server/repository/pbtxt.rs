@@ -130,30 +130,37 @@ impl<'a> Reader<'a> {
         if let Some((_, end)) = [('{', '}'), ('<', '>')].into_iter().find(|pair| self.eat(pair.0)) {
             return self.message(Some(end), depth + 1).map(Field::Message);
         }
-        let mut text = None::<String>;
+        let mut text = None::<Vec<u8>>;
         // Strings that follow one another are one.
         while let Some(quote) = ['"', '\''].into_iter().find(|&quote| self.eat(quote)) {
             self.string(quote, text.get_or_insert_default())?;
         }
-        Ok(Field::Scalar(text.map_or_else(|| self.word("a value").map(String::from), Ok)?))
+        Ok(Field::Scalar(match text {
+            Some(text) => String::from_utf8_lossy(&text).into(),
+            None => self.word("a value")?.into(),
+        }))
     }
 
-    fn string(&mut self, quote: char, text: &mut String) -> Result<()> {
-        let mut rest = self.0.chars();
+    /// Protobuf's own printer writes each byte outside ASCII as an octal escape.
+    fn string(&mut self, quote: char, text: &mut Vec<u8>) -> Result<()> {
+        let mut rest = self.0.as_bytes();
         loop {
-            text.push(match rest.next() {
-                Some(next) if next == quote => break,
-                None | Some('\n') => bail!(InvalidInput, "a string has no end"),
-                Some('\\') => match rest.next() {
-                    Some('n') => '\n',
-                    Some('t') => '\t',
-                    other => other.unwrap_or('\\'),
-                },
-                Some(next) => next,
-            });
+            let byte;
+            (byte, rest) = match rest {
+                [next, rest @ ..] if char::from(*next) == quote => {
+                    self.0 = &self.0[self.0.len() - rest.len()..];
+                    return Ok(());
+                }
+                [] | [b'\n', ..] => bail!(InvalidInput, "a string has no end"),
+                [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
+                    ((a & 7) << 6 | (b & 7) << 3 | c & 7, rest)
+                }
+                [b'\\', b'n', rest @ ..] => (b'\n', rest),
+                [b'\\', b't', rest @ ..] => (b'\t', rest),
+                [b'\\', next @ (b'\\' | b'"' | b'\''), rest @ ..] | [next, rest @ ..] => (*next, rest),
+            };
+            text.push(byte);
         }
-        self.0 = rest.as_str();
-        Ok(())
     }
 
     fn word(&mut self, what: &str) -> Result<&'a str> {
