@@ -1,5 +1,7 @@
 //! Layers that several formats have, in terms of the operator set. Images are `[N,C,...]`.
 
+use std::f32::consts::PI;
+
 use super::builder::{Builder, END};
 use crate::error::{Result, ensure};
 use crate::graph::{Binary, Op, PadMode, Padding, Pooling, Reduction, Unary, ValueId, Window};
@@ -149,6 +151,14 @@ impl Builder<'_> {
     pub fn celu(&self, x: ValueId, alpha: f32) -> Result<ValueId> {
         let curve = self.mul(self.sub(self.unary(Unary::Exp, self.div(x, alpha)?)?, 1.0)?, alpha)?;
         self.select(self.less(x, 0.0)?, curve, x)
+    }
+
+    /// The angle of the point `(x, y)`.
+    pub fn atan2(&self, y: ValueId, x: ValueId) -> Result<ValueId> {
+        // A zero `y` is kept from meeting a zero `x`.
+        let slope = self.select(self.equal(y, 0.0)?, 0.0, self.div(y, self.unary(Unary::Abs, x)?)?)?;
+        let angle = self.unary(Unary::Atan, slope)?;
+        self.select(self.less(x, 0.0)?, self.sub(self.select(self.less(y, 0.0)?, -PI, PI)?, angle)?, angle)
     }
 
     fn image_dims(&self, x: ValueId) -> Result<[ValueId; 4]> {

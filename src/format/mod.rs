@@ -10,6 +10,8 @@ mod einsum;
 mod file;
 mod layers;
 pub mod limits;
+#[cfg_attr(not(feature = "mnn"), path = "mnn/absent.rs")]
+pub mod mnn;
 pub mod ncnn;
 pub mod onnx;
 #[cfg_attr(not(feature = "paddle"), path = "paddle/absent.rs")]
@@ -43,7 +45,8 @@ type Importer = fn(Bytes, Option<&Path>, &[String], Evaluator) -> Result<Graph>;
 const ONNX: Format = Format { extensions: &["onnx"], claims: |_| false, read: onnx::read };
 const NCNN: Format = Format { extensions: &["param"], claims: ncnn::is_param, read: ncnn::read };
 const PADDLE: Format = Format { extensions: &["pdmodel", "json"], claims: paddle::claims, read: paddle::read };
-const FORMATS: &[Format] = &[ONNX, NCNN, PADDLE];
+const MNN: Format = Format { extensions: &["mnn"], claims: is_flatbuffer, read: mnn::read };
+const FORMATS: &[Format] = &[ONNX, NCNN, MNN, PADDLE];
 
 /// Reads a model, and cuts it down to `outputs` if there are any.
 pub(crate) fn read(source: Source, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
@@ -100,7 +103,14 @@ fn import(bytes: Bytes, path: Option<&Path>, outputs: &[String], evaluate: Evalu
 fn refuse_weights(path: &Path) -> Result<()> {
     let is_paddle = path.extension().is_some_and(|extension| extension == "pdiparams");
     ensure!(!is_paddle, InvalidInput, "these are the weights of a Paddle model; give its .pdmodel or .json");
+    let is_mnn = path.to_string_lossy().ends_with(".mnn.weight");
+    ensure!(!is_mnn, InvalidInput, "these are the weights of an MNN model; give its .mnn");
     ncnn::refuse_weights(path)
+}
+
+/// MNN has no magic number, but starts with the short distance to its first table.
+fn is_flatbuffer(bytes: &[u8]) -> bool {
+    matches!(bytes, [root @ (8..), 0, 0, 0, ..] if root % 4 == 0)
 }
 
 /// Checks that each of `outputs` is one of a model's `values`, and is named once. The first values are shown as hints.

@@ -18,10 +18,22 @@ pub fn obvious(files: &[FilePath]) -> Result<FilePath> {
         (Some(file), _) => Ok(file),
         (None, &[only]) => Ok(only.clone()),
         (None, []) => {
-            paddle(files).ok_or_else(|| error!(NotFound, "the repository has no ONNX file, nor one Paddle model"))
+            let none = || error!(NotFound, "the repository has no ONNX file, nor one MNN or Paddle model");
+            mnn(files).or_else(|| paddle(files)).ok_or_else(none)
         }
         (None, _) => bail!(InvalidInput, "name a file, as in OWNER/REPO/FILE{}", candidates(files)),
     }
+}
+
+/// The only `.mnn`.
+fn mnn(files: &[FilePath]) -> Option<FilePath> {
+    let [only] = Vec::from_iter(files.iter().filter(|file| file.as_str().ends_with(".mnn")))[..] else { return None };
+    Some(only.clone())
+}
+
+/// The weights beside an MNN model, which most do not have.
+pub fn optional_weights(model: &FilePath, files: &[FilePath]) -> Option<FilePath> {
+    FilePath::new(&format!("{}.mnn.weight", model.as_str().strip_suffix(".mnn")?)).filter(|file| files.contains(file))
 }
 
 /// The program beside the only `.pdiparams`.

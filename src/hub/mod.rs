@@ -132,7 +132,8 @@ impl Hub {
         };
         let model = reference.file.clone().map_or_else(|| choice::obvious(&files), Ok)?;
         let path = bring(&model)?;
-        for weights in choice::external_data(&model, &path)? {
+        for weights in choice::external_data(&model, &path)?.into_iter().chain(choice::optional_weights(&model, &files))
+        {
             bring(&weights)?;
         }
         // Last, so that an update that breaks off leaves the older commit in use. A read-only cache still serves.

@@ -143,7 +143,7 @@ impl ModelSpec {
         Self { source, options }
     }
 
-    /// Makes these values the outputs, in this order: any ncnn blob, or any named value of an ONNX model's main graph.
+    /// Makes these values the outputs, in this order: any ncnn blob, or any named value of a model's main graph.
     /// Whatever they do not need is dropped, be it an input or an operator that is not supported. With no names the
     /// model keeps its own outputs.
     pub fn outputs(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {

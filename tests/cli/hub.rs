@@ -119,6 +119,13 @@ fn external_weights_come_along_whatever_their_names() {
 }
 
 #[test]
+fn the_only_mnn_model_is_chosen_and_brings_its_weights_if_it_has_any() {
+    assert_eq!(content(Setup::new(&[("net.mnn", MODEL)]).fetch(REPOSITORY)), MODEL);
+    let setup = Setup::new(&[("net.mnn", MODEL), ("net.mnn.weight", b"weights")]);
+    assert_eq!(fs::read(setup.fetch(REPOSITORY).unwrap().with_extension("mnn.weight")).unwrap(), b"weights");
+}
+
+#[test]
 fn an_ncnn_model_comes_with_its_bin() {
     let setup = Setup::new(&[("x2/up.ncnn.param", MODEL), ("x2/up.ncnn.bin", b"weights")]);
     let path = setup.fetch(&format!("{REPOSITORY}/x2/up.ncnn.param")).unwrap();

@@ -14,6 +14,7 @@ from pathlib import Path
 SUFFIXES = {
     "onnx": (".onnx", None),
     "ncnn": (".param", ".bin"),
+    "mnn": (".mnn", None),
     "npy": (".npy", None),
     "paddle": (".pdmodel .json", ".pdiparams"),
 }

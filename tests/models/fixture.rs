@@ -34,7 +34,7 @@ impl Fixture {
     }
 
     pub fn model(&self) -> PathBuf {
-        let others = ["model.param", "model.pdmodel", "model.json"].map(|name| self.folder.join(name));
+        let others = ["model.param", "model.mnn", "model.pdmodel", "model.json"].map(|name| self.folder.join(name));
         others.into_iter().find(|path| path.exists()).unwrap_or(self.folder.join("model.onnx"))
     }
 
@@ -65,7 +65,10 @@ fn read(path: &Path) -> Tensor {
         Ok(floats) => Tensor::new(shape, floats.map(Result::unwrap).collect()).unwrap(),
         Err(file) => match file.try_data::<i32>() {
             Ok(integers) => Tensor::new(shape, integers.map(Result::unwrap).collect()).unwrap(),
-            Err(file) => Tensor::new(shape, file.into_vec::<i64>().unwrap()).unwrap(),
+            Err(file) => match file.try_data::<u8>() {
+                Ok(bytes) => Tensor::new(shape, bytes.map(Result::unwrap).collect()).unwrap(),
+                Err(file) => Tensor::new(shape, file.into_vec::<i64>().unwrap()).unwrap(),
+            },
         },
     }
 }

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::LazyLock;
 
-use vkserve::DType;
 use vkserve::testing::cpu::Host;
 use vkserve::testing::format::read_path;
 use vkserve::testing::graph::{Graph, Op};
 use vkserve::testing::optimize::{optimize, separate_rows};
+use vkserve::{DType, Tensor};
 
 use crate::common::hazards;
 use crate::fixture::Case;
@@ -40,10 +41,17 @@ pub fn assert_costs_the_same(model: &Path, twin: &Path, case: &Case) {
     assert!(ours.batching.is_ok() || theirs.batching.is_err(), "{:?}", ours.batching);
 }
 
+fn evaluate(op: &Op, inputs: &[Option<Tensor>]) -> vkserve::Result<Vec<Tensor>> {
+    static HOST: LazyLock<Host> = LazyLock::new(|| Host::new(Some(1)));
+    HOST.evaluate(op, inputs)
+}
+
+pub fn optimised(path: &Path) -> Graph {
+    optimize(read_path(path, &evaluate).unwrap(), &evaluate).unwrap()
+}
+
 fn cost(path: &Path, case: &Case) -> Cost {
-    let host = Host::new(Some(1));
-    let evaluate = |op: &_, inputs: &[_]| host.evaluate(op, inputs);
-    let graph = optimize(read_path(path, &evaluate).unwrap(), &evaluate).unwrap();
+    let graph = optimised(path);
     let shapes: Vec<_> = graph.inputs().iter().map(|port| case.inputs[port.info.name()].shape().to_vec()).collect();
     let dispatches = hazards::plans(&graph, &shapes).into_iter().map(|plan| {
         assert_eq!(plan.fallbacks, Vec::<String>::new());
@@ -56,7 +64,7 @@ fn cost(path: &Path, case: &Case) -> Cost {
     }
 }
 
-fn computing(graph: &Graph) -> BTreeMap<String, usize> {
+pub fn computing(graph: &Graph) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
     for node in graph.nodes().iter().filter(|node| graph.fact(node.outputs[0]).dtype == DType::F32) {
         if !matches!(node.op, Op::Reshape { .. } | Op::Squeeze | Op::Unsqueeze | Op::Slice | Op::Transpose { .. }) {

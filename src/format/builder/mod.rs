@@ -174,6 +174,23 @@ impl<'a> Builder<'a> {
         if let [value] = self.known(x)?.as_slice().ok()? { Some(*value) } else { None }
     }
 
+    /// The one element of `x`, if it is a known integer or stands for a size.
+    #[cfg(feature = "mnn")]
+    pub fn tracked_scalar(&self, x: ValueId) -> Option<Dim> {
+        match &self.graph.borrow().fact(x).contents {
+            Contents::Dims(dims) if dims.len() == 1 => Some(dims[0]),
+            _ => self.known_int(x).map(Dim::Fixed),
+        }
+    }
+
+    /// The node whose first output is `x`.
+    #[cfg(feature = "mnn")]
+    pub fn producer(&self, x: ValueId) -> Option<crate::graph::Node> {
+        let graph = self.graph.borrow();
+        let index = graph.nodes().binary_search_by_key(&Some(x), |node| node.outputs.first().copied()).ok()?;
+        Some(graph.nodes()[index].clone())
+    }
+
     /// The results of a node that is small and cheap. A failure is left for the node itself to report.
     fn compute(&self, op: &Op, inputs: &[Option<ValueId>]) -> Option<Vec<Tensor>> {
         if matches!(op, Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } | Op::Resize(_) | Op::If { .. }) {

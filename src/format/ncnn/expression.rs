@@ -1,7 +1,7 @@
 //! Shape expressions, such as `-1,*(0h,2),+(1c,2)`: a list of sizes worked out from those of a layer's inputs.
 
 use super::layer::{Layer, Side};
-use super::layers::{atan2, log_add_exp};
+use super::layers::log_add_exp;
 use super::text::quote;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Binary, Unary, ValueId};
@@ -105,7 +105,7 @@ fn call_with_two(l: &Layer, name: &str, a: ValueId, argument: &mut dyn FnMut() -
         "pow" => real(Binary::Pow),
         "fmod" => real(Binary::Rem),
         "remainder" => real(Binary::Mod),
-        "atan2" => atan2(l, l.cast(a, DType::F32)?, l.cast(b, DType::F32)?),
+        "atan2" => l.atan2(l.cast(a, DType::F32)?, l.cast(b, DType::F32)?),
         "logaddexp" => log_add_exp(l, l.cast(a, DType::F32)?, l.cast(b, DType::F32)?),
         "and" | "or" | "xor" | "lshift" | "rshift" if !whole => bail!(InvalidModel, "\"{name}\" takes integers"),
         "and" => l.and(a, b),

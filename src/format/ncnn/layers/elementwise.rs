@@ -1,6 +1,6 @@
 //! Layers that work element by element.
 
-use std::f32::consts::{LN_10, PI};
+use std::f32::consts::LN_10;
 
 use super::Lowering::{Map, One};
 use super::Table;
@@ -134,7 +134,7 @@ fn binary_op(l: &Layer) -> Result<ValueId> {
         4 => l.max(a, b),
         5 => l.min(a, b),
         6 | 9 => l.binary(Binary::Pow, a, b),
-        10 | 11 => atan2(l, a, b),
+        10 | 11 => l.atan2(a, b),
         12 | 13 => l.binary(Binary::Rem, a, b),
         14 => log_add_exp(l, a, b),
         15 | 16 => l.unary(Floor, l.div(a, b)?),
@@ -162,13 +162,6 @@ pub fn place_vector(l: &Layer, x: ValueId, dims: usize, outermost: ValueId) -> R
     let length = l.dim(x, 1)?;
     let (outer, inner) = (l.select(outermost, length, 1)?, l.select(outermost, 1, length)?);
     l.reshape_to(x, &[l.dim(x, 0)?, outer, l.value(vec![1; dims - 2]), inner])
-}
-
-pub fn atan2(b: &Builder, y: ValueId, x: ValueId) -> Result<ValueId> {
-    // A zero `y` is kept from meeting a zero `x`.
-    let slope = b.select(b.equal(y, 0.0)?, 0.0, b.div(y, b.unary(Abs, x)?)?)?;
-    let angle = b.unary(Atan, slope)?;
-    b.select(b.less(x, 0.0)?, b.sub(b.select(b.less(y, 0.0)?, -PI, PI)?, angle)?, angle)
 }
 
 pub fn log_add_exp(b: &Builder, x: ValueId, y: ValueId) -> Result<ValueId> {

@@ -16,7 +16,7 @@ mod window;
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-pub use elementwise::{atan2, log_add_exp};
+pub use elementwise::log_add_exp;
 pub use linear::equation;
 
 use super::layer::Layer;

@@ -1,0 +1,176 @@
+//! Convolutions. The converter also writes every product with constant weights as one.
+
+use super::Lowering::{Image, One};
+use super::{Rows, linear};
+use crate::error::{Result, bail, ensure};
+use crate::format::mnn::flat::Table;
+use crate::format::mnn::layout::Layout;
+use crate::format::mnn::node::{Node, positive};
+use crate::format::mnn::weights::{Array, Encoding};
+use crate::graph::{Op, Padding, Unary, ValueId, Window};
+
+pub const OPERATORS: Rows = &[
+    ("Convolution", Image(convolution)),
+    ("ConvolutionDepthwise", Image(convolution)),
+    ("Deconvolution", Image(|n, x| n.in_two_dimensions(x, |x| deconvolution(n, x)))),
+    ("DeconvolutionDepthwise", Image(|n, x| n.in_two_dimensions(x, |x| deconvolution(n, x)))),
+    ("Im2Col", One(patches)),
+];
+
+/// The one coding of packed weights that is no quantisation.
+const HALVES: i64 = 3;
+
+/// What all of these have. Pairs are the height's and then the width's.
+pub struct Layer {
+    pub outputs: usize,
+    pub weights: Array,
+    pub bias: Array,
+    kernel: [usize; 2],
+    groups: usize,
+    window: Window,
+    pub activation: Option<Unary>,
+}
+
+pub fn is_convolution(kind: &str) -> bool {
+    OPERATORS.iter().any(|&(name, _)| name == kind)
+}
+
+pub fn has_integer_weights(params: &Table) -> Result<bool> {
+    let packed = params.table(3)?;
+    Ok((packed.is_present() && packed.int(2, 0)? != HALVES) || params.table(4)?.span(0, 1)?.bytes > 0)
+}
+
+impl Layer {
+    pub fn read(kind: &str, params: &Table) -> Result<Self> {
+        let (common, packed, external) = (params.table(0)?, params.table(3)?, params.longs(6)?);
+        let pair = |slot, what| Ok([positive(common.int(slot + 1, 1)?, what)?, positive(common.int(slot, 1)?, what)?]);
+        let (pad_x, pad_y) = (common.int(0, 0)? as isize, common.int(1, 0)? as isize);
+        let padding = match (common.byte(8, 0)?, &common.ints(14)?[..]) {
+            (0, []) => Padding::Explicit(vec![(pad_y, pad_y), (pad_x, pad_x)]),
+            (0, &[top, left, bottom, right]) => {
+                Padding::Explicit(vec![(top as isize, bottom as isize), (left as isize, right as isize)])
+            }
+            (1, _) => Padding::Explicit(vec![(0, 0); 2]),
+            (2, _) => Padding::SameUpper,
+            (mode, pads) => bail!(InvalidModel, "padding of mode {mode} has {} numbers", pads.len()),
+        };
+        let (strides, dilations): (Result<_>, Result<_>) = (pair(4, "a stride"), pair(6, "a dilation"));
+        // Packed weights are followed by scales, of which halves have none.
+        let (weights, bias_part) = match packed.is_present() {
+            true => (Array::inline(&packed, 0, Encoding::F16)?, 2),
+            false => (Array::inline(params, 1, Encoding::F32)?, 1),
+        };
+        let outputs = common.int(10, 0)?.max(0);
+        let groups = if kind.ends_with("Depthwise") && outputs > 0 { outputs } else { common.int(9, 1)? };
+        let clip = common.flag(13)?.then_some(Unary::Clip { min: 0.0, max: 6.0 });
+        Ok(Self {
+            outputs: outputs as usize,
+            weights: weights.or_external(&external, 0),
+            bias: Array::inline(params, 2, Encoding::F32)?.or_external(&external, bias_part),
+            kernel: pair(2, "a kernel's side")?,
+            groups: positive(groups, "the number of groups")?,
+            window: Window { strides: strides?.into(), dilations: dilations?.into(), padding },
+            activation: clip.or(common.flag(12)?.then_some(Unary::Relu)),
+        })
+    }
+
+    /// Whether it is a matrix product at each pixel, with its weights among its parameters.
+    pub fn is_plain_product(&self) -> bool {
+        let is_padded = matches!(&self.window.padding, Padding::Explicit(pads) if *pads != [(0, 0); 2]);
+        (self.kernel, self.groups, is_padded) == ([1, 1], 1, false) && self.outputs > 0 && self.weights.count() > 0
+    }
+
+    /// The size of the one axis of the weights that the parameters do not give, if another has `channels`.
+    fn other_channels(&self, channels: usize) -> Result<usize> {
+        let count = self.weights.count() / self.kernel[0] / self.kernel[1];
+        Ok(count / positive(channels as i64, "the number of outputs")?)
+    }
+
+    fn bias(&self, n: &Node, given: Option<ValueId>) -> Result<Option<ValueId>> {
+        let own = || (self.bias.count() > 0).then(|| n.weight(self.bias, &[self.bias.count()])).transpose();
+        given.map_or_else(own, |bias| n.vector(bias).map(Some))
+    }
+
+    fn activate(&self, n: &Node, x: ValueId) -> Result<ValueId> {
+        self.activation.map_or(Ok(x), |function| n.unary(function, x))
+    }
+}
+
+fn convolution(n: &Node, x: ValueId) -> Result<ValueId> {
+    let layer = Layer::read(n.operator.kind, &n.params)?;
+    let (given, bias) = (n.optional(1), layer.bias(n, n.optional(2))?);
+    if let Some(source) = n.before_pixels(x).filter(|_| given.is_none() && layer.is_plain_product()) {
+        let shape = [layer.outputs, layer.other_channels(layer.outputs)?];
+        ensure!(n.size(x, 1).is_none_or(|size| size == shape[1]), InvalidModel, "its weights do not fit its input");
+        let product = linear::dense(n, rows(n, source, shape[1] as i64)?, layer.weights, shape, bias)?;
+        return n.reshape(layer.activate(n, product)?, [-1, layer.outputs as i64, 1, 1]);
+    }
+    let ([height, width], outputs) = (layer.kernel, layer.outputs);
+    let own = || n.weight(layer.weights, &[outputs, layer.other_channels(outputs)?, height, width]);
+    let weight = given.map_or_else(own, |weight| as_plane(n, weight))?;
+    let op = Op::Conv { window: layer.window.clone(), groups: layer.groups, activation: None };
+    n.in_two_dimensions(x, |x| layer.activate(n, n.node(op, &[Some(x), Some(weight), bias])?[0]))
+}
+
+/// A row for each channel and tap, and a column for each sample and position. A 3D convolution is made with it.
+fn patches(n: &Node) -> Result<ValueId> {
+    let (Layer { kernel, window, .. }, mut x) =
+        (Layer::read(n.operator.kind, &n.params)?, n.placed(0)?.to(Layout::Nchw, n)?);
+    let Padding::Explicit(pads) = &window.padding else { bail!(Unsupported, "its pads must be stated") };
+    for (axis, &(before, after)) in (2..).zip(pads) {
+        x = n.pad_axis(x, axis, [before, after].map(|pad| n.value([pad as i64])), 0.0)?;
+    }
+    n.flatten(n.transpose(n.unfold(x, &kernel, &window)?, [1, 0, 2])?, 1)
+}
+
+/// Weights over one axis are one column wide.
+fn as_plane(n: &Node, weight: ValueId) -> Result<ValueId> {
+    if n.rank(weight)? == 3 { n.unsqueeze(weight, [3]) } else { Ok(weight) }
+}
+
+/// `x` with a last axis of `width`, and as many of its leading axes as can stay.
+fn rows(n: &Node, x: ValueId, width: i64) -> Result<ValueId> {
+    let (dims, mut product) = (n.dims(x).unwrap_or_default(), Some(1_i64));
+    for (axis, dim) in dims.iter().enumerate().skip(1).rev() {
+        product = product.zip(dim.value()).and_then(|(a, b)| a.checked_mul(b));
+        if product == Some(width) {
+            return if axis + 1 == dims.len() { Ok(x) } else { n.reshape(x, [vec![0; axis], vec![width]].concat()) };
+        }
+    }
+    n.reshape(x, [-1, width])
+}
+
+fn deconvolution(n: &Node, x: ValueId) -> Result<ValueId> {
+    let (mut layer, common) = (Layer::read(n.operator.kind, &n.params)?, n.params.table(0)?);
+    let operands = n.input_count() - usize::from(common.flag(16)?);
+    let shape = common.flag(16)?.then(|| n.sizes(operands)).transpose()?;
+    let given = |index| (index < operands).then(|| n.optional(index)).flatten();
+    let ([height, width], group_outputs) = (layer.kernel, layer.outputs / layer.groups);
+    let own = || n.weight(layer.weights, &[layer.other_channels(group_outputs)?, group_outputs, height, width]);
+    let (weight, bias) = (given(1).map_or_else(own, |weight| as_plane(n, weight))?, layer.bias(n, given(2))?);
+
+    let Window { strides, dilations, padding } = &mut layer.window;
+    let is_same = *padding == Padding::SameUpper;
+    let centred = |axis: usize| {
+        let (kernel, stride) = (layer.kernel[axis] as isize, strides[axis] as isize);
+        let before = (kernel - stride) / 2;
+        (before, (kernel - 1) * dilations[axis] as isize + 1 - stride - before)
+    };
+    let pads = if let Padding::Explicit(pads) = padding { pads.clone() } else { vec![centred(0), centred(1)] };
+    *padding = Padding::Explicit(if shape.is_some() { vec![(0, 0); 2] } else { pads.clone() });
+    let output_padding = match common.ints(15)?[..] {
+        [high @ (0..), wide @ (0..)] if !is_same && shape.is_none() => vec![high as usize, wide as usize],
+        _ => vec![0; 2],
+    };
+    let op = Op::ConvTranspose { window: layer.window.clone(), groups: layer.groups, output_padding };
+    let Some(shape) = shape else { return layer.activate(n, n.node(op, &[Some(x), Some(weight), bias])?[0]) };
+
+    // TensorFlow states the result's shape, as `NHWC`.
+    let mut result = n.apply(op, &[x, weight])?;
+    for (axis, (stated, _)) in (2..).zip(pads) {
+        let excess = n.sub(n.dim(result, axis)?, n.gather(shape, 0, [axis - 1])?)?;
+        let before = if is_same { n.div(excess, 2)? } else { n.value([stated as i64]) };
+        result = n.pad_axis(result, axis, [n.sub(0, before)?, n.sub(before, excess)?], 0.0)?;
+    }
+    layer.activate(n, n.plus(result, bias.map(|bias| n.along(bias, x, 1)).transpose()?)?)
+}

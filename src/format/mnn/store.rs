@@ -1,0 +1,97 @@
+//! Bytes that are read by position, from memory or from a file. Every read is checked against their length.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+
+use prost::bytes::Bytes;
+
+use crate::error::{Result, ensure};
+use crate::format::file;
+
+const CHUNK: usize = 1 << 16;
+
+pub struct Store {
+    source: Source,
+    length: u64,
+    /// What messages call it.
+    name: PathBuf,
+}
+
+enum Source {
+    Memory(Bytes),
+    File(File),
+}
+
+/// A run of bytes.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Span {
+    pub start: u64,
+    pub bytes: u64,
+}
+
+impl Store {
+    pub fn in_memory(bytes: Bytes) -> Self {
+        Self { length: bytes.len() as u64, source: Source::Memory(bytes), name: "the file".into() }
+    }
+
+    pub fn open(path: &Path) -> Result<Self> {
+        let (file, length) = file::open(path)?;
+        Ok(Self { source: Source::File(file), length, name: path.into() })
+    }
+
+    pub fn length(&self) -> u64 {
+        self.length
+    }
+
+    pub fn check(&self, Span { start, bytes }: Span) -> Result<()> {
+        let (name, length, end) = (self.name.display(), self.length, start.saturating_add(bytes));
+        ensure!(
+            end <= length,
+            InvalidModel,
+            "{name} has {length} bytes, but {end} are needed: it is truncated or corrupt"
+        );
+        Ok(())
+    }
+
+    pub fn read<const N: usize>(&self, start: u64) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.fill(start, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// For a `span` that is known to be short.
+    pub fn bytes(&self, span: Span) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; span.bytes as usize];
+        self.fill(span.start, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// The elements of `span`, of `N` bytes each.
+    pub fn decode<T, const N: usize>(&self, span: Span, decode: impl Fn([u8; N]) -> T) -> Result<Vec<T>> {
+        self.check(span)?;
+        let mut values = Vec::new();
+        let count = usize::try_from(span.bytes / N as u64).unwrap_or(usize::MAX);
+        values.try_reserve_exact(count).map_err(|cause| file::failure(&self.name, &cause.into()))?;
+        let mut buffer = vec![0; span.bytes.min(CHUNK as u64) as usize];
+        for done in (0..span.bytes).step_by(CHUNK) {
+            let part = &mut buffer[..(span.bytes - done).min(CHUNK as u64) as usize];
+            self.fill(span.start + done, part)?;
+            values.extend(part.as_chunks().0.iter().copied().map(&decode));
+        }
+        Ok(values)
+    }
+
+    fn fill(&self, start: u64, buffer: &mut [u8]) -> Result<()> {
+        self.check(Span { start, bytes: buffer.len() as u64 })?;
+        match &self.source {
+            Source::Memory(bytes) => buffer.copy_from_slice(&bytes[start as usize..][..buffer.len()]),
+            Source::File(opened) => {
+                let mut opened: &File = opened;
+                let outcome = opened.seek(SeekFrom::Start(start)).and_then(|_| opened.read_exact(buffer));
+                outcome.map_err(|cause| file::failure(&self.name, &cause))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,61 @@
+//! Finds all that a model needs and the importer lacks, for one error.
+
+use std::collections::{BTreeSet, HashSet};
+
+use super::net::{Net, Operator};
+use super::ops;
+use crate::error::{Result, ensure};
+
+pub fn check(net: &Net) -> Result<()> {
+    let (mut missing, mut is_quantised) = (BTreeSet::new(), net.has_scales);
+    let (mut bodies, mut seen) = (vec![&net.main], HashSet::new());
+    while let Some(body) = bodies.pop() {
+        for operator in body.needed() {
+            if let Some(name) = quantised(operator)? {
+                is_quantised = true;
+                missing.insert(name);
+            } else {
+                missing.extend(lacking(operator)?);
+            }
+            for name in ops::subgraphs(operator)?.into_iter().filter(|name| seen.insert(name.clone())) {
+                bodies.push(net.subgraph(&name)?);
+            }
+        }
+    }
+    let mut causes = Vec::new();
+    if !missing.is_empty() {
+        causes.push(format!("unsupported operators: {}", Vec::from_iter(missing).join(", ")));
+    }
+    if is_quantised {
+        causes.push("the model is quantised, which is not supported: convert it with f32 or f16 weights".into());
+    }
+    ensure!(causes.is_empty(), Unsupported, "{}", causes.join("; "));
+    Ok(())
+}
+
+fn quantised(Operator { kind, params, .. }: &Operator) -> Result<Option<String>> {
+    let has_integer_weights = match *kind {
+        "InnerProduct" => params.table(7)?.is_present(),
+        _ => ops::is_convolution(kind) && ops::has_integer_weights(params)?,
+    };
+    Ok(if has_integer_weights {
+        Some(format!("{kind} (quantised weights)"))
+    } else {
+        ["Quant", "quant", "Int8"].iter().any(|word| kind.contains(word)).then(|| kind.to_string())
+    })
+}
+
+fn lacking(operator: &Operator) -> Result<Option<String>> {
+    let Operator { kind, code, params, .. } = operator;
+    let form = match *kind {
+        "" => return Ok(Some(format!("number {code}"))),
+        // What the converter or an application has added.
+        "Extra" | "Plugin" => Some(params.string(0)?.chars().take(64).collect()),
+        _ if ops::find(kind).is_none() => return Ok(Some(kind.to_string())),
+        _ if operator.has_own_file => Some("weights in a file of its own".into()),
+        "UnaryOp" => ops::lacking_unary(params.int(0, 0)?),
+        "BinaryOp" => ops::lacking_binary(params.int(0, 0)?),
+        _ => None,
+    };
+    Ok(form.map(|form| format!("{kind} ({form})")))
+}

@@ -1,0 +1,147 @@
+//! Files that are unsupported, damaged or hostile. Each gives an error that names the cause.
+
+use vkserve::ErrorKind::{self, InvalidModel, Unsupported};
+use vkserve::ModelSpec;
+use vkserve::testing::cpu::Host;
+use vkserve::testing::format::limits::{MAX_NODES, MAX_RANK};
+use vkserve::testing::format::read_bytes;
+
+use crate::build::*;
+use crate::common;
+
+#[track_caller]
+fn refused(bytes: Vec<u8>, kind: ErrorKind, words: &str) {
+    assert_refused(ModelSpec::bytes(bytes), kind, words);
+}
+
+fn import(bytes: Vec<u8>) -> vkserve::Result<()> {
+    let host = Host::new(Some(1));
+    read_bytes(bytes.into(), &|op, inputs| host.evaluate(op, inputs)).map(drop)
+}
+
+fn constant(output: i32, shape: &[i32], values: Field) -> Field {
+    operator(CONST, &[], output, vec![(0, vector(shape)), (7, values)])
+}
+
+#[test]
+fn one_error_lists_all_that_is_missing() {
+    let layers =
+        [(153, vec![]), (512, vec![(0, text("Mine"))]), (101, vec![(0, Number(27))]), (9999, vec![]), (153, vec![])];
+    let chain = (0..).zip(layers).map(|(from, (code, params))| operator(code, &[from], from + 1, params));
+    let list = "unsupported operators: Extra (Mine), Svd, UnaryOp (ERFINV), number 9999";
+    refused(model([input(&[2])].into_iter().chain(chain).collect()), Unsupported, list);
+
+    let Some(folder) = common::fixture("mnn-operators/refused") else { return };
+    assert_refused(ModelSpec::file(folder.join("unsupported/model.mnn")), Unsupported, "operators: Det, EyeLike");
+}
+
+#[test]
+fn quantised_models_are_refused_as_such() {
+    refused(
+        model(vec![input(&[2]), operator(517, &[0], 1, vec![])]),
+        Unsupported,
+        "FloatToInt8; the model is quantised",
+    );
+    let scales = List(vec![Table(vec![(4, Table(vec![]))])]);
+    let calibrated = file(vec![(1, scales), (3, List(small(inline_weights()))), (7, names(3))]);
+    refused(calibrated, Unsupported, "the model is quantised");
+
+    let Some(folder) = common::fixture("mnn-operators/refused") else { return };
+    let words = "Convolution (quantised weights), Deconvolution (quantised weights); the model is quantised";
+    assert_refused(ModelSpec::file(folder.join("quantised/model.mnn")), Unsupported, words);
+}
+
+#[test]
+fn other_files_are_named_for_what_they_are() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("net.mnn");
+    for (contents, words) in [
+        (&b"version https://git-lfs.github.com/spec/v1"[..], "Git LFS pointer"),
+        (b"\x08\x07\x12\x07pytorch", "not an MNN model"),
+        (b"\x1c\0\0\0TFL3\0\0\0\0", "TensorFlow Lite"),
+        (b"", "empty"),
+    ] {
+        std::fs::write(&path, contents).unwrap();
+        assert_refused(ModelSpec::file(&path), InvalidModel, words);
+    }
+}
+
+#[test]
+fn every_truncation_is_refused() {
+    let Some(path) = common::fixture("mnn-operators/dense-Convolution/model.mnn") else { return };
+    let bytes = std::fs::read(path).unwrap();
+    import(bytes.clone()).unwrap();
+    for length in 4..bytes.len() {
+        let error = import(bytes[..length].to_vec()).unwrap_err();
+        assert!(error.kind() == InvalidModel && error.to_string().contains("truncated"), "{length}: {error}");
+    }
+}
+
+#[test]
+fn no_damage_to_any_operator_is_a_panic() {
+    let Some(cases) = crate::operators::cases() else { return };
+    let (mut random, mut refusals) = (fastrand::Rng::with_seed(0), 0);
+    for case in &cases {
+        let bytes = std::fs::read(case.join("model.mnn")).unwrap();
+        for number in [-1, 0, 1, 2, 5, 1 << 20, i32::MAX, i32::MIN].repeat(4) {
+            let (mut damaged, at) = (bytes.clone(), 4 * random.usize(1..bytes.len() / 4));
+            damaged[at..at + 4].copy_from_slice(&number.to_le_bytes());
+            if let Err(error) = import(damaged) {
+                assert_ne!(error.kind(), ErrorKind::Internal, "{}: {error}", case.display());
+                refusals += 1;
+            }
+        }
+    }
+    assert!(refusals > cases.len());
+}
+
+#[test]
+fn faults_of_structure_are_named() {
+    let relu = |from| operator(RELU, &[from], 1, vec![]);
+    refused(model(vec![]), InvalidModel, "no operators");
+    refused(model(vec![input(&[2]), relu(7)]), InvalidModel, "tensor 7 is used, but the graph has 2");
+    refused(model(vec![input(&[2]), relu(1)]), InvalidModel, "\"t1\" is read before anything gives it");
+    refused(model(vec![input(&[2]), operator(RELU, &[0, 0], 1, vec![])]), Unsupported, "its form with 2 inputs");
+    let odd = vec![(1, vector(&[1.0_f32; 3]))];
+    refused(model(vec![input(&[1, 1, 1, 1]), convolution(0, 1, 2, odd)]), InvalidModel, "\"to t1\" (Convolution)");
+}
+
+#[test]
+fn declared_sizes_are_checked_before_anything_is_allocated() {
+    let reading = |source| model(vec![source, operator(RELU, &[0], 1, vec![])]);
+    refused(reading(constant(0, &[1 << 30], vector(&[1.0_f32]))), InvalidModel, "has 1 elements in the file");
+    refused(reading(constant(0, &[1 << 30], Vector(1 << 30, vec![]))), InvalidModel, "truncated");
+    refused(reading(constant(0, &[1 << 30; 2], vector(&[1.0_f32]))), Unsupported, "larger than the limit");
+    refused(reading(input(&[1 << 30; 2])), Unsupported, "larger than the limit");
+    refused(reading(input(&[1; MAX_RANK + 1])), Unsupported, "rank 17");
+}
+
+#[test]
+fn pointing_at_one_thing_many_times_does_not_multiply_it() {
+    let many = file(vec![(3, Repeated(MAX_NODES + 1, input(&[2]).into())), (7, names(1))]);
+    refused(many, Unsupported, "more nodes than the limit");
+    refused(file(vec![(7, Repeated(1 << 10, text(&"x".repeat(1 << 20)).into()))]), Unsupported, "structure takes more");
+
+    // Constants that each start one float further into the same external weights.
+    let sliding = (0..8)
+        .map(|at| operator(CONST, &[], at, vec![(0, vector(&[1 << 16])), (9, vector(&[4 * i64::from(at), 4 << 16]))]));
+    let folder = tempfile::tempdir().unwrap();
+    let joined = operator(10, &Vec::from_iter(0..8), 8, vec![]);
+    std::fs::write(folder.path().join("net.mnn"), model(sliding.chain([joined]).collect())).unwrap();
+    std::fs::write(folder.path().join("net.mnn.weight"), vec![0; 5 << 16]).unwrap();
+    assert_refused(ModelSpec::file(folder.path()), InvalidModel, "the weights overlap");
+}
+
+#[test]
+fn loops_are_bounded() {
+    let looping = |steps: i32, body: Vec<Field>, result: i32| {
+        let count = operator(CONST, &[], 1, vec![(2, Number(3)), (5, vector(&[steps]))]);
+        let main = vec![input(&[2]), count, operator(WHILE, &[1, 1, 0], 2, vec![(1, text("body"))])];
+        let ports = [(1, vector(&[0, 1, 2])), (2, vector(&[1, result]))];
+        let body = Table([&[(0, text("body")), (3, names(4)), (4, List(body))], &ports[..]].concat());
+        file(vec![(3, List(main)), (7, names(3)), (10, List(vec![body]))])
+    };
+    refused(looping(i32::MAX, vec![], 2), Unsupported, "more nodes than the limit");
+    let itself = operator(WHILE, &[1, 1, 2], 3, vec![(1, text("body"))]);
+    refused(looping(1, vec![itself], 3), Unsupported, "nest deeper than the limit");
+}

@@ -1,0 +1,22 @@
+//! The MNN importer, through the public API. Expected numbers are those of MNN's own wheel, which
+//! `tests/fixtures/make.py` recorded, or are worked out by hand.
+#![cfg(feature = "mnn")]
+
+mod bad_files;
+mod build;
+#[path = "../common/mod.rs"]
+mod common;
+#[path = "../models/fixture.rs"]
+mod fixture;
+mod good_files;
+mod memory;
+mod models;
+mod operators;
+#[cfg(target_os = "linux")]
+#[path = "../onnx/resident.rs"]
+mod resident;
+#[allow(dead_code)]
+#[path = "../models/target.rs"]
+mod target;
+#[path = "../models/twins.rs"]
+mod twins;
