@@ -17,7 +17,7 @@ from tritonclient.utils import InferenceServerException
 
 SECONDS = 600 if "VKSERVE_FULL" in os.environ else 30
 STRETCHES, CALLERS, MAX_BODY = 10, 2, 1 << 18
-# What the allocator's free lists may add. Under --full this is some 20 bytes for each request.
+# What the allocator's free lists may add.
 SLACK = 2 << 20
 INFER = "/v2/models/linear/infer"
 
