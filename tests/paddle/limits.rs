@@ -50,9 +50,9 @@ fn a_loop_must_end_and_be_known_to() {
     };
     refuse(vec![full(6, "bool", &[]), repeat(6)], 7, "more nodes");
     let mut in_place = repeat(6);
-    let body = vec![new::op("square_", &[3], &[8], json!({})), new::op("2.yield", &[6, 8], &[], json!({}))];
+    let body = vec![new::op("square_", &[3], &[8], json!({})), new::op("2.yield", &[6, -1], &[], json!({}))];
     in_place["regions"] = json!([new::region(&[-1], body)]);
-    refuse(vec![full(6, "bool", &[]), in_place], 7, "square_ (on a value from outside its loop)");
+    refuse(vec![full(6, "bool", &[]), in_place], 3, "while (overwriting a value from outside it)");
     refuse(vec![new::op("any", &[3], &[6], json!({})), repeat(6)], 7, "the number of a loop's steps must be known");
 }
 

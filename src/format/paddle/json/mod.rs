@@ -45,8 +45,6 @@ struct Reader {
     weights: BTreeMap<String, Var>,
     fetches: Vec<(i64, Port)>,
     count: usize,
-    /// The depth of the innermost loop's body.
-    loop_depth: usize,
 }
 
 impl Reader {
@@ -132,21 +130,22 @@ impl Reader {
         let inputs = listed.inputs.iter().map(|value| Ok(Vec::from_iter(self.look_up(value)?)));
         let inputs = inputs.collect::<Result<_>>()?;
 
-        let (outer_loop, start) = (self.loop_depth, self.overwritten.len());
-        self.loop_depth = if kind == "while" { depth + 1 } else { outer_loop };
+        let start = self.overwritten.len();
         let (mut blocks, mut changes) = (Vec::new(), Vec::new());
         for block in listed.regions.into_iter().flat_map(|region| region.blocks) {
             blocks.push(self.block(block, depth + 1)?);
             changes.push(self.undo_overwrites(start, depth));
         }
-        self.loop_depth = outer_loop;
         let outputs = listed.outputs.iter().map(|value| Ok(vec![self.define(value, None, depth)?]));
         let mut outputs: Vec<_> = outputs.collect::<Result<_>>()?;
 
         // What a branch overwrites around it becomes one more of its results.
         let changed = BTreeSet::from_iter(changes.iter().flat_map(BTreeMap::keys));
         limits::check_nodes(changed.len().saturating_mul(blocks.len()))?;
-        for id in changed.into_iter().filter(|_| kind == "if") {
+        if !changed.is_empty() && kind != "if" {
+            (kind, operator) = (format!("{kind} (overwriting a value from outside it)"), None);
+        }
+        for id in changed {
             for (block, changes) in blocks.iter_mut().zip(&changes) {
                 block.results.push(*changes.get(id).unwrap_or(&self.current[id].0));
             }
@@ -154,21 +153,19 @@ impl Reader {
             outputs.push(vec![merged]);
             self.overwrite(*id, merged);
         }
-        // A name that ends in `_` works in place. In a loop, the earlier readers of a value from outside would miss that.
+        // A name that ends in `_` works in place.
         let target = listed.inputs.get(usize::from(kind == "assign_out_")).filter(|_| kind.ends_with('_'));
-        if let (Some(target), Some(result)) = (target, outputs.first())
-            && self.overwrite(target.id, result[0]).is_some_and(|made_at| made_at < outer_loop)
-        {
-            (kind, operator) = (format!("{kind} (on a value from outside its loop)"), None);
+        if let (Some(target), Some(result)) = (target, outputs.first()) {
+            self.overwrite(target.id, result[0]);
         }
         Ok(Operation { kind, operator, inputs, outputs, attributes: attributes(listed.attributes)?, blocks })
     }
 
-    /// From now on, value `id` is `var`. Gives the depth at which it was made.
-    fn overwrite(&mut self, id: i64, var: Var) -> Option<usize> {
-        let (current, made_at) = self.current.get_mut(&id)?;
-        self.overwritten.push((id, std::mem::replace(current, var)));
-        Some(*made_at)
+    /// From now on, value `id` is `var`.
+    fn overwrite(&mut self, id: i64, var: Var) {
+        if let Some((current, _)) = self.current.get_mut(&id) {
+            self.overwritten.push((id, std::mem::replace(current, var)));
+        }
     }
 
     /// Takes back the overwrites from `start` on, and gives the last variable of each value from `depth` or above.
