@@ -8,6 +8,7 @@ The exit status is 1 if vkserve's p50 is over half of Triton's, or its throughpu
 
 import argparse
 import csv
+import json
 import os
 import shutil
 import socket
@@ -18,7 +19,7 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection
 from pathlib import Path
 from typing import NamedTuple
@@ -111,6 +112,16 @@ def triton_command(folder: Path, ports: Ports) -> list[str]:
     return [*command, "--allow-metrics=false"]
 
 
+def check(port: int, model: str) -> None:
+    """perf_analyzer does not look at the answers."""
+    request = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 16], "data": list(range(16))}]}
+    with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.request("POST", f"/v2/models/{model}/infer", json.dumps(request))
+        answer = json.load(connection.getresponse())
+    if [output["data"] for output in answer.get("outputs", [])] != [list(range(1, 17))]:
+        sys.exit(f"the model {model} gave a wrong answer: {answer}")
+
+
 def measure(bar: Bar, protocol: str, port: int, model: str, seconds: float) -> float:
     """perf_analyzer takes three windows. With so wide a margin it accepts the first three, however busy the machine."""
     with tempfile.NamedTemporaryFile("w+") as report:
@@ -139,9 +150,12 @@ def main() -> int:
         stack.enter_context(serving(vkserve_command(program(arguments.vkserve), arguments.device, folder, ours), ours))
         theirs = free_ports()
         stack.enter_context(serving(triton_command(folder / "triton", theirs), theirs))
+        models = {"add": ours, **dict.fromkeys(TRITON_BATCHING, theirs)}
+        for model, ports in models.items():
+            check(ports["http"], model)
         # The servers take turns, so that a change in the machine's load falls on both.
         for protocol, bar in [(protocol, bar) for protocol in PROTOCOLS for bar in BARS] * arguments.rounds:
-            for model, ports in {"add": ours, **dict.fromkeys(TRITON_BATCHING, theirs)}.items():
+            for model, ports in models.items():
                 figures[protocol, bar][model].append(measure(bar, protocol, ports[protocol], model, arguments.seconds))
 
     print("| Protocol | Figure | vkserve | Triton 2.51, Python back end | Ratio | Bar |\n|---|---|---|---|---|---|")

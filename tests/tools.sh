@@ -202,15 +202,18 @@ create_prometheus() {
     unpack_debian prometheus "$1" && expose "$1" /usr/bin/prometheus && expose "$1" /usr/bin/promtool
 }
 
-# Triton 2.51 with its Python back end, which is the only one in a package. That links Python as a shared library.
+# Triton 2.51 with its Python back end, which is the only one in a package. That links Python as a shared library,
+# takes the packages of the first python3 on PATH, and with numpy 2 gives empty outputs.
 create_triton() {
     local python=$1/root version=3.11 triton
     triton=/lib/python$version/site-packages/pytriton/tritonserver
     have micromamba && conda_create "python=$version" pip "$python" &&
-        "$python/bin/python3" -m pip install --quiet --root-user-action=ignore --no-deps nvidia-pytriton==0.7.0 numpy==1.26.4 &&
+        "$python/bin/python3" -m pip install --quiet --root-user-action=ignore --no-deps \
+            nvidia-pytriton==0.7.0 numpy==1.26.4 &&
         cp "$python$triton/python_backend_stubs/$version"/* "$python$triton/backends/python" &&
         chmod +x "$python$triton"/{bin/tritonserver,backends/python/triton_python_backend_stub} &&
-        expose "$1" "$triton/bin/tritonserver" "PYTHONHOME=$python" "LD_LIBRARY_PATH=$python/lib" &&
+        expose "$1" "$triton/bin/tritonserver" "PYTHONHOME=$python" "LD_LIBRARY_PATH=$python/lib" \
+            "PATH=$python/bin:/usr/bin:/bin" &&
         ln -s "$python$triton/backends" "$1/exposed/backends"
 }
 
