@@ -121,10 +121,10 @@ pub struct ModelStatistics {
     pub execution_count: u64,
     #[prost(message, optional, tag = "6")]
     pub inference_stats: Option<Phases>,
-    /// Always empty, and there for the clients that index it.
+    /// vkserve sends none and reads none, but some clients expect the key.
     #[serde(skip_deserializing)]
     #[prost(message, repeated, tag = "7")]
-    pub batch_stats: Vec<Spent>,
+    pub batch_stats: Vec<()>,
 }
 
 #[derive(Clone, Message, Serialize, Deserialize)]
