@@ -1,9 +1,10 @@
 //! What valgrind finds once a C program has shut its engines down.
 
 use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
-use crate::programs::{expect_within, link, source, tool};
+use crate::programs::{expect_within, link, source, succeed, tool};
 use crate::{common, devices};
 
 /// A software driver under valgrind takes seconds for each cycle.
@@ -40,6 +41,10 @@ fn total(left: &[Left]) -> usize {
     left.iter().filter(|left| !left.record.contains("parking_lot::HashTable")).map(|left| left.bytes).sum()
 }
 
+fn records(left: &[Left]) -> String {
+    left.iter().map(|left| &*left.record).collect::<Vec<_>>().join("\n\n")
+}
+
 #[test]
 fn nothing_of_ours_is_lost_or_grows_and_the_suppressions_hide_no_leak_of_ours() {
     let Some(program) = link("tests/capi/cycles.c") else { return };
@@ -52,9 +57,38 @@ fn nothing_of_ours_is_lost_or_grows_and_the_suppressions_hide_no_leak_of_ours() 
         let (Some(few), Some(many), Some(leaky)) = (run(&[few]), run(&[many]), run(&["1", "leak"])) else { return };
         assert!(device == "cpu" || cache.path().read_dir().unwrap().count() == 1, "the pipeline cache is in use");
 
-        let records = |left: &[Left]| left.iter().map(|left| &*left.record).collect::<Vec<_>>().join("\n\n");
         assert_eq!(total(&few), total(&many), "{}", records(&many));
         let has_a_request = |left: &[Left]| records(left).contains(": tagged ");
         assert!(!has_a_request(&many) && has_a_request(&leaky) && total(&leaky) > total(&many), "{}", records(&leaky));
+    }
+}
+
+/// What `together.c` takes after its device and its cache. The answers are those of ONNX Runtime and Paddle Inference.
+fn four_formats() -> Option<Vec<String>> {
+    let faces = ["onnx", "param", "mnn"].map(|format| common::data(&format!("models/ultraface_rfb320.{format}")));
+    let others = [
+        "ultraface/batch1/inputs/input.npy",
+        "ultraface/batch1/outputs/scores.npy",
+        "paddle-ocr-classifier/model.pdmodel",
+        "paddle-ocr-classifier/unsure/inputs/x.npy",
+        "paddle-ocr-classifier/unsure/outputs/softmax_0.tmp_0.npy",
+    ];
+    faces.into_iter().chain(others.map(common::fixture)).map(|path| Some(path?.to_str()?.into())).collect()
+}
+
+#[test]
+#[cfg_attr(not(all(feature = "mnn", feature = "paddle")), ignore = "it needs every importer")]
+fn four_formats_answer_together_on_many_threads_and_leave_nothing() {
+    /// The importers' tables of operators stay. The smallest of the models has ten times as much in weights.
+    const MOST_LEFT: usize = 50_000;
+    let (Some(program), Some(arguments)) = (link("tests/capi/together.c"), four_formats()) else { return };
+    let arguments = Vec::from_iter(arguments.iter().map(String::as_str));
+    for device in devices() {
+        let cache = tempfile::tempdir().unwrap();
+        succeed(Command::new(&program.path).arg(&device).arg(cache.path()).args(&arguments));
+        if device == "cpu" || common::full() {
+            let Some(left) = left_by(&program.path, &device, cache.path(), &arguments) else { return };
+            assert!(total(&left) <= MOST_LEFT, "{}", records(&left));
+        }
     }
 }
