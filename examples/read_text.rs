@@ -61,8 +61,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let mut reading = Vec::new();
     for (call, mut strip) in turning {
-        if matches!(call.wait()?[classifier.outputs()[0].name()].as_slice::<f32>()?, [_, upside_down] if *upside_down > 0.9)
-        {
+        let scores = &call.wait()?[classifier.outputs()[0].name()];
+        if matches!(scores.as_slice::<f32>()?, [_, upside_down] if *upside_down > 0.9) {
             rotate180_in_place(&mut strip);
         }
         reading.push(recogniser.infer(request(&strip)?));

@@ -122,8 +122,8 @@ impl Reader {
         Ok(Operation { kind, operator, inputs: operands, outputs, attributes, blocks: Vec::new() })
     }
 
-    /// A block assigns to the variables around it. Here it gives them as results, as the branches and loops of a `.json`
-    /// do: the branch that is not taken passes on what they were, and a loop takes them as its arguments.
+    /// A block assigns to the variables around it. Here it gives them as results, as the blocks of a `.json` do: the
+    /// branch that is not taken passes on what they were, and a loop takes them as its arguments.
     fn control(&mut self, mut operation: proto::Operation, depth: usize) -> Result<Operation> {
         let (is_loop, condition) = (operation.kind == "while", slot(&mut operation.inputs, "Cond|Condition"));
         let index = operation.attributes.iter().find_map(|attribute| attribute.block);

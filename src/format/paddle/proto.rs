@@ -72,7 +72,7 @@ pub struct Slot {
     pub variables: Vec<String>,
 }
 
-/// One field besides the name is set, or none for an empty list. Lists of strings, which hold stack traces, are skipped.
+/// One field besides the name is set, or none for an empty list. Lists of strings (stack traces) are skipped.
 #[derive(Clone, PartialEq, Message)]
 pub struct Attribute {
     #[prost(string, tag = "1")]

@@ -1,7 +1,7 @@
 //! What ties the two generations of an operator to one lowering.
 //!
-//! A `.json` program numbers an operator's operands. A `.pdmodel` names them, and calls many operators otherwise. Either
-//! may hold an operand as an attribute.
+//! A `.json` program numbers an operator's operands. A `.pdmodel` names them, and calls many operators otherwise.
+//! Either may hold an operand as an attribute.
 
 use super::node::Node;
 use crate::error::Result;

@@ -1,5 +1,5 @@
-//! Images with their channels last. The operator set has them first, so each layer moves them there and back. Elementwise
-//! operators between two layers work on the moved image, which lets the moves drop out and the layers fuse.
+//! Images with their channels last. The operator set has them first, so each layer moves them there and back.
+//! Elementwise operators between two layers work on the moved image, so that the moves drop out and the layers fuse.
 
 use super::Node;
 use crate::error::Result;

@@ -1,7 +1,7 @@
 //! Functions of single elements: arithmetic, logic and comparisons.
 
 use std::cmp::Ordering;
-use std::f32::consts::{LOG2_E, LOG10_E, PI};
+use std::f32::consts::{LOG2_E, LOG10_E};
 
 use super::Lowering::One;
 use super::Table;
@@ -169,10 +169,7 @@ fn pow(n: &Node, base: ValueId, exponent: ValueId) -> Result<ValueId> {
 }
 
 fn atan2(n: &Node) -> Result<ValueId> {
-    let [y, x] = n.inputs()?.map(|operand| n.cast(operand, DType::F32));
-    let (y, x) = (y?, x?);
-    let angle = n.unary(Unary::Atan, n.select(n.equal(y, 0.0)?, y, n.div(y, x)?)?)?;
-    n.select(n.less(x, 0.0)?, n.add(angle, n.select(n.less(y, 0.0)?, -PI, PI)?)?, angle)
+    n.atan2(n.cast(n.input(0)?, DType::F32)?, n.cast(n.input(1)?, DType::F32)?)
 }
 
 fn clip(n: &Node) -> Result<ValueId> {

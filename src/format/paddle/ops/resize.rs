@@ -51,8 +51,8 @@ fn resampling(n: &Node) -> Result<Resampling> {
     Ok(Resampling { filter, coordinates })
 }
 
-/// Sizes go before scales, and tensors before attributes. In the oldest operators a scale only gives the sizes, and does
-/// not place the samples.
+/// Sizes go before scales, and tensors before attributes. In the oldest operators a scale only gives the sizes, and
+/// does not place the samples.
 fn interpolate(n: &Node, x: ValueId, scales_place: bool) -> Result<ValueId> {
     let (axes, how) = (n.spatial_axes(x)?.len(), resampling(n)?);
     ensure!((1..=3).contains(&axes), InvalidModel, "the input has {axes} spatial axes, not 1 to 3");
@@ -87,7 +87,7 @@ fn repeats(n: &Node, x: ValueId, sizes: ValueId) -> bool {
     n.known_ints(sizes).is_some_and(|sizes| (2..).zip(sizes).all(divides))
 }
 
-/// Picks the pixels along one spatial axis. A place may fall on the border between two, so it is rounded as Paddle's is.
+/// Picks the pixels along one spatial axis. A place on the border between two must round as Paddle's does.
 fn nearest(n: &Node, x: ValueId, axis: i64, sizes: ValueId, scales: Option<ValueId>) -> Result<ValueId> {
     let (from, to, real) = (n.dim(x, axis + 2)?, n.gather(sizes, 0, [axis])?, |x| n.cast(x, DType::F32));
     let step = match scales {
