@@ -42,7 +42,8 @@ static array read_array(const char *path) {
 static void *ask(void *argument) {
     const job *job = argument;
     const task *task = job->task;
-    const vks_tensor input = {sizeof input, task->input_name, VKS_F32, 4, task->shape, task->input.values, task->input.bytes};
+    const vks_tensor input = {
+        sizeof input, task->input_name, VKS_F32, 4, task->shape, task->input.values, task->input.bytes};
     vks_request request;
     vks_outputs outputs;
     vks_tensor output = VKS_TENSOR_INIT;
@@ -50,7 +51,9 @@ static void *ask(void *argument) {
     OK(vks_request_input(request, &input));
     OK(vks_set(request, "timeout_ms", "3000000"));
     OK(vks_infer(job->model, request, &outputs));
-    for (size_t index = 0; !index || strcmp(output.name, task->output_name); index++) OK(vks_output(outputs, index, &output));
+    for (size_t index = 0; !index || strcmp(output.name, task->output_name); index++) {
+        OK(vks_output(outputs, index, &output));
+    }
 
     HOLDS(output.bytes == task->expected.bytes);
     double error = 0, size = 0;
@@ -71,6 +74,7 @@ static void *host(void *argument) {
     pthread_t askers[THREADS_PER_MODEL];
     OK(vks_spec_from_file(job->path, &spec));
     OK(vks_set(spec, "cpu_fallback", "false"));
+    OK(vks_set(spec, "timeout_ms", "3000000"));
     OK(vks_load(engine, job->path, spec, &job->model));
     OK(vks_release(spec));
     for (size_t at = 0; at < COUNT(askers); at++) HOLDS(!pthread_create(&askers[at], NULL, ask, job));
