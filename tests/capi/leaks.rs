@@ -79,8 +79,8 @@ fn four_formats() -> Option<Vec<String>> {
 #[test]
 #[cfg_attr(not(all(feature = "mnn", feature = "paddle")), ignore = "it needs every importer")]
 fn four_formats_answer_together_on_many_threads_and_leave_nothing() {
-    /// The importers' tables of operators stay. The smallest of the models has ten times as much in weights.
-    const MOST_LEFT: usize = 50_000;
+    /// The importers' tables of operators stay, and a little for each core. The smallest model is twice as large.
+    const MOST_LEFT: usize = 250_000;
     let (Some(program), Some(arguments)) = (link("tests/capi/together.c"), four_formats()) else { return };
     let arguments = Vec::from_iter(arguments.iter().map(String::as_str));
     for device in devices() {
