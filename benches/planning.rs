@@ -17,8 +17,14 @@ const DEMO: [Subject; 2] = [("digits", &[8, 1, 8, 8]), ("wine", &[8, 13])];
 const FIXTURES: [Subject; 2] = [("resnet50-torchscript", &[8, 3, 224, 224]), ("minilm-torchscript", &[8, 128])];
 
 /// Those of a GPU with matrix units.
-const CAPABILITIES: Capabilities =
-    Capabilities { storage: Storage::F16, chunk: 8, attention_depth: 128, buffer_bytes: 1 << 31, guard_bytes: 0 };
+const CAPABILITIES: Capabilities = Capabilities {
+    storage: Storage::F16,
+    chunk: 8,
+    blocks: true,
+    attention_depth: 128,
+    buffer_bytes: 1 << 31,
+    guard_bytes: 0,
+};
 
 fn main() {
     let root = Path::new(env!("CARGO_MANIFEST_DIR"));

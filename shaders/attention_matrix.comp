@@ -7,6 +7,7 @@
 #include "include/memory.glsl"
 #include "include/matrix.glsl"
 #include "include/attention.glsl"
+#include "include/attention_staging.glsl"
 
 const uint GROUPS_DOWN = ROWS / FRAGMENT_ROWS, GROUPS_ACROSS = THREADS / SUBGROUP / GROUPS_DOWN;
 const uint DEPTH_STEPS = DEPTH / FRAGMENT_DEPTH, STEP_CHUNKS = FRAGMENT_DEPTH / CHUNK;

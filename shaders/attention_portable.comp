@@ -5,6 +5,7 @@
 #include "include/memory.glsl"
 #include "include/portable.glsl"
 #include "include/attention.glsl"
+#include "include/attention_staging.glsl"
 
 const uint WEIGHT_PITCH = KEY_QUADS + 1;
 const uint QUERIES = KEYS * PITCH;

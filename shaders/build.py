@@ -15,10 +15,10 @@ COMPILED = SOURCES / "spirv"
 TARGET = ["--target-env", "vulkan1.2"]
 
 
-def compile_kernel(source: Path) -> bytes:
+def compile_kernel(source: Path, *options: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "kernel.spv"
-        subprocess.run(["glslang", "--quiet", "-g0", *TARGET, "-o", output, source], check=True)
+        subprocess.run(["glslang", "--quiet", "-g0", *options, *TARGET, "-o", output, source], check=True)
         subprocess.run(["spirv-val", *TARGET, output], check=True)
         return output.read_bytes()
 
@@ -29,6 +29,8 @@ def main() -> int:
     check: bool = parser.parse_args().check
 
     wanted = {COMPILED / f"{source.stem}.spv": compile_kernel(source) for source in SOURCES.glob("*.comp")}
+    for source in SOURCES.glob("*_lanes.comp"):
+        wanted[COMPILED / f"{source.stem}_emulated.spv"] = compile_kernel(source, "-DEMULATED")
     present = {path: path.read_bytes() for path in COMPILED.glob("*.spv")}
     stale = sorted(path for path in wanted.keys() | present.keys() if wanted.get(path) != present.get(path))
     for path in stale:

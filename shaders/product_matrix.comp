@@ -7,6 +7,7 @@
 #include "include/functions.glsl"
 #include "include/matrix.glsl"
 #include "include/product.glsl"
+#include "include/staging.glsl"
 
 // The fragments that one subgroup owns.
 layout(constant_id = 9) const uint OWN_DOWN = 2;

@@ -6,6 +6,7 @@
 #include "include/functions.glsl"
 #include "include/portable.glsl"
 #include "include/product.glsl"
+#include "include/staging.glsl"
 
 // The rows, and the runs of four columns, that one thread owns.
 layout(constant_id = 9) const uint OWN_DOWN = 4;

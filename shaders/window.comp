@@ -97,6 +97,6 @@ void main() {
         }
         uint pixel = line * arguments.output_width + x + i;
         uvec4 residual = fetch_residual(pixel * arguments.residual_pixel + channel);
-        activate_and_store(pixel * arguments.result_pixel + channel, count, sums[i], residual);
+        store_result(pixel * arguments.result_pixel + channel, count, activate(sums[i] + decode_floats(STORAGE, residual)));
     }
 }

@@ -1,5 +1,5 @@
 // Attention in one pass: a workgroup takes some queries of one head through all the keys, a block at a time, and keeps
-// a running softmax, so the scores never reach memory. `PARTS` threads share each query's row of scores.
+// a running softmax, so the scores never reach memory.
 
 layout(push_constant) uniform Arguments {
     uint first_group;
@@ -25,106 +25,37 @@ layout(constant_id = 3) const uint DEPTH = 64;
 layout(constant_id = 4) const uint ROWS = 16;
 layout(constant_id = 5) const uint KEYS = 64;
 
-const uint PARTS = THREADS / ROWS, KEY_QUADS = KEYS / 4, OWN_QUADS = KEY_QUADS / PARTS;
-const uint STAGED_CHUNKS = DEPTH / CHUNK, PITCH = STAGED_CHUNKS + 1;
-const uint FETCHES = CEIL_DIV(LARGER(ROWS, KEYS) * STAGED_CHUNKS, THREADS);
-const uint VALUE_QUADS = DEPTH / 4, OWN_VALUE_QUADS = CEIL_DIV(VALUE_QUADS, PARTS);
+uint batch, head, first_query;
 
-shared float partials[THREADS];
-
-uint thread, row, part, batch, head, first_query;
-float peak, total;
-uvec4 fetched[FETCHES];
-vec4 masks[OWN_QUADS], scores[OWN_QUADS];
-
-void locate() {
-    thread = gl_LocalInvocationIndex;
-    row = thread / PARTS, part = thread % PARTS;
+void locate_tile() {
     uint tile = arguments.first_group + gl_WorkGroupID.x, tiles = CEIL_DIV(arguments.query_count, ROWS);
     first_query = tile % tiles * ROWS;
     head = tile / tiles % arguments.heads;
     batch = tile / tiles / arguments.heads;
-    peak = -INFINITY, total = 0;
 }
 
-// Starts reading rows `first..end` into registers, with zeros beyond them and beyond `chunks`.
-void fetch(Address base, uint strides[3], uint first, uint end, uint chunks) {
-    REPEAT(i, FETCHES) {
-        uint at = first + (thread + i * THREADS) / STAGED_CHUNKS, chunk = (thread + i * THREADS) % STAGED_CHUNKS;
-        uint index = batch * strides[0] + head * strides[1] + at * strides[2] + chunk;
-        fetched[i] = uvec4(0);
-        if (at < end && chunk < chunks) fetched[i] = fetch_chunk(STORAGE, base, index);
-    }
+// Where a row of the queries, keys or values starts, in chunks.
+uint row_start(uint strides[3], uint row) {
+    return batch * strides[0] + head * strides[1] + row * strides[2];
 }
 
-void fetch_queries() {
-    uint end = min(first_query + ROWS, arguments.query_count);
-    fetch(arguments.queries, arguments.query_strides, first_query, end, arguments.depths & 0xffff);
-}
-
-void fetch_keys(uint first) {
-    fetch(arguments.keys, arguments.key_strides, first, min(first + KEYS, arguments.key_count),
-          arguments.depths & 0xffff);
-}
-
-void fetch_values(uint first) {
-    fetch(arguments.values, arguments.value_strides, first, min(first + KEYS, arguments.key_count),
-          arguments.depths >> 16);
-}
-
-// Which run of four keys, or of four values, is this thread's `i`th.
-uint own_quad(uint i) {
-    return part + i * PARTS;
-}
-
-void fetch_masks(uint first) {
+// The mask of four keys, undecoded. There must be a mask.
+uvec4 fetch_mask(uint query, uint key) {
+    if (key >= arguments.key_count) return uvec4(0);
     uint strides[4] = arguments.mask_strides;
-    uint start = batch * strides[0] + head * strides[1]
-               + min(first_query + row, arguments.query_count - 1) * strides[2];
-    REPEAT(i, OWN_QUADS) {
-        uint key = first + own_quad(i) * 4;
-        masks[i] = vec4(0);
-        if ((arguments.flags & HAS_MASK) == 0 || key >= arguments.key_count) continue;
-        bool aligned = (arguments.flags & MASK_ALIGNED) != 0;
-        Quad quad = Quad(arguments.mask, start + key * strides[3], strides[3], arguments.key_count - key, aligned);
-        masks[i] = load_floats(MASK_STORAGE, quad);
-    }
+    uint index = batch * strides[0] + head * strides[1] + min(query, arguments.query_count - 1) * strides[2];
+    bool aligned = (arguments.flags & MASK_ALIGNED) != 0;
+    uint count = arguments.key_count - key;
+    return fetch_quad(MASK_STORAGE, Quad(arguments.mask, index + key * strides[3], strides[3], count, aligned));
 }
 
-// Turns `scores` into weights, and returns the factor that brings earlier sums to the new peak. Holds a barrier.
-float soften(uint first) {
-    float own_peak = peak;
-    REPEAT(i, OWN_QUADS) {
-        uint key = min(first + own_quad(i) * 4, arguments.key_count);
-        scores[i] = mix(vec4(-INFINITY), scores[i] * arguments.scale + masks[i],
-                        first_lanes(arguments.key_count - key));
-        own_peak = max(own_peak, max(max(scores[i].x, scores[i].y), max(scores[i].z, scores[i].w)));
-    }
-    partials[thread] = own_peak;
-    barrier();
-    float old_peak = peak;
-    REPEAT(i, PARTS) peak = max(peak, partials[row * PARTS + i]);
-    float shift = peak == -INFINITY ? 0 : peak, correction = exp(old_peak - shift);
-    total *= correction;
-    REPEAT(i, OWN_QUADS) {
-        scores[i] = exp(scores[i] - shift);
-        total += (scores[i].x + scores[i].y) + (scores[i].z + scores[i].w);
-    }
-    return correction;
+// The scores of four keys, from their products. Keys that do not exist get no weight.
+vec4 scores_of(vec4 products, vec4 mask, uint key) {
+    uint count = arguments.key_count - min(key, arguments.key_count);
+    return mix(vec4(-INFINITY), products * arguments.scale + mask, first_lanes(count));
 }
 
-// What the row's sums are multiplied by in the end. Holds a barrier.
-float normalizer() {
-    partials[thread] = total;
-    barrier();
-    float sum = 0;
-    REPEAT(i, PARTS) sum += partials[row * PARTS + i];
-    return sum != 0 ? 1.0 / sum : (arguments.flags & ZERO_MASKED_ROWS) != 0 ? 0 : NAN;
-}
-
-void store_result(uint quad, vec4 x) {
-    uint depth = (arguments.depths >> 16) * CHUNK;
-    if (first_query + row >= arguments.query_count || quad * 4 >= depth) return;
-    uint line = (batch * arguments.query_count + first_query + row) * arguments.heads + head;
-    store_floats(STORAGE, Quad(arguments.result, line * depth + quad * 4, 1, 4, true), x);
+// What a row's sums are multiplied by in the end.
+float normalizer_of(float total) {
+    return total != 0 ? 1.0 / total : (arguments.flags & ZERO_MASKED_ROWS) != 0 ? 0 : NAN;
 }

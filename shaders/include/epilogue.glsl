@@ -4,6 +4,8 @@
 
 layout(constant_id = 1) const uint STORAGE = F32;
 layout(constant_id = 2) const uint ACTIVATION = IDENTITY;
+// The result is aligned, and its columns are a multiple of four.
+layout(constant_id = 13) const bool WHOLE_QUADS = false;
 
 // Choices that cost little at run time are flags, so that more layers share a pipeline.
 const uint HAS_BIAS = 1, HAS_RESIDUAL = 2, CLIPS = 4, RESULT_ALIGNED = 8;
@@ -22,9 +24,13 @@ uvec4 fetch_residual(uint index) {
     return has(HAS_RESIDUAL) ? fetch_aligned(STORAGE, arguments.residual, index / 4) : uvec4(0);
 }
 
-void activate_and_store(uint index, uint count, vec4 x, uvec4 residual) {
-    x += decode_floats(STORAGE, residual);
+vec4 activate(vec4 x) {
     if (has(CLIPS)) x = clip(x, arguments.alpha, arguments.beta);
-    x = apply_function(ACTIVATION, x, arguments.alpha, arguments.beta);
-    store_floats(STORAGE, Quad(arguments.result, index, 1, count, has(RESULT_ALIGNED)), x);
+    if (ACTIVATION == GELU && STORAGE == F16) return quick_gelu(x);
+    return apply_function(ACTIVATION, x, arguments.alpha, arguments.beta);
+}
+
+void store_result(uint index, uint count, vec4 x) {
+    bool aligned = WHOLE_QUADS || has(RESULT_ALIGNED);
+    store_floats(STORAGE, Quad(arguments.result, index, 1, WHOLE_QUADS ? 4 : count, aligned), x);
 }

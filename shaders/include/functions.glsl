@@ -64,6 +64,14 @@ vec4 gelu(vec4 x) {
     return x * mix(1.0 - tail, tail, below(x, 0));
 }
 
+// For results that are stored as halves: within 4e-6, in half the instructions. The series is a minimax fit to the
+// logit of the normal distribution, in base 2.
+vec4 quick_gelu(vec4 x) {
+    vec4 s = x * x;
+    vec4 series = -2.30204539 + s * (-0.105226686 + s * (3.60273682e-4 + s * (8.82383024e-5 - s * 3.2289986e-6)));
+    return x / (1.0 + exp2(x * series));
+}
+
 // Into [-pi, pi], outside which Vulkan promises nothing. Two pi is split into parts that multiply exactly.
 vec4 reduce_angle(vec4 x) {
     vec4 turns = roundEven(x / (2.0 * PI));

@@ -1,4 +1,4 @@
-// How the matrix tier holds operands: eight halves to a chunk, and fragments of whatever shape the device offers.
+// Fragments of whatever shape the device offers. They are filled from shared memory, and emptied into it.
 
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_KHR_cooperative_matrix : require
@@ -16,19 +16,4 @@ layout(constant_id = 19) const uint SUBGROUP = 32;
 #define ROW_MAJOR gl_CooperativeMatrixLayoutRowMajor
 #define COLUMN_MAJOR gl_CooperativeMatrixLayoutColumnMajor
 
-#define Chunk uvec4
-const uint CHUNK = 8;
-
-uvec4 fetch_chunk(uint storage, Address base, uint index) {
-    return WordQuads(base).at[index];
-}
-
-Chunk decode_chunk(uint storage, uvec4 fetched) {
-    return fetched;
-}
-
-Chunk keep_first(Chunk chunk, uint count) {
-    uvec4 low = mix(uvec4(0), uvec4(0x0000ffffu), lessThan(uvec4(0, 2, 4, 6), uvec4(count)));
-    uvec4 high = mix(uvec4(0), uvec4(0xffff0000u), lessThan(uvec4(1, 3, 5, 7), uvec4(count)));
-    return chunk & (low | high);
-}
+#include "halves.glsl"

@@ -42,6 +42,11 @@ struct Quad {
     bool aligned;
 };
 
+Address advance(Address base, uint bytes) {
+    uint carry, low = uaddCarry(base.x, bytes, carry);
+    return Address(low, base.y + carry);
+}
+
 // By the bits, since a compiler may assume that `isnan` is false.
 bvec4 is_nan(vec4 x) {
     return greaterThan(floatBitsToUint(x) & 0x7fffffffu, uvec4(0x7f800000u));
@@ -119,7 +124,10 @@ vec4 load_floats(uint storage, Quad quad) {
 // Keeps finite values finite in f16, so that a mask of -3.4e38 does not become -inf and then NaN.
 vec4 saturate(uint storage, vec4 x) {
     if (storage != F16) return x;
-    return mix(x, clamp(x, -65504.0, 65504.0), lessThan(abs(x), vec4(INFINITY)));
+    // What is added back is too little to change a half, unless it is infinite or NaN.
+    const float SMALLEST_NORMAL = 1.17549435e-38;
+    precise vec4 saturated = fma(x, vec4(SMALLEST_NORMAL), clamp(x, -65504.0, 65504.0));
+    return saturated;
 }
 
 void store_floats(uint storage, Quad quad, vec4 x) {

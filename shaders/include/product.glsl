@@ -2,7 +2,7 @@
 //
 // Both operands are contiguous along k and are read in chunks of `CHUNK` elements. For a convolution, m counts the
 // pixels of a channels-last result, and k the taps and then the channels, rounded up to whole chunks; the patches are
-// gathered as they are read. The including kernel includes `matrix.glsl` or `portable.glsl` first.
+// gathered as they are read. The including kernel says first what a `Chunk` is.
 
 layout(push_constant) uniform Arguments {
     uint first_group;
@@ -48,28 +48,17 @@ layout(constant_id = 6) const uint SPLITS = 1;
 layout(constant_id = 7) const bool RAGGED = false;
 layout(constant_id = 8) const bool WINDOWED = false;
 
-const uint TILE_CHUNKS = TILE_DEPTH / CHUNK;
-// An odd pitch spreads the rows of a staged tile over the banks of shared memory.
-const uint PITCH = TILE_CHUNKS + 1;
-// A thread fetches the same chunk of several rows, this far apart.
-const uint FETCH_SPACING = THREADS / TILE_CHUNKS;
-const uint A_FETCHES = CEIL_DIV(TILE_ROWS, FETCH_SPACING), B_FETCHES = CEIL_DIV(TILE_COLUMNS, FETCH_SPACING);
-
 uint batch, first_row, first_column;
-uint own_row, own_chunk, channel_chunks, depth_chunks, channel_reciprocal, width_reciprocal, live_channels;
-uint a_starts[A_FETCHES], b_starts[B_FETCHES];
-ivec2 corners[A_FETCHES];
-uvec4 a_fetched[A_FETCHES], b_fetched[B_FETCHES];
+uint channel_chunks, depth_chunks, channel_reciprocal, width_reciprocal;
 
-void locate(uint thread) {
+void locate_tile() {
     uint tile = arguments.first_group + gl_WorkGroupID.x;
     uint across = CEIL_DIV(arguments.columns, TILE_COLUMNS), down = CEIL_DIV(arguments.rows, TILE_ROWS);
     first_column = tile % across * TILE_COLUMNS;
-    first_row = tile / across % down * TILE_ROWS;
-    batch = tile / across / down;
+    batch = 0, tile /= across;
+    if (tile >= down) batch = tile / down;
+    first_row = (tile - batch * down) * TILE_ROWS;
 
-    own_row = thread / TILE_CHUNKS;
-    own_chunk = thread % TILE_CHUNKS;
     channel_chunks = CEIL_DIV(arguments.channels, CHUNK);
     depth_chunks = channel_chunks;
     if (WINDOWED) {
@@ -77,78 +66,78 @@ void locate(uint thread) {
         depth_chunks *= kernel.x * kernel.y;
         channel_reciprocal = reciprocal(channel_chunks), width_reciprocal = reciprocal(kernel.x);
     }
-    // Rows past the edge repeat the last one; their sums are never stored.
-    REPEAT(i, A_FETCHES) {
-        uint row = min(first_row + own_row + i * FETCH_SPACING, arguments.rows - 1);
-        if (WINDOWED) {
-            uint line = row / arguments.output_width, image = line / arguments.output_height;
-            ivec2 pixel = ivec2(row - line * arguments.output_width, line - image * arguments.output_height);
-            corners[i] = pixel * ivec2(arguments.flags >> 8 & 0xfff, arguments.flags >> 20) - halves(arguments.padding);
-            row = (image * arguments.input_height + corners[i].y) * arguments.input_width + corners[i].x;
-        }
-        a_starts[i] = batch * arguments.a_batch + row * arguments.a_row;
-    }
-    REPEAT(i, B_FETCHES) {
-        uint column = min(first_column + own_row + i * FETCH_SPACING, arguments.columns - 1);
-        b_starts[i] = batch * arguments.b_batch + column * arguments.b_row;
-    }
 }
 
-// Whether this thread's `i`th row is one of a tile's `count`.
-bool fetches(uint i, uint count) {
-    return count % FETCH_SPACING == 0 || own_row + i * FETCH_SPACING < count;
+// Where a row of the tile starts in `a`, and the corner of its window. Rows past the edge repeat the last one; their
+// sums are never stored.
+uint locate_row(uint row, out ivec2 corner) {
+    row = min(first_row + row, arguments.rows - 1);
+    corner = ivec2(0);
+    if (WINDOWED) {
+        uint line = row / arguments.output_width, image = line / arguments.output_height;
+        ivec2 pixel = ivec2(row - line * arguments.output_width, line - image * arguments.output_height);
+        corner = pixel * ivec2(arguments.flags >> 8 & 0xfff, arguments.flags >> 20) - halves(arguments.padding);
+        row = (image * arguments.input_height + corner.y) * arguments.input_width + corner.x;
+    }
+    return batch * arguments.a_batch + row * arguments.a_row;
 }
 
-// Starts reading, into registers, the tiles that begin at `first_chunk` of the depth.
-void fetch(uint first_chunk) {
-    uint chunk = first_chunk + own_chunk, channel = chunk;
-    bool in_depth = chunk < depth_chunks;
+// One chunk of the depth, as every row of `a` finds it.
+struct Tap {
+    uint offset;
+    ivec2 shift;
+    uint live_channels;
+};
+
+Tap locate_tap(uint chunk) {
     ivec2 shift = ivec2(0);
     if (WINDOWED) {
         uint tap = divide(chunk, channel_reciprocal), line = divide(tap, width_reciprocal);
-        channel -= tap * channel_chunks;
+        chunk -= tap * channel_chunks;
         shift = ivec2(tap - line * halves(arguments.kernel).x, line) * halves(arguments.dilation);
     }
-    live_channels = arguments.channels - channel * CHUNK;
-    uint a_offset = (shift.y * arguments.input_width + shift.x) * arguments.a_row + channel;
-
-    REPEAT(i, B_FETCHES) {
-        b_fetched[i] = uvec4(0);
-        if (in_depth && fetches(i, TILE_COLUMNS)) b_fetched[i] = fetch_chunk(STORAGE, arguments.b, b_starts[i] + chunk);
-    }
-    REPEAT(i, A_FETCHES) {
-        bool inside = in_depth && fetches(i, TILE_ROWS);
-        if (WINDOWED) {
-            uvec2 pixel = uvec2(corners[i] + shift);
-            inside = inside && all(lessThan(pixel, uvec2(arguments.input_width, arguments.input_height)));
-        }
-        a_fetched[i] = uvec4(0);
-        if (inside) a_fetched[i] = fetch_chunk(STORAGE, arguments.a, a_starts[i] + a_offset);
-    }
+    uint offset = (shift.y * arguments.input_width + shift.x) * arguments.a_row + chunk;
+    return Tap(offset, shift, arguments.channels - chunk * CHUNK);
 }
 
-// A fetched chunk as it is staged.
-Chunk unpack(uvec4 fetched) {
+// Zeros in the padding, and where it is not `wanted`.
+uvec4 fetch_row(uint start, ivec2 corner, Tap tap, bool wanted) {
+    uvec2 size = uvec2(arguments.input_width, arguments.input_height);
+    if (WINDOWED) wanted = wanted && all(lessThan(uvec2(corner + tap.shift), size));
+    uvec4 fetched = uvec4(0);
+    if (wanted) fetched = fetch_chunk(STORAGE, arguments.a, start + tap.offset);
+    return fetched;
+}
+
+// A fetched chunk as it is multiplied.
+Chunk unpack(uvec4 fetched, uint live_channels) {
     Chunk chunk = decode_chunk(STORAGE, fetched);
     return RAGGED ? keep_first(chunk, live_channels) : chunk;
 }
 
-// These three take a row and a column of the tile, and deal with four columns from there.
+// The rest take a row and a column of the tile, and deal with four columns from there.
 vec4 bias_at(uint column) {
     column += first_column;
     if (column >= arguments.columns) return vec4(0);
     return load_bias((has(BIAS_BY_BATCH) ? batch * arguments.columns : 0) + column, arguments.columns - column);
 }
 
+bool is_result(uint row, uint column) {
+    return first_row + row < arguments.rows && first_column + column < arguments.columns;
+}
+
 uvec4 residual_at(uint row, uint column) {
-    row += first_row, column += first_column;
-    if (row >= arguments.rows || column >= arguments.columns) return uvec4(0);
-    return fetch_residual(batch * arguments.residual_batch + row * arguments.residual_row + column);
+    uint index = batch * arguments.residual_batch + (first_row + row) * arguments.residual_row + first_column + column;
+    uvec4 residual = uvec4(0);
+    if (is_result(row, column)) residual = fetch_residual(index);
+    return residual;
+}
+
+void store_at(uint row, uint column, vec4 x) {
+    uint index = batch * arguments.result_batch + (first_row + row) * arguments.result_row + first_column + column;
+    if (is_result(row, column)) store_result(index, arguments.columns - first_column - column, x);
 }
 
 void finish(uint row, uint column, vec4 sum, uvec4 residual) {
-    row += first_row, column += first_column;
-    if (row >= arguments.rows || column >= arguments.columns) return;
-    uint index = batch * arguments.result_batch + row * arguments.result_row + column;
-    activate_and_store(index, arguments.columns - column, sum, residual);
+    store_at(row, column, activate(sum + decode_floats(STORAGE, residual)));
 }

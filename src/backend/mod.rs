@@ -49,6 +49,9 @@ impl Default for DeviceDesc {
     }
 }
 
+/// Each call starts about a millisecond of empty work, after waiting for the last.
+pub type Pulse = Box<dyn FnMut() -> Result<()>>;
+
 /// An open device. Its supervisor owns it, and lends it to each model actor until that actor has been joined.
 pub trait Device: Send + Sync {
     /// Prepares an optimised graph, which starts out parked. The runner stays on the calling thread, and frees all it
@@ -59,6 +62,11 @@ pub trait Device: Send + Sync {
     #[cfg(feature = "testing")]
     fn load(self: Arc<Self>, graph: Arc<Graph>, precision: Precision) -> Result<Box<dyn Runner>> {
         self.load_for(&drop, graph, precision)
+    }
+
+    /// What keeps the device's clocks up, if it has any that fall. It stays on the calling thread.
+    fn pulse(&self) -> Result<Option<Pulse>> {
+        Ok(None)
     }
 
     /// Never blocks and never calls a driver.

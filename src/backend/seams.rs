@@ -49,6 +49,8 @@ pub struct Limits {
     pub submission_flops: Option<u64>,
     /// Of each kernel's variants use this one, counted round and round, whatever the shape.
     pub variant: Option<usize>,
+    /// Whether the matrix tier has the kernels that know its lanes. A device without such lanes emulates them.
+    pub lanes: Option<bool>,
     /// How long the gate holds anyone back, in place of its own few milliseconds.
     pub patience: Option<Duration>,
 }

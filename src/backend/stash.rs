@@ -20,9 +20,15 @@ use crate::tensor::{DType, Tensor};
 const LARGE: usize = 1 << 12;
 /// A bale is no larger, unless one weight is.
 const BALE_BYTES: usize = 64 << 20;
+/// A smaller bale is packed too soon to be worth starting threads for.
+const SHARED_PACKING: usize = 4 << 20;
 
 /// Whoever holds a model for a restart. It is given each new form, and drops the one before.
 pub type Keeper<'a> = &'a dyn Fn(Stash);
+
+/// Runs the jobs of packing one bale, side by side if it can.
+pub type Crew<'a> = &'a dyn Fn(Vec<Job>) -> Result<()>;
+type Job<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
 
 /// Clones share the weights.
 #[derive(Clone)]
@@ -54,11 +60,11 @@ impl Stash {
     pub fn of_constants(graph: Arc<Graph>) -> Result<Self> {
         let weight = |source| {
             let len = graph.constant(source).filter(|tensor| is_large(tensor))?.len();
-            Some(Arc::new(Weight { source, dtype: DType::F32, storage: Storage::F32, len, pieces: Vec::new() }))
+            Some(Arc::new(Weight::new(source, Storage::F32, len, Vec::new())))
         };
         let weights: Vec<_> = (0..graph.facts().len()).map(ValueId).filter_map(weight).collect();
         let mut stash = Self::whole(graph);
-        stash.pack(&Vec::from_iter(&weights), usize::MAX, |_| false, &drop)?;
+        stash.pack(&Vec::from_iter(&weights), usize::MAX, |_| false, &drop, &in_turn)?;
         Ok(stash)
     }
 
@@ -99,6 +105,7 @@ impl Stash {
         limit: usize,
         kept: impl Fn(ValueId) -> bool,
         keeper: Keeper,
+        crew: Crew,
     ) -> Result<()> {
         let mut rest = weights;
         loop {
@@ -112,7 +119,7 @@ impl Stash {
                 (end, rest) = (end + room, later);
             }
             if !placed.is_empty() {
-                self.bales.push(Arc::new(Bale::pack(&self.skeleton, placed, end)?));
+                self.bales.push(Arc::new(Bale::pack(&self.skeleton, placed, end, crew)?));
             }
             let wanted: HashSet<_> = rest.iter().map(|weight| weight.source).collect();
             self.hollow(|source| kept(source) || wanted.contains(&source));
@@ -120,6 +127,7 @@ impl Stash {
             if rest.is_empty() {
                 return Ok(());
             }
+            crate::process::return_freed_memory();
         }
     }
 
@@ -139,6 +147,16 @@ impl Stash {
             *bale.store.write() = Store::Disk(extent);
         }
         Ok(())
+    }
+
+    /// Spills if the bales have outgrown the memory that a load may take, as those of 8-bit weights do. Without room on
+    /// disk they stay.
+    pub fn spill_excess(&self, spill: &Arc<Spill>) {
+        if self.host_bytes() > self.skeleton.spare_bytes().saturating_add(BALE_BYTES) as u64
+            && let Err(error) = self.spill(spill)
+        {
+            tracing::warn!(%error, "a model's packed weights stay in memory");
+        }
     }
 
     fn hollow(&mut self, kept: impl Fn(ValueId) -> bool) {
@@ -171,13 +189,17 @@ impl Stash {
 }
 
 impl Bale {
-    fn pack(graph: &Graph, weights: Vec<(Arc<Weight>, usize)>, bytes: usize) -> Result<Self> {
+    fn pack(graph: &Graph, weights: Vec<(Arc<Weight>, usize)>, bytes: usize, crew: Crew) -> Result<Self> {
         let mut words = zeros::<u32>(bytes / 4)?;
-        for (weight, offset) in &weights {
+        let (mut rest, mut jobs) = (bytemuck::cast_slice_mut::<u32, u8>(&mut words), Vec::<Job>::new());
+        for (weight, offset) in weights.iter().rev() {
+            let place;
+            (rest, place) = rest.split_at_mut(*offset);
             let constant = graph.constant(weight.source).filter(|constant| !constant.is_hollow());
             let constant = constant.ok_or_else(|| error!(Internal, "a weight is not a constant"))?;
-            weight.pack(constant, &mut bytemuck::cast_slice_mut(&mut words)[*offset..][..weight.bytes()])?;
+            jobs.push(Box::new(|| weight.pack(constant, &mut place[..weight.bytes()])));
         }
+        if bytes < SHARED_PACKING { in_turn(jobs) } else { crew(jobs) }?;
         Ok(Self { weights, bytes, store: RwLock::new(Store::Memory(words)) })
     }
 
@@ -194,9 +216,10 @@ impl Bale {
     fn unpack(&self, weight: &Weight, offset: usize, len: usize) -> Result<Vec<f32>> {
         let mut stored = zeros::<f32>(weight.len)?;
         if weight.storage == Storage::F16 {
-            let mut halves = zeros::<f16>(weight.len)?;
-            self.read(offset, bytemuck::cast_slice_mut(&mut halves))?;
-            halves.convert_to_f32_slice(&mut stored);
+            let mut words = zeros::<u32>(weight.bytes().div_ceil(4))?;
+            self.read(offset, bytemuck::cast_slice_mut(&mut words))?;
+            weight.blocks.inspect(|blocks| blocks.unpack(&mut words));
+            bytemuck::cast_slice::<u32, f16>(&words)[..weight.len].convert_to_f32_slice(&mut stored);
         } else {
             self.read(offset, bytemuck::cast_slice_mut(&mut stored))?;
         }
@@ -205,6 +228,10 @@ impl Bale {
         from.positions().zip(to.positions()).for_each(|(from, to)| values[from] = stored[to]);
         Ok(values)
     }
+}
+
+fn in_turn(jobs: Vec<Job>) -> Result<()> {
+    jobs.into_iter().try_for_each(|job| job())
 }
 
 fn is_large(tensor: &Tensor) -> bool {
@@ -218,28 +245,34 @@ fn zeros<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::plan::Blocks;
     use crate::tensor::Layout;
 
     #[test]
     fn a_graph_comes_back_whole_from_any_layout_in_memory_and_on_disk() {
         let tensor = Tensor::new([64, 65], (0..64 * 65).map(|at| (at % 2048) as f32).collect()).unwrap();
         let mut graph = Graph::default();
-        let [plain, turned, partial, kept] = [(); 4].map(|()| graph.add_constant(tensor.clone()));
+        let [plain, turned, partial, kept, blocked] = [(); 5].map(|()| graph.add_constant(tensor.clone()));
         let (dense, gaps) = (Layout::dense(&[64, 65]), Layout { shape: vec![65, 64], strides: vec![72, 1], offset: 0 });
         let row = dense.slice(0, 0, 1, 1);
-        let weights = [
+        let mut weights = [
             (plain, Storage::F32, 64 * 65, vec![]),
-            (turned, Storage::F16, 65 * 72, vec![(dense.permute(&[1, 0]), gaps)]),
+            (turned, Storage::F16, 65 * 72, vec![(dense.permute(&[1, 0]), gaps.clone())]),
             (partial, Storage::F32, 65, vec![(row.clone(), row)]),
             (kept, Storage::F16, 64 * 65, vec![]),
+            (blocked, Storage::F16, 65 * 72, vec![(dense.permute(&[1, 0]), gaps)]),
         ]
-        .map(|(source, storage, len, pieces)| Arc::new(Weight { source, dtype: DType::F32, storage, len, pieces }));
+        .map(|(source, storage, len, pieces)| Arc::new(Weight::new(source, storage, len, pieces)));
+        Arc::make_mut(&mut weights[4]).blocks = Some(Blocks { batches: 1, columns: 65, depth: 72 });
 
         let mut stash = Stash::whole(Arc::new(graph));
-        stash.pack(&weights.each_ref(), 20_000, |source| source == kept, &drop).unwrap();
-        let values = [plain, turned, partial, kept];
-        assert_eq!(values.map(|it| stash.skeleton().constant(it).unwrap().is_hollow()), [true, true, false, false]);
-        assert_eq!(stash.bales().len(), 2);
+        stash.pack(&weights.each_ref(), 20_000, |source| source == kept, &drop, &in_turn).unwrap();
+        let values = [plain, turned, partial, kept, blocked];
+        assert_eq!(
+            values.map(|it| stash.skeleton().constant(it).unwrap().is_hollow()),
+            [true, true, false, false, true]
+        );
+        assert_eq!(stash.bales().len(), 3);
 
         let assert_whole =
             || values.iter().for_each(|&it| assert!(stash.graph().unwrap().constant(it) == Some(&tensor)));

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
-use rayon::iter::{IntoParallelIterator, ParallelIterator};
+use rayon::iter::{IntoParallelIterator, ParallelExtend, ParallelIterator};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use crate::error::{Result, ensure, error};
@@ -54,6 +54,19 @@ impl Host {
     /// Shares `jobs` among the workers, and waits for them.
     pub fn for_each<T: Send>(&self, jobs: Vec<T>, work: impl Fn(T) -> Result<()> + Send + Sync) -> Result<()> {
         self.install(|| jobs.into_par_iter().try_for_each(work))
+    }
+
+    /// Appends what the workers make of each index, in order.
+    pub fn extend<T: Send>(
+        &self,
+        all: &mut Vec<T>,
+        count: usize,
+        make: impl Fn(usize) -> T + Send + Sync,
+    ) -> Result<()> {
+        self.install(|| {
+            all.par_extend((0..count).into_par_iter().map(make));
+            Ok(())
+        })
     }
 
     pub(super) fn is_heavy(&self, steps: usize) -> bool {

@@ -81,7 +81,7 @@ impl Builder {
     pub fn constant(&mut self, source: ValueId, tensor: &Tensor) -> Result<View> {
         let large = tensor.dtype() == DType::F32 && tensor.len() > SMALL_CONSTANT;
         let storage = if large { self.capabilities.storage } else { storage_for(tensor)? };
-        let weight = Weight { source, dtype: tensor.dtype(), storage, len: tensor.len(), pieces: Vec::new() };
+        let weight = Weight { dtype: tensor.dtype(), ..Weight::new(source, storage, tensor.len(), Vec::new()) };
         self.weight(weight, Layout::dense(tensor.shape()))
     }
 
@@ -159,7 +159,7 @@ impl Builder {
         let arranged = match self.whole_constant(view) {
             Some(source) => {
                 let pieces = vec![(view.layout.clone(), layout.clone())];
-                self.weight(Weight { source, dtype: DType::F32, storage, len: layout.span(), pieces }, layout)?
+                self.weight(Weight::new(source, storage, layout.span(), pieces), layout)?
             }
             None => {
                 let arranged = self.reserve(Region::Arena, storage, layout)?;
@@ -183,7 +183,7 @@ impl Builder {
         check_window(in_proportion)?;
         let (storage, pieces) = (self.capabilities.storage, pieces.collect::<Vec<_>>());
         if let Some(source) = self.whole_constant(view) {
-            return self.weight(Weight { source, dtype: DType::F32, storage, len: layout.span(), pieces }, layout);
+            return self.weight(Weight::new(source, storage, layout.span(), pieces), layout);
         }
         let result = self.ground(Tensor::scalar(0.0_f32), storage, layout)?;
         for (from, to) in pieces {
@@ -252,8 +252,12 @@ impl Builder {
             && aligned(view.layout.offset)
     }
 
-    pub fn is_weight(&self, view: &View) -> bool {
-        matches!(self.drafts[view.buffer].source, Source::Weight(_))
+    /// The recipe of the weight that `view` is part of, if it is.
+    pub fn recipe(&self, view: &View) -> Option<&Weight> {
+        match &self.drafts[view.buffer].source {
+            Source::Weight(weight) => Some(weight),
+            Source::Region { .. } => None,
+        }
     }
 
     fn is_uploaded(&self, view: &View) -> bool {
@@ -262,20 +266,23 @@ impl Builder {
 
     /// The `F32` constant that `view` shows every element of, once. A part would differ from request to request.
     fn whole_constant(&self, view: &View) -> Option<ValueId> {
-        let Source::Weight(weight) = &self.drafts[view.buffer].source else { return None };
+        let weight = self.recipe(view)?;
         let whole = view.layout.len() == weight.len && view.layout.permute(&view.layout.order()).is_dense();
         (whole && weight.pieces.is_empty() && weight.dtype == DType::F32).then_some(weight.source)
     }
 
-    fn weight(&mut self, weight: Weight, layout: Layout) -> Result<View> {
+    pub fn weight(&mut self, weight: Weight, layout: Layout) -> Result<View> {
         let storage = weight.storage;
         self.measure(storage, &layout)?;
         Ok(self.add(Source::Weight(Arc::new(weight)), storage, layout))
     }
 
+    pub fn largest_buffer(&self) -> usize {
+        self.capabilities.buffer_bytes.min(ADDRESSABLE_BYTES)
+    }
+
     fn measure(&self, storage: Storage, layout: &Layout) -> Result<usize> {
-        let (bytes, limit) =
-            (layout.span().saturating_mul(storage.size()), self.capabilities.buffer_bytes.min(ADDRESSABLE_BYTES));
+        let (bytes, limit) = (layout.span().saturating_mul(storage.size()), self.largest_buffer());
         let shape = Dims(&layout.shape);
         ensure!(
             bytes <= limit,

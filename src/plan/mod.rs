@@ -4,6 +4,7 @@
 //! shape that depends on data, is left to the host between two runs of the device. A plan is plain data: it holds no
 //! memory, and making one needs no device.
 
+mod blocks;
 mod builder;
 mod bus;
 mod conditional;
@@ -17,9 +18,10 @@ mod weight;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use blocks::Blocks;
 pub use step::{Function, Kernel, Passes, Product, Step, Storage, View, WindowKind};
 pub use walk::plan;
-pub use weight::{Weight, read_tensor, write_tensor};
+pub use weight::{Weight, write_tensor};
 
 use crate::graph::ValueId;
 use crate::tensor::{DType, Tensor};
@@ -31,6 +33,8 @@ pub struct Capabilities {
     pub storage: Storage,
     /// They read rows in chunks of this many elements, so each row starts on such a boundary.
     pub chunk: usize,
+    /// Their weights, in f16, are wanted as [`Blocks`].
+    pub blocks: bool,
     /// The largest head that the attention kernel takes.
     pub attention_depth: usize,
     /// The largest single allocation.

@@ -140,6 +140,8 @@ pub struct Product {
     pub reversed: bool,
     /// No weight fixes `k`, so another request may bring any.
     pub depth_varies: bool,
+    /// `b` is stored as [`Blocks`](super::Blocks), whatever its view says.
+    pub in_blocks: bool,
     pub activation: Option<Unary>,
 }
 

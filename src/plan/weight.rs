@@ -1,10 +1,7 @@
-//! Converts between host tensors and the bytes that a device holds.
+//! Converts host tensors to the bytes that a device holds.
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
-
-use super::{Storage, View};
-use crate::error::{Result, bail, error};
+use super::{Blocks, Storage};
+use crate::error::{Result, error};
 use crate::graph::ValueId;
 use crate::tensor::{DType, Layout, Tensor, narrow};
 
@@ -19,19 +16,34 @@ pub struct Weight {
     pub len: usize,
     /// Elements of the constant, and where each goes. Empty if the constant is stored as it is, as all but `F32` are.
     pub pieces: Vec<(Layout, Layout)>,
+    /// How those elements are then rearranged.
+    pub blocks: Option<Blocks>,
 }
 
 impl Weight {
+    /// Of an `F32` constant.
+    pub fn new(source: ValueId, storage: Storage, len: usize, pieces: Vec<(Layout, Layout)>) -> Self {
+        Self { source, dtype: DType::F32, storage, len, pieces, blocks: None }
+    }
+
     pub fn bytes(&self) -> usize {
-        self.len * self.storage.size()
+        self.blocks.map_or(self.len, |blocks| blocks.elements()) * self.storage.size()
     }
 
     /// Writes `constant` into `packed`, which is zeroed, aligned and [`Self::bytes`] long.
     pub fn pack(&self, constant: &Tensor, packed: &mut [u8]) -> Result<()> {
+        self.lay_out(constant, &mut packed[..self.len * self.storage.size()])?;
+        self.blocks.inspect(|blocks| blocks.pack(bytemuck::cast_slice_mut(packed)));
+        Ok(())
+    }
+
+    fn lay_out(&self, constant: &Tensor, packed: &mut [u8]) -> Result<()> {
         if self.pieces.is_empty() {
             return write_tensor(constant, self.storage, packed);
         }
-        let values = constant.as_slice::<f32>()?;
+        /// Elements that are gathered at a time.
+        const RUN: usize = 1 << 12;
+        let (values, size) = (constant.as_slice::<f32>()?, self.storage.size());
         let mut run = Vec::new();
         for (from, to) in &self.pieces {
             let order = to.order();
@@ -44,13 +56,12 @@ impl Weight {
                 }
             }
             for (from, to) in merged[0].positions().zip(merged[1].positions()) {
-                run.clear();
-                run.extend((0..count).map(|index| values[from + index * stride]));
-                write_floats(
-                    &run,
-                    self.storage,
-                    &mut packed[to * self.storage.size()..][..count * self.storage.size()],
-                );
+                let places = packed[to * size..][..count * size].chunks_mut(RUN * size);
+                for (place, first) in places.zip((0..count).step_by(RUN)) {
+                    run.clear();
+                    run.extend((first..count.min(first + RUN)).map(|index| values[from + index * stride]));
+                    write_floats(&run, self.storage, place);
+                }
             }
         }
         Ok(())
@@ -82,35 +93,10 @@ fn write_floats(values: &[f32], storage: Storage, bytes: &mut [u8]) {
     }
 }
 
-/// Reads the `bytes` of a dense view that a kernel wrote.
-pub fn read_tensor(dtype: DType, view: &View, bytes: &[u8]) -> Result<Tensor> {
-    let shape = view.shape();
-    let integers = || bytemuck::cast_slice::<u8, i32>(bytes).iter();
-    match dtype {
-        DType::F32 if view.storage == Storage::F16 => {
-            Tensor::new(shape, bytemuck::cast_slice::<u8, f16>(bytes).to_f32_vec())
-        }
-        DType::F32 => Tensor::new(shape, copy(bytemuck::cast_slice::<u8, f32>(bytes))?),
-        DType::F16 => Tensor::new(shape, copy(bytemuck::cast_slice::<u8, f16>(bytes))?),
-        DType::I32 => Tensor::new(shape, copy(bytemuck::cast_slice::<u8, i32>(bytes))?),
-        DType::I64 => Tensor::new(shape, integers().map(|&value| i64::from(value)).collect()),
-        DType::I8 => Tensor::new(shape, integers().map(|&value| value as i8).collect()),
-        DType::U8 => Tensor::new(shape, integers().map(|&value| value as u8).collect()),
-        DType::Bool => Tensor::new(shape, integers().map(|&value| value != 0).collect()),
-    }
-}
-
-fn copy<T: Copy>(values: &[T]) -> Result<Vec<T>> {
-    let mut copy = Vec::new();
-    if copy.try_reserve_exact(values.len()).is_err() {
-        bail!(OutOfMemory, "the host has no room for an output of {} bytes", size_of_val(values));
-    }
-    copy.extend_from_slice(values);
-    Ok(copy)
-}
-
 #[cfg(test)]
 mod tests {
+    use half::f16;
+
     use super::*;
 
     #[test]
@@ -119,7 +105,7 @@ mod tests {
         let to = Layout { shape: vec![2, 2], strides: vec![4, 1], offset: 0 };
         let pieces = vec![(Layout::dense(&[2, 2]).permute(&[1, 0]), to)];
         let mut packed = [f16::ZERO; 8];
-        let weight = Weight { source: ValueId(0), dtype: DType::F32, storage: Storage::F16, len: 8, pieces };
+        let weight = Weight::new(ValueId(0), Storage::F16, 8, pieces);
         weight.pack(&constant, bytemuck::cast_slice_mut(&mut packed)).unwrap();
         assert_eq!(packed.map(f16::to_f32), [1.0, 3.0, 0.0, 0.0, -65504.0, f32::INFINITY, 0.0, 0.0]);
     }

@@ -14,6 +14,7 @@ use std::time::{Duration, Instant};
 pub use exit::forked;
 pub use exit::{enrol, exiting, halt_if_exited, renew_hook, retire};
 pub use lifeline::{Lifeline, Stage};
+pub use platform::return_freed_memory;
 pub use renewal::Renewal;
 
 use crate::error::{Result, ensure};

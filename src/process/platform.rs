@@ -51,6 +51,15 @@ pub fn at_exit_before_a_driver() {
 #[used]
 static WATCH_THE_MAIN_THREAD: extern "C" fn() = super::exit::watch_this_thread;
 
+/// Gives the system back what has been freed. glibc keeps blocks of up to 32 MiB, and does not reuse them for larger ones.
+pub fn return_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it takes the allocator's own locks, and touches nothing that is in use.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// Whether the calling thread's thread-locals are dropped by `exit`, ahead of every handler, and at no other time.
 /// That is so for the main thread under glibc.
 pub fn thread_locals_drop_only_at_exit() -> bool {

@@ -1,13 +1,40 @@
-//! Converts f32 to f16 at the speed of memory.
+//! Converts between f32 and f16 at the speed of memory.
 
 use half::f16;
-use rten_simd::ops::{BitOps, FloatOps, NarrowSaturate, NumOps};
+use rten_simd::ops::{BitOps, Extend, FloatOps, NarrowSaturate, NumOps};
 use rten_simd::{Isa, Simd, SimdOp};
 
 /// Rounds to the nearest. Like the kernels, it keeps finite values finite. It never reads `halves`, which is as long as
 /// `values` and may lie across a bus.
 pub fn narrow(values: &[f32], halves: &mut [f16]) {
     Narrow { values, halves }.dispatch();
+}
+
+/// `values` is as long as `halves`.
+pub fn widen(halves: &[f16], values: &mut [f32]) {
+    Widen { halves, values }.dispatch();
+}
+
+struct Widen<'a> {
+    halves: &'a [f16],
+    values: &'a mut [f32],
+}
+
+impl SimdOp for Widen<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn eval<I: Isa>(self, isa: I) {
+        let (ops, floats, bits) = (isa.f16(), isa.f32(), isa.u16());
+        let (mut halves, mut values) = (self.halves.chunks_exact(ops.len()), self.values.chunks_exact_mut(ops.len()));
+        for (halves, values) in halves.by_ref().zip(values.by_ref()) {
+            let halves = ops.from_bits(bits.load(bytemuck::cast_slice(halves)).to_bits());
+            let (low, high) = values.split_at_mut(floats.len());
+            floats.store(ops.extend_low(halves), low);
+            floats.store(ops.extend_high(halves), high);
+        }
+        values.into_remainder().iter_mut().zip(halves.remainder()).for_each(|(value, half)| *value = half.to_f32());
+    }
 }
 
 struct Narrow<'a> {
@@ -41,6 +68,14 @@ impl SimdOp for Narrow<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_half_widens_exactly() {
+        let halves: Vec<_> = (0..=u16::MAX).map(f16::from_bits).filter(|half| !half.is_nan()).collect();
+        let mut values = vec![f32::NAN; halves.len()];
+        widen(&halves, &mut values);
+        assert!(halves.iter().zip(values).all(|(half, value)| half.to_f32().to_bits() == value.to_bits()));
+    }
 
     #[test]
     fn every_lane_and_the_tail_round_alike() {

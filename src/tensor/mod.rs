@@ -12,7 +12,7 @@ use dtype::Data;
 pub(crate) use dtype::with_element;
 pub use dtype::{DType, Element};
 use half::f16;
-pub(crate) use halves::narrow;
+pub(crate) use halves::{narrow, widen};
 pub use layout::{Layout, broadcast_shapes};
 
 use crate::error::{Result, bail, ensure, error};

@@ -7,7 +7,7 @@ use super::api::{Context, Physical, Pipelines, Staging};
 use super::kernels::Target;
 use super::runner::VulkanRunner;
 use super::self_check::self_check;
-use crate::backend::{Device, DeviceDesc, DeviceStatus, Keeper, Runner};
+use crate::backend::{Device, DeviceDesc, DeviceStatus, Keeper, Pulse, Runner, Spill};
 use crate::cpu::Host;
 use crate::device::{Adapter, Precision, Tier};
 use crate::error::{ErrorKind, Result, bail, error};
@@ -20,23 +20,13 @@ pub struct Shared {
     pub staging: Staging,
     pub context: Arc<Context>,
     pub host: Host,
-}
-
-impl Shared {
-    pub fn target(&self, tier: Tier, precision: Precision) -> Target {
-        let traits = self.context.physical.traits;
-        match precision {
-            Precision::F32 => Target { traits, storage: Storage::F32, fragment: None },
-            Precision::F16 => {
-                Target { traits, storage: Storage::F16, fragment: traits.fragment.filter(|_| tier == Tier::Matrix) }
-            }
-        }
-    }
+    pub spill: Arc<Spill>,
 }
 
 struct VulkanDevice {
     shared: Arc<Shared>,
-    tier: Tier,
+    /// For models in f16.
+    halves: Target,
     notes: Vec<String>,
     /// What the staging buffers take.
     own_bytes: u64,
@@ -51,7 +41,7 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, host: Host) -> Result<Arc<dyn 
     physical.restrict(&desc.seams.limits);
     let best =
         physical.adapter.tier.clone().map_err(|reason| error!(DeviceUnavailable, "{name} cannot be used: {reason}"))?;
-    let (mut tier, mut notes) = (desc.tier.unwrap_or(best), physical.adapter.notes.clone());
+    let (tier, mut notes) = (desc.tier.unwrap_or(best), physical.adapter.notes.clone());
     if tier == Tier::Matrix && physical.traits.fragment.is_none() {
         bail!(DeviceUnavailable, "{name} has {}", notes.join("; "));
     }
@@ -59,37 +49,55 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, host: Host) -> Result<Arc<dyn 
     let context = Context::new(physical, tier == Tier::Matrix, desc)?;
     let (pipelines, staging) = (Pipelines::new(&context, desc.cache_dir.as_deref())?, Staging::new(&context)?);
     let own_bytes = context.usage.allocated.load(Ordering::Relaxed);
-    let shared = Arc::new(Shared { pipelines, staging, context, host });
+    let spill = Spill::new(desc.cache_dir.clone().unwrap_or_else(std::env::temp_dir));
+    let shared = Arc::new(Shared { pipelines, staging, context, host, spill });
+    let traits = shared.context.physical.traits;
+    let mut halves = Target::portable(traits, Storage::F16);
     if tier == Tier::Matrix {
         notes.clear();
-        match self_check(&shared, shared.target(tier, Precision::F16)) {
+        // Whether the kernels of `target` work. If not, the device does without `what`, unless that was `demanded`.
+        let mut works = |target: Target, what: &str, demanded: bool| match self_check(&shared, target) {
             Err(error)
-                if desc.tier.is_none()
-                    && matches!(error.kind(), ErrorKind::DeviceUnavailable | ErrorKind::Unsupported) =>
+                if !demanded && matches!(error.kind(), ErrorKind::DeviceUnavailable | ErrorKind::Unsupported) =>
             {
-                notes.push(format!("no matrix tier: {error}"));
-                tier = Tier::Portable;
+                notes.push(format!("no {what}: {error}"));
+                Ok(false)
             }
-            outcome => outcome?,
+            outcome => outcome.map(|()| true),
+        };
+        let matrix = Target { fragment: traits.fragment, ..halves };
+        if works(matrix, "matrix tier", desc.tier.is_some())? {
+            let (lanes, demanded) = (Target { lanes: traits.lanes, ..matrix }, desc.seams.limits.lanes.is_some());
+            halves = if lanes.lanes.is_some() && works(lanes, "kernels for known lanes", demanded)? {
+                lanes
+            } else {
+                matrix
+            };
         }
     }
-    if tier == Tier::Portable {
-        self_check(&shared, shared.target(tier, Precision::F32))?;
+    if halves.tier() == Tier::Portable {
+        self_check(&shared, Target::portable(traits, Storage::F32))?;
     }
-    Ok(Arc::new(VulkanDevice { shared, tier, notes, own_bytes }))
+    Ok(Arc::new(VulkanDevice { shared, halves, notes, own_bytes }))
 }
 
 impl Device for VulkanDevice {
     fn load_for(self: Arc<Self>, keeper: Keeper, graph: Arc<Graph>, precision: Precision) -> Result<Box<dyn Runner>> {
-        let mut runner = VulkanRunner::new(self.shared.clone(), self.shared.target(self.tier, precision), graph)?;
+        let target =
+            if precision == Precision::F16 { self.halves } else { Target::portable(self.halves.traits, Storage::F32) };
+        let mut runner = VulkanRunner::new(self.shared.clone(), target, graph)?;
         runner.warm_up(keeper)?;
         Ok(Box::new(runner))
+    }
+
+    fn pulse(&self) -> Result<Option<Pulse>> {
+        super::pulse::new(&self.shared).map(Some)
     }
 
     fn status(&self) -> DeviceStatus {
         let Shared { pipelines, context, .. } = &*self.shared;
         DeviceStatus {
-            tier: Some(self.tier),
+            tier: Some(self.halves.tier()),
             notes: self.notes.clone(),
             queues: context.queue_count(),
             memory_bytes: context.usage.allocated.load(Ordering::Relaxed).saturating_sub(self.own_bytes),

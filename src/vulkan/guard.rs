@@ -59,6 +59,7 @@ mod tests {
         let capabilities = Capabilities {
             storage: Storage::F32,
             chunk: 4,
+            blocks: false,
             attention_depth: 0,
             buffer_bytes: 4096,
             guard_bytes: GUARD_BYTES,

@@ -5,11 +5,13 @@
 #![cfg_attr(feature = "testing", doc = include_str!("thread_bound.md"))]
 
 mod api;
+mod copying;
 mod device;
 mod guard;
 mod kernels;
 mod planner;
 mod program;
+mod pulse;
 mod runner;
 mod self_check;
 mod slot;
@@ -20,7 +22,10 @@ mod weights;
 pub use api::{Buffer, Commands, Stream, validation_messages};
 pub use device::open;
 #[cfg(feature = "testing")]
-pub use {kernels::MOST_VARIANTS, runner::VulkanRunner};
+pub use {
+    kernels::{LANE_VARIANTS, MOST_VARIANTS},
+    runner::VulkanRunner,
+};
 
 use crate::device::Adapter;
 use crate::error::Result;

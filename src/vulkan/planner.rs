@@ -111,8 +111,9 @@ impl Planner {
 
         let launches = programs.iter().flat_map(|program| program.launches.iter().flatten());
         let copies = if every_variant { copies(&self.target) } else { Vec::new() };
+        let all = every_variant && self.target.traits.variant.is_none();
         let pipelines =
-            launches.flat_map(|it| if every_variant { &it.variants[..] } else { std::slice::from_ref(it.pipeline()) });
+            launches.flat_map(|it| if all { &it.variants[..] } else { std::slice::from_ref(it.pipeline()) });
         self.shared.pipelines.prepare(pipelines.chain(&copies), || {
             if missing.is_empty() && !restores {
                 return Ok(());
@@ -122,7 +123,12 @@ impl Planner {
             }
             let (limit, kept) =
                 (self.target.capabilities(0).buffer_bytes, |it| self.keeps_all || self.kept.contains(&it));
-            let packed = self.stash.pack(&missing, limit, kept, keeper);
+            let keeper: Keeper = &|stash| {
+                stash.spill_excess(&self.shared.spill);
+                keeper(stash);
+            };
+            let packed =
+                self.stash.pack(&missing, limit, kept, keeper, &|jobs| self.shared.host.for_each(jobs, |job| job()));
             weights.index(&self.stash);
             packed
         })?;

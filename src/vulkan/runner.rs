@@ -14,7 +14,7 @@ use super::transfer::{Values, Window};
 use super::weights::Weights;
 use crate::backend::{Keeper, Lane, Live, Object, Release, Runner, RunnerStatus, Shapes, Stack, Stash};
 use crate::cpu::Interpreter;
-use crate::device::{Precision, Tier};
+use crate::device::Precision;
 use crate::error::{Result, error};
 use crate::graph::Graph;
 use crate::plan::Storage;
@@ -144,7 +144,7 @@ impl VulkanRunner {
     fn finish_stage(&mut self, lane: Lane, program: &Program) -> Result<()> {
         let run = &mut self.runs[lane.index()];
         let Some(stage) = program.plan.stages.get(run.stage) else { return Ok(()) };
-        Window { slot: &mut self.slot, lane, plan: &program.plan }.read(stage, &mut run.values)?;
+        Window { slot: &mut self.slot, lane, plan: &program.plan }.read(stage, &mut run.values, &self.shared.host)?;
         if !stage.host_nodes.is_empty() {
             let graph = self.planner.stash.skeleton();
             self.interpreter.take_if(|(own, _)| !Arc::ptr_eq(own, graph));
@@ -268,7 +268,7 @@ impl Runner for VulkanRunner {
         let target = &self.planner.target;
         RunnerStatus {
             precision: if target.storage == Storage::F16 { Precision::F16 } else { Precision::F32 },
-            tier: Some(if target.fragment.is_some() { Tier::Matrix } else { Tier::Portable }),
+            tier: Some(target.tier()),
             parked: !self.resident,
             weight_bytes: self.weights.bytes() as u64,
             working_bytes: self.slot.bytes() as u64,

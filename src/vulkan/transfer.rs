@@ -2,17 +2,15 @@
 
 use std::collections::HashMap;
 
+use super::copying::{read_tensor, write_stack};
 use super::kernels::describe_fault;
 use super::slot::Slot;
 use crate::backend::{Lane, Stack};
 use crate::cpu::Host;
 use crate::error::{Result, error};
 use crate::graph::{Graph, ValueId};
-use crate::plan::{Plan, Stage, Storage, read_tensor, write_tensor};
+use crate::plan::{Plan, Stage, write_tensor};
 use crate::tensor::Tensor;
-
-/// Less than this is copied by the time that the CPU's workers would have woken.
-pub const SHARED_COPY: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Values(HashMap<ValueId, Tensor>);
@@ -68,7 +66,7 @@ impl Window<'_> {
     }
 
     /// Reads what the kernels of `stage` wrote for the host.
-    pub fn read(&mut self, stage: &Stage, values: &mut Values) -> Result<()> {
+    pub fn read(&mut self, stage: &Stage, values: &mut Values, host: &Host) -> Result<()> {
         let Self { slot, lane, plan } = self;
         for (step, faults) in stage.steps.iter().filter_map(|step| Some((step, step.faults.as_ref()?))) {
             match bytemuck::pod_read_unaligned(slot.mapped(*lane, plan, faults)?) {
@@ -77,7 +75,7 @@ impl Window<'_> {
             }
         }
         for download in &stage.downloads {
-            let tensor = read_tensor(download.dtype, &download.view, slot.mapped(*lane, plan, &download.view)?)?;
+            let tensor = read_tensor(download.dtype, &download.view, slot.mapped(*lane, plan, &download.view)?, host)?;
             values.0.insert(download.value, tensor);
         }
         Ok(())
@@ -89,21 +87,4 @@ impl Window<'_> {
         }
         Ok(())
     }
-}
-
-/// Writes the pieces one after the other, row by row on the CPU's workers if there is much to write.
-fn write_stack(stack: &Stack, storage: Storage, mut bytes: &mut [u8], host: &Host) -> Result<()> {
-    let is_shared = bytes.len() >= SHARED_COPY && stack.shape().first() > Some(&1);
-    let mut jobs = Vec::new();
-    for piece in stack.pieces() {
-        let rows = if is_shared { piece.shape()[0] } else { 1 };
-        let step = rows.div_ceil(16).max(1);
-        for start in (0..rows).step_by(step) {
-            let part = if is_shared { piece.rows(start..rows.min(start + step))? } else { piece.clone() };
-            let place = bytes.split_off_mut(..part.len() * storage.size());
-            jobs.push((part, place.ok_or_else(|| error!(Internal, "an input is larger than its place"))?));
-        }
-    }
-    let write = |(part, place): (Tensor, &mut [u8])| write_tensor(&part, storage, place);
-    if is_shared { host.for_each(jobs, write) } else { jobs.into_iter().try_for_each(write) }
 }

@@ -4,14 +4,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::api::{Buffer, Context, Memory, Stream};
+use super::copying::fill;
 use super::device::Shared;
-use super::transfer::SHARED_COPY;
 use crate::backend::{Bale, Stash};
 use crate::error::{Result, error};
 use crate::plan::Weight;
-
-/// What one of the CPU's workers copies at a time.
-const SHARE: usize = 256 << 10;
 
 #[derive(Default)]
 pub struct Weights {
@@ -67,14 +64,8 @@ impl Weights {
         bales: &[Arc<Bale>],
     ) -> Result<()> {
         for (buffer, bale) in self.buffers.iter().zip(bales).skip(self.uploaded) {
-            staging.upload(stream, buffer, |offset, bytes| {
-                if bytes.len() < SHARED_COPY {
-                    return bale.read(offset, bytes);
-                }
-                // Memory that has lain unused can be slow to read, and the workers wait for it side by side.
-                let shares = bytes.chunks_mut(SHARE).zip((offset..).step_by(SHARE)).collect();
-                host.for_each(shares, |(share, offset)| bale.read(offset, share))
-            })?;
+            staging
+                .upload(stream, buffer, |offset, bytes| fill(bytes, host, |at, share| bale.read(offset + at, share)))?;
             self.uploaded += 1;
         }
         Ok(())

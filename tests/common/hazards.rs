@@ -9,11 +9,12 @@ use vkserve::testing::plan::{Buffer, Capabilities, Plan, Storage, View, plan};
 /// A plan for each way that a device may hold its operands.
 pub fn plans(graph: &Graph, shapes: &[Vec<usize>]) -> Vec<Plan> {
     let host = Host::new(Some(1));
-    let make = |(storage, chunk)| {
-        let capabilities = Capabilities { storage, chunk, attention_depth: 128, buffer_bytes: 1 << 31, guard_bytes: 0 };
+    let make = |(storage, chunk, blocks)| {
+        let capabilities =
+            Capabilities { storage, chunk, blocks, attention_depth: 128, buffer_bytes: 1 << 31, guard_bytes: 0 };
         plan(graph, shapes, capabilities, &|op, inputs| host.evaluate(op, inputs)).unwrap()
     };
-    [(Storage::F32, 4), (Storage::F16, 4), (Storage::F16, 8)].map(make).into()
+    [(Storage::F32, 4, false), (Storage::F16, 4, false), (Storage::F16, 8, true)].map(make).into()
 }
 
 /// What last happened to one byte. Times count steps from 1.

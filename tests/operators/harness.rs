@@ -21,7 +21,10 @@ pub enum Target {
     CpuWorkers,
     PortableF32,
     PortableF16,
+    /// With the kernels for any matrix units.
     MatrixF16,
+    /// With those that know the lanes, emulated where the device has none such.
+    LanesF16,
     /// Portable f32 with 128 threads, 16 KiB of shared memory, 7 workgroups along an axis, and short submissions.
     LowLimits,
     MatrixLowLimits,
@@ -32,12 +35,12 @@ impl Target {
         match self {
             Self::Cpu | Self::CpuWorkers => None,
             Self::PortableF32 | Self::PortableF16 | Self::LowLimits => Some(Tier::Portable),
-            Self::MatrixF16 | Self::MatrixLowLimits => Some(Tier::Matrix),
+            Self::MatrixF16 | Self::LanesF16 | Self::MatrixLowLimits => Some(Tier::Matrix),
         }
     }
 
     fn precision(self) -> Precision {
-        if matches!(self, Self::PortableF16 | Self::MatrixF16 | Self::MatrixLowLimits) {
+        if matches!(self, Self::PortableF16 | Self::MatrixF16 | Self::LanesF16 | Self::MatrixLowLimits) {
             Precision::F16
         } else {
             Precision::F32
@@ -45,7 +48,7 @@ impl Target {
     }
 
     fn limits(self) -> Limits {
-        let mut limits = Limits::default();
+        let mut limits = Limits { lanes: Some(self == Self::LanesF16), ..Limits::default() };
         if matches!(self, Self::LowLimits | Self::MatrixLowLimits) {
             limits.submission_flops = Some(1_000_000);
             (limits.workgroup_threads, limits.shared_bytes, limits.workgroups) = (Some(128), Some(16 << 10), Some(7));
@@ -88,13 +91,31 @@ fn is_rationed() -> bool {
 
 pub fn check_variants(family: fn(&mut Table), target: Target) {
     let shares = if is_rationed() { 53 } else { 1 };
-    for variant in 0..vulkan::MOST_VARIANTS {
+    let variants = 0..if target == Target::LanesF16 { vulkan::LANE_VARIANTS } else { vulkan::MOST_VARIANTS };
+    let check = move |variant: usize| {
         let mut table = Table::default();
         family(&mut table);
-        eprintln!("variant {variant}");
         let share = table.0.into_iter().skip(variant % shares).step_by(shares).collect();
         check_table(Table(share), target, Limits { variant: Some(variant), ..target.limits() });
+    };
+    // Most of the time goes into compiling. A failure's thread names its variant.
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    for together in Vec::from_iter(variants).chunks(cores) {
+        let start =
+            |&variant| std::thread::Builder::new().name(format!("variant {variant}")).spawn(move || check(variant));
+        let outcomes =
+            Vec::from_iter(together.iter().map(start)).into_iter().map(|thread| thread.unwrap().join().is_ok());
+        assert!(!Vec::from_iter(outcomes).contains(&false), "one of the variants {together:?} failed");
     }
+}
+
+/// A few cases if they are rationed, but never fewer than four.
+pub fn check_variant(family: fn(&mut Table), target: Target, variant: usize) {
+    let mut table = Table::default();
+    family(&mut table);
+    let step = if is_rationed() { (table.0.len() / 4).max(1) } else { 1 };
+    let share = table.0.into_iter().skip(variant % step).step_by(step).collect();
+    check_table(Table(share), target, Limits { variant: Some(variant), ..target.limits() });
 }
 
 fn check_table(mut table: Table, target: Target, limits: Limits) {

@@ -76,4 +76,19 @@ mod every_variant {
     fn matches_in_matrix_f16() {
         harness::check_variants(tiled, Target::MatrixF16);
     }
+
+    #[test]
+    fn matches_in_known_lanes() {
+        harness::check_variants(tiled, Target::LanesF16);
+    }
+
+    #[test]
+    fn norms_match_in_known_lanes() {
+        harness::check_variant(cases::reduction::norms_of_products, Target::LanesF16, 8);
+    }
+
+    #[test]
+    fn attention_matches_in_known_lanes() {
+        (0..2).for_each(|variant| harness::check_variant(cases::attention::add, Target::LanesF16, variant));
+    }
 }

@@ -72,8 +72,14 @@ fn plan_expanded(shape: &[i64], build: impl Fn(&mut Graph, ValueId, ValueId) -> 
     let expanded = graph.apply("expand", Op::Expand, &[x, sizes]).unwrap();
     let y = build(&mut graph, x, expanded);
     graph.add_output("y", y);
-    let capabilities =
-        Capabilities { storage: Storage::F16, chunk: 8, attention_depth: 128, buffer_bytes: 1 << 31, guard_bytes: 0 };
+    let capabilities = Capabilities {
+        storage: Storage::F16,
+        chunk: 8,
+        blocks: true,
+        attention_depth: 128,
+        buffer_bytes: 1 << 31,
+        guard_bytes: 0,
+    };
     plan(&graph, &[vec![1; shape.len()]], capabilities, &|op, _| panic!("{op:?} is not constant"))
 }
 

@@ -92,11 +92,7 @@ pub fn lower(
         Op::Resize(resampling) => b.resize(floats(0)?, *resampling, known(1), shape),
 
         Op::Reduce { kind, .. } => {
-            let reduced = b.along(
-                Kernel::Reduce(*kind, dtype),
-                &reduced_axes(view(0)?.layout.rank(), known(1))?,
-                &[Some(view(0)?)],
-            )?;
+            let reduced = b.reduce(view(0)?, *kind, dtype, &reduced_axes(view(0)?.layout.rank(), known(1))?)?;
             b.reshape(&reduced, shape)
         }
         &Op::ArgExtreme { axis, largest, last } => {

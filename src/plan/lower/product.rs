@@ -3,7 +3,7 @@
 use crate::error::Result;
 use crate::graph::{Binary, Unary};
 use crate::plan::builder::Builder;
-use crate::plan::{Function, Kernel, Product, Region, Storage, View};
+use crate::plan::{Blocks, Function, Kernel, Product, Region, Storage, View, Weight};
 use crate::tensor::{DType, Layout, broadcast_shapes};
 
 #[derive(Clone, Copy)]
@@ -51,12 +51,32 @@ impl Builder {
             let residual = self.reshape(&residual, &full)?;
             self.rows(&residual, &flat)
         });
-        let depth_varies = !self.is_weight(&a) && !self.is_weight(&b);
-        let product = Product { window: None, reversed: false, depth_varies, activation: epilogue.activation };
+        let depth_varies = self.recipe(&a).is_none() && self.recipe(&b).is_none();
+        let ((b, in_blocks), activation) = (self.for_product(b)?, epilogue.activation);
+        let product = Product { window: None, reversed: false, depth_varies, in_blocks, activation };
         let inputs = vec![Some(a), Some(b), bias, residual.transpose()?];
         let result = self.reserve(Region::Arena, self.capabilities.storage, self.padded_rows(&flat))?;
         self.emit(Kernel::Product(product), result.clone(), inputs)?;
         self.reshape(&result, &shape)
+    }
+
+    /// A product's `b`, and whether it is now in blocks: a whole weight is, unless that would be mostly zeros.
+    pub(super) fn for_product(&mut self, b: View) -> Result<(View, bool)> {
+        /// So many zeros are no burden.
+        const FEW: usize = 1 << 16;
+        let [batches, columns, taps, channels] = [0, 1, 2, 3].map(|axis| b.shape()[axis]);
+        let blocks = Blocks { batches, columns, depth: taps * channels.next_multiple_of(self.capabilities.chunk) };
+        let plain = self.padded_rows(b.shape());
+        let is_plain = b.layout.axes().zip(&plain.strides).all(|((size, stride), &plain)| size == 1 || stride == plain);
+        let most = (FEW + 4 * plain.span()).min(self.largest_buffer() / b.storage.size());
+        match self.recipe(&b) {
+            Some(weight)
+                if self.capabilities.blocks && is_plain && weight.len == plain.span() && blocks.elements() <= most =>
+            {
+                Ok((self.weight(Weight { blocks: Some(blocks), ..weight.clone() }, plain)?, true))
+            }
+            _ => Ok((b, false)),
+        }
     }
 
     /// The matrices of `view`, repeated to fill `batch`, as a row operand of `shape`.

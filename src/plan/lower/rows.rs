@@ -4,12 +4,31 @@ use crate::error::Result;
 use crate::graph::Reduction;
 use crate::plan::builder::{Builder, coalesce, too_many_axes};
 use crate::plan::{Kernel, Storage, View};
-use crate::tensor::Layout;
+use crate::tensor::{DType, Layout};
 
 /// How many axes may count the rows.
 const ROW_AXES: usize = 3;
 
+/// A reduction this long over an image is done a side at a time. In one step, few threads would each have much to read.
+const LONG: usize = 1024;
+
 impl Builder {
+    /// Reduced axes stay, with size 1.
+    pub(super) fn reduce(&mut self, x: &View, kind: Reduction, dtype: DType, axes: &[usize]) -> Result<View> {
+        let kernel = Kernel::Reduce(kind, dtype);
+        let long: Vec<_> =
+            x.layout.order().into_iter().filter(|axis| axes.contains(axis) && x.shape()[*axis] > 1).collect();
+        // A mean of means is the mean, and with these the second step takes the pipeline of the first.
+        let splits = x.storage.is_float() && matches!(kind, Reduction::Mean | Reduction::Min | Reduction::Max);
+        let x = match long[..] {
+            [outermost, _, ..] if splits && long.iter().map(|&axis| x.shape()[axis]).product::<usize>() >= LONG => {
+                self.along(kernel.clone(), &[outermost], &[Some(x)])?
+            }
+            _ => x.clone(),
+        };
+        self.along(kernel, axes, &[Some(&x)])
+    }
+
     /// Runs `kernel` along `axes` of the first input. The others broadcast to it. Reduced axes stay, with size 1.
     pub(super) fn along(&mut self, kernel: Kernel, axes: &[usize], inputs: &[Option<&View>]) -> Result<View> {
         let present: Vec<_> = inputs.iter().flatten().collect();

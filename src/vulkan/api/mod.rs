@@ -25,7 +25,7 @@ pub use commands::{Commands, Recorder};
 pub use context::Context;
 #[cfg(feature = "testing")]
 pub use instance::validation_messages;
-pub use physical::{Fragment, Physical, Traits};
+pub use physical::{Fragment, Lanes, Physical, Traits};
 pub use pipelines::{PUSH_WORDS, Pipeline, PipelineDesc, Pipelines, Shader};
 pub use staging::Staging;
 pub use stream::Stream;

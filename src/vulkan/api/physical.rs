@@ -30,6 +30,14 @@ impl Fragment {
     }
 }
 
+/// How a device has the fragments that `lanes.glsl` describes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lanes {
+    Native,
+    /// For tests.
+    Emulated,
+}
+
 /// What kernels are chosen by.
 #[derive(Clone, Copy, Debug)]
 pub struct Traits {
@@ -42,6 +50,7 @@ pub struct Traits {
     /// Multiprocessors or compute units; a guess where the driver does not say.
     pub cores: u32,
     pub fragment: Option<Fragment>,
+    pub lanes: Option<Lanes>,
     pub submission_flops: u64,
     pub keep_loops: bool,
     /// See [`Limits::variant`].
@@ -97,6 +106,9 @@ impl Physical {
         lower(&mut traits.submission_flops, limits.submission_flops);
         lower(&mut self.queues, limits.queues);
         traits.variant = limits.variant;
+        if let Some(wanted) = limits.lanes {
+            traits.lanes = wanted.then_some(traits.lanes.unwrap_or(Lanes::Emulated));
+        }
         if traits.subgroup_size == 0 {
             self.adapter.tier = Err(NO_SUBGROUPS.into());
         }
@@ -239,6 +251,7 @@ impl Query {
                 cores => cores,
             },
             fragment: fragment.ok(),
+            lanes: (quirks.known_lanes && self.offers_lanes()).then_some(Lanes::Native),
             submission_flops: quirks.submission_flops,
             keep_loops: quirks.keep_loops,
             variant: None,
@@ -288,6 +301,12 @@ impl Query {
 
     fn sets_subgroup_size(&self) -> bool {
         self.v13.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE)
+    }
+
+    fn offers_lanes(&self) -> bool {
+        self.fragments.iter().any(|it| [it.rows, it.columns, it.depth] == [16, 8, 16])
+            && self.v11.subgroup_size == 32
+            && self.v11.subgroup_supported_operations.contains(vk::SubgroupFeatureFlags::SHUFFLE)
     }
 
     /// The largest shape that the matrix kernels can use, or why there is none.

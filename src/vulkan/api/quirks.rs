@@ -12,6 +12,8 @@ const QUALCOMM: u32 = 0x5143;
 pub struct Quirks {
     /// Why the matrix tier is not used unless it is asked for.
     pub avoid_matrix: Option<&'static str>,
+    /// Its fragments are expected to lie as `lanes.glsl` says. No specification promises that, so the self-check tries it.
+    pub known_lanes: bool,
     /// The most arithmetic in one submission. Drivers reset a device whose submission takes a few seconds.
     pub submission_flops: u64,
     /// Unrolled kernels take this driver many seconds each to compile.
@@ -37,6 +39,7 @@ impl Quirks {
             (AdapterKind::Integrated | AdapterKind::Virtual, _) => 10_000_000_000,
             (AdapterKind::Software, _) => 500_000_000,
         };
-        Self { avoid_matrix, submission_flops, keep_loops: kind == AdapterKind::Software }
+        let known_lanes = driver == vk::DriverId::NVIDIA_PROPRIETARY;
+        Self { avoid_matrix, known_lanes, submission_flops, keep_loops: kind == AdapterKind::Software }
     }
 }

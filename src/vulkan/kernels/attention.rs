@@ -1,6 +1,7 @@
-//! Launches `attention_matrix` and `attention_portable`.
+//! Launches `attention_lanes`, `attention_matrix` and `attention_portable`.
 
-use super::{Arguments, Launch, Target, is_aligned, optional, required, shader, stride};
+use super::lane_tiles::LANES;
+use super::{Arguments, Launch, Target, is_aligned, lanes_shader, optional, required, shader, stride};
 use crate::error::Result;
 use crate::plan::Step;
 use crate::vulkan::api::PipelineDesc;
@@ -18,10 +19,23 @@ impl Block {
     fn all(target: &Target, depth: u32) -> Vec<Self> {
         let widest = |rows: u32, keys: &[u32]| keys.iter().find_map(|&keys| Self::new(target, rows, keys, depth));
         let blocks = match target.fragment {
+            Some(_) if target.lanes.is_some() => {
+                vec![Self::of_teams(target, 1, 4, depth), Self::of_teams(target, 2, 1, depth)]
+            }
             Some(_) => vec![widest(1, &[8, 4]), widest(4, &[4, 2, 1])],
             None => vec![widest(8, &[64]), widest(16, &[64, 32]), widest(32, &[32, 16])],
         };
         blocks.into_iter().flatten().collect()
+    }
+
+    /// For `attention_lanes`: so many teams take sixteen queries each, in each of the `splits` of the keys.
+    fn of_teams(target: &Target, teams: u32, splits: u32, depth: u32) -> Option<Self> {
+        let threads = teams * splits * LANES;
+        let shared_bytes = if splits > 1 { threads * (2 * depth + 16) } else { 0 };
+        // Deep heads leave no registers for more.
+        let keys = if depth > 64 { 16 } else { 32 };
+        (shared_bytes <= target.room_beside_lanes(threads) && threads <= target.traits.workgroup_threads)
+            .then_some(Self { threads, rows: 16 * teams, keys })
     }
 
     /// On the matrix tier `rows` and `keys` count fragments, and a workgroup is four subgroups.
@@ -44,6 +58,19 @@ impl Block {
         (divides && shared_bytes <= target.traits.shared_bytes && threads <= target.traits.workgroup_threads)
             .then_some(block)
     }
+
+    /// In no unit: it only compares blocks.
+    fn cost(&self, target: &Target, workgroups: usize, key_count: usize) -> f32 {
+        let [cores, teams, rows, keys] =
+            [target.traits.cores, self.threads / LANES, self.rows, self.keys].map(|it| it as usize);
+        if target.lanes.is_some() {
+            // A core holds twelve teams. Starting and finishing take as long as two blocks of keys.
+            return (workgroups.div_ceil(cores * 12 / teams) * (key_count.div_ceil(keys * teams * 16 / rows) + 2))
+                as f32;
+        }
+        // A workgroup's time is part its rows and part reading the keys, and a core overlaps two of them.
+        (workgroups.div_ceil(2 * cores) * key_count.next_multiple_of(keys) * (rows + 24)) as f32
+    }
 }
 
 /// The largest head for which some block fits the device.
@@ -58,11 +85,7 @@ pub fn launch(target: &Target, step: &Step, scale: f32, zero_masked_rows: bool) 
     let padded_depth = depth.max(value_depth).next_multiple_of(32) as u32;
     let blocks = Block::all(target, padded_depth);
     let workgroups = |block: &Block| batches * heads * query_count.div_ceil(block.rows as usize);
-    // A workgroup's time is part its rows and part reading the keys, and a core overlaps two of them.
-    let chosen = target.choose(&blocks, |block| {
-        let rounds = workgroups(block).div_ceil(2 * target.traits.cores as usize);
-        (rounds * key_count.next_multiple_of(block.keys as usize) * (block.rows as usize + 24)) as f32
-    })?;
+    let chosen = target.choose(&blocks, |block| block.cost(target, workgroups(block), key_count))?;
 
     let mut arguments =
         Arguments::new([mask.is_some(), mask.is_some_and(|mask| is_aligned(mask, 3)), zero_masked_rows]);
@@ -76,8 +99,11 @@ pub fn launch(target: &Target, step: &Step, scale: f32, zero_masked_rows: bool) 
         .words([scale.to_bits()])
         .sizes([(depth / target.chunk()) | (value_depth / target.chunk()) << 16]);
 
-    let shader =
-        if target.fragment.is_some() { shader!("attention_matrix", true) } else { shader!("attention_portable") };
+    let shader = match target.fragment {
+        Some(_) if target.lanes.is_some() => lanes_shader!("attention_lanes", target),
+        Some(_) => shader!("attention_matrix", true),
+        None => shader!("attention_portable"),
+    };
     let pipeline = |block: &Block| {
         let storages = [target.storage as u32, mask.map_or(0, |mask| mask.storage as u32)];
         let sizes = [padded_depth, block.rows, block.keys];

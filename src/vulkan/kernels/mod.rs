@@ -5,6 +5,8 @@
 
 mod attention;
 mod codes;
+mod lane_tiles;
+mod layer_norm;
 mod product;
 mod recurrent;
 mod rows;
@@ -12,21 +14,22 @@ mod strided;
 mod tiles;
 mod window;
 
-use super::api::{Fragment, PUSH_WORDS, PipelineDesc, Traits};
+use super::api::{Fragment, Lanes, PUSH_WORDS, PipelineDesc, Traits};
+use crate::device::Tier;
 use crate::error::{Result, error};
 use crate::plan::{Capabilities, Kernel, Step, Storage, View};
 pub use strided::{copies, describe_fault};
 
-/// No kernel has more variants than this.
+/// No kernel has more variants than the second of these, but `product_lanes`.
 #[cfg(feature = "testing")]
-pub const MOST_VARIANTS: usize = tiles::VARIANTS;
+pub use {lane_tiles::VARIANTS as LANE_VARIANTS, tiles::VARIANTS as MOST_VARIANTS};
 
 /// The committed SPIR-V of `shaders/$name.comp`.
 macro_rules! shader {
     ($name:literal) => {
         shader!($name, false)
     };
-    ($name:literal, $matrix:expr) => {
+    ($name:expr, $matrix:expr) => {
         &$crate::vulkan::api::Shader {
             name: $name,
             code: include_bytes!(concat!("../../../shaders/spirv/", $name, ".spv")),
@@ -36,6 +39,18 @@ macro_rules! shader {
 }
 use shader;
 
+/// The same for a shader that includes `lanes.glsl`, as `$target` runs it.
+macro_rules! lanes_shader {
+    ($name:literal, $target:expr) => {
+        match $target.lanes {
+            #[cfg(feature = "testing")]
+            Some($crate::vulkan::api::Lanes::Emulated) => shader!(concat!($name, "_emulated"), false),
+            _ => shader!($name, true),
+        }
+    };
+}
+use lanes_shader;
+
 /// A device, as one model uses it.
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
@@ -43,13 +58,24 @@ pub struct Target {
     pub storage: Storage,
     /// The matrix units, if the model runs on them.
     pub fragment: Option<Fragment>,
+    /// And whether the kernels that know their lanes can be used.
+    pub lanes: Option<Lanes>,
 }
 
 impl Target {
+    pub fn portable(traits: Traits, storage: Storage) -> Self {
+        Self { traits, storage, fragment: None, lanes: None }
+    }
+
+    pub fn tier(&self) -> Tier {
+        if self.fragment.is_some() { Tier::Matrix } else { Tier::Portable }
+    }
+
     pub fn capabilities(&self, guard_bytes: usize) -> Capabilities {
         Capabilities {
             storage: self.storage,
             chunk: self.chunk(),
+            blocks: self.lanes.is_some(),
             attention_depth: attention::deepest_head(self),
             buffer_bytes: usize::try_from(self.traits.buffer_bytes).unwrap_or(usize::MAX),
             guard_bytes,
@@ -75,6 +101,11 @@ impl Target {
     /// Elements that products read at once.
     fn chunk(&self) -> usize {
         if self.fragment.is_some() { 8 } else { 4 }
+    }
+
+    /// The bytes of shared memory that a kernel which includes `lanes.glsl` has for itself.
+    fn room_beside_lanes(&self, threads: u32) -> u32 {
+        self.traits.shared_bytes.saturating_sub(if self.lanes == Some(Lanes::Emulated) { 24 * threads } else { 0 })
     }
 
     /// The workgroup of kernels that have no tiles: a power of two.
@@ -173,6 +204,11 @@ impl Arguments {
         }
         words
     }
+}
+
+/// A kernel that does nothing.
+pub fn empty() -> PipelineDesc {
+    PipelineDesc { shader: shader!("empty"), constants: vec![1] }
 }
 
 /// A step's input `at`, if it has one.

@@ -1,22 +1,22 @@
-//! Launches `product_matrix` and `product_portable`.
+//! Launches `product_lanes`, `product_matrix` and `product_portable`.
 
 use super::codes::Code;
-use super::tiles::{Problem, Tile};
-use super::{Arguments, Launch, Target, is_aligned, optional, required, shader, stride};
+use super::tiles::{self, Problem, Tile};
+use super::{Arguments, Launch, Target, is_aligned, lane_tiles, lanes_shader, optional, required, shader, stride};
 use crate::error::Result;
 use crate::graph::Slide;
 use crate::plan::{Product, Step};
 use crate::vulkan::api::PipelineDesc;
 
 pub fn launch(target: &Target, step: &Step, product: Product) -> Result<Launch> {
-    let Product { window, reversed, depth_varies, activation } = product;
+    let Product { window, reversed, depth_varies, in_blocks, activation } = product;
     let (result, a, b) = (&step.result, required(step, 0)?, required(step, 1)?);
     let (bias, residual, chunk) = (optional(step, 2), optional(step, 3), target.chunk());
     let (batches, rows, columns) = (result.shape()[0], result.shape()[1], result.shape()[2]);
     let (taps, channels) = (b.shape()[2], b.shape()[3]);
     let problem = Problem { batches, rows, columns, depth: taps * channels.next_multiple_of(chunk) };
-    let tiles = Tile::all(target);
-    let chosen = target.choose(&tiles, |tile| tile.cost(target, &problem))?;
+    let tiles = if in_blocks { lane_tiles::priced(target, &problem) } else { tiles::priced(target, &problem) };
+    let chosen = target.choose(&tiles, |&(_, price)| price)?;
 
     let (code, clips) = Code::of_activation(activation);
     let mut arguments =
@@ -37,19 +37,25 @@ pub fn launch(target: &Target, step: &Step, product: Product) -> Result<Launch> 
         ]);
     }
 
-    let shader = if target.fragment.is_some() { shader!("product_matrix", true) } else { shader!("product_portable") };
-    let pipeline = |tile: &Tile| {
+    let shader = match target.fragment {
+        Some(_) if in_blocks => lanes_shader!("product_lanes", target),
+        Some(_) => shader!("product_matrix", true),
+        None => shader!("product_portable"),
+    };
+    // Only where weights fix the columns.
+    let whole_quads = in_blocks && columns.is_multiple_of(4) && is_aligned(result, 2);
+    let pipeline = |(tile, _): &(Tile, f32)| {
         let mut constants = vec![tile.threads, target.storage as u32, code.number];
         constants.extend([tile.rows, tile.columns, tile.depth, tile.splits]);
         constants.extend([depth_varies || !channels.is_multiple_of(chunk), window.is_some()].map(u32::from));
-        constants.extend([tile.own_down, tile.own_across, tile.stages, tile.pass_down]);
+        constants.extend([tile.own_down, tile.own_across, tile.stages, tile.pass_down, whole_quads.into()]);
         PipelineDesc { shader, constants: target.tiled(constants) }
     };
     Ok(Launch {
         variants: tiles.iter().map(pipeline).collect(),
         chosen,
         arguments,
-        workgroups: tiles[chosen].count(&problem),
+        workgroups: tiles[chosen].0.count(&problem),
         flops: 2 * result.layout.len() as u64 * (taps * channels) as u64,
     })
 }

@@ -1,7 +1,7 @@
 //! Launches the kernels that sum over one axis: `normalize`, `softmax`, the two that reduce, and `running_sum`.
 
 use super::codes::result_type;
-use super::{Arguments, Launch, Target, is_aligned, optional, required, shader, storages, stride};
+use super::{Arguments, Launch, Target, is_aligned, layer_norm, optional, required, shader, storages, stride};
 use crate::error::{Result, bail};
 use crate::graph::Reduction;
 use crate::plan::{Kernel, Step};
@@ -56,7 +56,13 @@ pub fn launch(target: &Target, step: &Step) -> Result<Launch> {
     }
     arguments.sizes(x.shape().iter().rev().copied()).sizes([lanes]).words([f32::to_bits(epsilon)]);
     let constants = [threads as u32, storages(operands)].into_iter().chain(choices).collect();
-    Ok(Launch::simple(PipelineDesc { shader, constants }, arguments, rows.div_ceil(threads / lanes), x.layout.len()))
+    let general =
+        Launch::simple(PipelineDesc { shader, constants }, arguments, rows.div_ceil(threads / lanes), x.layout.len());
+    // Other shapes may bring other strides.
+    Ok(match layer_norm::launch(target, step) {
+        Some(quick) => Launch { variants: [quick.variants, general.variants].concat(), ..quick },
+        None => general,
+    })
 }
 
 fn reduction(kind: Reduction) -> u32 {

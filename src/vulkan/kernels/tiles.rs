@@ -1,6 +1,9 @@
-//! The tile shapes of the product kernels, and which of them suits a product.
+//! The tile shapes of `product_matrix` and `product_portable`, and which of them suits a product.
 
 use super::Target;
+
+/// Shared memory is counted in chunks of this many bytes.
+pub const CHUNK_BYTES: u32 = 16;
 
 /// How a workgroup shares out its tile. A worker is a subgroup on the matrix tier, and a thread on the portable one.
 #[derive(Clone, Copy)]
@@ -56,7 +59,7 @@ pub struct Problem {
     pub depth: usize,
 }
 
-/// A [`Split`] in one device's terms: the constants of the same names in the shaders.
+/// A shape in one device's terms: the constants of the same names in the shaders.
 #[derive(Clone, Copy, Debug)]
 pub struct Tile {
     pub threads: u32,
@@ -70,16 +73,14 @@ pub struct Tile {
     pub pass_down: u32,
 }
 
-impl Tile {
-    /// Those that fit the device.
-    pub fn all(target: &Target) -> Vec<Self> {
-        let splits = if target.fragment.is_some() { MATRIX } else { PORTABLE };
-        splits.iter().filter_map(|&split| Self::new(target, split)).collect()
-    }
+/// Those that fit the device, each with an estimate of its time for `problem`, in microseconds.
+pub fn priced(target: &Target, problem: &Problem) -> Vec<(Tile, f32)> {
+    let splits = if target.fragment.is_some() { MATRIX } else { PORTABLE };
+    splits.iter().filter_map(|&split| Tile::new(target, split)).map(|it| (it, it.cost(target, problem))).collect()
+}
 
+impl Tile {
     fn new(target: &Target, Split { workers, own }: Split) -> Option<Self> {
-        /// Shared memory is counted in chunks of this many bytes.
-        const CHUNK_BYTES: u32 = 16;
         /// The most results that a thread finishes in one pass, each of which holds registers.
         const MOST_FINISHES: u32 = 8;
         let (unit, lanes) = match target.fragment {
@@ -125,8 +126,7 @@ impl Tile {
         problem.batches * problem.rows.div_ceil(self.rows as usize) * problem.columns.div_ceil(self.columns as usize)
     }
 
-    /// An estimate of the time, in microseconds.
-    pub fn cost(&self, target: &Target, problem: &Problem) -> f32 {
+    fn cost(&self, target: &Target, problem: &Problem) -> f32 {
         let prices = if target.fragment.is_some() { &MATRIX_PRICES } else { &PORTABLE_PRICES };
         let (results, depth) = ((self.rows * self.columns) as f32, self.depth as f32);
         // A core works through its share of the tiles side by side, so they wait together but compute in turn.

@@ -52,6 +52,13 @@ fn reductions(table: &mut Table) {
             g.with_lists(reduce(Mean), x, &[&[2, 3]])
         });
     }
+    for kind in [Mean, Max] {
+        table.add(format!("reduce {kind:?} of a large image, a side at a time"), move |g| {
+            let x = g.varying([&[2, 3, 33, 41], &[1, 3, 5, 4]]);
+            let x = g.conv(x, [6, 1, 1], 1, PLAIN);
+            g.with_lists(reduce(kind), x, &[&[2, 3]])
+        });
+    }
     for view in VIEWS {
         table.add(format!("reduce views, {view:?}"), move |g| {
             let x = g.viewed(view, &[3, 5, 6, 7]);
@@ -156,7 +163,19 @@ fn softmax(table: &mut Table) {
     }
 }
 
+/// Their inputs are halves in f16, unlike a request's.
+pub fn norms_of_products(table: &mut Table) {
+    for (width, center) in [(8, true), (256, true), (384, false), (776, true)] {
+        table.add(format!("norm of a product of {width}, centred {center}"), move |g| {
+            let x = g.varying([&[1, 5, 16], &[3, 1, 16]]);
+            let inputs = [g.linear(x, [16, width], PLAIN), g.constant(&[width]), g.constant(&[width])];
+            g.op(norm(&[-1], center), &inputs[..if center { 3 } else { 2 }])
+        });
+    }
+}
+
 fn norms(table: &mut Table) {
+    norms_of_products(table);
     for width in EDGE_SIZES.into_iter().chain([384, 5000]) {
         table.add(format!("layer norm of {width}"), move |g| {
             let inputs = [g.input(&[2, 3, width]), g.constant(&[width]), g.constant(&[width])];

@@ -1,0 +1,108 @@
+//! Copies into and out of mapped memory. Memory that has lain unused or lies across a bus is slow, so the CPU's workers
+//! share a large copy and wait for it side by side.
+
+use bytemuck::Pod;
+use half::f16;
+
+use crate::backend::Stack;
+use crate::cpu::Host;
+use crate::error::{Result, error};
+use crate::plan::{Storage, View, write_tensor};
+use crate::tensor::{DType, Tensor, widen};
+
+/// Less than this is copied by the time that the workers would have woken.
+const SHARED_COPY: usize = 1 << 20;
+/// What one of them writes at a time.
+const SHARE: usize = 256 << 10;
+
+/// Has `write` fill each share of `bytes`, given its offset.
+pub fn fill(bytes: &mut [u8], host: &Host, write: impl Fn(usize, &mut [u8]) -> Result<()> + Sync) -> Result<()> {
+    if bytes.len() < SHARED_COPY {
+        return write(0, bytes);
+    }
+    host.for_each(bytes.chunks_mut(SHARE).zip((0..).step_by(SHARE)).collect(), |(share, offset)| write(offset, share))
+}
+
+/// Writes the pieces one after the other.
+pub fn write_stack(stack: &Stack, storage: Storage, bytes: &mut [u8], host: &Host) -> Result<()> {
+    let pieces = stack.pieces().iter().map(|piece| piece.reshape([piece.len()])).collect::<Result<Vec<_>>>()?;
+    fill(bytes, host, |offset, mut share| {
+        let mut skipped = offset / storage.size();
+        for piece in &pieces {
+            let first = skipped.min(piece.len());
+            let count = (piece.len() - first).min(share.len() / storage.size());
+            if let Some(place) = share.split_off_mut(..count * storage.size()).filter(|_| count > 0) {
+                write_tensor(&piece.rows(first..first + count)?, storage, place)?;
+            }
+            skipped -= first;
+        }
+        Ok(())
+    })
+}
+
+/// Reads the `bytes` of a dense view that a kernel wrote.
+pub fn read_tensor(dtype: DType, view: &View, bytes: &[u8], host: &Host) -> Result<Tensor> {
+    fn same<T: Copy>(from: &[T], to: &mut [T]) {
+        to.copy_from_slice(from);
+    }
+    let shape = view.shape();
+    let integers = || bytemuck::cast_slice::<u8, i32>(bytes).iter();
+    match dtype {
+        DType::F32 if view.storage == Storage::F16 => Tensor::new(shape, convert(bytes, host, widen)?),
+        DType::F32 => Tensor::new(shape, convert(bytes, host, same::<f32>)?),
+        DType::F16 => Tensor::new(shape, convert(bytes, host, same::<f16>)?),
+        DType::I32 => Tensor::new(shape, convert(bytes, host, same::<i32>)?),
+        DType::I64 => Tensor::new(shape, integers().map(|&value| i64::from(value)).collect()),
+        DType::I8 => Tensor::new(shape, integers().map(|&value| value as i8).collect()),
+        DType::U8 => Tensor::new(shape, integers().map(|&value| value as u8).collect()),
+        DType::Bool => Tensor::new(shape, integers().map(|&value| value != 0).collect()),
+    }
+}
+
+/// Goes a block at a time, so that the new memory is written once, and by whoever first touches it.
+fn convert<T: Pod + Sync, U: Pod + Send>(bytes: &[u8], host: &Host, step: fn(&[T], &mut [U])) -> Result<Vec<U>> {
+    const BLOCK: usize = 512;
+    let (blocks, rest) = bytemuck::cast_slice::<u8, T>(bytes).as_chunks::<BLOCK>();
+    let no_room = |_| error!(OutOfMemory, "the host has no room for an output of {} bytes", bytes.len());
+    let converted = |values: &[T]| {
+        let mut block = [U::zeroed(); BLOCK];
+        step(values, &mut block[..values.len()]);
+        block
+    };
+    let mut all = Vec::new();
+    all.try_reserve_exact(blocks.len() + usize::from(!rest.is_empty())).map_err(no_room)?;
+    if bytes.len() < SHARED_COPY {
+        all.extend(blocks.iter().map(|block| converted(block)));
+    } else {
+        host.extend(&mut all, blocks.len(), |at| converted(&blocks[at]))?;
+    }
+    let mut all = all.into_flattened();
+    all.extend_from_slice(&converted(rest)[..rest.len()]);
+    Ok(all)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tensor::Layout;
+
+    #[test]
+    fn pieces_come_back_in_order_whether_or_not_the_copy_is_shared() {
+        let host = Host::new(Some(3));
+        for row in [0, 7, 100_003] {
+            let values = |rows: std::ops::Range<usize>| {
+                let values = (rows.start * row..rows.end * row).map(|at| (at % 2039) as f32);
+                Tensor::new([rows.len(), row], values.collect()).unwrap()
+            };
+            let mut stack = Stack::from(values(0..1));
+            [1..1, 1..5, 5..7].into_iter().for_each(|rows| stack.push(values(rows)).unwrap());
+            for storage in [Storage::F16, Storage::F32] {
+                let mut words = vec![0_u32; 7 * row];
+                let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..7 * row * storage.size()];
+                write_stack(&stack, storage, bytes, &host).unwrap();
+                let view = View { buffer: 0, storage, layout: Layout::dense(&[7, row]) };
+                assert!(read_tensor(DType::F32, &view, bytes, &host).unwrap() == values(0..7));
+            }
+        }
+    }
+}

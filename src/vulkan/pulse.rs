@@ -1,0 +1,23 @@
+//! Empty work that makes a driver count its device as busy, and so keep the clocks up.
+
+use std::rc::Rc;
+
+use super::api::{PUSH_WORDS, Stream};
+use super::device::Shared;
+use super::kernels;
+use crate::backend::Pulse;
+use crate::error::Result;
+
+/// With their barriers they take about a millisecond. A single one each millisecond does not hold an H100's clock.
+const DISPATCHES: usize = 500;
+
+pub fn new(shared: &Shared) -> Result<Pulse> {
+    let (mut stream, pipeline) = (Stream::new(&shared.context)?, shared.pipelines.get(&kernels::empty())?);
+    let commands = Rc::new(stream.record(|recorder| {
+        for _ in 0..DISPATCHES {
+            recorder.dispatch(&pipeline, &[0; PUSH_WORDS], 1);
+            recorder.kernel_barrier();
+        }
+    })?);
+    Ok(Box::new(move || stream.launch(commands.clone())))
+}
