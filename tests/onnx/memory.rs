@@ -14,6 +14,7 @@ const LARGE: usize = 192 * MIB;
 const TWO_COPIES: usize = SMALL * 5 / 2 + 16 * MIB;
 const WIDTH: i64 = 1024;
 const U8: i32 = 2;
+const I8: i32 = 3;
 
 /// `count` matrices, `w0` and on, of so many bytes in all.
 fn matrices(data_type: i32, count: usize, bytes: usize) -> Vec<TensorProto> {
@@ -47,9 +48,9 @@ fn in_constant_nodes(mut graph: GraphProto) -> GraphProto {
     graph
 }
 
-fn quantised_products(count: usize) -> GraphProto {
+fn quantised_products(data_type: i32, count: usize, bytes: usize) -> GraphProto {
     let layer = |at| node_with(&format!("y{at} = Gemm x real{at}"), [int("transB", 1)]);
-    let mut graph = sum_of(input("x", F32, &[-1, WIDTH]), matrices(U8, count, SMALL), layer);
+    let mut graph = sum_of(input("x", F32, &[-1, WIDTH]), matrices(data_type, count, bytes), layer);
     graph.node.splice(..0, (0..count).map(|at| node(&format!("real{at} = DequantizeLinear w{at} scale"))));
     graph.initializer.push(weight("scale", &Tensor::scalar(0.5_f32)));
     graph
@@ -86,10 +87,12 @@ loads! {
     f16_constant_nodes_are_widened_as_their_file_is_freed: TWO_COPIES, Cpu, in_constant_nodes(lookups(F16, 16));
     f16_layers_load_within_the_bound: bound(LARGE), Cpu, products(F16, 16, LARGE);
     one_f16_layer_loads_within_the_bound: bound(LARGE), Cpu, products(F16, 1, LARGE);
-    quantised_layers_load_within_the_bound: bound(SMALL), Cpu, quantised_products(16);
+    quantised_layers_load_within_the_bound: bound(SMALL), Cpu, quantised_products(U8, 16, SMALL);
     layers_that_share_a_weight_load_within_the_bound: bound(4 * MIB), Cpu, shared_products();
     f32_layers_load_within_the_bound_on_vulkan: bound(LARGE), Vulkan, products(F32, 16, LARGE);
     f16_layers_load_within_the_bound_on_vulkan: bound(LARGE), Vulkan, products(F16, 16, LARGE);
+    f16_layers_are_freed_as_they_are_packed_for_vulkan: 2 * LARGE + 128 * MIB, Vulkan, products(F16, 16, LARGE);
+    signed_bytes_that_a_gpu_widens_load_within_the_bound: bound(LARGE), Vulkan, quantised_products(I8, 48, LARGE);
     one_f16_layer_loads_within_the_bound_on_vulkan: bound(LARGE), Vulkan, products(F16, 1, LARGE);
 }
 

@@ -9,10 +9,11 @@ use super::inputs::Form;
 use super::layers::Lowering;
 use super::params::Params;
 use super::text::Line;
-use super::weights::Weights;
+use super::weights::{Tagged, Weights};
 use crate::error::{Result, bail, ensure, error};
 use crate::format::builder::Builder;
 use crate::graph::{Unary, ValueId, resolve_axis};
+use crate::tensor::DType;
 
 /// ncnn's names for a blob's axes. From the outside in, a blob has `W`, `HW`, `CHW` or `CDHW`.
 #[derive(Clone, Copy, PartialEq)]
@@ -105,7 +106,12 @@ impl<'a> Layer<'a> {
 
     /// The next weights, which start with a tag.
     pub fn tagged(&self, shape: &[usize]) -> Result<ValueId> {
-        Ok(self.constant(self.weights.borrow_mut().tagged(shape)?))
+        match self.weights.borrow_mut().tagged(shape)? {
+            Tagged::Floats(floats) => Ok(self.constant(floats)),
+            Tagged::Picks { palette, picks } => {
+                self.gather(self.constant(palette), 0, self.cast(self.constant(picks), DType::I32)?)
+            }
+        }
     }
 
     /// The next weights, which have no tag.

@@ -17,6 +17,15 @@ const F16_TAG: u32 = 0x0130_6B47;
 const BF16_TAG: u32 = 0x0134_8B83;
 const INT8_TAG: u32 = 0x000D_4B38;
 
+pub enum Tagged {
+    Floats(Tensor),
+    /// As floats they would take four times the room, so that is left to the optimiser, which knows if there is any.
+    Picks {
+        palette: Tensor,
+        picks: Tensor,
+    },
+}
+
 pub struct Weights {
     source: Box<dyn Read>,
     /// What messages call the file.
@@ -60,7 +69,7 @@ impl Weights {
     }
 
     /// An array that starts with a tag for its encoding.
-    pub fn tagged(&mut self, shape: &[usize]) -> Result<Tensor> {
+    pub fn tagged(&mut self, shape: &[usize]) -> Result<Tagged> {
         let count = element_count(shape)?;
         let values = match self.take(1, u32::from_le_bytes)?[0] {
             tag if F32_TAGS.contains(&tag) => self.take(count, f32::from_le_bytes)?,
@@ -68,11 +77,11 @@ impl Weights {
             BF16_TAG => self.take(count, |bytes| bf16::from_le_bytes(bytes).to_f32())?,
             INT8_TAG => bail!(Unsupported, "int8 weights are not supported; give the model as it was before ncnn2int8"),
             _ => {
-                let palette = self.take(256, f32::from_le_bytes)?;
-                self.take(count, |[index]| palette[usize::from(index)])?
+                let palette = self.plain(&[256])?;
+                return Ok(Tagged::Picks { palette, picks: Tensor::new(shape, self.take(count, |[pick]| pick)?)? });
             }
         };
-        Tensor::new(shape, values)
+        Tensor::new(shape, values).map(Tagged::Floats)
     }
 
     /// An array of `F32` with no tag.
