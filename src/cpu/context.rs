@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rayon::iter::{IndexedParallelIterator, IntoParallelIterator, ParallelIterator};
 use rten_simd::{Isa, SimdOp};
 
+use super::awake;
 use super::host::Host;
 use super::memory::{Buffer, Memory};
 use super::number::Scalar;
@@ -89,7 +89,7 @@ impl<'a> Context<'a> {
     fn repeat(self, count: usize, worker: &(dyn Fn() -> Result<()> + Sync)) -> Result<()> {
         match count.min(self.threads()) {
             0 | 1 => worker(),
-            threads => (0..threads).into_par_iter().with_max_len(1).try_for_each(|_| worker()),
+            threads => awake::side_by_side(threads, worker),
         }
     }
 

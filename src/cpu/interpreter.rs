@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::awake::Awake;
 use super::context::Context;
 use super::host::Host;
 use super::memory::Memory;
@@ -169,7 +170,7 @@ impl Program {
             }
             // The nodes that follow come along, so that a model pays for a few hops and not for one a layer.
             cx.hop(|cx| {
-                let start = Instant::now();
+                let (start, _awake) = (Instant::now(), Awake::new());
                 run.compute(cx, index, checked)?;
                 while start.elapsed() < TURN
                     && let Some(index) = nodes.next()

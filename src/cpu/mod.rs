@@ -4,6 +4,7 @@
 //! change a layout, and images stay channels-last from one layer to the next. Small work runs on the caller's thread;
 //! the rest runs on the [`Host`]'s workers.
 
+mod awake;
 mod context;
 mod device;
 mod host;
