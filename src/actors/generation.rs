@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::clocks::Activity;
 use super::gate::Gate;
 use super::meters::Series;
 use super::residents::Residents;
 use crate::backend::{Device, DeviceStatus, Seams};
-use crate::device::Adapter;
+use crate::device::{Adapter, AdapterKind};
 use crate::stats::{DeviceStats, Health};
 
 /// Which device this is. It stays the same when the device is rebuilt.
@@ -28,6 +29,11 @@ impl Identity {
         self.adapter.is_some()
     }
 
+    /// Whether it computes without the CPU's cores, so that a thread can poll for it at no cost to it.
+    pub fn is_hardware(&self) -> bool {
+        self.adapter.as_ref().is_some_and(|adapter| adapter.kind != AdapterKind::Software)
+    }
+
     pub fn name(&self) -> &str {
         self.adapter.as_ref().map_or("CPU", |adapter| &adapter.name)
     }
@@ -43,6 +49,7 @@ pub struct Generation {
     pub identity: Arc<Identity>,
     pub gate: Arc<Gate>,
     pub residents: Arc<Residents>,
+    pub activity: Arc<Activity>,
     /// Read under the lock and never cloned out, so that the supervisor's reference is always the last.
     device: Mutex<Option<Arc<dyn Device>>>,
     lost: AtomicBool,
@@ -50,8 +57,17 @@ pub struct Generation {
 
 impl Generation {
     pub fn new(serial: u64, identity: Arc<Identity>, seams: &Seams) -> Arc<Self> {
-        let (gate, residents) = (Gate::new(identity.is_gpu(), seams.limits.patience), Arc::default());
-        Arc::new(Self { serial, identity, gate, residents, device: Mutex::new(None), lost: AtomicBool::new(false) })
+        let gate = Gate::new(identity.is_gpu(), seams.limits.patience);
+        let (residents, activity) = Default::default();
+        Arc::new(Self {
+            serial,
+            identity,
+            gate,
+            residents,
+            activity,
+            device: Mutex::new(None),
+            lost: AtomicBool::new(false),
+        })
     }
 
     pub fn show(&self, device: Option<Arc<dyn Device>>) {

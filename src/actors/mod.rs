@@ -5,15 +5,17 @@
 //! └ director              decides where models go and what happens after a failure
 //!   ├ watchdog            every deadline
 //!   └ device supervisor   one for each opening of a device: opens it, lends it, destroys it
+//!     ├ clocks            only if asked for: empty work between rare requests
 //!     └ model actor       one for each loading of a model: imports, loads, runs, frees
 //! ```
 //!
-//! Only the last two call a driver, and nothing above them ever waits for them: they report by message, and silence
+//! Only the last three call a driver, and nothing above them ever waits for them: they report by message, and silence
 //! is met by a deadline. A request goes from its caller straight to the model's queue, and touches no other actor.
 
 mod attic;
 mod backlog;
 mod blueprint;
+mod clocks;
 mod director;
 mod gate;
 mod generation;

@@ -159,6 +159,7 @@ impl Handler<Infer> for ModelActor {
         if self.has_next() {
             context.address().do_send(Infer);
         } else if !self.instance.is_dismissed() {
+            self.serving.iter().for_each(Serving::linger);
             // A dismissed actor would ring for itself until its `Unload` came. Its successor listens anew.
             self.instance.model.queue.listen();
         }

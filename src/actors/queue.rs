@@ -6,7 +6,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
 
@@ -48,6 +48,8 @@ struct Room {
     /// Requests that have not been answered, wherever they are.
     open: usize,
     last_used: Instant,
+    /// How long the latest request took, if it had a GPU to itself.
+    lone_time: Option<Duration>,
     /// Another version takes the new requests.
     retired: bool,
     when_drained: Option<Box<dyn FnOnce() + Send>>,
@@ -76,6 +78,7 @@ impl Queue {
                 lobby,
                 open,
                 last_used: Instant::now(),
+                lone_time: None,
                 retired,
                 when_drained,
             }),
@@ -102,6 +105,18 @@ impl Queue {
     pub fn activity(&self) -> (usize, Instant) {
         let room = self.room.lock();
         (room.open, room.last_used)
+    }
+
+    /// How long a request is likely to take, if it is the only one and so was the last.
+    pub fn lone_time(&self) -> Option<Duration> {
+        let room = self.room.lock();
+        room.lone_time.filter(|_| room.open == 1)
+    }
+
+    /// The actor is about to answer a request that took `time`, on a GPU if at all.
+    pub fn note_time(&self, time: Option<Duration>) {
+        let mut room = self.room.lock();
+        room.lone_time = time.filter(|_| room.open == 1);
     }
 
     pub fn closed(&self) -> Option<&Error> {

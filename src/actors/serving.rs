@@ -23,6 +23,8 @@ use crate::tensor::Tensor;
 const SLACK: Duration = Duration::from_micros(150);
 /// The longest sleep while a batch is held back to grow, after which the queue is looked at again.
 const GLANCE: Duration = Duration::from_millis(1);
+/// Waking an actor takes a good part of a short run. So while requests follow answers within this time, it stays awake.
+const LINGER: Duration = Duration::from_micros(400);
 
 pub struct Serving {
     pub lodging: Lodging,
@@ -30,6 +32,8 @@ pub struct Serving {
     next: Option<Flight>,
     lane: Lane,
     pace: Pace,
+    /// When the last batch was answered, and whether it had followed the answer before within `LINGER`.
+    answered: Option<(Instant, bool)>,
     description: Arc<Description>,
     instance: Arc<Instance>,
     shared: Arc<Shared>,
@@ -53,7 +57,16 @@ struct Flight {
 
 impl Serving {
     pub fn new(lodging: Lodging, description: Arc<Description>, instance: Arc<Instance>, shared: Arc<Shared>) -> Self {
-        Self { lodging, next: None, lane: Lane::default(), pace: Pace::default(), description, instance, shared }
+        Self {
+            lodging,
+            next: None,
+            lane: Lane::default(),
+            pace: Pace::default(),
+            answered: None,
+            description,
+            instance,
+            shared,
+        }
     }
 
     pub fn has_next(&self) -> bool {
@@ -86,6 +99,14 @@ impl Serving {
         }
         if self.next.is_none() {
             self.instance.rest();
+        }
+    }
+
+    /// Returns when a request waits, or is no longer expected at once.
+    pub fn linger(&self) {
+        let Some((answered, true)) = self.answered else { return };
+        while answered.elapsed() < LINGER && self.instance.model.queue.demand().1.is_none() {
+            std::thread::yield_now();
         }
     }
 
@@ -222,6 +243,7 @@ impl Serving {
         let start = Instant::now();
         self.lodging.call(|runner| runner.launch(flight.lane, flight.slices))?;
         flight.launched = Some(start);
+        self.instance.generation.activity.note(start);
         Ok(())
     }
 
@@ -303,6 +325,13 @@ impl Serving {
         if outputs.is_ok() {
             self.pace.record(batch.size(), spent, now);
         }
+        let made = batch
+            .parts
+            .first()
+            .map(|part| part.ticket.made)
+            .filter(|_| self.instance.generation.identity.is_hardware());
+        self.instance.model.queue.note_time(made.map(|made| now - made));
+        self.answered = made.map(|made| (now, self.answered.is_some_and(|(before, _)| made < before + LINGER)));
         let mut start = 0;
         for Part { ticket, rows, .. } in &batch.parts {
             let (own, form) = (start..start + rows.len(), &ticket.form);

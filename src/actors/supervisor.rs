@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler};
 
+use super::clocks::Clocks;
 use super::director::{Director, Event, News};
 use super::generation::Generation;
 use super::instance::Instance;
@@ -23,6 +24,7 @@ pub struct DeviceSupervisor {
     /// By the serial number of their instance.
     children: HashMap<u64, Child>,
     device: Option<Arc<dyn Device>>,
+    clocks: Option<Clocks>,
     closing: bool,
     generation: Arc<Generation>,
     shared: Arc<Shared>,
@@ -55,7 +57,16 @@ impl DeviceSupervisor {
         let (parent, serial) = (director.clone(), generation.serial);
         let last_word = LastWord::new(move || parent.do_send(Event::Closed(serial)));
         let children = HashMap::new();
-        Self { children, device: None, closing: false, generation, shared, director, _last_word: last_word }
+        Self {
+            children,
+            device: None,
+            clocks: None,
+            closing: false,
+            generation,
+            shared,
+            director,
+            _last_word: last_word,
+        }
     }
 
     fn open(&self) -> Result<Arc<dyn Device>> {
@@ -88,7 +99,14 @@ impl Actor for DeviceSupervisor {
     type Context = Context<Self>;
 
     fn started(&mut self, _: &mut Context<Self>) {
-        let opened = contain(|| self.open()).flatten().map(|device| self.device = Some(device));
+        let opened = contain(|| self.open()).flatten().and_then(|device| {
+            let quiet = self.shared.settings.keep_clocks_up.filter(|_| self.generation.identity.is_gpu());
+            let start =
+                |quiet| Clocks::start(device.clone(), self.generation.activity.clone(), quiet, &self.shared.seams);
+            self.clocks = quiet.map(start).transpose()?;
+            self.device = Some(device);
+            Ok(())
+        });
         self.generation.show(self.device.clone());
         self.director.do_send(Event::Opened(self.generation.serial, opened));
     }
@@ -121,6 +139,7 @@ impl Handler<Order> for DeviceSupervisor {
         if self.closing && self.children.is_empty() {
             process::halt_if_exited();
             self.generation.show(None);
+            self.clocks.take().into_iter().for_each(Clocks::stop);
             let _ = contain(|| self.device = None);
             context.stop();
         }

@@ -94,6 +94,11 @@ impl Ticket {
         self.deadline.store(nanos.try_into().unwrap_or(u64::MAX), Ordering::Relaxed);
     }
 
+    /// When the answer is likely to come, if that is known closely.
+    pub fn expected(&self) -> Option<Instant> {
+        self.queue.lone_time().map(|time| self.made + time)
+    }
+
     /// Says whether this was the first answer.
     pub fn answer(&self, answer: Result<Vec<Tensor>>) -> bool {
         let outcome = answer.as_ref().map_or_else(|error| Outcome::of_error(error.kind()), |_| Outcome::Succeeded);

@@ -31,6 +31,7 @@ impl Options for EngineBuilder {
             Ok(it.restarts(limit.whole()?, delay.milliseconds()?))
         }),
         ("remember_hangs", |it, value| Ok(it.remember_hangs(value.flag()?))),
+        ("keep_clocks_up_ms", |it, value| Ok(it.keep_clocks_up(value.milliseconds()?))),
     ];
 }
 

@@ -94,6 +94,7 @@ vks_status vks_set(vks_handle handle, const char *key, const char *value);
  *   shutdown_timeout_ms  how long a shutdown or the exit waits for the engine's threads; 10000
  *   restarts             "LIMIT,FIRST_DELAY_MS" for restarting a model or rebuilding a device; "5,50"
  *   remember_hangs       whether to mark a GPU that times out, and avoid the marked ones; false
+ *   keep_clocks_up_ms    how long after a request a GPU gets empty work, so that its clocks stay up; 0
  */
 vks_status vks_options_new(vks_options *options);
 

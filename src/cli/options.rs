@@ -1,6 +1,7 @@
 //! The options of every command that starts an engine.
 
 use std::path::Path;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
@@ -25,6 +26,10 @@ pub struct EngineOptions {
     /// The most memory that models may hold on each device [default: what a GPU's driver reports free]
     #[arg(long, value_name = "512MiB", value_parser = parse_size)]
     memory_budget: Option<u64>,
+
+    /// Give each GPU empty work for this long after a request, so that it does not lower its clocks
+    #[arg(long, value_name = "30s", value_parser = humantime::parse_duration)]
+    keep_clocks_up: Option<Duration>,
 }
 
 impl EngineOptions {
@@ -35,6 +40,7 @@ impl EngineOptions {
     pub fn configure(&self, mut builder: EngineBuilder) -> EngineBuilder {
         builder = self.devices.iter().cloned().fold(builder, EngineBuilder::device);
         builder = self.memory_budget.into_iter().fold(builder, EngineBuilder::memory_budget);
+        builder = self.keep_clocks_up.into_iter().fold(builder, EngineBuilder::keep_clocks_up);
         self.tier.into_iter().fold(builder, EngineBuilder::tier)
     }
 

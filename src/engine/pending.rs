@@ -4,9 +4,13 @@ use std::fmt;
 use std::pin::Pin;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
 
 use crate::error::{Result, error};
 use crate::process::Origin;
+
+/// Waking a thread takes tens of microseconds, so it polls for this long on either side of an expected answer.
+const POLLED: Duration = Duration::from_micros(250);
 
 /// A call that has started. `.await` it on any executor, or [`wait`](Self::wait) for it on any thread.
 #[must_use = "the call has started, but only its result tells whether it succeeded; a load is cancelled if dropped"]
@@ -22,14 +26,19 @@ impl<T> Pending<T> {
     }
 
     /// Blocks this thread until the answer is there.
-    pub fn wait(mut self) -> Result<T> {
+    pub fn wait(self) -> Result<T> {
+        self.wait_expecting(None)
+    }
+
+    /// The same, but the thread is awake about the time at which the answer is `expected`.
+    pub(super) fn wait_expecting(mut self, expected: Option<Instant>) -> Result<T> {
         self.origin.check()?;
         let signal = Arc::new(Signal::default());
         let waker = Waker::from(signal.clone());
         loop {
             match self.poll_answer(&mut Context::from_waker(&waker)) {
                 Poll::Ready(answer) => return answer,
-                Poll::Pending => signal.wait(),
+                Poll::Pending => signal.wait(expected),
             }
         }
     }
@@ -69,8 +78,18 @@ impl<T> fmt::Debug for Pending<T> {
 struct Signal(Mutex<bool>, Condvar);
 
 impl Signal {
-    fn wait(&self) {
-        let woken = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+    fn wait(&self, expected: Option<Instant>) {
+        let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(expected) = expected {
+            let sleep = expected.saturating_duration_since(Instant::now() + POLLED);
+            if sleep > POLLED {
+                drop(self.1.wait_timeout_while(lock(), sleep, |woken| !*woken));
+            }
+            while !*lock() && Instant::now() < expected + POLLED {
+                std::thread::yield_now();
+            }
+        }
+        let woken = lock();
         *self.1.wait_while(woken, |woken| !*woken).unwrap_or_else(PoisonError::into_inner) = false;
     }
 }

@@ -166,7 +166,8 @@ impl Inference {
 
     /// Blocks this thread until the answer is there.
     pub fn wait(self) -> Result<Outputs> {
-        self.pending.wait()
+        let call = self.call.upgrade().filter(|call| !call.model.core.origin.is_forked());
+        self.pending.wait_expecting(call.and_then(|call| call.ticket.expected()))
     }
 }
 

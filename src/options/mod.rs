@@ -37,6 +37,7 @@ pub(crate) struct Settings {
     pub restart_limit: u32,
     pub restart_delay: Duration,
     pub remember_hangs: bool,
+    pub keep_clocks_up: Option<Duration>,
 }
 
 impl Default for Settings {
@@ -54,6 +55,7 @@ impl Default for Settings {
             restart_limit: 5,
             restart_delay: Duration::from_millis(50),
             remember_hangs: false,
+            keep_clocks_up: None,
         }
     }
 }

@@ -6,6 +6,7 @@ mod common;
 mod bad_input;
 mod batching;
 mod calls;
+mod clocks;
 mod devices;
 mod faults;
 mod hangs;

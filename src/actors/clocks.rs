@@ -1,0 +1,93 @@
+//! Keeps a GPU's clocks up between rare requests, with empty work on a thread of its own.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+
+use super::threads::{Thread, contain};
+use crate::backend::{Device, Seams};
+use crate::error::Result;
+
+/// Between the starts of two pulses, each of which takes about half of it.
+const PERIOD: Duration = Duration::from_millis(2);
+
+/// When a device last had real work.
+#[derive(Default)]
+pub struct Activity {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    last: Option<Instant>,
+    asleep: bool,
+    closed: bool,
+}
+
+/// The thread, which its supervisor stops before it destroys the device.
+pub struct Clocks {
+    thread: Thread,
+    activity: Arc<Activity>,
+}
+
+impl Activity {
+    pub fn note(&self, now: Instant) {
+        let mut state = self.state.lock();
+        state.last = Some(now);
+        if state.asleep {
+            self.changed.notify_one();
+        }
+    }
+
+    /// Waits until a pulse is due: while real work is rare, and the last was less than `quiet` ago. False once closed.
+    fn await_pulse(&self, quiet: Duration) -> bool {
+        let mut state = self.state.lock();
+        while !state.closed {
+            self.changed.wait_for(&mut state, PERIOD);
+            match state.last.map(|last| last.elapsed()).filter(|&since| since < quiet) {
+                _ if state.closed => {}
+                Some(since) if since >= PERIOD / 2 => return true,
+                Some(_) => {}
+                None => {
+                    state.asleep = true;
+                    self.changed.wait(&mut state);
+                    state.asleep = false;
+                }
+            }
+        }
+        false
+    }
+}
+
+impl Clocks {
+    pub fn start(
+        device: Arc<dyn Device>,
+        activity: Arc<Activity>,
+        quiet: Duration,
+        seams: &Arc<Seams>,
+    ) -> Result<Self> {
+        let own = activity.clone();
+        let work = move || {
+            let Some(mut pulse) = device.pulse()? else { return Ok(()) };
+            while own.await_pulse(quiet) && !crate::process::exiting() {
+                pulse()?;
+            }
+            Ok(())
+        };
+        // A lost device is for the next request to find, and its successor gets a thread of its own.
+        let thread = Thread::plain("clocks", seams, || {
+            if let Err(error) = contain(work).flatten() {
+                tracing::warn!(%error, "a GPU's clocks are no longer kept up");
+            }
+        })?;
+        Ok(Self { thread, activity })
+    }
+
+    pub fn stop(self) {
+        self.activity.state.lock().closed = true;
+        self.activity.changed.notify_one();
+        self.thread.join();
+    }
+}
