@@ -16,8 +16,8 @@ use vkserve::testing::backend::{DeviceDesc, KernelTime, Limits, Seams};
 use vkserve::testing::cpu::Host;
 use vkserve::testing::{format, optimize, vulkan};
 
-/// Enough to keep clocks up that are up already.
-const WARM_UP: Duration = Duration::from_millis(100);
+/// Enough to raise clocks that fell while the model loaded.
+const WARM_UP: Duration = Duration::from_millis(600);
 
 #[derive(Parser)]
 struct Arguments {

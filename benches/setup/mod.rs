@@ -14,9 +14,9 @@ use vkserve::{Precision, Tier};
 pub struct Setup {
     /// Folders that each hold a model and its cases.
     pub fixtures: Vec<PathBuf>,
-    /// Run only the case of this name.
+    /// Run only the cases of these names.
     #[arg(long)]
-    case: Option<String>,
+    case: Vec<String>,
     /// Compute in f32 and not f16.
     #[arg(long)]
     f32: bool,
@@ -30,7 +30,7 @@ pub struct Setup {
 
 impl Setup {
     pub fn cases(&self, fixture: &fixture::Fixture) -> Vec<fixture::Case> {
-        fixture.cases().into_iter().filter(|case| self.case.as_ref().is_none_or(|name| *name == case.name)).collect()
+        fixture.cases().into_iter().filter(|case| self.case.is_empty() || self.case.contains(&case.name)).collect()
     }
 
     pub fn precision(&self) -> Precision {

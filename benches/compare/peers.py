@@ -1,0 +1,134 @@
+"""Starts each peer. Its inputs and outputs are f32 arrays in ordinary host memory, as vkserve's are."""
+
+import ctypes
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from models import build
+from timing import Arrays, Case, Infer, Load
+
+
+def fold_batch_norms(model: Any) -> Any:
+    import torch
+
+    layers = [it for it in model.named_modules() if isinstance(it[1], torch.nn.Conv2d) or hasattr(it[1], "running_var")]
+    for (conv_name, conv), (norm_name, norm) in pairwise(layers):
+        if isinstance(conv, torch.nn.Conv2d) and hasattr(norm, "running_var"):
+            model.set_submodule(conv_name, torch.nn.utils.fuse_conv_bn_eval(conv, norm))
+            # Some of timm's norms hold their activation.
+            model.set_submodule(norm_name, getattr(norm, "act", torch.nn.Identity()))
+    return model
+
+
+def pytorch(compile_mode: str | None = None, threads: int = 1) -> Load:
+    """In f16 and channels-last, with the copies from and to pinned memory inside the CUDA graph.
+
+    The `threads` convert and copy on the host.
+    """
+    import torch
+
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.benchmark = True
+
+    def load(case: Case) -> Infer:
+        torch.manual_seed(0)
+        model = fold_batch_norms(build(case.folder.name).eval()).half().cuda().to(memory_format=torch.channels_last)
+
+        def forward(inputs: dict[str, Any]) -> Any:
+            if "x" in inputs:
+                output = model(inputs["x"].contiguous(memory_format=torch.channels_last))
+            else:
+                # Given a mask of two axes, the library would read it on the host.
+                output = model(**inputs | {"attention_mask": inputs["attention_mask"][:, None, None, :].bool()})
+            return output if isinstance(output, torch.Tensor) else output[0]
+
+        run = torch.compile(forward, mode=compile_mode, dynamic=False) if compile_mode else forward
+        example = {name: torch.from_numpy(array) for name, array in case.arrays("inputs").items()}
+        pinned = {name: (it.half() if it.is_floating_point() else it).pin_memory() for name, it in example.items()}
+        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            for _ in range(3):
+                answer = run({name: it.cuda() for name, it in pinned.items()}).cpu().pin_memory()
+        with torch.cuda.graph(graph, stream=stream):
+            answer.copy_(run({name: it.cuda(non_blocking=True) for name, it in pinned.items()}), non_blocking=True)
+
+        # The graph does not keep the weights alive.
+        def infer(inputs: Arrays, _weights: Any = run) -> Arrays:
+            for name, array in inputs.items():
+                pinned[name].copy_(torch.from_numpy(array))
+            torch.cuda.set_stream(stream)
+            graph.replay()
+            stream.synchronize()
+            return {"y": answer.float().numpy()}
+
+        return infer
+
+    return load
+
+
+def turn_off_matrix_units(options: Any) -> None:
+    """The wheel has no name for `use_cooperative_matrix`. It is the byte before `use_winograd23_convolution`."""
+    address = ctypes.c_void_p.from_address(id(options) + object.__basicsize__).value or 0
+    flags = (ctypes.c_uint8 * 128).from_address(address)
+    before = bytes(flags)
+    options.use_winograd23_convolution = False
+    [place] = (at for at in range(len(flags)) if flags[at] != before[at])
+    options.use_winograd23_convolution = True
+    if flags[place - 1] != 1:
+        raise RuntimeError("ncnn's options are not laid out as expected")
+    flags[place - 1] = 0
+
+
+def ncnn_vulkan(matrix: bool = True) -> Load:
+    """With its default options, which are f16."""
+    import ncnn
+
+    if ncnn.get_gpu_count() == 0:
+        raise RuntimeError("ncnn found no GPU, and would quietly use the CPU")
+    ncnn.get_gpu_device(ncnn.get_default_gpu_index())
+
+    def load(case: Case) -> Infer:
+        net = ncnn.Net()
+        net.opt.use_vulkan_compute = True
+        if not matrix:
+            turn_off_matrix_units(net.opt)
+        if net.load_param(str(case.folder / "model.param")) or net.load_model(str(case.folder / "model.bin")):
+            raise RuntimeError(f"ncnn could not load {case.folder.name}")
+        outputs = net.output_names()
+
+        def infer(inputs: Arrays) -> Arrays:
+            with net.create_extractor() as extractor:
+                for name, array in inputs.items():
+                    extractor.input(name, ncnn.Mat(array[0]))
+                return {name: np.asarray(extractor.extract(name)[1]) for name in outputs}
+
+        return infer
+
+    return load
+
+
+def onnx_runtime(threads: int | None = None) -> Load:
+    """On so many threads of the CPU, or else on WebGPU."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    if threads:
+        options.intra_op_num_threads = threads
+    else:
+        import onnxruntime_ep_webgpu as webgpu
+
+        onnxruntime.register_execution_provider_library("webgpu", webgpu.get_library_path())
+        device = next(it for it in onnxruntime.get_ep_devices() if it.ep_name == webgpu.get_ep_name())
+        options.add_provider_for_devices([device], {"validationMode": "disabled"})
+
+    def load(case: Case) -> Infer:
+        session = onnxruntime.InferenceSession(case.folder / "model.onnx", options)
+        if not threads and "webgpu" not in session.get_providers()[0].lower():
+            raise RuntimeError(f"ONNX Runtime chose {session.get_providers()}, and not WebGPU")
+        return lambda inputs: {"y": session.run(["y"], inputs)[0]}
+
+    return load
