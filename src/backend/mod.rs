@@ -1,6 +1,7 @@
 //! The narrow view that actors have of a back end: a device that loads graphs, and a runner for each loaded graph.
 
 mod account;
+mod bale;
 mod runner;
 #[cfg(feature = "testing")]
 pub mod scripted;
@@ -14,13 +15,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use account::{Account, Charge, over_budget};
+pub use bale::Bale;
 pub use runner::{Lane, Release, Runner, RunnerStatus, Shapes};
 #[cfg(feature = "testing")]
 pub use seams::Fault;
 pub use seams::{Limits, Live, Object, Seams, Site};
 pub use spill::Spill;
 pub use stack::Stack;
-pub use stash::{Bale, Keeper, Stash};
+pub use stash::{Keeper, Packing, Stash};
 
 use crate::device::{Precision, Tier};
 use crate::error::Result;

@@ -1,4 +1,4 @@
-//! The file that holds parked weights beyond the host's budget. It has no name, so it goes with the process.
+//! The file that holds packed weights for which the host has no room. It has no name, so it goes with the process.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -38,21 +38,21 @@ impl Spill {
         self.bytes.load(Ordering::Relaxed)
     }
 
-    /// Puts `bytes`, of which there is at least one, in the first gap that is long enough.
     pub fn write(self: &Arc<Self>, bytes: &[u8]) -> Result<Extent> {
-        let (mut extents, len) = (self.extents.lock(), bytes.len() as u64);
+        let extent = self.reserve(bytes.len());
+        extent.write(0, bytes).map(|()| extent)
+    }
+
+    /// Takes `len` bytes, at least one, of the first gap that is long enough.
+    pub fn reserve(self: &Arc<Self>, len: usize) -> Extent {
+        let (mut extents, len) = (self.extents.lock(), len as u64);
         let start = |at: usize| at.checked_sub(1).map_or(0, |before| extents[before].end);
         let at = (0..extents.len()).find(|&at| extents[at].start - start(at) >= len).unwrap_or(extents.len());
         let range = start(at)..start(at) + len;
         extents.insert(at, range.clone());
         drop(extents);
         self.bytes.fetch_add(len, Ordering::Relaxed);
-
-        let extent = Extent { spill: self.clone(), range };
-        for (piece, position) in bytes.chunks(PIECE).zip(extent.range.clone().step_by(PIECE)) {
-            self.at(position, |file| file.write_all(piece))?;
-        }
-        Ok(extent)
+        Extent { spill: self.clone(), range }
     }
 
     fn at(&self, position: u64, transfer: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
@@ -73,6 +73,11 @@ impl Spill {
 }
 
 impl Extent {
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let mut pieces = bytes.chunks(PIECE).zip((self.range.start + offset as u64..).step_by(PIECE));
+        pieces.try_for_each(|(piece, position)| self.spill.at(position, |file| file.write_all(piece)))
+    }
+
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         self.spill.at(self.range.start + offset as u64, |file| file.read_exact(into))
     }

@@ -6,12 +6,9 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
-use parking_lot::RwLock;
-
-use super::spill::{Extent, Spill};
-use crate::error::{Result, error};
+use super::bale::{Bale, Crew, in_turn};
+use super::spill::Spill;
+use crate::error::Result;
 use crate::graph::{Graph, ValueId};
 use crate::plan::{ALIGNMENT, Storage, Weight};
 use crate::tensor::{DType, Tensor};
@@ -20,15 +17,19 @@ use crate::tensor::{DType, Tensor};
 const LARGE: usize = 1 << 12;
 /// A bale is no larger, unless one weight is.
 const BALE_BYTES: usize = 64 << 20;
-/// A smaller bale is packed too soon to be worth starting threads for.
-const SHARED_PACKING: usize = 4 << 20;
 
 /// Whoever holds a model for a restart. It is given each new form, and drops the one before.
 pub type Keeper<'a> = &'a dyn Fn(Stash);
 
-/// Runs the jobs of packing one bale, side by side if it can.
-pub type Crew<'a> = &'a dyn Fn(Vec<Job>) -> Result<()>;
-type Job<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
+/// How to pack.
+pub struct Packing<'a> {
+    /// The most bytes in a bale.
+    pub limit: usize,
+    pub keeper: Keeper<'a>,
+    pub crew: Crew<'a>,
+    /// For bales that would take a load over its bound on memory, as those of 8-bit weights may.
+    pub spill: Option<&'a Arc<Spill>>,
+}
 
 /// Clones share the weights.
 #[derive(Clone)]
@@ -36,19 +37,6 @@ pub struct Stash {
     /// Each constant that is hollow here can be unpacked from `bales`.
     skeleton: Arc<Graph>,
     bales: Vec<Arc<Bale>>,
-}
-
-/// The contents of one buffer of the device.
-pub struct Bale {
-    /// Each with its offset.
-    pub weights: Vec<(Arc<Weight>, usize)>,
-    pub bytes: usize,
-    store: RwLock<Store>,
-}
-
-enum Store {
-    Memory(Vec<u32>),
-    Disk(Extent),
 }
 
 impl Stash {
@@ -64,7 +52,11 @@ impl Stash {
         };
         let weights: Vec<_> = (0..graph.facts().len()).map(ValueId).filter_map(weight).collect();
         let mut stash = Self::whole(graph);
-        stash.pack(&Vec::from_iter(&weights), usize::MAX, |_| false, &drop, &in_turn)?;
+        stash.pack(
+            &Vec::from_iter(&weights),
+            |_| false,
+            &Packing { limit: usize::MAX, keeper: &drop, crew: &in_turn, spill: None },
+        )?;
         Ok(stash)
     }
 
@@ -95,17 +87,15 @@ impl Stash {
         Ok(())
     }
 
-    /// Packs `weights`, whose constants must not be hollow, into new bales of at most `limit` bytes.
+    /// Packs `weights`, whose constants must not be hollow, into new bales.
     ///
     /// After each bale it lets go of the large constants that can now be unpacked and are not `kept`, and tells the
     /// `keeper` of any clone. So the host never holds more than a bale twice.
     pub fn pack(
         &mut self,
         weights: &[&Arc<Weight>],
-        limit: usize,
         kept: impl Fn(ValueId) -> bool,
-        keeper: Keeper,
-        crew: Crew,
+        &Packing { limit, keeper, crew, spill }: &Packing,
     ) -> Result<()> {
         let mut rest = weights;
         loop {
@@ -119,7 +109,12 @@ impl Stash {
                 (end, rest) = (end + room, later);
             }
             if !placed.is_empty() {
-                self.bales.push(Arc::new(Bale::pack(&self.skeleton, placed, end, crew)?));
+                let room = self.skeleton.spare_bytes().saturating_add(BALE_BYTES) as u64;
+                let on_disk = spill.filter(|_| self.host_bytes() + end as u64 > room).and_then(|spill| {
+                    let bale = Bale::pack_to_disk(&self.skeleton, placed.clone(), end, spill);
+                    bale.inspect_err(|error| tracing::warn!(%error, "packed weights stay in memory")).ok()
+                });
+                self.bales.push(Arc::new(on_disk.map_or_else(|| Bale::pack(&self.skeleton, placed, end, crew), Ok)?));
             }
             let wanted: HashSet<_> = rest.iter().map(|weight| weight.source).collect();
             self.hollow(|source| kept(source) || wanted.contains(&source));
@@ -133,30 +128,12 @@ impl Stash {
 
     /// The bytes of the bales that are in memory.
     pub fn host_bytes(&self) -> u64 {
-        let in_memory = self.bales.iter().filter(|bale| matches!(*bale.store.read(), Store::Memory(_)));
-        in_memory.map(|bale| bale.bytes as u64).sum()
+        self.bales.iter().filter(|bale| bale.is_in_memory()).map(|bale| bale.bytes as u64).sum()
     }
 
     /// Moves the bales to disk for good, in every clone.
     pub fn spill(&self, spill: &Arc<Spill>) -> Result<()> {
-        for bale in &self.bales {
-            let extent = match &*bale.store.read() {
-                Store::Memory(words) if !words.is_empty() => spill.write(bytemuck::cast_slice(words))?,
-                _ => continue,
-            };
-            *bale.store.write() = Store::Disk(extent);
-        }
-        Ok(())
-    }
-
-    /// Spills if the bales have outgrown the memory that a load may take, as those of 8-bit weights do. Without room on
-    /// disk they stay.
-    pub fn spill_excess(&self, spill: &Arc<Spill>) {
-        if self.host_bytes() > self.skeleton.spare_bytes().saturating_add(BALE_BYTES) as u64
-            && let Err(error) = self.spill(spill)
-        {
-            tracing::warn!(%error, "a model's packed weights stay in memory");
-        }
+        self.bales.iter().try_for_each(|bale| bale.spill(spill))
     }
 
     fn hollow(&mut self, kept: impl Fn(ValueId) -> bool) {
@@ -188,58 +165,8 @@ impl Stash {
     }
 }
 
-impl Bale {
-    fn pack(graph: &Graph, weights: Vec<(Arc<Weight>, usize)>, bytes: usize, crew: Crew) -> Result<Self> {
-        let mut words = zeros::<u32>(bytes / 4)?;
-        let (mut rest, mut jobs) = (bytemuck::cast_slice_mut::<u32, u8>(&mut words), Vec::<Job>::new());
-        for (weight, offset) in weights.iter().rev() {
-            let place;
-            (rest, place) = rest.split_at_mut(*offset);
-            let constant = graph.constant(weight.source).filter(|constant| !constant.is_hollow());
-            let constant = constant.ok_or_else(|| error!(Internal, "a weight is not a constant"))?;
-            jobs.push(Box::new(|| weight.pack(constant, &mut place[..weight.bytes()])));
-        }
-        if bytes < SHARED_PACKING { in_turn(jobs) } else { crew(jobs) }?;
-        Ok(Self { weights, bytes, store: RwLock::new(Store::Memory(words)) })
-    }
-
-    /// Fills `into` with the bytes from `offset` on.
-    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        match &*self.store.read() {
-            Store::Memory(words) => into.copy_from_slice(&bytemuck::cast_slice(words)[offset..][..into.len()]),
-            Store::Disk(extent) => extent.read(offset, into)?,
-        }
-        Ok(())
-    }
-
-    /// The `len` elements of the constant behind `weight`.
-    fn unpack(&self, weight: &Weight, offset: usize, len: usize) -> Result<Vec<f32>> {
-        let mut stored = zeros::<f32>(weight.len)?;
-        if weight.storage == Storage::F16 {
-            let mut words = zeros::<u32>(weight.bytes().div_ceil(4))?;
-            self.read(offset, bytemuck::cast_slice_mut(&mut words))?;
-            weight.blocks.inspect(|blocks| blocks.unpack(&mut words));
-            bytemuck::cast_slice::<u32, f16>(&words)[..weight.len].convert_to_f32_slice(&mut stored);
-        } else {
-            self.read(offset, bytemuck::cast_slice_mut(&mut stored))?;
-        }
-        let Some((from, to)) = weight.pieces.first() else { return Ok(stored) };
-        let mut values = zeros(len)?;
-        from.positions().zip(to.positions()).for_each(|(from, to)| values[from] = stored[to]);
-        Ok(values)
-    }
-}
-
-fn in_turn(jobs: Vec<Job>) -> Result<()> {
-    jobs.into_iter().try_for_each(|job| job())
-}
-
 fn is_large(tensor: &Tensor) -> bool {
     tensor.dtype() == DType::F32 && tensor.len() >= LARGE
-}
-
-fn zeros<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
-    bytemuck::try_zeroed_vec(len).map_err(|()| error!(OutOfMemory, "the host has no room for a model's weights"))
 }
 
 #[cfg(test)]
@@ -266,7 +193,13 @@ mod tests {
         Arc::make_mut(&mut weights[4]).blocks = Some(Blocks { batches: 1, columns: 65, depth: 72 });
 
         let mut stash = Stash::whole(Arc::new(graph));
-        stash.pack(&weights.each_ref(), 20_000, |source| source == kept, &drop, &in_turn).unwrap();
+        stash
+            .pack(
+                &weights.each_ref(),
+                |source| source == kept,
+                &Packing { limit: 20_000, keeper: &drop, crew: &in_turn, spill: None },
+            )
+            .unwrap();
         let values = [plain, turned, partial, kept, blocked];
         assert_eq!(
             values.map(|it| stash.skeleton().constant(it).unwrap().is_hollow()),
@@ -281,5 +214,14 @@ mod tests {
         stash.spill(&spill).unwrap();
         assert_eq!((stash.host_bytes(), spill.bytes()), (0, bytes));
         assert_whole();
+
+        let contents = |bale: &Bale| {
+            let mut bytes = vec![1; bale.bytes];
+            bale.read(0, &mut bytes).map(|()| bytes).unwrap()
+        };
+        for bale in stash.bales() {
+            let direct = Bale::pack_to_disk(&stash.graph().unwrap(), bale.weights.clone(), bale.bytes, &spill);
+            assert!(contents(&direct.unwrap()) == contents(bale));
+        }
     }
 }

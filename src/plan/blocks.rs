@@ -4,7 +4,7 @@
 //! each as the 32 lanes hold it, so a team reads one in four contiguous loads. Zeros fill the last band and block.
 
 /// Columns in a band, and halves of depth in a block.
-const SIDE: usize = 32;
+pub const SIDE: usize = 32;
 /// Two depths always stay together, so everything below counts such words.
 const BLOCK_WORDS: usize = SIDE * SIDE / 2;
 

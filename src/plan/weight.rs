@@ -1,5 +1,6 @@
 //! Converts host tensors to the bytes that a device holds.
 
+use super::blocks::SIDE;
 use super::{Blocks, Storage};
 use crate::error::{Result, error};
 use crate::graph::ValueId;
@@ -35,6 +36,37 @@ impl Weight {
         self.lay_out(constant, &mut packed[..self.len * self.storage.size()])?;
         self.blocks.inspect(|blocks| blocks.pack(bytemuck::cast_slice_mut(packed)));
         Ok(())
+    }
+
+    /// Recipes of about `bytes` each, with their constants, which give this one's bytes when packed one after the other.
+    /// The rare weight that is made of several pieces or several matrices stays whole.
+    pub fn parts(&self, constant: &Tensor, bytes: usize) -> Result<Vec<(Self, Tensor)>> {
+        // It is cut between rows, which for blocks must be theirs.
+        let (pitch, axis) = match &self.pieces[..] {
+            [] => (self.blocks.map_or(1, |blocks| blocks.depth), None),
+            [(_, to)] if to.offset == 0 && to.span() == self.len => {
+                let axis = to.order().into_iter().find(|&axis| to.shape[axis] > 1);
+                (axis.map_or(0, |axis| to.strides[axis]), axis)
+            }
+            _ => (0, None),
+        };
+        if pitch == 0 || self.blocks.is_some_and(|blocks| (blocks.batches, blocks.depth) != (1, pitch)) {
+            return Ok(vec![(self.clone(), constant.clone())]);
+        }
+        let (rows, step) =
+            (self.len.div_ceil(pitch), (bytes / (pitch * self.storage.size())).max(1).next_multiple_of(SIDE));
+        let part = |first: usize| {
+            let count = step.min(rows - first);
+            let elements = first * pitch..self.len.min((first + count) * pitch);
+            let blocks = self.blocks.map(|blocks| Blocks { columns: count, ..blocks });
+            let mut part = Self { len: elements.len(), blocks, ..self.clone() };
+            let (Some(axis), [(from, to)]) = (axis, &mut part.pieces[..]) else {
+                return Ok((part, constant.reshape([self.len])?.rows(elements)?));
+            };
+            (*from, *to) = (from.slice(axis, first, count, 1), to.slice(axis, 0, count, 1));
+            Ok((part, constant.clone()))
+        };
+        (0..rows).step_by(step).map(part).collect()
     }
 
     fn lay_out(&self, constant: &Tensor, packed: &mut [u8]) -> Result<()> {
@@ -108,6 +140,26 @@ mod tests {
         let weight = Weight::new(ValueId(0), Storage::F16, 8, pieces);
         weight.pack(&constant, bytemuck::cast_slice_mut(&mut packed)).unwrap();
         assert_eq!(packed.map(f16::to_f32), [1.0, 3.0, 0.0, 0.0, -65504.0, f32::INFINITY, 0.0, 0.0]);
+    }
+
+    #[test]
+    fn the_parts_of_a_weight_pack_to_the_same_bytes_as_the_whole() {
+        let constant = Tensor::new([70, 104], (0..70 * 104).map(|at| (at % 2039) as f32).collect()).unwrap();
+        let gaps = Layout { shape: vec![104, 70], strides: vec![72, 1], offset: 0 };
+        let turned = (gaps.span(), vec![(Layout::dense(&[70, 104]).permute(&[1, 0]), gaps)], [104, 72]);
+        let pack = |(weight, constant): &(Weight, Tensor)| {
+            let mut words = vec![0_u32; weight.bytes().div_ceil(4)];
+            weight.pack(constant, &mut bytemuck::cast_slice_mut(&mut words)[..weight.bytes()]).unwrap();
+            words
+        };
+        for (len, pieces, [columns, depth]) in [(70 * 104, vec![], [70, 104]), turned] {
+            for blocks in [None, Some(Blocks { batches: 1, columns, depth })] {
+                let whole = Weight { blocks, ..Weight::new(ValueId(0), Storage::F16, len, pieces.clone()) };
+                let parts = whole.parts(&constant, 4000).unwrap();
+                assert!(parts.len() > 2);
+                assert_eq!(parts.iter().flat_map(pack).collect::<Vec<_>>(), pack(&(whole, constant.clone())));
+            }
+        }
     }
 
     #[test]

@@ -8,7 +8,7 @@ use super::guard;
 use super::kernels::{Target, copies};
 use super::program::Program;
 use super::weights::Weights;
-use crate::backend::{Keeper, Shapes, Stash};
+use crate::backend::{Keeper, Packing, Shapes, Stash};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::graph::{Graph, Op, ValueId};
 use crate::plan::{Plan, plan};
@@ -121,14 +121,13 @@ impl Planner {
             if restores {
                 self.stash.restore()?;
             }
-            let (limit, kept) =
-                (self.target.capabilities(0).buffer_bytes, |it| self.keeps_all || self.kept.contains(&it));
-            let keeper: Keeper = &|stash| {
-                stash.spill_excess(&self.shared.spill);
-                keeper(stash);
+            let packing = Packing {
+                limit: self.target.capabilities(0).buffer_bytes,
+                keeper,
+                crew: &|jobs| self.shared.host.for_each(jobs, |job| job()),
+                spill: Some(&self.shared.spill),
             };
-            let packed =
-                self.stash.pack(&missing, limit, kept, keeper, &|jobs| self.shared.host.for_each(jobs, |job| job()));
+            let packed = self.stash.pack(&missing, |it| self.keeps_all || self.kept.contains(&it), &packing);
             weights.index(&self.stash);
             packed
         })?;

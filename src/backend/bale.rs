@@ -1,0 +1,123 @@
+//! Packed weights, as one buffer of a device holds them: in host memory or on disk.
+
+use std::sync::Arc;
+
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+use parking_lot::RwLock;
+
+use super::spill::{Extent, Spill};
+use crate::error::{Result, error};
+use crate::graph::Graph;
+use crate::plan::{Storage, Weight};
+use crate::tensor::Tensor;
+
+/// A smaller bale is packed too soon to be worth starting threads for.
+const SHARED_PACKING: usize = 4 << 20;
+/// About how much of a bale is in memory on its way to disk.
+const PART_BYTES: usize = 8 << 20;
+
+/// Runs the jobs of packing one bale, side by side if it can.
+pub type Crew<'a> = &'a dyn Fn(Vec<Job>) -> Result<()>;
+type Job<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
+
+pub struct Bale {
+    /// Each with its offset.
+    pub weights: Vec<(Arc<Weight>, usize)>,
+    pub bytes: usize,
+    store: RwLock<Store>,
+}
+
+enum Store {
+    Memory(Vec<u32>),
+    Disk(Extent),
+}
+
+impl Bale {
+    pub fn pack(graph: &Graph, weights: Vec<(Arc<Weight>, usize)>, bytes: usize, crew: Crew) -> Result<Self> {
+        let mut words = zeros::<u32>(bytes / 4)?;
+        let (mut rest, mut jobs) = (bytemuck::cast_slice_mut::<u32, u8>(&mut words), Vec::<Job>::new());
+        for (weight, offset) in weights.iter().rev() {
+            let place;
+            (rest, place) = rest.split_at_mut(*offset);
+            jobs.push(Box::new(|| weight.pack(constant(graph, weight)?, &mut place[..weight.bytes()])));
+        }
+        if bytes < SHARED_PACKING { in_turn(jobs) } else { crew(jobs) }?;
+        Ok(Self { weights, bytes, store: RwLock::new(Store::Memory(words)) })
+    }
+
+    pub fn pack_to_disk(
+        graph: &Graph,
+        weights: Vec<(Arc<Weight>, usize)>,
+        bytes: usize,
+        spill: &Arc<Spill>,
+    ) -> Result<Self> {
+        let extent = spill.reserve(bytes);
+        let ends = weights.iter().skip(1).map(|next| next.1).chain([bytes]);
+        for ((weight, offset), end) in weights.iter().zip(ends) {
+            let mut at = *offset;
+            for (part, constant) in weight.parts(constant(graph, weight)?, PART_BYTES)? {
+                let mut words = zeros::<u32>(part.bytes().div_ceil(4))?;
+                let packed = &mut bytemuck::cast_slice_mut(&mut words)[..part.bytes()];
+                part.pack(&constant, packed)?;
+                extent.write(at, packed)?;
+                at += packed.len();
+            }
+            // The file may hold another model's weights here.
+            extent.write(at, &vec![0; end - at])?;
+        }
+        Ok(Self { weights, bytes, store: RwLock::new(Store::Disk(extent)) })
+    }
+
+    pub fn is_in_memory(&self) -> bool {
+        matches!(*self.store.read(), Store::Memory(_))
+    }
+
+    pub fn spill(&self, spill: &Arc<Spill>) -> Result<()> {
+        let extent = match &*self.store.read() {
+            Store::Memory(words) if !words.is_empty() => spill.write(bytemuck::cast_slice(words))?,
+            _ => return Ok(()),
+        };
+        *self.store.write() = Store::Disk(extent);
+        Ok(())
+    }
+
+    /// Fills `into` with the bytes from `offset` on.
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        match &*self.store.read() {
+            Store::Memory(words) => into.copy_from_slice(&bytemuck::cast_slice(words)[offset..][..into.len()]),
+            Store::Disk(extent) => extent.read(offset, into)?,
+        }
+        Ok(())
+    }
+
+    /// The `len` elements of the constant behind `weight`.
+    pub fn unpack(&self, weight: &Weight, offset: usize, len: usize) -> Result<Vec<f32>> {
+        let mut stored = zeros::<f32>(weight.len)?;
+        if weight.storage == Storage::F16 {
+            let mut words = zeros::<u32>(weight.bytes().div_ceil(4))?;
+            self.read(offset, bytemuck::cast_slice_mut(&mut words))?;
+            weight.blocks.inspect(|blocks| blocks.unpack(&mut words));
+            bytemuck::cast_slice::<u32, f16>(&words)[..weight.len].convert_to_f32_slice(&mut stored);
+        } else {
+            self.read(offset, bytemuck::cast_slice_mut(&mut stored))?;
+        }
+        let Some((from, to)) = weight.pieces.first() else { return Ok(stored) };
+        let mut values = zeros(len)?;
+        from.positions().zip(to.positions()).for_each(|(from, to)| values[from] = stored[to]);
+        Ok(values)
+    }
+}
+
+pub fn in_turn(jobs: Vec<Job>) -> Result<()> {
+    jobs.into_iter().try_for_each(|job| job())
+}
+
+fn constant<'a>(graph: &'a Graph, weight: &Weight) -> Result<&'a Tensor> {
+    let constant = graph.constant(weight.source).filter(|constant| !constant.is_hollow());
+    constant.ok_or_else(|| error!(Internal, "a weight is not a constant"))
+}
+
+fn zeros<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
+    bytemuck::try_zeroed_vec(len).map_err(|()| error!(OutOfMemory, "the host has no room for a model's weights"))
+}
