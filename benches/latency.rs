@@ -103,7 +103,7 @@ impl Arguments {
             let threads: Vec<_> = each.map(|(model, case)| scope.spawn(|| self.measure(model, case))).collect();
             threads.into_iter().map(|thread| thread.join().expect("a caller")).collect::<Result<Vec<_>>>()
         })?;
-        let per_second: f64 = times.iter().map(|times| 1e3 * times.len() as f64 / times.iter().sum::<f64>()).sum();
+        let per_second = times.iter().map(Vec::len).sum::<usize>() as f64 / TIMED.as_secs_f64();
         let fallbacks: Vec<_> = hosted.iter().flat_map(|(model, _)| model.stats().fallbacks).collect();
         println!("{}", json!({ "per_second": per_second, "error": error, "fallbacks": fallbacks }));
         Ok(())

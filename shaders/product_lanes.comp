@@ -59,10 +59,13 @@ void fetch_rows(uint first, uint step) {
     }
 }
 
-// Past the depth the last weights stay, and meet rows of zeros.
 void fetch_weights(uint first, uint step) {
     uint at = first + split * STEPS + step;
-    if (at >= depth_steps) return;
+    if (at >= depth_steps) {
+        // The rest of a round meets rows of zeros, which would turn an infinite weight of the last round into NaN.
+        if (ROUND_STEPS > 1) REPEAT(i, OWN_ACROSS * 4) weights[step * OWN_ACROSS * 4 + i] = uvec4(0);
+        return;
+    }
     REPEAT(j, OWN_ACROSS) {
         // With an address of its own, the four loads differ by constants.
         WordQuads block = WordQuads(advance(arguments.b, 16 * (block_starts[j] + at * BLOCK_CHUNKS)));
@@ -140,7 +143,6 @@ void main() {
         uint band = batch * blocks + min((first_column + left) / BLOCK + j, blocks - 1);
         block_starts[j] = band * depth_steps * BLOCK_CHUNKS + LANE;
     }
-    REPEAT(i, STEPS * OWN_ACROSS * 4) weights[i] = uvec4(0);
     REPEAT(step, STEPS) fetch_weights(0, step);
 
     own_row = STAGED ? thread % (TEAMS * LANES) / ROW_THREADS : top + CREW, own_chunk = LANE % ROW_THREADS;

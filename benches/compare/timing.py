@@ -78,7 +78,7 @@ def serve(engine: Start, cases: list[Case], environment: dict[str, str], driver:
     if len(timed) < len(models):
         raise RuntimeError("a model failed while it was timed")
     p50, p99 = np.percentile(np.concatenate(timed), [50, 99])
-    driver.send({"p50_ms": p50, "p99_ms": p99, "per_second": sum(1e3 / np.mean(times) for times in timed)})
+    driver.send({"p50_ms": p50, "p99_ms": p99, "per_second": sum(map(len, timed)) / TIMED_SECONDS})
 
 
 class Peer:

@@ -11,7 +11,7 @@ use crate::options::Settings;
 
 pub struct Attic {
     budget: u64,
-    spill: Arc<Spill>,
+    pub spill: Arc<Spill>,
     shelves: Mutex<Shelves>,
     /// Held across writes to disk, which `shelves` never is.
     turn: Mutex<()>,

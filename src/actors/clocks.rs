@@ -12,7 +12,7 @@ use crate::error::Result;
 /// Between the starts of two pulses, each of which takes about half of it.
 const PERIOD: Duration = Duration::from_millis(2);
 
-/// When a device last had real work.
+/// When a device's latest real work ended, or is expected to.
 #[derive(Default)]
 pub struct Activity {
     state: Mutex<State>,
@@ -26,16 +26,16 @@ struct State {
     closed: bool,
 }
 
-/// The thread, which its supervisor stops before it destroys the device.
+/// The thread, which is joined when this is dropped.
 pub struct Clocks {
-    thread: Thread,
+    thread: Option<Thread>,
     activity: Arc<Activity>,
 }
 
 impl Activity {
-    pub fn note(&self, now: Instant) {
+    pub fn note(&self, end: Instant) {
         let mut state = self.state.lock();
-        state.last = Some(now);
+        state.last = state.last.max(Some(end));
         if state.asleep {
             self.changed.notify_one();
         }
@@ -82,12 +82,14 @@ impl Clocks {
                 tracing::warn!(%error, "a GPU's clocks are no longer kept up");
             }
         })?;
-        Ok(Self { thread, activity })
+        Ok(Self { thread: Some(thread), activity })
     }
+}
 
-    pub fn stop(self) {
+impl Drop for Clocks {
+    fn drop(&mut self) {
         self.activity.state.lock().closed = true;
         self.activity.changed.notify_one();
-        self.thread.join();
+        self.thread.take().into_iter().for_each(Thread::join);
     }
 }

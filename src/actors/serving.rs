@@ -243,7 +243,7 @@ impl Serving {
         let start = Instant::now();
         self.lodging.call(|runner| runner.launch(flight.lane, flight.slices))?;
         flight.launched = Some(start);
-        self.instance.generation.activity.note(start);
+        self.instance.generation.activity.note(start + flight.expected.device / flight.slices as u32);
         Ok(())
     }
 

@@ -23,8 +23,8 @@ use crate::{cpu, process};
 pub struct DeviceSupervisor {
     /// By the serial number of their instance.
     children: HashMap<u64, Child>,
-    device: Option<Arc<dyn Device>>,
     clocks: Option<Clocks>,
+    device: Option<Arc<dyn Device>>,
     closing: bool,
     generation: Arc<Generation>,
     shared: Arc<Shared>,
@@ -76,6 +76,7 @@ impl DeviceSupervisor {
             tier: settings.tier,
             stall_limit: identity.stall_limit,
             memory_budget: settings.memory_budget,
+            spill: self.shared.attic.spill.clone(),
             seams: seams.clone(),
         };
         let Some(adapter) = &identity.adapter else { return cpu::open(&desc, host.clone()) };
@@ -139,7 +140,7 @@ impl Handler<Order> for DeviceSupervisor {
         if self.closing && self.children.is_empty() {
             process::halt_if_exited();
             self.generation.show(None);
-            self.clocks.take().into_iter().for_each(Clocks::stop);
+            self.clocks = None;
             let _ = contain(|| self.device = None);
             context.stop();
         }

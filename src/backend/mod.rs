@@ -41,13 +41,15 @@ pub struct DeviceDesc {
     pub stall_limit: Duration,
     /// The most memory that it reserves. By default that is most of what a GPU has free, and any amount on the CPU.
     pub memory_budget: Option<u64>,
+    /// For packed weights that a load has no memory for.
+    pub spill: Arc<Spill>,
     pub seams: Arc<Seams>,
 }
 
 impl Default for DeviceDesc {
     fn default() -> Self {
-        let stall_limit = Duration::from_secs(120);
-        Self { cache_dir: None, tier: None, stall_limit, memory_budget: None, seams: Arc::default() }
+        let (stall_limit, spill) = (Duration::from_secs(120), Spill::new(std::env::temp_dir()));
+        Self { cache_dir: None, tier: None, stall_limit, memory_budget: None, spill, seams: Arc::default() }
     }
 }
 

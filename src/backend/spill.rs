@@ -14,6 +14,7 @@ use crate::error::{Result, error};
 /// The most that is written under the file's lock, for which a model that wakes may be waiting.
 const PIECE: usize = 1 << 19;
 
+#[derive(Debug)]
 pub struct Spill {
     folder: PathBuf,
     /// Made at the first write.

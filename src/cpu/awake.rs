@@ -2,6 +2,7 @@
 //!
 //! Only a worker may call what is here. Every poll gives way to other threads, and ends by itself.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
@@ -13,25 +14,42 @@ use crate::error::Result;
 
 const PATIENCE: Duration = Duration::from_micros(300);
 
-/// While this lives, the other workers look for jobs, unless they find none for a while.
-pub struct Awake(#[expect(dead_code, reason = "the workers watch for its drop")] Arc<()>);
+thread_local! {
+    /// A worker that polls may come upon the next order to poll, and must not pile one on another.
+    static POLLING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Counts one run on the workers. While it is the only one, the others look for jobs, unless they find none for a while.
+pub struct Awake(Arc<AtomicUsize>);
 
 impl Awake {
-    pub fn new() -> Self {
-        let (token, own) = (Arc::new(()), rayon::current_thread_index());
-        let watched = Arc::downgrade(&token);
-        if rayon::current_num_threads() > 1 {
+    pub fn new(runs: &Arc<AtomicUsize>) -> Self {
+        let (watched, own) = (runs.clone(), rayon::current_thread_index());
+        if runs.fetch_add(1, Ordering::Relaxed) == 0 && rayon::current_num_threads() > 1 {
             rayon::spawn_broadcast(move |worker| {
-                let mut busy = Instant::now();
-                while Some(worker.index()) != own && watched.strong_count() > 0 && busy.elapsed() < PATIENCE {
-                    match rayon::yield_now() {
-                        Some(Yield::Executed) => busy = Instant::now(),
-                        _ => std::thread::yield_now(),
-                    }
+                if Some(worker.index()) != own && !POLLING.replace(true) {
+                    poll(&watched);
+                    POLLING.set(false);
                 }
             });
         }
-        Self(token)
+        Self(runs.clone())
+    }
+}
+
+impl Drop for Awake {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+fn poll(runs: &AtomicUsize) {
+    let mut busy = Instant::now();
+    while runs.load(Ordering::Relaxed) == 1 && busy.elapsed() < PATIENCE {
+        match rayon::yield_now() {
+            Some(Yield::Executed) => busy = Instant::now(),
+            _ => std::thread::yield_now(),
+        }
     }
 }
 

@@ -2,13 +2,14 @@
 
 use std::num::NonZero;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
 use rayon::iter::{IntoParallelIterator, ParallelExtend, ParallelIterator};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
+use super::awake::Awake;
 use crate::error::{Result, ensure, error};
 
 /// Work of fewer steps than this is done by the time that a worker would have woken.
@@ -23,6 +24,8 @@ struct Shared {
     /// The fewest steps that go to the workers.
     heavy: usize,
     stopped: AtomicBool,
+    /// How many runs are on the workers.
+    runs: Arc<AtomicUsize>,
     workers: Mutex<Workers>,
 }
 
@@ -41,7 +44,8 @@ impl Host {
 
     /// Sends work of `heavy` steps or more to the workers. With 0, small tests reach the kernels for large work.
     pub fn with_threshold(threads: Option<usize>, heavy: usize) -> Self {
-        Self(Arc::new(Shared { threads, heavy, stopped: AtomicBool::new(false), workers: Mutex::default() }))
+        let (stopped, runs, workers) = Default::default();
+        Self(Arc::new(Shared { threads, heavy, stopped, runs, workers }))
     }
 
     /// Stops the workers and joins them. Later work fails with `Stopped`, as does a run in progress at its next node.
@@ -67,6 +71,11 @@ impl Host {
             all.par_extend((0..count).into_par_iter().map(make));
             Ok(())
         })
+    }
+
+    /// For a run that is on a worker.
+    pub(super) fn stay_awake(&self) -> Awake {
+        Awake::new(&self.0.runs)
     }
 
     pub(super) fn is_heavy(&self, steps: usize) -> bool {

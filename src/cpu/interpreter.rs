@@ -4,7 +4,6 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::awake::Awake;
 use super::context::Context;
 use super::host::Host;
 use super::memory::Memory;
@@ -170,7 +169,7 @@ impl Program {
             }
             // The nodes that follow come along, so that a model pays for a few hops and not for one a layer.
             cx.hop(|cx| {
-                let (start, _awake) = (Instant::now(), Awake::new());
+                let (start, _awake) = (Instant::now(), cx.host.stay_awake());
                 run.compute(cx, index, checked)?;
                 while start.elapsed() < TURN
                     && let Some(index) = nodes.next()

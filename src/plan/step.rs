@@ -95,8 +95,8 @@ pub enum Kernel {
     Gather,
     /// `result [...], x [..., size], indices [..., taps], weights [..., taps]`, with the taps contiguous.
     Resample,
-    /// `result, x, scale?, bias?`, all `[a, b, c, row]`.
-    Normalize { epsilon: f32, center: bool },
+    /// `result, x, scale?, bias?`, all `[a, b, c, row]`. A `whole_scale` is all of a weight, whatever the request.
+    Normalize { epsilon: f32, center: bool, whole_scale: bool },
     /// `result, x`, both `[a, b, c, row]`.
     Softmax { log: bool, zero_masked_rows: bool },
     /// `result [a, b, c, 1], x [a, b, c, row]`.

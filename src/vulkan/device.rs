@@ -49,7 +49,7 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, host: Host) -> Result<Arc<dyn 
     let context = Context::new(physical, tier == Tier::Matrix, desc)?;
     let (pipelines, staging) = (Pipelines::new(&context, desc.cache_dir.as_deref())?, Staging::new(&context)?);
     let own_bytes = context.usage.allocated.load(Ordering::Relaxed);
-    let spill = Spill::new(desc.cache_dir.clone().unwrap_or_else(std::env::temp_dir));
+    let spill = desc.spill.clone();
     let shared = Arc::new(Shared { pipelines, staging, context, host, spill });
     let traits = shared.context.physical.traits;
     let mut halves = Target::portable(traits, Storage::F16);

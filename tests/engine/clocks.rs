@@ -30,6 +30,10 @@ fn pulses_begin_with_a_request_and_end_with_the_engine() {
 fn pulses_stop_after_the_quiet_period() {
     let Some(rig) = Rig::vulkan() else { return };
     let engine = rig.builder().keep_clocks_up(SHORT).start().unwrap();
-    assert_serves(&load(&engine, "double", 2), 2);
+    let model = load(&engine, "double", 2);
+    eventually("a pulse follows a request", || {
+        assert_serves(&model, 2);
+        submits(&rig)
+    });
     eventually("the pulses stop", || !submits(&rig));
 }

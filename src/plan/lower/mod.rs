@@ -108,7 +108,13 @@ pub fn lower(
         }
         &Op::Normalize { ref axes, epsilon, center } => {
             let axes = resolve_axes(axes.iter().map(|&axis| axis as i64), shape.len())?;
-            b.along(Kernel::Normalize { epsilon, center }, &axes, &[Some(view(0)?), optional(1), optional(2)])
+            let whole_scale =
+                optional(1).is_some_and(|it| b.recipe(it).is_some_and(|weight| weight.len == it.layout.len()));
+            b.along(
+                Kernel::Normalize { epsilon, center, whole_scale },
+                &axes,
+                &[Some(view(0)?), optional(1), optional(2)],
+            )
         }
 
         // A sum of no terms.

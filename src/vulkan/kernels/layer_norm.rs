@@ -9,9 +9,11 @@ use crate::vulkan::api::PipelineDesc;
 const LONGEST: usize = 1536;
 const TEAMS: u32 = 2;
 
-/// `None` unless the rows are whole chunks of halves, and a scale for each element fixes their length.
+/// `None` unless the rows are whole chunks of halves, and a weight for each element fixes their length.
 pub fn launch(target: &Target, step: &Step) -> Option<Launch> {
-    let (Kernel::Normalize { epsilon, center }, Some(_)) = (&step.kernel, target.lanes) else { return None };
+    let (Kernel::Normalize { epsilon, center, whole_scale: true }, Some(_)) = (&step.kernel, target.lanes) else {
+        return None;
+    };
     let (result, x, scale, bias) = (&step.result, optional(step, 0)?, optional(step, 1)?, optional(step, 2));
     let (&[1, 1, rows, length], chunk) = (x.shape(), target.chunk()) else { return None };
     let is = |view: &View, storage| {

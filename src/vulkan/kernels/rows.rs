@@ -24,7 +24,7 @@ pub fn launch(target: &Target, step: &Step) -> Result<Launch> {
         }
     };
     let (shader, choices) = match step.kernel {
-        Kernel::Normalize { epsilon: own, center } => {
+        Kernel::Normalize { epsilon: own, center, .. } => {
             epsilon = own;
             (shader!("normalize"), vec![center.into()])
         }

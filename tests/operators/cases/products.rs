@@ -38,6 +38,12 @@ fn sizes(table: &mut Table) {
             g.op(PRODUCT, &inputs)
         });
     }
+    table.add("product with infinite weights", |g| {
+        let weights = (0..1120 * 8).map(|at| if at % 8 == 3 { f32::INFINITY } else { 0.01 }).collect();
+        let weights = g.graph.add_constant(vkserve::Tensor::new([1120, 8], weights).unwrap());
+        let inputs = [g.drawn(&[3, 1120], Draw::Between(0.5, 1.0)), weights];
+        g.op(PRODUCT, &inputs)
+    });
     table.add("product with a dynamic batch and length", |g| {
         let x = g.varying([&[1, 5, 48], &[3, 47, 48]]);
         g.linear(x, [48, 40], PLAIN)
