@@ -20,6 +20,8 @@ layout(constant_id = 11) const bool STAGED = false;
 layout(constant_id = 12) const uint PASS_DOWN = 1;
 
 const uint BLOCK = 32, BLOCK_CHUNKS = BLOCK * BLOCK / CHUNK;
+// A band of blocks holds a multiple of this many.
+const uint PAIR = 2;
 const uint TEAMS_DOWN = TILE_ROWS / (8 * OWN_DOWN), TEAMS_ACROSS = TILE_COLUMNS / (BLOCK * OWN_ACROSS);
 const uint TEAMS = TEAMS_DOWN * TEAMS_ACROSS;
 // A step is a block deep. A team takes several in a round, and fetches a round ahead.
@@ -39,7 +41,7 @@ const uint FINISH_SPACING = THREADS / QUADS, FINISHES = CEIL_DIV(PASS_ROWS, FINI
 // Each split has two stages, so a round needs one barrier.
 shared uvec4 staged[LARGER(SPLITS * 2 * STAGE, SPLITS > 1 ? SPLITS * PASS_ROWS * SUM_PITCH : 1)];
 
-uint thread, split, top, left, own_row, own_chunk, depth_steps;
+uint thread, split, top, left, own_row, own_chunk, band_blocks;
 uint row_starts[FETCHES], block_starts[OWN_ACROSS], live_channels[FETCH_STEPS];
 ivec2 corners[FETCHES];
 uvec4 rows[FETCH_STEPS * FETCHES], weights[STEPS * OWN_ACROSS * 4];
@@ -61,9 +63,9 @@ void fetch_rows(uint first, uint step) {
 
 void fetch_weights(uint first, uint step) {
     uint at = first + split * STEPS + step;
-    if (at >= depth_steps) {
-        // The rest of a round meets rows of zeros, which would turn an infinite weight of the last round into NaN.
-        if (ROUND_STEPS > 1) REPEAT(i, OWN_ACROSS * 4) weights[step * OWN_ACROSS * 4 + i] = uvec4(0);
+    if (at >= band_blocks) {
+        // A long round runs past the band. There rows of zeros would turn an infinite weight from before into NaN.
+        if (ROUND_STEPS > PAIR) REPEAT(i, OWN_ACROSS * 4) weights[step * OWN_ACROSS * 4 + i] = uvec4(0);
         return;
     }
     REPEAT(j, OWN_ACROSS) {
@@ -137,11 +139,11 @@ void main() {
     thread = TEAM * LANES + LANE, split = TEAM / TEAMS;
     top = TEAM % TEAMS_DOWN * OWN_DOWN * 8, left = TEAM / TEAMS_DOWN % TEAMS_ACROSS * OWN_ACROSS * BLOCK;
     locate_tile();
-    depth_steps = CEIL_DIV(depth_chunks, 4);
+    band_blocks = CEIL_DIV(depth_chunks, 4 * PAIR) * PAIR;
     uint blocks = CEIL_DIV(arguments.columns, BLOCK);
     REPEAT(j, OWN_ACROSS) {
         uint band = batch * blocks + min((first_column + left) / BLOCK + j, blocks - 1);
-        block_starts[j] = band * depth_steps * BLOCK_CHUNKS + LANE;
+        block_starts[j] = band * band_blocks * BLOCK_CHUNKS + LANE;
     }
     REPEAT(step, STEPS) fetch_weights(0, step);
 
@@ -176,7 +178,7 @@ void main() {
             fetch_weights(next, step);
             if (!STAGED) fetch_rows(next, step);
         }
-    } while (next < depth_steps);
+    } while (4 * next < depth_chunks);
 
     if (SPLITS > 1) finish_together(bias, residuals); else finish_own();
 }

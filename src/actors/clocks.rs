@@ -9,8 +9,8 @@ use super::threads::{Thread, contain};
 use crate::backend::{Device, Seams};
 use crate::error::Result;
 
-/// Between the starts of two pulses, each of which takes about half of it.
-const PERIOD: Duration = Duration::from_millis(2);
+/// Between the starts of two pulses. At twice this, an H200's clock sinks by a third within seconds.
+const PERIOD: Duration = Duration::from_millis(1);
 
 /// When a device's latest real work ended, or is expected to.
 #[derive(Default)]
@@ -22,6 +22,8 @@ pub struct Activity {
 #[derive(Default)]
 struct State {
     last: Option<Instant>,
+    /// The actor that brought it.
+    actor: u64,
     asleep: bool,
     closed: bool,
 }
@@ -33,12 +35,18 @@ pub struct Clocks {
 }
 
 impl Activity {
-    pub fn note(&self, end: Instant) {
+    pub fn note(&self, actor: u64, end: Instant) {
         let mut state = self.state.lock();
-        state.last = state.last.max(Some(end));
+        (state.actor, state.last) = (actor, state.last.max(Some(end)));
         if state.asleep {
             self.changed.notify_one();
         }
+    }
+
+    /// Whether `actor` brought the latest work, less than `quiet` ago.
+    pub fn is_latest(&self, actor: u64, quiet: Duration) -> bool {
+        let state = self.state.lock();
+        state.actor == actor && state.last.is_some_and(|last| last.elapsed() < quiet)
     }
 
     /// Waits until a pulse is due: while real work is rare, and the last was less than `quiet` ago. False once closed.

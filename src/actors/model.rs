@@ -156,10 +156,10 @@ impl Handler<Infer> for ModelActor {
 
     fn handle(&mut self, _: Infer, context: &mut Context<Self>) {
         self.step(true);
-        if self.has_next() {
+        let lingers = || !self.instance.is_dismissed() && self.serving.as_ref().is_some_and(Serving::linger);
+        if self.has_next() || lingers() {
             context.address().do_send(Infer);
         } else if !self.instance.is_dismissed() {
-            self.serving.iter().for_each(Serving::linger);
             // A dismissed actor would ring for itself until its `Unload` came. Its successor listens anew.
             self.instance.model.queue.listen();
         }

@@ -102,12 +102,18 @@ impl Serving {
         }
     }
 
-    /// Returns when a request waits, or is no longer expected at once.
-    pub fn linger(&self) {
-        let Some((answered, true)) = self.answered else { return };
-        while answered.elapsed() < LINGER && self.instance.model.queue.demand().1.is_none() {
+    /// Polls for a moment if a request is expected, and says whether to go on looking for one rather than sleep. With
+    /// the clocks kept up, that is so for the device's latest model.
+    pub fn linger(&self) -> bool {
+        let Some((answered, is_eager)) = self.answered else { return false };
+        let Instance { generation, serial, model, .. } = &*self.instance;
+        let stays =
+            self.shared.settings.keep_clocks_up.is_some_and(|quiet| generation.activity.is_latest(*serial, quiet));
+        let from = if stays { Instant::now() } else { answered };
+        while (stays || is_eager) && from.elapsed() < LINGER && model.queue.demand().1.is_none() {
             std::thread::yield_now();
         }
+        stays && self.lodging.broken.is_none()
     }
 
     fn stacking(&self) -> Option<&Stacking> {
@@ -243,7 +249,10 @@ impl Serving {
         let start = Instant::now();
         self.lodging.call(|runner| runner.launch(flight.lane, flight.slices))?;
         flight.launched = Some(start);
-        self.instance.generation.activity.note(start + flight.expected.device / flight.slices as u32);
+        self.instance
+            .generation
+            .activity
+            .note(self.instance.serial, start + flight.expected.device / flight.slices as u32);
         Ok(())
     }
 

@@ -53,7 +53,7 @@ impl Default for DeviceDesc {
     }
 }
 
-/// Each call starts about a millisecond of empty work, after waiting for the last.
+/// Each call starts up to a millisecond of empty work, after waiting for the last.
 pub type Pulse = Box<dyn FnMut() -> Result<()>>;
 
 /// An open device. Its supervisor owns it, and lends it to each model actor until that actor has been joined.

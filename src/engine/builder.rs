@@ -106,7 +106,8 @@ impl EngineBuilder {
     }
 
     /// Trades power for latency. A lightly used GPU lowers its clocks, and requests then take several times as long. With
-    /// this it gets empty work between requests, until none has come for `quiet`. This is off by default.
+    /// this it gets empty work between requests, and its latest model polls on one core of the CPU, until no request
+    /// has come for `quiet`. This is off by default.
     pub fn keep_clocks_up(mut self, quiet: Duration) -> Self {
         self.settings.keep_clocks_up = Some(quiet).filter(|quiet| !quiet.is_zero());
         self

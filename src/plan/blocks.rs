@@ -1,7 +1,8 @@
 //! The order in which `product_lanes.comp` reads a product's f16 weights.
 //!
 //! A band is 32 columns, and holds a block for each 32 of the depth. A block is four left operands of the matrix units,
-//! each as the 32 lanes hold it, so a team reads one in four contiguous loads. Zeros fill the last band and block.
+//! each as the 32 lanes hold it, so a team reads one in four contiguous loads. Zeros fill the last band, and
+//! each band up to an even number of blocks.
 
 /// Columns in a band, and halves of depth in a block.
 pub const SIDE: usize = 32;
@@ -51,7 +52,7 @@ impl Blocks {
     }
 
     fn band_words(&self) -> usize {
-        self.depth.div_ceil(SIDE) * BLOCK_WORDS
+        self.depth.div_ceil(2 * SIDE) * 2 * BLOCK_WORDS
     }
 
     /// For each band, where its rows are and where it starts.

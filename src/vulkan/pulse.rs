@@ -8,7 +8,7 @@ use super::kernels;
 use crate::backend::Pulse;
 use crate::error::Result;
 
-/// With their barriers they take about a millisecond. A single one each millisecond does not hold an H100's clock.
+/// With their barriers they take most of a millisecond. A single one each millisecond does not hold an H100's clock.
 const DISPATCHES: usize = 500;
 
 pub fn new(shared: &Shared) -> Result<Pulse> {
