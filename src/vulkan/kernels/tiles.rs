@@ -41,13 +41,15 @@ const MATRIX: [Split; VARIANTS] = [
     split([1, 1, 16], [1, 1, 2]),
 ];
 
+/// Of twenty shapes timed on five networks on an H100, these, chosen by their prices, come within 6% of the best for
+/// each layer on average.
 const PORTABLE: [Split; VARIANTS] = [
-    split([16, 16, 1], [8, 2, 4]),
-    split([16, 16, 1], [8, 1, 4]),
-    split([16, 16, 1], [4, 1, 8]),
-    split([8, 8, 4], [8, 1, 4]),
-    split([8, 8, 4], [4, 1, 4]),
+    split([16, 8, 1], [8, 2, 4]),
+    split([16, 8, 1], [4, 1, 4]),
+    split([8, 8, 2], [8, 1, 4]),
+    split([64, 2, 1], [2, 1, 4]),
     split([8, 8, 2], [4, 1, 4]),
+    split([4, 8, 4], [8, 1, 4]),
     split([4, 4, 16], [4, 1, 2]),
 ];
 
@@ -154,6 +156,6 @@ struct Prices {
 /// Fitted by least squares to the layers of ResNet-50, ViT, BERT and MiniLM on an H200.
 const MATRIX_PRICES: Prices =
     Prices { wait: 0.17, fetch: 2.3e-5, multiply: 4.4e-7, tile: 0.24, result: 2.4e-4, split: 6e-5 };
-/// Fitted likewise to ResNet-50 and BERT in f32.
+/// Fitted likewise to ResNet-50, BERT, MobileNetV2, YOLO11n and waifu2x on an H100.
 const PORTABLE_PRICES: Prices =
-    Prices { wait: 0.17, fetch: 4.5e-5, multiply: 6.4e-6, tile: 0.0, result: 2.6e-4, split: 1.8e-4 };
+    Prices { wait: 0.225, fetch: 4.5e-5, multiply: 5.9e-6, tile: 0.0, result: 2.4e-4, split: 1.4e-4 };
