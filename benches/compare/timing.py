@@ -1,5 +1,6 @@
 """How a peer is timed. Each gets ready in a process of its own, side by side with others, and is then timed alone."""
 
+import atexit
 import multiprocessing
 import os
 import threading
@@ -88,6 +89,8 @@ class Peer:
         self.process = context.Process(target=serve, args=(engine, list(cases), environment, theirs))
         self.process.start()
         theirs.close()
+        # After a failure elsewhere, Python would wait for it for ever.
+        atexit.register(self.stop)
         self.result: Result = {}
 
     def ready(self) -> Result:
