@@ -76,7 +76,7 @@ struct Limits {
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     max_body: Option<u64>,
 
-    /// The most bytes of all requests that are still arriving [default: 2GiB]
+    /// The most bytes of all requests that have not reached their model's queue [default: 2GiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     max_incoming: Option<u64>,
 
@@ -123,7 +123,7 @@ struct Hosting {
     #[arg(long, value_name = "FOLDER")]
     cache_dir: Option<PathBuf>,
 
-    /// Keep nothing on disk
+    /// Keep no compiled pipelines
     #[arg(long, conflicts_with = "cache_dir")]
     no_cache: bool,
 }

@@ -1,4 +1,5 @@
-//! The vocabulary of the Open Inference Protocol and of Triton's extensions, for the server and the benchmark's client.
+//! What the server and the benchmark's client share: the vocabulary of the Open Inference Protocol and of Triton's
+//! extensions, and a thread for their tasks.
 //!
 //! A message has the fields that vkserve reads or writes, under the protocol's numbers. Those that HTTP carries too
 //! have the same names in its JSON.
@@ -7,12 +8,14 @@ mod codec;
 mod control;
 mod inference;
 mod model;
+mod tasks;
 mod types;
 
 pub use codec::{Codec, Outgoing};
 pub use control::*;
 pub use inference::*;
 pub use model::*;
+pub use tasks::{Owned, TaskThread};
 pub use types::{MAX_RANK, bytes_of, datatype, dtype_of, shape_of, sizes_of};
 
 /// The gRPC service.

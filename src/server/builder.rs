@@ -121,7 +121,8 @@ impl ServerBuilder {
         self
     }
 
-    /// The most bytes of all requests that are still arriving; 2 GiB by default, and never less than one body.
+    /// The most bytes of all requests that have not reached their model's queue, counted once they are decompressed;
+    /// 2 GiB by default. Further ones are refused as unavailable, but one that is alone may be larger.
     pub fn max_incoming(mut self, bytes: u64) -> Self {
         self.settings.max_incoming = bytes.min(isize::MAX as u64) as usize;
         self
@@ -146,7 +147,8 @@ impl ServerBuilder {
         self
     }
 
-    /// The most open connections, 4,096 by default. Further ones wait to be accepted.
+    /// The most open connections, 4,096 by default, rounded up to the same number for each worker. Further ones wait
+    /// to be accepted.
     pub fn max_connections(mut self, connections: usize) -> Self {
         self.settings.max_connections = connections;
         self

@@ -3,7 +3,6 @@
 use std::net::SocketAddr;
 use std::ops::Deref;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
 use subtle::ConstantTimeEq;
@@ -12,6 +11,7 @@ use tokio::sync::watch;
 use super::failure::{Result, require};
 use super::observe::Traffic;
 use super::repository::{Repository, Standing, Survey};
+use super::room::Incoming;
 use crate::Health;
 
 /// [`ServerBuilder`](super::ServerBuilder) says what each means.
@@ -43,14 +43,13 @@ pub struct Shared {
     pub settings: Settings,
     pub traffic: Traffic,
     pub started: Instant,
-    /// Bytes of the requests that are still arriving.
-    pub incoming: AtomicUsize,
+    pub incoming: Arc<Incoming>,
     stage: watch::Sender<Stage>,
 }
 
 impl Shared {
     pub fn new(repository: Repository, settings: Settings) -> Self {
-        let (traffic, incoming) = Default::default();
+        let (traffic, incoming) = (Traffic::default(), Incoming::new(settings.max_incoming));
         let (started, stage) = (Instant::now(), watch::Sender::new(Stage::Serving));
         Self { repository, settings, traffic, started, incoming, stage }
     }

@@ -9,6 +9,7 @@ use super::describe;
 use super::failure::{Failure, Result, failure, require};
 use super::front::Shared;
 use super::repository::{Served, check_version};
+use super::room::Room;
 use crate::protocol::{bytes_of, datatype};
 use crate::{Outputs, Priority, Tensor};
 
@@ -25,6 +26,8 @@ pub struct Query {
     pub timeout: Option<Duration>,
     /// How long the client will wait. Unlike `timeout`, it does not replace a shorter default.
     pub patience: Option<Duration>,
+    /// Held until the model's queue, which has a limit of its own, has the inputs.
+    pub room: Room,
 }
 
 #[derive(Default)]
@@ -101,10 +104,12 @@ impl Values {
 /// Answers `query`, or counts against the model that it could not be read. Dropping the call cancels the inference.
 pub async fn infer(shared: &Shared, name: &str, version: &str, query: Result<Query>, began: Instant) -> Result<Answer> {
     let refuse = |_: &Failure| shared.repository.loaded(name).iter().for_each(|served| served.entry.tally.refuse());
-    let Query { inputs, outputs, priority, timeout, patience } = query.inspect_err(refuse)?;
+    let Query { inputs, outputs, priority, timeout, patience, mut room } = query.inspect_err(refuse)?;
+    // A number may take more bytes than it was sent in.
+    room.grow_to(inputs.iter().map(|(_, tensor)| tensor.as_bytes().len()).sum())?;
     let arrived = Instant::now();
     let deadline = timeout.into_iter().chain(patience).min().and_then(|limit| arrived.checked_add(limit));
-    let served = shared.repository.serve(name, version, deadline).await?;
+    let mut served = shared.repository.serve(name, version, deadline).await?;
     let (model, notes) = (&served.model, &served.notes);
 
     check_outputs(&served, &outputs).inspect_err(refuse)?;
@@ -116,10 +121,13 @@ pub async fn infer(shared: &Shared, name: &str, version: &str, query: Result<Que
             let spent = Some(arrived.elapsed()).filter(|spent| spent.as_millis() > 0).unwrap_or_default();
             request.timeout(timeout.saturating_sub(spent))
         });
-    let results = request.infer(inputs).await?;
+    let inference = request.infer(inputs);
+    drop(room);
+    let results = inference.await?;
 
     // A swap may have come between.
     check_version(name, version, results.version())?;
+    served.follow(results.version());
     let answer = Answer { version: results.version(), outputs: select(&served, &results, outputs)? };
     served.entry.tally.succeed(began.elapsed());
     Ok(answer)

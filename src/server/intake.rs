@@ -1,59 +1,115 @@
-//! The limits on a request while it arrives: its pace, and the memory of all such requests together.
+//! The bytes of a request of either protocol, read within the limits on their size, pace and memory, and with as few
+//! copies as their chunks allow.
 
-use std::pin::Pin;
-use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
-use std::time::Duration;
+use std::fmt::Display;
+use std::time::{Duration, Instant};
 
-use tokio::time::{Instant, Sleep, sleep_until};
+use futures_util::{Stream, StreamExt};
+use prost::bytes::{Buf, Bytes};
 
-use super::failure::{Failure, Result, failure, require};
-use super::front::Front;
+use super::encoding::Encoding;
+use super::failure::{Result, failure, require};
+use super::room::Room;
 
+/// The most bytes of every call but an inference, and of what an inference keeps beside its inputs.
+pub const SMALL: usize = 1 << 20;
 /// Bytes a second.
 const SLOWEST: u64 = 16 << 10;
 
-pub struct Intake {
-    front: Front,
+pub struct Intake<S> {
+    /// Until it has ended or failed.
+    source: Option<S>,
+    /// What has arrived, and has not been taken.
+    chunk: Bytes,
     received: usize,
-    /// Each byte puts it off a little, but never to more than the client timeout from now.
-    deadline: Instant,
-    timer: Option<Pin<Box<Sleep>>>,
+    /// The most that may be received.
+    pub limit: usize,
+    /// It grows by what arrives.
+    pub room: Room,
+    timeout: Duration,
+    /// How much longer the client may keep us waiting. Each byte adds a little, up to the `timeout`.
+    patience: Duration,
 }
 
-impl Intake {
-    pub fn new(front: &Front) -> Self {
-        let deadline = Instant::now() + front.settings.client_timeout;
-        Self { front: front.clone(), received: 0, deadline, timer: None }
+impl<S: Stream<Item = Result<Bytes, E>> + Unpin, E: Display> Intake<S> {
+    pub fn new(source: S, limit: usize, room: Room, timeout: Duration) -> Self {
+        Self { source: Some(source), chunk: Bytes::new(), received: 0, limit, room, timeout, patience: timeout }
     }
 
-    pub fn received(&self) -> usize {
-        self.received
+    /// The next `count` bytes, or all that are left if those are fewer.
+    pub async fn take(&mut self, count: usize) -> Result<Bytes> {
+        if count == 0 || !self.has_more().await? || self.chunk.len() >= count {
+            return Ok(self.chunk.split_to(count.min(self.chunk.len())));
+        }
+        let first = std::mem::take(&mut self.chunk);
+        if !self.has_more().await? {
+            return Ok(first);
+        }
+        let mut bytes = Vec::from(&*first);
+        while bytes.len() < count && self.has_more().await? {
+            bytes.extend_from_slice(&self.chunk.split_to(self.chunk.len().min(count - bytes.len())));
+        }
+        Ok(bytes.into())
     }
 
-    pub fn receive(&mut self, bytes: usize) -> Result<()> {
-        let (settings, earned) = (&self.front.settings, Duration::from_micros(bytes as u64 * 1_000_000 / SLOWEST));
-        self.deadline = (self.deadline + earned).min(Instant::now() + settings.client_timeout);
-        self.received += bytes;
-        let all = self.front.incoming.fetch_add(bytes, Relaxed) + bytes;
-        let has_room = all <= settings.max_incoming.max(self.received);
-        require!(has_room, Unavailable, "too many large requests are arriving at once; try again");
+    /// Fills `target` as far as the body goes, and says how far that is.
+    pub async fn fill(&mut self, target: &mut [u8]) -> Result<usize> {
+        let mut done = 0;
+        while done < target.len() && self.has_more().await? {
+            let count = self.chunk.len().min(target.len() - done);
+            self.chunk.copy_to_slice(&mut target[done..done + count]);
+            done += count;
+        }
+        Ok(done)
+    }
+
+    /// Reads all that is left, and from then on gives it decompressed.
+    pub async fn unpack(&mut self, encoding: Encoding) -> Result<()> {
+        let packed = self.take(usize::MAX).await?;
+        (self.chunk, self.room) = encoding.unpack(packed, self.limit, std::mem::take(&mut self.room)).await?;
         Ok(())
     }
 
-    /// For when there is nothing to read.
-    pub fn poll_timeout(&mut self, context: &mut Context<'_>) -> Poll<Failure> {
-        let timer = self.timer.get_or_insert_with(|| Box::pin(sleep_until(self.deadline)));
-        if timer.deadline() != self.deadline {
-            timer.as_mut().reset(self.deadline);
+    /// Reads to the end. What is not kept takes no room.
+    pub async fn discard(&mut self) {
+        self.room = Room::default();
+        while self.has_more().await.unwrap_or(false) {
+            self.chunk = Bytes::new();
         }
-        let received = self.received;
-        timer.as_mut().poll(context).map(|()| failure!(TooSlow, "the request is too slow: {received} bytes have come"))
     }
-}
 
-impl Drop for Intake {
-    fn drop(&mut self) {
-        self.front.incoming.fetch_sub(self.received, Relaxed);
+    pub async fn has_more(&mut self) -> Result<bool> {
+        self.wait(true).await
+    }
+
+    /// As `has_more`, between the messages of a stream: the client may take any time, and the next starts afresh.
+    pub async fn rest(&mut self) -> Result<bool> {
+        (self.patience, self.received) = (self.timeout, self.chunk.len());
+        self.wait(false).await
+    }
+
+    async fn wait(&mut self, is_timed: bool) -> Result<bool> {
+        while self.chunk.is_empty() {
+            // An empty one may still hold its buffer.
+            self.chunk = Bytes::new();
+            let Some(mut source) = self.source.take() else { return Ok(false) };
+            let next = if is_timed { self.in_time(source.next()).await? } else { source.next().await };
+            let next = next.transpose().map_err(|it| failure!(Invalid, "the body is broken: {it}"))?;
+            let Some(chunk) = next else { return Ok(false) };
+            let earned = Duration::from_micros(chunk.len() as u64 * 1_000_000 / SLOWEST);
+            (self.patience, self.received) = (self.timeout.min(self.patience + earned), self.received + chunk.len());
+            require!(self.received <= self.limit, TooLarge, "the body is over the limit of {} bytes", self.limit);
+            self.source = Some(source);
+            self.room.grow(chunk.len())?;
+            self.chunk = chunk;
+        }
+        Ok(true)
+    }
+
+    async fn in_time<T>(&mut self, arrival: impl Future<Output = T>) -> Result<T> {
+        let began = Instant::now();
+        let arrived = tokio::time::timeout(self.patience, arrival).await;
+        self.patience = self.patience.saturating_sub(began.elapsed());
+        arrived.map_err(|_| failure!(TooSlow, "the request is too slow: {} bytes have come", self.received))
     }
 }

@@ -24,7 +24,9 @@
 
 mod builder;
 mod classify;
+mod compute;
 mod describe;
+mod encoding;
 mod failure;
 mod front;
 mod grpc;
@@ -34,6 +36,7 @@ mod intake;
 mod listen;
 mod observe;
 mod repository;
+mod room;
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -112,10 +115,11 @@ impl Server {
         self.shared.advance(Stage::Draining);
     }
 
-    /// Takes no more connections, ends open streams, and blocks until the requests on its listeners have their answers
-    /// or the [`drain_timeout`](ServerBuilder::drain_timeout) has passed. The engine and its models stay as they are.
+    /// Stops watching, takes no more connections, ends open streams, and blocks until the requests on its listeners have
+    /// their answers or the [`drain_timeout`](ServerBuilder::drain_timeout) has passed. The engine and its models stay.
     pub fn shutdown(&self) {
         self.shared.advance(Stage::Closing);
+        self.shared.repository.stop_watching();
         self.listeners.close(true);
     }
 }

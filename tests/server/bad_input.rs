@@ -77,6 +77,7 @@ fn wrong_json_is_refused_by_its_cause() {
         site.http.post(INFER, body).refuses(400, cause);
     }
     site.http.infer("double", &serde_json::from_str(&with("parameters", json!({"timeout": u64::MAX}))).unwrap()).json();
+    site.http.post(INFER, with("id", json!("a".repeat(2 << 20)))).refuses(413, "\"id\" has over");
     site.http.post("/v2/repository/index", "{\"ready\":1}").refuses(400, "JSON");
     site.http.post("/v2/repository/models/double/load", "[").refuses(400, "JSON");
 }
@@ -166,9 +167,11 @@ fn wrong_grpc_messages_are_refused_by_their_cause() {
     let frame = framed(&good.encode_to_vec());
     for (body, cause) in [
         (Vec::new(), "no message"),
-        (frame[..frame.len() - 1].into(), "EOF"),
+        (frame[..frame.len() - 1].into(), "the call ends after"),
+        (frame[..3].into(), "ends inside a message's length"),
+        ([&[2], &frame[1..]].concat(), "0 or 1, not 2"),
         (frame.repeat(2), "second message"),
-        ([&[1], &frame[1..]].concat(), "compressed-flag"),
+        ([&[1], &frame[1..]].concat(), "no grpc-encoding"),
         (framed(&[0xff; 9]), "decode"),
         (framed(&[0x0a, 1, 0xff]), "UTF-8"),
         (framed(&[0x7b; 100_000]), "recursion limit"),
@@ -186,6 +189,8 @@ fn wrong_grpc_messages_are_refused_by_their_cause() {
         Code::Unimplemented,
         "zstd",
     );
+    grpc::refuses(site.grpc.raw("ModelInfer", vec![0, 255, 255, 255, 255]), Code::ResourceExhausted, "the limit is");
+    grpc::refuses(site.grpc.raw("Watch", framed(&[0; 2000])), Code::ResourceExhausted, "the limit is 1024");
     grpc::refuses(site.grpc.raw("TraceSetting", frame.clone()), Code::Unimplemented, "TraceSetting");
     for timeout in ["", "S", "-1S", "99999999H", "4294967295H"] {
         site.grpc.with("grpc-timeout", timeout).raw("ModelInfer", frame.clone()).unwrap();

@@ -1,10 +1,13 @@
 //! A model's TOML file, and Triton's `config.pbtxt`.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 use vkserve::Tensor;
 
 use crate::build::F32;
 use crate::inference::binary_request;
+use crate::rig::eventually;
 use crate::site::{Folder, Site, identity, scaler};
 
 fn warnings(site: &Site) -> Value {
@@ -104,6 +107,40 @@ fn a_load_may_bring_its_configuration_but_no_files() {
     load(json!({"file:1/model.onnx": "AAAA"})).refuses(400, "files must be in the repository");
     load(json!({})).json();
     assert_eq!(site.stats("m").max_batch, 32);
+}
+
+#[test]
+fn a_client_cannot_name_the_files_beside_a_loose_model() {
+    let site = Folder::usual().with("private/key", "secret").serve();
+    let load = |config: Value| {
+        let body = json!({"parameters": {"config": config.to_string()}});
+        site.http.post("/v2/repository/models/double/load", body.to_string())
+    };
+    load(json!({"output": [{"name": "y", "label_filename": "private/key"}]})).refuses(400, "a folder of its own");
+    load(json!({"default_model_filename": "private/key"})).refuses(400, "a folder of its own");
+    load(json!({"max_batch_size": 3})).json();
+    assert_eq!(site.stats("double").max_batch, 3);
+}
+
+#[test]
+fn a_configuration_that_was_refused_is_not_kept_for_the_next_swap() {
+    let site = Folder::usual().serve_with(|builder| builder.watch(Duration::from_millis(20)));
+    let body = json!({"parameters": {"config": r#"{"max_batch_size": -1}"#}});
+    site.http.post("/v2/repository/models/double/load", body.to_string()).refuses(400, "max_batch_size");
+    site.folder.write("double.onnx", scaler(3.0));
+    eventually("it is swapped", || site.http.factor("double") == 3.0);
+}
+
+#[cfg(unix)]
+#[test]
+fn a_pipe_or_a_huge_file_for_a_configuration_stops_no_other_model() {
+    let folder = Folder::usual().with("a.onnx", scaler(1.0)).with("b.onnx", scaler(1.0));
+    assert!(std::process::Command::new("mkfifo").arg(folder.path("a.toml")).status().unwrap().success());
+    std::fs::File::create(folder.path("b.toml")).unwrap().set_len(17 << 20).unwrap();
+    let site = folder.serve();
+    site.http.control("a", "load").refuses(400, "a.toml is not a plain file");
+    site.http.control("b", "load").refuses(400, "b.toml has over");
+    assert_eq!(site.http.factor("double"), 2.0);
 }
 
 #[test]

@@ -160,8 +160,9 @@ fn a_shutdown_answers_what_is_under_way_and_ends_what_is_idle() {
         drop(hold);
         assert_eq!(running.reply().header("Connection"), Some("close"));
         RUNTIME.block_on(unary).unwrap().unwrap();
-        let answers = std::iter::from_fn(|| grpc::next::<StreamResponse>(&mut stream).map(|it| it.error_message));
-        assert_eq!(Vec::from_iter(answers), [""]);
+        assert_eq!(grpc::next::<StreamResponse>(&mut stream).unwrap().error_message, "");
+        // Its client may have sent more, and must not take the end for a success.
+        grpc::refuses(RUNTIME.block_on(stream.message()), Code::Unavailable, "shutting down");
     });
     assert_eq!(site.stats("double").requests.succeeded, 3);
 }

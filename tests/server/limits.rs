@@ -7,16 +7,19 @@ use futures_util::{StreamExt, stream};
 use http_body_util::StreamBody;
 use hyper::body::Frame;
 use prost::bytes::Bytes;
+use serde_json::json;
 use tonic::Code;
 use tonic::body::Body;
 use tonic::codec::CompressionEncoding;
 use vkserve::Tensor;
+use vkserve::server::Loading;
+use vkserve::testing::backend::Site as Call;
 
 use crate::build::F32;
-use crate::grpc::{self, RUNTIME, StreamResponse, request};
+use crate::grpc::{self, Flag, RUNTIME, StreamResponse, framed, request};
 use crate::http::{Http, JSON_LENGTH, pair};
 use crate::inference::{binary_request, pack};
-use crate::rig::{AMPLE, eventually};
+use crate::rig::{AMPLE, Rig, eventually};
 use crate::site::{Folder, Site, identity};
 
 const INFER: &str = "/v2/models/double/infer";
@@ -29,6 +32,10 @@ fn zeros(rows: usize) -> Tensor {
 fn connections(site: &Site) -> f64 {
     let open = |protocol| site.http.metric(&format!("vkserve_connections{{protocol=\"{protocol}\"}}")).unwrap();
     open("http") + open("grpc") - 1.0
+}
+
+fn incoming(site: &Site) -> f64 {
+    site.http.metric("vkserve_incoming_bytes").unwrap()
 }
 
 #[test]
@@ -64,10 +71,64 @@ fn requests_that_are_still_arriving_share_a_limit() {
     let site = Folder::usual().serve_with(|builder| builder.max_incoming(1000));
     let mut first = site.http.connect();
     first.send(site.http.head("POST", INFER, 3000) + &" ".repeat(2000));
-    eventually("there is no room", || site.http.infer("double", &pair([0.0; 2])).status == 503);
+    eventually("it has arrived", || incoming(&site) == 2000.0);
+    site.http.infer("double", &pair([0.0; 2])).refuses(503, "arriving at once");
     grpc::refuses(site.grpc.infer(request("double", &zeros(1))), Code::Unavailable, "arriving at once");
+    assert!(site.grpc.serves("liveness") && site.grpc.call::<Flag>("ServerReady", ()).unwrap().value);
     drop(first);
     eventually("there is room", || site.http.infer("double", &pair([0.0; 2])).status == 200);
+    assert_eq!(incoming(&site), 0.0);
+}
+
+#[test]
+fn a_stream_takes_room_from_the_first_byte_of_a_message() {
+    let site = Folder::usual().serve();
+    let (end, ended) = tokio::sync::oneshot::channel::<()>();
+    let start = Frame::data(Bytes::from(framed(&[0; 3000])).slice(..2000));
+    let frames = stream::iter([Ok::<_, tonic::Status>(start)]).chain(stream::once(ended).filter_map(async |_| None));
+    std::thread::scope(|scope| {
+        let call = scope.spawn(|| site.grpc.body("ModelStreamInfer", Body::new(StreamBody::new(frames))));
+        eventually("it has arrived", || incoming(&site) == 2000.0);
+        drop(end);
+        grpc::refuses(call.join().unwrap(), Code::InvalidArgument, "ends after 1995 of a message's 3000 bytes");
+    });
+    assert_eq!(incoming(&site), 0.0);
+}
+
+#[test]
+fn a_request_takes_room_at_its_full_size_until_its_model_has_it() {
+    let rig = Rig::scripted();
+    let site = Folder::usual().serve_on(&rig, |builder| builder.loading(Loading::OnFirstUse).max_incoming(100_000));
+    let loading = rig.script().hold(Call::Allocate);
+    let packed = pack("gzip", format!("{:60000}", pair([1.0, 2.0]).to_string()).as_bytes());
+    let (http, mut grpc) = (site.http.with("Content-Encoding", "gzip"), site.grpc.clone());
+    let mut first = http.begin("POST", INFER, &packed);
+    loading.reached();
+    assert_eq!(incoming(&site), (60_000 + packed.len()) as f64);
+
+    http.post(INFER, &packed).refuses(503, "arriving at once");
+    grpc.encoding = Some(CompressionEncoding::Gzip);
+    grpc::refuses(grpc.infer(request("double", &zeros(7500))), Code::Unavailable, "arriving at once");
+    let input = json!({"name": "x", "datatype": "FP32", "shape": [7500, 2], "data": vec![0; 15_000]});
+    site.http.infer("double", &json!({"inputs": [input]})).refuses(503, "arriving at once");
+    drop(loading);
+    first.reply().json();
+
+    let running = rig.script().hold(Call::Wait);
+    let mut second = http.begin("POST", INFER, &packed);
+    running.reached();
+    eventually("its room is free", || incoming(&site) == 0.0);
+    drop(running);
+    second.reply().json();
+}
+
+#[test]
+fn a_body_that_is_not_kept_takes_no_room() {
+    let site = Folder::usual().serve_with(|builder| builder.max_incoming(1000));
+    let mut probe = site.http.connect();
+    // More than the sockets hold, so the server has read some.
+    probe.send(site.http.head("GET", "/v2/health/live", 64 << 20) + &" ".repeat(32 << 20));
+    assert_eq!((incoming(&site), site.http.factor("double")), (0.0, 2.0));
 }
 
 #[test]

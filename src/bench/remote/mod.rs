@@ -14,15 +14,13 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
 use prost::Message;
 use serde::de::DeserializeOwned;
-use tokio::runtime::{Builder, Handle};
-use tokio::sync::oneshot;
-use tokio::task::JoinHandle;
+use tokio::runtime::Handle;
 
 use super::endpoint::{Call, Endpoint, Request, Terms, wait};
 use super::host::{Host, Opened, Place};
 use super::plan::ModelPlan;
 use crate::error::{bail, error};
-use crate::protocol::{ModelMetadata, Statistics, TensorMetadata, dtype_of};
+use crate::protocol::{ModelMetadata, Owned, Statistics, TaskThread, TensorMetadata, dtype_of};
 use crate::{Axis, Engine, EngineStats, Error, ErrorKind, ModelStats, Priority, Result, TensorInfo};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -33,9 +31,7 @@ const STATISTICS_TIMEOUT: Duration = Duration::from_secs(1);
 /// A server to put under load, with [`Scenario::run_remote`](super::Scenario::run_remote).
 pub struct Remote {
     link: Link,
-    thread: Handle,
-    /// Dropping it ends the thread.
-    _running: oneshot::Sender<()>,
+    thread: TaskThread,
 }
 
 #[derive(Clone)]
@@ -70,13 +66,7 @@ impl Remote {
         connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
         let client = Client::builder(TokioExecutor::new()).http2_only(is_grpc).build(connector);
         let link = Link { url: url.trim_end_matches('/').into(), is_grpc, authorization: None, client };
-
-        let no_thread = |failure| error!(OutOfMemory, "cannot start a thread: {failure}");
-        let runtime = Builder::new_current_thread().enable_all().build().map_err(no_thread)?;
-        let (thread, (running, dropped)) = (runtime.handle().clone(), oneshot::channel());
-        let work = move || drop(runtime.block_on(dropped));
-        std::thread::Builder::new().name("vkserve-bench".into()).spawn(work).map_err(no_thread)?;
-        Ok(Self { link, thread, _running: running })
+        Ok(Self { link, thread: TaskThread::start("vkserve-bench")? })
     }
 
     /// Sends this bearer token with each call.
@@ -101,13 +91,13 @@ impl Remote {
         call: impl Future<Output = Result<T>> + Send + 'static,
     ) -> Result<T> {
         let late = error!(DeadlineExceeded, "{} did not answer within {limit:?}", self.link.url);
-        wait(start(&self.thread, async move { tokio::time::timeout(limit, call).await.unwrap_or(Err(late)) }))
+        wait(start(&self.thread.handle, async move { tokio::time::timeout(limit, call).await.unwrap_or(Err(late)) }))
     }
 }
 
 impl Host for Remote {
     fn open(&self, model: &ModelPlan) -> Result<Opened> {
-        let (link, name, thread) = (self.link.clone(), model.name.clone(), self.thread.clone());
+        let (link, name, thread) = (self.link.clone(), model.name.clone(), self.thread.handle.clone());
         let (served, metadata) = self.ask(METADATA_TIMEOUT, async move {
             let metadata: ModelMetadata = link.about(&name, ("", "ModelMetadata")).await?;
             let binary = link.is_grpc || http::takes_bytes(&link).await;
@@ -190,15 +180,6 @@ fn start<T: Send + 'static, F>(thread: &Handle, call: F) -> impl Future<Output =
 where
     F: Future<Output = Result<T>> + Send + 'static,
 {
-    struct Task<T>(JoinHandle<T>);
-    impl<T> Drop for Task<T> {
-        fn drop(&mut self) {
-            self.0.abort();
-        }
-    }
-    let task = Task(thread.spawn(call));
-    async move {
-        let mut task = task;
-        (&mut task.0).await.map_err(|failure| error!(Internal, "the client failed: {failure}"))?
-    }
+    let task = Owned(thread.spawn(call));
+    async move { task.await.map_err(|failure| error!(Internal, "the client failed: {failure}"))? }
 }

@@ -3,25 +3,26 @@
 use std::time::{Duration, Instant};
 
 use futures_util::stream::{self, BoxStream, StreamExt};
-use hyper::header::AUTHORIZATION;
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue};
 use hyper::{Request, Response};
 use prost::Message;
 use prost::bytes::Bytes;
+use tonic::Status;
 use tonic::body::Body;
-use tonic::codec::CompressionEncoding::{Deflate, Gzip};
-use tonic::server::{Grpc, StreamingService};
-use tonic::{Code, Status, Streaming};
+use tonic::codec::{CompressionEncoding, EncodeBody};
+use tonic::metadata::GRPC_CONTENT_TYPE;
 
+use super::messages::Messages;
 use super::methods::Method;
-use super::paced::Paced;
 use super::{health, inference};
 use crate::protocol::{Codec, Outgoing};
-use crate::server::failure::{Failure, Fault, Result, failure, require};
+use crate::server::encoding::Encoding;
+use crate::server::failure::{Failure, Fault, Result, failure};
 use crate::server::front::{Front, credentials};
 use crate::server::observe::Protocol;
 
-/// For every message but an inference, and for what an inference has beside its inputs.
-pub const SMALL_MESSAGE: usize = 1 << 20;
+const ENCODING: &str = "grpc-encoding";
+const ACCEPT_ENCODING: &str = "grpc-accept-encoding";
 
 pub type Replies = BoxStream<'static, Result<Outgoing, Status>>;
 
@@ -31,34 +32,59 @@ pub fn is_stream(path: &str) -> bool {
 }
 
 pub async fn handle(front: Front, request: Request<Body>) -> Response<Body> {
-    let (began, headers) = (Instant::now(), request.headers());
-    let method = match admit(&front, &request) {
-        Ok(method) => method,
+    let began = Instant::now();
+    let (method, encoding) = match admit(&front, &request) {
+        Ok(admitted) => admitted,
         Err(failure) => {
             front.traffic.answered(Protocol::Grpc, request.uri().path(), Some(&failure));
-            return Status::from(failure).into_http();
+            return refusal(failure);
         }
     };
-    let limit = if matches!(method, Method::Infer | Method::StreamInfer) { usize::MAX } else { SMALL_MESSAGE };
-    let mut grpc = Grpc::new(Codec).max_decoding_message_size(limit.min(front.settings.max_body));
-    grpc = grpc.accept_compressed(Gzip).accept_compressed(Deflate);
+    let (head, body) = request.into_parts();
+    let text = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
+    let timeout = text("grpc-timeout").and_then(timeout_of);
     // Every client says that it accepts both, so only one that compresses gets compressed answers.
-    grpc = match headers.get("grpc-encoding").map(|name| name.as_bytes()) {
-        Some(b"gzip") => grpc.send_compressed(Gzip),
-        Some(b"deflate") => grpc.send_compressed(Deflate),
-        _ => grpc,
-    };
-    let timeout = headers.get("grpc-timeout").and_then(|text| timeout_of(text.to_str().ok()?));
-    let request = request.map(|body| Paced::new(body, &front, method == Method::StreamInfer));
-    grpc.streaming(Call { front, method, began, timeout }, request).await
+    let answer_in = encoding.filter(|encoding| text(ACCEPT_ENCODING).is_some_and(|list| encoding.is_in(list)));
+
+    let messages = Messages::new(&front, method, body, encoding);
+    let call = Call { front, method, began, timeout };
+    let outcome = call.replies(messages).await;
+    if outcome.is_err() || !(method.is_health() || method == Method::StreamInfer) {
+        call.count(outcome.as_ref().err());
+    }
+    outcome.map_or_else(refusal, |replies| response(replies, answer_in))
 }
 
-fn admit(front: &Front, request: &Request<Body>) -> Result<Method> {
-    let method = Method::of(request.uri().path());
+fn admit(front: &Front, request: &Request<Body>) -> Result<(Method, Option<Encoding>)> {
+    let (method, headers) = (Method::of(request.uri().path()), request.headers());
     if !method.is_some_and(Method::is_health) {
-        front.check_token(request.headers().get(AUTHORIZATION).and_then(|it| credentials(it.as_bytes(), "Bearer")))?;
+        front.check_token(headers.get(AUTHORIZATION).and_then(|it| credentials(it.as_bytes(), "Bearer")))?;
     }
-    method.ok_or_else(|| failure!(WrongMethod, "there is no method {:?}", request.uri().path()))
+    let method = method.ok_or_else(|| failure!(WrongMethod, "there is no method {:?}", request.uri().path()))?;
+    Ok((method, Encoding::of(headers.get(ENCODING).map(HeaderValue::as_bytes))?))
+}
+
+fn response(replies: Replies, encoding: Option<Encoding>) -> Response<Body> {
+    let compression = encoding.map(|encoding| match encoding {
+        Encoding::Gzip => CompressionEncoding::Gzip,
+        Encoding::Deflate => CompressionEncoding::Deflate,
+    });
+    let body = EncodeBody::new_server(Codec, replies, compression, Default::default(), None);
+    let mut response = Response::new(Body::new(body));
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
+    if let Some(encoding) = encoding {
+        headers.insert(ENCODING, HeaderValue::from_static(encoding.name()));
+    }
+    response
+}
+
+fn refusal(failure: Failure) -> Response<Body> {
+    let (fault, mut response) = (failure.fault, Status::from(failure).into_http());
+    if fault == Fault::WrongEncoding {
+        response.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip,deflate,identity"));
+    }
+    response
 }
 
 fn timeout_of(text: &str) -> Option<Duration> {
@@ -83,38 +109,18 @@ pub struct Call {
     pub timeout: Option<Duration>,
 }
 
-impl StreamingService<Bytes> for Call {
-    type Response = Outgoing;
-    type ResponseStream = Replies;
-    type Future = tonic::codegen::BoxFuture<tonic::Response<Replies>, Status>;
-
-    fn call(&mut self, request: tonic::Request<Streaming<Bytes>>) -> Self::Future {
-        let call = self.clone();
-        Box::pin(async move {
-            let outcome = call.replies(request.into_inner()).await;
-            if outcome.is_err() || !(call.method.is_health() || call.method == Method::StreamInfer) {
-                call.count(outcome.as_ref().err());
-            }
-            Ok(tonic::Response::new(outcome?))
-        })
-    }
-}
-
 impl Call {
     pub fn count(&self, failure: Option<&Failure>) {
         self.front.traffic.answered(Protocol::Grpc, self.method.name(), failure);
     }
 
-    async fn replies(&self, mut messages: Streaming<Bytes>) -> Result<Replies> {
+    async fn replies(&self, messages: Messages) -> Result<Replies> {
         if self.method == Method::StreamInfer {
             return Ok(inference::stream(self.clone(), messages));
         }
-        let message = messages.message().await.map_err(unreadable)?;
-        let message = message.ok_or_else(|| failure!(Invalid, "the call has no message"))?;
-        require!(messages.message().await.map_err(unreadable)?.is_none(), Invalid, "the call has a second message");
-        drop(messages);
+        let (message, room) = messages.only().await?;
         let reply = match self.method {
-            Method::Infer => inference::infer(self, inference::read(message)?).await?.into(),
+            Method::Infer => inference::infer(self, inference::read(message)?, room).await?.into(),
             Method::Watch => return Ok(health::watch(self.front.clone(), decode(message)?)),
             method => Box::pin(method.answer(&self.front, message)).await?,
         };
@@ -124,15 +130,4 @@ impl Call {
 
 pub fn decode<M: Message + Default>(message: Bytes) -> Result<M> {
     M::decode(message).map_err(|failure| failure!(Invalid, "{failure}"))
-}
-
-/// tonic calls broken framing an internal error, though the client is at fault.
-pub fn unreadable(status: Status) -> Failure {
-    let fault = match status.code() {
-        Code::OutOfRange | Code::ResourceExhausted => Fault::TooLarge,
-        Code::DeadlineExceeded => Fault::TooSlow,
-        Code::Unavailable => Fault::Unavailable,
-        _ => Fault::Invalid,
-    };
-    Failure::new(fault, status.message().into())
 }

@@ -6,12 +6,14 @@ use std::time::Instant;
 use futures_util::StreamExt;
 use prost::bytes::Bytes;
 use prost::encoding::{DecodeContext, decode_key, skip_field};
-use tonic::Streaming;
 
-use super::call::{Call, Replies, SMALL_MESSAGE, decode, unreadable};
+use super::call::{Call, Replies, decode};
+use super::messages::Messages;
 use crate::protocol::{InferRequest, InferResponse, InferTensor, Parameter, StreamResponse, sizes_of};
 use crate::server::failure::{Result, failure, require};
 use crate::server::infer::{self, MOST_TENSORS, Query, Wanted};
+use crate::server::intake::SMALL;
+use crate::server::room::Room;
 
 /// The most requests of one stream that are under way. The others wait in the connection.
 const STREAM_DEPTH: usize = 64;
@@ -25,15 +27,15 @@ pub fn read(message: Bytes) -> Result<InferRequest> {
         let tag = decode_key(&mut rest).and_then(|key| skip(key, &mut rest)).map_err(|it| failure!(Invalid, "{it}"))?;
         (fields, small) = (fields + 1, small + if matches!(tag, 5 | 7) { 0 } else { before - rest.len() });
         require!(fields <= 4 * MOST_TENSORS, Invalid, "the request has more than {} fields", 4 * MOST_TENSORS);
-        require!(small <= SMALL_MESSAGE, TooLarge, "the request has over {SMALL_MESSAGE} bytes beside its inputs");
+        require!(small <= SMALL, TooLarge, "the request has over {SMALL} bytes beside its inputs");
     }
     decode(message)
 }
 
-pub async fn infer(call: &Call, mut request: InferRequest) -> Result<InferResponse> {
+pub async fn infer(call: &Call, mut request: InferRequest, room: Room) -> Result<InferResponse> {
     let [model_name, version, id] =
         [&mut request.model_name, &mut request.model_version, &mut request.id].map(std::mem::take);
-    let query = query(request).map(|query| Query { patience: call.timeout, ..query });
+    let query = query(request).map(|query| Query { patience: call.timeout, room, ..query });
     let answer = infer::infer(&call.front, &model_name, &version, query, call.began).await?;
     let (outputs, raw_output_contents) = (answer.outputs.into_iter())
         .map(|(Wanted { name, .. }, values)| {
@@ -46,14 +48,14 @@ pub async fn infer(call: &Call, mut request: InferRequest) -> Result<InferRespon
 }
 
 /// Answers keep the order of their requests. A request that fails does not end the stream.
-pub fn stream(call: Call, messages: Streaming<Bytes>) -> Replies {
-    let closing = call.front.closing();
-    let answers = messages.take_until(closing).map(move |message| {
+pub fn stream(call: Call, messages: Messages) -> Replies {
+    let answers = messages.all(call.front.clone()).map(move |message| {
         let call = Call { began: Instant::now(), timeout: None, ..call.clone() };
         async move {
-            let request = read(message.map_err(unreadable).inspect_err(|failure| call.count(Some(failure)))?);
+            let (message, room) = message.inspect_err(|failure| call.count(Some(failure)))?;
+            let request = read(message);
             let id = request.as_ref().map(|request| request.id.clone()).unwrap_or_default();
-            let outcome = async { infer(&call, request?).await }.await;
+            let outcome = async { infer(&call, request?, room).await }.await;
             call.count(outcome.as_ref().err());
             let (mut response, error_message) = match outcome {
                 Ok(response) => (response, String::new()),

@@ -3,8 +3,8 @@
 mod call;
 mod health;
 mod inference;
+mod messages;
 mod methods;
-mod paced;
 
 use std::convert::Infallible;
 use std::fmt;

@@ -1,6 +1,5 @@
 //! An inference over HTTP: JSON, followed by the bytes of the tensors that it says are binary.
 
-use std::io::Write;
 use std::time::Instant;
 
 use actix_web::http::header::HeaderName;
@@ -9,10 +8,11 @@ use bytemuck::Pod;
 use prost::bytes::Bytes;
 use serde::Serialize;
 
-use super::body::{Body, compute, number};
+use super::body::{self, Body, number};
 use super::json::{self, Following};
 use super::reply;
 use crate::protocol::{JSON_LENGTH, datatype};
+use crate::server::compute::compute;
 use crate::server::failure::{Result, failure, require};
 use crate::server::front::Front;
 use crate::server::infer::{self, Answer, Query, Values};
@@ -32,12 +32,12 @@ struct Manner {
 pub async fn infer(
     front: &Front,
     request: &HttpRequest,
-    body: &mut Body<'_>,
+    body: &mut Body,
     name: &str,
     version: &str,
 ) -> Result<HttpResponse> {
     let (began, mut manner) = (Instant::now(), Manner::default());
-    let query = read(request, body, front.settings.max_body, &mut manner).await;
+    let query = read(request, body, &mut manner).await;
     let answer = infer::infer(front, name, version, query, began).await?;
 
     let as_text = answer.outputs.iter().filter(|(wanted, _)| !wanted.binary.unwrap_or(manner.binary));
@@ -51,8 +51,8 @@ pub async fn infer(
     Ok(response)
 }
 
-async fn read(request: &HttpRequest, body: &mut Body<'_>, limit: usize, manner: &mut Manner) -> Result<Query> {
-    body.open(request, limit).await?;
+async fn read(request: &HttpRequest, body: &mut Body, manner: &mut Manner) -> Result<Query> {
+    body::open(request, body).await?;
     let json_end = number(request, JSON_END, "Inference-Header-Content-Length")?;
     require!(json_end != Some(0), Invalid, "a request needs JSON before its binary data");
     let text = body.take(json_end.unwrap_or(usize::MAX)).await?;
@@ -62,20 +62,20 @@ async fn read(request: &HttpRequest, body: &mut Body<'_>, limit: usize, manner: 
     let json::Header { id, binary, mut query, following } = compute(size, move || json::parse(&text)).await??;
     *manner = Manner { id, binary };
     for input in following {
-        let read = tensor(body, &input, limit).await;
+        let read = tensor(body, &input).await;
         let tensor = read.map_err(|failure| failure.context(format_args!("input {:?}", input.name)))?;
         query.inputs.push((input.name, tensor));
     }
     require!(!body.has_more().await?, Invalid, "the body goes on after the binary data of the last input");
-    Ok(query)
+    Ok(Query { room: std::mem::take(&mut body.room), ..query })
 }
 
-async fn tensor(body: &mut Body<'_>, input: &Following, limit: usize) -> Result<Tensor> {
+async fn tensor(body: &mut Body, input: &Following) -> Result<Tensor> {
     let Following { dtype, ref shape, bytes, .. } = *input;
     let needed = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size));
     let wrong = || failure!(Invalid, "{bytes} bytes do not fill the shape {shape:?} of {}", datatype(dtype));
     let needed = needed.filter(|&needed| needed as u64 == bytes).ok_or_else(wrong)?;
-    require!(needed <= limit, TooLarge, "it has {needed} bytes, and the limit is {limit}");
+    require!(needed <= body.limit, TooLarge, "it has {needed} bytes, and the limit is {}", body.limit);
     match dtype {
         DType::F32 if needed > ONE_CHUNK => fill::<f32>(body, shape, needed).await,
         DType::F16 if needed > ONE_CHUNK => fill::<f16>(body, shape, needed).await,
@@ -89,7 +89,7 @@ async fn tensor(body: &mut Body<'_>, input: &Following, limit: usize) -> Result<
 }
 
 /// Copies the chunks straight into the tensor. Its pages are not touched before their bytes have come.
-async fn fill<T: Element + Pod>(body: &mut Body<'_>, shape: &[usize], bytes: usize) -> Result<Tensor> {
+async fn fill<T: Element + Pod>(body: &mut Body, shape: &[usize], bytes: usize) -> Result<Tensor> {
     let values = bytemuck::try_zeroed_vec::<T>(bytes / size_of::<T>());
     let mut values = values.map_err(|()| failure!(Unavailable, "the server has no room for {bytes} bytes"))?;
     check_whole(body.fill(bytemuck::cast_slice_mut(&mut values)).await?, bytes)?;
@@ -130,7 +130,7 @@ struct Text(Vec<u8>);
 
 impl Text {
     fn raw(&mut self, text: &str) -> &mut Self {
-        let _ = self.0.write_all(text.as_bytes());
+        self.0.extend_from_slice(text.as_bytes());
         self
     }
 

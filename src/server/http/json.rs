@@ -7,6 +7,7 @@ use jiter::{Jiter, JiterError, Peek};
 use crate::protocol::{MAX_RANK, datatype, dtype_of, shape_of};
 use crate::server::failure::{Failure, Result, failure, require};
 use crate::server::infer::{MOST_TENSORS, Query, Wanted, count};
+use crate::server::intake::SMALL;
 use crate::{DType, Element, Tensor, f16};
 
 #[derive(Default)]
@@ -37,7 +38,11 @@ pub fn parse(text: &[u8]) -> Result<Header> {
     let mut has_inputs = false;
     object(json, |json, key| {
         match key {
-            "id" => header.id = Some(json.next_str()?.into()),
+            "id" => {
+                let id = json.next_str()?;
+                require!(id.len() <= SMALL, TooLarge, "the request's \"id\" has over {SMALL} bytes");
+                header.id = Some(id.into());
+            }
             "parameters" => object(json, |json, key| match key {
                 "binary_data_output" => Ok(json.next_bool().map(|binary| header.binary = binary)?),
                 _ => header.query.set(key, whole(json)?),

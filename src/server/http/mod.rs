@@ -20,11 +20,9 @@ use self::route::{Action, Route};
 use super::describe;
 use super::failure::{Fault, Result, failure, require};
 use super::front::{Front, credentials};
+use super::intake::SMALL;
 use super::observe::{self, Protocol};
 use crate::protocol::IndexRequest;
-
-/// For every call but an inference.
-const SMALL_BODY: usize = 1 << 20;
 
 pub fn scope(prefix: &str, front: Front) -> Scope {
     actix_web::web::scope(prefix.trim_end_matches('/')).default_service(fn_service(move |request: ServiceRequest| {
@@ -37,7 +35,8 @@ pub fn scope(prefix: &str, front: Front) -> Scope {
 }
 
 async fn handle(front: &Front, request: &HttpRequest, payload: Payload) -> HttpResponse {
-    let (route, mut body) = (Route::of(request.match_info().unprocessed()), Body::new(front, payload));
+    let (route, settings) = (Route::of(request.match_info().unprocessed()), &front.settings);
+    let mut body = Body::new(payload, settings.max_body, front.incoming.room(), settings.client_timeout);
     let outcome = match admit(front, request, route.as_ref()) {
         Ok(Route::Model(name, version, Action::Infer)) => {
             inference::infer(front, request, &mut body, name, version).await
@@ -81,7 +80,7 @@ fn token(request: &HttpRequest, takes_password: bool) -> Option<Cow<'_, [u8]>> {
     })
 }
 
-async fn answer(front: &Front, request: &HttpRequest, body: &mut Body<'_>, route: &Route<'_>) -> Result<HttpResponse> {
+async fn answer(front: &Front, request: &HttpRequest, body: &mut Body, route: &Route<'_>) -> Result<HttpResponse> {
     #[derive(Default, serde::Deserialize)]
     struct Load {
         parameters: Option<Map<String, Value>>,
@@ -130,8 +129,9 @@ async fn answer(front: &Front, request: &HttpRequest, body: &mut Body<'_>, route
 }
 
 /// An empty body stands for the defaults.
-async fn read<T: DeserializeOwned + Default>(request: &HttpRequest, body: &mut Body<'_>) -> Result<T> {
-    body.open(request, SMALL_BODY).await?;
+async fn read<T: DeserializeOwned + Default>(request: &HttpRequest, body: &mut Body) -> Result<T> {
+    body.limit = body.limit.min(SMALL);
+    body::open(request, body).await?;
     match body.take(usize::MAX).await?.trim_ascii() {
         [] => Ok(T::default()),
         text => {

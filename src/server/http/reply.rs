@@ -1,19 +1,17 @@
 //! Responses: their headers, and their compression.
 
 use std::convert::Infallible;
-use std::io::{self, Write};
 
 use actix_web::body::{BoxBody, SizedStream};
 use actix_web::http::StatusCode;
 use actix_web::http::header::{self, HeaderValue};
 use actix_web::{HttpRequest, HttpResponse};
-use flate2::Compression;
-use flate2::write::{GzEncoder, ZlibEncoder};
 use prost::bytes::Bytes;
 use serde_json::{Value, json};
 
-use super::body::compute;
 use super::route::Route;
+use crate::server::compute::compute;
+use crate::server::encoding::Encoding;
 use crate::server::failure::{Failure, Fault, Result, failure};
 use crate::server::observe;
 
@@ -71,7 +69,7 @@ pub async fn content(request: &HttpRequest, kind: &'static str, mut parts: Vec<B
     let encoding = encoding(request, size);
     let body = match encoding {
         Some(encoding) => {
-            let packed = compute(4 * size, move || compress(&parts, encoding)).await?;
+            let packed = compute(4 * size, move || encoding.pack(&parts)).await?;
             BoxBody::new(packed.map_err(|failure| failure!(Internal, "cannot compress: {failure}"))?)
         }
         None if parts.len() == 1 => BoxBody::new(parts.swap_remove(0)),
@@ -84,27 +82,15 @@ pub async fn content(request: &HttpRequest, kind: &'static str, mut parts: Vec<B
     let mut response = HttpResponse::with_body(StatusCode::OK, body);
     let headers = response.headers_mut();
     headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
-    encoding.into_iter().for_each(|name| _ = headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static(name)));
+    if let Some(encoding) = encoding {
+        headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static(encoding.name()));
+    }
     Ok(response)
 }
 
 /// Most clients list several encodings whatever they need. One that names a single one means it.
-fn encoding(request: &HttpRequest, size: usize) -> Option<&'static str> {
+fn encoding(request: &HttpRequest, size: usize) -> Option<Encoding> {
     let list = request.headers().get(header::ACCEPT_ENCODING)?.to_str().ok()?;
-    let accepts = |name: &&str| {
-        list.split(',').map(|item| item.split_once(';').unwrap_or((item, "q=1"))).any(|(item, weight)| {
-            item.trim().eq_ignore_ascii_case(name) && weight.trim().trim_start_matches("q=").parse() != Ok(0.0)
-        })
-    };
-    ["gzip", "deflate"].into_iter().filter(|_| size >= WORTH_COMPRESSING || !list.contains(',')).find(accepts)
-}
-
-fn compress(parts: &[Bytes], encoding: &str) -> io::Result<Vec<u8>> {
-    fn feed<W: Write>(mut encoder: W, parts: &[Bytes]) -> io::Result<W> {
-        parts.iter().try_for_each(|part| encoder.write_all(part)).map(|()| encoder)
-    }
-    match encoding {
-        "gzip" => feed(GzEncoder::new(Vec::new(), Compression::fast()), parts)?.finish(),
-        _ => feed(ZlibEncoder::new(Vec::new(), Compression::fast()), parts)?.finish(),
-    }
+    let is_meant = size >= WORTH_COMPRESSING || !list.contains(',');
+    [Encoding::Gzip, Encoding::Deflate].into_iter().find(|encoding| is_meant && encoding.is_in(list))
 }

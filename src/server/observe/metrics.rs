@@ -100,6 +100,8 @@ impl Page {
         for (outcome, count) in ["succeeded", "failed"].into_iter().zip(survey.loads) {
             self.sample("", &[("outcome", outcome)], count);
         }
+        self.family("vkserve_incoming_bytes", "Requests that have not reached their model's queue.");
+        self.sample("", &[], shared.incoming.bytes());
         self.family("vkserve_connections", "Open connections.");
         for (protocol, count) in Protocol::NAMES.into_iter().zip(&shared.traffic.connections) {
             self.sample("", &[("protocol", protocol)], count.load(Relaxed));

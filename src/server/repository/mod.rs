@@ -20,15 +20,14 @@ pub use faces::Side;
 pub use scan::Source;
 pub use shelf::Served;
 pub use survey::{Row, Standing, Survey};
-use tokio::runtime::{Builder, Handle};
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::Mutex;
+use tokio::task::JoinHandle;
 
 use self::pbtxt::Message;
 use self::scan::Found;
 use self::shelf::{Cause, Shelf};
 use super::failure::{Result, failure, require};
-use crate::error::error;
-use crate::protocol::IndexEntry;
+use crate::protocol::{IndexEntry, TaskThread};
 use crate::{Engine, ErrorKind, Health, ModelSpec};
 
 /// When the models of a repository are loaded.
@@ -52,29 +51,25 @@ pub struct Policy {
 
 pub struct Repository {
     shelf: Arc<Shelf>,
-    thread: Handle,
+    thread: TaskThread,
+    watcher: Option<JoinHandle<()>>,
     /// Callers wait here and not on the thread, so those that leave pile up no work.
     scanning: Arc<Mutex<()>>,
-    /// Dropping it ends the thread.
-    _running: oneshot::Sender<()>,
 }
 
 impl Repository {
     pub fn open(engine: Engine, policy: Policy) -> crate::Result<Self> {
         let found = scan::first(&policy.sources)?;
-        let no_thread = |failure| error!(OutOfMemory, "cannot start a thread: {failure}");
-        let runtime = Builder::new_current_thread().enable_time().build().map_err(no_thread)?;
-        let (shelf, thread) = (Arc::new(Shelf::new(engine, policy)), runtime.handle().clone());
-        if let Some(interval) = shelf.policy.watch {
-            thread.spawn(watch::watch(shelf.clone(), interval, found.clone()));
-        }
+        let (shelf, thread) = (Arc::new(Shelf::new(engine, policy)), TaskThread::start("vks-repository")?);
         if shelf.policy.loading == Loading::AtStart {
-            thread.spawn(shelf.start(found));
+            thread.handle.spawn(shelf.start(found.clone()));
         }
-        let (running, dropped) = oneshot::channel();
-        let work = move || drop(runtime.block_on(dropped));
-        std::thread::Builder::new().name("vks-repository".into()).spawn(work).map_err(no_thread)?;
-        Ok(Self { shelf, thread, scanning: Arc::default(), _running: running })
+        let watcher = shelf.policy.watch.map(|every| thread.handle.spawn(watch::watch(shelf.clone(), every, found)));
+        Ok(Self { shelf, thread, watcher, scanning: Arc::default() })
+    }
+
+    pub fn stop_watching(&self) {
+        self.watcher.iter().for_each(JoinHandle::abort);
     }
 
     pub fn loaded(&self, name: &str) -> Option<Served> {
@@ -114,7 +109,7 @@ impl Repository {
         if let Some(error) = self.shelf.engine.model(name).err().filter(|error| error.kind() == ErrorKind::Stopped) {
             return Err(error.into());
         } else if self.shelf.policy.loading == Loading::OnFirstUse {
-            let found = self.find(name).await?;
+            let found = within(deadline, name, self.find(name)).await??;
             // Its failure is told below, as the model's and not the request's.
             let _ = within(deadline, name, self.bring(found, Cause::Use)).await?;
         } else if let Some(entry) = self.shelf.get(name) {
@@ -168,7 +163,7 @@ impl Repository {
     }
 
     async fn detach<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> Result<T> {
-        self.thread.spawn(work).await.map_err(|failure| failure!(Internal, "the repository failed: {failure}"))
+        self.thread.handle.spawn(work).await.map_err(|failure| failure!(Internal, "the repository failed: {failure}"))
     }
 }
 

@@ -12,12 +12,17 @@ use super::triton;
 use crate::error::{bail, ensure, error};
 use crate::{ErrorKind, ModelSpec, Result};
 
+/// For a configuration, and for labels.
+const LONGEST_TEXT: u64 = 16 << 20;
+
 pub struct Recipe {
     pub spec: ModelSpec,
     pub notes: Notes,
 }
 
 pub struct Notes {
+    /// The one that they describe.
+    pub version: u64,
     /// For requests that have none.
     pub timeout: Option<Duration>,
     /// The level that counts as normal.
@@ -35,7 +40,7 @@ pub struct Notes {
 impl Default for Notes {
     fn default() -> Self {
         let (timeout, max_batch_size, batch_delay, faces, warnings, labels) = Default::default();
-        Self { timeout, default_priority: 2, max_batch_size, batch_delay, faces, warnings, labels }
+        Self { version: 0, timeout, default_priority: 2, max_batch_size, batch_delay, faces, warnings, labels }
     }
 }
 
@@ -52,7 +57,10 @@ impl Recipe {
         let mut notes = Notes::default();
         let mut translate = |message| triton::translate(message, &found.name, &mut notes);
         let theirs = match (given, &found.pbtxt) {
-            (Some(message), _) => translate(message).map_err(|error| error.context("the given configuration"))?,
+            (Some(message), _) => {
+                let config = translate(message).and_then(|config| confine(config, found));
+                config.map_err(|error| error.context("the given configuration"))?
+            }
             (None, Some(path)) => optional(path, |text| translate(Message::parse(text)?))?,
             (None, None) => Config::default(),
         };
@@ -61,6 +69,7 @@ impl Recipe {
         let (file, version) =
             (ours.file.as_ref().or(theirs.file.as_ref()), ours.model_version.or(theirs.model_version));
         let (version, path) = choose(found, file, version, &mut notes.warnings)?;
+        notes.version = version;
         notes.timeout = ours.timeout.or(theirs.timeout);
         notes.batch_delay = ours.batch_delay.or(theirs.batch_delay).unwrap_or_default();
         notes.max_batch_size = notes.max_batch_size.map(|size| ours.max_batch.filter(|_| size > 0).unwrap_or(size));
@@ -97,6 +106,14 @@ fn choose(
     bail!(NotFound, "{} does not hold {what}{version}", found.folder.display())
 }
 
+/// A loose model may lie in any folder, even a user's home, whose other files a client must not get to read.
+fn confine(given: Config, found: &Found) -> Result<Config> {
+    let has_labels = matches!(&given.labels, Some(Labels::ByOutput(files)) if !files.is_empty());
+    let may_name_files = found.pbtxt.is_some() || (given.file.is_none() && !has_labels);
+    ensure!(may_name_files, InvalidInput, "it may name files only for a model that has a folder of its own");
+    Ok(given)
+}
+
 /// A client can give a configuration, so its names must not lead out of the model's folder.
 fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
     let is_inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
@@ -112,6 +129,10 @@ fn optional(path: &Path, parse: impl FnOnce(&str) -> Result<Config>) -> Result<C
 }
 
 fn text_of(path: &Path) -> Result<String> {
+    // Reading a pipe could wait for ever, and every other load with it.
+    let metadata = path.metadata().map_err(|failure| unreadable(path, &failure))?;
+    ensure!(metadata.is_file(), InvalidInput, "{} is not a plain file", path.display());
+    ensure!(metadata.len() <= LONGEST_TEXT, InvalidInput, "{} has over {LONGEST_TEXT} bytes", path.display());
     let bytes = std::fs::read(path).map_err(|failure| unreadable(path, &failure))?;
     let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
     let text = text.ok_or_else(|| error!(InvalidInput, "{} is not UTF-8 text; save it as UTF-8", path.display()))?;

@@ -26,8 +26,9 @@ pub struct Found {
     pub name: String,
     /// Where the names in its configuration start.
     pub folder: PathBuf,
-    /// These two need not exist.
+    /// It need not exist.
     pub toml: PathBuf,
+    /// Where it would be. A loose model has no place for one.
     pub pbtxt: Option<PathBuf>,
     /// A model without numbered folders has version 1.
     pub versions: BTreeMap<u64, Version>,

@@ -46,6 +46,8 @@ pub struct Entry {
 #[derive(Default)]
 pub struct State {
     pub notes: Arc<Notes>,
+    /// Of the version that a swap brings, which takes requests before the swap has ended.
+    incoming: Option<Arc<Notes>>,
     pub loading: bool,
     /// Whether the server was started to serve it, so that its failure bears on readiness.
     pub is_due: bool,
@@ -53,7 +55,7 @@ pub struct State {
     pub failure: Option<(Failure, Instant)>,
     /// Of the files of the latest load.
     pub stamp: Option<u64>,
-    /// What a client gave in place of `config.pbtxt`.
+    /// What a client gave in place of `config.pbtxt`, if the model then loaded.
     config: Option<Message>,
 }
 
@@ -85,6 +87,22 @@ impl Entry {
     }
 }
 
+impl State {
+    fn notes_of(&self, version: u64) -> Arc<Notes> {
+        let incoming = self.incoming.as_ref().filter(|it| it.version == version && self.notes.version != version);
+        incoming.unwrap_or(&self.notes).clone()
+    }
+}
+
+impl Served {
+    /// Takes the notes of `version`, to which a swap may have passed the request.
+    pub fn follow(&mut self, version: u64) {
+        if self.notes.version != version {
+            self.notes = self.entry.state.lock().notes_of(version);
+        }
+    }
+}
+
 impl Shelf {
     pub fn new(engine: Engine, policy: Policy) -> Self {
         let (loads, starting, entries) = Default::default();
@@ -104,8 +122,8 @@ impl Shelf {
     }
 
     pub fn served(&self, model: Model) -> Served {
-        let entry = self.entry(model.name());
-        let notes = entry.state.lock().notes.clone();
+        let (entry, version) = (self.entry(model.name()), model.version());
+        let notes = entry.state.lock().notes_of(version);
         Served { model, entry, notes }
     }
 
@@ -157,18 +175,21 @@ impl Shelf {
             let is_same = state.stamp == Some(found.stamp);
             let is_current = is_same && state.failure.is_none() && health.is_some_and(|it| it != Health::Failed);
             let recent = state.failure.as_ref().filter(|(_, when)| is_same && when.elapsed() < RETRY_AFTER);
-            match (cause, recent) {
+            let config = match (&cause, recent) {
                 (Cause::Use, _) if health.is_some() => return Ok(()),
                 (Cause::Use, Some((failure, _))) => return Err(failure.clone()),
-                (Cause::Request(config), _) if config != state.config => state.config = config,
+                // It was unloaded while the change waited for its turn, or it is the host's own.
+                (Cause::Change, _) if state.stamp.is_none() => return Ok(()),
+                (Cause::Request(config), _) if *config != state.config => config.clone(),
                 _ if is_current => return Ok(()),
-                (cause, _) => state.is_due |= matches!(cause, Cause::Start),
-            }
+                _ => state.config.clone(),
+            };
+            state.is_due |= matches!(cause, Cause::Start);
             (state.loading, state.stamp) = (true, Some(found.stamp));
-            state.config.clone()
+            config
         };
 
-        let loaded = self.host(&claim, &found, config, health.is_some()).await.map_err(|error| {
+        let loaded = self.host(&claim, &found, config.clone(), health.is_some()).await.map_err(|error| {
             use ErrorKind::{InvalidInput, InvalidModel, Io, NotFound, OutOfMemory, Unsupported};
             let is_lasting =
                 matches!(error.kind(), NotFound | Io | InvalidModel | Unsupported | InvalidInput | OutOfMemory);
@@ -184,20 +205,23 @@ impl Shelf {
         }
         let mut state = state.lock();
         (state.loading, state.failure) = (false, loaded.as_ref().err().map(|it| (it.clone(), Instant::now())));
-        loaded.map(drop)
+        loaded.map(|_| state.config = config)
     }
 
     async fn host(&self, claim: &Claim, found: &Found, config: Option<Message>, swap: bool) -> crate::Result<Model> {
         let (name, _slot) = (claim.name.as_str(), self.slots.acquire().await);
         let Recipe { spec, notes } = Recipe::read(found, config, &self.policy.defaults)?;
         notes.warnings.iter().for_each(|warning| warn!(model = name, warning, "a setting is not followed"));
-        let publish = || claim.entry.state.lock().notes = Arc::new(notes);
-        if swap {
-            self.engine.swap(name, spec).await.inspect(|_| publish())
-        } else {
-            publish();
-            self.engine.load(name, spec).await
+        let (state, notes) = (&claim.entry.state, Arc::new(notes));
+        if !swap {
+            state.lock().notes = notes;
+            return self.engine.load(name, spec).await;
         }
+        state.lock().incoming = Some(notes.clone());
+        let swapped = self.engine.swap(name, spec).await;
+        let mut state = state.lock();
+        state.incoming = None;
+        swapped.inspect(|_| state.notes = notes)
     }
 
     pub async fn unload(self: Arc<Self>, claim: Claim) -> Result<()> {

@@ -49,11 +49,7 @@ pub async fn watch(shelf: Arc<Shelf>, interval: Duration, found: Vec<Found>) {
 }
 
 async fn follow(shelf: Arc<Shelf>, found: Found) {
-    let cause = match shelf.get(&found.name) {
-        _ if shelf.policy.loading == Loading::AtStart => Cause::Start,
-        Some(_) => Cause::Change,
-        None => return,
-    };
+    let cause = if shelf.policy.loading == Loading::AtStart { Cause::Start } else { Cause::Change };
     // The load logs its own failure.
     let _ = shelf.clone().load(shelf.claim(&found.name).await, found, cause).await;
 }

@@ -1,0 +1,45 @@
+//! Tasks that run beside their caller, whichever executor that is on.
+
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::oneshot;
+use tokio::task::{JoinError, JoinHandle};
+
+use crate::Result;
+use crate::error::error;
+
+/// A thread that runs tasks. Dropping it ends them and the thread, and does not wait for that.
+pub struct TaskThread {
+    pub handle: Handle,
+    _running: oneshot::Sender<()>,
+}
+
+impl TaskThread {
+    pub fn start(name: &str) -> Result<Self> {
+        let no_thread = |failure| error!(OutOfMemory, "cannot start a thread: {failure}");
+        let runtime = Builder::new_current_thread().enable_all().build().map_err(no_thread)?;
+        let (handle, (running, dropped)) = (runtime.handle().clone(), oneshot::channel());
+        let work = move || drop(runtime.block_on(dropped));
+        std::thread::Builder::new().name(name.into()).spawn(work).map_err(no_thread)?;
+        Ok(Self { handle, _running: running })
+    }
+}
+
+/// A task that is cancelled when this is dropped.
+pub struct Owned<T>(pub JoinHandle<T>);
+
+impl<T> Future for Owned<T> {
+    type Output = Result<T, JoinError>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        Pin::new(&mut self.0).poll(context)
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
