@@ -30,6 +30,25 @@ pub fn read_part(file: &File, length: u64) -> io::Result<Bytes> {
     Ok(bytes.into())
 }
 
+/// Converts `count` elements of `N` bytes, which `fill` reads a block at a time, so that none is in memory twice. The
+/// caller has checked that there are so many.
+pub fn read_elements<T, const N: usize>(
+    count: usize,
+    mut fill: impl FnMut(&mut [u8]) -> Result<()>,
+    convert: impl Fn([u8; N]) -> T,
+) -> Result<Vec<T>> {
+    const BLOCK: usize = 1 << 14;
+    let (mut values, mut block) = (Vec::new(), vec![[0; N]; count.min(BLOCK)]);
+    let no_room = |_| error!(OutOfMemory, "there is not enough memory to read {count} elements");
+    values.try_reserve_exact(count).map_err(no_room)?;
+    while values.len() < count {
+        let block = &mut block[..BLOCK.min(count - values.len())];
+        fill(block.as_flattened_mut())?;
+        values.extend(block.iter().map(|&bytes| convert(bytes)));
+    }
+    Ok(values)
+}
+
 pub fn failure(path: &Path, cause: &io::Error) -> Error {
     let path = path.display();
     match cause.kind() {

@@ -1,12 +1,11 @@
 //! Importers: each turns one kind of model file into a [`Graph`].
 //!
 //! This file finds the model and picks its importer. What importers share lies beside it: reading files (`file`), the
-//! stated [`limits`], and a `builder` of graphs with what several formats have: `layers`, `patches`, `einsum` and
-//! `sampling`. `adapt` then adds what the caller wants around the model.
+//! stated [`limits`], the framing of `protobuf`, the `table` of an importer's operators, a `builder` of graphs, and the
+//! `layers` that several formats have. `adapt` then adds what the caller wants around the model.
 
 mod adapt;
 mod builder;
-mod einsum;
 mod file;
 mod layers;
 pub mod limits;
@@ -16,8 +15,8 @@ pub mod ncnn;
 pub mod onnx;
 #[cfg_attr(not(feature = "paddle"), path = "paddle/absent.rs")]
 pub mod paddle;
-mod patches;
-mod sampling;
+mod protobuf;
+mod table;
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};

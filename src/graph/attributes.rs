@@ -180,6 +180,19 @@ pub struct Recurrence {
     pub clip: Option<f32>,
 }
 
+impl Recurrence {
+    /// With the usual activations, and no clip.
+    pub fn usual(cell: Cell, direction: Direction) -> Self {
+        let activations = match cell {
+            Cell::Rnn => &[Unary::Tanh][..],
+            Cell::Gru { .. } => &[Unary::Sigmoid, Unary::Tanh],
+            Cell::Lstm => &[Unary::Sigmoid, Unary::Tanh, Unary::Tanh],
+        };
+        let activations = activations.repeat(if direction == Direction::Both { 2 } else { 1 });
+        Self { cell, direction, activations, clip: None }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cell {
     Rnn,

@@ -122,6 +122,10 @@ pub struct Slide {
 }
 
 impl Window {
+    pub fn undilated(strides: Vec<usize>, padding: Padding) -> Self {
+        Self { dilations: vec![1; strides.len()], strides, padding }
+    }
+
     /// Spatial axis `axis` of a convolution or a pool. With `ceil`, a last window that starts inside the input counts
     /// even if it overhangs the padding.
     pub fn slide(&self, axis: usize, input: usize, kernel: usize, ceil: bool) -> Result<Slide> {

@@ -12,7 +12,9 @@ pub use shorthand::END;
 
 use super::limits::{self, MAX_GENERATED_BYTES, MAX_NODES};
 use crate::error::{Result, ensure, error};
-use crate::graph::{Contents, Dim, Evaluator, Fact, Graph, Op, Symbols, ValueId, infer, resolve_axis};
+#[cfg(any(feature = "mnn", feature = "paddle"))]
+use crate::graph::Contents;
+use crate::graph::{Dim, Evaluator, Fact, Graph, Op, Symbols, ValueId, infer, resolve_axis};
 use crate::signature::{Axis, TensorInfo};
 use crate::tensor::{DType, Tensor};
 
@@ -132,20 +134,7 @@ impl<'a> Builder<'a> {
 
     /// The elements of `x`, if they are known.
     pub fn known(&self, x: ValueId) -> Option<Tensor> {
-        let graph = self.graph.borrow();
-        let fact = graph.fact(x);
-        match &fact.contents {
-            Contents::Constant(tensor) => Some(tensor.clone()),
-            Contents::Dims(dims) => {
-                let fixed = |dim: &Dim| if let Dim::Fixed(value) = *dim { Some(value) } else { None };
-                let wide = Tensor::new(fact.sizes()?, dims.iter().map(fixed).collect::<Option<_>>()?).ok()?;
-                match fact.dtype {
-                    DType::I64 => Some(wide),
-                    narrow => (self.evaluate)(&Op::Cast(narrow), &[Some(wide)]).ok()?.pop(),
-                }
-            }
-            Contents::Unknown => None,
-        }
+        self.graph.borrow().fact(x).known()
     }
 
     /// Whether the elements of `x` are known never to be negative, as those that come from shapes are.

@@ -136,6 +136,11 @@ impl Builder<'_> {
         if self.rank(x) == Ok(0) { Ok(x) } else { self.reshape(x, []) }
     }
 
+    /// The elements of `x`, at rank 1.
+    pub fn vector(&self, x: ValueId) -> Result<ValueId> {
+        if self.rank(x) == Ok(1) { Ok(x) } else { self.reshape(x, [-1]) }
+    }
+
     pub fn squeeze(&self, x: ValueId, axes: impl Operand) -> Result<ValueId> {
         self.apply(Op::Squeeze, &[x, axes.value(self)])
     }

@@ -97,10 +97,6 @@ impl<'a> Node<'a> {
         self.cast(self.vector(self.input(index)?)?, DType::I64)
     }
 
-    pub fn vector(&self, x: ValueId) -> Result<ValueId> {
-        if self.rank(x) == Ok(1) { Ok(x) } else { self.reshape(x, [-1]) }
-    }
-
     /// The axes in `slot`, or else those of the second input, unless there are none.
     pub fn axes(&self, slot: u16) -> Result<Option<ValueId>> {
         let (listed, given) = (self.params.ints(slot)?, self.optional(1).filter(|&axes| self.size(axes, 0) != Some(0)));

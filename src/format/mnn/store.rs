@@ -9,8 +9,6 @@ use prost::bytes::Bytes;
 use crate::error::{Result, ensure};
 use crate::format::file;
 
-const CHUNK: usize = 1 << 16;
-
 pub struct Store {
     source: Source,
     length: u64,
@@ -70,16 +68,9 @@ impl Store {
     /// The elements of `span`, of `N` bytes each.
     pub fn decode<T, const N: usize>(&self, span: Span, decode: impl Fn([u8; N]) -> T) -> Result<Vec<T>> {
         self.check(span)?;
-        let mut values = Vec::new();
-        let count = usize::try_from(span.bytes / N as u64).unwrap_or(usize::MAX);
-        values.try_reserve_exact(count).map_err(|cause| file::failure(&self.name, &cause.into()))?;
-        let mut buffer = vec![0; span.bytes.min(CHUNK as u64) as usize];
-        for done in (0..span.bytes).step_by(CHUNK) {
-            let part = &mut buffer[..(span.bytes - done).min(CHUNK as u64) as usize];
-            self.fill(span.start + done, part)?;
-            values.extend(part.as_chunks().0.iter().copied().map(&decode));
-        }
-        Ok(values)
+        let (count, mut next) = (usize::try_from(span.bytes / N as u64).unwrap_or(usize::MAX), span.start);
+        let fill = |block: &mut [u8]| self.fill(next, block).map(|()| next += block.len() as u64);
+        file::read_elements(count, fill, decode)
     }
 
     fn fill(&self, start: u64, buffer: &mut [u8]) -> Result<()> {

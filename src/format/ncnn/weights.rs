@@ -107,7 +107,7 @@ impl Weights {
 
     /// Decodes `count` elements, and steps on to a multiple of 4 bytes.
     fn take<T, const N: usize>(&mut self, count: usize, decode: impl Fn([u8; N]) -> T) -> Result<Vec<T>> {
-        let (name, length, mut wanted) = (self.name.display(), self.length, (count * N).next_multiple_of(4));
+        let (name, length, wanted) = (self.name.display(), self.length, (count * N).next_multiple_of(4));
         let Some(left) = self.left.checked_sub(wanted as u64) else {
             let needed = length - self.left + wanted as u64;
             bail!(
@@ -116,15 +116,8 @@ impl Weights {
             );
         };
         self.left = left;
-        let mut values = Vec::new();
-        values.try_reserve_exact(wanted / N).map_err(|cause| file::failure(&self.name, &cause.into()))?;
-        let mut buffer = vec![0; wanted.min(1 << 16)];
-        while wanted > 0 {
-            let part = &mut buffer[..wanted.min(1 << 16)];
-            self.source.read_exact(part).map_err(|cause| file::failure(&self.name, &cause))?;
-            values.extend(part.as_chunks().0.iter().copied().map(&decode));
-            wanted -= part.len();
-        }
+        let fill = |block: &mut [u8]| self.source.read_exact(block).map_err(|cause| file::failure(&self.name, &cause));
+        let mut values = file::read_elements(wanted / N, fill, decode)?;
         values.truncate(count);
         Ok(values)
     }

@@ -1,11 +1,10 @@
 //! A pass over a file's framing that allocates nothing. Two bytes of protobuf can decode to hundreds, so the limits are
 //! checked here first. It is also what tells a truncated file from a foreign one.
 
-use prost::encoding::decode_varint;
-
 use super::proto::*;
 use crate::error::{Error, Result, error};
 use crate::format::limits;
+use crate::format::protobuf::{Fault, next_field};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Message {
@@ -54,47 +53,28 @@ impl Scan {
     /// `graphs` counts the graphs around `bytes`, and so bounds the recursion.
     fn message(&mut self, kind: Message, mut bytes: &[u8], graphs: usize) -> Result<()> {
         while !bytes.is_empty() {
-            let key = decode_varint(&mut bytes).map_err(|_| self.overrun(kind))?;
-            let mut varint = || decode_varint(&mut bytes).map_err(|_| self.overrun(kind));
-            let length = match key & 7 {
-                0 => varint().map(|_| 0)?,
-                1 => 8,
-                2 => usize::try_from(varint()?).unwrap_or(usize::MAX),
-                5 => 4,
-                _ => return Err(self.damage()),
-            };
-            let (field, rest) = bytes.split_at_checked(length).ok_or_else(|| self.overrun(kind))?;
-            bytes = rest;
-            if key & 7 != 2 {
+            let field = next_field(&mut bytes).map_err(|fault| self.explain(fault, kind))?;
+            if !field.is_delimited {
                 continue;
             }
-            let (inner, memory) = kind.field(key >> 3);
+            let (inner, memory) = kind.field(field.tag);
             self.memory += memory;
             limits::check_structure(self.memory)?;
             self.nodes += usize::from(inner == Some(Message::Node));
             limits::check_nodes(self.nodes)?;
             if let Some(inner) = inner {
                 limits::check_nesting(graphs.saturating_sub(1))?;
-                self.message(inner, field, graphs + usize::from(inner == Message::Graph))?;
+                self.message(inner, field.contents, graphs + usize::from(inner == Message::Graph))?;
             }
         }
         Ok(())
     }
 
-    /// A field runs past the end of its message.
-    fn overrun(&self, kind: Message) -> Error {
-        match kind {
-            Message::Model if self.starts_as_onnx => {
-                error!(InvalidModel, "the file is truncated: it ends inside a field")
-            }
-            _ => self.damage(),
-        }
-    }
-
-    fn damage(&self) -> Error {
-        match self.starts_as_onnx {
-            true => error!(InvalidModel, "the file is damaged: it is not well-formed protobuf"),
-            false => error!(InvalidModel, "the file is not an ONNX model"),
+    fn explain(&self, fault: Fault, kind: Message) -> Error {
+        match (fault, kind) {
+            _ if !self.starts_as_onnx => error!(InvalidModel, "the file is not an ONNX model"),
+            (Fault::Overrun, Message::Model) => error!(InvalidModel, "the file is truncated: it ends inside a field"),
+            _ => error!(InvalidModel, "the file is damaged: it is not well-formed protobuf"),
         }
     }
 }

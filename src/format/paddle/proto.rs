@@ -2,10 +2,10 @@
 #![allow(missing_docs)]
 
 use prost::Message;
-use prost::encoding::decode_varint;
 
 use crate::error::{Result, error};
 use crate::format::limits;
+use crate::format::protobuf::{Field, next_field};
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Program {
@@ -154,17 +154,8 @@ impl Scan {
             _ => error!(InvalidModel, "the file is damaged: it is not well-formed protobuf"),
         };
         while !bytes.is_empty() {
-            let key = decode_varint(&mut bytes).map_err(|_| broken())?;
-            let length = match key & 7 {
-                0 => decode_varint(&mut bytes).ok().map(|_| 0),
-                1 => Some(8),
-                2 => decode_varint(&mut bytes).ok().and_then(|length| usize::try_from(length).ok()),
-                5 => Some(4),
-                _ => None,
-            };
-            let field;
-            (field, bytes) = length.and_then(|length| bytes.split_at_checked(length)).ok_or_else(broken)?;
-            let (inner, memory) = match (level, key >> 3) {
+            let Field { tag, contents: field, .. } = next_field(&mut bytes).map_err(|_| broken())?;
+            let (inner, memory) = match (level, tag) {
                 (Level::Program, 1) => (Some(Level::Block), size_of::<Block>()),
                 (Level::Block, 3) => (Some(Level::Variable), size_of::<Variable>()),
                 (Level::Block, 4) => (Some(Level::Operation), size_of::<Operation>()),

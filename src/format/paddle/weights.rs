@@ -114,23 +114,14 @@ impl<'a> Weights<'a> {
         proto::Tensor::decode(&header[..]).map_err(|_| damaged())
     }
 
-    /// Converts a block at a time, so that no weight is in memory twice.
     fn elements<T: tensor::Element, const N: usize>(
         &mut self,
         shape: Vec<usize>,
         convert: impl Fn([u8; N]) -> T,
     ) -> Result<Tensor> {
-        const BLOCK: usize = 1 << 14;
         let count: usize = shape.iter().product();
         self.expect(count as u64 * N as u64)?;
-        let (mut values, mut block) = (Vec::new(), vec![[0; N]; count.min(BLOCK)]);
-        values.try_reserve_exact(count).map_err(|_| error!(OutOfMemory, "there is not enough memory to read it"))?;
-        while values.len() < count {
-            let block = &mut block[..BLOCK.min(count - values.len())];
-            self.fill(block.as_flattened_mut())?;
-            values.extend(block.iter().map(|&bytes| convert(bytes)));
-        }
-        Tensor::new(shape, values)
+        Tensor::new(shape, file::read_elements(count, |block| self.fill(block), convert)?)
     }
 
     fn array<const N: usize>(&mut self) -> Result<[u8; N]> {

@@ -4,14 +4,12 @@
 use std::collections::HashMap;
 
 use super::convolution::Layer;
-use super::movement::reversed;
-use super::recurrent::recurrence;
 use super::source;
 use crate::error::Result;
 use crate::format::mnn::layout::{Layout, Value};
 use crate::format::mnn::net::{Body, Operator};
 use crate::format::mnn::node::Node;
-use crate::graph::{Cell, Direction, Op, ValueId};
+use crate::graph::{Cell, Direction, Op, Recurrence, ValueId};
 
 /// A body with more operators, or a longer formula, is no such layer.
 const MOST_OPERATORS: usize = 64;
@@ -42,10 +40,10 @@ pub fn recognise(n: &Node, body: &Body, inputs: &[Value]) -> Result<Option<Vec<V
     for state in states {
         operands.push(Some(n.expand(n.reshape(state.id, [1, -1, units as i64])?, rows)?));
     }
-    let mut results = n.node(recurrence(cell, direction), &operands)?;
+    let mut results = n.node(Op::Recurrent(Recurrence::usual(cell, direction)), &operands)?;
     // The loop stacks its steps in the order in which it takes them.
     if direction == Direction::Reverse {
-        results[0] = reversed(n, results[0], vec![0])?;
+        results[0] = n.flip(results[0], vec![0])?;
     }
     // A GRU's state stays a batch of pixels.
     if cell != Cell::Lstm {

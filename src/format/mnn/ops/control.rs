@@ -1,7 +1,6 @@
 //! Branches, and loops, which are written out.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use super::Lowering::Placed;
 use super::{Rows, cells};
@@ -11,7 +10,6 @@ use crate::format::mnn::layout::{Layout, Value};
 use crate::format::mnn::net::{Body, Operator};
 use crate::format::mnn::node::Node;
 use crate::format::mnn::scope::Scope;
-use crate::graph::Op;
 use crate::tensor::Tensor;
 
 pub const OPERATORS: Rows = &[("If", Placed(branch)), ("While", Placed(repeat))];
@@ -34,21 +32,15 @@ fn branch(n: &Node) -> Result<Vec<Value>> {
     if let Some(condition) = n.known_int(inputs[0].id) {
         return side(n, n.scope.builder, u16::from(condition <= 0), &inputs);
     }
-    let is_captured = |value: &&Value| n.known(value.id).is_none();
     let apart = |slot| {
         let builder = n.sibling();
-        let bring_in = |&Value { id, layout }: &Value| match n.known(id) {
-            Some(tensor) => Ok(Value { id: builder.constant(tensor), layout }),
-            None => builder.add_input(n.describe("capture", id)).map(|id| Value { id, layout }),
-        };
+        let bring_in = |&Value { id, layout }: &Value| builder.capture(n, "capture", id).map(|id| Value { id, layout });
         let results = side(n, &builder, slot, &inputs.iter().map(bring_in).collect::<Result<Vec<_>>>()?)?;
         results.iter().for_each(|result| builder.add_output("result", result.id));
-        Result::Ok((Arc::new(builder.finish()), results))
+        Result::Ok((builder.finish(), results))
     };
     let ((then, results), (otherwise, _)) = (apart(0)?, apart(1)?);
-    let captures = inputs.iter().filter(is_captured).map(|value| value.id);
-    let operands: Vec<_> = [n.truth(inputs[0].id)?].into_iter().chain(captures).map(Some).collect();
-    let outputs = n.node(Op::If { then, otherwise }, &operands)?;
+    let outputs = n.branch(n.truth(inputs[0].id)?, [then, otherwise], inputs.iter().map(|value| value.id))?;
     Ok(outputs.into_iter().zip(results).map(|(id, like)| Value { id, ..like }).collect())
 }
 

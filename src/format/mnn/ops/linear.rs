@@ -16,10 +16,7 @@ pub const OPERATORS: Rows = &[
 
 /// `slot` and the next say whether each operand is transposed.
 fn product(n: &Node, slot: u16) -> Result<ValueId> {
-    let operand = |index: u16| {
-        let x = n.input(index.into())?;
-        if n.params.flag(slot + index)? && n.rank(x)? > 1 { n.move_axis(x, -1, -2) } else { Ok(x) }
-    };
+    let operand = |index: u16| n.transpose_matrices(n.input(index.into())?, n.params.flag(slot + index)?);
     n.plus(n.matmul(operand(0)?, operand(1)?)?, n.optional(2))
 }
 

@@ -31,6 +31,7 @@ pub use functions::lacking_unary;
 use super::layout::Value;
 use super::node::Node;
 use crate::error::Result;
+use crate::format::table::{self, Family};
 use crate::graph::ValueId;
 
 #[derive(Clone, Copy)]
@@ -47,7 +48,7 @@ pub enum Lowering {
 
 type Rows = &'static [(&'static str, Lowering)];
 
-const FAMILIES: &[(&str, Rows)] = &[
+const FAMILIES: &[Family<Lowering>] = &[
     ("Inputs, constants and shapes", source::OPERATORS),
     ("Functions of one element", functions::OPERATORS),
     ("Arithmetic", arithmetic::OPERATORS),
@@ -66,15 +67,12 @@ const FAMILIES: &[(&str, Rows)] = &[
 ];
 
 pub fn find(kind: &str) -> Option<Lowering> {
-    static INDEX: LazyLock<BTreeMap<&str, Lowering>> =
-        LazyLock::new(|| FAMILIES.iter().flat_map(|(_, rows)| rows.iter().copied()).collect());
+    static INDEX: LazyLock<BTreeMap<&str, Lowering>> = LazyLock::new(|| table::index(FAMILIES));
     INDEX.get(kind).copied()
 }
 
 /// Every operator, as a Markdown table.
 #[cfg(feature = "testing")]
 pub fn operator_table() -> String {
-    let names = |rows: Rows| Vec::from_iter(rows.iter().map(|&(kind, _)| kind)).join(", ");
-    let rows = FAMILIES.iter().map(|&(title, rows)| format!("| {title} | {} |\n", names(rows)));
-    format!("| Family | Operators |\n|---|---|\n{}", String::from_iter(rows))
+    table::markdown("Operators", FAMILIES)
 }

@@ -19,7 +19,7 @@ pub const OPERATORS: Rows = &[
     ("Pack", One(|n| n.stack(n.params.int(1, 0)?, &n.all_inputs()?))),
     ("Permute", One(|n| permute(n, n.params.ints(0)?))),
     ("Reshape", One(reshape)),
-    ("Reverse", One(|n| reversed(n, n.input(0)?, n.fixed_ints(1)?))),
+    ("Reverse", One(|n| n.flip(n.input(0)?, n.fixed_ints(1)?))),
     ("ReverseSequence", One(reverse_sequence)),
     ("Squeeze", One(squeeze)),
     ("Tile", One(|n| n.tile(n.input(0)?, n.sizes(1)?))),
@@ -57,7 +57,7 @@ fn flatten(n: &Node) -> Result<ValueId> {
     }
     let (first, end) = (n.axis(x, first)? as i64, n.axis(x, last)? as i64 + 1);
     ensure!(first < end, InvalidModel, "its last axis comes before its first");
-    n.reshape_to(x, &[n.shape_part(x, 0, first)?, n.count(x, first, end)?, n.shape_part(x, end, END)?])
+    n.merge_axes(x, first, end)
 }
 
 /// No order reverses the axes.
@@ -86,16 +86,8 @@ fn reshape(n: &Node) -> Result<ValueId> {
     Value { id: n.apply(op, &[input.to(order, n)?, shape])?, layout: order }.to(input.layout, n)
 }
 
-pub fn reversed(n: &Node, x: ValueId, axes: Vec<i64>) -> Result<ValueId> {
-    let each = |number: i64| n.value(vec![number; axes.len()]);
-    n.apply(Op::Slice, &[x, each(-1), each(i64::MIN), n.value(axes.clone()), each(-1)])
-}
-
 fn reverse_sequence(n: &Node) -> Result<ValueId> {
-    let (x, batch_axis, axis) = (n.input(0)?, n.params.int(0, 0)?, n.params.int(1, 0)?);
-    let (lengths, places) = (n.along(n.sizes(1)?, x, batch_axis)?, n.positions(x, axis)?);
-    let sources = n.select(n.less(places, lengths)?, n.sub(n.sub(lengths, 1)?, places)?, places)?;
-    n.apply(Op::GatherElements { axis: axis as isize }, &[x, n.expand(sources, n.shape(x)?)?])
+    n.reverse_sequence(n.input(0)?, n.sizes(1)?, n.params.int(1, 0)?, n.params.int(0, 0)?)
 }
 
 fn squeeze(n: &Node) -> Result<ValueId> {

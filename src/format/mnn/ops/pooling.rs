@@ -86,7 +86,6 @@ fn slide(
     }
     let padding = if mode == Mode::Same { Padding::SameUpper } else { Padding::Explicit(pads) };
     let average = Pooling::Average { count_padding: count_padding.unwrap_or(mode == Mode::Stated) };
-    let (kind, window) =
-        (if is_average { average } else { Pooling::Max }, Window { dilations: vec![1; sides.len()], strides, padding });
+    let (kind, window) = (if is_average { average } else { Pooling::Max }, Window::undilated(strides, padding));
     n.apply(Op::Pool { kind, kernel, window, ceil: ceil && mode == Mode::Stated }, &[x])
 }

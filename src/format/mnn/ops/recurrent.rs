@@ -5,7 +5,6 @@ use super::Rows;
 use crate::error::{Result, ensure};
 use crate::format::builder::END;
 use crate::format::mnn::node::Node;
-use crate::graph::Unary::{Sigmoid, Tanh};
 use crate::graph::{Cell, Direction, Op, Recurrence, ValueId};
 
 pub const OPERATORS: Rows = &[
@@ -13,17 +12,6 @@ pub const OPERATORS: Rows = &[
     ("RNN", Many(|n| summed_biases(n, Cell::Rnn))),
     ("RNNSequenceGRU", Many(gru)),
 ];
-
-/// With the usual activations.
-pub fn recurrence(cell: Cell, direction: Direction) -> Op {
-    let activations = match cell {
-        Cell::Rnn => &[Tanh][..],
-        Cell::Gru { .. } => &[Sigmoid, Tanh],
-        Cell::Lstm => &[Sigmoid, Tanh, Tanh],
-    };
-    let activations = activations.repeat(if direction == Direction::Both { 2 } else { 1 });
-    Op::Recurrent(Recurrence { cell, direction, activations, clip: None })
-}
 
 fn direction(is_both: bool) -> Direction {
     if is_both { Direction::Both } else { Direction::Forward }
@@ -36,7 +24,7 @@ fn summed_biases(n: &Node, cell: Cell) -> Result<Vec<ValueId>> {
     let bias = n.pad_axis(bias, 1, [n.value([0]), n.dim(bias, 1)?], 0.0)?;
     let mut inputs = vec![Some(n.input(0)?), Some(weights), Some(n.input(2)?), Some(bias), None];
     inputs.extend((4..n.input_count().min(7)).filter_map(|index| n.optional(index)).map(Some));
-    n.node(recurrence(cell, direction(n.fixed_size(weights, 0)? == 2)), &inputs)
+    n.node(Op::Recurrent(Recurrence::usual(cell, direction(n.fixed_size(weights, 0)? == 2))), &inputs)
 }
 
 /// Each direction has five operands: the gates' matrix and bias, the candidate's, and the state's bias. A matrix has the
@@ -51,7 +39,7 @@ fn gru(n: &Node) -> Result<Vec<ValueId>> {
     let matrices = n.transpose(joined(1, &[0, 2])?, [0, 2, 1])?;
     let (weights, recurrent) = (n.slice(matrices, 2, [0], [-units])?, n.slice(matrices, 2, [-units], [END])?);
     let (bias, state) = (n.reshape(joined(-1, &[1, 3, 4])?, [0, -1])?, n.optional(1 + 5 * firsts.len()));
-    let op = recurrence(Cell::Gru { linear_before_reset: n.params.flag(2)? }, direction(is_both));
+    let op = Op::Recurrent(Recurrence::usual(Cell::Gru { linear_before_reset: n.params.flag(2)? }, direction(is_both)));
     let results = n.node(op, &[Some(n.input(0)?), Some(weights), Some(recurrent), Some(bias), None, state])?;
     Ok(results[usize::from(!n.params.flag(3)?)..].to_vec())
 }

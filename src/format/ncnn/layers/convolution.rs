@@ -4,8 +4,8 @@ use super::Lowering::One;
 use super::linear::dense;
 use super::{Table, window};
 use crate::error::{Result, bail, ensure};
+use crate::format::layers::patches::reach;
 use crate::format::ncnn::layer::Layer;
-use crate::format::patches::reach;
 use crate::graph::{Op, Padding, ValueId, Window};
 use crate::tensor::DType;
 

@@ -4,7 +4,7 @@ use super::Lowering::One;
 use super::Table;
 use super::elementwise::place_vector;
 use crate::error::{Result, bail, ensure, error};
-use crate::format::einsum;
+use crate::format::layers::einsum;
 use crate::format::ncnn::layer::Layer;
 use crate::format::ncnn::params::Params;
 use crate::graph::{Unary, ValueId};

@@ -21,6 +21,7 @@ pub use linear::equation;
 
 use super::layer::Layer;
 use crate::error::Result;
+use crate::format::table::{self, Family};
 use crate::graph::ValueId;
 
 #[derive(Clone, Copy)]
@@ -33,7 +34,7 @@ pub enum Lowering {
 
 type Table = &'static [(&'static str, Lowering)];
 
-const FAMILIES: &[(&str, Table)] = &[
+const FAMILIES: &[Family<Lowering>] = &[
     ("Inputs and constants", source::LAYERS),
     ("Elementwise", elementwise::LAYERS),
     ("Shapes and movement", movement::LAYERS),
@@ -48,16 +49,12 @@ const FAMILIES: &[(&str, Table)] = &[
 ];
 
 pub fn find(kind: &str) -> Option<Lowering> {
-    static INDEX: LazyLock<BTreeMap<&str, Lowering>> =
-        LazyLock::new(|| FAMILIES.iter().flat_map(|(_, table)| table.iter().copied()).collect());
+    static INDEX: LazyLock<BTreeMap<&str, Lowering>> = LazyLock::new(|| table::index(FAMILIES));
     INDEX.get(kind).copied()
 }
 
 /// Every layer, as a Markdown table.
 #[cfg(feature = "testing")]
 pub fn layer_table() -> String {
-    let row = |(title, table): &(&str, Table)| {
-        format!("| {title} | {} |\n", Vec::from_iter(table.iter().map(|&(kind, _)| kind)).join(", "))
-    };
-    format!("| Family | Layers |\n|---|---|\n{}", FAMILIES.iter().map(row).collect::<String>())
+    table::markdown("Layers", FAMILIES)
 }

@@ -7,7 +7,7 @@ use crate::error::{Result, bail, ensure};
 use crate::format::ncnn::expression;
 use crate::format::ncnn::layer::{Layer, Side};
 use crate::format::ncnn::params::AUTO;
-use crate::graph::{Op, ValueId, resolve_axis};
+use crate::graph::{ValueId, resolve_axis};
 
 pub const LAYERS: Table = &[
     ("Concat", One(concat)),
@@ -114,11 +114,7 @@ fn squeeze(l: &Layer) -> Result<ValueId> {
 }
 
 fn flip(l: &Layer) -> Result<ValueId> {
-    let reverse = |x, &axis: &i64| {
-        let [start, end, axis, step] = [-1, i64::MIN, l.blob_axis(x, axis)?, -1].map(|number| l.value([number]));
-        l.apply(Op::Slice, &[x, start, end, axis, step])
-    };
-    l.params.ints(0)?.iter().try_fold(l.input(0)?, reverse)
+    l.params.ints(0)?.iter().try_fold(l.input(0)?, |x, &axis| l.flip(x, vec![l.blob_axis(x, axis)?]))
 }
 
 fn tile(l: &Layer) -> Result<ValueId> {
@@ -151,8 +147,7 @@ fn shuffle_channel(l: &Layer) -> Result<ValueId> {
     let (x, groups) = (l.input(0)?, block(l)?);
     ensure!(l.blob_dims(x)? >= 3, InvalidModel, "its input has no channels");
     let split = if l.params.flag(1)? { [-1, groups] } else { [groups, -1] };
-    let parts = [l.dim(x, 0)?, l.value(split), l.shape_part(x, 2, l.rank(x)? as i64)?];
-    l.reshape_to(l.move_axis(l.reshape_to(x, &parts)?, 1, 2)?, &[l.shape(x)?])
+    l.shuffle_channels(x, &[l.value(split)])
 }
 
 /// Makes a vector the diagonal of a square, or takes a matrix's.

@@ -126,7 +126,7 @@ fn local_response_norm(l: &Layer) -> Result<ValueId> {
     let kernel = vec![size, if across_channels { 1 } else { size }];
     // An even window reaches further back than forward, unlike ONNX's.
     let padding = Padding::Explicit(kernel.iter().map(|&size| (size as isize / 2, (size as isize - 1) / 2)).collect());
-    let window = Window { strides: vec![1; 2], dilations: vec![1; 2], padding };
+    let window = Window::undilated(vec![1; 2], padding);
     let pool = Op::Pool { kind: Pooling::Average { count_padding: true }, kernel, window, ceil: false };
     let planes = if across_channels { l.unsqueeze(l.reshape(x, [0, 0, -1])?, [1])? } else { x };
     let mean = l.reshape_to(l.apply(pool, &[l.mul(planes, planes)?])?, &[l.shape(x)?])?;

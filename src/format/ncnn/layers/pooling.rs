@@ -3,6 +3,7 @@
 use super::Lowering::One;
 use super::{Table, window};
 use crate::error::{Result, bail, ensure};
+use crate::format::layers::pooling::round_up;
 use crate::format::ncnn::layer::Layer;
 use crate::format::ncnn::params::AUTO;
 use crate::graph::{Op, Padding, Pooling, Reduction, Unary, ValueId, Window};
@@ -41,10 +42,8 @@ fn pooling(l: &Layer) -> Result<ValueId> {
     // Automatic padding always counts towards an average.
     let count_padding = l.params.flag(6)? || mode >= 2;
     let padding = match mode {
-        // Rounds the count of windows up. Unlike the operator's own `ceil`, this keeps a last one that starts in the
-        // padding, and lets all of it count.
         0 => {
-            pads.iter_mut().zip(&strides).for_each(|(pads, &stride)| pads.1 += stride as isize - 1);
+            round_up(&mut pads, &strides);
             Padding::Explicit(pads)
         }
         1 => Padding::Explicit(pads),
@@ -52,7 +51,7 @@ fn pooling(l: &Layer) -> Result<ValueId> {
         _ => Padding::SameLower,
     };
     let kind = if kind == Reduction::Max { Pooling::Max } else { Pooling::Average { count_padding } };
-    l.apply(Op::Pool { kind, kernel, window: Window { strides, dilations: vec![1; axes], padding }, ceil: false }, &[x])
+    l.apply(Op::Pool { kind, kernel, window: Window::undilated(strides, padding), ceil: false }, &[x])
 }
 
 fn reduction(l: &Layer) -> Result<ValueId> {

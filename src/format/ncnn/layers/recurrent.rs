@@ -4,7 +4,6 @@ use super::Lowering::Many;
 use super::Table;
 use crate::error::{Result, ensure};
 use crate::format::ncnn::layer::Layer;
-use crate::graph::Unary::{self, Sigmoid, Tanh};
 use crate::graph::{Cell, Direction, Op, Recurrence, ValueId};
 use crate::tensor::DType;
 
@@ -16,7 +15,6 @@ pub const LAYERS: Table = &[
 
 struct Kind {
     cell: Cell,
-    activations: &'static [Unary],
     /// For each of the operator's gates, its place in the file.
     gates: &'static [i64],
     /// The same for the operator's biases: those of the input, then those of the state. One past the last is zero.
@@ -24,21 +22,14 @@ struct Kind {
     stored_biases: usize,
 }
 
-const RNN: Kind = Kind { cell: Cell::Rnn, activations: &[Tanh], gates: &[0], biases: &[0, 1], stored_biases: 1 };
+const RNN: Kind = Kind { cell: Cell::Rnn, gates: &[0], biases: &[0, 1], stored_biases: 1 };
 const GRU: Kind = Kind {
     cell: Cell::Gru { linear_before_reset: true },
-    activations: &[Sigmoid, Tanh],
     gates: &[1, 0, 2],
     biases: &[1, 0, 2, 4, 4, 3],
     stored_biases: 4,
 };
-const LSTM: Kind = Kind {
-    cell: Cell::Lstm,
-    activations: &[Sigmoid, Tanh, Tanh],
-    gates: &[0, 2, 1, 3],
-    biases: &[0, 2, 1, 3, 4, 4, 4, 4],
-    stored_biases: 4,
-};
+const LSTM: Kind = Kind { cell: Cell::Lstm, gates: &[0, 2, 1, 3], biases: &[0, 2, 1, 3, 4, 4, 4, 4], stored_biases: 4 };
 
 /// The weights of one direction, as the operator takes them.
 struct Weights {
@@ -106,8 +97,7 @@ fn run(
         }
         state = l.matmul(state, projection)?;
     }
-    let op =
-        Op::Recurrent(Recurrence { cell: kind.cell, direction, activations: kind.activations.to_vec(), clip: None });
+    let op = Op::Recurrent(Recurrence::usual(kind.cell, direction));
     let operands = [Some(x), Some(input), Some(state), Some(bias), None, h, c];
     let mut results = l.node(op, &operands[..6 + usize::from(c.is_some())])?;
     results[0] = l.squeeze(results[0], [1])?;

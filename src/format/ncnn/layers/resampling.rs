@@ -3,9 +3,9 @@
 use super::Lowering::One;
 use super::{Table, window};
 use crate::error::{Result, bail, ensure};
+use crate::format::layers::sampling::{Outside, Sampler, pick_nearest, sample};
 use crate::format::ncnn::expression;
 use crate::format::ncnn::layer::{Layer, Side};
-use crate::format::sampling::{Outside, Sampler, sample};
 use crate::graph::{Coordinates, Filter, Op, Resampling, Rounding, ValueId};
 use crate::tensor::{DType, Tensor};
 
@@ -55,7 +55,6 @@ fn interp(l: &Layer) -> Result<ValueId> {
     // if neither changes, and by the cubic never.
     if filter == NEAREST {
         let idle = l.and(l.equal(l.dim(x, 2)?, sizes[0])?, l.equal(l.dim(x, -1)?, sizes[sizes.len() - 1])?)?;
-        // ncnn multiplies by a step in f32, and so now and then picks another pixel than a division would.
         return axes.iter().zip(sizes).try_fold(x, |y, (&(axis, side), to)| {
             let from = l.dim(x, axis)?;
             let step = if stated.is_some() {
@@ -63,7 +62,7 @@ fn interp(l: &Layer) -> Result<ValueId> {
             } else {
                 l.select(idle, 1.0, scales[side].recip())?
             };
-            l.gather(y, axis, l.min(l.cast(l.mul(real(l.iota(to)?)?, step)?, DType::I64)?, l.sub(from, 1)?)?)
+            pick_nearest(l, y, axis, [from, to], step)
         });
     }
     if stated.is_some() || corners {

@@ -1,10 +1,10 @@
 //! The parameters of a sliding window. Every list here runs from the outermost spatial axis in.
 
 use crate::error::{Result, bail};
+use crate::format::layers::patches::reach;
 use crate::format::ncnn::inputs::spatial_axes;
 use crate::format::ncnn::layer::Layer;
 use crate::format::ncnn::params::AUTO;
-use crate::format::patches::reach;
 use crate::graph::{Padding, ValueId, Window};
 
 /// As a pad: like [`AUTO`], but an odd one goes at the start.

@@ -1,7 +1,6 @@
 //! Branches and loops. The operator set has no loop, so one is written out, which needs its length.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use super::Lowering::Typed;
 use super::Table;
@@ -11,7 +10,7 @@ use crate::format::onnx::node::Node;
 use crate::format::onnx::order::captures;
 use crate::format::onnx::proto::GraphProto;
 use crate::format::onnx::types::{Binding, Type, Value};
-use crate::graph::{Graph, Op};
+use crate::graph::Graph;
 use crate::tensor::{DType, Tensor};
 
 pub const OPERATORS: Table = &[("If", Typed(branch)), ("Loop", Typed(unroll_loop)), ("Scan", Typed(unroll_scan))];
@@ -38,21 +37,16 @@ fn branch(n: &Node) -> Result<Vec<Binding>> {
     let (then, types) = lower_branch(n, then, &captured)?;
     let (otherwise, _) = lower_branch(n, otherwise, &captured)?;
 
-    let passed = captured.iter().filter_map(|(_, value)| *value).filter(|value| n.known(value.id).is_none());
-    let inputs: Vec<_> = [condition].into_iter().chain(passed.map(|value| value.id)).map(Some).collect();
-    let outputs = n.node(Op::If { then: Arc::new(then), otherwise: Arc::new(otherwise) }, &inputs)?;
+    let outputs = n.branch(condition, [then, otherwise], captured.iter().filter_map(|&(_, value)| Some(value?.id)))?;
     Ok(outputs.into_iter().zip(types).map(|(id, declared)| Binding::new(id, declared)).collect())
 }
 
-/// Gives the branch and the types of its outputs. Known captures become its constants, and the others its inputs.
+/// Gives the branch and the types of its outputs.
 fn lower_branch(n: &Node, graph: &GraphProto, captured: &[(&str, Option<Value>)]) -> Result<(Graph, Vec<Type>)> {
     let builder = n.sibling();
     let mut around = n.scope.apart(&builder)?;
     for &(name, value) in captured {
-        let bring_in = |Value { id, declared }| match n.known(id) {
-            Some(tensor) => Ok(Binding::new(builder.constant(tensor), declared)),
-            None => builder.add_input(n.describe(name, id)).map(|id| Binding::new(id, declared)),
-        };
+        let bring_in = |Value { id, declared }| builder.capture(n, name, id).map(|id| Binding::new(id, declared));
         around.bind(name, value.map(bring_in).transpose()?)?;
     }
     let mut types = Vec::new();

@@ -174,8 +174,6 @@ fn shrink(n: &Node) -> Result<ValueId> {
     n.cast(n.shrink(n.cast(given, DType::F32)?, bias, limit)?, n.dtype(given))
 }
 
-/// `x * sigmoid(alpha * x)`.
 pub fn swish(n: &Node, default_alpha: f32) -> Result<ValueId> {
-    let (x, alpha) = (n.input(0)?, n.float_or("alpha", default_alpha)?);
-    if alpha == 1.0 { n.unary(Unary::Silu, x) } else { n.mul(x, n.unary(Unary::Sigmoid, n.mul(x, alpha)?)?) }
+    n.swish(n.input(0)?, n.float_or("alpha", default_alpha)?)
 }

@@ -3,8 +3,8 @@
 use super::Lowering::One;
 use super::Table;
 use crate::error::Result;
+use crate::format::layers::sampling::{Outside, Sampler, affine_grid, sample};
 use crate::format::onnx::node::Node;
-use crate::format::sampling::{Outside, Sampler, affine_grid, sample};
 use crate::graph::ValueId;
 
 pub const OPERATORS: Table = &[

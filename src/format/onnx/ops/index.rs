@@ -67,10 +67,7 @@ fn one_hot(n: &Node) -> Result<ValueId> {
 
 fn reverse_sequence(n: &Node) -> Result<ValueId> {
     let [x, lengths] = n.inputs()?;
-    let time_axis = n.int_or("time_axis", 0)?;
-    let (time, lengths) = (n.positions(x, time_axis)?, n.along(lengths, x, n.int_or("batch_axis", 1)?)?);
-    let source = n.select(n.less(time, lengths)?, n.sub(n.sub(lengths, 1)?, time)?, time)?;
-    n.apply(Op::GatherElements { axis: time_axis as isize }, &[x, n.expand(source, n.shape(x)?)?])
+    n.reverse_sequence(x, lengths, n.int_or("time_axis", 0)?, n.int_or("batch_axis", 1)?)
 }
 
 fn scatter_elements(n: &Node) -> Result<ValueId> {
@@ -100,7 +97,5 @@ fn top_k(n: &Node) -> Result<Vec<Option<ValueId>>> {
 fn trilu(n: &Node) -> Result<ValueId> {
     let (x, k) = (n.input(0)?, n.optional(1)?.map_or(Ok(n.value(0)), |k| n.scalar(k))?);
     ensure!(n.rank(x)? >= 2, InvalidModel, "the input must have at least two axes");
-    let diagonal = n.sub(n.positions(x, -1)?, n.positions(x, -2)?)?;
-    let kept = if n.flag("upper", true)? { n.less_or_equal(k, diagonal)? } else { n.less_or_equal(diagonal, k)? };
-    n.select(kept, x, n.like(x, 0.0)?)
+    n.triangle(x, k, n.flag("upper", true)?)
 }

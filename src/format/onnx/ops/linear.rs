@@ -3,7 +3,7 @@
 use super::Lowering::One;
 use super::Table;
 use crate::error::{Result, ensure};
-use crate::format::einsum;
+use crate::format::layers::einsum;
 use crate::format::onnx::node::{Node, required};
 use crate::graph::ValueId;
 use crate::tensor::DType;

@@ -7,20 +7,18 @@ use crate::format::onnx::node::Node;
 use crate::graph::Unary::{self, Sigmoid, Tanh};
 use crate::graph::{Cell, Direction, Op, Recurrence, ValueId};
 
-pub const OPERATORS: Table =
-    &[("GRU", Many(gru)), ("LSTM", Many(lstm)), ("RNN", Many(|n| recurrent(n, Cell::Rnn, &[Tanh])))];
+pub const OPERATORS: Table = &[("GRU", Many(gru)), ("LSTM", Many(lstm)), ("RNN", Many(|n| recurrent(n, Cell::Rnn)))];
 
 fn gru(n: &Node) -> Result<Vec<Option<ValueId>>> {
-    recurrent(n, Cell::Gru { linear_before_reset: n.flag("linear_before_reset", false)? }, &[Sigmoid, Tanh])
+    recurrent(n, Cell::Gru { linear_before_reset: n.flag("linear_before_reset", false)? })
 }
 
 fn lstm(n: &Node) -> Result<Vec<Option<ValueId>>> {
     n.forbid("input_forget")?;
-    recurrent(n, Cell::Lstm, &[Sigmoid, Tanh, Tanh])
+    recurrent(n, Cell::Lstm)
 }
 
-/// `usual` are the cell's default activations.
-fn recurrent(n: &Node, cell: Cell, usual: &[Unary]) -> Result<Vec<Option<ValueId>>> {
+fn recurrent(n: &Node, cell: Cell) -> Result<Vec<Option<ValueId>>> {
     use Direction::*;
     // Until opset 7 it said whether the first output may be left out.
     n.accept(&["output_sequence"]);
@@ -28,7 +26,7 @@ fn recurrent(n: &Node, cell: Cell, usual: &[Unary]) -> Result<Vec<Option<ValueId
         ensure!(stated == actual as i64, InvalidModel, "hidden_size is {stated} where the weights have {actual}");
     }
     let direction = n.choice("direction", &[("forward", Forward), ("reverse", Reverse), ("bidirectional", Both)])?;
-    let usual = usual.repeat(if direction == Both { 2 } else { 1 });
+    let usual = Recurrence::usual(cell, direction).activations;
     let mut activations = activations(n)?.unwrap_or(usual.clone());
     // The default of a plain cell lists two, whatever the direction, and some files spell it out.
     if cell == Cell::Rnn {

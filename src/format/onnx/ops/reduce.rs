@@ -31,7 +31,7 @@ fn keeps_axes(n: &Node) -> Result<bool> {
 fn axes(n: &Node, moved: i64) -> Result<Option<ValueId>> {
     let empty_means_none = n.flag("noop_with_empty_axes", false)?;
     let Some(axes) = n.list("axes", 1, moved)? else { return Ok(empty_means_none.then(|| n.value([]))) };
-    let axes = if n.rank(axes) == Ok(1) { axes } else { n.reshape(axes, [-1])? };
+    let axes = n.vector(axes)?;
     match n.size(axes, 0) {
         _ if empty_means_none => Ok(Some(axes)),
         Some(count) => Ok((count > 0).then_some(axes)),

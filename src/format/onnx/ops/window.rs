@@ -4,6 +4,7 @@ use super::Lowering::{Many, One};
 use super::{Table, all};
 use crate::error::{Result, bail, ensure};
 use crate::format::builder::END;
+use crate::format::layers::pooling::round_up;
 use crate::format::onnx::node::{Node, required};
 use crate::graph::{Binary, Op, Padding, Pooling, Reduction, Unary, ValueId, Window};
 use crate::tensor::DType;
@@ -116,7 +117,7 @@ fn sum_pool(n: &Node, x: ValueId) -> Result<ValueId> {
     }
     // A window that overhangs the padding would have a smaller divisor, so pad that far and crop to the true size.
     let Padding::Explicit(pads) = &mut window.padding else { bail!(Internal, "ceil mode without explicit pads") };
-    pads.iter_mut().zip(&window.strides).for_each(|((_, after), &stride)| *after += stride as isize - 1);
+    round_up(pads, &window.strides);
     let (axes, sizes) = (n.spatial_axes(x)?, n.shape_part(pool(n, kind, x)?, 2, END)?);
     let means = n.apply(Op::Pool { kind, kernel, window, ceil: false }, &[x])?;
     n.scaled(n.apply(Op::Slice, &[means, n.value(vec![0; axes.len()]), sizes, n.value(axes)])?, taps)

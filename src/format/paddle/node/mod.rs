@@ -133,8 +133,7 @@ impl<'a> Node<'a> {
 
     /// The integers of an operand as one `I64` vector, which is empty if it is absent.
     pub fn list(&self, index: usize) -> Result<ValueId> {
-        let flat =
-            |part| self.cast(if self.rank(part) == Ok(1) { part } else { self.reshape(part, [-1])? }, DType::I64);
+        let flat = |part| self.cast(self.vector(part)?, DType::I64);
         let parts = self.tensors(index)?.into_iter().map(flat).collect::<Result<Vec<_>>>()?;
         if parts.is_empty() { Ok(self.value([])) } else { self.concat(0, &parts) }
     }

@@ -26,7 +26,7 @@ pub const OPERATORS: Table = &[
     ("relu6", "X", One(|n| clip(n, 0.0, n.float_or("threshold", 6.0)?))),
     ("selu", "X", One(selu)),
     ("sigmoid", "X", One(|n| unary(n, Unary::Sigmoid))),
-    ("silu|swish", "X", One(swish)),
+    ("silu|swish", "X", One(|n| real(n, |x| n.swish(x, n.float_or("beta", 1.0)?)))),
     ("softplus", "X", One(|n| real(n, |x| softplus(n, x, n.float_or("beta", 1.0)?, n.float_or("threshold", 20.0)?)))),
     ("softshrink", "X", One(|n| n.float_or("threshold|lambda", 0.5).and_then(|by| real(n, |x| n.shrink(x, by, by))))),
     ("softsign", "X", One(|n| real(n, |x| n.div(x, n.add(n.unary(Unary::Abs, x)?, 1.0)?)))),
@@ -119,13 +119,6 @@ fn swiglu(n: &Node) -> Result<ValueId> {
         None => [n.slice(x, -1, [0], half)?, n.slice(x, -1, half, [END])?],
     };
     n.mul(n.unary(Unary::Silu, gate)?, value)
-}
-
-fn swish(n: &Node) -> Result<ValueId> {
-    match n.float_or("beta", 1.0)? {
-        1.0 => unary(n, Unary::Silu),
-        beta => real(n, |x| n.mul(x, n.unary(Unary::Sigmoid, n.mul(x, beta)?)?)),
-    }
 }
 
 fn thresholded_relu(n: &Node) -> Result<ValueId> {

@@ -1,7 +1,6 @@
 //! Branches, loops and lists of tensors. The operator set has no loop, so one is written out, which needs its length.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use super::Lowering::{Many, One};
 use super::{Table, each};
@@ -10,7 +9,7 @@ use crate::format::builder::Builder;
 use crate::format::paddle::node::Node;
 use crate::format::paddle::program::{Block, Var};
 use crate::format::paddle::signature::Results;
-use crate::graph::{Op, ValueId};
+use crate::graph::ValueId;
 use crate::tensor::DType;
 
 pub const OPERATORS: Table = &[
@@ -46,13 +45,8 @@ fn branch(n: &Node) -> Result<Results> {
     choose(n, condition, &Vec::from_iter(captured.into_iter().flat_map(|(_, values)| values)), builders, results)
 }
 
-/// Known values become constants of the branch, and the others its inputs.
 fn bring_in(n: &Node, builder: &Builder, values: &[ValueId]) -> Result<Vec<ValueId>> {
-    let one = |&value: &ValueId| match n.known(value) {
-        Some(tensor) => Ok(builder.constant(tensor)),
-        None => builder.add_input(n.describe("", value)),
-    };
-    values.iter().map(one).collect()
+    values.iter().map(|&value| builder.capture(n, "", value)).collect()
 }
 
 fn lower_apart(n: &Node, builder: &Builder, block: &Block, captured: &[(Var, Vec<ValueId>)]) -> Result<Results> {
@@ -83,10 +77,7 @@ fn choose(
     for (builder, results) in builders.iter().zip(&results) {
         results.iter().flatten().for_each(|&value| builder.add_output("", value));
     }
-    let [then, otherwise] = builders.map(|builder| Arc::new(builder.finish()));
-    let passed = captured.iter().copied().filter(|&value| n.known(value).is_none());
-    let inputs: Vec<_> = [condition].into_iter().chain(passed).map(Some).collect();
-    let mut outputs = n.node(Op::If { then, otherwise }, &inputs)?.into_iter();
+    let mut outputs = n.branch(condition, builders.map(Builder::finish), captured.iter().copied())?.into_iter();
     Ok(lengths[0].iter().map(|&length| outputs.by_ref().take(length).collect()).collect())
 }
 

@@ -171,9 +171,6 @@ fn unbind(n: &Node) -> Result<Results> {
 }
 
 fn triangle(n: &Node) -> Result<ValueId> {
-    let (x, diagonal) = (n.input(0)?, n.int_or("diagonal", 0)?);
-    let offsets = n.sub(n.positions(x, -1)?, n.positions(x, -2)?)?;
     let is_lower = n.flag("lower", n.kind().trim_end_matches('_') == "tril")?;
-    let kept = if is_lower { n.less_or_equal(offsets, diagonal)? } else { n.less_or_equal(diagonal, offsets)? };
-    n.select(kept, x, n.like(x, 0.0)?)
+    n.triangle(n.input(0)?, n.value(n.int_or("diagonal", 0)?), !is_lower)
 }

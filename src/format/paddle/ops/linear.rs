@@ -4,7 +4,7 @@ use super::Lowering::One;
 use super::Table;
 use crate::error::{Result, ensure};
 use crate::format::builder::END;
-use crate::format::einsum::einsum;
+use crate::format::layers::einsum::einsum;
 use crate::format::paddle::node::Node;
 use crate::graph::{Reduction, Unary, ValueId};
 
@@ -22,10 +22,9 @@ pub const OPERATORS: Table = &[
     ),
 ];
 
-/// Operand `index`, with its last two axes swapped if a flag says so. A vector stays as it is.
+/// Operand `index`, transposed if a flag says so.
 fn factor(n: &Node, index: usize, flag: &str) -> Result<ValueId> {
-    let x = n.input(index)?;
-    if n.flag(flag, false)? && n.rank(x)? > 1 { n.move_axis(x, -1, -2) } else { Ok(x) }
+    n.transpose_matrices(n.input(index)?, n.flag(flag, false)?)
 }
 
 fn matmul(n: &Node) -> Result<ValueId> {

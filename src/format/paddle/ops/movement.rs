@@ -7,7 +7,7 @@ use crate::format::builder::END;
 use crate::format::limits;
 use crate::format::paddle::node::Node;
 use crate::format::paddle::signature::Results;
-use crate::graph::{Binary, Op, ValueId, resolve_axis};
+use crate::graph::{Binary, ValueId, resolve_axis};
 use crate::tensor::DType;
 
 pub const OPERATORS: Table = &[
@@ -18,7 +18,7 @@ pub const OPERATORS: Table = &[
     ("expand_as/expand_as_v2", "X Y", One(expand_as)),
     ("flatten/flatten_contiguous_range", "X", One(flatten)),
     ("/flatten|flatten2", "X", One(|n| n.flatten(n.input(0)?, n.int_or("axis", 1)?))),
-    ("flip", "X", One(flip)),
+    ("flip", "X", One(|n| n.flip(n.input(0)?, n.ints("axis")?))),
     ("meshgrid", "X", Many(meshgrid)),
     ("pixel_shuffle", "X", One(|n| n.on_image(|x| n.depth_to_space(x, n.positive("upscale_factor", 1)?, true)))),
     ("pixel_unshuffle", "X", One(|n| n.on_image(|x| n.space_to_depth(x, n.positive("downscale_factor", 1)?, true)))),
@@ -44,10 +44,7 @@ pub fn broadcast(n: &Node, parts: &[ValueId]) -> Result<Vec<ValueId>> {
 
 fn channel_shuffle(n: &Node) -> Result<ValueId> {
     let groups = n.positive("groups|group", 1)?;
-    n.on_image(|x| {
-        let parts = [n.dim(x, 0)?, n.value([groups]), n.div(n.dim(x, 1)?, groups)?, n.shape_part(x, 2, END)?];
-        n.reshape_to(n.move_axis(n.reshape_to(x, &parts)?, 1, 2)?, &[n.shape(x)?])
-    })
+    n.on_image(|x| n.shuffle_channels(x, &[n.value([groups]), n.div(n.dim(x, 1)?, groups)?]))
 }
 
 fn concat(n: &Node) -> Result<ValueId> {
@@ -83,13 +80,7 @@ fn flatten(n: &Node) -> Result<ValueId> {
     let x = n.with_rank(n.input(0)?, 1)?;
     let (start, stop) = (n.axis(x, n.int_or("start_axis", 1)?)? as i64, n.axis(x, n.int_or("stop_axis", 1)?)? as i64);
     ensure!(start <= stop, InvalidModel, "it starts at axis {start} and stops at axis {stop}");
-    n.reshape_to(x, &[n.shape_part(x, 0, start)?, n.count(x, start, stop + 1)?, n.shape_part(x, stop + 1, END)?])
-}
-
-fn flip(n: &Node) -> Result<ValueId> {
-    let axes = n.ints("axis")?;
-    let [back, before_the_first] = [-1, i64::MIN].map(|number| n.value(vec![number; axes.len()]));
-    n.apply(Op::Slice, &[n.input(0)?, back, before_the_first, n.value(axes), back])
+    n.merge_axes(x, start, stop + 1)
 }
 
 fn meshgrid(n: &Node) -> Result<Results> {

@@ -4,6 +4,7 @@ use super::Lowering::One;
 use super::Table;
 use super::convolution::{sizes, window};
 use crate::error::Result;
+use crate::format::layers::pooling::round_up;
 use crate::format::paddle::node::Node;
 use crate::graph::{Op, Padding, Pooling, Reduction, ValueId, Window};
 
@@ -29,7 +30,7 @@ fn pool(n: &Node) -> Result<ValueId> {
         // that, wherever they do not count towards an average.
         match &mut window.padding {
             Padding::Explicit(pads) if ceil && pooling != (Pooling::Average { count_padding: true }) => {
-                pads.iter_mut().zip(&window.strides).for_each(|(pads, &stride)| pads.1 += stride as isize - 1);
+                round_up(pads, &window.strides);
                 ceil = false;
             }
             padding => ceil &= *padding != Padding::SameUpper,
@@ -49,7 +50,6 @@ fn adaptive(n: &Node, x: ValueId, counts: &[usize], kind: Reduction, pooling: Po
     if kernel.iter().all(|&size| size == 1) {
         return Ok(x);
     }
-    let (dilations, padding) = (vec![1; kernel.len()], Padding::Explicit(vec![(0, 0); kernel.len()]));
-    let window = Window { strides: kernel.clone(), dilations, padding };
+    let window = Window::undilated(kernel.clone(), Padding::Explicit(vec![(0, 0); kernel.len()]));
     n.apply(Op::Pool { kind: pooling, kernel, window, ceil: false }, &[x])
 }

@@ -5,21 +5,20 @@ use super::Table;
 use crate::error::{Result, ensure};
 use crate::format::paddle::node::Node;
 use crate::format::paddle::signature::Results;
-use crate::graph::Unary::{self, Relu, Sigmoid, Tanh};
-use crate::graph::{Cell, Direction, Op, Recurrence, ValueId};
+use crate::graph::{Cell, Direction, Op, Recurrence, Unary, ValueId};
 use crate::tensor::DType;
 
 pub const OPERATORS: Table =
     &[("rnn", "Input PreState WeightList SequenceLength DropoutState > Out DropoutState State", Many(rnn))];
 
-/// A cell, its activations, and which of Paddle's gates is each of ours.
-type Mode = (Cell, &'static [Unary], &'static [i64]);
+/// A cell, its activation if that is not the usual one, and which of Paddle's gates is each of ours.
+type Mode = (Cell, Option<Unary>, &'static [i64]);
 
 const MODES: [(&str, Mode); 4] = [
-    ("RNN_TANH", (Cell::Rnn, &[Tanh], &[0])),
-    ("RNN_RELU", (Cell::Rnn, &[Relu], &[0])),
-    ("GRU", (Cell::Gru { linear_before_reset: true }, &[Sigmoid, Tanh], &[1, 0, 2])),
-    ("LSTM", (Cell::Lstm, &[Sigmoid, Tanh, Tanh], &[0, 3, 1, 2])),
+    ("RNN_TANH", (Cell::Rnn, None, &[0])),
+    ("RNN_RELU", (Cell::Rnn, Some(Unary::Relu), &[0])),
+    ("GRU", (Cell::Gru { linear_before_reset: true }, None, &[1, 0, 2])),
+    ("LSTM", (Cell::Lstm, None, &[0, 3, 1, 2])),
 ];
 
 /// A stack of layers over `[T,N,I]`. The weights are those of the input and of the state, for each layer and direction,
@@ -28,7 +27,7 @@ fn rnn(n: &Node) -> Result<Results> {
     // The weights give the sizes, and dropout serves training.
     n.accept("input_size|hidden_size|dropout_prob");
     n.computed(4);
-    let ((cell, activations, gates), layers) = (n.choice("mode", &MODES)?, n.positive("num_layers", 1)?);
+    let ((cell, activation, gates), layers) = (n.choice("mode", &MODES)?, n.positive("num_layers", 1)?);
     let (direction, ways) = if n.flag("is_bidirec", false)? { (Direction::Both, 2) } else { (Direction::Forward, 1) };
     let (initial, weights) = (n.some_tensors(1)?, n.tensors(2)?);
     let (needed, given) = (4 * ways * layers, weights.len());
@@ -50,7 +49,8 @@ fn rnn(n: &Node) -> Result<Results> {
         for &state in initial.iter().take(2) {
             inputs.push(Some(n.slice(state, 0, [ways * layer], [ways * (layer + 1)])?));
         }
-        let recurrence = Recurrence { cell, direction, activations: activations.repeat(ways as usize), clip: None };
+        let mut recurrence = Recurrence::usual(cell, direction);
+        activation.inspect(|&function| recurrence.activations.fill(function));
         let outputs = n.node(Op::Recurrent(recurrence), &inputs)?;
         finals.iter_mut().zip(&outputs[1..]).for_each(|(states, &state)| states.push(state));
         x = n.reshape(n.move_axis(outputs[0], 1, 2)?, [0, 0, -1])?;

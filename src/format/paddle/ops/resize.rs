@@ -4,8 +4,8 @@ use super::Lowering::One;
 use super::Table;
 use crate::error::{Result, ensure};
 use crate::format::builder::END;
+use crate::format::layers::sampling::{Outside, Sampler, affine_grid, pick_nearest, sample};
 use crate::format::paddle::node::Node;
-use crate::format::sampling::{Outside, Sampler, affine_grid, sample};
 use crate::graph::{Coordinates, Filter, Op, Resampling, Rounding, ValueId};
 use crate::tensor::{DType, Tensor};
 
@@ -94,5 +94,5 @@ fn nearest(n: &Node, x: ValueId, axis: i64, sizes: ValueId, scales: Option<Value
         Some(scales) => n.div(1.0, n.gather(scales, 0, [axis])?)?,
         None => n.div(real(from)?, real(to)?)?,
     };
-    n.gather(x, axis + 2, n.min(n.cast(n.mul(real(n.iota(to)?)?, step)?, DType::I64)?, n.sub(from, 1)?)?)
+    pick_nearest(n, x, axis + 2, [from, to], step)
 }

@@ -1,7 +1,7 @@
 //! Sampling an image at computed places, as sums of gathered pixels.
 
-use super::builder::{Builder, END};
 use crate::error::{Result, ensure};
+use crate::format::builder::{Builder, END};
 use crate::graph::{Binary, Op, Unary, ValueId};
 use crate::tensor::DType;
 
@@ -52,6 +52,13 @@ pub fn sample(n: &Builder, x: ValueId, grid: ValueId, sampler: Sampler) -> Resul
     };
     let sum = taps[1..].iter().try_fold(term(&taps[0])?, |sum, tap| n.add(sum, term(tap)?))?;
     n.reshape_to(sum, &[planes, n.shape_part(grid, 1, -1)?])
+}
+
+/// Resizes an axis between two sizes by taking every `step`-th pixel. The product is in f32, as in ncnn and Paddle,
+/// which now and then picks another pixel than a division would.
+pub fn pick_nearest(n: &Builder, x: ValueId, axis: i64, [from, to]: [ValueId; 2], step: ValueId) -> Result<ValueId> {
+    let places = n.cast(n.mul(n.cast(n.iota(to)?, DType::F32)?, step)?, DType::I64)?;
+    n.gather(x, axis, n.min(places, n.sub(from, 1)?)?)
 }
 
 /// The places to which `theta [N, axes, axes + 1]` maps the pixels of an image whose shape is `size`.

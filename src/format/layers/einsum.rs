@@ -1,8 +1,8 @@
 //! Einstein summation, as matrix products of its operands from left to right.
 
-use super::builder::Builder;
-use super::limits::MAX_RANK;
 use crate::error::{Result, bail, ensure, error};
+use crate::format::builder::Builder;
+use crate::format::limits::MAX_RANK;
 use crate::graph::{Reduction, ValueId};
 
 /// A letter, or below them all, an axis of the ellipsis. Those are numbered so that they line up at the right.

@@ -1,9 +1,9 @@
-//! Layers that gather the pixels under a window, as no operator slides it for them. Images are `[N,C,...]`.
+//! Layers that gather the pixels under a window, as no operator slides it for them.
 
-use super::builder::Builder;
 use super::sampling::{Outside, Sampler, sample};
 use crate::error::{Result, bail, ensure};
-use crate::graph::{Op, Padding, Reduction, ValueId, Window};
+use crate::format::builder::Builder;
+use crate::graph::{Op, Padding, ValueId, Window};
 use crate::tensor::DType;
 
 /// How far the kernel stretches along a spatial axis.
@@ -12,26 +12,6 @@ pub fn reach(window: &Window, kernel: &[usize], axis: usize) -> i64 {
 }
 
 impl Builder<'_> {
-    /// Pools one axis to `count` windows, whose lengths may differ. A short one is filled up with its last element.
-    pub fn adaptive_pool(&self, x: ValueId, axis: i64, count: i64, kind: Reduction) -> Result<ValueId> {
-        ensure!(count > 0, InvalidModel, "it cannot pool to a size of {count}");
-        if count == 1 {
-            return self.reduce(kind, x, [axis], true);
-        }
-        let (size, windows) = (self.dim(x, axis)?, self.unsqueeze(self.iota(count)?, [1])?);
-        let starts = self.div(self.mul(windows, size)?, count)?;
-        let ends = self.div(self.add(self.mul(self.add(windows, 1)?, size)?, count - 1)?, count)?;
-        let lengths = self.sub(ends, starts)?;
-        let places = self.add(starts, self.iota(self.reduce(Reduction::Max, lengths, [0, 1], false)?)?)?;
-        let gathered = self.gather(x, axis, self.min(places, self.sub(ends, 1)?)?)?;
-        if kind == Reduction::Max {
-            return self.reduce(kind, gathered, [axis + 1], false);
-        }
-        let shares = self.div(self.cast(self.less(places, ends)?, DType::F32)?, self.cast(lengths, DType::F32)?)?;
-        let shares = self.unsqueeze(shares, Vec::from_iter(2..self.rank(x)? as i64 + 1 - axis))?;
-        self.reduce(Reduction::Sum, self.mul(gathered, shares)?, [axis + 1], false)
-    }
-
     /// `[N,C,H,W]`, which has been padded, to `[N, C * taps, positions]`.
     pub fn unfold(&self, x: ValueId, kernel: &[usize], window: &Window) -> Result<ValueId> {
         let taps = |axis: usize| self.taps(self.dim(x, axis as i64 + 2)?, kernel, window, axis);
@@ -67,7 +47,7 @@ impl Builder<'_> {
 
     /// Convolves patches `[N, C * taps, H, W]` with `weight [M, C * taps / groups, 1, 1]`.
     pub fn convolve_patches(&self, [x, weight]: [ValueId; 2], bias: Option<ValueId>, groups: usize) -> Result<ValueId> {
-        let window = Window { strides: vec![1; 2], dilations: vec![1; 2], padding: Padding::Explicit(vec![(0, 0); 2]) };
+        let window = Window::undilated(vec![1; 2], Padding::Explicit(vec![(0, 0); 2]));
         Ok(self.node(Op::Conv { window, groups, activation: None }, &[Some(x), Some(weight), bias])?[0])
     }
 
