@@ -8,6 +8,8 @@ use crate::tensor::{DType, Dims};
 pub const MAX_FILE_BYTES: u64 = 2 << 30;
 /// Nodes in a file, and again once its functions and loops are written out.
 pub const MAX_NODES: usize = 250_000;
+/// The inputs, constants and results that a file lowers to, in all its branches. One node becomes a few, seldom dozens.
+pub const MAX_VALUES: usize = 8 * MAX_NODES;
 /// Memory for a parsed file's nodes, names and attributes.
 pub const MAX_STRUCTURE_BYTES: usize = 256 << 20;
 /// Subgraphs and function calls inside one another.
@@ -35,6 +37,11 @@ pub(super) fn check_structure(bytes: usize) -> Result<()> {
 
 pub(super) fn check_nodes(count: usize) -> Result<()> {
     ensure!(count <= MAX_NODES, Unsupported, "the model has more nodes than the limit of {MAX_NODES}");
+    Ok(())
+}
+
+pub(super) fn check_values(count: usize) -> Result<()> {
+    ensure!(count <= MAX_VALUES, Unsupported, "the model lowers to more values than the limit of {MAX_VALUES}");
     Ok(())
 }
 

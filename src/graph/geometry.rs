@@ -149,14 +149,20 @@ impl Window {
         self.finish(axis, input, kernel, full - before - after, (before, after))
     }
 
-    /// The input's size, the stride and the dilated kernel's extent, wide enough that no product overflows.
-    fn measure(&self, axis: usize, input: usize, kernel: usize) -> Result<(i128, i128, i128)> {
+    /// Checks that spatial axis `axis` has a stride, a dilation and a `kernel` from 1 to `i32::MAX`.
+    pub fn check(&self, axis: usize, kernel: usize) -> Result<()> {
         let (Some(&stride), Some(&dilation)) = (self.strides.get(axis), self.dilations.get(axis)) else {
             bail!(InvalidInput, "the window has no stride or dilation for spatial axis {axis}");
         };
         let sane = [stride, dilation, kernel].iter().all(|size| (1..=i32::MAX as usize).contains(size));
         ensure!(sane, InvalidInput, "a window has size {kernel}, stride {stride} and dilation {dilation}");
-        Ok((input as i128, stride as i128, (kernel as i128 - 1) * dilation as i128 + 1))
+        Ok(())
+    }
+
+    /// The input's size, the stride and the dilated kernel's extent, wide enough that no product overflows.
+    fn measure(&self, axis: usize, input: usize, kernel: usize) -> Result<(i128, i128, i128)> {
+        self.check(axis, kernel)?;
+        Ok((input as i128, self.strides[axis] as i128, (kernel as i128 - 1) * self.dilations[axis] as i128 + 1))
     }
 
     /// `same` is the total that `Same` padding needs.

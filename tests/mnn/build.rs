@@ -5,12 +5,22 @@ use vkserve::{ModelSpec, Tensor};
 pub use crate::common::hosting::*;
 
 // The codes of operators.
+pub const CONCAT: i32 = 10;
 pub const CONST: i32 = 11;
 pub const CONVOLUTION: i32 = 12;
+pub const DECONVOLUTION: i32 = 17;
+pub const FILL: i32 = 27;
+pub const GATHER: i32 = 31;
+pub const INNER_PRODUCT: i32 = 33;
 pub const INPUT: i32 = 34;
+pub const PERMUTE: i32 = 46;
+pub const POOLING: i32 = 47;
+pub const REDUCTION: i32 = 68;
 pub const RELU: i32 = 69;
 pub const RESHAPE: i32 = 73;
 pub const WHILE: i32 = 600;
+pub const IF: i32 = 601;
+pub const LAYER_NORM: i32 = 603;
 
 /// Part of a FlatBuffer. A number also serves for a narrower field.
 #[derive(Clone)]

@@ -61,3 +61,13 @@ fn a_batch_of_one_is_free_unless_the_graph_holds_it_fixed() {
     assert_eq!(reshaped(&[1, 2, -1]), "t0: f32[1,6,?]");
     assert_eq!(reshaped(&[3, 4]), "t0: f32[1,6,?]");
 }
+
+#[test]
+fn an_index_out_of_range_fails_its_request() {
+    let indices = operator(INPUT, &[], 0, vec![(0, vector(&[1])), (1, Number(3)), (2, Number(0))]);
+    let table = operator(CONST, &[], 1, vec![(0, vector(&[2])), (7, vector(&[5.0_f32, 7.0]))]);
+    let spec = ModelSpec::bytes(model(vec![indices, table, operator(GATHER, &[1, 0], 2, vec![])]));
+    let look_up = |index: i32| run(spec.clone(), Tensor::vector(vec![index]));
+    assert_eq!(look_up(1).unwrap(), [Tensor::vector(vec![7.0_f32])]);
+    assert_eq!(look_up(2).unwrap_err().kind(), ErrorKind::InvalidInput);
+}

@@ -20,6 +20,7 @@ fn the_stated_figures_are_current() {
         format!("{} of the 1,765", thousands(passing)),
         format!("| {} GiB |", MAX_FILE_BYTES >> 30),
         format!("| {} |", thousands(MAX_NODES)),
+        format!("| {},000 |", thousands(MAX_VALUES / 1000)),
         format!("| {} MiB |", MAX_STRUCTURE_BYTES >> 20),
         format!("| {MAX_NESTING} |"),
         format!("| {MAX_RANK} |"),

@@ -77,6 +77,20 @@ fn a_fault_in_a_node_is_named_with_the_node() {
 }
 
 #[test]
+fn patches_are_gathered_only_under_a_sound_window() {
+    let refuse = |input, operation, words| {
+        let program = new::file(vec![input, operation, new::fetch(2)]);
+        assert_refused(ModelSpec::bytes(program), InvalidModel, words);
+    };
+    for (name, words) in [("strides", "stride 0"), ("dilations", "dilation 0"), ("kernel_sizes", "size 0")] {
+        let unfold = new::op("unfold", &[1], &[2], json!({"paddings": [0, 0, 0, 0], name: [0, 0]}));
+        refuse(new::input(1, "f32", &[-1; 4]), unfold, words);
+    }
+    let deformable = new::op("deformable_conv", &[1, 1, 1], &[2], json!({"dilations": [i32::MAX, i32::MAX]}));
+    refuse(new::input(1, "ui8", &[-1, -1, 1, 1 << 33]), deformable, "size 8589934592");
+}
+
+#[test]
 fn a_file_that_is_cut_short_is_refused() {
     for program in programs() {
         for length in 1..program.len() {
@@ -105,6 +119,8 @@ fn weights_that_do_not_belong_are_named() {
             assert_refused(ModelSpec::paddle(program, weights.clone()), InvalidModel, words);
         }
     }
+    let weightless = new::file(vec![new::input(1, "f32", &[2]), new::fetch(1)]);
+    assert_refused(ModelSpec::paddle(weightless, params()), InvalidModel, "64 of its 64 bytes left over");
 }
 
 #[test]

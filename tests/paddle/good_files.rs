@@ -137,3 +137,13 @@ fn a_model_in_f16_keeps_its_types_and_prefers_f16() {
     };
     assert_eq!(with_model(&engine, spec, |model| Ok(model.stats().precision)).unwrap(), Precision::F16);
 }
+
+#[test]
+fn an_index_out_of_range_fails_its_request() {
+    let sources = vec![new::weight(1, "w", "f32", &[2]), new::weight(2, "b", "f32", &[2]), new::input(3, "i64", &[-1])];
+    let program = new::file([sources, vec![new::op("gather", &[1, 3], &[4], json!({})), new::fetch(4)]].concat());
+    let spec = ModelSpec::paddle(program, params());
+    let look_up = |index: i64| with_model(cpu(), spec.clone(), |model| infer(model, &[Tensor::vector(vec![index])]));
+    assert_eq!(look_up(-1).unwrap(), [Tensor::vector(vec![3.0_f32])]);
+    assert_eq!(look_up(2).unwrap_err().kind(), InvalidInput);
+}

@@ -57,6 +57,24 @@ fn a_loop_must_end_and_be_known_to() {
 }
 
 #[test]
+fn arithmetic_on_constants_cannot_pile_up_in_a_loop() {
+    let roll = new::op("roll", &[-1], &[8], json!({"shifts": vec![1; 64], "axis": vec![0; 64]}));
+    let mut repeat = new::op("while", &[6, 7], &[9], json!({}));
+    repeat["regions"] = json!([new::region(&[-1], vec![roll, new::op("2.yield", &[6, 8], &[], json!({}))])]);
+    refuse(vec![full(6, "bool", &[]), full(7, "float32", &[2]), repeat], 9, "more values than the limit");
+}
+
+#[test]
+fn what_branches_overwrite_is_counted_over_the_whole_program() {
+    let values = || 100..500;
+    let mut branch = new::op("if", &[3], &[], json!({}));
+    let overwrites = new::region(&[], values().map(|id| new::op("square_", &[id], &[6], json!({}))).collect());
+    branch["regions"] = [vec![overwrites], vec![new::region(&[], vec![]); 399]].concat().into();
+    let sources = values().map(|id| new::op("square", &[3], &[id], json!({})));
+    refuse(sources.chain([branch.clone(), branch]).collect(), 5, "more nodes than the limit");
+}
+
+#[test]
 fn blocks_cannot_nest_without_end() {
     let enter = |block| {
         let flag = Attribute { flag: vec![1], ..old::attribute("is_scalar_condition") };

@@ -5,12 +5,13 @@
 
 mod shorthand;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
+use std::rc::Rc;
 
 pub use shorthand::END;
 
-use super::limits::{self, MAX_GENERATED_BYTES, MAX_NODES};
+use super::limits::{self, MAX_GENERATED_BYTES};
 use crate::error::{Result, ensure, error};
 #[cfg(any(feature = "mnn", feature = "paddle"))]
 use crate::graph::Contents;
@@ -26,17 +27,25 @@ pub struct Builder<'a> {
     /// The values that depend on an input.
     varying: RefCell<HashSet<ValueId>>,
     name: RefCell<String>,
+    /// How many values this builder and its siblings have made. Arithmetic on the spot makes them without any node.
+    made: Rc<Cell<usize>>,
     evaluate: Evaluator<'a>,
 }
 
 impl<'a> Builder<'a> {
     pub fn new(evaluate: Evaluator<'a>) -> Self {
-        Self { graph: RefCell::default(), varying: RefCell::default(), name: RefCell::default(), evaluate }
+        Self {
+            graph: RefCell::default(),
+            varying: RefCell::default(),
+            name: RefCell::default(),
+            made: Rc::default(),
+            evaluate,
+        }
     }
 
     /// An empty builder, for a subgraph.
     pub fn sibling(&self) -> Self {
-        Self::new(self.evaluate)
+        Self { made: self.made.clone(), ..Self::new(self.evaluate) }
     }
 
     pub fn finish(self) -> Graph {
@@ -51,6 +60,7 @@ impl<'a> Builder<'a> {
     pub fn add_input(&self, info: TensorInfo) -> Result<ValueId> {
         let least: Vec<_> = info.shape().unwrap_or_default().iter().map(|axis| axis.size().unwrap_or(1)).collect();
         limits::check_tensor(info.dtype(), &least)?;
+        self.made.update(|made| made + 1);
         let value = self.graph.borrow_mut().add_input(info);
         self.varying.borrow_mut().insert(value);
         Ok(value)
@@ -61,18 +71,18 @@ impl<'a> Builder<'a> {
     }
 
     pub fn constant(&self, tensor: Tensor) -> ValueId {
+        self.made.update(|made| made + 1);
         self.graph.borrow_mut().add_constant(tensor)
     }
 
     /// Adds a node and returns its outputs.
     pub fn node(&self, op: Op, inputs: &[Option<ValueId>]) -> Result<Vec<ValueId>> {
+        limits::check_values(self.made.get())?;
         if let Some(results) = self.compute(&op, inputs) {
             return Ok(results.into_iter().map(|tensor| self.constant(tensor)).collect());
         }
-        // One node of a file becomes a few of ours, and seldom dozens.
-        let room = self.graph.borrow().nodes().len() < 8 * MAX_NODES;
-        ensure!(room, Unsupported, "the model lowers to more nodes than the limit of {}", 8 * MAX_NODES);
         let outputs = self.graph.borrow_mut().add_node(&self.name.borrow(), op, inputs.to_vec())?;
+        self.made.update(|made| made + outputs.len());
         let varies = inputs.iter().flatten().any(|&input| self.varies(input));
         for &output in &outputs {
             let bytes = self.checked_bytes(output)?;
@@ -172,12 +182,12 @@ impl<'a> Builder<'a> {
         }
     }
 
-    /// The node whose first output is `x`.
+    /// The node whose first output is `x`, unless it has so many inputs or outputs that a copy would be slow.
     #[cfg(feature = "mnn")]
     pub fn producer(&self, x: ValueId) -> Option<crate::graph::Node> {
         let graph = self.graph.borrow();
         let index = graph.nodes().binary_search_by_key(&Some(x), |node| node.outputs.first().copied()).ok()?;
-        Some(graph.nodes()[index].clone())
+        Some(&graph.nodes()[index]).filter(|node| node.inputs.len().max(node.outputs.len()) <= SMALL).cloned()
     }
 
     /// The results of a node that is small and cheap. A failure is left for the node itself to report.

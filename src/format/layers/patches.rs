@@ -1,7 +1,7 @@
 //! Layers that gather the pixels under a window, as no operator slides it for them.
 
 use super::sampling::{Outside, Sampler, sample};
-use crate::error::{Result, bail, ensure};
+use crate::error::{Result, bail};
 use crate::format::builder::Builder;
 use crate::graph::{Op, Padding, ValueId, Window};
 use crate::tensor::DType;
@@ -53,6 +53,7 @@ impl Builder<'_> {
 
     /// The place that each tap reads at each position along a padded axis of `size`, as `[taps, positions]`.
     fn taps(&self, size: ValueId, kernel: &[usize], window: &Window, axis: usize) -> Result<ValueId> {
+        window.check(axis, kernel[axis])?;
         let (stride, dilation) = (window.strides[axis] as i64, window.dilations[axis] as i64);
         let positions = self.div(self.add(size, stride - reach(window, kernel, axis))?, stride)?;
         let offsets = self.unsqueeze(self.mul(self.iota(kernel[axis] as i64)?, dilation)?, [1])?;

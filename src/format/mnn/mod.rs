@@ -52,7 +52,7 @@ pub(super) fn read(bytes: Bytes, path: Option<&Path>, outputs: &[String], evalua
     let buffer = Buffer::new(store);
     let mut net = Net::parse(&buffer)?;
     if !outputs.is_empty() {
-        check_outputs(outputs, net.main.results().map(|tensor| net.main.tensors[tensor].as_str()))?;
+        check_outputs(outputs, net.main.results().into_iter().map(|tensor| net.main.tensors[tensor].as_str()))?;
         net.main.outputs = net.main.find(outputs)?;
     }
     ensure!(!net.main.outputs.is_empty(), InvalidModel, "the model has no outputs");

@@ -75,14 +75,16 @@ impl<'a> Body<'a> {
         Ok(Self { operators, tensors, inputs: Vec::new(), outputs: Vec::new() })
     }
 
-    /// The tensors that some operator gives, last first.
-    pub fn results(&self) -> impl Iterator<Item = usize> + Clone {
-        self.operators.iter().rev().flat_map(|operator| operator.outputs.iter().copied())
+    /// The tensors that some operator gives, last first. Each comes once, as its name may be long.
+    pub fn results(&self) -> Vec<usize> {
+        let mut seen = HashSet::new();
+        let results = self.operators.iter().rev().flat_map(|operator| operator.outputs.iter().copied());
+        results.filter(|&tensor| seen.insert(tensor)).collect()
     }
 
     pub fn find(&self, names: &[String]) -> Result<Vec<usize>> {
         let mut index = HashMap::new();
-        self.results().for_each(|tensor| _ = index.entry(&self.tensors[tensor]).or_insert(tensor));
+        self.results().into_iter().for_each(|tensor| _ = index.entry(&self.tensors[tensor]).or_insert(tensor));
         let mut seen = HashSet::new();
         let find = |name| index.get(name).copied().ok_or_else(|| error!(InvalidModel, "nothing gives \"{name}\""));
         names.iter().filter(|&name| seen.insert(name)).map(find).collect()

@@ -28,7 +28,9 @@ impl Scope<'_> {
     /// Gives the outputs of `body`.
     pub fn lower(self, body: &Body, inputs: &[Value]) -> Result<Vec<Value>> {
         limits::check_nesting(self.depth)?;
-        self.count(1 + body.operators.len() + (body.inputs.len() + body.outputs.len()) / 8)?;
+        // Operators that nothing needs are looked at too.
+        let size = |operator: &Operator| 1 + (operator.inputs.len() + operator.outputs.len()) / 8;
+        self.count(1 + body.operators.iter().map(size).sum::<usize>() + (body.inputs.len() + body.outputs.len()) / 8)?;
         let (taken, given) = (body.inputs.len(), inputs.len());
         ensure!(taken == given, InvalidModel, "a subgraph takes {taken} inputs, not {given}");
         let mut values: HashMap<_, _> = body.inputs.iter().copied().zip(inputs.iter().copied()).collect();
@@ -48,15 +50,15 @@ impl Scope<'_> {
     }
 
     fn operator(self, body: &Body, operator: &Operator, values: &HashMap<usize, Value>) -> Result<Vec<Value>> {
-        self.count((operator.inputs.len() + operator.outputs.len()) / 8)?;
         let input = |tensor: &Option<usize>| tensor.map(|tensor| look_up(body, values, tensor)).transpose();
         let inputs = operator.inputs.iter().map(input).collect::<Result<_>>()?;
         self.builder.name_nodes(&operator.name);
         Node::new(self, operator, inputs, &body.tensors[operator.outputs[0]]).lower()
     }
 
-    fn count(self, operators: usize) -> Result<()> {
-        self.lowered.set(self.lowered.get() + operators);
+    /// Counts as much work as so many operators are.
+    pub fn count(self, operators: usize) -> Result<()> {
+        self.lowered.update(|lowered| lowered.saturating_add(operators));
         limits::check_nodes(self.lowered.get())
     }
 }

@@ -55,6 +55,8 @@ fn lacking(operator: &Operator) -> Result<Option<String>> {
         _ if operator.has_own_file => Some("weights in a file of its own".into()),
         "UnaryOp" => ops::lacking_unary(params.int(0, 0)?),
         "BinaryOp" => ops::lacking_binary(params.int(0, 0)?),
+        "Reduction" => ops::lacking_reduction(params.byte(0, 0)?),
+        "While" => ops::lacking_loop(operator)?,
         _ => None,
     };
     Ok(form.map(|form| format!("{kind} ({form})")))

@@ -63,7 +63,7 @@ fn import<'a>(
     refuse_unknown(&program.operations)?;
     program.inputs.retain(|port| outputs.is_empty() || needed.contains(&port.var));
 
-    let weights = if program.weights.is_empty() { Weights::in_memory(&[]) } else { open()? };
+    let weights = open().or_else(|error| program.weights.is_empty().then(|| Weights::in_memory(&[])).ok_or(error))?;
     let stored_bytes = weights.stored_bytes();
     let mut graph = lower(&program, weights, &needed, evaluate).map_err(Error::blame_model)?;
     graph.stored_bytes = Some(stored_bytes);

@@ -29,6 +29,7 @@ pub fn recognise(n: &Node, body: &Body, inputs: &[Value]) -> Result<Option<Vec<V
     if !layer.is_plain_product() || layer.activation.is_some() {
         return Ok(None);
     }
+    n.scope.count(body.operators.len())?;
     let units = layer.weights.count() / layer.outputs;
     let Some((cell, direction)) = identify(&spell(n, body)?, units) else { return Ok(None) };
 

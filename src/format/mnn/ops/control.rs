@@ -27,6 +27,14 @@ fn is_fused(operator: &Operator) -> bool {
     operator.params_code == REGION_LOOP
 }
 
+/// What to call a `While`, unless it is ONNX's loop.
+pub fn lacking_loop(operator: &Operator) -> Result<Option<String>> {
+    Ok(match is_fused(operator) {
+        true => Some("over raw memory".into()),
+        false => (!operator.params.string(0)?.is_empty()).then(|| "from TensorFlow".into()),
+    })
+}
+
 fn branch(n: &Node) -> Result<Vec<Value>> {
     let inputs = n.all_placed()?;
     if let Some(condition) = n.known_int(inputs[0].id) {
@@ -47,6 +55,8 @@ fn branch(n: &Node) -> Result<Vec<Value>> {
 /// Lowers the branch that `slot` names. Each input has a list of its names in the branches, and each output a name in each.
 fn side(n: &Node, builder: &Builder, slot: u16, inputs: &[Value]) -> Result<Vec<Value>> {
     let body = n.scope.net.subgraph(&n.params.string(slot)?)?;
+    let ports = body.inputs.iter().chain(&body.outputs);
+    n.scope.count(ports.fold(0, |work: usize, &tensor| work.saturating_add(body.tensors[tensor].len() / 256)))?;
     let [input_names, output_names] = [2, 3].map(|slot| n.params.tables(slot, |names| names.strings(0)));
     let (input_names, output_names) = (input_names?, output_names?);
     let by_name: HashMap<_, _> = input_names
@@ -74,7 +84,6 @@ fn side(n: &Node, builder: &Builder, slot: u16, inputs: &[Value]) -> Result<Vec<
 
 /// ONNX's loop: the body takes the step, the condition and what it carries, and gives the last two and what is stacked.
 fn repeat(n: &Node) -> Result<Vec<Value>> {
-    ensure!(!is_fused(n.operator) && n.params.string(0)?.is_empty(), Unsupported, "only loops from ONNX are supported");
     let (body, inputs) = (n.scope.net.subgraph(&n.params.string(1)?)?, n.all_placed()?);
     let fits = inputs.len() >= 2 && body.outputs.len() + 1 >= inputs.len();
     ensure!(fits, InvalidModel, "its body does not give what it carries");

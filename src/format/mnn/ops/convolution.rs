@@ -82,6 +82,8 @@ impl Layer {
 
     /// The size of the one axis of the weights that the parameters do not give, if another has `channels`.
     fn other_channels(&self, channels: usize) -> Result<usize> {
+        // MNN's models for benchmarks come without.
+        ensure!(self.weights.count() > 0, InvalidModel, "the file does not hold its weights");
         let count = self.weights.count() / self.kernel[0] / self.kernel[1];
         Ok(count / positive(channels as i64, "the number of outputs")?)
     }
@@ -160,7 +162,8 @@ fn deconvolution(n: &Node, x: ValueId) -> Result<ValueId> {
     *padding = Padding::Explicit(if shape.is_some() { vec![(0, 0); 2] } else { pads.clone() });
     let output_padding = match common.ints(15)?[..] {
         [high @ (0..), wide @ (0..)] if !is_same && shape.is_none() => vec![high as usize, wide as usize],
-        _ => vec![0; 2],
+        [] | [(0..), (0..)] => vec![0; 2],
+        _ => bail!(InvalidModel, "its output padding must be two sizes"),
     };
     let op = Op::ConvTranspose { window: layer.window.clone(), groups: layer.groups, output_padding };
     let Some(shape) = shape else { return layer.activate(n, n.node(op, &[Some(x), Some(weight), bias])?[0]) };

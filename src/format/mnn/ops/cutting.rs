@@ -25,7 +25,7 @@ fn split(n: &Node) -> Result<Vec<ValueId>> {
     let (count, size) = (n.operator.outputs.len() as i64, n.dim(x, axis)?);
     let multiples = |length: ValueId| (1..=count).map(|part| n.mul(length, part)).collect::<Result<Vec<_>>>();
     let ends = match (origin, &points[..], n.optional(1)) {
-        (FROM_CAFFE, ..) => points.iter().chain([&END]).map(|&end| n.value([end])).collect(),
+        (FROM_CAFFE, ..) => points.iter().chain([&END]).take(count as usize).map(|&end| n.value([end])).collect(),
         (FROM_TORCH, &[length], None) => multiples(n.value([length]))?,
         (_, [] | [_], None) => multiples(n.div(size, count)?)?,
         (_, _, given) => {
@@ -42,7 +42,7 @@ fn split(n: &Node) -> Result<Vec<ValueId>> {
         }
     };
     let starts = [n.value([0])].into_iter().chain(ends.iter().copied());
-    starts.zip(&ends).take(count as usize).map(|(start, &end)| n.slice(x, axis, start, end)).collect()
+    starts.zip(&ends).map(|(start, &end)| n.slice(x, axis, start, end)).collect()
 }
 
 /// A start and a length for each axis. A length of -1 reaches the end.

@@ -2,7 +2,7 @@
 
 use super::Lowering::One;
 use super::Rows;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::format::mnn::node::{Node, positive};
 use crate::format::mnn::weights::{Array, Encoding};
 use crate::graph::{Op, Reduction, Unary, ValueId};
@@ -23,6 +23,9 @@ fn product(n: &Node, slot: u16) -> Result<ValueId> {
 fn inner_product(n: &Node) -> Result<ValueId> {
     let (x, outputs) = (n.input(0)?, positive(n.params.int(0, 0)?, "the number of outputs")?);
     let weights = Array::inline(&n.params, 3, Encoding::F32)?;
+    ensure!(weights.count() > 0, InvalidModel, "the file does not hold its weights");
+    let is_plain = matches!(n.params.int(5, 0)?, 0 | 1) && !n.params.flag(6)?;
+    ensure!(is_plain, Unsupported, "transposed weights, and a first axis other than 1, are not supported");
     let product = dense(n, n.flatten(x, 1)?, weights, [outputs, weights.count() / outputs], n.floats(4, &[], 0)?)?;
     n.unsqueeze(product, Vec::from_iter(2..n.rank(x)? as i64))
 }

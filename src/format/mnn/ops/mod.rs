@@ -24,9 +24,10 @@ use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
 pub use arithmetic::lacking_binary;
-pub use control::subgraphs;
+pub use control::{lacking_loop, subgraphs};
 pub use convolution::{has_integer_weights, is_convolution};
 pub use functions::lacking_unary;
+pub use reduction::lacking_reduction;
 
 use super::layout::Value;
 use super::node::Node;

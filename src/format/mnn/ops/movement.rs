@@ -66,6 +66,7 @@ fn permute(n: &Node, order: Vec<i64>) -> Result<ValueId> {
     if order.is_empty() {
         return n.transpose(x, Vec::from_iter((0..n.rank(x)?).rev()));
     }
+    limits::check_rank(order.len())?;
     n.transpose(x, resolve_axes(order.iter().copied(), order.len())?)
 }
 

@@ -29,10 +29,11 @@ fn softmax(n: &Node) -> Result<ValueId> {
 fn layer_norm(n: &Node) -> Result<ValueId> {
     let (x, groups, external) = (n.input(0)?, n.params.int(4, 1)?, n.params.longs(5)?);
     let (epsilon, center) = (n.params.float(1, 0.0)?, !n.params.flag(6)?);
-    let terms = n.floats(2, &external, 0)?.zip(n.floats(3, &external, 1)?);
+    let terms = [n.floats(2, &external, 0)?, n.floats(3, &external, 1)?];
+    ensure!(terms[0].is_some() == terms[1].is_some(), InvalidModel, "it must have both a scale and a bias, or neither");
     let normalize = |x, axes: &[usize]| {
         let mut inputs = vec![x];
-        for term in terms.into_iter().flat_map(<[_; 2]>::from) {
+        for term in terms.into_iter().flatten() {
             inputs.push(spread(n, term, x, axes)?);
         }
         n.apply(Op::Normalize { axes: axes.iter().map(|&axis| axis as isize).collect(), epsilon, center }, &inputs)

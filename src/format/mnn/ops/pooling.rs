@@ -81,7 +81,7 @@ fn slide(
         let room = n.size(x, axis).filter(|_| mode != Mode::Same).map_or(length, |size| size as i64 + before + after);
         kernel.push(positive(length.min(room), "a kernel's side")?);
         // The converter writes 0 where ONNX gave no stride.
-        strides.push(stride.max(1) as usize);
+        strides.push(positive(if stride == 0 { 1 } else { stride }, "a stride")?);
         pads.push((before as isize, after as isize));
     }
     let padding = if mode == Mode::Same { Padding::SameUpper } else { Padding::Explicit(pads) };

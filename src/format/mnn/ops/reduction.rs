@@ -5,7 +5,7 @@ use super::Rows;
 use crate::error::{Result, bail, ensure};
 use crate::format::mnn::layout::Layout;
 use crate::format::mnn::node::Node;
-use crate::graph::Reduction::*;
+use crate::graph::Reduction::{self, *};
 use crate::graph::{Op, ValueId};
 use crate::tensor::DType;
 
@@ -18,18 +18,29 @@ pub const OPERATORS: Rows = &[
     ("TopKV2", Many(top)),
 ];
 
+/// The function of a `Reduction`, and whether it takes its elements as truths.
+fn function(code: u8) -> Option<(Reduction, bool)> {
+    Some(match code {
+        0 => (Sum, false),
+        3 => (Mean, false),
+        4 => (Max, false),
+        5 => (Min, false),
+        6 => (Product, false),
+        7 => (Max, true),
+        8 => (Min, true),
+        _ => return None,
+    })
+}
+
+/// What to call the function of a `Reduction`, if it is not supported.
+pub fn lacking_reduction(code: u8) -> Option<String> {
+    function(code).is_none().then(|| format!("function {code}"))
+}
+
 fn reduce(n: &Node) -> Result<ValueId> {
-    let (x, axes) = (n.input(0)?, n.axes(1)?);
-    let (kind, x) = match n.params.byte(0, 0)? {
-        0 => (Sum, x),
-        3 => (Mean, x),
-        4 => (Max, x),
-        5 => (Min, x),
-        6 => (Product, x),
-        7 => (Max, n.cast(n.truth(x)?, DType::I32)?),
-        8 => (Min, n.cast(n.truth(x)?, DType::I32)?),
-        code => bail!(Unsupported, "function {code} is not supported"),
-    };
+    let (x, axes, code) = (n.input(0)?, n.axes(1)?, n.params.byte(0, 0)?);
+    let Some((kind, is_logical)) = function(code) else { bail!(Unsupported, "function {code} is not supported") };
+    let x = if is_logical { n.cast(n.truth(x)?, DType::I32)? } else { x };
     Ok(n.node(Op::Reduce { kind, keep_axes: n.params.flag(3)? }, &[Some(x), axes])?[0])
 }
 

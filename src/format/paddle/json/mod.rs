@@ -141,7 +141,8 @@ impl Reader {
 
         // What a branch overwrites around it becomes one more of its results.
         let changed = BTreeSet::from_iter(changes.iter().flat_map(BTreeMap::keys));
-        limits::check_nodes(changed.len().saturating_mul(blocks.len()))?;
+        self.count = self.count.saturating_add(changed.len().saturating_mul(blocks.len()));
+        limits::check_nodes(self.count)?;
         if !changed.is_empty() && kind != "if" {
             (kind, operator) = (format!("{kind} (overwriting a value from outside it)"), None);
         }
