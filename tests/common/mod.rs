@@ -3,6 +3,7 @@
 
 pub mod hazards;
 pub mod hosting;
+pub mod tables;
 
 use std::io::Write;
 use std::path::PathBuf;

@@ -10,13 +10,14 @@ mod fixture;
 mod good_files;
 mod inputs;
 mod layers;
-mod manual;
 mod memory;
 mod models;
 mod outputs;
 #[cfg(target_os = "linux")]
-#[path = "../onnx/resident.rs"]
+#[path = "../common/resident.rs"]
 mod resident;
+#[path = "../common/runner.rs"]
+mod runner;
 #[allow(dead_code)]
 #[path = "../models/target.rs"]
 mod target;

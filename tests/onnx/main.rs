@@ -13,5 +13,6 @@ mod manual;
 mod memory;
 mod outputs;
 #[cfg(target_os = "linux")]
+#[path = "../common/resident.rs"]
 mod resident;
 mod types;

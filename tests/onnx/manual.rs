@@ -3,12 +3,13 @@
 use vkserve::testing::format::limits::*;
 use vkserve::testing::format::onnx::{NEWEST_OPSET, operator_table};
 
+use crate::common::tables::assert_page_ends_with;
+
 const MANUAL: &str = include_str!("../../docs/onnx.md");
 
 #[test]
 fn the_operator_table_is_current() {
-    let table = operator_table();
-    assert!(MANUAL.ends_with(&format!("\n\n{table}")), "end docs/onnx.md with this table:\n\n{table}");
+    assert_page_ends_with("docs/onnx.md", &operator_table());
 }
 
 #[test]

@@ -9,13 +9,14 @@ mod common;
 mod fixture;
 mod good_files;
 mod limits;
-mod manual;
 mod memory;
 mod models;
 mod operators;
 #[cfg(target_os = "linux")]
-#[path = "../onnx/resident.rs"]
+#[path = "../common/resident.rs"]
 mod resident;
+#[path = "../common/runner.rs"]
+mod runner;
 #[allow(dead_code)]
 #[path = "../models/target.rs"]
 mod target;

@@ -1,0 +1,47 @@
+//! Runs an importer's table of small models against the answers of the format's own engine.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+
+use vkserve::{DType, ModelSpec, Tensor};
+
+use crate::common::hosting::with_model;
+use crate::common::relative_error;
+use crate::fixture::Fixture;
+use crate::target::{Target, each_output};
+
+/// Runs every case, also after one has failed. `source` gives the path to load for a case's folder.
+pub fn check_cases(
+    target: Target,
+    cases: &[PathBuf],
+    source: fn(&Path) -> PathBuf,
+    may_use_the_cpu: fn(&Path) -> bool,
+) {
+    let Some((engine, tier, ..)) = target.start() else { return };
+    let check = |case: &Path| {
+        let requests = Fixture::at(case).cases();
+        assert!(!requests.is_empty());
+        let stats = with_model(&engine, ModelSpec::file(source(case)).cpu_fallback(false), |model| {
+            requests.iter().for_each(|request| each_output(model, request, judge));
+            Ok(model.stats())
+        });
+        let stats = stats.unwrap();
+        assert_eq!(stats.tier, tier);
+        assert!(stats.fallbacks.is_empty() || may_use_the_cpu(case), "{:?}", stats.fallbacks);
+    };
+    let fails = |case: &&PathBuf| {
+        let expression = std::fs::read_to_string(case.join("expression.txt")).unwrap_or_default();
+        eprintln!("{} {expression}", case.display());
+        catch_unwind(AssertUnwindSafe(|| check(case))).is_err()
+    };
+    let failed: Vec<_> = cases.iter().filter(fails).collect();
+    assert!(failed.is_empty(), "{} of {} cases failed: {failed:#?}", failed.len(), cases.len());
+}
+
+fn judge(label: &str, actual: &Tensor, expected: &Tensor) {
+    if actual != expected {
+        assert!(expected.dtype() == DType::F32, "{label} is {actual:?}, not {expected:?}");
+        let error = relative_error(actual.as_slice().unwrap(), expected.as_slice().unwrap());
+        assert!(error <= 1e-4, "{label} is off by {error:e}: {actual:?}, not {expected:?}");
+    }
+}
