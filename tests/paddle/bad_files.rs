@@ -78,16 +78,17 @@ fn a_fault_in_a_node_is_named_with_the_node() {
 
 #[test]
 fn patches_are_gathered_only_under_a_sound_window() {
-    let refuse = |input, operation, words| {
-        let program = new::file(vec![input, operation, new::fetch(2)]);
+    let refuse = |operations: Vec<_>, words| {
+        let program = new::file([vec![new::input(1, "ui8", &[-1; 4])], operations, vec![new::fetch(2)]].concat());
         assert_refused(ModelSpec::bytes(program), InvalidModel, words);
     };
     for (name, words) in [("strides", "stride 0"), ("dilations", "dilation 0"), ("kernel_sizes", "size 0")] {
         let unfold = new::op("unfold", &[1], &[2], json!({"paddings": [0, 0, 0, 0], name: [0, 0]}));
-        refuse(new::input(1, "f32", &[-1; 4]), unfold, words);
+        refuse(vec![unfold], words);
     }
-    let deformable = new::op("deformable_conv", &[1, 1, 1], &[2], json!({"dilations": [i32::MAX, i32::MAX]}));
-    refuse(new::input(1, "ui8", &[-1, -1, 1, 1 << 33]), deformable, "size 8589934592");
+    let weight = new::typed(new::op("data", &[], &[3], json!({"name": "w"})), "ui8", &[-1, -1, 1, 1 << 33]);
+    let deformable = new::op("deformable_conv", &[1, 1, 3], &[2], json!({"dilations": [i32::MAX, i32::MAX]}));
+    refuse(vec![weight, deformable], "size 8589934592");
 }
 
 #[test]
