@@ -7,7 +7,8 @@ use parking_lot::{Condvar, Mutex};
 
 use super::threads::{Thread, contain};
 use crate::backend::{Device, Seams};
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::process::{self, Renewal};
 
 /// Between the starts of two pulses. At twice this, an H200's clock sinks by a third within seconds.
 const PERIOD: Duration = Duration::from_millis(1);
@@ -70,26 +71,21 @@ impl Activity {
 }
 
 impl Clocks {
+    /// Calls `lost` if a pulse finds the device lost. No request may come to find that: none is sent to a sick model.
     pub fn start(
         device: Arc<dyn Device>,
         activity: Arc<Activity>,
         quiet: Duration,
         seams: &Arc<Seams>,
+        lost: impl FnOnce(Error) + Send + 'static,
     ) -> Result<Self> {
         let own = activity.clone();
-        let work = move || {
-            let Some(mut pulse) = device.pulse()? else { return Ok(()) };
-            while own.await_pulse(quiet) && !crate::process::exiting() {
-                pulse()?;
-            }
-            Ok(())
+        let work = move || match contain(|| beat(&*device, &own, quiet)).flatten() {
+            Err(error) if device.status().lost => lost(error),
+            Err(error) => tracing::warn!(%error, "a GPU's clocks are no longer kept up"),
+            Ok(()) => {}
         };
-        // A lost device is for the next request to find, and its successor gets a thread of its own.
-        let thread = Thread::plain("clocks", seams, || {
-            if let Err(error) = contain(work).flatten() {
-                tracing::warn!(%error, "a GPU's clocks are no longer kept up");
-            }
-        })?;
+        let thread = Thread::plain("clocks", seams, work)?;
         Ok(Self { thread: Some(thread), activity })
     }
 }
@@ -100,4 +96,15 @@ impl Drop for Clocks {
         self.activity.changed.notify_one();
         self.thread.take().into_iter().for_each(Thread::join);
     }
+}
+
+fn beat(device: &dyn Device, activity: &Activity, quiet: Duration) -> Result<()> {
+    process::halt_if_exited();
+    let compiling = Renewal::begin();
+    let Some(mut pulse) = device.pulse()? else { return Ok(()) };
+    drop(compiling);
+    while activity.await_pulse(quiet) && !process::exiting() {
+        pulse()?;
+    }
+    Ok(())
 }

@@ -6,6 +6,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler};
 
@@ -86,6 +87,12 @@ impl DeviceSupervisor {
         device
     }
 
+    fn keep_clocks_up(&self, device: &Arc<dyn Device>, quiet: Duration) -> Result<Clocks> {
+        let (director, serial) = (self.director.clone(), self.generation.serial);
+        let lost = move |cause| director.do_send(Event::Lost(serial, cause));
+        Clocks::start(device.clone(), self.generation.activity.clone(), quiet, &self.shared.seams, lost)
+    }
+
     fn spawn(&self, instance: &Arc<Instance>, parent: Addr<Self>) -> Result<Child> {
         let device = self.device.clone().ok_or_else(|| error!(DeviceUnavailable, "the device is not open"))?;
         let (own, shared, serial) = (instance.clone(), self.shared.clone(), instance.serial);
@@ -102,9 +109,7 @@ impl Actor for DeviceSupervisor {
     fn started(&mut self, _: &mut Context<Self>) {
         let opened = contain(|| self.open()).flatten().and_then(|device| {
             let quiet = self.shared.settings.keep_clocks_up.filter(|_| self.generation.identity.is_gpu());
-            let start =
-                |quiet| Clocks::start(device.clone(), self.generation.activity.clone(), quiet, &self.shared.seams);
-            self.clocks = quiet.map(start).transpose()?;
+            self.clocks = quiet.map(|quiet| self.keep_clocks_up(&device, quiet)).transpose()?;
             self.device = Some(device);
             Ok(())
         });

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
+use vkserve::testing::backend::scripted::MODEL_BYTES;
 use vkserve::testing::backend::{Fault, Site};
+use vkserve::{ErrorKind, Health, Residency};
 
 use crate::rig::*;
 
@@ -36,4 +38,34 @@ fn pulses_stop_after_the_quiet_period() {
         submits(&rig)
     });
     eventually("the pulses stop", || !submits(&rig));
+}
+
+#[test]
+fn a_device_that_is_lost_during_a_pulse_is_rebuilt_before_any_request_meets_it() {
+    let Some(rig) = Rig::vulkan() else { return };
+    let engine = rig.builder().keep_clocks_up(Duration::MAX).start().unwrap();
+    let model = load(&engine, "double", 2);
+    for (rebuilds, site) in [(1, Site::Submit), (2, Site::Wait)] {
+        assert_serves(&model, 2);
+        rig.seams.inject(site, 0, Fault::Fail(ErrorKind::DeviceLost));
+        eventually("the device is rebuilt", || device(&engine).rebuilds == rebuilds);
+        wait_for_health(&model, Health::Ready);
+    }
+    assert_serves(&model, 2);
+    assert_eq!(model.stats().requests.failed, 0);
+    rig.finish(engine);
+}
+
+#[test]
+fn a_model_that_polls_for_its_next_request_still_makes_room_and_unloads() {
+    let rig = Rig::scripted();
+    let engine = rig.builder().keep_clocks_up(Duration::MAX).memory_budget(MODEL_BYTES).start().unwrap();
+    let double = load(&engine, "double", 2);
+    assert_serves(&double, 2);
+    let triple = load(&engine, "triple", 3);
+    assert_eq!(double.stats().residency, Residency::Parked);
+    assert_serves(&double, 2);
+    engine.unload("double").wait().unwrap();
+    assert_serves(&triple, 3);
+    rig.finish(engine);
 }

@@ -88,6 +88,13 @@ impl Director {
         self.place_waiting();
     }
 
+    /// The loss was found outside any model's work.
+    pub(super) fn lost(&mut self, serial: u64, cause: &Error) {
+        if let Some(generation) = self.generation(serial) {
+            self.lose(&generation, cause);
+        }
+    }
+
     pub(super) fn supervisor_due(&mut self, serial: u64) {
         let Some(post) = self.posts.get_mut(&serial) else { return };
         if post.deadline.take_if(|alarm| alarm.is_due()).is_none() {

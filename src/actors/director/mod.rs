@@ -49,8 +49,9 @@ pub enum Event {
     ModelDue(u64),
     /// A model that was only registered has a request.
     Wanted(u64),
-    /// These four name a generation of a device.
+    /// These five name a generation of a device.
     Opened(u64, Result<()>),
+    Lost(u64, Error),
     SupervisorDue(u64),
     Closed(u64),
     SupervisorJoined(u64),
@@ -141,6 +142,7 @@ impl Director {
             Event::ModelDue(model) => self.model_due(model),
             Event::Wanted(model) => self.wanted(model),
             Event::Opened(generation, result) => self.opened(generation, result),
+            Event::Lost(generation, cause) => self.lost(generation, &cause),
             Event::SupervisorDue(generation) => self.supervisor_due(generation),
             Event::Closed(generation) => self.closed(generation),
             Event::SupervisorJoined(generation) => self.supervisor_joined(generation),
