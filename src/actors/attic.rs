@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::log;
 use crate::backend::{Spill, Stash};
 use crate::options::Settings;
+use crate::process::log;
 
 pub struct Attic {
     budget: u64,

@@ -8,7 +8,7 @@ use parking_lot::{Condvar, Mutex};
 use super::threads::{Thread, contain};
 use crate::backend::{Device, Seams};
 use crate::error::{Error, Result};
-use crate::process::{self, Renewal};
+use crate::process::{self, Renewal, log};
 
 /// Between the starts of two pulses. At twice this, an H200's clock sinks by a third within seconds.
 const PERIOD: Duration = Duration::from_millis(1);
@@ -82,7 +82,7 @@ impl Clocks {
         let own = activity.clone();
         let work = move || match contain(|| beat(&*device, &own, quiet)).flatten() {
             Err(error) if device.status().lost => lost(error),
-            Err(error) => tracing::warn!(%error, "a GPU's clocks are no longer kept up"),
+            Err(error) => log!(warn, %error, "a GPU's clocks are no longer kept up"),
             Ok(()) => {}
         };
         let thread = Thread::plain("clocks", seams, work)?;

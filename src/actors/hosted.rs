@@ -8,7 +8,6 @@ use tracing::debug_span;
 
 use super::blueprint::Description;
 use super::generation::Generation;
-use super::log;
 use super::meters::Meters;
 use super::queue::{Queue, Refusal};
 use super::stacking::Form;
@@ -17,6 +16,7 @@ use super::trace::Trace;
 use crate::backend::RunnerStatus;
 use crate::error::Error;
 use crate::options::ModelOptions;
+use crate::process::log;
 use crate::stats::{Health, ModelStats, Residency};
 use crate::tensor::Tensor;
 

@@ -6,12 +6,11 @@ use super::attic::Shelf;
 use super::blueprint::Blueprint;
 use super::instance::Instance;
 use super::keeper::Shared;
-use super::log;
 use super::residents::{Lease, Occupant};
 use super::threads::contain;
 use crate::backend::{Device, Lane, Release, Runner, RunnerStatus, Shapes};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
-use crate::process;
+use crate::process::{self, log};
 
 /// Fields drop in this order, also in an unwind: the memory is free before anyone is told so.
 pub struct Lodging {

@@ -53,15 +53,6 @@ pub use watchdog::Alarm;
 
 use crate::error::{Error, error};
 
-/// A `tracing` event, unless the process is exiting.
-macro_rules! log {
-    ($level:ident, $($event:tt)+) => {
-        if !$crate::process::exiting() {
-            tracing::$level!($($event)+);
-        }
-    };
-}
-
 /// Declares messages. None has a result: an actor that waited for another's could be stuck along with it.
 macro_rules! messages {
     ($($name:ty),+) => {$(
@@ -71,7 +62,7 @@ macro_rules! messages {
     )+};
 }
 
-use {log, messages};
+use messages;
 
 /// What every call gets once its engine has begun to shut down.
 pub fn stopped() -> Error {

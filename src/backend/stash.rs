@@ -11,6 +11,7 @@ use super::spill::Spill;
 use crate::error::Result;
 use crate::graph::{Graph, ValueId};
 use crate::plan::{ALIGNMENT, Storage, Weight};
+use crate::process::{log, return_freed_memory};
 use crate::tensor::{DType, Tensor};
 
 /// Smaller constants stay in the graph, where the planner may read them.
@@ -112,7 +113,7 @@ impl Stash {
                 let room = self.skeleton.spare_bytes().saturating_add(BALE_BYTES) as u64;
                 let on_disk = spill.filter(|_| self.host_bytes() + end as u64 > room).and_then(|spill| {
                     let bale = Bale::pack_to_disk(&self.skeleton, placed.clone(), end, spill);
-                    bale.inspect_err(|error| tracing::warn!(%error, "packed weights stay in memory")).ok()
+                    bale.inspect_err(|error| log!(warn, %error, "packed weights stay in memory")).ok()
                 });
                 self.bales.push(Arc::new(on_disk.map_or_else(|| Bale::pack(&self.skeleton, placed, end, crew), Ok)?));
             }
@@ -122,7 +123,7 @@ impl Stash {
             if rest.is_empty() {
                 return Ok(());
             }
-            crate::process::return_freed_memory();
+            return_freed_memory();
         }
     }
 

@@ -19,6 +19,17 @@ pub use renewal::Renewal;
 
 use crate::error::{Result, ensure};
 
+/// A `tracing` event from one of an engine's threads, unless the process is exiting: the host's logger may be gone.
+macro_rules! log {
+    ($level:ident, $($event:tt)+) => {
+        if !$crate::process::exiting() {
+            tracing::$level!($($event)+);
+        }
+    };
+}
+
+pub(crate) use log;
+
 /// The process that made a handle. A forked child has a copy of the handle, but none of the threads behind it, and
 /// any lock may have been held at the fork: so this is checked before every lock.
 #[derive(Clone, Copy, Debug)]

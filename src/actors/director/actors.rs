@@ -9,11 +9,11 @@ use crate::actors::blueprint::Description;
 use crate::actors::generation::Generation;
 use crate::actors::hosted::Seat;
 use crate::actors::instance::Instance;
-use crate::actors::log;
 use crate::actors::policy::Strikes;
 use crate::actors::queue::Bell;
 use crate::actors::supervisor::Order;
 use crate::error::{Error, ErrorKind, error};
+use crate::process::log;
 
 impl Director {
     pub(super) fn hear(&mut self, instance: &Arc<Instance>, news: News) {

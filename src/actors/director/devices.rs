@@ -7,13 +7,13 @@ use actix::Addr;
 
 use super::{Director, Event};
 use crate::actors::generation::{DeviceRecord, Generation, Identity};
-use crate::actors::log;
 use crate::actors::policy::Strikes;
 use crate::actors::supervisor::{DeviceSupervisor, Order};
 use crate::actors::threads::Thread;
 use crate::actors::watchdog::Alarm;
 use crate::device::Adapter;
 use crate::error::{Error, Result, error};
+use crate::process::log;
 use crate::stats::Health;
 
 /// One device, through all its generations. While it opens for the first time its health is `Recovering` too.

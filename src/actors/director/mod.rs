@@ -25,7 +25,6 @@ use super::blueprint::Description;
 use super::hosted::{Hosted, Seat};
 use super::instance::Instance;
 use super::keeper::Shared;
-use super::log;
 use super::meters::Series;
 use super::model::Load;
 use super::queue::Bell;
@@ -34,7 +33,7 @@ use super::threads::{Thread, contain};
 use super::watchdog::Alarm;
 use crate::device::Adapter;
 use crate::error::{Error, Result};
-use crate::process::deadline;
+use crate::process::{deadline, log};
 use crate::stats::ShutdownReport;
 
 /// Whatever the director learns. An alarm may have been cleared while its event was on the way, so each handler

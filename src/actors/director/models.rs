@@ -14,10 +14,11 @@ use crate::actors::policy::{Candidate, Placement, Strikes, may_use_cpu, place, s
 use crate::actors::reply::Promise;
 use crate::actors::supervisor::Order;
 use crate::actors::trace::Trace;
+use crate::actors::verdicts;
 use crate::actors::watchdog::Alarm;
-use crate::actors::{log, verdicts};
 use crate::error::{Error, Result, error};
 use crate::options::{DeviceChoice, LOAD_TIMEOUT};
+use crate::process::log;
 use crate::stats::Health;
 
 /// One model, from its `load` until its last actor has gone.

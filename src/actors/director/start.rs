@@ -8,11 +8,11 @@ use crate::actors::generation::Identity;
 use crate::actors::policy::{Selection, select, title};
 use crate::actors::reply::Promise;
 use crate::actors::watchdog::Alarm;
-use crate::actors::{log, stopped, threads, verdicts};
+use crate::actors::{stopped, threads, verdicts};
 use crate::device::Adapter;
 use crate::error::{Error, Result, error};
 use crate::options::DeviceChoice;
-use crate::process::{self, Renewal};
+use crate::process::{self, Renewal, log};
 use crate::stats::{Health, PassedOver};
 
 pub struct Starting {

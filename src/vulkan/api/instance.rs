@@ -8,6 +8,7 @@ use ash::{Entry, ext, khr, vk};
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result, ensure, error};
+use crate::process::log;
 
 /// Set this to run under the validation layer. Anything that it reports then fails the next call.
 const VALIDATE: &str = "VKSERVE_VALIDATE";
@@ -95,7 +96,7 @@ unsafe extern "system" fn keep_message(
     // SAFETY: the layer passes a pointer that is valid for this call, to a structure whose message is a C string.
     if let Some(message) = unsafe { data.as_ref().and_then(|data| data.message_as_c_str()) } {
         let message = message.to_string_lossy();
-        tracing::error!(%message, "Vulkan validation");
+        log!(error, %message, "Vulkan validation");
         MESSAGES.lock().push(message.into_owned());
     }
     vk::FALSE

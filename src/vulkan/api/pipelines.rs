@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use super::{Context, cache_file};
 use crate::backend::{Live, Object, Site};
 use crate::error::{Result, ensure, error};
+use crate::process::{Renewal, exiting, log};
 
 /// The 128 bytes of push constants that every device has.
 pub const PUSH_WORDS: usize = 32;
@@ -117,7 +118,7 @@ impl Pipelines {
         if missing.is_empty() {
             return meanwhile();
         }
-        let _renewal = crate::process::Renewal::begin();
+        let _renewal = Renewal::begin();
         let (missing, next) = (Vec::from_iter(missing), AtomicUsize::new(0));
         let work = || {
             let outcome = std::iter::from_fn(|| missing.get(next.fetch_add(1, Ordering::Relaxed)))
@@ -143,7 +144,7 @@ impl Pipelines {
     fn compile(&self, desc: &PipelineDesc) -> Result<Pipeline> {
         let Shared { context, layout, cache } = &*self.shared;
         // The exit hook waits for this thread, and a whole model's compiles could outlast its patience.
-        ensure!(!crate::process::exiting(), Stopped, "the process is exiting");
+        ensure!(!exiting(), Stopped, "the process is exiting");
         context.enter(Site::Compile)?;
         let code: Vec<u32> = desc.shader.code.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect();
         // SAFETY: the code passed spirv-val, and uses only what the device was opened with.
@@ -190,7 +191,7 @@ impl Pipelines {
         if self.stored.swap(checksum, Ordering::Relaxed) != checksum
             && let Err(error) = cache_file::write(file, &data)
         {
-            tracing::warn!(file = %file.display(), %error, "the pipeline cache was not saved");
+            log!(warn, file = %file.display(), %error, "the pipeline cache was not saved");
         }
     }
 }
