@@ -82,10 +82,10 @@ impl Backlog {
         self.parts.retain(|part| part.ticket.is_open());
     }
 
-    /// The highest priority, the earliest deadline and the earliest arrival of any request, and the first one's size.
+    /// The highest priority, the earliest deadline and the earliest arrival of any request, and the next one's size.
     pub fn survey(&mut self) -> Option<(Urgency, u64)> {
-        self.sort();
-        let first = self.parts.first()?;
+        self.refresh();
+        let first = self.parts.iter().min_by_key(|part| part.urgency.rank())?;
         let urgencies = self.parts.iter().map(|part| part.urgency);
         let deadline = urgencies.clone().filter_map(|urgency| urgency.deadline).min();
         let since = urgencies.map(|urgency| urgency.since).min()?;
@@ -105,7 +105,8 @@ impl Backlog {
 
     /// Takes the next batch, and the requests that could not be on time even if they ran at once and alone.
     pub fn take(&mut self, outlook: &Outlook) -> (Option<Batch>, Vec<Part>) {
-        self.sort();
+        self.refresh();
+        self.parts.sort_by_key(|part| part.urgency.rank());
         let limit =
             |part: &Part| part.limit.min(outlook.stacking.map_or(1, |stacking| stacking.limit(&part.ticket.form)));
         let is_hopeless = |part: &mut Part| {
@@ -146,9 +147,9 @@ impl Backlog {
         (Some(Batch { parts, rows, length: choice.length }), hopeless)
     }
 
-    fn sort(&mut self) {
+    /// A caller may have cancelled its request, or set a deadline, since the last look.
+    fn refresh(&mut self) {
         self.sweep();
         self.parts.iter_mut().for_each(|part| part.urgency = part.ticket.urgency());
-        self.parts.sort_by_key(|part| part.urgency.rank());
     }
 }

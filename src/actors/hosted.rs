@@ -160,7 +160,7 @@ impl Hosted {
         if earlier.is_some() {
             self.meters.restarts.increment();
         }
-        self.announce(&status, earlier.map_or(0, |earlier| bytes(&earlier.status)), &[]);
+        self.announce(&status, earlier.map_or(0, |earlier| earlier.status.bytes()), &[]);
     }
 
     /// Takes the new status of the runner of `instance`, unless another actor has the seat by now.
@@ -169,7 +169,7 @@ impl Hosted {
         let Some(seat) = standing.seat.as_mut().filter(|seat| seat.instance == instance) else { return };
         let before = std::mem::replace(&mut seat.status, status.clone());
         drop(standing);
-        self.announce(&status, bytes(&before), &before.fallbacks);
+        self.announce(&status, before.bytes(), &before.fallbacks);
     }
 
     /// The model no longer serves from `instance`, if it did.
@@ -198,7 +198,7 @@ impl Hosted {
     }
 
     fn announce(&self, status: &RunnerStatus, bytes_before: u64, known: &[String]) {
-        self.meters.resize(bytes_before, bytes(status));
+        self.meters.resize(bytes_before, status.bytes());
         status.fallbacks.iter().filter(|reason| !known.contains(reason)).for_each(|reason| self.fall_back(reason));
     }
 
@@ -206,8 +206,4 @@ impl Hosted {
         log!(warn, model = self.name, "fallback: {reason}");
         self.meters.fallbacks.increment();
     }
-}
-
-fn bytes(status: &RunnerStatus) -> u64 {
-    status.weight_bytes + status.working_bytes
 }

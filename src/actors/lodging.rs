@@ -61,6 +61,7 @@ impl Lodging {
     pub fn settle(&mut self, lane: Lane, shapes: Option<&Shapes>) -> Result<()> {
         let outcome = self.move_in(lane, shapes);
         self.watch(true);
+        // A new shape may have packed weights anew, even if it then failed. This copies none of them.
         self.blueprint.keep(self.runner.stash());
         self.publish();
         outcome
@@ -132,11 +133,18 @@ impl Lodging {
         self.watch(false);
         self.publish();
         // A broken runner's memory comes back with its unload, which the asker then goes on waiting for.
-        self.lease.report(&self.status, self.broken.is_none());
+        self.report(self.broken.is_none());
         if self.status.parked && self.shelf.is_none() {
             self.blueprint.keep(self.runner.stash());
             self.shelf = Some(self.shared.attic.store(self.runner.stash()));
         }
+    }
+
+    /// Tells the device's other models what this one holds against the budget, which on the CPU is its weights alone.
+    fn report(&self, released: bool) {
+        let RunnerStatus { weight_bytes, working_bytes, .. } = self.runner.status();
+        let working_bytes = if self.instance.generation.identity.is_gpu() { working_bytes } else { 0 };
+        self.lease.report(weight_bytes, working_bytes, released);
     }
 
     /// Waiting for other models is no stall of the device.
@@ -153,11 +161,7 @@ impl Occupant for Seeker<'_> {
         lodging.watch(true);
         let outcome = lodging.call(|runner| runner.allocate(*lane));
         lodging.watch(false);
-        // The CPU's budget does not count working memory, so letting that go would make no room.
-        let (status, counts) = (lodging.runner.status(), lodging.instance.generation.identity.is_gpu());
-        lodging
-            .lease
-            .report(&RunnerStatus { working_bytes: status.working_bytes * u64::from(counts), ..status }, false);
+        lodging.report(false);
         outcome
     }
 

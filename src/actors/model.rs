@@ -134,11 +134,12 @@ impl Handler<Load> for ModelActor {
     fn handle(&mut self, Load { blueprint, span, lazily }: Load, context: &mut Context<Self>) {
         let (identity, address) = (self.instance.generation.identity.clone(), context.address());
         let attempt = || tracing::info_span!("attempt", device = identity.id);
-        let mut load = || match address.clone() {
-            _ if lazily => blueprint.describe(&self.shared.host, &self.instance.model.options).map(News::Described),
-            address => {
-                Ok(News::Loaded(self.load(&blueprint, address.clone())?, Arc::new(move || address.do_send(Infer))))
+        let mut load = || {
+            if lazily {
+                return blueprint.describe(&self.shared.host, &self.instance.model.options).map(News::Described);
             }
+            let (seat, address) = (self.load(&blueprint, address.clone())?, address.clone());
+            Ok(News::Loaded(seat, Arc::new(move || address.do_send(Infer))))
         };
         let loaded = contain(|| span.child(attempt).in_scope(&mut load)).flatten();
         drop((span, blueprint));

@@ -12,7 +12,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::hosted::Hosted;
 use super::policy::{Holder, evict};
-use crate::backend::{Release, RunnerStatus};
+use crate::backend::Release;
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::process::deadline;
 
@@ -103,13 +103,13 @@ impl<F: Fn(&mut State)> Drop for Finally<'_, F> {
 
 impl Lease {
     /// What the model holds now. With `released`, that answers any request to let go.
-    pub fn report(&self, status: &RunnerStatus, released: bool) {
+    pub fn report(&self, weight_bytes: u64, working_bytes: u64, released: bool) {
         self.residents.change(|state| {
             let Some(lodger) = state.lodgers.get_mut(&self.serial) else { return };
-            if status.weight_bytes > lodger.weight_bytes {
+            if weight_bytes > lodger.weight_bytes {
                 lodger.since = Instant::now();
             }
-            (lodger.weight_bytes, lodger.working_bytes) = (status.weight_bytes, status.working_bytes);
+            (lodger.weight_bytes, lodger.working_bytes) = (weight_bytes, working_bytes);
             lodger.asked.take_if(|_| released);
         });
     }

@@ -18,7 +18,7 @@ const SHARED_PACKING: usize = 4 << 20;
 const PART_BYTES: usize = 8 << 20;
 
 /// Runs the jobs of packing one bale, side by side if it can.
-pub type Crew<'a> = &'a dyn Fn(Vec<Job>) -> Result<()>;
+pub type Packers<'a> = &'a dyn Fn(Vec<Job>) -> Result<()>;
 type Job<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
 
 pub struct Bale {
@@ -34,7 +34,7 @@ enum Store {
 }
 
 impl Bale {
-    pub fn pack(graph: &Graph, weights: Vec<(Arc<Weight>, usize)>, bytes: usize, crew: Crew) -> Result<Self> {
+    pub fn pack(graph: &Graph, weights: Vec<(Arc<Weight>, usize)>, bytes: usize, packers: Packers) -> Result<Self> {
         let mut words = zeros::<u32>(bytes / 4)?;
         let (mut rest, mut jobs) = (bytemuck::cast_slice_mut::<u32, u8>(&mut words), Vec::<Job>::new());
         for (weight, offset) in weights.iter().rev() {
@@ -42,7 +42,7 @@ impl Bale {
             (rest, place) = rest.split_at_mut(*offset);
             jobs.push(Box::new(|| weight.pack(constant(graph, weight)?, &mut place[..weight.bytes()])));
         }
-        if bytes < SHARED_PACKING { in_turn(jobs) } else { crew(jobs) }?;
+        if bytes < SHARED_PACKING { in_turn(jobs) } else { packers(jobs) }?;
         Ok(Self { weights, bytes, store: RwLock::new(Store::Memory(words)) })
     }
 

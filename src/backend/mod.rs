@@ -22,7 +22,7 @@ pub use seams::Fault;
 pub use seams::{Limits, Live, Object, Seams, Site};
 pub use spill::Spill;
 pub use stack::Stack;
-pub use stash::{Keeper, Packing, Stash};
+pub use stash::{Custodian, Packing, Stash};
 
 use crate::device::{Precision, Tier};
 use crate::error::Result;
@@ -60,7 +60,12 @@ pub type Pulse = Box<dyn FnMut() -> Result<()>>;
 pub trait Device: Send + Sync {
     /// Prepares an optimised graph, which starts out parked. The runner stays on the calling thread, and frees all it
     /// holds when dropped.
-    fn load_for(self: Arc<Self>, keeper: Keeper, graph: Arc<Graph>, precision: Precision) -> Result<Box<dyn Runner>>;
+    fn load_for(
+        self: Arc<Self>,
+        custodian: Custodian,
+        graph: Arc<Graph>,
+        precision: Precision,
+    ) -> Result<Box<dyn Runner>>;
 
     /// The same, where no one else holds the graph.
     #[cfg(feature = "testing")]

@@ -119,3 +119,10 @@ pub struct RunnerStatus {
     /// Every node that some plan left to the CPU, and every option that could not be honoured, each with its reason.
     pub fallbacks: Arc<[String]>,
 }
+
+impl RunnerStatus {
+    /// All the memory that it holds on its device.
+    pub fn bytes(&self) -> u64 {
+        self.weight_bytes + self.working_bytes
+    }
+}

@@ -69,7 +69,7 @@ impl Spill {
             file.seek(SeekFrom::Start(position))?;
             transfer(file)
         };
-        run().map_err(|cause| error!(Io, "cannot keep parked weights in {}: {cause}", self.folder.display()))
+        run().map_err(|cause| error!(Io, "cannot keep weights in {}: {cause}", self.folder.display()))
     }
 }
 

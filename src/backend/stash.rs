@@ -6,7 +6,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::bale::{Bale, Crew, in_turn};
+use super::bale::{Bale, Packers, in_turn};
 use super::spill::Spill;
 use crate::error::Result;
 use crate::graph::{Graph, ValueId};
@@ -20,14 +20,14 @@ const LARGE: usize = 1 << 12;
 const BALE_BYTES: usize = 64 << 20;
 
 /// Whoever holds a model for a restart. It is given each new form, and drops the one before.
-pub type Keeper<'a> = &'a dyn Fn(Stash);
+pub type Custodian<'a> = &'a dyn Fn(Stash);
 
 /// How to pack.
 pub struct Packing<'a> {
     /// The most bytes in a bale.
     pub limit: usize,
-    pub keeper: Keeper<'a>,
-    pub crew: Crew<'a>,
+    pub custodian: Custodian<'a>,
+    pub packers: Packers<'a>,
     /// For bales that would take a load over its bound on memory, as those of 8-bit weights may.
     pub spill: Option<&'a Arc<Spill>>,
 }
@@ -56,7 +56,7 @@ impl Stash {
         stash.pack(
             &Vec::from_iter(&weights),
             |_| false,
-            &Packing { limit: usize::MAX, keeper: &drop, crew: &in_turn, spill: None },
+            &Packing { limit: usize::MAX, custodian: &drop, packers: &in_turn, spill: None },
         )?;
         Ok(stash)
     }
@@ -91,12 +91,12 @@ impl Stash {
     /// Packs `weights`, whose constants must not be hollow, into new bales.
     ///
     /// After each bale it lets go of the large constants that can now be unpacked and are not `kept`, and tells the
-    /// `keeper` of any clone. So the host never holds more than a bale twice.
+    /// `custodian` of any clone. So the host never holds more than a bale twice.
     pub fn pack(
         &mut self,
         weights: &[&Arc<Weight>],
         kept: impl Fn(ValueId) -> bool,
-        &Packing { limit, keeper, crew, spill }: &Packing,
+        &Packing { limit, custodian, packers, spill }: &Packing,
     ) -> Result<()> {
         let mut rest = weights;
         loop {
@@ -115,11 +115,12 @@ impl Stash {
                     let bale = Bale::pack_to_disk(&self.skeleton, placed.clone(), end, spill);
                     bale.inspect_err(|error| log!(warn, %error, "packed weights stay in memory")).ok()
                 });
-                self.bales.push(Arc::new(on_disk.map_or_else(|| Bale::pack(&self.skeleton, placed, end, crew), Ok)?));
+                self.bales
+                    .push(Arc::new(on_disk.map_or_else(|| Bale::pack(&self.skeleton, placed, end, packers), Ok)?));
             }
             let wanted: HashSet<_> = rest.iter().map(|weight| weight.source).collect();
             self.hollow(|source| kept(source) || wanted.contains(&source));
-            keeper(self.clone());
+            custodian(self.clone());
             if rest.is_empty() {
                 return Ok(());
             }
@@ -198,7 +199,7 @@ mod tests {
             .pack(
                 &weights.each_ref(),
                 |source| source == kept,
-                &Packing { limit: 20_000, keeper: &drop, crew: &in_turn, spill: None },
+                &Packing { limit: 20_000, custodian: &drop, packers: &in_turn, spill: None },
             )
             .unwrap();
         let values = [plain, turned, partial, kept, blocked];

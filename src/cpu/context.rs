@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rten_simd::{Isa, SimdOp};
 
 use super::awake;
 use super::host::Host;
@@ -180,21 +179,4 @@ impl<const N: usize> Cursor<N> {
             axis.index = 0;
         }
     }
-}
-
-/// Compiles `body` for each instruction set and runs the widest that this processor has, so that its plain loops are
-/// vectorised accordingly. That holds for code inlined into it: mark the closure `#[inline(always)]`.
-pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
-    struct Body<F>(F);
-
-    impl<R, F: FnOnce() -> R> SimdOp for Body<F> {
-        type Output = R;
-
-        #[inline(always)]
-        fn eval<I: Isa>(self, _: I) -> R {
-            self.0()
-        }
-    }
-
-    Body(body).dispatch()
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::host::Host;
 use super::interpreter::Interpreter;
 use crate::backend::{
-    Account, Charge, Device, DeviceDesc, DeviceStatus, Keeper, Lane, Live, Object, Release, Runner, RunnerStatus,
+    Account, Charge, Custodian, Device, DeviceDesc, DeviceStatus, Lane, Live, Object, Release, Runner, RunnerStatus,
     Seams, Shapes, Stack, Stash,
 };
 use crate::device::Precision;
@@ -33,7 +33,7 @@ impl CpuDevice {
 }
 
 impl Device for CpuDevice {
-    fn load_for(self: Arc<Self>, _: Keeper, graph: Arc<Graph>, precision: Precision) -> Result<Box<dyn Runner>> {
+    fn load_for(self: Arc<Self>, _: Custodian, graph: Arc<Graph>, precision: Precision) -> Result<Box<dyn Runner>> {
         let interpreter = self.pack(graph.clone())?;
         let note = (precision != Precision::F32).then(|| format!("{precision} was asked for; the CPU computes in f32"));
         Ok(Box::new(CpuRunner {

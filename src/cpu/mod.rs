@@ -12,6 +12,7 @@ mod interpreter;
 mod memory;
 mod number;
 mod ops;
+mod simd;
 mod value;
 
 pub use device::open;

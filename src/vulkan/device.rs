@@ -7,7 +7,7 @@ use super::api::{Context, Physical, Pipelines, Staging};
 use super::kernels::Target;
 use super::runner::VulkanRunner;
 use super::self_check::self_check;
-use crate::backend::{Device, DeviceDesc, DeviceStatus, Keeper, Pulse, Runner, Spill};
+use crate::backend::{Custodian, Device, DeviceDesc, DeviceStatus, Pulse, Runner, Spill};
 use crate::cpu::Host;
 use crate::device::{Adapter, Precision, Tier};
 use crate::error::{ErrorKind, Result, bail, error};
@@ -82,11 +82,16 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, host: Host) -> Result<Arc<dyn 
 }
 
 impl Device for VulkanDevice {
-    fn load_for(self: Arc<Self>, keeper: Keeper, graph: Arc<Graph>, precision: Precision) -> Result<Box<dyn Runner>> {
+    fn load_for(
+        self: Arc<Self>,
+        custodian: Custodian,
+        graph: Arc<Graph>,
+        precision: Precision,
+    ) -> Result<Box<dyn Runner>> {
         let target =
             if precision == Precision::F16 { self.halves } else { Target::portable(self.halves.traits, Storage::F32) };
         let mut runner = VulkanRunner::new(self.shared.clone(), target, graph)?;
-        runner.warm_up(keeper)?;
+        runner.warm_up(custodian)?;
         Ok(Box::new(runner))
     }
 

@@ -8,7 +8,7 @@ use super::guard;
 use super::kernels::{Target, copies};
 use super::program::Program;
 use super::weights::Weights;
-use crate::backend::{Keeper, Packing, Shapes, Stash};
+use crate::backend::{Custodian, Packing, Shapes, Stash};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::graph::{Graph, Op, ValueId};
 use crate::plan::{Plan, plan};
@@ -38,10 +38,14 @@ impl Planner {
 
     /// Packs the weights and compiles the pipelines, by planning for made-up shapes. Where shapes vary, that is every
     /// variant of each kernel. A model that takes none of the shapes tried does all this at its first request.
-    pub fn warm_up(&mut self, weights: &mut Weights, keeper: Keeper) -> Result<Option<(Vec<Vec<usize>>, Program)>> {
+    pub fn warm_up(
+        &mut self,
+        weights: &mut Weights,
+        custodian: Custodian,
+    ) -> Result<Option<(Vec<Vec<usize>>, Program)>> {
         let Some(shapes) = self.made_up_shapes(1, 1) else { return Ok(None) };
         if self.made_up_shapes(2, 2).as_ref() == Some(&shapes) {
-            let program = self.program(&shapes, weights, keeper).map_err(Error::blame_model)?;
+            let program = self.program(&shapes, weights, custodian).map_err(Error::blame_model)?;
             return Ok(Some((shapes, program)));
         }
         // Some copies are needed only at batch 1, and some only beyond it.
@@ -51,11 +55,11 @@ impl Planner {
         };
         let (plans, shapes): (Vec<_>, Vec<_>) = [1, 2].into_iter().filter_map(likely).unzip();
         let programs = plans.into_iter().map(|plan| Program::new(plan, &self.target)).collect::<Result<Vec<_>>>()?;
-        self.provide(&programs, weights, keeper, true)?;
+        self.provide(&programs, weights, custodian, true)?;
         Ok(shapes.into_iter().zip(programs).next())
     }
 
-    pub fn program(&mut self, shapes: &Shapes, weights: &mut Weights, keeper: Keeper) -> Result<Program> {
+    pub fn program(&mut self, shapes: &Shapes, weights: &mut Weights, custodian: Custodian) -> Result<Program> {
         let plan = match self.plan(shapes) {
             Err(error) if error.kind() == ErrorKind::Internal && !self.keeps_all => {
                 self.stash.restore()?;
@@ -65,7 +69,7 @@ impl Planner {
             plan => plan,
         };
         let program = Program::new(plan?, &self.target)?;
-        self.provide(std::slice::from_ref(&program), weights, keeper, false)?;
+        self.provide(std::slice::from_ref(&program), weights, custodian, false)?;
         Ok(program)
     }
 
@@ -96,7 +100,7 @@ impl Planner {
         &mut self,
         programs: &[Program],
         weights: &mut Weights,
-        keeper: Keeper,
+        custodian: Custodian,
         every_variant: bool,
     ) -> Result<()> {
         let (plans, graph) = (programs.iter().map(|program| &program.plan), self.stash.skeleton().clone());
@@ -123,8 +127,8 @@ impl Planner {
             }
             let packing = Packing {
                 limit: self.target.capabilities(0).buffer_bytes,
-                keeper,
-                crew: &|jobs| self.shared.host.for_each(jobs, |job| job()),
+                custodian,
+                packers: &|jobs| self.shared.host.for_each(jobs, |job| job()),
                 spill: Some(&self.shared.spill),
             };
             let packed = self.stash.pack(&missing, |it| self.keeps_all || self.kept.contains(&it), &packing);

@@ -12,7 +12,7 @@ use super::program::{Bindings, Program};
 use super::slot::Slot;
 use super::transfer::{Values, Window};
 use super::weights::Weights;
-use crate::backend::{Keeper, Lane, Live, Object, Release, Runner, RunnerStatus, Shapes, Stack, Stash};
+use crate::backend::{Custodian, Lane, Live, Object, Release, Runner, RunnerStatus, Shapes, Stack, Stash};
 use crate::cpu::Interpreter;
 use crate::device::Precision;
 use crate::error::{Result, error};
@@ -101,8 +101,8 @@ impl VulkanRunner {
     }
 
     /// Leaves the default lane at the smallest shapes that the model was found to take.
-    pub(super) fn warm_up(&mut self, keeper: Keeper) -> Result<()> {
-        if let Some((shapes, program)) = self.planner.warm_up(&mut self.weights, keeper)? {
+    pub(super) fn warm_up(&mut self, custodian: Custodian) -> Result<()> {
+        if let Some((shapes, program)) = self.planner.warm_up(&mut self.weights, custodian)? {
             self.keep(Lane::default(), shapes, program);
         }
         Ok(())

@@ -49,7 +49,7 @@ impl Director {
         let (model, identity) = (&instance.model, &instance.generation.identity);
         let Some(tenant) = self.tenants.get_mut(&model.serial) else { return };
         (tenant.phase, tenant.home, tenant.deadline) = (Phase::Serving(instance.clone()), Some(identity.slot), None);
-        tenant.footprint = Some(seat.status.weight_bytes + seat.status.working_bytes);
+        tenant.footprint = Some(seat.status.bytes());
         let caller = tenant.caller.take();
         model.seat(seat);
         model.queue.attach(Some(bell));

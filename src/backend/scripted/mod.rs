@@ -12,7 +12,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::{Account, Device, DeviceDesc, DeviceStatus, Keeper, Live, Object, Runner, Seams, Site};
+use super::{Account, Custodian, Device, DeviceDesc, DeviceStatus, Live, Object, Runner, Seams, Site};
 use crate::device::{Adapter, AdapterKind, Precision, Tier};
 use crate::error::{ErrorKind, Result, ensure};
 use crate::graph::Graph;
@@ -184,7 +184,7 @@ impl ScriptedDevice {
 }
 
 impl Device for ScriptedDevice {
-    fn load_for(self: Arc<Self>, _: Keeper, graph: Arc<Graph>, precision: Precision) -> Result<Box<dyn Runner>> {
+    fn load_for(self: Arc<Self>, _: Custodian, graph: Arc<Graph>, precision: Precision) -> Result<Box<dyn Runner>> {
         self.script.note(Call::Load);
         let _live = self.seams.track(Object::Runner);
         let arithmetic = self.arithmetic.clone().load(graph, precision)?;

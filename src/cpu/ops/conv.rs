@@ -16,13 +16,17 @@ use crate::tensor::Layout;
 
 /// Input 1 as `[groups, taps * channels, filters]`, both counted within a group.
 pub fn weights(call: &Call, groups: usize) -> Result<Weights> {
-    let weight = call.input(1)?;
     call.packed.weights(call.cx, [1, 0], || {
-        let shape = [groups, weight.shape()[0] / groups, weight.shape()[1..].iter().product()];
-        let matrices = weight.permute(&Layout::channels_last(weight.rank())).reshape(call.cx, &shape)?;
-        let matrices = matrices.permute(&[0, 2, 1]);
+        let matrices = by_group(call, groups)?.permute(&[0, 2, 1]);
         if matrices.dtype.is_float() { Ok(matrices) } else { matrices.dense(call.cx) }
     })
+}
+
+/// Input 1 as `[groups, axis 0 within a group, taps * axis 1]`.
+fn by_group(call: &Call, groups: usize) -> Result<Value> {
+    let weight = call.input(1)?;
+    let shape = [groups, weight.shape()[0] / groups, weight.shape()[1..].iter().product()];
+    weight.permute(&Layout::channels_last(weight.rank())).reshape(call.cx, &shape)
 }
 
 pub fn conv(call: &Call, window: &Window, groups: usize, activation: Option<Unary>) -> Result<Value> {
@@ -103,11 +107,7 @@ impl<T: Factor> Left<T> for Windows<'_, T> {
 
 /// Input 1 of a transposed convolution as `[groups, channels, taps * filters]`, both counted within a group.
 pub fn transposed_weights(call: &Call, groups: usize) -> Result<Weights> {
-    let weight = call.input(1)?;
-    call.packed.weights(call.cx, [1, 0], || {
-        let shape = [groups, weight.shape()[0] / groups, weight.shape()[1..].iter().product()];
-        weight.permute(&Layout::channels_last(weight.rank())).reshape(call.cx, &shape)
-    })
+    call.packed.weights(call.cx, [1, 0], || by_group(call, groups))
 }
 
 pub fn conv_transpose(call: &Call, window: &Window, groups: usize, output_padding: &[usize]) -> Result<Value> {

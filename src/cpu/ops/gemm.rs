@@ -5,9 +5,10 @@ use std::ops::Range;
 use bytemuck::Pod;
 use rten_gemm::{GemmExecutor, GemmInputA, GemmInputB, GemmOptions, PackedBMatrix};
 
-use crate::cpu::context::{Context, vectorized};
+use crate::cpu::context::Context;
 use crate::cpu::memory::reserved;
 use crate::cpu::number::Number;
+use crate::cpu::simd::vectorized;
 use crate::cpu::value::{Value, matrix_start};
 use crate::error::{Result, bail, error};
 use crate::tensor::{DType, Layout};

@@ -2,8 +2,8 @@
 
 use super::Call;
 use super::image::{Image, Stretch, channels_last, slides, taps_within};
-use crate::cpu::context::vectorized;
 use crate::cpu::number::Number;
+use crate::cpu::simd::vectorized;
 use crate::cpu::value::Value;
 use crate::error::Result;
 use crate::graph::{Binary, Pooling, Slide, Window};

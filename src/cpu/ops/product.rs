@@ -12,8 +12,9 @@ use rten_simd::{Isa, SimdOp};
 use super::epilogue::Epilogue;
 use super::gemm::{Factor, Gemm, Matrix, Stack};
 use super::weights::{Weights, panel_width};
-use crate::cpu::context::{Context, vectorized};
+use crate::cpu::context::Context;
 use crate::cpu::memory::{Buffer, CACHE_LINE};
+use crate::cpu::simd::vectorized;
 use crate::error::Result;
 
 /// Rows in a band: the most that rten-gemm takes as one block, and so does not try to share out again.

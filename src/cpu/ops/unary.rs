@@ -5,8 +5,9 @@ use rten_simd::{Isa, SimdUnaryOp};
 use rten_vecmath as vecmath;
 
 use super::elementwise::each;
-use crate::cpu::context::{Context, vectorized};
+use crate::cpu::context::Context;
 use crate::cpu::number::{Number, Scalar, with_number};
+use crate::cpu::simd::vectorized;
 use crate::cpu::value::Value;
 use crate::error::Result;
 use crate::graph::Unary;

@@ -8,6 +8,7 @@ use super::sizes::{self, ONE, entries, integers};
 use super::step::{FIXES, Place, Role};
 use super::{axes, reshape};
 use crate::graph::{Binary, Dim, Evaluator, Fact, Graph, Node, Op, ValueId, resolve_axes, resolve_axis};
+use crate::optimize::matcher::with_input;
 use crate::signature::{Axis, TensorInfo};
 use crate::tensor::{DType, Tensor};
 
@@ -152,7 +153,7 @@ impl Rebatcher<'_> {
             resolve_axes(axes, self.fact(node, 0)?.rank()?).ok()?.iter().position(|&axis| axis == place.axis)?;
         let size = self.proof.symbols.ratio(&[place.size], &[self.proof.batch])?.value()?;
         *ends.get_mut(entry).filter(|end| **end >= size)? = i64::MAX;
-        Some(with_input(node, 2, self.list(ends)))
+        Some(with_input(node, 2, Some(self.list(ends))))
     }
 
     /// Repeats for each row what is joined to it and cannot be broadcast, such as a class token.
@@ -189,7 +190,8 @@ impl Rebatcher<'_> {
         if dtype != DType::I64 {
             factors = self.apply(Op::Cast(dtype), &[factors])?;
         }
-        Some(with_input(node, index, self.apply(Op::Binary(Binary::Mul), &[node.input(index)?, factors])?))
+        let scaled = self.apply(Op::Binary(Binary::Mul), &[node.input(index)?, factors])?;
+        Some(with_input(node, index, Some(scaled)))
     }
 
     /// A vector of `length` with N at `entry`.
@@ -231,10 +233,4 @@ impl Rebatcher<'_> {
         self.proof.follow(&node)?;
         Ok(node.outputs)
     }
-}
-
-fn with_input(node: &Node, index: usize, value: ValueId) -> Node {
-    let mut node = node.clone();
-    node.inputs[index] = Some(value);
-    node
 }
