@@ -1,4 +1,4 @@
-//! A model's batches on their way. [`Serving::step`] takes one through `forming`, `flying` and `answering`, in that order.
+//! A model's batches on their way. [`Serving::step`] takes one through `forming`, `flying` and `answering`.
 
 mod answering;
 mod flying;

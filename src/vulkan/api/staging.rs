@@ -17,8 +17,8 @@ struct Pair([Buffer; 2]);
 
 // SAFETY: a buffer is bound to its thread only so that no model's buffer can leave it. These belong to the device, and
 // a thread has a pair to itself from before it fills it until its last copy has finished. After a stall a copy
-// may still be reading a pair that has gone back. The device only reads it, nothing of an abandoned device is freed, and
-// a lost one takes no more work, so no kernel sees what was copied.
+// may still read a pair that has gone back. That harms nothing: the device only reads it, and from then on frees
+// nothing and takes no more work, so no kernel sees what was copied.
 unsafe impl Send for Pair {}
 
 pub struct Staging {
