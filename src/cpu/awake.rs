@@ -11,6 +11,7 @@ use rayon::Yield;
 use rayon::iter::{IndexedParallelIterator, IntoParallelIterator, ParallelIterator};
 
 use crate::error::Result;
+use crate::process::give_way;
 
 const PATIENCE: Duration = Duration::from_micros(300);
 
@@ -48,7 +49,8 @@ fn poll(runs: &AtomicUsize) {
     while runs.load(Ordering::Relaxed) == 1 && busy.elapsed() < PATIENCE {
         match rayon::yield_now() {
             Some(Yield::Executed) => busy = Instant::now(),
-            _ => std::thread::yield_now(),
+            _ if give_way() => {}
+            _ => return,
         }
     }
 }
@@ -61,9 +63,7 @@ pub fn side_by_side(threads: usize, worker: &(dyn Fn() -> Result<()> + Sync)) ->
         let outcome = worker();
         running.fetch_sub(1, Ordering::Relaxed);
         let start = Instant::now();
-        while index == 0 && running.load(Ordering::Relaxed) > 0 && start.elapsed() < PATIENCE {
-            std::thread::yield_now();
-        }
+        while index == 0 && running.load(Ordering::Relaxed) > 0 && start.elapsed() < PATIENCE && give_way() {}
         outcome
     })
 }

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
 use crate::error::{Result, error};
-use crate::process::Origin;
+use crate::process::{Origin, give_way};
 
 /// Waking a thread takes tens of microseconds, so it polls for this long on either side of an expected answer.
 const POLLED: Duration = Duration::from_micros(250);
@@ -85,9 +85,7 @@ impl Signal {
             if sleep > POLLED {
                 drop(self.1.wait_timeout_while(lock(), sleep, |woken| !*woken));
             }
-            while !*lock() && Instant::now() < expected + POLLED {
-                std::thread::yield_now();
-            }
+            while !*lock() && Instant::now() < expected + POLLED && give_way() {}
         }
         let woken = lock();
         *self.1.wait_while(woken, |woken| !*woken).unwrap_or_else(PoisonError::into_inner) = false;

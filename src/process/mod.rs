@@ -1,4 +1,4 @@
-//! The life of the process: stopping every engine before a driver is torn down, and noticing a fork.
+//! The life of the process: stopping every engine before a driver is torn down, noticing a fork, and sharing the host.
 //!
 //! Code here runs inside `exit`, in thread-local destructors and in forked children. There it uses only atomics and the
 //! standard library's locks, which need no thread-local destructor, and it never logs, panics or calls the host.
@@ -6,6 +6,7 @@
 mod exit;
 mod lifeline;
 mod platform;
+mod polling;
 mod renewal;
 
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ pub use exit::forked;
 pub use exit::{enrol, exiting, halt_if_exited, renew_hook, retire};
 pub use lifeline::{Lifeline, Stage};
 pub use platform::return_freed_memory;
+pub use polling::give_way;
 pub use renewal::Renewal;
 
 use crate::error::{Result, ensure};

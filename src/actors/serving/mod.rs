@@ -107,7 +107,9 @@ impl Serving {
             self.shared.settings.keep_clocks_up.is_some_and(|quiet| generation.activity.is_latest(*serial, quiet));
         let from = if stays { Instant::now() } else { answered };
         while (stays || is_eager) && from.elapsed() < LINGER && model.queue.demand().1.is_none() {
-            std::thread::yield_now();
+            if !crate::process::give_way() {
+                return false;
+            }
         }
         stays && self.lodging.broken.is_none()
     }

@@ -13,6 +13,7 @@ use super::{Commands, Context, Recorder};
 use crate::backend::{Live, Object, Site};
 use crate::device::AdapterKind;
 use crate::error::Result;
+use crate::process::give_way;
 
 /// Waking from a blocked wait costs tens of microseconds, so the fence is polled for this long on either side of the
 /// expected finish.
@@ -162,7 +163,9 @@ impl InFlight<'_> {
                 if unsafe { context.raw.get_fence_status(fence) }? {
                     return Ok(true);
                 }
-                std::thread::yield_now();
+                if !give_way() {
+                    break;
+                }
             }
         }
         block(context.stall_limit)
