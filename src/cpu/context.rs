@@ -111,8 +111,7 @@ impl<'a> Context<'a> {
 
     /// An elementwise function of `inputs`, which have one shape. The result is laid out like the fullest of them.
     pub fn map<T: Scalar, const N: usize>(self, inputs: [&Layout; N], run: Run<T, N>) -> Result<Value> {
-        let distinct = |layout: &Layout| layout.axes().filter(|axis| axis.1 > 0).map(|axis| axis.0).product::<usize>();
-        let fullest = inputs.into_iter().rev().max_by_key(|layout| distinct(layout));
+        let fullest = inputs.into_iter().rev().max_by_key(|layout| layout.distinct_len());
         self.map_in(&fullest.map(Layout::order).unwrap_or_default(), inputs, run)
     }
 

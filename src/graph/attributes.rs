@@ -111,6 +111,19 @@ pub enum PadMode {
     Wrap,
 }
 
+impl PadMode {
+    /// The element of an axis that shows at `index`, which may lie outside it. None where the constant shows.
+    pub fn source(self, index: i64, size: i64) -> Option<i64> {
+        match self {
+            _ if (0..size).contains(&index) => Some(index),
+            Self::Constant => None,
+            Self::Edge => Some(index.clamp(0, size - 1)),
+            Self::Wrap => Some(index.rem_euclid(size)),
+            Self::Reflect => Some(size - 1 - (size - 1 - index.rem_euclid((2 * size - 2).max(1))).abs()),
+        }
+    }
+}
+
 /// How a kernel slides over the spatial axes. Each list has one entry for each of them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Window {

@@ -121,6 +121,11 @@ pub struct Slide {
     pub after: isize,
 }
 
+impl Slide {
+    /// An axis of one element, along which nothing moves.
+    pub const STILL: Self = Self { input: 1, output: 1, kernel: 1, stride: 1, dilation: 1, before: 0, after: 0 };
+}
+
 impl Window {
     pub fn undilated(strides: Vec<usize>, padding: Padding) -> Self {
         Self { dilations: vec![1; strides.len()], strides, padding }

@@ -58,6 +58,11 @@ impl Layout {
         self.shape.iter().copied().zip(self.strides.iter().copied())
     }
 
+    /// How many elements there are, less those that a broadcast repeats.
+    pub fn distinct_len(&self) -> usize {
+        self.axes().filter(|&(_, stride)| stride > 0).map(|(size, _)| size).product()
+    }
+
     /// Whether this is row-major with no gaps, at any offset.
     pub fn is_dense(&self) -> bool {
         let mut next = 1;

@@ -11,7 +11,7 @@ use crate::tensor::Layout;
 
 /// The three axes of a window whose real axes are `slide(0)`, `slide(1)` and so on.
 pub fn slides(axes: usize, slide: impl Fn(usize) -> Result<Slide>) -> Result<[Slide; 3]> {
-    let mut slides = [Slide { input: 1, output: 1, kernel: 1, stride: 1, dilation: 1, before: 0, after: 0 }; 3];
+    let mut slides = [Slide::STILL; 3];
     for axis in 0..axes {
         slides[3 - axes + axis] = slide(axis)?;
     }

@@ -94,15 +94,7 @@ pub fn pad(call: &Call, mode: PadMode) -> Result<Value> {
             continue;
         }
         x = take(cx, &x, (axis, call.shape[axis]), call.optional(2), &|position| {
-            let at = position as i64 - before.max(0);
-            let source = match mode {
-                _ if (0..size).contains(&at) => at,
-                PadMode::Constant => return None,
-                PadMode::Edge => at.clamp(0, size - 1),
-                PadMode::Wrap => at.rem_euclid(size),
-                PadMode::Reflect => size - 1 - (size - 1 - at.rem_euclid((2 * size - 2).max(1))).abs(),
-            };
-            Some(source as usize)
+            mode.source(position as i64 - before.max(0), size).map(|source| source as usize)
         })?;
     }
     Ok(x)

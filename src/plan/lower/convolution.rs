@@ -8,7 +8,6 @@ use crate::plan::{Kernel, Product, Region, View, WindowKind};
 use crate::tensor::{Layout, element_count};
 
 const TO_CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
-const STILL: Slide = Slide { input: 1, output: 1, kernel: 1, stride: 1, dilation: 1, before: 0, after: 0 };
 
 /// The operands of a convolution as one product for each group.
 struct Patches {
@@ -91,7 +90,7 @@ impl Builder {
             let (first, last) =
                 (slide.before.div_euclid(stride), (slide.before + slide.output as isize - 1).div_euclid(stride));
             let kernel = (slide.kernel - 1) * slide.dilation / slide.stride + 1;
-            Slide { input: slide.input, output: (last - first + 1) as usize, kernel, before: -first, ..STILL }
+            Slide { input: slide.input, output: (last - first + 1) as usize, kernel, before: -first, ..Slide::STILL }
         });
 
         let phases = [groups, down.stride, across.stride, filters];
@@ -188,8 +187,13 @@ impl Builder {
         };
         let filters = self.overlay(&from, to.clone(), (0..across.kernel).map(piece))?;
         let filters = self.reshape(&filters, &[1, from.shape()[0], down.kernel * kernel, fold * channels])?;
-        let across =
-            Slide { input: across.input / fold, output: across.output, kernel, before: before as isize, ..STILL };
+        let across = Slide {
+            input: across.input / fold,
+            output: across.output,
+            kernel,
+            before: before as isize,
+            ..Slide::STILL
+        };
         Ok(Patches { image, filters, window: [down, across], reversed: false })
     }
 
@@ -272,7 +276,7 @@ impl Builder {
 
 fn slides(x: &View, slide: impl Fn(usize, usize) -> Result<Slide>) -> Result<[Slide; 2]> {
     match x.shape()[2..] {
-        [width] => Ok([STILL, slide(0, width)?]),
+        [width] => Ok([Slide::STILL, slide(0, width)?]),
         [height, width] => Ok([slide(0, height)?, slide(1, width)?]),
         _ => bail!(Unsupported, "there is no GPU kernel for three spatial axes"),
     }

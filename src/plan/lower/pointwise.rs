@@ -11,9 +11,7 @@ impl Builder {
         let shape = inputs.iter().try_fold(Vec::new(), |shape, input| broadcast_shapes(&shape, input.shape()))?;
         let mut inputs = inputs.iter().map(|input| self.spread(input, &shape)).collect::<Result<Vec<_>>>()?;
         let storage = if dtype == DType::F32 { self.float_storage(&inputs) } else { Storage::of(dtype).writable() };
-        let distinct =
-            |view: &&View| view.layout.axes().filter(|axis| axis.1 > 0).map(|axis| axis.0).product::<usize>();
-        let largest = inputs.iter().rev().max_by_key(distinct).unwrap_or(&inputs[0]);
+        let largest = inputs.iter().rev().max_by_key(|view| view.layout.distinct_len()).unwrap_or(&inputs[0]);
         let result = self.activation_like(storage, &shape, largest)?;
 
         let order = result.layout.order();

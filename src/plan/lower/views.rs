@@ -49,19 +49,13 @@ impl Builder {
             x = x.slice(axis, before.min(0).unsigned_abs() as usize, count as usize);
         }
         let pads: Vec<_> = pads.iter().map(|&(before, after)| (before.max(0), after.max(0))).collect();
-        let source: fn(i64, i64) -> i64 = match mode {
-            PadMode::Constant => return self.surround(&x, &pads, value),
-            PadMode::Edge => |index, size| index.clamp(0, size - 1),
-            PadMode::Wrap => |index, size| index.rem_euclid(size),
-            PadMode::Reflect => |index, size| size - 1 - (index.rem_euclid((2 * size - 2).max(1)) - (size - 1)).abs(),
-        };
+        if mode == PadMode::Constant {
+            return self.surround(&x, &pads, value);
+        }
         for (axis, &(before, after)) in pads.iter().enumerate().filter(|(_, pads)| **pads != (0, 0)) {
             let size = x.shape()[axis] as i64;
-            x = self.take(
-                &x,
-                axis,
-                (0..(before + size + after) as usize).map(|index| source(index as i64 - before, size)),
-            )?;
+            let sources = (-before..size + after).map(|index| mode.source(index, size).unwrap_or_default());
+            x = self.take(&x, axis, sources)?;
         }
         Ok(x)
     }
