@@ -41,7 +41,7 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     // All three load at once. Each takes bytes, which its device turns into BGR from -1 to 1.
     let engine = Engine::builder().start()?;
-    let picture = Picture::new().swap_red_and_blue().mean([127.5]).scale([1.0 / 127.5]);
+    let picture = Picture::new().swap_red_and_blue(true).mean([127.5]).scale([1.0 / 127.5]);
     let load = |name, path, picture: &Picture| engine.load(name, ModelSpec::file(path).picture("x", picture.clone()));
     let detector = load("detector", detector, &picture);
     let classifier = load("classifier", classifier, &picture.clone().size(192, LINE_HEIGHT as usize));

@@ -1,7 +1,5 @@
 //! How devices are described, and the ways they can compute.
 
-use std::fmt;
-
 /// The precision that a model computes in. Inputs and outputs keep their declared types either way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -60,14 +58,17 @@ pub struct Adapter {
     pub notes: Vec<String>,
 }
 
+/// Displays each variant of these enums as its name in lower case.
 macro_rules! display_in_lower_case {
     ($($name:ty),+) => {$(
-        impl fmt::Display for $name {
-            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.pad(&format!("{self:?}").to_lowercase())
             }
         }
     )+};
 }
+
+pub(crate) use display_in_lower_case;
 
 display_in_lower_case!(Precision, Tier, AdapterKind);

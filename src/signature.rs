@@ -20,6 +20,11 @@ impl Axis {
     pub fn size(&self) -> Option<usize> {
         if let Self::Fixed(size) = self { Some(*size) } else { None }
     }
+
+    /// The name, if it is dynamic and has one.
+    pub fn name(&self) -> Option<&str> {
+        if let Self::Dynamic(name) = self { name.as_deref() } else { None }
+    }
 }
 
 impl fmt::Display for Axis {

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
 use std::time::Duration;
 
-use crate::device::{Adapter, Precision, Tier};
+use crate::device::{Adapter, Precision, Tier, display_in_lower_case};
 
 /// Whether an engine, a device or a model can serve.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -22,12 +21,6 @@ pub enum Health {
     Stopped,
 }
 
-impl fmt::Display for Health {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
-
 /// Where a model's weights are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
@@ -40,11 +33,7 @@ pub enum Residency {
     Registered,
 }
 
-impl fmt::Display for Residency {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(&format!("{self:?}").to_lowercase())
-    }
-}
+display_in_lower_case!(Health, Residency);
 
 /// The state of a whole engine.
 #[derive(Clone, Debug, Default)]
@@ -219,7 +208,7 @@ impl ModelStats {
 #[non_exhaustive]
 pub struct KernelTime {
     /// The node that the kernel is part of.
-    pub label: Arc<str>,
+    pub label: String,
     /// The kernel, its variant and its sizes, for people to read.
     pub kernel: String,
     /// Its floating-point operations.

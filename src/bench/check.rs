@@ -1,6 +1,6 @@
 //! Compares an answer given under load with the one that the same request got alone.
 
-use crate::{DType, Element, Precision, Tensor, f16};
+use crate::{Precision, Tensor};
 
 /// The relative error that rounding explains, as another batch size may use another kernel.
 pub fn tolerance(precision: Precision) -> f64 {
@@ -13,24 +13,18 @@ pub fn deviation(actual: &[Tensor], expected: &[Tensor]) -> f64 {
     if actual.len() != expected.len() {
         return f64::INFINITY;
     }
-    let errors = actual.iter().zip(expected).map(|(actual, expected)| match expected.dtype() {
-        dtype if dtype != actual.dtype() || actual.shape() != expected.shape() => f64::INFINITY,
-        _ if actual.as_bytes() == expected.as_bytes() => 0.0,
-        DType::F32 => relative_error::<f32>(actual, expected, f64::from),
-        DType::F16 => relative_error::<f16>(actual, expected, f64::from),
-        DType::I64 => relative_error::<i64>(actual, expected, |value| value as f64),
-        DType::I32 => relative_error::<i32>(actual, expected, f64::from),
-        DType::I8 => relative_error::<i8>(actual, expected, f64::from),
-        DType::U8 => relative_error::<u8>(actual, expected, f64::from),
-        DType::Bool => relative_error::<bool>(actual, expected, f64::from),
-    });
-    errors.fold(0.0, f64::max)
+    actual.iter().zip(expected).map(|(actual, expected)| relative_error(actual, expected)).fold(0.0, f64::max)
 }
 
-fn relative_error<T: Element>(actual: &Tensor, expected: &Tensor, widen: impl Fn(T) -> f64) -> f64 {
-    let (Ok(actual), Ok(expected)) = (actual.as_slice::<T>(), expected.as_slice::<T>()) else { return f64::INFINITY };
+fn relative_error(actual: &Tensor, expected: &Tensor) -> f64 {
+    if actual == expected {
+        return 0.0;
+    }
+    if actual.dtype() != expected.dtype() || actual.shape() != expected.shape() {
+        return f64::INFINITY;
+    }
     let (mut difference, mut size) = (0.0, 0.0);
-    for (actual, expected) in actual.iter().zip(expected).map(|(&a, &e)| (widen(a), widen(e))) {
+    for (actual, expected) in actual.iter_f64().zip(expected.iter_f64()) {
         if actual.is_finite() && expected.is_finite() {
             difference += (actual - expected) * (actual - expected);
             size += expected * expected;

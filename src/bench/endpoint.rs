@@ -33,12 +33,9 @@ pub trait Endpoint: Send + Sync {
 
 impl Endpoint for Model {
     fn send(&self, request: &Request, terms: Terms) -> Call {
-        let mut options = self.request();
+        let mut options = self.request().wait_for_room(terms.wait_for_room);
         options = terms.priority.into_iter().fold(options, |options, priority| options.priority(priority));
         options = terms.deadline.into_iter().fold(options, |options, deadline| options.deadline(deadline));
-        if terms.wait_for_room {
-            options = options.wait_for_room();
-        }
         let inference = options.infer(request.iter().map(|(name, tensor)| (name, tensor.clone())));
         Box::pin(async move { Ok(inference.await?.iter().map(|(_, tensor)| tensor.clone()).collect()) })
     }

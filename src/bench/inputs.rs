@@ -77,8 +77,8 @@ impl Inputs {
     fn shapes_of(&self, inputs: &[TensorInfo]) -> Result<Vec<Vec<usize>>> {
         let given = by_name(&self.shapes, inputs, "a shape")?;
         let sized = inputs.iter().filter_map(|input| Some(input.shape()?.iter().zip(*given.get(input.name())?)));
-        let sizes: HashMap<_, _> = sized.flatten().filter_map(|(axis, &size)| Some((axis_name(axis)?, size))).collect();
-        let size = |axis: &Axis| axis.size().or_else(|| sizes.get(axis_name(axis)?).copied()).unwrap_or(1);
+        let sizes: HashMap<_, _> = sized.flatten().filter_map(|(axis, &size)| Some((axis.name()?, size))).collect();
+        let size = |axis: &Axis| axis.size().or_else(|| sizes.get(axis.name()?).copied()).unwrap_or(1);
         let shape = |input: &TensorInfo| match (given.get(input.name()), input.shape()) {
             (Some(&shape), _) => Ok(shape.clone()),
             (None, Some(axes)) => Ok(axes.iter().map(size).collect()),
@@ -96,10 +96,6 @@ fn by_name<'a, T>(given: &'a [(String, T)], inputs: &[TensorInfo], what: &str) -
         ensure!(found.insert(name.as_str(), item).is_none(), InvalidInput, "{what} is given for \"{name}\" twice");
     }
     Ok(found)
-}
-
-fn axis_name(axis: &Axis) -> Option<&str> {
-    if let Axis::Dynamic(name) = axis { name.as_deref() } else { None }
 }
 
 fn usual_values(input: &TensorInfo) -> Values {

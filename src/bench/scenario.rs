@@ -127,7 +127,7 @@ impl Scenario {
     }
 
     /// Options for an engine, with those of the file's `[engine]` table set.
-    pub fn engine(&self) -> EngineBuilder {
+    pub fn engine_builder(&self) -> EngineBuilder {
         self.plan.engine.builder()
     }
 

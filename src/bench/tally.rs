@@ -48,7 +48,7 @@ struct Times(Histogram<u64>);
 impl Tally {
     pub fn new(window: Window, traffic: &Traffic) -> Self {
         let slices = (window.duration().div_duration_f64(SHORTEST_SLICE) as u32).clamp(1, SLICES);
-        let priority = traffic.priority.map_or("normal".into(), |priority| format!("{priority:?}").to_lowercase());
+        let priority = traffic.priority.unwrap_or_default().to_string();
         Self {
             window,
             timeout: traffic.timeout,

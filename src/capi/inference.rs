@@ -25,11 +25,7 @@ impl Options for Request {
     const NAME: &'static str = "vks_request";
     const KEYS: &'static [(&'static str, Setter<Self>)] = &[
         ("timeout_ms", |it, value| Ok(Self { timeout: Some(value.milliseconds()?), ..it })),
-        ("priority", |it, value| {
-            let priorities = [("low", Priority::Low), ("normal", Priority::Normal), ("high", Priority::High)];
-            let found = priorities.into_iter().find(|priority| priority.0 == value.0);
-            Ok(Self { priority: found.ok_or_else(|| value.is_not("low or normal or high"))?.1, ..it })
-        }),
+        ("priority", |it, value| Ok(Self { priority: value.one_of(&Priority::ALL)?, ..it })),
         ("wait_for_room", |it, value| Ok(Self { wait_for_room: value.flag()?, ..it })),
     ];
 }
@@ -52,9 +48,8 @@ impl Kind for Answer {
 
 fn submit(model: Handle, request: Handle) -> Result<Inference> {
     let (described, request) = (get::<Described>(model)?, get::<Draft<Request>>(request)?.copy());
-    let terms = described.model.request().priority(request.priority);
-    let terms = request.timeout.into_iter().fold(terms, crate::Request::timeout);
-    Ok(if request.wait_for_room { terms.wait_for_room() } else { terms }.infer(request.inputs))
+    let terms = described.model.request().priority(request.priority).wait_for_room(request.wait_for_room);
+    Ok(request.timeout.into_iter().fold(terms, crate::Request::timeout).infer(request.inputs))
 }
 
 fn wait(inference: Inference) -> Result<Handle> {

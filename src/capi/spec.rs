@@ -69,14 +69,9 @@ impl Options for Picture {
         ("letterbox", |it, value| Ok(it.letterbox(value.whole()?))),
         ("mean", |it, value| Ok(it.mean(value.list(Value::number)?))),
         ("scale", |it, value| Ok(it.scale(value.list(Value::number)?))),
-        ("swap_red_and_blue", |it, value| only_true(value).map(|()| it.swap_red_and_blue())),
-        ("channels_last", |it, value| only_true(value).map(|()| it.channels_last())),
+        ("swap_red_and_blue", |it, value| Ok(it.swap_red_and_blue(value.flag()?))),
+        ("channels_last", |it, value| Ok(it.channels_last(value.flag()?))),
     ];
-}
-
-/// For an option that the builder cannot take back.
-fn only_true(value: Value) -> Result<()> {
-    value.one_of(&[true]).map(drop)
 }
 
 /// A model may be large enough that there is no room for its copy.

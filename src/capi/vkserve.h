@@ -146,8 +146,8 @@ vks_status vks_spec_from_paddle(const void *program, size_t program_bytes, const
  *   size               "WIDTH,HEIGHT" that the model sees. By default its own if that is fixed, else the picture's.
  *   letterbox          keep the proportions, between bars of this grey, 0 to 255
  *   mean, scale        one number, or one for each channel in the model's order; 0 and 1
- *   swap_red_and_blue  true: exchange the first and third channels
- *   channels_last      true: the model's own input is [N,height,width,channel]
+ *   swap_red_and_blue  whether to exchange the first and third channels; false
+ *   channels_last      whether the model's own input is [N,height,width,channel]; false
  */
 vks_status vks_picture_new(vks_picture *picture);
 
@@ -213,7 +213,7 @@ vks_status vks_request_input(vks_request request, const vks_tensor *tensor);
 vks_status vks_infer(vks_model model, vks_request request, vks_outputs *outputs);
 
 /* The same in two steps, so that one thread can have many under way. The first never blocks, and leaves any fault of
- * the request to the second. vks_wait() releases `call`, whatever the answer is. */
+ * the request to the second. vks_wait() releases `call` as it begins, so only its timeout can cut the wait short. */
 vks_status vks_submit(vks_model model, vks_request request, vks_call *call);
 vks_status vks_wait(vks_call call, vks_outputs *outputs);
 

@@ -159,7 +159,7 @@ impl Bench {
             let server = token(None)?.iter().try_fold(Remote::new(url)?, |server, token| server.token(token))?;
             return Ok((scenario.run_remote(&server, progress)?, Vec::new()));
         }
-        let engine = self.options.configure(scenario.engine()).start()?;
+        let engine = self.options.configure(scenario.engine_builder()).start()?;
         Ok((scenario.run(&engine, progress)?, print::reasons(&engine.stats())))
     }
 

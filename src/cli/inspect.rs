@@ -75,10 +75,6 @@ impl Inspect {
     }
 }
 
-fn axis_name(axis: &Axis) -> Option<&str> {
-    if let Axis::Dynamic(name) = axis { name.as_deref() } else { None }
-}
-
 /// An input or an output, with its shape in the trial run.
 type Tried<'a> = (&'a TensorInfo, Option<&'a Vec<usize>>);
 
@@ -136,13 +132,16 @@ impl Report {
     }
 
     fn to_json(&self) -> Value {
-        let axis = |axis: &Axis| axis.size().map_or_else(|| json!(axis_name(axis)), Value::from);
+        let axis = |axis: &Axis| axis.size().map_or_else(|| json!(axis.name()), Value::from);
         let describe = |(tensor, tried): Tried| {
             let shape = tensor.shape().map(|axes| axes.iter().map(axis).collect::<Value>());
             json!({ "name": tensor.name(), "dtype": tensor.dtype().to_string(), "shape": shape, "trial_shape": tried })
         };
         let [inputs, outputs] = self.tensors().map(|tensors| tensors.into_iter().map(describe).collect::<Value>());
-        let time = |KernelTime { label, kernel, flops, time, .. }: &KernelTime| json!({ "node": label.to_string(), "kernel": kernel.to_string(), "flops": flops, "microseconds": time.as_secs_f64() * 1e6 });
+        let time = |KernelTime { label, kernel, flops, time, .. }: &KernelTime| {
+            let microseconds = time.as_secs_f64() * 1e6;
+            json!({ "node": label, "kernel": kernel, "flops": flops, "microseconds": microseconds })
+        };
         let stats = &self.stats;
         json!({
             "name": stats.name,
@@ -174,7 +173,7 @@ fn write_kernels(out: &mut dyn Write, kernels: &[KernelTime]) -> io::Result<()> 
         let (micros, share) = (time.as_secs_f64() * 1e6, 100.0 * time.div_duration_f64(total));
         let speed =
             if *flops == 0 || time.is_zero() { "-".into() } else { format!("{:.1}", *flops as f64 / micros / 1e3) };
-        [format!("{micros:.1}"), format!("{share:.1}%"), speed, kernel.to_string(), label.to_string()]
+        [format!("{micros:.1}"), format!("{share:.1}%"), speed, kernel.clone(), label.clone()]
     });
     writeln!(out)?;
     print::table(out, [">µs", ">Share", ">GFLOP/s", "Kernel", "Node"], rows)?;

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use clap::Args;
-use vkserve::{DType, Element, Outputs, Tensor, f16};
+use vkserve::{DType, Outputs, Tensor};
 
 use super::npy::{self, Array};
 use super::print;
@@ -50,7 +50,7 @@ impl Run {
         match &self.output {
             Some(path) => save(&outputs, path).with_context(|| format!("cannot write {}", path.display()))?,
             None => {
-                let rows = outputs.iter().map(|(name, tensor)| summarize(name, tensor)).collect::<Result<Vec<_>>>()?;
+                let rows = outputs.iter().map(|(name, tensor)| summarize(name, tensor));
                 print::table(out, ["Output", "Type", ">Min", ">Mean", ">Max", ">Not finite", "First values"], rows)?;
             }
         }
@@ -84,36 +84,28 @@ fn save(outputs: &Outputs, path: &Path) -> io::Result<()> {
     Ok(draft.persist(&path).map(drop)?)
 }
 
-fn summarize(name: &str, tensor: &Tensor) -> Result<[String; 7]> {
-    match tensor.dtype() {
-        DType::F32 => summarize_as::<f32>(name, tensor, f64::from),
-        DType::F16 => summarize_as::<f16>(name, tensor, f64::from),
-        DType::I64 => summarize_as::<i64>(name, tensor, |value| value as f64),
-        DType::I32 => summarize_as::<i32>(name, tensor, f64::from),
-        DType::I8 => summarize_as::<i8>(name, tensor, f64::from),
-        DType::U8 => summarize_as::<u8>(name, tensor, f64::from),
-        DType::Bool => summarize_as::<bool>(name, tensor, f64::from),
-        other => anyhow::bail!("there is no summary of {other}; use --output"),
-    }
-}
-
 /// The statistics cover the finite values.
-fn summarize_as<T: Element>(name: &str, tensor: &Tensor, widen: fn(T) -> f64) -> Result<[String; 7]> {
+fn summarize(name: &str, tensor: &Tensor) -> [String; 7] {
     const SHOWN: usize = 4;
-    let values = tensor.as_slice::<T>()?;
-    let finite = || values.iter().copied().filter(|&value| widen(value).is_finite());
-    let show = |value: T| if T::DTYPE.is_float() { number(widen(value)) } else { format!("{value:?}") };
-    let extreme =
-        |beats: fn(&T, &T) -> bool| finite().reduce(|best, value| if beats(&value, &best) { value } else { best });
+    // An f64 would round the largest of these, so each value has its own beside it.
+    let longs = tensor.as_slice::<i64>().unwrap_or_default();
+    let values = tensor.iter_f64().enumerate().map(|(index, value)| (value, longs.get(index)));
+    let show = |(value, long): (f64, Option<&i64>)| match tensor.dtype() {
+        DType::Bool => (value != 0.0).to_string(),
+        dtype if dtype.is_float() => number(value),
+        _ => long.map_or_else(|| value.to_string(), i64::to_string),
+    };
+    let finite = || values.clone().filter(|(value, _)| value.is_finite());
+    let min = finite().reduce(|least, value| if value < least { value } else { least });
+    let max = finite().reduce(|most, value| if value > most { value } else { most });
     let count = finite().count();
-    let mean = (count > 0).then(|| number(finite().map(widen).sum::<f64>() / count as f64));
-    let [min, mean, max] =
-        [extreme(T::lt).map(show), mean, extreme(T::gt).map(show)].map(|cell| cell.unwrap_or("-".into()));
+    let mean = (count > 0).then(|| number(finite().map(|(value, _)| value).sum::<f64>() / count as f64));
+    let [min, mean, max] = [min.map(show), mean, max.map(show)].map(|cell| cell.unwrap_or("-".into()));
 
-    let more = (values.len() > SHOWN).then(|| "...".to_owned());
-    let first: Vec<_> = values.iter().copied().take(SHOWN).map(show).chain(more).collect();
-    let tensor_type = print::tensor_type(T::DTYPE, tensor.shape());
-    Ok([name.to_owned(), tensor_type, min, mean, max, (values.len() - count).to_string(), first.join(" ")])
+    let more = (tensor.len() > SHOWN).then(|| "...".to_owned());
+    let first: Vec<_> = values.take(SHOWN).map(show).chain(more).collect();
+    let tensor_type = print::tensor_type(tensor.dtype(), tensor.shape());
+    [name.to_owned(), tensor_type, min, mean, max, (tensor.len() - count).to_string(), first.join(" ")]
 }
 
 fn number(value: f64) -> String {
@@ -126,10 +118,13 @@ mod tests {
 
     #[test]
     fn a_summary_sets_aside_what_is_not_finite() {
-        let cells = |tensor| summarize("y", &tensor).unwrap()[1..].join("|");
+        let cells = |tensor| summarize("y", &tensor)[1..].join("|");
         let mixed = Tensor::vector(vec![f32::NAN, -1e-6, f32::INFINITY, 3.0, 0.0]);
         assert_eq!(cells(mixed), "f32[5]|-1.00e-6|1.0000|3.0000|2|NaN -1.00e-6 inf 3.0000 ...");
         assert_eq!(cells(Tensor::vector(vec![true, false])), "bool[2]|false|0.5000|true|0|true false");
         assert_eq!(cells(Tensor::vector(Vec::<i64>::new())), "i64[0]|-|-|-|0|");
+        assert_eq!(cells(Tensor::vector(vec![-3_i8, 5])), "i8[2]|-3|1.0000|5|0|-3 5");
+        let (high, low) = (i64::MAX, i64::MAX - 1);
+        assert_eq!(cells(Tensor::vector(vec![high, low])), format!("i64[2]|{low}|9.22e18|{high}|0|{high} {low}"));
     }
 }

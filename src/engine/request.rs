@@ -61,9 +61,10 @@ impl Request {
         self
     }
 
-    /// A request that finds the queue full waits for room, up to its deadline, and is not refused as `Overloaded`.
-    pub fn wait_for_room(mut self) -> Self {
-        self.terms.patient = true;
+    /// Whether a request that finds the queue full waits for room, up to its deadline. By default it is refused as
+    /// `Overloaded`.
+    pub fn wait_for_room(mut self, wait: bool) -> Self {
+        self.terms.patient = wait;
         self
     }
 

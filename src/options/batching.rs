@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use crate::device::display_in_lower_case;
+
 /// Which requests go first, within a model and among the models of a device. Lower ones are slowed, never starved.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
@@ -15,6 +17,8 @@ pub enum Priority {
     /// For requests that someone is waiting for.
     High,
 }
+
+display_in_lower_case!(Priority);
 
 impl Priority {
     pub(crate) const ALL: [Self; 3] = [Self::Low, Self::Normal, Self::High];

@@ -50,9 +50,9 @@ impl Picture {
         self
     }
 
-    /// Exchanges the first and third channels: for RGB pictures and a BGR model, or the other way round.
-    pub fn swap_red_and_blue(mut self) -> Self {
-        self.swap_red_and_blue = true;
+    /// Whether to exchange the first and third channels: for RGB pictures and a BGR model, or the other way round.
+    pub fn swap_red_and_blue(mut self, swap: bool) -> Self {
+        self.swap_red_and_blue = swap;
         self
     }
 
@@ -68,9 +68,9 @@ impl Picture {
         self
     }
 
-    /// Says that the model's own input is `[N,height,width,channel]`, and not `[N,channel,height,width]`.
-    pub fn channels_last(mut self) -> Self {
-        self.channels_last = true;
+    /// Whether the model's own input is `[N,height,width,channel]`. By default it is `[N,channel,height,width]`.
+    pub fn channels_last(mut self, last: bool) -> Self {
+        self.channels_last = last;
         self
     }
 }

@@ -5,7 +5,7 @@ use std::fmt;
 use half::f16;
 
 macro_rules! element_types {
-    ($($(#[$doc:meta])* $variant:ident($rust:ty) = $name:literal,)+) => {
+    ($($(#[$doc:meta])* $variant:ident($rust:ty) = $name:literal, $widen:expr;)+) => {
         /// The type of a tensor's elements.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
@@ -47,6 +47,13 @@ macro_rules! element_types {
                     $(Self::$variant(values) => bytemuck::cast_slice(values),)+
                 }
             }
+
+            #[inline]
+            pub fn widened(&self, index: usize) -> f64 {
+                match self {
+                    $(Self::$variant(values) => $widen(values[index]),)+
+                }
+            }
         }
 
         $(
@@ -73,19 +80,19 @@ macro_rules! element_types {
 
 element_types! {
     /// 32-bit float.
-    F32(f32) = "f32",
+    F32(f32) = "f32", f64::from;
     /// 16-bit IEEE float.
-    F16(f16) = "f16",
+    F16(f16) = "f16", f64::from;
     /// 64-bit signed integer.
-    I64(i64) = "i64",
+    I64(i64) = "i64", |value| value as f64;
     /// 32-bit signed integer.
-    I32(i32) = "i32",
+    I32(i32) = "i32", f64::from;
     /// 8-bit signed integer.
-    I8(i8) = "i8",
+    I8(i8) = "i8", f64::from;
     /// 8-bit unsigned integer.
-    U8(u8) = "u8",
+    U8(u8) = "u8", f64::from;
     /// One byte, 0 or 1.
-    Bool(bool) = "bool",
+    Bool(bool) = "bool", f64::from;
 }
 
 impl DType {

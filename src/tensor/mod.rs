@@ -104,6 +104,11 @@ impl Tensor {
         self.data.bytes().get(self.start * size..(self.start + self.len()) * size).unwrap_or_default()
     }
 
+    /// The elements of any type as `f64`, in row-major order. Booleans are 0 and 1, and integers beyond 2⁵³ are rounded.
+    pub fn iter_f64(&self) -> impl ExactSizeIterator<Item = f64> + Clone {
+        (self.start..self.start + self.len()).map(|index| self.data.widened(index))
+    }
+
     /// The elements as a vector, copied only if another tensor shares them.
     pub fn into_vec<T: Element>(self) -> Result<Vec<T>> {
         self.into_unshared().or_else(|shared| Ok(shared.as_slice()?.to_vec()))
@@ -218,6 +223,7 @@ mod tests {
     fn a_row_slice_yields_only_its_rows() {
         let rows = Tensor::new([3, 2], (0..6).collect::<Vec<i32>>()).unwrap().rows(1..3).unwrap();
         assert_eq!(rows.rows(1..2).unwrap(), Tensor::new([1, 2], vec![4, 5]).unwrap());
+        assert!(rows.iter_f64().eq([2.0, 3.0, 4.0, 5.0]));
         assert_eq!(rows.into_vec::<i32>().unwrap(), [2, 3, 4, 5]);
     }
 

@@ -99,7 +99,7 @@ impl Program {
             let shapes: Vec<_> =
                 [&step.result].into_iter().chain(step.inputs.iter().take(2).flatten()).map(|it| it.shape()).collect();
             let kernel = format!("{}#{} {shapes:?}", launch.pipeline().shader.name, launch.chosen);
-            KernelTime { label: step.label.clone(), kernel, flops: launch.flops, time: times[REPEATS / 2] }
+            KernelTime { label: step.label.to_string(), kernel, flops: launch.flops, time: times[REPEATS / 2] }
         });
         Ok(timed.collect())
     }

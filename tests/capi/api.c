@@ -56,6 +56,8 @@ static void options_reach_the_model(void) {
     OK(vks_set(picture, "mean", "1, 2, 3"));
     OK(vks_set(picture, "scale", "0.5"));
     OK(vks_set(picture, "swap_red_and_blue", "true"));
+    OK(vks_set(picture, "channels_last", "true"));
+    OK(vks_set(picture, "channels_last", "false"));
     OK(vks_spec_picture(spec, "x", picture));
     OK(vks_load(engine, "pictures", spec, &model));
 

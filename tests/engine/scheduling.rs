@@ -127,7 +127,7 @@ fn a_caller_may_wait_for_room_up_to_its_deadline() {
     let rig = Rig::scripted();
     let engine = rig.start();
     let model = engine.load("double", scaler(2).queue_capacity(1)).wait().unwrap();
-    let patient = model.request().wait_for_room();
+    let patient = model.request().wait_for_room(true);
     let asked = rig.behind(
         || ask(&model, 0),
         || {

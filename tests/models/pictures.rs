@@ -76,7 +76,7 @@ fn check(spec: ModelSpec, channels: usize, expected: impl Fn(&Tensor) -> Tensor)
 
 #[test]
 fn a_picture_is_stretched_to_the_models_size_swapped_and_normalised() {
-    let picture = Picture::new().swap_red_and_blue().mean([100.0, 110.0, 120.0]).scale([0.5, 0.25, 0.125]);
+    let picture = Picture::new().swap_red_and_blue(true).mean([100.0, 110.0, 120.0]).scale([0.5, 0.25, 0.125]);
     let channels = [(2, 100.0, 0.5), (1, 110.0, 0.25), (0, 120.0, 0.125)];
     check(mirror(DType::F32, &[0, 3, 12, 16]).picture("x", picture), 3, |x| reference(x, (16, 12), None, &channels));
 }
@@ -97,7 +97,8 @@ fn a_side_that_the_model_leaves_open_keeps_its_size() {
 
 #[test]
 fn a_model_may_have_its_channels_last_in_f16_and_with_alpha() {
-    let spec = mirror(DType::F16, &[0, 0, 0, 4]).picture("x", Picture::new().channels_last().swap_red_and_blue());
+    let spec =
+        mirror(DType::F16, &[0, 0, 0, 4]).picture("x", Picture::new().channels_last(true).swap_red_and_blue(true));
     check(spec, 4, |x| {
         let pixels = x.as_bytes().as_chunks().0.iter().flat_map(|&[r, g, b, a]| [b, g, r, a]);
         Tensor::new(x.shape(), pixels.map(f32::from).collect()).unwrap()
@@ -127,7 +128,7 @@ fn options_that_do_not_fit_the_model_are_refused_at_load() {
         (&[1, 3, 8, 8], new().mean([1.0, 2.0]), "the mean has 2 numbers for 3 channels"),
         (&[1, 3, 8, 8], new().scale([]), "the scale has 0 numbers for 3 channels"),
         (&[1, 3, 8, 8], new().scale([f32::INFINITY]), "the scale [inf] is not finite"),
-        (&[1, 1, 8, 8], new().swap_red_and_blue(), "takes 3 or 4 channels, not 1"),
+        (&[1, 1, 8, 8], new().swap_red_and_blue(true), "takes 3 or 4 channels, not 1"),
         (&[1, 3, 8, 8], new().size(9, 8), "its width is fixed at 8, not 9"),
         (&[1, 3, 0, 0], new().size(8, 0), "the height must be at least 1"),
         (&[1, 3, 8, 0], new().letterbox(0), "a letterbox needs a size"),

@@ -78,8 +78,7 @@ impl PictureConfig {
         picture = self.letterbox.into_iter().fold(picture, Picture::letterbox);
         picture = self.mean.iter().cloned().fold(picture, Picture::mean);
         picture = self.scale.iter().cloned().fold(picture, Picture::scale);
-        picture = if self.swap_red_and_blue { picture.swap_red_and_blue() } else { picture };
-        if self.channels_last { picture.channels_last() } else { picture }
+        picture.swap_red_and_blue(self.swap_red_and_blue).channels_last(self.channels_last)
     }
 }
 
