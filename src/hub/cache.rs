@@ -4,7 +4,7 @@
 //! models--OWNER--REPO/blobs/ETAG                content
 //!                    /snapshots/COMMIT/FILE     a relative link to a blob
 //!                    /refs/main                 COMMIT
-//!                    /.vkserve/COMMIT           ours alone: the FILE that is meant when none is named
+//!                    /.vkserve/v1/COMMIT        ours alone: the FILE that is meant when none is named
 //! .locks/models--OWNER--REPO/ETAG.lock          held while a blob downloads
 //! ```
 //!
@@ -162,7 +162,7 @@ impl Cache {
     }
 
     fn choice_note(&self, commit: &Commit) -> PathBuf {
-        self.folder.join(".vkserve").join(commit.as_str())
+        self.folder.join(".vkserve/v1").join(commit.as_str())
     }
 }
 

@@ -31,9 +31,14 @@ fn mnn(files: &[FilePath]) -> Option<FilePath> {
     Some(only.clone())
 }
 
-/// The weights beside an MNN model, which most do not have.
+/// The weights beside `model`, if `files` has them. Most MNN models have none, and most `.json` files are no model.
 pub fn optional_weights(model: &FilePath, files: &[FilePath]) -> Option<FilePath> {
-    FilePath::new(&format!("{}.mnn.weight", model.as_str().strip_suffix(".mnn")?)).filter(|file| files.contains(file))
+    beside(model, [(".mnn", ".mnn.weight"), (".json", ".pdiparams")]).filter(|file| files.contains(file))
+}
+
+/// `model` with the second ending of a pair in place of the first.
+fn beside(model: &FilePath, endings: [(&str, &str); 2]) -> Option<FilePath> {
+    endings.into_iter().find_map(|(own, other)| FilePath::new(&format!("{}{other}", model.as_str().strip_suffix(own)?)))
 }
 
 /// The program beside the only `.pdiparams`.
@@ -67,19 +72,15 @@ fn is_onnx(file: &FilePath) -> bool {
     file.as_str().ends_with(".onnx")
 }
 
-/// The files in which `model`, cached at `path`, keeps weights. ncnn's and Paddle's lie beside it. ONNX's names follow
-/// no rule, so the model is asked.
+/// The files in which `model`, cached at `path`, keeps weights. A `.param` or a `.pdmodel` has one beside it. ONNX's
+/// names follow no rule, so the model is asked.
 ///
 /// Such a tensor has a key-value entry with the key `location`. Searching for that entry's encoding finds it at any
 /// depth of subgraphs and functions, and also in models that the importer would refuse.
 pub fn external_data(model: &FilePath, path: &Path) -> Result<BTreeSet<FilePath>> {
     const ENTRY: &[u8] = b"\x0a\x08location\x12";
     if !is_onnx(model) {
-        let beside = |(own, other)| FilePath::new(&format!("{}{other}", model.as_str().strip_suffix(own)?));
-        return Ok([(".param", ".bin"), (".pdmodel", ".pdiparams"), (".json", ".pdiparams")]
-            .into_iter()
-            .filter_map(beside)
-            .collect());
+        return Ok(beside(model, [(".param", ".bin"), (".pdmodel", ".pdiparams")]).into_iter().collect());
     }
     let bytes = std::fs::read(path).map_err(|cause| file_error(path, cause))?;
     let locations = memchr::memmem::find_iter(&bytes, ENTRY).filter_map(|start| {

@@ -95,13 +95,15 @@ impl Hub {
 
     /// How long a connection, or another process that downloads the same file, may make no progress. 30 s by default.
     pub fn timeout(self, timeout: Duration) -> Self {
-        Self { timeout, ..self }
+        // `Duration::MAX` would overflow the deadlines that are made from it.
+        Self { timeout: timeout.min(Duration::from_secs(u32::MAX.into())), ..self }
     }
 
     /// Brings the main branch's `OWNER/REPO[/FILE]` and its external weights into the cache, and returns its path there.
     ///
-    /// Without `FILE` that is `model.onnx`, `onnx/model.onnx`, or the repository's only ONNX file. If the hub cannot be
-    /// reached, a cached copy is used and a warning is logged. The call blocks: keep it off an executor's threads.
+    /// Without `FILE` that is `model.onnx`, `onnx/model.onnx`, or the repository's only ONNX, MNN or Paddle model.
+    /// `FILE` may also be any other file, such as a tokenizer. If the hub cannot be reached, a cached copy is used and a
+    /// warning is logged. The call blocks: keep it off an executor's threads.
     pub fn fetch(&self, model: &str, mut progress: impl FnMut(Progress<'_>)) -> Result<PathBuf> {
         let reference = Reference::parse(model)?;
         let cache = Cache::new(&self.cache, &reference.repository);

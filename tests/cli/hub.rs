@@ -133,6 +133,19 @@ fn an_ncnn_model_comes_with_its_bin() {
 }
 
 #[test]
+fn a_json_file_that_is_no_model_needs_no_weights() {
+    let setup = Setup::new(&[("tokenizer.json", b"{}")]);
+    assert_eq!(content(setup.fetch("owner/repo/tokenizer.json")), b"{}");
+    assert_eq!(content(setup.fetch_offline("owner/repo/tokenizer.json")), b"{}");
+}
+
+#[test]
+fn the_longest_timeout_is_no_limit() {
+    let setup = Setup::new(&[("model.onnx", MODEL)]);
+    assert_eq!(content(setup.hub().timeout(Duration::MAX).fetch("owner/repo", |_| ())), MODEL);
+}
+
+#[test]
 fn a_paddle_model_is_found_among_other_json_files_and_comes_with_its_weights() {
     let setup = Setup::new(&[("config.json", b"{}"), ("inference.json", MODEL), ("inference.pdiparams", b"weights")]);
     let path = setup.fetch(REPOSITORY).unwrap();
