@@ -51,10 +51,17 @@ impl Tensor {
         Self { shape: vec![values.len()], data: Arc::new(T::wrap(values)), start: 0 }
     }
 
-    /// Copies elements from their bytes in native order. For `Bool`, any byte but 0 is true.
+    /// Copies elements from their bytes in native order. For `Bool`, any byte but 0 is true. Fails unless they fill
+    /// `shape` exactly, and with `OutOfMemory` if there is no room for the copy.
     pub fn from_bytes(dtype: DType, shape: impl Into<Vec<usize>>, bytes: &[u8]) -> Result<Self> {
+        fn zeroed<T: bytemuck::Zeroable>(bytes: usize) -> Result<Vec<T>> {
+            bytemuck::try_zeroed_vec(bytes / size_of::<T>())
+                .map_err(|()| error!(OutOfMemory, "there is no room to copy {bytes} bytes"))
+        }
         fn copy<T: Element + bytemuck::Pod>(shape: Vec<usize>, bytes: &[u8]) -> Result<Tensor> {
-            Tensor::new(shape, bytemuck::pod_collect_to_vec::<u8, T>(bytes))
+            let mut values = zeroed::<T>(bytes.len())?;
+            bytemuck::cast_slice_mut(&mut values).copy_from_slice(bytes);
+            Tensor::new(shape, values)
         }
         let shape = shape.into();
         let (needed, given) = (element_count(&shape)? * dtype.size(), bytes.len());
@@ -66,7 +73,11 @@ impl Tensor {
             DType::I32 => copy::<i32>(shape, bytes),
             DType::I8 => copy::<i8>(shape, bytes),
             DType::U8 => copy::<u8>(shape, bytes),
-            DType::Bool => Self::new(shape, bytes.iter().map(|&byte| byte != 0).collect()),
+            DType::Bool => {
+                let mut values = zeroed::<bool>(bytes.len())?;
+                values.iter_mut().zip(bytes).for_each(|(value, &byte)| *value = byte != 0);
+                Self::new(shape, values)
+            }
         }
     }
 

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -428,6 +429,20 @@ static void the_log_reaches_its_callback_at_its_level(void) {
     HOLDS(counts[0] == 1 && counts[1] == 0 && counts[2] == 1 && counts[3] == 0);
 }
 
+static void a_copy_with_no_room_is_refused(void) {
+    enum { BYTES = 1 << 30 };
+    const struct rlimit limit = {BYTES + BYTES / 2, BYTES + BYTES / 2};
+    void *const data = calloc(BYTES, 1);
+    HOLDS(data && !setrlimit(RLIMIT_AS, &limit));
+    const vks_tensor floats = {sizeof floats, "x", VKS_F32, 1, (int64_t[]){BYTES / 4}, data, BYTES};
+    const vks_tensor booleans = {sizeof booleans, "x", VKS_BOOL, 1, (int64_t[]){BYTES}, data, BYTES};
+    vks_request request;
+    OK(vks_request_new(&request));
+    FAILS(vks_request_input(request, &floats), VKS_OUT_OF_MEMORY, "no room");
+    FAILS(vks_request_input(request, &booleans), VKS_OUT_OF_MEMORY, "no room");
+    FAILS(vks_spec_from_bytes(data, BYTES, &(vks_spec){0}), VKS_OUT_OF_MEMORY, "no room");
+}
+
 static void a_forked_child_gets_errors(void) {
     const vks_model model = load(start(""), "double", 2);
     const vks_request request = tagged(1);
@@ -462,6 +477,7 @@ int main(int count, char **words) {
         CASE(devices_says_why_there_are_none),
         CASE(each_thread_gets_its_own_answers_and_errors),
         CASE(the_log_reaches_its_callback_at_its_level),
+        CASE(a_copy_with_no_room_is_refused),
         CASE(a_forked_child_gets_errors),
     };
     HOLDS(count >= 3);

@@ -48,6 +48,7 @@ cases! {
     reports_are_read_by_path on devices,
     each_thread_gets_its_own_answers_and_errors on devices,
     the_log_reaches_its_callback_at_its_level on cpu,
+    a_copy_with_no_room_is_refused on cpu,
     a_forked_child_gets_errors on devices,
 }
 
