@@ -19,6 +19,8 @@ use crate::{Engine, EngineBuilder, ModelSpec, Precision, Result};
 pub struct Scenario {
     plan: Plan,
     inputs: Inputs,
+    /// For models that are yet to be added.
+    precision: Option<Precision>,
 }
 
 impl Scenario {
@@ -36,7 +38,7 @@ impl Scenario {
     fn new(traffic: Traffic) -> Self {
         let mut plan = Plan::default();
         plan.phases.push(Phase { traffic: vec![traffic], ..Phase::default() });
-        Self { plan, inputs: Inputs::new() }
+        Self { plan, inputs: Inputs::new(), precision: None }
     }
 
     /// Reads the text of a scenario file. `locate` turns each model's `path` into the place of its file.
@@ -48,7 +50,7 @@ impl Scenario {
         for model in &mut plan.models {
             model.path = locate(&model.path.to_string_lossy())?;
         }
-        Ok(Self { plan, inputs: Inputs::new() })
+        Ok(Self { plan, inputs: Inputs::new(), precision: None })
     }
 
     /// Adds a model to the mix. Its share of the requests is in proportion to `weight`.
@@ -65,7 +67,7 @@ impl Scenario {
 
     fn add(mut self, model: ModelPlan, weight: f64) -> Self {
         let name = model.name.clone();
-        self.plan.models.push(model);
+        self.plan.models.push(ModelPlan { precision: self.precision, ..model });
         self.each_traffic(|traffic| {
             traffic.weights.get_or_insert_with(|| vec![1.0; traffic.models.len()]).push(weight);
             traffic.models.push(name.clone());
@@ -80,6 +82,7 @@ impl Scenario {
 
     /// What every model computes in.
     pub fn precision(mut self, precision: Precision) -> Self {
+        self.precision = Some(precision);
         self.plan.models.iter_mut().for_each(|model| model.precision = Some(precision));
         self
     }
@@ -91,7 +94,8 @@ impl Scenario {
 
     /// Multiplies the time for which each phase is measured. Warm-ups stay as they are.
     pub fn time_scale(self, factor: f64) -> Self {
-        let scale = |time: Duration| Duration::try_from_secs_f64(time.as_secs_f64() * factor).unwrap_or_default();
+        let beyond = if factor > 1.0 { Duration::MAX } else { Duration::ZERO };
+        let scale = |time: Duration| Duration::try_from_secs_f64(time.as_secs_f64() * factor).unwrap_or(beyond);
         self.each_phase(|phase| phase.duration = scale(phase.duration))
     }
 
@@ -164,5 +168,17 @@ impl Scenario {
 
     fn each_traffic(self, mut change: impl FnMut(&mut Traffic)) -> Self {
         self.each_phase(|phase| phase.traffic.iter_mut().for_each(&mut change))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_precision_reaches_the_models_before_and_after_it() {
+        let add = |scenario: Scenario, name| scenario.model(name, ModelSpec::file(name), 1.0);
+        let scenario = add(add(Scenario::closed_loop(1), "a").precision(Precision::F16), "b");
+        assert_eq!(Vec::from_iter(scenario.plan.models.iter().map(|model| model.precision)), [Some(Precision::F16); 2]);
     }
 }

@@ -14,6 +14,7 @@ use vkserve::ModelSpec;
 use vkserve::bench::{Inputs, Remote, Report, Scenario};
 
 use super::options::{EngineOptions, parse_shape, token};
+use super::save::save;
 use super::{print, source};
 
 /// Where a sweep starts unless it is given a rate.
@@ -34,7 +35,8 @@ pub struct Bench {
     model_dir: Option<PathBuf>,
 
     /// Send the requests to the server at `http://HOST:PORT` or `grpc://HOST:PORT`, with $VKSERVE_TOKEN if that is set
-    #[arg(long, conflicts_with_all = ["devices", "tier", "memory_budget", "max_batch", "batch_delay", "model_dir"])]
+    #[arg(long, conflicts_with_all = ["devices", "tier", "memory_budget", "keep_clocks_up"])]
+    #[arg(conflicts_with_all = ["max_batch", "batch_delay", "model_dir"])]
     url: Option<String>,
 
     /// How long each phase is measured [default: 10s]
@@ -142,10 +144,8 @@ impl Bench {
         let (report, reasons) = outcome?;
 
         let shown = if to_stdout { writeln!(out, "{}", report.to_json()) } else { write!(out, "{report}") };
-        let save =
-            |path: &PathBuf, text| fs::write(path, text).with_context(|| format!("cannot write {}", path.display()));
-        json.into_iter().try_for_each(|path| save(path, report.to_json() + "\n"))?;
-        self.html.iter().try_for_each(|path| save(path, report.to_html()))?;
+        json.into_iter().try_for_each(|path| save(path, |file| writeln!(file, "{}", report.to_json())))?;
+        self.html.iter().try_for_each(|path| save(path, |file| write!(file, "{}", report.to_html())))?;
         reasons.iter().for_each(print::remark);
         report.warnings.iter().for_each(|warning| print::remark(format_args!("warning: {warning}")));
         let faults: u64 = report.models.iter().map(|model| model.wrong + model.failed).sum();

@@ -9,6 +9,8 @@ use vkserve::{Adapter, AdapterKind};
 
 use super::print::{self, HEADING, styled};
 
+const JSON_VERSION: u32 = 1;
+
 #[derive(Args)]
 pub struct Devices {
     /// Print JSON
@@ -33,7 +35,7 @@ impl Devices {
                 "usable": true, "default": !has_gpu, "reason": cpu_reason,
             });
             let devices: Vec<_> = adapters.iter().map(describe).chain([cpu]).collect();
-            return Ok(print::json(out, &json!({ "devices": devices, "vulkan_error": no_vulkan }))?);
+            return Ok(print::json(out, JSON_VERSION, json!({ "devices": devices, "vulkan_error": no_vulkan }))?);
         }
 
         let mut entry = |id: &str, name: &str, lines: &[String]| {

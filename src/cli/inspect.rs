@@ -14,6 +14,7 @@ use super::options::parse_shape;
 use super::print::{self, HEADING, styled};
 use super::source::Source;
 
+const JSON_VERSION: u32 = 1;
 /// A GPU's clocks take this long to rise.
 const WARM_UP: Duration = Duration::from_secs(2);
 
@@ -49,7 +50,7 @@ impl Inspect {
         let (stats, reasons) = (model.stats(), print::reasons(&engine.stats()));
         let kernels = self.profile.then(|| self.time_kernels(&model)).transpose()?;
         let report = Report { model, stats, reasons, trial, kernels };
-        Ok(if self.json { print::json(out, &report.to_json()) } else { report.write(out) }?)
+        Ok(if self.json { print::json(out, JSON_VERSION, report.to_json()) } else { report.write(out) }?)
     }
 
     fn zeros(&self, model: &Model) -> Result<Vec<(String, Tensor)>> {

@@ -8,6 +8,7 @@ mod npy;
 mod options;
 mod print;
 mod run;
+mod save;
 mod serve;
 mod signals;
 mod source;

@@ -23,7 +23,7 @@ pub struct EngineOptions {
     #[arg(long, value_parser = one_of(&[("portable", Tier::Portable), ("matrix", Tier::Matrix)]))]
     tier: Option<Tier>,
 
-    /// The most memory that models may hold on each device [default: what a GPU's driver reports free]
+    /// The most memory that models may hold on each device [default: nine tenths of what a GPU has free]
     #[arg(long, value_name = "512MiB", value_parser = parse_size)]
     memory_budget: Option<u64>,
 

@@ -40,8 +40,10 @@ pub fn table<const N: usize>(
     Ok(())
 }
 
-pub fn json(out: &mut dyn Write, value: &serde_json::Value) -> io::Result<()> {
-    writeln!(out, "{value:#}")
+/// Gives `object` the version of its layout, which stays while fields are only added.
+pub fn json(out: &mut dyn Write, version: u32, mut object: serde_json::Value) -> io::Result<()> {
+    object["version"] = version.into();
+    writeln!(out, "{object:#}")
 }
 
 pub fn bytes(count: u64) -> String {

@@ -1,15 +1,16 @@
 //! `vkserve run`: one request, from `.npy` files to an `.npz` file or a summary.
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Cursor, Write};
-use std::path::{Path, PathBuf};
+use std::fs;
+use std::io::Write;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use vkserve::{DType, Outputs, Tensor};
+use vkserve::{DType, Tensor};
 
 use super::npy::{self, Array};
 use super::print;
+use super::save::save;
 use super::source::Source;
 
 #[derive(Args)]
@@ -48,7 +49,7 @@ impl Run {
         let outputs = model.infer(tensors.collect::<Result<Vec<_>>>()?).wait()?;
 
         match &self.output {
-            Some(path) => save(&outputs, path).with_context(|| format!("cannot write {}", path.display()))?,
+            Some(path) => save(path, |file| npy::write_archive(file, outputs.iter()))?,
             None => {
                 let rows = outputs.iter().map(|(name, tensor)| summarize(name, tensor));
                 print::table(out, ["Output", "Type", ">Min", ">Mean", ">Max", ">Not finite", "First values"], rows)?;
@@ -63,25 +64,6 @@ impl Run {
 fn parse_input(text: &str) -> Result<(String, PathBuf), &'static str> {
     let (name, path) = text.split_once('=').ok_or("write the input's name and its file, as in x=picture.npy")?;
     Ok((name.to_owned(), path.into()))
-}
-
-/// Replaces a file whole or not at all.
-fn save(outputs: &Outputs, path: &Path) -> io::Result<()> {
-    // A rename would put a plain file in the place of a pipe or a device.
-    if fs::metadata(path).is_ok_and(|found| !found.is_file()) {
-        let mut archive = Cursor::new(Vec::new());
-        npy::write_archive(&mut archive, outputs.iter())?;
-        return fs::write(path, archive.into_inner());
-    }
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    // Made by hand, so that it gets the user's default permissions.
-    let draft = tempfile::Builder::new().make_in(path.parent().unwrap_or(&path), |draft| File::create_new(draft))?;
-    if let Ok(old) = fs::metadata(&path) {
-        draft.as_file().set_permissions(old.permissions())?;
-    }
-    npy::write_archive(BufWriter::new(draft.as_file()), outputs.iter())?;
-    draft.as_file().sync_all()?;
-    Ok(draft.persist(&path).map(drop)?)
 }
 
 /// The statistics cover the finite values.

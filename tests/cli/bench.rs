@@ -141,6 +141,8 @@ fn bad_flags_are_named() {
         "wine.onnx --memory-budget plenty",
         "wine.onnx --scenario scenario.toml",
         "--scenario scenario.toml --rate 5",
+        "wine --url nowhere --keep-clocks-up 1s",
+        "wine --url nowhere --max-batch 1",
     ] {
         shell.exits(2, &format!("bench {flags}"));
     }
@@ -150,6 +152,7 @@ fn bad_flags_are_named() {
         ("--values y=1", "\"y\", which is none of the inputs"),
         ("--duration 0s", "duration is 0ns"),
         ("--duration 100years", "duration is"),
+        ("--time-scale 1e30", "duration is 18446744073709551615"),
         ("--json missing/out.json", "cannot write missing/out.json"),
         ("--memory-budget 1KiB", "budget"),
     ] {

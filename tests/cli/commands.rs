@@ -107,6 +107,7 @@ fn a_device_that_is_demanded_and_missing_is_an_error() {
 fn without_a_driver_devices_lists_the_cpu_and_the_reason() {
     let shell = Shell::new().without_drivers();
     let listing = shell.json("devices --json");
+    assert_eq!(listing["version"], 1);
     let [cpu] = &listing["devices"].as_array().unwrap()[..] else { panic!("{listing}") };
     assert_eq!((&cpu["id"], &cpu["default"]), (&json!("cpu"), &json!(true)));
     let text = shell.succeeds("devices");
@@ -132,6 +133,7 @@ fn inspect_describes_a_model_and_a_trial_run() {
     let x = json!({ "name": "x", "dtype": "f32", "shape": ["N", 1, 8, 8], "trial_shape": [5, 1, 8, 8] });
     assert_eq!((&report["name"], &report["device"], &report["inputs"]), (&json!("digits"), &json!("cpu"), &json!([x])));
     assert_eq!(report["outputs"][0]["trial_shape"], json!([5, 10]));
+    assert_eq!(report["version"], 1);
     assert_eq!(report["operators"]["Conv"], 6);
     // The two 32-channel convolutions of the second block alone.
     assert!(report["weight_bytes"].as_u64().unwrap() > 2 * 32 * 32 * 9 * 4);
