@@ -1,7 +1,8 @@
 //! `demo`, `devices` and `inspect`, and what all commands share.
 
 use std::fs;
-use std::process::Stdio;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use prost::Message;
 use serde_json::{Value, json};
@@ -10,6 +11,7 @@ use vkserve::{AdapterKind, Tier};
 use crate::build::{F32, graph, input, int, model, node_with};
 use crate::common;
 use crate::mock_hub::{Fault, MockHub};
+use crate::offline::{self, Listening};
 use crate::shell::{Shell, demo_file, row};
 
 #[test]
@@ -81,6 +83,18 @@ fn without_a_driver_the_demo_runs_on_the_cpu_and_says_why() {
     let text = check_demo(&Shell::new().without_drivers(), "");
     assert_eq!(text.matches("cpu, f32").count(), 3, "{text}");
     assert_eq!(text.matches("Vulkan: ").count(), 1, "{text}");
+}
+
+#[test]
+fn the_demo_ends_with_a_command_that_serves_a_model_of_the_hub() {
+    let shell = Shell::new();
+    let (text, cache) = (shell.succeeds("demo --device cpu --duration 0s"), shell.path("hub"));
+    offline::put(&cache, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", fs::read(demo_file("wine.onnx")).unwrap());
+    let line = format!("exec {} --device cpu --http 127.0.0.1:0 --grpc off", text.lines().last().unwrap());
+    let server = Listening::start(Command::new("sh").args(["-c", &line]).env_remove("VKSERVE_TOKEN"), &cache);
+    let ask = |_| (std::thread::sleep(Duration::from_millis(50)), server.get("/v2/models/minilm")).1;
+    let (_, metadata) = (0..1200).map(ask).find(|answer| answer.0 == 200).expect("the model loads");
+    assert!(metadata.contains("probabilities"), "{metadata}");
 }
 
 #[test]

@@ -10,5 +10,6 @@ mod bench;
 mod commands;
 mod hub;
 mod mock_hub;
+mod offline;
 mod run;
 mod shell;

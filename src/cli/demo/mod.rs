@@ -71,7 +71,14 @@ impl Demo {
         self.show_evictions(out, &hosted)?;
         let credit = "Data from the UCI Machine Learning Repository, CC BY 4.0: Alpaydin and Kaynak;\n\
             Aeberhard and Forina; Wolberg, Mangasarian, Street and Street.";
-        Ok(writeln!(out, "\n{}", styled(FAINT, credit))?)
+        writeln!(out, "\n{}", styled(FAINT, credit))?;
+
+        let heading = styled(HEADING, "Next:");
+        writeln!(
+            out,
+            "\n{heading} download a real text model (90 MB) and serve it, with a status page on port 8000.\n"
+        )?;
+        Ok(writeln!(out, "  {} serve minilm=hf:Xenova/all-MiniLM-L6-v2", program())?)
     }
 
     fn host(&self, engine: &Engine) -> Result<Vec<Hosted>> {
@@ -158,6 +165,21 @@ impl Hosted {
     }
 }
 
+/// This program as a shell would start it again. After `cargo run` it is not on the `PATH`.
+fn program() -> String {
+    let called = std::env::args_os().next().and_then(|name| name.into_string().ok()).unwrap_or("vkserve".into());
+    shell_word(&called)
+}
+
+fn shell_word(text: &str) -> String {
+    let is_plain = |it: char| it.is_alphanumeric() || "/._-+:".contains(it) || it == std::path::MAIN_SEPARATOR;
+    match text.chars().all(is_plain) {
+        true => text.to_owned(),
+        false if cfg!(windows) => format!("\"{text}\""),
+        false => format!("'{}'", text.replace('\'', r"'\''")),
+    }
+}
+
 fn show_tallies(out: &mut dyn Write, hosted: &[Hosted], tallies: &[Tally], elapsed: Duration) -> io::Result<()> {
     let rate = |requests: u64| HumanCount((requests as f64 / elapsed.as_secs_f64()).round() as u64).to_string();
     let rows = hosted.iter().zip(tallies).map(|(hosted, Tally { nanoseconds, .. })| {
@@ -178,4 +200,13 @@ fn show_tallies(out: &mut dyn Write, hosted: &[Hosted], tallies: &[Tally], elaps
     let requests = HumanCount(tallies.iter().map(|tally| tally.nanoseconds.len()).sum());
     let deviation = tallies.iter().map(|tally| tally.deviation).fold(0.0, f32::max);
     writeln!(out, "\nAll {requests} answers agree with PyTorch's: no probability is off by more than {deviation:.1e}.")
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    #[test]
+    fn a_path_is_quoted_only_if_a_shell_would_change_it() {
+        assert_eq!(super::shell_word("target/release/vkserve"), "target/release/vkserve");
+        assert_eq!(super::shell_word("/Jo's tools/vkserve"), r"'/Jo'\''s tools/vkserve'");
+    }
 }

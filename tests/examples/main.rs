@@ -1,9 +1,15 @@
-//! The Rust programs of examples/ that work on pictures, run as their first lines say.
+//! The Rust programs of examples/, run as their first lines say.
 
-#[path = "common/mod.rs"]
+#[path = "../common/mod.rs"]
 mod common;
-#[path = "exit/programs.rs"]
+#[cfg(feature = "hub")]
+#[path = "../cli/offline.rs"]
+mod offline;
+#[path = "../exit/programs.rs"]
 mod programs;
+
+#[cfg(feature = "hub")]
+mod service;
 
 use std::path::Path;
 use std::process::Command;
@@ -14,6 +20,19 @@ use programs::{built, succeed};
 /// Runs an example, with its caches in `folder`.
 fn run(example: &str, folder: &Path, arguments: &[&Path]) -> Option<String> {
     Some(succeed(Command::new(built(example, example)?).env("XDG_CACHE_HOME", folder).args(arguments)))
+}
+
+#[test]
+fn tasks_reads_its_three_digits_and_leaves_nothing_behind() {
+    let Some(printed) = run("tasks", tempfile::tempdir().unwrap().path(), &[]) else { return };
+    let digits = printed.lines().filter_map(|line| Some(line.split_once(" with probability ")?.0));
+    assert!(digits.eq(["0", "1", "7"]) && printed.contains("clean: true"), "{printed}");
+}
+
+#[test]
+fn threads_gets_every_answer_from_each_of_its_models() {
+    let Some(printed) = run("threads", tempfile::tempdir().unwrap().path(), &[]) else { return };
+    assert_eq!(printed.matches(": 400 answers").count(), 3, "{printed}");
 }
 
 #[test]
