@@ -3,21 +3,23 @@
 //! An [`Engine`] opens the machine's devices and loads models onto them. A [`Model`] takes named [`Tensor`]s and gives
 //! [`Outputs`]. Both are cheap handles for use on any thread.
 //!
-//! ```no_run
+//! ```
 //! use std::time::Duration;
-//! use vkserve::{Engine, ModelSpec, Precision, Tensor};
+//! use vkserve::{Engine, ModelSpec, Tensor};
 //!
-//! # async fn serve() -> vkserve::Result<()> {
+//! # tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
 //! let engine = Engine::builder().start()?; // every GPU, else the CPU
-//! let resnet = engine.load("resnet", ModelSpec::file("resnet50.onnx").precision(Precision::F16)).await?;
+//! let digits = engine.load("digits", ModelSpec::file("src/cli/demo/models/digits.onnx")).await?;
 //!
-//! let image = Tensor::new([1, 3, 224, 224], vec![0.0_f32; 3 * 224 * 224])?;
-//! let outputs = resnet.infer([("x", image)]).timeout(Duration::from_millis(20)).await?;
-//! let logits: &[f32] = outputs["logits"].as_slice()?;
+//! // An upright stroke in a picture of 8x8 pixels.
+//! let picture = Tensor::new([1, 1, 8, 8], [0.0_f32, 0.0, 0.0, 1.0, 1.0, 0.0, 0.0, 0.0].repeat(8))?;
+//! let outputs = digits.infer([("x", picture)]).timeout(Duration::from_secs(10)).await?;
+//! let probabilities: &[f32] = outputs["probabilities"].as_slice()?;
+//! assert!(probabilities[1] > 0.5);
 //!
-//! engine.unload("resnet").await?;
-//! # Ok(())
-//! # }
+//! engine.unload("digits").await?;
+//! # vkserve::Result::<()>::Ok(())
+//! # }).unwrap();
 //! ```
 //!
 //! # Calls
@@ -34,6 +36,14 @@
 //! The library installs no logger, recorder, signal handler or global thread pool, prints nothing, and uses no CPU
 //! while idle. [`Engine::stats`] says where each model runs and why; the same goes to the host's `metrics` recorder and
 //! `tracing` subscriber, if it has them.
+//!
+//! # Cargo features
+//!
+//! With `default-features = false` it reads ONNX and ncnn. `mnn` and `paddle` add those formats, `bench`, `hub` and
+//! `server` the modules of their names, `capi` the C API, and `cli` the `vkserve` command.
+
+// `testing` makes the insides public.
+#![cfg_attr(not(feature = "testing"), warn(missing_docs, missing_debug_implementations))]
 
 mod actors;
 mod backend;
@@ -77,3 +87,7 @@ pub use stats::{
 };
 pub use tensor::{DType, Element, Tensor};
 pub use vulkan::adapters;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/embedding.md")]
+mod manual {}

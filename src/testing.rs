@@ -1,5 +1,4 @@
 //! The crate's insides, for its own tests and benchmarks. Outside the compatibility promise.
-#![allow(missing_docs)]
 
 pub mod backend {
     pub use crate::backend::*;

@@ -1,20 +1,20 @@
 //! Puts models under load, and reports what their callers saw. `vkserve bench` is this module behind flags.
 //!
-//! ```no_run
+//! ```
 //! use std::time::Duration;
 //! use vkserve::bench::{Inputs, Scenario};
 //! use vkserve::{Engine, ModelSpec};
 //!
-//! # fn main() -> vkserve::Result<()> {
-//! let scenario = Scenario::open_loop(500.0)
-//!     .model("minilm", ModelSpec::file("minilm.onnx"), 3.0)
-//!     .model("resnet", ModelSpec::file("resnet50.onnx"), 1.0)
-//!     .inputs(Inputs::new().shape("input_ids", [1, 128]))
-//!     .timeout(Duration::from_millis(20));
+//! let scenario = Scenario::open_loop(200.0)
+//!     .model("wine", ModelSpec::file("src/cli/demo/models/wine.onnx"), 3.0)
+//!     .model("biopsy", ModelSpec::file("src/cli/demo/models/biopsy.onnx"), 1.0)
+//!     .inputs(Inputs::new().shape("x", [4, 13]))
+//!     .warm_up(Duration::ZERO)
+//!     .duration(Duration::from_millis(200));
 //! let report = scenario.run(&Engine::builder().start()?, |progress| eprintln!("{progress}"))?;
 //! println!("{report}");
-//! # Ok(())
-//! # }
+//! assert!(report.models.iter().all(|model| model.wrong + model.failed == 0));
+//! # Ok::<(), vkserve::Error>(())
 //! ```
 //!
 //! It is built on the crate's public API alone.

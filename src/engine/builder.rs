@@ -14,6 +14,15 @@ use crate::options::{DeviceChoice, Settings};
 use crate::process::Origin;
 
 /// Options for a new [`Engine`].
+///
+/// ```
+/// use vkserve::{DeviceChoice, Engine};
+///
+/// let engine = Engine::builder().device(DeviceChoice::Cpu).cpu_threads(2).memory_budget(1 << 30).start()?;
+/// assert_eq!(engine.stats().devices[0].budget_bytes, Some(1 << 30));
+/// assert!(engine.shutdown().wait()?.is_clean());
+/// # Ok::<(), vkserve::Error>(())
+/// ```
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct EngineBuilder {

@@ -77,6 +77,18 @@ impl Engine {
     /// The new version is loaded and warmed while the old one serves. Then it takes all new requests, also those of
     /// existing handles, and the old one finishes what it has. The call ends when that one's memory is free. If the load
     /// fails, nothing changes. Dropping the pending call calls the swap off, unless the traffic has moved.
+    ///
+    /// ```
+    /// # use vkserve::{Engine, ModelSpec, Tensor};
+    /// # let engine = Engine::builder().start()?;
+    /// let spec = ModelSpec::file("src/cli/demo/models/wine.onnx");
+    /// let wine = engine.load("wine", spec.clone()).wait()?;
+    /// engine.swap("wine", spec.version(7)).wait()?;
+    ///
+    /// let outputs = wine.infer([("x", Tensor::new([1, 13], vec![1.0_f32; 13])?)]).wait()?;
+    /// assert_eq!(outputs.version(), 7);
+    /// # Ok::<(), vkserve::Error>(())
+    /// ```
     pub fn swap(&self, name: &str, spec: ModelSpec) -> Pending<Model> {
         self.core.call(|core| {
             core.check_running()?;

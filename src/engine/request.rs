@@ -19,14 +19,20 @@ use crate::tensor::Tensor;
 
 /// Options for requests to one model, from [`Model::request`]. It can start any number of them.
 ///
-/// ```no_run
+/// ```
 /// # use std::time::Duration;
-/// # use vkserve::{Model, Priority, Tensor};
-/// # async fn ask(model: Model, image: Tensor) -> vkserve::Result<()> {
-/// let urgent = model.request().priority(Priority::High).timeout(Duration::from_millis(20));
-/// let outputs = urgent.infer([("x", image)]).await?;
-/// # Ok(())
-/// # }
+/// # use vkserve::{Engine, ErrorKind, ModelSpec, Priority, Tensor};
+/// # let engine = Engine::builder().start()?;
+/// let wine = engine.load("wine", ModelSpec::file("src/cli/demo/models/wine.onnx")).wait()?;
+/// let urgent = wine.request().priority(Priority::High).timeout(Duration::from_secs(10));
+///
+/// let outputs = urgent.infer([("x", Tensor::new([2, 13], vec![1.0_f32; 26])?)]).wait()?;
+/// assert_eq!(outputs["probabilities"].shape(), [2, 3]);
+///
+/// let refused = urgent.infer([("x", Tensor::vector(vec![1.0_f32; 13]))]).wait().unwrap_err();
+/// assert_eq!(refused.kind(), ErrorKind::InvalidInput);
+/// assert_eq!(refused.to_string(), "input \"x\" has shape [13]; the model expects [N,13]");
+/// # Ok::<(), vkserve::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
