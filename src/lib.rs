@@ -78,6 +78,7 @@ mod vulkan;
 pub use device::{Adapter, AdapterKind, Precision, Tier};
 pub use engine::{Engine, EngineBuilder, Inference, Model, Outputs, Pending, Request};
 pub use error::{Error, ErrorKind, Result};
+#[doc(no_inline)]
 pub use half::f16;
 pub use options::{DeviceChoice, Letterbox, ModelSpec, Picture, Pooling, Priority};
 pub use signature::{Axis, TensorInfo};

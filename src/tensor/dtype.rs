@@ -31,6 +31,7 @@ macro_rules! element_types {
         }
 
         /// A vector of any element type.
+        #[derive(Debug)]
         pub enum Data {
             $($variant(Vec<$rust>),)+
         }

@@ -1,0 +1,66 @@
+"""Checks the packaged crate with each feature alone, and looks for dependencies that nothing uses.
+
+Working on the output of `cargo package` also shows that it holds every file that a build reads. Dev-dependencies play
+no part there, so they cannot turn on a feature that a user would lack.
+"""
+
+import argparse
+import json
+import re
+import shutil
+import subprocess
+import sys
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+MANIFEST = tomllib.loads((ROOT / "Cargo.toml").read_text())
+TARGET = ROOT / "target"
+
+
+def unpack() -> Path:
+    package = ["cargo", "package", "--quiet", "--locked", "--no-verify", "--allow-dirty", f"--target-dir={TARGET}"]
+    subprocess.run(package, cwd=ROOT, check=True)
+    name = "{name}-{version}".format(**MANIFEST["package"])
+    folder = TARGET / "package" / name
+    shutil.rmtree(folder, ignore_errors=True)
+    # The archive's times are fixed, and cargo would take a changed file for the one that it has checked.
+    subprocess.run(["tar", "--extract", "--touch", f"--file={name}.crate"], cwd=folder.parent, check=True)
+    return folder
+
+
+def complaints(folder: Path, feature: str) -> list[str]:
+    """Every warning and error. rustc sees one target at a time, so it cannot judge what the command depends on."""
+    target = ["--bin=vkserve"] if feature == "cli" else ["--lib", "--", "--warn=unused-crate-dependencies"]
+    check = ["cargo", "rustc", "--quiet", "--locked", "--profile=check", "--message-format=json"]
+    check += [f"--target-dir={TARGET}", "--no-default-features", f"--features={feature}", *target]
+    ended = subprocess.run(check, cwd=folder, stdout=subprocess.PIPE, text=True)
+    lines = map(json.loads, ended.stdout.splitlines())
+    found = [line["message"]["rendered"] for line in lines if line["reason"] == "compiler-message"]
+    return found or (["cargo failed"] if ended.returncode else [])
+
+
+def unnamed(crates: Iterable[str], *folders: str) -> list[str]:
+    """For the crates that rustc cannot judge: each must begin a path in one of these folders."""
+    code = "\n".join(path.read_text() for folder in folders for path in (ROOT / folder).rglob("*.rs"))
+    unused = [crate for crate in crates if not re.search(rf"(?<![\w:]){crate.replace('-', '_')}::", code)]
+    return [f"{crate} is not used in {', '.join(folders)}" for crate in unused]
+
+
+def main() -> None:
+    features = MANIFEST["features"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("features", nargs="*", default=["", *(name for name in features if name != "default")])
+    chosen, folder = parser.parse_args().features, unpack()
+
+    of_the_command = [entry.removeprefix("dep:") for entry in features["cli"] if entry.startswith("dep:")]
+    found = unnamed(of_the_command, "src/cli")
+    found += unnamed(MANIFEST["dev-dependencies"], "src", "tests", "examples", "benches")
+    for feature in chosen:
+        found += [f"With {feature or 'no feature'}: {text}" for text in complaints(folder, feature)]
+    sys.exit("\n".join(found) or None)
+
+
+if __name__ == "__main__":
+    main()
