@@ -52,7 +52,7 @@ impl EngineBuilder {
         self
     }
 
-    /// Keeps nothing on disk.
+    /// Keeps no cache. Weights that must go to disk then use the temporary folder.
     pub fn no_cache(mut self) -> Self {
         self.settings.cache_dir = None;
         self
