@@ -1,6 +1,7 @@
 """Starts each peer. Its inputs and outputs are f32 arrays in ordinary host memory, as vkserve's are."""
 
 import ctypes
+import fcntl
 from itertools import pairwise
 from typing import Any
 
@@ -48,7 +49,11 @@ def pytorch(compile_mode: str | None = None, threads: int = 1) -> Load:
         example = {name: torch.from_numpy(array) for name, array in case.arrays("inputs").items()}
         pinned = {name: (it.half() if it.is_floating_point() else it).pin_memory() for name, it in example.items()}
         stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        torch.cuda.synchronize()
+        # cuDNN times its algorithms at their first use, and another peer on the card would spoil its choice.
+        with (case.folder.parent / "tuning.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            forward({name: it.cuda() for name, it in pinned.items()})
+            torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             for _ in range(3):
                 answer = run({name: it.cuda() for name, it in pinned.items()}).cpu().pin_memory()
