@@ -60,9 +60,15 @@ fn assert_levels_off(count: usize, cycle: impl Fn(usize), settled: impl Fn() -> 
     eventually("threads and descriptors are back", || {
         system_objects().iter().zip(objects).all(|(&now, then)| now <= then)
     });
-    let growth = HEAP.load(Ordering::SeqCst) as i64 - heap as i64;
+    let (grown, bound) = (|| HEAP.load(Ordering::SeqCst) as i64 - heap as i64, 8 * count as i64);
+    // What a worker of rayon leaves is freed by a later one, now and then a cycle late. A leak would only grow on.
+    for round in (2 * count..2 * count + 10).take_while(|_| grown() >= bound) {
+        cycle(round);
+        eventually("one more cycle has settled", &settled);
+    }
+    let growth = grown();
     println!("the heap grew by {growth} bytes over {count} cycles");
-    assert!(growth < 8 * count as i64);
+    assert!(growth < bound);
 }
 
 pub fn load_cycles(backend: &Backend) {
