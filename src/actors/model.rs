@@ -92,6 +92,10 @@ impl ModelActor {
         if !self.instance.generation.identity.is_gpu() {
             return serving.step(more);
         }
+        // While the clocks are kept up, most steps only look for a request, and those are no runs.
+        if !serving.has_next() && (!more || self.instance.model.queue.backlog().is_empty()) {
+            return;
+        }
         let _renewal = Renewal::if_early(&mut self.runs);
         serving.step(more);
         let pipelines = self.device.status().pipelines;
