@@ -98,6 +98,17 @@ fn without_a_file_the_obvious_one_is_chosen_or_the_candidates_are_listed() {
 }
 
 #[test]
+fn the_choice_of_a_file_is_stored_in_version_1_and_read_back() {
+    let setup = Setup::new(&[("net.onnx", MODEL), ("other.bin", b"other")]);
+    setup.fetch(REPOSITORY).unwrap();
+    let note = setup.folder().join(".vkserve/v1").join("a".repeat(40));
+    assert_eq!(fs::read_to_string(&note).unwrap(), "net.onnx");
+    let other = setup.fetch("owner/repo/other.bin").unwrap();
+    fs::write(&note, "other.bin").unwrap();
+    assert_eq!(setup.fetch_offline(REPOSITORY).unwrap(), other);
+}
+
+#[test]
 fn a_cached_variant_is_not_taken_for_the_model() {
     let setup = Setup::new(&[("model_quantized.onnx", b"other"), ("model.onnx", MODEL)]);
     setup.fetch("owner/repo/model_quantized.onnx").unwrap();
