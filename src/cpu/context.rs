@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::awake;
 use super::host::Host;
 use super::memory::{Buffer, Memory};
 use super::number::Scalar;
+use super::shares::Shares;
 use super::value::Value;
 use crate::error::Result;
 use crate::tensor::Layout;
@@ -74,22 +73,22 @@ impl<'a> Context<'a> {
         self.memory.allocate(shape)
     }
 
-    /// Shares about `count` `jobs` among the threads. Each runs `worker` once, which takes jobs until none is left.
-    pub fn share<J>(
+    /// Shares `jobs` among the threads. Each runs `worker` once, which takes jobs until none is left.
+    pub fn share<J: Send>(
         self,
-        count: usize,
-        jobs: impl Iterator<Item = J> + Send,
+        mut jobs: impl Iterator<Item = J>,
         worker: impl Fn(&mut dyn Iterator<Item = J>) -> Result<()> + Sync,
     ) -> Result<()> {
-        let jobs = Mutex::new(jobs.fuse());
-        self.repeat(count, &|| worker(&mut std::iter::from_fn(|| jobs.lock().next())))
-    }
-
-    fn repeat(self, count: usize, worker: &(dyn Fn() -> Result<()> + Sync)) -> Result<()> {
-        match count.min(self.threads()) {
-            0 | 1 => worker(),
-            threads => awake::side_by_side(threads, worker),
+        if self.threads() == 1 {
+            return worker(&mut jobs);
         }
+        let jobs = Vec::from_iter(jobs);
+        let threads = jobs.len().min(self.threads());
+        if threads <= 1 {
+            return worker(&mut jobs.into_iter());
+        }
+        let shares = Shares::new(jobs, threads);
+        awake::side_by_side(threads, &|| worker(&mut shares.take(rayon::current_thread_index().unwrap_or(0))))
     }
 
     /// A new value in `layout`, which has no gaps. `fill` gets whole units of `unit` elements, in memory order.
@@ -98,8 +97,7 @@ impl<'a> Context<'a> {
         let mut out = self.allocate::<T>(&layout.shape)?;
         if !out.is_empty() {
             let units = (GRAIN / unit.saturating_mul(cost.max(1))).max(1);
-            let chunks = out.chunks_mut(units * unit).enumerate();
-            self.share(chunks.len(), chunks, |jobs| {
+            self.share(out.chunks_mut(units * unit).enumerate(), |jobs| {
                 for (index, chunk) in jobs {
                     fill(index * units, chunk)?;
                 }

@@ -12,6 +12,7 @@ mod interpreter;
 mod memory;
 mod number;
 mod ops;
+mod shares;
 mod simd;
 mod value;
 

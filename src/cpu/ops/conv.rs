@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::epilogue::{Epilogue, Output, with_epilogue};
-use super::gemm::{Factor, Matrix, Stack, with_factor};
 use super::image::{Image, channels_last, slides};
-use super::product::{Left, Product};
+use super::left::Left;
+use super::matrix::{Factor, Matrix, Stack, with_factor};
+use super::product::Product;
 use super::weights::Weights;
 use super::{Call, depthwise};
 use crate::cpu::memory::filled;
@@ -70,19 +71,16 @@ struct Windows<'a, T> {
 }
 
 impl<T: Factor> Left<T> for Windows<'_, T> {
-    fn gathers(&self) -> bool {
-        true
+    fn view(&self, _: usize, _: Range<usize>) -> Option<Matrix<'_, T>> {
+        None
     }
 
-    fn rows<'a>(&'a self, group: usize, rows: Range<usize>, scratch: &'a mut [T]) -> Matrix<'a, T> {
+    fn gather(&self, group: usize, rows: Range<usize>, scratch: &mut [T]) {
         let (channels, kernel_len) = (self.image.channels / self.groups, self.image.kernel_len());
         let depth = kernel_len * channels;
-        if depth == 0 {
-            return Matrix::dense(&[], [rows.len(), 0]);
-        }
         // Source, destination and length. Taps that are neighbours on both sides make one copy.
         let mut copies: Vec<[usize; 3]> = Vec::new();
-        self.image.stretches(rows.clone(), &mut |stretch| {
+        self.image.stretches(rows, &mut |stretch| {
             copies.clear();
             for tap in stretch.taps {
                 let (from, to) = (tap.start + group * channels, tap.index * channels);
@@ -101,7 +99,6 @@ impl<T: Factor> Left<T> for Windows<'_, T> {
                 }
             }
         });
-        Matrix::dense(scratch, [rows.len(), depth])
     }
 }
 

@@ -4,7 +4,7 @@ use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
 use super::Call;
-use super::epilogue::Epilogue;
+use super::epilogue::{Epilogue, bounded};
 use super::image::{Image, Stretch, channels_last};
 use crate::cpu::number::Number;
 use crate::cpu::value::Value;
@@ -62,12 +62,14 @@ impl SimdOp for Kernel<'_> {
     #[inline(always)]
     fn eval<I: Isa>(mut self, isa: I) {
         let (pixels, mut pixel) = (self.stretch.pixels.len(), 0);
-        while pixel + 2 <= pixels {
-            self.pixels::<I, 2>(isa, pixel);
-            pixel += 2;
+        while pixel + 3 <= pixels {
+            self.pixels::<I, 3>(isa, pixel);
+            pixel += 3;
         }
-        if pixel < pixels {
-            self.pixels::<I, 1>(isa, pixel);
+        match pixels - pixel {
+            2 => self.pixels::<I, 2>(isa, pixel),
+            1 => self.pixels::<I, 1>(isa, pixel),
+            _ => {}
         }
     }
 }
@@ -104,24 +106,25 @@ impl Kernel<'_> {
         let (ops, step) = (isa.f32(), self.stretch.step);
         let width = VECTORS * ops.len();
         let mut sums = [[ops.zero(); VECTORS]; PIXELS];
+        let (data, filters) = (self.data.get(pixel * step + channel..).unwrap_or_default(), &self.filters[channel..]);
         for tap in self.stretch.taps {
-            let filter = &self.filters[tap.index * self.channels + channel..][..width];
+            let filter = &filters[tap.index * self.channels..][..width];
+            // Of one length for every tap, so that the bounds of each pixel are checked outside this loop.
+            let x = &data[tap.start..][..(PIXELS - 1) * step + width];
             for (offset, sums) in sums.iter_mut().enumerate() {
-                let x = &self.data[tap.start + (pixel + offset) * step + channel..][..width];
+                let x = &x[offset * step..][..width];
                 for (vector, sum) in sums.iter_mut().enumerate() {
                     let at = vector * ops.len();
                     *sum = ops.mul_add(ops.load(&x[at..]), ops.load(&filter[at..]), *sum);
                 }
             }
         }
-        let (low, high) = (ops.splat(self.epilogue.bounds.0), ops.splat(self.epilogue.bounds.1));
         let bias = &self.epilogue.bias[channel..][..width];
         for (offset, sums) in sums.iter().enumerate() {
             let out = &mut self.out[(pixel + offset) * self.channels + channel..][..width];
             for (vector, &sum) in sums.iter().enumerate() {
                 let at = vector * ops.len();
-                // With the operands in this order, NaN passes through.
-                ops.store(ops.min(high, ops.max(low, ops.add(sum, ops.load(&bias[at..])))), &mut out[at..]);
+                ops.store(bounded(isa, ops.add(sum, ops.load(&bias[at..])), self.epilogue.bounds), &mut out[at..]);
             }
         }
     }

@@ -1,14 +1,18 @@
 //! Bias, residual and activation, applied to sums while they are still in cache.
 
+use rten_simd::Isa;
+use rten_simd::ops::{BitOps, NumOps};
+
 use super::Call;
 use super::elementwise::binary;
-use super::gemm::Factor;
+use super::matrix::Factor;
 use super::unary::{apply, unary};
 use crate::cpu::memory::filled;
 use crate::cpu::value::Value;
 use crate::error::Result;
 use crate::graph::{Binary, Unary};
 
+#[derive(Clone, Copy)]
 pub struct Epilogue<'a, T> {
     /// One for each column.
     pub bias: &'a [T],
@@ -30,20 +34,28 @@ impl<'a, T: Factor> Epilogue<'a, T> {
         Self { bias, residual, bounds, function }
     }
 
-    /// All but `function`, for part of a row that starts at `column`, and at `position` of the output.
-    /// `sums` pairs each sum with its place in the output.
+    /// For the part of the output that starts at `column`, and at `position` of the whole.
+    pub fn from(self, column: usize, position: usize) -> Self {
+        Self { bias: &self.bias[column..], residual: self.residual.map(|all| &all[position..]), ..self }
+    }
+
+    /// All but `function`, in place, for a row that starts at `position`.
     #[inline(always)]
-    pub fn store<'b>(&self, sums: impl Iterator<Item = (T, &'b mut T)>, column: usize, position: usize) {
-        let ((low, high), terms) = (self.bounds, sums.zip(&self.bias[column..]));
+    pub fn finish(&self, sums: &mut [T], position: usize) {
+        let ((low, high), terms) = (self.bounds, sums.iter_mut().zip(self.bias));
         if let Some(residual) = self.residual {
-            for (((sum, out), &bias), &residual) in terms.zip(&residual[position..]) {
-                *out = sum.plus(bias).plus(residual).bounded(low, high);
+            for ((sum, &bias), &residual) in terms.zip(&residual[position..]) {
+                *sum = sum.plus(bias).plus(residual).bounded(low, high);
             }
         } else {
-            for ((sum, out), &bias) in terms {
-                *out = sum.plus(bias).bounded(low, high);
-            }
+            terms.for_each(|(sum, &bias)| *sum = sum.plus(bias).bounded(low, high));
         }
+    }
+
+    /// For generic code that has found `T` to be `f32`.
+    pub fn floats(self) -> Epilogue<'a, f32> {
+        let (bias, residual) = (bytemuck::cast_slice(self.bias), self.residual.map(bytemuck::cast_slice));
+        Epilogue { bias, residual, bounds: (self.bounds.0.cast(), self.bounds.1.cast()), function: self.function }
     }
 
     /// The rest, on what has been stored.
@@ -52,6 +64,19 @@ impl<'a, T: Factor> Epilogue<'a, T> {
             apply(function, bytemuck::cast_slice_mut(out));
         }
     }
+}
+
+/// [`Number::bounded`](crate::cpu::number::Number::bounded) for a vector.
+#[inline(always)]
+pub fn bounded<I: Isa>(isa: I, x: I::F32, (low, high): (f32, f32)) -> I::F32 {
+    let ops = isa.f32();
+    let (low, high) = (ops.splat(low), ops.splat(high));
+    if ops.len() > 4 {
+        // AVX passes NaN through if it is the second operand. The portable `min` and `max` drop it.
+        return ops.min(high, ops.max(low, x));
+    }
+    let raised = ops.select(low, x, ops.lt(x, low));
+    ops.select(high, raised, ops.lt(high, raised))
 }
 
 /// The shape of a product, and how its kernel lays it out.

@@ -5,7 +5,9 @@ use rten_simd::SimdOp;
 use super::Call;
 use super::elementwise::binary;
 use super::epilogue::{Output, with_epilogue};
-use super::gemm::{Factor, Gemm, Matrix, Right, Stack, with_factor};
+use super::gemm::Gemm;
+use super::left::Bands;
+use super::matrix::{Factor, Matrix, Stack, with_factor};
 use super::product::{BAND, Product};
 use super::softmax::Softmax;
 use super::weights::Weights;
@@ -90,17 +92,18 @@ pub fn attention(call: &Call, scale: f32, zero_masked_rows: bool) -> Result<Valu
     let jobs = out.chunks_mut(queries * width).enumerate().flat_map(|(head, out)| {
         out.chunks_mut(band * width).enumerate().map(move |(index, out)| (head, index * band, out))
     });
-    cx.share(heads * queries.div_ceil(band), jobs, |jobs| {
-        let (gemm, mut scores) = (Gemm::new::<f32>(cx), cx.allocate::<f32>(&[band, keys])?);
+    cx.share(jobs, |jobs| {
+        let (mut gemm, mut scores) = (Gemm::new(cx), cx.allocate::<f32>(&[band, keys])?);
+        let mut q = Bands::new(&q, [band, q.get(0).shape[1]]);
         for (head, first, out) in jobs {
             let rows = first..first + out.len() / width;
             let scores = &mut scores[..rows.len() * keys];
-            gemm.multiply(scores, q.get(head).narrow(0, rows.clone()), Right::Plain(k.get(head).transposed()))?;
+            gemm.multiply_whole(q.get(cx, head, rows.clone())?, k.get(head).transposed(), scores)?;
             let mask = mask.as_ref().map(|mask| mask.get(head));
             for (row, scores) in rows.clone().zip(scores.chunks_mut(keys.max(1))) {
                 weigh(scores, scale, mask.map(|mask| mask.narrow(0, row..row + 1)), zero_masked_rows);
             }
-            gemm.multiply(out, Matrix::dense(scores, [rows.len(), keys]), Right::Plain(v.get(head)))?;
+            gemm.multiply_whole(Matrix::dense(scores, [rows.len(), keys]), v.get(head), out)?;
         }
         Ok(())
     })?;

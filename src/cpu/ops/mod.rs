@@ -9,7 +9,10 @@ mod epilogue;
 mod gemm;
 mod image;
 mod indexing;
+mod kernel;
+mod left;
 mod matmul;
+mod matrix;
 mod movement;
 mod normalize;
 mod pool;
@@ -20,6 +23,7 @@ mod reduce;
 mod resize;
 mod rows;
 mod softmax;
+mod strips;
 mod unary;
 mod weights;
 

@@ -1,53 +1,28 @@
 //! The tiled, threaded product behind matrix products, convolutions and recurrent cells.
 //!
-//! The output is cut into bands of rows. A job takes a span of one band's columns, multiplies it a panel at a time
-//! into a tile that stays in cache, and stores each tile through the epilogue. Where one panel is as wide as the
-//! output, it is multiplied straight into it.
+//! The output is cut into bands of rows. A job takes a band, or some of its columns if there are few bands, and
+//! multiplies it a panel at a time.
 
 use std::ops::Range;
 
-use rten_simd::ops::BitOps;
-use rten_simd::{Isa, SimdOp};
-
 use super::epilogue::Epilogue;
-use super::gemm::{Factor, Gemm, Matrix, Stack};
-use super::weights::{Weights, panel_width};
+use super::gemm::Gemm;
+use super::kernel::{ROWS, Sink};
+use super::left::{Bands, Left};
+use super::matrix::Factor;
+use super::strips::{panel_width, pieces};
+use super::weights::Weights;
 use crate::cpu::context::Context;
-use crate::cpu::memory::{Buffer, CACHE_LINE};
-use crate::cpu::simd::vectorized;
+use crate::cpu::memory::Buffer;
 use crate::error::Result;
 
-/// Rows in a band: the most that rten-gemm takes as one block, and so does not try to share out again.
-pub const BAND: usize = if cfg!(target_arch = "x86_64") { 66 } else { 64 };
-/// Bands are cut to a multiple of the rows that rten-gemm's kernel holds in registers.
-const REGISTER_ROWS: usize = if cfg!(target_arch = "x86_64") { 6 } else { 4 };
+/// The most rows in a band.
+pub const BAND: usize = 11 * ROWS;
 /// Jobs wanted for each thread, so that they finish at about the same time.
 const JOBS_PER_THREAD: usize = 4;
 
-/// The left sides of a product.
-pub trait Left<T>: Sync {
-    /// Whether `rows` needs scratch memory, as large as what it returns.
-    fn gathers(&self) -> bool {
-        false
-    }
-
-    fn rows<'a>(&'a self, matrix: usize, rows: Range<usize>, scratch: &'a mut [T]) -> Matrix<'a, T>;
-}
-
-impl<T: Factor> Left<T> for Stack<'_, T> {
-    fn rows<'a>(&'a self, matrix: usize, rows: Range<usize>, _: &'a mut [T]) -> Matrix<'a, T> {
-        self.get(matrix).narrow(0, rows)
-    }
-}
-
-impl<T: Factor> Left<T> for Matrix<'_, T> {
-    fn rows<'a>(&'a self, _: usize, rows: Range<usize>, _: &'a mut [T]) -> Matrix<'a, T> {
-        self.narrow(0, rows)
-    }
-}
-
 /// `batches * groups` products of `[rows, depth] @ [depth, columns]`. The output is `[batches, rows, groups, columns]`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub struct Product {
     pub batches: usize,
     pub groups: usize,
@@ -56,13 +31,22 @@ pub struct Product {
     pub columns: usize,
 }
 
-struct Job<'a, T> {
+/// Some columns of one band of one group.
+struct Part {
     batch: usize,
     group: usize,
-    first_row: usize,
+    rows: Range<usize>,
     columns: Range<usize>,
-    /// Those columns of each row.
-    out: Vec<&'a mut [T]>,
+}
+
+/// One thread's means of multiplying parts.
+struct Worker<'a, T: Factor> {
+    cx: Context<'a>,
+    product: Product,
+    gemm: Gemm<'a>,
+    left: Bands<'a, T>,
+    right: &'a Weights,
+    epilogue: &'a Epilogue<'a, T>,
 }
 
 impl Product {
@@ -83,132 +67,153 @@ impl Product {
         }
         // Weights that came with the request are packed here if more than one band will read them.
         let right = match right {
-            Weights::Plain(matrices) if self.batches == 1 && self.rows > BAND && Gemm::takes_packed(cx, T::DTYPE) => {
-                &Weights::pack(cx, matrices.clone())?
-            }
+            Weights::Plain(matrices) if self.batches == 1 && self.rows > BAND => &Weights::pack(cx, matrices.clone())?,
             right => right,
         };
-        let band = self.rows.div_ceil(self.rows.div_ceil(BAND)).next_multiple_of(REGISTER_ROWS).min(self.rows);
-        let (width, panel) = (self.groups * self.columns, panel_width(self.depth, self.columns));
+        let band = self.rows.div_ceil(self.rows.div_ceil(BAND)).next_multiple_of(ROWS).min(self.rows);
+        let width = self.groups * self.columns;
         let bands = out.chunks_mut(self.rows * width).enumerate().flat_map(|(batch, out)| {
-            out.chunks_mut(band * width).enumerate().map(move |(index, out)| (batch, index * band, out))
+            pieces(self.rows, band).zip(out.chunks_mut(band * width)).map(move |(rows, out)| (batch, rows, out))
         });
-        let count = self.batches * self.groups * self.rows.div_ceil(band);
-        let scratch = || cx.allocate::<T>(&[usize::from(left.gathers()), band, self.depth]);
+        let worker = || {
+            let (gemm, left) = (Gemm::new(cx), Bands::new(left, [band, self.depth]));
+            Worker { cx, product: self, gemm, left, right, epilogue }
+        };
 
-        if panel == width {
-            cx.share(count, bands, |bands| {
-                let (gemm, mut scratch) = (Gemm::new::<T>(cx), scratch()?);
-                for (batch, first_row, out) in bands {
-                    let a = left.rows(batch, first_row..first_row + out.len() / width, &mut scratch);
-                    gemm.multiply(out, a, right.panel(batch, 0..width)?)?;
-                    self.finish_in_place(out, batch * self.rows + first_row, epilogue);
+        let count = self.batches * self.rows.div_ceil(band);
+        let wanted = if cx.threads() == 1 { 1 } else { JOBS_PER_THREAD * cx.threads() };
+        let span = self.columns.div_ceil(wanted.div_ceil(count * self.groups));
+        let span = span.next_multiple_of(panel_width(self.depth, self.columns));
+        if count >= wanted || span >= width {
+            cx.share(bands, |bands| {
+                let mut worker = worker();
+                for (batch, rows, out) in bands {
+                    for group in 0..self.groups {
+                        let part = Part { batch, group, rows: rows.clone(), columns: 0..self.columns };
+                        worker.multiply(&part, &mut out[group * self.columns..], width)?;
+                    }
+                    epilogue.activate(out);
                 }
                 Ok(())
             })?;
-            return Ok(out);
-        }
-
-        let spans = if cx.threads() == 1 { 1 } else { (JOBS_PER_THREAD * cx.threads()).div_ceil(count) };
-        let span = self.columns.div_ceil(spans).next_multiple_of(panel);
-        let jobs = bands.flat_map(|(batch, first_row, out)| self.cut(batch, first_row, span, out));
-        cx.share(count * self.columns.div_ceil(span), jobs, |jobs| {
-            let (gemm, mut scratch, mut tile) = (Gemm::new::<T>(cx), scratch()?, cx.allocate::<T>(&[band, panel])?);
-            for mut job in jobs {
-                let matrix = job.batch * self.groups + job.group;
-                let a = left.rows(matrix, job.first_row..job.first_row + job.out.len(), &mut scratch);
-                for first in job.columns.clone().step_by(panel) {
-                    let panel = first..job.columns.end.min(first + panel);
-                    let tile = &mut tile[..job.out.len() * panel.len()];
-                    Prefetch { product: self, job: &job, panel: &panel, residual: epilogue.residual }.dispatch();
-                    gemm.multiply(tile, a, right.panel(matrix, panel.clone())?)?;
-                    self.store(&mut job, tile, panel, epilogue);
+        } else {
+            cx.share(bands.flat_map(|(batch, rows, out)| self.cut(batch, rows, span, out)), |parts| {
+                let (mut worker, mut tile) = (worker(), cx.allocate::<T>(&[band, span.min(self.columns)])?);
+                for (part, out) in parts {
+                    let (tile, width) = (&mut tile[..part.rows.len() * part.columns.len()], part.columns.len());
+                    worker.multiply(&part, tile, width)?;
+                    epilogue.activate(tile);
+                    out.into_iter().zip(tile.chunks(width)).for_each(|(out, row)| out.copy_from_slice(row));
                 }
-                job.out.iter_mut().for_each(|row| epilogue.activate(row));
-            }
-            Ok(())
-        })?;
+                Ok(())
+            })?;
+        }
         Ok(out)
     }
 
-    fn finish_in_place<T: Factor>(self, band: &mut [T], first_row: usize, epilogue: &Epilogue<T>) {
-        vectorized(
-            #[inline(always)]
-            || {
-                for (row, out) in band.chunks_exact_mut(self.columns).enumerate() {
-                    let sums = out.iter_mut().map(|out| (*out, out));
-                    epilogue.store(sums, 0, self.position(first_row, row, 0));
-                }
-            },
-        );
-        epilogue.activate(band);
-    }
-
-    /// Cuts one band of the output into jobs of at most `span` columns.
-    fn cut<T>(self, batch: usize, first_row: usize, span: usize, band: &mut [T]) -> Vec<Job<'_, T>> {
-        let rows = band.chunks_mut(self.groups * self.columns);
-        let mut jobs = Vec::new();
+    /// Cuts one band of the output into parts of at most `span` columns, each with its piece of every row.
+    fn cut<T>(self, batch: usize, rows: Range<usize>, span: usize, band: &mut [T]) -> Vec<(Part, Vec<&mut [T]>)> {
+        let mut parts = Vec::new();
         for group in 0..self.groups {
-            for first in (0..self.columns).step_by(span) {
-                let columns = first..self.columns.min(first + span);
-                jobs.push(Job { batch, group, first_row, columns, out: Vec::with_capacity(rows.len()) });
+            for columns in pieces(self.columns, span) {
+                parts.push((Part { batch, group, rows: rows.clone(), columns }, Vec::with_capacity(rows.len())));
             }
         }
-        for mut rest in rows {
-            for job in &mut jobs {
-                let part;
-                (part, rest) = rest.split_at_mut(job.columns.len());
-                job.out.push(part);
+        for mut rest in band.chunks_mut(self.groups * self.columns) {
+            for (part, out) in &mut parts {
+                let piece;
+                (piece, rest) = rest.split_at_mut(part.columns.len());
+                out.push(piece);
             }
         }
-        jobs
-    }
-
-    /// Where a column of a row, counted from `first_row` of the whole output, lies in it.
-    #[inline(always)]
-    fn position(self, first_row: usize, row: usize, column: usize) -> usize {
-        (first_row + row) * self.groups * self.columns + column
-    }
-
-    fn store<T: Factor>(self, job: &mut Job<T>, tile: &[T], panel: Range<usize>, epilogue: &Epilogue<T>) {
-        let (column, skipped) = (job.group * self.columns + panel.start, panel.start - job.columns.start);
-        let job_start = job.batch * self.rows + job.first_row;
-        vectorized(
-            #[inline(always)]
-            || {
-                for (row, (out, sums)) in job.out.iter_mut().zip(tile.chunks_exact(panel.len())).enumerate() {
-                    let sums = sums.iter().copied().zip(&mut out[skipped..]);
-                    epilogue.store(sums, column, self.position(job_start, row, column));
-                }
-            },
-        );
+        parts
     }
 }
 
-/// Fetches what a tile's store will read and write. Its rows are too short for the processor to see them coming.
-struct Prefetch<'a, T> {
-    product: Product,
-    job: &'a Job<'a, T>,
-    panel: &'a Range<usize>,
-    residual: Option<&'a [T]>,
+impl<T: Factor> Worker<'_, T> {
+    /// `out` starts at the part's first element, and has `stride` elements from one row to the next.
+    fn multiply(&mut self, part: &Part, out: &mut [T], stride: usize) -> Result<()> {
+        let Product { groups, rows, depth, columns, .. } = self.product;
+        let (matrix, residual_stride) = (part.batch * groups + part.group, groups * columns);
+        let a = self.left.get(self.cx, matrix, part.rows.clone())?;
+        for panel in pieces(part.columns.len(), panel_width(depth, columns)) {
+            let first = part.columns.start + panel.start;
+            let (row, column) = (part.batch * rows + part.rows.start, part.group * columns + first);
+            let epilogue = self.epilogue.from(column, row * residual_stride + column);
+            let sink = Sink { out: &mut out[panel.start..], columns: panel.len(), stride, epilogue, residual_stride };
+            self.gemm.multiply(a, self.right.panel(matrix, first..first + panel.len())?, sink)?;
+        }
+        Ok(())
+    }
 }
 
-impl<T> SimdOp for Prefetch<'_, T> {
-    type Output = ();
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
 
-    #[inline(always)]
-    fn eval<I: Isa>(self, isa: I) {
-        let Self { product, job, panel, residual } = self;
-        let fetch = |part: &[T]| {
-            for line in part[..panel.len()].chunks(CACHE_LINE / size_of::<T>()) {
-                isa.f32().prefetch(line.as_ptr().cast());
-            }
+    use super::*;
+    use crate::Tensor;
+    use crate::cpu::Host;
+    use crate::cpu::ops::matrix::Stack;
+    use crate::cpu::value::Value;
+    use crate::graph::Unary;
+
+    /// Whole numbers, so that sums are exact in any order.
+    fn numbers(len: usize, step: usize) -> Vec<f32> {
+        (0..len).map(|at| ((at * step + at / 7) % 11) as f32 - 5.0).collect()
+    }
+
+    fn matrices(shape: [usize; 3], step: usize, is_transposed: bool) -> Value {
+        let order = if is_transposed { [0, 2, 1] } else { [0, 1, 2] };
+        let tensor = Tensor::new(order.map(|axis| shape[axis]), numbers(shape.iter().product(), step));
+        Value::from(tensor.unwrap()).permute(&order)
+    }
+
+    fn check(cx: Context, product: Product, is_transposed: bool) -> Result<()> {
+        let Product { batches, groups, rows, depth, columns } = product;
+        let a = matrices([batches * groups, rows, depth], 3, is_transposed);
+        let b = matrices([batches * groups, depth, columns], 5, is_transposed);
+        let (width, of_a, of_b) = (groups * columns, a.list::<f32>()?, b.list::<f32>()?);
+        let (bias, residual) = (numbers(width, 2), numbers(batches * rows * width, 4));
+        let element = |at: usize| {
+            let (matrix, row, column) =
+                (at / width / rows * groups + at % width / columns, at / width % rows, at % columns);
+            let term = |k| of_a[(matrix * rows + row) * depth + k] * of_b[(matrix * depth + k) * columns + column];
+            (0..depth).map(term).sum::<f32>() + bias[at % width] + residual[at]
         };
-        let (first_row, column) = (job.batch * product.rows + job.first_row, job.group * product.columns + panel.start);
-        for (row, out) in job.out.iter().enumerate() {
-            fetch(&out[panel.start - job.columns.start..]);
-            if let Some(residual) = residual {
-                fetch(&residual[product.position(first_row, row, column)..]);
+        let sums = Vec::from_iter((0..residual.len()).map(element));
+        let activations = [(Unary::Relu, (|x| x.max(0.0)) as fn(f32) -> f32), (Unary::Neg, |x| -x)];
+        for right in [Weights::Plain(b.clone()), Weights::pack(cx, b)?] {
+            for (activation, function) in activations {
+                let epilogue = Epilogue::new(&bias, Some(&residual), Some(activation));
+                let out = product.run(cx, &Stack::new(&a)?, &right, &epilogue)?;
+                let is_right = out.iter().copied().eq(sums.iter().copied().map(function));
+                assert!(is_right, "{product:?} with {activation:?} on {} threads", cx.threads());
+            }
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn a_product_is_exact_however_it_is_cut_and_laid_out() {
+        let shapes = [
+            [1, 1, 1, 1100, 70],
+            [1, 1, 7, 1025, 131],
+            [1, 1, 70, 513, 65],
+            [1, 1, 900, 5, 24],
+            [1, 1, 9, 600, 3],
+            [1, 1, 9, 0, 5],
+            [1, 3, 20, 520, 67],
+            [1, 5, 800, 3, 2],
+            [3, 1, 67, 9, 530],
+        ];
+        for threads in [1, 3] {
+            let (host, memory) = (Host::new(Some(threads)), Arc::default());
+            for [batches, groups, rows, depth, columns] in shapes {
+                let product = Product { batches, groups, rows, depth, columns };
+                for is_transposed in [false, true] {
+                    Context::new(&host, &memory).hop(|cx| check(cx, product, is_transposed)).unwrap();
+                }
             }
         }
     }

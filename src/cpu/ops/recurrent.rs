@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::Call;
 use super::epilogue::Epilogue;
-use super::gemm::{Matrix, Stack};
+use super::matrix::{Matrix, Stack};
 use super::product::Product;
 use super::unary::apply;
 use super::weights::Weights;

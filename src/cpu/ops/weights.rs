@@ -4,34 +4,26 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rten_gemm::PackedBMatrix;
 
-use super::gemm::{Factor, Gemm, Right, Stack};
+use super::gemm::Right;
+use super::matrix::{Factor, Stack};
+use super::strips::{Strips, panel_width, pieces};
 use crate::cpu::context::Context;
-use crate::cpu::memory::filled;
+use crate::cpu::memory::{CACHE_LINE, filled};
 use crate::cpu::value::Value;
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::tensor::DType;
 
-/// Columns in a panel. Panels are packed one by one, so that threads can share a product that has few rows.
-const PANEL: usize = 64;
-/// A matrix of no more elements than this stays in cache whole, and is one panel however wide it is.
-const SMALL: usize = 1 << 15;
 /// Packing pads a matrix to whole vectors, which would multiply the size of narrower ones.
 const NARROWEST: usize = 4;
-
-/// Columns in each panel but the last of a `[depth, columns]` matrix.
-pub fn panel_width(depth: usize, columns: usize) -> usize {
-    if depth * columns <= SMALL && columns <= 8 * PANEL { columns } else { columns.min(PANEL) }
-}
 
 /// A list of matrices of one shape.
 #[derive(Clone)]
 pub enum Weights {
     /// `[..., depth, columns]`.
     Plain(Value),
-    /// The panels of each matrix in turn.
-    Packed { panels: Arc<[Option<PackedBMatrix<f32>>]>, per_matrix: usize, width: usize },
+    /// In [`Strips`], from `start` on, which is on a cache line. Each matrix has `len` elements.
+    Packed { values: Arc<Vec<f32>>, start: usize, depth: usize, len: usize },
 }
 
 impl Weights {
@@ -41,35 +33,35 @@ impl Weights {
         if matrices.dtype != DType::F32 || matrices.len() == 0 || columns < NARROWEST {
             return Ok(Self::Plain(matrices));
         }
-        let width = panel_width(depth, columns);
-        let (stack, per_matrix) = (Stack::<f32>::new(&matrices)?, columns.div_ceil(width));
-        let mut panels = filled(matrices.len() / (depth * columns) * per_matrix, None)?;
-        cx.share(panels.len(), panels.iter_mut().enumerate(), |jobs| {
-            for (index, panel) in jobs {
-                let first = index % per_matrix * width;
-                *panel = Some(Gemm::pack(stack.get(index / per_matrix).narrow(1, first..columns.min(first + width)))?);
-            }
+        let (strips, stack) = (Strips::of_this_processor(), Stack::<f32>::new(&matrices)?);
+        let (count, len) = (matrices.len() / (depth * columns), strips.len([depth, columns]));
+        let slack = CACHE_LINE / size_of::<f32>();
+        let mut values = filled(count.saturating_mul(len).saturating_add(slack), 0.0)?;
+        let (start, width) = (values.as_ptr().align_offset(CACHE_LINE).min(slack), panel_width(depth, columns));
+        let panels = values[start..].chunks_exact_mut(len).take(count).enumerate().flat_map(|(matrix, out)| {
+            out.chunks_mut(strips.len([depth, width])).zip(pieces(columns, width)).map(move |panel| (matrix, panel))
+        });
+        cx.share(panels, |panels| {
+            panels.for_each(|(matrix, (out, columns))| strips.pack(stack.get(matrix).narrow(1, columns), out));
             Ok(())
         })?;
-        Ok(Self::Packed { panels: panels.into(), per_matrix, width })
+        Ok(Self::Packed { values: values.into(), start, depth, len })
     }
 
     /// The `columns` of one matrix that make up a panel.
     pub fn panel<T: Factor>(&self, matrix: usize, columns: Range<usize>) -> Result<Right<'_, T>> {
-        match self {
-            Self::Plain(matrices) => Ok(Right::Plain(Stack::new(matrices)?.get(matrix).narrow(1, columns))),
-            Self::Packed { panels, per_matrix, width } => {
-                let panel = panels[matrix * per_matrix + columns.start / width].as_ref();
-                panel.map(Right::Packed).ok_or_else(|| error!(Internal, "a panel of weights was not packed"))
+        Ok(match self {
+            Self::Plain(matrices) => Right::Plain(Stack::new(matrices)?.get(matrix).narrow(1, columns)),
+            Self::Packed { values, start, depth, len } => {
+                Right::Packed(&values[start + matrix * len + columns.start * depth..])
             }
-        }
+        })
     }
 
     fn bytes(&self) -> usize {
-        let bytes = |panel: &PackedBMatrix<f32>| panel.rows() * panel.cols().next_multiple_of(16) * size_of::<f32>();
         match self {
             Self::Plain(matrices) => matrices.own_bytes(),
-            Self::Packed { panels, .. } => panels.iter().flatten().map(bytes).sum(),
+            Self::Packed { values, .. } => size_of_val(&values[..]),
         }
     }
 }
@@ -100,24 +92,17 @@ impl Packed {
         &self,
         cx: Context,
         [input, part]: [usize; 2],
-        arrange: impl Fn() -> Result<Value>,
+        arrange: impl FnOnce() -> Result<Value>,
     ) -> Result<Weights> {
         if !self.is_constant(input) {
             return arrange().map(Weights::Plain);
         }
-        let kept = self.weights.lock().iter().find(|kept| kept.0 == [input, part]).map(|kept| kept.1.clone());
-        let weights = match kept {
-            Some(weights) => weights,
-            None => {
-                let weights = Weights::pack(cx, arrange()?)?;
-                self.weights.lock().push(([input, part], weights.clone()));
-                weights
-            }
-        };
-        match weights {
-            Weights::Packed { .. } if !Gemm::takes_packed(cx, DType::F32) => arrange().map(Weights::Plain),
-            weights => Ok(weights),
+        if let Some((_, kept)) = self.weights.lock().iter().find(|kept| kept.0 == [input, part]) {
+            return Ok(kept.clone());
         }
+        let weights = Weights::pack(cx, arrange()?)?;
+        self.weights.lock().push(([input, part], weights.clone()));
+        Ok(weights)
     }
 
     /// What `arrange` makes of `input`: made once and kept, if the input is constant.

@@ -1,0 +1,271 @@
+//! The inner loop of float products: tiles of sums in registers, stored through the epilogue.
+//!
+//! The left side is read where it lies. Most layers have too few columns to repay packing it.
+
+use rten_simd::ops::{BitOps, NumOps};
+use rten_simd::{Isa, SimdOp};
+
+use super::epilogue::{Epilogue, bounded};
+use super::matrix::Matrix;
+use super::strips::Strips;
+use crate::cpu::memory::CACHE_LINE;
+
+/// Rows in a full tile.
+pub const ROWS: usize = 6;
+/// Terms in one turn of the inner loop.
+const UNROLLED: usize = 4;
+/// Columns in the widest tile.
+const WIDEST: usize = 64;
+const LINE: usize = CACHE_LINE / size_of::<f32>();
+
+/// Where a product goes.
+pub struct Sink<'a, T> {
+    /// From the first element on.
+    pub out: &'a mut [T],
+    pub columns: usize,
+    /// Elements from one row of `out` to the next.
+    pub stride: usize,
+    /// Its `function` is left to the caller.
+    pub epilogue: Epilogue<'a, T>,
+    /// Elements from one row of the residual to the next.
+    pub residual_stride: usize,
+}
+
+/// The terms of a product that come from one block of its right side.
+pub struct Block<'a> {
+    /// With contiguous rows.
+    pub a: Matrix<'a, f32>,
+    pub strips: &'a [f32],
+    /// What to fetch into the cache meanwhile.
+    pub next: &'a [f32],
+    pub sink: Sink<'a, f32>,
+    /// The first block adds the bias and the residual, and the others what is in the sink.
+    pub is_first: bool,
+}
+
+impl SimdOp for Block<'_> {
+    type Output = ();
+
+    #[inline(always)]
+    fn eval<I: Isa>(self, isa: I) {
+        self.run(isa, Strips::of(isa).vectors);
+    }
+}
+
+impl Block<'_> {
+    /// `vectors` is the width of the strips, from 1 to 4.
+    #[inline(always)]
+    fn run<I: Isa>(mut self, isa: I, vectors: usize) {
+        self.next = &self.next[..self.next.len().min(self.strips.len())];
+        let mut row = 0;
+        while row < self.a.shape[0] {
+            row += match self.a.shape[0] - row {
+                // Two tiles of four keep the multipliers busy, and one of two would not.
+                6 | 9.. => self.rows::<I, ROWS>(isa, row, vectors),
+                4 | 5 | 7 | 8 => self.rows::<I, 4>(isa, row, vectors),
+                3 => self.rows::<I, 3>(isa, row, vectors),
+                _ => self.rows::<I, 1>(isa, row, vectors),
+            };
+        }
+    }
+
+    /// All the columns of `HEIGHT` rows. Returns `HEIGHT`.
+    #[inline(always)]
+    fn rows<I: Isa, const HEIGHT: usize>(&mut self, isa: I, row: usize, vectors: usize) -> usize {
+        let (lanes, columns, mut column) = (isa.f32().len(), self.sink.columns, 0);
+        let mut a = [self.a.row(row); HEIGHT];
+        for (offset, a) in a.iter_mut().enumerate() {
+            *a = self.a.row(row + offset);
+        }
+        while column < columns {
+            match (columns - column).div_ceil(lanes).min(vectors) {
+                4 => self.tile::<I, HEIGHT, 4>(isa, &a, row, column),
+                3 => self.tile::<I, HEIGHT, 3>(isa, &a, row, column),
+                2 => self.tile::<I, HEIGHT, 2>(isa, &a, row, column),
+                _ => self.tile::<I, HEIGHT, 1>(isa, &a, row, column),
+            }
+            column += vectors * lanes;
+        }
+        HEIGHT
+    }
+
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "the indices are into each row's chunks, not into the rows")]
+    fn tile<I: Isa, const HEIGHT: usize, const VECTORS: usize>(
+        &mut self,
+        isa: I,
+        a: &[&[f32]; HEIGHT],
+        row: usize,
+        column: usize,
+    ) {
+        let (ops, depth) = (isa.f32(), self.a.shape[1]);
+        let width = VECTORS * ops.len();
+        let strip = &self.strips[column * depth..][..width * depth];
+        let (turns, lines) = (depth / UNROLLED, width.div_ceil(2 * LINE));
+        // Once the next block is fetched, a tile fetches its own strip, which costs nothing.
+        let mut ahead = if self.next.is_empty() { strip } else { self.next }.as_ptr();
+        self.next = self.next.get(turns * lines * LINE..).unwrap_or_default();
+
+        let mut sums = [[ops.zero(); VECTORS]; HEIGHT];
+        let mut chunks: [&[[f32; UNROLLED]]; HEIGHT] = [&[]; HEIGHT];
+        for (chunks, a) in chunks.iter_mut().zip(a) {
+            *chunks = &a.as_chunks().0[..turns];
+        }
+        let mut rest = strip;
+        for turn in 0..turns {
+            for _ in 0..lines {
+                ops.prefetch(ahead);
+                ahead = ahead.wrapping_add(LINE);
+            }
+            for term in 0..UNROLLED {
+                // This check also keeps the compiler from interleaving the terms, for which registers are too few.
+                let b;
+                (b, rest) = rest.split_at(width);
+                add_term(
+                    isa,
+                    &mut sums,
+                    #[inline(always)]
+                    |row| chunks[row][turn][term],
+                    b,
+                );
+            }
+        }
+        for term in turns * UNROLLED..depth {
+            add_term(
+                isa,
+                &mut sums,
+                #[inline(always)]
+                |row| a[row][term],
+                &strip[term * width..],
+            );
+        }
+        self.store(isa, sums, row, column);
+    }
+
+    #[inline(always)]
+    fn store<I: Isa, const HEIGHT: usize, const VECTORS: usize>(
+        &mut self,
+        isa: I,
+        mut sums: [[I::F32; VECTORS]; HEIGHT],
+        row: usize,
+        column: usize,
+    ) {
+        let ops = isa.f32();
+        let (lanes, width) = (ops.len(), VECTORS * ops.len());
+        if column + width > self.sink.columns {
+            let mut spilled = [[0.0; WIDEST]; HEIGHT];
+            for (sums, spilled) in sums.iter().zip(&mut spilled) {
+                (0..VECTORS).for_each(|vector| ops.store(sums[vector], &mut spilled[vector * lanes..]));
+            }
+            return self.store_ragged(&mut spilled, row, column);
+        }
+        let Sink { stride, epilogue, residual_stride, .. } = self.sink;
+        let out = &mut self.sink.out[row * stride + column..][..(HEIGHT - 1) * stride + width];
+        if self.is_first {
+            add_rows(isa, &mut sums, &epilogue.bias[column..], 0);
+            if let Some(residual) = epilogue.residual {
+                add_rows(isa, &mut sums, &residual[row * residual_stride + column..], residual_stride);
+            }
+        } else {
+            add_rows(isa, &mut sums, out, stride);
+        }
+        for (row, sums) in sums.iter().enumerate() {
+            let out = &mut out[row * stride..][..width];
+            for (vector, &sum) in sums.iter().enumerate() {
+                ops.store(bounded(isa, sum, epilogue.bounds), &mut out[vector * lanes..]);
+            }
+        }
+    }
+
+    /// For a tile whose last vector overhangs the output.
+    #[inline(always)]
+    fn store_ragged(&mut self, sums: &mut [[f32; WIDEST]], row: usize, column: usize) {
+        let Sink { columns, stride, epilogue, residual_stride, .. } = self.sink;
+        for (row, sums) in (row..).zip(sums) {
+            let (out, sums) = (&mut self.sink.out[row * stride..][column..columns], &mut sums[..columns - column]);
+            let rest = if self.is_first {
+                epilogue.from(column, row * residual_stride + column)
+            } else {
+                Epilogue { bias: out, residual: None, ..epilogue }
+            };
+            rest.finish(sums, 0);
+            out.copy_from_slice(sums);
+        }
+    }
+}
+
+/// `sums[row] += a(row) * b`.
+#[inline(always)]
+fn add_term<I: Isa, const HEIGHT: usize, const VECTORS: usize>(
+    isa: I,
+    sums: &mut [[I::F32; VECTORS]; HEIGHT],
+    a: impl Fn(usize) -> f32,
+    b: &[f32],
+) {
+    let ops = isa.f32();
+    let mut vectors = [ops.zero(); VECTORS];
+    for (index, vector) in vectors.iter_mut().enumerate() {
+        *vector = ops.load(&b[index * ops.len()..]);
+    }
+    for (row, sums) in sums.iter_mut().enumerate() {
+        let a = ops.splat(a(row));
+        for (sum, b) in sums.iter_mut().zip(vectors) {
+            *sum = ops.mul_add(a, b, *sum);
+        }
+    }
+}
+
+#[inline(always)]
+fn add_rows<I: Isa, const HEIGHT: usize, const VECTORS: usize>(
+    isa: I,
+    sums: &mut [[I::F32; VECTORS]; HEIGHT],
+    terms: &[f32],
+    stride: usize,
+) {
+    let ops = isa.f32();
+    for (row, sums) in sums.iter_mut().enumerate() {
+        let terms = &terms[row * stride..][..VECTORS * ops.len()];
+        for (vector, sum) in sums.iter_mut().enumerate() {
+            *sum = ops.add(*sum, ops.load(&terms[vector * ops.len()..]));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rten_simd::isa::GenericIsa;
+
+    use super::*;
+    use crate::graph::Unary;
+
+    /// A processor uses only some of the tiles, so the portable vectors try them all.
+    #[test]
+    fn every_tile_is_exact_passes_nan_and_writes_only_its_own_columns() {
+        let numbers = |len: usize, step: usize| Vec::from_iter((0..len).map(|at| (at * step % 11) as f32 - 5.0));
+        let shapes = (1..=15).flat_map(|rows| (1..=21).map(move |columns| (rows, 1 + (rows + columns) % 9, columns)));
+        for ((rows, depth, columns), vectors) in shapes.flat_map(|shape| [(shape, 2), (shape, 4)]) {
+            let (mut a, b, stride) = (numbers(rows * depth, 3), numbers(depth * columns, 7), columns + 2);
+            let (bias, residual) = (numbers(columns, 5), numbers(rows * columns, 4));
+            a[rows / 2 * depth] = if rows % 2 == 0 { f32::NAN } else { 1.0 };
+            let strips = Strips { lanes: 4, vectors };
+            let mut packed = vec![f32::NAN; strips.len([depth, columns])];
+            strips.pack(Matrix::dense(&b, [depth, columns]), &mut packed);
+            let epilogue = Epilogue::new(&bias, Some(&residual), Some(Unary::Clip { min: -20.0, max: 30.0 }));
+            for is_first in [true, false] {
+                let mut out = numbers(rows * stride, 2);
+                let mut expected = out.clone();
+                for (row, column) in (0..rows * columns).map(|at| (at / columns, at % columns)) {
+                    let sum: f32 = (0..depth).map(|k| a[row * depth + k] * b[k * columns + column]).sum();
+                    let slot = &mut expected[row * stride + column];
+                    let added = if is_first { bias[column] + residual[row * columns + column] } else { *slot };
+                    *slot = (sum + added).clamp(-20.0, 30.0);
+                }
+                let sink = Sink { out: &mut out, columns, stride, epilogue, residual_stride: columns };
+                let block = Block { a: Matrix::dense(&a, [rows, depth]), strips: &packed, next: &b, sink, is_first };
+                block.run(GenericIsa::new(), vectors);
+                let same = out.iter().zip(&expected).all(|(x, y)| x == y || x.is_nan() && y.is_nan());
+                assert!(same, "{rows}x{depth}x{columns} in {vectors} vectors: {out:?} is not {expected:?}");
+            }
+        }
+    }
+}

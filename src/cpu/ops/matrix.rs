@@ -1,0 +1,101 @@
+//! The operands of products: strided views of matrices.
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+
+use crate::cpu::number::Number;
+use crate::cpu::value::{Value, matrix_start};
+use crate::error::Result;
+use crate::tensor::Layout;
+
+/// An element type that products take.
+pub trait Factor: Number + Pod {}
+
+impl<T: Number + Pod> Factor for T {}
+
+/// Evaluates `$body`, a `Result`, with `$T` naming the [`Factor`] type of `$dtype`.
+macro_rules! with_factor {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        $crate::cpu::number::with_number!($dtype, $T in F32: f32, I32: i32 => $body)
+    };
+}
+
+pub(super) use with_factor;
+
+#[derive(Clone, Copy)]
+pub struct Matrix<'a, T> {
+    /// From the first element on.
+    pub data: &'a [T],
+    pub shape: [usize; 2],
+    pub strides: [usize; 2],
+}
+
+impl<'a, T> Matrix<'a, T> {
+    pub fn dense(data: &'a [T], shape: [usize; 2]) -> Self {
+        Self { data, shape, strides: [shape[1], 1] }
+    }
+
+    /// A range of the rows (axis 0) or of the columns (axis 1).
+    pub fn narrow(mut self, axis: usize, range: Range<usize>) -> Self {
+        self.data = self.data.get(range.start * self.strides[axis]..).unwrap_or_default();
+        self.shape[axis] = range.len();
+        self
+    }
+
+    pub fn transposed(self) -> Self {
+        Self { data: self.data, shape: [self.shape[1], self.shape[0]], strides: [self.strides[1], self.strides[0]] }
+    }
+}
+
+impl<'a, T: Factor> Matrix<'a, T> {
+    /// For generic code that has found `T` to be `f32`.
+    pub fn floats(self) -> Matrix<'a, f32> {
+        Matrix { data: bytemuck::cast_slice(self.data), shape: self.shape, strides: self.strides }
+    }
+
+    pub fn has_contiguous_rows(&self) -> bool {
+        self.shape[1] <= 1 || self.strides[1] == 1
+    }
+
+    /// The rows must be contiguous.
+    #[inline(always)]
+    pub fn row(&self, row: usize) -> &'a [T] {
+        &self.data[row * self.strides[0]..][..self.shape[1]]
+    }
+
+    /// Copies it row-major, with `width` elements from one row of `out` to the next.
+    pub fn copy_to(self, out: &mut [T], width: usize) {
+        let [rows, columns] = self.shape;
+        if self.has_contiguous_rows() {
+            for (row, out) in out.chunks_mut(width).take(rows).enumerate() {
+                out[..columns].copy_from_slice(self.row(row));
+            }
+            return;
+        }
+        for column in 0..columns {
+            let source = &self.data[column * self.strides[1]..];
+            for (row, out) in out[column..].iter_mut().step_by(width).take(rows).enumerate() {
+                *out = source[row * self.strides[0]];
+            }
+        }
+    }
+}
+
+/// A value `[..., rows, columns]` as a list of matrices.
+pub struct Stack<'a, T> {
+    buffer: &'a [T],
+    layout: &'a Layout,
+}
+
+impl<'a, T: Factor> Stack<'a, T> {
+    pub fn new(value: &'a Value) -> Result<Self> {
+        Ok(Self { buffer: value.buffer()?, layout: &value.layout })
+    }
+
+    pub fn get(&self, number: usize) -> Matrix<'a, T> {
+        let (Layout { shape, strides, .. }, row) = (self.layout, self.layout.rank() - 2);
+        let data = self.buffer.get(matrix_start(self.layout, number)..).unwrap_or_default();
+        Matrix { data, shape: [shape[row], shape[row + 1]], strides: [strides[row], strides[row + 1]] }
+    }
+}
