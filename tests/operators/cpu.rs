@@ -84,8 +84,9 @@ fn a_runner_is_counted_packs_at_load_and_says_that_it_ignores_f16() {
     assert_eq!(seams.live(), [(Object::Runner, 1)]);
     assert_eq!(status.precision, Precision::F32);
     assert_eq!(*status.fallbacks, ["f16 was asked for; the CPU computes in f32"]);
-    let (filters, biases) = (16 * 8 * 9 + 16 * 9, 2 * 16);
-    assert_eq!(status.weight_bytes, (2 * filters + biases) * 4);
+    // The first layer's packed filters come with room to start on a cache line.
+    let (filters, biases, cache_line) = (16 * 8 * 9 + 16 * 9, 2 * 16, 64);
+    assert_eq!(status.weight_bytes, (2 * filters + biases) * 4 + cache_line);
     runner.run(rounds[0].clone()).unwrap();
     drop(runner);
     assert_eq!(seams.live(), []);
