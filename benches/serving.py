@@ -138,7 +138,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--vkserve", default="target/release/vkserve", help="the binary (default: %(default)s)")
     parser.add_argument("--device", default="cpu", help="where vkserve runs the model (default: %(default)s)")
-    parser.add_argument("--rounds", type=int, default=3, help="each figure is the median of these (default: 3)")
+    parser.add_argument("--rounds", type=int, default=9, help="each figure is the median of these (default: 9)")
     parser.add_argument("--seconds", type=float, default=3, help="the length of one measurement (default: 3)")
     arguments = parser.parse_args()
 

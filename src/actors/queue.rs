@@ -48,7 +48,7 @@ struct Room {
     /// Requests that have not been answered, wherever they are.
     open: usize,
     last_used: Instant,
-    /// How long the latest request took, if it had a GPU to itself.
+    /// How long the latest request took, if it was alone and worth polling for.
     lone_time: Option<Duration>,
     /// Another version takes the new requests.
     retired: bool,
@@ -113,7 +113,7 @@ impl Queue {
         room.lone_time.filter(|_| room.open == 1)
     }
 
-    /// The actor is about to answer a request that took `time`, on a GPU if at all.
+    /// The actor is about to answer a request that took `time`, unless it is not worth polling for.
     pub fn note_time(&self, time: Option<Duration>) {
         let mut room = self.room.lock();
         room.lone_time = time.filter(|_| room.open == 1);

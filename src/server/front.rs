@@ -102,6 +102,7 @@ pub fn credentials<'a>(header: &'a [u8], scheme: &str) -> Option<&'a [u8]> {
 pub struct Front {
     shared: Arc<Shared>,
     model_control: bool,
+    pub is_mounted: bool,
 }
 
 impl Front {
@@ -109,7 +110,8 @@ impl Front {
     pub fn new(shared: &Arc<Shared>, address: Option<SocketAddr>) -> Self {
         let Settings { token, model_control, .. } = &shared.settings;
         let is_local = address.is_some_and(|address| address.ip().to_canonical().is_loopback());
-        Self { shared: shared.clone(), model_control: model_control.unwrap_or(is_local || token.is_some()) }
+        let model_control = model_control.unwrap_or(is_local || token.is_some());
+        Self { shared: shared.clone(), model_control, is_mounted: address.is_none() }
     }
 
     pub fn check_control(&self) -> Result<()> {

@@ -7,7 +7,7 @@ use prost::bytes::Bytes;
 use super::classify::classify;
 use super::describe;
 use super::failure::{Failure, Result, failure, require};
-use super::front::Shared;
+use super::front::Front;
 use super::repository::{Served, check_version};
 use super::room::Room;
 use crate::protocol::{bytes_of, datatype};
@@ -102,14 +102,14 @@ impl Values {
 }
 
 /// Answers `query`, or counts against the model that it could not be read. Dropping the call cancels the inference.
-pub async fn infer(shared: &Shared, name: &str, version: &str, query: Result<Query>, began: Instant) -> Result<Answer> {
-    let refuse = |_: &Failure| shared.repository.loaded(name).iter().for_each(|served| served.entry.tally.refuse());
+pub async fn infer(front: &Front, name: &str, version: &str, query: Result<Query>, began: Instant) -> Result<Answer> {
+    let refuse = |_: &Failure| front.repository.loaded(name).iter().for_each(|served| served.entry.tally.refuse());
     let Query { inputs, outputs, priority, timeout, patience, mut room } = query.inspect_err(refuse)?;
     // A number may take more bytes than it was sent in.
     room.grow_to(inputs.iter().map(|(_, tensor)| tensor.as_bytes().len()).sum())?;
     let arrived = Instant::now();
     let deadline = timeout.into_iter().chain(patience).min().and_then(|limit| arrived.checked_add(limit));
-    let mut served = shared.repository.serve(name, version, deadline).await?;
+    let mut served = front.repository.serve(name, version, deadline).await?;
     let (model, notes) = (&served.model, &served.notes);
 
     check_outputs(&served, &outputs).inspect_err(refuse)?;
@@ -123,7 +123,8 @@ pub async fn infer(shared: &Shared, name: &str, version: &str, query: Result<Que
         });
     let inference = request.infer(inputs);
     drop(room);
-    let results = inference.await?;
+    // The threads of a mount are its host's, and are never kept awake.
+    let results = if front.is_mounted { inference.await } else { served.entry.tempo.wait(inference).await }?;
 
     // A swap may have come between.
     check_version(name, version, results.version())?;

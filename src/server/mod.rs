@@ -22,6 +22,7 @@
 //!
 //! It is built on the crate's public API alone.
 
+mod awake;
 mod builder;
 mod classify;
 mod compute;

@@ -35,11 +35,9 @@ impl Serving {
         if outputs.is_ok() {
             self.pace.record(batch.size(), spent, now);
         }
-        let made = batch
-            .parts
-            .first()
-            .map(|part| part.ticket.made)
-            .filter(|_| self.instance.generation.identity.is_hardware());
+        // A long run on the host gains little from polling, and needs the cores.
+        let is_polled = self.instance.generation.identity.is_hardware() || now - begun < LINGER;
+        let made = batch.parts.first().map(|part| part.ticket.made).filter(|_| is_polled);
         self.instance.model.queue.note_time(made.map(|made| now - made));
         self.answered = made.map(|made| (now, self.answered.is_some_and(|(before, _)| made < before + LINGER)));
         let mut start = 0;

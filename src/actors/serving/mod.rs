@@ -103,8 +103,8 @@ impl Serving {
     pub fn linger(&self) -> bool {
         let Some((answered, is_eager)) = self.answered else { return false };
         let Instance { generation, serial, model, .. } = &*self.instance;
-        let stays =
-            self.shared.settings.keep_clocks_up.is_some_and(|quiet| generation.activity.is_latest(*serial, quiet));
+        let quiet = self.shared.settings.keep_clocks_up.filter(|_| generation.identity.is_hardware());
+        let stays = quiet.is_some_and(|quiet| generation.activity.is_latest(*serial, quiet));
         let from = if stays { Instant::now() } else { answered };
         while (stays || is_eager) && from.elapsed() < LINGER && model.queue.demand().1.is_none() {
             if !crate::process::give_way() {

@@ -15,6 +15,7 @@ use super::Policy;
 use super::pbtxt::Message;
 use super::recipe::{Notes, Recipe};
 use super::scan::Found;
+use crate::server::awake::Tempo;
 use crate::server::failure::{Failure, Fault, Result};
 use crate::server::observe::Tally;
 use crate::{Engine, ErrorKind, Health, Model};
@@ -38,6 +39,7 @@ pub struct Shelf {
 #[derive(Default)]
 pub struct Entry {
     pub tally: Tally,
+    pub tempo: Tempo,
     /// Held for the whole of a load or an unload.
     pub(super) turn: Arc<tokio::sync::Mutex<()>>,
     pub(super) state: Mutex<State>,
