@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ffi::{c_char, c_void};
 use std::fmt::{self, Write};
-use std::sync::atomic::{AtomicI32, Ordering};
+use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering};
 use std::sync::{OnceLock, PoisonError, RwLock};
 
 use tracing::field::Field;
@@ -17,19 +17,11 @@ use crate::{ErrorKind, process};
 /// Numbered from 1.
 const LEVELS: [Level; 4] = [Level::ERROR, Level::WARN, Level::INFO, Level::DEBUG];
 
-type Callback = extern "C" fn(user: User, level: i32, message: *const c_char);
+type Callback = extern "C" fn(user: *mut c_void, level: i32, message: *const c_char);
 
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-struct User(*mut c_void);
-
-// SAFETY: we only hand it back, and the header says that this happens on any thread.
-unsafe impl Send for User {}
-// SAFETY: as above.
-unsafe impl Sync for User {}
-
-/// Read for the whole of each callback, so that replacing it waits for them.
-static SINK: RwLock<Option<(Callback, User)>> = RwLock::new(None);
+/// Read for the whole of each callback, so that replacing it waits for them. The pointer is only handed back, and the
+/// header says that this happens on any thread.
+static SINK: RwLock<Option<(Callback, AtomicPtr<c_void>)>> = RwLock::new(None);
 /// The least severe level that is wanted, or 0.
 static WANTED: AtomicI32 = AtomicI32::new(0);
 
@@ -71,9 +63,9 @@ impl Subscriber for Forwarder {
         });
         let line = c_string(&(message + &fields));
         let sink = SINK.read().unwrap_or_else(PoisonError::into_inner);
-        if let (Some((callback, user)), Some(level), false) = (*sink, wanted(event.metadata()), process::exiting()) {
+        if let (Some((callback, user)), Some(level), false) = (&*sink, wanted(event.metadata()), process::exiting()) {
             IN_CALLBACK.set(true);
-            callback(user, level, line.as_ptr());
+            callback(user.load(Ordering::Relaxed), level, line.as_ptr());
             IN_CALLBACK.set(false);
         }
     }
@@ -92,7 +84,7 @@ impl Subscriber for Forwarder {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn vks_set_log(level: i32, callback: Option<Callback>, user: User) -> Status {
+extern "C" fn vks_set_log(level: i32, callback: Option<Callback>, user: *mut c_void) -> Status {
     static INSTALLED: OnceLock<bool> = OnceLock::new();
     guard(|| {
         if callback.is_some() {
@@ -105,7 +97,7 @@ extern "C" fn vks_set_log(level: i32, callback: Option<Callback>, user: User) ->
             }
         }
         let mut sink = SINK.write().unwrap_or_else(PoisonError::into_inner);
-        *sink = callback.map(|callback| (callback, user));
+        *sink = callback.map(|callback| (callback, AtomicPtr::new(user)));
         WANTED.store(callback.map_or(0, |_| level), Ordering::Relaxed);
         Ok(())
     })
