@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::sizes;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Contents, Dim, Fact, Graph, Symbols};
-use crate::signature::Axis;
+use crate::signature::{Axis, TensorInfo};
 
 /// For each output, the axes that have exactly the one length that all of `padded`, as `(input, axis)`, hold. It is an
 /// error if an output has an axis that may depend on that length in another way, and so cannot be trimmed back.
@@ -14,9 +14,8 @@ use crate::signature::Axis;
 pub fn padded_axes(graph: &Graph, padded: &[(usize, usize)]) -> Result<Vec<Vec<usize>>> {
     for &(input, axis) in padded {
         let info = &graph.inputs().get(input).ok_or_else(|| error!(InvalidInput, "there is no input {input}"))?.info;
-        let is_dynamic = matches!(info.shape().and_then(|axes| axes.get(axis)), Some(Axis::Dynamic(_)));
         ensure!(
-            is_dynamic,
+            is_dynamic(info, axis),
             InvalidInput,
             "input \"{}\" cannot be padded: {info} has no dynamic axis {axis}",
             info.name()
@@ -48,14 +47,23 @@ pub fn padded_axes(graph: &Graph, padded: &[(usize, usize)]) -> Result<Vec<Vec<u
         ensure!(is_known, InvalidInput, "output \"{name}\" cannot be trimmed: its rank is not known before a request");
         let shape = fact.shape.as_deref().unwrap_or_default();
         if let Some(axis) = shape.iter().position(|&dim| dim != length && reach.dim(dim, false)) {
-            bail!(
-                InvalidInput,
-                "output \"{name}\" cannot be trimmed: axis {axis} depends on the padded length, and may not equal it"
-            );
+            let reason = format!("axis {axis} depends on the padded length, and may not equal it");
+            let hint = overlooked(graph, padded).map(|info| format!("; pad {info} too, if it has that length"));
+            bail!(InvalidInput, "output \"{name}\" cannot be trimmed: {reason}{}", hint.unwrap_or_default());
         }
         trimmed.push((0..shape.len()).filter(|&axis| shape[axis] == length).collect());
     }
     Ok(trimmed)
+}
+
+fn is_dynamic(info: &TensorInfo, axis: usize) -> bool {
+    matches!(info.shape().and_then(|axes| axes.get(axis)), Some(Axis::Dynamic(_)))
+}
+
+/// An input that is not padded, and has a dynamic axis where a padded one has its length.
+fn overlooked<'a>(graph: &'a Graph, padded: &[(usize, usize)]) -> Option<&'a TensorInfo> {
+    let others = graph.inputs().iter().enumerate().filter(|(index, _)| padded.iter().all(|(input, _)| input != index));
+    others.map(|(_, port)| &port.info).find(|info| padded.iter().any(|&(_, axis)| is_dynamic(info, axis)))
 }
 
 /// What the padded length may have an effect on.

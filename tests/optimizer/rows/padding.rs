@@ -55,6 +55,8 @@ fn inputs_share_the_length_only_if_all_are_padded() {
     (net.input(&[-2, -4, 3]) + net.input(&[-2, -4, 1])).output();
     let graph = net.graph.into_inner();
     assert_eq!(padded_axes(&graph, &[(0, 1), (1, 1)]), Ok(vec![vec![1]]));
+    let error = padded_axes(&graph, &[(0, 1)]).unwrap_err().to_string();
+    assert!(error.ends_with(&format!("; pad {} too, if it has that length", graph.inputs()[1].info)), "{error}");
     for padded in [(0, 1), (0, 2), (0, 3), (2, 1)] {
         assert_eq!(padded_axes(&graph, &[padded]).unwrap_err().kind(), ErrorKind::InvalidInput);
     }
