@@ -33,10 +33,14 @@ SQUARE = 4096
 def build(name: str) -> Any:
     """The PyTorch module. Under one seed it has the same weights in any process."""
     import exported
+    import timm
 
     if name in ENCODERS:
         return exported.encoder(*ENCODERS[name])
-    return exported.vit(seeded=True) if name == "vit" else exported.convolutional(name)
+    if name == "vit":
+        # In a CUDA graph, the same network from transformers takes two to three times as long as timm's.
+        return exported.unsettle(timm.create_model("vit_base_patch16_224"))
+    return exported.convolutional(name)
 
 
 def from_pytorch(name: str) -> Fixture:
