@@ -1,4 +1,4 @@
-//! Keeps the workers from falling asleep between one layer and the next. Waking one can take as long as a small layer.
+//! Keeps the workers awake between one layer and the next, and before a copy. Waking one can take as long as either.
 //!
 //! Only a worker may call what is here. Every poll gives way to other threads, and ends by itself.
 
@@ -28,9 +28,8 @@ impl Awake {
         let (watched, own) = (runs.clone(), rayon::current_thread_index());
         if runs.fetch_add(1, Ordering::Relaxed) == 0 && rayon::current_num_threads() > 1 {
             rayon::spawn_broadcast(move |worker| {
-                if Some(worker.index()) != own && !POLLING.replace(true) {
-                    poll(&watched);
-                    POLLING.set(false);
+                if Some(worker.index()) != own {
+                    poll(|| watched.load(Ordering::Relaxed) == 1);
                 }
             });
         }
@@ -44,15 +43,29 @@ impl Drop for Awake {
     }
 }
 
-fn poll(runs: &AtomicUsize) {
+/// Has so many `workers` look for jobs that are about to come.
+pub fn rouse(workers: usize) {
+    let start = Instant::now();
+    rayon::spawn_broadcast(move |worker| {
+        if worker.index() < workers {
+            poll(|| start.elapsed() < PATIENCE);
+        }
+    });
+}
+
+fn poll(is_wanted: impl Fn() -> bool) {
+    if POLLING.replace(true) {
+        return;
+    }
     let mut busy = Instant::now();
-    while runs.load(Ordering::Relaxed) == 1 && busy.elapsed() < PATIENCE {
+    while is_wanted() && busy.elapsed() < PATIENCE {
         match rayon::yield_now() {
             Some(Yield::Executed) => busy = Instant::now(),
             _ if give_way() => {}
-            _ => return,
+            _ => break,
         }
     }
+    POLLING.set(false);
 }
 
 /// Runs `worker` on up to so many `threads`. This one stays awake for the last of them.

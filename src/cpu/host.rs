@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
-use rayon::iter::{IntoParallelIterator, ParallelExtend, ParallelIterator};
+use rayon::iter::{IndexedParallelIterator, IntoParallelIterator, ParallelExtend, ParallelIterator};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::awake::Awake;
+use super::awake::{self, Awake};
 use crate::error::{Result, ensure, error};
 
 /// Work of fewer steps than this is done by the time that a worker would have woken.
@@ -60,17 +60,27 @@ impl Host {
         self.install(|| jobs.into_par_iter().try_for_each(work))
     }
 
-    /// Appends what the workers make of each index, in order.
+    /// Appends what the workers make of each index, in order. Each takes at least a `share` of them at a time.
     pub fn extend<T: Send>(
         &self,
         all: &mut Vec<T>,
         count: usize,
+        share: usize,
         make: impl Fn(usize) -> T + Send + Sync,
     ) -> Result<()> {
         self.install(|| {
-            all.par_extend((0..count).into_par_iter().map(make));
+            all.par_extend((0..count).into_par_iter().with_min_len(share).map(make));
             Ok(())
         })
+    }
+
+    /// Wakes up to so many `workers` for a moment, unless a run has them already. It does not wait for them.
+    pub fn rouse(&self, workers: usize) {
+        if self.0.runs.load(Ordering::Relaxed) == 0
+            && let Ok(pool) = self.pool()
+        {
+            pool.spawn(move || awake::rouse(workers));
+        }
     }
 
     /// For a run that is on a worker.
@@ -146,6 +156,19 @@ mod tests {
         assert_eq!(started(&host), 0);
         assert_eq!(negate(&host, 100_000).unwrap(), [Tensor::vector(vec![-1.0_f32; 100_000])]);
         assert_eq!(started(&host), 3);
+    }
+
+    #[test]
+    fn roused_workers_take_work_and_can_be_stopped() {
+        let (host, mut all) = (Host::new(Some(3)), vec![7]);
+        [0, 2, 100].into_iter().for_each(|workers| host.rouse(workers));
+        assert_eq!(started(&host), 3);
+        host.extend(&mut all, 5, 2, |index| index).unwrap();
+        assert_eq!(all, [7, 0, 1, 2, 3, 4]);
+        host.rouse(3);
+        host.stop();
+        host.rouse(3);
+        assert_eq!(started(&host), 0);
     }
 
     #[test]

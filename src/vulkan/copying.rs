@@ -12,8 +12,9 @@ use crate::tensor::{DType, Tensor, widen};
 
 /// Less than this is copied by the time that the workers would have woken.
 const SHARED_COPY: usize = 1 << 20;
-/// What one of them writes at a time.
+/// What one of them writes at a time, and the least that one reads.
 const SHARE: usize = 256 << 10;
+const READ_SHARE: usize = 64 << 10;
 
 /// Has `write` fill each share of `bytes`, given its offset.
 pub fn fill(bytes: &mut [u8], host: &Host, write: impl Fn(usize, &mut [u8]) -> Result<()> + Sync) -> Result<()> {
@@ -38,6 +39,14 @@ pub fn write_stack(stack: &Stack, storage: Storage, bytes: &mut [u8], host: &Hos
         }
         Ok(())
     })
+}
+
+/// Wakes the workers that [`read_tensor`] will need for `view`.
+pub fn expect_tensor(view: &View, host: &Host) {
+    let bytes = view.layout.len() * view.storage.size();
+    if bytes >= SHARED_COPY {
+        host.rouse(bytes / READ_SHARE);
+    }
 }
 
 /// Reads the `bytes` of a dense view that a kernel wrote.
@@ -74,7 +83,7 @@ fn convert<T: Pod + Sync, U: Pod + Send>(bytes: &[u8], host: &Host, step: fn(&[T
     if bytes.len() < SHARED_COPY {
         all.extend(blocks.iter().map(|block| converted(block)));
     } else {
-        host.extend(&mut all, blocks.len(), |at| converted(&blocks[at]))?;
+        host.extend(&mut all, blocks.len(), READ_SHARE / size_of::<[T; BLOCK]>(), |at| converted(&blocks[at]))?;
     }
     let mut all = all.into_flattened();
     all.extend_from_slice(&converted(rest)[..rest.len()]);

@@ -4,6 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::api::{Commands, Stream};
+use super::copying::expect_tensor;
 use super::device::Shared;
 use super::guard;
 use super::kernels::Target;
@@ -17,7 +18,7 @@ use crate::cpu::Interpreter;
 use crate::device::Precision;
 use crate::error::{Result, error};
 use crate::graph::Graph;
-use crate::plan::Storage;
+use crate::plan::{Storage, View};
 use crate::stats::KernelTime;
 use crate::tensor::Tensor;
 
@@ -79,6 +80,11 @@ impl Drop for Spares {
 impl Run {
     fn program(&self) -> Result<Rc<Program>> {
         self.program.clone().ok_or_else(|| error!(Internal, "no program was selected"))
+    }
+
+    fn largest_download(&self) -> Option<&View> {
+        let downloads = &self.program.as_ref()?.plan.stages.get(self.stage)?.downloads;
+        downloads.iter().map(|download| &download.view).max_by_key(|view| view.layout.len())
     }
 }
 
@@ -224,12 +230,14 @@ impl Runner for VulkanRunner {
     }
 
     fn land(&mut self, lane: Lane) -> Result<bool> {
-        self.stream.land()?;
         let run = &self.runs[lane.index()];
-        let (program, next) = (run.program()?, run.stage + 1);
         if run.submitted.0 < run.submitted.1 {
-            return Ok(false);
+            return self.stream.land().map(|()| false);
         }
+        self.stream.land_with_notice(|| {
+            run.largest_download().into_iter().for_each(|it| expect_tensor(it, &self.shared.host))
+        })?;
+        let (program, next) = (run.program()?, run.stage + 1);
         // The last stage is left to `collect`, when the device has other work again.
         let Some(stage) = program.plan.stages.get(next) else {
             if self.shared.context.seams.guard_memory {

@@ -18,6 +18,8 @@ use crate::process::give_way;
 /// Waking from a blocked wait costs tens of microseconds, so the fence is polled for this long on either side of the
 /// expected finish.
 const POLLED: Duration = Duration::from_micros(400);
+/// Enough notice of a finish to wake other threads for it.
+const NOTICE: Duration = Duration::from_micros(200);
 
 pub struct Stream {
     pool: Rc<Pool>,
@@ -58,7 +60,7 @@ impl Stream {
         let start = self.submit(commands)?;
         let flight = InFlight { stream: self, start, landed: false };
         meanwhile()?;
-        flight.finish(commands)
+        flight.finish(commands, || ())
     }
 
     /// Returns while the device works. The caller keeps the commands' buffers until it has called [`land`](Self::land)
@@ -76,8 +78,13 @@ impl Stream {
 
     /// Waits for what was launched, if anything was.
     pub fn land(&mut self) -> Result<()> {
+        self.land_with_notice(|| ())
+    }
+
+    /// The same. If this thread is polling shortly before the expected finish, it calls `soon`.
+    pub fn land_with_notice(&mut self, soon: impl FnOnce()) -> Result<()> {
         let Some((commands, start)) = self.flight.take() else { return Ok(()) };
-        InFlight { stream: self, start, landed: false }.finish(&commands)
+        InFlight { stream: self, start, landed: false }.finish(&commands, soon)
     }
 
     fn submit(&mut self, commands: &Commands) -> Result<Instant> {
@@ -122,17 +129,17 @@ struct InFlight<'a> {
 }
 
 impl InFlight<'_> {
-    fn finish(mut self, commands: &Commands) -> Result<()> {
+    fn finish(mut self, commands: &Commands, soon: impl FnOnce()) -> Result<()> {
         self.stream.context().enter(Site::Wait)?;
-        self.land(commands.last_time.get())?;
+        self.land(commands.last_time.get(), soon)?;
         commands.last_time.set(self.start.elapsed());
         check_validation()
     }
 
-    fn land(&mut self, expected: Duration) -> Result<()> {
+    fn land(&mut self, expected: Duration, soon: impl FnOnce()) -> Result<()> {
         self.landed = true;
         let context = self.stream.context();
-        let outcome = self.wait(expected);
+        let outcome = self.wait(expected, soon);
         // A lost device has finished with everything. After any other failure, it may not have.
         if !matches!(outcome, Ok(true) | Err(vk::Result::ERROR_DEVICE_LOST)) {
             context.abandon();
@@ -142,7 +149,7 @@ impl InFlight<'_> {
     }
 
     /// Whether the work finished within the stall limit.
-    fn wait(&self, expected: Duration) -> Result<bool, vk::Result> {
+    fn wait(&self, expected: Duration, soon: impl FnOnce()) -> Result<bool, vk::Result> {
         let (context, fence) = (self.stream.context(), self.stream.fence);
         let block = |time: Duration| {
             // SAFETY: the fence is ours.
@@ -158,6 +165,7 @@ impl InFlight<'_> {
             if left > 2 * POLLED && block((left - POLLED).min(context.stall_limit))? {
                 return Ok(true);
             }
+            let mut soon = Some(soon);
             while self.start.elapsed() < expected + POLLED {
                 // SAFETY: the fence is ours.
                 if unsafe { context.raw.get_fence_status(fence) }? {
@@ -165,6 +173,9 @@ impl InFlight<'_> {
                 }
                 if !give_way() {
                     break;
+                }
+                if let Some(soon) = soon.take_if(|_| self.start.elapsed() + NOTICE >= expected) {
+                    soon();
                 }
             }
         }
@@ -175,7 +186,7 @@ impl InFlight<'_> {
 impl Drop for InFlight<'_> {
     fn drop(&mut self) {
         if !self.landed {
-            _ = self.land(Duration::ZERO);
+            _ = self.land(Duration::ZERO, || ());
         }
     }
 }
