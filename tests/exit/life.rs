@@ -1,5 +1,6 @@
 //! The tests of this binary, and the children of all but the exit scenarios.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use vkserve::testing::backend::Site;
@@ -104,12 +105,15 @@ fn fork(backend: &Backend) {
     rig.finish(engine);
 }
 
-/// How often the engine's threads have been scheduled.
+/// How often the engine's threads have been scheduled. A driver's threads inherit the name of the one that started them,
+/// so only the oldest of each name counts. Linux lists threads from the oldest on.
 fn context_switches() -> u64 {
+    let mut names = HashSet::new();
     let of_thread = |thread: std::fs::DirEntry| {
         let status = std::fs::read_to_string(thread.path().join("status")).unwrap_or_default();
         let counts = status.lines().filter_map(|line| line.split_once("ctxt_switches:")?.1.trim().parse::<u64>().ok());
-        if status.starts_with("Name:\tvks") { counts.sum() } else { 0 }
+        let name = status.lines().next().unwrap_or_default();
+        if name.starts_with("Name:\tvks") && names.insert(name.to_owned()) { counts.sum() } else { 0 }
     };
     std::fs::read_dir("/proc/self/task").unwrap().flatten().map(of_thread).sum()
 }
