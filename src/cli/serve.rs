@@ -16,6 +16,7 @@ use super::options::{EngineOptions, one_of, parse_size, token};
 use super::signals::Signals;
 use super::source;
 
+const CONFIGURATIONS: [&str; 4] = ["config.pbtxt", "config.toml", "config.PBTXT", "config.TOML"];
 const LOADING: &[(&str, Loading)] =
     &[("start", Loading::AtStart), ("request", Loading::OnRequest), ("first-use", Loading::OnFirstUse)];
 
@@ -212,7 +213,7 @@ fn add(builder: ServerBuilder, argument: &Path) -> Result<ServerBuilder> {
     Ok(match name {
         Some(name) => builder.model(name, path),
         None if !path.is_dir() => builder.model(source::name(&path), path),
-        None if ["config.pbtxt", "config.toml"].iter().any(|file| path.join(file).exists()) => {
+        None if CONFIGURATIONS.iter().any(|file| path.join(file).exists()) => {
             builder.model(path.canonicalize()?.file_name().unwrap_or_default().to_string_lossy(), path)
         }
         None => builder.repository(path),

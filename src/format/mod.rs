@@ -26,7 +26,7 @@ use prost::bytes::Bytes;
 
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Evaluator, Graph};
-use crate::options::Source;
+use crate::options::{Source, sibling};
 
 struct Format {
     /// Mark this format's file.
@@ -100,9 +100,9 @@ fn import(bytes: Bytes, path: Option<&Path>, outputs: &[String], evaluate: Evalu
 
 /// Refuses the weights of a model, given in place of its graph.
 fn refuse_weights(path: &Path) -> Result<()> {
-    let is_paddle = path.extension().is_some_and(|extension| extension == "pdiparams");
+    let is_paddle = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("pdiparams"));
     ensure!(!is_paddle, InvalidInput, "these are the weights of a Paddle model; give its .pdmodel or .json");
-    let is_mnn = path.to_string_lossy().ends_with(".mnn.weight");
+    let is_mnn = path.to_string_lossy().to_ascii_lowercase().ends_with(".mnn.weight");
     ensure!(!is_mnn, InvalidInput, "these are the weights of an MNN model; give its .mnn");
     ncnn::refuse_weights(path)
 }
@@ -139,7 +139,7 @@ fn format_of(path: &Path) -> Option<&'static Format> {
 /// Whether a file in a folder is a model. Most `.json` files are settings or vocabularies, so one counts only with its
 /// weights beside it, and not if a `.pdmodel` has the same program.
 fn is_model(path: &Path) -> bool {
-    let has = |extension| path.with_extension(extension).exists();
+    let has = |extension| sibling(path, extension).exists();
     let is_json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
     format_of(path).is_some() && !path.is_dir() && (!is_json || has("pdiparams") && !has("pdmodel"))
 }

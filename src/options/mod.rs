@@ -2,6 +2,7 @@
 
 mod batching;
 mod choice;
+mod files;
 mod picture;
 mod pooling;
 mod spec;
@@ -14,6 +15,7 @@ use std::time::Duration;
 pub(crate) use batching::Batching;
 pub use batching::Priority;
 pub use choice::DeviceChoice;
+pub(crate) use files::sibling;
 pub use picture::{Letterbox, Picture};
 pub use pooling::Pooling;
 pub(crate) use pooling::Tokens;

@@ -26,6 +26,18 @@ fn both_formats_load_from_a_path_a_folder_or_bytes() {
 }
 
 #[test]
+fn names_in_capitals_load_from_a_path_or_a_folder() {
+    for (name, program) in [("NET.PDMODEL", old::program()), ("NET.JSON", new::program().into_bytes())] {
+        let folder = tempfile::tempdir().unwrap();
+        let path = write(folder.path(), name, &program, &params());
+        fs::rename(path.with_extension("pdiparams"), path.with_extension("PDIPARAMS")).unwrap();
+        for spec in [ModelSpec::file(path), ModelSpec::file(folder.path())] {
+            assert_eq!(answer(spec).unwrap(), RIGHT);
+        }
+    }
+}
+
+#[test]
 fn a_json_file_in_a_folder_counts_only_with_its_weights() {
     let folder = tempfile::tempdir().unwrap();
     for name in ["config.json", "tokenizer.json", "digits.json"] {

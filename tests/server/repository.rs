@@ -51,6 +51,21 @@ fn every_layout_is_found_and_a_broken_model_stops_no_other() {
 }
 
 #[test]
+fn options_are_followed_if_their_extension_is_in_capitals() {
+    let site = Folder::new()
+        .with("LOOSE.ONNX", scaler(1.0))
+        .with("LOOSE.TOML", "version = 1\nmax_batch = 2")
+        .with("beside/NET.ONNX", scaler(1.0))
+        .with("beside/NET.TOML", "version = 1\nmax_batch = 3")
+        .with("own/net.onnx", scaler(1.0))
+        .with("own/config.TOML", "version = 1\nmax_batch = 4")
+        .with("triton/1/model.onnx", scaler(1.0))
+        .with("triton/config.PBTXT", "max_batch_size: 5")
+        .serve();
+    assert_eq!(["LOOSE", "beside", "own", "triton"].map(|model| site.stats(model).max_batch), [2, 3, 4, 5]);
+}
+
+#[test]
 fn a_missing_path_or_a_name_given_twice_fails_the_start() {
     let (engine, folder) = (Rig::cpu().start(), Folder::usual());
     let builder = || Server::builder(&engine).model("a", folder.path("double.onnx"));

@@ -28,6 +28,7 @@ use super::builder::Builder;
 use super::{check_outputs, file};
 use crate::error::{Error, Result, bail, ensure};
 use crate::graph::{Evaluator, Graph, ValueId};
+use crate::options::sibling;
 
 pub(super) fn read(param: Bytes, path: Option<&Path>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
     import(&param, Weights::beside(path)?, outputs, evaluate)
@@ -40,8 +41,8 @@ pub(super) fn read_bytes(param: &[u8], bin: Bytes, outputs: &[String], evaluate:
 
 /// Refuses the `.bin` of a model, given in place of its `.param`.
 pub(super) fn refuse_weights(path: &Path) -> Result<()> {
-    let param = path.with_extension("param");
-    let is_weights = path.extension().is_some_and(|extension| extension == "bin") && param.exists();
+    let param = sibling(path, "param");
+    let is_weights = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("bin")) && param.exists();
     ensure!(!is_weights, InvalidInput, "these are the weights of an ncnn model; give {}", param.display());
     Ok(())
 }

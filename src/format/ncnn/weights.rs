@@ -8,6 +8,7 @@ use prost::bytes::Bytes;
 
 use crate::error::{Error, ErrorKind, Result, bail, ensure, error};
 use crate::format::{file, limits};
+use crate::options::sibling;
 use crate::tensor::{DType, Tensor};
 
 // A tagged array starts with one of these. After any other tag come 256 floats, and then a byte to pick one for each
@@ -44,8 +45,7 @@ impl Weights {
         let Some(param) = path else {
             return Ok(absent(error!(InvalidModel, "an ncnn model has a .bin too; give both to ModelSpec::ncnn")));
         };
-        let [lower, upper] = ["bin", "BIN"].map(|extension| param.with_extension(extension));
-        let name = if !lower.exists() && upper.exists() { upper } else { lower };
+        let name = sibling(param, "bin");
         let (opened, length) = match file::open(&name) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(absent(error.context("its weights"))),
             opened => opened?,

@@ -13,6 +13,7 @@ use super::proto;
 use super::types::{Declared, Element};
 use crate::error::{Result, bail, ensure, error};
 use crate::format::{file, limits};
+use crate::options::sibling;
 use crate::tensor::{self, DType, Dims, Tensor};
 
 /// Far more than the type and the sizes of any tensor take.
@@ -34,8 +35,8 @@ impl<'a> Weights<'a> {
         let Some(program) = program else {
             bail!(InvalidInput, "a Paddle program needs its weights: load it by its path, or with ModelSpec::paddle");
         };
-        let usual = program.with_extension("pdiparams");
-        let of_target = program.canonicalize().ok().map(|target| target.with_extension("pdiparams"));
+        let usual = sibling(program, "pdiparams");
+        let of_target = program.canonicalize().ok().map(|target| sibling(&target, "pdiparams"));
         // Paddle 1 gave its files no extensions.
         let oldest = ["__params__", "params"].map(|name| program.with_file_name(name));
         let others = of_target.into_iter().chain(oldest.into_iter().filter(|_| program.extension().is_none()));

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use tracing::warn;
 
 use crate::error::ensure;
+use crate::options::sibling;
 use crate::{Error, ErrorKind, Result};
 
 /// Of several models in one place, the first of these is taken.
@@ -120,7 +121,8 @@ fn loose(name: &str, folder: &Path, mut models: Vec<PathBuf>, names: &BTreeSet<S
     let later = names.range::<str, _>((Bound::Included(prefix.as_str()), Bound::Unbounded));
     let own = later.take_while(|name| name.starts_with(&prefix)).map(|name| folder.join(name));
     own.chain([models[0].clone()]).for_each(|path| hash(&path, 0, &mut stamp));
-    let (toml, versions) = (folder.join(prefix + "toml"), [(1, Version { folder: folder.into(), models })].into());
+    let toml = sibling(&folder.join(prefix + "toml"), "toml");
+    let versions = [(1, Version { folder: folder.into(), models })].into();
     Found { name: name.into(), folder: folder.into(), toml, pbtxt: None, versions, stamp: stamp.finish() }
 }
 
@@ -143,16 +145,16 @@ fn in_folder(name: &str, folder: &Path) -> Found {
     let mut stamp = DefaultHasher::new();
     hash(folder, DEPTH, &mut stamp);
     // Failing `config.toml`, the options lie beside the model's file as they do for a loose one.
-    let (usual, pbtxt) = (folder.join("config.toml"), Some(folder.join("config.pbtxt")));
+    let [usual, pbtxt] = ["toml", "pbtxt"].map(|extension| sibling(&folder.join("config"), extension));
     let beside = versions.values().rev().find_map(|version| version.models.first()).filter(|_| !usual.exists());
-    let toml = beside.map_or(usual, |model| model.with_extension("toml"));
-    Found { name: name.into(), folder: folder.into(), toml, pbtxt, versions, stamp: stamp.finish() }
+    let toml = beside.map_or(usual, |model| sibling(model, "toml"));
+    Found { name: name.into(), folder: folder.into(), toml, pbtxt: Some(pbtxt), versions, stamp: stamp.finish() }
 }
 
 /// Its place among the `EXTENSIONS`, if it is a model's file.
 fn rank(path: &Path) -> Option<usize> {
     let extension = path.extension()?;
-    let is_other_json = extension.eq_ignore_ascii_case("json") && !path.with_extension("pdiparams").exists();
+    let is_other_json = extension.eq_ignore_ascii_case("json") && !sibling(path, "pdiparams").exists();
     EXTENSIONS.iter().position(|known| extension.eq_ignore_ascii_case(known)).filter(|_| !is_other_json)
 }
 
