@@ -24,6 +24,7 @@ mod resize;
 mod rows;
 mod softmax;
 mod strips;
+mod tiling;
 mod unary;
 mod weights;
 

@@ -1,25 +1,20 @@
 //! The tiled, threaded product behind matrix products, convolutions and recurrent cells.
 //!
-//! The output is cut into bands of rows. A job takes a band, or some of its columns if there are few bands, and
-//! multiplies it a panel at a time.
+//! A job takes a band of the output's rows, or some of its columns, and multiplies it a panel at a time.
 
 use std::ops::Range;
 
 use super::epilogue::Epilogue;
 use super::gemm::Gemm;
-use super::kernel::{ROWS, Sink};
+use super::kernel::Sink;
 use super::left::{Bands, Left};
 use super::matrix::Factor;
 use super::strips::{panel_width, pieces};
+use super::tiling::{BAND, Tiling};
 use super::weights::Weights;
 use crate::cpu::context::Context;
 use crate::cpu::memory::Buffer;
 use crate::error::Result;
-
-/// The most rows in a band.
-pub const BAND: usize = 11 * ROWS;
-/// Jobs wanted for each thread, so that they finish at about the same time.
-const JOBS_PER_THREAD: usize = 4;
 
 /// `batches * groups` products of `[rows, depth] @ [depth, columns]`. The output is `[batches, rows, groups, columns]`.
 #[derive(Clone, Copy, Debug)]
@@ -70,21 +65,31 @@ impl Product {
             Weights::Plain(matrices) if self.batches == 1 && self.rows > BAND => &Weights::pack(cx, matrices.clone())?,
             right => right,
         };
-        let band = self.rows.div_ceil(self.rows.div_ceil(BAND)).next_multiple_of(ROWS).min(self.rows);
-        let width = self.groups * self.columns;
-        let bands = out.chunks_mut(self.rows * width).enumerate().flat_map(|(batch, out)| {
-            pieces(self.rows, band).zip(out.chunks_mut(band * width)).map(move |(rows, out)| (batch, rows, out))
+        let (tiling, width) = (Tiling::of(self, cx.threads()), self.groups * self.columns);
+        let bands = out.chunks_mut(self.rows * width).enumerate().flat_map(|(batch, mut rest)| {
+            tiling.bands().map(move |rows| {
+                let out;
+                (out, rest) = std::mem::take(&mut rest).split_at_mut(rows.len() * width);
+                (batch, rows, out)
+            })
         });
         let worker = || {
-            let (gemm, left) = (Gemm::new(cx), Bands::new(left, [band, self.depth]));
+            let (gemm, left) = (Gemm::new(cx), Bands::new(left, [tiling.height(), self.depth]));
             Worker { cx, product: self, gemm, left, right, epilogue }
         };
 
-        let count = self.batches * self.rows.div_ceil(band);
-        let wanted = if cx.threads() == 1 { 1 } else { JOBS_PER_THREAD * cx.threads() };
-        let span = self.columns.div_ceil(wanted.div_ceil(count * self.groups));
-        let span = span.next_multiple_of(panel_width(self.depth, self.columns));
-        if count >= wanted || span >= width {
+        if let Some(span) = tiling.span {
+            cx.share(bands.flat_map(|(batch, rows, out)| self.cut(batch, rows, span, out)), |parts| {
+                let (mut worker, mut tile) = (worker(), cx.allocate::<T>(&[tiling.height(), span])?);
+                for (part, out) in parts {
+                    let (tile, width) = (&mut tile[..part.rows.len() * part.columns.len()], part.columns.len());
+                    worker.multiply(&part, tile, width)?;
+                    epilogue.activate(tile);
+                    out.into_iter().zip(tile.chunks(width)).for_each(|(out, row)| out.copy_from_slice(row));
+                }
+                Ok(())
+            })?;
+        } else {
             cx.share(bands, |bands| {
                 let mut worker = worker();
                 for (batch, rows, out) in bands {
@@ -93,17 +98,6 @@ impl Product {
                         worker.multiply(&part, &mut out[group * self.columns..], width)?;
                     }
                     epilogue.activate(out);
-                }
-                Ok(())
-            })?;
-        } else {
-            cx.share(bands.flat_map(|(batch, rows, out)| self.cut(batch, rows, span, out)), |parts| {
-                let (mut worker, mut tile) = (worker(), cx.allocate::<T>(&[band, span.min(self.columns)])?);
-                for (part, out) in parts {
-                    let (tile, width) = (&mut tile[..part.rows.len() * part.columns.len()], part.columns.len());
-                    worker.multiply(&part, tile, width)?;
-                    epilogue.activate(tile);
-                    out.into_iter().zip(tile.chunks(width)).for_each(|(out, row)| out.copy_from_slice(row));
                 }
                 Ok(())
             })?;
