@@ -3,12 +3,11 @@
 //! Only a worker may call what is here. Every poll gives way to other threads, and ends by itself.
 
 use std::cell::Cell;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use rayon::Yield;
-use rayon::iter::{IndexedParallelIterator, IntoParallelIterator, ParallelIterator};
 
 use crate::error::Result;
 use crate::process::give_way;
@@ -68,15 +67,43 @@ fn poll(is_wanted: impl Fn() -> bool) {
     POLLING.set(false);
 }
 
-/// Runs `worker` on up to so many `threads`. This one stays awake for the last of them.
+/// Runs `worker` on up to so many `threads`. This one stays awake for the last of them, and is the only one to wait.
 pub fn side_by_side(threads: usize, worker: &(dyn Fn() -> Result<()> + Sync)) -> Result<()> {
-    let running = AtomicUsize::new(0);
-    (0..threads).into_par_iter().with_max_len(1).try_for_each(|index| {
+    let (running, failure) = (AtomicUsize::new(0), OnceLock::new());
+    let work = || {
         running.fetch_add(1, Ordering::Relaxed);
-        let outcome = worker();
+        if let Err(error) = worker() {
+            failure.get_or_init(|| error);
+        }
         running.fetch_sub(1, Ordering::Relaxed);
+    };
+    rayon::in_place_scope(|scope| {
+        (1..threads).for_each(|_| scope.spawn(|_| work()));
+        work();
         let start = Instant::now();
-        while index == 0 && running.load(Ordering::Relaxed) > 0 && start.elapsed() < PATIENCE && give_way() {}
-        outcome
-    })
+        while running.load(Ordering::Relaxed) > 0 && start.elapsed() < PATIENCE && give_way() {}
+    });
+    failure.into_inner().map_or(Ok(()), Err)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+    use crate::cpu::Host;
+    use crate::error::ensure;
+
+    #[test]
+    fn every_worker_has_run_by_the_end_and_a_failure_of_any_is_returned() {
+        let host = Host::new(Some(3));
+        for failing in 0..=4 {
+            let started = AtomicUsize::new(0);
+            let worker = || {
+                ensure!(started.fetch_add(1, Ordering::Relaxed) != failing, OutOfMemory, "no room");
+                Ok(())
+            };
+            let failure = host.install(|| side_by_side(4, &worker)).err().map(|error| error.kind());
+            assert_eq!((started.into_inner(), failure), (4, (failing < 4).then_some(ErrorKind::OutOfMemory)));
+        }
+    }
 }
