@@ -65,7 +65,8 @@ impl Product {
             Weights::Plain(matrices) if self.batches == 1 && self.rows > BAND => &Weights::pack(cx, matrices.clone())?,
             right => right,
         };
-        let (tiling, width) = (Tiling::of(self, cx.threads()), self.groups * self.columns);
+        let tiling = Tiling::of([self.batches, self.groups], [self.rows, self.depth, self.columns], cx.threads());
+        let width = self.groups * self.columns;
         let bands = out.chunks_mut(self.rows * width).enumerate().flat_map(|(batch, mut rest)| {
             tiling.bands().map(move |rows| {
                 let out;

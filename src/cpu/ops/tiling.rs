@@ -3,13 +3,14 @@
 use std::ops::Range;
 
 use super::kernel::ROWS;
-use super::product::Product;
 use super::strips::panel_width;
 
 /// The most rows in a band.
 pub const BAND: usize = 11 * ROWS;
-/// Jobs for each thread, so that they finish at about the same time.
-const JOBS_PER_THREAD: Range<usize> = 2..4;
+/// Jobs for each thread, so that they finish at about the same time. Bands are shortened to make a few, and columns are
+/// cut to make many.
+const FEW: usize = 2;
+const MANY: usize = 4;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Tiling {
@@ -21,14 +22,13 @@ pub struct Tiling {
 }
 
 impl Tiling {
-    /// For a product that has an output.
-    pub fn of(product: Product, threads: usize) -> Self {
-        let Product { batches, groups, rows, depth, columns } = product;
+    /// For `batches * groups` products of `[rows, depth] @ [depth, columns]`, whose output is not empty.
+    pub fn of([batches, groups]: [usize; 2], [rows, depth, columns]: [usize; 3], threads: usize) -> Self {
         let tallest = Self { rows, bands: rows.div_ceil(BAND), span: None };
         if threads == 1 {
             return tallest;
         }
-        let (few, many) = (JOBS_PER_THREAD.start * threads, JOBS_PER_THREAD.end * threads);
+        let (few, many) = (FEW * threads, MANY * threads);
         // A thread with whole bands reads all the weights, but mostly rows that its own core wrote.
         let has_small_weights = depth * columns <= rows.saturating_mul(depth + columns);
         let whole = if has_small_weights { tallest.with_bands(few.div_ceil(batches), threads) } else { tallest };
@@ -68,7 +68,7 @@ mod tests {
     fn bands_cover_the_rows_and_none_is_empty_or_too_tall() {
         for (rows, threads) in (1..900).flat_map(|rows| [1, 2, 3, 4, 16, 64].map(|threads| (rows, threads))) {
             for (depth, columns) in [(16, 24), (960, 160)] {
-                let (tiling, mut end) = (Tiling::of(Product::single(rows, depth, columns), threads), 0);
+                let (tiling, mut end) = (Tiling::of([1, 1], [rows, depth, columns], threads), 0);
                 assert!(tiling.height() <= BAND, "{tiling:?}");
                 for band in tiling.bands() {
                     assert!(band.start == end && (1..=tiling.height()).contains(&band.len()), "{band:?} of {tiling:?}");
@@ -82,7 +82,7 @@ mod tests {
     #[test]
     fn few_rows_and_small_weights_keep_every_thread_equally_busy() {
         for (threads, most) in [(2, 100), (4, 52), (8, 28), (16, 16)] {
-            let tiling = Tiling::of(Product::single(196, 64, 384), threads);
+            let tiling = Tiling::of([1, 1], [196, 64, 384], threads);
             let heights = Vec::from_iter(tiling.bands().map(|band| band.len()));
             assert_eq!((tiling.span, heights.len() % threads), (None, 0));
             let shares = heights.chunks(heights.len() / threads).map(|share| share.iter().sum());
@@ -93,7 +93,7 @@ mod tests {
     #[test]
     fn large_weights_are_shared_by_columns_before_rows() {
         for ([rows, depth, columns], bands) in [([49, 512, 1024], 1), ([128, 384, 384], 2), ([49, 960, 160], 3)] {
-            let tiling = Tiling::of(Product::single(rows, depth, columns), 4);
+            let tiling = Tiling::of([1, 1], [rows, depth, columns], 4);
             assert_eq!((tiling.bands, tiling.span), (bands, Some(64)));
         }
     }
