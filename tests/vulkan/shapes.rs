@@ -2,6 +2,7 @@
 
 use super::*;
 use vkserve::Precision;
+use vkserve::testing::backend::Release;
 
 #[test]
 fn two_thousand_shapes_cost_no_compile_and_leave_the_caches_bounded() {
@@ -28,6 +29,16 @@ fn an_earlier_shape_is_still_right_after_a_larger_one_has_moved_the_memory() {
     assert!(device.status().memory_bytes.abs_diff(status.weight_bytes + status.working_bytes) < 64 << 10);
     drop(runner);
     assert_eq!(device.status().memory_bytes, 0);
+}
+
+#[test]
+fn the_blocks_of_a_small_model_are_not_given_back_to_the_driver_each_time_that_its_buffers_go() {
+    let Some(device) = open(Limits::default(), None) else { return };
+    let mut runner = device.clone().load(doubler(), Precision::F32).unwrap();
+    assert_doubles(&mut *runner, 3);
+    let reserved = device.status().reserved_bytes;
+    runner.release(Release::All).unwrap();
+    assert_eq!((device.status().memory_bytes, device.status().reserved_bytes), (0, reserved));
 }
 
 #[test]

@@ -20,6 +20,9 @@ pub enum Memory {
     Upload,
     /// Mapped, and cached by the host.
     Host,
+    /// The same, in an allocation of its own, for a buffer that lives as long as the device. If such buffers filled a
+    /// block, the allocator would keep no empty one, and a model's small buffers would each time cost a new one: 8 ms.
+    Lasting,
 }
 
 pub struct Buffer {
@@ -53,7 +56,7 @@ impl Buffer {
         let location = match memory {
             Memory::Device => MemoryLocation::GpuOnly,
             Memory::Upload => MemoryLocation::CpuToGpu,
-            Memory::Host => MemoryLocation::GpuToCpu,
+            Memory::Host | Memory::Lasting => MemoryLocation::GpuToCpu,
         };
         let live = Some(context.seams.track(Object::Buffer));
         let mut buffer = Self {
@@ -71,7 +74,8 @@ impl Buffer {
         // SAFETY: the buffer is ours.
         let mut requirements = unsafe { context.raw.get_buffer_memory_requirements(raw) };
         requirements.alignment = requirements.alignment.max(ALIGNMENT as u64);
-        let allocation = context.with_heap(|heap| heap.allocate(raw, requirements, location))?;
+        let allocation =
+            context.with_heap(|heap| heap.allocate(raw, requirements, location, memory == Memory::Lasting))?;
         context.usage.allocated.fetch_add(allocation.size(), Ordering::Relaxed);
         let allocation = buffer.allocation.insert(allocation);
         // SAFETY: the allocation meets the buffer's requirements, and is freed only after it.

@@ -65,12 +65,13 @@ impl Heap {
         Self { allocator, budget, spares: VecDeque::new() }
     }
 
-    /// All buffers have one usage, and so accept the same types of memory.
+    /// All buffers have one usage, and so accept the same types of memory. One that is `apart` shares no block.
     pub fn allocate(
         &mut self,
         buffer: vk::Buffer,
         requirements: vk::MemoryRequirements,
         location: MemoryLocation,
+        apart: bool,
     ) -> Result<Allocation> {
         let (size, Budget { bytes: budget, block, shares }) = (requirements.size, self.budget);
         let at = self.spares.iter().position(|spare| spare.0 == location && spare.1.size() == size);
@@ -79,8 +80,9 @@ impl Heap {
         }
         // The allocator does not say beforehand whether it needs a new block, so there is always room for one. If a
         // large buffer could take that room, the next small one would free a spare that is wanted a moment later.
-        let growth = if shares { block } else { 0 } + if shares && size <= block { 0 } else { size };
-        let allocation_scheme = match size <= block && !shares {
+        let is_apart = size <= block && (apart || !shares);
+        let growth = if shares { block } else { 0 } + if is_apart || size > block { size } else { 0 };
+        let allocation_scheme = match is_apart {
             true => AllocationScheme::DedicatedBuffer(buffer),
             false => AllocationScheme::GpuAllocatorManaged,
         };

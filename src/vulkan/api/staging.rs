@@ -37,7 +37,7 @@ impl Staging {
         let pairs = (share / (2 * size as u64)).clamp(*PAIRS.start(), *PAIRS.end());
         let free = flume::unbounded();
         for _ in 0..pairs {
-            let buffer = || Buffer::new(context, Memory::Host, size);
+            let buffer = || Buffer::new(context, Memory::Lasting, size);
             let _ = free.0.try_send(Pair([buffer()?, buffer()?]));
         }
         Ok(Self { free })
