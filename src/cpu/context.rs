@@ -91,8 +91,8 @@ impl<'a> Context<'a> {
         awake::side_by_side(threads, &|| worker(&mut shares.take(rayon::current_thread_index().unwrap_or(0))))
     }
 
-    /// A new value in `layout`, which has no gaps. `fill` gets whole units of `unit` elements, in memory order.
-    /// An element costs about `cost` steps.
+    /// A new value in `layout`, which has no gaps. `fill` gets units of `unit` elements in memory order, of which only
+    /// the last may be short. An element costs about `cost` steps.
     pub fn build<T: Scalar>(self, layout: Layout, unit: usize, cost: usize, fill: Fill<T>) -> Result<Value> {
         let mut out = self.allocate::<T>(&layout.shape)?;
         if !out.is_empty() {
