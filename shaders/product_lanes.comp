@@ -51,6 +51,8 @@ bool fetches(uint i) {
     return !STAGED || TILE_ROWS % FETCH_SPACING == 0 || own_row + i * FETCH_SPACING < TILE_ROWS;
 }
 
+#include "include/folded_norm.glsl"
+
 // These two start reading this team's `step`th step of the round that begins at step `first`.
 void fetch_rows(uint first, uint step) {
     uint chunk = (first + split * STEPS + step) * 4 + own_chunk;
@@ -115,6 +117,7 @@ uint finished_row(uint pass, uint i) {
 
 void finish_together(vec4 bias, uvec4 residuals[FINISHES]) {
     uint quad = thread % QUADS, first = split * PASS_ROWS + TEAM % TEAMS_DOWN * OWN_PASS_ROWS;
+    if (NORMED) share_norm();
     [[dont_unroll]] for (uint pass = 0; pass * PASS_DOWN < OWN_DOWN; pass++) {
         if (pass > 0 || STAGED) barrier();
         REPEAT(i, 2 * OWN_DOWN) {
@@ -123,13 +126,16 @@ void finish_together(vec4 bias, uvec4 residuals[FINISHES]) {
             REPEAT(j, OWN_ACROSS) staged[at + j * (BLOCK / 4)] = floatBitsToUint(sums_of(i, j));
         }
         barrier();
+        vec4 of_mean;
+        if (NORMED) of_mean = weights_of_mean(quad);
         REPEAT(i, FINISHES) {
             uint row = finished_row(pass, i), at = (thread / QUADS + i * FINISH_SPACING) * SUM_PITCH + quad;
             uvec4 residual = residuals[i];
             if (PASS_DOWN < OWN_DOWN) residuals[i] = residual_at(finished_row(pass + 1, i), quad * 4);
             if (!is_result(row, quad * 4)) continue;
-            vec4 sum = bias;
+            vec4 sum = NORMED ? vec4(0) : bias;
             REPEAT(s, SPLITS) sum += uintBitsToFloat(staged[at + s * PASS_ROWS * SUM_PITCH]);
+            if (NORMED) sum = apply_norm(sum, row, of_mean) + bias;
             finish(row, quad * 4, sum, residual);
         }
     }
@@ -160,6 +166,7 @@ void main() {
     }
 
     REPEAT(i, OWN_DOWN * OWN_ACROSS * 2) sums[i] = vec4(0);
+    if (NORMED) begin_norm();
     uint next = 0, stage = split * 2 * STAGE;
     [[dont_unroll]] do {
         next += ROUND_STEPS;
@@ -171,12 +178,18 @@ void main() {
             barrier();
         }
         REPEAT(step, STEPS) {
+            if (NORMED) add_weights(step);
             REPEAT(i, OWN_DOWN) {
+                if (NORMED && !STAGED) add_moments(i, rows[step * FETCHES + i]);
                 if (STAGED) multiply(step, i, staged[stage + step * PLANE + (top + i * 8) * 4 + LANE]);
                 else multiply(step, i, unpack(rows[step * FETCHES + i], live_channels[step]));
             }
             fetch_weights(next, step);
             if (!STAGED) fetch_rows(next, step);
+        }
+        // Here it delays no fetch.
+        if (NORMED && STAGED) REPEAT(step, STEPS) {
+            REPEAT(i, OWN_RUNS) add_moments(i, staged[stage + step * PLANE + own_run(i) * 8 * 4 + LANE]);
         }
     } while (4 * next < depth_chunks);
 

@@ -5,6 +5,7 @@
 
 mod activation;
 mod attention;
+mod bare_norms;
 mod draft;
 mod epilogue;
 mod fold;
@@ -18,6 +19,7 @@ mod sharing;
 
 use std::sync::Arc;
 
+use bare_norms::BareNorms;
 use draft::Draft;
 use fold::Folder;
 use projections::Projections;
@@ -60,6 +62,8 @@ fn optimize_with(graph: Graph, folder: &Folder) -> Result<Graph> {
     }
     let mut projections = Projections::new(&draft);
     draft.sweep(|draft, node| projections.rewrite(draft, node))?;
+    let mut norms = BareNorms::new(&draft);
+    draft.sweep(|draft, node| norms.rewrite(draft, node))?;
     draft.finish(|op| optimize_branches(op, folder))
 }
 

@@ -260,6 +260,12 @@ impl Builder {
         }
     }
 
+    /// The step that wrote `view`'s buffer, if one step wrote all of it.
+    pub fn only_writer(&self, view: &View) -> Option<&Step> {
+        let [task] = self.drafts[view.buffer].writers[..] else { return None };
+        Some(&self.tasks[task].step)
+    }
+
     fn is_uploaded(&self, view: &View) -> bool {
         matches!(self.drafts[view.buffer].source, Source::Region { region: Region::Upload, .. })
     }

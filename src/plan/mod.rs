@@ -19,7 +19,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use blocks::Blocks;
-pub use step::{Function, Kernel, Passes, Product, Step, Storage, View, WindowKind};
+pub use step::{Function, Kernel, Norm, Passes, Product, Step, Storage, View, WindowKind};
 pub use walk::plan;
 pub use weight::{Weight, write_tensor};
 
@@ -35,6 +35,8 @@ pub struct Capabilities {
     pub chunk: usize,
     /// Their weights, in f16, are wanted as [`Blocks`].
     pub blocks: bool,
+    /// A product in blocks with up to so many results takes the norm of its rows itself.
+    pub normed_results: usize,
     /// The largest head that the attention kernel takes.
     pub attention_depth: usize,
     /// The largest single allocation.

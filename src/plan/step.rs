@@ -96,7 +96,8 @@ pub enum Kernel {
     /// `result [...], x [..., size], indices [..., taps], weights [..., taps]`, with the taps contiguous.
     Resample,
     /// `result, x, scale?, bias?`, all `[a, b, c, row]`. A `whole_scale` is all of a weight, whatever the request.
-    Normalize { epsilon: f32, center: bool, whole_scale: bool },
+    /// It `is_bare` if it has no bias, and its scale changes nothing.
+    Normalize { epsilon: f32, center: bool, whole_scale: bool, is_bare: bool },
     /// `result, x`, both `[a, b, c, row]`.
     Softmax { log: bool, zero_masked_rows: bool },
     /// `result [a, b, c, 1], x [a, b, c, row]`.
@@ -142,7 +143,15 @@ pub struct Product {
     pub depth_varies: bool,
     /// `b` is stored as [`Blocks`](super::Blocks), whatever its view says.
     pub in_blocks: bool,
+    /// What the rows of `a` go through first.
+    pub norm: Option<Norm>,
     pub activation: Option<Unary>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Norm {
+    pub epsilon: f32,
+    pub center: bool,
 }
 
 /// Some of the products that carry one direction of a recurrent layer through time: one a step, or two for a GRU that

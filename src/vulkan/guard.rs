@@ -60,6 +60,7 @@ mod tests {
             storage: Storage::F32,
             chunk: 4,
             blocks: false,
+            normed_results: 0,
             attention_depth: 0,
             buffer_bytes: 4096,
             guard_bytes: GUARD_BYTES,

@@ -23,7 +23,7 @@ pub use api::{Buffer, Commands, Stream, validation_messages};
 pub use device::open;
 #[cfg(feature = "testing")]
 pub use {
-    kernels::{LANE_VARIANTS, MOST_VARIANTS},
+    kernels::{LANE_VARIANTS, MOST_VARIANTS, NORMED_VARIANTS},
     runner::VulkanRunner,
 };
 

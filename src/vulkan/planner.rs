@@ -11,7 +11,7 @@ use super::weights::Weights;
 use crate::backend::{Custodian, Packing, Shapes, Stash};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::graph::{Graph, Op, ValueId};
-use crate::plan::{Plan, plan};
+use crate::plan::{Capabilities, Plan, plan};
 use crate::signature::Axis;
 use crate::tensor::Tensor;
 
@@ -53,7 +53,14 @@ impl Planner {
             let mut guesses = LIKELY_SIZES.iter().filter_map(|&size| self.made_up_shapes(batch, size));
             guesses.find_map(|shapes| Some((self.plan(&shapes).ok()?, shapes)))
         };
-        let (plans, shapes): (Vec<_>, Vec<_>) = [1, 2].into_iter().filter_map(likely).unzip();
+        let (mut plans, shapes): (Vec<_>, Vec<_>) = [1, 2].into_iter().filter_map(likely).unzip();
+        // Products take their norms themselves only in small requests, which need other kernels than large ones.
+        let capabilities = self.capabilities();
+        let has_norms = self.stash.skeleton().nodes().iter().any(|node| matches!(node.op, Op::Normalize { .. }));
+        if let Some(shapes) = shapes.last().filter(|_| has_norms && capabilities.normed_results > 0) {
+            let extreme = |normed_results| self.plan_for(shapes, Capabilities { normed_results, ..capabilities });
+            plans.extend([0, usize::MAX].into_iter().flat_map(extreme));
+        }
         let programs = plans.into_iter().map(|plan| Program::new(plan, &self.target)).collect::<Result<Vec<_>>>()?;
         self.provide(&programs, weights, custodian, true)?;
         Ok(shapes.into_iter().zip(programs).next())
@@ -79,8 +86,16 @@ impl Planner {
         self.stash.skeleton().inputs().iter().map(|port| port.info.shape().map(fill)).collect()
     }
 
-    /// Fails with `Internal` if it needs the elements of a hollow constant.
+    fn capabilities(&self) -> Capabilities {
+        self.target.capabilities(if self.shared.context.seams.guard_memory { guard::GUARD_BYTES } else { 0 })
+    }
+
     fn plan(&self, shapes: &Shapes) -> Result<Plan> {
+        self.plan_for(shapes, self.capabilities())
+    }
+
+    /// Fails with `Internal` if it needs the elements of a hollow constant.
+    fn plan_for(&self, shapes: &Shapes, capabilities: Capabilities) -> Result<Plan> {
         let whole = |tensor: &Tensor| {
             ensure!(!tensor.is_hollow(), Internal, "a constant is hollow");
             Ok(())
@@ -89,8 +104,7 @@ impl Planner {
             inputs.iter().flatten().try_for_each(whole)?;
             self.shared.host.evaluate(op, inputs)
         };
-        let guard_bytes = if self.shared.context.seams.guard_memory { guard::GUARD_BYTES } else { 0 };
-        let plan = plan(self.stash.skeleton(), shapes, self.target.capabilities(guard_bytes), &evaluate)?;
+        let plan = plan(self.stash.skeleton(), shapes, capabilities, &evaluate)?;
         plan.known.iter().map(|known| &known.1).chain(plan.literals.iter().map(|it| &it.0)).try_for_each(whole)?;
         Ok(plan)
     }

@@ -10,8 +10,15 @@ use vkserve::testing::plan::{Buffer, Capabilities, Plan, Storage, View, plan};
 pub fn plans(graph: &Graph, shapes: &[Vec<usize>]) -> Vec<Plan> {
     let host = Host::new(Some(1));
     let make = |(storage, chunk, blocks)| {
-        let capabilities =
-            Capabilities { storage, chunk, blocks, attention_depth: 128, buffer_bytes: 1 << 31, guard_bytes: 0 };
+        let capabilities = Capabilities {
+            storage,
+            chunk,
+            blocks,
+            normed_results: usize::MAX,
+            attention_depth: 128,
+            buffer_bytes: 1 << 31,
+            guard_bytes: 0,
+        };
         plan(graph, shapes, capabilities, &|op, inputs| host.evaluate(op, inputs)).unwrap()
     };
     [(Storage::F32, 4, false), (Storage::F16, 4, false), (Storage::F16, 8, true)].map(make).into()

@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use vkserve::testing::backend::{Fault, Limits, Seams, Site};
+use vkserve::testing::backend::{Fault, Lane, Limits, Seams, Site};
 use vkserve::testing::cpu::Host;
 use vkserve::testing::graph::{Cell, Direction, Graph, Op, Recurrence, Reduction, Unary, ValueId};
 use vkserve::testing::optimize::optimize;
 use vkserve::{ErrorKind, Precision, Tensor};
 
-use crate::builder::{Builder, ORDINARY, Source, Table};
+use crate::builder::{Builder, ORDINARY, PLAIN, Source, Table};
 use crate::cases::sequences::product;
 use crate::common::hazards;
 use crate::harness::Target;
@@ -39,6 +39,27 @@ fn a_sequence_of_any_length_costs_no_compile_and_a_long_one_is_cut_into_submissi
     // Each of the ten runs of 64 steps nearly fills a submission.
     seams.inject(Site::Submit, 9, Fault::Fail(ErrorKind::Internal));
     assert_eq!(runner.run(rounds[0].clone()).unwrap_err().to_string(), "injected fault at Submit");
+}
+
+#[test]
+fn a_small_product_takes_its_norm_and_a_large_one_does_not_and_neither_costs_a_compile() {
+    let limits = Limits { lanes: Some(true), variant: Some(1), ..Limits::default() };
+    let Some(device) = Target::LanesF16.open(Seams::new(limits, false)) else { return };
+    let (graph, _) = build(|g| {
+        let x = g.varying([&[1, 8], &[2, 8]]);
+        let inputs = [g.linear(x, [8, 8], PLAIN), g.graph.add_constant(Tensor::vector(vec![1.0_f32; 8]))];
+        let x = g.op(Op::Normalize { axes: vec![-1], epsilon: 1e-5, center: true }, &inputs);
+        g.linear(x, [8, 64], PLAIN)
+    });
+    let mut runner = device.clone().load(graph, Precision::F16).unwrap();
+    let loaded = (device.status().pipelines, runner.stash().bales().len());
+    let dispatches = [3, 1 << 16].map(|rows| {
+        runner.prepare(Lane::default(), &[vec![rows, 8]]).unwrap();
+        runner.status().dispatches
+    });
+    // Two of each are copies, in and out.
+    assert_eq!(dispatches, [4, 5]);
+    assert_eq!((device.status().pipelines, runner.stash().bales().len()), loaded);
 }
 
 #[test]

@@ -49,6 +49,7 @@ families!(
     indexing,
     reduction,
     products,
+    normed_products,
     convolution,
     resampling,
     attention,
@@ -85,6 +86,13 @@ mod every_variant {
     #[test]
     fn norms_match_in_known_lanes() {
         harness::check_variant(cases::reduction::norms_of_products, Target::LanesF16, 8);
+    }
+
+    #[test]
+    fn normed_products_match_in_known_lanes() {
+        for variant in 0..vkserve::testing::vulkan::NORMED_VARIANTS {
+            harness::check_variant(cases::normed_products::add, Target::LanesF16, variant);
+        }
     }
 
     #[test]

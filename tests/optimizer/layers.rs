@@ -4,6 +4,7 @@ use vkserve::Tensor;
 use vkserve::testing::graph::Unary::*;
 use vkserve::testing::graph::{Op, PadMode, Padding, Window};
 
+use crate::functions::layer_norm;
 use crate::net::{Function, MATMUL, Net, Value, optimized, window};
 
 type Cases<'a> = &'a [(&'a str, Function)];
@@ -155,4 +156,43 @@ fn products_of_one_input_become_one() {
             dense(x, 3) * x.matmul(x.net.constant(Tensor::new([1, 4, 3], vec![0.5_f32; 12]).unwrap()))
         }),
     ]);
+}
+
+#[test]
+fn the_scale_and_bias_of_a_norm_go_into_the_products_if_nothing_else_reads_it() {
+    fn norm(x: Value, axis: isize) -> Value {
+        x.then(
+            Op::Normalize { axes: vec![axis], epsilon: 0.1, center: true },
+            &[x.net.weight(&[4]), x.net.weight(&[4])],
+        )
+    }
+    let cases: [(bool, Function); 10] = [
+        (true, |x| dense(norm(x, -1), 3)),
+        (true, |x| (dense(norm(x, 2), 4) + x.net.weight(&[4]) + x).map(Gelu)),
+        (true, |x| dense(layer_norm(x) * x.net.weight(&[1, 4]), 3)),
+        (true, |x| {
+            let x = norm(x, -1);
+            dense(x, 3).map(Silu) * dense(x, 3) * dense(x, 3)
+        }),
+        (false, |x| dense(norm(x, 1), 3)),
+        (false, |x| dense(norm(x, -1).output(), 3)),
+        (false, |x| dense(layer_norm(x) * x.net.weight(&[4, 1]), 3)),
+        (false, |x| norm(x, -1).matmul(x.net.input(&[4, 3]))),
+        (false, |x| {
+            let shared = x.net.weight(&[4, 4]);
+            norm(x, -1).matmul(shared).matmul(shared)
+        }),
+        (false, |x| {
+            norm(x, -1).matmul(x.net.constant(Tensor::new([4, 1], vec![f32::INFINITY, 1.0, 1.0, 1.0]).unwrap()))
+        }),
+    ];
+    for (index, (moves, build)) in cases.into_iter().enumerate() {
+        let net = Net::new(0);
+        build(net.input(&[-2, 4, 4])).output();
+        let graph = net.check();
+        let norms = Vec::from_iter(graph.nodes().iter().filter(|node| matches!(node.op, Op::Normalize { .. })));
+        let [norm] = norms[..] else { panic!("case {index} has {} norms", norms.len()) };
+        let scale = graph.constant(norm.input(1).unwrap()).unwrap();
+        assert_eq!(*scale == Tensor::vector(vec![1.0_f32; 4]) && norm.input(2).is_none(), moves, "case {index}");
+    }
 }

@@ -76,6 +76,7 @@ fn plan_expanded(shape: &[i64], build: impl Fn(&mut Graph, ValueId, ValueId) -> 
         storage: Storage::F16,
         chunk: 8,
         blocks: true,
+        normed_results: 0,
         attention_depth: 128,
         buffer_bytes: 1 << 31,
         guard_bytes: 0,

@@ -213,7 +213,8 @@ impl Builder {
         let written = self.reshape(&pixels, &[pixels.shape()[0], groups, per_group])?.permute(&[1, 0, 2]);
         let moves = window.iter().any(|it| it.kernel > 1 || it.stride > 1 || it.before != 0 || it.output != it.input);
         let ((filters, in_blocks), activation) = (self.for_product(filters)?, epilogue.activation);
-        let product = Product { window: moves.then_some(window), reversed, depth_varies: false, in_blocks, activation };
+        let window = moves.then_some(window);
+        let product = Product { window, reversed, depth_varies: false, in_blocks, norm: None, activation };
         self.emit(Kernel::Product(product), written, vec![Some(image), Some(filters), bias, residual])?;
         Ok(result)
     }

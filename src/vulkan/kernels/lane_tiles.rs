@@ -31,6 +31,7 @@ const fn staged(teams: [u32; 3], own: [u32; 3], resident: usize, prices: [f32; 3
 }
 
 pub const VARIANTS: usize = 12;
+pub const NORMED_VARIANTS: usize = 3;
 
 /// Of fifty shapes timed on 140 layers of transformers and convolutional networks on an H200, these twelve, chosen by
 /// their prices, come within 3% of the best for each layer. The prices are a least-squares fit to the same times.
@@ -49,25 +50,41 @@ const SHAPES: [Shape; VARIANTS] = [
     direct([1, 1, 8], [1, 1, 4], 2, [0.291, 0.0, 0.718]),
 ];
 
+/// For products that take a norm, which must be split. The prices are those above, but a core has registers for fewer.
+const NORMED_SHAPES: [Shape; NORMED_VARIANTS] = [
+    staged([1, 2, 2], [6, 1, 2], 2, [0.653, 0.912, 0.07]),
+    direct([1, 1, 4], [4, 1, 1], 2, [0.377, 0.286, 0.076]),
+    direct([1, 1, 8], [2, 1, 2], 1, [0.312, 0.228, 0.408]),
+];
+
+/// The results of the largest product that gains by taking a norm itself. Beyond that, its tiles no longer all run at
+/// once.
+pub fn normed_results(target: &Target) -> usize {
+    const FOR_EACH_CORE: usize = 5000;
+    let can = target.lanes.is_some() && NORMED_SHAPES.iter().any(|shape| shape.tile(target, true).is_some());
+    if can { FOR_EACH_CORE * target.traits.cores as usize } else { 0 }
+}
+
 /// Those that fit the device, each with an estimate of its time for `problem`, in microseconds.
-pub fn priced(target: &Target, problem: &Problem) -> Vec<(Tile, f32)> {
+pub fn priced(target: &Target, problem: &Problem, normed: bool) -> Vec<(Tile, f32)> {
     let price = |shape: &Shape| {
-        let (tile, [wait, start, round]) = (shape.tile(target)?, shape.prices);
+        let (tile, [wait, start, round]) = (shape.tile(target, normed)?, shape.prices);
         let tiles = tile.count(problem).div_ceil(target.traits.cores as usize);
         let (waves, rounds) = (tiles.div_ceil(shape.resident), problem.depth.div_ceil(tile.depth as usize) as f32);
         Some((tile, waves as f32 * rounds * wait + tiles as f32 * (start + rounds * round)))
     };
-    SHAPES.iter().filter_map(price).collect()
+    if normed { &NORMED_SHAPES[..] } else { &SHAPES }.iter().filter_map(price).collect()
 }
 
 impl Shape {
-    fn tile(&self, target: &Target) -> Option<Tile> {
+    fn tile(&self, target: &Target, normed: bool) -> Option<Tile> {
         let ([down, across, splits], [own_down, own_across, steps]) = (self.teams, self.own);
         // A software driver takes minutes to compile a tall tile.
         let own_down = if target.traits.keep_loops { own_down.min(3) } else { own_down };
         let (rows, columns) = (down * own_down * RUN, across * own_across * BLOCK);
         let threads = down * across * splits * LANES;
-        let room = target.room_beside_lanes(threads) / CHUNK_BYTES;
+        let norm_bytes = if normed { splits * (8 * rows + 4 * columns) } else { 0 };
+        let room = target.room_beside_lanes(threads).saturating_sub(norm_bytes) / CHUNK_BYTES;
         let stages = if self.staged { splits * 2 * steps * (4 * rows + 4) } else { 0 };
         let fits = |pass_down: &u32| splits == 1 || splits * down * pass_down * RUN * (columns / 4 + 1) <= room;
         let passes = own_down.div_ceil((1..=own_down).rev().find(fits)?);

@@ -11,7 +11,7 @@ const TEAMS: u32 = 2;
 
 /// `None` unless the rows are whole chunks of halves, and a weight for each element fixes their length.
 pub fn launch(target: &Target, step: &Step) -> Option<Launch> {
-    let (Kernel::Normalize { epsilon, center, whole_scale: true }, Some(_)) = (&step.kernel, target.lanes) else {
+    let (Kernel::Normalize { epsilon, center, whole_scale: true, .. }, Some(_)) = (&step.kernel, target.lanes) else {
         return None;
     };
     let (result, x, scale, bias) = (&step.result, optional(step, 0)?, optional(step, 1)?, optional(step, 2));

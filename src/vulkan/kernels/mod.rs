@@ -22,7 +22,10 @@ pub use strided::{copies, describe_fault};
 
 /// No kernel has more variants than the second of these, but `product_lanes`.
 #[cfg(feature = "testing")]
-pub use {lane_tiles::VARIANTS as LANE_VARIANTS, tiles::VARIANTS as MOST_VARIANTS};
+pub use {
+    lane_tiles::{NORMED_VARIANTS, VARIANTS as LANE_VARIANTS},
+    tiles::VARIANTS as MOST_VARIANTS,
+};
 
 /// The committed SPIR-V of `shaders/$name.comp`.
 macro_rules! shader {
@@ -76,6 +79,7 @@ impl Target {
             storage: self.storage,
             chunk: self.chunk(),
             blocks: self.lanes.is_some(),
+            normed_results: lane_tiles::normed_results(self),
             attention_depth: attention::deepest_head(self),
             buffer_bytes: usize::try_from(self.traits.buffer_bytes).unwrap_or(usize::MAX),
             guard_bytes,

@@ -5,17 +5,18 @@ use super::tiles::{self, Problem, Tile};
 use super::{Arguments, Launch, Target, is_aligned, lane_tiles, lanes_shader, optional, required, shader, stride};
 use crate::error::Result;
 use crate::graph::Slide;
-use crate::plan::{Product, Step};
+use crate::plan::{Norm, Product, Step};
 use crate::vulkan::api::PipelineDesc;
 
 pub fn launch(target: &Target, step: &Step, product: Product) -> Result<Launch> {
-    let Product { window, reversed, depth_varies, in_blocks, activation } = product;
+    let Product { window, reversed, depth_varies, in_blocks, norm, activation } = product;
     let (result, a, b) = (&step.result, required(step, 0)?, required(step, 1)?);
     let (bias, residual, chunk) = (optional(step, 2), optional(step, 3), target.chunk());
     let (batches, rows, columns) = (result.shape()[0], result.shape()[1], result.shape()[2]);
     let (taps, channels) = (b.shape()[2], b.shape()[3]);
     let problem = Problem { batches, rows, columns, depth: taps * channels.next_multiple_of(chunk) };
-    let tiles = if in_blocks { lane_tiles::priced(target, &problem) } else { tiles::priced(target, &problem) };
+    let tiles =
+        if in_blocks { lane_tiles::priced(target, &problem, norm.is_some()) } else { tiles::priced(target, &problem) };
     let chosen = target.choose(&tiles, |&(_, price)| price)?;
 
     let (code, clips) = Code::of_activation(activation);
@@ -36,6 +37,9 @@ pub fn launch(target: &Target, step: &Step, product: Product) -> Result<Launch> 
             pair(&|it| it.before),
         ]);
     }
+    if let Some(Norm { epsilon, center }) = norm {
+        arguments.more_flags(u32::from(center) << 5).sizes([0; 4]).words([epsilon.to_bits()]);
+    }
 
     let shader = match target.fragment {
         Some(_) if in_blocks => lanes_shader!("product_lanes", target),
@@ -48,7 +52,8 @@ pub fn launch(target: &Target, step: &Step, product: Product) -> Result<Launch> 
         let mut constants = vec![tile.threads, target.storage as u32, code.number];
         constants.extend([tile.rows, tile.columns, tile.depth, tile.splits]);
         constants.extend([depth_varies || !channels.is_multiple_of(chunk), window.is_some()].map(u32::from));
-        constants.extend([tile.own_down, tile.own_across, tile.stages, tile.pass_down, whole_quads.into()]);
+        constants.extend([tile.own_down, tile.own_across, tile.stages, tile.pass_down]);
+        constants.extend([whole_quads, norm.is_some()].map(u32::from));
         PipelineDesc { shader, constants: target.tiled(constants) }
     };
     Ok(Launch {

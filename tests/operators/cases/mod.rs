@@ -7,6 +7,7 @@ pub mod chains;
 pub mod convolution;
 pub mod elementwise;
 pub mod indexing;
+pub mod normed_products;
 pub mod numbers;
 pub mod products;
 pub mod reduction;

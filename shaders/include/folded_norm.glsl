@@ -1,0 +1,74 @@
+// A layer or RMS norm of the rows of `a`, with no scale or bias, taken inside `product_lanes`:
+//
+//     norm(x) · w = (x · w - mean * sum(w)) / deviation
+//
+// On the way through the depth the matrix units also find each row's sum and sum of squares, and each column's sum. The
+// splits add those up in shared memory, beside their own sums.
+
+layout(constant_id = 14) const bool NORMED = false;
+
+// There is no window, so one of its arguments is free.
+#define EPSILON intBitsToFloat(arguments.kernel)
+const uint CENTERS = 32;
+
+const uint ONES = 0x3c003c00;
+// Teams that stage their rows together share out the runs.
+const uint RUNS = TILE_ROWS / 8, OWN_RUNS = STAGED ? CEIL_DIV(RUNS, TEAMS) : OWN_DOWN;
+
+shared vec2 split_moments[NORMED ? SPLITS * TILE_ROWS : 1];
+shared vec4 split_weights[NORMED ? SPLITS * QUADS : 1];
+
+vec4 moments[OWN_RUNS], weight_sums[OWN_ACROSS * 2];
+
+uint own_run(uint i) {
+    return STAGED ? min(TEAM % TEAMS * OWN_RUNS + i, RUNS - 1) : top / 8 + i;
+}
+
+void begin_norm() {
+    REPEAT(i, OWN_RUNS) moments[i] = vec4(0);
+    REPEAT(j, OWN_ACROSS * 2) weight_sums[j] = vec4(0);
+}
+
+// Multiplies a run by itself, which leaves the squares on the diagonal, and by ones.
+void add_moments(uint i, Chunk chunk) {
+    moments[i] = multiply_add(uvec4(chunk.x, ONES, chunk.y, ONES), chunk.xy, moments[i]);
+    moments[i] = multiply_add(uvec4(chunk.z, ONES, chunk.w, ONES), chunk.zw, moments[i]);
+}
+
+void add_weights(uint step) {
+    REPEAT(j, OWN_ACROSS * 4) {
+        weight_sums[j / 2] = multiply_add(weights[step * OWN_ACROSS * 4 + j], uvec2(ONES), weight_sums[j / 2]);
+    }
+}
+
+// A barrier must follow. Either the teams of a split stage their rows, or each has rows of its own.
+void share_norm() {
+    REPEAT(i, OWN_RUNS) {
+        bool is_own = CREW / 2 == MEMBER && (!STAGED || TEAM % TEAMS * OWN_RUNS + i < RUNS);
+        vec2 own = CREW % 2 == 0 ? moments[i].zx : moments[i].wy;
+        if (is_own) split_moments[split * TILE_ROWS + own_run(i) * 8 + CREW] = own;
+    }
+    if (MEMBER > 0 || top > 0) return;
+    REPEAT(j, OWN_ACROSS) {
+        uint quad = (left + j * BLOCK) / 4 + CREW;
+        split_weights[split * QUADS + quad] = vec4(weight_sums[2 * j].xz, weight_sums[2 * j + 1].xz);
+    }
+}
+
+// What the mean of a row is multiplied by, for four columns.
+vec4 weights_of_mean(uint quad) {
+    vec4 sum = vec4(0);
+    REPEAT(s, SPLITS) sum += split_weights[s * QUADS + quad];
+    return has(CENTERS) ? sum : vec4(0);
+}
+
+vec4 apply_norm(vec4 sum, uint row, vec4 of_mean) {
+    // Halves can hardly show a deviation that is less than this beside the mean, and the sums then leave only noise.
+    const float FLAT = 1.0 / 512;
+    vec2 means = vec2(0);
+    REPEAT(s, SPLITS) means += split_moments[s * TILE_ROWS + row];
+    means /= arguments.channels;
+    float variance = has(CENTERS) ? means.y - means.x * means.x : means.y;
+    float factor = variance < FLAT * FLAT * means.y ? 0 : inversesqrt(variance + EPSILON);
+    return (sum - means.x * of_mean) * factor;
+}

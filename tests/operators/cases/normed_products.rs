@@ -1,0 +1,62 @@
+//! Products of a norm's rows, which some tiers do in one kernel.
+
+use vkserve::Tensor;
+use vkserve::testing::graph::{Op, Unary, ValueId};
+
+use crate::builder::{Builder, Draw, PLAIN, Table};
+
+pub fn add(table: &mut Table) {
+    for (rows, width, columns, center) in [(5, 8, 3, true), (53, 264, 70, true), (9, 96, 40, false), (3, 1536, 8, true)]
+    {
+        let name = format!("normed product {rows}x{width}x{columns}, centred {center}");
+        table.add(name, move |g| {
+            let x = g.varying([&[1, rows, 16], &[2, 1, 16]]);
+            let x = g.linear(x, [16, width], PLAIN);
+            let x = norm(g, x, width, center);
+            g.linear(x, [width, columns], PLAIN)
+        });
+    }
+    table.add("normed product whose norm is also a residual", |g| {
+        let x = g.varying([&[1, 11, 64], &[2, 21, 64]]);
+        let x = g.linear(x, [64, 64], PLAIN);
+        let x = norm(g, x, 64, true);
+        let inner = g.linear(x, [64, 64], (Some(Unary::Gelu), None));
+        g.linear(inner, [64, 64], (None, Some(x)))
+    });
+    for (name, axis, range, depth) in [("every third row", 0, [1, 9, 3], 64), ("half of each row", 1, [32, 64, 1], 32)]
+    {
+        table.add(format!("normed product of {name}"), move |g| {
+            let x = g.input(&[9, 16]);
+            let x = g.linear(x, [16, 64], PLAIN);
+            let x = norm(g, x, 64, true);
+            let x = g.slice(x, axis, range);
+            g.linear(x, [depth, 24], PLAIN)
+        });
+    }
+    table.add("normed product whose norm has a scale", |g| {
+        let x = g.input(&[9, 16]);
+        let inputs = [g.linear(x, [16, 64], PLAIN), g.constant(&[64])];
+        let x = g.op(Op::Normalize { axes: vec![-1], epsilon: 1e-5, center: true }, &inputs);
+        g.linear(x, [64, 24], PLAIN)
+    });
+    table.add("normed product of rows that are flat, zero, huge, tiny, off centre or not finite", |g| {
+        let ranges = [(37.0, 37.0), (0.0, 0.0), (-6e4, 6e4), (-1e-3, 1e-3), (20.0, 22.0), (f32::NAN, 0.0), (-1.0, 1.0)];
+        let x = g.each_round(|g, _| {
+            let rows = ranges.map(|(low, high)| g.random(&[264], Draw::Between(low, high)));
+            Tensor::new([7, 264], rows.iter().flat_map(|row| row.as_slice::<f32>().unwrap()).copied().collect())
+                .unwrap()
+        });
+        // Any product gives halves.
+        let identity = (0..264 * 264).map(|at| f32::from(at % 265 == 0));
+        let identity = g.graph.add_constant(Tensor::new([264, 264], identity.collect()).unwrap());
+        let x = g.op(Op::MatMul { activation: None }, &[x, identity]);
+        let x = norm(g, x, 264, true);
+        g.linear(x, [264, 40], PLAIN)
+    });
+}
+
+/// As the optimiser leaves it.
+fn norm(g: &mut Builder, x: ValueId, width: usize, center: bool) -> ValueId {
+    let ones = g.graph.add_constant(Tensor::vector(vec![1.0_f32; width]));
+    g.op(Op::Normalize { axes: vec![-1], epsilon: 1e-12, center }, &[x, ones])
+}
