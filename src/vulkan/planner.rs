@@ -57,7 +57,7 @@ impl Planner {
         // Products take their norms themselves only in small requests, which need other kernels than large ones.
         let capabilities = self.capabilities();
         let has_norms = self.stash.skeleton().nodes().iter().any(|node| matches!(node.op, Op::Normalize { .. }));
-        if let Some(shapes) = shapes.last().filter(|_| has_norms && capabilities.normed_results > 0) {
+        for shapes in shapes.iter().filter(|_| has_norms && capabilities.normed_results > 0) {
             let extreme = |normed_results| self.plan_for(shapes, Capabilities { normed_results, ..capabilities });
             plans.extend([0, usize::MAX].into_iter().flat_map(extreme));
         }
