@@ -21,7 +21,7 @@ const CAPABILITIES: Capabilities = Capabilities {
     storage: Storage::F16,
     chunk: 8,
     blocks: true,
-    normed_results: 800_000,
+    normed_results: 660_000,
     attention_depth: 128,
     buffer_bytes: 1 << 31,
     guard_bytes: 0,

@@ -11,7 +11,7 @@ use super::weights::Weights;
 use crate::backend::{Custodian, Packing, Shapes, Stash};
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::graph::{Graph, Op, ValueId};
-use crate::plan::{Capabilities, Plan, plan};
+use crate::plan::{Capabilities, Kernel, Plan, Product, Step, plan};
 use crate::signature::Axis;
 use crate::tensor::Tensor;
 
@@ -54,13 +54,8 @@ impl Planner {
             guesses.find_map(|shapes| Some((self.plan(&shapes).ok()?, shapes)))
         };
         let (mut plans, shapes): (Vec<_>, Vec<_>) = [1, 2].into_iter().filter_map(likely).unzip();
-        // Products take their norms themselves only in small requests, which need other kernels than large ones.
-        let capabilities = self.capabilities();
-        let has_norms = self.stash.skeleton().nodes().iter().any(|node| matches!(node.op, Op::Normalize { .. }));
-        for shapes in shapes.iter().filter(|_| has_norms && capabilities.normed_results > 0) {
-            let extreme = |normed_results| self.plan_for(shapes, Capabilities { normed_results, ..capabilities });
-            plans.extend([0, usize::MAX].into_iter().flat_map(extreme));
-        }
+        let others: Vec<_> = plans.iter().zip(&shapes).flat_map(|(plan, it)| self.with_other_norms(plan, it)).collect();
+        plans.extend(others);
         let programs = plans.into_iter().map(|plan| Program::new(plan, &self.target)).collect::<Result<Vec<_>>>()?;
         self.provide(&programs, weights, custodian, true)?;
         Ok(shapes.into_iter().zip(programs).next())
@@ -78,6 +73,19 @@ impl Planner {
         let program = Program::new(plan?, &self.target)?;
         self.provide(std::slice::from_ref(&program), weights, custodian, false)?;
         Ok(program)
+    }
+
+    /// Products take their norms only in small requests. These plans have the kernels that `plan` lacks for that reason.
+    fn with_other_norms(&self, plan: &Plan, shapes: &Shapes) -> Vec<Plan> {
+        let capabilities = self.capabilities();
+        let other_limit = |step: &Step| match step.kernel {
+            Kernel::Product(Product { norm: Some(_), .. }) => Some(0),
+            Kernel::Normalize { is_bare: true, .. } if capabilities.normed_results > 0 => Some(usize::MAX),
+            _ => None,
+        };
+        let limits: BTreeSet<_> = plan.steps().filter_map(other_limit).collect();
+        let plan_with = |normed_results| self.plan_for(shapes, Capabilities { normed_results, ..capabilities });
+        limits.into_iter().flat_map(plan_with).collect()
     }
 
     fn made_up_shapes(&self, batch: usize, size: usize) -> Option<Vec<Vec<usize>>> {
