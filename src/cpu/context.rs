@@ -18,7 +18,7 @@ const GRAIN: usize = 8192;
 pub struct Context<'a> {
     pub host: &'a Host,
     pub memory: &'a Arc<Memory>,
-    /// Whether this is one of the host's threads. Anywhere else, a call into rayon would start its global pool.
+    /// Whether loops may spread over the host's threads. From any other thread, a call into rayon would start its global pool.
     on_worker: bool,
 }
 
@@ -63,6 +63,11 @@ impl<'a> Context<'a> {
     /// Runs `work` on a worker.
     pub fn hop<R: Send>(self, work: impl FnOnce(Self) -> Result<R> + Send) -> Result<R> {
         if self.on_worker { work(self) } else { self.host.install(|| work(Self { on_worker: true, ..self })) }
+    }
+
+    /// For a job whose loops should stay on its own thread.
+    pub fn alone(self) -> Self {
+        Self { on_worker: false, ..self }
     }
 
     pub fn threads(self) -> usize {

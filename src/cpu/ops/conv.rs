@@ -8,7 +8,7 @@ use super::left::Left;
 use super::matrix::{Factor, Matrix, Stack, with_factor};
 use super::product::Product;
 use super::weights::Weights;
-use super::{Call, depthwise};
+use super::{Call, Packed, depthwise, winograd};
 use crate::cpu::memory::filled;
 use crate::cpu::value::Value;
 use crate::error::Result;
@@ -31,7 +31,7 @@ fn by_group(call: &Call, groups: usize) -> Result<Value> {
 }
 
 pub fn conv(call: &Call, window: &Window, groups: usize, activation: Option<Unary>) -> Result<Value> {
-    let (cx, x, weight) = (call.cx, call.input(0)?, call.input(1)?);
+    let (x, weight) = (call.input(0)?, call.input(1)?);
     let axes = x.rank() - 2;
     let slides = slides(axes, |axis| window.slide(axis, x.shape()[axis + 2], weight.shape()[axis + 2], false))?;
     let mut shape = vec![x.shape()[0], weight.shape()[0]];
@@ -43,19 +43,35 @@ pub fn conv(call: &Call, window: &Window, groups: usize, activation: Option<Unar
     if is_depthwise {
         return with_epilogue(call, &output, activation, |epilogue| depthwise::conv(call, slides, layout, epilogue));
     }
+    if call.packed.is_constant(1) && winograd::suits(weight, window, groups) {
+        return with_epilogue(call, &output, activation, |epilogue| match winograd::conv(call, slides, epilogue)? {
+            Some(out) => Ok(Value::new(out, layout)),
+            // Without keeping a second form of the weights.
+            None => direct(&Call { packed: &Packed::default(), ..*call }, slides, groups, layout, epilogue),
+        });
+    }
+    with_factor!(x.dtype, T => {
+        with_epilogue::<T>(call, &output, activation, |epilogue| direct(call, slides, groups, layout, epilogue))
+    })
+}
 
-    let (weights, x) = (weights(call, groups)?, channels_last(cx, x)?);
-    let (rows, depth) = (shape[0] * shape[2..].iter().product::<usize>(), weight.shape()[1..].iter().product());
+fn direct<T: Factor>(
+    call: &Call,
+    slides: [Slide; 3],
+    groups: usize,
+    layout: Layout,
+    epilogue: &Epilogue<T>,
+) -> Result<Value> {
+    let (cx, shape) = (call.cx, &layout.shape);
+    let (weights, x) = (weights(call, groups)?, channels_last(cx, call.input(0)?)?);
+    let (rows, depth) = (layout.len() / shape[1], call.input(1)?.shape()[1..].iter().product());
     let product = Product { batches: 1, groups, rows, depth, columns: shape[1] / groups };
-    let is_pointwise = slides.iter().all(|s| (s.kernel, s.stride, s.before, s.after) == (1, 1, 0, 0));
-    with_factor!(x.dtype, T => with_epilogue::<T>(call, &output, activation, |epilogue| {
-        let out = if is_pointwise {
-            product.run(cx, &Stack::new(&pixels(call, &x, groups)?)?, &weights, epilogue)?
-        } else {
-            product.run(cx, &Windows { image: Image::new(&x, slides)?, groups }, &weights, epilogue)?
-        };
-        Ok(Value::new(out, layout))
-    }))
+    let out = if slides.iter().all(|s| (s.kernel, s.stride, s.before, s.after) == (1, 1, 0, 0)) {
+        product.run(cx, &Stack::new(&pixels(call, &x, groups)?)?, &weights, epilogue)?
+    } else {
+        product.run(cx, &Windows { image: Image::new(&x, slides)?, groups }, &weights, epilogue)?
+    };
+    Ok(Value::new(out, layout))
 }
 
 /// `x` as `[groups, pixels, channels of a group]`.

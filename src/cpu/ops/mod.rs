@@ -27,6 +27,7 @@ mod strips;
 mod tiling;
 mod unary;
 mod weights;
+mod winograd;
 
 pub use weights::Packed;
 
@@ -113,6 +114,9 @@ pub fn pack(op: &Op, call: &Call) -> Result<()> {
     match op {
         Op::MatMul { .. } => matmul::shared_weights(call).map(drop),
         Op::Conv { groups, .. } if depthwise::suits(weight, *groups) => depthwise::filters(call).map(drop),
+        Op::Conv { window, groups, .. } if winograd::suits(weight, window, *groups) => {
+            winograd::weights(call).map(drop)
+        }
         Op::Conv { groups, .. } => conv::weights(call, *groups).map(drop),
         Op::ConvTranspose { groups, .. } => conv::transposed_weights(call, *groups).map(drop),
         Op::Recurrent(recurrence) if call.optional(2).is_some() => recurrent::pack(call, recurrence),
@@ -122,9 +126,13 @@ pub fn pack(op: &Op, call: &Call) -> Result<()> {
 
 /// Roughly the most memory that [`pack`] takes for these constant inputs. A convolution's are first rearranged.
 pub fn packing_bytes(op: &Op, inputs: &[Option<Value>]) -> usize {
-    let bytes = |index: usize| inputs.get(index).and_then(Option::as_ref).map_or(0, |it| it.len() * it.dtype.size());
+    let input = |index: usize| inputs.get(index).and_then(Option::as_ref);
+    let bytes = |index: usize| input(index).map_or(0, |it| it.len() * it.dtype.size());
     match op {
         Op::MatMul { .. } => bytes(1),
+        Op::Conv { window, groups, .. } if input(1).is_some_and(|it| winograd::suits(it, window, *groups)) => {
+            4 * bytes(1)
+        }
         Op::Conv { .. } | Op::ConvTranspose { .. } => 2 * bytes(1),
         Op::Recurrent(_) => bytes(1) + bytes(2),
         _ => 0,

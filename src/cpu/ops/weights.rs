@@ -115,7 +115,7 @@ impl Packed {
         Ok(filters)
     }
 
-    fn is_constant(&self, input: usize) -> bool {
+    pub fn is_constant(&self, input: usize) -> bool {
         self.constant.get(input) == Some(&true)
     }
 }

@@ -1,14 +1,15 @@
 //! Convolutions, plain and transposed.
 
-use vkserve::DType;
 use vkserve::testing::graph::Padding::{self, SameLower, SameUpper};
 use vkserve::testing::graph::{Op, Unary};
+use vkserve::{DType, Tensor};
 
 use super::ACTIVATIONS;
 use crate::builder::{Case, Draw, ORDINARY, PLAIN, Source, Table, VIEWS, pads, window};
 
 pub fn add(table: &mut Table) {
     dense(table);
+    in_tiles(table);
     grouped(table);
     other_ranks(table);
     epilogues(table);
@@ -120,6 +121,40 @@ fn dense(table: &mut Table) {
         g.op(Op::Conv { window: window(&[1, 1], &[1, 1], SameUpper), groups: 2, activation: None }, &inputs)
     });
     case.anywhere();
+}
+
+/// Layers that the CPU computes in tiles of 2×2 pixels.
+fn in_tiles(table: &mut Table) {
+    for x in [[1, 32, 6, 8], [3, 37, 5, 7], [2, 33, 1, 1], [1, 32, 1, 6], [0, 32, 4, 4]] {
+        layer(&x, &[35, x[1], 3, 3]).pad(1).add(table, "tiled");
+    }
+    layer(&[2, 32, 7, 6], &[32, 32, 3, 3]).add(table, "tiled, unpadded");
+    layer(&[1, 32, 4, 5], &[48, 32, 3, 3]).padding(pads(&[(0, 5), (4, 1)])).add(table, "tiled, asymmetric");
+    layer(&[3, 32, 21, 27], &[32, 32, 3, 3]).pad(1).add(table, "tiled in jobs that end inside an image");
+    layer(&[1, 32, 3, 600], &[32, 32, 3, 3]).pad(1).add(table, "tiled with few long rows");
+    for activation in [Unary::Relu, Unary::Silu] {
+        table.add(format!("conv in tiles with a residual and {activation:?}"), move |g| {
+            let shapes = |channels| [[1, channels, 3, 4], [2, channels, 25, 27]];
+            let [x, residual] = [32, 36].map(shapes).map(|[small, large]| g.varying([&small, &large]));
+            g.conv(x, [36, 32, 3], 1, (Some(activation), Some(residual)))
+        });
+    }
+    for view in VIEWS {
+        table.add(format!("conv in tiles of a view, {view:?}"), move |g| {
+            let x = g.viewed(view, &[2, 32, 5, 6]);
+            g.conv(x, [32, 32, 3], 1, PLAIN)
+        });
+    }
+    for (name, infinite) in [("input", 0), ("weight", 1)] {
+        table.add(format!("conv in tiles with an infinite {name}"), move |g| {
+            let mut values = [vec![0.5; 32 * 5 * 6], vec![0.01; 32 * 32 * 9]];
+            values[infinite][14] = f32::INFINITY;
+            let weight = g.graph.add_constant(Tensor::new([32, 32, 3, 3], values[1].clone()).unwrap());
+            let inputs = [g.listed(&[1, 32, 5, 6], &values[0]), weight];
+            let window = window(&[1, 1], &[1, 1], pads(&[(0, 0); 2]));
+            g.op(Op::Conv { window, groups: 1, activation: None }, &inputs)
+        });
+    }
 }
 
 fn grouped(table: &mut Table) {
