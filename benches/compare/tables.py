@@ -5,6 +5,7 @@ import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
+from operator import itemgetter
 
 from models import CLASSIFIERS, ENCODERS, NCNN, OTHER_LENGTHS
 from ours import Bench
@@ -31,6 +32,8 @@ ON_CPU = ["resnet50", "mobilenetv2_100", "minilm"]
 PYTORCH_EIGHT = [*CLASSIFIERS, *ENCODERS]
 NCNN_EIGHT = [*NCNN, "ncnn-resnet50"]
 MIB = 1 << 20
+# A virtual core's speed changes from second to second, so there the engines take turns.
+CPU_ROUNDS = 5
 
 
 def times(result: Result) -> str:
@@ -90,8 +93,10 @@ def on_the_cpu(bench: Bench) -> Rows:
     yield ["Model", "Threads", "vkserve", "ONNX Runtime", "Speed"]
     for threads in sorted({1, min(4, os.cpu_count() or 1)}):
         for model in ON_CPU:
-            ours = bench.time(bench.case(model), "--f32", "--device", "cpu", "--threads", str(threads))
-            theirs = Peer(partial(onnx_runtime, threads=threads), bench.case(model)).time()
+            case, flags = bench.case(model), ["--f32", "--device", "cpu", "--threads", str(threads)]
+            peer = partial(onnx_runtime, threads=threads)
+            rounds = [(bench.time(case, *flags), Peer(peer, case).time()) for _ in range(CPU_ROUNDS)]
+            ours, theirs = (sorted(it, key=itemgetter("p50_ms"))[CPU_ROUNDS // 2] for it in zip(*rounds, strict=True))
             yield [TITLES[model], str(threads), times(ours), *beside(ours, theirs)]
 
 
