@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::tensor::Layout;
 
 /// Elements of a simple loop in one job: a few microseconds' worth, and at home in the first-level cache.
-const GRAIN: usize = 8192;
+pub const GRAIN: usize = 8192;
 
 #[derive(Clone, Copy)]
 pub struct Context<'a> {

@@ -4,14 +4,15 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::checked::Checked;
 use super::context::Context;
 use super::host::Host;
 use super::memory::Memory;
 use super::ops::{self, Call, Packed};
 use super::value::Value;
 use crate::backend::Seams;
-use crate::error::{Result, ensure, error};
-use crate::graph::{Fact, Graph, Node, Op, Symbols, ValueId, infer};
+use crate::error::{Result, error};
+use crate::graph::{Graph, Node, Op, ValueId};
 use crate::tensor::Tensor;
 
 /// How long a run keeps a worker before it queues again, behind the other models.
@@ -25,7 +26,7 @@ impl Host {
         let memory = Arc::default();
         let cx = Context::new(self, &memory);
         let inputs = inputs.iter().map(|input| input.clone().map(Value::from)).collect();
-        let outputs = Checked::new(cx, op, inputs)?.compute(cx, &mut Kept::default())?;
+        let outputs = Kept::default().compute(cx, Checked::new(cx, op, inputs)?)?;
         outputs.into_iter().map(|value| value.to_tensor(cx)).collect()
     }
 }
@@ -105,6 +106,13 @@ impl Kept {
         Self { packed: Packed::new(node.inputs.iter().map(constant).collect()), branches }
     }
 
+    fn compute(&mut self, cx: Context, checked: Checked) -> Result<Vec<Value>> {
+        let Op::If { then, otherwise } = checked.op else { return checked.compute(cx, &self.packed, &[]) };
+        let mut inputs = checked.inputs.into_iter().flatten();
+        let condition = inputs.next().map(|value| value.first::<bool>()).transpose()?;
+        self.branches(then, otherwise)[usize::from(condition == Some(true))].run_whole(cx, inputs)
+    }
+
     fn branches(&mut self, then: &Arc<Graph>, otherwise: &Arc<Graph>) -> &mut [Program; 2] {
         self.branches.get_or_insert_with(|| Box::new([otherwise, then].map(|graph| Program::new(graph.clone()))))
     }
@@ -151,7 +159,7 @@ impl Program {
     fn run(
         &mut self,
         cx: Context,
-        nodes: &[usize],
+        mut nodes: &[usize],
         given: HashMap<ValueId, Value>,
         wanted: &[ValueId],
     ) -> Result<Vec<Value>> {
@@ -160,28 +168,32 @@ impl Program {
         let operands = nodes.iter().flat_map(|&index| self.graph.nodes()[index].inputs.iter().flatten());
         operands.chain(wanted).for_each(|&id| *run.reads.entry(id).or_default() += 1);
 
-        let mut nodes = nodes.iter().copied();
-        while let Some(index) = nodes.next() {
-            let checked = run.check(cx, index)?;
-            if cx.is_on_worker() || !checked.heavy {
-                run.compute(cx, index, checked)?;
+        while let Some(step) = run.next(cx, &mut nodes)? {
+            if cx.is_on_worker() || !step.last.heavy {
+                run.compute(cx, step)?;
                 continue;
             }
             // The nodes that follow come along, so that a model pays for a few hops and not for one a layer.
             cx.hop(|cx| {
                 let (start, _awake) = (Instant::now(), cx.host.stay_awake());
-                run.compute(cx, index, checked)?;
+                run.compute(cx, step)?;
                 while start.elapsed() < TURN
-                    && let Some(index) = nodes.next()
+                    && let Some(step) = run.next(cx, &mut nodes)?
                 {
-                    let checked = run.check(cx, index)?;
-                    run.compute(cx, index, checked)?;
+                    run.compute(cx, step)?;
                 }
                 Ok(())
             })?;
         }
         wanted.iter().map(|&id| run.read(id)).collect()
     }
+}
+
+/// A node, and any layers before it that are computed along with it, each with its index.
+struct Step<'a> {
+    index: usize,
+    last: Checked<'a>,
+    earlier: Vec<(usize, Checked<'a>)>,
 }
 
 /// One run of a program.
@@ -209,74 +221,41 @@ impl<'a> Run<'a> {
         inputs.and_then(|inputs| Checked::new(cx, &node.op, inputs)).map_err(|error| node.blame(error))
     }
 
-    fn compute(&mut self, cx: Context, index: usize, checked: Checked) -> Result<()> {
+    /// Takes the next step off `nodes`.
+    fn next(&mut self, cx: Context, nodes: &mut &[usize]) -> Result<Option<Step<'a>>> {
+        let Some(&first) = nodes.split_off_first() else { return Ok(None) };
+        let mut step = Step { index: first, last: self.check(cx, first)?, earlier: Vec::new() };
+        while let (&[index, ..], &[output]) = (*nodes, &self.graph.nodes()[step.index].outputs[..]) {
+            let reader = &self.graph.nodes()[index];
+            let ops = step.earlier.iter().map(|it| it.1.op).chain([step.last.op, &reader.op]);
+            let joins = ops::is_block(ops) && reader.inputs[0] == Some(output) && self.reads[&output] == 1;
+            let Some(stand_in) = (if joins { step.last.stand_in()? } else { None }) else { break };
+            self.values.insert(output, stand_in);
+            let mut last = self.check(cx, index)?;
+            last.heavy |= step.last.heavy;
+            step.earlier.push((step.index, step.last));
+            (step.index, step.last, *nodes) = (index, last, &nodes[1..]);
+        }
+        Ok(Some(step))
+    }
+
+    fn kept(&mut self, index: usize) -> &mut Kept {
+        self.kept.entry(index).or_insert_with(|| Kept::new(self.graph, &self.graph.nodes()[index]))
+    }
+
+    fn compute(&mut self, cx: Context, Step { index, last, earlier }: Step) -> Result<()> {
+        let outputs = if earlier.is_empty() {
+            self.kept(index).compute(cx, last)
+        } else {
+            for index in earlier.iter().map(|it| it.0).chain([index]) {
+                self.kept(index);
+            }
+            let earlier = Vec::from_iter(earlier.iter().map(|(index, layer)| (layer, &self.kept[index].packed)));
+            last.compute(cx, &self.kept[&index].packed, &earlier)
+        };
         let node = &self.graph.nodes()[index];
-        let kept = self.kept.entry(index).or_insert_with(|| Kept::new(self.graph, node));
-        let outputs = checked.compute(cx, kept).map_err(|error| node.blame(error))?;
+        let outputs = outputs.map_err(|error| node.blame(error))?;
         self.values.extend(node.outputs.iter().copied().zip(outputs).filter(|(id, _)| self.reads.contains_key(id)));
         Ok(())
-    }
-}
-
-/// An operator whose inputs have passed its shape rule.
-struct Checked<'a> {
-    op: &'a Op,
-    inputs: Vec<Option<Value>>,
-    /// The shape of the first output, unless it depends on data.
-    shape: Vec<usize>,
-    /// The outputs, if none has an element.
-    empty: Option<Vec<Value>>,
-    heavy: bool,
-}
-
-impl<'a> Checked<'a> {
-    fn new(cx: Context, op: &'a Op, inputs: Vec<Option<Value>>) -> Result<Self> {
-        cx.host.ensure_running()?;
-        let describe = |(index, input): (usize, &Option<Value>)| match input {
-            Some(value) if op.is_parameter(index) => Ok(Some(Fact::of_constant(value.to_tensor(cx)?))),
-            _ => Ok(input.as_ref().map(|value| Fact::of_shape(value.dtype, value.shape()))),
-        };
-        let facts = inputs.iter().enumerate().map(describe).collect::<Result<Vec<_>>>()?;
-        let mut checked = Self { op, inputs, shape: Vec::new(), empty: None, heavy: false };
-        if let Op::If { .. } = op {
-            // Its rule would describe both branches. The one that is taken checks its own nodes.
-            let single = checked.inputs.first().and_then(Option::as_ref).is_some_and(|value| value.len() == 1);
-            ensure!(single, InvalidInput, "the condition is not a single element");
-            return Ok(checked);
-        }
-        let outputs = infer(op, &facts.iter().map(Option::as_ref).collect::<Vec<_>>(), &mut Symbols::default())?;
-        let sized: Option<Vec<_>> = outputs.iter().map(|fact| Some((fact.dtype, fact.sizes()?))).collect();
-        match sized {
-            Some(mut sized) if !sized.is_empty() => {
-                sized.iter().try_for_each(|(dtype, shape)| cx.memory.admit(*dtype, shape))?;
-                if sized.iter().all(|(_, shape)| shape.contains(&0)) {
-                    let empty =
-                        sized.iter().map(|(dtype, shape)| Ok(Tensor::from_bytes(*dtype, &shape[..], &[])?.into()));
-                    checked.empty = Some(empty.collect::<Result<_>>()?);
-                    return Ok(checked);
-                }
-                checked.shape = sized.swap_remove(0).1;
-            }
-            _ => {
-                let expected = matches!(op, Op::NonZero | Op::NonMaxSuppression { .. });
-                ensure!(expected, Unsupported, "the shape of the output does not follow from the inputs");
-            }
-        }
-        checked.heavy = cx.host.is_heavy(ops::steps(op, &checked.inputs, &checked.shape));
-        Ok(checked)
-    }
-
-    fn compute(self, cx: Context, kept: &mut Kept) -> Result<Vec<Value>> {
-        if let Some(outputs) = self.empty {
-            return Ok(outputs);
-        }
-        if let Op::If { then, otherwise } = self.op {
-            let mut inputs = self.inputs.into_iter().flatten();
-            let condition = inputs.next().map(|value| value.first::<bool>()).transpose()?;
-            return kept.branches(then, otherwise)[usize::from(condition == Some(true))].run_whole(cx, inputs);
-        }
-        let (inputs, shape, packed) = (&self.inputs[..], &self.shape[..], &kept.packed);
-        let compute = |cx: Context| ops::compute(self.op, &Call { cx, inputs, shape, packed });
-        if self.heavy { cx.hop(compute) } else { compute(cx) }
     }
 }

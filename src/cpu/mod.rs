@@ -5,6 +5,7 @@
 //! the rest runs on the [`Host`]'s workers.
 
 mod awake;
+mod checked;
 mod context;
 mod device;
 mod host;

@@ -1,18 +1,17 @@
 //! Convolutions as products of channels-last pixels and weights, a band of windows at a time.
 
-use std::ops::Range;
-
 use super::epilogue::{Epilogue, Output, with_epilogue};
 use super::image::{Image, channels_last, slides};
 use super::left::Left;
-use super::matrix::{Factor, Matrix, Stack, with_factor};
+use super::matrix::{Factor, Stack, with_factor};
 use super::product::Product;
 use super::weights::Weights;
+use super::windows::Windows;
 use super::{Call, Packed, depthwise, winograd};
 use crate::cpu::memory::filled;
 use crate::cpu::value::Value;
-use crate::error::Result;
-use crate::graph::{Slide, Unary, Window};
+use crate::error::{Result, bail};
+use crate::graph::{Op, Slide, Unary, Window};
 use crate::tensor::Layout;
 
 /// Input 1 as `[groups, taps * channels, filters]`, both counted within a group.
@@ -30,92 +29,94 @@ fn by_group(call: &Call, groups: usize) -> Result<Value> {
     weight.permute(&Layout::channels_last(weight.rank())).reshape(call.cx, &shape)
 }
 
-pub fn conv(call: &Call, window: &Window, groups: usize, activation: Option<Unary>) -> Result<Value> {
-    let (x, weight) = (call.input(0)?, call.input(1)?);
-    let axes = x.rank() - 2;
-    let slides = slides(axes, |axis| window.slide(axis, x.shape()[axis + 2], weight.shape()[axis + 2], false))?;
-    let mut shape = vec![x.shape()[0], weight.shape()[0]];
-    shape.extend(slides[3 - axes..].iter().map(|slide| slide.output));
-    let order = Layout::channels_last(shape.len());
-    let is_depthwise = depthwise::suits(weight, groups);
-    let output = Output { shape: &shape, order: &order, columns: shape[1], takes_residual: !is_depthwise };
-    let layout = Layout::dense_in(&shape, &order);
-    if is_depthwise {
-        return with_epilogue(call, &output, activation, |epilogue| depthwise::conv(call, slides, layout, epilogue));
-    }
-    if call.packed.is_constant(1) && winograd::suits(weight, window, groups) {
-        return with_epilogue(call, &output, activation, |epilogue| match winograd::conv(call, slides, epilogue)? {
-            Some(out) => Ok(Value::new(out, layout)),
-            // Without keeping a second form of the weights.
-            None => direct(&Call { packed: &Packed::default(), ..*call }, slides, groups, layout, epilogue),
-        });
-    }
-    with_factor!(x.dtype, T => {
-        with_epilogue::<T>(call, &output, activation, |epilogue| direct(call, slides, groups, layout, epilogue))
-    })
+/// One use of a convolution, with its window settled.
+#[derive(Clone)]
+pub struct Layer<'a> {
+    pub call: Call<'a>,
+    window: &'a Window,
+    pub slides: [Slide; 3],
+    pub groups: usize,
+    activation: Option<Unary>,
+    /// Of its sums, which a residual may broadcast.
+    pub layout: Layout,
 }
 
-fn direct<T: Factor>(
-    call: &Call,
-    slides: [Slide; 3],
-    groups: usize,
-    layout: Layout,
-    epilogue: &Epilogue<T>,
-) -> Result<Value> {
-    let (cx, shape) = (call.cx, &layout.shape);
-    let (weights, x) = (weights(call, groups)?, channels_last(cx, call.input(0)?)?);
-    let (rows, depth) = (layout.len() / shape[1], call.input(1)?.shape()[1..].iter().product());
-    let product = Product { batches: 1, groups, rows, depth, columns: shape[1] / groups };
-    let out = if slides.iter().all(|s| (s.kernel, s.stride, s.before, s.after) == (1, 1, 0, 0)) {
-        product.run(cx, &Stack::new(&pixels(call, &x, groups)?)?, &weights, epilogue)?
-    } else {
-        product.run(cx, &Windows { image: Image::new(&x, slides)?, groups }, &weights, epilogue)?
-    };
-    Ok(Value::new(out, layout))
+impl<'a> Layer<'a> {
+    pub fn new(op: &'a Op, call: Call<'a>) -> Result<Self> {
+        let &Op::Conv { ref window, groups, activation } = op else { bail!(Internal, "{} is no Conv", op.name()) };
+        let (x, weight) = (call.input(0)?, call.input(1)?);
+        let axes = x.rank() - 2;
+        let slides = slides(axes, |axis| window.slide(axis, x.shape()[axis + 2], weight.shape()[axis + 2], false))?;
+        let mut shape = vec![x.shape()[0], weight.shape()[0]];
+        shape.extend(slides[3 - axes..].iter().map(|slide| slide.output));
+        let layout = Layout::dense_in(&shape, &Layout::channels_last(shape.len()));
+        Ok(Self { call, window, slides, groups, activation, layout })
+    }
+
+    pub fn is_depthwise(&self) -> bool {
+        self.call.optional(1).is_some_and(|weight| depthwise::suits(weight, self.groups))
+    }
+
+    pub fn is_pointwise(&self) -> bool {
+        self.slides.iter().all(|s| (s.kernel, s.stride, s.before, s.after) == (1, 1, 0, 0))
+    }
+
+    pub fn is_winograd(&self) -> bool {
+        let suits = |weight| winograd::suits(weight, self.window, self.groups);
+        self.call.packed.is_constant(1) && self.call.optional(1).is_some_and(suits)
+    }
+
+    pub fn product(&self) -> Result<Product> {
+        let (filters, depth) = (self.layout.shape[1], self.call.input(1)?.shape()[1..].iter().product());
+        let (groups, rows) = (self.groups, self.layout.len() / filters);
+        Ok(Product { batches: 1, groups, rows, depth, columns: filters / groups })
+    }
+
+    pub fn compute(&self) -> Result<Value> {
+        if self.is_depthwise() {
+            return depthwise::with(self, None, |depthwise| depthwise.compute(self));
+        }
+        if self.is_winograd() {
+            return self.with_epilogue(|epilogue| match winograd::conv(&self.call, self.slides, epilogue)? {
+                Some(out) => Ok(Value::new(out, self.layout.clone())),
+                // Without keeping a second form of the weights.
+                None => {
+                    let layer = Layer { call: Call { packed: &Packed::default(), ..self.call }, ..self.clone() };
+                    layer.with_windows(|windows| layer.multiply(windows, epilogue))
+                }
+            });
+        }
+        with_factor!(self.call.input(0)?.dtype, T => {
+            self.with_epilogue::<T>(|epilogue| self.with_windows(|windows| self.multiply(windows, epilogue)))
+        })
+    }
+
+    pub fn with_epilogue<T: Factor>(&self, kernel: impl FnOnce(&Epilogue<T>) -> Result<Value>) -> Result<Value> {
+        let (shape, order) = (&self.layout.shape, &Layout::channels_last(self.layout.rank()));
+        let output = Output { shape, order, columns: shape[1], takes_residual: !self.is_depthwise() };
+        with_epilogue(&self.call, &output, self.activation, kernel)
+    }
+
+    /// Hands `kernel` the left side of this layer's product.
+    pub fn with_windows<T: Factor>(&self, kernel: impl FnOnce(&dyn Left<T>) -> Result<Value>) -> Result<Value> {
+        let x = channels_last(self.call.cx, self.call.input(0)?)?;
+        if self.is_pointwise() {
+            kernel(&Stack::new(&pixels(&self.call, &x, self.groups)?)?)
+        } else {
+            kernel(&Windows { image: Image::new(&x, self.slides)?, groups: self.groups })
+        }
+    }
+
+    pub fn multiply<T: Factor>(&self, windows: &dyn Left<T>, epilogue: &Epilogue<T>) -> Result<Value> {
+        let out = self.product()?.run(self.call.cx, windows, &weights(&self.call, self.groups)?, epilogue)?;
+        Ok(Value::new(out, self.layout.clone()))
+    }
 }
 
 /// `x` as `[groups, pixels, channels of a group]`.
 fn pixels(call: &Call, x: &Value, groups: usize) -> Result<Value> {
     let shape = [x.shape()[0] * x.shape()[2..].iter().product::<usize>(), groups, x.shape()[1] / groups];
     Ok(x.permute(&Layout::channels_last(x.rank())).reshape(call.cx, &shape)?.permute(&[1, 0, 2]))
-}
-
-/// For each group, a matrix with one row for each output pixel: its window, tap by tap.
-struct Windows<'a, T> {
-    image: Image<'a, T>,
-    groups: usize,
-}
-
-impl<T: Factor> Left<T> for Windows<'_, T> {
-    fn view(&self, _: usize, _: Range<usize>) -> Option<Matrix<'_, T>> {
-        None
-    }
-
-    fn gather(&self, group: usize, rows: Range<usize>, scratch: &mut [T]) {
-        let (channels, kernel_len) = (self.image.channels / self.groups, self.image.kernel_len());
-        let depth = kernel_len * channels;
-        // Source, destination and length. Taps that are neighbours on both sides make one copy.
-        let mut copies: Vec<[usize; 3]> = Vec::new();
-        self.image.stretches(rows, &mut |stretch| {
-            copies.clear();
-            for tap in stretch.taps {
-                let (from, to) = (tap.start + group * channels, tap.index * channels);
-                match copies.last_mut() {
-                    Some([start, at, len]) if (*start + *len, *at + *len) == (from, to) => *len += channels,
-                    _ => copies.push([from, to, channels]),
-                }
-            }
-            let out = &mut scratch[stretch.pixels.start * depth..stretch.pixels.end * depth];
-            if stretch.taps.len() < kernel_len {
-                out.fill(T::default());
-            }
-            for (pixel, out) in out.chunks_exact_mut(depth).enumerate() {
-                for &[from, to, len] in &copies {
-                    out[to..][..len].copy_from_slice(&self.image.data[from + pixel * stretch.step..][..len]);
-                }
-            }
-        });
-    }
 }
 
 /// Input 1 of a transposed convolution as `[groups, channels, taps * filters]`, both counted within a group.

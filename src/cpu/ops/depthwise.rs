@@ -4,12 +4,15 @@ use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
 use super::Call;
+use super::conv::Layer;
 use super::epilogue::{Epilogue, bounded};
 use super::image::{Image, Stretch, channels_last};
+use super::left::{Gatherer, Left};
+use super::lines::Lines;
+use crate::cpu::context::{Context, GRAIN};
 use crate::cpu::number::Number;
 use crate::cpu::value::Value;
 use crate::error::Result;
-use crate::graph::Slide;
 use crate::tensor::{DType, Layout};
 
 /// Whether each of several groups has one input channel.
@@ -24,18 +27,68 @@ pub fn filters(call: &Call) -> Result<Value> {
     call.packed.filters(1, || weight.reshape(call.cx, &shape)?.permute(&[1, 0]).dense(call.cx))
 }
 
-pub fn conv(call: &Call, slides: [Slide; 3], layout: Layout, epilogue: &Epilogue<f32>) -> Result<Value> {
-    let (cx, channels) = (call.cx, layout.shape[1]);
-    let (x, filters) = (channels_last(cx, &repeat_channels(call, channels)?)?, filters(call)?);
-    let (image, filters) = (Image::<f32>::new(&x, slides)?, filters.span::<f32>()?);
-    cx.build(layout, channels, 1, &|first, out: &mut [f32]| {
-        image.stretches(first..first + out.len() / channels, &mut |stretch| {
-            let out = &mut out[stretch.pixels.start * channels..stretch.pixels.end * channels];
-            Kernel { data: image.data, filters, channels, stretch, epilogue, out }.dispatch();
-        });
-        epilogue.activate(out);
-        Ok(())
-    })
+/// The output of a layer, as a matrix of pixels that are computed when they are asked for.
+pub struct Depthwise<'a> {
+    /// Without data, if there is a `source`.
+    image: Image<'a, f32>,
+    source: Option<&'a dyn Left<f32>>,
+    filters: &'a [f32],
+    epilogue: &'a Epilogue<'a, f32>,
+}
+
+/// Hands `kernel` the output of `layer`. A `source` stands in for its input: 2-D images, with a channel for each filter.
+pub fn with(
+    layer: &Layer,
+    source: Option<&dyn Left<f32>>,
+    kernel: impl FnOnce(&Depthwise) -> Result<Value>,
+) -> Result<Value> {
+    let (call, x) = (&layer.call, layer.call.input(0)?);
+    let stored;
+    let image = if source.is_some() {
+        Image::laid_out(&[], &Layout::dense_in(x.shape(), &Layout::channels_last(x.rank())), layer.slides)
+    } else {
+        stored = channels_last(call.cx, &repeat_channels(call, layer.layout.shape[1])?)?;
+        Image::new(&stored, layer.slides)?
+    };
+    let filters = filters(call)?;
+    layer.with_epilogue(|epilogue| kernel(&Depthwise { image, source, filters: filters.span()?, epilogue }))
+}
+
+impl Depthwise<'_> {
+    pub fn compute(&self, layer: &Layer) -> Result<Value> {
+        let (cx, channels) = (layer.call.cx, self.image.channels);
+        let (mut out, pixels) = (cx.allocate::<f32>(&layer.layout.shape)?, (GRAIN / channels).max(1));
+        cx.share(out.chunks_mut(pixels * channels).enumerate(), |jobs| {
+            let mut gather = self.gatherer(cx)?;
+            for (job, out) in jobs {
+                gather(0, job * pixels..job * pixels + out.len() / channels, out)?;
+            }
+            Ok(())
+        })?;
+        Ok(Value::new(out, layer.layout.clone()))
+    }
+}
+
+impl Left<f32> for Depthwise<'_> {
+    fn gatherer<'a>(&'a self, cx: Context<'a>) -> Result<Gatherer<'a, f32>> {
+        let &Self { ref image, source, filters, epilogue } = self;
+        let (channels, mut lines) = (image.channels, source.map(|source| Lines::new(cx, source, image)).transpose()?);
+        Ok(Box::new(move |_, pixels, out| {
+            let mut outcome = Ok(());
+            image.stretches(pixels, &mut |stretch| {
+                let out = &mut out[stretch.pixels.start * channels..stretch.pixels.end * channels];
+                match lines.as_mut().map_or(Ok((image.data, stretch.taps)), |lines| lines.under(stretch.taps)) {
+                    Ok((data, taps)) => {
+                        Kernel { data, filters, channels, stretch: Stretch { taps, ..stretch }, epilogue, out }
+                            .dispatch();
+                    }
+                    Err(error) => outcome = Err(error),
+                }
+            });
+            epilogue.activate(out);
+            outcome
+        }))
+    }
 }
 
 /// Input 0 with each channel repeated for each filter that reads it.

@@ -26,6 +26,11 @@ pub fn channels_last(cx: Context, x: &Value) -> Result<Value> {
     x.dense_in(cx, &Layout::channels_last(x.rank()))
 }
 
+/// How many input positions a window spans.
+pub fn span(slide: &Slide) -> usize {
+    (slide.kernel - 1) * slide.dilation + 1
+}
+
 /// The taps of output position `output` that fall within `bounds` of the input.
 pub fn taps_within(slide: &Slide, output: usize, bounds: Range<isize>) -> Range<usize> {
     let start = (output * slide.stride) as isize - slide.before;
@@ -68,9 +73,13 @@ pub struct Stretch<'a> {
 impl<'a, T: Scalar> Image<'a, T> {
     /// `x` must have come from [`channels_last`].
     pub fn new(x: &'a Value, slides: [Slide; 3]) -> Result<Self> {
+        Ok(Self::laid_out(x.span()?, &x.layout, slides))
+    }
+
+    pub fn laid_out(data: &'a [T], layout: &Layout, slides: [Slide; 3]) -> Self {
         let mut strides = [0; 3];
-        strides[5 - x.rank()..].copy_from_slice(&x.layout.strides[2..]);
-        Ok(Self { data: x.span()?, channels: x.shape()[1], slides, batch_stride: x.layout.strides[0], strides })
+        strides[5 - layout.rank()..].copy_from_slice(&layout.strides[2..]);
+        Self { data, channels: layout.shape[1], slides, batch_stride: layout.strides[0], strides }
     }
 
     pub fn kernel_len(&self) -> usize {
@@ -81,7 +90,7 @@ impl<'a, T: Scalar> Image<'a, T> {
     pub fn stretches(&self, pixels: Range<usize>, visit: &mut dyn FnMut(Stretch)) {
         let [depth, height, width] = &self.slides;
         let inside = |slide: &Slide, output| taps_within(slide, output, 0..slide.input as isize);
-        let reach = (width.kernel - 1) * width.dilation;
+        let reach = span(width) - 1;
         // The first output column whose window runs over the right edge.
         let overhang = ((width.input as isize + width.before - reach as isize).max(0) as usize).div_ceil(width.stride);
         let (mut taps, mut pixel) = (Vec::new(), pixels.start);

@@ -2,6 +2,7 @@
 //!
 //! The left side is read where it lies. Most layers have too few columns to repay packing it.
 
+use rten_simd::functional::simd_map;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
@@ -14,8 +15,6 @@ use crate::cpu::memory::CACHE_LINE;
 pub const ROWS: usize = 6;
 /// Terms in one turn of the inner loop.
 const UNROLLED: usize = 4;
-/// Columns in the widest tile.
-const WIDEST: usize = 64;
 const LINE: usize = CACHE_LINE / size_of::<f32>();
 
 /// Where a product goes.
@@ -153,11 +152,7 @@ impl Block<'_> {
         let ops = isa.f32();
         let (lanes, width) = (ops.len(), VECTORS * ops.len());
         if column + width > self.sink.columns {
-            let mut spilled = [[0.0; WIDEST]; HEIGHT];
-            for (sums, spilled) in sums.iter().zip(&mut spilled) {
-                (0..VECTORS).for_each(|vector| ops.store(sums[vector], &mut spilled[vector * lanes..]));
-            }
-            return self.store_ragged(&mut spilled, row, column);
+            return self.store_ragged(isa, sums, row, column);
         }
         let Sink { stride, epilogue, residual_stride, .. } = self.sink;
         let out = &mut self.sink.out[row * stride + column..][..(HEIGHT - 1) * stride + width];
@@ -179,17 +174,32 @@ impl Block<'_> {
 
     /// For a tile whose last vector overhangs the output.
     #[inline(always)]
-    fn store_ragged(&mut self, sums: &mut [[f32; WIDEST]], row: usize, column: usize) {
+    fn store_ragged<I: Isa, const HEIGHT: usize, const VECTORS: usize>(
+        &mut self,
+        isa: I,
+        sums: [[I::F32; VECTORS]; HEIGHT],
+        row: usize,
+        column: usize,
+    ) {
         let Sink { columns, stride, epilogue, residual_stride, .. } = self.sink;
+        let ops = isa.f32();
         for (row, sums) in (row..).zip(sums) {
-            let (out, sums) = (&mut self.sink.out[row * stride..][column..columns], &mut sums[..columns - column]);
-            let rest = if self.is_first {
-                epilogue.from(column, row * residual_stride + column)
-            } else {
-                Epilogue { bias: out, residual: None, ..epilogue }
-            };
-            rest.finish(sums, 0);
-            out.copy_from_slice(sums);
+            for (vector, mut sum) in sums.into_iter().enumerate() {
+                let start = column + vector * ops.len();
+                let end = if vector + 1 < VECTORS { start + ops.len() } else { columns.min(start + ops.len()) };
+                let out = &mut self.sink.out[row * stride..][start..end];
+                sum = ops.add(sum, ops.load_pad(if self.is_first { &epilogue.bias[start..end] } else { out }).0);
+                if let Some(residual) = epilogue.residual.filter(|_| self.is_first) {
+                    sum = ops.add(sum, ops.load_pad(&residual[row * residual_stride..][start..end]).0);
+                }
+                let sum = bounded(isa, sum, epilogue.bounds);
+                simd_map(
+                    ops,
+                    out,
+                    #[inline(always)]
+                    |_| sum,
+                );
+            }
         }
     }
 }

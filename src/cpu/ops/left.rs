@@ -7,13 +7,17 @@ use crate::cpu::context::Context;
 use crate::cpu::memory::Buffer;
 use crate::error::Result;
 
-/// A list of matrices of one shape.
+/// Writes some rows of one matrix out, row-major. It serves one thread, and may keep what it has worked out.
+pub type Gatherer<'a, T> = Box<dyn FnMut(usize, Range<usize>, &mut [T]) -> Result<()> + 'a>;
+
+/// A list of matrices of one shape, which need not lie in memory.
 pub trait Left<T>: Sync {
     /// Some rows of a matrix, each contiguous, if they lie in memory so.
-    fn view(&self, matrix: usize, rows: Range<usize>) -> Option<Matrix<'_, T>>;
+    fn view(&self, _matrix: usize, _rows: Range<usize>) -> Option<Matrix<'_, T>> {
+        None
+    }
 
-    /// Copies them row-major.
-    fn gather(&self, matrix: usize, rows: Range<usize>, out: &mut [T]);
+    fn gatherer<'a>(&'a self, cx: Context<'a>) -> Result<Gatherer<'a, T>>;
 }
 
 impl<T: Factor> Left<T> for Matrix<'_, T> {
@@ -21,8 +25,8 @@ impl<T: Factor> Left<T> for Matrix<'_, T> {
         self.has_contiguous_rows().then(|| self.narrow(0, rows))
     }
 
-    fn gather(&self, _: usize, rows: Range<usize>, out: &mut [T]) {
-        self.narrow(0, rows).copy_to(out, self.shape[1]);
+    fn gatherer<'a>(&'a self, _: Context<'a>) -> Result<Gatherer<'a, T>> {
+        copier(|_, rows, out| self.narrow(0, rows).copy_to(out, self.shape[1]))
     }
 }
 
@@ -31,36 +35,52 @@ impl<T: Factor> Left<T> for Stack<'_, T> {
         Some(self.get(matrix).narrow(0, rows)).filter(Matrix::has_contiguous_rows)
     }
 
-    fn gather(&self, matrix: usize, rows: Range<usize>, out: &mut [T]) {
-        self.get(matrix).gather(0, rows, out);
+    fn gatherer<'a>(&'a self, _: Context<'a>) -> Result<Gatherer<'a, T>> {
+        copier(|matrix, rows, out| {
+            let band = self.get(matrix).narrow(0, rows);
+            band.copy_to(out, band.shape[1]);
+        })
     }
+}
+
+/// A gatherer that cannot fail.
+pub fn copier<'a, T>(mut copy: impl FnMut(usize, Range<usize>, &mut [T]) + 'a) -> Result<Gatherer<'a, T>> {
+    Ok(Box::new(move |matrix, rows, out| {
+        copy(matrix, rows, out);
+        Ok(())
+    }))
 }
 
 /// One thread's way to the bands of a left side. It gathers a band once, however many jobs in a row need it.
 pub struct Bands<'a, T: Factor> {
+    cx: Context<'a>,
     left: &'a dyn Left<T>,
     /// That of the tallest band.
     shape: [usize; 2],
-    scratch: Option<Buffer<T>>,
-    /// The matrix and the rows in `scratch`.
+    /// Made when a band is first gathered.
+    means: Option<(Gatherer<'a, T>, Buffer<T>)>,
+    /// The matrix and the rows in that buffer.
     gathered: Option<(usize, Range<usize>)>,
 }
 
 impl<'a, T: Factor> Bands<'a, T> {
-    pub fn new(left: &'a dyn Left<T>, shape: [usize; 2]) -> Self {
-        Self { left, shape, scratch: None, gathered: None }
+    pub fn new(cx: Context<'a>, left: &'a dyn Left<T>, shape: [usize; 2]) -> Self {
+        Self { cx, left, shape, means: None, gathered: None }
     }
 
-    pub fn get(&mut self, cx: Context, matrix: usize, rows: Range<usize>) -> Result<Matrix<'_, T>> {
+    pub fn get(&mut self, matrix: usize, rows: Range<usize>) -> Result<Matrix<'_, T>> {
         if let Some(view) = self.left.view(matrix, rows.clone()) {
             return Ok(view);
         }
-        let scratch = self.scratch.take().map_or_else(|| cx.allocate(&self.shape), Ok)?;
-        let (scratch, wanted) = (self.scratch.insert(scratch), Some((matrix, rows.clone())));
-        if self.gathered != wanted && !scratch.is_empty() {
-            self.left.gather(matrix, rows.clone(), scratch);
+        let (gather, scratch) = match &mut self.means {
+            Some(means) => means,
+            none => none.insert((self.left.gatherer(self.cx)?, self.cx.allocate(&self.shape)?)),
+        };
+        let (band, wanted) = (&mut scratch[..rows.len() * self.shape[1]], Some((matrix, rows.clone())));
+        if self.gathered != wanted && !band.is_empty() {
+            gather(matrix, rows.clone(), band)?;
             self.gathered = wanted;
         }
-        Ok(Matrix::dense(scratch, [rows.len(), self.shape[1]]))
+        Ok(Matrix::dense(band, [rows.len(), self.shape[1]]))
     }
 }

@@ -95,11 +95,11 @@ pub fn attention(call: &Call, scale: f32, zero_masked_rows: bool) -> Result<Valu
     });
     cx.share(jobs, |jobs| {
         let (mut gemm, mut scores) = (Gemm::new(cx), cx.allocate::<f32>(&[band, keys])?);
-        let mut q = Bands::new(&q, [band, q.get(0).shape[1]]);
+        let mut q = Bands::new(cx, &q, [band, q.get(0).shape[1]]);
         for (head, first, out) in jobs {
             let rows = first..first + out.len() / width;
             let scores = &mut scores[..rows.len() * keys];
-            gemm.multiply_whole(q.get(cx, head, rows.clone())?, k.get(head).transposed(), scores)?;
+            gemm.multiply_whole(q.get(head, rows.clone())?, k.get(head).transposed(), scores)?;
             let mask = mask.as_ref().map(|mask| mask.get(head));
             for (row, scores) in rows.clone().zip(scores.chunks_mut(keys.max(1))) {
                 weigh(scores, scale, mask.map(|mask| mask.narrow(0, row..row + 1)), zero_masked_rows);

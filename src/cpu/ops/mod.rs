@@ -11,6 +11,7 @@ mod image;
 mod indexing;
 mod kernel;
 mod left;
+mod lines;
 mod matmul;
 mod matrix;
 mod movement;
@@ -22,13 +23,17 @@ mod recurrent;
 mod reduce;
 mod resize;
 mod rows;
+mod separable;
 mod softmax;
 mod strips;
 mod tiling;
 mod unary;
 mod weights;
+mod windows;
 mod winograd;
 
+pub use conv::Layer;
+pub use separable::{compute as compute_block, is_block};
 pub use weights::Packed;
 
 use super::context::Context;
@@ -92,7 +97,7 @@ pub fn compute(op: &Op, call: &Call) -> Result<Vec<Value>> {
         Op::Softmax { axis, log } => softmax::softmax(call, call.axis(*axis)?, *log),
         Op::Normalize { axes, epsilon, center } => normalize::normalize(call, axes, *epsilon, *center),
         Op::MatMul { activation } => matmul::matmul(call, *activation),
-        Op::Conv { window, groups, activation } => conv::conv(call, window, *groups, *activation),
+        Op::Conv { .. } => Layer::new(op, *call)?.compute(),
         Op::ConvTranspose { window, groups, output_padding } => {
             conv::conv_transpose(call, window, *groups, output_padding)
         }

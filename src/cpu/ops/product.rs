@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::epilogue::Epilogue;
 use super::gemm::Gemm;
 use super::kernel::Sink;
-use super::left::{Bands, Left};
+use super::left::{Bands, Gatherer, Left};
 use super::matrix::Factor;
 use super::strips::{panel_width, pieces};
 use super::tiling::{BAND, Tiling};
@@ -26,6 +26,15 @@ pub struct Product {
     pub columns: usize,
 }
 
+/// A product with its operands. If it has one group, it can be the left side of another and never exist in full.
+#[derive(Clone, Copy)]
+pub struct Deferred<'a, T> {
+    pub product: Product,
+    pub left: &'a dyn Left<T>,
+    pub right: &'a Weights,
+    pub epilogue: &'a Epilogue<'a, T>,
+}
+
 /// Some columns of one band of one group.
 struct Part {
     batch: usize,
@@ -36,12 +45,9 @@ struct Part {
 
 /// One thread's means of multiplying parts.
 struct Worker<'a, T: Factor> {
-    cx: Context<'a>,
-    product: Product,
+    of: Deferred<'a, T>,
     gemm: Gemm<'a>,
     left: Bands<'a, T>,
-    right: &'a Weights,
-    epilogue: &'a Epilogue<'a, T>,
 }
 
 impl Product {
@@ -65,8 +71,7 @@ impl Product {
             Weights::Plain(matrices) if self.batches == 1 && self.rows > BAND => &Weights::pack(cx, matrices.clone())?,
             right => right,
         };
-        let tiling = Tiling::of([self.batches, self.groups], [self.rows, self.depth, self.columns], cx.threads());
-        let width = self.groups * self.columns;
+        let (tiling, width) = (self.tiling(cx), self.groups * self.columns);
         let bands = out.chunks_mut(self.rows * width).enumerate().flat_map(|(batch, mut rest)| {
             tiling.bands().map(move |rows| {
                 let out;
@@ -74,10 +79,7 @@ impl Product {
                 (batch, rows, out)
             })
         });
-        let worker = || {
-            let (gemm, left) = (Gemm::new(cx), Bands::new(left, [tiling.height(), self.depth]));
-            Worker { cx, product: self, gemm, left, right, epilogue }
-        };
+        let worker = || Worker::new(cx, Deferred { product: self, left, right, epilogue }, tiling.height());
 
         if let Some(span) = tiling.span {
             cx.share(bands.flat_map(|(batch, rows, out)| self.cut(batch, rows, span, out)), |parts| {
@@ -106,6 +108,10 @@ impl Product {
         Ok(out)
     }
 
+    pub fn tiling(self, cx: Context) -> Tiling {
+        Tiling::of([self.batches, self.groups], [self.rows, self.depth, self.columns], cx.threads())
+    }
+
     /// Cuts one band of the output into parts of at most `span` columns, each with its piece of every row.
     fn cut<T>(self, batch: usize, rows: Range<usize>, span: usize, band: &mut [T]) -> Vec<(Part, Vec<&mut [T]>)> {
         let mut parts = Vec::new();
@@ -125,18 +131,37 @@ impl Product {
     }
 }
 
-impl<T: Factor> Worker<'_, T> {
+impl<T: Factor> Left<T> for Deferred<'_, T> {
+    fn gatherer<'a>(&'a self, cx: Context<'a>) -> Result<Gatherer<'a, T>> {
+        let (mut worker, columns) = (Worker::new(cx, *self, BAND), self.product.columns);
+        Ok(Box::new(move |batch, rows, out| {
+            for (first, out) in rows.step_by(BAND).zip(out.chunks_mut(BAND * columns)) {
+                let part = Part { batch, group: 0, rows: first..first + out.len() / columns, columns: 0..columns };
+                worker.multiply(&part, out, columns)?;
+                self.epilogue.activate(out);
+            }
+            Ok(())
+        }))
+    }
+}
+
+impl<'a, T: Factor> Worker<'a, T> {
+    /// For parts of up to `height` rows.
+    fn new(cx: Context<'a>, of: Deferred<'a, T>, height: usize) -> Self {
+        Self { of, gemm: Gemm::new(cx), left: Bands::new(cx, of.left, [height, of.product.depth]) }
+    }
+
     /// `out` starts at the part's first element, and has `stride` elements from one row to the next.
     fn multiply(&mut self, part: &Part, out: &mut [T], stride: usize) -> Result<()> {
-        let Product { groups, rows, depth, columns, .. } = self.product;
+        let Product { groups, rows, depth, columns, .. } = self.of.product;
         let (matrix, residual_stride) = (part.batch * groups + part.group, groups * columns);
-        let a = self.left.get(self.cx, matrix, part.rows.clone())?;
+        let a = self.left.get(matrix, part.rows.clone())?;
         for panel in pieces(part.columns.len(), panel_width(depth, columns)) {
             let first = part.columns.start + panel.start;
             let (row, column) = (part.batch * rows + part.rows.start, part.group * columns + first);
-            let epilogue = self.epilogue.from(column, row * residual_stride + column);
+            let epilogue = self.of.epilogue.from(column, row * residual_stride + column);
             let sink = Sink { out: &mut out[panel.start..], columns: panel.len(), stride, epilogue, residual_stride };
-            self.gemm.multiply(a, self.right.panel(matrix, first..first + panel.len())?, sink)?;
+            self.gemm.multiply(a, self.of.right.panel(matrix, first..first + panel.len())?, sink)?;
         }
         Ok(())
     }

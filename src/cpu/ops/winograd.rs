@@ -12,8 +12,7 @@ use rten_simd::{Isa, SimdOp};
 use super::Call;
 use super::epilogue::{Epilogue, bounded};
 use super::image::channels_last;
-use super::left::Left;
-use super::matrix::Matrix;
+use super::left::{Gatherer, Left, copier};
 use super::product::Product;
 use super::tiling::BAND;
 use super::weights::Weights;
@@ -175,10 +174,12 @@ struct Tiles<'a> {
 }
 
 impl Left<f32> for Tiles<'_> {
-    fn view(&self, _: usize, _: Range<usize>) -> Option<Matrix<'_, f32>> {
-        None
+    fn gatherer<'a>(&'a self, _: Context<'a>) -> Result<Gatherer<'a, f32>> {
+        copier(|point, rows, out| self.gather(point, rows, out))
     }
+}
 
+impl Tiles<'_> {
     fn gather(&self, point: usize, rows: Range<usize>, out: &mut [f32]) {
         Gather { tiles: self, point, rows, out }.dispatch();
     }

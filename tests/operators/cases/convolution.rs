@@ -11,6 +11,7 @@ pub fn add(table: &mut Table) {
     dense(table);
     in_tiles(table);
     grouped(table);
+    super::separable::add(table);
     other_ranks(table);
     epilogues(table);
     transposed(table);

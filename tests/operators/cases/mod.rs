@@ -12,6 +12,7 @@ pub mod numbers;
 pub mod products;
 pub mod reduction;
 pub mod resampling;
+mod separable;
 pub mod sequences;
 pub mod shaping;
 
