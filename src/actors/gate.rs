@@ -16,7 +16,7 @@ const GPU: Rules = Rules { window: Duration::from_millis(6), patience: Duration:
 const CPU: Rules = Rules { window: Duration::MAX, patience: Duration::from_millis(200) };
 /// The length of a slice beside work of a higher priority, and beside work of the same.
 const SLICES: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(8)];
-const MOST_SLICES: u128 = 64;
+const MOST_SLICES: f64 = 64.0;
 /// How long a model is taken to be about after its last turn.
 const ABOUT: Duration = Duration::from_secs(1);
 
@@ -72,7 +72,8 @@ impl Gate {
         entered.then(|| Pass { gate: self.clone(), actor })
     }
 
-    /// Into how many slices a run should be cut: a power of two, so that its recording seldom changes.
+    /// Into how many slices a run should be cut: a power of two, so that its recording seldom changes. It is the nearest,
+    /// since slices lengthen the very time that is expected of the next run.
     pub fn slices(&self, actor: u64, priority: Priority, expected: Duration) -> usize {
         if expected <= SLICES[0] || self.rules.window == Duration::MAX {
             return 1;
@@ -82,9 +83,7 @@ impl Gate {
             |seen: &[Option<(u64, Instant)>]| seen.iter().flatten().any(|it| it.0 != actor && it.1.elapsed() < ABOUT);
         let company = [seen[priority as usize + 1..].as_flattened(), &seen[priority as usize]].map(about);
         let slice = SLICES.into_iter().zip(company).find_map(|(slice, is_about)| is_about.then_some(slice));
-        slice.map_or(1, |slice| {
-            expected.as_nanos().div_ceil(slice.as_nanos()).min(MOST_SLICES).next_power_of_two() as usize
-        })
+        slice.map_or(1, |slice| expected.div_duration_f64(slice).clamp(1.0, MOST_SLICES).log2().round().exp2() as usize)
     }
 
     /// How many actors wait.
@@ -158,5 +157,7 @@ mod tests {
         };
         let visits = [(0, Priority::Normal), (1, Priority::Low), (1, Priority::Normal), (1, Priority::High)];
         assert_eq!(visits.map(|(actor, priority)| slices(actor, priority)), [1, 1, 2, 16]);
+        let micros = [1400, 1500, 2100, 2800, 2900, 9_000_000].map(Duration::from_micros);
+        assert_eq!(micros.map(|expected| gate.slices(0, Priority::Normal, expected)), [1, 2, 2, 2, 4, 64]);
     }
 }
