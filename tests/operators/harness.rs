@@ -2,7 +2,9 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
+use parking_lot::{Mutex, MutexGuard};
 use vkserve::testing::backend::{Device, DeviceDesc, Limits, Runner, Seams};
 use vkserve::testing::cpu::{self, Host};
 use vkserve::testing::graph::Graph;
@@ -118,6 +120,13 @@ pub fn check_variant(family: fn(&mut Table), target: Target, variant: usize) {
     check_table(Table(share), target, Limits { variant: Some(variant), ..target.limits() });
 }
 
+/// Bounds the devices that are open at once, on a machine with many cores. NVIDIA's driver allows only so many.
+fn take_a_seat() -> MutexGuard<'static, ()> {
+    static SEATS: [Mutex<()>; 16] = [const { Mutex::new(()) }; 16];
+    static NEXT: AtomicUsize = AtomicUsize::new(0);
+    SEATS.iter().find_map(Mutex::try_lock).unwrap_or_else(|| SEATS[NEXT.fetch_add(1, Ordering::Relaxed) % 16].lock())
+}
+
 fn check_table(mut table: Table, target: Target, limits: Limits) {
     let filter = std::env::var("VKSERVE_CASE").unwrap_or_default();
     let applies = |case: &Case| case.placement != Placement::CpuOnly || target.tier().is_none();
@@ -126,7 +135,7 @@ fn check_table(mut table: Table, target: Target, limits: Limits) {
         assert!(!filter.is_empty(), "the family has no case for {target:?}");
         return;
     }
-    let seams = Seams::new(limits, true);
+    let (_seat, seams) = (take_a_seat(), Seams::new(limits, true));
     let Some(device) = target.open(seams.clone()) else { return };
     let outcome = |case: &Case| {
         let outcome = catch_unwind(AssertUnwindSafe(|| check_case(case, target, &device)));
