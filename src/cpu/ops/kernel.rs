@@ -2,9 +2,8 @@
 //!
 //! The left side is read where it lies. Most layers have too few columns to repay packing it.
 
-use rten_simd::functional::simd_map;
 use rten_simd::ops::{BitOps, NumOps};
-use rten_simd::{Isa, SimdOp};
+use rten_simd::{Isa, Simd, SimdOp};
 
 use super::epilogue::{Epilogue, bounded};
 use super::matrix::Matrix;
@@ -138,7 +137,12 @@ impl Block<'_> {
                 &strip[term * width..],
             );
         }
-        self.store(isa, sums, row, column);
+        // Apart, so that the usual case has a constant width.
+        if column + width <= self.sink.columns {
+            self.store(isa, sums, [row, column], width);
+        } else {
+            self.store(isa, sums, [row, column], self.sink.columns - column);
+        }
     }
 
     #[inline(always)]
@@ -146,60 +150,28 @@ impl Block<'_> {
         &mut self,
         isa: I,
         mut sums: [[I::F32; VECTORS]; HEIGHT],
-        row: usize,
-        column: usize,
+        [row, column]: [usize; 2],
+        width: usize,
     ) {
-        let ops = isa.f32();
-        let (lanes, width) = (ops.len(), VECTORS * ops.len());
-        if column + width > self.sink.columns {
-            return self.store_ragged(isa, sums, row, column);
-        }
         let Sink { stride, epilogue, residual_stride, .. } = self.sink;
         let out = &mut self.sink.out[row * stride + column..][..(HEIGHT - 1) * stride + width];
         if self.is_first {
-            add_rows(isa, &mut sums, &epilogue.bias[column..], 0);
-            if let Some(residual) = epilogue.residual {
-                add_rows(isa, &mut sums, &residual[row * residual_stride + column..], residual_stride);
+            let bias = load_row::<I, VECTORS>(isa, &epilogue.bias[column..][..width]);
+            for sums in &mut sums {
+                add_row(isa, sums, bias);
             }
-        } else {
-            add_rows(isa, &mut sums, out, stride);
+        }
+        let terms = match epilogue.residual {
+            _ if !self.is_first => Some((&*out, stride)),
+            residual => residual.map(|all| (&all[row * residual_stride + column..], residual_stride)),
+        };
+        if let Some((terms, stride)) = terms {
+            for (row, sums) in sums.iter_mut().enumerate() {
+                add_row(isa, sums, load_row(isa, &terms[row * stride..][..width]));
+            }
         }
         for (row, sums) in sums.iter().enumerate() {
-            let out = &mut out[row * stride..][..width];
-            for (vector, &sum) in sums.iter().enumerate() {
-                ops.store(bounded(isa, sum, epilogue.bounds), &mut out[vector * lanes..]);
-            }
-        }
-    }
-
-    /// For a tile whose last vector overhangs the output.
-    #[inline(always)]
-    fn store_ragged<I: Isa, const HEIGHT: usize, const VECTORS: usize>(
-        &mut self,
-        isa: I,
-        sums: [[I::F32; VECTORS]; HEIGHT],
-        row: usize,
-        column: usize,
-    ) {
-        let Sink { columns, stride, epilogue, residual_stride, .. } = self.sink;
-        let ops = isa.f32();
-        for (row, sums) in (row..).zip(sums) {
-            for (vector, mut sum) in sums.into_iter().enumerate() {
-                let start = column + vector * ops.len();
-                let end = if vector + 1 < VECTORS { start + ops.len() } else { columns.min(start + ops.len()) };
-                let out = &mut self.sink.out[row * stride..][start..end];
-                sum = ops.add(sum, ops.load_pad(if self.is_first { &epilogue.bias[start..end] } else { out }).0);
-                if let Some(residual) = epilogue.residual.filter(|_| self.is_first) {
-                    sum = ops.add(sum, ops.load_pad(&residual[row * residual_stride..][start..end]).0);
-                }
-                let sum = bounded(isa, sum, epilogue.bounds);
-                simd_map(
-                    ops,
-                    out,
-                    #[inline(always)]
-                    |_| sum,
-                );
-            }
+            store_row(isa, sums, epilogue.bounds, &mut out[row * stride..][..width]);
         }
     }
 }
@@ -226,17 +198,41 @@ fn add_term<I: Isa, const HEIGHT: usize, const VECTORS: usize>(
 }
 
 #[inline(always)]
-fn add_rows<I: Isa, const HEIGHT: usize, const VECTORS: usize>(
-    isa: I,
-    sums: &mut [[I::F32; VECTORS]; HEIGHT],
-    terms: &[f32],
-    stride: usize,
-) {
+fn add_row<I: Isa, const VECTORS: usize>(isa: I, sums: &mut [I::F32; VECTORS], terms: [I::F32; VECTORS]) {
+    for (sum, term) in sums.iter_mut().zip(terms) {
+        *sum = isa.f32().add(*sum, term);
+    }
+}
+
+/// The last vector may overhang `row`.
+#[inline(always)]
+fn load_row<I: Isa, const VECTORS: usize>(isa: I, row: &[f32]) -> [I::F32; VECTORS] {
     let ops = isa.f32();
-    for (row, sums) in sums.iter_mut().enumerate() {
-        let terms = &terms[row * stride..][..VECTORS * ops.len()];
-        for (vector, sum) in sums.iter_mut().enumerate() {
-            *sum = ops.add(*sum, ops.load(&terms[vector * ops.len()..]));
+    let ((whole, last), mut vectors) = (row.split_at((VECTORS - 1) * ops.len()), [ops.zero(); VECTORS]);
+    for (index, vector) in vectors[..VECTORS - 1].iter_mut().enumerate() {
+        *vector = ops.load(&whole[index * ops.len()..]);
+    }
+    vectors[VECTORS - 1] = if last.len() == ops.len() { ops.load(last) } else { ops.load_pad(last).0 };
+    vectors
+}
+
+/// The last vector may overhang `row`.
+#[inline(always)]
+fn store_row<I: Isa, const VECTORS: usize>(isa: I, sums: &[I::F32; VECTORS], bounds: (f32, f32), row: &mut [f32]) {
+    let ops = isa.f32();
+    let ((whole, last), sum) = (row.split_at_mut((VECTORS - 1) * ops.len()), bounded(isa, sums[VECTORS - 1], bounds));
+    for (index, &sum) in sums[..VECTORS - 1].iter().enumerate() {
+        ops.store(bounded(isa, sum, bounds), &mut whole[index * ops.len()..]);
+    }
+    if last.len() == ops.len() {
+        return ops.store(sum, last);
+    }
+    let (spilled, mut at) = (sum.to_array(), 0);
+    // In pieces of fixed sizes: a call or a mask would take several times as long.
+    for piece in [8, 4, 2, 1] {
+        if piece < ops.len() && last.len() & piece != 0 {
+            last[at..][..piece].copy_from_slice(&spilled.as_ref()[at..][..piece]);
+            at += piece;
         }
     }
 }

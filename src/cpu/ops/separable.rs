@@ -19,14 +19,23 @@ const NARROWEST: usize = 24;
 /// A thread computes again some lines of its neighbour's. Its own must fill so many windows.
 const FEWEST_WINDOWS: usize = 4;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Dense,
+    Grouped,
+    Other,
+}
+
 /// Whether these operators, each of which alone reads the one before, may be one block.
-pub fn is_block<'a>(ops: impl Iterator<Item = &'a Op>) -> bool {
-    let mut grouped = ops.map(|op| if let Op::Conv { groups, .. } = op { Some(*groups > 1) } else { None });
-    matches!(
-        std::array::from_fn(|_| grouped.next()),
-        [Some(Some(false)), Some(Some(true)), Some(Some(false)) | None, None]
-            | [Some(Some(true)), Some(Some(false)), None, None]
-    )
+pub fn is_block<'a>(ops: impl Iterator<Item = &'a Op> + Clone) -> bool {
+    let kind = |op: &Op| match op {
+        Op::Conv { groups: 1, .. } => Kind::Dense,
+        Op::Conv { .. } => Kind::Grouped,
+        _ => Kind::Other,
+    };
+    let blocks: [&[Kind]; 3] =
+        [&[Kind::Dense, Kind::Grouped], &[Kind::Grouped, Kind::Dense], &[Kind::Dense, Kind::Grouped, Kind::Dense]];
+    blocks.iter().any(|block| ops.clone().map(kind).eq(block.iter().copied()))
 }
 
 /// The last output of a block of f32 layers, of which only the last may have a residual. Of the first input of each
