@@ -91,3 +91,15 @@ fn tick() {
 fn period() -> Option<Duration> {
     PERIODS.get((TICKS.load(Ordering::Relaxed) / TICKS_PER_PERIOD) as usize).copied().filter(|_| !exiting())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_models_first_four_runs_renew_the_hook_however_many_follow() {
+        let mut runs = 0;
+        let renewing: Vec<_> = (1..=1000).filter(|_| Renewal::if_early(&mut runs).is_some()).collect();
+        assert_eq!(renewing, [1, 2, 3, 4]);
+    }
+}
