@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use vkserve::testing::backend::{Fault, Site};
-use vkserve::{ErrorKind, ModelSpec};
+use vkserve::{Engine, ErrorKind, ModelSpec};
 
 use crate::child::Backend;
 use crate::common;
@@ -38,37 +38,60 @@ fn system_objects() -> [usize; 2] {
     ["/proc/self/task", "/proc/self/fd"].map(|folder| std::fs::read_dir(folder).unwrap().count())
 }
 
-/// `parking_lot` has one table for the process, which grows with the most threads that ever waited at once.
-fn grow_the_table_of_waiting_threads() {
+/// `parking_lot` has a table that grows with the most threads that ever waited at once. Each version that is linked
+/// has its own, and tokio's need not be ours, so the threads wait in both.
+fn grow_the_tables_of_waiting_threads() {
     let all = std::sync::Barrier::new(64);
     let wait = || {
         parking_lot::Condvar::new().wait_for(&mut parking_lot::Mutex::new(()).lock(), SHORT);
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+        runtime.block_on(async { tokio::time::sleep(SHORT).await });
         all.wait();
     };
     std::thread::scope(|scope| (0..64).for_each(|_| drop(scope.spawn(wait))));
 }
 
+/// The table of models has up to eight shards for each core, and each allocates when a name first falls into it.
+fn use_every_shard_of_names(engine: &Engine) {
+    for name in 0..64 * std::thread::available_parallelism().unwrap().get() {
+        engine.load(format!("shard {name}"), ModelSpec::bytes(b"<html>")).wait().unwrap_err();
+    }
+}
+
+/// What a worker of rayon leaves is freed by a later one, at no fixed time. This frees it now. Each turn leaves the
+/// same small remainder.
+fn collect_what_workers_left() {
+    for _ in 0..1000 {
+        let guard = crossbeam_epoch::pin();
+        guard.defer(|| ());
+        guard.flush();
+    }
+}
+
 /// After a warm-up, runs `cycle` for `count` times more. A leak of the smallest allocation in each would show.
 fn assert_levels_off(count: usize, cycle: impl Fn(usize), settled: impl Fn() -> bool) {
-    grow_the_table_of_waiting_threads();
+    // The record of a model is freed a moment after its unload is answered. So a reading waits, and the lowest of
+    // five counts. A leak would be in them all.
+    let heap_after = |round| {
+        cycle(round);
+        eventually("a cycle has settled", &settled);
+        std::thread::sleep(SHORT);
+        collect_what_workers_left();
+        HEAP.load(Ordering::SeqCst) as i64
+    };
+    let lowest = |first: usize| (first..first + 5).map(heap_after).min().unwrap();
+    grow_the_tables_of_waiting_threads();
     (0..count / 2).for_each(&cycle);
-    eventually("the warm-up has settled", &settled);
-    let (objects, heap) = (system_objects(), HEAP.load(Ordering::SeqCst));
+    let (heap, objects) = (lowest(count / 2), system_objects());
     (count..2 * count).for_each(&cycle);
     eventually("the cycles have settled", &settled);
     // The kernel lists a joined thread for a moment longer.
     eventually("threads and descriptors are back", || {
         system_objects().iter().zip(objects).all(|(&now, then)| now <= then)
     });
-    let (grown, bound) = (|| HEAP.load(Ordering::SeqCst) as i64 - heap as i64, 8 * count as i64);
-    // What a worker of rayon leaves is freed by a later one, now and then a cycle late. A leak would only grow on.
-    for round in (2 * count..2 * count + 10).take_while(|_| grown() >= bound) {
-        cycle(round);
-        eventually("one more cycle has settled", &settled);
-    }
-    let growth = grown();
+    let growth = lowest(2 * count) - heap;
     println!("the heap grew by {growth} bytes over {count} cycles");
-    assert!(growth < bound);
+    assert!(growth < 8 * count as i64);
 }
 
 pub fn load_cycles(backend: &Backend) {
@@ -92,16 +115,21 @@ pub fn load_cycles(backend: &Backend) {
         engine.unload(&name).wait().unwrap();
         eventually("the cancelled load has gone too", settled);
     };
+    use_every_shard_of_names(&engine);
     assert_levels_off(1000, cycle, settled);
     rig.finish(engine);
 }
 
 pub fn lifetimes(backend: &Backend) {
     let (rig, cache) = (backend.rig(), tempfile::tempdir().unwrap());
-    let cycle = |_| {
+    let count = if backend.is_vulkan() && !common::full() { 10 } else { 100 };
+    let cycle = |round| {
         let engine = rig.builder().cache_dir(cache.path()).start().unwrap();
-        convolve(&engine.load("convolver", convolver(16)).wait().unwrap(), 16, 48).unwrap();
+        // One engine has more threads than any in the warm-up, as may happen by chance on a busy machine.
+        for model in 0..if round == count { 8 } else { 1 } {
+            convolve(&engine.load(format!("convolver {model}"), convolver(16)).wait().unwrap(), 16, 48).unwrap();
+        }
         rig.finish(engine);
     };
-    assert_levels_off(if backend.is_vulkan() && !common::full() { 10 } else { 100 }, cycle, || true);
+    assert_levels_off(count, cycle, || true);
 }
