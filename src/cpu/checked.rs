@@ -75,7 +75,7 @@ impl<'a> Checked<'a> {
             let layers = block.map(|(layer, packed)| Layer::new(layer.op, layer.call(cx, packed)));
             Ok(vec![ops::compute_block(&layers.collect::<Result<Vec<_>>>()?)?])
         };
-        if self.heavy { cx.hop(compute) } else { compute(cx) }
+        if self.heavy && cx.is_alone() { cx.hop(compute) } else { compute(cx) }
     }
 
     fn call<'b>(&'b self, cx: Context<'b>, packed: &'b Packed) -> Call<'b> {

@@ -1,4 +1,4 @@
-//! What a kernel may use: memory, and loops that spread over the workers when it runs on one.
+//! What a kernel may use: memory, and loops that can spread over the workers.
 
 use std::sync::Arc;
 
@@ -18,8 +18,18 @@ pub const GRAIN: usize = 8192;
 pub struct Context<'a> {
     pub host: &'a Host,
     pub memory: &'a Arc<Memory>,
-    /// Whether loops may spread over the host's threads. From any other thread, a call into rayon would start its global pool.
-    on_worker: bool,
+    place: Place,
+}
+
+/// Where a kernel runs. On any thread but a worker, a call into rayon would start its global pool.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Place {
+    /// On one thread, loops and all.
+    Alone,
+    /// On a worker, which shares its loops with the others.
+    Worker,
+    /// On the caller's thread, which hands each loop to the workers.
+    Caller,
 }
 
 /// Evenly spaced elements of a buffer.
@@ -53,25 +63,38 @@ type Fill<'a, T> = &'a (dyn Fn(usize, &mut [T]) -> Result<()> + Sync);
 
 impl<'a> Context<'a> {
     pub fn new(host: &'a Host, memory: &'a Arc<Memory>) -> Self {
-        Self { host, memory, on_worker: false }
+        Self { host, memory, place: Place::Alone }
     }
 
     pub fn is_on_worker(self) -> bool {
-        self.on_worker
+        self.place == Place::Worker
+    }
+
+    pub fn is_alone(self) -> bool {
+        self.place == Place::Alone
     }
 
     /// Runs `work` on a worker.
     pub fn hop<R: Send>(self, work: impl FnOnce(Self) -> Result<R> + Send) -> Result<R> {
-        if self.on_worker { work(self) } else { self.host.install(|| work(Self { on_worker: true, ..self })) }
+        if self.is_on_worker() { work(self) } else { self.host.install(|| work(Self { place: Place::Worker, ..self })) }
     }
 
     /// For a job whose loops should stay on its own thread.
     pub fn alone(self) -> Self {
-        Self { on_worker: false, ..self }
+        Self { place: Place::Alone, ..self }
+    }
+
+    /// For a kernel that should allocate on this thread, and still have the workers for its loops.
+    pub fn with_workers(self) -> Self {
+        Self { place: Place::Caller, ..self }
     }
 
     pub fn threads(self) -> usize {
-        if self.on_worker { rayon::current_num_threads() } else { 1 }
+        match self.place {
+            Place::Alone => 1,
+            Place::Worker => rayon::current_num_threads(),
+            Place::Caller => self.host.threads(),
+        }
     }
 
     pub fn allocate<T: Scalar>(self, shape: &[usize]) -> Result<Buffer<T>> {
@@ -93,7 +116,8 @@ impl<'a> Context<'a> {
             return worker(&mut jobs.into_iter());
         }
         let shares = Shares::new(jobs, threads);
-        awake::side_by_side(threads, &|| worker(&mut shares.take(rayon::current_thread_index().unwrap_or(0))))
+        let work = || worker(&mut shares.take(rayon::current_thread_index().unwrap_or(0)));
+        self.hop(|_| awake::side_by_side(threads, &work))
     }
 
     /// A new value in `layout`, which has no gaps. `fill` gets units of `unit` elements in memory order, of which only

@@ -20,7 +20,7 @@ const HEAVY: usize = 1 << 16;
 pub struct Host(Arc<Shared>);
 
 struct Shared {
-    threads: Option<usize>,
+    threads: usize,
     /// The fewest steps that go to the workers.
     heavy: usize,
     stopped: AtomicBool,
@@ -44,6 +44,7 @@ impl Host {
 
     /// Sends work of `heavy` steps or more to the workers. With 0, small tests reach the kernels for large work.
     pub fn with_threshold(threads: Option<usize>, heavy: usize) -> Self {
+        let threads = threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get)).max(1);
         let (stopped, runs, workers) = Default::default();
         Self(Arc::new(Shared { threads, heavy, stopped, runs, workers }))
     }
@@ -88,6 +89,10 @@ impl Host {
         Awake::new(&self.0.runs)
     }
 
+    pub(super) fn threads(&self) -> usize {
+        self.0.threads
+    }
+
     pub(super) fn is_heavy(&self, steps: usize) -> bool {
         steps >= self.0.heavy
     }
@@ -108,8 +113,7 @@ impl Host {
         if let Some(pool) = &workers.pool {
             return Ok(pool.clone());
         }
-        let threads = self.0.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
-        let builder = ThreadPoolBuilder::new().num_threads(threads.max(1)).spawn_handler(|worker| {
+        let builder = ThreadPoolBuilder::new().num_threads(self.threads()).spawn_handler(|worker| {
             let thread = std::thread::Builder::new().name(format!("vkserve-cpu-{}", worker.index()));
             workers.handles.push(thread.spawn(|| worker.run())?);
             Ok(())

@@ -22,11 +22,15 @@ const PACKING_ROOM: usize = 128 << 20;
 
 impl Host {
     /// Computes one operator.
+    ///
+    /// Its outputs are allocated on the calling thread. An allocator keeps freed memory apart for each thread, so a load
+    /// that had its constants folded on one worker after another would take more memory for every core.
     pub fn evaluate(&self, op: &Op, inputs: &[Option<Tensor>]) -> Result<Vec<Tensor>> {
         let memory = Arc::default();
         let cx = Context::new(self, &memory);
         let inputs = inputs.iter().map(|input| input.clone().map(Value::from)).collect();
-        let outputs = Kept::default().compute(cx, Checked::new(cx, op, inputs)?)?;
+        let checked = Checked::new(cx, op, inputs)?;
+        let outputs = Kept::default().compute(if checked.heavy { cx.with_workers() } else { cx }, checked)?;
         outputs.into_iter().map(|value| value.to_tensor(cx)).collect()
     }
 }

@@ -133,6 +133,7 @@ impl Planner {
         let missing: Vec<_> = wanted.filter(|&weight| !weights.is_packed(weight) && seen.insert(weight)).collect();
         let mut read = missing.iter().map(|weight| weight.source).chain(self.kept.iter().copied());
         let restores = read.any(|value| graph.constant(value).is_some_and(Tensor::is_hollow));
+        let has_room = graph.spare_bytes() > 0;
         drop(graph);
 
         let launches = programs.iter().flat_map(|program| program.launches.iter().flatten());
@@ -140,7 +141,7 @@ impl Planner {
         let all = every_variant && self.target.traits.variant.is_none();
         let pipelines =
             launches.flat_map(|it| if all { &it.variants[..] } else { std::slice::from_ref(it.pipeline()) });
-        self.shared.pipelines.prepare(pipelines.chain(&copies), || {
+        let mut pack = || {
             if missing.is_empty() && !restores {
                 return Ok(());
             }
@@ -156,7 +157,12 @@ impl Planner {
             let packed = self.stash.pack(&missing, |it| self.keeps_all || self.kept.contains(&it), &packing);
             weights.index(&self.stash);
             packed
-        })?;
+        };
+        // Compilers take memory too. Where the constants have left none to spare, they start once packing has freed some.
+        if !has_room {
+            pack()?;
+        }
+        self.shared.pipelines.prepare(pipelines.chain(&copies), || if has_room { pack() } else { Ok(()) })?;
 
         let reasons: BTreeSet<_> = plans.flat_map(|plan| &plan.fallbacks).chain(&*self.fallbacks).cloned().collect();
         self.fallbacks = reasons.into_iter().collect();

@@ -2,9 +2,8 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Arc;
 
-use vkserve::testing::backend::{Fault, Seams, Site};
+use vkserve::testing::backend::{Fault, Limits, Seams, Site};
 use vkserve::{AdapterKind, DeviceChoice, Engine, ErrorKind, ModelSpec};
 
 use crate::common;
@@ -12,11 +11,16 @@ use crate::common;
 pub const MIB: usize = 1 << 20;
 /// Names the file that the fresh process loads.
 const MODEL: &str = "VKSERVE_MEASURED_MODEL";
+/// Whatever this host has, a load gets the threads of one with so many cores.
+const CORES: usize = 64;
 
 #[derive(Clone, Copy)]
 pub enum On {
     Cpu,
     Vulkan,
+    /// For a limit that is about the weights alone. Each compiler of a software driver takes about 10 MiB.
+    #[allow(dead_code)]
+    VulkanWithTwoCompilers,
 }
 
 /// What a load may take, for so many bytes of weights in its files.
@@ -32,9 +36,9 @@ fn resident(field: &str) -> usize {
 
 /// A software driver's device memory is the process's, and does not count. To take it off the peak of a whole load would
 /// hide a peak that came before it, so a first load is stopped where it asks for any.
-fn growth(device: DeviceChoice, is_software: bool, path: &Path) -> usize {
-    let seams = Arc::<Seams>::default();
-    let engine = Engine::builder().device(device).no_cache().seams(seams.clone()).start().unwrap();
+fn growth(device: DeviceChoice, is_software: bool, compilers: usize, path: &Path) -> usize {
+    let seams = Seams::new(Limits { compilers: Some(compilers), ..Limits::default() }, false);
+    let engine = Engine::builder().device(device).cpu_threads(CORES).no_cache().seams(seams.clone()).start().unwrap();
     let load = || engine.load("measured", ModelSpec::file(path).cpu_fallback(false)).wait();
     let before = resident("VmRSS:");
     if !is_software {
@@ -52,16 +56,19 @@ fn growth(device: DeviceChoice, is_software: bool, path: &Path) -> usize {
 pub fn assert_load_takes_at_most(limit: usize, on: On, write: impl FnOnce(&Path) -> PathBuf) {
     let (device, is_software) = match on {
         On::Cpu => (DeviceChoice::Cpu, false),
-        On::Vulkan => {
+        On::Vulkan | On::VulkanWithTwoCompilers => {
             let Some(adapter) = common::adapter() else { return };
             (DeviceChoice::Vulkan(adapter.index), adapter.kind == AdapterKind::Software)
         }
     };
     if let Some(path) = std::env::var_os(MODEL) {
-        return println!("\ngrowth {}", growth(device, is_software, Path::new(&path)));
+        let compilers = if matches!(on, On::VulkanWithTwoCompilers) { 2 } else { CORES };
+        return println!("\ngrowth {}", growth(device, is_software, compilers, Path::new(&path)));
     }
     let (folder, test) = (tempfile::tempdir().unwrap(), std::thread::current().name().unwrap().to_owned());
     let mut child = Command::new(std::env::current_exe().unwrap());
+    // glibc allows eight arenas for each core.
+    child.env("MALLOC_ARENA_MAX", (8 * CORES).to_string());
     let output = child.args(["--exact", &test, "--nocapture"]).env(MODEL, write(folder.path())).output().unwrap();
     let printed = String::from_utf8_lossy(&output.stdout);
     let growth = printed.lines().find_map(|line| line.strip_prefix("growth ")?.parse::<usize>().ok());

@@ -91,9 +91,9 @@ loads! {
     layers_that_share_a_weight_load_within_the_bound: bound(4 * MIB), Cpu, shared_products();
     f32_layers_load_within_the_bound_on_vulkan: bound(LARGE), Vulkan, products(F32, 16, LARGE);
     f16_layers_load_within_the_bound_on_vulkan: bound(LARGE), Vulkan, products(F16, 16, LARGE);
-    f16_layers_are_freed_as_they_are_packed_for_vulkan: 2 * LARGE + 128 * MIB, Vulkan, products(F16, 16, LARGE);
+    f16_layers_are_freed_as_they_are_packed_for_vulkan: 2 * LARGE + 128 * MIB, VulkanWithTwoCompilers, products(F16, 16, LARGE);
     signed_bytes_that_a_gpu_widens_load_within_the_bound: bound(LARGE), Vulkan, quantised_products(I8, 48, LARGE);
-    one_f16_layer_is_packed_in_parts_for_vulkan: 2 * LARGE + 128 * MIB, Vulkan, products(F16, 1, LARGE);
+    one_f16_layer_is_packed_in_parts_for_vulkan: 2 * LARGE + 128 * MIB, VulkanWithTwoCompilers, products(F16, 1, LARGE);
 }
 
 #[test]

@@ -125,8 +125,9 @@ impl Pipelines {
                 .try_for_each(|desc| self.get(desc).map(drop));
             outcome.inspect_err(|_| next.store(missing.len(), Ordering::Relaxed))
         };
-        let helpers =
-            std::thread::available_parallelism().map_or(1, usize::from).min(MOST_COMPILERS).min(missing.len());
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let helpers = self.shared.context.seams.limits.compilers.unwrap_or_else(cores);
+        let helpers = helpers.min(MOST_COMPILERS).min(missing.len());
         std::thread::scope(|scope| {
             let thread = || std::thread::Builder::new().name("vkserve-compile".into()).stack_size(COMPILER_STACK);
             let threads: Vec<_> = (0..helpers).filter_map(|_| thread().spawn_scoped(scope, work).ok()).collect();
