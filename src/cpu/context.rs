@@ -90,11 +90,7 @@ impl<'a> Context<'a> {
     }
 
     pub fn threads(self) -> usize {
-        match self.place {
-            Place::Alone => 1,
-            Place::Worker => rayon::current_num_threads(),
-            Place::Caller => self.host.threads(),
-        }
+        if self.is_alone() { 1 } else { self.host.threads() }
     }
 
     pub fn allocate<T: Scalar>(self, shape: &[usize]) -> Result<Buffer<T>> {
