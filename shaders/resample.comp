@@ -6,9 +6,26 @@
 #include "include/memory.glsl"
 #include "include/strided.glsl"
 
+// As `graph::WEIGHT_BITS`.
+const int WEIGHT_BITS = 22;
+
+// The pixels of a picture are bytes, and their weights are in fixed point.
+void resample_bytes(uint taps, uint stride) {
+    ivec4 sum = ivec4(1 << (WEIGHT_BITS - 1));
+    for (uint tap = 0; tap < taps; tap++) {
+        ivec4 x = ivec4(load_shifted(1, load_shifted(2, uvec4(tap)) * stride));
+        sum += ivec4(load_shifted(3, uvec4(tap))) * x;
+    }
+    store_words(I32, quad_of(0), uvec4(clamp(sum >> WEIGHT_BITS, 0, 255)));
+}
+
 void main() {
     if (!locate()) return;
     uint taps = arguments.extra.x, stride = arguments.extra.y;
+    if (storage_of(0) == I32) {
+        resample_bytes(taps, stride);
+        return;
+    }
     vec4 sum = vec4(0);
     for (uint tap = 0; tap < taps; tap++) {
         vec4 x = uintBitsToFloat(load_shifted(1, load_shifted(2, uvec4(tap)) * stride));

@@ -78,9 +78,10 @@ mod vulkan;
 pub use device::{Adapter, AdapterKind, Precision, Tier};
 pub use engine::{Engine, EngineBuilder, Inference, Model, Outputs, Pending, Request};
 pub use error::{Error, ErrorKind, Result};
+pub use graph::ResizeFilter;
 #[doc(no_inline)]
 pub use half::f16;
-pub use options::{DeviceChoice, Letterbox, ModelSpec, Picture, Pooling, Priority};
+pub use options::{CropRounding, DeviceChoice, Letterbox, ModelSpec, Picture, Pooling, Priority};
 pub use signature::{Axis, TensorInfo};
 pub use stats::{
     DeviceStats, EngineStats, Health, KernelTime, ModelStats, PassedOver, RequestCounts, Residency, ShutdownReport,

@@ -67,6 +67,9 @@ impl Options for Picture {
             Ok(it.size(width.whole()?, height.whole()?))
         }),
         ("letterbox", |it, value| Ok(it.letterbox(value.whole()?))),
+        ("filter", |it, value| Ok(it.filter(value.0.parse()?))),
+        ("center_crop", |it, value| Ok(it.center_crop(value.whole()?))),
+        ("crop_rounding", |it, value| Ok(it.crop_rounding(value.0.parse()?))),
         ("mean", |it, value| Ok(it.mean(value.list(Value::number)?))),
         ("scale", |it, value| Ok(it.scale(value.list(Value::number)?))),
         ("swap_red_and_blue", |it, value| Ok(it.swap_red_and_blue(value.flag()?))),

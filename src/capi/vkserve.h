@@ -145,6 +145,9 @@ vks_status vks_spec_from_paddle(const void *program, size_t program_bytes, const
 /* The device resizes pictures, orders their channels, and computes (pixel - mean) * scale. Keys:
  *   size               "WIDTH,HEIGHT" that the model sees. By default its own if that is fixed, else the picture's.
  *   letterbox          keep the proportions, between bars of this grey, 0 to 255
+ *   filter             opencv_bilinear (the default), or pillow_bilinear or pillow_bicubic, which antialias
+ *   center_crop        keep the proportions, resize the shorter side to this many pixels, and cut out the middle
+ *   crop_rounding      transformers (the default) or torchvision: whose rounding the crop's margins follow
  *   mean, scale        one number, or one for each channel in the model's order; 0 and 1
  *   swap_red_and_blue  whether to exchange the first and third channels; false
  *   channels_last      whether the model's own input is [N,height,width,channel]; false

@@ -9,6 +9,7 @@ mod footprint;
 mod geometry;
 mod infer;
 mod op;
+mod picture;
 mod prune;
 mod resample;
 mod symbols;
@@ -20,6 +21,7 @@ pub use fact::{Contents, Dim, Fact};
 pub use geometry::{Slide, Stride, pad_amounts, reduced_axes, resolve_axes, resolve_axis, slice_strides};
 pub use infer::infer;
 pub use op::Op;
+pub use picture::{PicturePass, PictureResize, ResizeFilter, WEIGHT_BITS};
 pub use resample::Taps;
 pub use symbols::Symbols;
 

@@ -9,8 +9,8 @@
 
 use std::sync::Arc;
 
-use super::Graph;
 use super::attributes::*;
+use super::{Graph, ResizeFilter};
 use crate::tensor::DType;
 
 #[derive(Clone, Debug)]
@@ -83,6 +83,9 @@ pub enum Op {
     Pool { kind: Pooling, kernel: Vec<usize>, window: Window, ceil: bool },
     /// `x, scales?, sizes?`, exactly one of the two, with an entry for every axis.
     Resize(Resampling),
+    /// `x [N,H,W,C], sizes, starts, counts`, where each list is a height and a width. Resizes to `sizes`, and keeps
+    /// `counts` pixels from `starts` on. `x` is `U8` for Pillow's filters, and `F32` for OpenCV's.
+    ResizePicture(ResizeFilter),
     /// `q [...,Lq,D], k [...,Lk,D], v [...,Lk,Dv], mask?`. `softmax(scale * q @ kᵀ + mask) @ v`, where the leading axes
     /// of all four broadcast against each other, and the last two of the `F32` mask broadcast to `[Lq,Lk]`. A row whose
     /// scores are all -∞ is NaN, or 0 if `zero_masked_rows`.
@@ -116,6 +119,7 @@ impl Op {
             | Self::Reduce { .. }
             | Self::CumSum { .. }
             | Self::Resize(_)
+            | Self::ResizePicture(_)
             | Self::TopK { .. } => input > 0,
             _ => false,
         }

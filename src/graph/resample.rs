@@ -5,7 +5,7 @@ use super::{Coordinates, Filter, Resampling, Rounding};
 use crate::error::{Result, ensure};
 
 /// The most entries in one table.
-const MOST_TAPS: usize = 1 << 26;
+pub(super) const MOST_TAPS: usize = 1 << 26;
 
 /// Output position `o` is the sum of `weights[i] * input[sources[i]]` over `i` in `o * width..(o + 1) * width`.
 #[derive(Clone, Debug, PartialEq)]
@@ -41,7 +41,7 @@ impl Resampling {
 }
 
 /// Keys' cubic convolution kernel at the distance `x`.
-fn cubic(a: f64, x: f64) -> f64 {
+pub(super) fn cubic(a: f64, x: f64) -> f64 {
     match x {
         ..=1.0 => ((a + 2.0) * x - (a + 3.0)) * x * x + 1.0,
         ..2.0 => a * (((x - 5.0) * x + 8.0) * x - 4.0),

@@ -16,7 +16,7 @@ pub(crate) use batching::Batching;
 pub use batching::Priority;
 pub use choice::DeviceChoice;
 pub(crate) use files::sibling;
-pub use picture::{Letterbox, Picture};
+pub use picture::{CropRounding, Letterbox, Picture};
 pub use pooling::Pooling;
 pub(crate) use pooling::Tokens;
 pub use spec::ModelSpec;

@@ -1,15 +1,25 @@
 //! How an input takes pictures, and where a letterboxed one lands.
 
+use std::fmt;
+use std::str::FromStr;
+
+use crate::error::{Error, Result, error};
+use crate::graph::ResizeFilter;
+
 /// Makes an input take `u8` pictures `[N,height,width,channel]`: see [`ModelSpec::picture`](crate::ModelSpec::picture).
 ///
-/// The model's device resizes them, orders their channels, and computes `(pixel - mean) * scale`. Resizing is bilinear
-/// between pixel centres with no antialiasing, as with OpenCV's `INTER_LINEAR`, but is not rounded back to bytes.
+/// The model's device resizes them, orders their channels, and computes `(pixel - mean) * scale`. By default they are
+/// resized as by OpenCV, which most detectors want. Most classifiers want a [`filter`](Self::filter) of Pillow's.
 ///
 /// ```
-/// use vkserve::{ModelSpec, Picture};
+/// use vkserve::{ModelSpec, Picture, ResizeFilter};
 ///
 /// let picture = Picture::new().size(640, 640).letterbox(114).scale([1.0 / 255.0]);
 /// let spec = ModelSpec::file("yolo11n.onnx").picture("images", picture);
+///
+/// let picture = Picture::new().size(224, 224).filter(ResizeFilter::PillowBicubic).center_crop(256);
+/// let picture = picture.mean([123.675, 116.28, 103.53]).scale([58.395, 57.12, 57.375].map(f32::recip));
+/// let spec = ModelSpec::file("dinov2.onnx").picture("pixel_values", picture);
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
@@ -18,6 +28,10 @@ pub struct Picture {
     pub(crate) size: Option<(usize, usize)>,
     /// The grey of a letterbox's bars.
     pub(crate) bars: Option<u8>,
+    pub(crate) filter: ResizeFilter,
+    /// What the shorter side is resized to before a centre crop.
+    pub(crate) shorter_side: Option<usize>,
+    pub(crate) crop_rounding: Option<CropRounding>,
     pub(crate) swap_red_and_blue: bool,
     pub(crate) mean: Vec<f32>,
     pub(crate) scale: Vec<f32>,
@@ -30,6 +44,9 @@ impl Picture {
         Self {
             size: None,
             bars: None,
+            filter: ResizeFilter::default(),
+            shorter_side: None,
+            crop_rounding: None,
             swap_red_and_blue: false,
             mean: vec![0.0],
             scale: vec![1.0],
@@ -47,6 +64,25 @@ impl Picture {
     /// what the model finds back to the picture.
     pub fn letterbox(mut self, grey: u8) -> Self {
         self.bars = Some(grey);
+        self
+    }
+
+    /// The filter that resizes pictures. By default it is OpenCV's bilinear one, which does not antialias.
+    pub fn filter(mut self, filter: ResizeFilter) -> Self {
+        self.filter = filter;
+        self
+    }
+
+    /// Keeps a picture's proportions, resizes its shorter side to `shorter_side` pixels, and cuts the size that the
+    /// model sees out of the middle. The longer side is rounded down, as in transformers and torchvision.
+    pub fn center_crop(mut self, shorter_side: usize) -> Self {
+        self.shorter_side = Some(shorter_side);
+        self
+    }
+
+    /// Where a [`center_crop`](Self::center_crop) lies if it leaves out an odd number of pixels.
+    pub fn crop_rounding(mut self, rounding: CropRounding) -> Self {
+        self.crop_rounding = Some(rounding);
         self
     }
 
@@ -80,6 +116,48 @@ impl Default for Picture {
         Self::new()
     }
 }
+
+/// How [`Picture::center_crop`] rounds a left or top margin that ends in half a pixel.
+///
+/// It parses from, and displays as, `transformers` or `torchvision`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CropRounding {
+    /// Down, as the image processors of transformers do.
+    #[default]
+    Transformers,
+    /// To the even number, as torchvision's `CenterCrop` does.
+    Torchvision,
+}
+
+/// Implements `Display` and `FromStr` for an enum, from the name of each variant.
+macro_rules! named_variants {
+    ($type:ident { $($variant:ident => $name:literal),+ }) => {
+        impl fmt::Display for $type {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self {
+                    $(Self::$variant => $name,)+
+                })
+            }
+        }
+
+        impl FromStr for $type {
+            type Err = Error;
+
+            fn from_str(text: &str) -> Result<Self> {
+                match text {
+                    $($name => Ok(Self::$variant),)+
+                    _ => Err(error!(InvalidInput, "{text:?} is not {}", [$($name),+].join(" or "))),
+                }
+            }
+        }
+    };
+}
+
+named_variants!(CropRounding { Transformers => "transformers", Torchvision => "torchvision" });
+named_variants!(ResizeFilter {
+    OpenCvBilinear => "opencv_bilinear", PillowBilinear => "pillow_bilinear", PillowBicubic => "pillow_bicubic"
+});
 
 /// Where [`Picture::letterbox`] puts a picture in the model's frame, in pixels.
 ///

@@ -94,6 +94,7 @@ pub enum Kernel {
     /// `result [...], x [..., size], indices [...]`.
     Gather,
     /// `result [...], x [..., size], indices [..., taps], weights [..., taps]`, with the taps contiguous.
+    /// An integer `x` holds bytes: the weights are then in fixed point, and the result is rounded and clipped to bytes.
     Resample,
     /// `result, x, scale?, bias?`, all `[a, b, c, row]`. A `whole_scale` is all of a weight, whatever the request.
     /// It `is_bare` if it has no bias, and its scale changes nothing.

@@ -54,6 +54,9 @@ static void options_reach_the_model(void) {
     OK(vks_set(spec, "output", "negated"));
     OK(vks_picture_new(&picture));
     OK(vks_set(picture, "size", "2,1"));
+    OK(vks_set(picture, "filter", "pillow_bicubic"));
+    OK(vks_set(picture, "center_crop", "3"));
+    OK(vks_set(picture, "crop_rounding", "torchvision"));
     OK(vks_set(picture, "mean", "1, 2, 3"));
     OK(vks_set(picture, "scale", "0.5"));
     OK(vks_set(picture, "swap_red_and_blue", "true"));
@@ -189,6 +192,8 @@ static void wrong_options_are_refused(void) {
     const char *times[] = {"", "-1", "nan", "1e99", "3s"};
     for (size_t at = 0; at < COUNT(times); at++) FAILS(vks_set(spec, "timeout_ms", times[at]), VKS_INVALID_INPUT, "milli");
     FAILS(vks_set(picture, "letterbox", "256"), VKS_INVALID_INPUT, "in range");
+    FAILS(vks_set(picture, "filter", "bicubic"), VKS_INVALID_INPUT, "pillow_bilinear or pillow_bicubic");
+    FAILS(vks_set(picture, "crop_rounding", "up"), VKS_INVALID_INPUT, "transformers or torchvision");
     FAILS(vks_set(picture, "mean", "1,,2"), VKS_INVALID_INPUT, "is not a number");
     FAILS(vks_set(spec, "pad", "x,1"), VKS_INVALID_INPUT, "two values");
     FAILS(vks_set(spec, "warm_up", "x=1x3"), VKS_INVALID_INPUT, "shapes by name");

@@ -1,12 +1,15 @@
-//! `ModelSpec::picture`, on a model that returns its input, against pixel-by-pixel arithmetic.
+//! `ModelSpec::picture`, on a model that returns its input, against Pillow and against pixel-by-pixel arithmetic.
 
+use vkserve::ResizeFilter::{OpenCvBilinear, PillowBicubic, PillowBilinear};
 use vkserve::testing::graph::{Graph, Op};
-use vkserve::{Axis, DType, DeviceChoice, Engine, ErrorKind, Letterbox, ModelSpec, Picture, Tensor, TensorInfo};
+use vkserve::{
+    Axis, CropRounding, DType, DeviceChoice, Engine, ErrorKind, Letterbox, ModelSpec, Picture, Tensor, TensorInfo,
+};
 
 use crate::common;
 use crate::common::hosting::assert_refused;
 use crate::fixture::{Fixture, Set};
-use crate::target::{Target, axes};
+use crate::target::{PATIENCE, Target, axes, each_output};
 
 /// A model whose output `y` is its input `x`, as f32.
 fn mirror(dtype: DType, shape: &[usize]) -> ModelSpec {
@@ -88,6 +91,96 @@ fn a_letterboxed_picture_lands_where_it_is_said_to() {
     check(mirror(DType::F32, &[0; 4]).picture("x", picture), 3, |x| reference(x, (16, 12), Some(114), &channels));
 }
 
+/// Checks that `picture` gives exactly the pixels of the fixture `name`, on each target.
+fn check_against_pillow(name: &str, shape: &[usize], picture: Picture) {
+    let Some(fixture) = Fixture::find(&format!("pillow/{name}"), Set::Default) else { return };
+    let cases = fixture.cases();
+    assert!(!cases.is_empty());
+    Target::each(&mirror(DType::F32, shape).picture("x", picture), |model, target| {
+        for case in &cases {
+            each_output(model, case, |label, actual, expected| {
+                let pairs = actual.as_slice::<f32>().unwrap().iter().zip(expected.as_slice::<f32>().unwrap());
+                let differing = pairs.filter(|(actual, expected)| actual != expected).count();
+                assert_eq!(differing, 0, "values differ in {name} {label} on {target:?}");
+            });
+        }
+    });
+}
+
+#[test]
+fn pillows_filters_give_pillows_pixels() {
+    check_against_pillow("bilinear", &[0, 3, 22, 28], Picture::new().filter(PillowBilinear));
+    check_against_pillow("bicubic", &[0, 3, 22, 28], Picture::new().filter(PillowBicubic));
+    check_against_pillow("grey", &[0, 1, 22, 28], Picture::new().filter(PillowBicubic));
+    check_against_pillow("four-channels", &[0, 4, 22, 28], Picture::new().filter(PillowBicubic));
+    check_against_pillow("letterbox", &[0, 3, 22, 28], Picture::new().filter(PillowBicubic).letterbox(114));
+}
+
+#[test]
+fn a_centre_crop_rounds_as_transformers_or_torchvision_does() {
+    let crop = || Picture::new().size(28, 22).center_crop(31);
+    check_against_pillow("transformers", &[0; 4], crop().filter(PillowBicubic));
+    check_against_pillow(
+        "torchvision",
+        &[0; 4],
+        crop().filter(PillowBilinear).crop_rounding(CropRounding::Torchvision),
+    );
+}
+
+#[test]
+fn a_photo_of_twelve_megapixels_gives_pillows_pixels() {
+    check_against_pillow("photo", &[0, 3, 224, 224], Picture::new().filter(PillowBicubic).center_crop(256));
+}
+
+#[test]
+fn a_centre_crop_also_takes_opencvs_filter() {
+    check(mirror(DType::F32, &[0, 3, 12, 16]).picture("x", Picture::new().center_crop(17)), 3, |x| {
+        let &[count, height, width, _] = x.shape() else { panic!() };
+        let [height, width] = [height, width].map(|side| side * 17 / height.min(width));
+        let resized = reference(x, (width, height), None, &UNCHANGED);
+        let planes = resized.as_slice::<f32>().unwrap().chunks(height * width);
+        let rows = planes.flat_map(|plane| plane.chunks(width).skip((height - 12) / 2).take(12));
+        Tensor::new([count, 3, 12, 16], rows.flat_map(|row| &row[(width - 16) / 2..][..16]).copied().collect()).unwrap()
+    });
+}
+
+/// Resized in full, each of these pictures would take 20 GB as bytes.
+#[test]
+fn a_centre_crop_of_a_thin_picture_computes_only_what_it_keeps() {
+    let white = Tensor::new([1, 3, 8, 8], vec![255.0_f32; 192]).unwrap();
+    let thin = |shape| (vec![("x", Tensor::new(shape, vec![255_u8; 300_000]).unwrap())], white.clone());
+    for filter in [OpenCvBilinear, PillowBicubic] {
+        let spec = mirror(DType::F32, &[0, 3, 8, 8]).picture("x", Picture::new().filter(filter).center_crop(256));
+        Target::check_each(&spec, "y", &[[1, 1, 100_000, 3], [1, 100_000, 1, 3]].map(thin));
+    }
+}
+
+#[test]
+fn pillows_filters_refuse_an_empty_picture_and_shrinking_beyond_the_limit() {
+    let spec = |picture: Picture| mirror(DType::F32, &[0, 1, 1, 1]).picture("x", picture.filter(PillowBicubic));
+    let refuses = |model: &vkserve::Model, shape, words| {
+        let error = model.infer([("x", noise(shape))]).timeout(PATIENCE).wait().unwrap_err();
+        assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains(words), "{error:?}");
+    };
+    Target::each(&spec(Picture::new()), |model, _| {
+        refuses(model, [1, 1, 4097, 1], "the limit is 4096 times");
+        let white = Tensor::new([1, 1, 4096, 1], vec![255_u8; 4096]).unwrap();
+        let outputs = model.infer([("x", white)]).timeout(PATIENCE).wait().unwrap();
+        assert_eq!(outputs["y"].as_slice::<f32>().unwrap(), [255.0]);
+    });
+    Target::each(&spec(Picture::new().center_crop(2)), |model, _| refuses(model, [1, 0, 5, 1], "cannot resize"));
+}
+
+#[test]
+fn requests_with_pictures_may_share_a_batch() {
+    let engine = Engine::builder().no_cache().device(DeviceChoice::Cpu).start().unwrap();
+    let pictures = [Picture::new(), Picture::new().letterbox(0), Picture::new().filter(PillowBicubic).center_crop(9)];
+    for (index, picture) in pictures.into_iter().enumerate() {
+        let spec = mirror(DType::F32, &[0, 3, 8, 8]).picture("x", picture);
+        assert_eq!(engine.load(format!("model{index}"), spec).wait().unwrap().stats().unbatchable, None);
+    }
+}
+
 #[test]
 fn a_side_that_the_model_leaves_open_keeps_its_size() {
     let spec = |shape| mirror(DType::F32, shape).picture("x", Picture::new());
@@ -132,6 +225,11 @@ fn options_that_do_not_fit_the_model_are_refused_at_load() {
         (&[1, 3, 8, 8], new().size(9, 8), "its width is fixed at 8, not 9"),
         (&[1, 3, 0, 0], new().size(8, 0), "the height must be at least 1"),
         (&[1, 3, 8, 0], new().letterbox(0), "a letterbox needs a size"),
+        (&[1, 3, 8, 0], new().center_crop(9), "a centre crop needs a size"),
+        (&[1, 3, 8, 9], new().center_crop(8), "needs a shorter side of at least 9, not 8"),
+        (&[1, 3, 8, 8], new().center_crop(usize::MAX), "over the limit of 65536"),
+        (&[1, 3, 8, 8], new().center_crop(9).letterbox(0), "not both"),
+        (&[1, 3, 8, 8], new().crop_rounding(CropRounding::Torchvision), "needs a `center_crop`"),
     ] {
         assert_refused(mirror(DType::F32, shape).picture("x", picture), ErrorKind::InvalidInput, words);
     }

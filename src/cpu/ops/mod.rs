@@ -16,6 +16,7 @@ mod matmul;
 mod matrix;
 mod movement;
 mod normalize;
+mod picture;
 mod pool;
 mod product;
 mod ranking;
@@ -103,6 +104,7 @@ pub fn compute(op: &Op, call: &Call) -> Result<Vec<Value>> {
         }
         Op::Pool { kind, kernel, window, ceil } => pool::pool(call, *kind, kernel, window, *ceil),
         Op::Resize(resampling) => resize::resize(call, resampling),
+        Op::ResizePicture(filter) => picture::resize(call, *filter),
         Op::Attention { scale, zero_masked_rows } => matmul::attention(call, *scale, *zero_masked_rows),
         Op::Recurrent(recurrence) => return recurrent::recurrent(call, recurrence),
         Op::TopK { axis, largest } => return ranking::top_k(call, call.axis(*axis)?, *largest),
@@ -159,6 +161,7 @@ pub fn steps(op: &Op, inputs: &[Option<Value>], shape: &[usize]) -> usize {
         Op::Conv { .. } => product(&[outputs, trailing(1)]),
         Op::ConvTranspose { .. } => product(&[product(shape_of(0)), trailing(1)]).max(outputs),
         Op::Pool { kernel, .. } => product(&[outputs, product(kernel)]),
+        Op::ResizePicture(_) => product(&[outputs.max(operands), 4]),
         Op::Attention { .. } => product(&[outputs, from_end(1, 1), 2]),
         Op::Recurrent(_) => product(&[outputs, 4, from_end(1, 0).saturating_add(from_end(2, 0))]),
         _ => outputs,

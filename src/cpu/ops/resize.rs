@@ -2,9 +2,10 @@
 
 use super::Call;
 use super::movement::{Around, take};
+use crate::cpu::context::Context;
 use crate::cpu::value::Value;
 use crate::error::Result;
-use crate::graph::Resampling;
+use crate::graph::{Resampling, Taps};
 
 pub fn resize(call: &Call, resampling: &Resampling) -> Result<Value> {
     let (cx, mut x) = (call.cx, call.input(0)?.clone());
@@ -20,14 +21,21 @@ pub fn resize(call: &Call, resampling: &Resampling) -> Result<Value> {
         x = if taps.width == 1 {
             take(cx, &x, (axis, size), None, &|position| Some(taps.sources[position] as usize))?
         } else {
-            Around::new(cx, &x, &order, axis, size)?.build(cx, axis, |position, out: &mut [f32], block| {
-                out.fill(0.0);
-                for tap in position * taps.width..(position + 1) * taps.width {
-                    let (source, weight) = (&block[taps.sources[tap] as usize * out.len()..], taps.weights[tap]);
-                    out.iter_mut().zip(source).for_each(|(out, x)| *out += weight * x);
-                }
-            })?
+            resample(cx, &x, &order, axis, &taps)?
         };
     }
     Ok(x)
+}
+
+/// Applies `taps` along `axis`. The result has its axes nested in `order`.
+pub fn resample(cx: Context, x: &Value, order: &[usize], axis: usize, taps: &Taps) -> Result<Value> {
+    let around = Around::new(cx, x, order, axis, taps.sources.len() / taps.width)?;
+    around.build(cx, axis, |position, out: &mut [f32], block| {
+        out.fill(0.0);
+        for tap in position * taps.width..(position + 1) * taps.width {
+            let source = &block[taps.sources[tap] as usize * out.len()..];
+            let weight = taps.weights[tap];
+            out.iter_mut().zip(source).for_each(|(out, x)| *out += weight * x);
+        }
+    })
 }

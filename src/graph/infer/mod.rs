@@ -5,6 +5,7 @@ mod elementwise;
 mod indexing;
 mod layers;
 mod operands;
+mod picture;
 mod reduction;
 mod shaping;
 mod spatial;
@@ -74,6 +75,7 @@ fn apply(op: &Op, operands: &mut Operands) -> Result<Vec<Fact>> {
         }
         Op::Pool { kernel, window, ceil, .. } => spatial::pool(operands, kernel, window, *ceil),
         Op::Resize(_) => spatial::resize(operands),
+        Op::ResizePicture(filter) => picture::resize(operands, *filter),
         Op::If { then, otherwise } => return branch::conditional(operands, then, otherwise),
     };
     Ok(vec![output?])
@@ -100,7 +102,7 @@ fn most_inputs(op: &Op) -> usize {
         Gather { .. } | GatherElements { .. } | GatherNd { .. } => 2,
         Select | Range | ScatterElements { .. } | ScatterNd { .. } => 3,
         Normalize { .. } | ConvTranspose { .. } | Resize(_) => 3,
-        Pad(_) | MatMul { .. } | Conv { .. } | Attention { .. } => 4,
+        Pad(_) | MatMul { .. } | Conv { .. } | Attention { .. } | ResizePicture(_) => 4,
         Slice | NonMaxSuppression { .. } => 5,
         Recurrent(recurrence) if recurrence.cell == Cell::Lstm => 8,
         Recurrent(_) => 6,

@@ -11,6 +11,7 @@ const RESHAPE: Op = Op::Reshape { allow_zero: false };
 const ATTENTION: Op = Op::Attention { scale: 1.0, zero_masked_rows: false };
 const RESIZE: Op =
     Op::Resize(Resampling { filter: Filter::Linear { antialias: false }, coordinates: Coordinates::HalfPixel });
+const RESIZE_PICTURE: Op = Op::ResizePicture(ResizeFilter::OpenCvBilinear);
 
 /// Names for the first symbols. Any other prints as `?`, and `-` is an absent input.
 const LETTERS: [&str; 3] = ["N", "L", "M"];
@@ -91,6 +92,7 @@ fn two_sizes_are_equal_only_if_they_must_be() {
         (conv(1, 1), "f32[N,2,L] f32[5,2,3]", "f32[N,5,L]"),
         (conv(2, 1), "f32[N,2,L] f32[5,2,3]", "f32[N,5,?]"),
         (RESIZE, "f32[N,L,10] f32[3]=1,2,0.7", "f32[N,?,7]"),
+        (RESIZE_PICTURE, "f32[N,L,M,3] i64[2] i64[2] i64[2]=4,5", "f32[N,4,5,3]"),
     ]);
 }
 
@@ -203,6 +205,9 @@ fn inputs_that_no_kernel_could_take_are_refused_with_the_reason() {
         (conv(0, 1), "f32[1,4,L] f32[4,4,3]", "stride 0"),
         (RESIZE, "f32[2] f32[1]=2 i64[1]=4", "exactly one"),
         (RESIZE, "f32[0] - i64[1]=4", "cannot resize"),
+        (RESIZE_PICTURE, "f32[1,0,2,3] i64[2]=4,5 i64[2]=0,0 i64[2]=4,5", "cannot resize"),
+        (RESIZE_PICTURE, "f32[1,2,2,3] i64[2]=4,5 i64[2]=0,1 i64[2]=4,5", "does not fit a side of 5"),
+        (RESIZE_PICTURE, "f32[1,2,2,3] i64[2]=4,5 i64[2]=0,-1 i64[2]=4,5", "is negative"),
         (lstm(), "f32[L,N,3] f32[2,15,3] f32[2,20,5]", "input 1 has shape [2,15,3], not [2,20,3]"),
     ] {
         let outcome = outcome(&op, inputs);

@@ -114,7 +114,7 @@ fn fate(step: &Step, index: usize, axis: usize) -> Verdict<Fate> {
         },
         Op::Conv { .. } if index == 3 || (index, axis) == (0, 0) => Spread(at_end(from_end)?),
         Op::Conv { .. } => Mixed,
-        Op::ConvTranspose { .. } => kept_if((index, axis) == (0, 0)),
+        Op::ConvTranspose { .. } | Op::ResizePicture(_) => kept_if((index, axis) == (0, 0)),
         Op::Pool { .. } => kept_if(axis < 2),
         Op::Attention { .. } => match (index, from_end) {
             (_, 0) | (1 | 2, 1) => Mixed,

@@ -86,16 +86,31 @@ impl Builder {
                 x = self.take(&x, axis, sources)?;
                 continue;
             }
-            let firsts = align(&Layout { shape: vec![size], strides: vec![width], offset: 0 }, shape.len() - axis - 1);
-            let (sources, weights) = (self.table(sources)?, self.literal(Tensor::vector(weights))?);
-            let (sources, weights) =
-                (self.resident(&sources)?.with(firsts.clone()), self.resident(&weights)?.with(firsts));
-            let mut others = x.layout.clone();
-            (others.shape[axis], others.strides[axis]) = (size, 0);
-            let tables = [(&sources, Some(width)), (&weights, Some(width))];
-            x = self.look_up(Kernel::Resample, &x, axis, others, &x.layout.order(), &tables)?;
+            x = self.resample(&x, axis, width, sources, Tensor::vector(weights))?;
         }
         Ok(x)
+    }
+
+    /// A weighted sum along `axis`. Each position of the result has `width` of the `sources` and of the `weights`.
+    pub(super) fn resample(
+        &mut self,
+        x: &View,
+        axis: usize,
+        width: usize,
+        sources: impl Iterator<Item = i64>,
+        weights: Tensor,
+    ) -> Result<View> {
+        let size = weights.len() / width;
+        let firsts = align(&Layout { shape: vec![size], strides: vec![width], offset: 0 }, x.layout.rank() - axis - 1);
+        let sources = self.table(sources)?;
+        let weights = self.literal(weights)?;
+        let sources = self.resident(&sources)?.with(firsts.clone());
+        let weights = self.resident(&weights)?.with(firsts);
+        let mut others = x.layout.clone();
+        others.shape[axis] = size;
+        others.strides[axis] = 0;
+        let tables = [(&sources, Some(width)), (&weights, Some(width))];
+        self.look_up(Kernel::Resample, x, axis, others, &x.layout.order(), &tables)
     }
 
     pub(super) fn table(&mut self, entries: impl Iterator<Item = i64>) -> Result<View> {

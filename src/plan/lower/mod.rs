@@ -4,6 +4,7 @@ mod attention;
 mod convolution;
 mod folded_norm;
 mod indexing;
+mod picture;
 mod pointwise;
 mod product;
 mod recurrent;
@@ -91,6 +92,7 @@ pub fn lower(
         }
         Op::ScatterNd { combine: None } => b.scatter_nd([view(0)?, view(1)?, view(2)?], dtype),
         Op::Resize(resampling) => b.resize(floats(0)?, *resampling, known(1), shape),
+        Op::ResizePicture(filter) => b.resize_picture(view(0)?, *filter, known(1), known(2), shape),
 
         Op::Reduce { kind, .. } => {
             let reduced = b.reduce(view(0)?, *kind, dtype, &reduced_axes(view(0)?.layout.rank(), known(1))?)?;

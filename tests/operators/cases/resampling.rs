@@ -1,9 +1,9 @@
 //! Pooling and resizing.
 
-use vkserve::Tensor;
 use vkserve::testing::graph::Coordinates::*;
 use vkserve::testing::graph::Filter::*;
 use vkserve::testing::graph::{Op, Padding, Pooling, Resampling, Rounding, Window};
+use vkserve::{DType, ResizeFilter, Tensor};
 
 use crate::builder::{Draw, PLAIN, Table, VIEWS, pads, window};
 
@@ -99,6 +99,18 @@ fn resizes(table: &mut Table) {
             let (x, sizes) = (g.input(shape), g.list(sizes));
             g.node(Op::Resize(Resampling { filter, coordinates }), &[Some(x), None, Some(sizes)])
         });
+    }
+    for filter in [ResizeFilter::OpenCvBilinear, ResizeFilter::PillowBilinear, ResizeFilter::PillowBicubic] {
+        for shape in [[2, 9, 70, 3], [1, 50, 7, 2]] {
+            table.add(format!("resize and crop pictures {shape:?}, {filter}"), move |g| {
+                let bytes: Vec<_> = (0..shape.iter().product()).map(|at: usize| (at * at % 251) as u8).collect();
+                let mut x = g.listed(&shape, &bytes);
+                if filter == ResizeFilter::OpenCvBilinear {
+                    x = g.op(Op::Cast(DType::F32), &[x]);
+                }
+                g.with_lists(Op::ResizePicture(filter), x, &[&[13, 29], &[2, 1], &[11, 25]])
+            });
+        }
     }
     table.add("resize an image of dynamic size", |g| {
         let x = g.varying([&[1, 4, 3, 5], &[2, 4, 8, 6]]);

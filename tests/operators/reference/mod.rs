@@ -5,6 +5,7 @@ mod array;
 mod elementwise;
 mod indexing;
 mod layers;
+mod picture;
 mod reduction;
 mod shaping;
 mod spatial;
@@ -88,6 +89,7 @@ fn evaluate(op: &Op, inputs: &Inputs) -> Vec<Array> {
         }
         Op::Pool { kind, kernel, window, ceil } => spatial::pool(x, *kind, kernel, window, *ceil),
         Op::Resize(resampling) => spatial::resize(inputs, *resampling),
+        Op::ResizePicture(filter) => picture::resize(inputs, *filter),
         Op::Attention { scale, zero_masked_rows } => layers::attention(inputs, *scale, *zero_masked_rows),
         Op::Recurrent(recurrence) => return layers::recurrent(inputs, recurrence),
         Op::TopK { axis: along, largest } => {

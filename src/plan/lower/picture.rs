@@ -1,0 +1,28 @@
+//! Resizes and crops pictures, with one `Resample` for each axis.
+
+use crate::error::Result;
+use crate::graph::{PictureResize, ResizeFilter};
+use crate::plan::View;
+use crate::plan::builder::Builder;
+use crate::tensor::{DType, Tensor};
+
+impl Builder {
+    /// Both passes run even for a side that keeps its size, so that every size of picture needs the same pipelines.
+    pub(super) fn resize_picture(
+        &mut self,
+        x: &View,
+        filter: ResizeFilter,
+        sizes: Option<&Tensor>,
+        starts: Option<&Tensor>,
+        shape: &[usize],
+    ) -> Result<View> {
+        let PictureResize { rows, passes } = PictureResize::new(filter, x.shape(), shape, sizes, starts)?;
+        passes.iter().try_fold(x.slice(1, rows.start, rows.len()), |x, pass| {
+            let weights = match filter.dtype() {
+                DType::U8 => Tensor::vector(pass.fixed_point_weights()),
+                _ => Tensor::vector(pass.taps().weights),
+            };
+            self.resample(&x, pass.axis, pass.width, pass.sources().map(|source| source as i64), weights)
+        })
+    }
+}
