@@ -1,7 +1,14 @@
 // How the matrix tier holds operands: eight halves to a chunk.
 
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+
 #define Chunk uvec4
 const uint CHUNK = 8;
+
+uvec2 narrow(vec4 x) {
+    f16vec4 halves = f16vec4(round_to_half(x));
+    return uvec2(packFloat2x16(halves.xy), packFloat2x16(halves.zw));
+}
 
 uvec4 fetch_chunk(uint storage, Address base, uint index) {
     return WordQuads(base).at[index];

@@ -15,7 +15,6 @@ const uint LANES = 32;
 
 #ifndef EMULATED
 
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_shader_subgroup_shuffle : require
 

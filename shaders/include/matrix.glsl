@@ -1,6 +1,5 @@
 // Fragments of whatever shape the device offers. They are filled from shared memory, and emptied into it.
 
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_basic : require

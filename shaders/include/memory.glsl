@@ -29,6 +29,7 @@ layout(constant_id = 15) const bool KEEP_LOOPS = false;
 #define LARGER(a, b) ((a) > (b) ? (a) : (b))
 
 layout(buffer_reference, std430, buffer_reference_align = 2) buffer Halves { float16_t at[]; };
+layout(buffer_reference, std430, buffer_reference_align = 8) buffer HalfQuads { f16vec4 at[]; };
 layout(buffer_reference, std430, buffer_reference_align = 4) buffer Words { uint at[]; };
 layout(buffer_reference, std430, buffer_reference_align = 8) buffer WordPairs { uvec2 at[]; };
 layout(buffer_reference, std430, buffer_reference_align = 16) buffer WordQuads { uvec4 at[]; };
@@ -60,8 +61,19 @@ vec4 widen(uvec2 halves) {
     return vec4(unpackHalf2x16(halves.x), unpackHalf2x16(halves.y));
 }
 
-uvec2 narrow(vec4 x) {
-    return uvec2(packHalf2x16(x.xy), packHalf2x16(x.zw));
+// Set where the device cannot be told to round conversions to the nearest half.
+layout(constant_id = 31) const bool ROUNDS_IN_SOFTWARE = false;
+
+// Goes before every conversion to f16. In software it gives the nearest half as an f32, which converts exactly.
+vec4 round_to_half(vec4 x) {
+    if (!ROUNDS_IN_SOFTWARE) return x;
+    uvec4 signs = floatBitsToUint(x) & 0x80000000u, size = floatBitsToUint(x) ^ signs;
+    uvec4 rounded = (size + 0xfffu + (size >> 13 & 1)) & ~0x1fffu;
+    // Floats just above one half lie as far apart as subnormal halves do.
+    precise vec4 subnormal = (uintBitsToFloat(size) + 0.5) - 0.5;
+    rounded = mix(rounded, floatBitsToUint(subnormal), lessThan(size, uvec4(0x38800000u)));
+    rounded = mix(rounded, uvec4(0x7f800000u), greaterThanEqual(rounded, uvec4(0x47800000u)));
+    return mix(uintBitsToFloat(rounded | signs), x, is_nan(x));
 }
 
 // An element as 32 bits: those of an f32 for either float type.
@@ -73,7 +85,7 @@ uint load_word(uint storage, Address base, uint index) {
 
 void store_word(uint storage, Address base, uint index, uint word) {
     if (storage == F16) {
-        Halves(base).at[index] = float16_t(uintBitsToFloat(word));
+        Halves(base).at[index] = float16_t(round_to_half(vec4(uintBitsToFloat(word))).x);
     } else {
         Words(base).at[index] = word;
     }
@@ -100,13 +112,16 @@ uvec4 fetch_quad(uint storage, Quad quad) {
     [[unroll]] for (uint lane = 0; lane < 4; lane++) {
         words[lane] = load_word(storage, quad.base, quad.index + min(lane, quad.count - 1) * quad.stride);
     }
-    return storage == F16 ? uvec4(narrow(uintBitsToFloat(words)), 0, 0) : words;
+    if (storage != F16) return words;
+    // Some compilers truncate in `packHalf2x16`, so it is used only here, on values that are halves already.
+    vec4 exact = uintBitsToFloat(words);
+    return uvec4(packHalf2x16(exact.xy), packHalf2x16(exact.zw), 0, 0);
 }
 
 void store_words(uint storage, Quad quad, uvec4 words) {
     if (quad.aligned && quad.count >= 4) {
         if (storage == F16) {
-            WordPairs(quad.base).at[quad.index / 4] = narrow(uintBitsToFloat(words));
+            HalfQuads(quad.base).at[quad.index / 4] = f16vec4(round_to_half(uintBitsToFloat(words)));
         } else {
             WordQuads(quad.base).at[quad.index / 4] = words;
         }

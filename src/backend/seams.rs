@@ -51,6 +51,8 @@ pub struct Limits {
     pub variant: Option<usize>,
     /// Whether the matrix tier has the kernels that know its lanes. A device without such lanes emulates them.
     pub lanes: Option<bool>,
+    /// Shaders round to f16 themselves, as on a device that has no control over rounding.
+    pub rounds_in_software: bool,
     /// Threads that compile pipelines, in place of a number that follows the host's cores.
     pub compilers: Option<usize>,
     /// How long the gate holds anyone back, in place of its own few milliseconds.

@@ -6,7 +6,7 @@ use vkserve::testing::backend::{Fault, Lane, Limits, Seams, Site};
 use vkserve::testing::cpu::Host;
 use vkserve::testing::graph::{Cell, Direction, Graph, Op, Recurrence, Reduction, Unary, ValueId};
 use vkserve::testing::optimize::optimize;
-use vkserve::{ErrorKind, Precision, Tensor};
+use vkserve::{DType, ErrorKind, Precision, Tensor, f16};
 
 use crate::builder::{Builder, ORDINARY, PLAIN, Source, Table};
 use crate::cases::sequences::product;
@@ -96,5 +96,28 @@ fn the_weights_of_branches_are_kept_on_the_device() {
     let graph = optimize(Graph::clone(&graph), &|op, inputs| host.evaluate(op, inputs)).unwrap();
     for plan in hazards::plans(&graph, &[vec![], vec![3, 16]]) {
         assert_eq!((plan.weights().count(), plan.literals.len(), plan.fallbacks.len()), (2, 0, 0));
+    }
+}
+
+#[test]
+fn every_float_around_every_half_is_stored_as_the_nearest_one_in_hardware_and_in_software() {
+    let halves = (0..=u16::MAX).map(|bits| f16::from_bits(bits).to_f32()).filter(|half| half.is_finite());
+    let mut values = vec![f32::INFINITY, f32::NEG_INFINITY, 1e5, -3e38, 1e-30];
+    for half in halves {
+        let step = (half.abs().log2().floor().max(-14.0) - 10.0).exp2();
+        let tie = half + step.copysign(half) / 2.0;
+        values.extend([half, tie.next_down(), tie, tie.next_up()]);
+    }
+    let expected = Tensor::vector(values.iter().map(|&value| f16::from_f32(value)).collect());
+    for rounds_in_software in [false, true] {
+        let seams = Seams::new(Limits { rounds_in_software, ..Limits::default() }, false);
+        let Some(device) = Target::PortableF32.open(seams) else { return };
+        let listed = values.clone();
+        let (graph, rounds) = build(move |g| {
+            let x = g.listed(&[listed.len()], &listed);
+            g.op(Op::Cast(DType::F16), &[x])
+        });
+        let outputs = device.load(graph, Precision::F32).unwrap().run(rounds[0].clone()).unwrap();
+        assert!(outputs[0] == expected, "rounding in software: {rounds_in_software}");
     }
 }

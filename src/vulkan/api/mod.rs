@@ -9,6 +9,7 @@ mod buffer;
 mod cache_file;
 mod commands;
 mod context;
+mod float_controls;
 mod heap;
 mod instance;
 mod physical;

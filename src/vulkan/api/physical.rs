@@ -4,6 +4,7 @@ use std::ffi::CStr;
 
 use ash::{amd, ext, khr, nv, vk};
 
+use super::float_controls::FloatControls;
 use super::instance::Instance;
 use super::quirks::Quirks;
 use crate::backend::Limits;
@@ -71,6 +72,7 @@ pub struct Physical {
     /// Pipelines can, and so must, name their subgroup size.
     pub(super) sets_subgroup_size: bool,
     pub(super) is_portability_subset: bool,
+    pub(super) float_controls: FloatControls,
     /// Differs wherever a pipeline cache would not carry over.
     pub(super) cache_identity: String,
 }
@@ -108,6 +110,9 @@ impl Physical {
         traits.variant = limits.variant;
         if let Some(wanted) = limits.lanes {
             traits.lanes = wanted.then_some(traits.lanes.unwrap_or(Lanes::Emulated));
+        }
+        if limits.rounds_in_software {
+            self.float_controls.forget_rounding();
         }
         if traits.subgroup_size == 0 {
             self.adapter.tier = Err(NO_SUBGROUPS.into());
@@ -268,6 +273,7 @@ impl Query {
                 .map(|_| limits.timestamp_period),
             sets_subgroup_size: self.sets_subgroup_size(),
             is_portability_subset: self.is_portability_subset,
+            float_controls: FloatControls::of(&self.v12),
             cache_identity: format!(
                 "{:04x}-{:04x}-{}",
                 basic.vendor_id,

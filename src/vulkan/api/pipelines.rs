@@ -19,6 +19,8 @@ pub const PUSH_WORDS: usize = 32;
 /// Drivers' compilers recurse deeply.
 const COMPILER_STACK: usize = 16 << 20;
 const MOST_COMPILERS: usize = 8;
+/// The id of the constant `ROUNDS_IN_SOFTWARE` in `memory.glsl`.
+const ROUNDS_IN_SOFTWARE_ID: u32 = 31;
 
 /// Compiled SPIR-V, known by its name.
 #[derive(Debug)]
@@ -147,16 +149,19 @@ impl Pipelines {
         // The exit hook waits for this thread, and a whole model's compiles could outlast its patience.
         ensure!(!exiting(), Stopped, "the process is exiting");
         context.enter(Site::Compile)?;
-        let code: Vec<u32> = desc.shader.code.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect();
+        let controls = &context.physical.float_controls;
+        let mut code: Vec<u32> = desc.shader.code.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect();
+        controls.declare(&mut code);
         // SAFETY: the code passed spirv-val, and uses only what the device was opened with.
         let module =
             unsafe { context.raw.create_shader_module(&vk::ShaderModuleCreateInfo::default().code(&code), None) };
         let module = context.check("vkCreateShaderModule", module)?;
 
-        let entry = |id: u32| vk::SpecializationMapEntry::default().constant_id(id).offset(4 * id).size(4);
-        let entries: Vec<_> = (0..desc.constants.len() as u32).map(entry).collect();
-        let constants =
-            vk::SpecializationInfo::default().map_entries(&entries).data(bytemuck::cast_slice(&desc.constants));
+        let ids = (0..desc.constants.len() as u32).chain([ROUNDS_IN_SOFTWARE_ID]);
+        let values = [&desc.constants[..], &[(!controls.rounds_halves()).into()]].concat();
+        let entry = |(id, at)| vk::SpecializationMapEntry::default().constant_id(id).offset(4 * at).size(4);
+        let entries: Vec<_> = ids.zip(0_u32..).map(entry).collect();
+        let constants = vk::SpecializationInfo::default().map_entries(&entries).data(bytemuck::cast_slice(&values));
         let mut subgroups = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default()
             .required_subgroup_size(context.physical.traits.subgroup_size);
         let mut stage = vk::PipelineShaderStageCreateInfo::default()
