@@ -6,7 +6,7 @@
 //! curl localhost:8080/classify --data-binary @photo.jpg
 //! ```
 //!
-//! The classifier is a file or `hf:OWNER/REPO[/FILE]`. It takes 224x224 RGB pictures, normalised as torchvision's are,
+//! The classifier is a file or `hf:OWNER/REPO[@REVISION][/FILE]`. It takes 224x224 RGB pictures, normalised as torchvision's are,
 //! and gives 1,000 logits. MiniLM, its tokenizer and the names of the classes come from the Hugging Face hub.
 
 use std::io::Cursor;

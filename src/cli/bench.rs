@@ -67,7 +67,7 @@ pub struct Bench {
 #[derive(Args)]
 struct Mix {
     #[arg(value_name = "MODEL", required_unless_present = "scenario")]
-    #[arg(help = "A model's file, a folder that holds one, or hf:OWNER/REPO[/FILE]; with --url, its name")]
+    #[arg(help = "A model's file, a folder that holds one, or hf:OWNER/REPO[@REVISION][/FILE]; with --url, its name")]
     models: Vec<PathBuf>,
 
     /// Closed loop: so many callers, each of which waits for its answer [default: one for each model]

@@ -13,7 +13,7 @@ use super::print;
 #[derive(Args)]
 pub struct Source {
     #[arg(
-        help = "An .onnx file, an ncnn .param, an .mnn, a Paddle .pdmodel or .json, a folder that holds one, or hf:OWNER/REPO[/FILE]"
+        help = "An .onnx file, an ncnn .param, an .mnn, a Paddle .pdmodel or .json, a folder that holds one, or hf:OWNER/REPO[@REVISION][/FILE]"
     )]
     model: PathBuf,
 

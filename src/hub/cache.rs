@@ -2,8 +2,9 @@
 //!
 //! ```text
 //! models--OWNER--REPO/blobs/ETAG                content
+//!                    /blobs/ETAG.*.incomplete   a draft: the start of the content, from a download that runs or broke off
 //!                    /snapshots/COMMIT/FILE     a relative link to a blob
-//!                    /refs/main                 COMMIT
+//!                    /refs/REVISION             the COMMIT of a branch or a tag
 //!                    /.vkserve/v1/COMMIT        ours alone: the FILE that is meant when none is named
 //! .locks/models--OWNER--REPO/ETAG.lock          held while a blob downloads
 //! ```
@@ -11,18 +12,27 @@
 //! Everything appears by a rename, whole or not at all. The lock only spares a second download.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use tempfile::NamedTempFile;
 
 use super::file_error;
-use super::names::{Commit, FilePath, Repository};
+use super::names::{Commit, FilePath, Repository, Revision};
 use super::remote::Blob;
-use crate::error::{Result, ensure, error};
+use crate::error::Result;
 
 const INCOMPLETE: &str = ".incomplete";
+
+/// Who may read a repository's files on this machine.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Readers {
+    /// Whoever the user's default permissions allow, as caches are often shared.
+    Default,
+    /// The user alone. On Windows a file has its folder's permissions instead.
+    Owner,
+}
 
 pub struct Cache {
     folder: PathBuf,
@@ -37,12 +47,16 @@ impl Cache {
 
     /// Where `file` is, or will be.
     pub fn file(&self, commit: &Commit, file: &FilePath) -> PathBuf {
-        self.folder.join("snapshots").join(commit.as_str()).join(file.as_str())
+        self.snapshot(commit).join(file.as_str())
     }
 
-    /// The commit that the main branch was last seen at.
-    pub fn current(&self) -> Option<Commit> {
-        Commit::new(fs::read_to_string(self.main_branch()).ok()?.trim())
+    pub fn snapshot(&self, commit: &Commit) -> PathBuf {
+        self.folder.join("snapshots").join(commit.as_str())
+    }
+
+    /// The commit that `revision` names, or that it was last seen at.
+    pub fn commit(&self, revision: &Revision) -> Option<Commit> {
+        revision.commit().or_else(|| Commit::new(fs::read_to_string(self.ref_file(revision)).ok()?.trim()))
     }
 
     /// The file that was chosen in `commit` when none was named.
@@ -50,8 +64,8 @@ impl Cache {
         FilePath::new(&fs::read_to_string(self.choice_note(commit)).ok()?)
     }
 
-    /// Sets what `current` and `choice` return.
-    pub fn make_current(&self, commit: &Commit, choice: Option<&FilePath>) -> Result<()> {
+    /// Sets what `commit` and `choice` return.
+    pub fn record(&self, revision: &Revision, commit: &Commit, choice: Option<&FilePath>) -> Result<()> {
         let write = |path: PathBuf, text: &str| {
             if fs::read_to_string(&path).is_ok_and(|old| old == text) {
                 return Ok(());
@@ -59,54 +73,34 @@ impl Cache {
             replace(&path, |draft| File::create_new(draft)?.write_all(text.as_bytes()))
         };
         choice.map_or(Ok(()), |file| write(self.choice_note(commit), file.as_str()))?;
-        write(self.main_branch(), commit.as_str())
+        if revision.commit().is_none() {
+            write(self.ref_file(revision), commit.as_str())?;
+        }
+        Ok(())
     }
 
-    /// Makes sure that the cache has `blob`, from `open` if need be. `report` is told how many bytes are there.
-    pub fn store<R: Read>(
-        &self,
-        blob: &Blob,
-        patience: Duration,
-        open: impl FnOnce() -> Result<R>,
-        report: &mut dyn FnMut(u64),
-    ) -> Result<()> {
-        let path = self.blob(blob);
-        let is_whole = || fs::metadata(&path).is_ok_and(|found| found.len() == blob.size);
-        if is_whole() {
-            return Ok(());
+    /// An empty draft of `blob`, which is removed unless it is persisted.
+    pub fn create_draft(&self, blob: &Blob, readers: Readers) -> io::Result<NamedTempFile> {
+        let mut options = File::options();
+        options.write(true).create_new(true);
+        if readers == Readers::Owner {
+            #[cfg(unix)]
+            std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
         }
-        report(0);
-        let lock = self.lock(blob, patience, report);
-        if is_whole() {
-            report(blob.size);
-            return Ok(());
-        }
-        if lock.is_some() {
-            // What killed processes left behind. It is only in the way, so a failure to remove it is none of ours.
-            self.drafts(blob).for_each(|draft| drop(fs::remove_file(draft)));
-        }
-        let on_disk = |cause| file_error(&path, cause);
-        let mut draft = draft(&path, |draft| File::create_new(draft)).map_err(on_disk)?;
-        let (mut source, mut buffer, mut done) = (open()?, vec![0; 1 << 18], 0);
-        loop {
-            let count = match source.read(&mut buffer) {
-                Ok(0) => break,
-                Ok(count) => count,
-                Err(cause) if cause.kind() == io::ErrorKind::Interrupted => continue,
-                Err(cause) => {
-                    return Err(error!(Io, "the download broke off at byte {done} of {}: {cause}", blob.size));
-                }
-            };
-            done += count as u64;
-            ensure!(done <= blob.size, Io, "the download is longer than the {} bytes that were announced", blob.size);
-            draft.write_all(&buffer[..count]).map_err(on_disk)?;
-            report(done);
-        }
-        ensure!(done == blob.size, Io, "the download broke off at byte {done} of {}", blob.size);
-        draft.as_file().sync_all().map_err(on_disk)?;
-        match draft.persist(&path) {
-            Err(failure) if !is_whole() => Err(on_disk(failure.error)),
-            _ => Ok(()),
+        draft(&self.blob(blob), |draft| options.open(draft))
+    }
+
+    /// The draft of `blob` that has come furthest, and its length.
+    pub fn longest_draft(&self, blob: &Blob) -> Option<(PathBuf, u64)> {
+        let measured =
+            self.drafts(blob).filter_map(|draft| fs::metadata(&draft).ok().map(|found| (draft, found.len())));
+        measured.filter(|&(_, len)| len <= blob.size).max_by_key(|&(_, len)| len)
+    }
+
+    /// Removes the drafts of `blob` other than `kept`. They only take up room, so a failure is ignored.
+    pub fn remove_drafts(&self, blob: &Blob, kept: &Path) {
+        for draft in self.drafts(blob).filter(|draft| draft.file_name() != kept.file_name()) {
+            let _ = fs::remove_file(draft);
         }
     }
 
@@ -125,7 +119,7 @@ impl Cache {
 
     /// Waits for the lock on `blob` for as long as its holder makes progress. `None` means to go on without it: the
     /// holder is stuck, or the file system has no locks.
-    fn lock(&self, blob: &Blob, patience: Duration, report: &mut dyn FnMut(u64)) -> Option<File> {
+    pub fn lock(&self, blob: &Blob, patience: Duration, report: &mut dyn FnMut(u64)) -> Option<File> {
         fs::create_dir_all(&self.locks).ok()?;
         let lock =
             File::options().create(true).append(true).open(self.locks.join(format!("{}.lock", blob.etag))).ok()?;
@@ -136,8 +130,8 @@ impl Cache {
                 Err(TryLockError::WouldBlock) if since.elapsed() < patience => {}
                 Err(_) => return None,
             }
-            let done = self.drafts(blob).filter_map(|draft| Some(fs::metadata(draft).ok()?.len())).max().unwrap_or(0);
-            if done > seen && done <= blob.size {
+            let done = self.longest_draft(blob).map_or(0, |(_, len)| len);
+            if done > seen {
                 (seen, since) = (done, Instant::now());
                 report(done);
             }
@@ -153,12 +147,12 @@ impl Cache {
         entries.filter(move |entry| entry.file_name().to_str().is_some_and(&is_draft)).map(|entry| entry.path())
     }
 
-    fn blob(&self, blob: &Blob) -> PathBuf {
+    pub fn blob(&self, blob: &Blob) -> PathBuf {
         self.folder.join("blobs").join(blob.etag.as_str())
     }
 
-    fn main_branch(&self) -> PathBuf {
-        self.folder.join("refs/main")
+    fn ref_file(&self, revision: &Revision) -> PathBuf {
+        self.folder.join("refs").join(revision.as_str())
     }
 
     fn choice_note(&self, commit: &Commit) -> PathBuf {
@@ -166,8 +160,7 @@ impl Cache {
     }
 }
 
-/// Has `create` make a file beside `path`, which is removed unless it is persisted. Unlike a usual temporary file it
-/// gets the user's default permissions, as caches are often shared.
+/// Has `create` make a file beside `path`, which is removed unless it is persisted. `create` chooses the permissions.
 fn draft<T>(path: &Path, create: impl FnMut(&Path) -> io::Result<T>) -> io::Result<NamedTempFile<T>> {
     let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder)?;

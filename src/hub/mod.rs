@@ -6,19 +6,28 @@
 //! ```
 
 mod cache;
+mod checksum;
 mod choice;
+mod download;
 mod names;
+mod proxy;
 mod remote;
+mod retry;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use cache::Cache;
+use download::Download;
 use names::{Commit, FilePath, Reference};
-use remote::Remote;
+use remote::{Listing, Remote};
+use retry::Backoff;
 
 use crate::error::{Error, ErrorKind, Result, bail, ensure, error};
+
+/// How long the hub gets to recover while a cached copy could serve instead.
+const RETRY_TIME_IF_CACHED: Duration = Duration::from_secs(2);
 
 /// A hub, and the folder where its files are kept. Any number of threads and processes may share that folder.
 #[derive(Clone)]
@@ -28,6 +37,7 @@ pub struct Hub {
     token: Option<String>,
     offline: bool,
     timeout: Duration,
+    retries: u32,
 }
 
 /// How far one file's download has come. The first report of each file has `done` at 0.
@@ -43,10 +53,18 @@ pub struct Progress<'a> {
 }
 
 impl Hub {
-    /// The public hub, without a token, cached in the folder `cache`. The `HF_*` variables play no part.
+    /// The public hub, without a token, cached in the folder `cache`. The `HF_*` variables play no part, but
+    /// `HTTPS_PROXY`, `HTTP_PROXY`, `ALL_PROXY` and `NO_PROXY` do.
     pub fn new(cache: impl Into<PathBuf>) -> Self {
         let endpoint = "https://huggingface.co".to_owned();
-        Self { cache: cache.into(), endpoint, token: None, offline: false, timeout: Duration::from_secs(30) }
+        Self {
+            cache: cache.into(),
+            endpoint,
+            token: None,
+            offline: false,
+            timeout: Duration::from_secs(30),
+            retries: 5,
+        }
     }
 
     /// Follows `HF_HOME`, `HF_HUB_CACHE`, `HF_ENDPOINT`, `HF_TOKEN`, `HF_TOKEN_PATH`, `HF_HUB_DISABLE_IMPLICIT_TOKEN`,
@@ -99,11 +117,20 @@ impl Hub {
         Self { timeout: timeout.min(Duration::from_secs(u32::MAX.into())), ..self }
     }
 
-    /// Brings the main branch's `OWNER/REPO[/FILE]` and its external weights into the cache, and returns its path there.
+    /// How many times in a row a request is tried again after a failure that may pass. 5 by default. The count starts
+    /// afresh whenever a download gets further.
+    pub fn retries(self, retries: u32) -> Self {
+        Self { retries, ..self }
+    }
+
+    /// Brings `OWNER/REPO[@REVISION][/FILE]` and its external weights into the cache, and returns its path there.
     ///
-    /// Without `FILE` that is `model.onnx`, `onnx/model.onnx`, or the repository's only ONNX, MNN or Paddle model.
-    /// `FILE` may also be any other file, such as a tokenizer. If the hub cannot be reached, a cached copy is used and a
-    /// warning is logged. The call blocks: keep it off an executor's threads.
+    /// `REVISION` is a branch, a tag or a commit, and `main` by default. Without `FILE` the model is `model.onnx`,
+    /// `onnx/model.onnx`, or the repository's only ONNX, MNN or Paddle model. `FILE` may also be any other file, such as
+    /// a tokenizer.
+    ///
+    /// A download is checked against the hub's hash, and one that breaks off is resumed. If the hub cannot be reached, a
+    /// cached copy is used and a warning is logged. The call blocks: keep it off an executor's threads.
     pub fn fetch(&self, model: &str, mut progress: impl FnMut(Progress<'_>)) -> Result<PathBuf> {
         let reference = Reference::parse(model)?;
         let cache = Cache::new(&self.cache, &reference.repository);
@@ -117,29 +144,42 @@ impl Hub {
 
     fn download(&self, reference: &Reference, cache: &Cache, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
         let remote = Remote::new(self, &reference.repository)?;
-        let (commit, files) = remote.list()?;
+        let mut backoff = Backoff::new(self.retries);
+        if cached_model(reference, cache).is_ok() {
+            backoff = backoff.within(RETRY_TIME_IF_CACHED);
+        }
+        let Listing { commit, files, readers } = backoff.run(|| remote.list(&reference.revision))?;
         let mut bring = |file: &FilePath| {
             if !files.contains(file) {
-                bail!(NotFound, "the repository has no file {file}{}", choice::candidates(&files));
+                bail!(
+                    NotFound,
+                    "the repository has no file {file}{}{}",
+                    revision_hint(file),
+                    choice::candidates(&files)
+                );
             }
             let path = cache.file(&commit, file);
             if !path.is_file() {
-                let blob = remote.describe(&commit, file)?;
-                let mut report = |done| progress(Progress { file: file.as_str(), done, total: blob.size });
-                let stored = cache.store(&blob, self.timeout, || remote.open(&commit, file), &mut report);
-                stored.map_err(|failure| failure.context(file))?;
-                cache.link(&commit, file, &blob)?;
+                let blob = &Backoff::new(self.retries).run(|| remote.describe(&commit, file))?;
+                let open = &|offset| remote.open(&commit, file, offset);
+                let report = &mut |done| progress(Progress { file: file.as_str(), done, total: blob.size });
+                let download = Download { cache, blob, readers, open, report };
+                download.run(self.timeout, Backoff::new(self.retries)).map_err(|failure| failure.context(file))?;
+                cache.link(&commit, file, blob)?;
             }
             Ok(path)
         };
         let model = reference.file.clone().map_or_else(|| choice::obvious(&files), Ok)?;
+        // These come first, because the cache alone cannot tell that a model lacks them.
+        if let Some(weights) = choice::optional_weights(&model, &files).filter(|_| files.contains(&model)) {
+            bring(&weights)?;
+        }
         let path = bring(&model)?;
-        for weights in choice::external_data(&model, &path)?.into_iter().chain(choice::optional_weights(&model, &files))
-        {
+        for weights in choice::external_data(&model, &path)? {
             bring(&weights)?;
         }
         // Last, so that an update that breaks off leaves the older commit in use. A read-only cache still serves.
-        if let Err(failure) = cache.make_current(&commit, reference.file.is_none().then_some(&model)) {
+        if let Err(failure) = cache.record(&reference.revision, &commit, reference.file.is_none().then_some(&model)) {
             tracing::warn!("the model may not be found offline: {failure}");
         }
         Ok(path)
@@ -163,20 +203,32 @@ fn fall_back(reference: &Reference, cache: &Cache, failure: Error) -> Result<Pat
     Ok(path)
 }
 
+/// The model's path, if the cache has both the model and its weights.
 fn find_cached(reference: &Reference, cache: &Cache) -> Result<PathBuf> {
-    let commit: Commit = cache.current().ok_or_else(|| error!(NotFound, "the repository is not in the cache"))?;
-    let existing = |file: &FilePath| {
-        let path = cache.file(&commit, file);
-        ensure!(path.is_file(), NotFound, "{file} is not in the cache");
-        Ok(path)
-    };
-    // The cache holds only part of a repository, so its only ONNX file need not be the one that the hub would give.
-    let usual = || choice::usual(|file| existing(file).is_ok());
-    let model = reference.file.clone().or_else(|| cache.choice(&commit)).or_else(usual);
-    let model = model.ok_or_else(|| error!(NotFound, "the cache does not say which file is the model; name one"))?;
-    let path = existing(&model)?;
-    choice::external_data(&model, &path)?.iter().try_for_each(|weights| existing(weights).map(drop))?;
+    let (commit, model) = cached_model(reference, cache)?;
+    let path = cache.file(&commit, &model);
+    for weights in choice::external_data(&model, &path)? {
+        ensure!(cache.file(&commit, &weights).is_file(), NotFound, "{weights} is not in the cache");
+    }
     Ok(path)
+}
+
+/// The commit and the file that `reference` means, if the cache has that file.
+fn cached_model(reference: &Reference, cache: &Cache) -> Result<(Commit, FilePath)> {
+    let revision = &reference.revision;
+    let missing = || error!(NotFound, "the repository is not in the cache at the revision {revision}");
+    let commit = cache.commit(revision).filter(|commit| cache.snapshot(commit).is_dir()).ok_or_else(missing)?;
+    let is_cached = |file: &FilePath| cache.file(&commit, file).is_file();
+    // The cache holds only part of a repository, so its only ONNX file need not be the one that the hub would give.
+    let model = reference.file.clone().or_else(|| cache.choice(&commit)).or_else(|| choice::usual(is_cached));
+    let model = model.ok_or_else(|| error!(NotFound, "the cache does not say which file is the model; name one"))?;
+    ensure!(is_cached(&model), NotFound, "{model} is not in the cache{}", revision_hint(&model));
+    Ok((commit, model))
+}
+
+/// The end of a message about a missing `file`, in case a revision was written after its name.
+fn revision_hint(file: &FilePath) -> &'static str {
+    if file.as_str().contains('@') { "; a revision goes before the file, as in OWNER/REPO@REVISION/FILE" } else { "" }
 }
 
 fn expand_tilde(path: PathBuf) -> PathBuf {

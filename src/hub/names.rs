@@ -2,7 +2,9 @@
 
 use std::fmt;
 
-use crate::error::{Result, bail};
+use percent_encoding::percent_decode_str;
+
+use crate::error::{Result, error};
 
 macro_rules! checked_names {
     ($($(#[$doc:meta])* $name:ident if $is_valid:expr;)+) => {$(
@@ -36,6 +38,8 @@ checked_names! {
     };
     /// A Git commit's hash.
     Commit if |text| text.len() == 40 && text.bytes().all(|byte| byte.is_ascii_hexdigit());
+    /// A branch, a tag or a commit. The cache keeps a branch or a tag as a path under `refs`.
+    Revision if |text| text.split('/').all(is_component);
     /// The hub's name for a file's content.
     Etag if is_word;
     /// A path inside a repository, with `/` between its parts.
@@ -53,21 +57,56 @@ fn is_word(text: &str) -> bool {
     is_component(text) && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
 }
 
-/// `OWNER/REPO[/FILE]`.
+impl Revision {
+    pub fn main() -> Self {
+        Self("main".to_owned())
+    }
+
+    /// The commit, if this is a full hash.
+    pub fn commit(&self) -> Option<Commit> {
+        Commit::new(&self.0.to_ascii_lowercase())
+    }
+}
+
+/// `OWNER/REPO[@REVISION][/FILE]`.
 pub struct Reference {
     pub repository: Repository,
+    pub revision: Revision,
     pub file: Option<FilePath>,
 }
 
 impl Reference {
     pub fn parse(text: &str) -> Result<Self> {
-        let (repository, file) = match text.match_indices('/').nth(1) {
-            Some((slash, _)) => (&text[..slash], Some(&text[slash + 1..])),
-            None => (text, None),
+        let malformed = || error!(InvalidInput, "{text:?} is not of the form OWNER/REPO[@REVISION][/FILE]");
+        Self::read(text).ok_or_else(malformed)
+    }
+
+    /// As in the hub's own `hf://` addresses, a slash in a revision is written `%2F`, except in the hub's own
+    /// `refs/pr/NUMBER` and `refs/convert/NAME`. An `@` in a file's name is part of that name.
+    fn read(text: &str) -> Option<Self> {
+        let (repository, revision, file) = match text.split_once('@') {
+            Some((repository, rest)) if repository.matches('/').count() < 2 => {
+                let is_hubs_own = rest.starts_with("refs/pr/") || rest.starts_with("refs/convert/");
+                let (revision, file) = split_path(rest, if is_hubs_own { 3 } else { 1 });
+                (repository, Revision::new(&percent_decode_str(revision).decode_utf8().ok()?)?, file)
+            }
+            _ => {
+                let (repository, file) = split_path(text, 2);
+                (repository, Revision::main(), file)
+            }
         };
-        match (Repository::new(repository), file.map(FilePath::new)) {
-            (None, _) | (_, Some(None)) => bail!(InvalidInput, "{text:?} is not of the form OWNER/REPO[/FILE]"),
-            (Some(repository), file) => Ok(Self { repository, file: file.flatten() }),
-        }
+        let file = match file {
+            Some(file) => Some(FilePath::new(file)?),
+            None => None,
+        };
+        Some(Self { repository: Repository::new(repository)?, revision, file })
+    }
+}
+
+/// The first `count` components of `path`, and the rest if there is any.
+fn split_path(path: &str, count: usize) -> (&str, Option<&str>) {
+    match path.match_indices('/').nth(count - 1) {
+        Some((slash, _)) => (&path[..slash], Some(&path[slash + 1..])),
+        None => (path, None),
     }
 }

@@ -1,28 +1,49 @@
-//! The hub's HTTP interface. Failures that may pass are of the kind `Io`; refusals are not.
+//! The hub's HTTP interface. A failure to get an answer is of the kind `Io`; a refusal is not.
 
-use std::io::Read;
+use std::io::{self, Read};
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use ureq::http::header::{AUTHORIZATION, CONTENT_LENGTH, ETAG, LOCATION};
-use ureq::http::{HeaderValue, Method, Request, Response, Uri};
+use serde_json::Value;
+use ureq::http::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_RANGE, ETAG, LOCATION, RANGE, RETRY_AFTER};
+use ureq::http::{HeaderMap, HeaderValue, Method, Request, Response, StatusCode, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::{Agent, Body};
 
-use super::Hub;
-use super::names::{Commit, Etag, FilePath, Repository};
-use crate::error::{Result, bail, ensure, error};
+use super::cache::Readers;
+use super::names::{Commit, Etag, FilePath, Repository, Revision};
+use super::retry::{Attempt, Failure};
+use super::{Hub, proxy};
+use crate::error::{Result, bail, error};
 
 const MAX_REDIRECTS: usize = 10;
 const MAX_LISTING_BYTES: u64 = 64 << 20;
 /// On a redirect to a storage host, these describe the file in place of `ETag` and `Content-Length`.
 const LINKED_ETAG: &str = "x-linked-etag";
 const LINKED_SIZE: &str = "x-linked-size";
+/// What is escaped in one component of an address, and in a path of several.
+const COMPONENT: &AsciiSet = &NON_ALPHANUMERIC.remove(b'.').remove(b'_').remove(b'-');
+const PATH: &AsciiSet = &COMPONENT.remove(b'/');
+
+/// A repository at one commit.
+pub struct Listing {
+    pub commit: Commit,
+    /// Without those that no cache could hold.
+    pub files: Vec<FilePath>,
+    pub readers: Readers,
+}
 
 /// A file's content, as the hub describes it.
 pub struct Blob {
     pub etag: Etag,
     pub size: u64,
+}
+
+/// A file's bytes from `offset` on.
+pub struct Content {
+    pub offset: u64,
+    pub reader: Box<dyn Read>,
 }
 
 /// One repository on one endpoint.
@@ -40,7 +61,8 @@ impl<'a> Remote<'a> {
         let endpoint = hub.endpoint.trim_end_matches('/');
         let origin = endpoint.parse().ok().as_ref().and_then(origin);
         let origin = origin.ok_or_else(|| error!(InvalidInput, "the endpoint {endpoint:?} is not an HTTP address"))?;
-        let token = hub.token.as_deref().map(str::trim).filter(|token| !token.is_empty());
+        let token = hub.token.as_deref().map(|token| token.trim_start_matches('\u{feff}').trim());
+        let token = token.filter(|token| !token.is_empty());
         let Ok(mut authorization) = token.map(|token| HeaderValue::try_from(format!("Bearer {token}"))).transpose()
         else {
             bail!(InvalidInput, "the token holds a line break or another control character")
@@ -56,6 +78,7 @@ impl<'a> Remote<'a> {
             .tls_config(tls.build())
             .https_only(origin.starts_with("https:"))
             .user_agent(concat!("vkserve/", env!("CARGO_PKG_VERSION")))
+            .accept_encoding("identity")
             .http_status_as_error(false)
             .max_redirects(0)
             .timeout_resolve(timeout)
@@ -65,76 +88,148 @@ impl<'a> Remote<'a> {
         Ok(Self { agent: config.build().new_agent(), endpoint, origin, authorization, repository })
     }
 
-    /// The main branch's commit, and its files. Those that no cache could hold are left out.
-    pub fn list(&self) -> Result<(Commit, Vec<FilePath>)> {
-        let url = format!("{}/api/models/{}/revision/main", self.endpoint, self.repository);
-        let body = self.request(Method::GET, url)?.into_body().into_with_config().limit(MAX_LISTING_BYTES);
-        let listing: serde_json::Value = serde_json::from_reader(std::io::BufReader::new(body.reader()))
-            .map_err(|cause| error!(Io, "cannot read the list of files from {}: {cause}", self.origin))?;
-        let (Some(commit), Some(files)) =
-            (listing["sha"].as_str().and_then(Commit::new), listing["siblings"].as_array())
-        else {
-            bail!(Io, "{} sent no valid commit and list of files", self.origin)
-        };
-        Ok((commit, files.iter().filter_map(|file| FilePath::new(file["rfilename"].as_str()?)).collect()))
+    pub fn list(&self, revision: &Revision) -> Attempt<Listing> {
+        let pinned = revision.commit();
+        let name = pinned.as_ref().map_or(revision.as_str(), Commit::as_str);
+        let url = format!(
+            "{}/api/models/{}/revision/{}",
+            self.endpoint,
+            self.repository,
+            utf8_percent_encode(name, COMPONENT)
+        );
+        let body = self.request(Method::GET, url, 0)?.into_body().into_with_config().limit(MAX_LISTING_BYTES);
+        let listing: Value = serde_json::from_reader(io::BufReader::new(body.reader())).map_err(|cause| {
+            let error = error!(Io, "cannot read the list of files from {}: {cause}", self.origin);
+            if cause.is_syntax() { Failure::Permanent(error) } else { Failure::transient(error) }
+        })?;
+        let invalid = || error!(Io, "{} sent no valid commit and list of files", self.origin);
+        let commit = listing["sha"].as_str().and_then(Commit::new).ok_or_else(invalid)?;
+        let files = listing["siblings"].as_array().ok_or_else(invalid)?;
+        if pinned.is_some_and(|pinned| pinned != commit) {
+            return Err(error!(Io, "{} answered with another commit, {commit}", self.origin).into());
+        }
+        let files = files.iter().filter_map(|file| FilePath::new(file["rfilename"].as_str()?)).collect();
+        Ok(Listing { commit, files, readers: self.readers(&listing) })
     }
 
-    pub fn describe(&self, commit: &Commit, file: &FilePath) -> Result<Blob> {
-        let response = self.request(Method::HEAD, self.file_url(commit, file))?;
-        let header = |name: &str| response.headers().get(name)?.to_str().ok();
+    /// A mirror may not say whether a repository is private. It then counts as private if a token was sent.
+    fn readers(&self, listing: &Value) -> Readers {
+        let is_private = listing["private"].as_bool().unwrap_or(self.authorization.is_some());
+        let is_gated = !matches!(listing["gated"], Value::Null | Value::Bool(false));
+        if is_private || is_gated { Readers::Owner } else { Readers::Default }
+    }
+
+    pub fn describe(&self, commit: &Commit, file: &FilePath) -> Attempt<Blob> {
+        let response = self.request(Method::HEAD, self.file_url(commit, file), 0)?;
+        let header = |name: &str| text(response.headers(), name);
         let etag = header(LINKED_ETAG).or(header(ETAG.as_str()));
         let etag = etag.and_then(|etag| Etag::new(etag.trim_start_matches("W/").trim_matches('"')));
         let size = header(LINKED_SIZE).or(header(CONTENT_LENGTH.as_str())).and_then(|size| size.parse().ok());
-        let (Some(etag), Some(size)) = (etag, size) else {
-            bail!(Io, "{} sent no valid ETag and size for {file}", self.origin)
-        };
-        Ok(Blob { etag, size })
+        let invalid = || error!(Io, "{} sent no valid ETag and size for {file}", self.origin);
+        Ok(Blob { etag: etag.ok_or_else(invalid)?, size: size.ok_or_else(invalid)? })
     }
 
-    pub fn open(&self, commit: &Commit, file: &FilePath) -> Result<impl Read + use<>> {
-        Ok(self.request(Method::GET, self.file_url(commit, file))?.into_body().into_reader())
+    /// The content of `file` from `offset` on, or from its start if the server does not send that range.
+    pub fn open(&self, commit: &Commit, file: &FilePath, offset: u64) -> Attempt<Content> {
+        let response = self.request(Method::GET, self.file_url(commit, file), offset)?;
+        let range = text(response.headers(), CONTENT_RANGE.as_str()).unwrap_or_default();
+        let offset = match response.status() {
+            StatusCode::OK => 0,
+            StatusCode::PARTIAL_CONTENT if range.starts_with(&format!("bytes {offset}-")) => offset,
+            _ => return self.open(commit, file, 0),
+        };
+        Ok(Content { offset, reader: Box::new(response.into_body().into_reader()) })
     }
 
     fn file_url(&self, commit: &Commit, file: &FilePath) -> String {
-        const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'/').remove(b'.').remove(b'_').remove(b'-');
-        let file = utf8_percent_encode(file.as_str(), ESCAPED);
-        format!("{}/{}/resolve/{commit}/{file}", self.endpoint, self.repository)
+        format!("{}/{}/resolve/{commit}/{}", self.endpoint, self.repository, utf8_percent_encode(file.as_str(), PATH))
     }
 
-    /// Follows redirects here, where it is known who may see the token. Messages name origins alone, because a
+    /// Asks for the bytes of `url` from `offset` on. Only with an offset can the answer be 206 or 416.
+    ///
+    /// Redirects are followed here, where it is known who may see the token. Messages name origins alone, because a
     /// storage host's addresses are signed.
-    fn request(&self, method: Method, mut url: String) -> Result<Response<Body>> {
+    fn request(&self, method: Method, mut url: String, offset: u64) -> Attempt<Response<Body>> {
+        let mut linked_etag = None;
         for _ in 0..=MAX_REDIRECTS {
-            let mut request = Request::new(());
-            *request.method_mut() = method.clone();
-            *request.uri_mut() = url.parse().unwrap_or_default();
-            let uri = request.uri().clone();
+            let uri: Uri = url.parse().unwrap_or_default();
             let host = origin(&uri).ok_or_else(|| error!(Io, "{} redirects to an invalid address", self.origin))?;
-            if let Some(authorization) = self.authorization.as_ref().filter(|_| host == self.origin) {
-                request.headers_mut().insert(AUTHORIZATION, authorization.clone());
-            }
-            let response = self.agent.run(request).map_err(|cause| error!(Io, "cannot reach {host}: {cause}"))?;
+            let mut response = self.send(&method, &uri, &host, offset)?;
 
-            let (status, headers) = (response.status(), response.headers());
-            let describes =
-                method == Method::HEAD && headers.contains_key(LINKED_ETAG) && headers.contains_key(LINKED_SIZE);
-            match headers.get(LOCATION).and_then(|location| location.to_str().ok()) {
-                Some(_) if status.is_redirection() && describes => return Ok(response),
-                Some(location) if status.is_redirection() => url = resolve(&host, uri.path(), location),
-                _ => {
-                    let refused = host == self.origin && matches!(status.as_u16(), 401 | 403 | 404);
-                    let advice = match self.authorization {
-                        Some(_) => "check the name, and that the token gives access",
-                        None => "check the name, and set HF_TOKEN if the repository is private or gated",
-                    };
-                    ensure!(!refused, NotFound, "{host} answered {status}; {advice}");
-                    ensure!(status == 200, Io, "{host} answered {status}");
-                    return Ok(response);
-                }
+            // The hub's hash outranks the ETag of the host that it redirects to.
+            linked_etag = linked_etag.or_else(|| response.headers().get(LINKED_ETAG).cloned());
+            if let Some(etag) = &linked_etag {
+                response.headers_mut().insert(LINKED_ETAG, etag.clone());
+            }
+            let status = response.status();
+            let headers = response.headers();
+            let describes = method == Method::HEAD && linked_etag.is_some() && headers.contains_key(LINKED_SIZE);
+            let answers_range =
+                offset > 0 && matches!(status, StatusCode::PARTIAL_CONTENT | StatusCode::RANGE_NOT_SATISFIABLE);
+            match text(headers, LOCATION.as_str()).filter(|_| status.is_redirection()) {
+                Some(_) if describes => return Ok(response),
+                Some(location) => url = resolve(&host, uri.path(), location),
+                None if status == StatusCode::OK || answers_range => return Ok(response),
+                None => return Err(self.status_failure(&host, status, headers)),
             }
         }
-        bail!(Io, "{} redirects more than {MAX_REDIRECTS} times", self.origin)
+        Err(error!(Io, "{} redirects more than {MAX_REDIRECTS} times", self.origin).into())
     }
+
+    /// One request to `uri`, whose origin is `host`.
+    fn send(&self, method: &Method, uri: &Uri, host: &str, offset: u64) -> Attempt<Response<Body>> {
+        let mut request = Request::builder().method(method).uri(uri);
+        if let Some(authorization) = self.authorization.as_ref().filter(|_| host == self.origin) {
+            request = request.header(AUTHORIZATION, authorization);
+        }
+        if offset > 0 {
+            request = request.header(RANGE, format!("bytes={offset}-"));
+        }
+        let request = request.body(()).map_err(|cause| error!(Internal, "cannot make a request: {cause}"))?;
+        let (variable, proxy) = proxy::from_env(uri)?.unzip();
+        self.agent.run(self.agent.configure_request(request).proxy(proxy).build()).map_err(|cause| {
+            let route = variable.map(|variable| format!(" through the proxy in {variable}")).unwrap_or_default();
+            let error = error!(Io, "cannot reach {host}{route}: {cause}");
+            if is_transient(&cause) { Failure::transient(error) } else { Failure::Permanent(error) }
+        })
+    }
+
+    fn status_failure(&self, host: &str, status: StatusCode, headers: &HeaderMap) -> Failure {
+        let advice = match self.authorization {
+            Some(_) => "check the name and the revision, and that the token gives access",
+            None => "check the name and the revision, and set HF_TOKEN if the repository is private or gated",
+        };
+        let error = error!(Io, "{host} answered {status}");
+        match status.as_u16() {
+            401 | 403 | 404 if host == self.origin => error!(NotFound, "{error}; {advice}").into(),
+            408 | 429 | 500.. => Failure::Transient { error, retry_after: retry_after(headers, SystemTime::now()) },
+            _ => error.into(),
+        }
+    }
+}
+
+fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
+
+/// Whether the network is at fault. A bad certificate, which rustls reports as invalid data, stays bad.
+fn is_transient(cause: &ureq::Error) -> bool {
+    use ureq::Error::{ConnectProxyFailed, ConnectionFailed, HostNotFound, Io, Protocol, Timeout};
+    match cause {
+        Io(cause) => cause.kind() != io::ErrorKind::InvalidData,
+        _ => matches!(cause, Timeout(_) | HostNotFound | ConnectionFailed | ConnectProxyFailed(_) | Protocol(_)),
+    }
+}
+
+/// The wait that an answer asks for: in `Retry-After`, or in the hub's `RateLimit` once no request remains.
+fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    let seconds = |text: &str| text.parse().ok().map(Duration::from_secs);
+    if let Some(value) = text(headers, RETRY_AFTER.as_str()) {
+        return seconds(value).or_else(|| httpdate::parse_http_date(value).ok()?.duration_since(now).ok());
+    }
+    let mut parameters = text(headers, "ratelimit")?.split(';').map(str::trim);
+    let is_exhausted = parameters.clone().any(|parameter| parameter == "r=0");
+    parameters.find_map(|parameter| seconds(parameter.strip_prefix("t=")?)).filter(|_| is_exhausted)
 }
 
 /// `scheme://host[:port]` of an HTTP address.
@@ -168,6 +263,22 @@ mod tests {
         assert_eq!(resolved("//store.test/c"), "https://store.test/c");
         assert_eq!(resolved("/c?d=http://e"), "https://hub.test:8/c?d=http://e");
         assert_eq!(resolved("c/d"), "https://hub.test:8/a/c/d");
+    }
+
+    #[test]
+    fn a_wait_is_read_as_seconds_as_a_date_or_from_the_rate_limit() {
+        for (name, value, seconds) in [
+            ("retry-after", "7", Some(7)),
+            ("retry-after", "Thu, 01 Jan 1970 00:02:00 GMT", Some(20)),
+            ("retry-after", "Thu, 01 Jan 1970 00:01:00 GMT", None),
+            ("retry-after", "soon", None),
+            ("ratelimit", "\"api\";r=0;t=55", Some(55)),
+            ("ratelimit", "\"api\";r=499;t=55", None),
+        ] {
+            let headers = HeaderMap::from_iter([(name.parse().unwrap(), HeaderValue::from_static(value))]);
+            let now = SystemTime::UNIX_EPOCH + Duration::from_secs(100);
+            assert_eq!(retry_after(&headers, now), seconds.map(Duration::from_secs), "{name}: {value}");
+        }
     }
 
     #[test]

@@ -1,10 +1,11 @@
-//! `vkserve::hub` against a mock.
+//! `vkserve::hub` against a mock: which files it fetches, and where it puts them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+use serde_json::json;
 use tempfile::TempDir;
 use vkserve::hub::Hub;
 use vkserve::{ErrorKind, Result};
@@ -12,48 +13,49 @@ use vkserve::{ErrorKind, Result};
 use crate::common;
 use crate::mock_hub::{Fault, MockHub, RENAMED, REPOSITORY, etag};
 
-const MODEL: &[u8] = b"the content of a model";
+pub const MODEL: &[u8] = b"the content of a model";
 /// For tests in which nothing will ever arrive.
-const BRIEFLY: Duration = Duration::from_millis(500);
+pub const BRIEFLY: Duration = Duration::from_millis(500);
 
-struct Setup {
-    mock: MockHub,
-    cache: TempDir,
+pub struct Setup {
+    pub mock: MockHub,
+    pub cache: TempDir,
 }
 
 impl Setup {
-    fn new(files: &[(&str, &[u8])]) -> Self {
+    pub fn new(files: &[(&str, &[u8])]) -> Self {
         Self { mock: MockHub::new(files), cache: TempDir::new().unwrap() }
     }
 
-    fn hub(&self) -> Hub {
-        Hub::new(self.cache.path()).endpoint(self.mock.url())
+    /// A client that does not retry.
+    pub fn hub(&self) -> Hub {
+        Hub::new(self.cache.path()).endpoint(self.mock.url()).retries(0)
     }
 
-    fn fetch(&self, model: &str) -> Result<PathBuf> {
+    pub fn fetch(&self, model: &str) -> Result<PathBuf> {
         self.hub().fetch(model, |_| ())
     }
 
-    fn fetch_offline(&self, model: &str) -> Result<PathBuf> {
+    pub fn fetch_offline(&self, model: &str) -> Result<PathBuf> {
         self.hub().offline(true).fetch(model, |_| ())
     }
 
-    fn folder(&self) -> PathBuf {
+    pub fn folder(&self) -> PathBuf {
         self.cache.path().join("models--owner--repo")
     }
 
-    fn blobs(&self) -> Vec<String> {
+    pub fn blobs(&self) -> Vec<String> {
         let entries = fs::read_dir(self.folder().join("blobs")).into_iter().flatten();
         entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
     }
 }
 
-fn content(path: Result<PathBuf>) -> Vec<u8> {
+pub fn content(path: Result<PathBuf>) -> Vec<u8> {
     fs::read(path.unwrap()).unwrap()
 }
 
 #[track_caller]
-fn assert_fails(result: Result<PathBuf>, kind: ErrorKind, cause: &str) {
+pub fn assert_fails(result: Result<PathBuf>, kind: ErrorKind, cause: &str) {
     let failure = result.unwrap_err();
     assert!(failure.kind() == kind && failure.to_string().contains(cause), "{failure:?}");
 }
@@ -167,10 +169,23 @@ fn a_paddle_model_is_found_among_other_json_files_and_comes_with_its_weights() {
 #[test]
 fn no_name_leads_out_of_the_cache() {
     let setup = Setup::new(&[("../up.onnx", MODEL), ("model.onnx", &stored_in("../up.onnx"))]);
-    for model in
-        ["owner", "../repo", "owner/..", "a--b/c", "owner/repo/../up.onnx", "owner/repo//up", "owner/repo/a\\b"]
-    {
-        assert_fails(setup.fetch(model), ErrorKind::InvalidInput, "is not of the form OWNER/REPO[/FILE]");
+    for model in [
+        "owner",
+        "../repo",
+        "owner/..",
+        "a--b/c",
+        "owner/repo/../up.onnx",
+        "owner/repo//up",
+        "owner/repo/a\\b",
+        "owner@v1/repo",
+        "owner/repo@",
+        "owner/repo@..",
+        "owner/repo@..%2F..%2Fup",
+        "owner/repo@%2Fup",
+        "owner/repo@refs/pr/..",
+        "owner/repo@v1/",
+    ] {
+        assert_fails(setup.fetch(model), ErrorKind::InvalidInput, "is not of the form OWNER/REPO[@REVISION][/FILE]");
     }
     assert!(setup.mock.state().requests.is_empty());
 
@@ -188,7 +203,7 @@ fn the_token_follows_redirects_within_the_hub_and_no_others() {
     setup.mock.state().token = Some("secret");
     assert_fails(setup.fetch(REPOSITORY), ErrorKind::NotFound, "set HF_TOKEN");
 
-    let hub = setup.hub().token("secret\n");
+    let hub = setup.hub().token("\u{feff}secret\r\n");
     assert_eq!(content(hub.fetch(RENAMED, |_| ())), MODEL);
     let requests = setup.mock.state().requests.clone();
     let to_store = requests.into_iter().filter(|request| request.to_store).map(|request| request.authorization);
@@ -197,23 +212,28 @@ fn the_token_follows_redirects_within_the_hub_and_no_others() {
 }
 
 #[test]
-fn a_download_that_goes_wrong_leaves_nothing_behind() {
-    for (fault, cause) in [
-        (Fault::Short, "broke off at byte 11 of 22"),
-        (Fault::Long, "longer than the 22 bytes"),
-        (Fault::Loop, "redirects more than 10 times"),
-        (Fault::Status(503), "answered 503"),
-        (Fault::HangUp, "cannot reach"),
-        (Fault::Silence, "timeout"),
-        (Fault::Stall, "timeout"),
+#[cfg(unix)]
+fn only_the_user_can_read_what_is_private_or_gated() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let mode = |path: &Path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
+    for (details, token, is_private) in [
+        (json!({ "private": true, "gated": false }), "secret", true),
+        (json!({ "private": false, "gated": "manual" }), "secret", true),
+        (json!({}), "secret", true),
+        (json!({ "private": false, "gated": false }), "secret", false),
+        (json!({}), "", false),
     ] {
         let setup = Setup::new(&[("model.onnx", MODEL)]);
-        setup.mock.state().fault = Some(fault);
-        let hub = if cause == "timeout" { setup.hub().timeout(BRIEFLY) } else { setup.hub() };
-        assert_fails(hub.fetch(REPOSITORY, |_| ()), ErrorKind::Io, cause);
-        assert_eq!(setup.blobs(), [""; 0], "{fault:?}");
-        setup.mock.state().fault = None;
-        assert_eq!(content(setup.fetch(REPOSITORY)), MODEL);
+        let ordinary = setup.cache.path().join("ordinary");
+        fs::write(&ordinary, "").unwrap();
+        let expected = if is_private { 0o600 } else { mode(&ordinary) };
+        setup.mock.state().details = details;
+        setup.mock.state().next_faults.push_back(Some(Fault::Short));
+        let fetch = || setup.hub().token(token).fetch(REPOSITORY, |_| ());
+        assert_fails(fetch(), ErrorKind::Io, "broke off");
+        assert_eq!(mode(&setup.folder().join("blobs").join(&setup.blobs()[0])), expected);
+        assert_eq!(mode(&fetch().unwrap()), expected);
     }
 }
 
@@ -272,17 +292,21 @@ fn the_cache_is_shared_with_the_python_client_both_ways() {
         return common::skip("python3 has no huggingface_hub");
     }
     let setup = Setup::new(&[("ours/a.onnx", MODEL), ("theirs/b.bin", b"theirs")]);
+    let tagged = [("tagged.bin".to_owned(), b"tagged".to_vec())].into();
+    setup.mock.state().revisions.insert("refs/pr/3", ("b".repeat(40), tagged));
     let ours = setup.fetch(REPOSITORY).unwrap();
+    setup.fetch("owner/repo@refs/pr/3/tagged.bin").unwrap();
     let script = "from huggingface_hub import hf_hub_download as get, scan_cache_dir\n\
         print(get('owner/repo', 'ours/a.onnx', local_files_only=True))\n\
         get('owner/repo', 'theirs/b.bin')\n\
+        get('owner/repo', 'tagged.bin', revision='refs/pr/3', local_files_only=True)\n\
         scan = scan_cache_dir()\n\
         print(scan.size_on_disk, scan.warnings)";
     let mut python = Command::new("python3");
     python.args(["-c", script]).env("HF_HOME", setup.cache.path()).env("HF_HUB_CACHE", setup.cache.path());
     python.env("HF_ENDPOINT", setup.mock.url()).env("HF_HUB_DISABLE_TELEMETRY", "1");
     let run = python.env_remove("HF_HUB_OFFLINE").env_remove("HF_TOKEN").output().unwrap();
-    let expected = format!("{}\n{} []\n", ours.display(), MODEL.len() + b"theirs".len());
+    let expected = format!("{}\n{} []\n", ours.display(), MODEL.len() + b"theirs".len() + b"tagged".len());
     assert_eq!(String::from_utf8_lossy(&run.stdout), expected, "{}", String::from_utf8_lossy(&run.stderr));
 
     let downloads = setup.mock.downloads();

@@ -8,8 +8,11 @@ mod common;
 
 mod bench;
 mod commands;
+mod downloads;
 mod hub;
 mod mock_hub;
 mod offline;
+mod proxies;
+mod revisions;
 mod run;
 mod shell;

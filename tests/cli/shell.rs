@@ -41,7 +41,8 @@ impl Shell {
     /// `line` is the arguments, with spaces between them.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_vkserve"));
-        for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("HF_")) {
+        let is_for_downloads = |name: &str| name.starts_with("HF_") || name.to_uppercase().ends_with("_PROXY");
+        for (name, _) in std::env::vars_os().filter(|(name, _)| is_for_downloads(&name.to_string_lossy())) {
             command.env_remove(name);
         }
         command.env("XDG_CACHE_HOME", self.path("cache")).env("NO_COLOR", "1").envs(self.variables.iter().cloned());
