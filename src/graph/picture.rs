@@ -98,6 +98,8 @@ pub struct PicturePass {
     pub axis: usize,
     pub width: usize,
     pub firsts: Vec<usize>,
+    /// Whether the side keeps its size, so that the pass only cuts out the positions `firsts`, which are consecutive.
+    pub is_crop: bool,
     /// `width` for each output position.
     weights: Vec<f64>,
 }
@@ -106,7 +108,7 @@ impl PicturePass {
     /// The positions `kept` of an axis that goes from `input` to `output` positions.
     fn new(filter: ResizeFilter, axis: usize, input: usize, output: usize, kept: Range<usize>) -> Result<Self> {
         if input == output {
-            return Ok(Self { axis, width: 1, weights: vec![1.0; kept.len()], firsts: kept.collect() });
+            return Ok(Self { axis, width: 1, is_crop: true, weights: vec![1.0; kept.len()], firsts: kept.collect() });
         }
         ensure!(
             !filter.antialiases() || input.div_ceil(MAX_SHRINKAGE) <= output,
@@ -117,7 +119,7 @@ impl PicturePass {
         // Antialiasing stretches the filter over as many inputs as go into one output.
         let stretch = if filter.antialiases() { step.max(1.0) } else { 1.0 };
         let radius = filter.radius() * stretch;
-        let width = ((2.0 * radius) as usize + 1).min(input);
+        let width = ((2.0 * radius).ceil() as usize).min(input);
         let fits = kept.len().saturating_mul(width) <= MOST_TAPS && i32::try_from(input).is_ok();
         ensure!(fits, OutOfMemory, "resizing a side of {input} to {output} is over the limit of {MOST_TAPS} taps");
 
@@ -133,7 +135,7 @@ impl PicturePass {
             firsts.push(first);
             weights.extend(window.map(|weight| weight / total));
         }
-        Ok(Self { axis, width, firsts, weights })
+        Ok(Self { axis, width, firsts, is_crop: false, weights })
     }
 
     /// The input position of each weight.

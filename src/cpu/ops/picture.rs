@@ -21,6 +21,7 @@ pub fn resize(call: &Call, filter: ResizeFilter) -> Result<Value> {
     let PictureResize { rows, passes } =
         PictureResize::new(filter, x.shape(), call.shape, sizes.as_ref(), starts.as_ref())?;
     passes.iter().try_fold(x.narrow(1, rows.start, rows.len()), |x, pass| match x.dtype {
+        _ if pass.is_crop => Ok(x.narrow(pass.axis, pass.firsts[0], pass.firsts.len())),
         DType::U8 => resample_bytes(call.cx, &x, pass),
         _ => resample(call.cx, &x, &CHANNELS_LAST, pass.axis, &pass.taps()),
     })

@@ -7,7 +7,8 @@ use crate::plan::builder::Builder;
 use crate::tensor::{DType, Tensor};
 
 impl Builder {
-    /// Both passes run even for a side that keeps its size, so that every size of picture needs the same pipelines.
+    /// Bytes take both passes even if a side keeps its size. The next kernel then reads one storage, and needs one
+    /// pipeline, for every size of picture.
     pub(super) fn resize_picture(
         &mut self,
         x: &View,
@@ -20,6 +21,7 @@ impl Builder {
         passes.iter().try_fold(x.slice(1, rows.start, rows.len()), |x, pass| {
             let weights = match filter.dtype() {
                 DType::U8 => Tensor::vector(pass.fixed_point_weights()),
+                _ if pass.is_crop => return Ok(x.slice(pass.axis, pass.firsts[0], pass.firsts.len())),
                 _ => Tensor::vector(pass.taps().weights),
             };
             self.resample(&x, pass.axis, pass.width, pass.sources().map(|source| source as i64), weights)
