@@ -23,7 +23,7 @@ const LOADING: &[(&str, Loading)] =
 #[derive(Args)]
 pub struct Serve {
     #[arg(value_name = "PATH", required = true)]
-    #[arg(help = "A folder of models, a model's file, or hf:OWNER/REPO[/FILE]; NAME=PATH names one model")]
+    #[arg(help = "A folder of models, a model's file, or hf:OWNER/REPO[@REVISION][/FILE]; NAME=PATH names one model")]
     paths: Vec<PathBuf>,
 
     /// Where to listen for HTTP, or off
