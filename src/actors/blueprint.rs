@@ -8,11 +8,11 @@ use parking_lot::Mutex;
 use super::stacking::{Form, Stacking};
 use crate::backend::Stash;
 use crate::cpu::Host;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::format;
 use crate::graph::{Graph, Op, Port};
 use crate::optimize::{Rows, optimize, separate_rows};
-use crate::options::{ModelOptions, Source};
+use crate::options::{Attachment, ModelOptions, Source};
 use crate::signature::TensorInfo;
 use crate::tensor::Tensor;
 
@@ -20,12 +20,19 @@ use crate::tensor::Tensor;
 pub struct Description {
     pub inputs: Vec<TensorInfo>,
     pub outputs: Vec<TensorInfo>,
+    pub attachment: Attachment,
     pub(super) operators: BTreeMap<String, usize>,
     /// Or why its requests are not merged.
     pub(super) stacking: Result<Stacking, String>,
 }
 
 impl Description {
+    /// The most rows of a batch, if requests are merged.
+    #[cfg(feature = "server")]
+    pub fn max_batch(&self) -> Option<usize> {
+        self.stacking.as_ref().ok().map(|stacking| stacking.max_rows)
+    }
+
     pub(super) fn form(&self, inputs: &[Tensor]) -> Result<Form> {
         self.stacking.as_ref().map_or_else(|_| Ok(Form::whole(inputs)), |stacking| stacking.form(inputs))
     }
@@ -72,15 +79,18 @@ impl Blueprint {
         let state = self.0.lock().clone();
         let imported = match state {
             State::Imported(stash, description) => return Ok((stash, description)),
-            State::Source(source) => format::read(source, &options.outputs, &evaluate)?,
+            State::Source(source) => format::read(source, &options.outputs, &options.file_log, &evaluate)?,
         };
         let adapted = format::adapt(imported, &options.pictures, &options.poolings, &evaluate)?;
         let mut graph = optimize(adapted, &evaluate)?;
 
         // A static export keeps the signature of its file, whatever batches it is made to run.
-        let infos = |ports: &[Port]| ports.iter().map(|port| port.info.clone()).collect();
+        let infos = |ports: &[Port]| ports.iter().map(|port| port.info.clone()).collect::<Vec<_>>();
         let (inputs, outputs, mut operators) = (infos(graph.inputs()), infos(graph.outputs()), BTreeMap::new());
         graph.nodes().iter().for_each(|node| *operators.entry(node.op.name()).or_default() += 1);
+        check_input_names(&inputs, options)?;
+        let attached = options.attach.as_ref().map(|attach| attach.attach(&inputs, &outputs));
+        let attachment = attached.transpose()?.unwrap_or_default();
         let rows = match options.batching.max_rows {
             1 => Err("its largest batch was set to 1".into()),
             _ => separate_rows(&graph, options.batching.independent, &evaluate),
@@ -92,6 +102,18 @@ impl Blueprint {
             }
             Err(reason) => Err(reason),
         };
-        Ok((Stash::whole(Arc::new(graph)), Arc::new(Description { inputs, outputs, operators, stacking })))
+        Ok((Stash::whole(Arc::new(graph)), Arc::new(Description { inputs, outputs, attachment, operators, stacking })))
     }
+}
+
+/// Checks the options that might not be used during the load: padding without batches, and a lazy model's warm-up.
+fn check_input_names(inputs: &[TensorInfo], options: &ModelOptions) -> Result<()> {
+    let padded = options.batching.padded.keys().map(|name| (name, "padding"));
+    let warmed = options.warm_ups.iter().flat_map(BTreeMap::keys).map(|name| (name, "warming up"));
+    let known: Vec<_> = inputs.iter().map(TensorInfo::name).collect();
+    for (name, purpose) in padded.chain(warmed) {
+        let is_known = known.contains(&name.as_str());
+        ensure!(is_known, InvalidInput, "{purpose}: the model has no input \"{name}\"; it has {known:?}");
+    }
+    Ok(())
 }

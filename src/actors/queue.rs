@@ -64,6 +64,13 @@ fn lobby_key(ticket: &Ticket) -> (Reverse<Priority>, Instant, usize) {
     (Reverse(ticket.terms.priority), ticket.made, std::ptr::from_ref(ticket).addr())
 }
 
+impl Ticket {
+    /// Whether the request still waits for its first batch.
+    pub fn is_waiting(&self) -> bool {
+        matches!(self.place.load(Ordering::Relaxed), IN_LOBBY | QUEUED)
+    }
+}
+
 impl Queue {
     pub(super) fn new(options: &ModelOptions) -> Arc<Self> {
         let (queued, rows, bytes, lobby, open, retired, when_drained) = Default::default();

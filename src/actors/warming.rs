@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::stacking::{Form, Stacking, scalar};
 use crate::backend::Stack;
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, error};
 use crate::graph::{Graph, Port};
 use crate::tensor::{Tensor, element_count, with_element};
 
@@ -16,10 +16,6 @@ pub fn warm_up_inputs(
     requests: &[BTreeMap<String, Vec<usize>>],
 ) -> Result<Vec<Vec<Tensor>>> {
     let inputs = |shapes: &BTreeMap<String, Vec<usize>>| {
-        for name in shapes.keys() {
-            let is_known = graph.inputs().iter().any(|port| port.info.name() == name);
-            ensure!(is_known, InvalidInput, "the model has no input \"{name}\"");
-        }
         let inputs = graph.inputs().iter().map(|port| ones(port, shapes.get(port.info.name())));
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         let Some(stacking) = stacking else { return Ok(inputs) };
@@ -32,6 +28,8 @@ pub fn warm_up_inputs(
 }
 
 fn ones(Port { info, .. }: &Port, shape: Option<&Vec<usize>>) -> Result<Tensor> {
+    // Triton's configuration spells a scalar's shape as [1].
+    let shape = shape.filter(|shape| **shape != [1] || info.shape() != Some(&[]));
     let fixed = || info.shape()?.iter().map(|axis| axis.size()).collect();
     let shape = shape.cloned().or_else(fixed).ok_or_else(|| error!(InvalidInput, "give a shape for {info}"))?;
     let (one, len) = (scalar(info.dtype(), 1.0), element_count(&shape)?);

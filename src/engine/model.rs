@@ -19,14 +19,19 @@ use crate::tensor::Tensor;
 #[derive(Clone)]
 pub struct Model {
     pub(super) route: Arc<Route>,
-    description: Arc<Description>,
+    pub(super) description: Arc<Description>,
+    /// The number of the version that `description` belongs to.
+    #[cfg_attr(not(feature = "server"), expect(dead_code))]
+    described_version: u64,
     pub(super) core: Arc<Core>,
 }
 
 impl Model {
     /// Fails while the model loads.
     pub(super) fn new(core: &Arc<Core>, route: Arc<Route>) -> Result<Self> {
-        Ok(Self { description: route.current().description(&route.name)?.clone(), route, core: core.clone() })
+        let version = route.current();
+        let description = version.description(&route.name)?.clone();
+        Ok(Self { description, described_version: version.number, route, core: core.clone() })
     }
 
     /// The name that it was loaded under.
@@ -69,6 +74,28 @@ impl Model {
     /// Where and how the model runs, and what it has done. It never waits for the model.
     pub fn stats(&self) -> ModelStats {
         if self.core.origin.is_forked() { ModelStats::blank(self.name()) } else { self.route.stats() }
+    }
+}
+
+/// These methods describe the version that was current when the handle was made, as [`Model::inputs`] does.
+#[cfg(feature = "server")]
+impl Model {
+    pub(crate) fn described_version(&self) -> u64 {
+        self.described_version
+    }
+
+    /// The most rows of a batch, if requests are merged.
+    pub(crate) fn max_batch(&self) -> Option<usize> {
+        self.description.max_batch()
+    }
+
+    pub(crate) fn attachment<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
+        self.description.attachment.0.clone()?.downcast().ok()
+    }
+
+    /// Whether a swap has since moved the traffic to another version.
+    pub(crate) fn is_outdated(&self) -> bool {
+        self.route.current().description(self.name()).is_ok_and(|current| !Arc::ptr_eq(current, &self.description))
     }
 }
 

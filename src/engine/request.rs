@@ -40,11 +40,15 @@ pub struct Request {
     model: Model,
     terms: Terms,
     timeout: Option<Duration>,
+    /// Bounds the time before the request's run begins.
+    queue_timeout: Option<Duration>,
+    /// Whether only the version that `model` describes may take the request.
+    is_pinned: bool,
 }
 
 impl Request {
     pub(super) fn new(model: Model) -> Self {
-        Self { model, terms: Terms::default(), timeout: None }
+        Self { model, terms: Terms::default(), timeout: None, queue_timeout: None, is_pinned: false }
     }
 
     /// Which requests go first, in this model's queue and among the models of its device.
@@ -88,6 +92,25 @@ impl Request {
         Inference { pending, call: weak }
     }
 
+    /// Answers with `DeadlineExceeded` if the request's run has not begun within `timeout`.
+    #[cfg(feature = "server")]
+    pub(crate) fn queue_timeout(mut self, timeout: Duration) -> Self {
+        self.queue_timeout = Some(timeout);
+        self
+    }
+
+    /// As [`Self::infer`], on the version that the handle describes. Gives `None` if a swap has replaced that version.
+    #[cfg(feature = "server")]
+    pub(crate) fn infer_pinned<N: AsRef<str>>(
+        mut self,
+        inputs: impl IntoIterator<Item = (N, Tensor)>,
+    ) -> Option<Inference> {
+        self.is_pinned = true;
+        let inference = self.infer(inputs);
+        let has_started = inference.call.strong_count() > 0;
+        (has_started || !self.model.is_outdated()).then_some(inference)
+    }
+
     pub(super) fn profile<N: AsRef<str>>(
         mut self,
         inputs: impl IntoIterator<Item = (N, Tensor)>,
@@ -105,6 +128,9 @@ impl Request {
         let route = &self.model.route;
         let (ticket, version) = loop {
             let version = route.current();
+            if self.is_pinned && !Arc::ptr_eq(version.description(&route.name)?, &self.model.description) {
+                bail!(ModelUnavailable, "model \"{}\" has been swapped", route.name);
+            }
             let arranged = version.description(&route.name).and_then(|it| Ok((it, arrange(&it.inputs, inputs)?)));
             let submitted = arranged.map_err(Refusal::Error);
             match submitted.and_then(|(description, inputs)| version.least_loaded().submit(description, inputs, terms))
@@ -118,12 +144,24 @@ impl Request {
                 }
             }
         };
-        let call = Arc::new(Call { ticket, version, alarm: Mutex::new(None), model: self.model.clone() });
+        let _queue_alarm = self.queue_timeout.map(|timeout| self.expire_in_queue(ticket.clone(), timeout));
+        let call = Arc::new(Call { ticket, version, alarm: Mutex::new(None), _queue_alarm, model: self.model.clone() });
         if let Some(deadline) = terms.deadline {
             let timeout = self.timeout.filter(|_| timed == terms.deadline);
             call.expire_at(deadline, timeout.unwrap_or(deadline.saturating_duration_since(call.ticket.made)));
         }
         Ok(call)
+    }
+
+    fn expire_in_queue(&self, ticket: Arc<Ticket>, timeout: Duration) -> Alarm {
+        let route = self.model.route.clone();
+        self.model.core.crew.deadlines().set(deadline(ticket.made, timeout), move || {
+            if ticket.is_waiting() {
+                let late =
+                    error!(DeadlineExceeded, "the request waited {timeout:?} in the queue of \"{}\"", route.name);
+                ticket.answer(Err(late));
+            }
+        })
     }
 }
 
@@ -159,6 +197,7 @@ struct Call {
     ticket: Arc<Ticket>,
     version: Arc<Version>,
     alarm: Mutex<Option<Alarm>>,
+    _queue_alarm: Option<Alarm>,
     model: Model,
 }
 

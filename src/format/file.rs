@@ -8,6 +8,23 @@ use prost::bytes::Bytes;
 
 use super::limits;
 use crate::error::{Error, Result, bail, ensure, error};
+use crate::options::FileLog;
+use crate::options::files::{folder_of, resolve_inside};
+
+/// A model's main file. Importers open every other file through it.
+#[derive(Clone, Copy)]
+pub struct ModelFile<'a> {
+    pub path: &'a Path,
+    pub log: &'a FileLog,
+}
+
+impl ModelFile<'_> {
+    /// Opens a file of the model's weights and gives its length. The file must lie inside the model's folder.
+    pub fn open_companion(self, companion: &Path) -> Result<(File, u64)> {
+        self.log.record(companion);
+        open(&resolve_inside(companion, folder_of(self.path), self.path)?)
+    }
+}
 
 /// Opens a regular file and gives its length. Anything else is refused, as a pipe could block for ever.
 pub fn open(path: &Path) -> Result<(File, u64)> {

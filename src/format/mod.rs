@@ -24,9 +24,10 @@ use std::path::{Path, PathBuf};
 pub(crate) use adapt::adapt;
 use prost::bytes::Bytes;
 
+use self::file::ModelFile;
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Evaluator, Graph};
-use crate::options::{Source, sibling};
+use crate::options::{FileLog, Source, sibling};
 
 struct Format {
     /// Mark this format's file.
@@ -36,9 +37,9 @@ struct Format {
     read: Importer,
 }
 
-/// Takes a file's contents, its path if it has one, to find the files that belong to it, and the names of the values
+/// Takes a file's contents, the file if there is one, to find those that belong to it, and the names of the values
 /// that must be among the outputs.
-type Importer = fn(Bytes, Option<&Path>, &[String], Evaluator) -> Result<Graph>;
+type Importer = fn(Bytes, Option<ModelFile>, &[String], Evaluator) -> Result<Graph>;
 
 /// ONNX has no magic number, so it is tried for whatever no other format claims.
 const ONNX: Format = Format { extensions: &["onnx"], claims: |_| false, read: onnx::read };
@@ -47,13 +48,15 @@ const PADDLE: Format = Format { extensions: &["pdmodel", "json"], claims: paddle
 const MNN: Format = Format { extensions: &["mnn"], claims: is_flatbuffer, read: mnn::read };
 const FORMATS: &[Format] = &[ONNX, NCNN, MNN, PADDLE];
 
-/// Reads a model, and cuts it down to `outputs` if there are any.
-pub(crate) fn read(source: Source, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
+/// Reads a model, and cuts it down to `outputs` if there are any. `log` receives the files that are read.
+pub(crate) fn read(source: Source, outputs: &[String], log: &FileLog, evaluate: Evaluator) -> Result<Graph> {
     let mut graph = match source {
         Source::File(path) => {
             let path = if path.is_dir() { only_model_in(&path)? } else { path };
             refuse_weights(&path).map_err(|error| error.context(path.display()))?;
-            import(file::read(&path)?, Some(&path), outputs, evaluate).map_err(|error| error.context(path.display()))?
+            log.record(&path);
+            let file = ModelFile { path: &path, log };
+            import(file::read(&path)?, Some(file), outputs, evaluate).map_err(|error| error.context(path.display()))?
         }
         Source::Bytes(bytes) => import(bytes, None, outputs, evaluate)?,
         Source::Ncnn { param, bin } => ncnn::read_bytes(&param, bin, outputs, evaluate)?,
@@ -70,13 +73,13 @@ pub(crate) fn read(source: Source, outputs: &[String], evaluate: Evaluator) -> R
 /// Reads the model at `path`: a file, or a folder that holds exactly one model.
 #[cfg(feature = "testing")]
 pub fn read_path(path: &Path, evaluate: Evaluator) -> Result<Graph> {
-    read(Source::File(path.to_owned()), &[], evaluate)
+    read(Source::File(path.to_owned()), &[], &FileLog::default(), evaluate)
 }
 
 /// Reads a model that is in memory.
 #[cfg(feature = "testing")]
 pub fn read_bytes(bytes: Bytes, evaluate: Evaluator) -> Result<Graph> {
-    read(Source::Bytes(bytes), &[], evaluate)
+    read(Source::Bytes(bytes), &[], &FileLog::default(), evaluate)
 }
 
 /// Reads an ncnn model that is in memory.
@@ -91,11 +94,12 @@ pub fn read_paddle(program: Bytes, params: &[u8], evaluate: Evaluator) -> Result
     paddle::read_bytes(program, params, &[], evaluate)
 }
 
-fn import(bytes: Bytes, path: Option<&Path>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
+fn import(bytes: Bytes, file: Option<ModelFile>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
     limits::check_file_size(bytes.len() as u64)?;
     file::refuse_impostor(&bytes)?;
-    let format = path.and_then(format_of).or_else(|| FORMATS.iter().find(|format| (format.claims)(&bytes)));
-    (format.unwrap_or(&ONNX).read)(bytes, path, outputs, evaluate)
+    let format =
+        file.and_then(|file| format_of(file.path)).or_else(|| FORMATS.iter().find(|format| (format.claims)(&bytes)));
+    (format.unwrap_or(&ONNX).read)(bytes, file, outputs, evaluate)
 }
 
 /// Refuses the weights of a model, given in place of its graph.

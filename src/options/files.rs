@@ -1,9 +1,58 @@
-//! The names of the files that belong to a model.
+//! The files that belong to a model: how they are named, and where they may lie.
 
 use std::path::{Path, PathBuf};
 
-/// The file that differs from `path` by its `extension`: in capitals if only that exists, and else as it is given.
+use crate::error::{Result, ensure};
+
+/// Marks the `blobs` folder that all repositories of a Hugging Face cache share.
+const SHARED_BLOBS_MARKER: &str = ".huggingface-shared-blobs";
+
+/// The file that differs from `path` by its `extension`, in any letter case. If there is none, the name as given.
 pub fn sibling(path: &Path, extension: &str) -> PathBuf {
-    let [lower, upper] = [extension, &extension.to_ascii_uppercase()].map(|extension| path.with_extension(extension));
-    if !lower.exists() && upper.exists() { upper } else { lower }
+    let exact = path.with_extension(extension);
+    let found = ignoring_case(&exact);
+    // With both `Net.param` and `net.param`, `net.bin` belongs to the second alone.
+    let owner = found.with_extension(path.extension().unwrap_or_default());
+    if owner != path && owner.exists() { exact } else { found }
+}
+
+/// `path` if it exists, and otherwise the only entry of its folder that has the same name in another letter case.
+pub fn ignoring_case(path: &Path) -> PathBuf {
+    let Some(name) = path.file_name().filter(|_| path.symlink_metadata().is_err()) else { return path.into() };
+    let wanted = name.to_string_lossy().to_lowercase();
+    let names = folder_of(path).read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let matches: Vec<_> = names.filter(|name| name.to_string_lossy().to_lowercase() == wanted).collect();
+    match matches.as_slice() {
+        [only] => path.with_file_name(only),
+        _ => path.into(),
+    }
+}
+
+/// The folder that holds `path`, which is `.` for a bare name.
+pub fn folder_of(path: &Path) -> &Path {
+    path.parent().filter(|folder| *folder != "").unwrap_or(Path::new("."))
+}
+
+/// Follows the links of `path`, a file of weights or labels, and refuses it if it then lies outside the model's `folder`.
+///
+/// Two other places count as inside. If the `model` is itself a link, its target's folder does. In a Hugging Face
+/// cache every file is a link into a `blobs` folder, so those do too.
+pub fn resolve_inside(path: &Path, folder: &Path, model: &Path) -> Result<PathBuf> {
+    // The caller reports a missing file when it opens the path.
+    let Ok(resolved) = path.canonicalize() else { return Ok(path.into()) };
+    let target_folder = model.canonicalize().map(|target| folder_of(&target).to_owned());
+    let roots: Vec<_> = [folder.canonicalize(), target_folder].into_iter().flatten().collect();
+    let is_hub_blob = |ancestor: &Path| {
+        let blobs = ancestor.join("blobs");
+        let is_repository = ancestor.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"models--"));
+        resolved.starts_with(&blobs) && (is_repository || blobs.join(SHARED_BLOBS_MARKER).exists())
+    };
+    let is_inside = roots.iter().any(|root| resolved.starts_with(root) || root.ancestors().any(is_hub_blob));
+    ensure!(
+        is_inside,
+        InvalidModel,
+        "{} is a link that leads outside the model's folder; put the file itself there",
+        path.display()
+    );
+    Ok(resolved)
 }

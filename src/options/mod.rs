@@ -1,8 +1,10 @@
 //! What a caller may choose: devices, the options of a model, and the settings of an engine. Plain data.
 
+mod attachment;
 mod batching;
 mod choice;
-mod files;
+pub(crate) mod file_log;
+pub(crate) mod files;
 mod picture;
 mod pooling;
 mod spec;
@@ -12,9 +14,11 @@ pub(crate) mod text;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub(crate) use attachment::{Attach, Attachment};
 pub(crate) use batching::Batching;
 pub use batching::Priority;
 pub use choice::DeviceChoice;
+pub(crate) use file_log::FileLog;
 pub(crate) use files::sibling;
 pub use picture::{CropRounding, Letterbox, Picture};
 pub use pooling::Pooling;

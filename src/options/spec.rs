@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use prost::bytes::Bytes;
 
-use super::{Batching, DeviceChoice, Picture, Pooling};
+use super::{Attach, Batching, DeviceChoice, FileLog, Picture, Pooling};
 use crate::device::Precision;
 use crate::error::{Result, ensure};
 
@@ -68,6 +69,9 @@ pub(crate) struct ModelOptions {
     pub timeout: Duration,
     pub cpu_fallback: Option<bool>,
     pub remember_hangs: Option<bool>,
+    /// Receives the files that the import reads.
+    pub file_log: FileLog,
+    pub attach: Option<Arc<dyn Attach>>,
 }
 
 impl ModelOptions {
@@ -139,6 +143,8 @@ impl ModelSpec {
             timeout: LOAD_TIMEOUT,
             cpu_fallback: None,
             remember_hangs: None,
+            file_log: FileLog::default(),
+            attach: None,
         };
         Self { source, options }
     }

@@ -33,7 +33,18 @@ fn external_weights_are_found_beside_the_model() {
     assert_refused(ModelSpec::file(&path), ErrorKind::InvalidModel, "net.mnn.weight: the file is an HTML page");
     std::fs::write(&weights, bytemuck::cast_slice(&[9.0_f32, 1.0, 2.0, 0.5])).unwrap();
     assert_works(ModelSpec::file(&path));
-    assert_refused(ModelSpec::file(weights), ErrorKind::InvalidInput, "these are the weights of an MNN model");
+    assert_refused(ModelSpec::file(&weights), ErrorKind::InvalidInput, "these are the weights of an MNN model");
+
+    let capitals = folder.path().join("Net.MNN.Weight");
+    std::fs::rename(&weights, &capitals).unwrap();
+    assert_works(ModelSpec::file(&path));
+    #[cfg(unix)]
+    {
+        let outside = tempfile::tempdir().unwrap();
+        std::fs::rename(capitals, outside.path().join("secret")).unwrap();
+        std::os::unix::fs::symlink(outside.path().join("secret"), weights).unwrap();
+        assert_refused(ModelSpec::file(&path), ErrorKind::InvalidModel, "leads outside the model's folder");
+    }
 }
 
 #[test]

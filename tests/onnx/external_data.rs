@@ -62,6 +62,73 @@ fn weights_are_found_through_a_hub_caches_links() {
     assert_eq!(addend(&snapshot).unwrap(), floats(&[1.0, 2.0]));
 }
 
+/// The hub's Python client keeps large files in a store that all repositories share, each under a prefix of its hash.
+#[cfg(unix)]
+#[test]
+fn weights_are_found_in_a_hub_caches_shared_store() {
+    use std::os::unix::fs::symlink;
+    let cache = tempfile::tempdir().unwrap();
+    let path = |name: &str| cache.path().join(name);
+    write(&path("models--a--b/blobs"), &[("location", "weights.bin")]);
+    for folder in ["models--a--b/snapshots/c/onnx", "blobs/5d", "blobs/7e"] {
+        fs::create_dir_all(path(folder)).unwrap();
+    }
+    fs::write(path("blobs/.huggingface-shared-blobs"), "1\n").unwrap();
+    let snapshot = path("models--a--b/snapshots/c/onnx");
+    for name in ["model.onnx", "weights.bin"] {
+        symlink(format!("../../../blobs/{name}"), snapshot.join(name)).unwrap();
+    }
+    for (name, shared) in [("weights.bin", "blobs/5d/5d41"), ("model.onnx", "blobs/7e/7e02")] {
+        let blob = path("models--a--b/blobs").join(name);
+        fs::rename(&blob, path(shared)).unwrap();
+        symlink(format!("../../{shared}"), blob).unwrap();
+        assert_eq!(addend(&snapshot).unwrap(), floats(&[1.0, 2.0]));
+    }
+
+    fs::write(path("token"), "not for models").unwrap();
+    fs::remove_file(snapshot.join("weights.bin")).unwrap();
+    symlink(path("token"), snapshot.join("weights.bin")).unwrap();
+    assert_refused(ModelSpec::file(snapshot), InvalidModel, "leads outside the model's folder");
+}
+
+#[cfg(unix)]
+#[test]
+fn weights_are_found_through_a_kubernetes_volumes_links() {
+    use std::os::unix::fs::symlink;
+    let volume = tempfile::tempdir().unwrap();
+    write(&volume.path().join("..2026_01_01"), &[("location", "weights.bin")]);
+    symlink("..2026_01_01", volume.path().join("..data")).unwrap();
+    for name in ["model.onnx", "weights.bin"] {
+        symlink(format!("..data/{name}"), volume.path().join(name)).unwrap();
+    }
+    assert_eq!(addend(volume.path()).unwrap(), floats(&[1.0, 2.0]));
+}
+
+#[cfg(unix)]
+#[test]
+fn links_that_lead_outside_the_folder_are_refused() {
+    use std::os::unix::fs::symlink;
+    let root = tempfile::tempdir().unwrap();
+    // Its name begins as the model's folder does.
+    write(&root.path().join("inner-private"), &[]);
+    let inner = root.path().join("inner");
+    fs::create_dir(&inner).unwrap();
+    symlink("../inner-private/weights.bin", inner.join("file")).unwrap();
+    symlink(root.path().join("inner-private"), inner.join("folder")).unwrap();
+    symlink("file", inner.join("chain")).unwrap();
+    for location in ["file", "folder/weights.bin", "chain"] {
+        let path = write(&inner, &[("location", location)]);
+        assert_refused(ModelSpec::file(path), InvalidModel, "leads outside the model's folder");
+    }
+
+    symlink("weights.bin", inner.join("alias")).unwrap();
+    assert_eq!(addend(&write(&inner, &[("location", "alias")])).unwrap(), floats(&[1.0, 2.0]));
+
+    fs::write(inner.join("net.param"), "7767517\n1 1\nMemoryData w 0 1 w 0=4\n").unwrap();
+    symlink("file", inner.join("net.bin")).unwrap();
+    assert_refused(ModelSpec::file(inner.join("net.param")), InvalidModel, "net.bin is a link that leads outside");
+}
+
 #[test]
 fn locations_outside_the_folder_are_refused() {
     let root = tempfile::tempdir().unwrap();

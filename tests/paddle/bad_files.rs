@@ -138,8 +138,14 @@ fn the_wrong_file_is_named() {
     let path = write(folder.path(), "model.json", new::program(), &params());
     let weights = path.with_extension("pdiparams");
     assert_refused(ModelSpec::file(&weights), InvalidInput, "these are the weights of a Paddle model");
-    fs::remove_file(weights).unwrap();
-    assert_refused(ModelSpec::file(path), NotFound, "model.pdiparams: no such file");
+    let outside = tempfile::tempdir().unwrap();
+    fs::rename(&weights, outside.path().join("secret")).unwrap();
+    assert_refused(ModelSpec::file(&path), NotFound, "model.pdiparams: no such file");
+    #[cfg(unix)]
+    {
+        std::os::unix::fs::symlink(outside.path().join("secret"), weights).unwrap();
+        assert_refused(ModelSpec::file(path), InvalidModel, "leads outside the model's folder");
+    }
     assert_refused(ModelSpec::bytes(new::program()), InvalidInput, "a Paddle program needs its weights");
 }
 

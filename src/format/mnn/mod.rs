@@ -20,7 +20,6 @@ mod wrapping;
 
 use std::cell::Cell;
 use std::collections::HashSet;
-use std::path::Path;
 
 use flat::Buffer;
 use net::Net;
@@ -34,18 +33,19 @@ use weights::Weights;
 use super::builder::Builder;
 use super::{check_outputs, is_flatbuffer};
 use crate::error::{Error, Result, ensure};
+use crate::format::file::ModelFile;
 use crate::graph::{Evaluator, Graph};
 
 /// A larger file is let go and read again piece by piece, so that it is never in memory beside its decoded weights.
 const MOST_BYTES_HELD: usize = 128 << 20;
 
-pub(super) fn read(bytes: Bytes, path: Option<&Path>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
+pub(super) fn read(bytes: Bytes, file: Option<ModelFile>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
     ensure!(is_flatbuffer(&bytes), InvalidModel, "the file is not an MNN model");
     ensure!(bytes.get(4..8) != Some(b"TFL3"), InvalidModel, "the file is a TensorFlow Lite model; convert it to MNN");
-    let store = match path {
-        Some(path) if bytes.len() > MOST_BYTES_HELD => {
+    let store = match file {
+        Some(ModelFile { path, .. }) if bytes.len() > MOST_BYTES_HELD => {
             drop(bytes);
-            Store::open(path)?
+            Store::in_file(super::file::open(path)?, path)
         }
         _ => Store::in_memory(bytes),
     };
@@ -58,7 +58,7 @@ pub(super) fn read(bytes: Bytes, path: Option<&Path>, outputs: &[String], evalua
     ensure!(!net.main.outputs.is_empty(), InvalidModel, "the model has no outputs");
     support::check(&net)?;
 
-    let weights = Weights::new(&buffer.store, path);
+    let weights = Weights::new(&buffer.store, file);
     match lower(&net, &weights, true, evaluate) {
         Ok(graph) if batch::is_followed(&graph) => Ok(graph),
         _ => lower(&net, &weights, false, evaluate).map_err(Error::blame_model),

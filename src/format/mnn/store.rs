@@ -33,9 +33,8 @@ impl Store {
         Self { length: bytes.len() as u64, source: Source::Memory(bytes), name: "the file".into() }
     }
 
-    pub fn open(path: &Path) -> Result<Self> {
-        let (file, length) = file::open(path)?;
-        Ok(Self { source: Source::File(file), length, name: path.into() })
+    pub fn in_file((file, length): (File, u64), path: &Path) -> Self {
+        Self { source: Source::File(file), length, name: path.into() }
     }
 
     pub fn length(&self) -> u64 {

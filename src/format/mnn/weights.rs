@@ -2,14 +2,16 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use half::{bf16, f16};
 
 use super::flat::Table;
 use super::store::{Span, Store};
 use crate::error::{Result, bail, ensure, error};
-use crate::format::{file, limits};
+use crate::format::file::{self, ModelFile};
+use crate::format::limits;
+use crate::options::files::ignoring_case;
 use crate::tensor::{DType, Dims, Tensor};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -33,7 +35,8 @@ pub struct Array {
 
 pub struct Weights<'a> {
     own: &'a Store,
-    external_path: Option<PathBuf>,
+    /// The model's file, and the path of its `.weight` file.
+    files: Option<(ModelFile<'a>, PathBuf)>,
     external: OnceCell<Result<Store>>,
     /// A loop's body is lowered many times. The number is that of the rows, for a matrix that was transposed.
     decoded: RefCell<HashMap<(Array, Option<usize>), Tensor>>,
@@ -82,9 +85,9 @@ impl Array {
 }
 
 impl<'a> Weights<'a> {
-    pub fn new(own: &'a Store, path: Option<&Path>) -> Self {
-        let external_path = path.map(|path| path.with_added_extension("weight"));
-        Self { own, external_path, external: OnceCell::new(), decoded: RefCell::default(), decoded_bytes: Cell::new(0) }
+    pub fn new(own: &'a Store, file: Option<ModelFile<'a>>) -> Self {
+        let files = file.map(|file| (file, ignoring_case(&file.path.with_added_extension("weight"))));
+        Self { own, files, external: OnceCell::new(), decoded: RefCell::default(), decoded_bytes: Cell::new(0) }
     }
 
     pub fn stored_bytes(&self) -> u64 {
@@ -141,14 +144,14 @@ impl<'a> Weights<'a> {
             return Ok(self.own);
         }
         let open = || {
-            let Some(path) = &self.external_path else {
+            let Some((model, path)) = &self.files else {
                 bail!(InvalidModel, "its weights are in a .weight file, so load the model by its path");
             };
-            Store::open(path)
+            Ok(Store::in_file(model.open_companion(path)?, path))
         };
         let store = self.external.get_or_init(open).as_ref().map_err(Clone::clone)?;
         // Weights may start with any bytes, so what else the file may be counts only once they do not fit.
-        if let (Err(error), Some(path)) = (store.check(array.span), &self.external_path) {
+        if let (Err(error), Some((_, path))) = (store.check(array.span), &self.files) {
             let start = store.bytes(Span { start: 0, bytes: store.length().min(256) })?;
             return Err(file::refuse_impostor(&start).map_or_else(|why| why.context(path.display()), |()| error));
         }

@@ -27,11 +27,12 @@ use weights::Weights;
 use super::builder::Builder;
 use super::{check_outputs, file};
 use crate::error::{Error, Result, bail, ensure};
+use crate::format::file::ModelFile;
 use crate::graph::{Evaluator, Graph, ValueId};
 use crate::options::sibling;
 
-pub(super) fn read(param: Bytes, path: Option<&Path>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
-    import(&param, Weights::beside(path)?, outputs, evaluate)
+pub(super) fn read(param: Bytes, file: Option<ModelFile>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
+    import(&param, Weights::beside(file)?, outputs, evaluate)
 }
 
 pub(super) fn read_bytes(param: &[u8], bin: Bytes, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {

@@ -1,13 +1,14 @@
 //! Reads a `.bin` from start to end. It has no index: each layer takes as many numbers as its parameters say.
 
 use std::io::{BufReader, Cursor, Read};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use half::{bf16, f16};
 use prost::bytes::Bytes;
 
 use crate::error::{Error, ErrorKind, Result, bail, ensure, error};
-use crate::format::{file, limits};
+use crate::format::file::{self, ModelFile};
+use crate::format::limits;
 use crate::options::sibling;
 use crate::tensor::{DType, Tensor};
 
@@ -39,14 +40,14 @@ pub struct Weights {
 }
 
 impl Weights {
-    /// The `.bin` that belongs to the `.param` at `path`.
-    pub fn beside(path: Option<&Path>) -> Result<Self> {
+    /// The `.bin` that belongs to the `.param`.
+    pub fn beside(param: Option<ModelFile>) -> Result<Self> {
         let absent = |why| Self { suspicion: Some(why), ..Self::in_memory(Bytes::new()) };
-        let Some(param) = path else {
+        let Some(param) = param else {
             return Ok(absent(error!(InvalidModel, "an ncnn model has a .bin too; give both to ModelSpec::ncnn")));
         };
-        let name = sibling(param, "bin");
-        let (opened, length) = match file::open(&name) {
+        let name = sibling(param.path, "bin");
+        let (opened, length) = match param.open_companion(&name) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(absent(error.context("its weights"))),
             opened => opened?,
         };

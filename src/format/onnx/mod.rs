@@ -15,7 +15,6 @@ mod types;
 mod weights;
 
 use std::collections::HashSet;
-use std::path::Path;
 
 use model::Model;
 #[cfg(feature = "testing")]
@@ -29,12 +28,13 @@ use weights::Weights;
 
 use super::builder::Builder;
 use crate::error::{Error, Result, bail, ensure, error};
+use crate::format::file::ModelFile;
 use crate::graph::{Evaluator, Graph};
 use crate::signature::{Axis, TensorInfo};
 
-pub(super) fn read(bytes: Bytes, path: Option<&Path>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
+pub(super) fn read(bytes: Bytes, file: Option<ModelFile>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
     scan::check(&bytes)?;
-    let weights = Weights::new(path, bytes.len());
+    let weights = Weights::new(file, bytes.len());
     let mut proto = decode(bytes)?;
     if let (Some(main), [_, ..]) = (&mut proto.graph, outputs) {
         cut::keep(main, outputs)?;

@@ -12,12 +12,13 @@ use prost::bytes::Bytes;
 use super::proto::TensorProto;
 use super::types::Type;
 use crate::error::{Error, Result, bail, ensure, error};
-use crate::format::{file, limits};
+use crate::format::file::{self, ModelFile};
+use crate::format::limits;
 use crate::tensor::{DType, Dims, Tensor};
 
 pub struct Weights<'a> {
     /// The model's file, if it has one.
-    path: Option<&'a Path>,
+    model: Option<ModelFile<'a>>,
     /// Bytes that may still be decoded. Each file adds to it, so that naming one range many times gains nothing.
     allowance: Cell<u64>,
     counted: RefCell<HashSet<PathBuf>>,
@@ -29,9 +30,9 @@ pub struct Weights<'a> {
 const GROWTH: u64 = 8;
 
 impl<'a> Weights<'a> {
-    pub fn new(path: Option<&'a Path>, file_bytes: usize) -> Self {
+    pub fn new(model: Option<ModelFile<'a>>, file_bytes: usize) -> Self {
         let allowance = Cell::new((128 << 20) + GROWTH * file_bytes as u64);
-        Self { path, allowance, counted: RefCell::default(), stored: Cell::new(file_bytes as u64) }
+        Self { model, allowance, counted: RefCell::default(), stored: Cell::new(file_bytes as u64) }
     }
 
     pub fn stored_bytes(&self) -> usize {
@@ -76,11 +77,11 @@ impl<'a> Weights<'a> {
             Some(text) => text.parse().map_err(|_| error!(InvalidModel, "its external {key} \"{text}\" is no count")),
             None => Ok::<u64, _>(default),
         };
-        let path = self.locate(entry("location").unwrap_or_default())?;
+        let (model, path) = self.locate(entry("location").unwrap_or_default())?;
         let (offset, length) = (number("offset", 0)?, number("length", needed)?);
         ensure!(length == needed, InvalidModel, "its shape {} takes {needed} bytes, not {length}", Dims(&proto.dims));
 
-        let (mut file, size) = file::open(&path)?;
+        let (mut file, size) = model.open_companion(&path)?;
         let failure = |error| file::failure(&path, &error);
         if self.counted.borrow_mut().insert(path.canonicalize().map_err(failure)?) {
             self.allowance.set(self.allowance.get().saturating_add(size.saturating_mul(GROWTH)));
@@ -103,16 +104,19 @@ impl<'a> Weights<'a> {
 
     /// Looks beside the model as it was named, as in a hub cache, where both are links. If only the model is a link,
     /// looks beside its target.
-    fn locate(&self, location: &str) -> Result<PathBuf> {
+    fn locate(&self, location: &str) -> Result<(ModelFile<'a>, PathBuf)> {
         let stays_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
         let safe = !location.is_empty() && Path::new(location).components().all(stays_inside);
         ensure!(safe, InvalidModel, "its external location \"{location}\" is not a path inside the model's folder");
-        let Some(model) = self.path else {
+        let Some(model) = self.model else {
             bail!(Unsupported, "its elements are in the file \"{location}\"; load such a model by its path");
         };
-        let beside = model.with_file_name(location);
-        let beside_target = || Some(model.canonicalize().ok()?.with_file_name(location)).filter(|path| path.exists());
-        Ok(if beside.exists() { beside } else { beside_target().unwrap_or(beside) })
+        let beside = model.path.with_file_name(location);
+        let beside_target =
+            || Some(model.path.canonicalize().ok()?.with_file_name(location)).filter(|path| path.exists());
+        // A file that appears here later takes the place of the one beside the target.
+        model.log.record(&beside);
+        Ok((model, if beside.exists() { beside } else { beside_target().unwrap_or(beside) }))
     }
 }
 

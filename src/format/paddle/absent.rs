@@ -1,17 +1,16 @@
 //! Stands in for the Paddle importer in a build without it.
 
-use std::path::Path;
-
 use prost::bytes::Bytes;
 
 use crate::error::{Result, bail};
+use crate::format::file::ModelFile;
 use crate::graph::{Evaluator, Graph};
 
 pub(super) fn claims(_: &[u8]) -> bool {
     false
 }
 
-pub(super) fn read(bytes: Bytes, _: Option<&Path>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
+pub(super) fn read(bytes: Bytes, _: Option<ModelFile>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
     read_bytes(bytes, &[], outputs, evaluate)
 }
 

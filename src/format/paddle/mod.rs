@@ -15,7 +15,6 @@ mod types;
 mod weights;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::path::Path;
 
 #[cfg(feature = "testing")]
 pub use ops::{operator_names, operator_table};
@@ -27,6 +26,7 @@ use weights::Weights;
 use super::builder::Builder;
 use super::{check_outputs, file, limits};
 use crate::error::{Error, Result, bail, ensure, error};
+use crate::format::file::ModelFile;
 use crate::graph::{Evaluator, Graph, ValueId};
 use crate::signature::{Axis, TensorInfo};
 
@@ -34,8 +34,8 @@ pub(super) fn claims(bytes: &[u8]) -> bool {
     json::claims(bytes) || pdmodel::claims(bytes)
 }
 
-pub(super) fn read(bytes: Bytes, path: Option<&Path>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
-    import(parse(bytes)?, || Weights::beside(path), outputs, evaluate)
+pub(super) fn read(bytes: Bytes, file: Option<ModelFile>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
+    import(parse(bytes)?, || Weights::beside(file), outputs, evaluate)
 }
 
 pub(super) fn read_bytes(bytes: Bytes, params: &[u8], outputs: &[String], evaluate: Evaluator) -> Result<Graph> {

@@ -4,7 +4,6 @@
 //! protobuf, and its elements. Numbers are little-endian.
 
 use std::io::{BufReader, Read};
-use std::path::Path;
 
 use half::{bf16, f16};
 use prost::Message;
@@ -12,7 +11,8 @@ use prost::Message;
 use super::proto;
 use super::types::{Declared, Element};
 use crate::error::{Result, bail, ensure, error};
-use crate::format::{file, limits};
+use crate::format::file::{self, ModelFile};
+use crate::format::limits;
 use crate::options::sibling;
 use crate::tensor::{self, DType, Dims, Tensor};
 
@@ -31,17 +31,18 @@ impl<'a> Weights<'a> {
     }
 
     /// Looks beside the program as it was named, and if that is a link, also beside its target.
-    pub fn beside(program: Option<&Path>) -> Result<Self> {
-        let Some(program) = program else {
+    pub fn beside(model: Option<ModelFile>) -> Result<Self> {
+        let Some(model) = model else {
             bail!(InvalidInput, "a Paddle program needs its weights: load it by its path, or with ModelSpec::paddle");
         };
+        let program = model.path;
         let usual = sibling(program, "pdiparams");
         let of_target = program.canonicalize().ok().map(|target| sibling(&target, "pdiparams"));
         // Paddle 1 gave its files no extensions.
         let oldest = ["__params__", "params"].map(|name| program.with_file_name(name));
         let others = of_target.into_iter().chain(oldest.into_iter().filter(|_| program.extension().is_none()));
         let path = [usual.clone()].into_iter().chain(others).find(|path| path.exists()).unwrap_or(usual);
-        let (file, length) = file::open(&path)?;
+        let (file, length) = model.open_companion(&path)?;
         Ok(Self { source: Box::new(BufReader::new(file)), length, left: length })
     }
 

@@ -1,0 +1,32 @@
+//! Data that a front end keeps with one version of a model, such as its labels.
+
+use std::any::Any;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::signature::TensorInfo;
+
+/// Makes a version's [`Attachment`] once its file has been imported, and before it takes a request.
+pub trait Attach: Send + Sync {
+    /// An error fails the load, so a swap leaves the earlier version serving.
+    fn attach(&self, inputs: &[TensorInfo], outputs: &[TensorInfo]) -> Result<Attachment>;
+}
+
+impl fmt::Debug for dyn Attach {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Attach")
+    }
+}
+
+/// The engine only carries this value.
+#[derive(Clone, Debug, Default)]
+#[cfg_attr(not(feature = "server"), expect(dead_code))]
+pub struct Attachment(pub Option<Arc<dyn Any + Send + Sync>>);
+
+/// Attachments have no bearing on whether two imports gave the same network.
+impl PartialEq for Attachment {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
+}
