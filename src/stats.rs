@@ -89,7 +89,7 @@ pub struct DeviceStats {
     pub notes: Vec<String>,
     /// The queues in use.
     pub queues: usize,
-    /// Bytes of device memory in use.
+    /// Bytes of device memory in use. For the CPU, that includes the working memory of nodes that GPUs leave to it.
     pub memory_bytes: u64,
     /// Bytes that count against the budget: the above, the unused parts of the allocator's blocks, and staging.
     pub reserved_bytes: u64,
@@ -133,7 +133,7 @@ pub struct ModelStats {
     pub operators: BTreeMap<String, usize>,
     /// Bytes that its weights take on the device.
     pub weight_bytes: u64,
-    /// Bytes reserved for its activations and staging.
+    /// Bytes reserved for its activations and staging, on its device and on the CPU.
     pub working_bytes: u64,
     /// Input shapes that have a plan at present.
     pub plans: usize,

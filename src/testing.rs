@@ -33,4 +33,5 @@ pub mod vulkan {
     pub use crate::vulkan::*;
 }
 
+pub use crate::process::memory_limit;
 pub use crate::tensor::{Layout, broadcast_shapes};

@@ -104,7 +104,13 @@ impl Backlog {
     }
 
     /// Takes the next batch, and the requests that could not be on time even if they ran at once and alone.
-    pub fn take(&mut self, outlook: &Outlook) -> (Option<Batch>, Vec<Part>) {
+    ///
+    /// `most_rows` says how many rows like those of a request are worth running together.
+    pub fn take(
+        &mut self,
+        outlook: &Outlook,
+        most_rows: &mut dyn FnMut(&Ticket) -> usize,
+    ) -> (Option<Batch>, Vec<Part>) {
         self.refresh();
         self.parts.sort_by_key(|part| part.urgency.rank());
         let limit =
@@ -125,6 +131,11 @@ impl Backlog {
         let is_akin = |part: &Part| part.urgency.priority == priority && part.ticket.form.family == form.family;
         let most = if form.family.is_some() { HORIZON } else { 1 };
         let places: Vec<_> = (0..self.parts.len()).filter(|&at| is_akin(&self.parts[at])).take(most).collect();
+        let has_many_rows = places.len() > 1 || lead.rows.len() > 1;
+        let most_rows = if has_many_rows { most_rows(&lead.ticket) } else { usize::MAX };
+        // Longer rows than the first take more memory each.
+        let most_tokens = most_rows.saturating_mul(form.lengths.1);
+        let tokens = outlook.stacking.map_or(usize::MAX, |stacking| stacking.tokens).min(most_tokens);
         let entry = |part: &Part| Entry {
             rows: part.rows.len(),
             length: part.ticket.form.lengths.1,
@@ -134,7 +145,7 @@ impl Backlog {
         let line: Vec<_> = places.iter().map(|&at| entry(&self.parts[at])).collect();
         let rounded = |rows| if outlook.rounds { round_up(rows) } else { rows };
         let time = |rows, length| (outlook.time)(form.size(rounded(rows), length));
-        let choice = choose(&line, outlook.stacking.map_or(usize::MAX, |it| it.tokens), outlook.start, time);
+        let choice = choose(&line, tokens, outlook.start, time);
 
         let cut = |&(at, rows): &(usize, usize)| {
             let rest = &mut self.parts[places[at]];

@@ -1,6 +1,7 @@
 //! The handles' way in to an engine's actors: its start, its loads and unloads, and its shutdown.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -14,17 +15,21 @@ use super::keeper::keep;
 use super::model::Load;
 use super::policy::suits;
 use super::reply::{Promise, Reply};
+use super::residents::Residents;
 use super::shared::{Board, Ending, Routes, Shared};
 use super::threads;
 use super::trace::Trace;
 use super::verdicts::Verdicts;
 use super::watchdog::Deadlines;
-use crate::backend::Seams;
-use crate::cpu::Host;
+use crate::backend::{Account, HostShare, Seams};
+use crate::cpu::{Budget, Host};
 use crate::error::Result;
 use crate::options::{ModelOptions, Settings, Source};
 use crate::process::{self, Lifeline, Stage};
 use crate::stats::{EngineStats, ShutdownReport};
+
+/// The longest that a GPU's model waits for memory on the CPU. The wait must end before the GPU counts as stalled.
+const LONGEST_HOST_WAIT: Duration = Duration::from_secs(30);
 
 /// The threads of one engine. No method blocks.
 pub struct Crew {
@@ -42,8 +47,11 @@ impl Crew {
     ) -> Result<(Self, Arc<Reply<()>>)> {
         let lifeline = Arc::new(Lifeline::new(settings.shutdown_timeout));
         process::enrol(&lifeline)?;
+        let cpu_residents = Arc::<Residents>::default();
         let shared = Arc::new(Shared {
-            host: Host::new(settings.cpu_threads),
+            host: Host::new(settings.cpu_threads).with_budget(cpu_budget(&settings, cpu_residents.clone())),
+            cpu_residents,
+            partial_answers: Account::new(HostShare::PartialAnswers.bytes()),
             verdicts: Verdicts::new(settings.cache_dir.as_deref()),
             attic: Attic::new(&settings),
             deadlines: Deadlines::default(),
@@ -126,4 +134,9 @@ impl Crew {
             director.do_send(event);
         }
     }
+}
+
+fn cpu_budget(settings: &Settings, residents: Arc<Residents>) -> Arc<Budget> {
+    let timeout = settings.stall_timeout.map_or(LONGEST_HOST_WAIT, |limit| limit / 2);
+    Budget::new(settings.memory_budget.or_else(|| HostShare::Cpu.bytes()), timeout, move || residents.evict_one())
 }

@@ -10,7 +10,8 @@ use super::clocks::Activity;
 use super::gate::Gate;
 use super::meters::Series;
 use super::residents::Residents;
-use crate::backend::{Device, DeviceStatus, Seams};
+use super::shared::Shared;
+use crate::backend::{Device, DeviceStatus};
 use crate::device::{Adapter, AdapterKind};
 use crate::stats::{DeviceStats, Health};
 
@@ -56,15 +57,15 @@ pub struct Generation {
 }
 
 impl Generation {
-    pub fn new(serial: u64, identity: Arc<Identity>, seams: &Seams) -> Arc<Self> {
-        let gate = Gate::new(identity.is_gpu(), seams.limits.patience);
-        let (residents, activity) = Default::default();
+    pub fn new(serial: u64, identity: Arc<Identity>, shared: &Shared) -> Arc<Self> {
+        let gate = Gate::new(identity.is_gpu(), shared.seams.limits.patience);
+        let residents = if identity.is_gpu() { Arc::default() } else { shared.cpu_residents.clone() };
         Arc::new(Self {
             serial,
             identity,
             gate,
             residents,
-            activity,
+            activity: Arc::default(),
             device: Mutex::new(None),
             lost: AtomicBool::new(false),
         })

@@ -32,7 +32,8 @@ impl Gpus {
             Self::Vulkan => vulkan::open(adapter, desc, host),
             #[cfg(feature = "testing")]
             Self::Scripted(script) => {
-                let uncounted = DeviceDesc { seams: Arc::default(), memory_budget: None, ..desc.clone() };
+                let uncounted = DeviceDesc { seams: Arc::default(), ..desc.clone() };
+                let host = host.with_budget(crate::cpu::Budget::unlimited());
                 script.open(desc, crate::cpu::open(&uncounted, host)?)
             }
         }

@@ -129,7 +129,8 @@ impl Hosted {
         }
         (stats.device, stats.device_name) = (generation.identity.id.clone(), generation.identity.name().into());
         (stats.tier, stats.precision) = (status.tier, status.precision);
-        (stats.weight_bytes, stats.working_bytes) = (status.weight_bytes, status.working_bytes);
+        stats.weight_bytes = status.weight_bytes;
+        stats.working_bytes = status.device_working_bytes() + status.host_memory.bytes_now();
         (stats.plans, stats.dispatches) = (status.plans, status.dispatches);
         stats.fallbacks.extend(status.fallbacks.iter().cloned());
         stats

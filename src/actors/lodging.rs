@@ -8,9 +8,10 @@ use super::instance::Instance;
 use super::residents::{Lease, Occupant};
 use super::shared::Shared;
 use super::threads::contain;
-use crate::backend::{Device, Lane, Release, Runner, RunnerStatus, Shapes};
+use crate::backend::{Device, Lane, Release, Runner, RunnerStatus, Shapes, Stack};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::process::{self, log};
+use crate::tensor::Tensor;
 
 /// Fields drop in this order, also in an unwind: the memory is free before anyone is told so.
 pub struct Lodging {
@@ -57,7 +58,7 @@ impl Lodging {
         })
     }
 
-    /// Gets `lane` ready to be staged: for these shapes, or for those that the runner was loaded with.
+    /// Gets `lane` ready to be staged: for these shapes, or for those that it was last turned to.
     pub fn settle(&mut self, lane: Lane, shapes: Option<&Shapes>) -> Result<()> {
         let outcome = self.move_in(lane, shapes);
         self.watch(true);
@@ -65,6 +66,44 @@ impl Lodging {
         self.blueprint.keep(self.runner.stash());
         self.publish();
         outcome
+    }
+
+    /// Whether the run in `lane` has stopped for want of memory, which [`settle`](Self::settle) gets.
+    pub fn needs_memory(&self, lane: Lane) -> bool {
+        self.runner.needs_memory(lane)
+    }
+
+    /// Runs made-up inputs during the load, without waiting for a turn on the device.
+    pub fn warm_up(&mut self, inputs: Vec<Tensor>) -> Result<()> {
+        let lane = Lane::default();
+        let shapes: Vec<_> = inputs.iter().map(|input| input.shape().to_vec()).collect();
+        self.settle(lane, Some(&shapes))?;
+        self.call(|runner| runner.stage(lane, inputs.into_iter().map(Stack::from).collect()))?;
+        while !self.call(|runner| runner.launch(lane, 1).and_then(|()| runner.land(lane)))? {
+            if self.needs_memory(lane) {
+                self.settle(lane, None)?;
+            }
+        }
+        self.call(|runner| runner.collect(lane)).map(drop)
+    }
+
+    /// Gives the working memory on the host back to the system.
+    pub fn trim(&mut self) {
+        // A broken runner's memory comes back with its unload.
+        if self.broken.is_none() {
+            self.runner.trim();
+            self.publish();
+        }
+    }
+
+    /// Frees what the failed run in `lane` still holds of the host's memory.
+    pub fn abandon(&mut self, lane: Lane) {
+        self.runner.abandon(lane);
+    }
+
+    /// The most rows of these shapes that are worth running together.
+    pub fn batch_limit(&mut self, row: &Shapes) -> usize {
+        self.call(|runner| Ok(runner.batch_limit(row))).unwrap_or(1)
     }
 
     pub fn is_asked(&self) -> bool {
@@ -85,12 +124,16 @@ impl Lodging {
             return;
         }
         let (model, before) = (&self.instance.model, std::mem::replace(&mut self.status, status.clone()));
+        let host_memory_changed = before.host_memory.bytes != status.host_memory.bytes;
         let (moved, parked) = (self.serving && before.parked != status.parked, status.parked);
         if moved {
             if parked { &model.meters.evictions } else { &model.meters.page_ins }.increment();
         }
         model.update(self.instance.serial, status);
         self.instance.generation.mirror_memory();
+        if host_memory_changed && self.instance.generation.identity.is_gpu() {
+            self.shared.mirror_cpu_memory();
+        }
         if moved {
             log!(
                 debug,
@@ -140,11 +183,10 @@ impl Lodging {
         }
     }
 
-    /// Tells the device's other models what this one holds against the budget, which on the CPU is its weights alone.
+    /// Tells the device's other models what they could ask this one for. They take its spare host memory by themselves.
     fn report(&self, released: bool) {
-        let RunnerStatus { weight_bytes, working_bytes, .. } = self.runner.status();
-        let working_bytes = if self.instance.generation.identity.is_gpu() { working_bytes } else { 0 };
-        self.lease.report(weight_bytes, working_bytes, released);
+        let status = self.runner.status();
+        self.lease.report(status.weight_bytes, status.device_working_bytes(), released);
     }
 
     /// Waiting for other models is no stall of the device.

@@ -1,6 +1,7 @@
 //! The model actor. A model is imported, loaded, run and freed here, on a thread that does nothing else.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler};
 
@@ -14,10 +15,14 @@ use super::shared::Shared;
 use super::threads::{LastWord, contain};
 use super::trace::Trace;
 use super::warming::warm_up_inputs;
-use crate::backend::{Device, Lane, RunnerStatus, Site};
+use super::watchdog::Alarm;
+use crate::backend::{Device, HostMemory, Lane, RunnerStatus, Site};
 use crate::device::Precision;
 use crate::error::{Result, ensure};
 use crate::process::{self, Renewal};
+
+/// A model that has not run for this long gives its working memory on the host back to the system.
+const IDLE_TIME: Duration = Duration::from_secs(3);
 
 /// The actor is not `Send`, because its runner is not. Fields drop in this order, also in an unwind.
 ///
@@ -45,12 +50,25 @@ pub struct ModelActor {
     /// The device's pipelines after this actor's latest run.
     pipelines: usize,
     runs: u8,
+    /// Set while the model holds working memory on the host. It is left set between runs, so a run costs no timer.
+    idle_check: Option<Alarm>,
+    last_run: Instant,
     _last_word: LastWord,
 }
 
 impl ModelActor {
     pub fn new(device: Arc<dyn Device>, instance: Arc<Instance>, shared: Arc<Shared>, last_word: LastWord) -> Self {
-        Self { serving: None, device, instance, shared, pipelines: 0, runs: 0, _last_word: last_word }
+        Self {
+            serving: None,
+            device,
+            instance,
+            shared,
+            pipelines: 0,
+            runs: 0,
+            idle_check: None,
+            last_run: Instant::now(),
+            _last_word: last_word,
+        }
     }
 
     fn load(&mut self, blueprint: &Arc<Blueprint>, address: Addr<Self>) -> Result<Seat> {
@@ -75,26 +93,24 @@ impl ModelActor {
             &mut self.serving.insert(Serving::new(lodging, description.clone(), instance.clone(), shared)).lodging;
         lodging.settle(Lane::default(), None)?;
         for inputs in warm_ups {
-            let shapes: Vec<_> = inputs.iter().map(|input| input.shape().to_vec()).collect();
-            let settled = lodging.settle(Lane::default(), Some(&shapes));
-            settled
-                .and_then(|()| lodging.call(|runner| runner.run(inputs)))
-                .map_err(|error| error.context("warming up"))?;
+            lodging.warm_up(inputs).map_err(|error| error.context("warming up"))?;
         }
         lodging.publish();
         lodging.serving = true;
         Ok(Seat { instance: instance.serial, generation, description, status: lodging.status.clone() })
     }
 
-    /// Answers one batch. With `more` it may be a new one, and another may be left under way.
-    fn step(&mut self, more: bool) {
-        let Some(serving) = &mut self.serving else { return };
+    /// Answers one batch. With `more` it may be a new one, and another may be left under way. Says whether the
+    /// model may have run.
+    fn step(&mut self, more: bool) -> bool {
+        let Some(serving) = &mut self.serving else { return false };
         if !self.instance.generation.identity.is_gpu() {
-            return serving.step(more);
+            serving.step(more);
+            return true;
         }
         // While the clocks are kept up, most steps only look for a request, and those are no runs.
         if !serving.has_next() && (!more || self.instance.model.queue.backlog().is_empty()) {
-            return;
+            return false;
         }
         let _renewal = Renewal::if_early(&mut self.runs);
         serving.step(more);
@@ -102,6 +118,26 @@ impl ModelActor {
         if std::mem::replace(&mut self.pipelines, pipelines) != pipelines {
             process::renew_hook();
         }
+        true
+    }
+
+    /// Has the actor look later whether the model is idle, if it holds working memory on the host.
+    fn note_run(&mut self, context: &Context<Self>) {
+        if self.serving.as_ref().is_some_and(|serving| serving.lodging.status.host_memory.bytes > 0) {
+            self.last_run = Instant::now();
+            if self.idle_check.is_none() {
+                self.check_idle_later(context);
+            }
+        }
+    }
+
+    fn check_idle_later(&mut self, context: &Context<Self>) {
+        let address = context.address();
+        self.idle_check = Some(self.shared.deadlines.set(self.idle_from(), move || address.do_send(CheckIdle)));
+    }
+
+    fn idle_from(&self) -> Instant {
+        process::deadline(self.last_run, self.shared.seams.limits.idle_time.unwrap_or(IDLE_TIME))
     }
 
     fn has_next(&self) -> bool {
@@ -127,10 +163,13 @@ struct Infer;
 /// Another model waits for this one's memory.
 struct MakeRoom;
 
+/// The model may have been idle for long enough to give its working memory back.
+struct CheckIdle;
+
 /// Frees the model and ends the actor.
 pub struct Unload;
 
-super::messages!(Load, Infer, MakeRoom, Unload);
+super::messages!(Load, Infer, MakeRoom, CheckIdle, Unload);
 
 impl Handler<Load> for ModelActor {
     type Result = ();
@@ -147,6 +186,7 @@ impl Handler<Load> for ModelActor {
         };
         let loaded = contain(|| span.child(attempt).in_scope(&mut load)).flatten();
         drop((span, blueprint));
+        self.note_run(context);
         self.instance.generation.mirror_memory();
         self.instance.report(match loaded {
             Ok(news) => news,
@@ -160,7 +200,9 @@ impl Handler<Infer> for ModelActor {
     type Result = ();
 
     fn handle(&mut self, _: Infer, context: &mut Context<Self>) {
-        self.step(true);
+        if self.step(true) {
+            self.note_run(context);
+        }
         let lingers = || !self.instance.is_dismissed() && self.serving.as_ref().is_some_and(Serving::linger);
         if self.has_next() || lingers() {
             context.address().do_send(Infer);
@@ -174,12 +216,28 @@ impl Handler<Infer> for ModelActor {
 impl Handler<MakeRoom> for ModelActor {
     type Result = ();
 
-    fn handle(&mut self, _: MakeRoom, _: &mut Context<Self>) {
-        self.step(false);
+    fn handle(&mut self, _: MakeRoom, context: &mut Context<Self>) {
+        if self.step(false) {
+            self.note_run(context);
+        }
         // A dismissed model gives its memory back with the `Unload` that follows.
         if let Some(serving) = self.serving.as_mut().filter(|_| !self.instance.is_dismissed()) {
             serving.lodging.oblige();
             serving.lodging.broken.iter().for_each(|cause| self.instance.fail(cause));
+        }
+    }
+}
+
+impl Handler<CheckIdle> for ModelActor {
+    type Result = ();
+
+    fn handle(&mut self, _: CheckIdle, context: &mut Context<Self>) {
+        if Instant::now() < self.idle_from() {
+            return self.check_idle_later(context);
+        }
+        self.idle_check = None;
+        if let Some(serving) = &mut self.serving {
+            serving.lodging.trim();
         }
     }
 }
@@ -190,12 +248,15 @@ impl Handler<Unload> for ModelActor {
     fn handle(&mut self, _: Unload, context: &mut Context<Self>) {
         self.step(false);
         process::halt_if_exited();
+        self.idle_check = None;
+        self.serving.iter_mut().for_each(|serving| serving.lodging.trim());
         let status = self.serving.as_ref().map(|serving| serving.lodging.status.clone());
         self.instance.work();
         let _ = contain(|| self.serving = None);
         self.instance.rest();
         if let Some(status) = status {
-            let freed = RunnerStatus { weight_bytes: 0, working_bytes: 0, plans: 0, ..status };
+            let host_memory = HostMemory::default();
+            let freed = RunnerStatus { weight_bytes: 0, working_bytes: 0, host_memory, plans: 0, ..status };
             self.instance.model.update(self.instance.serial, freed);
         }
         self.instance.generation.mirror_memory();

@@ -52,8 +52,8 @@ struct Lodger {
 
 impl Lodger {
     /// The versions of one model take turns during a swap, pinned or not.
-    fn is_pinned_for(&self, other: &Hosted) -> bool {
-        self.model.options.pinned && !Arc::ptr_eq(&self.model.meters, &other.meters)
+    fn is_pinned_for(&self, other: Option<&Hosted>) -> bool {
+        self.model.options.pinned && other.is_none_or(|other| !Arc::ptr_eq(&self.model.meters, &other.meters))
     }
 }
 
@@ -80,6 +80,11 @@ impl Residents {
             Lodger { model, since, weight_bytes: 0, working_bytes: 0, asked: None, wake: Arc::default(), nudge };
         self.state.lock().lodgers.insert(serial, lodger);
         Lease { residents: self.clone(), serial }
+    }
+
+    /// Asks a model to let go for one of another device, and says whether there is anything to wait for.
+    pub fn evict_one(&self) -> bool {
+        self.state.lock().ask_another(None, None)
     }
 
     fn change(&self, change: impl FnOnce(&mut State)) {
@@ -126,7 +131,8 @@ impl Lease {
         let mut state = residents.state.lock();
         let Some(own) = state.lodgers.get(&self.serial) else { return Ok(()) };
         let (model, has_stale) = (own.model.clone(), own.working_bytes > 0);
-        let pinned: u64 = state.lodgers.values().filter(|it| it.is_pinned_for(&model)).map(|it| it.weight_bytes).sum();
+        let pinned: u64 =
+            state.lodgers.values().filter(|it| it.is_pinned_for(Some(&model))).map(|it| it.weight_bytes).sum();
         let capacity = capacity.unwrap_or(u64::MAX);
         ensure!(
             need <= capacity.saturating_sub(pinned),
@@ -173,7 +179,7 @@ impl Lease {
                 (Some(_), _) if is_head => own.asked = None,
                 (Some((what, _)), _) => MutexGuard::unlocked(&mut state, || occupant.release(what)),
                 (None, Some((error, seen))) if is_head && *seen == changes => {
-                    if state.ask_another(self.serial, &model) {
+                    if state.ask_another(Some(self.serial), Some(&model)) {
                         wake.wait_for(&mut state, GLANCE);
                     } else if std::mem::take(&mut has_stale) {
                         MutexGuard::unlocked(&mut state, || occupant.release(Release::Working));
@@ -195,13 +201,13 @@ impl Lease {
 
 impl State {
     /// Asks the next victim, unless one is about to let go. Says whether there is anything to wait for.
-    fn ask_another(&mut self, head: u64, asker: &Hosted) -> bool {
+    fn ask_another(&mut self, head: Option<u64>, asker: Option<&Hosted>) -> bool {
         let latest = self.lodgers.values().filter_map(|lodger| Some(lodger.asked?.1)).max();
         if latest.is_some_and(|asked| asked.elapsed() < PATIENCE) {
             return true;
         }
         let holds = |lodger: &Lodger| lodger.asked.is_none() && lodger.weight_bytes + lodger.working_bytes > 0;
-        let others = self.lodgers.iter().filter(|&(&serial, lodger)| serial != head && holds(lodger));
+        let others = self.lodgers.iter().filter(|&(&serial, lodger)| Some(serial) != head && holds(lodger));
         let victim = evict(others.map(|(&serial, lodger)| {
             let Lodger { model, since, weight_bytes, working_bytes, .. } = lodger;
             let (open, last_used) = model.queue.activity();

@@ -11,9 +11,10 @@ use super::generation::DeviceRecord;
 use super::gpus::Gpus;
 use super::hosted::Hosted;
 use super::reply::Promise;
+use super::residents::Residents;
 use super::verdicts::Verdicts;
 use super::watchdog::Deadlines;
-use crate::backend::Seams;
+use crate::backend::{Account, Seams};
 use crate::cpu::Host;
 use crate::options::Settings;
 use crate::stats::{PassedOver, ShutdownReport};
@@ -29,6 +30,10 @@ pub struct Shared {
     pub seams: Arc<Seams>,
     pub gpus: Gpus,
     pub host: Host,
+    /// The CPU's models. A GPU's model may need their memory for the nodes that it runs on the CPU.
+    pub cpu_residents: Arc<Residents>,
+    /// Bounds the outputs of split requests that are still running.
+    pub partial_answers: Arc<Account>,
     pub routes: Arc<dyn Routes>,
     pub deadlines: Deadlines,
     pub verdicts: Verdicts,
@@ -38,6 +43,16 @@ pub struct Shared {
     /// `None` once the director has been told to stop, so that no order can arrive after that one.
     pub director: Mutex<Option<Addr<Director>>>,
     pub ending: Mutex<Ending>,
+}
+
+impl Shared {
+    /// Updates the CPU's gauges, after a model of a GPU has changed what it holds there.
+    pub fn mirror_cpu_memory(&self) {
+        let board = self.board.lock();
+        let cpu = board.devices.iter().find(|device| !device.identity.is_gpu()).and_then(|cpu| cpu.generation.clone());
+        drop(board);
+        cpu.iter().for_each(|cpu| cpu.mirror_memory());
+    }
 }
 
 #[derive(Clone, Default)]

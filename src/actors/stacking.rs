@@ -131,6 +131,21 @@ impl Stacking {
         self.max_rows.min((MOST_ELEMENTS / form.size(1, form.lengths.1).max(1)).max(1) as usize)
     }
 
+    /// The shapes of a batch of one row of `inputs`, padded to `length`.
+    pub fn row_shapes(&self, inputs: &[Tensor], length: usize) -> Vec<Vec<usize>> {
+        let row_shape = |(role, input): (&Role, &Tensor)| {
+            let mut shape = input.shape().to_vec();
+            if *role != Role::Common {
+                shape[0] = 1;
+            }
+            if let Some(axis) = role.padded_axis() {
+                shape[axis] = length;
+            }
+            shape
+        };
+        self.inputs.iter().zip(inputs).map(row_shape).collect()
+    }
+
     /// Stacks these rows of these requests, padded to `length`, and repeats the first row until there are `rows`.
     pub fn stack(&self, requests: &[(Vec<Tensor>, Range<usize>)], rows: usize, length: usize) -> Result<Vec<Stack>> {
         let stack = |(index, role): (usize, &Role)| {

@@ -11,10 +11,10 @@ use super::meters::{Meters, Outcome};
 use super::policy::Urgency;
 use super::queue::Queue;
 use super::reply::Reply;
-use super::stacking::Form;
+use super::stacking::{Form, Stacking};
 use super::trace::Trace;
-use crate::backend::Stack;
-use crate::error::Result;
+use crate::backend::{Account, Charge, Stack};
+use crate::error::{Result, ensure};
 use crate::options::Priority;
 use crate::stats::KernelTime;
 use crate::tensor::Tensor;
@@ -54,6 +54,8 @@ struct Cargo {
     /// The outputs of a split request so far, each with its first row.
     pieces: Vec<(usize, Vec<Tensor>)>,
     rows_done: usize,
+    /// For all the pieces to come, and the answer that they are joined into.
+    charge: Option<Charge>,
     /// The time in the queue, and then in the run.
     phase: Trace,
     /// The whole request, under the caller's span.
@@ -81,7 +83,7 @@ impl Ticket {
             place: AtomicU8::new(0),
             deadline: AtomicU64::new(u64::MAX),
             answered: AtomicBool::new(false),
-            cargo: Mutex::new(Some(Cargo { inputs, pieces: Vec::new(), rows_done: 0, phase, span })),
+            cargo: Mutex::new(Some(Cargo { inputs, pieces: Vec::new(), rows_done: 0, charge: None, phase, span })),
             queue,
             meters,
         });
@@ -129,6 +131,30 @@ impl Ticket {
         let run = span.child(|| debug_span!("run"));
         let _earlier = self.cargo.lock().as_mut().map(|cargo| std::mem::replace(&mut cargo.phase, run.clone()));
         Some((inputs, run))
+    }
+
+    /// The shapes of one of its rows in a batch, unless it runs as it is or has been answered.
+    pub(super) fn row_shapes(&self, stacking: &Stacking) -> Option<Vec<Vec<usize>>> {
+        self.form.family.as_ref()?;
+        self.cargo.lock().as_ref().map(|cargo| stacking.row_shapes(&cargo.inputs, self.form.lengths.1))
+    }
+
+    /// Charges `account` for the whole answer of a split request, going by the `outputs` of its first `rows` rows.
+    /// Splitting must not let a request take more than its device's `budget`.
+    pub(super) fn reserve_answer(
+        &self,
+        rows: usize,
+        outputs: &[Tensor],
+        account: &Arc<Account>,
+        budget: u64,
+    ) -> Result<()> {
+        let mut cargo = self.cargo.lock();
+        let Some(cargo) = cargo.as_mut().filter(|cargo| cargo.charge.is_none()) else { return Ok(()) };
+        let row_bytes = outputs.iter().map(|output| output.as_bytes().len() / rows).sum::<usize>() as u64;
+        let bytes = row_bytes.saturating_mul(2 * self.form.rows as u64);
+        ensure!(bytes <= budget, OutOfMemory, "joining its outputs needs {bytes} bytes; the memory budget is {budget}");
+        cargo.charge = Some(account.charge(bytes).map_err(|error| error.context("joining its outputs"))?);
+        Ok(())
     }
 
     /// Takes the outputs for `rows` rows from `start` on, and answers once it has all.

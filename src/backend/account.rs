@@ -21,11 +21,12 @@ impl Account {
     }
 
     pub fn charge(self: &Arc<Self>, bytes: u64) -> Result<Charge> {
-        let budget = self.budget.unwrap_or(u64::MAX);
-        let within = |used: u64| used.checked_add(bytes).filter(|&used| used <= budget);
-        let before = self.used.fetch_update(Ordering::SeqCst, Ordering::SeqCst, within);
-        self.peak.fetch_max(before.map_err(|_| over_budget(bytes, budget))? + bytes, Ordering::SeqCst);
-        Ok(Charge(self.clone(), bytes))
+        let mut charge = self.empty_charge();
+        if charge.grow(bytes) { Ok(charge) } else { Err(over_budget(bytes, self.budget.unwrap_or(u64::MAX))) }
+    }
+
+    pub fn empty_charge(self: &Arc<Self>) -> Charge {
+        Charge(self.clone(), 0)
     }
 
     pub fn status(&self) -> DeviceStatus {
@@ -38,6 +39,34 @@ impl Account {
             capacity_bytes: self.budget,
             ..DeviceStatus::default()
         }
+    }
+}
+
+impl Charge {
+    pub fn bytes(&self) -> u64 {
+        self.1
+    }
+
+    /// Adds `bytes` if the budget has room for them, and says whether it had.
+    pub fn grow(&mut self, bytes: u64) -> bool {
+        let Account { budget, used, peak } = &*self.0;
+        let within = |used: u64| used.checked_add(bytes).filter(|&used| used <= budget.unwrap_or(u64::MAX));
+        let Ok(before) = used.fetch_update(Ordering::SeqCst, Ordering::SeqCst, within) else { return false };
+        peak.fetch_max(before + bytes, Ordering::SeqCst);
+        self.1 += bytes;
+        true
+    }
+
+    /// Takes over another charge to the same account.
+    pub fn absorb(&mut self, mut other: Self) {
+        self.1 += std::mem::take(&mut other.1);
+    }
+
+    /// Moves up to `bytes` to a charge of their own.
+    pub fn split_off(&mut self, bytes: u64) -> Self {
+        let bytes = bytes.min(self.1);
+        self.1 -= bytes;
+        Self(self.0.clone(), bytes)
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod account;
 mod bale;
+mod host_share;
 mod runner;
 #[cfg(feature = "testing")]
 pub mod scripted;
@@ -16,7 +17,8 @@ use std::time::Duration;
 
 pub use account::{Account, Charge, over_budget};
 pub use bale::Bale;
-pub use runner::{Lane, Release, Runner, RunnerStatus, Shapes};
+pub use host_share::HostShare;
+pub use runner::{HostMemory, Lane, Release, Runner, RunnerStatus, Shapes};
 #[cfg(feature = "testing")]
 pub use seams::Fault;
 pub use seams::{Limits, Live, Object, Seams, Site};
@@ -39,7 +41,7 @@ pub struct DeviceDesc {
     pub tier: Option<Tier>,
     /// The longest that any wait on the driver may take. A device that exceeds it counts as lost.
     pub stall_limit: Duration,
-    /// The most memory that it reserves. By default that is most of what a GPU has free, and any amount on the CPU.
+    /// The most memory that a GPU reserves. By default that is most of what it has free.
     pub memory_budget: Option<u64>,
     /// For packed weights that a load has no memory for.
     pub spill: Arc<Spill>,

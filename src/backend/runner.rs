@@ -1,6 +1,7 @@
 //! One loaded model, as its actor drives it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::{Stack, Stash};
 use crate::device::{Precision, Tier};
@@ -69,8 +70,25 @@ pub trait Runner {
     /// Waits for the part, and says whether it was the last.
     fn land(&mut self, lane: Lane) -> Result<bool>;
 
+    /// Whether the run stopped for want of memory. Its `appetite` is then up to date, and it goes on after `allocate`
+    /// and `upload`. The runner may be released meanwhile.
+    fn needs_memory(&self, _lane: Lane) -> bool {
+        false
+    }
+
     /// The outputs, in the graph's order.
     fn collect(&mut self, lane: Lane) -> Result<Vec<Tensor>>;
+
+    /// Frees what a run that has failed still holds of the host's memory.
+    fn abandon(&mut self, _lane: Lane) {}
+
+    /// The most rows of these shapes that are worth running together.
+    fn batch_limit(&mut self, _row: &Shapes) -> usize {
+        usize::MAX
+    }
+
+    /// Gives the working memory that it holds on the host back to the system.
+    fn trim(&mut self) {}
 
     fn release(&mut self, what: Release) -> Result<()>;
 
@@ -97,6 +115,9 @@ pub trait Runner {
             if self.land(lane)? {
                 return self.collect(lane);
             }
+            if self.needs_memory(lane) {
+                self.allocate(lane)?;
+            }
         }
     }
 }
@@ -112,6 +133,8 @@ pub struct RunnerStatus {
     pub weight_bytes: u64,
     /// Activations and staging, as reserved now.
     pub working_bytes: u64,
+    /// The part of `working_bytes` that counts against the CPU's budget.
+    pub host_memory: HostMemory,
     /// Input shapes that have a plan at present.
     pub plans: usize,
     /// Kernel launches in the latest plan.
@@ -121,8 +144,37 @@ pub struct RunnerStatus {
 }
 
 impl RunnerStatus {
-    /// All the memory that it holds on its device.
+    /// All the memory that it holds.
     pub fn bytes(&self) -> u64 {
         self.weight_bytes + self.working_bytes
+    }
+
+    /// The working memory that only the runner itself can release.
+    pub fn device_working_bytes(&self) -> u64 {
+        self.working_bytes - self.host_memory.bytes
+    }
+}
+
+/// An interpreter's working memory. It grows during a run, and other models take what is spare without asking.
+#[derive(Clone, Debug, Default)]
+pub struct HostMemory {
+    /// When the status was taken.
+    pub bytes: u64,
+    gauge: Option<Arc<AtomicU64>>,
+}
+
+impl HostMemory {
+    pub fn read(gauge: &Arc<AtomicU64>) -> Self {
+        Self { bytes: gauge.load(Ordering::Relaxed), gauge: Some(gauge.clone()) }
+    }
+
+    pub fn bytes_now(&self) -> u64 {
+        self.gauge.as_ref().map_or(0, |gauge| gauge.load(Ordering::Relaxed))
+    }
+}
+
+impl PartialEq for HostMemory {
+    fn eq(&self, other: &Self) -> bool {
+        self.bytes == other.bytes && self.gauge.as_ref().map(Arc::as_ptr) == other.gauge.as_ref().map(Arc::as_ptr)
     }
 }

@@ -57,6 +57,8 @@ pub struct Limits {
     pub compilers: Option<usize>,
     /// How long the gate holds anyone back, in place of its own few milliseconds.
     pub patience: Option<Duration>,
+    /// How long an idle model keeps its working memory on the host, in place of a few seconds.
+    pub idle_time: Option<Duration>,
 }
 
 /// A kind of object whose lifetime is counted.

@@ -10,14 +10,15 @@ use rayon::iter::{IndexedParallelIterator, IntoParallelIterator, ParallelExtend,
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::awake::{self, Awake};
+use super::budget::Budget;
 use crate::error::{Result, ensure, error};
 
 /// Work of fewer steps than this is done by the time that a worker would have woken.
 const HEAVY: usize = 1 << 16;
 
-/// An engine's CPU threads. Clones share them.
+/// An engine's CPU threads and their memory budget. Clones share them.
 #[derive(Clone)]
-pub struct Host(Arc<Shared>);
+pub struct Host(Arc<Shared>, Arc<Budget>);
 
 struct Shared {
     threads: usize,
@@ -46,7 +47,16 @@ impl Host {
     pub fn with_threshold(threads: Option<usize>, heavy: usize) -> Self {
         let threads = threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get)).max(1);
         let (stopped, runs, workers) = Default::default();
-        Self(Arc::new(Shared { threads, heavy, stopped, runs, workers }))
+        Self(Arc::new(Shared { threads, heavy, stopped, runs, workers }), Budget::unlimited())
+    }
+
+    /// The same threads under another budget. By default there is no limit.
+    pub fn with_budget(self, budget: Arc<Budget>) -> Self {
+        Self(self.0, budget)
+    }
+
+    pub(super) fn budget(&self) -> &Arc<Budget> {
+        &self.1
     }
 
     /// Stops the workers and joins them. Later work fails with `Stopped`, as does a run in progress at its next node.

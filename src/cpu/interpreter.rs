@@ -6,13 +6,15 @@ use std::time::{Duration, Instant};
 
 use super::checked::Checked;
 use super::context::Context;
+use super::estimate::{Estimate, PeakCache};
 use super::host::Host;
-use super::memory::Memory;
+use super::memory::{Memory, counted_bytes};
 use super::ops::{self, Call, Packed};
+use super::tiles::Tiles;
 use super::value::Value;
-use crate::backend::Seams;
+use crate::backend::HostMemory;
 use crate::error::{Result, error};
-use crate::graph::{Graph, Node, Op, ValueId};
+use crate::graph::{Fact, Graph, Node, Op, ValueId};
 use crate::tensor::Tensor;
 
 /// How long a run keeps a worker before it queues again, behind the other models.
@@ -26,7 +28,7 @@ impl Host {
     /// Its outputs are allocated on the calling thread. An allocator keeps freed memory apart for each thread, so a load
     /// that had its constants folded on one worker after another would take more memory for every core.
     pub fn evaluate(&self, op: &Op, inputs: &[Option<Tensor>]) -> Result<Vec<Tensor>> {
-        let memory = Arc::default();
+        let memory = Memory::plain();
         let cx = Context::new(self, &memory);
         let inputs = inputs.iter().map(|input| input.clone().map(Value::from)).collect();
         let checked = Checked::new(cx, op, inputs)?;
@@ -35,41 +37,84 @@ impl Host {
     }
 }
 
-/// Runs nodes of one graph, and keeps their packed weights and scratch memory between runs.
+/// Runs nodes of one graph, and keeps their packed weights and working memory between runs.
+///
+/// The working memory counts against the budget of its [`Host`].
 pub struct Interpreter {
     host: Host,
     memory: Arc<Memory>,
+    peaks: PeakCache,
     program: Program,
 }
 
 impl Interpreter {
     /// Packs nothing yet: a node's weights are packed when it first runs.
     pub fn new(host: Host, graph: Arc<Graph>) -> Self {
-        Self::with_seams(host, graph, None)
-    }
-
-    pub(super) fn with_seams(host: Host, graph: Arc<Graph>, seams: Option<Arc<Seams>>) -> Self {
-        Self { host, memory: Arc::new(Memory::recycling(seams)), program: Program::new(graph) }
-    }
-
-    /// Runs `nodes` (indices, ascending) on `given` and the graph's constants, and returns the `wanted` values.
-    pub fn run(&mut self, nodes: &[usize], given: Vec<(ValueId, Tensor)>, wanted: &[ValueId]) -> Result<Vec<Tensor>> {
-        let cx = Context::new(&self.host, &self.memory);
-        let given = given.into_iter().map(|(id, tensor)| (id, tensor.into())).collect();
-        let outputs = self.program.run(cx, nodes, given, wanted);
-        let outputs = outputs.and_then(|values| values.into_iter().map(|value| value.to_tensor(cx)).collect());
-        self.memory.end_run();
-        outputs
+        let memory = Memory::recycling(host.budget(), None);
+        Self { host, memory, peaks: PeakCache::default(), program: Program::new(graph) }
     }
 
     /// Packs the weights of each node that there is room for. The others read theirs as they are, more slowly.
-    pub(super) fn pack(&mut self) -> Result<()> {
-        let mut room = self.program.graph.spare_bytes().saturating_add(PACKING_ROOM);
-        let packed = self.program.pack(Context::new(&self.host, &self.memory), &mut room);
-        // What packing borrowed is of no use to a run, and a spare goes once it has sat out a whole one.
-        self.memory.end_run();
-        self.memory.end_run();
-        packed
+    pub(super) fn packed(host: Host, graph: Arc<Graph>, memory: Arc<Memory>) -> Result<Self> {
+        let mut room = graph.spare_bytes().saturating_add(PACKING_ROOM);
+        let mut program = Program::new(graph);
+        let scratch = memory.for_packing();
+        program.pack(Context::new(&host, &scratch), &mut room)?;
+        scratch.free_spares();
+        Ok(Self { host, memory, peaks: PeakCache::default(), program })
+    }
+
+    /// Runs `nodes` (indices, ascending) on `given` and the graph's constants, and returns the `wanted` values.
+    ///
+    /// If the budget is full, it waits for other runs to end, or for models of the CPU to be parked.
+    pub fn run(&mut self, nodes: &[usize], given: Vec<(ValueId, Tensor)>, wanted: &[ValueId]) -> Result<Vec<Tensor>> {
+        let mut needed = self.estimate(nodes, &given, wanted);
+        loop {
+            if !self.memory.try_reserve(needed) {
+                self.memory.release();
+                self.memory.reserve(self.host.budget().charge_or_evict(needed)?);
+            }
+            let values = given.iter().map(|(id, tensor)| (*id, tensor.clone().into())).collect();
+            let outputs = self.compute(nodes, values, wanted, None);
+            match self.memory.end_run() {
+                Some(bytes) if outputs.is_err() => needed = bytes,
+                _ => return outputs,
+            }
+        }
+    }
+
+    /// Gives the working memory back to the system.
+    pub fn trim(&mut self) {
+        self.memory.trim();
+    }
+
+    pub fn host_memory(&self) -> HostMemory {
+        HostMemory::read(self.memory.gauge())
+    }
+
+    /// One attempt at a run, which never waits for memory. The caller must then end the run of the memory.
+    pub(super) fn compute(
+        &mut self,
+        nodes: &[usize],
+        given: HashMap<ValueId, Value>,
+        wanted: &[ValueId],
+        tiles: Option<&Tiles>,
+    ) -> Result<Vec<Tensor>> {
+        let cx = Context::new(&self.host, &self.memory);
+        let mut run = |nodes: &[usize], given, wanted: &[ValueId]| self.program.run(cx, nodes, given, wanted);
+        let values = match tiles {
+            Some(tiles) => tiles.run(cx, given, wanted, &mut run)?,
+            None => run(nodes, given, wanted)?,
+        };
+        let mut holds = Vec::new();
+        let copy = |value: Value| {
+            let bytes = counted_bytes(value.dtype, value.shape());
+            if bytes > 0 {
+                holds.push(self.memory.hold(bytes)?);
+            }
+            value.to_tensor(cx)
+        };
+        values.into_iter().map(copy).collect()
     }
 
     /// The graph's constants and their packed forms.
@@ -77,8 +122,13 @@ impl Interpreter {
         self.program.graph.weight_bytes() + self.program.packed_bytes()
     }
 
-    pub(super) fn working_bytes(&self) -> usize {
-        self.memory.spare_bytes()
+    fn estimate(&mut self, nodes: &[usize], given: &[(ValueId, Tensor)], wanted: &[ValueId]) -> u64 {
+        if !self.host.budget().is_limited() {
+            return 0;
+        }
+        let key = given.iter().map(|(_, tensor)| tensor.shape()).chain([nodes]);
+        let facts = given.iter().map(|(id, tensor)| (*id, Fact::of_shape(tensor.dtype(), tensor.shape())));
+        self.peaks.get(key, || Estimate::new(&self.program.graph, nodes, facts.collect(), wanted))
     }
 }
 

@@ -5,18 +5,24 @@
 //! the rest runs on the [`Host`]'s workers.
 
 mod awake;
+mod budget;
 mod checked;
 mod context;
 mod device;
+mod estimate;
 mod host;
 mod interpreter;
 mod memory;
 mod number;
 mod ops;
+mod pool;
+mod runner;
 mod shares;
 mod simd;
+mod tiles;
 mod value;
 
+pub use budget::Budget;
 pub use device::open;
 pub use host::Host;
 pub use interpreter::Interpreter;

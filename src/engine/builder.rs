@@ -64,9 +64,11 @@ impl EngineBuilder {
         self
     }
 
-    /// The most memory that each device reserves. Over it, the least recently used idle model is parked in host memory
-    /// until its next request. By default a GPU takes nine tenths of what its driver reports free at the start, and the
-    /// CPU, where only weights count, has no budget.
+    /// The most memory that each device reserves for weights and working memory. Over it, the least recently used idle
+    /// model is parked in host memory until its next request, and a request that cannot fit gets `OutOfMemory`.
+    ///
+    /// By default a GPU takes nine tenths of what its driver reports free at the start. The CPU takes three quarters of
+    /// the host's memory or of its cgroup's limit, and an integrated GPU or a software driver half of it at most.
     pub fn memory_budget(mut self, bytes: u64) -> Self {
         self.settings.memory_budget = Some(bytes);
         self

@@ -5,6 +5,7 @@
 
 mod exit;
 mod lifeline;
+mod memory;
 mod platform;
 mod polling;
 mod renewal;
@@ -15,6 +16,7 @@ use std::time::{Duration, Instant};
 pub use exit::forked;
 pub use exit::{enrol, exiting, halt_if_exited, renew_hook, retire};
 pub use lifeline::{Lifeline, Stage};
+pub use memory::{discard, memory_limit};
 pub use platform::return_freed_memory;
 pub use polling::give_way;
 pub use renewal::Renewal;

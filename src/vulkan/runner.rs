@@ -268,18 +268,24 @@ impl Runner for VulkanRunner {
         Ok(())
     }
 
+    fn trim(&mut self) {
+        self.interpreter.iter_mut().for_each(|(_, interpreter)| interpreter.trim());
+    }
+
     fn stash(&self) -> Stash {
         self.planner.stash.clone()
     }
 
     fn status(&self) -> RunnerStatus {
         let target = &self.planner.target;
+        let host_memory = self.interpreter.as_ref().map(|(_, it)| it.host_memory()).unwrap_or_default();
         RunnerStatus {
             precision: if target.storage == Storage::F16 { Precision::F16 } else { Precision::F32 },
             tier: Some(target.tier()),
             parked: !self.resident,
             weight_bytes: self.weights.bytes() as u64,
-            working_bytes: self.slot.bytes() as u64,
+            working_bytes: self.slot.bytes() as u64 + host_memory.bytes,
+            host_memory,
             plans: self.programs.len(),
             dispatches: self.programs.last().map_or(0, |cached| cached.program.launches.iter().map(Vec::len).sum()),
             fallbacks: self.planner.fallbacks.clone(),

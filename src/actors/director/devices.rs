@@ -49,7 +49,7 @@ impl Director {
     /// Starts a new generation of the device in `slot`, which has `time` to open.
     pub(super) fn open(&mut self, slot: usize, time: Duration) {
         let (serial, identity) = (self.next_serial(), self.slots[slot].record.identity.clone());
-        let generation = Generation::new(serial, identity.clone(), &self.shared.seams);
+        let generation = Generation::new(serial, identity.clone(), &self.shared);
         self.slots[slot].record.generation = Some(generation.clone());
         let (own, shared, director) = (generation.clone(), self.shared.clone(), self.address.clone());
         match Thread::actor(&identity.id, &self.shared.seams, || DeviceSupervisor::new(own, shared, director)) {

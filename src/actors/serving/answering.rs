@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use super::{Flight, LINGER, Serving};
 use crate::actors::backlog::{Batch, Part};
+use crate::actors::ticket::Ticket;
 use crate::error::{Error, ErrorKind, Result};
 use crate::tensor::Tensor;
 
@@ -50,12 +51,23 @@ impl Serving {
                 (Ok(outputs), _) => Ok(std::mem::take(outputs)),
                 (Err(error), _) => Err(error.clone()),
             };
-            match answer {
+            match answer.and_then(|outputs| self.reserve_answer(ticket, rows.len(), &outputs).map(|()| outputs)) {
                 Ok(outputs) => ticket.deliver(rows.start, rows.len(), outputs),
                 Err(error) => drop(ticket.answer(Err(error))),
             }
         }
         self.instance.let_go(&batch.parts);
+    }
+
+    /// Counts the whole answer of a split request, as soon as the `outputs` of some `rows` show its size.
+    fn reserve_answer(&self, ticket: &Ticket, rows: usize, outputs: &[Tensor]) -> Result<()> {
+        if rows == ticket.form.rows {
+            return Ok(());
+        }
+        // A GPU's budget is for its own memory, and the pieces are on the host.
+        let generation = &self.instance.generation;
+        let budget = if generation.identity.is_gpu() { None } else { generation.status().budget_bytes };
+        ticket.reserve_answer(rows, outputs, &self.shared.partial_answers, budget.unwrap_or(u64::MAX))
     }
 
     /// After a failure, the size of the batches in which its requests try again, so that a bad one fails alone.

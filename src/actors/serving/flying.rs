@@ -39,6 +39,11 @@ impl Serving {
             if is_last {
                 return Ok(());
             }
+            if self.lodging.needs_memory(lane) {
+                // An attempt that found no room says nothing of how long a run takes.
+                flight.spent.device = Duration::ZERO;
+                self.lodging.settle(lane, None)?;
+            }
         }
     }
 

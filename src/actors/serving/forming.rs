@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use super::{Flight, Serving};
 use crate::actors::backlog::Outlook;
 use crate::actors::policy::Times;
+use crate::actors::ticket::Ticket;
 use crate::backend::{Lane, Stack};
 use crate::error::error;
 use crate::process::deadline;
@@ -48,8 +49,15 @@ impl Serving {
             device + reading + if behind.is_some() { Duration::ZERO } else { staging }
         };
         let (rounds, start) = (self.instance.generation.identity.is_gpu(), behind.unwrap_or(begun).max(begun));
-        let (batch, hopeless) =
-            model.queue.backlog().take(&Outlook { stacking: self.stacking(), rounds, start, time: &time });
+        let stacking = self.description.stacking.as_ref().ok();
+        let is_gpu = self.instance.generation.identity.is_gpu();
+        let mut most_rows = |ticket: &Ticket| {
+            // A GPU gains from any batch that fits.
+            let row = stacking.filter(|_| !is_gpu).and_then(|stacking| ticket.row_shapes(stacking));
+            row.map_or(usize::MAX, |row| self.lodging.batch_limit(&row))
+        };
+        let outlook = Outlook { stacking, rounds, start, time: &time };
+        let (batch, hopeless) = model.queue.backlog().take(&outlook, &mut most_rows);
         for part in hopeless {
             let late =
                 error!(DeadlineExceeded, "model \"{}\" could not have answered in the time that was left", model.name);

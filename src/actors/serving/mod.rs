@@ -85,6 +85,9 @@ impl Serving {
             None => self.fly(&mut flight, more),
         };
         flight.pass = None;
+        if landed.is_err() {
+            self.lodging.abandon(flight.lane);
+        }
         self.follow();
         let (start, lane) = (Instant::now(), flight.lane);
         let outputs = landed.and_then(|()| self.lodging.call(|runner| runner.collect(lane)));

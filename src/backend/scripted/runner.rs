@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::{Call, MODEL_BYTES, ScriptedDevice};
-use crate::backend::{Charge, Lane, Live, Object, Release, Runner, RunnerStatus, Shapes, Site, Stack, Stash};
+use crate::backend::{
+    Charge, HostMemory, Lane, Live, Object, Release, Runner, RunnerStatus, Shapes, Site, Stack, Stash,
+};
 use crate::device::{Precision, Tier};
 use crate::error::{Result, ensure};
 use crate::tensor::Tensor;
@@ -130,6 +132,7 @@ impl Runner for ScriptedRunner {
             parked: self.weights.is_none(),
             weight_bytes: if self.weights.is_some() { MODEL_BYTES } else { 0 },
             working_bytes: self.working_bytes(),
+            host_memory: HostMemory::default(),
             fallbacks: Arc::default(),
             ..self.arithmetic.status()
         }

@@ -67,8 +67,12 @@ impl Product {
             return Ok(out);
         }
         // Weights that came with the request are packed here if more than one band will read them.
+        let _packed;
         let right = match right {
-            Weights::Plain(matrices) if self.batches == 1 && self.rows > BAND => &Weights::pack(cx, matrices.clone())?,
+            Weights::Plain(matrices) if self.batches == 1 && self.rows > BAND => {
+                _packed = cx.memory.hold(matrices.len() as u64 * matrices.dtype.size() as u64)?;
+                &Weights::pack(cx, matrices.clone())?
+            }
             right => right,
         };
         let (tiling, width) = (self.tiling(cx), self.groups * self.columns);
@@ -169,11 +173,10 @@ impl<'a, T: Factor> Worker<'a, T> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use super::*;
     use crate::Tensor;
     use crate::cpu::Host;
+    use crate::cpu::memory::Memory;
     use crate::cpu::ops::matrix::Stack;
     use crate::cpu::value::Value;
     use crate::graph::Unary;
@@ -228,7 +231,7 @@ mod tests {
             [3, 1, 67, 9, 530],
         ];
         for threads in [1, 3] {
-            let (host, memory) = (Host::new(Some(threads)), Arc::default());
+            let (host, memory) = (Host::new(Some(threads)), Memory::plain());
             for [batches, groups, rows, depth, columns] in shapes {
                 let product = Product { batches, groups, rows, depth, columns };
                 for is_transposed in [false, true] {

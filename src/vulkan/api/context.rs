@@ -12,7 +12,8 @@ use parking_lot::{Mutex, MutexGuard};
 use super::heap::{Budget, Heap, Usage};
 use super::instance::Instance;
 use super::physical::Physical;
-use crate::backend::{DeviceDesc, Live, Object, Seams, Site};
+use crate::backend::{DeviceDesc, HostShare, Live, Object, Seams, Site};
+use crate::device::AdapterKind;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 
 const MOST_QUEUES: u32 = 8;
@@ -74,7 +75,10 @@ impl Context {
         // SAFETY: `physical` reported all that is asked for, and `info` outlives the call.
         let raw = unsafe { instance.raw.create_device(physical.raw, &info, None) }.map_err(|why| unavailable(&why))?;
         // A tenth is left for the driver's own needs, such as pipelines and command buffers.
-        let budget = Budget::new(desc.memory_budget.unwrap_or(physical.free_bytes / 10 * 9));
+        let free_bytes = physical.free_bytes / 10 * 9;
+        let uses_host_memory = matches!(physical.adapter.kind, AdapterKind::Integrated | AdapterKind::Software);
+        let host_share = HostShare::Gpu.bytes().filter(|_| uses_host_memory).unwrap_or(u64::MAX);
+        let budget = Budget::new(desc.memory_budget.unwrap_or(free_bytes.min(host_share)));
         let allocator = Allocator::new(&AllocatorCreateDesc {
             instance: instance.raw.clone(),
             device: raw.clone(),

@@ -1,0 +1,190 @@
+//! The CPU's memory budget, which the weights of its models and the runs of all interpreters share.
+//!
+//! A run never waits while it holds working memory: if it finds no room, it frees what it has, waits here, and starts
+//! again. So all working memory comes free by itself, and a wait ends unless weights are in the way.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use super::memory::Memory;
+use crate::backend::{Account, Charge, DeviceStatus, over_budget};
+use crate::error::{Result, ensure, error};
+use crate::process::deadline;
+
+/// How often a wait looks again for room that was freed without notice.
+const POLL: Duration = Duration::from_millis(10);
+/// A run may overtake a waiting one if it needs at most this fraction of the memory that the waiting one leaves.
+const OVERTAKING_DIVISOR: u64 = 8;
+
+pub struct Budget {
+    account: Arc<Account>,
+    bytes: Option<u64>,
+    /// The part of the account that does not come free when a run ends.
+    weight_bytes: AtomicU64,
+    pools: Mutex<Vec<Weak<Memory>>>,
+    /// Held by the first of those who wait, and handed on in order of arrival.
+    first_waiter: Mutex<()>,
+    /// What the first waiter waits for, or 0.
+    awaited_bytes: AtomicU64,
+    /// Held while the first waiter looks for room, so that it misses no notification.
+    looking: Mutex<()>,
+    run_ended: Condvar,
+    /// Asks one of the CPU's models to give up its weights, and says whether any will.
+    evict: Box<dyn Fn() -> bool + Send + Sync>,
+    /// How long [`charge_or_evict`](Self::charge_or_evict) waits.
+    eviction_timeout: Duration,
+}
+
+/// Weights that count against the budget until this is dropped.
+pub struct WeightCharge {
+    budget: Arc<Budget>,
+    charge: Charge,
+}
+
+impl Budget {
+    pub fn new(
+        bytes: Option<u64>,
+        eviction_timeout: Duration,
+        evict: impl Fn() -> bool + Send + Sync + 'static,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            account: Account::new(bytes),
+            bytes,
+            weight_bytes: AtomicU64::new(0),
+            pools: Mutex::default(),
+            first_waiter: Mutex::default(),
+            awaited_bytes: AtomicU64::new(0),
+            looking: Mutex::default(),
+            run_ended: Condvar::new(),
+            evict: Box::new(evict),
+            eviction_timeout,
+        })
+    }
+
+    pub fn unlimited() -> Arc<Self> {
+        Self::new(None, Duration::ZERO, || false)
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.bytes.unwrap_or(u64::MAX)
+    }
+
+    pub(super) fn is_limited(&self) -> bool {
+        self.bytes.is_some()
+    }
+
+    pub(super) fn status(&self) -> DeviceStatus {
+        self.account.status()
+    }
+
+    /// Lets others take the spare buffers of `pool` when they find no room.
+    pub(super) fn register(&self, pool: &Arc<Memory>) {
+        let mut pools = self.pools.lock();
+        pools.retain(|pool| pool.strong_count() > 0);
+        pools.push(Arc::downgrade(pool));
+    }
+
+    pub(super) fn empty_charge(&self) -> Charge {
+        self.account.empty_charge()
+    }
+
+    /// Charges `bytes` if there is room, or if freeing the pools' spare buffers makes room. The caller must not hold a
+    /// pool's lock.
+    pub(super) fn try_charge(&self, bytes: u64) -> Result<Charge> {
+        let charged = self.account.charge(bytes);
+        if charged.is_ok() || bytes > self.room_beside_weights() {
+            return charged;
+        }
+        let pools: Vec<_> = self.pools.lock().iter().filter_map(Weak::upgrade).collect();
+        let mut attempts = pools.iter().filter(|pool| pool.free_spares() > 0).map(|_| self.account.charge(bytes));
+        attempts.find(Result::is_ok).unwrap_or_else(|| self.account.charge(bytes))
+    }
+
+    /// Whether a run that needs `bytes` may start now. A run that would delay a waiting one must wait behind it.
+    pub(super) fn admits(&self, bytes: u64) -> bool {
+        let awaited = self.awaited_bytes.load(Ordering::SeqCst);
+        awaited == 0 || bytes <= self.room_beside_weights().saturating_sub(awaited) / OVERTAKING_DIVISOR
+    }
+
+    /// Charges `bytes`, after waiting up to `timeout` for other runs to end. Fails at once if weights are in the way.
+    pub(super) fn charge(&self, bytes: u64, timeout: Duration) -> Result<Charge> {
+        if self.admits(bytes)
+            && let Ok(charge) = self.try_charge(bytes)
+        {
+            return Ok(charge);
+        }
+        self.ensure_room_beside_weights(bytes)?;
+        let end = deadline(Instant::now(), timeout);
+        let late = || error!(OutOfMemory, "other runs on the CPU left no room for {bytes} bytes within {timeout:?}");
+        let turn = self.first_waiter.try_lock_until(end).ok_or_else(late)?;
+        self.awaited_bytes.store(bytes, Ordering::SeqCst);
+        let outcome = self.wait_for_room(bytes, end);
+        self.awaited_bytes.store(0, Ordering::SeqCst);
+        MutexGuard::unlock_fair(turn);
+        outcome?.ok_or_else(late)
+    }
+
+    /// Like [`charge`](Self::charge), but has the CPU's models parked if their weights are in the way. It is for models
+    /// of other devices: a model of the CPU could be the one that is asked to park.
+    pub(super) fn charge_or_evict(&self, bytes: u64) -> Result<Charge> {
+        let budget = self.bytes();
+        ensure!(bytes <= budget, OutOfMemory, "it needs {bytes} bytes on the CPU, whose memory budget is {budget}");
+        let end = deadline(Instant::now(), self.eviction_timeout);
+        loop {
+            let charged = self.charge(bytes, end.saturating_duration_since(Instant::now()));
+            if charged.is_ok() || Instant::now() >= end {
+                return charged;
+            }
+            if (self.evict)() {
+                std::thread::sleep(POLL);
+            } else {
+                // The last model may have been parked just now.
+                self.ensure_room_beside_weights(bytes)?;
+            }
+        }
+    }
+
+    /// Counts `charge` as weights, for which no run waits.
+    pub(super) fn keep_for_weights(self: &Arc<Self>, charge: Charge) -> WeightCharge {
+        self.weight_bytes.fetch_add(charge.bytes(), Ordering::SeqCst);
+        WeightCharge { budget: self.clone(), charge }
+    }
+
+    /// Wakes the first waiter, if there is one. The caller must not hold a pool's lock.
+    pub(super) fn notify(&self) {
+        if self.awaited_bytes.load(Ordering::SeqCst) > 0 {
+            let _looking = self.looking.lock();
+            self.run_ended.notify_one();
+        }
+    }
+
+    /// `None` if there is no room by `end`.
+    fn wait_for_room(&self, bytes: u64, end: Instant) -> Result<Option<Charge>> {
+        let mut looking = self.looking.lock();
+        loop {
+            self.ensure_room_beside_weights(bytes)?;
+            let charge = self.try_charge(bytes).ok();
+            if charge.is_some() || Instant::now() >= end {
+                return Ok(charge);
+            }
+            self.run_ended.wait_for(&mut looking, POLL);
+        }
+    }
+
+    fn room_beside_weights(&self) -> u64 {
+        self.bytes().saturating_sub(self.weight_bytes.load(Ordering::SeqCst))
+    }
+
+    fn ensure_room_beside_weights(&self, bytes: u64) -> Result<()> {
+        if bytes <= self.room_beside_weights() { Ok(()) } else { Err(over_budget(bytes, self.bytes())) }
+    }
+}
+
+impl Drop for WeightCharge {
+    fn drop(&mut self) {
+        self.budget.weight_bytes.fetch_sub(self.charge.bytes(), Ordering::SeqCst);
+    }
+}

@@ -1,0 +1,227 @@
+//! One model on the CPU: an interpreter with all its weights packed, and the memory that its runs need.
+
+use std::sync::Arc;
+
+use super::budget::WeightCharge;
+use super::device::CpuDevice;
+use super::estimate::{Estimate, PeakCache};
+use super::interpreter::Interpreter;
+use super::memory::{Memory, counted_bytes};
+use super::tiles::Tiles;
+use crate::backend::{HostMemory, Lane, Live, Object, Release, Runner, RunnerStatus, Shapes, Stack, Stash};
+use crate::device::Precision;
+use crate::error::{Result, error};
+use crate::graph::{Graph, ValueId};
+use crate::tensor::Tensor;
+
+/// A batch may always take this much working memory, and as much as the model's weights. Merging saves the overhead of
+/// a run and the reading of the weights, and both are small beside a batch of that size.
+const BATCH_BYTES: u64 = 32 << 20;
+/// Many threads need a larger batch to have enough work each.
+const BATCH_BYTES_FOR_EACH_THREAD: u64 = 4 << 20;
+
+pub struct CpuRunner {
+    /// `None` while the model is parked.
+    interpreter: Option<Interpreter>,
+    memory: Arc<Memory>,
+    peaks: PeakCache,
+    stash: Stash,
+    runs: [Run; 2],
+    nodes: Vec<usize>,
+    inputs: Vec<ValueId>,
+    outputs: Vec<ValueId>,
+    weight_bytes: u64,
+    fallbacks: Arc<[String]>,
+    weights: Option<WeightCharge>,
+    device: Arc<CpuDevice>,
+    _live: Live,
+}
+
+/// The run in one lane.
+#[derive(Default)]
+struct Run {
+    inputs: Vec<Stack>,
+    outputs: Vec<Tensor>,
+    /// The working memory that it is known to need.
+    working_bytes: u64,
+    /// Set if it would not fit in one piece.
+    tiles: Option<Tiles>,
+    /// It found no room, and starts again after `allocate`.
+    needs_memory: bool,
+}
+
+impl CpuRunner {
+    pub fn new(device: Arc<CpuDevice>, graph: Arc<Graph>, precision: Precision) -> Result<Self> {
+        let memory = Memory::recycling(device.host.budget(), Some(device.seams.clone()));
+        let interpreter = Interpreter::packed(device.host.clone(), graph.clone(), memory.clone())?;
+        let note = (precision != Precision::F32).then(|| format!("{precision} was asked for; the CPU computes in f32"));
+        Ok(Self {
+            nodes: (0..graph.nodes().len()).collect(),
+            inputs: graph.inputs().iter().map(|port| port.value).collect(),
+            outputs: graph.outputs().iter().map(|port| port.value).collect(),
+            weight_bytes: interpreter.weight_bytes() as u64,
+            fallbacks: note.into_iter().collect(),
+            interpreter: Some(interpreter),
+            memory,
+            peaks: PeakCache::default(),
+            stash: Stash::whole(graph),
+            runs: Default::default(),
+            weights: None,
+            _live: device.seams.track(Object::Runner),
+            device,
+        })
+    }
+
+    /// The working memory that the budget leaves to this model alone.
+    fn room(&self) -> u64 {
+        self.device.host.budget().bytes().saturating_sub(self.weight_bytes)
+    }
+
+    fn estimate(&mut self, shapes: &Shapes) -> u64 {
+        if !self.device.host.budget().is_limited() {
+            return 0;
+        }
+        self.peaks.get(shapes, || Estimate::of_graph(self.stash.skeleton(), shapes))
+    }
+
+    /// Notes that the run in `lane` needs `bytes`. If they could never fit, it is tiled where that helps.
+    fn require(&mut self, lane: Lane, bytes: u64, shapes: &Shapes) {
+        let room = self.room();
+        let run = &mut self.runs[lane.index()];
+        run.working_bytes = bytes;
+        if bytes > room && run.tiles.is_none() {
+            run.tiles = Tiles::plan(self.stash.skeleton(), shapes, room);
+            run.working_bytes = run.tiles.as_ref().map_or(bytes, |tiles| tiles.peak_bytes);
+        }
+    }
+
+    fn compute(&mut self, lane: Lane) -> Result<Vec<Tensor>> {
+        let run = &self.runs[lane.index()];
+        let interpreter = self.interpreter.as_mut().ok_or_else(|| error!(Internal, "a parked model was run"))?;
+        let merged = run.inputs.iter().filter(|input| input.pieces().len() > 1);
+        let _merged = self.memory.hold(merged.map(|it| counted_bytes(it.pieces()[0].dtype(), it.shape())).sum())?;
+        let given = self.inputs.iter().zip(&run.inputs).map(|(&id, input)| Ok((id, input.clone().join()?.into())));
+        interpreter.compute(&self.nodes, given.collect::<Result<_>>()?, &self.outputs, run.tiles.as_ref())
+    }
+}
+
+impl Runner for CpuRunner {
+    fn select(&mut self, lane: Lane, shapes: &Shapes) -> bool {
+        self.runs[lane.index()] = Run::default();
+        let bytes = self.estimate(shapes);
+        self.require(lane, bytes, shapes);
+        self.weights.is_some() && self.interpreter.is_some()
+    }
+
+    fn prepare(&mut self, lane: Lane, shapes: &Shapes) -> Result<()> {
+        self.select(lane, shapes);
+        Ok(())
+    }
+
+    fn appetite(&self, lane: Lane) -> u64 {
+        self.weight_bytes.saturating_add(self.runs[lane.index()].working_bytes)
+    }
+
+    fn allocate(&mut self, lane: Lane) -> Result<()> {
+        let budget = self.device.host.budget();
+        let missing_weights = if self.weights.is_some() { 0 } else { self.weight_bytes };
+        let run = &mut self.runs[lane.index()];
+        self.memory.release();
+        let mut charge = budget.charge(missing_weights.saturating_add(run.working_bytes), self.device.stall_limit)?;
+        self.weights.get_or_insert_with(|| budget.keep_for_weights(charge.split_off(missing_weights)));
+        self.memory.reserve(charge);
+        run.needs_memory = false;
+        Ok(())
+    }
+
+    fn upload(&mut self) -> Result<()> {
+        if self.interpreter.is_none() {
+            self.stash = Stash::whole(self.stash.graph()?);
+            let graph = self.stash.skeleton().clone();
+            self.interpreter = Some(Interpreter::packed(self.device.host.clone(), graph, self.memory.clone())?);
+        }
+        Ok(())
+    }
+
+    fn stage(&mut self, lane: Lane, inputs: Vec<Stack>) -> Result<()> {
+        self.runs[lane.index()].inputs = inputs;
+        Ok(())
+    }
+
+    fn launch(&mut self, _: Lane, _: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn land(&mut self, lane: Lane) -> Result<bool> {
+        if !self.memory.try_reserve(self.runs[lane.index()].working_bytes) {
+            self.runs[lane.index()].needs_memory = true;
+            return Ok(false);
+        }
+        let outputs = self.compute(lane);
+        let shortage = self.memory.end_run().filter(|_| outputs.is_err());
+        let run = &mut self.runs[lane.index()];
+        if let Some(bytes) = shortage {
+            run.needs_memory = true;
+            let shapes: Vec<_> = run.inputs.iter().map(|input| input.shape().to_vec()).collect();
+            self.require(lane, bytes, &shapes);
+            return Ok(false);
+        }
+        run.inputs.clear();
+        run.outputs = outputs?;
+        Ok(true)
+    }
+
+    fn needs_memory(&self, lane: Lane) -> bool {
+        self.runs[lane.index()].needs_memory
+    }
+
+    fn collect(&mut self, lane: Lane) -> Result<Vec<Tensor>> {
+        Ok(std::mem::take(&mut self.runs[lane.index()].outputs))
+    }
+
+    fn abandon(&mut self, lane: Lane) {
+        self.runs[lane.index()] = Run::default();
+        self.memory.cancel_reservation();
+    }
+
+    fn batch_limit(&mut self, row: &Shapes) -> usize {
+        let for_threads = BATCH_BYTES_FOR_EACH_THREAD * self.device.host.threads() as u64;
+        let batch_bytes = BATCH_BYTES.max(for_threads).max(self.weight_bytes).min(self.room() / 2);
+        let rows = batch_bytes.checked_div(self.estimate(row)).and_then(|rows| usize::try_from(rows).ok());
+        rows.unwrap_or(usize::MAX).max(1)
+    }
+
+    fn trim(&mut self) {
+        self.memory.trim();
+    }
+
+    fn release(&mut self, what: Release) -> Result<()> {
+        self.memory.release();
+        if what == Release::All {
+            self.weights = None;
+            if self.interpreter.take().is_some() {
+                self.stash = Stash::of_constants(self.stash.skeleton().clone())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn stash(&self) -> Stash {
+        self.stash.clone()
+    }
+
+    fn status(&self) -> RunnerStatus {
+        let host_memory = HostMemory::read(self.memory.gauge());
+        RunnerStatus {
+            precision: Precision::F32,
+            tier: None,
+            parked: self.weights.is_none(),
+            weight_bytes: if self.weights.is_some() { self.weight_bytes } else { 0 },
+            working_bytes: host_memory.bytes,
+            host_memory,
+            plans: 0,
+            dispatches: 0,
+            fallbacks: self.fallbacks.clone(),
+        }
+    }
+}
