@@ -3,12 +3,12 @@
 use super::Call;
 use super::elementwise::{cast, check_divisor};
 use super::movement::take;
-use crate::cpu::memory::reserved;
+use crate::cpu::memory::Buffer;
 use crate::cpu::number::{Number, with_number};
 use crate::cpu::value::Value;
 use crate::error::{Result, ensure};
 use crate::graph::Binary;
-use crate::tensor::{DType, Layout, Tensor};
+use crate::tensor::{DType, Layout};
 
 /// `index` counted from the start of an axis of `size`.
 fn resolve(index: i64, size: usize) -> Result<usize> {
@@ -23,17 +23,17 @@ fn resolve(index: i64, size: usize) -> Result<usize> {
 
 /// Row-major blocks of a tensor, by their numbers.
 struct Picks {
-    blocks: Vec<usize>,
+    blocks: Buffer<i64>,
     /// Elements in a block.
     len: usize,
 }
 
 /// `block` of each group of `depth` indices in input 1, given the group's number.
-fn picks(call: &Call, depth: usize, mut block: impl FnMut(usize, &[i64]) -> Result<usize>) -> Result<Vec<usize>> {
+fn picks(call: &Call, depth: usize, mut block: impl FnMut(usize, &[i64]) -> Result<usize>) -> Result<Buffer<i64>> {
     let indices = cast(call.cx, call.input(1)?, DType::I64)?.dense(call.cx)?;
-    let mut blocks = reserved(indices.len() / depth)?;
+    let mut blocks = call.cx.allocate(&[indices.len() / depth])?;
     for (number, group) in indices.span()?.chunks_exact(depth).enumerate() {
-        blocks.push(block(number, group)?);
+        blocks[number] = block(number, group)? as i64;
     }
     Ok(blocks)
 }
@@ -66,7 +66,8 @@ impl Picks {
     fn gather(&self, call: &Call) -> Result<Value> {
         let (cx, x) = (call.cx, call.input(0)?);
         let x = x.dense(cx)?.reshape(cx, &[x.len() / self.len, self.len])?;
-        take(cx, &x, (0, self.blocks.len()), None, &|pick| Some(self.blocks[pick]))?.reshape(cx, call.shape)
+        let blocks = &self.blocks[..];
+        take(cx, &x, (0, blocks.len()), None, &|pick| Some(blocks[pick] as usize))?.reshape(cx, call.shape)
     }
 
     /// In the order of the indices, so of two updates to one place the later stays.
@@ -77,8 +78,8 @@ impl Picks {
         with_number!(x.dtype, T => {
             let mut out = cx.allocate::<T>(call.shape)?;
             out.copy_from_slice(x.span()?);
-            for (block, updates) in self.blocks.iter().zip(updates.span::<T>()?.chunks_exact(self.len)) {
-                for (out, &update) in out[block * self.len..].iter_mut().zip(updates) {
+            for (&block, updates) in self.blocks.iter().zip(updates.span::<T>()?.chunks_exact(self.len)) {
+                for (out, &update) in out[block as usize * self.len..].iter_mut().zip(updates) {
                     *out = combine.map_or(update, |function| out.combine(function, update));
                 }
             }
@@ -90,8 +91,8 @@ impl Picks {
 pub fn gather(call: &Call, axis: usize) -> Result<Value> {
     let x = call.input(0)?;
     let picked = match picks(call, 1, |_, index| resolve(index[0], x.shape()[axis]))?[..] {
-        [only] => x.narrow(axis, only, 1),
-        ref positions => take(call.cx, x, (axis, positions.len()), None, &|pick| Some(positions[pick]))?,
+        [only] => x.narrow(axis, only as usize, 1),
+        ref positions => take(call.cx, x, (axis, positions.len()), None, &|pick| Some(positions[pick] as usize))?,
     };
     picked.reshape(call.cx, call.shape)
 }
@@ -117,10 +118,9 @@ pub fn non_zero(call: &Call) -> Result<Value> {
     let flags = cast(cx, x, DType::Bool)?.dense(cx)?;
     let set = flags.span::<bool>()?.iter().enumerate().filter(|(_, flag)| **flag).map(|(element, _)| element);
     let shape = [x.rank(), set.clone().count()];
-    cx.memory.admit(DType::I64, &shape)?;
-    let mut indices = reserved(shape[0] * shape[1])?;
-    for (size, stride) in Layout::dense(x.shape()).axes() {
-        indices.extend(set.clone().map(|element| (element / stride % size) as i64));
+    let mut indices = cx.allocate::<i64>(&shape)?;
+    for (row, (size, stride)) in indices.chunks_mut(shape[1].max(1)).zip(Layout::dense(x.shape()).axes()) {
+        row.iter_mut().zip(set.clone()).for_each(|(index, element)| *index = (element / stride % size) as i64);
     }
-    Ok(Tensor::new(shape, indices)?.into())
+    Ok(Value::new(indices, Layout::dense(&shape)))
 }

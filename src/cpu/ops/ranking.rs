@@ -29,6 +29,9 @@ pub fn arg_extreme(call: &Call, axis: usize, largest: bool, last: bool) -> Resul
 
 pub fn top_k(call: &Call, axis: usize, largest: bool) -> Result<Vec<Value>> {
     let (rows, k) = (Rows::new(call.cx, call.input(0)?, &[axis])?, call.shape[axis]);
+    // Each thread sorts the indices of one row at a time.
+    let sorted = rows.value.len().min(rows.value.shape()[axis].saturating_mul(call.cx.threads()));
+    let _sorted = call.cx.memory.hold(sorted as u64 * size_of::<usize>() as u64)?;
     let indices = with_number!(rows.value.dtype, T => rows.map(call.cx, (call.shape, k), &|row: &[T], out: &mut [i64]| {
         let ranked = best_first(row.len(), k, |_| true, &|a, b| {
             if largest { compare(row[b], row[a]) } else { compare(row[a], row[b]) }
@@ -66,7 +69,10 @@ pub fn non_max_suppression(call: &Call, centered: bool) -> Result<Value> {
     let least_score = call.optional(4).map(Value::first::<f32>).transpose()?;
     let (boxes, _) = boxes.span::<f32>()?.as_chunks::<4>();
 
-    let mut selected = reserved((scores.len() / count.max(1) * most.min(count)).saturating_mul(3))?;
+    let most_numbers = (scores.len() / count.max(1) * most.min(count)).saturating_mul(3);
+    let sorting_bytes = count * size_of::<usize>() + most.min(count) * size_of::<Rectangle>();
+    let _scratch = call.cx.memory.hold(most_numbers as u64 * size_of::<i64>() as u64 + sorting_bytes as u64)?;
+    let mut selected = reserved(most_numbers)?;
     let mut kept: Vec<Rectangle> = reserved(most.min(count))?;
     for (row, scores) in scores.span::<f32>()?.chunks_exact(count.max(1)).enumerate() {
         let (image, class) = (row / classes, row % classes);

@@ -5,7 +5,7 @@ use super::movement::{Around, take};
 use crate::cpu::context::Context;
 use crate::cpu::value::Value;
 use crate::error::Result;
-use crate::graph::{Resampling, Taps};
+use crate::graph::{Filter, Resampling, Taps};
 
 pub fn resize(call: &Call, resampling: &Resampling) -> Result<Value> {
     let (cx, mut x) = (call.cx, call.input(0)?.clone());
@@ -17,6 +17,10 @@ pub fn resize(call: &Call, resampling: &Resampling) -> Result<Value> {
     axes.sort_by_key(|&axis| call.shape[axis] > x.shape()[axis]);
     for axis in axes {
         let (size, scale) = (call.shape[axis], scales.as_ref().map(|scales| scales[axis]));
+        // A tap takes 8 bytes, and a filter has about four at most for each position of the longer side.
+        let is_nearest = matches!(resampling.filter, Filter::Nearest(_));
+        let most_taps = if is_nearest { size as u64 } else { 4 * size.max(x.shape()[axis]) as u64 };
+        let _taps = cx.memory.hold(if size == x.shape()[axis] { 0 } else { 8 * most_taps })?;
         let Some(taps) = resampling.taps(x.shape()[axis], size, scale)? else { continue };
         x = if taps.width == 1 {
             take(cx, &x, (axis, size), None, &|position| Some(taps.sources[position] as usize))?
