@@ -8,7 +8,7 @@ use criterion::Criterion;
 use vkserve::testing::cpu::Host;
 use vkserve::testing::format::read_path;
 use vkserve::testing::optimize::optimize;
-use vkserve::testing::plan::{Capabilities, Storage, plan};
+use vkserve::testing::plan::{Capabilities, Narrowing, Storage, plan};
 
 /// A model, and the shape of each of its inputs.
 type Subject = (&'static str, &'static [usize]);
@@ -19,10 +19,12 @@ const FIXTURES: [Subject; 2] = [("resnet50-torchscript", &[8, 3, 224, 224]), ("m
 /// Those of a GPU with matrix units.
 const CAPABILITIES: Capabilities = Capabilities {
     storage: Storage::F16,
+    narrowing: Narrowing::Everywhere,
     chunk: 8,
     blocks: true,
     normed_results: 660_000,
     attention_depth: 128,
+    f32_attention_depth: 128,
     buffer_bytes: 1 << 31,
     guard_bytes: 0,
 };

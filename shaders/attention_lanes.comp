@@ -136,7 +136,7 @@ void main() {
             if (own_queries[i] >= arguments.query_count) break;
             float factor = normalizer_of(total[i]);
             uint line = (batch * arguments.query_count + own_queries[i]) * arguments.heads + head;
-            vec4 low = saturate(F16, own[2 * i] * factor), high = saturate(F16, own[2 * i + 1] * factor);
+            vec4 low = saturate(F16, own[2 * i] * factor, 4), high = saturate(F16, own[2 * i + 1] * factor, 4);
             WordQuads(arguments.result).at[line * value_chunks + s * 4 + MEMBER] = Chunk(narrow(low), narrow(high));
         }
     }

@@ -13,8 +13,6 @@ layout(constant_id = 4) const uint RESULT = AS_F32;
 const uint ADD = 64, SUB = 65, MUL = 66, DIV = 67, REM = 68, MOD = 69, POW = 70, MIN = 71, MAX = 72, PRELU = 73,
            EQUAL = 74, LESS = 75, LESS_OR_EQUAL = 76, AND = 77, OR = 78, XOR = 79, SELECT = 80, CAST = 81;
 
-const int SMALLEST = -2147483647 - 1;
-
 // Exact: long division by `b` times falling powers of two, each of which subtracts without rounding.
 float remainder(float a, float b) {
     float rest = abs(a), divisor = abs(b);
@@ -40,9 +38,9 @@ float power(float a, float b) {
     if (b == 2) return a * a;
     if (b == 3) return a * a * a;
     if (a == 0) return b > 0 ? 0 : b < 0 ? INFINITY : NAN;
-    float magnitude = exp2(b * log2(abs(a)));
-    if (!(a < 0)) return magnitude;
-    return b != floor(b) ? NAN : fract(b * 0.5) != 0 ? -magnitude : magnitude;
+    float size = exp2(b * log2(abs(a)));
+    if (!(a < 0)) return size;
+    return b != floor(b) ? NAN : fract(b * 0.5) != 0 ? -size : size;
 }
 
 float float_arithmetic(float a, float b) {
@@ -70,12 +68,7 @@ uvec4 on_floats(vec4 a, vec4 b) {
         case LESS: return uvec4(lessThan(a, b));
         case LESS_OR_EQUAL: return uvec4(lessThanEqual(a, b));
         case CAST:
-            if (RESULT <= AS_F16) return floatBitsToUint(a);
-            if (RESULT == AS_BOOL) return uvec4(notEqual(floatBitsToUint(a) << 1, uvec4(0)));
-            a = mix(a, vec4(0), is_nan(a));
-            bvec4 huge = greaterThanEqual(a, vec4(2147483648.0));
-            if (RESULT == AS_I64) report(greaterThanEqual(abs(a), vec4(2147483648.0)), FAULT_OVERFLOW);
-            return mix(uvec4(ivec4(clamp(a, -2147483648.0, 2147483520.0))), uvec4(0x7fffffff), huge);
+            return RESULT == AS_BOOL ? uvec4(notEqual(floatBitsToUint(a) << 1, uvec4(0))) : floatBitsToUint(a);
     }
     if (FUNCTION < ADD) {
         vec2 parameters = uintBitsToFloat(arguments.extra);
@@ -85,68 +78,71 @@ uvec4 on_floats(vec4 a, vec4 b) {
     return floatBitsToUint(a);
 }
 
-// A 64-bit result that left 32 bits is a fault, never a wrong answer.
-ivec4 checked(ivec4 result, bvec4 overflowed) {
-    if (RESULT == AS_I64) report(overflowed, FAULT_OVERFLOW);
-    return result;
+Long division(Long a, Long b) {
+    report(bvec4(b == Long(0)), FAULT_DIVISION);
+    Long rest, quotient = divide(a, b, rest);
+    if (FUNCTION == DIV) return quotient;
+    return FUNCTION == MOD && rest != Long(0) && is_negative(a ^ b) ? add(rest, b) : rest;
 }
 
-// Through magnitudes, since `%` is undefined for negative operands.
-ivec4 divide(ivec4 a, ivec4 b) {
-    report(equal(b, ivec4(0)), FAULT_DIVISION);
-    ivec4 magnitude = ivec4(uvec4(abs(a)) / max(uvec4(abs(b)), 1));
-    bvec4 opposite = lessThan(a ^ b, ivec4(0));
-    ivec4 quotient = mix(magnitude, -magnitude, opposite), rest = a - quotient * b;
-    if (FUNCTION == DIV) return checked(quotient, lessThan(mix(magnitude, ivec4(0), opposite), ivec4(0)));
-    return FUNCTION == REM ? rest : rest + b * (ivec4(opposite) & ivec4(notEqual(rest, ivec4(0))));
-}
-
-ivec4 on_integers(ivec4 a, ivec4 b) {
+Long on_integers(Long a, Long b) {
     switch (FUNCTION) {
-        case ABS: return checked(abs(a), equal(a, ivec4(SMALLEST)));
-        case NEG: return checked(-a, equal(a, ivec4(SMALLEST)));
-        case SIGN: return sign(a);
-        case NOT: return a ^ 1;
+        case ABS: return magnitude(a);
+        case NEG: return negate_if(true, a);
+        case SIGN: return to_long(is_negative(a) ? -1 : int(a != Long(0)));
+        case NOT: return a ^ Long(1, 0);
         // Of the clips only ReLU takes integers.
-        case CLIP: return max(a, 0);
-        case ADD: return checked(a + b, lessThan((a ^ (a + b)) & (b ^ (a + b)), ivec4(0)));
-        case SUB: return checked(a - b, lessThan((a ^ b) & (a ^ (a - b)), ivec4(0)));
-        case MUL: {
-            ivec4 high, low;
-            imulExtended(a, b, high, low);
-            return checked(low, notEqual(high, low >> 31));
-        }
+        case CLIP: return is_negative(a) ? Long(0) : a;
+        case ADD: return add(a, b);
+        case SUB: return subtract(a, b);
+        case MUL: return multiply(a, b);
         case DIV:
         case REM:
-        case MOD: return divide(a, b);
-        case MIN: return min(a, b);
-        case MAX: return max(a, b);
-        case EQUAL: return ivec4(equal(a, b));
-        case LESS: return ivec4(lessThan(a, b));
-        case LESS_OR_EQUAL: return ivec4(lessThanEqual(a, b));
+        case MOD: return division(a, b);
+        case MIN: return less(a, b) ? a : b;
+        case MAX: return less(a, b) ? b : a;
+        case EQUAL: return Long(a == b, 0);
+        case LESS: return Long(less(a, b), 0);
+        case LESS_OR_EQUAL: return Long(!less(b, a), 0);
         case AND: return a & b;
         case OR: return a | b;
         case XOR: return a ^ b;
         case CAST:
-            return RESULT <= AS_F16 ? floatBitsToInt(vec4(a)) : RESULT == AS_BOOL ? ivec4(notEqual(a, ivec4(0))) : a;
+            if (RESULT <= AS_F16) return Long(floatBitsToUint(to_float(a)), 0);
+            return RESULT == AS_BOOL ? Long(a != Long(0), 0) : a;
         default: return a;
     }
 }
 
 void main() {
     if (!locate()) return;
-    uvec4 inputs[4];
-    [[unroll]] for (uint i = 1; i < OPERANDS; i++) inputs[i] = fetch_quad(storage_of(i), quad_of(i));
-    [[unroll]] for (uint i = 1; i < OPERANDS; i++) inputs[i] = decode(storage_of(i), inputs[i]);
-    uvec4 a = inputs[1], b = inputs[OPERANDS - 1], result;
-    if (FUNCTION == SELECT) {
-        result = mix(b, inputs[2], notEqual(a, uvec4(0)));
-    } else if (storage_of(1) <= F16) {
-        result = on_floats(uintBitsToFloat(a), uintBitsToFloat(b));
-    } else {
-        result = uvec4(on_integers(ivec4(a), ivec4(b)));
+    uvec4 lows[4], highs[4];
+    [[unroll]] for (uint i = 1; i < OPERANDS; i++) lows[i] = fetch_quad(storage_of(i), quad_of(i));
+    [[unroll]] for (uint i = 1; i < OPERANDS; i++) {
+        lows[i] = decode(storage_of(i), lows[i]);
+        highs[i] = load_highs(storage_of(i), quad_of(i), lows[i]);
     }
-    result = wrap(RESULT, result);
-    if (RESULT == AS_F32) result = floatBitsToUint(saturate(storage_of(0), uintBitsToFloat(result)));
-    store_words(storage_of(0), quad_of(0), result);
+    const uint LAST = OPERANDS - 1;
+    const bool MAKES_INTEGERS = FUNCTION == CAST && RESULT > AS_F16 && RESULT != AS_BOOL;
+    uvec4 low, high = uvec4(0);
+    if (FUNCTION == SELECT) {
+        bvec4 chooses_first = notEqual(lows[1], uvec4(0));
+        low = mix(lows[LAST], lows[2], chooses_first);
+        high = mix(highs[LAST], highs[2], chooses_first);
+    } else if (is_float(storage_of(1)) && !MAKES_INTEGERS) {
+        low = on_floats(uintBitsToFloat(lows[1]), uintBitsToFloat(lows[LAST]));
+    } else {
+        [[unroll]] for (uint lane = 0; lane < 4; lane++) {
+            Long a = Long(lows[1][lane], highs[1][lane]), b = Long(lows[LAST][lane], highs[LAST][lane]);
+            Long x = is_float(storage_of(1)) ? from_float(uintBitsToFloat(a.x), RESULT == AS_I64) : on_integers(a, b);
+            x = wrap(RESULT, x);
+            low[lane] = x.x, high[lane] = x.y;
+        }
+    }
+    // A cast to f16 that the model spells out overflows to infinity.
+    if (RESULT == AS_F32) {
+        store_floats(storage_of(0), quad_of(0), uintBitsToFloat(low));
+    } else {
+        store_longs(storage_of(0), quad_of(0), low, high);
+    }
 }

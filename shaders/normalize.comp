@@ -27,18 +27,23 @@ void main() {
         }
     }
     // The variance takes a pass of its own: from raw squares it would cancel wherever the mean is large.
-    float mean = 0, squares = 0;
+    float mean = 0;
     if (CENTER) {
         FOR_EACH_QUAD(at) mean += sum_inside(operand_at(1, at), at);
         mean = combine_lanes(vec2(mean, 0)).x / arguments.row_size;
     }
+    vec2 moments = vec2(0);
     FOR_EACH_QUAD(at) {
         vec4 deviation = operand_at(1, at) - mean;
-        squares += sum_inside(deviation * deviation, at);
+        moments += vec2(sum_inside(deviation, at), sum_inside(deviation * deviation, at));
     }
-    float factor = inversesqrt(combine_lanes(vec2(squares, 0)).x / arguments.row_size + arguments.epsilon);
+    moments = combine_lanes(moments) / arguments.row_size;
+    // What rounding left of the mean. In a nearly constant row it is as large as the deviations.
+    float drift = CENTER ? moments.x : 0;
+    float factor = inversesqrt(abs(moments.y - drift * drift) + arguments.epsilon);
     FOR_EACH_QUAD(at) {
         vec4 scale = has_operand(2) ? operand_at(2, at) : vec4(1), bias = has_operand(3) ? operand_at(3, at) : vec4(0);
-        store_row(at, (operand_at(1, at) - mean) * factor * scale + bias);
+        precise vec4 deviation = (operand_at(1, at) - mean) - drift;
+        store_row(at, deviation * factor * scale + bias);
     }
 }

@@ -55,16 +55,21 @@ void main() {
     }
 
     float mean = CENTER ? mean_of_row(sum) : 0;
+    vec4 squares = vec4(0);
     sum = vec4(0);
     REPEAT(i, 2 * OWN) {
-        x[i] -= mean;
-        if (owns(i / 2)) sum += x[i] * x[i];
+        precise vec4 deviation = x[i] - mean;
+        x[i] = deviation;
+        if (owns(i / 2)) sum += deviation, squares += deviation * deviation;
     }
-    float factor = inversesqrt(mean_of_row(sum) + arguments.epsilon);
-    REPEAT(i, 2 * OWN) x[i] = saturate(F16, x[i] * factor * scales[i] + biases[i]);
+    // What rounding left of the mean. In a nearly constant row it is as large as the deviations.
+    float drift = CENTER ? mean_of_row(sum) : 0;
+    float factor = inversesqrt(abs(mean_of_row(squares) - drift * drift) + arguments.epsilon);
+    REPEAT(i, 2 * OWN) x[i] = (x[i] - drift) * factor * scales[i] + biases[i];
     REPEAT(i, OWN) {
         if (row >= arguments.rows || !owns(i)) break;
         uint index = row * arguments.result_row + i * LANES + LANE;
-        WordQuads(arguments.result).at[index] = Chunk(narrow(x[2 * i]), narrow(x[2 * i + 1]));
+        vec4 low = saturate(F16, x[2 * i], 4), high = saturate(F16, x[2 * i + 1], 4);
+        WordQuads(arguments.result).at[index] = Chunk(narrow(low), narrow(high));
     }
 }

@@ -42,8 +42,8 @@ const uint FINISH_SPACING = THREADS / QUADS, FINISHES = CEIL_DIV(PASS_ROWS, FINI
 shared uvec4 staged[LARGER(SPLITS * 2 * STAGE, SPLITS > 1 ? SPLITS * PASS_ROWS * SUM_PITCH : 1)];
 
 uint thread, split, top, left, own_row, own_chunk, band_blocks;
-uint row_starts[FETCHES], block_starts[OWN_ACROSS], live_channels[FETCH_STEPS];
-ivec2 corners[FETCHES];
+uint row_starts[FETCHES], block_starts[OWN_ACROSS];
+ivec2 corners[FETCHES], live_channels[FETCH_STEPS];
 uvec4 rows[FETCH_STEPS * FETCHES], weights[STEPS * OWN_ACROSS * 4];
 vec4 sums[OWN_DOWN * OWN_ACROSS * 2];
 
@@ -135,7 +135,7 @@ void finish_together(vec4 bias, uvec4 residuals[FINISHES]) {
             if (!is_result(row, quad * 4)) continue;
             vec4 sum = NORMED ? vec4(0) : bias;
             REPEAT(s, SPLITS) sum += uintBitsToFloat(staged[at + s * PASS_ROWS * SUM_PITCH]);
-            if (NORMED) sum = apply_norm(sum, row, of_mean) + bias;
+            if (NORMED) sum = apply_norm(sum, row, quad, of_mean) + bias;
             finish(row, quad * 4, sum, residual);
         }
     }
@@ -173,7 +173,9 @@ void main() {
         if (STAGED) {
             stage = (split * 4 + 1) * STAGE - stage;
             uint at = stage + own_chunk / 4 * PLANE + own_row * 4 + own_chunk % 4;
-            REPEAT(i, FETCHES) if (fetches(i)) staged[at + i * FETCH_SPACING * 4] = unpack(rows[i], live_channels[0]);
+            REPEAT(i, FETCHES) {
+                if (fetches(i)) staged[at + i * FETCH_SPACING * 4] = unpack(F16, rows[i], live_channels[0]);
+            }
             fetch_rows(next, 0);
             barrier();
         }
@@ -182,7 +184,7 @@ void main() {
             REPEAT(i, OWN_DOWN) {
                 if (NORMED && !STAGED) add_moments(i, rows[step * FETCHES + i]);
                 if (STAGED) multiply(step, i, staged[stage + step * PLANE + (top + i * 8) * 4 + LANE]);
-                else multiply(step, i, unpack(rows[step * FETCHES + i], live_channels[step]));
+                else multiply(step, i, unpack(F16, rows[step * FETCHES + i], live_channels[step]));
             }
             fetch_weights(next, step);
             if (!STAGED) fetch_rows(next, step);

@@ -29,10 +29,10 @@ shared uvec4 staged[LARGER(STAGES * STAGE, SPLITS * PASS_ROWS * SUM_PITCH)];
 void stash(uint stage) {
     uint at = stage + own_row * PITCH + own_chunk;
     REPEAT(i, B_FETCHES) {
-        if (fetches(i, TILE_COLUMNS)) staged[at + (TILE_ROWS + i * FETCH_SPACING) * PITCH] = unpack(b_fetched[i]);
+        if (fetches(i, TILE_COLUMNS)) staged[at + (TILE_ROWS + i * FETCH_SPACING) * PITCH] = b_chunk(i);
     }
     REPEAT(i, A_FETCHES) {
-        if (fetches(i, TILE_ROWS)) staged[at + i * FETCH_SPACING * PITCH] = unpack(a_fetched[i]);
+        if (fetches(i, TILE_ROWS)) staged[at + i * FETCH_SPACING * PITCH] = a_chunk(i);
     }
 }
 

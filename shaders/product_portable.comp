@@ -20,10 +20,10 @@ shared vec4 staged[LARGER((TILE_ROWS + TILE_COLUMNS) * PITCH, (SPLITS - 1) * TIL
 void stash() {
     REPEAT(i, B_FETCHES) {
         uint row = TILE_ROWS + interleave(own_row + i * FETCH_SPACING, TILE_COLUMNS);
-        if (fetches(i, TILE_COLUMNS)) staged[row * PITCH + own_chunk] = unpack(b_fetched[i]);
+        if (fetches(i, TILE_COLUMNS)) staged[row * PITCH + own_chunk] = b_chunk(i);
     }
     REPEAT(i, A_FETCHES) {
-        if (fetches(i, TILE_ROWS)) staged[(own_row + i * FETCH_SPACING) * PITCH + own_chunk] = unpack(a_fetched[i]);
+        if (fetches(i, TILE_ROWS)) staged[(own_row + i * FETCH_SPACING) * PITCH + own_chunk] = a_chunk(i);
     }
 }
 

@@ -9,6 +9,7 @@
 #extension GL_GOOGLE_include_directive : require
 #include "include/memory.glsl"
 #include "include/functions.glsl"
+#include "include/integers.glsl"
 
 // A GRU that resets its state before the product takes two passes for a step.
 const uint RNN = 0, GRU = 1, TWO_PASS_GRU = 2, LSTM = 3;
@@ -20,7 +21,7 @@ layout(constant_id = 5) const uint SECOND_FUNCTION = TANH;
 layout(constant_id = 6) const uint THIRD_FUNCTION = TANH;
 const uint GATES = CELL == RNN ? 1 : CELL == LSTM ? 4 : 3;
 
-const uint BACKWARDS = 1, HAS_BIAS = 2, HAS_LENGTHS = 4, HAS_PEEPHOLES = 8;
+const uint BACKWARDS = 1, HAS_BIAS = 2, HAS_LENGTHS = 4, HAS_PEEPHOLES = 8, LONG_LENGTHS = 16;
 
 layout(push_constant) uniform Arguments {
     uint first_group;
@@ -111,8 +112,12 @@ void main() {
         state_bias = load_gates(F32, arguments.bias, GATES * hidden + unit, GATES);
     }
     if (has(HAS_PEEPHOLES)) peepholes = load_gates(F32, arguments.peepholes, unit, 3);
-    uint own_steps = has(HAS_LENGTHS) ? Words(arguments.lengths).at[row * arguments.length_stride] : arguments.steps;
-    if (own_steps > arguments.steps) Words(arguments.faults).at[0] = FAULT_LENGTH;
+    Long length = Long(arguments.steps, 0);
+    if (has(HAS_LENGTHS)) {
+        length = load_long(has(LONG_LENGTHS) ? I64 : I32, arguments.lengths, row * arguments.length_stride);
+    }
+    uint own_steps = length.x;
+    if (length.y != 0 || own_steps > arguments.steps) Words(arguments.faults).at[0] = FAULT_LENGTH;
     // A sequence with no steps ends in a state of zeros.
     if (own_steps == 0) state = vec4(0);
 

@@ -36,7 +36,7 @@ void main() {
     }
     partial = combine_lanes(partial);
     if (lane != 0 || row_length == 0) return;
-    vec4 value = saturate(storage_of(0), vec4(KIND == MEAN ? partial.x / row_length : partial.x));
+    vec4 value = saturate(storage_of(0), vec4(KIND == MEAN ? partial.x / row_length : partial.x), 1);
     uint word = INDEX ? floatBitsToUint(partial.y) - INDEX_BIAS : floatBitsToUint(value.x);
     store_word(storage_of(0), arguments.operands[0].base, starts[0], word);
 }

@@ -1,9 +1,8 @@
 #version 450
 // Running sums. Each lane totals one stretch of the row, learns what comes before it, and walks the stretch again.
-// Operand 2 is where a 64-bit result that left 32 bits is reported.
 
 #extension GL_GOOGLE_include_directive : require
-#define Partial uint
+#define Partial uvec2
 #include "include/memory.glsl"
 #include "include/integers.glsl"
 #include "include/rows.glsl"
@@ -12,20 +11,20 @@ layout(constant_id = 2) const bool EXCLUSIVE = false;
 layout(constant_id = 3) const bool REVERSE = false;
 layout(constant_id = 4) const uint RESULT = AS_F32;
 
-uint combine(uint a, uint b) {
-    return RESULT == AS_F32 ? floatBitsToUint(uintBitsToFloat(a) + uintBitsToFloat(b)) : a + b;
+Long combine(Long a, Long b) {
+    return RESULT == AS_F32 ? Long(floatBitsToUint(uintBitsToFloat(a.x) + uintBitsToFloat(b.x)), 0) : add(a, b);
 }
 
 uint position(uint operand, uint turn) {
     return starts[operand] + (REVERSE ? row_length - 1 - turn : turn) * arguments.operands[operand].stride;
 }
 
-uint load_term(uint turn) {
-    return load_word(storage_of(1), arguments.operands[1].base, position(1, turn));
+Long load_term(uint turn) {
+    return load_long(storage_of(1), arguments.operands[1].base, position(1, turn));
 }
 
 // The total of the lanes before this one.
-uint total_before(uint own) {
+Long total_before(Long own) {
     uint thread = gl_LocalInvocationIndex;
     partials[thread] = own;
     barrier();
@@ -35,21 +34,19 @@ uint total_before(uint own) {
         partials[thread] = own;
         barrier();
     }
-    return lane > 0 ? partials[thread - lane_spacing] : 0;
+    return lane > 0 ? partials[thread - lane_spacing] : Long(0);
 }
 
 void main() {
     locate();
     uint stretch = CEIL_DIV(row_length, arguments.lanes), first = lane * stretch;
-    uint end = min(first + stretch, row_length), total = 0;
+    uint end = min(first + stretch, row_length);
+    Long total = Long(0);
     for (uint turn = first; turn < end; turn++) total = combine(total, load_term(turn));
     total = total_before(total);
     for (uint turn = first; turn < end; turn++) {
-        uint term = load_term(turn), next = combine(total, term);
-        bool is_written = !EXCLUSIVE || turn + 1 < row_length;
-        if (RESULT == AS_I64 && is_written && int((total ^ next) & (term ^ next)) < 0) report_overflow();
-        uint word = wrap(RESULT, uvec4(EXCLUSIVE ? total : next)).x;
-        store_word(storage_of(0), arguments.operands[0].base, position(0, turn), word);
+        Long next = combine(total, load_term(turn));
+        store_long(storage_of(0), arguments.operands[0].base, position(0, turn), wrap(RESULT, EXCLUSIVE ? total : next));
         total = next;
     }
 }

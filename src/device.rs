@@ -4,9 +4,10 @@
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Precision {
-    /// 32-bit floats throughout.
+    /// Nothing narrower than 32-bit floats.
     F32,
-    /// Weights and activations in 16 bits, sums in 32. Matrix units need this. The CPU computes in f32 regardless.
+    /// Weights and activations in 16 bits, sums in 32. Matrix units need this. The CPU computes in f32 regardless, and
+    /// a file that has f16 products of its own keeps its f32 parts.
     F16,
 }
 

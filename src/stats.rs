@@ -154,6 +154,8 @@ pub struct ModelStats {
     pub evictions: u64,
     /// How often it came back from being parked.
     pub page_ins: u64,
+    /// Batches in which a value was too large for the f16 that was asked for, and was stored as ±65,504.
+    pub saturated_batches: u64,
     /// Requests that wait for their turn, or for room.
     pub queued: usize,
     /// Finished requests, by outcome.
@@ -193,6 +195,7 @@ impl ModelStats {
             rows: 0,
             evictions: 0,
             page_ins: 0,
+            saturated_batches: 0,
             queued: 0,
             requests: RequestCounts::default(),
             queue_time: Timing::default(),

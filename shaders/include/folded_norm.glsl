@@ -62,13 +62,36 @@ vec4 weights_of_mean(uint quad) {
     return has(CENTERS) ? sum : vec4(0);
 }
 
-vec4 apply_norm(vec4 sum, uint row, vec4 of_mean) {
-    // Halves can hardly show a deviation that is less than this beside the mean, and the sums then leave only noise.
-    const float FLAT = 1.0 / 512;
+// Four columns' sums of a row and the row's own moments, by one thread, with the row's first element taken from each.
+// That shift changes no norm, and leaves a nearly constant row nothing to cancel.
+vec4 shifted_sums(uint row, uint quad, out vec2 row_moments) {
+    ivec2 corner;
+    uint start = locate_row(row, corner), column = first_column + quad * 4;
+    uint band_start = column / BLOCK * band_blocks * BLOCK_CHUNKS + column % BLOCK;
+    float first = widen(WordQuads(arguments.a).at[start].xy).x;
+    vec4 sum = vec4(0);
+    row_moments = vec2(0);
+    [[dont_unroll]] for (uint at = 0; at < 2 * depth_chunks; at++) {
+        uint chunk = at / 2, operand = band_start + chunk / 4 * BLOCK_CHUNKS + at % 2 * LANES + chunk % 4;
+        vec4 x = widen(WordPairs(arguments.a).at[2 * start + at]) - first;
+        uvec4 low = WordQuads(arguments.b).at[operand], high = WordQuads(arguments.b).at[operand + 2 * LANES];
+        sum += x * mat4(widen(low.xz), widen(low.yw), widen(high.xz), widen(high.yw));
+        row_moments += vec2(dot(x, vec4(1)), dot(x, x));
+    }
+    return sum;
+}
+
+vec4 apply_norm(vec4 sum, uint row, uint quad, vec4 of_mean) {
+    // Where the variance is a smaller share of the mean square, rounding in the sums would show in an f16 result.
+    const float NEARLY_CONSTANT = 1.0 / 256;
     vec2 means = vec2(0);
     REPEAT(s, SPLITS) means += split_moments[s * TILE_ROWS + row];
     means /= arguments.channels;
     float variance = has(CENTERS) ? means.y - means.x * means.x : means.y;
-    float factor = variance < FLAT * FLAT * means.y ? 0 : inversesqrt(variance + EPSILON);
-    return (sum - means.x * of_mean) * factor;
+    if (variance < NEARLY_CONSTANT * means.y) {
+        sum = shifted_sums(row, quad, means);
+        means /= arguments.channels;
+        variance = means.y - means.x * means.x;
+    }
+    return (sum - means.x * of_mean) * inversesqrt(variance + EPSILON);
 }

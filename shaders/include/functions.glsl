@@ -26,6 +26,21 @@ vec4 safe_log(vec4 x) {
     return mix(mix(log(x), vec4(-INFINITY), equal(x, vec4(0))), vec4(NAN), below(x, 0));
 }
 
+// Within one unit in the last place, where `log` may be off by 2^-21 outright. Models round logarithms to integers, to
+// find the bucket of a relative position. With x = 2^e * (1 + f) and s = f / (2 + f), log(1 + f) = 2 * atanh(s).
+vec4 exact_log(vec4 x) {
+    const float LOG_2_UPPER = 0.693359375, LOG_2_LOWER = -2.12194440e-4;
+    const uint SQRT_HALF = 0x3f3504f3u;
+    ivec4 exponent = ivec4(floatBitsToUint(x) - SQRT_HALF) >> 23;
+    precise vec4 f = uintBitsToFloat(floatBitsToUint(x) - uvec4(exponent << 23)) - 1.0;
+    vec4 s = f / (2.0 + f), square = s * s;
+    vec4 series = square * (2.0 / 3.0 + square * (2.0 / 5.0 + square * (2.0 / 7.0 + square * (2.0 / 9.0))));
+    precise vec4 small = vec4(exponent) * LOG_2_LOWER - s * (f - series);
+    precise vec4 result = vec4(exponent) * LOG_2_UPPER + (f + small);
+    bvec4 is_normal = lessThan(floatBitsToUint(x) - 0x00800000u, uvec4(0x7f000000u));
+    return mix(safe_log(x), result, is_normal);
+}
+
 vec4 safe_sqrt(vec4 x) {
     return mix(sqrt(x), vec4(NAN), below(x, 0));
 }
@@ -90,7 +105,7 @@ vec4 apply_function(uint function, vec4 x, float alpha, float beta) {
         case SQRT: return safe_sqrt(x);
         case RECIPROCAL: return 1.0 / x;
         case EXP: return exp(x);
-        case LOG: return safe_log(x);
+        case LOG: return exact_log(x);
         case ERF: return erf(x);
         case SIN: return sin(reduce_angle(x));
         case COS: return cos(reduce_angle(x));

@@ -18,8 +18,17 @@ Chunk decode_chunk(uint storage, uvec4 fetched) {
     return fetched;
 }
 
-Chunk keep_first(Chunk chunk, uint count) {
-    uvec4 low = mix(uvec4(0), uvec4(0x0000ffffu), lessThan(uvec4(0, 2, 4, 6), uvec4(count)));
-    uvec4 high = mix(uvec4(0), uvec4(0xffff0000u), lessThan(uvec4(1, 3, 5, 7), uvec4(count)));
-    return chunk & (low | high);
+// Ones in the bits of the first `count` halves.
+uvec4 first_halves(int count) {
+    uvec4 low = mix(uvec4(0), uvec4(0x0000ffffu), lessThan(ivec4(0, 2, 4, 6), ivec4(count)));
+    uvec4 high = mix(uvec4(0), uvec4(0xffff0000u), lessThan(ivec4(1, 3, 5, 7), ivec4(count)));
+    return low | high;
+}
+
+Chunk keep_first(Chunk chunk, int count) {
+    return chunk & first_halves(count);
+}
+
+Chunk drop_first(Chunk chunk, int count) {
+    return chunk & ~first_halves(count);
 }

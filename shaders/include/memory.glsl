@@ -11,11 +11,13 @@
 layout(local_size_x_id = 0) in;
 const uint THREADS = gl_WorkGroupSize.x;
 
-// The order of `plan::Storage`. U8 is only ever read.
-const uint F32 = 0, F16 = 1, I32 = 2, U8 = 3;
+// The order of `plan::Storage`. BF16 and U8 are only ever read.
+const uint F32 = 0, F16 = 1, BF16 = 2, I32 = 3, U8 = 4, I64 = 5;
+// Read as I64, an element gives its lower word. Read as this, it gives its upper word.
+const uint I64_UPPER = 6;
 
 // What a kernel reports, as `describe_fault` reads it.
-const uint FAULT_INDEX = 1, FAULT_DIVISION = 2, FAULT_OVERFLOW = 3, FAULT_LENGTH = 4;
+const uint FAULT_INDEX = 1, FAULT_DIVISION = 2, FAULT_LENGTH = 3;
 
 // Set for software drivers, whose compile time grows faster than the code: there a `REPEAT` stays a loop, because its
 // count is hidden behind a zero that the compiler cannot see. Everywhere else it is unrolled.
@@ -34,6 +36,13 @@ layout(buffer_reference, std430, buffer_reference_align = 4) buffer Words { uint
 layout(buffer_reference, std430, buffer_reference_align = 8) buffer WordPairs { uvec2 at[]; };
 layout(buffer_reference, std430, buffer_reference_align = 16) buffer WordQuads { uvec4 at[]; };
 
+// The start of the upload region, as `vulkan/saturation.rs` writes and reads it. No kernel has room for its address
+// among its arguments.
+layout(binding = 0, std430) buffer Saturation {
+    uint is_enabled;
+    uint has_happened;
+} saturation;
+
 // Up to four evenly spaced elements. `aligned` promises a stride of 1 and an address that suits one wide access.
 struct Quad {
     Address base;
@@ -51,6 +60,14 @@ Address advance(Address base, uint bytes) {
 // By the bits, since a compiler may assume that `isnan` is false.
 bvec4 is_nan(vec4 x) {
     return greaterThan(floatBitsToUint(x) & 0x7fffffffu, uvec4(0x7f800000u));
+}
+
+bool is_float(uint storage) {
+    return storage <= BF16;
+}
+
+bool has_16_bits(uint storage) {
+    return storage == F16 || storage == BF16;
 }
 
 bvec4 first_lanes(uint count) {
@@ -76,13 +93,22 @@ vec4 round_to_half(vec4 x) {
     return mix(uintBitsToFloat(rounded | signs), x, is_nan(x));
 }
 
-// An element as 32 bits: those of an f32 for either float type.
+// An element of `size` bytes, from the aligned word that holds it.
+uint load_bits(Address base, uint index, uint size) {
+    uint byte = (base.x & 3) + index * size;
+    return bitfieldExtract(Words(Address(base.x & ~3u, base.y)).at[byte / 4], int(byte % 4 * 8), int(size * 8));
+}
+
+// An element as 32 bits: those of an f32 for any float type.
 uint load_word(uint storage, Address base, uint index) {
     if (storage == F16) return floatBitsToUint(float(Halves(base).at[index]));
-    if (storage == U8) return bitfieldExtract(Words(base).at[index / 4], int(index % 4 * 8), 8);
+    if (storage == BF16) return load_bits(base, index, 2) << 16;
+    if (storage == U8) return load_bits(base, index, 1);
+    if (storage >= I64) return Words(base).at[2 * index + (storage - I64)];
     return Words(base).at[index];
 }
 
+// For any storage but I64.
 void store_word(uint storage, Address base, uint index, uint word) {
     if (storage == F16) {
         Halves(base).at[index] = float16_t(round_to_half(vec4(uintBitsToFloat(word))).x);
@@ -94,10 +120,11 @@ void store_word(uint storage, Address base, uint index, uint word) {
 // The `index`th four elements, undecoded. A thread stalls where it first looks at what it loaded, so a kernel starts
 // all the loads that it can before it decodes any.
 uvec4 fetch_aligned(uint storage, Address base, uint index) {
-    return storage == F16 ? uvec4(WordPairs(base).at[index], 0, 0) : WordQuads(base).at[index];
+    return has_16_bits(storage) ? uvec4(WordPairs(base).at[index], 0, 0) : WordQuads(base).at[index];
 }
 
 uvec4 decode(uint storage, uvec4 fetched) {
+    if (storage == BF16) return fetched.xxyy << uvec4(16, 0, 16, 0) & 0xffff0000u;
     return storage == F16 ? floatBitsToUint(widen(fetched.xy)) : fetched;
 }
 
@@ -107,11 +134,12 @@ vec4 decode_floats(uint storage, uvec4 fetched) {
 
 // Lanes past `count` repeat the last element, which must exist.
 uvec4 fetch_quad(uint storage, Quad quad) {
-    if (quad.aligned && quad.count >= 4 && storage != U8) return fetch_aligned(storage, quad.base, quad.index / 4);
+    if (quad.aligned && quad.count >= 4 && storage <= I32) return fetch_aligned(storage, quad.base, quad.index / 4);
     uvec4 words;
     [[unroll]] for (uint lane = 0; lane < 4; lane++) {
         words[lane] = load_word(storage, quad.base, quad.index + min(lane, quad.count - 1) * quad.stride);
     }
+    if (storage == BF16) return uvec4(words.xz >> 16 | words.yw, 0, 0);
     if (storage != F16) return words;
     // Some compilers truncate in `packHalf2x16`, so it is used only here, on values that are halves already.
     vec4 exact = uintBitsToFloat(words);
@@ -136,15 +164,19 @@ vec4 load_floats(uint storage, Quad quad) {
     return decode_floats(storage, fetch_quad(storage, quad));
 }
 
-// Keeps finite values finite in f16, so that a mask of -3.4e38 does not become -inf and then NaN.
-vec4 saturate(uint storage, vec4 x) {
-    if (storage != F16) return x;
-    // What is added back is too little to change a half, unless it is infinite or NaN.
-    const float SMALLEST_NORMAL = 1.17549435e-38;
-    precise vec4 saturated = fma(x, vec4(SMALLEST_NORMAL), clamp(x, -65504.0, 65504.0));
-    return saturated;
+// Where the user asked for f16, keeps finite values finite, so that a mask of -3.4e38 does not become -inf and then
+// NaN, and reports that. Only the first `count` lanes matter.
+vec4 saturate(uint storage, vec4 x, uint count) {
+    const float LARGEST = 65504, ROUNDS_TO_INFINITY = 65520;
+    vec4 size = abs(x);
+    if (storage != F16 || max(max(size.x, size.y), max(size.z, size.w)) < ROUNDS_TO_INFINITY) return x;
+    size = mix(vec4(0), size, first_lanes(count));
+    bvec4 overflows = greaterThanEqual(mix(vec4(0), size, lessThan(size, vec4(INFINITY))), vec4(ROUNDS_TO_INFINITY));
+    if (!any(overflows) || saturation.is_enabled == 0) return x;
+    if (saturation.has_happened == 0) saturation.has_happened = 1;
+    return mix(x, clamp(x, -LARGEST, LARGEST), overflows);
 }
 
 void store_floats(uint storage, Quad quad, vec4 x) {
-    store_words(storage, quad, floatBitsToUint(saturate(storage, x)));
+    store_words(storage, quad, floatBitsToUint(saturate(storage, x, quad.count)));
 }

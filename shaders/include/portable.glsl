@@ -6,8 +6,12 @@ const uint CHUNK = 4;
 #define fetch_chunk fetch_aligned
 #define decode_chunk decode_floats
 
-Chunk keep_first(Chunk chunk, uint count) {
-    return mix(Chunk(0), chunk, first_lanes(count));
+Chunk keep_first(Chunk chunk, int count) {
+    return mix(Chunk(0), chunk, lessThan(ivec4(0, 1, 2, 3), ivec4(count)));
+}
+
+Chunk drop_first(Chunk chunk, int count) {
+    return mix(chunk, Chunk(0), lessThan(ivec4(0, 1, 2, 3), ivec4(count)));
 }
 
 // Where row `row` of `rows` is staged, so that threads which each own four adjacent rows read adjacent ones together.

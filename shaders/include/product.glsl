@@ -47,6 +47,12 @@ layout(constant_id = 6) const uint SPLITS = 1;
 // The channels do not fill their last chunk, and what follows them may be anything.
 layout(constant_id = 7) const bool RAGGED = false;
 layout(constant_id = 8) const bool WINDOWED = false;
+// Where several pixels are read as the channels of one, the window may start inside its first tap across and end inside
+// its last. So many channels of those two are outside it. They are masked, since a weight of 0 would let a NaN through.
+layout(constant_id = 20) const int SKIPPED_FIRST = 0;
+layout(constant_id = 21) const int SKIPPED_LAST = 0;
+// The portable kernel reads weights in the 16 bits that their file has, whatever `STORAGE` is.
+layout(constant_id = 22) const uint B_STORAGE = F32;
 
 uint batch, first_row, first_column;
 uint channel_chunks, depth_chunks, channel_reciprocal, width_reciprocal;
@@ -86,18 +92,21 @@ uint locate_row(uint row, out ivec2 corner) {
 struct Tap {
     uint offset;
     ivec2 shift;
-    uint live_channels;
+    // From the first that counts to just past the last, measured from the start of this chunk.
+    ivec2 live_channels;
 };
 
 Tap locate_tap(uint chunk) {
-    ivec2 shift = ivec2(0);
+    ivec2 shift = ivec2(0), live = ivec2(0, arguments.channels);
     if (WINDOWED) {
         uint tap = divide(chunk, channel_reciprocal), line = divide(tap, width_reciprocal);
         chunk -= tap * channel_chunks;
-        shift = ivec2(tap - line * halves(arguments.kernel).x, line) * halves(arguments.dilation);
+        int width = halves(arguments.kernel).x, across = int(tap - line * width);
+        shift = ivec2(across, line) * halves(arguments.dilation);
+        live += ivec2(across == 0 ? SKIPPED_FIRST : 0, across == width - 1 ? -SKIPPED_LAST : 0);
     }
     uint offset = (shift.y * arguments.input_width + shift.x) * arguments.a_row + chunk;
-    return Tap(offset, shift, arguments.channels - chunk * CHUNK);
+    return Tap(offset, shift, live - int(chunk * CHUNK));
 }
 
 // Zeros in the padding, and where it is not `wanted`.
@@ -110,9 +119,10 @@ uvec4 fetch_row(uint start, ivec2 corner, Tap tap, bool wanted) {
 }
 
 // A fetched chunk as it is multiplied.
-Chunk unpack(uvec4 fetched, uint live_channels) {
-    Chunk chunk = decode_chunk(STORAGE, fetched);
-    return RAGGED ? keep_first(chunk, live_channels) : chunk;
+Chunk unpack(uint storage, uvec4 fetched, ivec2 live_channels) {
+    Chunk chunk = decode_chunk(storage, fetched);
+    if (SKIPPED_FIRST > 0) chunk = drop_first(chunk, live_channels.x);
+    return RAGGED || SKIPPED_LAST > 0 ? keep_first(chunk, live_channels.y) : chunk;
 }
 
 // The rest take a row and a column of the tile, and deal with four columns from there.

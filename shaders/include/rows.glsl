@@ -8,7 +8,7 @@
 #define Partial vec2
 #endif
 
-// Two bits for each operand.
+// Four bits for each operand.
 layout(constant_id = 1) const uint STORAGES = 0;
 
 struct Operand {
@@ -56,7 +56,7 @@ void locate() {
 #define FOR_EACH_QUAD(at) for (uint at = lane * 4; at < row_length; at += arguments.lanes * 4)
 
 uint storage_of(uint operand) {
-    return (STORAGES >> (2 * operand)) & 3;
+    return (STORAGES >> (4 * operand)) & 15;
 }
 
 bool has_operand(uint operand) {
@@ -75,11 +75,6 @@ vec4 load_row(uint operand, uint at) {
 
 void store_row(uint at, vec4 x) {
     store_floats(storage_of(0), quad_of(0, at), x);
-}
-
-// For kernels whose operand 2 is the word that faults go to.
-void report_overflow() {
-    Words(arguments.operands[2].base).at[0] = FAULT_OVERFLOW;
 }
 
 // The sum of those lanes of `x`, found at `at`, that lie in the row.

@@ -7,9 +7,9 @@ const uint PITCH = TILE_CHUNKS + 1;
 const uint FETCH_SPACING = THREADS / TILE_CHUNKS;
 const uint A_FETCHES = CEIL_DIV(TILE_ROWS, FETCH_SPACING), B_FETCHES = CEIL_DIV(TILE_COLUMNS, FETCH_SPACING);
 
-uint own_row, own_chunk, live_channels;
+uint own_row, own_chunk;
 uint a_starts[A_FETCHES], b_starts[B_FETCHES];
-ivec2 corners[A_FETCHES];
+ivec2 corners[A_FETCHES], live_channels;
 uvec4 a_fetched[A_FETCHES], b_fetched[B_FETCHES];
 
 void locate(uint thread) {
@@ -36,11 +36,17 @@ void fetch(uint first_chunk) {
     live_channels = tap.live_channels;
     REPEAT(i, B_FETCHES) {
         b_fetched[i] = uvec4(0);
-        if (in_depth && fetches(i, TILE_COLUMNS)) b_fetched[i] = fetch_chunk(STORAGE, arguments.b, b_starts[i] + chunk);
+        if (!in_depth || !fetches(i, TILE_COLUMNS)) continue;
+        b_fetched[i] = fetch_chunk(B_STORAGE, arguments.b, b_starts[i] + chunk);
     }
     REPEAT(i, A_FETCHES) a_fetched[i] = fetch_row(a_starts[i], corners[i], tap, in_depth && fetches(i, TILE_ROWS));
 }
 
-Chunk unpack(uvec4 fetched) {
-    return unpack(fetched, live_channels);
+// The `i`th chunks that this thread has fetched, as they are multiplied.
+Chunk a_chunk(uint i) {
+    return unpack(STORAGE, a_fetched[i], live_channels);
+}
+
+Chunk b_chunk(uint i) {
+    return unpack(B_STORAGE, b_fetched[i], live_channels);
 }

@@ -3,7 +3,7 @@
 // Operand 0 is the result. The fewer the operands, the more axes fit in the arguments.
 
 layout(constant_id = 1) const uint OPERANDS = 2;
-// Two bits for each operand.
+// Four bits for each operand.
 layout(constant_id = 2) const uint STORAGES = 0;
 const uint RANK = OPERANDS == 2 ? 8 : OPERANDS == 3 ? 5 : 4;
 
@@ -21,7 +21,7 @@ uint positions[OPERANDS];
 uint live_lanes;
 
 uint storage_of(uint operand) {
-    return (STORAGES >> (2 * operand)) & 3;
+    return (STORAGES >> (4 * operand)) & 15;
 }
 
 uint axis_word(uint axis, uint word) {
@@ -52,20 +52,24 @@ Quad quad_of(uint operand) {
                 (arguments.aligned >> operand & 1) != 0);
 }
 
-// The elements of `operand`, each moved on by its own number of elements.
-uvec4 load_shifted(uint operand, uvec4 shifts) {
+// The elements of `operand`, read as `storage`, each moved on by its own number of elements.
+uvec4 load_shifted(uint operand, uint storage, uvec4 shifts) {
     Quad quad = quad_of(operand);
     if (shifts == shifts.xxxx) {
         quad.index += shifts.x;
         quad.aligned = quad.aligned && shifts.x % 4 == 0;
-        return decode(storage_of(operand), fetch_quad(storage_of(operand), quad));
+        return decode(storage, fetch_quad(storage, quad));
     }
     uvec4 words;
     [[unroll]] for (uint lane = 0; lane < 4; lane++) {
         uint index = quad.index + min(lane, quad.count - 1) * quad.stride + shifts[lane];
-        words[lane] = load_word(storage_of(operand), quad.base, index);
+        words[lane] = load_word(storage, quad.base, index);
     }
     return words;
+}
+
+uvec4 load_shifted(uint operand, uvec4 shifts) {
+    return load_shifted(operand, storage_of(operand), shifts);
 }
 
 void report(bvec4 faulty, uint fault) {

@@ -129,6 +129,13 @@ impl Lodging {
         if moved {
             if parked { &model.meters.evictions } else { &model.meters.page_ins }.increment();
         }
+        if status.saturated_runs > before.saturated_runs && model.meters.count_saturation() {
+            log!(
+                warn,
+                model = model.name,
+                "a value was too large for f16 and was stored as ±65504, so answers may be wrong; f32 avoids that"
+            );
+        }
         model.update(self.instance.serial, status);
         self.instance.generation.mirror_memory();
         if host_memory_changed && self.instance.generation.identity.is_gpu() {

@@ -66,9 +66,10 @@ impl Outcome {
 pub struct Counter(AtomicU64, Series);
 
 impl Counter {
-    pub fn increment(&self) {
-        self.0.fetch_add(1, Ordering::Relaxed);
+    /// Returns the count before.
+    pub fn increment(&self) -> u64 {
         self.1.increment();
+        self.0.fetch_add(1, Ordering::Relaxed)
     }
 
     fn get(&self) -> u64 {
@@ -85,6 +86,7 @@ pub struct Meters {
     memory: (AtomicU64, Series),
     pub(super) evictions: Counter,
     pub(super) page_ins: Counter,
+    saturated_batches: Counter,
     pub(super) restarts: Series,
     pub(super) fallbacks: Series,
 }
@@ -109,9 +111,15 @@ impl Meters {
             memory: (AtomicU64::new(0), series("vkserve_model_memory_bytes")),
             evictions: counter(series("vkserve_evictions_total")),
             page_ins: counter(series("vkserve_page_ins_total")),
+            saturated_batches: counter(series("vkserve_saturated_batches_total")),
             restarts: series("vkserve_model_restarts_total"),
             fallbacks: series("vkserve_fallbacks_total"),
         }
+    }
+
+    /// Counts a batch in which a value saturated, and says whether it is the first.
+    pub(super) fn count_saturation(&self) -> bool {
+        self.saturated_batches.increment() == 0
     }
 
     /// Counts a request that was not admitted.
@@ -155,6 +163,7 @@ impl Meters {
     pub(super) fn fill(&self, stats: ModelStats) -> ModelStats {
         let Runs { queue_time, run_time, batches, rows } = *self.runs.lock();
         let (requests, evictions, page_ins) = (self.requests(), self.evictions.get(), self.page_ins.get());
-        ModelStats { requests, queue_time, run_time, batches, rows, evictions, page_ins, ..stats }
+        let saturated_batches = self.saturated_batches.get();
+        ModelStats { requests, queue_time, run_time, batches, rows, evictions, page_ins, saturated_batches, ..stats }
     }
 }

@@ -17,7 +17,6 @@ use super::trace::Trace;
 use super::warming::warm_up_inputs;
 use super::watchdog::Alarm;
 use crate::backend::{Device, HostMemory, Lane, RunnerStatus, Site};
-use crate::device::Precision;
 use crate::error::{Result, ensure};
 use crate::process::{self, Renewal};
 
@@ -77,15 +76,13 @@ impl ModelActor {
         let (graph, description) = blueprint.graph(&shared.host, &model.options)?;
         let is_as_known = model.description().is_none_or(|known| known == description);
         ensure!(is_as_known, InvalidModel, "its file holds another network than when the model was registered");
-        let preferred = if graph.prefers_f16 { Precision::F16 } else { Precision::F32 };
-        let precision = model.options.precision.unwrap_or(preferred);
         let warm_ups = warm_up_inputs(&graph, description.stacking.as_ref().ok(), &model.options.warm_ups)?;
 
         ensure!(instance.approach_device(), ModelUnavailable, "the load was called off");
         shared.seams.pass(Site::Load)?;
         process::halt_if_exited();
         let _renewal = generation.identity.is_gpu().then(Renewal::begin);
-        let runner = self.device.clone().load_for(&|stash| blueprint.keep(stash), graph, precision)?;
+        let runner = self.device.clone().load_for(&|stash| blueprint.keep(stash), graph, model.options.precision)?;
         let lease = generation.residents.lease(instance.serial, model.clone(), move || address.do_send(MakeRoom));
         let lodging =
             Lodging::new(runner, lease, blueprint.clone(), self.device.clone(), instance.clone(), shared.clone());

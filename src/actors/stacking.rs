@@ -213,6 +213,7 @@ pub fn scalar(dtype: DType, value: f64) -> Option<Tensor> {
     match dtype {
         DType::F32 => Some(Tensor::scalar(value as f32)),
         DType::F16 => Some(Tensor::scalar(f16::from_f64(value))),
+        DType::F64 => Some(Tensor::scalar(value)),
         DType::I64 => integer.map(Tensor::scalar),
         DType::I32 => i32::try_from(integer?).ok().map(Tensor::scalar),
         DType::I8 => i8::try_from(integer?).ok().map(Tensor::scalar),

@@ -1,6 +1,8 @@
 //! Packed weights, as one buffer of a device holds them: in host memory or on disk.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -25,6 +27,8 @@ pub struct Bale {
     /// Each with its offset.
     pub weights: Vec<(Arc<Weight>, usize)>,
     pub bytes: usize,
+    /// A weight was too large for f16.
+    pub saturated: bool,
     store: RwLock<Store>,
 }
 
@@ -37,13 +41,17 @@ impl Bale {
     pub fn pack(graph: &Graph, weights: Vec<(Arc<Weight>, usize)>, bytes: usize, packers: Packers) -> Result<Self> {
         let mut words = zeros::<u32>(bytes / 4)?;
         let (mut rest, mut jobs) = (bytemuck::cast_slice_mut::<u32, u8>(&mut words), Vec::<Job>::new());
+        let saturated = AtomicBool::new(false);
         for (weight, offset) in weights.iter().rev() {
             let place;
             (rest, place) = rest.split_at_mut(*offset);
-            jobs.push(Box::new(|| weight.pack(constant(graph, weight)?, &mut place[..weight.bytes()])));
+            jobs.push(Box::new(|| {
+                saturated.fetch_or(weight.pack(constant(graph, weight)?, &mut place[..weight.bytes()])?, Relaxed);
+                Ok(())
+            }));
         }
         if bytes < SHARED_PACKING { in_turn(jobs) } else { packers(jobs) }?;
-        Ok(Self { weights, bytes, store: RwLock::new(Store::Memory(words)) })
+        Ok(Self { weights, bytes, saturated: saturated.into_inner(), store: RwLock::new(Store::Memory(words)) })
     }
 
     pub fn pack_to_disk(
@@ -53,20 +61,21 @@ impl Bale {
         spill: &Arc<Spill>,
     ) -> Result<Self> {
         let extent = spill.reserve(bytes);
+        let mut saturated = false;
         let ends = weights.iter().skip(1).map(|next| next.1).chain([bytes]);
         for ((weight, offset), end) in weights.iter().zip(ends) {
             let mut at = *offset;
             for (part, constant) in weight.parts(constant(graph, weight)?, PART_BYTES)? {
                 let mut words = zeros::<u32>(part.bytes().div_ceil(4))?;
                 let packed = &mut bytemuck::cast_slice_mut(&mut words)[..part.bytes()];
-                part.pack(&constant, packed)?;
+                saturated |= part.pack(&constant, packed)?;
                 extent.write(at, packed)?;
                 at += packed.len();
             }
             // The file may hold another model's weights here.
             extent.write(at, &vec![0; end - at])?;
         }
-        Ok(Self { weights, bytes, store: RwLock::new(Store::Disk(extent)) })
+        Ok(Self { weights, bytes, saturated, store: RwLock::new(Store::Disk(extent)) })
     }
 
     pub fn is_in_memory(&self) -> bool {

@@ -61,18 +61,18 @@ pub type Pulse = Box<dyn FnMut() -> Result<()>>;
 /// An open device. Its supervisor owns it, and lends it to each model actor until that actor has been joined.
 pub trait Device: Send + Sync {
     /// Prepares an optimised graph, which starts out parked. The runner stays on the calling thread, and frees all it
-    /// holds when dropped.
+    /// holds when dropped. `precision` is what the user asked for, if anything.
     fn load_for(
         self: Arc<Self>,
         custodian: Custodian,
         graph: Arc<Graph>,
-        precision: Precision,
+        precision: Option<Precision>,
     ) -> Result<Box<dyn Runner>>;
 
     /// The same, where no one else holds the graph.
     #[cfg(feature = "testing")]
     fn load(self: Arc<Self>, graph: Arc<Graph>, precision: Precision) -> Result<Box<dyn Runner>> {
-        self.load_for(&drop, graph, precision)
+        self.load_for(&drop, graph, Some(precision))
     }
 
     /// What keeps the device's clocks up, if it has any that fall. It stays on the calling thread.

@@ -139,6 +139,8 @@ pub struct RunnerStatus {
     pub plans: usize,
     /// Kernel launches in the latest plan.
     pub dispatches: usize,
+    /// Runs in which a value was too large for the f16 that the user asked for.
+    pub saturated_runs: u64,
     /// Every node that some plan left to the CPU, and every option that could not be honoured, each with its reason.
     pub fallbacks: Arc<[String]>,
 }

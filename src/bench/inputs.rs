@@ -121,6 +121,7 @@ fn fill(input: &TensorInfo, shape: Vec<usize>, values: &Values, random: &mut Rng
     if let Values::Between(range) = values {
         let (least, most) = match dtype {
             DType::F32 => (f32::MIN.into(), f32::MAX.into()),
+            DType::F64 => (f64::MIN, f64::MAX),
             DType::F16 => (f16::MIN.into(), f16::MAX.into()),
             DType::I64 => (i64::MIN as f64, i64::MAX as f64),
             DType::I32 => (i32::MIN.into(), i32::MAX.into()),
@@ -140,6 +141,7 @@ fn fill(input: &TensorInfo, shape: Vec<usize>, values: &Values, random: &mut Rng
     };
     match dtype {
         DType::F32 => typed(shape, |index| value(index) as f32),
+        DType::F64 => typed(shape, value),
         DType::F16 => typed(shape, |index| f16::from_f64(value(index))),
         DType::I64 => typed(shape, |index| value(index) as i64),
         DType::I32 => typed(shape, |index| value(index) as i32),

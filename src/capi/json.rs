@@ -75,6 +75,7 @@ pub fn model(stats: &ModelStats) -> Value {
         "rows": stats.rows,
         "evictions": stats.evictions,
         "page_ins": stats.page_ins,
+        "saturated_batches": stats.saturated_batches,
         "queued": stats.queued,
         "residency": stats.residency.to_string(),
         "restarts": stats.restarts,

@@ -9,7 +9,8 @@ use super::status::{Failure, Result};
 use crate::{DType, ErrorKind, Tensor, TensorInfo};
 
 /// Numbered from 1, so a new one goes last.
-const DTYPES: [DType; 7] = [DType::F32, DType::F16, DType::I64, DType::I32, DType::I8, DType::U8, DType::Bool];
+const DTYPES: [DType; 8] =
+    [DType::F32, DType::F16, DType::I64, DType::I32, DType::I8, DType::U8, DType::Bool, DType::F64];
 const UNKNOWN: i32 = -1;
 /// A `size` above this was never initialised.
 const LARGEST: usize = 1024;

@@ -176,7 +176,7 @@ vks_status vks_unload(vks_engine engine, const char *name);
 
 /* ---- Tensors ---- */
 
-enum { VKS_F32 = 1, VKS_F16 = 2, VKS_I64 = 3, VKS_I32 = 4, VKS_I8 = 5, VKS_U8 = 6, VKS_BOOL = 7 };
+enum { VKS_F32 = 1, VKS_F16 = 2, VKS_I64 = 3, VKS_I32 = 4, VKS_I8 = 5, VKS_U8 = 6, VKS_BOOL = 7, VKS_F64 = 8 };
 
 /* A dense, row-major array, or the description of one. Begin each with `vks_tensor tensor = VKS_TENSOR_INIT;`. */
 typedef struct vks_tensor {
@@ -233,7 +233,8 @@ vks_status vks_devices(vks_report *report);
  *            budget_bytes, waiting, pipelines, rebuilds, last_failure
  *   model    name, version, health, residency (resident, parked or registered), device, device_name, replicas, tier,
  *            precision, fallbacks (why it is not where or as you asked), operators, weight_bytes, working_bytes, plans,
- *            dispatches, max_batch, unbatchable (why), batches, rows, evictions, page_ins, queued, restarts,
+ *            dispatches, max_batch, unbatchable (why), batches, rows, evictions, page_ins, saturated_batches,
+ *            queued, restarts,
  *            last_failure, requests (succeeded, invalid, overloaded, expired, cancelled, failed),
  *            queue_time and run_time (count, total_ms, max_ms)
  *   outputs  version, of the model that gave them

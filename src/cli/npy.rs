@@ -104,6 +104,7 @@ impl<'a> Array<'a> {
         match dtype {
             DType::F32 => self.collect(floats, |x| Some(x as f32).filter(|&y| fits(x, y.into()))),
             DType::F16 => self.collect(floats, |x| Some(f16::from_f64(x)).filter(|&y| fits(x, y.into()))),
+            DType::F64 => self.collect(floats, Some),
             DType::I64 => self.collect(integers, |x| i64::try_from(x).ok()),
             DType::I32 => self.collect(integers, |x| i32::try_from(x).ok()),
             DType::I8 => self.collect(integers, |x| i8::try_from(x).ok()),

@@ -23,7 +23,12 @@ pub(super) struct CpuDevice {
 }
 
 impl Device for CpuDevice {
-    fn load_for(self: Arc<Self>, _: Custodian, graph: Arc<Graph>, precision: Precision) -> Result<Box<dyn Runner>> {
+    fn load_for(
+        self: Arc<Self>,
+        _: Custodian,
+        graph: Arc<Graph>,
+        precision: Option<Precision>,
+    ) -> Result<Box<dyn Runner>> {
         Ok(Box::new(CpuRunner::new(self, graph, precision)?))
     }
 

@@ -8,6 +8,7 @@ use crate::tensor::Element;
 /// Any element type.
 pub trait Scalar: Element {
     fn from_float(value: f32) -> Self;
+    fn from_double(value: f64) -> Self;
     fn from_integer(value: i64) -> Self;
     /// The conversion that `Cast` does.
     fn cast<T: Scalar>(self) -> T;
@@ -18,6 +19,11 @@ macro_rules! scalars {
         impl Scalar for $rust {
             #[inline(always)]
             fn from_float($float: f32) -> Self {
+                $from_float
+            }
+
+            #[inline(always)]
+            fn from_double($float: f64) -> Self {
                 $from_float
             }
 
@@ -36,8 +42,9 @@ macro_rules! scalars {
 
 // A float that is out of range for a byte wraps like an integer, as it does in NumPy and ONNX Runtime.
 scalars! {
-    f32: from_float, |float| float, |integer| integer as f32;
-    f16: from_float, |float| f16::from_f32(float), |integer| f16::from_f64(integer as f64);
+    f32: from_float, |float| float as _, |integer| integer as f32;
+    f64: from_double, |float| float as _, |integer| integer as f64;
+    f16: from_float, |float| f16::from_f32(float as _), |integer| f16::from_f64(integer as f64);
     i64: from_integer, |float| float as i64, |integer| integer;
     i32: from_integer, |float| float as i32, |integer| integer as i32;
     i8: from_integer, |float| float as i32 as i8, |integer| integer as i8;
@@ -77,37 +84,39 @@ pub trait Number: Scalar {
     }
 }
 
-impl Number for f32 {
-    const LOWEST: Self = Self::NEG_INFINITY;
-    const HIGHEST: Self = Self::INFINITY;
+macro_rules! floats {
+    ($($rust:ty: $bits:ty),+) => {$(
+        impl Number for $rust {
+            const LOWEST: Self = Self::NEG_INFINITY;
+            const HIGHEST: Self = Self::INFINITY;
 
-    #[inline(always)]
-    fn combine(self, function: Binary, b: Self) -> Self {
-        match function {
-            Binary::Add => self + b,
-            Binary::Sub => self - b,
-            Binary::Mul => self * b,
-            Binary::Div => self / b,
-            Binary::Rem => self % b,
-            Binary::Mod => match self % b {
-                rest if rest != 0.0 && (rest < 0.0) != (b < 0.0) => rest + b,
-                rest => rest,
-            },
-            Binary::Pow if b == 2.0 => self * self,
-            Binary::Pow => self.powf(b),
-            Binary::Min => or_nan(if self < b { self } else { b }, self.is_nan()),
-            Binary::Max => or_nan(if self > b { self } else { b }, self.is_nan()),
-            Binary::PRelu if self < 0.0 => self * b,
-            _ => self,
+            #[inline(always)]
+            fn combine(self, function: Binary, b: Self) -> Self {
+                // By bits, because a loop that chooses between its old value and a new one compiles to slow masked stores.
+                let or_nan = |value: Self| Self::from_bits(value.to_bits() | <$bits>::from(self.is_nan()).wrapping_neg());
+                match function {
+                    Binary::Add => self + b,
+                    Binary::Sub => self - b,
+                    Binary::Mul => self * b,
+                    Binary::Div => self / b,
+                    Binary::Rem => self % b,
+                    Binary::Mod => match self % b {
+                        rest if rest != 0.0 && (rest < 0.0) != (b < 0.0) => rest + b,
+                        rest => rest,
+                    },
+                    Binary::Pow if b == 2.0 => self * self,
+                    Binary::Pow => self.powf(b),
+                    Binary::Min => or_nan(if self < b { self } else { b }),
+                    Binary::Max => or_nan(if self > b { self } else { b }),
+                    Binary::PRelu if self < 0.0 => self * b,
+                    _ => self,
+                }
+            }
         }
-    }
+    )+};
 }
 
-/// By bits, because a loop that chooses between its old value and a new one compiles to slow masked stores.
-#[inline(always)]
-fn or_nan(value: f32, nan: bool) -> f32 {
-    f32::from_bits(value.to_bits() | u32::from(nan).wrapping_neg())
-}
+floats!(f32: u32, f64: u64);
 
 macro_rules! integers {
     ($($rust:ty),+) => {$(
@@ -156,7 +165,7 @@ impl Number for bool {
 macro_rules! with_number {
     ($dtype:expr, $T:ident => $body:expr) => {
         $crate::cpu::number::with_number!(
-            $dtype, $T in F32: f32, I64: i64, I32: i32, I8: i8, U8: u8, Bool: bool => $body
+            $dtype, $T in F32: f32, F64: f64, I64: i64, I32: i32, I8: i8, U8: u8, Bool: bool => $body
         )
     };
     ($dtype:expr, $T:ident in $($variant:ident: $rust:ty),+ => $body:expr) => {
@@ -170,4 +179,11 @@ macro_rules! with_number {
     };
 }
 
-pub(super) use with_number;
+/// The same for the float types.
+macro_rules! with_float {
+    ($dtype:expr, $T:ident => $body:expr) => {
+        $crate::cpu::number::with_number!($dtype, $T in F32: f32, F64: f64 => $body)
+    };
+}
+
+pub(super) use {with_float, with_number};

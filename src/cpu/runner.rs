@@ -51,10 +51,10 @@ struct Run {
 }
 
 impl CpuRunner {
-    pub fn new(device: Arc<CpuDevice>, graph: Arc<Graph>, precision: Precision) -> Result<Self> {
+    pub fn new(device: Arc<CpuDevice>, graph: Arc<Graph>, precision: Option<Precision>) -> Result<Self> {
         let memory = Memory::recycling(device.host.budget(), Some(device.seams.clone()));
         let interpreter = Interpreter::packed(device.host.clone(), graph.clone(), memory.clone())?;
-        let note = (precision != Precision::F32).then(|| format!("{precision} was asked for; the CPU computes in f32"));
+        let note = (precision == Some(Precision::F16)).then(|| "f16 was asked for; the CPU computes in f32".into());
         Ok(Self {
             nodes: (0..graph.nodes().len()).collect(),
             inputs: graph.inputs().iter().map(|port| port.value).collect(),
@@ -221,6 +221,7 @@ impl Runner for CpuRunner {
             host_memory,
             plans: 0,
             dispatches: 0,
+            saturated_runs: 0,
             fallbacks: self.fallbacks.clone(),
         }
     }

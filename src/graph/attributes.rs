@@ -1,7 +1,7 @@
 //! The attributes of operators.
 
 /// A function of one element. `Abs`, `Neg`, `Sign` and `Relu` also take integers, `Not` takes `Bool`, and all others
-/// take `F32` alone.
+/// take floats.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Unary {
     Abs,
@@ -77,12 +77,12 @@ pub enum Binary {
     Rem,
     /// The remainder with the sign of `b`.
     Mod,
-    /// `F32` alone.
+    /// For floats alone.
     Pow,
     /// NaN if either is NaN, as is `Max`.
     Min,
     Max,
-    /// `a` if it is not negative, else `a * b`. `F32` alone.
+    /// `a` if it is not negative, else `a * b`. For floats alone.
     PRelu,
     /// Gives `Bool`, as do `Less` and `LessOrEqual`.
     Equal,

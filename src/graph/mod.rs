@@ -10,6 +10,7 @@ mod geometry;
 mod infer;
 mod op;
 mod picture;
+mod precision;
 mod prune;
 mod resample;
 mod symbols;
@@ -20,11 +21,12 @@ pub use attributes::*;
 pub use fact::{Contents, Dim, Fact};
 pub use geometry::{Slide, Stride, pad_amounts, reduced_axes, resolve_axes, resolve_axis, slice_strides};
 pub use infer::infer;
-pub use op::Op;
+pub use op::{Op, fresh_seed};
 pub use picture::{PicturePass, PictureResize, ResizeFilter, WEIGHT_BITS};
 pub use resample::Taps;
 pub use symbols::Symbols;
 
+use crate::device::Precision;
 use crate::error::{Error, Result};
 use crate::signature::{Axis, TensorInfo};
 use crate::tensor::Tensor;
@@ -44,9 +46,17 @@ pub struct Node {
     /// `None` stands for an absent input. Trailing ones may be left off.
     pub inputs: Vec<Option<ValueId>>,
     pub outputs: Vec<ValueId>,
+    /// The least in which its `F32` results, and the operands of a product, may be held. Arithmetic is never narrower
+    /// than f32.
+    pub precision: Precision,
 }
 
 impl Node {
+    /// A node in f32 that has no outputs yet.
+    pub fn new(name: &str, op: Op, inputs: Vec<Option<ValueId>>) -> Self {
+        Self { name: name.into(), op, inputs, outputs: Vec::new(), precision: Precision::F32 }
+    }
+
     pub fn input(&self, index: usize) -> Option<ValueId> {
         self.inputs.get(index).copied().flatten()
     }
@@ -74,8 +84,6 @@ pub struct Graph {
     symbols: Symbols,
     /// The dynamic axis of an input that each of these symbols stands for.
     input_axes: HashMap<Dim, Axis>,
-    /// The file computes in f16, so the model runs in f16 unless the user says otherwise.
-    pub prefers_f16: bool,
     /// The size of the weights in the model's files, where they may be narrower than here.
     pub stored_bytes: Option<usize>,
 }
@@ -102,7 +110,11 @@ impl Graph {
 
     /// Adds a node, checks its inputs against the operator's rules, and returns its outputs.
     pub fn add_node(&mut self, name: &str, op: Op, inputs: Vec<Option<ValueId>>) -> Result<Vec<ValueId>> {
-        let mut node = Node { name: name.into(), op, inputs, outputs: Vec::new() };
+        self.add(Node::new(name, op, inputs))
+    }
+
+    /// The same for a `node` that has been put together. It gets new outputs.
+    pub fn add(&mut self, mut node: Node) -> Result<Vec<ValueId>> {
         let operands: Vec<_> = node.inputs.iter().map(|input| input.map(|value| &self.facts[value.0])).collect();
         let facts = infer(&node.op, &operands, &mut self.symbols).map_err(|error| node.blame(error).blame_model())?;
         node.outputs = facts.into_iter().map(|fact| self.add_value(fact)).collect();

@@ -2,11 +2,14 @@
 //!
 //! Each variant lists its inputs in order; `?` marks one that may be absent. Unless a variant says otherwise it has one
 //! output of its first input's type, a negative axis counts from the end, and the meaning is that of the newest ONNX
-//! operator of the same name. Only [`Op::Cast`] reads or writes `F16`: all other floats in a graph are `F32`, and
-//! computing in half precision is a choice of the back end. `Softmax`, `Normalize` and the operators from `MatMul` to
-//! `Recurrent` compute on `F32` alone, but `MatMul` and `Conv` with no activation also on `I32`. Indices and parameters
-//! are `I64` or `I32`.
+//! operator of the same name. Indices and parameters are `I64` or `I32`.
+//!
+//! Floats are computed as `F32` or `F64`. A value that its file declares as f16 is computed as `F32`, and its node's
+//! [`precision`](super::Node::precision) lets a back end hold it in 16 bits. Only [`Op::Cast`] reads or writes `F16`.
+//! `Softmax`, `Normalize` and the operators from `MatMul` to `Recurrent` take floats, and `MatMul` and `Conv` also take
+//! `I32`. Only an `F32` product takes an activation.
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use super::attributes::*;
@@ -44,6 +47,9 @@ pub enum Op {
     Pad(PadMode),
     /// `start, limit, step`, all scalars.
     Range,
+    /// `shape`. `F32` drawn evenly from between 0 and 1, both left out. The numbers are new in every run, unless there
+    /// is a `seed`.
+    Random { seed: Option<u64> },
 
     /// `x, indices`. Here and below a negative index counts from the end, and one out of range is an error.
     Gather { axis: isize },
@@ -109,7 +115,7 @@ impl Op {
     /// needs them. `NonZero`, `NonMaxSuppression` and `If` have none: their shapes are found by running them.
     pub fn is_parameter(&self, input: usize) -> bool {
         match self {
-            Self::Range => true,
+            Self::Range | Self::Random { .. } => true,
             Self::Pad(_) => input == 1 || input == 3,
             Self::Reshape { .. }
             | Self::Squeeze
@@ -123,6 +129,27 @@ impl Op {
             | Self::TopK { .. } => input > 0,
             _ => false,
         }
+    }
+
+    /// Whether the same inputs may give another output in another run. Nothing may then keep or share that output.
+    pub fn draws_afresh(&self) -> bool {
+        match self {
+            Self::If { then, otherwise } => [then, otherwise].iter().any(|it| it.any_node(&|n| n.op.draws_afresh())),
+            _ => matches!(self, Self::Random { seed: None }),
+        }
+    }
+
+    /// Whether it only picks or rearranges the elements of its inputs.
+    pub fn only_moves(&self) -> bool {
+        use Op::*;
+        matches!(self, Reshape { .. } | Squeeze | Unsqueeze | Transpose { .. } | Expand | Slice | Concat { .. })
+            || matches!(self, Gather { .. } | GatherElements { .. } | GatherNd { .. })
+    }
+
+    /// Whether it multiplies matrices.
+    pub fn is_product(&self) -> bool {
+        use Op::*;
+        matches!(self, MatMul { .. } | Conv { .. } | ConvTranspose { .. } | Attention { .. } | Recurrent(_))
     }
 
     /// The name that `inspect` and error messages show.
@@ -139,4 +166,9 @@ impl Op {
         };
         described.chars().take_while(char::is_ascii_alphanumeric).collect()
     }
+}
+
+/// The seed for one run of an [`Op::Random`] that has none of its own.
+pub fn fresh_seed() -> u64 {
+    RandomState::new().hash_one(())
 }

@@ -146,7 +146,7 @@ impl PicturePass {
     /// The table for pixels that are floats.
     pub fn taps(&self) -> Taps {
         let sources = self.sources().map(|source| source as u32).collect();
-        Taps { width: self.width, sources, weights: self.weights.iter().map(|&weight| weight as f32).collect() }
+        Taps { width: self.width, sources, weights: self.weights.clone() }
     }
 
     /// The weights for pixels that are bytes, with [`WEIGHT_BITS`] after the point.

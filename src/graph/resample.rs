@@ -14,7 +14,7 @@ pub struct Taps {
     pub width: usize,
     /// Always inside the input.
     pub sources: Vec<u32>,
-    pub weights: Vec<f32>,
+    pub weights: Vec<f64>,
 }
 
 impl Resampling {
@@ -68,7 +68,7 @@ impl Mapping {
             Coordinates::HalfPixel | Coordinates::PytorchHalfPixel => centered - 0.5,
             Coordinates::HalfPixelSymmetric => input / 2.0 * (1.0 - self.output as f64 / ideal) + centered - 0.5,
             Coordinates::TfHalfPixelForNearest => centered,
-            Coordinates::AlignCorners => narrow(at * (input - 1.0) / (ideal - 1.0)),
+            Coordinates::AlignCorners => narrow(at * (input - 1.0) / (self.output as f64 - 1.0)),
             Coordinates::Asymmetric => narrow(at / scale),
         }
     }
@@ -113,7 +113,7 @@ impl Mapping {
             });
             let total: f64 = weights.clone().sum();
             taps.sources.extend(positions.map(|position| self.clamp(position)));
-            taps.weights.extend(weights.map(|weight| (weight / total) as f32));
+            taps.weights.extend(weights.map(|weight| weight / total));
         }
         Ok(taps)
     }
@@ -128,6 +128,14 @@ mod tests {
         let nearest = Resampling { filter: Filter::Nearest(Rounding::Floor), coordinates: Coordinates::Asymmetric };
         assert_eq!(nearest.taps(9, 3, Some(1.0 / 3.0)).unwrap().unwrap().sources, [0, 3, 6]);
         assert_eq!(nearest.taps(9, 9, None).unwrap(), None);
+    }
+
+    #[test]
+    fn aligned_corners_meet_even_where_a_scale_gives_no_whole_size() {
+        let linear = Resampling { filter: Filter::Linear { antialias: false }, coordinates: Coordinates::AlignCorners };
+        let taps = linear.taps(7, 3, Some(0.5)).unwrap().unwrap();
+        assert_eq!(taps.sources, [0, 1, 3, 4, 6, 6]);
+        assert_eq!(taps.weights, [1.0, 0.0, 1.0, 0.0, 1.0, 0.0]);
     }
 
     #[test]

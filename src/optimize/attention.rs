@@ -2,6 +2,7 @@
 
 use super::draft::Draft;
 use super::movement::transposed;
+use crate::device::Precision;
 use crate::graph::{Binary, Dim, Node, Op, Unary, ValueId};
 use crate::tensor::Tensor;
 
@@ -16,6 +17,8 @@ struct Scores {
     keys: ValueId,
     scale: f32,
     masks: Vec<Mask>,
+    /// That of the product.
+    precision: Precision,
 }
 
 enum Mask {
@@ -31,7 +34,7 @@ pub fn spelt_out(draft: &mut Draft, node: &Node) -> Option<ValueId> {
     let softmax = draft.producer(guarded.unwrap_or(weights))?;
     let Op::Softmax { axis, log: false } = softmax.op else { return None };
     let is_last = axis == -1 || axis + 1 == draft.fact(weights).rank()? as isize;
-    let Scores { queries, keys, mut scale, masks } = scores(draft, softmax.input(0)?, MAX_STEPS)?;
+    let Scores { queries, keys, mut scale, masks, precision } = scores(draft, softmax.input(0)?, MAX_STEPS)?;
 
     let leaves: Vec<_> = [queries, keys, values].into_iter().chain(masks.iter().map(Mask::source)).collect();
     let are_matrices = leaves[..3].iter().all(|&leaf| draft.fact(leaf).rank() >= Some(2));
@@ -47,9 +50,11 @@ pub fn spelt_out(draft: &mut Draft, node: &Node) -> Option<ValueId> {
     };
     order.swap(rank - 2, rank - 1);
     let mut inputs = vec![queries, draft.add(node, Op::Transpose { order }, &[keys])?, values];
-    let terms: Vec<_> = masks.into_iter().map(|mask| mask.additive(draft, node)).collect::<Option<_>>()?;
+    let in_f32 = &Node { precision: Precision::F32, ..node.clone() };
+    let terms: Vec<_> = masks.into_iter().map(|mask| mask.additive(draft, in_f32)).collect::<Option<_>>()?;
     if let Some((&first, rest)) = terms.split_first() {
-        let mask = rest.iter().try_fold(first, |sum, &term| draft.add(node, Op::Binary(Binary::Add), &[sum, term]))?;
+        let mask =
+            rest.iter().try_fold(first, |sum, &term| draft.add(in_f32, Op::Binary(Binary::Add), &[sum, term]))?;
         inputs[0] = repeated_for(draft, node, inputs[0], mask, 2)?;
         // A mask that repeated a lone key would not fit a lone value.
         if from_end(draft, inputs[1], 2) != from_end(draft, values, 2) {
@@ -58,7 +63,8 @@ pub fn spelt_out(draft: &mut Draft, node: &Node) -> Option<ValueId> {
         inputs.push(mask);
     }
     let attention = Op::Attention { scale, zero_masked_rows: guarded.is_some() };
-    scale.is_normal().then(|| draft.add(node, attention, &inputs))?
+    let wider = if precision == Precision::F32 { in_f32 } else { node };
+    scale.is_normal().then(|| draft.add(wider, attention, &inputs))?
 }
 
 /// `x` with its rows broadcast against the axis of `mask` that is `back` from the end. Adding a mask to scores may
@@ -99,7 +105,7 @@ impl Mask {
 fn scores(draft: &Draft, value: ValueId, steps: usize) -> Option<Scores> {
     let node = draft.exclusive(value)?;
     if let Some((queries, keys)) = product(node) {
-        return Some(Scores { queries, keys, scale: 1.0, masks: Vec::new() });
+        return Some(Scores { queries, keys, scale: 1.0, masks: Vec::new(), precision: node.precision });
     }
     let before = |value| scores(draft, value, steps.checked_sub(1)?);
     if let Some((inner, by)) = draft.scaled(value) {

@@ -37,7 +37,9 @@ impl BareNorms {
             product = with_input(&product, 2, Some(bias));
         }
         let factors = draft.add_constant(scale.reshape([scale.len(), 1]).ok()?);
-        product.inputs[1] = Some(draft.compute(node, Op::Binary(Binary::Mul), &[weight, factors])?);
+        let scaled = draft.compute(node, Op::Binary(Binary::Mul), &[weight, factors])?;
+        draft.fits_weights_of(node, scaled).then_some(())?;
+        product.inputs[1] = Some(scaled);
         *bare = bare.and_then(|bare| draft.surviving(bare)).or_else(|| {
             let ones = draft.add_constant(Tensor::vector(vec![1.0_f32; scale.len()]));
             draft.add(&norm, norm.op.clone(), &[norm.input(0)?, ones])

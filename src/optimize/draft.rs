@@ -4,6 +4,7 @@ use std::mem;
 use std::sync::Arc;
 
 use super::fold::Folder;
+use crate::device::Precision;
 use crate::error::Result;
 use crate::graph::{Contents, Dim, Fact, Graph, Node, Op, Port, Symbols, ValueId, infer};
 use crate::tensor::Tensor;
@@ -18,7 +19,8 @@ pub struct Draft<'a> {
     outputs: Vec<Port>,
     symbols: Symbols,
     folder: &'a Folder<'a>,
-    prefers_f16: bool,
+    /// That of the node that a sweep is visiting.
+    precision: Precision,
     stored_bytes: usize,
 }
 
@@ -45,7 +47,7 @@ impl<'a> Draft<'a> {
             outputs: graph.outputs().to_vec(),
             symbols: Symbols::default(),
             folder,
-            prefers_f16: graph.prefers_f16,
+            precision: Precision::F32,
             stored_bytes: graph.stored_bytes.unwrap_or_else(|| graph.weight_bytes()),
         };
         // As the first graph to be copied in, it keeps its ids.
@@ -70,6 +72,7 @@ impl<'a> Draft<'a> {
             let Some(mut node) = self.nodes[index].take() else { continue };
             node.inputs.iter_mut().flatten().for_each(|input| *input = self.resolve(*input));
             self.nodes[index] = Some(node.clone());
+            self.precision = node.precision;
             let first_new = self.values.len();
             let replacements = if let Some(branch) = self.branch_taken(&node) {
                 let captures: Vec<_> = node.inputs[1..].iter().flatten().copied().collect();
@@ -95,7 +98,7 @@ impl<'a> Draft<'a> {
     /// The graph of what is left, with `revise` applied to each operator.
     pub fn finish(mut self, revise: impl Fn(Op) -> Op) -> Result<Graph> {
         let mut graph = Graph::default();
-        (graph.prefers_f16, graph.stored_bytes) = (self.prefers_f16, Some(self.stored_bytes));
+        graph.stored_bytes = Some(self.stored_bytes);
         let mut ids: Vec<_> = (0..self.values.len()).map(ValueId).collect();
         for port in &self.inputs {
             ids[port.value.0] = graph.add_input(port.info.clone());
@@ -118,7 +121,8 @@ impl<'a> Draft<'a> {
                 }
                 other => other,
             };
-            for (old, new) in node.outputs.iter().zip(graph.add_node(&node.name, op, inputs)?) {
+            let revised = Node { precision: node.precision, ..Node::new(&node.name, op, inputs) };
+            for (old, new) in node.outputs.iter().zip(graph.add(revised)?) {
                 ids[old.0] = new;
             }
         }
@@ -171,9 +175,9 @@ impl<'a> Draft<'a> {
         Some(self.resolve(value)).filter(|&value| self.readers(value) > 0)
     }
 
-    /// Whether `actual` is how the model's file would write `exact`.
+    /// Whether `actual` is how the model's file would write `exact`, in the node that is being visited.
     pub fn approximates(&self, actual: f32, exact: f32) -> bool {
-        (actual - exact).abs() <= exact.abs() * if self.prefers_f16 { 1e-3 } else { 1e-5 }
+        (actual - exact).abs() <= exact.abs() * if self.precision == Precision::F16 { 1e-3 } else { 1e-5 }
     }
 
     pub fn add_constant(&mut self, tensor: Tensor) -> ValueId {

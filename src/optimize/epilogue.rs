@@ -2,6 +2,7 @@
 
 use super::draft::Draft;
 use super::matcher::{varying_axes, with_input};
+use crate::device::Precision;
 use crate::graph::{Binary, Dim, Node, Op, PadMode, Padding, Unary, ValueId, pad_amounts};
 use crate::tensor::Tensor;
 
@@ -47,6 +48,7 @@ pub fn channel_scale(draft: &mut Draft, node: &Node) -> Option<ValueId> {
     let factors = Tensor::vector(factors);
     let operands = [view, factors.reshape([groups, 1, channels / groups, 1]).ok()?].map(|x| draft.add_constant(x));
     let scaled = draft.compute(node, node.op.clone(), &operands)?;
+    draft.fits_weights_of(&layer, scaled).then_some(())?;
     let shape = draft.add_constant(Tensor::vector(weight.shape().iter().map(|&size| size as i64).collect()));
     let scaled = draft.compute(node, Op::Reshape { allow_zero: true }, &[scaled, shape])?;
     let factors = draft.add_constant(factors);
@@ -70,7 +72,7 @@ pub fn bias(draft: &mut Draft, node: &Node) -> Option<ValueId> {
 /// Any other term becomes the residual. If both terms are layers, the later takes the earlier.
 pub fn residual(draft: &mut Draft, node: &Node) -> Option<ValueId> {
     let candidates = draft.operands_of(Binary::Add, node.outputs[0]).filter_map(|(product, term)| {
-        let layer = open_layer(draft, product).filter(|layer| !matches!(layer.op, Op::ConvTranspose { .. }))?;
+        let layer = open_layer(draft, node, product).filter(|layer| !matches!(layer.op, Op::ConvTranspose { .. }))?;
         let fits = layer.input(RESIDUAL).is_none() && !enlarges(draft.shape(term)?, draft.shape(product)?);
         fits.then(|| (draft.turn(product), with_input(layer, RESIDUAL, Some(term))))
     });
@@ -83,7 +85,7 @@ pub fn activation(draft: &mut Draft, node: &Node) -> Option<ValueId> {
     let (function, x) = draft.unary(node.outputs[0])?;
     let is_activation = matches!(function, Relu | Sigmoid | Tanh | Softplus | Gelu | GeluTanh | Silu | Mish)
         || matches!(function, LeakyRelu { .. } | Elu { .. } | HardSigmoid { .. } | HardSwish { .. } | Clip { .. });
-    let mut layer = open_layer(draft, x).filter(|_| is_activation)?.clone();
+    let mut layer = open_layer(draft, node, x).filter(|_| is_activation)?.clone();
     let (Op::Conv { activation, .. } | Op::MatMul { activation }) = &mut layer.op else { return None };
     *activation = Some(function);
     draft.add_node(layer)
@@ -95,12 +97,14 @@ fn enlarges(term: &[Dim], shape: &[Dim]) -> bool {
     term.len() > shape.len() || term.iter().rev().zip(shape.iter().rev()).any(|(&a, &b)| a != one && b == one)
 }
 
-/// The layer that gives `value`, if it has no activation yet and nothing else reads it.
-fn open_layer<'d>(draft: &'d Draft, value: ValueId) -> Option<&'d Node> {
+/// The layer that gives `value`, if it can take in `reader`: it has no activation yet, no other reader, and a result
+/// that is no narrower than `reader` needs.
+fn open_layer<'d>(draft: &'d Draft, reader: &Node, value: ValueId) -> Option<&'d Node> {
     let is_open = |op: &Op| {
         matches!(op, Op::Conv { activation: None, .. } | Op::MatMul { activation: None } | Op::ConvTranspose { .. })
     };
-    draft.exclusive(value).filter(|layer| is_open(&layer.op))
+    let is_wide_enough = |layer: &Node| layer.precision == Precision::F32 || reader.precision == Precision::F16;
+    draft.exclusive(value).filter(|layer| is_open(&layer.op) && is_wide_enough(layer))
 }
 
 /// The open layer and the number for each of its output channels, where `node` is `function(layer, numbers)`.
@@ -108,7 +112,7 @@ fn per_channel(draft: &Draft, function: Binary, node: &Node) -> Option<(Node, Ve
     /// A lone number is not written out for more channels than this.
     const MAX_REPEATS: usize = 1 << 16;
     draft.operands_of(function, node.outputs[0]).find_map(|(product, term)| {
-        let (layer, term) = (open_layer(draft, product)?, draft.constant(term)?);
+        let (layer, term) = (open_layer(draft, node, product)?, draft.constant(term)?);
         let (shape, weight) = (draft.shape(product)?, draft.shape(layer.input(WEIGHT)?)?);
         // Counted from the end, as a residual may have added axes. It may also have repeated a lone channel.
         let (axis, channels) = match (&layer.op, weight) {

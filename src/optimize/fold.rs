@@ -95,7 +95,7 @@ impl<'a> Folder<'a> {
 fn work(op: &Op, inputs: &[Option<Tensor>], written: usize) -> Option<usize> {
     let read: usize = inputs.iter().flatten().map(Tensor::len).sum();
     match op {
-        Op::If { .. } => None,
+        Op::If { .. } | Op::Random { seed: None } => None,
         Op::Reshape { .. } | Op::Squeeze | Op::Unsqueeze => Some(1),
         Op::Slice | Op::Gather { .. } => Some(written),
         Op::MatMul { .. } => written.checked_mul(*inputs.first()?.as_ref()?.shape().last()?)?.checked_add(read),

@@ -1,6 +1,9 @@
 //! The small vocabulary in which rules recognise what feeds a node. Each question takes a bounded number of steps.
 
+use half::f16;
+
 use super::draft::Draft;
+use crate::device::Precision;
 use crate::graph::{Binary, Dim, Node, Op, Unary, ValueId};
 
 /// The most nodes in a pattern.
@@ -73,6 +76,13 @@ impl Draft<'_> {
             }
         }
         form
+    }
+
+    /// Whether `layer` can hold the constant `weights`, which a rewrite has made, in its precision.
+    pub fn fits_weights_of(&self, layer: &Node, weights: ValueId) -> bool {
+        let is_in_range = |all: &[f32]| !all.iter().any(|weight| weight.abs() > f16::MAX.to_f32());
+        layer.precision == Precision::F32
+            || self.constant(weights).is_some_and(|it| it.as_slice().is_ok_and(is_in_range))
     }
 
     /// The numbers in an integer constant.

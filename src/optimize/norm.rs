@@ -37,6 +37,7 @@ pub fn scale_and_bias(draft: &mut Draft, node: &Node) -> Option<ValueId> {
         (Binary::Mul, scale, bias) => (Some(combine(scale)?), Some(combine(bias)?)),
         (_, scale, bias) => (scale, Some(combine(bias)?)),
     };
+    let norm = Node { precision: node.precision, ..norm };
     draft.add_node(with_input(&with_input(&norm, 1, scale), 2, bias))
 }
 

@@ -34,7 +34,8 @@ impl Projections {
         let mut alike: BTreeMap<_, Vec<_>> = BTreeMap::new();
         for node in draft.nodes() {
             if let Some(member) = projection(draft, node) {
-                alike.entry((node.input(0), member.rows, format!("{:?}", node.op))).or_default().push(member);
+                let kind = format!("{:?} in {}", node.op, node.precision);
+                alike.entry((node.input(0), member.rows, kind)).or_default().push(member);
             }
         }
         let mut projections = Self { groups: Vec::new(), members: HashMap::new() };

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::draft::Draft;
+use crate::device::Precision;
 use crate::graph::{Contents, Dim, Node, Op, ValueId};
 use crate::tensor::{DType, Tensor};
 
@@ -17,8 +18,8 @@ pub struct Sharing {
 
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
-    /// An operator as it prints, which shows every attribute exactly, and its inputs.
-    Node(String, Vec<Option<Key>>),
+    /// An operator as it prints, which shows every attribute exactly, its precision and its inputs.
+    Node(String, Precision, Vec<Option<Key>>),
     Dims(DType, Vec<usize>, Vec<Dim>),
     Constant(DType, Vec<usize>, Vec<u8>),
     Value(ValueId),
@@ -77,11 +78,16 @@ fn key(draft: &Draft, node: &Node) -> Option<Key> {
         _ => Key::Value(value),
     };
     match (&node.op, &output.contents) {
-        (Op::If { .. }, _) => None,
+        (Op::If { .. } | Op::Random { seed: None }, _) => None,
         // Other symbols are new each time, even for equal nodes.
         (_, Contents::Dims(dims)) if dims.iter().all(|dim| dim.is_size() || dim.value().is_some()) => {
             Some(Key::Dims(output.dtype, output.sizes()?, dims.clone()))
         }
-        (op, _) => Some(Key::Node(format!("{op:?}"), node.inputs.iter().map(|input| input.map(operand)).collect())),
+        (op, _) => {
+            let inputs = node.inputs.iter().map(|input| input.map(operand)).collect();
+            // Integers are the same in any precision.
+            let precision = if output.dtype.is_float() { node.precision } else { Precision::F32 };
+            Some(Key::Node(format!("{op:?}"), precision, inputs))
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::{Capabilities, Function, Kernel, Region, Step, Storage, View, Weight};
 use crate::error::{Result, ensure, error};
-use crate::graph::{Binary, Reduction, Unary, ValueId};
+use crate::graph::{Binary, ValueId};
 use crate::tensor::{DType, Dims, Layout, Tensor, element_count};
 
 /// Kernels count a buffer's bytes in 31 bits.
@@ -39,22 +39,26 @@ pub struct Task {
 }
 
 pub struct Builder {
+    /// Those that apply to the node being lowered.
     pub capabilities: Capabilities,
     /// Names the node being lowered.
     pub label: Arc<str>,
     pub drafts: Vec<Draft>,
     pub tasks: Vec<Task>,
     pub literals: Vec<(Tensor, View)>,
+    /// Where the host writes a fresh seed in every run.
+    pub seeds: Vec<View>,
     /// How many of the tasks can find that a request's data is wrong.
     pub checks: usize,
     /// So that no tensor is rearranged twice in the same way.
     arranged: HashMap<(View, Layout, Storage), View>,
+    constants: HashMap<(ValueId, Storage), View>,
 }
 
 impl Builder {
     pub fn new(capabilities: Capabilities) -> Self {
-        let (drafts, tasks, literals, arranged) = Default::default();
-        Self { capabilities, label: "".into(), drafts, tasks, literals, checks: 0, arranged }
+        let (drafts, tasks, literals, seeds, arranged, constants) = Default::default();
+        Self { capabilities, label: "".into(), drafts, tasks, literals, seeds, checks: 0, arranged, constants }
     }
 
     /// A new buffer in `region` that `layout` just fits.
@@ -80,14 +84,19 @@ impl Builder {
     /// A constant of the graph, stored as it is.
     pub fn constant(&mut self, source: ValueId, tensor: &Tensor) -> Result<View> {
         let large = tensor.dtype() == DType::F32 && tensor.len() > SMALL_CONSTANT;
-        let storage = if large { self.capabilities.storage } else { storage_for(tensor)? };
+        let storage = if large { self.capabilities.storage } else { Storage::of(tensor.dtype())? };
+        if let Some(view) = self.constants.get(&(source, storage)) {
+            return Ok(view.clone());
+        }
         let weight = Weight { dtype: tensor.dtype(), ..Weight::new(source, storage, tensor.len(), Vec::new()) };
-        self.weight(weight, Layout::dense(tensor.shape()))
+        let view = self.weight(weight, Layout::dense(tensor.shape()))?;
+        self.constants.insert((source, storage), view.clone());
+        Ok(view)
     }
 
     /// A tensor that belongs to this plan alone.
     pub fn literal(&mut self, tensor: Tensor) -> Result<View> {
-        let view = self.reserve(Region::Upload, storage_for(&tensor)?, Layout::dense(tensor.shape()))?;
+        let view = self.reserve(Region::Upload, Storage::of(tensor.dtype())?, Layout::dense(tensor.shape()))?;
         self.literals.push((tensor, view.clone()));
         Ok(view)
     }
@@ -121,7 +130,7 @@ impl Builder {
         let from = self.spread(from, to.shape())?;
         // The side that crosses the bus is walked in order.
         let order = if self.is_uploaded(&from) { from.layout.order() } else { to.layout.order() };
-        let dtype = if to.storage.is_float() { DType::F32 } else { DType::I32 };
+        let dtype = to.storage.computed_as();
         let merged = merge_axes(&[to, &from], &order).ok_or_else(too_many_axes)?;
         self.emit_strided(Kernel::Pointwise(Function::Copy, dtype), merged)
     }
@@ -229,8 +238,8 @@ impl Builder {
         self.padded(shape, &(0..shape.len()).collect::<Vec<_>>())
     }
 
-    /// The storage for a float computed from `inputs`. It turns f16 only downstream of a product or a large table, so
-    /// that masks, positions and coordinates keep their range.
+    /// The storage for a float computed from `inputs`. Where the node allows f16, it turns f16 only downstream of a
+    /// product or a large table, so that masks, positions and coordinates keep their range.
     pub fn float_storage<'a>(&self, inputs: impl IntoIterator<Item = &'a View>) -> Storage {
         let any_half = inputs.into_iter().any(|input| input.storage == Storage::F16);
         if any_half { self.capabilities.storage } else { Storage::F32 }
@@ -326,33 +335,14 @@ pub fn check_window(fits: bool) -> Result<()> {
     Ok(())
 }
 
-/// Refuses integers that a device cannot hold.
-fn storage_for(tensor: &Tensor) -> Result<Storage> {
-    for &value in tensor.as_slice::<i64>().unwrap_or_default() {
-        // The reason leaves out the value, which may differ from plan to plan: a model keeps each distinct reason.
-        ensure!(
-            i32::try_from(value).is_ok(),
-            Unsupported,
-            "a constant does not fit the 32 bits that a GPU's integers have"
-        );
-    }
-    Ok(Storage::of(tensor.dtype()))
-}
-
 /// Whether the data can be wrong in a way that only the kernel sees.
 fn can_fault(kernel: &Kernel, result: &View, inputs: &[Option<View>]) -> bool {
-    use Binary::{Add, Div, Mod, Mul, Rem, Sub};
+    use Binary::{Div, Mod, Rem};
     match *kernel {
         Kernel::Gather => true,
         // Its lengths are the only integers.
         Kernel::Recurrent(_) => inputs.iter().flatten().any(|input| !input.storage.is_float()),
         Kernel::Pointwise(Function::Binary(Div | Rem | Mod), _) => !result.storage.is_float(),
-        Kernel::Pointwise(
-            Function::Binary(Add | Sub | Mul) | Function::Unary(Unary::Abs | Unary::Neg) | Function::Cast,
-            dtype,
-        )
-        | Kernel::Reduce(Reduction::Sum | Reduction::Product, dtype)
-        | Kernel::RunningSum { dtype, .. } => dtype == DType::I64,
         _ => false,
     }
 }

@@ -33,7 +33,9 @@ impl<'a> Walk<'a> {
             scope.values[port.value.0] = capture.clone();
         }
         let (outer, label) = (replace(&mut self.scope, scope), self.builder.label.clone());
+        let capabilities = self.builder.capabilities;
         let visited = self.visit_all();
+        self.builder.capabilities = capabilities;
         self.builder.label = label;
         let Scope { values, .. } = replace(&mut self.scope, outer);
         visited.map(|()| branch.outputs().iter().map(|port| values[port.value.0].clone()).collect())

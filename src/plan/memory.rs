@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::ops::{Range, RangeInclusive};
 
 use super::builder::{Draft, Source};
-use super::{ALIGNMENT, Buffer, Capabilities, Plan, Region};
+use super::{ALIGNMENT, Buffer, Capabilities, Plan, Region, UPLOAD_HEADER};
 use crate::error::{Result, ensure};
 
 /// Fills in the plan's buffers and region sizes, from its ordered steps.
@@ -13,6 +13,7 @@ pub fn place(drafts: Vec<Draft>, capabilities: Capabilities, plan: &mut Plan) ->
     let guard = capabilities.guard_bytes.next_multiple_of(ALIGNMENT);
     plan.buffers = vec![None; drafts.len()];
     plan.region_bytes = [guard; 3];
+    plan.region_bytes[Region::Upload as usize] += UPLOAD_HEADER;
 
     let mut unplaced = Vec::new();
     for (index, (draft, life)) in drafts.into_iter().zip(lives).enumerate() {

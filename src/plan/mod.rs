@@ -23,14 +23,43 @@ pub use step::{Function, Kernel, Norm, Passes, Product, Step, Storage, View, Win
 pub use walk::plan;
 pub use weight::{Weight, write_tensor};
 
-use crate::graph::ValueId;
+use crate::device::Precision;
+use crate::graph::{Graph, ValueId};
 use crate::tensor::{DType, Tensor};
+
+/// What may be held in f16 on a device that has been set up for it, and what becomes of a value that is too large.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Narrowing {
+    /// The default: the values that the file declares as f16. They overflow to infinity, as that type does.
+    AsDeclared,
+    /// The user asked for f16 of a file that has f16 products. Its f32 parts stay, and its f16 values saturate.
+    Saturating,
+    /// The user asked for f16 of any other file. All its f32 values may be narrowed, and saturate.
+    Everywhere,
+}
+
+impl Narrowing {
+    /// `None` if `graph` runs in f32 throughout, given what the user has `asked` for.
+    pub fn of(graph: &Graph, asked: Option<Precision>) -> Option<Self> {
+        match asked {
+            None => graph.has_f16_values().then_some(Self::AsDeclared),
+            Some(Precision::F16) if graph.has_f16_products() => Some(Self::Saturating),
+            Some(Precision::F16) => Some(Self::Everywhere),
+            Some(Precision::F32) => None,
+        }
+    }
+
+    pub fn saturates(self) -> bool {
+        self != Self::AsDeclared
+    }
+}
 
 /// What the planner must know of a device.
 #[derive(Clone, Copy, Debug)]
 pub struct Capabilities {
     /// How products and convolutions hold their operands: `F32` or `F16`.
     pub storage: Storage,
+    pub narrowing: Narrowing,
     /// They read rows in chunks of this many elements, so each row starts on such a boundary.
     pub chunk: usize,
     /// Their weights, in f16, are wanted as [`Blocks`].
@@ -39,10 +68,33 @@ pub struct Capabilities {
     pub normed_results: usize,
     /// The largest head that the attention kernel takes.
     pub attention_depth: usize,
+    /// The same for the nodes that stay in f32.
+    pub f32_attention_depth: usize,
     /// The largest single allocation.
     pub buffer_bytes: usize,
     /// Unused bytes around every buffer, in which tests look for stray writes.
     pub guard_bytes: usize,
+}
+
+impl Capabilities {
+    /// The `chunk` of the kernels for f32.
+    pub const F32_CHUNK: usize = 4;
+
+    /// Those that apply to a node of `precision`.
+    fn for_node(self, precision: Precision) -> Self {
+        if precision == Precision::F16 || self.narrowing == Narrowing::Everywhere {
+            return self;
+        }
+        let attention_depth = self.f32_attention_depth;
+        Self {
+            storage: Storage::F32,
+            chunk: Self::F32_CHUNK,
+            blocks: false,
+            normed_results: 0,
+            attention_depth,
+            ..self
+        }
+    }
 }
 
 #[derive(Debug, Default)]
@@ -52,6 +104,8 @@ pub struct Plan {
     pub stages: Vec<Stage>,
     /// Tensors worked out while planning that kernels read, and their places in the upload region.
     pub literals: Vec<(Tensor, View)>,
+    /// The places in the upload region that get a fresh seed in every run.
+    pub seeds: Vec<View>,
     /// Values worked out while planning that the host reads, or that are outputs.
     pub known: Vec<(ValueId, Tensor)>,
     /// Bytes needed in each [`Region`].
@@ -106,6 +160,8 @@ impl Region {
 
 /// Every buffer starts on such a boundary, and may be read up to the next.
 pub const ALIGNMENT: usize = 256;
+/// The start of the upload region holds no buffer. Kernels report there that a value has saturated.
+pub const UPLOAD_HEADER: usize = ALIGNMENT;
 
 impl Plan {
     pub fn steps(&self) -> impl Iterator<Item = &Step> {

@@ -2,42 +2,61 @@
 
 use std::sync::Arc;
 
+use crate::error::{Result, bail};
 use crate::graph::{Binary, Cell, Pooling, Reduction, Slide, Unary};
 use crate::tensor::{DType, Layout};
 
-/// How a device holds elements. Every integer type and `Bool` is computed as `I32`; kernels read `U8` but never write it.
+/// How a device holds elements. Kernels read `BF16` and `U8`, but never write them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Storage {
     F32,
     F16,
+    BF16,
     I32,
     U8,
+    I64,
 }
 
 impl Storage {
     /// The storage that holds `dtype` as a kernel's input, with no rounding.
-    pub fn of(dtype: DType) -> Self {
-        match dtype {
+    pub fn of(dtype: DType) -> Result<Self> {
+        Ok(match dtype {
             DType::F32 => Self::F32,
             DType::F16 => Self::F16,
-            DType::I64 | DType::I32 | DType::I8 => Self::I32,
+            DType::I64 => Self::I64,
+            DType::I32 | DType::I8 => Self::I32,
             DType::U8 | DType::Bool => Self::U8,
-        }
+            DType::F64 => bail!(Unsupported, "there is no GPU kernel for f64"),
+        })
     }
 
     /// The storage in which a kernel can write what this holds.
     pub fn writable(self) -> Self {
-        if self == Self::U8 { Self::I32 } else { self }
+        match self {
+            Self::U8 => Self::I32,
+            Self::BF16 => Self::F32,
+            other => other,
+        }
+    }
+
+    /// The type that kernels make of an element.
+    pub fn computed_as(self) -> DType {
+        match self {
+            Self::F32 | Self::F16 | Self::BF16 => DType::F32,
+            Self::I32 | Self::U8 => DType::I32,
+            Self::I64 => DType::I64,
+        }
     }
 
     pub fn is_float(self) -> bool {
-        matches!(self, Self::F32 | Self::F16)
+        matches!(self, Self::F32 | Self::F16 | Self::BF16)
     }
 
     pub fn size(self) -> usize {
         match self {
+            Self::I64 => 8,
             Self::F32 | Self::I32 => 4,
-            Self::F16 => 2,
+            Self::F16 | Self::BF16 => 2,
             Self::U8 => 1,
         }
     }
@@ -86,11 +105,13 @@ pub struct Step {
 }
 
 /// Each kernel's operands are given here result first. In a "row" operand the last axis is contiguous, each row starts
-/// on a chunk's boundary, and the storage is that of the [`Capabilities`](super::Capabilities).
+/// on a chunk's boundary, and the storage is that of the node's [`Capabilities`](super::Capabilities).
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kernel {
     /// All operands have one shape, of at most [`Kernel::strided_rank`] axes. The graph gives the result this type.
     Pointwise(Function, DType),
+    /// Dense `F32` `result`, `I64` `seed []`.
+    Random,
     /// `result [...], x [..., size], indices [...]`.
     Gather,
     /// `result [...], x [..., size], indices [..., taps], weights [..., taps]`, with the taps contiguous.
@@ -140,6 +161,8 @@ pub struct Product {
     pub window: Option<[Slide; 2]>,
     /// The window's taps go backwards from each position.
     pub reversed: bool,
+    /// How many channels at the start of the first tap across, and at the end of the last, lie outside the window.
+    pub skipped_channels: [usize; 2],
     /// No weight fixes `k`, so another request may bring any.
     pub depth_varies: bool,
     /// `b` is stored as [`Blocks`](super::Blocks), whatever its view says.

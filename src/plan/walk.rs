@@ -15,6 +15,7 @@ pub fn plan(graph: &Graph, shapes: &[Vec<usize>], capabilities: Capabilities, ev
     let mut walk = Walk {
         scope: Scope::new(graph, false),
         evaluate,
+        capabilities,
         builder: Builder::new(capabilities),
         symbols: Symbols::default(),
         known: BTreeSet::new(),
@@ -37,6 +38,8 @@ pub fn plan(graph: &Graph, shapes: &[Vec<usize>], capabilities: Capabilities, ev
 pub(super) struct Walk<'a> {
     pub scope: Scope<'a>,
     evaluate: Evaluator<'a>,
+    /// The model's. The builder has those of the node that it is lowering.
+    capabilities: Capabilities,
     pub builder: Builder,
     symbols: Symbols,
     /// Values worked out here that the host will need.
@@ -99,7 +102,7 @@ impl<'a> Walk<'a> {
             node.inputs.iter().map(|input| input.map(|value| &self.scope.values[value.0].fact)).collect();
         let facts = infer(&node.op, &inputs, &mut self.symbols)?;
         let is_known = |fact: &Option<&Fact>| fact.is_none_or(|fact| fact.constant().is_some());
-        let all_known = inputs.iter().all(is_known);
+        let all_known = inputs.iter().all(is_known) && !node.op.draws_afresh();
         let parameters_known = inputs.iter().enumerate().all(|(at, fact)| !node.op.is_parameter(at) || is_known(fact));
         let shapes_known = inputs.iter().flatten().copied().chain(&facts).all(|fact| fact.sizes().is_some());
         // The choice ignores sizes, so that a new shape needs no new kernel.
@@ -120,6 +123,7 @@ impl<'a> Walk<'a> {
             return self.work_out(node);
         }
         self.builder.label = format!("node \"{}\" ({})", node.name, node.op.name()).into();
+        self.builder.capabilities = self.capabilities.for_node(node.precision);
         let lowered = match &node.op {
             Op::If { then, otherwise } => self.conditional(node, [then, otherwise]),
             _ if parameters_known && shapes_known => self.lower(node),
@@ -193,11 +197,13 @@ impl<'a> Walk<'a> {
         let found @ Value { fact, view, host, .. } = &self.scope.values[value.0];
         let view = match (view, fact.constant()) {
             (Some(view), _) => return Ok(view.clone()),
+            // Each reader of a weight gets it in the storage that its own precision allows.
+            (None, Some(_)) if found.weight.is_some() => return self.view_of(&found.clone()),
             (None, Some(_)) => self.view_of(&found.clone())?,
             (None, None) => {
                 let (dtype, layout) = (fact.dtype, Layout::dense(&fact.sizes().unwrap_or_default()));
                 let stage = if let Some(OnHost::Computed(stage)) = *host { stage + 1 } else { 0 };
-                let view = self.builder.reserve(Region::Upload, Storage::of(dtype), layout)?;
+                let view = self.builder.reserve(Region::Upload, Storage::of(dtype)?, layout)?;
                 self.builder.drafts[view.buffer].stage = stage;
                 self.stage(stage).uploads.push(Transfer { value, dtype, view: view.clone() });
                 self.keep_beyond(value, stage);
@@ -219,7 +225,7 @@ impl<'a> Walk<'a> {
             (None, Some(view)) => view,
             _ => return Ok(0),
         };
-        let (dtype, storage) = (fact.dtype, Storage::of(fact.dtype).writable());
+        let (dtype, storage) = (fact.dtype, Storage::of(fact.dtype)?.writable());
         let download = self.builder.reserve(Region::Download, storage, Layout::dense(view.shape()))?;
         self.builder.copy(view, &download)?;
         let stage = self.builder.drafts[download.buffer].stage;
@@ -264,14 +270,15 @@ impl<'a> Walk<'a> {
     }
 
     fn finish(self) -> Result<Plan> {
-        let Self { builder, scope: Scope { values, .. }, known, mut plan, .. } = self;
+        let Self { builder, capabilities, scope: Scope { values, .. }, known, mut plan, .. } = self;
         plan.known = known.into_iter().filter_map(|at| Some((at, values[at.0].fact.constant()?.clone()))).collect();
         schedule::order(builder.tasks, &mut plan.stages);
-        bus::narrow_transfers(&mut plan.stages);
-        memory::place(builder.drafts, builder.capabilities, &mut plan)?;
+        bus::narrow_transfers(&mut plan.stages, capabilities.narrowing);
+        memory::place(builder.drafts, capabilities, &mut plan)?;
 
         let is_needed = |view: &View| plan.buffers[view.buffer].is_some();
         plan.literals = builder.literals.into_iter().filter(|(_, view)| is_needed(view)).collect();
+        plan.seeds = builder.seeds.into_iter().filter(is_needed).collect();
         for stage in &mut plan.stages {
             stage.uploads.retain(|upload| is_needed(&upload.view));
             for values in [&mut stage.host_inputs, &mut stage.host_outputs] {

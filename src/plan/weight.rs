@@ -2,7 +2,7 @@
 
 use super::blocks::SIDE;
 use super::{Blocks, Storage};
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::graph::ValueId;
 use crate::tensor::{DType, Layout, Tensor, narrow};
 
@@ -31,11 +31,11 @@ impl Weight {
         self.blocks.map_or(self.len, |blocks| blocks.elements()) * self.storage.size()
     }
 
-    /// Writes `constant` into `packed`, which is zeroed, aligned and [`Self::bytes`] long.
-    pub fn pack(&self, constant: &Tensor, packed: &mut [u8]) -> Result<()> {
-        self.lay_out(constant, &mut packed[..self.len * self.storage.size()])?;
+    /// Writes `constant` into `packed`, which is zeroed, aligned and [`Self::bytes`] long. Says whether a value saturated.
+    pub fn pack(&self, constant: &Tensor, packed: &mut [u8]) -> Result<bool> {
+        let saturated = self.lay_out(constant, &mut packed[..self.len * self.storage.size()])?;
         self.blocks.inspect(|blocks| blocks.pack(bytemuck::cast_slice_mut(packed)));
-        Ok(())
+        Ok(saturated)
     }
 
     /// Recipes of about `bytes` each, with their constants, which give this one's bytes when packed one after the other.
@@ -69,7 +69,7 @@ impl Weight {
         (0..rows).step_by(step).map(part).collect()
     }
 
-    fn lay_out(&self, constant: &Tensor, packed: &mut [u8]) -> Result<()> {
+    fn lay_out(&self, constant: &Tensor, packed: &mut [u8]) -> Result<bool> {
         if self.pieces.is_empty() {
             return write_tensor(constant, self.storage, packed);
         }
@@ -77,6 +77,7 @@ impl Weight {
         const RUN: usize = 1 << 12;
         let (values, size) = (constant.as_slice::<f32>()?, self.storage.size());
         let mut run = Vec::new();
+        let mut saturated = false;
         for (from, to) in &self.pieces {
             let order = to.order();
             let mut merged = Layout::coalesce(&[&from.permute(&order), &to.permute(&order)]);
@@ -92,37 +93,34 @@ impl Weight {
                 for (place, first) in places.zip((0..count).step_by(RUN)) {
                     run.clear();
                     run.extend((first..count.min(first + RUN)).map(|index| values[from + index * stride]));
-                    write_floats(&run, self.storage, place);
+                    saturated |= write_floats(&run, self.storage, place);
                 }
             }
         }
-        Ok(())
+        Ok(saturated)
     }
 }
 
-/// Writes `tensor` densely into `bytes`, which is aligned and just long enough. Never reads `bytes`.
-pub fn write_tensor(tensor: &Tensor, storage: Storage, bytes: &mut [u8]) -> Result<()> {
+/// Writes `tensor` densely into `bytes`, which is aligned and just long enough. Never reads `bytes`. Says whether a value
+/// saturated on its way to f16.
+pub fn write_tensor(tensor: &Tensor, storage: Storage, bytes: &mut [u8]) -> Result<bool> {
     match tensor.dtype() {
-        DType::F32 => write_floats(tensor.as_slice()?, storage, bytes),
-        dtype if dtype.size() == storage.size() => bytes.copy_from_slice(tensor.as_bytes()),
-        _ => {
-            for (slot, value) in bytemuck::cast_slice_mut::<u8, i32>(bytes).iter_mut().zip(tensor.to_i64s()?) {
-                *slot = narrow_integer(value)?;
-            }
+        DType::F32 => return Ok(write_floats(tensor.as_slice()?, storage, bytes)),
+        DType::I8 => {
+            let words = bytemuck::cast_slice_mut::<u8, i32>(bytes).iter_mut();
+            words.zip(tensor.as_slice::<i8>()?).for_each(|(word, &value)| *word = value.into());
         }
+        _ => bytes.copy_from_slice(tensor.as_bytes()),
     }
-    Ok(())
+    Ok(false)
 }
 
-fn narrow_integer(value: i64) -> Result<i32> {
-    i32::try_from(value).map_err(|_| error!(Unsupported, "{value} does not fit the 32 bits that a GPU's integers have"))
-}
-
-fn write_floats(values: &[f32], storage: Storage, bytes: &mut [u8]) {
-    match storage {
-        Storage::F16 => narrow(values, bytemuck::cast_slice_mut(bytes)),
-        _ => bytes.copy_from_slice(bytemuck::cast_slice(values)),
+fn write_floats(values: &[f32], storage: Storage, bytes: &mut [u8]) -> bool {
+    if storage == Storage::F16 {
+        return narrow(values, bytemuck::cast_slice_mut(bytes));
     }
+    bytes.copy_from_slice(bytemuck::cast_slice(values));
+    false
 }
 
 #[cfg(test)]
@@ -138,7 +136,7 @@ mod tests {
         let pieces = vec![(Layout::dense(&[2, 2]).permute(&[1, 0]), to)];
         let mut packed = [f16::ZERO; 8];
         let weight = Weight::new(ValueId(0), Storage::F16, 8, pieces);
-        weight.pack(&constant, bytemuck::cast_slice_mut(&mut packed)).unwrap();
+        assert!(weight.pack(&constant, bytemuck::cast_slice_mut(&mut packed)).unwrap(), "a value saturates");
         assert_eq!(packed.map(f16::to_f32), [1.0, 3.0, 0.0, 0.0, -65504.0, f32::INFINITY, 0.0, 0.0]);
     }
 
@@ -160,12 +158,5 @@ mod tests {
                 assert_eq!(parts.iter().flat_map(pack).collect::<Vec<_>>(), pack(&(whole, constant.clone())));
             }
         }
-    }
-
-    #[test]
-    fn an_integer_beyond_32_bits_is_refused() {
-        let mut words = [0_i32];
-        let error = write_tensor(&Tensor::scalar(1_i64 << 31), Storage::I32, bytemuck::cast_slice_mut(&mut words));
-        assert_eq!(error.unwrap_err().to_string(), "2147483648 does not fit the 32 bits that a GPU's integers have");
     }
 }

@@ -78,6 +78,8 @@ pub struct Contents {
     pub unsigned: Vec<u32>,
     #[prost(float, repeated, tag = "6")]
     pub floats: Vec<f32>,
+    #[prost(double, repeated, tag = "7")]
+    pub doubles: Vec<f64>,
 }
 
 #[derive(Clone, Message)]
@@ -116,6 +118,7 @@ impl InferTensor {
         }
         match dtype {
             DType::F32 => Tensor::new(shape, contents.floats),
+            DType::F64 => Tensor::new(shape, contents.doubles),
             DType::I64 => Tensor::new(shape, contents.longs),
             DType::I32 => Tensor::new(shape, contents.ints),
             DType::I8 => Tensor::new(shape, narrow::<i8, _>(contents.ints)?),

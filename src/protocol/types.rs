@@ -9,9 +9,10 @@ use crate::{DType, Result, Tensor};
 pub const MAX_RANK: usize = 32;
 
 /// Each type with its name, and its number in a model's configuration.
-pub(super) const TYPES: [(DType, &str, i32); 7] = [
+pub(super) const TYPES: [(DType, &str, i32); 8] = [
     (DType::F32, "FP32", 11),
     (DType::F16, "FP16", 10),
+    (DType::F64, "FP64", 12),
     (DType::I64, "INT64", 9),
     (DType::I32, "INT32", 8),
     (DType::I8, "INT8", 6),

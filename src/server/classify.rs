@@ -19,6 +19,7 @@ pub fn classify(tensor: &Tensor, count: u64, has_rows: bool, labels: &[String]) 
     let best = match tensor.dtype() {
         DType::F32 => best::<f32>,
         DType::F16 => best::<f16>,
+        DType::F64 => best::<f64>,
         DType::I64 => best::<i64>,
         DType::I32 => best::<i32>,
         DType::I8 => best::<i8>,

@@ -94,12 +94,14 @@ element_types! {
     U8(u8) = "u8", f64::from;
     /// One byte, 0 or 1.
     Bool(bool) = "bool", f64::from;
+    /// 64-bit float. Operators on it run on the CPU.
+    F64(f64) = "f64", f64::from;
 }
 
 impl DType {
-    /// Whether this is `F32` or `F16`.
+    /// Whether this is `F16`, `F32` or `F64`.
     pub fn is_float(self) -> bool {
-        matches!(self, Self::F32 | Self::F16)
+        matches!(self, Self::F16 | Self::F32 | Self::F64)
     }
 }
 
@@ -123,7 +125,8 @@ pub trait Stored: Sized {
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
         $crate::tensor::with_element!(
-            @each $dtype, $T, $body, F32: f32, F16: ::half::f16, I64: i64, I32: i32, I8: i8, U8: u8, Bool: bool
+            @each $dtype, $T, $body,
+            F32: f32, F16: ::half::f16, F64: f64, I64: i64, I32: i32, I8: i8, U8: u8, Bool: bool
         )
     };
     (@each $dtype:expr, $T:ident, $body:expr, $($variant:ident: $rust:ty),+) => {

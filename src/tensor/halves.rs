@@ -4,10 +4,13 @@ use half::f16;
 use rten_simd::ops::{BitOps, Extend, FloatOps, NarrowSaturate, NumOps};
 use rten_simd::{Isa, Simd, SimdOp};
 
-/// Rounds to the nearest. Like the kernels, it keeps finite values finite. It never reads `halves`, which is as long as
-/// `values` and may lie across a bus.
-pub fn narrow(values: &[f32], halves: &mut [f16]) {
-    Narrow { values, halves }.dispatch();
+/// The least f32 whose nearest f16 is infinity.
+const ROUNDS_TO_INFINITY: f32 = 65520.0;
+
+/// Rounds to the nearest, but keeps finite values finite, and says whether it had to saturate one for that. It never
+/// reads `halves`, which is as long as `values` and may lie across a bus.
+pub fn narrow(values: &[f32], halves: &mut [f16]) -> bool {
+    Narrow { values, halves }.dispatch()
 }
 
 /// `values` is as long as `halves`.
@@ -43,18 +46,23 @@ struct Narrow<'a> {
 }
 
 impl SimdOp for Narrow<'_> {
-    type Output = ();
+    type Output = bool;
 
     #[inline(always)]
-    fn eval<I: Isa>(self, isa: I) {
+    fn eval<I: Isa>(self, isa: I) -> bool {
         let (ops, limit) = (isa.f32(), f16::MAX.to_f32());
         let (low, high, infinity) = (ops.splat(-limit), ops.splat(limit), ops.splat(f32::INFINITY));
         let (mut values, mut halves) =
             (self.values.chunks_exact(2 * ops.len()), self.halves.chunks_exact_mut(2 * ops.len()));
+        let mut largest = ops.zero();
         for (values, halves) in values.by_ref().zip(halves.by_ref()) {
-            let [a, b] = ops.load_many::<2>(values);
-            let a = ops.select(ops.clamp(a, low, high), a, ops.lt(ops.abs(a), infinity));
-            let b = ops.select(ops.clamp(b, low, high), b, ops.lt(ops.abs(b), infinity));
+            let mut pair = ops.load_many::<2>(values);
+            for x in &mut pair {
+                let is_finite = ops.lt(ops.abs(*x), infinity);
+                largest = ops.max(largest, ops.select(ops.abs(*x), ops.zero(), is_finite));
+                *x = ops.select(ops.clamp(*x, low, high), *x, is_finite);
+            }
+            let [a, b] = pair;
             for (half, narrowed) in halves.iter_mut().zip(ops.narrow_saturate(a, b).to_array()) {
                 *half = f16::from_bits(narrowed.to_bits());
             }
@@ -62,6 +70,8 @@ impl SimdOp for Narrow<'_> {
         for (half, &value) in halves.into_remainder().iter_mut().zip(values.remainder()) {
             *half = f16::from_f32(if value.is_finite() { value.clamp(-limit, limit) } else { value });
         }
+        let mut sizes = largest.to_array().into_iter().chain(values.remainder().iter().map(|value| value.abs()));
+        sizes.any(|size| (ROUNDS_TO_INFINITY..f32::INFINITY).contains(&size))
     }
 }
 
@@ -75,6 +85,18 @@ mod tests {
         let mut values = vec![f32::NAN; halves.len()];
         widen(&halves, &mut values);
         assert!(halves.iter().zip(values).all(|(half, value)| half.to_f32().to_bits() == value.to_bits()));
+    }
+
+    #[test]
+    fn only_a_finite_value_that_would_round_to_infinity_counts_as_saturated() {
+        let cases = [(65519.0, false), (-65520.0, true), (3e38, true), (f32::INFINITY, false), (f32::NAN, false)];
+        for (value, saturates) in cases {
+            for at in [0, 37, 66] {
+                let mut values = [1.0; 67];
+                values[at] = value;
+                assert_eq!(narrow(&values, &mut [f16::ZERO; 67]), saturates, "{value} at {at}");
+            }
+        }
     }
 
     #[test]

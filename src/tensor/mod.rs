@@ -69,6 +69,7 @@ impl Tensor {
         match dtype {
             DType::F32 => copy::<f32>(shape, bytes),
             DType::F16 => copy::<f16>(shape, bytes),
+            DType::F64 => copy::<f64>(shape, bytes),
             DType::I64 => copy::<i64>(shape, bytes),
             DType::I32 => copy::<i32>(shape, bytes),
             DType::I8 => copy::<i8>(shape, bytes),

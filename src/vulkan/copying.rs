@@ -1,6 +1,8 @@
 //! Copies into and out of mapped memory. Memory that has lain unused or lies across a bus is slow, so the CPU's workers
 //! share a large copy and wait for it side by side.
 
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use bytemuck::Pod;
 use half::f16;
 
@@ -24,21 +26,25 @@ pub fn fill(bytes: &mut [u8], host: &Host, write: impl Fn(usize, &mut [u8]) -> R
     host.for_each(bytes.chunks_mut(SHARE).zip((0..).step_by(SHARE)).collect(), |(share, offset)| write(offset, share))
 }
 
-/// Writes the pieces one after the other.
-pub fn write_stack(stack: &Stack, storage: Storage, bytes: &mut [u8], host: &Host) -> Result<()> {
+/// Writes the pieces one after the other. Says whether a value saturated on its way to f16.
+pub fn write_stack(stack: &Stack, storage: Storage, bytes: &mut [u8], host: &Host) -> Result<bool> {
+    let saturated = AtomicBool::new(false);
     let pieces = stack.pieces().iter().map(|piece| piece.reshape([piece.len()])).collect::<Result<Vec<_>>>()?;
     fill(bytes, host, |offset, mut share| {
         let mut skipped = offset / storage.size();
         for piece in &pieces {
             let first = skipped.min(piece.len());
             let count = (piece.len() - first).min(share.len() / storage.size());
-            if let Some(place) = share.split_off_mut(..count * storage.size()).filter(|_| count > 0) {
-                write_tensor(&piece.rows(first..first + count)?, storage, place)?;
+            if let Some(place) = share.split_off_mut(..count * storage.size()).filter(|_| count > 0)
+                && write_tensor(&piece.rows(first..first + count)?, storage, place)?
+            {
+                saturated.store(true, Ordering::Relaxed);
             }
             skipped -= first;
         }
         Ok(())
-    })
+    })?;
+    Ok(saturated.into_inner())
 }
 
 /// Wakes the workers that [`read_tensor`] will need for `view`.
@@ -61,7 +67,8 @@ pub fn read_tensor(dtype: DType, view: &View, bytes: &[u8], host: &Host) -> Resu
         DType::F32 => Tensor::new(shape, convert(bytes, host, same::<f32>)?),
         DType::F16 => Tensor::new(shape, convert(bytes, host, same::<f16>)?),
         DType::I32 => Tensor::new(shape, convert(bytes, host, same::<i32>)?),
-        DType::I64 => Tensor::new(shape, integers().map(|&value| i64::from(value)).collect()),
+        DType::I64 => Tensor::new(shape, convert(bytes, host, same::<i64>)?),
+        DType::F64 => Tensor::new(shape, convert(bytes, host, same::<f64>)?),
         DType::I8 => Tensor::new(shape, integers().map(|&value| value as i8).collect()),
         DType::U8 => Tensor::new(shape, integers().map(|&value| value as u8).collect()),
         DType::Bool => Tensor::new(shape, integers().map(|&value| value != 0).collect()),

@@ -12,7 +12,7 @@ use crate::cpu::Host;
 use crate::device::{Adapter, Precision, Tier};
 use crate::error::{ErrorKind, Result, bail, error};
 use crate::graph::Graph;
-use crate::plan::Storage;
+use crate::plan::{Narrowing, Storage};
 
 /// What a device's models share.
 pub struct Shared {
@@ -32,7 +32,7 @@ struct VulkanDevice {
     own_bytes: u64,
 }
 
-/// Opens a new logical device on `adapter`, and checks its tier with a first dispatch.
+/// Opens a new logical device on `adapter`, and checks each kind of kernel that it will use.
 pub fn open(adapter: &Adapter, desc: &DeviceDesc, host: Host) -> Result<Arc<dyn Device>> {
     let name = &adapter.name;
     let physical =
@@ -76,8 +76,9 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, host: Host) -> Result<Arc<dyn 
         }
     }
     if halves.tier() == Tier::Portable {
-        self_check(&shared, Target::portable(traits, Storage::F32))?;
+        self_check(&shared, halves)?;
     }
+    self_check(&shared, Target::portable(traits, Storage::F32))?;
     Ok(Arc::new(VulkanDevice { shared, halves, notes, own_bytes }))
 }
 
@@ -86,10 +87,12 @@ impl Device for VulkanDevice {
         self: Arc<Self>,
         custodian: Custodian,
         graph: Arc<Graph>,
-        precision: Precision,
+        precision: Option<Precision>,
     ) -> Result<Box<dyn Runner>> {
-        let target =
-            if precision == Precision::F16 { self.halves } else { Target::portable(self.halves.traits, Storage::F32) };
+        let target = match Narrowing::of(&graph, precision) {
+            Some(narrowing) => Target { narrowing, ..self.halves },
+            None => Target::portable(self.halves.traits, Storage::F32),
+        };
         let mut runner = VulkanRunner::new(self.shared.clone(), target, graph)?;
         runner.warm_up(custodian)?;
         Ok(Box::new(runner))

@@ -46,7 +46,7 @@ fn find_stray(bytes: &mut [u8], plan: &Plan, region: Region) -> Result<()> {
 mod tests {
     use super::*;
     use crate::graph::{Graph, Op, Unary};
-    use crate::plan::{Capabilities, Storage, plan};
+    use crate::plan::{Capabilities, Narrowing, Storage, plan};
     use crate::signature::TensorInfo;
     use crate::tensor::DType;
 
@@ -58,10 +58,12 @@ mod tests {
         graph.add_output("y", y);
         let capabilities = Capabilities {
             storage: Storage::F32,
+            narrowing: Narrowing::AsDeclared,
             chunk: 4,
             blocks: false,
             normed_results: 0,
             attention_depth: 0,
+            f32_attention_depth: 0,
             buffer_bytes: 4096,
             guard_bytes: GUARD_BYTES,
         };

@@ -13,6 +13,7 @@ mod planner;
 mod program;
 mod pulse;
 mod runner;
+mod saturation;
 mod self_check;
 mod slot;
 mod transfer;

@@ -9,6 +9,7 @@ use super::kernels::{Target, copies};
 use super::program::Program;
 use super::weights::Weights;
 use crate::backend::{Custodian, Packing, Shapes, Stash};
+use crate::device::Precision;
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::graph::{Graph, Op, ValueId};
 use crate::plan::{Capabilities, Kernel, Plan, Product, Step, plan};
@@ -23,7 +24,7 @@ pub struct Planner {
     pub stash: Stash,
     pub target: Target,
     pub fallbacks: Arc<[String]>,
-    /// The constants that the host reads during runs, which the stash must leave in the graph.
+    /// The constants that the stash must leave in the graph, such as those that the host reads during runs.
     kept: HashSet<ValueId>,
     /// Planning itself reads a large constant, so all stay.
     keeps_all: bool,
@@ -32,8 +33,13 @@ pub struct Planner {
 
 impl Planner {
     pub fn new(shared: Arc<Shared>, target: Target, graph: Arc<Graph>) -> Self {
-        let (fallbacks, kept) = Default::default();
-        Self { stash: Stash::whole(graph), target, fallbacks, kept, keeps_all: false, shared }
+        let read_in = |precision| -> HashSet<ValueId> {
+            let nodes = graph.nodes().iter().filter(|node| node.precision == precision);
+            nodes.flat_map(|node| node.inputs.iter().flatten().copied()).collect()
+        };
+        // Unpacked from the f16 that one node may have, a constant would be too coarse for the other.
+        let kept = &read_in(Precision::F16) & &read_in(Precision::F32);
+        Self { stash: Stash::whole(graph), target, fallbacks: Arc::default(), kept, keeps_all: false, shared }
     }
 
     /// Packs the weights and compiles the pipelines, by planning for made-up shapes. Where shapes vary, that is every

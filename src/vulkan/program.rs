@@ -59,6 +59,7 @@ impl Program {
     /// For each stage, the submissions that run it: about `slices` in all, of about equal length. None holds more work
     /// than the device's watchdog allows.
     pub fn record(&self, stream: &Stream, bindings: Bindings, slices: usize) -> Result<Vec<Vec<Rc<Commands>>>> {
+        let descriptor = bindings.slot.descriptor(bindings.lane, bindings.pipelines)?;
         let stages = self.dispatches(stream, bindings)?;
         let budget = stream.context().physical.traits.submission_flops;
         let slice = stages.iter().flatten().flatten().map(|it| it.cost).sum::<u64>() / slices.max(1) as u64 + 1;
@@ -70,7 +71,12 @@ impl Program {
                 flops *= u64::from(fits);
                 fits
             };
-            let record = |part: &[Dispatch]| stream.record(|recorder| part.iter().for_each(|it| it.record(recorder)));
+            let record = |part: &[Dispatch]| {
+                stream.record(|recorder| {
+                    recorder.bind(&descriptor);
+                    part.iter().for_each(|it| it.record(recorder));
+                })
+            };
             dispatches.chunk_by(continues).map(|part| record(part).map(Rc::new)).collect()
         };
         stages.into_iter().map(submissions).collect()
@@ -79,9 +85,11 @@ impl Program {
     /// Times each step alone. The slot must hold the inputs of a run that has just succeeded.
     pub fn profile(&self, stream: &mut Stream, bindings: Bindings) -> Result<Vec<KernelTime>> {
         const REPEATS: usize = 15;
+        let descriptor = bindings.slot.descriptor(bindings.lane, bindings.pipelines)?;
         let launches: Vec<_> = self.dispatches(stream, bindings)?.into_iter().flatten().collect();
         let timestamps = Timestamps::new(stream.context(), launches.len())?;
         let commands = stream.record(|recorder| {
+            recorder.bind(&descriptor);
             timestamps.mark(recorder, 0);
             for (index, dispatches) in launches.iter().enumerate() {
                 dispatches.iter().for_each(|it| recorder.dispatch(&it.pipeline, &it.arguments, it.workgroups));

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use super::api::{Commands, Stream};
 use super::copying::expect_tensor;
 use super::device::Shared;
-use super::guard;
 use super::kernels::Target;
 use super::planner::Planner;
 use super::program::{Bindings, Program};
 use super::slot::Slot;
 use super::transfer::{Values, Window};
 use super::weights::Weights;
+use super::{guard, saturation};
 use crate::backend::{Custodian, Lane, Live, Object, Release, Runner, RunnerStatus, Shapes, Stack, Stash};
 use crate::cpu::Interpreter;
 use crate::device::Precision;
@@ -33,6 +33,7 @@ pub struct VulkanRunner {
     slot: Slot,
     weights: Weights,
     resident: bool,
+    saturated_runs: u64,
     /// For the nodes that are left to the host, with the graph that it was made for.
     interpreter: Option<(Arc<Graph>, Interpreter)>,
     planner: Planner,
@@ -98,6 +99,7 @@ impl VulkanRunner {
             slot: Slot::default(),
             weights: Weights::default(),
             resident: false,
+            saturated_runs: 0,
             interpreter: None,
             planner: Planner::new(shared.clone(), target, graph),
             _spares: Spares(shared.clone()),
@@ -210,6 +212,7 @@ impl Runner for VulkanRunner {
         if self.shared.context.seams.guard_memory {
             guard::poison(&mut self.stream, &mut self.slot, lane)?;
         }
+        saturation::reset(&mut self.slot, lane, self.planner.target.saturates())?;
         let mut window = Window { slot: &mut self.slot, lane, plan: &program.plan };
         run.values = window.begin(self.planner.stash.skeleton(), inputs, &self.shared.host)?;
         (run.stage, run.submitted) = (0, (0, 0));
@@ -246,7 +249,8 @@ impl Runner for VulkanRunner {
             return Ok(true);
         };
         self.finish_stage(lane, &program)?;
-        Window { slot: &mut self.slot, lane, plan: &program.plan }.resume(stage, &self.runs[lane.index()].values)?;
+        Window { slot: &mut self.slot, lane, plan: &program.plan }
+            .resume(stage, &mut self.runs[lane.index()].values)?;
         Ok(false)
     }
 
@@ -254,6 +258,11 @@ impl Runner for VulkanRunner {
         let finished = self.finish_stage(lane, &*self.runs[lane.index()].program()?);
         let values = std::mem::take(&mut self.runs[lane.index()].values);
         finished?;
+        if self.planner.target.saturates() {
+            let in_weights = self.planner.stash.bales().iter().any(|bale| bale.saturated);
+            let saturated = in_weights || values.saturated || saturation::has_happened(&mut self.slot, lane)?;
+            self.saturated_runs += u64::from(saturated);
+        }
         self.planner.stash.skeleton().outputs().iter().map(|port| values.get(port.value)).collect()
     }
 
@@ -288,6 +297,7 @@ impl Runner for VulkanRunner {
             host_memory,
             plans: self.programs.len(),
             dispatches: self.programs.last().map_or(0, |cached| cached.program.launches.iter().map(Vec::len).sum()),
+            saturated_runs: self.saturated_runs,
             fallbacks: self.planner.fallbacks.clone(),
         }
     }

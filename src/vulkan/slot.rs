@@ -1,8 +1,9 @@
 //! The working memory that all of a model's plans share: one arena, and an upload and a download region for each lane.
 
+use std::rc::Rc;
 use std::sync::Arc;
 
-use super::api::{Buffer, Context, Memory};
+use super::api::{Buffer, Context, Descriptor, Memory, Pipelines};
 use crate::backend::Lane;
 use crate::error::{ErrorKind, Result, error};
 use crate::plan::{Plan, Region, View};
@@ -10,6 +11,8 @@ use crate::plan::{Plan, Region, View};
 #[derive(Default)]
 pub struct Slot {
     buffers: [Option<Buffer>; 5],
+    /// By lane, of its upload region.
+    descriptors: [Option<Rc<Descriptor>>; 2],
     /// Changes whenever a buffer is replaced, which makes earlier recordings useless.
     generation: u64,
 }
@@ -49,6 +52,9 @@ impl Slot {
                 Region::Upload => Memory::Upload,
                 Region::Download => Memory::Host,
             };
+            if region == Region::Upload {
+                self.descriptors[lane.index()] = None;
+            }
             // The old one goes first, so that the two never need room together.
             let buffer = &mut self.buffers[index(lane, region)];
             *buffer = None;
@@ -65,12 +71,22 @@ impl Slot {
 
     pub fn release(&mut self) {
         self.generation += 1;
+        self.descriptors = Default::default();
         self.buffers.iter_mut().filter_map(Option::take).for_each(Buffer::set_aside);
     }
 
     pub fn buffer(&mut self, lane: Lane, region: Region) -> Result<&mut Buffer> {
         let buffer = self.buffers[index(lane, region)].as_mut();
         buffer.ok_or_else(|| error!(Internal, "the {region:?} region has no memory"))
+    }
+
+    /// What shows kernels the header of the lane's upload region.
+    pub fn descriptor(&mut self, lane: Lane, pipelines: &Pipelines) -> Result<Rc<Descriptor>> {
+        if let Some(descriptor) = &self.descriptors[lane.index()] {
+            return Ok(descriptor.clone());
+        }
+        let descriptor = pipelines.describe(self.buffer(lane, Region::Upload)?)?;
+        Ok(self.descriptors[lane.index()].insert(descriptor).clone())
     }
 
     /// The bytes of a dense view in the upload or the download region.

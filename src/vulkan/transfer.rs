@@ -8,12 +8,16 @@ use super::slot::Slot;
 use crate::backend::{Lane, Stack};
 use crate::cpu::Host;
 use crate::error::{Result, error};
-use crate::graph::{Graph, ValueId};
+use crate::graph::{Graph, ValueId, fresh_seed};
 use crate::plan::{Plan, Stage, write_tensor};
 use crate::tensor::Tensor;
 
 #[derive(Default)]
-pub struct Values(HashMap<ValueId, Tensor>);
+pub struct Values {
+    tensors: HashMap<ValueId, Tensor>,
+    /// The host has saturated a value on its way to the device.
+    pub saturated: bool,
+}
 
 /// One lane of a slot, as one plan uses it.
 pub struct Window<'a> {
@@ -24,11 +28,11 @@ pub struct Window<'a> {
 
 impl Values {
     pub fn get(&self, value: ValueId) -> Result<Tensor> {
-        self.0.get(&value).cloned().ok_or_else(|| error!(Internal, "the plan did not bring a value to the host"))
+        self.tensors.get(&value).cloned().ok_or_else(|| error!(Internal, "the plan did not bring a value to the host"))
     }
 
     pub fn extend(&mut self, values: impl Iterator<Item = (ValueId, Tensor)>) {
-        self.0.extend(values);
+        self.tensors.extend(values);
     }
 }
 
@@ -39,17 +43,20 @@ impl Window<'_> {
         for (tensor, view) in &plan.literals {
             write_tensor(tensor, view.storage, slot.mapped(*lane, plan, view)?)?;
         }
-        let mut values = Values(plan.known.iter().cloned().collect());
+        for seed in &plan.seeds {
+            slot.mapped(*lane, plan, seed)?.copy_from_slice(&fresh_seed().to_ne_bytes());
+        }
+        let mut values = Values { tensors: plan.known.iter().cloned().collect(), saturated: false };
         for (port, input) in graph.inputs().iter().zip(inputs) {
             for upload in
                 plan.stages.iter().take(1).flat_map(|stage| &stage.uploads).filter(|it| it.value == port.value)
             {
-                let written = write_stack(&input, upload.view.storage, slot.mapped(*lane, plan, &upload.view)?, host);
-                written.map_err(|error| error!(InvalidInput, "input \"{}\": {error}", port.info.name()))?;
+                let bytes = slot.mapped(*lane, plan, &upload.view)?;
+                values.saturated |= write_stack(&input, upload.view.storage, bytes, host)?;
             }
             let is_output = graph.outputs().iter().any(|output| output.value == port.value);
             if is_output || plan.stages.iter().any(|stage| stage.host_inputs.contains(&port.value)) {
-                values.0.insert(port.value, input.join()?);
+                values.tensors.insert(port.value, input.join()?);
             }
         }
         plan.stages.first().map_or(Ok(()), |stage| self.clear_faults(stage))?;
@@ -57,10 +64,10 @@ impl Window<'_> {
     }
 
     /// Writes what a later stage reads.
-    pub fn resume(&mut self, stage: &Stage, values: &Values) -> Result<()> {
+    pub fn resume(&mut self, stage: &Stage, values: &mut Values) -> Result<()> {
         for upload in &stage.uploads {
             let bytes = self.slot.mapped(self.lane, self.plan, &upload.view)?;
-            write_tensor(&values.get(upload.value)?, upload.view.storage, bytes)?;
+            values.saturated |= write_tensor(&values.get(upload.value)?, upload.view.storage, bytes)?;
         }
         self.clear_faults(stage)
     }
@@ -76,7 +83,7 @@ impl Window<'_> {
         }
         for download in &stage.downloads {
             let tensor = read_tensor(download.dtype, &download.view, slot.mapped(*lane, plan, &download.view)?, host)?;
-            values.0.insert(download.value, tensor);
+            values.tensors.insert(download.value, tensor);
         }
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use vkserve::testing::cpu::Host;
 use vkserve::testing::graph::Graph;
-use vkserve::testing::plan::{Buffer, Capabilities, Plan, Storage, View, plan};
+use vkserve::testing::plan::{Buffer, Capabilities, Narrowing, Plan, Storage, View, plan};
 
 /// A plan for each way that a device may hold its operands.
 pub fn plans(graph: &Graph, shapes: &[Vec<usize>]) -> Vec<Plan> {
@@ -12,10 +12,12 @@ pub fn plans(graph: &Graph, shapes: &[Vec<usize>]) -> Vec<Plan> {
     let make = |(storage, chunk, blocks)| {
         let capabilities = Capabilities {
             storage,
+            narrowing: Narrowing::Everywhere,
             chunk,
             blocks,
             normed_results: usize::MAX,
             attention_depth: 128,
+            f32_attention_depth: 128,
             buffer_bytes: 1 << 31,
             guard_bytes: 0,
         };

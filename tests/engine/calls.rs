@@ -58,7 +58,7 @@ fn an_engine_finds_and_describes_its_models() {
 fn precision_follows_the_graph_unless_the_caller_chooses() {
     let engine = Rig::scripted().start();
     let mut half = two_by_two();
-    half.prefers_f16 = true;
+    half.declare_f16(0..);
     for (name, spec, expected) in [
         ("plain", ModelSpec::graph(two_by_two()), Precision::F32),
         ("half", ModelSpec::graph(half.clone()), Precision::F16),

@@ -1,8 +1,10 @@
 //! Writes small ONNX models, and runs them.
 
+use std::path::PathBuf;
+
 use prost::Message;
 pub use vkserve::testing::format::onnx::proto::*;
-use vkserve::{DType, ModelSpec, Tensor};
+use vkserve::{DType, DeviceChoice, Engine, ModelSpec, Tensor, f16};
 
 pub use crate::common::hosting::*;
 
@@ -11,7 +13,7 @@ pub const I64: i32 = 7;
 pub const BOOL: i32 = 9;
 pub const F16: i32 = 10;
 pub const F64: i32 = 11;
-pub const TYPES: [(i32, DType); 7] = [
+pub const TYPES: [(i32, DType); 8] = [
     (F32, DType::F32),
     (2, DType::U8),
     (3, DType::I8),
@@ -19,6 +21,7 @@ pub const TYPES: [(i32, DType); 7] = [
     (I64, DType::I64),
     (BOOL, DType::Bool),
     (F16, DType::F16),
+    (F64, DType::F64),
 ];
 
 fn names(list: &str) -> Vec<String> {
@@ -117,6 +120,21 @@ pub fn model_with_functions(graph: GraphProto, functions: Vec<FunctionProto>) ->
     let mut model = ModelProto { functions, ..model(18, graph) };
     model.opset_import.push(OperatorSetId { domain: "local".into(), version: 1 });
     model
+}
+
+pub fn halves(values: &[f32]) -> Tensor {
+    Tensor::vector(values.iter().copied().map(f16::from_f32).collect())
+}
+
+pub fn cast(text: &str, to: i32) -> NodeProto {
+    node_with(text, [int("to", to)])
+}
+
+/// An engine on the Vulkan device under test.
+pub fn gpu() -> Option<Engine> {
+    let device = DeviceChoice::Vulkan(crate::common::adapter()?.index);
+    let cache = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("onnx-pipelines");
+    Some(Engine::builder().device(device).cache_dir(cache).start().unwrap())
 }
 
 pub fn floats(values: &[f32]) -> Tensor {

@@ -52,9 +52,21 @@ impl Case {
             infer(model, &self.tensors("input"))
         });
         match outputs {
-            Ok(outputs) => compare(&outputs, &self.tensors("output")).map_or(Outcome::Right, Outcome::Wrong),
+            Ok(outputs) => compare(&outputs, &self.answers()).map_or(Outcome::Right, Outcome::Wrong),
             Err(error) if error.kind() == ErrorKind::Unsupported && !loaded => Outcome::Refused(error),
             Err(error) => Outcome::Wrong(format!("{error:?}")),
+        }
+    }
+
+    /// ONNX has since changed its answers to two cases. These are those of ONNX 1.24's reference and of ONNX Runtime.
+    fn answers(&self) -> Vec<Tensor> {
+        let image = |shape: [usize; 4], values: &[f32]| vec![Tensor::new(shape, values.to_vec()).unwrap()];
+        match self.name.as_str() {
+            "test_resize_downsample_scales_linear_align_corners" => image([1, 1, 1, 2], &[1.0, 4.0]),
+            "test_resize_downsample_scales_cubic_align_corners" => {
+                image([1, 1, 3, 3], &[1.0, 2.5, 4.0, 7.0, 8.5, 10.0, 13.0, 14.5, 16.0])
+            }
+            _ => self.tensors("output"),
         }
     }
 

@@ -1,13 +1,13 @@
 //! ONNX's own operator cases, and ONNX Runtime's answers for what those leave out.
 
 use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::sync::Mutex;
 
-use vkserve::{DeviceChoice, Engine};
+use vkserve::Engine;
 
-use crate::build::cpu;
+use crate::build::{cpu, gpu};
 use crate::cases::{Case, Form, Outcome, cases_in};
 use crate::common;
 
@@ -33,12 +33,6 @@ pub fn suite() -> Option<Vec<Case>> {
 
 fn unsupported() -> BTreeSet<&'static str> {
     UNSUPPORTED.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).collect()
-}
-
-fn gpu() -> Option<Engine> {
-    let device = DeviceChoice::Vulkan(common::adapter()?.index);
-    let cache = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("onnx-pipelines");
-    Some(Engine::builder().device(device).cache_dir(cache).start().unwrap())
 }
 
 /// Runs `cases`. `may_refuse` says for each whether it may be refused, and `must_refuse` whether it has to be.

@@ -11,7 +11,9 @@ mod good_files;
 mod limits;
 mod manual;
 mod memory;
+mod noise;
 mod outputs;
+mod precision;
 #[cfg(target_os = "linux")]
 #[path = "../common/resident.rs"]
 mod resident;

@@ -1,24 +1,18 @@
 //! Floats of other widths than f32.
 
+use std::slice;
+
 use prost::Message;
-use vkserve::ErrorKind::{InvalidModel, Unsupported};
+use vkserve::ErrorKind::InvalidModel;
 use vkserve::testing::cpu::Host;
 use vkserve::testing::format::read_bytes;
 use vkserve::{Tensor, f16};
 
 use crate::build::*;
 
-fn halves(values: &[f32]) -> Tensor {
-    Tensor::vector(values.iter().copied().map(f16::from_f32).collect())
-}
-
-fn cast(text: &str, to: i32) -> NodeProto {
-    node_with(text, [int("to", to)])
-}
-
 fn prefers_f16(model: &ModelProto) -> bool {
     let host = Host::new(Some(1));
-    read_bytes(model.encode_to_vec().into(), &|op, inputs| host.evaluate(op, inputs)).unwrap().prefers_f16
+    read_bytes(model.encode_to_vec().into(), &|op, inputs| host.evaluate(op, inputs)).unwrap().has_f16_values()
 }
 
 #[test]
@@ -51,16 +45,19 @@ fn a_cast_to_f16_in_an_f32_graph_rounds() {
 }
 
 #[test]
-fn f64_is_computed_as_f32_but_is_no_input_or_output() {
-    let w = TensorProto { name: "w".into(), data_type: F64, double_data: vec![0.25], ..Default::default() };
-    let nodes = vec![cast("wide = Cast x", F64), node("product = Mul wide w"), cast("y = Cast product", F32)];
-    let inside = GraphProto { initializer: vec![w], ..x_to_y(nodes) };
-    assert_eq!(run(&model(18, inside.clone()), &[floats(&[6.0])]), [floats(&[1.5])]);
-
-    let output = GraphProto { output: untyped("product"), ..inside };
-    assert_refused(spec(&model(18, output)), Unsupported, "output \"product\": the type f64");
-    let given = graph(vec![input("x", F64, &[1])], vec![cast("y = Cast x", F32)], "y");
-    assert_refused(spec(&model(18, given)), Unsupported, "input \"x\": the type f64");
+fn f64_is_computed_in_f64_and_is_an_input_and_an_output() {
+    let epoch = TensorProto { name: "epoch".into(), data_type: F64, double_data: vec![1.7e9], ..Default::default() };
+    // Softsign is lowered with a literal 1, and Pow with casts.
+    let nodes = vec![node("d = Sub x epoch"), node("s = Softsign d"), constant("two", &Tensor::scalar(2_i64))];
+    let nodes = [nodes, vec![node("y = Pow s two"), cast("narrow = Cast d", F32)]].concat();
+    let graph = GraphProto { initializer: vec![epoch], ..graph(vec![input("x", F64, &[-1])], nodes, "y narrow") };
+    let stamps = Tensor::vector(vec![1.7e9 + 0.5, 1.7e9 + 6.0]);
+    let expected = [Tensor::vector(vec![(0.5_f64 / 1.5).powi(2), (6.0_f64 / 7.0).powi(2)]), floats(&[0.5, 6.0])];
+    for engine in [Some(cpu()), gpu().as_ref()].into_iter().flatten() {
+        let outputs =
+            with_model(engine, spec(&model(18, graph.clone())), |model| infer(model, slice::from_ref(&stamps)));
+        assert_eq!(outputs.unwrap(), expected);
+    }
 }
 
 #[test]

@@ -14,7 +14,7 @@ pub enum Placement {
     /// A Vulkan device must leave none of it to the CPU.
     WhollyOnGpu,
     Anywhere,
-    /// Not for Vulkan devices: it needs integers of 64 bits, or is about how the CPU cuts its work.
+    /// Not for Vulkan devices: it is about how the CPU cuts its work.
     CpuOnly,
 }
 

@@ -1,10 +1,10 @@
-//! What the Vulkan back end promises of sequences and integers beyond right numbers.
+//! What the Vulkan back end promises beyond right numbers.
 
 use std::sync::Arc;
 
 use vkserve::testing::backend::{Fault, Lane, Limits, Seams, Site};
 use vkserve::testing::cpu::Host;
-use vkserve::testing::graph::{Cell, Direction, Graph, Op, Recurrence, Reduction, Unary, ValueId};
+use vkserve::testing::graph::{Cell, Direction, Graph, Op, Recurrence, Unary, ValueId};
 use vkserve::testing::optimize::optimize;
 use vkserve::{DType, ErrorKind, Precision, Tensor, f16};
 
@@ -63,29 +63,6 @@ fn a_small_product_takes_its_norm_and_a_large_one_does_not_and_neither_costs_a_c
 }
 
 #[test]
-fn a_64_bit_sum_or_product_that_leaves_32_bits_is_an_error_and_not_a_wrong_answer() {
-    const LARGEST: i64 = i32::MAX as i64;
-    let Some(device) = Target::PortableF32.open(Seams::new(Limits::default(), true)) else { return };
-    let reduce = |kind| Op::Reduce { kind, keep_axes: true };
-    let running = |exclusive| Op::CumSum { exclusive, reverse: false };
-    for (op, too_large, fits, answer) in [
-        (reduce(Reduction::Sum), [LARGEST, 1, 0], [LARGEST, 5, -6], vec![LARGEST - 1]),
-        (reduce(Reduction::Product), [1 << 16, 1 << 16, 1], [1 << 16, 1 << 14, -2], vec![-LARGEST - 1]),
-        (running(false), [-LARGEST, -2, 5], [LARGEST, -1, 1], vec![LARGEST, LARGEST - 1, LARGEST]),
-        (running(true), [LARGEST, 1, 0], [LARGEST, 0, 1], vec![0, LARGEST, LARGEST]),
-    ] {
-        let (graph, _) = build(move |g| {
-            let x = g.listed(&[3], &fits);
-            g.with_lists(op.clone(), x, &[&[0]])
-        });
-        let mut runner = device.clone().load(graph, Precision::F32).unwrap();
-        let error = runner.run(vec![Tensor::vector(too_large.to_vec())]).unwrap_err();
-        assert!(error.to_string().ends_with("does not fit the 32 bits that a GPU's integers have"), "{error}");
-        assert_eq!(runner.run(vec![Tensor::vector(fits.to_vec())]).unwrap(), [Tensor::vector(answer)]);
-    }
-}
-
-#[test]
 fn the_weights_of_branches_are_kept_on_the_device() {
     let (graph, _) = build(|g| {
         let inputs = [g.each_round(|_, _| Tensor::scalar(true)), g.input(&[3, 16])];
@@ -120,4 +97,55 @@ fn every_float_around_every_half_is_stored_as_the_nearest_one_in_hardware_and_in
         let outputs = device.load(graph, Precision::F32).unwrap().run(rounds[0].clone()).unwrap();
         assert!(outputs[0] == expected, "rounding in software: {rounds_in_software}");
     }
+}
+
+/// The outputs of `graph` on the CPU and on Vulkan.
+fn on_both(graph: &Arc<Graph>, inputs: &[Tensor]) -> Option<[Vec<Tensor>; 2]> {
+    let run = |target: Target| {
+        let device = target.open(Seams::new(Limits::default(), true))?;
+        let mut runner = device.load(graph.clone(), Precision::F32).unwrap();
+        let outputs = runner.run(inputs.to_vec()).unwrap();
+        assert_eq!(runner.status().fallbacks[..], [] as [String; 0]);
+        Some(outputs)
+    };
+    Some([run(Target::Cpu)?, run(Target::PortableF32)?])
+}
+
+#[test]
+fn an_i64_at_or_beside_a_tie_becomes_the_nearest_f32() {
+    let ties = [(1_i64 << 31) + 128, (1 << 40) + (1 << 16), (1 << 40) + (3 << 16), (1 << 62) + (1 << 38)];
+    let mut integers: Vec<_> = ties.iter().flat_map(|&tie| [tie - 1, tie, tie + 1, -tie - 1]).collect();
+    integers.extend([i64::MIN, i64::MAX, -1, 0]);
+    let nearest = Tensor::vector(integers.iter().map(|&integer| integer as f32).collect());
+    let (graph, rounds) = build(move |g| {
+        let x = g.listed(&[integers.len()], &integers);
+        g.op(Op::Cast(DType::F32), &[x])
+    });
+    let Some(outputs) = on_both(&graph, &rounds[0]) else { return };
+    assert_eq!(outputs, [[nearest.clone()], [nearest]]);
+}
+
+#[test]
+fn a_logarithm_is_within_one_unit_in_the_last_place_and_exact_for_powers_of_two() {
+    let powers = (-126..128).map(|exponent| 2_f32.powi(exponent));
+    let values: Vec<_> = powers.chain((1..20_000).map(|step| step as f32 / 4999.0)).collect();
+    let (graph, rounds) = build(move |g| {
+        let x = g.listed(&[values.len()], &values);
+        g.unary(Unary::Log, x)
+    });
+    let Some([_, outputs]) = on_both(&graph, &rounds[0]) else { return };
+    for (at, (x, &got)) in rounds[0][0].iter_f64().zip(outputs[0].as_slice::<f32>().unwrap()).enumerate() {
+        let steps = got.to_bits().abs_diff((x.ln() as f32).to_bits());
+        assert!(steps <= u32::from(at >= 254), "the logarithm of {x} is {steps} steps off");
+    }
+}
+
+#[test]
+fn a_seed_gives_the_same_noise_on_every_device() {
+    let (graph, _) = build(|g| {
+        let shape = g.list(&[7, 1001]);
+        g.op(Op::Random { seed: Some(0x0123_4567_89ab_cdef) }, &[shape])
+    });
+    let Some([on_cpu, on_gpu]) = on_both(&graph, &[]) else { return };
+    assert_eq!(on_cpu, on_gpu);
 }

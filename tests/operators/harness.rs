@@ -9,7 +9,7 @@ use vkserve::testing::backend::{Device, DeviceDesc, Limits, Runner, Seams};
 use vkserve::testing::cpu::{self, Host};
 use vkserve::testing::graph::Graph;
 use vkserve::testing::vulkan;
-use vkserve::{AdapterKind, ErrorKind, Precision, Tensor, Tier};
+use vkserve::{AdapterKind, DType, ErrorKind, Precision, Tensor, Tier};
 
 use crate::builder::{Case, Placement, Table};
 use crate::compare::compare;
@@ -196,6 +196,7 @@ fn check_round(
         return Err(format!("gave {} outputs, not {}", outputs.len(), expected.len()));
     }
     outputs.iter().zip(&expected).enumerate().try_for_each(|(index, (actual, expected))| {
+        let tolerance = if expected.dtype == DType::F64 { 1e-12 } else { tolerance };
         compare(actual, expected, tolerance).map_err(|failure| format!("output {index} {failure}"))
     })
 }

@@ -55,6 +55,8 @@ families!(
     attention,
     chains,
     numbers,
+    wide_integers,
+    doubles,
     sequences
 );
 

@@ -3,7 +3,7 @@
 use super::*;
 use vkserve::testing::backend::{Fault, Site};
 use vkserve::testing::graph::{Binary, Padding, Pooling, Reduction, ValueId, Window};
-use vkserve::testing::plan::{Capabilities, Plan, Storage, plan};
+use vkserve::testing::plan::{Capabilities, Narrowing, Plan, Storage, plan};
 use vkserve::{ErrorKind, Precision};
 
 #[test]
@@ -73,6 +73,8 @@ fn plan_expanded(shape: &[i64], build: impl Fn(&mut Graph, ValueId, ValueId) -> 
     let y = build(&mut graph, x, expanded);
     graph.add_output("y", y);
     let capabilities = Capabilities {
+        narrowing: Narrowing::Everywhere,
+        f32_attention_depth: 0,
         storage: Storage::F16,
         chunk: 8,
         blocks: true,

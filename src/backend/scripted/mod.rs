@@ -16,6 +16,7 @@ use super::{Account, Custodian, Device, DeviceDesc, DeviceStatus, Live, Object, 
 use crate::device::{Adapter, AdapterKind, Precision, Tier};
 use crate::error::{ErrorKind, Result, ensure};
 use crate::graph::Graph;
+use crate::plan::Narrowing;
 
 /// The device memory that the weights of every scripted model take.
 pub const MODEL_BYTES: u64 = 1 << 20;
@@ -184,9 +185,10 @@ impl ScriptedDevice {
 }
 
 impl Device for ScriptedDevice {
-    fn load_for(self: Arc<Self>, _: Custodian, graph: Arc<Graph>, precision: Precision) -> Result<Box<dyn Runner>> {
+    fn load_for(self: Arc<Self>, _: Custodian, graph: Arc<Graph>, asked: Option<Precision>) -> Result<Box<dyn Runner>> {
         self.script.note(Call::Load);
         let _live = self.seams.track(Object::Runner);
+        let precision = Narrowing::of(&graph, asked).map_or(Precision::F32, |_| Precision::F16);
         let arithmetic = self.arithmetic.clone().load(graph, precision)?;
         self.pass(Site::Compile)?;
         self.pipelines.fetch_add(1, Ordering::SeqCst);

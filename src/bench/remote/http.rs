@@ -112,6 +112,7 @@ fn to_json(tensor: &Tensor) -> Value {
     match tensor.dtype() {
         DType::F32 => all::<f32, f32>(tensor, f32::from),
         DType::F16 => all::<f16, f32>(tensor, f32::from),
+        DType::F64 => all::<f64, f64>(tensor, f64::from),
         DType::I64 => all::<i64, i64>(tensor, i64::from),
         DType::I32 => all::<i32, i64>(tensor, i64::from),
         DType::I8 => all::<i8, i64>(tensor, i64::from),
@@ -124,6 +125,7 @@ fn gather(data: &Value, dtype: DType, contents: &mut Contents) {
     match (data, dtype) {
         (Value::Array(items), _) => items.iter().for_each(|item| gather(item, dtype, contents)),
         (_, DType::F32 | DType::F16) => contents.floats.extend(data.as_f64().map(|value| value as f32)),
+        (_, DType::F64) => contents.doubles.extend(data.as_f64()),
         (_, DType::I64) => contents.longs.extend(data.as_i64()),
         (_, DType::I32 | DType::I8) => contents.ints.extend(data.as_i64().map(|value| value as i32)),
         (_, DType::U8) => contents.unsigned.extend(data.as_u64().map(|value| value as u32)),

@@ -9,16 +9,17 @@ use super::weights::Weights;
 use super::windows::Windows;
 use super::{Call, Packed, depthwise, winograd};
 use crate::cpu::memory::filled;
+use crate::cpu::number::with_float;
 use crate::cpu::value::Value;
 use crate::error::{Result, bail};
 use crate::graph::{Op, Slide, Unary, Window};
-use crate::tensor::Layout;
+use crate::tensor::{DType, Layout};
 
 /// Input 1 as `[groups, taps * channels, filters]`, both counted within a group.
 pub fn weights(call: &Call, groups: usize) -> Result<Weights> {
     call.packed.weights(call.cx, [1, 0], || {
         let matrices = by_group(call, groups)?.permute(&[0, 2, 1]);
-        if matrices.dtype.is_float() { Ok(matrices) } else { matrices.dense(call.cx) }
+        if matrices.dtype == DType::F32 { Ok(matrices) } else { matrices.dense(call.cx) }
     })
 }
 
@@ -130,16 +131,16 @@ pub fn conv_transpose(call: &Call, window: &Window, groups: usize, output_paddin
         let extra = output_padding.get(axis).copied().unwrap_or(0);
         window.slide_transposed(axis, x.shape()[axis + 2], weight.shape()[axis + 2], extra)
     })?;
-    spread(call, slides, groups)
+    with_float!(x.dtype, T => spread::<T>(call, slides, groups))
 }
 
 /// One product gives what each input pixel adds at each tap. Each output pixel then sums the shares that land on it.
-fn spread(call: &Call, slides: [Slide; 3], groups: usize) -> Result<Value> {
+fn spread<T: Factor>(call: &Call, slides: [Slide; 3], groups: usize) -> Result<Value> {
     let (cx, weight) = (call.cx, call.input(1)?);
     let x = pixels(call, &channels_last(cx, call.input(0)?)?, groups)?;
     let (filters, columns) = (weight.shape()[1], weight.shape()[1..].iter().product());
     let product = Product { batches: 1, groups, rows: x.shape()[1], depth: x.shape()[2], columns };
-    let zeros = filled(groups * columns, 0.0)?;
+    let zeros = filled(groups * columns, T::default())?;
     let weights = transposed_weights(call, groups)?;
     let shares = product.run(cx, &Stack::new(&x)?, &weights, &Epilogue::new(&zeros, None, None))?;
     let bias = call.optional(2).map_or(Ok(zeros), Value::list)?;
@@ -153,7 +154,7 @@ fn spread(call: &Call, slides: [Slide; 3], groups: usize) -> Result<Value> {
     };
     let ([depth, height, width], channels) = (slides, groups * filters);
     let layout = Layout::dense_in(call.shape, &Layout::channels_last(call.shape.len()));
-    cx.build(layout, channels, 4, &|first, out: &mut [f32]| {
+    cx.build(layout, channels, 4, &|first, out: &mut [T]| {
         let (mut rows, mut current) = (Vec::new(), None);
         for (pixel, out) in (first..).zip(out.chunks_exact_mut(channels)) {
             let (row, x) = (pixel / width.output, pixel % width.output);
@@ -170,7 +171,7 @@ fn spread(call: &Call, slides: [Slide; 3], groups: usize) -> Result<Value> {
                 for &(row, taps) in &rows {
                     let start = (row * width.input + x) * groups * columns + (taps * width.kernel + k) * filters;
                     for (out, shares) in out.chunks_exact_mut(filters).zip(shares[start..].chunks(columns)) {
-                        out.iter_mut().zip(shares).for_each(|(out, &share)| *out += share);
+                        out.iter_mut().zip(shares).for_each(|(out, &share)| *out = out.plus(share));
                     }
                 }
             }

@@ -1,4 +1,4 @@
-//! One panel of a matrix product on one thread: by the kernel for floats, else by a plain loop, exact for integers.
+//! One panel of a matrix product on one thread: by the kernel for f32, else by a plain loop, exact for integers.
 
 use rten_simd::SimdOp;
 

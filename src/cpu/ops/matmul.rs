@@ -15,7 +15,7 @@ use super::weights::Weights;
 use crate::cpu::value::{Value, row_major};
 use crate::error::Result;
 use crate::graph::{Binary, Unary};
-use crate::tensor::{Layout, broadcast_shapes};
+use crate::tensor::{DType, Layout, broadcast_shapes};
 
 /// Input 1 if it is one matrix that every batch shares, as a layer's weights are.
 pub fn shared_weights(call: &Call) -> Result<Option<Weights>> {
@@ -27,8 +27,8 @@ pub fn shared_weights(call: &Call) -> Result<Option<Weights>> {
     };
     let arrange = || {
         let b = b.reshape(call.cx, &shape)?;
-        // The loop for integers wants contiguous rows; packing takes any layout.
-        if b.dtype.is_float() { Ok(b) } else { b.dense(call.cx) }
+        // The loop for other types wants contiguous rows; packing takes any layout.
+        if b.dtype == DType::F32 { Ok(b) } else { b.dense(call.cx) }
     };
     call.packed.weights(call.cx, [1, 0], arrange).map(Some)
 }

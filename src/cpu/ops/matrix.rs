@@ -17,7 +17,7 @@ impl<T: Number + Pod> Factor for T {}
 /// Evaluates `$body`, a `Result`, with `$T` naming the [`Factor`] type of `$dtype`.
 macro_rules! with_factor {
     ($dtype:expr, $T:ident => $body:expr) => {
-        $crate::cpu::number::with_number!($dtype, $T in F32: f32, I32: i32 => $body)
+        $crate::cpu::number::with_number!($dtype, $T in F32: f32, F64: f64, I32: i32 => $body)
     };
 }
 

@@ -4,6 +4,7 @@
 
 mod conv;
 mod depthwise;
+mod double;
 mod elementwise;
 mod epilogue;
 mod gemm;
@@ -19,6 +20,7 @@ mod normalize;
 mod picture;
 mod pool;
 mod product;
+mod random;
 mod ranking;
 mod recurrent;
 mod reduce;
@@ -38,10 +40,11 @@ pub use separable::{compute as compute_block, is_block};
 pub use weights::Packed;
 
 use super::context::Context;
+use super::number::with_float;
 use super::value::Value;
 use crate::error::{Result, bail, error};
 use crate::graph::Op;
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 /// One use of an operator.
 #[derive(Clone, Copy)]
@@ -74,6 +77,7 @@ impl<'a> Call<'a> {
 
 pub fn compute(op: &Op, call: &Call) -> Result<Vec<Value>> {
     let (cx, x, shape) = (call.cx, call.input(0)?, call.shape);
+    let is_double = x.dtype == DType::F64;
     let output = match op {
         Op::Unary(function) => unary::unary(cx, *function, x),
         Op::Binary(function) => elementwise::binary(cx, *function, x, call.input(1)?, shape),
@@ -87,6 +91,7 @@ pub fn compute(op: &Op, call: &Call) -> Result<Vec<Value>> {
         Op::Concat { axis } => movement::concat(call, call.axis(*axis)?),
         Op::Pad(mode) => movement::pad(call, *mode),
         Op::Range => movement::range(call),
+        Op::Random { seed } => random::uniform(call, *seed),
         Op::Gather { axis } => indexing::gather(call, call.axis(*axis)?),
         Op::GatherElements { axis } => indexing::gather_elements(call, call.axis(*axis)?),
         Op::GatherNd { batch_axes } => indexing::gather_nd(call, *batch_axes),
@@ -95,6 +100,9 @@ pub fn compute(op: &Op, call: &Call) -> Result<Vec<Value>> {
         Op::Reduce { kind, .. } => reduce::reduce(call, *kind),
         Op::ArgExtreme { axis, largest, last } => ranking::arg_extreme(call, call.axis(*axis)?, *largest, *last),
         Op::CumSum { exclusive, reverse } => reduce::cumulative_sum(call, *exclusive, *reverse),
+        Op::Softmax { axis, log } if is_double => double::softmax(call, call.axis(*axis)?, *log),
+        Op::Normalize { axes, epsilon, center } if is_double => double::normalize(call, axes, *epsilon, *center),
+        Op::Attention { scale, zero_masked_rows } if is_double => double::attention(call, *scale, *zero_masked_rows),
         Op::Softmax { axis, log } => softmax::softmax(call, call.axis(*axis)?, *log),
         Op::Normalize { axes, epsilon, center } => normalize::normalize(call, axes, *epsilon, *center),
         Op::MatMul { activation } => matmul::matmul(call, *activation),
@@ -106,7 +114,7 @@ pub fn compute(op: &Op, call: &Call) -> Result<Vec<Value>> {
         Op::Resize(resampling) => resize::resize(call, resampling),
         Op::ResizePicture(filter) => picture::resize(call, *filter),
         Op::Attention { scale, zero_masked_rows } => matmul::attention(call, *scale, *zero_masked_rows),
-        Op::Recurrent(recurrence) => return recurrent::recurrent(call, recurrence),
+        Op::Recurrent(recurrence) => return with_float!(x.dtype, T => recurrent::recurrent::<T>(call, recurrence)),
         Op::TopK { axis, largest } => return ranking::top_k(call, call.axis(*axis)?, *largest),
         Op::NonZero => indexing::non_zero(call),
         Op::NonMaxSuppression { centered_boxes } => ranking::non_max_suppression(call, *centered_boxes),
@@ -126,7 +134,9 @@ pub fn pack(op: &Op, call: &Call) -> Result<()> {
         }
         Op::Conv { groups, .. } => conv::weights(call, *groups).map(drop),
         Op::ConvTranspose { groups, .. } => conv::transposed_weights(call, *groups).map(drop),
-        Op::Recurrent(recurrence) if call.optional(2).is_some() => recurrent::pack(call, recurrence),
+        Op::Recurrent(recurrence) if call.optional(2).is_some() => {
+            with_float!(weight.dtype, T => recurrent::pack::<T>(call, recurrence))
+        }
         _ => Ok(()),
     }
 }

@@ -2,7 +2,8 @@
 
 use super::Call;
 use super::image::{Image, Stretch, channels_last, slides, taps_within};
-use crate::cpu::number::Number;
+use super::matrix::Factor;
+use crate::cpu::number::with_float;
 use crate::cpu::simd::vectorized;
 use crate::cpu::value::Value;
 use crate::error::Result;
@@ -12,33 +13,36 @@ use crate::tensor::Layout;
 pub fn pool(call: &Call, kind: Pooling, kernel: &[usize], window: &Window, ceil: bool) -> Result<Value> {
     let x = channels_last(call.cx, call.input(0)?)?;
     let slides = slides(kernel.len(), |axis| window.slide(axis, x.shape()[axis + 2], kernel[axis], ceil))?;
-    let image = Image::new(&x, slides)?;
+    with_float!(x.dtype, T => pool_image::<T>(call, kind, &Image::new(&x, slides)?, slides))
+}
+
+fn pool_image<T: Factor>(call: &Call, kind: Pooling, image: &Image<T>, slides: [Slide; 3]) -> Result<Value> {
     let Pooling::Average { count_padding } = kind else {
-        return fold(call, &image, f32::NEG_INFINITY, |a, b| a.combine(Binary::Max, b), &|_, _| {});
+        return fold(call, image, T::LOWEST, |a, b| a.combine(Binary::Max, b), &|_, _| {});
     };
-    fold(call, &image, 0.0, f32::plus, &|stretch, sums| {
+    fold(call, image, T::default(), T::plus, &|stretch, sums| {
         let padded = |(slide, at): (&Slide, usize)| {
-            taps_within(slide, at, -slide.before..slide.input as isize + slide.after).len() as f32
+            taps_within(slide, at, -slide.before..slide.input as isize + slide.after).len() as f64
         };
         let count = if count_padding {
             slides.iter().zip(stretch.position).map(padded).product()
         } else {
-            stretch.taps.len() as f32
+            stretch.taps.len() as f64
         };
-        sums.iter_mut().for_each(|sum| *sum /= count);
+        sums.iter_mut().for_each(|sum| *sum = sum.combine(Binary::Div, T::from_double(count)));
     })
 }
 
 /// Folds each window with `step` from `start`, and hands the results of each stretch to `finish`.
-fn fold(
+fn fold<T: Factor>(
     call: &Call,
-    image: &Image<f32>,
-    start: f32,
-    step: impl Fn(f32, f32) -> f32 + Sync,
-    finish: &(dyn Fn(&Stretch, &mut [f32]) + Sync),
+    image: &Image<T>,
+    start: T,
+    step: impl Fn(T, T) -> T + Sync,
+    finish: &(dyn Fn(&Stretch, &mut [T]) + Sync),
 ) -> Result<Value> {
     let (layout, channels) = (Layout::dense_in(call.shape, &Layout::channels_last(call.shape.len())), image.channels);
-    call.cx.build(layout, channels, 2, &|first, out: &mut [f32]| {
+    call.cx.build(layout, channels, 2, &|first, out: &mut [T]| {
         out.fill(start);
         image.stretches(first..first + out.len() / channels, &mut |stretch| {
             let out = &mut out[stretch.pixels.start * channels..stretch.pixels.end * channels];

@@ -6,23 +6,22 @@ use super::Call;
 use super::epilogue::Epilogue;
 use super::matrix::{Matrix, Stack};
 use super::product::Product;
-use super::unary::apply;
+use super::unary::Float;
 use super::weights::Weights;
 use crate::cpu::context::Context;
 use crate::cpu::memory::{Buffer, filled};
-use crate::cpu::number::Number;
 use crate::cpu::value::Value;
 use crate::error::{Result, ensure};
 use crate::graph::{Cell, Direction, Recurrence, Unary};
 use crate::tensor::Layout;
 
 /// Some gates' weights, `[depth, columns]`, and their bias.
-struct Dense {
+struct Dense<T> {
     weights: Weights,
-    bias: Vec<f32>,
+    bias: Vec<T>,
 }
 
-impl Dense {
+impl<T: Float> Dense<T> {
     /// The `gates` of input 1 (`w`) or 2 (`r`).
     fn new(call: &Call, input: usize, direction: usize, gates: Range<usize>) -> Result<Self> {
         let (all, hidden) = (call.input(input)?, call.input(2)?.shape()[2]);
@@ -30,35 +29,35 @@ impl Dense {
         let arrange = || Ok(all.narrow(0, direction, 1).narrow(1, first, count).permute(&[0, 2, 1]));
         let bias = match call.optional(3) {
             Some(bias) => bias.narrow(0, direction, 1).narrow(1, (input - 1) * all.shape()[1] + first, count).list()?,
-            None => filled(count, 0.0)?,
+            None => filled(count, T::default())?,
         };
         Ok(Self { weights: call.packed.weights(call.cx, [input, 2 * gates.start + direction], arrange)?, bias })
     }
 
-    fn apply(&self, cx: Context, rows: Matrix<f32>) -> Result<Buffer<f32>> {
+    fn apply(&self, cx: Context, rows: Matrix<T>) -> Result<Buffer<T>> {
         let product = Product::single(rows.shape[0], rows.shape[1], self.bias.len());
         product.run(cx, &rows, &self.weights, &Epilogue::new(&self.bias, None, None))
     }
 }
 
 /// One direction of a layer.
-struct Layer<'a> {
+struct Layer<'a, T> {
     recurrence: &'a Recurrence,
     activations: &'a [Unary],
     hidden: usize,
-    of_input: Dense,
-    of_state: Dense,
+    of_input: Dense<T>,
+    of_state: Dense<T>,
     /// A GRU's candidate gate, if its product is of the state after the reset.
-    of_reset_state: Option<Dense>,
+    of_reset_state: Option<Dense<T>>,
     /// An LSTM's input, output and forget peepholes.
-    peepholes: Option<Vec<f32>>,
+    peepholes: Option<Vec<T>>,
 }
 
-pub fn pack(call: &Call, recurrence: &Recurrence) -> Result<()> {
-    (0..call.input(1)?.shape()[0]).try_for_each(|direction| Layer::new(call, recurrence, direction).map(drop))
+pub fn pack<T: Float>(call: &Call, recurrence: &Recurrence) -> Result<()> {
+    (0..call.input(1)?.shape()[0]).try_for_each(|direction| Layer::<T>::new(call, recurrence, direction).map(drop))
 }
 
-pub fn recurrent(call: &Call, recurrence: &Recurrence) -> Result<Vec<Value>> {
+pub fn recurrent<T: Float>(call: &Call, recurrence: &Recurrence) -> Result<Vec<Value>> {
     let (cx, x) = (call.cx, call.input(0)?);
     let (steps, batch, hidden) = (call.shape[0], call.shape[2], call.shape[3]);
     let x = x.reshape(cx, &[steps * batch, x.shape()[2]])?;
@@ -66,23 +65,23 @@ pub fn recurrent(call: &Call, recurrence: &Recurrence) -> Result<Vec<Value>> {
     for &length in &lengths {
         ensure!((0..=steps as i64).contains(&length), InvalidInput, "a length of {length} does not fit {steps} steps");
     }
-    let initial = |index: usize| -> Result<Buffer<f32>> {
+    let initial = |index: usize| -> Result<Buffer<T>> {
         let mut state = cx.allocate(&call.shape[1..])?;
         match call.optional(index) {
             Some(given) => state.copy_from_slice(given.dense(cx)?.span()?),
-            None => state.fill(0.0),
+            None => state.fill(T::default()),
         }
         // A sequence with no steps ends in a state of zeros, as in ONNX Runtime.
         let rows = state.chunks_exact_mut(hidden).zip(lengths.iter().cycle());
-        rows.filter(|(_, length)| **length == 0).for_each(|(row, _)| row.fill(0.0));
+        rows.filter(|(_, length)| **length == 0).for_each(|(row, _)| row.fill(T::default()));
         Ok(state)
     };
-    let (mut y, mut h, mut c) = (cx.allocate::<f32>(call.shape)?, initial(5)?, initial(6)?);
-    y.fill(0.0);
+    let (mut y, mut h, mut c) = (cx.allocate::<T>(call.shape)?, initial(5)?, initial(6)?);
+    y.fill(T::default());
 
     let states = h.chunks_exact_mut(batch * hidden).zip(c.chunks_exact_mut(batch * hidden));
     for (direction, (h, c)) in states.enumerate() {
-        let layer = Layer::new(call, recurrence, direction)?;
+        let layer = Layer::<T>::new(call, recurrence, direction)?;
         let mut gates = layer.of_input.apply(cx, Stack::new(&x)?.get(0))?;
         let backwards = recurrence.direction == Direction::Reverse || direction == 1;
         let width = layer.of_input.bias.len();
@@ -100,7 +99,7 @@ pub fn recurrent(call: &Call, recurrence: &Recurrence) -> Result<Vec<Value>> {
     Ok(outputs.into_iter().take(if recurrence.cell == Cell::Lstm { 3 } else { 2 }).collect())
 }
 
-impl<'a> Layer<'a> {
+impl<'a, T: Float> Layer<'a, T> {
     fn new(call: &Call, recurrence: &'a Recurrence, direction: usize) -> Result<Self> {
         let (gates, gates_of_state, activations) = match recurrence.cell {
             Cell::Rnn => (1, 1, 1),
@@ -118,15 +117,15 @@ impl<'a> Layer<'a> {
         })
     }
 
-    fn activate(&self, which: usize, values: &mut [f32]) {
+    fn activate(&self, which: usize, values: &mut [T]) {
         if let Some(clip) = self.recurrence.clip {
-            values.iter_mut().for_each(|value| *value = value.bounded(-clip, clip));
+            values.iter_mut().for_each(|value| *value = value.bounded(T::from_float(-clip), T::from_float(clip)));
         }
-        apply(self.activations[which], values);
+        T::apply(self.activations[which], values);
     }
 
     /// Advances the `active` rows of `h` and `c`. `gates` holds what the input adds to each gate.
-    fn step(&self, cx: Context, gates: &mut [f32], h: &mut [f32], c: &mut [f32], active: &[usize]) -> Result<()> {
+    fn step(&self, cx: Context, gates: &mut [T], h: &mut [T], c: &mut [T], active: &[usize]) -> Result<()> {
         let (hidden, width, state_width) = (self.hidden, self.of_input.bias.len(), self.of_state.bias.len());
         let shape = [h.len() / hidden, hidden];
         let of_state = self.of_state.apply(cx, Matrix::dense(h, shape))?;
@@ -151,7 +150,7 @@ impl<'a> Layer<'a> {
                         add_products(candidate, &switches[hidden..], &of_state[2 * hidden..]);
                     } else {
                         // A GRU has no cell state, so `c` holds the state after the reset.
-                        c.fill(0.0);
+                        c.fill(T::default());
                         add_products(c, &switches[hidden..], h);
                     }
                 }
@@ -165,37 +164,37 @@ impl<'a> Layer<'a> {
                 add(candidate, of_reset.as_ref().map_or(&[], |of_reset| &of_reset[row * hidden..]));
                 self.activate(1, candidate);
                 for ((h, candidate), update) in h[row * hidden..].iter_mut().zip(candidate).zip(switches) {
-                    *h = (1.0 - *update) * *candidate + *update * *h;
+                    *h = (T::from_float(1.0) - *update) * *candidate + *update * *h;
                 }
             }
         }
         Ok(())
     }
 
-    fn lstm(&self, gates: &mut [f32], h: &mut [f32], c: &mut [f32]) {
+    fn lstm(&self, gates: &mut [T], h: &mut [T], c: &mut [T]) {
         let (switches, rest) = gates.split_at_mut(2 * self.hidden);
         let ((input, output), (forget, cell)) = (switches.split_at_mut(self.hidden), rest.split_at_mut(self.hidden));
-        let open = |gate: &mut [f32], peephole: usize, c: &[f32]| {
+        let open = |gate: &mut [T], peephole: usize, c: &[T]| {
             add_products(gate, self.peepholes.as_ref().map_or(&[], |all| &all[peephole * self.hidden..]), c);
             self.activate(0, gate);
         };
         open(input, 0, c);
         open(forget, 2, c);
         self.activate(1, cell);
-        c.iter_mut().zip(forget).for_each(|(c, forget)| *c *= *forget);
+        c.iter_mut().zip(forget).for_each(|(c, forget)| *c = *c * *forget);
         add_products(c, input, cell);
         open(output, 1, c);
         // The cell state is not clipped on its way out, as in ONNX Runtime.
         h.copy_from_slice(c);
-        apply(self.activations[2], h);
-        h.iter_mut().zip(output).for_each(|(h, output)| *h *= *output);
+        T::apply(self.activations[2], h);
+        h.iter_mut().zip(output).for_each(|(h, output)| *h = *h * *output);
     }
 }
 
-fn add(sums: &mut [f32], terms: &[f32]) {
-    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+fn add<T: Float>(sums: &mut [T], terms: &[T]) {
+    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum = *sum + *term);
 }
 
-fn add_products(sums: &mut [f32], a: &[f32], b: &[f32]) {
-    sums.iter_mut().zip(a).zip(b).for_each(|((sum, a), b)| *sum += a * b);
+fn add_products<T: Float>(sums: &mut [T], a: &[T], b: &[T]) {
+    sums.iter_mut().zip(a).zip(b).for_each(|((sum, a), b)| *sum = *sum + *a * *b);
 }

@@ -23,6 +23,10 @@ pub fn reduce(call: &Call, kind: Reduction) -> Result<Value> {
             blocks.fold(cx, 0.0, |x: f32| f64::from(x), |a, b| a + b, |sum| (sum / count as f64) as f32)
         }
         (Reduction::Product, DType::F32) => blocks.fold(cx, 1.0, |x: f32| f64::from(x), |a, b| a * b, |all| all as f32),
+        (Reduction::Sum | Reduction::Mean, DType::F64) => {
+            blocks.fold(cx, 0.0, |x: f64| x, |a, b| a + b, |sum| sum / count as f64)
+        }
+        (Reduction::Product, DType::F64) => blocks.fold(cx, 1.0, |x: f64| x, |a, b| a * b, |all| all),
         (_, dtype) => with_number!(dtype, T => exactly::<T>(cx, &blocks, kind, count.max(1) as i64)),
     };
     reduced?.reshape(cx, call.shape)

@@ -3,6 +3,7 @@
 use super::Call;
 use super::movement::{Around, take};
 use crate::cpu::context::Context;
+use crate::cpu::number::{Scalar, with_float};
 use crate::cpu::value::Value;
 use crate::error::Result;
 use crate::graph::{Filter, Resampling, Taps};
@@ -34,12 +35,13 @@ pub fn resize(call: &Call, resampling: &Resampling) -> Result<Value> {
 /// Applies `taps` along `axis`. The result has its axes nested in `order`.
 pub fn resample(cx: Context, x: &Value, order: &[usize], axis: usize, taps: &Taps) -> Result<Value> {
     let around = Around::new(cx, x, order, axis, taps.sources.len() / taps.width)?;
-    around.build(cx, axis, |position, out: &mut [f32], block| {
+    with_float!(x.dtype, T => around.build(cx, axis, |position, out: &mut [T], block| {
         out.fill(0.0);
-        for tap in position * taps.width..(position + 1) * taps.width {
+        // A tap with no weight is outside the window, so its NaN must not get through.
+        for tap in (position * taps.width..(position + 1) * taps.width).filter(|&tap| taps.weights[tap] != 0.0) {
             let source = &block[taps.sources[tap] as usize * out.len()..];
-            let weight = taps.weights[tap];
+            let weight = T::from_double(taps.weights[tap]);
             out.iter_mut().zip(source).for_each(|(out, x)| *out += weight * x);
         }
-    })
+    }))
 }

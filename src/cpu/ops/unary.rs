@@ -1,12 +1,16 @@
 //! Functions of one element. Those that models use as activations are vectorised.
 
+use std::ops::{Add, Mul, Sub};
+
 use rten_simd::ops::NumOps;
 use rten_simd::{Isa, SimdUnaryOp};
 use rten_vecmath as vecmath;
 
+use super::double;
 use super::elementwise::each;
+use super::matrix::Factor;
 use crate::cpu::context::Context;
-use crate::cpu::number::{Number, Scalar, with_number};
+use crate::cpu::number::{Number, Scalar, with_float, with_number};
 use crate::cpu::simd::vectorized;
 use crate::cpu::value::Value;
 use crate::error::Result;
@@ -15,7 +19,7 @@ use crate::tensor::DType;
 
 pub fn unary(cx: Context, function: Unary, x: &Value) -> Result<Value> {
     match (function, x.dtype) {
-        (Unary::IsNan, _) => each(cx, x, f32::is_nan),
+        (Unary::IsNan, dtype) => with_float!(dtype, T => each(cx, x, T::is_nan)),
         (Unary::Not, _) => each(cx, x, |x: bool| !x),
         (_, DType::F32) => {
             let source = x.buffer::<f32>()?;
@@ -24,7 +28,26 @@ pub fn unary(cx: Context, function: Unary, x: &Value) -> Result<Value> {
                 apply(function, out);
             })
         }
+        (_, DType::F64) => each(cx, x, |x| double::unary(function, x)),
         (_, dtype) => with_number!(dtype, T => each(cx, x, |x: T| T::from_integer(of_integer(function, x.cast())))),
+    }
+}
+
+/// A float type, for kernels that are written once for both.
+pub trait Float: Factor + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> {
+    /// Applies `function` in place.
+    fn apply(function: Unary, values: &mut [Self]);
+}
+
+impl Float for f32 {
+    fn apply(function: Unary, values: &mut [Self]) {
+        apply(function, values);
+    }
+}
+
+impl Float for f64 {
+    fn apply(function: Unary, values: &mut [Self]) {
+        values.iter_mut().for_each(|x| *x = double::unary(function, *x));
     }
 }
 

@@ -8,6 +8,7 @@ mod pooling;
 use std::collections::BTreeMap;
 
 use super::builder::Builder;
+use crate::device::Precision;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::{Evaluator, Graph, Port, ValueId};
 use crate::options::{Picture, Pooling};
@@ -44,7 +45,7 @@ pub(crate) fn adapt(
         b.add_output(info.name(), value);
     }
     let mut adapted = b.finish();
-    (adapted.prefers_f16, adapted.stored_bytes) = (graph.prefers_f16, graph.stored_bytes);
+    adapted.stored_bytes = graph.stored_bytes;
     Ok(adapted)
 }
 
@@ -67,6 +68,9 @@ fn copy(b: &Builder, graph: &Graph, arguments: &[ValueId]) -> Result<Vec<ValueId
         let inputs: Vec<_> = node.inputs.iter().map(|input| ids[(*input)?.0]).collect();
         for (old, new) in node.outputs.iter().zip(b.node(node.op.clone(), &inputs)?) {
             ids[old.0] = Some(new);
+        }
+        if node.precision == Precision::F16 {
+            b.declare_f16();
         }
     }
     let output = |port: &Port| ids[port.value.0].ok_or_else(|| error!(Internal, "{} is not computed", port.info));

@@ -19,7 +19,7 @@ pub fn pool(
     let (dtype, rank) = (b.dtype(output), b.rank(output)?);
     ensure!(dtype.is_float(), InvalidInput, "it does not hold floats");
     ensure!(rank == 3, InvalidInput, "it has {rank} axes, not those of [N,tokens,features]");
-    let x = b.cast(output, DType::F32)?;
+    let x = b.float_of(output)?;
     let pooled = match &pooling.tokens {
         Tokens::First => b.gather(x, 1, 0)?,
         Tokens::MaskedMean { mask } => {

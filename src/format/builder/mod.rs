@@ -27,6 +27,8 @@ pub struct Builder<'a> {
     /// The values that depend on an input.
     varying: RefCell<HashSet<ValueId>>,
     name: RefCell<String>,
+    /// The first node that has that name.
+    first_named: Cell<usize>,
     /// How many values this builder and its siblings have made. Arithmetic on the spot makes them without any node.
     made: Rc<Cell<usize>>,
     evaluate: Evaluator<'a>,
@@ -38,6 +40,7 @@ impl<'a> Builder<'a> {
             graph: RefCell::default(),
             varying: RefCell::default(),
             name: RefCell::default(),
+            first_named: Cell::default(),
             made: Rc::default(),
             evaluate,
         }
@@ -55,6 +58,12 @@ impl<'a> Builder<'a> {
     /// Names the nodes that follow. Each holds a copy, so a long name is cut.
     pub fn name_nodes(&self, name: &str) {
         name[..name.floor_char_boundary(256)].clone_into(&mut self.name.borrow_mut());
+        self.first_named.set(self.graph.borrow().nodes().len());
+    }
+
+    /// Says that the operator whose nodes were named last gives f16, as its file declares.
+    pub fn declare_f16(&self) {
+        self.graph.borrow_mut().declare_f16(self.first_named.get()..);
     }
 
     pub fn add_input(&self, info: TensorInfo) -> Result<ValueId> {
@@ -78,12 +87,14 @@ impl<'a> Builder<'a> {
     /// Adds a node and returns its outputs.
     pub fn node(&self, op: Op, inputs: &[Option<ValueId>]) -> Result<Vec<ValueId>> {
         limits::check_values(self.made.get())?;
+        let inputs = &self.promoted(&op, inputs)?[..];
         if let Some(results) = self.compute(&op, inputs) {
             return Ok(results.into_iter().map(|tensor| self.constant(tensor)).collect());
         }
+        let draws_afresh = op.draws_afresh();
         let outputs = self.graph.borrow_mut().add_node(&self.name.borrow(), op, inputs.to_vec())?;
         self.made.update(|made| made + outputs.len());
-        let varies = inputs.iter().flatten().any(|&input| self.varies(input));
+        let varies = draws_afresh || inputs.iter().flatten().any(|&input| self.varies(input));
         for &output in &outputs {
             let bytes = self.checked_bytes(output)?;
             if varies {
@@ -168,7 +179,7 @@ impl<'a> Builder<'a> {
         self.known(x).filter(|tensor| tensor.len() == 1)?.to_i64s().ok()?.pop()
     }
 
-    /// The one element of `x`, if it is a known float.
+    /// The one element of `x`, if it is a known f32.
     pub fn known_float(&self, x: ValueId) -> Option<f32> {
         if let [value] = self.known(x)?.as_slice().ok()? { Some(*value) } else { None }
     }
@@ -190,9 +201,22 @@ impl<'a> Builder<'a> {
         Some(&graph.nodes()[index]).filter(|node| node.inputs.len().max(node.outputs.len()) <= SMALL).cloned()
     }
 
+    /// Where f32 meets f64, as the literals of a lowering do, the f32 is widened.
+    fn promoted(&self, op: &Op, inputs: &[Option<ValueId>]) -> Result<Vec<Option<ValueId>>> {
+        let has_f64 = inputs.iter().flatten().any(|&input| self.dtype(input) == DType::F64);
+        let promote = |(index, &input): (usize, &Option<ValueId>)| match (input, op) {
+            (_, Op::If { .. }) => Ok(input),
+            (Some(_), Op::Resize(_)) if index > 0 => Ok(input),
+            (Some(x), _) if has_f64 && self.dtype(x) == DType::F32 => self.cast(x, DType::F64).map(Some),
+            _ => Ok(input),
+        };
+        inputs.iter().enumerate().map(promote).collect()
+    }
+
     /// The results of a node that is small and cheap. A failure is left for the node itself to report.
     fn compute(&self, op: &Op, inputs: &[Option<ValueId>]) -> Option<Vec<Tensor>> {
-        if matches!(op, Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } | Op::Resize(_) | Op::If { .. }) {
+        let slides = matches!(op, Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } | Op::Resize(_));
+        if slides || matches!(op, Op::If { .. } | Op::Random { .. }) {
             return None;
         }
         let operand = |input: &Option<ValueId>| match input {

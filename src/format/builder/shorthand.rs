@@ -57,8 +57,13 @@ impl Builder<'_> {
     }
 
     /// A scalar of the type of `x`.
-    pub fn like(&self, x: ValueId, number: f32) -> Result<ValueId> {
-        self.cast(self.value(number), self.dtype(x))
+    pub fn like(&self, x: ValueId, number: impl Into<f64>) -> Result<ValueId> {
+        self.cast(self.constant(Tensor::scalar(number.into())), self.dtype(x))
+    }
+
+    /// `x` if it is a float, and else `x` as f32.
+    pub fn float_of(&self, x: ValueId) -> Result<ValueId> {
+        if self.dtype(x).is_float() { Ok(x) } else { self.cast(x, DType::F32) }
     }
 
     pub fn unary(&self, function: Unary, x: ValueId) -> Result<ValueId> {

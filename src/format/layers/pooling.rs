@@ -3,7 +3,6 @@
 use crate::error::{Result, ensure};
 use crate::format::builder::Builder;
 use crate::graph::{Reduction, ValueId};
-use crate::tensor::DType;
 
 /// Pads the end of each axis so far that the count of windows rounds up. Unlike a pool's own `ceil`, this keeps a last
 /// window that starts in the padding, and all of that window counts towards an average.
@@ -36,8 +35,10 @@ impl Builder<'_> {
         if kind == Reduction::Max {
             return self.reduce(kind, gathered, [axis + 1], false);
         }
-        let shares = self.div(self.cast(self.less(places, ends)?, DType::F32)?, self.cast(lengths, DType::F32)?)?;
-        let shares = self.unsqueeze(shares, Vec::from_iter(2..self.rank(x)? as i64 + 1 - axis))?;
-        self.reduce(Reduction::Sum, self.mul(gathered, shares)?, [axis + 1], false)
+        // The filling is chosen away, since multiplying an infinity by 0 would give NaN.
+        let trailing = Vec::from_iter(2..self.rank(x)? as i64 + 1 - axis);
+        let inside = self.select(self.unsqueeze(self.less(places, ends)?, trailing.clone())?, gathered, 0.0)?;
+        let shares = self.div(inside, self.unsqueeze(self.cast(lengths, self.dtype(x))?, trailing)?)?;
+        self.reduce(Reduction::Sum, shares, [axis + 1], false)
     }
 }

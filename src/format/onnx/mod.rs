@@ -77,7 +77,6 @@ fn lower(mut proto: ModelProto, weights: &Weights, evaluate: Evaluator) -> Resul
         }
     }
     let mut graph = builder.finish();
-    graph.prefers_f16 = model.computes_in_f16.get();
     graph.stored_bytes = Some(weights.stored_bytes());
     Ok(graph)
 }

@@ -1,6 +1,6 @@
 //! What holds for a whole file: its functions, the versions of its operator sets, and how much of it has been lowered.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::ops::{self, NEWEST_OPSET};
@@ -22,6 +22,8 @@ pub struct Model<'a> {
     pub opsets: Opsets<'a>,
     /// Some operator has computed an activation that the file declares as f16.
     pub computes_in_f16: Cell<bool>,
+    /// How often each node that counts them has been lowered, by its address.
+    pub repetitions: RefCell<HashMap<*const NodeProto, u32>>,
     /// By domain, name and overload.
     functions: HashMap<[&'a str; 3], Function<'a>>,
     nodes: Cell<usize>,
@@ -35,8 +37,16 @@ impl<'a> Model<'a> {
             Ok(([domain(&proto.domain), &proto.name, &proto.overload], function))
         };
         let functions = proto.functions.iter().map(function).collect::<Result<_>>()?;
-        let (computes_in_f16, nodes, operands) = Default::default();
-        Ok(Self { weights, opsets: opsets(&proto.opset_import)?, computes_in_f16, functions, nodes, operands })
+        let (computes_in_f16, repetitions, nodes, operands) = Default::default();
+        Ok(Self {
+            weights,
+            opsets: opsets(&proto.opset_import)?,
+            computes_in_f16,
+            repetitions,
+            functions,
+            nodes,
+            operands,
+        })
     }
 
     /// The function that `node` calls. An operator of ours goes before a function of the same name.
@@ -61,11 +71,6 @@ impl<'a> Model<'a> {
         let most = 16 * MAX_NODES;
         ensure!(self.operands.get() <= most, Unsupported, "the model has more operands than the limit of {most}");
         Ok(())
-    }
-
-    /// Differs from each node to the next.
-    pub fn nodes_so_far(&self) -> usize {
-        self.nodes.get()
     }
 
     /// Fails with a list of all the operators that `nodes` need and that we lack.

@@ -20,6 +20,7 @@ pub struct Node<'a> {
     proto: &'a NodeProto,
     inputs: Vec<(Option<Binding>, Cell<bool>)>,
     attributes: Vec<(&'a str, &'a AttributeProto, Cell<bool>)>,
+    first_typing_input: Cell<usize>,
 }
 
 impl<'a> Deref for Node<'a> {
@@ -35,7 +36,7 @@ impl<'a> Node<'a> {
         let input = |name: &String| Ok((scope.optional(name)?, Cell::new(false)));
         let inputs = proto.input.iter().map(input).collect::<Result<_>>()?;
         let attributes = scope.attributes(proto).map(|(name, value)| (name, value, Cell::new(false))).collect();
-        Ok(Self { scope, opset, proto, inputs, attributes })
+        Ok(Self { scope, opset, proto, inputs, attributes, first_typing_input: Cell::new(0) })
     }
 
     /// Refuses whatever has not been read.
@@ -47,6 +48,12 @@ impl<'a> Node<'a> {
             Some(index) => bail!(Unsupported, "input {index} (\"{}\") is not supported", self.proto.input[index]),
             None => Ok(()),
         }
+    }
+
+    /// How often this node of the file has asked before. A loop's body is lowered once for each step.
+    pub fn next_repetition(&self) -> u32 {
+        let mut repetitions = self.scope.model.repetitions.borrow_mut();
+        *repetitions.entry(self.proto).and_modify(|count| *count += 1).or_default()
     }
 
     pub fn input_count(&self) -> usize {
@@ -108,9 +115,15 @@ impl<'a> Node<'a> {
         if self.opset >= moved { self.optional(index) } else { Ok(self.ints(name)?.map(|list| self.value(list))) }
     }
 
+    /// Passes over the inputs before `index` when results are typed.
+    pub fn type_results_from(&self, index: usize) {
+        self.first_typing_input.set(index);
+    }
+
     /// Types a result: a float has the type of the node's first float input.
     pub fn result(&self, id: ValueId) -> Value {
-        let inputs = self.inputs.iter().filter_map(|(input, _)| Some(input.as_ref()?.tensor().ok()?.declared));
+        let inputs = self.inputs.iter().skip(self.first_typing_input.get());
+        let inputs = inputs.filter_map(|(input, _)| Some(input.as_ref()?.tensor().ok()?.declared));
         let dtype = self.dtype(id);
         let float = inputs.take_while(|_| dtype == DType::F32).find(|declared| declared.inside() == DType::F32);
         Value { id, declared: float.unwrap_or(Type::Native(dtype)) }

@@ -118,6 +118,7 @@ impl<'a> Scope<'a> {
             let value = node.result(id);
             if value.declared == Type::F16 && self.builder.varies(id) {
                 self.model.computes_in_f16.set(true);
+                self.builder.declare_f16();
             }
             Binding::Tensor(value)
         };

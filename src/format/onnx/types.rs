@@ -10,8 +10,6 @@ use crate::tensor::DType;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Type {
     Native(DType),
-    /// Computed as f32, so never an input or output.
-    F64,
     /// Read as f32, and only from constants.
     Bf16,
 }
@@ -30,7 +28,7 @@ impl Type {
             7 => Self::Native(DType::I64),
             9 => Self::Native(DType::Bool),
             10 => Self::F16,
-            11 => Self::F64,
+            11 => Self::Native(DType::F64),
             16 => Self::Bf16,
             ..=0 => bail!(InvalidModel, "{code} is not an element type"),
             _ => match NAMES.split(' ').nth(code as usize) {
@@ -43,7 +41,7 @@ impl Type {
     /// The type that holds this one inside a graph.
     pub fn inside(self) -> DType {
         match self {
-            Self::F16 | Self::F64 | Self::Bf16 => DType::F32,
+            Self::F16 | Self::Bf16 => DType::F32,
             Self::Native(dtype) => dtype,
         }
     }
@@ -52,7 +50,6 @@ impl Type {
     pub fn exactly(self) -> Result<DType> {
         match self {
             Self::Native(dtype) => Ok(dtype),
-            Self::F64 => bail!(Unsupported, "the type f64 is not supported"),
             Self::Bf16 => bail!(Unsupported, "the type bf16 is not supported"),
         }
     }

@@ -127,17 +127,14 @@ fn blame(proto: &TensorProto, error: Error) -> Error {
 fn width(stored: Type) -> u64 {
     match stored {
         Type::Native(dtype) => dtype.size() as u64,
-        Type::F64 => 8,
         Type::Bf16 => 2,
     }
 }
 
 fn from_raw(raw: Bytes, stored: Type, shape: Vec<usize>) -> Result<Tensor> {
-    let narrowed = |&bytes| f64::from_le_bytes(bytes) as f32;
     match stored {
         Type::F16 => Tensor::new(shape, widen(raw, <[f16]>::convert_to_f32_slice)),
         Type::Bf16 => Tensor::new(shape, widen(raw, <[bf16]>::convert_to_f32_slice)),
-        Type::F64 => Tensor::new(shape, raw.as_chunks().0.iter().map(narrowed).collect()),
         Type::Native(dtype) => Tensor::from_bytes(dtype, shape, &raw),
     }
 }
@@ -168,6 +165,6 @@ fn from_fields(proto: &TensorProto, stored: Type, shape: Vec<usize>) -> Result<T
         Type::Native(DType::Bool) => Tensor::new(shape, narrow.map(|value| value != 0).collect()),
         Type::F16 => Tensor::new(shape, narrow.map(|bits| f16::from_bits(bits as u16).to_f32()).collect()),
         Type::Bf16 => Tensor::new(shape, narrow.map(|bits| bf16::from_bits(bits as u16).to_f32()).collect()),
-        Type::F64 => Tensor::new(shape, proto.double_data.iter().map(|&value| value as f32).collect()),
+        Type::Native(DType::F64) => Tensor::new(shape, proto.double_data.clone()),
     }
 }

@@ -120,9 +120,7 @@ fn lower(program: &Program, mut weights: Weights, needed: &HashSet<Var>, evaluat
         let added = add_output(&scope, name, *var);
         added.map_err(|error| error.context(format_args!("output \"{name}\"")))?;
     }
-    let mut graph = builder.finish();
-    graph.prefers_f16 = progress.computes_in_f16.get();
-    Ok(graph)
+    Ok(builder.finish())
 }
 
 fn add_input(builder: &Builder, program: &Program, name: &str, var: Var) -> Result<ValueId> {

@@ -15,8 +15,6 @@ use crate::graph::ValueId;
 /// What holds for a whole program, so far.
 #[derive(Default)]
 pub struct Progress {
-    /// Some operator has computed an activation that the file declares as f16.
-    pub computes_in_f16: Cell<bool>,
     nodes: Cell<usize>,
     operands: Cell<usize>,
 }
@@ -102,6 +100,12 @@ impl<'a> Scope<'a> {
             Lowering::Many(lower) => lower(&node)?,
         };
         node.check_all_read()?;
+        let first_result = operation.outputs.iter().flatten().next().and_then(|&var| self.program.declared(var));
+        let gives_f16 = first_result.is_some_and(|declared| declared.element == Element::F16);
+        // The operations in a block have spoken for themselves.
+        if gives_f16 && operation.blocks.is_empty() && results.iter().flatten().any(|&it| self.builder.varies(it)) {
+            self.builder.declare_f16();
+        }
         for (vars, values) in operation.outputs.iter().zip(results) {
             match (&vars[..], &values[..]) {
                 ([], _) => {}
@@ -117,14 +121,9 @@ impl<'a> Scope<'a> {
     }
 
     fn bind_tensor(&self, var: Var, mut value: ValueId) -> Result<()> {
-        if let Some(declared) = self.program.declared(var) {
-            // Before version 2.5 no tensor had rank 0, and programs count on that.
-            if declared.sizes == [1] && self.builder.rank(value) == Ok(0) {
-                value = self.builder.reshape(value, [1])?;
-            }
-            if declared.element == Element::F16 && self.builder.varies(value) {
-                self.progress.computes_in_f16.set(true);
-            }
+        // Before version 2.5 no tensor had rank 0, and programs count on that.
+        if self.program.declared(var).is_some_and(|it| it.sizes == [1]) && self.builder.rank(value) == Ok(0) {
+            value = self.builder.reshape(value, [1])?;
         }
         self.bind(var, vec![value])
     }

@@ -17,7 +17,7 @@ const ELEMENTS: &[(i64, [&str; 2], Option<DType>)] = &[
     (3, ["int64", "i64"], Some(DType::I64)),
     (4, ["float16", "f16"], Some(DType::F32)),
     (5, ["float32", "f32"], Some(DType::F32)),
-    (6, ["float64", "f64"], Some(DType::F32)),
+    (6, ["float64", "f64"], Some(DType::F64)),
     (20, ["uint8", "ui8"], Some(DType::U8)),
     (21, ["int8", "i8"], Some(DType::I8)),
     (22, ["bfloat16", "bf16"], Some(DType::F32)),
@@ -27,7 +27,6 @@ const ELEMENTS: &[(i64, [&str; 2], Option<DType>)] = &[
 
 impl Element {
     pub const F16: Self = Self(4);
-    pub const F64: Self = Self(6);
     pub const BF16: Self = Self(22);
     const UNKNOWN: Self = Self(i64::MAX);
 
@@ -45,7 +44,7 @@ impl Element {
     pub fn exactly(self) -> Result<DType> {
         match self {
             Self::F16 => Ok(DType::F16),
-            Self::F64 | Self::BF16 => Err(error!(Unsupported, "the type {self} is not supported")),
+            Self::BF16 => Err(error!(Unsupported, "the type {self} is not supported")),
             _ => self.inside(),
         }
     }

@@ -85,7 +85,7 @@ impl<'a> Weights<'a> {
         match (element, element.inside()?) {
             (Element::F16, _) => self.elements(shape, |bytes| f16::from_le_bytes(bytes).to_f32()),
             (Element::BF16, _) => self.elements(shape, |bytes| bf16::from_le_bytes(bytes).to_f32()),
-            (Element::F64, _) => self.elements(shape, |bytes| f64::from_le_bytes(bytes) as f32),
+            (_, DType::F64) => self.elements(shape, f64::from_le_bytes),
             (_, DType::F32 | DType::F16) => self.elements(shape, f32::from_le_bytes),
             (_, DType::I64) => self.elements(shape, i64::from_le_bytes),
             (_, DType::I32) => self.elements(shape, i32::from_le_bytes),

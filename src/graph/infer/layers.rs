@@ -13,7 +13,7 @@ pub fn softmax(operands: &mut Operands, axis: isize) -> Result<Fact> {
 
 pub fn normalize(operands: &mut Operands, axes: &[isize]) -> Result<Fact> {
     let x = operands.typed(0, FLOAT)?;
-    let affine = [operands.optional(1, FLOAT)?, operands.optional(2, FLOAT)?];
+    let affine = [operands.optional(1, &[x.dtype])?, operands.optional(2, &[x.dtype])?];
     if let Some(shape) = &x.shape {
         resolve_axes(axes.iter().map(|&axis| axis as i64), shape.len())?;
         for term in affine.into_iter().filter_map(|term| term?.shape.as_ref()) {
@@ -52,14 +52,14 @@ pub fn matmul(operands: &mut Operands, activation: Option<Unary>) -> Result<Fact
 
 /// The type of all the operands of a product or a convolution.
 pub fn factor_type(operands: &Operands) -> Result<DType> {
-    Ok(operands.typed(0, &[DType::F32, DType::I32])?.dtype)
+    Ok(operands.typed(0, &[DType::F32, DType::F64, DType::I32])?.dtype)
 }
 
 /// The output of a product or a convolution, after the residual in input 3 and the activation.
 pub fn epilogue(operands: &mut Operands, mut shape: Shape, activation: Option<Unary>) -> Result<Fact> {
     check_activations(activation.as_slice())?;
     let dtype = factor_type(operands)?;
-    ensure!(dtype == DType::F32 || activation.is_none(), InvalidInput, "a product of integers takes no activation");
+    ensure!(dtype == DType::F32 || activation.is_none(), InvalidInput, "a product of {dtype} takes no activation");
     if let Some(residual) = operands.optional(3, &[dtype])? {
         shape = operands.broadcast(shape.as_deref(), residual.shape.as_deref())?;
     }
@@ -67,10 +67,11 @@ pub fn epilogue(operands: &mut Operands, mut shape: Shape, activation: Option<Un
 }
 
 pub fn attention(operands: &mut Operands) -> Result<Fact> {
-    let (q, k, v) = (operands.typed(0, FLOAT)?, operands.typed(1, FLOAT)?, operands.typed(2, FLOAT)?);
-    let mask = operands.optional(3, FLOAT)?.map_or(Some(&[][..]), |mask| mask.shape.as_deref());
+    let dtype = operands.typed(0, FLOAT)?.dtype;
+    let (q, k, v) = (operands.get(0)?, operands.typed(1, &[dtype])?, operands.typed(2, &[dtype])?);
+    let mask = operands.optional(3, &[dtype])?.map_or(Some(&[][..]), |mask| mask.shape.as_deref());
     let (Some(q), Some(k), Some(v), Some(mask)) = (&q.shape, &k.shape, &v.shape, mask) else {
-        return Ok(output(DType::F32, None));
+        return Ok(output(dtype, None));
     };
     let mismatch = || error!(InvalidInput, "queries {}, keys {} and values {} do not fit", Dims(q), Dims(k), Dims(v));
     let (q_batch, &[queries, q_width]) = q.split_last_chunk().ok_or_else(mismatch)?;
@@ -83,7 +84,7 @@ pub fn attention(operands: &mut Operands) -> Result<Fact> {
     for other in [k_batch, v_batch, mask_batch] {
         batch = operands.broadcast(batch.as_deref(), Some(other))?;
     }
-    Ok(output(DType::F32, batch.map(|batch| [&batch[..], &[queries, v_width]].concat())))
+    Ok(output(dtype, batch.map(|batch| [&batch[..], &[queries, v_width]].concat())))
 }
 
 pub fn recurrent(operands: &mut Operands, recurrence: &Recurrence) -> Result<Vec<Fact>> {
@@ -98,6 +99,7 @@ pub fn recurrent(operands: &mut Operands, recurrence: &Recurrence) -> Result<Vec
     check_activations(&recurrence.activations)?;
     ensure!(recurrence.clip.is_none_or(|clip| clip >= 0.0), InvalidInput, "the clip must not be negative");
 
+    let dtype = operands.typed(0, FLOAT)?.dtype;
     let (x, hidden) = (operands.ranked(0, FLOAT, 3)?, operands.ranked(2, FLOAT, 3)?[2]);
     let (steps, batch, directions) = (x[0], x[1], Dim::from(directions));
     // Any symbol will do for a multiple of one: it is only compared with fixed sizes.
@@ -105,15 +107,15 @@ pub fn recurrent(operands: &mut Operands, recurrence: &Recurrence) -> Result<Vec
     let [rows, biases, peepholes] = [gates, 2 * gates, 3].map(times);
     let state = vec![directions, batch, hidden];
     operands.get(1)?;
-    operands.conform(1, FLOAT, &[directions, rows, x[2]])?;
-    operands.conform(2, FLOAT, &[directions, rows, hidden])?;
-    operands.conform(3, FLOAT, &[directions, biases])?;
+    operands.conform(1, &[dtype], &[directions, rows, x[2]])?;
+    operands.conform(2, &[dtype], &[directions, rows, hidden])?;
+    operands.conform(3, &[dtype], &[directions, biases])?;
     operands.conform(4, INDEX, &[batch])?;
-    operands.conform(5, FLOAT, &state)?;
-    operands.conform(6, FLOAT, &state)?;
-    operands.conform(7, FLOAT, &[directions, peepholes])?;
-    let mut outputs = vec![output(DType::F32, Some(vec![steps, directions, batch, hidden]))];
-    outputs.resize(1 + states, output(DType::F32, Some(state)));
+    operands.conform(5, &[dtype], &state)?;
+    operands.conform(6, &[dtype], &state)?;
+    operands.conform(7, &[dtype], &[directions, peepholes])?;
+    let mut outputs = vec![output(dtype, Some(vec![steps, directions, batch, hidden]))];
+    outputs.resize(1 + states, output(dtype, Some(state)));
     Ok(outputs)
 }
 

@@ -46,6 +46,7 @@ fn apply(op: &Op, operands: &mut Operands) -> Result<Vec<Fact>> {
         Op::Concat { axis } => shaping::concat(operands, *axis),
         Op::Pad(mode) => shaping::pad(operands, *mode),
         Op::Range => shaping::range(operands),
+        Op::Random { .. } => shaping::random(operands),
         Op::Slice => indexing::slice(operands),
         Op::Gather { axis } => indexing::gather(operands, *axis),
         Op::GatherElements { axis } => indexing::gather_elements(operands, *axis),
@@ -98,6 +99,7 @@ fn most_inputs(op: &Op) -> usize {
     use Op::*;
     match op {
         Unary(_) | Cast(_) | Shape | Transpose { .. } | ArgExtreme { .. } | Softmax { .. } | Pool { .. } | NonZero => 1,
+        Random { .. } => 1,
         Binary(_) | Reshape { .. } | Squeeze | Unsqueeze | Expand | Reduce { .. } | CumSum { .. } | TopK { .. } => 2,
         Gather { .. } | GatherElements { .. } | GatherNd { .. } => 2,
         Select | Range | ScatterElements { .. } | ScatterNd { .. } => 3,

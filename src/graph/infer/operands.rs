@@ -10,12 +10,12 @@ pub const MAX_TRACKED: usize = 2 * MAX_RANK;
 
 pub const ONE: Dim = Dim::Fixed(1);
 
-pub const FLOAT: &[DType] = &[DType::F32];
+pub const FLOAT: &[DType] = &[DType::F32, DType::F64];
 pub const BOOL: &[DType] = &[DType::Bool];
 pub const INDEX: &[DType] = &[DType::I64, DType::I32];
-pub const NUMBER: &[DType] = &[DType::F32, DType::I64, DType::I32, DType::I8, DType::U8];
+pub const NUMBER: &[DType] = &[DType::F32, DType::F64, DType::I64, DType::I32, DType::I8, DType::U8];
 pub const BITS: &[DType] = &[DType::Bool, DType::I64, DType::I32, DType::I8, DType::U8];
-pub const ANY: &[DType] = &[DType::F32, DType::Bool, DType::I64, DType::I32, DType::I8, DType::U8];
+pub const ANY: &[DType] = &[DType::F32, DType::F64, DType::Bool, DType::I64, DType::I32, DType::I8, DType::U8];
 const TRACKED: &[DType] = &[DType::I64, DType::I32, DType::Bool];
 
 /// `None` if the rank is unknown.

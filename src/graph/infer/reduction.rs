@@ -63,9 +63,9 @@ pub fn non_zero(operands: &mut Operands) -> Result<Fact> {
 }
 
 pub fn non_max_suppression(operands: &mut Operands) -> Result<Fact> {
-    let scores = operands.ranked(1, FLOAT, 3)?;
+    let scores = operands.ranked(1, &[DType::F32], 3)?;
     operands.get(0)?;
-    operands.conform(0, FLOAT, &[scores[0], scores[2], Dim::Fixed(4)])?;
+    operands.conform(0, &[DType::F32], &[scores[0], scores[2], Dim::Fixed(4)])?;
     for (index, types) in [(2, INDEX), (3, FLOAT), (4, FLOAT)] {
         if operands.has(index) {
             operands.single(index, types)?;

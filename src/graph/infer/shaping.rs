@@ -121,6 +121,11 @@ pub fn expand(operands: &mut Operands) -> Result<Fact> {
     Ok(tracked(x.dtype, fact.shape, repeated))
 }
 
+pub fn random(operands: &mut Operands) -> Result<Fact> {
+    let sizes = operands.list(0)?.map(|entries| entries.into_iter().map(|entry| operands.size(entry)).collect());
+    Ok(output(DType::F32, sizes.transpose()?))
+}
+
 pub fn concat(operands: &mut Operands, axis: isize) -> Result<Fact> {
     let dtype = operands.get(0)?.dtype;
     let parts = (0..operands.count()).map(|index| operands.typed(index, &[dtype])).collect::<Result<Vec<_>>>()?;
@@ -174,12 +179,13 @@ pub fn pad(operands: &mut Operands, mode: PadMode) -> Result<Fact> {
 }
 
 pub fn range(operands: &mut Operands) -> Result<Fact> {
-    let dtype = operands.typed(0, &[DType::F32, DType::I64, DType::I32])?.dtype;
+    let dtype = operands.typed(0, &[DType::F32, DType::F64, DType::I64, DType::I32])?.dtype;
     let inputs = [operands.single(0, &[dtype])?, operands.single(1, &[dtype])?, operands.single(2, &[dtype])?];
-    if dtype == DType::F32 {
-        let count = match inputs.map(|input| input.constant()?.as_slice::<f32>().ok()?.first().copied()) {
+    if dtype.is_float() {
+        let count = match inputs.map(|input| input.constant()?.iter_f64().next()) {
             [Some(start), Some(limit), Some(step)] => {
-                let count = (f64::from(limit - start) / f64::from(step)).ceil();
+                let distance = if dtype == DType::F32 { f64::from((limit - start) as f32) } else { limit - start };
+                let count = (distance / step).ceil();
                 ensure!(count.is_finite(), InvalidInput, "the range from {start} to {limit} by {step} has no end");
                 Dim::Fixed(count.max(0.0) as i64)
             }

@@ -19,30 +19,33 @@ pub fn conv(operands: &mut Operands, window: &Window, groups: usize, activation:
 }
 
 pub fn conv_transpose(operands: &mut Operands, window: &Window, groups: usize, extra: &[usize]) -> Result<Fact> {
-    let (x, weight) = image_and_weight(operands, FLOAT, window, groups)?;
+    let dtype = operands.typed(0, FLOAT)?.dtype;
+    let (x, weight) = image_and_weight(operands, &[dtype], window, groups)?;
     check_per_axis(window, "output paddings", extra.len())?;
     check_groups(may_equal(x[1], weight[0]), &x, &weight, groups)?;
     let channels = operands.symbols.ratio(&[weight[1], groups.into()], &[]);
     ensure!(channels.is_some(), InvalidInput, "{groups} groups of {} channels are too many", weight[1]);
-    operands.conform(2, FLOAT, channels.as_slice())?;
+    operands.conform(2, &[dtype], channels.as_slice())?;
     let slide = |axis, size, kernel| window.slide_transposed(axis, size, kernel, extra[axis]);
-    Ok(output(DType::F32, Some(slide_over(operands, &x, channels.unwrap_or(ONE), &weight[2..], slide)?)))
+    Ok(output(dtype, Some(slide_over(operands, &x, channels.unwrap_or(ONE), &weight[2..], slide)?)))
 }
 
 pub fn pool(operands: &mut Operands, kernel: &[usize], window: &Window, ceil: bool) -> Result<Fact> {
+    let dtype = operands.typed(0, FLOAT)?.dtype;
     let x = operands.ranked(0, FLOAT, rank_of(window)?)?;
     check_per_axis(window, "kernel sizes", kernel.len())?;
     let kernel: Vec<_> = kernel.iter().map(|&size| Dim::Fixed(i64::try_from(size).unwrap_or(i64::MAX))).collect();
     let slide = |axis, size, kernel| window.slide(axis, size, kernel, ceil);
-    Ok(output(DType::F32, Some(slide_over(operands, &x, x[1], &kernel, slide)?)))
+    Ok(output(dtype, Some(slide_over(operands, &x, x[1], &kernel, slide)?)))
 }
 
 pub fn resize(operands: &mut Operands) -> Result<Fact> {
     ensure!(operands.has(1) != operands.has(2), InvalidInput, "exactly one of scales and sizes must be given");
-    let (index, types) = if operands.has(1) { (1, FLOAT) } else { (2, INDEX) };
+    let (index, types) = if operands.has(1) { (1, &[DType::F32][..]) } else { (2, INDEX) };
+    let dtype = operands.typed(0, FLOAT)?.dtype;
     let parameter = operands.typed(index, types)?;
     let Some(rank) = operands.typed(0, FLOAT)?.rank().or(length(parameter)) else {
-        return Ok(output(DType::F32, None));
+        return Ok(output(dtype, None));
     };
     ensure!(rank <= MAX_RANK, InvalidInput, "input {index} has {rank} entries");
     operands.conform(index, types, &[rank.into()])?;
@@ -65,7 +68,7 @@ pub fn resize(operands: &mut Operands) -> Result<Fact> {
     };
     let from_nothing = from.iter().zip(&shape).any(|(from, to)| from.size() == Some(0) && to.size() > Some(0));
     ensure!(!from_nothing, InvalidInput, "cannot resize {} to {}", Dims(&from), Dims(&shape));
-    Ok(output(DType::F32, Some(shape)))
+    Ok(output(dtype, Some(shape)))
 }
 
 /// The rank of the tensors that `window` slides over.

@@ -124,7 +124,7 @@ fn fate(step: &Step, index: usize, axis: usize) -> Verdict<Fate> {
         Op::Recurrent(_) if matches!((index, axis), (0 | 5 | 6, 1) | (4, 0)) => Kept(2),
         Op::Recurrent(_) => Mixed,
         // These have rules of their own.
-        Op::Shape | Op::Reshape { .. } | Op::Range => Mixed,
+        Op::Shape | Op::Reshape { .. } | Op::Range | Op::Random { .. } => Mixed,
         Op::NonZero | Op::NonMaxSuppression { .. } => return Err("gives one list for all the rows of a batch"),
         Op::If { .. } => return Err("chooses a branch for all the rows of a batch"),
     })

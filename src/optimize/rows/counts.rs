@@ -52,7 +52,9 @@ pub fn counted_entry(step: &Step) -> Verdict<Option<usize>> {
         let Role::Counts(labels) = &input.role else { continue };
         let gives_sizes = matches!(
             (step.op, index),
-            (Op::Reshape { .. } | Op::Expand | Op::Range, 1) | (Op::Slice | Op::Resize(_), 2)
+            (Op::Reshape { .. } | Op::Expand | Op::Range, 1)
+                | (Op::Slice | Op::Resize(_), 2)
+                | (Op::Random { seed: None }, 0)
         );
         let labels = labels.as_slice::<i32>().map_err(|_| COUNTS)?;
         let mut dependent = labels.iter().enumerate().filter(|(_, label)| **label != FREE);

@@ -95,6 +95,9 @@ pub fn refusal(node: &Node, reason: &str) -> String {
 
 fn role(step: &mut Step, evaluate: Evaluator) -> Verdict<Role> {
     if step.operands().all(|(_, input)| matches!(input.role, Role::Shared { .. })) {
+        if step.op.draws_afresh() {
+            return Err("would give all rows the same noise");
+        }
         return Ok(Role::Shared { natural: numbering::gives_positions(step), ones: scales::ones(step) });
     }
     let is_arithmetic = step.operands().all(|(index, input)| match input.role {
@@ -135,6 +138,7 @@ fn place(step: &mut Step) -> Verdict<Place> {
             }
             Some(axis)
         }
+        (Op::Random { .. }, Some(axis)) => return Ok(Place { axis, outer: ONE, size: step.entries(0)?[axis] }),
         (Op::Slice, Some(entry)) => Some(*step.axes(3, rank)?.get(entry).ok_or(OBSCURE)?),
         _ => counted,
     };

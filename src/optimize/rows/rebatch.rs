@@ -15,7 +15,7 @@ use crate::tensor::{DType, Tensor};
 /// Axis 0 of each `stacked` input has size 1, and there is at least one.
 pub fn rebatch(original: &Graph, stacked: &[bool], evaluate: Evaluator) -> Result<Graph, String> {
     let mut graph = Graph::default();
-    (graph.prefers_f16, graph.stored_bytes) = (original.prefers_f16, original.stored_bytes);
+    graph.stored_bytes = original.stored_bytes;
     let mut ids: Vec<_> = (0..original.facts().len()).map(ValueId).collect();
     let mut sample = ValueId(0);
     for (port, &is_stacked) in original.inputs().iter().zip(stacked) {
@@ -67,6 +67,9 @@ struct Rebatcher<'a> {
 impl Rebatcher<'_> {
     /// What should stand for `node`, if not itself.
     fn revise(&mut self, node: &Node) -> Option<Node> {
+        if let Op::Random { seed: None } = node.op {
+            return (entries(self.fact(node, 0)?)?.first() == Some(&ONE)).then(|| self.scale(node, 0, 0))?;
+        }
         let Role::Stacked(place, _) = self.proof.value(node.input(0)?).role else { return self.widen(node) };
         let is_whole_axis = place.size == self.proof.batch;
         match node.op {
@@ -222,12 +225,12 @@ impl Rebatcher<'_> {
 
     fn apply(&mut self, op: Op, inputs: &[ValueId]) -> Option<ValueId> {
         let inputs = inputs.iter().copied().map(Some).collect();
-        self.add(Node { name: "batch".into(), op, inputs, outputs: Vec::new() }).ok()?.pop()
+        self.add(Node::new("batch", op, inputs)).ok()?.pop()
     }
 
     /// Adds `node` with outputs of its own, and returns them.
     fn add(&mut self, mut node: Node) -> Result<Vec<ValueId>, String> {
-        let outputs = self.graph.add_node(&node.name, node.op.clone(), node.inputs.clone());
+        let outputs = self.graph.add(node.clone());
         node.outputs = outputs.map_err(|_| refusal(&node, FIXES))?;
         self.proof.catch_up(&self.graph);
         self.proof.follow(&node)?;

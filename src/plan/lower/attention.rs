@@ -4,7 +4,7 @@ use super::product::{Epilogue, swap_last_axes};
 use crate::error::Result;
 use crate::graph::Binary;
 use crate::plan::builder::Builder;
-use crate::plan::{Function, Kernel, View};
+use crate::plan::{Function, Kernel, Storage, View};
 use crate::tensor::{DType, Tensor, broadcast_shapes};
 
 impl Builder {
@@ -66,7 +66,12 @@ impl Builder {
         let (key_batch, key_matrix) = keys.shape().split_at(keys.layout.rank() - 2);
         let shape = [&broadcast_shapes(query_batch, key_batch)?[..], &[query_matrix[0], key_matrix[0]]].concat();
         let scores = self.matmul(&queries, &swap_last_axes(keys), &Epilogue::none(&shape))?;
-        let scores = self.epilogue_apart(scores, &Epilogue { residual: mask, ..Epilogue::none(&shape) })?;
+        // As in the fused kernel, a mask is added in f32, where a large one neither overflows nor swallows the scores.
+        let own = self.capabilities;
+        self.capabilities.storage = Storage::F32;
+        let scores = self.epilogue_apart(scores, &Epilogue { residual: mask, ..Epilogue::none(&shape) });
+        self.capabilities = own;
+        let scores = scores?;
         self.along(Kernel::Softmax { log: false, zero_masked_rows }, &[scores.layout.rank() - 1], &[Some(&scores)])
     }
 }

@@ -7,17 +7,19 @@ use crate::plan::builder::{Builder, check_window};
 use crate::plan::{Kernel, Product, Region, View, WindowKind};
 use crate::tensor::{Layout, element_count};
 
-const TO_CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
+pub(super) const TO_CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 
 /// The operands of a convolution as one product for each group.
-struct Patches {
+pub(super) struct Patches {
     /// Rows `[groups, pixels, channels]`.
-    image: View,
+    pub image: View,
     /// Rows `[groups, filters, taps, channels]`.
-    filters: View,
-    window: [Slide; 2],
+    pub filters: View,
+    pub window: [Slide; 2],
     /// Taps go backwards from each position.
-    reversed: bool,
+    pub reversed: bool,
+    /// See [`Product::skipped_channels`].
+    pub skipped_channels: [usize; 2],
 }
 
 impl Builder {
@@ -69,72 +71,6 @@ impl Builder {
         self.reshape(&result, &shape)
     }
 
-    /// One plain convolution whose filters give every phase of the stride, and a copy that interleaves the phases.
-    pub(super) fn transposed_convolution(
-        &mut self,
-        x: &View,
-        weight: &View,
-        window: &Window,
-        groups: usize,
-        output_padding: &[usize],
-        epilogue: &Epilogue,
-    ) -> Result<View> {
-        let [down, across] = slides(x, |axis, size| {
-            window.slide_transposed(axis, size, weight.shape()[2 + axis], output_padding[axis])
-        })?;
-        let (x, weight) = (self.planar(x)?, self.planar(weight)?);
-        let (images, channels, filters) = (x.shape()[0], x.shape()[1] / groups, weight.shape()[1]);
-        // Output `o` is phase `(o + before) % stride` of cell `(o + before) / stride`, whose tap `j` reads input `cell - j`.
-        let cells = [down, across].map(|slide| {
-            let stride = slide.stride as isize;
-            let (first, last) =
-                (slide.before.div_euclid(stride), (slide.before + slide.output as isize - 1).div_euclid(stride));
-            let kernel = (slide.kernel - 1) * slide.dilation / slide.stride + 1;
-            Slide { input: slide.input, output: (last - first + 1) as usize, kernel, before: -first, ..Slide::STILL }
-        });
-
-        let phases = [groups, down.stride, across.stride, filters];
-        let from =
-            self.reshape(&weight, &[groups, channels, filters, down.kernel, across.kernel])?.permute(&[0, 2, 3, 4, 1]);
-        let to = self.checked_rows(&[&phases[..], &[cells[0].kernel, cells[1].kernel, channels]].concat())?;
-        let piece = |tap: usize| {
-            let (y, x) = (tap / across.kernel, tap % across.kernel);
-            let (reach_y, reach_x) = (y * down.dilation, x * across.dilation);
-            let places = [
-                (1, reach_y % down.stride),
-                (2, reach_x % across.stride),
-                (4, reach_y / down.stride),
-                (5, reach_x / across.stride),
-            ];
-            (at(&from.layout, &[(2, y), (3, x)]), at(&to, &places))
-        };
-        let pieces = (0..down.kernel * across.kernel).map(piece);
-        let packed = self.overlay(&from, to.clone(), pieces)?;
-        let per_group = phases[1..].iter().product();
-        let packed = self.reshape(&packed, &[groups, per_group, cells[0].kernel * cells[1].kernel, channels])?;
-        let patches = Patches { image: self.grouped_rows(&x, groups)?, filters: packed, window: cells, reversed: true };
-
-        let bias = epilogue.bias.map(|bias| {
-            let bias = self.reshape(bias, &[groups, 1, 1, filters])?;
-            let bias = self.spread(&bias, &phases)?;
-            self.reshape(&bias, &[groups * per_group])
-        });
-        let bias = bias.transpose()?;
-        let shape = [images, groups * per_group, cells[0].output, cells[1].output];
-        let sums = self.multiply(patches, &Epilogue { bias: bias.as_ref(), ..Epilogue::none(&shape) })?;
-
-        let sums = self.reshape(&sums, &[&shape[..1], &phases, &shape[2..]].concat())?.permute(&[0, 1, 4, 5, 2, 6, 3]);
-        let whole = [images, groups * filters, shape[2] * down.stride, shape[3] * across.stride];
-        let result = self.activation(self.capabilities.storage, &whole, &TO_CHANNELS_LAST, true)?;
-        let interleaved = self.reshape(&result, sums.shape())?;
-        self.copy(&sums, &interleaved)?;
-        let skipped = |slide: Slide| slide.before.rem_euclid(slide.stride as isize) as usize;
-        self.reshape(
-            &result.slice(2, skipped(down), down.output).slice(3, skipped(across), across.output),
-            epilogue.shape,
-        )
-    }
-
     pub(super) fn pool(
         &mut self,
         x: &View,
@@ -155,7 +91,7 @@ impl Builder {
             (weight.shape()[0] / groups, weight.shape()[1], window[0].kernel * window[1].kernel);
         let (weight, shape) = (weight.permute(&TO_CHANNELS_LAST), [groups, filters, taps, channels]);
         let filters = if taps == 1 { self.rows(&weight, &shape)? } else { self.tight_rows(&weight, &shape)? };
-        Ok(Patches { image: self.grouped_rows(x, groups)?, filters, window, reversed: false })
+        Ok(Patches { image: self.grouped_rows(x, groups)?, filters, window, reversed: false, skipped_channels: [0; 2] })
     }
 
     /// For a first layer, whose three channels would leave most of each chunk empty: the pixels of one stride become
@@ -187,6 +123,7 @@ impl Builder {
         };
         let filters = self.overlay(&from, to.clone(), (0..across.kernel).map(piece))?;
         let filters = self.reshape(&filters, &[1, from.shape()[0], down.kernel * kernel, fold * channels])?;
+        let skipped_channels = [shift, kernel * fold - shift - across.kernel].map(|pixels| pixels * channels);
         let across = Slide {
             input: across.input / fold,
             output: across.output,
@@ -194,12 +131,12 @@ impl Builder {
             before: before as isize,
             ..Slide::STILL
         };
-        Ok(Patches { image, filters, window: [down, across], reversed: false })
+        Ok(Patches { image, filters, window: [down, across], reversed: false, skipped_channels })
     }
 
     /// Gives the image of `epilogue.shape`, which the residual also has.
-    fn multiply(&mut self, patches: Patches, epilogue: &Epilogue) -> Result<View> {
-        let Patches { image, filters, window, reversed } = patches;
+    pub(super) fn multiply(&mut self, patches: Patches, epilogue: &Epilogue) -> Result<View> {
+        let Patches { image, filters, window, reversed, skipped_channels } = patches;
         // The kernel packs a window into few bits, and divides by multiplying.
         let packs =
             |it: &Slide| it.stride < 1 << 12 && it.kernel.max(it.dilation).max(it.before.unsigned_abs()) < 1 << 15;
@@ -213,8 +150,9 @@ impl Builder {
         let written = self.reshape(&pixels, &[pixels.shape()[0], groups, per_group])?.permute(&[1, 0, 2]);
         let moves = window.iter().any(|it| it.kernel > 1 || it.stride > 1 || it.before != 0 || it.output != it.input);
         let ((filters, in_blocks), activation) = (self.for_product(filters)?, epilogue.activation);
-        let window = moves.then_some(window);
-        let product = Product { window, reversed, depth_varies: false, in_blocks, norm: None, activation };
+        let window = (moves || skipped_channels != [0; 2]).then_some(window);
+        let product =
+            Product { window, reversed, skipped_channels, depth_varies: false, in_blocks, norm: None, activation };
         self.emit(Kernel::Product(product), written, vec![Some(image), Some(filters), bias, residual])?;
         Ok(result)
     }
@@ -255,19 +193,19 @@ impl Builder {
     }
 
     /// An `[n, c, h, w]` image as rows `[groups, pixels, channels]`.
-    fn grouped_rows(&mut self, image: &View, groups: usize) -> Result<View> {
+    pub(super) fn grouped_rows(&mut self, image: &View, groups: usize) -> Result<View> {
         let shape = image.shape();
         let split = self.reshape(image, &[shape[0], groups, shape[1] / groups, shape[2], shape[3]])?;
         self.rows(&split.permute(&[1, 0, 3, 4, 2]), &[groups, shape[0] * shape[2] * shape[3], shape[1] / groups])
     }
 
     /// For a shape made of strides and kernel sizes, which a model may set as large as it likes.
-    fn checked_rows(&self, shape: &[usize]) -> Result<Layout> {
+    pub(super) fn checked_rows(&self, shape: &[usize]) -> Result<Layout> {
         element_count(shape)?;
         Ok(self.padded_rows(shape))
     }
 
-    fn planar(&mut self, view: &View) -> Result<View> {
+    pub(super) fn planar(&mut self, view: &View) -> Result<View> {
         match *view.shape() {
             [outer, channels, width] => self.reshape(view, &[outer, channels, 1, width]),
             _ => Ok(view.clone()),
@@ -275,7 +213,7 @@ impl Builder {
     }
 }
 
-fn slides(x: &View, slide: impl Fn(usize, usize) -> Result<Slide>) -> Result<[Slide; 2]> {
+pub(super) fn slides(x: &View, slide: impl Fn(usize, usize) -> Result<Slide>) -> Result<[Slide; 2]> {
     match x.shape()[2..] {
         [width] => Ok([Slide::STILL, slide(0, width)?]),
         [height, width] => Ok([slide(0, height)?, slide(1, width)?]),

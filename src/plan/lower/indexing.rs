@@ -86,7 +86,7 @@ impl Builder {
                 x = self.take(&x, axis, sources)?;
                 continue;
             }
-            x = self.resample(&x, axis, width, sources, Tensor::vector(weights))?;
+            x = self.resample(&x, axis, width, sources, as_f32(&weights))?;
         }
         Ok(x)
     }
@@ -113,9 +113,10 @@ impl Builder {
         self.look_up(Kernel::Resample, x, axis, others, &x.layout.order(), &tables)
     }
 
+    /// The `entries` are positions in a tensor, and so fit 32 bits.
     pub(super) fn table(&mut self, entries: impl Iterator<Item = i64>) -> Result<View> {
         ensure!(entries.size_hint().0 <= LONGEST_TABLE, Unsupported, "an axis is longer than {LONGEST_TABLE}");
-        self.literal(Tensor::vector(entries.collect()))
+        self.literal(Tensor::vector(entries.map(|entry| entry as i32).collect()))
     }
 
     /// Emits a kernel that reads `x` at `others` plus an index along `axis`, into a result with its axes in `order`.
@@ -154,4 +155,8 @@ pub fn align(layout: &Layout, trailing: usize) -> Layout {
     aligned.shape.resize(layout.rank() + trailing, 1);
     aligned.strides.resize(layout.rank() + trailing, 0);
     aligned
+}
+
+pub fn as_f32(weights: &[f64]) -> Tensor {
+    Tensor::vector(weights.iter().map(|&weight| weight as f32).collect())
 }

@@ -7,9 +7,11 @@ mod indexing;
 mod picture;
 mod pointwise;
 mod product;
+mod random;
 mod recurrent;
 mod rows;
 mod scatter;
+mod transposed;
 mod views;
 
 use super::builder::Builder;
@@ -79,6 +81,8 @@ pub fn lower(
             let pads = known(1).ok_or_else(|| error!(Internal, "the pads are not known"))?;
             b.pad(view(0)?, *mode, &pad_amounts(shape.len(), pads, known(3))?, optional(2))
         }
+
+        &Op::Random { seed } => b.random(seed, shape),
 
         Op::Gather { axis } => match known(1).filter(|index| index.len() == 1) {
             Some(index) => b.pick(view(0)?, axis_of(*axis)?, index.to_i64s()?[0], shape),

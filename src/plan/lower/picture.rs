@@ -1,5 +1,6 @@
 //! Resizes and crops pictures, with one `Resample` for each axis.
 
+use super::indexing::as_f32;
 use crate::error::Result;
 use crate::graph::{PictureResize, ResizeFilter};
 use crate::plan::View;
@@ -22,7 +23,7 @@ impl Builder {
             let weights = match filter.dtype() {
                 DType::U8 => Tensor::vector(pass.fixed_point_weights()),
                 _ if pass.is_crop => return Ok(x.slice(pass.axis, pass.firsts[0], pass.firsts.len())),
-                _ => Tensor::vector(pass.taps().weights),
+                _ => as_f32(&pass.taps().weights),
             };
             self.resample(&x, pass.axis, pass.width, pass.sources().map(|source| source as i64), weights)
         })

@@ -10,7 +10,7 @@ impl Builder {
     pub fn pointwise(&mut self, function: Function, dtype: DType, inputs: &[&View]) -> Result<View> {
         let shape = inputs.iter().try_fold(Vec::new(), |shape, input| broadcast_shapes(&shape, input.shape()))?;
         let mut inputs = inputs.iter().map(|input| self.spread(input, &shape)).collect::<Result<Vec<_>>>()?;
-        let storage = if dtype == DType::F32 { self.float_storage(&inputs) } else { Storage::of(dtype).writable() };
+        let storage = if dtype == DType::F32 { self.float_storage(&inputs) } else { Storage::of(dtype)?.writable() };
         let largest = inputs.iter().rev().max_by_key(|view| view.layout.distinct_len()).unwrap_or(&inputs[0]);
         let result = self.activation_like(storage, &shape, largest)?;
 
@@ -30,7 +30,9 @@ impl Builder {
         let keeps_values = match to {
             DType::F32 => from.is_float(),
             DType::F16 => x.storage == Storage::F16,
-            DType::I64 | DType::I32 => !from.is_float(),
+            DType::F64 => false,
+            DType::I64 => !from.is_float(),
+            DType::I32 => !from.is_float() && x.storage != Storage::I64,
             DType::I8 | DType::U8 | DType::Bool => from == to || from == DType::Bool,
         };
         if keeps_values { Ok(x.clone()) } else { self.pointwise(Function::Cast, to, &[x]) }

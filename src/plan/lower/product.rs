@@ -55,7 +55,15 @@ impl Builder {
         let ((b, in_blocks), activation) = (self.for_product(b)?, epilogue.activation);
         let is_small = shared && in_blocks && flat[1].saturating_mul(columns) <= self.capabilities.normed_results;
         let (norm, before) = self.rows_before_norm(&a).filter(|_| is_small).unzip();
-        let product = Product { window: None, reversed: false, depth_varies, in_blocks, norm, activation };
+        let product = Product {
+            window: None,
+            reversed: false,
+            skipped_channels: [0; 2],
+            depth_varies,
+            in_blocks,
+            norm,
+            activation,
+        };
         let inputs = vec![before.or(Some(a)), Some(b), bias, residual.transpose()?];
         let result = self.reserve(Region::Arena, self.capabilities.storage, self.padded_rows(&flat))?;
         self.emit(Kernel::Product(product), result.clone(), inputs)?;

@@ -42,9 +42,9 @@ impl Builder {
             views[0].layout.order().into_iter().partition(|axis| axes.contains(axis));
         let (reduces, storage) = match kernel {
             Kernel::ArgExtreme { .. } => (true, Storage::I32),
-            Kernel::Reduce(Reduction::Sum | Reduction::Product, dtype) => (true, Storage::of(dtype).writable()),
+            Kernel::Reduce(Reduction::Sum | Reduction::Product, dtype) => (true, Storage::of(dtype)?.writable()),
             Kernel::Reduce(..) => (true, self.storage_for_copies(&[&views[0]])),
-            Kernel::RunningSum { dtype, .. } => (false, Storage::of(dtype).writable()),
+            Kernel::RunningSum { dtype, .. } => (false, Storage::of(dtype)?.writable()),
             Kernel::Normalize { .. } => (false, self.capabilities.storage),
             _ => (false, self.float_storage(&views[..1])),
         };

@@ -68,7 +68,9 @@ impl Builder {
             None => self.literal(Tensor::scalar(0_i32))?,
         };
         let shape: Vec<_> = x.shape().iter().zip(pads).map(|(size, pads)| size + (pads.0 + pads.1) as usize).collect();
-        let result = self.activation_like(self.storage_for_copies(&[x]), &shape, x)?;
+        let storage =
+            if x.storage.is_float() { self.float_storage([x]) } else { self.storage_for_copies(&[x, &value]) };
+        let result = self.activation_like(storage, &shape, x)?;
         let mut inner = result.clone();
         for (axis, &(before, after)) in pads.iter().enumerate() {
             let (before, size) = (before as usize, x.shape()[axis]);
@@ -89,6 +91,10 @@ impl Builder {
     }
 
     pub(super) fn storage_for_copies(&self, parts: &[&View]) -> Storage {
-        if parts[0].storage.is_float() { self.float_storage(parts.iter().copied()) } else { Storage::I32 }
+        match parts[0].storage.is_float() {
+            true => self.float_storage(parts.iter().copied()),
+            false if parts.iter().any(|part| part.storage == Storage::I64) => Storage::I64,
+            false => Storage::I32,
+        }
     }
 }

@@ -148,6 +148,7 @@ impl Text {
             Values::Numbers(tensor) => match tensor.dtype() {
                 DType::F32 => self.floats(all::<f32>(tensor).iter().copied()),
                 DType::F16 => self.floats(all::<f16>(tensor).iter().map(|value| value.to_f32())),
+                DType::F64 => self.floats(all::<f64>(tensor).iter().copied()),
                 DType::I64 => self.value(all::<i64>(tensor)),
                 DType::I32 => self.value(all::<i32>(tensor)),
                 DType::I8 => self.value(all::<i8>(tensor)),
@@ -158,14 +159,14 @@ impl Text {
     }
 
     /// Those that JSON lacks are spelt as Triton and Python spell them.
-    fn floats(&mut self, values: impl Iterator<Item = f32>) -> &mut Self {
+    fn floats<T: Copy + Into<f64> + Serialize>(&mut self, values: impl Iterator<Item = T>) -> &mut Self {
         self.raw("[");
         for (index, value) in values.enumerate() {
             self.raw(if index == 0 { "" } else { "," });
-            match value {
-                f32::INFINITY => self.raw("Infinity"),
-                f32::NEG_INFINITY => self.raw("-Infinity"),
-                _ if value.is_nan() => self.raw("NaN"),
+            match value.into() {
+                f64::INFINITY => self.raw("Infinity"),
+                f64::NEG_INFINITY => self.raw("-Infinity"),
+                wide if wide.is_nan() => self.raw("NaN"),
                 _ => self.value(&value),
             };
         }

@@ -132,6 +132,7 @@ fn data(json: &mut Jiter, dtype: DType) -> Result<Tensor> {
     match dtype {
         DType::F32 => flatten(json, |json, next| Ok(json.known_float(next)? as f32)),
         DType::F16 => flatten(json, |json, next| Ok(f16::from_f64(json.known_float(next)?))),
+        DType::F64 => flatten(json, |json, next| Ok(json.known_float(next)?)),
         DType::I64 => flatten(json, integer::<i64>),
         DType::I32 => flatten(json, integer::<i32>),
         DType::I8 => flatten(json, integer::<i8>),

@@ -25,7 +25,7 @@ const DEVICE: [Series<DeviceStats, Option<u64>>; 5] = [
     ("vkserve_device_rebuilds_total", "Times it was opened anew after a failure.", |it| Some(it.rebuilds)),
 ];
 
-const MODEL: [Series<ModelStats>; 8] = [
+const MODEL: [Series<ModelStats>; 9] = [
     ("vkserve_model_version", "The version that serves.", |it| it.version),
     ("vkserve_model_resident", "Whether it is on its device.", |it| (it.residency == Residency::Resident).into()),
     ("vkserve_model_memory_bytes", "Its weights and working memory.", |it| it.weight_bytes + it.working_bytes),
@@ -34,6 +34,7 @@ const MODEL: [Series<ModelStats>; 8] = [
     ("vkserve_model_restarts_total", "Times it came back after a failure.", |it| it.restarts),
     ("vkserve_evictions_total", "Times it was parked.", |it| it.evictions),
     ("vkserve_page_ins_total", "Times it came back from being parked.", |it| it.page_ins),
+    ("vkserve_saturated_batches_total", "Batches with a value too large for f16.", |it| it.saturated_batches),
 ];
 
 /// Each gives a sum and a count.

@@ -16,7 +16,7 @@ use crate::plan::ALIGNMENT;
 pub enum Memory {
     /// For kernels alone.
     Device,
-    /// Mapped. On the device's side of the bus if it can be, so the host must not read it.
+    /// Mapped. On the device's side of the bus if it can be, so it is slow for the host to read.
     Upload,
     /// Mapped, and cached by the host.
     Host,

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use ash::vk;
 
-use super::{Buffer, Context, PUSH_WORDS, Pipeline};
+use super::{Buffer, Context, Descriptor, PUSH_WORDS, Pipeline};
 use crate::backend::{Live, Object};
 use crate::error::Result;
 
@@ -31,7 +31,8 @@ impl Pool {
         let info = vk::CommandBufferAllocateInfo::default().command_pool(self.raw).command_buffer_count(1);
         // SAFETY: the pool cannot leave this thread.
         let raw = context.check("vkAllocateCommandBuffers", unsafe { context.raw.allocate_command_buffers(&info) })?[0];
-        let commands = Commands { raw, pool: self.clone(), pipelines: Vec::new(), last_time: Cell::default() };
+        let commands =
+            Commands { raw, pool: self.clone(), pipelines: Vec::new(), descriptor: None, last_time: Cell::default() };
         let mut recorder = Recorder { commands };
         // SAFETY: the buffer is new.
         context.check("vkBeginCommandBuffer", unsafe { context.raw.begin_command_buffer(raw, &Default::default()) })?;
@@ -59,6 +60,7 @@ pub struct Commands {
     pub(super) raw: vk::CommandBuffer,
     pool: Rc<Pool>,
     pipelines: Vec<Arc<Pipeline>>,
+    descriptor: Option<Rc<Descriptor>>,
     /// How long its last run took.
     pub(super) last_time: Cell<Duration>,
 }
@@ -85,6 +87,17 @@ pub struct Recorder {
 }
 
 impl Recorder {
+    /// Must come, once, before the first kernel that stores floats.
+    pub fn bind(&mut self, descriptor: &Rc<Descriptor>) {
+        let (device, raw) = self.raw();
+        let layout = descriptor.shared.layout;
+        // SAFETY: the buffer is recording, and the set is the layout's one set.
+        unsafe {
+            device.cmd_bind_descriptor_sets(raw, vk::PipelineBindPoint::COMPUTE, layout, 0, &[descriptor.set], &[])
+        };
+        self.commands.descriptor = Some(descriptor.clone());
+    }
+
     pub fn dispatch(&mut self, pipeline: &Arc<Pipeline>, arguments: &[u32; PUSH_WORDS], workgroups: u32) {
         let is_bound = self.commands.pipelines.last().is_some_and(|last| Arc::ptr_eq(last, pipeline));
         let (device, raw) = self.raw();

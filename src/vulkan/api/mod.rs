@@ -9,6 +9,7 @@ mod buffer;
 mod cache_file;
 mod commands;
 mod context;
+mod descriptor;
 mod float_controls;
 mod heap;
 mod instance;
@@ -24,6 +25,7 @@ use std::marker::PhantomData;
 pub use buffer::{Buffer, Memory};
 pub use commands::{Commands, Recorder};
 pub use context::Context;
+pub use descriptor::Descriptor;
 #[cfg(feature = "testing")]
 pub use instance::validation_messages;
 pub use physical::{Fragment, Lanes, Physical, Traits};

@@ -3,13 +3,14 @@
 use std::collections::{HashMap, HashSet};
 use std::hash::{Hash, Hasher};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
 use ash::vk;
 use parking_lot::Mutex;
 
-use super::{Context, cache_file};
+use super::{Buffer, Context, Descriptor, cache_file};
 use crate::backend::{Live, Object, Site};
 use crate::error::{Result, ensure, error};
 use crate::process::{Renewal, exiting, log};
@@ -60,7 +61,8 @@ pub struct Pipeline {
 
 /// What all of a device's pipelines are made with.
 pub(super) struct Shared {
-    context: Arc<Context>,
+    pub context: Arc<Context>,
+    pub set_layout: vk::DescriptorSetLayout,
     pub layout: vk::PipelineLayout,
     cache: vk::PipelineCache,
 }
@@ -77,11 +79,22 @@ impl Pipelines {
     pub fn new(context: &Arc<Context>, cache_dir: Option<&Path>) -> Result<Self> {
         let file = cache_dir.map(|folder| folder.join(format!("pipelines-{}.bin", context.physical.cache_identity)));
         let stored = file.as_deref().and_then(cache_file::read).unwrap_or_default();
-        let mut shared = Shared { context: context.clone(), layout: Default::default(), cache: Default::default() };
+        let (set_layout, layout, cache) = Default::default();
+        let mut shared = Shared { context: context.clone(), set_layout, layout, cache };
+
+        let bindings = [vk::DescriptorSetLayoutBinding::default()
+            .descriptor_type(vk::DescriptorType::STORAGE_BUFFER)
+            .descriptor_count(1)
+            .stage_flags(vk::ShaderStageFlags::COMPUTE)];
+        let info = vk::DescriptorSetLayoutCreateInfo::default().bindings(&bindings);
+        // SAFETY: every device allows one storage buffer.
+        let set_layout = unsafe { context.raw.create_descriptor_set_layout(&info, None) };
+        shared.set_layout = context.check("vkCreateDescriptorSetLayout", set_layout)?;
+        let set_layouts = [shared.set_layout];
 
         let ranges =
             [vk::PushConstantRange::default().stage_flags(vk::ShaderStageFlags::COMPUTE).size(4 * PUSH_WORDS as u32)];
-        let info = vk::PipelineLayoutCreateInfo::default().push_constant_ranges(&ranges);
+        let info = vk::PipelineLayoutCreateInfo::default().set_layouts(&set_layouts).push_constant_ranges(&ranges);
         // SAFETY: every device allows this range.
         shared.layout =
             context.check("vkCreatePipelineLayout", unsafe { context.raw.create_pipeline_layout(&info, None) })?;
@@ -91,6 +104,11 @@ impl Pipelines {
         };
         shared.cache = context.check("vkCreatePipelineCache", create(&stored).or_else(|_| create(&[])))?;
         Ok(Self { shared: Arc::new(shared), compiled: Mutex::default(), file, stored: crc32fast::hash(&stored).into() })
+    }
+
+    /// A descriptor of `buffer` that suits all the pipelines.
+    pub fn describe(&self, buffer: &Buffer) -> Result<Rc<Descriptor>> {
+        Descriptor::new(&self.shared, buffer)
     }
 
     pub fn count(&self) -> usize {
@@ -145,7 +163,7 @@ impl Pipelines {
     }
 
     fn compile(&self, desc: &PipelineDesc) -> Result<Pipeline> {
-        let Shared { context, layout, cache } = &*self.shared;
+        let Shared { context, layout, cache, .. } = &*self.shared;
         // The exit hook waits for this thread, and a whole model's compiles could outlast its patience.
         ensure!(!exiting(), Stopped, "the process is exiting");
         context.enter(Site::Compile)?;
@@ -215,10 +233,11 @@ impl Drop for Pipeline {
 impl Drop for Shared {
     fn drop(&mut self) {
         self.context.release(None, |device| {
-            // SAFETY: every pipeline held this, so none is left. Null handles are allowed.
+            // SAFETY: every pipeline and descriptor held this, so none is left. Null handles are allowed.
             unsafe {
                 device.destroy_pipeline_cache(self.cache, None);
                 device.destroy_pipeline_layout(self.layout, None);
+                device.destroy_descriptor_set_layout(self.set_layout, None);
             }
             Ok(())
         });

@@ -98,7 +98,8 @@ fn binary(function: Binary) -> u32 {
 
 pub fn result_type(dtype: DType) -> u32 {
     match dtype {
-        DType::F32 => 0,
+        // No plan has a step in f64.
+        DType::F32 | DType::F64 => 0,
         DType::F16 => 1,
         DType::I64 => 2,
         DType::I32 => 3,

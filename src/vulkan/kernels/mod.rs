@@ -17,7 +17,7 @@ mod window;
 use super::api::{Fragment, Lanes, PUSH_WORDS, PipelineDesc, Traits};
 use crate::device::Tier;
 use crate::error::{Result, error};
-use crate::plan::{Capabilities, Kernel, Step, Storage, View};
+use crate::plan::{Capabilities, Kernel, Narrowing, Step, Storage, View};
 pub use strided::{copies, describe_fault};
 
 /// No kernel has more variants than the second of these, but `product_lanes`.
@@ -58,7 +58,9 @@ use lanes_shader;
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
     pub traits: Traits,
+    /// That of the nodes which may be narrowed.
     pub storage: Storage,
+    pub narrowing: Narrowing,
     /// The matrix units, if the model runs on them.
     pub fragment: Option<Fragment>,
     /// And whether the kernels that know their lanes can be used.
@@ -67,26 +69,36 @@ pub struct Target {
 
 impl Target {
     pub fn portable(traits: Traits, storage: Storage) -> Self {
-        Self { traits, storage, fragment: None, lanes: None }
+        Self { traits, storage, narrowing: Narrowing::Everywhere, fragment: None, lanes: None }
     }
 
     pub fn tier(&self) -> Tier {
         if self.fragment.is_some() { Tier::Matrix } else { Tier::Portable }
     }
 
+    /// Whether a value that is too large for f16 is stored as the largest that fits.
+    pub fn saturates(&self) -> bool {
+        self.storage == Storage::F16 && self.narrowing.saturates()
+    }
+
     pub fn capabilities(&self, guard_bytes: usize) -> Capabilities {
         Capabilities {
             storage: self.storage,
+            narrowing: self.narrowing,
             chunk: self.chunk(),
             blocks: self.lanes.is_some(),
             normed_results: lane_tiles::normed_results(self),
             attention_depth: attention::deepest_head(self),
+            f32_attention_depth: attention::deepest_head(&self.in_f32()),
             buffer_bytes: usize::try_from(self.traits.buffer_bytes).unwrap_or(usize::MAX),
             guard_bytes,
         }
     }
 
     pub fn launch(&self, step: &Step) -> Result<Launch> {
+        // The rows of this input are in the precision of the step's node.
+        let rows = optional(step, usize::from(matches!(step.kernel, Kernel::Recurrent(_))));
+        let own = &if rows.is_some_and(|rows| rows.storage == Storage::F32) { self.in_f32() } else { *self };
         match step.kernel {
             Kernel::Pointwise(..) | Kernel::Gather | Kernel::Resample => strided::launch(self, step),
             Kernel::Normalize { .. }
@@ -95,16 +107,22 @@ impl Target {
             | Kernel::ArgExtreme { .. }
             | Kernel::RunningSum { .. } => rows::launch(self, step),
             Kernel::Claim => strided::claim(self, step),
-            Kernel::Recurrent(passes) => recurrent::launch(self, step, passes),
-            Kernel::Product(product) => product::launch(self, step, product),
-            Kernel::Window { kind, window } => window::launch(self, step, kind, window),
-            Kernel::Attention { scale, zero_masked_rows } => attention::launch(self, step, scale, zero_masked_rows),
+            Kernel::Random => strided::random(self, step),
+            Kernel::Recurrent(passes) => recurrent::launch(own, step, passes),
+            Kernel::Product(product) => product::launch(own, step, product),
+            Kernel::Window { kind, window } => window::launch(own, step, kind, window),
+            Kernel::Attention { scale, zero_masked_rows } => attention::launch(own, step, scale, zero_masked_rows),
         }
+    }
+
+    /// The same device, for a node that stays in f32.
+    fn in_f32(&self) -> Self {
+        Self::portable(self.traits, Storage::F32)
     }
 
     /// Elements that products read at once.
     fn chunk(&self) -> usize {
-        if self.fragment.is_some() { 8 } else { 4 }
+        if self.fragment.is_some() { 8 } else { Capabilities::F32_CHUNK }
     }
 
     /// The bytes of shared memory that a kernel which includes `lanes.glsl` has for itself.
@@ -130,9 +148,8 @@ impl Target {
         const KEEP_LOOPS_ID: usize = 15;
         constants.resize(KEEP_LOOPS_ID, 0);
         constants.push(self.traits.keep_loops.into());
-        if let Some(Fragment { rows, columns, depth }) = self.fragment {
-            constants.extend([rows, columns, depth, self.traits.subgroup_size]);
-        }
+        let fragment = self.fragment.map(|it| [it.rows, it.columns, it.depth, self.traits.subgroup_size]);
+        constants.extend(fragment.unwrap_or_default());
         constants
     }
 }
@@ -238,7 +255,7 @@ fn is_aligned(view: &View, axis: usize) -> bool {
     axis < view.layout.rank() && view.layout.offset.is_multiple_of(4) && (0..view.layout.rank()).all(suits)
 }
 
-/// Two bits for each operand.
+/// Four bits for each operand.
 fn storages<'a>(views: impl IntoIterator<Item = Option<&'a View>>) -> u32 {
-    views.into_iter().enumerate().map(|(at, view)| view.map_or(0, |view| view.storage as u32) << (2 * at)).sum()
+    views.into_iter().enumerate().map(|(at, view)| view.map_or(0, |view| view.storage as u32) << (4 * at)).sum()
 }

@@ -9,7 +9,7 @@ use crate::plan::{Norm, Product, Step};
 use crate::vulkan::api::PipelineDesc;
 
 pub fn launch(target: &Target, step: &Step, product: Product) -> Result<Launch> {
-    let Product { window, reversed, depth_varies, in_blocks, norm, activation } = product;
+    let Product { window, reversed, skipped_channels, depth_varies, in_blocks, norm, activation } = product;
     let (result, a, b) = (&step.result, required(step, 0)?, required(step, 1)?);
     let (bias, residual, chunk) = (optional(step, 2), optional(step, 3), target.chunk());
     let (batches, rows, columns) = (result.shape()[0], result.shape()[1], result.shape()[2]);
@@ -54,7 +54,10 @@ pub fn launch(target: &Target, step: &Step, product: Product) -> Result<Launch> 
         constants.extend([depth_varies || !channels.is_multiple_of(chunk), window.is_some()].map(u32::from));
         constants.extend([tile.own_down, tile.own_across, tile.stages, tile.pass_down]);
         constants.extend([whole_quads, norm.is_some()].map(u32::from));
-        PipelineDesc { shader, constants: target.tiled(constants) }
+        let mut constants = target.tiled(constants);
+        constants.extend(skipped_channels.map(|count| count as u32));
+        constants.push(b.storage as u32);
+        PipelineDesc { shader, constants }
     };
     Ok(Launch {
         variants: tiles.iter().map(pipeline).collect(),

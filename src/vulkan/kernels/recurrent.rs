@@ -4,7 +4,7 @@ use super::codes::Code;
 use super::{Arguments, Launch, Target, optional, required, shader, stride};
 use crate::error::Result;
 use crate::graph::Cell;
-use crate::plan::{Function, Passes, Step};
+use crate::plan::{Function, Passes, Step, Storage};
 use crate::vulkan::api::PipelineDesc;
 
 /// The units that a workgroup takes of a layer that is too wide for one.
@@ -19,7 +19,9 @@ pub fn launch(target: &Target, step: &Step, passes: Passes) -> Result<Launch> {
         if hidden <= Passes::NARROW { (hidden.next_power_of_two(), Passes::NARROW) } else { (SHARE, Passes::WIDEST) };
     let codes = activations.map(|function| Code::of(function.map_or(Function::Copy, Function::Unary)));
 
-    let mut arguments = Arguments::new([backwards, bias.is_some(), lengths.is_some(), peepholes.is_some()]);
+    let long_lengths = lengths.is_some_and(|lengths| lengths.storage == Storage::I64);
+    let mut arguments =
+        Arguments::new([backwards, bias.is_some(), lengths.is_some(), peepholes.is_some(), long_lengths]);
     arguments
         .more_flags((units as u32) << 8)
         .addresses([&step.result, before, of_input, weights].map(Some))

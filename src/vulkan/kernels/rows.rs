@@ -5,7 +5,7 @@ use super::{Arguments, Launch, Target, is_aligned, layer_norm, optional, require
 use crate::error::{Result, bail};
 use crate::graph::Reduction;
 use crate::plan::{Kernel, Step};
-use crate::tensor::{DType, Layout};
+use crate::tensor::DType;
 use crate::vulkan::api::PipelineDesc;
 
 /// The axis that is summed over.
@@ -46,9 +46,7 @@ pub fn launch(target: &Target, step: &Step) -> Result<Launch> {
     let most = if across { threads / ADJACENT_ROWS.min(rows.next_power_of_two()) } else { threads };
     let lanes = length.div_ceil(4).min(filling).next_power_of_two().min(most);
 
-    // The arguments have no room to spare, so faults go where a norm has its scale.
-    let faults = step.faults.as_ref().map(|faults| faults.with(Layout::dense(&[1; ROW + 1])));
-    let operands = [Some(&step.result), Some(x), optional(step, 1).or(faults.as_ref()), optional(step, 2)];
+    let operands = [Some(&step.result), Some(x), optional(step, 1), optional(step, 2)];
     let aligned = operands.map(|view| view.is_some_and(|view| is_aligned(view, ROW)));
     let mut arguments = Arguments::new(aligned.into_iter().chain(operands.map(|view| view.is_some())).chain([across]));
     for view in operands {

@@ -1,4 +1,4 @@
-//! Launches the kernels that walk strided operands: `elementwise`, `gather`, `resample` and `claim`.
+//! Launches the kernels that walk strided operands: `elementwise`, `gather`, `resample`, `claim` and `random`.
 
 use super::codes::{Code, result_type};
 use super::{Arguments, Launch, Target, is_aligned, required, shader, storages, stride};
@@ -57,15 +57,23 @@ pub fn claim(target: &Target, step: &Step) -> Result<Launch> {
     Ok(Launch::simple(pipeline, arguments, 1, count))
 }
 
+pub fn random(target: &Target, step: &Step) -> Result<Launch> {
+    let count = step.result.layout.len();
+    let mut arguments = Arguments::new([]);
+    arguments.addresses([Some(&step.result), Some(required(step, 0)?)]).sizes([count]);
+    let pipeline = PipelineDesc { shader: shader!("random"), constants: vec![target.threads()] };
+    Ok(Launch::simple(pipeline, arguments, count.div_ceil(4 * target.threads() as usize), count))
+}
+
 /// The copies that one shape may need and another not.
 pub fn copies(target: &Target) -> Vec<PipelineDesc> {
-    use Storage::{F32, I32, U8};
+    use Storage::{F32, I32, I64, U8};
     let own = target.storage;
     let copy = |(to, from): (Storage, Storage)| {
-        let constants = vec![target.threads(), 2, to as u32 | (from as u32) << 2];
-        elementwise(constants, &Code::of(Function::Copy), if to == I32 { DType::I32 } else { DType::F32 })
+        let constants = vec![target.threads(), 2, to as u32 | (from as u32) << 4];
+        elementwise(constants, &Code::of(Function::Copy), to.computed_as())
     };
-    [(own, own), (own, F32), (F32, own), (F32, F32), (I32, I32), (I32, U8)].map(copy).into()
+    [(own, own), (own, F32), (F32, own), (F32, F32), (I32, I32), (I32, U8), (I64, I64), (I64, I32)].map(copy).into()
 }
 
 fn elementwise(mut constants: Vec<u32>, code: &Code, dtype: DType) -> PipelineDesc {
@@ -79,8 +87,7 @@ pub fn describe_fault(step: &Step, fault: u32) -> Error {
     let error = match fault {
         1 => error!(InvalidInput, "an index is out of range for an axis of {size}"),
         2 => error!(InvalidInput, "an integer is divided by zero"),
-        4 => error!(InvalidInput, "a length is negative, or more than the sequence's steps"),
-        _ => error!(Unsupported, "a result does not fit the 32 bits that a GPU's integers have"),
+        _ => error!(InvalidInput, "a length is negative, or more than the sequence's steps"),
     };
     error.context(&step.label)
 }

@@ -132,14 +132,6 @@ fn integers(table: &mut Table) {
             g.unary(function, x)
         });
     }
-    let extremes = [i64::MIN, i64::MAX, -1, 1 << 53 | 1, 3];
-    for function in [Add, Mul, Div, Mod, Less] {
-        let case = table.add(format!("i64 extremes {function:?}"), move |g| {
-            let (a, b) = (g.listed(&[5, 1], &extremes), g.listed(&[5], &extremes));
-            g.binary(function, a, b)
-        });
-        case.cpu_only();
-    }
     let case = table.add("integer division by zero", move |g| {
         let (a, b) = (g.drawn(&[3], some), g.each_round(|_, round| Tensor::vector(vec![3, round as i32 - 1, 2])));
         g.binary(Div, a, b)
@@ -171,13 +163,4 @@ fn casts(table: &mut Table) {
         let x = g.unary(Neg, x);
         g.op(Op::Cast(F16), &[x])
     });
-    let case = table.add("cast large i64", |g| {
-        let x = g.listed(&[4], &[i64::MIN, 1 << 40, (1 << 33) + 7, i64::MAX]);
-        for to in [F32, Bool] {
-            let cast = g.op(Op::Cast(to), &[x]);
-            g.output(cast);
-        }
-        g.op(Op::Cast(I32), &[x])
-    });
-    case.cpu_only();
 }

@@ -5,6 +5,7 @@
 pub mod attention;
 pub mod chains;
 pub mod convolution;
+pub mod doubles;
 pub mod elementwise;
 pub mod indexing;
 pub mod normed_products;
@@ -15,6 +16,7 @@ pub mod resampling;
 mod separable;
 pub mod sequences;
 pub mod shaping;
+pub mod wide_integers;
 
 use vkserve::testing::graph::Unary;
 

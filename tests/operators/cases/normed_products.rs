@@ -1,7 +1,7 @@
 //! Products of a norm's rows, which some tiers do in one kernel.
 
-use vkserve::Tensor;
 use vkserve::testing::graph::{Op, Unary, ValueId};
+use vkserve::{Tensor, f16};
 
 use crate::builder::{Builder, Draw, PLAIN, Table};
 
@@ -41,18 +41,32 @@ pub fn add(table: &mut Table) {
     });
     table.add("normed product of rows that are flat, zero, huge, tiny, off centre or not finite", |g| {
         let ranges = [(37.0, 37.0), (0.0, 0.0), (-6e4, 6e4), (-1e-3, 1e-3), (20.0, 22.0), (f32::NAN, 0.0), (-1.0, 1.0)];
-        let x = g.each_round(|g, _| {
-            let rows = ranges.map(|(low, high)| g.random(&[264], Draw::Between(low, high)));
-            Tensor::new([7, 264], rows.iter().flat_map(|row| row.as_slice::<f32>().unwrap()).copied().collect())
-                .unwrap()
-        });
-        // Any product gives halves.
-        let identity = (0..264 * 264).map(|at| f32::from(at % 265 == 0));
-        let identity = g.graph.add_constant(Tensor::new([264, 264], identity.collect()).unwrap());
-        let x = g.op(Op::MatMul { activation: None }, &[x, identity]);
-        let x = norm(g, x, 264, true);
-        g.linear(x, [264, 40], PLAIN)
+        normed_product_of(g, &ranges)
     });
+    table.add("normed product of nearly constant rows", |g| {
+        // From one step of a half between their ends to a sixteenth of their mean.
+        let ranges = [(1000.0, 1000.5), (-3.004, -3.0), (200.0, 201.0), (6e4, 6.01e4), (0.1, 0.103), (9.0, 11.0)];
+        normed_product_of(g, &ranges)
+    });
+}
+
+/// Each row is drawn from one of `ranges`. The norm's own result is the first output.
+fn normed_product_of(g: &mut Builder, ranges: &[(f32, f32)]) -> ValueId {
+    let x = g.each_round(|g, _| {
+        let mut values = Vec::new();
+        for &(low, high) in ranges {
+            let row = g.random(&[264], Draw::Between(low, high));
+            values.extend(row.iter_f64().map(|value| f16::from_f64(value).to_f32()));
+        }
+        Tensor::new([ranges.len(), 264], values).unwrap()
+    });
+    // Any product gives halves.
+    let identity = (0..264 * 264).map(|at| f32::from(at % 265 == 0));
+    let identity = g.graph.add_constant(Tensor::new([264, 264], identity.collect()).unwrap());
+    let x = g.op(Op::MatMul { activation: None }, &[x, identity]);
+    let x = norm(g, x, 264, true);
+    g.output(x);
+    g.linear(x, [264, 40], PLAIN)
 }
 
 /// As the optimiser leaves it.

@@ -1,10 +1,10 @@
 //! Values and sizes at which other engines have gone wrong.
 
 use vkserve::Tensor;
-use vkserve::testing::graph::{Binary, Op, Reduction, Unary};
+use vkserve::testing::graph::{Binary, Coordinates, Filter, Op, Reduction, Resampling, Unary, ValueId};
 
 use super::attention::{attention, mask, operands};
-use crate::builder::{Draw, Source, Table};
+use crate::builder::{Builder, Draw, Source, Table, pads, window};
 
 const LARGE: [f32; 7] = [-1e4, -100.0, -14.0, 0.5, 14.0, 100.0, 1e4];
 const SOFTMAX: Op = Op::Softmax { axis: -1, log: false };
@@ -14,6 +14,7 @@ pub fn add(table: &mut Table) {
     large_arguments(table);
     large_sums(table);
     special_values(table);
+    windows_with_nan(table);
     many_workgroups(table);
 }
 
@@ -116,6 +117,39 @@ fn special_values(table: &mut Table) {
         let (x, poison) = (g.input(&[5, 20]), g.listed(&[5, 1], &[0.0, f32::NAN, 0.0, 0.0, 0.0]));
         let x = g.binary(Binary::Add, x, poison);
         g.linear(x, [20, 12], (None, None))
+    });
+}
+
+/// An image of `shape` with one NaN near its middle, at an odd column in one round and an even one in the next.
+fn with_one_nan(g: &mut Builder, shape: [usize; 4]) -> ValueId {
+    let x = g.input(&shape);
+    let poison = g.each_round(|_, round| {
+        let mut values = vec![0.0_f32; shape.iter().product()];
+        values[shape[2] / 2 * shape[3] + shape[3] / 2 + round] = f32::NAN;
+        Tensor::new(shape, values).unwrap()
+    });
+    g.binary(Binary::Add, x, poison)
+}
+
+fn windows_with_nan(table: &mut Table) {
+    for (kernel, stride, pad) in [(7, 2, 3), (3, 2, 0), (1, 2, 0), (3, 4, 1)] {
+        table.add(format!("NaN under a first layer of kernel {kernel}, stride {stride}, pad {pad}"), move |g| {
+            let inputs = [with_one_nan(g, [1, 3, 9, 16]), g.constant(&[4, 3, kernel, kernel])];
+            let window = window(&[stride; 2], &[1; 2], pads(&[(pad, pad); 2]));
+            g.op(Op::Conv { window, groups: 1, activation: None }, &inputs)
+        });
+    }
+    for (kernel, stride, dilation) in [(3, 2, 1), (2, 3, 1), (5, 3, 1), (3, 1, 2), (3, 2, 3), (4, 4, 2)] {
+        table.add(format!("NaN under a transposed kernel {kernel}, stride {stride}, dilation {dilation}"), move |g| {
+            let inputs = [with_one_nan(g, [1, 8, 7, 7]), g.constant(&[8, 2, kernel, kernel]), g.constant(&[2])];
+            let window = window(&[stride; 2], &[dilation; 2], pads(&[(1, 0), (0, 1)]));
+            g.op(Op::ConvTranspose { window, groups: 1, output_padding: vec![0, 0] }, &inputs)
+        });
+    }
+    table.add("NaN under a resize whose outputs fall on inputs", |g| {
+        let how = Resampling { filter: Filter::Linear { antialias: false }, coordinates: Coordinates::Asymmetric };
+        let inputs = [Some(with_one_nan(g, [1, 1, 1, 6])), None, Some(g.list(&[1, 1, 1, 12]))];
+        g.node(Op::Resize(how), &inputs)
     });
 }
 

@@ -35,14 +35,15 @@ impl Number {
         }
     }
 
-    /// Integers wrap to the type's width. `F32` keeps every digit.
+    /// Integers wrap to the type's width, and floats first stop at the ends of `I32`. `F32` keeps every digit.
     pub fn cast(self, dtype: DType) -> Self {
+        let word = if let Self::Float(value) = self { value as i32 } else { self.integer() as i32 };
         match dtype {
-            DType::F32 => Self::Float(self.float()),
+            DType::F32 | DType::F64 => Self::Float(self.float()),
             DType::F16 => Self::Float(f16::from_f64(self.float()).into()),
-            DType::I32 => Self::Integer((self.integer() as i32).into()),
-            DType::I8 => Self::Integer((self.integer() as i8).into()),
-            DType::U8 => Self::Integer((self.integer() as u8).into()),
+            DType::I32 => Self::Integer(word.into()),
+            DType::I8 => Self::Integer((word as i8).into()),
+            DType::U8 => Self::Integer((word as u8).into()),
             DType::Bool => (self.float() != 0.0).into(),
             _ => Self::Integer(self.integer()),
         }
@@ -101,6 +102,7 @@ impl Array {
         let values = match tensor.dtype() {
             DType::F32 => read::<f32, _>(tensor, Number::Float),
             DType::F16 => read::<f16, _>(tensor, Number::Float),
+            DType::F64 => read::<f64, _>(tensor, Number::Float),
             DType::I32 => read::<i32, _>(tensor, Number::Integer),
             DType::I8 => read::<i8, _>(tensor, Number::Integer),
             DType::U8 => read::<u8, _>(tensor, Number::Integer),
@@ -117,6 +119,7 @@ impl Array {
         match self.dtype {
             DType::F32 => write(self, |value| value.float() as f32),
             DType::F16 => write(self, |value| f16::from_f64(value.float())),
+            DType::F64 => write(self, Number::float),
             DType::I32 => write(self, |value| value.integer() as i32),
             DType::I8 => write(self, |value| value.integer() as i8),
             DType::U8 => write(self, |value| value.integer() as u8),

@@ -23,7 +23,11 @@ pub fn run(graph: &Graph, inputs: Vec<Array>) -> Vec<Array> {
     };
     for node in graph.nodes() {
         let inputs = Inputs(node.inputs.iter().map(|input| input.map(|id| get(&values, id))).collect());
-        values.extend(node.outputs.iter().copied().zip(evaluate(&node.op, &inputs)));
+        let mut outputs = evaluate(&node.op, &inputs);
+        if inputs[0].dtype == DType::F64 && !matches!(node.op, Op::Cast(_)) {
+            outputs.iter_mut().filter(|it| it.dtype == DType::F32).for_each(|it| it.dtype = DType::F64);
+        }
+        values.extend(node.outputs.iter().copied().zip(outputs));
     }
     graph.outputs().iter().map(|port| get(&values, port.value)).collect()
 }
@@ -66,6 +70,7 @@ fn evaluate(op: &Op, inputs: &Inputs) -> Vec<Array> {
         Op::Concat { axis: along } => shaping::concat(inputs, axis(along)),
         Op::Pad(mode) => shaping::pad(inputs, *mode),
         Op::Range => shaping::range(inputs),
+        Op::Random { .. } => panic!("noise has no one right answer"),
         Op::Gather { axis: along } => indexing::gather(x, &inputs[1], axis(along)),
         Op::GatherElements { axis: along } => indexing::read(x, &indexing::elements(x, &inputs[1], axis(along))),
         Op::GatherNd { batch_axes } => indexing::read(x, &indexing::rows(x, &inputs[1], *batch_axes)),

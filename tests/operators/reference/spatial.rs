@@ -156,7 +156,7 @@ fn weights(Resampling { filter, coordinates }: Resampling, at: f64, size: f64, i
         Coordinates::HalfPixel | Coordinates::PytorchHalfPixel => (at + 0.5) * size / ideal - 0.5,
         Coordinates::HalfPixelSymmetric => (at + 0.5 + ideal.fract() / 2.0) * size / ideal - 0.5,
         Coordinates::TfHalfPixelForNearest => (at + 0.5) * size / ideal,
-        Coordinates::AlignCorners => at * (size - 1.0) / (ideal - 1.0),
+        Coordinates::AlignCorners => at * (size - 1.0) / (ideal.floor() - 1.0),
         Coordinates::Asymmetric => at * size / ideal,
     };
     let weight = |position: f64| {

@@ -86,7 +86,7 @@ fn share_heads(n: &Node, x: ValueId, query: ValueId) -> Result<ValueId> {
 fn mask(n: &Node, query: ValueId, key: ValueId) -> Result<Option<ValueId>> {
     let (mut masks, keys) = (Vec::new(), n.dim(key, 2)?);
     if let Some(given) = n.optional(3)? {
-        let given = if n.dtype(given) == DType::Bool { hide_unless(n, given)? } else { n.cast(given, DType::F32)? };
+        let given = if n.dtype(given) == DType::Bool { hide_unless(n, given)? } else { n.float_of(given)? };
         let missing = n.sub(keys, n.dim(given, -1)?)?;
         let whole = n.opset < 24 || n.known_int(missing) == Some(0);
         masks.push(if whole { given } else { n.pad_axis(given, -1, [n.value([0]), missing], f32::NEG_INFINITY)? });

@@ -1,6 +1,6 @@
 //! Operators that make a tensor from nothing, or that decide its type.
 
-use std::f32::consts::TAU;
+use std::f64::consts::TAU;
 
 use super::Lowering::{Many, One, Typed};
 use super::{Table, all};
@@ -84,7 +84,7 @@ fn eye_like(n: &Node) -> Result<Vec<Binding>> {
 }
 
 fn range(n: &Node) -> Result<ValueId> {
-    // It asks for at least f32, which is what every float is here.
+    // It asks for at least f32, and no float is narrower here.
     n.accept(&["stash_type"]);
     let [start, limit, step] = n.inputs()?;
     n.apply(Op::Range, &[n.scalar(start)?, n.scalar(limit)?, n.scalar(step)?])
@@ -98,8 +98,9 @@ fn hamming_window(n: &Node) -> Result<Vec<Binding>> {
 /// `a - b * cos(t) + c * cos(2 * t)`, as `t` goes once round the circle.
 fn cosine_window(n: &Node, [a, b, c]: [f32; 3]) -> Result<Vec<Binding>> {
     let (size, declared) = (n.cast(n.input(0)?, DType::I64)?, n.element_type("output_datatype")?.unwrap_or(F32));
-    let period = n.cast(n.sub(size, i64::from(!n.flag("periodic", true)?))?, DType::F32)?;
-    let angle = n.div(n.mul(n.cast(n.iota(size)?, DType::F32)?, TAU)?, period)?;
+    let float = if declared.inside() == DType::F64 { DType::F64 } else { DType::F32 };
+    let period = n.cast(n.sub(size, i64::from(!n.flag("periodic", true)?))?, float)?;
+    let angle = n.div(n.mul(n.cast(n.iota(size)?, float)?, n.like(period, TAU)?)?, period)?;
     let wave = |turns: f32, height: f32| n.mul(n.unary(Unary::Cos, n.scaled(angle, turns)?)?, height);
     let window = n.add(n.sub(a, wave(1.0, b)?)?, wave(2.0, c)?)?;
     Ok(vec![Binding::new(n.cast(window, declared.inside())?, declared)])

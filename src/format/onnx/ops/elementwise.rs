@@ -146,23 +146,23 @@ fn prelu(n: &Node) -> Result<ValueId> {
         slope = n.along(slope, x, 1)?;
     }
     match n.dtype(x) {
-        DType::F32 => n.binary(Binary::PRelu, x, slope),
+        DType::F32 | DType::F64 => n.binary(Binary::PRelu, x, slope),
         _ => n.select(n.less(x, n.like(x, 0.0)?)?, n.mul(x, slope)?, x),
     }
 }
 
 fn pow(n: &Node) -> Result<ValueId> {
     let [base, exponent] = operands(n)?;
-    let real = || n.binary(Binary::Pow, n.cast(base, DType::F32)?, n.cast(exponent, DType::F32)?);
+    let real = |float| n.binary(Binary::Pow, n.cast(base, float)?, n.cast(exponent, float)?);
     let dtype = n.dtype(base);
-    if dtype == DType::F32 {
-        return real();
+    if dtype.is_float() {
+        return real(dtype);
     }
     let exact = n.cast(n.integer_power(n.cast(base, DType::I64)?, n.cast(exponent, DType::I64)?)?, dtype)?;
-    if n.dtype(exponent) != DType::F32 {
+    if !n.dtype(exponent).is_float() {
         return Ok(exact);
     }
-    n.select(n.equal(n.unary(Unary::Floor, exponent)?, exponent)?, exact, n.cast(real()?, dtype)?)
+    n.select(n.equal(n.unary(Unary::Floor, exponent)?, exponent)?, exact, n.cast(real(n.dtype(exponent))?, dtype)?)
 }
 
 fn selu(n: &Node) -> Result<ValueId> {
@@ -171,7 +171,7 @@ fn selu(n: &Node) -> Result<ValueId> {
 
 fn shrink(n: &Node) -> Result<ValueId> {
     let (given, bias, limit) = (n.input(0)?, n.float_or("bias", 0.0)?, n.float_or("lambd", 0.5)?);
-    n.cast(n.shrink(n.cast(given, DType::F32)?, bias, limit)?, n.dtype(given))
+    n.cast(n.shrink(n.float_of(given)?, bias, limit)?, n.dtype(given))
 }
 
 pub fn swish(n: &Node, default_alpha: f32) -> Result<ValueId> {

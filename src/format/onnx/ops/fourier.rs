@@ -1,7 +1,7 @@
 //! Fourier transforms, as products with a matrix of sines and cosines. That suits the short frames of audio models.
 //! The last axis of a signal holds its real part, and perhaps its imaginary one.
 
-use std::f32::consts::TAU;
+use std::f64::consts::TAU;
 
 use super::Lowering::One;
 use super::Table;
@@ -49,8 +49,9 @@ fn transform(n: &Node, x: ValueId, length: ValueId, inverse: bool, one_sided: bo
     let rows = n.unsqueeze(n.iota(n.dim(x, -2)?)?, [1])?;
     // Whole turns are taken out while the angle is still an integer.
     let phase = n.binary(Binary::Mod, n.mul(rows, n.iota(given)?)?, length)?;
-    let real_length = n.cast(length, DType::F32)?;
-    let angle = n.mul(n.div(n.cast(phase, DType::F32)?, real_length)?, if inverse { TAU } else { -TAU })?;
+    let real_length = n.cast(length, n.dtype(x))?;
+    let turn = n.like(x, if inverse { TAU } else { -TAU })?;
+    let angle = n.mul(n.div(n.cast(phase, n.dtype(x))?, real_length)?, turn)?;
     let gain = match (inverse, one_sided) {
         (false, _) => n.value(1.0),
         (true, false) => n.div(1.0, real_length)?,

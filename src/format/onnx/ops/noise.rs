@@ -1,5 +1,4 @@
-//! Gaussian noise, as speech models use it. A graph has no state, so each element is a hash of its index and the node:
-//! noise is independent between elements and between nodes, and the same in every run.
+//! Random numbers, as speech and diffusion models use them. A node with no seed draws afresh in every run.
 
 use std::f32::consts::TAU;
 
@@ -8,36 +7,50 @@ use super::Table;
 use crate::error::{Result, ensure};
 use crate::format::onnx::node::{Node, required};
 use crate::format::onnx::types::{Binding, Type};
-use crate::graph::{Binary, Reduction, Unary, ValueId};
-use crate::tensor::{DType, Tensor};
+use crate::graph::{Op, Unary, ValueId};
+use crate::tensor::DType;
 
 pub const OPERATORS: Table = &[
-    ("RandomNormal", Typed(|n| normal(n, n.value(required("shape", n.ints("shape")?)?), Type::Native(DType::F32)))),
-    ("RandomNormalLike", Typed(|n| normal(n, n.shape(n.input(0)?)?, n.typed(0)?.declared))),
+    ("RandomNormal", Typed(|n| of_stated_shape(n, normal))),
+    ("RandomNormalLike", Typed(|n| like_input(n, normal))),
+    ("RandomUniform", Typed(|n| of_stated_shape(n, uniform))),
+    ("RandomUniformLike", Typed(|n| like_input(n, uniform))),
 ];
 
-/// By the Box-Muller transform.
-fn normal(n: &Node, shape: ValueId, usual: Type) -> Result<Vec<Binding>> {
-    let declared = n.element_type("dtype")?.unwrap_or(usual);
-    ensure!(declared.inside() == DType::F32, InvalidModel, "noise must be of a float type");
-    let seed = n.float("seed")?.map_or(n.scope.model.nodes_so_far() as u32, f32::to_bits);
-    let indices = n.cast(n.iota(n.reduce(Reduction::Product, shape, [0], true)?)?, DType::I32)?;
-    let [first, second] = [0x9e37_79b9_u32, 0x85eb_ca6b]
-        .map(|stream| uniform(n, indices, seed.wrapping_add(1).wrapping_mul(stream) ^ stream));
-    let radius = n.unary(Unary::Sqrt, n.mul(n.unary(Unary::Log, first?)?, -2.0)?)?;
-    let standard = n.mul(radius, n.unary(Unary::Cos, n.mul(n.sub(second?, 0.5)?, TAU)?)?)?;
-    let noise = n.add(n.scaled(standard, n.float_or("scale", 1.0)?)?, n.float_or("mean", 0.0)?)?;
-    Ok(vec![Binding::new(n.reshape_to(noise, &[shape])?, declared)])
+/// Gives f32 noise of a shape.
+type Distribution = fn(&Node, ValueId) -> Result<ValueId>;
+
+fn of_stated_shape(n: &Node, distribution: Distribution) -> Result<Vec<Binding>> {
+    let shape = n.value(required("shape", n.ints("shape")?)?);
+    typed(n, distribution(n, shape)?, Type::Native(DType::F32))
 }
 
-/// A number strictly between 0 and 1 for each index: rounds of multiplying and folding, in 31 bits.
-fn uniform(n: &Node, indices: ValueId, key: u32) -> Result<ValueId> {
-    let number = |value: u32| n.constant(Tensor::scalar(value as i32));
-    let mut hash = indices;
-    for round in 0..3 {
-        let keyed = n.binary(Binary::Xor, hash, number(key.rotate_left(11 * round)))?;
-        let spread = n.and(n.mul(keyed, number(0x2c1b_3c6d))?, number(u32::MAX >> 1))?;
-        hash = n.binary(Binary::Xor, spread, n.div(spread, number(1 << 15))?)?;
-    }
-    n.div(n.add(n.cast(n.div(hash, number(1 << 8))?, DType::F32)?, 0.5)?, (1 << 23) as f32)
+fn like_input(n: &Node, distribution: Distribution) -> Result<Vec<Binding>> {
+    let like = n.typed(0)?;
+    typed(n, distribution(n, n.shape(like.id)?)?, like.declared)
+}
+
+fn typed(n: &Node, noise: ValueId, usual: Type) -> Result<Vec<Binding>> {
+    let declared = n.element_type("dtype")?.unwrap_or(usual);
+    ensure!(declared.inside().is_float(), InvalidModel, "noise must be of a float type");
+    Ok(vec![Binding::new(n.cast(noise, declared.inside())?, declared)])
+}
+
+fn uniform(n: &Node, shape: ValueId) -> Result<ValueId> {
+    let low = n.float_or("low", 0.0)?;
+    let high = n.float_or("high", 1.0)?;
+    n.add(n.scaled(draw(n, shape)?, high - low)?, low)
+}
+
+/// By the Box-Muller transform.
+fn normal(n: &Node, shape: ValueId) -> Result<ValueId> {
+    let radius = n.unary(Unary::Sqrt, n.mul(n.unary(Unary::Log, draw(n, shape)?)?, -2.0)?)?;
+    let standard = n.mul(radius, n.unary(Unary::Cos, n.mul(draw(n, shape)?, TAU)?)?)?;
+    n.add(n.scaled(standard, n.float_or("scale", 1.0)?)?, n.float_or("mean", 0.0)?)
+}
+
+/// Numbers between 0 and 1. Each draw from one seed has a stream of its own, so the steps of a loop differ.
+fn draw(n: &Node, shape: ValueId) -> Result<ValueId> {
+    let seed = n.float("seed")?.map(|seed| u64::from(n.next_repetition()) << 32 | u64::from(seed.to_bits()));
+    n.apply(Op::Random { seed }, &[shape])
 }

@@ -22,7 +22,7 @@ pub const OPERATORS: Table = &[
     ("Softmax", One(|n| over_axis(n, |x, axis| n.apply(Op::Softmax { axis: axis as isize, log: false }, &[x])))),
 ];
 
-/// Also accepts `stash_type`, as statistics are always taken in f32.
+/// Also accepts `stash_type`, as statistics are always taken in f32 or wider.
 fn epsilon(n: &Node) -> Result<f32> {
     n.accept(&["stash_type"]);
     n.float_or("epsilon", 1e-5)
@@ -64,6 +64,10 @@ fn layer_norm(n: &Node, center: bool) -> Result<Vec<Option<ValueId>>> {
         -1 => vec![-1],
         first => Vec::from_iter(n.axis(x, first)? as i64 - n.rank(x)? as i64..0),
     };
+    if !center {
+        // An RMS norm gives the type of its scale.
+        n.type_results_from(1);
+    }
     let op = Op::Normalize { axes: axes.iter().map(|&axis| axis as isize).collect(), epsilon, center };
     let y = n.node(op, &[Some(x), Some(scale), if center { n.optional(2)? } else { None }])?[0];
     if !center || n.output_count() == 1 {

@@ -63,7 +63,7 @@ fn extreme(n: &Node, kind: Reduction) -> Result<ValueId> {
 /// Applies a function of floats to an input that may hold integers.
 fn as_float(n: &Node, function: impl Fn(ValueId) -> Result<ValueId>) -> Result<ValueId> {
     let x = n.input(0)?;
-    n.cast(function(n.cast(x, DType::F32)?)?, n.dtype(x))
+    n.cast(function(n.float_of(x)?)?, n.dtype(x))
 }
 
 /// Takes out the largest element first, so that nothing overflows.

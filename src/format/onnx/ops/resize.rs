@@ -36,9 +36,10 @@ fn by_scales(n: &Node, scales: ValueId) -> Result<ValueId> {
 
 fn resample(n: &Node, how: Resampling, x: ValueId, [scales, sizes]: [Option<ValueId>; 2]) -> Result<ValueId> {
     let dtype = n.dtype(x);
-    let exact = matches!((dtype, how.filter), (DType::F32, _) | (DType::U8 | DType::I8, Filter::Nearest(_)));
+    let exact =
+        matches!((dtype, how.filter), (DType::F32 | DType::F64, _) | (DType::U8 | DType::I8, Filter::Nearest(_)));
     ensure!(exact, Unsupported, "{dtype} cannot be resized in this mode");
-    n.cast(n.node(Op::Resize(how), &[Some(n.cast(x, DType::F32)?), scales, sizes])?[0], dtype)
+    n.cast(n.node(Op::Resize(how), &[Some(n.float_of(x)?), scales, sizes])?[0], dtype)
 }
 
 fn resampling(n: &Node) -> Result<Resampling> {

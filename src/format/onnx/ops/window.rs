@@ -7,7 +7,6 @@ use crate::format::builder::END;
 use crate::format::layers::pooling::round_up;
 use crate::format::onnx::node::{Node, required};
 use crate::graph::{Binary, Op, Padding, Pooling, Reduction, Unary, ValueId, Window};
-use crate::tensor::DType;
 
 pub const OPERATORS: Table = &[
     ("AveragePool", One(|n| average_pool(n, n.input(0)?))),
@@ -99,7 +98,7 @@ fn max_pool(n: &Node) -> Result<Vec<Option<ValueId>>> {
     // It concerns only the indices, which are refused.
     n.accept(&["storage_order"]);
     let x = n.input(0)?;
-    all([n.cast(pool(n, Pooling::Max, n.cast(x, DType::F32)?)?, n.dtype(x))?])
+    all([n.cast(pool(n, Pooling::Max, n.float_of(x)?)?, n.dtype(x))?])
 }
 
 /// The `p`-norm of what `sum` adds up.

@@ -50,6 +50,7 @@ pub fn numbers(n: &Node, names: &str, dtype: DType) -> Result<ValueId> {
     };
     let tensor = match dtype {
         DType::F32 | DType::Bool => Tensor::vector(floats.iter().map(|&value| value as f32).collect()),
+        DType::F64 => Tensor::vector(floats.clone()),
         _ => Tensor::vector(floats.iter().map(|&value| value as i64).collect()),
     };
     n.cast(n.constant(tensor), dtype)
@@ -100,9 +101,10 @@ fn arange(n: &Node) -> Result<ValueId> {
 }
 
 fn linspace(n: &Node) -> Result<ValueId> {
-    let (start, stop, count) = (n.number(0, DType::F32)?, n.number(1, DType::F32)?, n.number(2, DType::I64)?);
-    let steps = n.cast(n.max(n.sub(count, 1)?, 1)?, DType::F32)?;
-    let offsets = n.div(n.mul(n.cast(n.iota(count)?, DType::F32)?, n.sub(stop, start)?)?, steps)?;
+    let float = if dtype(n)? == DType::F64 { DType::F64 } else { DType::F32 };
+    let (start, stop, count) = (n.number(0, float)?, n.number(1, float)?, n.number(2, DType::I64)?);
+    let steps = n.cast(n.max(n.sub(count, 1)?, 1)?, float)?;
+    let offsets = n.div(n.mul(n.cast(n.iota(count)?, float)?, n.sub(stop, start)?)?, steps)?;
     n.cast(n.add(start, offsets)?, dtype(n)?)
 }
 

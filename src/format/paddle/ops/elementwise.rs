@@ -58,7 +58,7 @@ pub const OPERATORS: Table = &[
     ("minimum/elementwise_min", "X Y", One(|n| binary(n, Binary::Min))),
     ("multiply/elementwise_mul", "X Y", One(|n| binary(n, Binary::Mul))),
     ("not_equal", "X Y", One(|n| n.unary(Unary::Not, binary(n, Binary::Equal)?))),
-    ("pow", "X FactorTensor|factor|y", One(|n| pow(n, n.input(0)?, n.number(1, DType::F32)?))),
+    ("pow", "X FactorTensor|factor|y", One(|n| pow(n, n.input(0)?, n.number(1, DType::F64)?))),
     ("reciprocal", "X", One(|n| unary(n, Unary::Reciprocal))),
     ("remainder/elementwise_mod", "X Y", One(|n| binary(n, Binary::Mod))),
     ("round", "X", One(round)),
@@ -77,7 +77,7 @@ pub const OPERATORS: Table = &[
 
 /// Applies a `function` of floats to operand 0, which may hold integers.
 pub fn real(n: &Node, function: impl FnOnce(ValueId) -> Result<ValueId>) -> Result<ValueId> {
-    n.on_elements(n.inputs()?, |[x]| function(n.cast(x, DType::F32)?))
+    n.on_elements(n.inputs()?, |[x]| function(n.float_of(x)?))
 }
 
 pub fn unary(n: &Node, function: Unary) -> Result<ValueId> {
@@ -89,7 +89,7 @@ fn exact(n: &Node, function: Unary) -> Result<ValueId> {
 }
 
 fn rounded(n: &Node, function: Unary) -> Result<ValueId> {
-    if n.dtype(n.input(0)?) == DType::F32 { unary(n, function) } else { n.input(0) }
+    if n.dtype(n.input(0)?).is_float() { unary(n, function) } else { n.input(0) }
 }
 
 fn trunc(n: &Node) -> Result<ValueId> {
@@ -121,7 +121,7 @@ fn pair(n: &Node, function: impl FnOnce([ValueId; 2]) -> Result<ValueId>) -> Res
             Ordering::Greater => n.squeeze(*short, Vec::from_iter(room..own))?,
         };
     }
-    let width = |&dtype: &DType| (dtype == DType::F32, dtype.size(), dtype != DType::Bool);
+    let width = |&dtype: &DType| (dtype.is_float(), dtype.size(), dtype != DType::Bool);
     let dtype = std::cmp::max_by_key(n.dtype(a), n.dtype(b), width);
     n.on_elements([n.cast(a, dtype)?, n.cast(b, dtype)?], function)
 }
@@ -155,7 +155,7 @@ fn masked_fill(n: &Node) -> Result<ValueId> {
 /// The shape rules follow a plain division of sizes, and not the longer way that negative numbers need.
 fn floor_divide(n: &Node, a: ValueId, b: ValueId) -> Result<ValueId> {
     match n.dtype(a) {
-        DType::F32 => n.unary(Unary::Round, n.div(n.sub(a, n.binary(Binary::Mod, a, b)?)?, b)?),
+        DType::F32 | DType::F64 => n.unary(Unary::Round, n.div(n.sub(a, n.binary(Binary::Mod, a, b)?)?, b)?),
         _ if n.holds_sizes(a) && n.holds_sizes(b) => n.div(a, b),
         _ => n.div(n.sub(a, n.binary(Binary::Mod, a, b)?)?, b),
     }
@@ -163,13 +163,13 @@ fn floor_divide(n: &Node, a: ValueId, b: ValueId) -> Result<ValueId> {
 
 fn pow(n: &Node, base: ValueId, exponent: ValueId) -> Result<ValueId> {
     match n.dtype(base) {
-        DType::F32 => n.binary(Binary::Pow, base, exponent),
+        float @ (DType::F32 | DType::F64) => n.binary(Binary::Pow, base, n.cast(exponent, float)?),
         dtype => n.cast(n.integer_power(n.cast(base, DType::I64)?, n.cast(exponent, DType::I64)?)?, dtype),
     }
 }
 
 fn atan2(n: &Node) -> Result<ValueId> {
-    n.atan2(n.cast(n.input(0)?, DType::F32)?, n.cast(n.input(1)?, DType::F32)?)
+    n.atan2(n.float_of(n.input(0)?)?, n.float_of(n.input(1)?)?)
 }
 
 fn clip(n: &Node) -> Result<ValueId> {
@@ -178,9 +178,10 @@ fn clip(n: &Node) -> Result<ValueId> {
     if let (DType::F32, Some(min), Some(max)) = (n.dtype(x), n.known_float(low), n.known_float(high)) {
         return unary(n, Unary::Clip { min, max });
     }
-    // An absent bound is written as the end of a range, which would wrap or be too wide for a GPU.
+    // An absent bound is written as the end of a range, which a narrower integer would wrap.
+    let widest = if n.dtype(x).size() == 8 { i64::MAX as f32 } else { i32::MAX as f32 };
     let bounded = |x, function, index, bound| match n.known_float(bound) {
-        Some(bound) if bound.abs() >= i32::MAX as f32 => Ok(x),
+        Some(bound) if !n.dtype(x).is_float() && bound.abs() >= widest => Ok(x),
         _ => n.binary(function, x, n.number(index, n.dtype(x))?),
     };
     bounded(bounded(x, Binary::Max, 1, low)?, Binary::Min, 2, high)
@@ -189,8 +190,8 @@ fn clip(n: &Node) -> Result<ValueId> {
 /// Python's `x + 1` and `x * 2` are both this, so the half that does nothing is left out.
 fn scale(n: &Node) -> Result<ValueId> {
     let dtype = n.dtype(n.input(0)?);
-    let step = |x, function, index, neutral: f32| match n.optional(index)? {
-        Some(term) if n.known_float(n.cast(term, DType::F32)?) != Some(neutral) => {
+    let step = |x, function, index, neutral: f64| match n.optional(index)? {
+        Some(term) if !n.known(term).is_some_and(|known| known.iter_f64().eq([neutral])) => {
             n.binary(function, x, n.number(index, dtype)?)
         }
         _ => Ok(x),

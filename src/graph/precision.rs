@@ -1,0 +1,47 @@
+//! Which of a graph's values may be held in f16.
+
+use std::ops::RangeFrom;
+
+use super::{Binary, Graph, Node, Op, Unary};
+use crate::device::Precision;
+
+impl Graph {
+    /// Notes that `nodes`, which are all that one operator of a file became, give a result in f16.
+    ///
+    /// The file says nothing of the values between those nodes. If one of them could leave f16's range, or decide an
+    /// integer, all stay f32: the square inside a norm is an example.
+    pub fn declare_f16(&mut self, nodes: RangeFrom<usize>) {
+        let computes_floats = |node: &&Node| self.fact(node.outputs[0]).dtype.is_float() && !node.op.only_moves();
+        let arithmetic: Vec<_> = self.nodes[nodes.clone()].iter().filter(computes_floats).collect();
+        if arithmetic.len() <= 1 || !arithmetic.into_iter().any(needs_f32_inside_an_operator) {
+            self.nodes[nodes].iter_mut().for_each(|node| node.precision = Precision::F16);
+        }
+    }
+
+    /// Whether the file declares a value as f16.
+    pub fn has_f16_values(&self) -> bool {
+        self.any_node(&|node| node.precision == Precision::F16)
+    }
+
+    /// Whether the file has products in f16. Its author has then chosen which values need f32.
+    pub fn has_f16_products(&self) -> bool {
+        self.any_node(&|node| node.precision == Precision::F16 && node.op.is_product())
+    }
+
+    /// Whether `test` holds for a node of this graph or of a branch.
+    pub(super) fn any_node(&self, test: &dyn Fn(&Node) -> bool) -> bool {
+        self.nodes.iter().any(|node| match &node.op {
+            Op::If { then, otherwise } => then.any_node(test) || otherwise.any_node(test),
+            _ => test(node),
+        })
+    }
+}
+
+fn needs_f32_inside_an_operator(node: &Node) -> bool {
+    match node.op {
+        Op::Reduce { .. } | Op::CumSum { .. } | Op::Binary(Binary::Pow) => true,
+        Op::Unary(function) => matches!(function, Unary::Exp | Unary::Floor | Unary::Ceil | Unary::Round),
+        Op::Binary(Binary::Mul) => node.input(0) == node.input(1),
+        _ => false,
+    }
+}

@@ -1,0 +1,54 @@
+//! The one descriptor that kernels have. It shows them the start of a buffer, where they report saturation.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use ash::vk;
+
+use super::pipelines::Shared;
+use super::{Buffer, ThreadBound};
+use crate::error::Result;
+use crate::plan::UPLOAD_HEADER;
+
+/// A descriptor set, in a pool of its own. It must not be used once its buffer has been dropped.
+pub struct Descriptor {
+    pub(super) set: vk::DescriptorSet,
+    pub(super) shared: Arc<Shared>,
+    pool: vk::DescriptorPool,
+    _thread: ThreadBound,
+}
+
+impl Descriptor {
+    pub(super) fn new(shared: &Arc<Shared>, buffer: &Buffer) -> Result<Rc<Self>> {
+        let context = &shared.context;
+        let kind = vk::DescriptorType::STORAGE_BUFFER;
+        let sizes = [vk::DescriptorPoolSize { ty: kind, descriptor_count: 1 }];
+        let info = vk::DescriptorPoolCreateInfo::default().max_sets(1).pool_sizes(&sizes);
+        // SAFETY: no count is 0.
+        let pool =
+            context.check("vkCreateDescriptorPool", unsafe { context.raw.create_descriptor_pool(&info, None) })?;
+        let mut descriptor =
+            Self { set: Default::default(), shared: shared.clone(), pool, _thread: Default::default() };
+
+        let layouts = [shared.set_layout];
+        let info = vk::DescriptorSetAllocateInfo::default().descriptor_pool(pool).set_layouts(&layouts);
+        // SAFETY: the pool is ours, and has room for one such set.
+        let sets = unsafe { context.raw.allocate_descriptor_sets(&info) };
+        descriptor.set = context.check("vkAllocateDescriptorSets", sets)?[0];
+        let range = [vk::DescriptorBufferInfo { buffer: buffer.raw, offset: 0, range: UPLOAD_HEADER as u64 }];
+        let write = vk::WriteDescriptorSet::default().dst_set(descriptor.set).descriptor_type(kind).buffer_info(&range);
+        // SAFETY: the set is new, and every buffer is a storage buffer of at least this size.
+        unsafe { context.raw.update_descriptor_sets(&[write], &[]) };
+        Ok(Rc::new(descriptor))
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        self.shared.context.release(None, |device| {
+            // SAFETY: commands keep the descriptor that they bind alive.
+            unsafe { device.destroy_descriptor_pool(self.pool, None) };
+            Ok(())
+        });
+    }
+}
