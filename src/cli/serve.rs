@@ -16,7 +16,6 @@ use super::options::{EngineOptions, one_of, parse_size, token};
 use super::signals::Signals;
 use super::source;
 
-const CONFIGURATIONS: [&str; 4] = ["config.pbtxt", "config.toml", "config.PBTXT", "config.TOML"];
 const LOADING: &[(&str, Loading)] =
     &[("start", Loading::AtStart), ("request", Loading::OnRequest), ("first-use", Loading::OnFirstUse)];
 
@@ -47,9 +46,13 @@ pub struct Serve {
     #[arg(long, value_name = "FILE")]
     token_file: Option<PathBuf>,
 
-    /// Whether clients may load and unload models [default: on with a token, and on loopback]
+    /// Whether clients may load and unload models [default: on with a token, and on loopback but not through a proxy]
     #[arg(long, value_name = "SWITCH", value_parser = one_of(&[("on", true), ("off", false)]))]
     model_control: Option<bool>,
+
+    /// Without a token, loopback refuses a Host or Origin that is not this machine; allow this name too. May be repeated
+    #[arg(long, value_name = "NAME")]
+    allow_host: Vec<String>,
 
     /// Be unready if any model cannot serve, and not only if none can
     #[arg(long)]
@@ -80,6 +83,10 @@ struct Limits {
     /// The most bytes of all requests that have not reached their model's queue [default: 2GiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     max_incoming: Option<u64>,
+
+    /// The most bytes of all answers that clients have not read [default: half of the limit on requests]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_outgoing: Option<u64>,
 
     /// The most open connections [default: 4096]
     #[arg(long, value_name = "N")]
@@ -185,8 +192,10 @@ impl Serve {
         builder = self.grpc.0.into_iter().fold(builder, ServerBuilder::grpc);
         builder = self.watch.into_iter().fold(builder, ServerBuilder::watch);
         builder = self.model_control.into_iter().fold(builder, ServerBuilder::model_control);
+        builder = self.allow_host.iter().fold(builder, ServerBuilder::allow_host);
         builder = limits.max_body.into_iter().fold(builder, ServerBuilder::max_body);
         builder = limits.max_incoming.into_iter().fold(builder, ServerBuilder::max_incoming);
+        builder = limits.max_outgoing.into_iter().fold(builder, ServerBuilder::max_outgoing);
         builder = limits.max_connections.into_iter().fold(builder, ServerBuilder::max_connections);
         builder = limits.client_timeout.into_iter().fold(builder, ServerBuilder::client_timeout);
         builder = limits.idle_timeout.into_iter().fold(builder, ServerBuilder::idle_timeout);
@@ -213,11 +222,16 @@ fn add(builder: ServerBuilder, argument: &Path) -> Result<ServerBuilder> {
     Ok(match name {
         Some(name) => builder.model(name, path),
         None if !path.is_dir() => builder.model(source::name(&path), path),
-        None if CONFIGURATIONS.iter().any(|file| path.join(file).exists()) => {
+        None if has_configuration(&path) => {
             builder.model(path.canonicalize()?.file_name().unwrap_or_default().to_string_lossy(), path)
         }
         None => builder.repository(path),
     })
+}
+
+fn has_configuration(folder: &Path) -> bool {
+    let mut names = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
+    names.any(|name| name.eq_ignore_ascii_case("config.pbtxt") || name.eq_ignore_ascii_case("config.toml"))
 }
 
 fn parse_address(text: &str) -> Result<Address, &'static str> {

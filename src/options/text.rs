@@ -1,12 +1,13 @@
 //! Options as TOML spells them, for a benchmark's scenario and a served model's configuration.
 
+use std::str::FromStr;
 use std::time::Duration;
 
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer};
 
 use crate::error::{bail, error};
-use crate::{DeviceChoice, Precision, Result};
+use crate::{Error, Precision, Result};
 
 /// Declares a table with these fields and a model's options, and `configure` to apply the latter. serde's `flatten`
 /// would let a misspelt key pass.
@@ -20,7 +21,7 @@ macro_rules! with_model_options {
 
             #[serde(deserialize_with = "crate::options::text::precision")]
             pub precision: Option<$crate::Precision>,
-            #[serde(deserialize_with = "crate::options::text::device")]
+            #[serde(deserialize_with = "crate::options::text::by_name")]
             pub device: Option<$crate::DeviceChoice>,
             pub max_batch: Option<usize>,
             #[serde(deserialize_with = "crate::options::text::duration")]
@@ -94,7 +95,8 @@ pub fn duration<'de, D: Deserializer<'de>, T: From<Duration>>(source: D) -> Resu
     humantime::parse_duration(&text).map(T::from).map_err(|_| hint())
 }
 
-pub fn device<'de, D: Deserializer<'de>>(source: D) -> Result<Option<DeviceChoice>, D::Error> {
+/// Reads a string as a type that parses from its name.
+pub fn by_name<'de, D: Deserializer<'de>, T: FromStr<Err = Error>>(source: D) -> Result<Option<T>, D::Error> {
     String::deserialize(source)?.parse().map(Some).map_err(D::Error::custom)
 }
 

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Server;
+use super::access::allowed_name;
 use super::front::{Settings, Shared};
 use super::listen::{self, Listeners};
 use super::repository::{Loading, Policy, Repository, Source};
@@ -32,10 +33,12 @@ impl ServerBuilder {
         let settings = Settings {
             token: None,
             model_control: None,
+            allowed_hosts: Vec::new(),
             strict_readiness: false,
             triton_metrics: false,
             max_body: 256 << 20,
             max_incoming: 2 << 30,
+            max_outgoing: None,
             client_timeout: Duration::from_secs(30),
             idle_timeout: Duration::from_secs(300),
             drain_timeout: Duration::from_secs(30),
@@ -97,9 +100,16 @@ impl ServerBuilder {
     }
 
     /// Whether clients may load and unload models. By default they may if there is a token, and on a loopback address
-    /// that the server itself listens on.
+    /// that the server itself listens on, unless the call came through a proxy.
     pub fn model_control(mut self, allowed: bool) -> Self {
         self.settings.model_control = Some(allowed);
+        self
+    }
+
+    /// Adds a name by which clients and web pages may call a loopback address that has no token, such as a proxy's.
+    /// Calls whose `Host` or `Origin` is neither this machine nor such a name are refused.
+    pub fn allow_host(mut self, name: impl Into<String>) -> Self {
+        self.settings.allowed_hosts.push(name.into());
         self
     }
 
@@ -128,8 +138,16 @@ impl ServerBuilder {
         self
     }
 
-    /// How long a client may take over a request's head, fall behind 16 KiB a second in its body, or take nothing of an
-    /// answer; 30 seconds by default.
+    /// The most bytes of all answers that their clients have not read; by default half of
+    /// [`max_incoming`](Self::max_incoming). Further ones are refused as unavailable, but one that is alone may be
+    /// larger. Answers of up to 64 KiB have another sixteenth to themselves.
+    pub fn max_outgoing(mut self, bytes: u64) -> Self {
+        self.settings.max_outgoing = Some(bytes.min(isize::MAX as u64) as usize);
+        self
+    }
+
+    /// How long a client may take over a request's head, or fall behind 16 KiB a second in sending a body or in reading
+    /// an answer; 30 seconds by default.
     pub fn client_timeout(mut self, timeout: Duration) -> Self {
         self.settings.client_timeout = timeout.min(A_YEAR);
         self
@@ -165,7 +183,8 @@ impl ServerBuilder {
     ///
     /// Fails with `Io` for an address that cannot be bound, and with `NotFound` for a path that does not exist.
     pub fn start(self) -> Result<Server> {
-        let Self { engine, policy, settings, http, grpc } = self;
+        let Self { engine, policy, mut settings, http, grpc } = self;
+        settings.allowed_hosts = settings.allowed_hosts.iter().map(|name| allowed_name(name)).collect::<Result<_>>()?;
         let is_token = |token: &String| !token.is_empty() && token.bytes().all(|byte| byte.is_ascii_graphic());
         ensure!(settings.token.iter().all(is_token), InvalidInput, "a token must be one word of printable ASCII");
         ensure!((1..=512).contains(&settings.workers), InvalidInput, "a server needs from 1 to 512 workers");

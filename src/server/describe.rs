@@ -9,7 +9,7 @@ use crate::protocol::{
     DynamicBatching, InputConfig, ModelConfig, ModelMetadata, ModelStatistics, OutputConfig, Phases, ServerMetadata,
     Spent, Statistics, TensorMetadata, datatype, type_number,
 };
-use crate::{Axis, RequestCounts, TensorInfo};
+use crate::{RequestCounts, TensorInfo};
 
 const NAME: &str = "vkserve";
 const EXTENSIONS: [&str; 6] = [
@@ -37,7 +37,7 @@ pub fn metadata(served: &Served) -> ModelMetadata {
     };
     ModelMetadata {
         name: served.model.name().into(),
-        versions: vec![served.model.version().to_string()],
+        versions: vec![served.model.described_version().to_string()],
         platform: NAME.into(),
         inputs: describe(Side::Input).collect(),
         outputs: describe(Side::Output).collect(),
@@ -65,24 +65,24 @@ pub fn config(served: &Served) -> ModelConfig {
 
 /// 0 unless clients may take the first axis of every tensor for rows.
 pub fn max_batch_size(served: &Served) -> usize {
-    let has_rows = |(info, shape): (&TensorInfo, Vec<i64>)| info.shape().is_some() && shape.first() == Some(&-1);
-    if !tensors(served, Side::Input).chain(tensors(served, Side::Output)).all(has_rows) {
+    let has_rows = |side| {
+        let mut shapes = infos(served, side).map(|info| served.notes.faces.shape(side, info));
+        shapes.all(|shape| shape.is_some_and(|shape| shape.first() == Some(&-1)))
+    };
+    if !has_rows(Side::Input) || !has_rows(Side::Output) {
         return 0;
     }
-    served.notes.max_batch_size.unwrap_or_else(|| {
-        let stats = served.model.stats();
-        if stats.unbatchable.is_some() { 0 } else { stats.max_batch }
-    })
+    served.notes.faces.max_batch_size.or(served.model.max_batch()).unwrap_or(0)
+}
+
+fn infos(served: &Served, side: Side) -> impl Iterator<Item = &TensorInfo> {
+    let inputs = served.model.inputs().iter().filter(move |_| side == Side::Input);
+    inputs.chain(served.notes.shown(served.model.outputs()).filter(move |_| side == Side::Output))
 }
 
 fn tensors(served: &Served, side: Side) -> impl Iterator<Item = (&TensorInfo, Vec<i64>)> {
-    let infos = if side == Side::Input { served.model.inputs() } else { served.model.outputs() };
-    infos.iter().map(move |info| {
-        let size = |axis: &Axis| axis.size().map_or(-1, |size| size as i64);
-        // The protocol cannot say that a rank is unknown.
-        let own = info.shape().map_or(vec![-1], |axes| axes.iter().map(size).collect());
-        (info, served.notes.faces.shape(side, info.name(), own))
-    })
+    // The protocol cannot say that a rank is unknown.
+    infos(served, side).map(move |info| (info, served.notes.faces.shape(side, info).unwrap_or(vec![-1])))
 }
 
 /// Of one model, or with no `name` of all that are loaded.

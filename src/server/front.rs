@@ -8,25 +8,35 @@ use std::time::{Duration, Instant};
 use subtle::ConstantTimeEq;
 use tokio::sync::watch;
 
+use super::access::Provenance;
 use super::failure::{Result, require};
 use super::observe::Traffic;
 use super::repository::{Repository, Standing, Survey};
-use super::room::Incoming;
+use super::room::ByteLimit;
+use super::unread::AnswerLimit;
 use crate::Health;
 
 /// [`ServerBuilder`](super::ServerBuilder) says what each means.
 pub struct Settings {
     pub token: Option<String>,
     pub model_control: Option<bool>,
+    pub allowed_hosts: Vec<String>,
     pub strict_readiness: bool,
     pub triton_metrics: bool,
     pub max_body: usize,
     pub max_incoming: usize,
+    pub max_outgoing: Option<usize>,
     pub client_timeout: Duration,
     pub idle_timeout: Duration,
     pub drain_timeout: Duration,
     pub max_connections: usize,
     pub workers: usize,
+}
+
+impl Settings {
+    pub fn max_outgoing(&self) -> usize {
+        self.max_outgoing.unwrap_or(self.max_incoming / 2)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,15 +53,22 @@ pub struct Shared {
     pub settings: Settings,
     pub traffic: Traffic,
     pub started: Instant,
-    pub incoming: Arc<Incoming>,
+    pub incoming: Arc<ByteLimit>,
+    pub outgoing: AnswerLimit,
     stage: watch::Sender<Stage>,
 }
 
 impl Shared {
     pub fn new(repository: Repository, settings: Settings) -> Self {
-        let (traffic, incoming) = (Traffic::default(), Incoming::new(settings.max_incoming));
-        let (started, stage) = (Instant::now(), watch::Sender::new(Stage::Serving));
-        Self { repository, settings, traffic, started, incoming, stage }
+        Self {
+            repository,
+            traffic: Traffic::default(),
+            started: Instant::now(),
+            incoming: ByteLimit::new(settings.max_incoming, "too many large requests are arriving at once; try again"),
+            outgoing: AnswerLimit::new(settings.max_outgoing()),
+            stage: watch::Sender::new(Stage::Serving),
+            settings,
+        }
     }
 
     pub fn advance(&self, stage: Stage) {
@@ -102,6 +119,8 @@ pub fn credentials<'a>(header: &'a [u8], scheme: &str) -> Option<&'a [u8]> {
 pub struct Front {
     shared: Arc<Shared>,
     model_control: bool,
+    /// Whether only its loopback address protects it, because there is no token.
+    trusts_loopback: bool,
     pub is_mounted: bool,
 }
 
@@ -111,14 +130,28 @@ impl Front {
         let Settings { token, model_control, .. } = &shared.settings;
         let is_local = address.is_some_and(|address| address.ip().to_canonical().is_loopback());
         let model_control = model_control.unwrap_or(is_local || token.is_some());
-        Self { shared: shared.clone(), model_control, is_mounted: address.is_none() }
+        let trusts_loopback = is_local && token.is_none();
+        Self { shared: shared.clone(), model_control, trusts_loopback, is_mounted: address.is_none() }
     }
 
-    pub fn check_control(&self) -> Result<()> {
+    pub fn check_provenance(&self, provenance: &Provenance) -> Result<()> {
+        if self.trusts_loopback { provenance.check(&self.settings.allowed_hosts) } else { Ok(()) }
+    }
+
+    /// Whether a call may load or unload. `headers` are the names of all its headers.
+    pub fn check_control<'h>(&self, provenance: &Provenance, headers: impl Iterator<Item = &'h str>) -> Result<()> {
         require!(
             self.model_control,
             Forbidden,
             "loading and unloading are off on this address; the server needs a token, or model control turned on"
+        );
+        let is_page = provenance.origin.is_some() && self.settings.token.is_none();
+        require!(!is_page, Forbidden, "without a token, web pages may not load or unload models");
+        let is_by_default = self.trusts_loopback && self.settings.model_control.is_none();
+        require!(
+            !(is_by_default && provenance.is_proxied(headers)),
+            Forbidden,
+            "this call came through a proxy; to load or unload, the server needs a token, or model control turned on"
         );
         Ok(())
     }

@@ -8,10 +8,10 @@ use super::classify::classify;
 use super::describe;
 use super::failure::{Failure, Result, failure, require};
 use super::front::Front;
-use super::repository::{Served, check_version};
+use super::repository::{Fit, Served};
 use super::room::Room;
-use crate::protocol::{bytes_of, datatype};
-use crate::{Outputs, Priority, Tensor};
+use crate::protocol::{bytes_of, datatype, sizes_of};
+use crate::{Outputs, Tensor};
 
 /// The most inputs, and the most outputs, that a request may list.
 pub const MOST_TENSORS: usize = 1024;
@@ -89,6 +89,14 @@ impl Values {
         }
     }
 
+    /// The bytes that it takes in memory.
+    pub fn size(&self) -> usize {
+        match self {
+            Self::Numbers(tensor) => tensor.as_bytes().len(),
+            Self::Texts { texts, .. } => texts.iter().map(|text| size_of::<String>() + text.len()).sum(),
+        }
+    }
+
     /// Each text follows its length.
     pub fn into_bytes(self) -> Bytes {
         match self {
@@ -102,49 +110,54 @@ impl Values {
 }
 
 /// Answers `query`, or counts against the model that it could not be read. Dropping the call cancels the inference.
-pub async fn infer(front: &Front, name: &str, version: &str, query: Result<Query>, began: Instant) -> Result<Answer> {
+/// The answer comes with the room that it takes among the unread ones.
+pub async fn infer(
+    front: &Front,
+    name: &str,
+    version: &str,
+    query: Result<Query>,
+    began: Instant,
+) -> Result<(Answer, Room)> {
     let refuse = |_: &Failure| front.repository.loaded(name).iter().for_each(|served| served.entry.tally.refuse());
     let Query { inputs, outputs, priority, timeout, patience, mut room } = query.inspect_err(refuse)?;
     // A number may take more bytes than it was sent in.
     room.grow_to(inputs.iter().map(|(_, tensor)| tensor.as_bytes().len()).sum())?;
     let arrived = Instant::now();
     let deadline = timeout.into_iter().chain(patience).min().and_then(|limit| arrived.checked_add(limit));
-    let mut served = front.repository.serve(name, version, deadline).await?;
-    let (model, notes) = (&served.model, &served.notes);
 
-    check_outputs(&served, &outputs).inspect_err(refuse)?;
-    let inputs = notes.faces.inward(inputs).inspect_err(refuse)?;
-    let mut request = model.request().priority(priority_of(priority, notes.default_priority));
-    request =
-        timeout.or(notes.timeout).into_iter().chain(patience).min().into_iter().fold(request, |request, timeout| {
+    // The inputs are checked and reshaped for one version. If a swap replaces it first, that is done again.
+    let (served, inference) = loop {
+        let served = front.repository.serve_inference(name, version, deadline).await?;
+        check_outputs(&served, &outputs).inspect_err(refuse)?;
+        let inputs = served.notes.faces.inward(&inputs).inspect_err(refuse)?;
+        let scheduling = &served.notes.scheduling;
+        let mut request = served.model.request().priority(scheduling.priority(priority));
+        let timeouts = scheduling.timeouts(priority, timeout);
+        if let Some(timeout) = timeouts.total.into_iter().chain(patience).min() {
             // The engine names the timeout in its error, so one that has hardly begun is passed on whole.
             let spent = Some(arrived.elapsed()).filter(|spent| spent.as_millis() > 0).unwrap_or_default();
-            request.timeout(timeout.saturating_sub(spent))
-        });
-    let inference = request.infer(inputs);
+            request = request.timeout(timeout.saturating_sub(spent));
+        }
+        if let Some(timeout) = timeouts.queue {
+            request = request.queue_timeout(timeout);
+        }
+        if let Some(inference) = request.infer_pinned(inputs) {
+            break (served, inference);
+        }
+    };
+    drop(inputs);
     drop(room);
     // The threads of a mount are its host's, and are never kept awake.
     let results = if front.is_mounted { inference.await } else { served.entry.tempo.wait(inference).await }?;
 
-    // A swap may have come between.
-    check_version(name, version, results.version())?;
-    served.follow(results.version());
     let answer = Answer { version: results.version(), outputs: select(&served, &results, outputs)? };
+    let room = front.outgoing.reserve(answer.outputs.iter().map(|(_, values)| values.size()).sum())?;
     served.entry.tally.succeed(began.elapsed());
-    Ok(answer)
-}
-
-/// The protocol has any number of levels. Those above the model's default are high, and those below it low.
-fn priority_of(level: u64, default: u64) -> Priority {
-    match level {
-        _ if level == 0 || level == default => Priority::Normal,
-        _ if level < default => Priority::High,
-        _ => Priority::Low,
-    }
+    Ok((answer, room))
 }
 
 fn check_outputs(served: &Served, wanted: &[Wanted]) -> Result<()> {
-    let known = served.model.outputs().iter().map(|output| output.name());
+    let known = served.notes.shown(served.model.outputs()).map(|output| output.name());
     for (index, Wanted { name, .. }) in wanted.iter().enumerate() {
         let exists = known.clone().any(|known| known == name);
         require!(exists, Invalid, "the model has no output {name:?}; it has {:?}", Vec::from_iter(known));
@@ -153,17 +166,28 @@ fn check_outputs(served: &Served, wanted: &[Wanted]) -> Result<()> {
     Ok(())
 }
 
+/// The labels of an output. If its number of classes depends on the request, the load could not check them.
+fn labels<'a>(served: &'a Served, output: &str, tensor: &Tensor) -> Result<&'a [String]> {
+    let Some(labels) = served.notes.labels(output) else { return Ok(&[]) };
+    let shape = sizes_of(tensor.shape());
+    match labels.fit(&shape) {
+        Fit::No { classes } => Err(failure!(Invalid, "{}", labels.misfit(output, &shape, classes))),
+        Fit::Yes | Fit::Unknown => Ok(&labels.names),
+    }
+}
+
 fn select(served: &Served, results: &Outputs, mut wanted: Vec<Wanted>) -> Result<Vec<(Wanted, Values)>> {
     if wanted.is_empty() {
-        wanted.extend(results.iter().map(|(name, _)| Wanted { name: name.into(), ..Wanted::default() }));
+        let shown = served.notes.shown(served.model.outputs());
+        wanted.extend(shown.map(|output| Wanted { name: output.name().into(), ..Wanted::default() }));
     }
     let values = |wanted: Wanted| {
         let name = &wanted.name;
-        let tensor = results.get(name).ok_or_else(|| failure!(Invalid, "the new version has no output {name:?}"))?;
+        let tensor = results.get(name).ok_or_else(|| failure!(Internal, "the model gave no output {name:?}"))?;
         let tensor = served.notes.faces.outward(name, tensor)?;
         let values = match wanted.classes {
             0 => Values::Numbers(tensor),
-            count => classify(&tensor, count, describe::max_batch_size(served) > 0, served.notes.labels(name))?,
+            count => classify(&tensor, count, describe::max_batch_size(served) > 0, labels(served, name, &tensor)?)?,
         };
         Ok((wanted, values))
     };

@@ -9,12 +9,11 @@ use prost::bytes::{Buf, Bytes};
 
 use super::encoding::Encoding;
 use super::failure::{Result, failure, require};
+use super::patience::Patience;
 use super::room::Room;
 
 /// The most bytes of every call but an inference, and of what an inference keeps beside its inputs.
 pub const SMALL: usize = 1 << 20;
-/// Bytes a second.
-const SLOWEST: u64 = 16 << 10;
 
 pub struct Intake<S> {
     /// Until it has ended or failed.
@@ -26,14 +25,12 @@ pub struct Intake<S> {
     pub limit: usize,
     /// It grows by what arrives.
     pub room: Room,
-    timeout: Duration,
-    /// How much longer the client may keep us waiting. Each byte adds a little, up to the `timeout`.
-    patience: Duration,
+    patience: Patience,
 }
 
 impl<S: Stream<Item = Result<Bytes, E>> + Unpin, E: Display> Intake<S> {
     pub fn new(source: S, limit: usize, room: Room, timeout: Duration) -> Self {
-        Self { source: Some(source), chunk: Bytes::new(), received: 0, limit, room, timeout, patience: timeout }
+        Self { source: Some(source), chunk: Bytes::new(), received: 0, limit, room, patience: Patience::new(timeout) }
     }
 
     /// The next `count` bytes, or all that are left if those are fewer.
@@ -84,7 +81,8 @@ impl<S: Stream<Item = Result<Bytes, E>> + Unpin, E: Display> Intake<S> {
 
     /// As `has_more`, between the messages of a stream: the client may take any time, and the next starts afresh.
     pub async fn rest(&mut self) -> Result<bool> {
-        (self.patience, self.received) = (self.timeout, self.chunk.len());
+        self.patience.reset();
+        self.received = self.chunk.len();
         self.wait(false).await
     }
 
@@ -96,8 +94,8 @@ impl<S: Stream<Item = Result<Bytes, E>> + Unpin, E: Display> Intake<S> {
             let next = if is_timed { self.in_time(source.next()).await? } else { source.next().await };
             let next = next.transpose().map_err(|it| failure!(Invalid, "the body is broken: {it}"))?;
             let Some(chunk) = next else { return Ok(false) };
-            let earned = Duration::from_micros(chunk.len() as u64 * 1_000_000 / SLOWEST);
-            (self.patience, self.received) = (self.timeout.min(self.patience + earned), self.received + chunk.len());
+            self.patience.earn(chunk.len());
+            self.received += chunk.len();
             require!(self.received <= self.limit, TooLarge, "the body is over the limit of {} bytes", self.limit);
             self.source = Some(source);
             self.room.grow(chunk.len())?;
@@ -108,8 +106,8 @@ impl<S: Stream<Item = Result<Bytes, E>> + Unpin, E: Display> Intake<S> {
 
     async fn in_time<T>(&mut self, arrival: impl Future<Output = T>) -> Result<T> {
         let began = Instant::now();
-        let arrived = tokio::time::timeout(self.patience, arrival).await;
-        self.patience = self.patience.saturating_sub(began.elapsed());
+        let arrived = tokio::time::timeout(self.patience.left(), arrival).await;
+        self.patience.spend(began.elapsed());
         arrived.map_err(|_| failure!(TooSlow, "the request is too slow: {} bytes have come", self.received))
     }
 }

@@ -19,9 +19,8 @@
 //!
 //! It serves every model of its engine, also those that the program loads itself. Without addresses it listens nowhere,
 //! and can be mounted in a program's own server with [`Server::actix_scope`] and [`Server::grpc_service`].
-//!
-//! It is built on the crate's public API alone.
 
+mod access;
 mod awake;
 mod builder;
 mod classify;
@@ -36,8 +35,10 @@ mod infer;
 mod intake;
 mod listen;
 mod observe;
+mod patience;
 mod repository;
 mod room;
+mod unread;
 
 use std::fmt;
 use std::net::SocketAddr;

@@ -115,7 +115,7 @@ fn wrong_binary_data_headers_and_routes_are_refused_by_their_cause() {
     }
     http.get("/v2/models/%ff%00").refuses(404, "no model");
     http.get("/v2/models/double/versions/latest").refuses(404, "\"latest\"");
-    for bytes in ["nonsense\r\n\r\n", "POST /v2 HTTP/1.1\r\nHost: a\r\nContent-Length: x\r\n\r\n"] {
+    for bytes in ["nonsense\r\n\r\n", "POST /v2 HTTP/1.1\r\nHost: localhost\r\nContent-Length: x\r\n\r\n"] {
         let mut connection = http.connect();
         connection.send(bytes);
         assert_eq!(connection.reply().status, 400);

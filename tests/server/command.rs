@@ -82,6 +82,21 @@ fn paths_are_files_named_models_model_folders_or_repositories() {
 }
 
 #[test]
+fn what_a_repository_passes_over_is_logged_once() {
+    let passed_over = ["duoble.toml", "double.toml.txt", "double.pbtxt", "net.pt", "empty/config.yaml", "twice.onnx"];
+    let folder = Folder::usual().with("double.toml", "version = 1").with("twice/model.onnx", scaler(1.0));
+    passed_over.iter().for_each(|file| folder.write(file, ""));
+    let process = Process::start(folder, ". --allow-host proxy.test");
+    (0..2).for_each(|_| _ = process.http.with("Host", "proxy.test").index());
+    let log = process.log();
+    let warnings = Vec::from_iter(log.lines().filter(|line| line.contains("a file is passed over")));
+    assert_eq!(warnings.len(), passed_over.len(), "{log}");
+    for file in passed_over {
+        assert!(warnings.iter().any(|warning| warning.contains(&format!("./{file}: "))), "{file}: {log}");
+    }
+}
+
+#[test]
 fn what_cannot_be_served_is_one_clear_error() {
     let (folder, taken) = (Folder::usual().with("empty", "\n"), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
     for (line, status, cause) in [
@@ -91,6 +106,7 @@ fn what_cannot_be_served_is_one_clear_error() {
         ("--http 127.0.0.1:0 --token-file none .", 1, "cannot read none"),
         ("--http 127.0.0.1:0 --token-file empty .", 1, "a token must be"),
         ("--http 127.0.0.1:0 --workers 0 .", 1, "workers"),
+        ("--http 127.0.0.1:0 --allow-host *.test .", 1, "is not a host's name"),
         ("--http 127.0.0.1:0 --watch=0s .", 1, "must not be zero"),
         ("--http 8000 .", 2, "a host and a port"),
         ("--http off --load never .", 2, "first-use"),

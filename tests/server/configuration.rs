@@ -54,6 +54,26 @@ fn toml_gives_a_model_pictures_and_pooling() {
 }
 
 #[test]
+fn toml_gives_a_picture_its_filter_and_its_crop() {
+    let options = [
+        ("plain", ""),
+        ("filtered", "filter = 'pillow_bilinear'"),
+        ("cropped", "center_crop = 1"),
+        ("rounded", "center_crop = 1\ncrop_rounding = 'torchvision'"),
+    ];
+    let folder = Folder::new();
+    for (name, keys) in options {
+        folder.write(&format!("{name}.onnx"), identity(F32, &[-1, 1, 1, 1]));
+        folder.write(&format!("{name}.toml"), format!("version = 1\n[picture.x]\n{keys}"));
+    }
+    let site = folder.serve();
+    let x = Tensor::new([1, 1, 4, 1], vec![0_u8, 48, 96, 0]).unwrap();
+    let run = |model| crate::grpc::first_output(site.grpc.infer(crate::grpc::request(model, &x)).unwrap());
+    // Pillow's triangle gives the four pixels the weights 5, 7, 7 and 5. The crop's margin is 1.5 pixels.
+    assert_eq!(options.map(|(model, _)| run(model).as_slice::<f32>().unwrap()[0].round()), [72.0, 42.0, 48.0, 96.0]);
+}
+
+#[test]
 fn tritons_settings_are_followed_or_warned_of() {
     let pbtxt = r#"# As people write them.
         name: "m" platform: "onnxruntime_onnx"; max_batch_size : 8
@@ -154,6 +174,10 @@ fn a_wrong_configuration_is_refused_with_its_file_and_its_cause() {
         ("config.toml", "version = 1\nbatch_delay = 4", "line 2: write a time in quotes"),
         ("config.toml", "version = 1\nmax_batch = 0", "at least 1 row"),
         ("config.toml", "version = 1\nlabels = 'none.txt'", "none.txt"),
+        ("config.toml", "version = 1\nlabels.Y = 'config.toml'", "labels: the model has no output \"Y\""),
+        ("config.toml", "version = 1\nmax_batch = 1\npad.z = { axis = 1, fill = 0 }", "no input \"z\""),
+        ("config.toml", "version = 1\nwarm_up = [{ z = [1] }]", "no input \"z\""),
+        ("config.toml", "version = 1\npicture.x.filter = 'lanczos'", "line 2: \"lanczos\" is not opencv_bilinear or"),
         ("config.toml", "version = 1\nlabels = 3", "write a file's name"),
         ("config.toml", "version = 1\nmodel_version = 7", "as version 7"),
         ("config.toml", "v\0e\0r\0", "save it as UTF-8"),
@@ -175,7 +199,7 @@ fn a_wrong_configuration_is_refused_with_its_file_and_its_cause() {
 fn rows_are_promised_only_where_the_shapes_that_clients_see_have_them() {
     let site = Folder::new().with("m/model.onnx", scaler(2.0)).serve();
     for (input, size, dims) in
-        [("dims: [-1, 2]", 32, json!([2])), ("dims: [1, 2]", 0, json!([1, 2])), ("reshape {}", 0, json!([]))]
+        [("dims: [-1, 2]", 32, json!([2])), ("dims: [1, 2]", 0, json!([1, 2])), ("dims: 2", 32, json!([2]))]
     {
         site.folder.write("m/config.pbtxt", format!("input {{ name: 'x' {input} }}"));
         site.http.control("m", "load").json();

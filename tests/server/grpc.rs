@@ -2,9 +2,11 @@
 
 use std::net::SocketAddr;
 use std::sync::LazyLock;
+use std::task::{Context, Poll};
 
 use futures_util::Stream;
 use http_body_util::{BodyExt, Full};
+use hyper::Uri;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
@@ -13,6 +15,7 @@ use prost::bytes::Bytes;
 use tokio::runtime::{Builder, Runtime};
 use tonic::body::Body;
 use tonic::codec::CompressionEncoding;
+use tonic::codegen::Service;
 use tonic::metadata::MetadataMap;
 use tonic::{Code, Status, Streaming};
 use vkserve::Tensor;
@@ -20,9 +23,27 @@ pub use vkserve::testing::protocol::*;
 
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Builder::new_multi_thread().enable_all().build().unwrap());
 
+/// Connects to one address, whatever authority a call names.
+#[derive(Clone)]
+struct Fixed(HttpConnector, Uri);
+
+impl Service<Uri> for Fixed {
+    type Response = <HttpConnector as Service<Uri>>::Response;
+    type Error = <HttpConnector as Service<Uri>>::Error;
+    type Future = <HttpConnector as Service<Uri>>::Future;
+
+    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
+        self.0.poll_ready(context)
+    }
+
+    fn call(&mut self, _: Uri) -> Self::Future {
+        self.0.call(self.1.clone())
+    }
+}
+
 #[derive(Clone)]
 pub struct Grpc {
-    client: Client<HttpConnector, Body>,
+    client: Client<Fixed, Body>,
     origin: String,
     metadata: MetadataMap,
     pub encoding: Option<CompressionEncoding>,
@@ -74,13 +95,15 @@ impl Grpc {
     pub fn new(address: SocketAddr) -> Self {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
+        let origin = format!("http://127.0.0.1:{}", address.port());
+        let connector = Fixed(connector, origin.parse().unwrap());
         let client = Client::builder(TokioExecutor::new()).http2_only(true).build(connector);
-        Self {
-            client,
-            origin: format!("http://127.0.0.1:{}", address.port()),
-            metadata: MetadataMap::new(),
-            encoding: None,
-        }
+        Self { client, origin, metadata: MetadataMap::new(), encoding: None }
+    }
+
+    /// Sends `authority` in its calls to the same server.
+    pub fn addressed_to(&self, authority: &str) -> Self {
+        Self { origin: format!("http://{authority}"), ..self.clone() }
     }
 
     pub fn with(&self, name: &'static str, value: &str) -> Self {

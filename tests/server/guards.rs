@@ -73,6 +73,75 @@ fn beyond_loopback_model_control_needs_a_token_or_its_switch() {
 }
 
 #[test]
+fn loopback_without_a_token_refuses_other_sites() {
+    let site = Folder::usual().serve_with(|builder| builder.loading(Loading::OnFirstUse));
+    let hosts =
+        ["pages.test", "pages.test:80", "localhost.pages.test", "127.0.0.1.pages.test", "192.0.2.1", "notlocalhost"];
+    for host in hosts {
+        for (header, value) in [("Host", host.to_owned()), ("Origin", format!("http://{host}"))] {
+            let http = site.http.with(header, &value);
+            let cause = format!("the {header} \"{value}\"");
+            ["/", "/status", "/metrics", "/v2/models/double"]
+                .iter()
+                .for_each(|path| http.get(path).refuses(403, &cause));
+            http.infer("double", &pair([0.0; 2])).refuses(403, &cause);
+        }
+        for grpc in [site.grpc.addressed_to(host), site.grpc.with("origin", &format!("https://{host}"))] {
+            grpc::refuses(grpc.infer(request("double", &row([0.0; 2]))), Code::PermissionDenied, host);
+        }
+    }
+    site.http.get("http://pages.test/v2/models/double").refuses(403, "pages.test");
+    let image = site.http.with("Sec-Fetch-Site", "cross-site");
+    image.get("/v2/models/double/ready").refuses(403, "web pages");
+    assert_eq!((image.get("/").status, site.engine.models().len()), (200, 0));
+
+    for host in ["LOCALHOST:8000", "localhost.", "app.localhost", "127.0.0.9:1", "[::1]", "[::1]:8000", "0.0.0.0:8000"]
+    {
+        let page = site.http.with("Host", host).with("Origin", format!("http://{host}"));
+        assert_eq!(page.factor("double"), 2.0);
+        page.control("double", "unload").refuses(403, "web pages may not load");
+        site.grpc.addressed_to(host).infer(request("double", &row([0.0; 2]))).unwrap();
+    }
+}
+
+#[test]
+fn a_token_or_an_allowed_name_lets_another_host_in() {
+    let configurations: [fn(ServerBuilder) -> ServerBuilder; 3] =
+        [|it| it.token(TOKEN), |it| it.allow_host("Models.test"), |it| it.allow_host("https://models.test:8443/")];
+    for configure in configurations {
+        let site = Folder::usual().serve_with(configure);
+        let http = site.http.with("Host", "models.test:443").with("Origin", "https://models.test");
+        assert_eq!(http.with("Authorization", "Bearer s3cret").factor("double"), 2.0);
+        let grpc = site.grpc.addressed_to("models.test").with("authorization", "Bearer s3cret");
+        grpc.infer(request("double", &row([0.0; 2]))).unwrap();
+        assert_ne!(site.http.with("Host", "other.test").get("/v2").status, 200);
+    }
+}
+
+#[test]
+fn model_control_through_a_proxy_needs_a_token_or_its_switch() {
+    type Configure = fn(ServerBuilder) -> ServerBuilder;
+    let cases: [(Configure, bool); 3] =
+        [(|it| it, false), (|it| it.token(TOKEN), true), (|it| it.model_control(true), true)];
+    for (configure, is_allowed) in cases {
+        let site = Folder::usual().serve_with(|builder| configure(builder.allow_host("models.test")));
+        let headers = ["forwarded", "via", "x-forwarded-for", "x-forwarded-proto", "x-real-ip"];
+        let marked = headers.map(|name| (site.http.with(name, "192.0.2.1"), site.grpc.with(name, "192.0.2.1")));
+        let renamed = (site.http.with("Host", "models.test"), site.grpc.addressed_to("models.test"));
+        for (http, grpc) in marked.into_iter().chain([renamed]) {
+            let http = http.with("Authorization", "Bearer s3cret");
+            let grpc = grpc.with("authorization", "Bearer s3cret");
+            for (verb, method) in [("unload", "RepositoryModelUnload"), ("load", "RepositoryModelLoad")] {
+                assert_eq!(http.control("double", verb).status, if is_allowed { 200 } else { 403 });
+                let code = grpc.call::<()>(method, control("double")).err().map(|status| status.code());
+                assert_eq!(code, (!is_allowed).then_some(Code::PermissionDenied));
+            }
+            assert_eq!(http.factor("double"), 2.0);
+        }
+    }
+}
+
+#[test]
 fn a_name_cannot_reach_outside_the_repository() {
     let outside = Folder::usual().with("secret/1/model.onnx", scaler(2.0));
     let site =

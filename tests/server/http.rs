@@ -49,7 +49,8 @@ impl Http {
     }
 
     pub fn head(&self, method: &str, path: &str, length: usize) -> String {
-        format!("{method} {path} HTTP/1.1\r\nHost: test\r\nContent-Length: {length}\r\n{}\r\n", self.headers)
+        let host = if self.headers.starts_with("Host: ") { "" } else { "Host: localhost\r\n" };
+        format!("{method} {path} HTTP/1.1\r\n{host}Content-Length: {length}\r\n{}\r\n", self.headers)
     }
 
     /// Sends a request, and leaves its answer unread.

@@ -124,8 +124,10 @@ fn outputs_come_in_the_order_and_the_form_that_were_asked_for() {
 #[test]
 fn classification_gives_the_best_of_each_row_with_their_labels() {
     let folder = Folder::new().with("rows.onnx", identity(F32, &[-1, 3])).with("flat.onnx", identity(F32, &[2, 3]));
-    let site =
-        folder.with("rows.toml", "version = 1\nlabels = 'names.txt'").with("names.txt", "cat\r\ndog\r\n").serve();
+    let site = folder
+        .with("rows.toml", "version = 1\nlabels = 'names.txt'")
+        .with("names.txt", r#"["cat", "dog", ""]"#)
+        .serve();
     let x = Tensor::new([2, 3], vec![f32::NAN, 0.5, 2.0, 1.0, 1.0, -1.0]).unwrap();
     let classes = |model, count: u64| {
         let outputs = json!([{"name": "y", "parameters": {"classification": count}}]);
@@ -192,7 +194,8 @@ fn a_body_may_come_in_chunks_and_a_connection_outlasts_a_refusal() {
     let site = Folder::usual().serve();
     let (mut connection, body) = (site.http.connect(), pair([1.0, 2.0]).to_string());
     for (path, status) in [("double/infer", 200), ("none/infer", 404), ("double/none", 404), ("double/infer", 200)] {
-        connection.send(format!("POST /v2/models/{path} HTTP/1.1\r\nHost: test\r\nTransfer-Encoding: chunked\r\n\r\n"));
+        connection
+            .send(format!("POST /v2/models/{path} HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"));
         body.chars().for_each(|next| connection.send(format!("1\r\n{next}\r\n")));
         connection.send("0\r\n\r\n");
         assert_eq!(connection.reply().status, status);

@@ -49,7 +49,7 @@ fn a_body_is_limited_as_it_is_announced_sent_and_decompressed() {
     announced.reply().refuses(413, "the limit is 10000");
     let mut chunked = site.http.connect();
     chunked.send(format!(
-        "POST {INFER} HTTP/1.1\r\nHost: a\r\nTransfer-Encoding: chunked\r\n\r\nffff\r\n{}",
+        "POST {INFER} HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\nffff\r\n{}",
         padded(10_001)
     ));
     chunked.reply().refuses(413, "limit of 10000");

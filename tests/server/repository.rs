@@ -192,27 +192,6 @@ fn watching_leaves_the_hosts_model_alone_and_ends_with_the_shutdown() {
 }
 
 #[test]
-fn a_new_version_has_its_own_labels_while_the_old_one_finishes() {
-    let rig = Rig::scripted();
-    let folder = Folder::new().with("m/1/model.onnx", scaler(2.0)).with("m/names.txt", "old");
-    let site = folder.with("m/config.toml", "version = 1\nlabels = 'names.txt'").serve_on(&rig, |builder| builder);
-    let mut request = pair([1.0, 0.0]);
-    request["outputs"] = json!([{"name": "y", "parameters": {"classification": 1}}]);
-    let hold = rig.script().hold(Call::Wait);
-    let mut running = site.http.begin_infer("m", &request);
-    hold.reached();
-
-    site.folder.write("m/2/model.onnx", scaler(3.0));
-    site.folder.write("m/names.txt", "new");
-    let mut swap = site.http.begin("POST", "/v2/repository/models/m/load", b"");
-    eventually("the traffic has moved", || site.stats("m").version == 2);
-    assert_eq!(site.http.infer("m", &request).json()["outputs"][0]["data"], json!(["3:0:new"]));
-    drop(hold);
-    assert_eq!(running.reply().json()["outputs"][0]["data"], json!(["2:0:old"]));
-    swap.reply().json();
-}
-
-#[test]
 fn loads_unloads_and_requests_may_race_on_one_name() {
     let site = Folder::usual().serve_with(|builder| builder.loading(Loading::OnFirstUse));
     std::thread::scope(|scope| {

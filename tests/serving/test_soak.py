@@ -41,7 +41,7 @@ POSTS = [
     (body(), {"Content-Encoding": "unheard-of"}, 415),
     (gzip.compress(b" " * (2 * MAX_BODY)), {"Content-Encoding": "gzip"}, 413),
 ]
-HEAD = f"POST {INFER} HTTP/1.1\r\nHost: test\r\nContent-Length: {len(body())}\r\n\r\n"
+HEAD = f"POST {INFER} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body())}\r\n\r\n"
 # What is sent on a connection that is then closed unread.
 ABANDONED = ["", "nonsense\r\n\r\n", HEAD[:20], HEAD + body()[:9], HEAD + body()]
 

@@ -2,36 +2,27 @@
 
 use std::time::{Duration, Instant};
 
-use futures_util::stream::{self, BoxStream, StreamExt};
-use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue};
+use futures_util::StreamExt;
+use futures_util::stream::iter;
+use hyper::header::{AUTHORIZATION, HOST, HeaderName, HeaderValue, ORIGIN};
 use hyper::{Request, Response};
 use prost::Message;
 use prost::bytes::Bytes;
-use tonic::Status;
 use tonic::body::Body;
-use tonic::codec::{CompressionEncoding, EncodeBody};
-use tonic::metadata::GRPC_CONTENT_TYPE;
 
 use super::messages::Messages;
 use super::methods::Method;
-use super::{health, inference};
-use crate::protocol::{Codec, Outgoing};
+use super::reply::{ACCEPT_ENCODING, ENCODING, Reply, refusal, response};
+use super::{health, inference, stream};
+use crate::server::access::Provenance;
 use crate::server::encoding::Encoding;
-use crate::server::failure::{Failure, Fault, Result, failure};
+use crate::server::failure::{Failure, Result, failure};
 use crate::server::front::{Front, credentials};
 use crate::server::observe::Protocol;
+use crate::server::unread::{CHUNK, Delivery, Unread};
 
-const ENCODING: &str = "grpc-encoding";
-const ACCEPT_ENCODING: &str = "grpc-accept-encoding";
-
-pub type Replies = BoxStream<'static, Result<Outgoing, Status>>;
-
-/// Whether a call of this path lasts for as long as its client likes.
-pub fn is_stream(path: &str) -> bool {
-    matches!(Method::of(path), Some(Method::StreamInfer | Method::Watch))
-}
-
-pub async fn handle(front: Front, request: Request<Body>) -> Response<Body> {
+/// `guard` is dropped once the server has nothing more to do for the call.
+pub async fn handle(front: Front, request: Request<Body>, guard: impl Send + 'static) -> Response<Body> {
     let began = Instant::now();
     let (method, encoding) = match admit(&front, &request) {
         Ok(admitted) => admitted,
@@ -47,44 +38,33 @@ pub async fn handle(front: Front, request: Request<Body>) -> Response<Body> {
     let answer_in = encoding.filter(|encoding| text(ACCEPT_ENCODING).is_some_and(|list| encoding.is_in(list)));
 
     let messages = Messages::new(&front, method, body, encoding);
-    let call = Call { front, method, began, timeout };
-    let outcome = call.replies(messages).await;
+    let call = Call { front, method, began, timeout, answer_in };
+    let outcome = call.respond(messages, guard).await;
     if outcome.is_err() || !(method.is_health() || method == Method::StreamInfer) {
         call.count(outcome.as_ref().err());
     }
-    outcome.map_or_else(refusal, |replies| response(replies, answer_in))
+    outcome.unwrap_or_else(refusal)
 }
 
 fn admit(front: &Front, request: &Request<Body>) -> Result<(Method, Option<Encoding>)> {
-    let (method, headers) = (Method::of(request.uri().path()), request.headers());
+    let method = Method::of(request.uri().path());
+    let headers = request.headers();
+    let provenance = Provenance {
+        authority: request.uri().authority().map(|authority| authority.as_str().as_bytes()),
+        host: headers.get(HOST).map(HeaderValue::as_bytes),
+        origin: headers.get(ORIGIN).map(HeaderValue::as_bytes),
+        // Every call is a POST, for which browsers send an `Origin`.
+        fetch_site: None,
+    };
+    front.check_provenance(&provenance)?;
     if !method.is_some_and(Method::is_health) {
         front.check_token(headers.get(AUTHORIZATION).and_then(|it| credentials(it.as_bytes(), "Bearer")))?;
     }
     let method = method.ok_or_else(|| failure!(WrongMethod, "there is no method {:?}", request.uri().path()))?;
+    if let Method::Load | Method::Unload = method {
+        front.check_control(&provenance, headers.keys().map(HeaderName::as_str))?;
+    }
     Ok((method, Encoding::of(headers.get(ENCODING).map(HeaderValue::as_bytes))?))
-}
-
-fn response(replies: Replies, encoding: Option<Encoding>) -> Response<Body> {
-    let compression = encoding.map(|encoding| match encoding {
-        Encoding::Gzip => CompressionEncoding::Gzip,
-        Encoding::Deflate => CompressionEncoding::Deflate,
-    });
-    let body = EncodeBody::new_server(Codec, replies, compression, Default::default(), None);
-    let mut response = Response::new(Body::new(body));
-    let headers = response.headers_mut();
-    headers.insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
-    if let Some(encoding) = encoding {
-        headers.insert(ENCODING, HeaderValue::from_static(encoding.name()));
-    }
-    response
-}
-
-fn refusal(failure: Failure) -> Response<Body> {
-    let (fault, mut response) = (failure.fault, Status::from(failure).into_http());
-    if fault == Fault::WrongEncoding {
-        response.headers_mut().insert(ACCEPT_ENCODING, HeaderValue::from_static("gzip,deflate,identity"));
-    }
-    response
 }
 
 fn timeout_of(text: &str) -> Option<Duration> {
@@ -107,6 +87,8 @@ pub struct Call {
     pub began: Instant,
     /// What the client has left.
     pub timeout: Option<Duration>,
+    /// How its answers are compressed.
+    pub answer_in: Option<Encoding>,
 }
 
 impl Call {
@@ -114,17 +96,42 @@ impl Call {
         self.front.traffic.answered(Protocol::Grpc, self.method.name(), failure);
     }
 
-    async fn replies(&self, messages: Messages) -> Result<Replies> {
+    /// A health check never fails for want of room.
+    pub async fn frame(&self, reply: Reply) -> Result<Unread> {
+        reply.frame(self.answer_in, (!self.method.is_health()).then_some(&self.front.outgoing)).await
+    }
+
+    async fn respond(&self, messages: Messages, guard: impl Send + 'static) -> Result<Response<Body>> {
+        let client_timeout = self.front.settings.client_timeout;
         if self.method == Method::StreamInfer {
-            return Ok(inference::stream(self.clone(), messages));
+            let call = self.clone();
+            let delivery = Delivery::start(client_timeout, |outbox| async move {
+                let _guard = guard;
+                stream::serve(call, messages, outbox).await
+            });
+            return Ok(response(delivery, self.answer_in));
         }
         let (message, room) = messages.only().await?;
         let reply = match self.method {
-            Method::Infer => inference::infer(self, inference::read(message)?, room).await?.into(),
-            Method::Watch => return Ok(health::watch(self.front.clone(), decode(message)?)),
+            Method::Infer => {
+                let (response, room) = inference::infer(self, inference::read(message)?, room).await?;
+                Reply::inference(response, room)
+            }
+            Method::Watch => {
+                let changes = health::watch(self.front.clone(), decode(message)?).then(move |change| {
+                    let _guard = &guard;
+                    async move { Ok(Reply::from(change).frame(None, None).await?.into_bytes()) }
+                });
+                return Ok(response(changes, None));
+            }
             method => Box::pin(method.answer(&self.front, message)).await?,
         };
-        Ok(stream::iter([Ok(reply)]).boxed())
+        let answer = self.frame(reply).await?;
+        Ok(if answer.size() <= CHUNK {
+            response(iter([Ok(answer.into_bytes())]), self.answer_in)
+        } else {
+            response(answer.deliver(client_timeout, guard), self.answer_in)
+        })
     }
 }
 

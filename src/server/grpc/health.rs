@@ -2,9 +2,8 @@
 
 use std::time::Duration;
 
-use futures_util::stream::{self, StreamExt};
+use futures_util::stream::{self, Stream};
 
-use super::call::Replies;
 use crate::protocol::{self, HealthRequest, HealthResponse};
 use crate::server::failure::{Result, failure};
 use crate::server::front::Front;
@@ -26,17 +25,16 @@ pub fn check(front: &Front, request: &HealthRequest) -> Result<HealthResponse> {
 }
 
 /// The status now, and each change of it until the server closes.
-pub fn watch(front: Front, request: HealthRequest) -> Replies {
-    let changes = stream::unfold((front, request, 0, false), async |(front, request, told, mut closed)| {
+pub fn watch(front: Front, request: HealthRequest) -> impl Stream<Item = HealthResponse> + Send {
+    stream::unfold((front, request, 0, false), async |(front, request, told, mut closed)| {
         loop {
             let status = check(&front, &request).map_or(SERVICE_UNKNOWN, |response| response.status);
             if status != told {
-                return Some((Ok(HealthResponse { status }.into()), (front, request, status, closed)));
+                return Some((HealthResponse { status }, (front, request, status, closed)));
             } else if closed {
                 return None;
             }
             closed = tokio::time::timeout(INTERVAL, front.closing()).await.is_ok();
         }
-    });
-    changes.boxed()
+    })
 }

@@ -1,22 +1,16 @@
-//! An inference over gRPC, alone or on a stream.
+//! An inference over gRPC.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
 
-use futures_util::StreamExt;
 use prost::bytes::Bytes;
 use prost::encoding::{DecodeContext, decode_key, skip_field};
 
-use super::call::{Call, Replies, decode};
-use super::messages::Messages;
-use crate::protocol::{InferRequest, InferResponse, InferTensor, Parameter, StreamResponse, sizes_of};
+use super::call::{Call, decode};
+use crate::protocol::{InferRequest, InferResponse, InferTensor, Parameter, sizes_of};
 use crate::server::failure::{Result, failure, require};
 use crate::server::infer::{self, MOST_TENSORS, Query, Wanted};
 use crate::server::intake::SMALL;
 use crate::server::room::Room;
-
-/// The most requests of one stream that are under way. The others wait in the connection.
-const STREAM_DEPTH: usize = 64;
 
 /// A few bytes of a repeated field become a large struct, so those are counted before any is decoded.
 pub fn read(message: Bytes) -> Result<InferRequest> {
@@ -32,11 +26,12 @@ pub fn read(message: Bytes) -> Result<InferRequest> {
     decode(message)
 }
 
-pub async fn infer(call: &Call, mut request: InferRequest, room: Room) -> Result<InferResponse> {
+/// `room` is what the request takes. The answer comes with a room of its own.
+pub async fn infer(call: &Call, mut request: InferRequest, room: Room) -> Result<(InferResponse, Room)> {
     let [model_name, version, id] =
         [&mut request.model_name, &mut request.model_version, &mut request.id].map(std::mem::take);
     let query = query(request).map(|query| Query { patience: call.timeout, room, ..query });
-    let answer = infer::infer(&call.front, &model_name, &version, query, call.began).await?;
+    let (answer, room) = infer::infer(&call.front, &model_name, &version, query, call.began).await?;
     let (outputs, raw_output_contents) = (answer.outputs.into_iter())
         .map(|(Wanted { name, .. }, values)| {
             let (datatype, shape) = (values.datatype().into(), sizes_of(values.shape()));
@@ -44,29 +39,7 @@ pub async fn infer(call: &Call, mut request: InferRequest, room: Room) -> Result
         })
         .unzip();
     let (model_version, parameters) = (answer.version.to_string(), BTreeMap::new());
-    Ok(InferResponse { model_name, model_version, id, parameters, outputs, raw_output_contents })
-}
-
-/// Answers keep the order of their requests. A request that fails does not end the stream.
-pub fn stream(call: Call, messages: Messages) -> Replies {
-    let answers = messages.all(call.front.clone()).map(move |message| {
-        let call = Call { began: Instant::now(), timeout: None, ..call.clone() };
-        async move {
-            let (message, room) = message.inspect_err(|failure| call.count(Some(failure)))?;
-            let request = read(message);
-            let id = request.as_ref().map(|request| request.id.clone()).unwrap_or_default();
-            let outcome = async { infer(&call, request?, room).await }.await;
-            call.count(outcome.as_ref().err());
-            let (mut response, error_message) = match outcome {
-                Ok(response) => (response, String::new()),
-                Err(failure) => (InferResponse { id, ..InferResponse::default() }, failure.message),
-            };
-            let last = Parameter { flag: Some(true), ..Parameter::default() };
-            response.parameters.insert("triton_final_response".into(), last);
-            Ok(StreamResponse { error_message, infer_response: Some(response) }.into())
-        }
-    });
-    answers.buffered(STREAM_DEPTH).boxed()
+    Ok((InferResponse { model_name, model_version, id, parameters, outputs, raw_output_contents }, room))
 }
 
 fn query(request: InferRequest) -> Result<Query> {

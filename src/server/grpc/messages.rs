@@ -15,7 +15,7 @@ use crate::server::front::Front;
 use crate::server::intake::{Intake, SMALL};
 use crate::server::room::Room;
 
-const PREFIX: usize = 5;
+pub const PREFIX: usize = 5;
 /// The most bytes of a health check.
 const TINY: usize = 1 << 10;
 

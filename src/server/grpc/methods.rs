@@ -4,8 +4,9 @@ use prost::bytes::Bytes;
 
 use super::call::decode;
 use super::health;
+use super::reply::Reply;
 use crate::protocol::{
-    ConfigResponse, ControlRequest, ControlResponse, Flag, Index, IndexRequest, ModelRequest, Outgoing, SERVICE,
+    ConfigResponse, ControlRequest, ControlResponse, Flag, Index, IndexRequest, ModelRequest, SERVICE,
 };
 use crate::server::describe;
 use crate::server::failure::{Result, failure};
@@ -60,7 +61,7 @@ impl Method {
         matches!(self, Self::Live | Self::Ready | Self::Check | Self::Watch)
     }
 
-    pub async fn answer(self, front: &Front, message: Bytes) -> Result<Outgoing> {
+    pub async fn answer(self, front: &Front, message: Bytes) -> Result<Reply> {
         let (repository, about) = (&front.repository, || decode::<ModelRequest>(message.clone()));
         let served = async || {
             let ModelRequest { name, version } = about()?;
@@ -83,7 +84,6 @@ impl Method {
             }
             Self::Index => Index { models: repository.index(decode::<IndexRequest>(message)?.ready).await? }.into(),
             Self::Load | Self::Unload => {
-                front.check_control()?;
                 let ControlRequest { repository_name, model_name, parameters } = decode(message)?;
                 let model_name = if model_name.is_empty() { repository_name } else { model_name };
                 if self == Self::Load {

@@ -5,6 +5,8 @@ mod health;
 mod inference;
 mod messages;
 mod methods;
+mod reply;
+mod stream;
 
 use std::convert::Infallible;
 use std::fmt;
@@ -15,7 +17,7 @@ use tonic::body::Body;
 use tonic::codegen::{BoxFuture, Service};
 use tonic::server::NamedService;
 
-pub use self::call::{handle, is_stream};
+pub use self::call::handle;
 use super::front::Front;
 
 macro_rules! service {
@@ -38,7 +40,7 @@ macro_rules! service {
             }
 
             fn call(&mut self, request: Request<Body>) -> Self::Future {
-                let answer = handle(self.0.clone(), request);
+                let answer = handle(self.0.clone(), request, ());
                 Box::pin(async move { Ok(answer.await) })
             }
         }

@@ -38,15 +38,18 @@ pub async fn infer(
 ) -> Result<HttpResponse> {
     let (began, mut manner) = (Instant::now(), Manner::default());
     let query = read(request, body, &mut manner).await;
-    let answer = infer::infer(front, name, version, query, began).await?;
+    let (answer, room) = infer::infer(front, name, version, query, began).await?;
 
     let as_text = answer.outputs.iter().filter(|(wanted, _)| !wanted.binary.unwrap_or(manner.binary));
-    let text_bytes = as_text.map(|(_, values)| 10 * values.shape().iter().product::<usize>()).sum();
+    let text_bytes: usize = as_text.map(|(_, values)| text_size(values)).sum();
+    // The text is counted before it is written, and exists beside the tensors until then.
+    let total = room.bytes() + text_bytes;
+    let room = front.outgoing.resize(room, total)?;
     let name = name.to_owned();
-    let parts = compute(text_bytes, move || write(&name, &manner, answer)).await?;
+    let (parts, room) = compute(text_bytes, move || (write(&name, &manner, answer), room)).await?;
     let json_end = (parts.len() > 1).then(|| parts[0].len());
     let kind = if json_end.is_some() { "application/octet-stream" } else { reply::JSON };
-    let mut response = reply::content(request, kind, parts).await?;
+    let mut response = reply::content(front, request, kind, parts, Some(room)).await?;
     json_end.into_iter().for_each(|end| _ = response.headers_mut().insert(JSON_END, end.into()));
     Ok(response)
 }
@@ -99,6 +102,14 @@ async fn fill<T: Element + Pod>(body: &mut Body, shape: &[usize], bytes: usize) 
 fn check_whole(found: usize, needed: usize) -> Result<()> {
     require!(found == needed, Invalid, "the body ends after {found} of its {needed} bytes");
     Ok(())
+}
+
+/// About how many bytes `values` take as JSON.
+fn text_size(values: &Values) -> usize {
+    match values {
+        Values::Numbers(tensor) => 3 * tensor.as_bytes().len(),
+        Values::Texts { .. } => values.size(),
+    }
 }
 
 /// The JSON, and then each binary output.

@@ -9,6 +9,7 @@ mod route;
 use std::borrow::Cow;
 
 use actix_web::dev::{Payload, ServiceRequest, ServiceResponse, fn_service};
+use actix_web::http::header::{HeaderName, HeaderValue};
 use actix_web::http::{Method, StatusCode, header};
 use actix_web::{HttpRequest, HttpResponse, Scope};
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -17,12 +18,15 @@ use serde_json::{Map, Value, json};
 
 use self::body::Body;
 use self::route::{Action, Route};
+use super::access::Provenance;
 use super::describe;
 use super::failure::{Fault, Result, failure, require};
 use super::front::{Front, credentials};
 use super::intake::SMALL;
 use super::observe::{self, Protocol};
 use crate::protocol::IndexRequest;
+
+const FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 
 pub fn scope(prefix: &str, front: Front) -> Scope {
     actix_web::web::scope(prefix.trim_end_matches('/')).default_service(fn_service(move |request: ServiceRequest| {
@@ -56,6 +60,15 @@ async fn handle(front: &Front, request: &HttpRequest, payload: Payload) -> HttpR
 }
 
 fn admit<'r, 'a>(front: &Front, request: &HttpRequest, route: Option<&'r Route<'a>>) -> Result<&'r Route<'a>> {
+    let header = |name| request.headers().get(name).map(HeaderValue::as_bytes);
+    let provenance = Provenance {
+        authority: request.uri().authority().map(|authority| authority.as_str().as_bytes()),
+        host: header(header::HOST),
+        origin: header(header::ORIGIN),
+        // Another site may link to the status page, which it can neither frame nor read.
+        fetch_site: header(FETCH_SITE).filter(|_| !matches!(route, Some(Route::Page))),
+    };
+    front.check_provenance(&provenance)?;
     if !matches!(route, Some(Route::Live | Route::Ready)) {
         front.check_token(token(request, route.is_some_and(Route::is_for_browsers)).as_deref())?;
     }
@@ -63,10 +76,7 @@ fn admit<'r, 'a>(front: &Front, request: &HttpRequest, route: Option<&'r Route<'
     let method = if request.method() == Method::HEAD { &Method::GET } else { request.method() };
     require!(method == route.method(), WrongMethod, "this route takes {}, not {}", route.method(), request.method());
     if let Route::Load(_) | Route::Unload(_) = route {
-        front.check_control()?;
-        // Any page in a browser on this machine can post to loopback, but not without this header.
-        let is_page = request.headers().contains_key(header::ORIGIN) && front.settings.token.is_none();
-        require!(!is_page, Forbidden, "without a token, web pages may not load or unload models");
+        front.check_control(&provenance, request.headers().keys().map(HeaderName::as_str))?;
     }
     Ok(route)
 }
@@ -96,7 +106,7 @@ async fn answer(front: &Front, request: &HttpRequest, body: &mut Body, route: &R
         }
         Route::Page => return Ok(reply::page(request)),
         Route::Status => observe::status(front),
-        Route::Metrics => return reply::metrics(request, observe::metrics(front)).await,
+        Route::Metrics => return reply::metrics(front, request, observe::metrics(front)).await,
         Route::Server => json!(describe::server()),
         Route::List => json!({"models": Vec::from_iter(repository.all().iter().map(|served| served.model.name()))}),
         Route::Index => json!(repository.index(read::<IndexRequest>(request, body).await?.ready).await?),

@@ -13,7 +13,10 @@ use super::route::Route;
 use crate::server::compute::compute;
 use crate::server::encoding::Encoding;
 use crate::server::failure::{Failure, Fault, Result, failure};
+use crate::server::front::Front;
 use crate::server::observe;
+use crate::server::room::Room;
+use crate::server::unread::{CHUNK, Unread};
 
 pub const JSON: &str = "application/json";
 /// Up to so many bytes, joining a body's parts costs less than sending them one by one.
@@ -59,26 +62,30 @@ pub fn page(request: &HttpRequest) -> HttpResponse {
     response.content_type("text/html; charset=utf-8").body(page)
 }
 
-pub async fn metrics(request: &HttpRequest, text: String) -> Result<HttpResponse> {
-    content(request, "text/plain; version=0.0.4; charset=utf-8", vec![text.into()]).await
+pub async fn metrics(front: &Front, request: &HttpRequest, text: String) -> Result<HttpResponse> {
+    content(front, request, "text/plain; version=0.0.4; charset=utf-8", vec![text.into()], None).await
 }
 
-/// A body of `parts`, compressed if the request asks for that.
-pub async fn content(request: &HttpRequest, kind: &'static str, mut parts: Vec<Bytes>) -> Result<HttpResponse> {
+/// A body of `parts`, compressed if the request asks for that. With a `room` it counts as an unread answer.
+pub async fn content(
+    front: &Front,
+    request: &HttpRequest,
+    kind: &'static str,
+    mut parts: Vec<Bytes>,
+    mut room: Option<Room>,
+) -> Result<HttpResponse> {
     let size = parts.iter().map(Bytes::len).sum();
     let encoding = encoding(request, size);
-    let body = match encoding {
-        Some(encoding) => {
-            let packed = compute(4 * size, move || encoding.pack(&parts)).await?;
-            BoxBody::new(packed.map_err(|failure| failure!(Internal, "cannot compress: {failure}"))?)
-        }
-        None if parts.len() == 1 => BoxBody::new(parts.swap_remove(0)),
-        None if size <= JOINED => BoxBody::new(parts.concat()),
-        None => {
-            let chunks = parts.into_iter().filter(|part| !part.is_empty()).map(Ok::<_, Infallible>);
-            BoxBody::new(SizedStream::new(size as u64, futures_util::stream::iter(chunks)))
-        }
+    if let Some(encoding) = encoding {
+        let packed;
+        (packed, room) = compute(4 * size, move || (encoding.pack(&parts), room)).await?;
+        parts = vec![packed.map_err(|failure| failure!(Internal, "cannot compress: {failure}"))?.into()];
+    }
+    let answer = match room {
+        Some(room) => front.outgoing.count(parts, room)?,
+        None => Unread::uncounted(parts),
     };
+    let body = body(front, answer);
     let mut response = HttpResponse::with_body(StatusCode::OK, body);
     let headers = response.headers_mut();
     headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
@@ -86,6 +93,19 @@ pub async fn content(request: &HttpRequest, kind: &'static str, mut parts: Vec<B
         headers.insert(header::CONTENT_ENCODING, HeaderValue::from_static(encoding.name()));
     }
     Ok(response)
+}
+
+fn body(front: &Front, answer: Unread) -> BoxBody {
+    let size = answer.size();
+    if size <= JOINED {
+        BoxBody::new(answer.into_bytes())
+    } else if front.is_mounted && size > CHUNK {
+        BoxBody::new(SizedStream::new(size as u64, answer.deliver(front.settings.client_timeout, ())))
+    } else {
+        // The server's own listener closes the connection of a client that stalls, which frees the parts.
+        let parts = futures_util::stream::iter(answer.into_parts().map(Ok::<_, Infallible>));
+        BoxBody::new(SizedStream::new(size as u64, parts))
+    }
 }
 
 /// Most clients list several encodings whatever they need. One that names a single one means it.

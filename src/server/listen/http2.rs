@@ -8,10 +8,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http_body_util::BodyExt;
-use hyper::body::Incoming;
+use hyper::body::{Frame, Incoming};
 use hyper::server::conn::http2::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use parking_lot::Mutex;
+use prost::bytes::{Buf, Bytes};
 use tokio::net::TcpStream;
 use tonic::body::Body;
 
@@ -35,16 +37,37 @@ impl Drop for Busy {
     }
 }
 
+/// Each frame of data holds a reference until it has been sent. The reference is replaced now and then, so that old
+/// frames can be told from new ones.
+type Epoch = Arc<Mutex<Arc<()>>>;
+
+struct Unsent {
+    bytes: Bytes,
+    _epoch: Arc<()>,
+}
+
+impl Buf for Unsent {
+    fn remaining(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.bytes.advance(count);
+    }
+}
+
 pub async fn serve(front: Front, stream: TcpStream) -> Result<(), Infallible> {
     let (activity, settings) = (Activity::default(), &front.settings);
+    let epoch = Epoch::default();
     let service = service_fn(|request: hyper::Request<Incoming>| {
-        let (busy, is_stream) = (Busy(activity.clone()), grpc::is_stream(request.uri().path()));
-        let answer = grpc::handle(front.clone(), request.map(Body::new));
-        async move {
-            let response = answer.await;
-            let hold = move |body: Body| Body::new(body.map_frame(move |frame| (frame, &busy).0));
-            Ok::<_, Infallible>(if is_stream { response.map(hold) } else { response })
-        }
+        let answer = grpc::handle(front.clone(), request.map(Body::new), Busy(activity.clone()));
+        let epoch = epoch.clone();
+        let mark = move |frame: Frame<Bytes>| frame.map_data(|bytes| Unsent { bytes, _epoch: epoch.lock().clone() });
+        async move { Ok::<_, Infallible>(answer.await.map(|body| body.map_frame(mark))) }
     });
     let mut builder = Builder::new(TokioExecutor::new());
     builder.initial_stream_window_size(WINDOW).initial_connection_window_size(2 * WINDOW).max_frame_size(1 << 20);
@@ -62,6 +85,7 @@ pub async fn serve(front: Front, stream: TcpStream) -> Result<(), Infallible> {
         _ = &mut connection => return Ok(()),
         () = front.closing() => {}
         () = idle(&activity, settings.client_timeout, settings.idle_timeout) => {}
+        () = stalled(&epoch, settings.client_timeout) => {}
     }
     connection.as_mut().graceful_shutdown();
     tokio::select! {
@@ -69,6 +93,17 @@ pub async fn serve(front: Front, stream: TcpStream) -> Result<(), Infallible> {
         () = idle(&activity, settings.client_timeout, settings.client_timeout) => {}
     }
     Ok(())
+}
+
+/// Ends once the client has held a frame back for a whole `period`. Only the end of the connection frees such a frame.
+async fn stalled(epoch: &Epoch, period: Duration) {
+    loop {
+        let earlier = std::mem::take(&mut *epoch.lock());
+        tokio::time::sleep(period).await;
+        if Arc::strong_count(&earlier) > 1 {
+            return;
+        }
+    }
 }
 
 /// Ends after a period in which there was no call. The `first` period may differ from the `later` ones.

@@ -1,4 +1,4 @@
-//! A client's connection: counted, sent without delay, and given up if the client stops reading.
+//! A client's connection: counted, sent without delay, and given up if the client stops reading or reads too slowly.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -7,17 +7,19 @@ use std::task::{Context, Poll};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
-use tokio::time::{Sleep, sleep};
+use tokio::time::{Instant, Sleep, sleep};
 
 use crate::server::front::Front;
 use crate::server::observe::Protocol;
+use crate::server::patience::Patience;
 
 pub struct Socket {
     stream: TcpStream,
     front: Front,
     protocol: Protocol,
-    /// Runs while nothing can be written.
-    stalled: Option<Pin<Box<Sleep>>>,
+    patience: Patience,
+    /// While nothing can be written: since when, and the timer that ends the wait.
+    stalled: Option<(Instant, Pin<Box<Sleep>>)>,
 }
 
 impl Socket {
@@ -25,7 +27,8 @@ impl Socket {
         // It fails if the client has gone, which the first read finds out.
         let _ = stream.set_nodelay(true);
         front.traffic.connections(protocol).fetch_add(1, Relaxed);
-        Self { stream, front: front.clone(), protocol, stalled: None }
+        let patience = Patience::new(front.settings.client_timeout);
+        Self { stream, front: front.clone(), protocol, patience, stalled: None }
     }
 }
 
@@ -61,13 +64,16 @@ impl AsyncWrite for Socket {
         } else {
             stream.poll_write_vectored(context, parts)
         };
-        if written.is_ready() {
-            self.stalled = None;
+        if let Poll::Ready(outcome) = &written {
+            if let Some((since, _)) = self.stalled.take() {
+                self.patience.spend(since.elapsed());
+            }
+            self.patience.earn(*outcome.as_ref().unwrap_or(&0));
             return written;
         }
-        let patience = self.front.settings.client_timeout;
-        let stalled = self.stalled.get_or_insert_with(|| Box::pin(sleep(patience)));
-        stalled.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
+        let left = self.patience.left();
+        let (_, timer) = self.stalled.get_or_insert_with(|| (Instant::now(), Box::pin(sleep(left))));
+        timer.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -103,6 +103,8 @@ impl Page {
         }
         self.family("vkserve_incoming_bytes", "Requests that have not reached their model's queue.");
         self.sample("", &[], shared.incoming.bytes());
+        self.family("vkserve_outgoing_bytes", "Answers that their clients have not read.");
+        self.sample("", &[], shared.outgoing.bytes());
         self.family("vkserve_connections", "Open connections.");
         for (protocol, count) in Protocol::NAMES.into_iter().zip(&shared.traffic.connections) {
             self.sample("", &[("protocol", protocol)], count.load(Relaxed));

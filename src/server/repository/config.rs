@@ -6,8 +6,8 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use serde::Deserialize;
 
-use crate::options::text::{self, duration, with_model_options};
-use crate::{ModelSpec, Picture, Pooling, Result};
+use crate::options::text::{self, by_name, duration, with_model_options};
+use crate::{CropRounding, ModelSpec, Picture, Pooling, ResizeFilter, Result};
 
 const VERSION: i64 = 1;
 
@@ -16,7 +16,7 @@ with_model_options! {
         pub version: i64,
         pub file: Option<String>,
         pub model_version: Option<u64>,
-        pub labels: Option<Labels>,
+        pub labels: Option<LabelFiles>,
         #[serde(deserialize_with = "duration")]
         pub timeout: Option<Duration>,
 
@@ -30,10 +30,10 @@ with_model_options! {
     }
 }
 
-/// Files with a label on each line.
+/// The names of the files that hold labels.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(untagged, expecting = "write a file's name, or a table with one for each output")]
-pub enum Labels {
+pub enum LabelFiles {
     ForAll(String),
     ByOutput(BTreeMap<String, String>),
 }
@@ -43,6 +43,11 @@ pub enum Labels {
 pub struct PictureConfig {
     size: Option<[usize; 2]>,
     letterbox: Option<u8>,
+    #[serde(deserialize_with = "by_name")]
+    filter: Option<ResizeFilter>,
+    center_crop: Option<usize>,
+    #[serde(deserialize_with = "by_name")]
+    crop_rounding: Option<CropRounding>,
     swap_red_and_blue: bool,
     mean: Option<Vec<f32>>,
     scale: Option<Vec<f32>>,
@@ -72,10 +77,23 @@ impl Config {
     }
 }
 
+impl LabelFiles {
+    /// Each file with its output, or with `None` if it is for all.
+    pub fn files(&self) -> Vec<(Option<&String>, &String)> {
+        match self {
+            Self::ForAll(file) => vec![(None, file)],
+            Self::ByOutput(files) => files.iter().map(|(output, file)| (Some(output), file)).collect(),
+        }
+    }
+}
+
 impl PictureConfig {
     fn picture(&self) -> Picture {
         let mut picture = self.size.iter().fold(Picture::new(), |picture, size| picture.size(size[0], size[1]));
         picture = self.letterbox.into_iter().fold(picture, Picture::letterbox);
+        picture = self.filter.into_iter().fold(picture, Picture::filter);
+        picture = self.center_crop.into_iter().fold(picture, Picture::center_crop);
+        picture = self.crop_rounding.into_iter().fold(picture, Picture::crop_rounding);
         picture = self.mean.iter().cloned().fold(picture, Picture::mean);
         picture = self.scale.iter().cloned().fold(picture, Picture::scale);
         picture.swap_red_and_blue(self.swap_red_and_blue).channels_last(self.channels_last)

@@ -5,26 +5,34 @@
 
 mod config;
 mod faces;
+mod found;
+mod labels;
+mod listing;
+mod notes;
 mod pbtxt;
 mod recipe;
 mod scan;
+mod scheduling;
 mod shelf;
 mod survey;
+mod text;
 mod triton;
 mod watch;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 pub use faces::Side;
+pub use labels::Fit;
 pub use scan::Source;
 pub use shelf::Served;
 pub use survey::{Row, Standing, Survey};
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 
+use self::found::Found;
 use self::pbtxt::Message;
-use self::scan::Found;
 use self::shelf::{Cause, Shelf};
 use super::failure::{Result, failure, require};
 use crate::protocol::{IndexEntry, TaskThread};
@@ -59,8 +67,9 @@ pub struct Repository {
 
 impl Repository {
     pub fn open(engine: Engine, policy: Policy) -> crate::Result<Self> {
-        let found = scan::first(&policy.sources)?;
+        let scan = scan::first(&policy.sources)?;
         let (shelf, thread) = (Arc::new(Shelf::new(engine, policy)), TaskThread::start("vks-repository")?);
+        let found = shelf.report(scan, true);
         if shelf.policy.loading == Loading::AtStart {
             thread.handle.spawn(shelf.start(found.clone()));
         }
@@ -91,9 +100,29 @@ impl Repository {
             None => Box::pin(self.wait_for(name, deadline)).await?,
         };
         if !version.is_empty() {
-            check_version(name, version, served.model.version())?;
+            check_version(name, version, served.model.described_version())?;
         }
         Ok(served)
+    }
+
+    /// As [`Self::serve`], for an inference. A lazy model reads its weights at its first one, so if its files have
+    /// changed by then it is loaded anew, with the labels and options that go with them.
+    pub async fn serve_inference(&self, name: &str, version: &str, deadline: Option<Instant>) -> Result<Served> {
+        let served = self.serve(name, version, deadline).await?;
+        if !served.notes.awaits_first_use.load(Relaxed) {
+            return Ok(served);
+        }
+        let files = served.notes.files.clone();
+        let refresh = async {
+            if !self.detach(async move { files.changes() }).await?.is_empty() {
+                self.bring(self.find(name).await?, Cause::Change).await?;
+            }
+            Ok(())
+        };
+        // The load logs its own failure, and the request then fails with the model's.
+        let _: Result<()> = Box::pin(within(deadline, name, refresh)).await?;
+        served.notes.awaits_first_use.store(false, Relaxed);
+        self.serve(name, version, deadline).await
     }
 
     /// Fails as a request to the model would.
@@ -159,7 +188,7 @@ impl Repository {
 
     async fn scan(&self, only: Option<String>) -> Result<Vec<Found>> {
         let (shelf, turn) = (self.shelf.clone(), self.scanning.clone().lock_owned().await);
-        Ok(self.detach(async move { (scan::scan(&shelf.policy.sources, only.as_deref()), turn).0 }).await??)
+        Ok(self.detach(async move { (shelf.scan(only.as_deref()), turn).0 }).await??)
     }
 
     async fn detach<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> Result<T> {
@@ -167,7 +196,7 @@ impl Repository {
     }
 }
 
-pub fn check_version(name: &str, asked: &str, serving: u64) -> Result<()> {
+fn check_version(name: &str, asked: &str, serving: u64) -> Result<()> {
     let fits = asked.is_empty() || asked.parse() == Ok(serving);
     require!(fits, Unknown, "model {name:?} serves version {serving}, and not {asked:?}");
     Ok(())

@@ -51,7 +51,21 @@ impl Message {
     }
 
     pub fn value<T: FromStr>(&mut self, key: &str) -> Result<Option<T>> {
-        Ok(self.values(key)?.pop())
+        let mut values = self.values(key)?;
+        ensure!(values.len() <= 1, InvalidInput, "`{key}` is given {} times, and takes one value", values.len());
+        Ok(values.pop())
+    }
+
+    pub fn flag(&mut self, key: &str) -> Result<bool> {
+        match self.value::<String>(key)?.as_deref() {
+            Some("true" | "True" | "t" | "1") => Ok(true),
+            Some("false" | "False" | "f" | "0") | None => Ok(false),
+            Some(other) => bail!(InvalidInput, "`{key}` must be true or false, not {other:?}"),
+        }
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.0.iter().any(|field| field.0 == key)
     }
 
     /// Reads each message under `key`. What `read` leaves of them is left here.
@@ -85,7 +99,8 @@ impl Message {
 
     /// Each once, without those that merely spell out a default.
     pub fn keys(&self) -> Vec<String> {
-        let is_default = |field: &Field| matches!(field, Field::Scalar(text) if ["", "false"].contains(&text.as_str()));
+        let is_default =
+            |field: &Field| matches!(field, Field::Scalar(text) if ["", "false", "False"].contains(&text.as_str()));
         let mut keys: Vec<_> =
             self.0.iter().filter(|field| !is_default(&field.1)).map(|field| field.0.clone()).collect();
         keys.sort();
@@ -96,6 +111,15 @@ impl Message {
     fn take(&mut self, key: &str) -> Vec<Field> {
         self.0.extract_if(.., |field| field.0 == key).map(|field| field.1).collect()
     }
+}
+
+/// Respells a hexadecimal or an octal integer, such as `0x10` or `020`. Any other word stays as it is.
+fn decimal(word: &str) -> String {
+    let number = match word.strip_prefix("0x").or(word.strip_prefix("0X")) {
+        Some(digits) => u64::from_str_radix(digits, 16).ok(),
+        None => word.strip_prefix('0').and_then(|digits| u64::from_str_radix(digits, 8).ok()),
+    };
+    number.map_or_else(|| word.into(), |number| number.to_string())
 }
 
 /// The text that is left.
@@ -137,7 +161,7 @@ impl<'a> Reader<'a> {
         }
         Ok(Field::Scalar(match text {
             Some(text) => String::from_utf8_lossy(&text).into(),
-            None => self.word("a value")?.into(),
+            None => decimal(self.word("a value")?),
         }))
     }
 
@@ -154,6 +178,10 @@ impl<'a> Reader<'a> {
                 [] | [b'\n', ..] => bail!(InvalidInput, "a string has no end"),
                 [b'\\', a @ b'0'..=b'3', b @ b'0'..=b'7', c @ b'0'..=b'7', rest @ ..] => {
                     ((a & 7) << 6 | (b & 7) << 3 | c & 7, rest)
+                }
+                [b'\\', b'x', a, b, rest @ ..] if a.is_ascii_hexdigit() && b.is_ascii_hexdigit() => {
+                    let digit = |digit: u8| char::from(digit).to_digit(16).unwrap_or_default() as u8;
+                    (digit(*a) << 4 | digit(*b), rest)
                 }
                 [b'\\', b'n', rest @ ..] => (b'\n', rest),
                 [b'\\', b't', rest @ ..] => (b'\t', rest),

@@ -1,140 +1,194 @@
 //! From a model's files to what the engine loads, and to what the server keeps beside it.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
-use std::time::Duration;
+use std::sync::Arc;
 
-use super::config::{Config, Labels};
-use super::faces::Faces;
+use super::config::{Config, LabelFiles};
+use super::found::{Candidate, Found, Version, looks_like_version};
+use super::labels::Labels;
+use super::listing::Role;
+use super::notes::Draft;
 use super::pbtxt::Message;
-use super::scan::{Found, unreadable};
-use super::triton;
-use crate::error::{bail, ensure, error};
-use crate::{ErrorKind, ModelSpec, Result};
+use super::scan::UNREADABLE_MODEL;
+use super::text::read_text;
+use super::triton::TritonConfig;
+use crate::error::{bail, ensure};
+use crate::options::FileLog;
+use crate::options::files::{ignoring_case, resolve_inside};
+use crate::{ModelSpec, Result};
 
-/// For a configuration, and for labels.
-const LONGEST_TEXT: u64 = 16 << 20;
+/// The most files that an error or a load's warnings name.
+const MOST_NAMED: usize = 16;
+
+/// One attempt to load a model.
+pub struct Attempt<'a> {
+    pub found: &'a Found,
+    /// What a client gave in place of `config.pbtxt`.
+    pub given: Option<&'a Message>,
+    pub defaults: &'a (dyn Fn(ModelSpec) -> ModelSpec + Sync),
+    /// The highest version to consider.
+    pub newest: u64,
+    pub is_swap: bool,
+    /// Receives every file that is read, also if the attempt fails.
+    pub files: FileLog,
+}
 
 pub struct Recipe {
     pub spec: ModelSpec,
-    pub notes: Notes,
-}
-
-pub struct Notes {
-    /// The one that they describe.
     pub version: u64,
-    /// For requests that have none.
-    pub timeout: Option<Duration>,
-    /// The level that counts as normal.
-    pub default_priority: u64,
-    /// What a `config.pbtxt` has promised to clients.
-    pub max_batch_size: Option<usize>,
-    pub batch_delay: Duration,
-    pub faces: Faces,
-    /// The settings that are not followed.
+    /// The files and settings that are not used.
     pub warnings: Vec<String>,
-    /// By output, and under `None` for any other.
-    labels: BTreeMap<Option<String>, Vec<String>>,
 }
 
-impl Default for Notes {
-    fn default() -> Self {
-        let (timeout, max_batch_size, batch_delay, faces, warnings, labels) = Default::default();
-        Self { version: 0, timeout, default_priority: 2, max_batch_size, batch_delay, faces, warnings, labels }
+/// The version that is to serve.
+struct Choice<'a> {
+    number: u64,
+    version: &'a Version,
+    model: PathBuf,
+}
+
+impl<'a> Attempt<'a> {
+    /// The TOML file overrides `config.pbtxt`, or what is given in its place, and that overrides the defaults.
+    pub fn recipe(&self) -> Result<Recipe> {
+        let found = self.found;
+        let mut versions = found.versions.range(..=self.newest).rev().map(|(_, version)| version);
+        let toml = found.toml.as_ref().or_else(|| versions.find(|version| !version.models.is_empty())?.toml.as_ref());
+        let triton = self.read_triton()?;
+        let has_triton = triton.is_some();
+        let ours = toml.map(|path| self.parse(path, Config::parse)).transpose()?.unwrap_or_default();
+        let mut theirs = triton.unwrap_or_default();
+        theirs.yield_to(&ours);
+        theirs.scheduling.timeout = ours.timeout;
+
+        let file = ours.file.as_ref().or(theirs.config.file.as_ref());
+        let choice = self.choose(file, &theirs.versions)?;
+        let mut used: Vec<_> = toml.into_iter().chain(&found.pbtxt).chain([&choice.model]).cloned().collect();
+        let mut labels = Vec::new();
+        for (output, file) in ours.labels.as_ref().or(theirs.config.labels.as_ref()).iter().flat_map(|it| it.files()) {
+            let path = self.locate_labels(file, &choice)?;
+            labels.push((output.cloned(), Arc::new(self.parse(&path, |text| Labels::parse(file, text))?)));
+            used.push(path);
+        }
+        let mut warnings = theirs.warnings;
+        warnings.extend(self.passed_over(&choice, &used, file.is_some(), !theirs.versions.is_empty()));
+
+        let spec = (self.defaults)(ModelSpec::file(&choice.model));
+        let mut spec = ours.apply(theirs.config.apply(spec)).version(choice.number);
+        spec.options.file_log = self.files.clone();
+        spec.options.attach = Some(Arc::new(Draft {
+            scheduling: theirs.scheduling,
+            batch_delay: ours.batch_delay.or(theirs.config.batch_delay).unwrap_or_default(),
+            warnings: warnings.clone(),
+            files: self.files.clone(),
+            is_lazy: spec.options.lazy && !self.is_swap,
+            tensors: has_triton.then_some(theirs.tensors),
+            max_batch_size: theirs.max_batch_size,
+            is_cut: !spec.options.outputs.is_empty(),
+            labels,
+        }));
+        Ok(Recipe { spec, version: choice.number, warnings })
     }
-}
 
-impl Notes {
-    pub fn labels(&self, output: &str) -> &[String] {
-        let mut fitting = self.labels.iter().filter(|(name, _)| name.as_ref().is_none_or(|name| name == output));
-        fitting.next_back().map_or(&[], |(_, labels)| labels)
-    }
-}
-
-impl Recipe {
-    /// The TOML file overrides `config.pbtxt`, or what is `given` in its place, and that overrides `defaults`.
-    pub fn read(found: &Found, given: Option<Message>, defaults: &dyn Fn(ModelSpec) -> ModelSpec) -> Result<Self> {
-        let mut notes = Notes::default();
-        let mut translate = |message| triton::translate(message, &found.name, &mut notes);
-        let theirs = match (given, &found.pbtxt) {
+    fn read_triton(&self) -> Result<Option<TritonConfig>> {
+        let translate = |message| TritonConfig::translate(message, &self.found.name);
+        match (self.given, &self.found.pbtxt) {
             (Some(message), _) => {
-                let config = translate(message).and_then(|config| confine(config, found));
-                config.map_err(|error| error.context("the given configuration"))?
+                let triton = translate(message.clone()).and_then(|triton| confine(triton, self.found));
+                triton.map(Some).map_err(|error| error.context("the given configuration"))
             }
-            (None, Some(path)) => optional(path, |text| translate(Message::parse(text)?))?,
-            (None, None) => Config::default(),
-        };
-        let ours = optional(&found.toml, Config::parse)?;
-
-        let (file, version) =
-            (ours.file.as_ref().or(theirs.file.as_ref()), ours.model_version.or(theirs.model_version));
-        let (version, path) = choose(found, file, version, &mut notes.warnings)?;
-        notes.version = version;
-        notes.timeout = ours.timeout.or(theirs.timeout);
-        notes.batch_delay = ours.batch_delay.or(theirs.batch_delay).unwrap_or_default();
-        notes.max_batch_size = notes.max_batch_size.map(|size| ours.max_batch.filter(|_| size > 0).unwrap_or(size));
-        let files = match ours.labels.as_ref().or(theirs.labels.as_ref()) {
-            Some(Labels::ForAll(file)) => vec![(None, file)],
-            Some(Labels::ByOutput(files)) => files.iter().map(|(output, file)| (Some(output.clone()), file)).collect(),
-            None => Vec::new(),
-        };
-        for (output, file) in files {
-            let text = text_of(&inside(&found.folder, file)?)?;
-            notes.labels.insert(output, text.lines().map(|line| line.trim_end().to_owned()).collect());
+            (None, Some(path)) => self.parse(path, |text| translate(Message::parse(text)?)).map(Some),
+            (None, None) => Ok(None),
         }
-        Ok(Self { spec: ours.apply(theirs.apply(defaults(ModelSpec::file(path)))).version(version), notes })
+    }
+
+    fn parse<T>(&self, path: &Path, parse: impl FnOnce(&str) -> Result<T>) -> Result<T> {
+        self.files.record(path);
+        parse(&read_text(path)?).map_err(|error| error.context(path.display()))
+    }
+
+    /// The highest version that has a model. If any versions are `wanted`, it is one of those.
+    fn choose(&self, file: Option<&String>, wanted: &[u64]) -> Result<Choice<'a>> {
+        let found = self.found;
+        for (&number, version) in found.versions.range(..=self.newest).rev() {
+            if !wanted.is_empty() && !wanted.contains(&number) {
+                continue;
+            }
+            let named = file.map(|file| inside(&version.folder, file)).transpose()?;
+            // It may yet appear, under a name that no scan looks at.
+            named.iter().filter(|path| !path.exists()).for_each(|path| self.files.record(path));
+            if let Some(model) = named.or(version.models.first().cloned()).filter(|path| path.exists()) {
+                return Ok(Choice { number, version, model });
+            }
+        }
+        let what = file.map_or("a model in a place and format that vkserve reads".into(), |file| format!("\"{file}\""));
+        let version = wanted.iter().max().map(|number| format!(" as version {number}")).unwrap_or_default();
+        let models = found.all_candidates().filter(|(_, role)| !matches!(role, Role::Options | Role::Labels));
+        let names = models.take(MOST_NAMED).map(|(path, _)| path.strip_prefix(&found.folder).unwrap_or(path));
+        let names: Vec<_> = names.map(Path::to_string_lossy).collect();
+        let contents = if names.is_empty() { String::new() } else { format!("; it has {}", names.join(", ")) };
+        bail!(NotFound, "{} does not hold {what}{version}{contents}", found.folder.display())
+    }
+
+    /// Looks in the model's folder, and then in that of the version.
+    fn locate_labels(&self, file: &str, choice: &Choice) -> Result<PathBuf> {
+        let shared = inside(&self.found.folder, file)?;
+        self.files.record(&shared);
+        let own = inside(&choice.version.folder, file)?;
+        let path = if !shared.exists() && own.exists() { own } else { shared };
+        resolve_inside(&path, &self.found.folder, &choice.model)?;
+        Ok(path)
+    }
+
+    /// A warning for each file or folder that looks as if it should have an effect, and is not among those `used`.
+    /// What the configuration has decided against, by naming a file or a version, needs none.
+    fn passed_over(&self, choice: &Choice, used: &[PathBuf], names_file: bool, names_version: bool) -> Vec<String> {
+        let found = self.found;
+        let is_unused = |(path, role): &&Candidate| !used.contains(path) && !(names_file && *role == Role::Model);
+        let candidates = choice.version.candidates.iter().chain(&found.candidates).filter(is_unused);
+        let reason = |role| match role {
+            Role::Model => format!("{} serves; `file` can name another model", choice.model.display()),
+            Role::UnreadableModel => UNREADABLE_MODEL.into(),
+            Role::Options => "options go in config.toml or config.pbtxt, at the top of the model's folder".into(),
+            Role::Labels => "the options do not name it as `labels`, or name another file first".into(),
+            Role::Version => VERSION_FOLDERS.into(),
+        };
+        let mut reasons = BTreeSet::new();
+        for (path, role) in candidates {
+            let folder = path.strip_prefix(&found.folder).ok().and_then(|path| path.iter().next());
+            let is_misnamed = folder.is_some_and(|folder| {
+                found.folder.join(folder) != choice.version.folder && looks_like_version(&folder.to_string_lossy())
+            });
+            reasons.insert((path, reason(if is_misnamed && !found.is_loose { Role::Version } else { *role })));
+        }
+        let newer = found.versions.range(choice.number..=self.newest).skip(1).filter(|_| !names_version);
+        for (_, version) in newer {
+            let path = version.candidates.first().map_or(&version.folder, |(path, _)| path);
+            reasons.insert((path, format!("that version has no model to load, so version {} serves", choice.number)));
+        }
+
+        let warning = |(path, reason): &(&PathBuf, _)| format!("{} is passed over: {reason}", path.display());
+        let mut warnings: Vec<_> = reasons.iter().take(MOST_NAMED).map(|it| found.shorten(warning(it))).collect();
+        if reasons.len() > MOST_NAMED {
+            warnings.push(format!("{} more files are passed over", reasons.len() - MOST_NAMED));
+        }
+        warnings
     }
 }
 
-/// The highest version that has a model, unless one is `wanted`.
-fn choose(
-    found: &Found,
-    file: Option<&String>,
-    wanted: Option<u64>,
-    warnings: &mut Vec<String>,
-) -> Result<(u64, PathBuf)> {
-    for (&number, version) in found.versions.iter().rev().filter(|(number, _)| wanted.is_none_or(|it| it == **number)) {
-        let named = file.map(|file| inside(&version.folder, file)).transpose()?;
-        let Some(path) = named.or(version.models.first().cloned()).filter(|path| path.exists()) else { continue };
-        if file.is_none() && version.models.len() > 1 {
-            warnings.push(format!("{} is one of several models; `file` names another", path.display()));
-        }
-        return Ok((number, path));
-    }
-    let what = file.map_or("a model in a format that vkserve reads".into(), |file| format!("\"{file}\""));
-    let version = wanted.map(|number| format!(" as version {number}")).unwrap_or_default();
-    bail!(NotFound, "{} does not hold {what}{version}", found.folder.display())
-}
+const VERSION_FOLDERS: &str = "a version is a folder with a model, named by a whole number without leading zeros";
 
 /// A loose model may lie in any folder, even a user's home, whose other files a client must not get to read.
-fn confine(given: Config, found: &Found) -> Result<Config> {
-    let has_labels = matches!(&given.labels, Some(Labels::ByOutput(files)) if !files.is_empty());
-    let may_name_files = found.pbtxt.is_some() || (given.file.is_none() && !has_labels);
+fn confine(given: TritonConfig, found: &Found) -> Result<TritonConfig> {
+    let has_labels = matches!(&given.config.labels, Some(LabelFiles::ByOutput(files)) if !files.is_empty());
+    let may_name_files = !found.is_loose || (given.config.file.is_none() && !has_labels);
     ensure!(may_name_files, InvalidInput, "it may name files only for a model that has a folder of its own");
     Ok(given)
 }
 
-/// A client can give a configuration, so its names must not lead out of the model's folder.
+/// The file that a configuration means by `name`. A client can give one, so the name must not lead out of the folder.
 fn inside(folder: &Path, name: &str) -> Result<PathBuf> {
     let is_inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
     ensure!(is_inside, InvalidInput, "\"{name}\" is outside the model's folder");
-    Ok(folder.join(name))
-}
-
-fn optional(path: &Path, parse: impl FnOnce(&str) -> Result<Config>) -> Result<Config> {
-    match text_of(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(Config::default()),
-        text => parse(&text?).map_err(|error| error.context(path.display())),
-    }
-}
-
-fn text_of(path: &Path) -> Result<String> {
-    // Reading a pipe could wait for ever, and every other load with it.
-    let metadata = path.metadata().map_err(|failure| unreadable(path, &failure))?;
-    ensure!(metadata.is_file(), InvalidInput, "{} is not a plain file", path.display());
-    ensure!(metadata.len() <= LONGEST_TEXT, InvalidInput, "{} has over {LONGEST_TEXT} bytes", path.display());
-    let bytes = std::fs::read(path).map_err(|failure| unreadable(path, &failure))?;
-    let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
-    let text = text.ok_or_else(|| error!(InvalidInput, "{} is not UTF-8 text; save it as UTF-8", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    Ok(Path::new(name).iter().fold(folder.into(), |path: PathBuf, part| ignoring_case(&path.join(part))))
 }

@@ -1,20 +1,13 @@
-//! Finds models on disk. It reads folders and the sizes and times of files, and no file's contents.
+//! Finds the models of repositories, and what looks as if it should belong to one but does not.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
-use tracing::warn;
-
+use super::found::Found;
+use super::listing::{Listing, Role, stem, unreadable};
+use crate::Result;
 use crate::error::ensure;
-use crate::options::sibling;
-use crate::{Error, ErrorKind, Result};
-
-/// Of several models in one place, the first of these is taken.
-const EXTENSIONS: [&str; 5] = ["onnx", "param", "mnn", "pdmodel", "json"];
-/// Deep enough for `version/model.onnx/weights`.
-const DEPTH: usize = 3;
+use crate::options::files::folder_of;
 
 #[derive(Debug)]
 pub enum Source {
@@ -22,30 +15,15 @@ pub enum Source {
     Model(String, PathBuf),
 }
 
-#[derive(Clone)]
-pub struct Found {
-    pub name: String,
-    /// Where the names in its configuration start.
-    pub folder: PathBuf,
-    /// It need not exist.
-    pub toml: PathBuf,
-    /// Where it would be. A loose model has no place for one.
-    pub pbtxt: Option<PathBuf>,
-    /// A model without numbered folders has version 1.
-    pub versions: BTreeMap<u64, Version>,
-    /// It changes when any of its files does.
-    pub stamp: u64,
-}
-
-#[derive(Clone)]
-pub struct Version {
-    pub folder: PathBuf,
-    /// The best first.
-    pub models: Vec<PathBuf>,
+#[derive(Default)]
+pub struct Scan {
+    pub found: Vec<Found>,
+    /// A sentence for each file or folder that is passed over. Those inside a model's folder are left to its load.
+    pub passed_over: BTreeSet<String>,
 }
 
 /// The scan at the start, for which a path that is missing is an error.
-pub fn first(sources: &[Source]) -> Result<Vec<Found>> {
+pub fn first(sources: &[Source]) -> Result<Scan> {
     let mut names = BTreeSet::new();
     for source in sources {
         if let Source::Model(name, path) = source {
@@ -54,137 +32,119 @@ pub fn first(sources: &[Source]) -> Result<Vec<Found>> {
             path.metadata().map_err(|failure| unreadable(path, &failure))?;
         }
     }
-    let (found, hidden) = scan_all(sources, None)?;
-    hidden.iter().for_each(|it| warn!(model = it.name, folder = ?it.folder, "an earlier model has this name"));
-    Ok(found)
+    scan(sources, None)
 }
 
 /// Every model, or `only` the one of that name.
-pub fn scan(sources: &[Source], only: Option<&str>) -> Result<Vec<Found>> {
-    Ok(scan_all(sources, only)?.0)
-}
-
-/// The first model of each name, and the others.
-fn scan_all(sources: &[Source], only: Option<&str>) -> Result<(Vec<Found>, Vec<Found>)> {
-    let (mut found, is_wanted) = (Vec::new(), |name: &str| only.is_none_or(|only| only == name));
+pub fn scan(sources: &[Source], only: Option<&str>) -> Result<Scan> {
+    let is_wanted = |name: &str| only.is_none_or(|only| only == name);
+    let mut scan = Scan::default();
     for source in sources {
         match source {
             Source::Model(name, _) if !is_wanted(name) => {}
-            Source::Model(name, path) if path.is_dir() => {
-                // KServe hands over a whole Triton repository under the name of its one model.
-                let inner = || Some(in_folder(name, &path.join(name))).filter(Found::is_model);
-                let own = in_folder(name, path);
-                found.push(if own.is_model() { own } else { inner().unwrap_or(own) });
-            }
-            Source::Model(name, path) => {
-                let folder = path.parent().filter(|it| *it != "").unwrap_or(Path::new("."));
-                let names = list(folder).unwrap_or_default();
-                found.extend(path.exists().then(|| loose(name, folder, vec![path.clone()], &names)));
-            }
-            Source::Repository(folder) => {
-                let (names, mut files) = (list(folder)?, BTreeMap::<_, Vec<_>>::new());
-                for name in names.iter().filter(|name| is_wanted(name) || is_wanted(stem(name))) {
-                    let path = folder.join(name);
-                    if path.is_dir() {
-                        found.extend(is_wanted(name).then(|| in_folder(name, &path)).filter(Found::is_model));
-                    } else if rank(&path).is_some() && is_wanted(stem(name)) {
-                        files.entry(stem(name)).or_default().push(path);
-                    }
-                }
-                found.extend(files.into_iter().map(|(name, models)| loose(name, folder, models, &names)));
-            }
+            Source::Model(name, path) if path.is_dir() => scan.named_folder(name, path),
+            Source::Model(name, path) if path.exists() => scan.named_file(name, path),
+            Source::Model(..) => {}
+            Source::Repository(folder) => scan.repository(&Listing::read(folder)?, is_wanted),
         }
     }
     let mut names = BTreeSet::new();
-    Ok(found.into_iter().partition(|found| names.insert(found.name.clone())))
+    let hidden: Vec<_> = scan.found.extract_if(.., |found| !names.insert(found.name.clone())).collect();
+    for found in hidden {
+        let file = found.versions.values().find_map(|version| version.models.first());
+        let reason = format!("an earlier model has the name {:?}", found.name);
+        scan.pass_over(file.unwrap_or(&found.folder), &reason);
+    }
+    Ok(scan)
 }
 
-impl Found {
-    /// `message` for clients, who need not know where the repository is.
-    pub fn shorten(&self, message: String) -> String {
-        let above = self.folder.parent().filter(|above| above.is_absolute() && above.parent().is_some());
-        above.into_iter().fold(message, |message, above| message.replace(&*above.join("").to_string_lossy(), ""))
+impl Scan {
+    fn named_folder(&mut self, name: &str, folder: &Path) {
+        let own = Found::in_folder(name, &Listing::read_or_empty(folder));
+        // KServe hands over a whole Triton repository under the name of its one model.
+        let inner =
+            || Some(Found::in_folder(name, &Listing::read_or_empty(&folder.join(name)))).filter(Found::is_model);
+        self.found.push(if own.has_usual_layout() { own } else { inner().unwrap_or(own) });
     }
 
-    /// A folder with a configuration counts even if it holds nothing that can be loaded, so that this is reported.
-    fn is_model(&self) -> bool {
-        self.versions.values().any(|it| !it.models.is_empty())
-            || self.pbtxt.iter().chain([&self.toml]).any(|it| it.exists())
-    }
-}
-
-/// A file among others. Those that begin as it does belong to it, such as `a.bin` and `a.toml` to `a.param`.
-fn loose(name: &str, folder: &Path, mut models: Vec<PathBuf>, names: &BTreeSet<String>) -> Found {
-    models.sort_by_key(|path| rank(path));
-    let prefix = format!("{}.", models[0].file_stem().unwrap_or_default().to_string_lossy());
-    let mut stamp = DefaultHasher::new();
-    let later = names.range::<str, _>((Bound::Included(prefix.as_str()), Bound::Unbounded));
-    let own = later.take_while(|name| name.starts_with(&prefix)).map(|name| folder.join(name));
-    own.chain([models[0].clone()]).for_each(|path| hash(&path, 0, &mut stamp));
-    let toml = sibling(&folder.join(prefix + "toml"), "toml");
-    let versions = [(1, Version { folder: folder.into(), models })].into();
-    Found { name: name.into(), folder: folder.into(), toml, pbtxt: None, versions, stamp: stamp.finish() }
-}
-
-fn in_folder(name: &str, folder: &Path) -> Found {
-    let version = |folder: PathBuf| {
-        let paths = list(&folder).unwrap_or_default().into_iter().map(|name| folder.join(name));
-        let mut models: Vec<_> = paths.filter(|path| rank(path).is_some()).collect();
-        models.sort_by_key(|path| (path.file_stem().is_none_or(|stem| stem != "model"), rank(path)));
-        Version { folder, models }
-    };
-    let numbered = |name: String| {
-        let number = name.parse::<u64>().ok().filter(|number| number.to_string() == name)?;
-        Some(folder.join(name)).filter(|path| path.is_dir()).map(|path| (number, version(path)))
-    };
-    let mut versions: BTreeMap<_, _> = list(folder).unwrap_or_default().into_iter().filter_map(numbered).collect();
-    if versions.values().all(|version| version.models.is_empty()) {
-        let flat = Some(version(folder.into())).filter(|flat| versions.is_empty() || !flat.models.is_empty());
-        versions.extend(flat.map(|flat| (1, flat)));
-    }
-    let mut stamp = DefaultHasher::new();
-    hash(folder, DEPTH, &mut stamp);
-    // Failing `config.toml`, the options lie beside the model's file as they do for a loose one.
-    let [usual, pbtxt] = ["toml", "pbtxt"].map(|extension| sibling(&folder.join("config"), extension));
-    let beside = versions.values().rev().find_map(|version| version.models.first()).filter(|_| !usual.exists());
-    let toml = beside.map_or(usual, |model| sibling(model, "toml"));
-    Found { name: name.into(), folder: folder.into(), toml, pbtxt: Some(pbtxt), versions, stamp: stamp.finish() }
-}
-
-/// Its place among the `EXTENSIONS`, if it is a model's file.
-fn rank(path: &Path) -> Option<usize> {
-    let extension = path.extension()?;
-    let is_other_json = extension.eq_ignore_ascii_case("json") && !sibling(path, "pdiparams").exists();
-    EXTENSIONS.iter().position(|known| extension.eq_ignore_ascii_case(known)).filter(|_| !is_other_json)
-}
-
-fn stem(name: &str) -> &str {
-    name.rsplit_once('.').map_or(name, |(stem, _)| stem)
-}
-
-/// Without hidden names, under which files are often written before they are renamed.
-fn list(folder: &Path) -> Result<BTreeSet<String>> {
-    let entries = folder.read_dir().and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
-    let entries = entries.map_err(|failure| unreadable(folder, &failure))?.into_iter();
-    Ok(entries.filter_map(|entry| entry.file_name().into_string().ok()).filter(|it| !it.starts_with('.')).collect())
-}
-
-fn hash(path: &Path, depth: usize, stamp: &mut DefaultHasher) {
-    let Ok(metadata) = path.metadata() else { return };
-    if !metadata.is_dir() {
-        (path, metadata.len(), metadata.modified().ok()).hash(stamp);
-        // A copy may keep the size and the time of the file that it replaces.
-        #[cfg(unix)]
-        {
-            use std::os::unix::fs::MetadataExt;
-            (metadata.ctime(), metadata.ctime_nsec()).hash(stamp);
+    fn named_file(&mut self, name: &str, path: &Path) {
+        let listing = Listing::read_or_empty(folder_of(path));
+        let found = Found::loose(name, &listing, vec![path.into()]);
+        let own = path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase() + ".";
+        let used = used_options(&listing);
+        for name in listing.names.iter().filter(|name| listing.role(name) == Some(Role::Options)) {
+            let lowercase = name.to_lowercase();
+            let is_meant = lowercase.starts_with(&own) || ["config.toml", "config.pbtxt"].contains(&lowercase.as_str());
+            let options = listing.folder.join(name);
+            if is_meant && !used.contains(&options) && found.versions[&1].toml.as_ref() != Some(&options) {
+                self.pass_over(&options, LOOSE_OPTIONS);
+            }
         }
-    } else if depth > 0 {
-        list(path).unwrap_or_default().iter().for_each(|name| hash(&path.join(name), depth - 1, stamp));
+        self.found.push(found);
+    }
+
+    fn repository(&mut self, listing: &Listing, is_wanted: impl Fn(&str) -> bool) {
+        let mut loose = BTreeMap::<_, Vec<_>>::new();
+        for name in listing.names.iter().filter(|name| is_wanted(name) || is_wanted(stem(name))) {
+            let path = listing.folder.join(name);
+            if path.is_dir() {
+                if is_wanted(name) {
+                    self.folder(name, &path);
+                }
+            } else if listing.rank(name).is_some() {
+                if is_wanted(stem(name)) {
+                    loose.entry(stem(name)).or_default().push(name);
+                }
+            } else if let Err(failure) = path.metadata() {
+                self.pass_over(&path, &failure.to_string());
+            }
+        }
+        for (model, mut names) in loose {
+            names.sort_by_key(|name| listing.rank(name));
+            let models = names.into_iter().map(|name| listing.folder.join(name)).collect();
+            self.found.push(Found::loose(model, listing, models));
+        }
+
+        let used = used_options(listing);
+        for (path, role) in listing.roles() {
+            let reason = match role {
+                Role::Options if !used.contains(&path) => LOOSE_OPTIONS,
+                Role::UnreadableModel => UNREADABLE_MODEL,
+                _ => continue,
+            };
+            if !path.is_dir() {
+                self.pass_over(&path, reason);
+            }
+        }
+        listing.undecodable.iter().for_each(|path| self.pass_over(path, "its name is not UTF-8"));
+    }
+
+    fn folder(&mut self, name: &str, path: &Path) {
+        let found = match Listing::read(path) {
+            Ok(listing) => Found::in_folder(name, &listing),
+            Err(error) => {
+                self.passed_over.insert(error.to_string());
+                return;
+            }
+        };
+        if found.is_model() {
+            return self.found.push(found);
+        }
+        for (path, _) in found.all_candidates().filter(|(_, role)| *role == Role::Options) {
+            self.pass_over(path, "its folder holds no model");
+        }
+    }
+
+    fn pass_over(&mut self, path: &Path, reason: &str) {
+        self.passed_over.insert(format!("{}: {reason}", path.display()));
     }
 }
 
-pub fn unreadable(path: &Path, failure: &std::io::Error) -> Error {
-    let kind = if failure.kind() == std::io::ErrorKind::NotFound { ErrorKind::NotFound } else { ErrorKind::Io };
-    Error::new(kind, format!("{}: {failure}", path.display()))
+const LOOSE_OPTIONS: &str = "the options of a model's file NAME.onnx go in NAME.toml, and config.toml and \
+                             config.pbtxt are read only from a model's own folder";
+pub const UNREADABLE_MODEL: &str = "vkserve reads models that end in .onnx, .param, .mnn, .pdmodel or Paddle's .json";
+
+/// The TOML files that belong to the loose models of a folder.
+fn used_options(listing: &Listing) -> BTreeSet<PathBuf> {
+    listing.models().iter().filter_map(|model| listing.options_of(model)).collect()
 }

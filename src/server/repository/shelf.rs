@@ -1,6 +1,7 @@
 //! What the server knows of each model beside what the engine does, and the loads and unloads that change it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -12,9 +13,13 @@ use tokio::sync::{OwnedMutexGuard, Semaphore};
 use tracing::{error, info, warn};
 
 use super::Policy;
+use super::found::Found;
+use super::notes::Notes;
 use super::pbtxt::Message;
-use super::recipe::{Notes, Recipe};
-use super::scan::Found;
+use super::recipe::{Attempt, Recipe};
+use super::scan::{Scan, scan};
+use crate::options::FileLog;
+use crate::options::file_log::FileStamp;
 use crate::server::awake::Tempo;
 use crate::server::failure::{Failure, Fault, Result};
 use crate::server::observe::Tally;
@@ -34,6 +39,10 @@ pub struct Shelf {
     /// Only a name of the engine or of the repository gets one.
     entries: RwLock<BTreeMap<String, Arc<Entry>>>,
     slots: Semaphore,
+    /// What the log has said to be passed over, so that it says so once.
+    reported: Mutex<BTreeSet<String>>,
+    /// For the models that the host has loaded itself.
+    no_notes: Arc<Notes>,
 }
 
 #[derive(Default)]
@@ -47,20 +56,20 @@ pub struct Entry {
 
 #[derive(Default)]
 pub struct State {
-    pub notes: Arc<Notes>,
-    /// Of the version that a swap brings, which takes requests before the swap has ended.
-    incoming: Option<Arc<Notes>>,
     pub loading: bool,
     /// Whether the server was started to serve it, so that its failure bears on readiness.
     pub is_due: bool,
     /// Of the latest load. An earlier version may still serve.
     pub failure: Option<(Failure, Instant)>,
-    /// Of the files of the latest load.
+    /// Of the scan that the latest load began with.
     pub stamp: Option<u64>,
+    /// The files that the latest load read, for each version that it tried.
+    files: Vec<FileLog>,
     /// What a client gave in place of `config.pbtxt`, if the model then loaded.
     config: Option<Message>,
 }
 
+/// One version of a model, with the notes that belong to it.
 pub struct Served {
     pub model: Model,
     pub entry: Arc<Entry>,
@@ -87,28 +96,42 @@ impl Entry {
     pub(super) fn failure(&self) -> Option<String> {
         self.state.lock().failure.as_ref().map(|(failure, _)| failure.message.clone())
     }
-}
 
-impl State {
-    fn notes_of(&self, version: u64) -> Arc<Notes> {
-        let incoming = self.incoming.as_ref().filter(|it| it.version == version && self.notes.version != version);
-        incoming.unwrap_or(&self.notes).clone()
-    }
-}
-
-impl Served {
-    /// Takes the notes of `version`, to which a swap may have passed the request.
-    pub fn follow(&mut self, version: u64) {
-        if self.notes.version != version {
-            self.notes = self.entry.state.lock().notes_of(version);
-        }
+    /// The files that the latest load read and that have changed since.
+    pub(super) fn changed_files(&self) -> Vec<(PathBuf, Option<FileStamp>)> {
+        let logs = self.state.lock().files.clone();
+        logs.iter().flat_map(FileLog::changes).collect()
     }
 }
 
 impl Shelf {
     pub fn new(engine: Engine, policy: Policy) -> Self {
-        let (loads, starting, entries) = Default::default();
-        Self { engine, policy, loads, starting, entries, slots: Semaphore::new(LOADS_AT_ONCE) }
+        Self {
+            engine,
+            policy,
+            loads: Default::default(),
+            starting: AtomicBool::new(false),
+            entries: RwLock::default(),
+            slots: Semaphore::new(LOADS_AT_ONCE),
+            reported: Mutex::default(),
+            no_notes: Arc::default(),
+        }
+    }
+
+    /// Every model on disk, or `only` the one of that name.
+    pub fn scan(&self, only: Option<&str>) -> crate::Result<Vec<Found>> {
+        Ok(self.report(scan(&self.policy.sources, only)?, only.is_none()))
+    }
+
+    /// Logs what a scan has newly passed over, and returns what it has found.
+    pub fn report(&self, scan: Scan, is_complete: bool) -> Vec<Found> {
+        let mut reported = self.reported.lock();
+        scan.passed_over.difference(&reported).for_each(|warning| warn!(warning, "a file is passed over"));
+        if is_complete {
+            reported.clear();
+        }
+        reported.extend(scan.passed_over);
+        scan.found
     }
 
     pub fn is_starting(&self) -> bool {
@@ -124,8 +147,8 @@ impl Shelf {
     }
 
     pub fn served(&self, model: Model) -> Served {
-        let (entry, version) = (self.entry(model.name()), model.version());
-        let notes = entry.state.lock().notes_of(version);
+        let entry = self.entry(model.name());
+        let notes = model.attachment().unwrap_or_else(|| self.no_notes.clone());
         Served { model, entry, notes }
     }
 
@@ -172,9 +195,10 @@ impl Shelf {
     pub async fn load(self: Arc<Self>, claim: Claim, found: Found, cause: Cause) -> Result<()> {
         let (name, state, began) = (claim.name.as_str(), &claim.entry.state, Instant::now());
         let health = self.engine.model(name).ok().map(|model| model.stats().health);
+        let files_changed = !claim.entry.changed_files().is_empty();
         let config = {
             let mut state = state.lock();
-            let is_same = state.stamp == Some(found.stamp);
+            let is_same = state.stamp == Some(found.stamp) && !files_changed;
             let is_current = is_same && state.failure.is_none() && health.is_some_and(|it| it != Health::Failed);
             let recent = state.failure.as_ref().filter(|(_, when)| is_same && when.elapsed() < RETRY_AFTER);
             let config = match (&cause, recent) {
@@ -188,42 +212,75 @@ impl Shelf {
             };
             state.is_due |= matches!(cause, Cause::Start);
             (state.loading, state.stamp) = (true, Some(found.stamp));
+            state.files.clear();
             config
         };
 
-        let loaded = self.host(&claim, &found, config.clone(), health.is_some()).await.map_err(|error| {
+        let loaded = self.host(&claim, &found, config.as_ref(), health.is_some()).await.map_err(|error| {
             use ErrorKind::{InvalidInput, InvalidModel, Io, NotFound, OutOfMemory, Unsupported};
             let is_lasting =
                 matches!(error.kind(), NotFound | Io | InvalidModel | Unsupported | InvalidInput | OutOfMemory);
             Failure::new(if is_lasting { Fault::Invalid } else { Fault::Unavailable }, found.shorten(error.to_string()))
         });
         self.loads[usize::from(loaded.is_err())].fetch_add(1, Relaxed);
+        let serving = self.engine.model(name).is_ok();
         match &loaded {
             Ok(model) => {
                 let (stats, ms) = (model.stats(), began.elapsed().as_millis() as u64);
                 info!(model = name, version = stats.version, device = stats.device, ms, "loaded");
             }
-            Err(failure) => error!(model = name, error = failure.message, serving = health.is_some(), "failed to load"),
+            Err(failure) => error!(model = name, error = failure.message, serving, "failed to load"),
         }
         let mut state = state.lock();
         (state.loading, state.failure) = (false, loaded.as_ref().err().map(|it| (it.clone(), Instant::now())));
-        loaded.map(|_| state.config = config)
+        // After a failure too, if an older version has been loaded with this configuration.
+        if loaded.is_ok() || (serving && health.is_none()) {
+            state.config = config;
+        }
+        loaded.map(drop)
     }
 
-    async fn host(&self, claim: &Claim, found: &Found, config: Option<Message>, swap: bool) -> crate::Result<Model> {
-        let (name, _slot) = (claim.name.as_str(), self.slots.acquire().await);
-        let Recipe { spec, notes } = Recipe::read(found, config, &self.policy.defaults)?;
-        notes.warnings.iter().for_each(|warning| warn!(model = name, warning, "a setting is not followed"));
-        let (state, notes) = (&claim.entry.state, Arc::new(notes));
-        if !swap {
-            state.lock().notes = notes;
-            return self.engine.load(name, spec).await;
+    /// Loads the newest version. If that fails and none serves, the newest that does load takes its place, as it would
+    /// have if the server had been running. The failure is returned all the same.
+    async fn host(&self, claim: &Claim, found: &Found, given: Option<&Message>, is_swap: bool) -> crate::Result<Model> {
+        let _slot = self.slots.acquire().await;
+        let attempt = |newest| {
+            let files = FileLog::default();
+            claim.entry.state.lock().files.push(files.clone());
+            Attempt { found, given, defaults: &*self.policy.defaults, newest, is_swap, files }
+        };
+        let (mut tried, outcome) = self.try_version(attempt(u64::MAX)).await;
+        if is_swap || outcome.is_ok() {
+            return outcome;
         }
-        state.lock().incoming = Some(notes.clone());
-        let swapped = self.engine.swap(name, spec).await;
-        let mut state = state.lock();
-        state.incoming = None;
-        swapped.inspect(|_| state.notes = notes)
+        while let Some((&older, _)) = found.versions.range(..tried).next_back() {
+            let fallback;
+            (tried, fallback) = self.try_version(attempt(older)).await;
+            if fallback.is_ok() {
+                warn!(
+                    model = found.name,
+                    version = tried,
+                    "an older version serves, because the newest failed to load"
+                );
+                break;
+            }
+        }
+        outcome
+    }
+
+    /// Also returns the version that was tried.
+    async fn try_version(&self, attempt: Attempt<'_>) -> (u64, crate::Result<Model>) {
+        let name = attempt.found.name.as_str();
+        let Recipe { spec, version, warnings } = match attempt.recipe() {
+            Ok(recipe) => recipe,
+            Err(error) => {
+                let newest = attempt.found.versions.range(..=attempt.newest).next_back();
+                return (newest.map_or(0, |(&number, _)| number), Err(error));
+            }
+        };
+        warnings.iter().for_each(|warning| warn!(model = name, warning, "a file or a setting is not used"));
+        let pending = if attempt.is_swap { self.engine.swap(name, spec) } else { self.engine.load(name, spec) };
+        (version, pending.await)
     }
 
     pub async fn unload(self: Arc<Self>, claim: Claim) -> Result<()> {

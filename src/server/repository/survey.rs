@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use serde::Serialize;
 
+use super::notes::Notes;
 use super::shelf::Shelf;
 use crate::protocol::IndexEntry;
 use crate::server::observe::Counts;
@@ -65,8 +66,10 @@ impl Survey {
                 stats.requests.invalid += counts.refused;
                 reason = stats.last_failure.clone().filter(|_| standing != Standing::Ready).or(reason);
             }
-            let (is_due, warnings) =
-                (stats.is_some() || (state.is_due && !state.loading), state.notes.warnings.clone());
+            let is_due = stats.is_some() || (state.is_due && !state.loading);
+            drop(state);
+            let notes = shelf.engine.model(&name).ok().and_then(|model| model.attachment::<Notes>());
+            let warnings = notes.map(|notes| notes.warnings.clone()).unwrap_or_default();
             Some(Row { name, standing, reason, is_due, stats, counts, warnings })
         });
         Self { models: rows.collect(), engine, starting, loads: shelf.loads.each_ref().map(|it| it.load(Relaxed)) }

@@ -1,98 +1,207 @@
-//! Triton's model configuration: the settings that vkserve has, and a warning for each other one.
+//! Triton's model configuration. A setting is followed, or fails the load if answers would be wrong without it, or
+//! gets a warning.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
-use super::config::{Config, Labels};
-use super::faces::{Face, Side};
+use super::config::{Config, LabelFiles};
+use super::faces::{Declared, Side, map_sizes};
 use super::pbtxt::Message;
-use super::recipe::Notes;
+use super::scheduling::{QueueTimeout, Scheduling};
+use crate::error::{bail, ensure, error};
 use crate::{DeviceChoice, Result};
 
-pub fn translate(mut message: Message, name: &str, notes: &mut Notes) -> Result<Config> {
-    let mut config = Config::default();
-    // The model's file tells its format.
-    message.skip(&["platform", "backend"]);
-    message.allow("name", &[name]);
-    config.file = message.value("default_model_filename")?.filter(|file: &String| !file.is_empty());
-    notes.max_batch_size = message.value("max_batch_size")?;
-    config.max_batch = notes.max_batch_size.map(|size| size.max(1));
-    let has_rows = notes.max_batch_size > Some(0);
+/// These change what a model is given, or what it is, so it cannot serve without them.
+const UNSUPPORTED: [&str; 4] = ["sequence_batching", "ensemble_scheduling", "batch_input", "batch_output"];
+/// Back ends that run code or other models, for which no model file in the folder can stand in.
+const PROGRAM_BACKENDS: [&str; 4] = ["python", "ensemble", "dali", "vllm"];
+/// Back ends that run a file which vkserve reads too.
+const MATCHING_BACKENDS: [&str; 5] = ["", "onnxruntime", "onnxruntime_onnx", "paddle", "vkserve"];
 
-    tensors(&mut message, has_rows, &mut config, notes)?;
-    message.each("dynamic_batching", |batching| scheduling(batching, &mut config, notes))?;
-    message.each("model_warmup", |request| warm_up(request, has_rows, &mut config))?;
-    message.each("version_policy", |policy| {
+#[derive(Default)]
+pub struct TritonConfig {
+    /// The settings that the TOML file has too.
+    pub config: Config,
+    pub max_batch_size: Option<usize>,
+    pub tensors: Vec<Declared>,
+    pub scheduling: Scheduling,
+    /// The versions that may serve. With none, any may.
+    pub versions: Vec<u64>,
+    pub warnings: Vec<String>,
+}
+
+impl TritonConfig {
+    /// `name` is the model's.
+    pub fn translate(mut message: Message, name: &str) -> Result<Self> {
+        let mut this = Self::default();
+        this.refuse_unsupported(&mut message)?;
+        message.allow("name", &[name]);
+        this.config.file = message.value("default_model_filename")?.filter(|file: &String| !file.is_empty());
+        this.max_batch_size = message.value("max_batch_size")?;
+        this.config.max_batch = this.max_batch_size.map(|size| size.max(1));
+
+        this.read_tensors(&mut message)?;
+        message.each("dynamic_batching", |batching| this.read_batching(batching))?;
+        message.each("model_warmup", |request| this.read_warm_up(request))?;
+        message.each("version_policy", |policy| this.read_versions(policy))?;
+        let mut kinds = Vec::new();
+        message.each("instance_group", |group| {
+            group.skip(&["name"]);
+            group.allow("count", &["1"]);
+            kinds.push(group.value::<String>("kind")?);
+            Ok(())
+        })?;
+        let is_cpu = !kinds.is_empty() && kinds.iter().all(|kind| matches!(kind.as_deref(), Some("KIND_CPU" | "2")));
+        this.config.device = is_cpu.then_some(DeviceChoice::Cpu);
+
+        this.warnings.extend(message.keys().iter().map(|key| format!("Triton's `{key}` has no effect here")));
+        Ok(this)
+    }
+
+    /// Drops what the TOML file, `ours`, sets otherwise.
+    pub fn yield_to(&mut self, ours: &Config) {
+        self.max_batch_size = self.max_batch_size.map(|size| ours.max_batch.filter(|_| size > 0).unwrap_or(size));
+        if ours.timeout.is_some() {
+            self.scheduling.default_queue = None;
+            self.scheduling.queues.clear();
+        }
+        if let Some(version) = ours.model_version {
+            self.versions = vec![version];
+        }
+        if let Some(outputs) = ours.outputs.as_ref().filter(|outputs| !outputs.is_empty()) {
+            self.tensors.retain(|tensor| tensor.side == Side::Input || outputs.contains(&tensor.name));
+            if let Some(LabelFiles::ByOutput(files)) = &mut self.config.labels {
+                files.retain(|output, _| outputs.contains(output));
+            }
+        }
+        for tensor in &mut self.tensors {
+            let is_adapted = match tensor.side {
+                Side::Input => ours.picture.contains_key(&tensor.name),
+                Side::Output => ours.pool.contains_key(&tensor.name),
+            };
+            if is_adapted {
+                tensor.data_type = None;
+                tensor.dims.clear();
+                tensor.reshape = None;
+            }
+        }
+    }
+
+    fn refuse_unsupported(&mut self, message: &mut Message) -> Result<()> {
+        if let Some(key) = UNSUPPORTED.into_iter().find(|key| message.has(key)) {
+            bail!(Unsupported, "vkserve does not have Triton's `{key}`, and the model cannot serve without it");
+        }
+        for key in ["platform", "backend"] {
+            let backend: String = message.value(key)?.unwrap_or_default();
+            let is_program = PROGRAM_BACKENDS.contains(&backend.as_str());
+            ensure!(!is_program, Unsupported, "vkserve runs model files, and does not have Triton's {key} {backend:?}");
+            if !MATCHING_BACKENDS.contains(&backend.as_str()) {
+                self.warnings
+                    .push(format!("Triton's {key} {backend:?} is not used; the model's file tells its format"));
+            }
+        }
+        Ok(())
+    }
+
+    fn read_tensors(&mut self, message: &mut Message) -> Result<()> {
+        let mut labels = BTreeMap::new();
+        for side in [Side::Input, Side::Output] {
+            let key = side.name();
+            let mut names = HashSet::new();
+            message.each(key, |tensor| {
+                // A format is only a hint to clients.
+                tensor.skip(&["format"]);
+                let name: String = tensor.value("name")?.ok_or_else(|| error!(InvalidInput, "an {key} has no name"))?;
+                ensure!(names.insert(name.clone()), InvalidInput, "{key} {name:?} is listed twice");
+                let mut reshape = None;
+                tensor.each("reshape", |message| sizes(message, "shape").map(|shape| reshape = Some(shape)))?;
+                if side == Side::Output {
+                    let file = tensor.value("label_filename")?.filter(|file: &String| !file.is_empty());
+                    labels.extend(file.map(|file| (name.clone(), file)));
+                }
+                let data_type = tensor.value("data_type")?;
+                self.tensors.push(Declared { side, name, data_type, dims: sizes(tensor, "dims")?, reshape });
+                Ok(())
+            })?;
+        }
+        self.config.labels = Some(LabelFiles::ByOutput(labels));
+        Ok(())
+    }
+
+    fn read_batching(&mut self, batching: &mut Message) -> Result<()> {
+        let Self { config, scheduling, .. } = self;
+        config.batch_delay = positive(batching, "max_queue_delay_microseconds")?.map(Duration::from_micros);
+        scheduling.default_level = positive(batching, "default_priority_level")?.unwrap_or(scheduling.default_level);
+        scheduling.levels = positive(batching, "priority_levels")?.unwrap_or(scheduling.levels);
+        batching.each("default_queue_policy", |policy| {
+            config.queue_capacity = positive(policy, "max_queue_size")?.map(|size| size as usize);
+            scheduling.default_queue = queue_timeout(policy)?;
+            Ok(())
+        })?;
+        batching.each_entry("priority_queue_policy", |level, policy| {
+            let level = level.parse().map_err(|_| error!(InvalidInput, "{level:?} is no priority level"))?;
+            scheduling.queues.insert(level, queue_timeout(policy)?);
+            Ok(())
+        })
+    }
+
+    fn read_versions(&mut self, policy: &mut Message) -> Result<()> {
+        let mut wants_several = false;
         policy.each("specific", |specific| {
-            let versions = specific.values::<u64>("versions")?;
-            config.model_version = versions.iter().max().copied();
-            notes
-                .warnings
-                .extend((versions.len() > 1).then(|| "of `version_policy`'s versions the highest serves".into()));
+            self.versions = specific.values("versions")?;
+            ensure!(!self.versions.is_empty(), InvalidInput, "`version_policy.specific` names no version");
+            wants_several |= self.versions.len() > 1;
             Ok(())
         })?;
         policy.each("latest", |latest| {
-            latest.allow("num_versions", &["1"]);
-            Ok(())
-        })
-    })?;
-    let mut kinds = Vec::new();
-    message.each("instance_group", |group| {
-        group.skip(&["name"]);
-        group.allow("count", &["1"]);
-        kinds.push(group.value::<String>("kind")?);
-        Ok(())
-    })?;
-    let is_cpu = !kinds.is_empty() && kinds.iter().all(|kind| kind.as_deref() == Some("KIND_CPU"));
-    config.device = is_cpu.then_some(DeviceChoice::Cpu);
-
-    notes.warnings.extend(message.keys().iter().map(|key| format!("Triton's `{key}` has no effect here")));
-    Ok(config)
-}
-
-fn tensors(message: &mut Message, has_rows: bool, config: &mut Config, notes: &mut Notes) -> Result<()> {
-    let (mut labels, whole) =
-        (BTreeMap::new(), |sizes| Vec::from_iter(has_rows.then_some(-1).into_iter().chain(sizes)));
-    for (key, side) in [("input", Side::Input), ("output", Side::Output)] {
-        message.each(key, |tensor| {
-            // Types are the model's own, and a format is only a hint to clients.
-            tensor.skip(&["data_type", "format"]);
-            let (name, mut inner): (String, _) = (tensor.value("name")?.unwrap_or_default(), None);
-            tensor.each("reshape", |reshape| reshape.values("shape").map(|shape| inner = Some(whole(shape))))?;
-            let file = tensor.value("label_filename")?.filter(|file: &String| !file.is_empty());
-            labels.extend(file.map(|file| (name.clone(), file)));
-            notes.faces.0.push(Face { side, name, shown: whole(tensor.values("dims")?), inner });
+            wants_several |= latest.value::<u64>("num_versions")? > Some(1);
             Ok(())
         })?;
+        policy.each("all", |_| {
+            wants_several = true;
+            Ok(())
+        })?;
+        if wants_several {
+            self.warnings
+                .push("Triton's `version_policy` asks for several versions, and only the highest serves".into());
+        }
+        Ok(())
     }
-    config.labels = Some(Labels::ByOutput(labels));
-    Ok(())
+
+    fn read_warm_up(&mut self, request: &mut Message) -> Result<()> {
+        request.skip(&["name"]);
+        request.allow("count", &["0", "1"]);
+        let rows = request.value::<usize>("batch_size")?.unwrap_or(1).max(1);
+        let batch_axis = (self.max_batch_size > Some(0)).then_some(rows);
+        let mut shapes = BTreeMap::new();
+        request.each_entry("inputs", |name, input| {
+            input.skip(&["data_type", "zero_data", "random_data"]);
+            let dims = input.values("dims")?;
+            let declared = self.tensors.iter().find(|tensor| tensor.side == Side::Input && tensor.name == name);
+            let reshaped = declared.and_then(|tensor| map_sizes(&dims, &tensor.dims, tensor.reshape.as_ref()?));
+            shapes.insert(name.into(), batch_axis.into_iter().chain(reshaped.unwrap_or(dims)).collect());
+            Ok(())
+        })?;
+        self.config.warm_up.push(shapes);
+        Ok(())
+    }
 }
 
-fn scheduling(batching: &mut Message, config: &mut Config, notes: &mut Notes) -> Result<()> {
-    let positive = |message: &mut Message, key| Result::Ok(message.value::<u64>(key)?.filter(|&number| number > 0));
-    config.batch_delay = positive(batching, "max_queue_delay_microseconds")?.map(Duration::from_micros);
-    notes.default_priority = positive(batching, "default_priority_level")?.unwrap_or(notes.default_priority);
-    // Any level is taken.
-    batching.skip(&["priority_levels"]);
-    batching.each("default_queue_policy", |policy| {
-        config.timeout = positive(policy, "default_timeout_microseconds")?.map(Duration::from_micros);
-        config.queue_capacity = positive(policy, "max_queue_size")?.map(|size| size as usize);
-        policy.allow("timeout_action", &["REJECT"]);
-        policy.allow("allow_timeout_override", &["true"]);
-        Ok(())
-    })
+fn queue_timeout(policy: &mut Message) -> Result<Option<QueueTimeout>> {
+    let limit = positive(policy, "default_timeout_microseconds")?.map(Duration::from_micros);
+    let allows_override = policy.flag("allow_timeout_override")?;
+    policy.allow("timeout_action", &["REJECT", "0"]);
+    // The other action, DELAY, still answers a late request. It is left in the message, and so gets a warning.
+    let rejects = !policy.has("timeout_action");
+    Ok(limit.filter(|_| rejects).map(|limit| QueueTimeout { limit, allows_override }))
 }
 
-fn warm_up(request: &mut Message, has_rows: bool, config: &mut Config) -> Result<()> {
-    request.skip(&["name"]);
-    request.allow("count", &["0", "1"]);
-    let (rows, mut shapes) = (request.value::<usize>("batch_size")?.unwrap_or(1).max(1), BTreeMap::new());
-    request.each_entry("inputs", |name, input| {
-        input.skip(&["data_type", "zero_data", "random_data"]);
-        shapes.insert(name.into(), has_rows.then_some(rows).into_iter().chain(input.values("dims")?).collect());
-        Ok(())
-    })?;
-    config.warm_up.push(shapes);
-    Ok(())
+fn positive(message: &mut Message, key: &str) -> Result<Option<u64>> {
+    Ok(message.value(key)?.filter(|&number| number > 0))
+}
+
+fn sizes(message: &mut Message, key: &str) -> Result<Vec<i64>> {
+    let sizes = message.values(key)?;
+    ensure!(sizes.iter().all(|&size| size >= -1), InvalidInput, "`{key}` is {sizes:?}; write -1 for any size");
+    Ok(sizes)
 }
