@@ -20,7 +20,7 @@ pub enum Gpus {
 impl Gpus {
     pub(super) fn adapters(&self) -> Result<Vec<Adapter>> {
         match self {
-            Self::Vulkan => vulkan::adapters(),
+            Self::Vulkan => vulkan::list_adapters(),
             #[cfg(feature = "testing")]
             Self::Scripted(script) => script.adapters(),
         }

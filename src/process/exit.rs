@@ -1,9 +1,9 @@
 //! The exit hook, and the list of engines that it stops.
 //!
-//! Exit handlers run newest first, and a driver registers more of its own as it compiles and runs its first kernels.
-//! The hook must run before all of them, so it is registered again whenever the driver may have added some, and on a
-//! timer while it may be adding them. That still leaves the moments in between. Under glibc the main thread closes
-//! that gap for its own exits: its thread-locals are dropped before any handler runs, and one of them runs the hook.
+//! Exit handlers run newest first, and a driver registers its own as it is loaded, compiles and runs its first kernels.
+//! The hook must run before all of them. Under glibc it runs before any handler at all: from a thread-local destructor of
+//! the main thread, or from a redirected call of `exit` (see `interception`). For other exits the hook is a handler
+//! itself, and is registered again whenever the driver may have added some (see `renewal`).
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, Once};
 use std::time::{Duration, Instant};
 
 use super::lifeline::lock;
-use super::{Lifeline, Origin, Stage, platform};
+use super::{Lifeline, Origin, Stage, drivers, platform};
 use crate::error::{Result, ensure};
 
 /// The process that started the first engine, or 0.
@@ -23,20 +23,33 @@ static HOOK_ENDED: AtomicBool = AtomicBool::new(false);
 
 /// Puts a new engine under the hook's care. Fails in a forked child, and once the process is exiting.
 pub fn enrol(lifeline: &Arc<Lifeline>) -> Result<()> {
-    static INSTALL: Once = Once::new();
     if let Err(owner) = OWNER.compare_exchange(0, std::process::id(), Ordering::SeqCst, Ordering::SeqCst) {
         Origin(owner).check()?;
     }
+    install_hook();
+    let mut engines = lock(&ENGINES);
+    ensure_not_exiting()?;
+    engines.push(lifeline.clone());
+    Ok(())
+}
+
+/// Pins this library and registers the hook, once.
+pub(super) fn install_hook() {
+    static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
         platform::pin_library();
         platform::at_exit(hook);
     });
     // For a library that another thread has loaded.
     watch_this_thread();
-    let mut engines = lock(&ENGINES);
-    ensure!(!exiting(), Stopped, "the process is exiting");
-    engines.push(lifeline.clone());
-    Ok(())
+}
+
+/// Runs as this library is loaded. The main thread may never call the library. And an exit may be under way before the
+/// first engine starts: the hook then refuses that engine, whose driver would be loaded among libraries' destructors.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+pub(super) extern "C" fn on_load() {
+    watch_this_thread();
+    platform::at_exit(hook);
 }
 
 /// Joins and forgets the engines that have finished. Not for an engine's own threads.
@@ -66,7 +79,7 @@ pub(super) fn register_hook() {
 }
 
 /// If this is the main thread, and the platform allows, has its `exit` run the hook before any handler at all.
-pub(super) extern "C" fn watch_this_thread() {
+fn watch_this_thread() {
     struct Sentinel;
     impl Drop for Sentinel {
         fn drop(&mut self) {
@@ -82,6 +95,11 @@ pub(super) extern "C" fn watch_this_thread() {
 /// Whether the process has begun to exit. The host's logger may be gone by then.
 pub fn exiting() -> bool {
     HOOK_BEGAN.load(Ordering::SeqCst)
+}
+
+pub fn ensure_not_exiting() -> Result<()> {
+    ensure!(!exiting(), Stopped, "the process is exiting");
+    Ok(())
 }
 
 /// Never returns once the hook has given up on this thread: the driver that it would call is being torn down.
@@ -120,5 +138,6 @@ pub(super) extern "C" fn hook() {
         engine.wait_for(Stage::Finished, start);
         engine.reap();
     }
+    drivers::wait_for_calls(start);
     HOOK_ENDED.store(true, Ordering::SeqCst);
 }

@@ -3,6 +3,7 @@
 //! Code here runs inside `exit`, in thread-local destructors and in forked children. There it uses only atomics and the
 //! standard library's locks, which need no thread-local destructor, and it never logs, panics or calls the host.
 
+mod drivers;
 mod exit;
 mod lifeline;
 mod memory;
@@ -10,11 +11,32 @@ mod platform;
 mod polling;
 mod renewal;
 
+cfg_select! {
+    all(
+        target_os = "linux",
+        target_env = "gnu",
+        target_pointer_width = "64",
+        any(target_arch = "x86_64", target_arch = "aarch64"),
+    ) => {
+        mod imports;
+        mod interception;
+    }
+    _ => {
+        /// Calls are redirected only under glibc. Elsewhere `renewal` alone keeps the hook ahead of a driver.
+        mod interception {
+            pub fn around_loading<T>(load: impl FnOnce() -> T) -> T {
+                load()
+            }
+        }
+    }
+}
+
 use std::time::{Duration, Instant};
 
+pub use drivers::{DriverCall, load_drivers};
 #[cfg(feature = "capi")]
 pub use exit::forked;
-pub use exit::{enrol, exiting, halt_if_exited, renew_hook, retire};
+pub use exit::{enrol, ensure_not_exiting, exiting, halt_if_exited, renew_hook, retire};
 pub use lifeline::{Lifeline, Stage};
 pub use memory::{discard, memory_limit};
 pub use platform::return_freed_memory;

@@ -13,11 +13,11 @@ pub fn at_exit(hook: extern "C" fn()) {
     unsafe { libc::atexit(hook) };
 }
 
-/// Has `exit` call the hook, in a process that has loaded a driver.
+/// Has `exit` call the hook, in a process that may have loaded a driver.
 ///
-/// Drivers and layers have handlers that wait for their threads, which a forked child lacks. So in a child the exit
-/// ends here: buffered output is written, and every older handler is skipped, the host's too. Only glibc tells a
-/// handler the status that this takes.
+/// Drivers and layers have handlers that wait for their threads, which a forked child lacks. So if one is loaded, a
+/// child's exit ends here: buffered output is written, and every older handler is skipped, the host's too. Only glibc
+/// tells a handler the status that this takes.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 pub fn at_exit_before_a_driver() {
     use std::ffi::{c_int, c_void};
@@ -25,7 +25,7 @@ pub fn at_exit_before_a_driver() {
         fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
     }
     extern "C" fn handler(status: c_int, _: *mut c_void) {
-        if super::exit::forked() {
+        if super::exit::forked() && super::drivers::is_loaded() {
             // SAFETY: null stands for every stream, and glibc has reset their locks in the child.
             unsafe {
                 libc::fflush(std::ptr::null_mut());
@@ -43,13 +43,13 @@ pub fn at_exit_before_a_driver() {
     at_exit(super::exit::hook);
 }
 
-/// Runs as the program starts, or as this library is loaded: the main thread may never call us otherwise.
+/// Runs as the program starts, or as this library is loaded.
 // SAFETY: the section holds pointers to C functions, which may ignore their arguments. This one only registers a
-// thread-local destructor with the C library, which is ready by then.
+// thread-local destructor and an exit handler with the C library, which is ready by then.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 #[unsafe(link_section = ".init_array")]
 #[used]
-static WATCH_THE_MAIN_THREAD: extern "C" fn() = super::exit::watch_this_thread;
+static ON_LOAD: extern "C" fn() = super::exit::on_load;
 
 /// Gives the system back what has been freed. glibc keeps blocks of up to 32 MiB, and does not reuse them for larger ones.
 pub fn return_freed_memory() {

@@ -30,8 +30,15 @@ pub use {
 
 use crate::device::Adapter;
 use crate::error::Result;
+use crate::process::DriverCall;
 
 /// Every Vulkan device of this machine. Fails with `DeviceUnavailable` if there is no loader or no driver.
 pub fn adapters() -> Result<Vec<Adapter>> {
+    let _call = DriverCall::begin()?;
+    list_adapters()
+}
+
+/// [`adapters`] for an engine's own thread, which the exit hook already waits for.
+pub(crate) fn list_adapters() -> Result<Vec<Adapter>> {
     Ok(api::Physical::all()?.into_iter().map(|physical| physical.adapter).collect())
 }

@@ -31,10 +31,6 @@ impl Backend {
         self.0.starts_with("vulkan")
     }
 
-    pub fn is_cpu(&self) -> bool {
-        self.0 == "cpu"
-    }
-
     pub fn rig(&self) -> Rig {
         if self.0 == "scripted" { Rig::scripted() } else { Rig::on(self.0.parse().unwrap()) }
     }
@@ -48,6 +44,18 @@ impl Backend {
     /// Runs a child that must succeed.
     pub fn run(&self, role: &str) -> String {
         succeed(&mut self.child(role))
+    }
+
+    /// Runs a child that finds no Vulkan loader, and one whose loader finds no driver. Both must succeed.
+    pub fn run_without_vulkan(&self, role: &str) -> [String; 2] {
+        let folder = tempfile::tempdir().unwrap();
+        // The first library of this name that is found cannot be loaded.
+        std::fs::write(folder.path().join("libvulkan.so.1"), "").unwrap();
+        let nothing = folder.path().join("missing.json");
+        [
+            succeed(self.child(role).env("LD_LIBRARY_PATH", folder.path())),
+            succeed(self.child(role).env("VK_DRIVER_FILES", &nothing).env("VK_ICD_FILENAMES", &nothing)),
+        ]
     }
 }
 

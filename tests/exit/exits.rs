@@ -76,7 +76,7 @@ pub fn every_exit_of_rust(backend: &Backend) {
 
 /// Registers an exit handler that, like a driver's, is older than the engine and cannot bear anything of it to be
 /// left. A real driver crashes only now and then; this fails every time.
-fn imitate_a_drivers_teardown(seams: &Arc<Seams>) {
+pub fn imitate_a_drivers_teardown(seams: &Arc<Seams>) {
     static SEAMS: OnceLock<Arc<Seams>> = OnceLock::new();
     extern "C" fn teardown() {
         if let Some(live) = SEAMS.get().map(|seams| seams.live()).filter(|live| !live.is_empty()) {
@@ -109,7 +109,7 @@ pub fn exit_on_three_threads(backend: &Backend) {
 }
 
 /// Repeats `step` on another thread until the engine stops.
-fn keep_busy(mut step: impl FnMut(usize) -> Result<()> + Send + 'static) {
+pub fn keep_busy(mut step: impl FnMut(usize) -> Result<()> + Send + 'static) {
     thread::spawn(move || {
         let error = (0..).find_map(|round| step(round).err()).unwrap();
         assert_eq!(error.kind(), ErrorKind::Stopped, "{error}");
@@ -117,7 +117,7 @@ fn keep_busy(mut step: impl FnMut(usize) -> Result<()> + Send + 'static) {
 }
 
 /// Each round compiles kernels that the driver has not seen.
-fn load_and_run(engine: &Engine, round: usize) -> Result<()> {
+pub fn load_and_run(engine: &Engine, round: usize) -> Result<()> {
     let channels = 5 + round % 60;
     convolve(&engine.load("passing", convolver(channels)).wait()?, channels, 8)?;
     engine.unload("passing").wait()
@@ -159,10 +159,6 @@ pub fn play(run: usize, backend: &Backend) {
     let ((ending, status), holder, moment) = scenario(run);
     let rig = backend.rig();
     imitate_a_drivers_teardown(&rig.seams);
-    // What cannot be promised: another thread's `exit` during the driver's very first compile.
-    if ending == Ending::ExitOnAnotherThread && matches!(moment, Moment::Starting) && backend.is_vulkan() {
-        rig.start();
-    }
     let mut local = Some(reach(moment, rig));
     match holder {
         Holder::Local => {}

@@ -3,15 +3,24 @@
 use std::ffi::CStr;
 
 use crate::child::Backend;
-use crate::rig::{assert_serves, load};
+use crate::rig::{Rig, assert_serves, load};
 
 const STATUS: i32 = 7;
 
 pub fn check(backend: &Backend) {
-    let printed = backend.run("fork and exit");
+    assert_handlers_ran(&backend.run("fork and exit"), backend.is_vulkan());
+}
+
+pub fn check_without_a_driver(backend: &Backend) {
+    for printed in backend.run_without_vulkan("fork and exit without a driver") {
+        assert_handlers_ran(&printed, false);
+    }
+}
+
+fn assert_handlers_ran(printed: &str, has_a_driver: bool) {
     let count = |line| printed.lines().filter(|printed| *printed == line).count();
     // The parent runs the older handler in any case. The child does so only if no driver was loaded.
-    let older = if backend.is_cpu() { 2 } else { 1 };
+    let older = if has_a_driver { 1 } else { 2 };
     assert_eq!(["buffered", "newer handler", "older handler"].map(count), [1, 1, older], "{printed}");
 }
 
@@ -21,7 +30,7 @@ fn say(line: &CStr) {
     unsafe { libc::puts(line.as_ptr()) };
 }
 
-pub fn play(backend: &Backend) {
+pub fn play(rig: Rig) {
     extern "C" fn older() {
         say(c"older handler");
     }
@@ -30,7 +39,6 @@ pub fn play(backend: &Backend) {
     }
     // SAFETY: the handler does not unwind, and is in the program itself.
     unsafe { libc::atexit(older) };
-    let rig = backend.rig();
     let engine = rig.start();
     let model = load(&engine, "double", 2);
     assert_serves(&model, 2);

@@ -2,8 +2,6 @@
 
 use std::process::Command;
 
-use vkserve::AdapterKind;
-
 use crate::child::Backend;
 use crate::common;
 use crate::programs::{compile, expect, has_python, library, preload, python, succeed, write_doubler};
@@ -19,7 +17,7 @@ const PYTHON_ENDINGS: [(&str, i32); 4] = [("return", 0), ("exit", 7), ("exceptio
 const PYTHON_MOMENTS: [&str; 7] =
     ["starting", "loading", "never-released", "inferring", "engine-first", "model-first", "left-to-the-interpreter"];
 
-const SHARED: [&str; 2] = ["-shared", "-fPIC"];
+pub const SHARED: [&str; 2] = ["-shared", "-fPIC"];
 
 fn pick<T: Copy>(list: &[T], run: usize) -> T {
     list[run % list.len()]
@@ -28,13 +26,6 @@ fn pick<T: Copy>(list: &[T], run: usize) -> T {
 /// A real driver takes seconds for each run, so it gets each moment once, and every combination only in a full run.
 fn usual_runs(backend: &Backend, moments: usize, combinations: usize) -> usize {
     if backend.is_vulkan() && !common::full() { moments } else { combinations }
-}
-
-/// What cannot be promised: an exit that is not the watched main thread's, while a software driver is first loaded and
-/// adds handlers by the hundred. Such a run exits during a load instead. A hardware driver gets it as it is.
-fn promised(moment: &'static str, watched: bool, backend: &Backend) -> &'static str {
-    let is_software = || backend.is_vulkan() && common::adapter().is_some_and(|it| it.kind == AdapterKind::Software);
-    if moment == "starting" && !watched && is_software() { "loading" } else { moment }
 }
 
 /// Adds the last two arguments of a host, and runs it.
@@ -58,8 +49,7 @@ pub fn every_exit_of_c(backend: &Backend) -> Option<()> {
         let mut host = Command::new(&host.path);
         preload(&mut host, &teardown.path).arg(&library).arg(backend.name()).arg(&model);
         let keeping = pick(&C_KEEPINGS, run);
-        let watched = !ending.ends_with("on-a-thread") && !keeping.ends_with("on-a-thread");
-        let moment = promised(pick(&C_MOMENTS, run), watched, backend);
+        let moment = pick(&C_MOMENTS, run);
         end_at(moment, run, backend, host.args(["exit", ending, keeping]), status)
     });
     Some(())
@@ -73,7 +63,7 @@ pub fn every_exit_of_python(backend: &Backend) -> Option<()> {
         let (ending, status) = pick(&PYTHON_ENDINGS, run);
         let mut host = python("tests/exit/hosts/host.py");
         preload(&mut host, &teardown.path).arg(&library).arg(backend.name()).arg(&model).arg(ending);
-        let moment = promised(pick(&PYTHON_MOMENTS, run), !ending.ends_with("on-a-thread"), backend);
+        let moment = pick(&PYTHON_MOMENTS, run);
         let printed = end_at(moment, run, backend, &mut host, status)?;
         // Any other exception has the same status as the one that is meant.
         let as_meant = (ending == "exception") == printed.contains("RuntimeError: the host gives up");

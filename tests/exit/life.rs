@@ -7,9 +7,8 @@ use vkserve::testing::backend::Site;
 use vkserve::{DeviceChoice, Engine, ErrorKind, Health};
 
 use crate::child::Backend;
-use crate::programs::succeed;
 use crate::rig::*;
-use crate::{common, exits, fork_exit, growth, hosts, yolo};
+use crate::{common, exits, first_start, fork_exit, growth, hosts, yolo};
 
 /// A test's name, the kinds of back end that it runs on, and its body.
 type Test = (&'static str, &'static [&'static str], fn(&Backend));
@@ -24,6 +23,16 @@ pub const TESTS: &[Test] = &[
     ("every_exit_of_python_with_waifu2x_has_the_expected_status", REAL, |backend| {
         hosts::every_exit_of_python(backend);
     }),
+    ("an_exit_on_another_thread_early_in_the_first_start_is_clean", &["vulkan"], first_start::exit_early),
+    ("ctrl_c_waits_for_a_driver_that_has_just_registered_a_handler", &["vulkan"], |backend| {
+        first_start::interrupt_rust(backend);
+    }),
+    ("ctrl_c_waits_for_such_a_driver_in_a_host_that_opened_the_library", &["vulkan"], |backend| {
+        first_start::interrupt_c(backend);
+    }),
+    ("an_exit_found_by_dlsym_runs_the_hook_before_a_drivers_late_handler", &["vulkan"], |backend| {
+        first_start::exit_after_a_late_handler(backend);
+    }),
     ("the_library_is_opened_used_and_closed_fifty_times", REAL, |backend| _ = hosts::reopen(backend)),
     ("yolo_is_loaded_used_reloaded_and_dropped_on_four_threads", REAL, |backend| run_yolo(backend, "yolo")),
     ("yolo_falls_back_from_a_driver_that_hangs_and_remembers_it", &["scripted"], |backend| {
@@ -35,6 +44,7 @@ pub const TESTS: &[Test] = &[
     ("a_second_exit_waits_for_the_first", &["scripted"], |backend| drop(backend.run("three exits"))),
     ("a_forked_child_gets_errors_and_harms_nothing", ALL, |backend| drop(backend.run("fork"))),
     ("a_forked_child_exits_past_the_handlers_of_a_driver", ALL, fork_exit::check),
+    ("a_forked_child_runs_the_hosts_handlers_if_no_driver_was_found", &["cpu"], fork_exit::check_without_a_driver),
     ("an_idle_engine_never_wakes", ALL, |backend| drop(backend.run("idle"))),
     ("nothing_grows_over_load_cycles", ALL, |backend| print!("{}", backend.run("load cycles"))),
     ("nothing_is_left_by_engine_lifetimes", ALL, |backend| print!("{}", backend.run("lifetimes"))),
@@ -48,9 +58,13 @@ pub fn play(role: &str, backend: &Backend) {
         (_, Some(("exit", run))) => exits::play(run.parse().unwrap(), backend),
         (_, Some(("stuck", point))) => stuck(STICKING_POINTS[point.parse::<usize>().unwrap()], backend),
         (_, Some(("cache", folder))) => use_a_cache(folder, backend),
+        (_, Some(("early", run))) => first_start::play_early_exit(run.parse().unwrap(), backend),
+        (_, Some(("interrupted", call))) => first_start::play_interrupted(call, backend),
+        (_, Some(("late", driver))) => first_start::play_late_handler(driver, backend),
         ("three exits", _) => exits::exit_on_three_threads(backend),
         ("fork", _) => fork(backend),
-        ("fork and exit", _) => fork_exit::play(backend),
+        ("fork and exit", _) => fork_exit::play(backend.rig()),
+        ("fork and exit without a driver", _) => fork_exit::play(Rig::on(DeviceChoice::Auto)),
         ("idle", _) => idle(backend),
         ("load cycles", _) => growth::load_cycles(backend),
         ("lifetimes", _) => growth::lifetimes(backend),
@@ -162,15 +176,7 @@ fn use_a_cache(folder: &str, backend: &Backend) {
 }
 
 fn without_a_loader_or_a_driver(backend: &Backend) {
-    let folder = tempfile::tempdir().unwrap();
-    // The first library of this name that is found cannot be loaded.
-    std::fs::write(folder.path().join("libvulkan.so.1"), "").unwrap();
-    let nothing = folder.path().join("missing.json");
-    for variables in
-        [&[("LD_LIBRARY_PATH", folder.path())][..], &[("VK_DRIVER_FILES", &nothing), ("VK_ICD_FILENAMES", &nothing)]]
-    {
-        succeed(backend.child("no vulkan").envs(variables.iter().copied()));
-    }
+    backend.run_without_vulkan("no vulkan");
 }
 
 fn no_vulkan() {

@@ -12,6 +12,7 @@ mod rig;
 
 mod child;
 mod exits;
+mod first_start;
 mod fork_exit;
 mod growth;
 mod hosts;

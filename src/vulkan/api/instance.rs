@@ -8,7 +8,7 @@ use ash::{Entry, ext, khr, vk};
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result, ensure, error};
-use crate::process::log;
+use crate::process::{ensure_not_exiting, load_drivers, log};
 
 /// Set this to run under the validation layer. Anything that it reports then fails the next call.
 const VALIDATE: &str = "VKSERVE_VALIDATE";
@@ -24,7 +24,8 @@ pub struct Instance {
 impl Instance {
     pub fn get() -> Result<&'static Self> {
         static INSTANCE: OnceLock<Result<Instance>> = OnceLock::new();
-        INSTANCE.get_or_init(Self::create).as_ref().map_err(Error::clone)
+        ensure_not_exiting()?;
+        INSTANCE.get_or_init(|| load_drivers(Self::create)).as_ref().map_err(Error::clone)
     }
 
     fn create() -> Result<Self> {
@@ -35,6 +36,8 @@ impl Instance {
         let entry = ENTRY.get_or_init(|| entry);
         // SAFETY: a query with no arguments.
         let offered = unsafe { entry.enumerate_instance_extension_properties(None) }.unwrap_or_default();
+        // That query has loaded the drivers, which takes long. An exit that is waiting needs no instance.
+        ensure_not_exiting()?;
 
         let (mut extensions, mut layers, mut flags) = (Vec::new(), Vec::new(), vk::InstanceCreateFlags::empty());
         // Without this MoltenVK's devices are hidden.

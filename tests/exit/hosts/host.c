@@ -2,11 +2,13 @@
  *
  *   host LIBRARY DEVICE MODEL exit ENDING KEEPING MOMENT MICROSECONDS   ends in that way; hosts.rs lists the words
  *   host LIBRARY DEVICE MODEL reopen TIMES                              opens it, infers and closes it, again and again
+ *   host LIBRARY DEVICE MODEL interrupted                               starts an engine, and exits on SIGINT
  *
  * MODEL takes one picture, [1,3,64,64]. */
 #include <dlfcn.h>
 #include <math.h>
 #include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -202,9 +204,28 @@ static int reopen(int times) {
     return 0;
 }
 
+static sigset_t ctrl_c;
+
+static void *leave_on_ctrl_c(void *unused) {
+    int received;
+    require(!sigwait(&ctrl_c, &received), "sigwait");
+    return leave(unused);
+}
+
+static int start_until_interrupted(void) {
+    sigemptyset(&ctrl_c);
+    sigaddset(&ctrl_c, SIGINT);
+    pthread_sigmask(SIG_BLOCK, &ctrl_c, NULL);
+    const pthread_t handler = spawn(leave_on_ctrl_c);
+    open_library(NULL);
+    start();
+    return pthread_join(handler, NULL);
+}
+
 int main(int count, char **words) {
-    require(count == 6 || count == 9, "the usage");
+    require(count == 5 || count == 6 || count == 9, "the usage");
     library_path = words[1], device = words[2], model_path = words[3];
+    if (is(words[4], "interrupted")) return start_until_interrupted();
     if (is(words[4], "reopen")) return reopen(atoi(words[5]));
     ending = words[5], keeping = words[6], moment = words[7];
     return end_the_process((useconds_t)atoi(words[8]));

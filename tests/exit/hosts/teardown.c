@@ -5,12 +5,7 @@
 #include "threads.h"
 
 __attribute__((destructor)) static void teardown(void) {
-    /* The kernel lists a joined thread for a moment longer. */
-    for (int tries = 0; count_engines(); tries++) {
-        if (tries == 1000) {
-            fprintf(stderr, "%d engines are live at the driver's teardown\n", count_engines());
-            _exit(86);
-        }
-        usleep(2000);
-    }
+    if (engines_end()) return;
+    fprintf(stderr, "%d engines are live at the driver's teardown\n", count_engines());
+    _exit(86);
 }

@@ -2,6 +2,7 @@
 #include <dirent.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 /* Those whose name begins with `prefix`. */
 static int count_threads(const char *prefix) {
@@ -21,3 +22,9 @@ static int count_threads(const char *prefix) {
 
 /* The keeper is an engine's first and last thread. Other names will not do: a driver's threads inherit them. */
 static int count_engines(void) { return count_threads("vks-keeper"); }
+
+/* Whether no engine is left. The kernel lists a joined thread for a moment longer, so this waits two seconds at most. */
+static inline int engines_end(void) {
+    for (int tries = 0; count_engines() && tries < 1000; tries++) usleep(2000);
+    return !count_engines();
+}
