@@ -10,6 +10,7 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
+use std::hint::black_box;
 use std::sync::OnceLock;
 
 use super::exit::{hook, register_hook};
@@ -28,7 +29,8 @@ static ORIGINALS: OnceLock<(Exit, Register)> = OnceLock::new();
 /// Calls `load`, which loads the drivers, with the host's `exit` redirected. Later calls redirect nothing more.
 /// This library must be pinned.
 pub fn around_loading<T>(load: impl FnOnce() -> T) -> T {
-    if ORIGINALS.set((libc::exit, __cxa_atexit)).is_err() {
+    // The compiler takes the addresses for constants, and must not read them again from a slot that was redirected.
+    if ORIGINALS.set(black_box((libc::exit, __cxa_atexit))).is_err() {
         return load();
     }
     let host_objects = loaded_objects();

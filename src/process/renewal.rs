@@ -1,7 +1,7 @@
 //! Keeping the exit hook ahead of a driver that is adding exit handlers right now.
 //!
 //! A driver adds most of its handlers deep inside calls that take long: while it is loaded, while it compiles, and
-//! when it first runs a kernel. Nothing tells us of each, so a timer registers the hook again while such a call lasts.
+//! when it first runs a kernel. `interception` does not see them all, so a timer registers the hook again while such a call lasts.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
@@ -13,10 +13,15 @@ use super::exit::{exiting, register_hook, renew_hook};
 use super::lifeline::lock;
 
 /// A registration takes 32 bytes and cannot be undone, so a process gets 30 seconds of them: this many at each of
-/// [`PERIODS`]. A driver adds fewer and fewer handlers as it ages.
+/// [`PERIODS`]. The shortest is for the loading of the drivers, where only this timer can renew the hook.
 const TICKS_PER_PERIOD: u32 = 2048;
-const PERIODS: [Duration; 4] =
-    [Duration::from_millis(1), Duration::from_millis(2), Duration::from_millis(4), Duration::from_millis(8)];
+const PERIODS: [Duration; 5] = [
+    Duration::from_micros(20),
+    Duration::from_millis(1),
+    Duration::from_millis(2),
+    Duration::from_millis(4),
+    Duration::from_millis(8),
+];
 
 static TICKS: AtomicU32 = AtomicU32::new(0);
 static TIMER: Mutex<Weak<Timer>> = Mutex::new(Weak::new());
