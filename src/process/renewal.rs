@@ -1,7 +1,8 @@
 //! Keeping the exit hook ahead of a driver that is adding exit handlers right now.
 //!
 //! A driver adds most of its handlers deep inside calls that take long: while it is loaded, while it compiles, and
-//! when it first runs a kernel. `interception` does not see them all, so a timer registers the hook again while such a call lasts.
+//! when it first runs a kernel. `interception` does not see them all, so a timer registers the hook again while such a
+//! call lasts.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
