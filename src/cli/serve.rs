@@ -142,14 +142,20 @@ pub enum LogFormat {
     Json,
 }
 
-#[derive(Clone, Copy)]
-struct Address(Option<SocketAddr>);
+#[derive(Clone)]
+struct Address {
+    /// `None` for `off`.
+    socket: Option<SocketAddr>,
+    /// As it was typed, if it has a name for loopback. Clients will call the server by that name.
+    named: Option<String>,
+}
 
 impl Serve {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
-        ensure!(self.http.0.or(self.grpc.0).is_some(), "--http and --grpc are both off");
+        ensure!(self.http.socket.or(self.grpc.socket).is_some(), "--http and --grpc are both off");
         let token = token(self.token_file.as_deref())?;
-        let is_open = [self.http.0, self.grpc.0].iter().flatten().any(|it| !it.ip().is_loopback()) && token.is_none();
+        let is_open =
+            [self.http.socket, self.grpc.socket].iter().flatten().any(|it| !it.ip().is_loopback()) && token.is_none();
         let engine = self.hosting.start()?;
         let builder = self.paths.iter().try_fold(self.builder(&engine), |builder, path| add(builder, path))?;
         // Only now, so that a signal still ends a download.
@@ -188,11 +194,12 @@ impl Serve {
             .strict_readiness(self.strict_readiness)
             .triton_metrics(self.triton_metrics)
             .defaults(move |spec| precision.into_iter().fold(spec, ModelSpec::precision));
-        builder = self.http.0.into_iter().fold(builder, ServerBuilder::http);
-        builder = self.grpc.0.into_iter().fold(builder, ServerBuilder::grpc);
+        builder = self.http.socket.into_iter().fold(builder, ServerBuilder::http);
+        builder = self.grpc.socket.into_iter().fold(builder, ServerBuilder::grpc);
         builder = self.watch.into_iter().fold(builder, ServerBuilder::watch);
         builder = self.model_control.into_iter().fold(builder, ServerBuilder::model_control);
-        builder = self.allow_host.iter().fold(builder, ServerBuilder::allow_host);
+        let names = self.allow_host.iter().chain(&self.http.named).chain(&self.grpc.named);
+        builder = names.fold(builder, ServerBuilder::allow_host);
         builder = limits.max_body.into_iter().fold(builder, ServerBuilder::max_body);
         builder = limits.max_incoming.into_iter().fold(builder, ServerBuilder::max_incoming);
         builder = limits.max_outgoing.into_iter().fold(builder, ServerBuilder::max_outgoing);
@@ -237,5 +244,8 @@ fn has_configuration(folder: &Path) -> bool {
 fn parse_address(text: &str) -> Result<Address, &'static str> {
     let address = || text.to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6);
     let hint = "write a host and a port, as in 0.0.0.0:8000 or [::1]:8000, or off";
-    Ok(Address(if text == "off" { None } else { Some(address().ok_or(hint)?) }))
+    let socket = if text == "off" { None } else { Some(address().ok_or(hint)?) };
+    let is_loopback = socket.is_some_and(|socket| socket.ip().is_loopback());
+    let named = (is_loopback && text.parse::<SocketAddr>().is_err()).then(|| text.into());
+    Ok(Address { socket, named })
 }

@@ -21,7 +21,7 @@ pub struct Model {
     pub(super) route: Arc<Route>,
     pub(super) description: Arc<Description>,
     /// The number of the version that `description` belongs to.
-    #[cfg_attr(not(feature = "server"), expect(dead_code))]
+    #[cfg_attr(not(feature = "server"), allow(dead_code))]
     described_version: u64,
     pub(super) core: Arc<Core>,
 }

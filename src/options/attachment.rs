@@ -21,7 +21,7 @@ impl fmt::Debug for dyn Attach {
 
 /// The engine only carries this value.
 #[derive(Clone, Debug, Default)]
-#[cfg_attr(not(feature = "server"), expect(dead_code))]
+#[cfg_attr(not(feature = "server"), allow(dead_code))]
 pub struct Attachment(pub Option<Arc<dyn Any + Send + Sync>>);
 
 /// Attachments have no bearing on whether two imports gave the same network.

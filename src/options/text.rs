@@ -85,8 +85,20 @@ fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T> {
     toml::from_str(text).map_err(|failure| {
         let before = failure.span().and_then(|span| text.as_bytes().get(..span.start)).unwrap_or_default();
         let line = before.iter().filter(|&&byte| byte == b'\n').count() + 1;
-        error!(InvalidInput, "line {line}: {}", failure.message().trim().replace('\n', "; "))
+        let hint = text.lines().nth(line - 1).and_then(pasting_hint).unwrap_or_default();
+        error!(InvalidInput, "line {line}: {}{hint}", failure.message().trim().replace('\n', "; "))
     })
+}
+
+/// Names what a web page or a word processor has left in a line, which TOML's own error does not.
+fn pasting_hint(line: &str) -> Option<&'static str> {
+    if line.starts_with("```") {
+        Some("; remove the Markdown fence")
+    } else if line.contains(|letter: char| letter.is_whitespace() && !letter.is_ascii()) {
+        Some("; the line has a no-break or other unusual space")
+    } else {
+        line.contains(['“', '”', '‘', '’']).then_some("; the line has curly quotes")
+    }
 }
 
 pub fn duration<'de, D: Deserializer<'de>, T: From<Duration>>(source: D) -> Result<T, D::Error> {

@@ -43,7 +43,7 @@ fn every_form_of_the_file_gives_the_same_labels() {
         "cat\r\r\ndog\r\r\nfox\r\r\n",
         "cat\rdog\rfox\r",
         " cat \n\tdog\nfox\u{a0}\n\n\n",
-        r#"["cat", "dog", "fox"]"#,
+        r#"["cat", " dog ", "fox"]"#,
         "[\n \"cat\",\n \"dog\",\n \"fox\"\n]\n",
         r#"{"2": "fox", "0": "cat", "1": "dog"}"#,
         r#"{"dog": 1, "fox": 2, "cat": 0}"#,

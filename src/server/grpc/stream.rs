@@ -30,6 +30,7 @@ pub async fn serve(call: Call, messages: Messages, mut outbox: Outbox) -> Result
     let mut running = FuturesOrdered::new();
     let budget = call.front.settings.max_outgoing() / SHARE;
     let mut most_open = MOST_OPEN_AT_FIRST;
+    // The size of the largest recent answer. It decays, so that one large answer does not slow a stream for good.
     let mut largest = 1;
     // Once begun, a message is read to its end, because its client is being timed.
     let mut is_reading = false;
@@ -47,7 +48,7 @@ pub async fn serve(call: Call, messages: Messages, mut outbox: Outbox) -> Result
             biased;
             Some(answer) = running.next() => match answer {
                 Ok(answer) => {
-                    largest = largest.max(Unread::size(&answer));
+                    largest = Unread::size(&answer).max(largest - largest / 8);
                     most_open = (budget / largest).clamp(1, MOST_OPEN);
                     outbox.push(answer);
                 }

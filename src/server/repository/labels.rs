@@ -101,7 +101,7 @@ fn from_object(object: Map<String, Value>) -> Result<Vec<String>> {
     let mut by_class = BTreeMap::new();
     for (key, value) in object {
         let (class, label) = match value.as_u64() {
-            Some(class) if is_by_label => (class, key),
+            Some(class) if is_by_label => (class, key.trim().into()),
             _ => {
                 let class =
                     key.trim().parse().map_err(|_| error!(InvalidInput, "{key:?} is no class; {JSON_FORMS}"))?;
@@ -118,7 +118,7 @@ fn from_object(object: Map<String, Value>) -> Result<Vec<String>> {
 
 fn label_of(value: Value) -> Result<String> {
     match value {
-        Value::String(label) => Ok(label),
+        Value::String(label) => Ok(label.trim().into()),
         Value::Number(label) => Ok(label.to_string()),
         // Keras's index of ImageNet has pairs of an identifier and a name.
         Value::Array(mut pair) if pair.len() == 2 && pair.iter().all(Value::is_string) => label_of(pair.remove(1)),

@@ -144,8 +144,8 @@ impl<'a> Attempt<'a> {
     /// What the configuration has decided against, by naming a file or a version, needs none.
     fn passed_over(&self, choice: &Choice, used: &[PathBuf], names_file: bool, names_version: bool) -> Vec<String> {
         let found = self.found;
-        let is_unused = |(path, role): &&Candidate| !used.contains(path) && !(names_file && *role == Role::Model);
-        let candidates = choice.version.candidates.iter().chain(&found.candidates).filter(is_unused);
+        let is_settled = |(path, role): &Candidate| used.contains(path) || (names_file && *role == Role::Model);
+        let candidates = choice.version.candidates.iter().chain(&found.candidates).filter(|it| !is_settled(it));
         let reason = |role| match role {
             Role::Model => format!("{} serves; `file` can name another model", choice.model.display()),
             Role::UnreadableModel => UNREADABLE_MODEL.into(),
