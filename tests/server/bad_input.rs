@@ -59,7 +59,7 @@ fn wrong_json_is_refused_by_its_cause() {
         (with_input(json!({"name": "z".repeat(100_000)})), "it takes \"x\""),
         (with_input(json!({"name": null})), "no \"name\""),
         (with_input(json!({"datatype": null})), "input \"x\": it has no \"datatype\""),
-        (with_input(json!({"datatype": "FP64"})), "\"FP64\" is none of FP32"),
+        (with_input(json!({"datatype": "BF16"})), "\"BF16\" is none of"),
         (with_input(json!({"datatype": "INT32", "data": [1, 2]})), "has type i32; the model expects f32"),
         (with_input(json!({"datatype": "INT32"})), "1.0 is not a whole number"),
         (with_input(json!({"datatype": "UINT8", "data": [1, 256]})), "256 is not a whole number in the range of UINT8"),
