@@ -87,7 +87,8 @@ vks_status vks_set(vks_handle handle, const char *key, const char *value);
  *                        the user's cache folder; on Android there is none.
  *   cpu_threads          the most threads that compute on the CPU; one for each core by default
  *   memory_budget        the most bytes that each device reserves; over it, idle models are parked in host memory. By
- *                        default nine tenths of what a GPU has free at the start.
+ *                        default nine tenths of what a GPU has free at the start. The CPU gets three quarters of the
+ *                        host's or the container's memory, and an integrated GPU half of it at most.
  *   host_budget          the most bytes of parked weights in host memory; the rest go to disk. No limit by default.
  *   start_timeout_ms     how long the GPUs may take to open; 60000
  *   stall_timeout_ms     how long a GPU may spend on one request before it counts as lost; 60000 on hardware

@@ -23,7 +23,8 @@ pub struct EngineOptions {
     #[arg(long, value_parser = one_of(&[("portable", Tier::Portable), ("matrix", Tier::Matrix)]))]
     tier: Option<Tier>,
 
-    /// The most memory that models may hold on each device [default: nine tenths of what a GPU has free]
+    /// The most memory that models may hold on each device [default: nine tenths of what a GPU has free; three quarters
+    /// of the host's or the container's memory for the CPU]
     #[arg(long, value_name = "512MiB", value_parser = parse_size)]
     memory_budget: Option<u64>,
 

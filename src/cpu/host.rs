@@ -55,6 +55,10 @@ impl Host {
         Self(self.0, budget)
     }
 
+    pub fn budget_bytes(&self) -> u64 {
+        self.1.bytes()
+    }
+
     pub(super) fn budget(&self) -> &Arc<Budget> {
         &self.1
     }

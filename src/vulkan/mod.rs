@@ -10,6 +10,7 @@ mod device;
 mod guard;
 mod kernels;
 mod planner;
+mod precompute;
 mod program;
 mod pulse;
 mod runner;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::device::Shared;
 use super::guard;
 use super::kernels::{Target, copies};
+use super::precompute::Precomputer;
 use super::program::Program;
 use super::weights::Weights;
 use crate::backend::{Custodian, Packing, Shapes, Stash};
@@ -114,9 +115,10 @@ impl Planner {
             ensure!(!tensor.is_hollow(), Internal, "a constant is hollow");
             Ok(())
         };
+        let precomputer = Precomputer::new(&self.shared.host, self.shared.context.budget.bytes);
         let evaluate = |op: &Op, inputs: &[Option<Tensor>]| {
             inputs.iter().flatten().try_for_each(whole)?;
-            self.shared.host.evaluate(op, inputs)
+            precomputer.evaluate(op, inputs)
         };
         let plan = plan(self.stash.skeleton(), shapes, capabilities, &evaluate)?;
         plan.known.iter().map(|known| &known.1).chain(plan.literals.iter().map(|it| &it.0)).try_for_each(whole)?;

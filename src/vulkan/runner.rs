@@ -8,6 +8,7 @@ use super::copying::expect_tensor;
 use super::device::Shared;
 use super::kernels::Target;
 use super::planner::Planner;
+use super::precompute::PRECOMPUTED_BYTES;
 use super::program::{Bindings, Program};
 use super::slot::Slot;
 use super::transfer::{Values, Window};
@@ -78,6 +79,15 @@ impl Drop for Spares {
     }
 }
 
+impl Cached {
+    /// The size of the tensors that its plan holds on the host.
+    fn precomputed_bytes(&self) -> u64 {
+        let plan = &self.program.plan;
+        let tensors = plan.literals.iter().map(|(tensor, _)| tensor).chain(plan.known.iter().map(|(_, tensor)| tensor));
+        tensors.map(|tensor| tensor.as_bytes().len() as u64).sum()
+    }
+}
+
 impl Run {
     fn program(&self) -> Result<Rc<Program>> {
         self.program.clone().ok_or_else(|| error!(Internal, "no program was selected"))
@@ -117,8 +127,10 @@ impl VulkanRunner {
     }
 
     fn keep(&mut self, lane: Lane, shapes: Vec<Vec<usize>>, program: Program) {
-        if self.programs.len() == MOST_PROGRAMS {
-            self.programs.remove(0);
+        let mut precomputed: u64 = self.programs.iter().map(Cached::precomputed_bytes).sum();
+        // The latest program stays, since the other lane may be using it.
+        while self.programs.len() == MOST_PROGRAMS || (self.programs.len() > 1 && precomputed > PRECOMPUTED_BYTES) {
+            precomputed -= self.programs.remove(0).precomputed_bytes();
         }
         let run = &mut self.runs[lane.index()];
         run.bales = self.weights.bales_for(program.plan.weights());

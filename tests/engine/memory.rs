@@ -137,6 +137,33 @@ fn a_request_whose_values_ask_for_too_much_is_refused_and_the_next_of_its_shape_
     }
 }
 
+/// Numbers all pairs of positions in a row of `x`. A GPU's plan holds that list on the host.
+fn positions() -> ModelSpec {
+    let mut graph = Graph::default();
+    let x = graph.add_input(TensorInfo::new("x", DType::F32, Some(vec![Axis::Dynamic(None); 2])));
+    let shape = graph.apply("shape", Op::Shape, &[x]).unwrap();
+    let [start, step] = [0_i64, 1].map(|number| graph.add_constant(Tensor::scalar(number)));
+    let len = graph.apply("length", Op::Gather { axis: 0 }, &[shape, step]).unwrap();
+    let limit = graph.apply("square", Op::Binary(Binary::Mul), &[len, len]).unwrap();
+    let y = graph.apply("list", Op::Range, &[start, limit, step]).unwrap();
+    graph.add_output("y", y);
+    ModelSpec::graph(graph)
+}
+
+#[test]
+fn what_a_plan_computes_from_the_shapes_is_bounded() {
+    let Some(rig) = Rig::vulkan() else { return };
+    let engine = rig.builder().memory_budget(64 * MIB).start().unwrap();
+    let model = engine.load("positions", positions()).wait().unwrap();
+    assert_fails(model.infer(ones(1, 20_000)).wait(), ErrorKind::OutOfMemory, "needs 3200000000 bytes on the host");
+    // Each of these plans holds 36 MB.
+    for len in 2121..2124 {
+        assert_eq!(model.infer(ones(1, len)).wait().unwrap()["y"].len(), len * len);
+    }
+    assert_eq!(model.stats().plans, 2);
+    rig.finish(engine);
+}
+
 #[test]
 fn runs_that_fit_only_one_at_a_time_take_turns() {
     for rig in interpreting_rigs() {
