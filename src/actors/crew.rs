@@ -138,5 +138,6 @@ impl Crew {
 
 fn cpu_budget(settings: &Settings, residents: Arc<Residents>) -> Arc<Budget> {
     let timeout = settings.stall_timeout.map_or(LONGEST_HOST_WAIT, |limit| limit / 2);
-    Budget::new(settings.memory_budget.or_else(|| HostShare::Cpu.bytes()), timeout, move || residents.evict_one())
+    let bytes = settings.memory_budget.or_else(|| HostShare::Cpu.bytes());
+    Budget::new(bytes, timeout, move |most_weights| residents.evict_one(most_weights))
 }

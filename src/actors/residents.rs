@@ -82,9 +82,11 @@ impl Residents {
         Lease { residents: self.clone(), serial }
     }
 
-    /// Asks a model to let go for one of another device, and says whether there is anything to wait for.
-    pub fn evict_one(&self) -> bool {
-        self.state.lock().ask_another(None, None)
+    /// Asks a model to let go for one of another device, and says whether there is anything to wait for. No model is
+    /// disturbed if the pinned weights alone are over `most_weights`.
+    pub fn evict_one(&self, most_weights: u64) -> bool {
+        let mut state = self.state.lock();
+        state.pinned_bytes(None) <= most_weights && state.ask_another(None, None)
     }
 
     fn change(&self, change: impl FnOnce(&mut State)) {
@@ -131,8 +133,7 @@ impl Lease {
         let mut state = residents.state.lock();
         let Some(own) = state.lodgers.get(&self.serial) else { return Ok(()) };
         let (model, has_stale) = (own.model.clone(), own.working_bytes > 0);
-        let pinned: u64 =
-            state.lodgers.values().filter(|it| it.is_pinned_for(Some(&model))).map(|it| it.weight_bytes).sum();
+        let pinned = state.pinned_bytes(Some(&model));
         let capacity = capacity.unwrap_or(u64::MAX);
         ensure!(
             need <= capacity.saturating_sub(pinned),
@@ -200,6 +201,10 @@ impl Lease {
 }
 
 impl State {
+    fn pinned_bytes(&self, asker: Option<&Hosted>) -> u64 {
+        self.lodgers.values().filter(|lodger| lodger.is_pinned_for(asker)).map(|lodger| lodger.weight_bytes).sum()
+    }
+
     /// Asks the next victim, unless one is about to let go. Says whether there is anything to wait for.
     fn ask_another(&mut self, head: Option<u64>, asker: Option<&Hosted>) -> bool {
         let latest = self.lodgers.values().filter_map(|lodger| Some(lodger.asked?.1)).max();

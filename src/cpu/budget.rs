@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
+use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
 use super::memory::Memory;
 use crate::backend::{Account, Charge, DeviceStatus, over_budget};
@@ -32,8 +32,10 @@ pub struct Budget {
     /// Held while the first waiter looks for room, so that it misses no notification.
     looking: Mutex<()>,
     run_ended: Condvar,
-    /// Asks one of the CPU's models to give up its weights, and says whether any will.
-    evict: Box<dyn Fn() -> bool + Send + Sync>,
+    /// Asks one of the CPU's models to give up its weights, and says whether they can come down to the given bytes.
+    evict: Box<dyn Fn(u64) -> bool + Send + Sync>,
+    /// Shared by those who have models parked. Weights stay away meanwhile, or a busy model would come straight back.
+    evicting: RwLock<()>,
     /// How long [`charge_or_evict`](Self::charge_or_evict) waits.
     eviction_timeout: Duration,
 }
@@ -48,7 +50,7 @@ impl Budget {
     pub fn new(
         bytes: Option<u64>,
         eviction_timeout: Duration,
-        evict: impl Fn() -> bool + Send + Sync + 'static,
+        evict: impl Fn(u64) -> bool + Send + Sync + 'static,
     ) -> Arc<Self> {
         Arc::new(Self {
             account: Account::new(bytes),
@@ -60,12 +62,13 @@ impl Budget {
             looking: Mutex::default(),
             run_ended: Condvar::new(),
             evict: Box::new(evict),
+            evicting: RwLock::default(),
             eviction_timeout,
         })
     }
 
     pub fn unlimited() -> Arc<Self> {
-        Self::new(None, Duration::ZERO, || false)
+        Self::new(None, Duration::ZERO, |_| false)
     }
 
     pub(super) fn bytes(&self) -> u64 {
@@ -133,12 +136,14 @@ impl Budget {
         let budget = self.bytes();
         ensure!(bytes <= budget, OutOfMemory, "it needs {bytes} bytes on the CPU, whose memory budget is {budget}");
         let end = deadline(Instant::now(), self.eviction_timeout);
+        let mut evicting = None;
         loop {
             let charged = self.charge(bytes, end.saturating_duration_since(Instant::now()));
             if charged.is_ok() || Instant::now() >= end {
                 return charged;
             }
-            if (self.evict)() {
+            evicting.get_or_insert_with(|| self.evicting.read_recursive());
+            if (self.evict)(budget - bytes) {
                 std::thread::sleep(POLL);
             } else {
                 // The last model may have been parked just now.
@@ -147,10 +152,17 @@ impl Budget {
         }
     }
 
-    /// Counts `charge` as weights, for which no run waits.
-    pub(super) fn keep_for_weights(self: &Arc<Self>, charge: Charge) -> WeightCharge {
-        self.weight_bytes.fetch_add(charge.bytes(), Ordering::SeqCst);
-        WeightCharge { budget: self.clone(), charge }
+    /// Like [`charge`](Self::charge), for a model's weights and the working memory of its first run together.
+    pub(super) fn charge_with_weights(
+        self: &Arc<Self>,
+        weight_bytes: u64,
+        working_bytes: u64,
+        timeout: Duration,
+    ) -> Result<(WeightCharge, Charge)> {
+        drop(self.evicting.try_write_for(self.eviction_timeout));
+        let mut working = self.charge(weight_bytes.saturating_add(working_bytes), timeout)?;
+        self.weight_bytes.fetch_add(weight_bytes, Ordering::SeqCst);
+        Ok((WeightCharge { budget: self.clone(), charge: working.split_off(weight_bytes) }, working))
     }
 
     /// Wakes the first waiter, if there is one. The caller must not hold a pool's lock.

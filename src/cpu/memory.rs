@@ -319,7 +319,7 @@ mod tests {
 
     #[test]
     fn a_pool_with_a_spare_of_its_own_is_refused_what_does_not_fit() {
-        let budget = Budget::new(Some(100_000), Duration::ZERO, || false);
+        let budget = Budget::new(Some(100_000), Duration::ZERO, |_| false);
         let memory = Memory::recycling(&budget, None);
         drop(memory.allocate::<u8>(&[60_000]).unwrap());
         assert!(memory.allocate::<u8>(&[110_000]).is_err());
@@ -328,7 +328,7 @@ mod tests {
 
     #[test]
     fn a_full_budget_takes_the_spares_of_other_pools_but_not_their_buffers_in_use() {
-        let budget = Budget::new(Some(100_000), Duration::ZERO, || false);
+        let budget = Budget::new(Some(100_000), Duration::ZERO, |_| false);
         let [first, second] = [(); 2].map(|()| Memory::recycling(&budget, None));
         let in_use = first.allocate::<u8>(&[60_000]).unwrap();
         let small = second.allocate::<u8>(&[10_000]).unwrap();

@@ -124,12 +124,16 @@ impl Runner for CpuRunner {
 
     fn allocate(&mut self, lane: Lane) -> Result<()> {
         let budget = self.device.host.budget();
-        let missing_weights = if self.weights.is_some() { 0 } else { self.weight_bytes };
         let run = &mut self.runs[lane.index()];
+        let timeout = self.device.stall_limit;
         self.memory.release();
-        let mut charge = budget.charge(missing_weights.saturating_add(run.working_bytes), self.device.stall_limit)?;
-        self.weights.get_or_insert_with(|| budget.keep_for_weights(charge.split_off(missing_weights)));
-        self.memory.reserve(charge);
+        if self.weights.is_some() {
+            self.memory.reserve(budget.charge(run.working_bytes, timeout)?);
+        } else {
+            let (weights, working) = budget.charge_with_weights(self.weight_bytes, run.working_bytes, timeout)?;
+            self.weights = Some(weights);
+            self.memory.reserve(working);
+        }
         run.needs_memory = false;
         Ok(())
     }

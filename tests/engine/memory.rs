@@ -1,5 +1,6 @@
 //! Working memory on the CPU: counted, kept under the budget, shared among models, and given back when they are idle.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use vkserve::testing::backend::{Limits, Seams};
@@ -66,6 +67,11 @@ fn table(bytes: u64) -> ModelSpec {
     let y = graph.apply("look up", Op::Gather { axis: 0 }, &[table, index]).unwrap();
     graph.add_output("y", y);
     ModelSpec::graph(graph).device(DeviceChoice::Cpu)
+}
+
+fn look_up(table: &Model) {
+    let outputs = table.infer([("index", Tensor::vector(vec![5_i64]))]).wait().unwrap();
+    assert_eq!(outputs["y"], Tensor::vector(vec![1.0_f32]));
 }
 
 fn cpu(engine: &Engine) -> DeviceStats {
@@ -195,10 +201,35 @@ fn a_run_parks_the_weights_that_are_in_its_way_unless_they_are_pinned() {
         assert_eq!(idle.stats().residency, Residency::Resident);
         count(&model, 2 * MIB).unwrap();
         eventually("the idle model is parked", || idle.stats().residency == Residency::Parked);
-        assert_fails(count(&model, 3 * MIB), ErrorKind::OutOfMemory, "memory budget");
+        look_up(&idle);
+        assert_fails(count(&model, 3 * MIB + 1000), ErrorKind::OutOfMemory, "memory budget");
+        assert_eq!(idle.stats().evictions, 1);
+        rig.finish(engine);
+    }
+}
 
-        let looked_up = idle.infer([("index", Tensor::vector(vec![5_i64]))]).wait().unwrap();
-        assert_eq!(looked_up["y"], Tensor::vector(vec![1.0_f32]));
+#[test]
+fn a_run_gets_its_memory_from_busy_models_too_and_none_of_their_requests_fails() {
+    for rig in interpreting_rigs() {
+        let engine = rig.builder().memory_budget(MIB).start().unwrap();
+        let tables = ["a", "b", "c"].map(|name| engine.load(name, table(MIB * 2 / 5)).wait().unwrap());
+        let counters = ["d", "e"].map(|name| engine.load(name, counter()).wait().unwrap());
+        let enough = AtomicBool::new(false);
+        std::thread::scope(|scope| {
+            let _stop = SetOnDrop(&enough);
+            for table in &tables {
+                scope.spawn(|| {
+                    while !enough.load(Ordering::SeqCst) {
+                        look_up(table);
+                    }
+                });
+            }
+            let counting = counters
+                .each_ref()
+                .map(|model| scope.spawn(|| (0..8).for_each(|_| count(model, MIB * 3 / 4).unwrap())));
+            counting.into_iter().for_each(|thread| thread.join().unwrap());
+        });
+        assert!(cpu(&engine).peak_reserved_bytes <= MIB);
         rig.finish(engine);
     }
 }
