@@ -53,6 +53,8 @@ pub struct Limits {
     pub lanes: Option<bool>,
     /// Shaders round to f16 themselves, as on a device that has no control over rounding.
     pub rounds_in_software: bool,
+    /// The driver keeps each pipeline's assembly, for a test to read.
+    pub captures_listings: bool,
     /// Threads that compile pipelines, in place of a number that follows the host's cores.
     pub compilers: Option<usize>,
     /// How long the gate holds anyone back, in place of its own few milliseconds.

@@ -5,6 +5,8 @@
 #![cfg_attr(feature = "testing", doc = include_str!("thread_bound.md"))]
 
 mod api;
+#[cfg(feature = "testing")]
+mod compiler;
 mod copying;
 mod device;
 mod guard;
@@ -21,10 +23,11 @@ mod transfer;
 mod weights;
 
 #[cfg(feature = "testing")]
-pub use api::{Buffer, Commands, Stream, validation_messages};
+pub use api::{Buffer, Commands, Listing, PipelineDesc, Shader, Stream, validation_messages};
 pub use device::open;
 #[cfg(feature = "testing")]
 pub use {
+    compiler::Compiler,
     kernels::{LANE_VARIANTS, MOST_VARIANTS, NORMED_VARIANTS},
     runner::VulkanRunner,
 };

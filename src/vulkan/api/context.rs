@@ -49,8 +49,12 @@ impl Context {
         let priorities = vec![1.0; physical.queues.clamp(1, MOST_QUEUES) as usize];
         let queues =
             [vk::DeviceQueueCreateInfo::default().queue_family_index(physical.family).queue_priorities(&priorities)];
-        let extensions =
-            [(matrix, khr::cooperative_matrix::NAME), (physical.is_portability_subset, khr::portability_subset::NAME)];
+        let captures_listings = desc.seams.limits.captures_listings;
+        let extensions = [
+            (matrix, khr::cooperative_matrix::NAME),
+            (physical.is_portability_subset, khr::portability_subset::NAME),
+            (captures_listings, khr::pipeline_executable_properties::NAME),
+        ];
         let extensions: Vec<_> = extensions.iter().filter(|it| it.0).map(|it| it.1.as_ptr()).collect();
         let mut v11 = vk::PhysicalDeviceVulkan11Features::default().storage_buffer16_bit_access(true);
         let mut v12 = vk::PhysicalDeviceVulkan12Features::default()
@@ -67,6 +71,11 @@ impl Context {
             .push_next(&mut v12);
         if matrix {
             info = info.push_next(&mut v13).push_next(&mut units);
+        }
+        let mut listings =
+            vk::PhysicalDevicePipelineExecutablePropertiesFeaturesKHR::default().pipeline_executable_info(true);
+        if captures_listings {
+            info = info.push_next(&mut listings);
         }
 
         let unavailable =

@@ -13,6 +13,8 @@ mod descriptor;
 mod float_controls;
 mod heap;
 mod instance;
+#[cfg(feature = "testing")]
+mod listing;
 mod physical;
 mod pipelines;
 mod quirks;
@@ -26,13 +28,13 @@ pub use buffer::{Buffer, Memory};
 pub use commands::{Commands, Recorder};
 pub use context::Context;
 pub use descriptor::Descriptor;
-#[cfg(feature = "testing")]
-pub use instance::validation_messages;
 pub use physical::{Fragment, Lanes, Physical, Traits};
 pub use pipelines::{PUSH_WORDS, Pipeline, PipelineDesc, Pipelines, Shader};
 pub use staging::Staging;
 pub use stream::Stream;
 pub use timestamps::Timestamps;
+#[cfg(feature = "testing")]
+pub use {instance::validation_messages, listing::Listing};
 
 /// Makes a type neither `Send` nor `Sync`.
 type ThreadBound = PhantomData<*const ()>;

@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 
 use super::{Buffer, Context, Descriptor, cache_file};
 use crate::backend::{Live, Object, Site};
-use crate::error::{Result, ensure, error};
-use crate::process::{Renewal, exiting, log};
+use crate::error::{Result, error};
+use crate::process::{Renewal, ensure_not_exiting, log};
 
 /// The 128 bytes of push constants that every device has.
 pub const PUSH_WORDS: usize = 32;
@@ -162,10 +162,11 @@ impl Pipelines {
         Ok(())
     }
 
-    fn compile(&self, desc: &PipelineDesc) -> Result<Pipeline> {
+    /// Compiles a pipeline that is not kept for others.
+    pub fn compile(&self, desc: &PipelineDesc) -> Result<Pipeline> {
         let Shared { context, layout, cache, .. } = &*self.shared;
         // The exit hook waits for this thread, and a whole model's compiles could outlast its patience.
-        ensure!(!exiting(), Stopped, "the process is exiting");
+        ensure_not_exiting()?;
         context.enter(Site::Compile)?;
         let controls = &context.physical.float_controls;
         let mut code: Vec<u32> = desc.shader.code.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect();
@@ -193,7 +194,10 @@ impl Pipelines {
                 stage = stage.push_next(&mut subgroups);
             }
         }
-        let info = vk::ComputePipelineCreateInfo::default().stage(stage).layout(*layout);
+        let mut info = vk::ComputePipelineCreateInfo::default().stage(stage).layout(*layout);
+        if context.seams.limits.captures_listings {
+            info = info.flags(vk::PipelineCreateFlags::CAPTURE_INTERNAL_REPRESENTATIONS_KHR);
+        }
         // SAFETY: all that `info` points to outlives the call, the cache synchronises itself, and a pipeline does not
         // need its module afterwards.
         let created = unsafe {
