@@ -12,6 +12,7 @@ conda_packages=(mesa-lavapipe vulkan-validation-layers libvulkan-loader glslang=
 cross_rust=1.94.0
 cross_targets=(x86_64-pc-windows-msvc x86_64-linux-android)
 debian_packages=(mesa-vulkan-drivers vulkan-validationlayers libvulkan1)
+vendor_packages=(mesa-drm-shim "${debian_packages[@]}")
 debian_libraries=root/usr/lib/$(uname -m)-linux-gnu
 
 have() { command -v "$1" >/dev/null; }
@@ -138,11 +139,34 @@ create_debian_vulkan() {
         expose_manifests "$1/root/usr/share" "$1/$debian_libraries" "$1/exposed"
 }
 
-# unpack_debian PACKAGE... FOLDER: unpacks into FOLDER/root those packages, and dependencies, that the system lacks.
+# use_vendor_compilers: installs Mesa's drivers for other vendors' GPUs, and the shims that stand in for their kernel
+# drivers. It needs Debian.
+use_vendor_compilers() {
+    once vendors "${vendor_packages[*]}" create_vendor_compilers && export VKSERVE_VENDORS=$tools/vendors/root
+}
+
+# Only Debian's unstable suite has the shims. Its packages come from the mirror that the system uses, and with all that
+# they depend on, since they need a newer C library.
+create_vendor_compilers() {
+    local mirror keyring=/usr/share/keyrings/debian-archive-keyring.gpg
+    have apt-get || return
+    # shellcheck disable=SC2016
+    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' | grep -m 1 '/debian/$') || return
+    mkdir -p "$1" && touch "$1/status" && echo "deb [signed-by=$keyring] $mirror unstable main" >"$1/sources.list" &&
+        unpack_debian -o "Dir::Etc::SourceList=$1/sources.list" -o Dir::Etc::SourceParts=- \
+            -o "Dir::State::Status=$1/status" -- "${vendor_packages[@]}" "$1"
+}
+
+# unpack_debian [OPTION_OF_APT... --] PACKAGE... FOLDER: unpacks into FOLDER/root those packages, and dependencies, that
+# the system lacks.
 unpack_debian() {
     local folder=${*: -1} package
     local apt=(apt-get -qq -o "Dir::State::Lists=$folder/lists" -o "Dir::Cache=$folder/cache" -o Debug::NoLocking=1
         -o "APT::Sandbox::User=$(id -un)")
+    if [[ $1 == -* ]]; then
+        while [[ $1 != -- ]]; do apt+=("$1") && shift; done
+        shift
+    fi
     have apt-get &&
         mkdir -p "$folder"/{lists/partial,cache/archives/partial,root} &&
         "${apt[@]}" update &&

@@ -13,11 +13,16 @@ mod cpu;
 mod gpu;
 mod harness;
 mod reference;
+mod vendors;
 
 use harness::Target;
 
 macro_rules! families {
-    ($($family:ident),+) => {$(
+    ($($family:ident),+) => {
+        const FAMILIES: &[fn(&mut builder::Table)] = &[$(cases::$family::add),+];
+        $(families!(@tests $family);)+
+    };
+    (@tests $family:ident) => {
         mod $family {
             families!(@targets $family:
                 matches_on_the_cpu Cpu,
@@ -34,7 +39,7 @@ macro_rules! families {
                 crate::barriers::check(crate::cases::$family::add);
             }
         }
-    )+};
+    };
     (@targets $family:ident: $($test:ident $target:ident),+) => {$(
         #[test]
         fn $test() {
