@@ -14,7 +14,7 @@ use crate::series::{forget_shaders, run_series};
 const STATUS: i32 = 7;
 /// Real drivers register most of their handlers within this time of the first start.
 const EARLY_MICROSECONDS: u64 = 40_000;
-const INTERRUPTIONS: usize = 6;
+const INTERRUPTIONS: usize = 20;
 
 pub fn exit_early(backend: &Backend) {
     run_series("Rust, early in its first start,", backend, if common::full() { 1000 } else { 100 }, |run| {

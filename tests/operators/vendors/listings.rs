@@ -127,9 +127,19 @@ fn rounding_to_f16(driver: Driver, line: &str) -> Option<Rounding> {
             let instruction = word(|it| it.starts_with("f2fp.") || it.starts_with("f2f.") && it.contains(".f16.f32"))?;
             instruction == "f2fp.pack_ab" || instruction.ends_with(".re")
         }
+        Driver::Turnip if narrows_its_result(line) => false,
         Driver::Turnip => line.split_once("cov.f32f16")?.1.contains("(even)"),
     };
     Some(if is_nearest { Rounding::Nearest } else { Rounding::Other })
+}
+
+/// Whether a line of Adreno's assembly computes on full registers and writes a half register, which truncates.
+fn narrows_its_result(line: &str) -> bool {
+    // Modifiers stand in brackets, before the instruction and before each operand.
+    let mut words = line.split_whitespace().filter_map(|word| word.rsplit(')').next()).filter(|word| !word.is_empty());
+    let is_float_arithmetic = words.next().is_some_and(|word| word.ends_with(".f") || word.ends_with(".f32"));
+    let writes_a_half = words.next().is_some_and(|word| word.starts_with("hr"));
+    is_float_arithmetic && writes_a_half && words.any(|word| word.starts_with('r'))
 }
 
 #[test]
@@ -149,6 +159,9 @@ fn conversions_that_truncate_are_told_from_those_that_round() {
         (Driver::Nvk, "r1 = f2f.f32.f16.re r2", None),
         (Driver::Turnip, "(rpt1)cov.f32f16 (even)hr1.x, r2.x", Some(Nearest)),
         (Driver::Turnip, "cov.f32f16 hr1.x, r2.x", Some(Other)),
+        (Driver::Turnip, "(sy)mad.f32 hr1.x, c2.x, r3.x, (last)r4.x", Some(Other)),
+        (Driver::Turnip, "mad.f32 r1.x, c2.x, r3.x, r4.x", None),
+        (Driver::Turnip, "add.f hr1.x, hr2.x, hr3.x", None),
         (Driver::Turnip, "cov.f16f32 r1.x, hr2.x", None),
     ] {
         assert_eq!(rounding_to_f16(driver, line), expected, "{line}");
