@@ -1,4 +1,4 @@
-//! What the exit hook knows of drivers apart from any engine: whether one is loaded, and whether a host's thread is in one.
+//! What the exit hook knows of drivers apart from any engine: whether one is loaded, and which calls are in one.
 
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};

@@ -1,8 +1,8 @@
 //! The exit hook, and the list of engines that it stops.
 //!
 //! Exit handlers run newest first, and a driver registers its own as it is loaded, compiles and runs its first kernels.
-//! The hook must run before all of them. Under glibc it runs before any handler at all: from a thread-local destructor of
-//! the main thread, or from a redirected call of `exit` (see `interception`). For other exits the hook is a handler
+//! The hook must run before all of them. Under glibc it runs before any handler at all: from a thread-local destructor
+//! of the main thread, or from a redirected call of `exit` (see `interception`). For other exits the hook is a handler
 //! itself, and is registered again whenever the driver may have added some (see `renewal`).
 
 use std::cell::Cell;

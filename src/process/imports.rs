@@ -47,7 +47,7 @@ pub struct LoadedObject {
 
 pub fn loaded_objects() -> Vec<LoadedObject> {
     unsafe extern "C" fn collect(info: *mut libc::dl_phdr_info, _: usize, objects: *mut c_void) -> c_int {
-        // SAFETY: the dynamic linker describes an object that stays mapped during this call, and `objects` is the list below.
+        // SAFETY: the object stays mapped during this call, and `objects` is the list below.
         unsafe { (*objects.cast::<Vec<LoadedObject>>()).extend(LoadedObject::describe(&*info)) };
         0
     }

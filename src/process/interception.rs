@@ -1,8 +1,8 @@
 //! Runs the exit hook ahead of a driver's exit handlers, however recently the driver has registered them.
 //!
 //! glibc's `exit` takes handlers from the top of one list, and each registration goes on top. No registration of ours
-//! can therefore be ahead of one that a driver makes a moment later. So the host's calls of `exit` are redirected to run
-//! the hook before the C library looks at the list.
+//! can therefore be ahead of one that a driver makes a moment later. So the host's calls of `exit` are redirected to
+//! run the hook before the C library looks at the list.
 //!
 //! Some exits pass through no import: a call of `exit` found by `dlsym`, or one inside the C library. For those, the
 //! drivers' calls of `__cxa_atexit` are redirected too, so that the hook is registered again right after each handler.

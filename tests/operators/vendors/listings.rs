@@ -6,7 +6,7 @@ use vkserve::testing::vulkan::Listing;
 
 use super::drivers::Driver;
 
-/// NIR's additions and comparisons. Products are left out, since a compiler makes some of its own for division and `sin`.
+/// NIR's additions and comparisons. Products are left out, since a compiler adds some of its own.
 const MUST_KEEP_NAN: [&str; 9] = ["fadd", "fsub", "ffma", "feq", "fneu", "flt", "fltu", "fge", "fgeu"];
 /// The shaders that give masked scores minus infinity, by the start of their names.
 const MASK_WITH_INFINITY: [&str; 2] = ["softmax", "attention"];
