@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use bytemuck::Zeroable;
 use half::f16;
-use half::slice::HalfFloatSliceExt;
 use parking_lot::RwLock;
 
 use super::spill::{Extent, Spill};
 use crate::error::{Result, error};
 use crate::graph::Graph;
 use crate::plan::{Storage, Weight};
-use crate::tensor::Tensor;
+use crate::tensor::{Element, Encoding, Tensor};
 
 /// A smaller bale is packed too soon to be worth starting threads for.
 const SHARED_PACKING: usize = 4 << 20;
@@ -100,22 +100,32 @@ impl Bale {
         Ok(())
     }
 
-    /// The `len` elements of the constant behind `weight`.
-    pub fn unpack(&self, weight: &Weight, offset: usize, len: usize) -> Result<Vec<f32>> {
-        let mut stored = zeros::<f32>(weight.len)?;
-        if weight.storage == Storage::F16 {
-            let mut words = zeros::<u32>(weight.bytes().div_ceil(4))?;
-            self.read(offset, bytemuck::cast_slice_mut(&mut words))?;
-            weight.blocks.inspect(|blocks| blocks.unpack(&mut words));
-            bytemuck::cast_slice::<u32, f16>(&words)[..weight.len].convert_to_f32_slice(&mut stored);
-        } else {
-            self.read(offset, bytemuck::cast_slice_mut(&mut stored))?;
+    /// The constant behind `weight`, with the shape and the encoding that its `hollow` form has kept.
+    pub fn unpack(&self, weight: &Weight, offset: usize, hollow: &Tensor) -> Result<Tensor> {
+        let mut words = zeros::<u32>(weight.bytes().div_ceil(4))?;
+        self.read(offset, bytemuck::cast_slice_mut(&mut words))?;
+        weight.blocks.inspect(|blocks| blocks.unpack(&mut words));
+        let bits = bytemuck::cast_slice::<u32, f16>(&words);
+        let value = |at: usize| match weight.storage {
+            Storage::F16 => Encoding::F16.decode_one(bits[at]),
+            Storage::BF16 => Encoding::BF16.decode_one(bits[at]),
+            _ => f32::from_bits(words[at]),
+        };
+        match hollow.encoding() {
+            Some(encoding) => rearrange(weight, hollow, |at| encoding.encode_one(value(at)))?.encoded_as(encoding),
+            None => rearrange(weight, hollow, value),
         }
-        let Some((from, to)) = weight.pieces.first() else { return Ok(stored) };
-        let mut values = zeros(len)?;
-        from.positions().zip(to.positions()).for_each(|(from, to)| values[from] = stored[to]);
-        Ok(values)
     }
+}
+
+/// A tensor of the shape of `hollow`, from the `element` at each position of the `weight` that was packed from it.
+fn rearrange<T: Element + Zeroable>(weight: &Weight, hollow: &Tensor, element: impl Fn(usize) -> T) -> Result<Tensor> {
+    let mut values = zeros(hollow.len())?;
+    match weight.pieces.first() {
+        Some((from, to)) => from.positions().zip(to.positions()).for_each(|(from, to)| values[from] = element(to)),
+        None => values.iter_mut().enumerate().for_each(|(at, value)| *value = element(at)),
+    }
+    Tensor::new(hollow.shape(), values)
 }
 
 pub fn in_turn(jobs: Vec<Job>) -> Result<()> {
@@ -127,6 +137,6 @@ fn constant<'a>(graph: &'a Graph, weight: &Weight) -> Result<&'a Tensor> {
     constant.ok_or_else(|| error!(Internal, "a weight is not a constant"))
 }
 
-fn zeros<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
+fn zeros<T: Zeroable>(len: usize) -> Result<Vec<T>> {
     bytemuck::try_zeroed_vec(len).map_err(|()| error!(OutOfMemory, "the host has no room for a model's weights"))
 }

@@ -48,8 +48,8 @@ impl Stash {
     /// `graph` with its large constants in bales, as they are.
     pub fn of_constants(graph: Arc<Graph>) -> Result<Self> {
         let weight = |source| {
-            let len = graph.constant(source).filter(|tensor| is_large(tensor))?.len();
-            Some(Arc::new(Weight::new(source, Storage::F32, len, Vec::new())))
+            let constant = graph.constant(source).filter(|tensor| is_large(tensor))?;
+            Some(Arc::new(Weight::new(source, Storage::of_constant(constant).ok()?, constant.len(), Vec::new())))
         };
         let weights: Vec<_> = (0..graph.facts().len()).map(ValueId).filter_map(weight).collect();
         let mut stash = Self::whole(graph);
@@ -75,7 +75,7 @@ impl Stash {
         let mut graph = self.skeleton.clone();
         for (source, (bale, weight, offset)) in self.sources() {
             if let Some(hollow) = self.skeleton.constant(source).filter(|tensor| tensor.is_hollow()) {
-                let tensor = Tensor::new(hollow.shape(), bale.unpack(weight, offset, hollow.len())?)?;
+                let tensor = bale.unpack(weight, offset, hollow)?;
                 Arc::make_mut(&mut graph).replace_constant(source, tensor);
             }
         }
@@ -158,7 +158,8 @@ impl Stash {
                     [(from, _)] => from.len() == constant.len() && from.permute(&from.order()).is_dense(),
                     _ => false,
                 };
-                if is_whole && (weight.storage == Storage::F32 || !sources.contains_key(&weight.source)) {
+                let is_exact = weight.storage == Storage::F32 || Storage::of_constant(constant) == Ok(weight.storage);
+                if is_whole && (is_exact || !sources.contains_key(&weight.source)) {
                     sources.insert(weight.source, (&**bale, &**weight, *offset));
                 }
             }
@@ -175,7 +176,30 @@ fn is_large(tensor: &Tensor) -> bool {
 mod tests {
     use super::*;
     use crate::plan::Blocks;
-    use crate::tensor::Layout;
+    use crate::tensor::{Encoding, Layout};
+
+    #[test]
+    fn an_encoded_constant_comes_back_encoded_from_any_storage() {
+        let dense = Layout::dense(&[64, 65]);
+        let turned = vec![(dense.permute(&[1, 0]), Layout::dense(&[65, 64]))];
+        for encoding in [Encoding::F16, Encoding::BF16] {
+            let bits = (0..64 * 65).map(|at| encoding.encode_one((at % 251) as f32)).collect();
+            let constant = Tensor::new([64, 65], bits).unwrap().encoded_as(encoding).unwrap();
+            for storage in [encoding.into(), Storage::F16, Storage::F32] {
+                for pieces in [Vec::new(), turned.clone()] {
+                    let mut graph = Graph::default();
+                    let source = graph.add_constant(constant.clone());
+                    let mut stash = Stash::whole(Arc::new(graph));
+                    let packing = Packing { limit: usize::MAX, custodian: &drop, packers: &in_turn, spill: None };
+                    stash
+                        .pack(&[&Arc::new(Weight::new(source, storage, 64 * 65, pieces))], |_| false, &packing)
+                        .unwrap();
+                    assert!(stash.skeleton().constant(source).unwrap().is_hollow());
+                    assert!(stash.graph().unwrap().constant(source) == Some(&constant), "{encoding:?} in {storage:?}");
+                }
+            }
+        }
+    }
 
     #[test]
     fn a_graph_comes_back_whole_from_any_layout_in_memory_and_on_disk() {

@@ -15,7 +15,7 @@ use super::value::Value;
 use crate::backend::HostMemory;
 use crate::error::{Result, error};
 use crate::graph::{Fact, Graph, Node, Op, ValueId};
-use crate::tensor::Tensor;
+use crate::tensor::{DType, Tensor};
 
 /// How long a run keeps a worker before it queues again, behind the other models.
 const TURN: Duration = Duration::from_millis(4);
@@ -31,9 +31,16 @@ impl Host {
         let memory = Memory::plain();
         let cx = Context::new(self, &memory);
         let inputs = inputs.iter().map(|input| input.clone().map(Value::from)).collect();
-        let checked = Checked::new(cx, op, inputs)?;
+        let mut checked = Checked::new(cx, op, inputs)?;
+        // A constant that is only rearranged stays encoded.
+        let (bits, encoding) = ops::as_bits(op, &checked.inputs).unzip();
+        checked.inputs = bits.unwrap_or(checked.inputs);
         let outputs = Kept::default().compute(if checked.heavy { cx.with_workers() } else { cx }, checked)?;
-        outputs.into_iter().map(|value| value.to_tensor(cx)).collect()
+        let finish = |value: Value| match encoding {
+            Some(encoding) if value.dtype == DType::F16 => value.to_tensor(cx)?.encoded_as(encoding),
+            _ => value.to_tensor(cx),
+        };
+        outputs.into_iter().map(finish).collect()
     }
 }
 

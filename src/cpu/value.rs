@@ -1,13 +1,13 @@
 //! What flows between nodes: a shared buffer, and the layout of a tensor within it.
 
 use std::any::Any;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::context::Context;
 use super::memory::{Buffer, reserved};
 use super::number::Scalar;
-use crate::error::{Result, error};
-use crate::tensor::{DType, Layout, Tensor, with_element};
+use crate::error::{Error, Result, error};
+use crate::tensor::{DType, Encoding, Layout, Tensor, with_element};
 
 #[derive(Clone)]
 pub struct Value {
@@ -21,11 +21,24 @@ enum Storage {
     Tensor(Tensor),
     /// A [`Buffer`] of the value's type.
     Recycled(Arc<dyn Any + Send + Sync>),
+    Encoded(Arc<Encoded>),
+}
+
+/// An encoded constant. A kernel that has packed it never asks for its elements, so it is decoded on demand.
+struct Encoded {
+    constant: Tensor,
+    decoded: OnceLock<Result<Tensor>>,
 }
 
 impl From<Tensor> for Value {
     fn from(tensor: Tensor) -> Self {
-        Self { dtype: tensor.dtype(), layout: Layout::dense(tensor.shape()), storage: Storage::Tensor(tensor) }
+        let dtype = tensor.dtype();
+        let layout = Layout::dense(tensor.shape());
+        let storage = match tensor.encoding() {
+            Some(_) => Storage::Encoded(Arc::new(Encoded { constant: tensor, decoded: OnceLock::new() })),
+            None => Storage::Tensor(tensor),
+        };
+        Self { storage, dtype, layout }
     }
 }
 
@@ -52,7 +65,13 @@ impl Value {
 
     /// The bytes of its elements, unless they are those of a tensor.
     pub fn own_bytes(&self) -> usize {
-        if matches!(self.storage, Storage::Recycled(_)) { self.len() * self.dtype.size() } else { 0 }
+        if matches!(self.storage, Storage::Tensor(_)) { 0 } else { self.len() * self.dtype.size() }
+    }
+
+    /// For a view of an encoded constant: the same view of its bits, as `F16`, and their encoding.
+    pub fn bits(&self) -> Option<(Self, Encoding)> {
+        let Storage::Encoded(encoded) = &self.storage else { return None };
+        Some((Self::from(encoded.constant.stored()).view(self.layout.clone()), encoded.constant.encoding()?))
     }
 
     /// The whole buffer, which the layout indexes.
@@ -60,6 +79,10 @@ impl Value {
         let buffer = match &self.storage {
             Storage::Tensor(tensor) => tensor.as_slice().ok(),
             Storage::Recycled(buffer) => buffer.downcast_ref::<Buffer<T>>().map(|buffer| &buffer[..]),
+            Storage::Encoded(encoded) => {
+                let decoded = encoded.decoded.get_or_init(|| encoded.constant.decoded());
+                decoded.as_ref().map_err(Error::clone)?.as_slice().ok()
+            }
         };
         buffer.ok_or_else(|| error!(Internal, "a kernel for {} was given {}", T::DTYPE, self.dtype))
     }

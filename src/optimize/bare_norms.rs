@@ -65,5 +65,5 @@ fn norm_before<'d>(draft: &'d Draft, node: &Node) -> Option<&'d Node> {
 }
 
 fn is_finite(tensor: &Tensor) -> bool {
-    tensor.as_slice::<f32>().is_ok_and(|numbers| numbers.iter().all(|number| number.is_finite()))
+    tensor.all_floats(f32::is_finite)
 }

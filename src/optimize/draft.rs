@@ -244,8 +244,10 @@ impl<'a> Draft<'a> {
     }
 
     fn add_value(&mut self, fact: Fact, producer: Option<usize>) -> ValueId {
-        let floats = fact.constant().and_then(|tensor| tensor.as_slice::<f32>().ok()).unwrap_or_default();
-        let uniform = floats.first().copied().filter(|first| floats.iter().all(|other| other == first));
+        let uniform = fact.constant().and_then(|tensor| {
+            let first = tensor.iter_f64().next()? as f32;
+            tensor.all_floats(|other| other == first).then_some(first)
+        });
         fact.constant().inspect(|tensor| self.folder.hold(tensor));
         self.values.push(Value { fact, producer, turn: 0, readers: 0, replaced_by: None, uniform });
         ValueId(self.values.len() - 1)

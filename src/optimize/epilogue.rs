@@ -121,7 +121,9 @@ fn per_channel(draft: &Draft, function: Binary, node: &Node) -> Option<(Node, Ve
             (Op::ConvTranspose { .. }, _) => (1, shape[1].size()?),
             _ => return None,
         };
-        let numbers = match (&varying_axes(term.shape(), shape)?[..], term.as_slice::<f32>().ok()?) {
+        let varying = varying_axes(term.shape(), shape).filter(|varying| varying.len() <= 1)?;
+        let term = term.decoded().ok()?;
+        let numbers = match (&varying[..], term.as_slice::<f32>().ok()?) {
             ([], &[number]) if channels <= MAX_REPEATS => vec![number; channels],
             (varying, numbers) if varying == [axis] && numbers.len() == channels => numbers.to_vec(),
             _ => return None,

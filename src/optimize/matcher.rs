@@ -80,9 +80,8 @@ impl Draft<'_> {
 
     /// Whether `layer` can hold the constant `weights`, which a rewrite has made, in its precision.
     pub fn fits_weights_of(&self, layer: &Node, weights: ValueId) -> bool {
-        let is_in_range = |all: &[f32]| !all.iter().any(|weight| weight.abs() > f16::MAX.to_f32());
-        layer.precision == Precision::F32
-            || self.constant(weights).is_some_and(|it| it.as_slice().is_ok_and(is_in_range))
+        let is_in_range = |weight: f32| weight.abs() <= f16::MAX.to_f32();
+        layer.precision == Precision::F32 || self.constant(weights).is_some_and(|it| it.all_floats(is_in_range))
     }
 
     /// The numbers in an integer constant.

@@ -83,8 +83,9 @@ impl Builder {
 
     /// A constant of the graph, stored as it is.
     pub fn constant(&mut self, source: ValueId, tensor: &Tensor) -> Result<View> {
-        let large = tensor.dtype() == DType::F32 && tensor.len() > SMALL_CONSTANT;
-        let storage = if large { self.capabilities.storage } else { Storage::of(tensor.dtype())? };
+        let own = Storage::of_constant(tensor)?;
+        let large = own == Storage::F32 && tensor.len() > SMALL_CONSTANT;
+        let storage = if large { self.capabilities.storage } else { own };
         if let Some(view) = self.constants.get(&(source, storage)) {
             return Ok(view.clone());
         }
@@ -190,7 +191,8 @@ impl Builder {
         // A few bytes of a model can ask for any stride, dilation or size of window.
         let in_proportion = pieces.len() <= MOST_PIECES && layout.len() <= (64 * view.layout.len()).max(1 << 20);
         check_window(in_proportion)?;
-        let (storage, pieces) = (self.capabilities.storage, pieces.collect::<Vec<_>>());
+        let storage = self.factor_storage(view);
+        let pieces: Vec<_> = pieces.collect();
         if let Some(source) = self.whole_constant(view) {
             return self.weight(Weight::new(source, storage, layout.span(), pieces), layout);
         }
@@ -219,18 +221,29 @@ impl Builder {
 
     /// `view` as a row operand of `shape`, which has the same last axis. Copied only if it must be.
     pub fn rows(&mut self, view: &View, shape: &[usize]) -> Result<View> {
-        let usable = view.storage == self.capabilities.storage && !self.is_uploaded(view);
+        self.rows_in(self.capabilities.storage, view, shape)
+    }
+
+    /// The same in another `storage`.
+    pub fn rows_in(&mut self, storage: Storage, view: &View, shape: &[usize]) -> Result<View> {
+        let usable = view.storage == storage && !self.is_uploaded(view);
         let reshaped = view.layout.reshape(shape).map(|layout| view.with(layout));
         match reshaped.filter(|reshaped| usable && self.has_rows(reshaped)) {
             Some(reshaped) => Ok(reshaped),
-            None => self.tight_rows(view, shape),
+            None => self.tight_rows(storage, view, shape),
         }
     }
 
-    /// Like [`Self::rows`], but always a copy, with no more between the rows than fills their last chunk.
-    pub fn tight_rows(&mut self, view: &View, shape: &[usize]) -> Result<View> {
-        let arranged = self.arrange(view, self.padded_rows(view.shape()), self.capabilities.storage)?;
+    /// Like [`Self::rows_in`], but always a copy, with no more between the rows than fills their last chunk.
+    pub fn tight_rows(&mut self, storage: Storage, view: &View, shape: &[usize]) -> Result<View> {
+        let arranged = self.arrange(view, self.padded_rows(view.shape()), storage)?;
         Ok(arranged.with(self.padded_rows(shape)))
+    }
+
+    /// The storage in which a product reads `view` as its `b`. In f32, a weight of 16 bits stays as it is.
+    pub fn factor_storage(&self, view: &View) -> Storage {
+        let stays = self.capabilities.storage == Storage::F32 && self.whole_constant(view).is_some();
+        if stays { view.storage } else { self.capabilities.storage }
     }
 
     /// Row-major, with each row starting on a chunk's boundary.
@@ -241,7 +254,7 @@ impl Builder {
     /// The storage for a float computed from `inputs`. Where the node allows f16, it turns f16 only downstream of a
     /// product or a large table, so that masks, positions and coordinates keep their range.
     pub fn float_storage<'a>(&self, inputs: impl IntoIterator<Item = &'a View>) -> Storage {
-        let any_half = inputs.into_iter().any(|input| input.storage == Storage::F16);
+        let any_half = inputs.into_iter().any(|input| matches!(input.storage, Storage::F16 | Storage::BF16));
         if any_half { self.capabilities.storage } else { Storage::F32 }
     }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::error::{Result, bail};
 use crate::graph::{Binary, Cell, Pooling, Reduction, Slide, Unary};
-use crate::tensor::{DType, Layout};
+use crate::tensor::{DType, Encoding, Layout, Tensor};
 
 /// How a device holds elements. Kernels read `BF16` and `U8`, but never write them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -28,6 +28,11 @@ impl Storage {
             DType::U8 | DType::Bool => Self::U8,
             DType::F64 => bail!(Unsupported, "there is no GPU kernel for f64"),
         })
+    }
+
+    /// The storage that holds `constant` as it is.
+    pub fn of_constant(constant: &Tensor) -> Result<Self> {
+        constant.encoding().map_or_else(|| Self::of(constant.dtype()), |encoding| Ok(encoding.into()))
     }
 
     /// The storage in which a kernel can write what this holds.
@@ -58,6 +63,15 @@ impl Storage {
             Self::F32 | Self::I32 => 4,
             Self::F16 | Self::BF16 => 2,
             Self::U8 => 1,
+        }
+    }
+}
+
+impl From<Encoding> for Storage {
+    fn from(encoding: Encoding) -> Self {
+        match encoding {
+            Encoding::F16 => Self::F16,
+            Encoding::BF16 => Self::BF16,
         }
     }
 }
@@ -136,6 +150,7 @@ pub enum Kernel {
     Recurrent(Passes),
     /// `result [batch, m, n]`, rows `a [batch, pixels, k]`, rows `b [batch, n, taps, k]` with no gap between taps,
     /// `F32` `bias [batch, n]?`, rows `residual [batch, m, n]?`. Without a window, `pixels` is `m` and there is one tap.
+    /// In a product of `F32` rows, a `b` that is a weight may have 16 bits.
     Product(Product),
     /// Rows `result [pixels, c]`, rows `x [n, h, w, c]`, and for a convolution rows `weights [taps, c]`,
     /// `F32` `bias [c]?`, rows `residual [pixels, c]?`.

@@ -271,7 +271,8 @@ impl<'a> Walk<'a> {
 
     fn finish(self) -> Result<Plan> {
         let Self { builder, capabilities, scope: Scope { values, .. }, known, mut plan, .. } = self;
-        plan.known = known.into_iter().filter_map(|at| Some((at, values[at.0].fact.constant()?.clone()))).collect();
+        let known = known.into_iter().filter_map(|at| Some((at, values[at.0].fact.constant()?)));
+        plan.known = known.map(|(at, tensor)| Ok((at, tensor.decoded()?))).collect::<Result<_>>()?;
         schedule::order(builder.tasks, &mut plan.stages);
         bus::narrow_transfers(&mut plan.stages, capabilities.narrowing);
         memory::place(builder.drafts, capabilities, &mut plan)?;

@@ -1,10 +1,15 @@
 //! Converts host tensors to the bytes that a device holds.
 
+use half::f16;
+
 use super::blocks::SIDE;
 use super::{Blocks, Storage};
 use crate::error::Result;
 use crate::graph::ValueId;
-use crate::tensor::{DType, Layout, Tensor, narrow};
+use crate::tensor::{DType, Encoding, Layout, Tensor, narrow};
+
+/// Elements that are gathered or decoded at a time.
+const RUN: usize = 1 << 12;
 
 /// A recipe for one constant in the layout that a kernel wants. Equal recipes share memory.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -73,9 +78,25 @@ impl Weight {
         if self.pieces.is_empty() {
             return write_tensor(constant, self.storage, packed);
         }
-        /// Elements that are gathered at a time.
-        const RUN: usize = 1 << 12;
-        let (values, size) = (constant.as_slice::<f32>()?, self.storage.size());
+        match constant.encoding() {
+            Some(encoding) => {
+                let write = |bits: &[f16], bytes: &mut [u8]| write_encoded(bits, encoding, self.storage, bytes);
+                Ok(self.lay_out_pieces(constant.stored().as_slice()?, packed, write))
+            }
+            None => {
+                Ok(self.lay_out_pieces(constant.as_slice()?, packed, |run, to| write_floats(run, self.storage, to)))
+            }
+        }
+    }
+
+    /// `write` stores a run of elements, and says whether one saturated.
+    fn lay_out_pieces<T: Copy>(
+        &self,
+        values: &[T],
+        packed: &mut [u8],
+        write: impl Fn(&[T], &mut [u8]) -> bool,
+    ) -> bool {
+        let size = self.storage.size();
         let mut run = Vec::new();
         let mut saturated = false;
         for (from, to) in &self.pieces {
@@ -93,17 +114,20 @@ impl Weight {
                 for (place, first) in places.zip((0..count).step_by(RUN)) {
                     run.clear();
                     run.extend((first..count.min(first + RUN)).map(|index| values[from + index * stride]));
-                    saturated |= write_floats(&run, self.storage, place);
+                    saturated |= write(&run, place);
                 }
             }
         }
-        Ok(saturated)
+        saturated
     }
 }
 
 /// Writes `tensor` densely into `bytes`, which is aligned and just long enough. Never reads `bytes`. Says whether a value
 /// saturated on its way to f16.
 pub fn write_tensor(tensor: &Tensor, storage: Storage, bytes: &mut [u8]) -> Result<bool> {
+    if let Some(encoding) = tensor.encoding() {
+        return Ok(write_encoded(tensor.stored().as_slice()?, encoding, storage, bytes));
+    }
     match tensor.dtype() {
         DType::F32 => return Ok(write_floats(tensor.as_slice()?, storage, bytes)),
         DType::I8 => {
@@ -113,6 +137,21 @@ pub fn write_tensor(tensor: &Tensor, storage: Storage, bytes: &mut [u8]) -> Resu
         _ => bytes.copy_from_slice(tensor.as_bytes()),
     }
     Ok(false)
+}
+
+fn write_encoded(bits: &[f16], encoding: Encoding, storage: Storage, bytes: &mut [u8]) -> bool {
+    if storage == encoding.into() {
+        bytes.copy_from_slice(bytemuck::cast_slice(bits));
+        return false;
+    }
+    let mut values = vec![0.0; bits.len().min(RUN)];
+    let mut saturated = false;
+    for (bits, bytes) in bits.chunks(RUN).zip(bytes.chunks_mut(RUN * storage.size())) {
+        let values = &mut values[..bits.len()];
+        encoding.decode(bits, values);
+        saturated |= write_floats(values, storage, bytes);
+    }
+    saturated
 }
 
 fn write_floats(values: &[f32], storage: Storage, bytes: &mut [u8]) -> bool {
@@ -125,8 +164,6 @@ fn write_floats(values: &[f32], storage: Storage, bytes: &mut [u8]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use half::f16;
-
     use super::*;
 
     #[test]

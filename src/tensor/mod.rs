@@ -1,6 +1,7 @@
 //! Dense host tensors, and strided layouts over any buffer. Plain data: this module touches nothing else.
 
 mod dtype;
+mod encoding;
 mod halves;
 mod layout;
 
@@ -11,6 +12,7 @@ use std::sync::Arc;
 use dtype::Data;
 pub(crate) use dtype::with_element;
 pub use dtype::{DType, Element};
+pub use encoding::Encoding;
 use half::f16;
 pub(crate) use halves::{narrow, widen};
 pub use layout::{Layout, broadcast_shapes};
@@ -30,6 +32,8 @@ pub struct Tensor {
     /// Index in `data` of the first element.
     start: usize,
     shape: Vec<usize>,
+    /// For a constant of a graph: `data` then holds the bits that stand for its `F32` elements.
+    encoding: Option<Encoding>,
 }
 
 impl Tensor {
@@ -38,17 +42,17 @@ impl Tensor {
         let shape = shape.into();
         let (needed, given) = (element_count(&shape)?, values.len());
         ensure!(needed == given, InvalidInput, "shape {} holds {needed} elements, not {given}", Dims(&shape));
-        Ok(Self { data: Arc::new(T::wrap(values)), start: 0, shape })
+        Ok(Self { data: Arc::new(T::wrap(values)), start: 0, shape, encoding: None })
     }
 
     /// A tensor of rank 0.
     pub fn scalar<T: Element>(value: T) -> Self {
-        Self { data: Arc::new(T::wrap(vec![value])), start: 0, shape: Vec::new() }
+        Self { data: Arc::new(T::wrap(vec![value])), start: 0, shape: Vec::new(), encoding: None }
     }
 
     /// A tensor of rank 1.
     pub fn vector<T: Element>(values: Vec<T>) -> Self {
-        Self { shape: vec![values.len()], data: Arc::new(T::wrap(values)), start: 0 }
+        Self { shape: vec![values.len()], data: Arc::new(T::wrap(values)), start: 0, encoding: None }
     }
 
     /// Copies elements from their bytes in native order. For `Bool`, any byte but 0 is true. Fails unless they fill
@@ -84,7 +88,7 @@ impl Tensor {
 
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
-        self.data.dtype()
+        if self.encoding.is_some() { DType::F32 } else { self.data.dtype() }
     }
 
     /// The size of each axis, outermost first.
@@ -104,6 +108,7 @@ impl Tensor {
 
     /// The elements in row-major order. Fails if they are not of type `T`.
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        ensure!(self.encoding.is_none(), Internal, "a constant is encoded");
         match T::view(&self.data) {
             Some(values) => values.get(self.start..self.start + self.len()).ok_or_else(hollow),
             None => bail!(InvalidInput, "the tensor holds {}, not {}", self.dtype(), T::DTYPE),
@@ -112,13 +117,16 @@ impl Tensor {
 
     /// The elements' bytes in native order.
     pub fn as_bytes(&self) -> &[u8] {
-        let size = self.dtype().size();
+        let size = self.data.dtype().size();
         self.data.bytes().get(self.start * size..(self.start + self.len()) * size).unwrap_or_default()
     }
 
     /// The elements of any type as `f64`, in row-major order. Booleans are 0 and 1, and integers beyond 2⁵³ are rounded.
     pub fn iter_f64(&self) -> impl ExactSizeIterator<Item = f64> + Clone {
-        (self.start..self.start + self.len()).map(|index| self.data.widened(index))
+        (self.start..self.start + self.len()).map(|index| match (self.encoding, &*self.data) {
+            (Some(encoding), Data::F16(bits)) => encoding.decode_one(bits[index]).into(),
+            (_, data) => data.widened(index),
+        })
     }
 
     /// The elements as a vector, copied only if another tensor shares them.
@@ -128,7 +136,7 @@ impl Tensor {
 
     /// The vector behind this tensor, or the tensor back if it is shared, a slice, or of another type.
     pub(crate) fn into_unshared<T: Element>(self) -> Result<Vec<T>, Self> {
-        if T::view(&self.data).map(<[T]>::len) != Some(self.len()) {
+        if self.encoding.is_some() || T::view(&self.data).map(<[T]>::len) != Some(self.len()) {
             return Err(self);
         }
         match Arc::try_unwrap(self.data) {
@@ -152,13 +160,13 @@ impl Tensor {
         let shape = shape.into();
         let fits = element_count(&shape)? == self.len();
         ensure!(fits, InvalidInput, "cannot reshape {} to {}", Dims(&self.shape), Dims(&shape));
-        Ok(Self { data: self.data.clone(), start: self.start, shape })
+        Ok(Self { data: self.data.clone(), start: self.start, shape, encoding: self.encoding })
     }
 
     /// The type and shape alone, for a constant whose elements are kept elsewhere. No caller of the library sees one.
     pub(crate) fn hollowed(&self) -> Self {
-        let data = with_element!(self.dtype(), T => <T as dtype::Stored>::wrap(Vec::new()));
-        Self { data: Arc::new(data), start: 0, shape: self.shape.clone() }
+        let data = with_element!(self.data.dtype(), T => <T as dtype::Stored>::wrap(Vec::new()));
+        Self { data: Arc::new(data), start: 0, shape: self.shape.clone(), encoding: self.encoding }
     }
 
     pub(crate) fn is_hollow(&self) -> bool {
@@ -188,7 +196,8 @@ fn hollow() -> crate::Error {
 /// Equal type, shape and bits, so a NaN equals itself.
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
-        self.dtype() == other.dtype() && self.shape == other.shape && self.as_bytes() == other.as_bytes()
+        (self.dtype(), self.encoding, &self.shape) == (other.dtype(), other.encoding, &other.shape)
+            && self.as_bytes() == other.as_bytes()
     }
 }
 

@@ -6,6 +6,7 @@ mod cases;
 #[path = "../common/mod.rs"]
 mod common;
 mod conformance;
+mod encodings;
 mod external_data;
 mod good_files;
 mod limits;

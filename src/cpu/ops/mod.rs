@@ -6,6 +6,7 @@ mod conv;
 mod depthwise;
 mod double;
 mod elementwise;
+mod encoded;
 mod epilogue;
 mod gemm;
 mod image;
@@ -36,6 +37,7 @@ mod windows;
 mod winograd;
 
 pub use conv::Layer;
+pub use encoded::as_bits;
 pub use separable::{compute as compute_block, is_block};
 pub use weights::Packed;
 
@@ -76,6 +78,9 @@ impl<'a> Call<'a> {
 }
 
 pub fn compute(op: &Op, call: &Call) -> Result<Vec<Value>> {
+    if let (Op::Gather { .. }, Some((bits, encoding))) = (op, as_bits(op, call.inputs)) {
+        return encoded::gather(op, call, &bits, encoding);
+    }
     let (cx, x, shape) = (call.cx, call.input(0)?, call.shape);
     let is_double = x.dtype == DType::F64;
     let output = match op {

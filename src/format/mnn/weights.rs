@@ -4,7 +4,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::path::PathBuf;
 
-use half::{bf16, f16};
+use half::f16;
 
 use super::flat::Table;
 use super::store::{Span, Store};
@@ -12,7 +12,7 @@ use crate::error::{Result, bail, ensure, error};
 use crate::format::file::{self, ModelFile};
 use crate::format::limits;
 use crate::options::files::ignoring_case;
-use crate::tensor::{DType, Dims, Tensor};
+use crate::tensor::{self, DType, Dims, Element, Tensor};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Encoding {
@@ -100,18 +100,9 @@ impl<'a> Weights<'a> {
 
     /// The transpose of a matrix of floats. Made here, it costs no second copy of all the weights.
     pub fn transposed(&self, array: Array, [rows, columns]: [usize; 2]) -> Result<Tensor> {
-        const TILE: usize = 16;
-        self.cached(array, &[rows, columns], Some(rows), |matrix| {
-            let values = matrix.as_slice::<f32>()?;
-            let mut turned = vec![0.0; values.len()];
-            for first in (0..rows).step_by(TILE) {
-                for column in 0..columns {
-                    for row in first..rows.min(first + TILE) {
-                        turned[column * rows + row] = values[row * columns + column];
-                    }
-                }
-            }
-            Tensor::new([columns, rows], turned)
+        self.cached(array, &[rows, columns], Some(rows), |matrix| match matrix.encoding() {
+            Some(encoding) => transpose::<f16>(&matrix.stored(), [rows, columns])?.encoded_as(encoding),
+            None => transpose::<f32>(&matrix, [rows, columns]),
         })
     }
 
@@ -159,12 +150,27 @@ impl<'a> Weights<'a> {
     }
 }
 
+fn transpose<T: Element>(matrix: &Tensor, [rows, columns]: [usize; 2]) -> Result<Tensor> {
+    const TILE: usize = 16;
+    let values = matrix.as_slice::<T>()?;
+    let mut turned = vec![T::default(); values.len()];
+    for first in (0..rows).step_by(TILE) {
+        for column in 0..columns {
+            for row in first..rows.min(first + TILE) {
+                turned[column * rows + row] = values[row * columns + column];
+            }
+        }
+    }
+    Tensor::new([columns, rows], turned)
+}
+
 fn decode(store: &Store, Array { span, encoding, .. }: Array) -> Result<Tensor> {
     let saturated = |bytes| i64::from_le_bytes(bytes).clamp(i32::MIN.into(), i32::MAX.into()) as i32;
+    let halves = || store.decode(span, f16::from_le_bytes).map(Tensor::vector);
     Ok(match encoding {
         Encoding::F32 => Tensor::vector(store.decode(span, f32::from_le_bytes)?),
-        Encoding::F16 => Tensor::vector(store.decode(span, |bytes| f16::from_le_bytes(bytes).to_f32())?),
-        Encoding::Bf16 => Tensor::vector(store.decode(span, |bytes| bf16::from_le_bytes(bytes).to_f32())?),
+        Encoding::F16 => halves()?.encoded_as(tensor::Encoding::F16)?,
+        Encoding::Bf16 => halves()?.encoded_as(tensor::Encoding::BF16)?,
         Encoding::I32 => Tensor::vector(store.decode(span, i32::from_le_bytes)?),
         Encoding::I64 => Tensor::vector(store.decode(span, saturated)?),
         Encoding::I8 => Tensor::vector(store.decode(span, i8::from_le_bytes)?),

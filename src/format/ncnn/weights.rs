@@ -3,14 +3,14 @@
 use std::io::{BufReader, Cursor, Read};
 use std::path::PathBuf;
 
-use half::{bf16, f16};
+use half::f16;
 use prost::bytes::Bytes;
 
 use crate::error::{Error, ErrorKind, Result, bail, ensure, error};
 use crate::format::file::{self, ModelFile};
 use crate::format::limits;
 use crate::options::sibling;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Encoding, Tensor};
 
 // A tagged array starts with one of these. After any other tag come 256 floats, and then a byte to pick one for each
 // element.
@@ -72,17 +72,17 @@ impl Weights {
     /// An array that starts with a tag for its encoding.
     pub fn tagged(&mut self, shape: &[usize]) -> Result<Tagged> {
         let count = element_count(shape)?;
-        let values = match self.take(1, u32::from_le_bytes)?[0] {
-            tag if F32_TAGS.contains(&tag) => self.take(count, f32::from_le_bytes)?,
-            F16_TAG => self.take(count, |bytes| f16::from_le_bytes(bytes).to_f32())?,
-            BF16_TAG => self.take(count, |bytes| bf16::from_le_bytes(bytes).to_f32())?,
+        let floats = match self.take(1, u32::from_le_bytes)?[0] {
+            tag if F32_TAGS.contains(&tag) => self.plain(shape),
+            F16_TAG => Tensor::new(shape, self.take(count, f16::from_le_bytes)?)?.encoded_as(Encoding::F16),
+            BF16_TAG => Tensor::new(shape, self.take(count, f16::from_le_bytes)?)?.encoded_as(Encoding::BF16),
             INT8_TAG => bail!(Unsupported, "int8 weights are not supported; give the model as it was before ncnn2int8"),
             _ => {
                 let palette = self.plain(&[256])?;
                 return Ok(Tagged::Picks { palette, picks: Tensor::new(shape, self.take(count, |[pick]| pick)?)? });
             }
         };
-        Tensor::new(shape, values).map(Tagged::Floats)
+        floats.map(Tagged::Floats)
     }
 
     /// An array of `F32` with no tag.

@@ -21,7 +21,7 @@ use model::Model;
 pub use ops::{NEWEST_OPSET, operator_table};
 use prost::Message;
 use prost::bytes::Bytes;
-use proto::{AttributeType, Dimension, GraphProto, ModelProto, NodeProto, TensorProto, TensorType, ValueInfoProto};
+use proto::{Dimension, ModelProto, TensorType, ValueInfoProto};
 use scope::Scope;
 use types::{Binding, Type};
 use weights::Weights;
@@ -35,7 +35,8 @@ use crate::signature::{Axis, TensorInfo};
 pub(super) fn read(bytes: Bytes, file: Option<ModelFile>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
     scan::check(&bytes)?;
     let weights = Weights::new(file, bytes.len());
-    let mut proto = decode(bytes)?;
+    let mut proto =
+        ModelProto::decode(bytes).map_err(|cause| error!(InvalidModel, "not a valid ONNX model: {cause}"))?;
     if let (Some(main), [_, ..]) = (&mut proto.graph, outputs) {
         cut::keep(main, outputs)?;
     }
@@ -44,9 +45,7 @@ pub(super) fn read(bytes: Bytes, file: Option<ModelFile>, outputs: &[String], ev
 
 fn lower(mut proto: ModelProto, weights: &Weights, evaluate: Evaluator) -> Result<Graph> {
     // Taken out, so that each is freed as soon as it has been converted.
-    let mut initializers = proto.graph.as_mut().map(|main| std::mem::take(&mut main.initializer)).unwrap_or_default();
-    let listed = initializers.len();
-    initializers.extend(proto.graph.iter_mut().flat_map(take_narrow_constants));
+    let initializers = proto.graph.as_mut().map(|main| std::mem::take(&mut main.initializer)).unwrap_or_default();
     let weight_names: Vec<_> = initializers.iter().map(|tensor| tensor.name.clone()).collect();
     let Some(main) = &proto.graph else {
         bail!(InvalidModel, "the file holds no graph: it is truncated, or not an ONNX model");
@@ -59,14 +58,14 @@ fn lower(mut proto: ModelProto, weights: &Weights, evaluate: Evaluator) -> Resul
     let builder = Builder::new(evaluate);
     let mut scope = Scope::new(&model, &builder);
     // Older exporters list every weight as an input too.
-    let stored: HashSet<_> = weight_names[..listed].iter().collect();
+    let stored: HashSet<_> = weight_names.iter().collect();
     for info in main.input.iter().filter(|info| !stored.contains(&info.name)) {
         let input =
             add_input(&builder, info).map_err(|error| error.context(format_args!("input \"{}\"", info.name)))?;
         scope.bind(&info.name, Some(input))?;
     }
     for (name, tensor) in weight_names.iter().zip(initializers) {
-        let (tensor, declared) = weights.consume(tensor)?;
+        let (tensor, declared) = weights.decode(&tensor)?;
         scope.bind(name, Some(Binding::new(builder.constant(tensor), declared)))?;
     }
     let mut named = HashSet::new();
@@ -79,39 +78,6 @@ fn lower(mut proto: ModelProto, weights: &Weights, evaluate: Evaluator) -> Resul
     let mut graph = builder.finish();
     graph.stored_bytes = Some(weights.stored_bytes());
     Ok(graph)
-}
-
-/// Weights are normally views of `bytes`. Where they will double in size they are copied out, as the whole file and
-/// its widened weights would together take three times its size.
-fn decode(bytes: Bytes) -> Result<ModelProto> {
-    let invalid = |cause| error!(InvalidModel, "not a valid ONNX model: {cause}");
-    let viewing = ModelProto::decode(bytes.clone()).map_err(invalid)?;
-    let narrow = viewing.graph.iter().flat_map(|main| {
-        main.initializer.iter().filter(|tensor| is_narrow(tensor)).chain(main.node.iter().filter_map(narrow_constant))
-    });
-    if narrow.map(|tensor| tensor.raw_data.len()).sum::<usize>() <= bytes.len() / 4 {
-        return Ok(viewing);
-    }
-    drop(viewing);
-    ModelProto::decode(&bytes[..]).map_err(invalid)
-}
-
-fn is_narrow(tensor: &TensorProto) -> bool {
-    matches!(Type::from_code(tensor.data_type.into()), Ok(Type::F16 | Type::Bf16))
-}
-
-/// The value of a well-formed `Constant` node, if that holds 16-bit floats.
-fn narrow_constant(node: &NodeProto) -> Option<&TensorProto> {
-    let ([], [_], [value]) = (&node.input[..], &node.output[..], &node.attribute[..]) else { return None };
-    let is_constant = node.op_type == "Constant" && model::domain(&node.domain).is_empty();
-    let is_value = value.name == "value" && value.r#type == AttributeType::Tensor as i32;
-    value.t.as_deref().filter(|tensor| is_constant && is_value && value.ref_attr_name.is_empty() && is_narrow(tensor))
-}
-
-/// Removes such nodes, and gives their values as initializers.
-fn take_narrow_constants(main: &mut GraphProto) -> impl Iterator<Item = TensorProto> {
-    let nodes = main.node.extract_if(.., |node| narrow_constant(node).is_some());
-    nodes.filter_map(|mut node| Some(TensorProto { name: node.output.pop()?, ..*node.attribute.pop()?.t? }))
 }
 
 fn add_input(builder: &Builder, info: &ValueInfoProto) -> Result<Binding> {

@@ -5,8 +5,7 @@ use std::collections::HashSet;
 use std::io::{Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
 
-use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
+use half::f16;
 use prost::bytes::Bytes;
 
 use super::proto::TensorProto;
@@ -14,7 +13,7 @@ use super::types::Type;
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::format::file::{self, ModelFile};
 use crate::format::limits;
-use crate::tensor::{DType, Dims, Tensor};
+use crate::tensor::{DType, Dims, Encoding, Tensor};
 
 pub struct Weights<'a> {
     /// The model's file, if it has one.
@@ -41,16 +40,10 @@ impl<'a> Weights<'a> {
 
     /// The elements as a graph holds them, and their type in the file.
     pub fn decode(&self, proto: &TensorProto) -> Result<(Tensor, Type)> {
-        self.convert(proto, proto.raw_data.clone()).map_err(|error| blame(proto, error))
+        self.convert(proto).map_err(|error| blame(proto, error))
     }
 
-    /// Like [`Self::decode`], but frees narrow elements before it makes room for wide ones.
-    pub fn consume(&self, mut proto: TensorProto) -> Result<(Tensor, Type)> {
-        let raw = std::mem::take(&mut proto.raw_data);
-        self.convert(&proto, raw).map_err(|error| blame(&proto, error))
-    }
-
-    fn convert(&self, proto: &TensorProto, raw: Bytes) -> Result<(Tensor, Type)> {
+    fn convert(&self, proto: &TensorProto) -> Result<(Tensor, Type)> {
         let stored = Type::from_code(proto.data_type.into())?;
         limits::check_rank(proto.dims.len())?;
         let Ok(shape) = proto.dims.iter().map(|&size| usize::try_from(size)).collect::<Result<Vec<_>, _>>() else {
@@ -58,7 +51,7 @@ impl<'a> Weights<'a> {
         };
         let bytes = limits::check_tensor(stored.inside(), &shape)?;
         let needed = bytes / stored.inside().size() as u64 * width(stored);
-        let raw = if proto.data_location == 1 { self.read_external(proto, needed)? } else { raw };
+        let raw = if proto.data_location == 1 { self.read_external(proto, needed)? } else { proto.raw_data.clone() };
         let tensor = if raw.is_empty() {
             from_fields(proto, stored, shape)?
         } else {
@@ -133,29 +126,15 @@ fn width(stored: Type) -> u64 {
 
 fn from_raw(raw: Bytes, stored: Type, shape: Vec<usize>) -> Result<Tensor> {
     match stored {
-        Type::F16 => Tensor::new(shape, widen(raw, <[f16]>::convert_to_f32_slice)),
-        Type::Bf16 => Tensor::new(shape, widen(raw, <[bf16]>::convert_to_f32_slice)),
+        Type::F16 => Tensor::from_bytes(DType::F16, shape, &raw)?.encoded_as(Encoding::F16),
+        Type::Bf16 => Tensor::from_bytes(DType::F16, shape, &raw)?.encoded_as(Encoding::BF16),
         Type::Native(dtype) => Tensor::from_bytes(dtype, shape, &raw),
     }
 }
 
-/// Converts 16-bit floats in place, from the last to the first, so that they never lie beside their wide form.
-fn widen<T: bytemuck::Pod>(raw: Bytes, convert: fn(&[T], &mut [f32])) -> Vec<f32> {
-    const BLOCK: usize = 4096;
-    let (count, mut floats) = (raw.len() / size_of::<T>(), bytemuck::pod_collect_to_vec::<u8, f32>(&raw));
-    drop(raw);
-    floats.reserve_exact(count - floats.len());
-    floats.resize(count, 0.0);
-    for start in (0..count).step_by(BLOCK).rev() {
-        let block = start..count.min(start + BLOCK);
-        let narrow = bytemuck::cast_slice(&floats)[block.clone()].to_vec();
-        convert(&narrow, &mut floats[block]);
-    }
-    floats
-}
-
 fn from_fields(proto: &TensorProto, stored: Type, shape: Vec<usize>) -> Result<Tensor> {
     let narrow = proto.int32_data.iter().copied();
+    let half = |bits: i32| f16::from_bits(bits as u16);
     match stored {
         Type::Native(DType::F32) => Tensor::new(shape, proto.float_data.clone()),
         Type::Native(DType::I64) => Tensor::new(shape, proto.int64_data.clone()),
@@ -163,8 +142,8 @@ fn from_fields(proto: &TensorProto, stored: Type, shape: Vec<usize>) -> Result<T
         Type::Native(DType::I8) => Tensor::new(shape, narrow.map(|value| value as i8).collect()),
         Type::Native(DType::U8) => Tensor::new(shape, narrow.map(|value| value as u8).collect()),
         Type::Native(DType::Bool) => Tensor::new(shape, narrow.map(|value| value != 0).collect()),
-        Type::F16 => Tensor::new(shape, narrow.map(|bits| f16::from_bits(bits as u16).to_f32()).collect()),
-        Type::Bf16 => Tensor::new(shape, narrow.map(|bits| bf16::from_bits(bits as u16).to_f32()).collect()),
+        Type::F16 => Tensor::new(shape, narrow.map(half).collect())?.encoded_as(Encoding::F16),
+        Type::Bf16 => Tensor::new(shape, narrow.map(half).collect())?.encoded_as(Encoding::BF16),
         Type::Native(DType::F64) => Tensor::new(shape, proto.double_data.clone()),
     }
 }

@@ -5,7 +5,7 @@
 
 use std::io::{BufReader, Read};
 
-use half::{bf16, f16};
+use half::f16;
 use prost::Message;
 
 use super::proto;
@@ -14,7 +14,7 @@ use crate::error::{Result, bail, ensure, error};
 use crate::format::file::{self, ModelFile};
 use crate::format::limits;
 use crate::options::sibling;
-use crate::tensor::{self, DType, Dims, Tensor};
+use crate::tensor::{self, DType, Dims, Encoding, Tensor};
 
 /// Far more than the type and the sizes of any tensor take.
 const LONGEST_HEADER: u32 = 1024;
@@ -83,8 +83,8 @@ impl<'a> Weights<'a> {
         let shape: Vec<_> = sizes.iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
         limits::check_tensor(element.inside()?, &shape)?;
         match (element, element.inside()?) {
-            (Element::F16, _) => self.elements(shape, |bytes| f16::from_le_bytes(bytes).to_f32()),
-            (Element::BF16, _) => self.elements(shape, |bytes| bf16::from_le_bytes(bytes).to_f32()),
+            (Element::F16, _) => self.elements(shape, f16::from_le_bytes)?.encoded_as(Encoding::F16),
+            (Element::BF16, _) => self.elements(shape, f16::from_le_bytes)?.encoded_as(Encoding::BF16),
             (_, DType::F64) => self.elements(shape, f64::from_le_bytes),
             (_, DType::F32 | DType::F16) => self.elements(shape, f32::from_le_bytes),
             (_, DType::I64) => self.elements(shape, i64::from_le_bytes),

@@ -166,8 +166,8 @@ impl Rebatcher<'_> {
         for (index, axis) in misfits {
             node.inputs[index] = if matches!((&node.op, index), (Op::Recurrent(_), 5 | 6)) {
                 // A first state that is left out is zero. To repeat any other would cost a copy to the host.
-                let state = self.fact(&node, index)?.constant()?.as_slice::<f32>().ok()?;
-                state.iter().all(|&element| element == 0.0).then_some(None)?
+                let state = self.fact(&node, index)?.constant()?;
+                state.all_floats(|element| element == 0.0).then_some(None)?
             } else {
                 Some(self.repeat_for_rows(node.input(index)?, axis)?)
             };

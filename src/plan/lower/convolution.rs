@@ -90,7 +90,9 @@ impl Builder {
         let (filters, channels, taps) =
             (weight.shape()[0] / groups, weight.shape()[1], window[0].kernel * window[1].kernel);
         let (weight, shape) = (weight.permute(&TO_CHANNELS_LAST), [groups, filters, taps, channels]);
-        let filters = if taps == 1 { self.rows(&weight, &shape)? } else { self.tight_rows(&weight, &shape)? };
+        let storage = self.factor_storage(&weight);
+        let filters =
+            if taps == 1 { self.rows_in(storage, &weight, &shape) } else { self.tight_rows(storage, &weight, &shape) }?;
         Ok(Patches { image: self.grouped_rows(x, groups)?, filters, window, reversed: false, skipped_channels: [0; 2] })
     }
 

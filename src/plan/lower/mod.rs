@@ -117,8 +117,7 @@ pub fn lower(
             let axes = resolve_axes(axes.iter().map(|&axis| axis as i64), shape.len())?;
             let whole_scale =
                 optional(1).is_some_and(|it| b.recipe(it).is_some_and(|weight| weight.len == it.layout.len()));
-            let is_ones =
-                |it: &Tensor| !it.is_hollow() && it.as_slice::<f32>().is_ok_and(|all| all.iter().all(|&x| x == 1.0));
+            let is_ones = |scale: &Tensor| scale.all_floats(|factor| factor == 1.0);
             let is_bare = optional(2).is_none() && (optional(1).is_none() || known(1).is_some_and(is_ones));
             b.along(
                 Kernel::Normalize { epsilon, center, whole_scale, is_bare },

@@ -43,8 +43,10 @@ impl Builder {
         let count: usize = batch.iter().product();
         let shared = b_batch.iter().all(|&size| size == 1);
         let flat = if shared { [1, count * rows, columns] } else { [count, rows, columns] };
-        let a = self.batched_rows(&a, &batch, &[flat[0], flat[1], depth])?;
-        let b = self.batched_rows(&b, if shared { b_batch } else { &batch }, &[flat[0], columns, 1, depth])?;
+        let a = self.batched_rows(self.capabilities.storage, &a, &batch, &[flat[0], flat[1], depth])?;
+        let b_storage = self.factor_storage(&b);
+        let b =
+            self.batched_rows(b_storage, &b, if shared { b_batch } else { &batch }, &[flat[0], columns, 1, depth])?;
         let bias = epilogue.bias.map(|bias| self.bias(bias, &[1, columns])).transpose()?;
         let residual = epilogue.residual.map(|residual| {
             let residual = self.spread(residual, &shape)?;
@@ -90,12 +92,14 @@ impl Builder {
     }
 
     /// The matrices of `view`, repeated to fill `batch`, as a row operand of `shape`.
-    fn batched_rows(&mut self, view: &View, batch: &[usize], shape: &[usize]) -> Result<View> {
+    fn batched_rows(&mut self, storage: Storage, view: &View, batch: &[usize], shape: &[usize]) -> Result<View> {
         let full = [batch, &view.shape()[view.layout.rank() - 2..]].concat();
         let repeats = full.iter().product::<usize>() > view.layout.len();
-        let view = if repeats { self.rows(view, view.shape())? } else { view.clone() };
+        // Repeating may take a copy, and no kernel writes bf16.
+        let storage = if repeats { storage.writable() } else { storage };
+        let view = if repeats { self.rows_in(storage, view, view.shape())? } else { view.clone() };
         let view = self.spread(&view, &full)?;
-        self.rows(&view, shape)
+        self.rows_in(storage, &view, shape)
     }
 
     /// A vector as a kernel's bias of `shape`.
