@@ -140,4 +140,5 @@ void main() {
             WordQuads(arguments.result).at[line * value_chunks + s * 4 + MEMBER] = Chunk(narrow(low), narrow(high));
         }
     }
+    report_saturation();
 }

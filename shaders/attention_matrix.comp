@@ -96,4 +96,5 @@ void main() {
     REPEAT(i, OWN_VALUE_QUADS) {
         if (own_quad(i) < VALUE_QUADS) store_result(own_quad(i), sums[row * SUM_PITCH + own_quad(i)] * factor);
     }
+    report_saturation();
 }

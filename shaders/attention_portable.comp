@@ -65,4 +65,5 @@ void main() {
 
     float factor = normalizer();
     REPEAT(j, OWN_VALUE_QUADS) store_result(own_quad(j), results[j] * factor);
+    report_saturation();
 }

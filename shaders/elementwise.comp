@@ -145,4 +145,5 @@ void main() {
     } else {
         store_longs(storage_of(0), quad_of(0), low, high);
     }
+    report_saturation();
 }

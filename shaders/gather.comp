@@ -22,4 +22,5 @@ void main() {
     } else {
         store_longs(storage_of(0), quad_of(0), lows, highs);
     }
+    report_saturation();
 }

@@ -46,4 +46,5 @@ void main() {
         precise vec4 deviation = (operand_at(1, at) - mean) - drift;
         store_row(at, deviation * factor * scale + bias);
     }
+    report_saturation();
 }

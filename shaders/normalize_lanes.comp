@@ -72,4 +72,5 @@ void main() {
         vec4 low = saturate(F16, x[2 * i], 4), high = saturate(F16, x[2 * i + 1], 4);
         WordQuads(arguments.result).at[index] = Chunk(narrow(low), narrow(high));
     }
+    report_saturation();
 }

@@ -196,4 +196,5 @@ void main() {
     } while (4 * next < depth_chunks);
 
     if (SPLITS > 1) finish_together(bias, residuals); else finish_own();
+    report_saturation();
 }

@@ -104,4 +104,5 @@ void main() {
             finish(tile_row(pass, row), quad * 4, sum, residuals[i]);
         }
     }
+    report_saturation();
 }

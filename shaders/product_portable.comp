@@ -79,4 +79,5 @@ void main() {
             finish(down + i * THREADS_DOWN, column, sums[i * OWN_ACROSS + j] + bias, residuals[i]);
         }
     }
+    report_saturation();
 }

@@ -39,4 +39,5 @@ void main() {
     vec4 value = saturate(storage_of(0), vec4(KIND == MEAN ? partial.x / row_length : partial.x), 1);
     uint word = INDEX ? floatBitsToUint(partial.y) - INDEX_BIAS : floatBitsToUint(value.x);
     store_word(storage_of(0), arguments.operands[0].base, starts[0], word);
+    report_saturation();
 }

@@ -33,4 +33,5 @@ void main() {
         sum += mix(weight * x, vec4(0), equal(weight, vec4(0)));
     }
     store_floats(storage_of(0), quad_of(0), sum);
+    report_saturation();
 }

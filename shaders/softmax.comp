@@ -28,4 +28,5 @@ void main() {
         vec4 x = load_row(1, at) - peak;
         store_row(at, ZERO_MASKED_ROWS && peak == -INFINITY ? vec4(0) : LOGARITHM ? x - log(sum) : exp(x) / sum);
     }
+    report_saturation();
 }

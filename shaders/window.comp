@@ -99,4 +99,5 @@ void main() {
         uvec4 residual = fetch_residual(pixel * arguments.residual_pixel + channel);
         store_result(pixel * arguments.result_pixel + channel, count, activate(sums[i] + decode_floats(STORAGE, residual)));
     }
+    report_saturation();
 }

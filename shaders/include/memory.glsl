@@ -36,12 +36,9 @@ layout(buffer_reference, std430, buffer_reference_align = 4) buffer Words { uint
 layout(buffer_reference, std430, buffer_reference_align = 8) buffer WordPairs { uvec2 at[]; };
 layout(buffer_reference, std430, buffer_reference_align = 16) buffer WordQuads { uvec4 at[]; };
 
-// The start of the upload region, as `vulkan/saturation.rs` writes and reads it. No kernel has room for its address
+// The start of the upload region, which `vulkan/saturation.rs` clears and reads. No kernel has room for its address
 // among its arguments.
-layout(binding = 0, std430) buffer Saturation {
-    uint is_enabled;
-    uint has_happened;
-} saturation;
+layout(binding = 0, std430) writeonly buffer Header { uint has_saturated; } header;
 
 // Up to four evenly spaced elements. `aligned` promises a stride of 1 and an address that suits one wide access.
 struct Quad {
@@ -164,17 +161,29 @@ vec4 load_floats(uint storage, Quad quad) {
     return decode_floats(storage, fetch_quad(storage, quad));
 }
 
-// Where the user asked for f16, keeps finite values finite, so that a mask of -3.4e38 does not become -inf and then
-// NaN, and reports that. Only the first `count` lanes matter.
+// Set where the user asked for f16.
+layout(constant_id = 30) const bool SATURATES = false;
+
+// The largest size among the values that this thread has stored as f16. A branch for each store would cost products a
+// tenth of their speed.
+float largest_stored = 0;
+
+// Keeps finite values finite in f16, so that a mask of -3.4e38 does not become -inf and then NaN. Only the first `count`
+// lanes matter. A kernel that calls this ends in `report_saturation`.
 vec4 saturate(uint storage, vec4 x, uint count) {
-    const float LARGEST = 65504, ROUNDS_TO_INFINITY = 65520;
-    vec4 size = abs(x);
-    if (storage != F16 || max(max(size.x, size.y), max(size.z, size.w)) < ROUNDS_TO_INFINITY) return x;
-    size = mix(vec4(0), size, first_lanes(count));
-    bvec4 overflows = greaterThanEqual(mix(vec4(0), size, lessThan(size, vec4(INFINITY))), vec4(ROUNDS_TO_INFINITY));
-    if (!any(overflows) || saturation.is_enabled == 0) return x;
-    if (saturation.has_happened == 0) saturation.has_happened = 1;
-    return mix(x, clamp(x, -LARGEST, LARGEST), overflows);
+    if (storage != F16 || !SATURATES) return x;
+    vec4 size = mix(vec4(0), abs(x), first_lanes(count));
+    largest_stored = max(largest_stored, max(max(size.x, size.y), max(size.z, size.w)));
+    // What is added back is too little to change a half, unless it is infinite or NaN.
+    const float SMALLEST_NORMAL = 1.17549435e-38;
+    precise vec4 saturated = fma(x, vec4(SMALLEST_NORMAL), clamp(x, -65504.0, 65504.0));
+    return saturated;
+}
+
+// A thread that has also stored an infinity reports nothing.
+void report_saturation() {
+    const float ROUNDS_TO_INFINITY = 65520;
+    if (SATURATES && largest_stored >= ROUNDS_TO_INFINITY && largest_stored < INFINITY) header.has_saturated = 1;
 }
 
 void store_floats(uint storage, Quad quad, vec4 x) {

@@ -224,7 +224,7 @@ impl Runner for VulkanRunner {
         if self.shared.context.seams.guard_memory {
             guard::poison(&mut self.stream, &mut self.slot, lane)?;
         }
-        saturation::reset(&mut self.slot, lane, self.planner.target.saturates())?;
+        saturation::clear(&mut self.slot, lane)?;
         let mut window = Window { slot: &mut self.slot, lane, plan: &program.plan };
         run.values = window.begin(self.planner.stash.skeleton(), inputs, &self.shared.host)?;
         (run.stage, run.submitted) = (0, (0, 0));

@@ -96,6 +96,21 @@ impl Target {
     }
 
     pub fn launch(&self, step: &Step) -> Result<Launch> {
+        let mut launch = self.launch_kernel(step)?;
+        launch.variants.iter_mut().for_each(|pipeline| self.set_saturation(pipeline, step.result.storage));
+        Ok(launch)
+    }
+
+    /// Makes `pipeline` saturate what it writes to `storage`, if the model does that.
+    fn set_saturation(&self, pipeline: &mut PipelineDesc, storage: Storage) {
+        const SATURATES_ID: usize = 30;
+        if storage == Storage::F16 && self.saturates() {
+            pipeline.constants.resize(SATURATES_ID, 0);
+            pipeline.constants.push(true.into());
+        }
+    }
+
+    fn launch_kernel(&self, step: &Step) -> Result<Launch> {
         // The rows of this input are in the precision of the step's node.
         let rows = optional(step, usize::from(matches!(step.kernel, Kernel::Recurrent(_))));
         let own = &if rows.is_some_and(|rows| rows.storage == Storage::F32) { self.in_f32() } else { *self };

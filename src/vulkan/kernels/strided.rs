@@ -71,7 +71,9 @@ pub fn copies(target: &Target) -> Vec<PipelineDesc> {
     let own = target.storage;
     let copy = |(to, from): (Storage, Storage)| {
         let constants = vec![target.threads(), 2, to as u32 | (from as u32) << 4];
-        elementwise(constants, &Code::of(Function::Copy), to.computed_as())
+        let mut pipeline = elementwise(constants, &Code::of(Function::Copy), to.computed_as());
+        target.set_saturation(&mut pipeline, to);
+        pipeline
     };
     [(own, own), (own, F32), (F32, own), (F32, F32), (I32, I32), (I32, U8), (I64, I64), (I64, I32)].map(copy).into()
 }
