@@ -178,6 +178,8 @@ pub enum Coordinates {
     HalfPixel,
     HalfPixelSymmetric,
     PytorchHalfPixel,
+    /// Not of ONNX. An output of one pixel lies on the input's outer edge.
+    PaddleHalfPixel,
     TfHalfPixelForNearest,
     AlignCorners,
     Asymmetric,

@@ -65,7 +65,8 @@ impl Mapping {
         let centered = narrow((at + 0.5) / scale);
         match self.coordinates {
             Coordinates::PytorchHalfPixel | Coordinates::AlignCorners if self.output == 1 => 0.0,
-            Coordinates::HalfPixel | Coordinates::PytorchHalfPixel => centered - 0.5,
+            Coordinates::PaddleHalfPixel if self.output == 1 => -0.5,
+            Coordinates::HalfPixel | Coordinates::PytorchHalfPixel | Coordinates::PaddleHalfPixel => centered - 0.5,
             Coordinates::HalfPixelSymmetric => input / 2.0 * (1.0 - self.output as f64 / ideal) + centered - 0.5,
             Coordinates::TfHalfPixelForNearest => centered,
             Coordinates::AlignCorners => narrow(at * (input - 1.0) / (self.output as f64 - 1.0)),

@@ -45,6 +45,8 @@ applications! {
     distilgpt2_dynamo: "distilgpt2-dynamo", Target::check;
     bert_trained_torchscript: "bert-trained-torchscript", Target::check;
     bert_trained_dynamo: "bert-trained-dynamo", Target::check;
+    mpnet: "mpnet-torchscript", Target::check;
+    flan_t5_small: "flan-t5-small-torchscript", Target::check;
 }
 
 /// For a model with integer products, or with shapes that its data decides.

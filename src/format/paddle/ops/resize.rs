@@ -6,7 +6,7 @@ use crate::error::{Result, ensure};
 use crate::format::builder::END;
 use crate::format::layers::sampling::{Outside, Sampler, affine_grid, pick_nearest, sample};
 use crate::format::paddle::node::Node;
-use crate::graph::{Coordinates, Filter, Op, Resampling, Rounding, ValueId};
+use crate::graph::{Coordinates, Filter, Op, Reduction, Resampling, Rounding, Unary, ValueId};
 use crate::tensor::{DType, Tensor};
 
 const NAMES: &str = "bicubic_interp|bilinear_interp|linear_interp|nearest_interp|trilinear_interp/\
@@ -46,7 +46,7 @@ fn resampling(n: &Node) -> Result<Resampling> {
         _ if corners => Coordinates::AlignCorners,
         Filter::Nearest(_) => Coordinates::Asymmetric,
         Filter::Linear { .. } if from_the_edge => Coordinates::Asymmetric,
-        _ => Coordinates::PytorchHalfPixel,
+        _ => Coordinates::PaddleHalfPixel,
     };
     Ok(Resampling { filter, coordinates })
 }
@@ -68,6 +68,7 @@ fn interpolate(n: &Node, x: ValueId, scales_place: bool) -> Result<ValueId> {
     let sizes = scales.map_or_else(|| Ok(given.unwrap_or(n.value(stated[3 - axes..].to_vec()))), scaled)?;
 
     let scales = scales.filter(|_| scales_place && how.coordinates != Coordinates::AlignCorners);
+    let scales = scales.map(|scales| ones_if_unchanged(n, x, sizes, scales)).transpose()?;
     let whole = |scales| {
         n.known(scales).is_some_and(|it| it.as_slice::<f32>().is_ok_and(|all| all.iter().all(|it| it.fract() == 0.0)))
     };
@@ -79,6 +80,16 @@ fn interpolate(n: &Node, x: ValueId, scales_place: bool) -> Result<ValueId> {
         None => [Some(x), None, Some(n.concat(0, &[n.shape_part(x, 0, 2)?, sizes])?)],
     };
     Ok(n.node(Op::Resize(how), &inputs)?[0])
+}
+
+/// Paddle copies an image that keeps all its sizes, whatever the scales are.
+fn ones_if_unchanged(n: &Node, x: ValueId, sizes: ValueId, scales: ValueId) -> Result<ValueId> {
+    let changes_every_size = |scale: &f32| !(1.0..2.0).contains(scale);
+    if n.known(scales).is_some_and(|it| it.as_slice().is_ok_and(|all| all.iter().any(changes_every_size))) {
+        return Ok(scales);
+    }
+    let growth = n.unary(Unary::Abs, n.sub(sizes, n.shape_part(x, 2, END)?)?)?;
+    n.select(n.cast(n.reduce(Reduction::Max, growth, [0], true)?, DType::Bool)?, scales, n.like(scales, 1)?)
 }
 
 /// Whether `sizes` are known to be multiples of those of `x`.
