@@ -98,13 +98,17 @@ void finish_own() {
         uint column = left + j * BLOCK + CREW * 4;
         vec4 bias = bias_at(column), results[2 * OWN_DOWN];
         REPEAT(i, 2 * OWN_DOWN) results[i] = sums_of(i, j) + bias;
-        // One branch for all rows: without it, layers that have no residual would pay for one.
+        // One branch for all rows: without it, layers would pay for a residual or a bound that they do not have.
         if (has(HAS_RESIDUAL)) {
             uvec4 residuals[2 * OWN_DOWN];
             REPEAT(i, 2 * OWN_DOWN) residuals[i] = residual_at(top + sum_row(i), column);
             REPEAT(i, 2 * OWN_DOWN) results[i] += decode_floats(STORAGE, residuals[i]);
         }
-        REPEAT(i, 2 * OWN_DOWN) store_at(top + sum_row(i), column, activate(results[i]));
+        if (has(CLIPS)) {
+            REPEAT(i, 2 * OWN_DOWN) results[i] = at_least(results[i], arguments.alpha);
+            if (arguments.beta < INFINITY) REPEAT(i, 2 * OWN_DOWN) results[i] = at_most(results[i], arguments.beta);
+        }
+        REPEAT(i, 2 * OWN_DOWN) store_at(top + sum_row(i), column, apply_activation(results[i]));
     }
 }
 

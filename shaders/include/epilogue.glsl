@@ -24,10 +24,14 @@ uvec4 fetch_residual(uint index) {
     return has(HAS_RESIDUAL) ? fetch_aligned(STORAGE, arguments.residual, index / 4) : uvec4(0);
 }
 
-vec4 activate(vec4 x) {
-    if (has(CLIPS)) x = clip(x, arguments.alpha, arguments.beta);
+// Any activation but a clip.
+vec4 apply_activation(vec4 x) {
     if (ACTIVATION == GELU && STORAGE == F16) return quick_gelu(x);
     return apply_function(ACTIVATION, x, arguments.alpha, arguments.beta);
+}
+
+vec4 activate(vec4 x) {
+    return apply_activation(has(CLIPS) ? clip(x, arguments.alpha, arguments.beta) : x);
 }
 
 void store_result(uint index, uint count, vec4 x) {

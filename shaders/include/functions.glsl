@@ -13,9 +13,16 @@ bvec4 below(vec4 x, float bound) {
 }
 
 // `min` and `max` may drop a NaN; comparisons do not.
-vec4 clip(vec4 x, float low, float high) {
-    x = mix(x, vec4(low), below(x, low));
+vec4 at_least(vec4 x, float low) {
+    return mix(x, vec4(low), below(x, low));
+}
+
+vec4 at_most(vec4 x, float high) {
     return mix(x, vec4(high), greaterThan(x, vec4(high)));
+}
+
+vec4 clip(vec4 x, float low, float high) {
+    return at_most(at_least(x, low), high);
 }
 
 vec4 sigmoid(vec4 x) {

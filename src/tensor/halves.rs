@@ -1,7 +1,7 @@
 //! Converts between f32 and f16 at the speed of memory.
 
 use half::f16;
-use rten_simd::ops::{BitOps, Extend, FloatOps, NarrowSaturate, NumOps};
+use rten_simd::ops::{BitOps, Extend, FloatOps, MaskOps, NarrowSaturate, NumOps};
 use rten_simd::{Isa, Simd, SimdOp};
 
 /// The least f32 whose nearest f16 is infinity.
@@ -50,17 +50,20 @@ impl SimdOp for Narrow<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) -> bool {
-        let (ops, limit) = (isa.f32(), f16::MAX.to_f32());
+        let (ops, masks, limit) = (isa.f32(), isa.m32(), f16::MAX.to_f32());
         let (low, high, infinity) = (ops.splat(-limit), ops.splat(limit), ops.splat(f32::INFINITY));
         let (mut values, mut halves) =
             (self.values.chunks_exact(2 * ops.len()), self.halves.chunks_exact_mut(2 * ops.len()));
-        let mut largest = ops.zero();
+        let mut saturated = false;
         for (values, halves) in values.by_ref().zip(halves.by_ref()) {
             let mut pair = ops.load_many::<2>(values);
             for x in &mut pair {
-                let is_finite = ops.lt(ops.abs(*x), infinity);
-                largest = ops.max(largest, ops.select(ops.abs(*x), ops.zero(), is_finite));
-                *x = ops.select(ops.clamp(*x, low, high), *x, is_finite);
+                let overflows = ops.ge(ops.abs(*x), ops.splat(ROUNDS_TO_INFINITY));
+                if masks.any(overflows) {
+                    let saturates = masks.and(overflows, ops.lt(ops.abs(*x), infinity));
+                    saturated |= masks.any(saturates);
+                    *x = ops.select(ops.clamp(*x, low, high), *x, saturates);
+                }
             }
             let [a, b] = pair;
             for (half, narrowed) in halves.iter_mut().zip(ops.narrow_saturate(a, b).to_array()) {
@@ -68,10 +71,11 @@ impl SimdOp for Narrow<'_> {
             }
         }
         for (half, &value) in halves.into_remainder().iter_mut().zip(values.remainder()) {
-            *half = f16::from_f32(if value.is_finite() { value.clamp(-limit, limit) } else { value });
+            let saturates = (ROUNDS_TO_INFINITY..f32::INFINITY).contains(&value.abs());
+            saturated |= saturates;
+            *half = f16::from_f32(if saturates { limit.copysign(value) } else { value });
         }
-        let mut sizes = largest.to_array().into_iter().chain(values.remainder().iter().map(|value| value.abs()));
-        sizes.any(|size| (ROUNDS_TO_INFINITY..f32::INFINITY).contains(&size))
+        saturated
     }
 }
 

@@ -153,7 +153,10 @@ pub fn resize(inputs: &Inputs, resampling: Resampling) -> Array {
 fn weights(Resampling { filter, coordinates }: Resampling, at: f64, size: f64, ideal: f64) -> Vec<(usize, f64)> {
     let center = match coordinates {
         Coordinates::AlignCorners | Coordinates::PytorchHalfPixel if ideal < 2.0 => 0.0,
-        Coordinates::HalfPixel | Coordinates::PytorchHalfPixel => (at + 0.5) * size / ideal - 0.5,
+        Coordinates::PaddleHalfPixel if ideal < 2.0 => -0.5,
+        Coordinates::HalfPixel | Coordinates::PytorchHalfPixel | Coordinates::PaddleHalfPixel => {
+            (at + 0.5) * size / ideal - 0.5
+        }
         Coordinates::HalfPixelSymmetric => (at + 0.5 + ideal.fract() / 2.0) * size / ideal - 0.5,
         Coordinates::TfHalfPixelForNearest => (at + 0.5) * size / ideal,
         Coordinates::AlignCorners => at * (size - 1.0) / (ideal.floor() - 1.0),
