@@ -171,7 +171,7 @@ impl ModelSpec {
         self
     }
 
-    /// What to compute in. The default is f32, or f16 for a file whose own tensors are f16.
+    /// What to compute in. By default each value has at least the precision that its file gives it.
     pub fn precision(mut self, precision: Precision) -> Self {
         self.options.precision = Some(precision);
         self

@@ -242,7 +242,7 @@ static void bad_models_and_tensors_are_refused(void) {
 
     const struct { int32_t dtype; size_t bytes; const char *words; } types[] = {
         {VKS_F16, 4, "type f16"}, {VKS_I64, 16, "type i64"}, {VKS_I32, 8, "type i32"}, {VKS_I8, 2, "type i8"},
-        {VKS_U8, 2, "type u8"}, {VKS_BOOL, 2, "type bool"}, {VKS_F32, 8, "shape [2]"}};
+        {VKS_U8, 2, "type u8"}, {VKS_BOOL, 2, "type bool"}, {VKS_F64, 16, "type f64"}, {VKS_F32, 8, "shape [2]"}};
     for (size_t at = 0; at < COUNT(types); at++) {
         bad = good, bad.dtype = types[at].dtype, bad.bytes = types[at].bytes;
         OK(vks_request_input(request, &bad));

@@ -193,7 +193,21 @@ fn every_fallback_is_logged_once() {
     let fallbacks = model.stats().fallbacks;
     assert_mentions(&fallbacks, "the scripted device is full");
     assert_mentions(&fallbacks, "the CPU computes in f32");
-    let warnings: Vec<_> = journal.0.lock().unwrap().iter().filter(|line| line.starts_with("WARN")).cloned().collect();
+    let is_warning = |line: &&String| line.starts_with("WARN") && line.ends_with("model=\"logged\"");
+    let warnings: Vec<_> = journal.0.lock().unwrap().iter().filter(is_warning).cloned().collect();
     let line = |reason| format!("WARN message=fallback: {reason} model=\"logged\"");
     assert_eq!(warnings, fallbacks.iter().map(line).collect::<Vec<_>>());
+}
+
+#[test]
+fn saturation_is_counted_for_each_batch_and_logged_once() {
+    let (journal, Some(rig)) = (global_journal(), Rig::vulkan()) else { return };
+    let engine = rig.start();
+    let model = engine.load("logged-f16", convolver(4).precision(Precision::F16)).wait().unwrap();
+    for (pixel, batches, warnings) in [(1.0_f32, 0, 0), (100.0, 1, 1), (100.0, 2, 1), (1.0, 2, 1)] {
+        model.infer([("x", Tensor::new([1, 3, 5, 5], vec![pixel; 75]).unwrap())]).wait().unwrap();
+        let lines = journal.0.lock().unwrap();
+        let logged = lines.iter().filter(|line| line.contains("too large for f16") && line.contains("logged-f16"));
+        assert_eq!((model.stats().saturated_batches, logged.count()), (batches, warnings));
+    }
 }

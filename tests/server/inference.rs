@@ -39,6 +39,12 @@ fn every_type_comes_back_as_it_went_in_every_form() {
             json!([0.1, -3e38]),
             Some(Contents { floats: vec![0.1, -3e38], ..none() }),
         ),
+        (
+            "FP64",
+            Tensor::vector(vec![1_700_000_000.123_456_f64, -1e300]),
+            json!([1_700_000_000.123_456, -1e300]),
+            Some(Contents { doubles: vec![1_700_000_000.123_456, -1e300], ..none() }),
+        ),
         ("FP16", Tensor::vector(vec![f16::MAX, f16::NEG_ONE]), json!([65504.0, -1.0]), None),
         (
             "INT64",

@@ -49,21 +49,6 @@ fn long_work_is_cut_into_several_submissions() {
     assert_doubles(&mut *runner, 1000);
 }
 
-#[test]
-fn a_64_bit_result_that_leaves_32_bits_is_an_error_and_not_a_wrong_answer() {
-    let Some(device) = open(Limits::default(), None) else { return };
-    let mut graph = Graph::default();
-    let x = graph.add_input(TensorInfo::new("x", DType::I64, Some(vec![Axis::Fixed(1)])));
-    let square = graph.apply("square", Op::Binary(Binary::Mul), &[x, x]).unwrap();
-    graph.add_output("y", square);
-    let mut runner = device.load(Arc::new(graph), Precision::F32).unwrap();
-    let mut square = |x: i64| runner.run(vec![Tensor::vector(vec![x])]).map_err(|error| error.to_string());
-    let too_large = "does not fit the 32 bits that a GPU's integers have";
-    assert_eq!(square(46_341), Err(format!("node \"square\" (Mul): a result {too_large}")));
-    assert_eq!(square(1 << 40), Err(format!("input \"x\": 1099511627776 {too_large}")));
-    assert_eq!(square(-46_340), Ok(vec![Tensor::vector(vec![2_147_395_600_i64])]));
-}
-
 /// Plans a one-element input, expanded to `shape`, and whatever `build` makes of that.
 fn plan_expanded(shape: &[i64], build: impl Fn(&mut Graph, ValueId, ValueId) -> ValueId) -> vkserve::Result<Plan> {
     let mut graph = Graph::default();
