@@ -38,7 +38,7 @@ layout(buffer_reference, std430, buffer_reference_align = 16) buffer WordQuads {
 
 // The start of the upload region, which `vulkan/saturation.rs` clears and reads. No kernel has room for its address
 // among its arguments.
-layout(binding = 0, std430) writeonly buffer Header { uint has_saturated; } header;
+layout(binding = 0, std430) buffer Header { uint has_saturated; } header;
 
 // Up to four evenly spaced elements. `aligned` promises a stride of 1 and an address that suits one wide access.
 struct Quad {
@@ -183,7 +183,11 @@ vec4 saturate(uint storage, vec4 x, uint count) {
 // A thread that has also stored an infinity reports nothing.
 void report_saturation() {
     const float ROUNDS_TO_INFINITY = 65520;
-    if (SATURATES && largest_stored >= ROUNDS_TO_INFINITY && largest_stored < INFINITY) header.has_saturated = 1;
+    if (!SATURATES) return;
+    [[dont_flatten]] if (largest_stored >= ROUNDS_TO_INFINITY && largest_stored < INFINITY) {
+        // A loop keeps this a real branch. With a plain store, every dispatch takes 0.1 µs longer on NVIDIA's driver.
+        [[dont_unroll]] while (atomicOr(header.has_saturated, 1) == 0) {}
+    }
 }
 
 void store_floats(uint storage, Quad quad, vec4 x) {

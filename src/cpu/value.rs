@@ -3,6 +3,8 @@
 use std::any::Any;
 use std::sync::{Arc, OnceLock};
 
+use half::f16;
+
 use super::context::Context;
 use super::memory::{Buffer, reserved};
 use super::number::Scalar;
@@ -65,13 +67,19 @@ impl Value {
 
     /// The bytes of its elements, unless they are those of a tensor.
     pub fn own_bytes(&self) -> usize {
-        if matches!(self.storage, Storage::Tensor(_)) { 0 } else { self.len() * self.dtype.size() }
+        if matches!(self.storage, Storage::Recycled(_)) { self.len() * self.dtype.size() } else { 0 }
     }
 
     /// For a view of an encoded constant: the same view of its bits, as `F16`, and their encoding.
     pub fn bits(&self) -> Option<(Self, Encoding)> {
         let Storage::Encoded(encoded) = &self.storage else { return None };
         Some((Self::from(encoded.constant.stored()).view(self.layout.clone()), encoded.constant.encoding()?))
+    }
+
+    /// For a view of an encoded constant: the bits of its whole buffer, and their encoding.
+    pub fn encoded_buffer(&self) -> Option<(&[f16], Encoding)> {
+        let Storage::Encoded(encoded) = &self.storage else { return None };
+        Some((bytemuck::cast_slice(encoded.constant.as_bytes()), encoded.constant.encoding()?))
     }
 
     /// The whole buffer, which the layout indexes.

@@ -4,12 +4,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use prost::Message;
-use vkserve::{DType, Engine, Error, ErrorKind, ModelSpec, Precision, Tensor, f16};
+use vkserve::{Engine, Error, ErrorKind, ModelSpec, Precision, Tensor};
 
 use crate::build::*;
 
-const RELATIVE_TOLERANCE: f32 = 1e-3;
-const ABSOLUTE_TOLERANCE: f32 = 1e-4;
+const RELATIVE_TOLERANCE: f64 = 1e-3;
+const ABSOLUTE_TOLERANCE: f64 = 1e-4;
 
 pub struct Case {
     pub name: String,
@@ -115,11 +115,7 @@ fn compare(actual: &[Tensor], expected: &[Tensor]) -> Option<String> {
     if actual.len() != expected.len() {
         return Some(format!("there are {} outputs, not {}", actual.len(), expected.len()));
     }
-    let widen = |tensor: &Tensor| match tensor.dtype() {
-        DType::F16 => tensor.as_slice::<f16>().unwrap().iter().map(|value| value.to_f32()).collect(),
-        _ => tensor.as_slice::<f32>().unwrap().to_vec(),
-    };
-    let close = |a: f32, e: f32| {
+    let close = |a: f64, e: f64| {
         let near = e.is_finite() && (a - e).abs() <= ABSOLUTE_TOLERANCE + RELATIVE_TOLERANCE * e.abs();
         near || a == e || a.is_nan() && e.is_nan()
     };
@@ -127,7 +123,7 @@ fn compare(actual: &[Tensor], expected: &[Tensor]) -> Option<String> {
         if !expected.dtype().is_float() || actual.dtype() != expected.dtype() || actual.shape() != expected.shape() {
             return (actual != expected).then(|| format!("output {index} is {actual:?}, not {expected:?}"));
         }
-        let mut pairs = widen(actual).into_iter().zip(widen(expected)).enumerate();
+        let mut pairs = actual.iter_f64().zip(expected.iter_f64()).enumerate();
         let (place, (a, e)) = pairs.find(|&(_, (a, e))| !close(a, e))?;
         Some(format!("element {place} of output {index} is {a}, not {e}"))
     })

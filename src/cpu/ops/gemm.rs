@@ -1,5 +1,6 @@
 //! One panel of a matrix product on one thread: by the kernel for f32, else by a plain loop, exact for integers.
 
+use half::f16;
 use rten_simd::SimdOp;
 
 use super::epilogue::Epilogue;
@@ -10,12 +11,14 @@ use crate::cpu::context::Context;
 use crate::cpu::memory::{Buffer, filled};
 use crate::cpu::simd::vectorized;
 use crate::error::Result;
-use crate::tensor::DType;
+use crate::tensor::{DType, Encoding};
 
 /// A panel of the right side of a product.
 #[derive(Clone, Copy)]
 pub enum Right<'a, T> {
     Plain(Matrix<'a, T>),
+    /// The bits of an encoded constant. It is not empty.
+    Encoded(Matrix<'a, f16>, Encoding),
     /// In [`Strips`], and followed by the panels that will be read next.
     Packed(&'a [f32]),
 }
@@ -52,6 +55,7 @@ impl<'a> Gemm<'a> {
                 return Ok(());
             }
             Right::Plain(b) => Right::Plain(b.floats()),
+            Right::Encoded(bits, encoding) => Right::Encoded(bits, encoding),
             Right::Packed(b) => Right::Packed(b),
         };
         let Sink { out, columns, stride, epilogue, residual_stride } = sink;
@@ -65,7 +69,13 @@ impl<'a> Gemm<'a> {
             let [skipped, len] = [terms.start, terms.len()].map(|rows| self.strips.len([rows, sink.columns]));
             let (strips, next) = match b {
                 Right::Packed(all) => all[skipped..].split_at(len),
-                Right::Plain(b) => (self.pack(b.narrow(0, terms.clone()))?, &[][..]),
+                Right::Plain(b) => {
+                    (self.pack(len, |strips, out| strips.pack(b.narrow(0, terms.clone()), out))?, &[][..])
+                }
+                Right::Encoded(bits, encoding) => {
+                    let block = bits.narrow(0, terms.clone());
+                    (self.pack(len, |strips, out| strips.pack_encoded(block, encoding, out))?, &[][..])
+                }
             };
             let mut sink = Sink { out: &mut *sink.out, ..sink };
             if terms.end < depth {
@@ -76,11 +86,11 @@ impl<'a> Gemm<'a> {
         Ok(())
     }
 
-    fn pack(&mut self, block: Matrix<f32>) -> Result<&[f32]> {
-        let len = self.strips.len(block.shape);
+    /// Has `write` pack a block of `len` elements into the scratch buffer.
+    fn pack(&mut self, len: usize, write: impl FnOnce(Strips, &mut [f32])) -> Result<&[f32]> {
         let kept = self.scratch.take().filter(|kept| kept.len() >= len);
         let scratch = &mut self.scratch.insert(kept.map_or_else(|| self.cx.allocate(&[len]), Ok)?)[..len];
-        self.strips.pack(block, scratch);
+        write(self.strips, scratch);
         Ok(scratch)
     }
 }

@@ -3,11 +3,12 @@
 use std::ops::Range;
 
 use bytemuck::Pod;
+use half::f16;
 
 use crate::cpu::number::Number;
 use crate::cpu::value::{Value, matrix_start};
 use crate::error::Result;
-use crate::tensor::Layout;
+use crate::tensor::{Encoding, Layout};
 
 /// An element type that products take.
 pub trait Factor: Number + Pod {}
@@ -53,7 +54,9 @@ impl<'a, T: Factor> Matrix<'a, T> {
     pub fn floats(self) -> Matrix<'a, f32> {
         Matrix { data: bytemuck::cast_slice(self.data), shape: self.shape, strides: self.strides }
     }
+}
 
+impl<'a, T: Copy> Matrix<'a, T> {
     pub fn has_contiguous_rows(&self) -> bool {
         self.shape[1] <= 1 || self.strides[1] == 1
     }
@@ -92,7 +95,16 @@ impl<'a, T: Factor> Stack<'a, T> {
     pub fn new(value: &'a Value) -> Result<Self> {
         Ok(Self { buffer: value.buffer()?, layout: &value.layout })
     }
+}
 
+impl<'a> Stack<'a, f16> {
+    /// The bits of `value`, if it is encoded.
+    pub fn of_bits(value: &'a Value) -> Option<(Self, Encoding)> {
+        value.encoded_buffer().map(|(buffer, encoding)| (Self { buffer, layout: &value.layout }, encoding))
+    }
+}
+
+impl<'a, T> Stack<'a, T> {
     pub fn get(&self, number: usize) -> Matrix<'a, T> {
         let (Layout { shape, strides, .. }, row) = (self.layout, self.layout.rank() - 2);
         let data = self.buffer.get(matrix_start(self.layout, number)..).unwrap_or_default();

@@ -206,7 +206,10 @@ mod tests {
         };
         let sums = Vec::from_iter((0..residual.len()).map(element));
         let activations = [(Unary::Relu, (|x| x.max(0.0)) as fn(f32) -> f32), (Unary::Neg, |x| -x)];
-        for right in [Weights::Plain(b.clone()), Weights::pack(cx, b)?] {
+        let bits = Tensor::vector(b.buffer::<f32>()?.iter().copied().map(half::f16::from_f32).collect());
+        let encoded = Value::from(bits.encoded_as(crate::tensor::Encoding::F16)?).view(b.layout.clone());
+        let forms = |b: Value| [Weights::Plain(b.clone()), Weights::pack(cx, b).unwrap()];
+        for right in [b, encoded].into_iter().flat_map(forms) {
             for (activation, function) in activations {
                 let epilogue = Epilogue::new(&bias, Some(&residual), Some(activation));
                 let out = product.run(cx, &Stack::new(&a)?, &right, &epilogue)?;

@@ -5,10 +5,13 @@
 
 use std::ops::Range;
 
+use bytemuck::Pod;
+use half::f16;
 use rten_simd::ops::BitOps;
 use rten_simd::{Isa, SimdOp};
 
 use super::matrix::Matrix;
+use crate::tensor::Encoding;
 
 /// Columns in a panel. Threads share a product that has few rows by its panels.
 const PANEL: usize = 64;
@@ -60,7 +63,7 @@ impl Strips {
     }
 
     /// Packs a panel, or some blocks of one, into the start of `out`.
-    pub fn pack(self, panel: Matrix<f32>, mut out: &mut [f32]) {
+    pub fn pack<T: Pod>(self, panel: Matrix<T>, mut out: &mut [T]) {
         for rows in pieces(panel.shape[0], BLOCK) {
             for columns in pieces(panel.shape[1], self.vectors * self.lanes) {
                 let source = panel.narrow(0, rows.clone()).narrow(1, columns);
@@ -68,10 +71,20 @@ impl Strips {
                 (strip, out) = out.split_at_mut(self.len(source.shape));
                 let width = strip.len() / rows.len();
                 if source.shape[1] < width {
-                    strip.fill(0.0);
+                    strip.fill(T::zeroed());
                 }
                 source.copy_to(strip, width);
             }
+        }
+    }
+
+    /// The same for the bits of an encoded panel, which it decodes a block at a time.
+    pub fn pack_encoded(self, panel: Matrix<f16>, encoding: Encoding, out: &mut [f32]) {
+        let [depth, columns] = panel.shape;
+        let mut bits = vec![f16::ZERO; self.len([depth.min(BLOCK), columns])];
+        for (rows, out) in pieces(depth, BLOCK).zip(out[..self.len(panel.shape)].chunks_mut(bits.len())) {
+            self.pack(panel.narrow(0, rows), &mut bits);
+            encoding.decode(&bits[..out.len()], out);
         }
     }
 }

@@ -33,7 +33,7 @@ impl Weights {
         if matrices.dtype != DType::F32 || matrices.len() == 0 || columns < NARROWEST {
             return Ok(Self::Plain(matrices));
         }
-        let (strips, stack) = (Strips::of_this_processor(), Stack::<f32>::new(&matrices)?);
+        let strips = Strips::of_this_processor();
         let (count, len) = (matrices.len() / (depth * columns), strips.len([depth, columns]));
         let slack = CACHE_LINE / size_of::<f32>();
         let mut values = filled(count.saturating_mul(len).saturating_add(slack), 0.0)?;
@@ -42,7 +42,12 @@ impl Weights {
             out.chunks_mut(strips.len([depth, width])).zip(pieces(columns, width)).map(move |panel| (matrix, panel))
         });
         cx.share(panels, |panels| {
-            panels.for_each(|(matrix, (out, columns))| strips.pack(stack.get(matrix).narrow(1, columns), out));
+            for (matrix, (out, columns)) in panels {
+                match Stack::of_bits(&matrices) {
+                    Some((bits, encoding)) => strips.pack_encoded(bits.get(matrix).narrow(1, columns), encoding, out),
+                    None => strips.pack(Stack::<f32>::new(&matrices)?.get(matrix).narrow(1, columns), out),
+                }
+            }
             Ok(())
         })?;
         Ok(Self::Packed { values: values.into(), start, depth, len })
@@ -51,7 +56,10 @@ impl Weights {
     /// The `columns` of one matrix that make up a panel.
     pub fn panel<T: Factor>(&self, matrix: usize, columns: Range<usize>) -> Result<Right<'_, T>> {
         Ok(match self {
-            Self::Plain(matrices) => Right::Plain(Stack::new(matrices)?.get(matrix).narrow(1, columns)),
+            Self::Plain(matrices) => match Stack::of_bits(matrices).filter(|_| matrices.len() > 0) {
+                Some((bits, encoding)) => Right::Encoded(bits.get(matrix).narrow(1, columns), encoding),
+                None => Right::Plain(Stack::new(matrices)?.get(matrix).narrow(1, columns)),
+            },
             Self::Packed { values, start, depth, len } => {
                 Right::Packed(&values[start + matrix * len + columns.start * depth..])
             }
