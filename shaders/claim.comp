@@ -4,7 +4,6 @@
 // One workgroup does it all, as no wider scope of atomics is valid both with and without the Vulkan memory model.
 
 #extension GL_GOOGLE_include_directive : require
-#extension GL_KHR_memory_scope_semantics : require
 #include "include/memory.glsl"
 
 layout(buffer_reference, std430, buffer_reference_align = 4) buffer Integers { int at[]; };

@@ -8,7 +8,6 @@
 // With `EMULATED` the same is done in shared memory, for tests on other devices. So the functions below count as
 // barriers of the whole workgroup.
 
-#extension GL_KHR_memory_scope_semantics : require
 #include "halves.glsl"
 
 const uint LANES = 32;

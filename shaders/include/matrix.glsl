@@ -1,7 +1,6 @@
 // Fragments of whatever shape the device offers. They are filled from shared memory, and emptied into it.
 
 #extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_basic : require
 
 layout(constant_id = 16) const uint FRAGMENT_ROWS = 16;

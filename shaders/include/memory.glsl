@@ -6,6 +6,7 @@
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_buffer_reference_uvec2 : require
 #extension GL_EXT_control_flow_attributes : require
+#extension GL_KHR_memory_scope_semantics : require
 #extension GL_EXT_shader_16bit_storage : require
 
 layout(local_size_x_id = 0) in;
@@ -186,7 +187,9 @@ void report_saturation() {
     if (!SATURATES) return;
     [[dont_flatten]] if (largest_stored >= ROUNDS_TO_INFINITY && largest_stored < INFINITY) {
         // A loop keeps this a real branch. With a plain store, every dispatch takes 0.1 µs longer on NVIDIA's driver.
-        [[dont_unroll]] while (atomicOr(header.has_saturated, 1) == 0) {}
+        // Every writer sets the same bit, so the scope does not matter.
+        [[dont_unroll]] while (atomicOr(header.has_saturated, 1, gl_ScopeWorkgroup, gl_StorageSemanticsNone,
+                                        gl_SemanticsRelaxed) == 0) {}
     }
 }
 

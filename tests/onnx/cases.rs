@@ -52,9 +52,21 @@ impl Case {
             infer(model, &self.tensors("input"))
         });
         match outputs {
+            Ok(outputs) if self.name.starts_with("test_bernoulli") => self.judge_coin_flips(&outputs[0]),
             Ok(outputs) => compare(&outputs, &self.answers()).map_or(Outcome::Right, Outcome::Wrong),
             Err(error) if error.kind() == ErrorKind::Unsupported && !loaded => Outcome::Refused(error),
             Err(error) => Outcome::Wrong(format!("{error:?}")),
+        }
+    }
+
+    /// The recorded answer is one draw of NumPy's generator, which no engine repeats.
+    fn judge_coin_flips(&self, flips: &Tensor) -> Outcome {
+        let recorded = &self.tensors("output")[0];
+        let is_like = (flips.dtype(), flips.shape()) == (recorded.dtype(), recorded.shape());
+        if is_like && flips.iter_f64().all(|flip| flip == 0.0 || flip == 1.0) {
+            Outcome::Right
+        } else {
+            Outcome::Wrong(format!("{flips:?} is no draw like {recorded:?}"))
         }
     }
 
