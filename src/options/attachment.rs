@@ -2,13 +2,14 @@
 
 use std::any::Any;
 use std::fmt;
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use crate::error::Result;
 use crate::signature::TensorInfo;
 
 /// Makes a version's [`Attachment`] once its file has been imported, and before it takes a request.
-pub trait Attach: Send + Sync {
+pub trait Attach: Send + Sync + RefUnwindSafe {
     /// An error fails the load, so a swap leaves the earlier version serving.
     fn attach(&self, inputs: &[TensorInfo], outputs: &[TensorInfo]) -> Result<Attachment>;
 }
@@ -23,6 +24,9 @@ impl fmt::Debug for dyn Attach {
 #[derive(Clone, Debug, Default)]
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
 pub struct Attachment(pub Option<Arc<dyn Any + Send + Sync>>);
+
+// It is never changed, so `Outputs` may cross `catch_unwind`.
+impl RefUnwindSafe for Attachment {}
 
 /// Attachments have no bearing on whether two imports gave the same network.
 impl PartialEq for Attachment {

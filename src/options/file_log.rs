@@ -1,6 +1,7 @@
 //! Which files a load has read, and whether they have changed since.
 
 use std::collections::BTreeMap;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -20,6 +21,10 @@ pub struct FileStamp {
     #[cfg(unix)]
     changed: (i64, i64),
 }
+
+// No panic can leave an entry half written, so `ModelSpec` may cross `catch_unwind`.
+impl UnwindSafe for FileLog {}
+impl RefUnwindSafe for FileLog {}
 
 impl FileLog {
     /// Call this before the file is read, so that a write during the read shows as a change.
