@@ -15,7 +15,7 @@ pub struct EngineOptions {
     #[arg(long = "device", value_name = "DEVICE", default_value = "auto")]
     devices: Vec<DeviceChoice>,
 
-    /// What to compute in [default: f32, or f16 for a model whose tensors are f16]
+    /// What to compute in [default: what the file gives each value]
     #[arg(long, value_parser = one_of(&[("f32", Precision::F32), ("f16", Precision::F16)]))]
     pub precision: Option<Precision>,
 

@@ -179,6 +179,7 @@ pub enum Coordinates {
     HalfPixelSymmetric,
     PytorchHalfPixel,
     /// Not of ONNX. An output of one pixel lies on the input's outer edge.
+    #[cfg_attr(not(feature = "paddle"), allow(dead_code))]
     PaddleHalfPixel,
     TfHalfPixelForNearest,
     AlignCorners,

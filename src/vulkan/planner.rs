@@ -63,6 +63,7 @@ impl Planner {
         let (mut plans, shapes): (Vec<_>, Vec<_>) = [1, 2].into_iter().filter_map(likely).unzip();
         let others: Vec<_> = plans.iter().zip(&shapes).flat_map(|(plan, it)| self.with_other_norms(plan, it)).collect();
         plans.extend(others);
+        plans.extend(plans.first().zip(shapes.first()).and_then(|(plan, it)| self.with_odd_sizes(plan, it)));
         let programs = plans.into_iter().map(|plan| Program::new(plan, &self.target)).collect::<Result<Vec<_>>>()?;
         self.provide(&programs, weights, custodian, true)?;
         Ok(shapes.into_iter().zip(programs).next())
@@ -93,6 +94,15 @@ impl Planner {
         let limits: BTreeSet<_> = plan.steps().filter_map(other_limit).collect();
         let plan_with = |normed_results| self.plan_for(shapes, Capabilities { normed_results, ..capabilities });
         limits.into_iter().flat_map(plan_with).collect()
+    }
+
+    /// A first layer joins pixels only where its stride divides the width, and then its kernels skip channels. This plan
+    /// has the kernels for other widths.
+    fn with_odd_sizes(&self, plan: &Plan, shapes: &Shapes) -> Option<Plan> {
+        let skips = |step: &Step| matches!(step.kernel, Kernel::Product(it) if it.skipped_channels != [0; 2]);
+        plan.steps().any(skips).then_some(())?;
+        let size = LIKELY_SIZES.into_iter().find(|&size| self.made_up_shapes(1, size).as_deref() == Some(shapes))?;
+        self.plan(&self.made_up_shapes(1, size + 1).filter(|odd| odd != shapes)?).ok()
     }
 
     fn made_up_shapes(&self, batch: usize, size: usize) -> Option<Vec<Vec<usize>>> {

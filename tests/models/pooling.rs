@@ -68,8 +68,11 @@ fn minilm_gives_the_pooled_answer_of_onnx_runtime() {
 
 #[test]
 fn a_pooled_output_keeps_its_name_and_type() {
-    let spec = mirror(DType::F16, &[2, 0, 8], &[2, 0]).pool("y", Pooling::masked_mean("mask"));
-    Target::each(&spec, |model, _| assert_eq!(model.outputs()[0].to_string(), "y: f16[2,8]"));
+    let spec = |dtype| mirror(dtype, &[2, 0, 8], &[2, 0]).pool("y", Pooling::masked_mean("mask"));
+    Target::each(&spec(DType::F16), |model, _| assert_eq!(model.outputs()[0].to_string(), "y: f16[2,8]"));
+    let (engine, ..) = Target::Cpu.start().unwrap();
+    let doubles = engine.load("doubles", spec(DType::F64)).wait().unwrap();
+    assert_eq!(doubles.outputs()[0].to_string(), "y: f64[2,8]");
 }
 
 #[test]

@@ -61,9 +61,9 @@ impl Builder<'_> {
         self.cast(self.constant(Tensor::scalar(number.into())), self.dtype(x))
     }
 
-    /// `x` if it is a float, and else `x` as f32.
+    /// `x` in a float type that operators compute in: f64 if it is that, and else f32.
     pub fn float_of(&self, x: ValueId) -> Result<ValueId> {
-        if self.dtype(x).is_float() { Ok(x) } else { self.cast(x, DType::F32) }
+        if matches!(self.dtype(x), DType::F32 | DType::F64) { Ok(x) } else { self.cast(x, DType::F32) }
     }
 
     pub fn unary(&self, function: Unary, x: ValueId) -> Result<ValueId> {
