@@ -183,9 +183,10 @@ vec4 saturate(uint storage, vec4 x, uint count) {
 
 // A thread that has also stored an infinity reports nothing.
 void report_saturation() {
-    const float ROUNDS_TO_INFINITY = 65520;
     if (!SATURATES) return;
-    [[dont_flatten]] if (largest_stored >= ROUNDS_TO_INFINITY && largest_stored < INFINITY) {
+    // Sizes order as their bits do, and no compiler assumes anything of those. 65,520 is the least that rounds to infinity.
+    uint bits = floatBitsToUint(largest_stored);
+    [[dont_flatten]] if (bits >= floatBitsToUint(65520.0) && bits < floatBitsToUint(INFINITY)) {
         // A loop keeps this a real branch. With a plain store, every dispatch takes 0.1 µs longer on NVIDIA's driver.
         // Every writer sets the same bit, so the scope does not matter.
         [[dont_unroll]] while (atomicOr(header.has_saturated, 1, gl_ScopeWorkgroup, gl_StorageSemanticsNone,
