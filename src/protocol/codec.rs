@@ -1,4 +1,4 @@
-//! One gRPC codec for every method: messages arrive as their bytes, and leave encoded straight into the send buffer.
+//! A client's gRPC codec for every method: messages arrive as their bytes, and are encoded straight into the send buffer.
 
 use prost::Message;
 use prost::bytes::{Buf, Bytes};

@@ -4,6 +4,7 @@
 //! A message has the fields that vkserve reads or writes, under the protocol's numbers. Those that HTTP carries too
 //! have the same names in its JSON.
 
+#[cfg(any(feature = "bench", feature = "testing"))]
 mod codec;
 mod control;
 mod inference;
@@ -11,6 +12,7 @@ mod model;
 mod tasks;
 mod types;
 
+#[cfg(any(feature = "bench", feature = "testing"))]
 pub use codec::{Codec, Outgoing};
 pub use control::*;
 pub use inference::*;
