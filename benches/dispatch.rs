@@ -20,7 +20,8 @@ const SAMPLES: usize = 50;
 fn main() {
     let mut criterion = Criterion::default().sample_size(SAMPLES).configure_from_args();
 
-    let ((ask, asked), (answer, answered)) = (flume::bounded(1), flume::bounded(1));
+    let (ask, asked) = flume::bounded(1);
+    let (answer, answered) = flume::bounded(1);
     std::thread::spawn(move || asked.iter().try_for_each(|message: u64| answer.send(message)));
     let bare = median(&mut criterion, "flume round trip", || {
         ask.send(1).unwrap();

@@ -30,7 +30,8 @@ struct Arguments {
 fn main() -> Result<()> {
     let Arguments { setup, variants } = Arguments::parse();
     let Some(adapter) = common::adapter() else { return Ok(()) };
-    let (host, cache) = (Host::new(None), tempfile::tempdir().expect("a temporary folder"));
+    let host = Host::new(None);
+    let cache = tempfile::tempdir().expect("a temporary folder");
     let evaluate = |op: &_, inputs: &[_]| host.evaluate(op, inputs);
     let mut models = Vec::new();
     for folder in &setup.fixtures {
@@ -54,7 +55,8 @@ fn main() -> Result<()> {
                     runner.run(inputs.clone())?;
                 }
                 for KernelTime { label, kernel, flops, time, .. } in runner.profile(inputs)? {
-                    let (variant, micros) = (variant.map_or("-".into(), |it| it.to_string()), time.as_secs_f64() * 1e6);
+                    let variant = variant.map_or("-".into(), |it| it.to_string());
+                    let micros = time.as_secs_f64() * 1e6;
                     println!(
                         "{name}\t{}\t{variant}\t{micros:.2}\t{:.1}\t{kernel}\t{label}",
                         case.name,

@@ -71,7 +71,8 @@ impl Arguments {
         let (model, load_ms) = timed(|| self.load(engine, &name, folder))?;
         for case in self.setup.cases(&Fixture::at(folder)) {
             let (first_ms, error) = first_answer(&model, &case)?;
-            let (times, stats) = (self.measure(&model, &case)?, model.stats());
+            let times = self.measure(&model, &case)?;
+            let stats = model.stats();
             let line = json!({
                 "model": name,
                 "case": case.name,
@@ -90,7 +91,8 @@ impl Arguments {
     }
 
     fn time_together(&self, engine: &Engine, callers: usize) -> Result<()> {
-        let (mut hosted, mut error) = (Vec::new(), 0.0_f64);
+        let mut hosted = Vec::new();
+        let mut error = 0.0_f64;
         for (index, folder) in self.setup.fixtures.iter().enumerate() {
             let model = self.load(engine, &format!("model{index}"), folder)?;
             for case in self.setup.cases(&Fixture::at(folder)) {
@@ -112,13 +114,15 @@ impl Arguments {
     /// The times of one caller's requests after a warm-up, sorted. Each has inputs in memory of its own.
     fn measure(&self, model: &Model, case: &Case) -> Result<Vec<f64>> {
         let stretch = if self.period.is_zero() { 1 } else { 3 };
-        let (from, mut times) = (Instant::now() + stretch * WARM_UP, Vec::new());
+        let from = Instant::now() + stretch * WARM_UP;
+        let mut times = Vec::new();
         while times.is_empty() || Instant::now() < from + stretch * TIMED {
             std::thread::sleep(self.period);
             let fresh = |(name, it): (&String, &Tensor)| {
                 Ok((name.clone(), Tensor::from_bytes(it.dtype(), it.shape(), it.as_bytes())?))
             };
-            let (inputs, counts) = (case.inputs.iter().map(fresh).collect::<Result<Vec<_>>>()?, Instant::now() >= from);
+            let inputs = case.inputs.iter().map(fresh).collect::<Result<Vec<_>>>()?;
+            let counts = Instant::now() >= from;
             let (_outputs, time) = timed(|| model.infer(inputs.iter().cloned()).wait())?;
             times.extend(counts.then_some(time));
         }
@@ -135,7 +139,8 @@ fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
 
 /// How long it took, and its largest relative error.
 fn first_answer(model: &Model, case: &Case) -> Result<(f64, f64)> {
-    let ((outputs, time), mut error) = (timed(|| model.infer(case.inputs.clone()).wait())?, 0.0);
+    let (outputs, time) = timed(|| model.infer(case.inputs.clone()).wait())?;
+    let mut error = 0.0;
     for (name, expected) in &case.outputs {
         error = worse(error, common::relative_error(outputs[name.as_str()].as_slice()?, expected.as_slice()?));
     }

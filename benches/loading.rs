@@ -41,7 +41,8 @@ fn main() {
 }
 
 fn load(spec: &ModelSpec) -> Duration {
-    let (engine, start) = (cpu(), Instant::now());
+    let engine = cpu();
+    let start = Instant::now();
     with_model(engine, spec.clone(), |_| Ok(start.elapsed())).unwrap()
 }
 

@@ -35,7 +35,8 @@ fn main() {
     let demo = DEMO.map(|subject| (subject, root.join(format!("src/cli/demo/models/{}.onnx", subject.0))));
     let fixtures = FIXTURES.map(|subject| (subject, folder.join(subject.0).join("model.onnx")));
 
-    let (mut criterion, host) = (Criterion::default().configure_from_args(), Host::new(Some(1)));
+    let mut criterion = Criterion::default().configure_from_args();
+    let host = Host::new(Some(1));
     let evaluate = |op: &_, inputs: &[_]| host.evaluate(op, inputs);
     for ((name, shape), path) in demo.into_iter().chain(fixtures) {
         if !path.exists() {

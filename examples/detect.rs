@@ -20,7 +20,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         return Err("usage: detect MODEL.onnx PICTURE OUTPUT".into());
     };
     let mut photo = image::open(source)?.into_rgb8();
-    let (width, height) = (photo.width() as usize, photo.height() as usize);
+    let width = photo.width() as usize;
+    let height = photo.height() as usize;
 
     // The model takes bytes of any size; its device letterboxes and normalises them.
     let engine = Engine::builder().start()?;
@@ -34,7 +35,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let landed = Letterbox::new((width, height), frame);
     let in_photo = |x: f32, y: f32| landed.to_picture(x * frame.0 as f32, y * frame.1 as f32);
     let boxes = outputs["boxes"].as_slice::<f32>()?.as_chunks().0.iter().map(|&[left, top, right, bottom]| {
-        let ((left, top), (right, bottom)) = (in_photo(left, top), in_photo(right, bottom));
+        let (left, top) = in_photo(left, top);
+        let (right, bottom) = in_photo(right, bottom);
         [left, top, right, bottom]
     });
 

@@ -35,7 +35,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let [_, detector, classifier, recogniser, characters, source] = &std::env::args().collect::<Vec<_>>()[..] else {
         return Err("usage: read_text DETECTOR CLASSIFIER RECOGNISER CHARACTERS.txt PICTURE".into());
     };
-    let (photo, characters) = (image::open(source)?.into_rgb8(), std::fs::read_to_string(characters)?);
+    let photo = image::open(source)?.into_rgb8();
+    let characters = std::fs::read_to_string(characters)?;
     // The first class is the blank between characters, and the last is the space.
     let alphabet: Vec<_> = [""].into_iter().chain(characters.lines()).chain([" "]).collect();
 
@@ -46,7 +47,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     let detector = load("detector", detector, &picture);
     let classifier = load("classifier", classifier, &picture.clone().size(192, LINE_HEIGHT as usize));
     let recogniser = load("recogniser", recogniser, &picture);
-    let (detector, classifier, recogniser) = (detector.wait()?, classifier.wait()?, recogniser.wait()?);
+    let detector = detector.wait()?;
+    let classifier = classifier.wait()?;
+    let recogniser = recogniser.wait()?;
 
     let shrink = (LONGEST_SIDE / photo.width().max(photo.height()) as f32).min(1.0);
     let [width, height] = [photo.width(), photo.height()].map(|side| in_steps(side as f32 * shrink));
@@ -89,7 +92,9 @@ fn request(picture: &RgbImage) -> vkserve::Result<[(&'static str, Tensor); 1]> {
 fn find_lines(mut scores: Vec<f32>, width: usize) -> Vec<Line> {
     let mut lines = Vec::new();
     for start in 0..scores.len() {
-        let (mut pending, mut pixels, mut total) = (vec![start], Vec::new(), 0.0);
+        let mut pending = vec![start];
+        let mut pixels = Vec::new();
+        let mut total = 0.0;
         while let Some(at) = pending.pop() {
             let Some(score) = scores.get_mut(at).filter(|score| **score > TEXT_SCORE) else { continue };
             total += std::mem::take(score);
@@ -109,13 +114,15 @@ fn surround(pixels: &[Point]) -> Line {
     let mean = |term: &dyn Fn(&Point) -> f32| pixels.iter().map(term).sum::<f32>() / pixels.len() as f32;
     let middle = [mean(&|point| point[0]), mean(&|point| point[1])];
     let moment = |a: usize, b: usize| mean(&|point| (point[a] - middle[a]) * (point[b] - middle[b]));
-    let (skew, excess) = (2.0 * moment(0, 1), moment(0, 0) - moment(1, 1));
+    let skew = 2.0 * moment(0, 1);
+    let excess = moment(0, 0) - moment(1, 1);
     let is_long = skew.hypot(excess) > 0.6 * (moment(0, 0) + moment(1, 1));
     let (sin, cos) = if is_long { (skew.atan2(excess) / 2.0).sin_cos() } else { (0.0, 1.0) };
 
     let [(u, length), (v, height)] = [[cos, sin], [-sin, cos]].map(|[x, y]| {
         let places = pixels.iter().map(|point| point[0] * x + point[1] * y);
-        let (low, high) = (places.clone().fold(f32::MAX, f32::min), places.fold(f32::MIN, f32::max));
+        let low = places.clone().fold(f32::MAX, f32::min);
+        let high = places.fold(f32::MIN, f32::max);
         ((low + high) / 2.0, high - low + 1.0)
     });
     let margin = GROWTH * length * height / (2.0 * (length + height));
@@ -129,8 +136,10 @@ fn cut(photo: &RgbImage, Line { centre, along: [cos, sin], size }: &Line, zoom: 
     let offset = |at: u32, count: u32, side: f32| ((at as f32 + 0.5) / count as f32 - 0.5) * side;
     let inside = |at: f32, count: u32| (at - 0.5).clamp(0.0, count as f32 - 1.0);
     RgbImage::from_fn(width, LINE_HEIGHT, |column, row| {
-        let (u, v) = (offset(column, width, size[0]), offset(row, LINE_HEIGHT, size[1]));
-        let (x, y) = ((centre[0] + u * cos - v * sin) * zoom[0], (centre[1] + u * sin + v * cos) * zoom[1]);
+        let u = offset(column, width, size[0]);
+        let v = offset(row, LINE_HEIGHT, size[1]);
+        let x = (centre[0] + u * cos - v * sin) * zoom[0];
+        let y = (centre[1] + u * sin + v * cos) * zoom[1];
         interpolate_bilinear(photo, inside(x, photo.width()), inside(y, photo.height())).unwrap_or([0; 3].into())
     })
 }

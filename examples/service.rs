@@ -101,7 +101,8 @@ fn locate(name: &str) -> Result<PathBuf> {
 
 /// A tokenizer cannot move between threads, so it gets one of its own.
 fn start_tokenizer(path: PathBuf) -> Result<flume::Sender<Tokenize>> {
-    let ((sender, jobs), (started, start)) = (flume::bounded::<Tokenize>(64), flume::bounded(1));
+    let (sender, jobs) = flume::bounded::<Tokenize>(64);
+    let (started, start) = flume::bounded(1);
     std::thread::spawn(move || {
         let tokenizer = Tokenizer::from_file(path);
         let _ = started.send(tokenizer.as_ref().map(drop).map_err(bad_input));
@@ -163,7 +164,8 @@ async fn classify(State(service): State<Arc<Service>>, file: Bytes) -> Result<Js
 fn decode(file: &[u8]) -> Result<Tensor, Error> {
     let reader = image::ImageReader::new(Cursor::new(file)).with_guessed_format().map_err(bad_input)?;
     let picture = reader.decode().map_err(bad_input)?;
-    let (width, height) = (picture.width(), picture.height());
+    let width = picture.width();
+    let height = picture.height();
     let side = width.min(height);
     let square = picture.crop_imm((width - side) / 2, (height - side) / 2, side, side);
     let pixels = square.resize_exact(SIDE, SIDE, FilterType::Triangle).into_rgb8().into_raw();

@@ -26,7 +26,8 @@ fn main() -> Result<()> {
     })?;
 
     for stats in engine.stats().models {
-        let (answers, time) = (stats.requests.succeeded, stats.run_time.mean());
+        let answers = stats.requests.succeeded;
+        let time = stats.run_time.mean();
         println!("{} on {}: {answers} answers, {time:.1?} each", stats.name, stats.device_name);
     }
     Ok(())

@@ -33,7 +33,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     if !(ZOOM..=TILE * ZOOM).contains(&side) {
         return Err(format!("the model turns {TILE} pixels into {side}, so it does not double them").into());
     }
-    let (step, margin) = (side / ZOOM, (TILE - side / ZOOM) / 2);
+    let step = side / ZOOM;
+    let margin = (TILE - side / ZOOM) / 2;
 
     let starts = |size| (0..size).step_by(step as usize);
     let mut corners = starts(small.height()).flat_map(|top| starts(small.width()).map(move |left| (left, top)));

@@ -34,7 +34,8 @@ const PLACES: [(&str, &[&str]); 14] = [
 /// Each Rust file's path under `src/`, and its text without comments.
 fn sources() -> Vec<(String, String)> {
     let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("src");
-    let (mut paths, mut sources) = (vec![root.clone()], Vec::new());
+    let mut paths = vec![root.clone()];
+    let mut sources = Vec::new();
     while let Some(path) = paths.pop() {
         if path.is_dir() {
             paths.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
@@ -60,7 +61,8 @@ fn after<'a>(code: &'a str, start: &str) -> Vec<&'a str> {
 
 /// The first name of a path, or of each path in a `{group}`.
 fn heads(path: &str) -> Vec<&str> {
-    let (mut depth, mut starts) = (0, vec![0]);
+    let mut depth = 0;
+    let mut starts = vec![0];
     for (at, letter) in path.char_indices() {
         depth += i32::from(letter == '{') - i32::from(letter == '}');
         if depth <= 0 {

@@ -58,7 +58,8 @@ impl Attic {
             self.remove(serial);
         }
         let mut shelves = self.shelves.lock();
-        (shelves.serial, shelves.bytes) = (shelves.serial + 1, shelves.bytes + bytes);
+        shelves.serial += 1;
+        shelves.bytes += bytes;
         let serial = shelves.serial;
         shelves.stashes.insert(serial, (stash, bytes));
         Shelf(self.clone(), serial)

@@ -127,7 +127,8 @@ impl Backlog {
         }
         let Some(lead) = self.parts.first() else { return (None, hopeless) };
 
-        let (form, priority) = (&lead.ticket.form, lead.urgency.priority);
+        let form = &lead.ticket.form;
+        let priority = lead.urgency.priority;
         let is_akin = |part: &Part| part.urgency.priority == priority && part.ticket.form.family == form.family;
         let most = if form.family.is_some() { HORIZON } else { 1 };
         let places: Vec<_> = (0..self.parts.len()).filter(|&at| is_akin(&self.parts[at])).take(most).collect();

@@ -86,7 +86,9 @@ impl Blueprint {
 
         // A static export keeps the signature of its file, whatever batches it is made to run.
         let infos = |ports: &[Port]| ports.iter().map(|port| port.info.clone()).collect::<Vec<_>>();
-        let (inputs, outputs, mut operators) = (infos(graph.inputs()), infos(graph.outputs()), BTreeMap::new());
+        let inputs = infos(graph.inputs());
+        let outputs = infos(graph.outputs());
+        let mut operators = BTreeMap::new();
         graph.nodes().iter().for_each(|node| *operators.entry(node.op.name()).or_default() += 1);
         check_input_names(&inputs, options)?;
         let attached = options.attach.as_ref().map(|attach| attach.attach(&inputs, &outputs));

@@ -38,7 +38,8 @@ pub struct Clocks {
 impl Activity {
     pub fn note(&self, actor: u64, end: Instant) {
         let mut state = self.state.lock();
-        (state.actor, state.last) = (actor, state.last.max(Some(end)));
+        state.actor = actor;
+        state.last = state.last.max(Some(end));
         if state.asleep {
             self.changed.notify_one();
         }

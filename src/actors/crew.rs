@@ -88,7 +88,8 @@ impl Crew {
         source: Source,
         then: impl FnOnce(Result<()>) + Send + 'static,
     ) {
-        let (blueprint, count) = (Blueprint::new(source), replicas.len());
+        let blueprint = Blueprint::new(source);
+        let count = replicas.len();
         for (model, loaded) in replicas.iter().zip(Promise::all(count, then)) {
             if count < model.options.replicas {
                 model.detour(format!("it has {count} of {} replicas, for want of GPUs", model.options.replicas));

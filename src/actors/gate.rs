@@ -99,7 +99,8 @@ impl State {
         *seen = [Some((actor, now)), seen[0].filter(|latest| latest.0 != actor).or(seen[1])];
 
         let work = Work { urgency: Urgency { since: now, ..urgency }, expected };
-        let (waiting, flying) = (self.waiting.iter().map(|it| it.1).chain([work]), self.flying.iter().map(|it| it.1));
+        let waiting = self.waiting.iter().map(|it| it.1).chain([work]);
+        let flying = self.flying.iter().map(|it| it.1);
         if next_turn(waiting, flying, rules, self.last_mercy, now) != Some(Turn::Due(self.waiting.len())) {
             return Err(work);
         }
@@ -109,7 +110,8 @@ impl State {
 
     fn admit(&mut self, rules: Rules) {
         while !self.waiting.is_empty() {
-            let (waiting, flying) = (self.waiting.iter().map(|it| it.1), self.flying.iter().map(|it| it.1));
+            let waiting = self.waiting.iter().map(|it| it.1);
+            let flying = self.flying.iter().map(|it| it.1);
             let now = Instant::now();
             let at = match next_turn(waiting, flying, rules, self.last_mercy, now) {
                 None => return,
@@ -149,7 +151,8 @@ mod tests {
 
     #[test]
     fn a_long_run_is_sliced_only_while_others_are_about_and_finely_only_for_its_betters() {
-        let (gate, long) = (Gate::new(true, None), Duration::from_millis(13));
+        let gate = Gate::new(true, None);
+        let long = Duration::from_millis(13);
         let slices = |actor, priority| {
             // A time to come, so that it is still recent however slowly this runs.
             gate.state.lock().seen[priority as usize][actor as usize] = Some((actor, Instant::now() + 100 * ABOUT));

@@ -70,7 +70,10 @@ impl Hosted {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let family = SERIAL.fetch_add(count as u64, Ordering::Relaxed);
         let replica = |serial| {
-            let (name, options, meters, queue) = (name.into(), options.clone(), meters.clone(), Queue::new(&options));
+            let queue = Queue::new(&options);
+            let name = name.into();
+            let options = options.clone();
+            let meters = meters.clone();
             Arc::new(Self { name, serial, family, options, queue, meters, standing: Mutex::default() })
         };
         (family..).take(count).map(replica).collect()
@@ -110,12 +113,17 @@ impl Hosted {
 
     pub fn stats(&self) -> ModelStats {
         let mut stats = self.meters.fill(ModelStats::blank(&self.name));
-        (stats.queued, stats.precision) = (self.queue.len(), self.options.precision.unwrap_or(stats.precision));
+        stats.queued = self.queue.len();
+        stats.precision = self.options.precision.unwrap_or(stats.precision);
 
         let standing = self.standing.lock();
-        (stats.health, stats.residency, stats.restarts) = (standing.health, standing.residency(), standing.restarts);
-        (stats.fallbacks, stats.last_failure) = (standing.detours.clone(), standing.last_failure.clone());
-        let (description, seat) = (standing.description.clone(), standing.seat.clone());
+        stats.health = standing.health;
+        stats.residency = standing.residency();
+        stats.restarts = standing.restarts;
+        stats.fallbacks = standing.detours.clone();
+        stats.last_failure = standing.last_failure.clone();
+        let description = standing.description.clone();
+        let seat = standing.seat.clone();
         drop(standing);
 
         if let Some(Description { operators, stacking, .. }) = description.as_deref() {
@@ -127,11 +135,14 @@ impl Hosted {
         if stats.health == Health::Ready && generation.status().lost {
             stats.health = Health::Recovering;
         }
-        (stats.device, stats.device_name) = (generation.identity.id.clone(), generation.identity.name().into());
-        (stats.tier, stats.precision) = (status.tier, status.precision);
+        stats.device = generation.identity.id.clone();
+        stats.device_name = generation.identity.name().into();
+        stats.tier = status.tier;
+        stats.precision = status.precision;
         stats.weight_bytes = status.weight_bytes;
         stats.working_bytes = status.device_working_bytes() + status.host_memory.bytes_now();
-        (stats.plans, stats.dispatches) = (status.plans, status.dispatches);
+        stats.plans = status.plans;
+        stats.dispatches = status.dispatches;
         stats.fallbacks.extend(status.fallbacks.iter().cloned());
         stats
     }
@@ -152,7 +163,8 @@ impl Hosted {
 
     /// An actor has loaded the model, for the first time or anew.
     pub(super) fn seat(&self, seat: Seat) {
-        let (status, description) = (seat.status.clone(), seat.description.clone());
+        let status = seat.status.clone();
+        let description = seat.description.clone();
         let mut standing = self.standing.lock();
         let earlier = standing.seat.replace(seat);
         standing.restarts += u64::from(earlier.is_some());
@@ -177,14 +189,16 @@ impl Hosted {
     pub(super) fn unseat(&self, instance: u64, cause: &Error) {
         let mut standing = self.standing.lock();
         if standing.health == Health::Ready && standing.seat.as_ref().is_some_and(|seat| seat.instance == instance) {
-            (standing.health, standing.last_failure) = (Health::Recovering, Some(cause.to_string()));
+            standing.health = Health::Recovering;
+            standing.last_failure = Some(cause.to_string());
         }
     }
 
     pub(super) fn give_up(&self, reason: Error) {
         let mut standing = self.standing.lock();
         if self.queue.closed().is_none() {
-            (standing.health, standing.last_failure) = (Health::Failed, Some(reason.to_string()));
+            standing.health = Health::Failed;
+            standing.last_failure = Some(reason.to_string());
         }
         drop(standing);
         self.queue.close(reason);

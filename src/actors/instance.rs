@@ -97,7 +97,8 @@ impl Instance {
 
     /// The actor enters the back end. A GPU has stalled if it stays for too long; the CPU may take its time.
     pub fn work(self: &Arc<Self>) {
-        let (mut duty, now) = (self.duty.lock(), Instant::now());
+        let mut duty = self.duty.lock();
+        let now = Instant::now();
         duty.since = Some(now);
         if duty.stall_check.is_none() && self.generation.identity.is_gpu() {
             duty.stall_check = Some(self.check_later(now));

@@ -19,7 +19,8 @@ use crate::stats::ShutdownReport;
 
 pub fn keep(shared: Arc<Shared>, lifeline: &Lifeline, started: Promise<()>) {
     let live = shared.seams.track(Object::Thread);
-    let ((address_sender, address), (report_sender, report)) = (flume::bounded(1), flume::bounded(1));
+    let (address_sender, address) = flume::bounded(1);
+    let (report_sender, report) = flume::bounded(1);
     let own = shared.clone();
     let director = Thread::plain("director", &shared.seams, move || direct(&own, &address_sender, report_sender));
     let director = match director.and_then(|thread| Ok((thread, address.recv().map_err(|_| super::stopped())??))) {

@@ -39,7 +39,8 @@ impl Lodging {
         instance: Arc<Instance>,
         shared: Arc<Shared>,
     ) -> Self {
-        let (status, lease) = (runner.status(), Arc::new(lease));
+        let status = runner.status();
+        let lease = Arc::new(lease);
         Self { runner, lease, shelf: None, status, broken: None, serving: false, blueprint, device, instance, shared }
     }
 
@@ -123,9 +124,11 @@ impl Lodging {
         if self.status == status {
             return;
         }
-        let (model, before) = (&self.instance.model, std::mem::replace(&mut self.status, status.clone()));
+        let model = &self.instance.model;
+        let before = std::mem::replace(&mut self.status, status.clone());
         let host_memory_changed = before.host_memory.bytes != status.host_memory.bytes;
-        let (moved, parked) = (self.serving && before.parked != status.parked, status.parked);
+        let moved = self.serving && before.parked != status.parked;
+        let parked = status.parked;
         if moved {
             if parked { &model.meters.evictions } else { &model.meters.page_ins }.increment();
         }
@@ -167,7 +170,8 @@ impl Lodging {
         })?;
         // A new shape that fits what the model holds waits in no line.
         let Some(need) = need else { return Ok(()) };
-        let (capacity, limit) = (self.device.status().capacity_bytes, self.instance.generation.identity.stall_limit);
+        let capacity = self.device.status().capacity_bytes;
+        let limit = self.instance.generation.identity.stall_limit;
         self.watch(false);
         self.lease.clone().lodge(&mut Seeker(self, lane), need, capacity, limit)?;
         self.watch(true);

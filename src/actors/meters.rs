@@ -135,7 +135,8 @@ impl Meters {
     pub(super) fn batch(&self, requests: impl Iterator<Item = (usize, Duration)> + Clone, ran: Duration) {
         let rows = requests.clone().map(|request| request.0 as u64).sum::<u64>();
         let mut runs = self.runs.lock();
-        (runs.batches, runs.rows) = (runs.batches + 1, runs.rows + rows);
+        runs.batches += 1;
+        runs.rows += rows;
         for (_, queued) in requests.clone() {
             runs.queue_time.add(queued);
             runs.run_time.add(ran);
@@ -162,7 +163,9 @@ impl Meters {
 
     pub(super) fn fill(&self, stats: ModelStats) -> ModelStats {
         let Runs { queue_time, run_time, batches, rows } = *self.runs.lock();
-        let (requests, evictions, page_ins) = (self.requests(), self.evictions.get(), self.page_ins.get());
+        let requests = self.requests();
+        let evictions = self.evictions.get();
+        let page_ins = self.page_ins.get();
         let saturated_batches = self.saturated_batches.get();
         ModelStats { requests, queue_time, run_time, batches, rows, evictions, page_ins, saturated_batches, ..stats }
     }

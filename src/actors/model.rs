@@ -71,8 +71,10 @@ impl ModelActor {
     }
 
     fn load(&mut self, blueprint: &Arc<Blueprint>, address: Addr<Self>) -> Result<Seat> {
-        let (instance, shared) = (self.instance.clone(), self.shared.clone());
-        let (model, generation) = (&instance.model, instance.generation.clone());
+        let instance = self.instance.clone();
+        let shared = self.shared.clone();
+        let model = &instance.model;
+        let generation = instance.generation.clone();
         let (graph, description) = blueprint.graph(&shared.host, &model.options)?;
         let is_as_known = model.description().is_none_or(|known| known == description);
         ensure!(is_as_known, InvalidModel, "its file holds another network than when the model was registered");
@@ -172,13 +174,15 @@ impl Handler<Load> for ModelActor {
     type Result = ();
 
     fn handle(&mut self, Load { blueprint, span, lazily }: Load, context: &mut Context<Self>) {
-        let (identity, address) = (self.instance.generation.identity.clone(), context.address());
+        let identity = self.instance.generation.identity.clone();
+        let address = context.address();
         let attempt = || tracing::info_span!("attempt", device = identity.id);
         let mut load = || {
             if lazily {
                 return blueprint.describe(&self.shared.host, &self.instance.model.options).map(News::Described);
             }
-            let (seat, address) = (self.load(&blueprint, address.clone())?, address.clone());
+            let seat = self.load(&blueprint, address.clone())?;
+            let address = address.clone();
             Ok(News::Loaded(seat, Arc::new(move || address.do_send(Infer))))
         };
         let loaded = contain(|| span.child(attempt).in_scope(&mut load)).flatten();

@@ -149,14 +149,16 @@ impl Queue {
             ticket.place.store(IN_LOBBY, Ordering::Relaxed);
             room.lobby.insert(lobby_key(ticket), ticket.clone());
         } else {
-            let (requests, bytes) = (room.queued.iter().sum::<usize>(), room.bytes);
+            let requests = room.queued.iter().sum::<usize>();
+            let bytes = room.bytes;
             let full = error!(
                 Overloaded,
                 "the queue of model \"{model}\" is full: it holds {requests} requests of {bytes} bytes"
             );
             return Err(Refusal::Error(full));
         }
-        (room.open, room.last_used) = (room.open + 1, ticket.made);
+        room.open += 1;
+        room.last_used = ticket.made;
         drop(room);
         self.ring();
         Ok(())
@@ -260,7 +262,8 @@ impl Queue {
     fn admit(&self, room: &mut Room, ticket: Arc<Ticket>) {
         ticket.place.store(QUEUED, Ordering::Relaxed);
         room.queued[ticket.terms.priority as usize] += 1;
-        (room.rows, room.bytes) = (room.rows + ticket.form.rows, room.bytes + ticket.bytes);
+        room.rows += ticket.form.rows;
+        room.bytes += ticket.bytes;
         // The intake is full only of requests that were answered while the actor was busy.
         if let Err(full) = self.intake.0.try_send(ticket) {
             let mut backlog = self.backlog();
@@ -284,6 +287,7 @@ impl Queue {
 impl Room {
     fn dequeue(&mut self, ticket: &Ticket) {
         self.queued[ticket.terms.priority as usize] -= 1;
-        (self.rows, self.bytes) = (self.rows - ticket.form.rows, self.bytes - ticket.bytes);
+        self.rows -= ticket.form.rows;
+        self.bytes -= ticket.bytes;
     }
 }

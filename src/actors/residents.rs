@@ -75,7 +75,8 @@ pub struct Lease {
 
 impl Residents {
     pub fn lease(self: &Arc<Self>, serial: u64, model: Arc<Hosted>, nudge: impl Fn() + Send + 'static) -> Lease {
-        let (since, nudge) = (Instant::now(), Box::new(nudge));
+        let since = Instant::now();
+        let nudge = Box::new(nudge);
         let lodger =
             Lodger { model, since, weight_bytes: 0, working_bytes: 0, asked: None, wake: Arc::default(), nudge };
         self.state.lock().lodgers.insert(serial, lodger);
@@ -116,7 +117,8 @@ impl Lease {
             if weight_bytes > lodger.weight_bytes {
                 lodger.since = Instant::now();
             }
-            (lodger.weight_bytes, lodger.working_bytes) = (weight_bytes, working_bytes);
+            lodger.weight_bytes = weight_bytes;
+            lodger.working_bytes = working_bytes;
             lodger.asked.take_if(|_| released);
         });
     }
@@ -132,7 +134,8 @@ impl Lease {
         let residents = &*self.residents;
         let mut state = residents.state.lock();
         let Some(own) = state.lodgers.get(&self.serial) else { return Ok(()) };
-        let (model, has_stale) = (own.model.clone(), own.working_bytes > 0);
+        let model = own.model.clone();
+        let has_stale = own.working_bytes > 0;
         let pinned = state.pinned_bytes(Some(&model));
         let capacity = capacity.unwrap_or(u64::MAX);
         ensure!(
@@ -170,12 +173,15 @@ impl Lease {
         mut refused: Option<(Error, u64)>,
         limit: Duration,
     ) -> Result<()> {
-        let (residents, end) = (&*self.residents, deadline(Instant::now(), limit));
+        let residents = &*self.residents;
+        let end = deadline(Instant::now(), limit);
         let mut state = residents.state.lock();
         loop {
-            let (is_head, changes) = (state.line.front() == Some(&self.serial), state.changes);
+            let is_head = state.line.front() == Some(&self.serial);
+            let changes = state.changes;
             let Some(own) = state.lodgers.get_mut(&self.serial) else { return Ok(()) };
-            let (model, wake) = (own.model.clone(), own.wake.clone());
+            let model = own.model.clone();
+            let wake = own.wake.clone();
             match (own.asked, &refused) {
                 (Some(_), _) if is_head => own.asked = None,
                 (Some((what, _)), _) => MutexGuard::unlocked(&mut state, || occupant.release(what)),
@@ -216,7 +222,9 @@ impl State {
         let victim = evict(others.map(|(&serial, lodger)| {
             let Lodger { model, since, weight_bytes, working_bytes, .. } = lodger;
             let (open, last_used) = model.queue.activity();
-            let (pinned, busy, last_used) = (lodger.is_pinned_for(asker), open > 0, last_used.max(*since));
+            let pinned = lodger.is_pinned_for(asker);
+            let busy = open > 0;
+            let last_used = last_used.max(*since);
             Holder { serial, pinned, busy, last_used, weight_bytes: *weight_bytes, working_bytes: *working_bytes }
         }));
         if let Some((lodger, what)) = victim.and_then(|(serial, what)| Some((self.lodgers.get_mut(&serial)?, what))) {

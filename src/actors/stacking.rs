@@ -90,7 +90,10 @@ impl Stacking {
     }
 
     pub fn form(&self, inputs: &[Tensor]) -> Result<Form> {
-        let (mut rows, mut length, mut family, mut elements) = (None, None, Vec::new(), (0, 0));
+        let mut rows = None;
+        let mut length = None;
+        let mut family = Vec::new();
+        let mut elements = (0, 0);
         for (role, tensor) in self.inputs.iter().zip(inputs) {
             let shape = tensor.shape();
             family.push(shape.len());
@@ -105,13 +108,15 @@ impl Stacking {
             if tensor.is_empty() || shape.first().is_none_or(|count| rows.get_or_insert(*count) != count) {
                 return Ok(Form::whole(inputs));
             }
-            let (row, open) = ((tensor.len() / shape[0]) as u64, role.padded_axis());
+            let row = (tensor.len() / shape[0]) as u64;
+            let open = role.padded_axis();
             family.extend(shape.iter().enumerate().skip(1).filter(|&(at, _)| Some(at) != open).map(|(_, &size)| size));
             let Role::Padded { name, axis, .. } = role else {
                 elements.0 += row;
                 continue;
             };
-            let (own, expected) = (shape[*axis], *length.get_or_insert(shape[*axis]));
+            let own = shape[*axis];
+            let expected = *length.get_or_insert(shape[*axis]);
             ensure!(
                 own == expected,
                 InvalidInput,
@@ -190,9 +195,11 @@ impl Role {
 fn resize(tensor: &Tensor, axis: usize, length: usize, fill: Option<&Tensor>) -> Result<Tensor> {
     fn copy<T: Element>(tensor: &Tensor, axis: usize, length: usize, fill: Option<&Tensor>) -> Result<Tensor> {
         let fill = fill.map_or(Ok(T::default()), |fill| fill.as_slice().map(|fill| fill[0]))?;
-        let (mut shape, mut values) = (tensor.shape().to_vec(), Vec::new());
+        let mut shape = tensor.shape().to_vec();
+        let mut values = Vec::new();
         let inner: usize = shape[axis + 1..].iter().product();
-        let (from, to) = (std::mem::replace(&mut shape[axis], length) * inner, length * inner);
+        let from = std::mem::replace(&mut shape[axis], length) * inner;
+        let to = length * inner;
         let room = values.try_reserve_exact(crate::tensor::element_count(&shape)?);
         room.map_err(|_| error!(OutOfMemory, "the host has no room for a tensor of shape {}", Dims(&shape)))?;
         for run in tensor.as_slice::<T>()?.chunks(from.max(1)) {

@@ -55,7 +55,8 @@ super::messages!(Order);
 
 impl DeviceSupervisor {
     pub fn new(generation: Arc<Generation>, shared: Arc<Shared>, director: Addr<Director>) -> Self {
-        let (parent, serial) = (director.clone(), generation.serial);
+        let parent = director.clone();
+        let serial = generation.serial;
         let last_word = LastWord::new(move || parent.do_send(Event::Closed(serial)));
         let children = HashMap::new();
         Self {
@@ -71,7 +72,8 @@ impl DeviceSupervisor {
     }
 
     fn open(&self) -> Result<Arc<dyn Device>> {
-        let (Shared { settings, seams, gpus, host, .. }, identity) = (&*self.shared, &self.generation.identity);
+        let Shared { settings, seams, gpus, host, .. } = &*self.shared;
+        let identity = &self.generation.identity;
         let desc = DeviceDesc {
             cache_dir: settings.cache_dir.clone(),
             tier: settings.tier,
@@ -88,14 +90,17 @@ impl DeviceSupervisor {
     }
 
     fn keep_clocks_up(&self, device: &Arc<dyn Device>, quiet: Duration) -> Result<Clocks> {
-        let (director, serial) = (self.director.clone(), self.generation.serial);
+        let director = self.director.clone();
+        let serial = self.generation.serial;
         let lost = move |cause| director.do_send(Event::Lost(serial, cause));
         Clocks::start(device.clone(), self.generation.activity.clone(), quiet, &self.shared.seams, lost)
     }
 
     fn spawn(&self, instance: &Arc<Instance>, parent: Addr<Self>) -> Result<Child> {
         let device = self.device.clone().ok_or_else(|| error!(DeviceUnavailable, "the device is not open"))?;
-        let (own, shared, serial) = (instance.clone(), self.shared.clone(), instance.serial);
+        let own = instance.clone();
+        let shared = self.shared.clone();
+        let serial = instance.serial;
         let make =
             move || ModelActor::new(device, own, shared, LastWord::new(move || parent.do_send(Order::Join(serial))));
         let (thread, address) = Thread::actor(&instance.model.name, &self.shared.seams, make)?;

@@ -64,7 +64,8 @@ impl Thread {
         seams: &Arc<Seams>,
         make: impl FnOnce() -> A + Send + 'static,
     ) -> Result<(Self, Addr<A>)> {
-        let (name, live) = (thread_name(name), seams.track(Object::Thread));
+        let name = thread_name(name);
+        let live = seams.track(Object::Thread);
         let marked = || {
             OURS.set(true);
             runtime()

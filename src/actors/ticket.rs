@@ -72,7 +72,8 @@ impl Ticket {
         queue: Arc<Queue>,
         meters: Arc<Meters>,
     ) -> Arc<Self> {
-        let (made, phase) = (Instant::now(), span.child(|| debug_span!("queue")));
+        let made = Instant::now();
+        let phase = span.child(|| debug_span!("queue"));
         let ticket = Arc::new(Self {
             made,
             reply: Reply::default(),

@@ -32,7 +32,8 @@ fn ones(Port { info, .. }: &Port, shape: Option<&Vec<usize>>) -> Result<Tensor> 
     let shape = shape.filter(|shape| **shape != [1] || info.shape() != Some(&[]));
     let fixed = || info.shape()?.iter().map(|axis| axis.size()).collect();
     let shape = shape.cloned().or_else(fixed).ok_or_else(|| error!(InvalidInput, "give a shape for {info}"))?;
-    let (one, len) = (scalar(info.dtype(), 1.0), element_count(&shape)?);
+    let one = scalar(info.dtype(), 1.0);
+    let len = element_count(&shape)?;
     let one = one.ok_or_else(|| error!(Internal, "{} has no 1", info.dtype()))?;
     let tensor = with_element!(info.dtype(), T => {
         let mut values = Vec::<T>::new();

@@ -40,7 +40,8 @@ enum Store {
 impl Bale {
     pub fn pack(graph: &Graph, weights: Vec<(Arc<Weight>, usize)>, bytes: usize, packers: Packers) -> Result<Self> {
         let mut words = zeros::<u32>(bytes / 4)?;
-        let (mut rest, mut jobs) = (bytemuck::cast_slice_mut::<u32, u8>(&mut words), Vec::<Job>::new());
+        let mut rest = bytemuck::cast_slice_mut::<u32, u8>(&mut words);
+        let mut jobs = Vec::<Job>::new();
         let saturated = AtomicBool::new(false);
         for (weight, offset) in weights.iter().rev() {
             let place;

@@ -50,7 +50,8 @@ pub struct DeviceDesc {
 
 impl Default for DeviceDesc {
     fn default() -> Self {
-        let (stall_limit, spill) = (Duration::from_secs(120), Spill::new(std::env::temp_dir()));
+        let stall_limit = Duration::from_secs(120);
+        let spill = Spill::new(std::env::temp_dir());
         Self { cache_dir: None, tier: None, stall_limit, memory_budget: None, spill, seams: Arc::default() }
     }
 }

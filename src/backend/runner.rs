@@ -105,7 +105,8 @@ pub trait Runner {
 
     /// All the steps of a run, in the default lane and with no regard for other models.
     fn run(&mut self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let (lane, shapes) = (Lane::default(), inputs.iter().map(|input| input.shape().to_vec()).collect::<Vec<_>>());
+        let lane = Lane::default();
+        let shapes = inputs.iter().map(|input| input.shape().to_vec()).collect::<Vec<_>>();
         self.prepare(lane, &shapes)?;
         self.allocate(lane)?;
         self.upload()?;

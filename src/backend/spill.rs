@@ -46,7 +46,8 @@ impl Spill {
 
     /// Takes `len` bytes, at least one, of the first gap that is long enough.
     pub fn reserve(self: &Arc<Self>, len: usize) -> Extent {
-        let (mut extents, len) = (self.extents.lock(), len as u64);
+        let mut extents = self.extents.lock();
+        let len = len as u64;
         let start = |at: usize| at.checked_sub(1).map_or(0, |before| extents[before].end);
         let at = (0..extents.len()).find(|&at| extents[at].start - start(at) >= len).unwrap_or(extents.len());
         let range = start(at)..start(at) + len;
@@ -101,7 +102,8 @@ mod tests {
         let spill = Spill::new(folder.path().join("new"));
         let [first, second, third] = [1, 2, 3].map(|byte| spill.write(&[byte; 10]).unwrap());
         drop(second);
-        let (long, short) = (spill.write(&[4; 11]).unwrap(), spill.write(&[5; 10]).unwrap());
+        let long = spill.write(&[4; 11]).unwrap();
+        let short = spill.write(&[5; 10]).unwrap();
         assert_eq!((long.range.clone(), short.range.clone(), spill.bytes()), (30..41, 10..20, 41));
         for (extent, byte) in [(first, 1), (third, 3), (long, 4), (short, 5)] {
             let mut bytes = [0; 7];

@@ -100,14 +100,16 @@ impl Stash {
     ) -> Result<()> {
         let mut rest = weights;
         loop {
-            let (mut placed, mut end) = (Vec::new(), 0);
+            let mut placed = Vec::new();
+            let mut end = 0;
             while let Some((&weight, later)) = rest.split_first() {
                 let room = weight.bytes().next_multiple_of(ALIGNMENT);
                 if end > 0 && end + room > limit.min(BALE_BYTES) {
                     break;
                 }
                 placed.push((weight.clone(), end));
-                (end, rest) = (end + room, later);
+                end += room;
+                rest = later;
             }
             if !placed.is_empty() {
                 let room = self.skeleton.spare_bytes().saturating_add(BALE_BYTES) as u64;
@@ -206,7 +208,8 @@ mod tests {
         let tensor = Tensor::new([64, 65], (0..64 * 65).map(|at| (at % 2048) as f32).collect()).unwrap();
         let mut graph = Graph::default();
         let [plain, turned, partial, kept, blocked] = [(); 5].map(|()| graph.add_constant(tensor.clone()));
-        let (dense, gaps) = (Layout::dense(&[64, 65]), Layout { shape: vec![65, 64], strides: vec![72, 1], offset: 0 });
+        let dense = Layout::dense(&[64, 65]);
+        let gaps = Layout { shape: vec![65, 64], strides: vec![72, 1], offset: 0 };
         let row = dense.slice(0, 0, 1, 1);
         let mut weights = [
             (plain, Storage::F32, 64 * 65, vec![]),
@@ -236,7 +239,8 @@ mod tests {
         let assert_whole =
             || values.iter().for_each(|&it| assert!(stash.graph().unwrap().constant(it) == Some(&tensor)));
         assert_whole();
-        let (spill, bytes) = (Spill::new(std::env::temp_dir()), stash.host_bytes());
+        let spill = Spill::new(std::env::temp_dir());
+        let bytes = stash.host_bytes();
         stash.spill(&spill).unwrap();
         assert_eq!((stash.host_bytes(), spill.bytes()), (0, bytes));
         assert_whole();

@@ -23,7 +23,8 @@ fn relative_error(actual: &Tensor, expected: &Tensor) -> f64 {
     if actual.dtype() != expected.dtype() || actual.shape() != expected.shape() {
         return f64::INFINITY;
     }
-    let (mut difference, mut size) = (0.0, 0.0);
+    let mut difference = 0.0;
+    let mut size = 0.0;
     for (actual, expected) in actual.iter_f64().zip(expected.iter_f64()) {
         if actual.is_finite() && expected.is_finite() {
             difference += (actual - expected) * (actual - expected);

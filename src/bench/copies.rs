@@ -116,7 +116,8 @@ mod tests {
 
     #[test]
     fn a_copy_changes_its_matrices_a_little_and_nothing_else() {
-        let (floats, halves) = (2_f32.to_le_bytes().repeat(4), f16::from_f32(2.0).to_le_bytes().repeat(4));
+        let floats = 2_f32.to_le_bytes().repeat(4);
+        let halves = f16::from_f32(2.0).to_le_bytes().repeat(4);
         let tensors = [
             (&[2, 2][..], F32, floats.clone()),
             (&[2, 2], F16, halves),

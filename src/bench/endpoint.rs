@@ -53,7 +53,8 @@ pub fn wait<T>(call: impl Future<Output = T>) -> T {
             self.0.unpark();
         }
     }
-    let (mut call, waker) = (pin!(call), Waker::from(Arc::new(Unpark(std::thread::current()))));
+    let mut call = pin!(call);
+    let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
     loop {
         match call.as_mut().poll(&mut Context::from_waker(&waker)) {
             Poll::Ready(answer) => return answer,

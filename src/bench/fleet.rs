@@ -59,7 +59,8 @@ impl<'a> Fleet<'a> {
         if plan.models.iter().any(|model| model.copies() > 1) || plan.phases.iter().any(|it| !it.churn.is_empty()) {
             fleet.engine()?;
         }
-        let (start, mut signatures) = (Instant::now(), Vec::new());
+        let start = Instant::now();
+        let mut signatures = Vec::new();
         for model in &plan.models {
             if !plan.traffic().any(|traffic| traffic.models.contains(&model.name)) {
                 continue;
@@ -103,7 +104,8 @@ impl<'a> Fleet<'a> {
         report: &mut Report,
         progress: &mut dyn FnMut(&str),
     ) -> Result<Hosted> {
-        let (name, Opened { endpoint: first, inputs, place }) = (&plan.name, first);
+        let name = &plan.name;
+        let Opened { endpoint: first, inputs, place } = first;
         let pool = pool::fill(plan, self.inputs, &inputs, self.plan.seed)?;
         report.warnings.extend(pool::guessed_axis(plan, self.inputs, &inputs, &pool[0]));
         // A server does not tell its precision.
@@ -144,7 +146,9 @@ impl<'a> Fleet<'a> {
         checked: &[Request],
         progress: &mut dyn FnMut(&str),
     ) -> Result<Vec<Instance>> {
-        let (original, count, next) = (Original::read(&plan.path)?, plan.copies(), AtomicUsize::new(1));
+        let original = Original::read(&plan.path)?;
+        let count = plan.copies();
+        let next = AtomicUsize::new(1);
         let load = |copy: usize| {
             let spec = plan.configure(ModelSpec::bytes(original.copy(self.plan.seed.wrapping_add(copy as u64))));
             let instance =
@@ -155,7 +159,9 @@ impl<'a> Fleet<'a> {
             // After a failure the receiver is gone, which stops the other threads.
             let (sender, receiver) = flume::unbounded();
             for _ in 0..LOADS_AT_ONCE.min(count - 1) {
-                let (sender, next, load) = (sender.clone(), &next, &load);
+                let sender = sender.clone();
+                let next = &next;
+                let load = &load;
                 let copies =
                     std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(move |&copy| copy < count);
                 spawn(scope, move || copies.map(load).all(|loaded| sender.send(loaded).is_ok()))?;

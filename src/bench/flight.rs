@@ -63,7 +63,8 @@ pub fn channel() -> (Departures, Arrivals) {
 
 impl Departures {
     pub fn launch(&mut self, sent: Sent, call: Call) {
-        let (call, events) = (Mutex::new(Some(call)), self.events.clone());
+        let call = Mutex::new(Some(call));
+        let events = self.events.clone();
         let flight = Arc::new(Flight { sent, call, woken: Mutex::new(None), events });
         while self.recent.pop_front_if(|oldest| oldest.strong_count() == 0).is_some() {}
         self.recent.push_back(Arc::downgrade(&flight));
@@ -102,7 +103,8 @@ impl Arrivals {
 
 impl Flight {
     fn poll(self: &Arc<Self>) -> Option<Landing> {
-        let (mut call, waker) = (self.call.lock(), Waker::from(self.clone()));
+        let mut call = self.call.lock();
+        let waker = Waker::from(self.clone());
         let polled = call.as_mut()?.as_mut().poll(&mut Context::from_waker(&waker));
         let Poll::Ready(answer) = polled else { return None };
         *call = None;

@@ -59,10 +59,12 @@ impl Inputs {
     ///
     /// Fails with `InvalidInput` if a name is not among `inputs` or was given twice, or if the tensors are over 2 GiB.
     pub fn generate(&self, inputs: &[TensorInfo], seed: u64) -> Result<Vec<(String, Tensor)>> {
-        let (ranges, mut random, mut room) =
-            (by_name(&self.values, inputs, "a range")?, Rng::with_seed(seed), MAX_BYTES);
+        let ranges = by_name(&self.values, inputs, "a range")?;
+        let mut random = Rng::with_seed(seed);
+        let mut room = MAX_BYTES;
         let tensors = inputs.iter().zip(self.shapes_of(inputs)?).map(|(input, shape)| {
-            let (name, dtype) = (input.name(), input.dtype());
+            let name = input.name();
+            let dtype = input.dtype();
             let bytes = shape.iter().try_fold(dtype.size(), |size, &axis| size.checked_mul(axis));
             let Some(left) = bytes.and_then(|bytes| room.checked_sub(bytes)) else {
                 bail!(InvalidInput, "with \"{name}\" as {dtype}{shape:?}, the inputs are over 2.00 GiB");
@@ -89,7 +91,8 @@ impl Inputs {
 }
 
 fn by_name<'a, T>(given: &'a [(String, T)], inputs: &[TensorInfo], what: &str) -> Result<HashMap<&'a str, &'a T>> {
-    let (names, mut found) = (inputs.iter().map(TensorInfo::name).collect::<Vec<_>>(), HashMap::new());
+    let names = inputs.iter().map(TensorInfo::name).collect::<Vec<_>>();
+    let mut found = HashMap::new();
     for (name, item) in given {
         let known = names.contains(&name.as_str());
         ensure!(known, InvalidInput, "{what} is given for \"{name}\", but the model's inputs are {names:?}");
@@ -117,7 +120,8 @@ fn fill(input: &TensorInfo, shape: Vec<usize>, values: &Values, random: &mut Rng
         Tensor::new(shape, values)
     }
 
-    let (dtype, width) = (input.dtype(), shape.last().copied().unwrap_or(1));
+    let dtype = input.dtype();
+    let width = shape.last().copied().unwrap_or(1);
     if let Values::Between(range) = values {
         let (least, most) = match dtype {
             DType::F32 => (f32::MIN.into(), f32::MAX.into()),
@@ -129,7 +133,8 @@ fn fill(input: &TensorInfo, shape: Vec<usize>, values: &Values, random: &mut Rng
             DType::U8 => (0.0, 255.0),
             DType::Bool => (0.0, 1.0),
         };
-        let (low, high) = (*range.start(), *range.end());
+        let low = *range.start();
+        let high = *range.end();
         let whole = dtype.is_float() || (low.fract() == 0.0 && high.fract() == 0.0);
         let fits = whole && least <= low && low <= high && high <= most;
         ensure!(fits, InvalidInput, "{input} cannot hold the values from {low} to {high}");

@@ -36,8 +36,9 @@ pub fn watch(fleet: &Fleet, window: Window, live: &Live, label: &str, progress: 
     let mut previous = (window.begin, 0);
     let mut look = |next: Instant| {
         std::thread::sleep(next.saturating_duration_since(Instant::now()));
-        let (stats, now, answered) =
-            (fleet.host.stats(&fleet.plan.models), Instant::now(), live.answered.load(Relaxed));
+        let stats = fleet.host.stats(&fleet.plan.models);
+        let now = Instant::now();
+        let answered = live.answered.load(Relaxed);
         live.parking.fetch_or(stats.models.iter().any(|model| model.evictions > 0), Relaxed);
         let rate = (answered - previous.1) as f64 / (now - previous.0).as_secs_f64().max(1e-3);
         previous = (now, answered);
@@ -53,9 +54,11 @@ pub fn watch(fleet: &Fleet, window: Window, live: &Live, label: &str, progress: 
     while Instant::now() < window.start {
         before = look(window.start.min(Instant::now() + INTERVAL));
     }
-    let (mut usage, mut kept) = (vec![usage_of(&before, Duration::ZERO)], window.start);
+    let mut usage = vec![usage_of(&before, Duration::ZERO)];
+    let mut kept = window.start;
     loop {
-        let (after, now) = (look(window.end.min(Instant::now() + INTERVAL)), Instant::now());
+        let after = look(window.end.min(Instant::now() + INTERVAL));
+        let now = Instant::now();
         if now >= window.end || now - kept >= window.duration() / MOST_SAMPLES {
             usage.push(usage_of(&after, now - window.start));
             kept = now;

@@ -54,13 +54,16 @@ fn rate_of(traffic: &Traffic, earlier: &Report) -> Result<Option<f64>> {
 impl Runner<'_> {
     /// What was measured at the highest rate that held, or else at the last.
     fn sweep(&mut self, sweep: Sweep, mut rate: f64) -> Result<Measured> {
-        let (mut search, mut steps, mut best) = (Search::default(), Vec::new(), None);
+        let mut search = Search::default();
+        let mut steps = Vec::new();
+        let mut best = None;
         let (mut summary, models) = loop {
             self.rates[0] = Some(rate);
             let measured = self.measure(&format!("{}, at {rate:.0} requests/s", self.phase.name))?;
             let step = Step::new(rate, &measured.1[..self.phase.traffic[0].models.len()], sweep.quantile);
             // A lower rate must not hide a fault.
-            let (holds, faulty) = (step.holds, measured.1.iter().any(ModelReport::is_faulty));
+            let holds = step.holds;
+            let faulty = measured.1.iter().any(ModelReport::is_faulty);
             steps.push(step);
             match search.next(rate, holds).filter(|_| steps.len() < sweep.steps && !faulty) {
                 Some(next) => rate = next,
@@ -76,7 +79,9 @@ impl Runner<'_> {
     }
 
     fn measure(&mut self, label: &str) -> Result<Measured> {
-        let (phase, fleet, live) = (self.phase, self.fleet, &Live::default());
+        let phase = self.phase;
+        let fleet = self.fleet;
+        let live = &Live::default();
         let window = Window::from_now(phase.warm_up, phase.duration);
         let streams = phase.traffic.iter().zip(&self.rates).zip(0..).map(|((traffic, &rate), index)| {
             let models = traffic.models.iter().map(|name| &fleet.models[name.as_str()]).collect();
@@ -103,7 +108,8 @@ impl Runner<'_> {
                 let copies = fleet.models[name.as_str()].copies.len();
                 let [rows, batches, page_ins, evictions] = growth(&watched, name, copies);
                 let mean_batch = (batches > 0).then(|| rows as f64 / batches as f64);
-                let (concurrency, row) = (traffic.concurrency, tally.report(&phase.name, name));
+                let concurrency = traffic.concurrency;
+                let row = tally.report(&phase.name, name);
                 models.push(ModelReport { rate, concurrency, mean_batch, page_ins, evictions, ..row });
             }
         }

@@ -13,7 +13,8 @@ const USUAL_BYTES: usize = 256 << 20;
 
 /// `shared` is what the scenario gives for all of its models.
 pub fn fill(model: &ModelPlan, shared: &Inputs, inputs: &[TensorInfo], seed: u64) -> Result<Vec<Request>> {
-    let (mut pool, mut bytes) = (Vec::new(), 0);
+    let mut pool = Vec::new();
+    let mut bytes = 0;
     let wanted = |count: usize, bytes: usize| match model.pool {
         Some(size) => count < size,
         None => {

@@ -48,7 +48,8 @@ pub struct Popularity {
 impl Popularity {
     /// `copies` has the number of copies of each of the traffic's models.
     pub fn new(traffic: &Traffic, copies: impl Iterator<Item = usize>) -> Self {
-        let (mut choices, mut sum) = (Vec::new(), 0.0);
+        let mut choices = Vec::new();
+        let mut sum = 0.0;
         for (model, count) in copies.enumerate() {
             for copy in 0..count {
                 sum += match traffic.zipf {
@@ -90,7 +91,8 @@ mod tests {
 
     #[track_caller]
     fn assert_shares(traffic: Traffic, copies: [usize; 2], expected: [((usize, usize), f64); 3]) {
-        let (popularity, mut random) = (Popularity::new(&traffic, copies.into_iter()), Rng::with_seed(1));
+        let popularity = Popularity::new(&traffic, copies.into_iter());
+        let mut random = Rng::with_seed(1);
         let draws: Vec<_> = (0..DRAWS).map(|_| popularity.draw(&mut random)).collect();
         for (choice, share) in expected {
             let found = draws.iter().filter(|&&draw| draw == choice).count() as f64 / DRAWS as f64;

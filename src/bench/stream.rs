@@ -115,7 +115,8 @@ impl Sender<'_> {
     fn send(&mut self, due: Instant) {
         let Stream { traffic, rate, models, live, .. } = self.stream;
         let (model, copy) = self.popularity.draw(&mut self.random);
-        let (pool, endpoint) = (&models[model].pool, &models[model].copies[copy].endpoint);
+        let pool = &models[model].pool;
+        let endpoint = &models[model].copies[copy].endpoint;
         let request = self.random.usize(..pool.len());
         let found_parked = live.parking.load(Relaxed) && endpoint.is_parked();
         let deadline = traffic.timeout.map(|timeout| due + timeout);
@@ -157,8 +158,10 @@ mod tests {
         let copy = Instance { endpoint: Box::new(Fake(answer)), solo: tensors.clone().map(|it| vec![it]).into() };
         let pool = tensors.map(|tensor| vec![("x".to_owned(), tensor)]).into();
         let model = Hosted { pool, copies: vec![copy], tolerance: 1e-4 };
-        let (window, live) = (Window::from_now(Duration::ZERO, Duration::from_millis(300)), &Live::default());
-        let (rate, patience) = (traffic.rate, Duration::from_millis(10));
+        let window = Window::from_now(Duration::ZERO, Duration::from_millis(300));
+        let live = &Live::default();
+        let rate = traffic.rate;
+        let patience = Duration::from_millis(10);
         let stream = Stream { traffic: &traffic, rate, models: vec![&model], window, patience, seed: 1, live };
         stream.run().unwrap()[0].report("main", "fake")
     }
@@ -180,7 +183,8 @@ mod tests {
                 _ => Err(Error::new(ErrorKind::DeviceLost, "")),
             };
             // Answers only when it is polled again.
-            let (mut answer, mut polled) = (Some(answer), false);
+            let mut answer = Some(answer);
+            let mut polled = false;
             Box::pin(std::future::poll_fn(move |context| {
                 if std::mem::replace(&mut polled, true) {
                     return Poll::Ready(answer.take().unwrap());

@@ -118,7 +118,8 @@ impl Tally {
     }
 
     pub fn report(&self, phase: &str, name: &str) -> ModelReport {
-        let (seconds, counts) = (self.window.duration().as_secs_f64(), &self.counts);
+        let seconds = self.window.duration().as_secs_f64();
+        let counts = &self.counts;
         let (answers, good, span) = match self.slices.iter().map(|slice| slice.0.len()).sum() {
             // The model is slower than the window is long.
             0 => (counts.answered, self.on_time, (self.last_answer - self.window.start).as_secs_f64()),

@@ -78,7 +78,8 @@ fn validate_traffic(traffic: &Traffic, earlier: &[Phase]) -> Result<()> {
     within("timeout", *timeout, Duration::from_micros(1)..=LONGEST)?;
     within("target", *target, Duration::from_micros(1)..=LONGEST)?;
     if let Some(weights) = weights {
-        let (given, needed) = (weights.len(), models.len());
+        let given = weights.len();
+        let needed = models.len();
         ensure!(given == needed, InvalidInput, "there are {given} weights for {needed} models");
         weights.iter().try_for_each(|&weight| within("a weight", Some(weight), 1e-9..=1e9))?;
         let even = weights.iter().all(|&weight| weight == weights[0]);

@@ -68,7 +68,9 @@ extern "C" fn vks_forget_hangs(engine: Handle) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn vks_load(engine: Handle, name: Text, spec: Handle, model: Out<Handle>) -> Status {
     model.give(|| {
-        let (engine, name, spec) = (get::<Engine>(engine)?, name.read("the name")?, get::<Draft<Spec>>(spec)?);
+        let engine = get::<Engine>(engine)?;
+        let name = name.read("the name")?;
+        let spec = get::<Draft<Spec>>(spec)?;
         Ok(insert(Described::new(engine.load(name, spec.copy().finish()).wait()?)))
     })
 }
@@ -76,7 +78,9 @@ extern "C" fn vks_load(engine: Handle, name: Text, spec: Handle, model: Out<Hand
 #[unsafe(no_mangle)]
 extern "C" fn vks_swap(engine: Handle, name: Text, spec: Handle, model: Out<Handle>) -> Status {
     model.give(|| {
-        let (engine, name, spec) = (get::<Engine>(engine)?, name.read("the name")?, get::<Draft<Spec>>(spec)?);
+        let engine = get::<Engine>(engine)?;
+        let name = name.read("the name")?;
+        let spec = get::<Draft<Spec>>(spec)?;
         Ok(insert(Described::new(engine.swap(name, spec.copy().finish()).wait()?)))
     })
 }

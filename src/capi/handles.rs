@@ -43,7 +43,8 @@ impl Object {
 }
 
 pub fn insert<T: Kind>(value: T) -> Handle {
-    let (handle, object) = (NEXT.fetch_add(1, Ordering::Relaxed), Object { kind: T::NAME, value: Arc::new(value) });
+    let handle = NEXT.fetch_add(1, Ordering::Relaxed);
+    let object = Object { kind: T::NAME, value: Arc::new(value) };
     OBJECTS.write().unwrap_or_else(PoisonError::into_inner).insert(handle, object);
     handle
 }

@@ -47,7 +47,8 @@ impl Kind for Answer {
 }
 
 fn submit(model: Handle, request: Handle) -> Result<Inference> {
-    let (described, request) = (get::<Described>(model)?, get::<Draft<Request>>(request)?.copy());
+    let described = get::<Described>(model)?;
+    let request = get::<Draft<Request>>(request)?.copy();
     let terms = described.model.request().priority(request.priority).wait_for_room(request.wait_for_room);
     Ok(request.timeout.into_iter().fold(terms, crate::Request::timeout).infer(request.inputs))
 }
@@ -65,7 +66,8 @@ extern "C" fn vks_request_new(request: Out<Handle>) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn vks_request_input(request: Handle, tensor: Pointer) -> Status {
     guard(|| {
-        let (request, (name, tensor)) = (get::<Draft<Request>>(request)?, tensor.read()?);
+        let request = get::<Draft<Request>>(request)?;
+        let (name, tensor) = tensor.read()?;
         request.change(|mut request| {
             request.inputs.insert(name, tensor);
             Ok(request)

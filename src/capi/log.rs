@@ -54,7 +54,8 @@ impl Subscriber for Forwarder {
     }
 
     fn event(&self, event: &Event) {
-        let (mut message, mut fields) = (String::new(), String::new());
+        let mut message = String::new();
+        let mut fields = String::new();
         event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
             let _ = match field.name() {
                 "message" => write!(message, "{value:?}"),

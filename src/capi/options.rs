@@ -107,7 +107,9 @@ extern "C" fn vks_set(handle: Handle, key: Text, value: Text) -> Status {
         object.as_a::<Draft<T>>().map(|draft| draft.set(key, value))
     }
     guard(|| {
-        let (object, key, value) = (Object::find(handle)?, key.read("the key")?, value.read("the value")?);
+        let object = Object::find(handle)?;
+        let key = key.read("the key")?;
+        let value = value.read("the value")?;
         let kinds = [set::<EngineBuilder>, set::<Spec>, set::<Picture>, set::<Request>];
         let outcome = kinds.iter().find_map(|set| set(&object, key, value));
         outcome.ok_or_else(|| object.is_not("vks_options, vks_spec, vks_picture or vks_request"))?

@@ -37,7 +37,8 @@ impl Report {
 
 /// The field at `path`, as `convert` takes it if it is of the `expected` type.
 fn read<T>(report: Handle, path: Text, expected: &str, convert: fn(&Value) -> Option<T>) -> Result<T> {
-    let (report, path) = (get::<Report>(report)?, path.read("the path")?);
+    let report = get::<Report>(report)?;
+    let path = path.read("the path")?;
     convert(report.field(path)?).ok_or_else(|| Failure::input(format!("\"{path}\" is not {expected}")))
 }
 
@@ -60,7 +61,8 @@ extern "C" fn vks_stats(handle: Handle, report: Out<Handle>) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn vks_report_text(report: Handle, path: Text, text: Out<*const c_char>) -> Status {
     text.give(|| {
-        let (report, path) = (get::<Report>(report)?, path.read("the path")?);
+        let report = get::<Report>(report)?;
+        let path = path.read("the path")?;
         let field = report.field(path)?;
         let make = || field.as_str().map_or_else(|| c_string(&field.to_string()), c_string);
         Ok(report.texts.lock().entry(path.into()).or_insert_with(make).as_ptr())

@@ -136,7 +136,8 @@ extern "C" fn vks_picture_new(picture: Out<Handle>) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn vks_spec_picture(spec: Handle, input: Text, picture: Handle) -> Status {
     guard(|| {
-        let (spec, input) = (get::<Draft<Spec>>(spec)?, input.read("the input's name")?);
+        let spec = get::<Draft<Spec>>(spec)?;
+        let input = input.read("the input's name")?;
         let picture = get::<Draft<Picture>>(picture)?.copy();
         spec.change(|it| it.with(|it| Ok(it.picture(input, picture))))
     })
@@ -145,7 +146,8 @@ extern "C" fn vks_spec_picture(spec: Handle, input: Text, picture: Handle) -> St
 #[unsafe(no_mangle)]
 extern "C" fn vks_spec_pool(spec: Handle, output: Text, mask: Text, normalize: i32) -> Status {
     guard(|| {
-        let (spec, output) = (get::<Draft<Spec>>(spec)?, output.read("the output's name")?);
+        let spec = get::<Draft<Spec>>(spec)?;
+        let output = output.read("the output's name")?;
         let pooling = mask.optional("the mask's name")?.map_or_else(Pooling::first_token, Pooling::masked_mean);
         spec.change(|it| it.with(|it| Ok(it.pool(output, pooling.normalize(normalize != 0)))))
     })

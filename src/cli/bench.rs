@@ -186,7 +186,8 @@ impl Bench {
 
 impl Mix {
     fn scenario(&self, is_remote: bool) -> Result<Scenario> {
-        let (given, needed) = (self.weights.len(), self.models.len());
+        let given = self.weights.len();
+        let needed = self.models.len();
         ensure!(given == 0 || given == needed, "--weights gives {given} weights for {needed} models");
         let mut scenario = match (self.rate, self.sweep) {
             (rate, Some(target)) => Scenario::open_loop(rate.unwrap_or(FIRST_RATE)).target(target).sweep(0.99),

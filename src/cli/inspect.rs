@@ -47,7 +47,8 @@ impl Inspect {
             Err(failure) if self.profile || !self.shapes.is_empty() => return Err(failure),
             trial => trial.map_err(|failure| format!("{failure:#}")),
         };
-        let (stats, reasons) = (model.stats(), print::reasons(&engine.stats()));
+        let stats = model.stats();
+        let reasons = print::reasons(&engine.stats());
         let kernels = self.profile.then(|| self.time_kernels(&model)).transpose()?;
         let report = Report { model, stats, reasons, trial, kernels };
         Ok(if self.json { print::json(out, JSON_VERSION, report.to_json()) } else { report.write(out) }?)
@@ -68,7 +69,8 @@ impl Inspect {
 
     fn time_kernels(&self, model: &Model) -> Result<Vec<KernelTime>> {
         ensure!(model.stats().tier.is_some(), "--profile times kernels on a GPU, but the model runs on the CPU");
-        let (inputs, start) = (self.zeros(model)?, Instant::now());
+        let inputs = self.zeros(model)?;
+        let start = Instant::now();
         while start.elapsed() < WARM_UP {
             model.infer(inputs.clone()).wait()?;
         }
@@ -118,7 +120,8 @@ impl Report {
         writeln!(out)?;
         print::table(out, ["Operator, once optimised", ">Nodes"], rows)?;
 
-        let (weights, working) = (print::bytes(stats.weight_bytes), print::bytes(stats.working_bytes));
+        let weights = print::bytes(stats.weight_bytes);
+        let working = print::bytes(stats.working_bytes);
         writeln!(out, "\nIt holds {weights} of weights and {working} of working memory.")?;
         match &stats.unbatchable {
             Some(reason) => writeln!(out, "Its requests are not batched: {reason}"),
@@ -171,7 +174,8 @@ impl Report {
 fn write_kernels(out: &mut dyn Write, kernels: &[KernelTime]) -> io::Result<()> {
     let total: Duration = kernels.iter().map(|kernel| kernel.time).sum();
     let rows = kernels.iter().map(|KernelTime { label, kernel, flops, time, .. }| {
-        let (micros, share) = (time.as_secs_f64() * 1e6, 100.0 * time.div_duration_f64(total));
+        let micros = time.as_secs_f64() * 1e6;
+        let share = 100.0 * time.div_duration_f64(total);
         let speed =
             if *flops == 0 || time.is_zero() { "-".into() } else { format!("{:.1}", *flops as f64 / micros / 1e3) };
         [format!("{micros:.1}"), format!("{share:.1}%"), speed, kernel.clone(), label.clone()]

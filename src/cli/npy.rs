@@ -81,7 +81,8 @@ impl<'a> Array<'a> {
         let big_endian = descr.starts_with('>') || (NATIVE_ORDER == '>' && !descr.starts_with('<'));
         let format = Format { kind, size };
         let needed = shape.iter().try_fold(size, |bytes, &axis| bytes.checked_mul(axis));
-        let (name, found) = (format.name(), data.len());
+        let name = format.name();
+        let found = data.len();
         ensure!(needed == Some(found), "the header says {name} of shape {shape:?}, but {found} bytes follow it");
         Ok(Self { format, big_endian, fortran_order, shape, data })
     }
@@ -89,18 +90,20 @@ impl<'a> Array<'a> {
     /// Converts between floats of any width, and between integers and booleans where every value fits. It does not
     /// convert between the two families: bytes given to a float input are most often a picture that is yet to be scaled.
     pub fn to_tensor(&self, dtype: DType) -> Result<Tensor> {
-        let (given, wanted) = (self.format, Format::of(dtype));
+        let given = self.format;
+        let wanted = Format::of(dtype);
         if given == wanted && !self.fortran_order && self.big_endian == (NATIVE_ORDER == '>') {
             return Ok(Tensor::from_bytes(dtype, self.shape.clone(), self.data)?);
         }
-        let (from, to) = (given.name(), wanted.name());
+        let from = given.name();
+        let to = wanted.name();
         let related = (given.kind == 'f') == (wanted.kind == 'f');
         ensure!(related, "the array holds {from} and the model expects {to}; if that is meant, use .astype(\"{to}\")");
 
         let fits = |before: f64, after: f64| after.is_finite() || !before.is_finite();
         let bit = |value| (value == 0 || value == 1).then_some(value == 1);
-        let (floats, integers) =
-            (self.words().map(|word| self.float(word)), self.words().map(|word| self.integer(word)));
+        let floats = self.words().map(|word| self.float(word));
+        let integers = self.words().map(|word| self.integer(word));
         match dtype {
             DType::F32 => self.collect(floats, |x| Some(x as f32).filter(|&y| fits(x, y.into()))),
             DType::F16 => self.collect(floats, |x| Some(f16::from_f64(x)).filter(|&y| fits(x, y.into()))),

@@ -106,7 +106,8 @@ mod tests {
         assert_eq!(cells(Tensor::vector(vec![true, false])), "bool[2]|false|0.5000|true|0|true false");
         assert_eq!(cells(Tensor::vector(Vec::<i64>::new())), "i64[0]|-|-|-|0|");
         assert_eq!(cells(Tensor::vector(vec![-3_i8, 5])), "i8[2]|-3|1.0000|5|0|-3 5");
-        let (high, low) = (i64::MAX, i64::MAX - 1);
+        let high = i64::MAX;
+        let low = i64::MAX - 1;
         assert_eq!(cells(Tensor::vector(vec![high, low])), format!("i64[2]|{low}|9.22e18|{high}|0|{high} {low}"));
     }
 }

@@ -188,7 +188,8 @@ impl Serve {
     }
 
     fn builder(&self, engine: &Engine) -> ServerBuilder {
-        let (limits, precision) = (&self.limits, self.hosting.options.precision);
+        let limits = &self.limits;
+        let precision = self.hosting.options.precision;
         let mut builder = Server::builder(engine)
             .loading(self.load)
             .strict_readiness(self.strict_readiness)

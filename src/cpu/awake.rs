@@ -24,7 +24,8 @@ pub struct Awake(Arc<AtomicUsize>);
 
 impl Awake {
     pub fn new(runs: &Arc<AtomicUsize>) -> Self {
-        let (watched, own) = (runs.clone(), rayon::current_thread_index());
+        let watched = runs.clone();
+        let own = rayon::current_thread_index();
         if runs.fetch_add(1, Ordering::Relaxed) == 0 && rayon::current_num_threads() > 1 {
             rayon::spawn_broadcast(move |worker| {
                 if Some(worker.index()) != own {
@@ -69,7 +70,8 @@ fn poll(is_wanted: impl Fn() -> bool) {
 
 /// Runs `worker` on up to so many `threads`. This one stays awake for the last of them, and is the only one to wait.
 pub fn side_by_side(threads: usize, worker: &(dyn Fn() -> Result<()> + Sync)) -> Result<()> {
-    let (running, failure) = (AtomicUsize::new(0), OnceLock::new());
+    let running = AtomicUsize::new(0);
+    let failure = OnceLock::new();
     let work = || {
         running.fetch_add(1, Ordering::Relaxed);
         if let Err(error) = worker() {

@@ -178,7 +178,8 @@ impl<const N: usize> Cursor<N> {
         let first = |layout: &Layout| Lane { start: layout.offset, stride: *layout.strides.last().unwrap_or(&1) };
         let mut lanes: [Lane; N] = std::array::from_fn(|input| first(&layouts[input]));
         let axes = layouts[0].shape.iter().enumerate().rev().map(|(axis, &size)| {
-            let (index, strides) = (element % size, std::array::from_fn(|input| layouts[input].strides[axis]));
+            let index = element % size;
+            let strides = std::array::from_fn(|input| layouts[input].strides[axis]);
             element /= size;
             lanes.iter_mut().zip(strides).for_each(|(lane, stride)| lane.start += index * stride);
             CursorAxis { index, size, strides }

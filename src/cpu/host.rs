@@ -178,7 +178,8 @@ mod tests {
 
     #[test]
     fn roused_workers_take_work_and_can_be_stopped() {
-        let (host, mut all) = (Host::new(Some(3)), vec![7]);
+        let host = Host::new(Some(3));
+        let mut all = vec![7];
         [0, 2, 100].into_iter().for_each(|workers| host.rouse(workers));
         assert_eq!(started(&host), 3);
         host.extend(&mut all, 5, 2, |index| index).unwrap();
@@ -192,7 +193,8 @@ mod tests {
     #[test]
     fn stop_returns_after_the_workers_have_ended_and_refuses_later_work() {
         thread_local!(static HELD: std::cell::OnceCell<Arc<()>> = const { std::cell::OnceCell::new() });
-        let (host, token) = (Host::new(Some(2)), Arc::new(()));
+        let host = Host::new(Some(2));
+        let token = Arc::new(());
         host.pool().unwrap().broadcast(|_| HELD.with(|held| held.set(token.clone()).unwrap()));
         assert_eq!(Arc::strong_count(&token), 3);
         host.stop();

@@ -236,7 +236,8 @@ impl Program {
             }
             // The nodes that follow come along, so that a model pays for a few hops and not for one a layer.
             cx.hop(|cx| {
-                let (start, _awake) = (Instant::now(), cx.host.stay_awake());
+                let start = Instant::now();
+                let _awake = cx.host.stay_awake();
                 run.compute(cx, step)?;
                 while start.elapsed() < TURN
                     && let Some(step) = run.next(cx, &mut nodes)?
@@ -295,7 +296,9 @@ impl<'a> Run<'a> {
             let mut last = self.check(cx, index)?;
             last.heavy |= step.last.heavy;
             step.earlier.push((step.index, step.last));
-            (step.index, step.last, *nodes) = (index, last, &nodes[1..]);
+            step.index = index;
+            step.last = last;
+            *nodes = &nodes[1..];
         }
         Ok(Some(step))
     }

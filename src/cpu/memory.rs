@@ -234,7 +234,8 @@ pub fn counted_bytes(dtype: DType, shape: &[usize]) -> u64 {
 
 /// An empty vector with room for `len` elements, or `OutOfMemory`.
 pub fn reserved<T>(len: usize) -> Result<Vec<T>> {
-    let (mut values, bytes) = (Vec::new(), (len as u64).saturating_mul(size_of::<T>() as u64));
+    let mut values = Vec::new();
+    let bytes = (len as u64).saturating_mul(size_of::<T>() as u64);
     ensure!(bytes <= TENSOR_LIMIT, OutOfMemory, "a buffer of {bytes} bytes is over the CPU's limit of {TENSOR_LIMIT}");
     values.try_reserve_exact(len).map_err(|_| error!(OutOfMemory, "cannot allocate {bytes} bytes of host memory"))?;
     Ok(values)

@@ -16,7 +16,8 @@ struct Share<J>(Mutex<IntoIter<J>>);
 impl<J> Shares<J> {
     /// Cuts `jobs` into `count` stretches, whose lengths differ by one at most.
     pub fn new(jobs: Vec<J>, count: usize) -> Self {
-        let (len, mut jobs) = (jobs.len(), jobs.into_iter());
+        let len = jobs.len();
+        let mut jobs = jobs.into_iter();
         let lens = (0..count).map(|share| (share + 1) * len / count - share * len / count);
         Self(lens.map(|len| Share(Mutex::new(Vec::from_iter(jobs.by_ref().take(len)).into_iter()))).collect())
     }

@@ -186,7 +186,9 @@ fn transpose<T: Scalar>(cx: Context, source: &[T], matrices: &Layout, layout: La
     /// Rows that are written together, so that each cache line that is read is used in full.
     const STRIP: usize = 16;
     let last = matrices.rank() - 1;
-    let (rows, columns, stride) = (matrices.shape[last - 1], matrices.shape[last], matrices.strides[last]);
+    let rows = matrices.shape[last - 1];
+    let columns = matrices.shape[last];
+    let stride = matrices.strides[last];
     let strip = STRIP.max(1024 / columns);
     cx.build(layout, strip * columns, 1, &|first, mut out: &mut [T]| {
         let mut row = first * strip;
@@ -198,7 +200,8 @@ fn transpose<T: Scalar>(cx: Context, source: &[T], matrices: &Layout, layout: La
                     out[column] = x;
                 }
             }
-            (row, out) = (row + count, &mut out[count * columns..]);
+            row += count;
+            out = &mut out[count * columns..];
         }
         Ok(())
     })
@@ -208,7 +211,8 @@ fn transpose<T: Scalar>(cx: Context, source: &[T], matrices: &Layout, layout: La
 pub fn matrix_start(layout: &Layout, mut number: usize) -> usize {
     let mut start = layout.offset;
     for (size, stride) in layout.axes().rev().skip(2) {
-        (start, number) = (start + number % size * stride, number / size);
+        start += number % size * stride;
+        number /= size;
     }
     start
 }

@@ -104,7 +104,8 @@ impl EngineBuilder {
     /// How many times in a row a model is restarted or a device rebuilt before it is given up, and the wait before the
     /// first time, which then doubles up to six times. The defaults are 5 and 50 ms.
     pub fn restarts(mut self, limit: u32, first_delay: Duration) -> Self {
-        (self.settings.restart_limit, self.settings.restart_delay) = (limit, first_delay);
+        self.settings.restart_limit = limit;
+        self.settings.restart_delay = first_delay;
         self
     }
 

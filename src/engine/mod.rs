@@ -56,13 +56,15 @@ impl Engine {
     pub fn load(&self, name: impl Into<String>, spec: ModelSpec) -> Pending<Model> {
         self.core.call(|core| {
             core.check_running()?;
-            let (name, ModelSpec { source, options }) = (name.into(), spec);
+            let name = name.into();
+            let ModelSpec { source, options } = spec;
             ensure!(!name.is_empty(), InvalidInput, "a model's name must not be empty");
             options.check(&name)?;
             let replicas = core.crew.replicas(&options);
             let route = Route::new(name, options, replicas);
             core.routes.reserve(&route)?;
-            let ((loaded, reply), rollout) = (Promise::new(), core.rollout(route.clone()));
+            let (loaded, reply) = Promise::new();
+            let rollout = core.rollout(route.clone());
             rollout.clone().load(source, loaded);
             let mut unclaimed = Unclaimed(Some(move || rollout.unload(drop)), core.clone());
             Ok(async move {
@@ -92,11 +94,13 @@ impl Engine {
     pub fn swap(&self, name: &str, spec: ModelSpec) -> Pending<Model> {
         self.core.call(|core| {
             core.check_running()?;
-            let (route, ModelSpec { source, options }) = (core.routes.find(name)?, spec);
+            let route = core.routes.find(name)?;
+            let ModelSpec { source, options } = spec;
             options.check(name)?;
             let replicas = core.crew.replicas(&options);
             let version = route.expect(ModelOptions { lazy: false, ..options }, replicas)?;
-            let ((swapped, reply), rollout) = (Promise::new(), core.rollout(route.clone()));
+            let (swapped, reply) = Promise::new();
+            let rollout = core.rollout(route.clone());
             rollout.clone().swap(version.clone(), source, swapped);
             let mut unclaimed = Unclaimed(Some(move || rollout.call_off(version)), core.clone());
             Ok(async move {

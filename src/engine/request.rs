@@ -227,7 +227,8 @@ impl Future for Inference {
 
 impl Call {
     fn expire_at(&self, deadline: Instant, timeout: Duration) {
-        let (ticket, route) = (self.ticket.clone(), self.model.route.clone());
+        let ticket = self.ticket.clone();
+        let route = self.model.route.clone();
         ticket.set_deadline(deadline);
         let expire = move || {
             ticket.answer(Err(error!(DeadlineExceeded, "model \"{}\" did not answer within {timeout:?}", route.name)));

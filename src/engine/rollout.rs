@@ -20,7 +20,8 @@ pub struct Rollout {
 impl Rollout {
     /// Loads the first version. If any replica fails, the name and the others' memory are free before the answer.
     pub fn load(self, source: Source, loaded: Promise<()>) {
-        let (crew, version) = (self.crew.clone(), self.route.current());
+        let crew = self.crew.clone();
+        let version = self.route.current();
         crew.load(&version.replicas.clone(), source, move |outcome| match outcome.and_then(|()| version.open()) {
             Ok(()) => loaded.keep(Ok(())),
             Err(cause) => self.unload(move |_| loaded.keep(Err(cause))),
@@ -62,7 +63,8 @@ impl Rollout {
     }
 
     fn remove(self, version: Arc<Version>, then: impl FnOnce() + Send + 'static) {
-        let (route, replicas) = (self.route.clone(), version.replicas.clone());
+        let route = self.route.clone();
+        let replicas = version.replicas.clone();
         self.withdraw(&replicas, move |_| {
             route.forget(&version);
             then();

@@ -48,7 +48,8 @@ impl Route {
 
     /// Adds the version that a swap is to load.
     pub fn expect(&self, options: ModelOptions, replicas: usize) -> Result<Arc<Version>> {
-        let (mut versions, name) = (self.versions.lock(), &self.name);
+        let mut versions = self.versions.lock();
+        let name = &self.name;
         ensure!(!versions.unloaded, ModelUnavailable, "model \"{name}\" was unloaded");
         versions.current.description(name)?;
         ensure!(versions.incoming.is_none(), AlreadyLoaded, "model \"{name}\" is being swapped already");
@@ -95,9 +96,10 @@ impl Route {
         all.sort_by_key(|stats| (sickness(stats.health), stats.residency));
         let mut stats = ModelStats { version: version.number, replicas, ..all.remove(0) };
         for other in all {
-            (stats.weight_bytes, stats.working_bytes) =
-                (stats.weight_bytes + other.weight_bytes, stats.working_bytes + other.working_bytes);
-            (stats.queued, stats.restarts) = (stats.queued + other.queued, stats.restarts + other.restarts);
+            stats.weight_bytes += other.weight_bytes;
+            stats.working_bytes += other.working_bytes;
+            stats.queued += other.queued;
+            stats.restarts += other.restarts;
             stats.last_failure = stats.last_failure.or(other.last_failure);
             let news: Vec<_> = other.fallbacks.into_iter().filter(|reason| !stats.fallbacks.contains(reason)).collect();
             stats.fallbacks.extend(news);

@@ -55,7 +55,8 @@ pub fn read_elements<T, const N: usize>(
     convert: impl Fn([u8; N]) -> T,
 ) -> Result<Vec<T>> {
     const BLOCK: usize = 1 << 14;
-    let (mut values, mut block) = (Vec::new(), vec![[0; N]; count.min(BLOCK)]);
+    let mut values = Vec::new();
+    let mut block = vec![[0; N]; count.min(BLOCK)];
     let no_room = |_| error!(OutOfMemory, "there is not enough memory to read {count} elements");
     values.try_reserve_exact(count).map_err(no_room)?;
     while values.len() < count {

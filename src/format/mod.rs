@@ -118,7 +118,8 @@ fn is_flatbuffer(bytes: &[u8]) -> bool {
 
 /// Checks that each of `outputs` is one of a model's `values`, and is named once. The first values are shown as hints.
 fn check_outputs<'a>(outputs: &[String], values: impl Iterator<Item = &'a str> + Clone) -> Result<()> {
-    let (known, mut named): (HashSet<_>, HashSet<_>) = (values.clone().collect(), HashSet::new());
+    let known: HashSet<_> = values.clone().collect();
+    let mut named: HashSet<_> = HashSet::new();
     for name in outputs {
         ensure!(named.insert(name), InvalidInput, "the output \"{name}\" is named twice");
         if !known.contains(name.as_str()) {

@@ -8,7 +8,8 @@ use crate::tensor::Tensor;
 impl Graph {
     /// The constants of this graph and of its branches, each once however many values share its elements.
     pub fn weights(&self) -> Vec<&Tensor> {
-        let (mut graphs, mut weights) = (vec![self], HashMap::new());
+        let mut graphs = vec![self];
+        let mut weights = HashMap::new();
         while let Some(graph) = graphs.pop() {
             let constants = graph.facts.iter().filter_map(Fact::constant);
             weights.extend(constants.map(|tensor| (tensor.as_bytes().as_ptr_range(), tensor)));

@@ -186,8 +186,10 @@ impl Window {
     fn finish(&self, axis: usize, input: usize, kernel: usize, output: i128, pads: (i128, i128)) -> Result<Slide> {
         let fits = [output, pads.0, pads.1].iter().all(|&size| i32::try_from(size).is_ok());
         ensure!(fits, InvalidInput, "a window's output or padding is too large");
-        let (stride, dilation) = (self.strides[axis], self.dilations[axis]);
-        let (before, after) = (pads.0 as isize, pads.1 as isize);
+        let stride = self.strides[axis];
+        let dilation = self.dilations[axis];
+        let before = pads.0 as isize;
+        let after = pads.1 as isize;
         Ok(Slide { input, output: output as usize, kernel, stride, dilation, before, after })
     }
 }

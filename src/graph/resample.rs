@@ -59,7 +59,9 @@ struct Mapping {
 impl Mapping {
     /// Where output position `at` falls in the input. `narrow` rounds each quotient, and the scale.
     fn source(&self, at: usize, narrow: fn(f64) -> f64) -> f64 {
-        let (at, input, scale) = (at as f64, self.input as f64, narrow(self.scale));
+        let at = at as f64;
+        let input = self.input as f64;
+        let scale = narrow(self.scale);
         // The output's size before it was rounded down.
         let ideal = narrow(self.scale * input);
         let centered = narrow((at + 0.5) / scale);
@@ -79,7 +81,9 @@ impl Mapping {
     }
 
     fn table(&self, width: usize) -> Result<Taps> {
-        let (input, output, entries) = (self.input, self.output, self.output.saturating_mul(width));
+        let input = self.input;
+        let output = self.output;
+        let entries = self.output.saturating_mul(width);
         let fits = entries <= MOST_TAPS && u32::try_from(input).is_ok();
         ensure!(fits, OutOfMemory, "resizing an axis of {input} to {output} is over the limit of {MOST_TAPS} taps");
         Ok(Taps { width, sources: Vec::with_capacity(entries), weights: Vec::with_capacity(entries) })

@@ -129,7 +129,8 @@ impl Symbols {
 
     /// A product of sizes as a coefficient and sorted symbols.
     fn factorize(&self, sizes: &[Dim]) -> Option<(i64, Vec<u32>)> {
-        let (mut coefficient, mut factors) = (1_i64, Vec::new());
+        let mut coefficient = 1_i64;
+        let mut factors = Vec::new();
         for &size in sizes {
             match size {
                 _ if !size.is_size() => return None,

@@ -123,7 +123,8 @@ impl Cache {
         fs::create_dir_all(&self.locks).ok()?;
         let lock =
             File::options().create(true).append(true).open(self.locks.join(format!("{}.lock", blob.etag))).ok()?;
-        let (mut seen, mut since) = (0, Instant::now());
+        let mut seen = 0;
+        let mut since = Instant::now();
         loop {
             match lock.try_lock() {
                 Ok(()) => return Some(lock),
@@ -132,7 +133,8 @@ impl Cache {
             }
             let done = self.longest_draft(blob).map_or(0, |(_, len)| len);
             if done > seen {
-                (seen, since) = (done, Instant::now());
+                seen = done;
+                since = Instant::now();
                 report(done);
             }
             std::thread::sleep(Duration::from_millis(50));

@@ -19,7 +19,8 @@ pub fn gated(draft: &mut Draft, node: &Node) -> Option<ValueId> {
     let whole = draft.affine(node.outputs[0]);
     let (function, x) = draft.operands_of(Binary::Mul, whole.base).find_map(|(input, gate)| {
         let plain = Affine { base: input, scale: 1.0, offset: 0.0 };
-        let (input, gate) = (if draft.readers(input) == 1 { draft.affine(input) } else { plain }, draft.affine(gate));
+        let input = if draft.readers(input) == 1 { draft.affine(input) } else { plain };
+        let gate = draft.affine(gate);
         let factor = whole.scale * input.scale;
         let gate = Affine { scale: gate.scale * factor, offset: gate.offset * factor, ..gate };
         (whole.offset == 0.0 && input.offset == 0.0).then(|| gated_by(draft, gate, input.base))?.zip(Some(input.base))

@@ -42,7 +42,8 @@ pub fn spelt_out(draft: &mut Draft, node: &Node) -> Option<ValueId> {
         return None;
     }
 
-    let (queries, keys) = (unscaled(draft, queries, &mut scale), unscaled(draft, keys, &mut scale));
+    let queries = unscaled(draft, queries, &mut scale);
+    let keys = unscaled(draft, keys, &mut scale);
     let rank = draft.fact(keys).rank()?;
     let (keys, mut order) = match transposed(draft, keys) {
         Some((source, order)) if draft.readers(keys) == 1 => (unscaled(draft, source, &mut scale), order),
@@ -118,9 +119,12 @@ fn scores(draft: &Draft, value: ValueId, steps: usize) -> Option<Scores> {
         return Some(scores);
     }
     let (mut scores, mask) = if let Op::Select = node.op {
-        let (condition, a, b) = (node.input(0)?, node.input(1)?, node.input(2)?);
+        let condition = node.input(0)?;
+        let a = node.input(1)?;
+        let b = node.input(2)?;
         [(a, b, false), (b, a, true)].into_iter().find_map(|(inner, fill, hides)| {
-            let (fill, scores) = (draft.scalar(fill, inner)?, before(inner)?);
+            let fill = draft.scalar(fill, inner)?;
+            let scores = before(inner)?;
             // An earlier mask may be as large as the fill, and would not be lost in it.
             let absorbs = fill == f32::NEG_INFINITY || (fill <= ABSORBING && scores.masks.is_empty());
             absorbs.then_some((scores, Mask::Selected { condition, hides, fill }))

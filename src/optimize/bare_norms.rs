@@ -25,7 +25,8 @@ impl BareNorms {
 
     pub fn rewrite(&mut self, draft: &mut Draft, node: &Node) -> Option<ValueId> {
         let norm = norm_before(draft, node)?.clone();
-        let (bare, weight) = (self.0.get_mut(&norm.outputs[0])?, node.input(1)?);
+        let bare = self.0.get_mut(&norm.outputs[0])?;
+        let weight = node.input(1)?;
         let scale = draft.constant(norm.input(1)?)?.clone();
         let mut product = node.clone();
         if let Some(shift) = norm.input(2) {
@@ -50,12 +51,14 @@ impl BareNorms {
 
 /// The norm over the last axis whose constant scale and bias `node` can take into weights of its own.
 fn norm_before<'d>(draft: &'d Draft, node: &Node) -> Option<&'d Node> {
-    let (norm, weight) = (draft.producer(node.input(0)?)?, node.input(1)?);
+    let norm = draft.producer(node.input(0)?)?;
+    let weight = node.input(1)?;
     let (Op::MatMul { .. }, Op::Normalize { axes, .. }) = (&node.op, &norm.op) else { return None };
     let (&[depth, _], &[axis]) = (draft.constant(weight)?.shape(), &axes[..]) else { return None };
     let is_last = axis == -1 || draft.fact(norm.outputs[0]).rank().is_some_and(|rank| rank as isize - 1 == axis);
     let is_vector = |it: &Tensor| it.len() == depth && it.shape().last() == Some(&depth) && is_finite(it);
-    let (scale, shift) = (norm.input(1)?, norm.input(2));
+    let scale = norm.input(1)?;
+    let shift = norm.input(2);
     let fits = is_last
         && depth > 0
         && draft.readers(weight) == 1

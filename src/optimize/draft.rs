@@ -191,7 +191,8 @@ impl<'a> Draft<'a> {
 
     /// Adds `node` with outputs of its own, and returns the first.
     pub fn add_node(&mut self, mut node: Node) -> Option<ValueId> {
-        let (index, facts) = (self.nodes.len(), self.infer(&node).ok()?);
+        let index = self.nodes.len();
+        let facts = self.infer(&node).ok()?;
         node.outputs = facts.into_iter().map(|fact| self.add_value(fact, Some(index))).collect();
         let output = self.fold(&node).as_ref().unwrap_or(&node.outputs).first().copied();
         self.place(index, &node);

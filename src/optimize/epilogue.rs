@@ -112,8 +112,10 @@ fn per_channel(draft: &Draft, function: Binary, node: &Node) -> Option<(Node, Ve
     /// A lone number is not written out for more channels than this.
     const MAX_REPEATS: usize = 1 << 16;
     draft.operands_of(function, node.outputs[0]).find_map(|(product, term)| {
-        let (layer, term) = (open_layer(draft, node, product)?, draft.constant(term)?);
-        let (shape, weight) = (draft.shape(product)?, draft.shape(layer.input(WEIGHT)?)?);
+        let layer = open_layer(draft, node, product)?;
+        let term = draft.constant(term)?;
+        let shape = draft.shape(product)?;
+        let weight = draft.shape(layer.input(WEIGHT)?)?;
         // Counted from the end, as a residual may have added axes. It may also have repeated a lone channel.
         let (axis, channels) = match (&layer.op, weight) {
             (Op::MatMul { .. }, [.., _, columns]) => (shape.len() - 1, columns.size()?),

@@ -54,7 +54,8 @@ impl<'a> Folder<'a> {
 
     /// Counts a value that has become this constant.
     pub fn hold(&self, constant: &Tensor) {
-        let (bytes, mut holders) = (constant.as_bytes(), self.holders.borrow_mut());
+        let bytes = constant.as_bytes();
+        let mut holders = self.holders.borrow_mut();
         *holders.entry(bytes.as_ptr_range()).or_insert_with(|| {
             self.held.update(|held| held + bytes.len());
             0
@@ -74,7 +75,8 @@ impl<'a> Folder<'a> {
 
     /// `None` if the results, which `outputs` describe, cost too much. Also if `op` fails: a run will report that.
     pub fn fold(&self, op: &Op, inputs: &[Option<Tensor>], outputs: &[&Fact]) -> Option<Vec<Tensor>> {
-        let (mut written, mut bytes) = (0_usize, 0_usize);
+        let mut written = 0_usize;
+        let mut bytes = 0_usize;
         for output in outputs {
             let count: usize = output.sizes()?.iter().product();
             written = written.checked_add(count)?;

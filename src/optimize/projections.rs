@@ -66,7 +66,8 @@ impl Projections {
 /// A product with a constant matrix of its own, and no residual.
 fn projection(draft: &Draft, node: &Node) -> Option<Member> {
     let (Op::MatMul { .. }, None) = (&node.op, node.input(3)) else { return None };
-    let (weight, bias) = (node.input(1)?, node.input(2));
+    let weight = node.input(1)?;
+    let bias = node.input(2);
     let &[rows, columns] = draft.constant(weight)?.shape() else { return None };
     let is_fixed = rows > 0 && draft.readers(weight) == 1 && bias.is_none_or(|bias| draft.constant(bias).is_some());
     is_fixed.then_some(Member { output: node.outputs[0], weight, bias, rows, columns })

@@ -187,8 +187,8 @@ impl Letterbox {
             let other = other.max(1) as u128;
             ((side as u128 * other_room as u128 + other / 2) / other).max(1).min(room as u128) as usize
         };
-        let (width, height) =
-            (fit(picture.0, frame.0, picture.1, frame.1), fit(picture.1, frame.1, picture.0, frame.0));
+        let width = fit(picture.0, frame.0, picture.1, frame.1);
+        let height = fit(picture.1, frame.1, picture.0, frame.0);
         Self { left: (frame.0 - width) / 2, top: (frame.1 - height) / 2, width, height, picture }
     }
 

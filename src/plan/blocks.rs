@@ -57,9 +57,11 @@ impl Blocks {
 
     /// For each band, where its rows are and where it starts.
     fn bands(&self) -> impl DoubleEndedIterator<Item = (std::ops::Range<usize>, usize)> {
-        let (across, row_words) = (self.columns.div_ceil(SIDE), self.depth / 2);
+        let across = self.columns.div_ceil(SIDE);
+        let row_words = self.depth / 2;
         (0..self.batches * across).map(move |band| {
-            let (batch, first) = (band / across, band % across * SIDE);
+            let batch = band / across;
+            let first = band % across * SIDE;
             let start = (batch * self.columns + first) * row_words;
             (start..start + SIDE.min(self.columns - first) * row_words, band * self.band_words())
         })
@@ -68,8 +70,11 @@ impl Blocks {
 
 /// Where a word of one of a band's columns goes. A crew has four adjacent columns, and a member one chunk of depth.
 fn place(column: usize, word: usize) -> usize {
-    let (block, member, crew) = (word / 16, word / 4 % 4, column / 4);
-    let (operand, register) = (column / 2 % 2 * 2 + word / 2 % 2, word % 2 * 2 + column % 2);
+    let block = word / 16;
+    let member = word / 4 % 4;
+    let crew = column / 4;
+    let operand = column / 2 % 2 * 2 + word / 2 % 2;
+    let register = word % 2 * 2 + column % 2;
     block * BLOCK_WORDS + ((operand * 8 + crew) * 4 + member) * 4 + register
 }
 

@@ -205,7 +205,8 @@ impl Builder {
 
     /// A new activation filled with `scalar`, which later steps write over.
     pub fn ground(&mut self, scalar: Tensor, storage: Storage, layout: Layout) -> Result<View> {
-        let (result, scalar) = (self.reserve(Region::Arena, storage, layout)?, self.literal(scalar)?);
+        let result = self.reserve(Region::Arena, storage, layout)?;
+        let scalar = self.literal(scalar)?;
         self.copy(&scalar, &result)?;
         self.drafts[result.buffer].ground = 1;
         Ok(result)
@@ -310,7 +311,8 @@ impl Builder {
     }
 
     fn measure(&self, storage: Storage, layout: &Layout) -> Result<usize> {
-        let (bytes, limit) = (layout.span().saturating_mul(storage.size()), self.largest_buffer());
+        let bytes = layout.span().saturating_mul(storage.size());
+        let limit = self.largest_buffer();
         let shape = Dims(&layout.shape);
         ensure!(
             bytes <= limit,

@@ -32,7 +32,8 @@ impl<'a> Walk<'a> {
         for (port, capture) in branch.inputs().iter().zip(captures) {
             scope.values[port.value.0] = capture.clone();
         }
-        let (outer, label) = (replace(&mut self.scope, scope), self.builder.label.clone());
+        let outer = replace(&mut self.scope, scope);
+        let label = self.builder.label.clone();
         let capabilities = self.builder.capabilities;
         let visited = self.visit_all();
         self.builder.capabilities = capabilities;

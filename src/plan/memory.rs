@@ -33,7 +33,8 @@ pub fn place(drafts: Vec<Draft>, capabilities: Capabilities, plan: &mut Plan) ->
         let end = &mut plan.region_bytes[region as usize];
         let mut offset = *end;
         if region == Region::Arena {
-            let (first, last) = (*life.start(), *life.end());
+            let first = *life.start();
+            let last = *life.end();
             let taken = born[first + 1..=last].iter().flatten().chain(&in_use[first]);
             offset = lowest_gap(taken.cloned().collect(), guard, room);
             born[first].push(offset..offset + room);
@@ -43,7 +44,8 @@ pub fn place(drafts: Vec<Draft>, capabilities: Capabilities, plan: &mut Plan) ->
         plan.buffers[index] = Some(Buffer::Placed { region, bytes: offset..offset + bytes });
     }
 
-    let (bytes, limit) = (plan.region_bytes.into_iter().max().unwrap_or(0), capabilities.buffer_bytes);
+    let bytes = plan.region_bytes.into_iter().max().unwrap_or(0);
+    let limit = capabilities.buffer_bytes;
     ensure!(
         bytes <= limit,
         OutOfMemory,

@@ -170,7 +170,8 @@ impl<'a> Walk<'a> {
 
     fn operand(&mut self, value: ValueId, is_parameter: bool) -> Result<Operand> {
         let fact = &self.scope.values[value.0].fact;
-        let (dtype, known) = (fact.dtype, fact.constant().cloned());
+        let dtype = fact.dtype;
+        let known = fact.constant().cloned();
         let has_view = !is_parameter && known.as_ref().is_none_or(|tensor| !tensor.is_empty());
         Ok(Operand { dtype, known, view: has_view.then(|| self.bring_to_device(value)).transpose()? })
     }
@@ -201,7 +202,8 @@ impl<'a> Walk<'a> {
             (None, Some(_)) if found.weight.is_some() => return self.view_of(&found.clone()),
             (None, Some(_)) => self.view_of(&found.clone())?,
             (None, None) => {
-                let (dtype, layout) = (fact.dtype, Layout::dense(&fact.sizes().unwrap_or_default()));
+                let dtype = fact.dtype;
+                let layout = Layout::dense(&fact.sizes().unwrap_or_default());
                 let stage = if let Some(OnHost::Computed(stage)) = *host { stage + 1 } else { 0 };
                 let view = self.builder.reserve(Region::Upload, Storage::of(dtype)?, layout)?;
                 self.builder.drafts[view.buffer].stage = stage;
@@ -225,7 +227,8 @@ impl<'a> Walk<'a> {
             (None, Some(view)) => view,
             _ => return Ok(0),
         };
-        let (dtype, storage) = (fact.dtype, Storage::of(fact.dtype)?.writable());
+        let dtype = fact.dtype;
+        let storage = Storage::of(fact.dtype)?.writable();
         let download = self.builder.reserve(Region::Download, storage, Layout::dense(view.shape()))?;
         self.builder.copy(view, &download)?;
         let stage = self.builder.drafts[download.buffer].stage;

@@ -58,8 +58,8 @@ impl Weight {
         if pitch == 0 || self.blocks.is_some_and(|blocks| (blocks.batches, blocks.depth) != (1, pitch)) {
             return Ok(vec![(self.clone(), constant.clone())]);
         }
-        let (rows, step) =
-            (self.len.div_ceil(pitch), (bytes / (pitch * self.storage.size())).max(1).next_multiple_of(SIDE));
+        let rows = self.len.div_ceil(pitch);
+        let step = (bytes / (pitch * self.storage.size())).max(1).next_multiple_of(SIDE);
         let part = |first: usize| {
             let count = step.min(rows - first);
             let elements = first * pitch..self.len.min((first + count) * pitch);
@@ -68,7 +68,8 @@ impl Weight {
             let (Some(axis), [(from, to)]) = (axis, &mut part.pieces[..]) else {
                 return Ok((part, constant.reshape([self.len])?.rows(elements)?));
             };
-            (*from, *to) = (from.slice(axis, first, count, 1), to.slice(axis, 0, count, 1));
+            *from = from.slice(axis, first, count, 1);
+            *to = to.slice(axis, 0, count, 1);
             Ok((part, constant.clone()))
         };
         (0..rows).step_by(step).map(part).collect()
@@ -103,7 +104,8 @@ impl Weight {
             let order = to.order();
             let mut merged = Layout::coalesce(&[&from.permute(&order), &to.permute(&order)]);
             // A run is the innermost axis if that is contiguous where it goes, else one element.
-            let (mut count, mut stride) = (1, 0);
+            let mut count = 1;
+            let mut stride = 0;
             if merged[1].strides.last() == Some(&1) {
                 for layout in merged.iter_mut().rev() {
                     (count, stride) = layout.shape.pop().zip(layout.strides.pop()).unwrap_or((1, 0));

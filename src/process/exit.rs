@@ -131,7 +131,8 @@ pub(super) extern "C" fn hook() {
             std::thread::sleep(Duration::MAX);
         }
     }
-    let (start, engines) = (Instant::now(), std::mem::take(&mut *lock(&ENGINES)));
+    let start = Instant::now();
+    let engines = std::mem::take(&mut *lock(&ENGINES));
     engines.iter().for_each(|engine| engine.advance(Stage::Stopping));
     for engine in engines {
         // A thread that a shutdown has given up on may be slow and not stuck, so it gets another chance here.

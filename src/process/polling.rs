@@ -37,7 +37,8 @@ impl Rest {
 
 /// One turn of a polling loop. False if the thread should sleep instead.
 pub fn give_way() -> bool {
-    let (start, rest) = (Instant::now(), REST.get());
+    let start = Instant::now();
+    let rest = REST.get();
     if rest.is_some_and(|rest| start < rest.end) {
         return false;
     }

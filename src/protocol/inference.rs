@@ -110,7 +110,8 @@ impl InferTensor {
             let values: Result<_, _> = values.into_iter().map(T::try_from).collect();
             values.map_err(|_| error!(InvalidInput, "a value is outside the range of {}", T::DTYPE))
         }
-        let (dtype, shape) = (dtype_of(&self.datatype)?, shape_of(&self.shape)?);
+        let dtype = dtype_of(&self.datatype)?;
+        let shape = shape_of(&self.shape)?;
         let contents = self.contents.take().unwrap_or_default();
         if let Some(bytes) = raw {
             ensure!(contents.encoded_len() == 0, InvalidInput, "it has contents, and raw contents too");

@@ -20,7 +20,8 @@ impl TaskThread {
     pub fn start(name: &str) -> Result<Self> {
         let no_thread = |failure| error!(OutOfMemory, "cannot start a thread: {failure}");
         let runtime = Builder::new_current_thread().enable_all().build().map_err(no_thread)?;
-        let (handle, (running, dropped)) = (runtime.handle().clone(), oneshot::channel());
+        let handle = runtime.handle().clone();
+        let (running, dropped) = oneshot::channel();
         let work = move || drop(runtime.block_on(dropped));
         std::thread::Builder::new().name(name.into()).spawn(work).map_err(no_thread)?;
         Ok(Self { handle, _running: running })

@@ -192,7 +192,8 @@ impl ServerBuilder {
         let times = [Some(settings.client_timeout), Some(settings.idle_timeout), policy.watch];
         ensure!(!times.contains(&Some(Duration::ZERO)), InvalidInput, "a timeout or an interval must not be zero");
 
-        let (http, grpc) = (http.map(listen::bind).transpose()?, grpc.map(listen::bind).transpose()?);
+        let http = http.map(listen::bind).transpose()?;
+        let grpc = grpc.map(listen::bind).transpose()?;
         let shared = Arc::new(Shared::new(Repository::open(engine, policy)?, settings));
         Ok(Server { listeners: Arc::new(Listeners::start(&shared, http, grpc)?), shared })
     }

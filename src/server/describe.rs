@@ -93,11 +93,13 @@ pub async fn statistics(shared: &Shared, name: &str, version: &str) -> Result<St
 }
 
 fn statistics_of(served: &Served) -> ModelStatistics {
-    let (stats, tally) = (served.model.stats(), served.entry.tally.read());
+    let stats = served.model.stats();
+    let tally = served.entry.tally.read();
     let spent = |count, time: Duration| Some(Spent { count, ns: time.as_nanos() as u64 });
     let RequestCounts { invalid, overloaded, expired, cancelled, failed, .. } = stats.requests;
     // The engine times a run as a whole, with its copies.
-    let (runs, none) = (stats.run_time.count, Duration::ZERO);
+    let runs = stats.run_time.count;
+    let none = Duration::ZERO;
     let phases = Phases {
         success: spent(tally.succeeded(), tally.time),
         fail: spent(tally.refused + invalid + overloaded + expired + cancelled + failed, none),

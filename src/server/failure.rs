@@ -56,8 +56,10 @@ impl Failure {
     pub fn new(fault: Fault, mut message: String) -> Self {
         if message.len() > LONGEST_MESSAGE {
             // What is wrong with a long name is said after it.
-            let (head, tail) = (LONGEST_MESSAGE / 2, message.len() - LONGEST_MESSAGE / 2);
-            let (head, tail) = (message.floor_char_boundary(head), message.ceil_char_boundary(tail));
+            let head = LONGEST_MESSAGE / 2;
+            let tail = message.len() - LONGEST_MESSAGE / 2;
+            let head = message.floor_char_boundary(head);
+            let tail = message.ceil_char_boundary(tail);
             message = format!("{}...{}", &message[..head], &message[tail..]);
         }
         Self { fault, message }

@@ -128,7 +128,8 @@ impl Server {
 
 impl fmt::Debug for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (http, grpc) = (self.http_address(), self.grpc_address());
+        let http = self.http_address();
+        let grpc = self.grpc_address();
         f.debug_struct("Server").field("http", &http).field("grpc", &grpc).finish_non_exhaustive()
     }
 }

@@ -28,8 +28,11 @@ impl SimdOp for Widen<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        let (ops, floats, bits) = (isa.f16(), isa.f32(), isa.u16());
-        let (mut halves, mut values) = (self.halves.chunks_exact(ops.len()), self.values.chunks_exact_mut(ops.len()));
+        let ops = isa.f16();
+        let floats = isa.f32();
+        let bits = isa.u16();
+        let mut halves = self.halves.chunks_exact(ops.len());
+        let mut values = self.values.chunks_exact_mut(ops.len());
         for (halves, values) in halves.by_ref().zip(values.by_ref()) {
             let halves = ops.from_bits(bits.load(bytemuck::cast_slice(halves)).to_bits());
             let (low, high) = values.split_at_mut(floats.len());
@@ -50,10 +53,14 @@ impl SimdOp for Narrow<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) -> bool {
-        let (ops, masks, limit) = (isa.f32(), isa.m32(), f16::MAX.to_f32());
-        let (low, high, infinity) = (ops.splat(-limit), ops.splat(limit), ops.splat(f32::INFINITY));
-        let (mut values, mut halves) =
-            (self.values.chunks_exact(2 * ops.len()), self.halves.chunks_exact_mut(2 * ops.len()));
+        let ops = isa.f32();
+        let masks = isa.m32();
+        let limit = f16::MAX.to_f32();
+        let low = ops.splat(-limit);
+        let high = ops.splat(limit);
+        let infinity = ops.splat(f32::INFINITY);
+        let mut values = self.values.chunks_exact(2 * ops.len());
+        let mut halves = self.halves.chunks_exact_mut(2 * ops.len());
         let mut saturated = false;
         for (values, halves) in values.by_ref().zip(halves.by_ref()) {
             let mut pair = ops.load_many::<2>(values);

@@ -128,7 +128,8 @@ impl Layout {
         // Each run of evenly spaced elements must be cut into whole axes of the new shape.
         let merged = Self::coalesce(&[self]).pop()?;
         let mut runs = merged.axes().rev();
-        let (mut left, mut stride) = (1, 1);
+        let mut left = 1;
+        let mut stride = 1;
         for (axis, &size) in shape.iter().enumerate().rev() {
             if size > 1 && left == 1 {
                 (left, stride) = runs.next()?;
@@ -137,7 +138,8 @@ impl Layout {
                 return None;
             }
             reshaped.strides[axis] = stride;
-            (left, stride) = (left / size, stride * size);
+            left /= size;
+            stride *= size;
         }
         Some(reshaped)
     }

@@ -40,7 +40,8 @@ impl Tensor {
     /// Takes `values` without copying them. Fails unless they fill `shape` exactly.
     pub fn new<T: Element>(shape: impl Into<Vec<usize>>, values: Vec<T>) -> Result<Self> {
         let shape = shape.into();
-        let (needed, given) = (element_count(&shape)?, values.len());
+        let needed = element_count(&shape)?;
+        let given = values.len();
         ensure!(needed == given, InvalidInput, "shape {} holds {needed} elements, not {given}", Dims(&shape));
         Ok(Self { data: Arc::new(T::wrap(values)), start: 0, shape, encoding: None })
     }
@@ -68,7 +69,8 @@ impl Tensor {
             Tensor::new(shape, values)
         }
         let shape = shape.into();
-        let (needed, given) = (element_count(&shape)? * dtype.size(), bytes.len());
+        let needed = element_count(&shape)? * dtype.size();
+        let given = bytes.len();
         ensure!(needed == given, InvalidInput, "{dtype} {} takes {needed} bytes, not {given}", Dims(&shape));
         match dtype {
             DType::F32 => copy::<f32>(shape, bytes),

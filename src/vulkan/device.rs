@@ -41,13 +41,15 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, host: Host) -> Result<Arc<dyn 
     physical.restrict(&desc.seams.limits);
     let best =
         physical.adapter.tier.clone().map_err(|reason| error!(DeviceUnavailable, "{name} cannot be used: {reason}"))?;
-    let (tier, mut notes) = (desc.tier.unwrap_or(best), physical.adapter.notes.clone());
+    let tier = desc.tier.unwrap_or(best);
+    let mut notes = physical.adapter.notes.clone();
     if tier == Tier::Matrix && physical.traits.fragment.is_none() {
         bail!(DeviceUnavailable, "{name} has {}", notes.join("; "));
     }
 
     let context = Context::new(physical, tier == Tier::Matrix, desc)?;
-    let (pipelines, staging) = (Pipelines::new(&context, desc.cache_dir.as_deref())?, Staging::new(&context)?);
+    let pipelines = Pipelines::new(&context, desc.cache_dir.as_deref())?;
+    let staging = Staging::new(&context)?;
     let own_bytes = context.usage.allocated.load(Ordering::Relaxed);
     let spill = desc.spill.clone();
     let shared = Arc::new(Shared { pipelines, staging, context, host, spill });
@@ -67,7 +69,8 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, host: Host) -> Result<Arc<dyn 
         };
         let matrix = Target { fragment: traits.fragment, ..halves };
         if works(matrix, "matrix tier", desc.tier.is_some())? {
-            let (lanes, demanded) = (Target { lanes: traits.lanes, ..matrix }, desc.seams.limits.lanes.is_some());
+            let lanes = Target { lanes: traits.lanes, ..matrix };
+            let demanded = desc.seams.limits.lanes.is_some();
             halves = if lanes.lanes.is_some() && works(lanes, "kernels for known lanes", demanded)? {
                 lanes
             } else {

@@ -143,7 +143,8 @@ impl Planner {
         custodian: Custodian,
         every_variant: bool,
     ) -> Result<()> {
-        let (plans, graph) = (programs.iter().map(|program| &program.plan), self.stash.skeleton().clone());
+        let plans = programs.iter().map(|program| &program.plan);
+        let graph = self.stash.skeleton().clone();
         let host_nodes = plans.clone().flat_map(|plan| &plan.stages).flat_map(|stage| &stage.host_nodes);
         self.kept.extend(host_nodes.flat_map(|&node| graph.nodes()[node].inputs.iter().flatten()));
         let mut seen = HashSet::new();

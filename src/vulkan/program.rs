@@ -64,9 +64,12 @@ impl Program {
         let budget = stream.context().physical.traits.submission_flops;
         let slice = stages.iter().flatten().flatten().map(|it| it.cost).sum::<u64>() / slices.max(1) as u64 + 1;
         let submissions = |launches: Vec<Vec<Dispatch>>| {
-            let (dispatches, mut flops, mut cost) = (launches.into_iter().flatten().collect::<Vec<_>>(), 0, 0);
+            let dispatches = launches.into_iter().flatten().collect::<Vec<_>>();
+            let mut flops = 0;
+            let mut cost = 0;
             let continues = |last: &Dispatch, next: &Dispatch| {
-                (flops, cost) = (flops + last.flops, cost + last.cost);
+                flops += last.flops;
+                cost += last.cost;
                 let fits = flops + next.flops <= budget && cost / slice == (cost - last.cost) / slice;
                 flops *= u64::from(fits);
                 fits
@@ -124,7 +127,8 @@ impl Program {
         let traits = stream.context().physical.traits;
 
         let cut = |step: &Step, launch: &Launch| {
-            let (pipeline, mut arguments) = (pipelines.get(launch.pipeline())?, launch.arguments.resolve(&addresses));
+            let pipeline = pipelines.get(launch.pipeline())?;
+            let mut arguments = launch.arguments.resolve(&addresses);
             let pieces = launch.flops.div_ceil(traits.submission_flops).max(1) as usize;
             let most = launch.workgroups.div_ceil(pieces).clamp(1, traits.workgroups as usize);
             let dispatch = |first: usize| {

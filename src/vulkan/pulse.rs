@@ -12,7 +12,8 @@ use crate::error::Result;
 const DISPATCHES: usize = 500;
 
 pub fn new(shared: &Shared) -> Result<Pulse> {
-    let (mut stream, pipeline) = (Stream::new(&shared.context)?, shared.pipelines.get(&kernels::empty())?);
+    let mut stream = Stream::new(&shared.context)?;
+    let pipeline = shared.pipelines.get(&kernels::empty())?;
     let commands = Rc::new(stream.record(|recorder| {
         for _ in 0..DISPATCHES {
             recorder.dispatch(&pipeline, &[0; PUSH_WORDS], 1);

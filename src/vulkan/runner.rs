@@ -141,8 +141,10 @@ impl VulkanRunner {
     /// Says whether there is a program for `shapes`.
     fn find(&mut self, lane: Lane, shapes: &Shapes) -> bool {
         let Some(at) = self.programs.iter().rposition(|cached| cached.shapes == shapes) else { return false };
-        let (run, cached) = (&mut self.runs[lane.index()], &self.programs[at]);
-        (run.program, run.bales) = (Some(cached.program.clone()), cached.bales);
+        let run = &mut self.runs[lane.index()];
+        let cached = &self.programs[at];
+        run.program = Some(cached.program.clone());
+        run.bales = cached.bales;
         self.programs[at..].rotate_left(1);
         true
     }
@@ -174,7 +176,8 @@ impl VulkanRunner {
             let results = interpreter.run(&stage.host_nodes, given.collect::<Result<_>>()?, &stage.host_outputs)?;
             run.values.extend(stage.host_outputs.iter().copied().zip(results));
         }
-        (run.stage, run.submitted) = (run.stage + 1, (0, 0));
+        run.stage += 1;
+        run.submitted = (0, 0);
         Ok(())
     }
 }
@@ -227,7 +230,8 @@ impl Runner for VulkanRunner {
         saturation::clear(&mut self.slot, lane)?;
         let mut window = Window { slot: &mut self.slot, lane, plan: &program.plan };
         run.values = window.begin(self.planner.stash.skeleton(), inputs, &self.shared.host)?;
-        (run.stage, run.submitted) = (0, (0, 0));
+        run.stage = 0;
+        run.submitted = (0, 0);
         Ok(())
     }
 
@@ -235,7 +239,8 @@ impl Runner for VulkanRunner {
         let program = self.runs[lane.index()].program()?;
         let submissions = self.submissions(lane, &program, slices)?;
         let run = &mut self.runs[lane.index()];
-        let (done, all) = (run.submitted.0, submissions.get(run.stage).map_or(&[][..], Vec::as_slice));
+        let done = run.submitted.0;
+        let all = submissions.get(run.stage).map_or(&[][..], Vec::as_slice);
         run.submitted = (done + 1, all.len());
         all.get(done).map_or(Ok(()), |commands| self.stream.launch(commands.clone()))
     }
@@ -252,7 +257,8 @@ impl Runner for VulkanRunner {
         self.stream.land_with_notice(|| {
             run.largest_download().into_iter().for_each(|it| expect_tensor(it, &self.shared.host))
         })?;
-        let (program, next) = (run.program()?, run.stage + 1);
+        let program = run.program()?;
+        let next = run.stage + 1;
         // The last stage is left to `collect`, when the device has other work again.
         let Some(stage) = program.plan.stages.get(next) else {
             if self.shared.context.seams.guard_memory {
@@ -284,7 +290,8 @@ impl Runner for VulkanRunner {
         self.slot.release();
         if what == Release::All {
             self.weights.release();
-            (self.resident, self.interpreter) = (false, None);
+            self.resident = false;
+            self.interpreter = None;
         }
         Ok(())
     }

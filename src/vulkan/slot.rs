@@ -41,7 +41,8 @@ impl Slot {
     /// Grows to hold `plan`: by a quarter at least if there is room, so that ever larger requests do not each allocate.
     pub fn fit(&mut self, context: &Arc<Context>, lane: Lane, plan: &Plan) -> Result<()> {
         for region in Region::ALL {
-            let (size, needed) = (self.size(lane, region), plan.region_bytes[region as usize]);
+            let size = self.size(lane, region);
+            let needed = plan.region_bytes[region as usize];
             if size >= Some(needed) {
                 continue;
             }

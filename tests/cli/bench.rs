@@ -83,7 +83,8 @@ fn copies_under_a_budget_are_paged_in_and_each_gives_its_own_answers() {
         model = [{ name = "digits", path = "digits.onnx", copies = 16, pool = 2 }]
         phase = [{ traffic = [{ models = ["digits"], zipf = 0.5, rate = 50 }] }]"#,
     );
-    let (model, device) = (&report["models"][0], &report["phases"][0]["devices"][0]);
+    let model = &report["models"][0];
+    let device = &report["phases"][0]["devices"][0];
     assert!(count(&model["page_ins"]) > 0 && count(&model["parked"]["count"]) > 0, "{model}");
     assert_eq!((&model["checked"], &model["wrong"]), (&model["sent"], &json!(0)));
     assert!(!report["warnings"].to_string().contains("alike"), "{}", report["warnings"]);

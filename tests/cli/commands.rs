@@ -72,7 +72,8 @@ fn check_demo(shell: &Shell, options: &str) -> String {
         assert!(row[4].replace(',', "").parse::<u64>().unwrap() >= 4, "every thread calls every model:\n{text}");
     }
     let count = |word: &str| word.trim_end_matches(',').replace(',', "").parse::<u64>().unwrap();
-    let (swap, eviction) = (row(&text, "Of"), row(&text, "After"));
+    let swap = row(&text, "Of");
+    let eviction = row(&text, "After");
     assert!(count(swap[3]) > 0 && count(swap[9]) > 0, "each version answers:\n{text}");
     assert!(count(eviction[1]) > 0 && count(eviction[4]) > 0, "models are evicted and paged in:\n{text}");
     text
@@ -88,7 +89,8 @@ fn without_a_driver_the_demo_runs_on_the_cpu_and_says_why() {
 #[test]
 fn the_demo_ends_with_a_command_that_serves_a_model_of_the_hub() {
     let shell = Shell::new();
-    let (text, cache) = (shell.succeeds("demo --device cpu --duration 0s"), shell.path("hub"));
+    let text = shell.succeeds("demo --device cpu --duration 0s");
+    let cache = shell.path("hub");
     offline::put(&cache, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", fs::read(demo_file("wine.onnx")).unwrap());
     let line = format!("exec {} --device cpu --http 127.0.0.1:0 --grpc off", text.lines().last().unwrap());
     let server = Listening::start(Command::new("sh").args(["-c", &line]).env_remove("VKSERVE_TOKEN"), &cache);
@@ -131,7 +133,8 @@ fn without_a_driver_devices_lists_the_cpu_and_the_reason() {
 #[test]
 fn devices_gives_an_adapter_its_tier_and_says_if_it_is_passed_over() {
     let Some(adapter) = common::adapter() else { return };
-    let (shell, tier) = (Shell::new(), adapter.tier.unwrap().to_string());
+    let shell = Shell::new();
+    let tier = adapter.tier.unwrap().to_string();
     let listed = &shell.json("devices --json")["devices"][adapter.index];
     assert_eq!((&listed["uuid"], &listed["tier"]), (&json!(adapter.uuid), &json!(tier)));
     let software = adapter.kind == AdapterKind::Software;
@@ -160,7 +163,8 @@ fn inspect_describes_a_model_and_a_trial_run() {
 
 #[test]
 fn inspect_names_the_node_that_keeps_requests_apart() {
-    let (shell, mixer) = (Shell::new(), node_with("mixer = Softmax x", [int("axis", 0)]));
+    let shell = Shell::new();
+    let mixer = node_with("mixer = Softmax x", [int("axis", 0)]);
     let onnx = model(18, graph(vec![input("x", F32, &[-1, 4])], vec![mixer], "mixer"));
     fs::write(shell.path("rows.onnx"), onnx.encode_to_vec()).unwrap();
     let report = shell.json("inspect rows.onnx --device cpu --json");

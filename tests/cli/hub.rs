@@ -74,7 +74,8 @@ fn a_file_is_downloaded_once_into_the_usual_layout() {
         assert_eq!((progress.file, progress.total), ("onnx/a b#1.onnx", 700_000));
         reports.push(progress.done);
     });
-    let (path, commit) = (path.unwrap(), "a".repeat(40));
+    let path = path.unwrap();
+    let commit = "a".repeat(40);
     assert_eq!(path, setup.folder().join("snapshots").join(&commit).join("onnx/a b#1.onnx"));
     assert_eq!(fs::read_link(&path).unwrap(), Path::new("../../../blobs").join(etag(&large)));
     assert_eq!(fs::read(&path).unwrap(), large);

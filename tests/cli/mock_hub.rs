@@ -172,7 +172,8 @@ pub struct Server {
 impl Server {
     pub fn start(serve: impl Fn(TcpStream) -> Option<()> + Clone + Send + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-        let (address, stop) = (listener.local_addr().unwrap(), Arc::new(AtomicBool::new(false)));
+        let address = listener.local_addr().unwrap();
+        let stop = Arc::new(AtomicBool::new(false));
         let stopped = stop.clone();
         let thread = std::thread::spawn(move || {
             for stream in listener.incoming().flatten().take_while(|_| !stopped.load(Ordering::SeqCst)) {

@@ -10,7 +10,8 @@ use serde_json::Value;
 
 /// Puts `content` into the hub's `cache` as `file` of `repository`.
 pub fn put(cache: &Path, repository: &str, file: &str, content: impl AsRef<[u8]>) {
-    let (folder, commit) = (cache.join(format!("models--{}", repository.replace('/', "--"))), "a".repeat(40));
+    let folder = cache.join(format!("models--{}", repository.replace('/', "--")));
+    let commit = "a".repeat(40);
     for (name, content) in
         [("refs/main".into(), commit.as_bytes()), (format!("snapshots/{commit}/{file}"), content.as_ref())]
     {
@@ -29,7 +30,8 @@ impl Listening {
     /// Waits until `command` has printed its address.
     pub fn start(command: &mut Command, cache: &Path) -> Self {
         let process = command.env("HF_HUB_CACHE", cache).env("HF_HUB_OFFLINE", "1").stdout(Stdio::piped()).spawn();
-        let (mut server, mut line) = (Self { process: process.unwrap(), address: String::new() }, String::new());
+        let mut server = Self { process: process.unwrap(), address: String::new() };
+        let mut line = String::new();
         BufReader::new(server.process.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
         let address = line.trim().strip_prefix("listening on ").expect("the server starts");
         server.address = address.trim_start_matches("http://").into();

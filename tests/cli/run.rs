@@ -75,7 +75,8 @@ fn without_a_file_there_is_a_summary() {
 
 #[test]
 fn big_endian_doubles_in_fortran_order_give_the_same_answers() {
-    let (shell, input) = (Shell::new(), wines("input"));
+    let shell = Shell::new();
+    let input = wines("input");
     save(&shell, ">f8", Order::Fortran, &[12, 13], (0..12 * 13).map(|at| f64::from(input[at % 12 * 13 + at / 12])));
     shell.succeeds(&format!("{RUN} --output y.npz"));
     check_answers(fs::read(shell.path("y.npz")));

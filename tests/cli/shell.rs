@@ -54,7 +54,8 @@ impl Shell {
     #[track_caller]
     pub fn exits(&self, status: i32, line: &str) -> (String, String) {
         let Output { status: found, stdout, stderr } = self.command(line).output().unwrap();
-        let (stdout, stderr) = (String::from_utf8(stdout).unwrap(), String::from_utf8(stderr).unwrap());
+        let stdout = String::from_utf8(stdout).unwrap();
+        let stderr = String::from_utf8(stderr).unwrap();
         assert_eq!(found.code(), Some(status), "vkserve {line}\n{stdout}{stderr}");
         (stdout, stderr)
     }

@@ -68,7 +68,8 @@ pub fn check(plan: &Plan) -> Result<(), String> {
 
 impl Replay<'_> {
     fn read(&mut self, view: &View) -> Result<(), String> {
-        let (now, settled) = (self.now, self.settled);
+        let now = self.now;
+        let settled = self.settled;
         self.touch(view, |byte| {
             byte.read = now;
             match byte {
@@ -80,7 +81,8 @@ impl Replay<'_> {
     }
 
     fn write(&mut self, view: &View) -> Result<(), String> {
-        let (now, settled) = (self.now, self.settled);
+        let now = self.now;
+        let settled = self.settled;
         self.touch(view, |byte| {
             let last = byte.written.max(byte.read);
             *byte = Byte { holder: view.buffer as u32 + 1, written: now, read: 0 };
@@ -110,7 +112,8 @@ fn byte_ranges(view: &View) -> Vec<Range<usize>> {
     let size = view.storage.size();
     let mut axes: Vec<_> = view.layout.shape.iter().zip(&view.layout.strides).filter(|axis| *axis.1 > 0).collect();
     axes.sort_by_key(|axis| axis.1);
-    let (mut starts, mut run) = (vec![view.layout.offset], 1);
+    let mut starts = vec![view.layout.offset];
+    let mut run = 1;
     for (&count, &stride) in axes {
         if stride == run && starts.len() == 1 {
             run *= count;

@@ -65,7 +65,8 @@ pub fn assert_load_takes_at_most(limit: usize, on: On, write: impl FnOnce(&Path)
         let compilers = if matches!(on, On::VulkanWithTwoCompilers) { 2 } else { CORES };
         return println!("\ngrowth {}", growth(device, is_software, compilers, Path::new(&path)));
     }
-    let (folder, test) = (tempfile::tempdir().unwrap(), std::thread::current().name().unwrap().to_owned());
+    let folder = tempfile::tempdir().unwrap();
+    let test = std::thread::current().name().unwrap().to_owned();
     let mut child = Command::new(std::env::current_exe().unwrap());
     // glibc allows eight arenas for each core.
     child.env("MALLOC_ARENA_MAX", (8 * CORES).to_string());

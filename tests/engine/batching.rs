@@ -42,7 +42,8 @@ fn look_up(model: &Model, ids: &[i64]) -> Inference {
 
 #[track_caller]
 fn assert_looked_up(asked: Inference, ids: &[i64]) {
-    let (outputs, y) = (asked.wait().unwrap(), Vec::from_iter(ids.iter().map(|&id| 10.0 * id as f32)));
+    let outputs = asked.wait().unwrap();
+    let y = Vec::from_iter(ids.iter().map(|&id| 10.0 * id as f32));
     assert_eq!(outputs["sum"], Tensor::vector(vec![y.iter().sum::<f32>()]));
     assert_eq!(outputs["y"], Tensor::new([1, ids.len()], y).unwrap());
 }

@@ -189,7 +189,8 @@ fn an_unload_finishes_the_running_request_and_refuses_the_waiting_ones() {
     let hold = rig.script().hold(Site::Wait);
     let running = ask(&model, 0);
     hold.reached();
-    let (queued, unloading) = (ask(&model, 1), engine.unload("double"));
+    let queued = ask(&model, 1);
+    let unloading = engine.unload("double");
     assert_fails(queued.wait(), ErrorKind::ModelUnavailable, "was unloaded");
     assert_eq!(device(&engine).memory_bytes, MODEL_BYTES);
     drop(hold);
@@ -220,7 +221,8 @@ fn two_models_take_turns_in_the_room_for_one() {
 fn unload_returns_after_memory_is_free() {
     for rig in Rig::gpus() {
         let engine = rig.start();
-        let (live, bytes) = (rig.live(), device(&engine).memory_bytes);
+        let live = rig.live();
+        let bytes = device(&engine).memory_bytes;
         for _ in 0..20 {
             assert_serves(&load(&engine, "double", 2), 2);
             assert!(device(&engine).memory_bytes > bytes);

@@ -19,7 +19,8 @@ fn lose_device(rig: &Rig, model: &Model, site: Site) {
 fn a_lost_device_is_rebuilt_and_its_models_return_behind_the_same_handles() {
     for rig in Rig::gpus() {
         let engine = rig.start();
-        let (double, triple) = (load(&engine, "double", 2), load(&engine, "triple", 3));
+        let double = load(&engine, "double", 2);
+        let triple = load(&engine, "triple", 3);
         for (rebuilds, site) in [(1, Site::Submit), (2, Site::Wait)] {
             assert_serves(&double, 2);
             lose_device(&rig, &double, site);
@@ -37,7 +38,8 @@ fn a_lost_device_is_rebuilt_and_its_models_return_behind_the_same_handles() {
 fn nothing_reads_as_ready_from_the_first_error_until_the_device_is_back() {
     let rig = Rig::scripted();
     let engine = rig.start();
-    let (double, triple) = (load(&engine, "double", 2), load(&engine, "triple", 3));
+    let double = load(&engine, "double", 2);
+    let triple = load(&engine, "triple", 3);
     let reopening = rig.script().hold(Site::OpenDevice);
     lose_device(&rig, &double, Site::Wait);
     let healths =
@@ -46,7 +48,8 @@ fn nothing_reads_as_ready_from_the_first_error_until_the_device_is_back() {
 
     reopening.reached();
     assert_eq!(device(&engine).last_failure.unwrap(), "injected fault at Wait");
-    let (waiting, loading) = (ask(&triple, 1), engine.load("late", scaler(4)));
+    let waiting = ask(&triple, 1);
+    let loading = engine.load("late", scaler(4));
     assert_fails(ask(&triple, 2).timeout(SHORT).wait(), ErrorKind::DeadlineExceeded, "");
     assert_fails(engine.load("hasty", scaler(5).timeout(SHORT)).wait(), ErrorKind::DeadlineExceeded, "");
     assert_serves(&engine.load("elsewhere", scaler(6).device(DeviceChoice::Cpu)).wait().unwrap(), 6);
@@ -100,7 +103,8 @@ fn a_device_that_keeps_failing_is_given_up_and_models_move_where_they_may() {
 fn a_model_moves_to_another_gpu_when_its_own_is_lost_once_too_often() {
     let rig = Rig::with(Script::gpus(2), DeviceChoice::Auto);
     let engine = rig.start();
-    let (moving, bystander) = (load(&engine, "moving", 2), load(&engine, "bystander", 3));
+    let moving = load(&engine, "moving", 2);
+    let bystander = load(&engine, "bystander", 3);
     for _ in 0..4 {
         assert_serves(&moving, 2);
         assert_eq!(moving.stats().device, "vulkan:0");
@@ -137,7 +141,8 @@ fn a_model_that_panics_restarts_alone() {
         for _ in 0..5 {
             assert_serves(&model, 2);
             rig.seams.inject(site, 0, Fault::Panic);
-            let (poisoned, next) = (ask(&model, 0), ask(&model, 1));
+            let poisoned = ask(&model, 0);
+            let next = ask(&model, 1);
             assert_fails(poisoned.wait(), ErrorKind::Internal, "injected panic");
             assert_eq!(sibling.stats().health, Health::Ready);
             assert_scaled(next.wait(), 1, 2);
@@ -152,7 +157,8 @@ fn a_model_that_panics_restarts_alone() {
 fn a_model_that_keeps_panicking_is_marked_failed() {
     for rig in Rig::all() {
         let engine = rig.start();
-        let (model, sibling) = (load(&engine, "double", 2), load(&engine, "triple", 3));
+        let model = load(&engine, "double", 2);
+        let sibling = load(&engine, "triple", 3);
         for _ in 0..4 {
             rig.seams.inject(Site::Run, 0, Fault::Panic);
             assert_fails(ask(&model, 0).wait(), ErrorKind::Internal, "injected panic");
@@ -194,7 +200,8 @@ fn a_model_that_no_longer_loads_on_its_gpu_moves_to_the_cpu() {
 
 #[test]
 fn a_restart_does_not_need_the_models_file() {
-    let (rig, folder) = (Rig::cpu(), tempfile::tempdir().unwrap());
+    let rig = Rig::cpu();
+    let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("wine.onnx");
     std::fs::write(&path, include_bytes!("../../src/cli/demo/models/wine.onnx")).unwrap();
     let model = rig.start().load("wine", ModelSpec::file(path)).wait().unwrap();

@@ -72,7 +72,8 @@ fn a_run_that_hangs_is_answered_and_the_device_is_rebuilt_around_it() {
     for site in [Site::Allocate, Site::Submit, Site::Wait] {
         let rig = Rig::scripted();
         let engine = rig.builder().stall_timeout(AMPLE).start().unwrap();
-        let (model, sibling) = (load(&engine, "double", 2), load(&engine, "triple", 3));
+        let model = load(&engine, "double", 2);
+        let sibling = load(&engine, "triple", 3);
         // So that the stall begins while the check for an earlier run is pending.
         assert_serves(&model, 2);
         let hold = rig.script().hold(site);

@@ -165,7 +165,8 @@ fn global_journal() -> Journal {
 #[test]
 fn spans_nest_under_the_callers_also_with_a_subscriber_of_its_thread_alone() {
     global_journal();
-    let (engine, journal) = (Rig::cpu().start(), Journal::default());
+    let engine = Rig::cpu().start();
+    let journal = Journal::default();
     tracing::subscriber::with_default(Registry::default().with(journal.clone()), || {
         tracing::info_span!("host").in_scope(|| assert_serves(&load(&engine, "traced", 2), 2));
     });

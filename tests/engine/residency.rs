@@ -77,7 +77,8 @@ fn many_callers_of_more_models_than_fit_all_get_right_answers() {
         let models = Vec::from_iter(loads.into_iter().map(|load| load.wait().unwrap()));
         std::thread::scope(|scope| {
             for seed in 0..8 {
-                let (models, mut random) = (&models, fastrand::Rng::with_seed(seed));
+                let models = &models;
+                let mut random = fastrand::Rng::with_seed(seed);
                 let indices = std::iter::repeat_with(move || random.u16(0..6)).take(15);
                 scope.spawn(move || indices.for_each(|index| assert_rotates(&models[usize::from(index)], index + 1)));
             }
@@ -187,7 +188,8 @@ fn the_memory_that_models_report_agrees_with_the_allocator() {
     let engine = rig.start();
     let model = engine.load("heavy", convolver(32)).wait().unwrap();
     convolve(&model, 32, 130).unwrap();
-    let (stats, allocated) = (model.stats(), device(&engine).memory_bytes);
+    let stats = model.stats();
+    let allocated = device(&engine).memory_bytes;
     assert!(stats.working_bytes > 32 * 128 * 128 * 4, "{stats:?}");
     // Each of its buffers is rounded up to the driver's alignment.
     assert!((0..4096).contains(&(allocated - stats.weight_bytes - stats.working_bytes)), "{allocated} {stats:?}");
@@ -216,13 +218,15 @@ fn a_lazy_model_is_checked_at_once_and_loaded_by_its_first_request() {
 #[test]
 fn a_lazy_model_whose_file_has_become_another_network_fails() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, demo) = (folder.path().join("model.onnx"), std::path::Path::new("src/cli/demo/models"));
+    let path = folder.path().join("model.onnx");
+    let demo = std::path::Path::new("src/cli/demo/models");
     let put =
         |name| std::fs::copy(std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join(demo).join(name), &path).unwrap();
     put("wine.onnx");
     let model = Rig::cpu().start().load("model", ModelSpec::file(&path).lazy(true)).wait().unwrap();
     put("digits.onnx");
-    let (input, width) = (model.inputs()[0].name(), model.inputs()[0].shape().unwrap()[1].size().unwrap());
+    let input = model.inputs()[0].name();
+    let width = model.inputs()[0].shape().unwrap()[1].size().unwrap();
     let answer = model.infer([(input, Tensor::new([1, width], vec![0.0_f32; width]).unwrap())]).wait();
     assert_fails(answer, ErrorKind::ModelUnavailable, "another network");
     assert_eq!(model.stats().health, Health::Failed);

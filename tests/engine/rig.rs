@@ -169,7 +169,8 @@ pub fn convolver(channels: usize) -> ModelSpec {
 /// Runs a [`convolver`] on a picture of ones, and checks the answer if there is one.
 pub fn convolve(model: &Model, channels: usize, side: usize) -> Result<()> {
     let outputs = model.infer([("x", Tensor::new([1, 3, side, side], vec![1.0_f32; 3 * side * side])?)]).wait()?;
-    let (side, sum) = (side - 4, (27 * 9 * channels) as f32);
+    let side = side - 4;
+    let sum = (27 * 9 * channels) as f32;
     assert_eq!(outputs["y"], Tensor::new([1, 3, side, side], vec![sum; 3 * side * side])?);
     Ok(())
 }

@@ -111,7 +111,8 @@ fn expired_and_cancelled_requests_give_up_their_room_at_once() {
         || ask(&model, 0),
         || {
             for _ in 0..10 {
-                let (expiring, _cancelled) = (ask(&model, 1).timeout(Duration::ZERO), ask(&model, 1));
+                let expiring = ask(&model, 1).timeout(Duration::ZERO);
+                let _cancelled = ask(&model, 1);
                 assert_fails(expiring.wait(), ErrorKind::DeadlineExceeded, "");
             }
             assert_eq!(model.stats().queued, 0);

@@ -13,9 +13,11 @@ use crate::rig::*;
 fn shutdown_answers_every_waiter_frees_in_order_and_reports_it() {
     let rig = Rig::scripted();
     let engine = rig.start();
-    let (model, _idle) = (load(&engine, "double", 2), load(&engine, "idle", 3));
+    let model = load(&engine, "double", 2);
+    let _idle = load(&engine, "idle", 3);
     let holds = [Site::Wait, Site::Compile].map(|site| rig.script().hold(site));
-    let (running, loading) = (ask(&model, 0), engine.load("late", scaler(4)));
+    let running = ask(&model, 0);
+    let loading = engine.load("late", scaler(4));
     holds.iter().for_each(|hold| hold.reached());
     let queued = [ask(&model, 1), ask(&model, 2)];
     rig.script().journal();
@@ -95,7 +97,8 @@ fn the_last_handle_may_be_dropped_on_one_of_the_engines_own_threads() {
 fn shutdown_gives_up_on_a_stuck_run_and_leaves_its_device_alive() {
     let rig = Rig::scripted();
     let engine = rig.builder().shutdown_timeout(AMPLE).start().unwrap();
-    let (model, _idle) = (load(&engine, "double", 2), load(&engine, "idle", 3));
+    let model = load(&engine, "double", 2);
+    let _idle = load(&engine, "idle", 3);
     let hold = rig.script().hold(Site::Submit);
     let stuck = ask(&model, 0);
     hold.reached();

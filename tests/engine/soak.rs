@@ -39,7 +39,8 @@ struct Soak {
 impl Soak {
     /// Loads a model with a new factor under the name of `index`, until that succeeds.
     fn replace(&self, index: usize, random: &mut Rng) {
-        let (name, factor) = (format!("model {index}"), random.u16(2..200));
+        let name = format!("model {index}");
+        let factor = random.u16(2..200);
         if !self.versions[index].lock().unwrap().is_empty() {
             self.engine.unload(&name).wait().unwrap();
         }
@@ -82,7 +83,8 @@ impl Soak {
     }
 
     fn repeat(&self, seed: u64, step: impl Fn(&mut Rng)) {
-        let (_stop, mut random) = (SetOnDrop(&self.over), Rng::with_seed(seed));
+        let _stop = SetOnDrop(&self.over);
+        let mut random = Rng::with_seed(seed);
         while !self.over.load(Ordering::SeqCst) {
             step(&mut random);
         }
@@ -111,7 +113,8 @@ fn soak(rig: &Rig, builder: EngineBuilder) {
     let soak = &Soak { engine, versions: Default::default(), over: AtomicBool::new(false), asked, right };
     (0..MODELS).for_each(|index| soak.replace(index, &mut Rng::with_seed(index as u64)));
 
-    let (start, mut injected) = (Instant::now(), 0);
+    let start = Instant::now();
+    let mut injected = 0;
     thread::scope(|scope| {
         for seed in 0..CALLERS {
             scope.spawn(move || soak.repeat(seed, |random| soak.call(random)));
@@ -151,7 +154,8 @@ fn soak(rig: &Rig, builder: EngineBuilder) {
     });
     assert_eq!(soak.engine.stats().health, Health::Ready);
 
-    let (restarts, rebuilds) = (stats.iter().map(|stats| stats.restarts).sum::<u64>(), device(&soak.engine).rebuilds);
+    let restarts = stats.iter().map(|stats| stats.restarts).sum::<u64>();
+    let rebuilds = device(&soak.engine).rebuilds;
     assert!(restarts > 0 && rebuilds > 0 && stats.len() > MODELS);
     println!(
         "{}: {:?} requests, {:?} checked answers, {} loads, {restarts} restarts, {rebuilds} rebuilds in {:.0?}",

@@ -125,7 +125,8 @@ fn a_waker_that_panics_harms_no_other_call() {
     let hold = rig.script().hold(Site::Wait);
     let _running = ask(&model, 3);
     hold.reached();
-    let (_refused, last) = (poll_with_broken_waker(ask(&model, 4)), ask(&model, 5));
+    let _refused = poll_with_broken_waker(ask(&model, 4));
+    let last = ask(&model, 5);
     drop(engine.shutdown());
     assert_fails(last.wait(), ErrorKind::Stopped, "");
     drop(hold);
@@ -181,7 +182,8 @@ fn racing_calls_on_one_name_each_end_with_a_result_or_a_typed_error() {
         result.inspect_err(|error| assert!(kinds.contains(&error.kind()), "{error}")).ok()
     }
     for rig in Rig::all() {
-        let (engine, enough) = (rig.start(), AtomicBool::new(false));
+        let engine = rig.start();
+        let enough = AtomicBool::new(false);
         let gone = [ErrorKind::ModelUnavailable];
         let answered = || {
             let model = allow(engine.model("m"), &gone)?;

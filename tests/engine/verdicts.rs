@@ -95,7 +95,8 @@ fn a_verdict_that_cannot_be_written_still_holds_for_its_engine() {
 
 #[test]
 fn a_gpu_that_hung_while_opening_is_not_opened_again() {
-    let (cache, rig) = (tempfile::tempdir().unwrap(), Rig::with(machine("1.0"), DeviceChoice::Auto));
+    let cache = tempfile::tempdir().unwrap();
+    let rig = Rig::with(machine("1.0"), DeviceChoice::Auto);
     let builder = || rig.builder().cache_dir(cache.path()).remember_hangs(true).start_timeout(AMPLE);
     let _hold = rig.script().hold(Site::OpenDevice);
     assert_mentions(&builder().start().unwrap().stats().passed_over, "did not open within");

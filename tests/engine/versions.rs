@@ -13,12 +13,16 @@ use crate::rig::*;
 fn two_hundred_swaps_under_traffic_fail_no_request_and_mix_no_versions() {
     for rig in Rig::all() {
         let engine = rig.start();
-        let (model, done) = (load(&engine, "model", 1), AtomicBool::new(false));
-        let (live, bytes) = (rig.live(), device(&engine).memory_bytes);
+        let model = load(&engine, "model", 1);
+        let done = AtomicBool::new(false);
+        let live = rig.live();
+        let bytes = device(&engine).memory_bytes;
         std::thread::scope(|scope| {
             let _done = SetOnDrop(&done);
             for tag in 0..4 {
-                let (model, done, mut latest) = (&model, &done, 0);
+                let model = &model;
+                let done = &done;
+                let mut latest = 0;
                 scope.spawn(move || {
                     while !done.load(Ordering::SeqCst) {
                         let outputs = ask(model, tag).wait().unwrap();
@@ -91,10 +95,12 @@ fn the_old_version_finishes_what_it_has_while_the_new_one_serves() {
 fn a_swap_ends_when_the_old_versions_last_request_expires_in_its_queue() {
     let rig = Rig::scripted();
     let engine = rig.start();
-    let (model, hold) = (load(&engine, "model", 2), rig.script().hold(Site::Wait));
+    let model = load(&engine, "model", 2);
+    let hold = rig.script().hold(Site::Wait);
     let running = ask(&model, 0);
     hold.reached();
-    let (queued, swapping) = (ask(&model, 1), engine.swap("model", scaler(3)));
+    let queued = ask(&model, 1);
+    let swapping = engine.swap("model", scaler(3));
     eventually("the traffic has moved", || model.stats().version == 2);
     drop(running);
     assert_fails(queued.timeout(Duration::ZERO).wait(), ErrorKind::DeadlineExceeded, "");

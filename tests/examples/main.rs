@@ -62,7 +62,8 @@ fn detect_draws_one_box_around_the_face_in_a_portrait() {
 
     let [before, after] = [portrait, marked].map(|path| image::open(path).unwrap().into_rgb8());
     let drawn = Vec::from_iter(after.enumerate_pixels().filter(|&(x, y, pixel)| *pixel != before[(x, y)]));
-    let (&(left, top, _), &(right, bottom, _)) = (drawn.first().unwrap(), drawn.last().unwrap());
+    let &(left, top, _) = drawn.first().unwrap();
+    let &(right, bottom, _) = drawn.last().unwrap();
     assert!(drawn.iter().all(|(.., pixel)| **pixel == Rgb([0, 255, 0])));
     // Her cheeks, her forehead and her chin.
     let is_near =

@@ -17,7 +17,8 @@ use crate::programs::built;
 const COLOURS: &str = "7767517\n2 2\nInput in 0 1 x 0=224 1=224 2=3\nPooling mean 1 1 x y 0=1 4=1\n";
 
 fn start(minilm: &Path, folder: &Path) -> Option<Listening> {
-    let (cache, classifier) = (folder.join("hub"), folder.join("colours.param"));
+    let cache = folder.join("hub");
+    let classifier = folder.join("colours.param");
     let vocabulary = json!({ "[UNK]": 100, "[CLS]": 101, "[SEP]": 102, "red": 2417, "wine": 4511 });
     let tokenizer = json!({
         "pre_tokenizer": { "type": "BertPreTokenizer" },

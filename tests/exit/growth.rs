@@ -82,7 +82,8 @@ fn assert_levels_off(count: usize, cycle: impl Fn(usize), settled: impl Fn() -> 
     let lowest = |first: usize| (first..first + 5).map(heap_after).min().unwrap();
     grow_the_tables_of_waiting_threads();
     (0..count / 2).for_each(&cycle);
-    let (heap, objects) = (lowest(count / 2), system_objects());
+    let heap = lowest(count / 2);
+    let objects = system_objects();
     (count..2 * count).for_each(&cycle);
     eventually("the cycles have settled", &settled);
     // The kernel lists a joined thread for a moment longer.
@@ -121,7 +122,8 @@ pub fn load_cycles(backend: &Backend) {
 }
 
 pub fn lifetimes(backend: &Backend) {
-    let (rig, cache) = (backend.rig(), tempfile::tempdir().unwrap());
+    let rig = backend.rig();
+    let cache = tempfile::tempdir().unwrap();
     let count = if backend.is_vulkan() && !common::full() { 10 } else { 100 };
     let cycle = |round| {
         let engine = rig.builder().cache_dir(cache.path()).start().unwrap();

@@ -40,7 +40,8 @@ fn end_at(moment: &str, run: usize, backend: &Backend, host: &mut Command, statu
 }
 
 pub fn every_exit_of_c(backend: &Backend) -> Option<()> {
-    let (library, model) = (library()?, common::data("models/nanodet_m.param")?);
+    let library = library()?;
+    let model = common::data("models/nanodet_m.param")?;
     let host = compile("tests/exit/hosts/host.c", &["-ldl", "-lm"])?;
     let teardown = compile("tests/exit/hosts/teardown.c", &SHARED)?;
     let combinations = C_ENDINGS.len() * C_KEEPINGS.len() * C_MOMENTS.len();
@@ -56,7 +57,8 @@ pub fn every_exit_of_c(backend: &Backend) -> Option<()> {
 }
 
 pub fn every_exit_of_python(backend: &Backend) -> Option<()> {
-    let (library, model) = (library()?, common::data("models/waifu2x_upconv7_photo_scale2x.param")?);
+    let library = library()?;
+    let model = common::data("models/waifu2x_upconv7_photo_scale2x.param")?;
     let teardown = compile("tests/exit/hosts/teardown.c", &SHARED).filter(|_| has_python())?;
     let combinations = PYTHON_ENDINGS.len() * PYTHON_MOMENTS.len();
     run_series("Python", backend, usual_runs(backend, PYTHON_MOMENTS.len(), combinations), |run| {
@@ -73,7 +75,8 @@ pub fn every_exit_of_python(backend: &Backend) -> Option<()> {
 }
 
 pub fn reopen(backend: &Backend) -> Option<()> {
-    let (host, folder) = (compile("tests/exit/hosts/host.c", &["-ldl", "-lm"])?, tempfile::tempdir().unwrap());
+    let host = compile("tests/exit/hosts/host.c", &["-ldl", "-lm"])?;
+    let folder = tempfile::tempdir().unwrap();
     let model = write_doubler(folder.path());
     // The validation layer would double the time.
     succeed(

@@ -93,7 +93,8 @@ fn fork(backend: &Backend) {
         }
     });
     for _ in 0..20 {
-        let (awaited, dropped) = (ask(&model, 2), ask(&model, 3));
+        let awaited = ask(&model, 2);
+        let dropped = ask(&model, 3);
         // SAFETY: the child calls only the allocator, which the C library makes safe, and the code under test.
         let child = unsafe { libc::fork() };
         if child == 0 {

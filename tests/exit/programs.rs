@@ -99,7 +99,8 @@ pub fn compile(file: &str, flags: &[&str]) -> Option<Compiled> {
     if let Some(folder) = std::env::var_os("VKSERVE_PREBUILT") {
         return Some(Compiled { path: PathBuf::from(folder).join(stem), _folder: None });
     }
-    let (mut cc, folder) = (tool("cc", &["--version"])?, tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap());
+    let mut cc = tool("cc", &["--version"])?;
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let path = folder.path().join(stem);
     cc.args(["-Wall", "-Wextra", "-Werror", "-g", "-pthread", "-I"]).args([source("src/capi"), source(file)]);
     succeed(cc.args(flags).arg("-o").arg(&path));

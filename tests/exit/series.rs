@@ -11,7 +11,8 @@ use crate::rig::setting;
 
 /// Goes through `usual` runs, or as many as the environment asks for, and fails with all that went wrong.
 pub fn run_series(host: &str, backend: &Backend, usual: usize, exit: impl Fn(usize) -> Result<String, String> + Sync) {
-    let (runs, next) = (setting("VKSERVE_EXIT_RUNS").unwrap_or(usual), AtomicUsize::new(0));
+    let runs = setting("VKSERVE_EXIT_RUNS").unwrap_or(usual);
+    let next = AtomicUsize::new(0);
     let faults = Mutex::new(Vec::new());
     let work = || {
         for run in std::iter::repeat_with(|| next.fetch_add(1, Ordering::SeqCst)).take_while(|&run| run < runs) {

@@ -95,11 +95,13 @@ fn every_truncation_is_refused() {
 #[test]
 fn no_damage_to_any_operator_is_a_panic() {
     let Some(cases) = crate::operators::cases() else { return };
-    let (mut random, mut refusals) = (fastrand::Rng::with_seed(0), 0);
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut refusals = 0;
     for case in &cases {
         let bytes = std::fs::read(case.join("model.mnn")).unwrap();
         for number in [-1, 0, 1, 2, 5, 1 << 20, i32::MAX, i32::MIN].repeat(4) {
-            let (mut damaged, at) = (bytes.clone(), 4 * random.usize(1..bytes.len() / 4));
+            let mut damaged = bytes.clone();
+            let at = 4 * random.usize(1..bytes.len() / 4);
             damaged[at..at + 4].copy_from_slice(&number.to_le_bytes());
             if let Err(error) = import(damaged) {
                 assert_ne!(error.kind(), ErrorKind::Internal, "{}: {error}", case.display());

@@ -10,7 +10,8 @@ fn signature(bytes: Vec<u8>) -> String {
 
 #[test]
 fn a_model_loads_from_bytes_from_a_path_of_any_name_and_from_its_folder() {
-    let (bytes, folder) = (model(small(inline_weights())), tempfile::tempdir().unwrap());
+    let bytes = model(small(inline_weights()));
+    let folder = tempfile::tempdir().unwrap();
     assert_works(ModelSpec::bytes(bytes.clone()));
     for name in ["net.MNN", "net.model"] {
         std::fs::write(folder.path().join(name), &bytes).unwrap();
@@ -22,7 +23,8 @@ fn a_model_loads_from_bytes_from_a_path_of_any_name_and_from_its_folder() {
 #[test]
 fn external_weights_are_found_beside_the_model() {
     let folder = tempfile::tempdir().unwrap();
-    let (path, weights) = (folder.path().join("net.mnn"), folder.path().join("net.mnn.weight"));
+    let path = folder.path().join("net.mnn");
+    let weights = folder.path().join("net.mnn.weight");
     let bytes = model(small(vec![(6, vector(&[4_i64, 8, 4]))]));
     std::fs::write(&path, &bytes).unwrap();
     assert_refused(ModelSpec::bytes(bytes), ErrorKind::InvalidModel, "load the model by its path");

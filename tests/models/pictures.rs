@@ -32,7 +32,8 @@ fn reference(pictures: &Tensor, frame: (usize, usize), bars: Option<u8>, channel
     let zoom = f64::min(frame.0 as f64 / width as f64, frame.1 as f64 / height as f64);
     let fit = |side: usize| ((side as f64 * zoom).round() as usize).max(1);
     let inner = if bars.is_some() { (fit(width), fit(height)) } else { frame };
-    let (left, top) = ((frame.0 - inner.0) / 2, (frame.1 - inner.1) / 2);
+    let left = (frame.0 - inner.0) / 2;
+    let top = (frame.1 - inner.1) / 2;
     if bars.is_some() {
         let told = Letterbox::new((width, height), frame);
         assert_eq!((told.left, told.top, (told.width, told.height)), (left, top, inner));

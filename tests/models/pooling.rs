@@ -32,7 +32,9 @@ fn reference(x: &Tensor, normalize: bool, keeps: impl Fn(usize, usize) -> bool) 
 #[test]
 fn tokens_are_pooled_whatever_the_padding_holds() {
     // The squares of these values are too large for f16, and the last row is all padding.
-    let (lengths, tokens, features) = ([5, 2, 0], 5, 7);
+    let lengths = [5, 2, 0];
+    let tokens = 5;
+    let features = 7;
     let keeps = |row: usize, token: usize| token < lengths[row];
     let mask: Vec<_> = (0..3 * tokens).map(|at| i64::from(keeps(at / tokens, at % tokens))).collect();
     let is_spoilt = |token: usize| mask[token] == 0 && !token.is_multiple_of(tokens);

@@ -48,7 +48,8 @@ impl Target {
         Self::each(spec, |model, target| {
             for (index, (inputs, expected)) in examples.iter().cloned().enumerate() {
                 let inputs = inputs.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect();
-                let (name, outputs) = (format!("example {index} on {target:?}"), [(output.into(), expected)].into());
+                let name = format!("example {index} on {target:?}");
+                let outputs = [(output.into(), expected)].into();
                 compare(model, &Case { name, inputs, outputs }, target.tolerance());
             }
         });
@@ -109,7 +110,8 @@ pub fn each_output(model: &Model, case: &Case, judge: impl Fn(&str, &Tensor, &Te
     let outputs = model.infer(case.inputs.clone()).timeout(PATIENCE).wait().unwrap();
     assert_eq!(outputs.len(), case.outputs.len(), "{}", case.name);
     for (name, actual) in outputs.iter() {
-        let (label, expected) = (format!("{}: {name}", case.name), &case.outputs[name]);
+        let label = format!("{}: {name}", case.name);
+        let expected = &case.outputs[name];
         assert_eq!(actual.shape(), expected.shape(), "{label}");
         judge(&label, actual, expected);
     }

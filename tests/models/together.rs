@@ -36,10 +36,12 @@ fn sixteen_threads_get_right_answers_from_models_hosted_together_on_the_matrix_t
     let rounds = if large { 300 } else { 1 };
     std::thread::scope(|scope| {
         for thread in 0..THREADS {
-            let (models, cases) = (&models, &cases);
+            let models = &models;
+            let cases = &cases;
             scope.spawn(move || {
                 for turn in thread..thread + rounds {
-                    let (model, cases) = (&models[turn % models.len()], &cases[turn % models.len()]);
+                    let model = &models[turn % models.len()];
+                    let cases = &cases[turn % models.len()];
                     compare(model, &cases[turn / models.len() % cases.len()], 1e-2);
                 }
             });

@@ -25,7 +25,8 @@ struct Cost {
 
 /// Checks that `model` has no operator that `twin` lacks, takes at most 5% more dispatches, and batches if `twin` does.
 pub fn assert_costs_the_same(model: &Path, twin: &Path, case: &Case) {
-    let (ours, theirs) = (cost(model, case), cost(twin, case));
+    let ours = cost(model, case);
+    let theirs = cost(twin, case);
     eprintln!("{}\n{ours:?}\n{theirs:?}", model.display());
     for (name, count) in &ours.operators {
         assert!(

@@ -131,7 +131,8 @@ fn no_parameter_causes_a_panic() {
     let mut random = fastrand::Rng::with_seed(3);
     for case in cases {
         let path = Fixture::at(&case).model();
-        let (text, weights) = (fs::read_to_string(&path).unwrap(), fs::read(path.with_extension("bin")).unwrap());
+        let text = fs::read_to_string(&path).unwrap();
+        let weights = fs::read(path.with_extension("bin")).unwrap();
         for _ in 0..if common::full() { 200 } else { 10 } {
             let mut words: Vec<_> = text.trim_end().split_inclusive(['=', ',', ' ', '\n']).map(str::to_owned).collect();
             let numbers: Vec<_> = (1..words.len()).filter(|&index| words[index - 1].ends_with(['=', ','])).collect();

@@ -58,7 +58,8 @@ fn a_model_is_found_by_its_folder_or_under_any_extension() {
 
 #[test]
 fn a_model_without_weights_needs_no_bin() {
-    let (folder, text) = (tempfile::tempdir().unwrap(), param("Input > x; ReLU x > y"));
+    let folder = tempfile::tempdir().unwrap();
+    let text = param("Input > x; ReLU x > y");
     fs::write(folder.path().join("relu.param"), &text).unwrap();
     let row = |values: [f32; 2]| Tensor::new([1, 2], values.to_vec()).unwrap();
     for spec in [ModelSpec::file(folder.path()), ModelSpec::bytes(text.clone()), ModelSpec::ncnn(text, [])] {

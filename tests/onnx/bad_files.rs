@@ -82,7 +82,8 @@ fn a_model_cut_at_any_length_is_called_truncated() {
 
 #[test]
 fn no_flipped_bit_causes_a_panic() {
-    let (whole, host) = (good_model(), Host::new(Some(1)));
+    let whole = good_model();
+    let host = Host::new(Some(1));
     assert_eq!(import(&host, &whole), Ok(()));
     let flips = (0..whole.len() * 8).map(|bit| {
         let mut bytes = whole.clone();
@@ -115,7 +116,8 @@ fn no_spoilt_conformance_case_causes_a_panic() {
             for tensor in input.iter_mut().filter_map(|info| info.r#type.as_mut()?.tensor_type.as_mut()) {
                 let dims = &mut tensor.shape.get_or_insert_default().dim;
                 dims.iter_mut().for_each(|dimension| spoil(&mut dimension.dim_value));
-                let (mut rank, mut code) = (dims.len() as i64, i64::from(tensor.elem_type));
+                let mut rank = dims.len() as i64;
+                let mut code = i64::from(tensor.elem_type);
                 spoil(&mut rank);
                 spoil(&mut code);
                 dims.resize(rank.clamp(0, 7) as usize, Dimension { dim_value: 2, ..Default::default() });

@@ -107,7 +107,8 @@ pub fn x_to_y(nodes: Vec<NodeProto>) -> GraphProto {
 
 /// A function in the domain `local`.
 pub fn function(name: &str, inputs: &str, node: Vec<NodeProto>, outputs: &str) -> FunctionProto {
-    let (name, domain) = (name.into(), "local".into());
+    let name = name.into();
+    let domain = "local".into();
     FunctionProto { name, domain, input: names(inputs), node, output: names(outputs), ..Default::default() }
 }
 

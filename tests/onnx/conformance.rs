@@ -37,7 +37,8 @@ fn unsupported() -> BTreeSet<&'static str> {
 
 /// Runs `cases`. `may_refuse` says for each whether it may be refused, and `must_refuse` whether it has to be.
 fn check(engine: &Engine, cases: &[Case], form: Form, may_refuse: impl Fn(&str) -> bool, must_refuse: bool) {
-    let (mut passed, mut faults) = (0, Vec::new());
+    let mut passed = 0;
+    let mut faults = Vec::new();
     for case in cases {
         let name = &case.name;
         match case.run(engine, form) {

@@ -51,7 +51,8 @@ fn weights_are_found_beside_the_model() {
 fn weights_are_found_through_a_hub_caches_links() {
     use std::os::unix::fs::symlink;
     let cache = tempfile::tempdir().unwrap();
-    let (blobs, snapshot) = (cache.path().join("blobs"), cache.path().join("snapshot"));
+    let blobs = cache.path().join("blobs");
+    let snapshot = cache.path().join("snapshot");
     write(&blobs, &[("location", "weights.bin")]);
     fs::create_dir(&snapshot).unwrap();
     symlink("../blobs/model.onnx", snapshot.join("model.onnx")).unwrap();

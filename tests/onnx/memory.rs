@@ -18,7 +18,8 @@ const I8: i32 = 3;
 
 /// `count` matrices, `w0` and on, of so many bytes in all.
 fn matrices(data_type: i32, count: usize, bytes: usize) -> Vec<TensorProto> {
-    let (bytes, dtype) = (bytes / count, TYPES.iter().find(|(code, _)| *code == data_type).unwrap().1);
+    let bytes = bytes / count;
+    let dtype = TYPES.iter().find(|(code, _)| *code == data_type).unwrap().1;
     let dims = vec![(bytes / dtype.size()) as i64 / WIDTH, WIDTH];
     let raw_data = [1, 2, 3, 4, 5, 6, 7, 8].repeat(bytes / 8).into();
     let first = TensorProto { dims, data_type, raw_data, ..Default::default() };

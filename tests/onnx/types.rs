@@ -70,8 +70,10 @@ fn an_output_must_have_its_declared_type() {
 fn f16_weights_of_any_length_are_widened_exactly() {
     for count in [1, 2, 3, 4095, 4096, 4097, 20_001] {
         let narrow: Vec<_> = (0..count).map(f16::from_bits).collect();
-        let (wide, narrow) = (narrow.iter().map(|value| value.to_f32()).collect(), Tensor::vector(narrow));
-        let (cast, expected) = (node_with("y = Cast w", [int("to", F32)]), [Tensor::vector::<f32>(wide)]);
+        let wide = narrow.iter().map(|value| value.to_f32()).collect();
+        let narrow = Tensor::vector(narrow);
+        let cast = node_with("y = Cast w", [int("to", F32)]);
+        let expected = [Tensor::vector::<f32>(wide)];
         let listed = GraphProto { initializer: vec![weight("w", &narrow)], ..graph(vec![], vec![cast.clone()], "y") };
         assert_eq!(run(&model(18, listed), &[]), expected);
         assert_eq!(run(&model(18, graph(vec![], vec![constant("w", &narrow), cast], "y")), &[]), expected);

@@ -53,7 +53,8 @@ impl Case {
     /// storing them moves none across a step of a function such as `Floor`.
     pub fn build(&self, half: bool) -> (Graph, Vec<Vec<Tensor>>) {
         let seed = self.name.bytes().fold(0_u64, |seed, byte| seed.wrapping_mul(131).wrapping_add(byte.into()));
-        let (graph, rounds) = (Graph::default(), vec![Vec::new(); ROUNDS]);
+        let graph = Graph::default();
+        let rounds = vec![Vec::new(); ROUNDS];
         let mut builder = Builder { graph, rounds, rng: Rng::with_seed(seed), half, dynamic: false };
         let output = (self.build)(&mut builder);
         builder.output(output);
@@ -236,7 +237,8 @@ impl Builder {
 
     /// An input of `shape`, seen through a view.
     pub fn viewed(&mut self, view: View, shape: &[usize]) -> ValueId {
-        let (mut stored, last) = (shape.to_vec(), shape.len() - 1);
+        let mut stored = shape.to_vec();
+        let last = shape.len() - 1;
         match view {
             View::Transposed => {
                 stored.reverse();
@@ -244,7 +246,8 @@ impl Builder {
                 self.transpose(x, &(0..=last).rev().collect::<Vec<_>>())
             }
             View::Sliced => {
-                (stored[last], stored[0]) = (2 * shape[last] + 1, shape[0] + 1);
+                stored[last] = 2 * shape[last] + 1;
+                stored[0] = shape[0] + 1;
                 let x = self.input(&stored);
                 self.with_lists(Op::Slice, x, &[&[1, 1], &[i64::MAX; 2], &[0, -1], &[1, 2]])
             }
@@ -263,7 +266,8 @@ impl Builder {
 
     /// A layer with constant weights and bias, from `inputs` features to `outputs`.
     pub fn linear(&mut self, x: ValueId, [inputs, outputs]: [usize; 2], tail: Tail) -> ValueId {
-        let (weight, bias) = (self.weights(Source::Constant, &[inputs, outputs], inputs), self.constant(&[outputs]));
+        let weight = self.weights(Source::Constant, &[inputs, outputs], inputs);
+        let bias = self.constant(&[outputs]);
         self.node(Op::MatMul { activation: tail.0 }, &[Some(x), Some(weight), Some(bias), tail.1])
     }
 

@@ -24,7 +24,9 @@ pub fn compare(actual: &Tensor, expected: &Array, tolerance: f64) -> Result<(), 
     };
     let wrong: Vec<_> = pairs().enumerate().filter(|(_, pair)| !is_right(pair)).collect();
     if let Some(&(position, (a, e))) = wrong.first() {
-        let (index, count, len) = (expected.index_of(position), wrong.len(), expected.values.len());
+        let index = expected.index_of(position);
+        let count = wrong.len();
+        let len = expected.values.len();
         return Err(format!("has {count} of {len} elements wrong, first at {index:?}: {a:?}, not {e:?}"));
     }
     let distance = finite.iter().map(|(a, e)| (a - e) * (a - e)).sum::<f64>().sqrt();

@@ -27,7 +27,8 @@ fn two_layers(g: &mut Builder) -> ValueId {
 
 #[test]
 fn any_allocation_may_fail_and_the_next_run_is_right() {
-    let ((graph, rounds), seams) = (build(two_layers), Seams::new(Limits::default(), true));
+    let (graph, rounds) = build(two_layers);
+    let seams = Seams::new(Limits::default(), true);
     let expected = load(&graph, &seams, Precision::F32).unwrap().run(rounds[0].clone()).unwrap();
     for skip in 0.. {
         seams.inject(Site::Allocate, skip, Fault::Fail(ErrorKind::OutOfMemory));
@@ -77,7 +78,8 @@ fn working_memory_levels_off_and_a_small_request_gives_it_back() {
 
 #[test]
 fn a_runner_is_counted_packs_at_load_and_says_that_it_ignores_f16() {
-    let ((graph, rounds), seams) = (build(two_layers), Arc::<Seams>::default());
+    let (graph, rounds) = build(two_layers);
+    let seams = Arc::<Seams>::default();
     let mut runner = load(&graph, &seams, Precision::F16).unwrap();
     runner.allocate(Lane::default()).unwrap();
     let status = runner.status();
@@ -85,7 +87,9 @@ fn a_runner_is_counted_packs_at_load_and_says_that_it_ignores_f16() {
     assert_eq!(status.precision, Precision::F32);
     assert_eq!(*status.fallbacks, ["f16 was asked for; the CPU computes in f32"]);
     // The first layer's packed filters come with room to start on a cache line.
-    let (filters, biases, cache_line) = (16 * 8 * 9 + 16 * 9, 2 * 16, 64);
+    let filters = 16 * 8 * 9 + 16 * 9;
+    let biases = 2 * 16;
+    let cache_line = 64;
     assert_eq!(status.weight_bytes, (2 * filters + biases) * 4 + cache_line);
     runner.run(rounds[0].clone()).unwrap();
     drop(runner);
@@ -95,7 +99,9 @@ fn a_runner_is_counted_packs_at_load_and_says_that_it_ignores_f16() {
 #[test]
 fn an_interpreter_runs_a_graph_in_parts() {
     let (graph, rounds) = build(two_layers);
-    let (input, middle, output) = (graph.inputs()[0].value, graph.nodes()[0].outputs[0], graph.outputs()[0].value);
+    let input = graph.inputs()[0].value;
+    let middle = graph.nodes()[0].outputs[0];
+    let output = graph.outputs()[0].value;
     let given = vec![(input, rounds[0][0].clone())];
     let mut interpreter = Interpreter::new(Host::new(Some(2)), graph.clone());
     let whole = interpreter.run(&[0, 1], given.clone(), &[middle, output, middle]).unwrap();

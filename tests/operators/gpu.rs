@@ -22,7 +22,8 @@ fn build(case: impl Fn(&mut Builder) -> ValueId + 'static) -> (Arc<Graph>, Vec<V
 fn long_sequence(g: &mut Builder) -> ValueId {
     let x = g.each_round(|g, round| g.random(if round == 0 { &[640, 1, 4] } else { &[1, 3, 4] }, ORDINARY));
     let [w, r] = [4, 16].map(|depth| g.weights(Source::Constant, &[1, 16, depth], depth));
-    let (direction, activations) = (Direction::Forward, vec![Unary::Tanh]);
+    let direction = Direction::Forward;
+    let activations = vec![Unary::Tanh];
     g.op(Op::Recurrent(Recurrence { cell: Cell::Rnn, direction, activations, clip: None }), &[x, w, r])
 }
 

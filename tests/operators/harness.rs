@@ -53,7 +53,9 @@ impl Target {
         let mut limits = Limits { lanes: Some(self == Self::LanesF16), ..Limits::default() };
         if matches!(self, Self::LowLimits | Self::MatrixLowLimits) {
             limits.submission_flops = Some(1_000_000);
-            (limits.workgroup_threads, limits.shared_bytes, limits.workgroups) = (Some(128), Some(16 << 10), Some(7));
+            limits.workgroup_threads = Some(128);
+            limits.shared_bytes = Some(16 << 10);
+            limits.workgroups = Some(7);
         }
         limits
     }
@@ -135,7 +137,8 @@ fn check_table(mut table: Table, target: Target, limits: Limits) {
         assert!(!filter.is_empty(), "the family has no case for {target:?}");
         return;
     }
-    let (_seat, seams) = (take_a_seat(), Seams::new(limits, true));
+    let _seat = take_a_seat();
+    let seams = Seams::new(limits, true);
     let Some(device) = target.open(seams.clone()) else { return };
     let outcome = |case: &Case| {
         let outcome = catch_unwind(AssertUnwindSafe(|| check_case(case, target, &device)));

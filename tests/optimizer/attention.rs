@@ -10,7 +10,8 @@ type Weights = for<'a> fn(Value<'a>, Value<'a>) -> Value<'a>;
 
 fn of(weights: Weights) -> String {
     optimized(|net| {
-        let (queries, keys) = (net.input(&[-3, 2, 5, 4]), net.input(&[-3, 2, -6, 4]));
+        let queries = net.input(&[-3, 2, 5, 4]);
+        let keys = net.input(&[-3, 2, -6, 4]);
         weights(queries, keys).matmul(keys.map(Unary::Sin))
     })
     .replace("Sin ", "")

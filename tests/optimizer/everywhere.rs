@@ -21,9 +21,11 @@ const TOLERANCE: f32 = 1e-4;
 
 /// A step that no rule looks for, and that leaves its result in some odd layout.
 fn other_step<'a>(x: Value<'a>, other: Value<'a>) -> Option<Value<'a>> {
-    let (net, shape) = (x.net, x.tensor().shape().to_vec());
+    let net = x.net;
+    let shape = x.tensor().shape().to_vec();
     let axis = pick(net, &Vec::from_iter(0..shape.len().max(1)));
-    let (size, along) = (*shape.get(axis)? as i64, net.list(&[axis as i64]));
+    let size = *shape.get(axis)? as i64;
+    let along = net.list(&[axis as i64]);
     let apply = |op, inputs: &[Value]| net.try_apply(op, inputs).ok();
     let flag = || pick(net, &[false, true]);
     let indices = |shape: &[usize]| {
@@ -54,7 +56,8 @@ fn other_step<'a>(x: Value<'a>, other: Value<'a>) -> Option<Value<'a>> {
             apply(Op::Pool { kind, kernel: vec![3; 2], window: window(1), ceil: false }, &[x])
         }
         9 => {
-            let (groups, weight) = (*shape.get(1)?, net.weight(&[*shape.get(1)?, 1, 3, 3]));
+            let groups = *shape.get(1)?;
+            let weight = net.weight(&[*shape.get(1)?, 1, 3, 3]);
             apply(Op::Conv { window: window(1), groups, activation: None }, &[x, weight])
         }
         10 => {
@@ -63,7 +66,8 @@ fn other_step<'a>(x: Value<'a>, other: Value<'a>) -> Option<Value<'a>> {
             apply(Op::Resize(how), &[x, net.constant(Tensor::vector(scales))])
         }
         _ => {
-            let (cell, activations) = (Cell::Gru { linear_before_reset: flag() }, vec![Unary::Sigmoid, Unary::Tanh]);
+            let cell = Cell::Gru { linear_before_reset: flag() };
+            let activations = vec![Unary::Sigmoid, Unary::Tanh];
             let direction = pick(net, &[Direction::Forward, Direction::Reverse]);
             let [w, r] = [*shape.last()?, SIZE].map(|depth| net.weight(&[1, 3 * SIZE, depth]));
             apply(Op::Recurrent(Recurrence { cell, direction, activations, clip: None }), &[x, w, r])
@@ -73,7 +77,8 @@ fn other_step<'a>(x: Value<'a>, other: Value<'a>) -> Option<Value<'a>> {
 
 /// `graph` for these inputs alone. For open sizes a device would compile every variant of each kernel.
 fn with_fixed_sizes(graph: &Graph, inputs: &[Tensor]) -> Arc<Graph> {
-    let (mut fixed, mut ids) = (Graph::default(), HashMap::new());
+    let mut fixed = Graph::default();
+    let mut ids = HashMap::new();
     for (port, tensor) in graph.inputs().iter().zip(inputs) {
         let axes = tensor.shape().iter().copied().map(Axis::Fixed).collect();
         ids.insert(port.value, fixed.add_input(TensorInfo::new(port.info.name(), tensor.dtype(), Some(axes))));
@@ -99,7 +104,8 @@ fn check(device: &Arc<dyn Device>, seeds: u64) {
             original.inputs().iter().map(|port| Value { net: &net, id: port.value }.tensor()).collect();
         let expected = reference::run(&original, inputs.iter().map(Array::from_tensor).collect());
         for graph in [&original, &optimize_on_host(original.clone())] {
-            let (graph, label) = (with_fixed_sizes(graph, &inputs), format!("seed {seed}: {}", names(graph)));
+            let label = format!("seed {seed}: {}", names(graph));
+            let graph = with_fixed_sizes(graph, &inputs);
             for plan in hazards::plans(&graph, &Vec::from_iter(inputs.iter().map(|input| input.shape().to_vec()))) {
                 assert_eq!(hazards::check(&plan), Ok(()), "{label}");
                 seen.extend(plan.stages.iter().flat_map(|stage| &stage.steps).map(|step| step.label.to_string()));

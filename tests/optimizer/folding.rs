@@ -119,7 +119,8 @@ fn a_long_chain_needs_no_stack() {
     let mut graph = Graph::default();
     let x = graph.add_input(TensorInfo::new("x", DType::F32, Some(vec![Axis::Dynamic(None)])));
     let mut chain = |function| (0..LENGTH).fold(x, |x, _| graph.apply("link", Op::Unary(function), &[x]).unwrap());
-    let (read, _unread) = (chain(Unary::Tanh), chain(Unary::Sin));
+    let read = chain(Unary::Tanh);
+    let _unread = chain(Unary::Sin);
     let small_stack = std::thread::Builder::new().stack_size(256 << 10);
     let optimized = small_stack.spawn(move || finished(graph, &[read])).unwrap().join().unwrap();
     assert_eq!(optimized.nodes().len(), LENGTH);

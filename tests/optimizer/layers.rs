@@ -113,8 +113,10 @@ fn residuals_and_activations_join_the_layer() {
 fn the_later_of_two_layers_takes_the_other_as_its_residual() {
     for swapped in [false, true] {
         let net = Net::new(0);
-        let (x, y) = (net.input(&[1, 4, 4, 4]), net.input(&[1, 2, 4, 4]));
-        let (first, second) = (x.conv(4), y.conv(4));
+        let x = net.input(&[1, 4, 4, 4]);
+        let y = net.input(&[1, 2, 4, 4]);
+        let first = x.conv(4);
+        let second = y.conv(4);
         (if swapped { second + first } else { first + second }).output();
         let graph = net.check();
         let [earlier, later] = graph.nodes() else { panic!("{:?}", graph.nodes()) };

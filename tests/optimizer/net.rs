@@ -51,7 +51,8 @@ pub fn window(pad: isize) -> Window {
 
 impl Net {
     pub fn new(seed: u64) -> Self {
-        let (random, host) = (fastrand::Rng::with_seed(seed).into(), Host::new(Some(1)));
+        let random = fastrand::Rng::with_seed(seed).into();
+        let host = Host::new(Some(1));
         Self { graph: RefCell::default(), random, host, tensors: RefCell::default(), symbols: RefCell::default() }
     }
 
@@ -95,7 +96,8 @@ impl Net {
 
     /// The optimised graph, which has the ports and gives the answers of the original.
     pub fn check(&self) -> Arc<Graph> {
-        let (original, tensors) = (self.graph.borrow(), self.tensors.borrow());
+        let original = self.graph.borrow();
+        let tensors = self.tensors.borrow();
         let graph = Arc::new(optimize_on_host(original.clone()));
         let ports =
             |graph: &Graph| Vec::from_iter(graph.inputs().iter().chain(graph.outputs()).map(|p| p.info.clone()));

@@ -21,7 +21,8 @@ fn some_shape(net: &Net) -> Vec<usize> {
 
 /// One more step from `x`, or `None` if the step that was drawn does not fit.
 pub fn step<'a>(x: Value<'a>, other: Value<'a>) -> Option<Value<'a>> {
-    let (net, shape) = (x.net, x.tensor().shape().to_vec());
+    let net = x.net;
+    let shape = x.tensor().shape().to_vec();
     let rank = shape.len();
     let apply = |op, inputs: &[Value]| net.try_apply(op, inputs).ok();
     let arithmetic = Op::Binary(pick(net, &[Binary::Add, Binary::Add, Binary::Mul, Binary::Sub]));

@@ -152,11 +152,14 @@ fn the_wrong_file_is_named() {
 #[test]
 fn no_changed_byte_of_a_real_program_is_a_fault_of_ours() {
     let (Some(json), Some(pdmodel)) = (cases("json"), cases("pdmodel")) else { return };
-    let (host, mut rng, mut outcomes) = (Host::new(Some(1)), fastrand::Rng::with_seed(0), [0, 0]);
+    let host = Host::new(Some(1));
+    let mut rng = fastrand::Rng::with_seed(0);
+    let mut outcomes = [0, 0];
     for path in json.iter().chain(&pdmodel).map(|case| Fixture::at(case).model()) {
         let [program, params] = [&path, &path.with_extension("pdiparams")].map(|path| fs::read(path).unwrap());
         for _ in 0..8 {
-            let (mut changed, at) = (program.clone(), rng.usize(..program.len()));
+            let mut changed = program.clone();
+            let at = rng.usize(..program.len());
             changed[at] =
                 if changed[at].is_ascii_digit() { rng.digit(10) as u8 } else { changed[at] ^ 1 << rng.u8(..8) };
             let outcome = read_paddle(changed.into(), &params, &|op, inputs| host.evaluate(op, inputs));

@@ -13,7 +13,8 @@ const CHANNELS: i64 = 1024;
 /// A chain of 3×3 convolutions, whose weights have `size` bytes each.
 fn check(element: i64, name: &str, size: usize, on: On) {
     assert_load_takes_at_most(bound(WEIGHTS), on, |folder| {
-        let (sizes, bytes) = ([CHANNELS, CHANNELS, 3, 3], 9 * (CHANNELS * CHANNELS) as usize * size);
+        let sizes = [CHANNELS, CHANNELS, 3, 3];
+        let bytes = 9 * (CHANNELS * CHANNELS) as usize * size;
         let layers = (WEIGHTS / bytes) as i64;
         let layer = |at: i64| {
             let convolution = new::op("conv2d", &[at, 100 + at], &[at + 1], json!({"paddings": [1, 1]}));

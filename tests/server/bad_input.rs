@@ -36,7 +36,8 @@ fn wrong_json_is_refused_by_its_cause() {
         request.to_string()
     };
     let with = |key: &str, value: Value| json!({"inputs": pair([1.0, 2.0])["inputs"], key: value}).to_string();
-    let (input, deep) = (pair([1.0, 2.0])["inputs"][0].take(), "[".repeat(1_000_000));
+    let input = pair([1.0, 2.0])["inputs"][0].take();
+    let deep = "[".repeat(1_000_000);
     for (body, cause) in [
         (String::new(), "the JSON is wrong at byte 0"),
         ("[]".into(), "expected object"),
@@ -85,7 +86,8 @@ fn wrong_json_is_refused_by_its_cause() {
 #[test]
 fn wrong_binary_data_headers_and_routes_are_refused_by_their_cause() {
     let site = Folder::usual().serve();
-    let (http, good) = (&site.http, binary_request(&row([1.0, 2.0])));
+    let http = &site.http;
+    let good = binary_request(&row([1.0, 2.0]));
     let claiming = |shape: Value, bytes: u64| {
         let parameters = json!({"binary_data_size": bytes});
         json!({"inputs": [{"name": "x", "datatype": "FP32", "shape": shape, "parameters": parameters}]})
@@ -199,13 +201,16 @@ fn wrong_grpc_messages_are_refused_by_their_cause() {
 
 #[test]
 fn no_mutation_of_a_request_is_the_servers_fault() {
-    let (site, mut random) = (Folder::usual().serve(), Rng::with_seed(7));
+    let site = Folder::usual().serve();
+    let mut random = Rng::with_seed(7);
     let series =
         || Vec::from_iter(site.http.get("/metrics").text().lines().map(|it| it.rsplit_once(' ').unwrap().0.to_owned()));
-    let (before, mut json) = (series(), pair([1.0, 2.0]));
+    let before = series();
+    let mut json = pair([1.0, 2.0]);
     json["parameters"] = json!({"priority": 1});
     json["outputs"] = json!([{"name": "y", "parameters": {"classification": 1}}]);
-    let (text, binary) = (json.to_string(), binary_request(&row([1.0, 2.0])).to_string());
+    let text = json.to_string();
+    let binary = binary_request(&row([1.0, 2.0])).to_string();
     let mut message = request("double", &row([1.0, 2.0]));
     message
         .outputs

@@ -65,7 +65,8 @@ fn it_speaks_json_to_a_server_without_tritons_extensions() {
     let listener = TcpListener::bind(any_port()).unwrap();
     let url = format!("http://{}/a/", listener.local_addr().unwrap());
     let server = HttpServer::new(app).workers(1).disable_signals().listen(listener).unwrap().run();
-    let (handle, _) = (server.handle(), RUNTIME.spawn(server));
+    let handle = server.handle();
+    RUNTIME.spawn(server);
     let model = bench(&Folder::new(), &format!("--url {url} m"))["models"][0].take();
     assert!(model["checked"].as_u64() > Some(0) && model["mean_batch"].is_null(), "{model}");
     RUNTIME.block_on(handle.stop(false));

@@ -42,7 +42,8 @@ impl Process {
             command.stdout(Stdio::piped()).stderr(File::create(folder.path(".log")).unwrap()).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
         let mut address = |prefix| lines.next().unwrap().unwrap().strip_prefix(prefix).unwrap().parse().unwrap();
-        let (http, grpc) = (Http::new(address("listening on http://")), Grpc::new(address("listening on grpc://")));
+        let http = Http::new(address("listening on http://"));
+        let grpc = Grpc::new(address("listening on grpc://"));
         let process = Self { child, http, grpc, folder };
         eventually("it is ready", || process.grpc.serves(""));
         process
@@ -98,7 +99,8 @@ fn what_a_repository_passes_over_is_logged_once() {
 
 #[test]
 fn what_cannot_be_served_is_one_clear_error() {
-    let (folder, taken) = (Folder::usual().with("empty", "\n"), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let folder = Folder::usual().with("empty", "\n");
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     for (line, status, cause) in [
         ("--http 127.0.0.1:0 none.onnx", 1, "none.onnx"),
         ("--http off .", 1, "both off"),
@@ -128,7 +130,8 @@ fn sigterm_drains_and_names_stay_inside_their_log_lines() {
         let folder = Folder::usual().with("a\nFORGED\x1b[2J.onnx", "broken");
         let mut process = Process::start(folder, &format!(". -v --log {format}"));
         process.grpc.infer(request("b\nFORGED\x1b[2J", &row([0.0; 2]))).unwrap_err();
-        let (mut slow, body) = (process.http.with("Expect", "100-continue").connect(), pair([1.0, 2.0]).to_string());
+        let mut slow = process.http.with("Expect", "100-continue").connect();
+        let body = pair([1.0, 2.0]).to_string();
         slow.send(process.http.with("Expect", "100-continue").head("POST", "/v2/models/double/infer", body.len()));
         assert_eq!((&mut slow.0).lines().map(Result::unwrap).take(2).collect::<String>(), "HTTP/1.1 100 Continue");
         process.terminate();
@@ -165,9 +168,11 @@ fn memory_threads_descriptors_and_series_stay_flat() {
         Folder::usual().with("broken.onnx", "no").with("cycled.onnx", scaler(3.0)),
         ". --load first-use",
     );
-    let (http, proc, mut random) =
-        (&process.http, format!("/proc/{}", process.child.id()), fastrand::Rng::with_seed(1));
-    let (json, message) = (pair([1.0, 2.0]).to_string(), request("double", &row([1.0, 2.0])));
+    let http = &process.http;
+    let proc = format!("/proc/{}", process.child.id());
+    let mut random = fastrand::Rng::with_seed(1);
+    let json = pair([1.0, 2.0]).to_string();
+    let message = request("double", &row([1.0, 2.0]));
     let mut traffic = |rounds| {
         for round in 0..rounds {
             // Whatever is kept of a request keeps 8 KiB.

@@ -213,7 +213,8 @@ fn rows_are_promised_only_where_the_shapes_that_clients_see_have_them() {
 
 #[test]
 fn no_mutation_of_a_configuration_is_the_servers_fault() {
-    let (site, mut random) = (Folder::new().with("m/model.onnx", scaler(2.0)).serve(), fastrand::Rng::with_seed(3));
+    let site = Folder::new().with("m/model.onnx", scaler(2.0)).serve();
+    let mut random = fastrand::Rng::with_seed(3);
     let pbtxt = r#"max_batch_size: 8 input [{ name: "\170" dims: [-1] reshape { shape: [2] } }] # é
         output { name: 'y' dims: 2 } dynamic_batching { default_queue_policy { max_queue_size: 1 } }"#;
     for _ in 0..300 {

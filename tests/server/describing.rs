@@ -11,7 +11,8 @@ use crate::site::{Folder, identity, row, scaler};
 fn both_protocols_describe_a_model_alike() {
     let site = Folder::usual().with("fixed.onnx", identity(I64, &[3, -1])).serve();
     let tensor = |name| json!({"name": name, "datatype": "FP32", "shape": [-1, 2]});
-    let (inputs, outputs) = ([tensor("x")], [tensor("y"), tensor("minus")]);
+    let inputs = [tensor("x")];
+    let outputs = [tensor("y"), tensor("minus")];
     let metadata =
         json!({"name": "double", "versions": ["1"], "platform": "vkserve", "inputs": inputs, "outputs": outputs});
     assert_eq!(site.http.get("/v2/models/double").json(), metadata);
@@ -48,7 +49,8 @@ fn statistics_and_metrics_count_what_happened() {
     site.grpc.infer(request("double", &row([1.0, 2.0]).reshape([2]).unwrap())).unwrap_err();
 
     let statistics = site.http.get("/v2/models/double/stats").json();
-    let (model, phases) = (&statistics["model_stats"][0], &statistics["model_stats"][0]["inference_stats"]);
+    let model = &statistics["model_stats"][0];
+    let phases = &statistics["model_stats"][0]["inference_stats"];
     assert_eq!(json!([model["inference_count"], model["execution_count"]]), json!([4, 2]));
     for phase in ["success", "fail", "queue", "compute_input", "compute_infer", "compute_output"] {
         assert_eq!(phases[phase]["count"], 2, "{phase}");
@@ -80,8 +82,8 @@ fn statistics_and_metrics_count_what_happened() {
 
 #[test]
 fn the_manual_lists_every_series() {
-    let (site, manual) =
-        (Folder::usual().serve_with(|it| it.triton_metrics(true)), include_str!("../../docs/serving.md"));
+    let site = Folder::usual().serve_with(|it| it.triton_metrics(true));
+    let manual = include_str!("../../docs/serving.md");
     let text = site.http.get("/metrics").text();
     let names = text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.split(' ').next());
     assert_eq!(Vec::from_iter(names.filter(|name| !manual.contains(&format!("`{name}`")))), [""; 0]);

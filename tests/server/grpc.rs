@@ -51,7 +51,8 @@ pub struct Grpc {
 
 /// With one input, `x`, as raw contents.
 pub fn request(model: &str, x: &Tensor) -> InferRequest {
-    let (datatype, shape) = (datatype(x.dtype()).into(), sizes_of(x.shape()));
+    let datatype = datatype(x.dtype()).into();
+    let shape = sizes_of(x.shape());
     InferRequest {
         model_name: model.into(),
         inputs: vec![InferTensor { name: "x".into(), datatype, shape, contents: None }],

@@ -60,8 +60,8 @@ fn beyond_loopback_model_control_needs_a_token_or_its_switch() {
     ];
     for (configure, over_http, over_grpc) in cases {
         let site = Folder::usual().serve_with(configure);
-        let (http, grpc) =
-            (site.http.with("Authorization", "Bearer s3cret"), site.grpc.with("authorization", "Bearer s3cret"));
+        let http = site.http.with("Authorization", "Bearer s3cret");
+        let grpc = site.grpc.with("authorization", "Bearer s3cret");
         for (verb, method) in [("unload", "RepositoryModelUnload"), ("load", "RepositoryModelLoad")] {
             assert_eq!(http.control("double", verb).status, if over_http { 200 } else { 403 });
             let code = grpc.call::<()>(method, control("double")).err().map(|status| status.code());

@@ -24,7 +24,8 @@ pub fn pack(encoding: &str, bytes: &[u8]) -> Vec<u8> {
 }
 
 pub fn binary_request(x: &Tensor) -> Value {
-    let (datatype, parameters) = (grpc::datatype(x.dtype()), json!({"binary_data_size": x.as_bytes().len()}));
+    let datatype = grpc::datatype(x.dtype());
+    let parameters = json!({"binary_data_size": x.as_bytes().len()});
     let input = json!({"name": "x", "datatype": datatype, "shape": x.shape(), "parameters": parameters});
     json!({"inputs": [input], "parameters": {"binary_data_output": true}})
 }
@@ -92,7 +93,8 @@ fn every_type_comes_back_as_it_went_in_every_form() {
         let mut message = request(&model, &tensor);
         assert_eq!(first_output(site.grpc.infer(message.clone()).unwrap()), tensor);
         if contents.is_some() {
-            (message.inputs[0].contents, message.raw_input_contents) = (contents, Vec::new());
+            message.inputs[0].contents = contents;
+            message.raw_input_contents = Vec::new();
             assert_eq!(first_output(site.grpc.infer(message).unwrap()), tensor);
         }
     }
@@ -188,7 +190,8 @@ fn an_answer_is_compressed_only_where_that_was_meant() {
     site.http.with("Accept-Encoding", "gzip").infer("none", &pair([1.0, 2.0])).refuses(404, "none");
 
     for (sent, expected) in [(None, None), (Some(CompressionEncoding::Gzip), Some("gzip"))] {
-        let (mut grpc, message) = (site.grpc.clone(), request("double", &row([1.0, 2.0])).into());
+        let mut grpc = site.grpc.clone();
+        let message = request("double", &row([1.0, 2.0])).into();
         grpc.encoding = sent;
         let response = RUNTIME.block_on(grpc.open("ModelInfer", futures_util::stream::iter([message]))).unwrap();
         assert_eq!(response.metadata().get("grpc-encoding").map(|name| name.to_str().unwrap()), expected);
@@ -198,7 +201,8 @@ fn an_answer_is_compressed_only_where_that_was_meant() {
 #[test]
 fn a_body_may_come_in_chunks_and_a_connection_outlasts_a_refusal() {
     let site = Folder::usual().serve();
-    let (mut connection, body) = (site.http.connect(), pair([1.0, 2.0]).to_string());
+    let mut connection = site.http.connect();
+    let body = pair([1.0, 2.0]).to_string();
     for (path, status) in [("double/infer", 200), ("none/infer", 404), ("double/none", 404), ("double/infer", 200)] {
         connection
             .send(format!("POST /v2/models/{path} HTTP/1.1\r\nHost: localhost\r\nTransfer-Encoding: chunked\r\n\r\n"));

@@ -30,7 +30,8 @@ fn occupy(rig: &Rig, site: &Site) -> (Hold, Connection) {
 /// What every way of asking says.
 #[track_caller]
 fn is_ready(site: &Site) -> bool {
-    let (ready, reply) = (site.server.is_ready(), site.http.get("/v2/health/ready"));
+    let ready = site.server.is_ready();
+    let reply = site.http.get("/v2/health/ready");
     assert_eq!((reply.status, reply.body), (if ready { 200 } else { 503 }, json!({"ready": ready}).to_string().into()));
     let others = [site.grpc.serves(""), site.grpc.call::<Flag>("ServerReady", ()).unwrap().value];
     assert_eq!((others, site.http.metric("vkserve_ready")), ([ready; 2], Some(ready.into())));
@@ -139,7 +140,8 @@ fn a_shutdown_answers_what_is_under_way_and_ends_what_is_idle() {
     let rig = Rig::scripted();
     let site = Folder::usual().serve_on(&rig, |builder| builder.drain_timeout(Duration::from_secs(3600)));
     let (hold, mut running) = occupy(&rig, &site);
-    let (mut idle, message) = (site.http.begin("GET", "/v2", b""), || request("double", &row([0.0; 2])));
+    let mut idle = site.http.begin("GET", "/v2", b"");
+    let message = || request("double", &row([0.0; 2]));
     idle.reply().json();
     let open = |method, first: grpc::Outgoing, stays_open: bool| {
         let messages = stream::iter([first]).chain(stream::pending().take(stays_open.into()));

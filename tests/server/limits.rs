@@ -101,7 +101,8 @@ fn a_request_takes_room_at_its_full_size_until_its_model_has_it() {
     let site = Folder::usual().serve_on(&rig, |builder| builder.loading(Loading::OnFirstUse).max_incoming(100_000));
     let loading = rig.script().hold(Call::Allocate);
     let packed = pack("gzip", format!("{:60000}", pair([1.0, 2.0]).to_string()).as_bytes());
-    let (http, mut grpc) = (site.http.with("Content-Encoding", "gzip"), site.grpc.clone());
+    let http = site.http.with("Content-Encoding", "gzip");
+    let mut grpc = site.grpc.clone();
     let mut first = http.begin("POST", INFER, &packed);
     loading.reached();
     assert_eq!(incoming(&site), (60_000 + packed.len()) as f64);
@@ -135,8 +136,9 @@ fn a_body_that_is_not_kept_takes_no_room() {
 fn a_client_that_stalls_or_drips_is_dropped() {
     let folder = Folder::usual().with("same.onnx", identity(F32, &[1, -1]));
     let site = folder.serve_with(|builder| builder.client_timeout(AMPLE).idle_timeout(AMPLE));
-    let (mut silent, mut half_a_head, mut idle) =
-        (site.http.connect(), site.http.connect(), site.http.begin("GET", "/v2", b""));
+    let mut silent = site.http.connect();
+    let mut half_a_head = site.http.connect();
+    let mut idle = site.http.begin("GET", "/v2", b"");
     half_a_head.send("GET /v2 HTTP/1.1\r\nHo");
     let mut silent_grpc = Http::new(site.server.grpc_address().unwrap()).connect();
     let large = zeros(4 << 20).reshape([1, 8 << 20]).unwrap();

@@ -16,11 +16,13 @@ use crate::site::{any_port, row, scaler};
 #[test]
 fn actix_web_serves_the_hosts_models_under_a_prefix() {
     let engine = Rig::cpu().start();
-    let (server, listener) = (Server::builder(&engine).start().unwrap(), TcpListener::bind(any_port()).unwrap());
+    let server = Server::builder(&engine).start().unwrap();
+    let listener = TcpListener::bind(any_port()).unwrap();
     let http = Http::new(listener.local_addr().unwrap());
     let app = move || App::new().service(server.actix_scope("/ml")).route("/own", web::get().to(async || "mine"));
     let host = HttpServer::new(app).workers(1).disable_signals().listen(listener).unwrap().run();
-    let (handle, running) = (host.handle(), RUNTIME.spawn(host));
+    let handle = host.handle();
+    let running = RUNTIME.spawn(host);
 
     let ask = || http.post("/ml/v2/models/own/infer", pair([1.0, 2.0]).to_string());
     engine.load("own", ModelSpec::bytes(scaler(2.0))).wait().unwrap();
@@ -39,7 +41,8 @@ fn actix_web_serves_the_hosts_models_under_a_prefix() {
 fn tonic_serves_them_beside_its_own_services() {
     let engine = Rig::cpu().start();
     engine.load("own", ModelSpec::bytes(scaler(2.0))).wait().unwrap();
-    let (server, _inside) = (Server::builder(&engine).start().unwrap(), RUNTIME.enter());
+    let server = Server::builder(&engine).start().unwrap();
+    let _inside = RUNTIME.enter();
     let incoming = TcpIncoming::bind(any_port()).unwrap();
     let grpc = Grpc::new(incoming.local_addr().unwrap());
     let routes =

@@ -67,7 +67,8 @@ fn options_are_followed_if_their_extension_is_in_capitals() {
 
 #[test]
 fn a_missing_path_or_a_name_given_twice_fails_the_start() {
-    let (engine, folder) = (Rig::cpu().start(), Folder::usual());
+    let engine = Rig::cpu().start();
+    let folder = Folder::usual();
     let builder = || Server::builder(&engine).model("a", folder.path("double.onnx"));
     assert_fails(builder().repository(folder.path("none")).start(), ErrorKind::NotFound, "none");
     assert_fails(builder().model("b", folder.path("none.onnx")).start(), ErrorKind::NotFound, "none.onnx");
@@ -139,7 +140,8 @@ fn watching_swaps_a_file_once_it_is_whole_and_fails_no_request() {
             }
         });
         for factor in [3.0, 4.0, 5.0] {
-            let (whole, reason) = (scaler(factor), || site.http.get("/status").json()["models"][0]["reason"].take());
+            let whole = scaler(factor);
+            let reason = || site.http.get("/status").json()["models"][0]["reason"].take();
             site.folder.write("double.onnx", &whole[..whole.len() / 2]);
             eventually("half a file is refused", || reason().is_string());
             assert_eq!(site.http.factor("double"), f64::from(factor) - 1.0);

@@ -82,7 +82,8 @@ impl Folder {
         let engine = rig.start();
         let builder = Server::builder(&engine).repository(self.root()).http(any_port()).grpc(any_port());
         let server = configure(builder).start().unwrap();
-        let (http, grpc) = (Http::new(server.http_address().unwrap()), Grpc::new(server.grpc_address().unwrap()));
+        let http = Http::new(server.http_address().unwrap());
+        let grpc = Grpc::new(server.grpc_address().unwrap());
         Site { http, grpc, server, engine, folder: self }
     }
 }

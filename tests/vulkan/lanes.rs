@@ -33,7 +33,8 @@ fn settle(runner: &mut dyn Runner, lane: Lane, count: usize) {
 fn one_lane_is_staged_and_read_while_the_other_runs_whole_or_in_slices() {
     let Some(device) = open(Limits::default(), None) else { return };
     let mut runner = device.load(chain(), Precision::F32).unwrap();
-    let (mut lane, sizes) = (Lane::default(), [5, 300]);
+    let mut lane = Lane::default();
+    let sizes = [5, 300];
     [lane, lane.other()].into_iter().for_each(|lane| settle(&mut *runner, lane, sizes[lane.index()]));
     let stage = |runner: &mut dyn Runner, lane: Lane, value: usize| {
         assert!(runner.select(lane, &[vec![sizes[lane.index()], WIDTH]]));
@@ -67,7 +68,9 @@ fn one_lane_is_staged_and_read_while_the_other_runs_whole_or_in_slices() {
 #[test]
 fn a_large_batch_is_staged_from_its_pieces_in_order() {
     let Some(device) = open(Limits::default(), None) else { return };
-    let (mut runner, lane, x) = (device.load(doubler(), Precision::F16).unwrap(), Lane::default(), rows(40_000));
+    let mut runner = device.load(doubler(), Precision::F16).unwrap();
+    let lane = Lane::default();
+    let x = rows(40_000);
     let mut stack = Stack::from(x.rows(0..1).unwrap());
     [1..34, 34..39_999, 39_999..40_000].into_iter().for_each(|rows| stack.push(x.rows(rows).unwrap()).unwrap());
     settle(&mut *runner, lane, 40_000);
@@ -81,7 +84,8 @@ fn a_large_batch_is_staged_from_its_pieces_in_order() {
 fn weights_of_several_staging_buffers_arrive_whole_also_after_a_park() {
     const LEN: usize = (5 << 20) / 4 + 3;
     let Some(device) = open(Limits::default(), None) else { return };
-    let (mut graph, table) = (Graph::default(), Tensor::vector((0..LEN).map(|at| at as f32).collect()));
+    let mut graph = Graph::default();
+    let table = Tensor::vector((0..LEN).map(|at| at as f32).collect());
     let operands =
         [graph.add_input(TensorInfo::new("x", DType::F32, Some(Vec::new()))), graph.add_constant(table.clone())];
     let y = graph.apply("scale", Op::Binary(Binary::Mul), &operands).unwrap();

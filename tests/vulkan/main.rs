@@ -20,7 +20,8 @@ use vkserve::{Axis, DType, Tensor, TensorInfo};
 const WIDTH: usize = 16;
 
 fn open(limits: Limits, cache_dir: Option<&Path>) -> Option<Arc<dyn Device>> {
-    let (cache_dir, seams) = (cache_dir.map(Into::into), Seams::new(limits, false));
+    let cache_dir = cache_dir.map(Into::into);
+    let seams = Seams::new(limits, false);
     let desc = DeviceDesc { cache_dir, seams, ..DeviceDesc::default() };
     Some(vulkan::open(&common::adapter()?, &desc, Host::new(Some(1))).unwrap())
 }

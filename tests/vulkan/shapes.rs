@@ -10,7 +10,8 @@ fn two_thousand_shapes_cost_no_compile_and_leave_the_caches_bounded() {
     let mut runner = device.clone().load(doubler(), Precision::F16).unwrap();
     let pipelines = device.status().pipelines;
     assert_doubles(&mut *runner, 2000);
-    let (memory, weight_bytes) = (device.status().memory_bytes, runner.status().weight_bytes);
+    let memory = device.status().memory_bytes;
+    let weight_bytes = runner.status().weight_bytes;
     for count in 1..2000 {
         assert_doubles(&mut *runner, count);
     }

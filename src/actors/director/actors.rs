@@ -17,7 +17,8 @@ use crate::process::log;
 
 impl Director {
     pub(super) fn hear(&mut self, instance: &Arc<Instance>, news: News) {
-        let (serial, identity) = (instance.model.serial, &instance.generation.identity);
+        let serial = instance.model.serial;
+        let identity = &instance.generation.identity;
         let late = |what| error!(DeviceLost, "{} did not {what} within {:?}", identity.id, identity.stall_limit);
         match news {
             News::Loaded(seat, bell) => self.loaded(instance, seat, bell),
@@ -46,9 +47,12 @@ impl Director {
             return;
         }
         self.publish();
-        let (model, identity) = (&instance.model, &instance.generation.identity);
+        let model = &instance.model;
+        let identity = &instance.generation.identity;
         let Some(tenant) = self.tenants.get_mut(&model.serial) else { return };
-        (tenant.phase, tenant.home, tenant.deadline) = (Phase::Serving(instance.clone()), Some(identity.slot), None);
+        tenant.phase = Phase::Serving(instance.clone());
+        tenant.home = Some(identity.slot);
+        tenant.deadline = None;
         tenant.footprint = Some(seat.status.bytes());
         let caller = tenant.caller.take();
         model.seat(seat);
@@ -65,10 +69,13 @@ impl Director {
         if !self.is_active(instance) {
             return;
         }
-        let (model, serial, address) = (&instance.model, instance.model.serial, self.address.clone());
+        let model = &instance.model;
+        let serial = instance.model.serial;
+        let address = self.address.clone();
         self.dismiss(serial, &error!(ModelUnavailable, "the model is not in use yet"));
         let Some(tenant) = self.tenants.get_mut(&serial) else { return };
-        (tenant.phase, tenant.deadline) = (Phase::Registered, None);
+        tenant.phase = Phase::Registered;
+        tenant.deadline = None;
         model.register(description);
         model.queue.attach(Some(Arc::new(move || address.do_send(Event::Wanted(serial)))));
         if let Some((loaded, _)) = tenant.caller.take() {
@@ -77,8 +84,10 @@ impl Director {
     }
 
     fn failed(&mut self, instance: &Arc<Instance>, cause: Error) {
-        let (model, generation) = (&instance.model, &instance.generation);
-        let (active, lost) = (self.is_active(instance), cause.kind() == ErrorKind::DeviceLost);
+        let model = &instance.model;
+        let generation = &instance.generation;
+        let active = self.is_active(instance);
+        let lost = cause.kind() == ErrorKind::DeviceLost;
         let Some(tenant) = self.tenants.get_mut(&model.serial).filter(|_| active) else {
             return if lost {
                 self.lose(generation, &cause)
@@ -105,7 +114,8 @@ impl Director {
     /// Backs off and tries again on the same device. At the limit, a model that panics is given up, and one that
     /// cannot be loaded there any more looks for another device.
     fn restart(&mut self, instance: &Instance, cause: Error, was_serving: bool) {
-        let (model, settings) = (&instance.model, &self.shared.settings);
+        let model = &instance.model;
+        let settings = &self.shared.settings;
         let Some(tenant) = self.tenants.get_mut(&model.serial) else { return };
         // Otherwise one caller with a request that panics could take a working model away from all the others.
         let succeeded = model.meters.requests().succeeded;
@@ -138,7 +148,8 @@ impl Director {
     /// Has a model's actor, if it has one, finish its request and unload. The model is left waiting.
     pub(super) fn dismiss(&mut self, serial: u64, cause: &Error) {
         let Some(instance) = self.tenants.get(&serial).and_then(|tenant| tenant.instance().cloned()) else { return };
-        let (model, identity) = (&instance.model, &instance.generation.identity);
+        let model = &instance.model;
+        let identity = &instance.generation.identity;
         instance.dismiss();
         model.queue.attach(None);
         self.tell(&instance.generation, Order::Dismiss(instance.serial));

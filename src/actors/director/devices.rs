@@ -28,7 +28,8 @@ pub struct Slot {
 
 impl Slot {
     pub fn new(identity: Identity, required: bool) -> Self {
-        let (identity, health) = (Arc::new(identity), Health::Recovering);
+        let identity = Arc::new(identity);
+        let health = Health::Recovering;
         let record = DeviceRecord { identity, health, generation: None, rebuilds: 0, last_failure: None };
         Self { record, required, has_opened: false, strikes: Strikes::default(), reopen: None }
     }
@@ -48,10 +49,13 @@ pub struct Post {
 impl Director {
     /// Starts a new generation of the device in `slot`, which has `time` to open.
     pub(super) fn open(&mut self, slot: usize, time: Duration) {
-        let (serial, identity) = (self.next_serial(), self.slots[slot].record.identity.clone());
+        let serial = self.next_serial();
+        let identity = self.slots[slot].record.identity.clone();
         let generation = Generation::new(serial, identity.clone(), &self.shared);
         self.slots[slot].record.generation = Some(generation.clone());
-        let (own, shared, director) = (generation.clone(), self.shared.clone(), self.address.clone());
+        let own = generation.clone();
+        let shared = self.shared.clone();
+        let director = self.address.clone();
         match Thread::actor(&identity.id, &self.shared.seams, || DeviceSupervisor::new(own, shared, director)) {
             Ok((thread, address)) => {
                 // Opening the CPU calls no driver, and must succeed also when the GPUs have used up the time.
@@ -74,7 +78,8 @@ impl Director {
             return self.lose(&generation, &error);
         }
         self.posts.entry(serial).and_modify(|post| post.deadline = None);
-        let (identity, slot) = (&generation.identity, &mut self.slots[generation.identity.slot]);
+        let identity = &generation.identity;
+        let slot = &mut self.slots[generation.identity.slot];
         slot.record.health = Health::Ready;
         if std::mem::replace(&mut slot.has_opened, true) {
             slot.record.rebuilds += 1;
@@ -116,7 +121,8 @@ impl Director {
     /// The supervisor has ended. Its thread has been in a driver, so an errand waits for it.
     pub(super) fn closed(&mut self, serial: u64) {
         let Some(post) = self.posts.get_mut(&serial) else { return };
-        let (generation, thread) = (post.generation.clone(), post.thread.take());
+        let generation = post.generation.clone();
+        let thread = post.thread.take();
         self.lose(&generation, &error!(Internal, "its supervisor ended"));
         let join = move || {
             thread.into_iter().for_each(Thread::join);
@@ -139,10 +145,12 @@ impl Director {
         if !self.is_current(generation) {
             return;
         }
-        let (identity, settings) = (&generation.identity, &self.shared.settings);
+        let identity = &generation.identity;
+        let settings = &self.shared.settings;
         let slot = &mut self.slots[identity.slot];
         generation.mark_lost();
-        (slot.record.generation, slot.record.last_failure) = (None, Some(cause.to_string()));
+        slot.record.generation = None;
+        slot.record.last_failure = Some(cause.to_string());
         let has_opened = slot.has_opened;
         match slot.strikes.add(Instant::now(), settings.restart_limit, settings.restart_delay) {
             _ if !has_opened => {}

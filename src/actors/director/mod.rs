@@ -165,7 +165,8 @@ impl Director {
 
     /// Runs `work` on a thread of its own, which then sends the event that it returns.
     fn errand(&mut self, work: impl FnOnce() -> Event + Send + 'static) -> Result<u64> {
-        let (serial, address) = (self.next_serial(), self.address.clone());
+        let serial = self.next_serial();
+        let address = self.address.clone();
         let thread = Thread::plain("errand", &self.shared.seams, move || {
             let event = work();
             address.do_send(Event::ErrandDone(serial));
@@ -190,7 +191,8 @@ impl Director {
         }
         let devices = self.slots.iter().filter(|slot| slot.has_opened).map(|slot| slot.record.clone()).collect();
         let mut board = self.shared.board.lock();
-        (board.devices, board.stuck_threads) = (devices, stuck_threads);
+        board.devices = devices;
+        board.stuck_threads = stuck_threads;
     }
 }
 

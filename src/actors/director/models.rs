@@ -71,7 +71,8 @@ impl Director {
         if let Some(reason) = model.queue.closed() {
             return loaded.keep(Err(reason.clone()));
         }
-        let (serial, limit) = (model.serial, model.options.timeout);
+        let serial = model.serial;
+        let limit = model.options.timeout;
         let tenant = Tenant {
             model,
             phase: Phase::Waiting,
@@ -110,7 +111,8 @@ impl Director {
     /// Starts an actor for a waiting model on the best device that is left to it, or lets it wait, or gives it up.
     pub(super) fn place(&mut self, serial: u64) {
         let Some(tenant) = self.tenants.get(&serial) else { return };
-        let (model, choices) = (tenant.model.clone(), self.shared.settings.choices());
+        let model = tenant.model.clone();
+        let choices = self.shared.settings.choices();
         let wish = &model.options.device;
         let (candidates, mut obstacles) = self.survey(tenant);
         let cpu = self.slots.len() - 1;
@@ -140,7 +142,8 @@ impl Director {
             model.detour(format!("placed on {} because {obstacle}", generation.identity.id));
         }
 
-        let (director, deadlines) = (self.address.clone(), self.shared.deadlines.clone());
+        let director = self.address.clone();
+        let deadlines = self.shared.deadlines.clone();
         let instance = Instance::new(self.next_serial(), model.clone(), generation.clone(), director, deadlines);
         // A timeout that is there to catch a hanging driver would be too short for the CPU that stands in for it.
         let stands_in = slot == cpu && !obstacles.is_empty() && (cpu > 0 || model.options.cpu_fallback == Some(true));
@@ -159,7 +162,8 @@ impl Director {
 
     /// The GPUs that suit a model: those that it could use, and what is wrong with the others.
     fn survey(&self, tenant: &Tenant) -> (Vec<Candidate>, Vec<Error>) {
-        let (mut candidates, mut obstacles) = (Vec::new(), Vec::new());
+        let mut candidates = Vec::new();
+        let mut obstacles = Vec::new();
         for (index, slot) in self.slots.iter().enumerate().filter(|(_, slot)| slot.has_opened) {
             let adapter = slot.record.identity.adapter.as_ref();
             if adapter.is_some_and(|adapter| suits(&tenant.model.options.device, adapter)) {
@@ -224,10 +228,12 @@ impl Director {
         }
         let Some((_, limit)) = tenant.deadline.take_if(|(alarm, _)| alarm.is_due()) else { return };
         let cause = error!(DeadlineExceeded, "the load did not finish within {limit:?}");
-        let (model, instance) = (tenant.model.clone(), tenant.instance().cloned());
+        let model = tenant.model.clone();
+        let instance = tenant.instance().cloned();
         let own = instance.as_ref().map(|instance| instance.generation.identity.slot);
         // A caller's time is up for all GPUs at once. A model that is coming back may try the next one.
-        let (gpus, first) = (self.slots.len() - 1, tenant.caller.is_some());
+        let gpus = self.slots.len() - 1;
+        let first = tenant.caller.is_some();
         let spent = (0..=gpus).filter(|&slot| Some(slot) == own || (first && slot < gpus));
         tenant.shunned.extend(spent.map(|slot| (slot, cause.clone())));
 
@@ -250,7 +256,9 @@ impl Director {
             self.end(serial, cause, None);
             return;
         }
-        (tenant.phase, tenant.blueprint, tenant.deadline) = (Phase::Failed, None, None);
+        tenant.phase = Phase::Failed;
+        tenant.blueprint = None;
+        tenant.deadline = None;
         let model = &tenant.model;
         log!(error, model = model.name, "the model is given up: {cause}");
         model.give_up(error!(ModelUnavailable, "model \"{}\" has failed: {cause}", model.name));
@@ -265,7 +273,9 @@ impl Director {
         let mut answers = if let Phase::Ending(answers) = &mut tenant.phase { std::mem::take(answers) } else { vec![] };
         answers.extend(tenant.caller.take().map(|(loaded, _)| (loaded, Err(reason))));
         answers.extend(unloaded.map(|unloaded| (unloaded, Ok(()))));
-        (tenant.phase, tenant.blueprint, tenant.deadline) = (Phase::Ending(answers), None, None);
+        tenant.phase = Phase::Ending(answers);
+        tenant.blueprint = None;
+        tenant.deadline = None;
         self.settle(serial);
         refused
     }

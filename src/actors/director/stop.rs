@@ -31,7 +31,8 @@ impl Director {
         }
         for index in 0..self.slots.len() {
             let slot = &mut self.slots[index];
-            (slot.record.health, slot.reopen) = (Health::Stopped, None);
+            slot.record.health = Health::Stopped;
+            slot.reopen = None;
             if let Some(generation) = slot.record.generation.take() {
                 self.close(&generation);
             }

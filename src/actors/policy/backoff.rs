@@ -33,14 +33,16 @@ mod tests {
 
     #[test]
     fn delays_double_up_to_a_ceiling_and_end_at_the_limit() {
-        let (mut strikes, now) = (Strikes::default(), Instant::now());
+        let mut strikes = Strikes::default();
+        let now = Instant::now();
         let delays: Vec<_> = std::iter::from_fn(|| strikes.add(now, 9, DELAY)).map(|delay| delay.as_millis()).collect();
         assert_eq!(delays, [1, 2, 4, 8, 16, 32, 64, 64, 64]);
     }
 
     #[test]
     fn a_quiet_period_starts_the_count_again() {
-        let (mut strikes, now) = (Strikes::default(), Instant::now());
+        let mut strikes = Strikes::default();
+        let now = Instant::now();
         assert_eq!(strikes.add(now, 1, DELAY), Some(DELAY));
         assert_eq!(strikes.add(now + QUIET_PERIOD, 1, DELAY), Some(DELAY));
         assert_eq!(strikes.add(now + QUIET_PERIOD * 3 / 2, 1, DELAY), None);

@@ -45,7 +45,8 @@ pub fn choose(line: &[Entry], tokens: usize, start: Instant, time: impl Fn(usize
 
     let full_time = time(full.rows, full.length);
     let on_time = |choice: &Choice| {
-        let (mut clock, mut served) = (start + time(choice.rows, choice.length), choice.picks.len());
+        let mut clock = start + time(choice.rows, choice.length);
+        let mut served = choice.picks.len();
         let mut picked = choice.picks.iter().map(|pick| pick.0).peekable();
         for (_, entry) in line.iter().enumerate().filter(|(at, _)| picked.next_if_eq(at).is_none()) {
             if entry.deadline.is_none_or(|deadline| deadline >= clock + 2 * full_time) {
@@ -76,7 +77,9 @@ fn fill(line: &[Entry], most: usize, tokens: usize, eligible: impl Fn(&Entry) ->
             break;
         }
         choice.picks.push((at, rows));
-        (choice.rows, choice.length, choice.limit) = (choice.rows + rows, length, limit);
+        choice.rows += rows;
+        choice.length = length;
+        choice.limit = limit;
     }
     choice
 }
@@ -119,7 +122,8 @@ mod tests {
 
     #[test]
     fn an_urgent_request_gets_a_small_batch_if_the_rest_can_wait() {
-        let (mut line, now) = ([ONE; 40], Instant::now());
+        let mut line = [ONE; 40];
+        let now = Instant::now();
         line[0].deadline = Some(now + Duration::from_micros(1700));
         assert_eq!(choose(&line, usize::MAX, now, time).picks, [(0, 1), (1, 1), (2, 1), (3, 1)]);
         line[0].deadline = Some(now + Duration::from_micros(600));
@@ -128,9 +132,13 @@ mod tests {
 
     #[test]
     fn at_twice_the_sustainable_rate_goodput_stays_at_its_peak() {
-        let (start, patience, peak) = (Instant::now(), Duration::from_millis(50), time(32, 1) / 32);
+        let start = Instant::now();
+        let patience = Duration::from_millis(50);
+        let peak = time(32, 1) / 32;
         let mut arrivals = (0..).map(|index| start + peak * index / 2).peekable();
-        let (mut now, mut line, mut served) = (start, Vec::new(), 0);
+        let mut now = start;
+        let mut line = Vec::new();
+        let mut served = 0;
         while now < start + Duration::from_secs(1) {
             let arrived = std::iter::from_fn(|| arrivals.next_if(|&made| made <= now));
             line.extend(arrived.map(|made| Entry { deadline: Some(made + patience), ..ONE }));

@@ -42,7 +42,8 @@ mod tests {
         let mut order = Vec::new();
         while let Some((serial, what)) = evict(holders.iter().copied()) {
             let victim = &mut holders[serial as usize];
-            (victim.working_bytes, victim.weight_bytes) = (0, if what == Release::All { 0 } else { 9 });
+            victim.working_bytes = 0;
+            victim.weight_bytes = if what == Release::All { 0 } else { 9 };
             order.push((serial, what));
         }
         use Release::{All, Working};

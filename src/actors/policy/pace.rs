@@ -51,9 +51,11 @@ impl Pace {
             *recent = first();
         }
         recent.samples[recent.count % SAMPLES] = times;
-        (recent.count, recent.latest) = (recent.count + 1, now);
+        recent.count += 1;
+        recent.latest = now;
         let median = |part: fn(&Times) -> Duration| {
-            let (mut parts, count) = (recent.samples.each_ref().map(part), recent.count.min(SAMPLES));
+            let mut parts = recent.samples.each_ref().map(part);
+            let count = recent.count.min(SAMPLES);
             *parts[..count].select_nth_unstable((count - 1) / 2).1
         };
         recent.median = Times {
@@ -93,7 +95,8 @@ mod tests {
 
     #[test]
     fn one_slow_run_changes_nothing_and_old_runs_refuse_no_request() {
-        let (mut pace, now) = (Pace::default(), Instant::now());
+        let mut pace = Pace::default();
+        let now = Instant::now();
         pace.record(100, on_device(900), now);
         pace.record(100, on_device(4), now);
         assert_eq!((pace.guess(100), pace.trusted(100, now)), (Some(on_device(4)), None));
@@ -108,7 +111,8 @@ mod tests {
 
     #[test]
     fn a_new_size_is_guessed_from_its_neighbours() {
-        let (mut pace, now) = (Pace::default(), Instant::now());
+        let mut pace = Pace::default();
+        let now = Instant::now();
         pace.record(100, on_device(4), now);
         pace.record(3200, on_device(32), now);
         let guesses = [50, 200, 1600, 6400].map(|size| pace.guess(size).unwrap());

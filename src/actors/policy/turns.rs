@@ -96,7 +96,8 @@ mod tests {
 
     #[test]
     fn equals_share_a_window_and_work_waits_only_for_its_betters() {
-        let (small, long) = ((Normal, 1, 0, None), (Normal, 400, 0, None));
+        let small = (Normal, 1, 0, None);
+        let long = (Normal, 400, 0, None);
         assert_eq!(turn(&[small], &[small; 5], None), Some(Turn::Due(0)));
         assert_eq!(turn(&[small], &[small; 6], None), None);
         assert_eq!(turn(&[small], &[long], None), Some(Turn::Due(0)));
@@ -106,7 +107,8 @@ mod tests {
 
     #[test]
     fn no_one_starves_and_the_starved_do_not_take_over() {
-        let (starved, urgent) = ((Low, 1, 20, None), (High, 3, 0, None));
+        let starved = (Low, 1, 20, None);
+        let urgent = (High, 3, 0, None);
         assert_eq!(turn(&[urgent, starved], &[urgent; 2], None), Some(Turn::Mercy(1)));
         assert_eq!(turn(&[urgent, starved], &[], Some(1)), Some(Turn::Due(0)));
         assert_eq!(turn(&[urgent, starved], &[], Some(5)), Some(Turn::Mercy(1)));

@@ -10,11 +10,13 @@ use crate::tensor::Tensor;
 
 impl Serving {
     pub(super) fn finish(&mut self, mut flight: Flight, mut outputs: Result<Vec<Tensor>>) {
-        (flight.pass, flight.span) = (None, None);
+        flight.pass = None;
+        flight.span = None;
         if flight.is_profiled() && outputs.is_ok() {
             outputs = self.profile(&flight.batch.parts[0]).and(outputs);
         }
-        let (Flight { batch, begun, spent, .. }, now) = (flight, Instant::now());
+        let Flight { batch, begun, spent, .. } = flight;
+        let now = Instant::now();
         self.lodging.publish();
         if let Some(cause) = &self.lodging.broken {
             self.instance.fail(cause);
@@ -43,7 +45,8 @@ impl Serving {
         self.answered = made.map(|made| (now, self.answered.is_some_and(|(before, _)| made < before + LINGER)));
         let mut start = 0;
         for Part { ticket, rows, .. } in &batch.parts {
-            let (own, form) = (start..start + rows.len(), &ticket.form);
+            let own = start..start + rows.len();
+            let form = &ticket.form;
             start = own.end;
             let is_all = own.len() == batch.rows && form.lengths.0 == batch.length;
             let answer = match (&mut outputs, self.stacking()) {

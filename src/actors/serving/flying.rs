@@ -56,7 +56,8 @@ impl Serving {
     }
 
     fn write(&mut self, flight: &mut Flight) -> Result<()> {
-        let (start, inputs) = (Instant::now(), flight.inputs.take().unwrap_or_default());
+        let start = Instant::now();
+        let inputs = flight.inputs.take().unwrap_or_default();
         self.lodging.call(|runner| {
             self.shared.seams.pass(Site::Run)?;
             runner.stage(flight.lane, inputs)
@@ -75,7 +76,8 @@ impl Serving {
 
     /// What a batch's next slice asks of the gate. It stands in for any more urgent request that waits behind it.
     fn bid(&self, flight: &Flight) -> (Urgency, Duration) {
-        let (parts, behind) = (&flight.batch.parts, self.instance.model.queue.demand().1);
+        let parts = &flight.batch.parts;
+        let behind = self.instance.model.queue.demand().1;
         let deadline = parts.iter().filter_map(|part| part.urgency.deadline).min();
         let priority = behind.map_or(parts[0].urgency.priority, |behind| behind.max(parts[0].urgency.priority));
         (Urgency { priority, deadline, since: flight.begun }, flight.slice_time())

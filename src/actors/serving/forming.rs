@@ -30,7 +30,8 @@ impl Serving {
 
     /// How much longer the model's `batch_delay` holds back a batch that is not full.
     pub(super) fn delay(&self) -> Option<Duration> {
-        let (queue, delay) = (&self.instance.model.queue, self.instance.model.options.batching.delay);
+        let queue = &self.instance.model.queue;
+        let delay = self.instance.model.options.batching.delay;
         let stacking = self.stacking().filter(|_| !delay.is_zero())?;
         if !queue.can_grow() || self.lodging.is_asked() || queue.backlog().fills_a_batch(stacking) {
             return None;
@@ -43,12 +44,14 @@ impl Serving {
 
     /// Takes the next batch from the queue. `behind` is when the batch on the device is expected to land.
     pub(super) fn form(&mut self, lane: Lane, behind: Option<Instant>) -> Option<Flight> {
-        let (model, begun) = (&self.instance.model, Instant::now());
+        let model = &self.instance.model;
+        let begun = Instant::now();
         let time = |size| {
             let Times { staging, device, reading } = self.pace.trusted(size, begun).unwrap_or_default();
             device + reading + if behind.is_some() { Duration::ZERO } else { staging }
         };
-        let (rounds, start) = (self.instance.generation.identity.is_gpu(), behind.unwrap_or(begun).max(begun));
+        let rounds = self.instance.generation.identity.is_gpu();
+        let start = behind.unwrap_or(begun).max(begun);
         let stacking = self.description.stacking.as_ref().ok();
         let is_gpu = self.instance.generation.identity.is_gpu();
         let mut most_rows = |ticket: &Ticket| {
@@ -71,7 +74,8 @@ impl Serving {
         let lane = if batch.parts[0].ticket.terms.profiled { Lane::default() } else { lane };
         self.instance.take_on(&batch.parts);
 
-        let (mut requests, mut span) = (Vec::with_capacity(batch.parts.len()), None);
+        let mut requests = Vec::with_capacity(batch.parts.len());
+        let mut span = None;
         batch.parts.retain(|part| {
             let Some((inputs, run)) = part.ticket.begin() else {
                 self.instance.let_go(std::slice::from_ref(part));
@@ -88,7 +92,9 @@ impl Serving {
         };
         let expected = self.pace.guess(batch.size()).unwrap_or_default();
         let slices = self.instance.generation.gate.slices(self.instance.serial, lead.urgency.priority, expected.device);
-        let (pass, launched, spent) = (None, None, Times { staging: begun.elapsed(), ..Times::default() });
+        let pass = None;
+        let launched = None;
+        let spent = Times { staging: begun.elapsed(), ..Times::default() };
         let flight = Flight { batch, lane, inputs: None, pass, launched, slices, expected, spent, begun, span };
         match inputs {
             Ok(inputs) => Some(Flight { inputs: Some(inputs), ..flight }),

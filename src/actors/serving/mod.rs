@@ -89,7 +89,8 @@ impl Serving {
             self.lodging.abandon(flight.lane);
         }
         self.follow();
-        let (start, lane) = (Instant::now(), flight.lane);
+        let start = Instant::now();
+        let lane = flight.lane;
         let outputs = landed.and_then(|()| self.lodging.call(|runner| runner.collect(lane)));
         flight.spent.reading += start.elapsed();
         self.finish(flight, outputs);

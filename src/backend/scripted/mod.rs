@@ -144,7 +144,8 @@ impl Script {
     }
 
     fn hold_at(&self, place: Option<Site>) -> Hold {
-        let (reached, release) = (flume::bounded(1), flume::bounded(1));
+        let reached = flume::bounded(1);
+        let release = flume::bounded(1);
         self.holds.lock().push((place, Latch { reached: reached.0, released: release.1 }));
         Hold { reached: reached.1, _release: release.0 }
     }

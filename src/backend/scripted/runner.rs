@@ -93,7 +93,8 @@ impl Runner for ScriptedRunner {
             self.device.script.note(Call::Run(self.rows[lane.index()]));
         }
         self.device.pass(Site::Submit)?;
-        (self.slices, self.busy) = (if left == 0 { slices } else { left }, true);
+        self.slices = if left == 0 { slices } else { left };
+        self.busy = true;
         Ok(())
     }
 

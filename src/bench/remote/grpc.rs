@@ -29,7 +29,8 @@ pub(super) async fn infer(served: &Served, request: Request, parameters: Vec<(&s
     };
     let (inputs, raw_input_contents) =
         request.into_iter().map(|(name, tensor)| (describe(name, &tensor), bytes_of(tensor))).unzip();
-    let (model_name, parameters) = (served.name.clone(), parameters.into_iter().map(parameter).collect());
+    let model_name = served.name.clone();
+    let parameters = parameters.into_iter().map(parameter).collect();
     let request = InferRequest { model_name, parameters, inputs, raw_input_contents, ..InferRequest::default() };
     let response: InferResponse = call(&served.link, "ModelInfer", request.into()).await?;
     let mut raw = response.raw_output_contents.into_iter();

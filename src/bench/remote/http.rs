@@ -55,14 +55,16 @@ pub(super) async fn infer(served: &Served, request: Request, parameters: Vec<(&s
         input
     };
     let json = json!({"parameters": parameters, "inputs": Vec::from_iter(request.iter().map(describe))}).to_string();
-    let (json_end, mut body) = (served.binary.then_some(json.len()), json.into_bytes());
+    let json_end = served.binary.then_some(json.len());
+    let mut body = json.into_bytes();
     request.iter().filter(|_| served.binary).for_each(|(_, tensor)| body.extend_from_slice(tensor.as_bytes()));
 
     let (answer, mut rest) =
         call::<Answer>(&served.link, &path(&served.name, "/infer"), Some((body, json_end))).await?;
     let tensor = |Output { datatype, shape, parameters, data }| {
         let raw = parameters["binary_data_size"].as_u64().map(|size| rest.split_to(rest.len().min(size as usize)));
-        let (dtype, mut contents) = (dtype_of(&datatype)?, Contents::default());
+        let dtype = dtype_of(&datatype)?;
+        let mut contents = Contents::default();
         gather(&data, dtype, &mut contents);
         // Only their likeness to other answers matters.
         let datatype = if raw.is_none() && dtype == DType::F16 { "FP32".into() } else { datatype };
@@ -94,7 +96,9 @@ async fn call<M: DeserializeOwned>(
     let mut body = body.collect().await.map_err(|failure| link.broken(&failure))?.to_bytes();
     if head.status != StatusCode::OK {
         let json: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let (url, status, cause) = (&link.url, head.status, json["error"].as_str().unwrap_or("it gave no cause"));
+        let url = &link.url;
+        let status = head.status;
+        let cause = json["error"].as_str().unwrap_or("it gave no cause");
         return Err(match status {
             StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => error!(Overloaded, "{cause}"),
             _ => error!(ModelUnavailable, "{url} answered {status}: {cause}"),

@@ -78,7 +78,8 @@ impl Remote {
 
     /// The rows and the batches that a model has run, if the server tells.
     fn batches(&self, name: &str) -> Option<(u64, u64)> {
-        let (link, name) = (self.link.clone(), name.to_owned());
+        let link = self.link.clone();
+        let name = name.to_owned();
         let ask = async move { link.about::<Statistics>(&name, ("/stats", "ModelStatistics")).await };
         let statistics = self.ask(STATISTICS_TIMEOUT, ask);
         let versions = statistics.ok()?.model_stats.into_iter().map(|it| (it.inference_count, it.execution_count));
@@ -97,7 +98,9 @@ impl Remote {
 
 impl Host for Remote {
     fn open(&self, model: &ModelPlan) -> Result<Opened> {
-        let (link, name, thread) = (self.link.clone(), model.name.clone(), self.thread.handle.clone());
+        let link = self.link.clone();
+        let name = model.name.clone();
+        let thread = self.thread.handle.clone();
         let (served, metadata) = self.ask(METADATA_TIMEOUT, async move {
             let metadata: ModelMetadata = link.about(&name, ("", "ModelMetadata")).await?;
             let binary = link.is_grpc || http::takes_bytes(&link).await;
@@ -134,7 +137,8 @@ impl fmt::Debug for Remote {
 
 impl Endpoint for Arc<Served> {
     fn send(&self, request: &Request, terms: Terms) -> Call {
-        let (served, request) = (self.clone(), request.clone());
+        let served = self.clone();
+        let request = request.clone();
         Box::pin(start(&self.thread, async move {
             let level =
                 terms.priority.filter(|&it| it != Priority::Normal).map(|it| if it == Priority::High { 1 } else { 3 });

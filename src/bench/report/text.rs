@@ -67,7 +67,9 @@ impl Report {
     pub(super) fn remarks(&self, phase: &PhaseReport) -> Vec<String> {
         let mut remarks: Vec<_> = self.rows_of(phase).flat_map(ModelReport::remarks).collect();
         let sum = |count: fn(&ModelReport) -> u64| self.rows_of(phase).map(count).sum::<u64>();
-        let (checked, answered, wrong) = (sum(|it| it.checked), sum(|it| it.answered), sum(|it| it.wrong));
+        let checked = sum(|it| it.checked);
+        let answered = sum(|it| it.answered);
+        let wrong = sum(|it| it.wrong);
         remarks.push(format!("{checked} of {answered} answers were compared with solo runs, and {wrong} were wrong."));
         if phase.loads > 0 {
             let PhaseReport { loads, new_pipelines, .. } = phase;
@@ -133,7 +135,8 @@ impl ModelReport {
         let times = |it: &Latency| {
             format!("p50 {}, p99 {}, max {} ms", figure(it.p50_ms), figure(it.p99_ms), figure(it.max_ms))
         };
-        let (name, mut remarks) = (self.label(), Vec::new());
+        let name = self.label();
+        let mut remarks = Vec::new();
         if let Some(target) = self.target_ms {
             remarks.push(format!("{name}: {} of requests were answered within {target} ms.", percent(self.on_time)));
         }

@@ -64,8 +64,8 @@ impl Task {
         };
         let samples =
             from_value::<Vec<_>>(manifest["samples"].take())?.into_iter().map(sample).collect::<Result<_>>()?;
-        let (architecture, classes) =
-            (from_value(manifest["architecture"].take())?, from_value(manifest["classes"].take())?);
+        let architecture = from_value(manifest["architecture"].take())?;
+        let classes = from_value(manifest["classes"].take())?;
         Ok(Self { name, question, onnx, architecture, classes, samples })
     }
 }

@@ -19,7 +19,8 @@ type Counts = BTreeMap<(&'static str, u64), u64>;
 impl Demo {
     pub(super) fn show_swap(&self, out: &mut dyn Write, engine: &Engine, hosted: &[Hosted]) -> Result<()> {
         let Hosted { task, model, .. } = &hosted[0];
-        let (name, old) = (task.name, model.stats().version);
+        let name = task.name;
+        let old = model.stats().version;
         let spec = self.options.spec(ModelSpec::bytes(task.onnx)).version(old + 1);
         let (counts, time) = self.keep_calling(hosted, || {
             let start = Instant::now();
@@ -27,7 +28,8 @@ impl Demo {
             Ok(print::duration(start.elapsed()))
         })?;
         let answers = |version| HumanCount(counts.get(&(name, version)).copied().unwrap_or(0));
-        let (heading, new) = (styled(HEADING, "Hot swap:"), old + 1);
+        let heading = styled(HEADING, "Hot swap:");
+        let new = old + 1;
         writeln!(out, "\n{heading} {name} was loaded again as version {new} and took over under load, in {time}.")?;
         Ok(writeln!(
             out,
@@ -40,7 +42,8 @@ impl Demo {
     /// The budget is fixed when an engine starts, so this takes a second one.
     pub(super) fn show_evictions(&self, out: &mut dyn Write, roomy: &[Hosted]) -> Result<()> {
         let sizes = roomy.iter().map(|hosted| hosted.model.stats().weight_bytes);
-        let (needed, smallest) = (sizes.clone().sum::<u64>(), sizes.min().unwrap_or(0));
+        let needed = sizes.clone().sum::<u64>();
+        let smallest = sizes.min().unwrap_or(0);
         let budget = needed - smallest / 2;
         // On several devices they would all fit. A second device on one adapter has an id such as `vulkan:0#2`.
         let device = roomy[0].model.stats().device.split('#').next().unwrap_or_default().parse()?;
@@ -55,9 +58,11 @@ impl Demo {
         let sum = |count: fn(&ModelStats) -> u64| HumanCount(stats.models.iter().map(count).sum());
         let peak = stats.devices.iter().map(|device| device.peak_reserved_bytes).max().unwrap_or(0);
         let [needed, budget, peak] = [needed, budget, peak].map(print::bytes);
-        let (heading, answers) = (styled(HEADING, "Eviction:"), HumanCount(counts.values().sum()));
+        let heading = styled(HEADING, "Eviction:");
+        let answers = HumanCount(counts.values().sum());
         writeln!(out, "\n{heading} their weights take {needed}, so under a budget of {budget} they take turns.")?;
-        let (evictions, page_ins) = (sum(|model| model.evictions), sum(|model| model.page_ins));
+        let evictions = sum(|model| model.evictions);
+        let page_ins = sum(|model| model.page_ins);
         Ok(writeln!(
             out,
             "After {evictions} evictions and {page_ins} page-ins, all {answers} answers are right; the peak was {peak}."

@@ -61,7 +61,8 @@ impl Demo {
         print::reasons(&engine.stats()).iter().try_for_each(|reason| writeln!(out, "{}", styled(FAINT, reason)))?;
         hosted.iter().try_for_each(|hosted| hosted.show_answers(out))?;
 
-        let (threads, duration) = (self.concurrency, humantime::format_duration(self.duration));
+        let threads = self.concurrency;
+        let duration = humantime::format_duration(self.duration);
         writeln!(out, "\nCalling all three at once for {duration}, with a concurrency of {threads}...\n")?;
         let start = Instant::now();
         let tallies = self.put_under_load(&hosted)?;
@@ -89,13 +90,15 @@ impl Demo {
 
     /// Each thread goes round the models, starting at a different one, and waits for every answer.
     fn put_under_load(&self, hosted: &[Hosted]) -> Result<Vec<Tally>> {
-        let (start, blank) =
-            (Instant::now(), vec![Tally { nanoseconds: Histogram::new(3)?, deviation: 0.0 }; hosted.len()]);
+        let start = Instant::now();
+        let blank = vec![Tally { nanoseconds: Histogram::new(3)?, deviation: 0.0 }; hosted.len()];
         let call = |first: usize| -> Result<Vec<Tally>> {
             let mut tallies = blank.clone();
             for turn in (first..).take_while(|turn| *turn < first + hosted.len() || start.elapsed() < self.duration) {
-                let (round, index) = (turn / hosted.len(), turn % hosted.len());
-                let (Hosted { task, model, precision, .. }, tally) = (&hosted[index], &mut tallies[index]);
+                let round = turn / hosted.len();
+                let index = turn % hosted.len();
+                let Hosted { task, model, precision, .. } = &hosted[index];
+                let tally = &mut tallies[index];
                 let sent = Instant::now();
                 let answer = task.samples[round % task.samples.len()].ask(model, *precision)?;
                 tally.nanoseconds.record(sent.elapsed().as_nanos() as u64)?;
@@ -158,7 +161,9 @@ impl Hosted {
             let measurements: String =
                 sample.input.as_slice::<f32>()?.iter().take(3).map(|x| format!("{x:>7.2}")).collect();
             let filled = (answer.probability * BAR as f32).round() as usize;
-            let (bar, class, percent) = ("█".repeat(filled), &classes[answer.class], 100.0 * answer.probability);
+            let bar = "█".repeat(filled);
+            let class = &classes[answer.class];
+            let percent = 100.0 * answer.probability;
             writeln!(out, "{measurements} ...  {class:<10}  {bar:░<BAR$} {percent:>5.1}% {}", verdict(sample, answer))?;
         }
         Ok(())
@@ -185,7 +190,8 @@ fn show_tallies(out: &mut dyn Write, hosted: &[Hosted], tallies: &[Tally], elaps
     let rows = hosted.iter().zip(tallies).map(|(hosted, Tally { nanoseconds, .. })| {
         let right = hosted.answered().filter(|(sample, answer)| answer.class == sample.label).count();
         let latency = |quantile| print::duration(Duration::from_nanos(nanoseconds.value_at_quantile(quantile)));
-        let (requests, accuracy) = (nanoseconds.len(), format!("{right} of {}", hosted.answers.len()));
+        let requests = nanoseconds.len();
+        let accuracy = format!("{right} of {}", hosted.answers.len());
         [
             hosted.task.name.to_owned(),
             accuracy,

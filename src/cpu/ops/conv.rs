@@ -45,7 +45,8 @@ pub struct Layer<'a> {
 impl<'a> Layer<'a> {
     pub fn new(op: &'a Op, call: Call<'a>) -> Result<Self> {
         let &Op::Conv { ref window, groups, activation } = op else { bail!(Internal, "{} is no Conv", op.name()) };
-        let (x, weight) = (call.input(0)?, call.input(1)?);
+        let x = call.input(0)?;
+        let weight = call.input(1)?;
         let axes = x.rank() - 2;
         let slides = slides(axes, |axis| window.slide(axis, x.shape()[axis + 2], weight.shape()[axis + 2], false))?;
         let mut shape = vec![x.shape()[0], weight.shape()[0]];
@@ -68,8 +69,10 @@ impl<'a> Layer<'a> {
     }
 
     pub fn product(&self) -> Result<Product> {
-        let (filters, depth) = (self.layout.shape[1], self.call.input(1)?.shape()[1..].iter().product());
-        let (groups, rows) = (self.groups, self.layout.len() / filters);
+        let filters = self.layout.shape[1];
+        let depth = self.call.input(1)?.shape()[1..].iter().product();
+        let groups = self.groups;
+        let rows = self.layout.len() / filters;
         Ok(Product { batches: 1, groups, rows, depth, columns: filters / groups })
     }
 
@@ -93,7 +96,8 @@ impl<'a> Layer<'a> {
     }
 
     pub fn with_epilogue<T: Factor>(&self, kernel: impl FnOnce(&Epilogue<T>) -> Result<Value>) -> Result<Value> {
-        let (shape, order) = (&self.layout.shape, &Layout::channels_last(self.layout.rank()));
+        let shape = &self.layout.shape;
+        let order = &Layout::channels_last(self.layout.rank());
         let output = Output { shape, order, columns: shape[1], takes_residual: !self.is_depthwise() };
         with_epilogue(&self.call, &output, self.activation, kernel)
     }
@@ -126,7 +130,8 @@ pub fn transposed_weights(call: &Call, groups: usize) -> Result<Weights> {
 }
 
 pub fn conv_transpose(call: &Call, window: &Window, groups: usize, output_padding: &[usize]) -> Result<Value> {
-    let (x, weight) = (call.input(0)?, call.input(1)?);
+    let x = call.input(0)?;
+    let weight = call.input(1)?;
     let slides = slides(x.rank() - 2, |axis| {
         let extra = output_padding.get(axis).copied().unwrap_or(0);
         window.slide_transposed(axis, x.shape()[axis + 2], weight.shape()[axis + 2], extra)
@@ -136,9 +141,11 @@ pub fn conv_transpose(call: &Call, window: &Window, groups: usize, output_paddin
 
 /// One product gives what each input pixel adds at each tap. Each output pixel then sums the shares that land on it.
 fn spread<T: Factor>(call: &Call, slides: [Slide; 3], groups: usize) -> Result<Value> {
-    let (cx, weight) = (call.cx, call.input(1)?);
+    let cx = call.cx;
+    let weight = call.input(1)?;
     let x = pixels(call, &channels_last(cx, call.input(0)?)?, groups)?;
-    let (filters, columns) = (weight.shape()[1], weight.shape()[1..].iter().product());
+    let filters = weight.shape()[1];
+    let columns = weight.shape()[1..].iter().product();
     let product = Product { batches: 1, groups, rows: x.shape()[1], depth: x.shape()[2], columns };
     let zeros = filled(groups * columns, T::default())?;
     let weights = transposed_weights(call, groups)?;
@@ -152,14 +159,18 @@ fn spread<T: Factor>(call: &Call, slides: [Slide; 3], groups: usize) -> Result<V
             (reached % slide.stride == 0 && reached / slide.stride < slide.input).then(|| (reached / slide.stride, tap))
         })
     };
-    let ([depth, height, width], channels) = (slides, groups * filters);
+    let [depth, height, width] = slides;
+    let channels = groups * filters;
     let layout = Layout::dense_in(call.shape, &Layout::channels_last(call.shape.len()));
     cx.build(layout, channels, 4, &|first, out: &mut [T]| {
-        let (mut rows, mut current) = (Vec::new(), None);
+        let mut rows = Vec::new();
+        let mut current = None;
         for (pixel, out) in (first..).zip(out.chunks_exact_mut(channels)) {
-            let (row, x) = (pixel / width.output, pixel % width.output);
+            let row = pixel / width.output;
+            let x = pixel % width.output;
             if current.replace(row) != Some(row) {
-                let (plane, y) = (row / height.output, row % height.output);
+                let plane = row / height.output;
+                let y = row % height.output;
                 rows.clear();
                 for (z, i) in sources(depth, plane % depth.output) {
                     let plane = plane / depth.output * depth.input + z;

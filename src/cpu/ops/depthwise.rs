@@ -42,7 +42,8 @@ pub fn with(
     source: Option<&dyn Left<f32>>,
     kernel: impl FnOnce(&Depthwise) -> Result<Value>,
 ) -> Result<Value> {
-    let (call, x) = (&layer.call, layer.call.input(0)?);
+    let call = &layer.call;
+    let x = layer.call.input(0)?;
     let stored;
     let image = if source.is_some() {
         Image::laid_out(&[], &Layout::dense_in(x.shape(), &Layout::channels_last(x.rank())), layer.slides)
@@ -56,8 +57,10 @@ pub fn with(
 
 impl Depthwise<'_> {
     pub fn compute(&self, layer: &Layer) -> Result<Value> {
-        let (cx, channels) = (layer.call.cx, self.image.channels);
-        let (mut out, pixels) = (cx.allocate::<f32>(&layer.layout.shape)?, (GRAIN / channels).max(1));
+        let cx = layer.call.cx;
+        let channels = self.image.channels;
+        let mut out = cx.allocate::<f32>(&layer.layout.shape)?;
+        let pixels = (GRAIN / channels).max(1);
         cx.share(out.chunks_mut(pixels * channels).enumerate(), |jobs| {
             let mut gather = self.gatherer(cx)?;
             for (job, out) in jobs {
@@ -72,7 +75,8 @@ impl Depthwise<'_> {
 impl Left<f32> for Depthwise<'_> {
     fn gatherer<'a>(&'a self, cx: Context<'a>) -> Result<Gatherer<'a, f32>> {
         let &Self { ref image, source, filters, epilogue } = self;
-        let (channels, mut lines) = (image.channels, source.map(|source| Lines::new(cx, source, image)).transpose()?);
+        let channels = image.channels;
+        let mut lines = source.map(|source| Lines::new(cx, source, image)).transpose()?;
         Ok(Box::new(move |_, pixels, out| {
             let mut outcome = Ok(());
             image.stretches(pixels, &mut |stretch| {
@@ -114,7 +118,8 @@ impl SimdOp for Kernel<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(mut self, isa: I) {
-        let (pixels, mut pixel) = (self.stretch.pixels.len(), 0);
+        let pixels = self.stretch.pixels.len();
+        let mut pixel = 0;
         while pixel + 3 <= pixels {
             self.pixels::<I, 3>(isa, pixel);
             pixel += 3;
@@ -131,7 +136,8 @@ impl Kernel<'_> {
     /// All the channels of `PIXELS` pixels.
     #[inline(always)]
     fn pixels<I: Isa, const PIXELS: usize>(&mut self, isa: I, pixel: usize) {
-        let (lanes, mut channel) = (isa.f32().len(), 0);
+        let lanes = isa.f32().len();
+        let mut channel = 0;
         while channel + 4 * lanes <= self.channels {
             self.block::<I, PIXELS, 4>(isa, pixel, channel);
             channel += 4 * lanes;
@@ -147,7 +153,8 @@ impl Kernel<'_> {
                     let x = self.data[tap.start + pixel * self.stretch.step + channel];
                     x * self.filters[tap.index * self.channels + channel]
                 });
-                let (sum, (low, high)) = (self.epilogue.bias[channel] + terms.sum::<f32>(), self.epilogue.bounds);
+                let sum = self.epilogue.bias[channel] + terms.sum::<f32>();
+                let (low, high) = self.epilogue.bounds;
                 self.out[pixel * self.channels + channel] = sum.bounded(low, high);
             }
         }
@@ -156,10 +163,12 @@ impl Kernel<'_> {
     /// `VECTORS` vectors of channels of `PIXELS` pixels, summed in registers.
     #[inline(always)]
     fn block<I: Isa, const PIXELS: usize, const VECTORS: usize>(&mut self, isa: I, pixel: usize, channel: usize) {
-        let (ops, step) = (isa.f32(), self.stretch.step);
+        let ops = isa.f32();
+        let step = self.stretch.step;
         let width = VECTORS * ops.len();
         let mut sums = [[ops.zero(); VECTORS]; PIXELS];
-        let (data, filters) = (self.data.get(pixel * step + channel..).unwrap_or_default(), &self.filters[channel..]);
+        let data = self.data.get(pixel * step + channel..).unwrap_or_default();
+        let filters = &self.filters[channel..];
         for tap in self.stretch.taps {
             let filter = &filters[tap.index * self.channels..][..width];
             // Of one length for every tap, so that the bounds of each pixel are checked outside this loop.

@@ -9,7 +9,8 @@ use crate::tensor::{DType, with_element};
 
 pub fn binary(cx: Context, function: Binary, a: &Value, b: &Value, shape: &[usize]) -> Result<Value> {
     check_divisor(cx, Some(function), b)?;
-    let (a, b) = (&a.broadcast(shape)?, &b.broadcast(shape)?);
+    let a = &a.broadcast(shape)?;
+    let b = &b.broadcast(shape)?;
     with_number!(a.dtype, T => match function {
         Binary::Equal => zip(cx, a, b, |a: T, b| a == b),
         Binary::Less => zip(cx, a, b, |a: T, b| a.lt(&b)),
@@ -47,8 +48,10 @@ fn arithmetic<T: Number>(cx: Context, function: Binary, a: &Value, b: &Value) ->
 fn zip<T: Scalar, O: Scalar>(cx: Context, a: &Value, b: &Value, f: impl Fn(T, T) -> O + Sync) -> Result<Value> {
     let buffers = (a.buffer::<T>()?, b.buffer::<T>()?);
     cx.map([&a.layout, &b.layout], &|out: &mut [O], [i, j]| {
-        let (a, b) = (&buffers.0[i.start..], &buffers.1[j.start..]);
-        let (first_a, first_b) = (a[0], b[0]);
+        let a = &buffers.0[i.start..];
+        let b = &buffers.1[j.start..];
+        let first_a = a[0];
+        let first_b = b[0];
         match (i.stride, j.stride) {
             (1, 1) => out.iter_mut().zip(a).zip(b).for_each(|((out, &a), &b)| *out = f(a, b)),
             (1, 0) => out.iter_mut().zip(a).for_each(|(out, &a)| *out = f(a, first_b)),
@@ -68,16 +71,19 @@ pub fn each<T: Scalar, O: Scalar>(cx: Context, x: &Value, f: impl Fn(T) -> O + S
 }
 
 pub fn select(cx: Context, condition: &Value, a: &Value, b: &Value, shape: &[usize]) -> Result<Value> {
-    let (condition, a, b) = (condition.broadcast(shape)?, a.broadcast(shape)?, b.broadcast(shape)?);
+    let condition = condition.broadcast(shape)?;
+    let a = a.broadcast(shape)?;
+    let b = b.broadcast(shape)?;
     let conditions = condition.buffer::<bool>()?;
     with_element!(a.dtype, T => {
-        let (chosen, others) = (a.buffer::<T>()?, b.buffer::<T>()?);
-        cx.map([&a.layout, &b.layout, &condition.layout], &|out: &mut [T], [a, b, condition]| {
-            for (index, out) in out.iter_mut().enumerate() {
-                *out = if conditions[condition.at(index)] { chosen[a.at(index)] } else { others[b.at(index)] };
-            }
+            let chosen = a.buffer::<T>()?;
+    let others = b.buffer::<T>()?;
+            cx.map([&a.layout, &b.layout, &condition.layout], &|out: &mut [T], [a, b, condition]| {
+                for (index, out) in out.iter_mut().enumerate() {
+                    *out = if conditions[condition.at(index)] { chosen[a.at(index)] } else { others[b.at(index)] };
+                }
+            })
         })
-    })
 }
 
 pub fn cast(cx: Context, x: &Value, dtype: DType) -> Result<Value> {

@@ -42,7 +42,8 @@ impl<'a, T: Factor> Epilogue<'a, T> {
     /// All but `function`, in place, for a row that starts at `position`.
     #[inline(always)]
     pub fn finish(&self, sums: &mut [T], position: usize) {
-        let ((low, high), terms) = (self.bounds, sums.iter_mut().zip(self.bias));
+        let (low, high) = self.bounds;
+        let terms = sums.iter_mut().zip(self.bias);
         if let Some(residual) = self.residual {
             for ((sum, &bias), &residual) in terms.zip(&residual[position..]) {
                 *sum = sum.plus(bias).plus(residual).bounded(low, high);
@@ -54,7 +55,8 @@ impl<'a, T: Factor> Epilogue<'a, T> {
 
     /// For generic code that has found `T` to be `f32`.
     pub fn floats(self) -> Epilogue<'a, f32> {
-        let (bias, residual) = (bytemuck::cast_slice(self.bias), self.residual.map(bytemuck::cast_slice));
+        let bias = bytemuck::cast_slice(self.bias);
+        let residual = self.residual.map(bytemuck::cast_slice);
         Epilogue { bias, residual, bounds: (self.bounds.0.cast(), self.bounds.1.cast()), function: self.function }
     }
 
@@ -70,7 +72,8 @@ impl<'a, T: Factor> Epilogue<'a, T> {
 #[inline(always)]
 pub fn bounded<I: Isa>(isa: I, x: I::F32, (low, high): (f32, f32)) -> I::F32 {
     let ops = isa.f32();
-    let (low, high) = (ops.splat(low), ops.splat(high));
+    let low = ops.splat(low);
+    let high = ops.splat(high);
     if ops.len() > 4 {
         // AVX passes NaN through if it is the second operand. The portable `min` and `max` drop it.
         return ops.min(high, ops.max(low, x));

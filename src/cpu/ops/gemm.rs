@@ -37,7 +37,8 @@ impl<'a> Gemm<'a> {
 
     /// `out = a @ b`, where `out` is row-major with no gaps.
     pub fn multiply_whole(&mut self, a: Matrix<f32>, b: Matrix<f32>, out: &mut [f32]) -> Result<()> {
-        let (stride, panel) = (b.shape[1], panel_width(b.shape[0], b.shape[1]));
+        let stride = b.shape[1];
+        let panel = panel_width(b.shape[0], b.shape[1]);
         let zeros = filled(panel, 0.0)?;
         let epilogue = Epilogue::new(&zeros, None, None);
         pieces(stride, panel).try_for_each(|part| {
@@ -59,7 +60,8 @@ impl<'a> Gemm<'a> {
             Right::Packed(b) => Right::Packed(b),
         };
         let Sink { out, columns, stride, epilogue, residual_stride } = sink;
-        let (out, epilogue) = (bytemuck::cast_slice_mut(out), epilogue.floats());
+        let out = bytemuck::cast_slice_mut(out);
+        let epilogue = epilogue.floats();
         self.multiply_floats(a.floats(), b, Sink { out, columns, stride, epilogue, residual_stride })
     }
 
@@ -125,7 +127,8 @@ fn multiply_plainly<T: Factor>(a: Matrix<T>, b: Matrix<T>, sink: Sink<T>) {
 fn dot<T: Factor>(a: &[T], b: &[T], stride: usize) -> T {
     /// Sums that are kept apart, so that they can share a vector.
     const APART: usize = 16;
-    let (mut sums, whole) = ([T::default(); APART], if stride == 1 { a.len() / APART * APART } else { 0 });
+    let mut sums = [T::default(); APART];
+    let whole = if stride == 1 { a.len() / APART * APART } else { 0 };
     for (a, b) in a[..whole].as_chunks::<APART>().0.iter().zip(b.as_chunks::<APART>().0) {
         sums.iter_mut().zip(a).zip(b).for_each(|((sum, a), &b)| *sum = sum.plus(a.times(b)));
     }

@@ -93,11 +93,15 @@ impl<'a, T: Scalar> Image<'a, T> {
         let reach = span(width) - 1;
         // The first output column whose window runs over the right edge.
         let overhang = ((width.input as isize + width.before - reach as isize).max(0) as usize).div_ceil(width.stride);
-        let (mut taps, mut pixel) = (Vec::new(), pixels.start);
+        let mut taps = Vec::new();
+        let mut pixel = pixels.start;
         while pixel < pixels.end {
-            let (row, x) = (pixel / width.output, pixel % width.output);
-            let (plane, y) = (row / height.output, row % height.output);
-            let (image, z) = (plane / depth.output, plane % depth.output);
+            let row = pixel / width.output;
+            let x = pixel % width.output;
+            let plane = row / height.output;
+            let y = row % height.output;
+            let image = plane / depth.output;
+            let z = plane % depth.output;
             let columns = inside(width, x);
             let count = if columns.len() == width.kernel { overhang.min(width.output) - x } else { 1 };
             let count = count.min(pixels.end - pixel);
@@ -114,7 +118,8 @@ impl<'a, T: Scalar> Image<'a, T> {
                     taps.extend(columns.clone().map(|k| Tap { index: index + k, start: start + offset(2, x, k) }));
                 }
             }
-            let (first, step) = (pixel - pixels.start, width.stride * self.strides[2]);
+            let first = pixel - pixels.start;
+            let step = width.stride * self.strides[2];
             visit(Stretch { pixels: first..first + count, position: [z, y, x], taps: &taps, step });
             pixel += count;
         }

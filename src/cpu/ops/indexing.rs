@@ -52,7 +52,8 @@ impl Picks {
 
     /// Each row of indices names a position on the axes that follow the batch axes.
     fn of_rows(call: &Call, batch_axes: usize) -> Result<Self> {
-        let (x, indices) = (call.input(0)?.shape(), call.input(1)?.shape());
+        let x = call.input(0)?.shape();
+        let indices = call.input(1)?.shape();
         let depth = indices[indices.len() - 1];
         let (indexed, trailing) = x[batch_axes..].split_at(depth);
         let per_batch: usize = indices[batch_axes..indices.len() - 1].iter().product();
@@ -64,7 +65,8 @@ impl Picks {
     }
 
     fn gather(&self, call: &Call) -> Result<Value> {
-        let (cx, x) = (call.cx, call.input(0)?);
+        let cx = call.cx;
+        let x = call.input(0)?;
         let x = x.dense(cx)?.reshape(cx, &[x.len() / self.len, self.len])?;
         let blocks = &self.blocks[..];
         take(cx, &x, (0, blocks.len()), None, &|pick| Some(blocks[pick] as usize))?.reshape(cx, call.shape)
@@ -72,7 +74,8 @@ impl Picks {
 
     /// In the order of the indices, so of two updates to one place the later stays.
     fn scatter(&self, call: &Call, combine: Option<Binary>) -> Result<Value> {
-        let (cx, x) = (call.cx, call.input(0)?.dense(call.cx)?);
+        let cx = call.cx;
+        let x = call.input(0)?.dense(call.cx)?;
         let updates = call.input(2)?.dense(cx)?;
         check_divisor(cx, combine, &updates)?;
         with_number!(x.dtype, T => {
@@ -114,7 +117,8 @@ pub fn scatter_nd(call: &Call, combine: Option<Binary>) -> Result<Value> {
 }
 
 pub fn non_zero(call: &Call) -> Result<Value> {
-    let (cx, x) = (call.cx, call.input(0)?);
+    let cx = call.cx;
+    let x = call.input(0)?;
     let flags = cast(cx, x, DType::Bool)?.dense(cx)?;
     let set = flags.span::<bool>()?.iter().enumerate().filter(|(_, flag)| **flag).map(|(element, _)| element);
     let shape = [x.rank(), set.clone().count()];

@@ -70,7 +70,9 @@ impl Block<'_> {
     /// All the columns of `HEIGHT` rows. Returns `HEIGHT`.
     #[inline(always)]
     fn rows<I: Isa, const HEIGHT: usize>(&mut self, isa: I, row: usize, vectors: usize) -> usize {
-        let (lanes, columns, mut column) = (isa.f32().len(), self.sink.columns, 0);
+        let lanes = isa.f32().len();
+        let columns = self.sink.columns;
+        let mut column = 0;
         let mut a = [self.a.row(row); HEIGHT];
         for (offset, a) in a.iter_mut().enumerate() {
             *a = self.a.row(row + offset);
@@ -96,10 +98,12 @@ impl Block<'_> {
         row: usize,
         column: usize,
     ) {
-        let (ops, depth) = (isa.f32(), self.a.shape[1]);
+        let ops = isa.f32();
+        let depth = self.a.shape[1];
         let width = VECTORS * ops.len();
         let strip = &self.strips[column * depth..][..width * depth];
-        let (turns, lines) = (depth / UNROLLED, width.div_ceil(2 * LINE));
+        let turns = depth / UNROLLED;
+        let lines = width.div_ceil(2 * LINE);
         // Once the next block is fetched, a tile fetches its own strip, which costs nothing.
         let mut ahead = if self.next.is_empty() { strip } else { self.next }.as_ptr();
         self.next = self.next.get(turns * lines * LINE..).unwrap_or_default();
@@ -208,7 +212,8 @@ fn add_row<I: Isa, const VECTORS: usize>(isa: I, sums: &mut [I::F32; VECTORS], t
 #[inline(always)]
 fn load_row<I: Isa, const VECTORS: usize>(isa: I, row: &[f32]) -> [I::F32; VECTORS] {
     let ops = isa.f32();
-    let ((whole, last), mut vectors) = (row.split_at((VECTORS - 1) * ops.len()), [ops.zero(); VECTORS]);
+    let (whole, last) = row.split_at((VECTORS - 1) * ops.len());
+    let mut vectors = [ops.zero(); VECTORS];
     for (index, vector) in vectors[..VECTORS - 1].iter_mut().enumerate() {
         *vector = ops.load(&whole[index * ops.len()..]);
     }
@@ -220,14 +225,16 @@ fn load_row<I: Isa, const VECTORS: usize>(isa: I, row: &[f32]) -> [I::F32; VECTO
 #[inline(always)]
 fn store_row<I: Isa, const VECTORS: usize>(isa: I, sums: &[I::F32; VECTORS], bounds: (f32, f32), row: &mut [f32]) {
     let ops = isa.f32();
-    let ((whole, last), sum) = (row.split_at_mut((VECTORS - 1) * ops.len()), bounded(isa, sums[VECTORS - 1], bounds));
+    let (whole, last) = row.split_at_mut((VECTORS - 1) * ops.len());
+    let sum = bounded(isa, sums[VECTORS - 1], bounds);
     for (index, &sum) in sums[..VECTORS - 1].iter().enumerate() {
         ops.store(bounded(isa, sum, bounds), &mut whole[index * ops.len()..]);
     }
     if last.len() == ops.len() {
         return ops.store(sum, last);
     }
-    let (spilled, mut at) = (sum.to_array(), 0);
+    let spilled = sum.to_array();
+    let mut at = 0;
     // In pieces of fixed sizes: a call or a mask would take several times as long.
     for piece in [8, 4, 2, 1] {
         if piece < ops.len() && last.len() & piece != 0 {
@@ -250,8 +257,11 @@ mod tests {
         let numbers = |len: usize, step: usize| Vec::from_iter((0..len).map(|at| (at * step % 11) as f32 - 5.0));
         let shapes = (1..=15).flat_map(|rows| (1..=21).map(move |columns| (rows, 1 + (rows + columns) % 9, columns)));
         for ((rows, depth, columns), vectors) in shapes.flat_map(|shape| [(shape, 2), (shape, 4)]) {
-            let (mut a, b, stride) = (numbers(rows * depth, 3), numbers(depth * columns, 7), columns + 2);
-            let (bias, residual) = (numbers(columns, 5), numbers(rows * columns, 4));
+            let mut a = numbers(rows * depth, 3);
+            let b = numbers(depth * columns, 7);
+            let stride = columns + 2;
+            let bias = numbers(columns, 5);
+            let residual = numbers(rows * columns, 4);
             a[rows / 2 * depth] = if rows % 2 == 0 { f32::NAN } else { 1.0 };
             let strips = Strips { lanes: 4, vectors };
             let mut packed = vec![f32::NAN; strips.len([depth, columns])];

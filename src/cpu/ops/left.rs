@@ -76,7 +76,8 @@ impl<'a, T: Factor> Bands<'a, T> {
             Some(means) => means,
             none => none.insert((self.left.gatherer(self.cx)?, self.cx.allocate(&self.shape)?)),
         };
-        let (band, wanted) = (&mut scratch[..rows.len() * self.shape[1]], Some((matrix, rows.clone())));
+        let band = &mut scratch[..rows.len() * self.shape[1]];
+        let wanted = Some((matrix, rows.clone()));
         if self.gathered != wanted && !band.is_empty() {
             gather(matrix, rows.clone(), band)?;
             self.gathered = wanted;

@@ -22,8 +22,11 @@ impl<'a> Lines<'a> {
     /// `source` has the pixels of `image`, which is 2-D and has no gaps.
     pub fn new(cx: Context<'a>, source: &'a dyn Left<f32>, image: &Image<f32>) -> Result<Self> {
         let [_, down, across] = image.slides;
-        let (height, width, len) = (span(&down).min(down.input), across.input, across.input * image.channels);
-        let (slots, held) = (cx.allocate(&[height, len])?, filled(height, None)?);
+        let height = span(&down).min(down.input);
+        let width = across.input;
+        let len = across.input * image.channels;
+        let slots = cx.allocate(&[height, len])?;
+        let held = filled(height, None)?;
         Ok(Self { gather: source.gatherer(cx)?, width, len, slots, held, taps: Vec::new() })
     }
 

@@ -38,12 +38,17 @@ pub fn matmul(call: &Call, activation: Option<Unary>) -> Result<Value> {
 }
 
 fn multiply<T: Factor>(call: &Call, activation: Option<Unary>) -> Result<Value> {
-    let (cx, a, b) = (call.cx, call.input(0)?, call.input(1)?);
+    let cx = call.cx;
+    let a = call.input(0)?;
+    let b = call.input(1)?;
     let (a_batch, a_matrix) = a.shape().split_at(a.rank().saturating_sub(2));
     let (b_batch, b_matrix) = b.shape().split_at(b.rank().saturating_sub(2));
     // A vector has no axis for its rows or its columns, and neither has the product.
-    let (row_axis, column_axis) = (&a_matrix[..a_matrix.len() - 1], &b_matrix[1..]);
-    let (rows, depth, columns) = (row_axis.iter().product(), b_matrix[0], column_axis.iter().product());
+    let row_axis = &a_matrix[..a_matrix.len() - 1];
+    let column_axis = &b_matrix[1..];
+    let rows = row_axis.iter().product();
+    let depth = b_matrix[0];
+    let columns = column_axis.iter().product();
     let batch = broadcast_shapes(a_batch, b_batch)?;
     let batches: usize = batch.iter().product();
 
@@ -77,13 +82,20 @@ fn with_bias_along_rows<T: Factor>(call: &Call, shape: &[usize], activation: Opt
 
 /// Takes a band of queries at a time, so the scores never exist in full.
 pub fn attention(call: &Call, scale: f32, zero_masked_rows: bool) -> Result<Value> {
-    let (cx, rank) = (call.cx, call.shape.len());
-    let (batch, queries, width) = (&call.shape[..rank - 2], call.shape[rank - 2], call.shape[rank - 1]);
+    let cx = call.cx;
+    let rank = call.shape.len();
+    let batch = &call.shape[..rank - 2];
+    let queries = call.shape[rank - 2];
+    let width = call.shape[rank - 1];
     let batched = |value: &Value| value.broadcast(&[batch, &value.shape()[value.rank() - 2..]].concat());
-    let (q, k, v) = (batched(call.input(0)?)?, batched(call.input(1)?)?, batched(call.input(2)?)?);
+    let q = batched(call.input(0)?)?;
+    let k = batched(call.input(1)?)?;
+    let v = batched(call.input(2)?)?;
     let keys = k.shape()[rank - 2];
     let mask = call.optional(3).map(|mask| mask.broadcast(&[batch, &[queries, keys]].concat())).transpose()?;
-    let (q, k, v) = (Stack::<f32>::new(&q)?, Stack::new(&k)?, Stack::new(&v)?);
+    let q = Stack::<f32>::new(&q)?;
+    let k = Stack::new(&k)?;
+    let v = Stack::new(&v)?;
     let mask = mask.as_ref().map(Stack::<f32>::new).transpose()?;
 
     let mut out = cx.allocate::<f32>(call.shape)?;
@@ -94,7 +106,8 @@ pub fn attention(call: &Call, scale: f32, zero_masked_rows: bool) -> Result<Valu
         out.chunks_mut(band * width).enumerate().map(move |(index, out)| (head, index * band, out))
     });
     cx.share(jobs, |jobs| {
-        let (mut gemm, mut scores) = (Gemm::new(cx), cx.allocate::<f32>(&[band, keys])?);
+        let mut gemm = Gemm::new(cx);
+        let mut scores = cx.allocate::<f32>(&[band, keys])?;
         let mut q = Bands::new(cx, &q, [band, q.get(0).shape[1]]);
         for (head, first, out) in jobs {
             let rows = first..first + out.len() / width;

@@ -106,7 +106,8 @@ impl<'a> Stack<'a, f16> {
 
 impl<'a, T> Stack<'a, T> {
     pub fn get(&self, number: usize) -> Matrix<'a, T> {
-        let (Layout { shape, strides, .. }, row) = (self.layout, self.layout.rank() - 2);
+        let Layout { shape, strides, .. } = self.layout;
+        let row = self.layout.rank() - 2;
         let data = self.buffer.get(matrix_start(self.layout, number)..).unwrap_or_default();
         Matrix { data, shape: [shape[row], shape[row + 1]], strides: [strides[row], strides[row + 1]] }
     }

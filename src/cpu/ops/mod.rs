@@ -81,7 +81,9 @@ pub fn compute(op: &Op, call: &Call) -> Result<Vec<Value>> {
     if let (Op::Gather { .. }, Some((bits, encoding))) = (op, as_bits(op, call.inputs)) {
         return encoded::gather(op, call, &bits, encoding);
     }
-    let (cx, x, shape) = (call.cx, call.input(0)?, call.shape);
+    let cx = call.cx;
+    let x = call.input(0)?;
+    let shape = call.shape;
     let is_double = x.dtype == DType::F64;
     let output = match op {
         Op::Unary(function) => unary::unary(cx, *function, x),
@@ -167,7 +169,8 @@ pub fn steps(op: &Op, inputs: &[Option<Value>], shape: &[usize]) -> usize {
     let shape_of = |index: usize| inputs.get(index).and_then(Option::as_ref).map_or(&[][..], Value::shape);
     let trailing = |index: usize| product(shape_of(index).get(1..).unwrap_or_default());
     let from_end = |index: usize, back: usize| shape_of(index).iter().rev().nth(back).copied().unwrap_or(1);
-    let (outputs, operands) = (product(shape), inputs.iter().flatten().map(Value::len).max().unwrap_or(0));
+    let outputs = product(shape);
+    let operands = inputs.iter().flatten().map(Value::len).max().unwrap_or(0);
     let work = match op {
         Op::Shape | Op::Squeeze | Op::Unsqueeze | Op::Transpose { .. } | Op::Expand => return 0,
         Op::Reshape { .. } if inputs.iter().flatten().take(1).any(|x| x.layout.is_dense()) => return 0,

@@ -32,9 +32,12 @@ impl Around {
         axis: usize,
         fill: impl Fn(usize, &mut [T], &[T]) + Sync,
     ) -> Result<Value> {
-        let (data, count, block) = (self.value.span::<T>()?, self.out.shape[axis], self.size * self.inner);
+        let data = self.value.span::<T>()?;
+        let count = self.out.shape[axis];
+        let block = self.size * self.inner;
         cx.build(self.out.clone(), self.inner, 1, &|first, out: &mut [T]| {
-            let (mut outer, mut position) = (first / count, first % count);
+            let mut outer = first / count;
+            let mut position = first % count;
             for out in out.chunks_exact_mut(self.inner) {
                 fill(position, out, &data[outer * block..][..block]);
                 (outer, position) = if position + 1 == count { (outer + 1, 0) } else { (outer, position + 1) };
@@ -82,7 +85,8 @@ pub fn slice(call: &Call) -> Result<Value> {
 
 /// Crops first, so a reflection or a wrap sees only what is kept.
 pub fn pad(call: &Call, mode: PadMode) -> Result<Value> {
-    let (cx, mut x) = (call.cx, call.input(0)?.clone());
+    let cx = call.cx;
+    let mut x = call.input(0)?.clone();
     let amounts = pad_amounts(x.rank(), &call.input(1)?.to_tensor(cx)?, call.parameter(3)?.as_ref())?;
     for (axis, &(before, after)) in amounts.iter().enumerate() {
         let [before, after] = [before, after].map(|amount| amount.min(0).unsigned_abs() as usize);
@@ -124,10 +128,11 @@ pub fn concat(call: &Call, axis: usize) -> Result<Value> {
 
 pub fn range(call: &Call) -> Result<Value> {
     with_number!(call.input(0)?.dtype, T => {
-        let (start, step) = (call.input(0)?.first::<T>()?, call.input(2)?.first::<T>()?);
-        call.cx.build(Layout::dense(call.shape), 1, 1, &|first, out: &mut [T]| {
-            (first as i64..).zip(out).for_each(|(index, out)| *out = start.plus(step.times(index.cast())));
-            Ok(())
+            let start = call.input(0)?.first::<T>()?;
+    let step = call.input(2)?.first::<T>()?;
+            call.cx.build(Layout::dense(call.shape), 1, 1, &|first, out: &mut [T]| {
+                (first as i64..).zip(out).for_each(|(index, out)| *out = start.plus(step.times(index.cast())));
+                Ok(())
+            })
         })
-    })
 }

@@ -15,7 +15,8 @@ use crate::tensor::Layout;
 const SUMMED_AT_ONCE: usize = 4096;
 
 pub fn normalize(call: &Call, axes: &[isize], epsilon: f32, center: bool) -> Result<Value> {
-    let (cx, shape) = (call.cx, call.shape);
+    let cx = call.cx;
+    let shape = call.shape;
     let axes = resolve_axes(axes.iter().map(|&axis| axis as i64), shape.len())?;
     let rows = Rows::new(cx, call.input(0)?, &axes)?;
     let term = |index| call.optional(index).map(|term| term.broadcast(shape)).transpose();
@@ -29,7 +30,8 @@ pub fn normalize(call: &Call, axes: &[isize], epsilon: f32, center: bool) -> Res
         let row = |term: &Value| term.view(Layout { shape: row_shape.clone(), ..term.layout.clone() });
         term.as_ref().filter(|_| fused).map(|term| row(term).dense_in(cx, &rows.order)).transpose()
     };
-    let (scale, bias) = (one_row(&terms[0])?, one_row(&terms[1])?);
+    let scale = one_row(&terms[0])?;
+    let bias = one_row(&terms[1])?;
     let element_scale = scale.as_ref().map(Value::span).transpose()?;
     let element_bias = bias.as_ref().map(Value::span).transpose()?;
 

@@ -41,7 +41,8 @@ fn fold<T: Factor>(
     step: impl Fn(T, T) -> T + Sync,
     finish: &(dyn Fn(&Stretch, &mut [T]) + Sync),
 ) -> Result<Value> {
-    let (layout, channels) = (Layout::dense_in(call.shape, &Layout::channels_last(call.shape.len())), image.channels);
+    let layout = Layout::dense_in(call.shape, &Layout::channels_last(call.shape.len()));
+    let channels = image.channels;
     call.cx.build(layout, channels, 2, &|first, out: &mut [T]| {
         out.fill(start);
         image.stretches(first..first + out.len() / channels, &mut |stretch| {

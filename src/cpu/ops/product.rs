@@ -75,7 +75,8 @@ impl Product {
             }
             right => right,
         };
-        let (tiling, width) = (self.tiling(cx), self.groups * self.columns);
+        let tiling = self.tiling(cx);
+        let width = self.groups * self.columns;
         let bands = out.chunks_mut(self.rows * width).enumerate().flat_map(|(batch, mut rest)| {
             tiling.bands().map(move |rows| {
                 let out;
@@ -87,9 +88,11 @@ impl Product {
 
         if let Some(span) = tiling.span {
             cx.share(bands.flat_map(|(batch, rows, out)| self.cut(batch, rows, span, out)), |parts| {
-                let (mut worker, mut tile) = (worker(), cx.allocate::<T>(&[tiling.height(), span])?);
+                let mut worker = worker();
+                let mut tile = cx.allocate::<T>(&[tiling.height(), span])?;
                 for (part, out) in parts {
-                    let (tile, width) = (&mut tile[..part.rows.len() * part.columns.len()], part.columns.len());
+                    let tile = &mut tile[..part.rows.len() * part.columns.len()];
+                    let width = part.columns.len();
                     worker.multiply(&part, tile, width)?;
                     epilogue.activate(tile);
                     out.into_iter().zip(tile.chunks(width)).for_each(|(out, row)| out.copy_from_slice(row));
@@ -137,7 +140,8 @@ impl Product {
 
 impl<T: Factor> Left<T> for Deferred<'_, T> {
     fn gatherer<'a>(&'a self, cx: Context<'a>) -> Result<Gatherer<'a, T>> {
-        let (mut worker, columns) = (Worker::new(cx, *self, BAND), self.product.columns);
+        let mut worker = Worker::new(cx, *self, BAND);
+        let columns = self.product.columns;
         Ok(Box::new(move |batch, rows, out| {
             for (first, out) in rows.step_by(BAND).zip(out.chunks_mut(BAND * columns)) {
                 let part = Part { batch, group: 0, rows: first..first + out.len() / columns, columns: 0..columns };
@@ -158,11 +162,13 @@ impl<'a, T: Factor> Worker<'a, T> {
     /// `out` starts at the part's first element, and has `stride` elements from one row to the next.
     fn multiply(&mut self, part: &Part, out: &mut [T], stride: usize) -> Result<()> {
         let Product { groups, rows, depth, columns, .. } = self.of.product;
-        let (matrix, residual_stride) = (part.batch * groups + part.group, groups * columns);
+        let matrix = part.batch * groups + part.group;
+        let residual_stride = groups * columns;
         let a = self.left.get(matrix, part.rows.clone())?;
         for panel in pieces(part.columns.len(), panel_width(depth, columns)) {
             let first = part.columns.start + panel.start;
-            let (row, column) = (part.batch * rows + part.rows.start, part.group * columns + first);
+            let row = part.batch * rows + part.rows.start;
+            let column = part.group * columns + first;
             let epilogue = self.of.epilogue.from(column, row * residual_stride + column);
             let sink = Sink { out: &mut out[panel.start..], columns: panel.len(), stride, epilogue, residual_stride };
             self.gemm.multiply(a, self.of.right.panel(matrix, first..first + panel.len())?, sink)?;
@@ -196,11 +202,15 @@ mod tests {
         let Product { batches, groups, rows, depth, columns } = product;
         let a = matrices([batches * groups, rows, depth], 3, is_transposed);
         let b = matrices([batches * groups, depth, columns], 5, is_transposed);
-        let (width, of_a, of_b) = (groups * columns, a.list::<f32>()?, b.list::<f32>()?);
-        let (bias, residual) = (numbers(width, 2), numbers(batches * rows * width, 4));
+        let width = groups * columns;
+        let of_a = a.list::<f32>()?;
+        let of_b = b.list::<f32>()?;
+        let bias = numbers(width, 2);
+        let residual = numbers(batches * rows * width, 4);
         let element = |at: usize| {
-            let (matrix, row, column) =
-                (at / width / rows * groups + at % width / columns, at / width % rows, at % columns);
+            let matrix = at / width / rows * groups + at % width / columns;
+            let row = at / width % rows;
+            let column = at % columns;
             let term = |k| of_a[(matrix * rows + row) * depth + k] * of_b[(matrix * depth + k) * columns + column];
             (0..depth).map(term).sum::<f32>() + bias[at % width] + residual[at]
         };
@@ -234,7 +244,8 @@ mod tests {
             [3, 1, 67, 9, 530],
         ];
         for threads in [1, 3] {
-            let (host, memory) = (Host::new(Some(threads)), Memory::plain());
+            let host = Host::new(Some(threads));
+            let memory = Memory::plain();
             for [batches, groups, rows, depth, columns] in shapes {
                 let product = Product { batches, groups, rows, depth, columns };
                 for is_transposed in [false, true] {

@@ -28,7 +28,8 @@ pub fn arg_extreme(call: &Call, axis: usize, largest: bool, last: bool) -> Resul
 }
 
 pub fn top_k(call: &Call, axis: usize, largest: bool) -> Result<Vec<Value>> {
-    let (rows, k) = (Rows::new(call.cx, call.input(0)?, &[axis])?, call.shape[axis]);
+    let rows = Rows::new(call.cx, call.input(0)?, &[axis])?;
+    let k = call.shape[axis];
     // Each thread sorts the indices of one row at a time.
     let sorted = rows.value.len().min(rows.value.shape()[axis].saturating_mul(call.cx.threads()));
     let _sorted = call.cx.memory.hold(sorted as u64 * size_of::<usize>() as u64)?;
@@ -62,8 +63,10 @@ fn best_first(
 }
 
 pub fn non_max_suppression(call: &Call, centered: bool) -> Result<Value> {
-    let (boxes, scores) = (call.input(0)?.dense(call.cx)?, call.input(1)?.dense(call.cx)?);
-    let (classes, count) = (scores.shape()[1], scores.shape()[2]);
+    let boxes = call.input(0)?.dense(call.cx)?;
+    let scores = call.input(1)?.dense(call.cx)?;
+    let classes = scores.shape()[1];
+    let count = scores.shape()[2];
     let most = usize::try_from(call.optional(2).map_or(Ok(0), Value::first::<i64>)?).unwrap_or(0);
     let most_overlap = call.optional(3).map_or(Ok(0.0), Value::first::<f32>)?;
     let least_score = call.optional(4).map(Value::first::<f32>).transpose()?;
@@ -75,7 +78,8 @@ pub fn non_max_suppression(call: &Call, centered: bool) -> Result<Value> {
     let mut selected = reserved(most_numbers)?;
     let mut kept: Vec<Rectangle> = reserved(most.min(count))?;
     for (row, scores) in scores.span::<f32>()?.chunks_exact(count.max(1)).enumerate() {
-        let (image, class) = (row / classes, row % classes);
+        let image = row / classes;
+        let class = row % classes;
         let qualifies = |&index: &usize| least_score.is_none_or(|least| scores[index] > least);
         kept.clear();
         for index in best_first(count, count, qualifies, &|a, b| compare(scores[b], scores[a]))? {

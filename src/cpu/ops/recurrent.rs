@@ -24,8 +24,10 @@ struct Dense<T> {
 impl<T: Float> Dense<T> {
     /// The `gates` of input 1 (`w`) or 2 (`r`).
     fn new(call: &Call, input: usize, direction: usize, gates: Range<usize>) -> Result<Self> {
-        let (all, hidden) = (call.input(input)?, call.input(2)?.shape()[2]);
-        let (first, count) = (gates.start * hidden, gates.len() * hidden);
+        let all = call.input(input)?;
+        let hidden = call.input(2)?.shape()[2];
+        let first = gates.start * hidden;
+        let count = gates.len() * hidden;
         let arrange = || Ok(all.narrow(0, direction, 1).narrow(1, first, count).permute(&[0, 2, 1]));
         let bias = match call.optional(3) {
             Some(bias) => bias.narrow(0, direction, 1).narrow(1, (input - 1) * all.shape()[1] + first, count).list()?,
@@ -58,8 +60,11 @@ pub fn pack<T: Float>(call: &Call, recurrence: &Recurrence) -> Result<()> {
 }
 
 pub fn recurrent<T: Float>(call: &Call, recurrence: &Recurrence) -> Result<Vec<Value>> {
-    let (cx, x) = (call.cx, call.input(0)?);
-    let (steps, batch, hidden) = (call.shape[0], call.shape[2], call.shape[3]);
+    let cx = call.cx;
+    let x = call.input(0)?;
+    let steps = call.shape[0];
+    let batch = call.shape[2];
+    let hidden = call.shape[3];
     let x = x.reshape(cx, &[steps * batch, x.shape()[2]])?;
     let lengths = call.optional(4).map_or_else(|| filled(batch, steps as i64), Value::list)?;
     for &length in &lengths {
@@ -76,7 +81,9 @@ pub fn recurrent<T: Float>(call: &Call, recurrence: &Recurrence) -> Result<Vec<V
         rows.filter(|(_, length)| **length == 0).for_each(|(row, _)| row.fill(T::default()));
         Ok(state)
     };
-    let (mut y, mut h, mut c) = (cx.allocate::<T>(call.shape)?, initial(5)?, initial(6)?);
+    let mut y = cx.allocate::<T>(call.shape)?;
+    let mut h = initial(5)?;
+    let mut c = initial(6)?;
     y.fill(T::default());
 
     let states = h.chunks_exact_mut(batch * hidden).zip(c.chunks_exact_mut(batch * hidden));
@@ -126,12 +133,16 @@ impl<'a, T: Float> Layer<'a, T> {
 
     /// Advances the `active` rows of `h` and `c`. `gates` holds what the input adds to each gate.
     fn step(&self, cx: Context, gates: &mut [T], h: &mut [T], c: &mut [T], active: &[usize]) -> Result<()> {
-        let (hidden, width, state_width) = (self.hidden, self.of_input.bias.len(), self.of_state.bias.len());
+        let hidden = self.hidden;
+        let width = self.of_input.bias.len();
+        let state_width = self.of_state.bias.len();
         let shape = [h.len() / hidden, hidden];
         let of_state = self.of_state.apply(cx, Matrix::dense(h, shape))?;
         for &row in active {
-            let (gates, of_state) = (&mut gates[row * width..][..width], &of_state[row * state_width..][..state_width]);
-            let (h, c) = (&mut h[row * hidden..][..hidden], &mut c[row * hidden..][..hidden]);
+            let gates = &mut gates[row * width..][..width];
+            let of_state = &of_state[row * state_width..][..state_width];
+            let h = &mut h[row * hidden..][..hidden];
+            let c = &mut c[row * hidden..][..hidden];
             match self.recurrence.cell {
                 Cell::Rnn => {
                     add(gates, of_state);
@@ -173,7 +184,8 @@ impl<'a, T: Float> Layer<'a, T> {
 
     fn lstm(&self, gates: &mut [T], h: &mut [T], c: &mut [T]) {
         let (switches, rest) = gates.split_at_mut(2 * self.hidden);
-        let ((input, output), (forget, cell)) = (switches.split_at_mut(self.hidden), rest.split_at_mut(self.hidden));
+        let (input, output) = switches.split_at_mut(self.hidden);
+        let (forget, cell) = rest.split_at_mut(self.hidden);
         let open = |gate: &mut [T], peephole: usize, c: &[T]| {
             add_products(gate, self.peepholes.as_ref().map_or(&[], |all| &all[peephole * self.hidden..]), c);
             self.activate(0, gate);

@@ -15,7 +15,8 @@ const LANES: usize = 16;
 const COLUMNS: usize = 256;
 
 pub fn reduce(call: &Call, kind: Reduction) -> Result<Value> {
-    let (cx, x) = (call.cx, call.input(0)?);
+    let cx = call.cx;
+    let x = call.input(0)?;
     let blocks = Blocks::new(cx, x, &reduced_axes(x.rank(), call.parameter(1)?.as_ref())?)?;
     let count = if kind == Reduction::Mean { blocks.len } else { 1 };
     let reduced = match (kind, x.dtype) {
@@ -73,7 +74,9 @@ impl Blocks {
         merge: impl Fn(A, A) -> A + Sync,
         finish: impl Fn(A) -> T + Sync,
     ) -> Result<Value> {
-        let (data, len, inner) = (self.value.span::<T>()?, self.len, self.inner);
+        let data = self.value.span::<T>()?;
+        let len = self.len;
+        let inner = self.inner;
         let add = |totals: &mut [A], row: &[T]| {
             totals.iter_mut().zip(row).for_each(|(total, &x)| *total = merge(*total, widen(x)));
         };
@@ -91,11 +94,15 @@ impl Blocks {
         }
         cx.build(self.out.clone(), 1, len.min(32), &|mut at, mut out: &mut [T]| {
             while !out.is_empty() {
-                let (block, column, head) = (at / inner, at % inner, COLUMNS.min(out.len()));
-                let (width, mut totals) = (head.min(inner - column), [start; COLUMNS]);
+                let block = at / inner;
+                let column = at % inner;
+                let head = COLUMNS.min(out.len());
+                let width = head.min(inner - column);
+                let mut totals = [start; COLUMNS];
                 (0..len).for_each(|row| add(&mut totals[..width], &data[(block * len + row) * inner + column..]));
                 out.iter_mut().zip(&totals[..width]).for_each(|(out, &total)| *out = finish(total));
-                (at, out) = (at + width, &mut out[width..]);
+                at += width;
+                out = &mut out[width..];
             }
             Ok(())
         })
@@ -106,11 +113,12 @@ pub fn cumulative_sum(call: &Call, exclusive: bool, reverse: bool) -> Result<Val
     let x = call.input(0)?;
     let rows = Rows::new(call.cx, x, &[resolve_axis(call.input(1)?.first()?, x.rank())?])?;
     with_number!(x.dtype, T => rows.rewrite(call.cx, &|row: &mut [T]| {
-        let mut total = T::default();
-        for step in 0..row.len() {
-            let (at, before) = (if reverse { row.len() - 1 - step } else { step }, total);
-            total = total.plus(row[at]);
-            row[at] = if exclusive { before } else { total };
-        }
-    }))
+            let mut total = T::default();
+            for step in 0..row.len() {
+                let at = if reverse { row.len() - 1 - step } else { step };
+    let before = total;
+                total = total.plus(row[at]);
+                row[at] = if exclusive { before } else { total };
+            }
+        }))
 }

@@ -9,7 +9,8 @@ use crate::error::Result;
 use crate::graph::{Filter, Resampling, Taps};
 
 pub fn resize(call: &Call, resampling: &Resampling) -> Result<Value> {
-    let (cx, mut x) = (call.cx, call.input(0)?.clone());
+    let cx = call.cx;
+    let mut x = call.input(0)?.clone();
     let scales = call.optional(1).map(Value::list::<f32>).transpose()?;
     // Axes that shrink go first, so that nothing in between is larger than both ends. Of those that grow the innermost
     // goes first: it moves the shortest runs, and should have the fewest to move.
@@ -17,7 +18,8 @@ pub fn resize(call: &Call, resampling: &Resampling) -> Result<Value> {
     let mut axes: Vec<_> = order.iter().copied().rev().collect();
     axes.sort_by_key(|&axis| call.shape[axis] > x.shape()[axis]);
     for axis in axes {
-        let (size, scale) = (call.shape[axis], scales.as_ref().map(|scales| scales[axis]));
+        let size = call.shape[axis];
+        let scale = scales.as_ref().map(|scales| scales[axis]);
         // A tap takes 8 bytes, and a filter has about four at most for each position of the longer side.
         let is_nearest = matches!(resampling.filter, Filter::Nearest(_));
         let most_taps = if is_nearest { size as u64 } else { 4 * size.max(x.shape()[axis]) as u64 };

@@ -43,7 +43,8 @@ pub fn is_block<'a>(ops: impl Iterator<Item = &'a Op> + Clone) -> bool {
 pub fn compute(layers: &[Layer]) -> Result<Value> {
     for cut in 1..layers.len() {
         if !joins(&layers[cut - 1], &layers[cut])? {
-            let (mut inputs, mut rest) = (layers[cut].call.inputs.to_vec(), layers[cut..].to_vec());
+            let mut inputs = layers[cut].call.inputs.to_vec();
+            let mut rest = layers[cut..].to_vec();
             inputs[0] = Some(compute(&layers[..cut])?);
             rest[0].call.inputs = &inputs;
             return compute(&rest);
@@ -54,7 +55,8 @@ pub fn compute(layers: &[Layer]) -> Result<Value> {
         [layer] => layer.compute(),
         [first, rest @ ..] if first.is_depthwise() => finish(None, first, rest.first()),
         [first, second, rest @ ..] => first.with_epilogue(|epilogue| {
-            let (product, right) = (first.product()?, &weights(&first.call, 1)?);
+            let product = first.product()?;
+            let right = &weights(&first.call, 1)?;
             first.with_windows(|left| finish(Some(&Deferred { product, left, right, epilogue }), second, rest.first()))
         }),
     }

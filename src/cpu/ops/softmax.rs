@@ -27,7 +27,8 @@ impl SimdOp for Softmax<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        let (Self { row, log }, ops) = (self, isa.f32());
+        let Self { row, log } = self;
+        let ops = isa.f32();
         let (whole, rest) = row.split_at_mut(row.len() / ops.len() * ops.len());
         let mut highest = ops.splat(f32::NEG_INFINITY);
         for part in whole.chunks_exact(ops.len()) {
@@ -47,7 +48,8 @@ impl SimdOp for Softmax<'_> {
         if !rest.is_empty() {
             let powers = Exp::apply(isa, ops.sub(ops.load_pad(rest).0, ops.splat(highest)));
             for (x, power) in rest.iter_mut().zip(powers.to_array()) {
-                (sum, *x) = (sum + power, if log { *x } else { power });
+                sum += power;
+                *x = if log { *x } else { power };
             }
         }
 

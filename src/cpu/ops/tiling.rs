@@ -28,7 +28,8 @@ impl Tiling {
         if threads == 1 {
             return tallest;
         }
-        let (few, many) = (FEW * threads, MANY * threads);
+        let few = FEW * threads;
+        let many = MANY * threads;
         // A thread with whole bands reads all the weights, but mostly rows that its own core wrote.
         let has_small_weights = depth * columns <= rows.saturating_mul(depth + columns);
         let whole = if has_small_weights { tallest.with_bands(few.div_ceil(batches), threads) } else { tallest };
@@ -49,7 +50,8 @@ impl Tiling {
 
     /// The rows of each band of a batch. Their heights differ by a tile at most.
     pub fn bands(self) -> impl Iterator<Item = Range<usize>> {
-        let (tiles, bands) = (self.rows.div_ceil(ROWS) as u64, self.bands as u64);
+        let tiles = self.rows.div_ceil(ROWS) as u64;
+        let bands = self.bands as u64;
         let start = move |band: usize| self.rows.min((band as u64 * tiles / bands) as usize * ROWS);
         (0..self.bands).map(move |band| start(band)..start(band + 1))
     }
@@ -68,7 +70,8 @@ mod tests {
     fn bands_cover_the_rows_and_none_is_empty_or_too_tall() {
         for (rows, threads) in (1..900).flat_map(|rows| [1, 2, 3, 4, 16, 64].map(|threads| (rows, threads))) {
             for (depth, columns) in [(16, 24), (960, 160)] {
-                let (tiling, mut end) = (Tiling::of([1, 1], [rows, depth, columns], threads), 0);
+                let tiling = Tiling::of([1, 1], [rows, depth, columns], threads);
+                let mut end = 0;
                 assert!(tiling.height() <= BAND, "{tiling:?}");
                 for band in tiling.bands() {
                     assert!(band.start == end && (1..=tiling.height()).contains(&band.len()), "{band:?} of {tiling:?}");

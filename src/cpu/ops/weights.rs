@@ -29,15 +29,18 @@ pub enum Weights {
 impl Weights {
     /// Packs `matrices`, `[..., depth, columns]`, if that is worth doing.
     pub fn pack(cx: Context, matrices: Value) -> Result<Self> {
-        let (depth, columns) = (matrices.shape()[matrices.rank() - 2], matrices.shape()[matrices.rank() - 1]);
+        let depth = matrices.shape()[matrices.rank() - 2];
+        let columns = matrices.shape()[matrices.rank() - 1];
         if matrices.dtype != DType::F32 || matrices.len() == 0 || columns < NARROWEST {
             return Ok(Self::Plain(matrices));
         }
         let strips = Strips::of_this_processor();
-        let (count, len) = (matrices.len() / (depth * columns), strips.len([depth, columns]));
+        let count = matrices.len() / (depth * columns);
+        let len = strips.len([depth, columns]);
         let slack = CACHE_LINE / size_of::<f32>();
         let mut values = filled(count.saturating_mul(len).saturating_add(slack), 0.0)?;
-        let (start, width) = (values.as_ptr().align_offset(CACHE_LINE).min(slack), panel_width(depth, columns));
+        let start = values.as_ptr().align_offset(CACHE_LINE).min(slack);
+        let width = panel_width(depth, columns);
         let panels = values[start..].chunks_exact_mut(len).take(count).enumerate().flat_map(|(matrix, out)| {
             out.chunks_mut(strips.len([depth, width])).zip(pieces(columns, width)).map(move |panel| (matrix, panel))
         });

@@ -22,13 +22,16 @@ struct Run {
 
 impl<T: Factor> Left<T> for Windows<'_, T> {
     fn gatherer<'a>(&'a self, _: Context<'a>) -> Result<Gatherer<'a, T>> {
-        let (image, channels) = (&self.image, self.image.channels / self.groups);
-        let (depth, mut runs) = (image.kernel_len() * channels, Vec::<Run>::new());
+        let image = &self.image;
+        let channels = self.image.channels / self.groups;
+        let depth = image.kernel_len() * channels;
+        let mut runs = Vec::<Run>::new();
         copier(move |group, rows, band: &mut [T]| {
             image.stretches(rows, &mut |stretch| {
                 runs.clear();
                 for tap in stretch.taps {
-                    let (from, to) = (tap.start + group * channels, tap.index * channels);
+                    let from = tap.start + group * channels;
+                    let to = tap.index * channels;
                     match runs.last_mut() {
                         Some(run) if (run.from + run.len, run.to + run.len) == (from, to) => run.len += channels,
                         _ => runs.push(Run { from, to, len: channels }),
@@ -53,7 +56,8 @@ fn copy<'a, T: Factor>(len: usize, pairs: impl Iterator<Item = (&'a [T], &'a mut
     /// As two pieces of a fixed size, which may overlap.
     #[inline(always)]
     fn ends<T: Copy, const PIECE: usize>(source: &[T], out: &mut [T], len: usize) {
-        let (source, out) = (&source[..len], &mut out[..len]);
+        let source = &source[..len];
+        let out = &mut out[..len];
         out[..PIECE].copy_from_slice(&source[..PIECE]);
         out[len - PIECE..].copy_from_slice(&source[len - PIECE..]);
     }

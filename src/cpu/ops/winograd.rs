@@ -48,11 +48,14 @@ pub fn suits(weight: &Value, window: &Window, groups: usize) -> bool {
 pub fn weights(call: &Call) -> Result<Weights> {
     call.packed.weights(call.cx, [1, 1], || {
         let weight = call.input(1)?.dense_in(call.cx, &Layout::channels_last(4))?;
-        let (filters, channels, taps) = (weight.shape()[0], weight.shape()[1], weight.span::<f32>()?);
+        let filters = weight.shape()[0];
+        let channels = weight.shape()[1];
+        let taps = weight.span::<f32>()?;
         let layout = Layout::dense(&[filters, POINTS, channels]);
         let points = call.cx.build(layout, channels, 9, &|first, out: &mut [f32]| {
             for (at, out) in (first..).zip(out.chunks_exact_mut(channels)) {
-                let (down, across) = (FROM_TAPS[at % POINTS / 4], FROM_TAPS[at % 4]);
+                let down = FROM_TAPS[at % POINTS / 4];
+                let across = FROM_TAPS[at % 4];
                 out.fill(0.0);
                 for (tap, taps) in taps[at / POINTS * 9 * channels..].chunks_exact(channels).take(9).enumerate() {
                     let share = down[tap / 3] * across[tap % 3];
@@ -67,11 +70,17 @@ pub fn weights(call: &Call) -> Result<Weights> {
 
 /// The output, channels last. None if a sum is not finite: the differences here make NaN of what may be an infinity.
 pub fn conv(call: &Call, [_, down, across]: [Slide; 3], epilogue: &Epilogue<f32>) -> Result<Option<Buffer<f32>>> {
-    let (cx, weights, x) = (call.cx, weights(call)?, channels_last(call.cx, call.input(0)?)?);
-    let (images, channels, filters) = (x.shape()[0], x.shape()[1], epilogue.bias.len());
-    let (high, wide) = (down.output.div_ceil(2), across.output.div_ceil(2));
+    let cx = call.cx;
+    let weights = weights(call)?;
+    let x = channels_last(call.cx, call.input(0)?)?;
+    let images = x.shape()[0];
+    let channels = x.shape()[1];
+    let filters = epilogue.bias.len();
+    let high = down.output.div_ceil(2);
+    let wide = across.output.div_ceil(2);
     let mut out = cx.allocate::<f32>(&[images, down.output, across.output, filters])?;
-    let (zeros, is_finite) = (filled(channels.max(POINTS * filters), 0.0)?, AtomicBool::new(true));
+    let zeros = filled(channels.max(POINTS * filters), 0.0)?;
+    let is_finite = AtomicBool::new(true);
     let first_line = |row: usize| row / high * down.output + row % high * 2;
     let line_len = across.output * filters;
 
@@ -82,7 +91,8 @@ pub fn conv(call: &Call, [_, down, across]: [Slide; 3], epilogue: &Epilogue<f32>
         let points = product.run(cx, &tiles, &weights, &Epilogue::new(&zeros, None, None))?;
         cx.share((first_line(rows.start)..).zip(out.chunks_exact_mut(line_len)), |lines| {
             for (line, out) in lines {
-                let (image, y) = (line / down.output, line % down.output);
+                let image = line / down.output;
+                let y = line % down.output;
                 let points = &points[(image * high + y / 2 - rows.start) * wide * POINTS * filters..];
                 if !(Line { points, y: y % 2, epilogue: epilogue.from(0, line * line_len), out }).dispatch() {
                     is_finite.store(false, Ordering::Relaxed);
@@ -93,15 +103,18 @@ pub fn conv(call: &Call, [_, down, across]: [Slide; 3], epilogue: &Epilogue<f32>
         })
     };
 
-    let (rows, threads) = (images * high, cx.threads());
+    let rows = images * high;
+    let threads = cx.threads();
     if rows < threads || rows * wide < OWN_TILES * threads {
         fill(cx, 0..rows, &mut out)?;
     } else {
         // A job is a few rows of tiles, whose products are still in its core's cache when it sums them.
-        let (count, mut rest) = ((rows * wide).div_ceil(2 * BAND).next_multiple_of(threads).min(rows), &mut out[..]);
+        let count = (rows * wide).div_ceil(2 * BAND).next_multiple_of(threads).min(rows);
+        let mut rest = &mut out[..];
         let start = |job: usize| (job as u64 * rows as u64 / count as u64) as usize;
         let jobs = (0..count).map(|job| {
-            let (rows, out) = (start(job)..start(job + 1), std::mem::take(&mut rest));
+            let rows = start(job)..start(job + 1);
+            let out = std::mem::take(&mut rest);
             let len = (first_line(rows.end) - first_line(rows.start)) * line_len;
             let own;
             (own, rest) = out.split_at_mut(len);
@@ -131,8 +144,10 @@ impl SimdOp for Line<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) -> bool {
-        let (ops, filters) = (isa.f32(), self.epilogue.bias.len());
-        let (down, mut nothing) = (ops.splat(TO_PIXELS[self.y]), ops.zero());
+        let ops = isa.f32();
+        let filters = self.epilogue.bias.len();
+        let down = ops.splat(TO_PIXELS[self.y]);
+        let mut nothing = ops.zero();
         for (x, out) in self.out.chunks_exact_mut(filters).enumerate() {
             let across = ops.splat(TO_PIXELS[x % 2]);
             let points = &self.points[(x / 2 * POINTS + self.y * 4 + x % 2) * filters..];
@@ -197,15 +212,21 @@ impl SimdOp for Gather<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        let (ops, &Tiles { x, data, slides: [down, across], first_row, zeros }) = (isa.f32(), self.tiles);
-        let (strides, channels) = ([0, 2, 3].map(|axis| x.layout.strides[axis]), x.shape()[1]);
-        let ((ys, down_sign), (xs, across_sign)) = (FROM_INPUTS[self.point / 4], FROM_INPUTS[self.point % 4]);
-        let (down_sign, across_sign) = (ops.splat(down_sign), ops.splat(across_sign));
-        let (high, wide) = (down.output.div_ceil(2), across.output.div_ceil(2));
+        let ops = isa.f32();
+        let &Tiles { x, data, slides: [down, across], first_row, zeros } = self.tiles;
+        let strides = [0, 2, 3].map(|axis| x.layout.strides[axis]);
+        let channels = x.shape()[1];
+        let (ys, down_sign) = FROM_INPUTS[self.point / 4];
+        let (xs, across_sign) = FROM_INPUTS[self.point % 4];
+        let down_sign = ops.splat(down_sign);
+        let across_sign = ops.splat(across_sign);
+        let high = down.output.div_ceil(2);
+        let wide = across.output.div_ceil(2);
         let inside = |slide: Slide, at: usize| at.checked_add_signed(-slide.before).filter(|&at| at < slide.input);
         let mut outs = self.out.chunks_exact_mut(channels);
         for row in self.rows.start / wide..self.rows.end.div_ceil(wide) {
-            let (image, y) = ((first_row + row) / high, (first_row + row) % high * 2);
+            let image = (first_row + row) / high;
+            let y = (first_row + row) % high * 2;
             let [upper, lower] = ys.map(|it| Some(image * strides[0] + inside(down, y + it)? * strides[1]));
             let columns = self.rows.start.saturating_sub(row * wide)..wide.min(self.rows.end - row * wide);
             for (column, out) in columns.zip(&mut outs) {

@@ -156,7 +156,8 @@ fn center_crop(
 /// The arithmetic of [`Letterbox::new`](crate::Letterbox::new), on both sides at once.
 fn letterbox(b: &Builder, x: ValueId, filter: ResizeFilter, height: i64, width: i64, grey: u8) -> Result<ValueId> {
     let shape = b.shape(x)?;
-    let (sides, others) = (b.gather(shape, 0, [1, 2])?, b.max(b.gather(shape, 0, [2, 1])?, 1)?);
+    let sides = b.gather(shape, 0, [1, 2])?;
+    let others = b.max(b.gather(shape, 0, [2, 1])?, 1)?;
     let scaled = b.div(b.add(b.mul(sides, [width, height])?, b.div(others, 2)?)?, others)?;
     let fitted = b.min(b.max(scaled, 1)?, [height, width])?;
     let bars = b.sub([height, width], fitted)?;

@@ -16,7 +16,8 @@ pub fn pool(
     pooling: &Pooling,
     input: impl Fn(&str) -> Result<ValueId>,
 ) -> Result<ValueId> {
-    let (dtype, rank) = (b.dtype(output), b.rank(output)?);
+    let dtype = b.dtype(output);
+    let rank = b.rank(output)?;
     ensure!(dtype.is_float(), InvalidInput, "it does not hold floats");
     ensure!(rank == 3, InvalidInput, "it has {rank} axes, not those of [N,tokens,features]");
     let x = b.float_of(output)?;

@@ -160,7 +160,8 @@ impl Builder<'_> {
 
     /// Moves one axis, and keeps the others in their order.
     pub fn move_axis(&self, x: ValueId, from: i64, to: i64) -> Result<ValueId> {
-        let (from, to) = (self.axis(x, from)?, self.axis(x, to)?);
+        let from = self.axis(x, from)?;
+        let to = self.axis(x, to)?;
         let mut order: Vec<_> = (0..self.rank(x)?).filter(|&axis| axis != from).collect();
         order.insert(to, from);
         if from == to { Ok(x) } else { self.transpose(x, order) }

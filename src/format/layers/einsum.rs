@@ -75,7 +75,9 @@ fn output_labels(terms: &[Term], given: Option<&str>) -> Result<Vec<Label>> {
 
 /// Takes the diagonal where a label repeats, and sums over the axes that are not `needed`.
 fn simplify(n: &Builder, term: &Term, needed: &[Label]) -> Result<Term> {
-    let (mut value, mut labels, mut summed) = (term.value, Vec::new(), Vec::new());
+    let mut value = term.value;
+    let mut labels = Vec::new();
+    let mut summed = Vec::new();
     for (axis, label) in term.labels.iter().enumerate() {
         let twin = term.labels[..axis].iter().position(|other| other == label);
         if let Some(twin) = twin {
@@ -96,13 +98,14 @@ fn contract(n: &Builder, a: &Term, b: &Term, needed: &[Label]) -> Result<Term> {
     // The term as a stack of matrices, and the sizes of the axes that went into their rows and their columns.
     let matrices = |term, rows: &[Label], columns: &[Label]| {
         let x = arrange(n, term, &[&batch, rows, columns].concat())?;
-        let (middle, end) = (start + rows.len() as i64, term.labels.len() as i64);
+        let middle = start + rows.len() as i64;
+        let end = term.labels.len() as i64;
         let stack =
             n.reshape_to(x, &[n.shape_part(x, 0, start)?, n.count(x, start, middle)?, n.count(x, middle, end)?])?;
         Ok((stack, n.shape_part(x, start, middle)?, n.shape_part(x, middle, end)?))
     };
-    let ((left, row_sizes, _), (right, _, column_sizes)) =
-        (matrices(a, &rows, &summed)?, matrices(b, &summed, &columns)?);
+    let (left, row_sizes, _) = matrices(a, &rows, &summed)?;
+    let (right, _, column_sizes) = matrices(b, &summed, &columns)?;
     let product = n.matmul(left, right)?;
     let value = n.reshape_to(product, &[n.shape_part(product, 0, start)?, row_sizes, column_sizes])?;
     Ok(Term { value, labels: [batch, rows, columns].concat() })

@@ -12,7 +12,8 @@ impl Builder<'_> {
         // Above 63 only the bases 0, 1 and -1 do not overflow, and for those the parity is enough.
         let size = self.unary(Unary::Abs, exponent)?;
         let bits = self.min(size, self.add(self.and(size, 1)?, 62)?)?;
-        let (mut power, mut square) = (self.value(1), base);
+        let mut power = self.value(1);
+        let mut square = base;
         for bit in 0..6 {
             power = self.mul(power, self.select(self.equal(self.and(bits, 1_i64 << bit)?, 0)?, 1, square)?)?;
             // A square that no higher bit needs could overflow, which a GPU reports.

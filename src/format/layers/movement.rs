@@ -39,7 +39,8 @@ impl Builder<'_> {
 
     /// Reverses the first elements along `axis`: as many as `lengths` has for each position of `batch_axis`.
     pub fn reverse_sequence(&self, x: ValueId, lengths: ValueId, axis: i64, batch_axis: i64) -> Result<ValueId> {
-        let (places, lengths) = (self.positions(x, axis)?, self.along(lengths, x, batch_axis)?);
+        let places = self.positions(x, axis)?;
+        let lengths = self.along(lengths, x, batch_axis)?;
         let sources = self.select(self.less(places, lengths)?, self.sub(self.sub(lengths, 1)?, places)?, places)?;
         self.apply(Op::GatherElements { axis: axis as isize }, &[x, self.expand(sources, self.shape(x)?)?])
     }
@@ -62,9 +63,12 @@ impl Builder<'_> {
         let rank = self.rank(x)? as i64;
         let fits = self.size(repeats, 0).is_none_or(|count| count as i64 == rank);
         ensure!(fits, InvalidModel, "there must be one count of repeats for each of the {rank} axes");
-        let (mut new_axes, mut spread, mut merged) = (Vec::new(), Vec::new(), Vec::new());
+        let mut new_axes = Vec::new();
+        let mut spread = Vec::new();
+        let mut merged = Vec::new();
         for axis in 0..rank {
-            let (size, times) = (self.dim(x, axis)?, self.gather(repeats, 0, [axis])?);
+            let size = self.dim(x, axis)?;
+            let times = self.gather(repeats, 0, [axis])?;
             let repeated = self.known_int(times) != Some(1);
             if repeated {
                 new_axes.push(spread.len() as i64);
@@ -89,7 +93,8 @@ impl Builder<'_> {
     /// channels, as in PyTorch's pixel shuffle.
     pub fn depth_to_space(&self, x: ValueId, block: i64, channel_major: bool) -> Result<ValueId> {
         let [batch, channels, height, width] = self.image_dims(x)?;
-        let (square, depth) = (self.value([block, block]), self.div(channels, block * block)?);
+        let square = self.value([block, block]);
+        let depth = self.div(channels, block * block)?;
         let (split, order) =
             if channel_major { ([depth, square], [0, 1, 4, 2, 5, 3]) } else { ([square, depth], [0, 3, 4, 1, 5, 2]) };
         let moved = self.transpose(self.reshape_to(x, &[batch, split[0], split[1], height, width])?, order)?;
@@ -99,7 +104,9 @@ impl Builder<'_> {
     /// The inverse of [`Self::depth_to_space`].
     pub fn space_to_depth(&self, x: ValueId, block: i64, channel_major: bool) -> Result<ValueId> {
         let [batch, channels, height, width] = self.image_dims(x)?;
-        let (rows, columns, side) = (self.div(height, block)?, self.div(width, block)?, self.value([block]));
+        let rows = self.div(height, block)?;
+        let columns = self.div(width, block)?;
+        let side = self.value([block]);
         let order = if channel_major { [0, 1, 3, 5, 2, 4] } else { [0, 3, 5, 1, 2, 4] };
         let moved = self.transpose(self.reshape_to(x, &[batch, channels, rows, side, columns, side])?, order)?;
         self.reshape_to(moved, &[batch, self.mul(channels, block * block)?, rows, columns])

@@ -29,11 +29,13 @@ impl Builder<'_> {
         window: &Window,
     ) -> Result<ValueId> {
         let Padding::Explicit(pads) = &window.padding else { bail!(InvalidModel, "its pads are negative") };
-        let (plane, taps) = (self.shape_part(shifts, 2, 4)?, self.value([kernel[0] as i64, kernel[1] as i64]));
+        let plane = self.shape_part(shifts, 2, 4)?;
+        let taps = self.value([kernel[0] as i64, kernel[1] as i64]);
         let shifts = self.reshape_to(shifts, &[self.dim(shifts, 0)?, taps, self.value([2]), plane])?;
         // Each is `[N, kernel height, kernel width, height, width]`.
         let places = |axis: usize| {
-            let (size, (before, after)) = (self.dim(x, axis as i64 + 2)?, pads[axis]);
+            let size = self.dim(x, axis as i64 + 2)?;
+            let (before, after) = pads[axis];
             let regular = self.taps(self.add(size, before as i64 + after as i64)?, kernel, window, axis)?;
             let regular = self.unsqueeze(self.cast(regular, DType::F32)?, if axis == 0 { [1, 3] } else { [0, 2] })?;
             let centres = self.add(self.gather(shifts, 3, axis as i64)?, self.add(regular, 0.5 - before as f32)?)?;
@@ -54,7 +56,8 @@ impl Builder<'_> {
     /// The place that each tap reads at each position along a padded axis of `size`, as `[taps, positions]`.
     fn taps(&self, size: ValueId, kernel: &[usize], window: &Window, axis: usize) -> Result<ValueId> {
         window.check(axis, kernel[axis])?;
-        let (stride, dilation) = (window.strides[axis] as i64, window.dilations[axis] as i64);
+        let stride = window.strides[axis] as i64;
+        let dilation = window.dilations[axis] as i64;
         let positions = self.div(self.add(size, stride - reach(window, kernel, axis))?, stride)?;
         let offsets = self.unsqueeze(self.mul(self.iota(kernel[axis] as i64)?, dilation)?, [1])?;
         self.add(offsets, self.mul(self.iota(positions)?, stride)?)

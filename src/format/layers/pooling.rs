@@ -26,7 +26,8 @@ impl Builder<'_> {
         if count == 1 {
             return self.reduce(kind, x, [axis], true);
         }
-        let (size, windows) = (self.dim(x, axis)?, self.unsqueeze(self.iota(count)?, [1])?);
+        let size = self.dim(x, axis)?;
+        let windows = self.unsqueeze(self.iota(count)?, [1])?;
         let starts = self.div(self.mul(windows, size)?, count)?;
         let ends = self.div(self.add(self.mul(self.add(windows, 1)?, size)?, count - 1)?, count)?;
         let lengths = self.sub(ends, starts)?;

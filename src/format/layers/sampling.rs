@@ -70,7 +70,8 @@ pub fn affine_grid(n: &Builder, theta: ValueId, size: ValueId, corners: bool) ->
     let mut columns = Vec::new();
     for axis in (0..axes).rev() {
         let count = n.gather(extent, 0, axis)?;
-        let (index, count) = (n.cast(n.iota(count)?, DType::F32)?, n.cast(count, DType::F32)?);
+        let index = n.cast(n.iota(count)?, DType::F32)?;
+        let count = n.cast(count, DType::F32)?;
         let fraction = match corners {
             true => n.div(index, n.max(n.sub(count, 1.0)?, 1.0)?)?,
             false => n.div(n.add(index, 0.5)?, count)?,
@@ -86,13 +87,15 @@ pub fn affine_grid(n: &Builder, theta: ValueId, size: ValueId, corners: bool) ->
 /// The taps along one axis of `size`, for places that run from -1 to 1.
 fn axis_taps(n: &Builder, place: ValueId, size: ValueId, sampler: Sampler) -> Result<Vec<Tap>> {
     use Outside::*;
-    let (Sampler { width, outside, corners }, last) = (sampler, n.sub(size, 1)?);
+    let Sampler { width, outside, corners } = sampler;
+    let last = n.sub(size, 1)?;
     let span = n.cast(if corners { last } else { size }, DType::F32)?;
     let place = n.mul(n.sub(n.mul(n.add(place, 1.0)?, span)?, if corners { 0.0 } else { 1.0 })?, 0.5)?;
     // Far places stay far, and within what an integer can hold.
     let place = n.unary(Unary::Clip { min: -1e9, max: 1e9 }, place)?;
     let base = n.unary(if width == 1 { Unary::Round } else { Unary::Floor }, place)?;
-    let (fraction, base) = (n.sub(place, base)?, n.cast(base, DType::I64)?);
+    let fraction = n.sub(place, base)?;
+    let base = n.cast(base, DType::I64)?;
 
     let tap = |offset: i64| {
         let distance = n.unary(Unary::Abs, n.sub(fraction, offset as f32)?)?;

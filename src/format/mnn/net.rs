@@ -106,7 +106,8 @@ impl<'a> Body<'a> {
 
     /// Early converters name no outputs.
     fn unconsumed(&self) -> Vec<usize> {
-        let (mut seen, mut unread) = (HashSet::new(), Vec::new());
+        let mut seen = HashSet::new();
+        let mut unread = Vec::new();
         for operator in self.operators.iter().rev().filter(|operator| !operator.inputs.is_empty()) {
             unread.extend(operator.outputs.iter().rev().filter(|&&tensor| seen.insert(tensor)));
             seen.extend(operator.inputs.iter().flatten());

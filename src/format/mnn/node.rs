@@ -51,7 +51,8 @@ impl<'a> Node<'a> {
             Lowering::Many(lower) => placed(lower(self)?),
             Lowering::Placed(lower) => lower(self)?,
         };
-        let (inputs, outputs) = (self.inputs.len(), self.operator.outputs.len());
+        let inputs = self.inputs.len();
+        let outputs = self.operator.outputs.len();
         ensure!(self.asked.get() >= inputs, Unsupported, "its form with {inputs} inputs is not supported");
         ensure!(results.len() >= outputs, Unsupported, "its form with {outputs} outputs is not supported");
         Ok(results)
@@ -99,7 +100,8 @@ impl<'a> Node<'a> {
 
     /// The axes in `slot`, or else those of the second input, unless there are none.
     pub fn axes(&self, slot: u16) -> Result<Option<ValueId>> {
-        let (listed, given) = (self.params.ints(slot)?, self.optional(1).filter(|&axes| self.size(axes, 0) != Some(0)));
+        let listed = self.params.ints(slot)?;
+        let given = self.optional(1).filter(|&axes| self.size(axes, 0) != Some(0));
         if listed.is_empty() { given.map(|axes| self.vector(axes)).transpose() } else { Ok(Some(self.value(listed))) }
     }
 

@@ -31,7 +31,8 @@ impl Scope<'_> {
         // Operators that nothing needs are looked at too.
         let size = |operator: &Operator| 1 + (operator.inputs.len() + operator.outputs.len()) / 8;
         self.count(1 + body.operators.iter().map(size).sum::<usize>() + (body.inputs.len() + body.outputs.len()) / 8)?;
-        let (taken, given) = (body.inputs.len(), inputs.len());
+        let taken = body.inputs.len();
+        let given = inputs.len();
         ensure!(taken == given, InvalidModel, "a subgraph takes {taken} inputs, not {given}");
         let mut values: HashMap<_, _> = body.inputs.iter().copied().zip(inputs.iter().copied()).collect();
         for operator in body.needed() {

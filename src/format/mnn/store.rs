@@ -42,7 +42,9 @@ impl Store {
     }
 
     pub fn check(&self, Span { start, bytes }: Span) -> Result<()> {
-        let (name, length, end) = (self.name.display(), self.length, start.saturating_add(bytes));
+        let name = self.name.display();
+        let length = self.length;
+        let end = start.saturating_add(bytes);
         ensure!(
             end <= length,
             InvalidModel,
@@ -67,7 +69,8 @@ impl Store {
     /// The elements of `span`, of `N` bytes each.
     pub fn decode<T, const N: usize>(&self, span: Span, decode: impl Fn([u8; N]) -> T) -> Result<Vec<T>> {
         self.check(span)?;
-        let (count, mut next) = (usize::try_from(span.bytes / N as u64).unwrap_or(usize::MAX), span.start);
+        let count = usize::try_from(span.bytes / N as u64).unwrap_or(usize::MAX);
+        let mut next = span.start;
         let fill = |block: &mut [u8]| self.fill(next, block).map(|()| next += block.len() as u64);
         file::read_elements(count, fill, decode)
     }

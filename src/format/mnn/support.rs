@@ -7,8 +7,10 @@ use super::ops;
 use crate::error::{Result, ensure};
 
 pub fn check(net: &Net) -> Result<()> {
-    let (mut missing, mut is_quantised) = (BTreeSet::new(), net.has_scales);
-    let (mut bodies, mut seen) = (vec![&net.main], HashSet::new());
+    let mut missing = BTreeSet::new();
+    let mut is_quantised = net.has_scales;
+    let mut bodies = vec![&net.main];
+    let mut seen = HashSet::new();
     while let Some(body) = bodies.pop() {
         for operator in body.needed() {
             if let Some(name) = quantised(operator)? {

@@ -113,10 +113,12 @@ impl<'a> Weights<'a> {
         rows: Option<usize>,
         arrange: impl FnOnce(Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let (Array { span, encoding, .. }, store) = (array, self.store(array)?);
+        let Array { span, encoding, .. } = array;
+        let store = self.store(array)?;
         store.check(span)?;
         let count = limits::check_tensor(encoding.dtype(), shape)? / encoding.dtype().size() as u64;
-        let (shape, stored) = (Dims(shape), array.count());
+        let shape = Dims(shape);
+        let stored = array.count();
         let fits = count * encoding.width() == span.bytes;
         ensure!(fits, InvalidModel, "a weight of shape {shape} has {stored} elements in the file");
         if let Some(tensor) = self.decoded.borrow().get(&(array, rows)) {

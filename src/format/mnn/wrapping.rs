@@ -15,7 +15,8 @@ impl Node<'_> {
     /// Applies a function of single elements before the reshapes and changes of layout that follow a layer, where it
     /// can become that layer's activation.
     pub fn beneath_views(&self, x: ValueId, map: &dyn Fn(ValueId) -> Result<ValueId>) -> Result<ValueId> {
-        let (mut source, mut views) = (x, Vec::new());
+        let mut source = x;
+        let mut views = Vec::new();
         while let Some(view) = self.producer(source).filter(|_| views.len() < MAX_VIEWS) {
             let is_view = match &view.op {
                 Op::Transpose { order } => *order == TO_NHWC,

@@ -87,7 +87,8 @@ fn keeps_shape(line: &Line) -> bool {
 
 /// The channels that a convolution's weights are for.
 fn channels(line: &Line) -> Option<usize> {
-    let (int, axes) = (|id, default| line.params.int(id, default).ok(), spatial_axes(line.kind)?);
+    let int = |id, default| line.params.int(id, default).ok();
+    let axes = spatial_axes(line.kind)?;
     let width = int(1, 0).filter(|_| line.kind.contains("onvolution"))?;
     let kernel = [width, int(11, width)?, int(21, width)?];
     let groups = if line.kind.contains("DepthWise") { int(7, 1)? } else { 1 };
@@ -145,7 +146,8 @@ impl Pass {
         let (first, others) = all.split_at(all.len().min(1));
         let own = first.first().map_or(Unknown, |&blob| self.dims[blob]);
         let int = |id, default| params.int(id, default).unwrap_or(default);
-        let (flag, list) = (|id| int(id, 0) != 0, |id| params.ints(id).unwrap_or_default());
+        let flag = |id| int(id, 0) != 0;
+        let list = |id| params.ints(id).unwrap_or_default();
         let plus = |count: i64| match own {
             Known(dims) => Known((dims + count).max(1)),
             Of(input, more) => Of(input, more + count),

@@ -63,7 +63,9 @@ impl<'a> Layer<'a> {
         top_name: &'a str,
         top_form: &'a Form,
     ) -> Self {
-        let (kind, params, top_count) = (line.kind, &line.params, line.tops.len());
+        let kind = line.kind;
+        let params = &line.params;
+        let top_count = line.tops.len();
         Self { builder, kind, params, bottoms, used: Cell::new(0), top_count, top_name, top_form, weights }
     }
 
@@ -75,7 +77,10 @@ impl<'a> Layer<'a> {
             Lowering::Many(lower) => lower(self)?,
         };
         self.params.check_all_read()?;
-        let (given, used, named, made) = (self.bottoms.len(), self.used.get(), self.top_count, tops.len());
+        let given = self.bottoms.len();
+        let used = self.used.get();
+        let named = self.top_count;
+        let made = tops.len();
         ensure!(given == used, InvalidModel, "it takes {used} input(s), not {given}");
         ensure!(named == made, InvalidModel, "it gives {made} output(s), not {named}");
         Ok(tops)
@@ -99,7 +104,8 @@ impl<'a> Layer<'a> {
 
     /// Input `index`, which must have so many dims.
     pub fn input_with(&self, index: usize, dims: usize) -> Result<ValueId> {
-        let (x, found) = (self.input(index)?, self.blob_dims(self.input(index)?)?);
+        let x = self.input(index)?;
+        let found = self.blob_dims(self.input(index)?)?;
         ensure!(found == dims, InvalidModel, "input {index} has {found} dimension(s), not {dims}");
         Ok(x)
     }
@@ -126,8 +132,8 @@ impl<'a> Layer<'a> {
 
     /// The count of weights in parameter `id`, over the product of the sizes that are known.
     pub fn weights_per(&self, id: u8, sizes: &[usize]) -> Result<usize> {
-        let (total, each) =
-            (self.params.positive(id)?, sizes.iter().fold(1, |all: usize, &size| all.saturating_mul(size)));
+        let total = self.params.positive(id)?;
+        let each = sizes.iter().fold(1, |all: usize, &size| all.saturating_mul(size));
         ensure!(
             total.is_multiple_of(each),
             InvalidModel,

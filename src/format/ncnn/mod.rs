@@ -59,7 +59,8 @@ fn import(param: &[u8], weights: Weights, outputs: &[String], evaluate: Evaluato
     let needed = net.needed_for(&outputs);
     refuse_unknown(net.lines.iter().zip(&needed).filter_map(|(line, &needed)| needed.then_some(line)))?;
 
-    let (builder, stored_bytes) = (Builder::new(evaluate), weights.stored_bytes());
+    let builder = Builder::new(evaluate);
+    let stored_bytes = weights.stored_bytes();
     let values = lower(&net, &needed, &builder, weights).map_err(Error::blame_model)?;
     let first_input = net.lines.iter().zip(&needed).find(|(line, needed)| line.kind == "Input" && **needed);
     for blob in outputs {
@@ -88,9 +89,11 @@ fn refuse_unknown<'a>(lines: impl Iterator<Item = &'a Line<'a>>) -> Result<()> {
 
 /// The value of each blob. Layers that no output needs are lowered too, as that is what steps over their weights.
 fn lower(net: &Net, needed: &[bool], builder: &Builder, weights: Weights) -> Result<Vec<Option<ValueId>>> {
-    let (forms, weights) = (inputs::forms(net), RefCell::new(weights));
+    let forms = inputs::forms(net);
+    let weights = RefCell::new(weights);
     let last_needed = needed.iter().rposition(|&needed| needed).unwrap_or(0);
-    let (mut values, mut passed_over) = (vec![None; net.blobs.len()], None);
+    let mut values = vec![None; net.blobs.len()];
+    let mut passed_over = None;
     for (index, line) in net.lines.iter().enumerate() {
         let bottoms: Option<Vec<_>> = line.bottoms.iter().map(|&blob| values[blob]).collect();
         let (Some(lowering), Some(bottoms)) = (layers::find(line.kind), bottoms) else {

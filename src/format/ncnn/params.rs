@@ -159,7 +159,8 @@ fn unquoted(text: &str, counted: bool) -> Result<Value<'_>> {
     };
     let mut numbers = text.split_terminator(',').map(number).collect::<Result<Vec<f64>>>()?;
     if counted {
-        let (stated, found) = (numbers.remove(0), numbers.len());
+        let stated = numbers.remove(0);
+        let found = numbers.len();
         ensure!(stated == found as f64, InvalidModel, "the list counts {stated} numbers, but has {found}");
     }
     Ok(Value::Numbers(numbers))

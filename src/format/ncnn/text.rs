@@ -80,7 +80,8 @@ impl<'a> Net<'a> {
             limits::check_nodes(net.lines.len() + 1)?;
             net.add(number, line).map_err(|error| error.context(format_args!("line {number}")))?;
         }
-        let (found, last) = (net.lines.len(), net.lines.last().map_or(header, |line| line.number));
+        let found = net.lines.len();
+        let last = net.lines.last().map_or(header, |line| line.number);
         ensure!(
             found >= layers,
             InvalidModel,
@@ -101,15 +102,18 @@ impl<'a> Net<'a> {
             ensure!(!word.is_empty(), InvalidModel, "it ends before {what}: the file is truncated or miscounted");
             Ok(word)
         };
-        let (kind, name) = (word("the layer's type")?, word("the layer's name")?);
+        let kind = word("the layer's type")?;
+        let name = word("the layer's name")?;
         ensure!(kind != "pnnx.Input", Unsupported, "this is pnnx's own format; give the .ncnn.param that came with it");
         let mut count = |what: &str| {
             let word = word(what)?;
             word.parse::<usize>().map_err(|_| error!(InvalidModel, "expected {what}, not {}", quote(word)))
         };
-        let (bottom_count, top_count) = (count("the count of inputs")?, count("the count of outputs")?);
+        let bottom_count = count("the count of inputs")?;
+        let top_count = count("the count of outputs")?;
         ensure!(top_count > 0, InvalidModel, "the layer has no output");
-        let (mut bottoms, mut tops) = (Vec::new(), Vec::new());
+        let mut bottoms = Vec::new();
+        let mut tops = Vec::new();
         for _ in 0..bottom_count {
             let blob = word("the last input")?;
             let undefined = || error!(InvalidModel, "no earlier layer gives the blob {}", quote(blob));
@@ -138,7 +142,8 @@ impl<'a> Net<'a> {
 
     /// For each line, whether `outputs` depend on it.
     pub fn needed_for(&self, outputs: &[Blob]) -> Vec<bool> {
-        let (mut lines, mut blobs) = (vec![false; self.lines.len()], vec![false; self.blobs.len()]);
+        let mut lines = vec![false; self.lines.len()];
+        let mut blobs = vec![false; self.blobs.len()];
         outputs.iter().for_each(|&blob| blobs[blob] = true);
         for (line, needed) in self.lines.iter().zip(&mut lines).rev() {
             *needed = line.tops.iter().any(|&blob| blobs[blob]);

@@ -91,7 +91,8 @@ impl Weights {
     }
 
     pub fn check_all_read(&self) -> Result<()> {
-        let (name, Self { left, length, .. }) = (self.name.display(), self);
+        let name = self.name.display();
+        let Self { left, length, .. } = self;
         ensure!(
             *left == 0,
             InvalidModel,
@@ -108,7 +109,9 @@ impl Weights {
 
     /// Decodes `count` elements, and steps on to a multiple of 4 bytes.
     fn take<T, const N: usize>(&mut self, count: usize, decode: impl Fn([u8; N]) -> T) -> Result<Vec<T>> {
-        let (name, length, wanted) = (self.name.display(), self.length, (count * N).next_multiple_of(4));
+        let name = self.name.display();
+        let length = self.length;
+        let wanted = (count * N).next_multiple_of(4);
         let Some(left) = self.left.checked_sub(wanted as u64) else {
             let needed = length - self.left + wanted as u64;
             bail!(

@@ -94,7 +94,8 @@ fn add_output(builder: &Builder, info: &ValueInfoProto, output: &Binding) -> Res
     let code = tensor_type(info)?.map(|tensor| tensor.elem_type).filter(|&code| code != 0);
     let value = output.tensor()?;
     let declared = code.map_or(Ok(value.declared), |code| Type::from_code(code.into()))?;
-    let (dtype, computed) = (declared.exactly()?, builder.dtype(value.id));
+    let dtype = declared.exactly()?;
+    let computed = builder.dtype(value.id);
     ensure!(declared.inside() == computed, InvalidModel, "it is declared as {dtype} but computed as {computed}");
     builder.name_nodes(&info.name);
     builder.add_output(&info.name, builder.cast(value.id, dtype)?);

@@ -75,11 +75,14 @@ impl<'a> Model<'a> {
 
     /// Fails with a list of all the operators that `nodes` need and that we lack.
     pub fn check_operators(&self, nodes: &'a [NodeProto]) -> Result<()> {
-        let (mut unknown, mut called, mut pending) = (BTreeSet::new(), HashSet::new(), vec![nodes]);
+        let mut unknown = BTreeSet::new();
+        let mut called = HashSet::new();
+        let mut pending = vec![nodes];
         while let Some(nodes) = pending.pop() {
             for node in nodes {
                 pending.extend(node.subgraphs().map(|graph| graph.node.as_slice()));
-                let (domain, name) = (domain(&node.domain), &node.op_type);
+                let domain = domain(&node.domain);
+                let name = &node.op_type;
                 if let Some(function) = self.function(node) {
                     let first_call = called.insert(std::ptr::from_ref(function));
                     pending.extend(first_call.then_some(function.proto.node.as_slice()));

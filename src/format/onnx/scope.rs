@@ -144,7 +144,8 @@ impl<'a> Scope<'a> {
             ensure!(declared.contains(name), InvalidModel, "the function has no attribute \"{name}\"");
             arguments.insert(name, value);
         }
-        let (given, taken) = (node.input.len(), proto.input.len());
+        let given = node.input.len();
+        let taken = proto.input.len();
         ensure!(given <= taken, InvalidModel, "the function takes {taken} inputs, not {given}");
 
         let mut body = Scope { opsets, arguments: Some(&arguments), ..self.apart(self.builder)? };

@@ -71,7 +71,8 @@ impl<'a> Weights<'a> {
             None => Ok::<u64, _>(default),
         };
         let (model, path) = self.locate(entry("location").unwrap_or_default())?;
-        let (offset, length) = (number("offset", 0)?, number("length", needed)?);
+        let offset = number("offset", 0)?;
+        let length = number("length", needed)?;
         ensure!(length == needed, InvalidModel, "its shape {} takes {needed} bytes, not {length}", Dims(&proto.dims));
 
         let (mut file, size) = model.open_companion(&path)?;

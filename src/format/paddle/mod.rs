@@ -82,7 +82,8 @@ fn named_values(program: &Program, names: &[String]) -> Result<Vec<Port>> {
 }
 
 fn refuse_unknown(operations: &[Operation]) -> Result<()> {
-    let (mut unknown, mut pending) = (BTreeSet::new(), vec![operations]);
+    let mut unknown = BTreeSet::new();
+    let mut pending = vec![operations];
     while let Some(operations) = pending.pop() {
         for operation in operations {
             pending.extend(operation.blocks.iter().map(|block| block.operations.as_slice()));
@@ -98,7 +99,8 @@ fn refuse_unknown(operations: &[Operation]) -> Result<()> {
 }
 
 fn lower(program: &Program, mut weights: Weights, needed: &HashSet<Var>, evaluate: Evaluator) -> Result<Graph> {
-    let (builder, progress) = (Builder::new(evaluate), Progress::default());
+    let builder = Builder::new(evaluate);
+    let progress = Progress::default();
     let scope = Scope::new(program, &builder, &progress);
     let mut named = HashSet::new();
     for Port { name, var } in &program.inputs {

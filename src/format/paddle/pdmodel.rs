@@ -21,7 +21,8 @@ pub fn claims(bytes: &[u8]) -> bool {
 pub fn parse(bytes: &[u8]) -> Result<Program> {
     let mut blocks = proto::decode(bytes)?.blocks;
     ensure!(!blocks.is_empty(), InvalidModel, "the file is not a Paddle program");
-    let (mut reader, mut weights) = (Reader::default(), BTreeSet::new());
+    let mut reader = Reader::default();
+    let mut weights = BTreeSet::new();
     for (index, block) in blocks.iter_mut().enumerate() {
         for variable in take(&mut block.variables) {
             let Some(tensor) = variable.kind.and_then(|kind| kind.dense?.tensor) else { continue };
@@ -39,7 +40,8 @@ pub fn parse(bytes: &[u8]) -> Result<Program> {
         ports.sort_by_key(|&(column, _)| column);
         ports.into_iter().map(|(_, port)| port).collect()
     };
-    (reader.program.inputs, reader.program.outputs) = (in_order(reader.feeds), in_order(reader.fetches));
+    reader.program.inputs = in_order(reader.feeds);
+    reader.program.outputs = in_order(reader.fetches);
     Ok(reader.program)
 }
 
@@ -102,8 +104,8 @@ impl Reader {
         let proto::Operation { kind, mut inputs, mut outputs, attributes: listed } = operation;
         let mut attributes = Vec::new();
         for mut attribute in listed {
-            let (name, variables) =
-                (take(&mut attribute.name), [&attribute.variable[..], &attribute.variables].concat());
+            let name = take(&mut attribute.name);
+            let variables = [&attribute.variable[..], &attribute.variables].concat();
             match variables[..] {
                 [] => attributes.push((name, convert(attribute))),
                 _ => inputs.push(proto::Slot { name, variables }),
@@ -125,7 +127,8 @@ impl Reader {
     /// A block assigns to the variables around it. Here it gives them as results, as the blocks of a `.json` do: the
     /// branch that is not taken passes on what they were, and a loop takes them as its arguments.
     fn control(&mut self, mut operation: proto::Operation, depth: usize) -> Result<Operation> {
-        let (is_loop, condition) = (operation.kind == "while", slot(&mut operation.inputs, "Cond|Condition"));
+        let is_loop = operation.kind == "while";
+        let condition = slot(&mut operation.inputs, "Cond|Condition");
         let index = operation.attributes.iter().find_map(|attribute| attribute.block);
         let is_scalar = |it: &proto::Attribute| it.name == "is_scalar_condition" && it.flag == [1];
         ensure!(condition.len() == 1, InvalidModel, "a {} must have one condition", operation.kind);
@@ -134,7 +137,9 @@ impl Reader {
         written
             .extend(condition.iter().filter(|&name| is_loop && !written.contains(name)).cloned().collect::<Vec<_>>());
 
-        let (mut inputs, before, start) = (vec![self.look_up(&condition)], self.look_up(&written), self.history.len());
+        let mut inputs = vec![self.look_up(&condition)];
+        let before = self.look_up(&written);
+        let start = self.history.len();
         let arguments = if is_loop { self.assign_all(&written)? } else { Vec::new() };
         let operations = self.block(index.unwrap_or(-1), depth + 1)?;
         let results = self.look_up(&[if is_loop { &condition[..] } else { &[] }, &written].concat());

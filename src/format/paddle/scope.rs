@@ -40,7 +40,8 @@ impl<'a> Scope<'a> {
 
     /// Counts work, as loops and lists can multiply that of a small file.
     pub fn count(&self, operands: usize) -> Result<()> {
-        let (total, most) = (self.progress.operands.get().saturating_add(operands), 16 * MAX_NODES);
+        let total = self.progress.operands.get().saturating_add(operands);
+        let most = 16 * MAX_NODES;
         self.progress.operands.set(total);
         ensure!(total <= most, Unsupported, "the model has more operands than the limit of {most}");
         Ok(())
@@ -58,7 +59,8 @@ impl<'a> Scope<'a> {
     }
 
     pub fn lower_block(&self, block: &Block, arguments: Results) -> Result<Results> {
-        let (taken, given) = (block.arguments.len(), arguments.len());
+        let taken = block.arguments.len();
+        let given = arguments.len();
         ensure!(taken == given, InvalidModel, "a block takes {taken} arguments, not {given}");
         self.count_node()?;
         block.arguments.iter().zip(arguments).try_for_each(|(&var, values)| self.bind(var, values))?;
@@ -111,7 +113,8 @@ impl<'a> Scope<'a> {
                 ([], _) => {}
                 (&[var], [] | [_, _, ..]) => self.bind(var, values)?,
                 _ => {
-                    let (named, given) = (vars.len(), values.len());
+                    let named = vars.len();
+                    let given = values.len();
                     ensure!(named == given, InvalidModel, "it names {named} results where it has {given}");
                     vars.iter().zip(values).try_for_each(|(&var, value)| self.bind_tensor(var, value))?;
                 }

@@ -97,7 +97,8 @@ impl<'a> Weights<'a> {
 
     fn header(&mut self) -> Result<proto::Tensor> {
         let damaged = || error!(InvalidModel, "no tensor starts here: the file is damaged, or is not a .pdiparams");
-        let (is_first, version) = (self.left == self.length, self.array::<4>()?);
+        let is_first = self.left == self.length;
+        let version = self.array::<4>()?;
         if version != [0; 4] {
             let mut start = version.to_vec();
             if is_first && self.source.by_ref().take(60).read_to_end(&mut start).is_ok() {
@@ -107,7 +108,8 @@ impl<'a> Weights<'a> {
         }
         let levels = u64::from_le_bytes(self.array()?);
         ensure!(levels == 0, InvalidModel, "it has {levels} tables of sequence lengths, where a weight has none");
-        let (version, length) = (self.array::<4>()?, u32::from_le_bytes(self.array()?));
+        let version = self.array::<4>()?;
+        let length = u32::from_le_bytes(self.array()?);
         if version != [0; 4] || length > LONGEST_HEADER {
             return Err(damaged());
         }

@@ -9,7 +9,8 @@ pub fn conditional(operands: &mut Operands, then: &Graph, otherwise: &Graph) -> 
     let condition = operands.single(0, BOOL)?;
     let captures = (1..operands.count()).map(|index| operands.get(index)).collect::<Result<Vec<_>>>()?;
     for branch in [then, otherwise] {
-        let (needed, given) = (branch.inputs().len(), captures.len());
+        let needed = branch.inputs().len();
+        let given = captures.len();
         ensure!(needed == given, InvalidInput, "a branch takes {needed} inputs, not {given}");
         for (index, port) in branch.inputs().iter().enumerate() {
             let Fact { dtype, shape, .. } = branch.fact(port.value);
@@ -18,7 +19,8 @@ pub fn conditional(operands: &mut Operands, then: &Graph, otherwise: &Graph) -> 
         }
     }
     let types = |branch: &Graph| branch.outputs().iter().map(|port| port.info.dtype()).collect::<Vec<_>>();
-    let (a, b) = (types(then), types(otherwise));
+    let a = types(then);
+    let b = types(otherwise);
     ensure!(a == b, InvalidInput, "one branch gives {a:?} and the other {b:?}");
 
     if let Some(&[Dim::Fixed(truth)]) = elements(condition).as_deref() {

@@ -33,7 +33,8 @@ pub fn binary(operands: &mut Operands, function: Binary) -> Result<Fact> {
 }
 
 pub fn select(operands: &mut Operands) -> Result<Fact> {
-    let (condition, a) = (operands.typed(0, BOOL)?, operands.get(1)?);
+    let condition = operands.typed(0, BOOL)?;
+    let a = operands.get(1)?;
     let b = operands.typed(2, &[a.dtype])?;
     let shape = operands.broadcast(a.shape.as_deref(), b.shape.as_deref())?;
     let shape = operands.broadcast(condition.shape.as_deref(), shape.as_deref())?;

@@ -9,12 +9,15 @@ use crate::tensor::Dims;
 
 pub fn slice(operands: &mut Operands) -> Result<Fact> {
     let x = operands.get(0)?;
-    let (starts, ends, axes) = (operands.list(1)?, operands.list(2)?, operands.axes(3)?);
+    let starts = operands.list(1)?;
+    let ends = operands.list(2)?;
+    let axes = operands.axes(3)?;
     let steps = if operands.has(4) { operands.list(4)? } else { starts.as_ref().map(|list| vec![ONE; list.len()]) };
     let (Some(from), Some(starts), Some(ends), Some(axes), Some(steps)) = (&x.shape, starts, ends, axes, steps) else {
         return Ok(output(x.dtype, x.rank().map(|rank| operands.fresh(rank))));
     };
-    let (mut shape, mut picked) = (from.clone(), None);
+    let mut shape = from.clone();
+    let mut picked = None;
     for (index, axis) in sliced_axes(from.len(), axes, [starts.len(), ends.len(), steps.len()])?.into_iter().enumerate()
     {
         shape[axis] = match (from[axis], starts[index], ends[index], steps[index]) {
@@ -33,7 +36,8 @@ pub fn slice(operands: &mut Operands) -> Result<Fact> {
 }
 
 pub fn gather(operands: &mut Operands, axis: isize) -> Result<Fact> {
-    let (x, indices) = (operands.get(0)?, operands.typed(1, INDEX)?);
+    let x = operands.get(0)?;
+    let indices = operands.typed(1, INDEX)?;
     let (Some(from), Some(picks)) = (&x.shape, &indices.shape) else { return Ok(output(x.dtype, None)) };
     let axis = axis_of(from, axis)?;
     check_reachable(&from[axis..=axis], indices)?;
@@ -46,9 +50,11 @@ pub fn gather(operands: &mut Operands, axis: isize) -> Result<Fact> {
 }
 
 pub fn gather_elements(operands: &mut Operands, axis: isize) -> Result<Fact> {
-    let (x, indices) = (operands.get(0)?, operands.typed(1, INDEX)?);
+    let x = operands.get(0)?;
+    let indices = operands.typed(1, INDEX)?;
     let Some(rank) = x.rank().or(indices.rank()) else { return Ok(output(x.dtype, None)) };
-    let (from, shape) = (operands.ranked(0, ANY, rank)?, operands.ranked(1, INDEX, rank)?);
+    let from = operands.ranked(0, ANY, rank)?;
+    let shape = operands.ranked(1, INDEX, rank)?;
     let axis = axis_of(&from, axis)?;
     check_reachable(&from[axis..=axis], indices)?;
     let overhangs =
@@ -59,7 +65,8 @@ pub fn gather_elements(operands: &mut Operands, axis: isize) -> Result<Fact> {
 }
 
 pub fn gather_nd(operands: &mut Operands, batch_axes: usize) -> Result<Fact> {
-    let (x, indices) = (operands.get(0)?, operands.typed(1, INDEX)?);
+    let x = operands.get(0)?;
+    let indices = operands.typed(1, INDEX)?;
     let (Some(from), Some(picks)) = (&x.shape, &indices.shape) else { return Ok(output(x.dtype, None)) };
     let mismatch = || {
         error!(InvalidInput, "indices of shape {} do not fit {} with {batch_axes} batch axes", Dims(picks), Dims(from))

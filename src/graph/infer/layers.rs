@@ -25,7 +25,8 @@ pub fn normalize(operands: &mut Operands, axes: &[isize]) -> Result<Fact> {
 
 pub fn matmul(operands: &mut Operands, activation: Option<Unary>) -> Result<Fact> {
     let types = &[factor_type(operands)?];
-    let (a, b) = (operands.typed(0, types)?, operands.typed(1, types)?);
+    let a = operands.typed(0, types)?;
+    let b = operands.typed(1, types)?;
     let (Some(a), Some(b)) = (&a.shape, &b.shape) else {
         let columns = operands.fresh(1);
         operands.conform(2, types, &columns)?;
@@ -68,7 +69,9 @@ pub fn epilogue(operands: &mut Operands, mut shape: Shape, activation: Option<Un
 
 pub fn attention(operands: &mut Operands) -> Result<Fact> {
     let dtype = operands.typed(0, FLOAT)?.dtype;
-    let (q, k, v) = (operands.get(0)?, operands.typed(1, &[dtype])?, operands.typed(2, &[dtype])?);
+    let q = operands.get(0)?;
+    let k = operands.typed(1, &[dtype])?;
+    let v = operands.typed(2, &[dtype])?;
     let mask = operands.optional(3, &[dtype])?.map_or(Some(&[][..]), |mask| mask.shape.as_deref());
     let (Some(q), Some(k), Some(v), Some(mask)) = (&q.shape, &k.shape, &v.shape, mask) else {
         return Ok(output(dtype, None));
@@ -94,14 +97,18 @@ pub fn recurrent(operands: &mut Operands, recurrence: &Recurrence) -> Result<Vec
         Cell::Lstm => (4, 3, 2),
     };
     let directions = if recurrence.direction == Direction::Both { 2 } else { 1 };
-    let (needed, given) = (directions * activations, recurrence.activations.len());
+    let needed = directions * activations;
+    let given = recurrence.activations.len();
     ensure!(given == needed, InvalidInput, "the layer takes {needed} activations, not {given}");
     check_activations(&recurrence.activations)?;
     ensure!(recurrence.clip.is_none_or(|clip| clip >= 0.0), InvalidInput, "the clip must not be negative");
 
     let dtype = operands.typed(0, FLOAT)?.dtype;
-    let (x, hidden) = (operands.ranked(0, FLOAT, 3)?, operands.ranked(2, FLOAT, 3)?[2]);
-    let (steps, batch, directions) = (x[0], x[1], Dim::from(directions));
+    let x = operands.ranked(0, FLOAT, 3)?;
+    let hidden = operands.ranked(2, FLOAT, 3)?[2];
+    let steps = x[0];
+    let batch = x[1];
+    let directions = Dim::from(directions);
     // Any symbol will do for a multiple of one: it is only compared with fixed sizes.
     let times = |count: i64| hidden.value().map_or(hidden, |size| Dim::Fixed(size.saturating_mul(count)));
     let [rows, biases, peepholes] = [gates, 2 * gates, 3].map(times);

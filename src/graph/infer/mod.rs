@@ -84,7 +84,8 @@ fn apply(op: &Op, operands: &mut Operands) -> Result<Vec<Fact>> {
 
 /// What holds for all operators. Each rule asks for the inputs that it cannot do without.
 fn check_inputs(op: &Op, inputs: &[Option<&Fact>]) -> Result<()> {
-    let (given, most) = (inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1), most_inputs(op));
+    let given = inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+    let most = most_inputs(op);
     ensure!(given <= most, InvalidInput, "{given} inputs are given; the operator takes at most {most}");
     let takes_f16 = matches!(op, Op::Cast(_) | Op::If { .. });
     for (index, input) in inputs.iter().enumerate() {

@@ -20,7 +20,8 @@ pub fn reshape(operands: &mut Operands, allow_zero: bool) -> Result<Fact> {
         let from = from.map_or("a tensor".into(), |from| Dims(from).to_string());
         error!(InvalidInput, "cannot reshape {from} to {}", Dims(&entries))
     };
-    let (mut shape, mut open) = (Vec::with_capacity(entries.len()), Vec::new());
+    let mut shape = Vec::with_capacity(entries.len());
+    let mut open = Vec::new();
     for (axis, &entry) in entries.iter().enumerate() {
         let size = match (entry, from) {
             (Dim::Fixed(..=-2), _) => return Err(refusal()),
@@ -155,7 +156,8 @@ pub fn concat(operands: &mut Operands, axis: isize) -> Result<Fact> {
 
 pub fn pad(operands: &mut Operands, mode: PadMode) -> Result<Fact> {
     let x = operands.get(0)?;
-    let (pads, axes) = (operands.list(1)?, operands.axes(3)?);
+    let pads = operands.list(1)?;
+    let axes = operands.axes(3)?;
     if operands.has(2) {
         operands.single(2, &[x.dtype])?;
     }

@@ -218,7 +218,9 @@ fn inputs_that_no_kernel_could_take_are_refused_with_the_reason() {
 #[test]
 fn products_and_broadcasts_keep_their_identity() {
     let mut symbols = Symbols::default();
-    let (n, m, twelve) = (symbols.fresh(), symbols.fresh(), Dim::Fixed(12));
+    let n = symbols.fresh();
+    let m = symbols.fresh();
+    let twelve = Dim::Fixed(12);
     let flat = symbols.ratio(&[n, twelve, m], &[]).unwrap();
     assert_eq!(symbols.ratio(&[flat], &[m, twelve]), Some(n));
     assert_eq!(symbols.ratio(&[flat], &[Dim::Fixed(5)]), None);

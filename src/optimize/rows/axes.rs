@@ -52,7 +52,8 @@ pub fn misfits(step: &Step, place: Place) -> Verdict<Vec<(usize, usize)>> {
 fn fate(step: &Step, index: usize, axis: usize) -> Verdict<Fate> {
     use Fate::{Kept, Mixed, Spread};
     let rank_of = |index| step.shape(index).map(<[_]>::len);
-    let (rank, output_rank) = (rank_of(index)?, step.output_shape()?.len());
+    let rank = rank_of(index)?;
+    let output_rank = step.output_shape()?.len();
     let resolve = |axis: isize, rank| resolve_axis(axis as i64, rank).map_err(|_| OBSCURE);
     let from_end = rank - 1 - axis;
     let at_end = |from_end: usize| output_rank.checked_sub(from_end + 1).ok_or(OBSCURE);

@@ -22,7 +22,8 @@ pub fn padded_axes(graph: &Graph, padded: &[(usize, usize)]) -> Result<Vec<Vec<u
         );
     }
     let mut symbols = Symbols::default();
-    let (length, batch) = (symbols.fresh(), symbols.fresh());
+    let length = symbols.fresh();
+    let batch = symbols.fresh();
     let size = |input, axis| if padded.contains(&(input, axis)) { Some(length) } else { (axis == 0).then_some(batch) };
     let inputs = sizes::input_facts(graph, &mut symbols, size);
 
@@ -42,7 +43,8 @@ pub fn padded_axes(graph: &Graph, padded: &[(usize, usize)]) -> Result<Vec<Vec<u
 
     let mut trimmed = Vec::new();
     for port in graph.outputs() {
-        let (name, (fact, is_reached)) = (port.info.name(), &values[port.value.0]);
+        let name = port.info.name();
+        let (fact, is_reached) = &values[port.value.0];
         let is_known = fact.shape.is_some() || !is_reached;
         ensure!(is_known, InvalidInput, "output \"{name}\" cannot be trimmed: its rank is not known before a request");
         let shape = fact.shape.as_deref().unwrap_or_default();

@@ -187,7 +187,8 @@ impl Rebatcher<'_> {
     /// Multiplies by N one entry of the sizes in input `index`.
     fn scale(&mut self, node: &Node, index: usize, entry: usize) -> Option<Node> {
         let parameter = self.shared(node, index)?;
-        let (sizes, dtype) = (entries(parameter)?, parameter.dtype);
+        let sizes = entries(parameter)?;
+        let dtype = parameter.dtype;
         sizes.get(entry).filter(|&&size| size.is_size() && size != Dim::Fixed(0))?;
         let mut factors = self.count_among_ones(entry, sizes.len())?;
         if dtype != DType::I64 {
@@ -200,7 +201,8 @@ impl Rebatcher<'_> {
     /// A vector of `length` with N at `entry`.
     fn count_among_ones(&mut self, entry: usize, length: usize) -> Option<ValueId> {
         if self.count.is_none() {
-            let (shape, first) = (self.apply(Op::Shape, &[self.sample])?, self.list(vec![0]));
+            let shape = self.apply(Op::Shape, &[self.sample])?;
+            let first = self.list(vec![0]);
             self.count = self.apply(Op::Gather { axis: 0 }, &[shape, first]);
         }
         let mut parts = vec![self.list(vec![1]); length];

@@ -12,7 +12,9 @@ pub fn destination(step: &mut Step, allow_zero: bool, counted: Option<usize>) ->
         return Err("takes a shape from the data of a row");
     }
     let (from, _) = step.stacked(0).ok_or(COUNTS)?;
-    let (old, new, entries) = (step.shape(0)?, step.output_shape()?, step.entries(1)?);
+    let old = step.shape(0)?;
+    let new = step.output_shape()?;
+    let entries = step.entries(1)?;
     let axis = new.iter().position(|&dim| step.involves_batch(dim)).ok_or(LOSES)?;
 
     // The shape rule tells what holds if the reshape succeeds. It must also succeed for every N.
@@ -28,7 +30,9 @@ pub fn destination(step: &mut Step, allow_zero: bool, counted: Option<usize>) ->
     }
 
     // Either side of the batch settles the other, so one of them may have sizes that are not known.
-    let (size, batch, symbols) = (new[axis], step.batch, &mut *step.symbols);
+    let size = new[axis];
+    let batch = step.batch;
+    let symbols = &mut *step.symbols;
     let outer = symbols.ratio(&[&old[..from.axis], &[from.outer]].concat(), &new[..axis]).or_else(|| {
         let inner = symbols.ratio(&old[from.axis..], &[&new[axis + 1..], &[from.outer, batch]].concat())?;
         symbols.ratio(&[size], &[inner, batch])

@@ -17,7 +17,8 @@ impl Builder {
         shape: &[usize],
     ) -> Result<View> {
         let matrix = |view: &View| [2, 1].map(|from_end| view.shape()[view.layout.rank() - from_end]);
-        let ([query_count, depth], [key_count, value_depth]) = (matrix(queries), matrix(values));
+        let [query_count, depth] = matrix(queries);
+        let [key_count, value_depth] = matrix(values);
         let suits =
             |depth: usize| depth.is_multiple_of(self.capabilities.chunk) && depth <= self.capabilities.attention_depth;
         if !suits(depth) || !suits(value_depth) {

@@ -32,7 +32,9 @@ impl Builder {
         epilogue: &Epilogue,
     ) -> Result<View> {
         let slides = slides(x, |axis, size| window.slide(axis, size, weight.shape()[2 + axis], false))?;
-        let (images, channels, filters) = (x.shape()[0], x.shape()[1], weight.shape()[0]);
+        let images = x.shape()[0];
+        let channels = x.shape()[1];
+        let filters = weight.shape()[0];
         let image = [images, filters, slides[0].output, slides[1].output];
         let shape = [&image[..2], &image[6 - x.layout.rank()..]].concat();
         if shape != epilogue.shape {
@@ -46,7 +48,8 @@ impl Builder {
             return self.epilogue_apart(product, &Epilogue { bias: None, ..*epilogue });
         }
 
-        let (x, weight) = (self.planar(x)?, self.planar(weight)?);
+        let x = self.planar(x)?;
+        let weight = self.planar(weight)?;
         let residual = epilogue.residual.map(|residual| self.spread(residual, &shape)).transpose()?;
         let residual = residual.map(|residual| self.planar(&residual)).transpose()?;
         let epilogue = Epilogue { residual: residual.as_ref(), shape: &image, ..*epilogue };
@@ -81,15 +84,18 @@ impl Builder {
         shape: &[usize],
     ) -> Result<View> {
         let slides = slides(x, |axis, size| window.slide(axis, size, kernel[axis], ceil))?;
-        let (x, image) = (self.planar(x)?, [shape[0], shape[1], slides[0].output, slides[1].output]);
+        let x = self.planar(x)?;
+        let image = [shape[0], shape[1], slides[0].output, slides[1].output];
         let result = self.slide_over(&x, WindowKind::Pool(kind), slides, None, &Epilogue::none(&image))?;
         self.reshape(&result, shape)
     }
 
     fn patches(&mut self, x: &View, weight: &View, groups: usize, window: [Slide; 2]) -> Result<Patches> {
-        let (filters, channels, taps) =
-            (weight.shape()[0] / groups, weight.shape()[1], window[0].kernel * window[1].kernel);
-        let (weight, shape) = (weight.permute(&TO_CHANNELS_LAST), [groups, filters, taps, channels]);
+        let filters = weight.shape()[0] / groups;
+        let channels = weight.shape()[1];
+        let taps = window[0].kernel * window[1].kernel;
+        let weight = weight.permute(&TO_CHANNELS_LAST);
+        let shape = [groups, filters, taps, channels];
         let storage = self.factor_storage(&weight);
         let filters =
             if taps == 1 { self.rows_in(storage, &weight, &shape) } else { self.tight_rows(storage, &weight, &shape) }?;
@@ -99,9 +105,11 @@ impl Builder {
     /// For a first layer, whose three channels would leave most of each chunk empty: the pixels of one stride become
     /// the channels of one wide pixel.
     fn folded_patches(&mut self, x: &View, weight: &View, [down, across]: [Slide; 2]) -> Result<Patches> {
-        let (fold, channels) = (across.stride, x.shape()[1]);
+        let fold = across.stride;
+        let channels = x.shape()[1];
         let split_channels = |layout: &Layout| {
-            let (mut split, last) = (layout.clone(), layout.rank() - 1);
+            let mut split = layout.clone();
+            let last = layout.rank() - 1;
             split.shape.splice(last.., [fold, channels]);
             split.strides.splice(last.., [channels, 1]);
             split
@@ -142,16 +150,19 @@ impl Builder {
         // The kernel packs a window into few bits, and divides by multiplying.
         let packs =
             |it: &Slide| it.stride < 1 << 12 && it.kernel.max(it.dilation).max(it.before.unsigned_abs()) < 1 << 15;
-        let (taps, chunks) = (filters.shape()[2] as u64, filters.shape()[3].div_ceil(self.capabilities.chunk) as u64);
+        let taps = filters.shape()[2] as u64;
+        let chunks = filters.shape()[3].div_ceil(self.capabilities.chunk) as u64;
         let divides = (taps * chunks).saturating_mul(chunks.max(window[1].kernel as u64)) < 1 << 30;
         check_window(window.iter().all(packs) && divides)?;
-        let (groups, per_group) = (filters.shape()[0], filters.shape()[1]);
+        let groups = filters.shape()[0];
+        let per_group = filters.shape()[1];
         let bias = epilogue.bias.map(|bias| self.bias(bias, &[groups, per_group])).transpose()?;
         let residual = epilogue.residual.map(|residual| self.grouped_rows(residual, groups)).transpose()?;
         let (result, pixels) = self.new_image(epilogue.shape)?;
         let written = self.reshape(&pixels, &[pixels.shape()[0], groups, per_group])?.permute(&[1, 0, 2]);
         let moves = window.iter().any(|it| it.kernel > 1 || it.stride > 1 || it.before != 0 || it.output != it.input);
-        let ((filters, in_blocks), activation) = (self.for_product(filters)?, epilogue.activation);
+        let (filters, in_blocks) = self.for_product(filters)?;
+        let activation = epilogue.activation;
         let window = (moves || skipped_channels != [0; 2]).then_some(window);
         let product =
             Product { window, reversed, skipped_channels, depth_varies: false, in_blocks, norm: None, activation };
@@ -167,7 +178,8 @@ impl Builder {
         weight: Option<&View>,
         epilogue: &Epilogue,
     ) -> Result<View> {
-        let (channels, x) = (x.shape()[1], x.permute(&TO_CHANNELS_LAST));
+        let channels = x.shape()[1];
+        let x = x.permute(&TO_CHANNELS_LAST);
         let (result, pixels) = self.new_image(epilogue.shape)?;
         let taps = [window[0].kernel * window[1].kernel, channels];
         // One thread walks a whole window, and nothing can cut that short.

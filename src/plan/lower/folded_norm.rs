@@ -11,7 +11,8 @@ impl Builder {
     /// If the rows of `a [1, m, k]` are whole rows of a bare norm of halves: that norm, and the same rows before it.
     /// Unless something else reads its result, the norm's own step is then dropped.
     pub(super) fn rows_before_norm(&self, a: &View) -> Option<(Norm, View)> {
-        let (step, length) = (self.only_writer(a)?, a.shape()[2]);
+        let step = self.only_writer(a)?;
+        let length = a.shape()[2];
         let Kernel::Normalize { epsilon, center, is_bare: true, .. } = step.kernel else { return None };
         let x = step.inputs[0].as_ref()?;
         let is_table = |view: &View| matches!(*view.shape(), [1, 1, _, it] if it == length) && view.layout.is_dense();

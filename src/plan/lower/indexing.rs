@@ -64,7 +64,8 @@ impl Builder {
 
     /// Gathers `indices`, which are known to be in range, along `axis`.
     pub(super) fn take(&mut self, x: &View, axis: usize, indices: impl Iterator<Item = i64>) -> Result<View> {
-        let (indices, checks) = (self.table(indices)?, self.checks);
+        let indices = self.table(indices)?;
+        let checks = self.checks;
         self.gather(x, axis, &indices).inspect(|_| self.checks = checks)
     }
 

@@ -24,11 +24,13 @@ impl<'a> Epilogue<'a> {
 
 impl Builder {
     pub(super) fn matmul(&mut self, a: &View, b: &View, epilogue: &Epilogue) -> Result<View> {
-        let (a_rank, b_rank) = (a.layout.rank(), b.layout.rank());
+        let a_rank = a.layout.rank();
+        let b_rank = b.layout.rank();
         let depth = a.shape()[a_rank - 1];
         let a = if a_rank == 1 { self.reshape(a, &[1, depth])? } else { a.clone() };
         let b = if b_rank == 1 { self.reshape(b, &[1, depth])? } else { swap_last_axes(b) };
-        let ((a_batch, rows), (b_batch, columns)) = (split_matrix(&a), split_matrix(&b));
+        let (a_batch, rows) = split_matrix(&a);
+        let (b_batch, columns) = split_matrix(&b);
         let batch = broadcast_shapes(a_batch, b_batch)?;
         let full = [&batch[..], &[rows, columns]].concat();
         let kept = [(a_rank > 1).then_some(rows), (b_rank > 1).then_some(columns)];
@@ -54,7 +56,8 @@ impl Builder {
             self.rows(&residual, &flat)
         });
         let depth_varies = self.recipe(&a).is_none() && self.recipe(&b).is_none();
-        let ((b, in_blocks), activation) = (self.for_product(b)?, epilogue.activation);
+        let (b, in_blocks) = self.for_product(b)?;
+        let activation = epilogue.activation;
         let is_small = shared && in_blocks && flat[1].saturating_mul(columns) <= self.capabilities.normed_results;
         let (norm, before) = self.rows_before_norm(&a).filter(|_| is_small).unzip();
         let product = Product {

@@ -43,7 +43,8 @@ impl Builder {
         let by_unit = Layout { strides: vec![4 * hidden * hidden, 1, 4, 4 * hidden], ..Layout::dense(r.shape()) };
         let r = self.arrange(&r, by_unit, self.capabilities.storage)?;
         let mut dense = |view: Option<&View>| view.map(|view| self.bias(view, view.shape())).transpose();
-        let (bias, peepholes) = (dense(extras.bias)?, dense(extras.peepholes)?);
+        let bias = dense(extras.bias)?;
+        let peepholes = dense(extras.peepholes)?;
         let lengths = extras.lengths.map(|lengths| self.resident(lengths)).transpose()?;
 
         let mut outputs = vec![Vec::new(); if recurrence.cell == Cell::Lstm { 3 } else { 2 }];
@@ -75,7 +76,8 @@ impl Builder {
             }
         }
         let join = |parts: &Vec<View>| {
-            let (mut shape, axis) = (parts[0].shape().to_vec(), parts[0].layout.rank() - 3);
+            let mut shape = parts[0].shape().to_vec();
+            let axis = parts[0].layout.rank() - 3;
             shape[axis] = directions;
             self.concat(&parts.iter().collect::<Vec<_>>(), axis, &shape)
         };
@@ -101,8 +103,8 @@ impl Builder {
             self.copy(given.as_ref().unwrap_or(&zero), &entries(0, 1).slice(3, number, len).permute(&[3, 0, 1, 2]))?;
         }
         for first in (0..count).step_by(run) {
-            let (kernel, result) =
-                (Kernel::Recurrent(Passes { first, ..passes }), entries(first + 1, run.min(count - first)));
+            let kernel = Kernel::Recurrent(Passes { first, ..passes });
+            let result = entries(first + 1, run.min(count - first));
             self.emit(kernel, result, [&[Some(entries(first, 1))], operands].concat())?;
         }
         Ok(trace)

@@ -77,7 +77,8 @@ impl Builder {
 fn as_rows(result: &View, inputs: &[View], across: &[usize], along: &[usize]) -> Option<Vec<View>> {
     let result = result.with(result.layout.broadcast(inputs[0].shape())?);
     let views: Vec<_> = [&result].into_iter().chain(inputs).collect();
-    let (outer, inner) = (coalesce(&views, across), coalesce(&views, along));
+    let outer = coalesce(&views, across);
+    let inner = coalesce(&views, along);
     let missing = ROW_AXES.checked_sub(outer[0].layout.rank()).filter(|_| inner[0].layout.rank() <= 1)?;
     let join = |(outer, inner): (View, View)| {
         let row = inner.layout.axes().next().unwrap_or((1, 1));

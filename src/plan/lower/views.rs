@@ -73,7 +73,8 @@ impl Builder {
         let result = self.activation_like(storage, &shape, x)?;
         let mut inner = result.clone();
         for (axis, &(before, after)) in pads.iter().enumerate() {
-            let (before, size) = (before as usize, x.shape()[axis]);
+            let before = before as usize;
+            let size = x.shape()[axis];
             for (start, count) in [(0, before), (before + size, after as usize)] {
                 if count > 0 {
                     self.copy(&value, &inner.slice(axis, start, count))?;

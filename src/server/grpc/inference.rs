@@ -14,12 +14,15 @@ use crate::server::room::Room;
 
 /// A few bytes of a repeated field become a large struct, so those are counted before any is decoded.
 pub fn read(message: Bytes) -> Result<InferRequest> {
-    let (mut rest, mut fields, mut small) = (&*message, 0, 0);
+    let mut rest = &*message;
+    let mut fields = 0;
+    let mut small = 0;
     while !rest.is_empty() {
         let before = rest.len();
         let skip = |(tag, kind), rest: &mut &[u8]| skip_field(kind, tag, rest, DecodeContext::default()).map(|()| tag);
         let tag = decode_key(&mut rest).and_then(|key| skip(key, &mut rest)).map_err(|it| failure!(Invalid, "{it}"))?;
-        (fields, small) = (fields + 1, small + if matches!(tag, 5 | 7) { 0 } else { before - rest.len() });
+        fields += 1;
+        small += if matches!(tag, 5 | 7) { 0 } else { before - rest.len() };
         require!(fields <= 4 * MOST_TENSORS, Invalid, "the request has more than {} fields", 4 * MOST_TENSORS);
         require!(small <= SMALL, TooLarge, "the request has over {SMALL} bytes beside its inputs");
     }
@@ -34,11 +37,13 @@ pub async fn infer(call: &Call, mut request: InferRequest, room: Room) -> Result
     let (answer, room) = infer::infer(&call.front, &model_name, &version, query, call.began).await?;
     let (outputs, raw_output_contents) = (answer.outputs.into_iter())
         .map(|(Wanted { name, .. }, values)| {
-            let (datatype, shape) = (values.datatype().into(), sizes_of(values.shape()));
+            let datatype = values.datatype().into();
+            let shape = sizes_of(values.shape());
             (InferTensor { name, datatype, shape, contents: None }, values.into_bytes())
         })
         .unzip();
-    let (model_version, parameters) = (answer.version.to_string(), BTreeMap::new());
+    let model_version = answer.version.to_string();
+    let parameters = BTreeMap::new();
     Ok((InferResponse { model_name, model_version, id, parameters, outputs, raw_output_contents }, room))
 }
 
@@ -52,7 +57,8 @@ fn query(request: InferRequest) -> Result<Query> {
         output.parameters.iter().try_for_each(|(key, value)| wanted.set(key, number(value)))?;
         query.outputs.push(wanted);
     }
-    let (count, given) = (inputs.len(), raw.len());
+    let count = inputs.len();
+    let given = raw.len();
     require!(given == 0 || given == count, Invalid, "there are {given} raw contents for {count} inputs");
     let mut raw = raw.into_iter();
     for mut input in inputs {

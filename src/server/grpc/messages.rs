@@ -63,7 +63,8 @@ impl Messages {
         let mut prefix = [0; PREFIX];
         require!(self.intake.fill(&mut prefix).await? == PREFIX, Invalid, "the call ends inside a message's length");
         let [flag, length @ ..] = prefix;
-        let (size, limit) = (u32::from_be_bytes(length) as usize, self.limit);
+        let size = u32::from_be_bytes(length) as usize;
+        let limit = self.limit;
         let encoding = match (flag, self.encoding) {
             (0, _) => None,
             (1, Some(encoding)) => Some(encoding),

@@ -62,7 +62,8 @@ impl Method {
     }
 
     pub async fn answer(self, front: &Front, message: Bytes) -> Result<Reply> {
-        let (repository, about) = (&front.repository, || decode::<ModelRequest>(message.clone()));
+        let repository = &front.repository;
+        let about = || decode::<ModelRequest>(message.clone());
         let served = async || {
             let ModelRequest { name, version } = about()?;
             repository.serve(&name, &version, None).await

@@ -12,7 +12,8 @@ pub type Body = Intake<Payload>;
 
 /// Checks the size that the request announces, and decompresses the body if it has to.
 pub async fn open(request: &HttpRequest, body: &mut Body) -> Result<()> {
-    let (size, limit) = (number(request, header::CONTENT_LENGTH, "Content-Length")?.unwrap_or(0), body.limit);
+    let size = number(request, header::CONTENT_LENGTH, "Content-Length")?.unwrap_or(0);
+    let limit = body.limit;
     require!(size <= limit, TooLarge, "the body has {size} bytes, and the limit is {limit}");
     match Encoding::of(request.headers().get(header::CONTENT_ENCODING).map(|name| name.as_bytes()))? {
         Some(encoding) => body.unpack(encoding).await,

@@ -36,7 +36,8 @@ pub async fn infer(
     name: &str,
     version: &str,
 ) -> Result<HttpResponse> {
-    let (began, mut manner) = (Instant::now(), Manner::default());
+    let began = Instant::now();
+    let mut manner = Manner::default();
     let query = read(request, body, &mut manner).await;
     let (answer, room) = infer::infer(front, name, version, query, began).await?;
 
@@ -59,7 +60,8 @@ async fn read(request: &HttpRequest, body: &mut Body, manner: &mut Manner) -> Re
     let json_end = number(request, JSON_END, "Inference-Header-Content-Length")?;
     require!(json_end != Some(0), Invalid, "a request needs JSON before its binary data");
     let text = body.take(json_end.unwrap_or(usize::MAX)).await?;
-    let (size, end) = (text.len(), json_end.unwrap_or(0));
+    let size = text.len();
+    let end = json_end.unwrap_or(0);
     require!(size >= end, Invalid, "Inference-Header-Content-Length is {end}, but the body has {size} bytes");
 
     let json::Header { id, binary, mut query, following } = compute(size, move || json::parse(&text)).await??;
@@ -114,7 +116,8 @@ fn text_size(values: &Values) -> usize {
 
 /// The JSON, and then each binary output.
 fn write(model: &str, manner: &Manner, answer: Answer) -> Vec<Bytes> {
-    let (mut json, mut parts) = (Text(Vec::with_capacity(256)), vec![Bytes::new()]);
+    let mut json = Text(Vec::with_capacity(256));
+    let mut parts = vec![Bytes::new()];
     json.raw("{\"model_name\":").value(model).raw(",\"model_version\":\"").value(&answer.version).raw("\"");
     if let Some(id) = &manner.id {
         json.raw(",\"id\":").value(id);

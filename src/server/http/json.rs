@@ -34,7 +34,8 @@ impl From<JiterError> for Failure {
 }
 
 pub fn parse(text: &[u8]) -> Result<Header> {
-    let (json, mut header) = (&mut Jiter::new(text).with_allow_inf_nan(), Header::default());
+    let json = &mut Jiter::new(text).with_allow_inf_nan();
+    let mut header = Header::default();
     let mut has_inputs = false;
     object(json, |json, key| {
         match key {
@@ -65,9 +66,13 @@ pub fn parse(text: &[u8]) -> Result<Header> {
 }
 
 fn input(json: &mut Jiter, header: &mut Header) -> Result<()> {
-    let (mut name, mut dtype, mut shape, mut bytes) = (None::<String>, None, None, None);
+    let mut name = None::<String>;
+    let mut dtype = None;
+    let mut shape = None;
+    let mut bytes = None;
     // `data` may come before its type, and is then read afterwards.
-    let (mut values, mut skipped) = (None, None);
+    let mut values = None;
+    let mut skipped = None;
     let read = object(json, |json, key| {
         match (key, dtype) {
             ("name", _) => name = Some(json.next_str()?.into()),
@@ -100,7 +105,8 @@ fn input(json: &mut Jiter, header: &mut Header) -> Result<()> {
     let finished = read.and_then(|()| {
         let lacks = |key| failure!(Invalid, "it has no \"{key}\"");
         let name = name.clone().ok_or_else(|| lacks("name"))?;
-        let (dtype, shape) = (dtype.ok_or_else(|| lacks("datatype"))?, shape.ok_or_else(|| lacks("shape"))?);
+        let dtype = dtype.ok_or_else(|| lacks("datatype"))?;
+        let shape = shape.ok_or_else(|| lacks("shape"))?;
         match (values.map(Ok).or_else(|| Some(data(&mut skipped?, dtype))).transpose()?, bytes) {
             (Some(values), None) => {
                 let wrong = |_| failure!(Invalid, "its {} values do not fill the shape {shape:?}", values.len());
@@ -155,7 +161,9 @@ fn integer<T: Element + FromStr>(json: &mut Jiter, next: Peek) -> Result<T> {
 }
 
 fn flatten<T: Element>(json: &mut Jiter, read: impl Fn(&mut Jiter, Peek) -> Result<T>) -> Result<Tensor> {
-    let (mut values, mut depth, mut next) = (Vec::new(), 0, Some(json.peek()?));
+    let mut values = Vec::new();
+    let mut depth = 0;
+    let mut next = Some(json.peek()?);
     loop {
         match next {
             Some(Peek::Array) => {
@@ -198,7 +206,8 @@ fn object<'j>(json: &mut Jiter<'j>, mut member: impl FnMut(&mut Jiter<'j>, &str)
 }
 
 fn array(json: &mut Jiter, what: &str, most: usize, mut item: impl FnMut(&mut Jiter) -> Result<()>) -> Result<()> {
-    let (mut next, mut count) = (json.next_array()?, 0);
+    let mut next = json.next_array()?;
+    let mut count = 0;
     while next.is_some() {
         count += 1;
         require!(count <= most, Invalid, "there are more than {most} {what}");

@@ -30,7 +30,8 @@ const FETCH_SITE: HeaderName = HeaderName::from_static("sec-fetch-site");
 
 pub fn scope(prefix: &str, front: Front) -> Scope {
     actix_web::web::scope(prefix.trim_end_matches('/')).default_service(fn_service(move |request: ServiceRequest| {
-        let (front, (request, payload)) = (front.clone(), request.into_parts());
+        let front = front.clone();
+        let (request, payload) = request.into_parts();
         async move {
             let response = handle(&front, &request, payload).await;
             Ok::<_, actix_web::Error>(ServiceResponse::new(request, response))
@@ -39,7 +40,8 @@ pub fn scope(prefix: &str, front: Front) -> Scope {
 }
 
 async fn handle(front: &Front, request: &HttpRequest, payload: Payload) -> HttpResponse {
-    let (route, settings) = (Route::of(request.match_info().unprocessed()), &front.settings);
+    let route = Route::of(request.match_info().unprocessed());
+    let settings = &front.settings;
     let mut body = Body::new(payload, settings.max_body, front.incoming.room(), settings.client_timeout);
     let outcome = match admit(front, request, route.as_ref()) {
         Ok(Route::Model(name, version, Action::Infer)) => {

@@ -61,7 +61,8 @@ impl Buf for Unsent {
 }
 
 pub async fn serve(front: Front, stream: TcpStream) -> Result<(), Infallible> {
-    let (activity, settings) = (Activity::default(), &front.settings);
+    let activity = Activity::default();
+    let settings = &front.settings;
     let epoch = Epoch::default();
     let service = service_fn(|request: hyper::Request<Incoming>| {
         let answer = grpc::handle(front.clone(), request.map(Body::new), Busy(activity.clone()));

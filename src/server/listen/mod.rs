@@ -104,7 +104,8 @@ fn run(
             fn_service(move |stream| http2::serve(front.clone(), stream))
         })?;
     }
-    let (server, runtime) = (builder.run(), Builder::new_current_thread().enable_all().build()?);
+    let server = builder.run();
+    let runtime = Builder::new_current_thread().enable_all().build()?;
     let handle = server.handle();
     Ok((handle, std::thread::Builder::new().name("vks-server".into()).spawn(move || runtime.block_on(server))?))
 }
@@ -112,7 +113,8 @@ fn run(
 /// actix-web's own `HttpServer` would wait for ever for a client that does not read its answer.
 fn with_http(builder: ServerBuilder, listener: TcpListener, front: Front) -> io::Result<ServerBuilder> {
     builder.listen("http", listener, move || {
-        let (accepting, closing) = (front.clone(), front.clone());
+        let accepting = front.clone();
+        let closing = front.clone();
         let app = map_config(App::new().service(http::scope("", front.clone())), |()| AppConfig::default());
         let service = HttpService::build()
             .keep_alive(front.settings.idle_timeout)

@@ -58,7 +58,8 @@ const TRITON: [TritonSeries; 8] = [
 ];
 
 pub fn metrics(shared: &Shared) -> String {
-    let (survey, mut page) = (shared.repository.survey(), Page::default());
+    let survey = shared.repository.survey();
+    let mut page = Page::default();
     page.server(shared, &survey);
     for (name, help, value) in DEVICE {
         page.family(name, help);

@@ -42,7 +42,8 @@ pub struct Traffic {
 impl Traffic {
     /// Counts and logs the end of a call.
     pub fn answered(&self, protocol: Protocol, path: &str, failure: Option<&Failure>) {
-        let (status, name) = (failure.map_or(200, |it| it.fault.status().0), Protocol::NAMES[protocol as usize]);
+        let status = failure.map_or(200, |it| it.fault.status().0);
+        let name = Protocol::NAMES[protocol as usize];
         let counters = STATUSES.iter().zip(&self.responses[protocol as usize]);
         counters.filter(|(known, _)| **known == status).for_each(|(_, count)| _ = count.fetch_add(1, Relaxed));
         let error = failure.map(|failure| failure.message.as_str());
@@ -83,7 +84,8 @@ impl Tally {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let mut counts = self.0.lock();
         counts.buckets[bucket] += 1;
-        (counts.time, counts.latest) = (counts.time + time, now);
+        counts.time += time;
+        counts.latest = now;
     }
 
     pub fn read(&self) -> Counts {

@@ -27,7 +27,8 @@ pub fn page() -> (String, String) {
 
 pub fn status(shared: &Shared) -> Value {
     let survey = shared.repository.survey();
-    let (reason, engine) = (shared.unready(&survey), &survey.engine);
+    let reason = shared.unready(&survey);
+    let engine = &survey.engine;
     json!({
         "version": env!("CARGO_PKG_VERSION"),
         "uptime_seconds": shared.started.elapsed().as_secs_f64(),

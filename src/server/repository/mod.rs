@@ -68,7 +68,8 @@ pub struct Repository {
 impl Repository {
     pub fn open(engine: Engine, policy: Policy) -> crate::Result<Self> {
         let scan = scan::first(&policy.sources)?;
-        let (shelf, thread) = (Arc::new(Shelf::new(engine, policy)), TaskThread::start("vks-repository")?);
+        let shelf = Arc::new(Shelf::new(engine, policy));
+        let thread = TaskThread::start("vks-repository")?;
         let found = shelf.report(scan, true);
         if shelf.policy.loading == Loading::AtStart {
             thread.handle.spawn(shelf.start(found.clone()));
@@ -187,7 +188,8 @@ impl Repository {
     }
 
     async fn scan(&self, only: Option<String>) -> Result<Vec<Found>> {
-        let (shelf, turn) = (self.shelf.clone(), self.scanning.clone().lock_owned().await);
+        let shelf = self.shelf.clone();
+        let turn = self.scanning.clone().lock_owned().await;
         Ok(self.detach(async move { (shelf.scan(only.as_deref()), turn).0 }).await??)
     }
 

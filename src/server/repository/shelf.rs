@@ -182,7 +182,8 @@ impl Shelf {
             let claim = Claim { name: found.name.clone(), _turn: entry.turn.clone().try_lock_owned().ok()?, entry };
             Some(self.clone().load(claim, found, Cause::Start))
         };
-        let (loads, shelf) = (Vec::from_iter(found.into_iter().filter_map(load)), self.clone());
+        let loads = Vec::from_iter(found.into_iter().filter_map(load));
+        let shelf = self.clone();
         async move {
             let outcomes = join_all(loads).await;
             let failed = outcomes.iter().filter(|outcome| outcome.is_err()).count();
@@ -193,7 +194,9 @@ impl Shelf {
 
     /// Loads or swaps a model, unless these files are serving already.
     pub async fn load(self: Arc<Self>, claim: Claim, found: Found, cause: Cause) -> Result<()> {
-        let (name, state, began) = (claim.name.as_str(), &claim.entry.state, Instant::now());
+        let name = claim.name.as_str();
+        let state = &claim.entry.state;
+        let began = Instant::now();
         let health = self.engine.model(name).ok().map(|model| model.stats().health);
         let files_changed = !claim.entry.changed_files().is_empty();
         let config = {
@@ -211,7 +214,8 @@ impl Shelf {
                 _ => state.config.clone(),
             };
             state.is_due |= matches!(cause, Cause::Start);
-            (state.loading, state.stamp) = (true, Some(found.stamp));
+            state.loading = true;
+            state.stamp = Some(found.stamp);
             state.files.clear();
             config
         };
@@ -226,13 +230,15 @@ impl Shelf {
         let serving = self.engine.model(name).is_ok();
         match &loaded {
             Ok(model) => {
-                let (stats, ms) = (model.stats(), began.elapsed().as_millis() as u64);
+                let stats = model.stats();
+                let ms = began.elapsed().as_millis() as u64;
                 info!(model = name, version = stats.version, device = stats.device, ms, "loaded");
             }
             Err(failure) => error!(model = name, error = failure.message, serving, "failed to load"),
         }
         let mut state = state.lock();
-        (state.loading, state.failure) = (false, loaded.as_ref().err().map(|it| (it.clone(), Instant::now())));
+        state.loading = false;
+        state.failure = loaded.as_ref().err().map(|it| (it.clone(), Instant::now()));
         // After a failure too, if an older version has been loaded with this configuration.
         if loaded.is_ok() || (serving && health.is_none()) {
             state.config = config;

@@ -48,12 +48,15 @@ impl Survey {
     pub(super) fn of(shelf: &Shelf) -> Self {
         // Before the models, or a start that ends in between would seem to have loaded none.
         let starting = shelf.is_starting();
-        let (mut engine, mut entries) = (shelf.engine.stats(), shelf.entries());
+        let mut engine = shelf.engine.stats();
+        let mut entries = shelf.entries();
         let mut loaded: BTreeMap<_, _> = engine.models.drain(..).map(|stats| (stats.name.clone(), stats)).collect();
         loaded.keys().for_each(|name| _ = entries.entry(name.clone()).or_default());
 
         let rows = entries.into_iter().filter_map(|(name, entry)| {
-            let (mut stats, counts, mut reason) = (loaded.remove(&name), entry.tally.read(), entry.failure());
+            let mut stats = loaded.remove(&name);
+            let counts = entry.tally.read();
+            let mut reason = entry.failure();
             let state = entry.state.lock();
             let standing = match stats.as_ref().map(|stats| stats.health) {
                 Some(Health::Ready) => Standing::Ready,
@@ -78,7 +81,8 @@ impl Survey {
     /// `on_disk` names the models of the repository, loaded or not.
     pub(super) fn index(self, on_disk: impl Iterator<Item = String>, only_ready: bool) -> Vec<IndexEntry> {
         let unloaded = |name: String| {
-            let (state, reason) = ("UNAVAILABLE".into(), "unloaded".into());
+            let state = "UNAVAILABLE".into();
+            let reason = "unloaded".into();
             (name.clone(), IndexEntry { name, version: String::new(), state, reason })
         };
         let mut index: BTreeMap<_, _> = on_disk.map(unloaded).collect();
@@ -88,7 +92,8 @@ impl Survey {
                 Standing::Loading => "LOADING",
                 Standing::Recovering | Standing::Failed => "UNAVAILABLE",
             };
-            let (name, version) = (row.name, row.stats.map(|stats| stats.version.to_string()).unwrap_or_default());
+            let name = row.name;
+            let version = row.stats.map(|stats| stats.version.to_string()).unwrap_or_default();
             let reason = row.reason.unwrap_or_default();
             index.insert(name.clone(), IndexEntry { name, version, state: state.into(), reason });
         }

@@ -43,7 +43,8 @@ impl Buffer {
     pub fn new(context: &Arc<Context>, memory: Memory, len: usize) -> Result<Self> {
         use vk::BufferUsageFlags as Usage;
         context.enter(Site::Allocate)?;
-        let (size, limit) = (len.max(1).next_multiple_of(ALIGNMENT) as u64, context.physical.traits.buffer_bytes);
+        let size = len.max(1).next_multiple_of(ALIGNMENT) as u64;
+        let limit = context.physical.traits.buffer_bytes;
         ensure!(
             len as u64 <= limit,
             OutOfMemory,

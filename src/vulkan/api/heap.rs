@@ -73,7 +73,8 @@ impl Heap {
         location: MemoryLocation,
         apart: bool,
     ) -> Result<Allocation> {
-        let (size, Budget { bytes: budget, block, shares }) = (requirements.size, self.budget);
+        let size = requirements.size;
+        let Budget { bytes: budget, block, shares } = self.budget;
         let at = self.spares.iter().position(|spare| spare.0 == location && spare.1.size() == size);
         if let Some((_, spare)) = at.and_then(|at| self.spares.remove(at)) {
             return Ok(spare);

@@ -39,7 +39,9 @@ impl Instance {
         // That query has loaded the drivers, which takes long. An exit that is waiting needs no instance.
         ensure_not_exiting()?;
 
-        let (mut extensions, mut layers, mut flags) = (Vec::new(), Vec::new(), vk::InstanceCreateFlags::empty());
+        let mut extensions = Vec::new();
+        let mut layers = Vec::new();
+        let mut flags = vk::InstanceCreateFlags::empty();
         // Without this MoltenVK's devices are hidden.
         if offered.iter().any(|it| it.extension_name_as_c_str() == Ok(khr::portability_enumeration::NAME)) {
             extensions.push(khr::portability_enumeration::NAME.as_ptr());

@@ -22,7 +22,9 @@ pub struct Fragment {
 impl Fragment {
     fn of(shape: &vk::CooperativeMatrixPropertiesKHR) -> Option<Self> {
         use vk::ComponentTypeKHR as Type;
-        let (rows, columns, depth) = (shape.m_size, shape.n_size, shape.k_size);
+        let rows = shape.m_size;
+        let columns = shape.n_size;
+        let depth = shape.k_size;
         let usable = [shape.a_type, shape.b_type] == [Type::FLOAT16; 2]
             && [shape.c_type, shape.result_type] == [Type::FLOAT32; 2]
             && shape.scope == vk::ScopeKHR::SUBGROUP
@@ -204,7 +206,8 @@ impl Query {
     fn describe(&self, index: usize) -> Physical {
         let text =
             |text: Result<&CStr, _>| text.map(|text: &CStr| text.to_string_lossy().into_owned()).unwrap_or_default();
-        let (basic, limits) = (&self.basic, &self.basic.limits);
+        let basic = &self.basic;
+        let limits = &self.basic.limits;
         let kind = match basic.device_type {
             vk::PhysicalDeviceType::DISCRETE_GPU => AdapterKind::Discrete,
             vk::PhysicalDeviceType::INTEGRATED_GPU => AdapterKind::Integrated,

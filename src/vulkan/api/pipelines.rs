@@ -139,7 +139,8 @@ impl Pipelines {
             return meanwhile();
         }
         let _renewal = Renewal::begin();
-        let (missing, next) = (Vec::from_iter(missing), AtomicUsize::new(0));
+        let missing = Vec::from_iter(missing);
+        let next = AtomicUsize::new(0);
         let work = || {
             let outcome = std::iter::from_fn(|| missing.get(next.fetch_add(1, Ordering::Relaxed)))
                 .try_for_each(|desc| self.get(desc).map(drop));

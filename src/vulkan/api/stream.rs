@@ -150,7 +150,8 @@ impl InFlight<'_> {
 
     /// Whether the work finished within the stall limit.
     fn wait(&self, expected: Duration, soon: impl FnOnce()) -> Result<bool, vk::Result> {
-        let (context, fence) = (self.stream.context(), self.stream.fence);
+        let context = self.stream.context();
+        let fence = self.stream.fence;
         let block = |time: Duration| {
             // SAFETY: the fence is ours.
             match unsafe { context.raw.wait_for_fences(&[fence], true, time.as_nanos().try_into().unwrap_or(u64::MAX)) }

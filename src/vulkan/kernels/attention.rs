@@ -79,9 +79,13 @@ pub fn deepest_head(target: &Target) -> usize {
 }
 
 pub fn launch(target: &Target, step: &Step, scale: f32, zero_masked_rows: bool) -> Result<Launch> {
-    let (queries, keys, values, mask) = (required(step, 0)?, required(step, 1)?, required(step, 2)?, optional(step, 3));
+    let queries = required(step, 0)?;
+    let keys = required(step, 1)?;
+    let values = required(step, 2)?;
+    let mask = optional(step, 3);
     let [batches, heads, query_count, depth] = [0, 1, 2, 3].map(|axis| queries.shape()[axis]);
-    let (key_count, value_depth) = (values.shape()[2], values.shape()[3]);
+    let key_count = values.shape()[2];
+    let value_depth = values.shape()[3];
     let padded_depth = depth.max(value_depth).next_multiple_of(32) as u32;
     let blocks = Block::all(target, padded_depth);
     let workgroups = |block: &Block| batches * heads * query_count.div_ceil(block.rows as usize);

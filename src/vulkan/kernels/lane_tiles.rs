@@ -68,9 +68,11 @@ pub fn normed_results(target: &Target) -> usize {
 /// Those that fit the device, each with an estimate of its time for `problem`, in microseconds.
 pub fn priced(target: &Target, problem: &Problem, normed: bool) -> Vec<(Tile, f32)> {
     let price = |shape: &Shape| {
-        let (tile, [wait, start, round]) = (shape.tile(target, normed)?, shape.prices);
+        let tile = shape.tile(target, normed)?;
+        let [wait, start, round] = shape.prices;
         let tiles = tile.count(problem).div_ceil(target.traits.cores as usize);
-        let (waves, rounds) = (tiles.div_ceil(shape.resident), problem.depth.div_ceil(tile.depth as usize) as f32);
+        let waves = tiles.div_ceil(shape.resident);
+        let rounds = problem.depth.div_ceil(tile.depth as usize) as f32;
         Some((tile, waves as f32 * rounds * wait + tiles as f32 * (start + rounds * round)))
     };
     if normed { &NORMED_SHAPES[..] } else { &SHAPES }.iter().filter_map(price).collect()
@@ -78,10 +80,12 @@ pub fn priced(target: &Target, problem: &Problem, normed: bool) -> Vec<(Tile, f3
 
 impl Shape {
     fn tile(&self, target: &Target, normed: bool) -> Option<Tile> {
-        let ([down, across, splits], [own_down, own_across, steps]) = (self.teams, self.own);
+        let [down, across, splits] = self.teams;
+        let [own_down, own_across, steps] = self.own;
         // A software driver takes minutes to compile a tall tile.
         let own_down = if target.traits.keep_loops { own_down.min(3) } else { own_down };
-        let (rows, columns) = (down * own_down * RUN, across * own_across * BLOCK);
+        let rows = down * own_down * RUN;
+        let columns = across * own_across * BLOCK;
         let threads = down * across * splits * LANES;
         let norm_bytes = if normed { splits * (8 * rows + 4 * columns) } else { 0 };
         let room = target.room_beside_lanes(threads).saturating_sub(norm_bytes) / CHUNK_BYTES;

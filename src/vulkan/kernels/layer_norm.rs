@@ -14,7 +14,10 @@ pub fn launch(target: &Target, step: &Step) -> Option<Launch> {
     let (Kernel::Normalize { epsilon, center, whole_scale: true, .. }, Some(_)) = (&step.kernel, target.lanes) else {
         return None;
     };
-    let (result, x, scale, bias) = (&step.result, optional(step, 0)?, optional(step, 1)?, optional(step, 2));
+    let result = &step.result;
+    let x = optional(step, 0)?;
+    let scale = optional(step, 1)?;
+    let bias = optional(step, 2);
     let (&[1, 1, rows, length], chunk) = (x.shape(), target.chunk()) else { return None };
     let is = |view: &View, storage| {
         let starts = [view.layout.offset, stride(Some(view), 2), length];

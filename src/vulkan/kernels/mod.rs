@@ -236,7 +236,8 @@ impl Arguments {
         words[..self.words.len()].copy_from_slice(&self.words);
         for &(at, buffer, offset) in &self.pointers {
             let address = addresses[buffer] + offset as u64;
-            (words[at], words[at + 1]) = (address as u32, (address >> 32) as u32);
+            words[at] = address as u32;
+            words[at + 1] = (address >> 32) as u32;
         }
         words
     }

@@ -10,10 +10,17 @@ use crate::vulkan::api::PipelineDesc;
 
 pub fn launch(target: &Target, step: &Step, product: Product) -> Result<Launch> {
     let Product { window, reversed, skipped_channels, depth_varies, in_blocks, norm, activation } = product;
-    let (result, a, b) = (&step.result, required(step, 0)?, required(step, 1)?);
-    let (bias, residual, chunk) = (optional(step, 2), optional(step, 3), target.chunk());
-    let (batches, rows, columns) = (result.shape()[0], result.shape()[1], result.shape()[2]);
-    let (taps, channels) = (b.shape()[2], b.shape()[3]);
+    let result = &step.result;
+    let a = required(step, 0)?;
+    let b = required(step, 1)?;
+    let bias = optional(step, 2);
+    let residual = optional(step, 3);
+    let chunk = target.chunk();
+    let batches = result.shape()[0];
+    let rows = result.shape()[1];
+    let columns = result.shape()[2];
+    let taps = b.shape()[2];
+    let channels = b.shape()[3];
     let problem = Problem { batches, rows, columns, depth: taps * channels.next_multiple_of(chunk) };
     let tiles =
         if in_blocks { lane_tiles::priced(target, &problem, norm.is_some()) } else { tiles::priced(target, &problem) };

@@ -12,8 +12,12 @@ const SHARE: usize = 16;
 
 pub fn launch(target: &Target, step: &Step, passes: Passes) -> Result<Launch> {
     let Passes { cell, activations, clip, backwards, first } = passes;
-    let (before, of_input, weights) = (required(step, 0)?, required(step, 1)?, required(step, 2)?);
-    let (bias, lengths, peepholes) = (optional(step, 3), optional(step, 4), optional(step, 5));
+    let before = required(step, 0)?;
+    let of_input = required(step, 1)?;
+    let weights = required(step, 2)?;
+    let bias = optional(step, 3);
+    let lengths = optional(step, 4);
+    let peepholes = optional(step, 5);
     let [count, batch, hidden] = [0, 1, 2].map(|axis| step.result.shape()[axis]);
     let (units, widest) =
         if hidden <= Passes::NARROW { (hidden.next_power_of_two(), Passes::NARROW) } else { (SHARE, Passes::WIDEST) };

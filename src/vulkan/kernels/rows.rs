@@ -15,7 +15,8 @@ const ADJACENT_ROWS: usize = 16;
 
 pub fn launch(target: &Target, step: &Step) -> Result<Launch> {
     let x = required(step, 0)?;
-    let (mut epsilon, threads) = (0.0, target.threads() as usize);
+    let mut epsilon = 0.0;
+    let threads = target.threads() as usize;
     let reduce = |kind: Reduction, index: bool, last: bool, dtype: DType| {
         let choices = vec![reduction(kind), index.into(), last.into()];
         match x.storage.is_float() {
@@ -39,7 +40,8 @@ pub fn launch(target: &Target, step: &Step) -> Result<Launch> {
         _ => bail!(Internal, "{} does not work on rows", step.label),
     };
 
-    let (length, rows) = (x.shape()[ROW], x.layout.len() / x.shape()[ROW]);
+    let length = x.shape()[ROW];
+    let rows = x.layout.len() / x.shape()[ROW];
     let across = stride(Some(x), ROW) > 1 && stride(Some(x), ROW - 1) == 1;
     // A lane for each four elements keeps latency low. Once the device is full, fewer lanes mean fewer barriers.
     let filling = (target.traits.cores as usize * 2048).div_ceil(rows).max(if across { 1 } else { 32 });

@@ -44,14 +44,16 @@ pub fn launch(target: &Target, step: &Step) -> Result<Launch> {
         arguments.sizes(<[usize; 2]>::from(indexed(0)?));
     }
 
-    let (len, innermost) = (step.result.layout.len(), step.result.shape().last().copied().unwrap_or(1));
+    let len = step.result.layout.len();
+    let innermost = step.result.shape().last().copied().unwrap_or(1);
     let threads = len / innermost * innermost.div_ceil(4);
     Ok(Launch::simple(pipeline, arguments, threads.div_ceil(target.threads() as usize), len))
 }
 
 pub fn claim(target: &Target, step: &Step) -> Result<Launch> {
     let places = required(step, 0)?;
-    let (count, mut arguments) = (places.layout.len(), Arguments::new([]));
+    let count = places.layout.len();
+    let mut arguments = Arguments::new([]);
     arguments.addresses([Some(&step.result), Some(places)]).sizes([count, stride(Some(places), 0)]);
     let pipeline = PipelineDesc { shader: shader!("claim"), constants: vec![target.threads()] };
     Ok(Launch::simple(pipeline, arguments, 1, count))

@@ -93,8 +93,9 @@ impl Tile {
         let rows = workers.down * own.down * unit.down;
         let columns = workers.across * own.across * unit.across;
         let depth = workers.deep * own.deep * unit.deep;
-        let (chunks, quads, room) =
-            (depth / target.chunk() as u32, columns / 4, target.traits.shared_bytes / CHUNK_BYTES);
+        let chunks = depth / target.chunk() as u32;
+        let quads = columns / 4;
+        let room = target.traits.shared_bytes / CHUNK_BYTES;
         let stage = (rows + columns) * (chunks + 1);
 
         let pass_down = if target.fragment.is_some() {
@@ -130,7 +131,8 @@ impl Tile {
 
     fn cost(&self, target: &Target, problem: &Problem) -> f32 {
         let prices = if target.fragment.is_some() { &MATRIX_PRICES } else { &PORTABLE_PRICES };
-        let (results, depth) = ((self.rows * self.columns) as f32, self.depth as f32);
+        let results = (self.rows * self.columns) as f32;
+        let depth = self.depth as f32;
         // A core works through its share of the tiles side by side, so they wait together but compute in turn.
         let tiles = self.count(problem).div_ceil(target.traits.cores as usize) as f32;
         let steps = problem.depth.div_ceil(self.depth as usize) as f32;

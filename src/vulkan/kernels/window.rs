@@ -15,9 +15,13 @@ const SHARED_PIXELS: usize = 4;
 
 pub fn launch(target: &Target, step: &Step, kind: WindowKind, window: [Slide; 2]) -> Result<Launch> {
     let [down, across] = window;
-    let (result, image) = (&step.result, required(step, 0)?);
-    let (weights, bias, residual) = (optional(step, 1), optional(step, 2), optional(step, 3));
-    let (images, channels) = (image.shape()[0], image.shape()[3]);
+    let result = &step.result;
+    let image = required(step, 0)?;
+    let weights = optional(step, 1);
+    let bias = optional(step, 2);
+    let residual = optional(step, 3);
+    let images = image.shape()[0];
+    let channels = image.shape()[3];
     let (kind, activation, counts_padding) = match kind {
         WindowKind::Depthwise { activation } => (0, activation, false),
         WindowKind::Pool(Pooling::Max) => (1, None, false),

@@ -48,8 +48,11 @@ fn memory(table: &mut Table) {
         g.binary(Binary::Mul, sum, sum)
     });
     table.add("outputs that are inputs, constants, repeats and read again", |g| {
-        let (x, constant, _unused) = (g.input(&[40, 33]), g.constant(&[3]), g.input(&[2]));
-        let (middle, _dead) = (g.unary(Unary::Tanh, x), g.unary(Unary::Abs, x));
+        let x = g.input(&[40, 33]);
+        let constant = g.constant(&[3]);
+        let _unused = g.input(&[2]);
+        let middle = g.unary(Unary::Tanh, x);
+        let _dead = g.unary(Unary::Abs, x);
         let row = g.slice(middle, 0, [2, 3, 1]);
         [x, constant, middle, middle, row].into_iter().for_each(|value| g.output(value));
         g.binary(Binary::Add, middle, row)
@@ -108,7 +111,8 @@ fn images(table: &mut Table) {
         let x = g.input(&[1, 8, 8, 6]);
         let fine = g.conv(x, [8, 8, 3], 1, SILU);
         let coarse = g.conv(fine, [16, 8, 3], 2, SILU);
-        let (pooled, sizes) = (max_pool(g, coarse, 1), g.list(&[1, 16, 8, 6]));
+        let pooled = max_pool(g, coarse, 1);
+        let sizes = g.list(&[1, 16, 8, 6]);
         let nearest = Resampling { filter: Filter::Nearest(Rounding::Floor), coordinates: Coordinates::Asymmetric };
         let enlarged = g.node(Op::Resize(nearest), &[Some(pooled), None, Some(sizes)]);
         let joined = g.op(Op::Concat { axis: 1 }, &[enlarged, fine]);
@@ -152,7 +156,8 @@ fn text(table: &mut Table) {
         let x = g.input(&[2, 3, 12, 16]);
         let x = g.conv(x, [32, 3, 4], 4, PLAIN);
         let x = g.reshape(x, &[2, 32, -1]);
-        let (patches, token) = (g.transpose(x, &[0, 2, 1]), g.constant(&[1, 1, 32]));
+        let patches = g.transpose(x, &[0, 2, 1]);
+        let token = g.constant(&[1, 1, 32]);
         let token = g.expand(token, &[2, 1, 32]);
         let x = g.op(Op::Concat { axis: 1 }, &[token, patches]);
         let inputs = [encoder(g, x, None), g.scalar(0_i64)];

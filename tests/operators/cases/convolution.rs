@@ -31,8 +31,10 @@ struct Layer {
 }
 
 fn layer(x: &[usize], weight: &[usize]) -> Layer {
-    let (ones, padding) = (vec![1; x.len() - 2], pads(&vec![(0, 0); x.len() - 2]));
-    let (x, weight) = (x.to_vec(), weight.to_vec());
+    let ones = vec![1; x.len() - 2];
+    let padding = pads(&vec![(0, 0); x.len() - 2]);
+    let x = x.to_vec();
+    let weight = weight.to_vec();
     Layer { x, weight, strides: ones.clone(), dilations: ones, padding, source: Source::Constant, transposed: None }
 }
 
@@ -108,7 +110,8 @@ fn dense(table: &mut Table) {
     });
     for view in VIEWS {
         table.add(format!("conv of views, {view:?}"), move |g| {
-            let (x, residual) = (g.viewed(view, &[2, 8, 5, 6]), g.viewed(view, &[2, 16, 5, 6]));
+            let x = g.viewed(view, &[2, 8, 5, 6]);
+            let residual = g.viewed(view, &[2, 16, 5, 6]);
             for weight in [[16, 8, 1], [8, 1, 3]] {
                 let layer = g.conv(x, weight, 1, PLAIN);
                 g.output(layer);
@@ -194,7 +197,8 @@ fn epilogues(table: &mut Table) {
         });
     }
     table.add("conv in groups with large weights and a whole epilogue", |g| {
-        let (x, residual) = (g.input(&[1, 112, 3, 4]), g.input(&[1, 136, 3, 4]));
+        let x = g.input(&[1, 112, 3, 4]);
+        let residual = g.input(&[1, 136, 3, 4]);
         g.conv(x, [136, 56, 3], 1, (Some(Unary::Silu), Some(residual)))
     });
     let residuals: [(&[usize], &[usize]); 6] = [
@@ -207,7 +211,8 @@ fn epilogues(table: &mut Table) {
     ];
     for (shape, residual) in residuals {
         table.add(format!("conv of {shape:?} with the residual {residual:?}"), move |g| {
-            let (x, residual) = (g.input(shape), g.input(residual));
+            let x = g.input(shape);
+            let residual = g.input(residual);
             g.conv(x, [12, 8, 3], 1, (Some(Unary::Relu), Some(residual)))
         });
     }

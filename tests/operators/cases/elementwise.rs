@@ -39,15 +39,18 @@ fn unary(table: &mut Table) {
     }
     for size in EDGE_SIZES {
         table.add(format!("elementwise over {size}"), move |g| {
-            let (a, b) = (g.input(&[size]), g.input(&[size]));
+            let a = g.input(&[size]);
+            let b = g.input(&[size]);
             let a = g.unary(Sigmoid, a);
             g.binary(Add, a, b)
         });
     }
     for view in VIEWS {
         table.add(format!("elementwise on views, {view:?}"), move |g| {
-            let (a, b) = (g.viewed(view, &[3, 5, 4, 8]), g.viewed(view, &[3, 5, 4, 8]));
-            let (a, dense) = (g.unary(Sigmoid, a), g.input(&[3, 5, 4, 8]));
+            let a = g.viewed(view, &[3, 5, 4, 8]);
+            let b = g.viewed(view, &[3, 5, 4, 8]);
+            let a = g.unary(Sigmoid, a);
+            let dense = g.input(&[3, 5, 4, 8]);
             let sum = g.binary(Add, b, dense);
             g.binary(Sub, a, sum)
         });
@@ -56,7 +59,8 @@ fn unary(table: &mut Table) {
 
 fn pair(table: &mut Table, name: &str, function: Binary, a: Draw, b: Draw) {
     table.add(format!("{name} {function:?}"), move |g| {
-        let (a, b) = (g.drawn(&[5, 33], a), g.drawn(&[5, 33], b));
+        let a = g.drawn(&[5, 33], a);
+        let b = g.drawn(&[5, 33], b);
         g.binary(function, a, b)
     });
 }
@@ -66,7 +70,8 @@ fn binary(table: &mut Table) {
         pair(table, "binary", function, ORDINARY, ORDINARY);
     }
     // No quotient is near a whole number, where a rounded division would move the remainder by a whole divisor.
-    let (dividends, divisors) = (Among(&[-7.25, -3.25, -0.25, 0.25, 1.25, 5.75]), Among(&[-2.0, -1.5, 1.0, 3.0]));
+    let dividends = Among(&[-7.25, -3.25, -0.25, 0.25, 1.25, 5.75]);
+    let divisors = Among(&[-2.0, -1.5, 1.0, 3.0]);
     for function in [Div, Rem, Mod] {
         pair(table, "binary", function, dividends, divisors);
     }
@@ -90,12 +95,15 @@ fn broadcasts(table: &mut Table) {
     ];
     for (a, b) in shapes {
         table.add(format!("broadcast {a:?} - {b:?}"), move |g| {
-            let (a, b) = (g.input(a), g.input(b));
+            let a = g.input(a);
+            let b = g.input(b);
             g.binary(Sub, a, b)
         });
     }
     table.add("broadcast constants on both sides", |g| {
-        let (x, scale, two) = (g.varying([&[2, 6, 5, 3], &[1, 6, 2, 9]]), g.constant(&[6, 1, 1]), g.scalar(2.0_f32));
+        let x = g.varying([&[2, 6, 5, 3], &[1, 6, 2, 9]]);
+        let scale = g.constant(&[6, 1, 1]);
+        let two = g.scalar(2.0_f32);
         let scaled = g.binary(Mul, x, scale);
         g.binary(Sub, two, scaled)
     });
@@ -108,7 +116,9 @@ fn broadcasts(table: &mut Table) {
 }
 
 fn integers(table: &mut Table) {
-    let (some, positive, negative) = (Whole(I32, -40, 40), Whole(I32, 1, 7), Whole(I32, -7, -1));
+    let some = Whole(I32, -40, 40);
+    let positive = Whole(I32, 1, 7);
+    let negative = Whole(I32, -7, -1);
     for function in [Min, Max, Equal, Less, LessOrEqual, And, Or, Xor] {
         pair(table, "i32", function, some, some);
     }
@@ -133,7 +143,8 @@ fn integers(table: &mut Table) {
         });
     }
     let case = table.add("integer division by zero", move |g| {
-        let (a, b) = (g.drawn(&[3], some), g.each_round(|_, round| Tensor::vector(vec![3, round as i32 - 1, 2])));
+        let a = g.drawn(&[3], some);
+        let b = g.each_round(|_, round| Tensor::vector(vec![3, round as i32 - 1, 2]));
         g.binary(Div, a, b)
     });
     case.failing();

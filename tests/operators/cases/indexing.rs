@@ -84,7 +84,8 @@ fn scatters(table: &mut Table) {
     }
     for (axis, count) in [(0, 1), (-1, 257)] {
         table.add(format!("scatter {count} integers along {axis}"), move |g| {
-            let (draw, shape) = (Whole(I64, -999, 999), [2, count]);
+            let draw = Whole(I64, -999, 999);
+            let shape = [2, count];
             let inputs = [g.drawn(&[65, 300], draw), indices(g, Source::Input, &shape, 65), g.drawn(&shape, draw)];
             g.op(Op::ScatterElements { axis, combine: None }, &inputs)
         });
@@ -110,7 +111,8 @@ fn scatters(table: &mut Table) {
 }
 
 fn out_of_range(table: &mut Table) {
-    let (gather, elements) = (Op::Gather { axis: 0 }, Op::GatherElements { axis: 0 });
+    let gather = Op::Gather { axis: 0 };
+    let elements = Op::GatherElements { axis: 0 };
     let cases = [
         (gather.clone(), 10),
         (gather.clone(), -11),

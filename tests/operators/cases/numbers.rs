@@ -22,7 +22,8 @@ fn large_arguments(table: &mut Table) {
     use Unary::*;
     for function in [Tanh, Gelu, GeluTanh, Sigmoid, Silu, Softplus, Mish, Erf, Elu { alpha: 1.0 }] {
         table.add(format!("{} of large arguments", Op::Unary(function).name()), move |g| {
-            let (x, one) = (g.listed(&[7, 1], &LARGE), g.from(Source::Constant, &[1, 8], Draw::Among(&[1.0])));
+            let x = g.listed(&[7, 1], &LARGE);
+            let one = g.from(Source::Constant, &[1, 8], Draw::Among(&[1.0]));
             let fused = g.op(Op::MatMul { activation: Some(function) }, &[x, one]);
             g.output(fused);
             g.unary(function, x)
@@ -43,13 +44,15 @@ fn large_arguments(table: &mut Table) {
         case.giving(&[each]);
     }
     let case = table.add("powers of a negative base", |g| {
-        let (base, exponent) = (g.listed(&[1], &[-2.0_f32]), g.listed(&[5], &[2.0_f32, 3.0, 0.0, -1.0, 1.0]));
+        let base = g.listed(&[1], &[-2.0_f32]);
+        let exponent = g.listed(&[5], &[2.0_f32, 3.0, 0.0, -1.0, 1.0]);
         g.binary(Binary::Pow, base, exponent)
     });
     case.giving(&[4.0, -8.0, 1.0, -0.5, -2.0]);
     for exponent in [2.0_f32, 3.0] {
         let case = table.add(format!("a negative base to the constant power {exponent}"), move |g| {
-            let (base, exponent) = (g.listed(&[2], &[-2.0_f32, 0.0]), g.scalar(exponent));
+            let base = g.listed(&[2], &[-2.0_f32, 0.0]);
+            let exponent = g.scalar(exponent);
             g.binary(Binary::Pow, base, exponent)
         });
         case.giving(&[if exponent == 2.0 { 4.0 } else { -8.0 }, 0.0]);
@@ -80,7 +83,8 @@ fn special_values(table: &mut Table) {
     let case = table.add("a whole quotient is not rounded down", |g| {
         let divisors: Vec<_> = (1..=500).map(|divisor| divisor as f32).collect();
         let dividends: Vec<_> = divisors.iter().map(|divisor| 3.0 * divisor).collect();
-        let (a, b) = (g.listed(&[500], &dividends), g.listed(&[500], &divisors));
+        let a = g.listed(&[500], &dividends);
+        let b = g.listed(&[500], &divisors);
         let quotient = g.binary(Binary::Div, a, b);
         g.unary(Unary::Floor, quotient)
     });
@@ -98,7 +102,8 @@ fn special_values(table: &mut Table) {
         g.op(attention(16), &inputs)
     });
     table.add("softmax after adding a mask of -3.4e38", move |g| {
-        let (scores, mask) = (g.input(&[2, 9, 40]), g.graph.add_constant(lowest(0)));
+        let scores = g.input(&[2, 9, 40]);
+        let mask = g.graph.add_constant(lowest(0));
         let scores = g.binary(Binary::Add, scores, mask);
         g.op(SOFTMAX, &[scores])
     });
@@ -109,12 +114,14 @@ fn special_values(table: &mut Table) {
     const SPECIAL: [f32; 5] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0, -1.5];
     for function in [Binary::Add, Binary::Min, Binary::Max, Binary::Equal, Binary::LessOrEqual] {
         table.add(format!("{function:?} of NaN and infinities"), move |g| {
-            let (a, b) = (g.listed(&[5, 1], &SPECIAL), g.listed(&[5], &SPECIAL));
+            let a = g.listed(&[5, 1], &SPECIAL);
+            let b = g.listed(&[5], &SPECIAL);
             g.binary(function, a, b)
         });
     }
     table.add("NaN in one row stays in that row of a product", |g| {
-        let (x, poison) = (g.input(&[5, 20]), g.listed(&[5, 1], &[0.0, f32::NAN, 0.0, 0.0, 0.0]));
+        let x = g.input(&[5, 20]);
+        let poison = g.listed(&[5, 1], &[0.0, f32::NAN, 0.0, 0.0, 0.0]);
         let x = g.binary(Binary::Add, x, poison);
         g.linear(x, [20, 12], (None, None))
     });

@@ -91,7 +91,8 @@ fn batches(table: &mut Table) {
     });
     for view in VIEWS {
         table.add(format!("product of views, {view:?}"), move |g| {
-            let (a, b) = (g.viewed(view, &[2, 19, 16]), g.viewed(view, &[2, 16, 24]));
+            let a = g.viewed(view, &[2, 19, 16]);
+            let b = g.viewed(view, &[2, 16, 24]);
             let residual = g.viewed(view, &[2, 19, 32]);
             let layer = g.linear(a, [16, 32], (None, Some(residual)));
             g.output(layer);
@@ -103,13 +104,15 @@ fn batches(table: &mut Table) {
 fn epilogues(table: &mut Table) {
     for activation in ACTIVATIONS {
         table.add(format!("product then {}", Op::Unary(activation).name()), move |g| {
-            let (x, residual) = (g.input(&[2, 9, 32]), g.input(&[2, 9, 72]));
+            let x = g.input(&[2, 9, 32]);
+            let residual = g.input(&[2, 9, 72]);
             g.linear(x, [32, 72], (Some(activation), Some(residual)))
         });
     }
     for (source, weight) in [(Source::Constant, &[260, 140][..]), (Source::Input, &[2, 260, 140])] {
         table.add(format!("product with large weights and a whole epilogue, {source:?}"), move |g| {
-            let (x, residual) = (g.input(&[2, 35, 260]), g.input(&[2, 35, 140]));
+            let x = g.input(&[2, 35, 260]);
+            let residual = g.input(&[2, 35, 140]);
             let inputs = [x, g.weights(source, weight, 260), g.constant(&[140]), residual];
             g.op(Op::MatMul { activation: Some(Unary::Silu) }, &inputs)
         });
@@ -125,12 +128,15 @@ fn epilogues(table: &mut Table) {
     ];
     for (shape, columns, residual) in residuals {
         table.add(format!("product of {shape:?} to {columns} with the residual {residual:?}"), move |g| {
-            let (x, residual) = (g.input(shape), g.input(residual));
+            let x = g.input(shape);
+            let residual = g.input(residual);
             g.linear(x, [16, columns], (Some(Unary::Silu), Some(residual)))
         });
     }
     table.add("product of inputs with a constant residual and no bias", |g| {
-        let (a, b, residual) = (g.input(&[3, 7, 12]), g.input(&[3, 12, 5]), g.constant(&[7, 5]));
+        let a = g.input(&[3, 7, 12]);
+        let b = g.input(&[3, 12, 5]);
+        let residual = g.constant(&[7, 5]);
         g.node(Op::MatMul { activation: Some(Unary::Relu) }, &[Some(a), Some(b), None, Some(residual)])
     });
     table.add("product with a vector, whose bias runs along the rows", |g| {

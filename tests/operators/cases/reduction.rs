@@ -110,7 +110,8 @@ fn rankings(table: &mut Table) {
     }
     for (centered_boxes, given) in [(false, 5), (true, 5), (false, 3), (false, 2)] {
         let case = table.add(format!("suppression, centred {centered_boxes}, with {given} inputs"), move |g| {
-            let (boxes, scores) = (g.drawn(&[2, 30, 4], Between(0.0, 4.0)), g.drawn(&[2, 3, 30], Between(0.0, 1.0)));
+            let boxes = g.drawn(&[2, 30, 4], Between(0.0, 4.0));
+            let scores = g.drawn(&[2, 3, 30], Between(0.0, 1.0));
             let inputs = [boxes, scores, g.list(&[9]), g.scalar(0.3_f32), g.scalar(0.6_f32)];
             g.op(Op::NonMaxSuppression { centered_boxes }, &inputs[..given])
         });
@@ -203,7 +204,8 @@ fn norms(table: &mut Table) {
     }
     table.add("group norm with a bias alone", |g| {
         let x = g.input(&[2, 12, 5, 5]);
-        let (x, bias) = (g.reshape(x, &[2, 3, 4, 25]), g.from(Source::Constant, &[3, 4, 1], ORDINARY));
+        let x = g.reshape(x, &[2, 3, 4, 25]);
+        let bias = g.from(Source::Constant, &[3, 4, 1], ORDINARY);
         g.node(norm(&[2, 3], true), &[Some(x), None, Some(bias)])
     });
 }

@@ -30,7 +30,8 @@ type Pool = (&'static str, &'static [usize], &'static [usize], Window, bool, &'s
 
 fn pools(table: &mut Table) {
     let square = |stride: usize, pad: isize| window(&[stride; 2], &[1; 2], pads(&[(pad, pad); 2]));
-    let (all, two) = (&[Pooling::Max, MEAN, PADDED_MEAN], &[Pooling::Max, MEAN]);
+    let all = &[Pooling::Max, MEAN, PADDED_MEAN];
+    let two = &[Pooling::Max, MEAN];
     let pools: [Pool; 12] = [
         ("stem", &[2, 16, 13, 12], &[3, 3], square(2, 1), false, all),
         ("halving", &[1, 3, 9, 65], &[2, 2], square(2, 0), false, two),
@@ -96,7 +97,8 @@ fn resizes(table: &mut Table) {
     ];
     for (filter, coordinates, shape, sizes) in by_sizes {
         table.add(format!("resize {shape:?} to {sizes:?}, {coordinates:?}"), move |g| {
-            let (x, sizes) = (g.input(shape), g.list(sizes));
+            let x = g.input(shape);
+            let sizes = g.list(sizes);
             g.node(Op::Resize(Resampling { filter, coordinates }), &[Some(x), None, Some(sizes)])
         });
     }

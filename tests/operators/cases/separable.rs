@@ -54,7 +54,8 @@ fn by_lines(table: &mut Table) {
         depthwise(g, wide, [1, 2], [1, 1], pads(&[(1, 1); 2]))
     });
     table.add("block whose depthwise layer has a residual", |g| {
-        let (x, residual) = (g.input(&[2, 1, 137, 73]), g.input(&[20, 1, 1]));
+        let x = g.input(&[2, 1, 137, 73]);
+        let residual = g.input(&[20, 1, 1]);
         let wide = g.conv(x, [20, 1, 1], 1, PLAIN);
         let filtered = g.conv(wide, [20, 1, 3], 2, (RELU6, Some(residual)));
         g.conv(filtered, [4, 20, 1], 1, PLAIN)
@@ -71,7 +72,8 @@ fn by_bands(table: &mut Table) {
     }
     for view in VIEWS {
         table.add(format!("block of a view, {view:?}, with a multiplier and a residual that widens it"), move |g| {
-            let (x, residual) = (g.viewed(view, &[1, 6, 9, 8]), g.input(&[3, 7, 1, 1]));
+            let x = g.viewed(view, &[1, 6, 9, 8]);
+            let residual = g.input(&[3, 7, 1, 1]);
             let filtered = g.conv(x, [12, 1, 3], 1, PLAIN);
             g.conv(filtered, [7, 12, 1], 1, (RELU6, Some(residual)))
         });
@@ -107,7 +109,8 @@ fn kept_apart(table: &mut Table) {
         g.conv(filtered, [8, 8, 1], 1, PLAIN)
     });
     table.add("block whose first layer is only the residual of the second", |g| {
-        let (x, y) = (g.input(&[1, 8, 9, 8]), g.input(&[1, 8, 9, 8]));
+        let x = g.input(&[1, 8, 9, 8]);
+        let y = g.input(&[1, 8, 9, 8]);
         let filtered = g.conv(x, [8, 1, 3], 1, PLAIN);
         g.conv(y, [8, 8, 1], 1, (None, Some(filtered)))
     });

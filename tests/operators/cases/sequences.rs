@@ -50,7 +50,8 @@ fn conditionals(table: &mut Table) {
         case.placement = placement;
     }
     table.add("a conditional on a size, whose other branch does not take that size", |g| {
-        let (x, sixteen) = (g.varying([&[3, 16], &[3, 4]]), g.list(&[16]));
+        let x = g.varying([&[3, 16], &[3, 4]]);
+        let sixteen = g.list(&[16]);
         let shape = g.op(Op::Shape, &[x]);
         let width = g.slice(shape, 0, [1, 2, 1]);
         let inputs = [g.binary(Binary::Equal, width, sixteen), x];
@@ -99,9 +100,11 @@ fn both_ways(g: &mut Builder, cell: Cell, [steps, hidden]: [usize; 2], lengths: 
 /// One that goes both ways has every input, and other activations on its way back.
 fn recurrent(g: &mut Builder, cell: Cell, direction: Direction) -> ValueId {
     let (gates, mut activations) = usual(cell);
-    let (both, reverse) = (direction == Direction::Both, direction == Direction::Reverse);
-    let (directions, hidden, source) =
-        (1 + usize::from(both), 18, if reverse { Source::Input } else { Source::Constant });
+    let both = direction == Direction::Both;
+    let reverse = direction == Direction::Reverse;
+    let directions = 1 + usize::from(both);
+    let hidden = 18;
+    let source = if reverse { Source::Input } else { Source::Constant };
     let x = if both { g.input(&[5, 3, 7]) } else { g.varying([&[4, 2, 7], &[1, 1, 7]]) };
     let mut inputs = vec![x];
     inputs.extend([7, hidden].map(|depth| g.weights(source, &[directions, gates * hidden, depth], depth)));

@@ -154,7 +154,8 @@ fn arithmetic(table: &mut Table) {
     });
     case.anywhere();
     let case = table.add("reshape to a shape from the request", |g| {
-        let (x, shape) = (g.input(&[24]), g.each_round(|_, round| Tensor::vector(vec![[4_i64, 5, 3][round], -1])));
+        let x = g.input(&[24]);
+        let shape = g.each_round(|_, round| Tensor::vector(vec![[4_i64, 5, 3][round], -1]));
         let x = g.op(Op::Reshape { allow_zero: false }, &[x, shape]);
         g.op(Op::Softmax { axis: 1, log: false }, &[x])
     });

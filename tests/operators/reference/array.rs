@@ -146,7 +146,8 @@ impl Array {
 
     /// The row-major position of `index`, which may be into any shape that this one broadcasts to.
     pub fn position(&self, index: &[usize]) -> usize {
-        let (mut position, skipped) = (0, index.len() - self.rank());
+        let mut position = 0;
+        let skipped = index.len() - self.rank();
         for (axis, &size) in self.shape.iter().enumerate() {
             let along = if size == 1 { 0 } else { index[skipped + axis] };
             assert!(along < size, "{index:?} is outside {:?}", self.shape);

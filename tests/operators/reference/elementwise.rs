@@ -71,10 +71,13 @@ fn erf(x: f64) -> f64 {
     if x.abs() > 6.0 {
         return x.signum();
     }
-    let (mut term, mut sum, mut odd) = (x, 0.0_f64, 1.0);
+    let mut term = x;
+    let mut sum = 0.0_f64;
+    let mut odd = 1.0;
     while term.abs() > 1e-17 * sum.abs() {
         odd += 2.0;
-        (sum, term) = (sum + term, term * 2.0 * x * x / odd);
+        sum += term;
+        term = term * 2.0 * x * x / odd;
     }
     FRAC_2_SQRT_PI * (-x * x).exp() * sum
 }
@@ -106,7 +109,8 @@ pub fn combine(function: Binary, a: Number, b: Number) -> Number {
             _ => panic!("{function:?} takes no floats"),
         }),
         _ => {
-            let (a, b) = (i128::from(a.integer()), i128::from(b.integer()));
+            let a = i128::from(a.integer());
+            let b = i128::from(b.integer());
             Number::Integer(match function {
                 Binary::Add => a + b,
                 Binary::Sub => a - b,

@@ -19,13 +19,18 @@ pub fn matmul(a: &Array, b: &Array) -> Array {
     let (left_batch, &[rows, depth]) = left.shape.split_last_chunk().unwrap();
     let (right_batch, &[_, columns]) = right.shape.split_last_chunk().unwrap();
     let mut shape = broadcast(left_batch, right_batch);
-    let (batch_rank, left_values, right_values) = (shape.len(), left.floats(), right.floats());
+    let batch_rank = shape.len();
+    let left_values = left.floats();
+    let right_values = right.floats();
     let [left_number, right_number] = [left_batch, right_batch].map(|batch| Array::of_floats(batch, |_| 0.0));
     let product = Array::from_fn(a.dtype, &[&shape[..], &[rows, columns]].concat(), |at| {
-        let (batch, row, column) = (&at[..batch_rank], at[batch_rank], at[batch_rank + 1]);
+        let batch = &at[..batch_rank];
+        let row = at[batch_rank];
+        let column = at[batch_rank + 1];
         let row = &left_values[(left_number.position(batch) * rows + row) * depth..][..depth];
         let matrix = &right_values[right_number.position(batch) * depth * columns..];
-        let (mut sum, mut k) = (0.0, 0);
+        let mut sum = 0.0;
+        let mut k = 0;
         while k < depth {
             sum += row[k] * matrix[k * columns + column];
             k += 1;
@@ -68,8 +73,10 @@ pub fn attention(inputs: &Inputs, scale: f32, zero_masked_rows: bool) -> Array {
 }
 
 pub fn recurrent(inputs: &Inputs, recurrence: &Recurrence) -> Vec<Array> {
-    let (steps, batch) = (inputs[0].shape[0], inputs[0].shape[1]);
-    let (directions, hidden) = (inputs[2].shape[0], inputs[2].shape[2]);
+    let steps = inputs[0].shape[0];
+    let batch = inputs[0].shape[1];
+    let directions = inputs[2].shape[0];
+    let hidden = inputs[2].shape[2];
     let zeros = Array::of_floats(&[directions, batch, hidden], |_| 0.0);
     let mut outputs = vec![Array::of_floats(&[steps, directions, batch, hidden], |_| 0.0), zeros.clone(), zeros];
     for (direction, row) in (0..directions).flat_map(|direction| (0..batch).map(move |row| (direction, row))) {
@@ -93,9 +100,11 @@ pub fn recurrent(inputs: &Inputs, recurrence: &Recurrence) -> Vec<Array> {
 
 /// The next `h` and `c` of one sequence.
 fn step(inputs: &Inputs, recurrence: &Recurrence, direction: usize, [x, h, c]: [&[f64]; 3]) -> (Vec<f64>, Vec<f64>) {
-    let (hidden, rows) = (h.len(), inputs[1].shape[1]);
+    let hidden = h.len();
+    let rows = inputs[1].shape[1];
     let functions = recurrence.activations.chunks(recurrence.activations.len() / inputs[1].shape[0]).nth(direction);
-    let (functions, clip) = (functions.unwrap(), recurrence.clip.map_or(f64::INFINITY, f64::from));
+    let functions = functions.unwrap();
+    let clip = recurrence.clip.map_or(f64::INFINITY, f64::from);
     let activate = |which: usize, value: f64| of_float(functions[which], value.clamp(-clip, clip));
     let entry = |index: usize, at: usize| inputs.get(index).map_or(0.0, |vector| vector.float(&[direction, at]));
     // Input 1 or 2 times `vector`, plus its half of the bias.
@@ -108,7 +117,8 @@ fn step(inputs: &Inputs, recurrence: &Recurrence, direction: usize, [x, h, c]: [
     let next = |unit: usize| match recurrence.cell {
         Cell::Rnn => (activate(0, gate(0, unit)), 0.0),
         Cell::Gru { linear_before_reset } => {
-            let (update, reset) = (activate(0, gate(0, unit)), |unit| activate(0, gate(1, unit)));
+            let update = activate(0, gate(0, unit));
+            let reset = |unit| activate(0, gate(1, unit));
             let of_state = if linear_before_reset {
                 reset(unit) * affine(2, 2, unit, h)
             } else {

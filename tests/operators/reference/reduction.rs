@@ -49,7 +49,8 @@ pub fn cumulative_sum(x: &Array, axis: usize, exclusive: bool, reverse: bool) ->
 }
 
 pub fn non_max_suppression(inputs: &Inputs, centered: bool) -> Array {
-    let (boxes, scores) = (&inputs[0], &inputs[1]);
+    let boxes = &inputs[0];
+    let scores = &inputs[1];
     let [most, most_overlap, least_score] = [(2, 0.0), (3, 0.0), (4, f64::NEG_INFINITY)]
         .map(|(index, default)| inputs.get(index).map_or(default, |given| given.floats()[0]));
     let edges = |image: usize, index: usize, axis: usize| {
@@ -62,9 +63,12 @@ pub fn non_max_suppression(inputs: &Inputs, centered: bool) -> Array {
     };
     let overlap = |image, a, b| shared(image, a, b) / (shared(image, a, a) + shared(image, b, b) - shared(image, a, b));
 
-    let (ranked, mut selected) = (ranks(scores, 2, scores.shape[2], true, false), Vec::<[usize; 3]>::new());
+    let ranked = ranks(scores, 2, scores.shape[2], true, false);
+    let mut selected = Vec::<[usize; 3]>::new();
     each_index(&scores.shape, |at| {
-        let (image, class, index) = (at[0], at[1], ranked.at(at).integer() as usize);
+        let image = at[0];
+        let class = at[1];
+        let index = ranked.at(at).integer() as usize;
         let rivals: Vec<_> = selected.iter().filter(|row| row[..2] == at[..2]).map(|row| row[2]).collect();
         let suppressed = rivals.iter().any(|&rival| overlap(image, rival, index) > most_overlap);
         if !suppressed && (rivals.len() as f64) < most && scores.float(&[image, class, index]) > least_score {

@@ -22,7 +22,8 @@ pub fn squeeze(x: &Array, axes: Option<Vec<i64>>) -> Array {
 }
 
 pub fn unsqueeze(x: &Array, axes: &[i64]) -> Array {
-    let (rank, mut sizes) = ((x.rank() + axes.len()) as i64, x.shape.iter());
+    let rank = (x.rank() + axes.len()) as i64;
+    let mut sizes = x.shape.iter();
     let size = |axis| if axes.contains(&axis) || axes.contains(&(axis - rank)) { 1 } else { *sizes.next().unwrap() };
     x.reshaped(&(0..rank).map(size).collect::<Vec<_>>())
 }
@@ -46,10 +47,12 @@ fn pick(x: &Array, axis: usize, sources: &[Option<usize>], filler: Number) -> Ar
 }
 
 pub fn slice(inputs: &Inputs) -> Array {
-    let (mut x, ends) = (inputs[0].clone(), inputs[2].integers());
+    let mut x = inputs[0].clone();
+    let ends = inputs[2].integers();
     for (entry, start) in inputs[1].integers().into_iter().enumerate() {
         let axis = x.axis(inputs.integers(3).map_or(entry as i64, |axes| axes[entry]));
-        let (size, step) = (x.shape[axis] as i64, inputs.integers(4).map_or(1, |steps| steps[entry]));
+        let size = x.shape[axis] as i64;
+        let step = inputs.integers(4).map_or(1, |steps| steps[entry]);
         let [start, end] = [start, ends[entry]].map(|index| if index < 0 { index + size } else { index });
         let sources: Vec<_> = if step > 0 {
             (start.max(0)..end.min(size)).collect()
@@ -72,11 +75,15 @@ pub fn concat(inputs: &Inputs, axis: usize) -> Array {
 }
 
 pub fn pad(inputs: &Inputs, mode: PadMode) -> Array {
-    let (mut x, pads) = (inputs[0].clone(), inputs[1].integers());
+    let mut x = inputs[0].clone();
+    let pads = inputs[1].integers();
     let filler = inputs.get(2).map_or(0.into(), |filler| filler.values[0]).cast(x.dtype);
     for (entry, axis) in inputs.integers(3).unwrap_or((0..x.rank() as i64).collect()).into_iter().enumerate() {
-        let (axis, before, after) = (x.axis(axis), pads[entry], pads[pads.len() / 2 + entry]);
-        let (first, last) = (-before.min(0), x.shape[axis] as i64 - 1 + after.min(0));
+        let axis = x.axis(axis);
+        let before = pads[entry];
+        let after = pads[pads.len() / 2 + entry];
+        let first = -before.min(0);
+        let last = x.shape[axis] as i64 - 1 + after.min(0);
         let source = |mut at: i64| {
             while !(first..=last).contains(&at) {
                 let edge = at.min(last).max(first);
@@ -95,7 +102,8 @@ pub fn pad(inputs: &Inputs, mode: PadMode) -> Array {
 }
 
 pub fn range(inputs: &Inputs) -> Array {
-    let ([start, limit, step], dtype) = ([0, 1, 2].map(|index| inputs[index].floats()[0]), inputs[0].dtype);
+    let [start, limit, step] = [0, 1, 2].map(|index| inputs[index].floats()[0]);
+    let dtype = inputs[0].dtype;
     let count = ((limit - start) / step).ceil() as usize;
     Array::from_fn(dtype, &[count], |at| Number::Float(start + at[0] as f64 * step).cast(dtype))
 }

@@ -26,7 +26,8 @@ struct Windows<'a> {
 impl<'a> Windows<'a> {
     fn new(sizes: &[usize], kernel: &'a [usize], window: &'a Window, ceil: bool) -> Self {
         let fit = |(axis, &size): (usize, &usize)| {
-            let (stride, reach) = (window.strides[axis], (kernel[axis] - 1) * window.dilations[axis] + 1);
+            let stride = window.strides[axis];
+            let reach = (kernel[axis] - 1) * window.dilations[axis] + 1;
             let (before, after) =
                 pads(window, axis, ((size.div_ceil(stride) - 1) * stride + reach).saturating_sub(size) as isize);
             let room = (size as isize + before + after - reach as isize) as f64 / stride as f64;
@@ -71,10 +72,16 @@ fn volume(shape: &[usize]) -> usize {
 
 pub fn conv(x: &Array, weight: &Array, window: &Window, groups: usize) -> Array {
     let windows = Windows::new(&x.shape[2..], &weight.shape[2..], window, false);
-    let (inside, pixels, weights) = (windows.inside(&x.shape[2..]), x.floats(), weight.floats());
-    let (filters, channels, plane, taps) = (weight.shape[0], weight.shape[1], volume(&x.shape), volume(&weight.shape));
+    let inside = windows.inside(&x.shape[2..]);
+    let pixels = x.floats();
+    let weights = weight.floats();
+    let filters = weight.shape[0];
+    let channels = weight.shape[1];
+    let plane = volume(&x.shape);
+    let taps = volume(&weight.shape);
     let out = Array::from_fn(x.dtype, &[x.shape[0], filters, inside.len()], |at| {
-        let (first, mut sum) = (at[0] * x.shape[1] + at[1] / (filters / groups) * channels, 0.0);
+        let first = at[0] * x.shape[1] + at[1] / (filters / groups) * channels;
+        let mut sum = 0.0;
         for &(tap, position) in &inside[at[2]] {
             for channel in 0..channels {
                 sum +=
@@ -88,7 +95,8 @@ pub fn conv(x: &Array, weight: &Array, window: &Window, groups: usize) -> Array 
 
 /// Each input pixel adds to the outputs under its window.
 pub fn conv_transpose(x: &Array, weight: &Array, window: &Window, groups: usize, extra: &[usize]) -> Array {
-    let (counts, kernel) = (x.shape[2..].to_vec(), &weight.shape[2..]);
+    let counts = x.shape[2..].to_vec();
+    let kernel = &weight.shape[2..];
     let fit = |(axis, &size): (usize, &usize)| {
         let full = ((size - 1) * window.strides[axis] + (kernel[axis] - 1) * window.dilations[axis] + 1 + extra[axis])
             as isize;
@@ -96,10 +104,13 @@ pub fn conv_transpose(x: &Array, weight: &Array, window: &Window, groups: usize,
         ((before, after), (full - before - after) as usize)
     };
     let (pads, sizes): (_, Vec<_>) = counts.iter().enumerate().map(fit).unzip();
-    let (inside, filters) = (Windows { window, kernel, pads, counts }.inside(&sizes), weight.shape[1]);
+    let inside = Windows { window, kernel, pads, counts }.inside(&sizes);
+    let filters = weight.shape[1];
     let shape = [&[x.shape[0], groups * filters], &sizes[..]].concat();
-    let (mut sums, weights) = (vec![0.0; shape.iter().product()], weight.floats());
-    let (plane, taps) = (volume(&shape), volume(&weight.shape));
+    let mut sums = vec![0.0; shape.iter().product()];
+    let weights = weight.floats();
+    let plane = volume(&shape);
+    let taps = volume(&weight.shape);
     each_index(&[x.shape[0], x.shape[1], inside.len()], |at| {
         let value = x.values[(at[0] * x.shape[1] + at[1]) * inside.len() + at[2]].float();
         let first = at[0] * shape[1] + at[1] / (x.shape[1] / groups) * filters;
@@ -114,7 +125,8 @@ pub fn conv_transpose(x: &Array, weight: &Array, window: &Window, groups: usize,
 
 pub fn pool(x: &Array, kind: Pooling, kernel: &[usize], window: &Window, ceil: bool) -> Array {
     let windows = Windows::new(&x.shape[2..], kernel, window, ceil);
-    let (inside, mut padded) = (windows.inside(&x.shape[2..]), Vec::new());
+    let inside = windows.inside(&x.shape[2..]);
+    let mut padded = Vec::new();
     each_index(&windows.counts, |at| {
         let within = |tap: &&Vec<isize>| (0..at.len()).all(|a| tap[a] < x.shape[a + 2] as isize + windows.pads[a].1);
         padded.push(windows.taps(at).iter().filter(within).count());

@@ -159,7 +159,8 @@ fn rescale(x: Value, scales: [f32; 3]) -> Value {
 }
 
 fn recur<'a>(x: Value<'a>, state: Option<Value<'a>>) -> Value<'a> {
-    let (net, activations) = (x.net, vec![Unary::Tanh]);
+    let net = x.net;
+    let activations = vec![Unary::Tanh];
     let op = Op::Recurrent(Recurrence { cell: Cell::Rnn, direction: Direction::Forward, activations, clip: None });
     let mut inputs = vec![net.weight(&[1, 2, 6]), net.weight(&[1, 2, 2]), net.weight(&[1, 4])];
     if let Some(state) = state {

@@ -23,7 +23,8 @@ fn separate(graph: &Graph, trusted: bool) -> Result<Rows, String> {
 
 /// The verdict on a net that was built for one row. A yes is checked on random rows.
 fn verdict(net: &Net) -> Result<Rows, String> {
-    let (first, graph) = (first_request(net), optimize_on_host(net.graph.borrow().clone()));
+    let first = first_request(net);
+    let graph = optimize_on_host(net.graph.borrow().clone());
     let rows = separate(&graph, false)?;
     let another = |(tensor, &is_stacked): (&Tensor, &bool)| {
         if is_stacked { net.weight(tensor.shape()).tensor() } else { tensor.clone() }
@@ -66,7 +67,8 @@ fn check_batch(original: &Graph, rows: &Rows, requests: &[Vec<Tensor>]) {
         assert!(matches!(port.info.shape(), None | Some([Axis::Dynamic(_), ..])), "{}", port.info);
         assert_eq!(merged.shape()[0], requests.len(), "{}", names(&rows.graph));
         for (row, answers) in alone.iter().enumerate() {
-            let (actual, expected) = (merged.rows(row..row + 1).unwrap(), &answers[output]);
+            let actual = merged.rows(row..row + 1).unwrap();
+            let expected = &answers[output];
             assert!(agree(&actual, expected), "row {row} is {actual:?}, not {expected:?}: {}", names(&rows.graph));
         }
     }
@@ -76,7 +78,8 @@ fn agree(actual: &Tensor, expected: &Tensor) -> bool {
     if expected.dtype() != DType::F32 {
         return actual == expected;
     }
-    let (a, b) = (actual.as_slice::<f32>().unwrap(), expected.as_slice::<f32>().unwrap());
+    let a = actual.as_slice::<f32>().unwrap();
+    let b = expected.as_slice::<f32>().unwrap();
     let magnitude = b.iter().filter(|b| b.is_finite()).fold(1.0_f32, |largest, b| largest.max(b.abs()));
     let is_close = |(a, b): (&f32, &f32)| a == b || (a.is_nan() && b.is_nan()) || (a - b).abs() <= 1e-4 * magnitude;
     actual.shape() == expected.shape() && a.iter().zip(b).all(is_close)

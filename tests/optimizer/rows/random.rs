@@ -14,7 +14,8 @@ fn pick<T: Clone>(net: &Net, choices: &[T]) -> T {
 
 /// One more step from `x`, or `None` if the step that was drawn does not fit.
 fn step<'a>(x: Value<'a>, other: Value<'a>) -> Option<Value<'a>> {
-    let (net, shape) = (x.net, x.tensor().shape().to_vec());
+    let net = x.net;
+    let shape = x.tensor().shape().to_vec();
     let rank = shape.len();
     let apply = |op, inputs: &[Value]| net.try_apply(op, inputs).ok();
     let mut order: Vec<_> = (0..rank).collect();
@@ -22,7 +23,8 @@ fn step<'a>(x: Value<'a>, other: Value<'a>) -> Option<Value<'a>> {
     let axes: Vec<_> = order.iter().map(|&axis| axis as i64).collect();
     let size = shape[*order.first()?];
     let along = axes[0] - pick(net, &[0, rank as i64]);
-    let (axis, axis_list) = (along as isize, net.list(&[along]));
+    let axis = along as isize;
+    let axis_list = net.list(&[along]);
     let one_of = |choices: &[i64]| net.list(&[pick(net, choices)]);
     let weight = || net.weight(&Vec::from_iter(shape[pick(net, &order)..].iter().map(|&size| pick(net, &[1, size]))));
     let operand = || pick(net, &[x, other, other, weight()]);
@@ -99,7 +101,8 @@ fn grow(net: &Net, batch: isize) {
 
 #[test]
 fn a_batch_equals_its_rows_whenever_merging_is_allowed() {
-    let (mut merged, mut refused) = (BTreeSet::new(), BTreeSet::new());
+    let mut merged = BTreeSet::new();
+    let mut refused = BTreeSet::new();
     for seed in 0..if crate::common::full() { 40_000 } else { 4000 } {
         println!("seed {seed}");
         let net = Net::new(seed);

@@ -56,7 +56,9 @@ pub fn lacking_binary(code: i64) -> Option<String> {
 }
 
 fn binary(n: &Node) -> Result<ValueId> {
-    let (a, b, code) = (n.placed(0)?, n.placed(1)?, n.params.int(0, 0)?);
+    let a = n.placed(0)?;
+    let b = n.placed(1)?;
+    let code = n.params.int(0, 0)?;
     if n.rank(a.id).ok() < n.rank(b.id).ok() {
         n.set_layout(b.layout);
     }
@@ -92,7 +94,8 @@ fn floor_divide(n: &Node, a: ValueId, b: ValueId) -> Result<ValueId> {
 
 fn eltwise(n: &Node) -> Result<ValueId> {
     let function = n.params.choice(0, "function", &[Mul, Add, Max, Sub])?;
-    let (inputs, factors) = (n.all_inputs()?, n.params.floats(1)?);
+    let inputs = n.all_inputs()?;
+    let factors = n.params.floats(1)?;
     ensure!(factors.is_empty() || factors.len() >= inputs.len(), InvalidModel, "it has fewer factors than inputs");
     let term = |index: usize| n.scaled(inputs[index], factors.get(index).copied().unwrap_or(1.0));
     (1..inputs.len())

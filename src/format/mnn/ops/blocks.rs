@@ -41,7 +41,8 @@ fn with_margins(n: &Node, x: ValueId, margins: ValueId) -> Result<ValueId> {
 fn space_to_batch(n: &Node, x: ValueId) -> Result<ValueId> {
     let ([high, wide], margins) = geometry(n)?;
     let x = with_margins(n, x, margins)?;
-    let (rows, columns) = (n.div(n.dim(x, 2)?, high)?, n.div(n.dim(x, 3)?, wide)?);
+    let rows = n.div(n.dim(x, 2)?, high)?;
+    let columns = n.div(n.dim(x, 3)?, wide)?;
     let split = n.reshape_to(x, &[n.shape_part(x, 0, 2)?, rows, n.value([high]), columns, n.value([wide])])?;
     n.reshape_to(
         n.transpose(split, [3, 5, 0, 1, 2, 4])?,

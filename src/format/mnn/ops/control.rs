@@ -47,7 +47,8 @@ fn branch(n: &Node) -> Result<Vec<Value>> {
         results.iter().for_each(|result| builder.add_output("result", result.id));
         Result::Ok((builder.finish(), results))
     };
-    let ((then, results), (otherwise, _)) = (apart(0)?, apart(1)?);
+    let (then, results) = apart(0)?;
+    let (otherwise, _) = apart(1)?;
     let outputs = n.branch(n.truth(inputs[0].id)?, [then, otherwise], inputs.iter().map(|value| value.id))?;
     Ok(outputs.into_iter().zip(results).map(|(id, like)| Value { id, ..like }).collect())
 }
@@ -58,7 +59,8 @@ fn side(n: &Node, builder: &Builder, slot: u16, inputs: &[Value]) -> Result<Vec<
     let ports = body.inputs.iter().chain(&body.outputs);
     n.scope.count(ports.fold(0, |work: usize, &tensor| work.saturating_add(body.tensors[tensor].len() / 256)))?;
     let [input_names, output_names] = [2, 3].map(|slot| n.params.tables(slot, |names| names.strings(0)));
-    let (input_names, output_names) = (input_names?, output_names?);
+    let input_names = input_names?;
+    let output_names = output_names?;
     let by_name: HashMap<_, _> = input_names
         .iter()
         .zip(inputs)
@@ -84,7 +86,8 @@ fn side(n: &Node, builder: &Builder, slot: u16, inputs: &[Value]) -> Result<Vec<
 
 /// ONNX's loop: the body takes the step, the condition and what it carries, and gives the last two and what is stacked.
 fn repeat(n: &Node) -> Result<Vec<Value>> {
-    let (body, inputs) = (n.scope.net.subgraph(&n.params.string(1)?)?, n.all_placed()?);
+    let body = n.scope.net.subgraph(&n.params.string(1)?)?;
+    let inputs = n.all_placed()?;
     let fits = inputs.len() >= 2 && body.outputs.len() + 1 >= inputs.len();
     ensure!(fits, InvalidModel, "its body does not give what it carries");
     cells::recognise(n, body, &inputs)?.map_or_else(|| unroll(n, body, inputs), Ok)
@@ -95,7 +98,8 @@ fn unroll(n: &Node, body: &Body, mut inputs: Vec<Value>) -> Result<Vec<Value>> {
         let found = n.known_int(x.id).or(n.known_float(x.id).map(|number| number as i64));
         found.ok_or_else(|| error!(Unsupported, "the number of a loop's steps must be known when the model loads"))
     };
-    let (steps, carried) = (number(inputs[0])?, inputs.len() - 1);
+    let steps = number(inputs[0])?;
+    let carried = inputs.len() - 1;
     let mut stacks = vec![Vec::new(); body.outputs.len() - carried];
     for step in 0..steps {
         if number(inputs[1])? <= 0 {

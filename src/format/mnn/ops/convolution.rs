@@ -42,9 +42,12 @@ pub fn has_integer_weights(params: &Table) -> Result<bool> {
 
 impl Layer {
     pub fn read(kind: &str, params: &Table) -> Result<Self> {
-        let (common, packed, external) = (params.table(0)?, params.table(3)?, params.longs(6)?);
+        let common = params.table(0)?;
+        let packed = params.table(3)?;
+        let external = params.longs(6)?;
         let pair = |slot, what| Ok([positive(common.int(slot + 1, 1)?, what)?, positive(common.int(slot, 1)?, what)?]);
-        let (pad_x, pad_y) = (common.int(0, 0)? as isize, common.int(1, 0)? as isize);
+        let pad_x = common.int(0, 0)? as isize;
+        let pad_y = common.int(1, 0)? as isize;
         let padding = match (common.byte(8, 0)?, &common.ints(14)?[..]) {
             (0, []) => Padding::Explicit(vec![(pad_y, pad_y), (pad_x, pad_x)]),
             (0, &[top, left, bottom, right]) => {
@@ -54,7 +57,8 @@ impl Layer {
             (2, _) => Padding::SameUpper,
             (mode, pads) => bail!(InvalidModel, "padding of mode {mode} has {} numbers", pads.len()),
         };
-        let (strides, dilations): (Result<_>, Result<_>) = (pair(4, "a stride"), pair(6, "a dilation"));
+        let strides: Result<_> = pair(4, "a stride");
+        let dilations: Result<_> = pair(6, "a dilation");
         // Packed weights are followed by scales, of which halves have none.
         let (weights, bias_part) = match packed.is_present() {
             true => (Array::inline(&packed, 0, Encoding::F16)?, 2),
@@ -100,14 +104,16 @@ impl Layer {
 
 fn convolution(n: &Node, x: ValueId) -> Result<ValueId> {
     let layer = Layer::read(n.operator.kind, &n.params)?;
-    let (given, bias) = (n.optional(1), layer.bias(n, n.optional(2))?);
+    let given = n.optional(1);
+    let bias = layer.bias(n, n.optional(2))?;
     if let Some(source) = n.before_pixels(x).filter(|_| given.is_none() && layer.is_plain_product()) {
         let shape = [layer.outputs, layer.other_channels(layer.outputs)?];
         ensure!(n.size(x, 1).is_none_or(|size| size == shape[1]), InvalidModel, "its weights do not fit its input");
         let product = linear::dense(n, rows(n, source, shape[1] as i64)?, layer.weights, shape, bias)?;
         return n.reshape(layer.activate(n, product)?, [-1, layer.outputs as i64, 1, 1]);
     }
-    let ([height, width], outputs) = (layer.kernel, layer.outputs);
+    let [height, width] = layer.kernel;
+    let outputs = layer.outputs;
     let own = || n.weight(layer.weights, &[outputs, layer.other_channels(outputs)?, height, width]);
     let weight = given.map_or_else(own, |weight| as_plane(n, weight))?;
     let op = Op::Conv { window: layer.window.clone(), groups: layer.groups, activation: None };
@@ -116,8 +122,8 @@ fn convolution(n: &Node, x: ValueId) -> Result<ValueId> {
 
 /// A row for each channel and tap, and a column for each sample and position. A 3D convolution is made with it.
 fn patches(n: &Node) -> Result<ValueId> {
-    let (Layer { kernel, window, .. }, mut x) =
-        (Layer::read(n.operator.kind, &n.params)?, n.placed(0)?.to(Layout::Nchw, n)?);
+    let Layer { kernel, window, .. } = Layer::read(n.operator.kind, &n.params)?;
+    let mut x = n.placed(0)?.to(Layout::Nchw, n)?;
     let Padding::Explicit(pads) = &window.padding else { bail!(Unsupported, "its pads must be stated") };
     for (axis, &(before, after)) in (2..).zip(pads) {
         x = n.pad_axis(x, axis, [before, after].map(|pad| n.value([pad as i64])), 0.0)?;
@@ -132,7 +138,8 @@ fn as_plane(n: &Node, weight: ValueId) -> Result<ValueId> {
 
 /// `x` with a last axis of `width`, and as many of its leading axes as can stay.
 fn rows(n: &Node, x: ValueId, width: i64) -> Result<ValueId> {
-    let (dims, mut product) = (n.dims(x).unwrap_or_default(), Some(1_i64));
+    let dims = n.dims(x).unwrap_or_default();
+    let mut product = Some(1_i64);
     for (axis, dim) in dims.iter().enumerate().skip(1).rev() {
         product = product.zip(dim.value()).and_then(|(a, b)| a.checked_mul(b));
         if product == Some(width) {
@@ -143,18 +150,22 @@ fn rows(n: &Node, x: ValueId, width: i64) -> Result<ValueId> {
 }
 
 fn deconvolution(n: &Node, x: ValueId) -> Result<ValueId> {
-    let (mut layer, common) = (Layer::read(n.operator.kind, &n.params)?, n.params.table(0)?);
+    let mut layer = Layer::read(n.operator.kind, &n.params)?;
+    let common = n.params.table(0)?;
     let operands = n.input_count() - usize::from(common.flag(16)?);
     let shape = common.flag(16)?.then(|| n.sizes(operands)).transpose()?;
     let given = |index| (index < operands).then(|| n.optional(index)).flatten();
-    let ([height, width], group_outputs) = (layer.kernel, layer.outputs / layer.groups);
+    let [height, width] = layer.kernel;
+    let group_outputs = layer.outputs / layer.groups;
     let own = || n.weight(layer.weights, &[layer.other_channels(group_outputs)?, group_outputs, height, width]);
-    let (weight, bias) = (given(1).map_or_else(own, |weight| as_plane(n, weight))?, layer.bias(n, given(2))?);
+    let weight = given(1).map_or_else(own, |weight| as_plane(n, weight))?;
+    let bias = layer.bias(n, given(2))?;
 
     let Window { strides, dilations, padding } = &mut layer.window;
     let is_same = *padding == Padding::SameUpper;
     let centred = |axis: usize| {
-        let (kernel, stride) = (layer.kernel[axis] as isize, strides[axis] as isize);
+        let kernel = layer.kernel[axis] as isize;
+        let stride = strides[axis] as isize;
         let before = (kernel - stride) / 2;
         (before, (kernel - 1) * dilations[axis] as isize + 1 - stride - before)
     };

@@ -21,8 +21,12 @@ const FROM_CAFFE: u8 = 0;
 const FROM_TORCH: u8 = 4;
 
 fn split(n: &Node) -> Result<Vec<ValueId>> {
-    let (x, axis, points, origin) = (n.input(0)?, n.params.int(0, 0)?, n.params.ints(1)?, n.params.byte(2, 0)?);
-    let (count, size) = (n.operator.outputs.len() as i64, n.dim(x, axis)?);
+    let x = n.input(0)?;
+    let axis = n.params.int(0, 0)?;
+    let points = n.params.ints(1)?;
+    let origin = n.params.byte(2, 0)?;
+    let count = n.operator.outputs.len() as i64;
+    let size = n.dim(x, axis)?;
     let multiples = |length: ValueId| (1..=count).map(|part| n.mul(length, part)).collect::<Result<Vec<_>>>();
     let ends = match (origin, &points[..], n.optional(1)) {
         (FROM_CAFFE, ..) => points.iter().chain([&END]).take(count as usize).map(|&end| n.value([end])).collect(),
@@ -47,14 +51,18 @@ fn split(n: &Node) -> Result<Vec<ValueId>> {
 
 /// A start and a length for each axis. A length of -1 reaches the end.
 fn window(n: &Node) -> Result<ValueId> {
-    let (x, starts, lengths) = (n.input(0)?, n.sizes(1)?, n.sizes(2)?);
+    let x = n.input(0)?;
+    let starts = n.sizes(1)?;
+    let lengths = n.sizes(2)?;
     let starts = n.select(n.less(starts, 0)?, n.add(starts, n.shape(x)?)?, starts)?;
     n.apply(Op::Slice, &[x, starts, n.select(n.less(lengths, 0)?, END, n.add(starts, lengths)?)?])
 }
 
 /// From an axis on, the sizes of the second input.
 fn crop(n: &Node) -> Result<ValueId> {
-    let (x, like, offsets) = (n.input(0)?, n.input(1)?, n.params.ints(1)?);
+    let x = n.input(0)?;
+    let like = n.input(1)?;
+    let offsets = n.params.ints(1)?;
     let first = n.axis(x, n.params.int(0, 2)?)?;
     (first..n.rank(x)?).try_fold(x, |x, axis| {
         let offset = match offsets[..] {
@@ -68,7 +76,8 @@ fn crop(n: &Node) -> Result<ValueId> {
 }
 
 fn pad(n: &Node) -> Result<ValueId> {
-    let (x, pairs) = (n.input(0)?, n.sizes(1)?);
+    let x = n.input(0)?;
+    let pairs = n.sizes(1)?;
     let rank = n.rank(x)? as i64;
     let fill = n.optional(2).map(|fill| n.cast(n.scalar(fill)?, n.dtype(x))).transpose()?;
     let modes = [Some(PadMode::Constant), Some(PadMode::Reflect), None, Some(PadMode::Edge)];
@@ -80,8 +89,10 @@ fn pad(n: &Node) -> Result<ValueId> {
 /// Reflection that repeats the edge.
 fn mirror(n: &Node, x: ValueId, pairs: ValueId) -> Result<ValueId> {
     (0..n.rank(x)? as i64).try_fold(x, |x, axis| {
-        let (before, after) = (n.gather(pairs, 0, [2 * axis])?, n.gather(pairs, 0, [2 * axis + 1])?);
-        let (size, added) = (n.dim(x, axis)?, n.add(before, after)?);
+        let before = n.gather(pairs, 0, [2 * axis])?;
+        let after = n.gather(pairs, 0, [2 * axis + 1])?;
+        let size = n.dim(x, axis)?;
+        let added = n.add(before, after)?;
         if n.known_int(added) == Some(0) {
             return Ok(x);
         }

@@ -99,7 +99,8 @@ fn relu(n: &Node, x: ValueId) -> Result<ValueId> {
 }
 
 fn clip(n: &Node, x: ValueId) -> Result<ValueId> {
-    let (min, max) = (n.params.float(0, 0.0)?, n.params.float(1, 6.0)?);
+    let min = n.params.float(0, 0.0)?;
+    let max = n.params.float(1, 6.0)?;
     if !n.dtype(x).is_float() {
         return n.min(n.max(x, n.like(x, min.max(-2e9))?)?, n.like(x, max.min(2e9))?);
     }
@@ -113,6 +114,7 @@ fn prelu(n: &Node, x: ValueId) -> Result<ValueId> {
 }
 
 fn cast(n: &Node) -> Result<ValueId> {
-    let (x, code) = (n.input(0)?, n.params.int(1, 0)?);
+    let x = n.input(0)?;
+    let code = n.params.int(1, 0)?;
     n.cast(if code == weights::BOOL { n.truth(x)? } else { n.before_widening(x) }, weights::dtype(code)?)
 }

@@ -14,8 +14,10 @@ pub fn regrouped(n: &Node, parts: &[ValueId]) -> Result<Option<ValueId>> {
         };
         let Op::Conv { window, groups: 1, .. } = conv.op.clone() else { return None };
         let slice = n.producer(conv.input(0)?).filter(|node| matches!(node.op, Op::Slice) && node.inputs.len() == 4)?;
-        let (x, shape) = (slice.input(0)?, n.known(conv.input(1)?)?.shape().to_vec());
-        let (width, channels) = (shape[1] as i64, n.size(x, 1)? as i64);
+        let x = slice.input(0)?;
+        let shape = n.known(conv.input(1)?)?.shape().to_vec();
+        let width = shape[1] as i64;
+        let channels = n.size(x, 1)? as i64;
         let [start, end, axis] = [1, 2, 3].map(|index| n.known_int(slice.input(index)?));
         let is_in_turn = (start?, end?.min(channels), axis?) == (index * width, (index + 1) * width, 1);
         (is_in_turn && channels == width * parts.len() as i64)

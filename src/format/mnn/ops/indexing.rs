@@ -23,7 +23,9 @@ pub const OPERATORS: Rows = &[
 const AXIS: u8 = 4;
 
 fn gather(n: &Node) -> Result<ValueId> {
-    let (x, indices, given) = (n.input(0)?, n.input(1)?, n.fixed_int(2, 0)?);
+    let x = n.input(0)?;
+    let indices = n.input(1)?;
+    let given = n.fixed_int(2, 0)?;
     let axis = if n.operator.params_code == AXIS { n.params.int(0, 0)? } else { given };
     n.gather(x, axis, n.before_wrapping(indices, x, axis).unwrap_or(indices))
 }
@@ -35,7 +37,8 @@ fn gather_elements(n: &Node) -> Result<ValueId> {
 /// With batch axes, the converter adds the place of its sample to every coordinate, and MNN then reads as if there were
 /// none, from the start of the first sample.
 fn gather_nd(n: &Node) -> Result<ValueId> {
-    let (x, indices) = (n.input(0)?, n.input(1)?);
+    let x = n.input(0)?;
+    let indices = n.input(1)?;
     let batch_axes = if n.operator.params_code == AXIS { n.params.int(0, 0)? } else { 0 };
     if batch_axes == 0 {
         return n.apply(Op::GatherNd { batch_axes: 0 }, &[x, indices]);
@@ -46,7 +49,9 @@ fn gather_nd(n: &Node) -> Result<ValueId> {
 }
 
 fn one_hot(n: &Node) -> Result<ValueId> {
-    let (indices, depth, axis) = (n.cast(n.input(0)?, DType::I64)?, n.sizes(1)?, n.params.int(1, -1)?);
+    let indices = n.cast(n.input(0)?, DType::I64)?;
+    let depth = n.sizes(1)?;
+    let axis = n.params.int(1, -1)?;
     let indices = n.unsqueeze(n.select(n.less(indices, 0)?, n.add(indices, n.scalar(depth)?)?, indices)?, [axis])?;
     let is_hot = n.equal(indices, n.along(n.iota(depth)?, indices, axis)?)?;
     n.select(is_hot, n.scalar(n.input(2)?)?, n.scalar(n.input(3)?)?)
@@ -69,7 +74,8 @@ fn scatter_elements(n: &Node) -> Result<ValueId> {
 }
 
 fn scatter_nd(n: &Node) -> Result<ValueId> {
-    let (updates, shape) = (n.placed(1)?, n.sizes(2)?);
+    let updates = n.placed(1)?;
+    let shape = n.sizes(2)?;
     n.set_layout(updates.layout);
     let x = n.optional(3).map_or_else(|| n.expand(n.like(updates.id, 0.0)?, shape), Ok)?;
     n.apply(Op::ScatterNd { combine: combination(n)? }, &[x, n.input(0)?, updates.id])

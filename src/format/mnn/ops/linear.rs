@@ -21,7 +21,8 @@ fn product(n: &Node, slot: u16) -> Result<ValueId> {
 }
 
 fn inner_product(n: &Node) -> Result<ValueId> {
-    let (x, outputs) = (n.input(0)?, positive(n.params.int(0, 0)?, "the number of outputs")?);
+    let x = n.input(0)?;
+    let outputs = positive(n.params.int(0, 0)?, "the number of outputs")?;
     let weights = Array::inline(&n.params, 3, Encoding::F32)?;
     ensure!(weights.count() > 0, InvalidModel, "the file does not hold its weights");
     let is_plain = matches!(n.params.int(5, 0)?, 0 | 1) && !n.params.flag(6)?;
@@ -37,7 +38,9 @@ pub fn dense(n: &Node, x: ValueId, weights: Array, shape: [usize; 2], bias: Opti
 }
 
 fn cosine(n: &Node) -> Result<ValueId> {
-    let (a, b, axis) = (n.input(0)?, n.input(1)?, n.fixed_int(2, 1)?);
+    let a = n.input(0)?;
+    let b = n.input(1)?;
+    let axis = n.fixed_int(2, 1)?;
     let dot = |a, b| n.reduce(Reduction::Sum, n.mul(a, b)?, [axis], false);
     n.div(dot(a, b)?, n.unary(Unary::Sqrt, n.add(n.mul(dot(a, a)?, dot(b, b)?)?, 1e-8)?)?)
 }

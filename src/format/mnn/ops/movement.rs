@@ -34,10 +34,12 @@ fn convert(n: &Node) -> Result<ValueId> {
 }
 
 fn broadcast(n: &Node) -> Result<ValueId> {
-    let (mut x, shape) = (n.input(0)?, n.sizes(1)?);
+    let mut x = n.input(0)?;
+    let shape = n.sizes(1)?;
     // The axes line up from the first.
     if n.params.int(0, 0)? != 0 {
-        let (rank, wanted) = (n.rank(x)?, n.fixed_size(shape, 0)?);
+        let rank = n.rank(x)?;
+        let wanted = n.fixed_size(shape, 0)?;
         limits::check_rank(wanted)?;
         x = n.unsqueeze(x, Vec::from_iter(rank as i64..wanted as i64))?;
     }
@@ -45,17 +47,21 @@ fn broadcast(n: &Node) -> Result<ValueId> {
 }
 
 fn concat(n: &Node) -> Result<ValueId> {
-    let (axis, parts) = (n.params.int(0, 0)?, n.all_inputs()?);
+    let axis = n.params.int(0, 0)?;
+    let parts = n.all_inputs()?;
     let whole = n.concat(axis, &parts)?;
     Ok(if axis == 1 { groups::regrouped(n, &parts)?.unwrap_or(whole) } else { whole })
 }
 
 fn flatten(n: &Node) -> Result<ValueId> {
-    let (x, first, last) = (n.input(0)?, n.params.int(0, 0)?, n.params.int(1, 0)?);
+    let x = n.input(0)?;
+    let first = n.params.int(0, 0)?;
+    let last = n.params.int(1, 0)?;
     if last == 0 {
         return n.flatten(x, first);
     }
-    let (first, end) = (n.axis(x, first)? as i64, n.axis(x, last)? as i64 + 1);
+    let first = n.axis(x, first)? as i64;
+    let end = n.axis(x, last)? as i64 + 1;
     ensure!(first < end, InvalidModel, "its last axis comes before its first");
     n.merge_axes(x, first, end)
 }
@@ -72,7 +78,8 @@ fn permute(n: &Node, order: Vec<i64>) -> Result<ValueId> {
 
 /// In a model from TensorFlow a size of 0 is meant as it stands, and an image is reshaped as `NHWC`.
 fn reshape(n: &Node) -> Result<ValueId> {
-    let (input, given) = (n.placed(0)?, n.placed(1).ok());
+    let input = n.placed(0)?;
+    let given = n.placed(1).ok();
     let mut shape = given.map_or_else(|| Ok(n.value(n.params.ints(0)?)), |shape| n.vector(shape.id))?;
     let op = Op::Reshape { allow_zero: given.is_some_and(|shape| shape.layout == Layout::Nhwc) };
     let order = if n.params.is_present() { Layout::read(&n.params, 1, Layout::Nchw)? } else { Layout::Nhwc };
@@ -96,7 +103,8 @@ fn squeeze(n: &Node) -> Result<ValueId> {
 }
 
 fn unpack(n: &Node) -> Result<Vec<ValueId>> {
-    let (x, axis) = (n.input(0)?, n.params.int(0, 0)?);
+    let x = n.input(0)?;
+    let axis = n.params.int(0, 0)?;
     let part = |index| n.squeeze(n.slice(x, axis, [index], [index + 1])?, [axis]);
     (0..n.operator.outputs.len() as i64).map(part).collect()
 }

@@ -16,7 +16,8 @@ pub const OPERATORS: Rows = &[
 ];
 
 fn softmax(n: &Node) -> Result<ValueId> {
-    let (x, axis) = (n.input(0)?, n.params.int(0, 0)?);
+    let x = n.input(0)?;
+    let axis = n.params.int(0, 0)?;
     let along = |axis: i64, x| n.apply(Op::Softmax { axis: axis as isize, log: false }, &[x]);
     // The converter flattens the input of an early ONNX softmax, and restores its shape afterwards.
     let row = |x| n.dims(x)?.pop();
@@ -27,8 +28,11 @@ fn softmax(n: &Node) -> Result<ValueId> {
 }
 
 fn layer_norm(n: &Node) -> Result<ValueId> {
-    let (x, groups, external) = (n.input(0)?, n.params.int(4, 1)?, n.params.longs(5)?);
-    let (epsilon, center) = (n.params.float(1, 0.0)?, !n.params.flag(6)?);
+    let x = n.input(0)?;
+    let groups = n.params.int(4, 1)?;
+    let external = n.params.longs(5)?;
+    let epsilon = n.params.float(1, 0.0)?;
+    let center = !n.params.flag(6)?;
     let terms = [n.floats(2, &external, 0)?, n.floats(3, &external, 1)?];
     ensure!(terms[0].is_some() == terms[1].is_some(), InvalidModel, "it must have both a scale and a bias, or neither");
     let normalize = |x, axes: &[usize]| {

@@ -30,7 +30,8 @@ struct Side {
 }
 
 fn pool(n: &Node, x: ValueId) -> Result<ValueId> {
-    let (p, listed) = (n.params, n.params.ints(11)?);
+    let p = n.params;
+    let listed = n.params.ints(11)?;
     let [rows, columns] = match listed[..] {
         [] => [p.int(1, 0)?, p.int(0, 0)?].map(|pad| (pad, pad)),
         [top, bottom] => [(top, bottom), (0, 0)],
@@ -44,12 +45,15 @@ fn pool(n: &Node, x: ValueId) -> Result<ValueId> {
     // Left to itself it counts Caffe's pads, and not a list of them, which comes from ONNX.
     let count_padding =
         p.choice(12, "count", &[None, Some(true), Some(false)])?.or((!listed.is_empty()).then_some(false));
-    let (slots, ceil) = (Slots { is_global: 2, is_average: 7, mode: 8 }, p.byte(10, 1)? != 0);
+    let slots = Slots { is_global: 2, is_average: 7, mode: 8 };
+    let ceil = p.byte(10, 1)? != 0;
     n.in_two_dimensions(x, |x| slide(n, x, slots, &sides, count_padding, ceil))
 }
 
 fn pool_3d(n: &Node, x: ValueId) -> Result<ValueId> {
-    let (strides, kernels, pads) = (n.params.ints(0)?, n.params.ints(1)?, n.params.ints(2)?);
+    let strides = n.params.ints(0)?;
+    let kernels = n.params.ints(1)?;
+    let pads = n.params.ints(2)?;
     let entry = |list: &[i64], axis: usize| list.get(axis).copied().unwrap_or(0);
     let side = |axis| Side {
         kernel: entry(&kernels, axis),
@@ -75,7 +79,9 @@ fn slide(
     let is_padded = sides.iter().any(|side| side.pads != (0, 0));
     ensure!(mode == Mode::Stated || !is_padded, InvalidModel, "it has both pads and a rule for them");
 
-    let (mut kernel, mut strides, mut pads) = (Vec::new(), Vec::new(), Vec::new());
+    let mut kernel = Vec::new();
+    let mut strides = Vec::new();
+    let mut pads = Vec::new();
     for (axis, &Side { kernel: length, stride, pads: (before, after) }) in (2..).zip(sides) {
         // A kernel is cut down to its input.
         let room = n.size(x, axis).filter(|_| mode != Mode::Same).map_or(length, |size| size as i64 + before + after);
@@ -86,6 +92,7 @@ fn slide(
     }
     let padding = if mode == Mode::Same { Padding::SameUpper } else { Padding::Explicit(pads) };
     let average = Pooling::Average { count_padding: count_padding.unwrap_or(mode == Mode::Stated) };
-    let (kind, window) = (if is_average { average } else { Pooling::Max }, Window::undilated(strides, padding));
+    let kind = if is_average { average } else { Pooling::Max };
+    let window = Window::undilated(strides, padding);
     n.apply(Op::Pool { kind, kernel, window, ceil: ceil && mode == Mode::Stated }, &[x])
 }

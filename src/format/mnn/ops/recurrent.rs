@@ -20,7 +20,8 @@ fn direction(is_both: bool) -> Direction {
 /// ONNX's operands, with the two biases added up, and without the lengths.
 fn summed_biases(n: &Node, cell: Cell) -> Result<Vec<ValueId>> {
     ensure!(n.input_count() > 3, Unsupported, "Caffe's form is not supported");
-    let (weights, bias) = (n.input(1)?, n.input(3)?);
+    let weights = n.input(1)?;
+    let bias = n.input(3)?;
     let bias = n.pad_axis(bias, 1, [n.value([0]), n.dim(bias, 1)?], 0.0)?;
     let mut inputs = vec![Some(n.input(0)?), Some(weights), Some(n.input(2)?), Some(bias), None];
     inputs.extend((4..n.input_count().min(7)).filter_map(|index| n.optional(index)).map(Some));
@@ -30,15 +31,18 @@ fn summed_biases(n: &Node, cell: Cell) -> Result<Vec<ValueId>> {
 /// Each direction has five operands: the gates' matrix and bias, the candidate's, and the state's bias. A matrix has the
 /// input's rows and then the state's.
 fn gru(n: &Node) -> Result<Vec<ValueId>> {
-    let (units, is_both) = (n.params.int(0, 0)?, n.params.flag(1)?);
+    let units = n.params.int(0, 0)?;
+    let is_both = n.params.flag(1)?;
     let firsts = if is_both { &[1, 6][..] } else { &[1] };
     let joined = |axis, parts: &[usize]| {
         let one = |&first| n.concat(axis, &parts.iter().map(|part| n.input(first + part)).collect::<Result<Vec<_>>>()?);
         n.stack(0, &firsts.iter().map(one).collect::<Result<Vec<_>>>()?)
     };
     let matrices = n.transpose(joined(1, &[0, 2])?, [0, 2, 1])?;
-    let (weights, recurrent) = (n.slice(matrices, 2, [0], [-units])?, n.slice(matrices, 2, [-units], [END])?);
-    let (bias, state) = (n.reshape(joined(-1, &[1, 3, 4])?, [0, -1])?, n.optional(1 + 5 * firsts.len()));
+    let weights = n.slice(matrices, 2, [0], [-units])?;
+    let recurrent = n.slice(matrices, 2, [-units], [END])?;
+    let bias = n.reshape(joined(-1, &[1, 3, 4])?, [0, -1])?;
+    let state = n.optional(1 + 5 * firsts.len());
     let op = Op::Recurrent(Recurrence::usual(Cell::Gru { linear_before_reset: n.params.flag(2)? }, direction(is_both)));
     let results = n.node(op, &[Some(n.input(0)?), Some(weights), Some(recurrent), Some(bias), None, state])?;
     Ok(results[usize::from(!n.params.flag(3)?)..].to_vec())

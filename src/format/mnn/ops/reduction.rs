@@ -38,7 +38,9 @@ pub fn lacking_reduction(code: u8) -> Option<String> {
 }
 
 fn reduce(n: &Node) -> Result<ValueId> {
-    let (x, axes, code) = (n.input(0)?, n.axes(1)?, n.params.byte(0, 0)?);
+    let x = n.input(0)?;
+    let axes = n.axes(1)?;
+    let code = n.params.byte(0, 0)?;
     let Some((kind, is_logical)) = function(code) else { bail!(Unsupported, "function {code} is not supported") };
     let x = if is_logical { n.cast(n.truth(x)?, DType::I32)? } else { x };
     Ok(n.node(Op::Reduce { kind, keep_axes: n.params.flag(3)? }, &[Some(x), axes])?[0])
@@ -51,7 +53,8 @@ fn running_sum(n: &Node) -> Result<ValueId> {
 
 /// In `NC4HW4` it is Caffe's, which keeps the axis and gives floats.
 fn extreme(n: &Node, largest: bool) -> Result<ValueId> {
-    let (x, axis) = (n.input(0)?, n.params.int(2, 0)?);
+    let x = n.input(0)?;
+    let axis = n.params.int(2, 0)?;
     let found = n.apply(Op::ArgExtreme { axis: axis as isize, largest, last: false }, &[x])?;
     if n.layout() != Layout::Nc4hw4 {
         return n.cast(n.squeeze(found, [axis])?, DType::I32);
@@ -69,10 +72,12 @@ fn top(n: &Node) -> Result<Vec<ValueId>> {
 
 /// ONNX's form, or TensorFlow's for one picture and one class.
 fn suppress(n: &Node) -> Result<ValueId> {
-    let (mut boxes, mut scores) = (n.input(0)?, n.input(1)?);
+    let mut boxes = n.input(0)?;
+    let mut scores = n.input(1)?;
     let is_single = n.rank(scores)? == 1;
     if is_single {
-        (boxes, scores) = (n.unsqueeze(boxes, [0])?, n.unsqueeze(scores, [0, 1])?);
+        boxes = n.unsqueeze(boxes, [0])?;
+        scores = n.unsqueeze(scores, [0, 1])?;
     }
     let inputs = [Some(boxes), Some(scores), Some(n.sizes(2)?), n.optional(3), n.optional(4)];
     let kept = n.node(Op::NonMaxSuppression { centered_boxes: false }, &inputs)?[0];

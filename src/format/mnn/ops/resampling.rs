@@ -16,7 +16,8 @@ pub const OPERATORS: Rows = &[("GridSample", Image(grid)), ("Interp", Image(inte
 const LINEAR: Filter = Filter::Linear { antialias: false };
 
 fn interpolate(n: &Node, x: ValueId) -> Result<ValueId> {
-    let (p, rank) = (n.params, n.rank(x)?);
+    let p = n.params;
+    let rank = n.rank(x)?;
     ensure!((3..=5).contains(&rank), Unsupported, "only 1 to 3 spatial axes can be resized");
     let filter = match p.int(4, 0)? {
         1 => Filter::Nearest(Rounding::Floor),
@@ -44,8 +45,8 @@ fn interpolate(n: &Node, x: ValueId) -> Result<ValueId> {
     let Some(mut given) = n.optional(1) else {
         // Depth, height and width. One spatial axis is a height.
         let used = [1..2, 1..3, 0..3][rank - 3].clone();
-        let (sizes, scales) =
-            ([p.int(12, 0)?, p.int(3, 0)?, p.int(2, 0)?], [p.float(11, 0.0)?, p.float(1, 0.0)?, p.float(0, 0.0)?]);
+        let sizes = [p.int(12, 0)?, p.int(3, 0)?, p.int(2, 0)?];
+        let scales = [p.float(11, 0.0)?, p.float(1, 0.0)?, p.float(0, 0.0)?];
         return match &sizes[used.clone()] {
             sizes if sizes.contains(&0) => by_factors(n, x, how, &scales[used]),
             sizes => to_spatial_sizes(n, x, how, n.value(sizes.to_vec())),
@@ -81,7 +82,8 @@ fn by_factors(n: &Node, x: ValueId, how: Resampling, factors: &[f32]) -> Result<
 
 fn scaled_sizes(n: &Node, sizes: ValueId, factors: ValueId) -> Result<ValueId> {
     let scaled = |axis| {
-        let (size, factor) = (n.gather(sizes, 0, [axis])?, n.gather(factors, 0, [axis])?);
+        let size = n.gather(sizes, 0, [axis])?;
+        let factor = n.gather(factors, 0, [axis])?;
         match n.known_float(factor) {
             Some(whole) if whole.fract() == 0.0 => n.mul(size, whole as i64),
             _ => n.cast(n.mul(n.cast(size, DType::F32)?, factor)?, DType::I64),

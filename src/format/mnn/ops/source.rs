@@ -27,7 +27,8 @@ pub const OPERATORS: Rows = &[
 
 fn input(n: &Node) -> Result<ValueId> {
     ensure!(n.scope.depth == 0, InvalidModel, "the subgraph is not handed this input");
-    let (mut sizes, dtype) = (n.params.ints(0)?, weights::dtype(n.params.int(1, 1)?)?);
+    let mut sizes = n.params.ints(0)?;
+    let dtype = weights::dtype(n.params.int(1, 1)?)?;
     limits::check_rank(sizes.len())?;
     n.set_layout(Layout::read(&n.params, 2, Layout::Nc4hw4)?);
     if sizes.is_empty() && n.layout() == Layout::Nc4hw4 {
@@ -94,7 +95,9 @@ fn range(n: &Node) -> Result<ValueId> {
 }
 
 fn evenly_spaced(n: &Node) -> Result<ValueId> {
-    let (first, last, count) = (n.input(0)?, n.input(1)?, n.sizes(2)?);
+    let first = n.input(0)?;
+    let last = n.input(1)?;
+    let count = n.sizes(2)?;
     let step = n.div(n.sub(last, first)?, n.cast(n.max(n.sub(count, 1)?, 1)?, DType::F32)?)?;
     n.add(n.mul(n.cast(n.iota(count)?, DType::F32)?, step)?, first)
 }

@@ -7,7 +7,9 @@ use crate::format::mnn::node::Node;
 use crate::graph::{Op, ValueId};
 
 pub fn slice(n: &Node) -> Result<ValueId> {
-    let (x, starts, ends) = (n.input(0)?, n.sizes(1)?, n.sizes(2)?);
+    let x = n.input(0)?;
+    let starts = n.sizes(1)?;
+    let ends = n.sizes(2)?;
     let list = |index| n.optional(index).map(|_| n.sizes(index)).transpose();
     if n.params.int(7, 0)? == 0 {
         return with_masks(n, x, [starts, ends], list(3)?);
@@ -24,13 +26,19 @@ fn open_ended(n: &Node, ends: ValueId) -> ValueId {
 /// Each entry is an index as Python writes one, and each mask has a bit for each entry.
 fn with_masks(n: &Node, x: ValueId, [starts, ends]: [ValueId; 2], steps: Option<ValueId>) -> Result<ValueId> {
     let [no_start, no_end, ellipsis, new_axis, single] = [2, 3, 4, 5, 6].map(|slot| n.params.int(slot, 0));
-    let (no_start, no_end, ellipsis, new_axis, single) = (no_start?, no_end?, ellipsis?, new_axis?, single?);
+    let no_start = no_start?;
+    let no_end = no_end?;
+    let ellipsis = ellipsis?;
+    let new_axis = new_axis?;
+    let single = single?;
     let entries = n.fixed_size(starts, 0)?;
     limits::check_rank(entries)?;
     ensure!(ellipsis.count_ones() <= 1, InvalidModel, "it has more than one ellipsis");
     let indexed = (0..entries).filter(|entry| (ellipsis | new_axis) >> entry & 1 == 0).count();
 
-    let (mut x, mut axis, rank) = (x, 0, n.rank(x)?);
+    let rank = n.rank(x)?;
+    let mut x = x;
+    let mut axis = 0;
     for entry in 0..entries as i64 {
         let is = |mask: i64| mask >> entry & 1 == 1;
         let pick = |list| n.gather(list, 0, [entry]);

@@ -25,7 +25,9 @@ fn attend(l: &Layer, [q, k, v]: [ValueId; 3], mask: Option<ValueId>, scale: f32)
 
 /// If there are fewer than three inputs besides the mask, the last also stands for those that are missing.
 fn multi_head(l: &Layer) -> Result<ValueId> {
-    let (mask, width, heads) = (mask(l)?, l.params.positive(0)?, l.params.at_least(1, 1, 1)?);
+    let mask = mask(l)?;
+    let width = l.params.positive(0)?;
+    let heads = l.params.at_least(1, 1, 1)?;
     ensure!(width.is_multiple_of(heads), InvalidModel, "a width of {width} does not make {heads} heads");
     let given = l.input_count() - usize::from(mask.is_some());
     ensure!((1..=3).contains(&given), InvalidModel, "it takes 1 to 3 inputs besides a mask, not {given}");
@@ -48,7 +50,9 @@ fn scaled_dot_product(l: &Layer) -> Result<ValueId> {
         ensure!(l.blob_dims(x)? == 3, Unsupported, "input {index} has 4 dimensions");
         Ok(x)
     };
-    let (mut q, k, v) = (heads(0)?, heads(1)?, heads(2)?);
+    let mut q = heads(0)?;
+    let k = heads(1)?;
+    let v = heads(2)?;
     let scale = match (l.params.float(6, 0.0)?, l.size(q, 3)) {
         (0.0, Some(width)) => (width as f32).sqrt().recip(),
         (0.0, None) => {
@@ -62,7 +66,8 @@ fn scaled_dot_product(l: &Layer) -> Result<ValueId> {
         return attend(l, [q, k, v], mask, scale);
     }
     let grouped = |x| {
-        let (own, groups) = (l.dim(x, 1)?, l.min(l.dim(x, 1)?, groups)?);
+        let own = l.dim(x, 1)?;
+        let groups = l.min(l.dim(x, 1)?, groups)?;
         l.reshape_to(x, &[l.dim(x, 0)?, groups, l.div(own, groups)?, l.shape_part(x, 2, 4)?])
     };
     let y =
@@ -73,9 +78,12 @@ fn scaled_dot_product(l: &Layer) -> Result<ValueId> {
 /// The tables of cosines and sines have a row for each position, and a column for each pair. Unless the pairs are
 /// interleaved, a table may instead have a column for each element.
 fn rotary(l: &Layer) -> Result<ValueId> {
-    let (x, interleaved) = (l.input_with(0, 3)?, l.params.flag(0)?);
-    let (length, width) = (l.dim(x, 2)?, l.dim(x, 3)?);
-    let (elements, half) = (l.iota(width)?, l.div(width, 2)?);
+    let x = l.input_with(0, 3)?;
+    let interleaved = l.params.flag(0)?;
+    let length = l.dim(x, 2)?;
+    let width = l.dim(x, 3)?;
+    let elements = l.iota(width)?;
+    let half = l.div(width, 2)?;
     // For each element: its pair, 0 or 1 for its place in that, and how far apart the two lie.
     let (pair, place, distance) = match interleaved {
         true => (l.div(elements, 2)?, l.binary(Binary::Rem, elements, 2)?, l.value([1])),

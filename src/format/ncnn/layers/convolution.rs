@@ -49,7 +49,8 @@ impl Filter {
             let kernel = (2..l.rank(weight)? as i64).map_while(|axis| l.size(weight, axis)).collect();
             return Ok(Self { kernel, window, groups, weight, bias });
         }
-        let (kernel, outputs) = (window::kernel(l)?, l.params.positive(0)?);
+        let kernel = window::kernel(l)?;
+        let outputs = l.params.positive(0)?;
         ensure!(outputs.is_multiple_of(groups), InvalidModel, "{outputs} outputs do not make {groups} groups");
         let inputs = l.weights_per(6, &[&[outputs], &kernel[..]].concat())?;
         let weight = l.tagged(&[&[outputs, inputs], &kernel[..]].concat())?;
@@ -62,7 +63,8 @@ fn image(l: &Layer) -> Result<ValueId> {
 }
 
 fn convolution(l: &Layer) -> Result<ValueId> {
-    let (from_blobs, fill) = (l.params.flag(19)?, l.params.float(18, 0.0)?);
+    let from_blobs = l.params.flag(19)?;
+    let fill = l.params.float(18, 0.0)?;
     // Which kernel an old ncnnoptimize found fastest.
     l.params.accept(&[17]);
     // Older converters leave the 1x1 convolutions that follow a global pool as they are.
@@ -80,7 +82,8 @@ fn convolution(l: &Layer) -> Result<ValueId> {
             Unsupported,
             "the kernel's size must be known to pad with {fill}"
         );
-        (x, window) = (window::pad(l, x, &kernel, &window, fill)?, window::unpadded(&window));
+        x = window::pad(l, x, &kernel, &window, fill)?;
+        window = window::unpadded(&window);
     }
     l.activate(l.node(Op::Conv { window, groups, activation: None }, &[Some(x), Some(weight), bias])?[0])
 }
@@ -90,7 +93,8 @@ fn deconvolution(l: &Layer) -> Result<ValueId> {
     let Filter { kernel, window, groups, mut weight, bias } = Filter::read(l, from_blobs)?;
     if !from_blobs {
         // Within each group the file has the outputs outermost, and the operator the inputs.
-        let (inputs, taps) = (l.dim(weight, 1)?, l.value(Vec::from_iter(kernel.iter().map(|&size| size as i64))));
+        let inputs = l.dim(weight, 1)?;
+        let taps = l.value(Vec::from_iter(kernel.iter().map(|&size| size as i64)));
         let grouped = l.reshape_to(weight, &[l.value([groups as i64, -1]), inputs, taps])?;
         weight = l.reshape_to(l.move_axis(grouped, 1, 2)?, &[l.mul(inputs, groups as i64)?, l.value([-1]), taps])?;
     }
@@ -110,18 +114,22 @@ fn deconvolution(l: &Layer) -> Result<ValueId> {
 
 /// `[C,H,W]` to `[C * taps, positions]`.
 fn unfold(l: &Layer) -> Result<ValueId> {
-    let (kernel, window) = (window::kernel(l)?, window::of_convolution(l)?);
+    let kernel = window::kernel(l)?;
+    let window = window::of_convolution(l)?;
     let x = window::pad(l, image(l)?, &kernel, &window, l.params.float(18, 0.0)?)?;
     l.unfold(x, &kernel, &window)
 }
 
 /// The reverse of [`unfold`], which sums where patches overlap: a transposed convolution that gives each tap one place.
 fn fold(l: &Layer) -> Result<ValueId> {
-    let (x, kernel, window) = (l.input_with(0, 2)?, window::kernel(l)?, window::of_convolution(l)?);
+    let x = l.input_with(0, 2)?;
+    let kernel = window::kernel(l)?;
+    let window = window::of_convolution(l)?;
     let sizes = window::per_axis(l, [20, 21, 21], 1, 0)?;
     let Padding::Explicit(_) = window.padding else { bail!(InvalidModel, "its pads are negative") };
     let taps = kernel[0] as i64 * kernel[1] as i64;
-    let (mut patches, mut output_padding) = (vec![-1, taps], Vec::new());
+    let mut patches = vec![-1, taps];
+    let mut output_padding = Vec::new();
     for axis in 0..2 {
         let slide = window.slide(axis, sizes[axis], kernel[axis], false)?;
         let room = (sizes[axis] as i64 + (slide.before + slide.after) as i64) - reach(&window, &kernel, axis);

@@ -17,11 +17,15 @@ const OFFSET_IDS: [u8; 4] = [2, 13, 1, 0];
 
 /// Cuts an axis into pieces, given their lengths or the places between them.
 fn slice(l: &Layer) -> Result<Vec<ValueId>> {
-    let (x, lengths, places, count) = (l.input(0)?, l.params.ints(0)?, l.params.ints(2)?, l.top_count);
+    let x = l.input(0)?;
+    let lengths = l.params.ints(0)?;
+    let places = l.params.ints(2)?;
+    let count = l.top_count;
     let axis = l.blob_axis(x, l.params.int(1, 0)?)?;
     let enough = if places.is_empty() { lengths.len() >= count } else { places.len() + 1 >= count };
     ensure!(enough, InvalidModel, "it does not say where each of its {count} outputs ends");
-    let (size, mut start) = (l.dim(x, axis)?, l.value([0]));
+    let size = l.dim(x, axis)?;
+    let mut start = l.value([0]);
     let piece = |index: usize| {
         let end = match (&places[..], index + 1 == count) {
             ([], _) if lengths[index] == AUTO => l.add(start, l.div(l.sub(size, start)?, (count - index) as i64)?)?,
@@ -56,7 +60,10 @@ fn crop(l: &Layer) -> Result<ValueId> {
         let plain: Vec<_> = l.params.ints(id)?.into_iter().take(5).map(|number| l.value([number])).collect();
         Ok(expression::evaluate(l, expression_id)?.unwrap_or(plain))
     };
-    let (mut x, starts, ends, axes) = (l.input(0)?, list(19, 9)?, list(20, 10)?, list(21, 11)?);
+    let mut x = l.input(0)?;
+    let starts = list(19, 9)?;
+    let ends = list(20, 10)?;
+    let axes = list(21, 11)?;
     if !starts.is_empty() && !ends.is_empty() {
         return crop_ranges(l, x, &starts, &ends, &axes);
     }
@@ -107,7 +114,9 @@ fn copy_to(l: &Layer) -> Result<ValueId> {
     l.params.accept(&OFFSET_IDS);
     // The ends, which pnnx may write, follow from the second input.
     l.params.accept(&[10]);
-    let (dims, starts, axes) = (l.blob_dims(l.input(0)?)?, l.params.ints(9)?, l.params.ints(11)?);
+    let dims = l.blob_dims(l.input(0)?)?;
+    let starts = l.params.ints(9)?;
+    let axes = l.params.ints(11)?;
     let blobs = l.same_batch(&[l.input(0)?, l.with_dims(l.input(1)?, dims)?])?;
     let mut offsets = vec![0; dims];
     if starts.is_empty() {
@@ -133,7 +142,9 @@ fn paste(l: &Layer, whole: ValueId, part: ValueId, axis: i64, offsets: &[i64]) -
 }
 
 fn padding(l: &Layer) -> Result<ValueId> {
-    let (x, fill, channels) = (l.input(0)?, l.params.float(5, 0.0)?, l.params.at_least(0, 6, 0)?);
+    let x = l.input(0)?;
+    let fill = l.params.float(5, 0.0)?;
+    let channels = l.params.at_least(0, 6, 0)?;
     let mode = l.params.choice(4, 0, &[PadMode::Constant, PadMode::Edge, PadMode::Reflect])?;
     // Front and behind are for the channels, or for the depth if there is one.
     let amounts =

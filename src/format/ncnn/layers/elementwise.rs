@@ -120,7 +120,9 @@ fn log_of_one_plus(l: &Layer, x: ValueId) -> Result<ValueId> {
 }
 
 fn binary_op(l: &Layer) -> Result<ValueId> {
-    let (kind, x, scalar) = (l.params.int(0, 0)?, l.input(0)?, l.params.float(2, 0.0)?);
+    let kind = l.params.int(0, 0)?;
+    let x = l.input(0)?;
+    let scalar = l.params.float(2, 0.0)?;
     let (a, b) = match l.params.flag(1)? {
         true => (x, l.value(scalar)),
         false => (line_up(l, x, l.input(1)?)?, line_up(l, l.input(1)?, x)?),
@@ -147,7 +149,8 @@ fn binary_op(l: &Layer) -> Result<ValueId> {
 /// Gives `x` the dims of `other`, if that has more. They line up at the outermost axis, unlike NumPy's, except that a
 /// vector goes along the innermost if it is not as long as the outermost.
 fn line_up(l: &Layer, x: ValueId, other: ValueId) -> Result<ValueId> {
-    let (own, wanted) = (l.blob_dims(x)?, l.blob_dims(other)?);
+    let own = l.blob_dims(x)?;
+    let wanted = l.blob_dims(other)?;
     if own >= wanted {
         return Ok(x);
     }
@@ -160,7 +163,8 @@ fn line_up(l: &Layer, x: ValueId, other: ValueId) -> Result<ValueId> {
 /// Gives a blob of one dim `dims` of them. It runs along the first if `outermost` holds, and else along the last.
 pub fn place_vector(l: &Layer, x: ValueId, dims: usize, outermost: ValueId) -> Result<ValueId> {
     let length = l.dim(x, 1)?;
-    let (outer, inner) = (l.select(outermost, length, 1)?, l.select(outermost, 1, length)?);
+    let outer = l.select(outermost, length, 1)?;
+    let inner = l.select(outermost, 1, length)?;
     l.reshape_to(x, &[l.dim(x, 0)?, outer, l.value(vec![1; dims - 2]), inner])
 }
 
@@ -171,12 +175,14 @@ pub fn log_add_exp(b: &Builder, x: ValueId, y: ValueId) -> Result<ValueId> {
 
 fn eltwise(l: &Layer) -> Result<ValueId> {
     let function = l.params.choice(0, 0, &[Binary::Mul, Binary::Add, Binary::Max])?;
-    let (inputs, factors) = (l.all_inputs()?, l.params.floats(1)?);
+    let inputs = l.all_inputs()?;
+    let factors = l.params.floats(1)?;
     let factors = if function == Binary::Add { &factors[..] } else { &[] };
     ensure!(factors.is_empty() || factors.len() >= inputs.len(), InvalidModel, "it has fewer factors than inputs");
     let term = |index: usize| {
         // Only the count of elements matters to ncnn, and the first input gives the shape.
-        let (x, first) = (inputs[index], inputs[0]);
+        let x = inputs[index];
+        let first = inputs[0];
         let sizes = || l.shape_part(first, 1, l.rank(first)? as i64);
         let x = if l.rank(x)? == l.rank(first)? { x } else { l.reshape_to(x, &[l.dim(x, 0)?, sizes()?])? };
         l.scaled(x, factors.get(index).copied().unwrap_or(1.0))

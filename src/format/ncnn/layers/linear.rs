@@ -27,7 +27,8 @@ pub fn dense(l: &Layer, x: ValueId, [outputs, inputs]: [usize; 2], biased: bool)
 /// Works on each row of a matrix that is as wide as the weights, and on anything else as one vector.
 fn inner_product(l: &Layer) -> Result<ValueId> {
     l.refuse_int8(8)?;
-    let (x, outputs) = (l.input(0)?, l.params.positive(0)?);
+    let x = l.input(0)?;
+    let outputs = l.params.positive(0)?;
     let inputs = l.weights_per(2, &[outputs])?;
     let by_rows = l.blob_dims(x)? <= 2 && l.size(x, -1).is_none_or(|width| width == inputs);
     let x = if by_rows { x } else { l.reshape(x, [0, inputs as i64])? };
@@ -37,7 +38,9 @@ fn inner_product(l: &Layer) -> Result<ValueId> {
 /// ncnn clamps an index that is too large. Here it fails the request.
 fn embed(l: &Layer) -> Result<ValueId> {
     l.refuse_int8(18)?;
-    let (x, width, words) = (l.input(0)?, l.params.positive(0)?, l.params.positive(1)?);
+    let x = l.input(0)?;
+    let width = l.params.positive(0)?;
+    let words = l.params.positive(1)?;
     ensure!(l.weights_per(3, &[width])? == words, InvalidModel, "its weights are not those of {words} words");
     ensure!(
         l.dtype(x) == DType::I32,
@@ -50,8 +53,11 @@ fn embed(l: &Layer) -> Result<ValueId> {
 
 /// As in NumPy, except that the product of two vectors is a vector of one element.
 fn matmul(l: &Layer) -> Result<ValueId> {
-    let (a, b, transposed) = (l.input(0)?, l.input(1)?, l.params.flag(0)?);
-    let (a_dims, b_dims) = (l.blob_dims(a)?, l.blob_dims(b)?);
+    let a = l.input(0)?;
+    let b = l.input(1)?;
+    let transposed = l.params.flag(0)?;
+    let a_dims = l.blob_dims(a)?;
+    let b_dims = l.blob_dims(b)?;
     let b = match b_dims {
         1 => l.unsqueeze(b, [2])?,
         _ if transposed => l.move_axis(b, -1, -2)?,
@@ -88,7 +94,8 @@ fn gemm(l: &Layer) -> Result<ValueId> {
         };
         if transposed { l.move_axis(stored, -1, -2) } else { Ok(stored) }
     };
-    let (a, b) = (factor(4, 2, &|| Ok([m()?, k()?]))?, factor(5, 3, &|| Ok([k()?, n()?]))?);
+    let a = factor(4, 2, &|| Ok([m()?, k()?]))?;
+    let b = factor(5, 3, &|| Ok([k()?, n()?]))?;
     let product = l.matmul(a, b)?;
     let term = match (l.params.flag(6)?, l.params.int(10, 0)?) {
         (false, _) => inputs.next().map(|index| gemm_term(l, l.input(index)?, product)).transpose()?,
@@ -99,7 +106,8 @@ fn gemm(l: &Layer) -> Result<ValueId> {
         (true, 4) => Some(l.tagged(&[n()?])?),
         (true, kind) => bail!(Unsupported, "10={kind} is not supported"),
     };
-    let (alpha, beta) = (l.params.float(0, 1.0)?, l.params.float(1, 1.0)?);
+    let alpha = l.params.float(0, 1.0)?;
+    let beta = l.params.float(1, 1.0)?;
     let y = l.scaled(l.plus(product, term.map(|term| l.scaled(term, beta)).transpose()?)?, alpha)?;
     let y = if l.rank(y)? == 2 { l.unsqueeze(y, [0])? } else { y };
     let y = if l.params.flag(14)? { l.move_axis(y, 1, 2)? } else { y };

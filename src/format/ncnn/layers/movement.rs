@@ -74,7 +74,8 @@ fn check_dims(dims: usize) -> Result<()> {
 
 /// Orders are numbered as they would be sorted, each written from the outermost axis in.
 fn permute(l: &Layer) -> Result<ValueId> {
-    let (x, number) = (l.input(0)?, l.params.at_least(0, 0, 0)?);
+    let x = l.input(0)?;
+    let number = l.params.at_least(0, 0, 0)?;
     let dims = l.blob_dims(x)?;
     let orders = |axes: usize| (1..=axes).product::<usize>();
     if dims == 1 {
@@ -88,7 +89,8 @@ fn permute(l: &Layer) -> Result<ValueId> {
 
 fn expand_dims(l: &Layer) -> Result<ValueId> {
     [0, 1, 2, 11].iter().try_for_each(|&id| l.params.forbid(id, "the flag that older versions have for an axis"))?;
-    let (x, axes) = (l.input(0)?, l.params.ints(3)?);
+    let x = l.input(0)?;
+    let axes = l.params.ints(3)?;
     let dims = l.blob_dims(x)? + axes.len();
     check_dims(dims)?;
     let axes = axes.iter().map(|&axis| Ok(resolve_axis(axis, dims)? as i64 + 1));
@@ -118,7 +120,9 @@ fn flip(l: &Layer) -> Result<ValueId> {
 }
 
 fn tile(l: &Layer) -> Result<ValueId> {
-    let (axis, times, listed) = (l.params.int(0, 0)?, l.params.at_least(1, 1, 1)?, l.params.ints(2)?);
+    let axis = l.params.int(0, 0)?;
+    let times = l.params.at_least(1, 1, 1)?;
+    let listed = l.params.ints(2)?;
     ensure!(
         listed.len() <= 4 && listed.iter().all(|&times| times > 0),
         InvalidModel,
@@ -144,7 +148,8 @@ fn reorg(l: &Layer) -> Result<ValueId> {
 }
 
 fn shuffle_channel(l: &Layer) -> Result<ValueId> {
-    let (x, groups) = (l.input(0)?, block(l)?);
+    let x = l.input(0)?;
+    let groups = block(l)?;
     ensure!(l.blob_dims(x)? >= 3, InvalidModel, "its input has no channels");
     let split = if l.params.flag(1)? { [-1, groups] } else { [groups, -1] };
     l.shuffle_channels(x, &[l.value(split)])
@@ -152,8 +157,10 @@ fn shuffle_channel(l: &Layer) -> Result<ValueId> {
 
 /// Makes a vector the diagonal of a square, or takes a matrix's.
 fn diag(l: &Layer) -> Result<ValueId> {
-    let (x, offset) = (l.input(0)?, l.params.int(0, 0)?);
-    let (down, right) = ((-offset).max(0), offset.max(0));
+    let x = l.input(0)?;
+    let offset = l.params.int(0, 0)?;
+    let down = (-offset).max(0);
+    let right = offset.max(0);
     match l.blob_dims(x)? {
         1 => {
             let row = l.unsqueeze(l.pad_axis(x, 1, [l.value([right]), l.value([down])], 0.0)?, [1])?;
@@ -161,7 +168,8 @@ fn diag(l: &Layer) -> Result<ValueId> {
             l.select(l.equal(l.add(l.unsqueeze(columns, [1])?, offset)?, columns)?, row, 0.0)
         }
         2 => {
-            let (height, width) = (l.dim(x, 1)?, l.dim(x, 2)?);
+            let height = l.dim(x, 1)?;
+            let width = l.dim(x, 2)?;
             let steps = l.iota(l.min(l.sub(height, down)?, l.sub(width, right)?)?)?;
             l.gather(l.flatten(x, 1)?, 1, l.add(l.mul(l.add(steps, down)?, width)?, l.add(steps, right)?)?)
         }

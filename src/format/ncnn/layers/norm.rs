@@ -31,7 +31,10 @@ fn by_channel(l: &Layer, lower: impl FnOnce(ValueId) -> Result<ValueId>) -> Resu
 
 fn batch_norm(l: &Layer) -> Result<ValueId> {
     let next = || l.plain(&[l.params.positive(0)?]);
-    let (scale, mean, variance, bias) = (next()?, next()?, next()?, next()?);
+    let scale = next()?;
+    let mean = next()?;
+    let variance = next()?;
+    let bias = next()?;
     let variance = l.add(variance, l.params.float(1, 0.0)?)?;
     // In place of a deviation of 0, ncnn divides by 1e-4.
     let variance = l.select(l.equal(variance, 0.0)?, 1e-8, variance)?;
@@ -71,7 +74,8 @@ fn group_norm(l: &Layer) -> Result<ValueId> {
 
 /// Over the innermost axes that together have the size in parameter 0, but never over the channels.
 fn row_norm(l: &Layer, center: bool) -> Result<ValueId> {
-    let (x, size) = (l.input(0)?, l.params.at_least(0, 0, 0)?);
+    let x = l.input(0)?;
+    let size = l.params.at_least(0, 0, 0)?;
     let op = Op::Normalize { axes: vec![-1], epsilon: l.params.float(1, 1e-3)?, center };
     let terms = if l.params.int(2, 1)? == 0 { 0 } else { 1 + usize::from(center) };
     let terms = (0..terms).map(|_| l.plain(&[l.params.positive(0)?])).collect::<Result<Vec<_>>>()?;
@@ -88,7 +92,8 @@ fn row_norm(l: &Layer, center: bool) -> Result<ValueId> {
 }
 
 fn mean_variance_norm(l: &Layer) -> Result<ValueId> {
-    let (x, epsilon) = (l.with_dims(l.input(0)?, 3)?, l.params.float(2, 1e-4)?);
+    let x = l.with_dims(l.input(0)?, 3)?;
+    let epsilon = l.params.float(2, 1e-4)?;
     let axes = l.value(Vec::from_iter(2 - i64::from(l.params.flag(1)?)..l.rank(x)? as i64));
     let mean = |x| l.reduce(Reduction::Mean, x, axes, true);
     let centred = l.sub(x, mean(x)?)?;
@@ -100,8 +105,11 @@ fn mean_variance_norm(l: &Layer) -> Result<ValueId> {
 
 /// Divides by the Euclidean length. Caffe, PyTorch and TensorFlow each put the epsilon in another place.
 fn normalize(l: &Layer) -> Result<ValueId> {
-    let (over_space, shared, over_channels) = (l.params.flag(0)?, l.params.flag(1)?, l.params.int(4, 1)? != 0);
-    let (epsilon, place) = (l.params.float(2, 1e-4)?, l.params.choice(9, 0, &[0, 1, 2])?);
+    let over_space = l.params.flag(0)?;
+    let shared = l.params.flag(1)?;
+    let over_channels = l.params.int(4, 1)? != 0;
+    let epsilon = l.params.float(2, 1e-4)?;
+    let place = l.params.choice(9, 0, &[0, 1, 2])?;
     let scale = l.plain(&[l.params.positive(3)?])?;
     let scale = if shared { l.slice(scale, 0, [0], [1])? } else { scale };
     by_channel(l, |x| {
@@ -120,7 +128,8 @@ fn normalize(l: &Layer) -> Result<ValueId> {
 }
 
 fn local_response_norm(l: &Layer) -> Result<ValueId> {
-    let (x, size) = (l.input_with(0, 3)?, l.params.at_least(1, 1, 5)?);
+    let x = l.input_with(0, 3)?;
+    let size = l.params.at_least(1, 1, 5)?;
     let [alpha, beta, bias] = [l.params.float(2, 1.0)?, l.params.float(3, 0.75)?, l.params.float(4, 1.0)?];
     let across_channels = l.params.choice(0, 0, &[true, false])?;
     let kernel = vec![size, if across_channels { 1 } else { size }];
@@ -134,7 +143,8 @@ fn local_response_norm(l: &Layer) -> Result<ValueId> {
 }
 
 fn softmax(l: &Layer) -> Result<ValueId> {
-    let (x, axis) = (l.input(0)?, l.params.int(0, 0)?);
+    let x = l.input(0)?;
+    let axis = l.params.int(0, 0)?;
     ensure!(
         l.params.flag(1)? || axis == 0,
         Unsupported,

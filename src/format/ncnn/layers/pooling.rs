@@ -20,7 +20,8 @@ pub const LAYERS: Table = &[
 fn pooling(l: &Layer) -> Result<ValueId> {
     // A global or an adaptive pool may still list a window, and any other an output size.
     l.params.accept(&[1, 2, 3, 5, 6, 7, 8, 11, 12, 13, 14, 15, 16, 18, 21, 22, 23, 28]);
-    let (axes, kind) = (window::axis_count(l), l.params.choice(0, 0, &[Reduction::Max, Reduction::Mean])?);
+    let axes = window::axis_count(l);
+    let kind = l.params.choice(0, 0, &[Reduction::Max, Reduction::Mean])?;
     let x = l.with_dims(l.input(0)?, axes + 1)?;
     ensure!(l.blob_dims(x)? == axes + 1, InvalidModel, "its input has more than {} dimensions", axes + 1);
     if l.params.flag(4)? {
@@ -34,7 +35,8 @@ fn pooling(l: &Layer) -> Result<ValueId> {
             count => l.adaptive_pool(x, axis, count, kind),
         });
     }
-    let (kernel, strides) = (window::kernel(l)?, window::per_axis(l, [2, 12, 22], 1, 1)?);
+    let kernel = window::kernel(l)?;
+    let strides = window::per_axis(l, [2, 12, 22], 1, 1)?;
     let Padding::Explicit(mut pads) = window::padding(l, [[3, 14], [13, 15], [23, 16]])? else {
         bail!(InvalidModel, "its pads are negative");
     };
@@ -56,7 +58,9 @@ fn pooling(l: &Layer) -> Result<ValueId> {
 
 fn reduction(l: &Layer) -> Result<ValueId> {
     use Reduction::*;
-    let (x, listed, keep_axes) = (l.input(0)?, l.params.ints(3)?, l.params.flag(4)?);
+    let x = l.input(0)?;
+    let listed = l.params.ints(3)?;
+    let keep_axes = l.params.flag(4)?;
     let is_current = l.params.flag(5)? || listed.is_empty();
     ensure!(is_current, Unsupported, "without 5=1 its axes have an older meaning; convert the model again");
     let dims = l.blob_dims(x)?;

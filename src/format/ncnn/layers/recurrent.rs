@@ -44,7 +44,9 @@ fn recurrent(l: &Layer, kind: &Kind) -> Result<Vec<ValueId>> {
     use Direction::{Forward, Reverse};
     l.refuse_int8(8)?;
     let directions = l.params.choice(2, 0, &[&[Forward][..], &[Reverse], &[Forward, Reverse]])?;
-    let (count, gates, outputs) = (directions.len(), kind.gates.len(), l.params.positive(0)?);
+    let count = directions.len();
+    let gates = kind.gates.len();
+    let outputs = l.params.positive(0)?;
     let (hidden, states) = if kind.cell == Cell::Lstm { (l.params.at_least(1, 3, outputs)?, 2) } else { (outputs, 1) };
     let input = l.tagged(&[count, gates, hidden, l.weights_per(1, &[count, gates, hidden])?])?;
     let bias = l.pad_axis(l.tagged(&[count, kind.stored_biases, hidden])?, 1, [l.value([0]), l.value([1])], 0.0)?;
@@ -87,13 +89,15 @@ fn run(
     first: Vec<ValueId>,
 ) -> Result<Vec<ValueId>> {
     let Weights { mut input, mut state, bias, projection } = weights;
-    let (mut h, c) = (first.first().copied(), first.get(1).copied());
+    let mut h = first.first().copied();
+    let c = first.get(1).copied();
     if let Some(projection) = projection {
         // The operator carries the state unprojected. A given one has no such form, so it joins the first step's input.
         if let Some(h) = h.take() {
             let start = if direction == Direction::Forward { l.value([0]) } else { l.sub(l.dim(x, 0)?, 1)? };
             let once = l.mul(l.cast(l.equal(l.positions(x, 0)?, start)?, DType::F32)?, h)?;
-            (x, input) = (l.concat(2, &[x, once])?, l.concat(2, &[input, state])?);
+            x = l.concat(2, &[x, once])?;
+            input = l.concat(2, &[input, state])?;
         }
         state = l.matmul(state, projection)?;
     }

@@ -25,7 +25,8 @@ fn interp(l: &Layer) -> Result<ValueId> {
     let dims = l.blob_dims(given)?;
     ensure!(dims <= 3, Unsupported, "its input has 4 dimensions");
     let x = if dims == 1 { l.unsqueeze(given, [2, 3])? } else { given };
-    let (filter, corners) = (l.params.choice(0, 1, &FILTERS)?, l.params.flag(6)?);
+    let filter = l.params.choice(0, 1, &FILTERS)?;
+    let corners = l.params.flag(6)?;
     let scales = [l.params.float(1, 1.0)?, l.params.float(2, 1.0)?];
     let stated = stated_sizes(l, x)?;
     // The axes to resize, each with its place in the lists of height and width.
@@ -50,7 +51,8 @@ fn interp(l: &Layer) -> Result<ValueId> {
         None => l.cast(l.mul(real(l.dim(x, axis)?)?, scales[side])?, DType::I64),
     };
     let sizes = axes.iter().map(size).collect::<Result<Vec<_>>>()?;
-    let (before, after) = (l.shape(x)?, l.concat(0, &[&[l.shape_part(x, 0, 2)?], &sizes[..]].concat())?);
+    let before = l.shape(x)?;
+    let after = l.concat(0, &[&[l.shape_part(x, 0, 2)?], &sizes[..]].concat())?;
     // A scale that is too near 1 to change a size is ignored: by the linear filter for that axis, by the nearest only
     // if neither changes, and by the cubic never.
     if filter == NEAREST {
@@ -75,7 +77,8 @@ fn interp(l: &Layer) -> Result<ValueId> {
 
 /// The output's height and width, unless they follow from the scales.
 fn stated_sizes(l: &Layer, x: ValueId) -> Result<Option<[ValueId; 2]>> {
-    let (fixed, from_blob) = ([l.params.at_least(0, 3, 0)?, l.params.at_least(0, 4, 0)?], l.params.flag(5)?);
+    let fixed = [l.params.at_least(0, 3, 0)?, l.params.at_least(0, 4, 0)?];
+    let from_blob = l.params.flag(5)?;
     Ok(match expression::evaluate(l, 9)?.as_deref() {
         Some(&[width]) => Some([l.side(x, Side::H)?, width]),
         Some(&[width, height]) => Some([height, width]),
@@ -101,9 +104,12 @@ fn grid_sample(l: &Layer) -> Result<ValueId> {
 
 /// Samples every tap at its shifted place, and then convolves the samples with a 1x1 kernel.
 fn deformable_conv(l: &Layer) -> Result<ValueId> {
-    let (kernel, window, outputs) = (window::kernel(l)?, window::of_convolution(l)?, l.params.positive(0)?);
+    let kernel = window::kernel(l)?;
+    let window = window::of_convolution(l)?;
+    let outputs = l.params.positive(0)?;
     let columns = l.weights_per(6, &[outputs, kernel[0], kernel[1]])? * kernel[0] * kernel[1];
-    let (weight, bias) = (l.tagged(&[outputs, columns, 1, 1])?, l.bias(5, outputs)?);
+    let weight = l.tagged(&[outputs, columns, 1, 1])?;
+    let bias = l.bias(5, outputs)?;
     let blobs = l.same_batch(&[l.input_with(0, 3)?, l.input_with(1, 3)?])?;
     let mask = (l.input_count() > 2).then(|| l.input_with(2, 3)).transpose()?;
     let patches = l.deformed_patches([blobs[0], blobs[1]], mask, &kernel, &window)?;

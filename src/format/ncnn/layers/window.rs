@@ -45,7 +45,8 @@ pub fn kernel(l: &Layer) -> Result<Vec<usize>> {
 
 /// The window of a convolution, or of a layer with the same parameters.
 pub fn of_convolution(l: &Layer) -> Result<Window> {
-    let (dilations, strides) = (per_axis(l, [2, 12, 22], 1, 1)?, per_axis(l, [3, 13, 23], 1, 1)?);
+    let dilations = per_axis(l, [2, 12, 22], 1, 1)?;
+    let strides = per_axis(l, [3, 13, 23], 1, 1)?;
     Ok(Window { strides, dilations, padding: padding(l, [[4, 15], [14, 16], [24, 17]])? })
 }
 
@@ -62,7 +63,8 @@ pub fn pad(l: &Layer, x: ValueId, kernel: &[usize], window: &Window, fill: f32) 
         let amounts = match &window.padding {
             Padding::Explicit(pads) => [pads[axis].0, pads[axis].1].map(|pad| l.value([pad as i64])),
             same => {
-                let (size, stride) = (l.dim(x, axis as i64 + 2)?, window.strides[axis] as i64);
+                let size = l.dim(x, axis as i64 + 2)?;
+                let stride = window.strides[axis] as i64;
                 let last_start = l.mul(l.div(l.sub(size, 1)?, stride)?, stride)?;
                 halves(l, l.max(l.sub(l.add(last_start, reach(window, kernel, axis))?, size)?, 0)?, same)?
             }

@@ -55,8 +55,11 @@ fn attention(n: &Node) -> Result<Vec<Option<ValueId>>> {
     let query = heads(0, "q_num_heads")?;
     let present_key = append(n, n.optional(4)?, heads(1, "kv_num_heads")?)?;
     let present_value = append(n, n.optional(5)?, heads(2, "kv_num_heads")?)?;
-    let (key, value) = (share_heads(n, present_key, query)?, share_heads(n, present_value, query)?);
-    let (scale, mask, cap) = (score_scale(n, query)?, mask(n, query, key)?, n.float_or("softcap", 0.0)?);
+    let key = share_heads(n, present_key, query)?;
+    let value = share_heads(n, present_value, query)?;
+    let scale = score_scale(n, query)?;
+    let mask = mask(n, query, key)?;
+    let cap = n.float_or("softcap", 0.0)?;
     let stage = n.int_or("qk_matmul_output_mode", 0)?;
     ensure!((0..4).contains(&stage), InvalidModel, "qk_matmul_output_mode cannot be {stage}");
 
@@ -84,7 +87,8 @@ fn share_heads(n: &Node, x: ValueId, query: ValueId) -> Result<ValueId> {
 
 /// All that the node adds to its scores.
 fn mask(n: &Node, query: ValueId, key: ValueId) -> Result<Option<ValueId>> {
-    let (mut masks, keys) = (Vec::new(), n.dim(key, 2)?);
+    let mut masks = Vec::new();
+    let keys = n.dim(key, 2)?;
     if let Some(given) = n.optional(3)? {
         let given = if n.dtype(given) == DType::Bool { hide_unless(n, given)? } else { n.float_of(given)? };
         let missing = n.sub(keys, n.dim(given, -1)?)?;
@@ -97,7 +101,8 @@ fn mask(n: &Node, query: ValueId, key: ValueId) -> Result<Option<ValueId>> {
         masks.push(hide_unless(n, n.less(n.iota(keys)?, lengths)?)?);
         first = first.or(Some(n.sub(lengths, n.dim(query, 2)?)?));
     }
-    let (behind, ahead) = (n.int_or("left_window_size", -1)?, n.int_or("right_window_size", -1)?);
+    let behind = n.int_or("left_window_size", -1)?;
+    let ahead = n.int_or("right_window_size", -1)?;
     let ahead = if n.flag("is_causal", false)? { 0 } else { ahead };
     if ahead >= 0 {
         masks.push(hide_unless(n, n.less_or_equal(lead(n, query, key, first)?, ahead)?)?);
@@ -118,7 +123,8 @@ fn rotary(n: &Node) -> Result<ValueId> {
         let rows = n.optional(3)?.map_or(n.input(index), |positions| n.gather(n.input(index)?, 0, positions))?;
         n.unsqueeze(rows, [if packed { 2 } else { 1 }])
     };
-    let (cos, sin) = (table(1)?, table(2)?);
+    let cos = table(1)?;
+    let sin = table(2)?;
     let turned = match n.int_or("rotary_embedding_dim", 0)? {
         0 => n.dim(x, 3)?,
         count => n.value([count]),
@@ -126,7 +132,8 @@ fn rotary(n: &Node) -> Result<ValueId> {
     // The two numbers of a pair are neighbours, or else half the turned part apart.
     let (pairs, axis) = if n.flag("interleaved", false)? { ([0, 0, 0, -1, 2], 4) } else { ([0, 0, 0, 2, -1], 3) };
     let pairs = n.reshape(n.slice(x, 3, [0], turned)?, pairs)?;
-    let (a, b) = (n.gather(pairs, axis, 0)?, n.gather(pairs, axis, 1)?);
+    let a = n.gather(pairs, axis, 0)?;
+    let b = n.gather(pairs, axis, 1)?;
     let parts = [n.sub(n.mul(a, cos)?, n.mul(b, sin)?)?, n.add(n.mul(a, sin)?, n.mul(b, cos)?)?];
     let y = n.concat(3, &[n.reshape(n.stack(axis, &parts)?, [0, 0, 0, -1])?, n.slice(x, 3, turned, [END])?])?;
     if packed { n.reshape(y, [0, 0, -1]) } else { Ok(y) }
@@ -134,7 +141,8 @@ fn rotary(n: &Node) -> Result<ValueId> {
 
 /// A depthwise convolution over time, whose state is the end of what it has seen.
 fn causal_conv(n: &Node) -> Result<Vec<Option<ValueId>>> {
-    let ([x, weight], dilation) = (n.inputs()?, n.positive("dilation", Some(1))?);
+    let [x, weight] = n.inputs()?;
+    let dilation = n.positive("dilation", Some(1))?;
     let seen = match n.optional(3)? {
         Some(past) => n.concat(2, &[past, x])?,
         None => n.pad_axis(x, 2, [n.mul(n.sub(n.dim(weight, 2)?, 1)?, dilation)?, n.value([0])], 0.0)?,

@@ -64,7 +64,8 @@ fn cast(n: &Node, to: Type) -> Result<Vec<Binding>> {
 fn dropout(n: &Node) -> Result<Vec<Option<ValueId>>> {
     // Outside training nothing is dropped, whatever these say.
     n.accept(&["ratio", "seed", "is_test"]);
-    let (x, ratio) = (n.input(0)?, n.optional(1)?);
+    let x = n.input(0)?;
+    let ratio = n.optional(1)?;
     let trains = n.optional(2)?.is_some_and(|training| n.known_int(training) != Some(0));
     let drops_none = ratio.and_then(|ratio| n.known_float(ratio)) == Some(0.0);
     ensure!(!trains || drops_none, Unsupported, "training mode is not supported");
@@ -97,7 +98,8 @@ fn hamming_window(n: &Node) -> Result<Vec<Binding>> {
 
 /// `a - b * cos(t) + c * cos(2 * t)`, as `t` goes once round the circle.
 fn cosine_window(n: &Node, [a, b, c]: [f32; 3]) -> Result<Vec<Binding>> {
-    let (size, declared) = (n.cast(n.input(0)?, DType::I64)?, n.element_type("output_datatype")?.unwrap_or(F32));
+    let size = n.cast(n.input(0)?, DType::I64)?;
+    let declared = n.element_type("output_datatype")?.unwrap_or(F32);
     let float = if declared.inside() == DType::F64 { DType::F64 } else { DType::F32 };
     let period = n.cast(n.sub(size, i64::from(!n.flag("periodic", true)?))?, float)?;
     let angle = n.div(n.mul(n.cast(n.iota(size)?, float)?, n.like(period, TAU)?)?, period)?;

@@ -17,7 +17,8 @@ pub const OPERATORS: Table = &[("If", Typed(branch)), ("Loop", Typed(unroll_loop
 
 /// Lowers `graph` into the graph that holds the node.
 fn inline(n: &Node, graph: &GraphProto, inputs: Vec<Binding>) -> Result<Vec<Binding>> {
-    let (taken, given) = (graph.input.len(), inputs.len());
+    let taken = graph.input.len();
+    let given = inputs.len();
     ensure!(taken == given, InvalidModel, "a subgraph takes {taken} inputs, not {given}");
     let mut scope = n.scope.inner()?;
     for (info, input) in graph.input.iter().zip(inputs) {
@@ -27,7 +28,9 @@ fn inline(n: &Node, graph: &GraphProto, inputs: Vec<Binding>) -> Result<Vec<Bind
 }
 
 fn branch(n: &Node) -> Result<Vec<Binding>> {
-    let (condition, then, otherwise) = (n.input(0)?, n.graph("then_branch")?, n.graph("else_branch")?);
+    let condition = n.input(0)?;
+    let then = n.graph("then_branch")?;
+    let otherwise = n.graph("else_branch")?;
     if let Some(holds) = n.known_int(condition) {
         return inline(n, if holds != 0 { then } else { otherwise }, Vec::new());
     }
@@ -114,7 +117,8 @@ fn unroll_scan(n: &Node) -> Result<Vec<Binding>> {
     let states = states.ok_or_else(|| error!(InvalidModel, "num_scan_inputs is more than the number of inputs"))?;
     let list = |name| n.ints(name).map(Option::unwrap_or_default);
     let entry = |list: &[i64], index: usize| list.get(index).copied().unwrap_or(0);
-    let (axes, backwards) = (list("scan_input_axes")?, list("scan_input_directions")?);
+    let axes = list("scan_input_axes")?;
+    let backwards = list("scan_input_directions")?;
     let scanned = (states..n.input_count()).map(|index| n.typed(index)).collect::<Result<Vec<_>>>()?;
     let steps = n.fixed_size(scanned[0].id, entry(&axes, 0))?;
     limits::check_nodes(steps)?;

@@ -92,7 +92,8 @@ fn operands(n: &Node) -> Result<[ValueId; 2]> {
         return Ok([a, b]);
     }
     let (true, Some(axis)) = (n.flag("broadcast", false)?, n.int("axis")?) else { return Ok([a, b]) };
-    let (own, spanned) = (n.rank(b)? as i64, (n.rank(a)? - n.axis(a, axis)?) as i64);
+    let own = n.rank(b)? as i64;
+    let spanned = (n.rank(a)? - n.axis(a, axis)?) as i64;
     Ok([a, n.unsqueeze(b, Vec::from_iter(own..spanned))?])
 }
 
@@ -119,7 +120,9 @@ fn clip(n: &Node) -> Result<ValueId> {
     if n.opset < 11 {
         return unary(n, Unary::Clip { min: n.float_or("min", f32::MIN)?, max: n.float_or("max", f32::MAX)? });
     }
-    let (x, low, high) = (n.input(0)?, n.optional(1)?, n.optional(2)?);
+    let x = n.input(0)?;
+    let low = n.optional(1)?;
+    let high = n.optional(2)?;
     let known = |bound: Option<ValueId>, default| bound.map_or(Some(default), |bound| n.known_float(bound));
     if let (DType::F32, Some(min), Some(max)) = (n.dtype(x), known(low, f32::NEG_INFINITY), known(high, f32::INFINITY))
     {
@@ -170,7 +173,9 @@ fn selu(n: &Node) -> Result<ValueId> {
 }
 
 fn shrink(n: &Node) -> Result<ValueId> {
-    let (given, bias, limit) = (n.input(0)?, n.float_or("bias", 0.0)?, n.float_or("lambd", 0.5)?);
+    let given = n.input(0)?;
+    let bias = n.float_or("bias", 0.0)?;
+    let limit = n.float_or("lambd", 0.5)?;
     n.cast(n.shrink(n.float_of(given)?, bias, limit)?, n.dtype(given))
 }
 

@@ -13,7 +13,9 @@ use crate::tensor::DType;
 pub const OPERATORS: Table = &[("DFT", One(dft)), ("STFT", One(stft))];
 
 fn dft(n: &Node) -> Result<ValueId> {
-    let (x, inverse, one_sided) = (n.input(0)?, n.flag("inverse", false)?, n.flag("onesided", false)?);
+    let x = n.input(0)?;
+    let inverse = n.flag("inverse", false)?;
+    let one_sided = n.flag("onesided", false)?;
     let axis = match n.optional(2)? {
         Some(axis) => {
             n.known_int(axis).ok_or_else(|| error!(Unsupported, "the axis must be known when the model loads"))?
@@ -28,7 +30,9 @@ fn dft(n: &Node) -> Result<ValueId> {
 }
 
 fn stft(n: &Node) -> Result<ValueId> {
-    let (signal, step, window) = (n.input(0)?, n.cast(n.input(1)?, DType::I64)?, n.optional(2)?);
+    let signal = n.input(0)?;
+    let step = n.cast(n.input(1)?, DType::I64)?;
+    let window = n.optional(2)?;
     let signal = if n.rank(signal)? == 2 { n.unsqueeze(signal, [2])? } else { signal };
     let length = match (n.optional(3)?, window) {
         (Some(length), _) => n.reshape(n.cast(length, DType::I64)?, [1])?,
@@ -60,7 +64,8 @@ fn transform(n: &Node, x: ValueId, length: ValueId, inverse: bool, one_sided: bo
             n.div(n.select(n.equal(n.binary(Binary::Mod, n.mul(rows, 2)?, length)?, 0)?, 1.0, 2.0)?, real_length)?
         }
     };
-    let (cos, sin) = (n.mul(n.unary(Unary::Cos, angle)?, gain)?, n.mul(n.unary(Unary::Sin, angle)?, gain)?);
+    let cos = n.mul(n.unary(Unary::Cos, angle)?, gain)?;
+    let sin = n.mul(n.unary(Unary::Sin, angle)?, gain)?;
     let times = |part: i64, matrix| n.matmul(n.gather(x, -1, part)?, matrix);
     let parts = match n.fixed_size(x, -1)? {
         1 => [times(0, cos)?, times(0, sin)?],

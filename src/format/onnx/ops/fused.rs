@@ -96,16 +96,19 @@ fn self_attention(
     n.forbid("do_rotary")?;
     n.forbid("past_present_share_buffer")?;
     n.forbid("rotary_embedding_dim")?;
-    let (projected, heads) = (n.plus(projected, n.optional(2)?)?, n.positive("num_heads", None)?);
+    let projected = n.plus(projected, n.optional(2)?)?;
+    let heads = n.positive("num_heads", None)?;
     let [keys, values] = match n.sizes("qkv_hidden_sizes")?.as_deref() {
         None | Some([]) => [1, 2].map(|thirds| n.fixed_size(projected, -1).map(|size| size / 3 * thirds)),
         Some(&[query, key, _]) => [Ok(query), Ok(query + key)],
         Some(_) => bail!(InvalidModel, "qkv_hidden_sizes must have three entries"),
     };
-    let (keys, values) = (keys? as i64, values? as i64);
+    let keys = keys? as i64;
+    let values = values? as i64;
     let part = |start, end| n.split_heads(n.slice(projected, -1, [start], [end])?, heads);
     let past = |index| n.optional(past)?.map(|both| n.gather(both, 0, index)).transpose();
-    let (key, value) = (append(n, past(0)?, part(keys, values)?)?, append(n, past(1)?, part(values, END)?)?);
+    let key = append(n, past(0)?, part(keys, values)?)?;
+    let value = append(n, past(1)?, part(values, END)?)?;
     let y = attend(n, [part(0, keys)?, key, value], n.optional(mask)?, bias)?;
     Ok(vec![Some(y), n.wants(1).then(|| n.stack(0, &[key, value])).transpose()?])
 }
@@ -113,7 +116,8 @@ fn self_attention(
 fn multi_head_attention(n: &Node) -> Result<Vec<Option<ValueId>>> {
     let separate = n.rank(n.input(0)?)? == 3 && n.optional(2)?.is_some();
     ensure!(separate, Unsupported, "packed queries, keys and values are not supported");
-    let (heads, width) = (n.positive("num_heads", None)?, n.dim(n.input(0)?, 2)?);
+    let heads = n.positive("num_heads", None)?;
+    let width = n.dim(n.input(0)?, 2)?;
     let part = |index: usize| {
         let x = n.input(index)?;
         // Keys and values that come split into heads have had their bias added.
@@ -124,7 +128,8 @@ fn multi_head_attention(n: &Node) -> Result<Vec<Option<ValueId>>> {
         let bias = n.optional(3)?.map(|bias| n.slice(bias, 0, start, n.add(start, n.dim(x, 2)?)?));
         n.split_heads(n.plus(x, bias.transpose()?)?, heads)
     };
-    let (key, value) = (append(n, n.optional(6)?, part(1)?)?, append(n, n.optional(7)?, part(2)?)?);
+    let key = append(n, n.optional(6)?, part(1)?)?;
+    let value = append(n, n.optional(7)?, part(2)?)?;
     all([attend(n, [part(0)?, key, value], n.optional(4)?, n.optional(5)?)?, key, value])
 }
 
@@ -152,7 +157,8 @@ fn attend(
 fn visible_keys(n: &Node, mask: ValueId, key: ValueId) -> Result<ValueId> {
     match n.rank(mask)? {
         1 => {
-            let (rows, positions) = (n.dim(key, 0)?, n.iota(n.dim(key, 2)?)?);
+            let rows = n.dim(key, 0)?;
+            let positions = n.iota(n.dim(key, 2)?)?;
             if n.dims(mask).zip(n.dims(key)).is_some_and(|(mask, key)| mask.first() == key.first()) {
                 return n.less(positions, n.unsqueeze(mask, [1, 2, 3])?);
             }

@@ -76,7 +76,8 @@ fn scatter_elements(n: &Node) -> Result<ValueId> {
 
 /// Writes `update` into `cache` along one axis, from a start that each row of the batch has for itself.
 fn tensor_scatter(n: &Node) -> Result<ValueId> {
-    let ([cache, update], axis) = (n.inputs()?, n.int_or("axis", -2)?);
+    let [cache, update] = n.inputs()?;
+    let axis = n.int_or("axis", -2)?;
     let starts = n.optional(2)?.map(|starts| n.along(starts, update, 0)).transpose()?;
     let mut places = n.plus(n.positions(update, axis)?, starts)?;
     if n.choice("mode", &[("linear", false), ("circular", true)])? {
@@ -95,7 +96,8 @@ fn top_k(n: &Node) -> Result<Vec<Option<ValueId>>> {
 }
 
 fn trilu(n: &Node) -> Result<ValueId> {
-    let (x, k) = (n.input(0)?, n.optional(1)?.map_or(Ok(n.value(0)), |k| n.scalar(k))?);
+    let x = n.input(0)?;
+    let k = n.optional(1)?.map_or(Ok(n.value(0)), |k| n.scalar(k))?;
     ensure!(n.rank(x)? >= 2, InvalidModel, "the input must have at least two axes");
     n.triangle(x, k, n.flag("upper", true)?)
 }

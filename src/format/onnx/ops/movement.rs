@@ -62,12 +62,15 @@ fn shape(n: &Node) -> Result<ValueId> {
 }
 
 fn slice(n: &Node) -> Result<ValueId> {
-    let (starts, ends) = (required("starts", n.list("starts", 1, 10)?)?, required("ends", n.list("ends", 2, 10)?)?);
+    let starts = required("starts", n.list("starts", 1, 10)?)?;
+    let ends = required("ends", n.list("ends", 2, 10)?)?;
     Ok(n.node(Op::Slice, &[Some(n.input(0)?), Some(starts), Some(ends), n.list("axes", 3, 10)?, n.optional(4)?])?[0])
 }
 
 fn split(n: &Node) -> Result<Vec<Option<ValueId>>> {
-    let (x, axis, count) = (n.input(0)?, n.int_or("axis", 0)?, n.output_count() as i64);
+    let x = n.input(0)?;
+    let axis = n.int_or("axis", 0)?;
+    let count = n.output_count() as i64;
     let asked = n.int_or("num_outputs", count)?;
     ensure!(asked == count && count > 0, InvalidModel, "the node has {count} outputs for {asked} parts");
     if let Some(sizes) = n.list("split", 1, 13)?.filter(|&sizes| n.size(sizes, 0) != Some(0)) {

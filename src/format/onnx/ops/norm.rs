@@ -38,7 +38,8 @@ fn moments(n: &Node, x: ValueId, axes: Vec<i64>) -> Result<[ValueId; 2]> {
 fn batch_norm(n: &Node) -> Result<Vec<Option<ValueId>>> {
     // Before opset 14 training shows in the number of outputs, and those further outputs are refused.
     n.accept(&["is_test"]);
-    let ([x, scale, bias, mean, variance], momentum) = (n.inputs()?, n.float_or("momentum", 0.9)?);
+    let [x, scale, bias, mean, variance] = n.inputs()?;
+    let momentum = n.float_or("momentum", 0.9)?;
     let normalize = |mean, variance| {
         let terms = n.batch_norm_terms([scale, bias, mean, variance], epsilon(n)?)?;
         let per_channel = n.flag("spatial", true)? || n.rank(scale)? == 1;
@@ -48,7 +49,8 @@ fn batch_norm(n: &Node) -> Result<Vec<Option<ValueId>>> {
         return all([normalize(mean, variance)?]);
     }
     let [own_mean, own_variance] = moments(n, x, [vec![0], n.spatial_axes(x)?].concat())?;
-    let (own_mean, own_variance) = (n.reshape(own_mean, [-1])?, n.reshape(own_variance, [-1])?);
+    let own_mean = n.reshape(own_mean, [-1])?;
+    let own_variance = n.reshape(own_variance, [-1])?;
     let running = |old, new| n.add(n.mul(old, momentum)?, n.mul(new, 1.0 - momentum)?);
     all([normalize(own_mean, own_variance)?, running(mean, own_mean)?, running(variance, own_variance)?])
 }
@@ -59,7 +61,8 @@ fn group_norm(n: &Node) -> Result<ValueId> {
 }
 
 fn layer_norm(n: &Node, center: bool) -> Result<Vec<Option<ValueId>>> {
-    let ([x, scale], epsilon) = (n.inputs()?, epsilon(n)?);
+    let [x, scale] = n.inputs()?;
+    let epsilon = epsilon(n)?;
     let axes = match n.int_or("axis", -1)? {
         -1 => vec![-1],
         first => Vec::from_iter(n.axis(x, first)? as i64 - n.rank(x)? as i64..0),
@@ -83,7 +86,8 @@ fn local_response_norm(n: &Node) -> Result<ValueId> {
 }
 
 fn lp_norm(n: &Node) -> Result<ValueId> {
-    let (x, axis) = (n.input(0)?, n.int_or("axis", -1)?);
+    let x = n.input(0)?;
+    let axis = n.int_or("axis", -1)?;
     let norm = match n.int_or("p", 2)? {
         1 => n.reduce(Reduction::Sum, n.unary(Unary::Abs, x)?, [axis], true)?,
         2 => n.unary(Unary::Sqrt, n.reduce(Reduction::Sum, n.mul(x, x)?, [axis], true)?)?,
@@ -93,7 +97,8 @@ fn lp_norm(n: &Node) -> Result<ValueId> {
 }
 
 fn mean_variance_norm(n: &Node) -> Result<ValueId> {
-    let (x, axes) = (n.input(0)?, n.ints("axes")?.unwrap_or(vec![0, 2, 3]));
+    let x = n.input(0)?;
+    let axes = n.ints("axes")?.unwrap_or(vec![0, 2, 3]);
     let axes = if axes.is_empty() { Vec::from_iter(0..n.rank(x)? as i64) } else { axes };
     let [mean, variance] = moments(n, x, axes)?;
     n.div(n.sub(x, mean)?, n.add(n.unary(Unary::Sqrt, variance)?, n.float_or("epsilon", 1e-9)?)?)
@@ -101,7 +106,8 @@ fn mean_variance_norm(n: &Node) -> Result<ValueId> {
 
 /// Applies `function` along the node's axis.
 fn over_axis(n: &Node, function: impl Fn(ValueId, i64) -> Result<ValueId>) -> Result<ValueId> {
-    let (x, axis) = (n.input(0)?, n.int_or("axis", if n.opset < 13 { 1 } else { -1 })?);
+    let x = n.input(0)?;
+    let axis = n.int_or("axis", if n.opset < 13 { 1 } else { -1 })?;
     over_axis_at(n, x, axis, n.opset, function)
 }
 

@@ -82,7 +82,9 @@ fn requantize(n: &Node, y: ValueId, scale: usize) -> Result<ValueId> {
 
 /// The scale and zero point of a QDQ node: for the tensor, for each position of an axis, or for each block of them.
 fn qdq_parameters(n: &Node) -> Result<(ValueId, Option<ValueId>)> {
-    let (x, axis, block) = (n.input(0)?, n.int_or("axis", 1)?, n.int_or("block_size", 0)?);
+    let x = n.input(0)?;
+    let axis = n.int_or("axis", 1)?;
+    let block = n.int_or("block_size", 0)?;
     ensure!(block >= 0, InvalidModel, "block_size is negative");
     let shape = |parameter| match block {
         0 => spread(n, parameter, x, axis),
@@ -113,7 +115,8 @@ fn dequantize_linear(n: &Node) -> Result<Vec<Binding>> {
 /// `x` as `U8`, with the scale and the zero point that cover its range and 0.
 fn quantize_dynamically(n: &Node, x: ValueId) -> Result<[ValueId; 3]> {
     let extreme = |kind| n.apply(Op::Reduce { kind, keep_axes: false }, &[x]);
-    let (low, high) = (n.min(extreme(Reduction::Min)?, 0.0)?, n.max(extreme(Reduction::Max)?, 0.0)?);
+    let low = n.min(extreme(Reduction::Min)?, 0.0)?;
+    let high = n.max(extreme(Reduction::Max)?, 0.0)?;
     let scale = n.select(n.equal(low, high)?, 1.0, n.div(n.sub(high, low)?, 255.0)?)?;
     let zero = saturate(n, n.div(n.unary(Unary::Neg, low)?, scale)?, None, DType::U8)?;
     Ok([saturate(n, n.div(x, scale)?, Some(zero), DType::U8)?, scale, zero])
@@ -155,7 +158,8 @@ fn qlinear_unary(n: &Node, function: Unary) -> Result<ValueId> {
 }
 
 fn qlinear_softmax(n: &Node) -> Result<ValueId> {
-    let (opset, axis) = (required("opset", n.int("opset")?)?, n.int_or("axis", -1)?);
+    let opset = required("opset", n.int("opset")?)?;
+    let axis = n.int_or("axis", -1)?;
     requantize(n, softmax_over(n, real(n, 0)?, axis, opset)?, 3)
 }
 

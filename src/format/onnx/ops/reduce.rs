@@ -76,7 +76,8 @@ fn log_sum_exp(n: &Node, x: ValueId) -> Result<ValueId> {
 }
 
 fn arg_extreme(n: &Node, largest: bool) -> Result<ValueId> {
-    let (axis, last) = (n.int_or("axis", 0)?, n.flag("select_last_index", false)?);
+    let axis = n.int_or("axis", 0)?;
+    let last = n.flag("select_last_index", false)?;
     let indices = n.apply(Op::ArgExtreme { axis: axis as isize, largest, last }, &[n.input(0)?])?;
     if keeps_axes(n)? { Ok(indices) } else { n.squeeze(indices, [axis]) }
 }

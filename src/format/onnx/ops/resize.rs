@@ -45,7 +45,8 @@ fn resample(n: &Node, how: Resampling, x: ValueId, [scales, sizes]: [Option<Valu
 fn resampling(n: &Node) -> Result<Resampling> {
     use {Coordinates::*, Rounding::*};
     let roundings = [("round_prefer_floor", HalfDown), ("round_prefer_ceil", HalfUp), ("floor", Floor), ("ceil", Ceil)];
-    let (antialias, exclude_outside) = (n.flag("antialias", false)?, n.flag("exclude_outside", false)?);
+    let antialias = n.flag("antialias", false)?;
+    let exclude_outside = n.flag("exclude_outside", false)?;
     let filters = [
         ("nearest", Filter::Nearest(n.choice("nearest_mode", &roundings)?)),
         ("linear", Filter::Linear { antialias }),
@@ -69,7 +70,9 @@ fn resize(n: &Node) -> Result<ValueId> {
     // These two serve only `tf_crop_and_resize`, which is refused.
     n.accept(&["extrapolation_value"]);
     n.optional(1)?;
-    let (x, how, axes) = (n.input(0)?, resampling(n)?, n.ints("axes")?);
+    let x = n.input(0)?;
+    let how = resampling(n)?;
+    let axes = n.ints("axes")?;
     let given = |index| Ok(n.optional(index)?.filter(|&list| n.size(list, 0) != Some(0)));
     // Writes the entries for `axes` over those of a list that has one for every axis.
     let complete = |list, whole| match &axes {

@@ -61,7 +61,8 @@ fn insert(n: &Node) -> Result<Vec<Binding>> {
 }
 
 fn concat(n: &Node) -> Result<Vec<Binding>> {
-    let (items, axis) = (items(n)?, required("axis", n.int("axis")?)?);
+    let items = items(n)?;
+    let axis = required("axis", n.int("axis")?)?;
     let Some(first) = items.first() else { bail!(InvalidModel, "the sequence is empty") };
     n.scope.model.count(items.len())?;
     let ids: Vec<_> = items.iter().map(|item| item.id).collect();
@@ -70,7 +71,9 @@ fn concat(n: &Node) -> Result<Vec<Binding>> {
 }
 
 fn split(n: &Node) -> Result<Vec<Binding>> {
-    let (x, axis, sizes) = (n.input(0)?, n.int_or("axis", 0)?, n.optional(1)?);
+    let x = n.input(0)?;
+    let axis = n.int_or("axis", 0)?;
+    let sizes = n.optional(1)?;
     let drops_axis = !n.flag("keepdims", true)? && sizes.is_none();
     let sizes = n.cast(sizes.unwrap_or(n.value(1)), DType::I64)?;
     let parts = if n.rank(sizes)? > 0 {

@@ -117,7 +117,8 @@ fn sum_pool(n: &Node, x: ValueId) -> Result<ValueId> {
     // A window that overhangs the padding would have a smaller divisor, so pad that far and crop to the true size.
     let Padding::Explicit(pads) = &mut window.padding else { bail!(Internal, "ceil mode without explicit pads") };
     round_up(pads, &window.strides);
-    let (axes, sizes) = (n.spatial_axes(x)?, n.shape_part(pool(n, kind, x)?, 2, END)?);
+    let axes = n.spatial_axes(x)?;
+    let sizes = n.shape_part(pool(n, kind, x)?, 2, END)?;
     let means = n.apply(Op::Pool { kind, kernel, window, ceil: false }, &[x])?;
     n.scaled(n.apply(Op::Slice, &[means, n.value(vec![0; axes.len()]), sizes, n.value(axes)])?, taps)
 }

@@ -31,7 +31,8 @@ pub fn parse(bytes: &[u8]) -> Result<Program> {
     let Reader { mut program, weights, mut fetches, .. } = reader;
     fetches.sort_by_key(|&(column, _)| column);
     program.outputs = fetches.into_iter().map(|(_, port)| port).collect();
-    (program.weights, program.operations) = (weights.into_values().collect(), main.operations);
+    program.weights = weights.into_values().collect();
+    program.operations = main.operations;
     Ok(program)
 }
 
@@ -131,7 +132,8 @@ impl Reader {
         let inputs = inputs.collect::<Result<_>>()?;
 
         let start = self.overwritten.len();
-        let (mut blocks, mut changes) = (Vec::new(), Vec::new());
+        let mut blocks = Vec::new();
+        let mut changes = Vec::new();
         for block in listed.regions.into_iter().flat_map(|region| region.blocks) {
             blocks.push(self.block(block, depth + 1)?);
             changes.push(self.undo_overwrites(start, depth));
@@ -144,7 +146,8 @@ impl Reader {
         self.count = self.count.saturating_add(changed.len().saturating_mul(blocks.len()));
         limits::check_nodes(self.count)?;
         if !changed.is_empty() && kind != "if" {
-            (kind, operator) = (format!("{kind} (overwriting a value from outside it)"), None);
+            kind = format!("{kind} (overwriting a value from outside it)");
+            operator = None;
         }
         for id in changed {
             for (block, changes) in blocks.iter_mut().zip(&changes) {

@@ -149,7 +149,9 @@ impl<'de> Visitor<'de> for DataVisitor {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<Data, A::Error> {
-        let (mut tag, mut name, mut data) = (String::new(), None, None);
+        let mut tag = String::new();
+        let mut name = None;
+        let mut data = None;
         while let Some(key) = members.next_key::<String>()? {
             match key.as_str() {
                 "#" => tag = members.next_value()?,

@@ -90,7 +90,8 @@ impl<'a> Node<'a> {
             let name = self.scope.program.name(var);
             ensure!(!self.scope.values(var).is_empty(), Unsupported, "it reads \"{name}\", which is not computed here");
         }
-        let (names, values) = (self.operand_names(index), self.computed(index));
+        let names = self.operand_names(index);
+        let values = self.computed(index);
         Ok(match self.attribute(names).filter(|_| values.is_empty()) {
             None => values,
             Some(Attribute::Ints(values)) => vec![self.value(values.clone())],

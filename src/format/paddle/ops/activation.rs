@@ -50,7 +50,8 @@ fn hard_sigmoid(n: &Node) -> Result<ValueId> {
 
 /// `x * clip(x + offset, 0, threshold) / scale`.
 fn hard_swish(n: &Node) -> Result<ValueId> {
-    let (offset, threshold) = (n.float_or("offset", 3.0)?, n.float_or("threshold", 6.0)?);
+    let offset = n.float_or("offset", 3.0)?;
+    let threshold = n.float_or("threshold", 6.0)?;
     let function = Unary::HardSwish { alpha: 1.0 / threshold, beta: offset / threshold };
     n.scaled(unary(n, function)?, threshold / n.float_or("scale", 6.0)?)
 }
@@ -63,7 +64,8 @@ fn logit(n: &Node) -> Result<ValueId> {
 
 /// The largest of each `groups` neighbouring channels.
 fn maxout(n: &Node) -> Result<ValueId> {
-    let (x, groups) = (n.input(0)?, n.positive("groups", 1)?);
+    let x = n.input(0)?;
+    let groups = n.positive("groups", 1)?;
     let axis = n.axis(x, n.int_or("axis", 1)?)? as i64;
     let parts = [
         n.shape_part(x, 0, axis)?,
@@ -102,7 +104,8 @@ fn prelu(n: &Node) -> Result<ValueId> {
 }
 
 fn scaled_tanh(n: &Node) -> Result<ValueId> {
-    let (inner, outer) = (n.float_or("scale_a", 0.67)?, n.float_or("scale_b", 1.7159)?);
+    let inner = n.float_or("scale_a", 0.67)?;
+    let outer = n.float_or("scale_b", 1.7159)?;
     real(n, |x| n.mul(n.unary(Unary::Tanh, n.mul(x, inner)?)?, outer))
 }
 

@@ -78,7 +78,8 @@ fn filler(n: &Node, index: usize, dtype: DType) -> Result<ValueId> {
 fn full(n: &Node) -> Result<ValueId> {
     // In place, the operand is what it overwrites.
     let index = if n.kind() == "full_" { n.input(0).map(|_| 2)? } else { 0 };
-    let (value, shape) = (filler(n, index, dtype(n)?)?, n.list(1)?);
+    let value = filler(n, index, dtype(n)?)?;
+    let shape = n.list(1)?;
     if n.size(shape, 0) == Some(0) { Ok(value) } else { n.expand(value, shape) }
 }
 
@@ -88,7 +89,8 @@ fn full_like(n: &Node) -> Result<ValueId> {
 }
 
 fn full_batch(n: &Node) -> Result<ValueId> {
-    let (shape, axis) = (n.value(n.ints("shape")?), n.int_or("output_dim_idx", 0)?);
+    let shape = n.value(n.ints("shape")?);
+    let axis = n.int_or("output_dim_idx", 0)?;
     let batch = n.dim(n.input(0)?, n.int_or("input_dim_idx", 0)?)?;
     let parts = [n.slice(shape, 0, [0], [axis])?, batch, n.slice(shape, 0, [axis.saturating_add(1)], [END])?];
     n.expand(filler(n, 1, dtype(n)?)?, n.concat(0, &parts)?)
@@ -102,14 +104,17 @@ fn arange(n: &Node) -> Result<ValueId> {
 
 fn linspace(n: &Node) -> Result<ValueId> {
     let float = if dtype(n)? == DType::F64 { DType::F64 } else { DType::F32 };
-    let (start, stop, count) = (n.number(0, float)?, n.number(1, float)?, n.number(2, DType::I64)?);
+    let start = n.number(0, float)?;
+    let stop = n.number(1, float)?;
+    let count = n.number(2, DType::I64)?;
     let steps = n.cast(n.max(n.sub(count, 1)?, 1)?, float)?;
     let offsets = n.div(n.mul(n.cast(n.iota(count)?, float)?, n.sub(stop, start)?)?, steps)?;
     n.cast(n.add(start, offsets)?, dtype(n)?)
 }
 
 fn eye(n: &Node) -> Result<ValueId> {
-    let (rows, columns) = (n.number(0, DType::I64)?, n.number(1, DType::I64)?);
+    let rows = n.number(0, DType::I64)?;
+    let columns = n.number(1, DType::I64)?;
     let columns = n.select(n.less(columns, 0)?, rows, columns)?;
     n.cast(n.equal(n.unsqueeze(n.iota(rows)?, [1])?, n.iota(columns)?)?, dtype(n)?)
 }
@@ -122,7 +127,9 @@ fn cast(n: &Node) -> Result<ValueId> {
 
 /// Paddle Inference puts every dropout into its test mode.
 fn dropout(n: &Node) -> Result<ValueId> {
-    let (x, _seed, share) = (n.input(0)?, n.optional(1)?, n.number(2, DType::F32)?);
+    let x = n.input(0)?;
+    let _seed = n.optional(1)?;
+    let share = n.number(2, DType::F32)?;
     let modes = [("downgrade_in_infer", true), ("downscale_in_infer", true), ("upscale_in_train", false)];
     if n.choice("mode|dropout_implementation", &modes)? { n.mul(x, n.sub(1.0, share)?) } else { Ok(x) }
 }
@@ -135,7 +142,8 @@ fn one_hot(n: &Node) -> Result<ValueId> {
 }
 
 fn sequence_mask(n: &Node) -> Result<ValueId> {
-    let (lengths, mut width) = (n.cast(n.input(0)?, DType::I64)?, n.number(1, DType::I64)?);
+    let lengths = n.cast(n.input(0)?, DType::I64)?;
+    let mut width = n.number(1, DType::I64)?;
     ensure!(n.known_int(width) != Some(0), InvalidModel, "its length is 0");
     if n.known_int(width).is_some_and(|width| width < 0) {
         width = n.apply(Op::Reduce { kind: Reduction::Max, keep_axes: false }, &[lengths])?;

@@ -36,7 +36,8 @@ fn branch(n: &Node) -> Result<Results> {
     if let Some(holds) = n.known_int(condition) {
         return n.scope.lower_block(if holds != 0 { then } else { otherwise }, Vec::new());
     }
-    let (mut read, mut seen) = ([then.reads(), otherwise.reads()].concat(), HashSet::new());
+    let mut read = [then.reads(), otherwise.reads()].concat();
+    let mut seen = HashSet::new();
     n.scope.count(read.len())?;
     read.retain(|&var| seen.insert(var));
     let captured: Vec<_> = read.into_iter().map(|var| (var, n.scope.values(var))).collect();
@@ -83,13 +84,15 @@ fn choose(
 
 /// Joins the results of two conditional blocks: the second if the mask is 1. A block that never runs has none.
 fn select_input(n: &Node) -> Result<ValueId> {
-    let (choices, mask) = (n.computed(0), n.number(1, DType::Bool)?);
+    let choices = n.computed(0);
+    let mask = n.number(1, DType::Bool)?;
     match (&choices[..], n.known_int(mask)) {
         (&[only], Some(_)) => Ok(only),
         (&[_, _], Some(index)) => item(choices, index),
         (&[_, _], None) => {
             let builders = [n.sibling(), n.sibling()];
-            let (then, otherwise) = (bring_in(n, &builders[0], &choices)?[1], bring_in(n, &builders[1], &choices)?[0]);
+            let then = bring_in(n, &builders[0], &choices)?[1];
+            let otherwise = bring_in(n, &builders[1], &choices)?[0];
             Ok(choose(n, mask, &choices, builders, [vec![vec![then]], vec![vec![otherwise]]])?[0][0])
         }
         _ => bail!(Unsupported, "it must choose between two tensors"),
@@ -99,8 +102,8 @@ fn select_input(n: &Node) -> Result<ValueId> {
 /// The body gives the next condition, and then the next values of what the loop carries.
 fn unroll(n: &Node) -> Result<Results> {
     let [body] = n.blocks() else { bail!(InvalidModel, "it must have one block") };
-    let (mut condition, mut state) =
-        (n.tensors(0)?, Vec::from_iter((1..n.input_count()).map(|index| n.computed(index))));
+    let mut condition = n.tensors(0)?;
+    let mut state = Vec::from_iter((1..n.input_count()).map(|index| n.computed(index)));
     loop {
         let [value] = condition[..] else { bail!(InvalidModel, "its condition is not one tensor") };
         match n.known_int(value) {

@@ -34,7 +34,8 @@ fn per_axis(n: &Node, name: &str, axes: usize, default: usize) -> Result<Vec<usi
 pub fn window(n: &Node, x: ValueId) -> Result<Window> {
     let axes = n.rank(x)?.saturating_sub(2);
     ensure!((2..=3).contains(&axes), InvalidModel, "the input has {axes} spatial axes, not 2 or 3");
-    let (strides, mut dilations) = (per_axis(n, "strides", axes, 1)?, per_axis(n, "dilations", axes, 1)?);
+    let strides = per_axis(n, "strides", axes, 1)?;
+    let mut dilations = per_axis(n, "dilations", axes, 1)?;
     let each = if n.ints("paddings")?.len() == 2 * axes { 2 } else { 1 };
     let pads = per_axis(n, "paddings", each * axes, 0)?;
     let explicit = pads.chunks(each).map(|ends| (ends[0] as isize, ends[each - 1] as isize)).collect();
@@ -64,7 +65,9 @@ fn convolution(n: &Node) -> Result<ValueId> {
 
 fn transposed(n: &Node) -> Result<ValueId> {
     n.on_image(|x| {
-        let (weight, mut window, wanted) = (n.input(1)?, window(n, x)?, n.list(2)?);
+        let weight = n.input(1)?;
+        let mut window = window(n, x)?;
+        let wanted = n.list(2)?;
         let axes = window.strides.len();
         // Paddle pads as it would for a plain convolution of the input, which depends on its size.
         if window.padding == Padding::SameUpper {
@@ -76,7 +79,8 @@ fn transposed(n: &Node) -> Result<ValueId> {
             window.padding = Padding::Explicit((0..axes).map(pads).collect::<Result<_>>()?);
         }
         // A stated size lies less than a stride beyond the least, so it is cut from the largest.
-        let (mut output_padding, is_stated) = (per_axis(n, "output_padding", axes, 0)?, n.size(wanted, 0) != Some(0));
+        let mut output_padding = per_axis(n, "output_padding", axes, 0)?;
+        let is_stated = n.size(wanted, 0) != Some(0);
         if is_stated {
             output_padding = window.strides.iter().map(|stride| stride.saturating_sub(1)).collect();
         }
@@ -94,8 +98,10 @@ fn transposed(n: &Node) -> Result<ValueId> {
 fn deformable(n: &Node) -> Result<ValueId> {
     // It only bounds the memory that Paddle takes.
     n.accept("im2col_step");
-    let ([x, shifts, weight], parts) = (n.inputs()?, n.positive("deformable_groups", 1)?);
-    let (kernel, window) = ([n.fixed_size(weight, 2)?, n.fixed_size(weight, 3)?], window(n, x)?);
+    let [x, shifts, weight] = n.inputs()?;
+    let parts = n.positive("deformable_groups", 1)?;
+    let kernel = [n.fixed_size(weight, 2)?, n.fixed_size(weight, 3)?];
+    let window = window(n, x)?;
     let apart =
         |x| n.reshape_to(x, &[n.mul(n.dim(x, 0)?, parts)?, n.div(n.dim(x, 1)?, parts)?, n.shape_part(x, 2, END)?]);
     let mask = n.optional(3)?.map(apart).transpose()?;
@@ -106,7 +112,9 @@ fn deformable(n: &Node) -> Result<ValueId> {
 
 /// Its pads are the top, left, bottom and right ones.
 fn unfold(n: &Node) -> Result<ValueId> {
-    let (x, kernel, window) = (n.input(0)?, per_axis(n, "kernel_sizes", 2, 1)?, window(n, n.input(0)?)?);
+    let x = n.input(0)?;
+    let kernel = per_axis(n, "kernel_sizes", 2, 1)?;
+    let window = window(n, n.input(0)?)?;
     let pads @ [_, _, _, _] = &n.ints("paddings")?[..] else { bail!(InvalidModel, "it must have four pads") };
     let inputs = [Some(x), Some(n.value(pads.to_vec())), None, Some(n.value([2, 3]))];
     n.unfold(n.node(Op::Pad(PadMode::Constant), &inputs)?[0], &kernel, &window)

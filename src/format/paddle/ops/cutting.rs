@@ -29,7 +29,8 @@ pub const OPERATORS: Table = &[
 
 /// The pads come in pairs, from the first axis on.
 fn pad(n: &Node) -> Result<ValueId> {
-    let (x, pads) = (n.input(0)?, n.ints("paddings")?);
+    let x = n.input(0)?;
+    let pads = n.ints("paddings")?;
     let sides = Vec::from_iter(pads.iter().step_by(2).chain(pads.iter().skip(1).step_by(2)).copied());
     n.apply(Op::Pad(PadMode::Constant), &[x, n.value(sides), n.number(1, n.dtype(x))?])
 }
@@ -38,7 +39,8 @@ fn pad(n: &Node) -> Result<ValueId> {
 fn pad_image(n: &Node) -> Result<ValueId> {
     use PadMode::*;
     let modes = [("constant", Constant), ("reflect", Reflect), ("replicate", Edge), ("edge", Edge), ("circular", Wrap)];
-    let (mode, fill) = (n.choice("mode", &modes)?, n.float_or("pad_value|value", 0.0)?);
+    let mode = n.choice("mode", &modes)?;
+    let fill = n.float_or("pad_value|value", 0.0)?;
     let order = if n.kind() == "pad2d" { vec![0, 2, 1, 3] } else { vec![4, 2, 0, 5, 3, 1] };
     let pads = n.gather(n.list(1)?, 0, order)?;
     n.on_image(|x| {
@@ -51,7 +53,9 @@ fn pad_image(n: &Node) -> Result<ValueId> {
 /// `dropped` axes they pick one index.
 fn bounds(n: &Node, first: usize, axes: &[i64], dropped: &[i64]) -> Result<[ValueId; 3]> {
     limits::check_rank(axes.len().max(dropped.len()))?;
-    let (starts, mut ends, steps) = (n.list(first)?, n.list(first + 1)?, n.list(first + 2)?);
+    let starts = n.list(first)?;
+    let mut ends = n.list(first + 1)?;
+    let steps = n.list(first + 2)?;
     let steps = if n.size(steps, 0) == Some(0) { n.value(vec![1; axes.len()]) } else { steps };
     // "To the end" may be the largest 32-bit number, and the shape rules know only their own.
     if n.known(ends).is_some() {
@@ -72,7 +76,9 @@ fn bounds(n: &Node, first: usize, axes: &[i64], dropped: &[i64]) -> Result<[Valu
 fn slice(n: &Node) -> Result<ValueId> {
     // They say which bounds are tensors.
     n.accept("infer_flags");
-    let (x, axes, dropped) = (n.input(0)?, n.ints("axes")?, n.ints("decrease_axis")?);
+    let x = n.input(0)?;
+    let axes = n.ints("axes")?;
+    let dropped = n.ints("decrease_axis")?;
     let [starts, ends, steps] = bounds(n, 1, &axes, &dropped)?;
     let part = n.apply(Op::Slice, &[x, starts, ends, n.value(axes), steps])?;
     if dropped.is_empty() { Ok(part) } else { n.squeeze(part, dropped) }
@@ -82,7 +88,9 @@ fn slice(n: &Node) -> Result<ValueId> {
 fn set_value(n: &Node, first: usize, value: usize) -> Result<ValueId> {
     // The operand says it too.
     n.accept("dtype");
-    let (x, axes, shape) = (n.input(0)?, n.ints("axes")?, n.value(n.ints("shape")?));
+    let x = n.input(0)?;
+    let axes = n.ints("axes")?;
+    let shape = n.value(n.ints("shape")?);
     let value = match n.optional(value)? {
         Some(value) => n.cast(value, n.dtype(x)).inspect(|_| n.accept(VALUES))?,
         None => n.reshape_to(numbers(n, VALUES, n.dtype(x))?, &[shape])?,
@@ -91,15 +99,19 @@ fn set_value(n: &Node, first: usize, value: usize) -> Result<ValueId> {
     let bounds = bounds(n, first, &axes, &dropped)?;
 
     // Cuts down one axis at a time, and then puts each part back.
-    let (mut part, mut cuts) = (x, Vec::new());
+    let mut part = x;
+    let mut cuts = Vec::new();
     for (index, &axis) in (0..).zip(&axes) {
         let [start, end, step] = bounds.map(|list| n.gather(list, 0, [index]));
-        let (start, end, step) = (start?, end?, step?);
+        let start = start?;
+        let end = end?;
+        let step = step?;
         cuts.push((part, axis, [start, end, step]));
         part = n.apply(Op::Slice, &[part, start, end, n.value([axis]), step])?;
     }
     // The value broadcasts against the part as Python sees it.
-    let (added, rank) = (n.ints("none_axes")?, n.rank(x)? as i64);
+    let added = n.ints("none_axes")?;
+    let rank = n.rank(x)? as i64;
     let mut shape = vec![n.value([])];
     for axis in 0..=rank {
         shape.extend((0..).zip(&added).filter(|&(earlier, &at)| at == axis + earlier).map(|_| n.value([1])));
@@ -124,8 +136,10 @@ fn replace(n: &Node, whole: ValueId, axis: i64, [start, end, step]: [ValueId; 3]
 
 /// Into `num` equal parts, or by `sizes`, of which one may be -1 and takes the rest.
 fn split(n: &Node, sizes: ValueId, axis: i64) -> Result<Results> {
-    let (x, count) = (n.input(0)?, n.int_or("num", 0)?);
-    let (whole, listed) = (n.dim(x, axis)?, n.fixed_size(sizes, 0)?);
+    let x = n.input(0)?;
+    let count = n.int_or("num", 0)?;
+    let whole = n.dim(x, axis)?;
+    let listed = n.fixed_size(sizes, 0)?;
     let sizes = if count > 0 {
         limits::check_nodes(count as usize)?;
         let is_even = n.known_int(whole).is_none_or(|size| size % count == 0);
@@ -161,7 +175,8 @@ fn with_size(n: &Node, x: ValueId, axis: i64, size: ValueId) -> Result<ValueId> 
 }
 
 fn unbind(n: &Node) -> Result<Results> {
-    let (x, axis) = (n.input(0)?, n.int_or("axis", 0)?);
+    let x = n.input(0)?;
+    let axis = n.int_or("axis", 0)?;
     let count = match usize::try_from(n.int_or("num", 0)?) {
         Ok(count @ 1..) => count,
         _ => n.fixed_size(x, axis)?,

@@ -36,7 +36,8 @@ fn suppress(n: &Node) -> Result<Results> {
     // In pixels, both corners belong to a box.
     let extra = if n.flag("normalized", true)? { 0.0 } else { 1.0 };
     let areas = n.add(boxes, n.constant(Tensor::vector(vec![0_f32, 0.0, extra, extra])))?;
-    let (overlap, least) = (n.value(n.float_or("nms_threshold", 0.3)?), n.value(n.float_or("score_threshold", 0.0)?));
+    let overlap = n.value(n.float_or("nms_threshold", 0.3)?);
+    let least = n.value(n.float_or("score_threshold", 0.0)?);
     let inputs = [areas, candidates, n.dim(scores, 2)?, overlap, least];
     let mut kept = n.apply(Op::NonMaxSuppression { centered_boxes: false }, &inputs)?;
 
@@ -61,12 +62,18 @@ fn suppress(n: &Node) -> Result<Results> {
 /// Takes a head `[N, anchors * (5 + classes), H, W]`, and the height and width of each picture. Gives corners in its
 /// pixels, and scores. Both are 0 for a box that is too unlikely.
 fn yolo_box(n: &Node) -> Result<Results> {
-    let ([mut x, pictures], anchors, real) = (n.inputs()?, n.floats("anchors")?, |x| n.cast(x, DType::F32));
-    let (count, classes) = (anchors.len() as i64 / 2, n.positive("class_num", 1)?);
-    let (batch, cells) = (n.dim(x, 0)?, n.count(x, 2, END)?);
+    let [mut x, pictures] = n.inputs()?;
+    let anchors = n.floats("anchors")?;
+    let real = |x| n.cast(x, DType::F32);
+    let count = anchors.len() as i64 / 2;
+    let classes = n.positive("class_num", 1)?;
+    let batch = n.dim(x, 0)?;
+    let cells = n.count(x, 2, END)?;
     let by_anchor = |x, width: i64| n.move_axis(n.reshape_to(x, &[batch, n.value([count, width]), cells])?, 2, 3);
-    let (share, mut quality) = (n.float_or("iou_aware_factor", 0.5)?, None);
-    let (height, width) = (n.dim(x, 2)?, n.dim(x, 3)?);
+    let share = n.float_or("iou_aware_factor", 0.5)?;
+    let mut quality = None;
+    let height = n.dim(x, 2)?;
+    let width = n.dim(x, 3)?;
     if n.flag("iou_aware", false)? {
         quality = Some(n.unary(Unary::Sigmoid, by_anchor(n.slice(x, 1, [0], [count])?, 1)?)?);
         x = n.slice(x, 1, [count], [END])?;
@@ -79,7 +86,8 @@ fn yolo_box(n: &Node) -> Result<Results> {
     }
 
     // Pairs along the last axis are across and down, as fractions of the picture.
-    let (cell, grid) = (n.iota(cells)?, real(n.concat(0, &[width, height])?)?);
+    let cell = n.iota(cells)?;
+    let grid = real(n.concat(0, &[width, height])?)?;
     let places = real(n.stack(1, &[n.binary(Binary::Mod, cell, width)?, n.div(cell, width)?])?)?;
     let spread = n.float_or("scale_x_y", 1.0)?;
     let offsets = n.add(n.mul(part(Unary::Sigmoid, 0, 2)?, spread)?, (1.0 - spread) / 2.0)?;
@@ -88,9 +96,11 @@ fn yolo_box(n: &Node) -> Result<Results> {
     let twice_the_input = n.mul(grid, 2.0 * n.positive("downsample_ratio", 32)? as f32)?;
     let reaches = n.div(n.mul(part(Unary::Exp, 2, 4)?, anchors)?, twice_the_input)?;
     let pixels = n.unsqueeze(real(n.gather(pictures, 1, [1, 0])?)?, [1, 2])?;
-    let (mut low, mut high) = (n.mul(n.sub(centres, reaches)?, pixels)?, n.mul(n.add(centres, reaches)?, pixels)?);
+    let mut low = n.mul(n.sub(centres, reaches)?, pixels)?;
+    let mut high = n.mul(n.add(centres, reaches)?, pixels)?;
     if n.flag("clip_bbox", true)? {
-        (low, high) = (n.max(low, 0.0)?, n.min(high, n.sub(pixels, 1.0)?)?);
+        low = n.max(low, 0.0)?;
+        high = n.min(high, n.sub(pixels, 1.0)?)?;
     }
     let is_unlikely = n.less(confidence, n.float_or("conf_thresh", 0.01)?)?;
     let listed = |x, width: i64| n.reshape(n.select(is_unlikely, 0.0, x)?, [0, -1, width]);

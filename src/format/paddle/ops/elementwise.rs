@@ -114,7 +114,8 @@ fn pair(n: &Node, function: impl FnOnce([ValueId; 2]) -> Result<ValueId>) -> Res
         && n.rank(a)? != n.rank(b)?
     {
         let (long, short) = if n.rank(a)? < n.rank(b)? { (b, &mut a) } else { (a, &mut b) };
-        let (own, room) = (n.rank(*short)? as i64, (n.rank(long)? - n.axis(long, axis)?) as i64);
+        let own = n.rank(*short)? as i64;
+        let room = (n.rank(long)? - n.axis(long, axis)?) as i64;
         *short = match own.cmp(&room) {
             Ordering::Less => n.unsqueeze(*short, Vec::from_iter(own..room))?,
             Ordering::Equal => *short,

@@ -56,7 +56,8 @@ fn embedding(n: &Node, ids: ValueId) -> Result<ValueId> {
     n.accept(
         "sparse|is_sparse|is_distributed|remote_prefetch|entry|entry_config|table_class|trainer_id|slot|grad_inplace",
     );
-    let (table, padding) = (n.input(1)?, n.int_or("padding_idx", -1)?);
+    let table = n.input(1)?;
+    let padding = n.int_or("padding_idx", -1)?;
     let found = n.gather(table, 0, ids)?;
     let Ok(row) = usize::try_from(padding) else { return Ok(found) };
     let row = n.known(table).and_then(|table| table.rows(row..row + 1).ok());
@@ -69,8 +70,11 @@ fn embedding(n: &Node, ids: ValueId) -> Result<ValueId> {
 
 /// `x[indices] = value`, with one tensor of indices for each leading axis, or one mask over them.
 fn index_put(n: &Node) -> Result<ValueId> {
-    let (x, indices, adds) = (n.input(0)?, n.some_tensors(1)?, n.flag("accumulate", false)?);
-    let (value, is_mask) = (n.cast(n.input(2)?, n.dtype(x))?, |&index: &ValueId| n.dtype(index) == DType::Bool);
+    let x = n.input(0)?;
+    let indices = n.some_tensors(1)?;
+    let adds = n.flag("accumulate", false)?;
+    let value = n.cast(n.input(2)?, n.dtype(x))?;
+    let is_mask = |&index: &ValueId| n.dtype(index) == DType::Bool;
     let places = match indices[..] {
         // One number goes everywhere, so no shape depends on the mask.
         [mask] if is_mask(&mask) && n.known_int(n.count(value, 0, END)?) == Some(1) => {
@@ -96,10 +100,12 @@ fn masked_select(n: &Node) -> Result<ValueId> {
 fn put_along_axis(n: &Node) -> Result<ValueId> {
     use Binary::*;
     let [x, indices, values] = n.inputs()?;
-    let (assign, product) = (("assign", None), Some(Mul));
+    let assign = ("assign", None);
+    let product = Some(Mul);
     let choices =
         [assign, ("add", Some(Add)), ("mul", product), ("multiply", product), ("amin", Some(Min)), ("amax", Some(Max))];
-    let (combine, axis) = (n.choice("reduce|Reduce", &choices)?, axis(n)?);
+    let combine = n.choice("reduce|Reduce", &choices)?;
+    let axis = axis(n)?;
     let counts_itself = n.flag("include_self|Include_self", true)? || combine.is_none();
     ensure!(counts_itself, Unsupported, "a reduction that leaves out the old elements is not supported");
     let corner = n.value(vec![0; n.rank(indices)?]);
@@ -109,7 +115,8 @@ fn put_along_axis(n: &Node) -> Result<ValueId> {
 
 /// Rows are replaced by their last update, or unless `overwrite`, by the sum of their updates.
 fn scatter(n: &Node) -> Result<ValueId> {
-    let (x, places) = (n.input(0)?, n.unsqueeze(n.list(1)?, [1])?);
+    let x = n.input(0)?;
+    let places = n.unsqueeze(n.list(1)?, [1])?;
     let updates = n.slice(n.with_rank(n.input(2)?, n.rank(x)?)?, 0, [0], n.dim(places, 0)?)?;
     if n.flag("overwrite", true)? {
         return n.apply(scatter_nd(false), &[x, places, updates]);
@@ -121,7 +128,8 @@ fn scatter(n: &Node) -> Result<ValueId> {
 fn argsort(n: &Node) -> Result<Results> {
     // Equals always keep their order.
     n.accept("stable");
-    let (x, axis) = (n.input(0)?, axis(n)?);
+    let x = n.input(0)?;
+    let axis = axis(n)?;
     let op = Op::TopK { axis, largest: n.flag("descending", false)? };
     each(n.node(op, &[Some(x), Some(n.dim(x, axis as i64)?)])?)
 }

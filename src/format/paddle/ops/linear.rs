@@ -28,7 +28,8 @@ fn factor(n: &Node, index: usize, flag: &str) -> Result<ValueId> {
 }
 
 fn matmul(n: &Node) -> Result<ValueId> {
-    let (a, b) = (factor(n, 0, "transpose_x|trans_x|transpose_X")?, factor(n, 1, "transpose_y|trans_y|transpose_Y")?);
+    let a = factor(n, 0, "transpose_x|trans_x|transpose_X")?;
+    let b = factor(n, 1, "transpose_y|trans_y|transpose_Y")?;
     ensure!(n.int_or("head_number", 1)? <= 1, Unsupported, "a product that splits heads is not supported");
     n.scaled(n.matmul(a, b)?, n.float_or("alpha", 1.0)?)
 }

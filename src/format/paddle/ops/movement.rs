@@ -78,7 +78,8 @@ fn expand_as(n: &Node) -> Result<ValueId> {
 
 fn flatten(n: &Node) -> Result<ValueId> {
     let x = n.with_rank(n.input(0)?, 1)?;
-    let (start, stop) = (n.axis(x, n.int_or("start_axis", 1)?)? as i64, n.axis(x, n.int_or("stop_axis", 1)?)? as i64);
+    let start = n.axis(x, n.int_or("start_axis", 1)?)? as i64;
+    let stop = n.axis(x, n.int_or("stop_axis", 1)?)? as i64;
     ensure!(start <= stop, InvalidModel, "it starts at axis {start} and stops at axis {stop}");
     n.merge_axes(x, start, stop + 1)
 }
@@ -96,7 +97,8 @@ fn meshgrid(n: &Node) -> Result<Results> {
 fn repeat_interleave(n: &Node) -> Result<ValueId> {
     // It only says the size that follows.
     n.accept("output_size");
-    let (x, repeats) = (n.input(0)?, n.positive("repeats|Repeats", 1)?);
+    let x = n.input(0)?;
+    let repeats = n.positive("repeats|Repeats", 1)?;
     let axis = n.axis(x, n.int_or("axis|dim", 0)?)? as i64;
     let mut spread = vec![1; n.rank(x)? - axis as usize];
     spread[0] = repeats;
@@ -106,7 +108,9 @@ fn repeat_interleave(n: &Node) -> Result<ValueId> {
 
 /// With no axis, all the elements roll as one row.
 fn roll(n: &Node) -> Result<ValueId> {
-    let (x, shifts, axes) = (n.input(0)?, n.list(1)?, n.ints("axis")?);
+    let x = n.input(0)?;
+    let shifts = n.list(1)?;
+    let axes = n.ints("axis")?;
     let along = |x, (index, axis): (i64, i64)| {
         let size = n.dim(x, axis)?;
         let cut = n.sub(size, n.binary(Binary::Mod, n.gather(shifts, 0, [index])?, n.max(size, 1)?)?)?;
@@ -118,7 +122,8 @@ fn roll(n: &Node) -> Result<ValueId> {
 
 /// Paddle keeps a named axis whose size is not 1. One that is dynamic is taken to be 1 if it is named, and else kept.
 fn squeeze(n: &Node) -> Result<ValueId> {
-    let (x, named) = (n.input(0)?, n.fixed_list(1)?);
+    let x = n.input(0)?;
+    let named = n.fixed_list(1)?;
     let rank = n.rank(x)?;
     let named = named.into_iter().map(|axis| resolve_axis(axis, rank.max(1))).collect::<Result<Vec<_>>>()?;
     let goes = |&axis: &i64| match n.size(x, axis) {
@@ -136,7 +141,8 @@ fn unsqueeze(n: &Node) -> Result<ValueId> {
 
 /// The shorter of the shape and the repeats is filled up with leading ones.
 fn tile(n: &Node) -> Result<ValueId> {
-    let (x, repeats) = (n.input(0)?, n.list(1)?);
+    let x = n.input(0)?;
+    let repeats = n.list(1)?;
     let count = n.fixed_size(repeats, 0)?;
     limits::check_rank(count)?;
     let ones = n.value(vec![1; n.rank(x)?.saturating_sub(count)]);

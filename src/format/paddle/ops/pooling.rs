@@ -14,11 +14,14 @@ pub const OPERATORS: Table = &[("pool2d|pool3d|max_pool2d_with_index|max_pool3d_
 
 fn pool(n: &Node) -> Result<ValueId> {
     let kind = n.choice("pooling_type", &[("max", Reduction::Max), ("avg", Reduction::Mean)])?;
-    let (is_global, is_adaptive) = (n.flag("global_pooling", false)?, n.flag("adaptive", false)?);
-    let (mut ceil, count_padding) = (n.flag("ceil_mode", false)?, !n.flag("exclusive", true)?);
+    let is_global = n.flag("global_pooling", false)?;
+    let is_adaptive = n.flag("adaptive", false)?;
+    let mut ceil = n.flag("ceil_mode", false)?;
+    let count_padding = !n.flag("exclusive", true)?;
     let pooling = if kind == Reduction::Max { Pooling::Max } else { Pooling::Average { count_padding } };
     n.on_image(|x| {
-        let (mut window, kernel) = (window(n, x)?, n.fixed_list(1)?);
+        let mut window = window(n, x)?;
+        let kernel = n.fixed_list(1)?;
         if is_global || is_adaptive && kernel.iter().all(|&size| size == 1) {
             return n.global_pool(kind, x);
         }

@@ -27,10 +27,13 @@ fn rnn(n: &Node) -> Result<Results> {
     // The weights give the sizes, and dropout serves training.
     n.accept("input_size|hidden_size|dropout_prob");
     n.computed(4);
-    let ((cell, activation, gates), layers) = (n.choice("mode", &MODES)?, n.positive("num_layers", 1)?);
+    let (cell, activation, gates) = n.choice("mode", &MODES)?;
+    let layers = n.positive("num_layers", 1)?;
     let (direction, ways) = if n.flag("is_bidirec", false)? { (Direction::Both, 2) } else { (Direction::Forward, 1) };
-    let (initial, weights) = (n.some_tensors(1)?, n.tensors(2)?);
-    let (needed, given) = (4 * ways * layers, weights.len());
+    let initial = n.some_tensors(1)?;
+    let weights = n.tensors(2)?;
+    let needed = 4 * ways * layers;
+    let given = weights.len();
     ensure!(needed == given as i64, InvalidModel, "it has {given} weights and biases, not {needed}");
     let lengths = n.optional(3)?.map(|lengths| n.cast(lengths, DType::I32)).transpose()?;
 
@@ -41,9 +44,11 @@ fn rnn(n: &Node) -> Result<Results> {
     let stacked = |first: i64| {
         n.stack(0, &(0..ways).map(|way| reorder(weights[(first + 2 * way) as usize])).collect::<Result<Vec<_>>>()?)
     };
-    let (mut x, mut finals) = (n.input(0)?, vec![Vec::new(); initial.len()]);
+    let mut x = n.input(0)?;
+    let mut finals = vec![Vec::new(); initial.len()];
     for layer in 0..layers {
-        let (first, biases) = (2 * ways * layer, 2 * ways * (layers + layer));
+        let first = 2 * ways * layer;
+        let biases = 2 * ways * (layers + layer);
         let bias = n.concat(1, &[stacked(biases)?, stacked(biases + 1)?])?;
         let mut inputs = vec![Some(x), Some(stacked(first)?), Some(stacked(first + 1)?), Some(bias), lengths];
         for &state in initial.iter().take(2) {

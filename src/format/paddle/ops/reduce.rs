@@ -31,7 +31,8 @@ fn keeps_axes(n: &Node) -> Result<bool> {
 
 /// No axis means every axis.
 fn axes(n: &Node, x: ValueId) -> Result<Vec<i64>> {
-    let (named, rank) = (n.fixed_list(1)?, n.rank(x)?);
+    let named = n.fixed_list(1)?;
+    let rank = n.rank(x)?;
     Ok(if n.flag("reduce_all", false)? || named.is_empty() || rank == 0 { (0..rank as i64).collect() } else { named })
 }
 
@@ -65,10 +66,12 @@ fn log_sum_exp(n: &Node) -> Result<ValueId> {
 fn p_norm(n: &Node) -> Result<ValueId> {
     // It guards only the gradient.
     n.accept("epsilon");
-    let (x, axis) = (n.input(0)?, n.int_or("axis", -1)?);
+    let x = n.input(0)?;
+    let axis = n.int_or("axis", -1)?;
     let axes = if n.flag("asvector", false)? { (0..n.rank(x)? as i64).collect() } else { vec![axis] };
     let over = |kind, x| n.reduce(kind, x, axes.clone(), keeps_axes(n)?);
-    let (sizes, power) = (n.unary(Unary::Abs, x)?, |x, by: f32| n.binary(Binary::Pow, x, by));
+    let sizes = n.unary(Unary::Abs, x)?;
+    let power = |x, by: f32| n.binary(Binary::Pow, x, by);
     match n.float_or("porder", 2.0)? {
         0.0 => over(Reduction::Sum, n.unary(Unary::Sign, sizes)?),
         1.0 => over(Reduction::Sum, sizes),
@@ -81,7 +84,8 @@ fn p_norm(n: &Node) -> Result<ValueId> {
 
 /// The operand and its axis. With `flatten`, all its elements are one row.
 fn row(n: &Node) -> Result<(ValueId, i64)> {
-    let (x, axis) = (n.input(0)?, n.fixed_or(1, -1)?);
+    let x = n.input(0)?;
+    let axis = n.fixed_or(1, -1)?;
     if n.flag("flatten", false)? { Ok((n.reshape(x, [-1])?, 0)) } else { Ok((x, axis)) }
 }
 

@@ -36,12 +36,14 @@ fn grid_sample(n: &Node) -> Result<ValueId> {
 }
 
 fn resampling(n: &Node) -> Result<Resampling> {
-    let (linear, corners) = (Filter::Linear { antialias: false }, corners(n)?);
+    let linear = Filter::Linear { antialias: false };
+    let corners = corners(n)?;
     let nearest = Filter::Nearest(if corners { Rounding::HalfUp } else { Rounding::Floor });
     let cubic = Filter::Cubic { a: -0.75, exclude_outside: false, antialias: false };
     let filters =
         [("bilinear", linear), ("linear", linear), ("trilinear", linear), ("nearest", nearest), ("bicubic", cubic)];
-    let (filter, from_the_edge) = (n.choice("interp_method", &filters)?, n.flag("align_mode", true)?);
+    let filter = n.choice("interp_method", &filters)?;
+    let from_the_edge = n.flag("align_mode", true)?;
     let coordinates = match filter {
         _ if corners => Coordinates::AlignCorners,
         Filter::Nearest(_) => Coordinates::Asymmetric,
@@ -54,7 +56,8 @@ fn resampling(n: &Node) -> Result<Resampling> {
 /// Sizes go before scales, and tensors before attributes. In the oldest operators a scale only gives the sizes, and
 /// does not place the samples.
 fn interpolate(n: &Node, x: ValueId, scales_place: bool) -> Result<ValueId> {
-    let (axes, how) = (n.spatial_axes(x)?.len(), resampling(n)?);
+    let axes = n.spatial_axes(x)?.len();
+    let how = resampling(n)?;
     ensure!((1..=3).contains(&axes), InvalidModel, "the input has {axes} spatial axes, not 1 to 3");
     let stated = [n.int_or("out_d", 0)?, n.int_or("out_h", 0)?, n.int_or("out_w", 0)?];
     let given = [n.list(2)?, n.list(1)?].into_iter().find(|&sizes| n.size(sizes, 0) != Some(0));
@@ -100,7 +103,9 @@ fn repeats(n: &Node, x: ValueId, sizes: ValueId) -> bool {
 
 /// Picks the pixels along one spatial axis. A place on the border between two must round as Paddle's does.
 fn nearest(n: &Node, x: ValueId, axis: i64, sizes: ValueId, scales: Option<ValueId>) -> Result<ValueId> {
-    let (from, to, real) = (n.dim(x, axis + 2)?, n.gather(sizes, 0, [axis])?, |x| n.cast(x, DType::F32));
+    let from = n.dim(x, axis + 2)?;
+    let to = n.gather(sizes, 0, [axis])?;
+    let real = |x| n.cast(x, DType::F32);
     let step = match scales {
         Some(scales) => n.div(1.0, n.gather(scales, 0, [axis])?)?,
         None => n.div(real(from)?, real(to)?)?,

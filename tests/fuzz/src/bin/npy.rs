@@ -9,7 +9,8 @@ use std::io::{Cursor, Read};
 use vkserve::{DType, Tensor};
 
 fn written(tensor: &Tensor) -> Vec<u8> {
-    let (mut archive, mut file) = (Cursor::new(Vec::new()), Vec::new());
+    let mut archive = Cursor::new(Vec::new());
+let mut file = Vec::new();
     npy::write_archive(&mut archive, [("x", tensor)]).unwrap();
     zip::ZipArchive::new(archive).unwrap().by_name("x.npy").unwrap().read_to_end(&mut file).unwrap();
     file

@@ -11,7 +11,8 @@ const ELEMENT_TYPES: [i32; 9] = [1, 2, 3, 6, 7, 9, 10, 11, 16];
 const I64: i32 = 7;
 
 pub fn file(bytes: &[u8], seed: u32) -> Option<Vec<u8>> {
-    let (mut model, rng) = (ModelProto::decode(bytes).ok()?, &mut Rng::with_seed(seed.into()));
+    let mut model = ModelProto::decode(bytes).ok()?;
+let rng = &mut Rng::with_seed(seed.into());
     match rng.usize(..16) {
         0 => pick(rng, &mut model.opset_import)?.version = rng.i64(1..=NEWEST_OPSET),
         _ => graph(rng, model.graph.as_mut()?)?,
