@@ -13,7 +13,7 @@ use setup::fixture::Fixture;
 use setup::{Setup, common};
 use vkserve::Result;
 use vkserve::testing::backend::{DeviceDesc, KernelTime, Limits, Seams};
-use vkserve::testing::cpu::Host;
+use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::{format, optimize, vulkan};
 
 /// Enough to raise clocks that fell while the model loaded.
@@ -30,9 +30,9 @@ struct Arguments {
 fn main() -> Result<()> {
     let Arguments { setup, variants } = Arguments::parse();
     let Some(adapter) = common::adapter() else { return Ok(()) };
-    let host = Host::new(None);
+    let cpu_pool = CpuPool::new(None);
     let cache = tempfile::tempdir().expect("a temporary folder");
-    let evaluate = |op: &_, inputs: &[_]| host.evaluate(op, inputs);
+    let evaluate = |op: &_, inputs: &[_]| cpu_pool.evaluate(op, inputs);
     let mut models = Vec::new();
     for folder in &setup.fixtures {
         let fixture = Fixture::at(folder);
@@ -45,7 +45,7 @@ fn main() -> Result<()> {
         let seams = Seams::new(Limits { variant, ..Limits::default() }, false);
         let desc =
             DeviceDesc { cache_dir: Some(cache.path().into()), tier: setup.tier(), seams, ..DeviceDesc::default() };
-        let device = vulkan::open(&adapter, &desc, host.clone())?;
+        let device = vulkan::open(&adapter, &desc, cpu_pool.clone())?;
         for (name, graph, cases) in &models {
             let mut runner = device.clone().load(graph.clone(), setup.precision())?;
             for case in cases {

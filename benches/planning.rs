@@ -5,7 +5,7 @@
 use std::path::{Path, PathBuf};
 
 use criterion::Criterion;
-use vkserve::testing::cpu::Host;
+use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::format::read_path;
 use vkserve::testing::optimize::optimize;
 use vkserve::testing::plan::{Capabilities, Narrowing, Storage, plan};
@@ -36,8 +36,8 @@ fn main() {
     let fixtures = FIXTURES.map(|subject| (subject, folder.join(subject.0).join("model.onnx")));
 
     let mut criterion = Criterion::default().configure_from_args();
-    let host = Host::new(Some(1));
-    let evaluate = |op: &_, inputs: &[_]| host.evaluate(op, inputs);
+    let cpu_pool = CpuPool::new(Some(1));
+    let evaluate = |op: &_, inputs: &[_]| cpu_pool.evaluate(op, inputs);
     for ((name, shape), path) in demo.into_iter().chain(fixtures) {
         if !path.exists() {
             eprintln!("{} is missing; benches/hosting.py exports it", path.display());

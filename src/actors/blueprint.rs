@@ -7,11 +7,11 @@ use parking_lot::Mutex;
 
 use super::stacking::{Form, Stacking};
 use crate::backend::Stash;
-use crate::cpu::Host;
+use crate::cpu::CpuPool;
 use crate::error::{Result, ensure};
 use crate::format;
 use crate::graph::{Graph, Op, Port};
-use crate::optimize::{Rows, optimize, separate_rows};
+use crate::optimize::{BatchableGraph, optimize, prove_batchable};
 use crate::options::{Attachment, ModelOptions, Source};
 use crate::signature::TensorInfo;
 use crate::tensor::Tensor;
@@ -54,12 +54,12 @@ impl Blueprint {
     }
 
     /// Imports the model to check it, and keeps nothing.
-    pub(super) fn describe(&self, host: &Host, options: &ModelOptions) -> Result<Arc<Description>> {
-        Ok(self.read(host, options)?.1)
+    pub(super) fn describe(&self, cpu_pool: &CpuPool, options: &ModelOptions) -> Result<Arc<Description>> {
+        Ok(self.read(cpu_pool, options)?.1)
     }
 
-    pub(super) fn graph(&self, host: &Host, options: &ModelOptions) -> Result<(Arc<Graph>, Arc<Description>)> {
-        let (mut stash, mut description) = self.read(host, options)?;
+    pub(super) fn graph(&self, cpu_pool: &CpuPool, options: &ModelOptions) -> Result<(Arc<Graph>, Arc<Description>)> {
+        let (mut stash, mut description) = self.read(cpu_pool, options)?;
         match &mut *self.0.lock() {
             State::Imported(earlier, described) => (stash, description) = (earlier.clone(), described.clone()),
             source => *source = State::Imported(stash.clone(), description.clone()),
@@ -74,8 +74,8 @@ impl Blueprint {
         }
     }
 
-    fn read(&self, host: &Host, options: &ModelOptions) -> Result<(Stash, Arc<Description>)> {
-        let evaluate = |op: &Op, inputs: &[Option<Tensor>]| host.evaluate(op, inputs);
+    fn read(&self, cpu_pool: &CpuPool, options: &ModelOptions) -> Result<(Stash, Arc<Description>)> {
+        let evaluate = |op: &Op, inputs: &[Option<Tensor>]| cpu_pool.evaluate(op, inputs);
         let state = self.0.lock().clone();
         let imported = match state {
             State::Imported(stash, description) => return Ok((stash, description)),
@@ -95,10 +95,10 @@ impl Blueprint {
         let attachment = attached.transpose()?.unwrap_or_default();
         let rows = match options.batching.max_rows {
             1 => Err("its largest batch was set to 1".into()),
-            _ => separate_rows(&graph, options.batching.independent, &evaluate),
+            _ => prove_batchable(&graph, options.batching.independent, &evaluate),
         };
         let stacking = match rows {
-            Ok(Rows { graph: batched, stacked }) => {
+            Ok(BatchableGraph { graph: batched, stacked }) => {
                 graph = batched;
                 Ok(Stacking::new(&graph, &stacked, &options.batching)?)
             }

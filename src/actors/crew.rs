@@ -22,7 +22,7 @@ use super::trace::Trace;
 use super::verdicts::Verdicts;
 use super::watchdog::Deadlines;
 use crate::backend::{Account, HostShare, Seams};
-use crate::cpu::{Budget, Host};
+use crate::cpu::{CpuBudget, CpuPool};
 use crate::error::Result;
 use crate::options::{ModelOptions, Settings, Source};
 use crate::process::{self, Lifeline, Stage};
@@ -49,7 +49,7 @@ impl Crew {
         process::enrol(&lifeline)?;
         let cpu_residents = Arc::<Residents>::default();
         let shared = Arc::new(Shared {
-            host: Host::new(settings.cpu_threads).with_budget(cpu_budget(&settings, cpu_residents.clone())),
+            cpu_pool: CpuPool::new(settings.cpu_threads).with_budget(cpu_budget(&settings, cpu_residents.clone())),
             cpu_residents,
             partial_answers: Account::new(HostShare::PartialAnswers.bytes()),
             verdicts: Verdicts::new(settings.cache_dir.as_deref()),
@@ -137,8 +137,8 @@ impl Crew {
     }
 }
 
-fn cpu_budget(settings: &Settings, residents: Arc<Residents>) -> Arc<Budget> {
+fn cpu_budget(settings: &Settings, residents: Arc<Residents>) -> Arc<CpuBudget> {
     let timeout = settings.stall_timeout.map_or(LONGEST_HOST_WAIT, |limit| limit / 2);
     let bytes = settings.memory_budget.or_else(|| HostShare::Cpu.bytes());
-    Budget::new(bytes, timeout, move |most_weights| residents.evict_one(most_weights))
+    CpuBudget::new(bytes, timeout, move |most_weights| residents.evict_one(most_weights))
 }

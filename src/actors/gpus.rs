@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::backend::{Device, DeviceDesc, Site};
-use crate::cpu::Host;
+use crate::cpu::CpuPool;
 use crate::device::Adapter;
 use crate::error::Result;
 use crate::vulkan;
@@ -26,15 +26,15 @@ impl Gpus {
         }
     }
 
-    pub(super) fn open(&self, adapter: &Adapter, desc: &DeviceDesc, host: Host) -> Result<Arc<dyn Device>> {
+    pub(super) fn open(&self, adapter: &Adapter, desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<Arc<dyn Device>> {
         desc.seams.pass(Site::OpenDevice)?;
         match self {
-            Self::Vulkan => vulkan::open(adapter, desc, host),
+            Self::Vulkan => vulkan::open(adapter, desc, cpu_pool),
             #[cfg(feature = "testing")]
             Self::Scripted(script) => {
                 let uncounted = DeviceDesc { seams: Arc::default(), ..desc.clone() };
-                let host = host.with_budget(crate::cpu::Budget::unlimited());
-                script.open(desc, crate::cpu::open(&uncounted, host)?)
+                let cpu_pool = cpu_pool.with_budget(crate::cpu::CpuBudget::unlimited());
+                script.open(desc, crate::cpu::open(&uncounted, cpu_pool)?)
             }
         }
     }

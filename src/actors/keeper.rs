@@ -45,7 +45,7 @@ pub fn keep(shared: Arc<Shared>, lifeline: &Lifeline, started: Promise<()>) {
         lifeline.advance(Stage::Reported);
     }
     director.into_iter().for_each(Thread::join);
-    shared.host.stop();
+    shared.cpu_pool.stop();
     drop(live);
     if !stuck {
         publish(&shared, report);

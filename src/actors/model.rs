@@ -75,7 +75,7 @@ impl ModelActor {
         let shared = self.shared.clone();
         let model = &instance.model;
         let generation = instance.generation.clone();
-        let (graph, description) = blueprint.graph(&shared.host, &model.options)?;
+        let (graph, description) = blueprint.graph(&shared.cpu_pool, &model.options)?;
         let is_as_known = model.description().is_none_or(|known| known == description);
         ensure!(is_as_known, InvalidModel, "its file holds another network than when the model was registered");
         let warm_ups = warm_up_inputs(&graph, description.stacking.as_ref().ok(), &model.options.warm_ups)?;
@@ -179,7 +179,7 @@ impl Handler<Load> for ModelActor {
         let attempt = || tracing::info_span!("attempt", device = identity.id);
         let mut load = || {
             if lazily {
-                return blueprint.describe(&self.shared.host, &self.instance.model.options).map(News::Described);
+                return blueprint.describe(&self.shared.cpu_pool, &self.instance.model.options).map(News::Described);
             }
             let seat = self.load(&blueprint, address.clone())?;
             let address = address.clone();

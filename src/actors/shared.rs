@@ -15,7 +15,7 @@ use super::residents::Residents;
 use super::verdicts::Verdicts;
 use super::watchdog::Deadlines;
 use crate::backend::{Account, Seams};
-use crate::cpu::Host;
+use crate::cpu::CpuPool;
 use crate::options::Settings;
 use crate::stats::{PassedOver, ShutdownReport};
 
@@ -29,7 +29,7 @@ pub struct Shared {
     pub settings: Settings,
     pub seams: Arc<Seams>,
     pub gpus: Gpus,
-    pub host: Host,
+    pub cpu_pool: CpuPool,
     /// The CPU's models. A GPU's model may need their memory for the nodes that it runs on the CPU.
     pub cpu_residents: Arc<Residents>,
     /// Bounds the outputs of split requests that are still running.

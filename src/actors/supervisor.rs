@@ -72,7 +72,7 @@ impl DeviceSupervisor {
     }
 
     fn open(&self) -> Result<Arc<dyn Device>> {
-        let Shared { settings, seams, gpus, host, .. } = &*self.shared;
+        let Shared { settings, seams, gpus, cpu_pool, .. } = &*self.shared;
         let identity = &self.generation.identity;
         let desc = DeviceDesc {
             cache_dir: settings.cache_dir.clone(),
@@ -82,9 +82,9 @@ impl DeviceSupervisor {
             spill: self.shared.attic.spill.clone(),
             seams: seams.clone(),
         };
-        let Some(adapter) = &identity.adapter else { return cpu::open(&desc, host.clone()) };
+        let Some(adapter) = &identity.adapter else { return cpu::open(&desc, cpu_pool.clone()) };
         process::halt_if_exited();
-        let device = gpus.open(adapter, &desc, host.clone());
+        let device = gpus.open(adapter, &desc, cpu_pool.clone());
         process::renew_hook();
         device
     }

@@ -112,7 +112,7 @@ impl Stash {
                 rest = later;
             }
             if !placed.is_empty() {
-                let room = self.skeleton.spare_bytes().saturating_add(BALE_BYTES) as u64;
+                let room = self.skeleton.load_headroom_bytes().saturating_add(BALE_BYTES) as u64;
                 let on_disk = spill.filter(|_| self.host_bytes() + end as u64 > room).and_then(|spill| {
                     let bale = Bale::pack_to_disk(&self.skeleton, placed.clone(), end, spill);
                     bale.inspect_err(|error| log!(warn, %error, "packed weights stay in memory")).ok()

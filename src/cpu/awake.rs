@@ -44,7 +44,7 @@ impl Drop for Awake {
 }
 
 /// Has so many `workers` look for jobs that are about to come.
-pub fn rouse(workers: usize) {
+pub fn prewake(workers: usize) {
     let start = Instant::now();
     rayon::spawn_broadcast(move |worker| {
         if worker.index() < workers {
@@ -92,19 +92,19 @@ pub fn side_by_side(threads: usize, worker: &(dyn Fn() -> Result<()> + Sync)) ->
 mod tests {
     use super::*;
     use crate::ErrorKind;
-    use crate::cpu::Host;
+    use crate::cpu::CpuPool;
     use crate::error::ensure;
 
     #[test]
     fn every_worker_has_run_by_the_end_and_a_failure_of_any_is_returned() {
-        let host = Host::new(Some(3));
+        let cpu_pool = CpuPool::new(Some(3));
         for failing in 0..=4 {
             let started = AtomicUsize::new(0);
             let worker = || {
                 ensure!(started.fetch_add(1, Ordering::Relaxed) != failing, OutOfMemory, "no room");
                 Ok(())
             };
-            let failure = host.install(|| side_by_side(4, &worker)).err().map(|error| error.kind());
+            let failure = cpu_pool.install(|| side_by_side(4, &worker)).err().map(|error| error.kind());
             assert_eq!((started.into_inner(), failure), (4, (failing < 4).then_some(ErrorKind::OutOfMemory)));
         }
     }

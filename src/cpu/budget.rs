@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
-use super::memory::Memory;
+use super::memory::WorkingMemory;
 use crate::backend::{Account, Charge, DeviceStatus, over_budget};
 use crate::error::{Result, ensure, error};
 use crate::process::deadline;
@@ -19,12 +19,12 @@ const POLL: Duration = Duration::from_millis(10);
 /// A run may overtake a waiting one if it needs at most this fraction of the memory that the waiting one leaves.
 const OVERTAKING_DIVISOR: u64 = 8;
 
-pub struct Budget {
+pub struct CpuBudget {
     account: Arc<Account>,
     bytes: Option<u64>,
     /// The part of the account that does not come free when a run ends.
     weight_bytes: AtomicU64,
-    pools: Mutex<Vec<Weak<Memory>>>,
+    pools: Mutex<Vec<Weak<WorkingMemory>>>,
     /// Held by the first of those who wait, and handed on in order of arrival.
     first_waiter: Mutex<()>,
     /// What the first waiter waits for, or 0.
@@ -42,11 +42,11 @@ pub struct Budget {
 
 /// Weights that count against the budget until this is dropped.
 pub struct WeightCharge {
-    budget: Arc<Budget>,
+    budget: Arc<CpuBudget>,
     charge: Charge,
 }
 
-impl Budget {
+impl CpuBudget {
     pub fn new(
         bytes: Option<u64>,
         eviction_timeout: Duration,
@@ -84,7 +84,7 @@ impl Budget {
     }
 
     /// Lets others take the spare buffers of `pool` when they find no room.
-    pub(super) fn register(&self, pool: &Arc<Memory>) {
+    pub(super) fn register(&self, pool: &Arc<WorkingMemory>) {
         let mut pools = self.pools.lock();
         pools.retain(|pool| pool.strong_count() > 0);
         pools.push(Arc::downgrade(pool));

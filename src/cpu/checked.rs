@@ -20,7 +20,7 @@ pub struct Checked<'a> {
 
 impl<'a> Checked<'a> {
     pub fn new(cx: Context, op: &'a Op, inputs: Vec<Option<Value>>) -> Result<Self> {
-        cx.host.ensure_running()?;
+        cx.cpu_pool.ensure_running()?;
         let describe = |(index, input): (usize, &Option<Value>)| match input {
             Some(value) if op.is_parameter(index) => Ok(Some(Fact::of_constant(value.to_tensor(cx)?))),
             _ => Ok(input.as_ref().map(|value| Fact::of_shape(value.dtype, value.shape()))),
@@ -51,7 +51,7 @@ impl<'a> Checked<'a> {
                 ensure!(expected, Unsupported, "the shape of the output does not follow from the inputs");
             }
         }
-        checked.heavy = cx.host.is_heavy(ops::steps(op, &checked.inputs, &checked.shape));
+        checked.heavy = cx.cpu_pool.is_heavy(ops::steps(op, &checked.inputs, &checked.shape));
         Ok(checked)
     }
 

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::awake;
-use super::host::Host;
-use super::memory::{Buffer, Memory};
+use super::memory::{Buffer, WorkingMemory};
 use super::number::Scalar;
 use super::shares::Shares;
+use super::thread_pool::CpuPool;
 use super::value::Value;
 use crate::error::Result;
 use crate::tensor::Layout;
@@ -16,8 +16,8 @@ pub const GRAIN: usize = 8192;
 
 #[derive(Clone, Copy)]
 pub struct Context<'a> {
-    pub host: &'a Host,
-    pub memory: &'a Arc<Memory>,
+    pub cpu_pool: &'a CpuPool,
+    pub memory: &'a Arc<WorkingMemory>,
     place: Place,
 }
 
@@ -62,8 +62,8 @@ type Run<'a, T, const N: usize> = &'a (dyn Fn(&mut [T], [Lane; N]) + Sync);
 type Fill<'a, T> = &'a (dyn Fn(usize, &mut [T]) -> Result<()> + Sync);
 
 impl<'a> Context<'a> {
-    pub fn new(host: &'a Host, memory: &'a Arc<Memory>) -> Self {
-        Self { host, memory, place: Place::Alone }
+    pub fn new(cpu_pool: &'a CpuPool, memory: &'a Arc<WorkingMemory>) -> Self {
+        Self { cpu_pool, memory, place: Place::Alone }
     }
 
     pub fn is_on_worker(self) -> bool {
@@ -76,7 +76,11 @@ impl<'a> Context<'a> {
 
     /// Runs `work` on a worker.
     pub fn hop<R: Send>(self, work: impl FnOnce(Self) -> Result<R> + Send) -> Result<R> {
-        if self.is_on_worker() { work(self) } else { self.host.install(|| work(Self { place: Place::Worker, ..self })) }
+        if self.is_on_worker() {
+            work(self)
+        } else {
+            self.cpu_pool.install(|| work(Self { place: Place::Worker, ..self }))
+        }
     }
 
     /// For a job whose loops should stay on its own thread.
@@ -90,7 +94,7 @@ impl<'a> Context<'a> {
     }
 
     pub fn threads(self) -> usize {
-        if self.is_alone() { 1 } else { self.host.threads() }
+        if self.is_alone() { 1 } else { self.cpu_pool.threads() }
     }
 
     pub fn allocate<T: Scalar>(self, shape: &[usize]) -> Result<Buffer<T>> {

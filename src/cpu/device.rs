@@ -3,20 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::host::Host;
 use super::runner::CpuRunner;
+use super::thread_pool::CpuPool;
 use crate::backend::{Custodian, Device, DeviceDesc, DeviceStatus, Runner, Seams};
 use crate::device::Precision;
 use crate::error::Result;
 use crate::graph::Graph;
 
-/// The CPU as a device. Its memory budget is that of `host`, which the other devices' interpreters share.
-pub fn open(desc: &DeviceDesc, host: Host) -> Result<Arc<dyn Device>> {
-    Ok(Arc::new(CpuDevice { host, seams: desc.seams.clone(), stall_limit: desc.stall_limit }))
+/// The CPU as a device. Its memory budget is that of `cpu_pool`, which the other devices' interpreters share.
+pub fn open(desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<Arc<dyn Device>> {
+    Ok(Arc::new(CpuDevice { cpu_pool, seams: desc.seams.clone(), stall_limit: desc.stall_limit }))
 }
 
 pub(super) struct CpuDevice {
-    pub host: Host,
+    pub cpu_pool: CpuPool,
     pub seams: Arc<Seams>,
     /// How long a model waits for other runs to free their memory.
     pub stall_limit: Duration,
@@ -33,6 +33,6 @@ impl Device for CpuDevice {
     }
 
     fn status(&self) -> DeviceStatus {
-        self.host.budget().status()
+        self.cpu_pool.budget().status()
     }
 }

@@ -12,14 +12,14 @@ use crate::graph::{Fact, Graph, Node, Op, Symbols, ValueId, infer};
 
 const MOST_CACHED: usize = 1024;
 
-pub struct Estimate {
+pub struct MemoryEstimate {
     /// The most bytes that are in use at one time.
     pub peak_bytes: u64,
     /// The given values and the computed ones, as far as the shape rules could follow.
     pub facts: HashMap<ValueId, Fact>,
 }
 
-impl Estimate {
+impl MemoryEstimate {
     /// For a run of `nodes` that is handed the values in `given`, and returns the `wanted` ones.
     pub fn new(graph: &Graph, nodes: &[usize], given: HashMap<ValueId, Fact>, wanted: &[ValueId]) -> Self {
         let mut estimate = Self { peak_bytes: 0, facts: given };
@@ -128,7 +128,7 @@ fn keeps_all_elements(op: &Op) -> bool {
 pub struct PeakCache(HashMap<u64, u64>);
 
 impl PeakCache {
-    pub fn get(&mut self, key: impl IntoIterator<Item = impl Hash>, estimate: impl FnOnce() -> Estimate) -> u64 {
+    pub fn get(&mut self, key: impl IntoIterator<Item = impl Hash>, estimate: impl FnOnce() -> MemoryEstimate) -> u64 {
         let mut hasher = self.0.hasher().build_hasher();
         key.into_iter().for_each(|part| part.hash(&mut hasher));
         if self.0.len() == MOST_CACHED {
@@ -149,7 +149,7 @@ mod tests {
         let x = graph.add_input(TensorInfo::new("x", DType::F32, Some(vec![Axis::Dynamic(None)])));
         let y = build(&mut graph, x);
         graph.add_output("y", y);
-        Estimate::of_graph(&graph, &[vec![2500]]).peak_bytes
+        MemoryEstimate::of_graph(&graph, &[vec![2500]]).peak_bytes
     }
 
     #[test]
@@ -173,7 +173,7 @@ mod tests {
     fn the_cache_is_bounded() {
         let mut cache = PeakCache::default();
         for key in 0..3 * MOST_CACHED as u64 {
-            assert_eq!(cache.get([key], || Estimate { peak_bytes: key, facts: HashMap::new() }), key);
+            assert_eq!(cache.get([key], || MemoryEstimate { peak_bytes: key, facts: HashMap::new() }), key);
             assert!(cache.0.len() <= MOST_CACHED);
         }
     }

@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 
 use super::checked::Checked;
 use super::context::Context;
-use super::estimate::{Estimate, PeakCache};
-use super::host::Host;
-use super::memory::{Memory, counted_bytes};
+use super::estimate::{MemoryEstimate, PeakCache};
+use super::memory::{WorkingMemory, counted_bytes};
 use super::ops::{self, Call, Packed};
-use super::tiles::Tiles;
+use super::thread_pool::CpuPool;
+use super::tiles::TilePlan;
 use super::value::Value;
 use crate::backend::HostMemory;
 use crate::error::{Result, error};
@@ -22,13 +22,13 @@ const TURN: Duration = Duration::from_millis(4);
 /// Bytes of packed weights that any model may keep, on top of what its graph has to spare.
 const PACKING_ROOM: usize = 128 << 20;
 
-impl Host {
+impl CpuPool {
     /// Computes one operator.
     ///
     /// Its outputs are allocated on the calling thread. An allocator keeps freed memory apart for each thread, so a load
     /// that had its constants folded on one worker after another would take more memory for every core.
     pub fn evaluate(&self, op: &Op, inputs: &[Option<Tensor>]) -> Result<Vec<Tensor>> {
-        let memory = Memory::plain();
+        let memory = WorkingMemory::plain();
         let cx = Context::new(self, &memory);
         let inputs = inputs.iter().map(|input| input.clone().map(Value::from)).collect();
         let mut checked = Checked::new(cx, op, inputs)?;
@@ -46,29 +46,29 @@ impl Host {
 
 /// Runs nodes of one graph, and keeps their packed weights and working memory between runs.
 ///
-/// The working memory counts against the budget of its [`Host`].
+/// The working memory counts against the budget of its [`CpuPool`].
 pub struct Interpreter {
-    host: Host,
-    memory: Arc<Memory>,
+    cpu_pool: CpuPool,
+    memory: Arc<WorkingMemory>,
     peaks: PeakCache,
     program: Program,
 }
 
 impl Interpreter {
     /// Packs nothing yet: a node's weights are packed when it first runs.
-    pub fn new(host: Host, graph: Arc<Graph>) -> Self {
-        let memory = Memory::recycling(host.budget(), None);
-        Self { host, memory, peaks: PeakCache::default(), program: Program::new(graph) }
+    pub fn new(cpu_pool: CpuPool, graph: Arc<Graph>) -> Self {
+        let memory = WorkingMemory::recycling(cpu_pool.budget(), None);
+        Self { cpu_pool, memory, peaks: PeakCache::default(), program: Program::new(graph) }
     }
 
     /// Packs the weights of each node that there is room for. The others read theirs as they are, more slowly.
-    pub(super) fn packed(host: Host, graph: Arc<Graph>, memory: Arc<Memory>) -> Result<Self> {
-        let mut room = graph.spare_bytes().saturating_add(PACKING_ROOM);
+    pub(super) fn packed(cpu_pool: CpuPool, graph: Arc<Graph>, memory: Arc<WorkingMemory>) -> Result<Self> {
+        let mut room = graph.load_headroom_bytes().saturating_add(PACKING_ROOM);
         let mut program = Program::new(graph);
         let scratch = memory.for_packing();
-        program.pack(Context::new(&host, &scratch), &mut room)?;
+        program.pack(Context::new(&cpu_pool, &scratch), &mut room)?;
         scratch.free_spares();
-        Ok(Self { host, memory, peaks: PeakCache::default(), program })
+        Ok(Self { cpu_pool, memory, peaks: PeakCache::default(), program })
     }
 
     /// Runs `nodes` (indices, ascending) on `given` and the graph's constants, and returns the `wanted` values.
@@ -79,7 +79,7 @@ impl Interpreter {
         loop {
             if !self.memory.try_reserve(needed) {
                 self.memory.release();
-                self.memory.reserve(self.host.budget().charge_or_evict(needed)?);
+                self.memory.reserve(self.cpu_pool.budget().charge_or_evict(needed)?);
             }
             let values = given.iter().map(|(id, tensor)| (*id, tensor.clone().into())).collect();
             let outputs = self.compute(nodes, values, wanted, None);
@@ -105,9 +105,9 @@ impl Interpreter {
         nodes: &[usize],
         given: HashMap<ValueId, Value>,
         wanted: &[ValueId],
-        tiles: Option<&Tiles>,
+        tiles: Option<&TilePlan>,
     ) -> Result<Vec<Tensor>> {
-        let cx = Context::new(&self.host, &self.memory);
+        let cx = Context::new(&self.cpu_pool, &self.memory);
         let mut run = |nodes: &[usize], given, wanted: &[ValueId]| self.program.run(cx, nodes, given, wanted);
         let values = match tiles {
             Some(tiles) => tiles.run(cx, given, wanted, &mut run)?,
@@ -130,12 +130,12 @@ impl Interpreter {
     }
 
     fn estimate(&mut self, nodes: &[usize], given: &[(ValueId, Tensor)], wanted: &[ValueId]) -> u64 {
-        if !self.host.budget().is_limited() {
+        if !self.cpu_pool.budget().is_limited() {
             return 0;
         }
         let key = given.iter().map(|(_, tensor)| tensor.shape()).chain([nodes]);
         let facts = given.iter().map(|(id, tensor)| (*id, Fact::of_shape(tensor.dtype(), tensor.shape())));
-        self.peaks.get(key, || Estimate::new(&self.program.graph, nodes, facts.collect(), wanted))
+        self.peaks.get(key, || MemoryEstimate::new(&self.program.graph, nodes, facts.collect(), wanted))
     }
 }
 
@@ -198,8 +198,8 @@ impl Program {
             }
             let pack =
                 |cx: Context| ops::pack(&node.op, &Call { cx, inputs: &inputs, shape: &[], packed: &kept.packed });
-            let heavy = inputs.iter().flatten().any(|input| cx.host.is_heavy(input.len()));
-            if heavy { cx.hop(pack) } else { pack(cx) }.map_err(|error| node.blame(error))?;
+            let heavy = inputs.iter().flatten().any(|input| cx.cpu_pool.is_heavy(input.len()));
+            if heavy { cx.hop(pack) } else { pack(cx) }.map_err(|error| node.add_context(error))?;
             *room = room.saturating_sub(kept.packed.bytes());
         }
         Ok(())
@@ -224,7 +224,7 @@ impl Program {
         given: HashMap<ValueId, Value>,
         wanted: &[ValueId],
     ) -> Result<Vec<Value>> {
-        cx.host.ensure_running()?;
+        cx.cpu_pool.ensure_running()?;
         let mut run = Run { graph: &self.graph, kept: &mut self.kept, values: given, reads: HashMap::new() };
         let operands = nodes.iter().flat_map(|&index| self.graph.nodes()[index].inputs.iter().flatten());
         operands.chain(wanted).for_each(|&id| *run.reads.entry(id).or_default() += 1);
@@ -237,7 +237,7 @@ impl Program {
             // The nodes that follow come along, so that a model pays for a few hops and not for one a layer.
             cx.hop(|cx| {
                 let start = Instant::now();
-                let _awake = cx.host.stay_awake();
+                let _awake = cx.cpu_pool.stay_awake();
                 run.compute(cx, step)?;
                 while start.elapsed() < TURN
                     && let Some(step) = run.next(cx, &mut nodes)?
@@ -280,7 +280,7 @@ impl<'a> Run<'a> {
     fn check(&mut self, cx: Context, index: usize) -> Result<Checked<'a>> {
         let node = &self.graph.nodes()[index];
         let inputs: Result<_> = node.inputs.iter().map(|input| input.map(|id| self.read(id)).transpose()).collect();
-        inputs.and_then(|inputs| Checked::new(cx, &node.op, inputs)).map_err(|error| node.blame(error))
+        inputs.and_then(|inputs| Checked::new(cx, &node.op, inputs)).map_err(|error| node.add_context(error))
     }
 
     /// Takes the next step off `nodes`.
@@ -318,7 +318,7 @@ impl<'a> Run<'a> {
             last.compute(cx, &self.kept[&index].packed, &earlier)
         };
         let node = &self.graph.nodes()[index];
-        let outputs = outputs.map_err(|error| node.blame(error))?;
+        let outputs = outputs.map_err(|error| node.add_context(error))?;
         self.values.extend(node.outputs.iter().copied().zip(outputs).filter(|(id, _)| self.reads.contains_key(id)));
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::Mutex;
 
-use super::budget::Budget;
+use super::budget::CpuBudget;
 use super::number::Scalar;
 use super::pool::{Pool, Spare};
 use crate::backend::{Charge, Seams, Site};
@@ -22,10 +22,10 @@ pub const CACHE_LINE: usize = 64;
 /// Runs that took less leave too little in the allocator to be worth a pass over the whole heap.
 const WORTH_TRIMMING: u64 = 4 << 20;
 
-pub struct Memory {
+pub struct WorkingMemory {
     recycles: bool,
     seams: Option<Arc<Seams>>,
-    budget: Arc<Budget>,
+    budget: Arc<CpuBudget>,
     pool: Mutex<Pool>,
     /// The pool's charge, for any thread to read.
     gauge: Arc<AtomicU64>,
@@ -35,17 +35,17 @@ pub struct Memory {
 
 /// Memory outside the pool that counts as working memory until this is dropped.
 pub struct Hold<'a> {
-    memory: &'a Memory,
+    memory: &'a WorkingMemory,
     bytes: u64,
 }
 
-impl Memory {
+impl WorkingMemory {
     /// Recycles nothing, so that a buffer becomes a tensor without a copy, and has no budget.
     pub fn plain() -> Arc<Self> {
-        Arc::new(Self::new(false, Budget::unlimited(), None))
+        Arc::new(Self::new(false, CpuBudget::unlimited(), None))
     }
 
-    pub fn recycling(budget: &Arc<Budget>, seams: Option<Arc<Seams>>) -> Arc<Self> {
+    pub fn recycling(budget: &Arc<CpuBudget>, seams: Option<Arc<Seams>>) -> Arc<Self> {
         let memory = Arc::new(Self::new(true, budget.clone(), seams));
         budget.register(&memory);
         memory
@@ -53,10 +53,10 @@ impl Memory {
 
     /// Another pool with no budget, for packing weights, which are counted as such.
     pub fn for_packing(&self) -> Arc<Self> {
-        Self::recycling(&Budget::unlimited(), self.seams.clone())
+        Self::recycling(&CpuBudget::unlimited(), self.seams.clone())
     }
 
-    fn new(recycles: bool, budget: Arc<Budget>, seams: Option<Arc<Seams>>) -> Self {
+    fn new(recycles: bool, budget: Arc<CpuBudget>, seams: Option<Arc<Seams>>) -> Self {
         let pool = Mutex::new(Pool::new(budget.empty_charge()));
         Self { recycles, seams, budget, pool, gauge: Arc::default(), peak_bytes: AtomicU64::new(0) }
     }
@@ -209,7 +209,7 @@ impl Memory {
     }
 }
 
-impl Drop for Memory {
+impl Drop for WorkingMemory {
     fn drop(&mut self) {
         self.gauge.store(0, Ordering::Relaxed);
     }
@@ -254,7 +254,7 @@ pub struct Buffer<T: Scalar> {
     values: Vec<T>,
     start: usize,
     len: usize,
-    home: Option<Arc<Memory>>,
+    home: Option<Arc<WorkingMemory>>,
 }
 
 impl<T: Scalar> Buffer<T> {
@@ -294,13 +294,13 @@ mod tests {
     use super::super::pool::MOST_SPARES;
     use super::*;
 
-    fn charged(memory: &Memory) -> usize {
+    fn charged(memory: &WorkingMemory) -> usize {
         memory.gauge().load(Ordering::Relaxed) as usize
     }
 
     #[test]
     fn a_spare_is_reused_and_then_freed_by_a_run_that_does_not_need_it() {
-        let memory = Memory::recycling(&Budget::unlimited(), None);
+        let memory = WorkingMemory::recycling(&CpuBudget::unlimited(), None);
         let address = memory.allocate::<f32>(&[4000]).unwrap().as_ptr();
         memory.end_run();
         assert_eq!(memory.allocate::<f32>(&[3000]).unwrap().as_ptr(), address);
@@ -312,7 +312,7 @@ mod tests {
 
     #[test]
     fn the_number_of_spares_is_bounded() {
-        let memory = Memory::recycling(&Budget::unlimited(), None);
+        let memory = WorkingMemory::recycling(&CpuBudget::unlimited(), None);
         drop((0..2 * MOST_SPARES).map(|_| memory.allocate::<u8>(&[5000]).unwrap()).collect::<Vec<_>>());
         memory.end_run();
         assert_eq!(charged(&memory), MOST_SPARES * (5000 + CACHE_LINE));
@@ -320,8 +320,8 @@ mod tests {
 
     #[test]
     fn a_pool_with_a_spare_of_its_own_is_refused_what_does_not_fit() {
-        let budget = Budget::new(Some(100_000), Duration::ZERO, |_| false);
-        let memory = Memory::recycling(&budget, None);
+        let budget = CpuBudget::new(Some(100_000), Duration::ZERO, |_| false);
+        let memory = WorkingMemory::recycling(&budget, None);
         drop(memory.allocate::<u8>(&[60_000]).unwrap());
         assert!(memory.allocate::<u8>(&[110_000]).is_err());
         assert_eq!(memory.end_run(), Some(110_000 + CACHE_LINE as u64));
@@ -329,8 +329,8 @@ mod tests {
 
     #[test]
     fn a_full_budget_takes_the_spares_of_other_pools_but_not_their_buffers_in_use() {
-        let budget = Budget::new(Some(100_000), Duration::ZERO, |_| false);
-        let [first, second] = [(); 2].map(|()| Memory::recycling(&budget, None));
+        let budget = CpuBudget::new(Some(100_000), Duration::ZERO, |_| false);
+        let [first, second] = [(); 2].map(|()| WorkingMemory::recycling(&budget, None));
         let in_use = first.allocate::<u8>(&[60_000]).unwrap();
         let small = second.allocate::<u8>(&[10_000]).unwrap();
         assert!(second.allocate::<u8>(&[60_000]).is_err());

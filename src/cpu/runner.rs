@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use super::budget::WeightCharge;
 use super::device::CpuDevice;
-use super::estimate::{Estimate, PeakCache};
+use super::estimate::{MemoryEstimate, PeakCache};
 use super::interpreter::Interpreter;
-use super::memory::{Memory, counted_bytes};
-use super::tiles::Tiles;
+use super::memory::{WorkingMemory, counted_bytes};
+use super::tiles::TilePlan;
 use crate::backend::{HostMemory, Lane, Live, Object, Release, Runner, RunnerStatus, Shapes, Stack, Stash};
 use crate::device::Precision;
 use crate::error::{Result, error};
@@ -23,7 +23,7 @@ const BATCH_BYTES_FOR_EACH_THREAD: u64 = 4 << 20;
 pub struct CpuRunner {
     /// `None` while the model is parked.
     interpreter: Option<Interpreter>,
-    memory: Arc<Memory>,
+    memory: Arc<WorkingMemory>,
     peaks: PeakCache,
     stash: Stash,
     runs: [Run; 2],
@@ -45,15 +45,15 @@ struct Run {
     /// The working memory that it is known to need.
     working_bytes: u64,
     /// Set if it would not fit in one piece.
-    tiles: Option<Tiles>,
+    tiles: Option<TilePlan>,
     /// It found no room, and starts again after `allocate`.
     needs_memory: bool,
 }
 
 impl CpuRunner {
     pub fn new(device: Arc<CpuDevice>, graph: Arc<Graph>, precision: Option<Precision>) -> Result<Self> {
-        let memory = Memory::recycling(device.host.budget(), Some(device.seams.clone()));
-        let interpreter = Interpreter::packed(device.host.clone(), graph.clone(), memory.clone())?;
+        let memory = WorkingMemory::recycling(device.cpu_pool.budget(), Some(device.seams.clone()));
+        let interpreter = Interpreter::packed(device.cpu_pool.clone(), graph.clone(), memory.clone())?;
         let note = (precision == Some(Precision::F16)).then(|| "f16 was asked for; the CPU computes in f32".into());
         Ok(Self {
             nodes: (0..graph.nodes().len()).collect(),
@@ -74,14 +74,14 @@ impl CpuRunner {
 
     /// The working memory that the budget leaves to this model alone.
     fn room(&self) -> u64 {
-        self.device.host.budget().bytes().saturating_sub(self.weight_bytes)
+        self.device.cpu_pool.budget().bytes().saturating_sub(self.weight_bytes)
     }
 
     fn estimate(&mut self, shapes: &Shapes) -> u64 {
-        if !self.device.host.budget().is_limited() {
+        if !self.device.cpu_pool.budget().is_limited() {
             return 0;
         }
-        self.peaks.get(shapes, || Estimate::of_graph(self.stash.skeleton(), shapes))
+        self.peaks.get(shapes, || MemoryEstimate::of_graph(self.stash.skeleton(), shapes))
     }
 
     /// Notes that the run in `lane` needs `bytes`. If they could never fit, it is tiled where that helps.
@@ -90,7 +90,7 @@ impl CpuRunner {
         let run = &mut self.runs[lane.index()];
         run.working_bytes = bytes;
         if bytes > room && run.tiles.is_none() {
-            run.tiles = Tiles::plan(self.stash.skeleton(), shapes, room);
+            run.tiles = TilePlan::plan(self.stash.skeleton(), shapes, room);
             run.working_bytes = run.tiles.as_ref().map_or(bytes, |tiles| tiles.peak_bytes);
         }
     }
@@ -123,7 +123,7 @@ impl Runner for CpuRunner {
     }
 
     fn allocate(&mut self, lane: Lane) -> Result<()> {
-        let budget = self.device.host.budget();
+        let budget = self.device.cpu_pool.budget();
         let run = &mut self.runs[lane.index()];
         let timeout = self.device.stall_limit;
         self.memory.release();
@@ -142,7 +142,7 @@ impl Runner for CpuRunner {
         if self.interpreter.is_none() {
             self.stash = Stash::whole(self.stash.graph()?);
             let graph = self.stash.skeleton().clone();
-            self.interpreter = Some(Interpreter::packed(self.device.host.clone(), graph, self.memory.clone())?);
+            self.interpreter = Some(Interpreter::packed(self.device.cpu_pool.clone(), graph, self.memory.clone())?);
         }
         Ok(())
     }
@@ -189,7 +189,7 @@ impl Runner for CpuRunner {
     }
 
     fn batch_limit(&mut self, row: &Shapes) -> usize {
-        let for_threads = BATCH_BYTES_FOR_EACH_THREAD * self.device.host.threads() as u64;
+        let for_threads = BATCH_BYTES_FOR_EACH_THREAD * self.device.cpu_pool.threads() as u64;
         let batch_bytes = BATCH_BYTES.max(for_threads).max(self.weight_bytes).min(self.room() / 2);
         let rows = batch_bytes.checked_div(self.estimate(row)).and_then(|rows| usize::try_from(rows).ok());
         rows.unwrap_or(usize::MAX).max(1)

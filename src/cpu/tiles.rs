@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::checked::Checked;
 use super::context::Context;
-use super::estimate::Estimate;
+use super::estimate::MemoryEstimate;
 use super::ops::Packed;
 use super::value::Value;
 use crate::error::{Result, error};
@@ -23,7 +23,7 @@ const STRIDE_LIMITS: [usize; 5] = [usize::MAX, 16, 8, 4, 2];
 /// Runs some nodes on the given values, and returns the wanted ones.
 pub type RunNodes<'a> = &'a mut dyn FnMut(&[usize], HashMap<ValueId, Value>, &[ValueId]) -> Result<Vec<Value>>;
 
-pub struct Tiles {
+pub struct TilePlan {
     /// The working memory that the tiled run needs at least.
     pub peak_bytes: u64,
     image: ValueId,
@@ -53,10 +53,10 @@ struct TiledResult {
     pooling: Option<Reduction>,
 }
 
-impl Tiles {
+impl TilePlan {
     /// A tiling under which a run on inputs of these shapes fits in `room` bytes, if there is one.
     pub fn plan(graph: &Graph, shapes: &[Vec<usize>], room: u64) -> Option<Self> {
-        let whole = Estimate::of_graph(graph, shapes);
+        let whole = MemoryEstimate::of_graph(graph, shapes);
         let images = graph.inputs().iter().zip(shapes).filter(|(_, shape)| shape.len() == 4);
         let image = images.map(|(port, _)| port.value).max_by_key(|&image| whole.bytes(image))?;
         STRIDE_LIMITS
@@ -97,7 +97,7 @@ impl Tiles {
     }
 
     /// Finds the layers that can be tiled, up to a stride of `stride_limit`. The size of a tile is left open.
-    fn of_layers(graph: &Graph, whole: &Estimate, image: ValueId, stride_limit: usize) -> Self {
+    fn of_layers(graph: &Graph, whole: &MemoryEstimate, image: ValueId, stride_limit: usize) -> Self {
         let mut fields = HashMap::from([(image, ReceptiveField { stride: 1, halo: 0 })]);
         let mut tiled_nodes = Vec::new();
         let mut other_nodes = Vec::new();
@@ -129,11 +129,11 @@ impl Tiles {
     }
 
     /// Halves the tiles until they fit. A tile with fewer rows than its halo would repeat too much work.
-    fn fit(mut self, graph: &Graph, whole: &Estimate, room: u64) -> Option<Self> {
+    fn fit(mut self, graph: &Graph, whole: &MemoryEstimate, room: u64) -> Option<Self> {
         let inputs = graph.inputs().iter().map(|port| Some((port.value, whole.facts.get(&port.value)?.clone())));
         let joined = self.results.iter().map(|result| Some((result.value, result.joined_fact(whole)?)));
         let wanted: Vec<_> = graph.outputs().iter().map(|port| port.value).collect();
-        let rest = Estimate::new(graph, &self.other_nodes, inputs.chain(joined).collect::<Option<_>>()?, &wanted);
+        let rest = MemoryEstimate::new(graph, &self.other_nodes, inputs.chain(joined).collect::<Option<_>>()?, &wanted);
         if self.results.is_empty() || rest.peak_bytes > room {
             return None;
         }
@@ -150,7 +150,7 @@ impl Tiles {
             }
             shape[HEIGHT] = self.rows + 2 * self.halo + self.alignment;
             let given = HashMap::from([(self.image, Fact::of_shape(image.dtype, &shape))]);
-            let tile_bytes = Estimate::new(graph, &self.tiled_nodes, given, &[]).peak_bytes;
+            let tile_bytes = MemoryEstimate::new(graph, &self.tiled_nodes, given, &[]).peak_bytes;
             // A cropped piece keeps its halo, and the estimate of a tile may be as little as half the truth.
             let piece_bytes = (joined_bytes / self.rows as u64).saturating_mul(shape[HEIGHT] as u64);
             if piece_bytes.saturating_add(tile_bytes.saturating_mul(2).max(joined_bytes)) <= room {
@@ -162,7 +162,7 @@ impl Tiles {
 }
 
 impl TiledResult {
-    fn joined_fact(&self, whole: &Estimate) -> Option<Fact> {
+    fn joined_fact(&self, whole: &MemoryEstimate) -> Option<Fact> {
         let fact = whole.facts.get(&self.value)?;
         let mut shape = fact.sizes()?;
         if self.pooling.is_some() {
@@ -181,7 +181,7 @@ impl TiledResult {
 /// The receptive field of the output of `node`, if the node can run on a tile. `fields` has those of the layers so far.
 fn receptive_field(
     graph: &Graph,
-    whole: &Estimate,
+    whole: &MemoryEstimate,
     fields: &HashMap<ValueId, ReceptiveField>,
     node: &Node,
 ) -> Option<ReceptiveField> {

@@ -27,7 +27,7 @@ impl Graph {
     }
 
     /// What the constants leave of 2¼ times the weights in the model's files. A load may take 2½ times.
-    pub fn spare_bytes(&self) -> usize {
+    pub fn load_headroom_bytes(&self) -> usize {
         let held = self.weight_bytes();
         (self.stored_bytes.unwrap_or(held) / 4).saturating_mul(9).saturating_sub(held)
     }

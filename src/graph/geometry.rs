@@ -35,16 +35,16 @@ pub fn pad_amounts(rank: usize, pads: &Tensor, axes: Option<&Tensor>) -> Result<
 }
 
 /// What a `Slice` picks from every axis of `shape`. `parameters` are its inputs after the first.
-pub fn slice_strides(shape: &[usize], parameters: &[Option<Tensor>]) -> Result<Vec<Stride>> {
+pub fn slice_ranges(shape: &[usize], parameters: &[Option<Tensor>]) -> Result<Vec<SliceRange>> {
     let parameter = |index: usize| integers(parameters.get(index).and_then(Option::as_ref));
     let (Some(starts), Some(ends)) = (parameter(0)?, parameter(1)?) else {
         bail!(InvalidInput, "a slice needs starts and ends");
     };
     let steps = parameter(3)?.unwrap_or_else(|| vec![1; starts.len()]);
     let axes = sliced_axes(shape.len(), parameter(2)?, [starts.len(), ends.len(), steps.len()])?;
-    let mut strides: Vec<_> = shape.iter().map(|&count| Stride { start: 0, count, step: 1 }).collect();
+    let mut strides: Vec<_> = shape.iter().map(|&count| SliceRange { start: 0, count, step: 1 }).collect();
     for (index, axis) in axes.into_iter().enumerate() {
-        strides[axis] = Stride::new(shape[axis], starts[index], ends[index], steps[index])?;
+        strides[axis] = SliceRange::new(shape[axis], starts[index], ends[index], steps[index])?;
     }
     Ok(strides)
 }
@@ -81,13 +81,13 @@ fn integers(tensor: Option<&Tensor>) -> Result<Option<Vec<i64>>> {
 
 /// The positions `start + i * step` for `i` in `0..count`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stride {
+pub struct SliceRange {
     pub start: usize,
     pub count: usize,
     pub step: i64,
 }
 
-impl Stride {
+impl SliceRange {
     /// What `start..end` by `step` picks from an axis of `size`, clamped as `Slice` does.
     pub fn new(size: usize, start: i64, end: i64, step: i64) -> Result<Self> {
         ensure!(step != 0, InvalidInput, "a slice's step is 0");
@@ -111,7 +111,7 @@ impl Stride {
 /// One spatial axis of a window, with its padding worked out. For a convolution or a pool, tap `t` of output `o` reads
 /// input `o * stride + t * dilation - before`. For a transposed convolution, input and output change places.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Slide {
+pub struct WindowAxis {
     pub input: usize,
     pub output: usize,
     pub kernel: usize,
@@ -121,9 +121,9 @@ pub struct Slide {
     pub after: isize,
 }
 
-impl Slide {
+impl WindowAxis {
     /// An axis of one element, along which nothing moves.
-    pub const STILL: Self = Self { input: 1, output: 1, kernel: 1, stride: 1, dilation: 1, before: 0, after: 0 };
+    pub const UNIT: Self = Self { input: 1, output: 1, kernel: 1, stride: 1, dilation: 1, before: 0, after: 0 };
 }
 
 impl Window {
@@ -133,7 +133,7 @@ impl Window {
 
     /// Spatial axis `axis` of a convolution or a pool. With `ceil`, a last window that starts inside the input counts
     /// even if it overhangs the padding.
-    pub fn slide(&self, axis: usize, input: usize, kernel: usize, ceil: bool) -> Result<Slide> {
+    pub fn slide(&self, axis: usize, input: usize, kernel: usize, ceil: bool) -> Result<WindowAxis> {
         let (size, stride, reach) = self.measure(axis, input, kernel)?;
         let same = (input.div_ceil(stride as usize) as i128 - 1) * stride + reach - size;
         let (before, after) = self.pads(axis, same.max(0))?;
@@ -146,7 +146,13 @@ impl Window {
     }
 
     /// Spatial axis `axis` of a transposed convolution.
-    pub fn slide_transposed(&self, axis: usize, input: usize, kernel: usize, output_padding: usize) -> Result<Slide> {
+    pub fn slide_transposed(
+        &self,
+        axis: usize,
+        input: usize,
+        kernel: usize,
+        output_padding: usize,
+    ) -> Result<WindowAxis> {
         let (size, stride, reach) = self.measure(axis, input, kernel)?;
         let full = (size - 1) * stride + reach + output_padding as i128;
         let (before, after) = self.pads(axis, full - size * stride)?;
@@ -183,14 +189,14 @@ impl Window {
         }
     }
 
-    fn finish(&self, axis: usize, input: usize, kernel: usize, output: i128, pads: (i128, i128)) -> Result<Slide> {
+    fn finish(&self, axis: usize, input: usize, kernel: usize, output: i128, pads: (i128, i128)) -> Result<WindowAxis> {
         let fits = [output, pads.0, pads.1].iter().all(|&size| i32::try_from(size).is_ok());
         ensure!(fits, InvalidInput, "a window's output or padding is too large");
         let stride = self.strides[axis];
         let dilation = self.dilations[axis];
         let before = pads.0 as isize;
         let after = pads.1 as isize;
-        Ok(Slide { input, output: output as usize, kernel, stride, dilation, before, after })
+        Ok(WindowAxis { input, output: output as usize, kernel, stride, dilation, before, after })
     }
 }
 
@@ -204,7 +210,7 @@ mod tests {
 
     #[test]
     fn slices_clamp_in_both_directions() {
-        let picks = |start, end, step| Stride::new(5, start, end, step).map(|s| (s.start, s.count)).unwrap();
+        let picks = |start, end, step| SliceRange::new(5, start, end, step).map(|s| (s.start, s.count)).unwrap();
         assert_eq!(picks(1, i64::MAX, 2), (1, 2));
         assert_eq!(picks(-1, i64::MIN, -1), (4, 5));
         assert_eq!(picks(9, 1, i64::MIN), (4, 1));
@@ -214,8 +220,8 @@ mod tests {
     #[test]
     fn parameters_are_spread_over_every_axis() {
         let list = |values: &[i64]| Tensor::vector(values.to_vec());
-        let strides = slice_strides(&[4, 5], &[Some(list(&[1])), Some(list(&[9])), Some(list(&[-1]))]).unwrap();
-        assert_eq!(strides, [Stride { start: 0, count: 4, step: 1 }, Stride { start: 1, count: 4, step: 1 }]);
+        let strides = slice_ranges(&[4, 5], &[Some(list(&[1])), Some(list(&[9])), Some(list(&[-1]))]).unwrap();
+        assert_eq!(strides, [SliceRange { start: 0, count: 4, step: 1 }, SliceRange { start: 1, count: 4, step: 1 }]);
         assert_eq!(pad_amounts(3, &list(&[1, 2, 3, 4]), Some(&list(&[2, 0]))).unwrap(), [(2, 4), (0, 0), (1, 3)]);
         assert_eq!(reduced_axes(3, Some(&list(&[-1, 0]))).unwrap(), [0, 2]);
         assert_eq!(reduced_axes(2, None).unwrap(), [0, 1]);

@@ -19,7 +19,7 @@ use std::collections::HashMap;
 
 pub use attributes::*;
 pub use fact::{Contents, Dim, Fact};
-pub use geometry::{Slide, Stride, pad_amounts, reduced_axes, resolve_axes, resolve_axis, slice_strides};
+pub use geometry::{SliceRange, WindowAxis, pad_amounts, reduced_axes, resolve_axes, resolve_axis, slice_ranges};
 pub use infer::infer;
 pub use op::{Op, fresh_seed};
 pub use picture::{PicturePass, PictureResize, ResizeFilter, WEIGHT_BITS};
@@ -62,7 +62,7 @@ impl Node {
     }
 
     /// Says that `error` arose in this node.
-    pub fn blame(&self, error: Error) -> Error {
+    pub fn add_context(&self, error: Error) -> Error {
         error.context(format_args!("node \"{}\" ({})", self.name, self.op.name()))
     }
 }
@@ -116,7 +116,8 @@ impl Graph {
     /// The same for a `node` that has been put together. It gets new outputs.
     pub fn add(&mut self, mut node: Node) -> Result<Vec<ValueId>> {
         let operands: Vec<_> = node.inputs.iter().map(|input| input.map(|value| &self.facts[value.0])).collect();
-        let facts = infer(&node.op, &operands, &mut self.symbols).map_err(|error| node.blame(error).blame_model())?;
+        let facts =
+            infer(&node.op, &operands, &mut self.symbols).map_err(|error| node.add_context(error).blame_model())?;
         node.outputs = facts.into_iter().map(|fact| self.add_value(fact)).collect();
         let outputs = node.outputs.clone();
         self.nodes.push(node);

@@ -132,22 +132,24 @@ impl Op {
     }
 
     /// Whether the same inputs may give another output in another run. Nothing may then keep or share that output.
-    pub fn draws_afresh(&self) -> bool {
+    pub fn is_nondeterministic(&self) -> bool {
         match self {
-            Self::If { then, otherwise } => [then, otherwise].iter().any(|it| it.any_node(&|n| n.op.draws_afresh())),
+            Self::If { then, otherwise } => {
+                [then, otherwise].iter().any(|it| it.any_node(&|n| n.op.is_nondeterministic()))
+            }
             _ => matches!(self, Self::Random { seed: None }),
         }
     }
 
     /// Whether it only picks or rearranges the elements of its inputs.
-    pub fn only_moves(&self) -> bool {
+    pub fn is_data_movement(&self) -> bool {
         use Op::*;
         matches!(self, Reshape { .. } | Squeeze | Unsqueeze | Transpose { .. } | Expand | Slice | Concat { .. })
             || matches!(self, Gather { .. } | GatherElements { .. } | GatherNd { .. })
     }
 
     /// Whether it multiplies matrices.
-    pub fn is_product(&self) -> bool {
+    pub fn is_gemm(&self) -> bool {
         use Op::*;
         matches!(self, MatMul { .. } | Conv { .. } | ConvTranspose { .. } | Attention { .. } | Recurrent(_))
     }

@@ -11,7 +11,7 @@ impl Graph {
     /// The file says nothing of the values between those nodes. If one of them could leave f16's range, or decide an
     /// integer, all stay f32: the square inside a norm is an example.
     pub fn declare_f16(&mut self, nodes: RangeFrom<usize>) {
-        let computes_floats = |node: &&Node| self.fact(node.outputs[0]).dtype.is_float() && !node.op.only_moves();
+        let computes_floats = |node: &&Node| self.fact(node.outputs[0]).dtype.is_float() && !node.op.is_data_movement();
         let arithmetic: Vec<_> = self.nodes[nodes.clone()].iter().filter(computes_floats).collect();
         if arithmetic.len() <= 1 || !arithmetic.into_iter().any(needs_f32_inside_an_operator) {
             self.nodes[nodes].iter_mut().for_each(|node| node.precision = Precision::F16);
@@ -24,8 +24,8 @@ impl Graph {
     }
 
     /// Whether the file has products in f16. Its author has then chosen which values need f32.
-    pub fn has_f16_products(&self) -> bool {
-        self.any_node(&|node| node.precision == Precision::F16 && node.op.is_product())
+    pub fn has_f16_gemms(&self) -> bool {
+        self.any_node(&|node| node.precision == Precision::F16 && node.op.is_gemm())
     }
 
     /// Whether `test` holds for a node of this graph or of a branch.

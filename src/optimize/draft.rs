@@ -80,7 +80,7 @@ impl<'a> Draft<'a> {
                 pending.extend(nodes.into_iter().rev());
                 Some(outputs)
             } else {
-                let facts = self.infer(&node).map_err(|error| node.blame(error).blame_model())?;
+                let facts = self.infer(&node).map_err(|error| node.add_context(error).blame_model())?;
                 node.outputs.iter().zip(facts).for_each(|(output, fact)| self.values[output.0].fact = fact);
                 self.place(index, &node);
                 self.fold(&node).or_else(|| Some(vec![(node.outputs.len() == 1).then(|| rewrite(self, &node))??]))

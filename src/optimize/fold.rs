@@ -48,7 +48,7 @@ impl<'a> Folder<'a> {
                     then.weights().into_iter().chain(otherwise.weights()).for_each(|weight| self.hold(weight));
                 }
             }
-            graph.spare_bytes().saturating_add(bytes + ROOM)
+            graph.load_headroom_bytes().saturating_add(bytes + ROOM)
         });
     }
 

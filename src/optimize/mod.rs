@@ -23,7 +23,7 @@ use bare_norms::BareNorms;
 use draft::Draft;
 use fold::Folder;
 use projections::Projections;
-pub use rows::{Rows, padded_axes, separate_rows};
+pub use rows::{BatchableGraph, padded_axes, prove_batchable};
 use sharing::Sharing;
 
 use crate::error::Result;

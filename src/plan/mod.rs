@@ -43,7 +43,7 @@ impl Narrowing {
     pub fn of(graph: &Graph, asked: Option<Precision>) -> Option<Self> {
         match asked {
             None => graph.has_f16_values().then_some(Self::AsDeclared),
-            Some(Precision::F16) if graph.has_f16_products() => Some(Self::Saturating),
+            Some(Precision::F16) if graph.has_f16_gemms() => Some(Self::Saturating),
             Some(Precision::F16) => Some(Self::Everywhere),
             Some(Precision::F32) => None,
         }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::error::{Result, bail};
-use crate::graph::{Binary, Cell, Pooling, Reduction, Slide, Unary};
+use crate::graph::{Binary, Cell, Pooling, Reduction, Unary, WindowAxis};
 use crate::tensor::{DType, Encoding, Layout, Tensor};
 
 /// How a device holds elements. Kernels read `BF16` and `U8`, but never write them.
@@ -154,7 +154,7 @@ pub enum Kernel {
     Product(Product),
     /// Rows `result [pixels, c]`, rows `x [n, h, w, c]`, and for a convolution rows `weights [taps, c]`,
     /// `F32` `bias [c]?`, rows `residual [pixels, c]?`.
-    Window { kind: WindowKind, window: [Slide; 2] },
+    Window { kind: WindowKind, window: [WindowAxis; 2] },
     /// Dense `result [b, lq, h, dv]`, rows `q [b, h, lq, d]`, `k [b, h, lk, d]` and `v [b, h, lk, dv]`,
     /// `mask [b, h, lq, lk]?`.
     Attention { scale: f32, zero_masked_rows: bool },
@@ -173,7 +173,7 @@ impl Kernel {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Product {
-    pub window: Option<[Slide; 2]>,
+    pub window: Option<[WindowAxis; 2]>,
     /// The window's taps go backwards from each position.
     pub reversed: bool,
     /// How many channels at the start of the first tap across, and at the end of the last, lie outside the window.

@@ -94,7 +94,7 @@ enum OnHost {
 impl<'a> Walk<'a> {
     pub fn visit_all(&mut self) -> Result<()> {
         let mut nodes = self.scope.graph.nodes().iter().enumerate();
-        nodes.try_for_each(|(index, node)| self.visit(index, node).map_err(|error| node.blame(error)))
+        nodes.try_for_each(|(index, node)| self.visit(index, node).map_err(|error| node.add_context(error)))
     }
 
     fn visit(&mut self, index: usize, node: &'a Node) -> Result<()> {
@@ -102,7 +102,7 @@ impl<'a> Walk<'a> {
             node.inputs.iter().map(|input| input.map(|value| &self.scope.values[value.0].fact)).collect();
         let facts = infer(&node.op, &inputs, &mut self.symbols)?;
         let is_known = |fact: &Option<&Fact>| fact.is_none_or(|fact| fact.constant().is_some());
-        let all_known = inputs.iter().all(is_known) && !node.op.draws_afresh();
+        let all_known = inputs.iter().all(is_known) && !node.op.is_nondeterministic();
         let parameters_known = inputs.iter().enumerate().all(|(at, fact)| !node.op.is_parameter(at) || is_known(fact));
         let shapes_known = inputs.iter().flatten().copied().chain(&facts).all(|fact| fact.sizes().is_some());
         // The choice ignores sizes, so that a new shape needs no new kernel.

@@ -7,7 +7,7 @@ use super::api::{Context, Lanes, Listing, Physical, PipelineDesc, Pipelines};
 use super::kernels::{Target, copies, empty};
 use super::program::Program;
 use crate::backend::{DeviceDesc, Limits, Seams, Shapes};
-use crate::cpu::Host;
+use crate::cpu::CpuPool;
 use crate::device::{Adapter, Precision};
 use crate::error::{Result, error};
 use crate::graph::Graph;
@@ -40,14 +40,14 @@ impl Compiler {
     }
 
     /// Every variant of every kernel that `graph` needs at `shapes`, in each precision and tier.
-    pub fn pipelines_of(&self, graph: &Graph, shapes: &Shapes, host: &Host) -> Result<HashSet<PipelineDesc>> {
+    pub fn pipelines_of(&self, graph: &Graph, shapes: &Shapes, cpu_pool: &CpuPool) -> Result<HashSet<PipelineDesc>> {
         let mut targets = vec![Target::portable(self.context.physical.traits, Storage::F32)];
         for narrowing in [None, Some(Precision::F16)].into_iter().filter_map(|asked| Narrowing::of(graph, asked)) {
             targets.extend(self.f16_targets.iter().map(|&target| Target { narrowing, ..target }));
         }
         let mut wanted = HashSet::from([empty()]);
         for target in &targets {
-            let plan = plan(graph, shapes, target.capabilities(0), &|op, inputs| host.evaluate(op, inputs))?;
+            let plan = plan(graph, shapes, target.capabilities(0), &|op, inputs| cpu_pool.evaluate(op, inputs))?;
             let launches = Program::new(plan, target)?.launches.into_iter().flatten();
             wanted.extend(launches.flat_map(|launch| launch.variants));
             wanted.extend(copies(target));

@@ -7,7 +7,7 @@ use bytemuck::Pod;
 use half::f16;
 
 use crate::backend::Stack;
-use crate::cpu::Host;
+use crate::cpu::CpuPool;
 use crate::error::{Result, error};
 use crate::plan::{Storage, View, write_tensor};
 use crate::tensor::{DType, Tensor, widen};
@@ -19,18 +19,19 @@ const SHARE: usize = 256 << 10;
 const READ_SHARE: usize = 64 << 10;
 
 /// Has `write` fill each share of `bytes`, given its offset.
-pub fn fill(bytes: &mut [u8], host: &Host, write: impl Fn(usize, &mut [u8]) -> Result<()> + Sync) -> Result<()> {
+pub fn fill(bytes: &mut [u8], cpu_pool: &CpuPool, write: impl Fn(usize, &mut [u8]) -> Result<()> + Sync) -> Result<()> {
     if bytes.len() < SHARED_COPY {
         return write(0, bytes);
     }
-    host.for_each(bytes.chunks_mut(SHARE).zip((0..).step_by(SHARE)).collect(), |(share, offset)| write(offset, share))
+    cpu_pool
+        .for_each(bytes.chunks_mut(SHARE).zip((0..).step_by(SHARE)).collect(), |(share, offset)| write(offset, share))
 }
 
 /// Writes the pieces one after the other. Says whether a value saturated on its way to f16.
-pub fn write_stack(stack: &Stack, storage: Storage, bytes: &mut [u8], host: &Host) -> Result<bool> {
+pub fn write_stack(stack: &Stack, storage: Storage, bytes: &mut [u8], cpu_pool: &CpuPool) -> Result<bool> {
     let saturated = AtomicBool::new(false);
     let pieces = stack.pieces().iter().map(|piece| piece.reshape([piece.len()])).collect::<Result<Vec<_>>>()?;
-    fill(bytes, host, |offset, mut share| {
+    fill(bytes, cpu_pool, |offset, mut share| {
         let mut skipped = offset / storage.size();
         for piece in &pieces {
             let first = skipped.min(piece.len());
@@ -48,27 +49,27 @@ pub fn write_stack(stack: &Stack, storage: Storage, bytes: &mut [u8], host: &Hos
 }
 
 /// Wakes the workers that [`read_tensor`] will need for `view`.
-pub fn expect_tensor(view: &View, host: &Host) {
+pub fn expect_tensor(view: &View, cpu_pool: &CpuPool) {
     let bytes = view.layout.len() * view.storage.size();
     if bytes >= SHARED_COPY {
-        host.rouse(bytes / READ_SHARE);
+        cpu_pool.prewake(bytes / READ_SHARE);
     }
 }
 
 /// Reads the `bytes` of a dense view that a kernel wrote.
-pub fn read_tensor(dtype: DType, view: &View, bytes: &[u8], host: &Host) -> Result<Tensor> {
+pub fn read_tensor(dtype: DType, view: &View, bytes: &[u8], cpu_pool: &CpuPool) -> Result<Tensor> {
     fn same<T: Copy>(from: &[T], to: &mut [T]) {
         to.copy_from_slice(from);
     }
     let shape = view.shape();
     let integers = || bytemuck::cast_slice::<u8, i32>(bytes).iter();
     match dtype {
-        DType::F32 if view.storage == Storage::F16 => Tensor::new(shape, convert(bytes, host, widen)?),
-        DType::F32 => Tensor::new(shape, convert(bytes, host, same::<f32>)?),
-        DType::F16 => Tensor::new(shape, convert(bytes, host, same::<f16>)?),
-        DType::I32 => Tensor::new(shape, convert(bytes, host, same::<i32>)?),
-        DType::I64 => Tensor::new(shape, convert(bytes, host, same::<i64>)?),
-        DType::F64 => Tensor::new(shape, convert(bytes, host, same::<f64>)?),
+        DType::F32 if view.storage == Storage::F16 => Tensor::new(shape, convert(bytes, cpu_pool, widen)?),
+        DType::F32 => Tensor::new(shape, convert(bytes, cpu_pool, same::<f32>)?),
+        DType::F16 => Tensor::new(shape, convert(bytes, cpu_pool, same::<f16>)?),
+        DType::I32 => Tensor::new(shape, convert(bytes, cpu_pool, same::<i32>)?),
+        DType::I64 => Tensor::new(shape, convert(bytes, cpu_pool, same::<i64>)?),
+        DType::F64 => Tensor::new(shape, convert(bytes, cpu_pool, same::<f64>)?),
         DType::I8 => Tensor::new(shape, integers().map(|&value| value as i8).collect()),
         DType::U8 => Tensor::new(shape, integers().map(|&value| value as u8).collect()),
         DType::Bool => Tensor::new(shape, integers().map(|&value| value != 0).collect()),
@@ -76,7 +77,7 @@ pub fn read_tensor(dtype: DType, view: &View, bytes: &[u8], host: &Host) -> Resu
 }
 
 /// Goes a block at a time, so that the new memory is written once, and by whoever first touches it.
-fn convert<T: Pod + Sync, U: Pod + Send>(bytes: &[u8], host: &Host, step: fn(&[T], &mut [U])) -> Result<Vec<U>> {
+fn convert<T: Pod + Sync, U: Pod + Send>(bytes: &[u8], cpu_pool: &CpuPool, step: fn(&[T], &mut [U])) -> Result<Vec<U>> {
     const BLOCK: usize = 512;
     let (blocks, rest) = bytemuck::cast_slice::<u8, T>(bytes).as_chunks::<BLOCK>();
     let no_room = |_| error!(OutOfMemory, "the host has no room for an output of {} bytes", bytes.len());
@@ -90,7 +91,7 @@ fn convert<T: Pod + Sync, U: Pod + Send>(bytes: &[u8], host: &Host, step: fn(&[T
     if bytes.len() < SHARED_COPY {
         all.extend(blocks.iter().map(|block| converted(block)));
     } else {
-        host.extend(&mut all, blocks.len(), READ_SHARE / size_of::<[T; BLOCK]>(), |at| converted(&blocks[at]))?;
+        cpu_pool.extend(&mut all, blocks.len(), READ_SHARE / size_of::<[T; BLOCK]>(), |at| converted(&blocks[at]))?;
     }
     let mut all = all.into_flattened();
     all.extend_from_slice(&converted(rest)[..rest.len()]);
@@ -104,7 +105,7 @@ mod tests {
 
     #[test]
     fn pieces_come_back_in_order_whether_or_not_the_copy_is_shared() {
-        let host = Host::new(Some(3));
+        let cpu_pool = CpuPool::new(Some(3));
         for row in [0, 7, 100_003] {
             let values = |rows: std::ops::Range<usize>| {
                 let values = (rows.start * row..rows.end * row).map(|at| (at % 2039) as f32);
@@ -115,9 +116,9 @@ mod tests {
             for storage in [Storage::F16, Storage::F32] {
                 let mut words = vec![0_u32; 7 * row];
                 let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..7 * row * storage.size()];
-                write_stack(&stack, storage, bytes, &host).unwrap();
+                write_stack(&stack, storage, bytes, &cpu_pool).unwrap();
                 let view = View { buffer: 0, storage, layout: Layout::dense(&[7, row]) };
-                assert!(read_tensor(DType::F32, &view, bytes, &host).unwrap() == values(0..7));
+                assert!(read_tensor(DType::F32, &view, bytes, &cpu_pool).unwrap() == values(0..7));
             }
         }
     }

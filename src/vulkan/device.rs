@@ -8,7 +8,7 @@ use super::kernels::Target;
 use super::runner::VulkanRunner;
 use super::self_check::self_check;
 use crate::backend::{Custodian, Device, DeviceDesc, DeviceStatus, Pulse, Runner, Spill};
-use crate::cpu::Host;
+use crate::cpu::CpuPool;
 use crate::device::{Adapter, Precision, Tier};
 use crate::error::{ErrorKind, Result, bail, error};
 use crate::graph::Graph;
@@ -19,7 +19,7 @@ pub struct Shared {
     pub pipelines: Pipelines,
     pub staging: Staging,
     pub context: Arc<Context>,
-    pub host: Host,
+    pub cpu_pool: CpuPool,
     pub spill: Arc<Spill>,
 }
 
@@ -33,7 +33,7 @@ struct VulkanDevice {
 }
 
 /// Opens a new logical device on `adapter`, and checks each kind of kernel that it will use.
-pub fn open(adapter: &Adapter, desc: &DeviceDesc, host: Host) -> Result<Arc<dyn Device>> {
+pub fn open(adapter: &Adapter, desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<Arc<dyn Device>> {
     let name = &adapter.name;
     let physical =
         Physical::all()?.into_iter().find(|it| it.adapter.index == adapter.index && it.adapter.uuid == adapter.uuid);
@@ -52,7 +52,7 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, host: Host) -> Result<Arc<dyn 
     let staging = Staging::new(&context)?;
     let own_bytes = context.usage.allocated.load(Ordering::Relaxed);
     let spill = desc.spill.clone();
-    let shared = Arc::new(Shared { pipelines, staging, context, host, spill });
+    let shared = Arc::new(Shared { pipelines, staging, context, cpu_pool, spill });
     let traits = shared.context.physical.traits;
     let mut halves = Target::portable(traits, Storage::F16);
     if tier == Tier::Matrix {

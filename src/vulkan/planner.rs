@@ -125,7 +125,7 @@ impl Planner {
             ensure!(!tensor.is_hollow(), Internal, "a constant is hollow");
             Ok(())
         };
-        let precomputer = Precomputer::new(&self.shared.host, self.shared.context.budget.bytes);
+        let precomputer = Precomputer::new(&self.shared.cpu_pool, self.shared.context.budget.bytes);
         let evaluate = |op: &Op, inputs: &[Option<Tensor>]| {
             inputs.iter().flatten().try_for_each(whole)?;
             precomputer.evaluate(op, inputs)
@@ -152,7 +152,7 @@ impl Planner {
         let missing: Vec<_> = wanted.filter(|&weight| !weights.is_packed(weight) && seen.insert(weight)).collect();
         let mut read = missing.iter().map(|weight| weight.source).chain(self.kept.iter().copied());
         let restores = read.any(|value| graph.constant(value).is_some_and(Tensor::is_hollow));
-        let has_room = graph.spare_bytes() > 0;
+        let has_room = graph.load_headroom_bytes() > 0;
         drop(graph);
 
         let launches = programs.iter().flat_map(|program| program.launches.iter().flatten());
@@ -170,7 +170,7 @@ impl Planner {
             let packing = Packing {
                 limit: self.target.capabilities(0).buffer_bytes,
                 custodian,
-                packers: &|jobs| self.shared.host.for_each(jobs, |job| job()),
+                packers: &|jobs| self.shared.cpu_pool.for_each(jobs, |job| job()),
                 spill: Some(&self.shared.spill),
             };
             let packed = self.stash.pack(&missing, |it| self.keeps_all || self.kept.contains(&it), &packing);

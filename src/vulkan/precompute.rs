@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use crate::cpu::Host;
+use crate::cpu::CpuPool;
 use crate::error::{Result, ensure};
 use crate::graph::{Fact, Op, Symbols, infer};
 use crate::tensor::Tensor;
@@ -12,15 +12,15 @@ pub const PRECOMPUTED_BYTES: u64 = 64 << 20;
 
 /// Evaluates the nodes of one plan, all of whose results are alive until the plan is finished.
 pub struct Precomputer<'a> {
-    host: &'a Host,
+    cpu_pool: &'a CpuPool,
     limit: u64,
     spent: Cell<u64>,
 }
 
 impl<'a> Precomputer<'a> {
     /// The results are held on the host and copied to the device, so the smaller of their budgets is the limit.
-    pub fn new(host: &'a Host, device_budget: u64) -> Self {
-        Self { host, limit: device_budget.min(host.budget_bytes()).max(PRECOMPUTED_BYTES), spent: Cell::new(0) }
+    pub fn new(cpu_pool: &'a CpuPool, device_budget: u64) -> Self {
+        Self { cpu_pool, limit: device_budget.min(cpu_pool.budget_bytes()).max(PRECOMPUTED_BYTES), spent: Cell::new(0) }
     }
 
     pub fn evaluate(&self, op: &Op, inputs: &[Option<Tensor>]) -> Result<Vec<Tensor>> {
@@ -31,6 +31,6 @@ impl<'a> Precomputer<'a> {
         let limit = self.limit;
         ensure!(spent <= limit, OutOfMemory, "its plan needs {spent} bytes on the host; the budget allows {limit}");
         self.spent.set(spent);
-        self.host.evaluate(op, inputs)
+        self.cpu_pool.evaluate(op, inputs)
     }
 }

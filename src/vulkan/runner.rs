@@ -166,11 +166,15 @@ impl VulkanRunner {
     fn finish_stage(&mut self, lane: Lane, program: &Program) -> Result<()> {
         let run = &mut self.runs[lane.index()];
         let Some(stage) = program.plan.stages.get(run.stage) else { return Ok(()) };
-        Window { slot: &mut self.slot, lane, plan: &program.plan }.read(stage, &mut run.values, &self.shared.host)?;
+        Window { slot: &mut self.slot, lane, plan: &program.plan }.read(
+            stage,
+            &mut run.values,
+            &self.shared.cpu_pool,
+        )?;
         if !stage.host_nodes.is_empty() {
             let graph = self.planner.stash.skeleton();
             self.interpreter.take_if(|(own, _)| !Arc::ptr_eq(own, graph));
-            let made = || (graph.clone(), Interpreter::new(self.shared.host.clone(), graph.clone()));
+            let made = || (graph.clone(), Interpreter::new(self.shared.cpu_pool.clone(), graph.clone()));
             let (_, interpreter) = self.interpreter.get_or_insert_with(made);
             let given = stage.host_inputs.iter().map(|&value| Ok((value, run.values.get(value)?)));
             let results = interpreter.run(&stage.host_nodes, given.collect::<Result<_>>()?, &stage.host_outputs)?;
@@ -229,7 +233,7 @@ impl Runner for VulkanRunner {
         }
         saturation::clear(&mut self.slot, lane)?;
         let mut window = Window { slot: &mut self.slot, lane, plan: &program.plan };
-        run.values = window.begin(self.planner.stash.skeleton(), inputs, &self.shared.host)?;
+        run.values = window.begin(self.planner.stash.skeleton(), inputs, &self.shared.cpu_pool)?;
         run.stage = 0;
         run.submitted = (0, 0);
         Ok(())
@@ -255,7 +259,7 @@ impl Runner for VulkanRunner {
             return self.stream.land().map(|()| false);
         }
         self.stream.land_with_notice(|| {
-            run.largest_download().into_iter().for_each(|it| expect_tensor(it, &self.shared.host))
+            run.largest_download().into_iter().for_each(|it| expect_tensor(it, &self.shared.cpu_pool))
         })?;
         let program = run.program()?;
         let next = run.stage + 1;

@@ -6,7 +6,7 @@ use super::copying::{read_tensor, write_stack};
 use super::kernels::describe_fault;
 use super::slot::Slot;
 use crate::backend::{Lane, Stack};
-use crate::cpu::Host;
+use crate::cpu::CpuPool;
 use crate::error::{Result, error};
 use crate::graph::{Graph, ValueId, fresh_seed};
 use crate::plan::{Plan, Stage, write_tensor};
@@ -38,7 +38,7 @@ impl Values {
 
 impl Window<'_> {
     /// Writes all that the first stage reads, and returns what the host needs later.
-    pub fn begin(&mut self, graph: &Graph, inputs: Vec<Stack>, host: &Host) -> Result<Values> {
+    pub fn begin(&mut self, graph: &Graph, inputs: Vec<Stack>, cpu_pool: &CpuPool) -> Result<Values> {
         let Self { slot, lane, plan } = self;
         for (tensor, view) in &plan.literals {
             write_tensor(tensor, view.storage, slot.mapped(*lane, plan, view)?)?;
@@ -52,7 +52,7 @@ impl Window<'_> {
                 plan.stages.iter().take(1).flat_map(|stage| &stage.uploads).filter(|it| it.value == port.value)
             {
                 let bytes = slot.mapped(*lane, plan, &upload.view)?;
-                values.saturated |= write_stack(&input, upload.view.storage, bytes, host)?;
+                values.saturated |= write_stack(&input, upload.view.storage, bytes, cpu_pool)?;
             }
             let is_output = graph.outputs().iter().any(|output| output.value == port.value);
             if is_output || plan.stages.iter().any(|stage| stage.host_inputs.contains(&port.value)) {
@@ -73,7 +73,7 @@ impl Window<'_> {
     }
 
     /// Reads what the kernels of `stage` wrote for the host.
-    pub fn read(&mut self, stage: &Stage, values: &mut Values, host: &Host) -> Result<()> {
+    pub fn read(&mut self, stage: &Stage, values: &mut Values, cpu_pool: &CpuPool) -> Result<()> {
         let Self { slot, lane, plan } = self;
         for (step, faults) in stage.steps.iter().filter_map(|step| Some((step, step.faults.as_ref()?))) {
             match bytemuck::pod_read_unaligned(slot.mapped(*lane, plan, faults)?) {
@@ -82,7 +82,8 @@ impl Window<'_> {
             }
         }
         for download in &stage.downloads {
-            let tensor = read_tensor(download.dtype, &download.view, slot.mapped(*lane, plan, &download.view)?, host)?;
+            let tensor =
+                read_tensor(download.dtype, &download.view, slot.mapped(*lane, plan, &download.view)?, cpu_pool)?;
             values.tensors.insert(download.value, tensor);
         }
         Ok(())

@@ -59,13 +59,14 @@ impl Weights {
 
     pub fn upload(
         &mut self,
-        Shared { staging, host, .. }: &Shared,
+        Shared { staging, cpu_pool, .. }: &Shared,
         stream: &mut Stream,
         bales: &[Arc<Bale>],
     ) -> Result<()> {
         for (buffer, bale) in self.buffers.iter().zip(bales).skip(self.uploaded) {
-            staging
-                .upload(stream, buffer, |offset, bytes| fill(bytes, host, |at, share| bale.read(offset + at, share)))?;
+            staging.upload(stream, buffer, |offset, bytes| {
+                fill(bytes, cpu_pool, |at, share| bale.read(offset + at, share))
+            })?;
             self.uploaded += 1;
         }
         Ok(())

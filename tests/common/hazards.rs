@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use vkserve::testing::cpu::Host;
+use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::graph::Graph;
 use vkserve::testing::plan::{Buffer, Capabilities, Narrowing, Plan, Storage, View, plan};
 
 /// A plan for each way that a device may hold its operands.
 pub fn plans(graph: &Graph, shapes: &[Vec<usize>]) -> Vec<Plan> {
-    let host = Host::new(Some(1));
+    let cpu_pool = CpuPool::new(Some(1));
     let make = |(storage, chunk, blocks)| {
         let capabilities = Capabilities {
             storage,
@@ -21,7 +21,7 @@ pub fn plans(graph: &Graph, shapes: &[Vec<usize>]) -> Vec<Plan> {
             buffer_bytes: 1 << 31,
             guard_bytes: 0,
         };
-        plan(graph, shapes, capabilities, &|op, inputs| host.evaluate(op, inputs)).unwrap()
+        plan(graph, shapes, capabilities, &|op, inputs| cpu_pool.evaluate(op, inputs)).unwrap()
     };
     [(Storage::F32, 4, false), (Storage::F16, 4, false), (Storage::F16, 8, true)].map(make).into()
 }

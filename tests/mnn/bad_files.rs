@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use vkserve::ErrorKind::{self, InvalidModel, Unsupported};
 use vkserve::ModelSpec;
-use vkserve::testing::cpu::Host;
+use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::format::limits::{MAX_NODES, MAX_RANK};
 use vkserve::testing::format::read_bytes;
 
@@ -17,8 +17,8 @@ fn refused(bytes: Vec<u8>, kind: ErrorKind, words: &str) {
 }
 
 fn import(bytes: Vec<u8>) -> vkserve::Result<()> {
-    let host = Host::new(Some(1));
-    read_bytes(bytes.into(), &|op, inputs| host.evaluate(op, inputs)).map(drop)
+    let cpu_pool = CpuPool::new(Some(1));
+    read_bytes(bytes.into(), &|op, inputs| cpu_pool.evaluate(op, inputs)).map(drop)
 }
 
 fn constant(output: i32, shape: &[i32], values: Field) -> Field {

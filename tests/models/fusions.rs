@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use vkserve::DType;
-use vkserve::testing::cpu::Host;
+use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::format::read_path;
 use vkserve::testing::graph::Graph;
 use vkserve::testing::optimize::optimize;
@@ -21,8 +21,8 @@ pub enum Family {
 
 impl Family {
     pub fn check(&self, fixture: &Fixture) {
-        let host = Host::new(Some(1));
-        let evaluate = |op: &_, inputs: &[_]| host.evaluate(op, inputs);
+        let cpu_pool = CpuPool::new(Some(1));
+        let evaluate = |op: &_, inputs: &[_]| cpu_pool.evaluate(op, inputs);
         let graph = optimize(read_path(&fixture.model(), &evaluate).unwrap(), &evaluate).unwrap();
         let found = float_operators(&graph);
         eprintln!("{} nodes; on floats: {found:?}", graph.nodes().len());

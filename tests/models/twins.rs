@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use vkserve::testing::cpu::Host;
+use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::format::read_path;
 use vkserve::testing::graph::{Graph, Op};
-use vkserve::testing::optimize::{optimize, separate_rows};
+use vkserve::testing::optimize::{optimize, prove_batchable};
 use vkserve::{DType, Tensor};
 
 use crate::common::hazards;
@@ -43,8 +43,8 @@ pub fn assert_costs_the_same(model: &Path, twin: &Path, case: &Case) {
 }
 
 fn evaluate(op: &Op, inputs: &[Option<Tensor>]) -> vkserve::Result<Vec<Tensor>> {
-    static HOST: LazyLock<Host> = LazyLock::new(|| Host::new(Some(1)));
-    HOST.evaluate(op, inputs)
+    static CPU_POOL: LazyLock<CpuPool> = LazyLock::new(|| CpuPool::new(Some(1)));
+    CPU_POOL.evaluate(op, inputs)
 }
 
 pub fn optimised(path: &Path) -> Graph {
@@ -61,7 +61,7 @@ fn cost(path: &Path, case: &Case) -> Cost {
     Cost {
         operators: computing(&graph),
         dispatches: dispatches.collect(),
-        batching: separate_rows(&graph, false, &evaluate).map(drop),
+        batching: prove_batchable(&graph, false, &evaluate).map(drop),
     }
 }
 

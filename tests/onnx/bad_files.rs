@@ -4,7 +4,7 @@ use std::fs;
 
 use prost::Message;
 use vkserve::ErrorKind::{self, InvalidInput, InvalidModel, NotFound, Unsupported};
-use vkserve::testing::cpu::Host;
+use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::format::read_bytes;
 use vkserve::{ModelSpec, Tensor};
 
@@ -34,8 +34,8 @@ fn good_model() -> Vec<u8> {
 }
 
 /// Imports on this thread, where a panic fails the test and is not turned into an error.
-fn import(host: &Host, bytes: &[u8]) -> Result<(), ErrorKind> {
-    let graph = read_bytes(bytes.to_vec().into(), &|op, inputs| host.evaluate(op, inputs));
+fn import(cpu_pool: &CpuPool, bytes: &[u8]) -> Result<(), ErrorKind> {
+    let graph = read_bytes(bytes.to_vec().into(), &|op, inputs| cpu_pool.evaluate(op, inputs));
     let result = graph.map(drop).map_err(|error| error.kind());
     assert!(matches!(result, Ok(()) | Err(InvalidModel | Unsupported)), "{result:?} from {bytes:?}");
     result
@@ -83,12 +83,12 @@ fn a_model_cut_at_any_length_is_called_truncated() {
 #[test]
 fn no_flipped_bit_causes_a_panic() {
     let whole = good_model();
-    let host = Host::new(Some(1));
-    assert_eq!(import(&host, &whole), Ok(()));
+    let cpu_pool = CpuPool::new(Some(1));
+    assert_eq!(import(&cpu_pool, &whole), Ok(()));
     let flips = (0..whole.len() * 8).map(|bit| {
         let mut bytes = whole.clone();
         bytes[bit / 8] ^= 1 << (bit % 8);
-        import(&host, &bytes)
+        import(&cpu_pool, &bytes)
     });
     assert!(flips.filter(Result::is_err).count() > whole.len());
 }
@@ -97,7 +97,9 @@ fn no_flipped_bit_causes_a_panic() {
 #[test]
 fn no_spoilt_conformance_case_causes_a_panic() {
     const EXTREMES: [i64; 10] = [0, 1, -1, 2, -3, 7, 1 << 20, i32::MAX as i64, i64::MAX, i64::MIN];
-    let (Some(cases), host, mut random) = (suite(), Host::new(Some(1)), fastrand::Rng::with_seed(3)) else { return };
+    let (Some(cases), cpu_pool, mut random) = (suite(), CpuPool::new(Some(1)), fastrand::Rng::with_seed(3)) else {
+        return;
+    };
     let models = cases.iter().map(|case| ModelProto::decode(case.bytes().as_slice()).unwrap());
     let declared = |info: &ValueInfoProto| info.r#type.clone()?.tensor_type;
     let mut refused = 0;
@@ -135,7 +137,7 @@ fn no_spoilt_conformance_case_causes_a_panic() {
                     initializer.push(TensorProto { name, dims, data_type: I64, int64_data, ..Default::default() });
                 }
             }
-            refused += usize::from(import(&host, &model.encode_to_vec()).is_err());
+            refused += usize::from(import(&cpu_pool, &model.encode_to_vec()).is_err());
         }
     }
     assert!(refused > cases.len());

@@ -3,7 +3,7 @@
 use std::slice;
 
 use prost::Message;
-use vkserve::testing::cpu::Host;
+use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::format::read_bytes;
 use vkserve::testing::optimize::optimize;
 use vkserve::{Engine, Precision, Tensor, f16};
@@ -66,8 +66,8 @@ fn run_on(engine: &Engine, code: i32, precision: Precision) -> (Vec<f32>, u64) {
 
 #[test]
 fn weights_that_are_only_rearranged_keep_their_size_through_the_optimiser() {
-    let host = Host::new(Some(1));
-    let evaluate = |op: &_, inputs: &_| host.evaluate(op, inputs);
+    let cpu_pool = CpuPool::new(Some(1));
+    let evaluate = |op: &_, inputs: &_| cpu_pool.evaluate(op, inputs);
     let bytes = |code| {
         let graph = read_bytes(network(code).encode_to_vec().into(), &evaluate).unwrap();
         optimize(graph, &evaluate).unwrap().weight_bytes()

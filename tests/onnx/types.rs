@@ -4,15 +4,15 @@ use std::slice;
 
 use prost::Message;
 use vkserve::ErrorKind::InvalidModel;
-use vkserve::testing::cpu::Host;
+use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::format::read_bytes;
 use vkserve::{Tensor, f16};
 
 use crate::build::*;
 
 fn prefers_f16(model: &ModelProto) -> bool {
-    let host = Host::new(Some(1));
-    read_bytes(model.encode_to_vec().into(), &|op, inputs| host.evaluate(op, inputs)).unwrap().has_f16_values()
+    let cpu_pool = CpuPool::new(Some(1));
+    read_bytes(model.encode_to_vec().into(), &|op, inputs| cpu_pool.evaluate(op, inputs)).unwrap().has_f16_values()
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use vkserve::testing::backend::{Fault, Lane, Limits, Object, Runner, Seams, Site};
-use vkserve::testing::cpu::{self, Host, Interpreter};
+use vkserve::testing::cpu::{self, CpuPool, Interpreter};
 use vkserve::testing::graph::{Graph, Op, Unary, ValueId};
 use vkserve::{DType, ErrorKind, Precision, Result, Tensor};
 
@@ -16,7 +16,7 @@ fn build(case: fn(&mut Builder) -> ValueId) -> (Arc<Graph>, Vec<Vec<Tensor>>) {
 }
 
 fn load(graph: &Arc<Graph>, seams: &Arc<Seams>, precision: Precision) -> Result<Box<dyn Runner>> {
-    cpu::open(&describe(None, seams.clone()), Host::new(Some(2)))?.load(graph.clone(), precision)
+    cpu::open(&describe(None, seams.clone()), CpuPool::new(Some(2)))?.load(graph.clone(), precision)
 }
 
 fn two_layers(g: &mut Builder) -> ValueId {
@@ -49,7 +49,7 @@ fn any_allocation_may_fail_and_the_next_run_is_right() {
 #[test]
 fn a_tensor_over_the_limit_is_refused_before_it_is_allocated() {
     let inputs = [Tensor::scalar(1.0_f32), Tensor::vector(vec![1_i64 << 20, 1 << 20])].map(Some);
-    let error = Host::new(None).evaluate(&Op::Expand, &inputs).unwrap_err();
+    let error = CpuPool::new(None).evaluate(&Op::Expand, &inputs).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory);
     assert_eq!(error.to_string(), "a tensor of f32[1048576,1048576] is over the CPU's limit of 4294967296 bytes");
 }
@@ -103,7 +103,7 @@ fn an_interpreter_runs_a_graph_in_parts() {
     let middle = graph.nodes()[0].outputs[0];
     let output = graph.outputs()[0].value;
     let given = vec![(input, rounds[0][0].clone())];
-    let mut interpreter = Interpreter::new(Host::new(Some(2)), graph.clone());
+    let mut interpreter = Interpreter::new(CpuPool::new(Some(2)), graph.clone());
     let whole = interpreter.run(&[0, 1], given.clone(), &[middle, output, middle]).unwrap();
     assert_eq!(interpreter.run(&[0], given, &[middle]).unwrap(), whole[2..]);
     assert_eq!(interpreter.run(&[1], vec![(middle, whole[0].clone())], &[output]).unwrap(), whole[1..2]);
@@ -113,7 +113,7 @@ fn an_interpreter_runs_a_graph_in_parts() {
 #[test]
 fn an_index_out_of_range_is_named() {
     let inputs = [Tensor::vector(vec![1_u8, 2, 3]), Tensor::vector(vec![0_i64, i64::MIN])].map(Some);
-    let error = Host::new(None).evaluate(&Op::Gather { axis: 0 }, &inputs).unwrap_err();
+    let error = CpuPool::new(None).evaluate(&Op::Gather { axis: 0 }, &inputs).unwrap_err();
     assert_eq!(error.to_string(), format!("index {} is out of range for an axis of 3", i64::MIN));
 }
 
@@ -121,6 +121,6 @@ fn an_index_out_of_range_is_named() {
 fn a_view_of_a_whole_tensor_shares_its_elements() {
     let x = Tensor::from_bytes(DType::U8, [2, 3], &[0; 6]).unwrap();
     let inputs = [x.clone(), Tensor::vector(vec![-1_i64])].map(Some);
-    let flat = Host::new(None).evaluate(&Op::Reshape { allow_zero: false }, &inputs).unwrap();
+    let flat = CpuPool::new(None).evaluate(&Op::Reshape { allow_zero: false }, &inputs).unwrap();
     assert_eq!(flat[0].as_bytes().as_ptr(), x.as_bytes().as_ptr());
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use vkserve::testing::backend::{Fault, Lane, Limits, Seams, Site};
-use vkserve::testing::cpu::Host;
+use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::graph::{Cell, Direction, Graph, Op, Recurrence, Unary, ValueId};
 use vkserve::testing::optimize::optimize;
 use vkserve::{DType, ErrorKind, Precision, Tensor, f16};
@@ -70,8 +70,8 @@ fn the_weights_of_branches_are_kept_on_the_device() {
         let op = Op::If { then: product(g, [16, 8]), otherwise: product(g, [16, 8]) };
         g.op(op, &inputs)
     });
-    let host = Host::new(Some(1));
-    let graph = optimize(Graph::clone(&graph), &|op, inputs| host.evaluate(op, inputs)).unwrap();
+    let cpu_pool = CpuPool::new(Some(1));
+    let graph = optimize(Graph::clone(&graph), &|op, inputs| cpu_pool.evaluate(op, inputs)).unwrap();
     for plan in hazards::plans(&graph, &[vec![], vec![3, 16]]) {
         assert_eq!((plan.weights().count(), plan.literals.len(), plan.fallbacks.len()), (2, 0, 0));
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::{Mutex, MutexGuard};
 use vkserve::testing::backend::{Device, DeviceDesc, Limits, Runner, Seams};
-use vkserve::testing::cpu::{self, Host};
+use vkserve::testing::cpu::{self, CpuPool};
 use vkserve::testing::graph::Graph;
 use vkserve::testing::vulkan;
 use vkserve::{AdapterKind, DType, ErrorKind, Precision, Tensor, Tier};
@@ -63,14 +63,15 @@ impl Target {
     /// `None`, with a skip noted, if this machine has no such device.
     pub fn open(self, seams: Arc<Seams>) -> Option<Arc<dyn Device>> {
         let desc = describe(self.tier(), seams);
-        let host = if self == Self::CpuWorkers { Host::with_threshold(Some(3), 0) } else { Host::new(Some(1)) };
-        let Some(tier) = self.tier() else { return Some(cpu::open(&desc, host).unwrap()) };
+        let cpu_pool =
+            if self == Self::CpuWorkers { CpuPool::with_threshold(Some(3), 0) } else { CpuPool::new(Some(1)) };
+        let Some(tier) = self.tier() else { return Some(cpu::open(&desc, cpu_pool).unwrap()) };
         let adapter = common::adapter()?;
         if adapter.tier.as_ref().is_ok_and(|&best| best < tier) {
             common::skip(&format!("{} has no {tier} tier", adapter.name));
             return None;
         }
-        Some(vulkan::open(&adapter, &desc, host).unwrap())
+        Some(vulkan::open(&adapter, &desc, cpu_pool).unwrap())
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use vkserve::testing::backend::{Device, DeviceDesc, Limits, Seams};
-use vkserve::testing::cpu::{self, Host};
+use vkserve::testing::cpu::{self, CpuPool};
 use vkserve::testing::graph::{
     Cell, Coordinates, Direction, Filter, Graph, Op, PadMode, Pooling, Recurrence, Reduction, Resampling, Unary,
     ValueId,
@@ -129,12 +129,15 @@ fn describe() -> DeviceDesc {
 
 #[test]
 fn random_graphs_match_the_reference_on_the_cpu() {
-    check(&cpu::open(&describe(), Host::new(Some(1))).unwrap(), if common::full() { 5000 } else { 500 });
+    check(&cpu::open(&describe(), CpuPool::new(Some(1))).unwrap(), if common::full() { 5000 } else { 500 });
 }
 
 #[test]
 fn random_graphs_match_the_reference_on_vulkan() {
     let Some(adapter) = common::adapter() else { return };
-    check(&vulkan::open(&adapter, &describe(), Host::new(Some(1))).unwrap(), if common::full() { 5000 } else { 200 });
+    check(
+        &vulkan::open(&adapter, &describe(), CpuPool::new(Some(1))).unwrap(),
+        if common::full() { 5000 } else { 200 },
+    );
     assert_eq!(vulkan::validation_messages(), Vec::<String>::new());
 }

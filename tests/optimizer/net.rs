@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ops::{Add, Div, Mul, Sub};
 use std::sync::Arc;
 
-use vkserve::testing::cpu::{Host, Interpreter};
+use vkserve::testing::cpu::{CpuPool, Interpreter};
 use vkserve::testing::graph::{Binary, Contents, Dim, Graph, Op, Padding, Reduction, Unary, ValueId, Window};
 use vkserve::testing::optimize::optimize;
 use vkserve::{Axis, DType, Tensor, TensorInfo};
@@ -17,7 +17,7 @@ pub type Function = fn(Value) -> Value;
 pub struct Net {
     pub graph: RefCell<Graph>,
     pub random: RefCell<fastrand::Rng>,
-    host: Host,
+    cpu_pool: CpuPool,
     /// What each value is for the one request that the test makes.
     tensors: RefCell<HashMap<ValueId, Tensor>>,
     symbols: RefCell<HashMap<Dim, i64>>,
@@ -41,8 +41,8 @@ pub fn names(graph: &Graph) -> String {
 }
 
 pub fn optimize_on_host(graph: Graph) -> Graph {
-    let host = Host::new(Some(1));
-    optimize(graph, &|op, inputs| host.evaluate(op, inputs)).unwrap()
+    let cpu_pool = CpuPool::new(Some(1));
+    optimize(graph, &|op, inputs| cpu_pool.evaluate(op, inputs)).unwrap()
 }
 
 pub fn window(pad: isize) -> Window {
@@ -52,8 +52,8 @@ pub fn window(pad: isize) -> Window {
 impl Net {
     pub fn new(seed: u64) -> Self {
         let random = fastrand::Rng::with_seed(seed).into();
-        let host = Host::new(Some(1));
-        Self { graph: RefCell::default(), random, host, tensors: RefCell::default(), symbols: RefCell::default() }
+        let cpu_pool = CpuPool::new(Some(1));
+        Self { graph: RefCell::default(), random, cpu_pool, tensors: RefCell::default(), symbols: RefCell::default() }
     }
 
     /// A float input. A size of `-n` is dynamic, and `n` in the request.
@@ -88,7 +88,7 @@ impl Net {
     /// Adds nothing if `op` fails on the request.
     pub fn try_apply(&self, op: Op, inputs: &[Value]) -> vkserve::Result<Value<'_>> {
         let tensors: Vec<_> = inputs.iter().map(|input| Some(input.tensor())).collect();
-        let result = self.host.evaluate(&op, &tensors)?.remove(0);
+        let result = self.cpu_pool.evaluate(&op, &tensors)?.remove(0);
         let ids: Vec<_> = inputs.iter().map(|input| input.id).collect();
         let id = self.graph.borrow_mut().apply("node", op, &ids).expect("what runs must pass the symbolic rule");
         Ok(self.record(id, result))
@@ -107,7 +107,8 @@ impl Net {
             graph.inputs().iter().zip(original.inputs()).map(|(new, old)| (new.value, tensors[&old.value].clone()));
         let nodes: Vec<_> = (0..graph.nodes().len()).collect();
         let wanted: Vec<_> = graph.outputs().iter().map(|port| port.value).collect();
-        let answers = Interpreter::new(self.host.clone(), graph.clone()).run(&nodes, given.collect(), &wanted).unwrap();
+        let answers =
+            Interpreter::new(self.cpu_pool.clone(), graph.clone()).run(&nodes, given.collect(), &wanted).unwrap();
         for (actual, port) in answers.iter().zip(original.outputs()) {
             let expected = &tensors[&port.value];
             assert!(

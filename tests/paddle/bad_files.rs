@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 use vkserve::ErrorKind::{Internal, InvalidInput, InvalidModel, NotFound, Unsupported};
 use vkserve::ModelSpec;
-use vkserve::testing::cpu::Host;
+use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::format::paddle::proto::Attribute;
 use vkserve::testing::format::read_paddle;
 
@@ -152,7 +152,7 @@ fn the_wrong_file_is_named() {
 #[test]
 fn no_changed_byte_of_a_real_program_is_a_fault_of_ours() {
     let (Some(json), Some(pdmodel)) = (cases("json"), cases("pdmodel")) else { return };
-    let host = Host::new(Some(1));
+    let cpu_pool = CpuPool::new(Some(1));
     let mut rng = fastrand::Rng::with_seed(0);
     let mut outcomes = [0, 0];
     for path in json.iter().chain(&pdmodel).map(|case| Fixture::at(case).model()) {
@@ -162,7 +162,7 @@ fn no_changed_byte_of_a_real_program_is_a_fault_of_ours() {
             let at = rng.usize(..program.len());
             changed[at] =
                 if changed[at].is_ascii_digit() { rng.digit(10) as u8 } else { changed[at] ^ 1 << rng.u8(..8) };
-            let outcome = read_paddle(changed.into(), &params, &|op, inputs| host.evaluate(op, inputs));
+            let outcome = read_paddle(changed.into(), &params, &|op, inputs| cpu_pool.evaluate(op, inputs));
             assert_ne!(outcome.as_ref().err().map(|error| error.kind()), Some(Internal), "{}: {at}", path.display());
             outcomes[usize::from(outcome.is_ok())] += 1;
         }

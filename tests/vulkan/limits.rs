@@ -39,7 +39,7 @@ fn long_work_is_cut_into_several_submissions() {
     let Some(adapter) = common::adapter() else { return };
     let seams = Seams::new(Limits { submission_flops: Some(100_000), ..Limits::default() }, false);
     let desc = DeviceDesc { seams: seams.clone(), ..DeviceDesc::default() };
-    let device = vulkan::open(&adapter, &desc, Host::new(Some(1))).unwrap();
+    let device = vulkan::open(&adapter, &desc, CpuPool::new(Some(1))).unwrap();
     let mut runner = device.load(doubler(), Precision::F32).unwrap();
     assert_doubles(&mut *runner, 1000);
 

@@ -12,7 +12,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use vkserve::testing::backend::{Device, DeviceDesc, Limits, Runner, Seams};
-use vkserve::testing::cpu::Host;
+use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::graph::{Graph, Op, Unary};
 use vkserve::testing::vulkan;
 use vkserve::{Axis, DType, Tensor, TensorInfo};
@@ -23,7 +23,7 @@ fn open(limits: Limits, cache_dir: Option<&Path>) -> Option<Arc<dyn Device>> {
     let cache_dir = cache_dir.map(Into::into);
     let seams = Seams::new(limits, false);
     let desc = DeviceDesc { cache_dir, seams, ..DeviceDesc::default() };
-    Some(vulkan::open(&common::adapter()?, &desc, Host::new(Some(1))).unwrap())
+    Some(vulkan::open(&common::adapter()?, &desc, CpuPool::new(Some(1))).unwrap())
 }
 
 /// `relu(x @ w)` for any number of rows, where `w` doubles each column.

@@ -12,7 +12,7 @@ use crate::cpu::memory::filled;
 use crate::cpu::number::with_float;
 use crate::cpu::value::Value;
 use crate::error::{Result, bail};
-use crate::graph::{Op, Slide, Unary, Window};
+use crate::graph::{Op, Unary, Window, WindowAxis};
 use crate::tensor::{DType, Layout};
 
 /// Input 1 as `[groups, taps * channels, filters]`, both counted within a group.
@@ -35,7 +35,7 @@ fn by_group(call: &Call, groups: usize) -> Result<Value> {
 pub struct Layer<'a> {
     pub call: Call<'a>,
     window: &'a Window,
-    pub slides: [Slide; 3],
+    pub slides: [WindowAxis; 3],
     pub groups: usize,
     activation: Option<Unary>,
     /// Of its sums, which a residual may broadcast.
@@ -140,7 +140,7 @@ pub fn conv_transpose(call: &Call, window: &Window, groups: usize, output_paddin
 }
 
 /// One product gives what each input pixel adds at each tap. Each output pixel then sums the shares that land on it.
-fn spread<T: Factor>(call: &Call, slides: [Slide; 3], groups: usize) -> Result<Value> {
+fn spread<T: Factor>(call: &Call, slides: [WindowAxis; 3], groups: usize) -> Result<Value> {
     let cx = call.cx;
     let weight = call.input(1)?;
     let x = pixels(call, &channels_last(cx, call.input(0)?)?, groups)?;
@@ -153,7 +153,7 @@ fn spread<T: Factor>(call: &Call, slides: [Slide; 3], groups: usize) -> Result<V
     let bias = call.optional(2).map_or(Ok(zeros), Value::list)?;
 
     // The input positions and taps that reach an output position.
-    let sources = |slide: Slide, output: usize| {
+    let sources = |slide: WindowAxis, output: usize| {
         (0..slide.kernel).filter_map(move |tap| {
             let reached = usize::try_from(output as isize + slide.before - (tap * slide.dilation) as isize).ok()?;
             (reached % slide.stride == 0 && reached / slide.stride < slide.input).then(|| (reached / slide.stride, tap))

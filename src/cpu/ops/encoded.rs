@@ -12,7 +12,7 @@ use crate::tensor::Encoding;
 /// If `op` only moves the elements of constants that share an encoding: `inputs` with their bits in their place, and
 /// that encoding.
 pub fn as_bits(op: &Op, inputs: &[Option<Value>]) -> Option<(Vec<Option<Value>>, Encoding)> {
-    let (_, encoding) = inputs.first()?.as_ref().filter(|_| op.only_moves())?.bits()?;
+    let (_, encoding) = inputs.first()?.as_ref().filter(|_| op.is_data_movement())?.bits()?;
     let convert = |input: &Option<Value>| match input {
         Some(value) if value.dtype.is_float() => value.bits().filter(|it| it.1 == encoding).map(|it| Some(it.0)),
         other => Some(other.clone()),

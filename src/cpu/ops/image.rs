@@ -6,12 +6,12 @@ use crate::cpu::context::Context;
 use crate::cpu::number::Scalar;
 use crate::cpu::value::Value;
 use crate::error::Result;
-use crate::graph::Slide;
+use crate::graph::WindowAxis;
 use crate::tensor::Layout;
 
 /// The three axes of a window whose real axes are `slide(0)`, `slide(1)` and so on.
-pub fn slides(axes: usize, slide: impl Fn(usize) -> Result<Slide>) -> Result<[Slide; 3]> {
-    let mut slides = [Slide::STILL; 3];
+pub fn slides(axes: usize, slide: impl Fn(usize) -> Result<WindowAxis>) -> Result<[WindowAxis; 3]> {
+    let mut slides = [WindowAxis::UNIT; 3];
     for axis in 0..axes {
         slides[3 - axes + axis] = slide(axis)?;
     }
@@ -27,12 +27,12 @@ pub fn channels_last(cx: Context, x: &Value) -> Result<Value> {
 }
 
 /// How many input positions a window spans.
-pub fn span(slide: &Slide) -> usize {
+pub fn span(slide: &WindowAxis) -> usize {
     (slide.kernel - 1) * slide.dilation + 1
 }
 
 /// The taps of output position `output` that fall within `bounds` of the input.
-pub fn taps_within(slide: &Slide, output: usize, bounds: Range<isize>) -> Range<usize> {
+pub fn taps_within(slide: &WindowAxis, output: usize, bounds: Range<isize>) -> Range<usize> {
     let start = (output * slide.stride) as isize - slide.before;
     let first_at = |bound: isize| {
         let distance = (bound - start).max(0) as usize;
@@ -44,7 +44,7 @@ pub fn taps_within(slide: &Slide, output: usize, bounds: Range<isize>) -> Range<
 pub struct Image<'a, T> {
     pub data: &'a [T],
     pub channels: usize,
-    pub slides: [Slide; 3],
+    pub slides: [WindowAxis; 3],
     batch_stride: usize,
     strides: [usize; 3],
 }
@@ -72,11 +72,11 @@ pub struct Stretch<'a> {
 
 impl<'a, T: Scalar> Image<'a, T> {
     /// `x` must have come from [`channels_last`].
-    pub fn new(x: &'a Value, slides: [Slide; 3]) -> Result<Self> {
+    pub fn new(x: &'a Value, slides: [WindowAxis; 3]) -> Result<Self> {
         Ok(Self::laid_out(x.span()?, &x.layout, slides))
     }
 
-    pub fn laid_out(data: &'a [T], layout: &Layout, slides: [Slide; 3]) -> Self {
+    pub fn laid_out(data: &'a [T], layout: &Layout, slides: [WindowAxis; 3]) -> Self {
         let mut strides = [0; 3];
         strides[5 - layout.rank()..].copy_from_slice(&layout.strides[2..]);
         Self { data, channels: layout.shape[1], slides, batch_stride: layout.strides[0], strides }
@@ -89,7 +89,7 @@ impl<'a, T: Scalar> Image<'a, T> {
     /// Calls `visit` for each stretch of `pixels`, which are counted through the whole batch of outputs.
     pub fn stretches(&self, pixels: Range<usize>, visit: &mut dyn FnMut(Stretch)) {
         let [depth, height, width] = &self.slides;
-        let inside = |slide: &Slide, output| taps_within(slide, output, 0..slide.input as isize);
+        let inside = |slide: &WindowAxis, output| taps_within(slide, output, 0..slide.input as isize);
         let reach = span(width) - 1;
         // The first output column whose window runs over the right edge.
         let overhang = ((width.input as isize + width.before - reach as isize).max(0) as usize).div_ceil(width.stride);

@@ -5,7 +5,7 @@ use crate::cpu::context::Context;
 use crate::cpu::number::{Number, Scalar, with_number};
 use crate::cpu::value::Value;
 use crate::error::Result;
-use crate::graph::{PadMode, pad_amounts, slice_strides};
+use crate::graph::{PadMode, pad_amounts, slice_ranges};
 use crate::tensor::{Layout, with_element};
 
 /// A value whose memory is `[outer, size, inner]` around one axis, and a result that has another size there.
@@ -70,7 +70,7 @@ pub fn take(
 pub fn slice(call: &Call) -> Result<Value> {
     let x = call.input(0)?;
     let parameters = (1..5).map(|index| call.parameter(index)).collect::<Result<Vec<_>>>()?;
-    let strides = slice_strides(x.shape(), &parameters)?;
+    let strides = slice_ranges(x.shape(), &parameters)?;
     let mut layout = x.layout.clone();
     for (axis, stride) in strides.iter().enumerate() {
         let step = stride.step.unsigned_abs() as usize;

@@ -7,7 +7,7 @@ use crate::cpu::number::with_float;
 use crate::cpu::simd::vectorized;
 use crate::cpu::value::Value;
 use crate::error::Result;
-use crate::graph::{Binary, Pooling, Slide, Window};
+use crate::graph::{Binary, Pooling, Window, WindowAxis};
 use crate::tensor::Layout;
 
 pub fn pool(call: &Call, kind: Pooling, kernel: &[usize], window: &Window, ceil: bool) -> Result<Value> {
@@ -16,12 +16,12 @@ pub fn pool(call: &Call, kind: Pooling, kernel: &[usize], window: &Window, ceil:
     with_float!(x.dtype, T => pool_image::<T>(call, kind, &Image::new(&x, slides)?, slides))
 }
 
-fn pool_image<T: Factor>(call: &Call, kind: Pooling, image: &Image<T>, slides: [Slide; 3]) -> Result<Value> {
+fn pool_image<T: Factor>(call: &Call, kind: Pooling, image: &Image<T>, slides: [WindowAxis; 3]) -> Result<Value> {
     let Pooling::Average { count_padding } = kind else {
         return fold(call, image, T::LOWEST, |a, b| a.combine(Binary::Max, b), &|_, _| {});
     };
     fold(call, image, T::default(), T::plus, &|stretch, sums| {
-        let padded = |(slide, at): (&Slide, usize)| {
+        let padded = |(slide, at): (&WindowAxis, usize)| {
             taps_within(slide, at, -slide.before..slide.input as isize + slide.after).len() as f64
         };
         let count = if count_padding {

@@ -181,8 +181,8 @@ impl<'a, T: Factor> Worker<'a, T> {
 mod tests {
     use super::*;
     use crate::Tensor;
-    use crate::cpu::Host;
-    use crate::cpu::memory::Memory;
+    use crate::cpu::CpuPool;
+    use crate::cpu::memory::WorkingMemory;
     use crate::cpu::ops::matrix::Stack;
     use crate::cpu::value::Value;
     use crate::graph::Unary;
@@ -244,12 +244,12 @@ mod tests {
             [3, 1, 67, 9, 530],
         ];
         for threads in [1, 3] {
-            let host = Host::new(Some(threads));
-            let memory = Memory::plain();
+            let cpu_pool = CpuPool::new(Some(threads));
+            let memory = WorkingMemory::plain();
             for [batches, groups, rows, depth, columns] in shapes {
                 let product = Product { batches, groups, rows, depth, columns };
                 for is_transposed in [false, true] {
-                    Context::new(&host, &memory).hop(|cx| check(cx, product, is_transposed)).unwrap();
+                    Context::new(&cpu_pool, &memory).hop(|cx| check(cx, product, is_transposed)).unwrap();
                 }
             }
         }

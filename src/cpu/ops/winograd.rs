@@ -20,7 +20,7 @@ use crate::cpu::context::Context;
 use crate::cpu::memory::{Buffer, filled};
 use crate::cpu::value::Value;
 use crate::error::Result;
-use crate::graph::{Slide, Window};
+use crate::graph::{Window, WindowAxis};
 use crate::tensor::{DType, Layout};
 
 const POINTS: usize = 16;
@@ -69,7 +69,7 @@ pub fn weights(call: &Call) -> Result<Weights> {
 }
 
 /// The output, channels last. None if a sum is not finite: the differences here make NaN of what may be an infinity.
-pub fn conv(call: &Call, [_, down, across]: [Slide; 3], epilogue: &Epilogue<f32>) -> Result<Option<Buffer<f32>>> {
+pub fn conv(call: &Call, [_, down, across]: [WindowAxis; 3], epilogue: &Epilogue<f32>) -> Result<Option<Buffer<f32>>> {
     let cx = call.cx;
     let weights = weights(call)?;
     let x = channels_last(call.cx, call.input(0)?)?;
@@ -85,7 +85,7 @@ pub fn conv(call: &Call, [_, down, across]: [Slide; 3], epilogue: &Epilogue<f32>
     let line_len = across.output * filters;
 
     let fill = |cx: Context, rows: Range<usize>, out: &mut [f32]| {
-        let tiles = Tiles { x: &x, data: x.span()?, slides: [down, across], first_row: rows.start, zeros: &zeros };
+        let tiles = InputTiles { x: &x, data: x.span()?, slides: [down, across], first_row: rows.start, zeros: &zeros };
         let product =
             Product { batches: 1, groups: POINTS, rows: rows.len() * wide, depth: channels, columns: filters };
         let points = product.run(cx, &tiles, &weights, &Epilogue::new(&zeros, None, None))?;
@@ -178,30 +178,30 @@ fn vectors(len: usize, lanes: usize) -> impl Iterator<Item = usize> {
 }
 
 /// For each point, a matrix with one row for each tile.
-struct Tiles<'a> {
+struct InputTiles<'a> {
     x: &'a Value,
     data: &'a [f32],
-    slides: [Slide; 2],
+    slides: [WindowAxis; 2],
     /// Of tiles, counted through the whole batch.
     first_row: usize,
     /// Stands in for a pixel outside the image.
     zeros: &'a [f32],
 }
 
-impl Left<f32> for Tiles<'_> {
+impl Left<f32> for InputTiles<'_> {
     fn gatherer<'a>(&'a self, _: Context<'a>) -> Result<Gatherer<'a, f32>> {
         copier(|point, rows, out| self.gather(point, rows, out))
     }
 }
 
-impl Tiles<'_> {
+impl InputTiles<'_> {
     fn gather(&self, point: usize, rows: Range<usize>, out: &mut [f32]) {
         Gather { tiles: self, point, rows, out }.dispatch();
     }
 }
 
 struct Gather<'a> {
-    tiles: &'a Tiles<'a>,
+    tiles: &'a InputTiles<'a>,
     point: usize,
     rows: Range<usize>,
     out: &'a mut [f32],
@@ -213,7 +213,7 @@ impl SimdOp for Gather<'_> {
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
         let ops = isa.f32();
-        let &Tiles { x, data, slides: [down, across], first_row, zeros } = self.tiles;
+        let &InputTiles { x, data, slides: [down, across], first_row, zeros } = self.tiles;
         let strides = [0, 2, 3].map(|axis| x.layout.strides[axis]);
         let channels = x.shape()[1];
         let (ys, down_sign) = FROM_INPUTS[self.point / 4];
@@ -222,7 +222,7 @@ impl SimdOp for Gather<'_> {
         let across_sign = ops.splat(across_sign);
         let high = down.output.div_ceil(2);
         let wide = across.output.div_ceil(2);
-        let inside = |slide: Slide, at: usize| at.checked_add_signed(-slide.before).filter(|&at| at < slide.input);
+        let inside = |slide: WindowAxis, at: usize| at.checked_add_signed(-slide.before).filter(|&at| at < slide.input);
         let mut outs = self.out.chunks_exact_mut(channels);
         for row in self.rows.start / wide..self.rows.end.div_ceil(wide) {
             let image = (first_row + row) / high;

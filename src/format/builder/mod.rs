@@ -91,10 +91,10 @@ impl<'a> Builder<'a> {
         if let Some(results) = self.compute(&op, inputs) {
             return Ok(results.into_iter().map(|tensor| self.constant(tensor)).collect());
         }
-        let draws_afresh = op.draws_afresh();
+        let is_nondeterministic = op.is_nondeterministic();
         let outputs = self.graph.borrow_mut().add_node(&self.name.borrow(), op, inputs.to_vec())?;
         self.made.update(|made| made + outputs.len());
-        let varies = draws_afresh || inputs.iter().flatten().any(|&input| self.varies(input));
+        let varies = is_nondeterministic || inputs.iter().flatten().any(|&input| self.varies(input));
         for &output in &outputs {
             let bytes = self.checked_bytes(output)?;
             if varies {

@@ -59,7 +59,7 @@ fn follow(operands: &mut Operands, branch: &Graph, captures: &[&Fact]) -> Result
     }
     for node in branch.nodes() {
         let inputs: Vec<_> = node.inputs.iter().map(|input| input.map(|value| &facts[value.0])).collect();
-        let outputs = infer(&node.op, &inputs, operands.symbols).map_err(|error| node.blame(error))?;
+        let outputs = infer(&node.op, &inputs, operands.symbols).map_err(|error| node.add_context(error))?;
         for (value, fact) in node.outputs.iter().zip(outputs) {
             facts[value.0] = fact;
         }

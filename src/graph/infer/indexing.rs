@@ -4,7 +4,7 @@ use super::elementwise::{compares, operand_types};
 use super::operands::*;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::geometry::sliced_axes;
-use crate::graph::{Binary, Dim, Fact, Stride};
+use crate::graph::{Binary, Dim, Fact, SliceRange};
 use crate::tensor::Dims;
 
 pub fn slice(operands: &mut Operands) -> Result<Fact> {
@@ -22,7 +22,7 @@ pub fn slice(operands: &mut Operands) -> Result<Fact> {
     {
         shape[axis] = match (from[axis], starts[index], ends[index], steps[index]) {
             (Dim::Fixed(size), Dim::Fixed(start), Dim::Fixed(end), Dim::Fixed(step)) => {
-                let Stride { start, count, step } = Stride::new(size as usize, start, end, step)?;
+                let SliceRange { start, count, step } = SliceRange::new(size as usize, start, end, step)?;
                 let positions = (0..count as i64).map(|index| (start as i64 + index * step) as usize);
                 picked = vector_elements(x).and_then(|all| positions.map(|at| all.get(at).copied()).collect());
                 count.into()

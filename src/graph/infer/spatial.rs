@@ -3,7 +3,7 @@
 use super::layers::{epilogue, factor_type};
 use super::operands::*;
 use crate::error::{Result, ensure};
-use crate::graph::{Dim, Fact, Padding, Slide, Unary, Window};
+use crate::graph::{Dim, Fact, Padding, Unary, Window, WindowAxis};
 use crate::tensor::{DType, Dims};
 
 pub fn conv(operands: &mut Operands, window: &Window, groups: usize, activation: Option<Unary>) -> Result<Fact> {
@@ -111,7 +111,7 @@ fn slide_over(
     x: &[Dim],
     channels: Dim,
     kernel: &[Dim],
-    slide: impl Fn(usize, usize, usize) -> Result<Slide>,
+    slide: impl Fn(usize, usize, usize) -> Result<WindowAxis>,
 ) -> Result<Vec<Dim>> {
     /// Stands in for an unknown size, to check the window and to see whether it keeps every size as it is.
     const TRIAL: usize = 1 << 16;
@@ -120,7 +120,7 @@ fn slide_over(
         shape.push(match (dim.size(), kernel.size()) {
             (Some(size), Some(kernel)) => slide(axis, size, kernel)?.output.into(),
             (None, Some(kernel)) => match slide(axis, TRIAL.max(kernel), kernel)? {
-                Slide { stride: 1, input, output, .. } if input == output => dim,
+                WindowAxis { stride: 1, input, output, .. } if input == output => dim,
                 _ => operands.symbols.fresh(),
             },
             (_, None) => operands.symbols.fresh(),

@@ -24,7 +24,7 @@ use crate::signature::Axis;
 
 /// A graph whose inputs and outputs have one row per sample on axis 0.
 #[derive(Clone, Debug)]
-pub struct Rows {
+pub struct BatchableGraph {
     /// The same ports in the same order. Axis 0 of each stacked input, and of every output, takes any size. Shares the
     /// constants.
     pub graph: Graph,
@@ -38,14 +38,14 @@ pub struct Rows {
 ///
 /// With `trusted` the user vouches for that, and only the ports must fit. An export for one row needs the proof all the
 /// same: it is what tells where the batch belongs in each shape.
-pub fn separate_rows(graph: &Graph, trusted: bool, evaluate: Evaluator) -> Result<Rows, String> {
+pub fn prove_batchable(graph: &Graph, trusted: bool, evaluate: Evaluator) -> Result<BatchableGraph, String> {
     let inputs_where = |test: fn(&[Axis]) -> bool| -> Vec<bool> {
         graph.inputs().iter().map(|port| port.info.shape().is_some_and(test)).collect()
     };
     let stacked = inputs_where(|axes| matches!(axes, [Axis::Dynamic(_), ..]));
     if stacked.contains(&true) {
         if trusted { graph.outputs().iter().try_for_each(check_port) } else { prove(graph, &stacked, evaluate) }?;
-        return Ok(Rows { graph: graph.clone(), stacked });
+        return Ok(BatchableGraph { graph: graph.clone(), stacked });
     }
 
     let single = inputs_where(|axes| matches!(axes, [Axis::Fixed(1), ..]));
@@ -54,7 +54,8 @@ pub fn separate_rows(graph: &Graph, trusted: bool, evaluate: Evaluator) -> Resul
             format!("input \"{}\" has no batch axis: axis 0 of {info} is neither dynamic nor 1", info.name())
         }));
     }
-    let rebatched = |stacked: Vec<bool>| Ok(Rows { graph: rebatch::rebatch(graph, &stacked, evaluate)?, stacked });
+    let rebatched =
+        |stacked: Vec<bool>| Ok(BatchableGraph { graph: rebatch::rebatch(graph, &stacked, evaluate)?, stacked });
     // An input of shape [1] may be a number for each row, or a setting.
     let wide = inputs_where(|axes| matches!(axes, [Axis::Fixed(1), _, ..]));
     let has_second_reading = wide != single && wide.contains(&true);

@@ -34,7 +34,7 @@ pub fn padded_axes(graph: &Graph, padded: &[(usize, usize)]) -> Result<Vec<Vec<u
     }
     for node in graph.nodes() {
         let inputs: Vec<_> = node.inputs.iter().map(|input| input.map(|value| &values[value.0].0)).collect();
-        let outputs = sizes::outputs(&node.op, &inputs, &mut reach.symbols).map_err(|error| node.blame(error))?;
+        let outputs = sizes::outputs(&node.op, &inputs, &mut reach.symbols).map_err(|error| node.add_context(error))?;
         let is_reached = node.inputs.iter().flatten().any(|input| values[input.0].1);
         for (value, fact) in node.outputs.iter().zip(outputs) {
             values[value.0] = reach.value(fact, is_reached);

@@ -95,7 +95,7 @@ pub fn refusal(node: &Node, reason: &str) -> String {
 
 fn role(step: &mut Step, evaluate: Evaluator) -> Verdict<Role> {
     if step.operands().all(|(_, input)| matches!(input.role, Role::Shared { .. })) {
-        if step.op.draws_afresh() {
+        if step.op.is_nondeterministic() {
             return Err("would give all rows the same noise");
         }
         return Ok(Role::Shared { natural: numbering::gives_positions(step), ones: scales::ones(step) });

@@ -2,7 +2,7 @@
 
 use super::product::Epilogue;
 use crate::error::{Result, bail};
-use crate::graph::{Pooling, Slide, Window};
+use crate::graph::{Pooling, Window, WindowAxis};
 use crate::plan::builder::{Builder, check_window};
 use crate::plan::{Kernel, Product, Region, View, WindowKind};
 use crate::tensor::{Layout, element_count};
@@ -15,7 +15,7 @@ pub(super) struct Patches {
     pub image: View,
     /// Rows `[groups, filters, taps, channels]`.
     pub filters: View,
-    pub window: [Slide; 2],
+    pub window: [WindowAxis; 2],
     /// Taps go backwards from each position.
     pub reversed: bool,
     /// See [`Product::skipped_channels`].
@@ -90,7 +90,7 @@ impl Builder {
         self.reshape(&result, shape)
     }
 
-    fn patches(&mut self, x: &View, weight: &View, groups: usize, window: [Slide; 2]) -> Result<Patches> {
+    fn patches(&mut self, x: &View, weight: &View, groups: usize, window: [WindowAxis; 2]) -> Result<Patches> {
         let filters = weight.shape()[0] / groups;
         let channels = weight.shape()[1];
         let taps = window[0].kernel * window[1].kernel;
@@ -104,7 +104,7 @@ impl Builder {
 
     /// For a first layer, whose three channels would leave most of each chunk empty: the pixels of one stride become
     /// the channels of one wide pixel.
-    fn folded_patches(&mut self, x: &View, weight: &View, [down, across]: [Slide; 2]) -> Result<Patches> {
+    fn folded_patches(&mut self, x: &View, weight: &View, [down, across]: [WindowAxis; 2]) -> Result<Patches> {
         let fold = across.stride;
         let channels = x.shape()[1];
         let split_channels = |layout: &Layout| {
@@ -134,12 +134,12 @@ impl Builder {
         let filters = self.overlay(&from, to.clone(), (0..across.kernel).map(piece))?;
         let filters = self.reshape(&filters, &[1, from.shape()[0], down.kernel * kernel, fold * channels])?;
         let skipped_channels = [shift, kernel * fold - shift - across.kernel].map(|pixels| pixels * channels);
-        let across = Slide {
+        let across = WindowAxis {
             input: across.input / fold,
             output: across.output,
             kernel,
             before: before as isize,
-            ..Slide::STILL
+            ..WindowAxis::UNIT
         };
         Ok(Patches { image, filters, window: [down, across], reversed: false, skipped_channels })
     }
@@ -149,7 +149,7 @@ impl Builder {
         let Patches { image, filters, window, reversed, skipped_channels } = patches;
         // The kernel packs a window into few bits, and divides by multiplying.
         let packs =
-            |it: &Slide| it.stride < 1 << 12 && it.kernel.max(it.dilation).max(it.before.unsigned_abs()) < 1 << 15;
+            |it: &WindowAxis| it.stride < 1 << 12 && it.kernel.max(it.dilation).max(it.before.unsigned_abs()) < 1 << 15;
         let taps = filters.shape()[2] as u64;
         let chunks = filters.shape()[3].div_ceil(self.capabilities.chunk) as u64;
         let divides = (taps * chunks).saturating_mul(chunks.max(window[1].kernel as u64)) < 1 << 30;
@@ -174,7 +174,7 @@ impl Builder {
         &mut self,
         x: &View,
         kind: WindowKind,
-        window: [Slide; 2],
+        window: [WindowAxis; 2],
         weight: Option<&View>,
         epilogue: &Epilogue,
     ) -> Result<View> {
@@ -227,9 +227,9 @@ impl Builder {
     }
 }
 
-pub(super) fn slides(x: &View, slide: impl Fn(usize, usize) -> Result<Slide>) -> Result<[Slide; 2]> {
+pub(super) fn slides(x: &View, slide: impl Fn(usize, usize) -> Result<WindowAxis>) -> Result<[WindowAxis; 2]> {
     match x.shape()[2..] {
-        [width] => Ok([Slide::STILL, slide(0, width)?]),
+        [width] => Ok([WindowAxis::UNIT, slide(0, width)?]),
         [height, width] => Ok([slide(0, height)?, slide(1, width)?]),
         _ => bail!(Unsupported, "there is no GPU kernel for three spatial axes"),
     }

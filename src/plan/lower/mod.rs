@@ -17,7 +17,7 @@ mod views;
 use super::builder::Builder;
 use super::{Function, Kernel, View};
 use crate::error::{Result, bail, ensure, error};
-use crate::graph::{Op, pad_amounts, reduced_axes, resolve_axes, resolve_axis, slice_strides};
+use crate::graph::{Op, pad_amounts, reduced_axes, resolve_axes, resolve_axis, slice_ranges};
 use crate::tensor::{DType, Dims, Tensor, element_count};
 use product::Epilogue;
 use recurrent::Extras;
@@ -71,7 +71,7 @@ pub fn lower(
         Op::Expand => b.spread(view(0)?, shape),
         Op::Slice => {
             let parameters: Vec<_> = (1..operands.len()).map(|at| known(at).cloned()).collect();
-            b.slice(view(0)?, &slice_strides(view(0)?.shape(), &parameters)?)
+            b.slice(view(0)?, &slice_ranges(view(0)?.shape(), &parameters)?)
         }
         Op::Concat { axis } => {
             let parts: Vec<_> = (0..operands.len()).filter_map(optional).collect();

@@ -7,7 +7,7 @@
 use super::convolution::{Patches, TO_CHANNELS_LAST, slides};
 use super::product::Epilogue;
 use crate::error::Result;
-use crate::graph::{Slide, Window};
+use crate::graph::{Window, WindowAxis};
 use crate::plan::View;
 use crate::plan::builder::{Builder, check_window};
 use crate::tensor::Layout;
@@ -27,12 +27,12 @@ struct Phases {
     /// From one of a phase's taps to the next.
     tap_step: usize,
     /// How the cells slide over the input. Its kernel is 0 for phases that no tap reaches.
-    cells: Slide,
+    cells: WindowAxis,
 }
 
 impl Phases {
-    fn all(slide: Slide) -> Vec<Self> {
-        let Slide { stride, dilation, .. } = slide;
+    fn all(slide: WindowAxis) -> Vec<Self> {
+        let WindowAxis { stride, dilation, .. } = slide;
         let first_cell = slide.before.div_euclid(stride as isize);
         let last_cell = (slide.before + slide.output as isize - 1).div_euclid(stride as isize);
         let tap_step = (1..=stride).find(|step| (step * dilation).is_multiple_of(stride)).unwrap_or(stride);
@@ -41,13 +41,13 @@ impl Phases {
 
         let mut all: Vec<Self> = Vec::new();
         for (phase, first_tap) in first_taps.into_iter().enumerate() {
-            let cells = Slide {
+            let cells = WindowAxis {
                 input: slide.input,
                 output: (last_cell - first_cell + 1) as usize,
                 kernel: (slide.kernel - first_tap).div_ceil(tap_step),
                 dilation: tap_step * dilation / stride,
                 before: (first_tap * dilation / stride) as isize - first_cell,
-                ..Slide::STILL
+                ..WindowAxis::UNIT
             };
             let continues =
                 |last: &Self| last.cells == cells && (cells.kernel == 0 || last.first_tap + last.count == first_tap);
@@ -98,7 +98,7 @@ impl Builder {
             };
             self.copy(&sums, &part)?;
         }
-        let skipped = |slide: Slide| slide.before.rem_euclid(slide.stride as isize) as usize;
+        let skipped = |slide: WindowAxis| slide.before.rem_euclid(slide.stride as isize) as usize;
         let cropped = result.slice(2, skipped(down), down.output).slice(3, skipped(across), across.output);
         self.reshape(&cropped, epilogue.shape)
     }

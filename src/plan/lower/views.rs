@@ -1,15 +1,15 @@
 //! Slices, concatenation and padding: strides where they suffice, else copies into parts of one result.
 
 use crate::error::{Result, ensure};
-use crate::graph::{PadMode, Stride};
+use crate::graph::{PadMode, SliceRange};
 use crate::plan::builder::Builder;
 use crate::plan::{Storage, View};
 use crate::tensor::Tensor;
 
 impl Builder {
-    pub(super) fn slice(&mut self, x: &View, strides: &[Stride]) -> Result<View> {
+    pub(super) fn slice(&mut self, x: &View, strides: &[SliceRange]) -> Result<View> {
         let mut x = x.clone();
-        for (axis, &Stride { start, count, step }) in strides.iter().enumerate() {
+        for (axis, &SliceRange { start, count, step }) in strides.iter().enumerate() {
             x = if step > 0 || count == 1 {
                 x.with(x.layout.slice(axis, start, count, step.unsigned_abs() as usize))
             } else {

@@ -4,7 +4,7 @@ use super::codes::Code;
 use super::tiles::{self, Problem, Tile};
 use super::{Arguments, Launch, Target, is_aligned, lane_tiles, lanes_shader, optional, required, shader, stride};
 use crate::error::Result;
-use crate::graph::Slide;
+use crate::graph::WindowAxis;
 use crate::plan::{Norm, Product, Step};
 use crate::vulkan::api::PipelineDesc;
 
@@ -36,7 +36,7 @@ pub fn launch(target: &Target, step: &Step, product: Product) -> Result<Launch> 
         .sizes([(a, 1), (a, 0), (b, 1), (b, 0)].map(|(view, axis)| stride(Some(view), axis) / chunk))
         .sizes([Some(result), residual].into_iter().flat_map(|view| [stride(view, 1), stride(view, 0)]));
     if let Some([down, across]) = window {
-        let pair = |part: &dyn Fn(Slide) -> isize| (part(across) as u32 & 0xffff) | (part(down) as u32) << 16;
+        let pair = |part: &dyn Fn(WindowAxis) -> isize| (part(across) as u32 & 0xffff) | (part(down) as u32) << 16;
         let direction = if reversed { -1 } else { 1 };
         arguments.more_flags((across.stride << 8 | down.stride << 20) as u32).sizes(extents([down, across])).words([
             pair(&|it| it.kernel as isize),
@@ -76,6 +76,6 @@ pub fn launch(target: &Target, step: &Step, product: Product) -> Result<Launch> 
 }
 
 /// The sizes of a window's input and output.
-pub fn extents([down, across]: [Slide; 2]) -> [usize; 4] {
+pub fn extents([down, across]: [WindowAxis; 2]) -> [usize; 4] {
     [down.input, across.input, down.output, across.output]
 }

@@ -4,7 +4,7 @@ use super::codes::Code;
 use super::product::extents;
 use super::{Arguments, Launch, Target, optional, required, shader, stride};
 use crate::error::Result;
-use crate::graph::{Pooling, Slide};
+use crate::graph::{Pooling, WindowAxis};
 use crate::plan::{Step, WindowKind};
 use crate::vulkan::api::PipelineDesc;
 
@@ -13,7 +13,7 @@ const CHUNK: usize = 4;
 /// Adjacent pixels that one thread computes, where that still leaves enough threads.
 const SHARED_PIXELS: usize = 4;
 
-pub fn launch(target: &Target, step: &Step, kind: WindowKind, window: [Slide; 2]) -> Result<Launch> {
+pub fn launch(target: &Target, step: &Step, kind: WindowKind, window: [WindowAxis; 2]) -> Result<Launch> {
     let [down, across] = window;
     let result = &step.result;
     let image = required(step, 0)?;

@@ -1,7 +1,7 @@
 //! What the targets for model formats share. Each entry of `bin` is a target, and `run` builds and starts one.
 
 use fastrand::Rng;
-use vkserve::testing::cpu::Host;
+use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::graph::{Evaluator, Graph};
 use vkserve::testing::optimize::optimize;
 use vkserve::{ErrorKind, Result};
@@ -18,8 +18,8 @@ pub fn two_files(input: &[u8]) -> (&[u8], &[u8]) {
 /// Imports and optimises as a load does. A model may be refused, but never for a fault of ours.
 pub fn load(import: impl FnOnce(Evaluator) -> Result<Graph>) -> Result<Graph> {
     // No work is heavy enough for the workers, so coverage repeats.
-    let host = Host::with_threshold(Some(1), usize::MAX);
-    let evaluate: Evaluator = &|op, inputs| host.evaluate(op, inputs);
+    let cpu_pool = CpuPool::with_threshold(Some(1), usize::MAX);
+    let evaluate: Evaluator = &|op, inputs| cpu_pool.evaluate(op, inputs);
     let loaded = import(evaluate).and_then(|graph| optimize(graph, evaluate));
     if let Err(error) = &loaded {
         assert_ne!(error.kind(), ErrorKind::Internal, "{error}");

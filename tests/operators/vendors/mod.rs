@@ -13,7 +13,7 @@ use std::process::Command;
 use std::thread;
 
 use parking_lot::Mutex;
-use vkserve::testing::cpu::Host;
+use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::graph::Op;
 use vkserve::testing::vulkan::{self, Compiler, PipelineDesc, Shader};
 
@@ -102,7 +102,7 @@ fn check_in_child(driver: Driver, coverage: Coverage) {
 
 /// Sorted by shader, and then by constants.
 fn pipelines_of_all_cases(compiler: &Compiler) -> Vec<PipelineDesc> {
-    let host = Host::new(Some(1));
+    let cpu_pool = CpuPool::new(Some(1));
     let mut pipelines = HashSet::new();
     for family in FAMILIES.iter().chain([&(add_noise as fn(&mut Table))]) {
         let mut table = Table::default();
@@ -110,7 +110,7 @@ fn pipelines_of_all_cases(compiler: &Compiler) -> Vec<PipelineDesc> {
         for case in table.0.iter().filter(|case| case.placement != Placement::CpuOnly) {
             let (graph, rounds) = case.build(false);
             let shapes: Vec<_> = rounds[0].iter().map(|input| input.shape().to_vec()).collect();
-            pipelines.extend(compiler.pipelines_of(&graph, &shapes, &host).unwrap());
+            pipelines.extend(compiler.pipelines_of(&graph, &shapes, &cpu_pool).unwrap());
         }
     }
     let mut pipelines = Vec::from_iter(pipelines);

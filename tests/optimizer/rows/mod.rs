@@ -7,22 +7,22 @@ mod random;
 
 use std::sync::Arc;
 
-use vkserve::testing::cpu::{Host, Interpreter};
+use vkserve::testing::cpu::{CpuPool, Interpreter};
 use vkserve::testing::graph::Graph;
-use vkserve::testing::optimize::{Rows, separate_rows};
+use vkserve::testing::optimize::{BatchableGraph, prove_batchable};
 use vkserve::testing::plan::Plan;
 use vkserve::{Axis, DType, Tensor};
 
 use crate::common::hazards;
 use crate::net::{Net, Value, names, optimize_on_host};
 
-fn separate(graph: &Graph, trusted: bool) -> Result<Rows, String> {
-    let host = Host::new(Some(1));
-    separate_rows(graph, trusted, &|op, inputs| host.evaluate(op, inputs))
+fn separate(graph: &Graph, trusted: bool) -> Result<BatchableGraph, String> {
+    let cpu_pool = CpuPool::new(Some(1));
+    prove_batchable(graph, trusted, &|op, inputs| cpu_pool.evaluate(op, inputs))
 }
 
 /// The verdict on a net that was built for one row. A yes is checked on random rows.
-fn verdict(net: &Net) -> Result<Rows, String> {
+fn verdict(net: &Net) -> Result<BatchableGraph, String> {
     let first = first_request(net);
     let graph = optimize_on_host(net.graph.borrow().clone());
     let rows = separate(&graph, false)?;
@@ -45,11 +45,11 @@ fn run(graph: &Graph, inputs: &[Tensor]) -> vkserve::Result<Vec<Tensor>> {
     let given = graph.inputs().iter().map(|port| port.value).zip(inputs.iter().cloned());
     let nodes: Vec<_> = (0..graph.nodes().len()).collect();
     let wanted: Vec<_> = graph.outputs().iter().map(|port| port.value).collect();
-    Interpreter::new(Host::new(Some(1)), Arc::new(graph.clone())).run(&nodes, given.collect(), &wanted)
+    Interpreter::new(CpuPool::new(Some(1)), Arc::new(graph.clone())).run(&nodes, given.collect(), &wanted)
 }
 
 /// Checks that `requests`, of one row each, get from one run of `rows` what `original` gives each of them.
-fn check_batch(original: &Graph, rows: &Rows, requests: &[Vec<Tensor>]) {
+fn check_batch(original: &Graph, rows: &BatchableGraph, requests: &[Vec<Tensor>]) {
     let inputs = rows.stacked.iter().enumerate().map(|(input, &is_stacked)| {
         let first = &requests[0][input];
         if !is_stacked {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use vkserve::testing::cpu::Host;
+use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::format::read_path;
 use vkserve::testing::graph::Graph;
 use vkserve::testing::optimize::padded_axes;
@@ -48,8 +48,8 @@ const MERGED_IN_FULL: &[(&str, usize)] = &[
 ];
 
 fn load(path: &Path) -> Graph {
-    let host = Host::new(Some(1));
-    optimize_on_host(read_path(path, &|op, inputs| host.evaluate(op, inputs)).unwrap())
+    let cpu_pool = CpuPool::new(Some(1));
+    optimize_on_host(read_path(path, &|op, inputs| cpu_pool.evaluate(op, inputs)).unwrap())
 }
 
 fn fixture(name: &str) -> Option<Graph> {

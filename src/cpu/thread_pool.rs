@@ -10,7 +10,7 @@ use rayon::iter::{IndexedParallelIterator, IntoParallelIterator, ParallelExtend,
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::awake::{self, Awake};
-use super::budget::Budget;
+use super::budget::CpuBudget;
 use crate::error::{Result, ensure, error};
 
 /// Work of fewer steps than this is done by the time that a worker would have woken.
@@ -18,7 +18,7 @@ const HEAVY: usize = 1 << 16;
 
 /// An engine's CPU threads and their memory budget. Clones share them.
 #[derive(Clone)]
-pub struct Host(Arc<Shared>, Arc<Budget>);
+pub struct CpuPool(Arc<Shared>, Arc<CpuBudget>);
 
 struct Shared {
     threads: usize,
@@ -37,7 +37,7 @@ struct Workers {
     handles: Vec<JoinHandle<()>>,
 }
 
-impl Host {
+impl CpuPool {
     /// At most `threads` workers, by default one for each core. They start on first use.
     pub fn new(threads: Option<usize>) -> Self {
         Self::with_threshold(threads, HEAVY)
@@ -47,11 +47,11 @@ impl Host {
     pub fn with_threshold(threads: Option<usize>, heavy: usize) -> Self {
         let threads = threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get)).max(1);
         let (stopped, runs, workers) = Default::default();
-        Self(Arc::new(Shared { threads, heavy, stopped, runs, workers }), Budget::unlimited())
+        Self(Arc::new(Shared { threads, heavy, stopped, runs, workers }), CpuBudget::unlimited())
     }
 
     /// The same threads under another budget. By default there is no limit.
-    pub fn with_budget(self, budget: Arc<Budget>) -> Self {
+    pub fn with_budget(self, budget: Arc<CpuBudget>) -> Self {
         Self(self.0, budget)
     }
 
@@ -59,7 +59,7 @@ impl Host {
         self.1.bytes()
     }
 
-    pub(super) fn budget(&self) -> &Arc<Budget> {
+    pub(super) fn budget(&self) -> &Arc<CpuBudget> {
         &self.1
     }
 
@@ -90,11 +90,11 @@ impl Host {
     }
 
     /// Wakes up to so many `workers` for a moment, unless a run has them already. It does not wait for them.
-    pub fn rouse(&self, workers: usize) {
+    pub fn prewake(&self, workers: usize) {
         if self.0.runs.load(Ordering::Relaxed) == 0
             && let Ok(pool) = self.pool()
         {
-            pool.spawn(move || awake::rouse(workers));
+            pool.spawn(move || awake::prewake(workers));
         }
     }
 
@@ -159,48 +159,48 @@ mod tests {
     use crate::graph::{Op, Unary};
     use crate::{ErrorKind, Tensor};
 
-    fn negate(host: &Host, len: usize) -> Result<Vec<Tensor>> {
-        host.evaluate(&Op::Unary(Unary::Neg), &[Some(Tensor::vector(vec![1.0_f32; len]))])
+    fn negate(cpu_pool: &CpuPool, len: usize) -> Result<Vec<Tensor>> {
+        cpu_pool.evaluate(&Op::Unary(Unary::Neg), &[Some(Tensor::vector(vec![1.0_f32; len]))])
     }
 
-    fn started(host: &Host) -> usize {
-        host.0.workers.lock().handles.len()
+    fn started(cpu_pool: &CpuPool) -> usize {
+        cpu_pool.0.workers.lock().handles.len()
     }
 
     #[test]
     fn only_large_work_starts_the_workers() {
-        let host = Host::new(Some(3));
-        assert_eq!(negate(&host, 100).unwrap(), [Tensor::vector(vec![-1.0_f32; 100])]);
-        assert_eq!(started(&host), 0);
-        assert_eq!(negate(&host, 100_000).unwrap(), [Tensor::vector(vec![-1.0_f32; 100_000])]);
-        assert_eq!(started(&host), 3);
+        let cpu_pool = CpuPool::new(Some(3));
+        assert_eq!(negate(&cpu_pool, 100).unwrap(), [Tensor::vector(vec![-1.0_f32; 100])]);
+        assert_eq!(started(&cpu_pool), 0);
+        assert_eq!(negate(&cpu_pool, 100_000).unwrap(), [Tensor::vector(vec![-1.0_f32; 100_000])]);
+        assert_eq!(started(&cpu_pool), 3);
     }
 
     #[test]
     fn roused_workers_take_work_and_can_be_stopped() {
-        let host = Host::new(Some(3));
+        let cpu_pool = CpuPool::new(Some(3));
         let mut all = vec![7];
-        [0, 2, 100].into_iter().for_each(|workers| host.rouse(workers));
-        assert_eq!(started(&host), 3);
-        host.extend(&mut all, 5, 2, |index| index).unwrap();
+        [0, 2, 100].into_iter().for_each(|workers| cpu_pool.prewake(workers));
+        assert_eq!(started(&cpu_pool), 3);
+        cpu_pool.extend(&mut all, 5, 2, |index| index).unwrap();
         assert_eq!(all, [7, 0, 1, 2, 3, 4]);
-        host.rouse(3);
-        host.stop();
-        host.rouse(3);
-        assert_eq!(started(&host), 0);
+        cpu_pool.prewake(3);
+        cpu_pool.stop();
+        cpu_pool.prewake(3);
+        assert_eq!(started(&cpu_pool), 0);
     }
 
     #[test]
     fn stop_returns_after_the_workers_have_ended_and_refuses_later_work() {
         thread_local!(static HELD: std::cell::OnceCell<Arc<()>> = const { std::cell::OnceCell::new() });
-        let host = Host::new(Some(2));
+        let cpu_pool = CpuPool::new(Some(2));
         let token = Arc::new(());
-        host.pool().unwrap().broadcast(|_| HELD.with(|held| held.set(token.clone()).unwrap()));
+        cpu_pool.pool().unwrap().broadcast(|_| HELD.with(|held| held.set(token.clone()).unwrap()));
         assert_eq!(Arc::strong_count(&token), 3);
-        host.stop();
+        cpu_pool.stop();
         assert_eq!(Arc::strong_count(&token), 1);
         for len in [1, 100_000] {
-            assert_eq!(negate(&host, len).unwrap_err().kind(), ErrorKind::Stopped);
+            assert_eq!(negate(&cpu_pool, len).unwrap_err().kind(), ErrorKind::Stopped);
         }
     }
 }
