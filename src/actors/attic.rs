@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use crate::backend::{Spill, Stash};
-use crate::options::Settings;
+use crate::options::EngineOptions;
 use crate::process::log;
 
 pub struct Attic {
@@ -29,7 +29,7 @@ struct Shelves {
 pub struct Shelf(Arc<Attic>, u64);
 
 impl Attic {
-    pub fn new(settings: &Settings) -> Arc<Self> {
+    pub fn new(settings: &EngineOptions) -> Arc<Self> {
         let spill = Spill::new(settings.cache_dir.clone().unwrap_or_else(std::env::temp_dir));
         Arc::new(Self {
             budget: settings.host_budget.unwrap_or(u64::MAX),

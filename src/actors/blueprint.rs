@@ -12,7 +12,7 @@ use crate::error::{Result, ensure};
 use crate::format;
 use crate::graph::{Graph, Op, Port};
 use crate::optimize::{BatchableGraph, optimize, prove_batchable};
-use crate::options::{Attachment, ModelOptions, Source};
+use crate::options::{ModelOptions, SpecSource, UserData};
 use crate::signature::TensorInfo;
 use crate::tensor::Tensor;
 
@@ -20,7 +20,7 @@ use crate::tensor::Tensor;
 pub struct Description {
     pub inputs: Vec<TensorInfo>,
     pub outputs: Vec<TensorInfo>,
-    pub attachment: Attachment,
+    pub user_data: UserData,
     pub(super) operators: BTreeMap<String, usize>,
     /// Or why its requests are not merged.
     pub(super) stacking: Result<Stacking, String>,
@@ -44,12 +44,12 @@ pub struct Blueprint(Mutex<State>);
 
 #[derive(Clone)]
 enum State {
-    Source(Source),
+    Source(SpecSource),
     Imported(Stash, Arc<Description>),
 }
 
 impl Blueprint {
-    pub(crate) fn new(source: Source) -> Arc<Self> {
+    pub(crate) fn new(source: SpecSource) -> Arc<Self> {
         Arc::new(Self(Mutex::new(State::Source(source))))
     }
 
@@ -91,8 +91,8 @@ impl Blueprint {
         let mut operators = BTreeMap::new();
         graph.nodes().iter().for_each(|node| *operators.entry(node.op.name()).or_default() += 1);
         check_input_names(&inputs, options)?;
-        let attached = options.attach.as_ref().map(|attach| attach.attach(&inputs, &outputs));
-        let attachment = attached.transpose()?.unwrap_or_default();
+        let user_data = options.import_hook.as_ref().map(|hook| hook.after_import(&inputs, &outputs));
+        let user_data = user_data.transpose()?.unwrap_or_default();
         let rows = match options.batching.max_rows {
             1 => Err("its largest batch was set to 1".into()),
             _ => prove_batchable(&graph, options.batching.independent, &evaluate),
@@ -104,7 +104,7 @@ impl Blueprint {
             }
             Err(reason) => Err(reason),
         };
-        Ok((Stash::whole(Arc::new(graph)), Arc::new(Description { inputs, outputs, attachment, operators, stacking })))
+        Ok((Stash::whole(Arc::new(graph)), Arc::new(Description { inputs, outputs, user_data, operators, stacking })))
     }
 }
 

@@ -24,7 +24,7 @@ use super::watchdog::Deadlines;
 use crate::backend::{Account, HostShare, Seams};
 use crate::cpu::{CpuBudget, CpuPool};
 use crate::error::Result;
-use crate::options::{ModelOptions, Settings, Source};
+use crate::options::{EngineOptions, ModelOptions, SpecSource};
 use crate::process::{self, Lifeline, Stage};
 use crate::stats::{EngineStats, ShutdownReport};
 
@@ -40,7 +40,7 @@ pub struct Crew {
 impl Crew {
     /// The reply comes once every device has opened, failed or run out of time.
     pub(crate) fn start(
-        settings: Settings,
+        settings: EngineOptions,
         seams: Arc<Seams>,
         gpus: Gpus,
         routes: Arc<dyn Routes>,
@@ -85,7 +85,7 @@ impl Crew {
     pub(crate) fn load(
         &self,
         replicas: &[Arc<Hosted>],
-        source: Source,
+        source: SpecSource,
         then: impl FnOnce(Result<()>) + Send + 'static,
     ) {
         let blueprint = Blueprint::new(source);
@@ -137,7 +137,7 @@ impl Crew {
     }
 }
 
-fn cpu_budget(settings: &Settings, residents: Arc<Residents>) -> Arc<CpuBudget> {
+fn cpu_budget(settings: &EngineOptions, residents: Arc<Residents>) -> Arc<CpuBudget> {
     let timeout = settings.stall_timeout.map_or(LONGEST_HOST_WAIT, |limit| limit / 2);
     let bytes = settings.memory_budget.or_else(|| HostShare::Cpu.bytes());
     CpuBudget::new(bytes, timeout, move |most_weights| residents.evict_one(most_weights))

@@ -16,7 +16,7 @@ use super::verdicts::Verdicts;
 use super::watchdog::Deadlines;
 use crate::backend::{Account, Seams};
 use crate::cpu::CpuPool;
-use crate::options::Settings;
+use crate::options::EngineOptions;
 use crate::stats::{PassedOver, ShutdownReport};
 
 /// The table in which handles find models by name.
@@ -26,7 +26,7 @@ pub trait Routes: Send + Sync {
 }
 
 pub struct Shared {
-    pub settings: Settings,
+    pub settings: EngineOptions,
     pub seams: Arc<Seams>,
     pub gpus: Gpus,
     pub cpu_pool: CpuPool,

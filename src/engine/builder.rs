@@ -10,7 +10,7 @@ use crate::actors::{Crew, Gpus};
 use crate::backend::Seams;
 use crate::device::Tier;
 use crate::error::{Result, ensure};
-use crate::options::{DeviceChoice, Settings};
+use crate::options::{DeviceChoice, EngineOptions};
 use crate::process::Origin;
 
 /// Options for a new [`Engine`].
@@ -26,7 +26,7 @@ use crate::process::Origin;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct EngineBuilder {
-    settings: Settings,
+    settings: EngineOptions,
     seams: Option<Arc<Seams>>,
     gpus: Gpus,
 }

@@ -89,8 +89,8 @@ impl Model {
         self.description.max_batch()
     }
 
-    pub(crate) fn attachment<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
-        self.description.attachment.0.clone()?.downcast().ok()
+    pub(crate) fn user_data<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
+        self.description.user_data.0.clone()?.downcast().ok()
     }
 
     /// Whether a swap has since moved the traffic to another version.

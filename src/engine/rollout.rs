@@ -7,7 +7,7 @@ use super::route::{Route, Version};
 use super::routes::RouteTable;
 use crate::actors::{Crew, Hosted, Promise};
 use crate::error::{Error, Result, error};
-use crate::options::Source;
+use crate::options::SpecSource;
 
 /// It holds no handle, so it keeps no engine alive.
 #[derive(Clone)]
@@ -19,7 +19,7 @@ pub struct Rollout {
 
 impl Rollout {
     /// Loads the first version. If any replica fails, the name and the others' memory are free before the answer.
-    pub fn load(self, source: Source, loaded: Promise<()>) {
+    pub fn load(self, source: SpecSource, loaded: Promise<()>) {
         let crew = self.crew.clone();
         let version = self.route.current();
         crew.load(&version.replicas.clone(), source, move |outcome| match outcome.and_then(|()| version.open()) {
@@ -29,7 +29,7 @@ impl Rollout {
     }
 
     /// Loads `version`, moves the traffic to it, and answers when the old one has drained and gone.
-    pub fn swap(self, version: Arc<Version>, source: Source, swapped: Promise<()>) {
+    pub fn swap(self, version: Arc<Version>, source: SpecSource, swapped: Promise<()>) {
         let crew = self.crew.clone();
         crew.load(&version.replicas.clone(), source, move |outcome| {
             let promoted = outcome.and_then(|()| version.open());

@@ -27,7 +27,7 @@ use prost::bytes::Bytes;
 use self::file::ModelFile;
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Evaluator, Graph};
-use crate::options::{FileLog, Source, sibling};
+use crate::options::{FileLog, SpecSource, sibling};
 
 struct Format {
     /// Mark this format's file.
@@ -49,20 +49,20 @@ const MNN: Format = Format { extensions: &["mnn"], claims: is_flatbuffer, read: 
 const FORMATS: &[Format] = &[ONNX, NCNN, MNN, PADDLE];
 
 /// Reads a model, and cuts it down to `outputs` if there are any. `log` receives the files that are read.
-pub(crate) fn read(source: Source, outputs: &[String], log: &FileLog, evaluate: Evaluator) -> Result<Graph> {
+pub(crate) fn read(source: SpecSource, outputs: &[String], log: &FileLog, evaluate: Evaluator) -> Result<Graph> {
     let mut graph = match source {
-        Source::File(path) => {
+        SpecSource::File(path) => {
             let path = if path.is_dir() { only_model_in(&path)? } else { path };
             refuse_weights(&path).map_err(|error| error.context(path.display()))?;
             log.record(&path);
             let file = ModelFile { path: &path, log };
             import(file::read(&path)?, Some(file), outputs, evaluate).map_err(|error| error.context(path.display()))?
         }
-        Source::Bytes(bytes) => import(bytes, None, outputs, evaluate)?,
-        Source::Ncnn { param, bin } => ncnn::read_bytes(&param, bin, outputs, evaluate)?,
-        Source::Paddle { program, params } => paddle::read_bytes(program, &params, outputs, evaluate)?,
+        SpecSource::Bytes(bytes) => import(bytes, None, outputs, evaluate)?,
+        SpecSource::Ncnn { param, bin } => ncnn::read_bytes(&param, bin, outputs, evaluate)?,
+        SpecSource::Paddle { program, params } => paddle::read_bytes(program, &params, outputs, evaluate)?,
         #[cfg(feature = "testing")]
-        Source::Graph(graph) => *graph,
+        SpecSource::Graph(graph) => *graph,
     };
     if !outputs.is_empty() {
         graph.keep_outputs(outputs)?;
@@ -73,13 +73,13 @@ pub(crate) fn read(source: Source, outputs: &[String], log: &FileLog, evaluate: 
 /// Reads the model at `path`: a file, or a folder that holds exactly one model.
 #[cfg(feature = "testing")]
 pub fn read_path(path: &Path, evaluate: Evaluator) -> Result<Graph> {
-    read(Source::File(path.to_owned()), &[], &FileLog::default(), evaluate)
+    read(SpecSource::File(path.to_owned()), &[], &FileLog::default(), evaluate)
 }
 
 /// Reads a model that is in memory.
 #[cfg(feature = "testing")]
 pub fn read_bytes(bytes: Bytes, evaluate: Evaluator) -> Result<Graph> {
-    read(Source::Bytes(bytes), &[], &FileLog::default(), evaluate)
+    read(SpecSource::Bytes(bytes), &[], &FileLog::default(), evaluate)
 }
 
 /// Reads an ncnn model that is in memory.

@@ -1,6 +1,5 @@
 //! What a caller may choose: devices, the options of a model, and the settings of an engine. Plain data.
 
-mod attachment;
 mod batching;
 mod choice;
 pub(crate) mod file_log;
@@ -10,11 +9,11 @@ mod pooling;
 mod spec;
 #[cfg(any(feature = "bench", feature = "server"))]
 pub(crate) mod text;
+mod user_data;
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub(crate) use attachment::{Attach, Attachment};
 pub(crate) use batching::Batching;
 pub use batching::Priority;
 pub use choice::DeviceChoice;
@@ -22,15 +21,16 @@ pub(crate) use file_log::FileLog;
 pub(crate) use files::sibling;
 pub use picture::{CropRounding, Letterbox, Picture};
 pub use pooling::Pooling;
-pub(crate) use pooling::Tokens;
+pub(crate) use pooling::PoolingMethod;
 pub use spec::ModelSpec;
-pub(crate) use spec::{LOAD_TIMEOUT, ModelOptions, Source};
+pub(crate) use spec::{LOAD_TIMEOUT, ModelOptions, SpecSource};
+pub(crate) use user_data::{ImportHook, UserData};
 
 use crate::device::{Adapter, AdapterKind, Tier};
 
 /// An engine's settings. [`EngineBuilder`](crate::EngineBuilder) says what each means.
 #[derive(Clone, Debug)]
-pub(crate) struct Settings {
+pub(crate) struct EngineOptions {
     pub devices: Vec<DeviceChoice>,
     pub tier: Option<Tier>,
     pub cache_dir: Option<PathBuf>,
@@ -46,7 +46,7 @@ pub(crate) struct Settings {
     pub keep_clocks_up: Option<Duration>,
 }
 
-impl Default for Settings {
+impl Default for EngineOptions {
     fn default() -> Self {
         Self {
             devices: Vec::new(),
@@ -66,7 +66,7 @@ impl Default for Settings {
     }
 }
 
-impl Settings {
+impl EngineOptions {
     pub fn choices(&self) -> &[DeviceChoice] {
         if self.devices.is_empty() { &[DeviceChoice::Auto] } else { &self.devices }
     }

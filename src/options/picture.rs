@@ -27,7 +27,7 @@ pub struct Picture {
     /// Width and height.
     pub(crate) size: Option<(usize, usize)>,
     /// The grey of a letterbox's bars.
-    pub(crate) bars: Option<u8>,
+    pub(crate) letterbox_grey: Option<u8>,
     pub(crate) filter: ResizeFilter,
     /// What the shorter side is resized to before a centre crop.
     pub(crate) shorter_side: Option<usize>,
@@ -43,7 +43,7 @@ impl Picture {
     pub fn new() -> Self {
         Self {
             size: None,
-            bars: None,
+            letterbox_grey: None,
             filter: ResizeFilter::default(),
             shorter_side: None,
             crop_rounding: None,
@@ -63,7 +63,7 @@ impl Picture {
     /// Keeps a picture's proportions, and centres it between bars whose channels all hold `grey`. [`Letterbox`] maps
     /// what the model finds back to the picture.
     pub fn letterbox(mut self, grey: u8) -> Self {
-        self.bars = Some(grey);
+        self.letterbox_grey = Some(grey);
         self
     }
 

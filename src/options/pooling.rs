@@ -11,25 +11,25 @@
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Pooling {
-    pub(crate) tokens: Tokens,
+    pub(crate) method: PoolingMethod,
     pub(crate) normalize: bool,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) enum Tokens {
-    First,
+pub(crate) enum PoolingMethod {
+    FirstToken,
     MaskedMean { mask: String },
 }
 
 impl Pooling {
     /// The mean of the tokens at which the input `mask`, `[N,tokens]`, is not 0. With no such token it is all zeros.
     pub fn masked_mean(mask: impl Into<String>) -> Self {
-        Self { tokens: Tokens::MaskedMean { mask: mask.into() }, normalize: true }
+        Self { method: PoolingMethod::MaskedMean { mask: mask.into() }, normalize: true }
     }
 
     /// The first token, which BERT calls `[CLS]`.
     pub fn first_token() -> Self {
-        Self { tokens: Tokens::First, normalize: true }
+        Self { method: PoolingMethod::FirstToken, normalize: true }
     }
 
     /// Whether each vector is divided by its L2 norm, as it is by default.

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use prost::bytes::Bytes;
 
-use super::{Attach, Batching, DeviceChoice, FileLog, Picture, Pooling};
+use super::{Batching, DeviceChoice, FileLog, ImportHook, Picture, Pooling};
 use crate::device::Precision;
 use crate::error::{Result, ensure};
 
@@ -31,12 +31,12 @@ const LONGEST_BUCKET: usize = 1 << 24;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ModelSpec {
-    pub(crate) source: Source,
+    pub(crate) source: SpecSource,
     pub(crate) options: ModelOptions,
 }
 
 #[derive(Clone)]
-pub(crate) enum Source {
+pub(crate) enum SpecSource {
     File(PathBuf),
     Bytes(Bytes),
     Ncnn {
@@ -71,7 +71,7 @@ pub(crate) struct ModelOptions {
     pub remember_hangs: Option<bool>,
     /// Receives the files that the import reads.
     pub file_log: FileLog,
-    pub attach: Option<Arc<dyn Attach>>,
+    pub import_hook: Option<Arc<dyn ImportHook>>,
 }
 
 impl ModelOptions {
@@ -99,33 +99,33 @@ impl ModelOptions {
 impl ModelSpec {
     /// A model's file, or a folder that holds exactly one model.
     pub fn file(path: impl Into<PathBuf>) -> Self {
-        Self::new(Source::File(path.into()))
+        Self::new(SpecSource::File(path.into()))
     }
 
     /// The contents of a model's file, such as a `Vec<u8>` or the result of `include_bytes!`. They are not copied.
     pub fn bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Self {
-        Self::new(Source::Bytes(Bytes::from_owner(bytes)))
+        Self::new(SpecSource::Bytes(Bytes::from_owner(bytes)))
     }
 
     /// The contents of an ncnn model's text `.param` and of its `.bin`. For files, give the `.param` to [`Self::file`].
     pub fn ncnn(param: impl AsRef<[u8]> + Send + 'static, bin: impl AsRef<[u8]> + Send + 'static) -> Self {
-        Self::new(Source::Ncnn { param: Bytes::from_owner(param), bin: Bytes::from_owner(bin) })
+        Self::new(SpecSource::Ncnn { param: Bytes::from_owner(param), bin: Bytes::from_owner(bin) })
     }
 
     /// The contents of a Paddle model's `.pdmodel` or `.json`, and of its `.pdiparams`. For files, give the first to
     /// [`Self::file`].
     pub fn paddle(program: impl AsRef<[u8]> + Send + 'static, params: impl AsRef<[u8]> + Send + 'static) -> Self {
-        Self::new(Source::Paddle { program: Bytes::from_owner(program), params: Bytes::from_owner(params) })
+        Self::new(SpecSource::Paddle { program: Bytes::from_owner(program), params: Bytes::from_owner(params) })
     }
 
     /// A graph that a test has built. It is optimised like any other.
     #[cfg(feature = "testing")]
     #[doc(hidden)]
     pub fn graph(graph: crate::graph::Graph) -> Self {
-        Self::new(Source::Graph(Box::new(graph)))
+        Self::new(SpecSource::Graph(Box::new(graph)))
     }
 
-    fn new(source: Source) -> Self {
+    fn new(source: SpecSource) -> Self {
         let options = ModelOptions {
             precision: None,
             device: DeviceChoice::Auto,
@@ -144,7 +144,7 @@ impl ModelSpec {
             cpu_fallback: None,
             remember_hangs: None,
             file_log: FileLog::default(),
-            attach: None,
+            import_hook: None,
         };
         Self { source, options }
     }
@@ -293,7 +293,7 @@ impl ModelSpec {
     }
 }
 
-impl fmt::Debug for Source {
+impl fmt::Debug for SpecSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::File(path) => path.fmt(f),

@@ -9,9 +9,9 @@ use tonic::codec::{DecodeBuf, Decoder, EncodeBuf, Encoder};
 pub struct Codec;
 
 /// A message of any type.
-pub struct Outgoing(Box<dyn FnOnce(&mut EncodeBuf<'_>) + Send + Sync>);
+pub struct OutgoingMessage(Box<dyn FnOnce(&mut EncodeBuf<'_>) + Send + Sync>);
 
-impl<M: Message + 'static> From<M> for Outgoing {
+impl<M: Message + 'static> From<M> for OutgoingMessage {
     fn from(message: M) -> Self {
         Self(Box::new(move |buffer| {
             buffer.reserve(message.encoded_len());
@@ -22,7 +22,7 @@ impl<M: Message + 'static> From<M> for Outgoing {
 }
 
 impl tonic::codec::Codec for Codec {
-    type Encode = Outgoing;
+    type Encode = OutgoingMessage;
     type Decode = Bytes;
     type Encoder = Self;
     type Decoder = Self;
@@ -37,10 +37,10 @@ impl tonic::codec::Codec for Codec {
 }
 
 impl Encoder for Codec {
-    type Item = Outgoing;
+    type Item = OutgoingMessage;
     type Error = Status;
 
-    fn encode(&mut self, message: Outgoing, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
+    fn encode(&mut self, message: OutgoingMessage, buffer: &mut EncodeBuf<'_>) -> Result<(), Status> {
         message.0(buffer);
         Ok(())
     }

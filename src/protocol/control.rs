@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 /// The answer to each question of liveness and readiness.
 #[derive(Clone, Message)]
-pub struct Flag {
+pub struct HealthFlag {
     #[prost(bool, tag = "1")]
     pub value: bool,
 }
@@ -31,7 +31,7 @@ pub struct IndexRequest {
 }
 
 #[derive(Clone, Message)]
-pub struct Index {
+pub struct IndexResponse {
     #[prost(message, repeated, tag = "1")]
     pub models: Vec<IndexEntry>,
 }

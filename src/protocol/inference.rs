@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use prost::Message;
 use prost::bytes::Bytes;
 
-use super::{dtype_of, shape_of};
+use super::{parse_datatype, parse_shape};
 use crate::error::{bail, ensure, error};
 use crate::{DType, Element, Result, Tensor};
 
@@ -61,11 +61,11 @@ pub struct InferTensor {
     #[prost(int64, repeated, tag = "3")]
     pub shape: Vec<i64>,
     #[prost(message, optional, tag = "5")]
-    pub contents: Option<Contents>,
+    pub contents: Option<TensorContents>,
 }
 
 #[derive(Clone, Message)]
-pub struct Contents {
+pub struct TensorContents {
     #[prost(bool, repeated, tag = "1")]
     pub bools: Vec<bool>,
     /// Also for 8 bits.
@@ -110,8 +110,8 @@ impl InferTensor {
             let values: Result<_, _> = values.into_iter().map(T::try_from).collect();
             values.map_err(|_| error!(InvalidInput, "a value is outside the range of {}", T::DTYPE))
         }
-        let dtype = dtype_of(&self.datatype)?;
-        let shape = shape_of(&self.shape)?;
+        let dtype = parse_datatype(&self.datatype)?;
+        let shape = parse_shape(&self.shape)?;
         let contents = self.contents.take().unwrap_or_default();
         if let Some(bytes) = raw {
             ensure!(contents.encoded_len() == 0, InvalidInput, "it has contents, and raw contents too");

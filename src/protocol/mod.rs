@@ -13,12 +13,12 @@ mod tasks;
 mod types;
 
 #[cfg(any(feature = "bench", feature = "testing"))]
-pub use codec::{Codec, Outgoing};
+pub use codec::{Codec, OutgoingMessage};
 pub use control::*;
 pub use inference::*;
 pub use model::*;
-pub use tasks::{Owned, TaskThread};
-pub use types::{MAX_RANK, bytes_of, datatype, dtype_of, shape_of, sizes_of};
+pub use tasks::{AbortOnDrop, TaskThread};
+pub use types::{MAX_RANK, datatype, parse_datatype, parse_shape, tensor_bytes, wire_shape};
 
 /// The gRPC service.
 pub const SERVICE: &str = "inference.GRPCInferenceService";

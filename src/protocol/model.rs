@@ -98,7 +98,7 @@ pub struct DynamicBatching {
 
 #[derive(Clone, Message, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Statistics {
+pub struct StatisticsResponse {
     #[prost(message, repeated, tag = "1")]
     pub model_stats: Vec<ModelStatistics>,
 }
@@ -120,7 +120,7 @@ pub struct ModelStatistics {
     #[prost(uint64, tag = "5")]
     pub execution_count: u64,
     #[prost(message, optional, tag = "6")]
-    pub inference_stats: Option<Phases>,
+    pub inference_stats: Option<InferStatistics>,
     /// vkserve sends none and reads none, but some clients expect the key.
     #[serde(skip_deserializing)]
     #[prost(message, repeated, tag = "7")]
@@ -129,28 +129,28 @@ pub struct ModelStatistics {
 
 #[derive(Clone, Message, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Phases {
+pub struct InferStatistics {
     #[prost(message, optional, tag = "1")]
-    pub success: Option<Spent>,
+    pub success: Option<StatisticDuration>,
     #[prost(message, optional, tag = "2")]
-    pub fail: Option<Spent>,
+    pub fail: Option<StatisticDuration>,
     #[prost(message, optional, tag = "3")]
-    pub queue: Option<Spent>,
+    pub queue: Option<StatisticDuration>,
     #[prost(message, optional, tag = "4")]
-    pub compute_input: Option<Spent>,
+    pub compute_input: Option<StatisticDuration>,
     #[prost(message, optional, tag = "5")]
-    pub compute_infer: Option<Spent>,
+    pub compute_infer: Option<StatisticDuration>,
     #[prost(message, optional, tag = "6")]
-    pub compute_output: Option<Spent>,
+    pub compute_output: Option<StatisticDuration>,
     #[prost(message, optional, tag = "7")]
-    pub cache_hit: Option<Spent>,
+    pub cache_hit: Option<StatisticDuration>,
     #[prost(message, optional, tag = "8")]
-    pub cache_miss: Option<Spent>,
+    pub cache_miss: Option<StatisticDuration>,
 }
 
 #[derive(Clone, Message, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Spent {
+pub struct StatisticDuration {
     #[prost(uint64, tag = "1")]
     pub count: u64,
     #[prost(uint64, tag = "2")]

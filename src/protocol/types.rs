@@ -24,24 +24,24 @@ pub fn datatype(dtype: DType) -> &'static str {
     TYPES.iter().find(|row| row.0 == dtype).map_or("INVALID", |row| row.1)
 }
 
-pub fn dtype_of(datatype: &str) -> Result<DType> {
+pub fn parse_datatype(datatype: &str) -> Result<DType> {
     TYPES.iter().find(|row| row.1 == datatype).map(|row| row.0).ok_or_else(|| {
         error!(InvalidInput, "the datatype {datatype:?} is none of {}", TYPES.map(|row| row.1).join(", "))
     })
 }
 
-pub fn shape_of(sizes: &[i64]) -> Result<Vec<usize>> {
+pub fn parse_shape(sizes: &[i64]) -> Result<Vec<usize>> {
     ensure!(sizes.len() <= MAX_RANK, InvalidInput, "a shape has more than {MAX_RANK} axes");
     let shape: Result<_, _> = sizes.iter().map(|&size| usize::try_from(size)).collect();
     shape.map_err(|_| error!(InvalidInput, "the shape {sizes:?} has a negative size"))
 }
 
-pub fn sizes_of(shape: &[usize]) -> Vec<i64> {
+pub fn wire_shape(shape: &[usize]) -> Vec<i64> {
     shape.iter().map(|&size| size as i64).collect()
 }
 
 /// The elements, without a copy.
-pub fn bytes_of(tensor: Tensor) -> Bytes {
+pub fn tensor_bytes(tensor: Tensor) -> Bytes {
     struct Owner(Tensor);
     impl AsRef<[u8]> for Owner {
         fn as_ref(&self) -> &[u8] {

@@ -3,7 +3,7 @@
 use tokio::task::spawn_blocking;
 
 use super::failure::{Result, failure};
-use crate::protocol::Owned;
+use crate::protocol::AbortOnDrop;
 
 /// Work on more bytes than this would hold up the other connections of its thread.
 const HEAVY: usize = 256 << 10;
@@ -13,5 +13,5 @@ pub async fn compute<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> T +
     if bytes <= HEAVY {
         return Ok(work());
     }
-    Owned(spawn_blocking(work)).await.map_err(|failure| failure!(Internal, "a worker failed: {failure}"))
+    AbortOnDrop(spawn_blocking(work)).await.map_err(|failure| failure!(Internal, "a worker failed: {failure}"))
 }

@@ -6,8 +6,8 @@ use super::failure::Result;
 use super::front::Shared;
 use super::repository::{Served, Side};
 use crate::protocol::{
-    DynamicBatching, InputConfig, ModelConfig, ModelMetadata, ModelStatistics, OutputConfig, Phases, ServerMetadata,
-    Spent, Statistics, TensorMetadata, datatype, type_number,
+    DynamicBatching, InferStatistics, InputConfig, ModelConfig, ModelMetadata, ModelStatistics, OutputConfig,
+    ServerMetadata, StatisticDuration, StatisticsResponse, TensorMetadata, datatype, type_number,
 };
 use crate::{RequestCounts, TensorInfo};
 
@@ -86,21 +86,21 @@ fn tensors(served: &Served, side: Side) -> impl Iterator<Item = (&TensorInfo, Ve
 }
 
 /// Of one model, or with no `name` of all that are loaded.
-pub async fn statistics(shared: &Shared, name: &str, version: &str) -> Result<Statistics> {
+pub async fn statistics(shared: &Shared, name: &str, version: &str) -> Result<StatisticsResponse> {
     let repository = &shared.repository;
     let models = if name.is_empty() { repository.all() } else { vec![repository.serve(name, version, None).await?] };
-    Ok(Statistics { model_stats: models.iter().map(statistics_of).collect() })
+    Ok(StatisticsResponse { model_stats: models.iter().map(statistics_of).collect() })
 }
 
 fn statistics_of(served: &Served) -> ModelStatistics {
     let stats = served.model.stats();
     let tally = served.entry.tally.read();
-    let spent = |count, time: Duration| Some(Spent { count, ns: time.as_nanos() as u64 });
+    let spent = |count, time: Duration| Some(StatisticDuration { count, ns: time.as_nanos() as u64 });
     let RequestCounts { invalid, overloaded, expired, cancelled, failed, .. } = stats.requests;
     // The engine times a run as a whole, with its copies.
     let runs = stats.run_time.count;
     let none = Duration::ZERO;
-    let phases = Phases {
+    let phases = InferStatistics {
         success: spent(tally.succeeded(), tally.time),
         fail: spent(tally.refused + invalid + overloaded + expired + cancelled + failed, none),
         queue: spent(runs, stats.queue_time.total),

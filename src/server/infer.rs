@@ -10,7 +10,7 @@ use super::failure::{Failure, Result, failure, require};
 use super::front::Front;
 use super::repository::{Fit, Served};
 use super::room::Room;
-use crate::protocol::{bytes_of, datatype, sizes_of};
+use crate::protocol::{datatype, tensor_bytes, wire_shape};
 use crate::{Outputs, Tensor};
 
 /// The most inputs, and the most outputs, that a request may list.
@@ -100,7 +100,7 @@ impl Values {
     /// Each text follows its length.
     pub fn into_bytes(self) -> Bytes {
         match self {
-            Self::Numbers(tensor) => bytes_of(tensor),
+            Self::Numbers(tensor) => tensor_bytes(tensor),
             Self::Texts { texts, .. } => texts
                 .iter()
                 .flat_map(|text| (text.len() as u32).to_le_bytes().into_iter().chain(text.bytes()))
@@ -169,7 +169,7 @@ fn check_outputs(served: &Served, wanted: &[Wanted]) -> Result<()> {
 /// The labels of an output. If its number of classes depends on the request, the load could not check them.
 fn labels<'a>(served: &'a Served, output: &str, tensor: &Tensor) -> Result<&'a [String]> {
     let Some(labels) = served.notes.labels(output) else { return Ok(&[]) };
-    let shape = sizes_of(tensor.shape());
+    let shape = wire_shape(tensor.shape());
     match labels.fit(&shape) {
         Fit::No { classes } => Err(failure!(Invalid, "{}", labels.misfit(output, &shape, classes))),
         Fit::Yes | Fit::Unknown => Ok(&labels.names),

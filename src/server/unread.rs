@@ -18,7 +18,7 @@ use tokio::time::{Instant, timeout_at};
 use super::failure::{Result, failure};
 use super::patience::Patience;
 use super::room::{ByteLimit, Room};
-use crate::protocol::Owned;
+use crate::protocol::AbortOnDrop;
 
 /// An answer of up to so many bytes is small, and goes to the transport whole.
 pub const CHUNK: usize = 64 << 10;
@@ -48,7 +48,7 @@ pub struct Outbox {
 /// The chunks of an [`Outbox`], followed by its task's failure if there is one. Dropping it cancels the task.
 pub struct Delivery {
     chunks: mpsc::Receiver<Bytes>,
-    task: Option<Owned<Result<()>>>,
+    task: Option<AbortOnDrop<Result<()>>>,
 }
 
 impl AnswerLimit {
@@ -181,7 +181,7 @@ impl Delivery {
         let (sender, receiver) = mpsc::channel(2);
         let patience = Patience::new(client_timeout);
         let outbox = Outbox { answers: VecDeque::new(), chunks: sender, patience, waiting_since: Instant::now() };
-        Self { chunks: receiver, task: Some(Owned(tokio::spawn(send(outbox)))) }
+        Self { chunks: receiver, task: Some(AbortOnDrop(tokio::spawn(send(outbox)))) }
     }
 }
 

@@ -5,7 +5,7 @@ use prost::Message;
 use serde_json::{Value, json};
 use tonic::Code;
 
-use crate::grpc::{self, Contents, InferRequest, RequestedOutput, framed, request, signed};
+use crate::grpc::{self, InferRequest, RequestedOutput, TensorContents, framed, request, signed};
 use crate::http::{JSON_LENGTH, pair};
 use crate::inference::{binary_request, pack};
 use crate::site::{Folder, row};
@@ -138,7 +138,7 @@ fn wrong_grpc_messages_are_refused_by_their_cause() {
         (|it| it.inputs[0].shape = vec![i64::MAX; 2], "too large"),
         (|it| it.inputs[0].shape = vec![1; 33], "more than 32 axes"),
         (
-            |it| it.inputs[0].contents = Some(Contents { floats: vec![1.0; 2], ..Default::default() }),
+            |it| it.inputs[0].contents = Some(TensorContents { floats: vec![1.0; 2], ..Default::default() }),
             "raw contents too",
         ),
         (|it| it.raw_input_contents.clear(), "holds 2 elements, not 0"),

@@ -6,7 +6,7 @@ use actix_web::{App, HttpResponse, HttpServer, web};
 use serde_json::{Value, json};
 
 use crate::command::{assert_exits, command};
-use crate::grpc::{RUNTIME, Statistics};
+use crate::grpc::{RUNTIME, StatisticsResponse};
 use crate::rig::Rig;
 use crate::site::{Folder, Site, TOKEN, any_port, identity};
 
@@ -92,5 +92,5 @@ fn what_a_server_cannot_do_is_one_clear_error() {
 fn it_reads_statistics_that_have_tritons_figures_for_each_batch_size() {
     // A model with 3 executions, and a `batch_stats` whose second field is a message.
     let bytes = [0x0a, 8, 0x28, 3, 0x3a, 4, 0x12, 2, 0x08, 1];
-    assert_eq!(<Statistics as prost::Message>::decode(&bytes[..]).unwrap().model_stats[0].execution_count, 3);
+    assert_eq!(<StatisticsResponse as prost::Message>::decode(&bytes[..]).unwrap().model_stats[0].execution_count, 3);
 }

@@ -3,7 +3,7 @@
 use serde_json::json;
 
 use crate::build::I64;
-use crate::grpc::{ConfigResponse, Flag, ModelMetadata, ServerMetadata, Statistics, about, request};
+use crate::grpc::{ConfigResponse, HealthFlag, ModelMetadata, ServerMetadata, StatisticsResponse, about, request};
 use crate::http::pair;
 use crate::site::{Folder, identity, row, scaler};
 
@@ -35,7 +35,7 @@ fn both_protocols_describe_a_model_alike() {
     assert_eq!(site.http.get("/v2/health/ready").json(), json!({"ready": true}));
     assert_eq!(site.http.get("/v2/models/double/ready").json(), json!({"name": "double", "ready": true}));
     site.http.get("/v2/models/double/versions/2/ready").refuses(404, "serves version 1");
-    let is_ready = |model| site.grpc.call::<Flag>("ModelReady", about(model)).unwrap().value;
+    let is_ready = |model| site.grpc.call::<HealthFlag>("ModelReady", about(model)).unwrap().value;
     assert_eq!((is_ready("double"), is_ready("none")), (true, false));
 }
 
@@ -58,7 +58,7 @@ fn statistics_and_metrics_count_what_happened() {
     assert_eq!([&phases["cache_hit"], &phases["cache_miss"]], [&json!({"count": 0, "ns": 0}); 2]);
     assert!(phases["success"]["ns"].as_u64() > phases["compute_infer"]["ns"].as_u64());
     assert_eq!(site.http.get("/v2/models/stats").json(), statistics);
-    assert_eq!(json!(site.grpc.call::<Statistics>("ModelStatistics", about("")).unwrap()), statistics);
+    assert_eq!(json!(site.grpc.call::<StatisticsResponse>("ModelStatistics", about("")).unwrap()), statistics);
 
     for (series, value) in [
         ("vkserve_ready", 1.0),

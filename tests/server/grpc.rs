@@ -52,11 +52,11 @@ pub struct Grpc {
 /// With one input, `x`, as raw contents.
 pub fn request(model: &str, x: &Tensor) -> InferRequest {
     let datatype = datatype(x.dtype()).into();
-    let shape = sizes_of(x.shape());
+    let shape = wire_shape(x.shape());
     InferRequest {
         model_name: model.into(),
         inputs: vec![InferTensor { name: "x".into(), datatype, shape, contents: None }],
-        raw_input_contents: vec![bytes_of(x.clone())],
+        raw_input_contents: vec![tensor_bytes(x.clone())],
         ..InferRequest::default()
     }
 }
@@ -116,7 +116,7 @@ impl Grpc {
     pub async fn open(
         self,
         method: &str,
-        messages: impl Stream<Item = Outgoing> + Send + 'static,
+        messages: impl Stream<Item = OutgoingMessage> + Send + 'static,
     ) -> Result<tonic::Response<Streaming<Bytes>>, Status> {
         let client = tonic::client::Grpc::with_origin(self.client, self.origin.parse().unwrap());
         let mut client =
@@ -129,14 +129,18 @@ impl Grpc {
         client.streaming(request, path(method).parse().unwrap(), Codec).await
     }
 
-    pub async fn start<M: Message + Default>(self, method: &str, message: impl Into<Outgoing>) -> Result<M, Status> {
+    pub async fn start<M: Message + Default>(
+        self,
+        method: &str,
+        message: impl Into<OutgoingMessage>,
+    ) -> Result<M, Status> {
         let mut replies = self.open(method, futures_util::stream::iter([message.into()])).await?.into_inner();
         let reply = replies.message().await?.unwrap();
         assert!(replies.message().await?.is_none());
         Ok(M::decode(reply).unwrap())
     }
 
-    pub fn call<M: Message + Default>(&self, method: &str, message: impl Into<Outgoing>) -> Result<M, Status> {
+    pub fn call<M: Message + Default>(&self, method: &str, message: impl Into<OutgoingMessage>) -> Result<M, Status> {
         RUNTIME.block_on(self.clone().start(method, message))
     }
 

@@ -5,7 +5,7 @@ use tonic::Code;
 use vkserve::ErrorKind;
 use vkserve::server::{Loading, Server, ServerBuilder};
 
-use crate::grpc::{self, Flag, control, framed, request};
+use crate::grpc::{self, HealthFlag, control, framed, request};
 use crate::http::pair;
 use crate::rig::{Rig, assert_fails};
 use crate::site::{Folder, TOKEN, row, scaler};
@@ -30,7 +30,7 @@ fn a_token_guards_everything_but_health() {
     site.grpc.with("authorization", "Bearer s3cret").infer(request("double", &row([0.0; 2]))).unwrap();
 
     ["live", "ready"].iter().for_each(|it| assert_eq!(site.http.get(&format!("/v2/health/{it}")).json()[it], true));
-    assert!(["ServerLive", "ServerReady"].iter().all(|it| site.grpc.call::<Flag>(it, ()).unwrap().value));
+    assert!(["ServerLive", "ServerReady"].iter().all(|it| site.grpc.call::<HealthFlag>(it, ()).unwrap().value));
     assert!(site.grpc.serves(""));
 
     // A browser repeats a password unasked, so it opens the page and nothing else.

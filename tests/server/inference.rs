@@ -10,7 +10,9 @@ use tonic::codec::CompressionEncoding;
 use vkserve::{Tensor, f16};
 
 use crate::build::{F32, TYPES};
-use crate::grpc::{self, Contents, InferRequest, RUNTIME, RequestedOutput, StreamResponse, first_output, request};
+use crate::grpc::{
+    self, InferRequest, RUNTIME, RequestedOutput, StreamResponse, TensorContents, first_output, request,
+};
 use crate::http::{JSON_LENGTH, pair};
 use crate::site::{Folder, identity, row};
 
@@ -32,50 +34,50 @@ pub fn binary_request(x: &Tensor) -> Value {
 
 #[test]
 fn every_type_comes_back_as_it_went_in_every_form() {
-    let none = Contents::default;
+    let none = TensorContents::default;
     let cases = [
         (
             "FP32",
             Tensor::vector(vec![0.1_f32, -3e38]),
             json!([0.1, -3e38]),
-            Some(Contents { floats: vec![0.1, -3e38], ..none() }),
+            Some(TensorContents { floats: vec![0.1, -3e38], ..none() }),
         ),
         (
             "FP64",
             Tensor::vector(vec![1_700_000_000.123_456_f64, -1e300]),
             json!([1_700_000_000.123_456, -1e300]),
-            Some(Contents { doubles: vec![1_700_000_000.123_456, -1e300], ..none() }),
+            Some(TensorContents { doubles: vec![1_700_000_000.123_456, -1e300], ..none() }),
         ),
         ("FP16", Tensor::vector(vec![f16::MAX, f16::NEG_ONE]), json!([65504.0, -1.0]), None),
         (
             "INT64",
             Tensor::vector(vec![i64::MIN, i64::MAX]),
             json!([i64::MIN, i64::MAX]),
-            Some(Contents { longs: vec![i64::MIN, i64::MAX], ..none() }),
+            Some(TensorContents { longs: vec![i64::MIN, i64::MAX], ..none() }),
         ),
         (
             "INT32",
             Tensor::vector(vec![i32::MIN, 7]),
             json!([i32::MIN, 7]),
-            Some(Contents { ints: vec![i32::MIN, 7], ..none() }),
+            Some(TensorContents { ints: vec![i32::MIN, 7], ..none() }),
         ),
         (
             "INT8",
             Tensor::vector(vec![-128_i8, 127]),
             json!([-128, 127]),
-            Some(Contents { ints: vec![-128, 127], ..none() }),
+            Some(TensorContents { ints: vec![-128, 127], ..none() }),
         ),
         (
             "UINT8",
             Tensor::vector(vec![0_u8, 255]),
             json!([0, 255]),
-            Some(Contents { unsigned: vec![0, 255], ..none() }),
+            Some(TensorContents { unsigned: vec![0, 255], ..none() }),
         ),
         (
             "BOOL",
             Tensor::vector(vec![true, false]),
             json!([true, false]),
-            Some(Contents { bools: vec![true, false], ..none() }),
+            Some(TensorContents { bools: vec![true, false], ..none() }),
         ),
     ];
     let add = |folder: Folder, (element, dtype)| folder.with(&format!("{dtype}.onnx"), identity(element, &[-1]));

@@ -9,7 +9,9 @@ use vkserve::ErrorKind;
 use vkserve::testing::backend::scripted::Hold;
 use vkserve::testing::backend::{Fault, Site as Call};
 
-use crate::grpc::{self, Flag, HealthRequest, HealthResponse, InferResponse, RUNTIME, StreamResponse, request, signed};
+use crate::grpc::{
+    self, HealthFlag, HealthRequest, HealthResponse, InferResponse, RUNTIME, StreamResponse, request, signed,
+};
 use crate::http::{Connection, pair};
 use crate::rig::{Rig, eventually};
 use crate::site::{Folder, Site, row};
@@ -33,7 +35,7 @@ fn is_ready(site: &Site) -> bool {
     let ready = site.server.is_ready();
     let reply = site.http.get("/v2/health/ready");
     assert_eq!((reply.status, reply.body), (if ready { 200 } else { 503 }, json!({"ready": ready}).to_string().into()));
-    let others = [site.grpc.serves(""), site.grpc.call::<Flag>("ServerReady", ()).unwrap().value];
+    let others = [site.grpc.serves(""), site.grpc.call::<HealthFlag>("ServerReady", ()).unwrap().value];
     assert_eq!((others, site.http.metric("vkserve_ready")), ([ready; 2], Some(ready.into())));
     assert!(site.grpc.serves("liveness") && site.http.get("/v2/health/live").status == 200);
     ready
@@ -143,7 +145,7 @@ fn a_shutdown_answers_what_is_under_way_and_ends_what_is_idle() {
     let mut idle = site.http.begin("GET", "/v2", b"");
     let message = || request("double", &row([0.0; 2]));
     idle.reply().json();
-    let open = |method, first: grpc::Outgoing, stays_open: bool| {
+    let open = |method, first: grpc::OutgoingMessage, stays_open: bool| {
         let messages = stream::iter([first]).chain(stream::pending().take(stays_open.into()));
         RUNTIME.block_on(site.grpc.clone().open(method, messages)).unwrap().into_inner()
     };

@@ -16,7 +16,7 @@ use vkserve::server::Loading;
 use vkserve::testing::backend::Site as Call;
 
 use crate::build::F32;
-use crate::grpc::{self, Flag, RUNTIME, StreamResponse, framed, request};
+use crate::grpc::{self, HealthFlag, RUNTIME, StreamResponse, framed, request};
 use crate::http::{Http, JSON_LENGTH, pair};
 use crate::inference::{binary_request, pack};
 use crate::rig::{AMPLE, Rig, eventually};
@@ -74,7 +74,7 @@ fn requests_that_are_still_arriving_share_a_limit() {
     eventually("it has arrived", || incoming(&site) == 2000.0);
     site.http.infer("double", &pair([0.0; 2])).refuses(503, "arriving at once");
     grpc::refuses(site.grpc.infer(request("double", &zeros(1))), Code::Unavailable, "arriving at once");
-    assert!(site.grpc.serves("liveness") && site.grpc.call::<Flag>("ServerReady", ()).unwrap().value);
+    assert!(site.grpc.serves("liveness") && site.grpc.call::<HealthFlag>("ServerReady", ()).unwrap().value);
     drop(first);
     eventually("there is room", || site.http.infer("double", &pair([0.0; 2])).status == 200);
     assert_eq!(incoming(&site), 0.0);

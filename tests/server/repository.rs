@@ -9,7 +9,7 @@ use vkserve::server::{Loading, Server};
 use vkserve::testing::backend::Site as Call;
 use vkserve::{ErrorKind, ModelSpec};
 
-use crate::grpc::{self, ControlRequest, ControlResponse, Index, IndexRequest, control};
+use crate::grpc::{self, ControlRequest, ControlResponse, IndexRequest, IndexResponse, control};
 use crate::http::pair;
 use crate::rig::{Rig, SetOnDrop, assert_fails, eventually};
 use crate::site::{Folder, scaler};
@@ -47,7 +47,10 @@ fn every_layout_is_found_and_a_broken_model_stops_no_other() {
     site.http.control("broken", "load").refuses(400, "broken.onnx");
     assert_eq!(site.http.metric(r#"vkserve_model_ready{model="broken"}"#), Some(0.0));
     assert!(site.server.is_ready());
-    assert_eq!(site.grpc.call::<Index>("RepositoryIndex", IndexRequest { ready: true }).unwrap().models.len(), 6);
+    assert_eq!(
+        site.grpc.call::<IndexResponse>("RepositoryIndex", IndexRequest { ready: true }).unwrap().models.len(),
+        6
+    );
 }
 
 #[test]

@@ -10,8 +10,8 @@ use super::{Link, Served};
 use crate::bench::endpoint::Request;
 use crate::error::error;
 use crate::protocol::{
-    Codec, InferRequest, InferResponse, InferTensor, ModelRequest, Outgoing, Parameter, SERVICE, bytes_of, datatype,
-    sizes_of,
+    Codec, InferRequest, InferResponse, InferTensor, ModelRequest, OutgoingMessage, Parameter, SERVICE, datatype,
+    tensor_bytes, wire_shape,
 };
 use crate::{Error, ErrorKind, Result, Tensor};
 
@@ -24,11 +24,11 @@ pub(super) async fn infer(served: &Served, request: Request, parameters: Vec<(&s
     let describe = |name, tensor: &Tensor| InferTensor {
         name,
         datatype: datatype(tensor.dtype()).into(),
-        shape: sizes_of(tensor.shape()),
+        shape: wire_shape(tensor.shape()),
         contents: None,
     };
     let (inputs, raw_input_contents) =
-        request.into_iter().map(|(name, tensor)| (describe(name, &tensor), bytes_of(tensor))).unzip();
+        request.into_iter().map(|(name, tensor)| (describe(name, &tensor), tensor_bytes(tensor))).unzip();
     let model_name = served.name.clone();
     let parameters = parameters.into_iter().map(parameter).collect();
     let request = InferRequest { model_name, parameters, inputs, raw_input_contents, ..InferRequest::default() };
@@ -37,7 +37,7 @@ pub(super) async fn infer(served: &Served, request: Request, parameters: Vec<(&s
     response.outputs.into_iter().map(|mut output| output.take_tensor(raw.next().as_deref())).collect()
 }
 
-async fn call<M: Message + Default>(link: &Link, method: &str, message: Outgoing) -> Result<M> {
+async fn call<M: Message + Default>(link: &Link, method: &str, message: OutgoingMessage) -> Result<M> {
     let mut client = Grpc::with_origin(link.client.clone(), link.uri("")?).max_decoding_message_size(usize::MAX);
     let mut request = tonic::Request::new(message);
     *request.metadata_mut() = tonic::metadata::MetadataMap::from_headers(

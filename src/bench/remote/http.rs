@@ -13,7 +13,7 @@ use tonic::body::Body;
 use super::{Link, Served};
 use crate::bench::endpoint::Request;
 use crate::error::error;
-use crate::protocol::{Contents, InferTensor, JSON_LENGTH, datatype, dtype_of};
+use crate::protocol::{InferTensor, JSON_LENGTH, TensorContents, datatype, parse_datatype};
 use crate::{DType, Element, Result, Tensor, f16};
 
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
@@ -63,8 +63,8 @@ pub(super) async fn infer(served: &Served, request: Request, parameters: Vec<(&s
         call::<Answer>(&served.link, &path(&served.name, "/infer"), Some((body, json_end))).await?;
     let tensor = |Output { datatype, shape, parameters, data }| {
         let raw = parameters["binary_data_size"].as_u64().map(|size| rest.split_to(rest.len().min(size as usize)));
-        let dtype = dtype_of(&datatype)?;
-        let mut contents = Contents::default();
+        let dtype = parse_datatype(&datatype)?;
+        let mut contents = TensorContents::default();
         gather(&data, dtype, &mut contents);
         // Only their likeness to other answers matters.
         let datatype = if raw.is_none() && dtype == DType::F16 { "FP32".into() } else { datatype };
@@ -125,7 +125,7 @@ fn to_json(tensor: &Tensor) -> Value {
     }
 }
 
-fn gather(data: &Value, dtype: DType, contents: &mut Contents) {
+fn gather(data: &Value, dtype: DType, contents: &mut TensorContents) {
     match (data, dtype) {
         (Value::Array(items), _) => items.iter().for_each(|item| gather(item, dtype, contents)),
         (_, DType::F32 | DType::F16) => contents.floats.extend(data.as_f64().map(|value| value as f32)),

@@ -20,7 +20,7 @@ use super::endpoint::{Call, Endpoint, Request, Terms, wait};
 use super::host::{Host, Opened, Place};
 use super::plan::ModelPlan;
 use crate::error::{bail, error};
-use crate::protocol::{ModelMetadata, Owned, Statistics, TaskThread, TensorMetadata, dtype_of};
+use crate::protocol::{AbortOnDrop, ModelMetadata, StatisticsResponse, TaskThread, TensorMetadata, parse_datatype};
 use crate::{Axis, Engine, EngineStats, Error, ErrorKind, ModelStats, Priority, Result, TensorInfo};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -80,7 +80,7 @@ impl Remote {
     fn batches(&self, name: &str) -> Option<(u64, u64)> {
         let link = self.link.clone();
         let name = name.to_owned();
-        let ask = async move { link.about::<Statistics>(&name, ("/stats", "ModelStatistics")).await };
+        let ask = async move { link.about::<StatisticsResponse>(&name, ("/stats", "ModelStatistics")).await };
         let statistics = self.ask(STATISTICS_TIMEOUT, ask);
         let versions = statistics.ok()?.model_stats.into_iter().map(|it| (it.inference_count, it.execution_count));
         versions.reduce(|a, b| (a.0.saturating_add(b.0), a.1.saturating_add(b.1)))
@@ -110,7 +110,11 @@ impl Host for Remote {
             // Metadata names no axes. Inputs whose axes are free in the same place mostly share their sizes.
             let axis =
                 |(at, size): (_, i64)| size.try_into().map_or(Axis::Dynamic(Some(format!("axis{at}"))), Axis::Fixed);
-            Ok(TensorInfo::new(name, dtype_of(&datatype)?, Some(shape.into_iter().enumerate().map(axis).collect())))
+            Ok(TensorInfo::new(
+                name,
+                parse_datatype(&datatype)?,
+                Some(shape.into_iter().enumerate().map(axis).collect()),
+            ))
         };
         let inputs = metadata.inputs.into_iter().map(describe).collect::<Result<_>>()?;
         Ok(Opened { endpoint: Box::new(Arc::new(served)), inputs, place: Place::Server(self.link.url.clone()) })
@@ -184,6 +188,6 @@ fn start<T: Send + 'static, F>(thread: &Handle, call: F) -> impl Future<Output =
 where
     F: Future<Output = Result<T>> + Send + 'static,
 {
-    let task = Owned(thread.spawn(call));
+    let task = AbortOnDrop(thread.spawn(call));
     async move { task.await.map_err(|failure| error!(Internal, "the client failed: {failure}"))? }
 }

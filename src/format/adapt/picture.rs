@@ -78,7 +78,7 @@ fn choose_frame(fixed: [Option<usize>; 2], picture: &Picture) -> Result<[Option<
 fn fit(b: &Builder, x: ValueId, frame: [Option<usize>; 2], picture: &Picture) -> Result<ValueId> {
     let has_stray_rounding = picture.crop_rounding.is_some() && picture.shorter_side.is_none();
     ensure!(!has_stray_rounding, InvalidInput, "`crop_rounding` needs a `center_crop`");
-    match (picture.bars, picture.shorter_side, frame) {
+    match (picture.letterbox_grey, picture.shorter_side, frame) {
         (Some(_), Some(_), _) => bail!(InvalidInput, "give a letterbox or a centre crop, not both"),
         (Some(grey), None, [Some(height), Some(width)]) => {
             letterbox(b, x, picture.filter, height as i64, width as i64, grey)

@@ -3,7 +3,7 @@
 use crate::error::{Result, ensure};
 use crate::format::builder::Builder;
 use crate::graph::{Op, Reduction, Unary, ValueId};
-use crate::options::{Pooling, Tokens};
+use crate::options::{Pooling, PoolingMethod};
 use crate::tensor::DType;
 
 /// Keeps a vector of zeros from becoming NaN, and is too small to shorten any other.
@@ -21,9 +21,9 @@ pub fn pool(
     ensure!(dtype.is_float(), InvalidInput, "it does not hold floats");
     ensure!(rank == 3, InvalidInput, "it has {rank} axes, not those of [N,tokens,features]");
     let x = b.float_of(output)?;
-    let pooled = match &pooling.tokens {
-        Tokens::First => b.gather(x, 1, 0)?,
-        Tokens::MaskedMean { mask } => {
+    let pooled = match &pooling.method {
+        PoolingMethod::FirstToken => b.gather(x, 1, 0)?,
+        PoolingMethod::MaskedMean { mask } => {
             let kept = kept_tokens(b, x, mask, input(mask)?)?;
             // A choice and not a product, so that nothing in the padding, not even NaN, reaches the sum.
             let sum = b.reduce(Reduction::Sum, b.select(kept, x, 0.0)?, [1], false)?;

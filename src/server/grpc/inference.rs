@@ -6,7 +6,7 @@ use prost::bytes::Bytes;
 use prost::encoding::{DecodeContext, decode_key, skip_field};
 
 use super::call::{Call, decode};
-use crate::protocol::{InferRequest, InferResponse, InferTensor, Parameter, sizes_of};
+use crate::protocol::{InferRequest, InferResponse, InferTensor, Parameter, wire_shape};
 use crate::server::failure::{Result, failure, require};
 use crate::server::infer::{self, MOST_TENSORS, Query, Wanted};
 use crate::server::intake::SMALL;
@@ -38,7 +38,7 @@ pub async fn infer(call: &Call, mut request: InferRequest, room: Room) -> Result
     let (outputs, raw_output_contents) = (answer.outputs.into_iter())
         .map(|(Wanted { name, .. }, values)| {
             let datatype = values.datatype().into();
-            let shape = sizes_of(values.shape());
+            let shape = wire_shape(values.shape());
             (InferTensor { name, datatype, shape, contents: None }, values.into_bytes())
         })
         .unzip();

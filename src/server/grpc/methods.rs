@@ -6,7 +6,7 @@ use super::call::decode;
 use super::health;
 use super::reply::Reply;
 use crate::protocol::{
-    ConfigResponse, ControlRequest, ControlResponse, Flag, Index, IndexRequest, ModelRequest, SERVICE,
+    ConfigResponse, ControlRequest, ControlResponse, HealthFlag, IndexRequest, IndexResponse, ModelRequest, SERVICE,
 };
 use crate::server::describe;
 use crate::server::failure::{Result, failure};
@@ -69,21 +69,23 @@ impl Method {
             repository.serve(&name, &version, None).await
         };
         Ok(match self {
-            Self::Live => Flag { value: true }.into(),
-            Self::Ready => Flag { value: front.is_ready() }.into(),
+            Self::Live => HealthFlag { value: true }.into(),
+            Self::Ready => HealthFlag { value: front.is_ready() }.into(),
             Self::Check => health::check(front, &decode(message)?)?.into(),
             Self::Server => describe::server().into(),
             Self::Metadata => describe::metadata(&served().await?).into(),
             Self::Config => ConfigResponse { config: Some(describe::config(&served().await?)) }.into(),
             Self::ModelReady => {
                 let ModelRequest { name, version } = about()?;
-                Flag { value: repository.check_ready(&name, &version).await.is_ok() }.into()
+                HealthFlag { value: repository.check_ready(&name, &version).await.is_ok() }.into()
             }
             Self::Statistics => {
                 let ModelRequest { name, version } = about()?;
                 describe::statistics(front, &name, &version).await?.into()
             }
-            Self::Index => Index { models: repository.index(decode::<IndexRequest>(message)?.ready).await? }.into(),
+            Self::Index => {
+                IndexResponse { models: repository.index(decode::<IndexRequest>(message)?.ready).await? }.into()
+            }
             Self::Load | Self::Unload => {
                 let ControlRequest { repository_name, model_name, parameters } = decode(message)?;
                 let model_name = if model_name.is_empty() { repository_name } else { model_name };

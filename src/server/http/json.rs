@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use jiter::{Jiter, JiterError, Peek};
 
-use crate::protocol::{MAX_RANK, datatype, dtype_of, shape_of};
+use crate::protocol::{MAX_RANK, datatype, parse_datatype, parse_shape};
 use crate::server::failure::{Failure, Result, failure, require};
 use crate::server::infer::{MOST_TENSORS, Query, Wanted, count};
 use crate::server::intake::SMALL;
@@ -76,14 +76,14 @@ fn input(json: &mut Jiter, header: &mut Header) -> Result<()> {
     let read = object(json, |json, key| {
         match (key, dtype) {
             ("name", _) => name = Some(json.next_str()?.into()),
-            ("datatype", None) => dtype = Some(dtype_of(json.next_str()?)?),
+            ("datatype", None) => dtype = Some(parse_datatype(json.next_str()?)?),
             ("shape", _) => {
                 let mut sizes = Vec::new();
                 array(json, "axes", MAX_RANK, |json| {
                     let next = json.peek()?;
                     integer(json, next).map(|size| sizes.push(size))
                 })?;
-                shape = Some(shape_of(&sizes)?);
+                shape = Some(parse_shape(&sizes)?);
             }
             ("parameters", _) => object(json, |json, key| {
                 require!(key != "shared_memory_region", Invalid, "shared memory is not supported");

@@ -1,7 +1,7 @@
 //! The tensors that a `config.pbtxt` shows to clients, and the limits that it puts on their shapes.
 
 use crate::error::{ensure, error};
-use crate::protocol::{datatype, dtype_of, type_number};
+use crate::protocol::{datatype, parse_datatype, type_number};
 use crate::server::failure::{Result, failure, require};
 use crate::{Axis, Tensor, TensorInfo};
 
@@ -57,7 +57,7 @@ impl Declared {
     /// The configuration may spell a type by its name or by its number.
     fn check_type(&self, info: &TensorInfo) -> crate::Result<()> {
         let Some(declared) = &self.data_type else { return Ok(()) };
-        let is_same = declared.strip_prefix("TYPE_").is_some_and(|name| dtype_of(name) == Ok(info.dtype()))
+        let is_same = declared.strip_prefix("TYPE_").is_some_and(|name| parse_datatype(name) == Ok(info.dtype()))
             || declared.parse() == Ok(type_number(info.dtype()));
         let side = self.side.name();
         let own = datatype(info.dtype());

@@ -11,7 +11,7 @@ use super::faces::{Declared, Faces, Side, position};
 use super::labels::{Fit, Labels};
 use super::scheduling::Scheduling;
 use crate::error::{bail, ensure};
-use crate::options::{Attach, Attachment, FileLog};
+use crate::options::{FileLog, ImportHook, UserData};
 use crate::{Result, TensorInfo};
 
 #[derive(Default)]
@@ -59,8 +59,8 @@ impl Notes {
     }
 }
 
-impl Attach for Draft {
-    fn attach(&self, inputs: &[TensorInfo], outputs: &[TensorInfo]) -> Result<Attachment> {
+impl ImportHook for Draft {
+    fn after_import(&self, inputs: &[TensorInfo], outputs: &[TensorInfo]) -> Result<UserData> {
         // Otherwise the labels and options that were read earlier might belong to other weights.
         if let Some((path, _)) = self.files.changes().first() {
             bail!(InvalidModel, "{} changed while the model was being read; load it again", path.display());
@@ -91,7 +91,7 @@ impl Attach for Draft {
             let fitting = fitting_outputs(labels, &candidates, &notes.faces)?;
             notes.labels.extend(fitting.into_iter().map(|name| (name, labels.clone())));
         }
-        Ok(Attachment(Some(Arc::new(notes))))
+        Ok(UserData(Some(Arc::new(notes))))
     }
 }
 

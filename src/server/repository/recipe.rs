@@ -76,7 +76,7 @@ impl<'a> Attempt<'a> {
         let spec = (self.defaults)(ModelSpec::file(&choice.model));
         let mut spec = ours.apply(theirs.config.apply(spec)).version(choice.number);
         spec.options.file_log = self.files.clone();
-        spec.options.attach = Some(Arc::new(Draft {
+        spec.options.import_hook = Some(Arc::new(Draft {
             scheduling: theirs.scheduling,
             batch_delay: ours.batch_delay.or(theirs.config.batch_delay).unwrap_or_default(),
             warnings: warnings.clone(),

@@ -148,7 +148,7 @@ impl Shelf {
 
     pub fn served(&self, model: Model) -> Served {
         let entry = self.entry(model.name());
-        let notes = model.attachment().unwrap_or_else(|| self.no_notes.clone());
+        let notes = model.user_data().unwrap_or_else(|| self.no_notes.clone());
         Served { model, entry, notes }
     }
 

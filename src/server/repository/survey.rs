@@ -71,7 +71,7 @@ impl Survey {
             }
             let is_due = stats.is_some() || (state.is_due && !state.loading);
             drop(state);
-            let notes = shelf.engine.model(&name).ok().and_then(|model| model.attachment::<Notes>());
+            let notes = shelf.engine.model(&name).ok().and_then(|model| model.user_data::<Notes>());
             let warnings = notes.map(|notes| notes.warnings.clone()).unwrap_or_default();
             Some(Row { name, standing, reason, is_due, stats, counts, warnings })
         });

@@ -8,28 +8,28 @@ use std::sync::Arc;
 use crate::error::Result;
 use crate::signature::TensorInfo;
 
-/// Makes a version's [`Attachment`] once its file has been imported, and before it takes a request.
-pub trait Attach: Send + Sync + RefUnwindSafe {
+/// Makes a version's [`UserData`] once its file has been imported, and before it takes a request.
+pub trait ImportHook: Send + Sync + RefUnwindSafe {
     /// An error fails the load, so a swap leaves the earlier version serving.
-    fn attach(&self, inputs: &[TensorInfo], outputs: &[TensorInfo]) -> Result<Attachment>;
+    fn after_import(&self, inputs: &[TensorInfo], outputs: &[TensorInfo]) -> Result<UserData>;
 }
 
-impl fmt::Debug for dyn Attach {
+impl fmt::Debug for dyn ImportHook {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Attach")
+        f.write_str("ImportHook")
     }
 }
 
 /// The engine only carries this value.
 #[derive(Clone, Debug, Default)]
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
-pub struct Attachment(pub Option<Arc<dyn Any + Send + Sync>>);
+pub struct UserData(pub Option<Arc<dyn Any + Send + Sync>>);
 
 // It is never changed, so `Outputs` may cross `catch_unwind`.
-impl RefUnwindSafe for Attachment {}
+impl RefUnwindSafe for UserData {}
 
 /// Attachments have no bearing on whether two imports gave the same network.
-impl PartialEq for Attachment {
+impl PartialEq for UserData {
     fn eq(&self, _: &Self) -> bool {
         true
     }
