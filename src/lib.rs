@@ -51,6 +51,7 @@ mod backend;
 pub mod bench;
 #[cfg(feature = "capi")]
 mod capi;
+mod charset;
 mod cpu;
 mod device;
 mod engine;
@@ -59,6 +60,7 @@ mod format;
 mod graph;
 #[cfg(feature = "hub")]
 pub mod hub;
+mod letter_case;
 mod optimize;
 mod options;
 mod plan;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Dims, Tensor};
 
 /// One axis of an input or output.
@@ -63,6 +63,14 @@ impl TensorInfo {
     /// Its axes, or `None` if their number is not known before a request.
     pub fn shape(&self) -> Option<&[Axis]> {
         self.shape.as_deref()
+    }
+
+    /// The index of `name` among a model's inputs or outputs. `role` is "input" or "output", for the error message.
+    pub(crate) fn index_of(infos: &[Self], role: &str, name: &str) -> Result<usize> {
+        infos.iter().position(|info| info.name == name).ok_or_else(|| {
+            let known: Vec<_> = infos.iter().map(Self::name).collect();
+            error!(InvalidInput, "the model has no {role} {name:?}; it has {known:?}")
+        })
     }
 
     /// Checks that `tensor` may be given as this input.

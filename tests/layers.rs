@@ -4,12 +4,12 @@ use std::path::Path;
 
 /// A module imports only from those after it. docs/architecture.md says what each is for.
 const LAYERS: &str = "main cli testing capi bench server hub protocol engine actors vulkan cpu backend process \
-                      format optimize plan options graph signature tensor stats device error";
+                      format optimize plan options graph signature tensor stats device error charset letter_case";
 
 /// These are built on the public API, on each other, and on the little in [`LENT`].
 const FRONT_ENDS: [&str; 5] = ["capi", "bench", "server", "hub", "protocol"];
 /// The macros that make errors, the parsing of options, and the checks for an exit or a fork.
-const LENT: [&str; 3] = ["error", "options", "process"];
+const LENT: [&str; 5] = ["error", "options", "process", "charset", "letter_case"];
 
 /// What is written only under these paths.
 const PLACES: [(&str, &[&str]); 14] = [

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::stacking::{Form, Stacking};
 use crate::backend::Stash;
 use crate::cpu::CpuPool;
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::format;
 use crate::graph::{Graph, Op, Port};
 use crate::optimize::{BatchableGraph, optimize, prove_batchable};
@@ -112,10 +112,8 @@ impl Blueprint {
 fn check_input_names(inputs: &[TensorInfo], options: &ModelOptions) -> Result<()> {
     let padded = options.batching.padded.keys().map(|name| (name, "padding"));
     let warmed = options.warm_ups.iter().flat_map(BTreeMap::keys).map(|name| (name, "warming up"));
-    let known: Vec<_> = inputs.iter().map(TensorInfo::name).collect();
     for (name, purpose) in padded.chain(warmed) {
-        let is_known = known.contains(&name.as_str());
-        ensure!(is_known, InvalidInput, "{purpose}: the model has no input \"{name}\"; it has {known:?}");
+        TensorInfo::index_of(inputs, "input", name).map_err(|error| error.context(purpose))?;
     }
     Ok(())
 }

@@ -16,6 +16,7 @@ use vkserve::bench::{Inputs, Remote, Report, Scenario};
 use super::options::{EngineOptions, parse_shape, token};
 use super::save::save;
 use super::{print, source};
+use crate::charset;
 
 /// Where a sweep starts unless it is given a rate.
 const FIRST_RATE: f64 = 100.0;
@@ -175,8 +176,8 @@ impl Bench {
     }
 
     fn read(&self, path: &Path) -> Result<Scenario> {
-        let text = String::from_utf8(fs::read(path)?).ok().filter(|text| !text.contains('\0'));
-        let text = text.context("it is not UTF-8 text, as TOML must be; save it as UTF-8")?;
+        let bytes = fs::read(path)?;
+        let text = charset::decode(&bytes).context("it is not UTF-8 text, as TOML must be; save it as UTF-8")?;
         let folder = self.model_dir.as_deref().or(path.parent()).unwrap_or(Path::new(""));
         let locate =
             |model: &str| if self.url.is_some() { Ok(model.into()) } else { source::locate(Path::new(model), folder) };

@@ -9,6 +9,8 @@ use clap::Args;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use vkserve::{DeviceChoice, Engine, EngineBuilder, Model, ModelSpec, Pending, Precision, Tier};
 
+use crate::charset;
+
 #[derive(Args)]
 pub struct EngineOptions {
     /// auto (every hardware GPU, else the CPU), gpu, cpu, vulkan:N or a UUID; may be repeated
@@ -61,11 +63,14 @@ impl EngineOptions {
 
 /// From `file`, or else from the environment. A flag would show it to every user of the machine.
 pub fn token(file: Option<&Path>) -> Result<Option<String>> {
-    let text = match file {
-        Some(file) => Some(std::fs::read_to_string(file).with_context(|| format!("cannot read {}", file.display()))?),
-        None => std::env::var_os("VKSERVE_TOKEN").map(|token| token.to_string_lossy().into_owned()),
+    let Some(file) = file else {
+        let variable = std::env::var_os("VKSERVE_TOKEN");
+        return Ok(variable.map(|token| charset::decode_lossy(token.as_encoded_bytes()).trim().to_owned()));
     };
-    Ok(text.map(|text| text.trim_start_matches('\u{feff}').trim().to_owned()))
+    let bytes = std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
+    let text = charset::decode(&bytes);
+    let text = text.with_context(|| format!("{} is not UTF-8 text; save it as UTF-8", file.display()))?;
+    Ok(Some(text.trim().to_owned()))
 }
 
 pub fn parse_shape(text: &str) -> Result<(String, Vec<usize>), &'static str> {

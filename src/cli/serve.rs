@@ -15,6 +15,7 @@ use vkserve::{Engine, EngineBuilder, ModelSpec};
 use super::options::{EngineOptions, one_of, parse_size, token};
 use super::signals::Signals;
 use super::source;
+use crate::letter_case::CaseInsensitiveNames;
 
 const LOADING: &[(&str, Loading)] =
     &[("start", Loading::AtStart), ("request", Loading::OnRequest), ("first-use", Loading::OnFirstUse)];
@@ -238,8 +239,8 @@ fn add(builder: ServerBuilder, argument: &Path) -> Result<ServerBuilder> {
 }
 
 fn has_configuration(folder: &Path) -> bool {
-    let mut names = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
-    names.any(|name| name.eq_ignore_ascii_case("config.pbtxt") || name.eq_ignore_ascii_case("config.toml"))
+    let names = CaseInsensitiveNames::in_folder(folder);
+    ["config.pbtxt", "config.toml"].iter().any(|name| !names.matching(name.as_ref()).is_empty())
 }
 
 fn parse_address(text: &str) -> Result<Address, &'static str> {

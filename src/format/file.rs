@@ -7,6 +7,7 @@ use std::path::Path;
 use prost::bytes::Bytes;
 
 use super::limits;
+use crate::charset;
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::options::FileLog;
 use crate::options::files::{folder_of, resolve_inside};
@@ -76,21 +77,28 @@ pub fn failure(path: &Path, cause: &io::Error) -> Error {
     }
 }
 
-/// Says what a file is if its first bytes show it to be no model.
-pub fn refuse_impostor(bytes: &[u8]) -> Result<()> {
-    const SIGNS: &[(&[u8], &str)] = &[
-        (b"version https://git-lfs", "a Git LFS pointer, not the file that it stands for; run `git lfs pull`"),
-        (b"<!doctype", "an HTML page, not a model; download the raw file"),
-        (b"<html", "an HTML page, not a model; download the raw file"),
-        (b"<head", "an HTML page, not a model; download the raw file"),
-        (b"<?xml", "an XML document, not a model; perhaps a download failed"),
-        (b"PK\x03\x04", "a zip archive or a PyTorch checkpoint; unpack it, or export it to ONNX"),
-        (b"\x1f\x8b", "compressed with gzip; unpack it"),
+/// The start of a file as text, without leading white space. It is enough to recognise a format by.
+pub fn leading_text(bytes: &[u8]) -> String {
+    const SNIFFED_BYTES: usize = 4096;
+    charset::decode_lossy(&bytes[..bytes.len().min(SNIFFED_BYTES)]).trim_start().into()
+}
+
+/// Refuses a file whose first bytes show that it is not a model, and says what it is instead.
+pub fn refuse_non_model(bytes: &[u8]) -> Result<()> {
+    const HTML: &str = "an HTML page, not a model; download the raw file";
+    const PREFIXES: &[(&str, &str)] = &[
+        ("version https://git-lfs", "a Git LFS pointer, not the file that it stands for; run `git lfs pull`"),
+        ("<!doctype", HTML),
+        ("<html", HTML),
+        ("<head", HTML),
+        ("<?xml", "an XML document, not a model; perhaps a download failed"),
+        ("pk\x03\x04", "a zip archive or a PyTorch checkpoint; unpack it, or export it to ONNX"),
     ];
     ensure!(!bytes.is_empty(), InvalidModel, "the file is empty");
-    let text = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes).trim_ascii_start();
-    match SIGNS.iter().find(|(sign, _)| text.get(..sign.len()).is_some_and(|start| start.eq_ignore_ascii_case(sign))) {
-        Some((_, what)) => bail!(InvalidModel, "the file is {what}"),
+    ensure!(!bytes.starts_with(b"\x1f\x8b"), InvalidModel, "the file is compressed with gzip; unpack it");
+    let text = leading_text(bytes).to_ascii_lowercase();
+    match PREFIXES.iter().find(|(prefix, _)| text.starts_with(prefix)) {
+        Some((_, description)) => bail!(InvalidModel, "the file is {description}"),
         None => Ok(()),
     }
 }

@@ -96,7 +96,7 @@ pub fn read_paddle(program: Bytes, params: &[u8], evaluate: Evaluator) -> Result
 
 fn import(bytes: Bytes, file: Option<ModelFile>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
     limits::check_file_size(bytes.len() as u64)?;
-    file::refuse_impostor(&bytes)?;
+    file::refuse_non_model(&bytes)?;
     let format =
         file.and_then(|file| format_of(file.path)).or_else(|| FORMATS.iter().find(|format| (format.claims)(&bytes)));
     (format.unwrap_or(&ONNX).read)(bytes, file, outputs, evaluate)

@@ -24,6 +24,7 @@ use names::{Commit, FilePath, Reference};
 use remote::{Listing, Remote};
 use retry::Backoff;
 
+use crate::charset;
 use crate::error::{Error, ErrorKind, Result, bail, ensure, error};
 
 /// How long the hub gets to recover while a cached copy could serve instead.
@@ -84,7 +85,10 @@ impl Hub {
         hub.offline = flag("HF_HUB_OFFLINE");
         hub.endpoint = text("HF_ENDPOINT").unwrap_or(hub.endpoint);
         if !flag("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
-            let saved = || std::fs::read_to_string(path("HF_TOKEN_PATH").or_else(|| in_home("token"))?).ok();
+            let saved = || {
+                let file = path("HF_TOKEN_PATH").or_else(|| in_home("token"))?;
+                Some(charset::decode(&std::fs::read(file).ok()?)?.into_owned())
+            };
             hub.token = text("HF_TOKEN").or_else(saved);
         }
         if let Some(seconds) = text("HF_HUB_DOWNLOAD_TIMEOUT") {

@@ -15,6 +15,7 @@ use super::cache::Readers;
 use super::names::{Commit, Etag, FilePath, Repository, Revision};
 use super::retry::{Attempt, Failure};
 use super::{Hub, proxy};
+use crate::charset;
 use crate::error::{Result, bail, error};
 
 const MAX_REDIRECTS: usize = 10;
@@ -61,8 +62,8 @@ impl<'a> Remote<'a> {
         let endpoint = hub.endpoint.trim_end_matches('/');
         let origin = endpoint.parse().ok().as_ref().and_then(origin);
         let origin = origin.ok_or_else(|| error!(InvalidInput, "the endpoint {endpoint:?} is not an HTTP address"))?;
-        let token = hub.token.as_deref().map(|token| token.trim_start_matches('\u{feff}').trim());
-        let token = token.filter(|token| !token.is_empty());
+        let token = hub.token.as_deref().map(|token| charset::decode_lossy(token.as_bytes()));
+        let token = token.as_deref().map(str::trim).filter(|token| !token.is_empty());
         let Ok(mut authorization) = token.map(|token| HeaderValue::try_from(format!("Bearer {token}"))).transpose()
         else {
             bail!(InvalidInput, "the token holds a line break or another control character")

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::error::{Result, ensure};
+use crate::letter_case::CaseInsensitiveNames;
 
 /// Marks the `blobs` folder that all repositories of a Hugging Face cache share.
 const SHARED_BLOBS_MARKER: &str = ".huggingface-shared-blobs";
@@ -19,10 +20,7 @@ pub fn sibling(path: &Path, extension: &str) -> PathBuf {
 /// `path` if it exists, and otherwise the only entry of its folder that has the same name in another letter case.
 pub fn ignoring_case(path: &Path) -> PathBuf {
     let Some(name) = path.file_name().filter(|_| path.symlink_metadata().is_err()) else { return path.into() };
-    let wanted = name.to_string_lossy().to_lowercase();
-    let names = folder_of(path).read_dir().into_iter().flatten().flatten().map(|entry| entry.file_name());
-    let matches: Vec<_> = names.filter(|name| name.to_string_lossy().to_lowercase() == wanted).collect();
-    match matches.as_slice() {
+    match CaseInsensitiveNames::in_folder(folder_of(path)).matching(name) {
         [only] => path.with_file_name(only),
         _ => path.into(),
     }

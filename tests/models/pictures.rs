@@ -235,7 +235,7 @@ fn options_that_do_not_fit_the_model_are_refused_at_load() {
         assert_refused(mirror(DType::F32, shape).picture("x", picture), ErrorKind::InvalidInput, words);
     }
     let open = |dtype| mirror(dtype, &[1, 3, 0, 0]);
-    assert_refused(open(DType::F32).picture("z", new()), ErrorKind::InvalidInput, "no input \"z\"; it has \"x\"");
+    assert_refused(open(DType::F32).picture("z", new()), ErrorKind::InvalidInput, "no input \"z\"; it has [\"x\"]");
     assert_refused(open(DType::I64).picture("x", new()), ErrorKind::InvalidInput, "it does not hold floats");
     assert_refused(open(DType::F32).picture("x", new().size(usize::MAX, 9)), ErrorKind::Unsupported, "the limit");
 }

@@ -81,8 +81,8 @@ fn a_pooled_output_keeps_its_name_and_type() {
 fn pooling_that_does_not_fit_the_model_is_refused_at_load() {
     let model = |shape, mask| mirror(DType::F32, shape, mask);
     for (spec, output, mask, words) in [
-        (model(&[2, 5, 8], &[2, 5]), "z", "mask", "the model has no output \"z\"; it has \"y\""),
-        (model(&[2, 5, 8], &[2, 5]), "y", "m", "the model has no input \"m\"; it has \"x\", \"mask\""),
+        (model(&[2, 5, 8], &[2, 5]), "z", "mask", "the model has no output \"z\"; it has [\"y\"]"),
+        (model(&[2, 5, 8], &[2, 5]), "y", "m", "the model has no input \"m\"; it has [\"x\", \"mask\"]"),
         (model(&[2, 8], &[2, 5]), "y", "mask", "output y: f32[2,8] cannot be pooled: it has 2 axes"),
         (model(&[2, 5, 8], &[5]), "y", "mask", "mask: i64[5] is not its [N,tokens]"),
         (model(&[2, 5, 8], &[2, 1]), "y", "mask", "mask: i64[2,1] is not its [N,tokens]"),

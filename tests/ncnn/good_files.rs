@@ -73,3 +73,21 @@ fn weights_may_start_as_another_kind_of_file_does() {
     let outputs = run(ModelSpec::ncnn(param("MemoryData > y 0=1"), weights), &[]);
     assert_eq!(outputs[0].as_slice(), Ok(&[f32::from_le_bytes(weights)][..]));
 }
+
+#[test]
+fn blob_names_in_a_legacy_encoding_load_unless_two_decode_alike() {
+    let text = param("Input > x; ReLU x > @; ReLU @ > %; ReLU % > y").into_bytes();
+    let with_names = |first: u8, second: u8| {
+        let rename = |&byte: &u8| match byte {
+            b'@' => first,
+            b'%' => second,
+            other => other,
+        };
+        ModelSpec::ncnn(Vec::from_iter(text.iter().map(rename)), [])
+    };
+    let row = |values: [f32; 2]| Tensor::new([1, 2], values.to_vec()).unwrap();
+    assert_eq!(run(with_names(0xe9, b'e'), &[row([-1.0, 2.0])]), [row([0.0, 2.0])]);
+
+    let error = with_model(cpu(), with_names(0xe9, 0xe8), |_| Ok(())).unwrap_err();
+    assert!(error.to_string().contains("save the file as UTF-8"), "{error}");
+}

@@ -12,6 +12,7 @@ use crate::device::Precision;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::{Evaluator, Graph, Port, ValueId};
 use crate::options::{Picture, Pooling};
+use crate::signature::TensorInfo;
 
 /// `graph` with `pictures` for some of its inputs and `poolings` on some of its outputs, each by name.
 pub(crate) fn adapt(
@@ -50,10 +51,8 @@ pub(crate) fn adapt(
 }
 
 fn position(ports: &[Port], role: &str, name: &str) -> Result<usize> {
-    ports.iter().position(|port| port.info.name() == name).ok_or_else(|| {
-        let names: Vec<_> = ports.iter().map(|port| format!("\"{}\"", port.info.name())).collect();
-        error!(InvalidInput, "the model has no {role} \"{name}\"; it has {}", names.join(", "))
-    })
+    let infos: Vec<_> = ports.iter().map(|port| port.info.clone()).collect();
+    TensorInfo::index_of(&infos, role, name)
 }
 
 /// Adds the nodes of `graph` with `arguments` for its inputs, and returns its outputs. The shape rules run again, so a

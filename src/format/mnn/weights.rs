@@ -146,7 +146,7 @@ impl<'a> Weights<'a> {
         // Weights may start with any bytes, so what else the file may be counts only once they do not fit.
         if let (Err(error), Some((_, path))) = (store.check(array.span), &self.files) {
             let start = store.bytes(Span { start: 0, bytes: store.length().min(256) })?;
-            return Err(file::refuse_impostor(&start).map_or_else(|why| why.context(path.display()), |()| error));
+            return Err(file::refuse_non_model(&start).map_or_else(|why| why.context(path.display()), |()| error));
         }
         Ok(store)
     }

@@ -36,7 +36,7 @@ pub(super) fn read(param: Bytes, file: Option<ModelFile>, outputs: &[String], ev
 }
 
 pub(super) fn read_bytes(param: &[u8], bin: Bytes, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
-    file::refuse_impostor(param)?;
+    file::refuse_non_model(param)?;
     import(param, Weights::in_memory(bin), outputs, evaluate)
 }
 

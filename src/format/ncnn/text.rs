@@ -4,7 +4,9 @@ use std::borrow::Cow;
 use std::collections::HashMap;
 
 use super::params::Params;
+use crate::charset;
 use crate::error::{Error, Result, bail, ensure, error};
+use crate::format::file;
 use crate::format::limits::{self, MAX_STRUCTURE_BYTES};
 
 const MAGIC: u32 = 7_767_517;
@@ -34,26 +36,15 @@ pub struct Line<'a> {
 
 /// Whether a file starts as a `.param` does, in its text or its binary form.
 pub fn is_param(bytes: &[u8]) -> bool {
-    let start = &bytes[..bytes.len().min(256)];
-    start.starts_with(&MAGIC.to_le_bytes())
-        || decode(start).is_ok_and(|text| text.trim_start().starts_with(&MAGIC.to_string()))
+    bytes.starts_with(&MAGIC.to_le_bytes()) || file::leading_text(bytes).starts_with(&MAGIC.to_string())
 }
 
-/// The text of a file in UTF-8 or UTF-16. Any other encoding is read as Latin-1, which keeps different names apart.
+/// The text of a `.param`. Bytes in a legacy encoding can only occur in names, so they need not decode.
 pub fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
     let length = bytes.len();
     ensure!(length <= MAX_TEXT_BYTES, Unsupported, "the .param has {length} bytes; the limit is {MAX_TEXT_BYTES}");
     ensure!(!bytes.starts_with(&MAGIC.to_le_bytes()), Unsupported, "this is a binary .param; give the text one");
-    let wide = |units: &[u8], unit: fn([u8; 2]) -> u16| {
-        String::from_utf16_lossy(&Vec::from_iter(units.as_chunks().0.iter().copied().map(unit))).into()
-    };
-    Ok(match bytes {
-        [0xff, 0xfe, units @ ..] => wide(units, u16::from_le_bytes),
-        [0xfe, 0xff, units @ ..] => wide(units, u16::from_be_bytes),
-        [0xef, 0xbb, 0xbf, text @ ..] | text => {
-            str::from_utf8(text).map_or_else(|_| text.iter().copied().map(char::from).collect(), Cow::Borrowed)
-        }
-    })
+    Ok(charset::decode_lossy(bytes))
 }
 
 impl<'a> Net<'a> {
@@ -124,7 +115,9 @@ impl<'a> Net<'a> {
             let is_param = blob.split_once('=').is_some_and(|(id, _)| id.parse::<i32>().is_ok());
             ensure!(!is_param, InvalidModel, "the layer has fewer blobs than it counts");
             let is_new = self.blob_by_name.insert(blob, self.blobs.len()).is_none();
-            ensure!(is_new, InvalidModel, "the blob {} is given twice", quote(blob));
+            let is_garbled = blob.contains(char::REPLACEMENT_CHARACTER);
+            let hint = if is_garbled { ", or two names are not UTF-8; save the file as UTF-8" } else { "" };
+            ensure!(is_new, InvalidModel, "the blob {} is given twice{hint}", quote(blob));
             tops.push(self.blobs.len());
             self.blobs.push(blob);
             limits::check_nodes(self.blobs.len() / 2)?;

@@ -61,7 +61,7 @@ impl Weights {
     }
 
     fn new(start: Bytes, rest: impl Read + 'static, length: u64, name: PathBuf) -> Self {
-        let suspicion = file::refuse_impostor(&start).err().map(|error| error.context(name.display()));
+        let suspicion = file::refuse_non_model(&start).err().map(|error| error.context(name.display()));
         Self { source: Box::new(Cursor::new(start).chain(rest)), name, length, left: length, suspicion }
     }
 

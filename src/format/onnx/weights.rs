@@ -83,7 +83,7 @@ impl<'a> Weights<'a> {
             // Weights may begin with any bytes, so only signs in plain text count.
             let start = file::read_part(&file, 64).map_err(failure)?;
             if !start.is_empty() && start.is_ascii() {
-                file::refuse_impostor(&start).map_err(|error| error.context(path.display()))?;
+                file::refuse_non_model(&start).map_err(|error| error.context(path.display()))?;
             }
         }
         ensure!(

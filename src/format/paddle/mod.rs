@@ -40,7 +40,7 @@ pub(super) fn read(bytes: Bytes, file: Option<ModelFile>, outputs: &[String], ev
 
 pub(super) fn read_bytes(bytes: Bytes, params: &[u8], outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
     limits::check_file_size(bytes.len() as u64)?;
-    file::refuse_impostor(&bytes)?;
+    file::refuse_non_model(&bytes)?;
     import(parse(bytes)?, || Ok(Weights::in_memory(params)), outputs, evaluate)
 }
 

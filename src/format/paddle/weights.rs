@@ -102,7 +102,7 @@ impl<'a> Weights<'a> {
         if version != [0; 4] {
             let mut start = version.to_vec();
             if is_first && self.source.by_ref().take(60).read_to_end(&mut start).is_ok() {
-                file::refuse_impostor(&start)?;
+                file::refuse_non_model(&start)?;
             }
             return Err(damaged());
         }

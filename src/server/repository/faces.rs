@@ -1,6 +1,6 @@
 //! The tensors that a `config.pbtxt` shows to clients, and the limits that it puts on their shapes.
 
-use crate::error::{ensure, error};
+use crate::error::ensure;
 use crate::protocol::{datatype, parse_datatype, type_number};
 use crate::server::failure::{Result, failure, require};
 use crate::{Axis, Tensor, TensorInfo};
@@ -51,7 +51,8 @@ impl Side {
 impl Declared {
     /// The position of this tensor among the model's tensors of its side.
     pub fn position(&self, infos: &[TensorInfo]) -> crate::Result<usize> {
-        position(self.side, &self.name, infos).map_err(|error| error.context("Triton's configuration"))
+        TensorInfo::index_of(infos, self.side.name(), &self.name)
+            .map_err(|error| error.context("Triton's configuration"))
     }
 
     /// The configuration may spell a type by its name or by its number.
@@ -198,13 +199,6 @@ impl Faces {
 }
 
 /// The position of the tensor called `name` among `infos`.
-pub fn position(side: Side, name: &str, infos: &[TensorInfo]) -> crate::Result<usize> {
-    infos.iter().position(|info| info.name() == name).ok_or_else(|| {
-        let known: Vec<_> = infos.iter().map(TensorInfo::name).collect();
-        error!(InvalidInput, "the model has no {} {name:?}; it has {known:?}", side.name())
-    })
-}
-
 /// Gives the free sizes that `shape` has in the pattern `from` to those of the pattern `to`, in order.
 pub fn map_sizes(shape: &[usize], from: &[i64], to: &[i64]) -> Option<Vec<usize>> {
     let mut free = shape.iter().zip(from).filter(|(_, from)| **from < 0).map(|(&size, _)| size);

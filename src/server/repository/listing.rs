@@ -1,9 +1,10 @@
 //! The names in one folder, and what each file looks like by its name.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
+use crate::letter_case::CaseInsensitiveNames;
 use crate::{Error, ErrorKind, Result};
 
 /// The extensions of the models that vkserve reads. Of several models in one place, the first of these is taken.
@@ -35,7 +36,7 @@ pub struct Listing {
     pub names: BTreeSet<String>,
     /// The entries whose names are not UTF-8.
     pub undecodable: Vec<PathBuf>,
-    by_lowercase: HashMap<String, Vec<String>>,
+    any_case: CaseInsensitiveNames,
 }
 
 impl Listing {
@@ -49,7 +50,7 @@ impl Listing {
             }
         }
         for name in &listing.names {
-            listing.by_lowercase.entry(name.to_lowercase()).or_default().push(name.clone());
+            listing.any_case.insert(name.into());
         }
         Ok(listing)
     }
@@ -60,7 +61,7 @@ impl Listing {
 
     /// The entry of this name, in another letter case if need be.
     pub fn find(&self, name: &str) -> Option<PathBuf> {
-        let found = self.names.get(name).or_else(|| self.spellings(name).first())?;
+        let found = if self.names.contains(name) { name } else { self.spellings(name).next()? };
         Some(self.folder.join(found))
     }
 
@@ -79,7 +80,7 @@ impl Listing {
     /// The position of a file's format in the order of preference, if it is a model that vkserve reads.
     pub fn rank(&self, name: &str) -> Option<usize> {
         let (stem, extension) = name.rsplit_once('.')?;
-        if extension.eq_ignore_ascii_case("json") && self.spellings(&format!("{stem}.pdiparams")).is_empty() {
+        if extension.eq_ignore_ascii_case("json") && self.spellings(&format!("{stem}.pdiparams")).next().is_none() {
             return None;
         }
         READABLE.iter().position(|known| extension.eq_ignore_ascii_case(known))
@@ -89,9 +90,8 @@ impl Listing {
     pub fn options_of(&self, model: &Path) -> Option<PathBuf> {
         let own = model.file_stem()?.to_string_lossy();
         let exact = format!("{own}.toml");
-        let is_free = |name: &&String| stem(name) == own || !self.has_model(stem(name));
-        let best =
-            self.spellings(&exact).iter().filter(is_free).min_by_key(|name| (**name != exact, stem(name) != own));
+        let is_free = |name: &&str| stem(name) == own || !self.has_model(stem(name));
+        let best = self.spellings(&exact).filter(is_free).min_by_key(|name| (**name != exact, stem(name) != own));
         best.map(|name| self.folder.join(name))
     }
 
@@ -131,8 +131,8 @@ impl Listing {
         names.any(|name| stem(name) == exact_stem && self.rank(name).is_some())
     }
 
-    fn spellings(&self, name: &str) -> &[String] {
-        self.by_lowercase.get(&name.to_lowercase()).map_or(&[], Vec::as_slice)
+    fn spellings<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+        self.any_case.matching(name.as_ref()).iter().filter_map(|found| found.to_str())
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use super::faces::{Declared, Faces, Side, position};
+use super::faces::{Declared, Faces, Side};
 use super::labels::{Fit, Labels};
 use super::scheduling::Scheduling;
 use crate::error::{bail, ensure};
@@ -85,7 +85,9 @@ impl ImportHook for Draft {
         };
         for (output, labels) in &self.labels {
             let candidates = match output {
-                Some(name) => vec![&outputs[position(Side::Output, name, outputs).map_err(|it| it.context("labels"))?]],
+                Some(name) => {
+                    vec![&outputs[TensorInfo::index_of(outputs, "output", name).map_err(|it| it.context("labels"))?]]
+                }
                 None => notes.shown(outputs).collect(),
             };
             let fitting = fitting_outputs(labels, &candidates, &notes.faces)?;

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use super::listing::unreadable;
-use crate::Result;
 use crate::error::{ensure, error};
+use crate::{Result, charset};
 
 const LONGEST_TEXT: u64 = 16 << 20;
 
@@ -15,10 +15,9 @@ pub fn read_text(path: &Path) -> Result<String> {
     ensure!(metadata.is_file(), InvalidInput, "{} is not a plain file", path.display());
     ensure!(metadata.len() <= LONGEST_TEXT, InvalidInput, "{} has over {LONGEST_TEXT} bytes", path.display());
     let bytes = std::fs::read(path).map_err(|failure| unreadable(path, &failure))?;
-    let text = str::from_utf8(&bytes).ok().filter(|text| !text.contains('\0'));
+    let text = charset::decode(&bytes);
     let text = text.ok_or_else(|| error!(InvalidInput, "{} is not UTF-8 text; save it as UTF-8", path.display()))?;
     // Python's csv module on Windows ends a line with `\r\r\n`.
-    let lines: Vec<_> =
-        text.trim_start_matches('\u{feff}').split('\n').map(|line| line.trim_end_matches('\r')).collect();
+    let lines: Vec<_> = text.split('\n').map(|line| line.trim_end_matches('\r')).collect();
     Ok(lines.join("\n").replace('\r', "\n"))
 }

@@ -11,19 +11,15 @@ use super::program::{Attribute, Block, Operation, Port, Program, Var};
 use super::signature::Generation;
 use super::types::{Declared, Element};
 use crate::error::{Result, bail, error};
-use crate::format::limits;
+use crate::format::{file, limits};
 
 pub fn claims(bytes: &[u8]) -> bool {
-    without_mark(bytes).trim_ascii_start().starts_with(b"{")
-}
-
-fn without_mark(bytes: &[u8]) -> &[u8] {
-    bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)
+    file::leading_text(bytes).starts_with('{')
 }
 
 pub fn parse(bytes: &[u8]) -> Result<Program> {
     let mut reader = Reader::default();
-    let blocks = syntax::parse(without_mark(bytes))?.into_iter().flat_map(|region| region.blocks);
+    let blocks = syntax::parse(bytes)?.into_iter().flat_map(|region| region.blocks);
     let Ok([main]) = <[_; 1]>::try_from(Vec::from_iter(blocks)) else {
         bail!(InvalidModel, "the program must have one main block");
     };

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::Deserialize;
 use serde::de::{Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
+use crate::charset;
 use crate::error::{Result, ensure, error};
 use crate::format::limits;
 
@@ -74,10 +75,10 @@ pub enum Data {
     List(Vec<Data>),
 }
 
-pub fn parse(text: &[u8]) -> Result<Vec<Region>> {
-    let items = text.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count();
-    limits::check_structure(items.saturating_mul(ITEM_BYTES).saturating_add(text.len()))?;
-    let file: File = serde_json::from_slice(text).map_err(|cause| match cause.is_eof() {
+pub fn parse(bytes: &[u8]) -> Result<Vec<Region>> {
+    let items = bytes.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count();
+    limits::check_structure(items.saturating_mul(ITEM_BYTES).saturating_add(bytes.len()))?;
+    let file: File = serde_json::from_str(&charset::decode_lossy(bytes)).map_err(|cause| match cause.is_eof() {
         true => error!(InvalidModel, "the file is truncated: {cause}"),
         false => error!(InvalidModel, "not a valid Paddle program: {cause}"),
     })?;
