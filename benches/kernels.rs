@@ -12,7 +12,7 @@ use clap::Parser;
 use setup::fixture::Fixture;
 use setup::{Setup, common};
 use vkserve::Result;
-use vkserve::testing::backend::{DeviceDesc, KernelTime, Limits, Seams};
+use vkserve::testing::backend::{DeviceDesc, Diagnostics, KernelTime, Overrides};
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::{format, optimize, vulkan};
 
@@ -42,9 +42,13 @@ fn main() -> Result<()> {
 
     println!("model\tcase\tvariant\tmicroseconds\tTFLOP/s\tkernel\tnode");
     for variant in [None].into_iter().chain((0..variants).map(Some)) {
-        let seams = Seams::new(Limits { variant, ..Limits::default() }, false);
-        let desc =
-            DeviceDesc { cache_dir: Some(cache.path().into()), tier: setup.tier(), seams, ..DeviceDesc::default() };
+        let diagnostics = Diagnostics::new(Overrides { variant, ..Overrides::default() }, false);
+        let desc = DeviceDesc {
+            cache_dir: Some(cache.path().into()),
+            tier: setup.tier(),
+            diagnostics,
+            ..DeviceDesc::default()
+        };
         let device = vulkan::open(&adapter, &desc, cpu_pool.clone())?;
         for (name, graph, cases) in &models {
             let mut runner = device.clone().load(graph.clone(), setup.precision())?;

@@ -71,6 +71,7 @@ mod protocol;
 pub mod server;
 mod signature;
 mod stats;
+mod telemetry;
 mod tensor;
 #[cfg(feature = "testing")]
 #[doc(hidden)]

@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::threads::{Thread, contain};
-use crate::backend::{Device, Seams};
+use super::threads::Thread;
+use crate::backend::{Device, Diagnostics};
 use crate::error::{Error, Result};
+use crate::process::catch_panic;
 use crate::process::{self, Renewal, log};
 
 /// Between the starts of two pulses. At twice this, an H200's clock sinks by a third within seconds.
@@ -77,16 +78,16 @@ impl Clocks {
         device: Arc<dyn Device>,
         activity: Arc<Activity>,
         quiet: Duration,
-        seams: &Arc<Seams>,
+        diagnostics: &Arc<Diagnostics>,
         lost: impl FnOnce(Error) + Send + 'static,
     ) -> Result<Self> {
         let own = activity.clone();
-        let work = move || match contain(|| beat(&*device, &own, quiet)).flatten() {
+        let work = move || match catch_panic(|| beat(&*device, &own, quiet)).flatten() {
             Err(error) if device.status().lost => lost(error),
             Err(error) => log!(warn, %error, "a GPU's clocks are no longer kept up"),
             Ok(()) => {}
         };
-        let thread = Thread::plain("clocks", seams, work)?;
+        let thread = Thread::plain("clocks", diagnostics, work)?;
         Ok(Self { thread: Some(thread), activity })
     }
 }

@@ -18,15 +18,15 @@ use super::reply::{Promise, Reply};
 use super::residents::Residents;
 use super::shared::{Board, Ending, Routes, Shared};
 use super::threads;
-use super::trace::Trace;
 use super::verdicts::Verdicts;
 use super::watchdog::Deadlines;
-use crate::backend::{Account, HostShare, Seams};
+use crate::backend::{Account, Diagnostics, HostShare};
 use crate::cpu::{CpuBudget, CpuPool};
 use crate::error::Result;
 use crate::options::{EngineOptions, ModelOptions, SpecSource};
 use crate::process::{self, Lifeline, Stage};
 use crate::stats::{EngineStats, ShutdownReport};
+use crate::telemetry::Trace;
 
 /// The longest that a GPU's model waits for memory on the CPU. The wait must end before the GPU counts as stalled.
 const LONGEST_HOST_WAIT: Duration = Duration::from_secs(30);
@@ -41,7 +41,7 @@ impl Crew {
     /// The reply comes once every device has opened, failed or run out of time.
     pub(crate) fn start(
         settings: EngineOptions,
-        seams: Arc<Seams>,
+        diagnostics: Arc<Diagnostics>,
         gpus: Gpus,
         routes: Arc<dyn Routes>,
     ) -> Result<(Self, Arc<Reply<()>>)> {
@@ -59,7 +59,7 @@ impl Crew {
             director: Mutex::default(),
             ending: Mutex::default(),
             settings,
-            seams,
+            diagnostics,
             gpus,
             routes,
         });

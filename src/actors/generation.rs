@@ -8,12 +8,12 @@ use parking_lot::Mutex;
 
 use super::clocks::Activity;
 use super::gate::Gate;
-use super::meters::Series;
 use super::residents::Residents;
 use super::shared::Shared;
 use crate::backend::{Device, DeviceStatus};
 use crate::device::{Adapter, AdapterKind};
 use crate::stats::{DeviceStats, Health};
+use crate::telemetry::Series;
 
 /// Which device this is. It stays the same when the device is rebuilt.
 pub struct Identity {
@@ -58,7 +58,7 @@ pub struct Generation {
 
 impl Generation {
     pub fn new(serial: u64, identity: Arc<Identity>, shared: &Shared) -> Arc<Self> {
-        let gate = Gate::new(identity.is_gpu(), shared.seams.limits.patience);
+        let gate = Gate::new(identity.is_gpu(), shared.diagnostics.overrides.max_wait);
         let residents = if identity.is_gpu() { Arc::default() } else { shared.cpu_residents.clone() };
         Arc::new(Self {
             serial,

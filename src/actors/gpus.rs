@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::backend::{Device, DeviceDesc, Site};
+use crate::backend::{Device, DeviceDesc, FaultSite};
 use crate::cpu::CpuPool;
 use crate::device::Adapter;
 use crate::error::Result;
@@ -27,12 +27,12 @@ impl Gpus {
     }
 
     pub(super) fn open(&self, adapter: &Adapter, desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<Arc<dyn Device>> {
-        desc.seams.pass(Site::OpenDevice)?;
+        desc.diagnostics.faults.check(FaultSite::OpenDevice)?;
         match self {
             Self::Vulkan => vulkan::open(adapter, desc, cpu_pool),
             #[cfg(feature = "testing")]
             Self::Scripted(script) => {
-                let uncounted = DeviceDesc { seams: Arc::default(), ..desc.clone() };
+                let uncounted = DeviceDesc { diagnostics: Arc::default(), ..desc.clone() };
                 let cpu_pool = cpu_pool.with_budget(crate::cpu::CpuBudget::unlimited());
                 script.open(desc, crate::cpu::open(&uncounted, cpu_pool)?)
             }

@@ -8,16 +8,16 @@ use tracing::debug_span;
 
 use super::blueprint::Description;
 use super::generation::Generation;
-use super::meters::Meters;
 use super::queue::{Queue, Refusal};
 use super::stacking::Form;
 use super::ticket::{Terms, Ticket};
-use super::trace::Trace;
 use crate::backend::RunnerStatus;
 use crate::error::Error;
 use crate::options::ModelOptions;
 use crate::process::log;
 use crate::stats::{Health, ModelStats, Residency};
+use crate::telemetry::ModelMetrics;
+use crate::telemetry::Trace;
 use crate::tensor::Tensor;
 
 pub struct Hosted {
@@ -28,7 +28,7 @@ pub struct Hosted {
     pub(super) family: u64,
     pub(super) options: ModelOptions,
     pub(super) queue: Arc<Queue>,
-    pub(super) meters: Arc<Meters>,
+    pub(super) meters: Arc<ModelMetrics>,
     standing: Mutex<Standing>,
 }
 
@@ -66,7 +66,12 @@ pub struct Seat {
 
 impl Hosted {
     /// `count` replicas, which is fewer than `options` ask for if the engine has too few devices.
-    pub(crate) fn replicas(name: &str, options: ModelOptions, meters: &Arc<Meters>, count: usize) -> Vec<Arc<Self>> {
+    pub(crate) fn replicas(
+        name: &str,
+        options: ModelOptions,
+        meters: &Arc<ModelMetrics>,
+        count: usize,
+    ) -> Vec<Arc<Self>> {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let family = SERIAL.fetch_add(count as u64, Ordering::Relaxed);
         let replica = |serial| {

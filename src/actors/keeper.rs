@@ -12,17 +12,17 @@ use super::director::{Director, Event};
 use super::reply::Promise;
 use super::shared::{Ending, Shared};
 use super::threads::{self, Thread};
-use crate::backend::Object;
+use crate::backend::ObjectKind;
 use crate::error::Result;
 use crate::process::{Lifeline, Stage};
 use crate::stats::ShutdownReport;
 
 pub fn keep(shared: Arc<Shared>, lifeline: &Lifeline, started: Promise<()>) {
-    let live = shared.seams.track(Object::Thread);
+    let live = shared.diagnostics.leaks.track(ObjectKind::Thread);
     let (address_sender, address) = flume::bounded(1);
     let (report_sender, report) = flume::bounded(1);
     let own = shared.clone();
-    let director = Thread::plain("director", &shared.seams, move || direct(&own, &address_sender, report_sender));
+    let director = Thread::plain("director", &shared.diagnostics, move || direct(&own, &address_sender, report_sender));
     let director = match director.and_then(|thread| Ok((thread, address.recv().map_err(|_| super::stopped())??))) {
         Ok((thread, address)) => {
             *shared.director.lock() = Some(address.clone());
@@ -63,7 +63,7 @@ fn direct(
     let run = || {
         let runtime = threads::runtime().map_err(threads::refused)?;
         System::with_tokio_rt(|| runtime).block_on(async {
-            let watchdog = shared.deadlines.watch(&shared.seams)?;
+            let watchdog = shared.deadlines.watch(&shared.diagnostics)?;
             let (running, ended) = flume::bounded::<()>(1);
             let _ =
                 address.send(Ok(Director::create(|context| Director::new(shared.clone(), context, report, running))));
@@ -78,7 +78,8 @@ fn direct(
 }
 
 fn publish(shared: &Shared, mut report: ShutdownReport) {
-    report.live = shared.seams.live().into_iter().map(|(object, count)| (format!("{object:?}"), count)).collect();
+    report.live =
+        shared.diagnostics.leaks.live().into_iter().map(|(object, count)| (format!("{object:?}"), count)).collect();
     let ending = Ending { report: Some(report.clone()), waiters: Vec::new() };
     let waiters = std::mem::replace(&mut *shared.ending.lock(), ending).waiters;
     waiters.into_iter().for_each(|waiter| waiter.keep(Ok(report.clone())));

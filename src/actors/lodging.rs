@@ -7,9 +7,9 @@ use super::blueprint::Blueprint;
 use super::instance::Instance;
 use super::residents::{Lease, Occupant};
 use super::shared::Shared;
-use super::threads::contain;
-use crate::backend::{Device, Lane, Release, Runner, RunnerStatus, Shapes, Stack};
+use crate::backend::{BatchedInput, Device, IoSlot, Release, Runner, RunnerStatus, Shapes};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::process::catch_panic;
 use crate::process::{self, log};
 use crate::tensor::Tensor;
 
@@ -48,7 +48,7 @@ impl Lodging {
     pub fn call<T>(&mut self, work: impl FnOnce(&mut dyn Runner) -> Result<T>) -> Result<T> {
         self.check()?;
         process::halt_if_exited();
-        let outcome = contain(|| work(&mut *self.runner));
+        let outcome = catch_panic(|| work(&mut *self.runner));
         let panicked = outcome.is_err();
         outcome.flatten().map_err(|error| {
             let error = self.instance.diagnose(error, &*self.device);
@@ -59,9 +59,9 @@ impl Lodging {
         })
     }
 
-    /// Gets `lane` ready to be staged: for these shapes, or for those that it was last turned to.
-    pub fn settle(&mut self, lane: Lane, shapes: Option<&Shapes>) -> Result<()> {
-        let outcome = self.move_in(lane, shapes);
+    /// Gets `io_slot` ready to be staged: for these shapes, or for those that it was last turned to.
+    pub fn settle(&mut self, io_slot: IoSlot, shapes: Option<&Shapes>) -> Result<()> {
+        let outcome = self.move_in(io_slot, shapes);
         self.watch(true);
         // A new shape may have packed weights anew, even if it then failed. This copies none of them.
         self.blueprint.keep(self.runner.stash());
@@ -69,23 +69,23 @@ impl Lodging {
         outcome
     }
 
-    /// Whether the run in `lane` has stopped for want of memory, which [`settle`](Self::settle) gets.
-    pub fn needs_memory(&self, lane: Lane) -> bool {
-        self.runner.needs_memory(lane)
+    /// Whether the run in `io_slot` has stopped for want of memory, which [`settle`](Self::settle) gets.
+    pub fn needs_memory(&self, io_slot: IoSlot) -> bool {
+        self.runner.needs_memory(io_slot)
     }
 
     /// Runs made-up inputs during the load, without waiting for a turn on the device.
     pub fn warm_up(&mut self, inputs: Vec<Tensor>) -> Result<()> {
-        let lane = Lane::default();
+        let io_slot = IoSlot::default();
         let shapes: Vec<_> = inputs.iter().map(|input| input.shape().to_vec()).collect();
-        self.settle(lane, Some(&shapes))?;
-        self.call(|runner| runner.stage(lane, inputs.into_iter().map(Stack::from).collect()))?;
-        while !self.call(|runner| runner.launch(lane, 1).and_then(|()| runner.land(lane)))? {
-            if self.needs_memory(lane) {
-                self.settle(lane, None)?;
+        self.settle(io_slot, Some(&shapes))?;
+        self.call(|runner| runner.stage(io_slot, inputs.into_iter().map(BatchedInput::from).collect()))?;
+        while !self.call(|runner| runner.launch(io_slot, 1).and_then(|()| runner.land(io_slot)))? {
+            if self.needs_memory(io_slot) {
+                self.settle(io_slot, None)?;
             }
         }
-        self.call(|runner| runner.collect(lane)).map(drop)
+        self.call(|runner| runner.collect(io_slot)).map(drop)
     }
 
     /// Gives the working memory on the host back to the system.
@@ -97,9 +97,9 @@ impl Lodging {
         }
     }
 
-    /// Frees what the failed run in `lane` still holds of the host's memory.
-    pub fn abandon(&mut self, lane: Lane) {
-        self.runner.abandon(lane);
+    /// Frees what the failed run in `io_slot` still holds of the host's memory.
+    pub fn abandon(&mut self, io_slot: IoSlot) {
+        self.runner.abandon(io_slot);
     }
 
     /// The most rows of these shapes that are worth running together.
@@ -162,18 +162,18 @@ impl Lodging {
         }
     }
 
-    fn move_in(&mut self, lane: Lane, shapes: Option<&Shapes>) -> Result<()> {
+    fn move_in(&mut self, io_slot: IoSlot, shapes: Option<&Shapes>) -> Result<()> {
         let need = self.call(|runner| {
-            let Some(shapes) = shapes else { return Ok(Some(runner.appetite(lane))) };
-            runner.prepare(lane, shapes)?;
-            Ok((!runner.select(lane, shapes)).then(|| runner.appetite(lane)))
+            let Some(shapes) = shapes else { return Ok(Some(runner.appetite(io_slot))) };
+            runner.prepare(io_slot, shapes)?;
+            Ok((!runner.select(io_slot, shapes)).then(|| runner.appetite(io_slot)))
         })?;
         // A new shape that fits what the model holds waits in no line.
         let Some(need) = need else { return Ok(()) };
         let capacity = self.device.status().capacity_bytes;
         let limit = self.instance.generation.identity.stall_limit;
         self.watch(false);
-        self.lease.clone().lodge(&mut Seeker(self, lane), need, capacity, limit)?;
+        self.lease.clone().lodge(&mut Seeker(self, io_slot), need, capacity, limit)?;
         self.watch(true);
         self.shelf = None;
         self.call(|runner| runner.upload())
@@ -206,13 +206,13 @@ impl Lodging {
     }
 }
 
-struct Seeker<'a>(&'a mut Lodging, Lane);
+struct Seeker<'a>(&'a mut Lodging, IoSlot);
 
 impl Occupant for Seeker<'_> {
     fn allocate(&mut self) -> Result<()> {
-        let Self(lodging, lane) = self;
+        let Self(lodging, io_slot) = self;
         lodging.watch(true);
-        let outcome = lodging.call(|runner| runner.allocate(*lane));
+        let outcome = lodging.call(|runner| runner.allocate(*io_slot));
         lodging.watch(false);
         lodging.report(false);
         outcome

@@ -12,13 +12,14 @@ use super::instance::Instance;
 use super::lodging::Lodging;
 use super::serving::Serving;
 use super::shared::Shared;
-use super::threads::{LastWord, contain};
-use super::trace::Trace;
+use super::threads::LastWord;
 use super::warming::warm_up_inputs;
 use super::watchdog::Alarm;
-use crate::backend::{Device, HostMemory, Lane, RunnerStatus, Site};
+use crate::backend::{Device, FaultSite, HostMemory, IoSlot, RunnerStatus};
 use crate::error::{Result, ensure};
+use crate::process::catch_panic;
 use crate::process::{self, Renewal};
+use crate::telemetry::Trace;
 
 /// A model that has not run for this long gives its working memory on the host back to the system.
 const IDLE_TIME: Duration = Duration::from_secs(3);
@@ -81,7 +82,7 @@ impl ModelActor {
         let warm_ups = warm_up_inputs(&graph, description.stacking.as_ref().ok(), &model.options.warm_ups)?;
 
         ensure!(instance.approach_device(), ModelUnavailable, "the load was called off");
-        shared.seams.pass(Site::Load)?;
+        shared.diagnostics.faults.check(FaultSite::Load)?;
         process::halt_if_exited();
         let _renewal = generation.identity.is_gpu().then(Renewal::begin);
         let runner = self.device.clone().load_for(&|stash| blueprint.keep(stash), graph, model.options.precision)?;
@@ -90,7 +91,7 @@ impl ModelActor {
             Lodging::new(runner, lease, blueprint.clone(), self.device.clone(), instance.clone(), shared.clone());
         let lodging =
             &mut self.serving.insert(Serving::new(lodging, description.clone(), instance.clone(), shared)).lodging;
-        lodging.settle(Lane::default(), None)?;
+        lodging.settle(IoSlot::default(), None)?;
         for inputs in warm_ups {
             lodging.warm_up(inputs).map_err(|error| error.context("warming up"))?;
         }
@@ -136,7 +137,7 @@ impl ModelActor {
     }
 
     fn idle_from(&self) -> Instant {
-        process::deadline(self.last_run, self.shared.seams.limits.idle_time.unwrap_or(IDLE_TIME))
+        process::deadline(self.last_run, self.shared.diagnostics.overrides.idle_time.unwrap_or(IDLE_TIME))
     }
 
     fn has_next(&self) -> bool {
@@ -185,7 +186,7 @@ impl Handler<Load> for ModelActor {
             let address = address.clone();
             Ok(News::Loaded(seat, Arc::new(move || address.do_send(Infer))))
         };
-        let loaded = contain(|| span.child(attempt).in_scope(&mut load)).flatten();
+        let loaded = catch_panic(|| span.child(attempt).in_scope(&mut load)).flatten();
         drop((span, blueprint));
         self.note_run(context);
         self.instance.generation.mirror_memory();
@@ -253,7 +254,7 @@ impl Handler<Unload> for ModelActor {
         self.serving.iter_mut().for_each(|serving| serving.lodging.trim());
         let status = self.serving.as_ref().map(|serving| serving.lodging.status.clone());
         self.instance.work();
-        let _ = contain(|| self.serving = None);
+        let _ = catch_panic(|| self.serving = None);
         self.instance.rest();
         if let Some(status) = status {
             let host_memory = HostMemory::default();

@@ -5,8 +5,8 @@ use std::task::{Poll, Waker};
 
 use parking_lot::Mutex;
 
-use super::threads::contain;
 use crate::error::Result;
+use crate::process::catch_panic;
 
 /// Where one call's answer goes.
 pub struct Reply<T>(Mutex<State<T>>);
@@ -29,11 +29,11 @@ impl<T> Reply<T> {
         let mut state = self.0.lock();
         let State::Open(waker) = &mut *state else { return false };
         let waker = waker.take();
-        let _ = contain(first);
+        let _ = catch_panic(first);
         *state = State::Answered(Some(answer));
         drop(state);
         if let Some(waker) = waker {
-            let _ = contain(|| waker.wake());
+            let _ = catch_panic(|| waker.wake());
         }
         true
     }

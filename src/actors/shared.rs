@@ -14,7 +14,7 @@ use super::reply::Promise;
 use super::residents::Residents;
 use super::verdicts::Verdicts;
 use super::watchdog::Deadlines;
-use crate::backend::{Account, Seams};
+use crate::backend::{Account, Diagnostics};
 use crate::cpu::CpuPool;
 use crate::options::EngineOptions;
 use crate::stats::{PassedOver, ShutdownReport};
@@ -27,7 +27,7 @@ pub trait Routes: Send + Sync {
 
 pub struct Shared {
     pub settings: EngineOptions,
-    pub seams: Arc<Seams>,
+    pub diagnostics: Arc<Diagnostics>,
     pub gpus: Gpus,
     pub cpu_pool: CpuPool,
     /// The CPU's models. A GPU's model may need their memory for the nodes that it runs on the CPU.

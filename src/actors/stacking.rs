@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use half::f16;
 
-use crate::backend::Stack;
+use crate::backend::BatchedInput;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::Graph;
 use crate::optimize::padded_axes;
@@ -152,7 +152,12 @@ impl Stacking {
     }
 
     /// Stacks these rows of these requests, padded to `length`, and repeats the first row until there are `rows`.
-    pub fn stack(&self, requests: &[(Vec<Tensor>, Range<usize>)], rows: usize, length: usize) -> Result<Vec<Stack>> {
+    pub fn stack(
+        &self,
+        requests: &[(Vec<Tensor>, Range<usize>)],
+        rows: usize,
+        length: usize,
+    ) -> Result<Vec<BatchedInput>> {
         let stack = |(index, role): (usize, &Role)| {
             let mut pieces = requests.iter().map(|(inputs, range)| match role {
                 Role::Common => Ok(inputs[index].clone()),
@@ -161,7 +166,7 @@ impl Stacking {
                     resize(&inputs[index].rows(range.clone())?, *axis, length, Some(fill))
                 }
             });
-            let mut stack = Stack::from(pieces.next().ok_or_else(|| error!(Internal, "a batch is empty"))??);
+            let mut stack = BatchedInput::from(pieces.next().ok_or_else(|| error!(Internal, "a batch is empty"))??);
             if *role != Role::Common {
                 pieces.try_for_each(|piece| stack.push(piece?))?;
                 for _ in stack.shape()[0]..rows {

@@ -16,9 +16,10 @@ use super::generation::Generation;
 use super::instance::Instance;
 use super::model::{Load, ModelActor, Unload};
 use super::shared::Shared;
-use super::threads::{LastWord, Thread, contain};
+use super::threads::{LastWord, Thread};
 use crate::backend::{Device, DeviceDesc};
 use crate::error::{Result, error};
+use crate::process::catch_panic;
 use crate::{cpu, process};
 
 pub struct DeviceSupervisor {
@@ -72,7 +73,7 @@ impl DeviceSupervisor {
     }
 
     fn open(&self) -> Result<Arc<dyn Device>> {
-        let Shared { settings, seams, gpus, cpu_pool, .. } = &*self.shared;
+        let Shared { settings, diagnostics, gpus, cpu_pool, .. } = &*self.shared;
         let identity = &self.generation.identity;
         let desc = DeviceDesc {
             cache_dir: settings.cache_dir.clone(),
@@ -80,7 +81,7 @@ impl DeviceSupervisor {
             stall_limit: identity.stall_limit,
             memory_budget: settings.memory_budget,
             spill: self.shared.attic.spill.clone(),
-            seams: seams.clone(),
+            diagnostics: diagnostics.clone(),
         };
         let Some(adapter) = &identity.adapter else { return cpu::open(&desc, cpu_pool.clone()) };
         process::halt_if_exited();
@@ -93,7 +94,7 @@ impl DeviceSupervisor {
         let director = self.director.clone();
         let serial = self.generation.serial;
         let lost = move |cause| director.do_send(Event::Lost(serial, cause));
-        Clocks::start(device.clone(), self.generation.activity.clone(), quiet, &self.shared.seams, lost)
+        Clocks::start(device.clone(), self.generation.activity.clone(), quiet, &self.shared.diagnostics, lost)
     }
 
     fn spawn(&self, instance: &Arc<Instance>, parent: Addr<Self>) -> Result<Child> {
@@ -103,7 +104,7 @@ impl DeviceSupervisor {
         let serial = instance.serial;
         let make =
             move || ModelActor::new(device, own, shared, LastWord::new(move || parent.do_send(Order::Join(serial))));
-        let (thread, address) = Thread::actor(&instance.model.name, &self.shared.seams, make)?;
+        let (thread, address) = Thread::actor(&instance.model.name, &self.shared.diagnostics, make)?;
         Ok(Child { thread, address, instance: instance.clone() })
     }
 }
@@ -112,7 +113,7 @@ impl Actor for DeviceSupervisor {
     type Context = Context<Self>;
 
     fn started(&mut self, _: &mut Context<Self>) {
-        let opened = contain(|| self.open()).flatten().and_then(|device| {
+        let opened = catch_panic(|| self.open()).flatten().and_then(|device| {
             let quiet = self.shared.settings.keep_clocks_up.filter(|_| self.generation.identity.is_gpu());
             self.clocks = quiet.map(|quiet| self.keep_clocks_up(&device, quiet)).transpose()?;
             self.device = Some(device);
@@ -151,7 +152,7 @@ impl Handler<Order> for DeviceSupervisor {
             process::halt_if_exited();
             self.generation.show(None);
             self.clocks = None;
-            let _ = contain(|| self.device = None);
+            let _ = catch_panic(|| self.device = None);
             context.stop();
         }
     }

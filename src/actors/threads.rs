@@ -2,14 +2,13 @@
 
 use std::cell::Cell;
 use std::io;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use actix::{Actor, Addr, Context};
 use actix_rt::Arbiter;
 
-use crate::backend::{Live, Object, Seams};
+use crate::backend::{Diagnostics, LiveObject, ObjectKind};
 use crate::error::{Error, Result, error};
 
 thread_local!(static OURS: Cell<bool> = const { Cell::new(false) });
@@ -24,14 +23,6 @@ pub fn runtime() -> io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_time().build()
 }
 
-/// Runs `work`, and turns a panic into an `Internal` error.
-pub fn contain<T>(work: impl FnOnce() -> T) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(work)).map_err(|panic| {
-        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-        error!(Internal, "a panic was caught: {}", text.unwrap_or("it has no message"))
-    })
-}
-
 /// Starts a plain thread that is not counted.
 pub fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
     let marked = || {
@@ -44,7 +35,7 @@ pub fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 's
 /// A thread that counts as live until it has been joined.
 pub struct Thread {
     handle: Handle,
-    _live: Live,
+    _live: LiveObject,
 }
 
 enum Handle {
@@ -53,19 +44,19 @@ enum Handle {
 }
 
 impl Thread {
-    pub fn plain(name: &str, seams: &Arc<Seams>, work: impl FnOnce() + Send + 'static) -> Result<Self> {
-        let live = seams.track(Object::Thread);
+    pub fn plain(name: &str, diagnostics: &Arc<Diagnostics>, work: impl FnOnce() + Send + 'static) -> Result<Self> {
+        let live = diagnostics.leaks.track(ObjectKind::Thread);
         Ok(Self { handle: Handle::Plain(spawn(name, work)?), _live: live })
     }
 
     /// Starts an arbiter and makes an actor on it, so the actor need not be `Send`. The caller must be an actor too.
     pub fn actor<A: Actor<Context = Context<A>>>(
         name: &str,
-        seams: &Arc<Seams>,
+        diagnostics: &Arc<Diagnostics>,
         make: impl FnOnce() -> A + Send + 'static,
     ) -> Result<(Self, Addr<A>)> {
         let name = thread_name(name);
-        let live = seams.track(Object::Thread);
+        let live = diagnostics.leaks.track(ObjectKind::Thread);
         let marked = || {
             OURS.set(true);
             runtime()

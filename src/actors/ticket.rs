@@ -7,16 +7,16 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tracing::debug_span;
 
-use super::meters::{Meters, Outcome};
 use super::policy::Urgency;
 use super::queue::Queue;
 use super::reply::Reply;
 use super::stacking::{Form, Stacking};
-use super::trace::Trace;
-use crate::backend::{Account, Charge, Stack};
+use crate::backend::{Account, BatchedInput, Charge};
 use crate::error::{Result, ensure};
 use crate::options::Priority;
 use crate::stats::KernelTime;
+use crate::telemetry::Trace;
+use crate::telemetry::{ModelMetrics, Outcome};
 use crate::tensor::Tensor;
 
 /// What a caller asks for beside the answer.
@@ -46,7 +46,7 @@ pub struct Ticket {
     /// Dropped with the answer, so that an expired request holds no memory while it is still in a queue.
     cargo: Mutex<Option<Cargo>>,
     queue: Arc<Queue>,
-    meters: Arc<Meters>,
+    meters: Arc<ModelMetrics>,
 }
 
 struct Cargo {
@@ -70,7 +70,7 @@ impl Ticket {
         terms: Terms,
         span: Trace,
         queue: Arc<Queue>,
-        meters: Arc<Meters>,
+        meters: Arc<ModelMetrics>,
     ) -> Arc<Self> {
         let made = Instant::now();
         let phase = span.child(|| debug_span!("queue"));
@@ -186,9 +186,9 @@ impl Ticket {
 fn join(mut pieces: Vec<(usize, Vec<Tensor>)>) -> Result<Vec<Tensor>> {
     pieces.sort_by_key(|piece| piece.0);
     let mut pieces = pieces.into_iter().map(|piece| piece.1);
-    let mut stacks: Vec<_> = pieces.next().into_iter().flatten().map(Stack::from).collect();
+    let mut stacks: Vec<_> = pieces.next().into_iter().flatten().map(BatchedInput::from).collect();
     for outputs in pieces {
         stacks.iter_mut().zip(outputs).try_for_each(|(stack, output)| stack.push(output))?;
     }
-    stacks.into_iter().map(Stack::join).collect()
+    stacks.into_iter().map(BatchedInput::join).collect()
 }

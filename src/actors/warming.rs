@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::stacking::{Form, Stacking, scalar};
-use crate::backend::Stack;
+use crate::backend::BatchedInput;
 use crate::error::{Result, error};
 use crate::graph::{Graph, Port};
 use crate::tensor::{Tensor, element_count, with_element};
@@ -22,7 +22,7 @@ pub fn warm_up_inputs(
         let Form { rows, lengths: (_, bucket), family: Some(_), .. } = stacking.form(&inputs)? else {
             return Ok(inputs);
         };
-        stacking.stack(&[(inputs, 0..rows)], rows, bucket)?.into_iter().map(Stack::join).collect()
+        stacking.stack(&[(inputs, 0..rows)], rows, bucket)?.into_iter().map(BatchedInput::join).collect()
     };
     requests.iter().map(inputs).collect::<Result<_>>().map_err(|error| error.context("warming up"))
 }

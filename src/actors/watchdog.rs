@@ -8,7 +8,7 @@ use actix::{Actor, Addr, AsyncContext, Context, Handler, SpawnHandle};
 use parking_lot::Mutex;
 
 use super::threads::Thread;
-use crate::backend::Seams;
+use crate::backend::Diagnostics;
 use crate::error::Result;
 
 /// A time, and a serial number to tell equal times apart.
@@ -29,9 +29,9 @@ struct Table {
 
 impl Deadlines {
     /// Starts the watchdog on a thread of its own.
-    pub fn watch(&self, seams: &Arc<Seams>) -> Result<Thread> {
+    pub fn watch(&self, diagnostics: &Arc<Diagnostics>) -> Result<Thread> {
         let deadlines = self.clone();
-        let (thread, address) = Thread::actor("watchdog", seams, || Watchdog { deadlines, timer: None })?;
+        let (thread, address) = Thread::actor("watchdog", diagnostics, || Watchdog { deadlines, timer: None })?;
         self.0.lock().watchdog = Some(address);
         Ok(thread)
     }

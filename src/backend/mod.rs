@@ -2,13 +2,15 @@
 
 mod account;
 mod bale;
+mod batched_input;
+mod diagnostics;
+mod faults;
 mod host_share;
+mod leaks;
 mod runner;
 #[cfg(feature = "testing")]
 pub mod scripted;
-mod seams;
 mod spill;
-mod stack;
 mod stash;
 
 use std::path::PathBuf;
@@ -17,13 +19,15 @@ use std::time::Duration;
 
 pub use account::{Account, Charge, over_budget};
 pub use bale::Bale;
-pub use host_share::HostShare;
-pub use runner::{HostMemory, Lane, Release, Runner, RunnerStatus, Shapes};
+pub use batched_input::BatchedInput;
+pub use diagnostics::{Diagnostics, Overrides};
 #[cfg(feature = "testing")]
-pub use seams::Fault;
-pub use seams::{Limits, Live, Object, Seams, Site};
+pub use faults::Fault;
+pub use faults::FaultSite;
+pub use host_share::HostShare;
+pub use leaks::{LiveObject, ObjectKind};
+pub use runner::{HostMemory, IoSlot, Release, Runner, RunnerStatus, Shapes};
 pub use spill::Spill;
-pub use stack::Stack;
 pub use stash::{Custodian, Packing, Stash};
 
 use crate::device::{Precision, Tier};
@@ -45,14 +49,14 @@ pub struct DeviceDesc {
     pub memory_budget: Option<u64>,
     /// For packed weights that a load has no memory for.
     pub spill: Arc<Spill>,
-    pub seams: Arc<Seams>,
+    pub diagnostics: Arc<Diagnostics>,
 }
 
 impl Default for DeviceDesc {
     fn default() -> Self {
         let stall_limit = Duration::from_secs(120);
         let spill = Spill::new(std::env::temp_dir());
-        Self { cache_dir: None, tier: None, stall_limit, memory_budget: None, spill, seams: Arc::default() }
+        Self { cache_dir: None, tier: None, stall_limit, memory_budget: None, spill, diagnostics: Arc::default() }
     }
 }
 

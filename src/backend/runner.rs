@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{Stack, Stash};
+use super::{BatchedInput, Stash};
 use crate::device::{Precision, Tier};
 use crate::error::Result;
 use crate::stats::KernelTime;
@@ -14,9 +14,9 @@ pub type Shapes = [Vec<usize>];
 
 /// One of a runner's two sets of inputs and outputs. While the device works on one, the host fills or reads the other.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Lane(bool);
+pub struct IoSlot(bool);
 
-impl Lane {
+impl IoSlot {
     pub fn other(self) -> Self {
         Self(!self.0)
     }
@@ -38,29 +38,29 @@ pub enum Release {
 /// It is not `Send`: it lives and dies on its actor's thread.
 ///
 /// A run goes through the steps of [`run`](Self::run). Between a `launch` and its `land`, only `select`, `stage` and
-/// `collect` on the other lane, `is_busy` and `status` may be called. After any error but `DeviceLost` the runner is as
+/// `collect` on the other I/O slot, `is_busy` and `status` may be called. After any error but `DeviceLost` the runner is as
 /// good as before.
 pub trait Runner {
-    /// Turns `lane` to these shapes. Says whether it can be staged as it is, with no planning and no allocation.
-    fn select(&mut self, lane: Lane, shapes: &Shapes) -> bool;
+    /// Turns `io_slot` to these shapes. Says whether it can be staged as it is, with no planning and no allocation.
+    fn select(&mut self, io_slot: IoSlot, shapes: &Shapes) -> bool;
 
-    /// Turns `lane` to these shapes, planning and compiling as needed. It takes no device memory.
-    fn prepare(&mut self, lane: Lane, shapes: &Shapes) -> Result<()>;
+    /// Turns `io_slot` to these shapes, planning and compiling as needed. It takes no device memory.
+    fn prepare(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<()>;
 
-    /// The device memory that the weights and a run in `lane` take together.
-    fn appetite(&self, lane: Lane) -> u64;
+    /// The device memory that the weights and a run in `io_slot` take together.
+    fn appetite(&self, io_slot: IoSlot) -> u64;
 
     /// Takes what is missing of that memory. After `OutOfMemory` it may be called again.
-    fn allocate(&mut self, lane: Lane) -> Result<()>;
+    fn allocate(&mut self, io_slot: IoSlot) -> Result<()>;
 
     /// Brings the weights to the device, unless they are there.
     fn upload(&mut self) -> Result<()>;
 
     /// Takes inputs in the graph's order, which have passed their ports' checks.
-    fn stage(&mut self, lane: Lane, inputs: Vec<Stack>) -> Result<()>;
+    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()>;
 
     /// Starts the next part of the run. `slices` is the number of parts wished for, and is the same for a whole run.
-    fn launch(&mut self, lane: Lane, slices: usize) -> Result<()>;
+    fn launch(&mut self, io_slot: IoSlot, slices: usize) -> Result<()>;
 
     /// Whether the device is at work on a part, so that the host has time for something else.
     fn is_busy(&self) -> bool {
@@ -68,19 +68,19 @@ pub trait Runner {
     }
 
     /// Waits for the part, and says whether it was the last.
-    fn land(&mut self, lane: Lane) -> Result<bool>;
+    fn land(&mut self, io_slot: IoSlot) -> Result<bool>;
 
     /// Whether the run stopped for want of memory. Its `appetite` is then up to date, and it goes on after `allocate`
     /// and `upload`. The runner may be released meanwhile.
-    fn needs_memory(&self, _lane: Lane) -> bool {
+    fn needs_memory(&self, _lane: IoSlot) -> bool {
         false
     }
 
     /// The outputs, in the graph's order.
-    fn collect(&mut self, lane: Lane) -> Result<Vec<Tensor>>;
+    fn collect(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>>;
 
     /// Frees what a run that has failed still holds of the host's memory.
-    fn abandon(&mut self, _lane: Lane) {}
+    fn abandon(&mut self, _lane: IoSlot) {}
 
     /// The most rows of these shapes that are worth running together.
     fn batch_limit(&mut self, _row: &Shapes) -> usize {
@@ -103,21 +103,21 @@ pub trait Runner {
         Ok(Vec::new())
     }
 
-    /// All the steps of a run, in the default lane and with no regard for other models.
+    /// All the steps of a run, in the default I/O slot and with no regard for other models.
     fn run(&mut self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let lane = Lane::default();
+        let io_slot = IoSlot::default();
         let shapes = inputs.iter().map(|input| input.shape().to_vec()).collect::<Vec<_>>();
-        self.prepare(lane, &shapes)?;
-        self.allocate(lane)?;
+        self.prepare(io_slot, &shapes)?;
+        self.allocate(io_slot)?;
         self.upload()?;
-        self.stage(lane, inputs.into_iter().map(Stack::from).collect())?;
+        self.stage(io_slot, inputs.into_iter().map(BatchedInput::from).collect())?;
         loop {
-            self.launch(lane, 1)?;
-            if self.land(lane)? {
-                return self.collect(lane);
+            self.launch(io_slot, 1)?;
+            if self.land(io_slot)? {
+                return self.collect(io_slot);
             }
-            if self.needs_memory(lane) {
-                self.allocate(lane)?;
+            if self.needs_memory(io_slot) {
+                self.allocate(io_slot)?;
             }
         }
     }

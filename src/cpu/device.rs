@@ -5,19 +5,19 @@ use std::time::Duration;
 
 use super::runner::CpuRunner;
 use super::thread_pool::CpuPool;
-use crate::backend::{Custodian, Device, DeviceDesc, DeviceStatus, Runner, Seams};
+use crate::backend::{Custodian, Device, DeviceDesc, DeviceStatus, Diagnostics, Runner};
 use crate::device::Precision;
 use crate::error::Result;
 use crate::graph::Graph;
 
 /// The CPU as a device. Its memory budget is that of `cpu_pool`, which the other devices' interpreters share.
 pub fn open(desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<Arc<dyn Device>> {
-    Ok(Arc::new(CpuDevice { cpu_pool, seams: desc.seams.clone(), stall_limit: desc.stall_limit }))
+    Ok(Arc::new(CpuDevice { cpu_pool, diagnostics: desc.diagnostics.clone(), stall_limit: desc.stall_limit }))
 }
 
 pub(super) struct CpuDevice {
     pub cpu_pool: CpuPool,
-    pub seams: Arc<Seams>,
+    pub diagnostics: Arc<Diagnostics>,
     /// How long a model waits for other runs to free their memory.
     pub stall_limit: Duration,
 }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::budget::CpuBudget;
 use super::number::Scalar;
 use super::pool::{Pool, Spare};
-use crate::backend::{Charge, Seams, Site};
+use crate::backend::{Charge, Diagnostics, FaultSite};
 use crate::error::{Result, ensure, error};
 use crate::process::return_freed_memory;
 use crate::tensor::{DType, Dims};
@@ -24,7 +24,7 @@ const WORTH_TRIMMING: u64 = 4 << 20;
 
 pub struct WorkingMemory {
     recycles: bool,
-    seams: Option<Arc<Seams>>,
+    diagnostics: Option<Arc<Diagnostics>>,
     budget: Arc<CpuBudget>,
     pool: Mutex<Pool>,
     /// The pool's charge, for any thread to read.
@@ -45,25 +45,25 @@ impl WorkingMemory {
         Arc::new(Self::new(false, CpuBudget::unlimited(), None))
     }
 
-    pub fn recycling(budget: &Arc<CpuBudget>, seams: Option<Arc<Seams>>) -> Arc<Self> {
-        let memory = Arc::new(Self::new(true, budget.clone(), seams));
+    pub fn recycling(budget: &Arc<CpuBudget>, diagnostics: Option<Arc<Diagnostics>>) -> Arc<Self> {
+        let memory = Arc::new(Self::new(true, budget.clone(), diagnostics));
         budget.register(&memory);
         memory
     }
 
     /// Another pool with no budget, for packing weights, which are counted as such.
     pub fn for_packing(&self) -> Arc<Self> {
-        Self::recycling(&CpuBudget::unlimited(), self.seams.clone())
+        Self::recycling(&CpuBudget::unlimited(), self.diagnostics.clone())
     }
 
-    fn new(recycles: bool, budget: Arc<CpuBudget>, seams: Option<Arc<Seams>>) -> Self {
+    fn new(recycles: bool, budget: Arc<CpuBudget>, diagnostics: Option<Arc<Diagnostics>>) -> Self {
         let pool = Mutex::new(Pool::new(budget.empty_charge()));
-        Self { recycles, seams, budget, pool, gauge: Arc::default(), peak_bytes: AtomicU64::new(0) }
+        Self { recycles, diagnostics, budget, pool, gauge: Arc::default(), peak_bytes: AtomicU64::new(0) }
     }
 
     /// Refuses a tensor that is over the limit.
     pub fn admit(&self, dtype: DType, shape: &[usize]) -> Result<()> {
-        let lowered = self.seams.as_ref().and_then(|seams| seams.limits.buffer_bytes);
+        let lowered = self.diagnostics.as_ref().and_then(|diagnostics| diagnostics.overrides.buffer_bytes);
         let limit = lowered.unwrap_or(TENSOR_LIMIT).min(TENSOR_LIMIT).min(isize::MAX as u64);
         let bytes = tensor_bytes(dtype, shape);
         let shape = Dims(shape);
@@ -75,13 +75,13 @@ impl WorkingMemory {
     pub fn allocate<T: Scalar>(self: &Arc<Self>, shape: &[usize]) -> Result<Buffer<T>> {
         self.admit(T::DTYPE, shape)?;
         let len = if shape.contains(&0) { 0 } else { shape.iter().product() };
-        if let Some(seams) = &self.seams {
-            seams.pass(Site::Allocate)?;
+        if let Some(diagnostics) = &self.diagnostics {
+            diagnostics.faults.check(FaultSite::Allocate)?;
         }
         let home = (self.recycles && (len * size_of::<T>()) as u64 >= SMALL).then(|| self.clone());
         let slack = if home.is_some() { CACHE_LINE / size_of::<T>() } else { 0 };
         let mut values = if home.is_some() { self.take(len + slack)? } else { filled(len, T::default())? };
-        if self.seams.as_ref().is_some_and(|seams| seams.guard_memory) {
+        if self.diagnostics.as_ref().is_some_and(|diagnostics| diagnostics.guard_memory) {
             values.fill(if T::DTYPE.is_float() { T::from_float(f32::NAN) } else { T::from_integer(0x55) });
         }
         let start = values.as_ptr().align_offset(CACHE_LINE).min(slack);

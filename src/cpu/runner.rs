@@ -8,7 +8,9 @@ use super::estimate::{MemoryEstimate, PeakCache};
 use super::interpreter::Interpreter;
 use super::memory::{WorkingMemory, counted_bytes};
 use super::tiles::TilePlan;
-use crate::backend::{HostMemory, Lane, Live, Object, Release, Runner, RunnerStatus, Shapes, Stack, Stash};
+use crate::backend::{
+    BatchedInput, HostMemory, IoSlot, LiveObject, ObjectKind, Release, Runner, RunnerStatus, Shapes, Stash,
+};
 use crate::device::Precision;
 use crate::error::{Result, error};
 use crate::graph::{Graph, ValueId};
@@ -34,13 +36,13 @@ pub struct CpuRunner {
     fallbacks: Arc<[String]>,
     weights: Option<WeightCharge>,
     device: Arc<CpuDevice>,
-    _live: Live,
+    _live: LiveObject,
 }
 
-/// The run in one lane.
+/// The run in one I/O slot.
 #[derive(Default)]
 struct Run {
-    inputs: Vec<Stack>,
+    inputs: Vec<BatchedInput>,
     outputs: Vec<Tensor>,
     /// The working memory that it is known to need.
     working_bytes: u64,
@@ -52,7 +54,7 @@ struct Run {
 
 impl CpuRunner {
     pub fn new(device: Arc<CpuDevice>, graph: Arc<Graph>, precision: Option<Precision>) -> Result<Self> {
-        let memory = WorkingMemory::recycling(device.cpu_pool.budget(), Some(device.seams.clone()));
+        let memory = WorkingMemory::recycling(device.cpu_pool.budget(), Some(device.diagnostics.clone()));
         let interpreter = Interpreter::packed(device.cpu_pool.clone(), graph.clone(), memory.clone())?;
         let note = (precision == Some(Precision::F16)).then(|| "f16 was asked for; the CPU computes in f32".into());
         Ok(Self {
@@ -67,7 +69,7 @@ impl CpuRunner {
             stash: Stash::whole(graph),
             runs: Default::default(),
             weights: None,
-            _live: device.seams.track(Object::Runner),
+            _live: device.diagnostics.leaks.track(ObjectKind::Runner),
             device,
         })
     }
@@ -84,10 +86,10 @@ impl CpuRunner {
         self.peaks.get(shapes, || MemoryEstimate::of_graph(self.stash.skeleton(), shapes))
     }
 
-    /// Notes that the run in `lane` needs `bytes`. If they could never fit, it is tiled where that helps.
-    fn require(&mut self, lane: Lane, bytes: u64, shapes: &Shapes) {
+    /// Notes that the run in `io_slot` needs `bytes`. If they could never fit, it is tiled where that helps.
+    fn require(&mut self, io_slot: IoSlot, bytes: u64, shapes: &Shapes) {
         let room = self.room();
-        let run = &mut self.runs[lane.index()];
+        let run = &mut self.runs[io_slot.index()];
         run.working_bytes = bytes;
         if bytes > room && run.tiles.is_none() {
             run.tiles = TilePlan::plan(self.stash.skeleton(), shapes, room);
@@ -95,8 +97,8 @@ impl CpuRunner {
         }
     }
 
-    fn compute(&mut self, lane: Lane) -> Result<Vec<Tensor>> {
-        let run = &self.runs[lane.index()];
+    fn compute(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {
+        let run = &self.runs[io_slot.index()];
         let interpreter = self.interpreter.as_mut().ok_or_else(|| error!(Internal, "a parked model was run"))?;
         let merged = run.inputs.iter().filter(|input| input.pieces().len() > 1);
         let _merged = self.memory.hold(merged.map(|it| counted_bytes(it.pieces()[0].dtype(), it.shape())).sum())?;
@@ -106,25 +108,25 @@ impl CpuRunner {
 }
 
 impl Runner for CpuRunner {
-    fn select(&mut self, lane: Lane, shapes: &Shapes) -> bool {
-        self.runs[lane.index()] = Run::default();
+    fn select(&mut self, io_slot: IoSlot, shapes: &Shapes) -> bool {
+        self.runs[io_slot.index()] = Run::default();
         let bytes = self.estimate(shapes);
-        self.require(lane, bytes, shapes);
+        self.require(io_slot, bytes, shapes);
         self.weights.is_some() && self.interpreter.is_some()
     }
 
-    fn prepare(&mut self, lane: Lane, shapes: &Shapes) -> Result<()> {
-        self.select(lane, shapes);
+    fn prepare(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<()> {
+        self.select(io_slot, shapes);
         Ok(())
     }
 
-    fn appetite(&self, lane: Lane) -> u64 {
-        self.weight_bytes.saturating_add(self.runs[lane.index()].working_bytes)
+    fn appetite(&self, io_slot: IoSlot) -> u64 {
+        self.weight_bytes.saturating_add(self.runs[io_slot.index()].working_bytes)
     }
 
-    fn allocate(&mut self, lane: Lane) -> Result<()> {
+    fn allocate(&mut self, io_slot: IoSlot) -> Result<()> {
         let budget = self.device.cpu_pool.budget();
-        let run = &mut self.runs[lane.index()];
+        let run = &mut self.runs[io_slot.index()];
         let timeout = self.device.stall_limit;
         self.memory.release();
         if self.weights.is_some() {
@@ -147,27 +149,27 @@ impl Runner for CpuRunner {
         Ok(())
     }
 
-    fn stage(&mut self, lane: Lane, inputs: Vec<Stack>) -> Result<()> {
-        self.runs[lane.index()].inputs = inputs;
+    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()> {
+        self.runs[io_slot.index()].inputs = inputs;
         Ok(())
     }
 
-    fn launch(&mut self, _: Lane, _: usize) -> Result<()> {
+    fn launch(&mut self, _: IoSlot, _: usize) -> Result<()> {
         Ok(())
     }
 
-    fn land(&mut self, lane: Lane) -> Result<bool> {
-        if !self.memory.try_reserve(self.runs[lane.index()].working_bytes) {
-            self.runs[lane.index()].needs_memory = true;
+    fn land(&mut self, io_slot: IoSlot) -> Result<bool> {
+        if !self.memory.try_reserve(self.runs[io_slot.index()].working_bytes) {
+            self.runs[io_slot.index()].needs_memory = true;
             return Ok(false);
         }
-        let outputs = self.compute(lane);
+        let outputs = self.compute(io_slot);
         let shortage = self.memory.end_run().filter(|_| outputs.is_err());
-        let run = &mut self.runs[lane.index()];
+        let run = &mut self.runs[io_slot.index()];
         if let Some(bytes) = shortage {
             run.needs_memory = true;
             let shapes: Vec<_> = run.inputs.iter().map(|input| input.shape().to_vec()).collect();
-            self.require(lane, bytes, &shapes);
+            self.require(io_slot, bytes, &shapes);
             return Ok(false);
         }
         run.inputs.clear();
@@ -175,16 +177,16 @@ impl Runner for CpuRunner {
         Ok(true)
     }
 
-    fn needs_memory(&self, lane: Lane) -> bool {
-        self.runs[lane.index()].needs_memory
+    fn needs_memory(&self, io_slot: IoSlot) -> bool {
+        self.runs[io_slot.index()].needs_memory
     }
 
-    fn collect(&mut self, lane: Lane) -> Result<Vec<Tensor>> {
-        Ok(std::mem::take(&mut self.runs[lane.index()].outputs))
+    fn collect(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {
+        Ok(std::mem::take(&mut self.runs[io_slot.index()].outputs))
     }
 
-    fn abandon(&mut self, lane: Lane) {
-        self.runs[lane.index()] = Run::default();
+    fn abandon(&mut self, io_slot: IoSlot) {
+        self.runs[io_slot.index()] = Run::default();
         self.memory.cancel_reservation();
     }
 

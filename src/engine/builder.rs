@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::routes::RouteTable;
 use super::{Core, Engine};
 use crate::actors::{Crew, Gpus};
-use crate::backend::Seams;
+use crate::backend::Diagnostics;
 use crate::device::Tier;
 use crate::error::{Result, ensure};
 use crate::options::{DeviceChoice, EngineOptions};
@@ -27,7 +27,7 @@ use crate::process::Origin;
 #[must_use]
 pub struct EngineBuilder {
     settings: EngineOptions,
-    seams: Option<Arc<Seams>>,
+    diagnostics: Option<Arc<Diagnostics>>,
     gpus: Gpus,
 }
 
@@ -128,8 +128,8 @@ impl EngineBuilder {
     /// Injects faults, lowers limits and counts live objects.
     #[cfg(feature = "testing")]
     #[doc(hidden)]
-    pub fn seams(mut self, seams: Arc<Seams>) -> Self {
-        self.seams = Some(seams);
+    pub fn diagnostics(mut self, diagnostics: Arc<Diagnostics>) -> Self {
+        self.diagnostics = Some(diagnostics);
         self
     }
 
@@ -145,11 +145,11 @@ impl EngineBuilder {
     ///
     /// Fails with `DeviceUnavailable` if a device that was demanded cannot be used.
     pub fn start(self) -> Result<Engine> {
-        let Self { settings, seams, gpus } = self;
+        let Self { settings, diagnostics, gpus } = self;
         ensure!(settings.cpu_threads != Some(0), InvalidInput, "an engine needs at least 1 CPU thread");
         ensure!(settings.stall_timeout != Some(Duration::ZERO), InvalidInput, "the stall timeout must not be zero");
         let routes = Arc::new(RouteTable::default());
-        let (crew, started) = Crew::start(settings, seams.unwrap_or_default(), gpus, routes.clone())?;
+        let (crew, started) = Crew::start(settings, diagnostics.unwrap_or_default(), gpus, routes.clone())?;
         let core = Arc::new(Core { origin: Origin::here(), crew: Arc::new(crew), routes });
         core.call(|_| Ok(async move { started.read().await })).wait()?;
         Ok(Engine { core })

@@ -4,15 +4,16 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use crate::actors::{Description, Hosted, Meters};
+use crate::actors::{Description, Hosted};
 use crate::error::{Result, ensure, error};
 use crate::options::ModelOptions;
 use crate::stats::{Health, ModelStats};
+use crate::telemetry::ModelMetrics;
 
 pub struct Route {
     pub name: String,
     /// They count on across versions.
-    pub meters: Arc<Meters>,
+    pub meters: Arc<ModelMetrics>,
     versions: Mutex<Versions>,
 }
 
@@ -36,7 +37,7 @@ pub struct Version {
 impl Route {
     /// With a first version, which is still to load.
     pub fn new(name: String, options: ModelOptions, replicas: usize) -> Arc<Self> {
-        let meters = Arc::new(Meters::new(&name));
+        let meters = Arc::new(ModelMetrics::new(&name));
         let current = Version::new(&name, &meters, options.version.unwrap_or(1), options, replicas);
         let versions = Versions { current, incoming: None, retiring: Vec::new(), unloaded: false };
         Arc::new(Self { name, meters, versions: Mutex::new(versions) })
@@ -109,7 +110,7 @@ impl Route {
 }
 
 impl Version {
-    fn new(name: &str, meters: &Arc<Meters>, number: u64, options: ModelOptions, replicas: usize) -> Arc<Self> {
+    fn new(name: &str, meters: &Arc<ModelMetrics>, number: u64, options: ModelOptions, replicas: usize) -> Arc<Self> {
         let replicas = Hosted::replicas(name, options, meters, replicas);
         Arc::new(Self { number, replicas, description: OnceLock::new() })
     }

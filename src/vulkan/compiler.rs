@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::api::{Context, Lanes, Listing, Physical, PipelineDesc, Pipelines};
 use super::kernels::{Target, copies, empty};
 use super::program::Program;
-use crate::backend::{DeviceDesc, Limits, Seams, Shapes};
+use crate::backend::{DeviceDesc, Diagnostics, Overrides, Shapes};
 use crate::cpu::CpuPool;
 use crate::device::{Adapter, Precision};
 use crate::error::{Result, error};
@@ -33,9 +33,9 @@ impl Compiler {
             f16_targets.push(matrix);
             f16_targets.extend(native_lanes.then_some(Target { lanes: Some(Lanes::Native), ..matrix }));
         }
-        let seams = Seams::new(Limits { captures_listings: true, ..Limits::default() }, false);
+        let diagnostics = Diagnostics::new(Overrides { captures_listings: true, ..Overrides::default() }, false);
         let context =
-            Context::new(physical, traits.fragment.is_some(), &DeviceDesc { seams, ..DeviceDesc::default() })?;
+            Context::new(physical, traits.fragment.is_some(), &DeviceDesc { diagnostics, ..DeviceDesc::default() })?;
         Ok(Self { pipelines: Pipelines::new(&context, None)?, context, f16_targets })
     }
 

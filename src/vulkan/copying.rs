@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use bytemuck::Pod;
 use half::f16;
 
-use crate::backend::Stack;
+use crate::backend::BatchedInput;
 use crate::cpu::CpuPool;
 use crate::error::{Result, error};
 use crate::plan::{Storage, View, write_tensor};
@@ -28,7 +28,7 @@ pub fn fill(bytes: &mut [u8], cpu_pool: &CpuPool, write: impl Fn(usize, &mut [u8
 }
 
 /// Writes the pieces one after the other. Says whether a value saturated on its way to f16.
-pub fn write_stack(stack: &Stack, storage: Storage, bytes: &mut [u8], cpu_pool: &CpuPool) -> Result<bool> {
+pub fn write_stack(stack: &BatchedInput, storage: Storage, bytes: &mut [u8], cpu_pool: &CpuPool) -> Result<bool> {
     let saturated = AtomicBool::new(false);
     let pieces = stack.pieces().iter().map(|piece| piece.reshape([piece.len()])).collect::<Result<Vec<_>>>()?;
     fill(bytes, cpu_pool, |offset, mut share| {
@@ -111,7 +111,7 @@ mod tests {
                 let values = (rows.start * row..rows.end * row).map(|at| (at % 2039) as f32);
                 Tensor::new([rows.len(), row], values.collect()).unwrap()
             };
-            let mut stack = Stack::from(values(0..1));
+            let mut stack = BatchedInput::from(values(0..1));
             [1..1, 1..5, 5..7].into_iter().for_each(|rows| stack.push(values(rows)).unwrap());
             for storage in [Storage::F16, Storage::F32] {
                 let mut words = vec![0_u32; 7 * row];

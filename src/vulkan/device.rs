@@ -38,7 +38,7 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<A
     let physical =
         Physical::all()?.into_iter().find(|it| it.adapter.index == adapter.index && it.adapter.uuid == adapter.uuid);
     let mut physical = physical.ok_or_else(|| error!(DeviceUnavailable, "{name} is no longer listed"))?;
-    physical.restrict(&desc.seams.limits);
+    physical.restrict(&desc.diagnostics.overrides);
     let best =
         physical.adapter.tier.clone().map_err(|reason| error!(DeviceUnavailable, "{name} cannot be used: {reason}"))?;
     let tier = desc.tier.unwrap_or(best);
@@ -70,7 +70,7 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<A
         let matrix = Target { fragment: traits.fragment, ..halves };
         if works(matrix, "matrix tier", desc.tier.is_some())? {
             let lanes = Target { lanes: traits.lanes, ..matrix };
-            let demanded = desc.seams.limits.lanes.is_some();
+            let demanded = desc.diagnostics.overrides.lanes.is_some();
             halves = if lanes.lanes.is_some() && works(lanes, "kernels for known lanes", demanded)? {
                 lanes
             } else {

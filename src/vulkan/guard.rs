@@ -2,7 +2,7 @@
 
 use super::api::{Buffer, Memory, Stream};
 use super::slot::Slot;
-use crate::backend::Lane;
+use crate::backend::IoSlot;
 use crate::error::{Result, bail};
 use crate::plan::{Plan, Region};
 
@@ -11,17 +11,17 @@ pub const GUARD_BYTES: usize = 256;
 /// A NaN as an f32, and two as f16.
 const POISON: u32 = u32::MAX;
 
-pub fn poison(stream: &mut Stream, slot: &mut Slot, lane: Lane) -> Result<()> {
+pub fn poison(stream: &mut Stream, slot: &mut Slot, io_slot: IoSlot) -> Result<()> {
     for region in Region::ALL {
-        let buffer = slot.buffer(lane, region)?;
+        let buffer = slot.buffer(io_slot, region)?;
         stream.run(&stream.record(|recorder| recorder.fill(buffer, POISON))?)?;
     }
     Ok(())
 }
 
-pub fn inspect(stream: &mut Stream, slot: &mut Slot, lane: Lane, plan: &Plan) -> Result<()> {
+pub fn inspect(stream: &mut Stream, slot: &mut Slot, io_slot: IoSlot, plan: &Plan) -> Result<()> {
     for region in [Region::Arena, Region::Download] {
-        let buffer = slot.buffer(lane, region)?;
+        let buffer = slot.buffer(io_slot, region)?;
         let mut copy = Buffer::new(stream.context(), Memory::Host, buffer.size())?;
         stream.run(&stream.record(|recorder| recorder.copy(buffer, &copy, 0, buffer.size()))?)?;
         find_stray(copy.mapped(), plan, region)?;

@@ -112,7 +112,7 @@ impl Planner {
     }
 
     fn capabilities(&self) -> Capabilities {
-        self.target.capabilities(if self.shared.context.seams.guard_memory { guard::GUARD_BYTES } else { 0 })
+        self.target.capabilities(if self.shared.context.diagnostics.guard_memory { guard::GUARD_BYTES } else { 0 })
     }
 
     fn plan(&self, shapes: &Shapes) -> Result<Plan> {

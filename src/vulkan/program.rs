@@ -8,7 +8,7 @@ use super::api::{Commands, PUSH_WORDS, Pipeline, Pipelines, Recorder, Stream, Ti
 use super::kernels::{Launch, Target};
 use super::slot::Slot;
 use super::weights::Weights;
-use crate::backend::Lane;
+use crate::backend::IoSlot;
 use crate::error::Result;
 use crate::plan::{Buffer, Plan, Step};
 use crate::stats::KernelTime;
@@ -47,7 +47,7 @@ pub struct Bindings<'a> {
     pub pipelines: &'a Pipelines,
     pub weights: &'a Weights,
     pub slot: &'a mut Slot,
-    pub lane: Lane,
+    pub io_slot: IoSlot,
 }
 
 impl Program {
@@ -59,7 +59,7 @@ impl Program {
     /// For each stage, the submissions that run it: about `slices` in all, of about equal length. None holds more work
     /// than the device's watchdog allows.
     pub fn record(&self, stream: &Stream, bindings: Bindings, slices: usize) -> Result<Vec<Vec<Rc<Commands>>>> {
-        let descriptor = bindings.slot.descriptor(bindings.lane, bindings.pipelines)?;
+        let descriptor = bindings.slot.descriptor(bindings.io_slot, bindings.pipelines)?;
         let stages = self.dispatches(stream, bindings)?;
         let budget = stream.context().physical.traits.submission_flops;
         let slice = stages.iter().flatten().flatten().map(|it| it.cost).sum::<u64>() / slices.max(1) as u64 + 1;
@@ -88,7 +88,7 @@ impl Program {
     /// Times each step alone. The slot must hold the inputs of a run that has just succeeded.
     pub fn profile(&self, stream: &mut Stream, bindings: Bindings) -> Result<Vec<KernelTime>> {
         const REPEATS: usize = 15;
-        let descriptor = bindings.slot.descriptor(bindings.lane, bindings.pipelines)?;
+        let descriptor = bindings.slot.descriptor(bindings.io_slot, bindings.pipelines)?;
         let launches: Vec<_> = self.dispatches(stream, bindings)?.into_iter().flatten().collect();
         let timestamps = Timestamps::new(stream.context(), launches.len())?;
         let commands = stream.record(|recorder| {
@@ -117,9 +117,9 @@ impl Program {
 
     /// The dispatches of each step of each stage.
     fn dispatches(&self, stream: &Stream, bindings: Bindings) -> Result<Vec<Vec<Vec<Dispatch>>>> {
-        let Bindings { pipelines, weights, slot, lane } = bindings;
+        let Bindings { pipelines, weights, slot, io_slot } = bindings;
         let address = |buffer: &Option<Buffer>| match buffer {
-            Some(Buffer::Placed { region, bytes }) => Ok(slot.buffer(lane, *region)?.address() + bytes.start as u64),
+            Some(Buffer::Placed { region, bytes }) => Ok(slot.buffer(io_slot, *region)?.address() + bytes.start as u64),
             Some(Buffer::Weight(weight)) => weights.address(weight),
             None => Ok(0),
         };

@@ -1,4 +1,4 @@
-//! One loaded model: its device memory, a bounded cache of programs by input shapes, and the runs in its two lanes.
+//! One loaded model: its device memory, a bounded cache of programs by input shapes, and the runs in its two I/O slots.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,7 +14,9 @@ use super::slot::Slot;
 use super::transfer::{Values, Window};
 use super::weights::Weights;
 use super::{guard, saturation};
-use crate::backend::{Custodian, Lane, Live, Object, Release, Runner, RunnerStatus, Shapes, Stack, Stash};
+use crate::backend::{
+    BatchedInput, Custodian, IoSlot, LiveObject, ObjectKind, Release, Runner, RunnerStatus, Shapes, Stash,
+};
 use crate::cpu::Interpreter;
 use crate::device::Precision;
 use crate::error::{Result, error};
@@ -40,14 +42,14 @@ pub struct VulkanRunner {
     planner: Planner,
     shared: Arc<Shared>,
     _spares: Spares,
-    _live: Live,
+    _live: LiveObject,
 }
 
 struct Cached {
     shapes: Vec<Vec<usize>>,
     program: Rc<Program>,
     bales: usize,
-    /// By lane.
+    /// By I/O slot.
     recordings: [Option<Recording>; 2],
 }
 
@@ -58,7 +60,7 @@ struct Recording {
     submissions: Rc<[Vec<Rc<Commands>>]>,
 }
 
-/// Where the run in one lane stands.
+/// Where the run in one I/O slot stands.
 #[derive(Default)]
 struct Run {
     program: Option<Rc<Program>>,
@@ -113,35 +115,35 @@ impl VulkanRunner {
             interpreter: None,
             planner: Planner::new(shared.clone(), target, graph),
             _spares: Spares(shared.clone()),
-            _live: shared.context.seams.track(Object::Runner),
+            _live: shared.context.diagnostics.leaks.track(ObjectKind::Runner),
             shared,
         })
     }
 
-    /// Leaves the default lane at the smallest shapes that the model was found to take.
+    /// Leaves the default I/O slot at the smallest shapes that the model was found to take.
     pub(super) fn warm_up(&mut self, custodian: Custodian) -> Result<()> {
         if let Some((shapes, program)) = self.planner.warm_up(&mut self.weights, custodian)? {
-            self.keep(Lane::default(), shapes, program);
+            self.keep(IoSlot::default(), shapes, program);
         }
         Ok(())
     }
 
-    fn keep(&mut self, lane: Lane, shapes: Vec<Vec<usize>>, program: Program) {
+    fn keep(&mut self, io_slot: IoSlot, shapes: Vec<Vec<usize>>, program: Program) {
         let mut precomputed: u64 = self.programs.iter().map(Cached::precomputed_bytes).sum();
-        // The latest program stays, since the other lane may be using it.
+        // The latest program stays, since the other I/O slot may be using it.
         while self.programs.len() == MOST_PROGRAMS || (self.programs.len() > 1 && precomputed > PRECOMPUTED_BYTES) {
             precomputed -= self.programs.remove(0).precomputed_bytes();
         }
-        let run = &mut self.runs[lane.index()];
+        let run = &mut self.runs[io_slot.index()];
         run.bales = self.weights.bales_for(program.plan.weights());
         let program = run.program.insert(Rc::new(program)).clone();
         self.programs.push(Cached { shapes, program, bales: run.bales, recordings: Default::default() });
     }
 
     /// Says whether there is a program for `shapes`.
-    fn find(&mut self, lane: Lane, shapes: &Shapes) -> bool {
+    fn find(&mut self, io_slot: IoSlot, shapes: &Shapes) -> bool {
         let Some(at) = self.programs.iter().rposition(|cached| cached.shapes == shapes) else { return false };
-        let run = &mut self.runs[lane.index()];
+        let run = &mut self.runs[io_slot.index()];
         let cached = &self.programs[at];
         run.program = Some(cached.program.clone());
         run.bales = cached.bales;
@@ -149,24 +151,29 @@ impl VulkanRunner {
         true
     }
 
-    fn submissions(&mut self, lane: Lane, program: &Rc<Program>, slices: usize) -> Result<Rc<[Vec<Rc<Commands>>]>> {
+    fn submissions(
+        &mut self,
+        io_slot: IoSlot,
+        program: &Rc<Program>,
+        slices: usize,
+    ) -> Result<Rc<[Vec<Rc<Commands>>]>> {
         let cached = self.programs.iter_mut().rfind(|cached| Rc::ptr_eq(&cached.program, program));
-        let kept = &mut cached.ok_or_else(|| error!(Internal, "a program has gone"))?.recordings[lane.index()];
+        let kept = &mut cached.ok_or_else(|| error!(Internal, "a program has gone"))?.recordings[io_slot.index()];
         let key = (self.slot.generation(), slices);
         if let Some(recording) = kept.as_ref().filter(|recording| recording.key == key) {
             return Ok(recording.submissions.clone());
         }
         let bindings =
-            Bindings { pipelines: &self.shared.pipelines, weights: &self.weights, slot: &mut self.slot, lane };
+            Bindings { pipelines: &self.shared.pipelines, weights: &self.weights, slot: &mut self.slot, io_slot };
         let submissions = program.record(&self.stream, bindings, slices)?.into();
         Ok(kept.insert(Recording { key, submissions }).submissions.clone())
     }
 
-    /// Reads the results of the lane's stage, and runs the nodes that follow it on the host.
-    fn finish_stage(&mut self, lane: Lane, program: &Program) -> Result<()> {
-        let run = &mut self.runs[lane.index()];
+    /// Reads the results of the I/O slot's stage, and runs the nodes that follow it on the host.
+    fn finish_stage(&mut self, io_slot: IoSlot, program: &Program) -> Result<()> {
+        let run = &mut self.runs[io_slot.index()];
         let Some(stage) = program.plan.stages.get(run.stage) else { return Ok(()) };
-        Window { slot: &mut self.slot, lane, plan: &program.plan }.read(
+        Window { slot: &mut self.slot, io_slot, plan: &program.plan }.read(
             stage,
             &mut run.values,
             &self.shared.cpu_pool,
@@ -187,35 +194,38 @@ impl VulkanRunner {
 }
 
 impl Runner for VulkanRunner {
-    fn select(&mut self, lane: Lane, shapes: &Shapes) -> bool {
+    fn select(&mut self, io_slot: IoSlot, shapes: &Shapes) -> bool {
         // Guarding memory takes the stream.
-        !self.shared.context.seams.guard_memory
-            && self.find(lane, shapes)
+        !self.shared.context.diagnostics.guard_memory
+            && self.find(io_slot, shapes)
             && self.resident
-            && self.weights.are_uploaded(self.runs[lane.index()].bales)
-            && self.runs[lane.index()].program.as_ref().is_some_and(|program| self.slot.holds(lane, &program.plan))
+            && self.weights.are_uploaded(self.runs[io_slot.index()].bales)
+            && self.runs[io_slot.index()]
+                .program
+                .as_ref()
+                .is_some_and(|program| self.slot.holds(io_slot, &program.plan))
     }
 
-    fn prepare(&mut self, lane: Lane, shapes: &Shapes) -> Result<()> {
+    fn prepare(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<()> {
         self.shared.context.ensure_not_lost()?;
-        if !self.find(lane, shapes) {
+        if !self.find(io_slot, shapes) {
             let program = self.planner.program(shapes, &mut self.weights, &drop)?;
-            self.keep(lane, shapes.to_vec(), program);
+            self.keep(io_slot, shapes.to_vec(), program);
         }
         Ok(())
     }
 
-    fn appetite(&self, lane: Lane) -> u64 {
-        let run = &self.runs[lane.index()];
+    fn appetite(&self, io_slot: IoSlot) -> u64 {
+        let run = &self.runs[io_slot.index()];
         let working = run.program.iter().flat_map(|program| program.plan.region_bytes);
         self.planner.stash.bales()[..run.bales].iter().map(|bale| bale.bytes).chain(working).sum::<usize>() as u64
     }
 
-    fn allocate(&mut self, lane: Lane) -> Result<()> {
+    fn allocate(&mut self, io_slot: IoSlot) -> Result<()> {
         self.stream.land()?;
-        let run = &self.runs[lane.index()];
+        let run = &self.runs[io_slot.index()];
         self.weights.allocate(&self.shared.context, &self.planner.stash.bales()[..run.bales])?;
-        run.program.as_ref().map_or(Ok(()), |program| self.slot.fit(&self.shared.context, lane, &program.plan))
+        run.program.as_ref().map_or(Ok(()), |program| self.slot.fit(&self.shared.context, io_slot, &program.plan))
     }
 
     fn upload(&mut self) -> Result<()> {
@@ -224,25 +234,25 @@ impl Runner for VulkanRunner {
         Ok(())
     }
 
-    fn stage(&mut self, lane: Lane, inputs: Vec<Stack>) -> Result<()> {
+    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()> {
         self.shared.context.ensure_not_lost()?;
-        let run = &mut self.runs[lane.index()];
+        let run = &mut self.runs[io_slot.index()];
         let program = run.program()?;
-        if self.shared.context.seams.guard_memory {
-            guard::poison(&mut self.stream, &mut self.slot, lane)?;
+        if self.shared.context.diagnostics.guard_memory {
+            guard::poison(&mut self.stream, &mut self.slot, io_slot)?;
         }
-        saturation::clear(&mut self.slot, lane)?;
-        let mut window = Window { slot: &mut self.slot, lane, plan: &program.plan };
+        saturation::clear(&mut self.slot, io_slot)?;
+        let mut window = Window { slot: &mut self.slot, io_slot, plan: &program.plan };
         run.values = window.begin(self.planner.stash.skeleton(), inputs, &self.shared.cpu_pool)?;
         run.stage = 0;
         run.submitted = (0, 0);
         Ok(())
     }
 
-    fn launch(&mut self, lane: Lane, slices: usize) -> Result<()> {
-        let program = self.runs[lane.index()].program()?;
-        let submissions = self.submissions(lane, &program, slices)?;
-        let run = &mut self.runs[lane.index()];
+    fn launch(&mut self, io_slot: IoSlot, slices: usize) -> Result<()> {
+        let program = self.runs[io_slot.index()].program()?;
+        let submissions = self.submissions(io_slot, &program, slices)?;
+        let run = &mut self.runs[io_slot.index()];
         let done = run.submitted.0;
         let all = submissions.get(run.stage).map_or(&[][..], Vec::as_slice);
         run.submitted = (done + 1, all.len());
@@ -253,8 +263,8 @@ impl Runner for VulkanRunner {
         self.stream.is_busy()
     }
 
-    fn land(&mut self, lane: Lane) -> Result<bool> {
-        let run = &self.runs[lane.index()];
+    fn land(&mut self, io_slot: IoSlot) -> Result<bool> {
+        let run = &self.runs[io_slot.index()];
         if run.submitted.0 < run.submitted.1 {
             return self.stream.land().map(|()| false);
         }
@@ -265,24 +275,24 @@ impl Runner for VulkanRunner {
         let next = run.stage + 1;
         // The last stage is left to `collect`, when the device has other work again.
         let Some(stage) = program.plan.stages.get(next) else {
-            if self.shared.context.seams.guard_memory {
-                guard::inspect(&mut self.stream, &mut self.slot, lane, &program.plan)?;
+            if self.shared.context.diagnostics.guard_memory {
+                guard::inspect(&mut self.stream, &mut self.slot, io_slot, &program.plan)?;
             }
             return Ok(true);
         };
-        self.finish_stage(lane, &program)?;
-        Window { slot: &mut self.slot, lane, plan: &program.plan }
-            .resume(stage, &mut self.runs[lane.index()].values)?;
+        self.finish_stage(io_slot, &program)?;
+        Window { slot: &mut self.slot, io_slot, plan: &program.plan }
+            .resume(stage, &mut self.runs[io_slot.index()].values)?;
         Ok(false)
     }
 
-    fn collect(&mut self, lane: Lane) -> Result<Vec<Tensor>> {
-        let finished = self.finish_stage(lane, &*self.runs[lane.index()].program()?);
-        let values = std::mem::take(&mut self.runs[lane.index()].values);
+    fn collect(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {
+        let finished = self.finish_stage(io_slot, &*self.runs[io_slot.index()].program()?);
+        let values = std::mem::take(&mut self.runs[io_slot.index()].values);
         finished?;
         if self.planner.target.saturates() {
             let in_weights = self.planner.stash.bales().iter().any(|bale| bale.saturated);
-            let saturated = in_weights || values.saturated || saturation::has_happened(&mut self.slot, lane)?;
+            let saturated = in_weights || values.saturated || saturation::has_happened(&mut self.slot, io_slot)?;
             self.saturated_runs += u64::from(saturated);
         }
         self.planner.stash.skeleton().outputs().iter().map(|port| values.get(port.value)).collect()
@@ -327,9 +337,9 @@ impl Runner for VulkanRunner {
 
     fn profile(&mut self, inputs: Vec<Tensor>) -> Result<Vec<KernelTime>> {
         self.run(inputs)?;
-        let lane = Lane::default();
+        let io_slot = IoSlot::default();
         let bindings =
-            Bindings { pipelines: &self.shared.pipelines, weights: &self.weights, slot: &mut self.slot, lane };
-        self.runs[lane.index()].program()?.profile(&mut self.stream, bindings)
+            Bindings { pipelines: &self.shared.pipelines, weights: &self.weights, slot: &mut self.slot, io_slot };
+        self.runs[io_slot.index()].program()?.profile(&mut self.stream, bindings)
     }
 }

@@ -1,22 +1,22 @@
-//! The word at the start of a lane's upload region, which a kernel sets once it has saturated a value.
+//! The word at the start of a I/O slot's upload region, which a kernel sets once it has saturated a value.
 //!
 //! It lies there because many threads may write it, and that region is on the device's side of the bus if any is.
 
 use super::slot::Slot;
-use crate::backend::Lane;
+use crate::backend::IoSlot;
 use crate::error::Result;
 use crate::plan::Region;
 
-pub fn clear(slot: &mut Slot, lane: Lane) -> Result<()> {
-    *word(slot, lane)? = 0;
+pub fn clear(slot: &mut Slot, io_slot: IoSlot) -> Result<()> {
+    *word(slot, io_slot)? = 0;
     Ok(())
 }
 
 /// For a run that has finished.
-pub fn has_happened(slot: &mut Slot, lane: Lane) -> Result<bool> {
-    Ok(*word(slot, lane)? != 0)
+pub fn has_happened(slot: &mut Slot, io_slot: IoSlot) -> Result<bool> {
+    Ok(*word(slot, io_slot)? != 0)
 }
 
-fn word(slot: &mut Slot, lane: Lane) -> Result<&mut u32> {
-    Ok(bytemuck::from_bytes_mut(&mut slot.buffer(lane, Region::Upload)?.mapped()[..size_of::<u32>()]))
+fn word(slot: &mut Slot, io_slot: IoSlot) -> Result<&mut u32> {
+    Ok(bytemuck::from_bytes_mut(&mut slot.buffer(io_slot, Region::Upload)?.mapped()[..size_of::<u32>()]))
 }

@@ -1,27 +1,27 @@
-//! The working memory that all of a model's plans share: one arena, and an upload and a download region for each lane.
+//! The working memory that all of a model's plans share: one arena, and an upload and a download region for each I/O slot.
 
 use std::rc::Rc;
 use std::sync::Arc;
 
 use super::api::{Buffer, Context, Descriptor, Memory, Pipelines};
-use crate::backend::Lane;
+use crate::backend::IoSlot;
 use crate::error::{ErrorKind, Result, error};
 use crate::plan::{Plan, Region, View};
 
 #[derive(Default)]
 pub struct Slot {
     buffers: [Option<Buffer>; 5],
-    /// By lane, of its upload region.
+    /// By I/O slot, of its upload region.
     descriptors: [Option<Rc<Descriptor>>; 2],
     /// Changes whenever a buffer is replaced, which makes earlier recordings useless.
     generation: u64,
 }
 
-fn index(lane: Lane, region: Region) -> usize {
+fn index(io_slot: IoSlot, region: Region) -> usize {
     match region {
         Region::Arena => 0,
-        Region::Upload => 1 + lane.index(),
-        Region::Download => 3 + lane.index(),
+        Region::Upload => 1 + io_slot.index(),
+        Region::Download => 3 + io_slot.index(),
     }
 }
 
@@ -34,14 +34,14 @@ impl Slot {
         self.buffers.iter().flatten().map(Buffer::size).sum()
     }
 
-    pub fn holds(&self, lane: Lane, plan: &Plan) -> bool {
-        Region::ALL.into_iter().all(|region| self.size(lane, region) >= Some(plan.region_bytes[region as usize]))
+    pub fn holds(&self, io_slot: IoSlot, plan: &Plan) -> bool {
+        Region::ALL.into_iter().all(|region| self.size(io_slot, region) >= Some(plan.region_bytes[region as usize]))
     }
 
     /// Grows to hold `plan`: by a quarter at least if there is room, so that ever larger requests do not each allocate.
-    pub fn fit(&mut self, context: &Arc<Context>, lane: Lane, plan: &Plan) -> Result<()> {
+    pub fn fit(&mut self, context: &Arc<Context>, io_slot: IoSlot, plan: &Plan) -> Result<()> {
         for region in Region::ALL {
-            let size = self.size(lane, region);
+            let size = self.size(io_slot, region);
             let needed = plan.region_bytes[region as usize];
             if size >= Some(needed) {
                 continue;
@@ -54,10 +54,10 @@ impl Slot {
                 Region::Download => Memory::Host,
             };
             if region == Region::Upload {
-                self.descriptors[lane.index()] = None;
+                self.descriptors[io_slot.index()] = None;
             }
             // The old one goes first, so that the two never need room together.
-            let buffer = &mut self.buffers[index(lane, region)];
+            let buffer = &mut self.buffers[index(io_slot, region)];
             *buffer = None;
             self.generation += 1;
             *buffer = Some(match Buffer::new(context, memory, ample) {
@@ -76,27 +76,27 @@ impl Slot {
         self.buffers.iter_mut().filter_map(Option::take).for_each(Buffer::set_aside);
     }
 
-    pub fn buffer(&mut self, lane: Lane, region: Region) -> Result<&mut Buffer> {
-        let buffer = self.buffers[index(lane, region)].as_mut();
+    pub fn buffer(&mut self, io_slot: IoSlot, region: Region) -> Result<&mut Buffer> {
+        let buffer = self.buffers[index(io_slot, region)].as_mut();
         buffer.ok_or_else(|| error!(Internal, "the {region:?} region has no memory"))
     }
 
-    /// What shows kernels the header of the lane's upload region.
-    pub fn descriptor(&mut self, lane: Lane, pipelines: &Pipelines) -> Result<Rc<Descriptor>> {
-        if let Some(descriptor) = &self.descriptors[lane.index()] {
+    /// What shows kernels the header of the I/O slot's upload region.
+    pub fn descriptor(&mut self, io_slot: IoSlot, pipelines: &Pipelines) -> Result<Rc<Descriptor>> {
+        if let Some(descriptor) = &self.descriptors[io_slot.index()] {
             return Ok(descriptor.clone());
         }
-        let descriptor = pipelines.describe(self.buffer(lane, Region::Upload)?)?;
-        Ok(self.descriptors[lane.index()].insert(descriptor).clone())
+        let descriptor = pipelines.describe(self.buffer(io_slot, Region::Upload)?)?;
+        Ok(self.descriptors[io_slot.index()].insert(descriptor).clone())
     }
 
     /// The bytes of a dense view in the upload or the download region.
-    pub fn mapped(&mut self, lane: Lane, plan: &Plan, view: &View) -> Result<&mut [u8]> {
+    pub fn mapped(&mut self, io_slot: IoSlot, plan: &Plan, view: &View) -> Result<&mut [u8]> {
         let (region, offset) = plan.place(view).ok_or_else(|| error!(Internal, "a transfer has no place"))?;
-        Ok(&mut self.buffer(lane, region)?.mapped()[offset..][..view.layout.len() * view.storage.size()])
+        Ok(&mut self.buffer(io_slot, region)?.mapped()[offset..][..view.layout.len() * view.storage.size()])
     }
 
-    fn size(&self, lane: Lane, region: Region) -> Option<usize> {
-        self.buffers[index(lane, region)].as_ref().map(Buffer::size)
+    fn size(&self, io_slot: IoSlot, region: Region) -> Option<usize> {
+        self.buffers[index(io_slot, region)].as_ref().map(Buffer::size)
     }
 }

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::copying::{read_tensor, write_stack};
 use super::kernels::describe_fault;
 use super::slot::Slot;
-use crate::backend::{Lane, Stack};
+use crate::backend::{BatchedInput, IoSlot};
 use crate::cpu::CpuPool;
 use crate::error::{Result, error};
 use crate::graph::{Graph, ValueId, fresh_seed};
@@ -19,10 +19,10 @@ pub struct Values {
     pub saturated: bool,
 }
 
-/// One lane of a slot, as one plan uses it.
+/// One I/O slot of a slot, as one plan uses it.
 pub struct Window<'a> {
     pub slot: &'a mut Slot,
-    pub lane: Lane,
+    pub io_slot: IoSlot,
     pub plan: &'a Plan,
 }
 
@@ -38,20 +38,20 @@ impl Values {
 
 impl Window<'_> {
     /// Writes all that the first stage reads, and returns what the host needs later.
-    pub fn begin(&mut self, graph: &Graph, inputs: Vec<Stack>, cpu_pool: &CpuPool) -> Result<Values> {
-        let Self { slot, lane, plan } = self;
+    pub fn begin(&mut self, graph: &Graph, inputs: Vec<BatchedInput>, cpu_pool: &CpuPool) -> Result<Values> {
+        let Self { slot, io_slot, plan } = self;
         for (tensor, view) in &plan.literals {
-            write_tensor(tensor, view.storage, slot.mapped(*lane, plan, view)?)?;
+            write_tensor(tensor, view.storage, slot.mapped(*io_slot, plan, view)?)?;
         }
         for seed in &plan.seeds {
-            slot.mapped(*lane, plan, seed)?.copy_from_slice(&fresh_seed().to_ne_bytes());
+            slot.mapped(*io_slot, plan, seed)?.copy_from_slice(&fresh_seed().to_ne_bytes());
         }
         let mut values = Values { tensors: plan.known.iter().cloned().collect(), saturated: false };
         for (port, input) in graph.inputs().iter().zip(inputs) {
             for upload in
                 plan.stages.iter().take(1).flat_map(|stage| &stage.uploads).filter(|it| it.value == port.value)
             {
-                let bytes = slot.mapped(*lane, plan, &upload.view)?;
+                let bytes = slot.mapped(*io_slot, plan, &upload.view)?;
                 values.saturated |= write_stack(&input, upload.view.storage, bytes, cpu_pool)?;
             }
             let is_output = graph.outputs().iter().any(|output| output.value == port.value);
@@ -66,7 +66,7 @@ impl Window<'_> {
     /// Writes what a later stage reads.
     pub fn resume(&mut self, stage: &Stage, values: &mut Values) -> Result<()> {
         for upload in &stage.uploads {
-            let bytes = self.slot.mapped(self.lane, self.plan, &upload.view)?;
+            let bytes = self.slot.mapped(self.io_slot, self.plan, &upload.view)?;
             values.saturated |= write_tensor(&values.get(upload.value)?, upload.view.storage, bytes)?;
         }
         self.clear_faults(stage)
@@ -74,16 +74,16 @@ impl Window<'_> {
 
     /// Reads what the kernels of `stage` wrote for the host.
     pub fn read(&mut self, stage: &Stage, values: &mut Values, cpu_pool: &CpuPool) -> Result<()> {
-        let Self { slot, lane, plan } = self;
+        let Self { slot, io_slot, plan } = self;
         for (step, faults) in stage.steps.iter().filter_map(|step| Some((step, step.faults.as_ref()?))) {
-            match bytemuck::pod_read_unaligned(slot.mapped(*lane, plan, faults)?) {
+            match bytemuck::pod_read_unaligned(slot.mapped(*io_slot, plan, faults)?) {
                 0 => {}
                 fault => return Err(describe_fault(step, fault)),
             }
         }
         for download in &stage.downloads {
             let tensor =
-                read_tensor(download.dtype, &download.view, slot.mapped(*lane, plan, &download.view)?, cpu_pool)?;
+                read_tensor(download.dtype, &download.view, slot.mapped(*io_slot, plan, &download.view)?, cpu_pool)?;
             values.tensors.insert(download.value, tensor);
         }
         Ok(())
@@ -91,7 +91,7 @@ impl Window<'_> {
 
     fn clear_faults(&mut self, stage: &Stage) -> Result<()> {
         for faults in stage.steps.iter().filter_map(|step| step.faults.as_ref()) {
-            self.slot.mapped(self.lane, self.plan, faults)?.fill(0);
+            self.slot.mapped(self.io_slot, self.plan, faults)?.fill(0);
         }
         Ok(())
     }

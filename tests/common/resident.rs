@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use vkserve::testing::backend::{Fault, Limits, Seams, Site};
+use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, Overrides};
 use vkserve::{AdapterKind, DeviceChoice, Engine, ErrorKind, ModelSpec};
 
 use crate::common;
@@ -37,15 +37,21 @@ fn resident(field: &str) -> usize {
 /// A software driver's device memory is the process's, and does not count. To take it off the peak of a whole load would
 /// hide a peak that came before it, so a first load is stopped where it asks for any.
 fn growth(device: DeviceChoice, is_software: bool, compilers: usize, path: &Path) -> usize {
-    let seams = Seams::new(Limits { compilers: Some(compilers), ..Limits::default() }, false);
-    let engine = Engine::builder().device(device).cpu_threads(CORES).no_cache().seams(seams.clone()).start().unwrap();
+    let diagnostics = Diagnostics::new(Overrides { compilers: Some(compilers), ..Overrides::default() }, false);
+    let engine = Engine::builder()
+        .device(device)
+        .cpu_threads(CORES)
+        .no_cache()
+        .diagnostics(diagnostics.clone())
+        .start()
+        .unwrap();
     let load = || engine.load("measured", ModelSpec::file(path).cpu_fallback(false)).wait();
     let before = resident("VmRSS:");
     if !is_software {
         load().unwrap();
         return resident("VmHWM:") - before;
     }
-    seams.inject(Site::Allocate, 0, Fault::Fail(ErrorKind::Unsupported));
+    diagnostics.faults.inject(FaultSite::Allocate, 0, Fault::Fail(ErrorKind::Unsupported));
     assert!(load().unwrap_err().to_string().contains("injected fault"));
     let early = resident("VmHWM:");
     let on_device = load().unwrap().stats().weight_bytes as usize;

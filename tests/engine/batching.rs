@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use vkserve::testing::backend::scripted::MODEL_BYTES;
-use vkserve::testing::backend::{Fault, Site};
+use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::testing::graph::{Binary, Graph, Op, Reduction};
 use vkserve::{Axis, DType, ErrorKind, Inference, Model, ModelSpec, Picture, Pooling, Tensor, TensorInfo};
 
@@ -127,7 +127,7 @@ fn the_next_batch_is_staged_while_one_runs() {
     let rig = Rig::scripted();
     let model = rig.start().load("double", scaler(2).max_batch(1)).wait().unwrap();
     let (asked, hold) =
-        rig.behind(|| ask(&model, 0), || ([ask(&model, 1), ask(&model, 2)], rig.script().hold(Site::Wait)));
+        rig.behind(|| ask(&model, 0), || ([ask(&model, 1), ask(&model, 2)], rig.script().hold(FaultSite::Wait)));
     hold.reached();
     assert_eq!((rig.runs(), model.stats().queued), (vec![2], 0));
     drop(hold);
@@ -153,8 +153,8 @@ fn a_panic_in_a_batch_costs_only_the_request_that_panics_alone() {
     let [first, second, third] = rig.behind(
         || ask(&model, 0),
         || {
-            rig.seams.inject(Site::Run, 0, Fault::Panic);
-            rig.seams.inject(Site::Run, 0, Fault::Panic);
+            rig.diagnostics.faults.inject(FaultSite::Run, 0, Fault::Panic);
+            rig.diagnostics.faults.inject(FaultSite::Run, 0, Fault::Panic);
             [1, 2, 3].map(|tag| ask(&model, tag))
         },
     );

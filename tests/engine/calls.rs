@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use vkserve::testing::backend::Site;
+use vkserve::testing::backend::FaultSite;
 use vkserve::testing::backend::scripted::MODEL_BYTES;
 use vkserve::testing::graph::{Binary, Graph, Op, Unary};
 use vkserve::{DType, ErrorKind, Health, Model, ModelSpec, Precision, Tensor, TensorInfo};
@@ -94,7 +94,7 @@ fn a_handle_does_not_follow_its_name_to_another_model() {
 fn a_full_queue_refuses_at_once_and_takes_requests_again() {
     let rig = Rig::scripted();
     let model = rig.start().load("double", scaler(2).queue_capacity(2)).wait().unwrap();
-    let hold = rig.script().hold(Site::Wait);
+    let hold = rig.script().hold(FaultSite::Wait);
     let running = ask(&model, 0);
     hold.reached();
     let queued = [ask(&model, 1), ask(&model, 2)];
@@ -111,7 +111,7 @@ fn a_timeout_is_answered_while_the_model_is_busy_and_the_request_never_runs() {
     let rig = Rig::scripted();
     let model = load(&rig.start(), "double", 2);
     rig.script().journal();
-    let hold = rig.script().hold(Site::Wait);
+    let hold = rig.script().hold(FaultSite::Wait);
     let running = ask(&model, 0);
     hold.reached();
     // The watchdog is asleep until a far deadline when the near ones are set.
@@ -131,7 +131,7 @@ fn a_timeout_is_answered_while_the_model_is_busy_and_the_request_never_runs() {
 fn a_dropped_request_never_runs() {
     let rig = Rig::scripted();
     let model = load(&rig.start(), "double", 2);
-    let hold = rig.script().hold(Site::Wait);
+    let hold = rig.script().hold(FaultSite::Wait);
     let running = ask(&model, 0);
     hold.reached();
     drop(ask(&model, 1));
@@ -154,7 +154,7 @@ fn a_dropped_load_frees_its_name_and_its_memory_however_far_it_had_come() {
     engine.unload("model").wait().unwrap();
     eventually("no actor is left", || rig.live() == idle);
 
-    let hold = rig.script().hold(Site::Compile);
+    let hold = rig.script().hold(FaultSite::Compile);
     let halfway = engine.load("model", scaler(4));
     hold.reached();
     assert_fails(engine.model("model"), ErrorKind::ModelUnavailable, "still loading");
@@ -171,7 +171,7 @@ fn a_dropped_load_frees_its_name_and_its_memory_however_far_it_had_come() {
 fn an_unload_calls_off_a_load() {
     let rig = Rig::scripted();
     let engine = rig.start();
-    let hold = rig.script().hold(Site::Compile);
+    let hold = rig.script().hold(FaultSite::Compile);
     let loading = engine.load("model", scaler(2));
     hold.reached();
     let unloading = engine.unload("model");
@@ -186,7 +186,7 @@ fn an_unload_finishes_the_running_request_and_refuses_the_waiting_ones() {
     let rig = Rig::scripted();
     let engine = rig.start();
     let model = load(&engine, "double", 2);
-    let hold = rig.script().hold(Site::Wait);
+    let hold = rig.script().hold(FaultSite::Wait);
     let running = ask(&model, 0);
     hold.reached();
     let queued = ask(&model, 1);

@@ -3,16 +3,16 @@
 use std::time::Duration;
 
 use vkserve::testing::backend::scripted::MODEL_BYTES;
-use vkserve::testing::backend::{Fault, Site};
+use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::{ErrorKind, Health, Residency};
 
 use crate::rig::*;
 
 /// Whether the device is given work in the next fifty pulses' time.
 fn submits(rig: &Rig) -> bool {
-    rig.seams.inject(Site::Submit, 0, Fault::Hang(Duration::ZERO));
+    rig.diagnostics.faults.inject(FaultSite::Submit, 0, Fault::Hang(Duration::ZERO));
     std::thread::sleep(Duration::from_millis(100));
-    rig.seams.disarm() == 0
+    rig.diagnostics.faults.disarm() == 0
 }
 
 #[test]
@@ -45,9 +45,9 @@ fn a_device_that_is_lost_during_a_pulse_is_rebuilt_before_any_request_meets_it()
     let Some(rig) = Rig::vulkan() else { return };
     let engine = rig.builder().keep_clocks_up(Duration::MAX).start().unwrap();
     let model = load(&engine, "double", 2);
-    for (rebuilds, site) in [(1, Site::Submit), (2, Site::Wait)] {
+    for (rebuilds, site) in [(1, FaultSite::Submit), (2, FaultSite::Wait)] {
         assert_serves(&model, 2);
-        rig.seams.inject(site, 0, Fault::Fail(ErrorKind::DeviceLost));
+        rig.diagnostics.faults.inject(site, 0, Fault::Fail(ErrorKind::DeviceLost));
         eventually("the device is rebuilt", || device(&engine).rebuilds == rebuilds);
         wait_for_health(&model, Health::Ready);
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use vkserve::DeviceChoice::{Auto, Cpu, Gpu, Uuid, Vulkan};
 use vkserve::testing::backend::scripted::Script;
-use vkserve::testing::backend::{Fault, Limits, Seams, Site};
+use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, Overrides};
 use vkserve::{AdapterKind, Engine, Error, ErrorKind, Tier};
 
 use crate::rig::*;
@@ -55,7 +55,7 @@ fn a_named_adapter_that_is_missing_or_unusable_fails_the_start() {
     ] {
         let rig = Rig::with(mixed_machine(), choice);
         assert_fails(rig.builder().device(Auto).start(), ErrorKind::DeviceUnavailable, words);
-        assert_eq!(rig.seams.live(), []);
+        assert_eq!(rig.diagnostics.leaks.live(), []);
     }
 }
 
@@ -83,26 +83,26 @@ fn without_a_gpu_auto_states_its_fallback_and_gpu_fails() {
 fn a_gpu_that_fails_to_open_is_passed_over_unless_it_was_named() {
     for fault in [Fault::Fail(ErrorKind::OutOfMemory), Fault::Panic] {
         let rig = Rig::with(Script::gpus(2), Gpu);
-        rig.seams.inject(Site::OpenDevice, 0, fault);
+        rig.diagnostics.faults.inject(FaultSite::OpenDevice, 0, fault);
         let engine = rig.start();
         assert_eq!(ids(&engine).len(), 2);
         assert_mentions(&engine.stats().passed_over, "at OpenDevice");
         assert_serves(&load(&engine, "double", 2), 2);
         rig.finish(engine);
 
-        rig.seams.inject(Site::OpenDevice, 0, fault);
+        rig.diagnostics.faults.inject(FaultSite::OpenDevice, 0, fault);
         let named = rig.builder().device(Vulkan(0)).device(Vulkan(1));
         assert_fails(named.start(), ErrorKind::DeviceUnavailable, "at OpenDevice");
-        assert_eq!(rig.seams.live(), []);
+        assert_eq!(rig.diagnostics.leaks.live(), []);
     }
 }
 
 #[test]
 fn a_real_device_with_subgroups_of_zero_is_refused_by_that_reason() {
     let Some(mut rig) = Rig::vulkan() else { return };
-    rig.seams = Seams::new(Limits { subgroup_size: Some(0), ..Limits::default() }, false);
+    rig.diagnostics = Diagnostics::new(Overrides { subgroup_size: Some(0), ..Overrides::default() }, false);
     assert_fails(rig.builder().start(), ErrorKind::DeviceUnavailable, "a subgroup size of 0");
-    assert_eq!(rig.seams.live(), []);
+    assert_eq!(rig.diagnostics.leaks.live(), []);
 }
 
 #[test]

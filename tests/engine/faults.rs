@@ -3,15 +3,15 @@
 use std::time::Duration;
 
 use vkserve::testing::backend::scripted::Script;
-use vkserve::testing::backend::{Fault, Site};
+use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::{DeviceChoice, Engine, ErrorKind, Health, Model, ModelSpec};
 
 use crate::rig::*;
 
 const LOST: Fault = Fault::Fail(ErrorKind::DeviceLost);
 
-fn lose_device(rig: &Rig, model: &Model, site: Site) {
-    rig.seams.inject(site, 0, LOST);
+fn lose_device(rig: &Rig, model: &Model, site: FaultSite) {
+    rig.diagnostics.faults.inject(site, 0, LOST);
     assert_fails(ask(model, 0).wait(), ErrorKind::DeviceLost, "");
 }
 
@@ -21,7 +21,7 @@ fn a_lost_device_is_rebuilt_and_its_models_return_behind_the_same_handles() {
         let engine = rig.start();
         let double = load(&engine, "double", 2);
         let triple = load(&engine, "triple", 3);
-        for (rebuilds, site) in [(1, Site::Submit), (2, Site::Wait)] {
+        for (rebuilds, site) in [(1, FaultSite::Submit), (2, FaultSite::Wait)] {
             assert_serves(&double, 2);
             lose_device(&rig, &double, site);
             assert_serves(&double, 2);
@@ -40,8 +40,8 @@ fn nothing_reads_as_ready_from_the_first_error_until_the_device_is_back() {
     let engine = rig.start();
     let double = load(&engine, "double", 2);
     let triple = load(&engine, "triple", 3);
-    let reopening = rig.script().hold(Site::OpenDevice);
-    lose_device(&rig, &double, Site::Wait);
+    let reopening = rig.script().hold(FaultSite::OpenDevice);
+    lose_device(&rig, &double, FaultSite::Wait);
     let healths =
         |engine: &Engine| [engine.stats().health, device(engine).health, double.stats().health, triple.stats().health];
     assert_eq!(healths(&engine), [Health::Recovering; 4]);
@@ -66,7 +66,7 @@ fn a_device_is_not_reopened_before_its_back_off_is_over() {
     let rig = Rig::scripted();
     let engine = rig.builder().restarts(3, Duration::from_secs(3600)).start().unwrap();
     let model = load(&engine, "double", 2);
-    lose_device(&rig, &model, Site::Submit);
+    lose_device(&rig, &model, FaultSite::Submit);
     assert_fails(ask(&model, 1).timeout(SHORT * 4).wait(), ErrorKind::DeadlineExceeded, "");
     let waiting = ask(&model, 2);
     rig.finish(engine);
@@ -79,8 +79,10 @@ fn a_device_that_keeps_failing_is_given_up_and_models_move_where_they_may() {
         let engine = rig.start();
         let bound = load(&engine, "bound", 2);
         let free = engine.load("free", scaler(3).cpu_fallback(true)).wait().unwrap();
-        (0..3).for_each(|_| rig.seams.inject(Site::OpenDevice, 0, Fault::Fail(ErrorKind::DeviceUnavailable)));
-        lose_device(&rig, &bound, Site::Submit);
+        (0..3).for_each(|_| {
+            rig.diagnostics.faults.inject(FaultSite::OpenDevice, 0, Fault::Fail(ErrorKind::DeviceUnavailable))
+        });
+        lose_device(&rig, &bound, FaultSite::Submit);
 
         assert_fails(
             ask(&bound, 1).wait(),
@@ -88,7 +90,7 @@ fn a_device_that_keeps_failing_is_given_up_and_models_move_where_they_may() {
             "it kept failing: injected fault at OpenDevice",
         );
         assert_serves(&free, 3);
-        assert_eq!(rig.seams.disarm(), 0);
+        assert_eq!(rig.diagnostics.faults.disarm(), 0);
         assert_eq!(free.stats().device, "cpu");
         assert_mentions(&free.stats().fallbacks, "it kept failing");
         assert_eq!([engine.stats().health, device(&engine).health, bound.stats().health], [Health::Failed; 3]);
@@ -108,7 +110,7 @@ fn a_model_moves_to_another_gpu_when_its_own_is_lost_once_too_often() {
     for _ in 0..4 {
         assert_serves(&moving, 2);
         assert_eq!(moving.stats().device, "vulkan:0");
-        lose_device(&rig, &moving, Site::Wait);
+        lose_device(&rig, &moving, FaultSite::Wait);
         assert_eq!(bystander.stats().health, Health::Ready);
     }
     assert_serves(&moving, 2);
@@ -121,7 +123,7 @@ fn a_device_lost_in_a_load_fails_that_load_and_is_rebuilt_for_the_others() {
     for rig in Rig::gpus() {
         let engine = rig.start();
         let model = load(&engine, "double", 2);
-        rig.seams.inject(Site::Allocate, 0, LOST);
+        rig.diagnostics.faults.inject(FaultSite::Allocate, 0, LOST);
         assert_fails(engine.load("triple", scaler(3)).wait(), ErrorKind::DeviceLost, "injected");
         assert_serves(&model, 2);
         assert_eq!(device(&engine).rebuilds, 1);
@@ -131,7 +133,7 @@ fn a_device_lost_in_a_load_fails_that_load_and_is_rebuilt_for_the_others() {
 
 #[test]
 fn a_model_that_panics_restarts_alone() {
-    let cases = Rig::all().map(|rig| (rig, Site::Run)).chain(Rig::gpus().map(|rig| (rig, Site::Wait)));
+    let cases = Rig::all().map(|rig| (rig, FaultSite::Run)).chain(Rig::gpus().map(|rig| (rig, FaultSite::Wait)));
     for (rig, site) in cases {
         let engine = rig.start();
         // In a batch, neither request would be to blame.
@@ -140,7 +142,7 @@ fn a_model_that_panics_restarts_alone() {
         // More than the limit: a model that serves in between is not one that keeps on.
         for _ in 0..5 {
             assert_serves(&model, 2);
-            rig.seams.inject(site, 0, Fault::Panic);
+            rig.diagnostics.faults.inject(site, 0, Fault::Panic);
             let poisoned = ask(&model, 0);
             let next = ask(&model, 1);
             assert_fails(poisoned.wait(), ErrorKind::Internal, "injected panic");
@@ -160,7 +162,7 @@ fn a_model_that_keeps_panicking_is_marked_failed() {
         let model = load(&engine, "double", 2);
         let sibling = load(&engine, "triple", 3);
         for _ in 0..4 {
-            rig.seams.inject(Site::Run, 0, Fault::Panic);
+            rig.diagnostics.faults.inject(FaultSite::Run, 0, Fault::Panic);
             assert_fails(ask(&model, 0).wait(), ErrorKind::Internal, "injected panic");
         }
         assert_fails(ask(&model, 0).wait(), ErrorKind::ModelUnavailable, "\"double\" has failed: a panic was caught");
@@ -174,11 +176,11 @@ fn a_model_that_keeps_panicking_is_marked_failed() {
 
 #[test]
 fn a_panic_in_a_load_is_an_error_of_that_load() {
-    let cases = Rig::all().map(|rig| (rig, Site::Load)).chain(Rig::gpus().map(|rig| (rig, Site::Allocate)));
+    let cases = Rig::all().map(|rig| (rig, FaultSite::Load)).chain(Rig::gpus().map(|rig| (rig, FaultSite::Allocate)));
     for (rig, site) in cases {
         let engine = rig.start();
         let idle = rig.live();
-        rig.seams.inject(site, 0, Fault::Panic);
+        rig.diagnostics.faults.inject(site, 0, Fault::Panic);
         assert_fails(engine.load("double", scaler(2)).wait(), ErrorKind::Internal, "injected panic");
         assert_eq!(rig.live(), idle);
         assert_serves(&load(&engine, "double", 2), 2);
@@ -192,7 +194,7 @@ fn a_model_that_no_longer_loads_on_its_gpu_moves_to_the_cpu() {
     let engine = rig.start();
     let model = load(&engine, "double", 2);
     rig.script().set_room(0);
-    lose_device(&rig, &model, Site::Wait);
+    lose_device(&rig, &model, FaultSite::Wait);
     assert_serves(&model, 2);
     assert_mentions(&model.stats().fallbacks, "placed on cpu because vulkan:0: the scripted device is full");
     rig.finish(engine);
@@ -212,7 +214,7 @@ fn a_restart_does_not_need_the_models_file() {
     let ones = vkserve::Tensor::new(shape.clone(), vec![1.0_f32; shape.iter().product()]).unwrap();
     let answer = || model.infer([(input.name(), ones.clone())]).wait().map(Vec::from_iter);
     let before = answer().unwrap();
-    rig.seams.inject(Site::Run, 0, Fault::Panic);
+    rig.diagnostics.faults.inject(FaultSite::Run, 0, Fault::Panic);
     assert_fails(answer(), ErrorKind::Internal, "injected panic");
     assert_eq!(answer().unwrap(), before);
 }
@@ -224,10 +226,10 @@ fn whichever_allocation_fails_the_error_is_typed_and_the_next_request_is_right()
         let idle = (rig.live(), device(&engine).memory_bytes);
         let mut failures = 0;
         for skip in 0.. {
-            rig.seams.inject(Site::Allocate, skip, Fault::Fail(ErrorKind::OutOfMemory));
+            rig.diagnostics.faults.inject(FaultSite::Allocate, skip, Fault::Fail(ErrorKind::OutOfMemory));
             let loaded = engine.load("convolver", convolver(4)).wait();
             let ran = loaded.clone().and_then(|model| convolve(&model, 4, 8).and_then(|()| convolve(&model, 4, 40)));
-            let struck = rig.seams.disarm() == 0;
+            let struck = rig.diagnostics.faults.disarm() == 0;
             if ran.is_err() {
                 assert_fails(ran, ErrorKind::OutOfMemory, "injected");
                 failures += 1;

@@ -2,14 +2,14 @@
 //! for the driver would hang the test.
 
 use vkserve::testing::backend::scripted::{Call, MODEL_BYTES, Script};
-use vkserve::testing::backend::{Fault, Site};
+use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::{DeviceChoice, ErrorKind, Health};
 
 use crate::rig::*;
 
 #[test]
 fn a_hang_in_listing_or_opening_ends_the_start_on_time() {
-    let holds = [Script::hold_listing, |script: &Script| script.hold(Site::OpenDevice)];
+    let holds = [Script::hold_listing, |script: &Script| script.hold(FaultSite::OpenDevice)];
     for (hold, words) in holds.into_iter().zip(["did not list their devices within", "did not open within"]) {
         let rig = Rig::with(Script::gpus(1), DeviceChoice::Auto);
         let held = hold(rig.script());
@@ -24,13 +24,13 @@ fn a_hang_in_listing_or_opening_ends_the_start_on_time() {
         let held = hold(rig.script());
         assert_fails(rig.builder().start_timeout(SHORT).start(), ErrorKind::DeviceUnavailable, "within 50ms");
         drop(held);
-        eventually("the engine has freed itself", || rig.seams.live().is_empty());
+        eventually("the engine has freed itself", || rig.diagnostics.leaks.live().is_empty());
     }
 }
 
 #[test]
 fn a_load_that_hangs_times_out_or_falls_back_to_the_cpu() {
-    for site in [Site::Allocate, Site::Compile] {
+    for site in [FaultSite::Allocate, FaultSite::Compile] {
         let rig = Rig::scripted();
         let engine = rig.start();
         let neighbour = load(&engine, "neighbour", 3);
@@ -55,7 +55,7 @@ fn a_load_that_finishes_after_its_timeout_frees_itself_on_its_own_thread() {
     let rig = Rig::scripted();
     let engine = rig.start();
     rig.script().journal();
-    let hold = rig.script().hold(Site::Wait);
+    let hold = rig.script().hold(FaultSite::Wait);
     let spec = scaler(2).warm_up([("x", vec![1, 8])]).timeout(AMPLE);
     assert_fails(engine.load("slow", spec).wait(), ErrorKind::DeadlineExceeded, "");
     assert_eq!(device(&engine).memory_bytes, MODEL_BYTES);
@@ -69,7 +69,7 @@ fn a_load_that_finishes_after_its_timeout_frees_itself_on_its_own_thread() {
 
 #[test]
 fn a_run_that_hangs_is_answered_and_the_device_is_rebuilt_around_it() {
-    for site in [Site::Allocate, Site::Submit, Site::Wait] {
+    for site in [FaultSite::Allocate, FaultSite::Submit, FaultSite::Wait] {
         let rig = Rig::scripted();
         let engine = rig.builder().stall_timeout(AMPLE).start().unwrap();
         let model = load(&engine, "double", 2);
@@ -103,7 +103,7 @@ fn an_unload_that_hangs_says_that_the_memory_is_not_free() {
     let rig = Rig::scripted();
     let engine = rig.builder().stall_timeout(AMPLE).start().unwrap();
     load(&engine, "double", 2);
-    let hold = rig.script().hold(Site::Allocate);
+    let hold = rig.script().hold(FaultSite::Allocate);
     assert_fails(engine.unload("double").wait(), ErrorKind::DeadlineExceeded, "the memory of \"double\" is not free");
     assert_eq!(engine.stats().stuck_threads, 1);
     assert_serves(&load(&engine, "double", 3), 3);
@@ -116,8 +116,8 @@ fn a_rebuild_waits_for_neither_a_hung_destroy_nor_a_hung_open() {
     let rig = Rig::scripted();
     let engine = rig.builder().start_timeout(AMPLE).stall_timeout(AMPLE).start().unwrap();
     let model = load(&engine, "double", 2);
-    let holds = [Site::DestroyDevice, Site::OpenDevice].map(|site| rig.script().hold(site));
-    rig.seams.inject(Site::Submit, 0, Fault::Fail(ErrorKind::DeviceLost));
+    let holds = [FaultSite::DestroyDevice, FaultSite::OpenDevice].map(|site| rig.script().hold(site));
+    rig.diagnostics.faults.inject(FaultSite::Submit, 0, Fault::Fail(ErrorKind::DeviceLost));
     assert_fails(ask(&model, 0).wait(), ErrorKind::DeviceLost, "");
     assert_serves(&model, 2);
     eventually("both supervisors count as stuck", || engine.stats().stuck_threads == 2);
@@ -134,13 +134,13 @@ fn hangs_inside_a_real_back_end_are_survived_too() {
     let model = load(&engine, "double", 2);
     assert_serves(&model, 2);
 
-    rig.seams.inject(Site::Submit, 0, hang);
+    rig.diagnostics.faults.inject(FaultSite::Submit, 0, hang);
     assert_fails(ask(&model, 0).wait(), ErrorKind::DeviceLost, "did not answer within");
     assert_eq!(engine.stats().stuck_threads, 1);
     assert_serves(&model, 2);
 
     eventually("the thread is back", || engine.stats().stuck_threads == 0);
-    rig.seams.inject(Site::Allocate, 0, Fault::Hang(AMPLE * 3));
+    rig.diagnostics.faults.inject(FaultSite::Allocate, 0, Fault::Hang(AMPLE * 3));
     let moved = engine.load("moved", scaler(3).timeout(AMPLE).cpu_fallback(true)).wait().unwrap();
     assert_eq!((moved.stats().device.as_str(), engine.stats().stuck_threads), ("cpu", 1));
     assert_serves(&moved, 3);

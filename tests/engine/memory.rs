@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use vkserve::testing::backend::{Limits, Seams};
+use vkserve::testing::backend::{Diagnostics, Overrides};
 use vkserve::testing::graph::{Binary, Graph, Op, Reduction, Unary};
 use vkserve::{
     Axis, DType, DeviceChoice, DeviceStats, Engine, ErrorKind, Model, ModelSpec, Residency, Result, Tensor, TensorInfo,
@@ -79,7 +79,7 @@ fn cpu(engine: &Engine) -> DeviceStats {
 }
 
 fn idle_after(rig: Rig, idle_time: Duration) -> Rig {
-    rig.with_seams(Seams::new(Limits { idle_time: Some(idle_time), ..Limits::default() }, false))
+    rig.with_diagnostics(Diagnostics::new(Overrides { idle_time: Some(idle_time), ..Overrides::default() }, false))
 }
 
 /// The devices that run a [`counter`] on the CPU's budget. Their models never count as idle.

@@ -11,7 +11,7 @@ use tracing::span::{Attributes, Id};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::registry::Registry;
 use vkserve::testing::backend::scripted::{MODEL_BYTES, Script};
-use vkserve::testing::backend::{Fault, Site};
+use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::{DeviceChoice, ErrorKind, Health, Precision, Tensor, Tier};
 
 use crate::rig::*;
@@ -22,7 +22,7 @@ fn stats_describe_each_model_and_device() {
     let engine = rig.start();
     let model = engine.load("net", convolver(4).precision(Precision::F16)).wait().unwrap();
     convolve(&model, 4, 8).unwrap();
-    rig.seams.inject(Site::Submit, 0, Fault::Fail(ErrorKind::Internal));
+    rig.diagnostics.faults.inject(FaultSite::Submit, 0, Fault::Fail(ErrorKind::Internal));
     assert_fails(convolve(&model, 4, 8), ErrorKind::Internal, "injected");
 
     let stats = engine.stats();
@@ -108,7 +108,7 @@ fn metrics_reach_a_recorder_that_is_installed_after_the_model_was_loaded() {
     assert!(metrics::set_global_recorder(Recorder).is_ok());
     assert_serves(&model, 2);
     assert_fails(model.infer([("x", Tensor::scalar(0))]).wait(), ErrorKind::InvalidInput, "");
-    rig.seams.inject(Site::Run, 0, Fault::Panic);
+    rig.diagnostics.faults.inject(FaultSite::Run, 0, Fault::Panic);
     assert_fails(ask(&model, 0).wait(), ErrorKind::Internal, "");
     assert_serves(&model, 2);
     assert!(engine.load("metered, but missing", vkserve::ModelSpec::file("missing.onnx")).wait().is_err());

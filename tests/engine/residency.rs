@@ -1,7 +1,7 @@
 //! The memory budget: parking, waking, pinning and loading on first use.
 
 use vkserve::testing::backend::scripted::{Call, MODEL_BYTES};
-use vkserve::testing::backend::{Fault, Site};
+use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::testing::graph::{Graph, Op};
 use vkserve::{Axis, DType, Engine, ErrorKind, Health, Model, ModelSpec, Precision, Residency, Tensor, TensorInfo};
 
@@ -110,7 +110,7 @@ fn a_model_whose_graph_gave_up_its_weights_survives_the_loss_of_its_device_also_
     let parked = engine.load("parked", wide(2).precision(Precision::F16)).wait().unwrap();
     let resident = engine.load("resident", wide(3)).wait().unwrap();
     assert_eq!(parked.stats().residency, Residency::Parked);
-    rig.seams.inject(Site::Submit, 0, Fault::Fail(ErrorKind::DeviceLost));
+    rig.diagnostics.faults.inject(FaultSite::Submit, 0, Fault::Fail(ErrorKind::DeviceLost));
     let x = Tensor::new([1, SIDE], vec![0.0_f32; SIDE]).unwrap();
     assert_fails(resident.infer([("x", x)]).wait(), ErrorKind::DeviceLost, "");
     assert_rotates(&parked, 2);

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use vkserve::testing::backend::scripted::{Call, Script};
-use vkserve::testing::backend::{Object, Seams, Site};
+use vkserve::testing::backend::{Diagnostics, FaultSite, ObjectKind};
 use vkserve::testing::graph::{Graph, Op, Padding, Unary, Window};
 use vkserve::{
     Axis, DType, DeviceChoice, DeviceStats, Engine, EngineBuilder, ErrorKind, Health, Inference, Model, ModelSpec,
@@ -21,17 +21,17 @@ pub const SHORT: Duration = Duration::from_millis(50);
 /// The same, for a deadline that other calls of the test must meet, also on a busy machine.
 pub const AMPLE: Duration = Duration::from_secs(2);
 
-/// A kind of device, and the seams of the engines that are started on it.
+/// A kind of device, and the diagnostics of the engines that are started on it.
 #[derive(Clone)]
 pub struct Rig {
     pub device: DeviceChoice,
-    pub seams: Arc<Seams>,
+    pub diagnostics: Arc<Diagnostics>,
     script: Option<Arc<Script>>,
 }
 
 impl Rig {
     pub fn on(device: DeviceChoice) -> Self {
-        Self { device, seams: Arc::default(), script: None }
+        Self { device, diagnostics: Arc::default(), script: None }
     }
 
     pub fn cpu() -> Self {
@@ -63,13 +63,13 @@ impl Rig {
         self.script.as_ref().unwrap()
     }
 
-    pub fn with_seams(self, seams: Arc<Seams>) -> Self {
-        Self { seams, ..self }
+    pub fn with_diagnostics(self, diagnostics: Arc<Diagnostics>) -> Self {
+        Self { diagnostics, ..self }
     }
 
     /// Calls `meanwhile` while the request that `first` makes is held on the scripted device, and begins a new journal.
     pub fn behind<T>(&self, first: impl FnOnce() -> Inference, meanwhile: impl FnOnce() -> T) -> T {
-        let hold = self.script().hold(Site::Wait);
+        let hold = self.script().hold(FaultSite::Wait);
         let running = first();
         hold.reached();
         self.runs();
@@ -86,7 +86,7 @@ impl Rig {
     }
 
     pub fn builder(&self) -> EngineBuilder {
-        let builder = Engine::builder().device(self.device.clone()).seams(self.seams.clone()).no_cache();
+        let builder = Engine::builder().device(self.device.clone()).diagnostics(self.diagnostics.clone()).no_cache();
         // A software driver compiles inside a first run, which has taken over a minute on a busy machine.
         let builder = builder.restarts(3, Duration::from_millis(1)).shutdown_timeout(Duration::from_secs(200));
         self.script.iter().fold(builder, |builder, script| builder.scripted(script.clone()))
@@ -97,8 +97,8 @@ impl Rig {
     }
 
     /// Live objects but for pipelines, which a device keeps once it has compiled them.
-    pub fn live(&self) -> Vec<(Object, usize)> {
-        self.seams.live().into_iter().filter(|(object, _)| *object != Object::Pipeline).collect()
+    pub fn live(&self) -> Vec<(ObjectKind, usize)> {
+        self.diagnostics.leaks.live().into_iter().filter(|(object, _)| *object != ObjectKind::Pipeline).collect()
     }
 
     /// Shuts `engine` down once no thread is stuck, and checks that nothing is left.
@@ -107,7 +107,7 @@ impl Rig {
         eventually("no thread is stuck", || engine.stats().stuck_threads == 0);
         let report = engine.shutdown().wait().unwrap();
         assert!(report.is_clean(), "{report:?}");
-        assert_eq!(self.seams.live(), []);
+        assert_eq!(self.diagnostics.leaks.live(), []);
         // `tests/run` turns the validation layer on. It also reports each object that outlives its device.
         assert_eq!(vkserve::testing::vulkan::validation_messages(), [""; 0]);
     }

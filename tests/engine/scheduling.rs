@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use vkserve::testing::backend::{Fault, Limits, Seams, Site};
+use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, Overrides};
 use vkserve::{ErrorKind, Inference, Model, Priority, Request};
 
 use crate::rig::*;
@@ -49,8 +49,9 @@ fn a_low_request_does_not_starve_behind_high_ones() {
 
 #[test]
 fn a_model_waits_at_the_gate_for_a_higher_priority_and_not_for_a_lower() {
-    let seams = Seams::new(Limits { patience: Some(Duration::from_secs(3600)), ..Limits::default() }, false);
-    let rig = Rig::scripted().with_seams(seams);
+    let diagnostics =
+        Diagnostics::new(Overrides { max_wait: Some(Duration::from_secs(3600)), ..Overrides::default() }, false);
+    let rig = Rig::scripted().with_diagnostics(diagnostics);
     let engine = rig.start();
     let [busy, bulk, urgent] = ["busy", "bulk", "urgent"].map(|name| load(&engine, name, 2));
     let low = rig.behind(
@@ -79,7 +80,7 @@ fn what_cannot_finish_in_time_never_runs() {
     let rig = Rig::scripted();
     let model = load(&rig.start(), "slow", 2);
     for _ in 0..3 {
-        rig.seams.inject(Site::Wait, 0, Fault::Hang(4 * SHORT));
+        rig.diagnostics.faults.inject(FaultSite::Wait, 0, Fault::Hang(4 * SHORT));
         assert_serves(&model, 2);
     }
     rig.runs();

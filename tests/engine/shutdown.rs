@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 
-use vkserve::testing::backend::Site;
+use vkserve::testing::backend::FaultSite;
 use vkserve::testing::backend::scripted::{Call, MODEL_BYTES};
 use vkserve::{Engine, ErrorKind, Health};
 
@@ -15,7 +15,7 @@ fn shutdown_answers_every_waiter_frees_in_order_and_reports_it() {
     let engine = rig.start();
     let model = load(&engine, "double", 2);
     let _idle = load(&engine, "idle", 3);
-    let holds = [Site::Wait, Site::Compile].map(|site| rig.script().hold(site));
+    let holds = [FaultSite::Wait, FaultSite::Compile].map(|site| rig.script().hold(site));
     let running = ask(&model, 0);
     let loading = engine.load("late", scaler(4));
     holds.iter().for_each(|hold| hold.reached());
@@ -48,7 +48,7 @@ fn shutdown_gives_one_report_to_every_thread_and_handles_say_stopped() {
         });
         let last = engine.shutdown().wait().unwrap();
         assert!(last.is_clean() && last.models == 1 && reports.iter().all(|report| *report == last), "{reports:?}");
-        assert_eq!(rig.seams.live(), []);
+        assert_eq!(rig.diagnostics.leaks.live(), []);
 
         assert_fails(ask(&model, 0).timeout(SHORT).wait(), ErrorKind::Stopped, "the engine has shut down");
         assert_fails(engine.load("triple", scaler(3)).wait(), ErrorKind::Stopped, "");
@@ -66,14 +66,14 @@ fn the_last_handle_of_any_kind_stops_the_engine() {
         drop(load(&engine, "double", 2));
         assert_serves(&engine.model("double").unwrap(), 2);
         drop(engine);
-        assert_eq!(rig.seams.live(), []);
+        assert_eq!(rig.diagnostics.leaks.live(), []);
 
         let loading = rig.start().load("double", scaler(2));
         let model = loading.wait().unwrap();
         let asked = ask(&model, 1);
         drop(model);
         assert_scaled(asked.wait(), 1, 2);
-        assert_eq!(rig.seams.live(), []);
+        assert_eq!(rig.diagnostics.leaks.live(), []);
     }
 }
 
@@ -85,12 +85,12 @@ fn the_last_handle_may_be_dropped_on_one_of_the_engines_own_threads() {
     }
     let rig = Rig::scripted();
     let engine = rig.builder().shutdown_timeout(std::time::Duration::MAX).start().unwrap();
-    let hold = rig.script().hold(Site::DestroyDevice);
+    let hold = rig.script().hold(FaultSite::DestroyDevice);
     let mut stopping = std::pin::pin!(engine.shutdown());
     assert!(stopping.as_mut().poll(&mut Context::from_waker(&Waker::from(Arc::new(Task(engine))))).is_pending());
-    let seams = Arc::downgrade(&rig.seams);
+    let diagnostics = Arc::downgrade(&rig.diagnostics);
     drop((hold, rig));
-    eventually("the engine has let go of everything", || seams.strong_count() == 0);
+    eventually("the engine has let go of everything", || diagnostics.strong_count() == 0);
 }
 
 #[test]
@@ -99,7 +99,7 @@ fn shutdown_gives_up_on_a_stuck_run_and_leaves_its_device_alive() {
     let engine = rig.builder().shutdown_timeout(AMPLE).start().unwrap();
     let model = load(&engine, "double", 2);
     let _idle = load(&engine, "idle", 3);
-    let hold = rig.script().hold(Site::Submit);
+    let hold = rig.script().hold(FaultSite::Submit);
     let stuck = ask(&model, 0);
     hold.reached();
 
@@ -108,16 +108,16 @@ fn shutdown_gives_up_on_a_stuck_run_and_leaves_its_device_alive() {
     assert_eq!((report.stuck_threads, report.devices, report.freed_bytes), (1, 1, MODEL_BYTES));
     assert_eq!((report.live["Runner"], report.live["Device"], report.is_clean()), (1, 1, false));
     drop((engine, model, hold));
-    eventually("the thread has freed what it held", || rig.seams.live().is_empty());
+    eventually("the thread has freed what it held", || rig.diagnostics.leaks.live().is_empty());
 }
 
 #[test]
 fn dropping_an_engine_gives_up_on_a_device_that_hangs_as_it_is_destroyed() {
     let rig = Rig::scripted();
     let engine = rig.builder().shutdown_timeout(SHORT).start().unwrap();
-    let hold = rig.script().hold(Site::DestroyDevice);
+    let hold = rig.script().hold(FaultSite::DestroyDevice);
     drop(engine);
     hold.reached();
     drop(hold);
-    eventually("the supervisor has finished", || rig.seams.live().is_empty());
+    eventually("the supervisor has finished", || rig.diagnostics.leaks.live().is_empty());
 }

@@ -8,23 +8,23 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use vkserve::testing::backend::scripted::MODEL_BYTES;
-use vkserve::testing::backend::{Fault, Site};
+use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::{Engine, EngineBuilder, ErrorKind, Health, Model, Priority};
 
 use crate::rig::*;
 
 const MODELS: usize = 8;
 const CALLERS: u64 = 32;
-const FAULTS: [(Site, Fault); 9] = [
-    (Site::Run, Fault::Panic),
-    (Site::Wait, Fault::Panic),
-    (Site::Load, Fault::Panic),
-    (Site::Allocate, Fault::Fail(ErrorKind::OutOfMemory)),
-    (Site::Submit, Fault::Fail(ErrorKind::DeviceLost)),
-    (Site::Wait, Fault::Fail(ErrorKind::DeviceLost)),
-    (Site::Submit, Fault::Hang(Duration::from_millis(100))),
-    (Site::Compile, Fault::Fail(ErrorKind::Internal)),
-    (Site::OpenDevice, Fault::Fail(ErrorKind::DeviceUnavailable)),
+const FAULTS: [(FaultSite, Fault); 9] = [
+    (FaultSite::Run, Fault::Panic),
+    (FaultSite::Wait, Fault::Panic),
+    (FaultSite::Load, Fault::Panic),
+    (FaultSite::Allocate, Fault::Fail(ErrorKind::OutOfMemory)),
+    (FaultSite::Submit, Fault::Fail(ErrorKind::DeviceLost)),
+    (FaultSite::Wait, Fault::Fail(ErrorKind::DeviceLost)),
+    (FaultSite::Submit, Fault::Hang(Duration::from_millis(100))),
+    (FaultSite::Compile, Fault::Fail(ErrorKind::Internal)),
+    (FaultSite::OpenDevice, Fault::Fail(ErrorKind::DeviceUnavailable)),
 ];
 
 struct Soak {
@@ -131,13 +131,13 @@ fn soak(rig: &Rig, builder: EngineBuilder) {
         // Faults come in pairs, so that one strikes during the recovery from another. Each pair is recovered from.
         while !over() && (start.elapsed() < length || injected < 2 * FAULTS.len()) {
             for (site, fault) in [FAULTS[injected / 2 % FAULTS.len()], FAULTS[fastrand::usize(..FAULTS.len())]] {
-                rig.seams.inject(site, 0, fault);
+                rig.diagnostics.faults.inject(site, 0, fault);
                 injected += 1;
             }
             let goal = soak.right.load(Ordering::SeqCst) + 200;
             thread::sleep(Duration::from_millis(100));
             eventually("the engine serves again", || over() || soak.right.load(Ordering::SeqCst) >= goal);
-            rig.seams.disarm();
+            rig.diagnostics.faults.disarm();
         }
     });
 

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Wake, Waker};
 use std::thread;
 
-use vkserve::testing::backend::Site;
+use vkserve::testing::backend::FaultSite;
 use vkserve::testing::backend::scripted::Call;
 use vkserve::{Engine, ErrorKind, Inference, Model, Outputs, Pending, Result, ShutdownReport};
 
@@ -42,7 +42,7 @@ fn pass_from_thread_to_thread(engine: Engine) {
 fn a_model_is_loaded_used_reloaded_and_dropped_on_four_threads() {
     for rig in Rig::all() {
         pass_from_thread_to_thread(rig.start());
-        assert_eq!(rig.seams.live(), []);
+        assert_eq!(rig.diagnostics.leaks.live(), []);
     }
 }
 
@@ -66,7 +66,7 @@ fn a_model_that_is_held_up_delays_no_other() {
     let rig = Rig::scripted();
     let engine = rig.start();
     let slow = load(&engine, "slow", 2);
-    let holds = [Site::Wait, Site::Compile].map(|site| rig.script().hold(site));
+    let holds = [FaultSite::Wait, FaultSite::Compile].map(|site| rig.script().hold(site));
     let _held = (ask(&slow, 0), engine.load("compiling", scaler(3)));
     holds.iter().for_each(|hold| hold.reached());
     assert_serves(&load(&engine, "quick", 4), 4);
@@ -92,7 +92,7 @@ fn an_engine_is_started_used_and_dropped_inside_a_task_on_either_runtime() {
         {
             let runtime = runtime.build().unwrap();
             runtime.block_on(runtime.spawn(host(rig.clone()))).unwrap().unwrap();
-            assert_eq!(rig.seams.live(), []);
+            assert_eq!(rig.diagnostics.leaks.live(), []);
         }
     }
 }
@@ -113,7 +113,7 @@ fn a_waker_that_panics_harms_no_other_call() {
     let rig = Rig::scripted();
     let engine = rig.start();
     let model = load(&engine, "double", 2);
-    let hold = rig.script().hold(Site::Wait);
+    let hold = rig.script().hold(FaultSite::Wait);
     let run = poll_with_broken_waker(ask(&model, 0));
     let expired = poll_with_broken_waker(ask(&model, 1)).timeout(SHORT);
     assert_fails(ask(&model, 2).timeout(SHORT * 2).wait(), ErrorKind::DeadlineExceeded, "");
@@ -122,7 +122,7 @@ fn a_waker_that_panics_harms_no_other_call() {
     assert_scaled(run.wait(), 0, 2);
     assert_fails(expired.wait(), ErrorKind::DeadlineExceeded, "");
 
-    let hold = rig.script().hold(Site::Wait);
+    let hold = rig.script().hold(FaultSite::Wait);
     let _running = ask(&model, 3);
     hold.reached();
     let _refused = poll_with_broken_waker(ask(&model, 4));
@@ -143,7 +143,7 @@ fn eight_threads_go_through_a_hundred_engines() {
                 scope.spawn(|| (0..lifetimes).for_each(|_| assert_serves(&load(&rig.start(), "double", 2), 2)));
             }
         });
-        assert_eq!(rig.seams.live(), []);
+        assert_eq!(rig.diagnostics.leaks.live(), []);
     }
 }
 

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use vkserve::testing::backend::scripted::Script;
-use vkserve::testing::backend::{Fault, Site};
+use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::{AdapterKind, DeviceChoice, Engine, ErrorKind, ModelSpec};
 
 use crate::rig::*;
@@ -34,7 +34,7 @@ fn place(engine: &Engine, spec: ModelSpec) -> String {
 /// An engine in which a load of `spec` has hung.
 fn after_a_hang(cache: &Path, spec: ModelSpec) -> Engine {
     let (rig, engine) = start("1.0", cache);
-    let _hold = rig.script().hold(Site::Compile);
+    let _hold = rig.script().hold(FaultSite::Compile);
     assert_eq!(place(&engine, spec.timeout(AMPLE)), "cpu");
     engine
 }
@@ -69,7 +69,7 @@ fn nothing_is_remembered_unless_it_was_asked_for() {
 fn a_load_that_fails_promptly_is_no_hang() {
     let cache = tempfile::tempdir().unwrap();
     let (rig, engine) = start("1.0", cache.path());
-    rig.seams.inject(Site::Compile, 0, Fault::Fail(ErrorKind::Internal));
+    rig.diagnostics.faults.inject(FaultSite::Compile, 0, Fault::Fail(ErrorKind::Internal));
     assert_eq!([place(&engine, wary()), place(&engine, wary())], ["cpu", "vulkan:0"]);
 }
 
@@ -98,7 +98,7 @@ fn a_gpu_that_hung_while_opening_is_not_opened_again() {
     let cache = tempfile::tempdir().unwrap();
     let rig = Rig::with(machine("1.0"), DeviceChoice::Auto);
     let builder = || rig.builder().cache_dir(cache.path()).remember_hangs(true).start_timeout(AMPLE);
-    let _hold = rig.script().hold(Site::OpenDevice);
+    let _hold = rig.script().hold(FaultSite::OpenDevice);
     assert_mentions(&builder().start().unwrap().stats().passed_over, "did not open within");
     assert_mentions(&builder().start().unwrap().stats().passed_over, "hung before");
     assert_fails(builder().device(DeviceChoice::Gpu).start(), ErrorKind::DeviceUnavailable, "hung before");

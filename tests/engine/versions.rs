@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use vkserve::testing::backend::scripted::{MODEL_BYTES, Script};
-use vkserve::testing::backend::{Fault, Site};
+use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::{DeviceChoice, ErrorKind, Health, ModelSpec, Residency};
 
 use crate::rig::*;
@@ -51,14 +51,14 @@ fn a_swap_that_fails_or_is_dropped_changes_nothing() {
     let model = load(&engine, "model", 2);
     assert_fails(engine.swap("other", scaler(3)).wait(), ErrorKind::ModelUnavailable, "no model \"other\"");
     assert_fails(engine.swap("model", ModelSpec::bytes(b"<html>")).wait(), ErrorKind::InvalidModel, "");
-    rig.seams.inject(Site::Submit, 0, Fault::Fail(ErrorKind::Internal));
+    rig.diagnostics.faults.inject(FaultSite::Submit, 0, Fault::Fail(ErrorKind::Internal));
     assert_fails(
         engine.swap("model", scaler(3).warm_up([("x", vec![1, 8])])).wait(),
         ErrorKind::Internal,
         "warming up",
     );
 
-    let hold = rig.script().hold(Site::Compile);
+    let hold = rig.script().hold(FaultSite::Compile);
     let swapping = engine.swap("model", scaler(3));
     hold.reached();
     assert_serves(&model, 2);
@@ -96,7 +96,7 @@ fn a_swap_ends_when_the_old_versions_last_request_expires_in_its_queue() {
     let rig = Rig::scripted();
     let engine = rig.start();
     let model = load(&engine, "model", 2);
-    let hold = rig.script().hold(Site::Wait);
+    let hold = rig.script().hold(FaultSite::Wait);
     let running = ask(&model, 0);
     hold.reached();
     let queued = ask(&model, 1);
@@ -118,7 +118,7 @@ fn a_swap_needs_room_for_one_version_only_and_an_unload_ends_both() {
     assert_eq!(model.stats().residency, Residency::Resident);
     assert_serves(&model, 3);
 
-    let hold = rig.script().hold(Site::Compile);
+    let hold = rig.script().hold(FaultSite::Compile);
     let swapping = engine.swap("model", scaler(4));
     hold.reached();
     let unloading = engine.unload("model");
@@ -142,7 +142,7 @@ fn replicas_spread_over_the_gpus_and_a_request_goes_to_the_least_loaded() {
     engine.unload("double").wait().unwrap();
     assert_eq!(engine.stats().devices.iter().map(|device| device.memory_bytes).sum::<u64>(), MODEL_BYTES);
 
-    rig.seams.inject(Site::Load, 1, Fault::Fail(ErrorKind::InvalidModel));
+    rig.diagnostics.faults.inject(FaultSite::Load, 1, Fault::Fail(ErrorKind::InvalidModel));
     assert_fails(engine.load("double", scaler(2).replicas(2)).wait(), ErrorKind::InvalidModel, "injected");
     assert_eq!(engine.stats().devices.iter().map(|device| device.memory_bytes).sum::<u64>(), MODEL_BYTES);
     rig.finish(engine);
@@ -152,12 +152,14 @@ fn replicas_spread_over_the_gpus_and_a_request_goes_to_the_least_loaded() {
 fn a_model_serves_on_while_one_of_its_replicas_has_lost_its_device() {
     for rig in Rig::gpus() {
         let twice = match rig.device {
-            DeviceChoice::Gpu => Rig::with(Script::gpus(2), DeviceChoice::Gpu).with_seams(rig.seams.clone()).builder(),
+            DeviceChoice::Gpu => {
+                Rig::with(Script::gpus(2), DeviceChoice::Gpu).with_diagnostics(rig.diagnostics.clone()).builder()
+            }
             _ => rig.builder().device(rig.device.clone()),
         };
         let engine = twice.restarts(3, Duration::from_secs(3600)).start().unwrap();
         let model = engine.load("double", scaler(2).replicas(2)).wait().unwrap();
-        rig.seams.inject(Site::Submit, 0, Fault::Fail(ErrorKind::DeviceLost));
+        rig.diagnostics.faults.inject(FaultSite::Submit, 0, Fault::Fail(ErrorKind::DeviceLost));
         assert_fails(ask(&model, 0).wait(), ErrorKind::DeviceLost, "");
         assert_serves(&model, 2);
         assert_eq!((model.stats().health, engine.stats().health), (Health::Ready, Health::Recovering));

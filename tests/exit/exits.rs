@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 
-use vkserve::testing::backend::{Seams, Site};
+use vkserve::testing::backend::{Diagnostics, FaultSite};
 use vkserve::{Engine, ErrorKind, Health, Result};
 
 use crate::child::Backend;
@@ -76,16 +76,18 @@ pub fn every_exit_of_rust(backend: &Backend) {
 
 /// Registers an exit handler that, like a driver's, is older than the engine and cannot bear anything of it to be
 /// left. A real driver crashes only now and then; this fails every time.
-pub fn imitate_a_drivers_teardown(seams: &Arc<Seams>) {
-    static SEAMS: OnceLock<Arc<Seams>> = OnceLock::new();
+pub fn imitate_a_drivers_teardown(diagnostics: &Arc<Diagnostics>) {
+    static DIAGNOSTICS: OnceLock<Arc<Diagnostics>> = OnceLock::new();
     extern "C" fn teardown() {
-        if let Some(live) = SEAMS.get().map(|seams| seams.live()).filter(|live| !live.is_empty()) {
+        if let Some(live) =
+            DIAGNOSTICS.get().map(|diagnostics| diagnostics.leaks.live()).filter(|live| !live.is_empty())
+        {
             eprintln!("still live at the driver's teardown: {live:?}");
             // SAFETY: `_exit` takes no pointer and may be called anywhere.
             unsafe { libc::_exit(86) }
         }
     }
-    SEAMS.set(seams.clone()).unwrap();
+    DIAGNOSTICS.set(diagnostics.clone()).unwrap();
     // SAFETY: `teardown` does not unwind, and is in the program itself.
     assert_eq!(unsafe { libc::atexit(teardown) }, 0);
 }
@@ -93,9 +95,9 @@ pub fn imitate_a_drivers_teardown(seams: &Arc<Seams>) {
 /// Two more threads call the C library's `exit` while the first waits for a running request.
 pub fn exit_on_three_threads(backend: &Backend) {
     let rig = backend.rig();
-    imitate_a_drivers_teardown(&rig.seams);
+    imitate_a_drivers_teardown(&rig.diagnostics);
     let engine = rig.start();
-    let hold = rig.script().hold(Site::Wait);
+    let hold = rig.script().hold(FaultSite::Wait);
     let _running = ask(&load(&engine, "double", 2), 0);
     hold.reached();
     for status in [0, 1, 2] {
@@ -158,7 +160,7 @@ pub fn play(run: usize, backend: &Backend) {
     thread_local!(static THREAD_LOCAL: RefCell<Option<Box<dyn Any + Send>>> = const { RefCell::new(None) });
     let ((ending, status), holder, moment) = scenario(run);
     let rig = backend.rig();
-    imitate_a_drivers_teardown(&rig.seams);
+    imitate_a_drivers_teardown(&rig.diagnostics);
     let mut local = Some(reach(moment, rig));
     match holder {
         Holder::Local => {}

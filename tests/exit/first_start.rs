@@ -28,7 +28,7 @@ pub fn exit_early(backend: &Backend) {
 
 pub fn play_early_exit(run: u64, backend: &Backend) {
     let rig = backend.rig();
-    imitate_a_drivers_teardown(&rig.seams);
+    imitate_a_drivers_teardown(&rig.diagnostics);
     keep_busy(move |round| load_and_run(&rig.builder().start()?, round));
     let delay = Duration::from_micros(fastrand::Rng::with_seed(run).u64(..EARLY_MICROSECONDS));
     let exit = thread::spawn(move || {

@@ -3,7 +3,7 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use vkserve::testing::backend::{Fault, Site};
+use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::{Engine, ErrorKind, ModelSpec};
 
 use crate::child::Backend;
@@ -105,7 +105,7 @@ pub fn load_cycles(backend: &Backend) {
         match round % 5 {
             0 => assert_fails(engine.load(&name, ModelSpec::bytes(b"<html>")).wait(), ErrorKind::InvalidModel, "HTML"),
             1 => {
-                rig.seams.inject(Site::Load, 0, Fault::Fail(ErrorKind::OutOfMemory));
+                rig.diagnostics.faults.inject(FaultSite::Load, 0, Fault::Fail(ErrorKind::OutOfMemory));
                 assert_fails(engine.load(&name, scaler(2)).wait(), ErrorKind::OutOfMemory, "injected");
             }
             2 => drop(engine.load(&name, scaler(2))),

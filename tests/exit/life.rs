@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
-use vkserve::testing::backend::Site;
+use vkserve::testing::backend::FaultSite;
 use vkserve::{DeviceChoice, Engine, ErrorKind, Health};
 
 use crate::child::Backend;
@@ -145,10 +145,16 @@ fn idle(backend: &Backend) {
     });
 }
 
-const STICKING_POINTS: [Site; 6] =
-    [Site::OpenDevice, Site::Allocate, Site::Compile, Site::Submit, Site::Wait, Site::DestroyDevice];
+const STICKING_POINTS: [FaultSite; 6] = [
+    FaultSite::OpenDevice,
+    FaultSite::Allocate,
+    FaultSite::Compile,
+    FaultSite::Submit,
+    FaultSite::Wait,
+    FaultSite::DestroyDevice,
+];
 
-fn stuck(site: Site, backend: &Backend) {
+fn stuck(site: FaultSite, backend: &Backend) {
     let rig = backend.rig();
     let hold = rig.script().hold(site);
     let builder = rig.builder().shutdown_timeout(SHORT);

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::time::Duration;
 
-use vkserve::testing::backend::Site;
+use vkserve::testing::backend::FaultSite;
 use vkserve::{Engine, Model, ModelSpec, Tensor};
 
 use crate::child::Backend;
@@ -50,14 +50,14 @@ pub fn on_a_working_device(backend: &Backend) {
     pass_around(rig.start(), Duration::from_secs(200), |engine, models| {
         assert_eq!(models.map(|model| model.stats().device), [0; 2].map(|_| engine.stats().devices[0].id.clone()));
     });
-    assert_eq!(rig.seams.live(), []);
+    assert_eq!(rig.diagnostics.leaks.live(), []);
 }
 
 /// The process ends with the first load still inside the driver.
 pub fn on_a_driver_that_hangs(backend: &Backend) {
     let rig = backend.rig();
     let engine = rig.builder().shutdown_timeout(SHORT).start().unwrap();
-    std::mem::forget(rig.script().hold(Site::Compile));
+    std::mem::forget(rig.script().hold(FaultSite::Compile));
     pass_around(engine, Duration::from_secs(3), |engine, [first, second]| {
         assert_eq!([first.stats().device, second.stats().device], ["cpu"; 2]);
         assert_mentions(&first.stats().fallbacks, "did not finish within 3s");

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use vkserve::testing::backend::{Fault, Lane, Limits, Object, Runner, Seams, Site};
+use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, IoSlot, ObjectKind, Overrides, Runner};
 use vkserve::testing::cpu::{self, CpuPool, Interpreter};
 use vkserve::testing::graph::{Graph, Op, Unary, ValueId};
 use vkserve::{DType, ErrorKind, Precision, Result, Tensor};
@@ -15,8 +15,8 @@ fn build(case: fn(&mut Builder) -> ValueId) -> (Arc<Graph>, Vec<Vec<Tensor>>) {
     (Arc::new(graph), rounds)
 }
 
-fn load(graph: &Arc<Graph>, seams: &Arc<Seams>, precision: Precision) -> Result<Box<dyn Runner>> {
-    cpu::open(&describe(None, seams.clone()), CpuPool::new(Some(2)))?.load(graph.clone(), precision)
+fn load(graph: &Arc<Graph>, diagnostics: &Arc<Diagnostics>, precision: Precision) -> Result<Box<dyn Runner>> {
+    cpu::open(&describe(None, diagnostics.clone()), CpuPool::new(Some(2)))?.load(graph.clone(), precision)
 }
 
 fn two_layers(g: &mut Builder) -> ValueId {
@@ -28,12 +28,13 @@ fn two_layers(g: &mut Builder) -> ValueId {
 #[test]
 fn any_allocation_may_fail_and_the_next_run_is_right() {
     let (graph, rounds) = build(two_layers);
-    let seams = Seams::new(Limits::default(), true);
-    let expected = load(&graph, &seams, Precision::F32).unwrap().run(rounds[0].clone()).unwrap();
+    let diagnostics = Diagnostics::new(Overrides::default(), true);
+    let expected = load(&graph, &diagnostics, Precision::F32).unwrap().run(rounds[0].clone()).unwrap();
     for skip in 0.. {
-        seams.inject(Site::Allocate, skip, Fault::Fail(ErrorKind::OutOfMemory));
-        let outcome = load(&graph, &seams, Precision::F32).map(|mut runner| (runner.run(rounds[0].clone()), runner));
-        if seams.disarm() == 1 {
+        diagnostics.faults.inject(FaultSite::Allocate, skip, Fault::Fail(ErrorKind::OutOfMemory));
+        let outcome =
+            load(&graph, &diagnostics, Precision::F32).map(|mut runner| (runner.run(rounds[0].clone()), runner));
+        if diagnostics.faults.disarm() == 1 {
             assert!(skip > 4, "only {skip} allocations passed the seam");
             break;
         }
@@ -42,7 +43,7 @@ fn any_allocation_may_fail_and_the_next_run_is_right() {
             failed.unwrap_err()
         });
         assert_eq!(error.unwrap_or_else(|error| error).kind(), ErrorKind::OutOfMemory);
-        assert_eq!(seams.live(), []);
+        assert_eq!(diagnostics.leaks.live(), []);
     }
 }
 
@@ -57,8 +58,8 @@ fn a_tensor_over_the_limit_is_refused_before_it_is_allocated() {
 #[test]
 fn a_request_over_a_lowered_limit_names_its_node_and_fails_alone() {
     let (graph, rounds) = build(two_layers);
-    let seams = Seams::new(Limits { buffer_bytes: Some(100_000), ..Limits::default() }, false);
-    let mut runner = load(&graph, &seams, Precision::F32).unwrap();
+    let diagnostics = Diagnostics::new(Overrides { buffer_bytes: Some(100_000), ..Overrides::default() }, false);
+    let mut runner = load(&graph, &diagnostics, Precision::F32).unwrap();
     let message = runner.run(rounds[0].clone()).unwrap_err().to_string();
     assert_eq!(message, "node \"node0\" (Conv): a tensor of f32[4,16,24,24] is over the CPU's limit of 100000 bytes");
     assert_eq!(runner.run(rounds[1].clone()).unwrap()[0].shape(), [1, 16, 2, 2]);
@@ -79,11 +80,11 @@ fn working_memory_levels_off_and_a_small_request_gives_it_back() {
 #[test]
 fn a_runner_is_counted_packs_at_load_and_says_that_it_ignores_f16() {
     let (graph, rounds) = build(two_layers);
-    let seams = Arc::<Seams>::default();
-    let mut runner = load(&graph, &seams, Precision::F16).unwrap();
-    runner.allocate(Lane::default()).unwrap();
+    let diagnostics = Arc::<Diagnostics>::default();
+    let mut runner = load(&graph, &diagnostics, Precision::F16).unwrap();
+    runner.allocate(IoSlot::default()).unwrap();
     let status = runner.status();
-    assert_eq!(seams.live(), [(Object::Runner, 1)]);
+    assert_eq!(diagnostics.leaks.live(), [(ObjectKind::Runner, 1)]);
     assert_eq!(status.precision, Precision::F32);
     assert_eq!(*status.fallbacks, ["f16 was asked for; the CPU computes in f32"]);
     // The first layer's packed filters come with room to start on a cache line.
@@ -93,7 +94,7 @@ fn a_runner_is_counted_packs_at_load_and_says_that_it_ignores_f16() {
     assert_eq!(status.weight_bytes, (2 * filters + biases) * 4 + cache_line);
     runner.run(rounds[0].clone()).unwrap();
     drop(runner);
-    assert_eq!(seams.live(), []);
+    assert_eq!(diagnostics.leaks.live(), []);
 }
 
 #[test]

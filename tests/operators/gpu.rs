@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use vkserve::testing::backend::{Fault, Lane, Limits, Seams, Site};
+use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, IoSlot, Overrides};
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::graph::{Cell, Direction, Graph, Op, Recurrence, Unary, ValueId};
 use vkserve::testing::optimize::optimize;
@@ -29,8 +29,8 @@ fn long_sequence(g: &mut Builder) -> ValueId {
 
 #[test]
 fn a_sequence_of_any_length_costs_no_compile_and_a_long_one_is_cut_into_submissions() {
-    let seams = Seams::new(Limits { submission_flops: Some(5_000_000), ..Limits::default() }, false);
-    let Some(device) = Target::PortableF32.open(seams.clone()) else { return };
+    let diagnostics = Diagnostics::new(Overrides { submission_flops: Some(5_000_000), ..Overrides::default() }, false);
+    let Some(device) = Target::PortableF32.open(diagnostics.clone()) else { return };
     let (graph, rounds) = build(long_sequence);
     let mut runner = device.clone().load(graph, Precision::F32).unwrap();
     let pipelines = device.status().pipelines;
@@ -38,14 +38,14 @@ fn a_sequence_of_any_length_costs_no_compile_and_a_long_one_is_cut_into_submissi
     assert_eq!((device.status().pipelines, &runner.status().fallbacks[..]), (pipelines, &[][..]));
 
     // Each of the ten runs of 64 steps nearly fills a submission.
-    seams.inject(Site::Submit, 9, Fault::Fail(ErrorKind::Internal));
+    diagnostics.faults.inject(FaultSite::Submit, 9, Fault::Fail(ErrorKind::Internal));
     assert_eq!(runner.run(rounds[0].clone()).unwrap_err().to_string(), "injected fault at Submit");
 }
 
 #[test]
 fn a_small_product_takes_its_norm_and_a_large_one_does_not_and_neither_costs_a_compile() {
-    let limits = Limits { lanes: Some(true), variant: Some(1), ..Limits::default() };
-    let Some(device) = Target::LanesF16.open(Seams::new(limits, false)) else { return };
+    let limits = Overrides { lanes: Some(true), variant: Some(1), ..Overrides::default() };
+    let Some(device) = Target::LanesF16.open(Diagnostics::new(limits, false)) else { return };
     let (graph, _) = build(|g| {
         let x = g.varying([&[1, 8], &[2, 8]]);
         let inputs = [g.linear(x, [8, 8], PLAIN), g.graph.add_constant(Tensor::vector(vec![1.0_f32; 8]))];
@@ -55,7 +55,7 @@ fn a_small_product_takes_its_norm_and_a_large_one_does_not_and_neither_costs_a_c
     let mut runner = device.clone().load(graph, Precision::F16).unwrap();
     let loaded = (device.status().pipelines, runner.stash().bales().len());
     let dispatches = [3, 1 << 16].map(|rows| {
-        runner.prepare(Lane::default(), &[vec![rows, 8]]).unwrap();
+        runner.prepare(IoSlot::default(), &[vec![rows, 8]]).unwrap();
         runner.status().dispatches
     });
     // Two of each are copies, in and out.
@@ -88,8 +88,8 @@ fn every_float_around_every_half_is_stored_as_the_nearest_one_in_hardware_and_in
     }
     let expected = Tensor::vector(values.iter().map(|&value| f16::from_f32(value)).collect());
     for rounds_in_software in [false, true] {
-        let seams = Seams::new(Limits { rounds_in_software, ..Limits::default() }, false);
-        let Some(device) = Target::PortableF32.open(seams) else { return };
+        let diagnostics = Diagnostics::new(Overrides { rounds_in_software, ..Overrides::default() }, false);
+        let Some(device) = Target::PortableF32.open(diagnostics) else { return };
         let listed = values.clone();
         let (graph, rounds) = build(move |g| {
             let x = g.listed(&[listed.len()], &listed);
@@ -103,7 +103,7 @@ fn every_float_around_every_half_is_stored_as_the_nearest_one_in_hardware_and_in
 /// The outputs of `graph` on the CPU and on Vulkan.
 fn on_both(graph: &Arc<Graph>, inputs: &[Tensor]) -> Option<[Vec<Tensor>; 2]> {
     let run = |target: Target| {
-        let device = target.open(Seams::new(Limits::default(), true))?;
+        let device = target.open(Diagnostics::new(Overrides::default(), true))?;
         let mut runner = device.load(graph.clone(), Precision::F32).unwrap();
         let outputs = runner.run(inputs.to_vec()).unwrap();
         assert_eq!(runner.status().fallbacks[..], [] as [String; 0]);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::{Mutex, MutexGuard};
-use vkserve::testing::backend::{Device, DeviceDesc, Limits, Runner, Seams};
+use vkserve::testing::backend::{Device, DeviceDesc, Diagnostics, Overrides, Runner};
 use vkserve::testing::cpu::{self, CpuPool};
 use vkserve::testing::graph::Graph;
 use vkserve::testing::vulkan;
@@ -49,8 +49,8 @@ impl Target {
         }
     }
 
-    fn limits(self) -> Limits {
-        let mut limits = Limits { lanes: Some(self == Self::LanesF16), ..Limits::default() };
+    fn limits(self) -> Overrides {
+        let mut limits = Overrides { lanes: Some(self == Self::LanesF16), ..Overrides::default() };
         if matches!(self, Self::LowLimits | Self::MatrixLowLimits) {
             limits.submission_flops = Some(1_000_000);
             limits.workgroup_threads = Some(128);
@@ -61,8 +61,8 @@ impl Target {
     }
 
     /// `None`, with a skip noted, if this machine has no such device.
-    pub fn open(self, seams: Arc<Seams>) -> Option<Arc<dyn Device>> {
-        let desc = describe(self.tier(), seams);
+    pub fn open(self, diagnostics: Arc<Diagnostics>) -> Option<Arc<dyn Device>> {
+        let desc = describe(self.tier(), diagnostics);
         let cpu_pool =
             if self == Self::CpuWorkers { CpuPool::with_threshold(Some(3), 0) } else { CpuPool::new(Some(1)) };
         let Some(tier) = self.tier() else { return Some(cpu::open(&desc, cpu_pool).unwrap()) };
@@ -75,8 +75,8 @@ impl Target {
     }
 }
 
-pub fn describe(tier: Option<Tier>, seams: Arc<Seams>) -> DeviceDesc {
-    DeviceDesc { tier, seams, ..DeviceDesc::default() }
+pub fn describe(tier: Option<Tier>, diagnostics: Arc<Diagnostics>) -> DeviceDesc {
+    DeviceDesc { tier, diagnostics, ..DeviceDesc::default() }
 }
 
 pub fn check(family: fn(&mut Table), target: Target) {
@@ -101,7 +101,7 @@ pub fn check_variants(family: fn(&mut Table), target: Target) {
         let mut table = Table::default();
         family(&mut table);
         let share = table.0.into_iter().skip(variant % shares).step_by(shares).collect();
-        check_table(Table(share), target, Limits { variant: Some(variant), ..target.limits() });
+        check_table(Table(share), target, Overrides { variant: Some(variant), ..target.limits() });
     };
     // Most of the time goes into compiling. A failure's thread names its variant.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -120,7 +120,7 @@ pub fn check_variant(family: fn(&mut Table), target: Target, variant: usize) {
     family(&mut table);
     let step = if is_rationed() { (table.0.len() / 4).max(1) } else { 1 };
     let share = table.0.into_iter().skip(variant % step).step_by(step).collect();
-    check_table(Table(share), target, Limits { variant: Some(variant), ..target.limits() });
+    check_table(Table(share), target, Overrides { variant: Some(variant), ..target.limits() });
 }
 
 /// Bounds the devices that are open at once, on a machine with many cores. NVIDIA's driver allows only so many.
@@ -130,7 +130,7 @@ fn take_a_seat() -> MutexGuard<'static, ()> {
     SEATS.iter().find_map(Mutex::try_lock).unwrap_or_else(|| SEATS[NEXT.fetch_add(1, Ordering::Relaxed) % 16].lock())
 }
 
-fn check_table(mut table: Table, target: Target, limits: Limits) {
+fn check_table(mut table: Table, target: Target, limits: Overrides) {
     let filter = std::env::var("VKSERVE_CASE").unwrap_or_default();
     let applies = |case: &Case| case.placement != Placement::CpuOnly || target.tier().is_none();
     table.0.retain(|case| applies(case) && case.name.contains(&filter));
@@ -139,8 +139,8 @@ fn check_table(mut table: Table, target: Target, limits: Limits) {
         return;
     }
     let _seat = take_a_seat();
-    let seams = Seams::new(limits, true);
-    let Some(device) = target.open(seams.clone()) else { return };
+    let diagnostics = Diagnostics::new(limits, true);
+    let Some(device) = target.open(diagnostics.clone()) else { return };
     let outcome = |case: &Case| {
         let outcome = catch_unwind(AssertUnwindSafe(|| check_case(case, target, &device)));
         outcome.unwrap_or(Err("panicked".into())).err().map(|failure| format!("{}: {failure}", case.name))
@@ -148,7 +148,7 @@ fn check_table(mut table: Table, target: Target, limits: Limits) {
     let failures: Vec<_> = table.0.iter().filter_map(outcome).collect();
     assert!(failures.is_empty(), "{} of {} cases failed:\n{}", failures.len(), table.0.len(), failures.join("\n"));
     drop(device);
-    assert_eq!(seams.live(), [], "objects outlived the device");
+    assert_eq!(diagnostics.leaks.live(), [], "objects outlived the device");
     assert_eq!(vulkan::validation_messages(), Vec::<String>::new());
 }
 

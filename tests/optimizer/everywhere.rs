@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
-use vkserve::testing::backend::{Device, DeviceDesc, Limits, Seams};
+use vkserve::testing::backend::{Device, DeviceDesc, Diagnostics, Overrides};
 use vkserve::testing::cpu::{self, CpuPool};
 use vkserve::testing::graph::{
     Cell, Coordinates, Direction, Filter, Graph, Op, PadMode, Pooling, Recurrence, Reduction, Resampling, Unary,
@@ -124,7 +124,7 @@ fn check(device: &Arc<dyn Device>, seeds: u64) {
 }
 
 fn describe() -> DeviceDesc {
-    DeviceDesc { seams: Seams::new(Limits::default(), true), ..DeviceDesc::default() }
+    DeviceDesc { diagnostics: Diagnostics::new(Overrides::default(), true), ..DeviceDesc::default() }
 }
 
 #[test]

@@ -5,12 +5,12 @@ use std::time::Duration;
 use prost::Message;
 use serde_json::{Value, json};
 use vkserve::Tensor;
-use vkserve::testing::backend::Site as Call;
+use vkserve::testing::backend::FaultSite as Call;
 
 use crate::build::{self, F32, graph, input, node};
 use crate::http::{Reply, pair};
 use crate::rig::{Rig, eventually};
-use crate::site::{Folder, Site, identity, scaler};
+use crate::site::{FaultSite, Folder, identity, scaler};
 
 pub const WITH_LABELS: &str = "version = 1\nlabels = 'labels.txt'";
 
@@ -27,7 +27,7 @@ pub fn class_of(reply: Reply) -> String {
 }
 
 /// Asks a model of `site::identity` for all classes of a tensor whose values fall.
-fn classes(site: &Site, model: &str, shape: &[usize]) -> Reply {
+fn classes(site: &FaultSite, model: &str, shape: &[usize]) -> Reply {
     let data = Vec::from_iter((0..shape.iter().product::<usize>()).rev());
     let input = json!({"name": "x", "datatype": "FP32", "shape": shape, "data": data});
     site.http

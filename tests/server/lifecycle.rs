@@ -7,14 +7,14 @@ use serde_json::{Value, json};
 use tonic::Code;
 use vkserve::ErrorKind;
 use vkserve::testing::backend::scripted::Hold;
-use vkserve::testing::backend::{Fault, Site as Call};
+use vkserve::testing::backend::{Fault, FaultSite as Call};
 
 use crate::grpc::{
     self, HealthFlag, HealthRequest, HealthResponse, InferResponse, RUNTIME, StreamResponse, request, signed,
 };
 use crate::http::{Connection, pair};
 use crate::rig::{Rig, eventually};
-use crate::site::{Folder, Site, row};
+use crate::site::{FaultSite, Folder, row};
 
 fn with(parameters: Value, rows: usize) -> Value {
     let input = json!({"name": "x", "datatype": "FP32", "shape": [rows, 2], "data": vec![0; 2 * rows]});
@@ -22,7 +22,7 @@ fn with(parameters: Value, rows: usize) -> Value {
 }
 
 /// A request that stays on the device until the hold is dropped.
-fn occupy(rig: &Rig, site: &Site) -> (Hold, Connection) {
+fn occupy(rig: &Rig, site: &FaultSite) -> (Hold, Connection) {
     let hold = rig.script().hold(Call::Wait);
     let running = site.http.begin_infer("double", &pair([1.0, 2.0]));
     hold.reached();
@@ -31,7 +31,7 @@ fn occupy(rig: &Rig, site: &Site) -> (Hold, Connection) {
 
 /// What every way of asking says.
 #[track_caller]
-fn is_ready(site: &Site) -> bool {
+fn is_ready(site: &FaultSite) -> bool {
     let ready = site.server.is_ready();
     let reply = site.http.get("/v2/health/ready");
     assert_eq!((reply.status, reply.body), (if ready { 200 } else { 503 }, json!({"ready": ready}).to_string().into()));
@@ -59,7 +59,7 @@ fn it_is_unready_while_it_starts_while_its_device_is_lost_and_once_it_drains() {
     assert!(is_ready(&site));
 
     let hold = rig.script().hold(Call::OpenDevice);
-    rig.seams.inject(Call::Submit, 0, Fault::Fail(ErrorKind::DeviceLost));
+    rig.diagnostics.faults.inject(Call::Submit, 0, Fault::Fail(ErrorKind::DeviceLost));
     site.http.infer("double", &pair([1.0, 2.0])).refuses(503, "");
     hold.reached();
     assert!(!is_ready(&site));

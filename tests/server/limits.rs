@@ -13,14 +13,14 @@ use tonic::body::Body;
 use tonic::codec::CompressionEncoding;
 use vkserve::Tensor;
 use vkserve::server::Loading;
-use vkserve::testing::backend::Site as Call;
+use vkserve::testing::backend::FaultSite as Call;
 
 use crate::build::F32;
 use crate::grpc::{self, HealthFlag, RUNTIME, StreamResponse, framed, request};
 use crate::http::{Http, JSON_LENGTH, pair};
 use crate::inference::{binary_request, pack};
 use crate::rig::{AMPLE, Rig, eventually};
-use crate::site::{Folder, Site, identity};
+use crate::site::{FaultSite, Folder, identity};
 
 const INFER: &str = "/v2/models/double/infer";
 
@@ -29,12 +29,12 @@ fn zeros(rows: usize) -> Tensor {
 }
 
 /// That of the question does not count.
-fn connections(site: &Site) -> f64 {
+fn connections(site: &FaultSite) -> f64 {
     let open = |protocol| site.http.metric(&format!("vkserve_connections{{protocol=\"{protocol}\"}}")).unwrap();
     open("http") + open("grpc") - 1.0
 }
 
-fn incoming(site: &Site) -> f64 {
+fn incoming(site: &FaultSite) -> f64 {
     site.http.metric("vkserve_incoming_bytes").unwrap()
 }
 

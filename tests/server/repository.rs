@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::json;
 use tonic::Code;
 use vkserve::server::{Loading, Server};
-use vkserve::testing::backend::Site as Call;
+use vkserve::testing::backend::FaultSite as Call;
 use vkserve::{ErrorKind, ModelSpec};
 
 use crate::grpc::{self, ControlRequest, ControlResponse, IndexRequest, IndexResponse, control};

@@ -1,14 +1,14 @@
 //! Requests at and over what a device allows.
 
 use super::*;
-use vkserve::testing::backend::{Fault, Site};
+use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::testing::graph::{Binary, Padding, Pooling, Reduction, ValueId, Window};
 use vkserve::testing::plan::{Capabilities, Narrowing, Plan, Storage, plan};
 use vkserve::{ErrorKind, Precision};
 
 #[test]
 fn a_tensor_over_the_allocation_limit_is_refused_by_name_and_the_next_request_is_served() {
-    let Some(device) = open(Limits { buffer_bytes: Some(1 << 20), ..Limits::default() }, None) else { return };
+    let Some(device) = open(Overrides { buffer_bytes: Some(1 << 20), ..Overrides::default() }, None) else { return };
     let mut runner = device.load(doubler(), Precision::F32).unwrap();
     let error = runner.run(vec![rows(20_000)]).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory);
@@ -21,7 +21,7 @@ fn a_tensor_over_the_allocation_limit_is_refused_by_name_and_the_next_request_is
 
 #[test]
 fn weights_over_the_allocation_limit_are_spread_over_several_buffers() {
-    let Some(device) = open(Limits { buffer_bytes: Some(1 << 16), ..Limits::default() }, None) else { return };
+    let Some(device) = open(Overrides { buffer_bytes: Some(1 << 16), ..Overrides::default() }, None) else { return };
     const LEN: usize = 5000;
     let mut graph = Graph::default();
     let x = graph.add_input(TensorInfo::new("x", DType::F32, Some(vec![Axis::Fixed(LEN)])));
@@ -37,14 +37,14 @@ fn weights_over_the_allocation_limit_are_spread_over_several_buffers() {
 #[test]
 fn long_work_is_cut_into_several_submissions() {
     let Some(adapter) = common::adapter() else { return };
-    let seams = Seams::new(Limits { submission_flops: Some(100_000), ..Limits::default() }, false);
-    let desc = DeviceDesc { seams: seams.clone(), ..DeviceDesc::default() };
+    let diagnostics = Diagnostics::new(Overrides { submission_flops: Some(100_000), ..Overrides::default() }, false);
+    let desc = DeviceDesc { diagnostics: diagnostics.clone(), ..DeviceDesc::default() };
     let device = vulkan::open(&adapter, &desc, CpuPool::new(Some(1))).unwrap();
     let mut runner = device.load(doubler(), Precision::F32).unwrap();
     assert_doubles(&mut *runner, 1000);
 
     // The product alone is 512,000 operations, so there must be a sixth submission for this fault to strike.
-    seams.inject(Site::Submit, 5, Fault::Fail(ErrorKind::Internal));
+    diagnostics.faults.inject(FaultSite::Submit, 5, Fault::Fail(ErrorKind::Internal));
     assert_eq!(runner.run(vec![rows(1000)]).unwrap_err().to_string(), "injected fault at Submit");
     assert_doubles(&mut *runner, 1000);
 }

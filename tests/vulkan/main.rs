@@ -3,7 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
-mod lanes;
+mod io_slots;
 mod limits;
 mod pipeline_cache;
 mod shapes;
@@ -11,7 +11,7 @@ mod shapes;
 use std::path::Path;
 use std::sync::Arc;
 
-use vkserve::testing::backend::{Device, DeviceDesc, Limits, Runner, Seams};
+use vkserve::testing::backend::{Device, DeviceDesc, Diagnostics, Overrides, Runner};
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::graph::{Graph, Op, Unary};
 use vkserve::testing::vulkan;
@@ -19,10 +19,10 @@ use vkserve::{Axis, DType, Tensor, TensorInfo};
 
 const WIDTH: usize = 16;
 
-fn open(limits: Limits, cache_dir: Option<&Path>) -> Option<Arc<dyn Device>> {
+fn open(limits: Overrides, cache_dir: Option<&Path>) -> Option<Arc<dyn Device>> {
     let cache_dir = cache_dir.map(Into::into);
-    let seams = Seams::new(limits, false);
-    let desc = DeviceDesc { cache_dir, seams, ..DeviceDesc::default() };
+    let diagnostics = Diagnostics::new(limits, false);
+    let desc = DeviceDesc { cache_dir, diagnostics, ..DeviceDesc::default() };
     Some(vulkan::open(&common::adapter()?, &desc, CpuPool::new(Some(1))).unwrap())
 }
 

@@ -5,7 +5,7 @@ use vkserve::Precision;
 
 /// `None` if there is no device.
 fn serve_with(cache_dir: &Path) -> Option<()> {
-    let mut runner = open(Limits::default(), Some(cache_dir))?.load(doubler(), Precision::F32).unwrap();
+    let mut runner = open(Overrides::default(), Some(cache_dir))?.load(doubler(), Precision::F32).unwrap();
     assert_doubles(&mut *runner, 5);
     Some(())
 }

@@ -56,7 +56,7 @@ impl Director {
         let own = generation.clone();
         let shared = self.shared.clone();
         let director = self.address.clone();
-        match Thread::actor(&identity.id, &self.shared.seams, || DeviceSupervisor::new(own, shared, director)) {
+        match Thread::actor(&identity.id, &self.shared.diagnostics, || DeviceSupervisor::new(own, shared, director)) {
             Ok((thread, address)) => {
                 // Opening the CPU calls no driver, and must succeed also when the GPUs have used up the time.
                 let deadline = identity.is_gpu().then(|| self.alarm(time, Event::SupervisorDue(serial)));

@@ -24,17 +24,18 @@ use self::stop::Stopping;
 use super::blueprint::Description;
 use super::hosted::{Hosted, Seat};
 use super::instance::Instance;
-use super::meters::Series;
 use super::model::Load;
 use super::queue::Bell;
 use super::reply::Promise;
 use super::shared::Shared;
-use super::threads::{Thread, contain};
+use super::threads::Thread;
 use super::watchdog::Alarm;
 use crate::device::Adapter;
 use crate::error::{Error, Result};
+use crate::process::catch_panic;
 use crate::process::{deadline, log};
 use crate::stats::ShutdownReport;
+use crate::telemetry::Series;
 
 /// Whatever the director learns. An alarm may have been cleared while its event was on the way, so each handler
 /// checks what is really due.
@@ -167,7 +168,7 @@ impl Director {
     fn errand(&mut self, work: impl FnOnce() -> Event + Send + 'static) -> Result<u64> {
         let serial = self.next_serial();
         let address = self.address.clone();
-        let thread = Thread::plain("errand", &self.shared.seams, move || {
+        let thread = Thread::plain("errand", &self.shared.diagnostics, move || {
             let event = work();
             address.do_send(Event::ErrandDone(serial));
             address.do_send(event);
@@ -205,8 +206,8 @@ impl Handler<Event> for Director {
 
     fn handle(&mut self, event: Event, context: &mut Context<Self>) {
         // The host's logger and recorder run on this thread too.
-        if let Err(error) = contain(|| self.dispatch(event)) {
-            let _ = contain(|| log!(error, "in the director: {error}"));
+        if let Err(error) = catch_panic(|| self.dispatch(event)) {
+            let _ = catch_panic(|| log!(error, "in the director: {error}"));
         }
         self.publish();
         if self.advance_stop() {

@@ -13,13 +13,13 @@ use crate::actors::model::Load;
 use crate::actors::policy::{Candidate, Placement, Strikes, may_use_cpu, place, suits};
 use crate::actors::reply::Promise;
 use crate::actors::supervisor::Order;
-use crate::actors::trace::Trace;
 use crate::actors::verdicts;
 use crate::actors::watchdog::Alarm;
 use crate::error::{Error, Result, error};
 use crate::options::{DeviceChoice, LOAD_TIMEOUT};
 use crate::process::log;
 use crate::stats::Health;
+use crate::telemetry::Trace;
 
 /// One model, from its `load` until its last actor has gone.
 pub struct Tenant {

@@ -40,7 +40,7 @@ impl Director {
             listing.inspect(|adapters| shared.verdicts.read(adapters))
         };
         // A thread that has been in a driver runs the driver's destructors as it ends, so even its join may block.
-        let joined = || threads::spawn("adapters", || threads::contain(list))?.join().map_err(|_| stopped())??;
+        let joined = || threads::spawn("adapters", || process::catch_panic(list))?.join().map_err(|_| stopped())??;
         match self.errand(|| Event::Listed(joined())) {
             Ok(errand) => {
                 let alarm = self.alarm(self.shared.settings.start_timeout, Event::StartDue);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::{Flight, Serving};
 use crate::actors::policy::Urgency;
-use crate::backend::Site;
+use crate::backend::FaultSite;
 use crate::error::Result;
 
 /// What a sleep may overrun by.
@@ -15,7 +15,7 @@ const SLACK: Duration = Duration::from_micros(150);
 impl Serving {
     /// Takes a batch through to the end of its work on the device.
     pub(super) fn fly(&mut self, flight: &mut Flight, more: bool) -> Result<()> {
-        let lane = flight.lane;
+        let lane = flight.io_slot;
         if !self.stage(flight)? {
             // Planning, compiling and waiting for memory hold up no other model.
             flight.pass = None;
@@ -49,7 +49,7 @@ impl Serving {
 
     /// Stages a batch if the runner is ready for it, and says whether it is staged.
     fn stage(&mut self, flight: &mut Flight) -> Result<bool> {
-        if flight.inputs.is_some() && self.lodging.call(|runner| Ok(runner.select(flight.lane, &flight.shapes())))? {
+        if flight.inputs.is_some() && self.lodging.call(|runner| Ok(runner.select(flight.io_slot, &flight.shapes())))? {
             self.write(flight)?;
         }
         Ok(flight.inputs.is_none())
@@ -59,8 +59,8 @@ impl Serving {
         let start = Instant::now();
         let inputs = flight.inputs.take().unwrap_or_default();
         self.lodging.call(|runner| {
-            self.shared.seams.pass(Site::Run)?;
-            runner.stage(flight.lane, inputs)
+            self.shared.diagnostics.faults.check(FaultSite::Run)?;
+            runner.stage(flight.io_slot, inputs)
         })?;
         flight.spent.staging += start.elapsed();
         Ok(())
@@ -68,7 +68,7 @@ impl Serving {
 
     fn launch(&mut self, flight: &mut Flight) -> Result<()> {
         let start = Instant::now();
-        self.lodging.call(|runner| runner.launch(flight.lane, flight.slices))?;
+        self.lodging.call(|runner| runner.launch(flight.io_slot, flight.slices))?;
         flight.launched = Some(start);
         self.instance.generation.activity.note(self.instance.serial, start + flight.slice_time());
         Ok(())
@@ -88,7 +88,7 @@ impl Serving {
         let Some(launched) = flight.launched.filter(|_| !flight.expected.device.is_zero()) else { return };
         let end = launched + flight.expected.device.saturating_sub(flight.spent.device);
         let slice_end = end.min(launched + flight.slice_time());
-        let lane = flight.lane.other();
+        let lane = flight.io_slot.other();
         loop {
             let rows = self.instance.model.queue.demand().0.min(self.stacking().map_or(1, |it| it.max_rows));
             // A lone caller is never kept waiting by a sleep.

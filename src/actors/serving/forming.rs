@@ -6,7 +6,7 @@ use super::{Flight, Serving};
 use crate::actors::backlog::Outlook;
 use crate::actors::policy::Times;
 use crate::actors::ticket::Ticket;
-use crate::backend::{Lane, Stack};
+use crate::backend::{BatchedInput, IoSlot};
 use crate::error::error;
 use crate::process::deadline;
 
@@ -22,7 +22,7 @@ impl Serving {
         let (urgency, size) = self.instance.model.queue.backlog().survey().filter(|_| !self.instance.is_dismissed())?;
         let expected = self.pace.guess(size).unwrap_or_default().device;
         let pass = self.instance.generation.gate.enter(self.instance.serial, urgency, expected);
-        let mut flight = self.form(self.lane, None)?;
+        let mut flight = self.form(self.io_slot, None)?;
         pass.expect(flight.slice_time());
         flight.pass = Some(pass);
         Some(flight)
@@ -43,7 +43,7 @@ impl Serving {
     }
 
     /// Takes the next batch from the queue. `behind` is when the batch on the device is expected to land.
-    pub(super) fn form(&mut self, lane: Lane, behind: Option<Instant>) -> Option<Flight> {
+    pub(super) fn form(&mut self, io_slot: IoSlot, behind: Option<Instant>) -> Option<Flight> {
         let model = &self.instance.model;
         let begun = Instant::now();
         let time = |size| {
@@ -70,8 +70,8 @@ impl Serving {
         model
             .queue
             .take(batch.parts.iter().filter(|part| part.rows.end == part.ticket.form.rows).map(|part| &part.ticket));
-        // Timing a run's kernels uses the first lane.
-        let lane = if batch.parts[0].ticket.terms.profiled { Lane::default() } else { lane };
+        // Timing a run's kernels uses the first I/O slot.
+        let io_slot = if batch.parts[0].ticket.terms.profiled { IoSlot::default() } else { io_slot };
         self.instance.take_on(&batch.parts);
 
         let mut requests = Vec::with_capacity(batch.parts.len());
@@ -88,14 +88,14 @@ impl Serving {
         let lead = batch.parts.first()?;
         let inputs = match self.stacking().filter(|_| lead.ticket.form.family.is_some()) {
             Some(stacking) => stacking.stack(&requests, batch.rows, batch.length),
-            None => Ok(requests.into_iter().flat_map(|request| request.0).map(Stack::from).collect()),
+            None => Ok(requests.into_iter().flat_map(|request| request.0).map(BatchedInput::from).collect()),
         };
         let expected = self.pace.guess(batch.size()).unwrap_or_default();
         let slices = self.instance.generation.gate.slices(self.instance.serial, lead.urgency.priority, expected.device);
         let pass = None;
         let launched = None;
         let spent = Times { staging: begun.elapsed(), ..Times::default() };
-        let flight = Flight { batch, lane, inputs: None, pass, launched, slices, expected, spent, begun, span };
+        let flight = Flight { batch, io_slot, inputs: None, pass, launched, slices, expected, spent, begun, span };
         match inputs {
             Ok(inputs) => Some(Flight { inputs: Some(inputs), ..flight }),
             Err(error) => {

@@ -15,8 +15,8 @@ use super::lodging::Lodging;
 use super::policy::{Pace, Times};
 use super::shared::Shared;
 use super::stacking::Stacking;
-use super::trace::Trace;
-use crate::backend::{Lane, Stack};
+use crate::backend::{BatchedInput, IoSlot};
+use crate::telemetry::Trace;
 
 /// Waking an actor takes a good part of a short run. So while requests follow answers within this time, it stays awake.
 const LINGER: Duration = Duration::from_micros(400);
@@ -25,7 +25,7 @@ pub struct Serving {
     pub lodging: Lodging,
     /// The batch that follows the last one answered. It may be on the device.
     next: Option<Flight>,
-    lane: Lane,
+    io_slot: IoSlot,
     pace: Pace,
     /// When the last batch was answered, and whether it had followed the answer before within `LINGER`.
     answered: Option<(Instant, bool)>,
@@ -37,9 +37,9 @@ pub struct Serving {
 /// A batch, from its forming to its answers.
 struct Flight {
     batch: Batch,
-    lane: Lane,
+    io_slot: IoSlot,
     /// `None` once they are staged.
-    inputs: Option<Vec<Stack>>,
+    inputs: Option<Vec<BatchedInput>>,
     pass: Option<Pass>,
     /// When the slice that is on the device was launched.
     launched: Option<Instant>,
@@ -56,7 +56,7 @@ impl Serving {
         Self {
             lodging,
             next: None,
-            lane: Lane::default(),
+            io_slot: IoSlot::default(),
             pace: Pace::default(),
             answered: None,
             description,
@@ -78,7 +78,7 @@ impl Serving {
         if flight.launched.is_none() && !is_wanted {
             return self.put_back(flight);
         }
-        self.lane = flight.lane;
+        self.io_slot = flight.io_slot;
         self.instance.work();
         let landed = match flight.span.take() {
             Some(span) => span.in_scope(|| self.fly(&mut flight, more)),
@@ -86,12 +86,12 @@ impl Serving {
         };
         flight.pass = None;
         if landed.is_err() {
-            self.lodging.abandon(flight.lane);
+            self.lodging.abandon(flight.io_slot);
         }
         self.follow();
         let start = Instant::now();
-        let lane = flight.lane;
-        let outputs = landed.and_then(|()| self.lodging.call(|runner| runner.collect(lane)));
+        let io_slot = flight.io_slot;
+        let outputs = landed.and_then(|()| self.lodging.call(|runner| runner.collect(io_slot)));
         flight.spent.reading += start.elapsed();
         self.finish(flight, outputs);
         if self.lodging.broken.is_some() {

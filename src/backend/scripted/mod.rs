@@ -12,7 +12,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::{Account, Custodian, Device, DeviceDesc, DeviceStatus, Live, Object, Runner, Seams, Site};
+use super::{
+    Account, Custodian, Device, DeviceDesc, DeviceStatus, Diagnostics, FaultSite, LiveObject, ObjectKind, Runner,
+};
 use crate::device::{Adapter, AdapterKind, Precision, Tier};
 use crate::error::{ErrorKind, Result, ensure};
 use crate::graph::Graph;
@@ -43,7 +45,7 @@ pub struct Script {
     /// The working memory that a run takes for each row.
     row_bytes: AtomicU64,
     /// `None` stands for the listing of adapters.
-    holds: Mutex<Vec<(Option<Site>, Latch)>>,
+    holds: Mutex<Vec<(Option<FaultSite>, Latch)>>,
     /// `None` until a test asks for it, so that long runs do not grow.
     journal: Mutex<Option<Vec<(Call, Thread)>>>,
 }
@@ -108,8 +110,8 @@ impl Script {
         self.row_bytes.store(bytes, Ordering::SeqCst);
     }
 
-    /// Holds the next call at `site`. A runner frees its memory at `Site::Allocate` too.
-    pub fn hold(&self, site: Site) -> Hold {
+    /// Holds the next call at `site`. A runner frees its memory at `FaultSite::Allocate` too.
+    pub fn hold(&self, site: FaultSite) -> Hold {
         self.hold_at(Some(site))
     }
 
@@ -130,27 +132,27 @@ impl Script {
 
     pub(crate) fn open(self: &Arc<Self>, desc: &DeviceDesc, arithmetic: Arc<dyn Device>) -> Result<Arc<dyn Device>> {
         self.note(Call::Open);
-        self.pause(Some(Site::OpenDevice));
+        self.pause(Some(FaultSite::OpenDevice));
         ensure!(desc.tier != Some(Tier::Matrix), DeviceUnavailable, "it has no matrix units");
         Ok(Arc::new(ScriptedDevice {
             script: self.clone(),
-            seams: desc.seams.clone(),
+            diagnostics: desc.diagnostics.clone(),
             arithmetic,
             account: Account::new(desc.memory_budget.or(Some(MEMORY_BYTES))),
             pipelines: AtomicUsize::new(0),
             lost: AtomicBool::new(false),
-            _live: desc.seams.track(Object::Device),
+            _live: desc.diagnostics.leaks.track(ObjectKind::Device),
         }))
     }
 
-    fn hold_at(&self, place: Option<Site>) -> Hold {
+    fn hold_at(&self, place: Option<FaultSite>) -> Hold {
         let reached = flume::bounded(1);
         let release = flume::bounded(1);
         self.holds.lock().push((place, Latch { reached: reached.0, released: release.1 }));
         Hold { reached: reached.1, _release: release.0 }
     }
 
-    fn pause(&self, place: Option<Site>) {
+    fn pause(&self, place: Option<FaultSite>) {
         let hold = self.holds.lock().extract_if(.., |hold| hold.0 == place).next();
         if let Some((_, latch)) = hold {
             let _ = latch.reached.send(());
@@ -167,19 +169,19 @@ impl Script {
 
 struct ScriptedDevice {
     script: Arc<Script>,
-    seams: Arc<Seams>,
+    diagnostics: Arc<Diagnostics>,
     arithmetic: Arc<dyn Device>,
     account: Arc<Account>,
     pipelines: AtomicUsize,
     lost: AtomicBool,
-    _live: Live,
+    _live: LiveObject,
 }
 
 impl ScriptedDevice {
-    fn pass(&self, site: Site) -> Result<()> {
+    fn pass(&self, site: FaultSite) -> Result<()> {
         self.script.pause(Some(site));
         ensure!(!self.lost.load(Ordering::SeqCst), DeviceLost, "the scripted device is lost");
-        self.seams.pass(site).inspect_err(|error| {
+        self.diagnostics.faults.check(site).inspect_err(|error| {
             self.lost.fetch_or(error.kind() == ErrorKind::DeviceLost, Ordering::SeqCst);
         })
     }
@@ -188,10 +190,10 @@ impl ScriptedDevice {
 impl Device for ScriptedDevice {
     fn load_for(self: Arc<Self>, _: Custodian, graph: Arc<Graph>, asked: Option<Precision>) -> Result<Box<dyn Runner>> {
         self.script.note(Call::Load);
-        let _live = self.seams.track(Object::Runner);
+        let _live = self.diagnostics.leaks.track(ObjectKind::Runner);
         let precision = Narrowing::of(&graph, asked).map_or(Precision::F32, |_| Precision::F16);
         let arithmetic = self.arithmetic.clone().load(graph, precision)?;
-        self.pass(Site::Compile)?;
+        self.pass(FaultSite::Compile)?;
         self.pipelines.fetch_add(1, Ordering::SeqCst);
         Ok(Box::new(runner::ScriptedRunner::new(self, arithmetic, precision, _live)))
     }
@@ -210,7 +212,7 @@ impl Device for ScriptedDevice {
 impl Drop for ScriptedDevice {
     fn drop(&mut self) {
         self.script.note(Call::Destroy);
-        self.script.pause(Some(Site::DestroyDevice));
-        let _ = self.seams.pass(Site::DestroyDevice);
+        self.script.pause(Some(FaultSite::DestroyDevice));
+        let _ = self.diagnostics.faults.check(FaultSite::DestroyDevice);
     }
 }

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering;
 
 use super::{Call, MODEL_BYTES, ScriptedDevice};
 use crate::backend::{
-    Charge, HostMemory, Lane, Live, Object, Release, Runner, RunnerStatus, Shapes, Site, Stack, Stash,
+    BatchedInput, Charge, FaultSite, HostMemory, IoSlot, LiveObject, ObjectKind, Release, Runner, RunnerStatus, Shapes,
+    Stash,
 };
 use crate::device::{Precision, Tier};
 use crate::error::{Result, ensure};
@@ -15,14 +16,14 @@ pub struct ScriptedRunner {
     device: Arc<ScriptedDevice>,
     arithmetic: Box<dyn Runner>,
     precision: Precision,
-    weights: Option<(Charge, Live)>,
+    weights: Option<(Charge, LiveObject)>,
     working: Option<(Charge, u64)>,
-    /// By lane.
+    /// By I/O slot.
     rows: [usize; 2],
     /// The slices of the run in flight that have not landed.
     slices: usize,
     busy: bool,
-    _live: Live,
+    _live: LiveObject,
 }
 
 impl ScriptedRunner {
@@ -30,7 +31,7 @@ impl ScriptedRunner {
         device: Arc<ScriptedDevice>,
         arithmetic: Box<dyn Runner>,
         precision: Precision,
-        live: Live,
+        live: LiveObject,
     ) -> Self {
         let (weights, working, rows, slices, busy) = Default::default();
         Self { device, arithmetic, precision, weights, working, rows, slices, busy, _live: live }
@@ -40,59 +41,59 @@ impl ScriptedRunner {
         self.working.as_ref().map_or(0, |working| working.1)
     }
 
-    fn needed_bytes(&self, lane: Lane) -> u64 {
-        self.rows[lane.index()] as u64 * self.device.script.row_bytes.load(Ordering::SeqCst)
+    fn needed_bytes(&self, io_slot: IoSlot) -> u64 {
+        self.rows[io_slot.index()] as u64 * self.device.script.row_bytes.load(Ordering::SeqCst)
     }
 }
 
 impl Runner for ScriptedRunner {
-    fn select(&mut self, lane: Lane, shapes: &Shapes) -> bool {
-        self.rows[lane.index()] = shapes.iter().flatten().next().copied().unwrap_or(1);
+    fn select(&mut self, io_slot: IoSlot, shapes: &Shapes) -> bool {
+        self.rows[io_slot.index()] = shapes.iter().flatten().next().copied().unwrap_or(1);
         self.weights.is_some()
-            && self.working_bytes() >= self.needed_bytes(lane)
-            && self.arithmetic.select(lane, shapes)
+            && self.working_bytes() >= self.needed_bytes(io_slot)
+            && self.arithmetic.select(io_slot, shapes)
     }
 
-    fn prepare(&mut self, lane: Lane, shapes: &Shapes) -> Result<()> {
-        self.select(lane, shapes);
+    fn prepare(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<()> {
+        self.select(io_slot, shapes);
         Ok(())
     }
 
-    fn appetite(&self, lane: Lane) -> u64 {
-        MODEL_BYTES + self.needed_bytes(lane)
+    fn appetite(&self, io_slot: IoSlot) -> u64 {
+        MODEL_BYTES + self.needed_bytes(io_slot)
     }
 
-    fn allocate(&mut self, lane: Lane) -> Result<()> {
-        let ScriptedDevice { account, script, seams, .. } = &*self.device;
-        self.device.pass(Site::Allocate)?;
+    fn allocate(&mut self, io_slot: IoSlot) -> Result<()> {
+        let ScriptedDevice { account, script, diagnostics, .. } = &*self.device;
+        self.device.pass(FaultSite::Allocate)?;
         if self.weights.is_none() {
             let others = account.status().memory_bytes / MODEL_BYTES;
             ensure!(others < script.room.load(Ordering::SeqCst), OutOfMemory, "the scripted device is full");
-            self.weights = Some((account.charge(MODEL_BYTES)?, seams.track(Object::Buffer)));
+            self.weights = Some((account.charge(MODEL_BYTES)?, diagnostics.leaks.track(ObjectKind::Buffer)));
         }
-        let needed = self.needed_bytes(lane);
+        let needed = self.needed_bytes(io_slot);
         if self.working_bytes() < needed {
             self.working = None;
             self.working = Some((account.charge(needed)?, needed));
         }
-        self.arithmetic.allocate(lane)
+        self.arithmetic.allocate(io_slot)
     }
 
     fn upload(&mut self) -> Result<()> {
         self.arithmetic.upload()
     }
 
-    fn stage(&mut self, lane: Lane, inputs: Vec<Stack>) -> Result<()> {
-        self.device.pass(Site::Allocate)?;
-        self.arithmetic.stage(lane, inputs)
+    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()> {
+        self.device.pass(FaultSite::Allocate)?;
+        self.arithmetic.stage(io_slot, inputs)
     }
 
-    fn launch(&mut self, lane: Lane, slices: usize) -> Result<()> {
+    fn launch(&mut self, io_slot: IoSlot, slices: usize) -> Result<()> {
         let left = std::mem::take(&mut self.slices);
         if left == 0 {
-            self.device.script.note(Call::Run(self.rows[lane.index()]));
+            self.device.script.note(Call::Run(self.rows[io_slot.index()]));
         }
-        self.device.pass(Site::Submit)?;
+        self.device.pass(FaultSite::Submit)?;
         self.slices = if left == 0 { slices } else { left };
         self.busy = true;
         Ok(())
@@ -102,16 +103,16 @@ impl Runner for ScriptedRunner {
         self.busy
     }
 
-    fn land(&mut self, lane: Lane) -> Result<bool> {
+    fn land(&mut self, io_slot: IoSlot) -> Result<bool> {
         let left = std::mem::take(&mut self.slices).saturating_sub(1);
         self.busy = false;
-        self.device.pass(Site::Wait)?;
+        self.device.pass(FaultSite::Wait)?;
         self.slices = left;
-        Ok(left == 0 && self.arithmetic.land(lane)?)
+        Ok(left == 0 && self.arithmetic.land(io_slot)?)
     }
 
-    fn collect(&mut self, lane: Lane) -> Result<Vec<Tensor>> {
-        self.arithmetic.collect(lane)
+    fn collect(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {
+        self.arithmetic.collect(io_slot)
     }
 
     fn release(&mut self, what: Release) -> Result<()> {
@@ -143,6 +144,6 @@ impl Runner for ScriptedRunner {
 impl Drop for ScriptedRunner {
     fn drop(&mut self) {
         self.device.script.note(Call::Unload);
-        self.device.script.pause(Some(Site::Allocate));
+        self.device.script.pause(Some(FaultSite::Allocate));
     }
 }

@@ -8,7 +8,7 @@ use gpu_allocator::MemoryLocation;
 use gpu_allocator::vulkan::Allocation;
 
 use super::{Context, ThreadBound};
-use crate::backend::{Live, Object, Site};
+use crate::backend::{FaultSite, LiveObject, ObjectKind};
 use crate::error::{Result, ensure};
 use crate::plan::ALIGNMENT;
 
@@ -34,7 +34,7 @@ pub struct Buffer {
     spare: bool,
     address: u64,
     len: usize,
-    live: Option<Live>,
+    live: Option<LiveObject>,
     _thread: ThreadBound,
 }
 
@@ -42,7 +42,7 @@ impl Buffer {
     /// `len` bytes of undefined contents.
     pub fn new(context: &Arc<Context>, memory: Memory, len: usize) -> Result<Self> {
         use vk::BufferUsageFlags as Usage;
-        context.enter(Site::Allocate)?;
+        context.enter(FaultSite::Allocate)?;
         let size = len.max(1).next_multiple_of(ALIGNMENT) as u64;
         let limit = context.physical.traits.buffer_bytes;
         ensure!(
@@ -59,7 +59,7 @@ impl Buffer {
             Memory::Upload => MemoryLocation::CpuToGpu,
             Memory::Host | Memory::Lasting => MemoryLocation::GpuToCpu,
         };
-        let live = Some(context.seams.track(Object::Buffer));
+        let live = Some(context.diagnostics.leaks.track(ObjectKind::Buffer));
         let mut buffer = Self {
             raw,
             context: context.clone(),

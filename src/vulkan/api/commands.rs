@@ -8,13 +8,13 @@ use std::time::Duration;
 use ash::vk;
 
 use super::{Buffer, Context, Descriptor, PUSH_WORDS, Pipeline};
-use crate::backend::{Live, Object};
+use crate::backend::{LiveObject, ObjectKind};
 use crate::error::Result;
 
 pub(super) struct Pool {
     pub context: Arc<Context>,
     raw: vk::CommandPool,
-    live: Option<Live>,
+    live: Option<LiveObject>,
 }
 
 impl Pool {
@@ -22,7 +22,11 @@ impl Pool {
         let info = vk::CommandPoolCreateInfo::default().queue_family_index(context.physical.family);
         // SAFETY: the device has queues of this family.
         let raw = context.check("vkCreateCommandPool", unsafe { context.raw.create_command_pool(&info, None) })?;
-        Ok(Rc::new(Self { context: context.clone(), raw, live: Some(context.seams.track(Object::CommandPool)) }))
+        Ok(Rc::new(Self {
+            context: context.clone(),
+            raw,
+            live: Some(context.diagnostics.leaks.track(ObjectKind::CommandPool)),
+        }))
     }
 
     /// The commands see all that earlier ones wrote, and the host sees all that they write.

@@ -12,7 +12,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::heap::{Budget, Heap, Usage};
 use super::instance::Instance;
 use super::physical::Physical;
-use crate::backend::{DeviceDesc, HostShare, Live, Object, Seams, Site};
+use crate::backend::{DeviceDesc, Diagnostics, FaultSite, HostShare, LiveObject, ObjectKind};
 use crate::device::AdapterKind;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 
@@ -23,7 +23,7 @@ static LIFECYCLE: Mutex<()> = Mutex::new(());
 
 pub struct Context {
     pub physical: Physical,
-    pub seams: Arc<Seams>,
+    pub diagnostics: Arc<Diagnostics>,
     pub budget: Budget,
     pub usage: Usage,
     pub(super) raw: ash::Device,
@@ -33,7 +33,7 @@ pub struct Context {
     lost: AtomicBool,
     /// Submitted work never finished, so the device may still be using anything: nothing more is freed.
     abandoned: AtomicBool,
-    live: Option<Live>,
+    live: Option<LiveObject>,
 }
 
 pub(super) struct Queue {
@@ -49,7 +49,7 @@ impl Context {
         let priorities = vec![1.0; physical.queues.clamp(1, MOST_QUEUES) as usize];
         let queues =
             [vk::DeviceQueueCreateInfo::default().queue_family_index(physical.family).queue_priorities(&priorities)];
-        let captures_listings = desc.seams.limits.captures_listings;
+        let captures_listings = desc.diagnostics.overrides.captures_listings;
         let extensions = [
             (matrix, khr::cooperative_matrix::NAME),
             (physical.is_portability_subset, khr::portability_subset::NAME),
@@ -109,7 +109,7 @@ impl Context {
         Ok(Arc::new(Self {
             queues: (0..priorities.len() as u32).map(queue).collect(),
             physical,
-            seams: desc.seams.clone(),
+            diagnostics: desc.diagnostics.clone(),
             raw,
             heap: ManuallyDrop::new(Mutex::new(Heap::new(allocator, budget))),
             budget,
@@ -117,7 +117,7 @@ impl Context {
             stall_limit: desc.stall_limit,
             lost: false.into(),
             abandoned: false.into(),
-            live: Some(desc.seams.track(Object::Device)),
+            live: Some(desc.diagnostics.leaks.track(ObjectKind::Device)),
         }))
     }
 
@@ -139,9 +139,9 @@ impl Context {
     }
 
     /// Comes before each driver call at which tests inject faults.
-    pub(super) fn enter(&self, site: Site) -> Result<()> {
+    pub(super) fn enter(&self, site: FaultSite) -> Result<()> {
         self.ensure_not_lost()?;
-        self.seams.pass(site).map_err(|error| self.note(error))
+        self.diagnostics.faults.check(site).map_err(|error| self.note(error))
     }
 
     /// Turns the driver's answer to `call` into ours.
@@ -177,7 +177,7 @@ impl Context {
     }
 
     /// Frees an object by `free`, unless the device may still use it. What is not freed stays counted as `live`.
-    pub(super) fn release(&self, live: Option<Live>, free: impl FnOnce(&ash::Device) -> Result<()>) {
+    pub(super) fn release(&self, live: Option<LiveObject>, free: impl FnOnce(&ash::Device) -> Result<()>) {
         if self.abandoned.load(Ordering::Acquire) || free(&self.raw).is_err() {
             self.abandon();
             std::mem::forget(live);
@@ -195,7 +195,7 @@ impl Context {
 impl Drop for Context {
     fn drop(&mut self) {
         // Only a hang can be injected here: a destroy has no way to fail.
-        _ = self.seams.pass(Site::DestroyDevice);
+        _ = self.diagnostics.faults.check(FaultSite::DestroyDevice);
         let turn = LIFECYCLE.try_lock_for(self.stall_limit);
         if turn.is_none() || *self.abandoned.get_mut() {
             return std::mem::forget(self.live.take());

@@ -18,7 +18,7 @@ impl Pipeline {
     /// `context` is the pipeline's own, and was opened with `Limits::captures_listings`.
     pub fn listings(&self, context: &Context) -> Result<Vec<Listing>> {
         const CALL: &str = "vkGetPipelineExecutableInternalRepresentationsKHR";
-        ensure!(context.seams.limits.captures_listings, Internal, "the device captures no listings");
+        ensure!(context.diagnostics.overrides.captures_listings, Internal, "the device captures no listings");
         let extension = khr::pipeline_executable_properties::Device::new(&Instance::get()?.raw, &context.raw);
         // A compute pipeline has one executable.
         let executable = vk::PipelineExecutableInfoKHR::default().pipeline(self.raw);

@@ -7,7 +7,7 @@ use ash::{amd, ext, khr, nv, vk};
 use super::float_controls::FloatControls;
 use super::instance::Instance;
 use super::quirks::Quirks;
-use crate::backend::Limits;
+use crate::backend::Overrides;
 use crate::device::{Adapter, AdapterKind, Tier};
 use crate::error::{Result, error};
 
@@ -56,7 +56,7 @@ pub struct Traits {
     pub lanes: Option<Lanes>,
     pub submission_flops: u64,
     pub keep_loops: bool,
-    /// See [`Limits::variant`].
+    /// See [`Overrides::variant`].
     pub variant: Option<usize>,
 }
 
@@ -97,7 +97,7 @@ impl Physical {
         Ok(all)
     }
 
-    pub fn restrict(&mut self, limits: &Limits) {
+    pub fn restrict(&mut self, limits: &Overrides) {
         fn lower<T: Ord + Copy>(value: &mut T, limit: Option<T>) {
             *value = limit.map_or(*value, |limit| limit.min(*value));
         }

@@ -11,7 +11,7 @@ use ash::vk;
 use parking_lot::Mutex;
 
 use super::{Buffer, Context, Descriptor, cache_file};
-use crate::backend::{Live, Object, Site};
+use crate::backend::{FaultSite, LiveObject, ObjectKind};
 use crate::error::{Result, error};
 use crate::process::{Renewal, ensure_not_exiting, log};
 
@@ -56,7 +56,7 @@ pub struct PipelineDesc {
 pub struct Pipeline {
     pub(super) raw: vk::Pipeline,
     pub(super) shared: Arc<Shared>,
-    live: Option<Live>,
+    live: Option<LiveObject>,
 }
 
 /// What all of a device's pipelines are made with.
@@ -147,7 +147,7 @@ impl Pipelines {
             outcome.inspect_err(|_| next.store(missing.len(), Ordering::Relaxed))
         };
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let helpers = self.shared.context.seams.limits.compilers.unwrap_or_else(cores);
+        let helpers = self.shared.context.diagnostics.overrides.compilers.unwrap_or_else(cores);
         let helpers = helpers.min(MOST_COMPILERS).min(missing.len());
         std::thread::scope(|scope| {
             let thread = || std::thread::Builder::new().name("vkserve-compile".into()).stack_size(COMPILER_STACK);
@@ -168,7 +168,7 @@ impl Pipelines {
         let Shared { context, layout, cache, .. } = &*self.shared;
         // The exit hook waits for this thread, and a whole model's compiles could outlast its patience.
         ensure_not_exiting()?;
-        context.enter(Site::Compile)?;
+        context.enter(FaultSite::Compile)?;
         let controls = &context.physical.float_controls;
         let mut code: Vec<u32> = desc.shader.code.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect();
         controls.declare(&mut code);
@@ -196,7 +196,7 @@ impl Pipelines {
             }
         }
         let mut info = vk::ComputePipelineCreateInfo::default().stage(stage).layout(*layout);
-        if context.seams.limits.captures_listings {
+        if context.diagnostics.overrides.captures_listings {
             info = info.flags(vk::PipelineCreateFlags::CAPTURE_INTERNAL_REPRESENTATIONS_KHR);
         }
         // SAFETY: all that `info` points to outlives the call, the cache synchronises itself, and a pipeline does not
@@ -208,7 +208,11 @@ impl Pipelines {
         };
         let raw = context.check(&format!("compiling {}", desc.shader.name), created.map_err(|failure| failure.1))?;
         let raw = raw.first().copied().ok_or_else(|| error!(Internal, "the driver gave no pipeline"))?;
-        Ok(Pipeline { raw, shared: self.shared.clone(), live: Some(context.seams.track(Object::Pipeline)) })
+        Ok(Pipeline {
+            raw,
+            shared: self.shared.clone(),
+            live: Some(context.diagnostics.leaks.track(ObjectKind::Pipeline)),
+        })
     }
 
     /// A cache that cannot be written costs the next process time, and nothing else.

@@ -10,7 +10,7 @@ use ash::vk;
 use super::commands::Pool;
 use super::instance::check_validation;
 use super::{Commands, Context, Recorder};
-use crate::backend::{Live, Object, Site};
+use crate::backend::{FaultSite, LiveObject, ObjectKind};
 use crate::device::AdapterKind;
 use crate::error::Result;
 use crate::process::give_way;
@@ -27,7 +27,7 @@ pub struct Stream {
     fence: vk::Fence,
     /// What `launch` submitted, and when.
     flight: Option<(Rc<Commands>, Instant)>,
-    live: Option<Live>,
+    live: Option<LiveObject>,
 }
 
 impl Stream {
@@ -39,7 +39,7 @@ impl Stream {
         let load = |&queue: &usize| context.queues[queue].streams.load(Ordering::Relaxed);
         let queue = (0..context.queues.len()).min_by_key(load).unwrap_or(0);
         context.queues[queue].streams.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { pool, queue, fence, flight: None, live: Some(context.seams.track(Object::Fence)) })
+        Ok(Self { pool, queue, fence, flight: None, live: Some(context.diagnostics.leaks.track(ObjectKind::Fence)) })
     }
 
     pub fn context(&self) -> &Arc<Context> {
@@ -90,7 +90,7 @@ impl Stream {
     fn submit(&mut self, commands: &Commands) -> Result<Instant> {
         self.land()?;
         let context = self.context();
-        context.enter(Site::Submit)?;
+        context.enter(FaultSite::Submit)?;
         // SAFETY: the fence's last submission has finished.
         context.check("vkResetFences", unsafe { context.raw.reset_fences(&[self.fence]) })?;
         let buffers = [commands.raw];
@@ -130,7 +130,7 @@ struct InFlight<'a> {
 
 impl InFlight<'_> {
     fn finish(mut self, commands: &Commands, soon: impl FnOnce()) -> Result<()> {
-        self.stream.context().enter(Site::Wait)?;
+        self.stream.context().enter(FaultSite::Wait)?;
         self.land(commands.last_time.get(), soon)?;
         commands.last_time.set(self.start.elapsed());
         check_validation()

@@ -1,7 +1,7 @@
 //! Runs that overlap on the host, runs in slices, and memory that changes hands.
 
 use vkserve::Precision;
-use vkserve::testing::backend::{Lane, Release, Stack};
+use vkserve::testing::backend::{BatchedInput, IoSlot, Release};
 use vkserve::testing::graph::Binary;
 
 use super::*;
@@ -24,66 +24,66 @@ fn filled(count: usize, value: f32) -> Tensor {
     Tensor::new([count, WIDTH], vec![value; count * WIDTH]).unwrap()
 }
 
-fn settle(runner: &mut dyn Runner, lane: Lane, count: usize) {
-    runner.prepare(lane, &[vec![count, WIDTH]]).unwrap();
-    runner.allocate(lane).and_then(|()| runner.upload()).unwrap();
+fn settle(runner: &mut dyn Runner, io_slot: IoSlot, count: usize) {
+    runner.prepare(io_slot, &[vec![count, WIDTH]]).unwrap();
+    runner.allocate(io_slot).and_then(|()| runner.upload()).unwrap();
 }
 
 #[test]
-fn one_lane_is_staged_and_read_while_the_other_runs_whole_or_in_slices() {
-    let Some(device) = open(Limits::default(), None) else { return };
+fn one_io_slot_is_staged_and_read_while_the_other_runs_whole_or_in_slices() {
+    let Some(device) = open(Overrides::default(), None) else { return };
     let mut runner = device.load(chain(), Precision::F32).unwrap();
-    let mut lane = Lane::default();
+    let mut io_slot = IoSlot::default();
     let sizes = [5, 300];
-    [lane, lane.other()].into_iter().for_each(|lane| settle(&mut *runner, lane, sizes[lane.index()]));
-    let stage = |runner: &mut dyn Runner, lane: Lane, value: usize| {
-        assert!(runner.select(lane, &[vec![sizes[lane.index()], WIDTH]]));
-        runner.stage(lane, vec![filled(sizes[lane.index()], value as f32).into()]).unwrap();
+    [io_slot, io_slot.other()].into_iter().for_each(|io_slot| settle(&mut *runner, io_slot, sizes[io_slot.index()]));
+    let stage = |runner: &mut dyn Runner, io_slot: IoSlot, value: usize| {
+        assert!(runner.select(io_slot, &[vec![sizes[io_slot.index()], WIDTH]]));
+        runner.stage(io_slot, vec![filled(sizes[io_slot.index()], value as f32).into()]).unwrap();
     };
 
-    stage(&mut *runner, lane, 0);
+    stage(&mut *runner, io_slot, 0);
     for (round, slices) in [1, 1, 4, 4, 2, 1].into_iter().enumerate() {
-        runner.launch(lane, slices).unwrap();
+        runner.launch(io_slot, slices).unwrap();
         if let Some(before) = round.checked_sub(1) {
             assert_eq!(
-                runner.collect(lane.other()).unwrap(),
-                [filled(sizes[lane.other().index()], before as f32 + 8.0)]
+                runner.collect(io_slot.other()).unwrap(),
+                [filled(sizes[io_slot.other().index()], before as f32 + 8.0)]
             );
         }
-        stage(&mut *runner, lane.other(), round + 1);
+        stage(&mut *runner, io_slot.other(), round + 1);
         let mut submissions = 1;
-        while !runner.land(lane).unwrap() {
-            runner.launch(lane, slices).unwrap();
+        while !runner.land(io_slot).unwrap() {
+            runner.launch(io_slot, slices).unwrap();
             submissions += 1;
         }
         assert_eq!(submissions, slices);
-        lane = lane.other();
+        io_slot = io_slot.other();
     }
     // The validation layer would object if this freed anything early.
-    runner.launch(lane, 1).unwrap();
+    runner.launch(io_slot, 1).unwrap();
     drop(runner);
     assert_eq!(vulkan::validation_messages(), [""; 0]);
 }
 
 #[test]
 fn a_large_batch_is_staged_from_its_pieces_in_order() {
-    let Some(device) = open(Limits::default(), None) else { return };
+    let Some(device) = open(Overrides::default(), None) else { return };
     let mut runner = device.load(doubler(), Precision::F16).unwrap();
-    let lane = Lane::default();
+    let io_slot = IoSlot::default();
     let x = rows(40_000);
-    let mut stack = Stack::from(x.rows(0..1).unwrap());
+    let mut stack = BatchedInput::from(x.rows(0..1).unwrap());
     [1..34, 34..39_999, 39_999..40_000].into_iter().for_each(|rows| stack.push(x.rows(rows).unwrap()).unwrap());
-    settle(&mut *runner, lane, 40_000);
-    runner.stage(lane, vec![stack]).and_then(|()| runner.launch(lane, 1)).unwrap();
-    assert!(runner.land(lane).unwrap());
+    settle(&mut *runner, io_slot, 40_000);
+    runner.stage(io_slot, vec![stack]).and_then(|()| runner.launch(io_slot, 1)).unwrap();
+    assert!(runner.land(io_slot).unwrap());
     let expected: Vec<_> = x.as_slice::<f32>().unwrap().iter().map(|x| (2.0 * x).max(0.0)).collect();
-    assert!(runner.collect(lane).unwrap()[0].as_slice::<f32>().unwrap() == expected);
+    assert!(runner.collect(io_slot).unwrap()[0].as_slice::<f32>().unwrap() == expected);
 }
 
 #[test]
 fn weights_of_several_staging_buffers_arrive_whole_also_after_a_park() {
     const LEN: usize = (5 << 20) / 4 + 3;
-    let Some(device) = open(Limits::default(), None) else { return };
+    let Some(device) = open(Overrides::default(), None) else { return };
     let mut graph = Graph::default();
     let table = Tensor::vector((0..LEN).map(|at| at as f32).collect());
     let operands =
@@ -100,7 +100,7 @@ fn weights_of_several_staging_buffers_arrive_whole_also_after_a_park() {
 #[test]
 fn a_model_takes_over_what_a_parked_one_has_set_aside_and_an_unload_frees_that() {
     const MANY: usize = 300_000;
-    let Some(device) = open(Limits::default(), None) else { return };
+    let Some(device) = open(Overrides::default(), None) else { return };
     let [mut first, mut second] = [(); 2].map(|()| device.clone().load(doubler(), Precision::F32).unwrap());
     assert_doubles(&mut *first, MANY);
     let reserved = device.status().reserved_bytes;

@@ -5,18 +5,18 @@ use crate::tensor::{Tensor, with_element};
 
 /// Tensors that differ only in the size of their first axis, and stand for their concatenation along it.
 #[derive(Clone, Debug)]
-pub struct Stack {
+pub struct BatchedInput {
     pieces: Vec<Tensor>,
     shape: Vec<usize>,
 }
 
-impl From<Tensor> for Stack {
+impl From<Tensor> for BatchedInput {
     fn from(tensor: Tensor) -> Self {
         Self { shape: tensor.shape().to_vec(), pieces: vec![tensor] }
     }
 }
 
-impl Stack {
+impl BatchedInput {
     pub fn push(&mut self, piece: Tensor) -> Result<()> {
         match (self.shape.split_first_mut(), piece.shape().split_first()) {
             (Some((rows, row)), Some((more, other))) if row == other && piece.dtype() == self.pieces[0].dtype() => {

@@ -10,8 +10,8 @@ use std::time::Duration;
 use metrics::{Key, Label, Level, Metadata, with_recorder};
 use parking_lot::Mutex;
 
-use super::threads::contain;
 use crate::error::{Error, ErrorKind};
+use crate::process::catch_panic;
 use crate::stats::{ModelStats, RequestCounts, Timing};
 
 static METADATA: Metadata<'static> = Metadata::new("vkserve", Level::INFO, None);
@@ -78,17 +78,17 @@ impl Counter {
 }
 
 /// What is measured of one model, in all its versions and replicas.
-pub struct Meters {
+pub struct ModelMetrics {
     outcomes: [Counter; Outcome::NAMES.len()],
     runs: Mutex<Runs>,
     /// Time in the queue, time in the run, and rows in a batch.
     histograms: [Series; 3],
     memory: (AtomicU64, Series),
-    pub(super) evictions: Counter,
-    pub(super) page_ins: Counter,
+    pub evictions: Counter,
+    pub page_ins: Counter,
     saturated_batches: Counter,
-    pub(super) restarts: Series,
-    pub(super) fallbacks: Series,
+    pub restarts: Series,
+    pub fallbacks: Series,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -99,7 +99,7 @@ struct Runs {
     rows: u64,
 }
 
-impl Meters {
+impl ModelMetrics {
     pub fn new(model: &str) -> Self {
         let series = |name| Series::new(name, &[("model", model)]);
         let requests = |outcome| Series::new("vkserve_requests_total", &[("model", model), ("outcome", outcome)]);
@@ -118,21 +118,21 @@ impl Meters {
     }
 
     /// Counts a batch in which a value saturated, and says whether it is the first.
-    pub(super) fn count_saturation(&self) -> bool {
+    pub fn count_saturation(&self) -> bool {
         self.saturated_batches.increment() == 0
     }
 
     /// Counts a request that was not admitted.
     pub fn refuse(&self, error: &Error) {
-        let _ = contain(|| self.count(Outcome::of_error(error.kind())));
+        let _ = catch_panic(|| self.count(Outcome::of_error(error.kind())));
     }
 
-    pub(super) fn count(&self, outcome: Outcome) {
+    pub fn count(&self, outcome: Outcome) {
         self.outcomes[outcome as usize].increment();
     }
 
     /// A batch has run. Each of its requests comes with its rows and its time in the queue.
-    pub(super) fn batch(&self, requests: impl Iterator<Item = (usize, Duration)> + Clone, ran: Duration) {
+    pub fn batch(&self, requests: impl Iterator<Item = (usize, Duration)> + Clone, ran: Duration) {
         let rows = requests.clone().map(|request| request.0 as u64).sum::<u64>();
         let mut runs = self.runs.lock();
         runs.batches += 1;
@@ -151,17 +151,17 @@ impl Meters {
     }
 
     /// One replica's memory has changed.
-    pub(super) fn resize(&self, from: u64, to: u64) {
+    pub fn resize(&self, from: u64, to: u64) {
         let change = to.wrapping_sub(from);
         self.memory.1.set(self.memory.0.fetch_add(change, Ordering::Relaxed).wrapping_add(change));
     }
 
-    pub(super) fn requests(&self) -> RequestCounts {
+    pub fn requests(&self) -> RequestCounts {
         let [succeeded, invalid, overloaded, expired, cancelled, failed] = self.outcomes.each_ref().map(Counter::get);
         RequestCounts { succeeded, invalid, overloaded, expired, cancelled, failed }
     }
 
-    pub(super) fn fill(&self, stats: ModelStats) -> ModelStats {
+    pub fn fill(&self, stats: ModelStats) -> ModelStats {
         let Runs { queue_time, run_time, batches, rows } = *self.runs.lock();
         let requests = self.requests();
         let evictions = self.evictions.get();

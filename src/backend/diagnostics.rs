@@ -1,0 +1,53 @@
+//! The checks that an engine carries into its back ends: leak counting, and for tests, faults and lowered limits.
+//!
+//! Each engine has its own set, so tests do not disturb one another. Only the `testing` feature can change one.
+#![cfg_attr(not(feature = "testing"), allow(dead_code))]
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::faults::FaultInjector;
+use super::leaks::LeakCounter;
+
+#[derive(Debug, Default)]
+pub struct Diagnostics {
+    pub leaks: Arc<LeakCounter>,
+    pub faults: FaultInjector,
+    pub overrides: Overrides,
+    /// Fill arenas with NaN before each run, put guard bytes around every tensor, and fail a run that changed one.
+    pub guard_memory: bool,
+}
+
+impl Diagnostics {
+    pub fn new(overrides: Overrides, guard_memory: bool) -> Arc<Self> {
+        Arc::new(Self { overrides, guard_memory, ..Self::default() })
+    }
+}
+
+/// What a test sets in place of a device's own limits, or of the engine's own choices.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Overrides {
+    pub workgroup_threads: Option<u32>,
+    pub shared_bytes: Option<u32>,
+    /// Workgroups along one axis of a dispatch.
+    pub workgroups: Option<u32>,
+    pub buffer_bytes: Option<u64>,
+    pub queues: Option<u32>,
+    pub subgroup_size: Option<u32>,
+    /// Floating-point operations in one submission.
+    pub submission_flops: Option<u64>,
+    /// Forces this variant of each kernel, modulo the number of variants, whatever the shape.
+    pub variant: Option<usize>,
+    /// Whether the matrix tier has the kernels that know its lanes. A device without such lanes emulates them.
+    pub lanes: Option<bool>,
+    /// Shaders round to f16 themselves, as on a device that has no control over rounding.
+    pub rounds_in_software: bool,
+    /// The driver keeps each pipeline's assembly, for a test to read.
+    pub captures_listings: bool,
+    /// Threads that compile pipelines, in place of a number that follows the host's cores.
+    pub compilers: Option<usize>,
+    /// The longest wait at the device gate, in place of its default of a few milliseconds.
+    pub max_wait: Option<Duration>,
+    /// How long an idle model keeps its working memory on the host, in place of a few seconds.
+    pub idle_time: Option<Duration>,
+}
