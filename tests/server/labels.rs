@@ -10,7 +10,7 @@ use vkserve::testing::backend::FaultSite as Call;
 use crate::build::{self, F32, graph, input, node};
 use crate::http::{Reply, pair};
 use crate::rig::{Rig, eventually};
-use crate::site::{FaultSite, Folder, identity, scaler};
+use crate::site::{Folder, Site, identity, scaler};
 
 pub const WITH_LABELS: &str = "version = 1\nlabels = 'labels.txt'";
 
@@ -27,7 +27,7 @@ pub fn class_of(reply: Reply) -> String {
 }
 
 /// Asks a model of `site::identity` for all classes of a tensor whose values fall.
-fn classes(site: &FaultSite, model: &str, shape: &[usize]) -> Reply {
+fn classes(site: &Site, model: &str, shape: &[usize]) -> Reply {
     let data = Vec::from_iter((0..shape.iter().product::<usize>()).rev());
     let input = json!({"name": "x", "datatype": "FP32", "shape": shape, "data": data});
     site.http

@@ -14,7 +14,7 @@ use crate::grpc::{
 };
 use crate::http::{Connection, pair};
 use crate::rig::{Rig, eventually};
-use crate::site::{FaultSite, Folder, row};
+use crate::site::{Folder, Site, row};
 
 fn with(parameters: Value, rows: usize) -> Value {
     let input = json!({"name": "x", "datatype": "FP32", "shape": [rows, 2], "data": vec![0; 2 * rows]});
@@ -22,7 +22,7 @@ fn with(parameters: Value, rows: usize) -> Value {
 }
 
 /// A request that stays on the device until the hold is dropped.
-fn occupy(rig: &Rig, site: &FaultSite) -> (Hold, Connection) {
+fn occupy(rig: &Rig, site: &Site) -> (Hold, Connection) {
     let hold = rig.script().hold(Call::Wait);
     let running = site.http.begin_infer("double", &pair([1.0, 2.0]));
     hold.reached();
@@ -31,7 +31,7 @@ fn occupy(rig: &Rig, site: &FaultSite) -> (Hold, Connection) {
 
 /// What every way of asking says.
 #[track_caller]
-fn is_ready(site: &FaultSite) -> bool {
+fn is_ready(site: &Site) -> bool {
     let ready = site.server.is_ready();
     let reply = site.http.get("/v2/health/ready");
     assert_eq!((reply.status, reply.body), (if ready { 200 } else { 503 }, json!({"ready": ready}).to_string().into()));

@@ -20,7 +20,7 @@ use crate::grpc::{self, HealthFlag, RUNTIME, StreamResponse, framed, request};
 use crate::http::{Http, JSON_LENGTH, pair};
 use crate::inference::{binary_request, pack};
 use crate::rig::{AMPLE, Rig, eventually};
-use crate::site::{FaultSite, Folder, identity};
+use crate::site::{Folder, Site, identity};
 
 const INFER: &str = "/v2/models/double/infer";
 
@@ -29,12 +29,12 @@ fn zeros(rows: usize) -> Tensor {
 }
 
 /// That of the question does not count.
-fn connections(site: &FaultSite) -> f64 {
+fn connections(site: &Site) -> f64 {
     let open = |protocol| site.http.metric(&format!("vkserve_connections{{protocol=\"{protocol}\"}}")).unwrap();
     open("http") + open("grpc") - 1.0
 }
 
-fn incoming(site: &FaultSite) -> f64 {
+fn incoming(site: &Site) -> f64 {
     site.http.metric("vkserve_incoming_bytes").unwrap()
 }
 

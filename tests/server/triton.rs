@@ -10,9 +10,9 @@ use crate::build::{self, F32, graph, input};
 use crate::grpc;
 use crate::http::{Reply, pair};
 use crate::rig::{AMPLE, Rig, SHORT, eventually};
-use crate::site::{FaultSite, Folder, identity, scaler};
+use crate::site::{Folder, Site, identity, scaler};
 
-fn serve(model: Vec<u8>, pbtxt: &str) -> FaultSite {
+fn serve(model: Vec<u8>, pbtxt: &str) -> Site {
     Folder::new().with("m/1/model.onnx", model).with("m/config.pbtxt", pbtxt).serve()
 }
 
@@ -20,7 +20,7 @@ fn zeros(name: &str, shape: &[usize]) -> Value {
     json!({"name": name, "datatype": "FP32", "shape": shape, "data": vec![0; shape.iter().product()]})
 }
 
-fn send(site: &FaultSite, shape: &[usize]) -> Reply {
+fn send(site: &Site, shape: &[usize]) -> Reply {
     site.http.infer("m", &json!({"inputs": [zeros("x", shape)]}))
 }
 
@@ -129,7 +129,7 @@ fn pictures_and_cuts_of_the_toml_file_override_tritons_tensors() {
 }
 
 /// Serves a model with these settings of `dynamic_batching`, on a device that can be held.
-fn serve_batching(rig: &Rig, settings: &str) -> FaultSite {
+fn serve_batching(rig: &Rig, settings: &str) -> Site {
     let folder = Folder::new().with("m/model.onnx", scaler(2.0));
     // Unmerged, a request stays in the queue while another runs.
     let pbtxt = format!("max_batch_size: 1 dynamic_batching {{ {settings} }}");
