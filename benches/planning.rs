@@ -8,7 +8,7 @@ use criterion::Criterion;
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::format::read_path;
 use vkserve::testing::optimize::optimize;
-use vkserve::testing::plan::{Capabilities, Narrowing, Storage, plan};
+use vkserve::testing::plan::{Narrowing, PlanConfig, Storage, plan};
 
 /// A model, and the shape of each of its inputs.
 type Subject = (&'static str, &'static [usize]);
@@ -17,14 +17,14 @@ const DEMO: [Subject; 2] = [("digits", &[8, 1, 8, 8]), ("wine", &[8, 13])];
 const FIXTURES: [Subject; 2] = [("resnet50-torchscript", &[8, 3, 224, 224]), ("minilm-torchscript", &[8, 128])];
 
 /// Those of a GPU with matrix units.
-const CAPABILITIES: Capabilities = Capabilities {
+const CONFIG: PlanConfig = PlanConfig {
     storage: Storage::F16,
     narrowing: Narrowing::Everywhere,
-    chunk: 8,
-    blocks: true,
-    normed_results: 660_000,
-    attention_depth: 128,
-    f32_attention_depth: 128,
+    vector_width: 8,
+    mma_weights: true,
+    max_fused_norm_outputs: 660_000,
+    max_head_dim: 128,
+    max_f32_head_dim: 128,
     buffer_bytes: 1 << 31,
     guard_bytes: 0,
 };
@@ -46,7 +46,7 @@ fn main() {
         let graph = optimize(read_path(&path, &evaluate).unwrap(), &evaluate).unwrap();
         let shapes = vec![shape.to_vec(); graph.inputs().len()];
         criterion.bench_function(&format!("plan {name}"), |bencher| {
-            bencher.iter(|| plan(&graph, &shapes, CAPABILITIES, &evaluate).unwrap());
+            bencher.iter(|| plan(&graph, &shapes, CONFIG, &evaluate).unwrap());
         });
     }
 }

@@ -77,6 +77,7 @@ mod tensor;
 #[doc(hidden)]
 pub mod testing;
 mod vulkan;
+mod weights;
 
 pub use device::{Adapter, AdapterKind, Precision, Tier};
 pub use engine::{Engine, EngineBuilder, Inference, Model, Outputs, Pending, Request};

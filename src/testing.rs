@@ -33,5 +33,9 @@ pub mod vulkan {
     pub use crate::vulkan::*;
 }
 
+pub mod weights {
+    pub use crate::weights::*;
+}
+
 pub use crate::process::memory_limit;
 pub use crate::tensor::{Layout, broadcast_shapes};

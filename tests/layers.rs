@@ -3,7 +3,7 @@
 use std::path::Path;
 
 /// A module imports only from those after it. docs/architecture.md says what each is for.
-const LAYERS: &str = "main cli testing capi bench server hub protocol engine actors telemetry vulkan cpu backend process \
+const LAYERS: &str = "main cli testing capi bench server hub protocol engine actors telemetry vulkan cpu backend weights process \
                       format optimize plan options graph signature tensor stats device error charset letter_case";
 
 /// These are built on the public API, on each other, and on the little in [`LENT`].

@@ -127,7 +127,7 @@ def loading(bench: Bench) -> Rows:
 
 def by_itself(bench: Bench) -> Rows:
     yield ["What", "Measured"]
-    rates = [line.split("\t")[4] for line in bench.run("kernels", ["square"]) if "\tproduct_" in line]
+    rates = [line.split("\t")[4] for line in bench.run("kernels", ["square"]) if "\tmatmul_" in line]
     yield ["4096³ product", f"{float(rates[0]):.0f} TFLOP/s"]
 
     for model in ("minilm", "bert"):

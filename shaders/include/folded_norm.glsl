@@ -1,4 +1,4 @@
-// A layer or RMS norm of the rows of `a`, with no scale or bias, taken inside `product_lanes`:
+// A layer or RMS norm of the rows of `a`, with no scale or bias, taken inside `matmul_mma`:
 //
 //     norm(x) · w = (x · w - mean * sum(w)) / deviation
 //

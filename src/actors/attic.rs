@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::backend::{Spill, Stash};
 use crate::options::EngineOptions;
 use crate::process::log;
+use crate::weights::{PackedModel, SpillFile};
 
 pub struct Attic {
     budget: u64,
-    pub spill: Arc<Spill>,
+    pub spill: Arc<SpillFile>,
     shelves: Mutex<Shelves>,
     /// Held across writes to disk, which `shelves` never is.
     turn: Mutex<()>,
@@ -20,7 +20,7 @@ pub struct Attic {
 #[derive(Default)]
 struct Shelves {
     /// In the order of their coming, each with its bytes in memory.
-    stashes: BTreeMap<u64, (Stash, u64)>,
+    packed_models: BTreeMap<u64, (PackedModel, u64)>,
     serial: u64,
     bytes: u64,
 }
@@ -30,7 +30,7 @@ pub struct Shelf(Arc<Attic>, u64);
 
 impl Attic {
     pub fn new(settings: &EngineOptions) -> Arc<Self> {
-        let spill = Spill::new(settings.cache_dir.clone().unwrap_or_else(std::env::temp_dir));
+        let spill = SpillFile::new(settings.cache_dir.clone().unwrap_or_else(std::env::temp_dir));
         Arc::new(Self {
             budget: settings.host_budget.unwrap_or(u64::MAX),
             spill,
@@ -44,14 +44,14 @@ impl Attic {
         (self.shelves.lock().bytes, self.spill.bytes())
     }
 
-    /// Takes a stash, after writing out as many as it takes to stay within the budget.
-    pub fn store(self: &Arc<Self>, stash: Stash) -> Shelf {
-        // Two threads would otherwise each make room for one, and write the same stash out.
+    /// Takes a packed model, after writing out as many as it takes to stay within the budget.
+    pub fn store(self: &Arc<Self>, packed_model: PackedModel) -> Shelf {
+        // Two threads would otherwise each make room for one, and write the same packed model out.
         let _turn = self.turn.lock();
-        if stash.host_bytes() > self.budget {
-            self.write_out(&stash);
+        if packed_model.host_bytes() > self.budget {
+            self.write_out(&packed_model);
         }
-        let bytes = stash.host_bytes();
+        let bytes = packed_model.host_bytes();
         while let Some((serial, oldest)) = self.in_the_way(bytes)
             && self.write_out(&oldest)
         {
@@ -61,26 +61,26 @@ impl Attic {
         shelves.serial += 1;
         shelves.bytes += bytes;
         let serial = shelves.serial;
-        shelves.stashes.insert(serial, (stash, bytes));
+        shelves.packed_models.insert(serial, (packed_model, bytes));
         Shelf(self.clone(), serial)
     }
 
-    fn in_the_way(&self, bytes: u64) -> Option<(u64, Stash)> {
+    fn in_the_way(&self, bytes: u64) -> Option<(u64, PackedModel)> {
         let shelves = self.shelves.lock();
-        let (&serial, (oldest, _)) = shelves.stashes.first_key_value()?;
+        let (&serial, (oldest, _)) = shelves.packed_models.first_key_value()?;
         (shelves.bytes.saturating_add(bytes) > self.budget).then(|| (serial, oldest.clone()))
     }
 
-    /// Gives the stash back, so that it is dropped outside the lock.
-    fn remove(&self, serial: u64) -> Option<Stash> {
+    /// Gives the packed model back, so that it is dropped outside the lock.
+    fn remove(&self, serial: u64) -> Option<PackedModel> {
         let mut shelves = self.shelves.lock();
-        let (stash, bytes) = shelves.stashes.remove(&serial)?;
+        let (packed_model, bytes) = shelves.packed_models.remove(&serial)?;
         shelves.bytes -= bytes;
-        Some(stash)
+        Some(packed_model)
     }
 
-    fn write_out(&self, stash: &Stash) -> bool {
-        let written = stash.spill(&self.spill);
+    fn write_out(&self, packed_model: &PackedModel) -> bool {
+        let written = packed_model.spill(&self.spill);
         if let Err(error) = &written {
             log!(warn, "parked weights stay in memory, over the host budget: {error}");
         }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::stacking::{Form, Stacking};
-use crate::backend::Stash;
 use crate::cpu::CpuPool;
 use crate::error::Result;
 use crate::format;
@@ -15,6 +14,7 @@ use crate::optimize::{BatchableGraph, optimize, prove_batchable};
 use crate::options::{ModelOptions, SpecSource, UserData};
 use crate::signature::TensorInfo;
 use crate::tensor::Tensor;
+use crate::weights::PackedModel;
 
 #[derive(Debug, PartialEq)]
 pub struct Description {
@@ -45,7 +45,7 @@ pub struct Blueprint(Mutex<State>);
 #[derive(Clone)]
 enum State {
     Source(SpecSource),
-    Imported(Stash, Arc<Description>),
+    Imported(PackedModel, Arc<Description>),
 }
 
 impl Blueprint {
@@ -59,26 +59,26 @@ impl Blueprint {
     }
 
     pub(super) fn graph(&self, cpu_pool: &CpuPool, options: &ModelOptions) -> Result<(Arc<Graph>, Arc<Description>)> {
-        let (mut stash, mut description) = self.read(cpu_pool, options)?;
+        let (mut packed_model, mut description) = self.read(cpu_pool, options)?;
         match &mut *self.0.lock() {
-            State::Imported(earlier, described) => (stash, description) = (earlier.clone(), described.clone()),
-            source => *source = State::Imported(stash.clone(), description.clone()),
+            State::Imported(earlier, described) => (packed_model, description) = (earlier.clone(), described.clone()),
+            source => *source = State::Imported(packed_model.clone(), description.clone()),
         }
-        Ok((stash.graph()?, description))
+        Ok((packed_model.full_graph()?, description))
     }
 
     /// Takes a runner's form of the model in place of the earlier one, so that the host holds the weights once.
-    pub(super) fn keep(&self, mut stash: Stash) {
+    pub(super) fn keep(&self, mut packed_model: PackedModel) {
         if let State::Imported(earlier, _) = &mut *self.0.lock() {
-            std::mem::swap(earlier, &mut stash);
+            std::mem::swap(earlier, &mut packed_model);
         }
     }
 
-    fn read(&self, cpu_pool: &CpuPool, options: &ModelOptions) -> Result<(Stash, Arc<Description>)> {
+    fn read(&self, cpu_pool: &CpuPool, options: &ModelOptions) -> Result<(PackedModel, Arc<Description>)> {
         let evaluate = |op: &Op, inputs: &[Option<Tensor>]| cpu_pool.evaluate(op, inputs);
         let state = self.0.lock().clone();
         let imported = match state {
-            State::Imported(stash, description) => return Ok((stash, description)),
+            State::Imported(packed_model, description) => return Ok((packed_model, description)),
             State::Source(source) => format::read(source, &options.outputs, &options.file_log, &evaluate)?,
         };
         let adapted = format::adapt(imported, &options.pictures, &options.poolings, &evaluate)?;
@@ -104,7 +104,10 @@ impl Blueprint {
             }
             Err(reason) => Err(reason),
         };
-        Ok((Stash::whole(Arc::new(graph)), Arc::new(Description { inputs, outputs, user_data, operators, stacking })))
+        Ok((
+            PackedModel::new(Arc::new(graph)),
+            Arc::new(Description { inputs, outputs, user_data, operators, stacking }),
+        ))
     }
 }
 

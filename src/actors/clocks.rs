@@ -103,10 +103,10 @@ impl Drop for Clocks {
 fn beat(device: &dyn Device, activity: &Activity, quiet: Duration) -> Result<()> {
     process::halt_if_exited();
     let compiling = Renewal::begin();
-    let Some(mut pulse) = device.pulse()? else { return Ok(()) };
+    let Some(mut keep_alive) = device.keep_alive()? else { return Ok(()) };
     drop(compiling);
     while activity.await_pulse(quiet) && !process::exiting() {
-        pulse()?;
+        keep_alive()?;
     }
     Ok(())
 }

@@ -64,7 +64,7 @@ impl Lodging {
         let outcome = self.move_in(io_slot, shapes);
         self.watch(true);
         // A new shape may have packed weights anew, even if it then failed. This copies none of them.
-        self.blueprint.keep(self.runner.stash());
+        self.blueprint.keep(self.runner.packed_model());
         self.publish();
         outcome
     }
@@ -189,8 +189,8 @@ impl Lodging {
         // A broken runner's memory comes back with its unload, which the asker then goes on waiting for.
         self.report(self.broken.is_none());
         if self.status.parked && self.shelf.is_none() {
-            self.blueprint.keep(self.runner.stash());
-            self.shelf = Some(self.shared.attic.store(self.runner.stash()));
+            self.blueprint.keep(self.runner.packed_model());
+            self.shelf = Some(self.shared.attic.store(self.runner.packed_model()));
         }
     }
 

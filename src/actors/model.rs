@@ -85,7 +85,11 @@ impl ModelActor {
         shared.diagnostics.faults.check(FaultSite::Load)?;
         process::halt_if_exited();
         let _renewal = generation.identity.is_gpu().then(Renewal::begin);
-        let runner = self.device.clone().load_for(&|stash| blueprint.keep(stash), graph, model.options.precision)?;
+        let runner = self.device.clone().load_for(
+            &|packed_model| blueprint.keep(packed_model),
+            graph,
+            model.options.precision,
+        )?;
         let lease = generation.residents.lease(instance.serial, model.clone(), move || address.do_send(MakeRoom));
         let lodging =
             Lodging::new(runner, lease, blueprint.clone(), self.device.clone(), instance.clone(), shared.clone());

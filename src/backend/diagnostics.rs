@@ -38,8 +38,8 @@ pub struct Overrides {
     pub submission_flops: Option<u64>,
     /// Forces this variant of each kernel, modulo the number of variants, whatever the shape.
     pub variant: Option<usize>,
-    /// Whether the matrix tier has the kernels that know its lanes. A device without such lanes emulates them.
-    pub lanes: Option<bool>,
+    /// Turns the MMA kernels on or off. A device without NVIDIA's fragment layout emulates it.
+    pub mma: Option<bool>,
     /// Shaders round to f16 themselves, as on a device that has no control over rounding.
     pub rounds_in_software: bool,
     /// The driver keeps each pipeline's assembly, for a test to read.

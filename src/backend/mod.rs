@@ -1,7 +1,6 @@
 //! The narrow view that actors have of a back end: a device that loads graphs, and a runner for each loaded graph.
 
 mod account;
-mod bale;
 mod batched_input;
 mod diagnostics;
 mod faults;
@@ -10,15 +9,12 @@ mod leaks;
 mod runner;
 #[cfg(feature = "testing")]
 pub mod scripted;
-mod spill;
-mod stash;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use account::{Account, Charge, over_budget};
-pub use bale::Bale;
 pub use batched_input::BatchedInput;
 pub use diagnostics::{Diagnostics, Overrides};
 #[cfg(feature = "testing")]
@@ -27,14 +23,13 @@ pub use faults::FaultSite;
 pub use host_share::HostShare;
 pub use leaks::{LiveObject, ObjectKind};
 pub use runner::{HostMemory, IoSlot, Release, Runner, RunnerStatus, Shapes};
-pub use spill::Spill;
-pub use stash::{Custodian, Packing, Stash};
 
 use crate::device::{Precision, Tier};
 use crate::error::Result;
 use crate::graph::Graph;
 #[cfg(feature = "testing")]
 pub use crate::stats::KernelTime;
+use crate::weights::{OnRepack, SpillFile};
 
 /// How to open a device.
 #[derive(Clone, Debug)]
@@ -48,20 +43,20 @@ pub struct DeviceDesc {
     /// The most memory that a GPU reserves. By default that is most of what it has free.
     pub memory_budget: Option<u64>,
     /// For packed weights that a load has no memory for.
-    pub spill: Arc<Spill>,
+    pub spill: Arc<SpillFile>,
     pub diagnostics: Arc<Diagnostics>,
 }
 
 impl Default for DeviceDesc {
     fn default() -> Self {
         let stall_limit = Duration::from_secs(120);
-        let spill = Spill::new(std::env::temp_dir());
+        let spill = SpillFile::new(std::env::temp_dir());
         Self { cache_dir: None, tier: None, stall_limit, memory_budget: None, spill, diagnostics: Arc::default() }
     }
 }
 
 /// Each call starts up to a millisecond of empty work, after waiting for the last.
-pub type Pulse = Box<dyn FnMut() -> Result<()>>;
+pub type KeepAlive = Box<dyn FnMut() -> Result<()>>;
 
 /// An open device. Its supervisor owns it, and lends it to each model actor until that actor has been joined.
 pub trait Device: Send + Sync {
@@ -69,7 +64,7 @@ pub trait Device: Send + Sync {
     /// holds when dropped. `precision` is what the user asked for, if anything.
     fn load_for(
         self: Arc<Self>,
-        custodian: Custodian,
+        on_repack: OnRepack,
         graph: Arc<Graph>,
         precision: Option<Precision>,
     ) -> Result<Box<dyn Runner>>;
@@ -81,7 +76,7 @@ pub trait Device: Send + Sync {
     }
 
     /// What keeps the device's clocks up, if it has any that fall. It stays on the calling thread.
-    fn pulse(&self) -> Result<Option<Pulse>> {
+    fn keep_alive(&self) -> Result<Option<KeepAlive>> {
         Ok(None)
     }
 

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{BatchedInput, Stash};
+use super::BatchedInput;
 use crate::device::{Precision, Tier};
 use crate::error::Result;
 use crate::stats::KernelTime;
 use crate::tensor::Tensor;
+use crate::weights::PackedModel;
 
 /// The shape of each input, in the graph's order.
 pub type Shapes = [Vec<usize>];
@@ -93,7 +94,7 @@ pub trait Runner {
     fn release(&mut self, what: Release) -> Result<()>;
 
     /// All that it takes to load the model again.
-    fn stash(&self) -> Stash;
+    fn packed_model(&self) -> PackedModel;
 
     /// Cheap enough to call after every run.
     fn status(&self) -> RunnerStatus;

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use super::runner::CpuRunner;
 use super::thread_pool::CpuPool;
-use crate::backend::{Custodian, Device, DeviceDesc, DeviceStatus, Diagnostics, Runner};
+use crate::backend::{Device, DeviceDesc, DeviceStatus, Diagnostics, Runner};
 use crate::device::Precision;
 use crate::error::Result;
 use crate::graph::Graph;
+use crate::weights::OnRepack;
 
 /// The CPU as a device. Its memory budget is that of `cpu_pool`, which the other devices' interpreters share.
 pub fn open(desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<Arc<dyn Device>> {
@@ -25,7 +26,7 @@ pub(super) struct CpuDevice {
 impl Device for CpuDevice {
     fn load_for(
         self: Arc<Self>,
-        _: Custodian,
+        _: OnRepack,
         graph: Arc<Graph>,
         precision: Option<Precision>,
     ) -> Result<Box<dyn Runner>> {

@@ -8,13 +8,12 @@ use super::estimate::{MemoryEstimate, PeakCache};
 use super::interpreter::Interpreter;
 use super::memory::{WorkingMemory, counted_bytes};
 use super::tiles::TilePlan;
-use crate::backend::{
-    BatchedInput, HostMemory, IoSlot, LiveObject, ObjectKind, Release, Runner, RunnerStatus, Shapes, Stash,
-};
+use crate::backend::{BatchedInput, HostMemory, IoSlot, LiveObject, ObjectKind, Release, Runner, RunnerStatus, Shapes};
 use crate::device::Precision;
 use crate::error::{Result, error};
 use crate::graph::{Graph, ValueId};
 use crate::tensor::Tensor;
+use crate::weights::PackedModel;
 
 /// A batch may always take this much working memory, and as much as the model's weights. Merging saves the overhead of
 /// a run and the reading of the weights, and both are small beside a batch of that size.
@@ -27,7 +26,7 @@ pub struct CpuRunner {
     interpreter: Option<Interpreter>,
     memory: Arc<WorkingMemory>,
     peaks: PeakCache,
-    stash: Stash,
+    packed_model: PackedModel,
     runs: [Run; 2],
     nodes: Vec<usize>,
     inputs: Vec<ValueId>,
@@ -66,7 +65,7 @@ impl CpuRunner {
             interpreter: Some(interpreter),
             memory,
             peaks: PeakCache::default(),
-            stash: Stash::whole(graph),
+            packed_model: PackedModel::new(graph),
             runs: Default::default(),
             weights: None,
             _live: device.diagnostics.leaks.track(ObjectKind::Runner),
@@ -83,7 +82,7 @@ impl CpuRunner {
         if !self.device.cpu_pool.budget().is_limited() {
             return 0;
         }
-        self.peaks.get(shapes, || MemoryEstimate::of_graph(self.stash.skeleton(), shapes))
+        self.peaks.get(shapes, || MemoryEstimate::of_graph(self.packed_model.stripped_graph(), shapes))
     }
 
     /// Notes that the run in `io_slot` needs `bytes`. If they could never fit, it is tiled where that helps.
@@ -92,7 +91,7 @@ impl CpuRunner {
         let run = &mut self.runs[io_slot.index()];
         run.working_bytes = bytes;
         if bytes > room && run.tiles.is_none() {
-            run.tiles = TilePlan::plan(self.stash.skeleton(), shapes, room);
+            run.tiles = TilePlan::plan(self.packed_model.stripped_graph(), shapes, room);
             run.working_bytes = run.tiles.as_ref().map_or(bytes, |tiles| tiles.peak_bytes);
         }
     }
@@ -142,8 +141,8 @@ impl Runner for CpuRunner {
 
     fn upload(&mut self) -> Result<()> {
         if self.interpreter.is_none() {
-            self.stash = Stash::whole(self.stash.graph()?);
-            let graph = self.stash.skeleton().clone();
+            self.packed_model = PackedModel::new(self.packed_model.full_graph()?);
+            let graph = self.packed_model.stripped_graph().clone();
             self.interpreter = Some(Interpreter::packed(self.device.cpu_pool.clone(), graph, self.memory.clone())?);
         }
         Ok(())
@@ -206,14 +205,14 @@ impl Runner for CpuRunner {
         if what == Release::All {
             self.weights = None;
             if self.interpreter.take().is_some() {
-                self.stash = Stash::of_constants(self.stash.skeleton().clone())?;
+                self.packed_model = PackedModel::of_constants(self.packed_model.stripped_graph().clone())?;
             }
         }
         Ok(())
     }
 
-    fn stash(&self) -> Stash {
-        self.stash.clone()
+    fn packed_model(&self) -> PackedModel {
+        self.packed_model.clone()
     }
 
     fn status(&self) -> RunnerStatus {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{Capabilities, Function, Kernel, Region, Step, Storage, View, Weight};
+use super::{Function, Kernel, PlanConfig, Region, Step, Storage, View, Weight};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Binary, ValueId};
 use crate::tensor::{DType, Dims, Layout, Tensor, element_count};
@@ -40,7 +40,7 @@ pub struct Task {
 
 pub struct Builder {
     /// Those that apply to the node being lowered.
-    pub capabilities: Capabilities,
+    pub capabilities: PlanConfig,
     /// Names the node being lowered.
     pub label: Arc<str>,
     pub drafts: Vec<Draft>,
@@ -56,7 +56,7 @@ pub struct Builder {
 }
 
 impl Builder {
-    pub fn new(capabilities: Capabilities) -> Self {
+    pub fn new(capabilities: PlanConfig) -> Self {
         let (drafts, tasks, literals, seeds, arranged, constants) = Default::default();
         Self { capabilities, label: "".into(), drafts, tasks, literals, seeds, checks: 0, arranged, constants }
     }
@@ -262,13 +262,13 @@ impl Builder {
     fn padded(&self, shape: &[usize], order: &[usize]) -> Layout {
         let mut rounded = shape.to_vec();
         if let Some(&innermost) = order.last() {
-            rounded[innermost] = shape[innermost].next_multiple_of(self.capabilities.chunk);
+            rounded[innermost] = shape[innermost].next_multiple_of(self.capabilities.vector_width);
         }
         Layout { shape: shape.to_vec(), ..Layout::dense_in(&rounded, order) }
     }
 
     fn has_rows(&self, view: &View) -> bool {
-        let aligned = |position: usize| position.is_multiple_of(self.capabilities.chunk);
+        let aligned = |position: usize| position.is_multiple_of(self.capabilities.vector_width);
         let mut axes = view.layout.axes().rev();
         axes.next().is_some_and(|(size, stride)| size == 1 || stride == 1)
             && axes.all(|(size, stride)| size == 1 || aligned(stride))

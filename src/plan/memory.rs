@@ -4,11 +4,11 @@ use std::cmp::Reverse;
 use std::ops::{Range, RangeInclusive};
 
 use super::builder::{Draft, Source};
-use super::{ALIGNMENT, Buffer, Capabilities, Plan, Region, UPLOAD_HEADER};
+use super::{ALIGNMENT, Plan, PlanBuffer, PlanConfig, Region, UPLOAD_HEADER};
 use crate::error::{Result, ensure};
 
 /// Fills in the plan's buffers and region sizes, from its ordered steps.
-pub fn place(drafts: Vec<Draft>, capabilities: Capabilities, plan: &mut Plan) -> Result<()> {
+pub fn place(drafts: Vec<Draft>, capabilities: PlanConfig, plan: &mut Plan) -> Result<()> {
     let (lives, levels) = lives(plan, drafts.len());
     let guard = capabilities.guard_bytes.next_multiple_of(ALIGNMENT);
     plan.buffers = vec![None; drafts.len()];
@@ -19,7 +19,7 @@ pub fn place(drafts: Vec<Draft>, capabilities: Capabilities, plan: &mut Plan) ->
     for (index, (draft, life)) in drafts.into_iter().zip(lives).enumerate() {
         match (draft.source, life) {
             (_, None) => {}
-            (Source::Weight(weight), _) => plan.buffers[index] = Some(Buffer::Weight(weight)),
+            (Source::Weight(weight), _) => plan.buffers[index] = Some(PlanBuffer::Weight(weight)),
             (Source::Region { region, bytes }, Some(life)) => unplaced.push((index, region, bytes, life)),
         }
     }
@@ -41,7 +41,7 @@ pub fn place(drafts: Vec<Draft>, capabilities: Capabilities, plan: &mut Plan) ->
             in_use[life].iter_mut().for_each(|ranges| ranges.push(offset..offset + room));
         }
         *end = (*end).max(offset + room);
-        plan.buffers[index] = Some(Buffer::Placed { region, bytes: offset..offset + bytes });
+        plan.buffers[index] = Some(PlanBuffer::Placed { region, bytes: offset..offset + bytes });
     }
 
     let bytes = plan.region_bytes.into_iter().max().unwrap_or(0);

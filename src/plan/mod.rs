@@ -4,12 +4,12 @@
 //! shape that depends on data, is left to the host between two runs of the device. A plan is plain data: it holds no
 //! memory, and making one needs no device.
 
-mod blocks;
 mod builder;
-mod bus;
 mod conditional;
 mod lower;
 mod memory;
+mod mma_layout;
+mod narrow_io;
 mod schedule;
 mod step;
 mod walk;
@@ -18,8 +18,8 @@ mod weight;
 use std::ops::Range;
 use std::sync::Arc;
 
-pub use blocks::Blocks;
-pub use step::{Function, Kernel, Norm, Passes, Product, Step, Storage, View, WindowKind};
+pub use mma_layout::MmaLayout;
+pub use step::{Function, Gemm, Kernel, Norm, Passes, Step, Storage, View, WindowKind};
 pub use walk::plan;
 pub use weight::{Weight, write_tensor};
 
@@ -56,27 +56,27 @@ impl Narrowing {
 
 /// What the planner must know of a device.
 #[derive(Clone, Copy, Debug)]
-pub struct Capabilities {
+pub struct PlanConfig {
     /// How products and convolutions hold their operands: `F32` or `F16`.
     pub storage: Storage,
     pub narrowing: Narrowing,
     /// They read rows in chunks of this many elements, so each row starts on such a boundary.
-    pub chunk: usize,
-    /// Their weights, in f16, are wanted as [`Blocks`].
-    pub blocks: bool,
+    pub vector_width: usize,
+    /// Their weights, in f16, are wanted as [`MmaLayout`].
+    pub mma_weights: bool,
     /// A product in blocks with up to so many results takes the norm of its rows itself.
-    pub normed_results: usize,
+    pub max_fused_norm_outputs: usize,
     /// The largest head that the attention kernel takes.
-    pub attention_depth: usize,
+    pub max_head_dim: usize,
     /// The same for the nodes that stay in f32.
-    pub f32_attention_depth: usize,
+    pub max_f32_head_dim: usize,
     /// The largest single allocation.
     pub buffer_bytes: usize,
     /// Unused bytes around every buffer, in which tests look for stray writes.
     pub guard_bytes: usize,
 }
 
-impl Capabilities {
+impl PlanConfig {
     /// The `chunk` of the kernels for f32.
     pub const F32_CHUNK: usize = 4;
 
@@ -85,13 +85,13 @@ impl Capabilities {
         if precision == Precision::F16 || self.narrowing == Narrowing::Everywhere {
             return self;
         }
-        let attention_depth = self.f32_attention_depth;
+        let max_head_dim = self.max_f32_head_dim;
         Self {
             storage: Storage::F32,
-            chunk: Self::F32_CHUNK,
-            blocks: false,
-            normed_results: 0,
-            attention_depth,
+            vector_width: Self::F32_CHUNK,
+            mma_weights: false,
+            max_fused_norm_outputs: 0,
+            max_head_dim,
             ..self
         }
     }
@@ -100,7 +100,7 @@ impl Capabilities {
 #[derive(Debug, Default)]
 pub struct Plan {
     /// What views refer to. `None` for one that turned out not to be needed.
-    pub buffers: Vec<Option<Buffer>>,
+    pub buffers: Vec<Option<PlanBuffer>>,
     pub stages: Vec<Stage>,
     /// Tensors worked out while planning that kernels read, and their places in the upload region.
     pub literals: Vec<(Tensor, View)>,
@@ -137,7 +137,7 @@ pub struct Transfer {
 }
 
 #[derive(Clone, Debug)]
-pub enum Buffer {
+pub enum PlanBuffer {
     /// Part of memory that all of a model's plans share.
     Placed { region: Region, bytes: Range<usize> },
     /// A constant, packed once for all of a model's plans.
@@ -170,7 +170,7 @@ impl Plan {
 
     pub fn weights(&self) -> impl Iterator<Item = &Arc<Weight>> {
         self.buffers.iter().filter_map(|buffer| match buffer {
-            Some(Buffer::Weight(weight)) => Some(weight),
+            Some(PlanBuffer::Weight(weight)) => Some(weight),
             _ => None,
         })
     }
@@ -178,7 +178,7 @@ impl Plan {
     /// The region that `view` lies in, and the byte at which its buffer starts. `None` for a weight.
     pub fn place(&self, view: &View) -> Option<(Region, usize)> {
         match &self.buffers[view.buffer] {
-            Some(Buffer::Placed { region, bytes }) => Some((*region, bytes.start)),
+            Some(PlanBuffer::Placed { region, bytes }) => Some((*region, bytes.start)),
             _ => None,
         }
     }

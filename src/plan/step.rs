@@ -119,7 +119,7 @@ pub struct Step {
 }
 
 /// Each kernel's operands are given here result first. In a "row" operand the last axis is contiguous, each row starts
-/// on a chunk's boundary, and the storage is that of the node's [`Capabilities`](super::Capabilities).
+/// on a chunk's boundary, and the storage is that of the node's [`PlanConfig`](super::Capabilities).
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kernel {
     /// All operands have one shape, of at most [`Kernel::strided_rank`] axes. The graph gives the result this type.
@@ -151,7 +151,7 @@ pub enum Kernel {
     /// `result [batch, m, n]`, rows `a [batch, pixels, k]`, rows `b [batch, n, taps, k]` with no gap between taps,
     /// `F32` `bias [batch, n]?`, rows `residual [batch, m, n]?`. Without a window, `pixels` is `m` and there is one tap.
     /// In a product of `F32` rows, a `b` that is a weight may have 16 bits.
-    Product(Product),
+    Gemm(Gemm),
     /// Rows `result [pixels, c]`, rows `x [n, h, w, c]`, and for a convolution rows `weights [taps, c]`,
     /// `F32` `bias [c]?`, rows `residual [pixels, c]?`.
     Window { kind: WindowKind, window: [WindowAxis; 2] },
@@ -172,7 +172,7 @@ impl Kernel {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Product {
+pub struct Gemm {
     pub window: Option<[WindowAxis; 2]>,
     /// The window's taps go backwards from each position.
     pub reversed: bool,
@@ -180,7 +180,7 @@ pub struct Product {
     pub skipped_channels: [usize; 2],
     /// No weight fixes `k`, so another request may bring any.
     pub depth_varies: bool,
-    /// `b` is stored as [`Blocks`](super::Blocks), whatever its view says.
+    /// `b` is stored as [`MmaLayout`](super::Blocks), whatever its view says.
     pub in_blocks: bool,
     /// What the rows of `a` go through first.
     pub norm: Option<Norm>,

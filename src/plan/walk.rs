@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 
 use super::builder::Builder;
 use super::lower::{Operand, lower};
-use super::{Capabilities, Plan, Region, Stage, Storage, Transfer, View, bus, memory, schedule};
+use super::{Plan, PlanConfig, Region, Stage, Storage, Transfer, View, memory, narrow_io, schedule};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::{Contents, Evaluator, Fact, Graph, Node, Op, Symbols, ValueId, infer};
 use crate::tensor::{Layout, Tensor};
 
 /// Plans `graph` for inputs of `shapes`, in the graph's order.
-pub fn plan(graph: &Graph, shapes: &[Vec<usize>], capabilities: Capabilities, evaluate: Evaluator) -> Result<Plan> {
+pub fn plan(graph: &Graph, shapes: &[Vec<usize>], capabilities: PlanConfig, evaluate: Evaluator) -> Result<Plan> {
     let mut walk = Walk {
         scope: Scope::new(graph, false),
         evaluate,
@@ -39,7 +39,7 @@ pub(super) struct Walk<'a> {
     pub scope: Scope<'a>,
     evaluate: Evaluator<'a>,
     /// The model's. The builder has those of the node that it is lowering.
-    capabilities: Capabilities,
+    capabilities: PlanConfig,
     pub builder: Builder,
     symbols: Symbols,
     /// Values worked out here that the host will need.
@@ -277,7 +277,7 @@ impl<'a> Walk<'a> {
         let known = known.into_iter().filter_map(|at| Some((at, values[at.0].fact.constant()?)));
         plan.known = known.map(|(at, tensor)| Ok((at, tensor.decoded()?))).collect::<Result<_>>()?;
         schedule::order(builder.tasks, &mut plan.stages);
-        bus::narrow_transfers(&mut plan.stages, capabilities.narrowing);
+        narrow_io::narrow_transfers(&mut plan.stages, capabilities.narrowing);
         memory::place(builder.drafts, capabilities, &mut plan)?;
 
         let is_needed = |view: &View| plan.buffers[view.buffer].is_some();

@@ -2,8 +2,8 @@
 
 use half::f16;
 
-use super::blocks::SIDE;
-use super::{Blocks, Storage};
+use super::mma_layout::SIDE;
+use super::{MmaLayout, Storage};
 use crate::error::Result;
 use crate::graph::ValueId;
 use crate::tensor::{DType, Encoding, Layout, Tensor, narrow};
@@ -23,7 +23,7 @@ pub struct Weight {
     /// Elements of the constant, and where each goes. Empty if the constant is stored as it is, as all but `F32` are.
     pub pieces: Vec<(Layout, Layout)>,
     /// How those elements are then rearranged.
-    pub blocks: Option<Blocks>,
+    pub blocks: Option<MmaLayout>,
 }
 
 impl Weight {
@@ -63,7 +63,7 @@ impl Weight {
         let part = |first: usize| {
             let count = step.min(rows - first);
             let elements = first * pitch..self.len.min((first + count) * pitch);
-            let blocks = self.blocks.map(|blocks| Blocks { columns: count, ..blocks });
+            let blocks = self.blocks.map(|blocks| MmaLayout { columns: count, ..blocks });
             let mut part = Self { len: elements.len(), blocks, ..self.clone() };
             let (Some(axis), [(from, to)]) = (axis, &mut part.pieces[..]) else {
                 return Ok((part, constant.reshape([self.len])?.rows(elements)?));
@@ -190,7 +190,7 @@ mod tests {
             words
         };
         for (len, pieces, [columns, depth]) in [(70 * 104, vec![], [70, 104]), turned] {
-            for blocks in [None, Some(Blocks { batches: 1, columns, depth })] {
+            for blocks in [None, Some(MmaLayout { batches: 1, columns, depth })] {
                 let whole = Weight { blocks, ..Weight::new(ValueId(0), Storage::F16, len, pieces.clone()) };
                 let parts = whole.parts(&constant, 4000).unwrap();
                 assert!(parts.len() > 2);

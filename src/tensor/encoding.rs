@@ -76,7 +76,7 @@ impl Tensor {
     pub(crate) fn all_floats(&self, test: impl Fn(f32) -> bool) -> bool {
         match self.as_slice::<f32>() {
             Ok(values) => values.iter().all(|&value| test(value)),
-            _ => self.dtype() == DType::F32 && !self.is_hollow() && self.iter_f64().all(|value| test(value as f32)),
+            _ => self.dtype() == DType::F32 && !self.is_stripped() && self.iter_f64().all(|value| test(value as f32)),
         }
     }
 }

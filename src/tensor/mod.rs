@@ -112,7 +112,7 @@ impl Tensor {
     pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
         ensure!(self.encoding.is_none(), Internal, "a constant is encoded");
         match T::view(&self.data) {
-            Some(values) => values.get(self.start..self.start + self.len()).ok_or_else(hollow),
+            Some(values) => values.get(self.start..self.start + self.len()).ok_or_else(stripped_error),
             None => bail!(InvalidInput, "the tensor holds {}, not {}", self.dtype(), T::DTYPE),
         }
     }
@@ -166,12 +166,12 @@ impl Tensor {
     }
 
     /// The type and shape alone, for a constant whose elements are kept elsewhere. No caller of the library sees one.
-    pub(crate) fn hollowed(&self) -> Self {
+    pub(crate) fn stripped(&self) -> Self {
         let data = with_element!(self.data.dtype(), T => <T as dtype::Stored>::wrap(Vec::new()));
         Self { data: Arc::new(data), start: 0, shape: self.shape.clone(), encoding: self.encoding }
     }
 
-    pub(crate) fn is_hollow(&self) -> bool {
+    pub(crate) fn is_stripped(&self) -> bool {
         self.data.bytes().is_empty() && !self.is_empty()
     }
 
@@ -191,8 +191,8 @@ impl Tensor {
     }
 }
 
-fn hollow() -> crate::Error {
-    error!(Internal, "a constant is hollow")
+fn stripped_error() -> crate::Error {
+    error!(Internal, "a constant was stripped of its elements")
 }
 
 /// Equal type, shape and bits, so a NaN equals itself.

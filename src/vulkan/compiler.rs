@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::api::{Context, Lanes, Listing, Physical, PipelineDesc, Pipelines};
-use super::kernels::{Target, copies, empty};
+use super::api::{DeviceContext, Listing, MmaSupport, PhysicalDevice, PipelineDesc, Pipelines};
+use super::kernels::{KernelTarget, copies, empty};
 use super::program::Program;
 use crate::backend::{DeviceDesc, Diagnostics, Overrides, Shapes};
 use crate::cpu::CpuPool;
@@ -15,35 +15,38 @@ use crate::plan::{Narrowing, Storage, plan};
 
 pub struct Compiler {
     pipelines: Pipelines,
-    context: Arc<Context>,
+    context: Arc<DeviceContext>,
     /// Each tier in which the device could run a model in f16.
-    f16_targets: Vec<Target>,
+    f16_targets: Vec<KernelTarget>,
 }
 
 impl Compiler {
     /// With `native_lanes`, the kernels for NVIDIA's fragment layout are included, whatever the driver.
     pub fn open(adapter: &Adapter, native_lanes: bool) -> Result<Self> {
-        let physical = Physical::all()?.into_iter().find(|physical| physical.adapter == *adapter);
+        let physical = PhysicalDevice::all()?.into_iter().find(|physical| physical.adapter == *adapter);
         let physical = physical.ok_or_else(|| error!(DeviceUnavailable, "{} is no longer listed", adapter.name))?;
-        let traits = physical.traits;
-        let portable = Target::portable(traits, Storage::F16);
+        let caps = physical.caps;
+        let portable = KernelTarget::portable(caps, Storage::F16);
         let mut f16_targets = vec![portable];
-        if traits.fragment.is_some() {
-            let matrix = Target { fragment: traits.fragment, ..portable };
+        if caps.fragment.is_some() {
+            let matrix = KernelTarget { fragment: caps.fragment, ..portable };
             f16_targets.push(matrix);
-            f16_targets.extend(native_lanes.then_some(Target { lanes: Some(Lanes::Native), ..matrix }));
+            f16_targets.extend(native_lanes.then_some(KernelTarget { lanes: Some(MmaSupport::Native), ..matrix }));
         }
         let diagnostics = Diagnostics::new(Overrides { captures_listings: true, ..Overrides::default() }, false);
-        let context =
-            Context::new(physical, traits.fragment.is_some(), &DeviceDesc { diagnostics, ..DeviceDesc::default() })?;
+        let context = DeviceContext::new(
+            physical,
+            caps.fragment.is_some(),
+            &DeviceDesc { diagnostics, ..DeviceDesc::default() },
+        )?;
         Ok(Self { pipelines: Pipelines::new(&context, None)?, context, f16_targets })
     }
 
     /// Every variant of every kernel that `graph` needs at `shapes`, in each precision and tier.
     pub fn pipelines_of(&self, graph: &Graph, shapes: &Shapes, cpu_pool: &CpuPool) -> Result<HashSet<PipelineDesc>> {
-        let mut targets = vec![Target::portable(self.context.physical.traits, Storage::F32)];
+        let mut targets = vec![KernelTarget::portable(self.context.physical.caps, Storage::F32)];
         for narrowing in [None, Some(Precision::F16)].into_iter().filter_map(|asked| Narrowing::of(graph, asked)) {
-            targets.extend(self.f16_targets.iter().map(|&target| Target { narrowing, ..target }));
+            targets.extend(self.f16_targets.iter().map(|&target| KernelTarget { narrowing, ..target }));
         }
         let mut wanted = HashSet::from([empty()]);
         for target in &targets {

@@ -3,30 +3,23 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::api::{Context, Physical, Pipelines, Staging};
-use super::kernels::Target;
+use super::api::{DeviceContext, PhysicalDevice, Pipelines, Staging};
+use super::kernels::KernelTarget;
+use super::resources::DeviceResources;
 use super::runner::VulkanRunner;
 use super::self_check::self_check;
-use crate::backend::{Custodian, Device, DeviceDesc, DeviceStatus, Pulse, Runner, Spill};
+use crate::backend::{Device, DeviceDesc, DeviceStatus, KeepAlive, Runner};
 use crate::cpu::CpuPool;
 use crate::device::{Adapter, Precision, Tier};
 use crate::error::{ErrorKind, Result, bail, error};
 use crate::graph::Graph;
 use crate::plan::{Narrowing, Storage};
-
-/// What a device's models share.
-pub struct Shared {
-    pub pipelines: Pipelines,
-    pub staging: Staging,
-    pub context: Arc<Context>,
-    pub cpu_pool: CpuPool,
-    pub spill: Arc<Spill>,
-}
+use crate::weights::OnRepack;
 
 struct VulkanDevice {
-    shared: Arc<Shared>,
+    resources: Arc<DeviceResources>,
     /// For models in f16.
-    halves: Target,
+    halves: KernelTarget,
     notes: Vec<String>,
     /// What the staging buffers take.
     own_bytes: u64,
@@ -35,30 +28,31 @@ struct VulkanDevice {
 /// Opens a new logical device on `adapter`, and checks each kind of kernel that it will use.
 pub fn open(adapter: &Adapter, desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<Arc<dyn Device>> {
     let name = &adapter.name;
-    let physical =
-        Physical::all()?.into_iter().find(|it| it.adapter.index == adapter.index && it.adapter.uuid == adapter.uuid);
+    let physical = PhysicalDevice::all()?
+        .into_iter()
+        .find(|it| it.adapter.index == adapter.index && it.adapter.uuid == adapter.uuid);
     let mut physical = physical.ok_or_else(|| error!(DeviceUnavailable, "{name} is no longer listed"))?;
     physical.restrict(&desc.diagnostics.overrides);
     let best =
         physical.adapter.tier.clone().map_err(|reason| error!(DeviceUnavailable, "{name} cannot be used: {reason}"))?;
     let tier = desc.tier.unwrap_or(best);
     let mut notes = physical.adapter.notes.clone();
-    if tier == Tier::Matrix && physical.traits.fragment.is_none() {
+    if tier == Tier::Matrix && physical.caps.fragment.is_none() {
         bail!(DeviceUnavailable, "{name} has {}", notes.join("; "));
     }
 
-    let context = Context::new(physical, tier == Tier::Matrix, desc)?;
+    let context = DeviceContext::new(physical, tier == Tier::Matrix, desc)?;
     let pipelines = Pipelines::new(&context, desc.cache_dir.as_deref())?;
     let staging = Staging::new(&context)?;
     let own_bytes = context.usage.allocated.load(Ordering::Relaxed);
     let spill = desc.spill.clone();
-    let shared = Arc::new(Shared { pipelines, staging, context, cpu_pool, spill });
-    let traits = shared.context.physical.traits;
-    let mut halves = Target::portable(traits, Storage::F16);
+    let resources = Arc::new(DeviceResources { pipelines, staging, context, cpu_pool, spill });
+    let caps = resources.context.physical.caps;
+    let mut halves = KernelTarget::portable(caps, Storage::F16);
     if tier == Tier::Matrix {
         notes.clear();
         // Whether the kernels of `target` work. If not, the device does without `what`, unless that was `demanded`.
-        let mut works = |target: Target, what: &str, demanded: bool| match self_check(&shared, target) {
+        let mut works = |target: KernelTarget, what: &str, demanded: bool| match self_check(&resources, target) {
             Err(error)
                 if !demanded && matches!(error.kind(), ErrorKind::DeviceUnavailable | ErrorKind::Unsupported) =>
             {
@@ -67,10 +61,10 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<A
             }
             outcome => outcome.map(|()| true),
         };
-        let matrix = Target { fragment: traits.fragment, ..halves };
+        let matrix = KernelTarget { fragment: caps.fragment, ..halves };
         if works(matrix, "matrix tier", desc.tier.is_some())? {
-            let lanes = Target { lanes: traits.lanes, ..matrix };
-            let demanded = desc.diagnostics.overrides.lanes.is_some();
+            let lanes = KernelTarget { lanes: caps.lanes, ..matrix };
+            let demanded = desc.diagnostics.overrides.mma.is_some();
             halves = if lanes.lanes.is_some() && works(lanes, "kernels for known lanes", demanded)? {
                 lanes
             } else {
@@ -79,34 +73,34 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<A
         }
     }
     if halves.tier() == Tier::Portable {
-        self_check(&shared, halves)?;
+        self_check(&resources, halves)?;
     }
-    self_check(&shared, Target::portable(traits, Storage::F32))?;
-    Ok(Arc::new(VulkanDevice { shared, halves, notes, own_bytes }))
+    self_check(&resources, KernelTarget::portable(caps, Storage::F32))?;
+    Ok(Arc::new(VulkanDevice { resources, halves, notes, own_bytes }))
 }
 
 impl Device for VulkanDevice {
     fn load_for(
         self: Arc<Self>,
-        custodian: Custodian,
+        on_repack: OnRepack,
         graph: Arc<Graph>,
         precision: Option<Precision>,
     ) -> Result<Box<dyn Runner>> {
         let target = match Narrowing::of(&graph, precision) {
-            Some(narrowing) => Target { narrowing, ..self.halves },
-            None => Target::portable(self.halves.traits, Storage::F32),
+            Some(narrowing) => KernelTarget { narrowing, ..self.halves },
+            None => KernelTarget::portable(self.halves.caps, Storage::F32),
         };
-        let mut runner = VulkanRunner::new(self.shared.clone(), target, graph)?;
-        runner.warm_up(custodian)?;
+        let mut runner = VulkanRunner::new(self.resources.clone(), target, graph)?;
+        runner.warm_up(on_repack)?;
         Ok(Box::new(runner))
     }
 
-    fn pulse(&self) -> Result<Option<Pulse>> {
-        super::pulse::new(&self.shared).map(Some)
+    fn keep_alive(&self) -> Result<Option<KeepAlive>> {
+        super::keep_alive::new(&self.resources).map(Some)
     }
 
     fn status(&self) -> DeviceStatus {
-        let Shared { pipelines, context, .. } = &*self.shared;
+        let DeviceResources { pipelines, context, .. } = &*self.resources;
         DeviceStatus {
             tier: Some(self.halves.tier()),
             notes: self.notes.clone(),

@@ -1,7 +1,7 @@
 //! For tests: fills working memory with NaN before a run, and afterwards looks for writes outside the plan's results.
 
-use super::api::{Buffer, Memory, Stream};
-use super::slot::Slot;
+use super::api::{Buffer, MemoryKind, Stream};
+use super::workspace::Workspace;
 use crate::backend::IoSlot;
 use crate::error::{Result, bail};
 use crate::plan::{Plan, Region};
@@ -11,18 +11,18 @@ pub const GUARD_BYTES: usize = 256;
 /// A NaN as an f32, and two as f16.
 const POISON: u32 = u32::MAX;
 
-pub fn poison(stream: &mut Stream, slot: &mut Slot, io_slot: IoSlot) -> Result<()> {
+pub fn poison(stream: &mut Stream, workspace: &mut Workspace, io_slot: IoSlot) -> Result<()> {
     for region in Region::ALL {
-        let buffer = slot.buffer(io_slot, region)?;
+        let buffer = workspace.buffer(io_slot, region)?;
         stream.run(&stream.record(|recorder| recorder.fill(buffer, POISON))?)?;
     }
     Ok(())
 }
 
-pub fn inspect(stream: &mut Stream, slot: &mut Slot, io_slot: IoSlot, plan: &Plan) -> Result<()> {
+pub fn inspect(stream: &mut Stream, workspace: &mut Workspace, io_slot: IoSlot, plan: &Plan) -> Result<()> {
     for region in [Region::Arena, Region::Download] {
-        let buffer = slot.buffer(io_slot, region)?;
-        let mut copy = Buffer::new(stream.context(), Memory::Host, buffer.size())?;
+        let buffer = workspace.buffer(io_slot, region)?;
+        let mut copy = Buffer::new(stream.context(), MemoryKind::Host, buffer.size())?;
         stream.run(&stream.record(|recorder| recorder.copy(buffer, &copy, 0, buffer.size()))?)?;
         find_stray(copy.mapped(), plan, region)?;
     }
@@ -46,7 +46,7 @@ fn find_stray(bytes: &mut [u8], plan: &Plan, region: Region) -> Result<()> {
 mod tests {
     use super::*;
     use crate::graph::{Graph, Op, Unary};
-    use crate::plan::{Capabilities, Narrowing, Storage, plan};
+    use crate::plan::{Narrowing, PlanConfig, Storage, plan};
     use crate::signature::TensorInfo;
     use crate::tensor::DType;
 
@@ -56,18 +56,18 @@ mod tests {
         let x = graph.add_input(TensorInfo::new("x", DType::F32, None));
         let y = graph.apply("y", Op::Unary(Unary::Neg), &[x]).unwrap();
         graph.add_output("y", y);
-        let capabilities = Capabilities {
+        let config = PlanConfig {
             storage: Storage::F32,
             narrowing: Narrowing::AsDeclared,
-            chunk: 4,
-            blocks: false,
-            normed_results: 0,
-            attention_depth: 0,
-            f32_attention_depth: 0,
+            vector_width: 4,
+            mma_weights: false,
+            max_fused_norm_outputs: 0,
+            max_head_dim: 0,
+            max_f32_head_dim: 0,
             buffer_bytes: 4096,
             guard_bytes: GUARD_BYTES,
         };
-        let plan = plan(&graph, &[vec![3]], capabilities, &|_, _| bail!(Internal, "nothing is constant")).unwrap();
+        let plan = plan(&graph, &[vec![3]], config, &|_, _| bail!(Internal, "nothing is constant")).unwrap();
 
         let is_stray = |&at: &usize| {
             let mut bytes = vec![POISON as u8; plan.region_bytes[Region::Arena as usize]];

@@ -7,28 +7,29 @@
 mod api;
 #[cfg(feature = "testing")]
 mod compiler;
-mod copying;
 mod device;
+mod device_weights;
 mod guard;
+mod host_copy;
+mod io_map;
+mod keep_alive;
 mod kernels;
-mod planner;
 mod precompute;
 mod program;
-mod pulse;
+mod program_builder;
+mod resources;
 mod runner;
 mod saturation;
 mod self_check;
-mod slot;
-mod transfer;
-mod weights;
+mod workspace;
 
 #[cfg(feature = "testing")]
-pub use api::{Buffer, Commands, Listing, PipelineDesc, Shader, Stream, validation_messages};
+pub use api::{Buffer, CommandBuffer, Listing, PipelineDesc, Shader, Stream, validation_messages};
 pub use device::open;
 #[cfg(feature = "testing")]
 pub use {
     compiler::Compiler,
-    kernels::{LANE_VARIANTS, MOST_VARIANTS, NORMED_VARIANTS},
+    kernels::{FUSED_NORM_VARIANTS, MAX_VARIANTS, MMA_VARIANTS},
     runner::VulkanRunner,
 };
 
@@ -44,5 +45,5 @@ pub fn adapters() -> Result<Vec<Adapter>> {
 
 /// [`adapters`] for an engine's own thread, which the exit hook already waits for.
 pub(crate) fn list_adapters() -> Result<Vec<Adapter>> {
-    Ok(api::Physical::all()?.into_iter().map(|physical| physical.adapter).collect())
+    Ok(api::PhysicalDevice::all()?.into_iter().map(|physical| physical.adapter).collect())
 }

@@ -4,13 +4,13 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::api::{Commands, PUSH_WORDS, Pipeline, Pipelines, Recorder, Stream, Timestamps};
-use super::kernels::{Launch, Target};
-use super::slot::Slot;
-use super::weights::Weights;
+use super::api::{CommandBuffer, PUSH_WORDS, Pipeline, Pipelines, Recorder, Stream, Timestamps};
+use super::device_weights::DeviceWeights;
+use super::kernels::{KernelTarget, Launch};
+use super::workspace::Workspace;
 use crate::backend::IoSlot;
 use crate::error::Result;
-use crate::plan::{Buffer, Plan, Step};
+use crate::plan::{Plan, PlanBuffer, Step};
 use crate::stats::KernelTime;
 
 /// What a launch, and each element that it writes, cost beside its arithmetic, as operations. Only for cutting slices.
@@ -45,23 +45,23 @@ impl Dispatch {
 /// Where a program's memory and pipelines are.
 pub struct Bindings<'a> {
     pub pipelines: &'a Pipelines,
-    pub weights: &'a Weights,
-    pub slot: &'a mut Slot,
+    pub weights: &'a DeviceWeights,
+    pub workspace: &'a mut Workspace,
     pub io_slot: IoSlot,
 }
 
 impl Program {
-    pub fn new(plan: Plan, target: &Target) -> Result<Self> {
+    pub fn new(plan: Plan, target: &KernelTarget) -> Result<Self> {
         let launches = plan.stages.iter().map(|stage| stage.steps.iter().map(|step| target.launch(step)).collect());
         Ok(Self { launches: launches.collect::<Result<_>>()?, plan })
     }
 
     /// For each stage, the submissions that run it: about `slices` in all, of about equal length. None holds more work
     /// than the device's watchdog allows.
-    pub fn record(&self, stream: &Stream, bindings: Bindings, slices: usize) -> Result<Vec<Vec<Rc<Commands>>>> {
-        let descriptor = bindings.slot.descriptor(bindings.io_slot, bindings.pipelines)?;
+    pub fn record(&self, stream: &Stream, bindings: Bindings, slices: usize) -> Result<Vec<Vec<Rc<CommandBuffer>>>> {
+        let descriptor = bindings.workspace.descriptor(bindings.io_slot, bindings.pipelines)?;
         let stages = self.dispatches(stream, bindings)?;
-        let budget = stream.context().physical.traits.submission_flops;
+        let budget = stream.context().physical.caps.submission_flops;
         let slice = stages.iter().flatten().flatten().map(|it| it.cost).sum::<u64>() / slices.max(1) as u64 + 1;
         let submissions = |launches: Vec<Vec<Dispatch>>| {
             let dispatches = launches.into_iter().flatten().collect::<Vec<_>>();
@@ -88,7 +88,7 @@ impl Program {
     /// Times each step alone. The slot must hold the inputs of a run that has just succeeded.
     pub fn profile(&self, stream: &mut Stream, bindings: Bindings) -> Result<Vec<KernelTime>> {
         const REPEATS: usize = 15;
-        let descriptor = bindings.slot.descriptor(bindings.io_slot, bindings.pipelines)?;
+        let descriptor = bindings.workspace.descriptor(bindings.io_slot, bindings.pipelines)?;
         let launches: Vec<_> = self.dispatches(stream, bindings)?.into_iter().flatten().collect();
         let timestamps = Timestamps::new(stream.context(), launches.len())?;
         let commands = stream.record(|recorder| {
@@ -117,20 +117,22 @@ impl Program {
 
     /// The dispatches of each step of each stage.
     fn dispatches(&self, stream: &Stream, bindings: Bindings) -> Result<Vec<Vec<Vec<Dispatch>>>> {
-        let Bindings { pipelines, weights, slot, io_slot } = bindings;
-        let address = |buffer: &Option<Buffer>| match buffer {
-            Some(Buffer::Placed { region, bytes }) => Ok(slot.buffer(io_slot, *region)?.address() + bytes.start as u64),
-            Some(Buffer::Weight(weight)) => weights.address(weight),
+        let Bindings { pipelines, weights, workspace, io_slot } = bindings;
+        let address = |buffer: &Option<PlanBuffer>| match buffer {
+            Some(PlanBuffer::Placed { region, bytes }) => {
+                Ok(workspace.buffer(io_slot, *region)?.address() + bytes.start as u64)
+            }
+            Some(PlanBuffer::Weight(weight)) => weights.address(weight),
             None => Ok(0),
         };
         let addresses = self.plan.buffers.iter().map(address).collect::<Result<Vec<_>>>()?;
-        let traits = stream.context().physical.traits;
+        let caps = stream.context().physical.caps;
 
         let cut = |step: &Step, launch: &Launch| {
             let pipeline = pipelines.get(launch.pipeline())?;
             let mut arguments = launch.arguments.resolve(&addresses);
-            let pieces = launch.flops.div_ceil(traits.submission_flops).max(1) as usize;
-            let most = launch.workgroups.div_ceil(pieces).clamp(1, traits.workgroups as usize);
+            let pieces = launch.flops.div_ceil(caps.submission_flops).max(1) as usize;
+            let most = launch.workgroups.div_ceil(pieces).clamp(1, caps.workgroups as usize);
             let dispatch = |first: usize| {
                 let workgroups = most.min(launch.workgroups - first);
                 let flops = launch.flops / launch.workgroups as u64 * workgroups as u64;

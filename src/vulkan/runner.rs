@@ -3,20 +3,18 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::api::{Commands, Stream};
-use super::copying::expect_tensor;
-use super::device::Shared;
-use super::kernels::Target;
-use super::planner::Planner;
+use super::api::{CommandBuffer, Stream};
+use super::device_weights::DeviceWeights;
+use super::host_copy::prewake_for_read;
+use super::io_map::{HostValues, IoMap};
+use super::kernels::KernelTarget;
 use super::precompute::PRECOMPUTED_BYTES;
 use super::program::{Bindings, Program};
-use super::slot::Slot;
-use super::transfer::{Values, Window};
-use super::weights::Weights;
+use super::program_builder::ProgramBuilder;
+use super::resources::DeviceResources;
+use super::workspace::Workspace;
 use super::{guard, saturation};
-use crate::backend::{
-    BatchedInput, Custodian, IoSlot, LiveObject, ObjectKind, Release, Runner, RunnerStatus, Shapes, Stash,
-};
+use crate::backend::{BatchedInput, IoSlot, LiveObject, ObjectKind, Release, Runner, RunnerStatus, Shapes};
 use crate::cpu::Interpreter;
 use crate::device::Precision;
 use crate::error::{Result, error};
@@ -24,6 +22,7 @@ use crate::graph::Graph;
 use crate::plan::{Storage, View};
 use crate::stats::KernelTime;
 use crate::tensor::Tensor;
+use crate::weights::{OnRepack, PackedModel};
 
 const MOST_PROGRAMS: usize = 64;
 
@@ -33,14 +32,14 @@ pub struct VulkanRunner {
     /// The most recently used is last.
     programs: Vec<Cached>,
     runs: [Run; 2],
-    slot: Slot,
-    weights: Weights,
+    workspace: Workspace,
+    weights: DeviceWeights,
     resident: bool,
     saturated_runs: u64,
     /// For the nodes that are left to the host, with the graph that it was made for.
     interpreter: Option<(Arc<Graph>, Interpreter)>,
-    planner: Planner,
-    shared: Arc<Shared>,
+    program_builder: ProgramBuilder,
+    resources: Arc<DeviceResources>,
     _spares: Spares,
     _live: LiveObject,
 }
@@ -48,7 +47,7 @@ pub struct VulkanRunner {
 struct Cached {
     shapes: Vec<Vec<usize>>,
     program: Rc<Program>,
-    bales: usize,
+    chunks: usize,
     /// By I/O slot.
     recordings: [Option<Recording>; 2],
 }
@@ -57,23 +56,23 @@ struct Recording {
     /// The slot's generation and the number of slices that it was made for.
     key: (u64, usize),
     /// By stage.
-    submissions: Rc<[Vec<Rc<Commands>>]>,
+    submissions: Rc<[Vec<Rc<CommandBuffer>>]>,
 }
 
 /// Where the run in one I/O slot stands.
 #[derive(Default)]
 struct Run {
     program: Option<Rc<Program>>,
-    /// How many of the stash's bales the program reads.
-    bales: usize,
-    values: Values,
+    /// How many of the packed model's chunks the program reads.
+    chunks: usize,
+    values: HostValues,
     stage: usize,
     /// How many of the stage's submissions have been launched, and how many there are.
     submitted: (usize, usize),
 }
 
 /// An unload gives the driver back what parked models have set aside, its own included.
-struct Spares(Arc<Shared>);
+struct Spares(Arc<DeviceResources>);
 
 impl Drop for Spares {
     fn drop(&mut self) {
@@ -102,27 +101,27 @@ impl Run {
 }
 
 impl VulkanRunner {
-    pub(super) fn new(shared: Arc<Shared>, target: Target, graph: Arc<Graph>) -> Result<Self> {
-        shared.context.ensure_not_lost()?;
+    pub(super) fn new(resources: Arc<DeviceResources>, target: KernelTarget, graph: Arc<Graph>) -> Result<Self> {
+        resources.context.ensure_not_lost()?;
         Ok(Self {
-            stream: Stream::new(&shared.context)?,
+            stream: Stream::new(&resources.context)?,
             programs: Vec::new(),
             runs: Default::default(),
-            slot: Slot::default(),
-            weights: Weights::default(),
+            workspace: Workspace::default(),
+            weights: DeviceWeights::default(),
             resident: false,
             saturated_runs: 0,
             interpreter: None,
-            planner: Planner::new(shared.clone(), target, graph),
-            _spares: Spares(shared.clone()),
-            _live: shared.context.diagnostics.leaks.track(ObjectKind::Runner),
-            shared,
+            program_builder: ProgramBuilder::new(resources.clone(), target, graph),
+            _spares: Spares(resources.clone()),
+            _live: resources.context.diagnostics.leaks.track(ObjectKind::Runner),
+            resources,
         })
     }
 
     /// Leaves the default I/O slot at the smallest shapes that the model was found to take.
-    pub(super) fn warm_up(&mut self, custodian: Custodian) -> Result<()> {
-        if let Some((shapes, program)) = self.planner.warm_up(&mut self.weights, custodian)? {
+    pub(super) fn warm_up(&mut self, on_repack: OnRepack) -> Result<()> {
+        if let Some((shapes, program)) = self.program_builder.warm_up(&mut self.weights, on_repack)? {
             self.keep(IoSlot::default(), shapes, program);
         }
         Ok(())
@@ -135,9 +134,9 @@ impl VulkanRunner {
             precomputed -= self.programs.remove(0).precomputed_bytes();
         }
         let run = &mut self.runs[io_slot.index()];
-        run.bales = self.weights.bales_for(program.plan.weights());
+        run.chunks = self.weights.chunks_for(program.plan.weights());
         let program = run.program.insert(Rc::new(program)).clone();
-        self.programs.push(Cached { shapes, program, bales: run.bales, recordings: Default::default() });
+        self.programs.push(Cached { shapes, program, chunks: run.chunks, recordings: Default::default() });
     }
 
     /// Says whether there is a program for `shapes`.
@@ -146,7 +145,7 @@ impl VulkanRunner {
         let run = &mut self.runs[io_slot.index()];
         let cached = &self.programs[at];
         run.program = Some(cached.program.clone());
-        run.bales = cached.bales;
+        run.chunks = cached.chunks;
         self.programs[at..].rotate_left(1);
         true
     }
@@ -156,15 +155,19 @@ impl VulkanRunner {
         io_slot: IoSlot,
         program: &Rc<Program>,
         slices: usize,
-    ) -> Result<Rc<[Vec<Rc<Commands>>]>> {
+    ) -> Result<Rc<[Vec<Rc<CommandBuffer>>]>> {
         let cached = self.programs.iter_mut().rfind(|cached| Rc::ptr_eq(&cached.program, program));
         let kept = &mut cached.ok_or_else(|| error!(Internal, "a program has gone"))?.recordings[io_slot.index()];
-        let key = (self.slot.generation(), slices);
+        let key = (self.workspace.generation(), slices);
         if let Some(recording) = kept.as_ref().filter(|recording| recording.key == key) {
             return Ok(recording.submissions.clone());
         }
-        let bindings =
-            Bindings { pipelines: &self.shared.pipelines, weights: &self.weights, slot: &mut self.slot, io_slot };
+        let bindings = Bindings {
+            pipelines: &self.resources.pipelines,
+            weights: &self.weights,
+            workspace: &mut self.workspace,
+            io_slot,
+        };
         let submissions = program.record(&self.stream, bindings, slices)?.into();
         Ok(kept.insert(Recording { key, submissions }).submissions.clone())
     }
@@ -173,15 +176,15 @@ impl VulkanRunner {
     fn finish_stage(&mut self, io_slot: IoSlot, program: &Program) -> Result<()> {
         let run = &mut self.runs[io_slot.index()];
         let Some(stage) = program.plan.stages.get(run.stage) else { return Ok(()) };
-        Window { slot: &mut self.slot, io_slot, plan: &program.plan }.read(
+        IoMap { workspace: &mut self.workspace, io_slot, plan: &program.plan }.read_outputs(
             stage,
             &mut run.values,
-            &self.shared.cpu_pool,
+            &self.resources.cpu_pool,
         )?;
         if !stage.host_nodes.is_empty() {
-            let graph = self.planner.stash.skeleton();
+            let graph = self.program_builder.packed_model.stripped_graph();
             self.interpreter.take_if(|(own, _)| !Arc::ptr_eq(own, graph));
-            let made = || (graph.clone(), Interpreter::new(self.shared.cpu_pool.clone(), graph.clone()));
+            let made = || (graph.clone(), Interpreter::new(self.resources.cpu_pool.clone(), graph.clone()));
             let (_, interpreter) = self.interpreter.get_or_insert_with(made);
             let given = stage.host_inputs.iter().map(|&value| Ok((value, run.values.get(value)?)));
             let results = interpreter.run(&stage.host_nodes, given.collect::<Result<_>>()?, &stage.host_outputs)?;
@@ -196,20 +199,20 @@ impl VulkanRunner {
 impl Runner for VulkanRunner {
     fn select(&mut self, io_slot: IoSlot, shapes: &Shapes) -> bool {
         // Guarding memory takes the stream.
-        !self.shared.context.diagnostics.guard_memory
+        !self.resources.context.diagnostics.guard_memory
             && self.find(io_slot, shapes)
             && self.resident
-            && self.weights.are_uploaded(self.runs[io_slot.index()].bales)
+            && self.weights.are_uploaded(self.runs[io_slot.index()].chunks)
             && self.runs[io_slot.index()]
                 .program
                 .as_ref()
-                .is_some_and(|program| self.slot.holds(io_slot, &program.plan))
+                .is_some_and(|program| self.workspace.holds(io_slot, &program.plan))
     }
 
     fn prepare(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<()> {
-        self.shared.context.ensure_not_lost()?;
+        self.resources.context.ensure_not_lost()?;
         if !self.find(io_slot, shapes) {
-            let program = self.planner.program(shapes, &mut self.weights, &drop)?;
+            let program = self.program_builder.program(shapes, &mut self.weights, &drop)?;
             self.keep(io_slot, shapes.to_vec(), program);
         }
         Ok(())
@@ -218,32 +221,42 @@ impl Runner for VulkanRunner {
     fn appetite(&self, io_slot: IoSlot) -> u64 {
         let run = &self.runs[io_slot.index()];
         let working = run.program.iter().flat_map(|program| program.plan.region_bytes);
-        self.planner.stash.bales()[..run.bales].iter().map(|bale| bale.bytes).chain(working).sum::<usize>() as u64
+        self.program_builder.packed_model.chunks()[..run.chunks]
+            .iter()
+            .map(|chunk| chunk.bytes)
+            .chain(working)
+            .sum::<usize>() as u64
     }
 
     fn allocate(&mut self, io_slot: IoSlot) -> Result<()> {
-        self.stream.land()?;
+        self.stream.wait()?;
         let run = &self.runs[io_slot.index()];
-        self.weights.allocate(&self.shared.context, &self.planner.stash.bales()[..run.bales])?;
-        run.program.as_ref().map_or(Ok(()), |program| self.slot.fit(&self.shared.context, io_slot, &program.plan))
+        self.weights.allocate(&self.resources.context, &self.program_builder.packed_model.chunks()[..run.chunks])?;
+        run.program
+            .as_ref()
+            .map_or(Ok(()), |program| self.workspace.fit(&self.resources.context, io_slot, &program.plan))
     }
 
     fn upload(&mut self) -> Result<()> {
-        self.weights.upload(&self.shared, &mut self.stream, self.planner.stash.bales())?;
+        self.weights.upload(&self.resources, &mut self.stream, self.program_builder.packed_model.chunks())?;
         self.resident = true;
         Ok(())
     }
 
     fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()> {
-        self.shared.context.ensure_not_lost()?;
+        self.resources.context.ensure_not_lost()?;
         let run = &mut self.runs[io_slot.index()];
         let program = run.program()?;
-        if self.shared.context.diagnostics.guard_memory {
-            guard::poison(&mut self.stream, &mut self.slot, io_slot)?;
+        if self.resources.context.diagnostics.guard_memory {
+            guard::poison(&mut self.stream, &mut self.workspace, io_slot)?;
         }
-        saturation::clear(&mut self.slot, io_slot)?;
-        let mut window = Window { slot: &mut self.slot, io_slot, plan: &program.plan };
-        run.values = window.begin(self.planner.stash.skeleton(), inputs, &self.shared.cpu_pool)?;
+        saturation::clear(&mut self.workspace, io_slot)?;
+        let mut io_map = IoMap { workspace: &mut self.workspace, io_slot, plan: &program.plan };
+        run.values = io_map.write_inputs(
+            self.program_builder.packed_model.stripped_graph(),
+            inputs,
+            &self.resources.cpu_pool,
+        )?;
         run.stage = 0;
         run.submitted = (0, 0);
         Ok(())
@@ -256,7 +269,7 @@ impl Runner for VulkanRunner {
         let done = run.submitted.0;
         let all = submissions.get(run.stage).map_or(&[][..], Vec::as_slice);
         run.submitted = (done + 1, all.len());
-        all.get(done).map_or(Ok(()), |commands| self.stream.launch(commands.clone()))
+        all.get(done).map_or(Ok(()), |commands| self.stream.submit(commands.clone()))
     }
 
     fn is_busy(&self) -> bool {
@@ -266,23 +279,23 @@ impl Runner for VulkanRunner {
     fn land(&mut self, io_slot: IoSlot) -> Result<bool> {
         let run = &self.runs[io_slot.index()];
         if run.submitted.0 < run.submitted.1 {
-            return self.stream.land().map(|()| false);
+            return self.stream.wait().map(|()| false);
         }
-        self.stream.land_with_notice(|| {
-            run.largest_download().into_iter().for_each(|it| expect_tensor(it, &self.shared.cpu_pool))
+        self.stream.wait_with_notice(|| {
+            run.largest_download().into_iter().for_each(|it| prewake_for_read(it, &self.resources.cpu_pool))
         })?;
         let program = run.program()?;
         let next = run.stage + 1;
         // The last stage is left to `collect`, when the device has other work again.
         let Some(stage) = program.plan.stages.get(next) else {
-            if self.shared.context.diagnostics.guard_memory {
-                guard::inspect(&mut self.stream, &mut self.slot, io_slot, &program.plan)?;
+            if self.resources.context.diagnostics.guard_memory {
+                guard::inspect(&mut self.stream, &mut self.workspace, io_slot, &program.plan)?;
             }
             return Ok(true);
         };
         self.finish_stage(io_slot, &program)?;
-        Window { slot: &mut self.slot, io_slot, plan: &program.plan }
-            .resume(stage, &mut self.runs[io_slot.index()].values)?;
+        IoMap { workspace: &mut self.workspace, io_slot, plan: &program.plan }
+            .write_stage_inputs(stage, &mut self.runs[io_slot.index()].values)?;
         Ok(false)
     }
 
@@ -290,18 +303,18 @@ impl Runner for VulkanRunner {
         let finished = self.finish_stage(io_slot, &*self.runs[io_slot.index()].program()?);
         let values = std::mem::take(&mut self.runs[io_slot.index()].values);
         finished?;
-        if self.planner.target.saturates() {
-            let in_weights = self.planner.stash.bales().iter().any(|bale| bale.saturated);
-            let saturated = in_weights || values.saturated || saturation::has_happened(&mut self.slot, io_slot)?;
+        if self.program_builder.target.saturates() {
+            let in_weights = self.program_builder.packed_model.chunks().iter().any(|chunk| chunk.saturated);
+            let saturated = in_weights || values.saturated || saturation::has_happened(&mut self.workspace, io_slot)?;
             self.saturated_runs += u64::from(saturated);
         }
-        self.planner.stash.skeleton().outputs().iter().map(|port| values.get(port.value)).collect()
+        self.program_builder.packed_model.stripped_graph().outputs().iter().map(|port| values.get(port.value)).collect()
     }
 
     fn release(&mut self, what: Release) -> Result<()> {
-        self.stream.land()?;
+        self.stream.wait()?;
         self.programs.iter_mut().for_each(|cached| cached.recordings = Default::default());
-        self.slot.release();
+        self.workspace.release();
         if what == Release::All {
             self.weights.release();
             self.resident = false;
@@ -314,32 +327,36 @@ impl Runner for VulkanRunner {
         self.interpreter.iter_mut().for_each(|(_, interpreter)| interpreter.trim());
     }
 
-    fn stash(&self) -> Stash {
-        self.planner.stash.clone()
+    fn packed_model(&self) -> PackedModel {
+        self.program_builder.packed_model.clone()
     }
 
     fn status(&self) -> RunnerStatus {
-        let target = &self.planner.target;
+        let target = &self.program_builder.target;
         let host_memory = self.interpreter.as_ref().map(|(_, it)| it.host_memory()).unwrap_or_default();
         RunnerStatus {
             precision: if target.storage == Storage::F16 { Precision::F16 } else { Precision::F32 },
             tier: Some(target.tier()),
             parked: !self.resident,
             weight_bytes: self.weights.bytes() as u64,
-            working_bytes: self.slot.bytes() as u64 + host_memory.bytes,
+            working_bytes: self.workspace.bytes() as u64 + host_memory.bytes,
             host_memory,
             plans: self.programs.len(),
             dispatches: self.programs.last().map_or(0, |cached| cached.program.launches.iter().map(Vec::len).sum()),
             saturated_runs: self.saturated_runs,
-            fallbacks: self.planner.fallbacks.clone(),
+            fallbacks: self.program_builder.fallbacks.clone(),
         }
     }
 
     fn profile(&mut self, inputs: Vec<Tensor>) -> Result<Vec<KernelTime>> {
         self.run(inputs)?;
         let io_slot = IoSlot::default();
-        let bindings =
-            Bindings { pipelines: &self.shared.pipelines, weights: &self.weights, slot: &mut self.slot, io_slot };
+        let bindings = Bindings {
+            pipelines: &self.resources.pipelines,
+            weights: &self.weights,
+            workspace: &mut self.workspace,
+            io_slot,
+        };
         self.runs[io_slot.index()].program()?.profile(&mut self.stream, bindings)
     }
 }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use half::f16;
 
-use super::device::Shared;
-use super::kernels::Target;
+use super::kernels::KernelTarget;
+use super::resources::DeviceResources;
 use super::runner::VulkanRunner;
 use crate::backend::Runner;
 use crate::error::{ErrorKind, Result, bail, ensure};
@@ -30,15 +30,15 @@ struct Checks {
 }
 
 /// Fails with `DeviceUnavailable` if a kernel does not compile or its answer is wrong.
-pub fn self_check(shared: &Arc<Shared>, target: Target) -> Result<()> {
+pub fn self_check(resources: &Arc<DeviceResources>, target: KernelTarget) -> Result<()> {
     let mut checks = Checks::default();
     checks.product()?;
     checks.attention()?;
     checks.rounding()?;
 
-    let name = &shared.context.physical.adapter.name;
+    let name = &resources.context.physical.adapter.name;
     let graph = Arc::new(checks.graph);
-    let outputs = match VulkanRunner::new(shared.clone(), target, graph.clone())?.run(checks.inputs) {
+    let outputs = match VulkanRunner::new(resources.clone(), target, graph.clone())?.run(checks.inputs) {
         Err(error) if error.kind() == ErrorKind::Internal => {
             bail!(DeviceUnavailable, "{name} failed its self-check: {error}")
         }

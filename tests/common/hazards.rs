@@ -4,24 +4,24 @@ use std::ops::Range;
 
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::graph::Graph;
-use vkserve::testing::plan::{Buffer, Capabilities, Narrowing, Plan, Storage, View, plan};
+use vkserve::testing::plan::{Narrowing, Plan, PlanBuffer, PlanConfig, Storage, View, plan};
 
 /// A plan for each way that a device may hold its operands.
 pub fn plans(graph: &Graph, shapes: &[Vec<usize>]) -> Vec<Plan> {
     let cpu_pool = CpuPool::new(Some(1));
-    let make = |(storage, chunk, blocks)| {
-        let capabilities = Capabilities {
+    let make = |(storage, vector_width, mma_weights)| {
+        let config = PlanConfig {
             storage,
             narrowing: Narrowing::Everywhere,
-            chunk,
-            blocks,
-            normed_results: usize::MAX,
-            attention_depth: 128,
-            f32_attention_depth: 128,
+            vector_width,
+            mma_weights,
+            max_fused_norm_outputs: usize::MAX,
+            max_head_dim: 128,
+            max_f32_head_dim: 128,
             buffer_bytes: 1 << 31,
             guard_bytes: 0,
         };
-        plan(graph, shapes, capabilities, &|op, inputs| cpu_pool.evaluate(op, inputs)).unwrap()
+        plan(graph, shapes, config, &|op, inputs| cpu_pool.evaluate(op, inputs)).unwrap()
     };
     [(Storage::F32, 4, false), (Storage::F16, 4, false), (Storage::F16, 8, true)].map(make).into()
 }
@@ -91,13 +91,13 @@ impl Replay<'_> {
     }
 
     fn touch(&mut self, view: &View, mut access: impl FnMut(&mut Byte) -> Result<(), String>) -> Result<(), String> {
-        let (mut memory, bytes) = match self.plan.buffers[view.buffer]
-            .as_ref()
-            .ok_or("uses a buffer that has no memory")?
-        {
-            Buffer::Weight(weight) => (None, weight.bytes()),
-            Buffer::Placed { region, bytes } => (Some(&mut self.regions[*region as usize][bytes.clone()]), bytes.len()),
-        };
+        let (mut memory, bytes) =
+            match self.plan.buffers[view.buffer].as_ref().ok_or("uses a buffer that has no memory")? {
+                PlanBuffer::Weight(weight) => (None, weight.bytes()),
+                PlanBuffer::Placed { region, bytes } => {
+                    (Some(&mut self.regions[*region as usize][bytes.clone()]), bytes.len())
+                }
+            };
         for range in byte_ranges(view) {
             if range.end > bytes {
                 return Err("reaches past the end of a buffer".into());

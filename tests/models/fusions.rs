@@ -7,7 +7,7 @@ use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::format::read_path;
 use vkserve::testing::graph::Graph;
 use vkserve::testing::optimize::optimize;
-use vkserve::testing::plan::{Kernel, Product, Step};
+use vkserve::testing::plan::{Gemm, Kernel, Step};
 
 use crate::common::hazards;
 use crate::fixture::Fixture;
@@ -33,7 +33,7 @@ impl Family {
         let case = &fixture.cases()[0];
         let shapes: Vec<_> = graph.inputs().iter().map(|port| case.inputs[port.info.name()].shape().to_vec()).collect();
         let plans = hazards::plans(&graph, &shapes);
-        let takes_a_norm = |step: &&Step| matches!(step.kernel, Kernel::Product(Product { norm: Some(_), .. }));
+        let takes_a_norm = |step: &&Step| matches!(step.kernel, Kernel::Gemm(Gemm { norm: Some(_), .. }));
         let normed = plans.iter().flat_map(|plan| plan.steps()).filter(takes_a_norm).count();
         // In the one plan whose weights are in blocks.
         assert_eq!(normed, if matches!(self, Self::Vit) { 24 } else { 0 });

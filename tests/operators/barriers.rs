@@ -1,7 +1,7 @@
 //! Every case's plans against the hazard checker, and proof that the checker can fail. None of it needs a device.
 
 use vkserve::testing::graph::{Binary, Op, Unary};
-use vkserve::testing::plan::{Buffer, Plan, Region};
+use vkserve::testing::plan::{Plan, PlanBuffer, Region};
 
 use crate::builder::{Case, Table};
 use crate::common::hazards;
@@ -61,7 +61,7 @@ fn removing_any_one_barrier_fails_the_check() {
 fn giving_two_live_tensors_the_same_memory_fails_the_check() {
     for mut plan in diamond() {
         for buffer in plan.buffers.iter_mut().flatten() {
-            if let Buffer::Placed { region: Region::Arena, bytes } = buffer {
+            if let PlanBuffer::Placed { region: Region::Arena, bytes } = buffer {
                 *bytes = 0..bytes.len();
             }
         }

@@ -44,8 +44,8 @@ fn a_sequence_of_any_length_costs_no_compile_and_a_long_one_is_cut_into_submissi
 
 #[test]
 fn a_small_product_takes_its_norm_and_a_large_one_does_not_and_neither_costs_a_compile() {
-    let limits = Overrides { lanes: Some(true), variant: Some(1), ..Overrides::default() };
-    let Some(device) = Target::LanesF16.open(Diagnostics::new(limits, false)) else { return };
+    let limits = Overrides { mma: Some(true), variant: Some(1), ..Overrides::default() };
+    let Some(device) = Target::MmaF16.open(Diagnostics::new(limits, false)) else { return };
     let (graph, _) = build(|g| {
         let x = g.varying([&[1, 8], &[2, 8]]);
         let inputs = [g.linear(x, [8, 8], PLAIN), g.graph.add_constant(Tensor::vector(vec![1.0_f32; 8]))];
@@ -53,14 +53,14 @@ fn a_small_product_takes_its_norm_and_a_large_one_does_not_and_neither_costs_a_c
         g.linear(x, [8, 64], PLAIN)
     });
     let mut runner = device.clone().load(graph, Precision::F16).unwrap();
-    let loaded = (device.status().pipelines, runner.stash().bales().len());
+    let loaded = (device.status().pipelines, runner.packed_model().chunks().len());
     let dispatches = [3, 1 << 16].map(|rows| {
         runner.prepare(IoSlot::default(), &[vec![rows, 8]]).unwrap();
         runner.status().dispatches
     });
     // Two of each are copies, in and out.
     assert_eq!(dispatches, [4, 5]);
-    assert_eq!((device.status().pipelines, runner.stash().bales().len()), loaded);
+    assert_eq!((device.status().pipelines, runner.packed_model().chunks().len()), loaded);
 }
 
 #[test]

@@ -26,7 +26,7 @@ pub enum Target {
     /// With the kernels for any matrix units.
     MatrixF16,
     /// With those that know the lanes, emulated where the device has none such.
-    LanesF16,
+    MmaF16,
     /// Portable f32 with 128 threads, 16 KiB of shared memory, 7 workgroups along an axis, and short submissions.
     LowLimits,
     MatrixLowLimits,
@@ -37,12 +37,12 @@ impl Target {
         match self {
             Self::Cpu | Self::CpuWorkers => None,
             Self::PortableF32 | Self::PortableF16 | Self::LowLimits => Some(Tier::Portable),
-            Self::MatrixF16 | Self::LanesF16 | Self::MatrixLowLimits => Some(Tier::Matrix),
+            Self::MatrixF16 | Self::MmaF16 | Self::MatrixLowLimits => Some(Tier::Matrix),
         }
     }
 
     fn precision(self) -> Precision {
-        if matches!(self, Self::PortableF16 | Self::MatrixF16 | Self::LanesF16 | Self::MatrixLowLimits) {
+        if matches!(self, Self::PortableF16 | Self::MatrixF16 | Self::MmaF16 | Self::MatrixLowLimits) {
             Precision::F16
         } else {
             Precision::F32
@@ -50,7 +50,7 @@ impl Target {
     }
 
     fn limits(self) -> Overrides {
-        let mut limits = Overrides { lanes: Some(self == Self::LanesF16), ..Overrides::default() };
+        let mut limits = Overrides { mma: Some(self == Self::MmaF16), ..Overrides::default() };
         if matches!(self, Self::LowLimits | Self::MatrixLowLimits) {
             limits.submission_flops = Some(1_000_000);
             limits.workgroup_threads = Some(128);
@@ -96,7 +96,7 @@ fn is_rationed() -> bool {
 
 pub fn check_variants(family: fn(&mut Table), target: Target) {
     let shares = if is_rationed() { 53 } else { 1 };
-    let variants = 0..if target == Target::LanesF16 { vulkan::LANE_VARIANTS } else { vulkan::MOST_VARIANTS };
+    let variants = 0..if target == Target::MmaF16 { vulkan::MMA_VARIANTS } else { vulkan::MAX_VARIANTS };
     let check = move |variant: usize| {
         let mut table = Table::default();
         family(&mut table);

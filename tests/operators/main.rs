@@ -53,8 +53,8 @@ families!(
     shaping,
     indexing,
     reduction,
-    products,
-    normed_products,
+    matmul,
+    fused_norm,
     convolution,
     resampling,
     attention,
@@ -70,7 +70,7 @@ mod every_variant {
     use super::*;
 
     fn tiled(table: &mut builder::Table) {
-        for add in [cases::products::add, cases::convolution::add, cases::attention::add] {
+        for add in [cases::matmul::add, cases::convolution::add, cases::attention::add] {
             add(table);
         }
     }
@@ -86,24 +86,24 @@ mod every_variant {
     }
 
     #[test]
-    fn matches_in_known_lanes() {
-        harness::check_variants(tiled, Target::LanesF16);
+    fn matches_in_mma_f16() {
+        harness::check_variants(tiled, Target::MmaF16);
     }
 
     #[test]
-    fn norms_match_in_known_lanes() {
-        harness::check_variant(cases::reduction::norms_of_products, Target::LanesF16, 8);
+    fn norms_match_in_mma_f16() {
+        harness::check_variant(cases::reduction::norms_of_matmuls, Target::MmaF16, 8);
     }
 
     #[test]
-    fn normed_products_match_in_known_lanes() {
-        for variant in 0..vkserve::testing::vulkan::NORMED_VARIANTS {
-            harness::check_variant(cases::normed_products::add, Target::LanesF16, variant);
+    fn fused_norms_match_in_mma_f16() {
+        for variant in 0..vkserve::testing::vulkan::FUSED_NORM_VARIANTS {
+            harness::check_variant(cases::fused_norm::add, Target::MmaF16, variant);
         }
     }
 
     #[test]
-    fn attention_matches_in_known_lanes() {
-        (0..2).for_each(|variant| harness::check_variant(cases::attention::add, Target::LanesF16, variant));
+    fn attention_matches_in_mma_f16() {
+        (0..2).for_each(|variant| harness::check_variant(cases::attention::add, Target::MmaF16, variant));
     }
 }

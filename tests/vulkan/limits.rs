@@ -3,7 +3,7 @@
 use super::*;
 use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::testing::graph::{Binary, Padding, Pooling, Reduction, ValueId, Window};
-use vkserve::testing::plan::{Capabilities, Narrowing, Plan, Storage, plan};
+use vkserve::testing::plan::{Narrowing, Plan, PlanConfig, Storage, plan};
 use vkserve::{ErrorKind, Precision};
 
 #[test]
@@ -57,18 +57,18 @@ fn plan_expanded(shape: &[i64], build: impl Fn(&mut Graph, ValueId, ValueId) -> 
     let expanded = graph.apply("expand", Op::Expand, &[x, sizes]).unwrap();
     let y = build(&mut graph, x, expanded);
     graph.add_output("y", y);
-    let capabilities = Capabilities {
+    let config = PlanConfig {
         narrowing: Narrowing::Everywhere,
-        f32_attention_depth: 0,
+        max_f32_head_dim: 0,
         storage: Storage::F16,
-        chunk: 8,
-        blocks: true,
-        normed_results: 0,
-        attention_depth: 128,
+        vector_width: 8,
+        mma_weights: true,
+        max_fused_norm_outputs: 0,
+        max_head_dim: 128,
         buffer_bytes: 1 << 31,
         guard_bytes: 0,
     };
-    plan(&graph, &[vec![1; shape.len()]], capabilities, &|op, _| panic!("{op:?} is not constant"))
+    plan(&graph, &[vec![1; shape.len()]], config, &|op, _| panic!("{op:?} is not constant"))
 }
 
 #[test]

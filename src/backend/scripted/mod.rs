@@ -12,13 +12,12 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::{
-    Account, Custodian, Device, DeviceDesc, DeviceStatus, Diagnostics, FaultSite, LiveObject, ObjectKind, Runner,
-};
+use super::{Account, Device, DeviceDesc, DeviceStatus, Diagnostics, FaultSite, LiveObject, ObjectKind, Runner};
 use crate::device::{Adapter, AdapterKind, Precision, Tier};
 use crate::error::{ErrorKind, Result, ensure};
 use crate::graph::Graph;
 use crate::plan::Narrowing;
+use crate::weights::OnRepack;
 
 /// The device memory that the weights of every scripted model take.
 pub const MODEL_BYTES: u64 = 1 << 20;
@@ -188,7 +187,7 @@ impl ScriptedDevice {
 }
 
 impl Device for ScriptedDevice {
-    fn load_for(self: Arc<Self>, _: Custodian, graph: Arc<Graph>, asked: Option<Precision>) -> Result<Box<dyn Runner>> {
+    fn load_for(self: Arc<Self>, _: OnRepack, graph: Arc<Graph>, asked: Option<Precision>) -> Result<Box<dyn Runner>> {
         self.script.note(Call::Load);
         let _live = self.diagnostics.leaks.track(ObjectKind::Runner);
         let precision = Narrowing::of(&graph, asked).map_or(Precision::F32, |_| Precision::F16);

@@ -6,11 +6,11 @@ use std::sync::atomic::Ordering;
 use super::{Call, MODEL_BYTES, ScriptedDevice};
 use crate::backend::{
     BatchedInput, Charge, FaultSite, HostMemory, IoSlot, LiveObject, ObjectKind, Release, Runner, RunnerStatus, Shapes,
-    Stash,
 };
 use crate::device::{Precision, Tier};
 use crate::error::{Result, ensure};
 use crate::tensor::Tensor;
+use crate::weights::PackedModel;
 
 pub struct ScriptedRunner {
     device: Arc<ScriptedDevice>,
@@ -123,8 +123,8 @@ impl Runner for ScriptedRunner {
         self.arithmetic.release(what)
     }
 
-    fn stash(&self) -> Stash {
-        self.arithmetic.stash()
+    fn packed_model(&self) -> PackedModel {
+        self.arithmetic.packed_model()
     }
 
     fn status(&self) -> RunnerStatus {

@@ -19,8 +19,9 @@ impl Builder {
         let matrix = |view: &View| [2, 1].map(|from_end| view.shape()[view.layout.rank() - from_end]);
         let [query_count, depth] = matrix(queries);
         let [key_count, value_depth] = matrix(values);
-        let suits =
-            |depth: usize| depth.is_multiple_of(self.capabilities.chunk) && depth <= self.capabilities.attention_depth;
+        let suits = |depth: usize| {
+            depth.is_multiple_of(self.capabilities.vector_width) && depth <= self.capabilities.max_head_dim
+        };
         if !suits(depth) || !suits(value_depth) {
             let weights = self.attention_weights(queries, keys, mask, scale, zero_masked_rows)?;
             return self.matmul(&weights, values, &Epilogue::none(shape));

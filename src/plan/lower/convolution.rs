@@ -4,7 +4,7 @@ use super::product::Epilogue;
 use crate::error::{Result, bail};
 use crate::graph::{Pooling, Window, WindowAxis};
 use crate::plan::builder::{Builder, check_window};
-use crate::plan::{Kernel, Product, Region, View, WindowKind};
+use crate::plan::{Gemm, Kernel, Region, View, WindowKind};
 use crate::tensor::{Layout, element_count};
 
 pub(super) const TO_CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
@@ -18,7 +18,7 @@ pub(super) struct Patches {
     pub window: [WindowAxis; 2],
     /// Taps go backwards from each position.
     pub reversed: bool,
-    /// See [`Product::skipped_channels`].
+    /// See [`Gemm::skipped_channels`].
     pub skipped_channels: [usize; 2],
 }
 
@@ -63,7 +63,8 @@ impl Builder {
             )?
         } else {
             let across = slides[1];
-            let folds = groups == 1 && channels < self.capabilities.chunk && across.stride > 1 && across.dilation == 1;
+            let folds =
+                groups == 1 && channels < self.capabilities.vector_width && across.stride > 1 && across.dilation == 1;
             let patches = if folds && across.input.is_multiple_of(across.stride) {
                 self.folded_patches(&x, &weight, slides)?
             } else {
@@ -151,7 +152,7 @@ impl Builder {
         let packs =
             |it: &WindowAxis| it.stride < 1 << 12 && it.kernel.max(it.dilation).max(it.before.unsigned_abs()) < 1 << 15;
         let taps = filters.shape()[2] as u64;
-        let chunks = filters.shape()[3].div_ceil(self.capabilities.chunk) as u64;
+        let chunks = filters.shape()[3].div_ceil(self.capabilities.vector_width) as u64;
         let divides = (taps * chunks).saturating_mul(chunks.max(window[1].kernel as u64)) < 1 << 30;
         check_window(window.iter().all(packs) && divides)?;
         let groups = filters.shape()[0];
@@ -165,8 +166,8 @@ impl Builder {
         let activation = epilogue.activation;
         let window = (moves || skipped_channels != [0; 2]).then_some(window);
         let product =
-            Product { window, reversed, skipped_channels, depth_varies: false, in_blocks, norm: None, activation };
-        self.emit(Kernel::Product(product), written, vec![Some(image), Some(filters), bias, residual])?;
+            Gemm { window, reversed, skipped_channels, depth_varies: false, in_blocks, norm: None, activation };
+        self.emit(Kernel::Gemm(product), written, vec![Some(image), Some(filters), bias, residual])?;
         Ok(result)
     }
 

@@ -21,7 +21,7 @@ impl Builder {
             view.layout.offset.is_multiple_of(length) && across.all(|(_, stride)| stride.is_multiple_of(length))
         };
         let suits = length <= LONGEST
-            && length.is_multiple_of(self.capabilities.chunk)
+            && length.is_multiple_of(self.capabilities.vector_width)
             && x.storage == Storage::F16
             && [x, &step.result].into_iter().all(is_table)
             && [x, a].into_iter().all(takes_rows);

@@ -3,7 +3,7 @@
 use crate::error::Result;
 use crate::graph::{Binary, Unary};
 use crate::plan::builder::Builder;
-use crate::plan::{Blocks, Function, Kernel, Product, Region, Storage, View, Weight};
+use crate::plan::{Function, Gemm, Kernel, MmaLayout, Region, Storage, View, Weight};
 use crate::tensor::{DType, Layout, broadcast_shapes};
 
 #[derive(Clone, Copy)]
@@ -58,20 +58,14 @@ impl Builder {
         let depth_varies = self.recipe(&a).is_none() && self.recipe(&b).is_none();
         let (b, in_blocks) = self.for_product(b)?;
         let activation = epilogue.activation;
-        let is_small = shared && in_blocks && flat[1].saturating_mul(columns) <= self.capabilities.normed_results;
+        let is_small =
+            shared && in_blocks && flat[1].saturating_mul(columns) <= self.capabilities.max_fused_norm_outputs;
         let (norm, before) = self.rows_before_norm(&a).filter(|_| is_small).unzip();
-        let product = Product {
-            window: None,
-            reversed: false,
-            skipped_channels: [0; 2],
-            depth_varies,
-            in_blocks,
-            norm,
-            activation,
-        };
+        let product =
+            Gemm { window: None, reversed: false, skipped_channels: [0; 2], depth_varies, in_blocks, norm, activation };
         let inputs = vec![before.or(Some(a)), Some(b), bias, residual.transpose()?];
         let result = self.reserve(Region::Arena, self.capabilities.storage, self.padded_rows(&flat))?;
-        self.emit(Kernel::Product(product), result.clone(), inputs)?;
+        self.emit(Kernel::Gemm(product), result.clone(), inputs)?;
         self.reshape(&result, &shape)
     }
 
@@ -80,13 +74,17 @@ impl Builder {
         /// So many zeros are no burden.
         const FEW: usize = 1 << 16;
         let [batches, columns, taps, channels] = [0, 1, 2, 3].map(|axis| b.shape()[axis]);
-        let blocks = Blocks { batches, columns, depth: taps * channels.next_multiple_of(self.capabilities.chunk) };
+        let blocks =
+            MmaLayout { batches, columns, depth: taps * channels.next_multiple_of(self.capabilities.vector_width) };
         let plain = self.padded_rows(b.shape());
         let is_plain = b.layout.axes().zip(&plain.strides).all(|((size, stride), &plain)| size == 1 || stride == plain);
         let most = (FEW + 4 * plain.span()).min(self.largest_buffer() / b.storage.size());
         match self.recipe(&b) {
             Some(weight)
-                if self.capabilities.blocks && is_plain && weight.len == plain.span() && blocks.elements() <= most =>
+                if self.capabilities.mma_weights
+                    && is_plain
+                    && weight.len == plain.span()
+                    && blocks.elements() <= most =>
             {
                 Ok((self.weight(Weight { blocks: Some(blocks), ..weight.clone() }, plain)?, true))
             }

@@ -7,13 +7,13 @@ use ash::vk;
 use gpu_allocator::MemoryLocation;
 use gpu_allocator::vulkan::Allocation;
 
-use super::{Context, ThreadBound};
+use super::{DeviceContext, ThreadBound};
 use crate::backend::{FaultSite, LiveObject, ObjectKind};
 use crate::error::{Result, ensure};
 use crate::plan::ALIGNMENT;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Memory {
+pub enum MemoryKind {
     /// For kernels alone.
     Device,
     /// Mapped. On the device's side of the bus if it can be, so it is slow for the host to read.
@@ -27,7 +27,7 @@ pub enum Memory {
 
 pub struct Buffer {
     pub(super) raw: vk::Buffer,
-    context: Arc<Context>,
+    context: Arc<DeviceContext>,
     allocation: Option<Allocation>,
     location: MemoryLocation,
     /// Its memory is not given back at once.
@@ -40,11 +40,11 @@ pub struct Buffer {
 
 impl Buffer {
     /// `len` bytes of undefined contents.
-    pub fn new(context: &Arc<Context>, memory: Memory, len: usize) -> Result<Self> {
+    pub fn new(context: &Arc<DeviceContext>, memory: MemoryKind, len: usize) -> Result<Self> {
         use vk::BufferUsageFlags as Usage;
         context.enter(FaultSite::Allocate)?;
         let size = len.max(1).next_multiple_of(ALIGNMENT) as u64;
-        let limit = context.physical.traits.buffer_bytes;
+        let limit = context.physical.caps.buffer_bytes;
         ensure!(
             len as u64 <= limit,
             OutOfMemory,
@@ -55,9 +55,9 @@ impl Buffer {
         // SAFETY: the size is not 0, and buffer addresses are enabled.
         let raw = context.check("vkCreateBuffer", unsafe { context.raw.create_buffer(&info, None) })?;
         let location = match memory {
-            Memory::Device => MemoryLocation::GpuOnly,
-            Memory::Upload => MemoryLocation::CpuToGpu,
-            Memory::Host | Memory::Lasting => MemoryLocation::GpuToCpu,
+            MemoryKind::Device => MemoryLocation::GpuOnly,
+            MemoryKind::Upload => MemoryLocation::CpuToGpu,
+            MemoryKind::Host | MemoryKind::Lasting => MemoryLocation::GpuToCpu,
         };
         let live = Some(context.diagnostics.leaks.track(ObjectKind::Buffer));
         let mut buffer = Self {
@@ -76,7 +76,7 @@ impl Buffer {
         let mut requirements = unsafe { context.raw.get_buffer_memory_requirements(raw) };
         requirements.alignment = requirements.alignment.max(ALIGNMENT as u64);
         let allocation =
-            context.with_heap(|heap| heap.allocate(raw, requirements, location, memory == Memory::Lasting))?;
+            context.with_heap(|heap| heap.allocate(raw, requirements, location, memory == MemoryKind::Lasting))?;
         context.usage.allocated.fetch_add(allocation.size(), Ordering::Relaxed);
         let allocation = buffer.allocation.insert(allocation);
         // SAFETY: the allocation meets the buffer's requirements, and is freed only after it.
@@ -101,7 +101,7 @@ impl Buffer {
         self.len
     }
 
-    /// Empty for `Memory::Device`.
+    /// Empty for `MemoryKind::Device`.
     pub fn mapped(&mut self) -> &mut [u8] {
         self.allocation.as_mut().and_then(Allocation::mapped_slice_mut).map_or(&mut [], |bytes| &mut bytes[..self.len])
     }

@@ -7,18 +7,18 @@ use std::time::Duration;
 
 use ash::vk;
 
-use super::{Buffer, Context, Descriptor, PUSH_WORDS, Pipeline};
+use super::{Buffer, Descriptor, DeviceContext, PUSH_WORDS, Pipeline};
 use crate::backend::{LiveObject, ObjectKind};
 use crate::error::Result;
 
 pub(super) struct Pool {
-    pub context: Arc<Context>,
+    pub context: Arc<DeviceContext>,
     raw: vk::CommandPool,
     live: Option<LiveObject>,
 }
 
 impl Pool {
-    pub fn new(context: &Arc<Context>) -> Result<Rc<Self>> {
+    pub fn new(context: &Arc<DeviceContext>) -> Result<Rc<Self>> {
         let info = vk::CommandPoolCreateInfo::default().queue_family_index(context.physical.family);
         // SAFETY: the device has queues of this family.
         let raw = context.check("vkCreateCommandPool", unsafe { context.raw.create_command_pool(&info, None) })?;
@@ -30,13 +30,18 @@ impl Pool {
     }
 
     /// The commands see all that earlier ones wrote, and the host sees all that they write.
-    pub fn record(self: &Rc<Self>, write: impl FnOnce(&mut Recorder)) -> Result<Commands> {
+    pub fn record(self: &Rc<Self>, write: impl FnOnce(&mut Recorder)) -> Result<CommandBuffer> {
         let context = &self.context;
         let info = vk::CommandBufferAllocateInfo::default().command_pool(self.raw).command_buffer_count(1);
         // SAFETY: the pool cannot leave this thread.
         let raw = context.check("vkAllocateCommandBuffers", unsafe { context.raw.allocate_command_buffers(&info) })?[0];
-        let commands =
-            Commands { raw, pool: self.clone(), pipelines: Vec::new(), descriptor: None, last_time: Cell::default() };
+        let commands = CommandBuffer {
+            raw,
+            pool: self.clone(),
+            pipelines: Vec::new(),
+            descriptor: None,
+            last_time: Cell::default(),
+        };
         let mut recorder = Recorder { commands };
         // SAFETY: the buffer is new.
         context.check("vkBeginCommandBuffer", unsafe { context.raw.begin_command_buffer(raw, &Default::default()) })?;
@@ -60,7 +65,7 @@ impl Drop for Pool {
 }
 
 /// It must not be run once a buffer that it uses has been dropped.
-pub struct Commands {
+pub struct CommandBuffer {
     pub(super) raw: vk::CommandBuffer,
     pool: Rc<Pool>,
     pipelines: Vec<Arc<Pipeline>>,
@@ -69,7 +74,7 @@ pub struct Commands {
     pub(super) last_time: Cell<Duration>,
 }
 
-impl Drop for Commands {
+impl Drop for CommandBuffer {
     fn drop(&mut self) {
         self.pool.context.release(None, |device| {
             // SAFETY: a stream returns only when its work has finished, or else abandons the device.
@@ -87,14 +92,14 @@ const KERNELS_AND_COPIES: vk::PipelineStageFlags =
 const ANY_WRITER: Scope = (KERNELS_AND_COPIES, vk::AccessFlags::MEMORY_WRITE);
 
 pub struct Recorder {
-    commands: Commands,
+    commands: CommandBuffer,
 }
 
 impl Recorder {
     /// Must come, once, before the first kernel that stores floats.
     pub fn bind(&mut self, descriptor: &Rc<Descriptor>) {
         let (device, raw) = self.raw();
-        let layout = descriptor.shared.layout;
+        let layout = descriptor.base.layout;
         // SAFETY: the buffer is recording, and the set is the layout's one set.
         unsafe {
             device.cmd_bind_descriptor_sets(raw, vk::PipelineBindPoint::COMPUTE, layout, 0, &[descriptor.set], &[])
@@ -112,7 +117,7 @@ impl Recorder {
             }
             device.cmd_push_constants(
                 raw,
-                pipeline.shared.layout,
+                pipeline.base.layout,
                 vk::ShaderStageFlags::COMPUTE,
                 0,
                 bytemuck::bytes_of(arguments),

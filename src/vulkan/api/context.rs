@@ -11,7 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::heap::{Budget, Heap, Usage};
 use super::instance::Instance;
-use super::physical::Physical;
+use super::physical::PhysicalDevice;
 use crate::backend::{DeviceDesc, Diagnostics, FaultSite, HostShare, LiveObject, ObjectKind};
 use crate::device::AdapterKind;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
@@ -21,8 +21,8 @@ const MOST_QUEUES: u32 = 8;
 /// Some drivers are not safe when two devices are created or destroyed at once.
 static LIFECYCLE: Mutex<()> = Mutex::new(());
 
-pub struct Context {
-    pub physical: Physical,
+pub struct DeviceContext {
+    pub physical: PhysicalDevice,
     pub diagnostics: Arc<Diagnostics>,
     pub budget: Budget,
     pub usage: Usage,
@@ -42,9 +42,9 @@ pub(super) struct Queue {
     pub streams: AtomicUsize,
 }
 
-impl Context {
+impl DeviceContext {
     /// With `matrix`, enables what the matrix tier needs, which `physical` must have.
-    pub fn new(physical: Physical, matrix: bool, desc: &DeviceDesc) -> Result<Arc<Self>> {
+    pub fn new(physical: PhysicalDevice, matrix: bool, desc: &DeviceDesc) -> Result<Arc<Self>> {
         let instance = Instance::get()?;
         let priorities = vec![1.0; physical.queues.clamp(1, MOST_QUEUES) as usize];
         let queues =
@@ -192,7 +192,7 @@ impl Context {
     }
 }
 
-impl Drop for Context {
+impl Drop for DeviceContext {
     fn drop(&mut self) {
         // Only a hang can be injected here: a destroy has no way to fail.
         _ = self.diagnostics.faults.check(FaultSite::DestroyDevice);

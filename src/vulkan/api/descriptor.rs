@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ash::vk;
 
-use super::pipelines::Shared;
+use super::pipelines::LayoutAndCache;
 use super::{Buffer, ThreadBound};
 use crate::error::Result;
 use crate::plan::UPLOAD_HEADER;
@@ -13,24 +13,23 @@ use crate::plan::UPLOAD_HEADER;
 /// A descriptor set, in a pool of its own. It must not be used once its buffer has been dropped.
 pub struct Descriptor {
     pub(super) set: vk::DescriptorSet,
-    pub(super) shared: Arc<Shared>,
+    pub(super) base: Arc<LayoutAndCache>,
     pool: vk::DescriptorPool,
     _thread: ThreadBound,
 }
 
 impl Descriptor {
-    pub(super) fn new(shared: &Arc<Shared>, buffer: &Buffer) -> Result<Rc<Self>> {
-        let context = &shared.context;
+    pub(super) fn new(base: &Arc<LayoutAndCache>, buffer: &Buffer) -> Result<Rc<Self>> {
+        let context = &base.context;
         let kind = vk::DescriptorType::STORAGE_BUFFER;
         let sizes = [vk::DescriptorPoolSize { ty: kind, descriptor_count: 1 }];
         let info = vk::DescriptorPoolCreateInfo::default().max_sets(1).pool_sizes(&sizes);
         // SAFETY: no count is 0.
         let pool =
             context.check("vkCreateDescriptorPool", unsafe { context.raw.create_descriptor_pool(&info, None) })?;
-        let mut descriptor =
-            Self { set: Default::default(), shared: shared.clone(), pool, _thread: Default::default() };
+        let mut descriptor = Self { set: Default::default(), base: base.clone(), pool, _thread: Default::default() };
 
-        let layouts = [shared.set_layout];
+        let layouts = [base.set_layout];
         let info = vk::DescriptorSetAllocateInfo::default().descriptor_pool(pool).set_layouts(&layouts);
         // SAFETY: the pool is ours, and has room for one such set.
         let sets = unsafe { context.raw.allocate_descriptor_sets(&info) };
@@ -45,7 +44,7 @@ impl Descriptor {
 
 impl Drop for Descriptor {
     fn drop(&mut self) {
-        self.shared.context.release(None, |device| {
+        self.base.context.release(None, |device| {
             // SAFETY: commands keep the descriptor that they bind alive.
             unsafe { device.destroy_descriptor_pool(self.pool, None) };
             Ok(())

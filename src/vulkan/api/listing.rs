@@ -3,7 +3,7 @@
 use ash::{khr, vk};
 
 use super::instance::Instance;
-use super::{Context, Pipeline};
+use super::{DeviceContext, Pipeline};
 use crate::error::{Result, ensure};
 
 /// One of a compiler's forms of a pipeline as text, such as its assembly.
@@ -16,7 +16,7 @@ pub struct Listing {
 
 impl Pipeline {
     /// `context` is the pipeline's own, and was opened with `Limits::captures_listings`.
-    pub fn listings(&self, context: &Context) -> Result<Vec<Listing>> {
+    pub fn listings(&self, context: &DeviceContext) -> Result<Vec<Listing>> {
         const CALL: &str = "vkGetPipelineExecutableInternalRepresentationsKHR";
         ensure!(context.diagnostics.overrides.captures_listings, Internal, "the device captures no listings");
         let extension = khr::pipeline_executable_properties::Device::new(&Instance::get()?.raw, &context.raw);

@@ -1,7 +1,7 @@
 //! Safe wrappers over Vulkan, each a small type that frees itself. All of the back end's `unsafe` is here.
 //!
-//! What belongs to a device ([`Context`], [`Pipelines`]) is shared between threads. What belongs to a model ([`Buffer`],
-//! [`Stream`], [`Commands`]) is not `Send`. Kernels reach memory through raw addresses, which no wrapper can check: the
+//! What belongs to a device ([`DeviceContext`], [`Pipelines`]) is shared between threads. What belongs to a model ([`Buffer`],
+//! [`Stream`], [`CommandBuffer`]) is not `Send`. Kernels reach memory through raw addresses, which no wrapper can check: the
 //! planner keeps them in range.
 #![allow(unsafe_code)]
 
@@ -24,11 +24,11 @@ mod timestamps;
 
 use std::marker::PhantomData;
 
-pub use buffer::{Buffer, Memory};
-pub use commands::{Commands, Recorder};
-pub use context::Context;
+pub use buffer::{Buffer, MemoryKind};
+pub use commands::{CommandBuffer, Recorder};
+pub use context::DeviceContext;
 pub use descriptor::Descriptor;
-pub use physical::{Fragment, Lanes, Physical, Traits};
+pub use physical::{CoopMatShape, DeviceCaps, MmaSupport, PhysicalDevice};
 pub use pipelines::{PUSH_WORDS, Pipeline, PipelineDesc, Pipelines, Shader};
 pub use staging::Staging;
 pub use stream::Stream;

@@ -13,13 +13,13 @@ use crate::error::{Result, error};
 
 /// The shape of the matrix units' product, with f16 operands and f32 sums.
 #[derive(Clone, Copy, Debug)]
-pub struct Fragment {
+pub struct CoopMatShape {
     pub rows: u32,
     pub columns: u32,
     pub depth: u32,
 }
 
-impl Fragment {
+impl CoopMatShape {
     fn of(shape: &vk::CooperativeMatrixPropertiesKHR) -> Option<Self> {
         use vk::ComponentTypeKHR as Type;
         let rows = shape.m_size;
@@ -35,7 +35,7 @@ impl Fragment {
 
 /// How a device has the fragments that `lanes.glsl` describes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lanes {
+pub enum MmaSupport {
     Native,
     /// For tests.
     Emulated,
@@ -43,7 +43,7 @@ pub enum Lanes {
 
 /// What kernels are chosen by.
 #[derive(Clone, Copy, Debug)]
-pub struct Traits {
+pub struct DeviceCaps {
     pub workgroup_threads: u32,
     pub shared_bytes: u32,
     /// In one dispatch.
@@ -52,8 +52,8 @@ pub struct Traits {
     pub subgroup_size: u32,
     /// Multiprocessors or compute units; a guess where the driver does not say.
     pub cores: u32,
-    pub fragment: Option<Fragment>,
-    pub lanes: Option<Lanes>,
+    pub fragment: Option<CoopMatShape>,
+    pub lanes: Option<MmaSupport>,
     pub submission_flops: u64,
     pub keep_loops: bool,
     /// See [`Overrides::variant`].
@@ -61,9 +61,9 @@ pub struct Traits {
 }
 
 #[derive(Clone)]
-pub struct Physical {
+pub struct PhysicalDevice {
     pub adapter: Adapter,
-    pub traits: Traits,
+    pub caps: DeviceCaps,
     pub(super) raw: vk::PhysicalDevice,
     /// Of its largest heap, when it was listed.
     pub(super) free_bytes: u64,
@@ -79,7 +79,7 @@ pub struct Physical {
     pub(super) cache_identity: String,
 }
 
-impl Physical {
+impl PhysicalDevice {
     pub fn all() -> Result<Vec<Self>> {
         let instance = Instance::get()?;
         // SAFETY: the instance is never destroyed.
@@ -101,22 +101,22 @@ impl Physical {
         fn lower<T: Ord + Copy>(value: &mut T, limit: Option<T>) {
             *value = limit.map_or(*value, |limit| limit.min(*value));
         }
-        let traits = &mut self.traits;
-        lower(&mut traits.workgroup_threads, limits.workgroup_threads);
-        lower(&mut traits.shared_bytes, limits.shared_bytes);
-        lower(&mut traits.workgroups, limits.workgroups);
-        lower(&mut traits.buffer_bytes, limits.buffer_bytes);
-        lower(&mut traits.subgroup_size, limits.subgroup_size);
-        lower(&mut traits.submission_flops, limits.submission_flops);
+        let caps = &mut self.caps;
+        lower(&mut caps.workgroup_threads, limits.workgroup_threads);
+        lower(&mut caps.shared_bytes, limits.shared_bytes);
+        lower(&mut caps.workgroups, limits.workgroups);
+        lower(&mut caps.buffer_bytes, limits.buffer_bytes);
+        lower(&mut caps.subgroup_size, limits.subgroup_size);
+        lower(&mut caps.submission_flops, limits.submission_flops);
         lower(&mut self.queues, limits.queues);
-        traits.variant = limits.variant;
-        if let Some(wanted) = limits.lanes {
-            traits.lanes = wanted.then_some(traits.lanes.unwrap_or(Lanes::Emulated));
+        caps.variant = limits.variant;
+        if let Some(wanted) = limits.mma {
+            caps.lanes = wanted.then_some(caps.lanes.unwrap_or(MmaSupport::Emulated));
         }
         if limits.rounds_in_software {
             self.float_controls.forget_rounding();
         }
-        if traits.subgroup_size == 0 {
+        if caps.subgroup_size == 0 {
             self.adapter.tier = Err(NO_SUBGROUPS.into());
         }
     }
@@ -140,7 +140,7 @@ struct Query {
     has_v13: vk::PhysicalDeviceVulkan13Features<'static>,
     has_matrix: vk::PhysicalDeviceCooperativeMatrixFeaturesKHR<'static>,
     /// The matrix units' shapes that our kernels can use.
-    fragments: Vec<Fragment>,
+    fragments: Vec<CoopMatShape>,
     memory: vk::PhysicalDeviceMemoryProperties,
     budgets: vk::PhysicalDeviceMemoryBudgetPropertiesEXT<'static>,
     families: Vec<vk::QueueFamilyProperties>,
@@ -187,7 +187,7 @@ impl Query {
             let matrix = khr::cooperative_matrix::Instance::new(instance.entry, api);
             // SAFETY: the device offers the extension.
             let shapes = unsafe { matrix.get_physical_device_cooperative_matrix_properties(raw) };
-            query.fragments = shapes.unwrap_or_default().iter().filter_map(Fragment::of).collect();
+            query.fragments = shapes.unwrap_or_default().iter().filter_map(CoopMatShape::of).collect();
         }
         if offers(ext::memory_budget::NAME) {
             let mut memory = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut query.budgets);
@@ -203,7 +203,7 @@ impl Query {
         query
     }
 
-    fn describe(&self, index: usize) -> Physical {
+    fn describe(&self, index: usize) -> PhysicalDevice {
         let text =
             |text: Result<&CStr, _>| text.map(|text: &CStr| text.to_string_lossy().into_owned()).unwrap_or_default();
         let basic = &self.basic;
@@ -244,7 +244,7 @@ impl Query {
         let amd_cores = self.amd.shader_engine_count
             * self.amd.shader_arrays_per_engine_count
             * self.amd.compute_units_per_shader_array;
-        let traits = Traits {
+        let caps = DeviceCaps {
             workgroup_threads: limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0]),
             shared_bytes: limits.max_compute_shared_memory_size,
             workgroups: limits.max_compute_work_group_count[0],
@@ -259,14 +259,14 @@ impl Query {
                 cores => cores,
             },
             fragment: fragment.ok(),
-            lanes: (quirks.known_lanes && self.offers_lanes()).then_some(Lanes::Native),
+            lanes: (quirks.known_lanes && self.offers_lanes()).then_some(MmaSupport::Native),
             submission_flops: quirks.submission_flops,
             keep_loops: quirks.keep_loops,
             variant: None,
         };
-        Physical {
+        PhysicalDevice {
             adapter,
-            traits,
+            caps,
             raw: self.raw,
             free_bytes,
             family: family.map_or(0, |(index, _)| index as u32),
@@ -319,7 +319,7 @@ impl Query {
     }
 
     /// The largest shape that the matrix kernels can use, or why there is none.
-    fn fragment(&self) -> Result<Fragment, &'static str> {
+    fn fragment(&self) -> Result<CoopMatShape, &'static str> {
         let has_fixed_subgroups = self.sets_subgroup_size() || self.v13.min_subgroup_size == self.v13.max_subgroup_size;
         let controls_subgroups = self.has_v13.subgroup_size_control != 0 && self.has_v13.compute_full_subgroups != 0;
         first_failure([

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use ash::vk;
 use parking_lot::Mutex;
 
-use super::{Buffer, Context, Descriptor, cache_file};
+use super::{Buffer, Descriptor, DeviceContext, cache_file};
 use crate::backend::{FaultSite, LiveObject, ObjectKind};
 use crate::error::{Result, error};
 use crate::process::{Renewal, ensure_not_exiting, log};
@@ -55,20 +55,20 @@ pub struct PipelineDesc {
 
 pub struct Pipeline {
     pub(super) raw: vk::Pipeline,
-    pub(super) shared: Arc<Shared>,
+    pub(super) base: Arc<LayoutAndCache>,
     live: Option<LiveObject>,
 }
 
 /// What all of a device's pipelines are made with.
-pub(super) struct Shared {
-    pub context: Arc<Context>,
+pub(super) struct LayoutAndCache {
+    pub context: Arc<DeviceContext>,
     pub set_layout: vk::DescriptorSetLayout,
     pub layout: vk::PipelineLayout,
     cache: vk::PipelineCache,
 }
 
 pub struct Pipelines {
-    shared: Arc<Shared>,
+    base: Arc<LayoutAndCache>,
     compiled: Mutex<HashMap<PipelineDesc, Arc<Pipeline>>>,
     file: Option<PathBuf>,
     /// The checksum of what the file held when we last read or wrote it.
@@ -76,11 +76,11 @@ pub struct Pipelines {
 }
 
 impl Pipelines {
-    pub fn new(context: &Arc<Context>, cache_dir: Option<&Path>) -> Result<Self> {
+    pub fn new(context: &Arc<DeviceContext>, cache_dir: Option<&Path>) -> Result<Self> {
         let file = cache_dir.map(|folder| folder.join(format!("pipelines-{}.bin", context.physical.cache_identity)));
         let stored = file.as_deref().and_then(cache_file::read).unwrap_or_default();
         let (set_layout, layout, cache) = Default::default();
-        let mut shared = Shared { context: context.clone(), set_layout, layout, cache };
+        let mut base = LayoutAndCache { context: context.clone(), set_layout, layout, cache };
 
         let bindings = [vk::DescriptorSetLayoutBinding::default()
             .descriptor_type(vk::DescriptorType::STORAGE_BUFFER)
@@ -89,26 +89,26 @@ impl Pipelines {
         let info = vk::DescriptorSetLayoutCreateInfo::default().bindings(&bindings);
         // SAFETY: every device allows one storage buffer.
         let set_layout = unsafe { context.raw.create_descriptor_set_layout(&info, None) };
-        shared.set_layout = context.check("vkCreateDescriptorSetLayout", set_layout)?;
-        let set_layouts = [shared.set_layout];
+        base.set_layout = context.check("vkCreateDescriptorSetLayout", set_layout)?;
+        let set_layouts = [base.set_layout];
 
         let ranges =
             [vk::PushConstantRange::default().stage_flags(vk::ShaderStageFlags::COMPUTE).size(4 * PUSH_WORDS as u32)];
         let info = vk::PipelineLayoutCreateInfo::default().set_layouts(&set_layouts).push_constant_ranges(&ranges);
         // SAFETY: every device allows this range.
-        shared.layout =
+        base.layout =
             context.check("vkCreatePipelineLayout", unsafe { context.raw.create_pipeline_layout(&info, None) })?;
         // SAFETY: the data is empty or, by its checksum, what a driver wrote; one ignores another's.
         let create = |data| unsafe {
             context.raw.create_pipeline_cache(&vk::PipelineCacheCreateInfo::default().initial_data(data), None)
         };
-        shared.cache = context.check("vkCreatePipelineCache", create(&stored).or_else(|_| create(&[])))?;
-        Ok(Self { shared: Arc::new(shared), compiled: Mutex::default(), file, stored: crc32fast::hash(&stored).into() })
+        base.cache = context.check("vkCreatePipelineCache", create(&stored).or_else(|_| create(&[])))?;
+        Ok(Self { base: Arc::new(base), compiled: Mutex::default(), file, stored: crc32fast::hash(&stored).into() })
     }
 
     /// A descriptor of `buffer` that suits all the pipelines.
     pub fn describe(&self, buffer: &Buffer) -> Result<Rc<Descriptor>> {
-        Descriptor::new(&self.shared, buffer)
+        Descriptor::new(&self.base, buffer)
     }
 
     pub fn count(&self) -> usize {
@@ -147,7 +147,7 @@ impl Pipelines {
             outcome.inspect_err(|_| next.store(missing.len(), Ordering::Relaxed))
         };
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let helpers = self.shared.context.diagnostics.overrides.compilers.unwrap_or_else(cores);
+        let helpers = self.base.context.diagnostics.overrides.compilers.unwrap_or_else(cores);
         let helpers = helpers.min(MOST_COMPILERS).min(missing.len());
         std::thread::scope(|scope| {
             let thread = || std::thread::Builder::new().name("vkserve-compile".into()).stack_size(COMPILER_STACK);
@@ -165,7 +165,7 @@ impl Pipelines {
 
     /// Compiles a pipeline that is not kept for others.
     pub fn compile(&self, desc: &PipelineDesc) -> Result<Pipeline> {
-        let Shared { context, layout, cache, .. } = &*self.shared;
+        let LayoutAndCache { context, layout, cache, .. } = &*self.base;
         // The exit hook waits for this thread, and a whole model's compiles could outlast its patience.
         ensure_not_exiting()?;
         context.enter(FaultSite::Compile)?;
@@ -183,7 +183,7 @@ impl Pipelines {
         let entries: Vec<_> = ids.zip(0_u32..).map(entry).collect();
         let constants = vk::SpecializationInfo::default().map_entries(&entries).data(bytemuck::cast_slice(&values));
         let mut subgroups = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default()
-            .required_subgroup_size(context.physical.traits.subgroup_size);
+            .required_subgroup_size(context.physical.caps.subgroup_size);
         let mut stage = vk::PipelineShaderStageCreateInfo::default()
             .stage(vk::ShaderStageFlags::COMPUTE)
             .module(module)
@@ -208,18 +208,14 @@ impl Pipelines {
         };
         let raw = context.check(&format!("compiling {}", desc.shader.name), created.map_err(|failure| failure.1))?;
         let raw = raw.first().copied().ok_or_else(|| error!(Internal, "the driver gave no pipeline"))?;
-        Ok(Pipeline {
-            raw,
-            shared: self.shared.clone(),
-            live: Some(context.diagnostics.leaks.track(ObjectKind::Pipeline)),
-        })
+        Ok(Pipeline { raw, base: self.base.clone(), live: Some(context.diagnostics.leaks.track(ObjectKind::Pipeline)) })
     }
 
     /// A cache that cannot be written costs the next process time, and nothing else.
     fn save(&self) {
         let Some(file) = &self.file else { return };
         // SAFETY: the cache synchronises itself.
-        let Ok(data) = (unsafe { self.shared.context.raw.get_pipeline_cache_data(self.shared.cache) }) else { return };
+        let Ok(data) = (unsafe { self.base.context.raw.get_pipeline_cache_data(self.base.cache) }) else { return };
         let checksum = crc32fast::hash(&data);
         if self.stored.swap(checksum, Ordering::Relaxed) != checksum
             && let Err(error) = cache_file::write(file, &data)
@@ -231,7 +227,7 @@ impl Pipelines {
 
 impl Drop for Pipeline {
     fn drop(&mut self) {
-        self.shared.context.release(self.live.take(), |device| {
+        self.base.context.release(self.live.take(), |device| {
             // SAFETY: commands keep the pipelines that they use alive.
             unsafe { device.destroy_pipeline(self.raw, None) };
             Ok(())
@@ -239,7 +235,7 @@ impl Drop for Pipeline {
     }
 }
 
-impl Drop for Shared {
+impl Drop for LayoutAndCache {
     fn drop(&mut self) {
         self.context.release(None, |device| {
             // SAFETY: every pipeline and descriptor held this, so none is left. Null handles are allowed.

@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use super::{Buffer, Context, Memory, Stream};
+use super::{Buffer, DeviceContext, MemoryKind, Stream};
 use crate::error::Result;
 use crate::plan::ALIGNMENT;
 
@@ -30,14 +30,14 @@ struct Loan<'a>(Option<Pair>, &'a Staging);
 
 impl Staging {
     /// Takes about a sixty-fourth of the budget at most.
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
+    pub fn new(context: &Arc<DeviceContext>) -> Result<Self> {
         let share = context.budget.bytes / 64;
-        let size = (share / (2 * PAIRS.start())).min(context.physical.traits.buffer_bytes).min(MOST_BYTES);
+        let size = (share / (2 * PAIRS.start())).min(context.physical.caps.buffer_bytes).min(MOST_BYTES);
         let size = (size as usize / ALIGNMENT).max(1) * ALIGNMENT;
         let pairs = (share / (2 * size as u64)).clamp(*PAIRS.start(), *PAIRS.end());
         let free = flume::unbounded();
         for _ in 0..pairs {
-            let buffer = || Buffer::new(context, Memory::Lasting, size);
+            let buffer = || Buffer::new(context, MemoryKind::Lasting, size);
             let _ = free.0.try_send(Pair([buffer()?, buffer()?]));
         }
         Ok(Self { free })

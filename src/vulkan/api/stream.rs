@@ -9,7 +9,7 @@ use ash::vk;
 
 use super::commands::Pool;
 use super::instance::check_validation;
-use super::{Commands, Context, Recorder};
+use super::{CommandBuffer, DeviceContext, Recorder};
 use crate::backend::{FaultSite, LiveObject, ObjectKind};
 use crate::device::AdapterKind;
 use crate::error::Result;
@@ -25,14 +25,14 @@ pub struct Stream {
     pool: Rc<Pool>,
     queue: usize,
     fence: vk::Fence,
-    /// What `launch` submitted, and when.
-    flight: Option<(Rc<Commands>, Instant)>,
+    /// What `submit` submitted, and when.
+    flight: Option<(Rc<CommandBuffer>, Instant)>,
     live: Option<LiveObject>,
 }
 
 impl Stream {
     /// Takes the queue that has the fewest streams.
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
+    pub fn new(context: &Arc<DeviceContext>) -> Result<Self> {
         let pool = Pool::new(context)?;
         // SAFETY: it has no arguments.
         let fence = context.check("vkCreateFence", unsafe { context.raw.create_fence(&Default::default(), None) })?;
@@ -42,31 +42,31 @@ impl Stream {
         Ok(Self { pool, queue, fence, flight: None, live: Some(context.diagnostics.leaks.track(ObjectKind::Fence)) })
     }
 
-    pub fn context(&self) -> &Arc<Context> {
+    pub fn context(&self) -> &Arc<DeviceContext> {
         &self.pool.context
     }
 
-    pub fn record(&self, write: impl FnOnce(&mut Recorder)) -> Result<Commands> {
+    pub fn record(&self, write: impl FnOnce(&mut Recorder)) -> Result<CommandBuffer> {
         self.pool.record(write)
     }
 
     /// However this ends, also by a panic, the device has finished with the commands or nothing more is freed on it.
-    pub fn run(&mut self, commands: &Commands) -> Result<()> {
+    pub fn run(&mut self, commands: &CommandBuffer) -> Result<()> {
         self.run_while(commands, || Ok(()))
     }
 
     /// The same, with work for the host until the device is waited for.
-    pub fn run_while(&mut self, commands: &Commands, meanwhile: impl FnOnce() -> Result<()>) -> Result<()> {
-        let start = self.submit(commands)?;
-        let flight = InFlight { stream: self, start, landed: false };
+    pub fn run_while(&mut self, commands: &CommandBuffer, meanwhile: impl FnOnce() -> Result<()>) -> Result<()> {
+        let start = self.queue_submit(commands)?;
+        let flight = InFlight { stream: self, start, is_complete: false };
         meanwhile()?;
         flight.finish(commands, || ())
     }
 
-    /// Returns while the device works. The caller keeps the commands' buffers until it has called [`land`](Self::land)
+    /// Returns while the device works. The caller keeps the commands' buffers until it has called [`wait`](Self::wait)
     /// or dropped the stream.
-    pub fn launch(&mut self, commands: Rc<Commands>) -> Result<()> {
-        let start = self.submit(&commands)?;
+    pub fn submit(&mut self, commands: Rc<CommandBuffer>) -> Result<()> {
+        let start = self.queue_submit(&commands)?;
         self.flight = Some((commands, start));
         Ok(())
     }
@@ -77,18 +77,18 @@ impl Stream {
     }
 
     /// Waits for what was launched, if anything was.
-    pub fn land(&mut self) -> Result<()> {
-        self.land_with_notice(|| ())
+    pub fn wait(&mut self) -> Result<()> {
+        self.wait_with_notice(|| ())
     }
 
     /// The same. If this thread is polling shortly before the expected finish, it calls `soon`.
-    pub fn land_with_notice(&mut self, soon: impl FnOnce()) -> Result<()> {
+    pub fn wait_with_notice(&mut self, soon: impl FnOnce()) -> Result<()> {
         let Some((commands, start)) = self.flight.take() else { return Ok(()) };
-        InFlight { stream: self, start, landed: false }.finish(&commands, soon)
+        InFlight { stream: self, start, is_complete: false }.finish(&commands, soon)
     }
 
-    fn submit(&mut self, commands: &Commands) -> Result<Instant> {
-        self.land()?;
+    fn queue_submit(&mut self, commands: &CommandBuffer) -> Result<Instant> {
+        self.wait()?;
         let context = self.context();
         context.enter(FaultSite::Submit)?;
         // SAFETY: the fence's last submission has finished.
@@ -109,7 +109,7 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         if let Some((_commands, start)) = self.flight.take() {
-            drop(InFlight { stream: self, start, landed: false });
+            drop(InFlight { stream: self, start, is_complete: false });
         }
         let context = &self.pool.context;
         context.queues[self.queue].streams.fetch_sub(1, Ordering::Relaxed);
@@ -125,21 +125,21 @@ impl Drop for Stream {
 struct InFlight<'a> {
     stream: &'a Stream,
     start: Instant,
-    landed: bool,
+    is_complete: bool,
 }
 
 impl InFlight<'_> {
-    fn finish(mut self, commands: &Commands, soon: impl FnOnce()) -> Result<()> {
+    fn finish(mut self, commands: &CommandBuffer, soon: impl FnOnce()) -> Result<()> {
         self.stream.context().enter(FaultSite::Wait)?;
-        self.land(commands.last_time.get(), soon)?;
+        self.complete(commands.last_time.get(), soon)?;
         commands.last_time.set(self.start.elapsed());
         check_validation()
     }
 
-    fn land(&mut self, expected: Duration, soon: impl FnOnce()) -> Result<()> {
-        self.landed = true;
+    fn complete(&mut self, expected: Duration, soon: impl FnOnce()) -> Result<()> {
+        self.is_complete = true;
         let context = self.stream.context();
-        let outcome = self.wait(expected, soon);
+        let outcome = self.wait_for_fence(expected, soon);
         // A lost device has finished with everything. After any other failure, it may not have.
         if !matches!(outcome, Ok(true) | Err(vk::Result::ERROR_DEVICE_LOST)) {
             context.abandon();
@@ -149,7 +149,7 @@ impl InFlight<'_> {
     }
 
     /// Whether the work finished within the stall limit.
-    fn wait(&self, expected: Duration, soon: impl FnOnce()) -> Result<bool, vk::Result> {
+    fn wait_for_fence(&self, expected: Duration, soon: impl FnOnce()) -> Result<bool, vk::Result> {
         let context = self.stream.context();
         let fence = self.stream.fence;
         let block = |time: Duration| {
@@ -186,8 +186,8 @@ impl InFlight<'_> {
 
 impl Drop for InFlight<'_> {
     fn drop(&mut self) {
-        if !self.landed {
-            _ = self.land(Duration::ZERO, || ());
+        if !self.is_complete {
+            _ = self.complete(Duration::ZERO, || ());
         }
     }
 }

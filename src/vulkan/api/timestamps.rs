@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use ash::vk;
 
-use super::{Context, Recorder, ThreadBound};
+use super::{DeviceContext, Recorder, ThreadBound};
 use crate::error::{Result, error};
 
 pub struct Timestamps {
-    context: Arc<Context>,
+    context: Arc<DeviceContext>,
     raw: vk::QueryPool,
     count: u32,
     tick_nanoseconds: f64,
@@ -18,7 +18,7 @@ pub struct Timestamps {
 
 impl Timestamps {
     /// Room for the two ends of one interval, or for more that follow each other.
-    pub fn new(context: &Arc<Context>, intervals: usize) -> Result<Self> {
+    pub fn new(context: &Arc<DeviceContext>, intervals: usize) -> Result<Self> {
         let tick =
             context.physical.tick_nanoseconds.ok_or_else(|| error!(Unsupported, "this device keeps no timestamps"))?;
         let count = intervals as u32 + 1;

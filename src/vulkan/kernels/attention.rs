@@ -1,7 +1,7 @@
-//! Launches `attention_lanes`, `attention_matrix` and `attention_portable`.
+//! Launches `flash_attention_mma`, `flash_attention_coopmat` and `flash_attention_portable`.
 
 use super::lane_tiles::LANES;
-use super::{Arguments, Launch, Target, is_aligned, lanes_shader, optional, required, shader, stride};
+use super::{Arguments, KernelTarget, Launch, is_aligned, lanes_shader, optional, required, shader, stride};
 use crate::error::Result;
 use crate::plan::Step;
 use crate::vulkan::api::PipelineDesc;
@@ -16,7 +16,7 @@ struct Block {
 
 impl Block {
     /// For each number of queries, the block with the most keys that fits the device.
-    fn all(target: &Target, depth: u32) -> Vec<Self> {
+    fn all(target: &KernelTarget, depth: u32) -> Vec<Self> {
         let widest = |rows: u32, keys: &[u32]| keys.iter().find_map(|&keys| Self::new(target, rows, keys, depth));
         let blocks = match target.fragment {
             Some(_) if target.lanes.is_some() => {
@@ -28,22 +28,22 @@ impl Block {
         blocks.into_iter().flatten().collect()
     }
 
-    /// For `attention_lanes`: so many teams take sixteen queries each, in each of the `splits` of the keys.
-    fn of_teams(target: &Target, teams: u32, splits: u32, depth: u32) -> Option<Self> {
+    /// For `flash_attention_mma`: so many teams take sixteen queries each, in each of the `splits` of the keys.
+    fn of_teams(target: &KernelTarget, teams: u32, splits: u32, depth: u32) -> Option<Self> {
         let threads = teams * splits * LANES;
         let shared_bytes = if splits > 1 { threads * (2 * depth + 16) } else { 0 };
         // Deep heads leave no registers for more.
         let keys = if depth > 64 { 16 } else { 32 };
-        (shared_bytes <= target.room_beside_lanes(threads) && threads <= target.traits.workgroup_threads)
+        (shared_bytes <= target.room_beside_lanes(threads) && threads <= target.caps.workgroup_threads)
             .then_some(Self { threads, rows: 16 * teams, keys })
     }
 
     /// On the matrix tier `rows` and `keys` count fragments, and a workgroup is four subgroups.
-    fn new(target: &Target, rows: u32, keys: u32, depth: u32) -> Option<Self> {
+    fn new(target: &KernelTarget, rows: u32, keys: u32, depth: u32) -> Option<Self> {
         let block = match target.fragment {
             Some(fragment) => {
                 let side = fragment.columns.max(fragment.depth);
-                Self { threads: 4 * target.traits.subgroup_size, rows: rows * fragment.rows, keys: keys * side }
+                Self { threads: 4 * target.caps.subgroup_size, rows: rows * fragment.rows, keys: keys * side }
             }
             None => Self { threads: 128, rows, keys },
         };
@@ -55,14 +55,14 @@ impl Block {
                 None => 16 * ((rows + keys) * pitch + rows * (keys / 4 + 1)),
             };
         let divides = threads.is_multiple_of(rows) && (keys / 4).is_multiple_of(threads / rows);
-        (divides && shared_bytes <= target.traits.shared_bytes && threads <= target.traits.workgroup_threads)
+        (divides && shared_bytes <= target.caps.shared_bytes && threads <= target.caps.workgroup_threads)
             .then_some(block)
     }
 
     /// In no unit: it only compares blocks.
-    fn cost(&self, target: &Target, workgroups: usize, key_count: usize) -> f32 {
+    fn cost(&self, target: &KernelTarget, workgroups: usize, key_count: usize) -> f32 {
         let [cores, teams, rows, keys] =
-            [target.traits.cores, self.threads / LANES, self.rows, self.keys].map(|it| it as usize);
+            [target.caps.cores, self.threads / LANES, self.rows, self.keys].map(|it| it as usize);
         if target.lanes.is_some() {
             // A core holds twelve teams. Starting and finishing take as long as two blocks of keys.
             return (workgroups.div_ceil(cores * 12 / teams) * (key_count.div_ceil(keys * teams * 16 / rows) + 2))
@@ -74,11 +74,11 @@ impl Block {
 }
 
 /// The largest head for which some block fits the device.
-pub fn deepest_head(target: &Target) -> usize {
+pub fn deepest_head(target: &KernelTarget) -> usize {
     [128, 96, 64, 32].into_iter().find(|&depth| !Block::all(target, depth).is_empty()).unwrap_or(0) as usize
 }
 
-pub fn launch(target: &Target, step: &Step, scale: f32, zero_masked_rows: bool) -> Result<Launch> {
+pub fn launch(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: bool) -> Result<Launch> {
     let queries = required(step, 0)?;
     let keys = required(step, 1)?;
     let values = required(step, 2)?;
@@ -104,9 +104,9 @@ pub fn launch(target: &Target, step: &Step, scale: f32, zero_masked_rows: bool) 
         .sizes([(depth / target.chunk()) | (value_depth / target.chunk()) << 16]);
 
     let shader = match target.fragment {
-        Some(_) if target.lanes.is_some() => lanes_shader!("attention_lanes", target),
-        Some(_) => shader!("attention_matrix", true),
-        None => shader!("attention_portable"),
+        Some(_) if target.lanes.is_some() => lanes_shader!("flash_attention_mma", target),
+        Some(_) => shader!("flash_attention_coopmat", true),
+        None => shader!("flash_attention_portable"),
     };
     let pipeline = |block: &Block| {
         let storages = [target.storage as u32, mask.map_or(0, |mask| mask.storage as u32)];

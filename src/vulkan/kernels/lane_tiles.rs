@@ -1,6 +1,6 @@
-//! The tile shapes of `product_lanes`, and which of them suits a product.
+//! The tile shapes of `matmul_mma`, and which of them suits a product.
 
-use super::Target;
+use super::KernelTarget;
 use super::tiles::{CHUNK_BYTES, Problem, Tile};
 
 /// Rows in a run, and columns and depths in a block.
@@ -31,7 +31,7 @@ const fn staged(teams: [u32; 3], own: [u32; 3], resident: usize, prices: [f32; 3
 }
 
 pub const VARIANTS: usize = 12;
-pub const NORMED_VARIANTS: usize = 3;
+pub const FUSED_NORM_VARIANTS: usize = 3;
 
 /// Of fifty shapes timed on 140 layers of transformers and convolutional networks on an H200, these twelve, chosen by
 /// their prices, come within 3% of the best for each layer. The prices are a least-squares fit to the same times.
@@ -51,7 +51,7 @@ const SHAPES: [Shape; VARIANTS] = [
 ];
 
 /// For products that take a norm, which must be split. The prices are those above, but a core has registers for fewer.
-const NORMED_SHAPES: [Shape; NORMED_VARIANTS] = [
+const NORMED_SHAPES: [Shape; FUSED_NORM_VARIANTS] = [
     staged([1, 2, 2], [6, 1, 2], 2, [0.653, 0.912, 0.07]),
     direct([1, 1, 4], [4, 1, 1], 2, [0.377, 0.286, 0.076]),
     direct([1, 1, 8], [2, 1, 2], 1, [0.312, 0.228, 0.408]),
@@ -59,18 +59,18 @@ const NORMED_SHAPES: [Shape; NORMED_VARIANTS] = [
 
 /// The results of the largest product that gains by taking a norm itself. Beyond that, its tiles no longer all run at
 /// once.
-pub fn normed_results(target: &Target) -> usize {
+pub fn max_fused_norm_outputs(target: &KernelTarget) -> usize {
     const FOR_EACH_CORE: usize = 5000;
     let can = target.lanes.is_some() && NORMED_SHAPES.iter().any(|shape| shape.tile(target, true).is_some());
-    if can { FOR_EACH_CORE * target.traits.cores as usize } else { 0 }
+    if can { FOR_EACH_CORE * target.caps.cores as usize } else { 0 }
 }
 
 /// Those that fit the device, each with an estimate of its time for `problem`, in microseconds.
-pub fn priced(target: &Target, problem: &Problem, normed: bool) -> Vec<(Tile, f32)> {
+pub fn priced(target: &KernelTarget, problem: &Problem, normed: bool) -> Vec<(Tile, f32)> {
     let price = |shape: &Shape| {
         let tile = shape.tile(target, normed)?;
         let [wait, start, round] = shape.prices;
-        let tiles = tile.count(problem).div_ceil(target.traits.cores as usize);
+        let tiles = tile.count(problem).div_ceil(target.caps.cores as usize);
         let waves = tiles.div_ceil(shape.resident);
         let rounds = problem.depth.div_ceil(tile.depth as usize) as f32;
         Some((tile, waves as f32 * rounds * wait + tiles as f32 * (start + rounds * round)))
@@ -79,11 +79,11 @@ pub fn priced(target: &Target, problem: &Problem, normed: bool) -> Vec<(Tile, f3
 }
 
 impl Shape {
-    fn tile(&self, target: &Target, normed: bool) -> Option<Tile> {
+    fn tile(&self, target: &KernelTarget, normed: bool) -> Option<Tile> {
         let [down, across, splits] = self.teams;
         let [own_down, own_across, steps] = self.own;
         // A software driver takes minutes to compile a tall tile.
-        let own_down = if target.traits.keep_loops { own_down.min(3) } else { own_down };
+        let own_down = if target.caps.keep_loops { own_down.min(3) } else { own_down };
         let rows = down * own_down * RUN;
         let columns = across * own_across * BLOCK;
         let threads = down * across * splits * LANES;
@@ -92,7 +92,7 @@ impl Shape {
         let stages = if self.staged { splits * 2 * steps * (4 * rows + 4) } else { 0 };
         let fits = |pass_down: &u32| splits == 1 || splits * down * pass_down * RUN * (columns / 4 + 1) <= room;
         let passes = own_down.div_ceil((1..=own_down).rev().find(fits)?);
-        (stages <= room && threads <= target.traits.workgroup_threads).then_some(Tile {
+        (stages <= room && threads <= target.caps.workgroup_threads).then_some(Tile {
             threads,
             rows,
             columns,

@@ -1,7 +1,7 @@
-//! Launches `normalize_lanes`, for the norms that transformers have.
+//! Launches `layer_norm_warp`, for the norms that transformers have.
 
 use super::lane_tiles::LANES;
-use super::{Arguments, Launch, Target, lanes_shader, optional, shader, stride};
+use super::{Arguments, KernelTarget, Launch, lanes_shader, optional, shader, stride};
 use crate::plan::{Kernel, Step, Storage, View};
 use crate::vulkan::api::PipelineDesc;
 
@@ -10,7 +10,7 @@ const LONGEST: usize = 1536;
 const TEAMS: u32 = 2;
 
 /// `None` unless the rows are whole chunks of halves, and a weight for each element fixes their length.
-pub fn launch(target: &Target, step: &Step) -> Option<Launch> {
+pub fn launch(target: &KernelTarget, step: &Step) -> Option<Launch> {
     let (Kernel::Normalize { epsilon, center, whole_scale: true, .. }, Some(_)) = (&step.kernel, target.lanes) else {
         return None;
     };
@@ -36,6 +36,6 @@ pub fn launch(target: &Target, step: &Step) -> Option<Launch> {
         .sizes([rows, stride(Some(result), 2) / chunk, stride(Some(x), 2) / chunk])
         .words([epsilon.to_bits()]);
     let constants = target.tiled(vec![TEAMS * LANES, (length / chunk) as u32, (*center).into()]);
-    let pipeline = PipelineDesc { shader: lanes_shader!("normalize_lanes", target), constants };
+    let pipeline = PipelineDesc { shader: lanes_shader!("layer_norm_warp", target), constants };
     Some(Launch::simple(pipeline, arguments, rows.div_ceil(TEAMS as usize), x.layout.len()))
 }

@@ -14,17 +14,17 @@ mod strided;
 mod tiles;
 mod window;
 
-use super::api::{Fragment, Lanes, PUSH_WORDS, PipelineDesc, Traits};
+use super::api::{CoopMatShape, DeviceCaps, MmaSupport, PUSH_WORDS, PipelineDesc};
 use crate::device::Tier;
 use crate::error::{Result, error};
-use crate::plan::{Capabilities, Kernel, Narrowing, Step, Storage, View};
+use crate::plan::{Kernel, Narrowing, PlanConfig, Step, Storage, View};
 pub use strided::{copies, describe_fault};
 
-/// No kernel has more variants than the second of these, but `product_lanes`.
+/// No kernel has more variants than the second of these, but `matmul_mma`.
 #[cfg(feature = "testing")]
 pub use {
-    lane_tiles::{NORMED_VARIANTS, VARIANTS as LANE_VARIANTS},
-    tiles::VARIANTS as MOST_VARIANTS,
+    lane_tiles::{FUSED_NORM_VARIANTS, VARIANTS as MMA_VARIANTS},
+    tiles::VARIANTS as MAX_VARIANTS,
 };
 
 /// The committed SPIR-V of `shaders/$name.comp`.
@@ -47,7 +47,7 @@ macro_rules! lanes_shader {
     ($name:literal, $target:expr) => {
         match $target.lanes {
             #[cfg(feature = "testing")]
-            Some($crate::vulkan::api::Lanes::Emulated) => shader!(concat!($name, "_emulated"), false),
+            Some($crate::vulkan::api::MmaSupport::Emulated) => shader!(concat!($name, "_emulated"), false),
             _ => shader!($name, true),
         }
     };
@@ -56,20 +56,20 @@ use lanes_shader;
 
 /// A device, as one model uses it.
 #[derive(Clone, Copy, Debug)]
-pub struct Target {
-    pub traits: Traits,
+pub struct KernelTarget {
+    pub caps: DeviceCaps,
     /// That of the nodes which may be narrowed.
     pub storage: Storage,
     pub narrowing: Narrowing,
     /// The matrix units, if the model runs on them.
-    pub fragment: Option<Fragment>,
+    pub fragment: Option<CoopMatShape>,
     /// And whether the kernels that know their lanes can be used.
-    pub lanes: Option<Lanes>,
+    pub lanes: Option<MmaSupport>,
 }
 
-impl Target {
-    pub fn portable(traits: Traits, storage: Storage) -> Self {
-        Self { traits, storage, narrowing: Narrowing::Everywhere, fragment: None, lanes: None }
+impl KernelTarget {
+    pub fn portable(caps: DeviceCaps, storage: Storage) -> Self {
+        Self { caps, storage, narrowing: Narrowing::Everywhere, fragment: None, lanes: None }
     }
 
     pub fn tier(&self) -> Tier {
@@ -81,16 +81,16 @@ impl Target {
         self.storage == Storage::F16 && self.narrowing.saturates()
     }
 
-    pub fn capabilities(&self, guard_bytes: usize) -> Capabilities {
-        Capabilities {
+    pub fn capabilities(&self, guard_bytes: usize) -> PlanConfig {
+        PlanConfig {
             storage: self.storage,
             narrowing: self.narrowing,
-            chunk: self.chunk(),
-            blocks: self.lanes.is_some(),
-            normed_results: lane_tiles::normed_results(self),
-            attention_depth: attention::deepest_head(self),
-            f32_attention_depth: attention::deepest_head(&self.in_f32()),
-            buffer_bytes: usize::try_from(self.traits.buffer_bytes).unwrap_or(usize::MAX),
+            vector_width: self.chunk(),
+            mma_weights: self.lanes.is_some(),
+            max_fused_norm_outputs: lane_tiles::max_fused_norm_outputs(self),
+            max_head_dim: attention::deepest_head(self),
+            max_f32_head_dim: attention::deepest_head(&self.in_f32()),
+            buffer_bytes: usize::try_from(self.caps.buffer_bytes).unwrap_or(usize::MAX),
             guard_bytes,
         }
     }
@@ -124,7 +124,7 @@ impl Target {
             Kernel::Claim => strided::claim(self, step),
             Kernel::Random => strided::random(self, step),
             Kernel::Recurrent(passes) => recurrent::launch(own, step, passes),
-            Kernel::Product(product) => product::launch(own, step, product),
+            Kernel::Gemm(product) => product::launch(own, step, product),
             Kernel::Window { kind, window } => window::launch(own, step, kind, window),
             Kernel::Attention { scale, zero_masked_rows } => attention::launch(own, step, scale, zero_masked_rows),
         }
@@ -132,22 +132,22 @@ impl Target {
 
     /// The same device, for a node that stays in f32.
     fn in_f32(&self) -> Self {
-        Self::portable(self.traits, Storage::F32)
+        Self::portable(self.caps, Storage::F32)
     }
 
     /// Elements that products read at once.
     fn chunk(&self) -> usize {
-        if self.fragment.is_some() { 8 } else { Capabilities::F32_CHUNK }
+        if self.fragment.is_some() { 8 } else { PlanConfig::F32_CHUNK }
     }
 
     /// The bytes of shared memory that a kernel which includes `lanes.glsl` has for itself.
     fn room_beside_lanes(&self, threads: u32) -> u32 {
-        self.traits.shared_bytes.saturating_sub(if self.lanes == Some(Lanes::Emulated) { 24 * threads } else { 0 })
+        self.caps.shared_bytes.saturating_sub(if self.lanes == Some(MmaSupport::Emulated) { 24 * threads } else { 0 })
     }
 
     /// The workgroup of kernels that have no tiles: a power of two.
     fn threads(&self) -> u32 {
-        1 << self.traits.workgroup_threads.min(256).ilog2()
+        1 << self.caps.workgroup_threads.min(256).ilog2()
     }
 
     /// The index of the cheapest of `variants`.
@@ -155,15 +155,15 @@ impl Target {
         let cheapest = (0..variants.len()).min_by(|&a, &b| cost(&variants[a]).total_cmp(&cost(&variants[b])));
         let cheapest =
             cheapest.ok_or_else(|| error!(Unsupported, "no variant of a kernel fits the device's limits"))?;
-        Ok(self.traits.variant.map_or(cheapest, |forced| forced % variants.len()))
+        Ok(self.caps.variant.map_or(cheapest, |forced| forced % variants.len()))
     }
 
     /// A tiled kernel's own `constants`, followed by those of `memory.glsl` and `matrix.glsl`.
     fn tiled(&self, mut constants: Vec<u32>) -> Vec<u32> {
         const KEEP_LOOPS_ID: usize = 15;
         constants.resize(KEEP_LOOPS_ID, 0);
-        constants.push(self.traits.keep_loops.into());
-        let fragment = self.fragment.map(|it| [it.rows, it.columns, it.depth, self.traits.subgroup_size]);
+        constants.push(self.caps.keep_loops.into());
+        let fragment = self.fragment.map(|it| [it.rows, it.columns, it.depth, self.caps.subgroup_size]);
         constants.extend(fragment.unwrap_or_default());
         constants
     }

@@ -1,15 +1,17 @@
-//! Launches `product_lanes`, `product_matrix` and `product_portable`.
+//! Launches `matmul_mma`, `matmul_coopmat` and `matmul_portable`.
 
 use super::codes::Code;
 use super::tiles::{self, Problem, Tile};
-use super::{Arguments, Launch, Target, is_aligned, lane_tiles, lanes_shader, optional, required, shader, stride};
+use super::{
+    Arguments, KernelTarget, Launch, is_aligned, lane_tiles, lanes_shader, optional, required, shader, stride,
+};
 use crate::error::Result;
 use crate::graph::WindowAxis;
-use crate::plan::{Norm, Product, Step};
+use crate::plan::{Gemm, Norm, Step};
 use crate::vulkan::api::PipelineDesc;
 
-pub fn launch(target: &Target, step: &Step, product: Product) -> Result<Launch> {
-    let Product { window, reversed, skipped_channels, depth_varies, in_blocks, norm, activation } = product;
+pub fn launch(target: &KernelTarget, step: &Step, product: Gemm) -> Result<Launch> {
+    let Gemm { window, reversed, skipped_channels, depth_varies, in_blocks, norm, activation } = product;
     let result = &step.result;
     let a = required(step, 0)?;
     let b = required(step, 1)?;
@@ -49,9 +51,9 @@ pub fn launch(target: &Target, step: &Step, product: Product) -> Result<Launch> 
     }
 
     let shader = match target.fragment {
-        Some(_) if in_blocks => lanes_shader!("product_lanes", target),
-        Some(_) => shader!("product_matrix", true),
-        None => shader!("product_portable"),
+        Some(_) if in_blocks => lanes_shader!("matmul_mma", target),
+        Some(_) => shader!("matmul_coopmat", true),
+        None => shader!("matmul_portable"),
     };
     // Only where weights fix the columns.
     let whole_quads = in_blocks && columns.is_multiple_of(4) && is_aligned(result, 2);

@@ -1,7 +1,7 @@
 //! Launches `recurrent`.
 
 use super::codes::Code;
-use super::{Arguments, Launch, Target, optional, required, shader, stride};
+use super::{Arguments, KernelTarget, Launch, optional, required, shader, stride};
 use crate::error::Result;
 use crate::graph::Cell;
 use crate::plan::{Function, Passes, Step, Storage};
@@ -10,7 +10,7 @@ use crate::vulkan::api::PipelineDesc;
 /// The units that a workgroup takes of a layer that is too wide for one.
 const SHARE: usize = 16;
 
-pub fn launch(target: &Target, step: &Step, passes: Passes) -> Result<Launch> {
+pub fn launch(target: &KernelTarget, step: &Step, passes: Passes) -> Result<Launch> {
     let Passes { cell, activations, clip, backwards, first } = passes;
     let before = required(step, 0)?;
     let of_input = required(step, 1)?;

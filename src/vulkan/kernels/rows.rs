@@ -1,7 +1,7 @@
-//! Launches the kernels that sum over one axis: `normalize`, `softmax`, the two that reduce, and `running_sum`.
+//! Launches the kernels that sum over one axis: `normalize`, `softmax`, the two that reduce, and `cumsum`.
 
 use super::codes::result_type;
-use super::{Arguments, Launch, Target, is_aligned, layer_norm, optional, required, shader, storages, stride};
+use super::{Arguments, KernelTarget, Launch, is_aligned, layer_norm, optional, required, shader, storages, stride};
 use crate::error::{Result, bail};
 use crate::graph::Reduction;
 use crate::plan::{Kernel, Step};
@@ -13,7 +13,7 @@ const ROW: usize = 3;
 /// When neighbouring threads take neighbouring rows, at least this many do, so that their reads merge.
 const ADJACENT_ROWS: usize = 16;
 
-pub fn launch(target: &Target, step: &Step) -> Result<Launch> {
+pub fn launch(target: &KernelTarget, step: &Step) -> Result<Launch> {
     let x = required(step, 0)?;
     let mut epsilon = 0.0;
     let threads = target.threads() as usize;
@@ -27,7 +27,7 @@ pub fn launch(target: &Target, step: &Step) -> Result<Launch> {
     let (shader, choices) = match step.kernel {
         Kernel::Normalize { epsilon: own, center, .. } => {
             epsilon = own;
-            (shader!("normalize"), vec![center.into()])
+            (shader!("layer_norm"), vec![center.into()])
         }
         Kernel::Softmax { log, zero_masked_rows } => (shader!("softmax"), vec![log.into(), zero_masked_rows.into()]),
         Kernel::Reduce(kind, dtype) => reduce(kind, false, false, dtype),
@@ -35,7 +35,7 @@ pub fn launch(target: &Target, step: &Step) -> Result<Launch> {
             reduce(if largest { Reduction::Max } else { Reduction::Min }, true, last, DType::I64)
         }
         Kernel::RunningSum { exclusive, reverse, dtype } => {
-            (shader!("running_sum"), vec![exclusive.into(), reverse.into(), result_type(dtype)])
+            (shader!("cumsum"), vec![exclusive.into(), reverse.into(), result_type(dtype)])
         }
         _ => bail!(Internal, "{} does not work on rows", step.label),
     };
@@ -44,7 +44,7 @@ pub fn launch(target: &Target, step: &Step) -> Result<Launch> {
     let rows = x.layout.len() / x.shape()[ROW];
     let across = stride(Some(x), ROW) > 1 && stride(Some(x), ROW - 1) == 1;
     // A lane for each four elements keeps latency low. Once the device is full, fewer lanes mean fewer barriers.
-    let filling = (target.traits.cores as usize * 2048).div_ceil(rows).max(if across { 1 } else { 32 });
+    let filling = (target.caps.cores as usize * 2048).div_ceil(rows).max(if across { 1 } else { 32 });
     let most = if across { threads / ADJACENT_ROWS.min(rows.next_power_of_two()) } else { threads };
     let lanes = length.div_ceil(4).min(filling).next_power_of_two().min(most);
 

@@ -1,13 +1,13 @@
 //! Launches the kernels that walk strided operands: `elementwise`, `gather`, `resample`, `claim` and `random`.
 
 use super::codes::{Code, result_type};
-use super::{Arguments, Launch, Target, is_aligned, required, shader, storages, stride};
+use super::{Arguments, KernelTarget, Launch, is_aligned, required, shader, storages, stride};
 use crate::error::{Error, Result, error};
 use crate::plan::{Function, Kernel, Step, Storage, View};
 use crate::tensor::DType;
 use crate::vulkan::api::PipelineDesc;
 
-pub fn launch(target: &Target, step: &Step) -> Result<Launch> {
+pub fn launch(target: &KernelTarget, step: &Step) -> Result<Launch> {
     let rank = step.result.layout.rank();
     // Without the axis that a gather or a resampling indexes.
     let walked = |view: &View| view.permute(&(0..rank).collect::<Vec<_>>());
@@ -50,16 +50,16 @@ pub fn launch(target: &Target, step: &Step) -> Result<Launch> {
     Ok(Launch::simple(pipeline, arguments, threads.div_ceil(target.threads() as usize), len))
 }
 
-pub fn claim(target: &Target, step: &Step) -> Result<Launch> {
+pub fn claim(target: &KernelTarget, step: &Step) -> Result<Launch> {
     let places = required(step, 0)?;
     let count = places.layout.len();
     let mut arguments = Arguments::new([]);
     arguments.addresses([Some(&step.result), Some(places)]).sizes([count, stride(Some(places), 0)]);
-    let pipeline = PipelineDesc { shader: shader!("claim"), constants: vec![target.threads()] };
+    let pipeline = PipelineDesc { shader: shader!("scatter_last_writer"), constants: vec![target.threads()] };
     Ok(Launch::simple(pipeline, arguments, 1, count))
 }
 
-pub fn random(target: &Target, step: &Step) -> Result<Launch> {
+pub fn random(target: &KernelTarget, step: &Step) -> Result<Launch> {
     let count = step.result.layout.len();
     let mut arguments = Arguments::new([]);
     arguments.addresses([Some(&step.result), Some(required(step, 0)?)]).sizes([count]);
@@ -68,7 +68,7 @@ pub fn random(target: &Target, step: &Step) -> Result<Launch> {
 }
 
 /// The copies that one shape may need and another not.
-pub fn copies(target: &Target) -> Vec<PipelineDesc> {
+pub fn copies(target: &KernelTarget) -> Vec<PipelineDesc> {
     use Storage::{F32, I32, I64, U8};
     let own = target.storage;
     let copy = |(to, from): (Storage, Storage)| {

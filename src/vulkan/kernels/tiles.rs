@@ -1,6 +1,6 @@
-//! The tile shapes of `product_matrix` and `product_portable`, and which of them suits a product.
+//! The tile shapes of `matmul_coopmat` and `matmul_portable`, and which of them suits a product.
 
-use super::Target;
+use super::KernelTarget;
 
 /// Shared memory is counted in chunks of this many bytes.
 pub const CHUNK_BYTES: u32 = 16;
@@ -76,17 +76,17 @@ pub struct Tile {
 }
 
 /// Those that fit the device, each with an estimate of its time for `problem`, in microseconds.
-pub fn priced(target: &Target, problem: &Problem) -> Vec<(Tile, f32)> {
+pub fn priced(target: &KernelTarget, problem: &Problem) -> Vec<(Tile, f32)> {
     let splits = if target.fragment.is_some() { MATRIX } else { PORTABLE };
     splits.iter().filter_map(|&split| Tile::new(target, split)).map(|it| (it, it.cost(target, problem))).collect()
 }
 
 impl Tile {
-    fn new(target: &Target, Split { workers, own }: Split) -> Option<Self> {
+    fn new(target: &KernelTarget, Split { workers, own }: Split) -> Option<Self> {
         /// The most results that a thread finishes in one pass, each of which holds registers.
         const MOST_FINISHES: u32 = 8;
         let (unit, lanes) = match target.fragment {
-            Some(it) => (Extent { down: it.rows, across: it.columns, deep: it.depth }, target.traits.subgroup_size),
+            Some(it) => (Extent { down: it.rows, across: it.columns, deep: it.depth }, target.caps.subgroup_size),
             None => (Extent { down: 1, across: 4, deep: 4 }, 1),
         };
         let threads = workers.down * workers.across * workers.deep * lanes;
@@ -95,7 +95,7 @@ impl Tile {
         let depth = workers.deep * own.deep * unit.deep;
         let chunks = depth / target.chunk() as u32;
         let quads = columns / 4;
-        let room = target.traits.shared_bytes / CHUNK_BYTES;
+        let room = target.caps.shared_bytes / CHUNK_BYTES;
         let stage = (rows + columns) * (chunks + 1);
 
         let pass_down = if target.fragment.is_some() {
@@ -121,7 +121,7 @@ impl Tile {
             stages,
             pass_down,
         };
-        (divides && stage <= room && threads <= target.traits.workgroup_threads).then_some(tile)
+        (divides && stage <= room && threads <= target.caps.workgroup_threads).then_some(tile)
     }
 
     /// Workgroups that cover `problem`.
@@ -129,12 +129,12 @@ impl Tile {
         problem.batches * problem.rows.div_ceil(self.rows as usize) * problem.columns.div_ceil(self.columns as usize)
     }
 
-    fn cost(&self, target: &Target, problem: &Problem) -> f32 {
+    fn cost(&self, target: &KernelTarget, problem: &Problem) -> f32 {
         let prices = if target.fragment.is_some() { &MATRIX_PRICES } else { &PORTABLE_PRICES };
         let results = (self.rows * self.columns) as f32;
         let depth = self.depth as f32;
         // A core works through its share of the tiles side by side, so they wait together but compute in turn.
-        let tiles = self.count(problem).div_ceil(target.traits.cores as usize) as f32;
+        let tiles = self.count(problem).div_ceil(target.caps.cores as usize) as f32;
         let steps = problem.depth.div_ceil(self.depth as usize) as f32;
         let step = depth * ((self.rows + self.columns) as f32 * prices.fetch + results * prices.multiply);
         let finish = prices.tile + results * (prices.result + (self.splits - 1) as f32 * prices.split);

@@ -2,7 +2,7 @@
 
 use super::codes::Code;
 use super::product::extents;
-use super::{Arguments, Launch, Target, optional, required, shader, stride};
+use super::{Arguments, KernelTarget, Launch, optional, required, shader, stride};
 use crate::error::Result;
 use crate::graph::{Pooling, WindowAxis};
 use crate::plan::{Step, WindowKind};
@@ -13,7 +13,7 @@ const CHUNK: usize = 4;
 /// Adjacent pixels that one thread computes, where that still leaves enough threads.
 const SHARED_PIXELS: usize = 4;
 
-pub fn launch(target: &Target, step: &Step, kind: WindowKind, window: [WindowAxis; 2]) -> Result<Launch> {
+pub fn launch(target: &KernelTarget, step: &Step, kind: WindowKind, window: [WindowAxis; 2]) -> Result<Launch> {
     let [down, across] = window;
     let result = &step.result;
     let image = required(step, 0)?;
@@ -32,7 +32,7 @@ pub fn launch(target: &Target, step: &Step, kind: WindowKind, window: [WindowAxi
     let variants = if overlaps { &[1, SHARED_PIXELS][..] } else { &[1] };
     let covered = |pixels: usize| (pixels - 1) * across.stride + across.kernel;
     let threads = |pixels: usize| images * down.output * across.output.div_ceil(pixels) * channels.div_ceil(CHUNK);
-    let filling = target.traits.cores as usize * 512;
+    let filling = target.caps.cores as usize * 512;
     let chosen =
         target.choose(variants, |&pixels| (threads(pixels).max(filling) * (covered(pixels) + pixels)) as f32)?;
 
@@ -52,7 +52,7 @@ pub fn launch(target: &Target, step: &Step, kind: WindowKind, window: [WindowAxi
         let mut constants = vec![target.threads(), target.storage as u32, code.number, kind];
         let sizes = [pixels, covered(pixels), down.kernel, across.kernel, down.stride, across.stride];
         constants.extend(sizes.into_iter().chain([down.dilation, across.dilation]).map(|size| size as u32));
-        PipelineDesc { shader: shader!("window"), constants }
+        PipelineDesc { shader: shader!("depthwise_pool"), constants }
     };
     Ok(Launch {
         variants: variants.iter().map(pipeline).collect(),

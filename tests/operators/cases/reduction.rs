@@ -165,7 +165,7 @@ fn softmax(table: &mut Table) {
 }
 
 /// Their inputs are halves in f16, unlike a request's.
-pub fn norms_of_products(table: &mut Table) {
+pub fn norms_of_matmuls(table: &mut Table) {
     for (width, center) in [(8, true), (256, true), (384, false), (776, true)] {
         table.add(format!("norm of a product of {width}, centred {center}"), move |g| {
             let x = g.varying([&[1, 5, 16], &[3, 1, 16]]);
@@ -176,7 +176,7 @@ pub fn norms_of_products(table: &mut Table) {
 }
 
 fn norms(table: &mut Table) {
-    norms_of_products(table);
+    norms_of_matmuls(table);
     for width in EDGE_SIZES.into_iter().chain([384, 5000]) {
         table.add(format!("layer norm of {width}"), move |g| {
             let inputs = [g.input(&[2, 3, width]), g.constant(&[width]), g.constant(&[width])];

@@ -9,7 +9,7 @@ use super::drivers::Driver;
 /// NIR's additions and comparisons. Products are left out, since a compiler adds some of its own.
 const MUST_KEEP_NAN: [&str; 9] = ["fadd", "fsub", "ffma", "feq", "fneu", "flt", "fltu", "fge", "fgeu"];
 /// The shaders that give masked scores minus infinity, by the start of their names.
-const MASK_WITH_INFINITY: [&str; 2] = ["softmax", "attention"];
+const MASK_WITH_INFINITY: [&str; 2] = ["softmax", "flash_attention"];
 
 pub struct Compiled<'a> {
     driver: Driver,

@@ -49,7 +49,7 @@ pub fn write_stack(stack: &BatchedInput, storage: Storage, bytes: &mut [u8], cpu
 }
 
 /// Wakes the workers that [`read_tensor`] will need for `view`.
-pub fn expect_tensor(view: &View, cpu_pool: &CpuPool) {
+pub fn prewake_for_read(view: &View, cpu_pool: &CpuPool) {
     let bytes = view.layout.len() * view.storage.size();
     if bytes >= SHARED_COPY {
         cpu_pool.prewake(bytes / READ_SHARE);

@@ -15,7 +15,7 @@ use crate::error::{Result, error};
 const PIECE: usize = 1 << 19;
 
 #[derive(Debug)]
-pub struct Spill {
+pub struct SpillFile {
     folder: PathBuf,
     /// Made at the first write.
     file: Mutex<Option<File>>,
@@ -26,11 +26,11 @@ pub struct Spill {
 
 /// A part of the file, which is free for others once this is dropped.
 pub struct Extent {
-    spill: Arc<Spill>,
+    spill: Arc<SpillFile>,
     range: Range<u64>,
 }
 
-impl Spill {
+impl SpillFile {
     pub fn new(folder: PathBuf) -> Arc<Self> {
         Arc::new(Self { folder, file: Mutex::default(), extents: Mutex::default(), bytes: AtomicU64::new(0) })
     }
@@ -99,7 +99,7 @@ mod tests {
     #[test]
     fn a_gap_is_used_again_and_its_neighbours_stay_whole() {
         let folder = tempfile::tempdir().unwrap();
-        let spill = Spill::new(folder.path().join("new"));
+        let spill = SpillFile::new(folder.path().join("new"));
         let [first, second, third] = [1, 2, 3].map(|byte| spill.write(&[byte; 10]).unwrap());
         drop(second);
         let long = spill.write(&[4; 11]).unwrap();

@@ -1,4 +1,4 @@
-//! The order in which `product_lanes.comp` reads a product's f16 weights.
+//! The order in which `matmul_mma.comp` reads a product's f16 weights.
 //!
 //! A band is 32 columns, and holds a block for each 32 of the depth. A block is four left operands of the matrix units,
 //! each as the 32 lanes hold it, so a team reads one in four contiguous loads. Zeros fill the last band, and
@@ -11,14 +11,14 @@ const BLOCK_WORDS: usize = SIDE * SIDE / 2;
 
 /// The sizes of the weights as plain rows, one for each column of each batch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Blocks {
+pub struct MmaLayout {
     pub batches: usize,
     pub columns: usize,
     /// An even number.
     pub depth: usize,
 }
 
-impl Blocks {
+impl MmaLayout {
     /// Halves, with the zeros.
     pub fn elements(&self) -> usize {
         self.batches * self.columns.div_ceil(SIDE) * self.band_words() * 2
@@ -85,7 +85,7 @@ mod tests {
     #[test]
     fn packing_keeps_every_word_fills_the_rest_with_zeros_and_is_undone() {
         for (batches, columns, depth) in [(1, 32, 32), (1, 1, 8), (3, 37, 72), (2, 64, 96)] {
-            let blocks = Blocks { batches, columns, depth };
+            let blocks = MmaLayout { batches, columns, depth };
             let plain: Vec<_> = (1..=(batches * columns * depth / 2) as u32).collect();
             let mut words = plain.clone();
             words.resize(blocks.elements() / 2, u32::MAX);

@@ -6,8 +6,8 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::bale::{Bale, Packers, in_turn};
-use super::spill::Spill;
+use super::chunk::{Packers, WeightChunk, in_turn};
+use super::spill_file::SpillFile;
 use crate::error::Result;
 use crate::graph::{Graph, ValueId};
 use crate::plan::{ALIGNMENT, Storage, Weight};
@@ -16,66 +16,66 @@ use crate::tensor::{DType, Tensor};
 
 /// Smaller constants stay in the graph, where the planner may read them.
 const LARGE: usize = 1 << 12;
-/// A bale is no larger, unless one weight is.
-const BALE_BYTES: usize = 64 << 20;
+/// A chunk is no larger, unless one weight is.
+const MAX_CHUNK_BYTES: usize = 64 << 20;
 
 /// Whoever holds a model for a restart. It is given each new form, and drops the one before.
-pub type Custodian<'a> = &'a dyn Fn(Stash);
+pub type OnRepack<'a> = &'a dyn Fn(PackedModel);
 
 /// How to pack.
-pub struct Packing<'a> {
-    /// The most bytes in a bale.
+pub struct PackOptions<'a> {
+    /// The most bytes in a chunk.
     pub limit: usize,
-    pub custodian: Custodian<'a>,
+    pub on_repack: OnRepack<'a>,
     pub packers: Packers<'a>,
-    /// For bales that would take a load over its bound on memory, as those of 8-bit weights may.
-    pub spill: Option<&'a Arc<Spill>>,
+    /// For chunks that would take a load over its bound on memory, as those of 8-bit weights may.
+    pub spill: Option<&'a Arc<SpillFile>>,
 }
 
 /// Clones share the weights.
 #[derive(Clone)]
-pub struct Stash {
-    /// Each constant that is hollow here can be unpacked from `bales`.
+pub struct PackedModel {
+    /// Each constant that is hollow here can be unpacked from `chunks`.
     skeleton: Arc<Graph>,
-    bales: Vec<Arc<Bale>>,
+    chunks: Vec<Arc<WeightChunk>>,
 }
 
-impl Stash {
-    pub fn whole(graph: Arc<Graph>) -> Self {
-        Self { skeleton: graph, bales: Vec::new() }
+impl PackedModel {
+    pub fn new(graph: Arc<Graph>) -> Self {
+        Self { skeleton: graph, chunks: Vec::new() }
     }
 
-    /// `graph` with its large constants in bales, as they are.
+    /// `graph` with its large constants in chunks, as they are.
     pub fn of_constants(graph: Arc<Graph>) -> Result<Self> {
         let weight = |source| {
             let constant = graph.constant(source).filter(|tensor| is_large(tensor))?;
             Some(Arc::new(Weight::new(source, Storage::of_constant(constant).ok()?, constant.len(), Vec::new())))
         };
         let weights: Vec<_> = (0..graph.facts().len()).map(ValueId).filter_map(weight).collect();
-        let mut stash = Self::whole(graph);
-        stash.pack(
+        let mut packed_model = Self::new(graph);
+        packed_model.pack(
             &Vec::from_iter(&weights),
             |_| false,
-            &Packing { limit: usize::MAX, custodian: &drop, packers: &in_turn, spill: None },
+            &PackOptions { limit: usize::MAX, on_repack: &drop, packers: &in_turn, spill: None },
         )?;
-        Ok(stash)
+        Ok(packed_model)
     }
 
     /// The graph, in which some constants may be hollow.
-    pub fn skeleton(&self) -> &Arc<Graph> {
+    pub fn stripped_graph(&self) -> &Arc<Graph> {
         &self.skeleton
     }
 
-    pub fn bales(&self) -> &[Arc<Bale>] {
-        &self.bales
+    pub fn chunks(&self) -> &[Arc<WeightChunk>] {
+        &self.chunks
     }
 
     /// The whole graph. Weights that were packed as f16 stay rounded.
-    pub fn graph(&self) -> Result<Arc<Graph>> {
+    pub fn full_graph(&self) -> Result<Arc<Graph>> {
         let mut graph = self.skeleton.clone();
-        for (source, (bale, weight, offset)) in self.sources() {
-            if let Some(hollow) = self.skeleton.constant(source).filter(|tensor| tensor.is_hollow()) {
-                let tensor = bale.unpack(weight, offset, hollow)?;
+        for (source, (chunk, weight, offset)) in self.sources() {
+            if let Some(hollow) = self.skeleton.constant(source).filter(|tensor| tensor.is_stripped()) {
+                let tensor = chunk.unpack(weight, offset, hollow)?;
                 Arc::make_mut(&mut graph).replace_constant(source, tensor);
             }
         }
@@ -83,20 +83,20 @@ impl Stash {
     }
 
     /// Makes the skeleton whole.
-    pub fn restore(&mut self) -> Result<()> {
-        self.skeleton = self.graph()?;
+    pub fn restore_constants(&mut self) -> Result<()> {
+        self.skeleton = self.full_graph()?;
         Ok(())
     }
 
-    /// Packs `weights`, whose constants must not be hollow, into new bales.
+    /// Packs `weights`, whose constants must not be hollow, into new chunks.
     ///
-    /// After each bale it lets go of the large constants that can now be unpacked and are not `kept`, and tells the
-    /// `custodian` of any clone. So the host never holds more than a bale twice.
+    /// After each chunk it lets go of the large constants that can now be unpacked and are not `kept`, and tells the
+    /// `on_repack` of any clone. So the host never holds more than a chunk twice.
     pub fn pack(
         &mut self,
         weights: &[&Arc<Weight>],
         kept: impl Fn(ValueId) -> bool,
-        &Packing { limit, custodian, packers, spill }: &Packing,
+        &PackOptions { limit, on_repack, packers, spill }: &PackOptions,
     ) -> Result<()> {
         let mut rest = weights;
         loop {
@@ -104,7 +104,7 @@ impl Stash {
             let mut end = 0;
             while let Some((&weight, later)) = rest.split_first() {
                 let room = weight.bytes().next_multiple_of(ALIGNMENT);
-                if end > 0 && end + room > limit.min(BALE_BYTES) {
+                if end > 0 && end + room > limit.min(MAX_CHUNK_BYTES) {
                     break;
                 }
                 placed.push((weight.clone(), end));
@@ -112,17 +112,18 @@ impl Stash {
                 rest = later;
             }
             if !placed.is_empty() {
-                let room = self.skeleton.load_headroom_bytes().saturating_add(BALE_BYTES) as u64;
+                let room = self.skeleton.load_headroom_bytes().saturating_add(MAX_CHUNK_BYTES) as u64;
                 let on_disk = spill.filter(|_| self.host_bytes() + end as u64 > room).and_then(|spill| {
-                    let bale = Bale::pack_to_disk(&self.skeleton, placed.clone(), end, spill);
-                    bale.inspect_err(|error| log!(warn, %error, "packed weights stay in memory")).ok()
+                    let chunk = WeightChunk::pack_to_disk(&self.skeleton, placed.clone(), end, spill);
+                    chunk.inspect_err(|error| log!(warn, %error, "packed weights stay in memory")).ok()
                 });
-                self.bales
-                    .push(Arc::new(on_disk.map_or_else(|| Bale::pack(&self.skeleton, placed, end, packers), Ok)?));
+                self.chunks.push(Arc::new(
+                    on_disk.map_or_else(|| WeightChunk::pack(&self.skeleton, placed, end, packers), Ok)?,
+                ));
             }
             let wanted: HashSet<_> = rest.iter().map(|weight| weight.source).collect();
             self.hollow(|source| kept(source) || wanted.contains(&source));
-            custodian(self.clone());
+            on_repack(self.clone());
             if rest.is_empty() {
                 return Ok(());
             }
@@ -130,30 +131,30 @@ impl Stash {
         }
     }
 
-    /// The bytes of the bales that are in memory.
+    /// The bytes of the chunks that are in memory.
     pub fn host_bytes(&self) -> u64 {
-        self.bales.iter().filter(|bale| bale.is_in_memory()).map(|bale| bale.bytes as u64).sum()
+        self.chunks.iter().filter(|chunk| chunk.is_in_memory()).map(|chunk| chunk.bytes as u64).sum()
     }
 
-    /// Moves the bales to disk for good, in every clone.
-    pub fn spill(&self, spill: &Arc<Spill>) -> Result<()> {
-        self.bales.iter().try_for_each(|bale| bale.spill(spill))
+    /// Moves the chunks to disk for good, in every clone.
+    pub fn spill(&self, spill: &Arc<SpillFile>) -> Result<()> {
+        self.chunks.iter().try_for_each(|chunk| chunk.spill(spill))
     }
 
     fn hollow(&mut self, kept: impl Fn(ValueId) -> bool) {
         for source in self.sources().into_keys().filter(|&source| !kept(source)).collect::<Vec<_>>() {
-            if let Some(tensor) = self.skeleton.constant(source).filter(|tensor| !tensor.is_hollow()) {
-                let hollow = tensor.hollowed();
+            if let Some(tensor) = self.skeleton.constant(source).filter(|tensor| !tensor.is_stripped()) {
+                let hollow = tensor.stripped();
                 Arc::make_mut(&mut self.skeleton).replace_constant(source, hollow);
             }
         }
     }
 
     /// For each large constant, the most exact weight that holds all of it.
-    fn sources(&self) -> HashMap<ValueId, (&Bale, &Weight, usize)> {
+    fn sources(&self) -> HashMap<ValueId, (&WeightChunk, &Weight, usize)> {
         let mut sources = HashMap::new();
-        for bale in &self.bales {
-            for (weight, offset) in &bale.weights {
+        for chunk in &self.chunks {
+            for (weight, offset) in &chunk.weights {
                 let Some(constant) = self.skeleton.constant(weight.source).filter(|it| is_large(it)) else { continue };
                 let is_whole = match &weight.pieces[..] {
                     [] => true,
@@ -162,7 +163,7 @@ impl Stash {
                 };
                 let is_exact = weight.storage == Storage::F32 || Storage::of_constant(constant) == Ok(weight.storage);
                 if is_whole && (is_exact || !sources.contains_key(&weight.source)) {
-                    sources.insert(weight.source, (&**bale, &**weight, *offset));
+                    sources.insert(weight.source, (&**chunk, &**weight, *offset));
                 }
             }
         }
@@ -177,7 +178,7 @@ fn is_large(tensor: &Tensor) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::Blocks;
+    use crate::plan::MmaLayout;
     use crate::tensor::{Encoding, Layout};
 
     #[test]
@@ -191,13 +192,16 @@ mod tests {
                 for pieces in [Vec::new(), turned.clone()] {
                     let mut graph = Graph::default();
                     let source = graph.add_constant(constant.clone());
-                    let mut stash = Stash::whole(Arc::new(graph));
-                    let packing = Packing { limit: usize::MAX, custodian: &drop, packers: &in_turn, spill: None };
-                    stash
+                    let mut packed_model = PackedModel::new(Arc::new(graph));
+                    let packing = PackOptions { limit: usize::MAX, on_repack: &drop, packers: &in_turn, spill: None };
+                    packed_model
                         .pack(&[&Arc::new(Weight::new(source, storage, 64 * 65, pieces))], |_| false, &packing)
                         .unwrap();
-                    assert!(stash.skeleton().constant(source).unwrap().is_hollow());
-                    assert!(stash.graph().unwrap().constant(source) == Some(&constant), "{encoding:?} in {storage:?}");
+                    assert!(packed_model.stripped_graph().constant(source).unwrap().is_stripped());
+                    assert!(
+                        packed_model.full_graph().unwrap().constant(source) == Some(&constant),
+                        "{encoding:?} in {storage:?}"
+                    );
                 }
             }
         }
@@ -219,39 +223,44 @@ mod tests {
             (blocked, Storage::F16, 65 * 72, vec![(dense.permute(&[1, 0]), gaps)]),
         ]
         .map(|(source, storage, len, pieces)| Arc::new(Weight::new(source, storage, len, pieces)));
-        Arc::make_mut(&mut weights[4]).blocks = Some(Blocks { batches: 1, columns: 65, depth: 72 });
+        Arc::make_mut(&mut weights[4]).blocks = Some(MmaLayout { batches: 1, columns: 65, depth: 72 });
 
-        let mut stash = Stash::whole(Arc::new(graph));
-        stash
+        let mut packed_model = PackedModel::new(Arc::new(graph));
+        packed_model
             .pack(
                 &weights.each_ref(),
                 |source| source == kept,
-                &Packing { limit: 20_000, custodian: &drop, packers: &in_turn, spill: None },
+                &PackOptions { limit: 20_000, on_repack: &drop, packers: &in_turn, spill: None },
             )
             .unwrap();
         let values = [plain, turned, partial, kept, blocked];
         assert_eq!(
-            values.map(|it| stash.skeleton().constant(it).unwrap().is_hollow()),
+            values.map(|it| packed_model.stripped_graph().constant(it).unwrap().is_stripped()),
             [true, true, false, false, true]
         );
-        assert_eq!(stash.bales().len(), 3);
+        assert_eq!(packed_model.chunks().len(), 3);
 
         let assert_whole =
-            || values.iter().for_each(|&it| assert!(stash.graph().unwrap().constant(it) == Some(&tensor)));
+            || values.iter().for_each(|&it| assert!(packed_model.full_graph().unwrap().constant(it) == Some(&tensor)));
         assert_whole();
-        let spill = Spill::new(std::env::temp_dir());
-        let bytes = stash.host_bytes();
-        stash.spill(&spill).unwrap();
-        assert_eq!((stash.host_bytes(), spill.bytes()), (0, bytes));
+        let spill = SpillFile::new(std::env::temp_dir());
+        let bytes = packed_model.host_bytes();
+        packed_model.spill(&spill).unwrap();
+        assert_eq!((packed_model.host_bytes(), spill.bytes()), (0, bytes));
         assert_whole();
 
-        let contents = |bale: &Bale| {
-            let mut bytes = vec![1; bale.bytes];
-            bale.read(0, &mut bytes).map(|()| bytes).unwrap()
+        let contents = |chunk: &WeightChunk| {
+            let mut bytes = vec![1; chunk.bytes];
+            chunk.read(0, &mut bytes).map(|()| bytes).unwrap()
         };
-        for bale in stash.bales() {
-            let direct = Bale::pack_to_disk(&stash.graph().unwrap(), bale.weights.clone(), bale.bytes, &spill);
-            assert!(contents(&direct.unwrap()) == contents(bale));
+        for chunk in packed_model.chunks() {
+            let direct = WeightChunk::pack_to_disk(
+                &packed_model.full_graph().unwrap(),
+                chunk.weights.clone(),
+                chunk.bytes,
+                &spill,
+            );
+            assert!(contents(&direct.unwrap()) == contents(chunk));
         }
     }
 }

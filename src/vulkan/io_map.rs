@@ -2,9 +2,9 @@
 
 use std::collections::HashMap;
 
-use super::copying::{read_tensor, write_stack};
+use super::host_copy::{read_tensor, write_stack};
 use super::kernels::describe_fault;
-use super::slot::Slot;
+use super::workspace::Workspace;
 use crate::backend::{BatchedInput, IoSlot};
 use crate::cpu::CpuPool;
 use crate::error::{Result, error};
@@ -13,20 +13,20 @@ use crate::plan::{Plan, Stage, write_tensor};
 use crate::tensor::Tensor;
 
 #[derive(Default)]
-pub struct Values {
+pub struct HostValues {
     tensors: HashMap<ValueId, Tensor>,
     /// The host has saturated a value on its way to the device.
     pub saturated: bool,
 }
 
 /// One I/O slot of a slot, as one plan uses it.
-pub struct Window<'a> {
-    pub slot: &'a mut Slot,
+pub struct IoMap<'a> {
+    pub workspace: &'a mut Workspace,
     pub io_slot: IoSlot,
     pub plan: &'a Plan,
 }
 
-impl Values {
+impl HostValues {
     pub fn get(&self, value: ValueId) -> Result<Tensor> {
         self.tensors.get(&value).cloned().ok_or_else(|| error!(Internal, "the plan did not bring a value to the host"))
     }
@@ -36,22 +36,22 @@ impl Values {
     }
 }
 
-impl Window<'_> {
+impl IoMap<'_> {
     /// Writes all that the first stage reads, and returns what the host needs later.
-    pub fn begin(&mut self, graph: &Graph, inputs: Vec<BatchedInput>, cpu_pool: &CpuPool) -> Result<Values> {
-        let Self { slot, io_slot, plan } = self;
+    pub fn write_inputs(&mut self, graph: &Graph, inputs: Vec<BatchedInput>, cpu_pool: &CpuPool) -> Result<HostValues> {
+        let Self { workspace, io_slot, plan } = self;
         for (tensor, view) in &plan.literals {
-            write_tensor(tensor, view.storage, slot.mapped(*io_slot, plan, view)?)?;
+            write_tensor(tensor, view.storage, workspace.mapped(*io_slot, plan, view)?)?;
         }
         for seed in &plan.seeds {
-            slot.mapped(*io_slot, plan, seed)?.copy_from_slice(&fresh_seed().to_ne_bytes());
+            workspace.mapped(*io_slot, plan, seed)?.copy_from_slice(&fresh_seed().to_ne_bytes());
         }
-        let mut values = Values { tensors: plan.known.iter().cloned().collect(), saturated: false };
+        let mut values = HostValues { tensors: plan.known.iter().cloned().collect(), saturated: false };
         for (port, input) in graph.inputs().iter().zip(inputs) {
             for upload in
                 plan.stages.iter().take(1).flat_map(|stage| &stage.uploads).filter(|it| it.value == port.value)
             {
-                let bytes = slot.mapped(*io_slot, plan, &upload.view)?;
+                let bytes = workspace.mapped(*io_slot, plan, &upload.view)?;
                 values.saturated |= write_stack(&input, upload.view.storage, bytes, cpu_pool)?;
             }
             let is_output = graph.outputs().iter().any(|output| output.value == port.value);
@@ -64,26 +64,30 @@ impl Window<'_> {
     }
 
     /// Writes what a later stage reads.
-    pub fn resume(&mut self, stage: &Stage, values: &mut Values) -> Result<()> {
+    pub fn write_stage_inputs(&mut self, stage: &Stage, values: &mut HostValues) -> Result<()> {
         for upload in &stage.uploads {
-            let bytes = self.slot.mapped(self.io_slot, self.plan, &upload.view)?;
+            let bytes = self.workspace.mapped(self.io_slot, self.plan, &upload.view)?;
             values.saturated |= write_tensor(&values.get(upload.value)?, upload.view.storage, bytes)?;
         }
         self.clear_faults(stage)
     }
 
     /// Reads what the kernels of `stage` wrote for the host.
-    pub fn read(&mut self, stage: &Stage, values: &mut Values, cpu_pool: &CpuPool) -> Result<()> {
-        let Self { slot, io_slot, plan } = self;
+    pub fn read_outputs(&mut self, stage: &Stage, values: &mut HostValues, cpu_pool: &CpuPool) -> Result<()> {
+        let Self { workspace, io_slot, plan } = self;
         for (step, faults) in stage.steps.iter().filter_map(|step| Some((step, step.faults.as_ref()?))) {
-            match bytemuck::pod_read_unaligned(slot.mapped(*io_slot, plan, faults)?) {
+            match bytemuck::pod_read_unaligned(workspace.mapped(*io_slot, plan, faults)?) {
                 0 => {}
                 fault => return Err(describe_fault(step, fault)),
             }
         }
         for download in &stage.downloads {
-            let tensor =
-                read_tensor(download.dtype, &download.view, slot.mapped(*io_slot, plan, &download.view)?, cpu_pool)?;
+            let tensor = read_tensor(
+                download.dtype,
+                &download.view,
+                workspace.mapped(*io_slot, plan, &download.view)?,
+                cpu_pool,
+            )?;
             values.tensors.insert(download.value, tensor);
         }
         Ok(())
@@ -91,7 +95,7 @@ impl Window<'_> {
 
     fn clear_faults(&mut self, stage: &Stage) -> Result<()> {
         for faults in stage.steps.iter().filter_map(|step| step.faults.as_ref()) {
-            self.slot.mapped(self.io_slot, self.plan, faults)?.fill(0);
+            self.workspace.mapped(self.io_slot, self.plan, faults)?.fill(0);
         }
         Ok(())
     }

@@ -3,13 +3,13 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::api::{Buffer, Context, Descriptor, Memory, Pipelines};
+use super::api::{Buffer, Descriptor, DeviceContext, MemoryKind, Pipelines};
 use crate::backend::IoSlot;
 use crate::error::{ErrorKind, Result, error};
 use crate::plan::{Plan, Region, View};
 
 #[derive(Default)]
-pub struct Slot {
+pub struct Workspace {
     buffers: [Option<Buffer>; 5],
     /// By I/O slot, of its upload region.
     descriptors: [Option<Rc<Descriptor>>; 2],
@@ -25,7 +25,7 @@ fn index(io_slot: IoSlot, region: Region) -> usize {
     }
 }
 
-impl Slot {
+impl Workspace {
     pub fn generation(&self) -> u64 {
         self.generation
     }
@@ -39,19 +39,19 @@ impl Slot {
     }
 
     /// Grows to hold `plan`: by a quarter at least if there is room, so that ever larger requests do not each allocate.
-    pub fn fit(&mut self, context: &Arc<Context>, io_slot: IoSlot, plan: &Plan) -> Result<()> {
+    pub fn fit(&mut self, context: &Arc<DeviceContext>, io_slot: IoSlot, plan: &Plan) -> Result<()> {
         for region in Region::ALL {
             let size = self.size(io_slot, region);
             let needed = plan.region_bytes[region as usize];
             if size >= Some(needed) {
                 continue;
             }
-            let limit = usize::try_from(context.physical.traits.buffer_bytes).unwrap_or(usize::MAX);
+            let limit = usize::try_from(context.physical.caps.buffer_bytes).unwrap_or(usize::MAX);
             let ample = size.map_or(0, |size| (size + size / 4).min(limit) / 4 * 4).max(needed);
             let memory = match region {
-                Region::Arena => Memory::Device,
-                Region::Upload => Memory::Upload,
-                Region::Download => Memory::Host,
+                Region::Arena => MemoryKind::Device,
+                Region::Upload => MemoryKind::Upload,
+                Region::Download => MemoryKind::Host,
             };
             if region == Region::Upload {
                 self.descriptors[io_slot.index()] = None;

@@ -3,22 +3,22 @@
 use std::rc::Rc;
 
 use super::api::{PUSH_WORDS, Stream};
-use super::device::Shared;
 use super::kernels;
-use crate::backend::Pulse;
+use super::resources::DeviceResources;
+use crate::backend::KeepAlive;
 use crate::error::Result;
 
 /// With their barriers they take most of a millisecond. A single one each millisecond does not hold an H100's clock.
 const DISPATCHES: usize = 500;
 
-pub fn new(shared: &Shared) -> Result<Pulse> {
-    let mut stream = Stream::new(&shared.context)?;
-    let pipeline = shared.pipelines.get(&kernels::empty())?;
+pub fn new(resources: &DeviceResources) -> Result<KeepAlive> {
+    let mut stream = Stream::new(&resources.context)?;
+    let pipeline = resources.pipelines.get(&kernels::empty())?;
     let commands = Rc::new(stream.record(|recorder| {
         for _ in 0..DISPATCHES {
             recorder.dispatch(&pipeline, &[0; PUSH_WORDS], 1);
             recorder.kernel_barrier();
         }
     })?);
-    Ok(Box::new(move || stream.launch(commands.clone())))
+    Ok(Box::new(move || stream.submit(commands.clone())))
 }

@@ -8,22 +8,22 @@ use bytemuck::Zeroable;
 use half::f16;
 use parking_lot::RwLock;
 
-use super::spill::{Extent, Spill};
+use super::spill_file::{Extent, SpillFile};
 use crate::error::{Result, error};
 use crate::graph::Graph;
 use crate::plan::{Storage, Weight};
 use crate::tensor::{Element, Encoding, Tensor};
 
-/// A smaller bale is packed too soon to be worth starting threads for.
+/// A smaller chunk is packed too soon to be worth starting threads for.
 const SHARED_PACKING: usize = 4 << 20;
-/// About how much of a bale is in memory on its way to disk.
+/// About how much of a chunk is in memory on its way to disk.
 const PART_BYTES: usize = 8 << 20;
 
-/// Runs the jobs of packing one bale, side by side if it can.
+/// Runs the jobs of packing one chunk, side by side if it can.
 pub type Packers<'a> = &'a dyn Fn(Vec<Job>) -> Result<()>;
 type Job<'a> = Box<dyn FnOnce() -> Result<()> + Send + 'a>;
 
-pub struct Bale {
+pub struct WeightChunk {
     /// Each with its offset.
     pub weights: Vec<(Arc<Weight>, usize)>,
     pub bytes: usize,
@@ -37,7 +37,7 @@ enum Store {
     Disk(Extent),
 }
 
-impl Bale {
+impl WeightChunk {
     pub fn pack(graph: &Graph, weights: Vec<(Arc<Weight>, usize)>, bytes: usize, packers: Packers) -> Result<Self> {
         let mut words = zeros::<u32>(bytes / 4)?;
         let mut rest = bytemuck::cast_slice_mut::<u32, u8>(&mut words);
@@ -59,7 +59,7 @@ impl Bale {
         graph: &Graph,
         weights: Vec<(Arc<Weight>, usize)>,
         bytes: usize,
-        spill: &Arc<Spill>,
+        spill: &Arc<SpillFile>,
     ) -> Result<Self> {
         let extent = spill.reserve(bytes);
         let mut saturated = false;
@@ -83,7 +83,7 @@ impl Bale {
         matches!(*self.store.read(), Store::Memory(_))
     }
 
-    pub fn spill(&self, spill: &Arc<Spill>) -> Result<()> {
+    pub fn spill(&self, spill: &Arc<SpillFile>) -> Result<()> {
         let extent = match &*self.store.read() {
             Store::Memory(words) if !words.is_empty() => spill.write(bytemuck::cast_slice(words))?,
             _ => return Ok(()),
@@ -134,7 +134,7 @@ pub fn in_turn(jobs: Vec<Job>) -> Result<()> {
 }
 
 fn constant<'a>(graph: &'a Graph, weight: &Weight) -> Result<&'a Tensor> {
-    let constant = graph.constant(weight.source).filter(|constant| !constant.is_hollow());
+    let constant = graph.constant(weight.source).filter(|constant| !constant.is_stripped());
     constant.ok_or_else(|| error!(Internal, "a weight is not a constant"))
 }
 

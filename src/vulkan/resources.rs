@@ -1,0 +1,15 @@
+//! The objects that all models on one Vulkan device share.
+
+use std::sync::Arc;
+
+use super::api::{DeviceContext, Pipelines, Staging};
+use crate::cpu::CpuPool;
+use crate::weights::SpillFile;
+
+pub struct DeviceResources {
+    pub pipelines: Pipelines,
+    pub staging: Staging,
+    pub context: Arc<DeviceContext>,
+    pub cpu_pool: CpuPool,
+    pub spill: Arc<SpillFile>,
+}

@@ -1,0 +1,9 @@
+//! A model's weights on the host, packed in the layout that its device reads. They are plain data, for any thread.
+
+mod chunk;
+mod packed_model;
+mod spill_file;
+
+pub use chunk::WeightChunk;
+pub use packed_model::{OnRepack, PackOptions, PackedModel};
+pub use spill_file::SpillFile;
