@@ -30,7 +30,7 @@ def main() -> int:
 
     wanted = {COMPILED / f"{source.stem}.spv": compile_kernel(source) for source in SOURCES.glob("*.comp")}
     for source in SOURCES.glob("*.comp"):
-        if "include/lanes.glsl" in source.read_text():
+        if "include/tensor_cores_mma.glsl" in source.read_text():
             wanted[COMPILED / f"{source.stem}_emulated.spv"] = compile_kernel(source, "-DEMULATED")
     present = {path: path.read_bytes() for path in COMPILED.glob("*.spv")}
     stale = sorted(path for path in wanted.keys() | present.keys() if wanted.get(path) != present.get(path))

@@ -1,5 +1,6 @@
 #version 450
-// One function of one to three strided operands. With `IDENTITY` it is every copy, transpose and change of storage.
+// An elementwise function of one to three strided operands. With `IDENTITY`, this kernel does every copy, transpose and
+// change of storage.
 
 #extension GL_GOOGLE_include_directive : require
 #include "include/memory.glsl"
@@ -10,12 +11,29 @@
 layout(constant_id = 3) const uint FUNCTION = IDENTITY;
 layout(constant_id = 4) const uint RESULT = AS_F32;
 
-const uint ADD = 64, SUB = 65, MUL = 66, DIV = 67, REM = 68, MOD = 69, POW = 70, MIN = 71, MAX = 72, PRELU = 73,
-           EQUAL = 74, LESS = 75, LESS_OR_EQUAL = 76, AND = 77, OR = 78, XOR = 79, SELECT = 80, CAST = 81;
+const uint ADD = 64;
+const uint SUB = 65;
+const uint MUL = 66;
+const uint DIV = 67;
+const uint REM = 68;
+const uint MOD = 69;
+const uint POW = 70;
+const uint MIN = 71;
+const uint MAX = 72;
+const uint PRELU = 73;
+const uint EQUAL = 74;
+const uint LESS = 75;
+const uint LESS_OR_EQUAL = 76;
+const uint AND = 77;
+const uint OR = 78;
+const uint XOR = 79;
+const uint SELECT = 80;
+const uint CAST = 81;
 
-// Exact: long division by `b` times falling powers of two, each of which subtracts without rounding.
+// Computes the remainder exactly, by long division: each step subtracts `b` times a power of two, without rounding.
 float remainder(float a, float b) {
-    float rest = abs(a), divisor = abs(b);
+    float rest = abs(a);
+    float divisor = abs(b);
     if (!(rest < INFINITY) || !(divisor > 0)) return NAN;
     for (uint step = 0; step < 280 && rest >= divisor; step++) {
         uint shift = (floatBitsToUint(rest) - floatBitsToUint(divisor)) & 0x7f800000u;
@@ -74,13 +92,16 @@ uvec4 on_floats(vec4 a, vec4 b) {
         vec2 parameters = uintBitsToFloat(arguments.extra);
         return floatBitsToUint(apply_function(FUNCTION, a, parameters.x, parameters.y));
     }
-    [[unroll]] for (uint lane = 0; lane < 4; lane++) a[lane] = float_arithmetic(a[lane], b[lane]);
+    [[unroll]] for (uint component = 0; component < 4; component++) {
+        a[component] = float_arithmetic(a[component], b[component]);
+    }
     return floatBitsToUint(a);
 }
 
 Long division(Long a, Long b) {
-    report(bvec4(b == Long(0)), FAULT_DIVISION);
-    Long rest, quotient = divide(a, b, rest);
+    report_fault(bvec4(b == Long(0)), FAULT_DIVISION);
+    Long rest;
+    Long quotient = divide(a, b, rest);
     if (FUNCTION == DIV) return quotient;
     return FUNCTION == MOD && rest != Long(0) && is_negative(a ^ b) ? add(rest, b) : rest;
 }
@@ -91,7 +112,7 @@ Long on_integers(Long a, Long b) {
         case NEG: return negate_if(true, a);
         case SIGN: return to_long(is_negative(a) ? -1 : int(a != Long(0)));
         case NOT: return a ^ Long(1, 0);
-        // Of the clips only ReLU takes integers.
+        // ReLU is the only clip that takes integers.
         case CLIP: return is_negative(a) ? Long(0) : a;
         case ADD: return add(a, b);
         case SUB: return subtract(a, b);
@@ -115,8 +136,9 @@ Long on_integers(Long a, Long b) {
 }
 
 void main() {
-    if (!locate()) return;
-    uvec4 lows[4], highs[4];
+    if (!locate_elements()) return;
+    uvec4 lows[4];
+    uvec4 highs[4];
     [[unroll]] for (uint i = 1; i < OPERANDS; i++) lows[i] = fetch_quad(storage_of(i), quad_of(i));
     [[unroll]] for (uint i = 1; i < OPERANDS; i++) {
         lows[i] = decode(storage_of(i), lows[i]);
@@ -124,7 +146,8 @@ void main() {
     }
     const uint LAST = OPERANDS - 1;
     const bool MAKES_INTEGERS = FUNCTION == CAST && RESULT > AS_F16 && RESULT != AS_BOOL;
-    uvec4 low, high = uvec4(0);
+    uvec4 low;
+    uvec4 high = uvec4(0);
     if (FUNCTION == SELECT) {
         bvec4 chooses_first = notEqual(lows[1], uvec4(0));
         low = mix(lows[LAST], lows[2], chooses_first);
@@ -132,14 +155,16 @@ void main() {
     } else if (is_float(storage_of(1)) && !MAKES_INTEGERS) {
         low = on_floats(uintBitsToFloat(lows[1]), uintBitsToFloat(lows[LAST]));
     } else {
-        [[unroll]] for (uint lane = 0; lane < 4; lane++) {
-            Long a = Long(lows[1][lane], highs[1][lane]), b = Long(lows[LAST][lane], highs[LAST][lane]);
+        [[unroll]] for (uint component = 0; component < 4; component++) {
+            Long a = Long(lows[1][component], highs[1][component]);
+            Long b = Long(lows[LAST][component], highs[LAST][component]);
             Long x = is_float(storage_of(1)) ? from_float(uintBitsToFloat(a.x), RESULT == AS_I64) : on_integers(a, b);
             x = wrap(RESULT, x);
-            low[lane] = x.x, high[lane] = x.y;
+            low[component] = x.x;
+            high[component] = x.y;
         }
     }
-    // A cast to f16 that the model spells out overflows to infinity.
+    // An explicit cast to f16 in the model overflows to infinity, so only AS_F32 results may saturate.
     if (RESULT == AS_F32) {
         store_floats(storage_of(0), quad_of(0), uintBitsToFloat(low));
     } else {

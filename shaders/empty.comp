@@ -1,5 +1,5 @@
 #version 450
-// Does nothing, so that a device has something to do.
+// Does nothing. The keep-alive runs it so that an idle GPU keeps its clocks up.
 
 layout(local_size_x_id = 0) in;
 

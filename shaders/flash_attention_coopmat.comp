@@ -1,100 +1,109 @@
 #version 450
-// Attention on the matrix units. Where a fragment keeps its elements is the driver's secret, so scores and weights pass
-// through shared memory. Each subgroup owns one fragment's rows, and a share of the columns.
+// Flash attention on any vendor's tensor cores, through VK_KHR_cooperative_matrix. The layout of a fragment is opaque,
+// so scores and probabilities pass through shared memory. Each subgroup owns one fragment's rows and a share of the
+// columns.
 
 #pragma use_vulkan_memory_model
 #extension GL_GOOGLE_include_directive : require
 #include "include/memory.glsl"
-#include "include/matrix.glsl"
-#include "include/attention.glsl"
-#include "include/attention_staging.glsl"
+#include "include/tensor_cores_coopmat.glsl"
+#include "include/flash_attention.glsl"
+#include "include/flash_attention_staging.glsl"
 
-const uint GROUPS_DOWN = ROWS / FRAGMENT_ROWS, GROUPS_ACROSS = THREADS / SUBGROUP / GROUPS_DOWN;
-const uint DEPTH_STEPS = DEPTH / FRAGMENT_DEPTH, STEP_CHUNKS = FRAGMENT_DEPTH / CHUNK;
-const uint OWN_KEYS = KEYS / FRAGMENT_COLUMNS / GROUPS_ACROSS;
-const uint VALUE_FRAGMENTS = DEPTH / FRAGMENT_COLUMNS, OWN_VALUES = CEIL_DIV(VALUE_FRAGMENTS, GROUPS_ACROSS);
-const uint FRAGMENT_QUADS = FRAGMENT_COLUMNS / 4;
-const uint SUM_PITCH = LARGER(KEYS, DEPTH) / 4 + 1, WEIGHT_PITCH = KEY_QUADS + 2;
+const uint SUBGROUPS_M = BLOCK_QUERIES / FRAGMENT_M;
+const uint SUBGROUPS_N = THREADS / SUBGROUP_SIZE / SUBGROUPS_M;
+const uint HEAD_STEPS = HEAD_DIM / FRAGMENT_K;
+const uint STEP_VECTORS = FRAGMENT_K / VECTOR_WIDTH;
+const uint KEY_FRAGMENTS = BLOCK_KEYS / FRAGMENT_N / SUBGROUPS_N;
+const uint VALUE_FRAGMENTS = HEAD_DIM / FRAGMENT_N;
+const uint SUBGROUP_VALUE_FRAGMENTS = CEIL_DIV(VALUE_FRAGMENTS, SUBGROUPS_N);
+const uint FRAGMENT_QUADS = FRAGMENT_N / 4;
+const uint SUM_PITCH = MAX_OF(BLOCK_KEYS, HEAD_DIM) / 4 + 1;
+const uint PROBABILITY_PITCH = KEY_QUADS + 2;
 
-// Queries, keys and values in turn.
-shared uvec4 staged[LARGER(ROWS, KEYS) * PITCH];
-// Scores, then each row's correction repeated across a fragment, and at the end the result.
-shared vec4 sums[ROWS * SUM_PITCH];
-shared uvec2 weights[ROWS * WEIGHT_PITCH];
+// Holds the queries first, and then keys and values in turn.
+shared uvec4 staged[MAX_OF(BLOCK_QUERIES, BLOCK_KEYS) * PITCH];
+// Holds the scores, then each row's correction repeated across a fragment, and finally the result.
+shared vec4 sums[BLOCK_QUERIES * SUM_PITCH];
+shared uvec2 probabilities[BLOCK_QUERIES * PROBABILITY_PITCH];
 
-void stash(Chunk chunks[FETCHES], uint rows) {
+void store_to_shared(Vector vectors[FETCHES], uint rows) {
     REPEAT(i, FETCHES) {
         uint at = thread + i * THREADS;
-        if (at < rows * STAGED_CHUNKS) staged[at / STAGED_CHUNKS * PITCH + at % STAGED_CHUNKS] = chunks[i];
+        if (at < rows * HEAD_VECTORS) staged[at / HEAD_VECTORS * PITCH + at % HEAD_VECTORS] = vectors[i];
     }
 }
 
 void main() {
-    locate();
-    uint top = gl_SubgroupID % GROUPS_DOWN * FRAGMENT_ROWS, across = gl_SubgroupID / GROUPS_DOWN;
+    locate_thread();
+    uint subgroup_row = gl_SubgroupID % SUBGROUPS_M * FRAGMENT_M;
+    uint subgroup_n = gl_SubgroupID / SUBGROUPS_M;
     fetch_queries();
-    Chunk query_chunks[FETCHES];
-    REPEAT(i, FETCHES) query_chunks[i] = fetched[i];
+    Vector query_vectors[FETCHES];
+    REPEAT(i, FETCHES) query_vectors[i] = fetched[i];
     fetch_keys(0);
-    stash(query_chunks, ROWS);
+    store_to_shared(query_vectors, BLOCK_QUERIES);
     barrier();
-    LeftFragment queries[DEPTH_STEPS];
-    REPEAT(k, DEPTH_STEPS) {
-        coopMatLoad(queries[k], staged, top * PITCH + k * STEP_CHUNKS, PITCH, ROW_MAJOR);
+    FragmentA queries[HEAD_STEPS];
+    REPEAT(k, HEAD_STEPS) {
+        coopMatLoad(queries[k], staged, subgroup_row * PITCH + k * STEP_VECTORS, PITCH, ROW_MAJOR);
     }
-    Sums results[OWN_VALUES];
-    REPEAT(j, OWN_VALUES) results[j] = Sums(0.0);
+    Accumulator accumulators[SUBGROUP_VALUE_FRAGMENTS];
+    REPEAT(j, SUBGROUP_VALUE_FRAGMENTS) accumulators[j] = Accumulator(0.0);
     barrier();
 
-    [[dont_unroll]] for (uint key = 0; key < arguments.key_count; key += KEYS) {
-        stash(fetched, KEYS);
+    [[dont_unroll]] for (uint key = 0; key < arguments.key_count; key += BLOCK_KEYS) {
+        store_to_shared(fetched, BLOCK_KEYS);
         barrier();
         fetch_values(key);
         fetch_masks(key);
-        REPEAT(j, OWN_KEYS) {
-            uint fragment = across * OWN_KEYS + j;
-            Sums products = Sums(0.0);
-            REPEAT(k, DEPTH_STEPS) {
-                RightFragment keys;
-                coopMatLoad(keys, staged, fragment * FRAGMENT_COLUMNS * PITCH + k * STEP_CHUNKS, PITCH, COLUMN_MAJOR);
-                products = coopMatMulAdd(queries[k], keys, products);
+        REPEAT(j, KEY_FRAGMENTS) {
+            uint fragment = subgroup_n * KEY_FRAGMENTS + j;
+            Accumulator dots = Accumulator(0.0);
+            REPEAT(k, HEAD_STEPS) {
+                FragmentB keys;
+                coopMatLoad(keys, staged, fragment * FRAGMENT_N * PITCH + k * STEP_VECTORS, PITCH, COLUMN_MAJOR);
+                dots = coopMatMulAdd(queries[k], keys, dots);
             }
-            coopMatStore(products, sums, top * SUM_PITCH + fragment * FRAGMENT_QUADS, SUM_PITCH, ROW_MAJOR);
+            coopMatStore(dots, sums, subgroup_row * SUM_PITCH + fragment * FRAGMENT_QUADS, SUM_PITCH, ROW_MAJOR);
         }
         barrier();
 
-        REPEAT(i, OWN_QUADS) scores[i] = sums[row * SUM_PITCH + own_quad(i)];
-        float correction = soften(key);
-        REPEAT(i, OWN_QUADS) weights[row * WEIGHT_PITCH + own_quad(i)] = narrow(scores[i]);
-        for (uint quad = part; quad < FRAGMENT_QUADS; quad += PARTS) sums[row * SUM_PITCH + quad] = vec4(correction);
-        stash(fetched, KEYS);
+        REPEAT(i, THREAD_QUADS) scores[i] = sums[row * SUM_PITCH + thread_quad(i)];
+        float correction = online_softmax(key);
+        REPEAT(i, THREAD_QUADS) probabilities[row * PROBABILITY_PITCH + thread_quad(i)] = pack_f16(scores[i]);
+        for (uint quad = thread_in_row; quad < FRAGMENT_QUADS; quad += ROW_THREADS) {
+            sums[row * SUM_PITCH + quad] = vec4(correction);
+        }
+        store_to_shared(fetched, BLOCK_KEYS);
         barrier();
 
-        fetch_keys(key + KEYS);
-        Sums corrections;
-        coopMatLoad(corrections, sums, top * SUM_PITCH, SUM_PITCH, ROW_MAJOR);
-        REPEAT(j, OWN_VALUES) results[j] = results[j] * corrections;
-        REPEAT(step, KEYS / FRAGMENT_DEPTH) {
-            uint k = step * FRAGMENT_DEPTH;
-            LeftFragment shares;
-            coopMatLoad(shares, weights, top * WEIGHT_PITCH + k / 4, WEIGHT_PITCH, ROW_MAJOR);
-            REPEAT(j, OWN_VALUES) {
-                uint fragment = min(across * OWN_VALUES + j, VALUE_FRAGMENTS - 1);
-                RightFragment values;
-                coopMatLoad(values, staged, k * PITCH + fragment * (FRAGMENT_COLUMNS / CHUNK), PITCH, ROW_MAJOR);
-                results[j] = coopMatMulAdd(shares, values, results[j]);
+        fetch_keys(key + BLOCK_KEYS);
+        Accumulator corrections;
+        coopMatLoad(corrections, sums, subgroup_row * SUM_PITCH, SUM_PITCH, ROW_MAJOR);
+        REPEAT(j, SUBGROUP_VALUE_FRAGMENTS) accumulators[j] = accumulators[j] * corrections;
+        REPEAT(step, BLOCK_KEYS / FRAGMENT_K) {
+            uint k = step * FRAGMENT_K;
+            FragmentA p;
+            coopMatLoad(p, probabilities, subgroup_row * PROBABILITY_PITCH + k / 4, PROBABILITY_PITCH, ROW_MAJOR);
+            REPEAT(j, SUBGROUP_VALUE_FRAGMENTS) {
+                uint fragment = min(subgroup_n * SUBGROUP_VALUE_FRAGMENTS + j, VALUE_FRAGMENTS - 1);
+                FragmentB values;
+                coopMatLoad(values, staged, k * PITCH + fragment * (FRAGMENT_N / VECTOR_WIDTH), PITCH, ROW_MAJOR);
+                accumulators[j] = coopMatMulAdd(p, values, accumulators[j]);
             }
         }
         barrier();
     }
 
-    REPEAT(j, OWN_VALUES) {
-        uint fragment = across * OWN_VALUES + j, at = top * SUM_PITCH + fragment * FRAGMENT_QUADS;
-        if (fragment < VALUE_FRAGMENTS) coopMatStore(results[j], sums, at, SUM_PITCH, ROW_MAJOR);
+    REPEAT(j, SUBGROUP_VALUE_FRAGMENTS) {
+        uint fragment = subgroup_n * SUBGROUP_VALUE_FRAGMENTS + j;
+        uint at = subgroup_row * SUM_PITCH + fragment * FRAGMENT_QUADS;
+        if (fragment < VALUE_FRAGMENTS) coopMatStore(accumulators[j], sums, at, SUM_PITCH, ROW_MAJOR);
     }
     float factor = normalizer();
-    REPEAT(i, OWN_VALUE_QUADS) {
-        if (own_quad(i) < VALUE_QUADS) store_result(own_quad(i), sums[row * SUM_PITCH + own_quad(i)] * factor);
+    REPEAT(i, THREAD_VALUE_QUADS) {
+        if (thread_quad(i) < VALUE_QUADS) store_result(thread_quad(i), sums[row * SUM_PITCH + thread_quad(i)] * factor);
     }
     report_saturation();
 }

@@ -1,143 +1,166 @@
 #version 450
-// Attention in registers. A team takes sixteen queries through its share of the keys. A lane has two of those queries,
-// and the scores of four adjacent keys in each sixteen, which is just what it must hold of them as a left operand.
+// Flash attention on NVIDIA's tensor cores, entirely in registers. A warp takes sixteen queries through its share of
+// the keys. A lane holds two of those queries, and their scores for four adjacent keys of every sixteen. That is also
+// the layout of an A fragment, so the probabilities feed the second matmul without moving.
 
 #pragma use_vulkan_memory_model
 #extension GL_GOOGLE_include_directive : require
 #include "include/memory.glsl"
-#include "include/lanes.glsl"
-#include "include/attention.glsl"
+#include "include/tensor_cores_mma.glsl"
+#include "include/flash_attention.glsl"
 
-// A span is 32 of the depth, and a step sixteen of the `KEYS` that one team takes at a time.
-const uint TEAMS = ROWS / 16, SPLITS = THREADS / LANES / TEAMS, SPANS = DEPTH / 32, STEPS = KEYS / 16;
+// A slice is 32 elements of a head. A step is sixteen of the `BLOCK_KEYS` keys that a warp takes at a time. `SPLIT_KV`
+// sets of warps each take a share of the keys, and merge their results at the end.
+const uint SPLIT_WARPS = BLOCK_QUERIES / 16;
+const uint SPLIT_KV = THREADS / WARP_SIZE / SPLIT_WARPS;
+const uint HEAD_SLICES = HEAD_DIM / 32;
+const uint KEY_STEPS = BLOCK_KEYS / 16;
 
-const uint MERGING = SPLITS > 1 ? THREADS : 1;
-shared vec4 split_results[MERGING * SPANS * 4], split_sums[MERGING];
+const uint MERGE_THREADS = SPLIT_KV > 1 ? THREADS : 1;
+shared vec4 split_accumulators[MERGE_THREADS * HEAD_SLICES * 4];
+shared vec4 split_softmax[MERGE_THREADS];
 
-// Each pair is for the upper query and the lower.
-uvec2 own_queries;
-vec2 peak, total;
-uvec4 queries[SPANS * 2], keys[STEPS * 2 * SPANS], masks[STEPS * 2];
-uvec2 values[STEPS * 4 * SPANS];
-vec4 scores[STEPS * 2], results[SPANS * 4];
+// Each of these pairs holds the lane's upper query, and then its lower one.
+uvec2 lane_queries;
+vec2 running_max;
+vec2 running_sum;
+uvec4 queries[HEAD_SLICES * 2];
+uvec4 keys[KEY_STEPS * 2 * HEAD_SLICES];
+uvec4 masks[KEY_STEPS * 2];
+uvec2 values[KEY_STEPS * 4 * HEAD_SLICES];
+vec4 scores[KEY_STEPS * 2];
+vec4 accumulators[HEAD_SLICES * 4];
 
-uvec4 fetch_span(Address base, uint start, uint span) {
-    uvec4 chunk = uvec4(0);
-    if (span * 4 + MEMBER < (arguments.depths & 0xffff)) chunk = WordQuads(base).at[start + span * 4 + MEMBER];
-    return chunk;
+uvec4 fetch_slice(Address base, uint start, uint slice) {
+    uvec4 vector = uvec4(0);
+    if (slice * 4 + THREAD_IN_GROUP < (arguments.head_vectors & 0xffff)) {
+        vector = WordQuads(base).at[start + slice * 4 + THREAD_IN_GROUP];
+    }
+    return vector;
 }
 
 void fetch_block(uint first) {
-    REPEAT(j, STEPS * 2) {
-        uint key = min(first + j / 2 * 16 + CREW / 2 * 4 + j % 2 * 2 + CREW % 2, arguments.key_count - 1);
-        REPEAT(s, SPANS) keys[j * SPANS + s] = fetch_span(arguments.keys, row_start(arguments.key_strides, key), s);
-    }
-    // Of the values a lane has its four keys, and four adjacent depths of each span.
-    REPEAT(j, STEPS * 4) {
-        uint key = first + j / 4 * 16 + MEMBER * 4 + j % 4, start = 2 * row_start(arguments.value_strides, key) + CREW;
-        REPEAT(s, SPANS) {
-            bool exists = key < arguments.key_count && s * 4 + CREW / 2 < arguments.depths >> 16;
-            values[j * SPANS + s] = uvec2(0);
-            if (exists) values[j * SPANS + s] = WordPairs(arguments.values).at[start + s * 8];
+    REPEAT(j, KEY_STEPS * 2) {
+        uint key = min(first + j / 2 * 16 + GROUP_ID / 2 * 4 + j % 2 * 2 + GROUP_ID % 2, arguments.key_count - 1);
+        REPEAT(s, HEAD_SLICES) {
+            keys[j * HEAD_SLICES + s] = fetch_slice(arguments.keys, row_start(arguments.key_strides, key), s);
         }
     }
-    REPEAT(i, STEPS * 2) masks[i] = uvec4(0);
+    // A lane loads the values of its four keys: four adjacent elements of each slice.
+    REPEAT(j, KEY_STEPS * 4) {
+        uint key = first + j / 4 * 16 + THREAD_IN_GROUP * 4 + j % 4;
+        uint start = 2 * row_start(arguments.value_strides, key) + GROUP_ID;
+        REPEAT(s, HEAD_SLICES) {
+            bool exists = key < arguments.key_count && s * 4 + GROUP_ID / 2 < arguments.head_vectors >> 16;
+            values[j * HEAD_SLICES + s] = uvec2(0);
+            if (exists) values[j * HEAD_SLICES + s] = WordPairs(arguments.values).at[start + s * 8];
+        }
+    }
+    REPEAT(i, KEY_STEPS * 2) masks[i] = uvec4(0);
     if ((arguments.flags & HAS_MASK) == 0) return;
-    REPEAT(i, STEPS * 2) masks[i] = fetch_mask(own_queries[i % 2], first + i / 2 * 16 + MEMBER * 4);
+    REPEAT(i, KEY_STEPS * 2) masks[i] = fetch_mask(lane_queries[i % 2], first + i / 2 * 16 + THREAD_IN_GROUP * 4);
 }
 
-void score(uint step, uint key) {
-    vec4 products[2] = vec4[](vec4(0), vec4(0));
-    REPEAT(s, SPANS) {
-        uvec4 upper = queries[2 * s], lower = queries[2 * s + 1];
+void compute_scores(uint step, uint key) {
+    vec4 dots[2] = vec4[](vec4(0), vec4(0));
+    REPEAT(s, HEAD_SLICES) {
+        uvec4 upper = queries[2 * s];
+        uvec4 lower = queries[2 * s + 1];
         REPEAT(j, 2) {
-            uvec4 chunk = keys[(2 * step + j) * SPANS + s];
-            products[j] = multiply_add(uvec4(upper.xy, lower.xy).xzyw, chunk.xy, products[j]);
-            products[j] = multiply_add(uvec4(upper.zw, lower.zw).xzyw, chunk.zw, products[j]);
+            uvec4 vector = keys[(2 * step + j) * HEAD_SLICES + s];
+            dots[j] = mma(uvec4(upper.xy, lower.xy).xzyw, vector.xy, dots[j]);
+            dots[j] = mma(uvec4(upper.zw, lower.zw).xzyw, vector.zw, dots[j]);
         }
     }
     [[unroll]] for (uint i = 0; i < 2; i++) {
-        vec4 own = i == 0 ? vec4(products[0].xy, products[1].xy) : vec4(products[0].zw, products[1].zw);
-        own = scores_of(own, decode_floats(MASK_STORAGE, masks[2 * step + i]), key);
-        peak[i] = max(peak[i], max(max(own.x, own.y), max(own.z, own.w)));
-        scores[2 * step + i] = own;
+        vec4 lane_values = i == 0 ? vec4(dots[0].xy, dots[1].xy) : vec4(dots[0].zw, dots[1].zw);
+        lane_values = scores_of(lane_values, decode_floats(MASK_STORAGE, masks[2 * step + i]), key);
+        running_max[i] = max(running_max[i], max(max(lane_values.x, lane_values.y), max(lane_values.z, lane_values.w)));
+        scores[2 * step + i] = lane_values;
     }
 }
 
-// What scores are lowered by before `exp`.
-vec2 shift() {
-    return mix(peak, vec2(0), equal(peak, vec2(-INFINITY)));
+// The amount subtracted from scores before `exp`: the running maximum, or 0 while every score is masked.
+vec2 softmax_shift() {
+    return mix(running_max, vec2(0), equal(running_max, vec2(-INFINITY)));
 }
 
-void add_values(uint step) {
-    vec4 upper = exp(scores[2 * step] - shift().x), lower = exp(scores[2 * step + 1] - shift().y);
-    total += vec4(1) * mat2x4(upper, lower);
-    uvec4 weights = uvec4(narrow(upper), narrow(lower)).xzyw;
-    REPEAT(j, SPANS * 2) {
-        // A word of the values is two depths of one key, and a word of a right operand two keys at one depth.
-        uint at = 4 * step * SPANS + j / 2;
-        uvec2 even = uvec2(values[at][j % 2], values[at + 2 * SPANS][j % 2]);
-        uvec2 odd = uvec2(values[at + SPANS][j % 2], values[at + 3 * SPANS][j % 2]);
-        results[2 * j] = multiply_add(weights, (even & 0xffffu) | odd << 16, results[2 * j]);
-        results[2 * j + 1] = multiply_add(weights, even >> 16 | (odd & 0xffff0000u), results[2 * j + 1]);
+void accumulate_values(uint step) {
+    vec4 upper = exp(scores[2 * step] - softmax_shift().x);
+    vec4 lower = exp(scores[2 * step + 1] - softmax_shift().y);
+    running_sum += vec4(1) * mat2x4(upper, lower);
+    uvec4 probabilities = uvec4(pack_f16(upper), pack_f16(lower)).xzyw;
+    REPEAT(j, HEAD_SLICES * 2) {
+        // A word of `values` holds two elements of one key, but a word of a B fragment holds one element of two keys.
+        uint at = 4 * step * HEAD_SLICES + j / 2;
+        uvec2 even = uvec2(values[at][j % 2], values[at + 2 * HEAD_SLICES][j % 2]);
+        uvec2 odd = uvec2(values[at + HEAD_SLICES][j % 2], values[at + 3 * HEAD_SLICES][j % 2]);
+        accumulators[2 * j] = mma(probabilities, (even & 0xffffu) | odd << 16, accumulators[2 * j]);
+        accumulators[2 * j + 1] = mma(probabilities, even >> 16 | (odd & 0xffff0000u), accumulators[2 * j + 1]);
     }
 }
 
-// Gives each split the sums of all of them, for the spans that it stores.
+// Merges the accumulators and softmax sums of all splits. Each split keeps only the slices that it will store.
 void merge_splits(uint split) {
-    uint thread = TEAM * LANES + LANE, first = thread % (TEAMS * LANES);
-    split_sums[thread] = vec4(peak, total);
-    REPEAT(i, SPANS * 4) split_results[i * THREADS + thread] = results[i];
+    uint thread = WARP * WARP_SIZE + LANE;
+    uint first = thread % (SPLIT_WARPS * WARP_SIZE);
+    split_softmax[thread] = vec4(running_max, running_sum);
+    REPEAT(i, HEAD_SLICES * 4) split_accumulators[i * THREADS + thread] = accumulators[i];
     barrier();
-    REPEAT(s, SPLITS) peak = max(peak, split_sums[first + s * TEAMS * LANES].xy);
-    total = vec2(0);
-    REPEAT(i, SPANS * 4) results[i] = vec4(0);
-    REPEAT(s, SPLITS) {
-        uint other = first + s * TEAMS * LANES;
-        vec2 correction = exp(split_sums[other].xy - shift());
-        total += split_sums[other].zw * correction;
-        REPEAT(i, SPANS * 4) {
-            if (i / 4 % SPLITS == split) results[i] += split_results[i * THREADS + other] * correction.xxyy;
+    REPEAT(s, SPLIT_KV) running_max = max(running_max, split_softmax[first + s * SPLIT_WARPS * WARP_SIZE].xy);
+    running_sum = vec2(0);
+    REPEAT(i, HEAD_SLICES * 4) accumulators[i] = vec4(0);
+    REPEAT(s, SPLIT_KV) {
+        uint other = first + s * SPLIT_WARPS * WARP_SIZE;
+        vec2 correction = exp(split_softmax[other].xy - softmax_shift());
+        running_sum += split_softmax[other].zw * correction;
+        REPEAT(i, HEAD_SLICES * 4) {
+            if (i / 4 % SPLIT_KV == split) accumulators[i] += split_accumulators[i * THREADS + other] * correction.xxyy;
         }
     }
 }
 
 void main() {
     locate_tile();
-    uint split = TEAM / TEAMS, value_chunks = arguments.depths >> 16;
-    own_queries = first_query + TEAM % TEAMS * 16 + CREW + uvec2(0, 8);
-    REPEAT(i, SPANS * 2) {
-        uint start = row_start(arguments.query_strides, min(own_queries[i % 2], arguments.query_count - 1));
-        queries[i] = fetch_span(arguments.queries, start, i / 2);
+    uint split = WARP / SPLIT_WARPS;
+    uint value_vectors = arguments.head_vectors >> 16;
+    lane_queries = first_query + WARP % SPLIT_WARPS * 16 + GROUP_ID + uvec2(0, 8);
+    REPEAT(i, HEAD_SLICES * 2) {
+        uint start = row_start(arguments.query_strides, min(lane_queries[i % 2], arguments.query_count - 1));
+        queries[i] = fetch_slice(arguments.queries, start, i / 2);
     }
-    REPEAT(i, SPANS * 4) results[i] = vec4(0);
-    peak = vec2(-INFINITY), total = vec2(0);
+    REPEAT(i, HEAD_SLICES * 4) accumulators[i] = vec4(0);
+    running_max = vec2(-INFINITY);
+    running_sum = vec2(0);
 
-    [[dont_unroll]] for (uint block = 0; block < arguments.key_count; block += SPLITS * KEYS) {
-        uint first = block + split * KEYS;
+    [[dont_unroll]] for (uint block = 0; block < arguments.key_count; block += SPLIT_KV * BLOCK_KEYS) {
+        uint first = block + split * BLOCK_KEYS;
         fetch_block(first);
-        vec2 old_peak = peak;
-        REPEAT(step, STEPS) score(step, first + step * 16 + MEMBER * 4);
-        peak = max(peak, swap_lanes(peak, 1));
-        peak = max(peak, swap_lanes(peak, 2));
-        vec2 correction = exp(old_peak - shift());
-        total *= correction;
-        REPEAT(i, SPANS * 4) results[i] *= correction.xxyy;
-        REPEAT(step, STEPS) add_values(step);
+        vec2 old_max = running_max;
+        REPEAT(step, KEY_STEPS) compute_scores(step, first + step * 16 + THREAD_IN_GROUP * 4);
+        running_max = max(running_max, shuffle_xor(running_max, 1));
+        running_max = max(running_max, shuffle_xor(running_max, 2));
+        vec2 correction = exp(old_max - softmax_shift());
+        running_sum *= correction;
+        REPEAT(i, HEAD_SLICES * 4) accumulators[i] *= correction.xxyy;
+        REPEAT(step, KEY_STEPS) accumulate_values(step);
     }
-    total += swap_lanes(total, 1);
-    total += swap_lanes(total, 2);
-    if (SPLITS > 1) merge_splits(split);
+    running_sum += shuffle_xor(running_sum, 1);
+    running_sum += shuffle_xor(running_sum, 2);
+    if (SPLIT_KV > 1) merge_splits(split);
 
-    REPEAT(s, SPANS) {
-        if (s % SPLITS != split || s * 4 + MEMBER >= value_chunks) continue;
-        mat4 own = transpose(mat4(results[4 * s], results[4 * s + 1], results[4 * s + 2], results[4 * s + 3]));
+    REPEAT(s, HEAD_SLICES) {
+        if (s % SPLIT_KV != split || s * 4 + THREAD_IN_GROUP >= value_vectors) continue;
+        mat4 lane_values = transpose(mat4(accumulators[4 * s], accumulators[4 * s + 1], accumulators[4 * s + 2],
+                                     accumulators[4 * s + 3]));
         [[unroll]] for (uint i = 0; i < 2; i++) {
-            if (own_queries[i] >= arguments.query_count) break;
-            float factor = normalizer_of(total[i]);
-            uint line = (batch * arguments.query_count + own_queries[i]) * arguments.heads + head;
-            vec4 low = saturate(F16, own[2 * i] * factor, 4), high = saturate(F16, own[2 * i + 1] * factor, 4);
-            WordQuads(arguments.result).at[line * value_chunks + s * 4 + MEMBER] = Chunk(narrow(low), narrow(high));
+            if (lane_queries[i] >= arguments.query_count) break;
+            float factor = normalizer_of(running_sum[i]);
+            uint result_row = (batch * arguments.query_count + lane_queries[i]) * arguments.heads + head;
+            vec4 low = saturate(F16, lane_values[2 * i] * factor, 4);
+            vec4 high = saturate(F16, lane_values[2 * i + 1] * factor, 4);
+            WordQuads(arguments.result).at[result_row * value_vectors + s * 4 + THREAD_IN_GROUP] =
+                Vector(pack_f16(low), pack_f16(high));
         }
     }
     report_saturation();

@@ -1,62 +1,64 @@
 #version 450
-// Attention on any device. A thread computes its own scores, and then its own runs of the row's result.
+// Flash attention on any device, without tensor cores. A thread computes some quads of one query's scores, and then
+// some quads of its result.
 
 #extension GL_GOOGLE_include_directive : require
 #include "include/memory.glsl"
-#include "include/portable.glsl"
-#include "include/attention.glsl"
-#include "include/attention_staging.glsl"
+#include "include/vector_f32.glsl"
+#include "include/flash_attention.glsl"
+#include "include/flash_attention_staging.glsl"
 
-const uint WEIGHT_PITCH = KEY_QUADS + 1;
-const uint QUERIES = KEYS * PITCH;
+const uint PROBABILITY_PITCH = KEY_QUADS + 1;
+const uint QUERIES_START = BLOCK_KEYS * PITCH;
 
-// Keys and values in turn, and after them the queries.
-shared vec4 staged[(KEYS + ROWS) * PITCH];
-shared vec4 weights[ROWS * WEIGHT_PITCH];
+// Holds keys and values in turn, followed by the queries.
+shared vec4 staged[(BLOCK_KEYS + BLOCK_QUERIES) * PITCH];
+shared vec4 probabilities[BLOCK_QUERIES * PROBABILITY_PITCH];
 
-void stash(uint start, uint rows) {
+void store_to_shared(uint start, uint rows) {
     REPEAT(i, FETCHES) {
-        uint at = (thread + i * THREADS) / STAGED_CHUNKS, chunk = (thread + i * THREADS) % STAGED_CHUNKS;
-        if (at < rows) staged[start + interleave(at, rows) * PITCH + chunk] = decode_chunk(STORAGE, fetched[i]);
+        uint at = (thread + i * THREADS) / HEAD_VECTORS;
+        uint vector = (thread + i * THREADS) % HEAD_VECTORS;
+        if (at < rows) staged[start + interleave(at, rows) * PITCH + vector] = decode_vector(STORAGE, fetched[i]);
     }
 }
 
 void main() {
-    locate();
+    locate_thread();
     fetch_queries();
-    stash(QUERIES, ROWS);
+    store_to_shared(QUERIES_START, BLOCK_QUERIES);
     fetch_keys(0);
-    vec4 results[OWN_VALUE_QUADS];
-    REPEAT(j, OWN_VALUE_QUADS) results[j] = vec4(0);
+    vec4 accumulators[THREAD_VALUE_QUADS];
+    REPEAT(j, THREAD_VALUE_QUADS) accumulators[j] = vec4(0);
 
-    [[dont_unroll]] for (uint key = 0; key < arguments.key_count; key += KEYS) {
-        stash(0, KEYS);
+    [[dont_unroll]] for (uint key = 0; key < arguments.key_count; key += BLOCK_KEYS) {
+        store_to_shared(0, BLOCK_KEYS);
         barrier();
         fetch_values(key);
         fetch_masks(key);
-        REPEAT(i, OWN_QUADS) scores[i] = vec4(0);
-        for (uint k = 0; k < (arguments.depths & 0xffff); k++) {
-            vec4 query = staged[QUERIES + interleave(row, ROWS) * PITCH + k];
-            REPEAT(i, OWN_QUADS) {
-                [[unroll]] for (uint lane = 0; lane < 4; lane++) {
-                    scores[i][lane] =
-                        add_dot(scores[i][lane], query, staged[(lane * KEY_QUADS + own_quad(i)) * PITCH + k]);
+        REPEAT(i, THREAD_QUADS) scores[i] = vec4(0);
+        for (uint k = 0; k < (arguments.head_vectors & 0xffff); k++) {
+            vec4 query = staged[QUERIES_START + interleave(row, BLOCK_QUERIES) * PITCH + k];
+            REPEAT(i, THREAD_QUADS) {
+                [[unroll]] for (uint component = 0; component < 4; component++) {
+                    scores[i][component] = add_dot(scores[i][component], query,
+                                                   staged[(component * KEY_QUADS + thread_quad(i)) * PITCH + k]);
                 }
             }
         }
-        float correction = soften(key);
-        REPEAT(i, OWN_QUADS) weights[row * WEIGHT_PITCH + own_quad(i)] = scores[i];
-        stash(0, KEYS);
+        float correction = online_softmax(key);
+        REPEAT(i, THREAD_QUADS) probabilities[row * PROBABILITY_PITCH + thread_quad(i)] = scores[i];
+        store_to_shared(0, BLOCK_KEYS);
         barrier();
 
-        fetch_keys(key + KEYS);
-        REPEAT(j, OWN_VALUE_QUADS) results[j] *= correction;
+        fetch_keys(key + BLOCK_KEYS);
+        REPEAT(j, THREAD_VALUE_QUADS) accumulators[j] *= correction;
         for (uint quad = 0; quad < min(KEY_QUADS, CEIL_DIV(arguments.key_count - key, 4)); quad++) {
-            vec4 shares = weights[row * WEIGHT_PITCH + quad];
-            REPEAT(j, OWN_VALUE_QUADS) {
-                [[unroll]] for (uint lane = 0; lane < 4; lane++) {
-                    uint at = (lane * KEY_QUADS + quad) * PITCH + min(own_quad(j), VALUE_QUADS - 1);
-                    results[j] += shares[lane] * staged[at];
+            vec4 p = probabilities[row * PROBABILITY_PITCH + quad];
+            REPEAT(j, THREAD_VALUE_QUADS) {
+                [[unroll]] for (uint component = 0; component < 4; component++) {
+                    uint at = (component * KEY_QUADS + quad) * PITCH + min(thread_quad(j), VALUE_QUADS - 1);
+                    accumulators[j] += p[component] * staged[at];
                 }
             }
         }
@@ -64,6 +66,6 @@ void main() {
     }
 
     float factor = normalizer();
-    REPEAT(j, OWN_VALUE_QUADS) store_result(own_quad(j), results[j] * factor);
+    REPEAT(j, THREAD_VALUE_QUADS) store_result(thread_quad(j), accumulators[j] * factor);
     report_saturation();
 }

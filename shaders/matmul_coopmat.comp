@@ -1,107 +1,119 @@
 #version 450
-// Products and convolutions on the matrix units. The next tiles are fetched while these are multiplied.
+// Matmul (GEMM) and implicit-GEMM convolution on any vendor's tensor cores, through VK_KHR_cooperative_matrix. Tiles
+// pass through shared memory, and the next ones are prefetched while the current ones are multiplied.
 
 #pragma use_vulkan_memory_model
 #extension GL_GOOGLE_include_directive : require
 #include "include/memory.glsl"
 #include "include/functions.glsl"
-#include "include/matrix.glsl"
-#include "include/product.glsl"
-#include "include/staging.glsl"
+#include "include/tensor_cores_coopmat.glsl"
+#include "include/matmul.glsl"
+#include "include/matmul_staging.glsl"
 
-// The fragments that one subgroup owns.
-layout(constant_id = 9) const uint OWN_DOWN = 2;
-layout(constant_id = 10) const uint OWN_ACROSS = 2;
-// With two stages of shared memory, a step needs one barrier and not two.
+// A subgroup's part of the tile, in fragments.
+layout(constant_id = 9) const uint FRAGMENTS_M = 2;
+layout(constant_id = 10) const uint FRAGMENTS_N = 2;
+// With two stages of shared memory (double buffering), an iteration needs one barrier instead of two.
 layout(constant_id = 11) const uint STAGES = 1;
-// The sums leave through shared memory, this many of each subgroup's fragment rows at a time.
-layout(constant_id = 12) const uint PASS_DOWN = 1;
+// The epilogue moves the sums through shared memory in passes, each over this many of every subgroup's fragments along
+// M.
+layout(constant_id = 12) const uint PASS_FRAGMENTS = 1;
 
-const uint GROUPS_DOWN = TILE_ROWS / (OWN_DOWN * FRAGMENT_ROWS);
-const uint GROUPS_ACROSS = TILE_COLUMNS / (OWN_ACROSS * FRAGMENT_COLUMNS);
-const uint STAGE = (TILE_ROWS + TILE_COLUMNS) * PITCH;
-const uint QUADS = TILE_COLUMNS / 4, SUM_PITCH = QUADS + 1;
-const uint OWN_PASS_ROWS = PASS_DOWN * FRAGMENT_ROWS, PASS_ROWS = GROUPS_DOWN * OWN_PASS_ROWS;
-const uint FINISH_SPACING = THREADS / QUADS, FINISHES = CEIL_DIV(PASS_ROWS, FINISH_SPACING);
+const uint SUBGROUPS_M = TILE_M / (FRAGMENTS_M * FRAGMENT_M);
+const uint SUBGROUPS_N = TILE_N / (FRAGMENTS_N * FRAGMENT_N);
+const uint STAGE_SIZE = (TILE_M + TILE_N) * PITCH;
+const uint TILE_QUADS = TILE_N / 4;
+const uint SUM_PITCH = TILE_QUADS + 1;
+const uint SUBGROUP_PASS_ROWS = PASS_FRAGMENTS * FRAGMENT_M;
+const uint PASS_ROWS = SUBGROUPS_M * SUBGROUP_PASS_ROWS;
+const uint EPILOGUE_ROW_SPACING = THREADS / TILE_QUADS;
+const uint EPILOGUE_ROWS = CEIL_DIV(PASS_ROWS, EPILOGUE_ROW_SPACING);
 
-shared uvec4 staged[LARGER(STAGES * STAGE, SPLITS * PASS_ROWS * SUM_PITCH)];
+shared uvec4 staged[MAX_OF(STAGES * STAGE_SIZE, SPLIT_K * PASS_ROWS * SUM_PITCH)];
 
-void stash(uint stage) {
-    uint at = stage + own_row * PITCH + own_chunk;
+void store_to_shared(uint stage) {
+    uint at = stage + fetch_row * PITCH + fetch_k;
     REPEAT(i, B_FETCHES) {
-        if (fetches(i, TILE_COLUMNS)) staged[at + (TILE_ROWS + i * FETCH_SPACING) * PITCH] = b_chunk(i);
+        if (fetches(i, TILE_N)) staged[at + (TILE_M + i * FETCH_SPACING) * PITCH] = b_vector(i);
     }
     REPEAT(i, A_FETCHES) {
-        if (fetches(i, TILE_ROWS)) staged[at + i * FETCH_SPACING * PITCH] = a_chunk(i);
+        if (fetches(i, TILE_M)) staged[at + i * FETCH_SPACING * PITCH] = a_vector(i);
     }
 }
 
-// The row of the tile that is row `row` of the pass that begins at fragment `pass`.
-uint tile_row(uint pass, uint row) {
-    return (row / OWN_PASS_ROWS * OWN_DOWN + pass) * FRAGMENT_ROWS + row % OWN_PASS_ROWS;
+// Converts a row of the pass that begins at `first_fragment` to a row of the tile.
+uint tile_row(uint first_fragment, uint row) {
+    return (row / SUBGROUP_PASS_ROWS * FRAGMENTS_M + first_fragment) * FRAGMENT_M + row % SUBGROUP_PASS_ROWS;
 }
 
 void main() {
     uint thread = gl_LocalInvocationIndex;
-    locate(thread);
-    fetch(0);
-    vec4 bias = bias_at(thread % QUADS * 4);
+    locate_fetches(thread);
+    fetch_tiles(0);
+    vec4 bias = bias_at(thread % TILE_QUADS * 4);
 
-    uint down = gl_SubgroupID % GROUPS_DOWN, across = gl_SubgroupID / GROUPS_DOWN % GROUPS_ACROSS;
-    uint split = gl_SubgroupID / (GROUPS_DOWN * GROUPS_ACROSS);
-    uint a_at = down * OWN_DOWN * FRAGMENT_ROWS * PITCH + split * (TILE_CHUNKS / SPLITS);
-    uint b_at = (TILE_ROWS + across * OWN_ACROSS * FRAGMENT_COLUMNS) * PITCH + split * (TILE_CHUNKS / SPLITS);
-    Sums sums[OWN_DOWN * OWN_ACROSS];
-    REPEAT(i, OWN_DOWN * OWN_ACROSS) sums[i] = Sums(0.0);
+    uint subgroup_m = gl_SubgroupID % SUBGROUPS_M;
+    uint subgroup_n = gl_SubgroupID / SUBGROUPS_M % SUBGROUPS_N;
+    uint split = gl_SubgroupID / (SUBGROUPS_M * SUBGROUPS_N);
+    uint a_offset = subgroup_m * FRAGMENTS_M * FRAGMENT_M * PITCH + split * (TILE_K_VECTORS / SPLIT_K);
+    uint b_offset = (TILE_M + subgroup_n * FRAGMENTS_N * FRAGMENT_N) * PITCH + split * (TILE_K_VECTORS / SPLIT_K);
+    Accumulator accumulators[FRAGMENTS_M * FRAGMENTS_N];
+    REPEAT(i, FRAGMENTS_M * FRAGMENTS_N) accumulators[i] = Accumulator(0.0);
 
     uint stage = 0;
-    [[dont_unroll]] for (uint chunk = 0; chunk < depth_chunks; chunk += TILE_CHUNKS) {
-        stash(stage);
+    [[dont_unroll]] for (uint vector = 0; vector < k_vectors; vector += TILE_K_VECTORS) {
+        store_to_shared(stage);
         barrier();
-        fetch(chunk + TILE_CHUNKS);
-        REPEAT(step, TILE_DEPTH / SPLITS / FRAGMENT_DEPTH) {
-            uint k = step * (FRAGMENT_DEPTH / CHUNK);
-            LeftFragment a[OWN_DOWN];
-            REPEAT(i, OWN_DOWN) {
-                coopMatLoad(a[i], staged, stage + a_at + i * FRAGMENT_ROWS * PITCH + k, PITCH, ROW_MAJOR);
+        fetch_tiles(vector + TILE_K_VECTORS);
+        REPEAT(step, TILE_K / SPLIT_K / FRAGMENT_K) {
+            uint k = step * (FRAGMENT_K / VECTOR_WIDTH);
+            FragmentA a[FRAGMENTS_M];
+            REPEAT(i, FRAGMENTS_M) {
+                coopMatLoad(a[i], staged, stage + a_offset + i * FRAGMENT_M * PITCH + k, PITCH, ROW_MAJOR);
             }
-            REPEAT(j, OWN_ACROSS) {
-                RightFragment b;
-                coopMatLoad(b, staged, stage + b_at + j * FRAGMENT_COLUMNS * PITCH + k, PITCH, COLUMN_MAJOR);
-                REPEAT(i, OWN_DOWN) {
-                    sums[i * OWN_ACROSS + j] = coopMatMulAdd(a[i], b, sums[i * OWN_ACROSS + j]);
+            REPEAT(j, FRAGMENTS_N) {
+                FragmentB b;
+                coopMatLoad(b, staged, stage + b_offset + j * FRAGMENT_N * PITCH + k, PITCH, COLUMN_MAJOR);
+                REPEAT(i, FRAGMENTS_M) {
+                    accumulators[i * FRAGMENTS_N + j] = coopMatMulAdd(a[i], b, accumulators[i * FRAGMENTS_N + j]);
                 }
             }
         }
-        if (STAGES == 1) barrier(); else stage = STAGE - stage;
+        if (STAGES == 1) {
+            barrier();
+        } else {
+            stage = STAGE_SIZE - stage;
+        }
     }
 
-    uint quad = thread % QUADS;
-    [[dont_unroll]] for (uint passes = 0; passes < OWN_DOWN / PASS_DOWN; passes++) {
-        uint pass = passes * PASS_DOWN;
-        uvec4 residuals[FINISHES];
-        REPEAT(i, FINISHES) {
-            residuals[i] = residual_at(tile_row(pass, thread / QUADS + i * FINISH_SPACING), quad * 4);
+    // The epilogue, which includes the split-K reduction.
+    uint quad = thread % TILE_QUADS;
+    [[dont_unroll]] for (uint pass = 0; pass < FRAGMENTS_M / PASS_FRAGMENTS; pass++) {
+        uint first_fragment = pass * PASS_FRAGMENTS;
+        uvec4 residuals[EPILOGUE_ROWS];
+        REPEAT(i, EPILOGUE_ROWS) {
+            residuals[i] =
+                residual_at(tile_row(first_fragment, thread / TILE_QUADS + i * EPILOGUE_ROW_SPACING), quad * 4);
         }
-        if (pass > 0 || STAGES > 1) barrier();
-        // `sums` stays in registers only if all its indices are constants, and the passes are too long to unroll.
-        REPEAT(i, OWN_DOWN) {
-            if (i / PASS_DOWN != passes) continue;
-            uint row = split * PASS_ROWS + down * OWN_PASS_ROWS + i % PASS_DOWN * FRAGMENT_ROWS;
-            REPEAT(j, OWN_ACROSS) {
-                uint at = row * SUM_PITCH + (across * OWN_ACROSS + j) * (FRAGMENT_COLUMNS / 4);
-                coopMatStore(sums[i * OWN_ACROSS + j], staged, at, SUM_PITCH, ROW_MAJOR);
+        if (first_fragment > 0 || STAGES > 1) barrier();
+        // `accumulators` stays in registers only if every index is a constant, and the passes are too long to unroll.
+        REPEAT(i, FRAGMENTS_M) {
+            if (i / PASS_FRAGMENTS != pass) continue;
+            uint row = split * PASS_ROWS + subgroup_m * SUBGROUP_PASS_ROWS + i % PASS_FRAGMENTS * FRAGMENT_M;
+            REPEAT(j, FRAGMENTS_N) {
+                uint at = row * SUM_PITCH + (subgroup_n * FRAGMENTS_N + j) * (FRAGMENT_N / 4);
+                coopMatStore(accumulators[i * FRAGMENTS_N + j], staged, at, SUM_PITCH, ROW_MAJOR);
             }
         }
         barrier();
-        REPEAT(i, FINISHES) {
-            uint row = thread / QUADS + i * FINISH_SPACING;
-            if (PASS_ROWS % FINISH_SPACING != 0 && row >= PASS_ROWS) break;
+        REPEAT(i, EPILOGUE_ROWS) {
+            uint row = thread / TILE_QUADS + i * EPILOGUE_ROW_SPACING;
+            if (PASS_ROWS % EPILOGUE_ROW_SPACING != 0 && row >= PASS_ROWS) break;
             vec4 sum = bias;
-            REPEAT(s, SPLITS) {
+            REPEAT(s, SPLIT_K) {
                 sum += uintBitsToFloat(staged[(s * PASS_ROWS + row) * SUM_PITCH + quad]);
             }
-            finish(tile_row(pass, row), quad * 4, sum, residuals[i]);
+            finish_quad(tile_row(first_fragment, row), quad * 4, sum, residuals[i]);
         }
     }
     report_saturation();

@@ -1,55 +1,59 @@
 #version 450
-// Products and convolutions on any device: tiles in shared memory, and a block of sums in each thread's registers.
+// Matmul (GEMM) and implicit-GEMM convolution on any device, without tensor cores. Tiles pass through shared memory,
+// and each thread accumulates a block of the result in registers.
 
 #extension GL_GOOGLE_include_directive : require
 #include "include/memory.glsl"
 #include "include/functions.glsl"
-#include "include/portable.glsl"
-#include "include/product.glsl"
-#include "include/staging.glsl"
+#include "include/vector_f32.glsl"
+#include "include/matmul.glsl"
+#include "include/matmul_staging.glsl"
 
-// The rows, and the runs of four columns, that one thread owns.
-layout(constant_id = 9) const uint OWN_DOWN = 4;
-layout(constant_id = 10) const uint OWN_ACROSS = 1;
+// A thread's part of the tile: rows along M, and quads of four columns along N.
+layout(constant_id = 9) const uint THREAD_ROWS = 4;
+layout(constant_id = 10) const uint THREAD_QUADS = 1;
 
-const uint QUADS = TILE_COLUMNS / 4;
-const uint THREADS_DOWN = TILE_ROWS / OWN_DOWN, THREADS_ACROSS = QUADS / OWN_ACROSS;
+const uint TILE_QUADS = TILE_N / 4;
+const uint THREADS_M = TILE_M / THREAD_ROWS;
+const uint THREADS_N = TILE_QUADS / THREAD_QUADS;
 
-shared vec4 staged[LARGER((TILE_ROWS + TILE_COLUMNS) * PITCH, (SPLITS - 1) * TILE_ROWS * QUADS)];
+shared vec4 staged[MAX_OF((TILE_M + TILE_N) * PITCH, (SPLIT_K - 1) * TILE_M * TILE_QUADS)];
 
-void stash() {
+void store_to_shared() {
     REPEAT(i, B_FETCHES) {
-        uint row = TILE_ROWS + interleave(own_row + i * FETCH_SPACING, TILE_COLUMNS);
-        if (fetches(i, TILE_COLUMNS)) staged[row * PITCH + own_chunk] = b_chunk(i);
+        uint row = TILE_M + interleave(fetch_row + i * FETCH_SPACING, TILE_N);
+        if (fetches(i, TILE_N)) staged[row * PITCH + fetch_k] = b_vector(i);
     }
     REPEAT(i, A_FETCHES) {
-        if (fetches(i, TILE_ROWS)) staged[(own_row + i * FETCH_SPACING) * PITCH + own_chunk] = a_chunk(i);
+        if (fetches(i, TILE_M)) staged[(fetch_row + i * FETCH_SPACING) * PITCH + fetch_k] = a_vector(i);
     }
 }
 
 void main() {
     uint thread = gl_LocalInvocationIndex;
-    locate(thread);
-    fetch(0);
+    locate_fetches(thread);
+    fetch_tiles(0);
 
-    uint across = thread % THREADS_ACROSS, down = thread / THREADS_ACROSS % THREADS_DOWN;
-    uint split = thread / (THREADS_ACROSS * THREADS_DOWN);
-    vec4 sums[OWN_DOWN * OWN_ACROSS];
-    [[unroll]] for (uint i = 0; i < OWN_DOWN * OWN_ACROSS; i++) sums[i] = vec4(0);
+    uint thread_n = thread % THREADS_N;
+    uint thread_m = thread / THREADS_N % THREADS_M;
+    uint split = thread / (THREADS_N * THREADS_M);
+    vec4 accumulators[THREAD_ROWS * THREAD_QUADS];
+    [[unroll]] for (uint i = 0; i < THREAD_ROWS * THREAD_QUADS; i++) accumulators[i] = vec4(0);
 
-    [[dont_unroll]] for (uint chunk = 0; chunk < depth_chunks; chunk += TILE_CHUNKS) {
-        stash();
+    [[dont_unroll]] for (uint vector = 0; vector < k_vectors; vector += TILE_K_VECTORS) {
+        store_to_shared();
         barrier();
-        fetch(chunk + TILE_CHUNKS);
-        REPEAT(step, TILE_CHUNKS / SPLITS) {
-            uint k = split * (TILE_CHUNKS / SPLITS) + step;
-            vec4 a[OWN_DOWN];
-            [[unroll]] for (uint i = 0; i < OWN_DOWN; i++) a[i] = staged[(down + i * THREADS_DOWN) * PITCH + k];
-            [[unroll]] for (uint j = 0; j < OWN_ACROSS; j++) {
-                [[unroll]] for (uint lane = 0; lane < 4; lane++) {
-                    vec4 b = staged[(TILE_ROWS + lane * QUADS + across + j * THREADS_ACROSS) * PITCH + k];
-                    [[unroll]] for (uint i = 0; i < OWN_DOWN; i++) {
-                        sums[i * OWN_ACROSS + j][lane] = add_dot(sums[i * OWN_ACROSS + j][lane], a[i], b);
+        fetch_tiles(vector + TILE_K_VECTORS);
+        REPEAT(step, TILE_K_VECTORS / SPLIT_K) {
+            uint k = split * (TILE_K_VECTORS / SPLIT_K) + step;
+            vec4 a[THREAD_ROWS];
+            [[unroll]] for (uint i = 0; i < THREAD_ROWS; i++) a[i] = staged[(thread_m + i * THREADS_M) * PITCH + k];
+            [[unroll]] for (uint j = 0; j < THREAD_QUADS; j++) {
+                [[unroll]] for (uint component = 0; component < 4; component++) {
+                    vec4 b = staged[(TILE_M + component * TILE_QUADS + thread_n + j * THREADS_N) * PITCH + k];
+                    [[unroll]] for (uint i = 0; i < THREAD_ROWS; i++) {
+                        accumulators[i * THREAD_QUADS + j][component] =
+                            add_dot(accumulators[i * THREAD_QUADS + j][component], a[i], b);
                     }
                 }
             }
@@ -57,26 +61,27 @@ void main() {
         barrier();
     }
 
-    if (SPLITS > 1) {
-        const uint SPLIT_THREADS = THREADS / SPLITS;
-        [[unroll]] for (uint i = 0; i < OWN_DOWN * OWN_ACROSS; i++) {
-            if (split > 0) staged[i * (THREADS - SPLIT_THREADS) + thread - SPLIT_THREADS] = sums[i];
+    // The split-K reduction: the first split adds the sums of the others.
+    if (SPLIT_K > 1) {
+        const uint SPLIT_THREADS = THREADS / SPLIT_K;
+        [[unroll]] for (uint i = 0; i < THREAD_ROWS * THREAD_QUADS; i++) {
+            if (split > 0) staged[i * (THREADS - SPLIT_THREADS) + thread - SPLIT_THREADS] = accumulators[i];
         }
         barrier();
         if (split > 0) return;
-        [[unroll]] for (uint i = 0; i < OWN_DOWN * OWN_ACROSS; i++) {
-            [[unroll]] for (uint s = 0; s + 1 < SPLITS; s++) {
-                sums[i] += staged[i * (THREADS - SPLIT_THREADS) + s * SPLIT_THREADS + thread];
+        [[unroll]] for (uint i = 0; i < THREAD_ROWS * THREAD_QUADS; i++) {
+            [[unroll]] for (uint s = 0; s + 1 < SPLIT_K; s++) {
+                accumulators[i] += staged[i * (THREADS - SPLIT_THREADS) + s * SPLIT_THREADS + thread];
             }
         }
     }
-    [[unroll]] for (uint j = 0; j < OWN_ACROSS; j++) {
-        uint column = (across + j * THREADS_ACROSS) * 4;
+    [[unroll]] for (uint j = 0; j < THREAD_QUADS; j++) {
+        uint column = (thread_n + j * THREADS_N) * 4;
         vec4 bias = bias_at(column);
-        uvec4 residuals[OWN_DOWN];
-        [[unroll]] for (uint i = 0; i < OWN_DOWN; i++) residuals[i] = residual_at(down + i * THREADS_DOWN, column);
-        [[unroll]] for (uint i = 0; i < OWN_DOWN; i++) {
-            finish(down + i * THREADS_DOWN, column, sums[i * OWN_ACROSS + j] + bias, residuals[i]);
+        uvec4 residuals[THREAD_ROWS];
+        [[unroll]] for (uint i = 0; i < THREAD_ROWS; i++) residuals[i] = residual_at(thread_m + i * THREADS_M, column);
+        [[unroll]] for (uint i = 0; i < THREAD_ROWS; i++) {
+            finish_quad(thread_m + i * THREADS_M, column, accumulators[i * THREAD_QUADS + j] + bias, residuals[i]);
         }
     }
     report_saturation();

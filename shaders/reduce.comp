@@ -1,13 +1,17 @@
 #version 450
-// Reduces each row to one value, or to the index of its extreme.
+// Reduces each row of floats to one value, or to the index of its minimum or maximum (ArgMin and ArgMax).
 
 #extension GL_GOOGLE_include_directive : require
 #include "include/memory.glsl"
 #include "include/rows.glsl"
 
-const uint SUM = 0, MEAN = 1, PRODUCT = 2, MIN = 3, MAX = 4;
+const uint SUM = 0;
+const uint MEAN = 1;
+const uint PRODUCT = 2;
+const uint MIN = 3;
+const uint MAX = 4;
 layout(constant_id = 2) const uint KIND = SUM;
-// With `MIN` and `MAX`: give the index and not the value, and that of the last of equals.
+// With `MIN` and `MAX`, INDEX returns the index instead of the value, and LAST picks the last of equal values.
 layout(constant_id = 3) const bool INDEX = false;
 layout(constant_id = 4) const bool LAST = false;
 
@@ -26,7 +30,7 @@ vec2 combine(vec2 a, vec2 b) {
 }
 
 void main() {
-    locate();
+    locate_row();
     vec2 partial = vec2(KIND == PRODUCT ? 1 : 0, NO_INDEX);
     FOR_EACH_QUAD(at) {
         vec4 x = load_row(1, at);
@@ -34,8 +38,8 @@ void main() {
             if (at + i < row_length) partial = combine(partial, vec2(x[i], uintBitsToFloat(INDEX_BIAS + at + i)));
         }
     }
-    partial = combine_lanes(partial);
-    if (lane != 0 || row_length == 0) return;
+    partial = reduce_row(partial);
+    if (thread_in_row != 0 || row_length == 0) return;
     vec4 value = saturate(storage_of(0), vec4(KIND == MEAN ? partial.x / row_length : partial.x), 1);
     uint word = INDEX ? floatBitsToUint(partial.y) - INDEX_BIAS : floatBitsToUint(value.x);
     store_word(storage_of(0), arguments.operands[0].base, starts[0], word);

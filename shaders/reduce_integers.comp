@@ -1,5 +1,5 @@
 #version 450
-// `reduce` for integers and booleans.
+// The reductions of `reduce.comp`, for integers and booleans.
 
 #extension GL_GOOGLE_include_directive : require
 #define Partial uvec3
@@ -7,13 +7,17 @@
 #include "include/integers.glsl"
 #include "include/rows.glsl"
 
-const uint SUM = 0, MEAN = 1, PRODUCT = 2, MIN = 3, MAX = 4;
+const uint SUM = 0;
+const uint MEAN = 1;
+const uint PRODUCT = 2;
+const uint MIN = 3;
+const uint MAX = 4;
 layout(constant_id = 2) const uint KIND = SUM;
 layout(constant_id = 3) const bool INDEX = false;
 layout(constant_id = 4) const bool LAST = false;
 layout(constant_id = 5) const uint RESULT = AS_I32;
 
-// A partial result is a value, and then an extreme's index.
+// A partial result is a 64-bit value, followed by the index of the minimum or maximum.
 const uint NO_INDEX = 0xffffffffu;
 
 uvec3 combine(uvec3 a, uvec3 b) {
@@ -24,7 +28,7 @@ uvec3 combine(uvec3 a, uvec3 b) {
 }
 
 void main() {
-    locate();
+    locate_row();
     uvec3 partial = uvec3(KIND == PRODUCT ? 1 : 0, 0, NO_INDEX);
     FOR_EACH_QUAD(at) {
         uvec4 lows = fetch_quad(storage_of(1), quad_of(1, at));
@@ -33,9 +37,10 @@ void main() {
             if (at + i < row_length) partial = combine(partial, uvec3(lows[i], highs[i], at + i));
         }
     }
-    partial = combine_lanes(partial);
-    if (lane != 0 || row_length == 0) return;
-    Long rest, value = INDEX ? Long(partial.z, 0) : partial.xy;
+    partial = reduce_row(partial);
+    if (thread_in_row != 0 || row_length == 0) return;
+    Long rest;
+    Long value = INDEX ? Long(partial.z, 0) : partial.xy;
     if (KIND == MEAN) value = divide(value, Long(row_length, 0), rest);
     store_long(storage_of(0), arguments.operands[0].base, starts[0], wrap(RESULT, value));
 }

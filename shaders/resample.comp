@@ -1,15 +1,15 @@
 #version 450
-// A weighted sum along one axis of operand 1. Operands 2 and 3 are each position's first index and weight, and its
-// other taps follow them. The planner made the indices, so they are in range.
+// Resizes operand 1 along one axis, by a weighted sum of taps. Operands 2 and 3 point to each position's first index
+// and weight, and the other taps follow. The planner made the indices, so they are in range.
 
 #extension GL_GOOGLE_include_directive : require
 #include "include/memory.glsl"
 #include "include/strided.glsl"
 
-// As `graph::WEIGHT_BITS`.
+// This must equal `graph::WEIGHT_BITS`.
 const int WEIGHT_BITS = 22;
 
-// The pixels of a picture are bytes, and their weights are in fixed point.
+// For images of bytes, the weights are in fixed point.
 void resample_bytes(uint taps, uint stride) {
     ivec4 sum = ivec4(1 << (WEIGHT_BITS - 1));
     for (uint tap = 0; tap < taps; tap++) {
@@ -20,8 +20,9 @@ void resample_bytes(uint taps, uint stride) {
 }
 
 void main() {
-    if (!locate()) return;
-    uint taps = arguments.extra.x, stride = arguments.extra.y;
+    if (!locate_elements()) return;
+    uint taps = arguments.extra.x;
+    uint stride = arguments.extra.y;
     if (storage_of(0) == I32) {
         resample_bytes(taps, stride);
         return;

@@ -1,10 +1,42 @@
-// Float functions of one element, numbered as in `kernels/codes.rs`. Each stays finite wherever the true value is.
+// Elementwise float functions, numbered as in `kernels/codes.rs`. Each stays finite wherever the true value is finite.
 
-const uint IDENTITY = 0, ABS = 1, NEG = 2, SIGN = 3, NOT = 4, IS_NAN = 5, FLOOR = 6, CEIL = 7, ROUND = 8, SQRT = 9,
-           RECIPROCAL = 10, EXP = 11, LOG = 12, ERF = 13, SIN = 14, COS = 15, TAN = 16, ASIN = 17, ACOS = 18,
-           ATAN = 19, SINH = 20, COSH = 21, TANH = 22, ASINH = 23, ACOSH = 24, ATANH = 25, SIGMOID = 26,
-           SOFTPLUS = 27, GELU = 28, GELU_TANH = 29, SILU = 30, MISH = 31, LEAKY_RELU = 32, ELU = 33,
-           HARD_SIGMOID = 34, HARD_SWISH = 35, CLIP = 36;
+const uint IDENTITY = 0;
+const uint ABS = 1;
+const uint NEG = 2;
+const uint SIGN = 3;
+const uint NOT = 4;
+const uint IS_NAN = 5;
+const uint FLOOR = 6;
+const uint CEIL = 7;
+const uint ROUND = 8;
+const uint SQRT = 9;
+const uint RECIPROCAL = 10;
+const uint EXP = 11;
+const uint LOG = 12;
+const uint ERF = 13;
+const uint SIN = 14;
+const uint COS = 15;
+const uint TAN = 16;
+const uint ASIN = 17;
+const uint ACOS = 18;
+const uint ATAN = 19;
+const uint SINH = 20;
+const uint COSH = 21;
+const uint TANH = 22;
+const uint ASINH = 23;
+const uint ACOSH = 24;
+const uint ATANH = 25;
+const uint SIGMOID = 26;
+const uint SOFTPLUS = 27;
+const uint GELU = 28;
+const uint GELU_TANH = 29;
+const uint SILU = 30;
+const uint MISH = 31;
+const uint LEAKY_RELU = 32;
+const uint ELU = 33;
+const uint HARD_SIGMOID = 34;
+const uint HARD_SWISH = 35;
+const uint CLIP = 36;
 
 const float PI = 3.14159265358979;
 
@@ -33,14 +65,17 @@ vec4 safe_log(vec4 x) {
     return mix(mix(log(x), vec4(-INFINITY), equal(x, vec4(0))), vec4(NAN), below(x, 0));
 }
 
-// Within one unit in the last place, where `log` may be off by 2^-21 outright. Models round logarithms to integers, to
-// find the bucket of a relative position. With x = 2^e * (1 + f) and s = f / (2 + f), log(1 + f) = 2 * atanh(s).
+// A logarithm within one unit in the last place; the built-in `log` may be off by 2^-21 absolute. Models need this when
+// they round a logarithm to find the bucket of a relative position. With x = 2^e * (1 + f) and s = f / (2 + f), log(1 +
+// f) = 2 * atanh(s).
 vec4 exact_log(vec4 x) {
-    const float LOG_2_UPPER = 0.693359375, LOG_2_LOWER = -2.12194440e-4;
+    const float LOG_2_UPPER = 0.693359375;
+    const float LOG_2_LOWER = -2.12194440e-4;
     const uint SQRT_HALF = 0x3f3504f3u;
     ivec4 exponent = ivec4(floatBitsToUint(x) - SQRT_HALF) >> 23;
     precise vec4 f = uintBitsToFloat(floatBitsToUint(x) - uvec4(exponent << 23)) - 1.0;
-    vec4 s = f / (2.0 + f), square = s * s;
+    vec4 s = f / (2.0 + f);
+    vec4 square = s * s;
     vec4 series = square * (2.0 / 3.0 + square * (2.0 / 5.0 + square * (2.0 / 7.0 + square * (2.0 / 9.0))));
     precise vec4 small = vec4(exponent) * LOG_2_LOWER - s * (f - series);
     precise vec4 result = vec4(exponent) * LOG_2_UPPER + (f + small);
@@ -86,15 +121,16 @@ vec4 gelu(vec4 x) {
     return x * mix(1.0 - tail, tail, below(x, 0));
 }
 
-// For results that are stored as halves: within 4e-6, in half the instructions. The series is a minimax fit to the
-// logit of the normal distribution, in base 2.
-vec4 quick_gelu(vec4 x) {
+// GELU for results stored as f16: within 4e-6, in half the instructions. The series is a minimax fit to the logit of
+// the normal distribution, in base 2.
+vec4 fast_gelu(vec4 x) {
     vec4 s = x * x;
     vec4 series = -2.30204539 + s * (-0.105226686 + s * (3.60273682e-4 + s * (8.82383024e-5 - s * 3.2289986e-6)));
     return x / (1.0 + exp2(x * series));
 }
 
-// Into [-pi, pi], outside which Vulkan promises nothing. Two pi is split into parts that multiply exactly.
+// Reduces an angle to [-pi, pi], outside which Vulkan promises no precision. Two pi is split into parts that multiply
+// exactly.
 vec4 reduce_angle(vec4 x) {
     vec4 turns = roundEven(x / (2.0 * PI));
     precise vec4 angle = x - turns * 6.28125 - turns * 0.0019350051879882812 - turns * 3.019916050561733e-7;

@@ -1,10 +1,16 @@
-// Integer arithmetic. It is done in 64 bits, as pairs of words, since many GPUs have no such type. For a narrower result
-// the compiler drops the work on the upper word.
+// Integer arithmetic in 64 bits, on pairs of words, because many GPUs have no 64-bit type. For a narrower result, the
+// compiler drops the work on the upper word.
 
 // The type that the graph gives a result, numbered as in `kernels/codes.rs`.
-const uint AS_F32 = 0, AS_F16 = 1, AS_I64 = 2, AS_I32 = 3, AS_I8 = 4, AS_U8 = 5, AS_BOOL = 6;
+const uint AS_F32 = 0;
+const uint AS_F16 = 1;
+const uint AS_I64 = 2;
+const uint AS_I32 = 3;
+const uint AS_I8 = 4;
+const uint AS_U8 = 5;
+const uint AS_BOOL = 6;
 
-// The lower word and the upper, in two's complement.
+// A 64-bit integer in two's complement: the lower word, and then the upper.
 #define Long uvec2
 
 Long to_long(int x) {
@@ -28,12 +34,14 @@ bool less(Long a, Long b) {
 }
 
 Long add(Long a, Long b) {
-    uint carry, low = uaddCarry(a.x, b.x, carry);
+    uint carry;
+    uint low = uaddCarry(a.x, b.x, carry);
     return Long(low, a.y + b.y + carry);
 }
 
 Long subtract(Long a, Long b) {
-    uint borrow, low = usubBorrow(a.x, b.x, borrow);
+    uint borrow;
+    uint low = usubBorrow(a.x, b.x, borrow);
     return Long(low, a.y - b.y - borrow);
 }
 
@@ -46,14 +54,16 @@ Long magnitude(Long x) {
 }
 
 Long multiply(Long a, Long b) {
-    uint high, low;
+    uint high;
+    uint low;
     umulExtended(a.x, b.x, high, low);
     return Long(low, high + a.x * b.y + a.y * b.x);
 }
 
 // Truncates towards zero, so `rest` has the sign of `a`. With a `b` of 0 the result means nothing.
 Long divide(Long a, Long b, out Long rest) {
-    Long quotient = magnitude(a), divisor = magnitude(b);
+    Long quotient = magnitude(a);
+    Long divisor = magnitude(b);
     rest = Long(0);
     if (quotient.y == 0 && divisor.y == 0) {
         rest.x = quotient.x % max(divisor.x, 1);
@@ -72,20 +82,20 @@ Long divide(Long a, Long b, out Long rest) {
     return negate_if(is_negative(a ^ b), quotient);
 }
 
-// The nearest float.
+// Converts to the nearest float.
 float to_float(Long x) {
     if (fits_a_word(x)) return float(int(x.x));
     Long size = magnitude(x);
     int shift = findMSB(size.y) + 1;
     uint top = size.x;
     if (shift > 0) {
-        // The lowest bit stands for all that are shifted out, so that a tie is only ever a true one.
+        // The lowest bit is a sticky bit for everything shifted out, so that only an exact tie rounds as one.
         top = size.y << (32 - shift) | size.x >> (shift - 1) >> 1 | uint(size.x << (32 - shift) != 0);
     }
     return ldexp(is_negative(x) ? -float(top) : float(top), shift);
 }
 
-// Truncates towards zero, and stops at the ends of the range: that of I64 if `is_long`, else that of I32. NaN gives 0.
+// Truncates towards zero, and clamps to the range of I64 if `is_long`, or else of I32. NaN gives 0.
 Long from_float(float x, bool is_long) {
     const float WORD = 4294967296.0;
     if (is_nan(vec4(x)).x) return Long(0);
@@ -102,16 +112,20 @@ Long wrap(uint type, Long x) {
     return to_long(type == AS_I8 ? bitfieldExtract(int(x.x), 0, 8) : int(type == AS_U8 ? x.x & 0xff : x.x));
 }
 
-// An element of any storage. A float's bits are the lower word.
+// Loads an element of any storage. The bits of a float are returned in the lower word.
 Long load_long(uint storage, Address base, uint index) {
     return storage == I64 ? WordPairs(base).at[index] : to_long(int(load_word(storage, base, index)));
 }
 
 void store_long(uint storage, Address base, uint index, Long x) {
-    if (storage == I64) WordPairs(base).at[index] = x; else store_word(storage, base, index, x.x);
+    if (storage == I64) {
+        WordPairs(base).at[index] = x;
+    } else {
+        store_word(storage, base, index, x.x);
+    }
 }
 
-// The upper words of the four elements whose lower words are `lows`.
+// Loads the upper words of the four elements whose lower words are `lows`.
 uvec4 load_highs(uint storage, Quad quad, uvec4 lows) {
     return storage == I64 ? fetch_quad(I64_UPPER, quad) : uvec4(ivec4(lows) >> 31);
 }
@@ -121,7 +135,9 @@ void store_longs(uint storage, Quad quad, uvec4 lows, uvec4 highs) {
         store_words(storage, quad, lows);
         return;
     }
-    [[unroll]] for (uint lane = 0; lane < 4; lane++) {
-        if (lane < quad.count) WordPairs(quad.base).at[quad.index + lane * quad.stride] = Long(lows[lane], highs[lane]);
+    [[unroll]] for (uint component = 0; component < 4; component++) {
+        if (component < quad.count) {
+            WordPairs(quad.base).at[quad.index + component * quad.stride] = Long(lows[component], highs[component]);
+        }
     }
 }

@@ -1,59 +1,65 @@
-// Kernels that sum over one axis. A workgroup takes several rows, and `lanes` threads share each, four elements at a
-// time.
+// What the kernels that reduce along one axis share. A workgroup takes several rows. `row_threads` threads share each
+// row, and take four elements at a time.
 //
-// Operand 0 is the result and operand 1 the input.
+// Operand 0 is the result, and operand 1 is the input.
 
-// What a lane has made of its elements.
+// The type of one thread's partial result.
 #ifndef Partial
 #define Partial vec2
 #endif
 
-// Four bits for each operand.
+// The storage of each operand, in four bits.
 layout(constant_id = 1) const uint STORAGES = 0;
 
 struct Operand {
     Address base;
-    // Along the row, then for the three axes that count rows, innermost first.
-    uint stride, strides[3];
+    // The stride along the row, and the strides of the three outer axes, innermost first.
+    uint stride;
+    uint strides[3];
 };
 
 layout(push_constant) uniform Arguments {
-    uint first_group;
-    // Bits 0 to 3: an operand allows wide accesses. Bits 4 to 7: it is present. Bit 8: neighbouring threads take
-    // neighbouring rows, because those are what is contiguous.
+    uint first_workgroup;
+    // Bits 0 to 3 mark the operands that allow wide accesses, and bits 4 to 7 those that are present. Bit 8 makes
+    // neighbouring threads take neighbouring rows, for inputs that are contiguous across rows.
     uint flags;
     Operand operands[4];
-    uint row_size, sizes[3];
-    uint lanes;
+    uint row_size;
+    uint sizes[3];
+    uint row_threads;
     float epsilon;
 } arguments;
 
 shared Partial partials[THREADS];
 
 uint starts[4];
-uint lane, lane_spacing;
-// 0 for a thread past the last row, which must still reach every barrier.
+uint thread_in_row;
+// The distance within the workgroup between two threads of the same row.
+uint thread_spacing;
+// The length is 0 for a thread past the last row, which must still reach every barrier.
 uint row_length;
 
-void locate() {
-    uint thread = gl_LocalInvocationIndex, rows = THREADS / arguments.lanes;
-    bool across = (arguments.flags & 256) != 0;
-    lane = across ? thread / rows : thread % arguments.lanes;
-    lane_spacing = across ? rows : 1;
-    uint rest = (arguments.first_group + gl_WorkGroupID.x) * rows + (across ? thread % rows : thread / arguments.lanes);
+void locate_row() {
+    uint thread = gl_LocalInvocationIndex;
+    uint rows = THREADS / arguments.row_threads;
+    bool interleaves_rows = (arguments.flags & 256) != 0;
+    thread_in_row = interleaves_rows ? thread / rows : thread % arguments.row_threads;
+    thread_spacing = interleaves_rows ? rows : 1;
+    uint rest = (arguments.first_workgroup + gl_WorkGroupID.x) * rows
+              + (interleaves_rows ? thread % rows : thread / arguments.row_threads);
     starts = uint[](0, 0, 0, 0);
     [[unroll]] for (uint axis = 0; axis < 3; axis++) {
         if (arguments.sizes[axis] == 1) break;
-        uint along = rest % arguments.sizes[axis];
+        uint position_on_axis = rest % arguments.sizes[axis];
         rest /= arguments.sizes[axis];
         [[unroll]] for (uint operand = 0; operand < 4; operand++) {
-            starts[operand] += along * arguments.operands[operand].strides[axis];
+            starts[operand] += position_on_axis * arguments.operands[operand].strides[axis];
         }
     }
     row_length = rest == 0 ? arguments.row_size : 0;
 }
 
-#define FOR_EACH_QUAD(at) for (uint at = lane * 4; at < row_length; at += arguments.lanes * 4)
+#define FOR_EACH_QUAD(at) for (uint at = thread_in_row * 4; at < row_length; at += arguments.row_threads * 4)
 
 uint storage_of(uint operand) {
     return (STORAGES >> (4 * operand)) & 15;
@@ -77,34 +83,35 @@ void store_row(uint at, vec4 x) {
     store_floats(storage_of(0), quad_of(0, at), x);
 }
 
-// The sum of those lanes of `x`, found at `at`, that lie in the row.
+// Sums the components of `x` that lie inside the row. `at` is the position of the first.
 float sum_inside(vec4 x, uint at) {
-    x = mix(vec4(0), x, first_lanes(row_length - at));
+    x = mix(vec4(0), x, first_components(row_length - at));
     return (x.x + x.y) + (x.z + x.w);
 }
 
-// Each kernel says how two partial results combine.
+// Each kernel defines how two partial results combine.
 Partial combine(Partial a, Partial b);
 
-// Combines the partial results of a row's lanes, and gives each of them the whole.
-Partial combine_lanes(Partial partial) {
+// Combines the partial results of a row's threads, and returns the total to each of them.
+Partial reduce_row(Partial partial) {
     // Two rounds of this many steps take less time than a barrier for each halving.
-    const uint FEW = 16;
-    uint thread = gl_LocalInvocationIndex, first = thread - lane * lane_spacing;
+    const uint FAN_IN = 16;
+    uint thread = gl_LocalInvocationIndex;
+    uint first = thread - thread_in_row * thread_spacing;
     partials[thread] = partial;
     barrier();
-    if (arguments.lanes > FEW) {
-        if (lane < FEW) {
-            for (uint at = FEW; at < arguments.lanes; at += FEW) {
-                partial = combine(partial, partials[thread + at * lane_spacing]);
+    if (arguments.row_threads > FAN_IN) {
+        if (thread_in_row < FAN_IN) {
+            for (uint at = FAN_IN; at < arguments.row_threads; at += FAN_IN) {
+                partial = combine(partial, partials[thread + at * thread_spacing]);
             }
             partials[thread] = partial;
         }
         barrier();
     }
     partial = partials[first];
-    for (uint at = 1; at < min(arguments.lanes, FEW); at++) {
-        partial = combine(partial, partials[first + at * lane_spacing]);
+    for (uint at = 1; at < min(arguments.row_threads, FAN_IN); at++) {
+        partial = combine(partial, partials[first + at * thread_spacing]);
     }
     barrier();
     return partial;

@@ -1,24 +1,24 @@
-// Walks operands of one shape, each with strides of its own. A thread takes four elements of the innermost axis.
+// Indexing for operands that have one shape but different strides. A thread takes four elements of the innermost axis.
 //
-// Operand 0 is the result. The fewer the operands, the more axes fit in the arguments.
+// Operand 0 is the result. With fewer operands, more axes fit in the push constants.
 
 layout(constant_id = 1) const uint OPERANDS = 2;
-// Four bits for each operand.
+// The storage of each operand, in four bits.
 layout(constant_id = 2) const uint STORAGES = 0;
 const uint RANK = OPERANDS == 2 ? 8 : OPERANDS == 3 ? 5 : 4;
 
 layout(push_constant) uniform Arguments {
-    uint first_group;
+    uint first_workgroup;
     // A bit for each operand that allows wide accesses.
     uint aligned;
-    // What the kernel makes of it: an address to report faults to, or two parameters.
+    // Either an address for reporting faults or two parameters, depending on the kernel.
     uvec2 extra;
     // The operands' addresses, then for each axis from the innermost its size and the operands' strides.
     uint words[28];
 } arguments;
 
 uint positions[OPERANDS];
-uint live_lanes;
+uint live_components;
 
 uint storage_of(uint operand) {
     return (STORAGES >> (4 * operand)) & 15;
@@ -28,19 +28,19 @@ uint axis_word(uint axis, uint word) {
     return arguments.words[2 * OPERANDS + axis * (OPERANDS + 1) + word];
 }
 
-// Finds this thread's elements. False if it has none.
-bool locate() {
-    uint rest = (arguments.first_group + gl_WorkGroupID.x) * THREADS + gl_LocalInvocationIndex;
+// Finds this thread's elements. Returns false if the thread has none.
+bool locate_elements() {
+    uint rest = (arguments.first_workgroup + gl_WorkGroupID.x) * THREADS + gl_LocalInvocationIndex;
     [[unroll]] for (uint operand = 0; operand < OPERANDS; operand++) positions[operand] = 0;
     [[unroll]] for (uint axis = 0; axis < RANK; axis++) {
         uint size = axis_word(axis, 0);
         if (axis > 0 && size == 1) break;
         uint steps = axis == 0 ? CEIL_DIV(size, 4) : size;
-        uint along = rest % steps * (axis == 0 ? 4 : 1);
+        uint position_on_axis = rest % steps * (axis == 0 ? 4 : 1);
         rest /= steps;
-        if (axis == 0) live_lanes = min(size - along, 4);
+        if (axis == 0) live_components = min(size - position_on_axis, 4);
         [[unroll]] for (uint operand = 0; operand < OPERANDS; operand++) {
-            positions[operand] += along * axis_word(axis, 1 + operand);
+            positions[operand] += position_on_axis * axis_word(axis, 1 + operand);
         }
     }
     return rest == 0;
@@ -48,11 +48,11 @@ bool locate() {
 
 Quad quad_of(uint operand) {
     Address base = Address(arguments.words[2 * operand], arguments.words[2 * operand + 1]);
-    return Quad(base, positions[operand], axis_word(0, 1 + operand), live_lanes,
+    return Quad(base, positions[operand], axis_word(0, 1 + operand), live_components,
                 (arguments.aligned >> operand & 1) != 0);
 }
 
-// The elements of `operand`, read as `storage`, each moved on by its own number of elements.
+// Loads this thread's elements of `operand` as `storage`, each displaced by its own entry of `shifts`.
 uvec4 load_shifted(uint operand, uint storage, uvec4 shifts) {
     Quad quad = quad_of(operand);
     if (shifts == shifts.xxxx) {
@@ -61,9 +61,9 @@ uvec4 load_shifted(uint operand, uint storage, uvec4 shifts) {
         return decode(storage, fetch_quad(storage, quad));
     }
     uvec4 words;
-    [[unroll]] for (uint lane = 0; lane < 4; lane++) {
-        uint index = quad.index + min(lane, quad.count - 1) * quad.stride + shifts[lane];
-        words[lane] = load_word(storage, quad.base, index);
+    [[unroll]] for (uint component = 0; component < 4; component++) {
+        uint index = quad.index + min(component, quad.count - 1) * quad.stride + shifts[component];
+        words[component] = load_word(storage, quad.base, index);
     }
     return words;
 }
@@ -72,6 +72,6 @@ uvec4 load_shifted(uint operand, uvec4 shifts) {
     return load_shifted(operand, storage_of(operand), shifts);
 }
 
-void report(bvec4 faulty, uint fault) {
+void report_fault(bvec4 faulty, uint fault) {
     if (any(faulty)) Words(arguments.extra).at[0] = fault;
 }

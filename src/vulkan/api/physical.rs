@@ -33,7 +33,7 @@ impl CoopMatShape {
     }
 }
 
-/// How a device has the fragments that `lanes.glsl` describes.
+/// How a device has the fragments that `tensor_cores_mma.glsl` describes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MmaSupport {
     Native,

@@ -12,7 +12,7 @@ const QUALCOMM: u32 = 0x5143;
 pub struct Quirks {
     /// Why the matrix tier is not used unless it is asked for.
     pub avoid_matrix: Option<&'static str>,
-    /// Its fragments are expected to lie as `lanes.glsl` says. No specification promises that, so the self-check tries it.
+    /// Its fragments are expected to lie as `tensor_cores_mma.glsl` says. No specification promises that, so the self-check tries it.
     pub known_lanes: bool,
     /// The most arithmetic in one submission. Drivers reset a device whose submission takes a few seconds.
     pub submission_flops: u64,

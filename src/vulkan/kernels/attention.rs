@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::plan::Step;
 use crate::vulkan::api::PipelineDesc;
 
-/// The queries and keys that a workgroup takes at a time: the constants of the same names in `attention.glsl`.
+/// The queries and keys that a workgroup takes at a time: the constants of the same names in `flash_attention.glsl`.
 #[derive(Clone, Copy)]
 struct Block {
     threads: u32,

@@ -42,7 +42,7 @@ macro_rules! shader {
 }
 use shader;
 
-/// The same for a shader that includes `lanes.glsl`, as `$target` runs it.
+/// The same for a shader that includes `tensor_cores_mma.glsl`, as `$target` runs it.
 macro_rules! lanes_shader {
     ($name:literal, $target:expr) => {
         match $target.lanes {
@@ -140,7 +140,7 @@ impl KernelTarget {
         if self.fragment.is_some() { 8 } else { PlanConfig::F32_CHUNK }
     }
 
-    /// The bytes of shared memory that a kernel which includes `lanes.glsl` has for itself.
+    /// The bytes of shared memory that a kernel which includes `tensor_cores_mma.glsl` has for itself.
     fn room_beside_lanes(&self, threads: u32) -> u32 {
         self.caps.shared_bytes.saturating_sub(if self.lanes == Some(MmaSupport::Emulated) { 24 * threads } else { 0 })
     }
@@ -158,7 +158,7 @@ impl KernelTarget {
         Ok(self.caps.variant.map_or(cheapest, |forced| forced % variants.len()))
     }
 
-    /// A tiled kernel's own `constants`, followed by those of `memory.glsl` and `matrix.glsl`.
+    /// A tiled kernel's own `constants`, followed by those of `memory.glsl` and `tensor_cores_coopmat.glsl`.
     fn tiled(&self, mut constants: Vec<u32>) -> Vec<u32> {
         const KEEP_LOOPS_ID: usize = 15;
         constants.resize(KEEP_LOOPS_ID, 0);

@@ -1,0 +1,74 @@
+// What all flash attention kernels share. A workgroup takes a block of one head's queries through all the keys, a block
+// at a time. It keeps an online softmax (a running maximum and sum), so the scores never reach global memory.
+
+layout(push_constant) uniform Arguments {
+    uint first_workgroup;
+    uint flags;
+    // The result is dense `[batch, query, head, value_dim]`.
+    Address result;
+    Address queries;
+    Address keys;
+    Address values;
+    Address mask;
+    // The strides of batch, head and row, in vectors.
+    uint query_strides[3];
+    uint key_strides[3];
+    uint value_strides[3];
+    // The strides of batch, head, query and key, in elements.
+    uint mask_strides[4];
+    uint heads;
+    uint query_count;
+    uint key_count;
+    float scale;
+    // Head sizes in vectors: that of queries and keys in the lower 16 bits, and that of values in the upper.
+    uint head_vectors;
+} arguments;
+
+const uint HAS_MASK = 1;
+const uint MASK_ALIGNED = 2;
+const uint ZERO_MASKED_ROWS = 4;
+
+layout(constant_id = 1) const uint STORAGE = F32;
+layout(constant_id = 2) const uint MASK_STORAGE = F32;
+// Heads are padded with zeros to this size, a multiple of 32.
+layout(constant_id = 3) const uint HEAD_DIM = 64;
+layout(constant_id = 4) const uint BLOCK_QUERIES = 16;
+layout(constant_id = 5) const uint BLOCK_KEYS = 64;
+
+uint batch;
+uint head;
+uint first_query;
+
+void locate_tile() {
+    uint tile = arguments.first_workgroup + gl_WorkGroupID.x;
+    uint tiles = CEIL_DIV(arguments.query_count, BLOCK_QUERIES);
+    first_query = tile % tiles * BLOCK_QUERIES;
+    head = tile / tiles % arguments.heads;
+    batch = tile / tiles / arguments.heads;
+}
+
+// Returns where a row of the queries, keys or values starts, in vectors.
+uint row_start(uint strides[3], uint row) {
+    return batch * strides[0] + head * strides[1] + row * strides[2];
+}
+
+// Loads the mask of four keys, undecoded. Call this only if there is a mask.
+uvec4 fetch_mask(uint query, uint key) {
+    if (key >= arguments.key_count) return uvec4(0);
+    uint strides[4] = arguments.mask_strides;
+    uint index = batch * strides[0] + head * strides[1] + min(query, arguments.query_count - 1) * strides[2];
+    bool aligned = (arguments.flags & MASK_ALIGNED) != 0;
+    uint count = arguments.key_count - key;
+    return fetch_quad(MASK_STORAGE, Quad(arguments.mask, index + key * strides[3], strides[3], count, aligned));
+}
+
+// Scales and masks the dot products of four keys. Keys past the end score minus infinity.
+vec4 scores_of(vec4 dots, vec4 mask, uint key) {
+    uint count = arguments.key_count - min(key, arguments.key_count);
+    return mix(vec4(-INFINITY), dots * arguments.scale + mask, first_components(count));
+}
+
+// The factor that turns a row's accumulated values into its result.
+float normalizer_of(float running_sum) {
+    return running_sum != 0 ? 1.0 / running_sum : (arguments.flags & ZERO_MASKED_ROWS) != 0 ? 0 : NAN;
+}

@@ -1,0 +1,18 @@
+// Tensor cores through VK_KHR_cooperative_matrix, in whatever fragment shape the device offers. The layout of a
+// fragment is opaque, so fragments are loaded from shared memory and stored to it.
+
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_shader_subgroup_basic : require
+
+layout(constant_id = 16) const uint FRAGMENT_M = 16;
+layout(constant_id = 17) const uint FRAGMENT_N = 16;
+layout(constant_id = 18) const uint FRAGMENT_K = 16;
+layout(constant_id = 19) const uint SUBGROUP_SIZE = 32;
+
+#define FragmentA coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_K, gl_MatrixUseA>
+#define FragmentB coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_K, FRAGMENT_N, gl_MatrixUseB>
+#define Accumulator coopmat<float, gl_ScopeSubgroup, FRAGMENT_M, FRAGMENT_N, gl_MatrixUseAccumulator>
+#define ROW_MAJOR gl_CooperativeMatrixLayoutRowMajor
+#define COLUMN_MAJOR gl_CooperativeMatrixLayoutColumnMajor
+
+#include "vector_f16.glsl"
