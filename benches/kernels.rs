@@ -29,7 +29,7 @@ struct Arguments {
 
 fn main() -> Result<()> {
     let Arguments { setup, variants } = Arguments::parse();
-    let Some(adapter) = common::adapter() else { return Ok(()) };
+    let adapter = common::adapter();
     let cpu_pool = CpuPool::new(None);
     let cache = tempfile::tempdir().expect("a temporary folder");
     let evaluate = |op: &_, inputs: &[_]| cpu_pool.evaluate(op, inputs);

@@ -87,6 +87,12 @@ use_fixtures() {
     python3 tests/fixtures/make.py "$@" "$VKSERVE_FIXTURES"
 }
 
+# use_resources [OPTION_OF_CARGO...]: looks for the resources that tests need, so that `cargo test` ignores only the
+# tests whose resources are absent. Call it after the other use_* functions.
+use_resources() {
+    VKSERVE_RESOURCES=$(cargo run --quiet "$@" --example find_test_resources) && export VKSERVE_RESOURCES
+}
+
 # use_vulkan: adds a software driver and the validation layer to what the machine has, and with micromamba the shader
 # tools. Only conda-forge's driver has the matrix extension.
 use_vulkan() {

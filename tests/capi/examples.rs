@@ -1,27 +1,39 @@
 //! The C and Python programs of examples/.
 
+use std::path::Path;
 use std::process::Command;
 
-use crate::programs::{expect, has_python, library, link, python, source, succeed};
-use crate::{common, devices};
+use test_macros::test_on;
 
-#[test]
-fn the_c_host_serves_several_models_on_several_threads() {
-    let (Some(host), Some(nanodet)) = (link("examples/threads.c"), common::data("models/nanodet_m.param")) else {
-        return;
-    };
-    let models = [nanodet, source("src/cli/demo/models/biopsy.onnx"), source("src/cli/demo/models/digits.onnx")];
-    for device in devices() {
-        let printed = succeed(Command::new(&host.path).arg(&device).args(&models));
-        assert_eq!(printed.matches(&format!("13 answers on {device}\n")).count(), models.len(), "{printed}");
-        assert!(printed.contains("\"clean\":true"), "{printed}");
-    }
+use crate::common::ncnn_models::write_upscaler;
+use crate::common::{self, TestDevice};
+use crate::programs::{expect, library, link, python, source, succeed};
+
+#[test_on(cpu, vulkan)]
+fn the_c_host_serves_several_models_on_several_threads(device: TestDevice) {
+    let host = link("examples/threads.c");
+    let folder = tempfile::tempdir().unwrap();
+    let upscaler = write_upscaler(folder.path(), 8);
+    let models = [upscaler, source("src/cli/demo/models/biopsy.onnx"), source("src/cli/demo/models/digits.onnx")];
+    let device = device.choice().to_string();
+    let printed = succeed(Command::new(&host.path).arg(&device).args(&models));
+    assert_eq!(printed.matches(&format!("13 answers on {device}\n")).count(), models.len(), "{printed}");
+    assert!(printed.contains("\"clean\":true"), "{printed}");
 }
 
-#[test]
-fn the_python_host_doubles_a_picture_with_waifu2x() {
-    let model = common::data("models/waifu2x_upconv7_photo_scale2x.param");
-    let (Some(library), Some(model), true) = (library(), model, has_python()) else { return };
+#[test_on(cpu, vulkan; python)]
+fn the_python_host_doubles_a_picture(device: TestDevice) {
+    let folder = tempfile::tempdir().unwrap();
+    check_python_host(device, &write_upscaler(folder.path(), 8));
+}
+
+#[test_on(cpu, vulkan; python, data)]
+fn the_python_host_takes_the_published_waifu2x(device: TestDevice) {
+    check_python_host(device, &common::data("models/waifu2x_upconv7_photo_scale2x.param"));
+}
+
+fn check_python_host(device: TestDevice, model: &Path) {
+    let library = library();
     let folder = tempfile::tempdir().unwrap();
     let [small, large] = ["small.ppm", "large.ppm"].map(|name| folder.path().join(name));
     // Smooth, and different along each axis and in each channel.
@@ -36,15 +48,14 @@ fn the_python_host_doubles_a_picture_with_waifu2x() {
     .unwrap();
     let upscale = |device: &str| {
         let mut command = python("examples/upscale.py");
-        command.args([&library, &model, &small, &large]).args(["--device", device]);
+        command.args([&*library, model, &small, &large]).args(["--device", device]);
         command
     };
-    for device in devices() {
-        succeed(&mut upscale(&device));
-        let written = std::fs::read(&large).unwrap();
-        let pixels: Vec<f32> = written.strip_prefix(b"P6 20 12 255\n").unwrap().iter().map(|&it| it.into()).collect();
-        let error = common::relative_error(&pixels, &Vec::from_iter(ramps(20, 12, 0.5)));
-        assert!(error < 0.02, "{device}: {error}");
-    }
+    let device = device.choice().to_string();
+    succeed(&mut upscale(&device));
+    let written = std::fs::read(&large).unwrap();
+    let pixels: Vec<f32> = written.strip_prefix(b"P6 20 12 255\n").unwrap().iter().map(|&it| it.into()).collect();
+    let error = common::relative_error(&pixels, &Vec::from_iter(ramps(20, 12, 0.5)));
+    assert!(error < 0.02, "{device}: {error}");
     assert!(expect(&mut upscale("cuda"), 1).unwrap().starts_with("error: device: \"cuda\" is not a device"));
 }

@@ -2,8 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char};
+use std::process::Command;
 
-use crate::programs::{library, source, succeed, tool};
+use test_macros::test_needing;
+
+use crate::programs::{library, source, succeed};
 use crate::rust_host::{last_error, vks_set};
 
 const HEADER: &str = include_str!("../../src/capi/vkserve.h");
@@ -19,8 +22,7 @@ unsafe extern "C" {
 
 #[test]
 fn the_library_exports_what_the_header_declares_and_nothing_else() {
-    let (Some(library), Some(mut nm)) = (library(), tool("nm", &["--version"])) else { return };
-    let symbols = succeed(nm.args(["--dynamic", "--defined-only"]).arg(library));
+    let symbols = succeed(Command::new("nm").args(["--dynamic", "--defined-only"]).arg(library()));
     let exported: BTreeSet<_> = symbols.lines().filter_map(|line| line.rsplit(' ').next()).collect();
     let declarations =
         HEADER.lines().filter_map(|line| line.strip_prefix("vks_status ").or(line.strip_prefix("const char *")));
@@ -67,9 +69,8 @@ fn each_kind_of_handle_has_the_option_keys_of_the_header() {
     }
 }
 
-#[test]
+#[test_needing(cxx)]
 fn the_header_is_also_cpp() {
-    let Some(mut compiler) = tool("c++", &["--version"]) else { return };
     let flags = ["-std=c++11", "-pedantic", "-Wall", "-Wextra", "-Werror", "-fsyntax-only", "-x", "c++"];
-    succeed(compiler.args(flags).arg(source("src/capi/vkserve.h")));
+    succeed(Command::new("c++").args(flags).arg(source("src/capi/vkserve.h")));
 }

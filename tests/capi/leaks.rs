@@ -4,8 +4,10 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use crate::programs::{expect_within, link, source, succeed, tool};
-use crate::{common, devices};
+use test_macros::{test_needing, test_on};
+
+use crate::common::TestDevice;
+use crate::programs::{expect_within, link, source};
 
 /// A software driver under valgrind takes seconds for each cycle.
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
@@ -17,8 +19,8 @@ struct Left {
     record: String,
 }
 
-fn left_by(program: &Path, device: &str, cache: &Path, arguments: &[&str]) -> Option<Vec<Left>> {
-    let mut valgrind = tool("valgrind", &["--version"])?;
+fn left_by(program: &Path, device: &str, cache: &Path, arguments: &[&str]) -> Vec<Left> {
+    let mut valgrind = Command::new("valgrind");
     valgrind.args(["--leak-check=full", "--show-leak-kinds=all", "--num-callers=40", "--keep-debuginfo=yes"]);
     // So any read or write of freed or foreign memory fails it, and so does any block to which no pointer is left.
     valgrind.args(["--errors-for-leak-kinds=definite,indirect", "--error-exitcode=87", "--undef-value-errors=no"]);
@@ -33,7 +35,7 @@ fn left_by(program: &Path, device: &str, cache: &Path, arguments: &[&str]) -> Op
         let head = record.iter().find(|line| line.contains("in loss record"))?;
         Some(Left { bytes: head.split(' ').next()?.replace(',', "").parse().unwrap(), record: record.join("\n") })
     };
-    Some(lines.split(|line| line.is_empty()).filter_map(left).collect())
+    lines.split(|line| line.is_empty()).filter_map(left).collect()
 }
 
 /// Without `parking_lot`'s table, whose size follows the most threads that ever waited at once, and so the timing.
@@ -45,50 +47,79 @@ fn records(left: &[Left]) -> String {
     left.iter().map(|left| &*left.record).collect::<Vec<_>>().join("\n\n")
 }
 
-#[test]
+#[test_needing(valgrind)]
 fn nothing_of_ours_is_lost_or_grows_and_the_suppressions_hide_no_leak_of_ours() {
-    let Some(program) = link("tests/capi/cycles.c") else { return };
-    // Valgrind needs minutes for a driver's compiler.
-    let (devices, [few, many]) =
-        if common::full() { (devices().collect(), ["10", "100"]) } else { (vec!["cpu".into()], ["2", "20"]) };
-    for device in devices {
-        let cache = tempfile::tempdir().unwrap();
-        let run = |arguments: &[&str]| left_by(&program.path, &device, cache.path(), arguments);
-        let (Some(few), Some(many), Some(leaky)) = (run(&[few]), run(&[many]), run(&["1", "leak"])) else { return };
-        assert!(device == "cpu" || cache.path().read_dir().unwrap().count() == 1, "the pipeline cache is in use");
+    check_cycles(TestDevice::Cpu, "2", "20");
+}
 
-        assert_eq!(total(&few), total(&many), "{}", records(&many));
-        let has_a_request = |left: &[Left]| records(left).contains(": tagged ");
-        assert!(!has_a_request(&many) && has_a_request(&leaky) && total(&leaky) > total(&many), "{}", records(&leaky));
+/// Valgrind needs minutes for a driver's compiler.
+#[test_on(cpu, vulkan; valgrind, full)]
+fn nothing_of_ours_is_lost_or_grows_over_a_hundred_cycles(device: TestDevice) {
+    check_cycles(device, "10", "100");
+}
+
+fn check_cycles(device: TestDevice, few_cycles: &str, many_cycles: &str) {
+    let program = link("tests/capi/cycles.c");
+    let device = device.choice().to_string();
+    let cache = tempfile::tempdir().unwrap();
+    let run = |arguments: &[&str]| left_by(&program.path, &device, cache.path(), arguments);
+    let few = run(&[few_cycles]);
+    let many = run(&[many_cycles]);
+    let leaky = run(&["1", "leak"]);
+    assert!(device == "cpu" || cache.path().read_dir().unwrap().count() == 1, "the pipeline cache is in use");
+
+    assert_eq!(total(&few), total(&many), "{}", records(&many));
+    let has_a_request = |left: &[Left]| records(left).contains(": tagged ");
+    assert!(!has_a_request(&many) && has_a_request(&leaky) && total(&leaky) > total(&many), "{}", records(&leaky));
+}
+
+#[cfg(all(feature = "mnn", feature = "paddle"))]
+mod four_formats {
+    use super::*;
+    use crate::programs::succeed;
+
+    #[test_on(cpu, vulkan; fixtures, paddle_fixtures, data)]
+    fn answer_together_on_many_threads(device: TestDevice) {
+        let program = link("tests/capi/together.c");
+        let cache = tempfile::tempdir().unwrap();
+        succeed(Command::new(&program.path).arg(device.choice().to_string()).arg(cache.path()).args(arguments()));
     }
-}
 
-/// What `together.c` takes after its device and its cache. The answers are those of ONNX Runtime and Paddle Inference.
-fn four_formats() -> Option<Vec<String>> {
-    let faces = ["onnx", "param", "mnn"].map(|format| common::data(&format!("models/ultraface_rfb320.{format}")));
-    let others = [
-        "ultraface/batch1/inputs/input.npy",
-        "ultraface/batch1/outputs/scores.npy",
-        "paddle-ocr-classifier/model.pdmodel",
-        "paddle-ocr-classifier/unsure/inputs/x.npy",
-        "paddle-ocr-classifier/unsure/outputs/softmax_0.tmp_0.npy",
-    ];
-    faces.into_iter().chain(others.map(common::fixture)).map(|path| Some(path?.to_str()?.into())).collect()
-}
+    #[test_needing(fixtures, paddle_fixtures, data, valgrind)]
+    fn leave_nothing_on_the_cpu() {
+        check_under_valgrind(TestDevice::Cpu);
+    }
 
-#[test]
-#[cfg_attr(not(all(feature = "mnn", feature = "paddle")), ignore = "it needs every importer")]
-fn four_formats_answer_together_on_many_threads_and_leave_nothing() {
-    /// The importers' tables of operators stay, and a little for each core. The smallest model is twice as large.
-    const MOST_LEFT: usize = 250_000;
-    let (Some(program), Some(arguments)) = (link("tests/capi/together.c"), four_formats()) else { return };
-    let arguments = Vec::from_iter(arguments.iter().map(String::as_str));
-    for device in devices() {
+    #[test_needing(fixtures, paddle_fixtures, data, valgrind, vulkan, full)]
+    fn leave_nothing_on_vulkan() {
+        check_under_valgrind(TestDevice::Vulkan);
+    }
+
+    fn check_under_valgrind(device: TestDevice) {
+        /// The importers' tables of operators stay, and a little for each core. The smallest model is twice as large.
+        const MOST_LEFT: usize = 250_000;
+        let program = link("tests/capi/together.c");
+        let device = device.choice().to_string();
         let cache = tempfile::tempdir().unwrap();
+        let arguments = arguments();
+        let arguments = Vec::from_iter(arguments.iter().map(String::as_str));
+        // This run fills the pipeline cache, because valgrind needs minutes for a driver's compiler.
         succeed(Command::new(&program.path).arg(&device).arg(cache.path()).args(&arguments));
-        if device == "cpu" || common::full() {
-            let Some(left) = left_by(&program.path, &device, cache.path(), &arguments) else { return };
-            assert!(total(&left) <= MOST_LEFT, "{}", records(&left));
-        }
+        let left = left_by(&program.path, &device, cache.path(), &arguments);
+        assert!(total(&left) <= MOST_LEFT, "{}", records(&left));
+    }
+
+    /// What `together.c` takes after its device and its cache. The answers are those of ONNX Runtime and Paddle Inference.
+    fn arguments() -> Vec<String> {
+        let faces =
+            ["onnx", "param", "mnn"].map(|format| crate::common::data(&format!("models/ultraface_rfb320.{format}")));
+        let others = [
+            "ultraface/batch1/inputs/input.npy",
+            "ultraface/batch1/outputs/scores.npy",
+            "paddle-ocr-classifier/model.pdmodel",
+            "paddle-ocr-classifier/unsure/inputs/x.npy",
+            "paddle-ocr-classifier/unsure/outputs/softmax_0.tmp_0.npy",
+        ];
+        faces.into_iter().chain(others.map(crate::common::fixture)).map(|path| path.to_str().unwrap().into()).collect()
     }
 }

@@ -11,8 +11,3 @@ mod examples;
 mod header;
 mod leaks;
 mod rust_host;
-
-/// The CPU, and a Vulkan device if there is one.
-fn devices() -> impl Iterator<Item = String> {
-    ["cpu".into()].into_iter().chain(common::adapter().map(|adapter| format!("vulkan:{}", adapter.index)))
-}

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
+use test_macros::test_needing;
 use vkserve::bench::Scenario;
 
 use crate::common;
@@ -120,9 +121,9 @@ fn a_later_phase_takes_its_rate_from_an_earlier_one_and_has_churn_and_deadlines(
     assert!(count(&report["phases"][1]["loads"]) > 0);
 }
 
-#[test]
+#[test_needing(fixtures)]
 fn a_text_model_takes_the_made_up_requests_and_bad_values_are_named() {
-    let Some(model) = common::fixture("minilm/model.onnx") else { return };
+    let model = common::fixture("minilm/model.onnx");
     let line = format!("bench {} {BRIEFLY} --json -", model.display());
     let report = Shell::new().json(&line);
     assert!(count(&report["models"][0]["answered"]) > 0);

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use prost::Message;
 use serde_json::{Value, json};
+use test_macros::test_needing;
 use vkserve::{AdapterKind, Tier};
 
 use crate::build::{F32, graph, input, int, model, node_with};
@@ -99,18 +100,21 @@ fn the_demo_ends_with_a_command_that_serves_a_model_of_the_hub() {
     assert!(metadata.contains("probabilities"), "{metadata}");
 }
 
-#[test]
-fn the_demo_runs_on_each_tier() {
-    let Some(adapter) = common::adapter() else { return };
-    for (tier, precision) in [(Tier::Portable, "f32"), (Tier::Matrix, "f16")] {
-        if adapter.tier.as_ref().is_ok_and(|&best| best < tier) {
-            return common::skip(&format!("{} has no {tier} tier", adapter.name));
-        }
-        let text =
-            check_demo(&Shell::new(), &format!("--device {} --tier {tier} --precision {precision}", adapter.uuid));
-        let placement = format!("vulkan:{} ({}), {tier} tier, {precision}", adapter.index, adapter.name);
-        assert_eq!(text.matches(&placement).count(), 3, "{text}");
-    }
+#[test_needing(vulkan)]
+fn the_demo_runs_on_the_portable_tier() {
+    check_demo_on(Tier::Portable, "f32");
+}
+
+#[test_needing(vulkan, matrix)]
+fn the_demo_runs_on_the_matrix_tier() {
+    check_demo_on(Tier::Matrix, "f16");
+}
+
+fn check_demo_on(tier: Tier, precision: &str) {
+    let adapter = common::adapter();
+    let text = check_demo(&Shell::new(), &format!("--device {} --tier {tier} --precision {precision}", adapter.uuid));
+    let placement = format!("vulkan:{} ({}), {tier} tier, {precision}", adapter.index, adapter.name);
+    assert_eq!(text.matches(&placement).count(), 3, "{text}");
 }
 
 #[test]
@@ -130,9 +134,9 @@ fn without_a_driver_devices_lists_the_cpu_and_the_reason() {
     assert!(text.contains(listing["vulkan_error"].as_str().unwrap()) && text.contains("used by default"), "{text}");
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn devices_gives_an_adapter_its_tier_and_says_if_it_is_passed_over() {
-    let Some(adapter) = common::adapter() else { return };
+    let adapter = common::adapter();
     let shell = Shell::new();
     let tier = adapter.tier.unwrap().to_string();
     let listed = &shell.json("devices --json")["devices"][adapter.index];
@@ -174,10 +178,14 @@ fn inspect_names_the_node_that_keeps_requests_apart() {
 }
 
 #[test]
-fn a_profile_times_each_kernel_and_needs_a_gpu() {
+fn a_profile_needs_a_gpu() {
+    Shell::new().fails("inspect biopsy.onnx --device cpu --profile", "runs on the CPU");
+}
+
+#[test_needing(vulkan)]
+fn a_profile_times_each_kernel() {
     let shell = Shell::new();
-    shell.fails("inspect biopsy.onnx --device cpu --profile", "runs on the CPU");
-    let Some(adapter) = common::adapter() else { return };
+    let adapter = common::adapter();
     let report = shell.json(&format!("inspect biopsy.onnx --device {} --profile --json", adapter.uuid));
     let kernels = report["kernels"].as_array().unwrap();
     assert_eq!(report["dispatches"], kernels.len());

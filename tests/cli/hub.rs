@@ -7,10 +7,10 @@ use std::time::Duration;
 
 use serde_json::json;
 use tempfile::TempDir;
+use test_macros::test_needing;
 use vkserve::hub::Hub;
 use vkserve::{ErrorKind, Result};
 
-use crate::common;
 use crate::mock_hub::{Fault, MockHub, RENAMED, REPOSITORY, etag};
 
 pub const MODEL: &[u8] = b"the content of a model";
@@ -287,11 +287,8 @@ fn a_stuck_or_killed_download_holds_nobody_up() {
     assert_eq!(setup.blobs(), [etag(MODEL)]);
 }
 
-#[test]
+#[test_needing(python)]
 fn the_cache_is_shared_with_the_python_client_both_ways() {
-    if !Command::new("python3").args(["-c", "import huggingface_hub"]).output().is_ok_and(|run| run.status.success()) {
-        return common::skip("python3 has no huggingface_hub");
-    }
     let setup = Setup::new(&[("ours/a.onnx", MODEL), ("theirs/b.bin", b"theirs")]);
     let tagged = [("tagged.bin".to_owned(), b"tagged".to_vec())].into();
     setup.mock.state().revisions.insert("refs/pr/3", ("b".repeat(40), tagged));

@@ -63,7 +63,7 @@ pub fn assert_load_takes_at_most(limit: usize, on: On, write: impl FnOnce(&Path)
     let (device, is_software) = match on {
         On::Cpu => (DeviceChoice::Cpu, false),
         On::Vulkan | On::VulkanWithTwoCompilers => {
-            let Some(adapter) = common::adapter() else { return };
+            let adapter = common::adapter();
             (DeviceChoice::Vulkan(adapter.index), adapter.kind == AdapterKind::Software)
         }
     };
@@ -76,7 +76,11 @@ pub fn assert_load_takes_at_most(limit: usize, on: On, write: impl FnOnce(&Path)
     let mut child = Command::new(std::env::current_exe().unwrap());
     // glibc allows eight arenas for each core.
     child.env("MALLOC_ARENA_MAX", (8 * CORES).to_string());
-    let output = child.args(["--exact", &test, "--nocapture"]).env(MODEL, write(folder.path())).output().unwrap();
+    let output = child
+        .args(["--exact", &test, "--include-ignored", "--nocapture"])
+        .env(MODEL, write(folder.path()))
+        .output()
+        .unwrap();
     let printed = String::from_utf8_lossy(&output.stdout);
     let growth = printed.lines().find_map(|line| line.strip_prefix("growth ")?.parse::<usize>().ok());
     let growth = growth.unwrap_or_else(|| panic!("{output:?}"));

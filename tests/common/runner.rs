@@ -17,7 +17,7 @@ pub fn check_cases(
     source: fn(&Path) -> PathBuf,
     may_use_the_cpu: fn(&Path) -> bool,
 ) {
-    let Some((engine, tier, ..)) = target.start() else { return };
+    let engine = target.start();
     let check = |case: &Path| {
         let requests = Fixture::at(case).cases();
         assert!(!requests.is_empty());
@@ -26,7 +26,7 @@ pub fn check_cases(
             Ok(model.stats())
         });
         let stats = stats.unwrap();
-        assert_eq!(stats.tier, tier);
+        assert_eq!(stats.tier, target.tier());
         assert!(stats.fallbacks.is_empty() || may_use_the_cpu(case), "{:?}", stats.fallbacks);
     };
     let fails = |case: &&PathBuf| {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use test_macros::{test_needing, test_on};
 use vkserve::testing::backend::scripted::MODEL_BYTES;
 use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::testing::graph::{Binary, Graph, Op, Reduction};
@@ -62,21 +63,19 @@ fn what_queued_while_the_device_was_busy_runs_as_one_batch_of_a_round_size() {
     assert_eq!((stats.batches, stats.rows, stats.max_batch, stats.unbatchable), (2, 23, 32, None));
 }
 
-#[test]
-fn every_row_equals_its_solo_run_on_every_device() {
-    for rig in Rig::all() {
-        let engine = rig.start();
-        // Only a full batch ends the delay.
-        let model = engine.load("double", scaler(2).max_batch(22).batch_delay(Duration::MAX)).wait().unwrap();
-        for round in 0..6 {
-            let spans = [(round, 10), (40, 2), (50 + round, 10)];
-            for (asked, (first, rows)) in spans.map(|it| ask_rows(&model, it.0, it.1)).into_iter().zip(spans) {
-                assert_eq!(asked.wait().unwrap()["y"], counting(first, rows, 2));
-            }
+#[test_on(cpu, scripted, vulkan)]
+fn every_row_equals_its_solo_run_on_every_device(rig: Rig) {
+    let engine = rig.start();
+    // Only a full batch ends the delay.
+    let model = engine.load("double", scaler(2).max_batch(22).batch_delay(Duration::MAX)).wait().unwrap();
+    for round in 0..6 {
+        let spans = [(round, 10), (40, 2), (50 + round, 10)];
+        for (asked, (first, rows)) in spans.map(|it| ask_rows(&model, it.0, it.1)).into_iter().zip(spans) {
+            assert_eq!(asked.wait().unwrap()["y"], counting(first, rows, 2));
         }
-        assert_eq!(model.stats().batches, 6);
-        rig.finish(engine);
     }
+    assert_eq!(model.stats().batches, 6);
+    rig.finish(engine);
 }
 
 #[test]
@@ -110,16 +109,14 @@ fn a_delay_ends_when_no_more_would_fit_or_another_model_needs_the_memory() {
     assert_looked_up(waiting, &[3]);
 }
 
-#[test]
-fn an_oversized_request_is_split_and_gets_one_answer() {
-    for rig in Rig::all() {
-        let engine = rig.start();
-        let model = engine.load("double", scaler(2).max_batch(4)).wait().unwrap();
-        assert_eq!(ask_rows(&model, 0, 41).wait().unwrap()["y"], counting(0, 41, 2));
-        let stats = model.stats();
-        assert_eq!((stats.batches, stats.rows, stats.requests.succeeded), (11, 41, 1));
-        rig.finish(engine);
-    }
+#[test_on(cpu, scripted, vulkan)]
+fn an_oversized_request_is_split_and_gets_one_answer(rig: Rig) {
+    let engine = rig.start();
+    let model = engine.load("double", scaler(2).max_batch(4)).wait().unwrap();
+    assert_eq!(ask_rows(&model, 0, 41).wait().unwrap()["y"], counting(0, 41, 2));
+    let stats = model.stats();
+    assert_eq!((stats.batches, stats.rows, stats.requests.succeeded), (11, 41, 1));
+    rig.finish(engine);
 }
 
 #[test]
@@ -134,16 +131,14 @@ fn the_next_batch_is_staged_while_one_runs() {
     (1..).zip(asked).for_each(|(tag, asked)| assert_scaled(asked.wait(), tag, 2));
 }
 
-#[test]
-fn a_bad_request_fails_alone() {
-    for rig in Rig::all() {
-        let engine = rig.start();
-        let model = engine.load("lookup", lookup().max_batch(5).batch_delay(AMPLE / 4)).wait().unwrap();
-        let [a, b, bad, c, d] = [0, 1, 7, 2, 3].map(|id| look_up(&model, &[id, 1]));
-        assert_fails(bad.wait(), ErrorKind::InvalidInput, "look up");
-        (0..).zip([a, b, c, d]).for_each(|(id, asked)| assert_looked_up(asked, &[id, 1]));
-        rig.finish(engine);
-    }
+#[test_on(cpu, scripted, vulkan)]
+fn a_bad_request_fails_alone(rig: Rig) {
+    let engine = rig.start();
+    let model = engine.load("lookup", lookup().max_batch(5).batch_delay(AMPLE / 4)).wait().unwrap();
+    let [a, b, bad, c, d] = [0, 1, 7, 2, 3].map(|id| look_up(&model, &[id, 1]));
+    assert_fails(bad.wait(), ErrorKind::InvalidInput, "look up");
+    (0..).zip([a, b, c, d]).for_each(|(id, asked)| assert_looked_up(asked, &[id, 1]));
+    rig.finish(engine);
 }
 
 #[test]
@@ -280,9 +275,9 @@ fn options_that_do_not_fit_the_model_fail_its_load() {
     }
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn warm_up_shapes_leave_nothing_for_the_first_request() {
-    let Some(rig) = Rig::vulkan() else { return };
+    let rig = Rig::vulkan();
     let engine = rig.start();
     let model =
         engine.load("double", scaler(2).warm_up([("x", vec![7, 8])]).warm_up([("x", vec![30, 8])])).wait().unwrap();

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use test_macros::test_on;
 use vkserve::testing::backend::FaultSite;
 use vkserve::testing::backend::scripted::MODEL_BYTES;
 use vkserve::testing::graph::{Binary, Graph, Op, Unary};
@@ -20,22 +21,19 @@ fn two_by_two() -> Graph {
     graph
 }
 
-#[test]
-fn inputs_go_by_name_and_outputs_keep_the_models_order() {
-    for rig in Rig::all() {
-        let engine = rig.start();
-        let model = engine.load("pair", ModelSpec::graph(two_by_two())).wait().unwrap();
-        let [one, five] = [1.0_f32, 5.0].map(Tensor::scalar);
-        let outputs = model.infer([("b", one), ("a", five)]).wait().unwrap();
+#[test_on(cpu, scripted, vulkan)]
+fn inputs_go_by_name_and_outputs_keep_the_models_order(rig: Rig) {
+    let engine = rig.start();
+    let model = engine.load("pair", ModelSpec::graph(two_by_two())).wait().unwrap();
+    let [one, five] = [1.0_f32, 5.0].map(Tensor::scalar);
+    let outputs = model.infer([("b", one), ("a", five)]).wait().unwrap();
 
-        let expected =
-            [("negated".to_owned(), Tensor::scalar(-5.0_f32)), ("difference".into(), Tensor::scalar(4.0_f32))];
-        assert_eq!(outputs["difference"], expected[1].1);
-        assert_eq!((outputs.len(), outputs.get("sum")), (2, None));
-        assert_eq!(outputs.iter().map(|output| output.0).collect::<Vec<_>>(), ["negated", "difference"]);
-        assert_eq!(outputs.into_iter().collect::<Vec<_>>(), expected);
-        rig.finish(engine);
-    }
+    let expected = [("negated".to_owned(), Tensor::scalar(-5.0_f32)), ("difference".into(), Tensor::scalar(4.0_f32))];
+    assert_eq!(outputs["difference"], expected[1].1);
+    assert_eq!((outputs.len(), outputs.get("sum")), (2, None));
+    assert_eq!(outputs.iter().map(|output| output.0).collect::<Vec<_>>(), ["negated", "difference"]);
+    assert_eq!(outputs.into_iter().collect::<Vec<_>>(), expected);
+    rig.finish(engine);
 }
 
 #[test]
@@ -217,18 +215,16 @@ fn two_models_take_turns_in_the_room_for_one() {
     rig.finish(engine);
 }
 
-#[test]
-fn unload_returns_after_memory_is_free() {
-    for rig in Rig::gpus() {
-        let engine = rig.start();
-        let live = rig.live();
-        let bytes = device(&engine).memory_bytes;
-        for _ in 0..20 {
-            assert_serves(&load(&engine, "double", 2), 2);
-            assert!(device(&engine).memory_bytes > bytes);
-            engine.unload("double").wait().unwrap();
-            assert_eq!((rig.live(), device(&engine).memory_bytes), (live.clone(), bytes));
-        }
-        rig.finish(engine);
+#[test_on(scripted, vulkan)]
+fn unload_returns_after_memory_is_free(rig: Rig) {
+    let engine = rig.start();
+    let live = rig.live();
+    let bytes = device(&engine).memory_bytes;
+    for _ in 0..20 {
+        assert_serves(&load(&engine, "double", 2), 2);
+        assert!(device(&engine).memory_bytes > bytes);
+        engine.unload("double").wait().unwrap();
+        assert_eq!((rig.live(), device(&engine).memory_bytes), (live.clone(), bytes));
     }
+    rig.finish(engine);
 }

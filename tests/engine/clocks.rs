@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use test_macros::test_needing;
 use vkserve::testing::backend::scripted::MODEL_BYTES;
 use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::{ErrorKind, Health, Residency};
@@ -15,9 +16,9 @@ fn submits(rig: &Rig) -> bool {
     rig.diagnostics.faults.disarm() == 0
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn pulses_begin_with_a_request_and_end_with_the_engine() {
-    let Some(rig) = Rig::vulkan() else { return };
+    let rig = Rig::vulkan();
     let engine = rig.builder().keep_clocks_up(Duration::MAX).start().unwrap();
     let model = load(&engine, "double", 2);
     assert!(!submits(&rig));
@@ -28,9 +29,9 @@ fn pulses_begin_with_a_request_and_end_with_the_engine() {
     rig.finish(engine);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn pulses_stop_after_the_quiet_period() {
-    let Some(rig) = Rig::vulkan() else { return };
+    let rig = Rig::vulkan();
     let engine = rig.builder().keep_clocks_up(SHORT).start().unwrap();
     let model = load(&engine, "double", 2);
     eventually("a pulse follows a request", || {
@@ -40,9 +41,9 @@ fn pulses_stop_after_the_quiet_period() {
     eventually("the pulses stop", || !submits(&rig));
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn a_device_that_is_lost_during_a_pulse_is_rebuilt_before_any_request_meets_it() {
-    let Some(rig) = Rig::vulkan() else { return };
+    let rig = Rig::vulkan();
     let engine = rig.builder().keep_clocks_up(Duration::MAX).start().unwrap();
     let model = load(&engine, "double", 2);
     for (rebuilds, site) in [(1, FaultSite::Submit), (2, FaultSite::Wait)] {

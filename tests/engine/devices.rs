@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use test_macros::{test_needing, test_on};
 use vkserve::DeviceChoice::{Auto, Cpu, Gpu, Uuid, Vulkan};
 use vkserve::testing::backend::scripted::Script;
 use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, Overrides};
@@ -97,9 +98,9 @@ fn a_gpu_that_fails_to_open_is_passed_over_unless_it_was_named() {
     }
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn a_real_device_with_subgroups_of_zero_is_refused_by_that_reason() {
-    let Some(mut rig) = Rig::vulkan() else { return };
+    let mut rig = Rig::vulkan();
     rig.diagnostics = Diagnostics::new(Overrides { subgroup_size: Some(0), ..Overrides::default() }, false);
     assert_fails(rig.builder().start(), ErrorKind::DeviceUnavailable, "a subgroup size of 0");
     assert_eq!(rig.diagnostics.leaks.live(), []);
@@ -144,15 +145,16 @@ fn a_model_that_does_not_fit_tries_each_gpu_and_then_the_cpu() {
     rig.finish(engine);
 }
 
-#[test]
-fn an_adapter_named_twice_gives_two_devices() {
-    for rig in [Rig::with(Script::gpus(1), Vulkan(0))].into_iter().chain(Rig::vulkan()) {
-        let engine = rig.builder().device(rig.device.clone()).start().unwrap();
-        let models = [load(&engine, "double", 2), load(&engine, "triple", 3)];
-        assert_eq!(models.each_ref().map(|model| model.stats().device), [1, 2].map(|n| ids(&engine).remove(n - 1)));
-        assert_eq!(ids(&engine)[1], format!("{}#2", rig.device));
-        assert_serves(&models[0], 2);
-        assert_serves(&models[1], 3);
-        rig.finish(engine);
+#[test_on(scripted, vulkan)]
+fn an_adapter_named_twice_gives_two_devices(mut rig: Rig) {
+    if rig.device == Gpu {
+        rig.device = Vulkan(0);
     }
+    let engine = rig.builder().device(rig.device.clone()).start().unwrap();
+    let models = [load(&engine, "double", 2), load(&engine, "triple", 3)];
+    assert_eq!(models.each_ref().map(|model| model.stats().device), [1, 2].map(|n| ids(&engine).remove(n - 1)));
+    assert_eq!(ids(&engine)[1], format!("{}#2", rig.device));
+    assert_serves(&models[0], 2);
+    assert_serves(&models[1], 3);
+    rig.finish(engine);
 }

@@ -1,6 +1,7 @@
 //! Drivers that never return. A scripted one is held until the test has seen its answers, so an answer that waited
 //! for the driver would hang the test.
 
+use test_macros::test_needing;
 use vkserve::testing::backend::scripted::{Call, MODEL_BYTES, Script};
 use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::{DeviceChoice, ErrorKind, Health};
@@ -126,9 +127,9 @@ fn a_rebuild_waits_for_neither_a_hung_destroy_nor_a_hung_open() {
 }
 
 /// A real driver cannot be held, so it sleeps for well over the deadline. The stuck thread shows that no answer waited.
-#[test]
+#[test_needing(vulkan)]
 fn hangs_inside_a_real_back_end_are_survived_too() {
-    let Some(rig) = Rig::vulkan() else { return };
+    let rig = Rig::vulkan();
     let hang = Fault::Hang(AMPLE * 6);
     let engine = rig.builder().stall_timeout(AMPLE * 4).start().unwrap();
     let model = load(&engine, "double", 2);

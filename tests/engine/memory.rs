@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use test_macros::{test_needing, test_on};
 use vkserve::testing::backend::{Diagnostics, Overrides};
 use vkserve::testing::graph::{Binary, Graph, Op, Reduction, Unary};
 use vkserve::{
@@ -82,38 +83,36 @@ fn idle_after(rig: Rig, idle_time: Duration) -> Rig {
     rig.with_diagnostics(Diagnostics::new(Overrides { idle_time: Some(idle_time), ..Overrides::default() }, false))
 }
 
-/// The devices that run a [`counter`] on the CPU's budget. Their models never count as idle.
-fn interpreting_rigs() -> impl Iterator<Item = Rig> {
-    [Rig::cpu()].into_iter().chain(Rig::vulkan()).map(|rig| idle_after(rig, Duration::MAX))
-}
-
 #[test]
-fn devices_that_use_the_hosts_memory_have_a_default_budget_within_it() {
+fn the_cpu_has_a_default_budget_within_the_hosts_memory() {
     let limit = vkserve::testing::memory_limit().unwrap();
     assert_eq!(cpu(&Rig::cpu().start()).budget_bytes, Some(limit / 4 * 3));
-    let Some(rig) = Rig::vulkan() else { return };
-    let gpu = device(&rig.start());
+}
+
+#[test_needing(vulkan)]
+fn a_gpu_that_uses_the_hosts_memory_has_a_default_budget_within_it() {
+    let limit = vkserve::testing::memory_limit().unwrap();
+    let gpu = device(&Rig::vulkan().start());
     if gpu.adapter.unwrap().kind != vkserve::AdapterKind::Discrete {
         assert!(gpu.budget_bytes.unwrap() <= limit / 2);
     }
 }
 
-#[test]
-fn working_memory_is_reported_and_kept_for_the_next_request_until_another_model_needs_it() {
-    for rig in interpreting_rigs() {
-        let engine = rig.builder().memory_budget(3 * MIB).start().unwrap();
-        let [a, b] = ["a", "b"].map(|name| engine.load(name, counter()).wait().unwrap());
-        for (model, other) in [(&a, &b), (&b, &a), (&a, &b)] {
-            count(model, 2 * MIB).unwrap();
-            assert!((2 * MIB..3 * MIB).contains(&model.stats().working_bytes), "{:?}", model.stats());
-            assert!(other.stats().working_bytes < MIB);
-            assert!((2 * MIB..3 * MIB).contains(&cpu(&engine).reserved_bytes));
-        }
-        assert_eq!((a.stats().evictions, b.stats().evictions), (0, 0));
-        engine.unload("a").wait().unwrap();
-        assert!(cpu(&engine).reserved_bytes < MIB);
-        rig.finish(engine);
+#[test_on(cpu, vulkan)]
+fn working_memory_is_reported_and_kept_for_the_next_request_until_another_model_needs_it(rig: Rig) {
+    let rig = idle_after(rig, Duration::MAX);
+    let engine = rig.builder().memory_budget(3 * MIB).start().unwrap();
+    let [a, b] = ["a", "b"].map(|name| engine.load(name, counter()).wait().unwrap());
+    for (model, other) in [(&a, &b), (&b, &a), (&a, &b)] {
+        count(model, 2 * MIB).unwrap();
+        assert!((2 * MIB..3 * MIB).contains(&model.stats().working_bytes), "{:?}", model.stats());
+        assert!(other.stats().working_bytes < MIB);
+        assert!((2 * MIB..3 * MIB).contains(&cpu(&engine).reserved_bytes));
     }
+    assert_eq!((a.stats().evictions, b.stats().evictions), (0, 0));
+    engine.unload("a").wait().unwrap();
+    assert!(cpu(&engine).reserved_bytes < MIB);
+    rig.finish(engine);
 }
 
 #[test]
@@ -129,18 +128,17 @@ fn a_request_whose_shapes_cannot_fit_is_refused_before_anything_is_allocated_or_
     sum_pairs(&model, 1, 512).unwrap();
 }
 
-#[test]
-fn a_request_whose_values_ask_for_too_much_is_refused_and_the_next_of_its_shape_is_served() {
-    for rig in interpreting_rigs() {
-        let engine = rig.builder().memory_budget(8 * MIB).start().unwrap();
-        let model = engine.load("counter", counter()).wait().unwrap();
-        let error = count(&model, 2_000_000_000).unwrap_err();
-        assert!(error.to_string().contains("8388608"), "{error}");
-        assert_fails(Err::<(), _>(error), ErrorKind::OutOfMemory, "it needs 2000000");
-        assert!(cpu(&engine).peak_reserved_bytes < MIB);
-        count(&model, MIB).unwrap();
-        rig.finish(engine);
-    }
+#[test_on(cpu, vulkan)]
+fn a_request_whose_values_ask_for_too_much_is_refused_and_the_next_of_its_shape_is_served(rig: Rig) {
+    let rig = idle_after(rig, Duration::MAX);
+    let engine = rig.builder().memory_budget(8 * MIB).start().unwrap();
+    let model = engine.load("counter", counter()).wait().unwrap();
+    let error = count(&model, 2_000_000_000).unwrap_err();
+    assert!(error.to_string().contains("8388608"), "{error}");
+    assert_fails(Err::<(), _>(error), ErrorKind::OutOfMemory, "it needs 2000000");
+    assert!(cpu(&engine).peak_reserved_bytes < MIB);
+    count(&model, MIB).unwrap();
+    rig.finish(engine);
 }
 
 /// Numbers all pairs of positions in a row of `x`. A GPU's plan holds that list on the host.
@@ -156,9 +154,9 @@ fn positions() -> ModelSpec {
     ModelSpec::graph(graph)
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn what_a_plan_computes_from_the_shapes_is_bounded() {
-    let Some(rig) = Rig::vulkan() else { return };
+    let rig = Rig::vulkan();
     let engine = rig.builder().memory_budget(64 * MIB).start().unwrap();
     let model = engine.load("positions", positions()).wait().unwrap();
     assert_fails(model.infer(ones(1, 20_000)).wait(), ErrorKind::OutOfMemory, "needs 3200000000 bytes on the host");
@@ -170,68 +168,64 @@ fn what_a_plan_computes_from_the_shapes_is_bounded() {
     rig.finish(engine);
 }
 
-#[test]
-fn runs_that_fit_only_one_at_a_time_take_turns() {
-    for rig in interpreting_rigs() {
-        let engine = rig.builder().memory_budget(3 * MIB).start().unwrap();
-        let load = |name, spec: ModelSpec| engine.load(name, spec.pinned(true)).wait().unwrap();
-        let counters = ["a", "b"].map(|name| load(name, counter()));
-        let summers = ["c", "d"].map(|name| load(name, pairs(true).device(DeviceChoice::Cpu)));
-        std::thread::scope(|scope| {
-            for model in &counters {
-                scope.spawn(|| (0..6).for_each(|_| count(model, 2 * MIB).unwrap()));
-            }
-            for model in &summers {
-                scope.spawn(|| (0..6).for_each(|_| sum_pairs(model, 1, 512).unwrap()));
-            }
-        });
-        assert!((2 * MIB..=3 * MIB).contains(&cpu(&engine).peak_reserved_bytes));
-        rig.finish(engine);
-    }
+#[test_on(cpu, vulkan)]
+fn runs_that_fit_only_one_at_a_time_take_turns(rig: Rig) {
+    let rig = idle_after(rig, Duration::MAX);
+    let engine = rig.builder().memory_budget(3 * MIB).start().unwrap();
+    let load = |name, spec: ModelSpec| engine.load(name, spec.pinned(true)).wait().unwrap();
+    let counters = ["a", "b"].map(|name| load(name, counter()));
+    let summers = ["c", "d"].map(|name| load(name, pairs(true).device(DeviceChoice::Cpu)));
+    std::thread::scope(|scope| {
+        for model in &counters {
+            scope.spawn(|| (0..6).for_each(|_| count(model, 2 * MIB).unwrap()));
+        }
+        for model in &summers {
+            scope.spawn(|| (0..6).for_each(|_| sum_pairs(model, 1, 512).unwrap()));
+        }
+    });
+    assert!((2 * MIB..=3 * MIB).contains(&cpu(&engine).peak_reserved_bytes));
+    rig.finish(engine);
 }
 
-#[test]
-fn a_run_parks_the_weights_that_are_in_its_way_unless_they_are_pinned() {
-    for rig in interpreting_rigs() {
-        let engine = rig.builder().memory_budget(4 * MIB).start().unwrap();
-        engine.load("pinned", table(MIB).pinned(true)).wait().unwrap();
-        let idle = engine.load("idle", table(2 * MIB)).wait().unwrap();
-        let model = engine.load("counter", counter()).wait().unwrap();
-        count(&model, MIB / 2).unwrap();
-        assert_eq!(idle.stats().residency, Residency::Resident);
-        count(&model, 2 * MIB).unwrap();
-        eventually("the idle model is parked", || idle.stats().residency == Residency::Parked);
-        look_up(&idle);
-        assert_fails(count(&model, 3 * MIB + 1000), ErrorKind::OutOfMemory, "memory budget");
-        assert_eq!(idle.stats().evictions, 1);
-        rig.finish(engine);
-    }
+#[test_on(cpu, vulkan)]
+fn a_run_parks_the_weights_that_are_in_its_way_unless_they_are_pinned(rig: Rig) {
+    let rig = idle_after(rig, Duration::MAX);
+    let engine = rig.builder().memory_budget(4 * MIB).start().unwrap();
+    engine.load("pinned", table(MIB).pinned(true)).wait().unwrap();
+    let idle = engine.load("idle", table(2 * MIB)).wait().unwrap();
+    let model = engine.load("counter", counter()).wait().unwrap();
+    count(&model, MIB / 2).unwrap();
+    assert_eq!(idle.stats().residency, Residency::Resident);
+    count(&model, 2 * MIB).unwrap();
+    eventually("the idle model is parked", || idle.stats().residency == Residency::Parked);
+    look_up(&idle);
+    assert_fails(count(&model, 3 * MIB + 1000), ErrorKind::OutOfMemory, "memory budget");
+    assert_eq!(idle.stats().evictions, 1);
+    rig.finish(engine);
 }
 
-#[test]
-fn a_run_gets_its_memory_from_busy_models_too_and_none_of_their_requests_fails() {
-    for rig in interpreting_rigs() {
-        let engine = rig.builder().memory_budget(MIB).start().unwrap();
-        let tables = ["a", "b", "c"].map(|name| engine.load(name, table(MIB * 2 / 5)).wait().unwrap());
-        let counters = ["d", "e"].map(|name| engine.load(name, counter()).wait().unwrap());
-        let enough = AtomicBool::new(false);
-        std::thread::scope(|scope| {
-            let _stop = SetOnDrop(&enough);
-            for table in &tables {
-                scope.spawn(|| {
-                    while !enough.load(Ordering::SeqCst) {
-                        look_up(table);
-                    }
-                });
-            }
-            let counting = counters
-                .each_ref()
-                .map(|model| scope.spawn(|| (0..8).for_each(|_| count(model, MIB * 3 / 4).unwrap())));
-            counting.into_iter().for_each(|thread| thread.join().unwrap());
-        });
-        assert!(cpu(&engine).peak_reserved_bytes <= MIB);
-        rig.finish(engine);
-    }
+#[test_on(cpu, vulkan)]
+fn a_run_gets_its_memory_from_busy_models_too_and_none_of_their_requests_fails(rig: Rig) {
+    let rig = idle_after(rig, Duration::MAX);
+    let engine = rig.builder().memory_budget(MIB).start().unwrap();
+    let tables = ["a", "b", "c"].map(|name| engine.load(name, table(MIB * 2 / 5)).wait().unwrap());
+    let counters = ["d", "e"].map(|name| engine.load(name, counter()).wait().unwrap());
+    let enough = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let _stop = SetOnDrop(&enough);
+        for table in &tables {
+            scope.spawn(|| {
+                while !enough.load(Ordering::SeqCst) {
+                    look_up(table);
+                }
+            });
+        }
+        let counting =
+            counters.each_ref().map(|model| scope.spawn(|| (0..8).for_each(|_| count(model, MIB * 3 / 4).unwrap())));
+        counting.into_iter().for_each(|thread| thread.join().unwrap());
+    });
+    assert!(cpu(&engine).peak_reserved_bytes <= MIB);
+    rig.finish(engine);
 }
 
 #[test]
@@ -264,19 +258,18 @@ fn splitting_does_not_let_an_answer_outgrow_the_budget() {
     assert_eq!(model.stats().batches, 3);
 }
 
-#[test]
-fn an_idle_model_gives_its_working_memory_back_each_time() {
-    for rig in interpreting_rigs().map(|rig| idle_after(rig, SHORT)) {
-        let engine = rig.start();
-        let model = engine.load("counter", counter()).wait().unwrap();
-        for _ in 0..2 {
-            count(&model, MIB).unwrap();
-            assert!(cpu(&engine).peak_reserved_bytes >= MIB);
-            eventually("the memory is back", || cpu(&engine).reserved_bytes < MIB / 2);
-            eventually("the model says so", || model.stats().working_bytes < MIB / 2);
-        }
-        rig.finish(engine);
+#[test_on(cpu, vulkan)]
+fn an_idle_model_gives_its_working_memory_back_each_time(rig: Rig) {
+    let rig = idle_after(rig, SHORT);
+    let engine = rig.start();
+    let model = engine.load("counter", counter()).wait().unwrap();
+    for _ in 0..2 {
+        count(&model, MIB).unwrap();
+        assert!(cpu(&engine).peak_reserved_bytes >= MIB);
+        eventually("the memory is back", || cpu(&engine).reserved_bytes < MIB / 2);
+        eventually("the model says so", || model.stats().working_bytes < MIB / 2);
     }
+    rig.finish(engine);
 }
 
 /// The test runs itself again, to measure in a process of its own.

@@ -6,6 +6,7 @@ use std::fmt::{Debug, Write};
 use std::sync::{Arc, Mutex, Once};
 
 use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, SharedString, Unit};
+use test_macros::test_needing;
 use tracing::field::Field;
 use tracing::span::{Attributes, Id};
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
@@ -200,9 +201,10 @@ fn every_fallback_is_logged_once() {
     assert_eq!(warnings, fallbacks.iter().map(line).collect::<Vec<_>>());
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn saturation_is_counted_for_each_batch_and_logged_once() {
-    let (journal, Some(rig)) = (global_journal(), Rig::vulkan()) else { return };
+    let journal = global_journal();
+    let rig = Rig::vulkan();
     let engine = rig.start();
     let model = engine.load("logged-f16", convolver(4).precision(Precision::F16)).wait().unwrap();
     for (pixel, batches, warnings) in [(1.0_f32, 0, 0), (100.0, 1, 1), (100.0, 2, 1), (1.0, 2, 1)] {

@@ -1,5 +1,6 @@
 //! The memory budget: parking, waking, pinning and loading on first use.
 
+use test_macros::{test_needing, test_on};
 use vkserve::testing::backend::scripted::{Call, MODEL_BYTES};
 use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::testing::graph::{Graph, Op};
@@ -45,67 +46,61 @@ fn resident(engine: &Engine) -> String {
     models.filter(|model| model.residency == Residency::Resident).map(|model| model.name).collect()
 }
 
-#[test]
-fn the_least_recently_used_model_is_parked_and_its_next_request_brings_it_back() {
-    for rig in Rig::all() {
-        let budget = room_for(&rig, 2);
-        let engine = rig.builder().memory_budget(budget).start().unwrap();
-        let [a, b] = [("a", 2), ("b", 3)].map(|(name, factor)| engine.load(name, wide(factor)).wait().unwrap());
-        assert_rotates(&a, 2);
-        let c = engine.load("c", wide(4)).wait().unwrap();
-        assert_eq!((resident(&engine), b.stats().health, b.stats().weight_bytes), ("ac".into(), Health::Ready, 0));
+#[test_on(cpu, scripted, vulkan)]
+fn the_least_recently_used_model_is_parked_and_its_next_request_brings_it_back(rig: Rig) {
+    let budget = room_for(&rig, 2);
+    let engine = rig.builder().memory_budget(budget).start().unwrap();
+    let [a, b] = [("a", 2), ("b", 3)].map(|(name, factor)| engine.load(name, wide(factor)).wait().unwrap());
+    assert_rotates(&a, 2);
+    let c = engine.load("c", wide(4)).wait().unwrap();
+    assert_eq!((resident(&engine), b.stats().health, b.stats().weight_bytes), ("ac".into(), Health::Ready, 0));
 
-        let pipelines = device(&engine).pipelines;
-        for (model, factor, expected) in [(&b, 3, "bc"), (&c, 4, "bc"), (&a, 2, "ac"), (&b, 3, "ab")] {
-            assert_rotates(model, factor);
-            assert_eq!(resident(&engine), expected);
+    let pipelines = device(&engine).pipelines;
+    for (model, factor, expected) in [(&b, 3, "bc"), (&c, 4, "bc"), (&a, 2, "ac"), (&b, 3, "ab")] {
+        assert_rotates(model, factor);
+        assert_eq!(resident(&engine), expected);
+    }
+    assert_eq!((b.stats().evictions, b.stats().page_ins), (2, 2));
+    let device = device(&engine);
+    assert_eq!((device.pipelines, device.budget_bytes), (pipelines, Some(budget)));
+    assert!(device.memory_bytes <= device.reserved_bytes && device.peak_reserved_bytes <= budget, "{device:?}");
+    rig.finish(engine);
+}
+
+#[test_on(cpu, scripted, vulkan)]
+fn many_callers_of_more_models_than_fit_all_get_right_answers(rig: Rig) {
+    let budget = room_for(&rig, 2);
+    let engine = rig.builder().memory_budget(budget).host_budget(2 * MODEL_BYTES).start().unwrap();
+    let loads = Vec::from_iter((0..6).map(|index| engine.load(index.to_string(), wide(index + 1))));
+    let models = Vec::from_iter(loads.into_iter().map(|load| load.wait().unwrap()));
+    std::thread::scope(|scope| {
+        for seed in 0..8 {
+            let models = &models;
+            let mut random = fastrand::Rng::with_seed(seed);
+            let indices = std::iter::repeat_with(move || random.u16(0..6)).take(15);
+            scope.spawn(move || indices.for_each(|index| assert_rotates(&models[usize::from(index)], index + 1)));
         }
-        assert_eq!((b.stats().evictions, b.stats().page_ins), (2, 2));
-        let device = device(&engine);
-        assert_eq!((device.pipelines, device.budget_bytes), (pipelines, Some(budget)));
-        assert!(device.memory_bytes <= device.reserved_bytes && device.peak_reserved_bytes <= budget, "{device:?}");
-        rig.finish(engine);
-    }
+    });
+    assert!(device(&engine).peak_reserved_bytes <= budget);
+    assert!(engine.stats().models.iter().all(|model| model.page_ins > 0));
+    rig.finish(engine);
 }
 
-#[test]
-fn many_callers_of_more_models_than_fit_all_get_right_answers() {
-    for rig in Rig::all() {
-        let budget = room_for(&rig, 2);
-        let engine = rig.builder().memory_budget(budget).host_budget(2 * MODEL_BYTES).start().unwrap();
-        let loads = Vec::from_iter((0..6).map(|index| engine.load(index.to_string(), wide(index + 1))));
-        let models = Vec::from_iter(loads.into_iter().map(|load| load.wait().unwrap()));
-        std::thread::scope(|scope| {
-            for seed in 0..8 {
-                let models = &models;
-                let mut random = fastrand::Rng::with_seed(seed);
-                let indices = std::iter::repeat_with(move || random.u16(0..6)).take(15);
-                scope.spawn(move || indices.for_each(|index| assert_rotates(&models[usize::from(index)], index + 1)));
-            }
-        });
-        assert!(device(&engine).peak_reserved_bytes <= budget);
-        assert!(engine.stats().models.iter().all(|model| model.page_ins > 0));
-        rig.finish(engine);
-    }
+#[test_on(cpu, scripted, vulkan)]
+fn parked_weights_over_the_host_budget_go_to_disk_and_come_back(rig: Rig) {
+    let engine = rig.builder().memory_budget(room_for(&rig, 1)).host_budget(MODEL_BYTES).start().unwrap();
+    let models = [1, 2, 3, 4].map(|factor| engine.load(factor.to_string(), wide(factor)).wait().unwrap());
+    let bytes = || (engine.stats().parked_bytes, engine.stats().spilled_bytes);
+    eventually("two of three are on disk", || bytes() == (MODEL_BYTES, 2 * MODEL_BYTES));
+    (1..).zip(&models).for_each(|(factor, model)| assert_rotates(model, factor));
+    models.iter().for_each(|model| engine.unload(model.name()).wait().unwrap());
+    assert_eq!(bytes(), (0, 0));
+    rig.finish(engine);
 }
 
-#[test]
-fn parked_weights_over_the_host_budget_go_to_disk_and_come_back() {
-    for rig in Rig::all() {
-        let engine = rig.builder().memory_budget(room_for(&rig, 1)).host_budget(MODEL_BYTES).start().unwrap();
-        let models = [1, 2, 3, 4].map(|factor| engine.load(factor.to_string(), wide(factor)).wait().unwrap());
-        let bytes = || (engine.stats().parked_bytes, engine.stats().spilled_bytes);
-        eventually("two of three are on disk", || bytes() == (MODEL_BYTES, 2 * MODEL_BYTES));
-        (1..).zip(&models).for_each(|(factor, model)| assert_rotates(model, factor));
-        models.iter().for_each(|model| engine.unload(model.name()).wait().unwrap());
-        assert_eq!(bytes(), (0, 0));
-        rig.finish(engine);
-    }
-}
-
-#[test]
+#[test_needing(vulkan)]
 fn a_model_whose_graph_gave_up_its_weights_survives_the_loss_of_its_device_also_when_parked() {
-    let Some(rig) = Rig::vulkan() else { return };
+    let rig = Rig::vulkan();
     let engine = rig.builder().memory_budget(room_for(&rig, 1)).host_budget(0).start().unwrap();
     let parked = engine.load("parked", wide(2).precision(Precision::F16)).wait().unwrap();
     let resident = engine.load("resident", wide(3)).wait().unwrap();
@@ -133,12 +128,13 @@ fn a_pinned_model_stays_and_one_that_can_never_fit_is_refused_without_disturbing
     engine.unload("q").wait().unwrap();
     assert_serves(&a, 3);
     rig.finish(engine);
+}
 
-    for rig in Rig::all() {
-        let engine = rig.builder().memory_budget(MODEL_BYTES / 2).start().unwrap();
-        assert_fails(engine.load("wide", wide(2)).wait(), ErrorKind::OutOfMemory, "the memory budget leaves");
-        rig.finish(engine);
-    }
+#[test_on(cpu, scripted, vulkan)]
+fn a_model_that_is_larger_than_the_budget_is_refused(rig: Rig) {
+    let engine = rig.builder().memory_budget(MODEL_BYTES / 2).start().unwrap();
+    assert_fails(engine.load("wide", wide(2)).wait(), ErrorKind::OutOfMemory, "the memory budget leaves");
+    rig.finish(engine);
 }
 
 #[test]
@@ -182,9 +178,9 @@ fn a_batch_that_does_not_fit_is_halved() {
     assert_eq!(rig.runs(), [2, 2, 2, 2]);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn the_memory_that_models_report_agrees_with_the_allocator() {
-    let Some(rig) = Rig::vulkan() else { return };
+    let rig = Rig::vulkan();
     let engine = rig.start();
     let model = engine.load("heavy", convolver(32)).wait().unwrap();
     convolve(&model, 32, 130).unwrap();

@@ -47,16 +47,8 @@ impl Rig {
         Self { script: Some(script), ..Self::on(device) }
     }
 
-    pub fn vulkan() -> Option<Self> {
-        common::adapter().map(|adapter| Self::on(DeviceChoice::Vulkan(adapter.index)))
-    }
-
-    pub fn gpus() -> impl Iterator<Item = Self> {
-        [Self::scripted()].into_iter().chain(Self::vulkan())
-    }
-
-    pub fn all() -> impl Iterator<Item = Self> {
-        [Self::cpu()].into_iter().chain(Self::gpus())
+    pub fn vulkan() -> Self {
+        Self::on(common::TestDevice::Vulkan.choice())
     }
 
     pub fn script(&self) -> &Script {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::task::{Context, Wake, Waker};
 
+use test_macros::test_on;
 use vkserve::testing::backend::FaultSite;
 use vkserve::testing::backend::scripted::{Call, MODEL_BYTES};
 use vkserve::{Engine, ErrorKind, Health};
@@ -36,45 +37,41 @@ fn shutdown_answers_every_waiter_frees_in_order_and_reports_it() {
     assert_eq!(calls, [Call::Unload, Call::Unload, Call::Unload, Call::Destroy]);
 }
 
-#[test]
-fn shutdown_gives_one_report_to_every_thread_and_handles_say_stopped() {
-    for rig in Rig::all() {
-        let engine = rig.start();
-        let model = load(&engine, "double", 2);
-        assert_serves(&model, 2);
-        drop(engine.shutdown());
-        let reports = std::thread::scope(|scope| {
-            [(); 8].map(|()| scope.spawn(|| engine.shutdown().wait().unwrap())).map(|thread| thread.join().unwrap())
-        });
-        let last = engine.shutdown().wait().unwrap();
-        assert!(last.is_clean() && last.models == 1 && reports.iter().all(|report| *report == last), "{reports:?}");
-        assert_eq!(rig.diagnostics.leaks.live(), []);
+#[test_on(cpu, scripted, vulkan)]
+fn shutdown_gives_one_report_to_every_thread_and_handles_say_stopped(rig: Rig) {
+    let engine = rig.start();
+    let model = load(&engine, "double", 2);
+    assert_serves(&model, 2);
+    drop(engine.shutdown());
+    let reports = std::thread::scope(|scope| {
+        [(); 8].map(|()| scope.spawn(|| engine.shutdown().wait().unwrap())).map(|thread| thread.join().unwrap())
+    });
+    let last = engine.shutdown().wait().unwrap();
+    assert!(last.is_clean() && last.models == 1 && reports.iter().all(|report| *report == last), "{reports:?}");
+    assert_eq!(rig.diagnostics.leaks.live(), []);
 
-        assert_fails(ask(&model, 0).timeout(SHORT).wait(), ErrorKind::Stopped, "the engine has shut down");
-        assert_fails(engine.load("triple", scaler(3)).wait(), ErrorKind::Stopped, "");
-        assert_fails(engine.unload("double").wait(), ErrorKind::Stopped, "");
-        assert_fails(engine.model("double"), ErrorKind::Stopped, "");
-        assert_eq!([engine.stats().health, device(&engine).health, model.stats().health], [Health::Stopped; 3]);
-        assert!(engine.models().is_empty());
-    }
+    assert_fails(ask(&model, 0).timeout(SHORT).wait(), ErrorKind::Stopped, "the engine has shut down");
+    assert_fails(engine.load("triple", scaler(3)).wait(), ErrorKind::Stopped, "");
+    assert_fails(engine.unload("double").wait(), ErrorKind::Stopped, "");
+    assert_fails(engine.model("double"), ErrorKind::Stopped, "");
+    assert_eq!([engine.stats().health, device(&engine).health, model.stats().health], [Health::Stopped; 3]);
+    assert!(engine.models().is_empty());
 }
 
-#[test]
-fn the_last_handle_of_any_kind_stops_the_engine() {
-    for rig in Rig::all() {
-        let engine = rig.start();
-        drop(load(&engine, "double", 2));
-        assert_serves(&engine.model("double").unwrap(), 2);
-        drop(engine);
-        assert_eq!(rig.diagnostics.leaks.live(), []);
+#[test_on(cpu, scripted, vulkan)]
+fn the_last_handle_of_any_kind_stops_the_engine(rig: Rig) {
+    let engine = rig.start();
+    drop(load(&engine, "double", 2));
+    assert_serves(&engine.model("double").unwrap(), 2);
+    drop(engine);
+    assert_eq!(rig.diagnostics.leaks.live(), []);
 
-        let loading = rig.start().load("double", scaler(2));
-        let model = loading.wait().unwrap();
-        let asked = ask(&model, 1);
-        drop(model);
-        assert_scaled(asked.wait(), 1, 2);
-        assert_eq!(rig.diagnostics.leaks.live(), []);
-    }
+    let loading = rig.start().load("double", scaler(2));
+    let model = loading.wait().unwrap();
+    let asked = ask(&model, 1);
+    drop(model);
+    assert_scaled(asked.wait(), 1, 2);
+    assert_eq!(rig.diagnostics.leaks.live(), []);
 }
 
 #[test]

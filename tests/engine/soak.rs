@@ -7,6 +7,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
+use test_macros::test_needing;
 use vkserve::testing::backend::scripted::MODEL_BYTES;
 use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::{Engine, EngineBuilder, ErrorKind, Health, Model, Priority};
@@ -101,9 +102,10 @@ fn no_answer_is_wrong_or_missing_on_a_scripted_gpu_with_room_for_six() {
     soak(&rig, rig.builder().memory_budget(6 * MODEL_BYTES));
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn no_answer_is_wrong_or_missing_on_vulkan() {
-    Rig::vulkan().into_iter().for_each(|rig| soak(&rig, rig.builder()));
+    let rig = Rig::vulkan();
+    soak(&rig, rig.builder());
 }
 
 fn soak(rig: &Rig, builder: EngineBuilder) {

@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Wake, Waker};
 use std::thread;
 
+use test_macros::{test_needing, test_on};
 use vkserve::testing::backend::FaultSite;
 use vkserve::testing::backend::scripted::Call;
 use vkserve::{Engine, ErrorKind, Inference, Model, Outputs, Pending, Result, ShutdownReport};
 
-use crate::common;
 use crate::rig::*;
 
 const _: () = {
@@ -38,12 +38,10 @@ fn pass_from_thread_to_thread(engine: Engine) {
     elsewhere(move || drop((engine, first, second)));
 }
 
-#[test]
-fn a_model_is_loaded_used_reloaded_and_dropped_on_four_threads() {
-    for rig in Rig::all() {
-        pass_from_thread_to_thread(rig.start());
-        assert_eq!(rig.diagnostics.leaks.live(), []);
-    }
+#[test_on(cpu, scripted, vulkan)]
+fn a_model_is_loaded_used_reloaded_and_dropped_on_four_threads(rig: Rig) {
+    pass_from_thread_to_thread(rig.start());
+    assert_eq!(rig.diagnostics.leaks.live(), []);
 }
 
 #[test]
@@ -74,8 +72,8 @@ fn a_model_that_is_held_up_delays_no_other() {
     drop(holds);
 }
 
-#[test]
-fn an_engine_is_started_used_and_dropped_inside_a_task_on_either_runtime() {
+#[test_on(cpu, scripted, vulkan)]
+fn an_engine_is_started_used_and_dropped_inside_a_task_on_either_runtime(rig: Rig) {
     async fn host(rig: Rig) -> Result<()> {
         let engine = rig.builder().start()?;
         let model = engine.load("double", scaler(2)).await?;
@@ -87,13 +85,10 @@ fn an_engine_is_started_used_and_dropped_inside_a_task_on_either_runtime() {
         assert_serves(&model, 2);
         engine.unload("double").await
     }
-    for rig in Rig::all() {
-        for mut runtime in [tokio::runtime::Builder::new_current_thread(), tokio::runtime::Builder::new_multi_thread()]
-        {
-            let runtime = runtime.build().unwrap();
-            runtime.block_on(runtime.spawn(host(rig.clone()))).unwrap().unwrap();
-            assert_eq!(rig.diagnostics.leaks.live(), []);
-        }
+    for mut runtime in [tokio::runtime::Builder::new_current_thread(), tokio::runtime::Builder::new_multi_thread()] {
+        let runtime = runtime.build().unwrap();
+        runtime.block_on(runtime.spawn(host(rig.clone()))).unwrap().unwrap();
+        assert_eq!(rig.diagnostics.leaks.live(), []);
     }
 }
 
@@ -133,18 +128,29 @@ fn a_waker_that_panics_harms_no_other_call() {
     rig.finish(engine);
 }
 
-#[test]
-fn eight_threads_go_through_a_hundred_engines() {
-    for rig in Rig::all() {
-        // A real device takes far longer to open than anything else here takes.
-        let lifetimes = if matches!(rig.device, vkserve::DeviceChoice::Vulkan(_)) && !common::full() { 2 } else { 13 };
-        thread::scope(|scope| {
-            for _ in 0..8 {
-                scope.spawn(|| (0..lifetimes).for_each(|_| assert_serves(&load(&rig.start(), "double", 2), 2)));
-            }
-        });
-        assert_eq!(rig.diagnostics.leaks.live(), []);
-    }
+#[test_on(cpu, scripted)]
+fn eight_threads_go_through_a_hundred_engines(rig: Rig) {
+    go_through_engines_on_eight_threads(&rig, 13);
+}
+
+/// A Vulkan device takes far longer to open than anything else here takes.
+#[test_needing(vulkan)]
+fn eight_threads_go_through_sixteen_engines_on_vulkan() {
+    go_through_engines_on_eight_threads(&Rig::vulkan(), 2);
+}
+
+#[test_needing(vulkan, full)]
+fn eight_threads_go_through_a_hundred_engines_on_vulkan() {
+    go_through_engines_on_eight_threads(&Rig::vulkan(), 13);
+}
+
+fn go_through_engines_on_eight_threads(rig: &Rig, engines_per_thread: usize) {
+    thread::scope(|scope| {
+        for _ in 0..8 {
+            scope.spawn(|| (0..engines_per_thread).for_each(|_| assert_serves(&load(&rig.start(), "double", 2), 2)));
+        }
+    });
+    assert_eq!(rig.diagnostics.leaks.live(), []);
 }
 
 /// Sixteen threads send tagged requests to four models, while four more load, use and unload others.
@@ -167,52 +173,48 @@ fn crowd(engine: &Engine) {
     assert!(models.iter().all(|(model, _)| model.stats().requests.succeeded == 200));
 }
 
-#[test]
-fn each_answer_matches_its_input_while_other_models_come_and_go() {
-    for rig in Rig::all() {
-        let engine = rig.start();
-        crowd(&engine);
-        rig.finish(engine);
-    }
+#[test_on(cpu, scripted, vulkan)]
+fn each_answer_matches_its_input_while_other_models_come_and_go(rig: Rig) {
+    let engine = rig.start();
+    crowd(&engine);
+    rig.finish(engine);
 }
 
-#[test]
-fn racing_calls_on_one_name_each_end_with_a_result_or_a_typed_error() {
+#[test_on(cpu, scripted, vulkan)]
+fn racing_calls_on_one_name_each_end_with_a_result_or_a_typed_error(rig: Rig) {
     fn allow<T>(result: Result<T>, kinds: &[ErrorKind]) -> Option<T> {
         result.inspect_err(|error| assert!(kinds.contains(&error.kind()), "{error}")).ok()
     }
-    for rig in Rig::all() {
-        let engine = rig.start();
-        let enough = AtomicBool::new(false);
-        let gone = [ErrorKind::ModelUnavailable];
-        let answered = || {
-            let model = allow(engine.model("m"), &gone)?;
-            allow(ask(&model, 1).wait(), &gone).map(|outputs| assert_scaled(Ok(outputs), 1, 2))
-        };
-        let race = |seed| {
-            let mut random = fastrand::Rng::with_seed(seed);
-            while !enough.load(Ordering::SeqCst) {
-                match random.u8(..8) {
-                    0 => drop(allow(engine.load("m", scaler(2)).wait(), &[ErrorKind::AlreadyLoaded, gone[0]])),
-                    1 => drop(engine.load("m", scaler(2))),
-                    2 => drop(allow(engine.unload("m").wait(), &gone)),
-                    3 => assert!(engine.stats().models.len() <= 1),
-                    _ => drop(answered()),
-                }
-                thread::sleep(std::time::Duration::from_micros(random.u64(..2000)));
+    let engine = rig.start();
+    let enough = AtomicBool::new(false);
+    let gone = [ErrorKind::ModelUnavailable];
+    let answered = || {
+        let model = allow(engine.model("m"), &gone)?;
+        allow(ask(&model, 1).wait(), &gone).map(|outputs| assert_scaled(Ok(outputs), 1, 2))
+    };
+    let race = |seed| {
+        let mut random = fastrand::Rng::with_seed(seed);
+        while !enough.load(Ordering::SeqCst) {
+            match random.u8(..8) {
+                0 => drop(allow(engine.load("m", scaler(2)).wait(), &[ErrorKind::AlreadyLoaded, gone[0]])),
+                1 => drop(engine.load("m", scaler(2))),
+                2 => drop(allow(engine.unload("m").wait(), &gone)),
+                3 => assert!(engine.stats().models.len() <= 1),
+                _ => drop(answered()),
             }
-        };
-        thread::scope(|scope| {
-            (0..6).for_each(|seed| drop(scope.spawn(move || race(seed))));
-            let _stop = SetOnDrop(&enough);
-            for _ in 0..300 {
-                allow(engine.load("m", scaler(2)).wait(), &[ErrorKind::AlreadyLoaded, gone[0]]);
-                answered();
-                thread::sleep(std::time::Duration::from_millis(1));
-            }
-        });
-        allow(engine.unload("m").wait(), &gone);
-        assert_serves(&load(&engine, "m", 2), 2);
-        rig.finish(engine);
-    }
+            thread::sleep(std::time::Duration::from_micros(random.u64(..2000)));
+        }
+    };
+    thread::scope(|scope| {
+        (0..6).for_each(|seed| drop(scope.spawn(move || race(seed))));
+        let _stop = SetOnDrop(&enough);
+        for _ in 0..300 {
+            allow(engine.load("m", scaler(2)).wait(), &[ErrorKind::AlreadyLoaded, gone[0]]);
+            answered();
+            thread::sleep(std::time::Duration::from_millis(1));
+        }
+    });
+    allow(engine.unload("m").wait(), &gone);
+    assert_serves(&load(&engine, "m", 2), 2);
+    rig.finish(engine);
 }

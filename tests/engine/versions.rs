@@ -3,45 +3,44 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use test_macros::test_on;
 use vkserve::testing::backend::scripted::{MODEL_BYTES, Script};
 use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::{DeviceChoice, ErrorKind, Health, ModelSpec, Residency};
 
 use crate::rig::*;
 
-#[test]
-fn two_hundred_swaps_under_traffic_fail_no_request_and_mix_no_versions() {
-    for rig in Rig::all() {
-        let engine = rig.start();
-        let model = load(&engine, "model", 1);
-        let done = AtomicBool::new(false);
-        let live = rig.live();
-        let bytes = device(&engine).memory_bytes;
-        std::thread::scope(|scope| {
-            let _done = SetOnDrop(&done);
-            for tag in 0..4 {
-                let model = &model;
-                let done = &done;
-                let mut latest = 0;
-                scope.spawn(move || {
-                    while !done.load(Ordering::SeqCst) {
-                        let outputs = ask(model, tag).wait().unwrap();
-                        assert!(outputs.version() >= std::mem::replace(&mut latest, outputs.version()));
-                        assert_scaled(Ok(outputs), tag, latest as u16);
-                    }
-                });
-            }
-            for factor in 2..=201 {
-                engine.swap("model", scaler(factor)).wait().unwrap();
-                assert_serves(&model, factor);
-            }
-        });
-        engine.swap("model", scaler(1).version(7)).wait().unwrap();
-        let stats = model.stats();
-        assert_eq!((stats.version, stats.requests.failed, stats.requests.succeeded > 200), (7, 0, true));
-        assert_eq!((rig.live(), device(&engine).memory_bytes), (live, bytes));
-        rig.finish(engine);
-    }
+#[test_on(cpu, scripted, vulkan)]
+fn two_hundred_swaps_under_traffic_fail_no_request_and_mix_no_versions(rig: Rig) {
+    let engine = rig.start();
+    let model = load(&engine, "model", 1);
+    let done = AtomicBool::new(false);
+    let live = rig.live();
+    let bytes = device(&engine).memory_bytes;
+    std::thread::scope(|scope| {
+        let _done = SetOnDrop(&done);
+        for tag in 0..4 {
+            let model = &model;
+            let done = &done;
+            let mut latest = 0;
+            scope.spawn(move || {
+                while !done.load(Ordering::SeqCst) {
+                    let outputs = ask(model, tag).wait().unwrap();
+                    assert!(outputs.version() >= std::mem::replace(&mut latest, outputs.version()));
+                    assert_scaled(Ok(outputs), tag, latest as u16);
+                }
+            });
+        }
+        for factor in 2..=201 {
+            engine.swap("model", scaler(factor)).wait().unwrap();
+            assert_serves(&model, factor);
+        }
+    });
+    engine.swap("model", scaler(1).version(7)).wait().unwrap();
+    let stats = model.stats();
+    assert_eq!((stats.version, stats.requests.failed, stats.requests.succeeded > 200), (7, 0, true));
+    assert_eq!((rig.live(), device(&engine).memory_bytes), (live, bytes));
+    rig.finish(engine);
 }
 
 #[test]
@@ -148,21 +147,19 @@ fn replicas_spread_over_the_gpus_and_a_request_goes_to_the_least_loaded() {
     rig.finish(engine);
 }
 
-#[test]
-fn a_model_serves_on_while_one_of_its_replicas_has_lost_its_device() {
-    for rig in Rig::gpus() {
-        let twice = match rig.device {
-            DeviceChoice::Gpu => {
-                Rig::with(Script::gpus(2), DeviceChoice::Gpu).with_diagnostics(rig.diagnostics.clone()).builder()
-            }
-            _ => rig.builder().device(rig.device.clone()),
-        };
-        let engine = twice.restarts(3, Duration::from_secs(3600)).start().unwrap();
-        let model = engine.load("double", scaler(2).replicas(2)).wait().unwrap();
-        rig.diagnostics.faults.inject(FaultSite::Submit, 0, Fault::Fail(ErrorKind::DeviceLost));
-        assert_fails(ask(&model, 0).wait(), ErrorKind::DeviceLost, "");
-        assert_serves(&model, 2);
-        assert_eq!((model.stats().health, engine.stats().health), (Health::Ready, Health::Recovering));
-        rig.finish(engine);
-    }
+#[test_on(scripted, vulkan)]
+fn a_model_serves_on_while_one_of_its_replicas_has_lost_its_device(rig: Rig) {
+    let twice = match rig.device {
+        DeviceChoice::Gpu => {
+            Rig::with(Script::gpus(2), DeviceChoice::Gpu).with_diagnostics(rig.diagnostics.clone()).builder()
+        }
+        _ => rig.builder().device(rig.device.clone()),
+    };
+    let engine = twice.restarts(3, Duration::from_secs(3600)).start().unwrap();
+    let model = engine.load("double", scaler(2).replicas(2)).wait().unwrap();
+    rig.diagnostics.faults.inject(FaultSite::Submit, 0, Fault::Fail(ErrorKind::DeviceLost));
+    assert_fails(ask(&model, 0).wait(), ErrorKind::DeviceLost, "");
+    assert_serves(&model, 2);
+    assert_eq!((model.stats().health, engine.stats().health), (Health::Ready, Health::Recovering));
+    rig.finish(engine);
 }

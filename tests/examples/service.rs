@@ -7,16 +7,17 @@ use std::process::Command;
 
 use image::{ImageFormat, Rgb, RgbImage};
 use serde_json::json;
+use test_macros::test_needing;
 use vkserve::{DeviceChoice, Engine, ModelSpec, Pooling, Tensor};
 
 use crate::common;
 use crate::offline::{self, Listening};
-use crate::programs::built;
+use crate::programs::example;
 
 /// Its logits are the means of the channels.
 const COLOURS: &str = "7767517\n2 2\nInput in 0 1 x 0=224 1=224 2=3\nPooling mean 1 1 x y 0=1 4=1\n";
 
-fn start(minilm: &Path, folder: &Path) -> Option<Listening> {
+fn start(minilm: &Path, folder: &Path) -> Listening {
     let cache = folder.join("hub");
     let classifier = folder.join("colours.param");
     let vocabulary = json!({ "[UNK]": 100, "[CLS]": 101, "[SEP]": 102, "red": 2417, "wine": 4511 });
@@ -29,14 +30,15 @@ fn start(minilm: &Path, folder: &Path) -> Option<Listening> {
     offline::put(&cache, "sentence-transformers/all-MiniLM-L6-v2", "tokenizer.json", tokenizer.to_string());
     offline::put(&cache, "microsoft/resnet-50", "config.json", classes.to_string());
     fs::write(&classifier, COLOURS).and_then(|()| fs::write(classifier.with_extension("bin"), "")).unwrap();
-    let mut command = Command::new(built("service", "service")?);
-    Some(Listening::start(command.env("XDG_CACHE_HOME", folder).arg(classifier).arg("127.0.0.1:0"), &cache))
+    let mut command = Command::new(example("service"));
+    Listening::start(command.env("XDG_CACHE_HOME", folder).arg(classifier).arg("127.0.0.1:0"), &cache)
 }
 
-#[test]
+#[test_needing(fixtures)]
 fn the_service_embeds_texts_classifies_pictures_and_refuses_bad_input() {
-    let (Some(minilm), folder) = (common::fixture("minilm/model.onnx"), tempfile::tempdir().unwrap()) else { return };
-    let Some(service) = start(&minilm, folder.path()) else { return };
+    let minilm = common::fixture("minilm/model.onnx");
+    let folder = tempfile::tempdir().unwrap();
+    let service = start(&minilm, folder.path());
     assert_eq!(service.get("/ready"), (200, "ready\n".into()));
 
     let embed = |texts: &[&str]| service.post("/embed", "application/json", json!(texts).to_string().as_bytes());

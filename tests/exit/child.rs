@@ -13,8 +13,8 @@ const BACKEND: &str = "VKSERVE_EXIT_BACKEND";
 pub struct Backend(String);
 
 impl Backend {
-    pub fn find(kind: &str) -> Option<Self> {
-        Some(Self(if kind == "vulkan" { format!("vulkan:{}", common::adapter()?.index) } else { kind.into() }))
+    pub fn find(kind: &str) -> Self {
+        Self(if kind == "vulkan" { format!("vulkan:{}", common::adapter().index) } else { kind.into() })
     }
 
     pub fn name(&self) -> &str {
@@ -23,7 +23,7 @@ impl Backend {
 
     /// With the product's name, if it is a real device.
     pub fn title(&self) -> String {
-        let adapter = self.is_vulkan().then(common::adapter).flatten();
+        let adapter = self.is_vulkan().then(common::adapter);
         adapter.map_or_else(|| self.0.clone(), |adapter| format!("{} ({})", self.0, adapter.name))
     }
 

@@ -9,7 +9,7 @@ use vkserve::testing::backend::{Diagnostics, FaultSite};
 use vkserve::{Engine, ErrorKind, Health, Result};
 
 use crate::child::Backend;
-use crate::common;
+use crate::common::Coverage;
 use crate::programs::expect;
 use crate::rig::{Rig, SHORT, ask, convolve, convolver, eventually, load};
 use crate::series::{delay, forget_shaders, run_series};
@@ -56,9 +56,9 @@ fn scenario(run: usize) -> ((Ending, i32), Holder, Moment) {
     (ENDINGS[run % ENDINGS.len()], HOLDERS[run % HOLDERS.len()], MOMENTS[run % MOMENTS.len()])
 }
 
-pub fn every_exit_of_rust(backend: &Backend) {
-    // A real driver takes seconds for each, so it gets every pair of two lists, and every triple only in a full run.
-    let usual = if backend.is_vulkan() && !common::full() { SCENARIOS / HOLDERS.len() } else { SCENARIOS };
+/// A sample has every pair of an ending and a moment.
+pub fn check_rust(backend: &Backend, coverage: Coverage) {
+    let usual = if coverage == Coverage::Sample { SCENARIOS / HOLDERS.len() } else { SCENARIOS };
     run_series("Rust", backend, usual, |run| {
         let ((ending, status), holder, moment) = scenario(run);
         // A worker that panicked would not change the status.

@@ -6,7 +6,6 @@ use std::time::Duration;
 use std::{mem, ptr, thread};
 
 use crate::child::Backend;
-use crate::common;
 use crate::exits::{imitate_a_drivers_teardown, keep_busy, load_and_run};
 use crate::programs::{Compiled, compile, expect, library};
 use crate::series::{forget_shaders, run_series};
@@ -16,8 +15,8 @@ const STATUS: i32 = 7;
 const EARLY_MICROSECONDS: u64 = 40_000;
 const INTERRUPTIONS: usize = 20;
 
-pub fn exit_early(backend: &Backend) {
-    run_series("Rust, early in its first start,", backend, if common::full() { 1000 } else { 100 }, |run| {
+pub fn exit_early(backend: &Backend, runs: usize) {
+    run_series("Rust, early in its first start,", backend, runs, |run| {
         let mut child = backend.child(&format!("early {run}"));
         // The layer takes longer to load than the time that is tested.
         child.env_remove("VKSERVE_VALIDATE");
@@ -45,12 +44,12 @@ struct StandInDriver {
 }
 
 impl StandInDriver {
-    fn new() -> Option<Self> {
-        let library = compile("tests/exit/hosts/driver.c", &["-shared", "-fPIC", "-Wl,-z,nodelete"])?;
+    fn new() -> Self {
+        let library = compile("tests/exit/hosts/driver.c", &["-shared", "-fPIC", "-Wl,-z,nodelete"]);
         let manifest = tempfile::Builder::new().suffix(".json").tempfile().unwrap();
         let driver = serde_json::json!({"library_path": library.path, "api_version": "1.3.0"});
         serde_json::to_writer(&manifest, &serde_json::json!({"file_format_version": "1.0.0", "ICD": driver})).unwrap();
-        Some(Self { library, manifest })
+        Self { library, manifest }
     }
 
     /// Has the loader of `host` open this driver beside the real ones.
@@ -69,29 +68,27 @@ impl StandInDriver {
     }
 }
 
-pub fn interrupt_rust(backend: &Backend) -> Option<()> {
-    let driver = StandInDriver::new()?;
+pub fn interrupt_rust(backend: &Backend) {
+    let driver = StandInDriver::new();
     for call in ["start", "adapters"] {
         run_series(&format!("Rust, interrupted in `{call}`,"), backend, INTERRUPTIONS, |_| {
             driver.interrupt(&mut backend.child(&format!("interrupted {call}")))
         });
     }
-    Some(())
 }
 
-pub fn interrupt_c(backend: &Backend) -> Option<()> {
-    let driver = StandInDriver::new()?;
-    let library = library()?;
+pub fn interrupt_c(backend: &Backend) {
+    let driver = StandInDriver::new();
+    let library = library();
     // A program imports `exit` through a slot that is bound lazily, or is read-only, or belongs to no stub.
     let linkings: [&[&str]; 4] =
         [&["-Wl,-z,lazy"], &["-Wl,-z,relro,-z,now"], &["-fno-plt"], &["-fno-pie", "-no-pie", "-Wl,-z,norelro"]];
     for linking in linkings {
-        let host = compile("tests/exit/hosts/host.c", &[linking, &["-ldl", "-lm"]].concat())?;
+        let host = compile("tests/exit/hosts/host.c", &[linking, &["-ldl", "-lm"]].concat());
         run_series(&format!("C, linked with {linking:?} and interrupted,"), backend, INTERRUPTIONS, |_| {
             driver.interrupt(Command::new(&host.path).arg(&library).args([backend.name(), "no model", "interrupted"]))
         });
     }
-    Some(())
 }
 
 pub fn play_interrupted(call: &str, backend: &Backend) {
@@ -113,11 +110,10 @@ pub fn play_interrupted(call: &str, backend: &Backend) {
     _ = handler.join();
 }
 
-pub fn exit_after_a_late_handler(backend: &Backend) -> Option<()> {
-    let driver = StandInDriver::new()?;
+pub fn exit_after_a_late_handler(backend: &Backend) {
+    let driver = StandInDriver::new();
     let mut child = backend.child(&format!("late {}", driver.library.path.display()));
     expect(driver.add_to(&mut child), STATUS).unwrap();
-    Some(())
 }
 
 pub fn play_late_handler(driver: &str, backend: &Backend) {

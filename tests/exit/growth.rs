@@ -7,7 +7,6 @@ use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::{Engine, ErrorKind, ModelSpec};
 
 use crate::child::Backend;
-use crate::common;
 use crate::rig::*;
 
 /// Bytes that Rust code holds. A driver's own allocations do not pass through here.
@@ -121,10 +120,9 @@ pub fn load_cycles(backend: &Backend) {
     rig.finish(engine);
 }
 
-pub fn lifetimes(backend: &Backend) {
+pub fn lifetimes(count: usize, backend: &Backend) {
     let rig = backend.rig();
     let cache = tempfile::tempdir().unwrap();
-    let count = if backend.is_vulkan() && !common::full() { 10 } else { 100 };
     let cycle = |round| {
         let engine = rig.builder().cache_dir(cache.path()).start().unwrap();
         // One engine has more threads than any in the warm-up, as may happen by chance on a busy machine.

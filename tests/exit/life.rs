@@ -7,49 +7,80 @@ use vkserve::testing::backend::FaultSite;
 use vkserve::{DeviceChoice, Engine, ErrorKind, Health};
 
 use crate::child::Backend;
+use crate::common::Coverage::{All, Sample};
 use crate::rig::*;
-use crate::{common, exits, first_start, fork_exit, growth, hosts, yolo};
+use crate::{exits, first_start, fork_exit, growth, hosts, yolo};
 
-/// A test's name, the kinds of back end that it runs on, and its body.
-type Test = (&'static str, &'static [&'static str], fn(&Backend));
+pub struct Test {
+    pub name: &'static str,
+    /// The test runs once on each of these back ends.
+    pub backends: &'static [&'static str],
+    /// Resources, as for `#[test_needing]`. The back end `vulkan` adds its own.
+    pub needs: &'static [&'static str],
+    pub run: fn(&Backend),
+}
 
+const fn test(name: &'static str, backends: &'static [&'static str], run: fn(&Backend)) -> Test {
+    Test { name, backends, needs: &[], run }
+}
+
+impl Test {
+    const fn needing(self, needs: &'static [&'static str]) -> Self {
+        Self { needs, ..self }
+    }
+}
+
+const CPU: &[&str] = &["cpu"];
+const SCRIPTED: &[&str] = &["scripted"];
+const VULKAN: &[&str] = &["vulkan"];
+const CPU_AND_SCRIPTED: &[&str] = &["cpu", "scripted"];
+const CPU_AND_VULKAN: &[&str] = &["cpu", "vulkan"];
 const ALL: &[&str] = &["cpu", "scripted", "vulkan"];
-/// Those that the C API can name.
-const REAL: &[&str] = &["cpu", "vulkan"];
 
+// A Vulkan driver takes seconds for each process, so it gets a sample of the exits, and all of them in a full run.
+#[rustfmt::skip]
 pub const TESTS: &[Test] = &[
-    ("every_exit_of_rust_has_the_expected_status", ALL, exits::every_exit_of_rust),
-    ("every_exit_of_c_with_nanodet_has_the_expected_status", REAL, |backend| _ = hosts::every_exit_of_c(backend)),
-    ("every_exit_of_python_with_waifu2x_has_the_expected_status", REAL, |backend| {
-        hosts::every_exit_of_python(backend);
+    test("every_exit_of_rust_is_clean", CPU_AND_SCRIPTED, |on| exits::check_rust(on, All)),
+    test("every_exit_of_rust_is_clean", VULKAN, |on| exits::check_rust(on, All)).needing(&["full"]),
+    test("sampled_exits_of_rust_are_clean", VULKAN, |on| exits::check_rust(on, Sample)),
+    test("every_exit_of_c_is_clean", CPU, |on| hosts::check_c(on, All)),
+    test("every_exit_of_c_is_clean", VULKAN, |on| hosts::check_c(on, All)).needing(&["full"]),
+    test("sampled_exits_of_c_are_clean", VULKAN, |on| hosts::check_c(on, Sample)),
+    test("every_exit_of_python_is_clean", CPU, |on| hosts::check_python(on, All)).needing(&["python"]),
+    test("every_exit_of_python_is_clean", VULKAN, |on| hosts::check_python(on, All)).needing(&["python", "full"]),
+    test("sampled_exits_of_python_are_clean", VULKAN, |on| hosts::check_python(on, Sample)).needing(&["python"]),
+    test("the_library_is_opened_used_and_closed_fifty_times", CPU_AND_VULKAN, hosts::reopen),
+
+    test("a_hundred_exits_early_in_the_first_start_are_clean", VULKAN, |on| first_start::exit_early(on, 100)),
+    test("a_thousand_exits_early_in_the_first_start_are_clean", VULKAN, |on| first_start::exit_early(on, 1000))
+        .needing(&["full"]),
+    test("ctrl_c_waits_for_a_driver_that_has_just_registered_a_handler", VULKAN, first_start::interrupt_rust),
+    test("ctrl_c_waits_for_such_a_driver_in_a_host_that_opened_the_library", VULKAN, first_start::interrupt_c),
+    test(
+        "an_exit_found_by_dlsym_runs_the_hook_before_a_drivers_late_handler",
+        VULKAN,
+        first_start::exit_after_a_late_handler,
+    ),
+    test("exit_gives_up_on_a_thread_that_is_stuck_anywhere_in_a_driver", SCRIPTED, |on| {
+        (0..STICKING_POINTS.len()).for_each(|point| drop(on.run(&format!("stuck {point}"))));
     }),
-    ("an_exit_on_another_thread_early_in_the_first_start_is_clean", &["vulkan"], first_start::exit_early),
-    ("ctrl_c_waits_for_a_driver_that_has_just_registered_a_handler", &["vulkan"], |backend| {
-        first_start::interrupt_rust(backend);
-    }),
-    ("ctrl_c_waits_for_such_a_driver_in_a_host_that_opened_the_library", &["vulkan"], |backend| {
-        first_start::interrupt_c(backend);
-    }),
-    ("an_exit_found_by_dlsym_runs_the_hook_before_a_drivers_late_handler", &["vulkan"], |backend| {
-        first_start::exit_after_a_late_handler(backend);
-    }),
-    ("the_library_is_opened_used_and_closed_fifty_times", REAL, |backend| _ = hosts::reopen(backend)),
-    ("yolo_is_loaded_used_reloaded_and_dropped_on_four_threads", REAL, |backend| run_yolo(backend, "yolo")),
-    ("yolo_falls_back_from_a_driver_that_hangs_and_remembers_it", &["scripted"], |backend| {
-        run_yolo(backend, "yolo hangs");
-    }),
-    ("exit_gives_up_on_a_thread_that_is_stuck_anywhere_in_a_driver", &["scripted"], |backend| {
-        (0..STICKING_POINTS.len()).for_each(|point| drop(backend.run(&format!("stuck {point}"))));
-    }),
-    ("a_second_exit_waits_for_the_first", &["scripted"], |backend| drop(backend.run("three exits"))),
-    ("a_forked_child_gets_errors_and_harms_nothing", ALL, |backend| drop(backend.run("fork"))),
-    ("a_forked_child_exits_past_the_handlers_of_a_driver", ALL, fork_exit::check),
-    ("a_forked_child_runs_the_hosts_handlers_if_no_driver_was_found", &["cpu"], fork_exit::check_without_a_driver),
-    ("an_idle_engine_never_wakes", ALL, |backend| drop(backend.run("idle"))),
-    ("nothing_grows_over_load_cycles", ALL, |backend| print!("{}", backend.run("load cycles"))),
-    ("nothing_is_left_by_engine_lifetimes", ALL, |backend| print!("{}", backend.run("lifetimes"))),
-    ("processes_that_share_a_pipeline_cache_leave_one_whole_file", &["vulkan"], share_a_cache),
-    ("without_a_loader_or_a_driver_the_cpu_stands_in", &["cpu"], without_a_loader_or_a_driver),
+    test("a_second_exit_waits_for_the_first", SCRIPTED, |on| drop(on.run("three exits"))),
+
+    test("a_model_is_loaded_used_reloaded_and_dropped_on_four_threads", CPU_AND_VULKAN, |on| drop(on.run("hand over"))),
+    test("a_model_falls_back_from_a_driver_that_hangs_and_remembers_it", SCRIPTED, |on| drop(on.run("hang"))),
+
+    test("a_forked_child_gets_errors_and_harms_nothing", ALL, |on| drop(on.run("fork"))),
+    test("a_forked_child_exits_past_the_handlers_of_a_driver", ALL, fork_exit::check),
+    test("a_forked_child_runs_the_hosts_handlers_if_no_driver_was_found", CPU, fork_exit::check_without_a_driver),
+
+    test("an_idle_engine_never_wakes", ALL, |on| drop(on.run("idle"))),
+    test("nothing_grows_over_load_cycles", ALL, |on| print!("{}", on.run("load cycles"))),
+    test("nothing_is_left_by_a_hundred_engines", CPU_AND_SCRIPTED, |on| print!("{}", on.run("lifetimes 100"))),
+    test("nothing_is_left_by_a_hundred_engines", VULKAN, |on| print!("{}", on.run("lifetimes 100"))).needing(&["full"]),
+    test("nothing_is_left_by_ten_engines", VULKAN, |on| print!("{}", on.run("lifetimes 10"))),
+
+    test("processes_that_share_a_pipeline_cache_leave_one_whole_file", VULKAN, share_a_cache),
+    test("without_a_loader_or_a_driver_the_cpu_stands_in", CPU, without_a_loader_or_a_driver),
 ];
 
 /// Plays a role in a child.
@@ -67,17 +98,11 @@ pub fn play(role: &str, backend: &Backend) {
         ("fork and exit without a driver", _) => fork_exit::play(Rig::on(DeviceChoice::Auto)),
         ("idle", _) => idle(backend),
         ("load cycles", _) => growth::load_cycles(backend),
-        ("lifetimes", _) => growth::lifetimes(backend),
+        (_, Some(("lifetimes", count))) => growth::lifetimes(count.parse().unwrap(), backend),
         ("no vulkan", _) => no_vulkan(),
-        ("yolo", _) => yolo::on_a_working_device(backend),
-        ("yolo hangs", _) => yolo::on_a_driver_that_hangs(backend),
+        ("hand over", _) => yolo::on_a_working_device(backend),
+        ("hang", _) => yolo::on_a_driver_that_hangs(backend),
         _ => panic!("there is no role {role}"),
-    }
-}
-
-fn run_yolo(backend: &Backend, role: &str) {
-    if common::fixture(yolo::FIXTURE).is_some() {
-        backend.run(role);
     }
 }
 

@@ -7,6 +7,8 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../macros/resources.rs"]
+mod resources;
 #[path = "../engine/rig.rs"]
 mod rig;
 
@@ -21,25 +23,41 @@ mod programs;
 mod series;
 mod yolo;
 
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::{Arguments, Completion, Trial};
 
 use crate::child::Backend;
+use crate::life::Test;
 
 fn main() {
     if let Some((role, backend)) = child::role() {
         return life::play(&role, &backend);
     }
+    let arguments = Arguments::from_args();
     let mut trials = Vec::new();
-    let mut add = |name: String, test: Box<dyn FnOnce() + Send>| {
-        trials.push(Trial::test(name.clone(), || {
-            // `common::skip` names a test by its thread.
-            std::thread::Builder::new().name(name).spawn(test)?.join().map_err(|_| "see the panic above".into())
-        }));
-    };
-    for &(name, kinds, test) in life::TESTS {
-        for kind in kinds {
-            add(format!("{kind}::{name}"), Box::new(move || Backend::find(kind).iter().for_each(test)));
+    for test in life::TESTS {
+        trials.extend(test.backends.iter().map(|backend| trial(test, backend, &arguments)));
+    }
+    libtest_mimic::run(&arguments, trials).exit();
+}
+
+fn trial(test: &'static Test, backend: &'static str, arguments: &Arguments) -> Trial {
+    let name = format!("{backend}::{}", test.name);
+    let mut needs = test.needs.to_vec();
+    if backend == "vulkan" {
+        needs.push("vulkan");
+    }
+    let reason = resources::reason_to_ignore(&needs);
+    let is_ignored = reason.is_some();
+    let ignored_tests_run = arguments.ignored || arguments.include_ignored;
+    match reason {
+        // The runner shows a reason only for a test that gives it at run time.
+        Some(reason) if !ignored_tests_run => Trial::ignorable_test(name, || Ok(Completion::ignored_with(reason))),
+        _ => {
+            let run = move || {
+                (test.run)(&Backend::find(backend));
+                Ok(())
+            };
+            Trial::test(name, run).with_ignored_flag(is_ignored)
         }
     }
-    libtest_mimic::run(&Arguments::from_args(), trials).exit();
 }

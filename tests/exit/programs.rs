@@ -4,9 +4,8 @@
 use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{Duration, Instant, SystemTime};
-
-use crate::common;
+use std::sync::LazyLock;
+use std::time::{Duration, Instant};
 
 /// A program that takes longer has hung.
 const TIME_LIMIT: Duration = Duration::from_secs(240);
@@ -42,49 +41,52 @@ pub fn succeed(command: &mut Command) -> String {
     expect(command, 0).unwrap_or_else(|fault| panic!("{command:?}: {fault}"))
 }
 
-/// `program`, if it is installed and succeeds with `probe`.
-pub fn tool(program: &str, probe: &[&str]) -> Option<Command> {
-    let works = Command::new(program).args(probe).output().is_ok_and(|output| output.status.success());
-    if !works {
-        common::skip(&format!("`{program} {}` does not work", probe.join(" ")));
-    }
-    works.then(|| Command::new(program))
-}
-
 /// A file of the repository, or of its copy in `VKSERVE_SOURCES`.
 pub fn source(path: &str) -> PathBuf {
     PathBuf::from(std::env::var_os("VKSERVE_SOURCES").unwrap_or(env!("CARGO_MANIFEST_DIR").into())).join(path)
 }
 
-/// The C API's shared library: `VKSERVE_LIBRARY`, or the one that cargo has built along with this test.
-pub fn library() -> Option<PathBuf> {
-    if let Some(path) = std::env::var_os("VKSERVE_LIBRARY") {
-        return Some(path.into());
-    }
-    built("vkserve_c", "libvkserve_c.so")
+/// The C API's shared library: `VKSERVE_LIBRARY`, or else the one that cargo builds from the example `vkserve_c`.
+pub fn library() -> PathBuf {
+    static BUILT: LazyLock<PathBuf> = LazyLock::new(|| example("vkserve_c").with_file_name("libvkserve_c.so"));
+    std::env::var_os("VKSERVE_LIBRARY").map_or_else(|| BUILT.clone(), PathBuf::from)
 }
 
-/// The `file` that cargo has built from an example, along with this test.
-pub fn built(example: &str, file: &str) -> Option<PathBuf> {
-    let path = std::env::current_exe().unwrap().ancestors().nth(2)?.join("examples").join(file);
-    let own = Some(source(&format!("examples/{example}.rs"))).filter(|own| own.exists());
-    // `cargo test --test NAME` builds no example.
-    let fresh = path.exists() && own.iter().chain([&source("src")]).all(|source| changed(&path) >= changed(source));
-    if !fresh {
-        common::skip(&format!("{} is missing or stale: `cargo build --example {example}` makes it", path.display()));
-    }
-    fresh.then_some(path)
-}
-
-/// When a file, or the newest of the library's Rust files in a folder, was written.
-fn changed(path: &Path) -> SystemTime {
-    let Ok(folder) = path.read_dir() else { return path.metadata().unwrap().modified().unwrap() };
-    let counts = |path: &PathBuf| {
-        let is_the_command = path.ends_with("cli") || path.ends_with("main.rs");
-        !is_the_command && (path.is_dir() || path.extension().is_some_and(|extension| extension == "rs"))
+/// Returns the path of an example, built with the profile and the features of this test.
+///
+/// `cargo test --test NAME` builds no example, so this asks cargo, which does nothing if the example is up to date.
+pub fn example(name: &str) -> PathBuf {
+    // The test binary is TARGET/PROFILE/deps/NAME.
+    let test_binary = std::env::current_exe().unwrap();
+    let profile_folder = test_binary.ancestors().nth(2).unwrap();
+    let profile = match profile_folder.file_name().unwrap().to_str().unwrap() {
+        "debug" => "test",
+        other => other,
     };
-    let files = folder.map(|entry| entry.unwrap().path()).filter(counts);
-    files.map(|path| changed(&path)).max().unwrap_or(SystemTime::UNIX_EPOCH)
+    let features = [
+        ("default", cfg!(feature = "default")),
+        ("bench", cfg!(feature = "bench")),
+        ("cli", cfg!(feature = "cli")),
+        ("hub", cfg!(feature = "hub")),
+        ("mnn", cfg!(feature = "mnn")),
+        ("paddle", cfg!(feature = "paddle")),
+        ("server", cfg!(feature = "server")),
+    ];
+
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.current_dir(env!("CARGO_MANIFEST_DIR"));
+    cargo.args(["build", "--example", name, "--profile", profile, "--no-default-features"]);
+    cargo.arg("--target-dir").arg(profile_folder.parent().unwrap());
+    cargo.args(features.iter().filter(|(_, is_on)| *is_on).map(|(feature, _)| format!("--features={feature}")));
+    // Cargo sets these variables for a test. Some build scripts watch them, and would run again.
+    for (variable, _) in std::env::vars_os() {
+        if variable.to_str().is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")) {
+            cargo.env_remove(variable);
+        }
+    }
+    let output = cargo.output().unwrap();
+    assert!(output.status.success(), "{cargo:?} failed:\n{}", String::from_utf8_lossy(&output.stderr));
+    profile_folder.join("examples").join(name)
 }
 
 /// A compiled C file, which lasts as long as this does.
@@ -94,27 +96,22 @@ pub struct Compiled {
 }
 
 /// Compiles a C file of the repository, unless `VKSERVE_PREBUILT` is a folder that has it under its stem.
-pub fn compile(file: &str, flags: &[&str]) -> Option<Compiled> {
-    let stem = Path::new(file).file_stem()?;
+pub fn compile(file: &str, flags: &[&str]) -> Compiled {
+    let stem = Path::new(file).file_stem().unwrap();
     if let Some(folder) = std::env::var_os("VKSERVE_PREBUILT") {
-        return Some(Compiled { path: PathBuf::from(folder).join(stem), _folder: None });
+        return Compiled { path: PathBuf::from(folder).join(stem), _folder: None };
     }
-    let mut cc = tool("cc", &["--version"])?;
+    let mut cc = Command::new("cc");
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let path = folder.path().join(stem);
     cc.args(["-Wall", "-Wextra", "-Werror", "-g", "-pthread", "-I"]).args([source("src/capi"), source(file)]);
     succeed(cc.args(flags).arg("-o").arg(&path));
-    Some(Compiled { path, _folder: Some(folder) })
+    Compiled { path, _folder: Some(folder) }
 }
 
 /// The same, linked with the library.
-pub fn link(file: &str) -> Option<Compiled> {
-    compile(file, &["-std=c99", "-pedantic", library()?.to_str()?, "-lm"])
-}
-
-/// Whether [`python`] works.
-pub fn has_python() -> bool {
-    tool("python3", &["-c", "import numpy"]).is_some()
+pub fn link(file: &str) -> Compiled {
+    compile(file, &["-std=c99", "-pedantic", library().to_str().unwrap(), "-lm"])
 }
 
 /// Runs a script of the repository, which may import the examples.
@@ -134,13 +131,4 @@ pub fn preload<'a>(command: &'a mut Command, library: &Path) -> &'a mut Command 
     let earlier = command.get_envs().find(|(name, _)| *name == "LD_PRELOAD").and_then(|(_, value)| value);
     let libraries = std::env::join_paths(earlier.into_iter().chain([library.as_os_str()])).unwrap();
     command.env("LD_PRELOAD", libraries)
-}
-
-/// Writes an ncnn model that doubles a picture, and gives its `.param`.
-pub fn write_doubler(folder: &Path) -> PathBuf {
-    let param = folder.join("doubler.param");
-    std::fs::write(&param, "7767517\n2 2\nInput in 0 1 x 0=64 1=64 2=3\nBinaryOp double 1 1 x y 0=2 1=1 2=2.0\n")
-        .unwrap();
-    std::fs::write(param.with_extension("bin"), "").unwrap();
-    param
 }

@@ -1,6 +1,5 @@
-//! YOLO11n from thread to thread, loaded with a timeout, a fallback and a remembered verdict.
+//! A model goes from thread to thread, loaded with a timeout, a fallback and a remembered verdict.
 
-use std::path::Path;
 use std::time::Duration;
 
 use vkserve::testing::backend::FaultSite;
@@ -10,37 +9,29 @@ use crate::child::Backend;
 use crate::common;
 use crate::rig::{SHORT, assert_mentions};
 
-pub const FIXTURE: &str = "ncnn-yolo11n";
-
 fn elsewhere<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| scope.spawn(work).join().unwrap())
 }
 
-fn read(path: &Path) -> Tensor {
-    let file = npyz::NpyFile::new(std::fs::File::open(path).unwrap()).unwrap();
-    let shape: Vec<_> = file.shape().iter().map(|&size| size as usize).collect();
-    Tensor::new(shape, file.into_vec::<f32>().unwrap()).unwrap()
-}
-
-/// Compares with ncnn's answer.
-fn assert_detects(model: &Model) {
-    let case = common::fixture(FIXTURE).unwrap().join("1x96x64");
-    let outputs = model.infer([("in0", read(&case.join("inputs/in0.npy")))]).wait().unwrap();
-    let expected = read(&case.join("outputs/out0.npy"));
-    let error = common::relative_error(outputs["out0"].as_slice().unwrap(), expected.as_slice().unwrap());
+/// The upscaler leaves a grey image grey.
+fn assert_upscales(model: &Model) {
+    let image = Tensor::new([1, 3, 24, 20], vec![0.5_f32; 3 * 24 * 20]).unwrap();
+    let outputs = model.infer([("Input1", image)]).wait().unwrap();
+    let error = common::relative_error(outputs["output"].as_slice().unwrap(), &[0.5; 3 * 20 * 12]);
     assert!(error < 1e-4, "{error}");
 }
 
 /// Loads on one thread, uses on a second, reloads on a third, uses on this one and drops on a fourth. `check` sees the
 /// model after each load.
 fn pass_around(engine: Engine, timeout: Duration, check: impl Fn(&Engine, [&Model; 2])) {
-    let file = common::fixture(FIXTURE).unwrap().join("model.param");
+    let folder = tempfile::tempdir().unwrap();
+    let file = common::ncnn_models::write_upscaler(folder.path(), 8);
     let spec = ModelSpec::file(file).timeout(timeout).cpu_fallback(true).remember_hangs(true);
-    let load = || engine.load("yolo", spec.clone()).wait().unwrap();
+    let load = || engine.load("upscaler", spec.clone()).wait().unwrap();
     let first = elsewhere(load);
-    elsewhere(|| assert_detects(&first));
-    let second = elsewhere(|| engine.unload("yolo").wait().map(|()| load()).unwrap());
-    assert_detects(&second);
+    elsewhere(|| assert_upscales(&first));
+    let second = elsewhere(|| engine.unload("upscaler").wait().map(|()| load()).unwrap());
+    assert_upscales(&second);
     check(&engine, [&first, &second]);
     elsewhere(move || drop((engine, first, second)));
 }

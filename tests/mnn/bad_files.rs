@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use test_macros::test_needing;
 use vkserve::ErrorKind::{self, InvalidModel, Unsupported};
 use vkserve::ModelSpec;
 use vkserve::testing::cpu::CpuPool;
@@ -45,8 +46,11 @@ fn one_error_lists_all_that_is_missing() {
     let subgraphs = List(vec![Table(vec![(0, text("condition"))])]);
     let list = "unsupported operators: Reduction (function 2), While (from TensorFlow)";
     refused(file(vec![(3, List(forms)), (7, names(3)), (10, subgraphs)]), Unsupported, list);
+}
 
-    let Some(folder) = common::fixture("mnn-operators/refused") else { return };
+#[test_needing(fixtures)]
+fn unknown_operators_that_the_converter_wrote_are_listed() {
+    let folder = common::fixture("mnn-operators/refused");
     assert_refused(ModelSpec::file(folder.join("unsupported/model.mnn")), Unsupported, "operators: Det, EyeLike");
 }
 
@@ -60,8 +64,11 @@ fn quantised_models_are_refused_as_such() {
     let scales = List(vec![Table(vec![(4, Table(vec![]))])]);
     let calibrated = file(vec![(1, scales), (3, List(small(inline_weights()))), (7, names(3))]);
     refused(calibrated, Unsupported, "the model is quantised");
+}
 
-    let Some(folder) = common::fixture("mnn-operators/refused") else { return };
+#[test_needing(fixtures)]
+fn weights_that_the_converter_quantised_are_refused_as_such() {
+    let folder = common::fixture("mnn-operators/refused");
     let words = "Convolution (quantised weights), Deconvolution (quantised weights); the model is quantised";
     assert_refused(ModelSpec::file(folder.join("quantised/model.mnn")), Unsupported, words);
 }
@@ -81,9 +88,9 @@ fn other_files_are_named_for_what_they_are() {
     }
 }
 
-#[test]
+#[test_needing(fixtures)]
 fn every_truncation_is_refused() {
-    let Some(path) = common::fixture("mnn-operators/dense-Convolution/model.mnn") else { return };
+    let path = common::fixture("mnn-operators/dense-Convolution/model.mnn");
     let bytes = std::fs::read(path).unwrap();
     import(bytes.clone()).unwrap();
     for length in 4..bytes.len() {
@@ -92,9 +99,9 @@ fn every_truncation_is_refused() {
     }
 }
 
-#[test]
+#[test_needing(fixtures)]
 fn no_damage_to_any_operator_is_a_panic() {
-    let Some(cases) = crate::operators::cases() else { return };
+    let cases = crate::operators::cases();
     let mut random = fastrand::Rng::with_seed(0);
     let mut refusals = 0;
     for case in &cases {

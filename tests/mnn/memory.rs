@@ -1,6 +1,8 @@
 //! The host memory that a load takes.
 #![cfg(target_os = "linux")]
 
+use test_macros::test_needing;
+
 use crate::build::*;
 use crate::resident::{MIB, On, assert_load_takes_at_most, bound};
 
@@ -34,7 +36,7 @@ fn f16_layers_load_within_the_bound_on_the_cpu() {
     check(2, On::Cpu);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn f16_layers_load_within_the_bound_on_vulkan() {
     check(2, On::Vulkan);
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use test_macros::test_needing;
 use vkserve::testing::format::mnn::operator_table;
 use vkserve::{Precision, Tier};
 
@@ -18,8 +19,8 @@ const ON_THE_CPU: &[&str] =
     &["If", "NonMaxSuppressionV2", "Pooling3D", "ScatterElements", "ScatterNd", "TopKV2", "Where"];
 
 /// Each case's folder, which is `NAME-OPERATOR`.
-pub fn cases() -> Option<Vec<PathBuf>> {
-    Some(entries(&common::fixture("mnn-operators")?).into_iter().filter(|case| !case.ends_with("refused")).collect())
+pub fn cases() -> Vec<PathBuf> {
+    entries(&common::fixture("mnn-operators")).into_iter().filter(|case| !case.ends_with("refused")).collect()
 }
 
 fn operator(case: &Path) -> &str {
@@ -27,23 +28,23 @@ fn operator(case: &Path) -> &str {
 }
 
 fn check(target: Target) {
-    let Some(cases) = cases() else { return };
+    let cases = cases();
     check_cases(target, &cases, |case| Fixture::at(case).model(), |case| ON_THE_CPU.contains(&operator(case)));
 }
 
-#[test]
+#[test_needing(fixtures)]
 fn every_case_matches_on_the_cpu() {
     check(Target::Cpu);
 }
 
-#[test]
+#[test_needing(fixtures, vulkan)]
 fn every_case_matches_on_vulkan() {
     check(Target::Vulkan(Tier::Portable, Precision::F32));
 }
 
-#[test]
+#[test_needing(fixtures)]
 fn what_the_converter_spells_out_costs_what_it_did_in_onnx() {
-    let Some(folder) = common::fixture("mnn-operators") else { return };
+    let folder = common::fixture("mnn-operators");
     let layers = ["attention-MatMul", "dense-Convolution", "groups-Convolution", "last-GatherV2"];
     for name in layers.into_iter().chain(["gate-ReLU6", "mish-UnaryOp", "odds-Reduction", "slopes-Select"]) {
         let case = folder.join(name);
@@ -51,16 +52,16 @@ fn what_the_converter_spells_out_costs_what_it_did_in_onnx() {
     }
 }
 
-#[test]
+#[test_needing(fixtures)]
 fn arithmetic_between_the_layers_of_an_nhwc_model_joins_those_layers() {
-    let Some(path) = common::fixture("mnn-operators/tensorflow-ConvertTensor/model.mnn") else { return };
+    let path = common::fixture("mnn-operators/tensorflow-ConvertTensor/model.mnn");
     let expected = [("Conv", 2), ("MatMul", 1), ("ReduceMean", 1)].map(|(name, count)| (name.into(), count));
     assert_eq!(computing(&optimised(&path)), expected.into());
 }
 
-#[test]
+#[test_needing(fixtures)]
 fn every_operator_has_a_case() {
-    let Some(cases) = cases() else { return };
+    let cases = cases();
     let tested = BTreeSet::from_iter(cases.iter().map(|case| operator(case)).chain(["Input"]));
     assert_eq!(tested, names(&operator_table()));
 }

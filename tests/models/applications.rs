@@ -1,67 +1,58 @@
 //! The models of the full set that show breadth: each matches ONNX Runtime on the CPU and on Vulkan in f32.
 
-use vkserve::{Model, ModelSpec, Precision, Tensor, Tier};
+use test_macros::test_on;
+use vkserve::{Model, ModelSpec, Tensor};
 
 use crate::common::relative_error;
-use crate::fixture::{Case, Fixture, Set};
-use crate::target::{PATIENCE, Target, compare, each_output};
+use crate::fixture::{Case, Fixture};
+use crate::target::{PATIENCE, Target, compare, each_output, reference_tests};
 
 const TOLERANCE: f64 = 1e-4;
 
-macro_rules! applications {
-    ($($module:ident: $name:literal, $check:expr;)+) => {$(
-        mod $module {
-            use super::*;
+reference_tests!(ocr_detector, "ocr-detector", [cpu, portable_f32; fixtures, full]);
+reference_tests!(ocr_recogniser, "ocr-recogniser", [cpu, portable_f32; fixtures, full]);
+reference_tests!(ocr_classifier, "ocr-classifier", [cpu, portable_f32; fixtures, full]);
+reference_tests!(silero, "silero", [cpu, portable_f32; fixtures, full]);
+reference_tests!(silero_16k, "silero-16k", [cpu, portable_f32; fixtures, full]);
+reference_tests!(silero_sequence, "silero-sequence", [cpu, portable_f32; fixtures, full]);
+reference_tests!(yolo11n_static, "yolo11n-static", [cpu, portable_f32; fixtures, full]);
+reference_tests!(yolo11n_dynamic, "yolo11n-dynamic", [cpu, portable_f32; fixtures, full]);
+reference_tests!(distilbert_torchscript, "distilbert-torchscript", [cpu, portable_f32; fixtures, full]);
+reference_tests!(distilbert_dynamo, "distilbert-dynamo", [cpu, portable_f32; fixtures, full]);
+reference_tests!(distilgpt2_torchscript, "distilgpt2-torchscript", [cpu, portable_f32; fixtures, full]);
+reference_tests!(distilgpt2_dynamo, "distilgpt2-dynamo", [cpu, portable_f32; fixtures, full]);
+reference_tests!(bert_trained_torchscript, "bert-trained-torchscript", [cpu, portable_f32; fixtures, full]);
+reference_tests!(bert_trained_dynamo, "bert-trained-dynamo", [cpu, portable_f32; fixtures, full]);
+reference_tests!(mpnet, "mpnet-torchscript", [cpu, portable_f32; fixtures, full]);
+reference_tests!(flan_t5_small, "flan-t5-small-torchscript", [cpu, portable_f32; fixtures, full]);
 
-            #[test]
-            fn matches_on_the_cpu() {
-                Fixture::find($name, Set::Full).inspect(|fixture| $check(Target::Cpu, fixture));
-            }
-
-            #[test]
-            fn matches_on_vulkan_portable_f32() {
-                let target = Target::Vulkan(Tier::Portable, Precision::F32);
-                Fixture::find($name, Set::Full).inspect(|fixture| $check(target, fixture));
-            }
-        }
-    )+};
+#[test_on(cpu, portable_f32; fixtures, full)]
+fn minilm_quantised(target: Target) {
+    check_with_cpu_fallbacks(target, "minilm-quantised", points_the_same_way);
 }
 
-applications! {
-    ocr_detector: "ocr-detector", Target::check;
-    ocr_recogniser: "ocr-recogniser", Target::check;
-    ocr_classifier: "ocr-classifier", Target::check;
-    minilm_quantised: "minilm-quantised", partly_on_the_host(points_the_same_way);
-    silero: "silero", Target::check;
-    silero_16k: "silero-16k", Target::check;
-    silero_sequence: "silero-sequence", Target::check;
-    piper: "piper", partly_on_the_host(is_close);
-    yolo11n_static: "yolo11n-static", Target::check;
-    yolo11n_dynamic: "yolo11n-dynamic", Target::check;
-    yolo11n_nms: "yolo11n-nms", partly_on_the_host(has_the_same_boxes);
-    distilbert_torchscript: "distilbert-torchscript", Target::check;
-    distilbert_dynamo: "distilbert-dynamo", Target::check;
-    distilgpt2_torchscript: "distilgpt2-torchscript", Target::check;
-    distilgpt2_dynamo: "distilgpt2-dynamo", Target::check;
-    bert_trained_torchscript: "bert-trained-torchscript", Target::check;
-    bert_trained_dynamo: "bert-trained-dynamo", Target::check;
-    mpnet: "mpnet-torchscript", Target::check;
-    flan_t5_small: "flan-t5-small-torchscript", Target::check;
+#[test_on(cpu, portable_f32; fixtures, full)]
+fn piper(target: Target) {
+    check_with_cpu_fallbacks(target, "piper", is_close);
 }
 
-/// For a model with integer products, or with shapes that its data decides.
-fn partly_on_the_host(judge: fn(&Model, &Case)) -> impl Fn(Target, &Fixture) {
-    move |target, fixture| {
-        let Some((engine, tier, precision, _)) = target.start() else { return };
-        let spec = ModelSpec::file(fixture.model()).precision(precision).cpu_fallback(false).timeout(PATIENCE);
-        let model = engine.load("model", spec).wait().unwrap();
-        let cases = fixture.cases();
-        assert!(!cases.is_empty(), "the fixture has no cases");
-        cases.iter().for_each(|case| judge(&model, case));
-        let stats = model.stats();
-        stats.fallbacks.iter().for_each(|fallback| eprintln!("{fallback}"));
-        assert_eq!((stats.tier, stats.precision), (tier, precision));
-    }
+#[test_on(cpu, portable_f32; fixtures, full)]
+fn yolo11n_nms(target: Target) {
+    check_with_cpu_fallbacks(target, "yolo11n-nms", has_the_same_boxes);
+}
+
+/// Checks a model that a GPU leaves partly to the CPU, because it has integer matmuls or data-dependent shapes.
+fn check_with_cpu_fallbacks(target: Target, name: &str, judge: fn(&Model, &Case)) {
+    let fixture = Fixture::named(name);
+    let engine = target.start();
+    let spec = ModelSpec::file(fixture.model()).precision(target.precision()).cpu_fallback(false).timeout(PATIENCE);
+    let model = engine.load("model", spec).wait().unwrap();
+    let cases = fixture.cases();
+    assert!(!cases.is_empty(), "the fixture has no cases");
+    cases.iter().for_each(|case| judge(&model, case));
+    let stats = model.stats();
+    stats.fallbacks.iter().for_each(|fallback| eprintln!("{fallback}"));
+    assert_eq!((stats.tier, stats.precision), (target.tier(), target.precision()));
 }
 
 fn is_close(model: &Model, case: &Case) {

@@ -7,13 +7,6 @@ use vkserve::Tensor;
 
 use super::common;
 
-/// Which run of `make.py` writes a fixture.
-#[derive(PartialEq)]
-pub enum Set {
-    Default,
-    Full,
-}
-
 pub struct Fixture {
     folder: PathBuf,
 }
@@ -24,9 +17,16 @@ pub struct Case {
     pub outputs: BTreeMap<String, Tensor>,
 }
 
+impl Case {
+    /// A large case takes minutes on a software driver. It is a text of over 32 tokens, or has a name such as `large-1x640x640`.
+    pub fn is_large(&self) -> bool {
+        self.name.starts_with("large-") || self.inputs.get("input_ids").is_some_and(|ids| ids.shape()[1] > 32)
+    }
+}
+
 impl Fixture {
-    pub fn find(name: &str, set: Set) -> Option<Self> {
-        (set == Set::Default || common::full()).then(|| common::fixture(name))?.map(|folder| Self::at(&folder))
+    pub fn named(name: &str) -> Self {
+        Self::at(&common::fixture(name))
     }
 
     pub fn at(folder: &Path) -> Self {

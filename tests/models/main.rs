@@ -13,61 +13,37 @@ mod pooling;
 mod target;
 mod together;
 
-use fixture::{Fixture, Set};
-use fusions::Family;
-use target::Target;
-use vkserve::{Precision, Tier};
+use test_macros::test_needing;
 
+use fixture::Fixture;
+use fusions::Family;
+use target::reference_tests;
+
+/// Each row has the fixture's name, the resources that it needs, and its architecture.
 macro_rules! models {
-    ($($module:ident: $name:literal, $set:ident, $family:expr;)+) => {$(
+    ($($module:ident: $name:literal, [$($need:ident),+], $family:expr $(, $large:ident)?;)+) => {$(
         mod $module {
             use super::*;
 
-            fn check(target: Target) {
-                if let Some(fixture) = Fixture::find($name, Set::$set) {
-                    target.check(&fixture);
-                }
-            }
+            reference_tests!(matches, $name, [cpu, portable_f32, portable_f16, matrix_f16; $($need),+] $(, $large)?);
 
-            #[test]
+            #[test_needing($($need),+)]
             fn is_fused_and_safely_planned() {
-                if let Some(fixture) = Fixture::find($name, Set::$set) {
-                    $family.check(&fixture);
-                }
-            }
-
-            #[test]
-            fn matches_on_the_cpu() {
-                check(Target::Cpu);
-            }
-
-            #[test]
-            fn matches_on_vulkan_portable_f32() {
-                check(Target::Vulkan(Tier::Portable, Precision::F32));
-            }
-
-            #[test]
-            fn matches_on_vulkan_portable_f16() {
-                check(Target::Vulkan(Tier::Portable, Precision::F16));
-            }
-
-            #[test]
-            fn matches_on_vulkan_matrix_f16() {
-                check(Target::Vulkan(Tier::Matrix, Precision::F16));
+                $family.check(&Fixture::named($name));
             }
         }
     )+};
 }
 
 models! {
-    minilm: "minilm", Default, Family::Bert { layers: 6 };
-    ultraface: "ultraface", Default, Family::UltraFace;
-    resnet50_torchscript: "resnet50-torchscript", Full, Family::ResNet50;
-    resnet50_dynamo: "resnet50-dynamo", Full, Family::ResNet50;
-    vit_torchscript: "vit-torchscript", Full, Family::Vit;
-    vit_dynamo: "vit-dynamo", Full, Family::Vit;
-    minilm_torchscript: "minilm-torchscript", Full, Family::Bert { layers: 6 };
-    minilm_dynamo: "minilm-dynamo", Full, Family::Bert { layers: 6 };
-    bert_torchscript: "bert-torchscript", Full, Family::Bert { layers: 12 };
-    bert_dynamo: "bert-dynamo", Full, Family::Bert { layers: 12 };
+    minilm: "minilm", [fixtures], Family::Bert { layers: 6 }, with_large_cases;
+    ultraface: "ultraface", [fixtures, data], Family::UltraFace;
+    resnet50_torchscript: "resnet50-torchscript", [fixtures, full], Family::ResNet50;
+    resnet50_dynamo: "resnet50-dynamo", [fixtures, full], Family::ResNet50;
+    vit_torchscript: "vit-torchscript", [fixtures, full], Family::Vit;
+    vit_dynamo: "vit-dynamo", [fixtures, full], Family::Vit;
+    minilm_torchscript: "minilm-torchscript", [fixtures, full], Family::Bert { layers: 6 };
+    minilm_dynamo: "minilm-dynamo", [fixtures, full], Family::Bert { layers: 6 };
+    bert_torchscript: "bert-torchscript", [fixtures, full], Family::Bert { layers: 12 };
+    bert_dynamo: "bert-dynamo", [fixtures, full], Family::Bert { layers: 12 };
 }

@@ -1,5 +1,6 @@
 //! `ModelSpec::picture`, on a model that returns its input, against Pillow and against pixel-by-pixel arithmetic.
 
+use test_macros::{test_needing, test_on};
 use vkserve::ResizeFilter::{OpenCvBilinear, PillowBicubic, PillowBilinear};
 use vkserve::testing::graph::{Graph, Op};
 use vkserve::{
@@ -8,7 +9,7 @@ use vkserve::{
 
 use crate::common;
 use crate::common::hosting::assert_refused;
-use crate::fixture::{Fixture, Set};
+use crate::fixture::Fixture;
 use crate::target::{PATIENCE, Target, axes, each_output};
 
 /// A model whose output `y` is its input `x`, as f32.
@@ -69,73 +70,78 @@ const UNCHANGED: [(usize, f64, f64); 3] = [(0, 0.0, 1.0), (1, 0.0, 1.0), (2, 0.0
 /// Count, height and width: wide, tall, smaller than the frames, the size of one, and too thin to round to a pixel.
 const SIZES: [[usize; 3]; 6] = [[1, 21, 50], [3, 37, 11], [2, 3, 5], [1, 12, 16], [1, 1, 90], [1, 1, 1]];
 
-/// Checks each of [`SIZES`] on each target. `expected` takes the pictures.
-fn check(spec: ModelSpec, channels: usize, expected: impl Fn(&Tensor) -> Tensor) {
+/// Checks each of [`SIZES`] on `target`. `expected` takes the pictures.
+fn check(target: Target, spec: ModelSpec, channels: usize, expected: impl Fn(&Tensor) -> Tensor) {
     let case = |[count, height, width]: [usize; 3]| {
         let pictures = noise([count, height, width, channels]);
         (vec![("x", pictures.clone())], expected(&pictures))
     };
-    Target::check_each(&spec, "y", &SIZES.map(case));
+    target.check_examples(spec, "y", &SIZES.map(case));
 }
 
-#[test]
-fn a_picture_is_stretched_to_the_models_size_swapped_and_normalised() {
+#[test_on(cpu, portable_f32, portable_f16, matrix_f16)]
+fn a_picture_is_stretched_to_the_models_size_swapped_and_normalised(target: Target) {
     let picture = Picture::new().swap_red_and_blue(true).mean([100.0, 110.0, 120.0]).scale([0.5, 0.25, 0.125]);
     let channels = [(2, 100.0, 0.5), (1, 110.0, 0.25), (0, 120.0, 0.125)];
-    check(mirror(DType::F32, &[0, 3, 12, 16]).picture("x", picture), 3, |x| reference(x, (16, 12), None, &channels));
+    check(target, mirror(DType::F32, &[0, 3, 12, 16]).picture("x", picture), 3, |x| {
+        reference(x, (16, 12), None, &channels)
+    });
 }
 
-#[test]
-fn a_letterboxed_picture_lands_where_it_is_said_to() {
+#[test_on(cpu, portable_f32, portable_f16, matrix_f16)]
+fn a_letterboxed_picture_lands_where_it_is_said_to(target: Target) {
     let picture = Picture::new().size(16, 12).letterbox(114).mean([64.0]).scale([0.25]);
     let channels = [0, 1, 2].map(|source| (source, 64.0, 0.25));
-    check(mirror(DType::F32, &[0; 4]).picture("x", picture), 3, |x| reference(x, (16, 12), Some(114), &channels));
+    check(target, mirror(DType::F32, &[0; 4]).picture("x", picture), 3, |x| {
+        reference(x, (16, 12), Some(114), &channels)
+    });
 }
 
-/// Checks that `picture` gives exactly the pixels of the fixture `name`, on each target.
-fn check_against_pillow(name: &str, shape: &[usize], picture: Picture) {
-    let Some(fixture) = Fixture::find(&format!("pillow/{name}"), Set::Default) else { return };
+/// Checks that `picture` gives exactly the pixels of the fixture `name`, on `target`.
+fn check_against_pillow(target: Target, name: &str, shape: &[usize], picture: Picture) {
+    let fixture = Fixture::named(&format!("pillow/{name}"));
     let cases = fixture.cases();
     assert!(!cases.is_empty());
-    Target::each(&mirror(DType::F32, shape).picture("x", picture), |model, target| {
+    target.with_model(mirror(DType::F32, shape).picture("x", picture), |model| {
         for case in &cases {
             each_output(model, case, |label, actual, expected| {
                 let pairs = actual.as_slice::<f32>().unwrap().iter().zip(expected.as_slice::<f32>().unwrap());
                 let differing = pairs.filter(|(actual, expected)| actual != expected).count();
-                assert_eq!(differing, 0, "values differ in {name} {label} on {target:?}");
+                assert_eq!(differing, 0, "values differ in {name} {label}");
             });
         }
     });
 }
 
-#[test]
-fn pillows_filters_give_pillows_pixels() {
-    check_against_pillow("bilinear", &[0, 3, 22, 28], Picture::new().filter(PillowBilinear));
-    check_against_pillow("bicubic", &[0, 3, 22, 28], Picture::new().filter(PillowBicubic));
-    check_against_pillow("grey", &[0, 1, 22, 28], Picture::new().filter(PillowBicubic));
-    check_against_pillow("four-channels", &[0, 4, 22, 28], Picture::new().filter(PillowBicubic));
-    check_against_pillow("letterbox", &[0, 3, 22, 28], Picture::new().filter(PillowBicubic).letterbox(114));
+#[test_on(cpu, portable_f32, portable_f16, matrix_f16; fixtures)]
+fn pillows_filters_give_pillows_pixels(target: Target) {
+    check_against_pillow(target, "bilinear", &[0, 3, 22, 28], Picture::new().filter(PillowBilinear));
+    check_against_pillow(target, "bicubic", &[0, 3, 22, 28], Picture::new().filter(PillowBicubic));
+    check_against_pillow(target, "grey", &[0, 1, 22, 28], Picture::new().filter(PillowBicubic));
+    check_against_pillow(target, "four-channels", &[0, 4, 22, 28], Picture::new().filter(PillowBicubic));
+    check_against_pillow(target, "letterbox", &[0, 3, 22, 28], Picture::new().filter(PillowBicubic).letterbox(114));
 }
 
-#[test]
-fn a_centre_crop_rounds_as_transformers_or_torchvision_does() {
+#[test_on(cpu, portable_f32, portable_f16, matrix_f16; fixtures)]
+fn a_centre_crop_rounds_as_transformers_or_torchvision_does(target: Target) {
     let crop = || Picture::new().size(28, 22).center_crop(31);
-    check_against_pillow("transformers", &[0; 4], crop().filter(PillowBicubic));
+    check_against_pillow(target, "transformers", &[0; 4], crop().filter(PillowBicubic));
     check_against_pillow(
+        target,
         "torchvision",
         &[0; 4],
         crop().filter(PillowBilinear).crop_rounding(CropRounding::Torchvision),
     );
 }
 
-#[test]
-fn a_photo_of_twelve_megapixels_gives_pillows_pixels() {
-    check_against_pillow("photo", &[0, 3, 224, 224], Picture::new().filter(PillowBicubic).center_crop(256));
+#[test_on(cpu, portable_f32, portable_f16, matrix_f16; fixtures)]
+fn a_photo_of_twelve_megapixels_gives_pillows_pixels(target: Target) {
+    check_against_pillow(target, "photo", &[0, 3, 224, 224], Picture::new().filter(PillowBicubic).center_crop(256));
 }
 
-#[test]
-fn a_centre_crop_also_takes_opencvs_filter() {
-    check(mirror(DType::F32, &[0, 3, 12, 16]).picture("x", Picture::new().center_crop(17)), 3, |x| {
+#[test_on(cpu, portable_f32, portable_f16, matrix_f16)]
+fn a_centre_crop_also_takes_opencvs_filter(target: Target) {
+    check(target, mirror(DType::F32, &[0, 3, 12, 16]).picture("x", Picture::new().center_crop(17)), 3, |x| {
         let &[count, height, width, _] = x.shape() else { panic!() };
         let [height, width] = [height, width].map(|side| side * 17 / height.min(width));
         let resized = reference(x, (width, height), None, &UNCHANGED);
@@ -146,30 +152,30 @@ fn a_centre_crop_also_takes_opencvs_filter() {
 }
 
 /// Resized in full, each of these pictures would take 20 GB as bytes.
-#[test]
-fn a_centre_crop_of_a_thin_picture_computes_only_what_it_keeps() {
+#[test_on(cpu, portable_f32, portable_f16, matrix_f16)]
+fn a_centre_crop_of_a_thin_picture_computes_only_what_it_keeps(target: Target) {
     let white = Tensor::new([1, 3, 8, 8], vec![255.0_f32; 192]).unwrap();
     let thin = |shape| (vec![("x", Tensor::new(shape, vec![255_u8; 300_000]).unwrap())], white.clone());
     for filter in [OpenCvBilinear, PillowBicubic] {
         let spec = mirror(DType::F32, &[0, 3, 8, 8]).picture("x", Picture::new().filter(filter).center_crop(256));
-        Target::check_each(&spec, "y", &[[1, 1, 100_000, 3], [1, 100_000, 1, 3]].map(thin));
+        target.check_examples(spec, "y", &[[1, 1, 100_000, 3], [1, 100_000, 1, 3]].map(thin));
     }
 }
 
-#[test]
-fn pillows_filters_refuse_an_empty_picture_and_shrinking_beyond_the_limit() {
+#[test_on(cpu, portable_f32, portable_f16, matrix_f16)]
+fn pillows_filters_refuse_an_empty_picture_and_shrinking_beyond_the_limit(target: Target) {
     let spec = |picture: Picture| mirror(DType::F32, &[0, 1, 1, 1]).picture("x", picture.filter(PillowBicubic));
     let refuses = |model: &vkserve::Model, shape, words| {
         let error = model.infer([("x", noise(shape))]).timeout(PATIENCE).wait().unwrap_err();
         assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains(words), "{error:?}");
     };
-    Target::each(&spec(Picture::new()), |model, _| {
+    target.with_model(spec(Picture::new()), |model| {
         refuses(model, [1, 1, 4097, 1], "the limit is 4096 times");
         let white = Tensor::new([1, 1, 4096, 1], vec![255_u8; 4096]).unwrap();
         let outputs = model.infer([("x", white)]).timeout(PATIENCE).wait().unwrap();
         assert_eq!(outputs["y"].as_slice::<f32>().unwrap(), [255.0]);
     });
-    Target::each(&spec(Picture::new().center_crop(2)), |model, _| refuses(model, [1, 0, 5, 1], "cannot resize"));
+    target.with_model(spec(Picture::new().center_crop(2)), |model| refuses(model, [1, 0, 5, 1], "cannot resize"));
 }
 
 #[test]
@@ -182,27 +188,27 @@ fn requests_with_pictures_may_share_a_batch() {
     }
 }
 
-#[test]
-fn a_side_that_the_model_leaves_open_keeps_its_size() {
+#[test_on(cpu, portable_f32, portable_f16, matrix_f16)]
+fn a_side_that_the_model_leaves_open_keeps_its_size(target: Target) {
     let spec = |shape| mirror(DType::F32, shape).picture("x", Picture::new());
-    check(spec(&[0, 3, 0, 0]), 3, |x| reference(x, (x.shape()[2], x.shape()[1]), None, &UNCHANGED));
-    check(spec(&[0, 1, 8, 0]), 1, |x| reference(x, (x.shape()[2], 8), None, &UNCHANGED[..1]));
+    check(target, spec(&[0, 3, 0, 0]), 3, |x| reference(x, (x.shape()[2], x.shape()[1]), None, &UNCHANGED));
+    check(target, spec(&[0, 1, 8, 0]), 1, |x| reference(x, (x.shape()[2], 8), None, &UNCHANGED[..1]));
 }
 
-#[test]
-fn a_model_may_have_its_channels_last_in_f16_and_with_alpha() {
+#[test_on(cpu, portable_f32, portable_f16, matrix_f16)]
+fn a_model_may_have_its_channels_last_in_f16_and_with_alpha(target: Target) {
     let spec =
         mirror(DType::F16, &[0, 0, 0, 4]).picture("x", Picture::new().channels_last(true).swap_red_and_blue(true));
-    check(spec, 4, |x| {
+    check(target, spec, 4, |x| {
         let pixels = x.as_bytes().as_chunks().0.iter().flat_map(|&[r, g, b, a]| [b, g, r, a]);
         Tensor::new(x.shape(), pixels.map(f32::from).collect()).unwrap()
     });
 }
 
-#[test]
-fn a_model_describes_its_pictures_and_refuses_others() {
+#[test_on(cpu, portable_f32, portable_f16, matrix_f16)]
+fn a_model_describes_its_pictures_and_refuses_others(target: Target) {
     let spec = mirror(DType::F32, &[1, 3, 0, 0]).picture("x", Picture::new().size(16, 12).letterbox(0));
-    Target::each(&spec, |model, _| {
+    target.with_model(spec, |model| {
         assert_eq!(model.inputs()[0].to_string(), "x: u8[1,height,width,3]");
         assert_eq!(model.outputs()[0].shape().unwrap(), [1, 3, 12, 16].map(Axis::Fixed));
         for (shape, words) in [([1, 5, 5, 4], "expects [1,height,width,3]"), ([1, 0, 5, 3], "cannot resize [1,0,5,3]")]
@@ -251,9 +257,9 @@ fn a_size_that_a_later_layer_cannot_take_is_refused_at_load() {
     assert_refused(spec, ErrorKind::InvalidInput, "cannot take pictures of this size: node \"flatten\"");
 }
 
-#[test]
-fn ultraface_answers_as_it_does_to_pictures_prepared_on_the_host() {
-    let Some(fixture) = Fixture::find("ultraface", Set::Default) else { return };
+#[test_on(cpu, portable_f32, portable_f16, matrix_f16; fixtures, data)]
+fn ultraface_answers_as_it_does_to_pictures_prepared_on_the_host(target: Target) {
+    let fixture = Fixture::named("ultraface");
     let spec = ModelSpec::file(fixture.model()).outputs(["boxes"]);
     let pictures = noise([1, 90, 200, 3]);
     let prepared = reference(&pictures, (320, 240), Some(0), &[0, 1, 2].map(|source| (source, 127.0, 1.0 / 128.0)));
@@ -261,12 +267,12 @@ fn ultraface_answers_as_it_does_to_pictures_prepared_on_the_host() {
     let plain = engine.load("plain", spec.clone()).wait().unwrap();
     let expected = plain.infer([("input", prepared)]).wait().unwrap()["boxes"].clone();
     let spec = spec.picture("input", Picture::new().letterbox(0).mean([127.0]).scale([1.0 / 128.0]));
-    Target::check_each(&spec, "boxes", &[(vec![("input", pictures)], expected)]);
+    target.check_examples(spec, "boxes", &[(vec![("input", pictures)], expected)]);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn pictures_of_new_sizes_compile_nothing() {
-    let Some(adapter) = common::adapter() else { return };
+    let adapter = common::adapter();
     let engine = Engine::builder().no_cache().device(DeviceChoice::Vulkan(adapter.index)).start().unwrap();
     let spec = mirror(DType::F32, &[0, 3, 12, 16]).picture("x", Picture::new().letterbox(0).scale([0.5]));
     let model = engine.load("mirror", spec.cpu_fallback(false)).wait().unwrap();

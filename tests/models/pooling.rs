@@ -1,11 +1,12 @@
 //! `ModelSpec::pool`, against loops over the tokens.
 
+use test_macros::test_on;
 use vkserve::testing::graph::Graph;
 use vkserve::{DType, ErrorKind, ModelSpec, Pooling, Tensor, TensorInfo};
 
 use crate::common::hosting::assert_refused;
-use crate::fixture::{Fixture, Set};
-use crate::target::{SHORT_TEXT, Target, axes};
+use crate::fixture::Fixture;
+use crate::target::{Target, axes};
 
 /// A model whose output `y` is its input `x`, and that also takes a `mask`.
 fn mirror(dtype: DType, shape: &[usize], mask: &[usize]) -> ModelSpec {
@@ -29,8 +30,8 @@ fn reference(x: &Tensor, normalize: bool, keeps: impl Fn(usize, usize) -> bool) 
     Tensor::new([rows, features], (0..rows).flat_map(pool).collect()).unwrap()
 }
 
-#[test]
-fn tokens_are_pooled_whatever_the_padding_holds() {
+#[test_on(cpu, portable_f32, portable_f16, matrix_f16)]
+fn tokens_are_pooled_whatever_the_padding_holds(target: Target) {
     // The squares of these values are too large for f16, and the last row is all padding.
     let lengths = [5, 2, 0];
     let tokens = 5;
@@ -47,17 +48,17 @@ fn tokens_are_pooled_whatever_the_padding_holds() {
             (Pooling::first_token(), reference(&x, normalize, |_, token| token == 0)),
         ] {
             let spec = mirror(DType::F32, &[0; 3], &[0; 2]).pool("y", pooling.normalize(normalize));
-            Target::check_each(&spec, "y", &[(inputs.clone(), expected)]);
+            target.check_examples(spec, "y", &[(inputs.clone(), expected)]);
         }
     }
 }
 
-#[test]
-fn minilm_gives_the_pooled_answer_of_onnx_runtime() {
+#[test_on(cpu, portable_f32, portable_f16, matrix_f16; fixtures)]
+fn minilm_gives_the_pooled_answer_of_onnx_runtime(target: Target) {
     const OUTPUT: &str = "last_hidden_state";
-    let Some(fixture) = Fixture::find("minilm", Set::Default) else { return };
+    let fixture = Fixture::named("minilm");
     let cases = fixture.cases();
-    let short = cases.iter().filter(|case| case.inputs["input_ids"].shape()[1] <= SHORT_TEXT);
+    let short = cases.iter().filter(|case| !case.is_large());
     let pooled = short.map(|case| {
         let mask = &case.inputs["attention_mask"];
         let keeps = |row, token: usize| mask.as_slice::<i64>().unwrap()[row * mask.shape()[1] + token] != 0;
@@ -65,15 +66,20 @@ fn minilm_gives_the_pooled_answer_of_onnx_runtime() {
         (inputs, reference(&case.outputs[OUTPUT], true, keeps))
     });
     let spec = ModelSpec::file(fixture.model()).pool(OUTPUT, Pooling::masked_mean("attention_mask"));
-    Target::check_each(&spec, OUTPUT, &pooled.collect::<Vec<_>>());
+    target.check_examples(spec, OUTPUT, &pooled.collect::<Vec<_>>());
+}
+
+#[test_on(cpu, portable_f32, portable_f16, matrix_f16)]
+fn a_pooled_output_keeps_its_name_and_type(target: Target) {
+    let spec = mirror(DType::F16, &[2, 0, 8], &[2, 0]).pool("y", Pooling::masked_mean("mask"));
+    target.with_model(spec, |model| assert_eq!(model.outputs()[0].to_string(), "y: f16[2,8]"));
 }
 
 #[test]
-fn a_pooled_output_keeps_its_name_and_type() {
-    let spec = |dtype| mirror(dtype, &[2, 0, 8], &[2, 0]).pool("y", Pooling::masked_mean("mask"));
-    Target::each(&spec(DType::F16), |model, _| assert_eq!(model.outputs()[0].to_string(), "y: f16[2,8]"));
-    let (engine, ..) = Target::Cpu.start().unwrap();
-    let doubles = engine.load("doubles", spec(DType::F64)).wait().unwrap();
+fn a_pooled_output_may_be_f64() {
+    let spec = mirror(DType::F64, &[2, 0, 8], &[2, 0]).pool("y", Pooling::masked_mean("mask"));
+    let engine = Target::Cpu.start();
+    let doubles = engine.load("doubles", spec).wait().unwrap();
     assert_eq!(doubles.outputs()[0].to_string(), "y: f64[2,8]");
 }
 

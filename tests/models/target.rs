@@ -1,16 +1,46 @@
-//! Runs a model's cases on one device, tier and precision.
+//! Runs a model on one device, tier and precision, and compares its outputs with the reference engine's.
 
 use std::time::Duration;
 
-use vkserve::{AdapterKind, Axis, DeviceChoice, Engine, Model, ModelSpec, Precision, Tensor, Tier};
+use vkserve::{Axis, DeviceChoice, Engine, Model, ModelSpec, Precision, Tensor, Tier};
 
-use crate::common;
+use crate::common::{self, TestDevice};
 use crate::fixture::{Case, Fixture};
 
 /// Far more than a software driver takes on a busy machine.
 pub const PATIENCE: Duration = Duration::from_secs(3600);
-/// A software driver gets longer texts than this, and cases named `large-`, in a full run only.
-pub const SHORT_TEXT: usize = 32;
+
+/// Declares a test for each target that compares a fixture's model with its reference answers. The brackets hold the
+/// arguments of `#[test_on]`. `with_large_cases` gives the fixture's large cases tests of their own, which a software
+/// driver runs only in a full run.
+macro_rules! reference_tests {
+    ($test:ident, $fixture:literal, [$($targets_and_needs:tt)+]) => {
+        mod $test {
+            use $crate::target::Target;
+
+            #[test_macros::test_on($($targets_and_needs)+)]
+            fn all_cases(target: Target) {
+                target.check_fixture($fixture, |_| true);
+            }
+        }
+    };
+    ($test:ident, $fixture:literal, [$($targets_and_needs:tt)+], with_large_cases) => {
+        mod $test {
+            use $crate::target::Target;
+
+            #[test_macros::test_on($($targets_and_needs)+)]
+            fn small_cases(target: Target) {
+                target.check_fixture($fixture, |case| !case.is_large());
+            }
+
+            #[test_macros::test_on($($targets_and_needs)+, gpu_or_full)]
+            fn large_cases(target: Target) {
+                target.check_fixture($fixture, |case| case.is_large());
+            }
+        }
+    };
+}
+pub(crate) use reference_tests;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Target {
@@ -18,75 +48,87 @@ pub enum Target {
     Vulkan(Tier, Precision),
 }
 
-/// Named inputs, and what one output should be for them.
+/// Named inputs, and the expected value of one output.
 pub type Example<'a> = (Vec<(&'a str, Tensor)>, Tensor);
 
 impl Target {
-    pub fn check(self, fixture: &Fixture) {
-        self.with_model(ModelSpec::file(fixture.model()), |model, is_software| {
-            let mut cases = fixture.cases();
-            if is_software && !common::full() {
-                cases.retain(|case| case.inputs.get("input_ids").is_none_or(|ids| ids.shape()[1] <= SHORT_TEXT));
-                cases.retain(|case| !case.name.starts_with("large-"));
-            }
-            assert!(!cases.is_empty(), "the fixture has no cases");
+    pub fn cpu() -> Self {
+        Self::Cpu
+    }
+
+    pub fn portable_f32() -> Self {
+        Self::Vulkan(Tier::Portable, Precision::F32)
+    }
+
+    pub fn portable_f16() -> Self {
+        Self::Vulkan(Tier::Portable, Precision::F16)
+    }
+
+    pub fn matrix_f16() -> Self {
+        Self::Vulkan(Tier::Matrix, Precision::F16)
+    }
+
+    pub fn tier(self) -> Option<Tier> {
+        match self {
+            Self::Cpu => None,
+            Self::Vulkan(tier, _) => Some(tier),
+        }
+    }
+
+    pub fn precision(self) -> Precision {
+        match self {
+            Self::Cpu => Precision::F32,
+            Self::Vulkan(_, precision) => precision,
+        }
+    }
+
+    fn tolerance(self) -> f64 {
+        if self.precision() == Precision::F16 { 1e-2 } else { 1e-4 }
+    }
+
+    pub fn start(self) -> Engine {
+        let builder = Engine::builder().no_cache().stall_timeout(PATIENCE);
+        let builder = match self {
+            Self::Cpu => builder.device(DeviceChoice::Cpu),
+            Self::Vulkan(tier, _) => builder.device(TestDevice::Vulkan.choice()).tier(tier),
+        };
+        builder.start().unwrap()
+    }
+
+    /// Checks the cases of the fixture `name` that `is_selected` accepts.
+    pub fn check_fixture(self, name: &str, is_selected: fn(&Case) -> bool) {
+        let fixture = Fixture::named(name);
+        let mut cases = fixture.cases();
+        cases.retain(is_selected);
+        assert!(!cases.is_empty(), "the fixture has no such cases");
+        self.with_model(ModelSpec::file(fixture.model()), |model| {
             cases.iter().for_each(|case| compare(model, case, self.tolerance()));
         });
     }
 
-    /// Hands `visit` the model on the CPU, and on Vulkan in each tier and precision.
-    pub fn each(spec: &ModelSpec, visit: impl Fn(&Model, Self)) {
-        let [f32, f16] = [Precision::F32, Precision::F16].map(|precision| Self::Vulkan(Tier::Portable, precision));
-        for target in [Self::Cpu, f32, f16, Self::Vulkan(Tier::Matrix, Precision::F16)] {
-            target.with_model(spec.clone(), |model, _| visit(model, target));
-        }
-    }
-
-    /// Checks the model's only `output` on [`Self::each`] target.
-    pub fn check_each(spec: &ModelSpec, output: &str, examples: &[Example]) {
+    /// Checks a model whose only output is named `output`.
+    pub fn check_examples(self, spec: ModelSpec, output: &str, examples: &[Example]) {
         assert!(!examples.is_empty());
-        Self::each(spec, |model, target| {
+        self.with_model(spec, |model| {
             for (index, (inputs, expected)) in examples.iter().cloned().enumerate() {
+                let name = format!("example {index}");
                 let inputs = inputs.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect();
-                let name = format!("example {index} on {target:?}");
                 let outputs = [(output.into(), expected)].into();
-                compare(model, &Case { name, inputs, outputs }, target.tolerance());
+                compare(model, &Case { name, inputs, outputs }, self.tolerance());
             }
         });
     }
 
-    fn tolerance(self) -> f64 {
-        if matches!(self, Self::Vulkan(_, Precision::F16)) { 1e-2 } else { 1e-4 }
-    }
-
-    /// An engine, the tier and precision of its models, and whether it is on a software driver.
-    pub fn start(self) -> Option<(Engine, Option<Tier>, Precision, bool)> {
-        let builder = Engine::builder().no_cache().stall_timeout(PATIENCE);
-        let (builder, tier, precision, is_software) = match self {
-            Self::Cpu => (builder.device(DeviceChoice::Cpu), None, Precision::F32, false),
-            Self::Vulkan(tier, precision) => {
-                let adapter = common::adapter()?;
-                if adapter.tier.as_ref().is_ok_and(|&best| best < tier) {
-                    common::skip(&format!("{} has no {tier} tier", adapter.name));
-                    return None;
-                }
-                let builder = builder.device(DeviceChoice::Vulkan(adapter.index)).tier(tier);
-                (builder, Some(tier), precision, adapter.kind == AdapterKind::Software)
-            }
-        };
-        Some((builder.start().unwrap(), tier, precision, is_software))
-    }
-
-    /// Loads a model, tells `visit` whether it is on a software driver, and checks that nothing fell back.
-    fn with_model(self, spec: ModelSpec, visit: impl FnOnce(&Model, bool)) {
-        let Some((engine, tier, precision, is_software)) = self.start() else { return };
-        let spec = spec.precision(precision).cpu_fallback(false).timeout(PATIENCE);
+    /// Loads a model and hands it to `visit`. Then checks that nothing fell back, and that no request compiled a kernel.
+    pub fn with_model(self, spec: ModelSpec, visit: impl FnOnce(&Model)) {
+        let engine = self.start();
+        let spec = spec.precision(self.precision()).cpu_fallback(false).timeout(PATIENCE);
         let model = engine.load("model", spec).wait().unwrap();
         let pipelines = || engine.stats().devices.iter().map(|device| device.pipelines).sum::<usize>();
         let compiled_at_load = pipelines();
-        visit(&model, is_software);
+        visit(&model);
         let stats = model.stats();
-        assert_eq!((stats.tier, stats.precision), (tier, precision));
+        assert_eq!((stats.tier, stats.precision), (self.tier(), self.precision()));
         assert_eq!(stats.fallbacks, Vec::<String>::new());
         assert_eq!(pipelines(), compiled_at_load, "a request's shape cost a compile");
     }

@@ -2,38 +2,39 @@
 
 use std::time::Duration;
 
-use vkserve::{AdapterKind, DeviceChoice, Engine, ModelSpec, Precision, Tier};
+use test_macros::test_needing;
+use vkserve::{Engine, ModelSpec, Precision, Tier};
 
 use crate::common;
-use crate::fixture::{Fixture, Set};
+use crate::fixture::Fixture;
 use crate::target::{PATIENCE, compare};
 
 const THREADS: usize = 16;
 
-/// A software driver is too slow for ResNet-50 and ViT under load, so it hosts two small models.
-#[test]
-fn sixteen_threads_get_right_answers_from_models_hosted_together_on_the_matrix_tier() {
-    let Some(adapter) = common::adapter() else { return };
-    if adapter.tier != Ok(Tier::Matrix) {
-        return common::skip(&format!("{} has no matrix tier", adapter.name));
-    }
-    let large = adapter.kind != AdapterKind::Software && common::full();
-    let names =
-        if large { &["resnet50-dynamo", "vit-dynamo", "minilm-torchscript"][..] } else { &["minilm", "ultraface"] };
-    let Some(fixtures) = names.iter().map(|name| Fixture::find(name, Set::Default)).collect::<Option<Vec<_>>>() else {
-        return;
-    };
+/// A software driver is too slow for ResNet-50 and ViT under load, so this test hosts two small models.
+#[test_needing(vulkan, matrix, fixtures, data)]
+fn sixteen_threads_get_right_answers_from_two_small_models_on_the_matrix_tier() {
+    check(&["minilm", "ultraface"], 1);
+}
+
+#[test_needing(vulkan, matrix, gpu, fixtures, full)]
+fn sixteen_threads_get_right_answers_from_three_large_models_on_the_matrix_tier() {
+    check(&["resnet50-dynamo", "vit-dynamo", "minilm-torchscript"], 300);
+}
+
+/// Each thread sends `rounds` requests, to the models in turn. A model's cases advance with each pass over the models.
+fn check(names: &[&str], rounds: usize) {
+    let fixtures: Vec<_> = names.iter().map(|name| Fixture::named(name)).collect();
     let builder = Engine::builder().no_cache().stall_timeout(Duration::from_secs(600));
-    let engine = builder.device(DeviceChoice::Vulkan(adapter.index)).start().unwrap();
+    let engine = builder.device(common::TestDevice::Vulkan.choice()).start().unwrap();
     let spec = |fixture: &Fixture| ModelSpec::file(fixture.model()).precision(Precision::F16).timeout(PATIENCE);
     let loads: Vec<_> = names.iter().zip(&fixtures).map(|(&name, it)| engine.load(name, spec(it))).collect();
     let models: Vec<_> = loads.into_iter().map(|load| load.wait().unwrap()).collect();
     let mut cases: Vec<_> = fixtures.iter().map(Fixture::cases).collect();
-    if !large {
+    if rounds == 1 {
         cases.iter_mut().for_each(|cases| cases.truncate(1));
     }
 
-    let rounds = if large { 300 } else { 1 };
     std::thread::scope(|scope| {
         for thread in 0..THREADS {
             let models = &models;

@@ -2,11 +2,11 @@
 
 use std::fs;
 
+use test_macros::test_needing;
 use vkserve::ErrorKind::{InvalidInput, InvalidModel, NotFound, Unsupported};
 use vkserve::{ErrorKind, ModelSpec, Tensor};
 
 use crate::build::*;
-use crate::common;
 use crate::fixture::Fixture;
 
 const POINTER: &str = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 1901612\n";
@@ -124,16 +124,25 @@ fn a_token_out_of_range_fails_its_request_alone() {
 }
 
 /// Gives one parameter of a single-layer case at a time a value that no converter would write.
-#[test]
+#[test_needing(fixtures)]
 fn no_parameter_causes_a_panic() {
+    mutate_parameters(10);
+}
+
+#[test_needing(fixtures, full)]
+fn no_parameter_causes_a_panic_in_many_more_rounds() {
+    mutate_parameters(200);
+}
+
+fn mutate_parameters(rounds: usize) {
     const ODD: [&str; 9] = ["0", "-1", "1", "7", "-233", "65536", "2147483647", "-2147483648", "nan"];
-    let Some(cases) = crate::layers::cases() else { return };
+    let cases = crate::layers::cases();
     let mut random = fastrand::Rng::with_seed(3);
     for case in cases {
         let path = Fixture::at(&case).model();
         let text = fs::read_to_string(&path).unwrap();
         let weights = fs::read(path.with_extension("bin")).unwrap();
-        for _ in 0..if common::full() { 200 } else { 10 } {
+        for _ in 0..rounds {
             let mut words: Vec<_> = text.trim_end().split_inclusive(['=', ',', ' ', '\n']).map(str::to_owned).collect();
             let numbers: Vec<_> = (1..words.len()).filter(|&index| words[index - 1].ends_with(['=', ','])).collect();
             let word = &mut words[numbers[random.usize(..numbers.len())]];

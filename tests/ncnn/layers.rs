@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use test_macros::test_needing;
 use vkserve::testing::format::ncnn::layer_table;
 use vkserve::{Precision, Tier};
 
@@ -13,8 +14,8 @@ use crate::runner::check_cases;
 use crate::target::Target;
 
 /// Each case's folder, which is `FAMILY/NUMBER-TYPE_PARAMETERS`.
-pub fn cases() -> Option<Vec<PathBuf>> {
-    Some(entries(&common::fixture("ncnn-layers")?).iter().flat_map(|family| entries(family)).collect())
+pub fn cases() -> Vec<PathBuf> {
+    entries(&common::fixture("ncnn-layers")).iter().flat_map(|family| entries(family)).collect()
 }
 
 fn layer_type(case: &Path) -> &str {
@@ -22,24 +23,24 @@ fn layer_type(case: &Path) -> &str {
 }
 
 fn check(target: Target) {
-    let Some(cases) = cases() else { return };
+    let cases = cases();
     // Windows over three axes have no GPU kernel.
     check_cases(target, &cases, |case| Fixture::at(case).model(), |case| layer_type(case).ends_with("3D"));
 }
 
-#[test]
+#[test_needing(fixtures)]
 fn every_case_matches_on_the_cpu() {
     check(Target::Cpu);
 }
 
-#[test]
+#[test_needing(fixtures, vulkan)]
 fn every_case_matches_on_vulkan() {
     check(Target::Vulkan(Tier::Portable, Precision::F32));
 }
 
-#[test]
+#[test_needing(fixtures)]
 fn every_layer_has_a_case() {
-    let Some(cases) = cases() else { return };
+    let cases = cases();
     let tested = BTreeSet::from_iter(cases.iter().map(|case| layer_type(case)).chain(["Input"]));
     assert_eq!(tested, names(&layer_table()));
 }

@@ -1,6 +1,8 @@
 //! The host memory that a load takes.
 #![cfg(target_os = "linux")]
 
+use test_macros::test_needing;
+
 use crate::build::param;
 use crate::resident::{MIB, On, assert_load_takes_at_most, bound};
 
@@ -42,12 +44,12 @@ fn layers_with_a_palette_load_within_the_bound_on_the_cpu() {
     check(PALETTE, On::Cpu);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn layers_with_a_palette_load_within_the_bound_on_vulkan() {
     check(PALETTE, On::Vulkan);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn f16_layers_load_within_the_bound_on_vulkan() {
     check(F16, On::Vulkan);
 }

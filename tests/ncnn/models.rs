@@ -1,51 +1,28 @@
 //! Real models, each at several image sizes where its graph allows, and at batch 3.
-//!
-//! Each row says which run has the model in f32, and which has it on the matrix tier.
 
-use vkserve::{Precision, Tier};
+use crate::target::reference_tests;
 
-use crate::fixture::{Fixture, Set};
-use crate::target::Target;
-
+/// Each row has the resources that the model needs, and then what its tests on the matrix tier need besides.
 macro_rules! models {
-    ($($module:ident: $name:literal, $set:ident, $matrix:ident;)+) => {$(
+    ($($module:ident: $name:literal, [$($need:ident),+], [$($matrix_need:ident),*];)+) => {$(
         mod $module {
             use super::*;
 
-            #[test]
-            fn matches_on_the_cpu() {
-                Fixture::find($name, Set::$set).inspect(|fixture| Target::Cpu.check(fixture));
-            }
-
-            #[test]
-            fn matches_on_vulkan_portable_f32() {
-                let target = Target::Vulkan(Tier::Portable, Precision::F32);
-                Fixture::find($name, Set::$set).inspect(|fixture| target.check(fixture));
-            }
-
-            #[test]
-            fn matches_on_vulkan_portable_f16() {
-                let target = Target::Vulkan(Tier::Portable, Precision::F16);
-                Fixture::find($name, Set::Full).inspect(|fixture| target.check(fixture));
-            }
-
-            #[test]
-            fn matches_on_vulkan_matrix_f16() {
-                let target = Target::Vulkan(Tier::Matrix, Precision::F16);
-                Fixture::find($name, Set::$matrix).inspect(|fixture| target.check(fixture));
-            }
+            reference_tests!(matches_in_f32, $name, [cpu, portable_f32; $($need),+], with_large_cases);
+            reference_tests!(matches_in_f16, $name, [portable_f16; $($need),+, full]);
+            reference_tests!(matches_in_matrix, $name, [matrix_f16; $($need),+ $(, $matrix_need)*], with_large_cases);
         }
     )+};
 }
 
 models! {
-    cunet: "ncnn-cunet", Default, Full;
-    upconv7: "ncnn-upconv7", Default, Default;
-    nanodet: "ncnn-nanodet", Default, Full;
-    ultraface: "ncnn-ultraface", Default, Default;
-    yolo11n: "ncnn-yolo11n", Default, Full;
-    mobilenet_v2: "ncnn-mobilenet-v2", Default, Full;
-    resnet50: "ncnn-resnet50", Full, Full;
-    yolo11n_pnnx: "ncnn-yolo11n-pnnx", Full, Full;
-    vit_pnnx: "ncnn-vit-pnnx", Full, Full;
+    cunet: "ncnn-cunet", [fixtures, data], [full];
+    upconv7: "ncnn-upconv7", [fixtures, data], [];
+    nanodet: "ncnn-nanodet", [fixtures, data], [full];
+    ultraface: "ncnn-ultraface", [fixtures, data], [];
+    yolo11n: "ncnn-yolo11n", [fixtures, data], [full];
+    mobilenet_v2: "ncnn-mobilenet-v2", [fixtures, data], [full];
+    resnet50: "ncnn-resnet50", [fixtures, data, full], [];
+    yolo11n_pnnx: "ncnn-yolo11n-pnnx", [fixtures, full], [];
+    vit_pnnx: "ncnn-vit-pnnx", [fixtures, full], [];
 }

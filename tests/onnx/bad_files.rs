@@ -3,13 +3,13 @@
 use std::fs;
 
 use prost::Message;
+use test_macros::test_needing;
 use vkserve::ErrorKind::{self, InvalidInput, InvalidModel, NotFound, Unsupported};
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::format::read_bytes;
 use vkserve::{ModelSpec, Tensor};
 
 use crate::build::*;
-use crate::common;
 use crate::conformance::suite;
 
 #[track_caller]
@@ -94,17 +94,26 @@ fn no_flipped_bit_causes_a_panic() {
 }
 
 /// Reaches every lowering, with numbers that are extreme and operands of the wrong rank or type.
-#[test]
+#[test_needing(data)]
 fn no_spoilt_conformance_case_causes_a_panic() {
+    mutate_conformance_cases(30);
+}
+
+#[test_needing(data, full)]
+fn no_spoilt_conformance_case_causes_a_panic_in_many_more_rounds() {
+    mutate_conformance_cases(300);
+}
+
+fn mutate_conformance_cases(rounds: usize) {
     const EXTREMES: [i64; 10] = [0, 1, -1, 2, -3, 7, 1 << 20, i32::MAX as i64, i64::MAX, i64::MIN];
-    let (Some(cases), cpu_pool, mut random) = (suite(), CpuPool::new(Some(1)), fastrand::Rng::with_seed(3)) else {
-        return;
-    };
+    let cases = suite();
+    let cpu_pool = CpuPool::new(Some(1));
+    let mut random = fastrand::Rng::with_seed(3);
     let models = cases.iter().map(|case| ModelProto::decode(case.bytes().as_slice()).unwrap());
     let declared = |info: &ValueInfoProto| info.r#type.clone()?.tensor_type;
     let mut refused = 0;
     for original in models.filter(|model| model.graph.as_ref().unwrap().node.len() == 1) {
-        for round in 0..if common::full() { 300 } else { 30 } {
+        for round in 0..rounds {
             let mut model = original.clone();
             let GraphProto { node, input, initializer, .. } = model.graph.as_mut().unwrap();
             let mut spoil = |number: &mut i64| {

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use prost::Message;
 pub use vkserve::testing::format::onnx::proto::*;
-use vkserve::{DType, DeviceChoice, Engine, ModelSpec, Tensor, f16};
+use vkserve::{DType, Engine, ModelSpec, Tensor, f16};
 
+pub use crate::common::TestDevice;
 pub use crate::common::hosting::*;
 
 pub const F32: i32 = 1;
@@ -132,10 +133,17 @@ pub fn cast(text: &str, to: i32) -> NodeProto {
 }
 
 /// An engine on the Vulkan device under test.
-pub fn gpu() -> Option<Engine> {
-    let device = DeviceChoice::Vulkan(crate::common::adapter()?.index);
+pub fn gpu() -> Engine {
+    let device = TestDevice::Vulkan.choice();
     let cache = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join("onnx-pipelines");
-    Some(Engine::builder().device(device).cache_dir(cache).start().unwrap())
+    Engine::builder().device(device).cache_dir(cache).start().unwrap()
+}
+
+pub fn engine_on(device: TestDevice) -> Engine {
+    match device {
+        TestDevice::Cpu => cpu().clone(),
+        TestDevice::Vulkan => gpu(),
+    }
 }
 
 pub fn floats(values: &[f32]) -> Tensor {

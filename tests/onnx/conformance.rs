@@ -5,6 +5,7 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::Mutex;
 
+use test_macros::test_needing;
 use vkserve::Engine;
 
 use crate::build::{cpu, gpu};
@@ -15,9 +16,9 @@ use crate::common;
 const UNSUPPORTED: &str = include_str!("unsupported.txt");
 const CASES: usize = 1765;
 
-pub fn suite() -> Option<Vec<Case>> {
+pub fn suite() -> Vec<Case> {
     static UNPACKING: Mutex<()> = Mutex::new(());
-    let archive = common::data("onnx-1.22.0-node-cases.tar.xz")?;
+    let archive = common::data("onnx-1.22.0-node-cases.tar.xz");
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("onnx-1.22.0-node-cases");
     let _alone = UNPACKING.lock().unwrap();
     if !folder.exists() {
@@ -28,7 +29,7 @@ pub fn suite() -> Option<Vec<Case>> {
     }
     let cases = cases_in(&folder);
     assert_eq!(cases.len(), CASES);
-    Some(cases)
+    cases
 }
 
 fn unsupported() -> BTreeSet<&'static str> {
@@ -55,47 +56,44 @@ fn check(engine: &Engine, cases: &[Case], form: Form, may_refuse: impl Fn(&str) 
 }
 
 fn check_suite(engine: &Engine) {
-    let (Some(cases), unsupported) = (suite(), unsupported()) else { return };
+    let cases = suite();
+    let unsupported = unsupported();
     let stale: Vec<_> = unsupported.iter().filter(|&&name| cases.iter().all(|case| case.name != name)).collect();
     assert!(stale.is_empty(), "there are no such cases: {stale:?}");
     assert!(CASES - unsupported.len() >= 1200);
     check(engine, &cases, Form::AsWritten, |name| unsupported.contains(name), true);
 }
 
-fn supported_cases() -> Option<Vec<Case>> {
+fn supported_cases() -> Vec<Case> {
     let unsupported = unsupported();
-    Some(suite()?.into_iter().filter(|case| !unsupported.contains(case.name.as_str())).collect())
+    suite().into_iter().filter(|case| !unsupported.contains(case.name.as_str())).collect()
 }
 
-#[test]
+#[test_needing(data)]
 fn every_case_passes_or_is_listed_and_refused_on_the_cpu() {
     check_suite(cpu());
 }
 
-#[test]
+#[test_needing(data, vulkan)]
 fn every_case_passes_or_is_listed_and_refused_on_vulkan() {
-    if let Some(engine) = gpu() {
-        check_suite(&engine);
-    }
+    let engine = gpu();
+    check_suite(&engine);
 }
 
-#[test]
+#[test_needing(data)]
 fn cases_pass_with_their_parameters_as_weights() {
-    if let Some(cases) = supported_cases() {
-        check(cpu(), &cases, Form::Weights, |_| false, false);
-    }
+    let cases = supported_cases();
+    check(cpu(), &cases, Form::Weights, |_| false, false);
 }
 
-#[test]
+#[test_needing(data)]
 fn cases_with_no_declared_sizes_are_never_wrong() {
-    if let Some(cases) = supported_cases() {
-        check(cpu(), &cases, Form::Dynamic, |_| true, false);
-    }
+    let cases = supported_cases();
+    check(cpu(), &cases, Form::Dynamic, |_| true, false);
 }
 
-#[test]
+#[test_needing(fixtures)]
 fn fused_quantised_and_old_operators_match_onnx_runtime() {
-    if let Some(folder) = common::fixture("onnx-cases") {
-        check(cpu(), &cases_in(&folder), Form::AsWritten, |_| false, false);
-    }
+    let folder = common::fixture("onnx-cases");
+    check(cpu(), &cases_in(&folder), Form::AsWritten, |_| false, false);
 }

@@ -3,6 +3,7 @@
 use std::slice;
 
 use prost::Message;
+use test_macros::test_needing;
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::format::read_bytes;
 use vkserve::testing::optimize::optimize;
@@ -86,9 +87,9 @@ fn the_cpu_gives_the_answer_of_the_f32_twin_in_less_memory() {
     }
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn a_gpu_reads_them_as_they_are_in_f32_and_in_f16() {
-    let Some(engine) = gpu() else { return };
+    let engine = gpu();
     let (expected, wide) = run_on(&engine, F32, Precision::F32);
     for code in [F16, BF16] {
         let (answer, narrow) = run_on(&engine, code, Precision::F32);

@@ -2,6 +2,7 @@
 #![cfg(target_os = "linux")]
 
 use prost::Message;
+use test_macros::test_needing;
 use vkserve::Tensor;
 
 use crate::build::*;
@@ -72,11 +73,20 @@ fn check(limit: usize, on: On, graph: impl FnOnce() -> GraphProto) {
 
 macro_rules! loads {
     ($($test:ident: $limit:expr, $on:ident, $graph:expr;)+) => {$(
+        loads!(@test $test, $on, check($limit, On::$on, || $graph));
+    )+};
+    (@test $test:ident, Cpu, $body:expr) => {
         #[test]
         fn $test() {
-            check($limit, On::$on, || $graph);
+            $body;
         }
-    )+};
+    };
+    (@test $test:ident, $vulkan:ident, $body:expr) => {
+        #[test_needing(vulkan)]
+        fn $test() {
+            $body;
+        }
+    };
 }
 
 loads! {

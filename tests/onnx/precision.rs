@@ -1,5 +1,6 @@
 //! On a GPU each value has at least the precision that its file gives it, and only the user's choice saturates one.
 
+use test_macros::test_needing;
 use vkserve::{ModelSpec, ModelStats, Precision, Tensor, f16};
 
 use crate::build::*;
@@ -28,9 +29,9 @@ fn after_a_product(nodes: Vec<NodeProto>) -> ModelProto {
     model(23, graph(vec![input("x", F16, &[-1, 5, WIDTH as i64])], [first, nodes].concat(), "y"))
 }
 
-fn run_on_gpu(spec: ModelSpec, x: &Tensor) -> Option<(Vec<f32>, ModelStats)> {
+fn run_on_gpu(spec: ModelSpec, x: &Tensor) -> (Vec<f32>, ModelStats) {
     let run = |model: &_| Ok((as_f32(&infer(model, std::slice::from_ref(x))?[0]), vkserve::Model::stats(model)));
-    Some(with_model(&gpu()?, spec, run).unwrap())
+    with_model(&gpu(), spec, run).unwrap()
 }
 
 /// The CPU computes everything in f32. Asking for f16 must change nothing, since the file has made its own choice.
@@ -39,14 +40,14 @@ fn assert_matches_the_cpu(model: &ModelProto, tolerance: f64) {
     let x = as_f16(&numbers(&[2, 5, WIDTH], 100.0));
     let expected = as_f32(&run(model, std::slice::from_ref(&x))[0]);
     for spec in [spec(model), spec(model).precision(Precision::F16)] {
-        let Some((actual, stats)) = run_on_gpu(spec, &x) else { return };
+        let (actual, stats) = run_on_gpu(spec, &x);
         let error = relative_error(&actual, &expected);
         assert!(error < tolerance, "the error is {error}");
         assert_eq!((stats.precision, stats.saturated_batches, stats.fallbacks), (Precision::F16, 0, vec![]));
     }
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn an_f32_product_in_an_f16_file_keeps_its_range() {
     let nodes = vec![
         cast("wide = Cast m", F32),
@@ -60,7 +61,7 @@ fn an_f32_product_in_an_f16_file_keeps_its_range() {
     assert_matches_the_cpu(&after_a_product(nodes), 2e-3);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn an_f32_bias_residual_scale_or_activation_is_not_fused_into_an_f16_product() {
     let large = Tensor::vector(vec![1e6_f32; WIDTH]);
     for (operator, term) in [("Add", large.clone()), ("Add", numbers(&[5, WIDTH], 6e4)), ("Mul", large)] {
@@ -75,7 +76,7 @@ fn an_f32_bias_residual_scale_or_activation_is_not_fused_into_an_f16_product() {
     }
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn f32_angles_in_an_f16_file_keep_their_digits() {
     let frequencies = (0..WIDTH).map(|at| 1e4_f32.powf(-(at as f32) / WIDTH as f32)).collect();
     let nodes = vec![
@@ -93,14 +94,14 @@ fn f32_angles_in_an_f16_file_keep_their_digits() {
     assert_matches_the_cpu(&after_a_product(nodes), 2e-3);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn squares_inside_one_f16_operator_do_not_overflow() {
     let axes = constant("axes", &Tensor::vector(vec![-1_i64]));
     assert_matches_the_cpu(&after_a_product(vec![axes, node("y = ReduceL2 m axes")]), 1e-3);
     assert_matches_the_cpu(&after_a_product(vec![node("y = LpNormalization m")]), 1e-3);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn an_f32_copy_of_an_f16_node_is_not_shared_with_it() {
     let nodes = vec![
         node("narrow = Sin m"),
@@ -109,15 +110,12 @@ fn an_f32_copy_of_an_f16_node_is_not_shared_with_it() {
         node("exact = Sin wide"),
         node("y = Sub widened exact"),
     ];
-    let Some((differences, _)) = run_on_gpu(spec(&after_a_product(nodes)), &as_f16(&numbers(&[2, 5, WIDTH], 100.0)))
-    else {
-        return;
-    };
+    let (differences, _) = run_on_gpu(spec(&after_a_product(nodes)), &as_f16(&numbers(&[2, 5, WIDTH], 100.0)));
     let largest = differences.into_iter().map(f32::abs).fold(0.0, f32::max);
     assert!((1e-4..3e-4).contains(&largest), "the two differ by {largest}, not by the rounding of one");
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn attention_whose_scores_are_f32_keeps_their_range() {
     let nodes = vec![
         cast("wide = Cast m", F32),
@@ -134,18 +132,18 @@ fn attention_whose_scores_are_f32_keeps_their_range() {
     assert_matches_the_cpu(&after_a_product(nodes), 2e-3);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn an_f16_value_overflows_to_infinity_as_its_file_says() {
     let model = after_a_product(vec![node("y = Mul m m")]);
     let x = as_f16(&numbers(&[2, 5, WIDTH], 100.0));
-    let Some((actual, stats)) = run_on_gpu(spec(&model), &x) else { return };
+    let (actual, stats) = run_on_gpu(spec(&model), &x);
     assert!(actual.contains(&f32::INFINITY) && !actual.contains(&65504.0));
     assert_eq!(stats.saturated_batches, 0);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn saturation_of_a_result_an_input_or_a_weight_is_counted_where_the_user_asked_for_f16() {
-    let Some(engine) = gpu() else { return };
+    let engine = gpu();
     // Five columns leave lanes unused, and what lies there must not count.
     let product = |factor: f32| {
         let weights = constant("w", &Tensor::new([1, 5], vec![1.0, 1.0, 1.0, 1.0, factor]).unwrap());

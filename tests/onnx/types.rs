@@ -3,6 +3,7 @@
 use std::slice;
 
 use prost::Message;
+use test_macros::test_on;
 use vkserve::ErrorKind::InvalidModel;
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::format::read_bytes;
@@ -44,8 +45,8 @@ fn a_cast_to_f16_in_an_f32_graph_rounds() {
     assert!(!prefers_f16(&model));
 }
 
-#[test]
-fn f64_is_computed_in_f64_and_is_an_input_and_an_output() {
+#[test_on(cpu, vulkan)]
+fn f64_is_computed_in_f64_and_is_an_input_and_an_output(device: TestDevice) {
     let epoch = TensorProto { name: "epoch".into(), data_type: F64, double_data: vec![1.7e9], ..Default::default() };
     // Softsign is lowered with a literal 1, and Pow with casts.
     let nodes = vec![node("d = Sub x epoch"), node("s = Softsign d"), constant("two", &Tensor::scalar(2_i64))];
@@ -53,11 +54,9 @@ fn f64_is_computed_in_f64_and_is_an_input_and_an_output() {
     let graph = GraphProto { initializer: vec![epoch], ..graph(vec![input("x", F64, &[-1])], nodes, "y narrow") };
     let stamps = Tensor::vector(vec![1.7e9 + 0.5, 1.7e9 + 6.0]);
     let expected = [Tensor::vector(vec![(0.5_f64 / 1.5).powi(2), (6.0_f64 / 7.0).powi(2)]), floats(&[0.5, 6.0])];
-    for engine in [Some(cpu()), gpu().as_ref()].into_iter().flatten() {
-        let outputs =
-            with_model(engine, spec(&model(18, graph.clone())), |model| infer(model, slice::from_ref(&stamps)));
-        assert_eq!(outputs.unwrap(), expected);
-    }
+    let outputs =
+        with_model(&engine_on(device), spec(&model(18, graph)), |model| infer(model, slice::from_ref(&stamps)));
+    assert_eq!(outputs.unwrap(), expected);
 }
 
 #[test]

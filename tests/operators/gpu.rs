@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use test_macros::test_needing;
 use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, IoSlot, Overrides};
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::graph::{Cell, Direction, Graph, Op, Recurrence, Unary, ValueId};
@@ -27,10 +28,10 @@ fn long_sequence(g: &mut Builder) -> ValueId {
     g.op(Op::Recurrent(Recurrence { cell: Cell::Rnn, direction, activations, clip: None }), &[x, w, r])
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn a_sequence_of_any_length_costs_no_compile_and_a_long_one_is_cut_into_submissions() {
     let diagnostics = Diagnostics::new(Overrides { submission_flops: Some(5_000_000), ..Overrides::default() }, false);
-    let Some(device) = Target::PortableF32.open(diagnostics.clone()) else { return };
+    let device = Target::PortableF32.open(diagnostics.clone());
     let (graph, rounds) = build(long_sequence);
     let mut runner = device.clone().load(graph, Precision::F32).unwrap();
     let pipelines = device.status().pipelines;
@@ -42,10 +43,10 @@ fn a_sequence_of_any_length_costs_no_compile_and_a_long_one_is_cut_into_submissi
     assert_eq!(runner.run(rounds[0].clone()).unwrap_err().to_string(), "injected fault at Submit");
 }
 
-#[test]
+#[test_needing(vulkan, matrix)]
 fn a_small_product_takes_its_norm_and_a_large_one_does_not_and_neither_costs_a_compile() {
     let limits = Overrides { mma: Some(true), variant: Some(1), ..Overrides::default() };
-    let Some(device) = Target::MmaF16.open(Diagnostics::new(limits, false)) else { return };
+    let device = Target::MmaF16.open(Diagnostics::new(limits, false));
     let (graph, _) = build(|g| {
         let x = g.varying([&[1, 8], &[2, 8]]);
         let inputs = [g.linear(x, [8, 8], PLAIN), g.graph.add_constant(Tensor::vector(vec![1.0_f32; 8]))];
@@ -77,7 +78,7 @@ fn the_weights_of_branches_are_kept_on_the_device() {
     }
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn every_float_around_every_half_is_stored_as_the_nearest_one_in_hardware_and_in_software() {
     let halves = (0..=u16::MAX).map(|bits| f16::from_bits(bits).to_f32()).filter(|half| half.is_finite());
     let mut values = vec![f32::INFINITY, f32::NEG_INFINITY, 1e5, -3e38, 1e-30];
@@ -89,7 +90,7 @@ fn every_float_around_every_half_is_stored_as_the_nearest_one_in_hardware_and_in
     let expected = Tensor::vector(values.iter().map(|&value| f16::from_f32(value)).collect());
     for rounds_in_software in [false, true] {
         let diagnostics = Diagnostics::new(Overrides { rounds_in_software, ..Overrides::default() }, false);
-        let Some(device) = Target::PortableF32.open(diagnostics) else { return };
+        let device = Target::PortableF32.open(diagnostics);
         let listed = values.clone();
         let (graph, rounds) = build(move |g| {
             let x = g.listed(&[listed.len()], &listed);
@@ -101,18 +102,18 @@ fn every_float_around_every_half_is_stored_as_the_nearest_one_in_hardware_and_in
 }
 
 /// The outputs of `graph` on the CPU and on Vulkan.
-fn on_both(graph: &Arc<Graph>, inputs: &[Tensor]) -> Option<[Vec<Tensor>; 2]> {
+fn on_both(graph: &Arc<Graph>, inputs: &[Tensor]) -> [Vec<Tensor>; 2] {
     let run = |target: Target| {
-        let device = target.open(Diagnostics::new(Overrides::default(), true))?;
+        let device = target.open(Diagnostics::new(Overrides::default(), true));
         let mut runner = device.load(graph.clone(), Precision::F32).unwrap();
         let outputs = runner.run(inputs.to_vec()).unwrap();
         assert_eq!(runner.status().fallbacks[..], [] as [String; 0]);
-        Some(outputs)
+        outputs
     };
-    Some([run(Target::Cpu)?, run(Target::PortableF32)?])
+    [run(Target::Cpu), run(Target::PortableF32)]
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn an_i64_at_or_beside_a_tie_becomes_the_nearest_f32() {
     let ties = [(1_i64 << 31) + 128, (1 << 40) + (1 << 16), (1 << 40) + (3 << 16), (1 << 62) + (1 << 38)];
     let mut integers: Vec<_> = ties.iter().flat_map(|&tie| [tie - 1, tie, tie + 1, -tie - 1]).collect();
@@ -122,11 +123,11 @@ fn an_i64_at_or_beside_a_tie_becomes_the_nearest_f32() {
         let x = g.listed(&[integers.len()], &integers);
         g.op(Op::Cast(DType::F32), &[x])
     });
-    let Some(outputs) = on_both(&graph, &rounds[0]) else { return };
+    let outputs = on_both(&graph, &rounds[0]);
     assert_eq!(outputs, [[nearest.clone()], [nearest]]);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn a_logarithm_is_within_one_unit_in_the_last_place_and_exact_for_powers_of_two() {
     let powers = (-126..128).map(|exponent| 2_f32.powi(exponent));
     let values: Vec<_> = powers.chain((1..20_000).map(|step| step as f32 / 4999.0)).collect();
@@ -134,19 +135,19 @@ fn a_logarithm_is_within_one_unit_in_the_last_place_and_exact_for_powers_of_two(
         let x = g.listed(&[values.len()], &values);
         g.unary(Unary::Log, x)
     });
-    let Some([_, outputs]) = on_both(&graph, &rounds[0]) else { return };
+    let [_, outputs] = on_both(&graph, &rounds[0]);
     for (at, (x, &got)) in rounds[0][0].iter_f64().zip(outputs[0].as_slice::<f32>().unwrap()).enumerate() {
         let steps = got.to_bits().abs_diff((x.ln() as f32).to_bits());
         assert!(steps <= u32::from(at >= 254), "the logarithm of {x} is {steps} steps off");
     }
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn a_seed_gives_the_same_noise_on_every_device() {
     let (graph, _) = build(|g| {
         let shape = g.list(&[7, 1001]);
         g.op(Op::Random { seed: Some(0x0123_4567_89ab_cdef) }, &[shape])
     });
-    let Some([on_cpu, on_gpu]) = on_both(&graph, &[]) else { return };
+    let [on_cpu, on_gpu] = on_both(&graph, &[]);
     assert_eq!(on_cpu, on_gpu);
 }

@@ -9,9 +9,10 @@ use vkserve::testing::backend::{Device, DeviceDesc, Diagnostics, Overrides, Runn
 use vkserve::testing::cpu::{self, CpuPool};
 use vkserve::testing::graph::Graph;
 use vkserve::testing::vulkan;
-use vkserve::{AdapterKind, DType, ErrorKind, Precision, Tensor, Tier};
+use vkserve::{DType, ErrorKind, Precision, Tensor, Tier};
 
 use crate::builder::{Case, Placement, Table};
+use crate::common::Coverage;
 use crate::compare::compare;
 use crate::{common, reference};
 
@@ -60,18 +61,14 @@ impl Target {
         limits
     }
 
-    /// `None`, with a skip noted, if this machine has no such device.
-    pub fn open(self, diagnostics: Arc<Diagnostics>) -> Option<Arc<dyn Device>> {
+    pub fn open(self, diagnostics: Arc<Diagnostics>) -> Arc<dyn Device> {
         let desc = describe(self.tier(), diagnostics);
         let cpu_pool =
             if self == Self::CpuWorkers { CpuPool::with_threshold(Some(3), 0) } else { CpuPool::new(Some(1)) };
-        let Some(tier) = self.tier() else { return Some(cpu::open(&desc, cpu_pool).unwrap()) };
-        let adapter = common::adapter()?;
-        if adapter.tier.as_ref().is_ok_and(|&best| best < tier) {
-            common::skip(&format!("{} has no {tier} tier", adapter.name));
-            return None;
+        match self.tier() {
+            None => cpu::open(&desc, cpu_pool).unwrap(),
+            Some(_) => vulkan::open(&common::adapter(), &desc, cpu_pool).unwrap(),
         }
-        Some(vulkan::open(&adapter, &desc, cpu_pool).unwrap())
     }
 }
 
@@ -79,23 +76,19 @@ pub fn describe(tier: Option<Tier>, diagnostics: Arc<Diagnostics>) -> DeviceDesc
     DeviceDesc { tier, diagnostics, ..DeviceDesc::default() }
 }
 
-pub fn check(family: fn(&mut Table), target: Target) {
+/// A sample is every eighth case.
+pub fn check(family: fn(&mut Table), target: Target, coverage: Coverage) {
     let mut table = Table::default();
     family(&mut table);
-    if matches!(target, Target::LowLimits | Target::MatrixLowLimits) && is_rationed() {
+    if coverage == Coverage::Sample {
         table.0 = table.0.into_iter().step_by(8).collect();
     }
     check_table(table, target, target.limits());
 }
 
-/// A software driver takes seconds to compile one pipeline. Every case still runs in every tier, but unless the run is a
-/// full one, the repeats under low limits and with forced variants each get a share of the cases.
-fn is_rationed() -> bool {
-    !common::full() && common::adapter().is_some_and(|adapter| adapter.kind == AdapterKind::Software)
-}
-
-pub fn check_variants(family: fn(&mut Table), target: Target) {
-    let shares = if is_rationed() { 53 } else { 1 };
+/// Forces each kernel variant in turn. In a sample, each variant gets its own share of the cases.
+pub fn check_variants(family: fn(&mut Table), target: Target, coverage: Coverage) {
+    let shares = if coverage == Coverage::Sample { 53 } else { 1 };
     let variants = 0..if target == Target::MmaF16 { vulkan::MMA_VARIANTS } else { vulkan::MAX_VARIANTS };
     let check = move |variant: usize| {
         let mut table = Table::default();
@@ -114,11 +107,11 @@ pub fn check_variants(family: fn(&mut Table), target: Target) {
     }
 }
 
-/// A few cases if they are rationed, but never fewer than four.
-pub fn check_variant(family: fn(&mut Table), target: Target, variant: usize) {
+/// Forces one kernel variant. A sample has at least four cases.
+pub fn check_variant(family: fn(&mut Table), target: Target, variant: usize, coverage: Coverage) {
     let mut table = Table::default();
     family(&mut table);
-    let step = if is_rationed() { (table.0.len() / 4).max(1) } else { 1 };
+    let step = if coverage == Coverage::Sample { (table.0.len() / 4).max(1) } else { 1 };
     let share = table.0.into_iter().skip(variant % step).step_by(step).collect();
     check_table(Table(share), target, Overrides { variant: Some(variant), ..target.limits() });
 }
@@ -140,7 +133,7 @@ fn check_table(mut table: Table, target: Target, limits: Overrides) {
     }
     let _seat = take_a_seat();
     let diagnostics = Diagnostics::new(limits, true);
-    let Some(device) = target.open(diagnostics.clone()) else { return };
+    let device = target.open(diagnostics.clone());
     let outcome = |case: &Case| {
         let outcome = catch_unwind(AssertUnwindSafe(|| check_case(case, target, &device)));
         outcome.unwrap_or(Err("panicked".into())).err().map(|failure| format!("{}: {failure}", case.name))

@@ -15,7 +15,30 @@ mod harness;
 mod reference;
 mod vendors;
 
+use common::Coverage;
 use harness::Target;
+use test_macros::test_needing;
+
+/// Declares two tests. A software driver takes seconds to compile one pipeline, so it runs the second only in a full run.
+macro_rules! sample_and_all {
+    ($test:ident, [$($need:ident),+], $check:expr) => {
+        mod $test {
+            use super::*;
+
+            const CHECK: fn(Coverage) = $check;
+
+            #[test_needing($($need),+)]
+            fn a_sample_of_cases() {
+                CHECK(Coverage::Sample);
+            }
+
+            #[test_needing($($need),+, gpu_or_full)]
+            fn all_cases() {
+                CHECK(Coverage::All);
+            }
+        }
+    };
+}
 
 macro_rules! families {
     ($($family:ident),+) => {
@@ -24,28 +47,47 @@ macro_rules! families {
     };
     (@tests $family:ident) => {
         mod $family {
-            families!(@targets $family:
-                matches_on_the_cpu Cpu,
-                matches_on_the_cpu_workers CpuWorkers,
-                matches_in_portable_f32 PortableF32,
-                matches_in_portable_f16 PortableF16,
-                matches_in_matrix_f16 MatrixF16,
-                matches_under_low_limits LowLimits,
-                matches_in_matrix_f16_under_low_limits MatrixLowLimits
-            );
+            use super::*;
+
+            #[test]
+            fn matches_on_the_cpu() {
+                harness::check(cases::$family::add, Target::Cpu, Coverage::All);
+            }
+
+            #[test]
+            fn matches_on_the_cpu_workers() {
+                harness::check(cases::$family::add, Target::CpuWorkers, Coverage::All);
+            }
+
+            #[test_needing(vulkan)]
+            fn matches_in_portable_f32() {
+                harness::check(cases::$family::add, Target::PortableF32, Coverage::All);
+            }
+
+            #[test_needing(vulkan)]
+            fn matches_in_portable_f16() {
+                harness::check(cases::$family::add, Target::PortableF16, Coverage::All);
+            }
+
+            #[test_needing(vulkan, matrix)]
+            fn matches_in_matrix_f16() {
+                harness::check(cases::$family::add, Target::MatrixF16, Coverage::All);
+            }
+
+            sample_and_all!(matches_under_low_limits, [vulkan], |coverage| {
+                harness::check(cases::$family::add, Target::LowLimits, coverage);
+            });
+
+            sample_and_all!(matches_in_matrix_f16_under_low_limits, [vulkan, matrix], |coverage| {
+                harness::check(cases::$family::add, Target::MatrixLowLimits, coverage);
+            });
 
             #[test]
             fn every_conflict_has_a_barrier() {
-                crate::barriers::check(crate::cases::$family::add);
+                barriers::check(cases::$family::add);
             }
         }
     };
-    (@targets $family:ident: $($test:ident $target:ident),+) => {$(
-        #[test]
-        fn $test() {
-            crate::harness::check(crate::cases::$family::add, crate::Target::$target);
-        }
-    )+};
 }
 
 families!(
@@ -75,35 +117,29 @@ mod every_variant {
         }
     }
 
-    #[test]
-    fn matches_in_portable_f32() {
-        harness::check_variants(tiled, Target::PortableF32);
-    }
+    sample_and_all!(matches_in_portable_f32, [vulkan], |coverage| {
+        harness::check_variants(tiled, Target::PortableF32, coverage);
+    });
 
-    #[test]
-    fn matches_in_matrix_f16() {
-        harness::check_variants(tiled, Target::MatrixF16);
-    }
+    sample_and_all!(matches_in_matrix_f16, [vulkan, matrix], |coverage| {
+        harness::check_variants(tiled, Target::MatrixF16, coverage);
+    });
 
-    #[test]
-    fn matches_in_mma_f16() {
-        harness::check_variants(tiled, Target::MmaF16);
-    }
+    sample_and_all!(matches_in_mma_f16, [vulkan, matrix], |coverage| {
+        harness::check_variants(tiled, Target::MmaF16, coverage);
+    });
 
-    #[test]
-    fn norms_match_in_mma_f16() {
-        harness::check_variant(cases::reduction::norms_of_matmuls, Target::MmaF16, 8);
-    }
+    sample_and_all!(norms_match_in_mma_f16, [vulkan, matrix], |coverage| {
+        harness::check_variant(cases::reduction::norms_of_matmuls, Target::MmaF16, 8, coverage);
+    });
 
-    #[test]
-    fn fused_norms_match_in_mma_f16() {
+    sample_and_all!(fused_norms_match_in_mma_f16, [vulkan, matrix], |coverage| {
         for variant in 0..vkserve::testing::vulkan::FUSED_NORM_VARIANTS {
-            harness::check_variant(cases::fused_norm::add, Target::MmaF16, variant);
+            harness::check_variant(cases::fused_norm::add, Target::MmaF16, variant, coverage);
         }
-    }
+    });
 
-    #[test]
-    fn attention_matches_in_mma_f16() {
-        (0..2).for_each(|variant| harness::check_variant(cases::attention::add, Target::MmaF16, variant));
-    }
+    sample_and_all!(attention_matches_in_mma_f16, [vulkan, matrix], |coverage| {
+        (0..2).for_each(|variant| harness::check_variant(cases::attention::add, Target::MmaF16, variant, coverage));
+    });
 }

@@ -3,6 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
+use test_macros::test_needing;
 use vkserve::testing::backend::{Device, DeviceDesc, Diagnostics, Overrides};
 use vkserve::testing::cpu::{self, CpuPool};
 use vkserve::testing::graph::{
@@ -129,15 +130,20 @@ fn describe() -> DeviceDesc {
 
 #[test]
 fn random_graphs_match_the_reference_on_the_cpu() {
-    check(&cpu::open(&describe(), CpuPool::new(Some(1))).unwrap(), if common::full() { 5000 } else { 500 });
+    check(&cpu::open(&describe(), CpuPool::new(Some(1))).unwrap(), 500);
 }
 
-#[test]
+#[test_needing(full)]
+fn many_more_random_graphs_match_the_reference_on_the_cpu() {
+    check(&cpu::open(&describe(), CpuPool::new(Some(1))).unwrap(), 5000);
+}
+
+#[test_needing(vulkan)]
 fn random_graphs_match_the_reference_on_vulkan() {
-    let Some(adapter) = common::adapter() else { return };
-    check(
-        &vulkan::open(&adapter, &describe(), CpuPool::new(Some(1))).unwrap(),
-        if common::full() { 5000 } else { 200 },
-    );
-    assert_eq!(vulkan::validation_messages(), Vec::<String>::new());
+    check(&vulkan::open(&common::adapter(), &describe(), CpuPool::new(Some(1))).unwrap(), 200);
+}
+
+#[test_needing(vulkan, full)]
+fn many_more_random_graphs_match_the_reference_on_vulkan() {
+    check(&vulkan::open(&common::adapter(), &describe(), CpuPool::new(Some(1))).unwrap(), 5000);
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::f32::consts::SQRT_2;
 
+use test_macros::test_needing;
 use vkserve::testing::graph::{Binary, Op, PadMode, Unary, ValueId};
 
 use crate::functions::layer_norm;
@@ -77,8 +78,17 @@ pub fn grow<'a>(net: &'a Net, step: impl Fn(Value<'a>, Value<'a>) -> Option<Valu
 
 #[test]
 fn random_graphs_give_the_same_answers_once_optimised() {
+    check_random_graphs(1500);
+}
+
+#[test_needing(full)]
+fn many_more_random_graphs_give_the_same_answers_once_optimised() {
+    check_random_graphs(20_000);
+}
+
+fn check_random_graphs(graphs: u64) {
     let mut seen = BTreeSet::new();
-    for seed in 0..if crate::common::full() { 20_000 } else { 1500 } {
+    for seed in 0..graphs {
         println!("seed {seed}");
         let net = Net::new(seed);
         grow(&net, step);

@@ -3,6 +3,7 @@
 use std::fs;
 
 use serde_json::json;
+use test_macros::test_needing;
 use vkserve::ErrorKind::{Internal, InvalidInput, InvalidModel, NotFound, Unsupported};
 use vkserve::ModelSpec;
 use vkserve::testing::cpu::CpuPool;
@@ -149,9 +150,10 @@ fn the_wrong_file_is_named() {
     assert_refused(ModelSpec::bytes(new::program()), InvalidInput, "a Paddle program needs its weights");
 }
 
-#[test]
+#[test_needing(paddle_fixtures)]
 fn no_changed_byte_of_a_real_program_is_a_fault_of_ours() {
-    let (Some(json), Some(pdmodel)) = (cases("json"), cases("pdmodel")) else { return };
+    let json = cases("json");
+    let pdmodel = cases("pdmodel");
     let cpu_pool = CpuPool::new(Some(1));
     let mut rng = fastrand::Rng::with_seed(0);
     let mut outcomes = [0, 0];

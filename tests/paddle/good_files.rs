@@ -3,6 +3,7 @@
 use std::fs;
 
 use serde_json::json;
+use test_macros::test_needing;
 use vkserve::ErrorKind::{InvalidInput, NotFound};
 use vkserve::testing::format::paddle::proto::Attribute;
 use vkserve::{ModelSpec, Precision, Tensor, f16};
@@ -58,9 +59,9 @@ fn a_folder_with_both_programs_of_one_model_holds_one_model() {
     assert_eq!(answer(ModelSpec::file(folder.path())).unwrap(), RIGHT);
 }
 
-#[test]
+#[test_needing(paddle_fixtures)]
 fn the_files_of_paddle_1_are_known_without_extensions() {
-    let Some(source) = common::fixture("paddle-ocr-classifier") else { return };
+    let source = common::fixture("paddle-ocr-classifier");
     let folder = tempfile::tempdir().unwrap();
     fs::copy(source.join("model.pdmodel"), folder.path().join("__model__")).unwrap();
     fs::copy(source.join("model.pdiparams"), folder.path().join("__params__")).unwrap();
@@ -135,18 +136,28 @@ fn named_outputs_leave_out_what_follows_them() {
     }
 }
 
-#[test]
-fn a_model_in_f16_keeps_its_types_and_prefers_f16() {
-    let halves = |values: [f32; 2]| Tensor::new([1, 2], values.map(f16::from_f32).into()).unwrap();
+fn halves(values: [f32; 2]) -> Tensor {
+    Tensor::new([1, 2], values.map(f16::from_f32).into()).unwrap()
+}
+
+/// Multiplies its input by `[2, 0.5]`.
+fn model_in_f16() -> ModelSpec {
     let product = new::typed(new::op("multiply", &[1, 2], &[3], json!({})), "f16", &[-1, 2]);
     let program =
         new::file(vec![new::input(1, "f16", &[-1, 2]), new::weight(2, "w", "f16", &[1, 2]), product, new::fetch(3)]);
-    let spec = ModelSpec::paddle(program, stored(F16, &[1, 2], halves([2.0, 0.5]).as_bytes()));
-    let outputs = with_model(cpu(), spec.clone(), |model| infer(model, &[halves([3.0, 5.0])]));
+    ModelSpec::paddle(program, stored(F16, &[1, 2], halves([2.0, 0.5]).as_bytes()))
+}
+
+#[test]
+fn a_model_in_f16_keeps_its_types() {
+    let outputs = with_model(cpu(), model_in_f16(), |model| infer(model, &[halves([3.0, 5.0])]));
     assert_eq!(outputs.unwrap(), [halves([6.0, 2.5])]);
-    let Some((engine, ..)) = crate::target::Target::Vulkan(vkserve::Tier::Portable, Precision::F16).start() else {
-        return;
-    };
+}
+
+#[test_needing(vulkan)]
+fn a_model_in_f16_prefers_f16_on_a_gpu() {
+    let engine = crate::target::Target::portable_f16().start();
+    let spec = model_in_f16();
     assert_eq!(with_model(&engine, spec, |model| Ok(model.stats().precision)).unwrap(), Precision::F16);
 }
 

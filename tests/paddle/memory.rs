@@ -2,6 +2,7 @@
 #![cfg(target_os = "linux")]
 
 use serde_json::json;
+use test_macros::test_needing;
 
 use crate::build::*;
 use crate::resident::{MIB, On, assert_load_takes_at_most, bound};
@@ -37,7 +38,7 @@ fn f16_layers_load_within_the_bound_on_the_cpu() {
     check(F16, "f16", 2, On::Cpu);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn f32_layers_load_within_the_bound_on_vulkan() {
     check(F32, "f32", 4, On::Vulkan);
 }

@@ -1,38 +1,28 @@
 //! Whole networks, each at several shapes: PP-OCRv4 as `.pdmodel`, and the others as Paddle 3 saves them.
 
-use vkserve::{Precision, Tier};
+use test_macros::test_needing;
 
-use crate::fixture::{Fixture, Set};
-use crate::target::Target;
+use crate::fixture::Fixture;
+use crate::target::reference_tests;
 use crate::twins::assert_costs_the_same;
 
+fn check_against_onnx_twin(name: &str) {
+    let fixture = Fixture::named(name);
+    let model = fixture.model();
+    assert_costs_the_same(&model, &model.with_file_name("twin.onnx"), &fixture.cases()[0]);
+}
+
 macro_rules! models {
-    ($($module:ident: $name:literal;)+) => {$(
+    ($($module:ident: $name:literal $(, $large:ident)?;)+) => {$(
         mod $module {
             use super::*;
 
-            #[test]
-            fn matches_on_the_cpu() {
-                Fixture::find($name, Set::Default).inspect(|fixture| Target::Cpu.check(fixture));
-            }
+            reference_tests!(matches_in_f32, $name, [cpu, portable_f32; paddle_fixtures] $(, $large)?);
+            reference_tests!(matches_in_f16, $name, [matrix_f16; paddle_fixtures, full]);
 
-            #[test]
-            fn matches_on_vulkan() {
-                let target = Target::Vulkan(Tier::Portable, Precision::F32);
-                Fixture::find($name, Set::Default).inspect(|fixture| target.check(fixture));
-            }
-
-            #[test]
-            fn matches_on_vulkan_matrix_f16() {
-                let target = Target::Vulkan(Tier::Matrix, Precision::F16);
-                Fixture::find($name, Set::Full).inspect(|fixture| target.check(fixture));
-            }
-
-            #[test]
+            #[test_needing(paddle_fixtures)]
             fn costs_what_its_onnx_twin_does() {
-                let Some(fixture) = Fixture::find($name, Set::Default) else { return };
-                let model = fixture.model();
-                assert_costs_the_same(&model, &model.with_file_name("twin.onnx"), &fixture.cases()[0]);
+                check_against_onnx_twin($name);
             }
         }
     )+};
@@ -42,8 +32,8 @@ models! {
     ocr_detector: "paddle-ocr-detector";
     ocr_recogniser: "paddle-ocr-recogniser";
     ocr_classifier: "paddle-ocr-classifier";
-    resnet50: "paddle-resnet50";
-    mobilenet_v2: "paddle-mobilenet-v2";
-    mobilenet_v3: "paddle-mobilenet-v3";
-    encoder: "paddle-encoder";
+    resnet50: "paddle-resnet50", with_large_cases;
+    mobilenet_v2: "paddle-mobilenet-v2", with_large_cases;
+    mobilenet_v3: "paddle-mobilenet-v3", with_large_cases;
+    encoder: "paddle-encoder", with_large_cases;
 }

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use test_macros::test_needing;
 use vkserve::testing::format::paddle::{operator_names, operator_table};
 use vkserve::{Precision, Tier};
 
@@ -13,43 +14,44 @@ use crate::runner::check_cases;
 use crate::target::Target;
 
 /// Each case's folder.
-pub fn cases(format: &str) -> Option<Vec<PathBuf>> {
-    Some(entries(&common::fixture(&format!("paddle-{format}-cases"))?))
+pub fn cases(format: &str) -> Vec<PathBuf> {
+    entries(&common::fixture(&format!("paddle-{format}-cases")))
 }
 
 fn check(format: &str, target: Target) {
-    let Some(cases) = cases(format) else { return };
+    let cases = cases(format);
     check_cases(target, &cases, Path::to_owned, |case| case.to_str().unwrap().ends_with("-host"));
 }
 
-#[test]
+#[test_needing(paddle_fixtures)]
 fn every_json_case_matches_on_the_cpu() {
     check("json", Target::Cpu);
 }
 
-#[test]
+#[test_needing(paddle_fixtures)]
 fn every_pdmodel_case_matches_on_the_cpu() {
     check("pdmodel", Target::Cpu);
 }
 
-#[test]
+#[test_needing(paddle_fixtures, vulkan)]
 fn every_json_case_matches_on_vulkan() {
     check("json", Target::Vulkan(Tier::Portable, Precision::F32));
 }
 
-#[test]
+#[test_needing(paddle_fixtures, vulkan)]
 fn every_pdmodel_case_matches_on_vulkan() {
     check("pdmodel", Target::Vulkan(Tier::Portable, Precision::F32));
 }
 
 /// A name is found by the way that its format writes it.
-#[test]
+#[test_needing(paddle_fixtures)]
 fn every_lowering_has_a_case() {
     let programs = |format| {
-        let bytes = cases(format)?.into_iter().flat_map(|case| fs::read(Fixture::at(&case).model()).unwrap());
-        Some(String::from_utf8_lossy(&Vec::from_iter(bytes)).into_owned())
+        let bytes = cases(format).into_iter().flat_map(|case| fs::read(Fixture::at(&case).model()).unwrap());
+        String::from_utf8_lossy(&Vec::from_iter(bytes)).into_owned()
     };
-    let (Some(json), Some(pdmodel)) = (programs("json"), programs("pdmodel")) else { return };
+    let json = programs("json");
+    let pdmodel = programs("pdmodel");
     let in_json = |name: &&str| {
         let name = name.strip_prefix("builtin.").map_or(format!("1.{name}"), |name| format!("0.{name}"));
         json.contains(&format!("\"{name}\"")) || json.contains(&format!("\"{name}_\""))

@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import pytest
 
@@ -12,13 +11,6 @@ os.environ.update(no_proxy="127.0.0.1", NO_PROXY="127.0.0.1")
 os.environ.pop("VKSERVE_TOKEN", None)
 # No child of ours uses its parent's channels, and gRPC's fork handlers can stall one that only means to exec.
 os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
-
-
-def pytest_runtest_logreport(report):
-    """Skips go where those of the Rust tests do: tests/run lists them, and CI fails on any."""
-    if report.skipped and (path := os.environ.get("VKSERVE_SKIP_LOG")):
-        with Path(path).open("a") as log:
-            log.write(f"{report.nodeid}: {report.longrepr[2].removeprefix('Skipped: ')}\n")
 
 
 def new_machine(tmp_path_factory):

@@ -1,5 +1,6 @@
 //! Runs that overlap on the host, runs in slices, and memory that changes hands.
 
+use test_macros::test_needing;
 use vkserve::Precision;
 use vkserve::testing::backend::{BatchedInput, IoSlot, Release};
 use vkserve::testing::graph::Binary;
@@ -29,9 +30,9 @@ fn settle(runner: &mut dyn Runner, io_slot: IoSlot, count: usize) {
     runner.allocate(io_slot).and_then(|()| runner.upload()).unwrap();
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn one_io_slot_is_staged_and_read_while_the_other_runs_whole_or_in_slices() {
-    let Some(device) = open(Overrides::default(), None) else { return };
+    let device = open(Overrides::default(), None);
     let mut runner = device.load(chain(), Precision::F32).unwrap();
     let mut io_slot = IoSlot::default();
     let sizes = [5, 300];
@@ -65,9 +66,9 @@ fn one_io_slot_is_staged_and_read_while_the_other_runs_whole_or_in_slices() {
     assert_eq!(vulkan::validation_messages(), [""; 0]);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn a_large_batch_is_staged_from_its_pieces_in_order() {
-    let Some(device) = open(Overrides::default(), None) else { return };
+    let device = open(Overrides::default(), None);
     let mut runner = device.load(doubler(), Precision::F16).unwrap();
     let io_slot = IoSlot::default();
     let x = rows(40_000);
@@ -80,10 +81,10 @@ fn a_large_batch_is_staged_from_its_pieces_in_order() {
     assert!(runner.collect(io_slot).unwrap()[0].as_slice::<f32>().unwrap() == expected);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn weights_of_several_staging_buffers_arrive_whole_also_after_a_park() {
     const LEN: usize = (5 << 20) / 4 + 3;
-    let Some(device) = open(Overrides::default(), None) else { return };
+    let device = open(Overrides::default(), None);
     let mut graph = Graph::default();
     let table = Tensor::vector((0..LEN).map(|at| at as f32).collect());
     let operands =
@@ -97,10 +98,10 @@ fn weights_of_several_staging_buffers_arrive_whole_also_after_a_park() {
     }
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn a_model_takes_over_what_a_parked_one_has_set_aside_and_an_unload_frees_that() {
     const MANY: usize = 300_000;
-    let Some(device) = open(Overrides::default(), None) else { return };
+    let device = open(Overrides::default(), None);
     let [mut first, mut second] = [(); 2].map(|()| device.clone().load(doubler(), Precision::F32).unwrap());
     assert_doubles(&mut *first, MANY);
     let reserved = device.status().reserved_bytes;

@@ -1,14 +1,15 @@
 //! Requests at and over what a device allows.
 
 use super::*;
+use test_macros::test_needing;
 use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::testing::graph::{Binary, Padding, Pooling, Reduction, ValueId, Window};
 use vkserve::testing::plan::{Narrowing, Plan, PlanConfig, Storage, plan};
 use vkserve::{ErrorKind, Precision};
 
-#[test]
+#[test_needing(vulkan)]
 fn a_tensor_over_the_allocation_limit_is_refused_by_name_and_the_next_request_is_served() {
-    let Some(device) = open(Overrides { buffer_bytes: Some(1 << 20), ..Overrides::default() }, None) else { return };
+    let device = open(Overrides { buffer_bytes: Some(1 << 20), ..Overrides::default() }, None);
     let mut runner = device.load(doubler(), Precision::F32).unwrap();
     let error = runner.run(vec![rows(20_000)]).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory);
@@ -19,9 +20,9 @@ fn a_tensor_over_the_allocation_limit_is_refused_by_name_and_the_next_request_is
     assert_doubles(&mut *runner, 100);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn weights_over_the_allocation_limit_are_spread_over_several_buffers() {
-    let Some(device) = open(Overrides { buffer_bytes: Some(1 << 16), ..Overrides::default() }, None) else { return };
+    let device = open(Overrides { buffer_bytes: Some(1 << 16), ..Overrides::default() }, None);
     const LEN: usize = 5000;
     let mut graph = Graph::default();
     let x = graph.add_input(TensorInfo::new("x", DType::F32, Some(vec![Axis::Fixed(LEN)])));
@@ -34,9 +35,9 @@ fn weights_over_the_allocation_limit_are_spread_over_several_buffers() {
     assert_eq!(runner.run(vec![Tensor::vector(vec![0.5_f32; LEN])]).unwrap(), [Tensor::vector(vec![36.5_f32; LEN])]);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn long_work_is_cut_into_several_submissions() {
-    let Some(adapter) = common::adapter() else { return };
+    let adapter = common::adapter();
     let diagnostics = Diagnostics::new(Overrides { submission_flops: Some(100_000), ..Overrides::default() }, false);
     let desc = DeviceDesc { diagnostics: diagnostics.clone(), ..DeviceDesc::default() };
     let device = vulkan::open(&adapter, &desc, CpuPool::new(Some(1))).unwrap();

@@ -19,11 +19,11 @@ use vkserve::{Axis, DType, Tensor, TensorInfo};
 
 const WIDTH: usize = 16;
 
-fn open(limits: Overrides, cache_dir: Option<&Path>) -> Option<Arc<dyn Device>> {
+fn open(limits: Overrides, cache_dir: Option<&Path>) -> Arc<dyn Device> {
     let cache_dir = cache_dir.map(Into::into);
     let diagnostics = Diagnostics::new(limits, false);
     let desc = DeviceDesc { cache_dir, diagnostics, ..DeviceDesc::default() };
-    Some(vulkan::open(&common::adapter()?, &desc, CpuPool::new(Some(1))).unwrap())
+    vulkan::open(&common::adapter(), &desc, CpuPool::new(Some(1))).unwrap()
 }
 
 /// `relu(x @ w)` for any number of rows, where `w` doubles each column.

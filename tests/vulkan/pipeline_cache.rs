@@ -1,19 +1,18 @@
 //! The pipeline cache on disk, whole and spoilt.
 
 use super::*;
+use test_macros::test_needing;
 use vkserve::Precision;
 
-/// `None` if there is no device.
-fn serve_with(cache_dir: &Path) -> Option<()> {
-    let mut runner = open(Overrides::default(), Some(cache_dir))?.load(doubler(), Precision::F32).unwrap();
+fn serve_with(cache_dir: &Path) {
+    let mut runner = open(Overrides::default(), Some(cache_dir)).load(doubler(), Precision::F32).unwrap();
     assert_doubles(&mut *runner, 5);
-    Some(())
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn a_spoilt_file_is_replaced() {
     let folder = tempfile::tempdir().unwrap();
-    let Some(()) = serve_with(folder.path()) else { return };
+    serve_with(folder.path());
     let files: Vec<_> = folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
     let [file] = &files[..] else { panic!("{files:?}") };
     let whole = std::fs::read(file).unwrap();
@@ -30,7 +29,7 @@ fn a_spoilt_file_is_replaced() {
     }
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn a_folder_that_cannot_be_written_costs_only_the_cache() {
     let file = tempfile::NamedTempFile::new().unwrap();
     serve_with(&file.path().join("below a file"));

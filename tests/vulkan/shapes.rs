@@ -1,12 +1,13 @@
 //! Requests of ever new shapes, and plans that need the host.
 
 use super::*;
+use test_macros::test_needing;
 use vkserve::Precision;
 use vkserve::testing::backend::Release;
 
-#[test]
+#[test_needing(vulkan)]
 fn two_thousand_shapes_cost_no_compile_and_leave_the_caches_bounded() {
-    let Some(device) = open(Overrides::default(), None) else { return };
+    let device = open(Overrides::default(), None);
     let mut runner = device.clone().load(doubler(), Precision::F16).unwrap();
     let pipelines = device.status().pipelines;
     assert_doubles(&mut *runner, 2000);
@@ -19,9 +20,9 @@ fn two_thousand_shapes_cost_no_compile_and_leave_the_caches_bounded() {
     assert_eq!((device.status().pipelines, device.status().memory_bytes), (pipelines, memory));
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn an_earlier_shape_is_still_right_after_a_larger_one_has_moved_the_memory() {
-    let Some(device) = open(Overrides::default(), None) else { return };
+    let device = open(Overrides::default(), None);
     let mut runner = device.clone().load(doubler(), Precision::F32).unwrap();
     for count in [3, 500, 3, 40_000, 500, 3] {
         assert_doubles(&mut *runner, count);
@@ -32,9 +33,9 @@ fn an_earlier_shape_is_still_right_after_a_larger_one_has_moved_the_memory() {
     assert_eq!(device.status().memory_bytes, 0);
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn the_blocks_of_a_small_model_are_not_given_back_to_the_driver_each_time_that_its_buffers_go() {
-    let Some(device) = open(Overrides::default(), None) else { return };
+    let device = open(Overrides::default(), None);
     let mut runner = device.clone().load(doubler(), Precision::F32).unwrap();
     assert_doubles(&mut *runner, 3);
     let reserved = device.status().reserved_bytes;
@@ -42,9 +43,9 @@ fn the_blocks_of_a_small_model_are_not_given_back_to_the_driver_each_time_that_i
     assert_eq!((device.status().memory_bytes, device.status().reserved_bytes), (0, reserved));
 }
 
-#[test]
+#[test_needing(vulkan)]
 fn a_node_without_a_kernel_runs_on_the_host_between_two_runs_of_the_device() {
-    let Some(device) = open(Overrides::default(), None) else { return };
+    let device = open(Overrides::default(), None);
     let mut graph = Graph::default();
     let x = graph.add_input(TensorInfo::new("x", DType::F32, Some(vec![Axis::Fixed(4)])));
     let negated = graph.apply("negate", Op::Unary(Unary::Neg), &[x]).unwrap();

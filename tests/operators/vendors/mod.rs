@@ -13,37 +13,32 @@ use std::process::Command;
 use std::thread;
 
 use parking_lot::Mutex;
+use test_macros::test_needing;
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::graph::Op;
 use vkserve::testing::vulkan::{self, Compiler, PipelineDesc, Shader};
 
 use self::drivers::Driver;
 use self::listings::Compiled;
+use crate::FAMILIES;
 use crate::builder::{Placement, Table};
-use crate::{FAMILIES, common};
+use crate::common::Coverage;
 
 /// Set in the process that has the vendor's driver.
 const IS_CHILD: &str = "VKSERVE_VENDOR_CHILD";
 const SAMPLES_OF_A_SHADER: usize = 8;
 const FAULTS_SHOWN: usize = 20;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Coverage {
-    All,
-    /// Some variants of each shader, under the validation layer.
-    Sample,
-}
-
 macro_rules! gpus {
     ($($test:ident: $driver:ident $gpu:literal, $coverage:ident;)+) => {$(
-        #[test]
-        #[ignore = "needs the compilers that tests/run --full installs"]
+        #[test_needing(full, vendor_compilers)]
         fn $test() {
             check(stringify!($test), Driver::$driver, $gpu, Coverage::$coverage);
         }
     )+};
 }
 
+// A sample is some variants of each shader, under the validation layer.
 gpus! {
     every_pipeline_keeps_its_numbers_on_radv: Radv "navi31", All;
     every_pipeline_keeps_its_numbers_on_nvk: Nvk "172", All;
@@ -63,11 +58,9 @@ fn check(test: &str, driver: Driver, gpu: &str, coverage: Coverage) {
     if std::env::var_os(IS_CHILD).is_some() {
         return check_in_child(driver, coverage);
     }
-    let Some(root) = std::env::var_os("VKSERVE_VENDORS") else {
-        return common::skip("other vendors' compilers are installed by tests/run --full");
-    };
+    let root = std::env::var_os("VKSERVE_VENDORS").expect("tests/run --full sets VKSERVE_VENDORS");
     let mut child = driver.command(Path::new(&root), gpu, &std::env::current_exe().unwrap());
-    child.args(["--ignored", "--nocapture", "--exact", &format!("vendors::{test}")]).env(IS_CHILD, "1");
+    child.args(["--include-ignored", "--nocapture", "--exact", &format!("vendors::{test}")]).env(IS_CHILD, "1");
     child.env("VKSERVE_VALIDATE", if coverage == Coverage::Sample { "1" } else { "" });
     let output = child.output().unwrap();
     let printed = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
@@ -163,13 +156,8 @@ fn check_probe(compiler: &Compiler, driver: Driver) -> Option<String> {
     let source = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/operators/vendors/probe.comp");
     let spirv = tempfile::NamedTempFile::new().unwrap();
     let mut glslang = Command::new("glslang");
-    let Ok(status) =
-        glslang.args(["--quiet", "--target-env", "vulkan1.2", "-o"]).args([spirv.path(), &source]).status()
-    else {
-        common::skip("glslang is missing");
-        return None;
-    };
-    assert!(status.success());
+    glslang.args(["--quiet", "--target-env", "vulkan1.2", "-o"]).args([spirv.path(), &source]);
+    assert!(glslang.status().unwrap().success());
     let code = std::fs::read(spirv.path()).unwrap().leak();
     let shader = Box::leak(Box::new(Shader { name: "probe", code, uses_matrix_units: false }));
     let listings = compiler.compile(&PipelineDesc { shader, constants: Vec::new() }).unwrap();

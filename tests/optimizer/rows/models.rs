@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use test_macros::test_needing;
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::format::read_path;
 use vkserve::testing::graph::Graph;
@@ -12,49 +13,14 @@ use super::{check_batch, check_same_plans, separate};
 use crate::common;
 use crate::net::optimize_on_host;
 
-/// The fixtures of `tests/run`, each with a size for its dynamic axes.
-const MERGED: &[(&str, usize)] = &[
-    ("minilm", 7),
-    ("ultraface", 0),
-    ("ncnn-cunet", 76),
-    ("ncnn-mobilenet-v2", 32),
-    ("ncnn-nanodet", 64),
-    ("ncnn-ultraface", 64),
-    ("ncnn-upconv7", 20),
-    ("ncnn-yolo11n", 64),
-];
-
-const MERGED_IN_FULL: &[(&str, usize)] = &[
-    ("bert-dynamo", 7),
-    ("bert-torchscript", 7),
-    ("distilbert-dynamo", 7),
-    ("distilbert-torchscript", 7),
-    ("distilgpt2-dynamo", 7),
-    ("distilgpt2-torchscript", 7),
-    ("minilm-dynamo", 7),
-    ("minilm-torchscript", 7),
-    ("ncnn-resnet50", 224),
-    ("ncnn-vit-pnnx", 224),
-    ("ncnn-yolo11n-pnnx", 160),
-    ("ocr-classifier", 48),
-    ("ocr-detector", 64),
-    ("ocr-recogniser", 48),
-    ("resnet50-dynamo", 0),
-    ("resnet50-torchscript", 0),
-    ("vit-dynamo", 0),
-    ("vit-torchscript", 0),
-    ("yolo11n-dynamic", 64),
-    ("yolo11n-static", 0),
-];
-
 fn load(path: &Path) -> Graph {
     let cpu_pool = CpuPool::new(Some(1));
     optimize_on_host(read_path(path, &|op, inputs| cpu_pool.evaluate(op, inputs)).unwrap())
 }
 
-fn fixture(name: &str) -> Option<Graph> {
-    let folder = common::fixture(name)?;
-    Some(load(&folder.join(if name.starts_with("ncnn") { "model.param" } else { "model.onnx" })))
+fn fixture(name: &str) -> Graph {
+    let folder = common::fixture(name);
+    load(&folder.join(if name.starts_with("ncnn") { "model.param" } else { "model.onnx" }))
 }
 
 /// One row. Integers are 0 or 1, which suits tokens, types and masks alike.
@@ -87,12 +53,49 @@ fn check_merged(graph: &Graph, size: usize) {
     }
 }
 
-#[test]
-fn real_models_are_merged() {
-    for &(name, size) in MERGED.iter().chain(if common::full() { MERGED_IN_FULL } else { &[] }) {
-        println!("{name}");
-        fixture(name).inspect(|graph| check_merged(graph, size));
-    }
+/// Each row has a test's name, its fixture, a size for the dynamic axes, and the resources that it needs.
+macro_rules! merged_models {
+    ($($test:ident: $name:literal, $size:literal, [$($need:ident),+];)+) => {
+        mod real_models_are_merged {
+            use super::*;
+
+            $(#[test_needing($($need),+)]
+            fn $test() {
+                check_merged(&fixture($name), $size);
+            })+
+        }
+    };
+}
+
+merged_models! {
+    minilm: "minilm", 7, [fixtures];
+    ultraface: "ultraface", 0, [fixtures, data];
+    ncnn_cunet: "ncnn-cunet", 76, [fixtures, data];
+    ncnn_mobilenet_v2: "ncnn-mobilenet-v2", 32, [fixtures, data];
+    ncnn_nanodet: "ncnn-nanodet", 64, [fixtures, data];
+    ncnn_ultraface: "ncnn-ultraface", 64, [fixtures, data];
+    ncnn_upconv7: "ncnn-upconv7", 20, [fixtures, data];
+    ncnn_yolo11n: "ncnn-yolo11n", 64, [fixtures, data];
+    bert_dynamo: "bert-dynamo", 7, [fixtures, full];
+    bert_torchscript: "bert-torchscript", 7, [fixtures, full];
+    distilbert_dynamo: "distilbert-dynamo", 7, [fixtures, full];
+    distilbert_torchscript: "distilbert-torchscript", 7, [fixtures, full];
+    distilgpt2_dynamo: "distilgpt2-dynamo", 7, [fixtures, full];
+    distilgpt2_torchscript: "distilgpt2-torchscript", 7, [fixtures, full];
+    minilm_dynamo: "minilm-dynamo", 7, [fixtures, full];
+    minilm_torchscript: "minilm-torchscript", 7, [fixtures, full];
+    ncnn_resnet50: "ncnn-resnet50", 224, [fixtures, data, full];
+    ncnn_vit_pnnx: "ncnn-vit-pnnx", 224, [fixtures, full];
+    ncnn_yolo11n_pnnx: "ncnn-yolo11n-pnnx", 160, [fixtures, full];
+    ocr_classifier: "ocr-classifier", 48, [fixtures];
+    ocr_detector: "ocr-detector", 64, [fixtures];
+    ocr_recogniser: "ocr-recogniser", 48, [fixtures];
+    resnet50_dynamo: "resnet50-dynamo", 0, [fixtures, full];
+    resnet50_torchscript: "resnet50-torchscript", 0, [fixtures, full];
+    vit_dynamo: "vit-dynamo", 0, [fixtures, full];
+    vit_torchscript: "vit-torchscript", 0, [fixtures, full];
+    yolo11n_dynamic: "yolo11n-dynamic", 64, [fixtures, full];
+    yolo11n_static: "yolo11n-static", 0, [fixtures, full];
 }
 
 #[test]
@@ -103,15 +106,15 @@ fn the_models_of_the_demo_are_merged() {
     }
 }
 
-#[test]
+#[test_needing(fixtures, full)]
 fn real_models_that_mix_rows_are_refused() {
     let mixed = [
         ("minilm-quantised", "QuantizeLinear\" (ReduceMin) works across the rows"),
         ("silero-sequence", "(Lstm) works across the rows"),
         ("yolo11n-nms", "node \""),
     ];
-    for (name, expected) in mixed.into_iter().filter(|_| common::full()) {
-        let Some(graph) = fixture(name) else { continue };
+    for (name, expected) in mixed {
+        let graph = fixture(name);
         let reason = separate(&graph, false).unwrap_err();
         println!("{name}: {reason}");
         assert!(reason.contains(expected), "{name}: {reason}");

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use test_macros::test_needing;
 use vkserve::testing::graph::{Binary, Op, PadMode, Reduction, Unary};
 
 use super::cases::{bits, floats, numbers};
@@ -101,9 +102,18 @@ fn grow(net: &Net, batch: isize) {
 
 #[test]
 fn a_batch_equals_its_rows_whenever_merging_is_allowed() {
+    check_random_graphs(4000);
+}
+
+#[test_needing(full)]
+fn a_batch_equals_its_rows_in_many_more_random_graphs() {
+    check_random_graphs(40_000);
+}
+
+fn check_random_graphs(graphs: u64) {
     let mut merged = BTreeSet::new();
     let mut refused = BTreeSet::new();
-    for seed in 0..if crate::common::full() { 40_000 } else { 4000 } {
+    for seed in 0..graphs {
         println!("seed {seed}");
         let net = Net::new(seed);
         grow(&net, if seed % 2 == 0 { -1 } else { 1 });
