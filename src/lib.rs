@@ -52,6 +52,8 @@ pub mod bench;
 #[cfg(feature = "capi")]
 mod capi;
 mod charset;
+#[cfg(any(feature = "bench", feature = "capi", feature = "server"))]
+mod config;
 mod cpu;
 mod device;
 mod engine;
@@ -93,6 +95,13 @@ pub use stats::{
 };
 pub use tensor::{DType, Element, Tensor};
 pub use vulkan::adapters;
+
+/// What the `vkserve` command needs beside the public API. Outside the compatibility promise.
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod cli_support {
+    pub use crate::config::{ENGINE_OPTIONS, MODEL_OPTIONS, OptionDef, Overrides, ValueKind, parse_named_shape};
+}
 
 #[cfg(doctest)]
 #[doc = include_str!("../docs/embedding.md")]

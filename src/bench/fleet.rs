@@ -109,7 +109,7 @@ impl<'a> Fleet<'a> {
         let pool = pool::fill(plan, self.inputs, &inputs, self.plan.seed)?;
         report.warnings.extend(pool::guessed_axis(plan, self.inputs, &inputs, &pool[0]));
         // A server does not tell its precision.
-        let precision = if let Place::Engine(stats) = &place { Some(stats.precision) } else { plan.precision };
+        let precision = if let Place::Engine(stats) = &place { Some(stats.precision) } else { plan.precision() };
         let tolerance = plan.tolerance.unwrap_or_else(|| check::tolerance(precision.unwrap_or(Precision::F16)));
 
         // Every shape is tried, so that one that the model refuses is an error now.
@@ -150,7 +150,7 @@ impl<'a> Fleet<'a> {
         let count = plan.copies();
         let next = AtomicUsize::new(1);
         let load = |copy: usize| {
-            let spec = plan.configure(ModelSpec::bytes(original.copy(self.plan.seed.wrapping_add(copy as u64))));
+            let spec = plan.options.apply(ModelSpec::bytes(original.copy(self.plan.seed.wrapping_add(copy as u64))));
             let instance =
                 self.load_one(copy_name(&plan.name, copy), spec).and_then(|it| Instance::new(Box::new(it), checked));
             Ok((copy, instance.map_err(|error| error.context(format_args!("copy {copy}")))?))

@@ -4,64 +4,45 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use bytesize::ByteSize;
-use serde::de::Error as _;
-use serde::{Deserialize, Deserializer};
+use crate::config::{
+    ENGINE_OPTIONS, FromOptionValue, MODEL_OPTIONS, OptionValue, Overrides, TableReader, ValueData, toml,
+};
+use crate::{EngineBuilder, ModelSpec, Precision, Priority, Result};
 
-use crate::options::text::{self, duration, with_model_options};
-use crate::{Engine, EngineBuilder, ModelSpec, Priority, Result};
-
-const VERSION: i64 = 1;
+const VERSION: u64 = 1;
 
 /// A shape for some or all of a model's inputs.
 pub type Shapes = BTreeMap<String, Vec<usize>>;
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Debug, Default)]
 pub struct Plan {
-    version: i64,
     pub title: String,
     pub seed: u64,
-    pub engine: EnginePlan,
-    #[serde(rename = "model")]
+    pub engine: Overrides<EngineBuilder>,
     pub models: Vec<ModelPlan>,
-    #[serde(rename = "phase")]
     pub phases: Vec<Phase>,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct EnginePlan {
-    memory_budget: Option<ByteSize>,
-    host_budget: Option<ByteSize>,
-    cache: Option<bool>,
-    cpu_threads: Option<usize>,
+#[derive(Clone, Debug, Default)]
+pub struct ModelPlan {
+    pub name: String,
+    pub path: PathBuf,
+    /// Takes the place of `path` in a scenario that a program has built.
+    pub spec: Option<ModelSpec>,
+    pub options: Overrides<ModelSpec>,
+    pub copies: Option<usize>,
+
+    pub shapes: Vec<Shapes>,
+    pub values: BTreeMap<String, [f64; 2]>,
+    pub pool: Option<usize>,
+    pub checked: Option<usize>,
+    pub tolerance: Option<f64>,
 }
 
-with_model_options! {
-    pub struct ModelPlan {
-        pub name: String,
-        pub path: PathBuf,
-        /// Takes the place of `path` in a scenario that a program has built.
-        #[serde(skip)]
-        pub spec: Option<ModelSpec>,
-        pub copies: Option<usize>,
-
-        pub shapes: Vec<Shapes>,
-        pub values: BTreeMap<String, [f64; 2]>,
-        pub pool: Option<usize>,
-        pub checked: Option<usize>,
-        pub tolerance: Option<f64>,
-    }
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Debug)]
 pub struct Phase {
     pub name: String,
-    #[serde(deserialize_with = "duration")]
     pub duration: Duration,
-    #[serde(deserialize_with = "duration")]
     pub warm_up: Duration,
     pub traffic: Vec<Traffic>,
     /// Models that are loaded, called once and unloaded, in turn, while the phase is measured.
@@ -71,8 +52,7 @@ pub struct Phase {
 }
 
 /// One source of requests.
-#[derive(Clone, Debug, Default, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Debug, Default)]
 pub struct Traffic {
     pub models: Vec<String>,
     pub weights: Option<Vec<f64>>,
@@ -81,24 +61,19 @@ pub struct Traffic {
     pub rate: Option<f64>,
     pub relative_rate: Option<RelativeRate>,
     pub burst: Option<usize>,
-    #[serde(deserialize_with = "priority")]
     pub priority: Option<Priority>,
-    #[serde(deserialize_with = "duration")]
     pub timeout: Option<Duration>,
-    #[serde(deserialize_with = "duration")]
     pub target: Option<Duration>,
 }
 
 /// A multiple of the throughput that the same models had in an earlier phase.
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Clone, Debug)]
 pub struct RelativeRate {
     pub phase: String,
     pub times: f64,
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
+#[derive(Clone, Copy, Debug)]
 pub struct Sweep {
     /// The share of requests that must be answered rightly within the target.
     pub quantile: f64,
@@ -128,21 +103,25 @@ impl Default for Sweep {
 
 impl Plan {
     pub fn parse(text: &str) -> Result<Self> {
-        text::read(text, "scenario", VERSION)
+        let mut table = toml::read_versioned(text, "scenario", VERSION)?;
+        let mut plan = Self {
+            title: table.get("title")?.unwrap_or_default(),
+            seed: table.get("seed")?.unwrap_or_default(),
+            engine: Overrides::default(),
+            models: table.get("model")?.unwrap_or_default(),
+            phases: table.get("phase")?.unwrap_or_default(),
+        };
+        if let Some(engine) = table.take("engine") {
+            let mut engine = TableReader::new(&engine)?;
+            plan.engine = Overrides::read(ENGINE_OPTIONS, &mut engine)?;
+            engine.finish()?;
+        }
+        table.finish()?;
+        Ok(plan)
     }
 
     pub fn traffic(&self) -> impl Iterator<Item = &Traffic> {
         self.phases.iter().flat_map(|phase| &phase.traffic)
-    }
-}
-
-impl EnginePlan {
-    pub fn builder(&self) -> EngineBuilder {
-        let mut builder = Engine::builder();
-        builder = self.memory_budget.iter().map(ByteSize::as_u64).fold(builder, EngineBuilder::memory_budget);
-        builder = self.host_budget.iter().map(ByteSize::as_u64).fold(builder, EngineBuilder::host_budget);
-        builder = self.cpu_threads.into_iter().fold(builder, EngineBuilder::cpu_threads);
-        if self.cache == Some(false) { builder.no_cache() } else { builder }
     }
 }
 
@@ -153,7 +132,12 @@ impl ModelPlan {
 
     /// The model as its file has it.
     pub fn original(&self) -> ModelSpec {
-        self.configure(self.spec.clone().unwrap_or_else(|| ModelSpec::file(&self.path)))
+        self.options.apply(self.spec.clone().unwrap_or_else(|| ModelSpec::file(&self.path)))
+    }
+
+    /// The precision that the scenario asks for, if any.
+    pub fn precision(&self) -> Option<Precision> {
+        self.options.apply(ModelSpec::file(&self.path)).options.precision
     }
 }
 
@@ -164,11 +148,79 @@ impl Traffic {
     }
 }
 
-fn priority<'de, D: Deserializer<'de>>(source: D) -> Result<Option<Priority>, D::Error> {
-    match String::deserialize(source)?.as_str() {
-        "low" => Ok(Some(Priority::Low)),
-        "normal" => Ok(Some(Priority::Normal)),
-        "high" => Ok(Some(Priority::High)),
-        other => Err(D::Error::unknown_variant(other, &["low", "normal", "high"])),
+impl FromOptionValue for ModelPlan {
+    fn parse(value: &OptionValue) -> Result<Self> {
+        let mut table = TableReader::new(value)?;
+        // A number is the size of the pool of requests. A table is the model option that pools an output's tokens.
+        let pools_outputs = table.peek("pool").is_some_and(|pool| matches!(pool.data, ValueData::Table(_)));
+        let model = Self {
+            name: table.get("name")?.unwrap_or_default(),
+            path: table.get("path")?.unwrap_or_default(),
+            spec: None,
+            copies: table.get("copies")?,
+            shapes: table.get("shapes")?.unwrap_or_default(),
+            values: table.get("values")?.unwrap_or_default(),
+            pool: if pools_outputs { None } else { table.get("pool")? },
+            checked: table.get("checked")?,
+            tolerance: table.get("tolerance")?,
+            options: Overrides::read(MODEL_OPTIONS, &mut table)?,
+        };
+        table.finish()?;
+        Ok(model)
+    }
+}
+
+impl FromOptionValue for Phase {
+    fn parse(value: &OptionValue) -> Result<Self> {
+        let mut table = TableReader::new(value)?;
+        let default = Self::default();
+        let phase = Self {
+            name: table.get("name")?.unwrap_or(default.name),
+            duration: table.get("duration")?.unwrap_or(default.duration),
+            warm_up: table.get("warm_up")?.unwrap_or(default.warm_up),
+            traffic: table.get("traffic")?.unwrap_or_default(),
+            churn: table.get("churn")?.unwrap_or_default(),
+            sweep: table.get("sweep")?,
+        };
+        table.finish()?;
+        Ok(phase)
+    }
+}
+
+impl FromOptionValue for Traffic {
+    fn parse(value: &OptionValue) -> Result<Self> {
+        let mut table = TableReader::new(value)?;
+        let traffic = Self {
+            models: table.get("models")?.unwrap_or_default(),
+            weights: table.get("weights")?,
+            zipf: table.get("zipf")?,
+            concurrency: table.get("concurrency")?,
+            rate: table.get("rate")?,
+            relative_rate: table.get("relative_rate")?,
+            burst: table.get("burst")?,
+            priority: table.get("priority")?,
+            timeout: table.get("timeout")?,
+            target: table.get("target")?,
+        };
+        table.finish()?;
+        Ok(traffic)
+    }
+}
+
+impl FromOptionValue for RelativeRate {
+    fn parse(value: &OptionValue) -> Result<Self> {
+        let [phase, times] = TableReader::pair(value, ["phase", "times"])?;
+        Ok(Self { phase: String::parse(&phase)?, times: f64::parse(&times)? })
+    }
+}
+
+impl FromOptionValue for Sweep {
+    fn parse(value: &OptionValue) -> Result<Self> {
+        let mut table = TableReader::new(value)?;
+        let default = Self::default();
+        let quantile = table.get("quantile")?.unwrap_or(default.quantile);
+        let steps = table.get("steps")?.unwrap_or(default.steps);
+        table.finish()?;
+        Ok(Self { quantile, steps })
     }
 }

@@ -8,6 +8,7 @@ use super::host::Host;
 use super::plan::{ModelPlan, Phase, Plan, Sweep, Traffic};
 use super::validate::validate;
 use super::{Inputs, Report, phase};
+use crate::config::Overrides;
 use crate::{Engine, EngineBuilder, ModelSpec, Precision, Result};
 
 /// Models, and the traffic that they get.
@@ -19,8 +20,8 @@ use crate::{Engine, EngineBuilder, ModelSpec, Precision, Result};
 pub struct Scenario {
     plan: Plan,
     inputs: Inputs,
-    /// For models that are yet to be added.
-    precision: Option<Precision>,
+    /// The options that were set for all models, kept for those that are yet to be added.
+    model_options: Overrides<ModelSpec>,
 }
 
 impl Scenario {
@@ -38,7 +39,7 @@ impl Scenario {
     fn new(traffic: Traffic) -> Self {
         let mut plan = Plan::default();
         plan.phases.push(Phase { traffic: vec![traffic], ..Phase::default() });
-        Self { plan, inputs: Inputs::new(), precision: None }
+        Self { plan, inputs: Inputs::new(), model_options: Overrides::default() }
     }
 
     /// Reads the text of a scenario file. `locate` turns each model's `path` into the place of its file.
@@ -50,7 +51,7 @@ impl Scenario {
         for model in &mut plan.models {
             model.path = locate(&model.path.to_string_lossy())?;
         }
-        Ok(Self { plan, inputs: Inputs::new(), precision: None })
+        Ok(Self { plan, inputs: Inputs::new(), model_options: Overrides::default() })
     }
 
     /// Adds a model to the mix. Its share of the requests is in proportion to `weight`.
@@ -67,7 +68,7 @@ impl Scenario {
 
     fn add(mut self, model: ModelPlan, weight: f64) -> Self {
         let name = model.name.clone();
-        self.plan.models.push(ModelPlan { precision: self.precision, ..model });
+        self.plan.models.push(ModelPlan { options: self.model_options.clone(), ..model });
         self.each_traffic(|traffic| {
             traffic.weights.get_or_insert_with(|| vec![1.0; traffic.models.len()]).push(weight);
             traffic.models.push(name.clone());
@@ -81,9 +82,19 @@ impl Scenario {
     }
 
     /// What every model computes in.
-    pub fn precision(mut self, precision: Precision) -> Self {
-        self.precision = Some(precision);
-        self.plan.models.iter_mut().for_each(|model| model.precision = Some(precision));
+    pub fn precision(self, precision: Precision) -> Self {
+        let mut options = Overrides::<ModelSpec>::default();
+        options.push("precision", move |spec| spec.precision(precision));
+        self.model_options(&options)
+    }
+
+    /// Sets the command line's options on every model, over those of the file.
+    #[doc(hidden)]
+    pub fn model_options(mut self, options: &Overrides<ModelSpec>) -> Self {
+        self.model_options.extend(options);
+        for model in &mut self.plan.models {
+            model.options.extend(options);
+        }
         self
     }
 
@@ -132,7 +143,7 @@ impl Scenario {
 
     /// Options for an engine, with those of the file's `[engine]` table set.
     pub fn engine_builder(&self) -> EngineBuilder {
-        self.plan.engine.builder()
+        self.plan.engine.apply(Engine::builder())
     }
 
     /// Loads the models into `engine`, runs each phase, and unloads them. It blocks, and hands `progress` a line of
@@ -179,6 +190,6 @@ mod tests {
     fn a_precision_reaches_the_models_before_and_after_it() {
         let add = |scenario: Scenario, name| scenario.model(name, ModelSpec::file(name), 1.0);
         let scenario = add(add(Scenario::closed_loop(1), "a").precision(Precision::F16), "b");
-        assert_eq!(Vec::from_iter(scenario.plan.models.iter().map(|model| model.precision)), [Some(Precision::F16); 2]);
+        assert_eq!(Vec::from_iter(scenario.plan.models.iter().map(ModelPlan::precision)), [Some(Precision::F16); 2]);
     }
 }

@@ -3,12 +3,12 @@
 use super::handles::{Handle, Kind, get, insert};
 use super::json;
 use super::model::Described;
-use super::options::{Draft, Options, Setter};
+use super::options::{Draft, Options};
 use super::pointers::{Out, Text};
 use super::report::Report;
-use super::spec::Spec;
 use super::status::{Status, guard};
-use crate::{Engine, EngineBuilder, Tier};
+use crate::config::{ENGINE_OPTIONS, OptionDef};
+use crate::{Engine, EngineBuilder, ModelSpec};
 
 impl Kind for Engine {
     const NAME: &'static str = "vks_engine";
@@ -16,23 +16,7 @@ impl Kind for Engine {
 
 impl Options for EngineBuilder {
     const NAME: &'static str = "vks_options";
-    const KEYS: &'static [(&'static str, Setter<Self>)] = &[
-        ("device", |it, value| Ok(it.device(value.0.parse()?))),
-        ("tier", |it, value| Ok(it.tier(value.one_of(&[Tier::Portable, Tier::Matrix])?))),
-        ("cache_dir", |it, value| Ok(if value.0.is_empty() { it.no_cache() } else { it.cache_dir(value.0) })),
-        ("cpu_threads", |it, value| Ok(it.cpu_threads(value.whole()?))),
-        ("memory_budget", |it, value| Ok(it.memory_budget(value.whole()?))),
-        ("host_budget", |it, value| Ok(it.host_budget(value.whole()?))),
-        ("start_timeout_ms", |it, value| Ok(it.start_timeout(value.milliseconds()?))),
-        ("stall_timeout_ms", |it, value| Ok(it.stall_timeout(value.milliseconds()?))),
-        ("shutdown_timeout_ms", |it, value| Ok(it.shutdown_timeout(value.milliseconds()?))),
-        ("restarts", |it, value| {
-            let (limit, delay) = value.pair()?;
-            Ok(it.restarts(limit.whole()?, delay.milliseconds()?))
-        }),
-        ("remember_hangs", |it, value| Ok(it.remember_hangs(value.flag()?))),
-        ("keep_clocks_up_ms", |it, value| Ok(it.keep_clocks_up(value.milliseconds()?))),
-    ];
+    const OPTIONS: &'static [OptionDef<Self>] = ENGINE_OPTIONS;
 }
 
 #[unsafe(no_mangle)]
@@ -70,8 +54,8 @@ extern "C" fn vks_load(engine: Handle, name: Text, spec: Handle, model: Out<Hand
     model.give(|| {
         let engine = get::<Engine>(engine)?;
         let name = name.read("the name")?;
-        let spec = get::<Draft<Spec>>(spec)?;
-        Ok(insert(Described::new(engine.load(name, spec.copy().finish()).wait()?)))
+        let spec = get::<Draft<ModelSpec>>(spec)?;
+        Ok(insert(Described::new(engine.load(name, spec.copy()).wait()?)))
     })
 }
 
@@ -80,8 +64,8 @@ extern "C" fn vks_swap(engine: Handle, name: Text, spec: Handle, model: Out<Hand
     model.give(|| {
         let engine = get::<Engine>(engine)?;
         let name = name.read("the name")?;
-        let spec = get::<Draft<Spec>>(spec)?;
-        Ok(insert(Described::new(engine.swap(name, spec.copy().finish()).wait()?)))
+        let spec = get::<Draft<ModelSpec>>(spec)?;
+        Ok(insert(Described::new(engine.swap(name, spec.copy()).wait()?)))
     })
 }
 

@@ -7,10 +7,11 @@ use parking_lot::Mutex;
 
 use super::handles::{Handle, Kind, get, insert, remove};
 use super::model::Described;
-use super::options::{Draft, Options, Setter};
+use super::options::{Draft, Options};
 use super::pointers::Out;
 use super::status::{Failure, Result, Status, guard};
 use super::tensor::{Held, Pointer};
+use crate::config::{OptionDef, option};
 use crate::{Inference, Priority, Tensor};
 
 #[derive(Clone, Default)]
@@ -23,10 +24,10 @@ pub struct Request {
 
 impl Options for Request {
     const NAME: &'static str = "vks_request";
-    const KEYS: &'static [(&'static str, Setter<Self>)] = &[
-        ("timeout_ms", |it, value| Ok(Self { timeout: Some(value.milliseconds()?), ..it })),
-        ("priority", |it, value| Ok(Self { priority: value.one_of(&Priority::ALL)?, ..it })),
-        ("wait_for_room", |it, value| Ok(Self { wait_for_room: value.flag()?, ..it })),
+    const OPTIONS: &'static [OptionDef<Self>] = &[
+        option!("timeout", |request: Self, timeout: Duration| Self { timeout: Some(timeout), ..request }),
+        option!("priority", |request: Self, priority: Priority| Self { priority, ..request }),
+        option!("wait_for_room", |request: Self, wait_for_room: bool| Self { wait_for_room, ..request }),
     ];
 }
 

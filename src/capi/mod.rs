@@ -14,6 +14,7 @@ mod model;
 mod options;
 mod pointers;
 mod report;
+mod set;
 mod spec;
 mod status;
 mod tensor;

@@ -85,6 +85,7 @@ vks_status vks_set(vks_handle handle, const char *key, const char *value);
  *   tier                 portable or matrix: use exactly these kernels. By default each GPU uses its best.
  *   cache_dir            where pipelines and verdicts on hangs are kept, or "" for nowhere. The default is "vkserve" in
  *                        the user's cache folder; on Android there is none.
+ *   cache                false is the same as an empty cache_dir
  *   cpu_threads          the most threads that compute on the CPU; one for each core by default
  *   memory_budget        the most bytes that each device reserves; over it, idle models are parked in host memory. By
  *                        default nine tenths of what a GPU has free at the start. The CPU gets three quarters of the

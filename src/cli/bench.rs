@@ -13,7 +13,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use vkserve::ModelSpec;
 use vkserve::bench::{Inputs, Remote, Report, Scenario};
 
-use super::options::{EngineOptions, parse_shape, token};
+use super::options::{OptionFlags, if_given, parse_shape, read_token};
 use super::save::save;
 use super::{print, source};
 use crate::charset;
@@ -36,8 +36,9 @@ pub struct Bench {
     model_dir: Option<PathBuf>,
 
     /// Send the requests to the server at `http://HOST:PORT` or `grpc://HOST:PORT`, with $VKSERVE_TOKEN if that is set
-    #[arg(long, conflicts_with_all = ["devices", "tier", "memory_budget", "keep_clocks_up"])]
-    #[arg(conflicts_with_all = ["max_batch", "batch_delay", "model_dir"])]
+    // A server has its own options. The precision only sets the tolerance with which answers are checked.
+    #[arg(long, conflicts_with = "model_dir")]
+    #[arg(conflicts_with_all = OptionFlags::names().filter(|name| *name != "precision"))]
     url: Option<String>,
 
     /// How long each phase is measured [default: 10s]
@@ -61,7 +62,7 @@ pub struct Bench {
     html: Option<PathBuf>,
 
     #[command(flatten)]
-    options: EngineOptions,
+    options: OptionFlags,
 }
 
 /// A scenario of one phase.
@@ -110,14 +111,6 @@ struct Mix {
     /// The values of each input of this name: one number, or a range
     #[arg(long, value_name = "NAME=0..255", value_parser = parse_values)]
     values: Vec<(String, RangeInclusive<f64>)>,
-
-    /// The most rows in a batch; 1 turns batching off
-    #[arg(long, value_name = "N")]
-    max_batch: Option<usize>,
-
-    /// How long a request may wait for others to join its batch
-    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
-    batch_delay: Option<Duration>,
 }
 
 impl Bench {
@@ -157,10 +150,13 @@ impl Bench {
     /// With the report come the reasons why the models ran where they did.
     fn run(&self, scenario: &Scenario, progress: impl FnMut(&str)) -> Result<(Report, Vec<String>)> {
         if let Some(url) = &self.url {
-            let server = token(None)?.iter().try_fold(Remote::new(url)?, |server, token| server.token(token))?;
+            let mut server = Remote::new(url)?;
+            if let Some(token) = read_token(None)? {
+                server = server.token(&token)?;
+            }
             return Ok((scenario.run_remote(&server, progress)?, Vec::new()));
         }
-        let engine = self.options.configure(scenario.engine_builder()).start()?;
+        let engine = self.options.engine.apply(scenario.engine_builder()).start()?;
         Ok((scenario.run(&engine, progress)?, print::reasons(&engine.stats())))
     }
 
@@ -169,10 +165,10 @@ impl Bench {
             Some(path) => self.read(path).with_context(|| path.display().to_string())?,
             None => self.mix.scenario(self.url.is_some())?,
         };
-        scenario = self.duration.into_iter().fold(scenario, Scenario::duration);
-        scenario = self.time_scale.into_iter().fold(scenario, Scenario::time_scale);
-        scenario = self.warm_up.into_iter().fold(scenario, Scenario::warm_up);
-        Ok(self.options.precision.into_iter().fold(scenario, Scenario::precision))
+        scenario = if_given(scenario, self.duration, Scenario::duration);
+        scenario = if_given(scenario, self.time_scale, Scenario::time_scale);
+        scenario = if_given(scenario, self.warm_up, Scenario::warm_up);
+        Ok(scenario.model_options(&self.options.model))
     }
 
     fn read(&self, path: &Path) -> Result<Scenario> {
@@ -208,18 +204,16 @@ impl Mix {
             let stem = source::name(&path);
             let mut candidates = [stem.clone()].into_iter().chain((2..).map(|count| format!("{stem}-{count}")));
             let name = candidates.find(|name| !names.contains(name)).unwrap_or(stem.clone());
-            let spec = self.max_batch.into_iter().fold(ModelSpec::file(path), ModelSpec::max_batch);
-            let spec = self.batch_delay.into_iter().fold(spec, ModelSpec::batch_delay);
-            scenario = scenario.model(&name, spec, weight);
+            scenario = scenario.model(&name, ModelSpec::file(path), weight);
             names.push(name);
         }
 
         let inputs = self.shapes.iter().cloned().fold(Inputs::new(), |inputs, (name, shape)| inputs.shape(name, shape));
         let inputs = self.values.iter().cloned().fold(inputs, |inputs, (name, range)| inputs.values(name, range));
-        scenario = self.burst.into_iter().fold(scenario, Scenario::burst);
-        scenario = self.zipf.into_iter().fold(scenario, Scenario::zipf);
-        scenario = self.timeout.into_iter().fold(scenario, Scenario::timeout);
-        Ok(self.target.into_iter().fold(scenario, Scenario::target).inputs(inputs))
+        scenario = if_given(scenario, self.burst, Scenario::burst);
+        scenario = if_given(scenario, self.zipf, Scenario::zipf);
+        scenario = if_given(scenario, self.timeout, Scenario::timeout);
+        Ok(if_given(scenario, self.target, Scenario::target).inputs(inputs))
     }
 }
 

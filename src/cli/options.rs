@@ -1,68 +1,118 @@
-//! The options of every command that starts an engine.
+//! The flags for engine and model options, which are generated from the library's option tables, and the parsers that
+//! several commands share.
 
+use std::ffi::{OsStr, OsString};
 use std::path::Path;
-use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytesize::ByteSize;
-use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use vkserve::{DeviceChoice, Engine, EngineBuilder, Model, ModelSpec, Pending, Precision, Tier};
+use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
+use clap::error::ErrorKind;
+use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
+use vkserve::cli_support::{ENGINE_OPTIONS, MODEL_OPTIONS, OptionDef, Overrides, ValueKind, parse_named_shape};
+use vkserve::{Engine, EngineBuilder, Model, ModelSpec, Pending};
 
 use crate::charset;
 
-#[derive(Args)]
-pub struct EngineOptions {
-    /// auto (every hardware GPU, else the CPU), gpu, cpu, vulkan:N or a UUID; may be repeated
-    #[arg(long = "device", value_name = "DEVICE", default_value = "auto")]
-    devices: Vec<DeviceChoice>,
-
-    /// What to compute in [default: what the file gives each value]
-    #[arg(long, value_parser = one_of(&[("f32", Precision::F32), ("f16", Precision::F16)]))]
-    pub precision: Option<Precision>,
-
-    /// Use exactly these GPU kernels [default: the best that each GPU has]
-    #[arg(long, value_parser = one_of(&[("portable", Tier::Portable), ("matrix", Tier::Matrix)]))]
-    tier: Option<Tier>,
-
-    /// The most memory that models may hold on each device [default: nine tenths of what a GPU has free; three quarters
-    /// of the host's or the container's memory for the CPU]
-    #[arg(long, value_name = "512MiB", value_parser = parse_size)]
-    memory_budget: Option<u64>,
-
-    /// Give each GPU empty work for this long after a request, so that it does not lower its clocks
-    #[arg(long, value_name = "30s", value_parser = humantime::parse_duration)]
-    keep_clocks_up: Option<Duration>,
+/// The engine and model options that were given on the command line.
+pub struct OptionFlags {
+    pub engine: Overrides<EngineBuilder>,
+    pub model: Overrides<ModelSpec>,
 }
 
-impl EngineOptions {
-    pub fn start(&self) -> Result<Engine> {
-        Ok(self.configure(Engine::builder()).start()?)
+impl OptionFlags {
+    /// The name of every flag, without its leading dashes.
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        ENGINE_OPTIONS.iter().filter_map(flag_name).chain(MODEL_OPTIONS.iter().filter_map(flag_name))
     }
 
-    pub fn configure(&self, mut builder: EngineBuilder) -> EngineBuilder {
-        builder = self.devices.iter().cloned().fold(builder, EngineBuilder::device);
-        builder = self.memory_budget.into_iter().fold(builder, EngineBuilder::memory_budget);
-        builder = self.keep_clocks_up.into_iter().fold(builder, EngineBuilder::keep_clocks_up);
-        self.tier.into_iter().fold(builder, EngineBuilder::tier)
+    pub fn start_engine(&self) -> Result<Engine> {
+        Ok(self.engine.apply(Engine::builder()).start()?)
     }
 
-    /// An engine with one device and this budget, whatever the options say of those.
-    pub fn start_within(&self, device: DeviceChoice, budget: u64) -> Result<Engine> {
-        Self { devices: vec![device], memory_budget: Some(budget), ..*self }.start()
-    }
-
-    pub fn spec(&self, spec: ModelSpec) -> ModelSpec {
-        self.precision.into_iter().fold(spec, ModelSpec::precision)
+    /// Starts an engine with this one device and this memory budget, whatever the flags say of those two.
+    pub fn start_engine_within(&self, device: &str, budget: u64) -> Result<Engine> {
+        let option = ENGINE_OPTIONS.iter().find(|option| option.flag().as_deref() == Some("device"));
+        let only_device = option.context("there is no device option")?.parse_flag(&[device.as_ref()])?;
+        let builder = only_device.apply(self.engine.apply(Engine::builder()));
+        Ok(builder.memory_budget(budget).start()?)
     }
 
     pub fn load(&self, engine: &Engine, name: &str, spec: ModelSpec) -> Pending<Model> {
-        engine.load(name, self.spec(spec))
+        engine.load(name, self.model.apply(spec))
     }
 }
 
-/// From `file`, or else from the environment. A flag would show it to every user of the machine.
-pub fn token(file: Option<&Path>) -> Result<Option<String>> {
+impl Args for OptionFlags {
+    fn augment_args(command: Command) -> Command {
+        let command = add_flags(command, ENGINE_OPTIONS, "Engine options");
+        let command = add_flags(command, MODEL_OPTIONS, "Model options");
+        command.mut_arg("no-cache", |flag| flag.conflicts_with("cache-dir"))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for OptionFlags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        Ok(Self { engine: read_flags(matches, ENGINE_OPTIONS)?, model: read_flags(matches, MODEL_OPTIONS)? })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        *self = Self::from_arg_matches(matches)?;
+        Ok(())
+    }
+}
+
+/// clap wants names that live as long as the process.
+fn flag_name<B: 'static>(option: &OptionDef<B>) -> Option<&'static str> {
+    Some(option.flag()?.leak())
+}
+
+fn add_flags<B: 'static>(mut command: Command, options: &'static [OptionDef<B>], heading: &'static str) -> Command {
+    for option in options {
+        let Some(name) = flag_name(option) else { continue };
+        // A value is checked as clap meets it, so that the error names its flag.
+        let check = |value: OsString| option.parse_flag(&[&value]).map(|_| value);
+        let flag = Arg::new(name)
+            .long(name)
+            .help(option.help())
+            .help_heading(heading)
+            .action(if option.is_repeatable() { ArgAction::Append } else { ArgAction::Set })
+            .value_parser(OsStringValueParser::new().try_map(check));
+        command = command.arg(match option.kind() {
+            ValueKind::Switch => {
+                flag.value_name("true|false").num_args(0..=1).require_equals(true).default_missing_value("true")
+            }
+            ValueKind::Duration => flag.value_name("DURATION"),
+            ValueKind::Other(placeholder) => flag.value_name(placeholder),
+        });
+    }
+    command
+}
+
+fn read_flags<B: 'static>(matches: &ArgMatches, options: &[OptionDef<B>]) -> Result<Overrides<B>, clap::Error> {
+    let mut overrides = Overrides::default();
+    for option in options {
+        let Some(values) = option.flag().and_then(|name| matches.get_raw(&name)) else { continue };
+        let parsed = option.parse_flag(&values.collect::<Vec<&OsStr>>());
+        overrides.extend(&parsed.map_err(|error| clap::Error::raw(ErrorKind::ValueValidation, error))?);
+    }
+    Ok(overrides)
+}
+
+/// Calls a builder's `setter` if its flag was given.
+pub fn if_given<B, V>(builder: B, value: Option<V>, setter: fn(B, V) -> B) -> B {
+    match value {
+        Some(value) => setter(builder, value),
+        None => builder,
+    }
+}
+
+/// Reads the bearer token from `file`, or else from the environment. A flag would show it to every user of the machine.
+pub fn read_token(file: Option<&Path>) -> Result<Option<String>> {
     let Some(file) = file else {
         let variable = std::env::var_os("VKSERVE_TOKEN");
         return Ok(variable.map(|token| charset::decode_lossy(token.as_encoded_bytes()).trim().to_owned()));
@@ -74,17 +124,18 @@ pub fn token(file: Option<&Path>) -> Result<Option<String>> {
 }
 
 pub fn parse_shape(text: &str) -> Result<(String, Vec<usize>), &'static str> {
-    let parse = |(name, sizes): (&str, &str)| {
-        Some((name.to_owned(), sizes.split_terminator('x').map(|size| size.parse().ok()).collect::<Option<_>>()?))
-    };
-    text.rsplit_once('=').and_then(parse).ok_or("write an input's name and its sizes, as in input_ids=1x128")
+    parse_named_shape(text).ok_or("write an input's name and its sizes, as in input_ids=1x128")
 }
 
 pub fn parse_size(text: &str) -> Result<u64, &'static str> {
     text.parse().map(|ByteSize(bytes)| bytes).map_err(|_| "write a size, as in 512MiB or 4GB")
 }
 
+/// A parser for a flag whose value is one of these names.
 pub fn one_of<T: Copy + Send + Sync>(choices: &'static [(&'static str, T)]) -> impl TypedValueParser<Value = T> {
-    let find = |name: String| choices.iter().find(|choice| choice.0 == name).map(|choice| choice.1).ok_or("unknown");
-    PossibleValuesParser::new(choices.iter().map(|choice| choice.0)).try_map(find)
+    let value_of = |given: String| {
+        let choice = choices.iter().find(|(name, _)| *name == given);
+        choice.map(|&(_, value)| value).ok_or("unknown")
+    };
+    PossibleValuesParser::new(choices.iter().map(|&(name, _)| name)).try_map(value_of)
 }

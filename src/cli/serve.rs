@@ -9,10 +9,10 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use humantime::parse_duration;
 use tracing::{info, warn};
+use vkserve::Engine;
 use vkserve::server::{Loading, Server, ServerBuilder};
-use vkserve::{Engine, EngineBuilder, ModelSpec};
 
-use super::options::{EngineOptions, one_of, parse_size, token};
+use super::options::{OptionFlags, if_given, one_of, parse_size, read_token};
 use super::signals::Signals;
 use super::source;
 use crate::letter_case::CaseInsensitiveNames;
@@ -71,7 +71,7 @@ pub struct Serve {
     limits: Limits,
 
     #[command(flatten)]
-    hosting: Hosting,
+    options: OptionFlags,
 }
 
 #[derive(Args)]
@@ -114,29 +114,6 @@ struct Limits {
     workers: Option<usize>,
 }
 
-#[derive(Args)]
-#[command(next_help_heading = "Engine")]
-struct Hosting {
-    #[command(flatten)]
-    options: EngineOptions,
-
-    /// The most host memory for parked models; the rest goes to disk [default: no limit]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
-    host_budget: Option<u64>,
-
-    /// The most threads that compute on the CPU [default: one for each core]
-    #[arg(long, value_name = "N")]
-    cpu_threads: Option<usize>,
-
-    /// Where compiled pipelines are kept [default: vkserve in the user's cache folder]
-    #[arg(long, value_name = "FOLDER")]
-    cache_dir: Option<PathBuf>,
-
-    /// Keep no compiled pipelines
-    #[arg(long, conflicts_with = "cache_dir")]
-    no_cache: bool,
-}
-
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum LogFormat {
     Text,
@@ -154,14 +131,14 @@ struct Address {
 impl Serve {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
         ensure!(self.http.socket.or(self.grpc.socket).is_some(), "--http and --grpc are both off");
-        let token = token(self.token_file.as_deref())?;
+        let token = read_token(self.token_file.as_deref())?;
         let is_open =
             [self.http.socket, self.grpc.socket].iter().flatten().any(|it| !it.ip().is_loopback()) && token.is_none();
-        let engine = self.hosting.start()?;
+        let engine = self.options.start_engine()?;
         let builder = self.paths.iter().try_fold(self.builder(&engine), |builder, path| add(builder, path))?;
         // Only now, so that a signal still ends a download.
         let mut signals = Signals::catch().context("cannot catch signals")?;
-        let server = token.into_iter().fold(builder, ServerBuilder::token).start()?;
+        let server = if_given(builder, token, ServerBuilder::token).start()?;
 
         for (scheme, address) in [("http", server.http_address()), ("grpc", server.grpc_address())] {
             // A reader that has gone does not stop the server.
@@ -190,36 +167,26 @@ impl Serve {
 
     fn builder(&self, engine: &Engine) -> ServerBuilder {
         let limits = &self.limits;
-        let precision = self.hosting.options.precision;
+        let model_options = self.options.model.clone();
         let mut builder = Server::builder(engine)
             .loading(self.load)
             .strict_readiness(self.strict_readiness)
             .triton_metrics(self.triton_metrics)
-            .defaults(move |spec| precision.into_iter().fold(spec, ModelSpec::precision));
-        builder = self.http.socket.into_iter().fold(builder, ServerBuilder::http);
-        builder = self.grpc.socket.into_iter().fold(builder, ServerBuilder::grpc);
-        builder = self.watch.into_iter().fold(builder, ServerBuilder::watch);
-        builder = self.model_control.into_iter().fold(builder, ServerBuilder::model_control);
+            .defaults(move |spec| model_options.apply(spec));
+        builder = if_given(builder, self.http.socket, ServerBuilder::http);
+        builder = if_given(builder, self.grpc.socket, ServerBuilder::grpc);
+        builder = if_given(builder, self.watch, ServerBuilder::watch);
+        builder = if_given(builder, self.model_control, ServerBuilder::model_control);
         let names = self.allow_host.iter().chain(&self.http.named).chain(&self.grpc.named);
         builder = names.fold(builder, ServerBuilder::allow_host);
-        builder = limits.max_body.into_iter().fold(builder, ServerBuilder::max_body);
-        builder = limits.max_incoming.into_iter().fold(builder, ServerBuilder::max_incoming);
-        builder = limits.max_outgoing.into_iter().fold(builder, ServerBuilder::max_outgoing);
-        builder = limits.max_connections.into_iter().fold(builder, ServerBuilder::max_connections);
-        builder = limits.client_timeout.into_iter().fold(builder, ServerBuilder::client_timeout);
-        builder = limits.idle_timeout.into_iter().fold(builder, ServerBuilder::idle_timeout);
-        builder = limits.drain_timeout.into_iter().fold(builder, ServerBuilder::drain_timeout);
-        limits.workers.into_iter().fold(builder, ServerBuilder::workers)
-    }
-}
-
-impl Hosting {
-    fn start(&self) -> Result<Engine> {
-        let mut builder = self.options.configure(Engine::builder());
-        builder = self.host_budget.into_iter().fold(builder, EngineBuilder::host_budget);
-        builder = self.cpu_threads.into_iter().fold(builder, EngineBuilder::cpu_threads);
-        builder = self.cache_dir.iter().fold(builder, EngineBuilder::cache_dir);
-        Ok(if self.no_cache { builder.no_cache() } else { builder }.start()?)
+        builder = if_given(builder, limits.max_body, ServerBuilder::max_body);
+        builder = if_given(builder, limits.max_incoming, ServerBuilder::max_incoming);
+        builder = if_given(builder, limits.max_outgoing, ServerBuilder::max_outgoing);
+        builder = if_given(builder, limits.max_connections, ServerBuilder::max_connections);
+        builder = if_given(builder, limits.client_timeout, ServerBuilder::client_timeout);
+        builder = if_given(builder, limits.idle_timeout, ServerBuilder::idle_timeout);
+        builder = if_given(builder, limits.drain_timeout, ServerBuilder::drain_timeout);
+        if_given(builder, limits.workers, ServerBuilder::workers)
     }
 }
 

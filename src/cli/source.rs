@@ -7,7 +7,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 use vkserve::hub::Hub;
 use vkserve::{Engine, Model, ModelSpec, Result};
 
-use super::options::EngineOptions;
+use super::options::OptionFlags;
 use super::print;
 
 #[derive(Args)]
@@ -17,21 +17,17 @@ pub struct Source {
     )]
     model: PathBuf,
 
-    /// Make this value of the model an output, and drop what the outputs do not need; may be repeated
-    #[arg(long = "extract", value_name = "NAME")]
-    outputs: Vec<String>,
-
     #[command(flatten)]
-    options: EngineOptions,
+    options: OptionFlags,
 }
 
 impl Source {
     /// Hosts the model alone, named after its file.
     pub fn host(&self) -> anyhow::Result<(Engine, Model)> {
         // First, so that a missing device is reported before a long download.
-        let engine = self.options.start()?;
+        let engine = self.options.start_engine()?;
         let path = locate(&self.model, Path::new(""))?;
-        let model = self.options.load(&engine, &name(&path), ModelSpec::file(&path).outputs(&self.outputs)).wait()?;
+        let model = self.options.load(&engine, &name(&path), ModelSpec::file(&path)).wait()?;
         Ok((engine, model))
     }
 }

@@ -39,6 +39,13 @@ impl EngineBuilder {
         self
     }
 
+    /// Forgets the devices that were added, so that a command line's devices can replace a file's.
+    #[cfg(any(feature = "bench", feature = "capi", feature = "server"))]
+    pub(crate) fn clear_devices(mut self) -> Self {
+        self.settings.devices.clear();
+        self
+    }
+
     /// Uses exactly these kernels; a GPU that lacks them cannot be used. By default each uses the best that it has.
     pub fn tier(mut self, tier: Tier) -> Self {
         self.settings.tier = Some(tier);

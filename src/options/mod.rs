@@ -7,8 +7,6 @@ pub(crate) mod files;
 mod picture;
 mod pooling;
 mod spec;
-#[cfg(any(feature = "bench", feature = "server"))]
-pub(crate) mod text;
 mod user_data;
 
 use std::path::PathBuf;

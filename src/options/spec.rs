@@ -157,6 +157,13 @@ impl ModelSpec {
         self
     }
 
+    /// Adds one of the [`outputs`](Self::outputs), for the interfaces that name them one at a time.
+    #[cfg(any(feature = "bench", feature = "capi", feature = "server"))]
+    pub(crate) fn add_output(mut self, name: String) -> Self {
+        self.options.outputs.push(name);
+        self
+    }
+
     /// Makes `input` take `u8` pictures `[N,height,width,channel]` of any size, and prepare them on the model's device.
     /// The load fails with `InvalidInput` if the model has no such input, or if `picture` does not fit it.
     pub fn picture(mut self, input: impl Into<String>, picture: Picture) -> Self {

@@ -173,7 +173,7 @@ fn a_bad_scenario_is_named() {
         ("rate = 100", "rate = nan", "rate is NaN"),
         ("rate = 100", "rate = 1\nconcurrency = 1", "exactly one of"),
         ("rate = 100", "rate = 1\ntimeout = 5", "line 9: write a time in quotes"),
-        ("rate = 100", "rate = 1\npriority = \"top\"", "expected one of `low`"),
+        ("rate = 100", "rate = 1\npriority = \"top\"", "line 9: \"top\" is not low or normal or high"),
         ("rate = 100", "relative_rate = { phase = \"main\", times = 2 }", "no earlier phase \"main\""),
         ("[\"wine\"]", "[\"beer\"]", "there is no model \"beer\""),
         ("[[phase]]", "[[phase]]\nsweep = {}", "a sweep needs"),

@@ -21,7 +21,7 @@ impl Demo {
         let Hosted { task, model, .. } = &hosted[0];
         let name = task.name;
         let old = model.stats().version;
-        let spec = self.options.spec(ModelSpec::bytes(task.onnx)).version(old + 1);
+        let spec = self.options.model.apply(ModelSpec::bytes(task.onnx)).version(old + 1);
         let (counts, time) = self.keep_calling(hosted, || {
             let start = Instant::now();
             engine.swap(name, spec).wait()?;
@@ -46,8 +46,9 @@ impl Demo {
         let smallest = sizes.min().unwrap_or(0);
         let budget = needed - smallest / 2;
         // On several devices they would all fit. A second device on one adapter has an id such as `vulkan:0#2`.
-        let device = roomy[0].model.stats().device.split('#').next().unwrap_or_default().parse()?;
-        let engine = self.options.start_within(device, budget)?;
+        let device = roomy[0].model.stats().device;
+        let adapter = device.split('#').next().unwrap_or_default();
+        let engine = self.options.start_engine_within(adapter, budget)?;
         let hosted = self.host(&engine)?;
 
         let (counts, ()) = self.keep_calling(&hosted, || {

@@ -14,13 +14,13 @@ use hdrhistogram::Histogram;
 use indicatif::HumanCount;
 use vkserve::{Engine, Model, ModelSpec, Precision};
 
-use super::options::EngineOptions;
+use super::options::OptionFlags;
 use super::print::{self, BAD, FAINT, GOOD, HEADING, styled};
 
 #[derive(Args)]
 pub struct Demo {
     #[command(flatten)]
-    options: EngineOptions,
+    options: OptionFlags,
 
     /// How many threads send requests
     #[arg(long, value_name = "N", default_value_t = 6, value_parser = clap::value_parser!(u16).range(1..=512))]
@@ -49,7 +49,7 @@ struct Tally {
 impl Demo {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
         let start = Instant::now();
-        let engine = self.options.start()?;
+        let engine = self.options.start_engine()?;
         let hosted = self.host(&engine)?;
 
         writeln!(out, "Three models in one engine, loaded and warm after {}.\n", print::duration(start.elapsed()))?;

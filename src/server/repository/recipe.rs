@@ -61,11 +61,11 @@ impl<'a> Attempt<'a> {
         theirs.yield_to(&ours);
         theirs.scheduling.timeout = ours.timeout;
 
-        let file = ours.file.as_ref().or(theirs.config.file.as_ref());
+        let file = ours.file.as_ref().or(theirs.file.as_ref());
         let choice = self.choose(file, &theirs.versions)?;
         let mut used: Vec<_> = toml.into_iter().chain(&found.pbtxt).chain([&choice.model]).cloned().collect();
         let mut labels = Vec::new();
-        for (output, file) in ours.labels.as_ref().or(theirs.config.labels.as_ref()).iter().flat_map(|it| it.files()) {
+        for (output, file) in ours.labels.as_ref().or(theirs.labels.as_ref()).iter().flat_map(|it| it.files()) {
             let path = self.locate_labels(file, &choice)?;
             labels.push((output.cloned(), Arc::new(self.parse(&path, |text| Labels::parse(file, text))?)));
             used.push(path);
@@ -74,11 +74,11 @@ impl<'a> Attempt<'a> {
         warnings.extend(self.passed_over(&choice, &used, file.is_some(), !theirs.versions.is_empty()));
 
         let spec = (self.defaults)(ModelSpec::file(&choice.model));
-        let mut spec = ours.apply(theirs.config.apply(spec)).version(choice.number);
+        let mut spec = ours.options.apply(theirs.options.apply(spec)).version(choice.number);
         spec.options.file_log = self.files.clone();
         spec.options.import_hook = Some(Arc::new(Draft {
             scheduling: theirs.scheduling,
-            batch_delay: ours.batch_delay.or(theirs.config.batch_delay).unwrap_or_default(),
+            batch_delay: spec.options.batching.delay,
             warnings: warnings.clone(),
             files: self.files.clone(),
             is_lazy: spec.options.lazy && !self.is_swap,
@@ -180,8 +180,8 @@ const VERSION_FOLDERS: &str = "a version is a folder with a model, named by a wh
 
 /// A loose model may lie in any folder, even a user's home, whose other files a client must not get to read.
 fn confine(given: TritonConfig, found: &Found) -> Result<TritonConfig> {
-    let has_labels = matches!(&given.config.labels, Some(LabelFiles::ByOutput(files)) if !files.is_empty());
-    let may_name_files = !found.is_loose || (given.config.file.is_none() && !has_labels);
+    let has_labels = matches!(&given.labels, Some(LabelFiles::ByOutput(files)) if !files.is_empty());
+    let may_name_files = !found.is_loose || (given.file.is_none() && !has_labels);
     ensure!(may_name_files, InvalidInput, "it may name files only for a model that has a folder of its own");
     Ok(given)
 }

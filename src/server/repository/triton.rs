@@ -8,8 +8,9 @@ use super::config::{Config, LabelFiles};
 use super::faces::{Declared, Side, map_sizes};
 use super::pbtxt::Message;
 use super::scheduling::{QueueTimeout, Scheduling};
+use crate::config::Overrides;
 use crate::error::{bail, ensure, error};
-use crate::{DeviceChoice, Result};
+use crate::{DeviceChoice, ModelSpec, Result};
 
 /// These change what a model is given, or what it is, so it cannot serve without them.
 const UNSUPPORTED: [&str; 4] = ["sequence_batching", "ensemble_scheduling", "batch_input", "batch_output"];
@@ -20,8 +21,11 @@ const MATCHING_BACKENDS: [&str; 5] = ["", "onnxruntime", "onnxruntime_onnx", "pa
 
 #[derive(Default)]
 pub struct TritonConfig {
-    /// The settings that the TOML file has too.
-    pub config: Config,
+    /// The model's file, relative to its version's folder.
+    pub file: Option<String>,
+    pub labels: Option<LabelFiles>,
+    /// The settings that translate to model options.
+    pub options: Overrides<ModelSpec>,
     pub max_batch_size: Option<usize>,
     pub tensors: Vec<Declared>,
     pub scheduling: Scheduling,
@@ -36,9 +40,11 @@ impl TritonConfig {
         let mut this = Self::default();
         this.refuse_unsupported(&mut message)?;
         message.allow("name", &[name]);
-        this.config.file = message.value("default_model_filename")?.filter(|file: &String| !file.is_empty());
+        this.file = message.value("default_model_filename")?.filter(|file: &String| !file.is_empty());
         this.max_batch_size = message.value("max_batch_size")?;
-        this.config.max_batch = this.max_batch_size.map(|size| size.max(1));
+        if let Some(size) = this.max_batch_size {
+            this.options.push("max_batch", move |spec| spec.max_batch(size.max(1)));
+        }
 
         this.read_tensors(&mut message)?;
         message.each("dynamic_batching", |batching| this.read_batching(batching))?;
@@ -52,7 +58,9 @@ impl TritonConfig {
             Ok(())
         })?;
         let is_cpu = !kinds.is_empty() && kinds.iter().all(|kind| matches!(kind.as_deref(), Some("KIND_CPU" | "2")));
-        this.config.device = is_cpu.then_some(DeviceChoice::Cpu);
+        if is_cpu {
+            this.options.push("device", |spec| spec.device(DeviceChoice::Cpu));
+        }
 
         this.warnings.extend(message.keys().iter().map(|key| format!("Triton's `{key}` has no effect here")));
         Ok(this)
@@ -60,7 +68,10 @@ impl TritonConfig {
 
     /// Drops what the TOML file, `ours`, sets otherwise.
     pub fn yield_to(&mut self, ours: &Config) {
-        self.max_batch_size = self.max_batch_size.map(|size| ours.max_batch.filter(|_| size > 0).unwrap_or(size));
+        let options = ours.options.apply(ModelSpec::file("")).options;
+        if ours.options.contains("max_batch") && self.max_batch_size > Some(0) {
+            self.max_batch_size = Some(options.batching.max_rows);
+        }
         if ours.timeout.is_some() {
             self.scheduling.default_queue = None;
             self.scheduling.queues.clear();
@@ -68,16 +79,17 @@ impl TritonConfig {
         if let Some(version) = ours.model_version {
             self.versions = vec![version];
         }
-        if let Some(outputs) = ours.outputs.as_ref().filter(|outputs| !outputs.is_empty()) {
+        let outputs = &options.outputs;
+        if !outputs.is_empty() {
             self.tensors.retain(|tensor| tensor.side == Side::Input || outputs.contains(&tensor.name));
-            if let Some(LabelFiles::ByOutput(files)) = &mut self.config.labels {
+            if let Some(LabelFiles::ByOutput(files)) = &mut self.labels {
                 files.retain(|output, _| outputs.contains(output));
             }
         }
         for tensor in &mut self.tensors {
             let is_adapted = match tensor.side {
-                Side::Input => ours.picture.contains_key(&tensor.name),
-                Side::Output => ours.pool.contains_key(&tensor.name),
+                Side::Input => options.pictures.contains_key(&tensor.name),
+                Side::Output => options.poolings.contains_key(&tensor.name),
             };
             if is_adapted {
                 tensor.data_type = None;
@@ -124,17 +136,21 @@ impl TritonConfig {
                 Ok(())
             })?;
         }
-        self.config.labels = Some(LabelFiles::ByOutput(labels));
+        self.labels = Some(LabelFiles::ByOutput(labels));
         Ok(())
     }
 
     fn read_batching(&mut self, batching: &mut Message) -> Result<()> {
-        let Self { config, scheduling, .. } = self;
-        config.batch_delay = positive(batching, "max_queue_delay_microseconds")?.map(Duration::from_micros);
+        let Self { options, scheduling, .. } = self;
+        if let Some(microseconds) = positive(batching, "max_queue_delay_microseconds")? {
+            options.push("batch_delay", move |spec| spec.batch_delay(Duration::from_micros(microseconds)));
+        }
         scheduling.default_level = positive(batching, "default_priority_level")?.unwrap_or(scheduling.default_level);
         scheduling.levels = positive(batching, "priority_levels")?.unwrap_or(scheduling.levels);
         batching.each("default_queue_policy", |policy| {
-            config.queue_capacity = positive(policy, "max_queue_size")?.map(|size| size as usize);
+            if let Some(size) = positive(policy, "max_queue_size")? {
+                options.push("queue_capacity", move |spec| spec.queue_capacity(size as usize));
+            }
             scheduling.default_queue = queue_timeout(policy)?;
             Ok(())
         })?;
@@ -173,7 +189,7 @@ impl TritonConfig {
         request.allow("count", &["0", "1"]);
         let rows = request.value::<usize>("batch_size")?.unwrap_or(1).max(1);
         let batch_axis = (self.max_batch_size > Some(0)).then_some(rows);
-        let mut shapes = BTreeMap::new();
+        let mut shapes = BTreeMap::<String, Vec<usize>>::new();
         request.each_entry("inputs", |name, input| {
             input.skip(&["data_type", "zero_data", "random_data"]);
             let dims = input.values("dims")?;
@@ -182,7 +198,7 @@ impl TritonConfig {
             shapes.insert(name.into(), batch_axis.into_iter().chain(reshaped.unwrap_or(dims)).collect());
             Ok(())
         })?;
-        self.config.warm_up.push(shapes);
+        self.options.push("warm_up", move |spec| spec.warm_up(shapes.clone()));
         Ok(())
     }
 }
