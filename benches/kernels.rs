@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
-use setup::fixture::Fixture;
+use setup::common::fixtures::Fixture;
 use setup::{Setup, common};
 use vkserve::Result;
 use vkserve::testing::backend::{DeviceDesc, Diagnostics, KernelTime, Overrides};

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use serde_json::json;
-use setup::fixture::{Case, Fixture};
+use setup::common::fixtures::{Case, Fixture};
 use setup::{Setup, common};
 use vkserve::{DeviceChoice, Engine, Model, ModelSpec, Result, Tensor};
 

@@ -3,8 +3,6 @@
 
 #[path = "../../tests/common/mod.rs"]
 pub mod common;
-#[path = "../../tests/models/fixture.rs"]
-pub mod fixture;
 
 use std::path::PathBuf;
 
@@ -29,7 +27,7 @@ pub struct Setup {
 }
 
 impl Setup {
-    pub fn cases(&self, fixture: &fixture::Fixture) -> Vec<fixture::Case> {
+    pub fn cases(&self, fixture: &common::fixtures::Fixture) -> Vec<common::fixtures::Case> {
         fixture.cases().into_iter().filter(|case| self.case.is_empty() || self.case.contains(&case.name)).collect()
     }
 

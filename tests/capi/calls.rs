@@ -7,7 +7,7 @@ use test_macros::test_on;
 
 use crate::common::TestDevice;
 use crate::common::ncnn_models::write_upscaler;
-use crate::programs::{Compiled, link, succeed};
+use crate::common::programs::{Compiled, link, succeed};
 
 /// Shared by the tests that overlap, and removed after the last.
 fn program() -> Arc<Compiled> {

@@ -6,8 +6,8 @@ use std::process::Command;
 use test_macros::test_on;
 
 use crate::common::ncnn_models::write_upscaler;
+use crate::common::programs::{expect, library, link, python, source, succeed};
 use crate::common::{self, TestDevice};
-use crate::programs::{expect, library, link, python, source, succeed};
 
 #[test_on(cpu, vulkan)]
 fn the_c_host_serves_several_models_on_several_threads(device: TestDevice) {

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use test_macros::test_needing;
 
-use crate::programs::{library, source, succeed};
+use crate::common::programs::{library, source, succeed};
 use crate::rust_host::{last_error, vks_set};
 
 const HEADER: &str = include_str!("../../src/capi/vkserve.h");

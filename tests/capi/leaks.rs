@@ -7,7 +7,7 @@ use std::time::Duration;
 use test_macros::{test_needing, test_on};
 
 use crate::common::TestDevice;
-use crate::programs::{expect_within, link, source};
+use crate::common::programs::{expect_within, link, source};
 
 /// A software driver under valgrind takes seconds for each cycle.
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
@@ -76,7 +76,7 @@ fn check_cycles(device: TestDevice, few_cycles: &str, many_cycles: &str) {
 #[cfg(all(feature = "mnn", feature = "paddle"))]
 mod four_formats {
     use super::*;
-    use crate::programs::succeed;
+    use crate::common::programs::succeed;
 
     #[test_on(cpu, vulkan; fixtures, paddle_fixtures, data)]
     fn answer_together_on_many_threads(device: TestDevice) {

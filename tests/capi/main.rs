@@ -3,8 +3,6 @@
 
 #[path = "../common/mod.rs"]
 mod common;
-#[path = "../exit/programs.rs"]
-mod programs;
 
 mod calls;
 mod examples;

@@ -1,11 +1,18 @@
 //! Helpers that every test binary shares.
 #![allow(dead_code)]
 
+pub mod fixtures;
 pub mod hazards;
 pub mod hosting;
 pub mod ncnn_models;
+pub mod operator_cases;
+#[cfg(target_os = "linux")]
+pub mod peak_memory;
+pub mod programs;
 mod resources;
 pub mod tables;
+pub mod target;
+pub mod twins;
 
 #[allow(unused_imports)]
 pub use resources::{TestDevice, adapter, data, fixture};

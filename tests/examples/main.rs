@@ -5,8 +5,6 @@ mod common;
 #[cfg(feature = "hub")]
 #[path = "../cli/offline.rs"]
 mod offline;
-#[path = "../exit/programs.rs"]
-mod programs;
 
 #[cfg(feature = "hub")]
 mod service;
@@ -14,8 +12,8 @@ mod service;
 use std::path::Path;
 use std::process::Command;
 
+use common::programs::{example, succeed};
 use image::{Rgb, RgbImage};
-use programs::{example, succeed};
 use test_macros::test_needing;
 
 /// Runs an example, with its caches in `folder`.

@@ -11,8 +11,8 @@ use test_macros::test_needing;
 use vkserve::{DeviceChoice, Engine, ModelSpec, Pooling, Tensor};
 
 use crate::common;
+use crate::common::programs::example;
 use crate::offline::{self, Listening};
-use crate::programs::example;
 
 /// Its logits are the means of the channels.
 const COLOURS: &str = "7767517\n2 2\nInput in 0 1 x 0=224 1=224 2=3\nPooling mean 1 1 x y 0=1 4=1\n";

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use crate::common;
-use crate::programs::succeed;
+use crate::common::programs::succeed;
 use crate::rig::Rig;
 
 const ROLE: &str = "VKSERVE_EXIT_ROLE";

@@ -10,7 +10,7 @@ use vkserve::{Engine, ErrorKind, Health, Result};
 
 use crate::child::Backend;
 use crate::common::Coverage;
-use crate::programs::expect;
+use crate::common::programs::expect;
 use crate::rig::{Rig, SHORT, ask, convolve, convolver, eventually, load};
 use crate::series::{delay, forget_shaders, run_series};
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 use std::{mem, ptr, thread};
 
 use crate::child::Backend;
+use crate::common::programs::{Compiled, compile, expect, library};
 use crate::exits::{imitate_a_drivers_teardown, keep_busy, load_and_run};
-use crate::programs::{Compiled, compile, expect, library};
 use crate::series::{forget_shaders, run_series};
 
 const STATUS: i32 = 7;

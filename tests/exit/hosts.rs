@@ -5,7 +5,7 @@ use std::process::Command;
 use crate::child::Backend;
 use crate::common::Coverage;
 use crate::common::ncnn_models::{write_doubler, write_upscaler};
-use crate::programs::{compile, expect, library, preload, python, succeed};
+use crate::common::programs::{compile, expect, library, preload, python, succeed};
 use crate::series::{delay, forget_shaders, run_series};
 
 // The lengths of each host's lists have no common factor, so successive runs go through every combination.

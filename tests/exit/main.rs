@@ -19,7 +19,6 @@ mod fork_exit;
 mod growth;
 mod hosts;
 mod life;
-mod programs;
 mod series;
 mod yolo;
 

@@ -4,7 +4,7 @@
 use test_macros::test_needing;
 
 use crate::build::*;
-use crate::resident::{MIB, On, assert_load_takes_at_most, bound};
+use crate::common::peak_memory::{MIB, On, assert_load_takes_at_most, bound};
 
 /// Enough that four copies are over the bound, and that the file is read piece by piece.
 const WEIGHTS: usize = 216 * MIB;

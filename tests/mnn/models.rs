@@ -2,9 +2,9 @@
 
 use test_macros::test_needing;
 
-use crate::fixture::Fixture;
-use crate::target::reference_tests;
-use crate::twins::assert_costs_the_same;
+use crate::common::fixtures::Fixture;
+use crate::common::target::reference_tests;
+use crate::common::twins::assert_costs_the_same;
 
 fn check_against_onnx_twin(name: &str) {
     let fixture = Fixture::named(name);

@@ -8,11 +8,11 @@ use vkserve::testing::format::mnn::operator_table;
 use vkserve::{Precision, Tier};
 
 use crate::common;
+use crate::common::fixtures::Fixture;
+use crate::common::operator_cases::check_cases;
 use crate::common::tables::{assert_page_ends_with, entries, names};
-use crate::fixture::Fixture;
-use crate::runner::check_cases;
-use crate::target::Target;
-use crate::twins::{assert_costs_the_same, computing, optimised};
+use crate::common::target::Target;
+use crate::common::twins::{assert_costs_the_same, computing, optimised};
 
 /// These have no GPU kernel, or none in some form.
 const ON_THE_CPU: &[&str] =

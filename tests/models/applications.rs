@@ -3,9 +3,9 @@
 use test_macros::test_on;
 use vkserve::{Model, ModelSpec, Tensor};
 
+use crate::common::fixtures::{Case, Fixture};
 use crate::common::relative_error;
-use crate::fixture::{Case, Fixture};
-use crate::target::{PATIENCE, Target, compare, each_output, reference_tests};
+use crate::common::target::{LONG_TIMEOUT, Target, compare, each_output, reference_tests};
 
 const TOLERANCE: f64 = 1e-4;
 
@@ -45,7 +45,7 @@ fn yolo11n_nms(target: Target) {
 fn check_with_cpu_fallbacks(target: Target, name: &str, judge: fn(&Model, &Case)) {
     let fixture = Fixture::named(name);
     let engine = target.start();
-    let spec = ModelSpec::file(fixture.model()).precision(target.precision()).cpu_fallback(false).timeout(PATIENCE);
+    let spec = ModelSpec::file(fixture.model()).precision(target.precision()).cpu_fallback(false).timeout(LONG_TIMEOUT);
     let model = engine.load("model", spec).wait().unwrap();
     let cases = fixture.cases();
     assert!(!cases.is_empty(), "the fixture has no cases");

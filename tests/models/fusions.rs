@@ -9,8 +9,8 @@ use vkserve::testing::graph::Graph;
 use vkserve::testing::optimize::optimize;
 use vkserve::testing::plan::{Gemm, Kernel, Step};
 
+use crate::common::fixtures::Fixture;
 use crate::common::hazards;
-use crate::fixture::Fixture;
 
 pub enum Family {
     Bert { layers: usize },

@@ -6,18 +6,16 @@
 mod applications;
 #[path = "../common/mod.rs"]
 mod common;
-mod fixture;
 mod fusions;
 mod pictures;
 mod pooling;
-mod target;
 mod together;
 
 use test_macros::test_needing;
 
-use fixture::Fixture;
+use common::fixtures::Fixture;
+use common::target::reference_tests;
 use fusions::Family;
-use target::reference_tests;
 
 /// Each row has the fixture's name, the resources that it needs, and its architecture.
 macro_rules! models {

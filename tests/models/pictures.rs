@@ -8,9 +8,9 @@ use vkserve::{
 };
 
 use crate::common;
+use crate::common::fixtures::Fixture;
 use crate::common::hosting::assert_refused;
-use crate::fixture::Fixture;
-use crate::target::{PATIENCE, Target, axes, each_output};
+use crate::common::target::{LONG_TIMEOUT, Target, axes, each_output};
 
 /// A model whose output `y` is its input `x`, as f32.
 fn mirror(dtype: DType, shape: &[usize]) -> ModelSpec {
@@ -166,13 +166,13 @@ fn a_centre_crop_of_a_thin_picture_computes_only_what_it_keeps(target: Target) {
 fn pillows_filters_refuse_an_empty_picture_and_shrinking_beyond_the_limit(target: Target) {
     let spec = |picture: Picture| mirror(DType::F32, &[0, 1, 1, 1]).picture("x", picture.filter(PillowBicubic));
     let refuses = |model: &vkserve::Model, shape, words| {
-        let error = model.infer([("x", noise(shape))]).timeout(PATIENCE).wait().unwrap_err();
+        let error = model.infer([("x", noise(shape))]).timeout(LONG_TIMEOUT).wait().unwrap_err();
         assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains(words), "{error:?}");
     };
     target.with_model(spec(Picture::new()), |model| {
         refuses(model, [1, 1, 4097, 1], "the limit is 4096 times");
         let white = Tensor::new([1, 1, 4096, 1], vec![255_u8; 4096]).unwrap();
-        let outputs = model.infer([("x", white)]).timeout(PATIENCE).wait().unwrap();
+        let outputs = model.infer([("x", white)]).timeout(LONG_TIMEOUT).wait().unwrap();
         assert_eq!(outputs["y"].as_slice::<f32>().unwrap(), [255.0]);
     });
     target.with_model(spec(Picture::new().center_crop(2)), |model| refuses(model, [1, 0, 5, 1], "cannot resize"));

@@ -4,9 +4,9 @@ use test_macros::test_on;
 use vkserve::testing::graph::Graph;
 use vkserve::{DType, ErrorKind, ModelSpec, Pooling, Tensor, TensorInfo};
 
+use crate::common::fixtures::Fixture;
 use crate::common::hosting::assert_refused;
-use crate::fixture::Fixture;
-use crate::target::{Target, axes};
+use crate::common::target::{Target, axes};
 
 /// A model whose output `y` is its input `x`, and that also takes a `mask`.
 fn mirror(dtype: DType, shape: &[usize], mask: &[usize]) -> ModelSpec {

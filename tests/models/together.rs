@@ -6,8 +6,8 @@ use test_macros::test_needing;
 use vkserve::{Engine, ModelSpec, Precision, Tier};
 
 use crate::common;
-use crate::fixture::Fixture;
-use crate::target::{PATIENCE, compare};
+use crate::common::fixtures::Fixture;
+use crate::common::target::{LONG_TIMEOUT, compare};
 
 const THREADS: usize = 16;
 
@@ -27,7 +27,7 @@ fn check(names: &[&str], rounds: usize) {
     let fixtures: Vec<_> = names.iter().map(|name| Fixture::named(name)).collect();
     let builder = Engine::builder().no_cache().stall_timeout(Duration::from_secs(600));
     let engine = builder.device(common::TestDevice::Vulkan.choice()).start().unwrap();
-    let spec = |fixture: &Fixture| ModelSpec::file(fixture.model()).precision(Precision::F16).timeout(PATIENCE);
+    let spec = |fixture: &Fixture| ModelSpec::file(fixture.model()).precision(Precision::F16).timeout(LONG_TIMEOUT);
     let loads: Vec<_> = names.iter().zip(&fixtures).map(|(&name, it)| engine.load(name, spec(it))).collect();
     let models: Vec<_> = loads.into_iter().map(|load| load.wait().unwrap()).collect();
     let mut cases: Vec<_> = fixtures.iter().map(Fixture::cases).collect();

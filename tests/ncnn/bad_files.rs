@@ -7,7 +7,7 @@ use vkserve::ErrorKind::{InvalidInput, InvalidModel, NotFound, Unsupported};
 use vkserve::{ErrorKind, ModelSpec, Tensor};
 
 use crate::build::*;
-use crate::fixture::Fixture;
+use crate::common::fixtures::Fixture;
 
 const POINTER: &str = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 1901612\n";
 

@@ -8,10 +8,10 @@ use vkserve::testing::format::ncnn::layer_table;
 use vkserve::{Precision, Tier};
 
 use crate::common;
+use crate::common::fixtures::Fixture;
+use crate::common::operator_cases::check_cases;
 use crate::common::tables::{assert_page_ends_with, entries, names};
-use crate::fixture::Fixture;
-use crate::runner::check_cases;
-use crate::target::Target;
+use crate::common::target::Target;
 
 /// Each case's folder, which is `FAMILY/NUMBER-TYPE_PARAMETERS`.
 pub fn cases() -> Vec<PathBuf> {

@@ -1,6 +1,6 @@
 //! Real models, each at several image sizes where its graph allows, and at batch 3.
 
-use crate::target::reference_tests;
+use crate::common::target::reference_tests;
 
 /// Each row has the resources that the model needs, and then what its tests on the matrix tier need besides.
 macro_rules! models {

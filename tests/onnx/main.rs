@@ -15,7 +15,4 @@ mod memory;
 mod noise;
 mod outputs;
 mod precision;
-#[cfg(target_os = "linux")]
-#[path = "../common/resident.rs"]
-mod resident;
 mod types;

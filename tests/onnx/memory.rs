@@ -6,7 +6,7 @@ use test_macros::test_needing;
 use vkserve::Tensor;
 
 use crate::build::*;
-use crate::resident::{MIB, On, assert_load_takes_at_most, bound};
+use crate::common::peak_memory::{MIB, On, assert_load_takes_at_most, bound};
 
 /// Bytes of weights, as a file stores them. Four copies of the larger are over the bound.
 const SMALL: usize = 64 * MIB;

@@ -11,7 +11,7 @@ use vkserve::testing::format::paddle::proto::Attribute;
 use vkserve::testing::format::read_paddle;
 
 use crate::build::*;
-use crate::fixture::Fixture;
+use crate::common::fixtures::Fixture;
 use crate::operators::cases;
 
 fn programs() -> [Vec<u8>; 2] {

@@ -10,7 +10,7 @@ use vkserve::{ModelSpec, Precision, Tensor, f16};
 
 use crate::build::*;
 use crate::common;
-use crate::fixture::Fixture;
+use crate::common::fixtures::Fixture;
 
 const RIGHT: [f32; 2] = [12.0, 26.0];
 
@@ -66,7 +66,7 @@ fn the_files_of_paddle_1_are_known_without_extensions() {
     fs::copy(source.join("model.pdmodel"), folder.path().join("__model__")).unwrap();
     fs::copy(source.join("model.pdiparams"), folder.path().join("__params__")).unwrap();
     with_model(cpu(), ModelSpec::file(folder.path().join("__model__")), |model| {
-        crate::target::compare(model, &Fixture::at(&source).cases()[0], 1e-4);
+        crate::common::target::compare(model, &Fixture::at(&source).cases()[0], 1e-4);
         Ok(())
     })
     .unwrap();
@@ -156,7 +156,7 @@ fn a_model_in_f16_keeps_its_types() {
 
 #[test_needing(vulkan)]
 fn a_model_in_f16_prefers_f16_on_a_gpu() {
-    let engine = crate::target::Target::portable_f16().start();
+    let engine = crate::common::target::Target::portable_f16().start();
     let spec = model_in_f16();
     assert_eq!(with_model(&engine, spec, |model| Ok(model.stats().precision)).unwrap(), Precision::F16);
 }

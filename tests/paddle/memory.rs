@@ -5,7 +5,7 @@ use serde_json::json;
 use test_macros::test_needing;
 
 use crate::build::*;
-use crate::resident::{MIB, On, assert_load_takes_at_most, bound};
+use crate::common::peak_memory::{MIB, On, assert_load_takes_at_most, bound};
 
 /// Enough that four copies are over the bound.
 const WEIGHTS: usize = 216 * MIB;

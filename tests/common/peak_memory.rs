@@ -6,8 +6,6 @@ use std::process::Command;
 use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, Overrides};
 use vkserve::{AdapterKind, DeviceChoice, Engine, ErrorKind, ModelSpec};
 
-use crate::common;
-
 pub const MIB: usize = 1 << 20;
 /// Names the file that the fresh process loads.
 const MODEL: &str = "VKSERVE_MEASURED_MODEL";
@@ -19,7 +17,6 @@ pub enum On {
     Cpu,
     Vulkan,
     /// For a limit that is about the weights alone. Each compiler of a software driver takes about 10 MiB.
-    #[allow(dead_code)]
     VulkanWithTwoCompilers,
 }
 
@@ -63,7 +60,7 @@ pub fn assert_load_takes_at_most(limit: usize, on: On, write: impl FnOnce(&Path)
     let (device, is_software) = match on {
         On::Cpu => (DeviceChoice::Cpu, false),
         On::Vulkan | On::VulkanWithTwoCompilers => {
-            let adapter = common::adapter();
+            let adapter = super::adapter();
             (DeviceChoice::Vulkan(adapter.index), adapter.kind == AdapterKind::Software)
         }
     };

@@ -5,8 +5,6 @@ use std::path::{Path, PathBuf};
 
 use vkserve::Tensor;
 
-use super::common;
-
 pub struct Fixture {
     folder: PathBuf,
 }
@@ -26,7 +24,7 @@ impl Case {
 
 impl Fixture {
     pub fn named(name: &str) -> Self {
-        Self::at(&common::fixture(name))
+        Self::at(&super::fixture(name))
     }
 
     pub fn at(folder: &Path) -> Self {

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use vkserve::{DType, ModelSpec, Tensor};
 
-use crate::common::hosting::with_model;
-use crate::common::relative_error;
-use crate::fixture::Fixture;
-use crate::target::{Target, each_output};
+use super::fixtures::Fixture;
+use super::hosting::with_model;
+use super::relative_error;
+use super::target::{Target, each_output};
 
 /// Runs every case, also after one has failed. `source` gives the path to load for a case's folder.
 pub fn check_cases(

@@ -4,19 +4,20 @@ use std::time::Duration;
 
 use vkserve::{Axis, DeviceChoice, Engine, Model, ModelSpec, Precision, Tensor, Tier};
 
-use crate::common::{self, TestDevice};
-use crate::fixture::{Case, Fixture};
+use super::TestDevice;
+use super::fixtures::{Case, Fixture};
 
 /// Far more than a software driver takes on a busy machine.
-pub const PATIENCE: Duration = Duration::from_secs(3600);
+pub const LONG_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// Declares a test for each target that compares a fixture's model with its reference answers. The brackets hold the
 /// arguments of `#[test_on]`. `with_large_cases` gives the fixture's large cases tests of their own, which a software
 /// driver runs only in a full run.
+#[allow(unused_macros)]
 macro_rules! reference_tests {
     ($test:ident, $fixture:literal, [$($targets_and_needs:tt)+]) => {
         mod $test {
-            use $crate::target::Target;
+            use $crate::common::target::Target;
 
             #[test_macros::test_on($($targets_and_needs)+)]
             fn all_cases(target: Target) {
@@ -26,7 +27,7 @@ macro_rules! reference_tests {
     };
     ($test:ident, $fixture:literal, [$($targets_and_needs:tt)+], with_large_cases) => {
         mod $test {
-            use $crate::target::Target;
+            use $crate::common::target::Target;
 
             #[test_macros::test_on($($targets_and_needs)+)]
             fn small_cases(target: Target) {
@@ -40,6 +41,7 @@ macro_rules! reference_tests {
         }
     };
 }
+#[allow(unused_imports)]
 pub(crate) use reference_tests;
 
 #[derive(Clone, Copy, Debug)]
@@ -87,7 +89,7 @@ impl Target {
     }
 
     pub fn start(self) -> Engine {
-        let builder = Engine::builder().no_cache().stall_timeout(PATIENCE);
+        let builder = Engine::builder().no_cache().stall_timeout(LONG_TIMEOUT);
         let builder = match self {
             Self::Cpu => builder.device(DeviceChoice::Cpu),
             Self::Vulkan(tier, _) => builder.device(TestDevice::Vulkan.choice()).tier(tier),
@@ -122,7 +124,7 @@ impl Target {
     /// Loads a model and hands it to `visit`. Then checks that nothing fell back, and that no request compiled a kernel.
     pub fn with_model(self, spec: ModelSpec, visit: impl FnOnce(&Model)) {
         let engine = self.start();
-        let spec = spec.precision(self.precision()).cpu_fallback(false).timeout(PATIENCE);
+        let spec = spec.precision(self.precision()).cpu_fallback(false).timeout(LONG_TIMEOUT);
         let model = engine.load("model", spec).wait().unwrap();
         let pipelines = || engine.stats().devices.iter().map(|device| device.pipelines).sum::<usize>();
         let compiled_at_load = pipelines();
@@ -141,7 +143,7 @@ pub fn axes(shape: &[usize]) -> Vec<Axis> {
 
 pub fn compare(model: &Model, case: &Case, tolerance: f64) {
     each_output(model, case, |label, actual, expected| {
-        let error = common::relative_error(actual.as_slice().unwrap(), expected.as_slice().unwrap());
+        let error = super::relative_error(actual.as_slice().unwrap(), expected.as_slice().unwrap());
         eprintln!("{label} is off by {error:.1e}");
         assert!(error <= tolerance, "{label} is off by {error:e}, more than {tolerance:e}");
     });
@@ -149,7 +151,7 @@ pub fn compare(model: &Model, case: &Case, tolerance: f64) {
 
 /// Runs a case, checks the shapes, and hands `judge` each output's label, actual value and expected value.
 pub fn each_output(model: &Model, case: &Case, judge: impl Fn(&str, &Tensor, &Tensor)) {
-    let outputs = model.infer(case.inputs.clone()).timeout(PATIENCE).wait().unwrap();
+    let outputs = model.infer(case.inputs.clone()).timeout(LONG_TIMEOUT).wait().unwrap();
     assert_eq!(outputs.len(), case.outputs.len(), "{}", case.name);
     for (name, actual) in outputs.iter() {
         let label = format!("{}: {name}", case.name);

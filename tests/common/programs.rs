@@ -1,5 +1,4 @@
 //! Other programs: finding or compiling them, and judging how they ended. The tests of the C API use this too.
-#![allow(dead_code)]
 
 use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};

@@ -10,8 +10,8 @@ use vkserve::testing::graph::{Graph, Op};
 use vkserve::testing::optimize::{optimize, prove_batchable};
 use vkserve::{DType, Tensor};
 
-use crate::common::hazards;
-use crate::fixture::Case;
+use super::fixtures::Case;
+use super::hazards;
 
 #[derive(Debug)]
 struct Cost {
