@@ -101,6 +101,7 @@ pub use vulkan::adapters;
 #[doc(hidden)]
 pub mod cli_support {
     pub use crate::config::{ENGINE_OPTIONS, MODEL_OPTIONS, OptionDef, Overrides, ValueKind, parse_named_shape};
+    pub use crate::telemetry::json;
 }
 
 #[cfg(doctest)]

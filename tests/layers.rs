@@ -9,7 +9,7 @@ const LAYERS: &str = "main cli testing capi bench server hub protocol config eng
 /// These are built on the public API, on each other, and on the little in [`LENT`].
 const FRONT_ENDS: [&str; 6] = ["capi", "bench", "server", "hub", "protocol", "config"];
 /// The macros that make errors, the parsing of options, and the checks for an exit or a fork.
-const LENT: [&str; 5] = ["error", "options", "process", "charset", "letter_case"];
+const LENT: [&str; 7] = ["telemetry", "stats", "error", "options", "process", "charset", "letter_case"];
 
 /// What is written only under these paths.
 const PLACES: [(&str, &[&str]); 14] = [

@@ -13,7 +13,7 @@ use super::shared::Shared;
 use crate::backend::{Device, DeviceStatus};
 use crate::device::{Adapter, AdapterKind};
 use crate::stats::{DeviceStats, Health};
-use crate::telemetry::Series;
+use crate::telemetry::{Series, catalogue};
 
 /// Which device this is. It stays the same when the device is rebuilt.
 pub struct Identity {
@@ -39,8 +39,8 @@ impl Identity {
         self.adapter.as_ref().map_or("CPU", |adapter| &adapter.name)
     }
 
-    pub fn series(&self, name: &'static str) -> Series {
-        Series::new(name, &[("device", &self.id)])
+    pub fn series(&self, metric: &catalogue::Metric) -> Series {
+        Series::new(metric, &[("device", &self.id)])
     }
 }
 
@@ -88,8 +88,8 @@ impl Generation {
 
     pub fn mirror_memory(&self) {
         let status = self.status();
-        self.identity.series("vkserve_device_memory_bytes").set(status.memory_bytes);
-        self.identity.series("vkserve_device_reserved_bytes").set(status.reserved_bytes);
+        self.identity.series(catalogue::DEVICE_MEMORY_BYTES).set(status.memory_bytes);
+        self.identity.series(catalogue::DEVICE_RESERVED_BYTES).set(status.reserved_bytes);
     }
 }
 

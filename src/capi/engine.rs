@@ -1,13 +1,13 @@
 //! Starting and stopping engines, and loading models into them.
 
 use super::handles::{Handle, Kind, get, insert};
-use super::json;
 use super::model::Described;
 use super::options::{Draft, Options};
 use super::pointers::{Out, Text};
 use super::report::Report;
 use super::status::{Status, guard};
 use crate::config::{ENGINE_OPTIONS, OptionDef};
+use crate::telemetry::json;
 use crate::{Engine, EngineBuilder, ModelSpec};
 
 impl Kind for Engine {

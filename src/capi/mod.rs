@@ -8,7 +8,6 @@
 mod engine;
 mod handles;
 mod inference;
-mod json;
 mod log;
 mod model;
 mod options;

@@ -8,10 +8,10 @@ use serde_json::Value;
 
 use super::handles::{Handle, Kind, Object, get, insert};
 use super::inference::Answer;
-use super::json;
 use super::model::Described;
 use super::pointers::{Out, Text, c_string};
 use super::status::{Failure, Result, Status};
+use crate::telemetry::json;
 use crate::{Engine, ErrorKind, adapters};
 
 pub struct Report {
@@ -53,7 +53,8 @@ extern "C" fn vks_stats(handle: Handle, report: Out<Handle>) -> Status {
         let object = Object::find(handle)?;
         let of_engine = object.as_a::<Engine>().map(|engine| json::engine(&engine.stats()));
         let of_model = object.as_a::<Described>().map(|described| json::model(&described.model.stats()));
-        let tree = of_engine.or(of_model).or_else(|| object.as_a::<Answer>().map(json::answer));
+        let of_outputs = object.as_a::<Answer>().map(|answer| Value::from_iter([("version", answer.version)]));
+        let tree = of_engine.or(of_model).or(of_outputs);
         Ok(insert(Report::new(tree.ok_or_else(|| object.is_not("vks_engine, vks_model or vks_outputs"))?)))
     })
 }

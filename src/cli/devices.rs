@@ -5,6 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use clap::Args;
 use serde_json::{Value, json};
+use vkserve::cli_support::json;
 use vkserve::{Adapter, AdapterKind};
 
 use super::print::{self, HEADING, styled};
@@ -74,18 +75,11 @@ fn why_unused(adapter: &Adapter) -> Option<&str> {
 }
 
 fn describe(adapter: &Adapter) -> Value {
-    json!({
-        "id": format!("vulkan:{}", adapter.index),
-        "name": adapter.name,
-        "kind": adapter.kind.to_string(),
-        "uuid": adapter.uuid,
-        "driver": adapter.driver,
-        "api_version": adapter.api_version,
-        "memory_bytes": adapter.memory_bytes,
-        "tier": adapter.tier.as_ref().ok().map(ToString::to_string),
-        "usable": adapter.tier.is_ok(),
-        "default": why_unused(adapter).is_none(),
-        "reason": why_unused(adapter),
-        "notes": adapter.notes,
-    })
+    let fields = ["name", "kind", "uuid", "driver", "api_version", "memory_bytes", "tier", "notes"];
+    let mut described = print::select_fields(json::adapter(adapter), &fields);
+    described["id"] = format!("vulkan:{}", adapter.index).into();
+    described["usable"] = adapter.tier.is_ok().into();
+    described["default"] = why_unused(adapter).is_none().into();
+    described["reason"] = why_unused(adapter).into();
+    described
 }

@@ -8,6 +8,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use serde_json::{Value, json};
 use vkserve::bench::Inputs;
+use vkserve::cli_support::json;
 use vkserve::{Axis, KernelTime, Model, ModelStats, Tensor, TensorInfo};
 
 use super::options::parse_shape;
@@ -15,6 +16,21 @@ use super::print::{self, HEADING, styled};
 use super::source::Source;
 
 const JSON_VERSION: u32 = 1;
+/// The fields of a model's statistics that the JSON report has.
+const STATS_FIELDS: [&str; 12] = [
+    "name",
+    "operators",
+    "device",
+    "device_name",
+    "tier",
+    "precision",
+    "fallbacks",
+    "weight_bytes",
+    "working_bytes",
+    "dispatches",
+    "unbatchable",
+    "max_batch",
+];
 /// A GPU's clocks take this long to rise.
 const WARM_UP: Duration = Duration::from_secs(2);
 
@@ -146,27 +162,14 @@ impl Report {
             let microseconds = time.as_secs_f64() * 1e6;
             json!({ "node": label, "kernel": kernel, "flops": flops, "microseconds": microseconds })
         };
-        let stats = &self.stats;
-        json!({
-            "name": stats.name,
-            "inputs": inputs,
-            "outputs": outputs,
-            "operators": stats.operators,
-            "device": stats.device,
-            "device_name": stats.device_name,
-            "tier": stats.tier.map(|tier| tier.to_string()),
-            "precision": stats.precision.to_string(),
-            "fallbacks": stats.fallbacks,
-            "notes": self.reasons,
-            "weight_bytes": stats.weight_bytes,
-            "working_bytes": stats.working_bytes,
-            "dispatches": stats.dispatches,
-            "batchable": stats.unbatchable.is_none(),
-            "unbatchable": stats.unbatchable,
-            "max_batch": stats.max_batch,
-            "kernels": self.kernels.as_ref().map(|kernels| kernels.iter().map(time).collect::<Value>()),
-            "trial_error": self.trial.as_ref().err(),
-        })
+        let mut report = print::select_fields(json::model(&self.stats), &STATS_FIELDS);
+        report["inputs"] = inputs;
+        report["outputs"] = outputs;
+        report["notes"] = self.reasons.as_slice().into();
+        report["batchable"] = self.stats.unbatchable.is_none().into();
+        report["kernels"] = self.kernels.as_ref().map(|kernels| kernels.iter().map(time).collect::<Value>()).into();
+        report["trial_error"] = self.trial.as_ref().err().cloned().into();
+        report
     }
 }
 

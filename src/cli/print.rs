@@ -46,6 +46,11 @@ pub fn json(out: &mut dyn Write, version: u32, mut object: serde_json::Value) ->
     writeln!(out, "{object:#}")
 }
 
+/// Keeps only these `fields` of a JSON object.
+pub fn select_fields(mut object: serde_json::Value, fields: &[&str]) -> serde_json::Value {
+    fields.iter().map(|&field| (field, object[field].take())).collect()
+}
+
 pub fn bytes(count: u64) -> String {
     indicatif::HumanBytes(count).to_string()
 }

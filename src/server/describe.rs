@@ -5,11 +5,11 @@ use std::time::Duration;
 use super::failure::Result;
 use super::front::Shared;
 use super::repository::{Served, Side};
+use crate::TensorInfo;
 use crate::protocol::{
     DynamicBatching, InferStatistics, InputConfig, ModelConfig, ModelMetadata, ModelStatistics, OutputConfig,
     ServerMetadata, StatisticDuration, StatisticsResponse, TensorMetadata, datatype, type_number,
 };
-use crate::{RequestCounts, TensorInfo};
 
 const NAME: &str = "vkserve";
 const EXTENSIONS: [&str; 6] = [
@@ -96,13 +96,12 @@ fn statistics_of(served: &Served) -> ModelStatistics {
     let stats = served.model.stats();
     let tally = served.entry.tally.read();
     let spent = |count, time: Duration| Some(StatisticDuration { count, ns: time.as_nanos() as u64 });
-    let RequestCounts { invalid, overloaded, expired, cancelled, failed, .. } = stats.requests;
     // The engine times a run as a whole, with its copies.
     let runs = stats.run_time.count;
     let none = Duration::ZERO;
     let phases = InferStatistics {
         success: spent(tally.succeeded(), tally.time),
-        fail: spent(tally.refused + invalid + overloaded + expired + cancelled + failed, none),
+        fail: spent(tally.refused + stats.requests.unsuccessful(), none),
         queue: spent(runs, stats.queue_time.total),
         compute_input: spent(runs, none),
         compute_infer: spent(runs, stats.run_time.total),

@@ -1,7 +1,19 @@
-//! Metrics and tracing spans, for the application's own recorder and subscriber.
+//! Metrics, statistics as JSON, and tracing spans.
+//!
+//! [`catalogue`] defines every metric once. The engine pushes some of them to the application's `metrics` recorder, and
+//! the server renders all of them for Prometheus.
 
-mod metrics;
+pub mod catalogue;
+#[cfg(any(feature = "capi", feature = "server"))]
+pub mod json;
+mod model;
+#[cfg(feature = "server")]
+pub mod prometheus;
+mod series;
+#[cfg(feature = "server")]
+pub mod snapshot;
 mod trace;
 
-pub use self::metrics::{ModelMetrics, Outcome, Series};
+pub use model::{ModelMetrics, Outcome};
+pub use series::Series;
 pub use trace::Trace;

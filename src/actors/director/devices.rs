@@ -15,6 +15,7 @@ use crate::device::Adapter;
 use crate::error::{Error, Result, error};
 use crate::process::log;
 use crate::stats::Health;
+use crate::telemetry::catalogue;
 
 /// One device, through all its generations. While it opens for the first time its health is `Recovering` too.
 pub struct Slot {
@@ -83,7 +84,7 @@ impl Director {
         slot.record.health = Health::Ready;
         if std::mem::replace(&mut slot.has_opened, true) {
             slot.record.rebuilds += 1;
-            identity.series("vkserve_device_rebuilds_total").increment();
+            identity.series(catalogue::DEVICE_REBUILDS).increment();
         }
         log!(debug, device = identity.id, "opened {}", identity.name());
         for note in generation.status().notes {

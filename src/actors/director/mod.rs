@@ -35,7 +35,7 @@ use crate::error::{Error, Result};
 use crate::process::catch_panic;
 use crate::process::{deadline, log};
 use crate::stats::ShutdownReport;
-use crate::telemetry::Series;
+use crate::telemetry::{Series, catalogue};
 
 /// Whatever the director learns. An alarm may have been cleared while its event was on the way, so each handler
 /// checks what is really due.
@@ -188,7 +188,7 @@ impl Director {
         let errands = self.errands.values().filter(|errand| errand.overdue);
         let stuck_threads = self.stuck.len() + supervisors.count() + errands.count();
         if std::mem::replace(&mut self.stuck_threads, stuck_threads) != stuck_threads {
-            Series::new("vkserve_stuck_threads", &[]).set(stuck_threads as u64);
+            Series::new(catalogue::STUCK_THREADS, &[]).set(stuck_threads as u64);
         }
         let devices = self.slots.iter().filter(|slot| slot.has_opened).map(|slot| slot.record.clone()).collect();
         let mut board = self.shared.board.lock();

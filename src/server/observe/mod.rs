@@ -16,10 +16,9 @@ pub use status::{page, status};
 use tracing::{debug, error};
 
 use super::failure::{Failure, Fault};
+use crate::stats::Histogram;
+use crate::telemetry::snapshot::ProtocolSnapshot;
 
-/// The upper ends of the latency buckets, in seconds.
-const BOUNDS: [f64; 18] =
-    [0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0];
 const STATUSES: [u16; 11] = [200, 400, 401, 403, 404, 405, 408, 413, 415, 500, 503];
 
 #[derive(Clone, Copy)]
@@ -53,6 +52,15 @@ impl Traffic {
         }
     }
 
+    pub fn snapshot(&self, protocol: Protocol) -> ProtocolSnapshot {
+        let counts = self.responses[protocol as usize].iter().map(|count| count.load(Relaxed));
+        ProtocolSnapshot {
+            name: Protocol::NAMES[protocol as usize],
+            connections: self.connections(protocol).load(Relaxed),
+            responses: STATUSES.into_iter().zip(counts).collect(),
+        }
+    }
+
     pub fn connections(&self, protocol: Protocol) -> &AtomicU64 {
         &self.connections[protocol as usize]
     }
@@ -62,7 +70,7 @@ impl Traffic {
 #[derive(Default)]
 pub struct Tally(Mutex<Counts>);
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Counts {
     /// Requests that were wrong before they reached the engine.
     pub refused: u64,
@@ -70,8 +78,13 @@ pub struct Counts {
     pub time: Duration,
     /// When the last of them did, since 1970.
     pub latest: Duration,
-    /// The last is for those over every bound.
-    buckets: [u64; BOUNDS.len() + 1],
+    pub seconds: Histogram,
+}
+
+impl Default for Counts {
+    fn default() -> Self {
+        Self { refused: 0, time: Duration::ZERO, latest: Duration::ZERO, seconds: Histogram::LATENCY }
+    }
 }
 
 impl Tally {
@@ -80,10 +93,9 @@ impl Tally {
     }
 
     pub fn succeed(&self, time: Duration) {
-        let bucket = BOUNDS.partition_point(|&bound| bound < time.as_secs_f64());
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let mut counts = self.0.lock();
-        counts.buckets[bucket] += 1;
+        counts.seconds.record(time.as_secs_f64());
         counts.time += time;
         counts.latest = now;
     }
@@ -95,17 +107,6 @@ impl Tally {
 
 impl Counts {
     pub fn succeeded(&self) -> u64 {
-        self.buckets.iter().sum()
+        self.seconds.counts().iter().sum()
     }
-}
-
-fn outcomes(requests: &crate::RequestCounts) -> [(&'static str, u64); 6] {
-    [
-        ("succeeded", requests.succeeded),
-        ("invalid", requests.invalid),
-        ("overloaded", requests.overloaded),
-        ("expired", requests.expired),
-        ("cancelled", requests.cancelled),
-        ("failed", requests.failed),
-    ]
 }

@@ -1,14 +1,13 @@
 //! The status page, and the JSON that it polls.
 
-use std::collections::BTreeMap;
 use std::hash::{BuildHasher, RandomState};
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::{BOUNDS, outcomes};
-use crate::DeviceStats;
 use crate::server::front::Shared;
 use crate::server::repository::Row;
+use crate::stats::Histogram;
+use crate::telemetry::json;
 
 const PAGE: &str = include_str!("../page/index.html");
 
@@ -25,54 +24,32 @@ pub fn page() -> (String, String) {
     (["script", "style"].into_iter().fold(PAGE.into(), mark), policy)
 }
 
+/// The engine's statistics, with the server's own figures added.
 pub fn status(shared: &Shared) -> Value {
     let survey = shared.repository.survey();
     let reason = shared.unready(&survey);
-    let engine = &survey.engine;
-    json!({
-        "version": env!("CARGO_PKG_VERSION"),
-        "uptime_seconds": shared.started.elapsed().as_secs_f64(),
-        "ready": reason.is_none(),
-        "reason": reason,
-        "parked_bytes": engine.parked_bytes,
-        "spilled_bytes": engine.spilled_bytes,
-        "latency_bounds": BOUNDS,
-        "passed_over": Vec::from_iter(engine.passed_over.iter().map(|it| json!({"name": it.name, "reason": it.reason}))),
-        "devices": Vec::from_iter(engine.devices.iter().map(device)),
-        "models": Vec::from_iter(survey.models.iter().map(model)),
-    })
+    let mut page = json::engine(&survey.engine);
+    page["version"] = env!("CARGO_PKG_VERSION").into();
+    page["uptime_seconds"] = shared.started.elapsed().as_secs_f64().into();
+    page["ready"] = reason.is_none().into();
+    page["reason"] = reason.into();
+    page["latency_bounds"] = Histogram::LATENCY.bounds().into();
+    page["models"] = survey.models.iter().map(model_json).collect();
+    page
 }
 
-fn device(device: &DeviceStats) -> Value {
-    json!({
-        "id": device.id,
-        "name": device.name,
-        "health": device.health.to_string(),
-        "tier": device.tier.map(|tier| tier.to_string()),
-        "memory_bytes": device.memory_bytes,
-        "reserved_bytes": device.reserved_bytes,
-        "budget_bytes": device.budget_bytes,
-        "last_failure": device.last_failure,
-    })
-}
-
-fn model(row: &Row) -> Value {
-    let Some(stats) = &row.stats else { return json!({"name": row.name, "state": row.standing, "reason": row.reason}) };
-    json!({
-        "name": row.name,
-        "state": row.standing,
-        "reason": row.reason,
-        "version": stats.version,
-        "device": stats.device,
-        "residency": stats.residency.to_string(),
-        "precision": stats.precision.to_string(),
-        "memory_bytes": stats.weight_bytes + stats.working_bytes,
-        "queued": stats.queued,
-        "batches": stats.batches,
-        "rows": stats.rows,
-        "evictions": stats.evictions,
-        "fallbacks": Vec::from_iter(stats.fallbacks.iter().chain(&row.warnings)),
-        "requests": BTreeMap::from(outcomes(&stats.requests)),
-        "latency": {"counts": row.counts.buckets, "sum_seconds": row.counts.time.as_secs_f64()},
-    })
+fn model_json(model: &Row) -> Value {
+    // Indexing turns `Null` into an object.
+    let mut fields = Value::Null;
+    if let Some(stats) = &model.stats {
+        fields = json::model(stats);
+        fields["memory_bytes"] = (stats.weight_bytes + stats.working_bytes).into();
+        fields["fallbacks"] = [&stats.fallbacks[..], &model.warnings].concat().as_slice().into();
+        fields["latency"]["counts"] = model.counts.seconds.counts().into();
+        fields["latency"]["sum_seconds"] = model.counts.seconds.sum().into();
+    }
+    fields["name"] = model.name.as_str().into();
+    fields["state"] = model.standing.name().into();
+    fields["reason"] = model.reason.clone().into();
+    fields
 }

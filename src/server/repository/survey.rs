@@ -3,8 +3,6 @@
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
-use serde::Serialize;
-
 use super::notes::Notes;
 use super::shelf::Shelf;
 use crate::protocol::IndexEntry;
@@ -35,13 +33,23 @@ pub struct Row {
     pub warnings: Vec<String>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Standing {
     Ready,
     Loading,
     Recovering,
     Failed,
+}
+
+impl Standing {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ready => "ready",
+            Self::Loading => "loading",
+            Self::Recovering => "recovering",
+            Self::Failed => "failed",
+        }
+    }
 }
 
 impl Survey {

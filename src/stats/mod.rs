@@ -1,9 +1,12 @@
 //! Snapshots of an engine, its devices and its models. Plain data.
 
+mod histogram;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
+pub(crate) use self::histogram::Histogram;
 use crate::device::{Adapter, Precision, Tier, display_in_lower_case};
 
 /// Whether an engine, a device or a model can serve.
@@ -168,6 +171,25 @@ pub struct ModelStats {
     pub restarts: u64,
     /// The latest such failure.
     pub last_failure: Option<String>,
+    /// The fallbacks of all its versions and replicas, for the server's metrics.
+    #[cfg_attr(not(feature = "server"), allow(dead_code))]
+    pub(crate) fallback_count: u64,
+    #[cfg_attr(not(feature = "server"), allow(dead_code))]
+    pub(crate) histograms: BatchHistograms,
+}
+
+/// The distributions behind a model's `queue_time`, `run_time` and `rows`.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct BatchHistograms {
+    pub queue_seconds: Histogram,
+    pub run_seconds: Histogram,
+    pub batch_rows: Histogram,
+}
+
+impl Default for BatchHistograms {
+    fn default() -> Self {
+        Self { queue_seconds: Histogram::LATENCY, run_seconds: Histogram::LATENCY, batch_rows: Histogram::BATCH_SIZE }
+    }
 }
 
 impl ModelStats {
@@ -202,6 +224,8 @@ impl ModelStats {
             run_time: Timing::default(),
             restarts: 0,
             last_failure: None,
+            fallback_count: 0,
+            histograms: BatchHistograms::default(),
         }
     }
 }
@@ -236,6 +260,25 @@ pub struct RequestCounts {
     pub cancelled: u64,
     /// Answered with any other error.
     pub failed: u64,
+}
+
+impl RequestCounts {
+    /// Each count with its name in metrics and in JSON.
+    pub(crate) fn by_outcome(&self) -> [(&'static str, u64); 6] {
+        [
+            ("succeeded", self.succeeded),
+            ("invalid", self.invalid),
+            ("overloaded", self.overloaded),
+            ("expired", self.expired),
+            ("cancelled", self.cancelled),
+            ("failed", self.failed),
+        ]
+    }
+
+    #[cfg(feature = "server")]
+    pub(crate) fn unsuccessful(&self) -> u64 {
+        self.invalid + self.overloaded + self.expired + self.cancelled + self.failed
+    }
 }
 
 /// A summary of durations. The `metrics` histograms have their distribution.
