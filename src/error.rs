@@ -1,6 +1,6 @@
 //! The one error type: a kind to match on, and a message that names the cause.
 
-use std::fmt::Display;
+use std::fmt::{self, Arguments, Debug, Display};
 
 /// The result of any call that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -40,33 +40,50 @@ pub enum ErrorKind {
 }
 
 /// A failure: its [`ErrorKind`], and a message that says what was wrong and where.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{message}")]
-pub struct Error {
+#[derive(Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{}", .0.message)]
+pub struct Error(Box<ErrorDetails>);
+
+/// The details are boxed so that a `Result` of a small value stays in registers.
+#[derive(Clone, PartialEq, Eq)]
+struct ErrorDetails {
     kind: ErrorKind,
     message: String,
+}
+
+impl Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Error").field("kind", &self.0.kind).field("message", &self.0.message).finish()
+    }
 }
 
 impl Error {
     /// An error of `kind` that displays as `message`.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into() }
+        Self(Box::new(ErrorDetails { kind, message: message.into() }))
+    }
+
+    /// Does the work of [`error!`] out of line, because the macro is expanded in very many places.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn formatted(kind: ErrorKind, message: Arguments) -> Self {
+        Self::new(kind, fmt::format(message))
     }
 
     /// What went wrong.
     pub fn kind(&self) -> ErrorKind {
-        self.kind
+        self.0.kind
     }
 
     /// Puts `place` in front of the message.
     pub(crate) fn context(self, place: impl Display) -> Self {
-        Self { kind: self.kind, message: format!("{place}: {}", self.message) }
+        Self::formatted(self.kind(), format_args!("{place}: {self}"))
     }
 
     /// Shape rules report `InvalidInput`. While a model loads there is no input, so the model is at fault.
     pub(crate) fn blame_model(self) -> Self {
-        match self.kind {
-            ErrorKind::InvalidInput => Self { kind: ErrorKind::InvalidModel, ..self },
+        match self.kind() {
+            ErrorKind::InvalidInput => Self::new(ErrorKind::InvalidModel, self.0.message),
             _ => self,
         }
     }
@@ -75,7 +92,7 @@ impl Error {
 /// Builds an [`Error`]: `error!(InvalidInput, "axis {axis} is out of range")`.
 macro_rules! error {
     ($kind:ident, $($message:tt)+) => {
-        $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)+))
+        $crate::error::Error::formatted($crate::error::ErrorKind::$kind, format_args!($($message)+))
     };
 }
 

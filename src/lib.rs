@@ -52,6 +52,7 @@ pub mod bench;
 #[cfg(feature = "capi")]
 mod capi;
 mod charset;
+mod collections;
 #[cfg(any(feature = "bench", feature = "capi", feature = "server"))]
 mod config;
 mod cpu;

@@ -4,12 +4,12 @@ use std::path::Path;
 
 /// A module imports only from those after it. docs/architecture.md says what each is for.
 const LAYERS: &str = "main cli testing capi bench server hub protocol config engine actors telemetry vulkan cpu backend weights process \
-                      format optimize plan options graph signature tensor stats device error charset letter_case";
+                      format optimize plan options graph signature tensor stats device error charset letter_case collections";
 
 /// These are built on the public API, on each other, and on the little in [`LENT`].
 const FRONT_ENDS: [&str; 6] = ["capi", "bench", "server", "hub", "protocol", "config"];
 /// The macros that make errors, the parsing of options, and the checks for an exit or a fork.
-const LENT: [&str; 7] = ["telemetry", "stats", "error", "options", "process", "charset", "letter_case"];
+const LENT: [&str; 8] = ["telemetry", "stats", "error", "options", "process", "charset", "letter_case", "collections"];
 
 /// What is written only under these paths.
 const PLACES: [(&str, &[&str]); 14] = [

@@ -1,6 +1,7 @@
 //! Moves weights out of the branches of an `If` and back. Only the outermost graph's can be kept on a GPU.
 
 use super::{Contents, Fact, Graph, Port, ValueId};
+use crate::collections::CollectSmall;
 use crate::signature::{Axis, TensorInfo};
 use crate::tensor::Tensor;
 
@@ -16,7 +17,7 @@ impl Graph {
                 let Some(weight) = branches[owner].constant(value).filter(|it| it.len() > SMALL).cloned() else {
                     continue;
                 };
-                let axes = weight.shape().iter().copied().map(Axis::Fixed).collect();
+                let axes = weight.shape().iter().copied().map(Axis::Fixed).collect_small();
                 let info = TensorInfo::new(format!("weight {}", lifted.len()), weight.dtype(), Some(axes));
                 branches[1 - owner].add_input(info.clone());
                 branches[owner].facts[value.0].contents = Contents::Unknown;

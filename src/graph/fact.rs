@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::collections::CollectSmall;
 use crate::tensor::{DType, Tensor};
 
 /// An integer that is either known, or the same wherever its symbol appears.
@@ -63,7 +64,7 @@ impl Fact {
     }
 
     pub fn of_shape(dtype: DType, shape: &[usize]) -> Self {
-        Self { dtype, shape: Some(shape.iter().map(|&size| size.into()).collect()), contents: Contents::Unknown }
+        Self { dtype, shape: Some(shape.iter().map(|&size| size.into()).collect_small()), contents: Contents::Unknown }
     }
 
     pub fn rank(&self) -> Option<usize> {
@@ -72,7 +73,7 @@ impl Fact {
 
     /// The shape, if every size is known.
     pub fn sizes(&self) -> Option<Vec<usize>> {
-        self.shape.as_ref()?.iter().map(|dim| dim.size()).collect()
+        self.shape.as_ref()?.iter().map(|dim| dim.size()).collect_small()
     }
 
     pub fn constant(&self) -> Option<&Tensor> {
@@ -82,12 +83,12 @@ impl Fact {
     /// The value itself, if it is a constant or all its [`Contents::Dims`] are fixed.
     pub fn known(&self) -> Option<Tensor> {
         let Contents::Dims(dims) = &self.contents else { return self.constant().cloned() };
-        let values: Vec<i64> = dims.iter().map(|dim| dim.value()).collect::<Option<_>>()?;
+        let values: Vec<i64> = dims.iter().map(|dim| dim.value()).collect_small::<Option<_>>()?;
         let shape = self.sizes()?;
         match self.dtype {
             DType::I64 => Tensor::new(shape, values).ok(),
-            DType::I32 => Tensor::new(shape, values.into_iter().map(|value| value as i32).collect()).ok(),
-            DType::Bool => Tensor::new(shape, values.into_iter().map(|value| value != 0).collect()).ok(),
+            DType::I32 => Tensor::new(shape, values.into_iter().map(|value| value as i32).collect_small()).ok(),
+            DType::Bool => Tensor::new(shape, values.into_iter().map(|value| value != 0).collect_small()).ok(),
             _ => None,
         }
     }

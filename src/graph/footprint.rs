@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::{Fact, Graph, Op};
+use crate::collections::CollectSmall;
 use crate::tensor::Tensor;
 
 impl Graph {
@@ -19,7 +20,7 @@ impl Graph {
                 }
             }
         }
-        weights.into_values().collect()
+        weights.into_values().collect_small()
     }
 
     pub fn weight_bytes(&self) -> usize {

@@ -1,6 +1,7 @@
 //! Index arithmetic that shape rules and both back ends must agree on: axes, slices and sliding windows.
 
 use super::{Padding, Window};
+use crate::collections::{CollectSmall, sort};
 use crate::error::{Result, bail, ensure, error};
 use crate::tensor::Tensor;
 
@@ -25,7 +26,7 @@ pub fn resolve_axes(axes: impl IntoIterator<Item = i64>, rank: usize) -> Result<
 /// The axes that a `Reduce` with this `axes` input removes, ascending.
 pub fn reduced_axes(rank: usize, axes: Option<&Tensor>) -> Result<Vec<usize>> {
     let mut axes = named_axes(rank, integers(axes)?, rank)?;
-    axes.sort_unstable();
+    sort(&mut axes);
     Ok(axes)
 }
 
@@ -42,7 +43,7 @@ pub fn slice_ranges(shape: &[usize], parameters: &[Option<Tensor>]) -> Result<Ve
     };
     let steps = parameter(3)?.unwrap_or_else(|| vec![1; starts.len()]);
     let axes = sliced_axes(shape.len(), parameter(2)?, [starts.len(), ends.len(), steps.len()])?;
-    let mut strides: Vec<_> = shape.iter().map(|&count| SliceRange { start: 0, count, step: 1 }).collect();
+    let mut strides: Vec<_> = shape.iter().map(|&count| SliceRange { start: 0, count, step: 1 }).collect_small();
     for (index, axis) in axes.into_iter().enumerate() {
         strides[axis] = SliceRange::new(shape[axis], starts[index], ends[index], steps[index])?;
     }

@@ -26,6 +26,7 @@ pub use picture::{PicturePass, PictureResize, ResizeFilter, WEIGHT_BITS};
 pub use resample::Taps;
 pub use symbols::Symbols;
 
+use crate::collections::CollectSmall;
 use crate::device::Precision;
 use crate::error::{Error, Result};
 use crate::signature::{Axis, TensorInfo};
@@ -98,7 +99,7 @@ impl Graph {
                 symbol
             })
         };
-        let shape = info.shape().map(|axes| axes.iter().map(&mut dim).collect());
+        let shape = info.shape().map(|axes| axes.iter().map(&mut dim).collect_small());
         let value = self.add_value(Fact { dtype: info.dtype(), shape, contents: Contents::Unknown });
         self.inputs.push(Port { info, value });
         value
@@ -115,10 +116,10 @@ impl Graph {
 
     /// The same for a `node` that has been put together. It gets new outputs.
     pub fn add(&mut self, mut node: Node) -> Result<Vec<ValueId>> {
-        let operands: Vec<_> = node.inputs.iter().map(|input| input.map(|value| &self.facts[value.0])).collect();
+        let operands: Vec<_> = node.inputs.iter().map(|input| input.map(|value| &self.facts[value.0])).collect_small();
         let facts =
             infer(&node.op, &operands, &mut self.symbols).map_err(|error| node.add_context(error).blame_model())?;
-        node.outputs = facts.into_iter().map(|fact| self.add_value(fact)).collect();
+        node.outputs = facts.into_iter().map(|fact| self.add_value(fact)).collect_small();
         let outputs = node.outputs.clone();
         self.nodes.push(node);
         Ok(outputs)
@@ -126,13 +127,13 @@ impl Graph {
 
     /// Adds a node with no absent input, and returns its first output.
     pub fn apply(&mut self, name: &str, op: Op, inputs: &[ValueId]) -> Result<ValueId> {
-        Ok(self.add_node(name, op, inputs.iter().copied().map(Some).collect())?[0])
+        Ok(self.add_node(name, op, inputs.iter().copied().map(Some).collect_small())?[0])
     }
 
     /// Makes `value` an output. Its description comes from the shape rules, not from what a file declares.
     pub fn add_output(&mut self, name: &str, value: ValueId) {
         let fact = self.fact(value);
-        let shape = fact.shape.as_ref().map(|dims| dims.iter().map(|&dim| self.describe(dim)).collect());
+        let shape = fact.shape.as_ref().map(|dims| dims.iter().map(|&dim| self.describe(dim)).collect_small());
         self.add_described_output(TensorInfo::new(name, fact.dtype, shape), value);
     }
 

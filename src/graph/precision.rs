@@ -3,6 +3,7 @@
 use std::ops::RangeFrom;
 
 use super::{Binary, Graph, Node, Op, Unary};
+use crate::collections::CollectSmall;
 use crate::device::Precision;
 
 impl Graph {
@@ -12,7 +13,7 @@ impl Graph {
     /// integer, all stay f32: the square inside a norm is an example.
     pub fn declare_f16(&mut self, nodes: RangeFrom<usize>) {
         let computes_floats = |node: &&Node| self.fact(node.outputs[0]).dtype.is_float() && !node.op.is_data_movement();
-        let arithmetic: Vec<_> = self.nodes[nodes.clone()].iter().filter(computes_floats).collect();
+        let arithmetic: Vec<_> = self.nodes[nodes.clone()].iter().filter(computes_floats).collect_small();
         if arithmetic.len() <= 1 || !arithmetic.into_iter().any(needs_f32_inside_an_operator) {
             self.nodes[nodes].iter_mut().for_each(|node| node.precision = Precision::F16);
         }

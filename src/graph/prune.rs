@@ -3,17 +3,18 @@
 use std::collections::HashMap;
 
 use super::{Contents, Graph};
+use crate::collections::CollectSmall;
 use crate::error::{Result, error};
 
 impl Graph {
     /// Keeps the outputs `names`, in that order, and only the nodes, constants and inputs that they need.
     pub fn keep_outputs(&mut self, names: &[String]) -> Result<()> {
-        let ports: HashMap<_, _> = self.outputs.iter().rev().map(|port| (port.info.name(), port)).collect();
+        let ports: HashMap<_, _> = self.outputs.iter().rev().map(|port| (port.info.name(), port)).collect_small();
         let port = |name: &String| {
             let port = ports.get(name.as_str()).copied();
             port.cloned().ok_or_else(|| error!(InvalidInput, "the model has no output \"{name}\""))
         };
-        self.outputs = names.iter().map(port).collect::<Result<_>>()?;
+        self.outputs = names.iter().map(port).collect_small::<Result<_>>()?;
 
         let mut needed = vec![false; self.facts.len()];
         self.outputs.iter().for_each(|port| needed[port.value.0] = true);

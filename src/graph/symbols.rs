@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use super::Dim;
+use crate::collections::{CollectSmall, sort};
 
 /// Marks a symbol that may be negative. All others are sizes.
 const SIGNED: u32 = 1 << 31;
@@ -144,7 +145,7 @@ impl Symbols {
                 },
             }
         }
-        factors.sort_unstable();
+        sort(&mut factors);
         Some((coefficient, factors))
     }
 
@@ -153,7 +154,7 @@ impl Symbols {
             return Dim::Symbol(symbol);
         }
         let (Formula::Product(_, terms) | Formula::Broadcast(terms)) = &formula;
-        let roots = distinct(terms.iter().flat_map(|term| self.roots(term)).copied().collect());
+        let roots = distinct(terms.iter().flat_map(|term| self.roots(term)).copied().collect_small());
         let symbol = self.next();
         if terms.len().max(roots.len()) <= MAX_TERMS {
             self.by_formula.insert(formula.clone(), symbol);
@@ -164,7 +165,7 @@ impl Symbols {
 }
 
 fn distinct(mut symbols: Vec<u32>) -> Vec<u32> {
-    symbols.sort_unstable();
+    sort(&mut symbols);
     symbols.dedup();
     symbols
 }

@@ -2,6 +2,7 @@
 
 use super::draft::Draft;
 use super::movement::transposed;
+use crate::collections::CollectSmall;
 use crate::device::Precision;
 use crate::graph::{Binary, Dim, Node, Op, Unary, ValueId};
 use crate::tensor::Tensor;
@@ -36,7 +37,7 @@ pub fn spelt_out(draft: &mut Draft, node: &Node) -> Option<ValueId> {
     let is_last = axis == -1 || axis + 1 == draft.fact(weights).rank()? as isize;
     let Scores { queries, keys, mut scale, masks, precision } = scores(draft, softmax.input(0)?, MAX_STEPS)?;
 
-    let leaves: Vec<_> = [queries, keys, values].into_iter().chain(masks.iter().map(Mask::source)).collect();
+    let leaves: Vec<_> = [queries, keys, values].into_iter().chain(masks.iter().map(Mask::source)).collect_small();
     let are_matrices = leaves[..3].iter().all(|&leaf| draft.fact(leaf).rank() >= Some(2));
     if !is_last || !are_matrices || !draft.encloses(node, &leaves) {
         return None;
@@ -47,12 +48,12 @@ pub fn spelt_out(draft: &mut Draft, node: &Node) -> Option<ValueId> {
     let rank = draft.fact(keys).rank()?;
     let (keys, mut order) = match transposed(draft, keys) {
         Some((source, order)) if draft.readers(keys) == 1 => (unscaled(draft, source, &mut scale), order),
-        _ => (keys, (0..rank).collect()),
+        _ => (keys, (0..rank).collect_small()),
     };
     order.swap(rank - 2, rank - 1);
     let mut inputs = vec![queries, draft.add(node, Op::Transpose { order }, &[keys])?, values];
     let in_f32 = &Node { precision: Precision::F32, ..node.clone() };
-    let terms: Vec<_> = masks.into_iter().map(|mask| mask.additive(draft, in_f32)).collect::<Option<_>>()?;
+    let terms: Vec<_> = masks.into_iter().map(|mask| mask.additive(draft, in_f32)).collect_small::<Option<_>>()?;
     if let Some((&first, rest)) = terms.split_first() {
         let mask =
             rest.iter().try_fold(first, |sum, &term| draft.add(in_f32, Op::Binary(Binary::Add), &[sum, term]))?;

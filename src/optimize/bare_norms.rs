@@ -6,6 +6,7 @@ use std::collections::HashMap;
 
 use super::draft::Draft;
 use super::matcher::with_input;
+use crate::collections::CollectSmall;
 use crate::graph::{Binary, Node, Op, ValueId};
 use crate::tensor::Tensor;
 
@@ -19,7 +20,11 @@ impl BareNorms {
             *products.entry(norm.outputs[0]).or_default() += 1;
         });
         Self(
-            products.into_iter().filter(|&(norm, count)| draft.readers(norm) == count).map(|it| (it.0, None)).collect(),
+            products
+                .into_iter()
+                .filter(|&(norm, count)| draft.readers(norm) == count)
+                .map(|it| (it.0, None))
+                .collect_small(),
         )
     }
 
@@ -31,7 +36,7 @@ impl BareNorms {
         let mut product = node.clone();
         if let Some(shift) = norm.input(2) {
             let shift = draft.add_constant(draft.constant(shift)?.reshape([scale.len()]).ok()?);
-            let operands = Vec::from_iter([shift, weight].into_iter().chain(node.input(2)));
+            let operands: Vec<_> = [shift, weight].into_iter().chain(node.input(2)).collect_small();
             let bias = draft.compute(node, Op::MatMul { activation: None }, &operands)?;
             // An infinite weight would make NaN of sums that are infinite as written.
             is_finite(draft.constant(bias)?).then_some(())?;

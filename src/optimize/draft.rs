@@ -4,6 +4,7 @@ use std::mem;
 use std::sync::Arc;
 
 use super::fold::Folder;
+use crate::collections::CollectSmall;
 use crate::device::Precision;
 use crate::error::Result;
 use crate::graph::{Contents, Dim, Fact, Graph, Node, Op, Port, Symbols, ValueId, infer};
@@ -75,7 +76,7 @@ impl<'a> Draft<'a> {
             self.precision = node.precision;
             let first_new = self.values.len();
             let replacements = if let Some(branch) = self.branch_taken(&node) {
-                let captures: Vec<_> = node.inputs[1..].iter().flatten().copied().collect();
+                let captures: Vec<_> = node.inputs[1..].iter().flatten().copied().collect_small();
                 let (nodes, outputs) = self.copy_in(branch, &captures);
                 pending.extend(nodes.into_iter().rev());
                 Some(outputs)
@@ -99,7 +100,7 @@ impl<'a> Draft<'a> {
     pub fn finish(mut self, revise: impl Fn(Op) -> Op) -> Result<Graph> {
         let mut graph = Graph::default();
         graph.stored_bytes = Some(self.stored_bytes);
-        let mut ids: Vec<_> = (0..self.values.len()).map(ValueId).collect();
+        let mut ids: Vec<_> = (0..self.values.len()).map(ValueId).collect_small();
         for port in &self.inputs {
             ids[port.value.0] = graph.add_input(port.info.clone());
         }
@@ -110,7 +111,7 @@ impl<'a> Draft<'a> {
         }
         for index in mem::take(&mut self.order) {
             let Some(node) = self.nodes[index].take() else { continue };
-            let mut inputs: Vec<_> = node.inputs.iter().map(|input| input.map(|value| ids[value.0])).collect();
+            let mut inputs: Vec<_> = node.inputs.iter().map(|input| input.map(|value| ids[value.0])).collect_small();
             let op = match revise(node.op) {
                 Op::If { then, otherwise } => {
                     let mut branches = [then, otherwise].map(Arc::unwrap_or_clone);
@@ -186,14 +187,14 @@ impl<'a> Draft<'a> {
 
     /// Adds a node, under the name of the one that it stands in for. `None` if the inputs do not fit the operator.
     pub fn add(&mut self, like: &Node, op: Op, inputs: &[ValueId]) -> Option<ValueId> {
-        self.add_node(Node { op, inputs: inputs.iter().copied().map(Some).collect(), ..like.clone() })
+        self.add_node(Node { op, inputs: inputs.iter().copied().map(Some).collect_small(), ..like.clone() })
     }
 
     /// Adds `node` with outputs of its own, and returns the first.
     pub fn add_node(&mut self, mut node: Node) -> Option<ValueId> {
         let index = self.nodes.len();
         let facts = self.infer(&node).ok()?;
-        node.outputs = facts.into_iter().map(|fact| self.add_value(fact, Some(index))).collect();
+        node.outputs = facts.into_iter().map(|fact| self.add_value(fact, Some(index))).collect_small();
         let output = self.fold(&node).as_ref().unwrap_or(&node.outputs).first().copied();
         self.place(index, &node);
         self.insert(node);
@@ -206,21 +207,22 @@ impl<'a> Draft<'a> {
     }
 
     fn infer(&mut self, node: &Node) -> Result<Vec<Fact>> {
-        let inputs: Vec<_> = node.inputs.iter().map(|input| input.map(|value| &self.values[value.0].fact)).collect();
+        let inputs: Vec<_> =
+            node.inputs.iter().map(|input| input.map(|value| &self.values[value.0].fact)).collect_small();
         infer(&node.op, &inputs, &mut self.symbols)
     }
 
     /// Constants for the outputs of `node`.
     fn fold(&mut self, node: &Node) -> Option<Vec<ValueId>> {
-        let outputs: Vec<_> = node.outputs.iter().map(|&output| self.fact(output)).collect();
-        if let Some(known) = outputs.iter().map(|fact| fact.known()).collect::<Option<Vec<_>>>() {
-            return Some(known.into_iter().map(|tensor| self.add_constant(tensor)).collect());
+        let outputs: Vec<_> = node.outputs.iter().map(|&output| self.fact(output)).collect_small();
+        if let Some(known) = outputs.iter().map(|fact| fact.known()).collect_small::<Option<Vec<_>>>() {
+            return Some(known.into_iter().map(|tensor| self.add_constant(tensor)).collect_small());
         }
         let tensor =
             |input: &Option<ValueId>| input.map_or(Some(None), |value| self.constant(value).cloned().map(Some));
-        let inputs: Vec<_> = node.inputs.iter().map(tensor).collect::<Option<_>>()?;
+        let inputs: Vec<_> = node.inputs.iter().map(tensor).collect_small::<Option<_>>()?;
         let results = self.folder.fold(&node.op, &inputs, &outputs)?;
-        Some(results.into_iter().map(|tensor| self.add_constant(tensor)).collect())
+        Some(results.into_iter().map(|tensor| self.add_constant(tensor)).collect_small())
     }
 
     fn branch_taken<'n>(&self, node: &'n Node) -> Option<&'n Graph> {
@@ -231,7 +233,7 @@ impl<'a> Draft<'a> {
 
     /// Copies in `graph` with `arguments` for its inputs. Returns its nodes, which no sweep has passed, and its outputs.
     fn copy_in(&mut self, graph: &Graph, arguments: &[ValueId]) -> (Vec<usize>, Vec<ValueId>) {
-        let mut ids: Vec<_> = graph.facts().iter().map(|fact| self.add_value(fact.clone(), None)).collect();
+        let mut ids: Vec<_> = graph.facts().iter().map(|fact| self.add_value(fact.clone(), None)).collect_small();
         for (port, &argument) in graph.inputs().iter().zip(arguments) {
             ids[port.value.0] = argument;
         }
@@ -241,7 +243,10 @@ impl<'a> Draft<'a> {
             node.outputs.iter().for_each(|output| self.values[output.0].producer = Some(self.nodes.len()));
             self.insert(node);
         }
-        ((first..self.nodes.len()).collect(), graph.outputs().iter().map(|port| ids[port.value.0]).collect())
+        (
+            (first..self.nodes.len()).collect_small(),
+            graph.outputs().iter().map(|port| ids[port.value.0]).collect_small(),
+        )
     }
 
     fn add_value(&mut self, fact: Fact, producer: Option<usize>) -> ValueId {

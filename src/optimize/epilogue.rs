@@ -2,6 +2,7 @@
 
 use super::draft::Draft;
 use super::matcher::{varying_axes, with_input};
+use crate::collections::CollectSmall;
 use crate::device::Precision;
 use crate::graph::{Binary, Dim, Node, Op, PadMode, Padding, Unary, ValueId, pad_amounts};
 use crate::tensor::Tensor;
@@ -49,7 +50,7 @@ pub fn channel_scale(draft: &mut Draft, node: &Node) -> Option<ValueId> {
     let operands = [view, factors.reshape([groups, 1, channels / groups, 1]).ok()?].map(|x| draft.add_constant(x));
     let scaled = draft.compute(node, node.op.clone(), &operands)?;
     draft.fits_weights_of(&layer, scaled).then_some(())?;
-    let shape = draft.add_constant(Tensor::vector(weight.shape().iter().map(|&size| size as i64).collect()));
+    let shape = draft.add_constant(Tensor::vector(weight.shape().iter().map(|&size| size as i64).collect_small()));
     let scaled = draft.compute(node, Op::Reshape { allow_zero: true }, &[scaled, shape])?;
     let factors = draft.add_constant(factors);
     let bias = layer
@@ -63,7 +64,7 @@ pub fn bias(draft: &mut Draft, node: &Node) -> Option<ValueId> {
     let Op::Binary(function @ (Binary::Add | Binary::Sub)) = node.op else { return None };
     let (layer, terms) = per_channel(draft, function, node)?;
     let sign = if function == Binary::Sub { -1.0 } else { 1.0 };
-    let terms = draft.add_constant(Tensor::vector(terms.into_iter().map(|term| sign * term).collect()));
+    let terms = draft.add_constant(Tensor::vector(terms.into_iter().map(|term| sign * term).collect_small()));
     let bias =
         layer.input(BIAS).map_or(Some(terms), |old| draft.compute(node, Op::Binary(Binary::Add), &[old, terms]))?;
     draft.add_node(with_input(&layer, BIAS, Some(bias)))

@@ -3,6 +3,7 @@
 use half::f16;
 
 use super::draft::Draft;
+use crate::collections::CollectSmall;
 use crate::device::Precision;
 use crate::graph::{Binary, Dim, Node, Op, Unary, ValueId};
 
@@ -119,7 +120,7 @@ impl Draft<'_> {
 pub fn varying_axes(term: &[usize], shape: &[Dim]) -> Option<Vec<usize>> {
     let first = shape.len().checked_sub(term.len())?;
     let varying = term.iter().zip(first..).filter(|&(&size, _)| size != 1);
-    varying.map(|(&size, axis)| (shape[axis] == size.into()).then_some(axis)).collect()
+    varying.map(|(&size, axis)| (shape[axis] == size.into()).then_some(axis)).collect_small()
 }
 
 /// `node` with `value` as input `index`.

@@ -2,13 +2,14 @@
 
 use super::draft::Draft;
 use super::matcher::with_input;
+use crate::collections::CollectSmall;
 use crate::graph::{Dim, Node, Op, ValueId};
 use crate::tensor::Tensor;
 
 pub fn merge_transposes(draft: &mut Draft, node: &Node) -> Option<ValueId> {
     let (x, order) = transposed(draft, node.outputs[0])?;
     let (x, order) = match transposed(draft, x) {
-        Some((source, inner)) => (source, order.iter().map(|&axis| inner[axis]).collect()),
+        Some((source, inner)) => (source, order.iter().map(|&axis| inner[axis]).collect_small()),
         None if order.is_sorted() => (x, order),
         None => return None,
     };
@@ -26,7 +27,7 @@ pub fn transpose_of_flattened(draft: &mut Draft, node: &Node) -> Option<ValueId>
     if order[0] != 0 || restored != leading {
         return None;
     }
-    let order = (0..leading.len()).chain(order[1..].iter().map(|axis| axis - 1 + leading.len())).collect();
+    let order = (0..leading.len()).chain(order[1..].iter().map(|axis| axis - 1 + leading.len())).collect_small();
     draft.add(node, Op::Transpose { order }, &[x])
 }
 
@@ -57,7 +58,7 @@ pub fn expand_last(draft: &mut Draft, node: &Node) -> Option<ValueId> {
     if !matches!(node.op, Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast(_)) {
         return None;
     }
-    let mut inputs: Vec<_> = node.inputs.iter().flatten().copied().collect();
+    let mut inputs: Vec<_> = node.inputs.iter().flatten().copied().collect_small();
     let mut varying = inputs.iter_mut().filter(|input| draft.constant(**input).is_none());
     let (Some(input), None) = (varying.next(), varying.next()) else { return None };
     let expand = draft.producer(*input).filter(|producer| matches!(producer.op, Op::Expand))?;
@@ -85,5 +86,5 @@ fn literal_shape(old: &[Dim], new: &[Dim]) -> Option<Vec<i64>> {
         // Beside another symbol, which may be 0, a -1 would have no one meaning.
         _ => (new.iter().filter(|other| other.size() <= Some(0)).count() == 1).then_some(-1),
     };
-    new.iter().enumerate().map(entry).collect()
+    new.iter().enumerate().map(entry).collect_small()
 }

@@ -2,6 +2,7 @@
 
 use super::draft::Draft;
 use super::matcher::{varying_axes, with_input};
+use crate::collections::CollectSmall;
 use crate::graph::{Binary, Node, Op, Reduction, Unary, ValueId, reduced_axes};
 
 /// `d / sqrt(mean(d²) + epsilon)`, where `d` is either `x` or `x - mean(x)`.
@@ -62,7 +63,7 @@ fn mean_of(draft: &Draft, value: ValueId) -> Option<(ValueId, Vec<isize>)> {
     let rank = draft.fact(value).rank()?;
     let named = node.input(1).map_or(Some(None), |axes| draft.constant(axes).map(Some))?;
     let axes = reduced_axes(rank, named).ok()?;
-    Some((node.input(0)?, axes.into_iter().map(|axis| axis as isize - rank as isize).collect()))
+    Some((node.input(0)?, axes.into_iter().map(|axis| axis as isize - rank as isize).collect_small()))
 }
 
 fn square_root_of(draft: &Draft, value: ValueId) -> Option<ValueId> {

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::draft::Draft;
 use super::matcher::with_input;
+use crate::collections::CollectSmall;
 use crate::graph::{Node, Op, ValueId};
 use crate::tensor::Tensor;
 
@@ -74,12 +75,12 @@ fn projection(draft: &Draft, node: &Node) -> Option<Member> {
 }
 
 fn join(draft: &mut Draft, first: &Node, members: &[Member]) -> Option<ValueId> {
-    let weights: Vec<_> = members.iter().map(|member| member.weight).collect();
+    let weights: Vec<_> = members.iter().map(|member| member.weight).collect_small();
     let mut joined = with_input(first, 1, Some(draft.compute(first, Op::Concat { axis: 1 }, &weights)?));
     if members.iter().any(|member| member.bias.is_some()) {
         let mut zeros = |count| draft.add_constant(Tensor::vector(vec![0.0_f32; count]));
         let biases: Vec<_> =
-            members.iter().map(|member| member.bias.unwrap_or_else(|| zeros(member.columns))).collect();
+            members.iter().map(|member| member.bias.unwrap_or_else(|| zeros(member.columns))).collect_small();
         joined = with_input(&joined, 2, Some(draft.compute(first, Op::Concat { axis: 0 }, &biases)?));
     }
     draft.add_node(joined)

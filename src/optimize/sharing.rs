@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::draft::Draft;
+use crate::collections::CollectSmall;
 use crate::device::Precision;
 use crate::graph::{Contents, Dim, Node, Op, ValueId};
 use crate::tensor::{DType, Tensor};
@@ -28,7 +29,7 @@ enum Key {
 impl Sharing {
     pub fn new(draft: &Draft) -> Self {
         let axes = |input| draft.shape(input).unwrap_or_default().iter().zip(0..).map(move |(&d, at)| (d, (input, at)));
-        Self { seen: HashMap::new(), sources: draft.inputs().flat_map(axes).collect() }
+        Self { seen: HashMap::new(), sources: draft.inputs().flat_map(axes).collect_small() }
     }
 
     pub fn rewrite(&mut self, draft: &mut Draft, node: &Node) -> Option<ValueId> {
@@ -64,7 +65,7 @@ impl Sharing {
                 [draft.add(node, Op::Shape, &[source])?, draft.add_constant(Tensor::vector(vec![axis as i64]))];
             draft.add(node, Op::Gather { axis: 0 }, &inputs)
         };
-        let sizes: Vec<_> = dims.iter().map(size).collect::<Option<_>>()?;
+        let sizes: Vec<_> = dims.iter().map(size).collect_small::<Option<_>>()?;
         draft.add(node, Op::Concat { axis: 0 }, &sizes)
     }
 }
@@ -84,7 +85,7 @@ fn key(draft: &Draft, node: &Node) -> Option<Key> {
             Some(Key::Dims(output.dtype, output.sizes()?, dims.clone()))
         }
         (op, _) => {
-            let inputs = node.inputs.iter().map(|input| input.map(operand)).collect();
+            let inputs = node.inputs.iter().map(|input| input.map(operand)).collect_small();
             // Integers are the same in any precision.
             let precision = if output.dtype.is_float() { node.precision } else { Precision::F32 };
             Some(Key::Node(format!("{op:?}"), precision, inputs))

@@ -1,6 +1,7 @@
 //! Where a tensor's elements lie in a buffer. Transposes, slices, broadcasts and most reshapes only change this.
 
 use super::Dims;
+use crate::collections::CollectSmall;
 use crate::error::{Result, bail};
 
 /// Maps an index to `offset + Σ index[axis] * strides[axis]`, counted in elements.
@@ -17,7 +18,7 @@ pub struct Layout {
 impl Layout {
     /// Row-major, with no gaps.
     pub fn dense(shape: &[usize]) -> Self {
-        Self::dense_in(shape, &(0..shape.len()).collect::<Vec<_>>())
+        Self::dense_in(shape, &(0..shape.len()).collect_small::<Vec<_>>())
     }
 
     /// No gaps, with the axes nested in `order`, outermost first.
@@ -33,7 +34,7 @@ impl Layout {
 
     /// The axis order that puts axis 1 innermost.
     pub fn channels_last(rank: usize) -> Vec<usize> {
-        (0..rank).filter(|&axis| axis != 1).chain((rank > 1).then_some(1)).collect()
+        (0..rank).filter(|&axis| axis != 1).chain((rank > 1).then_some(1)).collect_small()
     }
 
     pub fn rank(&self) -> usize {
@@ -76,19 +77,27 @@ impl Layout {
 
     /// The axes from outermost to innermost in memory. Broadcast axes and those of size 1 keep their place.
     pub fn order(&self) -> Vec<usize> {
-        let places: Vec<_> = (0..self.rank()).filter(|&axis| self.shape[axis] > 1 && self.strides[axis] > 0).collect();
-        let mut sorted = places.clone();
-        sorted.sort_by_key(|&axis| std::cmp::Reverse(self.strides[axis]));
-        let mut order: Vec<_> = (0..self.rank()).collect();
-        for (place, axis) in places.into_iter().zip(sorted) {
-            order[place] = axis;
+        let is_sorted_axis = |axis: usize| self.shape[axis] > 1 && self.strides[axis] > 0;
+        let mut order = Vec::from_iter(0..self.rank());
+        // This is an insertion sort that skips the axes which keep their place.
+        for next in 1..self.rank() {
+            let mut inner = next;
+            for outer in (0..next).rev() {
+                if is_sorted_axis(inner)
+                    && is_sorted_axis(outer)
+                    && self.strides[order[outer]] < self.strides[order[inner]]
+                {
+                    order.swap(outer, inner);
+                    inner = outer;
+                }
+            }
         }
         order
     }
 
     /// Axis `i` of the result is axis `order[i]` of this.
     pub fn permute(&self, order: &[usize]) -> Self {
-        let pick = |values: &[usize]| order.iter().map(|&axis| values[axis]).collect();
+        let pick = |values: &[usize]| order.iter().map(|&axis| values[axis]).collect_small();
         Self { shape: pick(&self.shape), strides: pick(&self.strides), offset: self.offset }
     }
 
@@ -147,7 +156,7 @@ impl Layout {
     /// Given layouts of one shape, drops axes of size 1 and merges neighbours that are evenly spaced in all of them.
     pub fn coalesce(layouts: &[&Self]) -> Vec<Self> {
         let mut merged: Vec<_> =
-            layouts.iter().map(|layout| Self { offset: layout.offset, ..Self::dense(&[]) }).collect();
+            layouts.iter().map(|layout| Self { offset: layout.offset, ..Self::dense(&[]) }).collect_small();
         let shape = layouts.first().map_or(&[][..], |layout| &layout.shape);
         for (axis, &size) in shape.iter().enumerate().filter(|&(_, &size)| size != 1) {
             let joins = merged.iter().zip(layouts).all(|(m, l)| m.strides.last() == Some(&(l.strides[axis] * size)));
@@ -222,5 +231,6 @@ mod tests {
     #[test]
     fn order_recovers_how_axes_are_nested() {
         assert_eq!(Layout::dense_in(&[2, 6, 4, 5], &[0, 2, 3, 1]).order(), [0, 2, 3, 1]);
+        assert_eq!(Layout::dense_in(&[2, 1, 4, 5], &[3, 2, 1, 0]).order(), [3, 1, 2, 0]);
     }
 }

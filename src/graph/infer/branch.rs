@@ -2,12 +2,13 @@
 
 use super::infer;
 use super::operands::*;
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
 use crate::graph::{Dim, Fact, Graph};
 
 pub fn conditional(operands: &mut Operands, then: &Graph, otherwise: &Graph) -> Result<Vec<Fact>> {
     let condition = operands.single(0, BOOL)?;
-    let captures = (1..operands.count()).map(|index| operands.get(index)).collect::<Result<Vec<_>>>()?;
+    let captures = (1..operands.count()).map(|index| operands.get(index)).collect_small::<Result<Vec<_>>>()?;
     for branch in [then, otherwise] {
         let needed = branch.inputs().len();
         let given = captures.len();
@@ -18,7 +19,7 @@ pub fn conditional(operands: &mut Operands, then: &Graph, otherwise: &Graph) -> 
             shape.as_ref().map_or(Ok(()), |shape| operands.conform(index + 1, &[*dtype], shape))?;
         }
     }
-    let types = |branch: &Graph| branch.outputs().iter().map(|port| port.info.dtype()).collect::<Vec<_>>();
+    let types = |branch: &Graph| branch.outputs().iter().map(|port| port.info.dtype()).collect_small::<Vec<_>>();
     let a = types(then);
     let b = types(otherwise);
     ensure!(a == b, InvalidInput, "one branch gives {a:?} and the other {b:?}");
@@ -34,11 +35,11 @@ pub fn conditional(operands: &mut Operands, then: &Graph, otherwise: &Graph) -> 
                 let common = outside(then, a, &captures).filter(|&a| Some(a) == outside(otherwise, b, &captures));
                 common.unwrap_or_else(|| operands.symbols.fresh())
             });
-            dims.collect()
+            dims.collect_small()
         });
         output(a.info.dtype(), shape)
     });
-    Ok(either.collect())
+    Ok(either.collect_small())
 }
 
 /// A size in `branch`, which has symbols of its own, in the terms of the graph around it.
@@ -58,12 +59,12 @@ fn follow(operands: &mut Operands, branch: &Graph, captures: &[&Fact]) -> Result
         facts[port.value.0] = capture.clone();
     }
     for node in branch.nodes() {
-        let inputs: Vec<_> = node.inputs.iter().map(|input| input.map(|value| &facts[value.0])).collect();
+        let inputs: Vec<_> = node.inputs.iter().map(|input| input.map(|value| &facts[value.0])).collect_small();
         let outputs = infer(&node.op, &inputs, operands.symbols).map_err(|error| node.add_context(error))?;
         for (value, fact) in node.outputs.iter().zip(outputs) {
             facts[value.0] = fact;
         }
     }
     let outputs = branch.outputs().iter().map(|port| &facts[port.value.0]);
-    Ok(outputs.map(|fact| tracked(fact.dtype, fact.shape.clone(), elements(fact))).collect())
+    Ok(outputs.map(|fact| tracked(fact.dtype, fact.shape.clone(), elements(fact))).collect_small())
 }

@@ -1,6 +1,7 @@
 //! Operators that work element by element, and what they do to the integers of shape arithmetic.
 
 use super::operands::*;
+use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::graph::{Binary, Dim, Fact, Symbols, Unary};
 use crate::tensor::DType;
@@ -91,7 +92,7 @@ fn follow<const N: usize>(
         let result = rule(operands.symbols, lists.each_ref().map(|list| list[index % list.len()]));
         result.filter(fits).unwrap_or_else(|| operands.symbols.signed())
     });
-    tracked(dtype, fact.shape, Some(results.collect()))
+    tracked(dtype, fact.shape, Some(results.collect_small()))
 }
 
 fn compute(function: Binary, a: i64, b: i64) -> Option<i64> {

@@ -2,6 +2,7 @@
 
 use super::elementwise::{compares, operand_types};
 use super::operands::*;
+use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::geometry::sliced_axes;
 use crate::graph::{Binary, Dim, Fact, SliceRange};
@@ -24,7 +25,7 @@ pub fn slice(operands: &mut Operands) -> Result<Fact> {
             (Dim::Fixed(size), Dim::Fixed(start), Dim::Fixed(end), Dim::Fixed(step)) => {
                 let SliceRange { start, count, step } = SliceRange::new(size as usize, start, end, step)?;
                 let positions = (0..count as i64).map(|index| (start as i64 + index * step) as usize);
-                picked = vector_elements(x).and_then(|all| positions.map(|at| all.get(at).copied()).collect());
+                picked = vector_elements(x).and_then(|all| positions.map(|at| all.get(at).copied()).collect_small());
                 count.into()
             }
             (.., Dim::Fixed(0)) => bail!(InvalidInput, "a slice's step is 0"),
@@ -45,7 +46,8 @@ pub fn gather(operands: &mut Operands, axis: isize) -> Result<Fact> {
         let index = index.value()?;
         all.get(usize::try_from(if index < 0 { index + all.len() as i64 } else { index }).ok()?).copied()
     };
-    let picked = vector_elements(x).and_then(|all| elements(indices)?.into_iter().map(|at| pick(&all, at)).collect());
+    let picked =
+        vector_elements(x).and_then(|all| elements(indices)?.into_iter().map(|at| pick(&all, at)).collect_small());
     Ok(tracked(x.dtype, Some([&from[..axis], picks, &from[axis + 1..]].concat()), picked))
 }
 

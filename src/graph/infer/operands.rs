@@ -1,5 +1,6 @@
 //! What the rules share: checked access to a node's inputs, and comparing, broadcasting and tracking dimensions.
 
+use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Contents, Dim, Fact, Symbols, resolve_axis};
 use crate::tensor::{DType, Dims};
@@ -46,7 +47,7 @@ impl<'a> Operands<'a> {
     pub fn typed(&self, index: usize, types: &[DType]) -> Result<&'a Fact> {
         let input = self.get(index)?;
         if !types.contains(&input.dtype) {
-            let names: Vec<_> = types.iter().map(DType::to_string).collect();
+            let names: Vec<_> = types.iter().map(DType::to_string).collect_small();
             bail!(InvalidInput, "input {index} has type {}, not {}", input.dtype, names.join(" or "));
         }
         Ok(input)
@@ -105,13 +106,13 @@ impl<'a> Operands<'a> {
     pub fn entries(&mut self, fact: &Fact) -> Option<Vec<Dim>> {
         elements(fact).or_else(|| {
             let length = length(fact).filter(|&length| length <= MAX_TRACKED && TRACKED.contains(&fact.dtype))?;
-            Some((0..length).map(|_| self.symbols.signed()).collect())
+            Some((0..length).map(|_| self.symbols.signed()).collect_small())
         })
     }
 
     /// A shape of which only the rank is known.
     pub fn fresh(&mut self, rank: usize) -> Vec<Dim> {
-        (0..rank).map(|_| self.symbols.fresh()).collect()
+        (0..rank).map(|_| self.symbols.fresh()).collect_small()
     }
 
     /// An entry of a parameter that gives the size of an axis.
@@ -153,7 +154,7 @@ pub fn elements(fact: &Fact) -> Option<Vec<Dim>> {
     match &fact.contents {
         Contents::Dims(dims) => Some(dims.clone()),
         Contents::Constant(tensor) if TRACKED.contains(&fact.dtype) && tensor.len() <= MAX_TRACKED => {
-            Some(tensor.to_i64s().ok()?.into_iter().map(Dim::Fixed).collect())
+            Some(tensor.to_i64s().ok()?.into_iter().map(Dim::Fixed).collect_small())
         }
         _ => None,
     }
@@ -165,7 +166,7 @@ pub fn length(fact: &Fact) -> Option<usize> {
 }
 
 pub fn values(dims: &[Dim]) -> Option<Vec<i64>> {
-    dims.iter().map(|dim| dim.value()).collect()
+    dims.iter().map(|dim| dim.value()).collect_small()
 }
 
 pub fn axis_of(shape: &[Dim], axis: isize) -> Result<usize> {

@@ -1,6 +1,7 @@
 //! The operator that resizes and crops pictures.
 
 use super::operands::*;
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
 use crate::graph::{Dim, Fact, ResizeFilter};
 use crate::tensor::Dims;
@@ -25,5 +26,5 @@ pub fn resize(operands: &mut Operands, filter: ResizeFilter) -> Result<Fact> {
 fn height_and_width(operands: &mut Operands, index: usize) -> Result<Vec<Dim>> {
     operands.conform(index, INDEX, &[Dim::Fixed(2)])?;
     let entries = operands.list(index)?.unwrap_or_else(|| operands.fresh(2));
-    entries.into_iter().map(|entry| operands.size(entry)).collect()
+    entries.into_iter().map(|entry| operands.size(entry)).collect_small()
 }

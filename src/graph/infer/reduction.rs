@@ -1,6 +1,7 @@
 //! Operators that summarise, rank or filter elements.
 
 use super::operands::*;
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
 use crate::graph::geometry::named_axes;
 use crate::graph::{Dim, Fact, Reduction, resolve_axis};
@@ -22,7 +23,7 @@ pub fn reduce(operands: &mut Operands, kind: Reduction, keep_axes: bool) -> Resu
     let kept = |(axis, &dim): (usize, &Dim)| if axes.contains(&axis) { keep_axes.then_some(ONE) } else { Some(dim) };
     let is_element_count = kind == Reduction::Product && x.dtype == DType::I64;
     let product = is_element_count.then(|| operands.symbols.ratio(&elements(x)?, &[])).flatten();
-    Ok(tracked(x.dtype, Some(from.iter().enumerate().filter_map(kept).collect()), product.map(|dim| vec![dim])))
+    Ok(tracked(x.dtype, Some(from.iter().enumerate().filter_map(kept).collect_small()), product.map(|dim| vec![dim])))
 }
 
 pub fn arg_extreme(operands: &mut Operands, axis: isize) -> Result<Fact> {

@@ -1,6 +1,7 @@
 //! Operators that rearrange, join, pad or make elements.
 
 use super::operands::*;
+use crate::collections::{CollectSmall, sort};
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::geometry::spread_pads;
 use crate::graph::{Dim, Fact, PadMode, resolve_axes};
@@ -70,7 +71,7 @@ pub fn squeeze(operands: &mut Operands) -> Result<Fact> {
             if let Some(axis) = axes.iter().find(|&&axis| !may_equal(from[axis], ONE)) {
                 bail!(InvalidInput, "cannot squeeze axis {axis} of {}", Dims(from));
             }
-            (0..from.len()).filter(|axis| !axes.contains(axis)).map(|axis| from[axis]).collect()
+            (0..from.len()).filter(|axis| !axes.contains(axis)).map(|axis| from[axis]).collect_small()
         } else {
             ensure!(
                 entries.len() <= from.len(),
@@ -82,7 +83,7 @@ pub fn squeeze(operands: &mut Operands) -> Result<Fact> {
             operands.fresh(from.len() - entries.len())
         }),
         (Some(from), None) if !operands.has(1) && length(x).is_some() => {
-            Some(from.iter().copied().filter(|&dim| dim != ONE).collect())
+            Some(from.iter().copied().filter(|&dim| dim != ONE).collect_small())
         }
         _ => None,
     };
@@ -95,7 +96,7 @@ pub fn unsqueeze(operands: &mut Operands) -> Result<Fact> {
     let rank = from.len() + entries.len();
     let Some(axes) = values(&entries) else { return Ok(output(x.dtype, Some(operands.fresh(rank)))) };
     let mut axes = resolve_axes(axes, rank)?;
-    axes.sort_unstable();
+    sort(&mut axes);
     let mut shape = from.clone();
     for axis in axes {
         shape.insert(axis, ONE);
@@ -107,13 +108,13 @@ pub fn transpose(operands: &mut Operands, order: &[usize]) -> Result<Fact> {
     let is_order = order.len() <= MAX_RANK && (0..order.len()).all(|axis| order.contains(&axis));
     ensure!(is_order, InvalidInput, "{} is not an order of axes", Dims(order));
     let from = operands.ranked(0, ANY, order.len())?;
-    Ok(output(operands.get(0)?.dtype, Some(order.iter().map(|&axis| from[axis]).collect())))
+    Ok(output(operands.get(0)?.dtype, Some(order.iter().map(|&axis| from[axis]).collect_small())))
 }
 
 pub fn expand(operands: &mut Operands) -> Result<Fact> {
     let x = operands.get(0)?;
     let Some(entries) = operands.list(1)? else { return Ok(output(x.dtype, None)) };
-    let target = entries.into_iter().map(|entry| operands.size(entry)).collect::<Result<Vec<_>>>()?;
+    let target = entries.into_iter().map(|entry| operands.size(entry)).collect_small::<Result<Vec<_>>>()?;
     let fact = output(x.dtype, operands.broadcast(x.shape.as_deref(), Some(&target))?);
     let repeated = match (elements(x), length(&fact)) {
         (Some(elements), Some(count @ ..=MAX_TRACKED)) if elements.len() == 1 => Some(elements.repeat(count)),
@@ -123,13 +124,13 @@ pub fn expand(operands: &mut Operands) -> Result<Fact> {
 }
 
 pub fn random(operands: &mut Operands) -> Result<Fact> {
-    let sizes = operands.list(0)?.map(|entries| entries.into_iter().map(|entry| operands.size(entry)).collect());
+    let sizes = operands.list(0)?.map(|entries| entries.into_iter().map(|entry| operands.size(entry)).collect_small());
     Ok(output(DType::F32, sizes.transpose()?))
 }
 
 pub fn concat(operands: &mut Operands, axis: isize) -> Result<Fact> {
     let dtype = operands.get(0)?.dtype;
-    let parts = (0..operands.count()).map(|index| operands.typed(index, &[dtype])).collect::<Result<Vec<_>>>()?;
+    let parts = (0..operands.count()).map(|index| operands.typed(index, &[dtype])).collect_small::<Result<Vec<_>>>()?;
     let Some(first) = parts.iter().find_map(|part| part.shape.as_ref()) else { return Ok(output(dtype, None)) };
     let axis = axis_of(first, axis)?;
     let mut shape = first.clone();
@@ -150,7 +151,7 @@ pub fn concat(operands: &mut Operands, axis: isize) -> Result<Fact> {
     if axis != 0 || length(&fact).is_none_or(|count| count > MAX_TRACKED) {
         return Ok(fact);
     }
-    let lists: Option<Vec<_>> = parts.iter().map(|part| operands.entries(part)).collect();
+    let lists: Option<Vec<_>> = parts.iter().map(|part| operands.entries(part)).collect_small();
     Ok(tracked(dtype, fact.shape, lists.map(|lists| lists.concat())))
 }
 
@@ -177,7 +178,7 @@ pub fn pad(operands: &mut Operands, mode: PadMode) -> Result<Fact> {
         }
         _ => Ok(operands.symbols.fresh()),
     });
-    Ok(output(x.dtype, Some(padded.collect::<Result<_>>()?)))
+    Ok(output(x.dtype, Some(padded.collect_small::<Result<_>>()?)))
 }
 
 pub fn range(operands: &mut Operands) -> Result<Fact> {
@@ -201,7 +202,7 @@ pub fn range(operands: &mut Operands) -> Result<Fact> {
             let distance = if (limit > start) == (step > 0) { limit.abs_diff(start) } else { 0 };
             let count = i64::try_from(distance.div_ceil(step.unsigned_abs())).unwrap_or(i64::MAX);
             let element = |index: i64| Dim::Fixed(start.wrapping_add(index.wrapping_mul(step)));
-            let elements = (count <= MAX_TRACKED as i64).then(|| (0..count).map(element).collect());
+            let elements = (count <= MAX_TRACKED as i64).then(|| (0..count).map(element).collect_small());
             tracked(dtype, Some(vec![Dim::Fixed(count)]), elements)
         }
         [Dim::Fixed(0), limit, ONE] if limit.is_size() => output(dtype, Some(vec![limit])),

@@ -2,6 +2,7 @@
 
 use super::layers::{epilogue, factor_type};
 use super::operands::*;
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
 use crate::graph::{Dim, Fact, Padding, Unary, Window, WindowAxis};
 use crate::tensor::{DType, Dims};
@@ -34,7 +35,7 @@ pub fn pool(operands: &mut Operands, kernel: &[usize], window: &Window, ceil: bo
     let dtype = operands.typed(0, FLOAT)?.dtype;
     let x = operands.ranked(0, FLOAT, rank_of(window)?)?;
     check_per_axis(window, "kernel sizes", kernel.len())?;
-    let kernel: Vec<_> = kernel.iter().map(|&size| Dim::Fixed(i64::try_from(size).unwrap_or(i64::MAX))).collect();
+    let kernel: Vec<_> = kernel.iter().map(|&size| Dim::Fixed(i64::try_from(size).unwrap_or(i64::MAX))).collect_small();
     let slide = |axis, size, kernel| window.slide(axis, size, kernel, ceil);
     Ok(output(dtype, Some(slide_over(operands, &x, x[1], &kernel, slide)?)))
 }
@@ -51,7 +52,7 @@ pub fn resize(operands: &mut Operands) -> Result<Fact> {
     operands.conform(index, types, &[rank.into()])?;
     let from = operands.ranked(0, FLOAT, rank)?;
     let shape = if let Some(sizes) = elements(parameter) {
-        sizes.into_iter().map(|size| operands.size(size)).collect::<Result<_>>()?
+        sizes.into_iter().map(|size| operands.size(size)).collect_small::<Result<_>>()?
     } else if let Some(scales) = parameter.constant() {
         let scaled = from.iter().zip(scales.as_slice::<f32>()?).map(|(&dim, &scale)| {
             ensure!(scale > 0.0 && scale.is_finite(), InvalidInput, "a scale of {scale} is not a positive number");
@@ -62,7 +63,7 @@ pub fn resize(operands: &mut Operands) -> Result<Fact> {
                 Dim::Symbol(_) => operands.symbols.fresh(),
             })
         });
-        scaled.collect::<Result<_>>()?
+        scaled.collect_small::<Result<_>>()?
     } else {
         operands.fresh(rank)
     };

@@ -5,6 +5,7 @@
 
 use super::sizes::{SHORT, entries};
 use super::step::{COUNTS, Known, Role, Step, Verdict};
+use crate::collections::CollectSmall;
 use crate::graph::{Binary, Dim, Evaluator, Fact, Op, Reduction};
 use crate::tensor::Tensor;
 
@@ -17,7 +18,7 @@ const OTHER: i32 = 2;
 pub fn of_shape(step: &Step) -> Verdict<Role> {
     let Some((place, _)) = step.stacked(0) else { return Ok(Role::SHARED) };
     let labels = (0..step.shape(0)?.len()).map(|axis| if axis == place.axis { MULTIPLE } else { FREE });
-    Ok(Role::Counts(Tensor::vector(labels.collect())))
+    Ok(Role::Counts(Tensor::vector(labels.collect_small())))
 }
 
 /// For a node that has no stacked input, and no parameter that depends on N.
@@ -74,7 +75,7 @@ fn move_labels(step: &Step, evaluate: Evaluator) -> Option<Tensor> {
             Some(input) if index == 0 || matches!(op, Op::Concat { .. }) => labels(input).map(Some),
             Some(input) => input.fact.known().filter(|_| matches!(input.role, Role::Shared { .. })).map(Some),
         };
-        run(op, &step.inputs.iter().enumerate().map(operand).collect::<Option<Vec<_>>>()?)
+        run(op, &step.inputs.iter().enumerate().map(operand).collect_small::<Option<Vec<_>>>()?)
     };
     match step.op {
         Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast(_) => {

@@ -19,6 +19,7 @@ mod step;
 pub use padding::padded_axes;
 use proof::Proof;
 
+use crate::collections::CollectSmall;
 use crate::graph::{Evaluator, Graph, Port};
 use crate::signature::Axis;
 
@@ -40,7 +41,7 @@ pub struct BatchableGraph {
 /// same: it is what tells where the batch belongs in each shape.
 pub fn prove_batchable(graph: &Graph, trusted: bool, evaluate: Evaluator) -> Result<BatchableGraph, String> {
     let inputs_where = |test: fn(&[Axis]) -> bool| -> Vec<bool> {
-        graph.inputs().iter().map(|port| port.info.shape().is_some_and(test)).collect()
+        graph.inputs().iter().map(|port| port.info.shape().is_some_and(test)).collect_small()
     };
     let stacked = inputs_where(|axes| matches!(axes, [Axis::Dynamic(_), ..]));
     if stacked.contains(&true) {

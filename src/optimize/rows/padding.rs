@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::sizes;
+use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Contents, Dim, Fact, Graph, Symbols};
 use crate::signature::{Axis, TensorInfo};
@@ -28,12 +29,12 @@ pub fn padded_axes(graph: &Graph, padded: &[(usize, usize)]) -> Result<Vec<Vec<u
     let inputs = sizes::input_facts(graph, &mut symbols, size);
 
     let mut reach = Reach { symbols, by_origin: HashMap::from([(length, true)]) };
-    let mut values: Vec<_> = graph.facts().iter().map(|fact| (fact.clone(), false)).collect();
+    let mut values: Vec<_> = graph.facts().iter().map(|fact| (fact.clone(), false)).collect_small();
     for (port, fact) in graph.inputs().iter().zip(inputs) {
         values[port.value.0] = reach.value(fact, false);
     }
     for node in graph.nodes() {
-        let inputs: Vec<_> = node.inputs.iter().map(|input| input.map(|value| &values[value.0].0)).collect();
+        let inputs: Vec<_> = node.inputs.iter().map(|input| input.map(|value| &values[value.0].0)).collect_small();
         let outputs = sizes::outputs(&node.op, &inputs, &mut reach.symbols).map_err(|error| node.add_context(error))?;
         let is_reached = node.inputs.iter().flatten().any(|input| values[input.0].1);
         for (value, fact) in node.outputs.iter().zip(outputs) {
@@ -53,7 +54,7 @@ pub fn padded_axes(graph: &Graph, padded: &[(usize, usize)]) -> Result<Vec<Vec<u
             let hint = overlooked(graph, padded).map(|info| format!("; pad {info} too, if it has that length"));
             bail!(InvalidInput, "output \"{name}\" cannot be trimmed: {reason}{}", hint.unwrap_or_default());
         }
-        trimmed.push((0..shape.len()).filter(|&axis| shape[axis] == length).collect());
+        trimmed.push((0..shape.len()).filter(|&axis| shape[axis] == length).collect_small());
     }
     Ok(trimmed)
 }

@@ -3,6 +3,7 @@
 use super::sizes::{self, ONE};
 use super::step::{COUNTS, FIXES, Holds, Known, OBSCURE, Place, Role, Step, Verdict};
 use super::{axes, counts, numbering, reshape, scales};
+use crate::collections::CollectSmall;
 use crate::graph::{Dim, Evaluator, Fact, Graph, Node, Op, Symbols, ValueId};
 
 pub struct Proof<'a> {
@@ -63,8 +64,8 @@ impl<'a> Proof<'a> {
 
     /// Shows `rule` the node, and returns its answer with the facts of the node's outputs.
     pub fn examine<T>(&mut self, node: &Node, rule: impl FnOnce(&mut Step) -> Verdict<T>) -> Verdict<(T, Vec<Fact>)> {
-        let inputs: Vec<_> = node.inputs.iter().map(|input| input.map(|value| &self.values[value.0])).collect();
-        let facts: Vec<_> = inputs.iter().map(|input| input.map(|known| &known.fact)).collect();
+        let inputs: Vec<_> = node.inputs.iter().map(|input| input.map(|value| &self.values[value.0])).collect_small();
+        let facts: Vec<_> = inputs.iter().map(|input| input.map(|known| &known.fact)).collect_small();
         let mut outputs = sizes::outputs(&node.op, &facts, &mut self.symbols).map_err(|_| FIXES)?;
         if let Op::Resize(_) = node.op {
             scales::keep_sizes(&inputs, &mut outputs[0]);
@@ -85,7 +86,7 @@ impl<'a> Proof<'a> {
             }
             Known { fact, role }
         };
-        Ok(facts.into_iter().enumerate().map(known).collect())
+        Ok(facts.into_iter().enumerate().map(known).collect_small())
     }
 }
 

@@ -7,6 +7,7 @@ use super::proof::{Proof, refusal};
 use super::sizes::{self, ONE, entries, integers};
 use super::step::{FIXES, Place, Role};
 use super::{axes, reshape};
+use crate::collections::CollectSmall;
 use crate::graph::{Binary, Dim, Evaluator, Fact, Graph, Node, Op, ValueId, resolve_axes, resolve_axis};
 use crate::optimize::matcher::with_input;
 use crate::signature::{Axis, TensorInfo};
@@ -16,7 +17,7 @@ use crate::tensor::{DType, Tensor};
 pub fn rebatch(original: &Graph, stacked: &[bool], evaluate: Evaluator) -> Result<Graph, String> {
     let mut graph = Graph::default();
     graph.stored_bytes = original.stored_bytes;
-    let mut ids: Vec<_> = (0..original.facts().len()).map(ValueId).collect();
+    let mut ids: Vec<_> = (0..original.facts().len()).map(ValueId).collect_small();
     let mut sample = ValueId(0);
     for (port, &is_stacked) in original.inputs().iter().zip(stacked) {
         ids[port.value.0] = graph.add_input(if is_stacked { batched(&port.info) } else { port.info.clone() });
@@ -32,7 +33,7 @@ pub fn rebatch(original: &Graph, stacked: &[bool], evaluate: Evaluator) -> Resul
 
     let mut copy = Rebatcher { proof: Proof::new(&graph, stacked, evaluate), graph, sample, count: None };
     for old in original.nodes() {
-        let inputs = old.inputs.iter().map(|input| input.map(|value| ids[value.0])).collect();
+        let inputs = old.inputs.iter().map(|input| input.map(|value| ids[value.0])).collect_small();
         let node = Node { inputs, ..old.clone() };
         let node = copy.revise(&node).unwrap_or(node);
         for (old, new) in old.outputs.iter().zip(copy.add(node)?) {
@@ -142,7 +143,8 @@ impl Rebatcher<'_> {
 
     /// A node that gives `x` the fixed `shape`, but for `axis`, which takes the batch.
     fn literal_reshape(&mut self, like: &Node, x: ValueId, shape: &[Dim], axis: usize) -> Option<Node> {
-        let mut sizes: Vec<_> = shape.iter().map(|dim| dim.value().filter(|&size| size > 0)).collect::<Option<_>>()?;
+        let mut sizes: Vec<_> =
+            shape.iter().map(|dim| dim.value().filter(|&size| size > 0)).collect_small::<Option<_>>()?;
         sizes[axis] = -1;
         let inputs = vec![Some(x), Some(self.list(sizes))];
         Some(Node { op: Op::Reshape { allow_zero: false }, inputs, ..like.clone() })
@@ -151,7 +153,7 @@ impl Rebatcher<'_> {
     /// A slice that runs to the end of the one row runs to the end of all.
     fn slice(&mut self, node: &Node, place: Place) -> Option<Node> {
         let mut ends = integers(self.fact(node, 2)?)?;
-        let axes = self.fact(node, 3).map_or_else(|| Some((0..ends.len() as i64).collect()), integers)?;
+        let axes = self.fact(node, 3).map_or_else(|| Some((0..ends.len() as i64).collect_small()), integers)?;
         let entry =
             resolve_axes(axes, self.fact(node, 0)?.rank()?).ok()?.iter().position(|&axis| axis == place.axis)?;
         let size = self.proof.symbols.ratio(&[place.size], &[self.proof.batch])?.value()?;
@@ -226,7 +228,7 @@ impl Rebatcher<'_> {
     }
 
     fn apply(&mut self, op: Op, inputs: &[ValueId]) -> Option<ValueId> {
-        let inputs = inputs.iter().copied().map(Some).collect();
+        let inputs = inputs.iter().copied().map(Some).collect_small();
         self.add(Node::new("batch", op, inputs)).ok()?.pop()
     }
 

@@ -2,6 +2,7 @@
 
 use super::sizes::SHORT;
 use super::step::{Known, Role, Step};
+use crate::collections::CollectSmall;
 use crate::graph::{Fact, Op};
 use crate::tensor::DType;
 
@@ -10,10 +11,10 @@ pub fn ones(step: &Step) -> Vec<bool> {
     let Some(length) = length(step.output) else { return Vec::new() };
     match (step.op, step.input(1).and_then(ones_of), step.input(2).and_then(ones_of)) {
         (Op::Select, Some(a), Some(b)) if !a.is_empty() && !b.is_empty() => {
-            (0..length).map(|index| a[index % a.len()] && b[index % b.len()]).collect()
+            (0..length).map(|index| a[index % a.len()] && b[index % b.len()]).collect_small()
         }
         (Op::Concat { .. }, ..) => {
-            let parts: Option<Vec<_>> = step.operands().map(|(_, part)| ones_of(part)).collect();
+            let parts: Option<Vec<_>> = step.operands().map(|(_, part)| ones_of(part)).collect_small();
             parts.unwrap_or_default().concat()
         }
         _ => Vec::new(),
@@ -30,7 +31,7 @@ pub fn keep_sizes(inputs: &[Option<&Known>], output: &mut Fact) {
 fn ones_of(value: &Known) -> Option<Vec<bool>> {
     let length = length(&value.fact)?;
     Some(match (value.fact.constant(), &value.role) {
-        (Some(tensor), _) => tensor.as_slice::<f32>().ok()?.iter().map(|&scale| scale == 1.0).collect(),
+        (Some(tensor), _) => tensor.as_slice::<f32>().ok()?.iter().map(|&scale| scale == 1.0).collect_small(),
         (None, Role::Shared { ones, .. }) if ones.len() == length => ones.clone(),
         _ => vec![false; length],
     })

@@ -1,5 +1,6 @@
 //! The shape rules once more, for analyses that know some of the inputs' sizes to be equal.
 
+use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::graph::{Contents, Dim, Fact, Graph, Op, Symbols, infer, resolve_axis};
 
@@ -9,7 +10,7 @@ pub const SHORT: usize = 64;
 
 /// The facts of the inputs of `graph`. `known` gives the size of an input's dynamic axis, or else it gets a symbol.
 pub fn input_facts(graph: &Graph, symbols: &mut Symbols, known: impl Fn(usize, usize) -> Option<Dim>) -> Vec<Fact> {
-    let mut facts: Vec<_> = graph.inputs().iter().map(|port| graph.fact(port.value).clone()).collect();
+    let mut facts: Vec<_> = graph.inputs().iter().map(|port| graph.fact(port.value).clone()).collect_small();
     for (input, fact) in facts.iter_mut().enumerate() {
         for (axis, dim) in fact.shape.iter_mut().flatten().enumerate().filter(|(_, dim)| dim.size().is_none()) {
             *dim = known(input, axis).unwrap_or_else(|| symbols.fresh());
@@ -52,7 +53,7 @@ pub fn entries(fact: &Fact) -> Option<Vec<Dim>> {
     match &fact.contents {
         Contents::Dims(dims) => Some(dims.clone()),
         Contents::Constant(tensor) if tensor.len() <= SHORT && !fact.dtype.is_float() => {
-            Some(tensor.to_i64s().ok()?.into_iter().map(Dim::Fixed).collect())
+            Some(tensor.to_i64s().ok()?.into_iter().map(Dim::Fixed).collect_small())
         }
         _ => None,
     }
@@ -60,5 +61,5 @@ pub fn entries(fact: &Fact) -> Option<Vec<Dim>> {
 
 /// The same, if all of them are known.
 pub fn integers(fact: &Fact) -> Option<Vec<i64>> {
-    entries(fact)?.into_iter().map(Dim::value).collect()
+    entries(fact)?.into_iter().map(Dim::value).collect_small()
 }

@@ -3,6 +3,7 @@
 //! Every claim compares a run of N rows with the N runs of one row each.
 
 use super::sizes::{entries, integers};
+use crate::collections::CollectSmall;
 use crate::graph::{Dim, Fact, Op, Symbols, resolve_axes};
 use crate::tensor::Tensor;
 
@@ -95,7 +96,7 @@ impl<'a> Step<'a> {
 
     /// The axes of a tensor of `rank` that an input lists, or all of them if it is absent.
     pub fn axes(&self, index: usize, rank: usize) -> Verdict<Vec<usize>> {
-        let Some(input) = self.input(index) else { return Ok((0..rank).collect()) };
+        let Some(input) = self.input(index) else { return Ok((0..rank).collect_small()) };
         resolve_axes(integers(&input.fact).ok_or(OBSCURE)?, rank).map_err(|_| OBSCURE)
     }
 

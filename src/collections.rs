@@ -1,0 +1,149 @@
+//! Collecting and sorting for metadata such as shapes, names and nodes, written to compile quickly.
+//!
+//! The standard library specialises `collect` for each iterator and `sort` for each comparison, at a cost of hundreds to
+//! thousands of lines of LLVM IR for every call. That pays for tensor data, and only slows the build for anything else.
+
+use std::cmp::Ordering;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::hash::Hash;
+
+/// Adds [`collect_small`](Self::collect_small) to every iterator.
+pub trait CollectSmall: Iterator + Sized {
+    /// Does what `collect` does, with a plain loop that neither reserves memory ahead nor vectorises.
+    fn collect_small<C: FromItems<Self::Item>>(self) -> C {
+        C::from_items(self)
+    }
+}
+
+impl<I: Iterator> CollectSmall for I {}
+
+/// The counterpart of `FromIterator` for [`CollectSmall`].
+pub trait FromItems<T> {
+    fn from_items(items: impl Iterator<Item = T>) -> Self;
+}
+
+impl<T> FromItems<T> for Vec<T> {
+    fn from_items(items: impl Iterator<Item = T>) -> Self {
+        let mut list = Self::new();
+        for item in items {
+            list.push(item);
+        }
+        list
+    }
+}
+
+impl<T, E> FromItems<Result<T, E>> for Result<Vec<T>, E> {
+    fn from_items(items: impl Iterator<Item = Result<T, E>>) -> Self {
+        let mut list = Vec::new();
+        for item in items {
+            list.push(item?);
+        }
+        Ok(list)
+    }
+}
+
+impl<T> FromItems<Option<T>> for Option<Vec<T>> {
+    fn from_items(items: impl Iterator<Item = Option<T>>) -> Self {
+        let mut list = Vec::new();
+        for item in items {
+            list.push(item?);
+        }
+        Some(list)
+    }
+}
+
+impl<K: Eq + Hash, V> FromItems<(K, V)> for HashMap<K, V> {
+    fn from_items(items: impl Iterator<Item = (K, V)>) -> Self {
+        let mut map = Self::new();
+        for (key, value) in items {
+            map.insert(key, value);
+        }
+        map
+    }
+}
+
+impl<K: Ord, V> FromItems<(K, V)> for BTreeMap<K, V> {
+    fn from_items(items: impl Iterator<Item = (K, V)>) -> Self {
+        let mut map = Self::new();
+        for (key, value) in items {
+            map.insert(key, value);
+        }
+        map
+    }
+}
+
+impl<T: Eq + Hash> FromItems<T> for HashSet<T> {
+    fn from_items(items: impl Iterator<Item = T>) -> Self {
+        let mut set = Self::new();
+        for item in items {
+            set.insert(item);
+        }
+        set
+    }
+}
+
+impl<T: Ord> FromItems<T> for BTreeSet<T> {
+    fn from_items(items: impl Iterator<Item = T>) -> Self {
+        let mut set = Self::new();
+        for item in items {
+            set.insert(item);
+        }
+        set
+    }
+}
+
+/// Sorts stably, like `slice::sort_by`.
+pub fn sort_by<T>(items: &mut [T], compare: impl Fn(&T, &T) -> Ordering) {
+    let swaps = sorting_swaps(items.len(), &|a, b| compare(&items[a], &items[b]));
+    let mut position = 0;
+    while position < swaps.len() {
+        items.swap(position, swaps[position]);
+        position += 1;
+    }
+}
+
+/// Sorts stably, like `slice::sort_by_key`.
+pub fn sort_by_key<T, K: Ord>(items: &mut [T], key: impl Fn(&T) -> K) {
+    sort_by(items, |a, b| key(a).cmp(&key(b)));
+}
+
+/// Sorts stably, like `slice::sort`.
+pub fn sort<T: Ord>(items: &mut [T]) {
+    sort_by(items, T::cmp);
+}
+
+/// Returns, for each position in turn, the position to swap it with. Sorted items need no swaps and no allocation.
+fn sorting_swaps(len: usize, compare: &dyn Fn(usize, usize) -> Ordering) -> Vec<usize> {
+    if (1..len).all(|next| compare(next - 1, next).is_le()) {
+        return Vec::new();
+    }
+    let mut sources = Vec::from_iter(0..len);
+    sources.sort_by(|&a, &b| compare(a, b));
+    // `places` says where each item is after the swaps so far, and `items` which item each position holds.
+    let mut places = Vec::from_iter(0..len);
+    let mut items = places.clone();
+    for (position, source) in sources.iter_mut().enumerate() {
+        *source = places[*source];
+        let displaced = items[position];
+        places[displaced] = *source;
+        items[*source] = displaced;
+    }
+    sources
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sorting_agrees_with_the_standard_stable_sort() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for len in 0..200 {
+            let mut items = Vec::from_iter((0..len).map(|position| (random.u8(..20), position)));
+            let mut expected = items.clone();
+            expected.sort_by_key(|item| item.0);
+            sort_by_key(&mut items, |item| item.0);
+            assert_eq!(items, expected);
+        }
+    }
+}
