@@ -1,4 +1,4 @@
-//! Running this binary again in a role.
+//! Starts this binary again as a child, which runs one scenario on one back end.
 
 use std::process::Command;
 
@@ -6,7 +6,7 @@ use crate::common;
 use crate::common::programs::succeed;
 use crate::rig::Rig;
 
-const ROLE: &str = "VKSERVE_EXIT_ROLE";
+const SCENARIO: &str = "VKSERVE_EXIT_SCENARIO";
 const BACKEND: &str = "VKSERVE_EXIT_BACKEND";
 
 /// `cpu`, `scripted` or `vulkan:N`.
@@ -21,7 +21,7 @@ impl Backend {
         &self.0
     }
 
-    /// With the product's name, if it is a real device.
+    /// The name, followed by the adapter's name for a Vulkan device.
     pub fn title(&self) -> String {
         let adapter = self.is_vulkan().then(common::adapter);
         adapter.map_or_else(|| self.0.clone(), |adapter| format!("{} ({})", self.0, adapter.name))
@@ -35,31 +35,31 @@ impl Backend {
         if self.0 == "scripted" { Rig::scripted() } else { Rig::on(self.0.parse().unwrap()) }
     }
 
-    pub fn child(&self, role: &str) -> Command {
+    pub fn child(&self, scenario: &str) -> Command {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command.env(ROLE, role).env(BACKEND, &self.0);
+        command.env(SCENARIO, scenario).env(BACKEND, &self.0);
         command
     }
 
     /// Runs a child that must succeed.
-    pub fn run(&self, role: &str) -> String {
-        succeed(&mut self.child(role))
+    pub fn run(&self, scenario: &str) -> String {
+        succeed(&mut self.child(scenario))
     }
 
     /// Runs a child that finds no Vulkan loader, and one whose loader finds no driver. Both must succeed.
-    pub fn run_without_vulkan(&self, role: &str) -> [String; 2] {
+    pub fn run_without_vulkan(&self, scenario: &str) -> [String; 2] {
         let folder = tempfile::tempdir().unwrap();
         // The first library of this name that is found cannot be loaded.
         std::fs::write(folder.path().join("libvulkan.so.1"), "").unwrap();
-        let nothing = folder.path().join("missing.json");
+        let missing = folder.path().join("missing.json");
         [
-            succeed(self.child(role).env("LD_LIBRARY_PATH", folder.path())),
-            succeed(self.child(role).env("VK_DRIVER_FILES", &nothing).env("VK_ICD_FILENAMES", &nothing)),
+            succeed(self.child(scenario).env("LD_LIBRARY_PATH", folder.path())),
+            succeed(self.child(scenario).env("VK_DRIVER_FILES", &missing).env("VK_ICD_FILENAMES", &missing)),
         ]
     }
 }
 
-/// What this process is to do, if it is a child.
-pub fn role() -> Option<(String, Backend)> {
-    Some((std::env::var(ROLE).ok()?, Backend(std::env::var(BACKEND).ok()?)))
+/// The scenario and the back end of this process, if it is a child.
+pub fn scenario() -> Option<(String, Backend)> {
+    Some((std::env::var(SCENARIO).ok()?, Backend(std::env::var(BACKEND).ok()?)))
 }

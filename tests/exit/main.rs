@@ -1,8 +1,7 @@
-//! Whole processes: how they exit, fork, idle and age. Each test runs this binary again, or a host in C or Python, as a
-//! child under a time limit.
+//! Tests of whole processes: exit handlers, Ctrl-C, fork, idle wake-ups and leaks. `table.rs` lists the tests.
 //!
-//! It needs no cargo, and with prebuilt hosts no compiler. `VKSERVE_EXIT_RUNS` sets how many exits each host makes and
-//! `VKSERVE_EXIT_JOBS` how many run at a time.
+//! Each test starts a child under a time limit: this binary again, or an application in C or Python.
+//! `VKSERVE_EXIT_RUNS` sets the number of exits in a test, and `VKSERVE_EXIT_JOBS` how many run at a time.
 #![allow(unsafe_code)]
 
 #[path = "../common/mod.rs"]
@@ -12,28 +11,34 @@ mod resources;
 #[path = "../engine/rig.rs"]
 mod rig;
 
+mod applications;
 mod child;
-mod exits;
 mod first_start;
-mod fork_exit;
-mod growth;
-mod hosts;
-mod life;
-mod series;
-mod yolo;
+mod fork;
+mod handover;
+mod idle;
+mod leaks;
+mod no_vulkan;
+mod pipeline_cache;
+mod repeat;
+mod rust_exits;
+mod scenarios;
+mod slow_exits;
+mod table;
+mod workload;
 
 use libtest_mimic::{Arguments, Completion, Trial};
 
 use crate::child::Backend;
-use crate::life::Test;
+use crate::table::Test;
 
 fn main() {
-    if let Some((role, backend)) = child::role() {
-        return life::play(&role, &backend);
+    if let Some((scenario, backend)) = child::scenario() {
+        return scenarios::run(&scenario, &backend);
     }
     let arguments = Arguments::from_args();
     let mut trials = Vec::new();
-    for test in life::TESTS {
+    for test in table::TESTS {
         trials.extend(test.backends.iter().map(|backend| trial(test, backend, &arguments)));
     }
     libtest_mimic::run(&arguments, trials).exit();

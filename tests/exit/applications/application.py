@@ -1,4 +1,7 @@
-"""host.py LIBRARY DEVICE MODEL ENDING MOMENT MICROSECONDS: runs waifu2x and ends so. hosts.rs lists the words."""
+"""Usage: application.py LIBRARY DEVICE MODEL ENDING MOMENT MICROSECONDS
+
+Runs an upscaler, and exits in the given way at the given moment. applications.rs lists the words.
+"""
 
 import ctypes
 import os
@@ -24,7 +27,7 @@ def start() -> Engine:
 
 
 def load(engine: Engine) -> Model:
-    return engine.load("waifu2x", Path(model_path))
+    return engine.load("upscaler", Path(model_path))
 
 
 def infer(model: Model) -> None:
@@ -34,7 +37,7 @@ def infer(model: Model) -> None:
 
 def load_and_infer(engine: Engine) -> None:
     infer(load(engine))
-    engine.unload("waifu2x")
+    engine.unload("upscaler")
 
 
 def keep_busy(step: Callable[[], None]) -> None:
@@ -86,7 +89,7 @@ time.sleep(int(delay) / 1e6)
 if ending == "exit":
     sys.exit(STATUS)
 elif ending == "exception":
-    raise RuntimeError("the host gives up")
+    raise RuntimeError("the application gives up")
 elif ending == "c-exit-on-a-thread":
     thread = threading.Thread(target=ctypes.CDLL(None).exit, args=[STATUS])
     thread.start()

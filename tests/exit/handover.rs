@@ -1,4 +1,4 @@
-//! A model goes from thread to thread, loaded with a timeout, a fallback and a remembered verdict.
+//! Hands a model from thread to thread, with a load timeout, a CPU fallback and the hang cache turned on.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use crate::child::Backend;
 use crate::common;
 use crate::rig::{SHORT, assert_mentions};
 
-fn elsewhere<T: Send>(work: impl FnOnce() -> T + Send) -> T {
+fn on_another_thread<T: Send>(work: impl FnOnce() -> T + Send) -> T {
     std::thread::scope(|scope| scope.spawn(work).join().unwrap())
 }
 
@@ -28,18 +28,20 @@ fn pass_around(engine: Engine, timeout: Duration, check: impl Fn(&Engine, [&Mode
     let file = common::ncnn_models::write_upscaler(folder.path(), 8);
     let spec = ModelSpec::file(file).timeout(timeout).cpu_fallback(true).remember_hangs(true);
     let load = || engine.load("upscaler", spec.clone()).wait().unwrap();
-    let first = elsewhere(load);
-    elsewhere(|| assert_upscales(&first));
-    let second = elsewhere(|| engine.unload("upscaler").wait().map(|()| load()).unwrap());
+    let first = on_another_thread(load);
+    on_another_thread(|| assert_upscales(&first));
+    let second = on_another_thread(|| engine.unload("upscaler").wait().map(|()| load()).unwrap());
     assert_upscales(&second);
     check(&engine, [&first, &second]);
-    elsewhere(move || drop((engine, first, second)));
+    on_another_thread(move || drop((engine, first, second)));
 }
 
 pub fn on_a_working_device(backend: &Backend) {
     let rig = backend.rig();
     pass_around(rig.start(), Duration::from_secs(200), |engine, models| {
-        assert_eq!(models.map(|model| model.stats().device), [0; 2].map(|_| engine.stats().devices[0].id.clone()));
+        for model in models {
+            assert_eq!(model.stats().device, engine.stats().devices[0].id);
+        }
     });
     assert_eq!(rig.diagnostics.leaks.live(), []);
 }

@@ -1,10 +1,10 @@
-/* A host that opens the library with dlopen:
+/* An application that opens the library with dlopen. Its arguments are LIBRARY DEVICE MODEL, and then one of these:
  *
- *   host LIBRARY DEVICE MODEL exit ENDING KEEPING MOMENT MICROSECONDS   ends in that way; hosts.rs lists the words
- *   host LIBRARY DEVICE MODEL reopen TIMES                              opens it, infers and closes it, again and again
- *   host LIBRARY DEVICE MODEL interrupted                               starts an engine, and exits on SIGINT
+ *   exit ENDING LIBRARY_USE MOMENT MICROSECONDS   exits in that way; applications.rs lists the words
+ *   reopen TIMES                                  opens the library, infers and closes the library, again and again
+ *   interrupted                                   starts an engine, and exits on SIGINT
  *
- * MODEL takes one picture, [1,3,64,64]. */
+ * MODEL takes one image of the shape [1,3,64,64]. */
 #include <dlfcn.h>
 #include <math.h>
 #include <pthread.h>
@@ -25,11 +25,16 @@
 enum { SIDE = 64, STATUS = 7 };
 
 static struct { FUNCTIONS(DECLARE) } api;
-static const char *library_path, *device, *model_path, *ending, *keeping, *moment;
+static const char *library_path;
+static const char *device;
+static const char *model_path;
+static const char *ending;
+static const char *library_use;
+static const char *moment;
 static void *library;
 static vks_engine engine;
 static vks_model model;
-/* Set by the oldest exit handler: the host's logger is gone. */
+/* Set by the oldest exit handler: the application's logger is gone. */
 static _Atomic int torn_down;
 
 static void require(int holds, const char *what) {
@@ -40,13 +45,13 @@ static void require(int holds, const char *what) {
 
 static void check(vks_status status) { require(status == VKS_OK, api.vks_last_error()); }
 
-/* For a thread that the exit may overtake. */
-static void check_or_rest(vks_status status) {
+/* Blocks for ever if the engine has stopped, because another thread is then exiting. */
+static void check_unless_exiting(vks_status status) {
     while (status == VKS_STOPPED) pause();
     check(status);
 }
 
-static int is(const char *word, const char *other) { return !strcmp(word, other); }
+static int equals(const char *word, const char *other) { return !strcmp(word, other); }
 
 static pthread_t spawn(void *(*work)(void *)) {
     pthread_t thread;
@@ -55,7 +60,8 @@ static pthread_t spawn(void *(*work)(void *)) {
 }
 
 static void log_line(void *user, int32_t level, const char *message) {
-    (void)user, (void)level;
+    (void)user;
+    (void)level;
     require(!torn_down, message);
 }
 
@@ -75,7 +81,7 @@ static vks_engine start(void) {
     check(api.vks_set(options, "cache_dir", ""));
     /* A software driver compiles inside a first run. */
     check(api.vks_set(options, "shutdown_timeout_ms", "200000"));
-    check_or_rest(api.vks_start(options, &started));
+    check_unless_exiting(api.vks_start(options, &started));
     check(api.vks_release(options));
     return started;
 }
@@ -84,7 +90,7 @@ static vks_model load(vks_engine into) {
     vks_spec spec;
     vks_model loaded;
     check(api.vks_spec_from_file(model_path, &spec));
-    check_or_rest(api.vks_load(into, "net", spec, &loaded));
+    check_unless_exiting(api.vks_load(into, "net", spec, &loaded));
     check(api.vks_release(spec));
     return loaded;
 }
@@ -94,14 +100,18 @@ static double infer(vks_model on) {
     static const int64_t shape[] = {1, 3, SIDE, SIDE};
     float pixels[3 * SIDE * SIDE];
     for (int at = 0; at < 3 * SIDE * SIDE; at++) pixels[at] = (float)(at % 17) / 8 - 1;
-    vks_tensor input = VKS_TENSOR_INIT, output = VKS_TENSOR_INIT;
+    vks_tensor input = VKS_TENSOR_INIT;
+    vks_tensor output = VKS_TENSOR_INIT;
     vks_request request;
     vks_outputs outputs;
     check(api.vks_input(on, 0, &input));
-    input.rank = 4, input.shape = shape, input.data = pixels, input.bytes = sizeof pixels;
+    input.rank = 4;
+    input.shape = shape;
+    input.data = pixels;
+    input.bytes = sizeof pixels;
     check(api.vks_request_new(&request));
     check(api.vks_request_input(request, &input));
-    check_or_rest(api.vks_infer(on, request, &outputs));
+    check_unless_exiting(api.vks_infer(on, request, &outputs));
     check(api.vks_output(outputs, 0, &output));
     double sum = 0;
     for (size_t at = 0; at < output.bytes / sizeof(float); at++) sum += fabs(((const float *)output.data)[at]);
@@ -112,34 +122,46 @@ static double infer(vks_model on) {
 }
 
 static void *keep_loading(void *unused) {
-    for (const vks_engine own = is(moment, "starting") ? start() : engine;;) {
+    const vks_engine own = equals(moment, "starting") ? start() : engine;
+    for (;;) {
         infer(load(own));
-        check_or_rest(api.vks_unload(own, "net"));
+        check_unless_exiting(api.vks_unload(own, "net"));
     }
     return unused;
 }
 
 static void *keep_inferring(void *unused) {
-    for (const double sum = infer(model);;) require(fabs(infer(model) - sum) < 1e-3 * sum, "each answer is the same");
+    const double sum = infer(model);
+    for (;;) require(fabs(infer(model) - sum) < 1e-3 * sum, "each answer is the same");
     return unused;
 }
 
 static void reach_the_moment(void) {
-    if (is(moment, "starting")) {
+    if (equals(moment, "starting")) {
         spawn(keep_loading);
         while (!count_engines()) usleep(200);
         return;
     }
     engine = start();
-    if (is(moment, "loading")) {
+    if (equals(moment, "loading")) {
         spawn(keep_loading);
         return;
     }
-    infer(model = load(engine));
-    if (is(moment, "inferring")) spawn(keep_inferring), spawn(keep_inferring);
-    if (is(moment, "engine-released")) check(api.vks_release(engine)), engine = 0;
-    if (is(moment, "model-released")) check(api.vks_release(model)), model = 0;
-    if (is(moment, "shut-down")) check(api.vks_shutdown(engine, NULL));
+    model = load(engine);
+    infer(model);
+    if (equals(moment, "inferring")) {
+        spawn(keep_inferring);
+        spawn(keep_inferring);
+    }
+    if (equals(moment, "engine-released")) {
+        check(api.vks_release(engine));
+        engine = 0;
+    }
+    if (equals(moment, "model-released")) {
+        check(api.vks_release(model));
+        model = 0;
+    }
+    if (equals(moment, "shut-down")) check(api.vks_shutdown(engine, NULL));
 }
 
 static void *open_and_reach_the_moment(void *unused) {
@@ -148,43 +170,46 @@ static void *open_and_reach_the_moment(void *unused) {
     return unused;
 }
 
-/* What the destructor of a C++ global does, after the hook and the driver's own handlers. */
+/* Acts like the destructor of a C++ global, which runs after the library's exit hook and the driver's handlers. */
 static void tear_down(void) {
     torn_down = 1;
-    if (!is(keeping, "released-at-exit") || !engine) return;
+    if (!equals(library_use, "released-at-exit") || !engine) return;
     vks_engine another;
     require(api.vks_unload(engine, "net") == VKS_STOPPED && *api.vks_last_error(), "the engine says that it has stopped");
     require(api.vks_start(0, &another) == VKS_STOPPED, "no engine starts during the exit");
     check(api.vks_shutdown(engine, NULL));
-    if (is(moment, "loading") || is(moment, "inferring")) return;
+    if (equals(moment, "loading") || equals(moment, "inferring")) return;
     check(api.vks_release(engine));
     if (model) check(api.vks_release(model));
 }
 
-static void *leave(void *unused) {
+static void *call_exit(void *unused) {
     exit(STATUS);
     return unused;
 }
 
 static int end_the_process(useconds_t delay) {
     atexit(tear_down);
-    if (is(keeping, "opened-on-a-thread")) {
+    if (equals(library_use, "opened-on-a-thread")) {
         pthread_join(spawn(open_and_reach_the_moment), NULL);
     } else {
         open_and_reach_the_moment(NULL);
     }
-    if (is(keeping, "closed")) require(!dlclose(library), "dlclose");
+    if (equals(library_use, "closed")) require(!dlclose(library), "dlclose");
     usleep(delay);
-    if (is(ending, "exit")) leave(NULL);
-    if (is(ending, "exit-on-a-thread")) pthread_join(spawn(leave), NULL);
+    if (equals(ending, "exit")) call_exit(NULL);
+    if (equals(ending, "exit-on-a-thread")) pthread_join(spawn(call_exit), NULL);
     return 0;
 }
 
 static void *open_and_infer(void *unused) {
     static double first;
     open_library(NULL);
-    const double sum = infer(model = load(engine = start()));
-    require(sum == (first = first ? first : sum), "each answer is the same");
+    engine = start();
+    model = load(engine);
+    const double sum = infer(model);
+    if (!first) first = sum;
+    require(sum == first, "each answer is the same");
     check(api.vks_release(engine));
     check(api.vks_release(model));
     return unused;
@@ -198,35 +223,40 @@ static int reopen(int times) {
         require(!dlclose(library), "dlclose");
         if (round == 0) threads = count_threads("");
     }
-    for (int tries = 0; count_threads("") > threads || count_engines(); tries++, usleep(2000)) {
+    for (int tries = 0; count_threads("") > threads || count_engines(); tries++) {
         require(tries < 5000, "the threads do not grow");
+        usleep(2000);
     }
     return 0;
 }
 
 static sigset_t ctrl_c;
 
-static void *leave_on_ctrl_c(void *unused) {
+static void *exit_on_ctrl_c(void *unused) {
     int received;
     require(!sigwait(&ctrl_c, &received), "sigwait");
-    return leave(unused);
+    return call_exit(unused);
 }
 
 static int start_until_interrupted(void) {
     sigemptyset(&ctrl_c);
     sigaddset(&ctrl_c, SIGINT);
     pthread_sigmask(SIG_BLOCK, &ctrl_c, NULL);
-    const pthread_t handler = spawn(leave_on_ctrl_c);
+    const pthread_t handler = spawn(exit_on_ctrl_c);
     open_library(NULL);
     start();
     return pthread_join(handler, NULL);
 }
 
-int main(int count, char **words) {
-    require(count == 5 || count == 6 || count == 9, "the usage");
-    library_path = words[1], device = words[2], model_path = words[3];
-    if (is(words[4], "interrupted")) return start_until_interrupted();
-    if (is(words[4], "reopen")) return reopen(atoi(words[5]));
-    ending = words[5], keeping = words[6], moment = words[7];
-    return end_the_process((useconds_t)atoi(words[8]));
+int main(int argc, char **argv) {
+    require(argc == 5 || argc == 6 || argc == 9, "the usage");
+    library_path = argv[1];
+    device = argv[2];
+    model_path = argv[3];
+    if (equals(argv[4], "interrupted")) return start_until_interrupted();
+    if (equals(argv[4], "reopen")) return reopen(atoi(argv[5]));
+    ending = argv[5];
+    library_use = argv[6];
+    moment = argv[7];
+    return end_the_process((useconds_t)atoi(argv[8]));
 }

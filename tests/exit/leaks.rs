@@ -1,4 +1,4 @@
-//! Nothing grows with age: not the heap, the threads, the file descriptors or the device's memory.
+//! Looks for leaks over many loads and many engines: of heap memory, threads, file descriptors and device memory.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -12,10 +12,10 @@ use crate::rig::*;
 /// Bytes that Rust code holds. A driver's own allocations do not pass through here.
 static HEAP: AtomicUsize = AtomicUsize::new(0);
 
-struct Counting;
+struct CountingAllocator;
 
 // SAFETY: every call goes to the system's allocator unchanged.
-unsafe impl GlobalAlloc for Counting {
+unsafe impl GlobalAlloc for CountingAllocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         HEAP.fetch_add(layout.size(), Ordering::Relaxed);
         // SAFETY: the caller keeps this method's contract.
@@ -30,16 +30,16 @@ unsafe impl GlobalAlloc for Counting {
 }
 
 #[global_allocator]
-static ALLOCATOR: Counting = Counting;
+static ALLOCATOR: CountingAllocator = CountingAllocator;
 
-/// Threads and file descriptors.
+/// The numbers of threads and of file descriptors.
 fn system_objects() -> [usize; 2] {
     ["/proc/self/task", "/proc/self/fd"].map(|folder| std::fs::read_dir(folder).unwrap().count())
 }
 
 /// `parking_lot` has a table that grows with the most threads that ever waited at once. Each version that is linked
 /// has its own, and tokio's need not be ours, so the threads wait in both.
-fn grow_the_tables_of_waiting_threads() {
+fn grow_parking_lot_tables() {
     let all = std::sync::Barrier::new(64);
     let wait = || {
         parking_lot::Condvar::new().wait_for(&mut parking_lot::Mutex::new(()).lock(), SHORT);
@@ -51,15 +51,15 @@ fn grow_the_tables_of_waiting_threads() {
 }
 
 /// The table of models has up to eight shards for each core, and each allocates when a name first falls into it.
-fn use_every_shard_of_names(engine: &Engine) {
+fn allocate_every_model_table_shard(engine: &Engine) {
     for name in 0..64 * std::thread::available_parallelism().unwrap().get() {
         engine.load(format!("shard {name}"), ModelSpec::bytes(b"<html>")).wait().unwrap_err();
     }
 }
 
-/// What a worker of rayon leaves is freed by a later one, at no fixed time. This frees it now. Each turn leaves the
-/// same small remainder.
-fn collect_what_workers_left() {
+/// Frees the garbage that rayon's workers left to crossbeam's epoch collector, which would free it at no fixed time.
+/// Each call leaves the same small remainder.
+fn collect_epoch_garbage() {
     for _ in 0..1000 {
         let guard = crossbeam_epoch::pin();
         guard.defer(|| ());
@@ -67,7 +67,7 @@ fn collect_what_workers_left() {
     }
 }
 
-/// After a warm-up, runs `cycle` for `count` times more. A leak of the smallest allocation in each would show.
+/// After a warm-up, runs `cycle` another `count` times. A leak of even the smallest allocation in each cycle fails.
 fn assert_levels_off(count: usize, cycle: impl Fn(usize), settled: impl Fn() -> bool) {
     // The record of a model is freed a moment after its unload is answered. So a reading waits, and the lowest of
     // five counts. A leak would be in them all.
@@ -75,11 +75,11 @@ fn assert_levels_off(count: usize, cycle: impl Fn(usize), settled: impl Fn() -> 
         cycle(round);
         eventually("a cycle has settled", &settled);
         std::thread::sleep(SHORT);
-        collect_what_workers_left();
+        collect_epoch_garbage();
         HEAP.load(Ordering::SeqCst) as i64
     };
     let lowest = |first: usize| (first..first + 5).map(heap_after).min().unwrap();
-    grow_the_tables_of_waiting_threads();
+    grow_parking_lot_tables();
     (0..count / 2).for_each(&cycle);
     let heap = lowest(count / 2);
     let objects = system_objects();
@@ -115,7 +115,7 @@ pub fn load_cycles(backend: &Backend) {
         engine.unload(&name).wait().unwrap();
         eventually("the cancelled load has gone too", settled);
     };
-    use_every_shard_of_names(&engine);
+    allocate_every_model_table_shard(&engine);
     assert_levels_off(1000, cycle, settled);
     rig.finish(engine);
 }

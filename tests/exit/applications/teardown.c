@@ -1,5 +1,5 @@
-/* Preloaded into a host, this stands for a driver that cannot bear an engine to outlive it. A real driver crashes only
- * now and then; this fails every time. */
+/* A fake driver's teardown, which is preloaded into an application. It fails the process if an engine is still
+ * running. A real driver would crash only now and then. */
 #include <unistd.h>
 
 #include "threads.h"
