@@ -8,16 +8,19 @@ use std::error::Error;
 use image::{Rgb, RgbImage};
 use vkserve::{Engine, Letterbox, ModelSpec, Picture, Tensor};
 
-const LEAST_SCORE: f32 = 0.7;
+/// The size of the model's input.
+const FRAME_WIDTH: usize = 320;
+const FRAME_HEIGHT: usize = 240;
+const MIN_SCORE: f32 = 0.7;
 /// Two boxes that share more of their area than this show one face.
-const MOST_OVERLAP: f32 = 0.3;
+const MAX_OVERLAP: f32 = 0.3;
 
-/// Left, top, right and bottom.
+/// A box's left, top, right and bottom.
 type Corners = [f32; 4];
 
 fn main() -> Result<(), Box<dyn Error>> {
     let [_, model, source, destination] = &std::env::args().collect::<Vec<_>>()[..] else {
-        return Err("usage: detect MODEL.onnx PICTURE OUTPUT".into());
+        return Err("usage: detect MODEL.onnx IMAGE OUTPUT".into());
     };
     let mut photo = image::open(source)?.into_rgb8();
     let width = photo.width() as usize;
@@ -25,42 +28,41 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     // The model takes bytes of any size; its device letterboxes and normalises them.
     let engine = Engine::builder().start()?;
-    let frame = (320, 240);
-    let picture = Picture::new().size(frame.0, frame.1).letterbox(127).mean([127.0]).scale([1.0 / 128.0]);
+    let picture = Picture::new().size(FRAME_WIDTH, FRAME_HEIGHT).letterbox(127).mean([127.0]).scale([1.0 / 128.0]);
     let detector = engine.load("faces", ModelSpec::file(model).picture("input", picture)).wait()?;
     let outputs = detector.infer([("input", Tensor::new([1, height, width, 3], photo.to_vec())?)]).wait()?;
 
     // Each candidate has a score for the background and one for a face, and corners as fractions of the frame.
     let scores = outputs["scores"].as_slice::<f32>()?.as_chunks().0.iter().map(|&[_, face]| face);
-    let landed = Letterbox::new((width, height), frame);
-    let in_photo = |x: f32, y: f32| landed.to_picture(x * frame.0 as f32, y * frame.1 as f32);
+    let letterbox = Letterbox::new((width, height), (FRAME_WIDTH, FRAME_HEIGHT));
+    let in_photo = |x: f32, y: f32| letterbox.to_picture(x * FRAME_WIDTH as f32, y * FRAME_HEIGHT as f32);
     let boxes = outputs["boxes"].as_slice::<f32>()?.as_chunks().0.iter().map(|&[left, top, right, bottom]| {
         let (left, top) = in_photo(left, top);
         let (right, bottom) = in_photo(right, bottom);
         [left, top, right, bottom]
     });
 
-    for (score, corners) in best_of(scores.zip(boxes).filter(|&(score, _)| score >= LEAST_SCORE).collect()) {
+    let candidates = scores.zip(boxes).filter(|&(score, _)| score >= MIN_SCORE).collect();
+    for (score, corners) in non_maximum_suppression(candidates) {
         println!("a face at {corners:.0?}, with a score of {score:.3}");
         draw(&mut photo, corners);
     }
     Ok(photo.save(destination)?)
 }
 
-/// Non-maximum suppression: of the boxes that overlap, keeps the one with the highest score.
-fn best_of(mut candidates: Vec<(f32, Corners)>) -> Vec<(f32, Corners)> {
+/// Of the boxes that overlap, keeps the one with the highest score.
+fn non_maximum_suppression(mut candidates: Vec<(f32, Corners)>) -> Vec<(f32, Corners)> {
     candidates.sort_by(|a, b| b.0.total_cmp(&a.0));
     let mut kept = Vec::new();
     for (score, corners) in candidates {
-        if kept.iter().all(|&(_, better)| overlap(corners, better) <= MOST_OVERLAP) {
+        if kept.iter().all(|&(_, better)| intersection_over_union(corners, better) <= MAX_OVERLAP) {
             kept.push((score, corners));
         }
     }
     kept
 }
 
-/// Intersection over union.
-fn overlap(a: Corners, b: Corners) -> f32 {
+fn intersection_over_union(a: Corners, b: Corners) -> f32 {
     let area = |[left, top, right, bottom]: Corners| (right - left).max(0.0) * (bottom - top).max(0.0);
     let shared = area([a[0].max(b[0]), a[1].max(b[1]), a[2].min(b[2]), a[3].min(b[3])]);
     shared / (area(a) + area(b) - shared)

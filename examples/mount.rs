@@ -1,4 +1,4 @@
-//! vkserve's routes inside a program's own actix-web and tonic servers.
+//! Mounts vkserve's routes in an application's own actix-web and tonic servers.
 //!
 //! ```sh
 //! cargo run --example mount -- src/cli/demo/models
@@ -14,7 +14,7 @@ use vkserve::server::Server;
 fn main() -> Result<(), Box<dyn Error>> {
     let folder = std::env::args_os().nth(1).ok_or("name a folder of models")?;
     let engine = Engine::builder().start()?;
-    // With no address of its own, it only loads the models.
+    // With no address of its own, this server only loads the models.
     let models = Server::builder(&engine).repository(folder).start()?;
 
     let grpc = tonic::transport::Server::builder().add_service(models.grpc_service()).add_service(models.grpc_health());

@@ -1,4 +1,4 @@
-//! Reads the text in a picture with PaddleOCR's three models, hosted at once:
+//! Reads the text in an image with PaddleOCR's three models, hosted at once:
 //! `cargo run --release --example read_text -- DETECTOR CLASSIFIER RECOGNISER ppocr_keys_v1.txt photo.jpg`.
 //!
 //! Each model is a folder or a program of <https://github.com/PaddlePaddle/PaddleOCR>, such as `ch_PP-OCRv4_det_infer`,
@@ -10,30 +10,30 @@ use image::RgbImage;
 use image::imageops::{FilterType, interpolate_bilinear, resize, rotate180_in_place};
 use vkserve::{Engine, ModelSpec, Picture, Tensor};
 
-/// The detector's picture is no larger than this, and its sides are multiples of [`STEP`].
+/// The detector's image is no larger than this, and its sides are multiples of [`STEP`].
 const LONGEST_SIDE: f32 = 960.0;
 /// The widths of lines are multiples too, so that few plans serve them all and equal ones share a batch.
 const STEP: u32 = 32;
 const LINE_HEIGHT: u32 = 48;
-/// The detector's score above which a pixel is text, and the least mean score of a line.
+/// The detector's score above which a pixel is text, and the minimum mean score of a line.
 const TEXT_SCORE: f32 = 0.3;
 const LINE_SCORE: f32 = 0.5;
-/// The detector marks the core of a line. This many times its area over its perimeter is added on each side.
-const GROWTH: f32 = 1.6;
+/// The detector marks the core of a line. Each side grows by this factor times the core's area over its perimeter.
+const UNCLIP_RATIO: f32 = 1.6;
 
 type Point = [f32; 2];
 
-/// A rectangle around a line, in the pixels of the detector's picture.
+/// A rectangle around a line, in the pixels of the detector's image.
 struct Line {
     centre: Point,
-    /// The direction of its length, as a vector of length 1.
-    along: Point,
+    /// The direction of the text, as a unit vector.
+    direction: Point,
     size: [f32; 2],
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
     let [_, detector, classifier, recogniser, characters, source] = &std::env::args().collect::<Vec<_>>()[..] else {
-        return Err("usage: read_text DETECTOR CLASSIFIER RECOGNISER CHARACTERS.txt PICTURE".into());
+        return Err("usage: read_text DETECTOR CLASSIFIER RECOGNISER CHARACTERS.txt IMAGE".into());
     };
     let photo = image::open(source)?.into_rgb8();
     let characters = std::fs::read_to_string(characters)?;
@@ -52,25 +52,25 @@ fn main() -> Result<(), Box<dyn Error>> {
     let recogniser = recogniser.wait()?;
 
     let shrink = (LONGEST_SIDE / photo.width().max(photo.height()) as f32).min(1.0);
-    let [width, height] = [photo.width(), photo.height()].map(|side| in_steps(side as f32 * shrink));
+    let [width, height] = [photo.width(), photo.height()].map(|side| round_to_step(side as f32 * shrink));
     let map = detector.infer(request(&resize(&photo, width, height, FilterType::Triangle))?).wait()?;
     let lines = find_lines(map[detector.outputs()[0].name()].as_slice()?.to_vec(), width as usize);
     let zoom = [photo.width() as f32 / width as f32, photo.height() as f32 / height as f32];
 
-    // Every line is under way before the first is waited for, and goes on to the recogniser as soon as it is upright.
-    let mut turning = Vec::new();
+    // Every line is submitted before the first is waited for, and goes on to the recogniser as soon as it is upright.
+    let mut classifying = Vec::new();
     for strip in lines.iter().map(|line| cut(&photo, line, zoom)) {
-        turning.push((classifier.infer(request(&strip)?), strip));
+        classifying.push((classifier.infer(request(&strip)?), strip));
     }
-    let mut reading = Vec::new();
-    for (call, mut strip) in turning {
+    let mut recognising = Vec::new();
+    for (call, mut strip) in classifying {
         let scores = &call.wait()?[classifier.outputs()[0].name()];
         if matches!(scores.as_slice::<f32>()?, [_, upside_down] if *upside_down > 0.9) {
             rotate180_in_place(&mut strip);
         }
-        reading.push(recogniser.infer(request(&strip)?));
+        recognising.push(recogniser.infer(request(&strip)?));
     }
-    for call in reading {
+    for call in recognising {
         let scores = &call.wait()?[recogniser.outputs()[0].name()];
         if scores.shape().last() != Some(&alphabet.len()) {
             return Err(format!("the recogniser gives {:?}, not {} classes", scores.shape(), alphabet.len()).into());
@@ -80,15 +80,15 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn in_steps(size: f32) -> u32 {
+fn round_to_step(size: f32) -> u32 {
     ((size / STEP as f32).round() as u32).max(1) * STEP
 }
 
-fn request(picture: &RgbImage) -> vkserve::Result<[(&'static str, Tensor); 1]> {
-    Ok([("x", Tensor::new([1, picture.height() as usize, picture.width() as usize, 3], picture.to_vec())?)])
+fn request(image: &RgbImage) -> vkserve::Result<[(&'static str, Tensor); 1]> {
+    Ok([("x", Tensor::new([1, image.height() as usize, image.width() as usize, 3], image.to_vec())?)])
 }
 
-/// One line for each patch of touching pixels of text, from the top down.
+/// Finds a line for each connected component of text pixels, from the top down.
 fn find_lines(mut scores: Vec<f32>, width: usize) -> Vec<Line> {
     let mut lines = Vec::new();
     for start in 0..scores.len() {
@@ -103,14 +103,14 @@ fn find_lines(mut scores: Vec<f32>, width: usize) -> Vec<Line> {
             pending.extend([at.wrapping_sub(1), at + 1].into_iter().filter(|beside| beside / width == at / width));
         }
         if pixels.len() >= 16 && total >= LINE_SCORE * pixels.len() as f32 {
-            lines.push(surround(&pixels));
+            lines.push(bounding_rectangle(&pixels));
         }
     }
     lines
 }
 
-/// Lies along the direction in which the pixels spread most, unless they are too few characters to show one.
-fn surround(pixels: &[Point]) -> Line {
+/// Fits a rectangle along the principal axis of the pixels. Text that is too short to show an axis counts as level.
+fn bounding_rectangle(pixels: &[Point]) -> Line {
     let mean = |term: &dyn Fn(&Point) -> f32| pixels.iter().map(term).sum::<f32>() / pixels.len() as f32;
     let middle = [mean(&|point| point[0]), mean(&|point| point[1])];
     let moment = |a: usize, b: usize| mean(&|point| (point[a] - middle[a]) * (point[b] - middle[b]));
@@ -125,14 +125,14 @@ fn surround(pixels: &[Point]) -> Line {
         let high = places.fold(f32::MIN, f32::max);
         ((low + high) / 2.0, high - low + 1.0)
     });
-    let margin = GROWTH * length * height / (2.0 * (length + height));
+    let margin = UNCLIP_RATIO * length * height / (2.0 * (length + height));
     let size = [length, height].map(|side| side + 2.0 * margin);
-    Line { centre: [u * cos - v * sin, u * sin + v * cos], along: [cos, sin], size }
+    Line { centre: [u * cos - v * sin, u * sin + v * cos], direction: [cos, sin], size }
 }
 
-/// The line as a level strip. `zoom` leads from the detector's pixels to the photo's.
-fn cut(photo: &RgbImage, Line { centre, along: [cos, sin], size }: &Line, zoom: [f32; 2]) -> RgbImage {
-    let width = in_steps(LINE_HEIGHT as f32 * size[0] / size[1]);
+/// Cuts a line out as a level strip. `zoom` scales from the detector's pixels to the photo's.
+fn cut(photo: &RgbImage, Line { centre, direction: [cos, sin], size }: &Line, zoom: [f32; 2]) -> RgbImage {
+    let width = round_to_step(LINE_HEIGHT as f32 * size[0] / size[1]);
     let offset = |at: u32, count: u32, side: f32| ((at as f32 + 0.5) / count as f32 - 0.5) * side;
     let inside = |at: f32, count: u32| (at - 0.5).clamp(0.0, count as f32 - 1.0);
     RgbImage::from_fn(width, LINE_HEIGHT, |column, row| {
@@ -144,7 +144,7 @@ fn cut(photo: &RgbImage, Line { centre, along: [cos, sin], size }: &Line, zoom: 
     })
 }
 
-/// The best class at each step along the line. A run of one class is one character.
+/// Greedy CTC decoding: takes the best class at each step, and merges a run of one class into one character.
 fn decode(scores: &[f32], alphabet: &[&str]) -> String {
     let best = |step: &[f32]| (0..step.len()).max_by(|&a, &b| step[a].total_cmp(&step[b]));
     let mut classes: Vec<_> = scores.chunks(alphabet.len()).filter_map(best).collect();

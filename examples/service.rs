@@ -1,4 +1,4 @@
-//! A web service that embeds the engine: text embeddings from MiniLM, and the classes of a picture from an ImageNet model.
+//! A web service that embeds the engine: text embeddings from MiniLM, and the classes of an image from an ImageNet model.
 //!
 //! ```sh
 //! cargo run --release --example service -- resnet50.onnx 127.0.0.1:8080
@@ -6,7 +6,7 @@
 //! curl localhost:8080/classify --data-binary @photo.jpg
 //! ```
 //!
-//! The classifier is a file or `hf:OWNER/REPO[@REVISION][/FILE]`. It takes 224x224 RGB pictures, normalised as torchvision's are,
+//! The classifier is a file or `hf:OWNER/REPO[@REVISION][/FILE]`. It takes 224x224 RGB images, normalised as torchvision's are,
 //! and gives 1,000 logits. MiniLM, its tokenizer and the names of the classes come from the Hugging Face hub.
 
 use std::io::Cursor;
@@ -35,9 +35,9 @@ const CLASSES: &str = "hf:microsoft/resnet-50/config.json";
 
 const TEXT_INPUTS: [&str; 3] = ["input_ids", "attention_mask", "token_type_ids"];
 const EMBEDDING: &str = "last_hidden_state";
-const MOST_TEXTS: usize = 256;
+const MAX_TEXTS: usize = 256;
 /// The rest of a text is left out.
-const MOST_TOKENS: usize = 256;
+const MAX_TOKENS: usize = 256;
 const SIDE: u32 = 224;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -45,14 +45,17 @@ struct Service {
     engine: Engine,
     minilm: Model,
     classifier: Model,
-    tokenizer: flume::Sender<Tokenize>,
+    tokenizer: flume::Sender<TokenizeJob>,
     classes: Value,
-    /// A decoded picture is large, so only a few exist at a time.
+    /// A decoded image is large, so only a few exist at a time.
     decoders: Arc<Semaphore>,
 }
 
-/// Texts, and where their token ids go.
-type Tokenize = (Vec<String>, flume::Sender<Result<Vec<Vec<i64>>, Error>>);
+struct TokenizeJob {
+    texts: Vec<String>,
+    /// Receives the token ids of each text.
+    reply: flume::Sender<Result<Vec<Vec<i64>>, Error>>,
+}
 
 fn main() -> Result<()> {
     let [_, classifier, address] = &std::env::args().collect::<Vec<_>>()[..] else {
@@ -77,9 +80,9 @@ impl Service {
         // With padding, texts of different lengths and from different callers share a batch.
         let minilm = ModelSpec::file(locate(MINILM)?).pool(EMBEDDING, Pooling::masked_mean("attention_mask"));
         let minilm = TEXT_INPUTS.into_iter().fold(minilm, |spec, input| spec.pad(input, 1, 0.0));
-        let minilm = engine.load("minilm", minilm.length_buckets([16, 32, 64, 128, MOST_TOKENS])).wait()?;
+        let minilm = engine.load("minilm", minilm.length_buckets([16, 32, 64, 128, MAX_TOKENS])).wait()?;
 
-        // The first load finds the name of the input. After the second it takes bytes, and the device normalises them.
+        // The first load finds the name of the input. After the second load the model takes bytes, and the device normalises them.
         let spec = ModelSpec::file(locate(classifier)?);
         let plain = engine.load("classifier", spec.clone()).wait()?;
         let [input] = plain.inputs() else { bail!("the classifier must have one input") };
@@ -88,7 +91,8 @@ impl Service {
         let picture = picture.scale([58.395, 57.12, 57.375].map(f32::recip));
         let classifier = engine.load("classifier", spec.picture(input.name(), picture)).wait()?;
 
-        let classes = serde_json::from_slice::<Value>(&std::fs::read(locate(CLASSES)?)?)?["id2label"].take();
+        let mut config: Value = serde_json::from_slice(&std::fs::read(locate(CLASSES)?)?)?;
+        let classes = config["id2label"].take();
         let decoders = Arc::new(Semaphore::new(std::thread::available_parallelism()?.get()));
         Ok(Self { engine, minilm, classifier, tokenizer: start_tokenizer(locate(TOKENIZER)?)?, classes, decoders })
     }
@@ -100,34 +104,40 @@ fn locate(name: &str) -> Result<PathBuf> {
 }
 
 /// A tokenizer cannot move between threads, so it gets one of its own.
-fn start_tokenizer(path: PathBuf) -> Result<flume::Sender<Tokenize>> {
-    let (sender, jobs) = flume::bounded::<Tokenize>(64);
+fn start_tokenizer(path: PathBuf) -> Result<flume::Sender<TokenizeJob>> {
+    let (sender, jobs) = flume::bounded::<TokenizeJob>(64);
     let (started, start) = flume::bounded(1);
     std::thread::spawn(move || {
         let tokenizer = Tokenizer::from_file(path);
         let _ = started.send(tokenizer.as_ref().map(drop).map_err(bad_input));
         let Ok(tokenizer) = tokenizer else { return };
         let encode = |text: &String| {
-            let options = EncodeOptions { max_chunk_len: Some(MOST_TOKENS), overlap: 0 };
+            let options = EncodeOptions { max_chunk_len: Some(MAX_TOKENS), overlap: 0 };
             let encoded = tokenizer.encode(text, Some(options)).map_err(bad_input)?;
             Ok(encoded.token_ids().iter().map(|&id| id.into()).collect())
         };
-        jobs.iter().for_each(|(texts, reply)| drop(reply.send(texts.iter().map(encode).collect())));
+        for job in jobs {
+            // The client may have gone away.
+            let _ = job.reply.send(job.texts.iter().map(encode).collect());
+        }
     });
     start.recv()?.context("cannot read the tokenizer")?;
     Ok(sender)
 }
 
-/// A vector of length 1 for each text.
+/// Answers with a unit vector for each text.
 async fn embed(State(service): State<Arc<Service>>, Json(texts): Json<Vec<String>>) -> Result<Json<Value>, Failure> {
-    if texts.len() > MOST_TEXTS {
-        return Err(bad_input(format!("send at most {MOST_TEXTS} texts at a time")).into());
+    if texts.len() > MAX_TEXTS {
+        return Err(bad_input(format!("send at most {MAX_TEXTS} texts at a time")).into());
     }
     let (reply, tokens) = flume::bounded(1);
-    service.tokenizer.try_send((texts, reply)).map_err(|_| Error::new(ErrorKind::Overloaded, "too many texts wait"))?;
+    service
+        .tokenizer
+        .try_send(TokenizeJob { texts, reply })
+        .map_err(|_| Error::new(ErrorKind::Overloaded, "too many texts wait"))?;
     let tokens = tokens.recv_async().await.map_err(internal)??;
 
-    // Short work goes ahead of the pictures. Each request starts at once, and is cancelled if the client goes away.
+    // Short work goes ahead of the images. Each request starts at once, and is cancelled if the client goes away.
     let request = service.minilm.request().priority(Priority::High).timeout(TIMEOUT);
     let mut calls = Vec::new();
     for ids in tokens {
@@ -142,10 +152,14 @@ async fn embed(State(service): State<Arc<Service>>, Json(texts): Json<Vec<String
     Ok(Json(vectors.into()))
 }
 
-/// The five likeliest classes of a JPEG or a PNG.
+/// Answers with the five likeliest classes of a JPEG or a PNG.
 async fn classify(State(service): State<Arc<Service>>, file: Bytes) -> Result<Json<Value>, Failure> {
-    let turn = service.decoders.clone().acquire_owned().await.map_err(internal)?;
-    let pixels = tokio::task::spawn_blocking(move || (decode(&file), turn).0).await.map_err(internal)??;
+    let permit = service.decoders.clone().acquire_owned().await.map_err(internal)?;
+    let decoding = tokio::task::spawn_blocking(move || {
+        let _permit = permit;
+        decode(&file)
+    });
+    let pixels = decoding.await.map_err(internal)??;
     let input = service.classifier.inputs()[0].name();
     let outputs = service.classifier.request().timeout(TIMEOUT).infer([(input, pixels)]).await?;
     let (_, logits) = outputs.iter().next().ok_or_else(|| internal("the classifier has no output"))?;
@@ -160,21 +174,22 @@ async fn classify(State(service): State<Arc<Service>>, file: Bytes) -> Result<Js
     Ok(Json(best.collect()))
 }
 
-/// The middle square of a picture. The device could resize it, but only pictures of one size share a batch.
+/// Decodes the middle square of an image. The device could resize it, but only images of one size share a batch.
 fn decode(file: &[u8]) -> Result<Tensor, Error> {
     let reader = image::ImageReader::new(Cursor::new(file)).with_guessed_format().map_err(bad_input)?;
-    let picture = reader.decode().map_err(bad_input)?;
-    let width = picture.width();
-    let height = picture.height();
+    let image = reader.decode().map_err(bad_input)?;
+    let width = image.width();
+    let height = image.height();
     let side = width.min(height);
-    let square = picture.crop_imm((width - side) / 2, (height - side) / 2, side, side);
+    let square = image.crop_imm((width - side) / 2, (height - side) / 2, side, side);
     let pixels = square.resize_exact(SIDE, SIDE, FilterType::Triangle).into_rgb8().into_raw();
     Tensor::new([1, SIDE as usize, SIDE as usize, 3], pixels)
 }
 
 async fn ready(State(service): State<Arc<Service>>) -> (StatusCode, String) {
     let health = service.engine.stats().health;
-    (if health == Health::Ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, format!("{health}\n"))
+    let status = if health == Health::Ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+    (status, format!("{health}\n"))
 }
 
 fn bad_input(cause: impl ToString) -> Error {
@@ -185,7 +200,7 @@ fn internal(cause: impl ToString) -> Error {
     Error::new(ErrorKind::Internal, cause.to_string())
 }
 
-/// The one place where errors become statuses.
+/// An error of the engine, which becomes an HTTP status in this one place.
 struct Failure(Error);
 
 impl From<Error> for Failure {

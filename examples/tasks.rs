@@ -8,7 +8,7 @@ use vkserve::{Engine, ErrorKind, ModelSpec, Tensor};
 
 const DIGITS: &[u8] = include_bytes!("../src/cli/demo/models/digits.onnx");
 
-/// Three pictures of 8x8 pixels, side by side.
+/// Three images of 8x8 pixels, side by side.
 const DRAWING: [&str; 8] = [
     "   ##      ##     ######",
     "  ####    ###         ##",
@@ -31,9 +31,9 @@ async fn serve() -> Result<(), Box<dyn std::error::Error>> {
     let mut tasks = Vec::new();
     for left in [0, 8, 16] {
         let pixels = DRAWING.iter().flat_map(|row| row[left..left + 8].chars().map(|ink| f32::from(ink == '#')));
-        let picture = Tensor::new([1, 1, 8, 8], pixels.collect())?;
+        let image = Tensor::new([1, 1, 8, 8], pixels.collect())?;
         // A request is `Send + 'static`. Dropping it, or aborting its task, cancels it.
-        tasks.push(tokio::spawn(model.infer([("x", picture)]).timeout(Duration::from_secs(10))));
+        tasks.push(tokio::spawn(model.infer([("x", image)]).timeout(Duration::from_secs(10))));
     }
     for task in tasks {
         match task.await? {

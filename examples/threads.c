@@ -1,4 +1,4 @@
-/* Several models on several threads, from C:
+/* Runs several models on several threads, from C:
  *
  *   cargo rustc --release --lib --no-default-features --features capi --crate-type cdylib
  *   cc -pthread -I src/capi examples/threads.c -L target/release -lvkserve -Wl,-rpath,target/release -o threads
@@ -12,7 +12,7 @@
 
 #include "vkserve.h"
 
-enum { MOST_MODELS = 8, THREADS_PER_MODEL = 4, REQUESTS_PER_THREAD = 3, MOST_AXES = 8, SIDE = 64 };
+enum { MAX_MODELS = 8, THREADS_PER_MODEL = 4, REQUESTS_PER_THREAD = 3, MAX_AXES = 8, SIDE = 64 };
 
 typedef struct {
     vks_model model;
@@ -20,7 +20,7 @@ typedef struct {
     vks_outputs first;
 } job;
 
-/* Any thread may exit, whatever the others are doing. C allows only one to. */
+/* Any thread may exit, whatever the others are doing. C allows only one thread to call exit. */
 static void fail(const char *why) {
     static pthread_mutex_t exiting = PTHREAD_MUTEX_INITIALIZER;
     pthread_mutex_lock(&exiting);
@@ -40,8 +40,8 @@ static void print_log(void *stream, int32_t level, const char *message) {
 static void add_input(vks_request request, vks_tensor tensor) {
     static const size_t element_bytes[] = {
         [VKS_F32] = 4, [VKS_F16] = 2, [VKS_I64] = 8, [VKS_I32] = 4, [VKS_I8] = 1, [VKS_U8] = 1, [VKS_BOOL] = 1};
-    int64_t shape[MOST_AXES];
-    if (tensor.rank < 0 || tensor.rank > MOST_AXES || tensor.dtype > VKS_BOOL) fail("cannot make up this input");
+    int64_t shape[MAX_AXES];
+    if (tensor.rank < 0 || tensor.rank > MAX_AXES || tensor.dtype > VKS_BOOL) fail("cannot make up this input");
     tensor.bytes = element_bytes[tensor.dtype];
     for (int32_t axis = 0; axis < tensor.rank; axis++) {
         shape[axis] = tensor.shape[axis] >= 0 ? tensor.shape[axis] : axis == 0 ? 1 : SIDE;
@@ -79,8 +79,10 @@ static job prepare(vks_engine engine, const char *path) {
 static int agree(vks_tensor one, vks_tensor other) {
     if (one.bytes != other.bytes) return 0;
     if (one.dtype != VKS_F32) return !one.bytes || !memcmp(one.data, other.data, one.bytes);
-    const float *ones = one.data, *others = other.data;
-    double error = 0, size = 0;
+    const float *ones = one.data;
+    const float *others = other.data;
+    double error = 0;
+    double size = 0;
     for (size_t at = 0; at < one.bytes / sizeof(float); at++) {
         error += (ones[at] - others[at]) * (ones[at] - others[at]);
         size += others[at] * others[at];
@@ -92,7 +94,8 @@ static void *call(void *argument) {
     const job *job = argument;
     for (int round = 0; round < REQUESTS_PER_THREAD; round++) {
         vks_outputs outputs;
-        vks_tensor now = VKS_TENSOR_INIT, first = VKS_TENSOR_INIT;
+        vks_tensor now = VKS_TENSOR_INIT;
+        vks_tensor first = VKS_TENSOR_INIT;
         check(vks_infer(job->model, job->request, &outputs));
         check(vks_output(outputs, 0, &now));
         check(vks_output(job->first, 0, &first));
@@ -104,7 +107,8 @@ static void *call(void *argument) {
 
 static void finish(job job) {
     vks_report stats;
-    const char *name, *device;
+    const char *name;
+    const char *device;
     double answers;
     check(vks_stats(job.model, &stats));
     check(vks_report_text(stats, "/name", &name));
@@ -117,7 +121,7 @@ static void finish(job job) {
 
 int main(int count, char **arguments) {
     const int models = count - 2;
-    if (models < 1 || models > MOST_MODELS) fail("usage: threads DEVICE MODEL... (up to 8)");
+    if (models < 1 || models > MAX_MODELS) fail("usage: threads DEVICE MODEL... (up to 8)");
     vks_options options;
     vks_engine engine;
     check(vks_set_log(VKS_LOG_WARN, print_log, stderr));
@@ -126,8 +130,8 @@ int main(int count, char **arguments) {
     check(vks_start(options, &engine));
     check(vks_release(options));
 
-    job jobs[MOST_MODELS];
-    pthread_t threads[MOST_MODELS * THREADS_PER_MODEL];
+    job jobs[MAX_MODELS];
+    pthread_t threads[MAX_MODELS * THREADS_PER_MODEL];
     for (int model = 0; model < models; model++) jobs[model] = prepare(engine, arguments[model + 2]);
     for (int thread = 0; thread < models * THREADS_PER_MODEL; thread++) {
         if (pthread_create(&threads[thread], NULL, call, &jobs[thread % models])) fail("cannot start a thread");

@@ -6,10 +6,11 @@ use vkserve::{Engine, Model, ModelSpec, Result, Tensor};
 
 /// The demo's classifiers, each with the shape of one sample.
 const MODELS: [(&str, &[usize]); 3] = [("digits", &[1, 1, 8, 8]), ("wine", &[1, 13]), ("biopsy", &[1, 30])];
+const THREADS_PER_MODEL: usize = 4;
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/src/cli/demo/models");
 
 fn main() -> Result<()> {
-    // Every GPU, or else the CPU.
+    // The engine uses every GPU, or else the CPU.
     let engine = Engine::builder().start()?;
 
     // A call starts at once, so the three load side by side.
@@ -18,11 +19,13 @@ fn main() -> Result<()> {
 
     // Handles need no lock: borrow them, or clone them into any thread.
     thread::scope(|scope| {
-        let callers = models.iter().zip(MODELS).cycle().take(12);
-        let callers: Vec<_> = callers.map(|(model, (_, shape))| scope.spawn(move || call(model, shape))).collect();
-        callers
-            .into_iter()
-            .try_for_each(|caller| caller.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        let mut callers = Vec::new();
+        for (model, (_, shape)) in models.iter().zip(MODELS) {
+            for _ in 0..THREADS_PER_MODEL {
+                callers.push(scope.spawn(move || call(model, shape)));
+            }
+        }
+        callers.into_iter().try_for_each(|caller| caller.join().expect("a caller panicked"))
     })?;
 
     for stats in engine.stats().models {

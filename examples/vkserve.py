@@ -1,4 +1,4 @@
-"""As much of the C API as a Python program needs to run models on numpy arrays. src/capi/vkserve.h has the rest."""
+"""A ctypes binding of enough of the C API to run models on numpy arrays. src/capi/vkserve.h has the rest."""
 
 import ctypes
 import json
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Option = str | int | float | bool
-# Numbered from 1.
+# The C API numbers these types from 1.
 DTYPES = [np.dtype(name) for name in ("float32", "float16", "int64", "int32", "int8", "uint8", "bool")]
 
 
@@ -35,14 +35,16 @@ class Error(Exception):
 
 
 class Library:
-    """ctypes lets go of the interpreter's lock in each call, so Python threads run models side by side."""
+    """The shared library. ctypes releases the GIL in each call, so Python threads run models in parallel."""
 
     def __init__(self, path: Path) -> None:
         self.functions = ctypes.CDLL(str(path))
-        self.functions.vks_last_error.restype = self.functions.vks_status_name.restype = c_char_p
+        self.functions.vks_last_error.restype = c_char_p
+        self.functions.vks_status_name.restype = c_char_p
 
     def call(self, name: str, *arguments: Any) -> None:
-        if status := self.functions[name](*(it.encode() if isinstance(it, str) else it for it in arguments)):
+        encoded = [argument.encode() if isinstance(argument, str) else argument for argument in arguments]
+        if status := self.functions[name](*encoded):
             raise Error(self.functions.vks_status_name(status).decode(), self.functions.vks_last_error().decode())
 
     def make(self, name: str, *arguments: Any, **options: Option) -> "Handle":
@@ -55,7 +57,7 @@ class Library:
 
 
 class Handle:
-    """It may be closed, collected or left behind, in any order with the others."""
+    """A handle may be closed, garbage-collected or leaked, in any order with other handles."""
 
     def __init__(self, library: Library) -> None:
         self.library = library
@@ -70,12 +72,13 @@ class Handle:
     __del__ = close
 
     def stats(self) -> Any:
-        report, text = self.library.make("vks_stats", self), c_char_p()
+        report = self.library.make("vks_stats", self)
+        text = c_char_p()
         self.library.call("vks_report_text", report, "", byref(text))
         return json.loads(text.value or b"")
 
     def tensors(self, side: str) -> list[Tensor]:
-        """The inputs or the outputs. They point into this handle."""
+        """Lists the tensors of `side`, which is "input" or "output". The tensors point into this handle."""
         count = c_size_t()
         self.library.call(f"vks_{side}_count", self, byref(count))
         tensors = [Tensor(ctypes.sizeof(Tensor)) for _ in range(count.value)]
@@ -96,7 +99,8 @@ class Model:
             array = np.asarray(given, order="C")
             if array.dtype not in DTYPES:
                 raise TypeError(f'input "{name}" is {array.dtype}; give one of {", ".join(map(str, DTYPES))}')
-            dtype, shape = DTYPES.index(array.dtype) + 1, (c_int64 * array.ndim)(*array.shape)
+            dtype = DTYPES.index(array.dtype) + 1
+            shape = (c_int64 * array.ndim)(*array.shape)
             fields = (name.encode(), dtype, array.ndim, shape, array.ctypes.data, array.nbytes)
             library.call("vks_request_input", request, byref(Tensor(ctypes.sizeof(Tensor), *fields)))
         outputs = library.make("vks_infer", self.handle, request)
