@@ -18,26 +18,28 @@ PAGES = ROOT / "target/doc/vkserve"
 
 DECLARATION = re.compile(r'<(pre|h3|h4) class="(?:rust item-decl|code-header)">(.*?)</\1>', re.DOTALL)
 RE_EXPORT = re.compile(r"<code>(pub use .*?)</code>")
-# What belongs to other crates. It ends a page.
-BORROWED = re.compile(r'<h2 id="(?:blanket-implementations|aliased-type).*', re.DOTALL)
+# The last part of a page lists what other crates implement.
+FOREIGN = re.compile(r'<h2 id="(?:blanket-implementations|aliased-type).*', re.DOTALL)
 # The compiler's own markers, which no program can name.
 UNSTABLE = re.compile(r"\b(Freeze|UnsafeUnpin|StructuralPartialEq) for ")
 
 
-def plain(markup: str) -> str:
-    text = " ".join(html.unescape(re.sub(r"<[^>]*>", "", re.sub("</?div", " <", markup))).replace("ⓘ", "").split())
+def plain_text(markup: str) -> str:
+    spaced = re.sub("</?div", " <", markup)
+    text = html.unescape(re.sub(r"<[^>]*>", "", spaced))
+    text = " ".join(text.replace("ⓘ", "").split())
     return text.replace("( ", "(").replace(", )", ")").removesuffix(",")
 
 
 def declarations(page: Path) -> list[str]:
-    """The item, its own methods, and the traits that it has. A trait's methods follow from the trait."""
+    """Lists the item, its own methods, and the traits that it has. A trait's methods follow from the trait."""
     item: list[str] = []
     methods: list[str] = []
     traits: list[str] = []
-    for tag, markup in DECLARATION.findall(BORROWED.sub("", page.read_text())):
-        text = plain(markup)
+    for tag, markup in DECLARATION.findall(FOREIGN.sub("", page.read_text())):
+        text = plain_text(markup)
         if tag == "pre":
-            item += filter(None, map(plain, re.sub(r"<summary.*?</summary>", "", markup).splitlines()))
+            item += filter(None, map(plain_text, re.sub(r"<summary.*?</summary>", "", markup).splitlines()))
         elif tag == "h3" and " for " in text:
             traits.append(text)
         elif text.startswith("type "):
@@ -52,10 +54,11 @@ def listing() -> list[str]:
     for page in sorted(PAGES.rglob("*.html")):
         path = list(page.parent.relative_to(PAGES.parent).parts)
         if page.name == "index.html":
-            found = list(map(plain, RE_EXPORT.findall(page.read_text())))
+            found = list(map(plain_text, RE_EXPORT.findall(page.read_text())))
         else:
             # A page under a private module only redirects, and declares nothing.
-            path, found = [*path, page.stem.rpartition(".")[2]], declarations(page)
+            path.append(page.stem.rpartition(".")[2])
+            found = declarations(page)
         lines += [f"{'::'.join(path)}  {text}\n" for text in found]
     return lines
 

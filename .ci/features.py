@@ -30,19 +30,19 @@ def unpack() -> Path:
     return folder
 
 
-def complaints(folder: Path, feature: str) -> list[str]:
-    """Every warning and error. rustc sees one target at a time, so it cannot judge what the command depends on."""
+def compiler_messages(folder: Path, feature: str) -> list[str]:
+    """Lists every warning and error. rustc sees one target at a time, so it cannot judge what the command depends on."""
     target = ["--bin=vkserve"] if feature == "cli" else ["--lib", "--", "--warn=unused-crate-dependencies"]
     check = ["cargo", "rustc", "--quiet", "--locked", "--profile=check", "--message-format=json"]
     check += [f"--target-dir={TARGET}", "--no-default-features", f"--features={feature}", *target]
-    ended = subprocess.run(check, cwd=folder, stdout=subprocess.PIPE, text=True)
-    lines = map(json.loads, ended.stdout.splitlines())
+    result = subprocess.run(check, cwd=folder, stdout=subprocess.PIPE, text=True)
+    lines = map(json.loads, result.stdout.splitlines())
     found = [line["message"]["rendered"] for line in lines if line["reason"] == "compiler-message"]
-    return found or (["cargo failed"] if ended.returncode else [])
+    return found or (["cargo failed"] if result.returncode else [])
 
 
-def unnamed(crates: Iterable[str], *folders: str) -> list[str]:
-    """For the crates that rustc cannot judge: each must begin a path in one of these folders."""
+def unused_crates(crates: Iterable[str], *folders: str) -> list[str]:
+    """Reports each crate that no path in these folders begins with. This covers the crates that rustc cannot judge."""
     code = "\n".join(path.read_text() for folder in folders for path in (ROOT / folder).rglob("*.rs"))
     unused = [crate for crate in crates if not re.search(rf"(?<![\w:]){crate.replace('-', '_')}::", code)]
     return [f"{crate} is not used in {', '.join(folders)}" for crate in unused]
@@ -52,13 +52,14 @@ def main() -> None:
     features = MANIFEST["features"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("features", nargs="*", default=["", *(name for name in features if name != "default")])
-    chosen, folder = parser.parse_args().features, unpack()
+    chosen = parser.parse_args().features
+    folder = unpack()
 
-    of_the_command = [entry.removeprefix("dep:") for entry in features["cli"] if entry.startswith("dep:")]
-    found = unnamed(of_the_command, "src/cli")
-    found += unnamed(MANIFEST["dev-dependencies"], "src", "tests", "examples", "benches")
+    cli_dependencies = [entry.removeprefix("dep:") for entry in features["cli"] if entry.startswith("dep:")]
+    found = unused_crates(cli_dependencies, "src/cli")
+    found += unused_crates(MANIFEST["dev-dependencies"], "src", "tests", "examples", "benches")
     for feature in chosen:
-        found += [f"With {feature or 'no feature'}: {text}" for text in complaints(folder, feature)]
+        found += [f"With {feature or 'no feature'}: {text}" for text in compiler_messages(folder, feature)]
     sys.exit("\n".join(found) or None)
 
 

@@ -46,7 +46,7 @@ create_python() {
     "$python" -m venv "$1"
 }
 
-# own_python NAME: makes $tools/NAME, an environment for the packages of tests/requirements-NAME.txt alone.
+# own_python NAME: makes $tools/NAME, an virtual environment for the packages of tests/requirements-NAME.txt alone.
 own_python() {
     once "$1" "$(cat "tests/requirements-$1.txt")" create_python_with "--requirement=tests/requirements-$1.txt"
 }
@@ -107,7 +107,7 @@ use_vulkan() {
         export PATH=$folder/bin:$PATH LD_LIBRARY_PATH=$folder/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
     fi
 
-    # Ours goes first, so that the C++ library that it needs is loaded before another driver brings in an older one.
+    # The installed driver goes first, so that the C++ library that it needs is loaded before another driver brings in an older one.
     local drivers=$own manifest
     while IFS= read -r manifest; do
         [[ -n $own && $manifest == */lvp_icd* ]] || drivers+=${drivers:+:}$manifest
@@ -206,7 +206,7 @@ create_haproxy() {
 }
 
 create_chromium() {
-    # It aborts if it finds no font.
+    # Chromium aborts if it finds no font.
     unpack_debian chromium fonts-dejavu-core "$1" &&
         echo "<fontconfig><dir>$1/root/usr/share/fonts</dir><dir>/usr/share/fonts</dir>
             <cachedir>$1/fonts</cachedir></fontconfig>" >"$1/fonts.conf" &&
@@ -219,7 +219,7 @@ create_kubernetes() {
         mkdir "$1/exposed" && ln -s "$1"/bin/{etcd,kube-apiserver,kubectl} "$1/exposed"
 }
 
-# From the last client that holds one. It links the CUDA library, but needs no GPU.
+# perf_analyzer comes from the last tritonclient wheel that has it. The program links the CUDA library, but needs no GPU.
 create_perf_analyzer() {
     local cuda
     unpack_debian libb64-0d "$1" &&

@@ -1,4 +1,5 @@
-//! Reads a fixture: `model.onnx` or `model.param`, and for each case `CASE/inputs/NAME.npy` and `CASE/outputs/NAME.npy`.
+//! Reads a fixture: a model file, and for each case `CASE/inputs/NAME.npy` and the reference engine's
+//! `CASE/outputs/NAME.npy`.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -16,7 +17,8 @@ pub struct Case {
 }
 
 impl Case {
-    /// A large case takes minutes on a software driver. It is a text of over 32 tokens, or has a name such as `large-1x640x640`.
+    /// A large case takes minutes on a software driver. It has a name such as `large-1x640x640`, or a text of over 32
+    /// tokens.
     pub fn is_large(&self) -> bool {
         self.name.starts_with("large-") || self.inputs.get("input_ids").is_some_and(|ids| ids.shape()[1] > 32)
     }
@@ -37,8 +39,10 @@ impl Fixture {
     }
 
     pub fn cases(&self) -> Vec<Case> {
-        let tensors = |folder: PathBuf| list(&folder).into_iter().map(|(name, file)| (name, read(&file))).collect();
-        let folders = list(&self.folder).into_iter().filter(|(_, path)| path.is_dir());
+        let tensors = |folder: PathBuf| {
+            entries_by_stem(&folder).into_iter().map(|(name, file)| (name, read_npy(&file))).collect()
+        };
+        let folders = entries_by_stem(&self.folder).into_iter().filter(|(_, path)| path.is_dir());
         folders
             .map(|(name, case)| Case {
                 name,
@@ -50,23 +54,20 @@ impl Fixture {
 }
 
 /// The entries of a folder, by their stems, in which `%2F` stands for a slash.
-fn list(folder: &Path) -> BTreeMap<String, PathBuf> {
+fn entries_by_stem(folder: &Path) -> BTreeMap<String, PathBuf> {
     let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
     paths.map(|path| (path.file_stem().unwrap().to_str().unwrap().replace("%2F", "/"), path)).collect()
 }
 
-fn read(path: &Path) -> Tensor {
+fn read_npy(path: &Path) -> Tensor {
     let bytes = std::fs::read(path).unwrap();
     let file = npyz::NpyFile::new(&bytes[..]).unwrap();
     let shape: Vec<_> = file.shape().iter().map(|&size| size as usize).collect();
-    match file.try_data::<f32>() {
-        Ok(floats) => Tensor::new(shape, floats.map(Result::unwrap).collect()).unwrap(),
-        Err(file) => match file.try_data::<i32>() {
-            Ok(integers) => Tensor::new(shape, integers.map(Result::unwrap).collect()).unwrap(),
-            Err(file) => match file.try_data::<u8>() {
-                Ok(bytes) => Tensor::new(shape, bytes.map(Result::unwrap).collect()).unwrap(),
-                Err(file) => Tensor::new(shape, file.into_vec::<i64>().unwrap()).unwrap(),
-            },
-        },
-    }
+    let tensor = match file.dtype().descr().trim_matches(['\'', '<', '|']) {
+        "f4" => Tensor::new(shape, file.into_vec::<f32>().unwrap()),
+        "i4" => Tensor::new(shape, file.into_vec::<i32>().unwrap()),
+        "u1" => Tensor::new(shape, file.into_vec::<u8>().unwrap()),
+        _ => Tensor::new(shape, file.into_vec::<i64>().unwrap()),
+    };
+    tensor.unwrap()
 }

@@ -1,4 +1,5 @@
-//! Replays a plan byte by byte, knowing nothing of how it was scheduled, and reports the first access that is unsafe.
+//! Finds memory hazards in a GPU plan: a missing barrier (read after write, write after read), or two live tensors in
+//! one place. The check replays the plan byte by byte, and shares no code with the planner's scheduling.
 
 use std::ops::Range;
 
@@ -26,10 +27,10 @@ pub fn plans(graph: &Graph, shapes: &[Vec<usize>]) -> Vec<Plan> {
     [(Storage::F32, 4, false), (Storage::F16, 4, false), (Storage::F16, 8, true)].map(make).into()
 }
 
-/// What last happened to one byte. Times count steps from 1.
+/// The last accesses to one byte. A time is the number of a step, counted from 1.
 #[derive(Clone, Copy, Default)]
-struct Byte {
-    /// The buffer whose data it holds, counted from 1.
+struct ByteState {
+    /// The buffer whose data the byte holds, counted from 1.
     holder: u32,
     written: u32,
     read: u32,
@@ -37,22 +38,22 @@ struct Byte {
 
 struct Replay<'a> {
     plan: &'a Plan,
-    regions: [Vec<Byte>; 3],
+    regions: [Vec<ByteState>; 3],
     now: u32,
     /// Every access up to this time has finished.
-    settled: u32,
+    last_barrier: u32,
 }
 
 pub fn check(plan: &Plan) -> Result<(), String> {
-    let regions = plan.region_bytes.map(|bytes| vec![Byte::default(); bytes]);
-    let mut replay = Replay { plan, regions, now: 0, settled: 0 };
+    let regions = plan.region_bytes.map(|bytes| vec![ByteState::default(); bytes]);
+    let mut replay = Replay { plan, regions, now: 0, last_barrier: 0 };
     plan.literals.iter().try_for_each(|(_, view)| replay.write(view))?;
     for stage in &plan.stages {
         stage.uploads.iter().try_for_each(|upload| replay.write(&upload.view))?;
-        replay.settled = replay.now;
+        replay.last_barrier = replay.now;
         for step in &stage.steps {
             if step.barrier {
-                replay.settled = replay.now;
+                replay.last_barrier = replay.now;
             }
             replay.now += 1;
             let read = step.inputs.iter().flatten().try_for_each(|view| replay.read(view));
@@ -60,7 +61,7 @@ pub fn check(plan: &Plan) -> Result<(), String> {
                 .and_then(|()| [&step.result].into_iter().chain(&step.faults).try_for_each(|view| replay.write(view)));
             written.map_err(|hazard| format!("step {} of {} {hazard}", replay.now, step.label))?;
         }
-        replay.settled = replay.now;
+        replay.last_barrier = replay.now;
         stage.downloads.iter().try_for_each(|download| replay.read(&download.view))?;
     }
     Ok(())
@@ -69,11 +70,13 @@ pub fn check(plan: &Plan) -> Result<(), String> {
 impl Replay<'_> {
     fn read(&mut self, view: &View) -> Result<(), String> {
         let now = self.now;
-        let settled = self.settled;
-        self.touch(view, |byte| {
+        let last_barrier = self.last_barrier;
+        self.for_each_byte(view, |byte| {
             byte.read = now;
             match byte {
-                _ if byte.written > settled => Err(format!("reads what step {} writes, with no barrier", byte.written)),
+                _ if byte.written > last_barrier => {
+                    Err(format!("reads what step {} writes, with no barrier", byte.written))
+                }
                 _ if byte.holder != view.buffer as u32 + 1 => Err("reads memory that does not hold its input".into()),
                 _ => Ok(()),
             }
@@ -82,15 +85,19 @@ impl Replay<'_> {
 
     fn write(&mut self, view: &View) -> Result<(), String> {
         let now = self.now;
-        let settled = self.settled;
-        self.touch(view, |byte| {
+        let last_barrier = self.last_barrier;
+        self.for_each_byte(view, |byte| {
             let last = byte.written.max(byte.read);
-            *byte = Byte { holder: view.buffer as u32 + 1, written: now, read: 0 };
-            if last > settled { Err(format!("overwrites what step {last} uses, with no barrier")) } else { Ok(()) }
+            *byte = ByteState { holder: view.buffer as u32 + 1, written: now, read: 0 };
+            if last > last_barrier { Err(format!("overwrites what step {last} uses, with no barrier")) } else { Ok(()) }
         })
     }
 
-    fn touch(&mut self, view: &View, mut access: impl FnMut(&mut Byte) -> Result<(), String>) -> Result<(), String> {
+    fn for_each_byte(
+        &mut self,
+        view: &View,
+        mut access: impl FnMut(&mut ByteState) -> Result<(), String>,
+    ) -> Result<(), String> {
         let (mut memory, bytes) =
             match self.plan.buffers[view.buffer].as_ref().ok_or("uses a buffer that has no memory")? {
                 PlanBuffer::Weight(weight) => (None, weight.bytes()),

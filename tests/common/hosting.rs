@@ -1,10 +1,11 @@
-//! Loads a model for one look at it.
+//! Loads a model, runs it once or checks its refusal, and unloads it.
 
 use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use vkserve::{DeviceChoice, Engine, Error, ErrorKind, Model, ModelSpec, Result, Tensor};
 
+/// An engine on the CPU that all tests of a binary share.
 pub fn cpu() -> &'static Engine {
     static ENGINE: LazyLock<Engine> =
         LazyLock::new(|| Engine::builder().device(DeviceChoice::Cpu).no_cache().start().unwrap());
@@ -20,7 +21,7 @@ pub fn with_model<T>(engine: &Engine, spec: ModelSpec, visit: impl FnOnce(&Model
     result
 }
 
-/// Takes inputs and gives outputs in the model's order.
+/// Runs one request. Inputs and outputs are in the model's order.
 pub fn infer(model: &Model, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
     let outputs = model.infer(model.inputs().iter().map(|info| info.name()).zip(inputs.iter().cloned())).wait()?;
     Ok(model.outputs().iter().map(|info| outputs[info.name()].clone()).collect())

@@ -10,19 +10,19 @@ use super::hosting::with_model;
 use super::relative_error;
 use super::target::{Target, each_output};
 
-/// Runs every case, also after one has failed. `source` gives the path to load for a case's folder.
+/// Runs every case, also after one has failed. `path_to_load` gives the path to load for a case's folder.
 pub fn check_cases(
     target: Target,
     cases: &[PathBuf],
-    source: fn(&Path) -> PathBuf,
+    path_to_load: fn(&Path) -> PathBuf,
     may_use_the_cpu: fn(&Path) -> bool,
 ) {
     let engine = target.start();
     let check = |case: &Path| {
         let requests = Fixture::at(case).cases();
         assert!(!requests.is_empty());
-        let stats = with_model(&engine, ModelSpec::file(source(case)).cpu_fallback(false), |model| {
-            requests.iter().for_each(|request| each_output(model, request, judge));
+        let stats = with_model(&engine, ModelSpec::file(path_to_load(case)).cpu_fallback(false), |model| {
+            requests.iter().for_each(|request| each_output(model, request, assert_close));
             Ok(model.stats())
         });
         let stats = stats.unwrap();
@@ -38,7 +38,7 @@ pub fn check_cases(
     assert!(failed.is_empty(), "{} of {} cases failed: {failed:#?}", failed.len(), cases.len());
 }
 
-fn judge(label: &str, actual: &Tensor, expected: &Tensor) {
+fn assert_close(label: &str, actual: &Tensor, expected: &Tensor) {
     if actual != expected {
         assert!(expected.dtype() == DType::F32, "{label} is {actual:?}, not {expected:?}");
         let error = relative_error(actual.as_slice().unwrap(), expected.as_slice().unwrap());

@@ -1,4 +1,4 @@
-//! How far a whole load raises the peak of resident memory. Each test runs itself again, to measure in a fresh process.
+//! Measures how far loading a model raises the process's peak RSS. Each test runs itself again in a fresh process.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -7,32 +7,33 @@ use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, Overrides};
 use vkserve::{AdapterKind, DeviceChoice, Engine, ErrorKind, ModelSpec};
 
 pub const MIB: usize = 1 << 20;
-/// Names the file that the fresh process loads.
+/// This variable names the file that the fresh process loads.
 const MODEL: &str = "VKSERVE_MEASURED_MODEL";
-/// Whatever this host has, a load gets the threads of one with so many cores.
+/// A load gets as many threads as on a machine with this many cores, whatever the real machine has.
 const CORES: usize = 64;
 
 #[derive(Clone, Copy)]
 pub enum On {
     Cpu,
     Vulkan,
-    /// For a limit that is about the weights alone. Each compiler of a software driver takes about 10 MiB.
+    /// Use this for a limit on the weights alone. Each compiler of a software driver takes about 10 MiB.
     VulkanWithTwoCompilers,
 }
 
-/// What a load may take, for so many bytes of weights in its files.
+/// The memory that a load may take, for a model whose files hold `weights` bytes of weights.
 pub const fn bound(weights: usize) -> usize {
     weights * 5 / 2 + 256 * MIB
 }
 
-fn resident(field: &str) -> usize {
+/// Reads a size from `/proc/self/status`.
+fn status_bytes(field: &str) -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let line = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
     line.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
 }
 
-/// A software driver's device memory is the process's, and does not count. To take it off the peak of a whole load would
-/// hide a peak that came before it, so a first load is stopped where it asks for any.
+/// Returns the growth of the peak RSS. A software driver's device memory is part of the RSS, and is subtracted. That
+/// would hide an earlier peak, so a first load is stopped at its first device allocation and measured by itself.
 fn growth(device: DeviceChoice, is_software: bool, compilers: usize, path: &Path) -> usize {
     let diagnostics = Diagnostics::new(Overrides { compilers: Some(compilers), ..Overrides::default() }, false);
     let engine = Engine::builder()
@@ -43,19 +44,19 @@ fn growth(device: DeviceChoice, is_software: bool, compilers: usize, path: &Path
         .start()
         .unwrap();
     let load = || engine.load("measured", ModelSpec::file(path).cpu_fallback(false)).wait();
-    let before = resident("VmRSS:");
+    let before = status_bytes("VmRSS:");
     if !is_software {
         load().unwrap();
-        return resident("VmHWM:") - before;
+        return status_bytes("VmHWM:") - before;
     }
     diagnostics.faults.inject(FaultSite::Allocate, 0, Fault::Fail(ErrorKind::Unsupported));
     assert!(load().unwrap_err().to_string().contains("injected fault"));
-    let early = resident("VmHWM:");
+    let early = status_bytes("VmHWM:");
     let on_device = load().unwrap().stats().weight_bytes as usize;
-    early.max(resident("VmHWM:") - on_device) - before
+    early.max(status_bytes("VmHWM:") - on_device) - before
 }
 
-/// `write` puts a model in a folder, and gives its path.
+/// `write` puts a model in a folder, and returns its path.
 pub fn assert_load_takes_at_most(limit: usize, on: On, write: impl FnOnce(&Path) -> PathBuf) {
     let (device, is_software) = match on {
         On::Cpu => (DeviceChoice::Cpu, false),

@@ -1,4 +1,4 @@
-//! Other programs: finding or compiling them, and judging how they ended. The tests of the C API use this too.
+//! Builds and runs other programs: the examples, the shared library, and the tests' applications in C and Python.
 
 use std::io::{Read, Seek};
 use std::path::{Path, PathBuf};
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 /// A program that takes longer has hung.
 const TIME_LIMIT: Duration = Duration::from_secs(240);
 
-/// Runs `command`, and gives all that it printed if it ended in time with `status`.
+/// Runs `command`, and returns all that it printed if it exited in time with `status`.
 pub fn expect(command: &mut Command, status: i32) -> Result<String, String> {
     expect_within(TIME_LIMIT, command, status)
 }
@@ -37,7 +37,7 @@ pub fn expect_within(limit: Duration, command: &mut Command, status: i32) -> Res
 /// Runs a command that must succeed.
 #[track_caller]
 pub fn succeed(command: &mut Command) -> String {
-    expect(command, 0).unwrap_or_else(|fault| panic!("{command:?}: {fault}"))
+    expect(command, 0).unwrap_or_else(|failure| panic!("{command:?}: {failure}"))
 }
 
 /// A file of the repository, or of its copy in `VKSERVE_SOURCES`.
@@ -88,7 +88,7 @@ pub fn example(name: &str) -> PathBuf {
     profile_folder.join("examples").join(name)
 }
 
-/// A compiled C file, which lasts as long as this does.
+/// A compiled C file, which is deleted when this value is dropped.
 pub struct Compiled {
     pub path: PathBuf,
     _folder: Option<tempfile::TempDir>,
@@ -108,7 +108,7 @@ pub fn compile(file: &str, flags: &[&str]) -> Compiled {
     Compiled { path, _folder: Some(folder) }
 }
 
-/// The same, linked with the library.
+/// Compiles a C file, and links it with the shared library.
 pub fn link(file: &str) -> Compiled {
     compile(file, &["-std=c99", "-pedantic", library().to_str().unwrap(), "-lm"])
 }

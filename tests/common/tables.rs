@@ -1,4 +1,4 @@
-//! An importer's operators: the table that it generates for the manual, and the folders of their cases.
+//! Reads the table of operators that an importer generates for the manual, and lists the folders of their cases.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -8,7 +8,7 @@ pub fn entries(folder: &Path) -> Vec<PathBuf> {
     BTreeSet::from_iter(folder.read_dir().unwrap().map(|entry| entry.unwrap().path())).into_iter().collect()
 }
 
-/// The names in a table of two columns.
+/// The comma-separated names in the second column of a Markdown table.
 pub fn names(table: &str) -> BTreeSet<&str> {
     table.lines().skip(2).flat_map(|row| row.split('|').nth(2).unwrap().split(',').map(str::trim)).collect()
 }

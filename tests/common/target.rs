@@ -136,11 +136,12 @@ impl Target {
     }
 }
 
-/// A size of 0 stands for a dynamic axis.
+/// Turns sizes into axes. A size of 0 stands for a dynamic axis.
 pub fn axes(shape: &[usize]) -> Vec<Axis> {
     shape.iter().map(|&size| if size == 0 { Axis::Dynamic(None) } else { Axis::Fixed(size) }).collect()
 }
 
+/// Runs a case, and checks the relative error of each output.
 pub fn compare(model: &Model, case: &Case, tolerance: f64) {
     each_output(model, case, |label, actual, expected| {
         let error = super::relative_error(actual.as_slice().unwrap(), expected.as_slice().unwrap());

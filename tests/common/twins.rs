@@ -1,4 +1,4 @@
-//! A network that was converted to another format must cost what its ONNX twin costs.
+//! Checks that a network in another format needs no more operators and dispatches than its twin, the same network in ONNX.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -15,11 +15,11 @@ use super::hazards;
 
 #[derive(Debug)]
 struct Cost {
-    /// How many of each operator compute on floats once it is optimised. Views are left to `dispatches`.
+    /// The count of each float operator in the optimised graph. Views are left to `dispatches`.
     operators: BTreeMap<String, usize>,
-    /// Of each way to plan the case for a GPU.
+    /// The number of dispatches in each of the GPU plans for the case.
     dispatches: Vec<usize>,
-    /// Why requests cannot share a run.
+    /// The reason why requests cannot be batched, if they cannot.
     batching: Result<(), String>,
 }
 
@@ -65,6 +65,7 @@ fn cost(path: &Path, case: &Case) -> Cost {
     }
 }
 
+/// Counts the nodes of each operator that compute floats, leaving out views.
 pub fn computing(graph: &Graph) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
     for node in graph.nodes().iter().filter(|node| graph.fact(node.outputs[0]).dtype == DType::F32) {

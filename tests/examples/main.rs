@@ -1,4 +1,4 @@
-//! The Rust programs of examples/, run as their first lines say.
+//! Runs the Rust programs of examples/ as their first lines describe.
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -61,14 +61,16 @@ fn detect_draws_one_box_around_the_face_in_a_portrait() {
     let &(left, top, _) = drawn.first().unwrap();
     let &(right, bottom, _) = drawn.last().unwrap();
     assert!(drawn.iter().all(|(.., pixel)| **pixel == Rgb([0, 255, 0])));
-    // Her cheeks, her forehead and her chin.
-    let is_near =
-        [left, right, top, bottom].into_iter().zip([178, 272, 65, 178]).all(|(at, due)| at.abs_diff(due) < 20);
+    // These are her cheeks, her forehead and her chin.
+    let is_near = [left, right, top, bottom]
+        .into_iter()
+        .zip([178, 272, 65, 178])
+        .all(|(actual, expected)| actual.abs_diff(expected) < 20);
     assert!(is_near, "{printed}");
 }
 
 #[test]
-fn upscale_doubles_a_picture_of_several_tiles_without_a_seam() {
+fn upscale_doubles_an_image_of_several_tiles_without_a_seam() {
     let folder = tempfile::tempdir().unwrap();
     check_upscale(&common::ncnn_models::write_upscaler(folder.path(), 8));
 }
@@ -79,7 +81,7 @@ fn upscale_takes_the_published_waifu2x() {
 }
 
 fn check_upscale(model: &Path) {
-    // Smooth, and different along each axis and in each channel.
+    // The ramps are smooth, and differ along each axis and in each channel.
     let ramps = |zoom: u32| {
         let at = move |place: u32| (place as f32 + 0.5) / zoom as f32;
         RgbImage::from_fn(160 * zoom, 12 * zoom, |x, y| {

@@ -1,4 +1,4 @@
-//! The web service, with the real MiniLM, a vocabulary of a few words, and a classifier of colours.
+//! Runs the example of a web service with the real MiniLM, a vocabulary of a few words, and a classifier of colours.
 
 use std::fs;
 use std::io::Cursor;
@@ -14,12 +14,12 @@ use crate::common;
 use crate::common::programs::example;
 use crate::offline::{self, Listening};
 
-/// Its logits are the means of the channels.
+/// This classifier's logits are the means of the channels.
 const COLOURS: &str = "7767517\n2 2\nInput in 0 1 x 0=224 1=224 2=3\nPooling mean 1 1 x y 0=1 4=1\n";
 
 fn start(minilm: &Path, folder: &Path) -> Listening {
     let cache = folder.join("hub");
-    let classifier = folder.join("colours.param");
+    let classifier = common::ncnn_models::write(&folder.join("colours.param"), COLOURS, &[]);
     let vocabulary = json!({ "[UNK]": 100, "[CLS]": 101, "[SEP]": 102, "red": 2417, "wine": 4511 });
     let tokenizer = json!({
         "pre_tokenizer": { "type": "BertPreTokenizer" },
@@ -29,13 +29,12 @@ fn start(minilm: &Path, folder: &Path) -> Listening {
     offline::put(&cache, "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx", fs::read(minilm).unwrap());
     offline::put(&cache, "sentence-transformers/all-MiniLM-L6-v2", "tokenizer.json", tokenizer.to_string());
     offline::put(&cache, "microsoft/resnet-50", "config.json", classes.to_string());
-    fs::write(&classifier, COLOURS).and_then(|()| fs::write(classifier.with_extension("bin"), "")).unwrap();
     let mut command = Command::new(example("service"));
     Listening::start(command.env("XDG_CACHE_HOME", folder).arg(classifier).arg("127.0.0.1:0"), &cache)
 }
 
 #[test_needing(fixtures)]
-fn the_service_embeds_texts_classifies_pictures_and_refuses_bad_input() {
+fn the_service_embeds_texts_classifies_images_and_refuses_bad_input() {
     let minilm = common::fixture("minilm/model.onnx");
     let folder = tempfile::tempdir().unwrap();
     let service = start(&minilm, folder.path());

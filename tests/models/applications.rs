@@ -1,4 +1,4 @@
-//! The models of the full set that show breadth: each matches ONNX Runtime on the CPU and on Vulkan in f32.
+//! Trained models for OCR, speech, detection and text match ONNX Runtime on the CPU and on Vulkan.
 
 use test_macros::test_on;
 use vkserve::{Model, ModelSpec, Tensor};
@@ -9,9 +9,11 @@ use crate::common::target::{LONG_TIMEOUT, Target, compare, each_output, referenc
 
 const TOLERANCE: f64 = 1e-4;
 
-reference_tests!(ocr_detector, "ocr-detector", [cpu, portable_f32; fixtures, full]);
-reference_tests!(ocr_recogniser, "ocr-recogniser", [cpu, portable_f32; fixtures, full]);
-reference_tests!(ocr_classifier, "ocr-classifier", [cpu, portable_f32; fixtures, full]);
+// These convolutional networks come from a wheel, so every run has them, also without the outside data.
+reference_tests!(ocr_detector, "ocr-detector", [cpu, portable_f32; fixtures]);
+reference_tests!(ocr_recogniser, "ocr-recogniser", [cpu, portable_f32; fixtures]);
+reference_tests!(ocr_classifier, "ocr-classifier", [cpu, portable_f32, portable_f16, matrix_f16; fixtures]);
+
 reference_tests!(silero, "silero", [cpu, portable_f32; fixtures, full]);
 reference_tests!(silero_16k, "silero-16k", [cpu, portable_f32; fixtures, full]);
 reference_tests!(silero_sequence, "silero-sequence", [cpu, portable_f32; fixtures, full]);
@@ -28,44 +30,44 @@ reference_tests!(flan_t5_small, "flan-t5-small-torchscript", [cpu, portable_f32;
 
 #[test_on(cpu, portable_f32; fixtures, full)]
 fn minilm_quantised(target: Target) {
-    check_with_cpu_fallbacks(target, "minilm-quantised", points_the_same_way);
+    check_with_cpu_fallbacks(target, "minilm-quantised", assert_similar_by_cosine);
 }
 
 #[test_on(cpu, portable_f32; fixtures, full)]
 fn piper(target: Target) {
-    check_with_cpu_fallbacks(target, "piper", is_close);
+    check_with_cpu_fallbacks(target, "piper", assert_close);
 }
 
 #[test_on(cpu, portable_f32; fixtures, full)]
 fn yolo11n_nms(target: Target) {
-    check_with_cpu_fallbacks(target, "yolo11n-nms", has_the_same_boxes);
+    check_with_cpu_fallbacks(target, "yolo11n-nms", assert_same_boxes);
 }
 
 /// Checks a model that a GPU leaves partly to the CPU, because it has integer matmuls or data-dependent shapes.
-fn check_with_cpu_fallbacks(target: Target, name: &str, judge: fn(&Model, &Case)) {
+fn check_with_cpu_fallbacks(target: Target, name: &str, check_case: fn(&Model, &Case)) {
     let fixture = Fixture::named(name);
     let engine = target.start();
     let spec = ModelSpec::file(fixture.model()).precision(target.precision()).cpu_fallback(false).timeout(LONG_TIMEOUT);
     let model = engine.load("model", spec).wait().unwrap();
     let cases = fixture.cases();
     assert!(!cases.is_empty(), "the fixture has no cases");
-    cases.iter().for_each(|case| judge(&model, case));
+    cases.iter().for_each(|case| check_case(&model, case));
     let stats = model.stats();
     stats.fallbacks.iter().for_each(|fallback| eprintln!("{fallback}"));
     assert_eq!((stats.tier, stats.precision), (target.tier(), target.precision()));
 }
 
-fn is_close(model: &Model, case: &Case) {
+fn assert_close(model: &Model, case: &Case) {
     compare(model, case, TOLERANCE);
 }
 
-/// The slices along the last axis.
+/// Returns the slices along the last axis.
 fn rows(tensor: &Tensor) -> impl Iterator<Item = &[f32]> {
     tensor.as_slice().unwrap().chunks(*tensor.shape().last().unwrap())
 }
 
-/// One rounding that falls the other way moves a whole step, so a quantised model is judged by each vector's cosine.
-fn points_the_same_way(model: &Model, case: &Case) {
+/// One different rounding changes a value by a whole quantisation step, so vectors are compared by cosine similarity.
+fn assert_similar_by_cosine(model: &Model, case: &Case) {
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
     each_output(model, case, |label, actual, expected| {
         let cosines = rows(actual).zip(rows(expected)).map(|(a, e)| dot(a, e) / (dot(a, a) * dot(e, e)).sqrt());
@@ -75,13 +77,19 @@ fn points_the_same_way(model: &Model, case: &Case) {
     });
 }
 
-/// Rows are four corners, a score and a class, and then zeros. Boxes with nearly equal scores may come in any order.
-fn has_the_same_boxes(model: &Model, case: &Case) {
+/// A row has four coordinates, a score and a class. Unused rows are zero.
+fn boxes(tensor: &Tensor) -> Vec<&[f32]> {
+    rows(tensor).filter(|row| row != &[0.0; 6]).collect()
+}
+
+/// Boxes with nearly equal scores may come in any order.
+fn assert_same_boxes(model: &Model, case: &Case) {
     let distance = |a: &[f32], e: &[f32]| {
         [0..4, 4..5, 5..6].map(|part| relative_error(&a[part.clone()], &e[part])).into_iter().fold(0.0, f64::max)
     };
     each_output(model, case, |label, actual, expected| {
-        let [mut found, wanted] = [actual, expected].map(|it| Vec::from_iter(rows(it).filter(|row| row != &[0.0; 6])));
+        let mut found = boxes(actual);
+        let wanted = boxes(expected);
         assert!(wanted.len() > 1, "{label} has too few boxes to show anything");
         assert_eq!(found.len(), wanted.len(), "{label}");
         let mut worst = 0.0_f64;

@@ -1,4 +1,5 @@
-//! What must be left of each architecture once it is optimised, however it was exported, and that its plans are safe.
+//! Checks which operators are left of each architecture after fusion, however it was exported, and that its GPU plans
+//! have no memory hazard.
 
 use std::collections::BTreeMap;
 
@@ -33,10 +34,10 @@ impl Family {
         let case = &fixture.cases()[0];
         let shapes: Vec<_> = graph.inputs().iter().map(|port| case.inputs[port.info.name()].shape().to_vec()).collect();
         let plans = hazards::plans(&graph, &shapes);
-        let takes_a_norm = |step: &&Step| matches!(step.kernel, Kernel::Gemm(Gemm { norm: Some(_), .. }));
-        let normed = plans.iter().flat_map(|plan| plan.steps()).filter(takes_a_norm).count();
-        // In the one plan whose weights are in blocks.
-        assert_eq!(normed, if matches!(self, Self::Vit) { 24 } else { 0 });
+        let has_fused_norm = |step: &&Step| matches!(step.kernel, Kernel::Gemm(Gemm { norm: Some(_), .. }));
+        let fused_norms = plans.iter().flat_map(|plan| plan.steps()).filter(has_fused_norm).count();
+        // LayerNorm is fused into a matmul only in the plan whose weights have the MMA layout.
+        assert_eq!(fused_norms, if matches!(self, Self::Vit) { 24 } else { 0 });
         for plan in plans {
             assert_eq!((hazards::check(&plan), plan.fallbacks), (Ok(()), Vec::new()));
         }
@@ -48,19 +49,19 @@ impl Family {
             [&[("Attention", layers), ("Normalize", 2 * layers + 1)][..], &fused, more].concat()
         };
         match *self {
-            // The sums are those of the embeddings. A layer moves heads out of queries, keys and values, and back once.
+            // The additions sum the embeddings. Each layer transposes its queries, keys, values and result.
             Self::Bert { layers } => {
                 encoder(layers, &[("MatMul", 4 * layers), ("Add", 2), ("Expand", 0), ("Transpose", 4 * layers)])
             }
             Self::Vit => encoder(12, &[("MatMul", 49), ("Add", 1), ("Transpose", 49), ("Mul", 0), ("Select", 0)]),
             Self::ResNet50 => vec![("Conv", 53), ("MatMul", 1), ("Relu", 0), ("Add", 0), ("Mul", 0), ("Transpose", 0)],
-            // What arithmetic is left decodes the boxes.
+            // The remaining arithmetic decodes the boxes.
             Self::UltraFace => vec![("Conv", 52), ("Relu", 0), ("Mul", 4), ("Add", 2)],
         }
     }
 }
 
-/// How many nodes of each kind give floats. The others compute shapes, positions and masks.
+/// Counts the nodes of each operator that give floats. The other nodes compute shapes, positions and masks.
 fn float_operators(graph: &Graph) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::new();
     for node in graph.nodes().iter().filter(|node| graph.fact(node.outputs[0]).dtype == DType::F32) {

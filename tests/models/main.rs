@@ -1,7 +1,7 @@
 //! Real models, through the public API, against the answers of ONNX Runtime that `tests/fixtures/make.py` recorded.
 //!
-//! Each test is `MODEL::TARGET`, so `cargo test --test models -- vit matrix` picks a few. `pictures` and `pooling` test
-//! the options that wrap a model.
+//! A test's name has its model and its target, so `tests/run --test models minilm::` picks a few.
+//! `pictures` and `pooling` test the options that wrap a model.
 
 mod applications;
 #[path = "../common/mod.rs"]

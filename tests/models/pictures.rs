@@ -13,7 +13,7 @@ use crate::common::hosting::assert_refused;
 use crate::common::target::{LONG_TIMEOUT, Target, axes, each_output};
 
 /// A model whose output `y` is its input `x`, as f32.
-fn mirror(dtype: DType, shape: &[usize]) -> ModelSpec {
+fn identity_model(dtype: DType, shape: &[usize]) -> ModelSpec {
     let mut graph = Graph::default();
     let x = graph.add_input(TensorInfo::new("x", dtype, Some(axes(shape))));
     let y = graph.apply("copy", Op::Cast(DType::F32), &[x]).unwrap();
@@ -26,31 +26,32 @@ fn noise(shape: [usize; 4]) -> Tensor {
     Tensor::new(shape, (0..shape.iter().product()).map(|_| random.u8(..)).collect()).unwrap()
 }
 
-/// What the model should see of `pictures`, as `[N,channel,height,width]` in a `frame` of width and height.
-/// `channels` gives each one's source, mean and scale.
-fn reference(pictures: &Tensor, frame: (usize, usize), bars: Option<u8>, channels: &[(usize, f64, f64)]) -> Tensor {
-    let (&[count, height, width, depth], bytes) = (pictures.shape(), pictures.as_bytes()) else { panic!() };
+/// Computes the model's input for `images`, as `[N,channel,height,width]` in a `frame` of width and height.
+/// `fill` is the colour of a letterbox's bars. `channels` gives each channel's source, mean and scale.
+fn reference(images: &Tensor, frame: (usize, usize), fill: Option<u8>, channels: &[(usize, f64, f64)]) -> Tensor {
+    let &[count, height, width, depth] = images.shape() else { panic!() };
+    let bytes = images.as_bytes();
     let zoom = f64::min(frame.0 as f64 / width as f64, frame.1 as f64 / height as f64);
     let fit = |side: usize| ((side as f64 * zoom).round() as usize).max(1);
-    let inner = if bars.is_some() { (fit(width), fit(height)) } else { frame };
-    let left = (frame.0 - inner.0) / 2;
-    let top = (frame.1 - inner.1) / 2;
-    if bars.is_some() {
-        let told = Letterbox::new((width, height), frame);
-        assert_eq!((told.left, told.top, (told.width, told.height)), (left, top, inner));
-        assert_eq!(told.to_picture(left as f32, (top + inner.1) as f32), (0.0, height as f32));
+    let scaled = if fill.is_some() { (fit(width), fit(height)) } else { frame };
+    let left = (frame.0 - scaled.0) / 2;
+    let top = (frame.1 - scaled.1) / 2;
+    if fill.is_some() {
+        let letterbox = Letterbox::new((width, height), frame);
+        assert_eq!((letterbox.left, letterbox.top, (letterbox.width, letterbox.height)), (left, top, scaled));
+        assert_eq!(letterbox.to_picture(left as f32, (top + scaled.1) as f32), (0.0, height as f32));
     }
     let neighbours = |at: usize, from: usize, to: usize| {
         let source = ((at as f64 + 0.5) * from as f64 / to as f64 - 0.5).clamp(0.0, from as f64 - 1.0);
         [(source.floor() as usize, 1.0 - source.fract()), (source.ceil() as usize, source.fract())]
     };
     let pixel = |n: usize, x: usize, y: usize, channel: usize| {
-        if !(left..left + inner.0).contains(&x) || !(top..top + inner.1).contains(&y) {
-            return f64::from(bars.unwrap());
+        if !(left..left + scaled.0).contains(&x) || !(top..top + scaled.1).contains(&y) {
+            return f64::from(fill.unwrap());
         }
         let mut sum = 0.0;
-        for (row, a) in neighbours(y - top, height, inner.1) {
-            for (column, b) in neighbours(x - left, width, inner.0) {
+        for (row, a) in neighbours(y - top, height, scaled.1) {
+            for (column, b) in neighbours(x - left, width, scaled.0) {
                 sum += a * b * f64::from(bytes[((n * height + row) * width + column) * depth + channel]);
             }
         }
@@ -70,11 +71,11 @@ const UNCHANGED: [(usize, f64, f64); 3] = [(0, 0.0, 1.0), (1, 0.0, 1.0), (2, 0.0
 /// Count, height and width: wide, tall, smaller than the frames, the size of one, and too thin to round to a pixel.
 const SIZES: [[usize; 3]; 6] = [[1, 21, 50], [3, 37, 11], [2, 3, 5], [1, 12, 16], [1, 1, 90], [1, 1, 1]];
 
-/// Checks each of [`SIZES`] on `target`. `expected` takes the pictures.
+/// Checks each of [`SIZES`] on `target`. `expected` takes the images.
 fn check(target: Target, spec: ModelSpec, channels: usize, expected: impl Fn(&Tensor) -> Tensor) {
     let case = |[count, height, width]: [usize; 3]| {
-        let pictures = noise([count, height, width, channels]);
-        (vec![("x", pictures.clone())], expected(&pictures))
+        let images = noise([count, height, width, channels]);
+        (vec![("x", images.clone())], expected(&images))
     };
     target.check_examples(spec, "y", &SIZES.map(case));
 }
@@ -83,7 +84,7 @@ fn check(target: Target, spec: ModelSpec, channels: usize, expected: impl Fn(&Te
 fn a_picture_is_stretched_to_the_models_size_swapped_and_normalised(target: Target) {
     let picture = Picture::new().swap_red_and_blue(true).mean([100.0, 110.0, 120.0]).scale([0.5, 0.25, 0.125]);
     let channels = [(2, 100.0, 0.5), (1, 110.0, 0.25), (0, 120.0, 0.125)];
-    check(target, mirror(DType::F32, &[0, 3, 12, 16]).picture("x", picture), 3, |x| {
+    check(target, identity_model(DType::F32, &[0, 3, 12, 16]).picture("x", picture), 3, |x| {
         reference(x, (16, 12), None, &channels)
     });
 }
@@ -92,7 +93,7 @@ fn a_picture_is_stretched_to_the_models_size_swapped_and_normalised(target: Targ
 fn a_letterboxed_picture_lands_where_it_is_said_to(target: Target) {
     let picture = Picture::new().size(16, 12).letterbox(114).mean([64.0]).scale([0.25]);
     let channels = [0, 1, 2].map(|source| (source, 64.0, 0.25));
-    check(target, mirror(DType::F32, &[0; 4]).picture("x", picture), 3, |x| {
+    check(target, identity_model(DType::F32, &[0; 4]).picture("x", picture), 3, |x| {
         reference(x, (16, 12), Some(114), &channels)
     });
 }
@@ -102,7 +103,7 @@ fn check_against_pillow(target: Target, name: &str, shape: &[usize], picture: Pi
     let fixture = Fixture::named(&format!("pillow/{name}"));
     let cases = fixture.cases();
     assert!(!cases.is_empty());
-    target.with_model(mirror(DType::F32, shape).picture("x", picture), |model| {
+    target.with_model(identity_model(DType::F32, shape).picture("x", picture), |model| {
         for case in &cases {
             each_output(model, case, |label, actual, expected| {
                 let pairs = actual.as_slice::<f32>().unwrap().iter().zip(expected.as_slice::<f32>().unwrap());
@@ -141,7 +142,7 @@ fn a_photo_of_twelve_megapixels_gives_pillows_pixels(target: Target) {
 
 #[test_on(cpu, portable_f32, portable_f16, matrix_f16)]
 fn a_centre_crop_also_takes_opencvs_filter(target: Target) {
-    check(target, mirror(DType::F32, &[0, 3, 12, 16]).picture("x", Picture::new().center_crop(17)), 3, |x| {
+    check(target, identity_model(DType::F32, &[0, 3, 12, 16]).picture("x", Picture::new().center_crop(17)), 3, |x| {
         let &[count, height, width, _] = x.shape() else { panic!() };
         let [height, width] = [height, width].map(|side| side * 17 / height.min(width));
         let resized = reference(x, (width, height), None, &UNCHANGED);
@@ -151,20 +152,21 @@ fn a_centre_crop_also_takes_opencvs_filter(target: Target) {
     });
 }
 
-/// Resized in full, each of these pictures would take 20 GB as bytes.
+/// Resized in full, each of these images would take 20 GB as bytes.
 #[test_on(cpu, portable_f32, portable_f16, matrix_f16)]
 fn a_centre_crop_of_a_thin_picture_computes_only_what_it_keeps(target: Target) {
     let white = Tensor::new([1, 3, 8, 8], vec![255.0_f32; 192]).unwrap();
     let thin = |shape| (vec![("x", Tensor::new(shape, vec![255_u8; 300_000]).unwrap())], white.clone());
     for filter in [OpenCvBilinear, PillowBicubic] {
-        let spec = mirror(DType::F32, &[0, 3, 8, 8]).picture("x", Picture::new().filter(filter).center_crop(256));
+        let spec =
+            identity_model(DType::F32, &[0, 3, 8, 8]).picture("x", Picture::new().filter(filter).center_crop(256));
         target.check_examples(spec, "y", &[[1, 1, 100_000, 3], [1, 100_000, 1, 3]].map(thin));
     }
 }
 
 #[test_on(cpu, portable_f32, portable_f16, matrix_f16)]
 fn pillows_filters_refuse_an_empty_picture_and_shrinking_beyond_the_limit(target: Target) {
-    let spec = |picture: Picture| mirror(DType::F32, &[0, 1, 1, 1]).picture("x", picture.filter(PillowBicubic));
+    let spec = |picture: Picture| identity_model(DType::F32, &[0, 1, 1, 1]).picture("x", picture.filter(PillowBicubic));
     let refuses = |model: &vkserve::Model, shape, words| {
         let error = model.infer([("x", noise(shape))]).timeout(LONG_TIMEOUT).wait().unwrap_err();
         assert!(error.kind() == ErrorKind::InvalidInput && error.to_string().contains(words), "{error:?}");
@@ -181,24 +183,24 @@ fn pillows_filters_refuse_an_empty_picture_and_shrinking_beyond_the_limit(target
 #[test]
 fn requests_with_pictures_may_share_a_batch() {
     let engine = Engine::builder().no_cache().device(DeviceChoice::Cpu).start().unwrap();
-    let pictures = [Picture::new(), Picture::new().letterbox(0), Picture::new().filter(PillowBicubic).center_crop(9)];
-    for (index, picture) in pictures.into_iter().enumerate() {
-        let spec = mirror(DType::F32, &[0, 3, 8, 8]).picture("x", picture);
+    let images = [Picture::new(), Picture::new().letterbox(0), Picture::new().filter(PillowBicubic).center_crop(9)];
+    for (index, picture) in images.into_iter().enumerate() {
+        let spec = identity_model(DType::F32, &[0, 3, 8, 8]).picture("x", picture);
         assert_eq!(engine.load(format!("model{index}"), spec).wait().unwrap().stats().unbatchable, None);
     }
 }
 
 #[test_on(cpu, portable_f32, portable_f16, matrix_f16)]
 fn a_side_that_the_model_leaves_open_keeps_its_size(target: Target) {
-    let spec = |shape| mirror(DType::F32, shape).picture("x", Picture::new());
+    let spec = |shape| identity_model(DType::F32, shape).picture("x", Picture::new());
     check(target, spec(&[0, 3, 0, 0]), 3, |x| reference(x, (x.shape()[2], x.shape()[1]), None, &UNCHANGED));
     check(target, spec(&[0, 1, 8, 0]), 1, |x| reference(x, (x.shape()[2], 8), None, &UNCHANGED[..1]));
 }
 
 #[test_on(cpu, portable_f32, portable_f16, matrix_f16)]
 fn a_model_may_have_its_channels_last_in_f16_and_with_alpha(target: Target) {
-    let spec =
-        mirror(DType::F16, &[0, 0, 0, 4]).picture("x", Picture::new().channels_last(true).swap_red_and_blue(true));
+    let spec = identity_model(DType::F16, &[0, 0, 0, 4])
+        .picture("x", Picture::new().channels_last(true).swap_red_and_blue(true));
     check(target, spec, 4, |x| {
         let pixels = x.as_bytes().as_chunks().0.iter().flat_map(|&[r, g, b, a]| [b, g, r, a]);
         Tensor::new(x.shape(), pixels.map(f32::from).collect()).unwrap()
@@ -207,7 +209,7 @@ fn a_model_may_have_its_channels_last_in_f16_and_with_alpha(target: Target) {
 
 #[test_on(cpu, portable_f32, portable_f16, matrix_f16)]
 fn a_model_describes_its_pictures_and_refuses_others(target: Target) {
-    let spec = mirror(DType::F32, &[1, 3, 0, 0]).picture("x", Picture::new().size(16, 12).letterbox(0));
+    let spec = identity_model(DType::F32, &[1, 3, 0, 0]).picture("x", Picture::new().size(16, 12).letterbox(0));
     target.with_model(spec, |model| {
         assert_eq!(model.inputs()[0].to_string(), "x: u8[1,height,width,3]");
         assert_eq!(model.outputs()[0].shape().unwrap(), [1, 3, 12, 16].map(Axis::Fixed));
@@ -238,9 +240,9 @@ fn options_that_do_not_fit_the_model_are_refused_at_load() {
         (&[1, 3, 8, 8], new().center_crop(9).letterbox(0), "not both"),
         (&[1, 3, 8, 8], new().crop_rounding(CropRounding::Torchvision), "needs a `center_crop`"),
     ] {
-        assert_refused(mirror(DType::F32, shape).picture("x", picture), ErrorKind::InvalidInput, words);
+        assert_refused(identity_model(DType::F32, shape).picture("x", picture), ErrorKind::InvalidInput, words);
     }
-    let open = |dtype| mirror(dtype, &[1, 3, 0, 0]);
+    let open = |dtype| identity_model(dtype, &[1, 3, 0, 0]);
     assert_refused(open(DType::F32).picture("z", new()), ErrorKind::InvalidInput, "no input \"z\"; it has [\"x\"]");
     assert_refused(open(DType::I64).picture("x", new()), ErrorKind::InvalidInput, "it does not hold floats");
     assert_refused(open(DType::F32).picture("x", new().size(usize::MAX, 9)), ErrorKind::Unsupported, "the limit");
@@ -257,25 +259,35 @@ fn a_size_that_a_later_layer_cannot_take_is_refused_at_load() {
     assert_refused(spec, ErrorKind::InvalidInput, "cannot take pictures of this size: node \"flatten\"");
 }
 
+#[test_on(cpu, portable_f32, portable_f16, matrix_f16)]
+fn a_convolutional_network_answers_as_it_does_to_pictures_prepared_on_the_host(target: Target) {
+    let folder = tempfile::tempdir().unwrap();
+    let spec = ModelSpec::file(common::ncnn_models::write_upscaler(folder.path(), 8));
+    check_against_host_preprocessing(target, spec, "Input1", "output");
+}
+
 #[test_on(cpu, portable_f32, portable_f16, matrix_f16; fixtures, data)]
 fn ultraface_answers_as_it_does_to_pictures_prepared_on_the_host(target: Target) {
-    let fixture = Fixture::named("ultraface");
-    let spec = ModelSpec::file(fixture.model()).outputs(["boxes"]);
-    let pictures = noise([1, 90, 200, 3]);
-    let prepared = reference(&pictures, (320, 240), Some(0), &[0, 1, 2].map(|source| (source, 127.0, 1.0 / 128.0)));
+    let spec = ModelSpec::file(Fixture::named("ultraface").model()).outputs(["boxes"]);
+    check_against_host_preprocessing(target, spec, "input", "boxes");
+}
+
+fn check_against_host_preprocessing(target: Target, spec: ModelSpec, input: &str, output: &str) {
+    let images = noise([1, 90, 200, 3]);
+    let prepared = reference(&images, (320, 240), Some(0), &[0, 1, 2].map(|source| (source, 127.0, 1.0 / 128.0)));
     let engine = Engine::builder().no_cache().device(DeviceChoice::Cpu).start().unwrap();
     let plain = engine.load("plain", spec.clone()).wait().unwrap();
-    let expected = plain.infer([("input", prepared)]).wait().unwrap()["boxes"].clone();
-    let spec = spec.picture("input", Picture::new().letterbox(0).mean([127.0]).scale([1.0 / 128.0]));
-    target.check_examples(spec, "boxes", &[(vec![("input", pictures)], expected)]);
+    let expected = plain.infer([(input, prepared)]).wait().unwrap()[output].clone();
+    let spec = spec.picture(input, Picture::new().size(320, 240).letterbox(0).mean([127.0]).scale([1.0 / 128.0]));
+    target.check_examples(spec, output, &[(vec![(input, images)], expected)]);
 }
 
 #[test_needing(vulkan)]
 fn pictures_of_new_sizes_compile_nothing() {
     let adapter = common::adapter();
     let engine = Engine::builder().no_cache().device(DeviceChoice::Vulkan(adapter.index)).start().unwrap();
-    let spec = mirror(DType::F32, &[0, 3, 12, 16]).picture("x", Picture::new().letterbox(0).scale([0.5]));
-    let model = engine.load("mirror", spec.cpu_fallback(false)).wait().unwrap();
+    let spec = identity_model(DType::F32, &[0, 3, 12, 16]).picture("x", Picture::new().letterbox(0).scale([0.5]));
+    let model = engine.load("identity", spec.cpu_fallback(false)).wait().unwrap();
     let pipelines_after = |[count, height, width]: [usize; 3]| {
         model.infer([("x", noise([count, height, width, 3]))]).wait().unwrap();
         engine.stats().devices.iter().map(|device| device.pipelines).sum::<usize>()

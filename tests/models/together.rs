@@ -1,4 +1,4 @@
-//! The main job: several real models on one device at once, called from many threads.
+//! Hosts several real models on one device at once, and calls them from many threads.
 
 use std::time::Duration;
 
@@ -12,9 +12,9 @@ use crate::common::target::{LONG_TIMEOUT, compare};
 const THREADS: usize = 16;
 
 /// A software driver is too slow for ResNet-50 and ViT under load, so this test hosts two small models.
-#[test_needing(vulkan, matrix, fixtures, data)]
+#[test_needing(vulkan, matrix, fixtures)]
 fn sixteen_threads_get_right_answers_from_two_small_models_on_the_matrix_tier() {
-    check(&["minilm", "ultraface"], 1);
+    check(&["minilm", "ocr-classifier"], 1);
 }
 
 #[test_needing(vulkan, matrix, gpu, fixtures, full)]
@@ -22,7 +22,7 @@ fn sixteen_threads_get_right_answers_from_three_large_models_on_the_matrix_tier(
     check(&["resnet50-dynamo", "vit-dynamo", "minilm-torchscript"], 300);
 }
 
-/// Each thread sends `rounds` requests, to the models in turn. A model's cases advance with each pass over the models.
+/// Each thread sends `rounds` requests, to the models in turn. Each pass over the models takes their next case.
 fn check(names: &[&str], rounds: usize) {
     let fixtures: Vec<_> = names.iter().map(|name| Fixture::named(name)).collect();
     let builder = Engine::builder().no_cache().stall_timeout(Duration::from_secs(600));
@@ -32,6 +32,7 @@ fn check(names: &[&str], rounds: usize) {
     let models: Vec<_> = loads.into_iter().map(|load| load.wait().unwrap()).collect();
     let mut cases: Vec<_> = fixtures.iter().map(Fixture::cases).collect();
     if rounds == 1 {
+        // The first case is the smallest.
         cases.iter_mut().for_each(|cases| cases.truncate(1));
     }
 
