@@ -3,23 +3,31 @@
 import json
 import re
 import shlex
+from typing import NamedTuple
 
 import pytest
 import yaml
 from clients import PROTOCOLS, Client
 from models import Linear
-from rig import DEPLOY, PATIENCE, call
+from processes import DEPLOY, TIMEOUT, fetch
 
-# Each gives its arguments, the paths that it probes, and the name under which it serves model.onnx.
+
+class Command(NamedTuple):
+    arguments: list[str]
+    probed_paths: list[str]
+    # The name under which the command serves model.onnx.
+    model_name: str
 
 
 def dockerfile():
-    return json.loads(re.search(r"^CMD (.*)", (DEPLOY / "Dockerfile").read_text(), re.MULTILINE)[1]), [], "model"
+    line = re.search(r"^CMD (.*)", (DEPLOY / "Dockerfile").read_text(), re.MULTILINE)[1]
+    return Command(json.loads(line), [], "model")
 
 
 def systemd():
     unit = (DEPLOY / "vkserve.service").read_text().replace("\\\n", " ")
-    return shlex.split(re.search(r"^ExecStart=(.*)", unit, re.MULTILINE)[1])[1:], [], "model"
+    line = re.search(r"^ExecStart=(.*)", unit, re.MULTILINE)[1]
+    return Command(shlex.split(line)[1:], [], "model")
 
 
 def probes(container):
@@ -29,27 +37,25 @@ def probes(container):
 def kubernetes():
     deployment = yaml.safe_load((DEPLOY / "kubernetes" / "deployment.yaml").read_text())
     [container] = deployment["spec"]["template"]["spec"]["containers"]
-    return container["args"], probes(container), "model"
+    return Command(container["args"], probes(container), "model")
 
 
 def kserve():
-    runtime, service = (
-        yaml.safe_load((DEPLOY / "kserve" / f"{file}.yaml").read_text()) for file in ("runtime", "service")
-    )
-    [container], model, name = (
-        runtime["spec"]["containers"],
-        service["spec"]["predictor"]["model"],
-        service["metadata"]["name"],
-    )
+    runtime = yaml.safe_load((DEPLOY / "kserve" / "runtime.yaml").read_text())
+    service = yaml.safe_load((DEPLOY / "kserve" / "service.yaml").read_text())
+    [container] = runtime["spec"]["containers"]
+    model = service["spec"]["predictor"]["model"]
+    name = service["metadata"]["name"]
     assert model["runtime"] == runtime["metadata"]["name"]
     paths = [*probes(container), runtime["spec"]["annotations"]["prometheus.kserve.io/path"]]
-    return [word.replace("{{.Name}}", name) for word in container["args"] + model["args"]], paths, name
+    arguments = [word.replace("{{.Name}}", name) for word in container["args"] + model["args"]]
+    return Command(arguments, paths, name)
 
 
 @pytest.mark.parametrize(
     ("source", "folder"), [(dockerfile, ""), (systemd, ""), (kubernetes, ""), (kserve, ""), (kserve, "resnet/1")]
 )
-def test_the_command_serves_and_ends_cleanly(machine, tmp_path, source, folder):
+def test_the_command_serves_and_ends_cleanly(launcher, tmp_path, source, folder):
     arguments, paths, name = source()
     linear = Linear("model").write(tmp_path / folder)
     linear.name = name
@@ -57,11 +63,11 @@ def test_the_command_serves_and_ends_cleanly(machine, tmp_path, source, folder):
     for pattern, ours in changes.items():
         arguments = [re.sub(pattern, ours, word) for word in arguments]
 
-    server = machine.vkserve(*arguments)
+    server = launcher.vkserve(*arguments)
     for path in paths:
-        assert call(server.http, path)[0] == 200
+        assert fetch(server.http, path).status == 200
     for protocol in PROTOCOLS:
         with Client(protocol, server) as client:
-            client.check(linear)
+            client.assert_answers(linear)
     server.child.terminate()
-    assert server.child.wait(PATIENCE) == 0
+    assert server.child.wait(TIMEOUT) == 0

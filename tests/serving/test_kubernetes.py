@@ -1,4 +1,4 @@
-"""A real API server judges the manifests. It has no nodes, so no pod runs."""
+"""A real Kubernetes API server validates the manifests. The cluster has no nodes, so no pod runs."""
 
 import json
 import secrets
@@ -8,26 +8,29 @@ import pytest
 import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from rig import DEPLOY, free_ports, program, run
+from processes import DEPLOY, free_ports, program, run
 
 APPLY = "apply", "--validate=strict", "--warnings-as-errors"
 
 
-def start_cluster(machine):
-    """The words of a kubectl command for it."""
-    etcd, api_server, kubectl = (program(name) for name in ("etcd", "kube-apiserver", "kubectl"))
-    folder, token = machine.folder, secrets.token_hex()
-    clients, peers, port = free_ports(3)
-    store = f"http://127.0.0.1:{clients}"
+def start_cluster(launcher):
+    """Starts etcd and the API server, and returns the start of a kubectl command for them."""
+    etcd = program("etcd")
+    api_server = program("kube-apiserver")
+    kubectl = program("kubectl")
+    folder = launcher.folder
+    token = secrets.token_hex()
+    client_port, peer_port, port = free_ports(3)
+    store = f"http://127.0.0.1:{client_port}"
     urls = [f"--listen-client-urls={store}", f"--advertise-client-urls={store}"]
-    urls += [f"--{kind}-peer-urls=http://127.0.0.1:{peers}" for kind in ("listen", "initial-advertise")]
-    machine.start(etcd, f"--data-dir={folder}/etcd", f"--initial-cluster=default=http://127.0.0.1:{peers}", *urls)
+    urls += [f"--{kind}-peer-urls=http://127.0.0.1:{peer_port}" for kind in ("listen", "initial-advertise")]
+    launcher.start(etcd, f"--data-dir={folder}/etcd", f"--initial-cluster=default=http://127.0.0.1:{peer_port}", *urls)
 
     form = serialization.Encoding.PEM, serialization.PrivateFormat.TraditionalOpenSSL, serialization.NoEncryption()
     (folder / "key.pem").write_bytes(ec.generate_private_key(ec.SECP256R1()).private_bytes(*form))
     (folder / "tokens.csv").write_text(f"{token},test,test\n")
     (folder / "kubeconfig").touch()
-    server = machine.start(
+    server = launcher.start(
         api_server,
         f"--etcd-servers={store}",
         "--bind-address=127.0.0.1",
@@ -43,7 +46,7 @@ def start_cluster(machine):
     )
     command = [kubectl, f"--kubeconfig={folder}/kubeconfig", f"--cache-dir={folder}/cache", f"--token={token}"]
     command += [f"--server=https://127.0.0.1:{port}", f"--certificate-authority={folder}/apiserver.crt"]
-    server.until(
+    server.wait_until(
         lambda: subprocess.run([*command, "get", "--raw=/readyz"], capture_output=True).returncode == 0, "is ready"
     )
     # A pod that breaks the strictest security standard now draws a warning, which counts as an error.
@@ -53,8 +56,8 @@ def start_cluster(machine):
 
 
 @pytest.fixture(scope="module")
-def kubectl(module_machine):
-    return start_cluster(module_machine)
+def kubectl(module_launcher):
+    return start_cluster(module_launcher)
 
 
 def runtime_pod(**changes):

@@ -8,7 +8,7 @@ import pytest
 import yaml
 from clients import PROTOCOLS, Client
 from fleet import Fleet
-from rig import DEPLOY, ROOT, call, call_json, free_ports, program, run
+from processes import DEPLOY, ROOT, fetch, fetch_json, free_ports, program, run
 
 MONITORING = DEPLOY / "monitoring"
 ALERTS = yaml.safe_load((MONITORING / "alerts.yaml").read_text())["groups"][0]["rules"]
@@ -16,11 +16,11 @@ ALERT_CASES = ROOT / "tests" / "serving" / "alerts.yaml"
 
 
 class Prometheus:
-    """With deploy's configuration, but for its targets and intervals."""
+    """Runs Prometheus with the configuration in deploy/, changed only in its targets and intervals."""
 
-    def __init__(self, machine):
+    def __init__(self, launcher):
         prometheus = program("prometheus")
-        self.fleet = Fleet(machine)
+        self.fleet = Fleet(launcher)
         self.address = f"127.0.0.1:{free_ports(1)[0]}"
         config = yaml.safe_load((MONITORING / "prometheus.yaml").read_text())
         config["global"] = {"scrape_interval": "1s", "evaluation_interval": "1s"}
@@ -29,17 +29,18 @@ class Prometheus:
             {"targets": [replica.http], "labels": {"namespace": "test", "pod": f"pod-{number}"}}
             for number, replica in enumerate(self.fleet.replicas)
         ]
-        file, data = machine.folder / "prometheus.yaml", machine.folder / "data"
+        file = launcher.folder / "prometheus.yaml"
+        data = launcher.folder / "data"
         file.write_text(yaml.dump(config))
         options = f"--config.file={file}", f"--storage.tsdb.path={data}", f"--web.listen-address={self.address}"
-        self.process = machine.start(prometheus, *options)
-        self.process.until(lambda: call(self.address, "/-/ready")[0] == 200, "is ready")
+        self.process = launcher.start(prometheus, *options)
+        self.process.wait_until(lambda: fetch(self.address, "/-/ready").status == 200, "is ready")
 
     def api(self, path, **parameters):
-        return call_json(self.address, f"/api/v1/{path}?{urlencode(parameters)}")["data"]
+        return fetch_json(self.address, f"/api/v1/{path}?{urlencode(parameters)}")["data"]
 
     def query(self, expression):
-        """The values that are numbers."""
+        """Returns the values of a query that are not NaN."""
         results = self.api("query", query=expression)["result"]
         return [float(result["value"][1]) for result in results if result["value"][1] != "NaN"]
 
@@ -49,18 +50,18 @@ class Prometheus:
             return len(self.query(expression)) >= count
 
         if len(self.query(expression)) < count:
-            self.process.until(answered, f"has {count} series for {expression}")
+            self.process.wait_until(answered, f"has {count} series for {expression}")
 
     def send_requests(self):
         for protocol in PROTOCOLS:
             with Client(protocol, self.fleet) as client:
                 for model in self.fleet.models:
-                    client.check(model)
+                    client.assert_answers(model)
 
 
 @pytest.fixture(scope="module")
-def prometheus(module_machine):
-    prometheus = Prometheus(module_machine)
+def prometheus(module_launcher):
+    prometheus = Prometheus(module_launcher)
     prometheus.await_series("sum by (instance) (rate(vkserve_request_seconds_count[10m])) > 0", 3)
     return prometheus
 
@@ -101,14 +102,21 @@ def test_the_alerts_are_evaluated_and_notice_a_broken_model(prometheus):
     def rules():
         return prometheus.api("rules")["groups"][0]["rules"]
 
-    prometheus.process.until(lambda: [rule["health"] for rule in rules()] == ["ok"] * len(ALERTS), "has run each rule")
+    prometheus.process.wait_until(
+        lambda: [rule["health"] for rule in rules()] == ["ok"] * len(ALERTS), "has run each rule"
+    )
     (prometheus.fleet.repository / "broken.onnx").write_text("<html>")
-    assert call(prometheus.fleet.replicas[0].http, "/v2/repository/models/broken/load", "")[0] == 400
+    assert fetch(prometheus.fleet.replicas[0].http, "/v2/repository/models/broken/load", "").status == 400
     prometheus.await_series('ALERTS{alertname="VkserveModelUnavailable",model="broken"}')
 
 
 def test_the_metrics_follow_the_conventions_of_prometheus(prometheus):
-    run(program("promtool"), "check", "metrics", input=call(prometheus.fleet.replicas[0].http, "/metrics")[1].decode())
+    run(
+        program("promtool"),
+        "check",
+        "metrics",
+        input=fetch(prometheus.fleet.replicas[0].http, "/metrics").body.decode(),
+    )
 
 
 def test_each_alert_fires_on_its_fault_and_on_nothing_else(tmp_path):

@@ -1,4 +1,4 @@
-"""The status page, in a real Chromium."""
+"""Tests the status page in a real Chromium."""
 
 import re
 
@@ -6,25 +6,26 @@ import pytest
 from clients import Client
 from models import Linear
 from playwright.sync_api import expect, sync_playwright
-from rig import PATIENCE, call, free_ports, program
+from processes import TIMEOUT, fetch, free_ports, program
 
-expect.set_options(timeout=PATIENCE * 1000)
+expect.set_options(timeout=TIMEOUT * 1000)
 
 
 @pytest.fixture(scope="module")
 def browser():
     chromium = program("chromium")
-    # It looks up hosts of its own accord, and needs none.
+    # Chromium looks up hosts of its own accord, and needs none.
     arguments = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=arguments, timeout=PATIENCE * 1000)
+        yield playwright.chromium.launch(executable_path=chromium, args=arguments, timeout=TIMEOUT * 1000)
 
 
 @pytest.fixture
 def page(browser):
     """Fails its test on an error in a script, or a breach of the page's content policy."""
-    page, errors = browser.new_page(), []
-    page.set_default_timeout(PATIENCE * 1000)
+    page = browser.new_page()
+    errors = []
+    page.set_default_timeout(TIMEOUT * 1000)
     page.on("pageerror", lambda error: errors.append(error.message))
     page.on("console", lambda note: "Content Security Policy" in note.text and errors.append(note.text))
     yield page
@@ -38,10 +39,12 @@ def cell(page, table, name, heading):
     return row.locator("td").nth(column)
 
 
-def test_it_follows_the_server_and_asks_nobody_else(page, machine, tmp_path):
-    busy, _ = (Linear(name).write(tmp_path) for name in ("busy", "idle"))
+def test_the_page_follows_the_server_and_asks_nobody_else(page, launcher, tmp_path):
+    busy = Linear("busy").write(tmp_path)
+    Linear("idle").write(tmp_path)
     (tmp_path / "broken.onnx").write_text("<html>")
-    server, urls = machine.serve(tmp_path, "--memory-budget=64MiB"), set()
+    server = launcher.serve(tmp_path, "--memory-budget=64MiB")
+    urls = set()
     page.on("request", lambda request: urls.add(request.url))
     page.goto(f"http://{server.http}/")
 
@@ -52,68 +55,69 @@ def test_it_follows_the_server_and_asks_nobody_else(page, machine, tmp_path):
 
     with Client("http", server) as client:
         for _ in range(7):
-            client.check(busy)
+            client.assert_answers(busy)
     expect(cell(page, "models", "busy", "Answers")).to_have_text("7")
-    assert call(server.http, "/v2/repository/models/idle/unload", "")[0] == 200
+    assert fetch(server.http, "/v2/repository/models/idle/unload", "").status == 200
     expect(page.locator("#models b")).to_have_text(["broken", "busy"])
     page.get_by_label("Filter").fill("BUS")
     expect(page.locator("#models b")).to_have_text(["busy"])
     assert urls == {f"http://{server.http}/", f"http://{server.http}/status"}
 
 
-def test_names_stay_text(page, machine, tmp_path):
+def test_names_stay_text(page, launcher, tmp_path):
     names = ["<img src=x onerror=alert(1)>", "__proto__", "a&amp;b'\"", "模型"]
     for name in names:
         Linear(name).write(tmp_path)
-    page.goto(f"http://{machine.serve(tmp_path).http}/")
+    page.goto(f"http://{launcher.serve(tmp_path).http}/")
     expect(page.locator("#models b")).to_have_text(names)
     expect(page.locator("img")).to_have_count(0)
 
 
-def test_it_says_when_the_server_is_gone_and_recovers(page, machine, tmp_path):
+def test_the_page_says_when_the_server_is_gone_and_recovers(page, launcher, tmp_path):
     Linear("linear").write(tmp_path)
-    server = machine.serve(tmp_path, http=f"127.0.0.1:{free_ports(1)[0]}")
+    server = launcher.serve(tmp_path, http=f"127.0.0.1:{free_ports(1)[0]}")
     page.goto(f"http://{server.http}/")
     expect(page.locator("#state")).to_have_text("ready")
     server.kill()
     expect(page.locator("#state")).to_have_text("unreachable")
-    machine.serve(tmp_path, http=server.http)
+    launcher.serve(tmp_path, http=server.http)
     expect(page.locator("#state")).to_have_text("ready")
 
 
-def test_the_token_is_its_password(page, machine, tmp_path):
+def test_the_token_is_the_pages_password(page, launcher, tmp_path):
     Linear("linear").write(tmp_path)
-    page.goto(f"http://anyone:sesame@{machine.serve(tmp_path, VKSERVE_TOKEN='sesame').http}/")
+    page.goto(f"http://anyone:sesame@{launcher.serve(tmp_path, VKSERVE_TOKEN='sesame').http}/")
     expect(page.locator("#models b")).to_have_text(["linear"])
 
 
-def test_rates_and_percentiles_are_those_of_the_last_ten_seconds(page, machine, tmp_path):
+def test_rates_and_percentiles_are_those_of_the_last_ten_seconds(page, launcher, tmp_path):
     """The page is fed the server's own status, with the counters and the clock changed."""
     Linear("linear").write(tmp_path)
-    server = machine.serve(tmp_path)
+    server = launcher.serve(tmp_path)
     status = server.status() | {"latency_bounds": [0.01, 0.02, 1]}
     [model] = status["models"]
     page.route("**/status", lambda route: route.fulfill(json=status))
     page.goto(f"http://{server.http}/")
 
-    def at(seconds, buckets, failed):
-        status["uptime_seconds"], model["latency"]["counts"] = seconds, buckets
+    def rates_at(seconds, buckets, failed):
+        status["uptime_seconds"] = seconds
+        model["latency"]["counts"] = buckets
         model["requests"] |= {"succeeded": sum(buckets), "failed": failed}
         expect(page.locator("#about")).to_have_text(re.compile(f"up {seconds} s"))
         return page.locator("dd").all_text_contents()[:4]
 
-    at(30, [0, 0, 500, 0], 0)
-    at(40, [0, 0, 1000, 0], 0)
-    assert at(50, [40, 60, 1000, 0], 5) == ["10", "0.5", "12 ms", "20 ms"]
-    assert at(60, [40, 60, 1000, 0], 5) == ["0", "0", "–", "–"]
+    rates_at(30, [0, 0, 500, 0], 0)
+    rates_at(40, [0, 0, 1000, 0], 0)
+    assert rates_at(50, [40, 60, 1000, 0], 5) == ["10", "0.5", "12 ms", "20 ms"]
+    assert rates_at(60, [40, 60, 1000, 0], 5) == ["0", "0", "–", "–"]
     # The model was loaded again, and then the server restarted.
-    assert at(70, [20, 0, 0, 0], 0) == ["2", "0", "5 ms", "9.9 ms"]
-    assert at(1, [1, 0, 0, 0], 0) == ["–", "–", "–", "–"]
+    assert rates_at(70, [20, 0, 0, 0], 0) == ["2", "0", "5 ms", "9.9 ms"]
+    assert rates_at(1, [1, 0, 0, 0], 0) == ["–", "–", "–", "–"]
 
 
-def test_a_long_list_is_cut_but_shows_what_has_failed(page, machine, tmp_path):
+def test_a_long_list_is_cut_but_shows_what_has_failed(page, launcher, tmp_path):
     Linear("linear").write(tmp_path)
-    server = machine.serve(tmp_path)
+    server = launcher.serve(tmp_path)
     status = server.status()
     status["models"] = [status["models"][0] | {"name": f"model-{i}"} for i in range(999)]
     status["models"].append({"name": "last", "state": "failed", "reason": "broken"})

@@ -4,16 +4,16 @@ import csv
 
 import pytest
 from models import Linear
-from rig import program, run
+from processes import program, run
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
 @pytest.mark.parametrize("options", [["--concurrency-range=4"], ["--async", "-b", "3"]], ids=["callers", "batches"])
-def test_perf_analyzer_completes(machine, tmp_path, protocol, options):
+def test_perf_analyzer_completes(launcher, tmp_path, protocol, options):
     perf_analyzer = program("perf_analyzer")
     Linear("linear").write(tmp_path / "models")
-    server = machine.serve(tmp_path / "models")
-    # Windows of a number of requests, and a margin that any three of them meet, whatever the machine's speed.
+    server = launcher.serve(tmp_path / "models")
+    # A window is a number of requests, and any three windows meet the margin, whatever the machine's speed.
     windows = ["--measurement-mode=count_windows", "--measurement-request-count=20", "--stability-percentage=100000"]
     target = ["-i", protocol, "-u", getattr(server, protocol), "-m", "linear"]
     output = run(perf_analyzer, *target, *options, *windows, "-f", tmp_path / "report.csv")

@@ -1,4 +1,4 @@
-"""Valid and invalid requests for half a minute, or ten under --full, leave the server as large as they found it."""
+"""A soak test: valid, invalid and abandoned requests do not make the server grow."""
 
 import gzip
 import json
@@ -12,12 +12,14 @@ import psutil
 import pytest
 from clients import PROTOCOLS, Client
 from models import Linear
-from rig import PATIENCE, call, until
+from processes import TIMEOUT, fetch, wait_until
 from tritonclient.utils import InferenceServerException
 
-SECONDS = 600 if "VKSERVE_FULL" in os.environ else 30
-STRETCHES, CALLERS, MAX_BODY = 10, 2, 1 << 18
-# What the allocator's free lists may add.
+LEFT_TO_FULL = pytest.mark.skipif("VKSERVE_FULL" not in os.environ, reason="left to tests/run --full")
+INTERVALS = 10
+CALLERS = 2
+MAX_BODY = 1 << 18
+# The allocator's free lists may add this many bytes.
 SLACK = 2 << 20
 INFER = "/v2/models/linear/infer"
 
@@ -42,44 +44,46 @@ POSTS = [
     (gzip.compress(b" " * (2 * MAX_BODY)), {"Content-Encoding": "gzip"}, 413),
 ]
 HEAD = f"POST {INFER} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body())}\r\n\r\n"
-# What is sent on a connection that is then closed unread.
+# Each of these is sent on a connection that is then closed unread.
 ABANDONED = ["", "nonsense\r\n\r\n", HEAD[:20], HEAD + body()[:9], HEAD + body()]
 
 
 def one_round(server, own_model):
-    """Every connection is new, and is closed at the end. Returns the number of requests."""
-    linear, unknown = Linear("linear"), uuid.uuid4().hex
+    """Sends each kind of request on new connections, closes them, and returns the number of requests."""
+    linear = Linear("linear")
+    unknown = uuid.uuid4().hex
     for content, headers, status in POSTS:
-        assert call(server.http, INFER, content, headers)[0] == status, (content[:80], headers)
+        assert fetch(server.http, INFER, content, headers).status == status, (content[:80], headers)
     paths = {"/metrics": 200, "/status": 200, "/": 200, f"/v2/models/{unknown}": 404, f"/{unknown}": 404}
     for path, status in paths.items():
-        assert call(server.http, path)[0] == status, path
+        assert fetch(server.http, path).status == status, path
 
     for protocol in PROTOCOLS:
         host, port = getattr(server, protocol).split(":")
         for text in ABANDONED:
-            with socket.create_connection((host, port), PATIENCE) as connection:
+            with socket.create_connection((host, port), TIMEOUT) as connection:
                 connection.sendall(text.encode())
         with Client(protocol, server) as client:
             for rows in (1, 2, 7, 32, 100):
-                client.check(linear, rows)
-            x, _ = linear.case()
+                client.assert_answers(linear, rows)
+            x, _ = linear.sample()
             for model, inputs in ((unknown, {"x": x}), ("linear", {"x": x[:, 1:]}), ("linear", {unknown: x})):
                 with pytest.raises(InferenceServerException, match="40[04]|NOT_FOUND|INVALID_ARGUMENT"):
                     client.infer(model, inputs)
             with pytest.raises(InferenceServerException, match="broken"):
                 client.raw.load_model("broken")
             client.raw.load_model(own_model.name)
-            client.check(own_model)
+            client.assert_answers(own_model)
             client.raw.unload_model(own_model.name)
     return len(POSTS) + len(paths) + len(PROTOCOLS) * (len(ABANDONED) + 12)
 
 
-def stretch(server, models):
-    """At most 100 requests a second from each caller, and on a slow machine still ten rounds."""
+def run_interval(server, models, seconds):
+    """Each caller sends at most 100 requests a second, and at least ten rounds however slow the machine is."""
 
     def caller(model):
-        end, rounds = time.monotonic() + SECONDS / STRETCHES, []
+        end = time.monotonic() + seconds
+        rounds = []
         while (start := time.monotonic()) < end or len(rounds) < 10:
             rounds.append(one_round(server, model))
             time.sleep(max(0, start + rounds[-1] / 100 - time.monotonic()))
@@ -89,29 +93,31 @@ def stretch(server, models):
         return sum(pool.map(caller, models))
 
 
-def test_memory_threads_and_descriptors_stay_flat(machine, tmp_path):
+@pytest.mark.parametrize("seconds", [30, pytest.param(600, marks=LEFT_TO_FULL)])
+def test_memory_threads_and_descriptors_stay_flat(launcher, tmp_path, seconds):
     Linear("linear").write(tmp_path)
     models = [Linear(f"caller-{number}", 256, 64).write(tmp_path) for number in range(CALLERS)]
     (tmp_path / "broken.onnx").write_text("<html>")
     # Each thread has free lists of its own, so their number must not follow the machine's cores.
-    server = machine.serve(tmp_path, "--load=request", f"--max-body={MAX_BODY}", "--workers=2", "--cpu-threads=2")
-    assert call(server.http, "/v2/repository/models/linear/load", "")[0] == 200
+    server = launcher.serve(tmp_path, "--load=request", f"--max-body={MAX_BODY}", "--workers=2", "--cpu-threads=2")
+    assert fetch(server.http, "/v2/repository/models/linear/load", "").status == 200
     process = psutil.Process(server.child.pid)
 
-    def at_rest():
+    def measure_at_rest():
         listening = {psutil.CONN_LISTEN}
-        until(lambda: {each.status for each in process.connections()} == listening, "every connection is closed")
+        wait_until(lambda: {each.status for each in process.connections()} == listening, "every connection is closed")
         memory = process.memory_info()
         return memory.rss - memory.shared, process.num_threads(), process.num_fds()
 
-    stretch(server, models)
-    requests, samples = 0, [at_rest()]
-    for _ in range(STRETCHES):
-        requests += stretch(server, models)
-        samples.append(at_rest())
+    run_interval(server, models, seconds / INTERVALS)
+    requests = 0
+    samples = [measure_at_rest()]
+    for _ in range(INTERVALS):
+        requests += run_interval(server, models, seconds / INTERVALS)
+        samples.append(measure_at_rest())
     memory, threads, descriptors = zip(*samples, strict=True)
     print(f"{requests} requests\nKiB {[size >> 10 for size in memory]}\nthreads {threads}\ndescriptors {descriptors}")
 
     assert min(memory[-3:]) <= memory[0] + SLACK
-    until(lambda: process.num_threads() <= threads[0], f"the threads are back to {threads[0]}")
-    until(lambda: process.num_fds() <= descriptors[0], f"the descriptors are back to {descriptors[0]}")
+    wait_until(lambda: process.num_threads() <= threads[0], f"the threads are back to {threads[0]}")
+    wait_until(lambda: process.num_fds() <= descriptors[0], f"the descriptors are back to {descriptors[0]}")
