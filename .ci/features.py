@@ -31,7 +31,7 @@ def unpack() -> Path:
 
 
 def compiler_messages(folder: Path, feature: str) -> list[str]:
-    """Lists every warning and error. rustc sees one target at a time, so it cannot judge what the command depends on."""
+    """Lists every warning and error. rustc sees one target at a time, so it cannot judge the CLI's dependencies."""
     target = ["--bin=vkserve"] if feature == "cli" else ["--lib", "--", "--warn=unused-crate-dependencies"]
     check = ["cargo", "rustc", "--quiet", "--locked", "--profile=check", "--message-format=json"]
     check += [f"--target-dir={TARGET}", "--no-default-features", f"--features={feature}", *target]
@@ -42,7 +42,7 @@ def compiler_messages(folder: Path, feature: str) -> list[str]:
 
 
 def unused_crates(crates: Iterable[str], *folders: str) -> list[str]:
-    """Reports each crate that no path in these folders begins with. This covers the crates that rustc cannot judge."""
+    """Reports each crate that no path in these folders begins with, for the crates that rustc cannot judge."""
     code = "\n".join(path.read_text() for folder in folders for path in (ROOT / folder).rglob("*.rs"))
     unused = [crate for crate in crates if not re.search(rf"(?<![\w:]){crate.replace('-', '_')}::", code)]
     return [f"{crate} is not used in {', '.join(folders)}" for crate in unused]

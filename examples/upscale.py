@@ -1,4 +1,4 @@
-"""Doubles an image's size with waifu2x, through the C API. The example needs only numpy, so images are binary PPM files.
+"""Doubles an image's size with waifu2x, through the C API. Images are binary PPM files, so only numpy is needed.
 
     cargo rustc --release --lib --no-default-features --features capi --crate-type cdylib
     python3 examples/upscale.py target/release/libvkserve.so scale2.0x_model.param small.ppm large.ppm
