@@ -54,7 +54,8 @@ cases! {
 #[test]
 fn timeouts_are_kept() {
     let folder = tempfile::tempdir().unwrap();
-    let model = write_upscaler(folder.path(), 24);
+    // The model is large enough that neither its load nor a request can finish at once.
+    let model = write_upscaler(folder.path(), 112);
     run("timeouts_are_kept", TestDevice::Cpu, |command| command.arg(&model));
 }
 
