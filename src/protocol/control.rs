@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use prost::Message;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 /// The answer to each question of liveness and readiness.
 #[derive(Clone, Message)]
@@ -22,8 +22,7 @@ pub struct ServerMetadata {
     pub extensions: Vec<String>,
 }
 
-#[derive(Clone, Message, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Message)]
 pub struct IndexRequest {
     /// Whether to list only the models that are ready.
     #[prost(bool, tag = "2")]

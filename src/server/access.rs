@@ -1,15 +1,15 @@
-//! Who may call a server that has no token.
+//! Defends a loopback server that has no token against cross-site requests (CSRF), DNS rebinding and proxied clients.
 //!
-//! A loopback address keeps other machines out, but not the web pages in a local browser, nor a local proxy's clients.
+//! A loopback address keeps other machines out, but not web pages in a local browser or the clients of a local proxy.
 //! A page can post to loopback, and by pointing its own domain at 127.0.0.1 (DNS rebinding) it can also read the
 //! answers. Both show in headers that a page cannot set.
 
 use std::net::IpAddr;
 
-use super::failure::{Result, require};
+use super::api_error::{Result, require};
 use crate::error::ensure;
 
-/// Headers that proxies add, by how their names begin.
+/// The prefixes of the names of headers that proxies add.
 const PROXY_HEADERS: [&str; 9] = [
     "forwarded",
     "via",
@@ -23,8 +23,8 @@ const PROXY_HEADERS: [&str; 9] = [
 ];
 
 /// The headers that say where a call comes from.
-pub struct Provenance<'a> {
-    /// From the request's target, which in HTTP/2 is `:authority`.
+pub struct RequestOrigin<'a> {
+    /// The host in the request's target, which in HTTP/2 is `:authority`.
     pub authority: Option<&'a [u8]>,
     pub host: Option<&'a [u8]>,
     pub origin: Option<&'a [u8]>,
@@ -32,7 +32,7 @@ pub struct Provenance<'a> {
     pub fetch_site: Option<&'a [u8]>,
 }
 
-impl Provenance<'_> {
+impl RequestOrigin<'_> {
     /// Refuses a call that was addressed to, or made by, a site that is neither this machine nor among `allowed`.
     pub fn check(&self, allowed: &[String]) -> Result<()> {
         let is_known = |value: &[u8]| {
@@ -53,14 +53,14 @@ impl Provenance<'_> {
         Ok(())
     }
 
-    /// Whether a call to a loopback address came through a proxy, given the names of all its `headers` in lower case.
-    pub fn is_proxied<'h>(&self, mut headers: impl Iterator<Item = &'h str>) -> bool {
+    /// Tells whether a call to a loopback address came through a proxy. `header_names` must be in lower case.
+    pub fn is_proxied(&self, mut header_names: &mut dyn Iterator<Item = &str>) -> bool {
         let has_other_name = self.authority.into_iter().chain(self.host).any(|host| !is_local(host_name(host)));
-        has_other_name || headers.any(|header| PROXY_HEADERS.iter().any(|start| header.starts_with(start)))
+        has_other_name || (&mut header_names).any(|name| PROXY_HEADERS.iter().any(|prefix| name.starts_with(prefix)))
     }
 }
 
-/// The host of a name that the user allows, which may have been written with a scheme and a port.
+/// Extracts the host from a name that the user allows, which may have been written with a scheme and a port.
 pub fn allowed_name(text: &str) -> crate::Result<String> {
     let name = if text.parse::<IpAddr>().is_ok() { text } else { host_name(text.trim_end_matches('/').as_bytes()) };
     let is_name = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
@@ -79,7 +79,8 @@ fn host_name(value: &[u8]) -> &str {
     ipv6.unwrap_or(host.strip_suffix('.').unwrap_or(host))
 }
 
-/// Many clients are given `0.0.0.0` for this machine. No DNS server can answer for a name under `localhost`.
+/// `0.0.0.0` counts as local because many clients are configured with it. Names under `localhost` count because no DNS
+/// server can answer for them.
 fn is_local(name: &str) -> bool {
     match name.parse::<IpAddr>() {
         Ok(address) => address.to_canonical().is_loopback() || address.is_unspecified(),

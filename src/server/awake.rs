@@ -19,12 +19,12 @@ thread_local! {
 
 /// Whether a model's last answer was quick.
 #[derive(Default)]
-pub struct Tempo(AtomicBool);
+pub struct SpinHint(AtomicBool);
 
 /// Counts in `AWAITED`.
 struct Awaited;
 
-impl Tempo {
+impl SpinHint {
     /// Waits for `answer`, on a runtime of one thread. That goes on serving its connections, and gives way to others.
     pub async fn wait<T>(&self, answer: impl Future<Output = T>) -> T {
         let start = Instant::now();
@@ -69,7 +69,7 @@ mod tests {
 
     #[test]
     fn polling_ends_by_itself_and_a_slow_answer_is_not_polled_for_again() {
-        let tempo = Tempo(AtomicBool::new(true));
+        let hint = SpinHint(AtomicBool::new(true));
         Builder::new_current_thread().enable_time().build().unwrap().block_on(async {
             let slow = async {
                 assert_eq!((AWAITED.get(), UNTIL.get().is_some()), (1, true));
@@ -77,17 +77,17 @@ mod tests {
                     tokio::time::sleep(SOON).await;
                 }
             };
-            tempo.wait(slow).await;
-            assert_eq!(tempo.wait(async { (AWAITED.get(), UNTIL.get()) }).await, (0, None));
+            hint.wait(slow).await;
+            assert_eq!(hint.wait(async { (AWAITED.get(), UNTIL.get()) }).await, (0, None));
         });
     }
 
     #[test]
     fn a_request_that_is_given_up_is_no_longer_awaited() {
-        let tempo = Tempo(AtomicBool::new(true));
+        let hint = SpinHint(AtomicBool::new(true));
         let runtime = Builder::new_current_thread().build().unwrap();
         let _inside = runtime.enter();
-        assert_eq!(tempo.wait(pending::<()>()).now_or_never(), None);
-        assert_eq!(tempo.wait(ready(()).map(|()| AWAITED.get())).now_or_never(), Some(1));
+        assert_eq!(hint.wait(pending::<()>()).now_or_never(), None);
+        assert_eq!(hint.wait(ready(()).map(|()| AWAITED.get())).now_or_never(), Some(1));
     }
 }

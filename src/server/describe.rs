@@ -1,10 +1,9 @@
-//! What the server says of itself and of its models, in the protocol's messages.
+//! The protocol's descriptive messages: server metadata, and a model's metadata, configuration and statistics.
 
 use std::time::Duration;
 
-use super::failure::Result;
-use super::front::Shared;
-use super::repository::{Served, Side};
+use super::api_error::Result;
+use super::repository::{Repository, ServedModel, TensorSide};
 use crate::TensorInfo;
 use crate::protocol::{
     DynamicBatching, InferStatistics, InputConfig, ModelConfig, ModelMetadata, ModelStatistics, OutputConfig,
@@ -26,96 +25,107 @@ pub fn server() -> ServerMetadata {
     ServerMetadata { name: NAME.into(), version: env!("CARGO_PKG_VERSION").into(), extensions }
 }
 
-pub fn metadata(served: &Served) -> ModelMetadata {
-    let describe = |side| {
-        let tensors = tensors(served, side);
-        tensors.map(|(info, shape)| TensorMetadata {
-            name: info.name().into(),
-            datatype: datatype(info.dtype()).into(),
-            shape,
-        })
-    };
-    ModelMetadata {
+pub fn metadata(served: &ServedModel) -> ModelMetadata {
+    let mut metadata = ModelMetadata {
         name: served.model.name().into(),
         versions: vec![served.model.described_version().to_string()],
         platform: NAME.into(),
-        inputs: describe(Side::Input).collect(),
-        outputs: describe(Side::Output).collect(),
+        ..ModelMetadata::default()
+    };
+    for ClientTensor { side, info, shape } in client_tensors(served) {
+        let tensor = TensorMetadata { name: info.name().into(), datatype: datatype(info.dtype()).into(), shape };
+        match side {
+            TensorSide::Input => metadata.inputs.push(tensor),
+            TensorSide::Output => metadata.outputs.push(tensor),
+        }
     }
+    metadata
 }
 
-pub fn config(served: &Served) -> ModelConfig {
+pub fn config(served: &ServedModel) -> ModelConfig {
     let max_batch_size = max_batch_size(served);
-    let describe = |side| {
-        let rows = usize::from(max_batch_size > 0);
-        tensors(served, side)
-            .map(move |(info, shape)| (info.name().into(), type_number(info.dtype()), shape[rows..].into()))
-    };
-    let max_queue_delay_microseconds = served.notes.batch_delay.as_micros() as u64;
-    ModelConfig {
+    let max_queue_delay_microseconds = served.config.batch_delay.as_micros() as u64;
+    let mut config = ModelConfig {
         name: served.model.name().into(),
         platform: NAME.into(),
         backend: NAME.into(),
         max_batch_size: max_batch_size.try_into().unwrap_or(i32::MAX),
-        input: describe(Side::Input).map(|(name, data_type, dims)| InputConfig { name, data_type, dims }).collect(),
-        output: describe(Side::Output).map(|(name, data_type, dims)| OutputConfig { name, data_type, dims }).collect(),
         dynamic_batching: (max_batch_size > 1).then_some(DynamicBatching { max_queue_delay_microseconds }),
-    }
-}
-
-/// 0 unless clients may take the first axis of every tensor for rows.
-pub fn max_batch_size(served: &Served) -> usize {
-    let has_rows = |side| {
-        let mut shapes = infos(served, side).map(|info| served.notes.faces.shape(side, info));
-        shapes.all(|shape| shape.is_some_and(|shape| shape.first() == Some(&-1)))
+        ..ModelConfig::default()
     };
-    if !has_rows(Side::Input) || !has_rows(Side::Output) {
-        return 0;
+    for ClientTensor { side, info, shape } in client_tensors(served) {
+        let name = info.name().into();
+        let data_type = type_number(info.dtype());
+        let dims = shape[usize::from(max_batch_size > 0)..].into();
+        match side {
+            TensorSide::Input => config.input.push(InputConfig { name, data_type, dims }),
+            TensorSide::Output => config.output.push(OutputConfig { name, data_type, dims }),
+        }
     }
-    served.notes.faces.max_batch_size.or(served.model.max_batch()).unwrap_or(0)
+    config
 }
 
-fn infos(served: &Served, side: Side) -> impl Iterator<Item = &TensorInfo> {
-    let inputs = served.model.inputs().iter().filter(move |_| side == Side::Input);
-    inputs.chain(served.notes.shown(served.model.outputs()).filter(move |_| side == Side::Output))
+/// Triton's `max_batch_size`, which is 0 unless the first axis of every tensor is a batch axis.
+pub fn max_batch_size(served: &ServedModel) -> usize {
+    let shapes = &served.config.shapes;
+    let has_batch_axis = |side, info| shapes.client_shape(side, info).is_some_and(|shape| shape.first() == Some(&-1));
+    let inputs_have = served.model.inputs().iter().all(|info| has_batch_axis(TensorSide::Input, info));
+    let outputs_have = served.visible_outputs().all(|info| has_batch_axis(TensorSide::Output, info));
+    if inputs_have && outputs_have { shapes.max_batch_size.or(served.model.max_batch()).unwrap_or(0) } else { 0 }
 }
 
-fn tensors(served: &Served, side: Side) -> impl Iterator<Item = (&TensorInfo, Vec<i64>)> {
-    // The protocol cannot say that a rank is unknown.
-    infos(served, side).map(move |info| (info, served.notes.faces.shape(side, info).unwrap_or(vec![-1])))
+/// An input or an output with the shape that clients see.
+struct ClientTensor<'a> {
+    side: TensorSide,
+    info: &'a TensorInfo,
+    shape: Vec<i64>,
 }
 
-/// Of one model, or with no `name` of all that are loaded.
-pub async fn statistics(shared: &Shared, name: &str, version: &str) -> Result<StatisticsResponse> {
-    let repository = &shared.repository;
-    let models = if name.is_empty() { repository.all() } else { vec![repository.serve(name, version, None).await?] };
-    Ok(StatisticsResponse { model_stats: models.iter().map(statistics_of).collect() })
+fn client_tensors<'a>(served: &'a ServedModel) -> Vec<ClientTensor<'a>> {
+    let mut tensors = Vec::new();
+    let mut add = |side, info: &'a TensorInfo| {
+        // The protocol has no way to say that a rank is unknown.
+        let shape = served.config.shapes.client_shape(side, info).unwrap_or(vec![-1]);
+        tensors.push(ClientTensor { side, info, shape });
+    };
+    for info in served.model.inputs() {
+        add(TensorSide::Input, info);
+    }
+    for info in served.visible_outputs() {
+        add(TensorSide::Output, info);
+    }
+    tensors
 }
 
-fn statistics_of(served: &Served) -> ModelStatistics {
+/// The statistics of one model, or of all loaded models if `name` is empty.
+pub async fn statistics(repository: &Repository, name: &str, version: &str) -> Result<StatisticsResponse> {
+    let models = if name.is_empty() { repository.all() } else { vec![repository.model(name, version, None).await?] };
+    Ok(StatisticsResponse { model_stats: models.iter().map(model_statistics).collect() })
+}
+
+fn model_statistics(served: &ServedModel) -> ModelStatistics {
     let stats = served.model.stats();
-    let tally = served.entry.tally.read();
-    let spent = |count, time: Duration| Some(StatisticDuration { count, ns: time.as_nanos() as u64 });
-    // The engine times a run as a whole, with its copies.
+    let totals = served.entry.counters.totals();
+    let statistic = |count, time: Duration| Some(StatisticDuration { count, ns: time.as_nanos() as u64 });
     let runs = stats.run_time.count;
-    let none = Duration::ZERO;
-    let phases = InferStatistics {
-        success: spent(tally.succeeded(), tally.time),
-        fail: spent(tally.refused + stats.requests.unsuccessful(), none),
-        queue: spent(runs, stats.queue_time.total),
-        compute_input: spent(runs, none),
-        compute_infer: spent(runs, stats.run_time.total),
-        compute_output: spent(runs, none),
-        cache_hit: spent(0, none),
-        cache_miss: spent(0, none),
+    let inference_stats = InferStatistics {
+        success: statistic(totals.succeeded(), totals.latency_total),
+        fail: statistic(totals.rejected + stats.requests.unsuccessful(), Duration::ZERO),
+        queue: statistic(runs, stats.queue_time.total),
+        // The engine times a run as a whole, so the copies in and out are part of `compute_infer`.
+        compute_input: statistic(runs, Duration::ZERO),
+        compute_infer: statistic(runs, stats.run_time.total),
+        compute_output: statistic(runs, Duration::ZERO),
+        cache_hit: statistic(0, Duration::ZERO),
+        cache_miss: statistic(0, Duration::ZERO),
     };
     ModelStatistics {
         name: stats.name,
         version: stats.version.to_string(),
-        last_inference: tally.latest.as_millis() as u64,
+        last_inference: totals.last_success.as_millis() as u64,
         inference_count: stats.rows,
         execution_count: stats.batches,
-        inference_stats: Some(phases),
+        inference_stats: Some(inference_stats),
         batch_stats: Vec::new(),
     }
 }

@@ -1,70 +1,91 @@
-//! An inference over gRPC.
+//! `ModelInfer`: converts between the gRPC messages and the server's own request and result.
 
-use std::collections::BTreeMap;
+use std::mem::take;
 
 use prost::bytes::Bytes;
 use prost::encoding::{DecodeContext, decode_key, skip_field};
 
-use super::call::{Call, decode};
+use super::call::{GrpcCall, decode};
 use crate::protocol::{InferRequest, InferResponse, InferTensor, Parameter, wire_shape};
-use crate::server::failure::{Result, failure, require};
-use crate::server::infer::{self, MOST_TENSORS, Query, Wanted};
-use crate::server::intake::SMALL;
-use crate::server::room::Room;
+use crate::server::api_error::{Result, api_error, require};
+use crate::server::body_reader::MAX_SMALL_BODY;
+use crate::server::infer;
+use crate::server::memory_limit::MemoryPermit;
+use crate::server::request::{InferenceRequest, MAX_TENSORS, OutputRequest};
 
-/// A few bytes of a repeated field become a large struct, so those are counted before any is decoded.
-pub fn read(message: Bytes) -> Result<InferRequest> {
+const MAX_FIELDS: usize = 4 * MAX_TENSORS;
+/// The field numbers of `InferRequest::inputs` and `InferRequest::raw_input_contents`.
+const INPUTS: u32 = 5;
+const RAW_INPUT_CONTENTS: u32 = 7;
+
+/// A few bytes of a repeated field decode to a large struct, so the fields are counted before any is decoded.
+pub fn decode_request(message: Bytes) -> Result<InferRequest> {
+    let malformed = |error| api_error!(Invalid, "{error}");
     let mut rest = &*message;
     let mut fields = 0;
-    let mut small = 0;
+    let mut other_bytes = 0;
     while !rest.is_empty() {
-        let before = rest.len();
-        let skip = |(tag, kind), rest: &mut &[u8]| skip_field(kind, tag, rest, DecodeContext::default()).map(|()| tag);
-        let tag = decode_key(&mut rest).and_then(|key| skip(key, &mut rest)).map_err(|it| failure!(Invalid, "{it}"))?;
+        let length_before = rest.len();
+        let (tag, wire_type) = decode_key(&mut rest).map_err(malformed)?;
+        skip_field(wire_type, tag, &mut rest, DecodeContext::default()).map_err(malformed)?;
         fields += 1;
-        small += if matches!(tag, 5 | 7) { 0 } else { before - rest.len() };
-        require!(fields <= 4 * MOST_TENSORS, Invalid, "the request has more than {} fields", 4 * MOST_TENSORS);
-        require!(small <= SMALL, TooLarge, "the request has over {SMALL} bytes beside its inputs");
+        if !matches!(tag, INPUTS | RAW_INPUT_CONTENTS) {
+            other_bytes += length_before - rest.len();
+        }
+        require!(fields <= MAX_FIELDS, Invalid, "the request has more than {MAX_FIELDS} fields");
+        require!(
+            other_bytes <= MAX_SMALL_BODY,
+            TooLarge,
+            "the request has over {MAX_SMALL_BODY} bytes beside its inputs"
+        );
     }
     decode(message)
 }
 
-/// `room` is what the request takes. The answer comes with a room of its own.
-pub async fn infer(call: &Call, mut request: InferRequest, room: Room) -> Result<(InferResponse, Room)> {
-    let [model_name, version, id] =
-        [&mut request.model_name, &mut request.model_version, &mut request.id].map(std::mem::take);
-    let query = query(request).map(|query| Query { patience: call.timeout, room, ..query });
-    let (answer, room) = infer::infer(&call.front, &model_name, &version, query, call.began).await?;
-    let (outputs, raw_output_contents) = (answer.outputs.into_iter())
-        .map(|(Wanted { name, .. }, values)| {
-            let datatype = values.datatype().into();
-            let shape = wire_shape(values.shape());
-            (InferTensor { name, datatype, shape, contents: None }, values.into_bytes())
-        })
-        .unzip();
-    let model_version = answer.version.to_string();
-    let parameters = BTreeMap::new();
-    Ok((InferResponse { model_name, model_version, id, parameters, outputs, raw_output_contents }, room))
+/// `permit` counts the request. The response is returned with a permit of its own.
+pub async fn infer(
+    call: &GrpcCall,
+    mut message: InferRequest,
+    permit: MemoryPermit,
+) -> Result<(InferResponse, MemoryPermit)> {
+    let model_name = take(&mut message.model_name);
+    let version = take(&mut message.model_version);
+    let id = take(&mut message.id);
+    let request = convert(message).map(|request| InferenceRequest { grpc_timeout: call.timeout, permit, ..request });
+    let (result, permit) = infer::infer(&call.server, &model_name, &version, request, call.started).await?;
+
+    let model_version = result.model_version.to_string();
+    let mut response = InferResponse { model_name, model_version, id, ..InferResponse::default() };
+    for (OutputRequest { name, .. }, data) in result.outputs {
+        let shape = wire_shape(data.shape());
+        response.outputs.push(InferTensor { name, datatype: data.datatype().into(), shape, contents: None });
+        response.raw_output_contents.push(data.into_bytes());
+    }
+    Ok((response, permit))
 }
 
-fn query(request: InferRequest) -> Result<Query> {
-    let InferRequest { parameters, inputs, outputs, raw_input_contents: raw, .. } = request;
+fn convert(message: InferRequest) -> Result<InferenceRequest> {
+    let InferRequest { parameters, inputs, outputs, raw_input_contents, .. } = message;
     let number = |value: &Parameter| value.unsigned.or_else(|| value.signed?.try_into().ok());
-    let mut query = Query::default();
-    parameters.iter().try_for_each(|(key, value)| query.set(key, number(value)))?;
+    let mut request = InferenceRequest::default();
+    for (key, value) in &parameters {
+        request.set_parameter(key, number(value))?;
+    }
     for output in outputs {
-        let mut wanted = Wanted { name: output.name, ..Wanted::default() };
-        output.parameters.iter().try_for_each(|(key, value)| wanted.set(key, number(value)))?;
-        query.outputs.push(wanted);
+        let mut requested = OutputRequest { name: output.name, ..OutputRequest::default() };
+        for (key, value) in &output.parameters {
+            requested.set_parameter(key, number(value))?;
+        }
+        request.outputs.push(requested);
     }
     let count = inputs.len();
-    let given = raw.len();
+    let given = raw_input_contents.len();
     require!(given == 0 || given == count, Invalid, "there are {given} raw contents for {count} inputs");
-    let mut raw = raw.into_iter();
+    let mut raw_contents = raw_input_contents.into_iter();
     for mut input in inputs {
-        let tensor = input.take_tensor(raw.next().as_deref());
+        let tensor = input.take_tensor(raw_contents.next().as_deref());
         let tensor = tensor.map_err(|error| error.context(format_args!("input {:?}", input.name)))?;
-        query.inputs.push((input.name, tensor));
+        request.inputs.push((input.name, tensor));
     }
-    Ok(query)
+    Ok(request)
 }

@@ -1,11 +1,13 @@
-//! The protocol over gRPC, and gRPC's health service, as tower services.
+//! The inference protocol over gRPC, and gRPC's health service, as tower services. A call starts in `dispatch`.
 
 mod call;
+mod control;
+mod dispatch;
 mod health;
 mod inference;
-mod messages;
 mod methods;
-mod reply;
+mod reader;
+mod response;
 mod stream;
 
 use std::convert::Infallible;
@@ -17,14 +19,14 @@ use tonic::body::Body;
 use tonic::codegen::{BoxFuture, Service};
 use tonic::server::NamedService;
 
-pub use self::call::handle;
-use super::front::Front;
+pub use self::dispatch::{ActiveCall, handle};
+use super::entry_point::EntryPoint;
 
 macro_rules! service {
     ($(#[$doc:meta])* $type:ident = $name:expr) => {
         $(#[$doc])*
         #[derive(Clone)]
-        pub struct $type(pub(super) Front);
+        pub struct $type(pub(super) EntryPoint);
 
         impl NamedService for $type {
             const NAME: &str = $name;
@@ -40,8 +42,8 @@ macro_rules! service {
             }
 
             fn call(&mut self, request: Request<Body>) -> Self::Future {
-                let answer = handle(self.0.clone(), request, ());
-                Box::pin(async move { Ok(answer.await) })
+                let response = handle(self.0.clone(), request, None);
+                Box::pin(async move { Ok(response.await) })
             }
         }
 
@@ -60,5 +62,5 @@ service! {
 
 service! {
     /// `grpc.health.v1.Health`, from [`Server::grpc_health`](super::Server::grpc_health).
-    GrpcHealth = health::SERVICE
+    GrpcHealth = methods::HEALTH_SERVICE
 }

@@ -1,4 +1,4 @@
-//! `ModelStreamInfer`: many inferences on one call.
+//! `ModelStreamInfer`: many inferences on one bidirectional stream, with a window that adapts to the size of the responses.
 
 use std::pin::pin;
 use std::time::Instant;
@@ -7,87 +7,94 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
 use prost::bytes::Bytes;
 
-use super::call::Call;
-use super::inference::{infer, read};
-use super::messages::Messages;
-use super::reply::Reply;
+use super::call::GrpcCall;
+use super::inference::{decode_request, infer};
+use super::reader::MessageReader;
+use super::response::EncodedMessage;
 use crate::protocol::{InferResponse, Parameter};
-use crate::server::failure::Result;
-use crate::server::room::Room;
-use crate::server::unread::{Outbox, Unread};
+use crate::server::api_error::Result;
+use crate::server::memory_limit::MemoryPermit;
+use crate::server::outgoing::{BufferedResponse, SendQueue};
 
-/// The most requests of one stream that are under way or unread. The others wait in the connection.
-const MOST_OPEN: usize = 64;
-/// The same limit, until an answer has shown how large the stream's answers are.
-const MOST_OPEN_AT_FIRST: usize = 8;
-/// One stream aims to hold no more than this fraction of the limit on unread answers.
-const SHARE: usize = 8;
+/// The most requests of one stream that are running or unread. Further requests wait in the connection.
+const MAX_WINDOW: usize = 64;
+/// The window until the first response has shown how large the stream's responses are.
+const INITIAL_WINDOW: usize = 8;
+/// One stream aims to use no more than the limit on unread responses divided by this.
+const LIMIT_DIVISOR: usize = 8;
 
-/// Answers keep the order of their requests. A request that fails does not end the stream. A client that reads slowly
-/// slows the intake of its requests.
-pub async fn serve(call: Call, messages: Messages, mut outbox: Outbox) -> Result<()> {
-    let mut messages = pin!(messages.all(call.front.clone()));
+/// Responses keep the order of their requests, and a request that fails does not end the stream. If the client reads
+/// slowly, the server reads its requests slowly too.
+pub async fn serve(call: GrpcCall, messages: MessageReader, mut queue: SendQueue) -> Result<()> {
+    let mut messages = pin!(messages.into_stream(call.server.clone()));
     let mut running = FuturesOrdered::new();
-    let budget = call.front.settings.max_outgoing() / SHARE;
-    let mut most_open = MOST_OPEN_AT_FIRST;
-    // The size of the largest recent answer. It decays, so that one large answer does not slow a stream for good.
-    let mut largest = 1;
-    // Once begun, a message is read to its end, because its client is being timed.
+    let budget = call.server.options.max_outgoing() / LIMIT_DIVISOR;
+    let mut window = INITIAL_WINDOW;
+    // This maximum decays, so that one large response does not shrink the window for good.
+    let mut largest_recent_response = 1;
+    // A message that has been begun is read to its end even if the window closes, because its client is being timed.
     let mut is_reading = false;
-    // How the client's side ended.
-    let mut end = None;
+    // Set once no more requests will be read. The call ends with this status when all responses have been sent.
+    let mut final_status = None;
     loop {
         if running.is_empty()
-            && outbox.is_empty()
-            && let Some(end) = end
+            && queue.is_empty()
+            && let Some(status) = final_status
         {
-            return end;
+            return status;
         }
-        is_reading |= end.is_none() && running.len() + outbox.len() < most_open;
+        is_reading |= final_status.is_none() && running.len() + queue.len() < window;
         tokio::select! {
             biased;
-            Some(answer) = running.next() => match answer {
-                Ok(answer) => {
-                    largest = Unread::size(&answer).max(largest - largest / 8);
-                    most_open = (budget / largest).clamp(1, MOST_OPEN);
-                    outbox.push(answer);
+            Some(response) = running.next() => match response {
+                Ok(response) => {
+                    let decayed = largest_recent_response - largest_recent_response / 8;
+                    largest_recent_response = BufferedResponse::size(&response).max(decayed);
+                    window = (budget / largest_recent_response).clamp(1, MAX_WINDOW);
+                    queue.push(response);
                 }
-                Err(failure) => {
+                Err(error) => {
                     running.clear();
                     is_reading = false;
-                    end = Some(Err(failure));
+                    final_status = Some(Err(error));
                 }
             },
-            sent = outbox.send_chunk(), if !outbox.is_empty() => sent?,
+            sent = queue.send_chunk(), if !queue.is_empty() => sent?,
             message = messages.next(), if is_reading => {
                 is_reading = false;
-                match message.transpose().inspect_err(|failure| call.count(Some(failure))) {
-                    Ok(Some((message, room))) => running.push_back(answer(&call, message, room)),
-                    outcome => end = Some(outcome.map(drop)),
+                match message {
+                    Some(Ok((message, permit))) => running.push_back(answer(&call, message, permit)),
+                    Some(Err(error)) => {
+                        call.record_response(Some(&error));
+                        final_status = Some(Err(error));
+                    }
+                    None => final_status = Some(Ok(())),
                 }
             }
         }
     }
 }
 
-/// Fails only if there is no room even for the request's error.
-async fn answer(stream: &Call, message: Bytes, room: Room) -> Result<Unread> {
-    let call = Call { began: Instant::now(), timeout: None, ..stream.clone() };
-    let frame = |mut response: InferResponse, room, error_message| {
-        let last = Parameter { flag: Some(true), ..Parameter::default() };
-        response.parameters.insert("triton_final_response".into(), last);
-        call.frame(Reply::inference(response, room).on_stream(error_message))
+/// An error of the request becomes a response. This fails only if even that response is over the limit.
+async fn answer(stream: &GrpcCall, message: Bytes, permit: MemoryPermit) -> Result<BufferedResponse> {
+    let call = GrpcCall { started: Instant::now(), timeout: None, ..stream.clone() };
+    let frame = |mut response: InferResponse, permit, error_message| {
+        let is_final = Parameter { flag: Some(true), ..Parameter::default() };
+        response.parameters.insert("triton_final_response".into(), is_final);
+        call.frame(EncodedMessage::inference(response, permit).into_stream_response(error_message))
     };
-    let request = read(message);
+    let request = decode_request(message);
     let id = request.as_ref().map(|request| request.id.clone()).unwrap_or_default();
     let outcome = async {
-        let (response, room) = infer(&call, request?, room).await?;
-        frame(response, room, String::new()).await
+        let (response, permit) = infer(&call, request?, permit).await?;
+        frame(response, permit, String::new()).await
     };
     let outcome = outcome.await;
-    call.count(outcome.as_ref().err());
+    call.record_response(outcome.as_ref().err());
     match outcome {
-        Ok(answer) => Ok(answer),
-        Err(failure) => frame(InferResponse { id, ..InferResponse::default() }, Room::default(), failure.message).await,
+        Ok(response) => Ok(response),
+        Err(error) => {
+            frame(InferResponse { id, ..InferResponse::default() }, MemoryPermit::default(), error.message).await
+        }
     }
 }

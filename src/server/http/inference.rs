@@ -1,4 +1,5 @@
-//! An inference over HTTP: JSON, followed by the bytes of the tensors that it says are binary.
+//! An inference over HTTP. Request and response are JSON, followed by the bytes of the tensors that use Triton's binary
+//! data extension.
 
 use std::time::Instant;
 
@@ -8,130 +9,139 @@ use bytemuck::Pod;
 use prost::bytes::Bytes;
 use serde::Serialize;
 
-use super::body::{self, Body, number};
-use super::json::{self, Following};
-use super::reply;
+use super::body::{self, RequestBody, size_header};
+use super::json::{self, BinaryInput};
+use super::response;
 use crate::protocol::{JSON_LENGTH, datatype};
-use crate::server::compute::compute;
-use crate::server::failure::{Result, failure, require};
-use crate::server::front::Front;
-use crate::server::infer::{self, Answer, Query, Values};
+use crate::server::api_error::{Result, api_error, require};
+use crate::server::entry_point::EntryPoint;
+use crate::server::infer;
+use crate::server::offload::run_cpu_work;
+use crate::server::request::{InferenceRequest, InferenceResult, OutputData};
 use crate::{DType, Element, Tensor, f16};
 
-const JSON_END: HeaderName = HeaderName::from_static(JSON_LENGTH);
-/// A tensor of fewer bytes mostly arrives in one chunk.
-const ONE_CHUNK: usize = 8 << 10;
+const JSON_LENGTH_HEADER: HeaderName = HeaderName::from_static(JSON_LENGTH);
+/// A tensor of fewer bytes than this usually arrives in one chunk.
+const TYPICAL_CHUNK_BYTES: usize = 8 << 10;
 
-/// How the answer is to be written.
+/// The parts of a request that only affect how its response is written.
 #[derive(Default)]
-struct Manner {
+struct ResponseFormat {
     id: Option<String>,
     binary: bool,
 }
 
 pub async fn infer(
-    front: &Front,
+    server: &EntryPoint,
     request: &HttpRequest,
-    body: &mut Body,
+    body: &mut RequestBody,
     name: &str,
     version: &str,
 ) -> Result<HttpResponse> {
-    let began = Instant::now();
-    let mut manner = Manner::default();
-    let query = read(request, body, &mut manner).await;
-    let (answer, room) = infer::infer(front, name, version, query, began).await?;
+    let started = Instant::now();
+    let mut format = ResponseFormat::default();
+    let inference = read_request(request, body, &mut format).await;
+    let (result, permit) = infer::infer(server, name, version, inference, started).await?;
 
-    let as_text = answer.outputs.iter().filter(|(wanted, _)| !wanted.binary.unwrap_or(manner.binary));
-    let text_bytes: usize = as_text.map(|(_, values)| text_size(values)).sum();
-    // The text is counted before it is written, and exists beside the tensors until then.
-    let total = room.bytes() + text_bytes;
-    let room = front.outgoing.resize(room, total)?;
+    let as_text = result.outputs.iter().filter(|(output, _)| !output.binary.unwrap_or(format.binary));
+    let text_bytes: usize = as_text.map(|(_, data)| text_size(data)).sum();
+    // The JSON is counted before it is written. Until then it adds to the tensors, which are still in memory.
+    let total = permit.bytes() + text_bytes;
+    let permit = server.outgoing.resize(permit, total)?;
     let name = name.to_owned();
-    let (parts, room) = compute(text_bytes, move || (write(&name, &manner, answer), room)).await?;
+    let (parts, permit) = run_cpu_work(text_bytes, move || (encode_response(&name, &format, result), permit)).await?;
     let json_end = (parts.len() > 1).then(|| parts[0].len());
-    let kind = if json_end.is_some() { "application/octet-stream" } else { reply::JSON };
-    let mut response = reply::content(front, request, kind, parts, Some(room)).await?;
-    json_end.into_iter().for_each(|end| _ = response.headers_mut().insert(JSON_END, end.into()));
+    let content_type = if json_end.is_some() { "application/octet-stream" } else { response::JSON };
+    let mut response = response::content(server, request, content_type, parts, Some(permit)).await?;
+    if let Some(end) = json_end {
+        response.headers_mut().insert(JSON_LENGTH_HEADER, end.into());
+    }
     Ok(response)
 }
 
-async fn read(request: &HttpRequest, body: &mut Body, manner: &mut Manner) -> Result<Query> {
-    body::open(request, body).await?;
-    let json_end = number(request, JSON_END, "Inference-Header-Content-Length")?;
+async fn read_request(
+    request: &HttpRequest,
+    body: &mut RequestBody,
+    format: &mut ResponseFormat,
+) -> Result<InferenceRequest> {
+    body::prepare(request, body).await?;
+    let json_end = size_header(request, JSON_LENGTH_HEADER, "Inference-Header-Content-Length")?;
     require!(json_end != Some(0), Invalid, "a request needs JSON before its binary data");
     let text = body.take(json_end.unwrap_or(usize::MAX)).await?;
     let size = text.len();
     let end = json_end.unwrap_or(0);
     require!(size >= end, Invalid, "Inference-Header-Content-Length is {end}, but the body has {size} bytes");
 
-    let json::Header { id, binary, mut query, following } = compute(size, move || json::parse(&text)).await??;
-    *manner = Manner { id, binary };
-    for input in following {
-        let read = tensor(body, &input).await;
-        let tensor = read.map_err(|failure| failure.context(format_args!("input {:?}", input.name)))?;
-        query.inputs.push((input.name, tensor));
+    let json::RequestJson { id, binary, request: mut inference, binary_inputs } =
+        run_cpu_work(size, move || json::parse(&text)).await??;
+    *format = ResponseFormat { id, binary };
+    for input in binary_inputs {
+        let tensor = read_binary_input(body, &input).await;
+        let tensor = tensor.map_err(|error| error.context(format_args!("input {:?}", input.name)))?;
+        inference.inputs.push((input.name, tensor));
     }
     require!(!body.has_more().await?, Invalid, "the body goes on after the binary data of the last input");
-    Ok(Query { room: std::mem::take(&mut body.room), ..query })
+    Ok(InferenceRequest { permit: std::mem::take(&mut body.permit), ..inference })
 }
 
-async fn tensor(body: &mut Body, input: &Following) -> Result<Tensor> {
-    let Following { dtype, ref shape, bytes, .. } = *input;
+async fn read_binary_input(body: &mut RequestBody, input: &BinaryInput) -> Result<Tensor> {
+    let BinaryInput { dtype, ref shape, bytes, .. } = *input;
     let needed = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size));
-    let wrong = || failure!(Invalid, "{bytes} bytes do not fill the shape {shape:?} of {}", datatype(dtype));
+    let wrong = || api_error!(Invalid, "{bytes} bytes do not fill the shape {shape:?} of {}", datatype(dtype));
     let needed = needed.filter(|&needed| needed as u64 == bytes).ok_or_else(wrong)?;
     require!(needed <= body.limit, TooLarge, "it has {needed} bytes, and the limit is {}", body.limit);
     match dtype {
-        DType::F32 if needed > ONE_CHUNK => fill::<f32>(body, shape, needed).await,
-        DType::F16 if needed > ONE_CHUNK => fill::<f16>(body, shape, needed).await,
-        DType::U8 if needed > ONE_CHUNK => fill::<u8>(body, shape, needed).await,
+        DType::F32 if needed > TYPICAL_CHUNK_BYTES => fill::<f32>(body, shape, needed).await,
+        DType::F16 if needed > TYPICAL_CHUNK_BYTES => fill::<f16>(body, shape, needed).await,
+        DType::U8 if needed > TYPICAL_CHUNK_BYTES => fill::<u8>(body, shape, needed).await,
         _ => {
             let bytes = body.take(needed).await?;
-            check_whole(bytes.len(), needed)?;
+            check_complete(bytes.len(), needed)?;
             Ok(Tensor::from_bytes(dtype, &**shape, &bytes)?)
         }
     }
 }
 
-/// Copies the chunks straight into the tensor. Its pages are not touched before their bytes have come.
-async fn fill<T: Element + Pod>(body: &mut Body, shape: &[usize], bytes: usize) -> Result<Tensor> {
-    let values = bytemuck::try_zeroed_vec::<T>(bytes / size_of::<T>());
-    let mut values = values.map_err(|()| failure!(Unavailable, "the server has no room for {bytes} bytes"))?;
-    check_whole(body.fill(bytemuck::cast_slice_mut(&mut values)).await?, bytes)?;
-    Ok(Tensor::new(shape, values)?)
+/// Copies the chunks straight into the tensor. Its pages are not touched before their bytes arrive, so a client cannot
+/// make the server commit memory by announcing a size.
+async fn fill<T: Element + Pod>(body: &mut RequestBody, shape: &[usize], bytes: usize) -> Result<Tensor> {
+    let data = bytemuck::try_zeroed_vec::<T>(bytes / size_of::<T>());
+    let mut data = data.map_err(|()| api_error!(Unavailable, "the server has no room for {bytes} bytes"))?;
+    check_complete(body.fill(bytemuck::cast_slice_mut(&mut data)).await?, bytes)?;
+    Ok(Tensor::new(shape, data)?)
 }
 
-fn check_whole(found: usize, needed: usize) -> Result<()> {
+fn check_complete(found: usize, needed: usize) -> Result<()> {
     require!(found == needed, Invalid, "the body ends after {found} of its {needed} bytes");
     Ok(())
 }
 
-/// About how many bytes `values` take as JSON.
-fn text_size(values: &Values) -> usize {
-    match values {
-        Values::Numbers(tensor) => 3 * tensor.as_bytes().len(),
-        Values::Texts { .. } => values.size(),
+/// An estimate of the bytes that `data` takes as JSON.
+fn text_size(data: &OutputData) -> usize {
+    match data {
+        OutputData::Numbers(tensor) => 3 * tensor.as_bytes().len(),
+        OutputData::Texts { .. } => data.memory_bytes(),
     }
 }
 
-/// The JSON, and then each binary output.
-fn write(model: &str, manner: &Manner, answer: Answer) -> Vec<Bytes> {
-    let mut json = Text(Vec::with_capacity(256));
+/// Returns the JSON, followed by each binary output.
+fn encode_response(model: &str, format: &ResponseFormat, result: InferenceResult) -> Vec<Bytes> {
+    let mut json = JsonWriter(Vec::with_capacity(256));
     let mut parts = vec![Bytes::new()];
-    json.raw("{\"model_name\":").value(model).raw(",\"model_version\":\"").value(&answer.version).raw("\"");
-    if let Some(id) = &manner.id {
+    json.raw("{\"model_name\":").value(model).raw(",\"model_version\":\"").value(&result.model_version).raw("\"");
+    if let Some(id) = &format.id {
         json.raw(",\"id\":").value(id);
     }
     json.raw(",\"outputs\":[");
-    for (index, (wanted, values)) in answer.outputs.into_iter().enumerate() {
-        json.raw(if index == 0 { "{\"name\":" } else { ",{\"name\":" }).value(&wanted.name);
-        json.raw(",\"datatype\":").value(values.datatype()).raw(",\"shape\":").value(values.shape());
-        if wanted.binary.unwrap_or(manner.binary) {
-            let bytes = values.into_bytes();
+    for (index, (output, data)) in result.outputs.into_iter().enumerate() {
+        json.raw(if index == 0 { "{\"name\":" } else { ",{\"name\":" }).value(&output.name);
+        json.raw(",\"datatype\":").value(data.datatype()).raw(",\"shape\":").value(data.shape());
+        if output.binary.unwrap_or(format.binary) {
+            let bytes = data.into_bytes();
             json.raw(",\"parameters\":{\"binary_data_size\":").value(&bytes.len()).raw("}}");
             parts.push(bytes);
         } else {
-            json.raw(",\"data\":").data(&values).raw("}");
+            json.raw(",\"data\":").data(&data).raw("}");
         }
     }
     json.raw("]}");
@@ -139,10 +149,10 @@ fn write(model: &str, manner: &Manner, answer: Answer) -> Vec<Bytes> {
     parts
 }
 
-/// JSON that is being written. Writing to a vector cannot fail.
-struct Text(Vec<u8>);
+/// Appends JSON to a buffer, which cannot fail.
+struct JsonWriter(Vec<u8>);
 
-impl Text {
+impl JsonWriter {
     fn raw(&mut self, text: &str) -> &mut Self {
         self.0.extend_from_slice(text.as_bytes());
         self
@@ -153,13 +163,13 @@ impl Text {
         self
     }
 
-    fn data(&mut self, values: &Values) -> &mut Self {
+    fn data(&mut self, data: &OutputData) -> &mut Self {
         fn all<T: Element>(tensor: &Tensor) -> &[T] {
             tensor.as_slice().unwrap_or_default()
         }
-        match values {
-            Values::Texts { texts, .. } => self.value(texts),
-            Values::Numbers(tensor) => match tensor.dtype() {
+        match data {
+            OutputData::Texts { texts, .. } => self.value(texts),
+            OutputData::Numbers(tensor) => match tensor.dtype() {
                 DType::F32 => self.floats(all::<f32>(tensor).iter().copied()),
                 DType::F16 => self.floats(all::<f16>(tensor).iter().map(|value| value.to_f32())),
                 DType::F64 => self.floats(all::<f64>(tensor).iter().copied()),
@@ -172,10 +182,10 @@ impl Text {
         }
     }
 
-    /// Those that JSON lacks are spelt as Triton and Python spell them.
-    fn floats<T: Copy + Into<f64> + Serialize>(&mut self, values: impl Iterator<Item = T>) -> &mut Self {
+    /// JSON has no NaN or infinity, so these are written bare, as Triton and Python write them.
+    fn floats<T: Copy + Into<f64> + Serialize>(&mut self, data: impl Iterator<Item = T>) -> &mut Self {
         self.raw("[");
-        for (index, value) in values.enumerate() {
+        for (index, value) in data.enumerate() {
             self.raw(if index == 0 { "" } else { "," });
             match value.into() {
                 f64::INFINITY => self.raw("Infinity"),

@@ -1,60 +1,63 @@
-//! Reads the JSON of an inference request in one pass, with each input's numbers going straight into its tensor.
+//! A streaming parser for the JSON of an inference request. Each input's numbers go straight into its tensor.
 
 use std::str::FromStr;
 
 use jiter::{Jiter, JiterError, Peek};
 
 use crate::protocol::{MAX_RANK, datatype, parse_datatype, parse_shape};
-use crate::server::failure::{Failure, Result, failure, require};
-use crate::server::infer::{MOST_TENSORS, Query, Wanted, count};
-use crate::server::intake::SMALL;
+use crate::server::api_error::{ApiError, Result, api_error, require};
+use crate::server::body_reader::MAX_SMALL_BODY;
+use crate::server::request::{InferenceRequest, MAX_TENSORS, OutputRequest, integer_parameter};
 use crate::{DType, Element, Tensor, f16};
 
 #[derive(Default)]
-pub struct Header {
+pub struct RequestJson {
     pub id: Option<String>,
-    /// Whether outputs are sent as bytes unless they say otherwise.
+    /// True if outputs are sent as binary data unless they say otherwise.
     pub binary: bool,
-    /// Without the inputs whose bytes follow the JSON.
-    pub query: Query,
-    pub following: Vec<Following>,
+    /// Does not yet have the `binary_inputs`.
+    pub request: InferenceRequest,
+    pub binary_inputs: Vec<BinaryInput>,
 }
 
-pub struct Following {
+/// An input whose bytes follow the JSON.
+pub struct BinaryInput {
     pub name: String,
     pub dtype: DType,
     pub shape: Vec<usize>,
     pub bytes: u64,
 }
 
-impl From<JiterError> for Failure {
+impl From<JiterError> for ApiError {
     fn from(error: JiterError) -> Self {
-        failure!(Invalid, "the JSON is wrong at byte {}: {}", error.index, error.error_type)
+        api_error!(Invalid, "the JSON is wrong at byte {}: {}", error.index, error.error_type)
     }
 }
 
-pub fn parse(text: &[u8]) -> Result<Header> {
+pub fn parse(text: &[u8]) -> Result<RequestJson> {
     let json = &mut Jiter::new(text).with_allow_inf_nan();
-    let mut header = Header::default();
+    let mut parsed = RequestJson::default();
     let mut has_inputs = false;
-    object(json, |json, key| {
+    read_object(json, |json, key| {
         match key {
             "id" => {
                 let id = json.next_str()?;
-                require!(id.len() <= SMALL, TooLarge, "the request's \"id\" has over {SMALL} bytes");
-                header.id = Some(id.into());
+                require!(id.len() <= MAX_SMALL_BODY, TooLarge, "the request's \"id\" has over {MAX_SMALL_BODY} bytes");
+                parsed.id = Some(id.into());
             }
-            "parameters" => object(json, |json, key| match key {
-                "binary_data_output" => Ok(json.next_bool().map(|binary| header.binary = binary)?),
-                _ => header.query.set(key, whole(json)?),
+            "parameters" => read_object(json, |json, key| match key {
+                "binary_data_output" => Ok(json.next_bool().map(|binary| parsed.binary = binary)?),
+                _ => parsed.request.set_parameter(key, unsigned_or_skip(json)?),
             })?,
             "inputs" => {
                 require!(!std::mem::replace(&mut has_inputs, true), Invalid, "\"inputs\" is there twice");
-                array(json, "inputs", MOST_TENSORS, |json| input(json, &mut header))?;
+                read_array(json, "inputs", MAX_TENSORS, |json| read_input(json, &mut parsed))?;
             }
             "outputs" => {
-                header.query.outputs.clear();
-                array(json, "outputs", MOST_TENSORS, |json| output(json).map(|it| header.query.outputs.push(it)))?;
+                parsed.request.outputs.clear();
+                read_array(json, "outputs", MAX_TENSORS, |json| {
+                    read_output(json).map(|output| parsed.request.outputs.push(output))
+                })?;
             }
             _ => json.next_skip()?,
         }
@@ -62,38 +65,38 @@ pub fn parse(text: &[u8]) -> Result<Header> {
     })?;
     json.finish()?;
     require!(has_inputs, Invalid, "the request has no \"inputs\"");
-    Ok(header)
+    Ok(parsed)
 }
 
-fn input(json: &mut Jiter, header: &mut Header) -> Result<()> {
+fn read_input(json: &mut Jiter, parsed: &mut RequestJson) -> Result<()> {
     let mut name = None::<String>;
     let mut dtype = None;
     let mut shape = None;
     let mut bytes = None;
-    // `data` may come before its type, and is then read afterwards.
+    // `data` may come before `datatype`. A copy of the parser then marks the place, and the data is read at the end.
     let mut values = None;
     let mut skipped = None;
-    let read = object(json, |json, key| {
+    let read = read_object(json, |json, key| {
         match (key, dtype) {
             ("name", _) => name = Some(json.next_str()?.into()),
             ("datatype", None) => dtype = Some(parse_datatype(json.next_str()?)?),
             ("shape", _) => {
                 let mut sizes = Vec::new();
-                array(json, "axes", MAX_RANK, |json| {
+                read_array(json, "axes", MAX_RANK, |json| {
                     let next = json.peek()?;
                     integer(json, next).map(|size| sizes.push(size))
                 })?;
                 shape = Some(parse_shape(&sizes)?);
             }
-            ("parameters", _) => object(json, |json, key| {
+            ("parameters", _) => read_object(json, |json, key| {
                 require!(key != "shared_memory_region", Invalid, "shared memory is not supported");
-                let number = whole(json)?;
+                let number = unsigned_or_skip(json)?;
                 if key == "binary_data_size" {
-                    bytes = Some(count(key, number)?);
+                    bytes = Some(integer_parameter(key, number)?);
                 }
                 Ok(())
             })?,
-            ("data", Some(dtype)) => values = Some(data(json, dtype)?),
+            ("data", Some(dtype)) => values = Some(read_data(json, dtype)?),
             ("data", None) => {
                 skipped = Some(json.clone());
                 json.next_skip()?;
@@ -103,38 +106,41 @@ fn input(json: &mut Jiter, header: &mut Header) -> Result<()> {
         Ok(())
     });
     let finished = read.and_then(|()| {
-        let lacks = |key| failure!(Invalid, "it has no \"{key}\"");
+        let lacks = |key| api_error!(Invalid, "it has no \"{key}\"");
         let name = name.clone().ok_or_else(|| lacks("name"))?;
         let dtype = dtype.ok_or_else(|| lacks("datatype"))?;
         let shape = shape.ok_or_else(|| lacks("shape"))?;
-        match (values.map(Ok).or_else(|| Some(data(&mut skipped?, dtype))).transpose()?, bytes) {
+        if let (None, Some(mut json)) = (&values, skipped) {
+            values = Some(read_data(&mut json, dtype)?);
+        }
+        match (values, bytes) {
             (Some(values), None) => {
-                let wrong = |_| failure!(Invalid, "its {} values do not fill the shape {shape:?}", values.len());
-                header.query.inputs.push((name, values.reshape(&*shape).map_err(wrong)?));
+                let wrong = |_| api_error!(Invalid, "its {} values do not fill the shape {shape:?}", values.len());
+                parsed.request.inputs.push((name, values.reshape(&*shape).map_err(wrong)?));
             }
-            (None, Some(bytes)) => header.following.push(Following { name, dtype, shape, bytes }),
-            _ => return Err(failure!(Invalid, "it needs either \"data\" or the parameter \"binary_data_size\"")),
+            (None, Some(bytes)) => parsed.binary_inputs.push(BinaryInput { name, dtype, shape, bytes }),
+            _ => return Err(api_error!(Invalid, "it needs either \"data\" or the parameter \"binary_data_size\"")),
         }
         Ok(())
     });
-    finished.map_err(|failure| failure.context(name.map_or("an input".into(), |name| format!("input {name:?}"))))
+    finished.map_err(|error| error.context(name.map_or("an input".into(), |name| format!("input {name:?}"))))
 }
 
-fn output(json: &mut Jiter) -> Result<Wanted> {
-    let mut wanted = Wanted::default();
-    object(json, |json, key| match key {
-        "name" => Ok(json.next_str().map(|name| wanted.name = name.into())?),
-        "parameters" => object(json, |json, key| match key {
-            "binary_data" => Ok(json.next_bool().map(|binary| wanted.binary = Some(binary))?),
-            _ => wanted.set(key, whole(json)?),
+fn read_output(json: &mut Jiter) -> Result<OutputRequest> {
+    let mut output = OutputRequest::default();
+    read_object(json, |json, key| match key {
+        "name" => Ok(json.next_str().map(|name| output.name = name.into())?),
+        "parameters" => read_object(json, |json, key| match key {
+            "binary_data" => Ok(json.next_bool().map(|binary| output.binary = Some(binary))?),
+            _ => output.set_parameter(key, unsigned_or_skip(json)?),
         }),
         _ => Ok(json.next_skip()?),
     })?;
-    Ok(wanted)
+    Ok(output)
 }
 
-/// The values in a row, however they are nested.
-fn data(json: &mut Jiter, dtype: DType) -> Result<Tensor> {
+/// Reads an input's values as a flat vector, however deeply they are nested.
+fn read_data(json: &mut Jiter, dtype: DType) -> Result<Tensor> {
     match dtype {
         DType::F32 => flatten(json, |json, next| Ok(json.known_float(next)? as f32)),
         DType::F16 => flatten(json, |json, next| Ok(f16::from_f64(json.known_float(next)?))),
@@ -143,21 +149,19 @@ fn data(json: &mut Jiter, dtype: DType) -> Result<Tensor> {
         DType::I32 => flatten(json, integer::<i32>),
         DType::I8 => flatten(json, integer::<i8>),
         DType::U8 => flatten(json, integer::<u8>),
-        DType::Bool => {
-            flatten(
-                json,
-                |json, next| {
-                    if next.is_num() { Ok(integer::<u8>(json, next)? != 0) } else { Ok(json.known_bool(next)?) }
-                },
-            )
-        }
+        DType::Bool => flatten(json, boolean),
     }
 }
 
-/// jiter's own integers stop short of 19 digits.
+/// Accepts a number too.
+fn boolean(json: &mut Jiter, next: Peek) -> Result<bool> {
+    if next.is_num() { Ok(integer::<u8>(json, next)? != 0) } else { Ok(json.known_bool(next)?) }
+}
+
+/// Parses the digits itself, because jiter's own integers stop short of 19 digits.
 fn integer<T: Element + FromStr>(json: &mut Jiter, next: Peek) -> Result<T> {
     let text = str::from_utf8(json.known_number_bytes(next)?).unwrap_or_default();
-    text.parse().map_err(|_| failure!(Invalid, "{text} is not a whole number in the range of {}", datatype(T::DTYPE)))
+    text.parse().map_err(|_| api_error!(Invalid, "{text} is not a whole number in the range of {}", datatype(T::DTYPE)))
 }
 
 fn flatten<T: Element>(json: &mut Jiter, read: impl Fn(&mut Jiter, Peek) -> Result<T>) -> Result<Tensor> {
@@ -182,15 +186,15 @@ fn flatten<T: Element>(json: &mut Jiter, read: impl Fn(&mut Jiter, Peek) -> Resu
     }
 }
 
-/// Passes over a value of any type, and gives it if it is a whole number from 0 up.
-fn whole(json: &mut Jiter) -> Result<Option<u64>> {
+/// Consumes a value of any type, and returns it if it is a non-negative integer.
+fn unsigned_or_skip(json: &mut Jiter) -> Result<Option<u64>> {
     let start = json.current_index();
     json.next_skip()?;
     Ok(str::from_utf8(json.slice_to_current(start).trim_ascii()).ok().and_then(|text| text.parse().ok()))
 }
 
-/// A member that is `null` counts as absent.
-fn object<'j>(json: &mut Jiter<'j>, mut member: impl FnMut(&mut Jiter<'j>, &str) -> Result<()>) -> Result<()> {
+/// Calls `member` with each key. A member that is `null` counts as absent.
+fn read_object<'j>(json: &mut Jiter<'j>, mut member: impl FnMut(&mut Jiter<'j>, &str) -> Result<()>) -> Result<()> {
     let mut key = String::new();
     let mut next = json.next_object()?;
     while let Some(name) = next {
@@ -205,12 +209,17 @@ fn object<'j>(json: &mut Jiter<'j>, mut member: impl FnMut(&mut Jiter<'j>, &str)
     Ok(())
 }
 
-fn array(json: &mut Jiter, what: &str, most: usize, mut item: impl FnMut(&mut Jiter) -> Result<()>) -> Result<()> {
+fn read_array(
+    json: &mut Jiter,
+    what: &str,
+    limit: usize,
+    mut item: impl FnMut(&mut Jiter) -> Result<()>,
+) -> Result<()> {
     let mut next = json.next_array()?;
     let mut count = 0;
     while next.is_some() {
         count += 1;
-        require!(count <= most, Invalid, "there are more than {most} {what}");
+        require!(count <= limit, Invalid, "there are more than {limit} {what}");
         item(json)?;
         next = json.array_step()?;
     }

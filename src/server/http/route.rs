@@ -1,4 +1,4 @@
-//! What a path asks for.
+//! The HTTP routes, parsed from a request's path.
 
 use std::borrow::Cow;
 
@@ -12,16 +12,20 @@ pub enum Route<'a> {
     Status,
     Metrics,
     Server,
-    /// KServe's list of names.
+    /// KServe's list of model names.
     List,
     Index,
     Load(Cow<'a, str>),
     Unload(Cow<'a, str>),
-    /// A name, and a version or the empty string.
-    Model(Cow<'a, str>, &'a str, Action),
+    Model {
+        name: Cow<'a, str>,
+        /// Empty if the path names no version.
+        version: &'a str,
+        action: ModelAction,
+    },
 }
 
-pub enum Action {
+pub enum ModelAction {
     Metadata,
     Config,
     Statistics,
@@ -31,7 +35,7 @@ pub enum Action {
 
 impl<'a> Route<'a> {
     /// actix has left `%2F` and `%25` as they were, so a name is decoded here exactly once.
-    pub fn of(path: &'a str) -> Option<Self> {
+    pub fn from_path(path: &'a str) -> Option<Self> {
         let name = |text| percent_decode_str(text).decode_utf8_lossy();
         let segments: Vec<_> = path.split_terminator('/').skip(1).take(7).collect();
         Some(match segments[..] {
@@ -39,14 +43,14 @@ impl<'a> Route<'a> {
                 let (version, rest) =
                     if let ["versions", version, rest @ ..] = rest { (*version, rest) } else { ("", rest) };
                 let action = match rest {
-                    ["infer"] => Action::Infer,
-                    [] => Action::Metadata,
-                    ["config"] => Action::Config,
-                    ["stats"] => Action::Statistics,
-                    ["ready"] => Action::Ready,
+                    ["infer"] => ModelAction::Infer,
+                    [] => ModelAction::Metadata,
+                    ["config"] => ModelAction::Config,
+                    ["stats"] => ModelAction::Statistics,
+                    ["ready"] => ModelAction::Ready,
                     _ => return None,
                 };
-                Self::Model(name(model), version, action)
+                Self::Model { name: name(model), version, action }
             }
             ["v2", "health", "live"] => Self::Live,
             ["v2", "health", "ready"] => Self::Ready,
@@ -64,7 +68,9 @@ impl<'a> Route<'a> {
 
     pub fn method(&self) -> Method {
         match self {
-            Self::Index | Self::Load(_) | Self::Unload(_) | Self::Model(.., Action::Infer) => Method::POST,
+            Self::Index | Self::Load(_) | Self::Unload(_) | Self::Model { action: ModelAction::Infer, .. } => {
+                Method::POST
+            }
             _ => Method::GET,
         }
     }
@@ -73,7 +79,7 @@ impl<'a> Route<'a> {
         matches!(self, Self::Page | Self::Status)
     }
 
-    /// These are polled, and would hide the clients' calls in the counts and the log.
+    /// True for the routes that are polled. Their successes are not counted or logged, since they would drown out the rest.
     pub fn is_for_operators(&self) -> bool {
         self.is_for_browsers() || matches!(self, Self::Live | Self::Ready | Self::Metrics)
     }

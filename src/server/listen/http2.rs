@@ -1,4 +1,4 @@
-//! One gRPC connection, from its handshake to its end.
+//! Serves one gRPC connection, and closes it when it is idle, when its client stalls, or when the server shuts down.
 
 use std::convert::Infallible;
 use std::pin::pin;
@@ -13,104 +13,91 @@ use hyper::server::conn::http2::Builder;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use parking_lot::Mutex;
-use prost::bytes::{Buf, Bytes};
+use prost::bytes::Bytes;
 use tokio::net::TcpStream;
 use tonic::body::Body;
 
-use super::socket::Socket;
-use crate::server::front::Front;
-use crate::server::grpc;
-use crate::server::observe::Protocol;
+use super::socket::ClientSocket;
+use crate::server::counters::Protocol;
+use crate::server::entry_point::EntryPoint;
+use crate::server::grpc::{self, ActiveCall};
+use crate::server::memory_limit::keep_with;
 
-const MOST_STREAMS: u32 = 1024;
-/// Large enough for a picture to arrive without a round trip.
-const WINDOW: u32 = 8 << 20;
+const MAX_STREAMS: u32 = 1024;
+/// The flow-control window of a stream. An image fits, and so arrives without a round trip.
+const STREAM_WINDOW_BYTES: u32 = 8 << 20;
 
-/// Whether a call has ended since the last look. Each call that is under way holds a reference.
-type Activity = Arc<AtomicBool>;
+/// Tells whether a connection has calls. Each running call holds a reference, and sets the flag when it ends.
+type CallActivity = Arc<AtomicBool>;
 
-struct Busy(Activity);
-
-impl Drop for Busy {
-    fn drop(&mut self) {
-        self.0.store(true, Relaxed);
-    }
+/// Detects data frames that the client's flow control holds back. Each frame keeps a reference to the current epoch until
+/// the frame has been sent. The epoch is replaced periodically, so a reference to an old epoch is a frame that is stuck.
+#[derive(Clone, Default)]
+struct FrameTracker {
+    epoch: Arc<Mutex<Arc<()>>>,
 }
 
-/// Each frame of data holds a reference until it has been sent. The reference is replaced now and then, so that old
-/// frames can be told from new ones.
-type Epoch = Arc<Mutex<Arc<()>>>;
-
-struct Unsent {
-    bytes: Bytes,
-    _epoch: Arc<()>,
-}
-
-impl Buf for Unsent {
-    fn remaining(&self) -> usize {
-        self.bytes.len()
+impl FrameTracker {
+    fn track(&self, frame: Frame<Bytes>) -> Frame<Bytes> {
+        frame.map_data(|bytes| keep_with(bytes, self.epoch.lock().clone()))
     }
 
-    fn chunk(&self) -> &[u8] {
-        &self.bytes
-    }
-
-    fn advance(&mut self, count: usize) {
-        self.bytes.advance(count);
-    }
-}
-
-pub async fn serve(front: Front, stream: TcpStream) -> Result<(), Infallible> {
-    let activity = Activity::default();
-    let settings = &front.settings;
-    let epoch = Epoch::default();
-    let service = service_fn(|request: hyper::Request<Incoming>| {
-        let answer = grpc::handle(front.clone(), request.map(Body::new), Busy(activity.clone()));
-        let epoch = epoch.clone();
-        let mark = move |frame: Frame<Bytes>| frame.map_data(|bytes| Unsent { bytes, _epoch: epoch.lock().clone() });
-        async move { Ok::<_, Infallible>(answer.await.map(|body| body.map_frame(mark))) }
-    });
-    let mut builder = Builder::new(TokioExecutor::new());
-    builder.initial_stream_window_size(WINDOW).initial_connection_window_size(2 * WINDOW).max_frame_size(1 << 20);
-    builder.max_concurrent_streams(MOST_STREAMS).max_pending_accept_reset_streams(MOST_STREAMS as usize);
-    // Pings find a client that has vanished with a stream open.
-    builder
-        .timer(TokioTimer::new())
-        .keep_alive_interval(settings.idle_timeout)
-        .keep_alive_timeout(settings.client_timeout);
-    let socket = TokioIo::new(Socket::new(stream, &front, Protocol::Grpc));
-    let mut connection = pin!(builder.auto_date_header(false).serve_connection(socket, service));
-
-    tokio::select! {
-        biased;
-        _ = &mut connection => return Ok(()),
-        () = front.closing() => {}
-        () = idle(&activity, settings.client_timeout, settings.idle_timeout) => {}
-        () = stalled(&epoch, settings.client_timeout) => {}
-    }
-    connection.as_mut().graceful_shutdown();
-    tokio::select! {
-        _ = connection => {}
-        () = idle(&activity, settings.client_timeout, settings.client_timeout) => {}
-    }
-    Ok(())
-}
-
-/// Ends once the client has held a frame back for a whole `period`. Only the end of the connection frees such a frame.
-async fn stalled(epoch: &Epoch, period: Duration) {
-    loop {
-        let earlier = std::mem::take(&mut *epoch.lock());
-        tokio::time::sleep(period).await;
-        if Arc::strong_count(&earlier) > 1 {
-            return;
+    /// Resolves once a frame has been stuck for a whole `period`. Only closing the connection frees such a frame.
+    async fn stalled(&self, period: Duration) {
+        loop {
+            let previous_epoch = std::mem::take(&mut *self.epoch.lock());
+            tokio::time::sleep(period).await;
+            if Arc::strong_count(&previous_epoch) > 1 {
+                return;
+            }
         }
     }
 }
 
-/// Ends after a period in which there was no call. The `first` period may differ from the `later` ones.
-async fn idle(activity: &Activity, first: Duration, later: Duration) {
-    tokio::time::sleep(first).await;
+pub async fn serve(server: EntryPoint, stream: TcpStream) -> Result<(), Infallible> {
+    let options = &server.options;
+    let activity = CallActivity::default();
+    let frames = FrameTracker::default();
+    let service = service_fn(|request: hyper::Request<Incoming>| {
+        let response = grpc::handle(server.clone(), request.map(Body::new), Some(ActiveCall(activity.clone())));
+        let frames = frames.clone();
+        let track = move |frame| frames.track(frame);
+        async move { Ok::<_, Infallible>(response.await.map(|body| body.map_frame(track))) }
+    });
+    let mut builder = Builder::new(TokioExecutor::new());
+    builder
+        .initial_stream_window_size(STREAM_WINDOW_BYTES)
+        .initial_connection_window_size(2 * STREAM_WINDOW_BYTES)
+        .max_frame_size(1 << 20)
+        .max_concurrent_streams(MAX_STREAMS)
+        .max_pending_accept_reset_streams(MAX_STREAMS as usize)
+        .auto_date_header(false)
+        // Pings detect a client that has vanished with a stream open.
+        .timer(TokioTimer::new())
+        .keep_alive_interval(options.idle_timeout)
+        .keep_alive_timeout(options.client_timeout);
+    let socket = TokioIo::new(ClientSocket::new(stream, &server, Protocol::Grpc));
+    let mut connection = pin!(builder.serve_connection(socket, service));
+
+    tokio::select! {
+        biased;
+        _ = &mut connection => return Ok(()),
+        () = server.closing() => {}
+        () = idle(&activity, options.client_timeout, options.idle_timeout) => {}
+        () = frames.stalled(options.client_timeout) => {}
+    }
+    connection.as_mut().graceful_shutdown();
+    tokio::select! {
+        _ = connection => {}
+        () = idle(&activity, options.client_timeout, options.client_timeout) => {}
+    }
+    Ok(())
+}
+
+/// Resolves after a period in which the connection had no call.
+async fn idle(activity: &CallActivity, first_period: Duration, later_period: Duration) {
+    tokio::time::sleep(first_period).await;
     while Arc::strong_count(activity) > 1 || activity.swap(false, Relaxed) {
-        tokio::time::sleep(later).await;
+        tokio::time::sleep(later_period).await;
     }
 }

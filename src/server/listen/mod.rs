@@ -1,5 +1,7 @@
-//! The server's own listeners. One thread accepts, and each worker serves its connections of both protocols from the
-//! first byte to the last, so a request changes threads only to reach its model and to come back.
+//! The server's own TCP listeners and worker threads.
+//!
+//! One thread accepts connections. Each worker serves its HTTP and gRPC connections from the first byte to the last, so a
+//! request changes threads only to reach its model and to come back.
 
 mod http2;
 mod socket;
@@ -20,10 +22,11 @@ use socket2::{Domain, Type};
 use tokio::net::TcpStream;
 use tokio::runtime::Builder;
 
-use self::socket::Socket;
-use super::front::{Front, Shared};
+use self::socket::ClientSocket;
+use super::counters::Protocol;
+use super::entry_point::EntryPoint;
 use super::http;
-use super::observe::Protocol;
+use super::state::ServerState;
 use crate::Result;
 use crate::error::error;
 
@@ -34,43 +37,51 @@ const LINGER: Duration = Duration::from_secs(2);
 pub struct Listeners {
     pub http: Option<SocketAddr>,
     pub grpc: Option<SocketAddr>,
-    running: Mutex<Option<(ServerHandle, JoinHandle<io::Result<()>>)>>,
+    running: Mutex<Option<AcceptThread>>,
 }
 
-pub struct Bound(TcpListener, SocketAddr);
+struct AcceptThread {
+    server: ServerHandle,
+    thread: JoinHandle<io::Result<()>>,
+}
 
-pub fn bind(address: SocketAddr) -> Result<Bound> {
+pub struct BoundListener {
+    listener: TcpListener,
+    /// Has the port that the system picked in place of 0.
+    address: SocketAddr,
+}
+
+pub fn bind(address: SocketAddr) -> Result<BoundListener> {
     let bind = || {
         // The standard library's backlog of 128 would turn a burst of clients away.
         let socket = socket2::Socket::new(Domain::for_address(address), Type::STREAM, None)?;
-        // On Windows this would let another program take the port.
+        // On Windows, `SO_REUSEADDR` would let another program take the port.
         socket.set_reuse_address(cfg!(unix))?;
         socket.bind(&address.into())?;
         socket.listen(BACKLOG)?;
         let listener = TcpListener::from(socket);
-        listener.local_addr().map(|address| Bound(listener, address))
+        listener.local_addr().map(|address| BoundListener { listener, address })
     };
-    bind().map_err(|failure| error!(Io, "cannot listen on {address}: {failure}"))
+    bind().map_err(|error| error!(Io, "cannot listen on {address}: {error}"))
 }
 
 impl Listeners {
-    pub fn start(shared: &Arc<Shared>, http: Option<Bound>, grpc: Option<Bound>) -> Result<Self> {
-        let address = |bound: &Option<Bound>| bound.as_ref().map(|bound| bound.1);
+    pub fn start(state: &Arc<ServerState>, http: Option<BoundListener>, grpc: Option<BoundListener>) -> Result<Self> {
+        let address = |bound: &Option<BoundListener>| bound.as_ref().map(|bound| bound.address);
         let listeners = Self { http: address(&http), grpc: address(&grpc), running: Mutex::new(None) };
         if http.is_some() || grpc.is_some() {
-            let running =
-                run(shared, http, grpc).map_err(|failure| error!(Io, "cannot start the server: {failure}"))?;
+            let running = run(state, http, grpc).map_err(|error| error!(Io, "cannot start the server: {error}"))?;
             *listeners.running.lock() = Some(running);
         }
         Ok(listeners)
     }
 
-    /// Returns once its threads have ended, also if another thread was first.
-    pub fn close(&self, drains: bool) {
+    /// Returns once the workers have ended, even if another thread began to close them. A graceful close lets requests finish.
+    pub fn close(&self, is_graceful: bool) {
         let mut running = self.running.lock();
-        if let Some((server, thread)) = running.take() {
-            // The command is sent by the call. Its future only tells when it has been obeyed.
-            drop(server.stop(drains));
+        if let Some(AcceptThread { server, thread }) = running.take() {
+            // Calling `stop` sends the command. The future would only report its completion, which the join does too.
+            drop(server.stop(is_graceful));
             let _ = thread.join();
         }
     }
@@ -82,49 +93,48 @@ impl Drop for Listeners {
     }
 }
 
-fn run(
-    shared: &Arc<Shared>,
-    http: Option<Bound>,
-    grpc: Option<Bound>,
-) -> io::Result<(ServerHandle, JoinHandle<io::Result<()>>)> {
-    let settings = &shared.settings;
+fn run(state: &Arc<ServerState>, http: Option<BoundListener>, grpc: Option<BoundListener>) -> io::Result<AcceptThread> {
+    let options = &state.options;
     let mut builder = ServerBuilder::new()
-        .workers(settings.workers)
+        .workers(options.workers)
         .worker_max_blocking_threads(2)
-        .max_concurrent_connections(settings.max_connections.div_ceil(settings.workers))
-        .shutdown_timeout(settings.drain_timeout.as_secs_f64().ceil() as u64)
+        .max_concurrent_connections(options.max_connections.div_ceil(options.workers))
+        .shutdown_timeout(options.drain_timeout.as_secs_f64().ceil() as u64)
         .disable_signals();
-    if let Some(Bound(listener, address)) = http {
-        builder = with_http(builder, listener, Front::new(shared, Some(address)))?;
+    if let Some(BoundListener { listener, address }) = http {
+        builder = with_http(builder, listener, EntryPoint::new(state, Some(address)))?;
     }
-    if let Some(Bound(listener, address)) = grpc {
-        let front = Front::new(shared, Some(address));
+    if let Some(BoundListener { listener, address }) = grpc {
+        let server = EntryPoint::new(state, Some(address));
         builder = builder.listen("grpc", listener, move || {
-            let front = front.clone();
-            fn_service(move |stream| http2::serve(front.clone(), stream))
+            let server = server.clone();
+            fn_service(move |stream| http2::serve(server.clone(), stream))
         })?;
     }
-    let server = builder.run();
+    let accept_loop = builder.run();
+    let server = accept_loop.handle();
     let runtime = Builder::new_current_thread().enable_all().build()?;
-    let handle = server.handle();
-    Ok((handle, std::thread::Builder::new().name("vks-server".into()).spawn(move || runtime.block_on(server))?))
+    let thread = std::thread::Builder::new().name("vks-server".into()).spawn(move || runtime.block_on(accept_loop))?;
+    Ok(AcceptThread { server, thread })
 }
 
-/// actix-web's own `HttpServer` would wait for ever for a client that does not read its answer.
-fn with_http(builder: ServerBuilder, listener: TcpListener, front: Front) -> io::Result<ServerBuilder> {
+/// Builds the HTTP/1 service on a [`ClientSocket`]. actix-web's own `HttpServer` would wait for ever for a client that does
+/// not read its response.
+fn with_http(builder: ServerBuilder, listener: TcpListener, server: EntryPoint) -> io::Result<ServerBuilder> {
     builder.listen("http", listener, move || {
-        let accepting = front.clone();
-        let closing = front.clone();
-        let app = map_config(App::new().service(http::scope("", front.clone())), |()| AppConfig::default());
+        let accepting = server.clone();
+        let closing = server.clone();
+        let app = map_config(App::new().service(http::scope("", server.clone())), |()| AppConfig::default());
         let service = HttpService::build()
-            .keep_alive(front.settings.idle_timeout)
-            .client_request_timeout(front.settings.client_timeout)
+            .keep_alive(server.options.idle_timeout)
+            .client_request_timeout(server.options.client_timeout)
             .client_disconnect_timeout(LINGER)
             .h1_allow_half_closed(false)
             .graceful_shutdown_signal(move || closing.closing())
             .h1(app);
-        let accept =
-            move |stream: TcpStream| std::future::ready(Ok((Socket::new(stream, &accepting, Protocol::Http), None)));
+        let accept = move |stream: TcpStream| {
+            std::future::ready(Ok((ClientSocket::new(stream, &accepting, Protocol::Http), None)))
+        };
         fn_service(accept).and_then(service)
     })
 }

@@ -1,4 +1,5 @@
-//! A client's connection: counted, sent without delay, and given up if the client stops reading or reads too slowly.
+//! A client's TCP connection. It counts as open while it exists, sets `TCP_NODELAY`, and fails its writes if the client
+//! stops reading or reads too slowly.
 
 use std::io::{self, IoSlice};
 use std::pin::Pin;
@@ -9,36 +10,41 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
 use tokio::time::{Instant, Sleep, sleep};
 
-use crate::server::front::Front;
-use crate::server::observe::Protocol;
-use crate::server::patience::Patience;
+use crate::server::counters::Protocol;
+use crate::server::entry_point::EntryPoint;
+use crate::server::slow_client::SlowClientTimer;
 
-pub struct Socket {
+pub struct ClientSocket {
     stream: TcpStream,
-    front: Front,
+    server: EntryPoint,
     protocol: Protocol,
-    patience: Patience,
-    /// While nothing can be written: since when, and the timer that ends the wait.
-    stalled: Option<(Instant, Pin<Box<Sleep>>)>,
+    timer: SlowClientTimer,
+    /// Set while the socket's send buffer is full.
+    stall: Option<WriteStall>,
 }
 
-impl Socket {
-    pub fn new(stream: TcpStream, front: &Front, protocol: Protocol) -> Self {
-        // It fails if the client has gone, which the first read finds out.
+struct WriteStall {
+    since: Instant,
+    timeout: Pin<Box<Sleep>>,
+}
+
+impl ClientSocket {
+    pub fn new(stream: TcpStream, server: &EntryPoint, protocol: Protocol) -> Self {
+        // This fails only if the client has gone, and the first read will report that.
         let _ = stream.set_nodelay(true);
-        front.traffic.connections(protocol).fetch_add(1, Relaxed);
-        let patience = Patience::new(front.settings.client_timeout);
-        Self { stream, front: front.clone(), protocol, patience, stalled: None }
+        server.traffic.connections(protocol).fetch_add(1, Relaxed);
+        let timer = SlowClientTimer::new(server.options.client_timeout);
+        Self { stream, server: server.clone(), protocol, timer, stall: None }
     }
 }
 
-impl Drop for Socket {
+impl Drop for ClientSocket {
     fn drop(&mut self) {
-        self.front.traffic.connections(self.protocol).fetch_sub(1, Relaxed);
+        self.server.traffic.connections(self.protocol).fetch_sub(1, Relaxed);
     }
 }
 
-impl AsyncRead for Socket {
+impl AsyncRead for ClientSocket {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -48,7 +54,7 @@ impl AsyncRead for Socket {
     }
 }
 
-impl AsyncWrite for Socket {
+impl AsyncWrite for ClientSocket {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
         self.poll_write_vectored(context, &[IoSlice::new(bytes)])
     }
@@ -65,15 +71,16 @@ impl AsyncWrite for Socket {
             stream.poll_write_vectored(context, parts)
         };
         if let Poll::Ready(outcome) = &written {
-            if let Some((since, _)) = self.stalled.take() {
-                self.patience.spend(since.elapsed());
+            if let Some(stall) = self.stall.take() {
+                self.timer.record_wait(stall.since.elapsed());
             }
-            self.patience.earn(*outcome.as_ref().unwrap_or(&0));
+            self.timer.record_progress(*outcome.as_ref().unwrap_or(&0));
             return written;
         }
-        let left = self.patience.left();
-        let (_, timer) = self.stalled.get_or_insert_with(|| (Instant::now(), Box::pin(sleep(left))));
-        timer.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
+        let remaining = self.timer.remaining();
+        let stall =
+            self.stall.get_or_insert_with(|| WriteStall { since: Instant::now(), timeout: Box::pin(sleep(remaining)) });
+        stall.timeout.as_mut().poll(context).map(|()| Err(io::ErrorKind::TimedOut.into()))
     }
 
     fn is_write_vectored(&self) -> bool {

@@ -1,6 +1,5 @@
-//! The names of an output's classes: the forms that their file may have, and whether they fit the output.
+//! Class labels: parses a text or JSON file of labels, and checks that an output has as many classes.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde_json::{Map, Value};
@@ -13,14 +12,14 @@ const JSON_FORMS: &str = "write a list of labels, or an object from each class's
 pub struct Labels {
     /// The file's name in the configuration.
     pub file: String,
-    /// By class. An empty one stands for none.
+    /// Indexed by class. An empty string means that the class has no label.
     pub names: Vec<String>,
 }
 
 #[derive(PartialEq, Eq)]
-pub enum Fit {
+pub enum LabelFit {
     Yes,
-    /// Only a request's sizes can tell.
+    /// The number of classes is dynamic, so each request must be checked.
     Unknown,
     No {
         classes: u64,
@@ -32,7 +31,7 @@ impl Labels {
         let is_named_json = Path::new(file).extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
         let names = if is_named_json || looks_like_json(text.trim()) {
             let json = serde_json::from_str(text);
-            from_json(json.map_err(|failure| error!(InvalidInput, "the labels are not valid JSON: {failure}"))?)?
+            from_json(json.map_err(|error| error!(InvalidInput, "the labels are not valid JSON: {error}"))?)?
         } else {
             text.trim_end().lines().map(|line| line.trim().to_owned()).collect()
         };
@@ -40,36 +39,37 @@ impl Labels {
         Ok(Self { file: file.into(), names })
     }
 
-    /// Whether there is a label for each class of an output of `shape`, which has -1 for any size. The classes are the
-    /// last axis, or several axes at the end, as in `[N,1000,1,1]`. The first of several axes may be rows.
-    pub fn fit(&self, shape: &[i64]) -> Fit {
+    /// Checks that there is one label for each class of an output. -1 in `shape` is a dynamic axis. The classes are the
+    /// last axis, or several trailing axes, as in `[N,1000,1,1]`. The first of several axes may be the batch axis.
+    pub fn fit(&self, shape: &[i64]) -> LabelFit {
         let count = self.names.len() as u64;
         let mut classes: u64 = 1;
-        // The number of classes that an error names.
-        let mut likeliest = 1;
+        // The best guess at the number of classes, for the error message.
+        let mut reported_classes = 1;
         for (axis, &size) in shape.iter().enumerate().rev() {
             let may_be_rows = axis == 0 && shape.len() > 1;
             match u64::try_from(size) {
                 Ok(size) => classes = classes.saturating_mul(size),
-                Err(_) if !may_be_rows && count.is_multiple_of(classes) => return Fit::Unknown,
+                Err(_) if !may_be_rows && count.is_multiple_of(classes) => return LabelFit::Unknown,
                 Err(_) => break,
             }
             if classes == count && count > 1 {
-                return Fit::Yes;
-            } else if likeliest == 1 && !may_be_rows {
-                likeliest = classes;
+                return LabelFit::Yes;
+            } else if reported_classes == 1 && !may_be_rows {
+                reported_classes = classes;
             }
         }
-        if likeliest == count { Fit::Yes } else { Fit::No { classes: likeliest } }
+        if reported_classes == count { LabelFit::Yes } else { LabelFit::No { classes: reported_classes } }
     }
 
-    pub fn misfit(&self, output: &str, shape: &[i64], classes: u64) -> String {
+    pub fn mismatch_message(&self, output: &str, shape: &[i64], classes: u64) -> String {
         let count = self.names.len();
         format!("{:?} has {count} labels, but output {output:?} of shape {shape:?} has {classes} classes", self.file)
     }
 }
 
-/// A vocabulary such as `[PAD]` … `[MASK]` also lies in brackets, but closes the first on its own line.
+/// A vocabulary that runs from `[PAD]` to `[MASK]` also starts and ends with a bracket. Unlike JSON that spans lines, it
+/// closes its first bracket on its first line.
 fn looks_like_json(text: &str) -> bool {
     let first_line = text.split_once('\n').map(|(first, _)| first.trim_end());
     let is_wrapped = |(open, close)| {
@@ -81,7 +81,13 @@ fn looks_like_json(text: &str) -> bool {
 
 fn from_json(json: Value) -> Result<Vec<String>> {
     match json {
-        Value::Array(labels) => labels.into_iter().map(label_of).collect(),
+        Value::Array(values) => {
+            let mut labels = Vec::new();
+            for value in values {
+                labels.push(label_of(value)?);
+            }
+            Ok(labels)
+        }
         // The `config.json` of a Hugging Face model has its labels under this key.
         Value::Object(mut object) => match object.remove("id2label") {
             Some(labels) => from_json(labels),
@@ -91,14 +97,14 @@ fn from_json(json: Value) -> Result<Vec<String>> {
     }
 }
 
-/// Takes `{"0": "cat"}`, and `{"cat": 0}` as PyTorch's `class_to_idx` has it.
+/// Reads `{"0": "cat"}`, or the reverse, `{"cat": 0}`, which PyTorch's `class_to_idx` has.
 fn from_object(object: Map<String, Value>) -> Result<Vec<String>> {
     let is_by_label = object.values().all(Value::is_u64);
     let is_ambiguous = is_by_label && object.iter().all(|(key, _)| key.parse::<u64>().is_ok());
     let is_identity = object.iter().all(|(key, value)| key.parse().ok() == value.as_u64());
     ensure!(!is_ambiguous || is_identity, InvalidInput, "both keys and values are numbers; put the labels in a list");
 
-    let mut by_class = BTreeMap::new();
+    let mut by_class = vec![None::<String>; object.len()];
     for (key, value) in object {
         let (class, label) = match value.as_u64() {
             Some(class) if is_by_label => (class, key.trim().into()),
@@ -108,12 +114,18 @@ fn from_object(object: Map<String, Value>) -> Result<Vec<String>> {
                 (class, label_of(value)?)
             }
         };
-        ensure!(by_class.insert(class, label).is_none(), InvalidInput, "class {class} has two labels");
+        // A class beyond the number of labels leaves a gap below it, which is reported after the loop.
+        if let Some(place) = usize::try_from(class).ok().and_then(|class| by_class.get_mut(class)) {
+            ensure!(place.replace(label).is_none(), InvalidInput, "class {class} has two labels");
+        }
     }
-    if let Some(missing) = (0..by_class.len() as u64).find(|class| !by_class.contains_key(class)) {
-        bail!(InvalidInput, "class {missing} has no label; classes are numbered from 0");
+    let mut labels = Vec::new();
+    for (class, label) in by_class.into_iter().enumerate() {
+        labels.push(
+            label.ok_or_else(|| error!(InvalidInput, "class {class} has no label; classes are numbered from 0"))?,
+        );
     }
-    Ok(by_class.into_values().collect())
+    Ok(labels)
 }
 
 fn label_of(value: Value) -> Result<String> {

@@ -1,4 +1,4 @@
-//! The names in one folder, and what each file looks like by its name.
+//! Lists one folder, and classifies each entry by its name: a model, options, labels, or another engine's model.
 
 use std::collections::BTreeSet;
 use std::ops::Bound;
@@ -7,19 +7,21 @@ use std::path::{Path, PathBuf};
 use crate::letter_case::CaseInsensitiveNames;
 use crate::{Error, ErrorKind, Result};
 
-/// The extensions of the models that vkserve reads. Of several models in one place, the first of these is taken.
-const READABLE: [&str; 5] = ["onnx", "param", "mnn", "pdmodel", "json"];
+/// The extensions of the models that vkserve reads. If a folder has several models, the earlier extension wins.
+const MODEL_EXTENSIONS: [&str; 5] = ["onnx", "param", "mnn", "pdmodel", "json"];
 /// The extensions of other engines' models.
-const FOREIGN: &str = "ckpt engine gguf graphdef h5 keras mlmodel mlpackage ort plan pt pt2 pte pth safetensors \
+const FOREIGN_EXTENSIONS: &str = "ckpt engine gguf graphdef h5 keras mlmodel mlpackage ort plan pt pt2 pte pth safetensors \
                        savedmodel tflite torchscript trt";
 /// Other files have these extensions too, so they mark a model only if the stem ends in `model`.
-const AMBIGUOUS: [&str; 6] = ["bin", "joblib", "pb", "pkl", "py", "xml"];
-/// After a model's own extension, these mark its weights or a description of it.
-const ACCESSORY: [&str; 6] = ["data", "json", "md5", "sha256", "weight", "weights"];
+const AMBIGUOUS_EXTENSIONS: [&str; 6] = ["bin", "joblib", "pb", "pkl", "py", "xml"];
+/// After a model's own extension, as in `net.onnx.data`, these mark its weights or its metadata.
+const SIDECAR_EXTENSIONS: [&str; 6] = ["data", "json", "md5", "sha256", "weight", "weights"];
 
-/// What a user may have meant a file or a folder to be.
+pub const UNREADABLE_MODEL: &str = "vkserve reads models that end in .onnx, .param, .mnn, .pdmodel or Paddle's .json";
+
+/// The purpose that a file or a folder appears to have, judged by its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
+pub enum FileRole {
     /// A model in a format that vkserve reads.
     Model,
     /// Another engine's model, or a model with a further extension such as `.part`.
@@ -29,24 +31,40 @@ pub enum Role {
     Version,
 }
 
-/// Hidden names are left out, because files are often written under one and then renamed.
+impl FileRole {
+    pub fn is_model(self) -> bool {
+        matches!(self, Self::Model | Self::UnreadableModel)
+    }
+}
+
+/// A file or a folder that a user would expect to have an effect. A load warns about the candidates that it ignores.
+#[derive(Clone)]
+pub struct CandidateFile {
+    pub path: PathBuf,
+    pub role: FileRole,
+}
+
+/// The entries of one folder. Hidden names are left out, because a file is often written under a hidden name and
+/// then renamed.
 #[derive(Default)]
-pub struct Listing {
+pub struct FolderListing {
     pub folder: PathBuf,
     pub names: BTreeSet<String>,
     /// The entries whose names are not UTF-8.
-    pub undecodable: Vec<PathBuf>,
+    pub non_utf8_paths: Vec<PathBuf>,
     any_case: CaseInsensitiveNames,
 }
 
-impl Listing {
+impl FolderListing {
     pub fn read(folder: &Path) -> Result<Self> {
         let mut listing = Self { folder: folder.into(), ..Self::default() };
-        for entry in folder.read_dir().map_err(|failure| unreadable(folder, &failure))? {
-            match entry.map_err(|failure| unreadable(folder, &failure))?.file_name().into_string() {
+        for entry in folder.read_dir().map_err(|error| io_error(folder, &error))? {
+            match entry.map_err(|error| io_error(folder, &error))?.file_name().into_string() {
                 Ok(name) if name.starts_with('.') => {}
-                Ok(name) => _ = listing.names.insert(name),
-                Err(name) => listing.undecodable.push(folder.join(name)),
+                Ok(name) => {
+                    listing.names.insert(name);
+                }
+                Err(name) => listing.non_utf8_paths.push(folder.join(name)),
             }
         }
         for name in &listing.names {
@@ -59,7 +77,7 @@ impl Listing {
         Self::read(folder).unwrap_or_else(|_| Self { folder: folder.into(), ..Self::default() })
     }
 
-    /// The entry of this name, in another letter case if need be.
+    /// Finds the entry of this name, or else one that differs only in letter case.
     pub fn find(&self, name: &str) -> Option<PathBuf> {
         let found = if self.names.contains(name) { name } else { self.spellings(name).next()? };
         Some(self.folder.join(found))
@@ -70,33 +88,42 @@ impl Listing {
         later.take_while(move |name| name.starts_with(prefix))
     }
 
-    /// The models that vkserve reads, the best first.
+    /// The model files that vkserve reads, with the preferred one first.
     pub fn models(&self) -> Vec<PathBuf> {
-        let mut models: Vec<_> = self.names.iter().filter(|name| self.rank(name).is_some()).collect();
-        models.sort_by_key(|name| (!stem(name).eq_ignore_ascii_case("model"), self.rank(name)));
-        models.into_iter().map(|name| self.folder.join(name)).collect()
+        let names: Vec<_> = self.names.iter().filter(|name| self.format_rank(name).is_some()).collect();
+        self.in_order_of_preference(&names)
     }
 
-    /// The position of a file's format in the order of preference, if it is a model that vkserve reads.
-    pub fn rank(&self, name: &str) -> Option<usize> {
+    /// Orders model files: those called `model` come first, and within each group the preferred format does.
+    pub fn in_order_of_preference(&self, names: &[&String]) -> Vec<PathBuf> {
+        let mut groups = vec![Vec::new(); 2 * MODEL_EXTENSIONS.len()];
+        for name in names {
+            let offset = if stem(name).eq_ignore_ascii_case("model") { 0 } else { MODEL_EXTENSIONS.len() };
+            groups[offset + self.format_rank(name).unwrap_or_default()].push(self.folder.join(name));
+        }
+        groups.concat()
+    }
+
+    /// The position of a file's format in the order of preference, or `None` if vkserve does not read the file as a model.
+    pub fn format_rank(&self, name: &str) -> Option<usize> {
         let (stem, extension) = name.rsplit_once('.')?;
         if extension.eq_ignore_ascii_case("json") && self.spellings(&format!("{stem}.pdiparams")).next().is_none() {
             return None;
         }
-        READABLE.iter().position(|known| extension.eq_ignore_ascii_case(known))
+        MODEL_EXTENSIONS.iter().position(|known| extension.eq_ignore_ascii_case(known))
     }
 
     /// The TOML file that has the stem of `model`. With both `Net.onnx` and `net.onnx`, `net.toml` is the second's.
     pub fn options_of(&self, model: &Path) -> Option<PathBuf> {
         let own = model.file_stem()?.to_string_lossy();
         let exact = format!("{own}.toml");
-        let is_free = |name: &&str| stem(name) == own || !self.has_model(stem(name));
-        let best = self.spellings(&exact).filter(is_free).min_by_key(|name| (**name != exact, stem(name) != own));
+        let is_unclaimed = |name: &&str| stem(name) == own || !self.has_model(stem(name));
+        let best = self.spellings(&exact).filter(is_unclaimed).min_by_key(|name| (**name != exact, stem(name) != own));
         best.map(|name| self.folder.join(name))
     }
 
-    /// What the entry of this name looks like, if it is something that a user would expect to have an effect.
-    pub fn role(&self, name: &str) -> Option<Role> {
+    /// Returns `None` for an entry that no user would expect to have an effect.
+    pub fn role(&self, name: &str) -> Option<FileRole> {
         let lowercase = name.to_lowercase();
         let mut parts = lowercase.split('.');
         let first = parts.next()?;
@@ -105,30 +132,42 @@ impl Listing {
         let has_any = |known: &[&str]| extensions.iter().any(|extension| known.contains(extension));
         let is_orphan = || !self.has_model(stem(name));
 
-        if self.rank(name).is_some() {
-            Some(Role::Model)
+        if self.format_rank(name).is_some() {
+            Some(FileRole::Model)
         } else if has_any(&["toml", "pbtxt"]) || (first == "config" && !["", "json", "py"].contains(&last)) {
-            Some(Role::Options)
+            Some(FileRole::Options)
         } else if ["labels", "label", "classes"].contains(&first) && ["txt", "json", "csv"].contains(&last) {
-            Some(Role::Labels)
+            Some(FileRole::Labels)
         } else {
-            let is_renamed = has_any(&READABLE[..4]) && !ACCESSORY.contains(&last);
-            let is_foreign = FOREIGN.split(' ').any(|foreign| foreign == last);
-            let may_be_weights = last == "pdiparams" || (AMBIGUOUS.contains(&last) && first.ends_with("model"));
-            (is_renamed || is_foreign || (may_be_weights && is_orphan())).then_some(Role::UnreadableModel)
+            let is_renamed = has_any(&MODEL_EXTENSIONS[..4]) && !SIDECAR_EXTENSIONS.contains(&last);
+            let is_foreign = FOREIGN_EXTENSIONS.split(' ').any(|foreign| foreign == last);
+            let may_be_weights =
+                last == "pdiparams" || (AMBIGUOUS_EXTENSIONS.contains(&last) && first.ends_with("model"));
+            (is_renamed || is_foreign || (may_be_weights && is_orphan())).then_some(FileRole::UnreadableModel)
         }
     }
 
-    /// Each entry that has a role.
-    pub fn roles(&self) -> impl Iterator<Item = (PathBuf, Role)> {
-        let decodable = self.names.iter().filter_map(|name| Some((self.folder.join(name), self.role(name)?)));
-        let role_of = |path: &PathBuf| Some((path.clone(), self.role(&path.file_name()?.to_string_lossy())?));
-        decodable.chain(self.undecodable.iter().filter_map(role_of))
+    /// Every entry that has a role.
+    pub fn candidates(&self) -> Vec<CandidateFile> {
+        let mut candidates = Vec::new();
+        for name in &self.names {
+            if let Some(role) = self.role(name) {
+                candidates.push(CandidateFile { path: self.folder.join(name), role });
+            }
+        }
+        for path in &self.non_utf8_paths {
+            if let Some(role) = self.role(&path.file_name().unwrap_or_default().to_string_lossy()) {
+                candidates.push(CandidateFile { path: path.clone(), role });
+            }
+        }
+        candidates
     }
 
     fn has_model(&self, exact_stem: &str) -> bool {
-        let mut names = READABLE.iter().flat_map(|extension| self.spellings(&format!("{exact_stem}.{extension}")));
-        names.any(|name| stem(name) == exact_stem && self.rank(name).is_some())
+        MODEL_EXTENSIONS.iter().any(|extension| {
+            let mut names = self.spellings(&format!("{exact_stem}.{extension}"));
+            names.any(|name| stem(name) == exact_stem && self.format_rank(name).is_some())
+        })
     }
 
     fn spellings<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a str> + use<'a> {
@@ -140,7 +179,7 @@ pub fn stem(name: &str) -> &str {
     name.rsplit_once('.').map_or(name, |(stem, _)| stem)
 }
 
-pub fn unreadable(path: &Path, failure: &std::io::Error) -> Error {
-    let kind = if failure.kind() == std::io::ErrorKind::NotFound { ErrorKind::NotFound } else { ErrorKind::Io };
-    Error::new(kind, format!("{}: {failure}", path.display()))
+pub fn io_error(path: &Path, error: &std::io::Error) -> Error {
+    let kind = if error.kind() == std::io::ErrorKind::NotFound { ErrorKind::NotFound } else { ErrorKind::Io };
+    Error::new(kind, format!("{}: {error}", path.display()))
 }

@@ -1,210 +1,206 @@
-//! The models that can be served: finding their files, reading their options, and loading and unloading them.
+//! The model repository: finds models on disk, reads their configurations, and loads, hot-swaps and unloads them.
 //!
-//! A name from a client is only ever compared with the names that a scan has found, and never becomes part of a path.
-//! Scans and loads run on one thread of the repository's own, so a load outlives the call that began it.
+//! A name from a client is only compared with the names that a scan has found, and never becomes part of a path. Scans and
+//! loads run on the repository's own thread, so a load continues if the client that asked for it disconnects.
+//!
+//! A load goes through these files in order: `scan` finds the `model_files`, `load_plan` reads `model_toml` and `triton`
+//! and builds a `ModelSpec`, `manager` gives that to the engine, and `serving_config` is what stays with the loaded version.
 
-mod config;
-mod faces;
-mod found;
 mod labels;
 mod listing;
-mod notes;
+mod load_plan;
+mod manager;
+mod model_files;
+mod model_toml;
+mod options;
 mod pbtxt;
-mod recipe;
 mod scan;
 mod scheduling;
-mod shelf;
-mod survey;
+mod serving_config;
+mod shapes;
+mod status;
 mod text;
 mod triton;
 mod watch;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-pub use faces::Side;
-pub use labels::Fit;
-pub use scan::Source;
-pub use shelf::Served;
-pub use survey::{Row, Standing, Survey};
+use futures_util::future::BoxFuture;
+pub use labels::LabelFit;
+pub use manager::ServedModel;
+pub use options::{Loading, ModelPath, RepositoryOptions};
+pub use shapes::TensorSide;
+pub use status::{ModelState, ModelStatus, RepositoryStatus};
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
 
-use self::found::Found;
-use self::pbtxt::Message;
-use self::shelf::{Cause, Shelf};
-use super::failure::{Result, failure, require};
+use self::manager::{LoadReason, ModelManager};
+use self::model_files::ModelFiles;
+use self::pbtxt::PbtxtMessage;
+use super::api_error::{Result, api_error, require};
+use super::offload::run_detached;
 use crate::protocol::{IndexEntry, TaskThread};
-use crate::{Engine, ErrorKind, Health, ModelSpec};
-
-/// When the models of a repository are loaded.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Loading {
-    /// All of them, as the server starts.
-    AtStart,
-    /// When a client asks for the load.
-    OnRequest,
-    /// Also when a client first uses one, or asks about it.
-    OnFirstUse,
-}
-
-pub struct Policy {
-    pub sources: Vec<Source>,
-    pub loading: Loading,
-    pub watch: Option<Duration>,
-    pub defaults: Box<dyn Fn(ModelSpec) -> ModelSpec + Send + Sync>,
-}
+use crate::{Engine, ErrorKind, Health};
 
 pub struct Repository {
-    shelf: Arc<Shelf>,
+    manager: Arc<ModelManager>,
     thread: TaskThread,
     watcher: Option<JoinHandle<()>>,
-    /// Callers wait here and not on the thread, so those that leave pile up no work.
-    scanning: Arc<Mutex<()>>,
+    /// Callers queue for a scan here and not on the thread, so that a client that disconnects leaves no work behind.
+    scan_lock: Arc<Mutex<()>>,
 }
 
 impl Repository {
-    pub fn open(engine: Engine, policy: Policy) -> crate::Result<Self> {
-        let scan = scan::first(&policy.sources)?;
-        let shelf = Arc::new(Shelf::new(engine, policy));
+    pub fn open(engine: Engine, options: RepositoryOptions) -> crate::Result<Self> {
+        let scan = scan::scan_at_start(&options.paths)?;
+        let manager = Arc::new(ModelManager::new(engine, options));
         let thread = TaskThread::start("vks-repository")?;
-        let found = shelf.report(scan, true);
-        if shelf.policy.loading == Loading::AtStart {
-            thread.handle.spawn(shelf.start(found.clone()));
+        let models = manager.log_ignored_files(scan, true);
+        if manager.options.loading == Loading::AtStart {
+            thread.handle.spawn(manager.load_all(models.clone()));
         }
-        let watcher = shelf.policy.watch.map(|every| thread.handle.spawn(watch::watch(shelf.clone(), every, found)));
-        Ok(Self { shelf, thread, watcher, scanning: Arc::default() })
+        let watcher = manager.options.watch_interval.map(|interval| {
+            let task: BoxFuture<()> = Box::pin(watch::watch(manager.clone(), interval, models));
+            thread.handle.spawn(task)
+        });
+        Ok(Self { manager, thread, watcher, scan_lock: Arc::default() })
     }
 
     pub fn stop_watching(&self) {
-        self.watcher.iter().for_each(JoinHandle::abort);
+        if let Some(watcher) = &self.watcher {
+            watcher.abort();
+        }
     }
 
-    pub fn loaded(&self, name: &str) -> Option<Served> {
-        self.shelf.engine.model(name).ok().map(|model| self.shelf.served(model))
+    /// Returns the model if it is loaded right now.
+    pub fn loaded(&self, name: &str) -> Option<ServedModel> {
+        self.manager.engine.model(name).ok().map(|model| self.manager.served(model))
     }
 
-    pub fn all(&self) -> Vec<Served> {
-        self.shelf.engine.models().into_iter().map(|model| self.shelf.served(model)).collect()
+    pub fn all(&self) -> Vec<ServedModel> {
+        self.manager.engine.models().into_iter().map(|model| self.manager.served(model)).collect()
     }
 
-    pub fn survey(&self) -> Survey {
-        Survey::of(&self.shelf)
+    pub fn status(&self) -> RepositoryStatus {
+        RepositoryStatus::of(&self.manager)
     }
 
-    /// The model, after its load if that is under way or happens on first use. An empty `version` stands for any.
-    pub async fn serve(&self, name: &str, version: &str, deadline: Option<Instant>) -> Result<Served> {
+    /// Returns the model, after waiting for its load if that is running or happens on first use. An empty `version`
+    /// accepts any version.
+    pub async fn model(&self, name: &str, version: &str, deadline: Option<Instant>) -> Result<ServedModel> {
         let served = match self.loaded(name) {
             Some(served) => served,
-            None => Box::pin(self.wait_for(name, deadline)).await?,
+            None => Box::pin(self.wait_for_load(name, deadline)).await?,
         };
-        if !version.is_empty() {
-            check_version(name, version, served.model.described_version())?;
-        }
+        let serving = served.model.described_version();
+        let matches = version.is_empty() || version.parse() == Ok(serving);
+        require!(matches, NotFound, "model {name:?} serves version {serving}, and not {version:?}");
         Ok(served)
     }
 
-    /// As [`Self::serve`], for an inference. A lazy model reads its weights at its first one, so if its files have
-    /// changed by then it is loaded anew, with the labels and options that go with them.
-    pub async fn serve_inference(&self, name: &str, version: &str, deadline: Option<Instant>) -> Result<Served> {
-        let served = self.serve(name, version, deadline).await?;
-        if !served.notes.awaits_first_use.load(Relaxed) {
+    /// As [`Self::model`], for an inference. A lazy model reads its weights at its first inference. If its files have
+    /// changed by then, it is reloaded first, so that its labels and options match those weights.
+    pub async fn model_for_inference(
+        &self,
+        name: &str,
+        version: &str,
+        deadline: Option<Instant>,
+    ) -> Result<ServedModel> {
+        let served = self.model(name, version, deadline).await?;
+        if !served.config.awaits_first_use.load(Relaxed) {
             return Ok(served);
         }
-        let files = served.notes.files.clone();
-        let refresh = async {
-            if !self.detach(async move { files.changes() }).await?.is_empty() {
-                self.bring(self.find(name).await?, Cause::Change).await?;
+        let files = served.config.files.clone();
+        let reload_if_changed = async {
+            if !run_detached(&self.thread.handle, async move { files.changes() }).await?.is_empty() {
+                self.load_files(self.find(name).await?, LoadReason::FilesChanged).await?;
             }
             Ok(())
         };
-        // The load logs its own failure, and the request then fails with the model's.
-        let _: Result<()> = Box::pin(within(deadline, name, refresh)).await?;
-        served.notes.awaits_first_use.store(false, Relaxed);
-        self.serve(name, version, deadline).await
+        // A failed load is logged by the manager, and the request then fails with the model's own error.
+        let _: Result<()> = Box::pin(with_deadline(deadline, name, reload_if_changed)).await?;
+        served.config.awaits_first_use.store(false, Relaxed);
+        self.model(name, version, deadline).await
     }
 
-    /// Fails as a request to the model would.
+    /// Fails with the error that a request to the model would get.
     pub async fn check_ready(&self, name: &str, version: &str) -> Result<()> {
-        // It waits for no load but one that it has begun.
-        let patience = (self.shelf.policy.loading != Loading::OnFirstUse).then(Instant::now);
-        let health = self.serve(name, version, patience).await?.model.stats().health;
+        // A readiness check waits for a load only where the check itself starts one.
+        let deadline = (self.manager.options.loading != Loading::OnFirstUse).then(Instant::now);
+        let health = self.model(name, version, deadline).await?.model.stats().health;
         require!(health == Health::Ready, Unavailable, "model {name:?} is {health}");
         Ok(())
     }
 
-    async fn wait_for(&self, name: &str, deadline: Option<Instant>) -> Result<Served> {
-        if let Some(error) = self.shelf.engine.model(name).err().filter(|error| error.kind() == ErrorKind::Stopped) {
+    async fn wait_for_load(&self, name: &str, deadline: Option<Instant>) -> Result<ServedModel> {
+        if let Some(error) = self.manager.engine.model(name).err().filter(|error| error.kind() == ErrorKind::Stopped) {
             return Err(error.into());
-        } else if self.shelf.policy.loading == Loading::OnFirstUse {
-            let found = within(deadline, name, self.find(name)).await??;
-            // Its failure is told below, as the model's and not the request's.
-            let _ = within(deadline, name, self.bring(found, Cause::Use)).await?;
-        } else if let Some(entry) = self.shelf.get(name) {
-            drop(within(deadline, name, entry.turn.lock()).await?);
         }
-        self.loaded(name).ok_or_else(|| match self.shelf.get(name).and_then(|entry| entry.failure()) {
-            Some(reason) => failure!(Unavailable, "model {name:?} failed to load: {reason}"),
-            None => failure!(Unknown, "no model {name:?} is loaded"),
+        if self.manager.options.loading == Loading::OnFirstUse {
+            let files = with_deadline(deadline, name, self.find(name)).await??;
+            // A failed load is reported below as an unavailable model, and not as an invalid request.
+            let _ = with_deadline(deadline, name, self.load_files(files, LoadReason::FirstUse)).await?;
+        } else if let Some(entry) = self.manager.entry(name) {
+            drop(with_deadline(deadline, name, entry.load_lock.lock()).await?);
+        }
+        self.loaded(name).ok_or_else(|| match self.manager.entry(name).and_then(|entry| entry.load_error()) {
+            Some(reason) => api_error!(Unavailable, "model {name:?} failed to load: {reason}"),
+            None => api_error!(NotFound, "no model {name:?} is loaded"),
         })
     }
 
-    /// Loads a model, or swaps it if its files have changed. Of Triton's `parameters` only `config` is known: JSON that
-    /// takes the place of `config.pbtxt`.
-    pub async fn load(&self, name: &str, parameters: impl Iterator<Item = (&str, Option<&str>)>) -> Result<()> {
+    /// Loads a model, or hot-swaps it if its files have changed. Each parameter is a key, with its value if that is a
+    /// string. The only one supported is Triton's `config`, which is JSON that replaces `config.pbtxt`.
+    pub async fn load(&self, name: &str, parameters: &[(&str, Option<&str>)]) -> Result<()> {
         let mut config = None;
-        for (key, text) in parameters {
+        for &(key, text) in parameters {
             require!(key == "config", Invalid, "a load takes no parameter {key:?}; files must be in the repository");
             let json = serde_json::from_str(text.unwrap_or_default());
-            config =
-                Some(Message::from_json(json.map_err(|it| failure!(Invalid, "\"config\" is no JSON object: {it}"))?));
+            let json = json.map_err(|error| api_error!(Invalid, "\"config\" is no JSON object: {error}"))?;
+            config = Some(PbtxtMessage::from_json(json));
         }
-        self.bring(self.find(name).await?, Cause::Request(config)).await
+        self.load_files(self.find(name).await?, LoadReason::ClientRequest { config }).await
     }
 
-    /// A model of the repository that is not loaded is no error.
+    /// Unloading a model that is in the repository but is not loaded succeeds.
     pub async fn unload(&self, name: &str) -> Result<()> {
-        if self.shelf.get(name).is_none() && self.loaded(name).is_none() {
+        if self.manager.entry(name).is_none() && self.loaded(name).is_none() {
             return self.find(name).await.map(drop);
         }
-        let claim = self.shelf.claim(name).await;
-        self.detach(self.shelf.clone().unload(claim)).await?
+        let guard = self.manager.lock_model(name).await;
+        run_detached(&self.thread.handle, self.manager.clone().unload(guard)).await?
     }
 
     pub async fn index(&self, only_ready: bool) -> Result<Vec<IndexEntry>> {
-        let found = if only_ready { Vec::new() } else { self.scan(None).await? };
-        Ok(self.survey().index(found.into_iter().map(|found| found.name), only_ready))
+        let on_disk = if only_ready { Vec::new() } else { self.scan(None).await? };
+        Ok(self.status().into_index(&on_disk, only_ready))
     }
 
-    async fn bring(&self, found: Found, cause: Cause) -> Result<()> {
-        let claim = self.shelf.claim(&found.name).await;
-        self.detach(self.shelf.clone().load(claim, found, cause)).await?
+    async fn load_files(&self, files: ModelFiles, reason: LoadReason) -> Result<()> {
+        let guard = self.manager.lock_model(&files.name).await;
+        run_detached(&self.thread.handle, self.manager.clone().load(guard, files, reason)).await?
     }
 
-    async fn find(&self, name: &str) -> Result<Found> {
-        self.scan(Some(name.into())).await?.pop().ok_or_else(|| failure!(Unknown, "there is no model {name:?}"))
+    async fn find(&self, name: &str) -> Result<ModelFiles> {
+        self.scan(Some(name.into())).await?.pop().ok_or_else(|| api_error!(NotFound, "there is no model {name:?}"))
     }
 
-    async fn scan(&self, only: Option<String>) -> Result<Vec<Found>> {
-        let shelf = self.shelf.clone();
-        let turn = self.scanning.clone().lock_owned().await;
-        Ok(self.detach(async move { (shelf.scan(only.as_deref()), turn).0 }).await??)
-    }
-
-    async fn detach<T: Send + 'static>(&self, work: impl Future<Output = T> + Send + 'static) -> Result<T> {
-        self.thread.handle.spawn(work).await.map_err(|failure| failure!(Internal, "the repository failed: {failure}"))
+    /// Finds every model on disk, or `only` the one of that name.
+    async fn scan(&self, only: Option<String>) -> Result<Vec<ModelFiles>> {
+        let manager = self.manager.clone();
+        let guard = self.scan_lock.clone().lock_owned().await;
+        let scan = async move {
+            let _guard = guard;
+            manager.scan(only.as_deref())
+        };
+        Ok(run_detached(&self.thread.handle, scan).await??)
     }
 }
 
-fn check_version(name: &str, asked: &str, serving: u64) -> Result<()> {
-    let fits = asked.is_empty() || asked.parse() == Ok(serving);
-    require!(fits, Unknown, "model {name:?} serves version {serving}, and not {asked:?}");
-    Ok(())
-}
-
-async fn within<T>(deadline: Option<Instant>, name: &str, work: impl Future<Output = T>) -> Result<T> {
+async fn with_deadline<T>(deadline: Option<Instant>, name: &str, work: impl Future<Output = T>) -> Result<T> {
     let Some(deadline) = deadline else { return Ok(work.await) };
-    tokio::time::timeout_at(deadline.into(), work).await.map_err(|_| failure!(Late, "model {name:?} is still loading"))
+    let outcome = tokio::time::timeout_at(deadline.into(), work).await;
+    outcome.map_err(|_| api_error!(DeadlineExceeded, "model {name:?} is still loading"))
 }

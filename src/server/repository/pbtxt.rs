@@ -1,53 +1,61 @@
-//! Protobuf's text format, read without a schema. The JSON form of a message gives the same tree.
+//! A schemaless parser for protobuf's text format, as in `config.pbtxt`. A message's JSON form gives the same tree.
 
+use std::collections::BTreeSet;
 use std::str::FromStr;
 
 use serde_json::{Map, Value};
 
 use crate::Result;
-use crate::error::{bail, ensure, error};
+use crate::error::{bail, ensure};
 
-const DEEPEST: usize = 32;
+const MAX_DEPTH: usize = 32;
 
-/// A repeated field is there once for each value. Fields are removed as they are read, so what is left was not.
+/// A list of fields, in which a repeated field appears once for each value. Reading a field removes it, so the fields
+/// that remain are the unsupported ones.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Message(Vec<(String, Field)>);
+pub struct PbtxtMessage(Vec<(String, PbtxtValue)>);
 
 #[derive(Clone, Debug, PartialEq)]
-enum Field {
+enum PbtxtValue {
     /// A number, a name or a string.
     Scalar(String),
-    Message(Message),
+    Message(PbtxtMessage),
 }
 
-impl Message {
+impl PbtxtMessage {
     pub fn parse(text: &str) -> Result<Self> {
-        let mut reader = Reader(text);
-        reader.message(None, 0).map_err(|error| {
-            error.context(format_args!("line {}", text[..text.len() - reader.0.len()].matches('\n').count() + 1))
+        let mut parser = PbtxtParser(text);
+        parser.message(None, 0).map_err(|error| {
+            let consumed = &text[..text.len() - parser.0.len()];
+            error.context(format_args!("line {}", consumed.matches('\n').count() + 1))
         })
     }
 
     pub fn from_json(object: Map<String, Value>) -> Self {
-        let field = |value| match value {
-            Value::Null => None,
-            Value::Object(object) => Some(Field::Message(Self::from_json(object))),
-            Value::String(text) => Some(Field::Scalar(text)),
-            other => Some(Field::Scalar(other.to_string())),
-        };
-        let fields = object.into_iter().flat_map(|(key, value)| {
+        let mut fields = Vec::new();
+        for (key, value) in object {
             let values = if let Value::Array(values) = value { values } else { vec![value] };
-            values.into_iter().filter_map(field).map(move |field| (key.clone(), field))
-        });
-        Self(fields.collect())
+            for value in values {
+                let value = match value {
+                    Value::Null => continue,
+                    Value::Object(object) => PbtxtValue::Message(Self::from_json(object)),
+                    Value::String(text) => PbtxtValue::Scalar(text),
+                    other => PbtxtValue::Scalar(other.to_string()),
+                };
+                fields.push((key.clone(), value));
+            }
+        }
+        Self(fields)
     }
 
     pub fn values<T: FromStr>(&mut self, key: &str) -> Result<Vec<T>> {
-        let parse = |field| match field {
-            Field::Scalar(text) => text.parse().map_err(|_| error!(InvalidInput, "`{key}` cannot be {text:?}")),
-            Field::Message(_) => bail!(InvalidInput, "`{key}` takes a value, and no braces"),
-        };
-        self.take(key).into_iter().map(parse).collect()
+        let mut values = Vec::new();
+        for field in self.take(key) {
+            let PbtxtValue::Scalar(text) = field else { bail!(InvalidInput, "`{key}` takes a value, and no braces") };
+            let Ok(value) = text.parse() else { bail!(InvalidInput, "`{key}` cannot be {text:?}") };
+            values.push(value);
+        }
+        Ok(values)
     }
 
     pub fn value<T: FromStr>(&mut self, key: &str) -> Result<Option<T>> {
@@ -56,7 +64,7 @@ impl Message {
         Ok(values.pop())
     }
 
-    pub fn flag(&mut self, key: &str) -> Result<bool> {
+    pub fn boolean(&mut self, key: &str) -> Result<bool> {
         match self.value::<String>(key)?.as_deref() {
             Some("true" | "True" | "t" | "1") => Ok(true),
             Some("false" | "False" | "f" | "0") | None => Ok(false),
@@ -65,24 +73,29 @@ impl Message {
     }
 
     pub fn has(&self, key: &str) -> bool {
-        self.0.iter().any(|field| field.0 == key)
+        self.0.iter().any(|(name, _)| name == key)
     }
 
-    /// Reads each message under `key`. What `read` leaves of them is left here.
-    pub fn each(&mut self, key: &str, mut read: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
+    /// Calls `read` on each message under `key`. The fields that `read` leaves stay in this message, as `key.field`.
+    pub fn read_messages(&mut self, key: &str, read: &mut dyn FnMut(&mut Self) -> Result<()>) -> Result<()> {
         for field in self.take(key) {
-            let Field::Message(mut message) = field else { bail!(InvalidInput, "`{key}` takes fields in braces") };
+            let PbtxtValue::Message(mut message) = field else { bail!(InvalidInput, "`{key}` takes fields in braces") };
             read(&mut message)?;
-            self.0.extend(message.0.into_iter().map(|(inner, field)| (format!("{key}.{inner}"), field)));
+            for (inner_key, value) in message.0 {
+                self.0.push((format!("{key}.{inner_key}"), value));
+            }
         }
         Ok(())
     }
 
-    /// As `each` for a map, which text writes as pairs and JSON as an object.
-    pub fn each_entry(&mut self, key: &str, mut read: impl FnMut(&str, &mut Self) -> Result<()>) -> Result<()> {
-        self.each(key, |entry| match entry.value::<String>("key")? {
-            Some(name) => entry.each("value", |value| read(&name, value)),
-            None => entry.keys().iter().try_for_each(|name| entry.each(name, |value| read(name, value))),
+    /// As [`Self::read_messages`] for a map. The text format writes a map as `key` and `value` pairs, and JSON as an object.
+    pub fn read_map(&mut self, key: &str, read: &mut dyn FnMut(&str, &mut Self) -> Result<()>) -> Result<()> {
+        self.read_messages(key, &mut |entry| match entry.value::<String>("key")? {
+            Some(name) => entry.read_messages("value", &mut |value| read(&name, value)),
+            None => entry
+                .unread_keys()
+                .iter()
+                .try_for_each(|name| entry.read_messages(name, &mut |value| read(name, value))),
         })
     }
 
@@ -91,30 +104,31 @@ impl Message {
     }
 
     /// Drops the values under `key` that are among `values`.
-    pub fn allow(&mut self, key: &str, values: &[&str]) {
-        self.0.retain(
-            |field| !matches!(field, (name, Field::Scalar(it)) if name == key && values.contains(&it.as_str())),
-        );
+    pub fn skip_values(&mut self, key: &str, values: &[&str]) {
+        self.0.retain(|(name, value)| match value {
+            PbtxtValue::Scalar(text) => name != key || !values.contains(&text.as_str()),
+            PbtxtValue::Message(_) => true,
+        });
     }
 
-    /// Each once, without those that merely spell out a default.
-    pub fn keys(&self) -> Vec<String> {
-        let is_default =
-            |field: &Field| matches!(field, Field::Scalar(text) if ["", "false", "False"].contains(&text.as_str()));
-        let mut keys: Vec<_> =
-            self.0.iter().filter(|field| !is_default(&field.1)).map(|field| field.0.clone()).collect();
-        keys.sort();
-        keys.dedup();
+    /// The sorted keys of the remaining fields, except those that only spell out a default value.
+    pub fn unread_keys(&self) -> BTreeSet<String> {
+        let mut keys = BTreeSet::new();
+        for (key, value) in &self.0 {
+            if !matches!(value, PbtxtValue::Scalar(text) if matches!(text.as_str(), "" | "false" | "False")) {
+                keys.insert(key.clone());
+            }
+        }
         keys
     }
 
-    fn take(&mut self, key: &str) -> Vec<Field> {
-        self.0.extract_if(.., |field| field.0 == key).map(|field| field.1).collect()
+    fn take(&mut self, key: &str) -> Vec<PbtxtValue> {
+        self.0.extract_if(.., |(name, _)| name == key).map(|(_, value)| value).collect()
     }
 }
 
-/// Respells a hexadecimal or an octal integer, such as `0x10` or `020`. Any other word stays as it is.
-fn decimal(word: &str) -> String {
+/// Rewrites a hexadecimal or octal integer, such as `0x10` or `020`, in decimal. Any other word is returned unchanged.
+fn to_decimal(word: &str) -> String {
     let number = match word.strip_prefix("0x").or(word.strip_prefix("0X")) {
         Some(digits) => u64::from_str_radix(digits, 16).ok(),
         None => word.strip_prefix('0').and_then(|digits| u64::from_str_radix(digits, 8).ok()),
@@ -122,18 +136,18 @@ fn decimal(word: &str) -> String {
     number.map_or_else(|| word.into(), |number| number.to_string())
 }
 
-/// The text that is left.
-struct Reader<'a>(&'a str);
+/// A recursive-descent parser, which holds the text that it has not yet consumed.
+struct PbtxtParser<'a>(&'a str);
 
-impl<'a> Reader<'a> {
-    fn message(&mut self, end: Option<char>, depth: usize) -> Result<Message> {
-        ensure!(depth <= DEEPEST, InvalidInput, "it is nested more than {DEEPEST} deep");
+impl<'a> PbtxtParser<'a> {
+    fn message(&mut self, end: Option<char>, depth: usize) -> Result<PbtxtMessage> {
+        ensure!(depth <= MAX_DEPTH, InvalidInput, "it is nested more than {MAX_DEPTH} deep");
         let mut fields = Vec::new();
         loop {
             match (self.peek(), end) {
-                (None, None) => return Ok(Message(fields)),
+                (None, None) => return Ok(PbtxtMessage(fields)),
                 (None, Some(end)) => bail!(InvalidInput, "a `{end}` is missing"),
-                (_, Some(end)) if self.eat(end) => return Ok(Message(fields)),
+                (_, Some(end)) if self.eat(end) => return Ok(PbtxtMessage(fields)),
                 _ => {}
             }
             let key = self.word("a field's name")?;
@@ -150,22 +164,22 @@ impl<'a> Reader<'a> {
         }
     }
 
-    fn field(&mut self, depth: usize) -> Result<Field> {
+    fn field(&mut self, depth: usize) -> Result<PbtxtValue> {
         if let Some((_, end)) = [('{', '}'), ('<', '>')].into_iter().find(|pair| self.eat(pair.0)) {
-            return self.message(Some(end), depth + 1).map(Field::Message);
+            return self.message(Some(end), depth + 1).map(PbtxtValue::Message);
         }
         let mut text = None::<Vec<u8>>;
-        // Strings that follow one another are one.
+        // Adjacent strings are concatenated.
         while let Some(quote) = ['"', '\''].into_iter().find(|&quote| self.eat(quote)) {
             self.string(quote, text.get_or_insert_default())?;
         }
-        Ok(Field::Scalar(match text {
+        Ok(PbtxtValue::Scalar(match text {
             Some(text) => String::from_utf8_lossy(&text).into(),
-            None => decimal(self.word("a value")?),
+            None => to_decimal(self.word("a value")?),
         }))
     }
 
-    /// Protobuf's own printer writes each byte outside ASCII as an octal escape.
+    /// Appends a quoted string to `text` as bytes, because protobuf's printer escapes each non-ASCII byte separately.
     fn string(&mut self, quote: char, text: &mut Vec<u8>) -> Result<()> {
         let mut rest = self.0.as_bytes();
         loop {
@@ -193,7 +207,8 @@ impl<'a> Reader<'a> {
 
     fn word(&mut self, what: &str) -> Result<&'a str> {
         let next = self.peek().map_or("the end".into(), |next| format!("{next:?}"));
-        let end = self.0.find(|it: char| !it.is_ascii_alphanumeric() && !"_-+.".contains(it)).unwrap_or(self.0.len());
+        let end =
+            self.0.find(|next: char| !next.is_ascii_alphanumeric() && !"_-+.".contains(next)).unwrap_or(self.0.len());
         ensure!(end > 0, InvalidInput, "expected {what}, and found {next}");
         let word;
         (word, self.0) = self.0.split_at(end);
@@ -205,10 +220,10 @@ impl<'a> Reader<'a> {
         self.0.strip_prefix(expected).map(|rest| self.0 = rest).is_some()
     }
 
-    /// Passes over spaces and comments.
+    /// Skips whitespace and comments, and returns the next character.
     fn peek(&mut self) -> Option<char> {
         while let Some(comment) = self.0.trim_start().strip_prefix('#') {
-            self.0 = comment.trim_start_matches(|it| it != '\n');
+            self.0 = comment.trim_start_matches(|next| next != '\n');
         }
         self.0 = self.0.trim_start();
         self.0.chars().next()

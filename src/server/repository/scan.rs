@@ -1,150 +1,159 @@
-//! Finds the models of repositories, and what looks as if it should belong to one but does not.
+//! Scans the repository's folders for models, and for stray files that look as if they belong to a model.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use super::found::Found;
-use super::listing::{Listing, Role, stem, unreadable};
+use super::listing::{CandidateFile, FileRole, FolderListing, UNREADABLE_MODEL, io_error, stem};
+use super::model_files::ModelFiles;
+use super::options::ModelPath;
 use crate::Result;
 use crate::error::ensure;
 use crate::options::files::folder_of;
 
-#[derive(Debug)]
-pub enum Source {
-    Repository(PathBuf),
-    Model(String, PathBuf),
-}
+const MISPLACED_OPTIONS: &str = "the options of a model's file NAME.onnx go in NAME.toml, and config.toml and \
+                                 config.pbtxt are read only from a model's own folder";
 
 #[derive(Default)]
-pub struct Scan {
-    pub found: Vec<Found>,
-    /// A sentence for each file or folder that is passed over. Those inside a model's folder are left to its load.
-    pub passed_over: BTreeSet<String>,
+pub struct ScanResult {
+    pub models: Vec<ModelFiles>,
+    /// One warning for each ignored file or folder. Files inside a model's folder are reported by its load instead.
+    pub warnings: BTreeSet<String>,
 }
 
-/// The scan at the start, for which a path that is missing is an error.
-pub fn first(sources: &[Source]) -> Result<Scan> {
+/// The first scan. Unlike later ones, it fails if a named model's path is missing.
+pub fn scan_at_start(paths: &[ModelPath]) -> Result<ScanResult> {
     let mut names = BTreeSet::new();
-    for source in sources {
-        if let Source::Model(name, path) = source {
+    for path in paths {
+        if let ModelPath::Model { name, path } = path {
             ensure!(!name.is_empty(), InvalidInput, "a model's name must not be empty");
             ensure!(names.insert(name.clone()), InvalidInput, "two models have the name \"{name}\"");
-            path.metadata().map_err(|failure| unreadable(path, &failure))?;
+            path.metadata().map_err(|error| io_error(path, &error))?;
         }
     }
-    scan(sources, None)
+    scan(paths, None)
 }
 
-/// Every model, or `only` the one of that name.
-pub fn scan(sources: &[Source], only: Option<&str>) -> Result<Scan> {
+/// Finds every model, or `only` the one of that name. Of two models with one name, the first is kept.
+pub fn scan(paths: &[ModelPath], only: Option<&str>) -> Result<ScanResult> {
     let is_wanted = |name: &str| only.is_none_or(|only| only == name);
-    let mut scan = Scan::default();
-    for source in sources {
-        match source {
-            Source::Model(name, _) if !is_wanted(name) => {}
-            Source::Model(name, path) if path.is_dir() => scan.named_folder(name, path),
-            Source::Model(name, path) if path.exists() => scan.named_file(name, path),
-            Source::Model(..) => {}
-            Source::Repository(folder) => scan.repository(&Listing::read(folder)?, is_wanted),
+    let mut result = ScanResult::default();
+    for path in paths {
+        match path {
+            ModelPath::Model { name, .. } if !is_wanted(name) => {}
+            ModelPath::Model { name, path } if path.is_dir() => result.add_named_folder(name, path),
+            ModelPath::Model { name, path } if path.exists() => result.add_named_file(name, path),
+            ModelPath::Model { .. } => {}
+            ModelPath::Repository(folder) => result.add_repository(&FolderListing::read(folder)?, &is_wanted),
         }
     }
     let mut names = BTreeSet::new();
-    let hidden: Vec<_> = scan.found.extract_if(.., |found| !names.insert(found.name.clone())).collect();
-    for found in hidden {
-        let file = found.versions.values().find_map(|version| version.models.first());
-        let reason = format!("an earlier model has the name {:?}", found.name);
-        scan.pass_over(file.unwrap_or(&found.folder), &reason);
+    for model in std::mem::take(&mut result.models) {
+        if names.insert(model.name.clone()) {
+            result.models.push(model);
+        } else {
+            let file = model.versions.values().find_map(|version| version.models.first());
+            result.warn(file.unwrap_or(&model.folder), &format!("an earlier model has the name {:?}", model.name));
+        }
     }
-    Ok(scan)
+    Ok(result)
 }
 
-impl Scan {
-    fn named_folder(&mut self, name: &str, folder: &Path) {
-        let own = Found::in_folder(name, &Listing::read_or_empty(folder));
-        // KServe hands over a whole Triton repository under the name of its one model.
-        let inner =
-            || Some(Found::in_folder(name, &Listing::read_or_empty(&folder.join(name)))).filter(Found::is_model);
-        self.found.push(if own.has_usual_layout() { own } else { inner().unwrap_or(own) });
-    }
-
-    fn named_file(&mut self, name: &str, path: &Path) {
-        let listing = Listing::read_or_empty(folder_of(path));
-        let found = Found::loose(name, &listing, vec![path.into()]);
-        let own = path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase() + ".";
-        let used = used_options(&listing);
-        for name in listing.names.iter().filter(|name| listing.role(name) == Some(Role::Options)) {
-            let lowercase = name.to_lowercase();
-            let is_meant = lowercase.starts_with(&own) || ["config.toml", "config.pbtxt"].contains(&lowercase.as_str());
-            let options = listing.folder.join(name);
-            if is_meant && !used.contains(&options) && found.versions[&1].toml.as_ref() != Some(&options) {
-                self.pass_over(&options, LOOSE_OPTIONS);
+impl ScanResult {
+    fn add_named_folder(&mut self, name: &str, folder: &Path) {
+        let mut model = ModelFiles::in_folder(name, &FolderListing::read_or_empty(folder));
+        if !model.has_usual_layout() {
+            // KServe passes a whole Triton repository under the name of the one model in it.
+            let nested = ModelFiles::in_folder(name, &FolderListing::read_or_empty(&folder.join(name)));
+            if nested.is_model() {
+                model = nested;
             }
         }
-        self.found.push(found);
+        self.models.push(model);
     }
 
-    fn repository(&mut self, listing: &Listing, is_wanted: impl Fn(&str) -> bool) {
-        let mut loose = BTreeMap::<_, Vec<_>>::new();
+    fn add_named_file(&mut self, name: &str, path: &Path) {
+        let listing = FolderListing::read_or_empty(folder_of(path));
+        let model = ModelFiles::loose(name, &listing, vec![path.into()]);
+        let prefix = path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase() + ".";
+        let used = used_option_files(&listing);
+        for name in listing.names.iter().filter(|name| listing.role(name) == Some(FileRole::Options)) {
+            let lowercase = name.to_lowercase();
+            let is_meant_for_model =
+                lowercase.starts_with(&prefix) || matches!(&*lowercase, "config.toml" | "config.pbtxt");
+            let options = listing.folder.join(name);
+            let is_used = used.contains(&options) || model.versions[&1].toml.as_ref() == Some(&options);
+            if is_meant_for_model && !is_used {
+                self.warn(&options, MISPLACED_OPTIONS);
+            }
+        }
+        self.models.push(model);
+    }
+
+    fn add_repository(&mut self, listing: &FolderListing, is_wanted: &dyn Fn(&str) -> bool) {
+        let mut loose_models = BTreeMap::<_, Vec<_>>::new();
         for name in listing.names.iter().filter(|name| is_wanted(name) || is_wanted(stem(name))) {
             let path = listing.folder.join(name);
             if path.is_dir() {
                 if is_wanted(name) {
-                    self.folder(name, &path);
+                    self.add_model_folder(name, &path);
                 }
-            } else if listing.rank(name).is_some() {
+            } else if listing.format_rank(name).is_some() {
                 if is_wanted(stem(name)) {
-                    loose.entry(stem(name)).or_default().push(name);
+                    loose_models.entry(stem(name)).or_default().push(name);
                 }
-            } else if let Err(failure) = path.metadata() {
-                self.pass_over(&path, &failure.to_string());
+            } else if let Err(error) = path.metadata() {
+                self.warn(&path, &error.to_string());
             }
         }
-        for (model, mut names) in loose {
-            names.sort_by_key(|name| listing.rank(name));
-            let models = names.into_iter().map(|name| listing.folder.join(name)).collect();
-            self.found.push(Found::loose(model, listing, models));
+        for (model, names) in loose_models {
+            self.models.push(ModelFiles::loose(model, listing, listing.in_order_of_preference(&names)));
         }
 
-        let used = used_options(listing);
-        for (path, role) in listing.roles() {
+        let used = used_option_files(listing);
+        for CandidateFile { path, role } in listing.candidates() {
             let reason = match role {
-                Role::Options if !used.contains(&path) => LOOSE_OPTIONS,
-                Role::UnreadableModel => UNREADABLE_MODEL,
+                FileRole::Options if !used.contains(&path) => MISPLACED_OPTIONS,
+                FileRole::UnreadableModel => UNREADABLE_MODEL,
                 _ => continue,
             };
             if !path.is_dir() {
-                self.pass_over(&path, reason);
+                self.warn(&path, reason);
             }
         }
-        listing.undecodable.iter().for_each(|path| self.pass_over(path, "its name is not UTF-8"));
+        for path in &listing.non_utf8_paths {
+            self.warn(path, "its name is not UTF-8");
+        }
     }
 
-    fn folder(&mut self, name: &str, path: &Path) {
-        let found = match Listing::read(path) {
-            Ok(listing) => Found::in_folder(name, &listing),
+    fn add_model_folder(&mut self, name: &str, path: &Path) {
+        let model = match FolderListing::read(path) {
+            Ok(listing) => ModelFiles::in_folder(name, &listing),
             Err(error) => {
-                self.passed_over.insert(error.to_string());
+                self.warnings.insert(error.to_string());
                 return;
             }
         };
-        if found.is_model() {
-            return self.found.push(found);
+        if model.is_model() {
+            self.models.push(model);
+            return;
         }
-        for (path, _) in found.all_candidates().filter(|(_, role)| *role == Role::Options) {
-            self.pass_over(path, "its folder holds no model");
+        for file in model.all_candidates() {
+            if file.role == FileRole::Options {
+                self.warn(&file.path, "its folder holds no model");
+            }
         }
     }
 
-    fn pass_over(&mut self, path: &Path, reason: &str) {
-        self.passed_over.insert(format!("{}: {reason}", path.display()));
+    fn warn(&mut self, path: &Path, reason: &str) {
+        self.warnings.insert(format!("{}: {reason}", path.display()));
     }
 }
 
-const LOOSE_OPTIONS: &str = "the options of a model's file NAME.onnx go in NAME.toml, and config.toml and \
-                             config.pbtxt are read only from a model's own folder";
-pub const UNREADABLE_MODEL: &str = "vkserve reads models that end in .onnx, .param, .mnn, .pdmodel or Paddle's .json";
-
 /// The TOML files that belong to the loose models of a folder.
-fn used_options(listing: &Listing) -> BTreeSet<PathBuf> {
-    listing.models().iter().filter_map(|model| listing.options_of(model)).collect()
+fn used_option_files(listing: &FolderListing) -> BTreeSet<PathBuf> {
+    let mut used = BTreeSet::new();
+    for model in listing.models() {
+        used.extend(listing.options_of(&model));
+    }
+    used
 }

@@ -1,4 +1,4 @@
-//! How a model's configuration turns a request's `priority` and `timeout` into the engine's options.
+//! Maps a request's `priority` and `timeout` parameters to the engine's options, following Triton's queue policies.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -9,9 +9,9 @@ use crate::Priority;
 pub struct Scheduling {
     /// The level that counts as normal.
     pub default_level: u64,
-    /// Triton gives a request for a level over this the default level.
+    /// The last level. A request for a later one gets the default level, as in Triton.
     pub levels: u64,
-    /// For the queue and the run together, if a request sets none.
+    /// The limit on the queue and the run together, for a request that sets none.
     pub timeout: Option<Duration>,
     pub default_queue: Option<QueueTimeout>,
     /// The levels that do not follow `default_queue`.
@@ -22,11 +22,11 @@ pub struct Scheduling {
 #[derive(Clone, Copy)]
 pub struct QueueTimeout {
     pub limit: Duration,
-    /// Whether a request may shorten the limit. None may lengthen it.
+    /// True if a request may shorten the limit. A request can never lengthen it.
     pub allows_override: bool,
 }
 
-/// The limits of one request.
+/// The time limits of one request: on the whole of it, and on its wait in the queue.
 pub struct Timeouts {
     pub total: Option<Duration>,
     pub queue: Option<Duration>,
@@ -40,25 +40,25 @@ impl Default for Scheduling {
 
 impl Scheduling {
     /// The protocol has any number of levels, of which 1 is the highest. The engine has three priorities.
-    pub fn priority(&self, asked: u64) -> Priority {
-        match self.level(asked) {
+    pub fn priority(&self, requested: u64) -> Priority {
+        match self.level(requested) {
             level if level == self.default_level => Priority::Normal,
             level if level < self.default_level => Priority::High,
             _ => Priority::Low,
         }
     }
 
-    pub fn timeouts(&self, asked_level: u64, asked: Option<Duration>) -> Timeouts {
-        match *self.queues.get(&self.level(asked_level)).unwrap_or(&self.default_queue) {
+    pub fn timeouts(&self, requested_level: u64, requested: Option<Duration>) -> Timeouts {
+        match *self.queues.get(&self.level(requested_level)).unwrap_or(&self.default_queue) {
             Some(QueueTimeout { limit, allows_override }) => {
-                let shortened = asked.filter(|&asked| allows_override && asked < limit);
+                let shortened = requested.filter(|&requested| allows_override && requested < limit);
                 Timeouts { total: None, queue: Some(shortened.unwrap_or(limit)) }
             }
-            None => Timeouts { total: asked.or(self.timeout), queue: None },
+            None => Timeouts { total: requested.or(self.timeout), queue: None },
         }
     }
 
-    fn level(&self, asked: u64) -> u64 {
-        if (1..=self.levels).contains(&asked) { asked } else { self.default_level }
+    fn level(&self, requested: u64) -> u64 {
+        if (1..=self.levels).contains(&requested) { requested } else { self.default_level }
     }
 }

@@ -1,20 +1,20 @@
-//! Reads the text files that users write beside a model.
+//! Reads the text files beside a model: configurations and labels.
 
 use std::path::Path;
 
-use super::listing::unreadable;
+use super::listing::io_error;
 use crate::error::{ensure, error};
 use crate::{Result, charset};
 
-const LONGEST_TEXT: u64 = 16 << 20;
+const MAX_TEXT_BYTES: u64 = 16 << 20;
 
-/// The text of a file, without a byte order mark, and with `\n` at the end of each line.
+/// Returns the file's text without its byte order mark, and with every line ending turned into `\n`.
 pub fn read_text(path: &Path) -> Result<String> {
-    // Reading a pipe could wait for ever, and every other load with it.
-    let metadata = path.metadata().map_err(|failure| unreadable(path, &failure))?;
+    // Reading a named pipe could block for ever, and would block every other load too.
+    let metadata = path.metadata().map_err(|error| io_error(path, &error))?;
     ensure!(metadata.is_file(), InvalidInput, "{} is not a plain file", path.display());
-    ensure!(metadata.len() <= LONGEST_TEXT, InvalidInput, "{} has over {LONGEST_TEXT} bytes", path.display());
-    let bytes = std::fs::read(path).map_err(|failure| unreadable(path, &failure))?;
+    ensure!(metadata.len() <= MAX_TEXT_BYTES, InvalidInput, "{} has over {MAX_TEXT_BYTES} bytes", path.display());
+    let bytes = std::fs::read(path).map_err(|error| io_error(path, &error))?;
     let text = charset::decode(&bytes);
     let text = text.ok_or_else(|| error!(InvalidInput, "{} is not UTF-8 text; save it as UTF-8", path.display()))?;
     // Python's csv module on Windows ends a line with `\r\r\n`.

@@ -1,20 +1,21 @@
-//! Triton's model configuration. A setting is followed, or fails the load if answers would be wrong without it, or
-//! gets a warning.
+//! Translates Triton's model configuration, `config.pbtxt`.
+//!
+//! A setting that vkserve does not support fails the load if answers would be wrong without it, and otherwise gets a warning.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::config::{Config, LabelFiles};
-use super::faces::{Declared, Side, map_sizes};
-use super::pbtxt::Message;
+use super::model_toml::{LabelFiles, ModelToml};
+use super::pbtxt::PbtxtMessage;
 use super::scheduling::{QueueTimeout, Scheduling};
+use super::shapes::{DeclaredTensor, TensorSide, map_sizes};
 use crate::config::Overrides;
 use crate::error::{bail, ensure, error};
 use crate::{DeviceChoice, ModelSpec, Result};
 
-/// These change what a model is given, or what it is, so it cannot serve without them.
-const UNSUPPORTED: [&str; 4] = ["sequence_batching", "ensemble_scheduling", "batch_input", "batch_output"];
-/// Back ends that run code or other models, for which no model file in the folder can stand in.
+/// Settings that change a model's inputs or its meaning, so that the model cannot be served without them.
+const UNSUPPORTED_SETTINGS: [&str; 4] = ["sequence_batching", "ensemble_scheduling", "batch_input", "batch_output"];
+/// Back ends that run code or other models. No model file in the folder can replace them.
 const PROGRAM_BACKENDS: [&str; 4] = ["python", "ensemble", "dali", "vllm"];
 /// Back ends that run a file which vkserve reads too.
 const MATCHING_BACKENDS: [&str; 5] = ["", "onnxruntime", "onnxruntime_onnx", "paddle", "vkserve"];
@@ -27,69 +28,70 @@ pub struct TritonConfig {
     /// The settings that translate to model options.
     pub options: Overrides<ModelSpec>,
     pub max_batch_size: Option<usize>,
-    pub tensors: Vec<Declared>,
+    pub tensors: Vec<DeclaredTensor>,
     pub scheduling: Scheduling,
-    /// The versions that may serve. With none, any may.
+    /// The versions that may serve. An empty list allows every version.
     pub versions: Vec<u64>,
     pub warnings: Vec<String>,
 }
 
 impl TritonConfig {
-    /// `name` is the model's.
-    pub fn translate(mut message: Message, name: &str) -> Result<Self> {
-        let mut this = Self::default();
-        this.refuse_unsupported(&mut message)?;
-        message.allow("name", &[name]);
-        this.file = message.value("default_model_filename")?.filter(|file: &String| !file.is_empty());
-        this.max_batch_size = message.value("max_batch_size")?;
-        if let Some(size) = this.max_batch_size {
-            this.options.push("max_batch", move |spec| spec.max_batch(size.max(1)));
+    pub fn translate(mut message: PbtxtMessage, model_name: &str) -> Result<Self> {
+        let mut config = Self::default();
+        config.refuse_unsupported(&mut message)?;
+        message.skip_values("name", &[model_name]);
+        config.file = message.value("default_model_filename")?.filter(|file: &String| !file.is_empty());
+        config.max_batch_size = message.value("max_batch_size")?;
+        if let Some(size) = config.max_batch_size {
+            config.options.push("max_batch", move |spec| spec.max_batch(size.max(1)));
         }
 
-        this.read_tensors(&mut message)?;
-        message.each("dynamic_batching", |batching| this.read_batching(batching))?;
-        message.each("model_warmup", |request| this.read_warm_up(request))?;
-        message.each("version_policy", |policy| this.read_versions(policy))?;
+        config.read_tensors(&mut message)?;
+        message.read_messages("dynamic_batching", &mut |batching| config.read_batching(batching))?;
+        message.read_messages("model_warmup", &mut |request| config.read_warm_up(request))?;
+        message.read_messages("version_policy", &mut |policy| config.read_versions(policy))?;
         let mut kinds = Vec::new();
-        message.each("instance_group", |group| {
+        message.read_messages("instance_group", &mut |group| {
             group.skip(&["name"]);
-            group.allow("count", &["1"]);
+            group.skip_values("count", &["1"]);
             kinds.push(group.value::<String>("kind")?);
             Ok(())
         })?;
         let is_cpu = !kinds.is_empty() && kinds.iter().all(|kind| matches!(kind.as_deref(), Some("KIND_CPU" | "2")));
         if is_cpu {
-            this.options.push("device", |spec| spec.device(DeviceChoice::Cpu));
+            config.options.push("device", |spec| spec.device(DeviceChoice::Cpu));
         }
 
-        this.warnings.extend(message.keys().iter().map(|key| format!("Triton's `{key}` has no effect here")));
-        Ok(this)
+        for key in message.unread_keys() {
+            config.warnings.push(format!("Triton's `{key}` has no effect here"));
+        }
+        Ok(config)
     }
 
-    /// Drops what the TOML file, `ours`, sets otherwise.
-    pub fn yield_to(&mut self, ours: &Config) {
-        let options = ours.options.apply(ModelSpec::file("")).options;
-        if ours.options.contains("max_batch") && self.max_batch_size > Some(0) {
+    /// Drops the settings that the model's TOML file overrides.
+    pub fn drop_overridden(&mut self, toml: &ModelToml) {
+        let options = toml.options.apply(ModelSpec::file("")).options;
+        if toml.options.contains("max_batch") && self.max_batch_size > Some(0) {
             self.max_batch_size = Some(options.batching.max_rows);
         }
-        if ours.timeout.is_some() {
+        if toml.timeout.is_some() {
             self.scheduling.default_queue = None;
             self.scheduling.queues.clear();
         }
-        if let Some(version) = ours.model_version {
+        if let Some(version) = toml.model_version {
             self.versions = vec![version];
         }
         let outputs = &options.outputs;
         if !outputs.is_empty() {
-            self.tensors.retain(|tensor| tensor.side == Side::Input || outputs.contains(&tensor.name));
+            self.tensors.retain(|tensor| tensor.side == TensorSide::Input || outputs.contains(&tensor.name));
             if let Some(LabelFiles::ByOutput(files)) = &mut self.labels {
                 files.retain(|output, _| outputs.contains(output));
             }
         }
         for tensor in &mut self.tensors {
             let is_adapted = match tensor.side {
-                Side::Input => options.pictures.contains_key(&tensor.name),
-                Side::Output => options.poolings.contains_key(&tensor.name),
+                TensorSide::Input => options.pictures.contains_key(&tensor.name),
+                TensorSide::Output => options.poolings.contains_key(&tensor.name),
             };
             if is_adapted {
                 tensor.data_type = None;
@@ -99,8 +101,8 @@ impl TritonConfig {
         }
     }
 
-    fn refuse_unsupported(&mut self, message: &mut Message) -> Result<()> {
-        if let Some(key) = UNSUPPORTED.into_iter().find(|key| message.has(key)) {
+    fn refuse_unsupported(&mut self, message: &mut PbtxtMessage) -> Result<()> {
+        if let Some(key) = UNSUPPORTED_SETTINGS.into_iter().find(|key| message.has(key)) {
             bail!(Unsupported, "vkserve does not have Triton's `{key}`, and the model cannot serve without it");
         }
         for key in ["platform", "backend"] {
@@ -115,24 +117,28 @@ impl TritonConfig {
         Ok(())
     }
 
-    fn read_tensors(&mut self, message: &mut Message) -> Result<()> {
+    fn read_tensors(&mut self, message: &mut PbtxtMessage) -> Result<()> {
         let mut labels = BTreeMap::new();
-        for side in [Side::Input, Side::Output] {
+        for side in [TensorSide::Input, TensorSide::Output] {
             let key = side.name();
-            let mut names = HashSet::new();
-            message.each(key, |tensor| {
+            let mut names = BTreeSet::new();
+            message.read_messages(key, &mut |tensor| {
                 // A format is only a hint to clients.
                 tensor.skip(&["format"]);
                 let name: String = tensor.value("name")?.ok_or_else(|| error!(InvalidInput, "an {key} has no name"))?;
                 ensure!(names.insert(name.clone()), InvalidInput, "{key} {name:?} is listed twice");
                 let mut reshape = None;
-                tensor.each("reshape", |message| sizes(message, "shape").map(|shape| reshape = Some(shape)))?;
-                if side == Side::Output {
+                tensor.read_messages("reshape", &mut |message| {
+                    sizes(message, "shape").map(|shape| reshape = Some(shape))
+                })?;
+                if side == TensorSide::Output {
                     let file = tensor.value("label_filename")?.filter(|file: &String| !file.is_empty());
-                    labels.extend(file.map(|file| (name.clone(), file)));
+                    if let Some(file) = file {
+                        labels.insert(name.clone(), file);
+                    }
                 }
                 let data_type = tensor.value("data_type")?;
-                self.tensors.push(Declared { side, name, data_type, dims: sizes(tensor, "dims")?, reshape });
+                self.tensors.push(DeclaredTensor { side, name, data_type, dims: sizes(tensor, "dims")?, reshape });
                 Ok(())
             })?;
         }
@@ -140,40 +146,40 @@ impl TritonConfig {
         Ok(())
     }
 
-    fn read_batching(&mut self, batching: &mut Message) -> Result<()> {
+    fn read_batching(&mut self, batching: &mut PbtxtMessage) -> Result<()> {
         let Self { options, scheduling, .. } = self;
         if let Some(microseconds) = positive(batching, "max_queue_delay_microseconds")? {
             options.push("batch_delay", move |spec| spec.batch_delay(Duration::from_micros(microseconds)));
         }
         scheduling.default_level = positive(batching, "default_priority_level")?.unwrap_or(scheduling.default_level);
         scheduling.levels = positive(batching, "priority_levels")?.unwrap_or(scheduling.levels);
-        batching.each("default_queue_policy", |policy| {
+        batching.read_messages("default_queue_policy", &mut |policy| {
             if let Some(size) = positive(policy, "max_queue_size")? {
                 options.push("queue_capacity", move |spec| spec.queue_capacity(size as usize));
             }
             scheduling.default_queue = queue_timeout(policy)?;
             Ok(())
         })?;
-        batching.each_entry("priority_queue_policy", |level, policy| {
+        batching.read_map("priority_queue_policy", &mut |level, policy| {
             let level = level.parse().map_err(|_| error!(InvalidInput, "{level:?} is no priority level"))?;
             scheduling.queues.insert(level, queue_timeout(policy)?);
             Ok(())
         })
     }
 
-    fn read_versions(&mut self, policy: &mut Message) -> Result<()> {
+    fn read_versions(&mut self, policy: &mut PbtxtMessage) -> Result<()> {
         let mut wants_several = false;
-        policy.each("specific", |specific| {
+        policy.read_messages("specific", &mut |specific| {
             self.versions = specific.values("versions")?;
             ensure!(!self.versions.is_empty(), InvalidInput, "`version_policy.specific` names no version");
             wants_several |= self.versions.len() > 1;
             Ok(())
         })?;
-        policy.each("latest", |latest| {
+        policy.read_messages("latest", &mut |latest| {
             wants_several |= latest.value::<u64>("num_versions")? > Some(1);
             Ok(())
         })?;
-        policy.each("all", |_| {
+        policy.read_messages("all", &mut |_| {
             wants_several = true;
             Ok(())
         })?;
@@ -184,16 +190,16 @@ impl TritonConfig {
         Ok(())
     }
 
-    fn read_warm_up(&mut self, request: &mut Message) -> Result<()> {
+    fn read_warm_up(&mut self, request: &mut PbtxtMessage) -> Result<()> {
         request.skip(&["name"]);
-        request.allow("count", &["0", "1"]);
+        request.skip_values("count", &["0", "1"]);
         let rows = request.value::<usize>("batch_size")?.unwrap_or(1).max(1);
         let batch_axis = (self.max_batch_size > Some(0)).then_some(rows);
         let mut shapes = BTreeMap::<String, Vec<usize>>::new();
-        request.each_entry("inputs", |name, input| {
+        request.read_map("inputs", &mut |name, input| {
             input.skip(&["data_type", "zero_data", "random_data"]);
             let dims = input.values("dims")?;
-            let declared = self.tensors.iter().find(|tensor| tensor.side == Side::Input && tensor.name == name);
+            let declared = self.tensors.iter().find(|tensor| tensor.side == TensorSide::Input && tensor.name == name);
             let reshaped = declared.and_then(|tensor| map_sizes(&dims, &tensor.dims, tensor.reshape.as_ref()?));
             shapes.insert(name.into(), batch_axis.into_iter().chain(reshaped.unwrap_or(dims)).collect());
             Ok(())
@@ -203,20 +209,21 @@ impl TritonConfig {
     }
 }
 
-fn queue_timeout(policy: &mut Message) -> Result<Option<QueueTimeout>> {
+fn queue_timeout(policy: &mut PbtxtMessage) -> Result<Option<QueueTimeout>> {
     let limit = positive(policy, "default_timeout_microseconds")?.map(Duration::from_micros);
-    let allows_override = policy.flag("allow_timeout_override")?;
-    policy.allow("timeout_action", &["REJECT", "0"]);
-    // The other action, DELAY, still answers a late request. It is left in the message, and so gets a warning.
+    let allows_override = policy.boolean("allow_timeout_override")?;
+    policy.skip_values("timeout_action", &["REJECT", "0"]);
+    // The other action, DELAY, still answers a late request. That value stays in the message, and so gets a warning.
     let rejects = !policy.has("timeout_action");
     Ok(limit.filter(|_| rejects).map(|limit| QueueTimeout { limit, allows_override }))
 }
 
-fn positive(message: &mut Message, key: &str) -> Result<Option<u64>> {
+/// Reads a number for which 0 means that it is not set.
+fn positive(message: &mut PbtxtMessage, key: &str) -> Result<Option<u64>> {
     Ok(message.value(key)?.filter(|&number| number > 0))
 }
 
-fn sizes(message: &mut Message, key: &str) -> Result<Vec<i64>> {
+fn sizes(message: &mut PbtxtMessage, key: &str) -> Result<Vec<i64>> {
     let sizes = message.values(key)?;
     ensure!(sizes.iter().all(|&size| size >= -1), InvalidInput, "`{key}` is {sizes:?}; write -1 for any size");
     Ok(sizes)

@@ -1,77 +1,96 @@
-//! Follows the repository's files by looking at them. Unlike notifications, that works on network file systems, across
-//! mounts, and through the symbolic links that Kubernetes exchanges.
+//! Hot reload: polls the repository's files, and loads, swaps or unloads a model once its files have stopped changing.
+//!
+//! Unlike inotify, polling works on network file systems, across mounts, and through the symbolic links that Kubernetes
+//! replaces when it updates a volume.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::BoxFuture;
 use tracing::warn;
 
-use super::Loading;
-use super::found::Found;
-use super::shelf::{Cause, Shelf};
+use super::manager::{LoadReason, ModelManager};
+use super::model_files::ModelFiles;
+use super::options::Loading;
 use crate::options::file_log::FileStamp;
 
-/// One model's files at one look.
+/// One model's files at one poll.
 #[derive(Clone, PartialEq)]
-struct Snapshot {
-    /// Of the files that a scan finds.
-    stamp: u64,
-    /// Those that the latest load read, if they have changed since. They may lie where no scan looks.
-    changes: Vec<(PathBuf, Option<FileStamp>)>,
+struct FileSnapshot {
+    /// Covers the files that a scan finds.
+    fingerprint: u64,
+    /// The files that the latest load read and that have changed since. They may be in places that no scan visits.
+    changed_files: Vec<(PathBuf, Option<FileStamp>)>,
 }
 
-impl Snapshot {
-    /// Whether this calls for a load, if the latest was begun for `handled`. A load clears the `changes`.
-    fn differs_from(&self, handled: &Self) -> bool {
-        self.stamp != handled.stamp || (!self.changes.is_empty() && self.changes != handled.changes)
+impl FileSnapshot {
+    /// Tells whether a load is needed, given the snapshot that was last `handled`. A load empties `changed_files`, and
+    /// that difference alone does not count.
+    fn needs_load(&self, handled: &Self) -> bool {
+        let has_new_changes = !self.changed_files.is_empty() && self.changed_files != handled.changed_files;
+        self.fingerprint != handled.fingerprint || has_new_changes
     }
 }
 
-pub async fn watch(shelf: Arc<Shelf>, interval: Duration, found: Vec<Found>) {
-    let unchanged = |found: Found| (found.name, Snapshot { stamp: found.stamp, changes: Vec::new() });
-    let mut handled: BTreeMap<_, _> = found.into_iter().map(unchanged).collect();
+pub async fn watch(manager: Arc<ModelManager>, interval: Duration, models_at_start: Vec<ModelFiles>) {
+    let mut handled = BTreeMap::new();
+    for files in models_at_start {
+        handled.insert(files.name, FileSnapshot { fingerprint: files.fingerprint, changed_files: Vec::new() });
+    }
     let mut previous = handled.clone();
     let mut was_readable = true;
     loop {
         tokio::time::sleep(interval).await;
-        // A folder that cannot be read has not lost its models.
-        let scanned = shelf.scan(None);
-        if let (Err(error), true) = (&scanned, was_readable) {
+        let scan = manager.scan(None);
+        if was_readable && let Err(error) = &scan {
             warn!(error = error.to_string(), "cannot watch the repository");
         }
-        was_readable = scanned.is_ok();
-        let Ok(found) = scanned else { continue };
+        was_readable = scan.is_ok();
+        // A folder that cannot be read has not lost its models, so nothing is unloaded.
+        let Ok(models) = scan else { continue };
 
         let mut current = BTreeMap::new();
-        for found in found {
-            let name = found.name.clone();
-            let changes = shelf.get(&name).map(|entry| entry.changed_files()).unwrap_or_default();
-            let snapshot = Snapshot { stamp: found.stamp, changes };
-            let is_settled = previous.get(&name) == Some(&snapshot);
-            if is_settled && handled.get(&name).is_none_or(|handled| snapshot.differs_from(handled)) {
-                tokio::spawn(follow(shelf.clone(), found));
-            }
-            if is_settled {
+        for files in models {
+            let name = files.name.clone();
+            let changed_files = manager.entry(&name).map(|entry| entry.changed_files()).unwrap_or_default();
+            let snapshot = FileSnapshot { fingerprint: files.fingerprint, changed_files };
+            let is_stable = previous.get(&name) == Some(&snapshot);
+            if is_stable {
+                if handled.get(&name).is_none_or(|handled| snapshot.needs_load(handled)) {
+                    tokio::spawn(reload(manager.clone(), files));
+                }
                 handled.insert(name.clone(), snapshot.clone());
             }
             current.insert(name, snapshot);
         }
-        handled.retain(|name, _| current.contains_key(name) || previous.contains_key(name));
-        for (name, entry) in shelf.entries() {
-            let is_gone = !current.contains_key(&name) && !previous.contains_key(&name);
-            if is_gone && entry.state.lock().stamp.take().is_some() {
-                let shelf = shelf.clone();
-                tokio::spawn(async move { shelf.clone().unload(shelf.claim(&name).await).await });
+
+        // A model counts as deleted once two polls in a row have missed it.
+        let was_seen = |name: &String| current.contains_key(name) || previous.contains_key(name);
+        handled.retain(|name, _| was_seen(name));
+        for (name, entry) in manager.entries() {
+            if !was_seen(&name) && entry.history.lock().fingerprint.take().is_some() {
+                tokio::spawn(unload(manager.clone(), name));
             }
         }
         previous = current;
     }
 }
 
-async fn follow(shelf: Arc<Shelf>, found: Found) {
-    let cause = if shelf.policy.loading == Loading::AtStart { Cause::Start } else { Cause::Change };
-    // The load logs its own failure.
-    let _ = shelf.clone().load(shelf.claim(&found.name).await, found, cause).await;
+fn reload(manager: Arc<ModelManager>, files: ModelFiles) -> BoxFuture<'static, ()> {
+    let loads_all = manager.options.loading == Loading::AtStart;
+    let reason = if loads_all { LoadReason::LoadAll } else { LoadReason::FilesChanged };
+    Box::pin(async move {
+        let guard = manager.lock_model(&files.name).await;
+        // The manager logs a failure.
+        let _ = manager.load(guard, files, reason).await;
+    })
+}
+
+fn unload(manager: Arc<ModelManager>, name: String) -> BoxFuture<'static, ()> {
+    Box::pin(async move {
+        let guard = manager.lock_model(&name).await;
+        let _ = manager.unload(guard).await;
+    })
 }

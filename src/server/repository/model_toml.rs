@@ -9,7 +9,7 @@ use crate::{ModelSpec, Result};
 const VERSION: u64 = 1;
 
 #[derive(Default)]
-pub struct Config {
+pub struct ModelToml {
     /// The model's file, relative to its version's folder.
     pub file: Option<String>,
     /// The numbered folder that serves.
@@ -26,7 +26,7 @@ pub enum LabelFiles {
     ByOutput(BTreeMap<String, String>),
 }
 
-impl Config {
+impl ModelToml {
     pub fn parse(text: &str) -> Result<Self> {
         let mut table = toml::read_versioned(text, "configuration", VERSION)?;
         let parsed = Self {

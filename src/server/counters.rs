@@ -1,0 +1,117 @@
+//! What the server counts beside the engine: connections, responses by status, and each model's end-to-end latency.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use tracing::{debug, error};
+
+use super::api_error::{ApiError, ApiErrorKind};
+use crate::stats::Histogram;
+use crate::telemetry::snapshot::ProtocolSnapshot;
+
+const STATUSES: [u16; 11] = [200, 400, 401, 403, 404, 405, 408, 413, 415, 500, 503];
+
+#[derive(Clone, Copy)]
+pub enum Protocol {
+    Http,
+    Grpc,
+}
+
+impl Protocol {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Http => "http",
+            Self::Grpc => "grpc",
+        }
+    }
+}
+
+/// Both arrays are indexed by [`Protocol`].
+#[derive(Default)]
+pub struct TrafficCounters {
+    responses: [[AtomicU64; STATUSES.len()]; 2],
+    connections: [AtomicU64; 2],
+}
+
+impl TrafficCounters {
+    /// Counts and logs the end of a call.
+    pub fn record_response(&self, protocol: Protocol, path: &str, error: Option<&ApiError>) {
+        let status = error.map_or(200, |error| error.kind.http_status());
+        if let Some(index) = STATUSES.iter().position(|&known| known == status) {
+            self.responses[protocol as usize][index].fetch_add(1, Relaxed);
+        }
+        let protocol = protocol.name();
+        let is_our_fault = error.is_some_and(|error| error.kind == ApiErrorKind::Internal);
+        let error = error.map(|error| error.message.as_str());
+        if is_our_fault {
+            error!(protocol, path, status, error, "answered");
+        } else {
+            debug!(protocol, path, status, error, "answered");
+        }
+    }
+
+    pub fn connections(&self, protocol: Protocol) -> &AtomicU64 {
+        &self.connections[protocol as usize]
+    }
+
+    pub fn snapshot(&self, protocol: Protocol) -> ProtocolSnapshot {
+        let mut responses = Vec::new();
+        for (index, count) in self.responses[protocol as usize].iter().enumerate() {
+            responses.push((STATUSES[index], count.load(Relaxed)));
+        }
+        ProtocolSnapshot { name: protocol.name(), connections: self.connections(protocol).load(Relaxed), responses }
+    }
+}
+
+/// Counts one model's requests as the server sees them.
+#[derive(Default)]
+pub struct RequestCounters(Mutex<RequestTotals>);
+
+#[derive(Clone)]
+pub struct RequestTotals {
+    /// Invalid requests that never reached the engine.
+    pub rejected: u64,
+    /// The latencies of successful requests, each from its headers to its outputs.
+    pub latency_seconds: Histogram,
+    /// The exact sum of those latencies.
+    pub latency_total: Duration,
+    /// The time of the latest success, since the Unix epoch.
+    pub last_success: Duration,
+}
+
+impl RequestCounters {
+    pub fn record_rejection(&self) {
+        self.0.lock().rejected += 1;
+    }
+
+    pub fn record_success(&self, latency: Duration) {
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let mut totals = self.0.lock();
+        totals.latency_seconds.record(latency.as_secs_f64());
+        totals.latency_total += latency;
+        totals.last_success = now;
+    }
+
+    pub fn totals(&self) -> RequestTotals {
+        self.0.lock().clone()
+    }
+}
+
+impl RequestTotals {
+    pub fn succeeded(&self) -> u64 {
+        self.latency_seconds.counts().iter().sum()
+    }
+}
+
+impl Default for RequestTotals {
+    fn default() -> Self {
+        Self {
+            rejected: 0,
+            latency_seconds: Histogram::LATENCY,
+            latency_total: Duration::ZERO,
+            last_success: Duration::ZERO,
+        }
+    }
+}

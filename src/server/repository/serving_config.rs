@@ -1,0 +1,128 @@
+//! What the server keeps with each version of a model: its labels, the shapes that clients see, and its timeouts.
+//!
+//! The engine carries this with the version, so that a request never gets one version's scores with another's labels.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use super::labels::{LabelFit, Labels};
+use super::scheduling::Scheduling;
+use super::shapes::{DeclaredTensor, ShapeOverrides, TensorSide};
+use crate::error::{bail, ensure};
+use crate::options::{FileLog, ImportHook, UserData};
+use crate::{Result, TensorInfo};
+
+#[derive(Default)]
+pub struct ServingConfig {
+    pub scheduling: Scheduling,
+    pub batch_delay: Duration,
+    pub shapes: ShapeOverrides,
+    /// The files and settings that the load ignored.
+    pub warnings: Vec<String>,
+    /// The files that this version was read from.
+    pub(super) files: FileLog,
+    /// True for a lazy model until its first request, at which its files are read again.
+    pub(super) awaits_first_use: AtomicBool,
+    /// The positions of the outputs that clients see, or `None` if they see all.
+    visible_outputs: Option<Vec<usize>>,
+    /// Each labelled output's name, with its labels.
+    labels: Vec<(String, Arc<Labels>)>,
+}
+
+impl ServingConfig {
+    pub fn labels(&self, output: &str) -> Option<&Labels> {
+        self.labels.iter().find(|(name, _)| name == output).map(|(_, labels)| &**labels)
+    }
+
+    /// Those of a model's `outputs` that clients see, in the order in which they see them.
+    pub fn visible_outputs<'a>(&'a self, outputs: &'a [TensorInfo]) -> impl Iterator<Item = &'a TensorInfo> + Clone {
+        let listed = self.visible_outputs.as_deref();
+        let count = listed.map_or(outputs.len(), <[usize]>::len);
+        (0..count).filter_map(move |index| outputs.get(listed.map_or(index, |positions| positions[index])))
+    }
+}
+
+/// What a model's configuration says. It becomes a [`ServingConfig`] once it has been checked against the imported model.
+pub struct UncheckedConfig {
+    pub scheduling: Scheduling,
+    pub batch_delay: Duration,
+    pub warnings: Vec<String>,
+    pub files: FileLog,
+    pub is_lazy: bool,
+    /// The tensors that Triton's configuration lists, or `None` if the model has no such configuration.
+    pub declared_tensors: Option<Vec<DeclaredTensor>>,
+    pub max_batch_size: Option<usize>,
+    /// True if the option `outputs` is set. That overrides Triton's list of outputs, and may also drop inputs.
+    pub has_chosen_outputs: bool,
+    pub labels: Vec<OutputLabels>,
+}
+
+pub struct OutputLabels {
+    /// `None` labels every output that has the right number of classes.
+    pub output: Option<String>,
+    pub labels: Arc<Labels>,
+}
+
+impl ImportHook for UncheckedConfig {
+    fn after_import(&self, inputs: &[TensorInfo], outputs: &[TensorInfo]) -> Result<UserData> {
+        // The labels and options were read before the weights, and must belong to the same version.
+        if let Some((path, _)) = self.files.changes().first() {
+            bail!(InvalidModel, "{} changed while the model was being read; load it again", path.display());
+        }
+        let mut declared = Vec::new();
+        let mut listed_outputs = Vec::new();
+        for tensor in self.declared_tensors.as_deref().unwrap_or_default() {
+            match tensor.side {
+                TensorSide::Input if self.has_chosen_outputs && tensor.position(inputs).is_err() => continue,
+                TensorSide::Input => {}
+                TensorSide::Output => listed_outputs.push(tensor.position(outputs)?),
+            }
+            declared.push(tensor);
+        }
+        let shapes = match self.declared_tensors {
+            Some(_) => ShapeOverrides::new(&declared, self.max_batch_size, inputs, outputs)?,
+            None => ShapeOverrides::default(),
+        };
+        let shows_all_outputs = self.has_chosen_outputs || listed_outputs.is_empty();
+        let mut config = ServingConfig {
+            scheduling: self.scheduling.clone(),
+            batch_delay: self.batch_delay,
+            shapes,
+            warnings: self.warnings.clone(),
+            files: self.files.clone(),
+            awaits_first_use: self.is_lazy.into(),
+            visible_outputs: (!shows_all_outputs).then_some(listed_outputs),
+            labels: Vec::new(),
+        };
+        for OutputLabels { output, labels } in &self.labels {
+            let candidates = match output {
+                Some(name) => {
+                    let index =
+                        TensorInfo::index_of(outputs, "output", name).map_err(|error| error.context("labels"))?;
+                    vec![&outputs[index]]
+                }
+                None => config.visible_outputs(outputs).collect(),
+            };
+            for name in fitting_outputs(labels, &candidates, &config.shapes)? {
+                config.labels.push((name, labels.clone()));
+            }
+        }
+        Ok(UserData(Some(Arc::new(config))))
+    }
+}
+
+/// The names of the `outputs` that `labels` fit or may fit. Fails if there is no such output.
+fn fitting_outputs(labels: &Labels, outputs: &[&TensorInfo], shapes: &ShapeOverrides) -> Result<Vec<String>> {
+    let mut fitting = Vec::new();
+    let mut mismatches = Vec::new();
+    for output in outputs {
+        let shape = shapes.client_shape(TensorSide::Output, output).unwrap_or(vec![-1]);
+        match labels.fit(&shape) {
+            LabelFit::No { classes } => mismatches.push(labels.mismatch_message(output.name(), &shape, classes)),
+            LabelFit::Yes | LabelFit::Unknown => fitting.push(output.name().to_owned()),
+        }
+    }
+    ensure!(!fitting.is_empty(), InvalidInput, "{}", mismatches.join("; "));
+    Ok(fitting)
+}

@@ -1,0 +1,117 @@
+//! An inference request and its result, in the form that HTTP and gRPC share.
+
+use std::time::Duration;
+
+use prost::bytes::Bytes;
+
+use super::api_error::{Result, api_error, require};
+use super::memory_limit::MemoryPermit;
+use crate::Tensor;
+use crate::protocol::{datatype, tensor_bytes};
+
+/// The most inputs, and the most outputs, that a request may list.
+pub const MAX_TENSORS: usize = 1024;
+
+#[derive(Default)]
+pub struct InferenceRequest {
+    pub inputs: Vec<(String, Tensor)>,
+    /// A request that lists no outputs gets all of them.
+    pub outputs: Vec<OutputRequest>,
+    /// Triton's priority level: 1 is the highest, and 0 is the model's default.
+    pub priority: u64,
+    /// The `timeout` parameter, which replaces the model's default.
+    pub timeout: Option<Duration>,
+    /// The time until the client's gRPC deadline. This can only shorten the model's default.
+    pub grpc_timeout: Option<Duration>,
+    /// Held until the inputs are in the model's queue, which has a limit of its own.
+    pub permit: MemoryPermit,
+}
+
+#[derive(Default)]
+pub struct OutputRequest {
+    pub name: String,
+    /// The number of top classes to return in place of the values, or 0 for the values.
+    pub top_k: u64,
+    /// Over HTTP, true sends this output as binary data and false as JSON.
+    pub binary: Option<bool>,
+}
+
+pub struct InferenceResult {
+    pub model_version: u64,
+    pub outputs: Vec<(OutputRequest, OutputData)>,
+}
+
+pub enum OutputData {
+    Numbers(Tensor),
+    /// A tensor of strings, which only the classification extension produces.
+    Texts {
+        shape: Vec<usize>,
+        texts: Vec<String>,
+    },
+}
+
+impl InferenceRequest {
+    /// Applies one of the request's parameters. `number` is `None` unless the value is a non-negative integer.
+    pub fn set_parameter(&mut self, key: &str, number: Option<u64>) -> Result<()> {
+        match key {
+            "priority" => self.priority = integer_parameter(key, number)?,
+            "timeout" => {
+                let microseconds = integer_parameter(key, number)?;
+                self.timeout = (microseconds > 0).then(|| Duration::from_micros(microseconds));
+            }
+            "sequence_id" => require!(number == Some(0), Invalid, "sequences are not supported: models keep no state"),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+impl OutputRequest {
+    /// As [`InferenceRequest::set_parameter`], for a parameter of one output.
+    pub fn set_parameter(&mut self, key: &str, number: Option<u64>) -> Result<()> {
+        require!(key != "shared_memory_region", Invalid, "shared memory is not supported");
+        if key == "classification" {
+            self.top_k = integer_parameter(key, number)?;
+        }
+        Ok(())
+    }
+}
+
+pub fn integer_parameter(key: &str, number: Option<u64>) -> Result<u64> {
+    number.ok_or_else(|| api_error!(Invalid, "the parameter \"{key}\" must be a whole number from 0 up"))
+}
+
+impl OutputData {
+    pub fn datatype(&self) -> &'static str {
+        if let Self::Numbers(tensor) = self { datatype(tensor.dtype()) } else { "BYTES" }
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        match self {
+            Self::Numbers(tensor) => tensor.shape(),
+            Self::Texts { shape, .. } => shape,
+        }
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        match self {
+            Self::Numbers(tensor) => tensor.as_bytes().len(),
+            Self::Texts { texts, .. } => texts.iter().map(|text| size_of::<String>() + text.len()).sum(),
+        }
+    }
+
+    /// The protocol's binary form, in which each string follows its length as a little-endian `u32`.
+    pub fn into_bytes(self) -> Bytes {
+        match self {
+            Self::Numbers(tensor) => tensor_bytes(tensor),
+            Self::Texts { texts, .. } => {
+                let mut bytes = Vec::new();
+                for text in &texts {
+                    bytes.extend_from_slice(&(text.len() as u32).to_le_bytes());
+                    bytes.extend_from_slice(text.as_bytes());
+                }
+                bytes.into()
+            }
+        }
+    }
+}
