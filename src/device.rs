@@ -1,4 +1,4 @@
-//! How devices are described, and the ways they can compute.
+//! The description of a Vulkan adapter, and the precisions and kernel tiers that a device can compute in.
 
 /// The precision that a model computes in. Inputs and outputs keep their declared types either way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -6,8 +6,8 @@
 pub enum Precision {
     /// Nothing narrower than 32-bit floats.
     F32,
-    /// Weights and activations in 16 bits, sums in 32. Matrix units need this. The CPU computes in f32 regardless, and
-    /// a file that has f16 products of its own keeps its f32 parts.
+    /// Weights and activations in 16 bits, sums in 32. Tensor cores need this. The CPU always computes in f32, and a file
+    /// that already has f16 matmuls keeps its f32 parts.
     F16,
 }
 
@@ -17,11 +17,11 @@ pub enum Precision {
 pub enum Tier {
     /// Tiled kernels for any device, in f32 or f16.
     Portable,
-    /// Convolutions, matrix products and attention on the matrix units, in f16.
+    /// Convolutions, matmuls and attention on tensor cores (cooperative matrix), in f16.
     Matrix,
 }
 
-/// What sort of hardware an [`Adapter`] is.
+/// The kind of hardware that an [`Adapter`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum AdapterKind {
@@ -31,7 +31,7 @@ pub enum AdapterKind {
     Integrated,
     /// A GPU that a hypervisor provides, or one of no stated kind.
     Virtual,
-    /// A driver that runs on the CPU, far slower than the CPU back end. It is used only when named.
+    /// A driver that runs on the CPU, far slower than the CPU back end. An engine opens it only by name.
     Software,
 }
 
@@ -43,9 +43,9 @@ pub struct Adapter {
     pub index: usize,
     /// The product's name.
     pub name: String,
-    /// In lower case, with dashes. It stays the same across reboots, as `index` may not.
+    /// The device UUID, in lower case with dashes. Unlike `index`, it stays the same across reboots.
     pub uuid: String,
-    /// What sort of hardware it is.
+    /// The kind of hardware.
     pub kind: AdapterKind,
     /// The driver's name and version.
     pub driver: String,
@@ -55,7 +55,7 @@ pub struct Adapter {
     pub memory_bytes: u64,
     /// The best tier that it offers, or why vkserve cannot use it.
     pub tier: Result<Tier, String>,
-    /// What it lacks for f16 or for the matrix tier.
+    /// The features that the adapter lacks for f16 or for the matrix tier.
     pub notes: Vec<String>,
 }
 

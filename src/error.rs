@@ -5,7 +5,7 @@ use std::fmt::{self, Arguments, Debug, Display};
 /// The result of any call that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// What went wrong, as far as a program needs to know.
+/// The category of an error, for programs to match on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -70,7 +70,7 @@ impl Error {
         Self::new(kind, fmt::format(message))
     }
 
-    /// What went wrong.
+    /// The error's category.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }

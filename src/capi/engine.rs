@@ -1,44 +1,45 @@
-//! Starting and stopping engines, and loading models into them.
+//! The C functions that start and stop an engine, and that load, swap and unload its models.
 
-use super::handles::{Handle, Kind, get, insert};
-use super::model::Described;
-use super::options::{Draft, Options};
-use super::pointers::{Out, Text};
-use super::report::Report;
-use super::status::{Status, guard};
+use super::builder::{CBuilder, SharedBuilder};
+use super::handles::{Handle, HandleType, get, insert};
+use super::model::ModelHandle;
+use super::pointers::{OutArg, StrArg};
+use super::report::JsonReport;
+use super::status::{Status, ffi_call};
 use crate::config::{ENGINE_OPTIONS, OptionDef};
 use crate::telemetry::json;
 use crate::{Engine, EngineBuilder, ModelSpec};
 
-impl Kind for Engine {
+impl HandleType for Engine {
     const NAME: &'static str = "vks_engine";
 }
 
-impl Options for EngineBuilder {
+impl CBuilder for EngineBuilder {
     const NAME: &'static str = "vks_options";
     const OPTIONS: &'static [OptionDef<Self>] = ENGINE_OPTIONS;
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn vks_options_new(options: Out<Handle>) -> Status {
-    options.give(|| Ok(insert(Draft::new(Engine::builder()))))
+extern "C" fn vks_options_new(options: OutArg<Handle>) -> Status {
+    options.write_with(|| Ok(insert(SharedBuilder::new(Engine::builder()))))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn vks_start(options: Handle, engine: Out<Handle>) -> Status {
-    engine.give(|| {
-        let builder = if options == 0 { Engine::builder() } else { get::<Draft<EngineBuilder>>(options)?.copy() };
+extern "C" fn vks_start(options: Handle, engine: OutArg<Handle>) -> Status {
+    engine.write_with(|| {
+        let builder =
+            if options == 0 { Engine::builder() } else { get::<SharedBuilder<EngineBuilder>>(options)?.copy() };
         Ok(insert(builder.start()?))
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn vks_shutdown(engine: Handle, report: Out<Handle>) -> Status {
+extern "C" fn vks_shutdown(engine: Handle, report: OutArg<Handle>) -> Status {
     let report = report.optional();
-    guard(|| {
-        let ended = get::<Engine>(engine)?.shutdown().wait()?;
+    ffi_call(|| {
+        let summary = get::<Engine>(engine)?.shutdown().wait()?;
         if let Some(report) = report {
-            *report = insert(Report::new(json::shutdown(&ended)));
+            *report = insert(JsonReport::new(json::shutdown(&summary)));
         }
         Ok(())
     })
@@ -46,35 +47,35 @@ extern "C" fn vks_shutdown(engine: Handle, report: Out<Handle>) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn vks_forget_hangs(engine: Handle) -> Status {
-    guard(|| Ok(get::<Engine>(engine)?.forget_hangs()?))
+    ffi_call(|| Ok(get::<Engine>(engine)?.forget_hangs()?))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn vks_load(engine: Handle, name: Text, spec: Handle, model: Out<Handle>) -> Status {
-    model.give(|| {
+extern "C" fn vks_load(engine: Handle, name: StrArg, spec: Handle, model: OutArg<Handle>) -> Status {
+    model.write_with(|| {
         let engine = get::<Engine>(engine)?;
         let name = name.read("the name")?;
-        let spec = get::<Draft<ModelSpec>>(spec)?;
-        Ok(insert(Described::new(engine.load(name, spec.copy()).wait()?)))
+        let spec = get::<SharedBuilder<ModelSpec>>(spec)?;
+        Ok(insert(ModelHandle::new(engine.load(name, spec.copy()).wait()?)))
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn vks_swap(engine: Handle, name: Text, spec: Handle, model: Out<Handle>) -> Status {
-    model.give(|| {
+extern "C" fn vks_swap(engine: Handle, name: StrArg, spec: Handle, model: OutArg<Handle>) -> Status {
+    model.write_with(|| {
         let engine = get::<Engine>(engine)?;
         let name = name.read("the name")?;
-        let spec = get::<Draft<ModelSpec>>(spec)?;
-        Ok(insert(Described::new(engine.swap(name, spec.copy()).wait()?)))
+        let spec = get::<SharedBuilder<ModelSpec>>(spec)?;
+        Ok(insert(ModelHandle::new(engine.swap(name, spec.copy()).wait()?)))
     })
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn vks_find(engine: Handle, name: Text, model: Out<Handle>) -> Status {
-    model.give(|| Ok(insert(Described::new(get::<Engine>(engine)?.model(name.read("the name")?)?))))
+extern "C" fn vks_find(engine: Handle, name: StrArg, model: OutArg<Handle>) -> Status {
+    model.write_with(|| Ok(insert(ModelHandle::new(get::<Engine>(engine)?.model(name.read("the name")?)?))))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn vks_unload(engine: Handle, name: Text) -> Status {
-    guard(|| Ok(get::<Engine>(engine)?.unload(name.read("the name")?).wait()?))
+extern "C" fn vks_unload(engine: Handle, name: StrArg) -> Status {
+    ffi_call(|| Ok(get::<Engine>(engine)?.unload(name.read("the name")?).wait()?))
 }

@@ -1,28 +1,28 @@
-//! Requests, the calls that they become, and their answers.
+//! The C functions that build a request, submit it, and wait for its outputs.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::handles::{Handle, Kind, get, insert, remove};
-use super::model::Described;
-use super::options::{Draft, Options};
-use super::pointers::Out;
-use super::status::{Failure, Result, Status, guard};
-use super::tensor::{Held, Pointer};
+use super::builder::{CBuilder, SharedBuilder};
+use super::handles::{Handle, HandleType, get, insert, remove};
+use super::model::{ModelHandle, OutputsHandle};
+use super::pointers::OutArg;
+use super::status::{CError, Result, Status, ffi_call};
+use super::tensor::{ExportedTensor, TensorPointer};
 use crate::config::{OptionDef, option};
 use crate::{Inference, Priority, Tensor};
 
 #[derive(Clone, Default)]
-pub struct Request {
+pub struct RequestBuilder {
     inputs: BTreeMap<String, Tensor>,
     timeout: Option<Duration>,
     priority: Priority,
     wait_for_room: bool,
 }
 
-impl Options for Request {
+impl CBuilder for RequestBuilder {
     const NAME: &'static str = "vks_request";
     const OPTIONS: &'static [OptionDef<Self>] = &[
         option!("timeout", |request: Self, timeout: Duration| Self { timeout: Some(timeout), ..request }),
@@ -31,43 +31,40 @@ impl Options for Request {
     ];
 }
 
-/// Empty once a thread waits for it.
-struct Call(Mutex<Option<Inference>>);
+/// An inference that has started. The thread that waits for it takes it out.
+struct PendingCall(Mutex<Option<Inference>>);
 
-impl Kind for Call {
+impl HandleType for PendingCall {
     const NAME: &'static str = "vks_call";
 }
 
-pub struct Answer {
-    pub tensors: Vec<Held>,
-    pub version: u64,
-}
-
-impl Kind for Answer {
-    const NAME: &'static str = "vks_outputs";
-}
-
 fn submit(model: Handle, request: Handle) -> Result<Inference> {
-    let described = get::<Described>(model)?;
-    let request = get::<Draft<Request>>(request)?.copy();
-    let terms = described.model.request().priority(request.priority).wait_for_room(request.wait_for_room);
-    Ok(request.timeout.into_iter().fold(terms, crate::Request::timeout).infer(request.inputs))
+    let handle = get::<ModelHandle>(model)?;
+    let request = get::<SharedBuilder<RequestBuilder>>(request)?.copy();
+    let mut sender = handle.model.request().priority(request.priority).wait_for_room(request.wait_for_room);
+    if let Some(timeout) = request.timeout {
+        sender = sender.timeout(timeout);
+    }
+    Ok(sender.infer(request.inputs))
 }
 
 fn wait(inference: Inference) -> Result<Handle> {
     let outputs = inference.wait()?;
-    Ok(insert(Answer { tensors: outputs.iter().map(Held::value).collect(), version: outputs.version() }))
+    Ok(insert(OutputsHandle {
+        tensors: outputs.iter().map(ExportedTensor::value).collect(),
+        version: outputs.version(),
+    }))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn vks_request_new(request: Out<Handle>) -> Status {
-    request.give(|| Ok(insert(Draft::new(Request::default()))))
+extern "C" fn vks_request_new(request: OutArg<Handle>) -> Status {
+    request.write_with(|| Ok(insert(SharedBuilder::new(RequestBuilder::default()))))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn vks_request_input(request: Handle, tensor: Pointer) -> Status {
-    guard(|| {
-        let request = get::<Draft<Request>>(request)?;
+extern "C" fn vks_request_input(request: Handle, tensor: TensorPointer) -> Status {
+    ffi_call(|| {
+        let request = get::<SharedBuilder<RequestBuilder>>(request)?;
         let (name, tensor) = tensor.read()?;
         request.change(|mut request| {
             request.inputs.insert(name, tensor);
@@ -77,22 +74,22 @@ extern "C" fn vks_request_input(request: Handle, tensor: Pointer) -> Status {
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn vks_infer(model: Handle, request: Handle, outputs: Out<Handle>) -> Status {
-    outputs.give(|| wait(submit(model, request)?))
+extern "C" fn vks_infer(model: Handle, request: Handle, outputs: OutArg<Handle>) -> Status {
+    outputs.write_with(|| wait(submit(model, request)?))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn vks_submit(model: Handle, request: Handle, call: Out<Handle>) -> Status {
-    call.give(|| Ok(insert(Call(Mutex::new(Some(submit(model, request)?))))))
+extern "C" fn vks_submit(model: Handle, request: Handle, call: OutArg<Handle>) -> Status {
+    call.write_with(|| Ok(insert(PendingCall(Mutex::new(Some(submit(model, request)?))))))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn vks_wait(call: Handle, outputs: Out<Handle>) -> Status {
-    outputs.give(|| {
-        let own = get::<Call>(call)?;
-        // Of two threads with the same handle, one gets past this.
+extern "C" fn vks_wait(call: Handle, outputs: OutArg<Handle>) -> Status {
+    outputs.write_with(|| {
+        let pending = get::<PendingCall>(call)?;
+        // If two threads wait on one handle, only one of them can remove it.
         remove(call)?;
-        let inference = own.0.lock().take();
-        wait(inference.ok_or_else(|| Failure::handle("the call has been waited for".into()))?)
+        let inference = pending.0.lock().take();
+        wait(inference.ok_or_else(|| CError::invalid_handle("the call has been waited for".into()))?)
     })
 }

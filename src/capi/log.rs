@@ -1,6 +1,5 @@
 //! The log callback, as a `tracing` subscriber that is installed only when C asks for it.
 
-use std::cell::Cell;
 use std::ffi::{c_char, c_void};
 use std::fmt::{self, Write};
 use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering};
@@ -11,46 +10,40 @@ use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
 use super::pointers::c_string;
-use super::status::{Failure, Status, guard};
+use super::status::{CError, IN_LOG_CALLBACK, Status, ffi_call};
 use crate::{ErrorKind, process};
 
-/// Numbered from 1.
+/// C numbers these levels from 1.
 const LEVELS: [Level; 4] = [Level::ERROR, Level::WARN, Level::INFO, Level::DEBUG];
 
 type Callback = extern "C" fn(user: *mut c_void, level: i32, message: *const c_char);
 
-/// Read for the whole of each callback, so that replacing it waits for them. The pointer is only handed back, and the
-/// header says that this happens on any thread.
-static SINK: RwLock<Option<(Callback, AtomicPtr<c_void>)>> = RwLock::new(None);
-/// The least severe level that is wanted, or 0.
-static WANTED: AtomicI32 = AtomicI32::new(0);
+/// The callback and its user pointer. Each call holds the read lock, so replacing the callback waits for running calls. We
+/// never dereference the pointer, and the header warns that it is passed back on any thread.
+static CALLBACK: RwLock<Option<(Callback, AtomicPtr<c_void>)>> = RwLock::new(None);
+/// The least severe level that is logged, or 0 for none.
+static MAX_LEVEL: AtomicI32 = AtomicI32::new(0);
 
-thread_local!(static IN_CALLBACK: Cell<bool> = const { Cell::new(false) });
-
-pub fn in_callback() -> bool {
-    IN_CALLBACK.get()
-}
-
-/// The number of an event's level, if C wants the event.
-fn wanted(metadata: &Metadata) -> Option<i32> {
-    let (number, _) = (1..).zip(LEVELS).find(|level| level.1 == *metadata.level())?;
-    (number <= WANTED.load(Ordering::Relaxed)).then_some(number)
+/// Returns the C number of an event's level, or `None` if that level is not logged.
+fn enabled_level(metadata: &Metadata) -> Option<i32> {
+    let (number, _) = (1..).zip(LEVELS).find(|(_, level)| level == metadata.level())?;
+    (number <= MAX_LEVEL.load(Ordering::Relaxed)).then_some(number)
 }
 
 fn is_our_event(metadata: &Metadata) -> bool {
     metadata.is_event() && metadata.target().split("::").next() == Some(env!("CARGO_CRATE_NAME"))
 }
 
-/// Passes on our own events, and takes no spans.
-struct Forwarder;
+/// Forwards this crate's events to the callback, and ignores spans.
+struct CallbackSubscriber;
 
-impl Subscriber for Forwarder {
+impl Subscriber for CallbackSubscriber {
     fn register_callsite(&self, metadata: &'static Metadata<'static>) -> Interest {
         if is_our_event(metadata) { Interest::sometimes() } else { Interest::never() }
     }
 
     fn enabled(&self, metadata: &Metadata) -> bool {
-        is_our_event(metadata) && wanted(metadata).is_some()
+        is_our_event(metadata) && enabled_level(metadata).is_some()
     }
 
     fn event(&self, event: &Event) {
@@ -63,11 +56,13 @@ impl Subscriber for Forwarder {
             };
         });
         let line = c_string(&(message + &fields));
-        let sink = SINK.read().unwrap_or_else(PoisonError::into_inner);
-        if let (Some((callback, user)), Some(level), false) = (&*sink, wanted(event.metadata()), process::exiting()) {
-            IN_CALLBACK.set(true);
+        let sink = CALLBACK.read().unwrap_or_else(PoisonError::into_inner);
+        if let (Some((callback, user)), Some(level), false) =
+            (&*sink, enabled_level(event.metadata()), process::exiting())
+        {
+            IN_LOG_CALLBACK.set(true);
             callback(user.load(Ordering::Relaxed), level, line.as_ptr());
-            IN_CALLBACK.set(false);
+            IN_LOG_CALLBACK.set(false);
         }
     }
 
@@ -87,19 +82,19 @@ impl Subscriber for Forwarder {
 #[unsafe(no_mangle)]
 extern "C" fn vks_set_log(level: i32, callback: Option<Callback>, user: *mut c_void) -> Status {
     static INSTALLED: OnceLock<bool> = OnceLock::new();
-    guard(|| {
+    ffi_call(|| {
         if callback.is_some() {
             if !(1..=LEVELS.len() as i32).contains(&level) {
-                return Err(Failure::input(format!("{level} is not a log level")));
+                return Err(CError::invalid_input(format!("{level} is not a log level")));
             }
-            if !INSTALLED.get_or_init(|| tracing::subscriber::set_global_default(Forwarder).is_ok()) {
+            if !INSTALLED.get_or_init(|| tracing::subscriber::set_global_default(CallbackSubscriber).is_ok()) {
                 let message = "the program has a tracing subscriber of its own, which gets the log";
-                return Err(Failure::new(ErrorKind::Unsupported, message));
+                return Err(CError::new(ErrorKind::Unsupported, message));
             }
         }
-        let mut sink = SINK.write().unwrap_or_else(PoisonError::into_inner);
+        let mut sink = CALLBACK.write().unwrap_or_else(PoisonError::into_inner);
         *sink = callback.map(|callback| (callback, AtomicPtr::new(user)));
-        WANTED.store(callback.map_or(0, |_| level), Ordering::Relaxed);
+        MAX_LEVEL.store(callback.map_or(0, |_| level), Ordering::Relaxed);
         Ok(())
     })
 }

@@ -1,16 +1,15 @@
-//! The C API, which `vkserve.h` documents. It is built on the public Rust API, and asks `process` only whether this is a
-//! forked child and whether the exit has begun.
+//! The C API (FFI), which `vkserve.h` documents. It is built on the public Rust API.
 //!
-//! Every exported function runs inside [`status::guard`]. What C points to is read and written through the types of
-//! [`pointers`] and [`tensor`], and what it holds is a number in the table of [`handles`].
+//! Every exported function runs inside [`status::ffi_call`], which catches panics. Pointers from C are only touched through
+//! the types of [`pointers`] and [`tensor`]. C holds no pointers to our objects, only numbers in the table of [`handles`].
 #![allow(unsafe_code)]
 
+mod builder;
 mod engine;
 mod handles;
 mod inference;
 mod log;
 mod model;
-mod options;
 mod pointers;
 mod report;
 mod set;

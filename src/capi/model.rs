@@ -1,56 +1,66 @@
-//! A model's handle, and the lists of tensors that it and its answers have.
+//! The handles of a model and of its outputs, and the C functions that list their tensors.
 
-use super::handles::{Handle, Kind, Object, get};
-use super::inference::Answer;
-use super::pointers::Out;
-use super::status::{Failure, Result, Status, guard};
-use super::tensor::{Held, Pointer};
-use crate::Model;
+use super::handles::{Handle, HandleObject, HandleType, get};
+use super::pointers::OutArg;
+use super::status::{CError, Result, Status, ffi_call};
+use super::tensor::{ExportedTensor, TensorPointer};
+use crate::{Model, TensorInfo};
 
-/// A model, with the descriptions that C may keep pointers into.
-pub struct Described {
+/// A model, with the descriptions of its tensors. C may keep pointers into those until it releases the handle.
+pub struct ModelHandle {
     pub model: Model,
-    inputs: Vec<Held>,
-    outputs: Vec<Held>,
+    inputs: Vec<ExportedTensor>,
+    outputs: Vec<ExportedTensor>,
 }
 
-impl Kind for Described {
+impl HandleType for ModelHandle {
     const NAME: &'static str = "vks_model";
 }
 
-impl Described {
+impl ModelHandle {
     pub fn new(model: Model) -> Self {
-        let [inputs, outputs] = [model.inputs(), model.outputs()].map(|it| it.iter().map(Held::description).collect());
-        Self { model, inputs, outputs }
+        let describe = |infos: &[TensorInfo]| infos.iter().map(ExportedTensor::description).collect();
+        Self { inputs: describe(model.inputs()), outputs: describe(model.outputs()), model }
     }
 }
 
-fn outputs(object: &Object) -> Result<&[Held]> {
-    let described = object.as_a::<Described>().map(|model| &model.outputs[..]);
-    let answered = object.as_a::<Answer>().map(|answer| &answer.tensors[..]);
-    described.or(answered).ok_or_else(|| object.is_not("vks_model or vks_outputs"))
+pub struct OutputsHandle {
+    pub tensors: Vec<ExportedTensor>,
+    /// The version of the model that gave the outputs.
+    pub version: u64,
 }
 
-fn item<'a>(list: &'a [Held], index: usize, what: &str) -> Result<&'a Held> {
-    list.get(index).ok_or_else(|| Failure::input(format!("there is no {what} {index}; the count is {}", list.len())))
+impl HandleType for OutputsHandle {
+    const NAME: &'static str = "vks_outputs";
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn vks_input_count(model: Handle, count: Out<usize>) -> Status {
-    count.give(|| Ok(get::<Described>(model)?.inputs.len()))
+fn outputs(object: &HandleObject) -> Result<&[ExportedTensor]> {
+    let of_model = object.downcast::<ModelHandle>().map(|model| &model.outputs[..]);
+    let of_outputs = object.downcast::<OutputsHandle>().map(|outputs| &outputs.tensors[..]);
+    of_model.or(of_outputs).ok_or_else(|| object.wrong_type("vks_model or vks_outputs"))
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn vks_input(model: Handle, index: usize, tensor: Pointer) -> Status {
-    guard(|| tensor.write(item(&get::<Described>(model)?.inputs, index, "input")?))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn vks_output_count(handle: Handle, count: Out<usize>) -> Status {
-    count.give(|| Ok(outputs(&Object::find(handle)?)?.len()))
+fn item<'a>(list: &'a [ExportedTensor], index: usize, what: &str) -> Result<&'a ExportedTensor> {
+    list.get(index)
+        .ok_or_else(|| CError::invalid_input(format!("there is no {what} {index}; the count is {}", list.len())))
 }
 
 #[unsafe(no_mangle)]
-extern "C" fn vks_output(handle: Handle, index: usize, tensor: Pointer) -> Status {
-    guard(|| tensor.write(item(outputs(&Object::find(handle)?)?, index, "output")?))
+extern "C" fn vks_input_count(model: Handle, count: OutArg<usize>) -> Status {
+    count.write_with(|| Ok(get::<ModelHandle>(model)?.inputs.len()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_input(model: Handle, index: usize, tensor: TensorPointer) -> Status {
+    ffi_call(|| tensor.write(item(&get::<ModelHandle>(model)?.inputs, index, "input")?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_output_count(handle: Handle, count: OutArg<usize>) -> Status {
+    count.write_with(|| Ok(outputs(&HandleObject::find(handle)?)?.len()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_output(handle: Handle, index: usize, tensor: TensorPointer) -> Status {
+    ffi_call(|| tensor.write(item(outputs(&HandleObject::find(handle)?)?, index, "output")?))
 }

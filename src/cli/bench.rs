@@ -15,24 +15,24 @@ use vkserve::bench::{Inputs, Remote, Report, Scenario};
 
 use super::options::{OptionFlags, if_given, parse_shape, read_token};
 use super::save::save;
-use super::{print, source};
+use super::{model_arg, print};
 use crate::charset;
 
-/// Where a sweep starts unless it is given a rate.
+/// The rate at which a sweep starts if `--rate` is not given.
 const FIRST_RATE: f64 = 100.0;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("open").args(["rate", "sweep"]).multiple(true))]
-pub struct Bench {
+pub struct BenchArgs {
     #[command(flatten)]
-    mix: Mix,
+    traffic: TrafficArgs,
 
     /// Take the models and their traffic from this file, in place of MODEL and its options
-    #[arg(long, value_name = "FILE.toml", conflicts_with = "Mix")]
+    #[arg(long, value_name = "FILE.toml", conflicts_with = "TrafficArgs")]
     scenario: Option<PathBuf>,
 
     /// Where the scenario's relative paths start [default: its own folder]
-    #[arg(long, value_name = "FOLDER", conflicts_with = "Mix")]
+    #[arg(long, value_name = "FOLDER", conflicts_with = "TrafficArgs")]
     model_dir: Option<PathBuf>,
 
     /// Send the requests to the server at `http://HOST:PORT` or `grpc://HOST:PORT`, with $VKSERVE_TOKEN if that is set
@@ -65,9 +65,9 @@ pub struct Bench {
     options: OptionFlags,
 }
 
-/// A scenario of one phase.
+// The flags that describe a scenario of one phase.
 #[derive(Args)]
-struct Mix {
+struct TrafficArgs {
     #[arg(value_name = "MODEL", required_unless_present = "scenario")]
     #[arg(help = "A model's file, a folder that holds one, or hf:OWNER/REPO[@REVISION][/FILE]; with --url, its name")]
     models: Vec<PathBuf>,
@@ -113,11 +113,11 @@ struct Mix {
     values: Vec<(String, RangeInclusive<f64>)>,
 }
 
-impl Bench {
+impl BenchArgs {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
         let to_stdout = self.json.as_deref() == Some(Path::new("-"));
         let json = self.json.as_ref().filter(|_| !to_stdout);
-        // First, so that a long run is not lost to a slip.
+        // The paths are checked first, so that a typo does not waste a long run.
         for path in json.into_iter().chain(&self.html) {
             let has_folder = std::path::absolute(path)?.parent().is_some_and(Path::is_dir);
             ensure!(
@@ -128,7 +128,7 @@ impl Bench {
         }
 
         let scenario = self.scenario()?;
-        // It shows only on a terminal.
+        // The spinner appears only on a terminal.
         let line = ProgressBar::new_spinner().with_style(ProgressStyle::with_template("{spinner} {wide_msg}")?);
         let outcome = self.run(&scenario, |progress| {
             line.set_message(progress.to_owned());
@@ -138,16 +138,20 @@ impl Bench {
         let (report, reasons) = outcome?;
 
         let shown = if to_stdout { writeln!(out, "{}", report.to_json()) } else { write!(out, "{report}") };
-        json.into_iter().try_for_each(|path| save(path, |file| writeln!(file, "{}", report.to_json())))?;
-        self.html.iter().try_for_each(|path| save(path, |file| write!(file, "{}", report.to_html())))?;
-        reasons.iter().for_each(print::remark);
-        report.warnings.iter().for_each(|warning| print::remark(format_args!("warning: {warning}")));
+        if let Some(path) = json {
+            save(path, |file| writeln!(file, "{}", report.to_json()))?;
+        }
+        if let Some(path) = &self.html {
+            save(path, |file| write!(file, "{}", report.to_html()))?;
+        }
+        reasons.iter().for_each(print::eprint_line);
+        report.warnings.iter().for_each(|warning| print::eprint_line(format_args!("warning: {warning}")));
         let faults: u64 = report.models.iter().map(|model| model.wrong + model.failed).sum();
         ensure!(faults == 0, "{faults} requests failed or got a wrong answer");
         Ok(shown?)
     }
 
-    /// With the report come the reasons why the models ran where they did.
+    /// Returns the report, and the reasons why the models ran where they did.
     fn run(&self, scenario: &Scenario, progress: impl FnMut(&str)) -> Result<(Report, Vec<String>)> {
         if let Some(url) = &self.url {
             let mut server = Remote::new(url)?;
@@ -163,7 +167,7 @@ impl Bench {
     fn scenario(&self) -> Result<Scenario> {
         let mut scenario = match &self.scenario {
             Some(path) => self.read(path).with_context(|| path.display().to_string())?,
-            None => self.mix.scenario(self.url.is_some())?,
+            None => self.traffic.scenario(self.url.is_some())?,
         };
         scenario = if_given(scenario, self.duration, Scenario::duration);
         scenario = if_given(scenario, self.time_scale, Scenario::time_scale);
@@ -175,13 +179,14 @@ impl Bench {
         let bytes = fs::read(path)?;
         let text = charset::decode(&bytes).context("it is not UTF-8 text, as TOML must be; save it as UTF-8")?;
         let folder = self.model_dir.as_deref().or(path.parent()).unwrap_or(Path::new(""));
-        let locate =
-            |model: &str| if self.url.is_some() { Ok(model.into()) } else { source::locate(Path::new(model), folder) };
+        let locate = |model: &str| {
+            if self.url.is_some() { Ok(model.into()) } else { model_arg::locate(Path::new(model), folder) }
+        };
         Ok(Scenario::from_toml(&text, locate)?)
     }
 }
 
-impl Mix {
+impl TrafficArgs {
     fn scenario(&self, is_remote: bool) -> Result<Scenario> {
         let given = self.weights.len();
         let needed = self.models.len();
@@ -199,17 +204,22 @@ impl Mix {
                 scenario = scenario.remote_model(model.to_string_lossy(), weight);
                 continue;
             }
-            let path = source::locate(model, Path::new(""))?;
-            // Many a file is called `model.onnx`.
-            let stem = source::name(&path);
+            let path = model_arg::locate(model, Path::new(""))?;
+            // Many files are called `model.onnx`, so a repeated name gets a number.
+            let stem = model_arg::name(&path);
             let mut candidates = [stem.clone()].into_iter().chain((2..).map(|count| format!("{stem}-{count}")));
             let name = candidates.find(|name| !names.contains(name)).unwrap_or(stem.clone());
             scenario = scenario.model(&name, ModelSpec::file(path), weight);
             names.push(name);
         }
 
-        let inputs = self.shapes.iter().cloned().fold(Inputs::new(), |inputs, (name, shape)| inputs.shape(name, shape));
-        let inputs = self.values.iter().cloned().fold(inputs, |inputs, (name, range)| inputs.values(name, range));
+        let mut inputs = Inputs::new();
+        for (name, shape) in &self.shapes {
+            inputs = inputs.shape(name, shape.clone());
+        }
+        for (name, range) in &self.values {
+            inputs = inputs.values(name, range.clone());
+        }
         scenario = if_given(scenario, self.burst, Scenario::burst);
         scenario = if_given(scenario, self.zipf, Scenario::zipf);
         scenario = if_given(scenario, self.timeout, Scenario::timeout);

@@ -1,4 +1,4 @@
-//! `vkserve devices`: what this machine offers, and what `--device auto` makes of it.
+//! `vkserve devices`: lists the machine's adapters, and which of them `--device auto` opens.
 
 use std::io::Write;
 
@@ -13,21 +13,21 @@ use super::print::{self, HEADING, styled};
 const JSON_VERSION: u32 = 1;
 
 #[derive(Args)]
-pub struct Devices {
+pub struct DevicesArgs {
     /// Print JSON
     #[arg(long)]
     json: bool,
 }
 
-impl Devices {
+impl DevicesArgs {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
-        let (adapters, no_vulkan) = match vkserve::adapters() {
+        let (adapters, vulkan_error) = match vkserve::adapters() {
             Ok(adapters) if adapters.is_empty() => (adapters, Some("no driver offers a device".to_owned())),
             Ok(adapters) => (adapters, None),
-            Err(failure) => (Vec::new(), Some(failure.to_string())),
+            Err(error) => (Vec::new(), Some(error.to_string())),
         };
         let threads = std::thread::available_parallelism().map_or(1, usize::from);
-        let has_gpu = adapters.iter().any(|adapter| why_unused(adapter).is_none());
+        let has_gpu = adapters.iter().any(|adapter| unused_reason(adapter).is_none());
         let cpu_reason = has_gpu.then_some("used when named, and for what no GPU can do");
 
         if self.json {
@@ -36,7 +36,7 @@ impl Devices {
                 "usable": true, "default": !has_gpu, "reason": cpu_reason,
             });
             let devices: Vec<_> = adapters.iter().map(describe).chain([cpu]).collect();
-            return Ok(print::json(out, JSON_VERSION, json!({ "devices": devices, "vulkan_error": no_vulkan }))?);
+            return Ok(print::json(out, JSON_VERSION, json!({ "devices": devices, "vulkan_error": vulkan_error }))?);
         }
 
         let mut entry = |id: &str, name: &str, lines: &[String]| {
@@ -45,12 +45,12 @@ impl Devices {
         };
         let status =
             |reason: Option<&str>| reason.map_or_else(|| styled(print::GOOD, "used by default"), str::to_owned);
-        if let Some(reason) = no_vulkan {
+        if let Some(reason) = vulkan_error {
             entry("vulkan", "not available", &[reason])?;
         }
         for adapter in &adapters {
             let Adapter { index, name, uuid, kind, driver, api_version, memory_bytes, tier, notes, .. } = adapter;
-            let reason = status(why_unused(adapter));
+            let reason = status(unused_reason(adapter));
             let facts = [
                 tier.as_ref()
                     .map_or_else(|_| format!("cannot be used: {reason}"), |tier| format!("{tier} tier, {reason}")),
@@ -63,8 +63,8 @@ impl Devices {
     }
 }
 
-/// Why `auto` passes over this adapter, if it does.
-fn why_unused(adapter: &Adapter) -> Option<&str> {
+/// The reason why `auto` does not open this adapter, or `None` if it does.
+fn unused_reason(adapter: &Adapter) -> Option<&str> {
     match (&adapter.tier, adapter.kind) {
         (Err(reason), _) => Some(reason),
         (_, AdapterKind::Software) => {
@@ -79,7 +79,7 @@ fn describe(adapter: &Adapter) -> Value {
     let mut described = print::select_fields(json::adapter(adapter), &fields);
     described["id"] = format!("vulkan:{}", adapter.index).into();
     described["usable"] = adapter.tier.is_ok().into();
-    described["default"] = why_unused(adapter).is_none().into();
-    described["reason"] = why_unused(adapter).into();
+    described["default"] = unused_reason(adapter).is_none().into();
+    described["reason"] = unused_reason(adapter).into();
     described
 }

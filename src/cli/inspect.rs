@@ -1,4 +1,4 @@
-//! `vkserve inspect`: loads a model and runs it once on zeros, as only a plan for real shapes shows memory and fallbacks.
+//! `vkserve inspect`: describes a model. It makes a trial run on zeros, because memory use and fallbacks depend on shapes.
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
@@ -11,9 +11,9 @@ use vkserve::bench::Inputs;
 use vkserve::cli_support::json;
 use vkserve::{Axis, KernelTime, Model, ModelStats, Tensor, TensorInfo};
 
+use super::model_arg::ModelArg;
 use super::options::parse_shape;
 use super::print::{self, HEADING, styled};
-use super::source::Source;
 
 const JSON_VERSION: u32 = 1;
 /// The fields of a model's statistics that the JSON report has.
@@ -35,9 +35,9 @@ const STATS_FIELDS: [&str; 12] = [
 const WARM_UP: Duration = Duration::from_secs(2);
 
 #[derive(Args)]
-pub struct Inspect {
+pub struct InspectArgs {
     #[command(flatten)]
-    source: Source,
+    model: ModelArg,
 
     /// An input's shape in the trial run; dynamic axes of the same name follow it, and the others are 1
     #[arg(long = "shape", value_name = "NAME=1x128", value_parser = parse_shape)]
@@ -52,35 +52,43 @@ pub struct Inspect {
     json: bool,
 }
 
-/// The shape of each input and each output in the trial run.
-type Trial = [Vec<Vec<usize>>; 2];
+/// The shapes in the trial run.
+struct TrialShapes {
+    inputs: Vec<Vec<usize>>,
+    outputs: Vec<Vec<usize>>,
+}
 
-impl Inspect {
+impl InspectArgs {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
-        let (engine, model) = self.source.host()?;
-        // Shapes that were asked for must work. Our own guess need not.
-        let trial = match self.try_out(&model) {
-            Err(failure) if self.profile || !self.shapes.is_empty() => return Err(failure),
-            trial => trial.map_err(|failure| format!("{failure:#}")),
+        let (engine, model) = self.model.load()?;
+        // A failed trial run is an error only if the user gave the shapes or needs the run for a profile.
+        let trial = match self.trial_run(&model) {
+            Err(error) if self.profile || !self.shapes.is_empty() => return Err(error),
+            trial => trial.map_err(|error| format!("{error:#}")),
         };
         let stats = model.stats();
         let reasons = print::reasons(&engine.stats());
         let kernels = self.profile.then(|| self.time_kernels(&model)).transpose()?;
-        let report = Report { model, stats, reasons, trial, kernels };
+        let report = InspectReport { model, stats, reasons, trial, kernels };
         Ok(if self.json { print::json(out, JSON_VERSION, report.to_json()) } else { report.write(out) }?)
     }
 
     fn zeros(&self, model: &Model) -> Result<Vec<(String, Tensor)>> {
-        let inputs = model.inputs().iter().fold(Inputs::new(), |inputs, input| inputs.values(input.name(), 0.0..=0.0));
-        let inputs = self.shapes.iter().cloned().fold(inputs, |inputs, (name, shape)| inputs.shape(name, shape));
+        let mut inputs = Inputs::new();
+        for input in model.inputs() {
+            inputs = inputs.values(input.name(), 0.0..=0.0);
+        }
+        for (name, shape) in &self.shapes {
+            inputs = inputs.shape(name, shape.clone());
+        }
         Ok(inputs.generate(model.inputs(), 0)?)
     }
 
-    fn try_out(&self, model: &Model) -> Result<Trial> {
+    fn trial_run(&self, model: &Model) -> Result<TrialShapes> {
         let inputs = self.zeros(model)?;
         let shapes = inputs.iter().map(|(_, input)| input.shape().to_vec()).collect();
         let outputs = model.infer(inputs).wait()?;
-        Ok([shapes, outputs.iter().map(|(_, output)| output.shape().to_vec()).collect()])
+        Ok(TrialShapes { inputs: shapes, outputs: outputs.iter().map(|(_, output)| output.shape().to_vec()).collect() })
     }
 
     fn time_kernels(&self, model: &Model) -> Result<Vec<KernelTime>> {
@@ -94,24 +102,32 @@ impl Inspect {
     }
 }
 
-/// An input or an output, with its shape in the trial run.
-type Tried<'a> = (&'a TensorInfo, Option<&'a Vec<usize>>);
+/// An input or an output, with its shape in the trial run if that succeeded.
+struct TensorRow<'a> {
+    info: &'a TensorInfo,
+    trial_shape: Option<&'a Vec<usize>>,
+}
 
-struct Report {
+fn tensor_rows<'a>(infos: &'a [TensorInfo], shapes: Option<&'a [Vec<usize>]>) -> Vec<TensorRow<'a>> {
+    let row = |(index, info)| TensorRow { info, trial_shape: shapes.and_then(|shapes| shapes.get(index)) };
+    infos.iter().enumerate().map(row).collect()
+}
+
+struct InspectReport {
     model: Model,
     stats: ModelStats,
     reasons: Vec<String>,
-    trial: Result<Trial, String>,
+    trial: Result<TrialShapes, String>,
     kernels: Option<Vec<KernelTime>>,
 }
 
-impl Report {
-    /// The inputs and the outputs.
-    fn tensors(&self) -> [Vec<Tried<'_>>; 2] {
-        [(0, self.model.inputs()), (1, self.model.outputs())].map(|(side, tensors)| {
-            let tried = |index| self.trial.as_ref().ok().and_then(|trial| trial[side].get(index));
-            tensors.iter().enumerate().map(|(index, tensor)| (tensor, tried(index))).collect()
-        })
+impl InspectReport {
+    fn inputs(&self) -> Vec<TensorRow<'_>> {
+        tensor_rows(self.model.inputs(), self.trial.as_ref().ok().map(|trial| &trial.inputs[..]))
+    }
+
+    fn outputs(&self) -> Vec<TensorRow<'_>> {
+        tensor_rows(self.model.outputs(), self.trial.as_ref().ok().map(|trial| &trial.outputs[..]))
     }
 
     fn write(&self, out: &mut dyn Write) -> io::Result<()> {
@@ -119,14 +135,15 @@ impl Report {
         writeln!(out, "{} on {}", styled(HEADING, &stats.name), print::placement(stats))?;
         reasons.iter().try_for_each(|reason| writeln!(out, "  {reason}"))?;
 
-        let sides = ["input", "output"].into_iter().zip(self.tensors());
-        let tensors = sides.flat_map(|(side, tensors)| tensors.into_iter().map(move |tensor| (side, tensor)));
-        let rows = tensors.map(|(side, (tensor, tried))| {
-            let dtype = tensor.dtype();
-            let declared = tensor.shape().map_or(format!("{dtype}[...]"), |axes| print::tensor_type(dtype, axes));
-            let tried = tried.map_or("-".to_owned(), |shape| print::tensor_type("", shape));
-            [side.to_owned(), tensor.name().to_owned(), declared, tried]
-        });
+        let mut rows = Vec::new();
+        for (side, tensors) in [("input", self.inputs()), ("output", self.outputs())] {
+            for TensorRow { info, trial_shape } in tensors {
+                let dtype = info.dtype();
+                let declared = info.shape().map_or(format!("{dtype}[...]"), |axes| print::tensor_type(dtype, axes));
+                let in_trial = trial_shape.map_or("-".to_owned(), |shape| print::tensor_type("", shape));
+                rows.push([side.to_owned(), info.name().to_owned(), declared, in_trial]);
+            }
+        }
         writeln!(out)?;
         print::table(out, ["Tensor", "Name", "Type", "In the trial run"], rows)?;
 
@@ -144,7 +161,7 @@ impl Report {
             None => writeln!(out, "Its requests are batched, up to {} rows at a time.", stats.max_batch),
         }?;
         match trial {
-            Err(failure) => writeln!(out, "The trial run on zeros failed; --shape sets its sizes: {failure}"),
+            Err(error) => writeln!(out, "The trial run on zeros failed; --shape sets its sizes: {error}"),
             Ok(_) if stats.tier.is_some() => writeln!(out, "The trial run took {} kernel launches.", stats.dispatches),
             Ok(_) => Ok(()),
         }?;
@@ -153,18 +170,17 @@ impl Report {
 
     fn to_json(&self) -> Value {
         let axis = |axis: &Axis| axis.size().map_or_else(|| json!(axis.name()), Value::from);
-        let describe = |(tensor, tried): Tried| {
-            let shape = tensor.shape().map(|axes| axes.iter().map(axis).collect::<Value>());
-            json!({ "name": tensor.name(), "dtype": tensor.dtype().to_string(), "shape": shape, "trial_shape": tried })
+        let describe = |TensorRow { info, trial_shape }: TensorRow| {
+            let shape = info.shape().map(|axes| axes.iter().map(axis).collect::<Value>());
+            json!({ "name": info.name(), "dtype": info.dtype().to_string(), "shape": shape, "trial_shape": trial_shape })
         };
-        let [inputs, outputs] = self.tensors().map(|tensors| tensors.into_iter().map(describe).collect::<Value>());
         let time = |KernelTime { label, kernel, flops, time, .. }: &KernelTime| {
             let microseconds = time.as_secs_f64() * 1e6;
             json!({ "node": label, "kernel": kernel, "flops": flops, "microseconds": microseconds })
         };
         let mut report = print::select_fields(json::model(&self.stats), &STATS_FIELDS);
-        report["inputs"] = inputs;
-        report["outputs"] = outputs;
+        report["inputs"] = self.inputs().into_iter().map(describe).collect();
+        report["outputs"] = self.outputs().into_iter().map(describe).collect();
         report["notes"] = self.reasons.as_slice().into();
         report["batchable"] = self.stats.unbatchable.is_none().into();
         report["kernels"] = self.kernels.as_ref().map(|kernels| kernels.iter().map(time).collect::<Value>()).into();
@@ -173,7 +189,7 @@ impl Report {
     }
 }
 
-/// In the order of their launch.
+/// Prints the kernels in the order in which they were launched.
 fn write_kernels(out: &mut dyn Write, kernels: &[KernelTime]) -> io::Result<()> {
     let total: Duration = kernels.iter().map(|kernel| kernel.time).sum();
     let rows = kernels.iter().map(|KernelTime { label, kernel, flops, time, .. }| {

@@ -1,9 +1,10 @@
-//! The command line: a file for each command, all on the library's public API alone.
+//! The `vkserve` command line, with one file for each subcommand.
 
 mod bench;
 mod demo;
 mod devices;
 mod inspect;
+mod model_arg;
 mod npy;
 mod options;
 mod print;
@@ -11,7 +12,6 @@ mod run;
 mod save;
 mod serve;
 mod signals;
-mod source;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -35,17 +35,17 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Put models under load, and report throughput and latency
-    Bench(Box<bench::Bench>),
+    Bench(Box<bench::BenchArgs>),
     /// Host three bundled models under load, with a hot swap and evictions; needs no network and no GPU
-    Demo(demo::Demo),
+    Demo(demo::DemoArgs),
     /// List every adapter with its kernel tier, or why it is not used
-    Devices(devices::Devices),
+    Devices(devices::DevicesArgs),
     /// Show a model's inputs, outputs, operators and memory, what runs where, and whether it is batched
-    Inspect(inspect::Inspect),
+    Inspect(inspect::InspectArgs),
     /// Run a model once on arrays from .npy files
-    Run(run::Run),
+    Run(run::RunArgs),
     /// Serve models over HTTP and gRPC, to Triton's and KServe's clients
-    Serve(Box<serve::Serve>),
+    Serve(Box<serve::ServeArgs>),
 }
 
 /// Exits with 0 on success, 1 after a failure, and 2 (inside clap) on bad usage.
@@ -56,7 +56,7 @@ pub fn main() -> ExitCode {
         _ => start_log(verbose),
     }
 
-    // Drops the styles unless it is a terminal that wants them.
+    // anstream strips the styles unless stdout is a terminal that wants them.
     let out = &mut anstream::stdout();
     let outcome = match command {
         Command::Bench(bench) => bench.execute(out),
@@ -69,17 +69,15 @@ pub fn main() -> ExitCode {
     match outcome.and_then(|()| Ok(out.flush()?)) {
         Ok(()) => ExitCode::SUCCESS,
         // The reader has all that it wants, as in `vkserve devices | head -1`.
-        Err(failure) if failure.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) => {
-            ExitCode::SUCCESS
-        }
-        Err(failure) => {
-            print::remark(format_args!("{}: {failure:#}", print::styled(print::BAD, "error")));
+        Err(error) if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) => ExitCode::SUCCESS,
+        Err(error) => {
+            print::eprint_line(format_args!("{}: {error:#}", print::styled(print::BAD, "error")));
             ExitCode::FAILURE
         }
     }
 }
 
-/// The commands show the engine's fallbacks from its statistics, each once, so by default only the hub's warnings pass.
+/// By default only the hub's warnings are logged, because the commands print the engine's fallbacks from its statistics.
 fn start_log(verbose: u8) {
     let filter = match verbose {
         0 => Targets::new().with_target("vkserve::hub", Level::WARN),
@@ -90,7 +88,7 @@ fn start_log(verbose: u8) {
     tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(filter).init();
 }
 
-/// The libraries below it log each client that misbehaves, so they are heard only on demand.
+/// The HTTP libraries log every client that misbehaves, so their output appears only with `-v`.
 fn start_server_log(verbose: u8, format: serve::LogFormat) {
     let filter = match verbose {
         0 => Targets::new()

@@ -13,13 +13,13 @@ const NATIVE_ORDER: char = if cfg!(target_endian = "big") { '>' } else { '<' };
 
 /// An element type, as in `<f4`.
 #[derive(Clone, Copy, PartialEq)]
-struct Format {
+struct NpyType {
     /// `f`, `i`, `u` or `b`.
     kind: char,
     size: usize,
 }
 
-impl Format {
+impl NpyType {
     fn of(dtype: DType) -> Self {
         let kind = match dtype {
             DType::Bool => 'b',
@@ -30,7 +30,7 @@ impl Format {
         Self { kind, size: dtype.size() }
     }
 
-    /// What NumPy calls it.
+    /// NumPy's name for the type.
     fn name(self) -> String {
         match self.kind {
             'b' => "bool".to_owned(),
@@ -42,15 +42,15 @@ impl Format {
 }
 
 /// The content of an `.npy` file, whose `data` is known to fill `shape`.
-pub struct Array<'a> {
-    format: Format,
+pub struct NpyArray<'a> {
+    format: NpyType,
     big_endian: bool,
     fortran_order: bool,
     shape: Vec<usize>,
     data: &'a [u8],
 }
 
-impl<'a> Array<'a> {
+impl<'a> NpyArray<'a> {
     pub fn parse(file: &'a [u8]) -> Result<Self> {
         ensure!(!file.starts_with(b"PK"), "this is an .npz archive; save the one array with numpy.save");
         let (header, data) = match file.strip_prefix(MAGIC).context("this is not an .npy file")? {
@@ -79,7 +79,7 @@ impl<'a> Array<'a> {
             _ => bail!("the array has type {descr:.20}; it must hold floats, integers or booleans of up to 64 bits"),
         };
         let big_endian = descr.starts_with('>') || (NATIVE_ORDER == '>' && !descr.starts_with('<'));
-        let format = Format { kind, size };
+        let format = NpyType { kind, size };
         let needed = shape.iter().try_fold(size, |bytes, &axis| bytes.checked_mul(axis));
         let name = format.name();
         let found = data.len();
@@ -87,11 +87,11 @@ impl<'a> Array<'a> {
         Ok(Self { format, big_endian, fortran_order, shape, data })
     }
 
-    /// Converts between floats of any width, and between integers and booleans where every value fits. It does not
-    /// convert between the two families: bytes given to a float input are most often a picture that is yet to be scaled.
+    /// Converts between floats of any width, and between integers and booleans where every value fits. Integers are not
+    /// converted to floats, because bytes given to a float input are usually an image that has not been scaled yet.
     pub fn to_tensor(&self, dtype: DType) -> Result<Tensor> {
         let given = self.format;
-        let wanted = Format::of(dtype);
+        let wanted = NpyType::of(dtype);
         if given == wanted && !self.fortran_order && self.big_endian == (NATIVE_ORDER == '>') {
             return Ok(Tensor::from_bytes(dtype, self.shape.clone(), self.data)?);
         }
@@ -164,7 +164,7 @@ pub fn write_archive<'a>(
     let options = SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored).large_file(true);
     for (name, tensor) in arrays {
         archive.start_file(format!("{name}.npy"), options)?;
-        let Format { kind, size } = Format::of(tensor.dtype());
+        let NpyType { kind, size } = NpyType::of(tensor.dtype());
         let order = if size == 1 { '|' } else { NATIVE_ORDER };
         let shape: String = tensor.shape().iter().map(|axis| format!("{axis}, ")).collect();
         let header = format!("{{'descr': '{order}{kind}{size}', 'fortran_order': False, 'shape': ({shape})}}");
@@ -189,7 +189,7 @@ mod tests {
     }
 
     fn read(file: &[u8], dtype: DType) -> Result<Tensor, String> {
-        Array::parse(file).and_then(|array| array.to_tensor(dtype)).map_err(|failure| failure.to_string())
+        NpyArray::parse(file).and_then(|array| array.to_tensor(dtype)).map_err(|error| error.to_string())
     }
 
     fn read_scalar(descr: &str, data: &[u8], dtype: DType) -> Result<Tensor, String> {

@@ -1,4 +1,4 @@
-//! How the commands word and lay out what they show.
+//! Terminal output that the commands share: styles, tables, JSON, sizes and durations.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -17,12 +17,12 @@ pub fn styled(style: Style, text: impl Display) -> String {
     format!("{style}{text}{style:#}")
 }
 
-/// A line on stderr. If that is closed, there is nobody to tell.
-pub fn remark(line: impl Display) {
+/// Prints a line on stderr. Unlike `eprintln!`, this does not panic if stderr is closed.
+pub fn eprint_line(line: impl Display) {
     let _ = writeln!(anstream::stderr(), "{line}");
 }
 
-/// Aligned columns under `header`. A title that starts with `>` puts its column to the right.
+/// Prints aligned columns. A title that starts with `>` right-aligns its column.
 pub fn table<const N: usize>(
     out: &mut dyn Write,
     header: [&str; N],
@@ -40,7 +40,7 @@ pub fn table<const N: usize>(
     Ok(())
 }
 
-/// Gives `object` the version of its layout, which stays while fields are only added.
+/// Prints `object` with the `version` of its format. The version stays the same as long as fields are only added.
 pub fn json(out: &mut dyn Write, version: u32, mut object: serde_json::Value) -> io::Result<()> {
     object["version"] = version.into();
     writeln!(out, "{object:#}")
@@ -63,12 +63,12 @@ pub fn duration(time: Duration) -> String {
     }
 }
 
-/// As in `f32[N,3]`.
+/// Formats a tensor's type, as in `f32[N,3]`.
 pub fn tensor_type(dtype: impl Display, axes: &[impl ToString]) -> String {
     format!("{dtype}[{}]", axes.iter().map(ToString::to_string).collect::<Vec<_>>().join(","))
 }
 
-/// As in `vulkan:0 (NVIDIA H100), matrix tier, f16`.
+/// Formats where a model runs, as in `vulkan:0 (NVIDIA H100), matrix tier, f16`.
 pub fn placement(model: &ModelStats) -> String {
     match model.tier {
         Some(tier) => format!("{} ({}), {tier} tier, {}", model.device, model.device_name, model.precision),
@@ -76,7 +76,7 @@ pub fn placement(model: &ModelStats) -> String {
     }
 }
 
-/// Why the models run where they do, or do less than they might. What an earlier reason has said is left out.
+/// Lists the fallbacks, failures and unused adapters of an engine. A reason that an earlier one contains is left out.
 pub fn reasons(engine: &EngineStats) -> Vec<String> {
     let mut reasons: Vec<String> = Vec::new();
     let mut add = |prefix: &str, reason: &str| {
@@ -86,7 +86,7 @@ pub fn reasons(engine: &EngineStats) -> Vec<String> {
     };
     for model in &engine.models {
         model.fallbacks.iter().for_each(|fallback| add("", fallback));
-        model.last_failure.iter().for_each(|failure| add(&format!("{} was restarted: ", model.name), failure));
+        model.last_failure.iter().for_each(|error| add(&format!("{} was restarted: ", model.name), error));
     }
     for device in &engine.devices {
         device.notes.iter().chain(&device.last_failure).for_each(|note| add(&format!("{}: ", device.id), note));

@@ -8,15 +8,15 @@ use anyhow::{Context, Result};
 use clap::Args;
 use vkserve::{DType, Tensor};
 
-use super::npy::{self, Array};
+use super::model_arg::ModelArg;
+use super::npy::{self, NpyArray};
 use super::print;
 use super::save::save;
-use super::source::Source;
 
 #[derive(Args)]
-pub struct Run {
+pub struct RunArgs {
     #[command(flatten)]
-    source: Source,
+    model: ModelArg,
 
     /// The array for one input; repeat it for each
     #[arg(long = "input", value_name = "NAME=FILE.npy", value_parser = parse_input)]
@@ -27,26 +27,30 @@ pub struct Run {
     output: Option<PathBuf>,
 }
 
-impl Run {
+impl RunArgs {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
-        // Read first, so that a bad file is reported before a long download or load.
-        let place = |(name, path): &(String, PathBuf)| format!("input \"{name}\", {}", path.display());
-        let files = self.inputs.iter().map(|input| fs::read(&input.1).with_context(|| place(input)));
-        let files = files.collect::<Result<Vec<_>>>()?;
-        let arrays =
-            files.iter().zip(&self.inputs).map(|(file, input)| Array::parse(file).with_context(|| place(input)));
-        let arrays = arrays.collect::<Result<Vec<_>>>()?;
+        // The inputs are parsed first, so that a bad file is reported before a long download or load.
+        let describe = |(name, path): &(String, PathBuf)| format!("input \"{name}\", {}", path.display());
+        let mut files = Vec::new();
+        for input @ (_, path) in &self.inputs {
+            files.push(fs::read(path).with_context(|| describe(input))?);
+        }
+        let mut arrays = Vec::new();
+        for (file, input) in files.iter().zip(&self.inputs) {
+            arrays.push(NpyArray::parse(file).with_context(|| describe(input))?);
+        }
 
-        let (engine, model) = self.source.host()?;
-        let tensors = arrays.iter().zip(&self.inputs).map(|(array, input)| {
-            let tensor = match model.inputs().iter().find(|expected| expected.name() == input.0) {
-                Some(expected) => array.to_tensor(expected.dtype()).with_context(|| place(input))?,
-                // The model refuses the name, and lists those that it has.
+        let (engine, model) = self.model.load()?;
+        let mut tensors = Vec::new();
+        for (array, input @ (name, _)) in arrays.iter().zip(&self.inputs) {
+            let tensor = match model.inputs().iter().find(|expected| expected.name() == name) {
+                Some(expected) => array.to_tensor(expected.dtype()).with_context(|| describe(input))?,
+                // Any tensor will do: the model refuses the name, and its error lists the right ones.
                 None => Tensor::scalar(0),
             };
-            Ok((&input.0, tensor))
-        });
-        let outputs = model.infer(tensors.collect::<Result<Vec<_>>>()?).wait()?;
+            tensors.push((name, tensor));
+        }
+        let outputs = model.infer(tensors).wait()?;
 
         match &self.output {
             Some(path) => save(path, |file| npy::write_archive(file, outputs.iter()))?,
@@ -55,8 +59,8 @@ impl Run {
                 print::table(out, ["Output", "Type", ">Min", ">Mean", ">Max", ">Not finite", "First values"], rows)?;
             }
         }
-        print::remark(format_args!("ran on {}", print::placement(&model.stats())));
-        print::reasons(&engine.stats()).iter().for_each(|reason| print::remark(format_args!("  {reason}")));
+        print::eprint_line(format_args!("ran on {}", print::placement(&model.stats())));
+        print::reasons(&engine.stats()).iter().for_each(|reason| print::eprint_line(format_args!("  {reason}")));
         Ok(())
     }
 }
@@ -66,10 +70,10 @@ fn parse_input(text: &str) -> Result<(String, PathBuf), &'static str> {
     Ok((name.to_owned(), path.into()))
 }
 
-/// The statistics cover the finite values.
+/// One row of the summary table. The minimum, the mean and the maximum cover only the finite values.
 fn summarize(name: &str, tensor: &Tensor) -> [String; 7] {
     const SHOWN: usize = 4;
-    // An f64 would round the largest of these, so each value has its own beside it.
+    // An f64 would round a large i64, so each value is paired with its exact integer if it has one.
     let longs = tensor.as_slice::<i64>().unwrap_or_default();
     let values = tensor.iter_f64().enumerate().map(|(index, value)| (value, longs.get(index)));
     let show = |(value, long): (f64, Option<&i64>)| match tensor.dtype() {

@@ -12,27 +12,27 @@ use tracing::{info, warn};
 use vkserve::Engine;
 use vkserve::server::{Loading, Server, ServerBuilder};
 
+use super::model_arg;
 use super::options::{OptionFlags, if_given, one_of, parse_size, read_token};
 use super::signals::Signals;
-use super::source;
 use crate::letter_case::CaseInsensitiveNames;
 
 const LOADING: &[(&str, Loading)] =
     &[("start", Loading::AtStart), ("request", Loading::OnRequest), ("first-use", Loading::OnFirstUse)];
 
 #[derive(Args)]
-pub struct Serve {
+pub struct ServeArgs {
     #[arg(value_name = "PATH", required = true)]
     #[arg(help = "A folder of models, a model's file, or hf:OWNER/REPO[@REVISION][/FILE]; NAME=PATH names one model")]
     paths: Vec<PathBuf>,
 
     /// Where to listen for HTTP, or off
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8000", value_parser = parse_address)]
-    http: Address,
+    http: ListenAddress,
 
     /// Where to listen for gRPC, or off
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8001", value_parser = parse_address)]
-    grpc: Address,
+    grpc: ListenAddress,
 
     /// When models are loaded: all at the start, when a client asks for the load, or also on first use
     #[arg(long, value_name = "WHEN", default_value = "start", value_parser = one_of(LOADING))]
@@ -68,7 +68,7 @@ pub struct Serve {
     pub log: LogFormat,
 
     #[command(flatten)]
-    limits: Limits,
+    limits: LimitArgs,
 
     #[command(flatten)]
     options: OptionFlags,
@@ -76,7 +76,7 @@ pub struct Serve {
 
 #[derive(Args)]
 #[command(next_help_heading = "Limits")]
-struct Limits {
+struct LimitArgs {
     /// The largest request, also once it is decompressed [default: 256MiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     max_body: Option<u64>,
@@ -121,36 +121,41 @@ pub enum LogFormat {
 }
 
 #[derive(Clone)]
-struct Address {
+struct ListenAddress {
     /// `None` for `off`.
     socket: Option<SocketAddr>,
-    /// As it was typed, if it has a name for loopback. Clients will call the server by that name.
-    named: Option<String>,
+    /// The text that was typed, if it is a host name for loopback. Clients will send that name as `Host`.
+    loopback_name: Option<String>,
 }
 
-impl Serve {
+impl ServeArgs {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
         ensure!(self.http.socket.or(self.grpc.socket).is_some(), "--http and --grpc are both off");
         let token = read_token(self.token_file.as_deref())?;
-        let is_open =
-            [self.http.socket, self.grpc.socket].iter().flatten().any(|it| !it.ip().is_loopback()) && token.is_none();
+        let is_unprotected =
+            [self.http.socket, self.grpc.socket].iter().flatten().any(|socket| !socket.ip().is_loopback())
+                && token.is_none();
         let engine = self.options.start_engine()?;
-        let builder = self.paths.iter().try_fold(self.builder(&engine), |builder, path| add(builder, path))?;
-        // Only now, so that a signal still ends a download.
+        let mut builder = self.builder(&engine);
+        for path in &self.paths {
+            builder = add_path(builder, path)?;
+        }
+        // Signals are caught only from here on, so that Ctrl-C can still interrupt a download.
         let mut signals = Signals::catch().context("cannot catch signals")?;
         let server = if_given(builder, token, ServerBuilder::token).start()?;
 
         for (scheme, address) in [("http", server.http_address()), ("grpc", server.grpc_address())] {
-            // A reader that has gone does not stop the server.
+            // A closed stdout does not stop the server.
             let _ = address.iter().try_for_each(|address| writeln!(out, "listening on {scheme}://{address}"));
         }
         let stats = engine.stats();
-        stats
-            .devices
-            .iter()
-            .for_each(|device| info!(device = device.id, name = device.name, notes = ?device.notes, "opened"));
-        stats.passed_over.iter().for_each(|it| info!(adapter = it.name, reason = it.reason, "not used"));
-        if is_open {
+        for device in &stats.devices {
+            info!(device = device.id, name = device.name, notes = ?device.notes, "opened");
+        }
+        for adapter in &stats.passed_over {
+            info!(adapter = adapter.name, reason = adapter.reason, "not used");
+        }
+        if is_unprotected {
             warn!("there is no token, so anyone who can reach the server can run its models");
         }
 
@@ -177,8 +182,10 @@ impl Serve {
         builder = if_given(builder, self.grpc.socket, ServerBuilder::grpc);
         builder = if_given(builder, self.watch, ServerBuilder::watch);
         builder = if_given(builder, self.model_control, ServerBuilder::model_control);
-        let names = self.allow_host.iter().chain(&self.http.named).chain(&self.grpc.named);
-        builder = names.fold(builder, ServerBuilder::allow_host);
+        let names = self.allow_host.iter().chain(&self.http.loopback_name).chain(&self.grpc.loopback_name);
+        for name in names {
+            builder = builder.allow_host(name);
+        }
         builder = if_given(builder, limits.max_body, ServerBuilder::max_body);
         builder = if_given(builder, limits.max_incoming, ServerBuilder::max_incoming);
         builder = if_given(builder, limits.max_outgoing, ServerBuilder::max_outgoing);
@@ -190,14 +197,14 @@ impl Serve {
     }
 }
 
-/// A folder is a repository, unless it is given a name or holds a model's configuration.
-fn add(builder: ServerBuilder, argument: &Path) -> Result<ServerBuilder> {
+/// Adds one PATH argument. A folder is a repository, unless it is given a name or holds a model's configuration.
+fn add_path(builder: ServerBuilder, argument: &Path) -> Result<ServerBuilder> {
     let named = argument.to_str().filter(|_| !argument.exists()).and_then(|text| text.split_once('='));
     let (name, path) = named.map_or((None, argument), |(name, path)| (Some(name.to_owned()), Path::new(path)));
-    let path = source::locate(path, Path::new(""))?;
+    let path = model_arg::locate(path, Path::new(""))?;
     Ok(match name {
         Some(name) => builder.model(name, path),
-        None if !path.is_dir() => builder.model(source::name(&path), path),
+        None if !path.is_dir() => builder.model(model_arg::name(&path), path),
         None if has_configuration(&path) => {
             builder.model(path.canonicalize()?.file_name().unwrap_or_default().to_string_lossy(), path)
         }
@@ -210,11 +217,11 @@ fn has_configuration(folder: &Path) -> bool {
     ["config.pbtxt", "config.toml"].iter().any(|name| !names.matching(name.as_ref()).is_empty())
 }
 
-fn parse_address(text: &str) -> Result<Address, &'static str> {
+fn parse_address(text: &str) -> Result<ListenAddress, &'static str> {
     let address = || text.to_socket_addrs().ok()?.min_by_key(SocketAddr::is_ipv6);
     let hint = "write a host and a port, as in 0.0.0.0:8000 or [::1]:8000, or off";
     let socket = if text == "off" { None } else { Some(address().ok_or(hint)?) };
     let is_loopback = socket.is_some_and(|socket| socket.ip().is_loopback());
-    let named = (is_loopback && text.parse::<SocketAddr>().is_err()).then(|| text.into());
-    Ok(Address { socket, named })
+    let loopback_name = (is_loopback && text.parse::<SocketAddr>().is_err()).then(|| text.into());
+    Ok(ListenAddress { socket, loopback_name })
 }

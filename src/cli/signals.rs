@@ -17,7 +17,7 @@ pub struct Signals {
 }
 
 impl Signals {
-    /// From now on they do not end the process.
+    /// Installs the handlers. From now on these signals do not end the process.
     pub fn catch() -> io::Result<Self> {
         let runtime = Builder::new_current_thread().enable_io().build()?;
         let _inside = runtime.enter();
@@ -37,7 +37,7 @@ impl Signals {
         });
     }
 
-    /// For an operator who will not wait for the drain.
+    /// Makes the next signal exit at once, for an operator who will not wait for the drain.
     pub fn exit_on_next(mut self) -> io::Result<()> {
         let wait = move || {
             self.wait();

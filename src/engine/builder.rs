@@ -1,4 +1,4 @@
-//! The options of an engine, and its start.
+//! [`EngineBuilder`]: the options of an engine, and its start.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -46,13 +46,13 @@ impl EngineBuilder {
         self
     }
 
-    /// Uses exactly these kernels; a GPU that lacks them cannot be used. By default each uses the best that it has.
+    /// Uses only the kernels of this tier, so a GPU that lacks them cannot be used. By default each GPU uses its best tier.
     pub fn tier(mut self, tier: Tier) -> Self {
         self.settings.tier = Some(tier);
         self
     }
 
-    /// Where compiled pipelines and verdicts on hanging drivers are kept. The default is `vkserve` in the user's cache
+    /// The folder for compiled pipelines and for the record of GPUs that hang. The default is `vkserve` in the user's cache
     /// folder; on Android there is none.
     pub fn cache_dir(mut self, folder: impl Into<PathBuf>) -> Self {
         self.settings.cache_dir = Some(folder.into());
@@ -71,8 +71,8 @@ impl EngineBuilder {
         self
     }
 
-    /// The most memory that each device reserves for weights and working memory. Over it, the least recently used idle
-    /// model is parked in host memory until its next request, and a request that cannot fit gets `OutOfMemory`.
+    /// The most memory that each device reserves for weights and working memory. Beyond it, the least recently used
+    /// idle model is evicted and parked in host memory until its next request. A request that cannot fit gets `OutOfMemory`.
     ///
     /// By default a GPU takes nine tenths of what its driver reports free at the start. The CPU takes three quarters of
     /// the host's memory or of its cgroup's limit, and an integrated GPU or a software driver half of it at most.
@@ -81,21 +81,21 @@ impl EngineBuilder {
         self
     }
 
-    /// The most host memory that the weights of all parked models take. Over it, those parked longest ago go to a
-    /// nameless file in the cache folder, or without one in the system's temporary folder. By default there is no limit.
+    /// The most host memory that the weights of all parked models take. Beyond it, the models parked longest ago
+    /// spill to an unnamed file in the cache folder, or else in the temporary folder. By default there is no limit.
     pub fn host_budget(mut self, bytes: u64) -> Self {
         self.settings.host_budget = Some(bytes);
         self
     }
 
-    /// How long the GPUs may take to open, one minute by default. One that takes longer cannot be used.
+    /// How long the GPUs may take to open, one minute by default. A GPU that takes longer cannot be used.
     pub fn start_timeout(mut self, timeout: Duration) -> Self {
         self.settings.start_timeout = timeout;
         self
     }
 
-    /// How long a GPU may spend on one request, or on freeing a model, before it counts as lost and is rebuilt. It
-    /// bounds an unload too. The default is one minute, and ten for software drivers and the CPU.
+    /// How long a GPU may spend on one request, or on freeing a model, before it counts as lost and is rebuilt. This
+    /// also bounds an unload. The default is one minute, and ten for software drivers and the CPU.
     pub fn stall_timeout(mut self, timeout: Duration) -> Self {
         self.settings.stall_timeout = Some(timeout);
         self
@@ -108,25 +108,25 @@ impl EngineBuilder {
         self
     }
 
-    /// How many times in a row a model is restarted or a device rebuilt before it is given up, and the wait before the
-    /// first time, which then doubles up to six times. The defaults are 5 and 50 ms.
+    /// How many times in a row a model is restarted or a device rebuilt before it is given up, and the first backoff,
+    /// which then doubles up to six times. The defaults are 5 and 50 ms.
     pub fn restarts(mut self, limit: u32, first_delay: Duration) -> Self {
         self.settings.restart_limit = limit;
         self.settings.restart_delay = first_delay;
         self
     }
 
-    /// Whether to mark a GPU that times out while it opens or loads a model, and to avoid the marked ones, so that the
-    /// next start does not wait for them again. A mark lapses with a new driver, and [`Engine::forget_hangs`] clears
-    /// it. This is off by default.
+    /// Records a GPU that times out while it opens or loads a model, and avoids the recorded GPUs, so that the next start
+    /// does not wait for them again. A new driver version clears the record, and so does [`Engine::forget_hangs`]. This
+    /// is off by default.
     pub fn remember_hangs(mut self, remember: bool) -> Self {
         self.settings.remember_hangs = remember;
         self
     }
 
     /// Trades power for latency. A lightly used GPU lowers its clocks, and requests then take several times as long. With
-    /// this it gets empty work between requests, and its latest model polls on one core of the CPU, until no request
-    /// has come for `quiet`. This is off by default.
+    /// this option the GPU gets empty work between requests, and its latest model spin-waits on one CPU core, until no
+    /// request has come for `quiet`. This is off by default.
     pub fn keep_clocks_up(mut self, quiet: Duration) -> Self {
         self.settings.keep_clocks_up = Some(quiet).filter(|quiet| !quiet.is_zero());
         self
@@ -148,7 +148,7 @@ impl EngineBuilder {
         self
     }
 
-    /// Starts the engine, and blocks until its devices are open. It may be called on any thread, also inside a task.
+    /// Starts the engine, and blocks until its devices are open. Any thread may call this, even in an async task.
     ///
     /// Fails with `DeviceUnavailable` if a device that was demanded cannot be used.
     pub fn start(self) -> Result<Engine> {

@@ -1,17 +1,18 @@
-//! How a model's requests are merged, and how urgent one is.
+//! The options for dynamic batching, and a request's priority.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::device::display_in_lower_case;
 
-/// Which requests go first, within a model and among the models of a device. Lower ones are slowed, never starved.
+/// Decides which requests run first, within a model and among the models of a device. A lower priority is delayed, but
+/// never starved.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Priority {
     /// For bulk work.
     Low,
-    /// What a request has unless it says otherwise.
+    /// The default.
     #[default]
     Normal,
     /// For requests that someone is waiting for.
@@ -24,22 +25,29 @@ impl Priority {
     pub(crate) const ALL: [Self; 3] = [Self::Low, Self::Normal, Self::High];
 }
 
-/// [`ModelSpec`](super::ModelSpec) says what each means.
+/// The methods of [`ModelSpec`](crate::ModelSpec) document these fields.
 #[derive(Clone, Debug)]
 pub(crate) struct Batching {
     pub max_rows: usize,
     pub delay: Duration,
     pub independent: bool,
-    /// The axis and the fill value, by input.
+    /// The padded axis and the fill value of each padded input.
     pub padded: BTreeMap<String, (usize, f64)>,
-    /// Ascending.
+    /// The length buckets, in ascending order.
     pub buckets: Vec<usize>,
+    /// The token budget.
     pub tokens: usize,
 }
 
 impl Default for Batching {
     fn default() -> Self {
-        let (delay, independent, padded, buckets) = Default::default();
-        Self { max_rows: 32, delay, independent, padded, buckets, tokens: usize::MAX }
+        Self {
+            max_rows: 32,
+            delay: Duration::ZERO,
+            independent: false,
+            padded: BTreeMap::new(),
+            buckets: Vec::new(),
+            tokens: usize::MAX,
+        }
     }
 }

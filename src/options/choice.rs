@@ -1,4 +1,4 @@
-//! How a caller names devices.
+//! Device selection: `auto`, `gpu`, `cpu`, `vulkan:N` or a UUID.
 
 use std::fmt;
 use std::str::FromStr;
@@ -8,30 +8,30 @@ use crate::error::{Error, Result, bail};
 
 /// Which devices an engine opens, or which of an engine's devices a model may use.
 ///
-/// It parses from, and displays as, `auto`, `gpu`, `cpu`, `vulkan:N` or a UUID.
+/// The text form is `auto`, `gpu`, `cpu`, `vulkan:N` or a UUID.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DeviceChoice {
     /// Every hardware GPU, or the CPU if none can be used.
     #[default]
     Auto,
-    /// Every hardware GPU. It is an error if none can be used.
+    /// Every hardware GPU, with an error if none can be used.
     Gpu,
     /// The CPU back end.
     Cpu,
-    /// The adapter with this [`index`](Adapter::index), also a software one.
+    /// The adapter with this [`index`](Adapter::index), even if it is a software driver.
     Vulkan(usize),
-    /// The adapter with this [`uuid`](Adapter::uuid), also a software one.
+    /// The adapter with this [`uuid`](Adapter::uuid), even if it is a software driver.
     Uuid(String),
 }
 
 impl DeviceChoice {
-    /// Whether this picks out one adapter, which must then exist and work.
+    /// True if this names one adapter, which must then exist and work.
     pub(crate) fn is_named(&self) -> bool {
         matches!(self, Self::Vulkan(_) | Self::Uuid(_))
     }
 
-    /// Whether an engine with this choice opens `adapter`.
+    /// True if an engine with this choice opens `adapter`.
     pub(crate) fn covers(&self, adapter: &Adapter) -> bool {
         match self {
             Self::Auto | Self::Gpu => adapter.kind != AdapterKind::Software,

@@ -1,4 +1,4 @@
-//! Which files a load has read, and whether they have changed since.
+//! Records the files that a load reads, so that the server can tell when they change.
 
 use std::collections::BTreeMap;
 use std::panic::{RefUnwindSafe, UnwindSafe};
@@ -17,7 +17,7 @@ pub struct FileLog(Arc<Mutex<BTreeMap<PathBuf, Option<FileStamp>>>>);
 pub struct FileStamp {
     length: u64,
     modified: Option<SystemTime>,
-    /// A copy may keep the length and the modification time of the file that it replaces, but not this.
+    /// A copy may keep the length and the modification time of the file that it replaces, but not its `ctime`.
     #[cfg(unix)]
     changed: (i64, i64),
 }
@@ -46,7 +46,7 @@ impl FileLog {
 }
 
 impl FileStamp {
-    /// Follows links. A file that is missing has no stamp.
+    /// Follows symbolic links. Returns `None` for a missing file.
     pub fn of(path: &Path) -> Option<Self> {
         #[cfg(unix)]
         use std::os::unix::fs::MetadataExt;

@@ -1,4 +1,4 @@
-//! The files that belong to a model: how they are named, and where they may lie.
+//! Finds the files that belong to a model, and keeps them from leading outside the model's folder.
 
 use std::path::{Path, PathBuf};
 
@@ -8,7 +8,8 @@ use crate::letter_case::CaseInsensitiveNames;
 /// Marks the `blobs` folder that all repositories of a Hugging Face cache share.
 const SHARED_BLOBS_MARKER: &str = ".huggingface-shared-blobs";
 
-/// The file that differs from `path` by its `extension`, in any letter case. If there is none, the name as given.
+/// The file that differs from `path` by its `extension`, in any letter case. If there is none, this returns the
+/// name in the given case.
 pub fn sibling(path: &Path, extension: &str) -> PathBuf {
     let exact = path.with_extension(extension);
     let found = ignoring_case(&exact);
@@ -17,7 +18,7 @@ pub fn sibling(path: &Path, extension: &str) -> PathBuf {
     if owner != path && owner.exists() { exact } else { found }
 }
 
-/// `path` if it exists, and otherwise the only entry of its folder that has the same name in another letter case.
+/// Returns `path` if it exists, and otherwise the only entry of its folder that has the same name in another letter case.
 pub fn ignoring_case(path: &Path) -> PathBuf {
     let Some(name) = path.file_name().filter(|_| path.symlink_metadata().is_err()) else { return path.into() };
     match CaseInsensitiveNames::in_folder(folder_of(path)).matching(name) {
@@ -33,8 +34,8 @@ pub fn folder_of(path: &Path) -> &Path {
 
 /// Follows the links of `path`, a file of weights or labels, and refuses it if it then lies outside the model's `folder`.
 ///
-/// Two other places count as inside. If the `model` is itself a link, its target's folder does. In a Hugging Face
-/// cache every file is a link into a `blobs` folder, so those do too.
+/// Two other places count as inside. One is the folder of the `model`'s target, if the model is itself a link. The other is
+/// a `blobs` folder of a Hugging Face cache, since every file in such a cache is a link into one.
 pub fn resolve_inside(path: &Path, folder: &Path, model: &Path) -> Result<PathBuf> {
     // The caller reports a missing file when it opens the path.
     let Ok(resolved) = path.canonicalize() else { return Ok(path.into()) };

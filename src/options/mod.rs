@@ -1,7 +1,8 @@
-//! What a caller may choose: devices, the options of a model, and the settings of an engine. Plain data.
+//! The options of an engine and of a model, as plain data. `config` has their names in text.
 
 mod batching;
 mod choice;
+mod engine;
 pub(crate) mod file_log;
 pub(crate) mod files;
 mod picture;
@@ -9,12 +10,10 @@ mod pooling;
 mod spec;
 mod user_data;
 
-use std::path::PathBuf;
-use std::time::Duration;
-
 pub(crate) use batching::Batching;
 pub use batching::Priority;
 pub use choice::DeviceChoice;
+pub(crate) use engine::EngineOptions;
 pub(crate) use file_log::FileLog;
 pub(crate) use files::sibling;
 pub use picture::{CropRounding, Letterbox, Picture};
@@ -23,69 +22,3 @@ pub(crate) use pooling::PoolingMethod;
 pub use spec::ModelSpec;
 pub(crate) use spec::{LOAD_TIMEOUT, ModelOptions, SpecSource};
 pub(crate) use user_data::{ImportHook, UserData};
-
-use crate::device::{Adapter, AdapterKind, Tier};
-
-/// An engine's settings. [`EngineBuilder`](crate::EngineBuilder) says what each means.
-#[derive(Clone, Debug)]
-pub(crate) struct EngineOptions {
-    pub devices: Vec<DeviceChoice>,
-    pub tier: Option<Tier>,
-    pub cache_dir: Option<PathBuf>,
-    pub cpu_threads: Option<usize>,
-    pub memory_budget: Option<u64>,
-    pub host_budget: Option<u64>,
-    pub start_timeout: Duration,
-    pub stall_timeout: Option<Duration>,
-    pub shutdown_timeout: Duration,
-    pub restart_limit: u32,
-    pub restart_delay: Duration,
-    pub remember_hangs: bool,
-    pub keep_clocks_up: Option<Duration>,
-}
-
-impl Default for EngineOptions {
-    fn default() -> Self {
-        Self {
-            devices: Vec::new(),
-            tier: None,
-            cache_dir: user_cache_dir().map(|folder| folder.join("vkserve")),
-            cpu_threads: None,
-            memory_budget: None,
-            host_budget: None,
-            start_timeout: Duration::from_secs(60),
-            stall_timeout: None,
-            shutdown_timeout: Duration::from_secs(10),
-            restart_limit: 5,
-            restart_delay: Duration::from_millis(50),
-            remember_hangs: false,
-            keep_clocks_up: None,
-        }
-    }
-}
-
-impl EngineOptions {
-    pub fn choices(&self) -> &[DeviceChoice] {
-        if self.devices.is_empty() { &[DeviceChoice::Auto] } else { &self.devices }
-    }
-
-    /// How long one call into a back end may take. `None` stands for the CPU.
-    pub fn stall_limit(&self, adapter: Option<&Adapter>) -> Duration {
-        let hardware = adapter.is_some_and(|adapter| adapter.kind != AdapterKind::Software);
-        self.stall_timeout.unwrap_or(Duration::from_secs(if hardware { 60 } else { 600 }))
-    }
-}
-
-/// Where the platform keeps a user's caches. An Android app has no such folder until it names its own.
-fn user_cache_dir() -> Option<PathBuf> {
-    let folder = |variable| std::env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute());
-    if cfg!(target_os = "android") {
-        None
-    } else if cfg!(windows) {
-        folder("LOCALAPPDATA")
-    } else if cfg!(target_vendor = "apple") {
-        Some(folder("HOME")?.join("Library/Caches"))
-    } else {
-        folder("XDG_CACHE_HOME").or_else(|| Some(folder("HOME")?.join(".cache")))
-    }
-}

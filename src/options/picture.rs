@@ -1,4 +1,4 @@
-//! How an input takes pictures, and where a letterboxed one lands.
+//! Image preprocessing options (resize, letterbox, centre crop, normalisation), and the geometry of a letterbox.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,9 +6,9 @@ use std::str::FromStr;
 use crate::error::{Error, Result, error};
 use crate::graph::ResizeFilter;
 
-/// Makes an input take `u8` pictures `[N,height,width,channel]`: see [`ModelSpec::picture`](crate::ModelSpec::picture).
+/// Makes an input take `u8` images `[N,height,width,channel]`: see [`ModelSpec::picture`](crate::ModelSpec::picture).
 ///
-/// The model's device resizes them, orders their channels, and computes `(pixel - mean) * scale`. By default they are
+/// The model's device resizes the images, reorders their channels, and computes `(pixel - mean) * scale`. By default they are
 /// resized as by OpenCV, which most detectors want. Most classifiers want a [`filter`](Self::filter) of Pillow's.
 ///
 /// ```
@@ -29,7 +29,7 @@ pub struct Picture {
     /// The grey of a letterbox's bars.
     pub(crate) letterbox_grey: Option<u8>,
     pub(crate) filter: ResizeFilter,
-    /// What the shorter side is resized to before a centre crop.
+    /// The length that the shorter side is resized to before a centre crop.
     pub(crate) shorter_side: Option<usize>,
     pub(crate) crop_rounding: Option<CropRounding>,
     pub(crate) swap_red_and_blue: bool,
@@ -39,7 +39,7 @@ pub struct Picture {
 }
 
 impl Picture {
-    /// Hands the model pixels from 0 to 255, stretched to its size if that is fixed.
+    /// The defaults: the model gets pixels from 0 to 255, stretched to its input size if that is fixed.
     pub fn new() -> Self {
         Self {
             size: None,
@@ -54,57 +54,57 @@ impl Picture {
         }
     }
 
-    /// The size that the model sees. By default that is its own where it is fixed, and the picture's where it is not.
+    /// The size that the model sees. The default is the model's own size where that is fixed, and otherwise the image's.
     pub fn size(mut self, width: usize, height: usize) -> Self {
         self.size = Some((width, height));
         self
     }
 
-    /// Keeps a picture's proportions, and centres it between bars whose channels all hold `grey`. [`Letterbox`] maps
-    /// what the model finds back to the picture.
+    /// Keeps an image's aspect ratio, and centres it between bars whose channels all hold `grey`. [`Letterbox`] maps
+    /// the model's detections back to the image.
     pub fn letterbox(mut self, grey: u8) -> Self {
         self.letterbox_grey = Some(grey);
         self
     }
 
-    /// The filter that resizes pictures. By default it is OpenCV's bilinear one, which does not antialias.
+    /// The filter that resizes images. The default is OpenCV's bilinear filter, which does not antialias.
     pub fn filter(mut self, filter: ResizeFilter) -> Self {
         self.filter = filter;
         self
     }
 
-    /// Keeps a picture's proportions, resizes its shorter side to `shorter_side` pixels, and cuts the size that the
+    /// Keeps an image's aspect ratio, resizes its shorter side to `shorter_side` pixels, and cuts the size that the
     /// model sees out of the middle. The longer side is rounded down, as in transformers and torchvision.
     pub fn center_crop(mut self, shorter_side: usize) -> Self {
         self.shorter_side = Some(shorter_side);
         self
     }
 
-    /// Where a [`center_crop`](Self::center_crop) lies if it leaves out an odd number of pixels.
+    /// Sets how a [`center_crop`](Self::center_crop) is placed when it removes an odd number of pixels.
     pub fn crop_rounding(mut self, rounding: CropRounding) -> Self {
         self.crop_rounding = Some(rounding);
         self
     }
 
-    /// Whether to exchange the first and third channels: for RGB pictures and a BGR model, or the other way round.
+    /// Exchanges the first and third channels, for RGB images and a BGR model or the reverse.
     pub fn swap_red_and_blue(mut self, swap: bool) -> Self {
         self.swap_red_and_blue = swap;
         self
     }
 
-    /// What to subtract, on the scale of 0 to 255: one number, or one for each channel in the model's order.
+    /// The mean to subtract, on the scale of 0 to 255: one number, or one for each channel in the model's order.
     pub fn mean(mut self, mean: impl Into<Vec<f32>>) -> Self {
         self.mean = mean.into();
         self
     }
 
-    /// What to multiply by after that: one number, or one for each channel in the model's order.
+    /// The factor to multiply by after subtracting the mean: one number, or one for each channel in the model's order.
     pub fn scale(mut self, scale: impl Into<Vec<f32>>) -> Self {
         self.scale = scale.into();
         self
     }
 
-    /// Whether the model's own input is `[N,height,width,channel]`. By default it is `[N,channel,height,width]`.
+    /// Declares that the model's own input is NHWC, `[N,height,width,channel]`. The default is NCHW.
     pub fn channels_last(mut self, last: bool) -> Self {
         self.channels_last = last;
         self
@@ -119,7 +119,7 @@ impl Default for Picture {
 
 /// How [`Picture::center_crop`] rounds a left or top margin that ends in half a pixel.
 ///
-/// It parses from, and displays as, `transformers` or `torchvision`.
+/// The text form is `transformers` or `torchvision`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum CropRounding {
@@ -159,12 +159,12 @@ named_variants!(ResizeFilter {
     OpenCvBilinear => "opencv_bilinear", PillowBilinear => "pillow_bilinear", PillowBicubic => "pillow_bicubic"
 });
 
-/// Where [`Picture::letterbox`] puts a picture in the model's frame, in pixels.
+/// Where [`Picture::letterbox`] puts an image in the model's input frame, in pixels.
 ///
 /// ```
-/// let landed = vkserve::Letterbox::new((1280, 720), (640, 640));
-/// assert_eq!((landed.left, landed.top, landed.width, landed.height), (0, 140, 640, 360));
-/// assert_eq!(landed.to_picture(320.0, 140.0), (640.0, 0.0));
+/// let letterbox = vkserve::Letterbox::new((1280, 720), (640, 640));
+/// assert_eq!((letterbox.left, letterbox.top, letterbox.width, letterbox.height), (0, 140, 640, 360));
+/// assert_eq!(letterbox.to_picture(320.0, 140.0), (640.0, 0.0));
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Letterbox {
@@ -172,27 +172,31 @@ pub struct Letterbox {
     pub left: usize,
     /// The height of the top bar.
     pub top: usize,
-    /// The picture's width in the frame.
+    /// The image's width in the frame.
     pub width: usize,
-    /// The picture's height in the frame.
+    /// The image's height in the frame.
     pub height: usize,
+    /// The image's own width and height.
     picture: (usize, usize),
 }
 
 impl Letterbox {
     /// Places a `picture` in a `frame`, each given as width and height.
     pub fn new(picture: (usize, usize), frame: (usize, usize)) -> Self {
-        // A side's length if the other side fills the frame: rounded, at least 1, and at most the frame's.
-        let fit = |side: usize, room: usize, other: usize, other_room: usize| {
-            let other = other.max(1) as u128;
-            ((side as u128 * other_room as u128 + other / 2) / other).max(1).min(room as u128) as usize
+        let (image_width, image_height) = picture;
+        let (frame_width, frame_height) = frame;
+        // Scales `side` by `to / from`, rounds it, and keeps it between 1 and `limit`.
+        let scale = |side: usize, to: usize, from: usize, limit: usize| {
+            let from = from.max(1) as u128;
+            let scaled = (side as u128 * to as u128 + from / 2) / from;
+            scaled.max(1).min(limit as u128) as usize
         };
-        let width = fit(picture.0, frame.0, picture.1, frame.1);
-        let height = fit(picture.1, frame.1, picture.0, frame.0);
-        Self { left: (frame.0 - width) / 2, top: (frame.1 - height) / 2, width, height, picture }
+        let width = scale(image_width, frame_height, image_height, frame_width);
+        let height = scale(image_height, frame_width, image_width, frame_height);
+        Self { left: (frame_width - width) / 2, top: (frame_height - height) / 2, width, height, picture }
     }
 
-    /// Maps a point of the frame to the picture. One that lies on a bar falls outside it.
+    /// Maps a point of the frame to the image. A point on a bar maps to a point outside the image.
     pub fn to_picture(&self, x: f32, y: f32) -> (f32, f32) {
         let map = |at: f32, bar: usize, from: usize, to: usize| (at - bar as f32) * to as f32 / from as f32;
         (map(x, self.left, self.width, self.picture.0), map(y, self.top, self.height, self.picture.1))

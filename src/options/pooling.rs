@@ -1,4 +1,4 @@
-//! How an output's tokens become one vector.
+//! Pooling for embedding models: mean or CLS pooling of an output's tokens, with L2 normalisation.
 
 /// Turns an output `[N,tokens,features]` into vectors `[N,features]` of length 1: see
 /// [`ModelSpec::pool`](crate::ModelSpec::pool).
@@ -22,7 +22,7 @@ pub(crate) enum PoolingMethod {
 }
 
 impl Pooling {
-    /// The mean of the tokens at which the input `mask`, `[N,tokens]`, is not 0. With no such token it is all zeros.
+    /// The mean of the tokens at which the input `mask`, `[N,tokens]`, is not 0. With no such token, the mean is zero.
     pub fn masked_mean(mask: impl Into<String>) -> Self {
         Self { method: PoolingMethod::MaskedMean { mask: mask.into() }, normalize: true }
     }
@@ -32,7 +32,7 @@ impl Pooling {
         Self { method: PoolingMethod::FirstToken, normalize: true }
     }
 
-    /// Whether each vector is divided by its L2 norm, as it is by default.
+    /// Sets whether each vector is divided by its L2 norm. The default is true.
     pub fn normalize(mut self, normalize: bool) -> Self {
         self.normalize = normalize;
         self

@@ -1,4 +1,4 @@
-//! What to load, and how.
+//! [`ModelSpec`]: the source of a model and all its options.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -8,14 +8,19 @@ use std::time::Duration;
 
 use prost::bytes::Bytes;
 
-use super::{Batching, DeviceChoice, FileLog, ImportHook, Picture, Pooling};
+use super::batching::Batching;
+use super::choice::DeviceChoice;
+use super::file_log::FileLog;
+use super::picture::Picture;
+use super::pooling::Pooling;
+use super::user_data::ImportHook;
 use crate::device::Precision;
 use crate::error::{Result, ensure};
 
-/// How long a load may take unless its caller says otherwise.
+/// The default timeout of a load.
 pub(crate) const LOAD_TIMEOUT: Duration = Duration::from_secs(600);
 
-const LONGEST_BUCKET: usize = 1 << 24;
+const MAX_BUCKET_LENGTH: usize = 1 << 24;
 
 /// Where a model comes from, and its options. Clones share a model's bytes.
 ///
@@ -75,16 +80,16 @@ pub(crate) struct ModelOptions {
 }
 
 impl ModelOptions {
-    /// What can be checked without the model.
+    /// Checks the options that can be checked without reading the model.
     pub fn check(&self, name: &str) -> Result<()> {
         let Batching { max_rows, padded, buckets, tokens, .. } = &self.batching;
         ensure!(self.queue_capacity > 0, InvalidInput, "the queue of \"{name}\" must hold at least 1 request");
         ensure!(*max_rows > 0 && *tokens > 0, InvalidInput, "a batch of \"{name}\" must hold at least 1 row");
         ensure!(self.replicas > 0, InvalidInput, "\"{name}\" needs at least 1 replica");
         ensure!(
-            buckets.last() <= Some(&LONGEST_BUCKET),
+            buckets.last() <= Some(&MAX_BUCKET_LENGTH),
             InvalidInput,
-            "a length bucket must not be over {LONGEST_BUCKET}"
+            "a length bucket must not be over {MAX_BUCKET_LENGTH}"
         );
         let has_lengths = !buckets.is_empty() || *tokens < usize::MAX;
         ensure!(
@@ -102,7 +107,7 @@ impl ModelSpec {
         Self::new(SpecSource::File(path.into()))
     }
 
-    /// The contents of a model's file, such as a `Vec<u8>` or the result of `include_bytes!`. They are not copied.
+    /// The contents of a model's file, such as a `Vec<u8>` or the result of `include_bytes!`. The bytes are not copied.
     pub fn bytes(bytes: impl AsRef<[u8]> + Send + 'static) -> Self {
         Self::new(SpecSource::Bytes(Bytes::from_owner(bytes)))
     }
@@ -118,7 +123,7 @@ impl ModelSpec {
         Self::new(SpecSource::Paddle { program: Bytes::from_owner(program), params: Bytes::from_owner(params) })
     }
 
-    /// A graph that a test has built. It is optimised like any other.
+    /// A graph that a test has built. The graph is optimised like an imported one.
     #[cfg(feature = "testing")]
     #[doc(hidden)]
     pub fn graph(graph: crate::graph::Graph) -> Self {
@@ -150,8 +155,8 @@ impl ModelSpec {
     }
 
     /// Makes these values the outputs, in this order: any ncnn blob, or any named value of a model's main graph.
-    /// Whatever they do not need is dropped, be it an input or an operator that is not supported. With no names the
-    /// model keeps its own outputs.
+    /// Inputs and operators that these outputs do not need are dropped, even unsupported ones. With no names, the model
+    /// keeps its own outputs.
     pub fn outputs(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.options.outputs = names.into_iter().map(Into::into).collect();
         self
@@ -164,7 +169,7 @@ impl ModelSpec {
         self
     }
 
-    /// Makes `input` take `u8` pictures `[N,height,width,channel]` of any size, and prepare them on the model's device.
+    /// Makes `input` take `u8` images `[N,height,width,channel]` of any size, which are preprocessed on the model's device.
     /// The load fails with `InvalidInput` if the model has no such input, or if `picture` does not fit it.
     pub fn picture(mut self, input: impl Into<String>, picture: Picture) -> Self {
         self.options.pictures.insert(input.into(), picture);
@@ -178,68 +183,69 @@ impl ModelSpec {
         self
     }
 
-    /// What to compute in. By default each value has at least the precision that its file gives it.
+    /// The precision to compute in. By default each value has at least the precision that its file gives it.
     pub fn precision(mut self, precision: Precision) -> Self {
         self.options.precision = Some(precision);
         self
     }
 
-    /// Which of the engine's devices the model may use; it goes to the one with the most free memory. By default that
-    /// is any Vulkan device that the engine has opened, or else the CPU. [`DeviceChoice::Cpu`] works in every engine.
+    /// The devices that the model may use. It is placed on the one with the most free memory. The default is
+    /// any Vulkan device that the engine has opened, or else the CPU. [`DeviceChoice::Cpu`] works in every engine.
     pub fn device(mut self, device: DeviceChoice) -> Self {
         self.options.device = device;
         self
     }
 
-    /// How many requests may wait for the model, 1,024 by default. One more is refused as `Overloaded`.
+    /// How many requests may wait for the model, 1,024 by default. Further requests fail with `Overloaded`.
     pub fn queue_capacity(mut self, requests: usize) -> Self {
         self.options.queue_capacity = requests;
         self
     }
 
-    /// How many bytes of inputs may wait for the model, 1 GiB by default. A larger request is taken by an empty queue.
+    /// How many bytes of inputs may wait for the model, 1 GiB by default. An empty queue accepts a larger request.
     pub fn queue_bytes(mut self, bytes: u64) -> Self {
         self.options.queue_bytes = bytes;
         self
     }
 
-    /// The most rows of a batch, 32 by default. A larger request is split, and still gets one answer. With 1, every
-    /// request runs as it is, as do those of a model whose rows are not independent.
+    /// The most rows of a batch, 32 by default. A larger request is split, and still gets one answer. 1 turns dynamic
+    /// batching off. It is also off for a model whose rows are not independent.
     pub fn max_batch(mut self, rows: usize) -> Self {
         self.options.batching.max_rows = rows;
         self
     }
 
-    /// How long a request may wait for others to fill its batch. By default none does: a batch is whatever queued while
-    /// the device was busy.
+    /// How long a request may wait for others to fill its batch. The default is zero: a batch is then whatever queued
+    /// while the device was busy.
     pub fn batch_delay(mut self, delay: Duration) -> Self {
         self.options.batching.delay = delay;
         self
     }
 
-    /// Vouches that each row of every output depends on the same row of the inputs alone, where the graph does not show
-    /// it. If that is wrong, one request's data reaches another's answer.
+    /// Declares that each row of every output depends on the same row of the inputs alone, where the graph does not
+    /// prove it. If that is wrong, one request's data reaches another's answer.
     pub fn independent_rows(mut self, independent: bool) -> Self {
         self.options.batching.independent = independent;
         self
     }
 
-    /// Lets requests of different lengths merge: `input` is filled up with `fill` at the end of `axis`, and outputs are
-    /// trimmed back. Give it for every input that has the length. The model must ignore what is filled in, as a text
-    /// encoder does with a mask of 0.
+    /// Lets requests of different lengths share a batch: `input` is padded with `fill` at the end of `axis`, and outputs are
+    /// trimmed back. Call this for every input that has the length. The model must ignore the padding, as a text encoder
+    /// does where its attention mask is 0.
     pub fn pad(mut self, input: impl Into<String>, axis: usize, fill: f64) -> Self {
         self.options.batching.padded.insert(input.into(), (axis, fill));
         self
     }
 
-    /// [Pads](Self::pad) each request to the next of these lengths, if there is one, and merges only those of one bucket.
+    /// [Pads](Self::pad) each request to the next of these lengths, if there is one. Only requests of one bucket share a
+    /// batch.
     pub fn length_buckets(mut self, lengths: impl IntoIterator<Item = usize>) -> Self {
         self.options.batching.buckets = lengths.into_iter().collect();
         self.options.batching.buckets.sort_unstable();
         self
     }
 
-    /// The most rows times [padded](Self::pad) length in a batch, unless one row is over it.
+    /// The most rows times [padded](Self::pad) length in a batch, unless a single row exceeds it.
     pub fn token_budget(mut self, tokens: usize) -> Self {
         self.options.batching.tokens = tokens;
         self
@@ -252,27 +258,27 @@ impl ModelSpec {
         self
     }
 
-    /// Whether its weights stay on the device when other models need the room.
+    /// Keeps the model's weights on its device, so that it is never evicted to make room for other models.
     pub fn pinned(mut self, pinned: bool) -> Self {
         self.options.pinned = pinned;
         self
     }
 
-    /// Whether the load only checks and describes the model. It then holds no thread and no weights until its first
-    /// request, which reads it again and waits for the real load. A swap is never lazy.
+    /// Makes the load only check and describe the model. The model then holds no thread and no weights until its first
+    /// request, which reads the file again and waits for the real load. A swap is never lazy.
     pub fn lazy(mut self, lazy: bool) -> Self {
         self.options.lazy = lazy;
         self
     }
 
     /// Loads the model on this many GPUs, or on all that it may use if those are fewer. Each request goes to the replica
-    /// with the fewest unanswered ones, and each replica has a queue of its own.
+    /// with the fewest unanswered requests, and each replica has a queue of its own.
     pub fn replicas(mut self, replicas: usize) -> Self {
         self.options.replicas = replicas;
         self
     }
 
-    /// The number that its answers and statistics carry. By default a load has 1, and a swap one more than before.
+    /// The version number that the model's outputs and statistics carry. By default a load has 1, and a swap one more than before.
     pub fn version(mut self, version: u64) -> Self {
         self.options.version = Some(version);
         self
@@ -285,14 +291,14 @@ impl ModelSpec {
         self
     }
 
-    /// Whether the model moves to the CPU when no GPU can load it in time, or when its GPU fails for good. By default
+    /// Sets whether the model moves to the CPU when no GPU can load it in time, or when its GPU fails for good. By default
     /// it does, unless the model or the engine asked for GPUs alone.
     pub fn cpu_fallback(mut self, allowed: bool) -> Self {
         self.options.cpu_fallback = Some(allowed);
         self
     }
 
-    /// Whether this load avoids the GPUs that are known to hang, and marks one on which it times out. The default is
+    /// Sets whether this load avoids GPUs that are known to hang, and records a GPU on which it times out. The default is
     /// that of [`EngineBuilder::remember_hangs`](crate::EngineBuilder::remember_hangs).
     pub fn remember_hangs(mut self, remember: bool) -> Self {
         self.options.remember_hangs = Some(remember);

@@ -1,4 +1,4 @@
-//! Data that a front end keeps with one version of a model, such as its labels.
+//! A hook by which a front end attaches its own data, such as class labels, to one version of a model.
 
 use std::any::Any;
 use std::fmt;
@@ -8,9 +8,9 @@ use std::sync::Arc;
 use crate::error::Result;
 use crate::signature::TensorInfo;
 
-/// Makes a version's [`UserData`] once its file has been imported, and before it takes a request.
+/// Called once a version's file has been imported, and before that version takes a request.
 pub trait ImportHook: Send + Sync + RefUnwindSafe {
-    /// An error fails the load, so a swap leaves the earlier version serving.
+    /// An error fails the load, so a hot swap leaves the earlier version serving.
     fn after_import(&self, inputs: &[TensorInfo], outputs: &[TensorInfo]) -> Result<UserData>;
 }
 
@@ -20,15 +20,15 @@ impl fmt::Debug for dyn ImportHook {
     }
 }
 
-/// The engine only carries this value.
+/// The result of an [`ImportHook`]. The engine stores it with the version and never looks inside.
 #[derive(Clone, Debug, Default)]
 #[cfg_attr(not(feature = "server"), allow(dead_code))]
 pub struct UserData(pub Option<Arc<dyn Any + Send + Sync>>);
 
-// It is never changed, so `Outputs` may cross `catch_unwind`.
+// The engine never changes the value, so `Outputs` may cross `catch_unwind`.
 impl RefUnwindSafe for UserData {}
 
-/// Attachments have no bearing on whether two imports gave the same network.
+/// User data is ignored when the engine checks that two imports gave the same network.
 impl PartialEq for UserData {
     fn eq(&self, _: &Self) -> bool {
         true

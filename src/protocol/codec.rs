@@ -1,4 +1,4 @@
-//! A client's gRPC codec for every method: messages arrive as their bytes, and are encoded straight into the send buffer.
+//! One gRPC client codec for every method. It returns a response as bytes, and encodes a request into the send buffer.
 
 use prost::Message;
 use prost::bytes::{Buf, Bytes};
@@ -15,7 +15,7 @@ impl<M: Message + 'static> From<M> for OutgoingMessage {
     fn from(message: M) -> Self {
         Self(Box::new(move |buffer| {
             buffer.reserve(message.encoded_len());
-            // It fails only for want of room, and this buffer grows.
+            // Encoding fails only if the buffer is too small, and this buffer grows.
             let _ = message.encode(buffer);
         }))
     }

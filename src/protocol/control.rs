@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use prost::Message;
 use serde::Serialize;
 
-/// The answer to each question of liveness and readiness.
+/// The response of `ServerLive`, `ServerReady` and `ModelReady`.
 #[derive(Clone, Message)]
 pub struct HealthFlag {
     #[prost(bool, tag = "1")]
@@ -24,7 +24,7 @@ pub struct ServerMetadata {
 
 #[derive(Clone, Message)]
 pub struct IndexRequest {
-    /// Whether to list only the models that are ready.
+    /// True lists only the models that are ready.
     #[prost(bool, tag = "2")]
     pub ready: bool,
 }
@@ -49,10 +49,10 @@ pub struct IndexEntry {
     pub reason: String,
 }
 
-/// A load or an unload.
+/// A request to load or unload a model.
 #[derive(Clone, Message)]
 pub struct ControlRequest {
-    /// Triton's clients leave it empty. KServe's put the model's name here, and have no other field.
+    /// Triton's clients leave this empty. KServe's clients put the model's name here, and have no other field.
     #[prost(string, tag = "1")]
     pub repository_name: String,
     #[prost(string, tag = "2")]
@@ -61,7 +61,7 @@ pub struct ControlRequest {
     pub parameters: BTreeMap<String, ControlParameter>,
 }
 
-/// KServe's clients read this, and Triton's nothing.
+/// KServe's clients read this response. Triton's clients ignore it.
 #[derive(Clone, Message)]
 pub struct ControlResponse {
     #[prost(string, tag = "1")]
@@ -76,7 +76,7 @@ pub struct ControlParameter {
     pub text: Option<String>,
 }
 
-/// Of `grpc.health.v1`.
+/// The request of `grpc.health.v1`.
 #[derive(Clone, Message)]
 pub struct HealthRequest {
     #[prost(string, tag = "1")]
@@ -85,7 +85,7 @@ pub struct HealthRequest {
 
 #[derive(Clone, Message)]
 pub struct HealthResponse {
-    /// 1 if it serves, 2 if not, and 3 if there is no such service.
+    /// 1 if the service is serving, 2 if it is not, and 3 if there is no such service.
     #[prost(int32, tag = "1")]
     pub status: i32,
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use prost::Message;
 use prost::bytes::Bytes;
 
-use super::{parse_datatype, parse_shape};
+use super::types::{parse_datatype, parse_shape};
 use crate::error::{bail, ensure, error};
 use crate::{DType, Element, Result, Tensor};
 
@@ -68,12 +68,12 @@ pub struct InferTensor {
 pub struct TensorContents {
     #[prost(bool, repeated, tag = "1")]
     pub bools: Vec<bool>,
-    /// Also for 8 bits.
+    /// Holds `INT8` as well as `INT32`.
     #[prost(int32, repeated, tag = "2")]
     pub ints: Vec<i32>,
     #[prost(int64, repeated, tag = "3")]
     pub longs: Vec<i64>,
-    /// Also for 8 bits.
+    /// Holds `UINT8`.
     #[prost(uint32, repeated, tag = "4")]
     pub unsigned: Vec<u32>,
     #[prost(float, repeated, tag = "6")]
@@ -90,7 +90,7 @@ pub struct RequestedOutput {
     pub parameters: BTreeMap<String, Parameter>,
 }
 
-/// One of these is set.
+/// A protobuf `oneof`: exactly one field is set.
 #[derive(Clone, PartialEq, Message)]
 pub struct Parameter {
     #[prost(bool, optional, tag = "1")]
@@ -104,7 +104,7 @@ pub struct Parameter {
 }
 
 impl InferTensor {
-    /// From its `raw` contents if the message has such, and else from its own.
+    /// Builds the tensor from its `raw` contents if the message has them, and otherwise from its typed `contents`.
     pub fn take_tensor(&mut self, raw: Option<&[u8]>) -> Result<Tensor> {
         fn narrow<T: Element + TryFrom<S>, S>(values: Vec<S>) -> Result<Vec<T>> {
             let values: Result<_, _> = values.into_iter().map(T::try_from).collect();

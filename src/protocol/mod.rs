@@ -1,8 +1,8 @@
-//! What the server and the benchmark's client share: the vocabulary of the Open Inference Protocol and of Triton's
-//! extensions, and a thread for their tasks.
+//! The wire format of KServe's Open Inference Protocol and of Triton's extensions, shared by the server and by the
+//! benchmark's client.
 //!
-//! A message has the fields that vkserve reads or writes, under the protocol's numbers. Those that HTTP carries too
-//! have the same names in its JSON.
+//! Each protobuf message has only the fields that vkserve reads or writes, under the protocol's field numbers. A message
+//! that HTTP also carries has the same field names in JSON.
 
 #[cfg(any(feature = "bench", feature = "testing"))]
 mod codec;
@@ -18,11 +18,12 @@ pub use control::*;
 pub use inference::*;
 pub use model::*;
 pub use tasks::{AbortOnDrop, TaskThread};
-pub use types::{MAX_RANK, datatype, parse_datatype, parse_shape, tensor_bytes, wire_shape};
+pub use types::{MAX_RANK, datatype, parse_datatype, parse_shape, tensor_bytes, type_number, wire_shape};
 
 /// The gRPC service.
 pub const SERVICE: &str = "inference.GRPCInferenceService";
 /// The HTTP header that says where the JSON ends and binary tensors begin.
 pub const JSON_LENGTH: &str = "inference-header-content-length";
 
-const _: () = assert!(cfg!(target_endian = "little"), "tensors travel as they lie in memory");
+const _: () =
+    assert!(cfg!(target_endian = "little"), "tensors are sent in native byte order, and the protocol is little-endian");

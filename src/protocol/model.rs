@@ -3,10 +3,9 @@
 use prost::Message;
 use serde::{Deserialize, Serialize, Serializer};
 
-use super::types::TYPES;
-use crate::DType;
+use super::types::datatype_of_number;
 
-/// The question for each of them, and for a model's readiness.
+/// The request of `ModelMetadata`, `ModelConfig`, `ModelStatistics` and `ModelReady`.
 #[derive(Clone, Message)]
 pub struct ModelRequest {
     #[prost(string, tag = "1")]
@@ -56,7 +55,7 @@ pub struct ModelConfig {
     pub platform: String,
     #[prost(string, tag = "17")]
     pub backend: String,
-    /// If it is over 0, `dims` leave out the batch axis.
+    /// If this is over 0, each tensor's `dims` leave out the batch axis.
     #[prost(int32, tag = "4")]
     pub max_batch_size: i32,
     #[prost(message, repeated, tag = "5")]
@@ -110,18 +109,18 @@ pub struct ModelStatistics {
     pub name: String,
     #[prost(string, tag = "2")]
     pub version: String,
-    /// In milliseconds since 1970.
+    /// The time of the latest inference, in milliseconds since the Unix epoch.
     #[prost(uint64, tag = "3")]
     pub last_inference: u64,
-    /// Rows.
+    /// The number of rows that have run.
     #[prost(uint64, tag = "4")]
     pub inference_count: u64,
-    /// Batches.
+    /// The number of batches that have run.
     #[prost(uint64, tag = "5")]
     pub execution_count: u64,
     #[prost(message, optional, tag = "6")]
     pub inference_stats: Option<InferStatistics>,
-    /// vkserve sends none and reads none, but some clients expect the key.
+    /// vkserve neither sends nor reads these, but some clients expect the key.
     #[serde(skip_deserializing)]
     #[prost(message, repeated, tag = "7")]
     pub batch_stats: Vec<()>,
@@ -157,11 +156,6 @@ pub struct StatisticDuration {
     pub ns: u64,
 }
 
-/// For a `data_type`.
-pub fn type_number(dtype: DType) -> i32 {
-    TYPES.iter().find(|row| row.0 == dtype).map_or(0, |row| row.2)
-}
-
 fn type_name<S: Serializer>(number: &i32, out: S) -> Result<S::Ok, S::Error> {
-    out.collect_str(&format_args!("TYPE_{}", TYPES.iter().find(|row| row.2 == *number).map_or("INVALID", |row| row.1)))
+    out.serialize_str(&format!("TYPE_{}", datatype_of_number(*number)))
 }

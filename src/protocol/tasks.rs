@@ -1,4 +1,4 @@
-//! Tasks that run beside their caller, whichever executor that is on.
+//! A thread with its own tokio runtime, so that tasks can be spawned whatever executor the caller is on.
 
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -10,7 +10,7 @@ use tokio::task::{JoinError, JoinHandle};
 use crate::Result;
 use crate::error::error;
 
-/// A thread that runs tasks. Dropping it ends them and the thread, and does not wait for that.
+/// A thread that runs tasks. Dropping this value ends the tasks and the thread, without waiting for them.
 pub struct TaskThread {
     pub handle: Handle,
     _running: oneshot::Sender<()>,
@@ -18,7 +18,7 @@ pub struct TaskThread {
 
 impl TaskThread {
     pub fn start(name: &str) -> Result<Self> {
-        let no_thread = |failure| error!(OutOfMemory, "cannot start a thread: {failure}");
+        let no_thread = |cause| error!(OutOfMemory, "cannot start a thread: {cause}");
         let runtime = Builder::new_current_thread().enable_all().build().map_err(no_thread)?;
         let handle = runtime.handle().clone();
         let (running, dropped) = oneshot::channel();

@@ -8,25 +8,42 @@ use crate::{DType, Result, Tensor};
 /// The most axes of a tensor, and so the deepest nesting of its JSON.
 pub const MAX_RANK: usize = 32;
 
-/// Each type with its name, and its number in a model's configuration.
-pub(super) const TYPES: [(DType, &str, i32); 8] = [
-    (DType::F32, "FP32", 11),
-    (DType::F16, "FP16", 10),
-    (DType::F64, "FP64", 12),
-    (DType::I64, "INT64", 9),
-    (DType::I32, "INT32", 8),
-    (DType::I8, "INT8", 6),
-    (DType::U8, "UINT8", 2),
-    (DType::Bool, "BOOL", 1),
+struct ProtocolType {
+    dtype: DType,
+    /// The `datatype` in a request or a response.
+    name: &'static str,
+    /// The `data_type` in Triton's model configuration.
+    number: i32,
+}
+
+const TYPES: [ProtocolType; 8] = [
+    ProtocolType { dtype: DType::F32, name: "FP32", number: 11 },
+    ProtocolType { dtype: DType::F16, name: "FP16", number: 10 },
+    ProtocolType { dtype: DType::F64, name: "FP64", number: 12 },
+    ProtocolType { dtype: DType::I64, name: "INT64", number: 9 },
+    ProtocolType { dtype: DType::I32, name: "INT32", number: 8 },
+    ProtocolType { dtype: DType::I8, name: "INT8", number: 6 },
+    ProtocolType { dtype: DType::U8, name: "UINT8", number: 2 },
+    ProtocolType { dtype: DType::Bool, name: "BOOL", number: 1 },
 ];
 
+/// The protocol's name for a type, such as `FP32`.
 pub fn datatype(dtype: DType) -> &'static str {
-    TYPES.iter().find(|row| row.0 == dtype).map_or("INVALID", |row| row.1)
+    TYPES.iter().find(|known| known.dtype == dtype).map_or("INVALID", |known| known.name)
+}
+
+/// The number of a type in Triton's model configuration.
+pub fn type_number(dtype: DType) -> i32 {
+    TYPES.iter().find(|known| known.dtype == dtype).map_or(0, |known| known.number)
+}
+
+pub(super) fn datatype_of_number(number: i32) -> &'static str {
+    TYPES.iter().find(|known| known.number == number).map_or("INVALID", |known| known.name)
 }
 
 pub fn parse_datatype(datatype: &str) -> Result<DType> {
-    TYPES.iter().find(|row| row.1 == datatype).map(|row| row.0).ok_or_else(|| {
-        error!(InvalidInput, "the datatype {datatype:?} is none of {}", TYPES.map(|row| row.1).join(", "))
+    TYPES.iter().find(|known| known.name == datatype).map(|known| known.dtype).ok_or_else(|| {
+        error!(InvalidInput, "the datatype {datatype:?} is none of {}", TYPES.map(|known| known.name).join(", "))
     })
 }
 
@@ -40,7 +57,7 @@ pub fn wire_shape(shape: &[usize]) -> Vec<i64> {
     shape.iter().map(|&size| size as i64).collect()
 }
 
-/// The elements, without a copy.
+/// Shares a tensor's elements as bytes, without copying them.
 pub fn tensor_bytes(tensor: Tensor) -> Bytes {
     struct Owner(Tensor);
     impl AsRef<[u8]> for Owner {

@@ -1,4 +1,4 @@
-//! Snapshots of an engine, its devices and its models. Plain data.
+//! Statistics: snapshots of an engine, its devices and its models, as plain data.
 
 mod histogram;
 
@@ -9,17 +9,17 @@ use std::time::Duration;
 pub(crate) use self::histogram::Histogram;
 use crate::device::{Adapter, Precision, Tier, display_in_lower_case};
 
-/// Whether an engine, a device or a model can serve.
+/// The health of an engine, a device or a model.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Health {
-    /// It serves.
+    /// Serving.
     Ready,
-    /// It has failed and is being brought back. Requests wait for it.
+    /// Being restarted after a failure. Requests wait meanwhile.
     Recovering,
-    /// It kept failing, and has been given up.
+    /// Given up after repeated failures.
     Failed,
-    /// It was unloaded or shut down.
+    /// Unloaded or shut down.
     #[default]
     Stopped,
 }
@@ -30,9 +30,9 @@ pub enum Health {
 pub enum Residency {
     /// On its device.
     Resident,
-    /// On the host, until its next request.
+    /// Evicted to host memory or to disk, until its next request.
     Parked,
-    /// In its file or bytes alone, until its first request.
+    /// Only in its file or bytes, because a lazy model has had no request yet.
     Registered,
 }
 
@@ -52,9 +52,9 @@ pub struct EngineStats {
     pub models: Vec<ModelStats>,
     /// Bytes of parked models' weights in host memory, which the host budget bounds.
     pub parked_bytes: u64,
-    /// Bytes of weights that were over that budget, and are on disk.
+    /// Bytes of parked weights that exceeded the host budget, and are on disk.
     pub spilled_bytes: u64,
-    /// Threads that missed a deadline inside a driver or a load, and have not come back. What they hold is not freed.
+    /// Threads that missed a deadline inside a driver or a load, and have not come back. Their memory is not freed.
     pub stuck_threads: usize,
 }
 
@@ -64,7 +64,7 @@ pub struct EngineStats {
 pub struct PassedOver {
     /// Such as `vulkan:1 (llvmpipe)`, or `Vulkan` for all adapters at once.
     pub name: String,
-    /// Why it is not used.
+    /// Why the adapter is not used.
     pub reason: String,
 }
 
@@ -84,11 +84,11 @@ pub struct DeviceStats {
     pub name: String,
     /// `None` for the CPU.
     pub adapter: Option<Adapter>,
-    /// Whether it can serve.
+    /// The device's health.
     pub health: Health,
     /// The kernels in use; `None` on the CPU, and while the device is not open.
     pub tier: Option<Tier>,
-    /// Why it does less than it advertises.
+    /// Why the device does less than it advertises, such as a feature that failed its self-check.
     pub notes: Vec<String>,
     /// The queues in use.
     pub queues: usize,
@@ -96,15 +96,15 @@ pub struct DeviceStats {
     pub memory_bytes: u64,
     /// Bytes that count against the budget: the above, the unused parts of the allocator's blocks, and staging.
     pub reserved_bytes: u64,
-    /// The most that was reserved since the device was last opened.
+    /// The most bytes that were reserved since the device was last opened.
     pub peak_reserved_bytes: u64,
-    /// The most that it may reserve.
+    /// The most bytes that the device may reserve.
     pub budget_bytes: Option<u64>,
     /// Models whose batch waits for its turn.
     pub waiting: usize,
     /// Pipelines compiled, or read from the cache.
     pub pipelines: usize,
-    /// How often it was opened anew after a failure.
+    /// How often the device was reopened after a failure.
     pub rebuilds: u64,
     /// The latest failure.
     pub last_failure: Option<String>,
@@ -114,23 +114,23 @@ pub struct DeviceStats {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ModelStats {
-    /// The name that it was loaded under.
+    /// The name that the model was loaded under.
     pub name: String,
     /// The version that takes new requests.
     pub version: u64,
-    /// Whether it can serve; with replicas, whether the healthiest can.
+    /// The model's health, or with replicas that of the healthiest one.
     pub health: Health,
-    /// Where its weights are.
+    /// Where the model's weights are.
     pub residency: Residency,
     /// The [`id`](DeviceStats::id) of the device that it runs on, or last ran on. Empty if there has been none.
     pub device: String,
-    /// That of each replica.
+    /// The device id of each replica.
     pub replicas: Vec<String>,
-    /// The [`name`](DeviceStats::name) of that device.
+    /// The [`name`](DeviceStats::name) of `device`.
     pub device_name: String,
     /// The kernels that it uses; `None` on the CPU.
     pub tier: Option<Tier>,
-    /// What it really computes in.
+    /// The precision that the model actually computes in.
     pub precision: Precision,
     /// How many nodes of each operator its graph has after optimisation.
     pub operators: BTreeMap<String, usize>,
@@ -145,27 +145,27 @@ pub struct ModelStats {
     /// Each device that it had to pass over or leave, each node left to the CPU, and each option that could not be
     /// honoured, with the reason.
     pub fallbacks: Vec<String>,
-    /// The most rows of a batch; 1 if its requests are not merged.
+    /// The most rows of a batch; 1 if its requests are not batched.
     pub max_batch: usize,
-    /// Why its requests are not merged, if they are not.
+    /// Why the model's requests are not batched, if they are not.
     pub unbatchable: Option<String>,
     /// Batches that have run.
     pub batches: u64,
-    /// The rows of requests in them. One that cannot be merged counts as a row.
+    /// The rows in those batches. A request that cannot be batched counts as one row.
     pub rows: u64,
-    /// How often it was parked.
+    /// How often the model was evicted from its device and parked.
     pub evictions: u64,
-    /// How often it came back from being parked.
+    /// How often the parked model was moved back to its device.
     pub page_ins: u64,
     /// Batches in which a value was too large for the f16 that was asked for, and was stored as ±65,504.
     pub saturated_batches: u64,
-    /// Requests that wait for their turn, or for room.
+    /// Requests that wait in the queue, or wait for room in it.
     pub queued: usize,
     /// Finished requests, by outcome.
     pub requests: RequestCounts,
-    /// From admission to the start of the run.
+    /// The time from admission to the start of the run.
     pub queue_time: Timing,
-    /// From the start of the run to its end.
+    /// The time from the start of the run to its end.
     pub run_time: Timing,
     /// How often this version came back after a panic or the loss of its device.
     pub restarts: u64,
@@ -193,7 +193,7 @@ impl Default for BatchHistograms {
 }
 
 impl ModelStats {
-    /// Those of a model that has stopped, and of which nothing else is known.
+    /// The statistics of a model that has stopped, and of which nothing else is known.
     pub(crate) fn blank(name: &str) -> Self {
         Self {
             name: name.into(),
@@ -238,9 +238,9 @@ pub struct KernelTime {
     pub label: String,
     /// The kernel, its variant and its sizes, for people to read.
     pub kernel: String,
-    /// Its floating-point operations.
+    /// The kernel's floating-point operations.
     pub flops: u64,
-    /// Its time on the device, with its barrier and its timestamp.
+    /// The kernel's time on the device, including its barrier and its timestamp.
     pub time: Duration,
 }
 
@@ -285,11 +285,11 @@ impl RequestCounts {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Timing {
-    /// How many there were.
+    /// The number of durations.
     pub count: u64,
-    /// Their sum.
+    /// The sum of the durations.
     pub total: Duration,
-    /// The longest.
+    /// The longest duration.
     pub max: Duration,
 }
 
@@ -300,11 +300,13 @@ impl Timing {
     }
 
     pub(crate) fn add(&mut self, time: Duration) {
-        *self = Self { count: self.count + 1, total: self.total + time, max: self.max.max(time) };
+        self.count += 1;
+        self.total += time;
+        self.max = self.max.max(time);
     }
 }
 
-/// What a shutdown freed, and what it could not.
+/// A summary of what a shutdown freed and what it could not free.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ShutdownReport {
@@ -323,7 +325,7 @@ pub struct ShutdownReport {
 }
 
 impl ShutdownReport {
-    /// Whether nothing of the engine is left.
+    /// Returns true if nothing of the engine is left.
     pub fn is_clean(&self) -> bool {
         self.stuck_threads == 0 && self.live.is_empty()
     }

@@ -2,8 +2,8 @@
 
 use tracing::Span;
 
-/// A span that is used and closed with the subscriber that made it. That may be one of the caller's thread alone, and
-/// `tracing` would otherwise look for the span's parent in the subscriber of whichever thread drops it.
+/// A span that is always entered and closed with the subscriber that created it. That subscriber may be local to the
+/// caller's thread, and `tracing` would otherwise look for the span's parent in the subscriber of the thread that drops it.
 #[derive(Clone)]
 pub struct Trace(Span);
 
@@ -35,7 +35,7 @@ impl Drop for Trace {
     }
 }
 
-/// `None` if there is none, or if it may be gone because the process is exiting.
+/// Returns `None` if the span has no subscriber, or if the subscriber may be gone because the process is exiting.
 fn subscriber(span: &Span) -> Option<tracing::Dispatch> {
     span.with_subscriber(|(_, subscriber)| subscriber.clone()).filter(|_| !crate::process::exiting())
 }

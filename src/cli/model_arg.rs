@@ -11,7 +11,7 @@ use super::options::OptionFlags;
 use super::print;
 
 #[derive(Args)]
-pub struct Source {
+pub struct ModelArg {
     #[arg(
         help = "An .onnx file, an ncnn .param, an .mnn, a Paddle .pdmodel or .json, a folder that holds one, or hf:OWNER/REPO[@REVISION][/FILE]"
     )]
@@ -21,10 +21,10 @@ pub struct Source {
     options: OptionFlags,
 }
 
-impl Source {
-    /// Hosts the model alone, named after its file.
-    pub fn host(&self) -> anyhow::Result<(Engine, Model)> {
-        // First, so that a missing device is reported before a long download.
+impl ModelArg {
+    /// Starts an engine, and loads the model under the name of its file.
+    pub fn load(&self) -> anyhow::Result<(Engine, Model)> {
+        // The engine starts first, so that a missing device is reported before a long download.
         let engine = self.options.start_engine()?;
         let path = locate(&self.model, Path::new(""))?;
         let model = self.options.load(&engine, &name(&path), ModelSpec::file(&path)).wait()?;
@@ -32,7 +32,7 @@ impl Source {
     }
 }
 
-/// Where `model` is, after its download if it is on the hub. A relative path starts from `folder`.
+/// Returns the path of `model`, after downloading it if it is on the hub. A relative path starts from `folder`.
 pub fn locate(model: &Path, folder: &Path) -> Result<PathBuf> {
     model.to_str().and_then(|model| model.strip_prefix("hf:")).map_or_else(|| Ok(folder.join(model)), download)
 }
@@ -41,7 +41,7 @@ pub fn name(path: &Path) -> String {
     path.file_stem().map_or("model".into(), |stem| stem.to_string_lossy().into_owned())
 }
 
-/// Names each file on stderr, with a bar if that is a terminal.
+/// Prints each file's name on stderr, with a progress bar if stderr is a terminal.
 fn download(model: &str) -> Result<PathBuf> {
     let style = ProgressStyle::with_template("{wide_bar} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left");
     let style = style.expect("the template is valid");
@@ -50,7 +50,7 @@ fn download(model: &str) -> Result<PathBuf> {
     Hub::from_env()?.fetch(model, move |progress| {
         if progress.done == 0 {
             current = None;
-            print::remark(format_args!("downloading {} ({})", progress.file, print::bytes(progress.total)));
+            print::eprint_line(format_args!("downloading {} ({})", progress.file, print::bytes(progress.total)));
         }
         let bar = current.get_or_insert_with(|| ProgressBar::new(progress.total).with_style(style.clone()));
         bar.set_position(progress.done);

@@ -2,25 +2,25 @@
 
 use parking_lot::Mutex;
 
-use super::handles::Kind;
-use super::status::{Failure, Result};
+use super::handles::HandleType;
+use super::status::{CError, Result};
 use crate::config::OptionDef;
 
 /// A builder that C fills in.
-pub trait Options: Clone + Send + 'static {
+pub trait CBuilder: Clone + Send + 'static {
     /// The handle's type in the header.
     const NAME: &'static str;
     const OPTIONS: &'static [OptionDef<Self>];
 }
 
 /// A builder that several threads may change through one handle.
-pub struct Draft<T>(Mutex<T>);
+pub struct SharedBuilder<T>(Mutex<T>);
 
-impl<T: Options> Kind for Draft<T> {
+impl<T: CBuilder> HandleType for SharedBuilder<T> {
     const NAME: &'static str = T::NAME;
 }
 
-impl<T: Options> Draft<T> {
+impl<T: CBuilder> SharedBuilder<T> {
     pub fn new(builder: T) -> Self {
         Self(Mutex::new(builder))
     }
@@ -39,8 +39,12 @@ impl<T: Options> Draft<T> {
     pub fn set(&self, key: &str, value: &str) -> Result<()> {
         let Some(option) = T::OPTIONS.iter().find(|option| option.c_key().as_deref() == Some(key)) else {
             let keys: Vec<_> = T::OPTIONS.iter().filter_map(OptionDef::c_key).collect();
-            return Err(Failure::input(format!("a {} has no option \"{key}\"; it has {}", T::NAME, keys.join(", "))));
+            return Err(CError::invalid_input(format!(
+                "a {} has no option \"{key}\"; it has {}",
+                T::NAME,
+                keys.join(", ")
+            )));
         };
-        self.change(|builder| Ok(option.set_from_c(builder, value)?)).map_err(|failure| failure.at(key))
+        self.change(|builder| Ok(option.set_from_c(builder, value)?)).map_err(|error| error.context(key))
     }
 }

@@ -10,19 +10,20 @@ use anyhow::{Result, anyhow};
 use indicatif::HumanCount;
 use vkserve::{Engine, ModelSpec, ModelStats};
 
-use super::{Demo, Hosted};
+use super::args::DemoArgs;
+use super::model::DemoModel;
 use crate::cli::print::{self, HEADING, styled};
 
 /// The number of answers from each version of each model.
-type Counts = BTreeMap<(&'static str, u64), u64>;
+type AnswersByVersion = BTreeMap<(&'static str, u64), u64>;
 
-impl Demo {
-    pub(super) fn show_swap(&self, out: &mut dyn Write, engine: &Engine, hosted: &[Hosted]) -> Result<()> {
-        let Hosted { task, model, .. } = &hosted[0];
-        let name = task.name;
+impl DemoArgs {
+    pub(super) fn show_swap(&self, out: &mut dyn Write, engine: &Engine, models: &[DemoModel]) -> Result<()> {
+        let DemoModel { classifier, model, .. } = &models[0];
+        let name = classifier.name;
         let old = model.stats().version;
-        let spec = self.options.model.apply(ModelSpec::bytes(task.onnx)).version(old + 1);
-        let (counts, time) = self.keep_calling(hosted, || {
+        let spec = self.options.model.apply(ModelSpec::bytes(classifier.onnx)).version(old + 1);
+        let (counts, time) = self.keep_calling(models, || {
             let start = Instant::now();
             engine.swap(name, spec).wait()?;
             Ok(print::duration(start.elapsed()))
@@ -40,18 +41,19 @@ impl Demo {
     }
 
     /// The budget is fixed when an engine starts, so this takes a second one.
-    pub(super) fn show_evictions(&self, out: &mut dyn Write, roomy: &[Hosted]) -> Result<()> {
-        let sizes = roomy.iter().map(|hosted| hosted.model.stats().weight_bytes);
+    pub(super) fn show_evictions(&self, out: &mut dyn Write, unlimited: &[DemoModel]) -> Result<()> {
+        let sizes = unlimited.iter().map(|loaded| loaded.model.stats().weight_bytes);
         let needed = sizes.clone().sum::<u64>();
         let smallest = sizes.min().unwrap_or(0);
         let budget = needed - smallest / 2;
-        // On several devices they would all fit. A second device on one adapter has an id such as `vulkan:0#2`.
-        let device = roomy[0].model.stats().device;
+        // The models would all fit on several devices, so only one is opened. A second device on one adapter has an
+        // id such as `vulkan:0#2`.
+        let device = unlimited[0].model.stats().device;
         let adapter = device.split('#').next().unwrap_or_default();
         let engine = self.options.start_engine_within(adapter, budget)?;
-        let hosted = self.host(&engine)?;
+        let models = self.load_models(&engine)?;
 
-        let (counts, ()) = self.keep_calling(&hosted, || {
+        let (counts, ()) = self.keep_calling(&models, || {
             std::thread::sleep(self.duration / 4);
             Ok(())
         })?;
@@ -70,25 +72,29 @@ impl Demo {
         )?)
     }
 
-    /// Every model is called before `event` starts, all the while, and after it has ended. Any wrong answer is an error.
-    fn keep_calling<T>(&self, hosted: &[Hosted], event: impl FnOnce() -> Result<T>) -> Result<(Counts, T)> {
-        let round = |turn: usize, counts: &mut Counts| -> Result<()> {
-            for Hosted { task, model, precision, .. } in
-                hosted.iter().cycle().skip(turn % hosted.len()).take(hosted.len())
+    /// Calls every model before `event`, throughout it, and after it. Any wrong answer is an error.
+    fn keep_calling<T>(
+        &self,
+        models: &[DemoModel],
+        event: impl FnOnce() -> Result<T>,
+    ) -> Result<(AnswersByVersion, T)> {
+        let round = |turn: usize, counts: &mut AnswersByVersion| -> Result<()> {
+            for DemoModel { classifier, model, precision, .. } in
+                models.iter().cycle().skip(turn % models.len()).take(models.len())
             {
-                let answer = task.samples[turn % task.samples.len()].ask(model, *precision)?;
-                *counts.entry((task.name, answer.version)).or_default() += 1;
+                let answer = classifier.samples[turn % classifier.samples.len()].predict(model, *precision)?;
+                *counts.entry((classifier.name, answer.version)).or_default() += 1;
             }
             Ok(())
         };
         let over = AtomicBool::new(false);
-        let call = |first: usize| -> Result<Counts> {
-            let mut counts = Counts::new();
+        let call = |first: usize| -> Result<AnswersByVersion> {
+            let mut counts = AnswersByVersion::new();
             (first..).take_while(|_| !over.load(SeqCst)).try_for_each(|turn| round(turn, &mut counts))?;
             Ok(counts)
         };
 
-        let mut totals = Counts::new();
+        let mut totals = AnswersByVersion::new();
         round(0, &mut totals)?;
         let outcome = std::thread::scope(|scope| {
             let spawn = |first| std::thread::Builder::new().spawn_scoped(scope, move || call(first));
