@@ -26,6 +26,7 @@ const CONFIG: PlanConfig = PlanConfig {
     max_head_dim: 128,
     max_f32_head_dim: 128,
     buffer_bytes: 1 << 31,
+    max_precomputed_bytes: u64::MAX,
     guard_bytes: 0,
 };
 

@@ -1,25 +1,30 @@
-//! Plans an `If` on the device: the branch that the shapes choose, or, where data chooses, both and then a selection.
+//! Plans an `If` on the device. If shapes decide the condition, only the chosen branch is planned. If data decides it,
+//! both branches run and their results are selected.
 //!
-//! An `Unsupported` error leaves the whole node to the host. The steps made by then are dropped, as nothing needs them.
+//! An `Unsupported` error leaves the whole node to the CPU. The steps emitted by then are dropped as unused.
 
 use std::mem::replace;
 
-use super::Function;
-use super::walk::{Scope, Value, Walk};
+use super::node_builder::{NodeBuilder, NodeContext};
+use super::scope::{GraphScope, PlannedValue};
+use super::step::ElementwiseOp;
+use super::walk::GraphWalker;
 use crate::error::{ErrorKind, Result, bail, ensure};
-use crate::graph::{Fact, Graph, Node};
+use crate::graph::{Fact, Graph, Node, ValueId};
 
-impl<'a> Walk<'a> {
-    pub(super) fn conditional(&mut self, node: &Node, branches: [&'a Graph; 2]) -> Result<()> {
+impl<'a> GraphWalker<'a> {
+    pub(super) fn lower_if(&mut self, cx: &NodeContext, node: &Node, branches: [&'a Graph; 2]) -> Result<()> {
         let mut captures = Vec::new();
         for &input in node.inputs.iter().flatten() {
             ensure!(self.scope.values[input.0].fact.sizes().is_some(), Unsupported, "its shape depends on data");
-            captures.push(self.capture(input)?);
+            captures.push(self.capture(cx, input)?);
         }
         let condition = captures.remove(0);
+        let [then, otherwise] = branches;
         let outputs = match condition.fact.constant() {
-            Some(truth) => self.follow(branches[usize::from(truth.as_slice::<bool>()? != [true])], &captures)?,
-            None => self.follow_both(&condition, branches, &captures)?,
+            Some(truth) if truth.as_slice::<bool>()? == [true] => self.plan_branch(then, &captures)?,
+            Some(_) => self.plan_branch(otherwise, &captures)?,
+            None => self.plan_both_branches(cx, &condition, branches, &captures)?,
         };
         for (output, value) in node.outputs.iter().zip(outputs) {
             self.scope.values[output.0] = value;
@@ -27,44 +32,71 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    fn follow(&mut self, branch: &'a Graph, captures: &[Value]) -> Result<Vec<Value>> {
-        let mut scope = Scope::new(branch, true);
-        for (port, capture) in branch.inputs().iter().zip(captures) {
-            scope.values[port.value.0] = capture.clone();
+    /// Returns `value` as a branch sees it: as a constant, or on the device.
+    fn capture(&mut self, cx: &NodeContext, value: ValueId) -> Result<PlannedValue> {
+        if self.scope.values[value.0].fact.constant().is_none() {
+            self.bring_to_device(cx, value)?;
         }
-        let outer = replace(&mut self.scope, scope);
-        let label = self.builder.label.clone();
-        let capabilities = self.builder.capabilities;
-        let visited = self.visit_all();
-        self.builder.capabilities = capabilities;
-        self.builder.label = label;
-        let Scope { values, .. } = replace(&mut self.scope, outer);
-        visited.map(|()| branch.outputs().iter().map(|port| values[port.value.0].clone()).collect())
+        Ok(PlannedValue { on_host: None, ..self.scope.values[value.0].clone() })
     }
 
-    fn follow_both(&mut self, condition: &Value, branches: [&'a Graph; 2], captures: &[Value]) -> Result<Vec<Value>> {
-        let checks = self.builder.checks;
-        let (then, otherwise) = match branches.map(|branch| self.follow(branch, captures)) {
+    /// Returns the outputs of `branch`.
+    fn plan_branch(&mut self, branch: &'a Graph, captures: &[PlannedValue]) -> Result<Vec<PlannedValue>> {
+        let mut inner = GraphScope::new(branch, true);
+        for (port, capture) in branch.inputs().iter().zip(captures) {
+            inner.values[port.value.0] = capture.clone();
+        }
+        let outer = replace(&mut self.scope, inner);
+        let visited = self.visit_all();
+        let inner = replace(&mut self.scope, outer);
+        visited?;
+        Ok(branch.outputs().iter().map(|port| inner.values[port.value.0].clone()).collect())
+    }
+
+    fn plan_both_branches(
+        &mut self,
+        cx: &NodeContext,
+        condition: &PlannedValue,
+        branches: [&'a Graph; 2],
+        captures: &[PlannedValue],
+    ) -> Result<Vec<PlannedValue>> {
+        let fallible_before = self.builder.fallible_steps;
+        let (then, otherwise) = match branches.map(|branch| self.plan_branch(branch, captures)) {
             [Ok(then), Ok(otherwise)] => (then, otherwise),
             [Err(reason), _] | [_, Err(reason)] if reason.kind() == ErrorKind::Unsupported => return Err(reason),
             [Err(error), Err(_)] => return Err(error),
             _ => bail!(Unsupported, "data chooses its branch, and only one takes these shapes"),
         };
-        ensure!(self.builder.checks == checks, Unsupported, "data chooses its branch, and the other one could fail");
-        then.iter().zip(&otherwise).map(|(then, otherwise)| self.select([condition, then, otherwise])).collect()
+        let can_fail = self.builder.fallible_steps != fallible_before;
+        ensure!(!can_fail, Unsupported, "data chooses its branch, and the other one could fail");
+        let mut outputs = Vec::new();
+        for (then, otherwise) in then.iter().zip(&otherwise) {
+            outputs.push(self.select(cx, condition, then, otherwise)?);
+        }
+        Ok(outputs)
     }
 
-    fn select(&mut self, operands @ [_, then, otherwise]: [&Value; 3]) -> Result<Value> {
+    fn select(
+        &mut self,
+        cx: &NodeContext,
+        condition: &PlannedValue,
+        then: &PlannedValue,
+        otherwise: &PlannedValue,
+    ) -> Result<PlannedValue> {
         let shape = then.fact.sizes().filter(|shape| otherwise.fact.sizes().as_ref() == Some(shape));
         let Some(shape) = shape else { bail!(Unsupported, "its shape depends on data") };
-        // Sizes on which the branches agree may go into a later shape.
-        let sizes = then.fact.constant().filter(|known| known.is_empty() || !known.dtype().is_float());
-        if sizes.is_some() && sizes == otherwise.fact.constant() {
+        // Integers on which both branches agree stay constant, because a later shape may depend on them.
+        let integers = then.fact.constant().filter(|known| known.is_empty() || !known.dtype().is_float());
+        if integers.is_some() && integers == otherwise.fact.constant() {
             return Ok(then.clone());
         }
-        let [condition, a, b] = operands.map(|operand| self.view_of(operand));
-        let condition = self.builder.reshape(&condition?, &[])?;
-        let chosen = self.builder.pointwise(Function::Select, then.fact.dtype, &[&condition, &a?, &b?])?;
-        Ok(Value::new(Fact::of_shape(then.fact.dtype, &shape), Some(chosen)))
+        let dtype = then.fact.dtype;
+        let condition = self.view_of(cx, condition)?;
+        let then = self.view_of(cx, then)?;
+        let otherwise = self.view_of(cx, otherwise)?;
+        let mut builder = NodeBuilder::new(&mut self.builder, cx);
+        let condition = builder.reshape(&condition, &[])?;
+        let selected = builder.elementwise(ElementwiseOp::Select, dtype, &[&condition, &then, &otherwise])?;
+        Ok(PlannedValue::new(Fact::of_shape(dtype, &shape), Some(selected)))
     }
 }

@@ -1,31 +1,56 @@
-//! Halves what crosses the bus in f16 models, where that changes no result.
+//! Transfers f32 inputs and outputs as f16, where that changes no result. This halves an f16 model's PCIe traffic.
 
 use std::collections::HashSet;
 
-use super::{Function, Kernel, Narrowing, Stage, Step, Storage};
+use super::config::Narrowing;
+use super::execution_plan::Stage;
+use super::step::{ElementwiseOp, Kernel, Step};
+use super::view::{Storage, View};
 use crate::tensor::DType;
 
-/// An f32 input that kernels only ever copy to f16 is converted by the host as it is written. An f32 output that is a
-/// copy of f16 is widened by the host as it is read. The host's conversion saturates, so inputs need a `narrowing` that
-/// does too.
+/// An f32 input that kernels only copy to f16 is narrowed by the host as it writes it. An f32 output that is a copy of
+/// f16 is widened by the host as it reads it. The host's conversion saturates, so an input is narrowed only if
+/// `narrowing` saturates too.
 pub fn narrow_transfers(stages: &mut [Stage], narrowing: Narrowing) {
-    let is_copy = |step: &Step| matches!(step.kernel, Kernel::Pointwise(Function::Copy, DType::F32));
-    let transfers = stages.iter().flat_map(|stage| stage.uploads.iter().chain(&stage.downloads));
-    let mut narrowed: HashSet<_> = transfers.filter(|it| it.dtype == DType::F32).map(|it| it.view.buffer).collect();
-    for step in stages.iter().flat_map(|stage| &stage.steps) {
-        for input in step.inputs.iter().flatten() {
-            if !is_copy(step) || step.result.storage != Storage::F16 || !narrowing.saturates() {
-                narrowed.remove(&input.buffer);
-            }
-            if !is_copy(step) || input.storage != Storage::F16 {
-                narrowed.remove(&step.result.buffer);
+    let mut narrowed = HashSet::new();
+    for stage in &*stages {
+        for transfer in stage.uploads.iter().chain(&stage.downloads) {
+            if transfer.dtype == DType::F32 {
+                narrowed.insert(transfer.view.buffer);
             }
         }
     }
+    for stage in &*stages {
+        for step in &stage.steps {
+            keep_f32_where_needed(step, narrowing, &mut narrowed);
+        }
+    }
 
-    for Stage { uploads, steps, downloads, .. } in stages {
-        let operands = steps.iter_mut().flat_map(|step| step.inputs.iter_mut().flatten().chain([&mut step.result]));
-        let views = uploads.iter_mut().chain(downloads).map(|transfer| &mut transfer.view).chain(operands);
-        views.filter(|view| narrowed.contains(&view.buffer)).for_each(|view| view.storage = Storage::F16);
+    let narrow = |view: &mut View| {
+        if narrowed.contains(&view.buffer) {
+            view.storage = Storage::F16;
+        }
+    };
+    for stage in stages {
+        for transfer in stage.uploads.iter_mut().chain(&mut stage.downloads) {
+            narrow(&mut transfer.view);
+        }
+        for step in &mut stage.steps {
+            step.inputs.iter_mut().flatten().for_each(narrow);
+            narrow(&mut step.result);
+        }
+    }
+}
+
+/// Removes from `narrowed` the buffers that `step` needs in f32.
+fn keep_f32_where_needed(step: &Step, narrowing: Narrowing, narrowed: &mut HashSet<usize>) {
+    let is_copy = matches!(step.kernel, Kernel::Elementwise(ElementwiseOp::Copy, DType::F32));
+    for input in step.inputs.iter().flatten() {
+        if !is_copy || step.result.storage != Storage::F16 || !narrowing.saturates() {
+            narrowed.remove(&input.buffer);
+        }
+        if !is_copy || input.storage != Storage::F16 {
+            narrowed.remove(&step.result.buffer);
+        }
     }
 }

@@ -1,35 +1,50 @@
-//! Orders steps into levels, with one barrier between each level and the next.
+//! Orders steps into levels, with one barrier between each level and the next, and drops dead steps.
 //!
-//! At small batches the barriers are the cost, so independent steps share a level. Each step runs as late as it can,
-//! which keeps its result alive for the shortest time.
+//! At small batch sizes barriers are the main cost, so independent steps share a level. Each step runs as late as it
+//! can, which keeps its result alive for the shortest time.
 
-use std::cmp::Reverse;
 use std::collections::HashSet;
 
-use super::Stage;
-use super::builder::Task;
+use super::builder::PendingStep;
+use super::execution_plan::Stage;
 
-/// Fills in each stage's steps, without those that no download depends on.
-pub fn order(tasks: Vec<Task>, stages: &mut [Stage]) {
-    let downloads: HashSet<_> = stages.iter().flat_map(|stage| &stage.downloads).map(|it| it.view.buffer).collect();
-    // How many levels of its stage must follow each needed task.
-    let mut heights: Vec<_> =
-        tasks.iter().map(|task| downloads.contains(&task.step.result.buffer).then_some(0)).collect();
-    for (index, task) in tasks.iter().enumerate().rev() {
-        let Some(height) = heights[index] else { continue };
-        for &earlier in &task.after {
-            let above = if tasks[earlier].stage == task.stage { height + 1 } else { 0_usize };
-            heights[earlier] = heights[earlier].max(Some(above));
+/// Fills in each stage's steps, leaving out those that no download depends on.
+pub fn order(steps: Vec<PendingStep>, stages: &mut [Stage]) {
+    let heights = heights(&steps, stages);
+    // For each stage, its steps by height.
+    let mut levels = vec![Vec::new(); stages.len()];
+    for (pending, height) in steps.into_iter().zip(heights) {
+        let Some(height) = height else { continue };
+        let by_height = &mut levels[pending.stage];
+        by_height.resize_with(by_height.len().max(height + 1), Vec::new);
+        by_height[height].push(pending.step);
+    }
+    for (stage, by_height) in stages.iter_mut().zip(levels) {
+        for mut level in by_height.into_iter().rev() {
+            if let Some(first) = level.first_mut() {
+                first.barrier = !stage.steps.is_empty();
+            }
+            stage.steps.append(&mut level);
         }
     }
+}
 
-    let mut needed: Vec<_> =
-        tasks.into_iter().zip(heights).filter_map(|(task, height)| Some((task, height?))).collect();
-    needed.sort_by_key(|(task, height)| (task.stage, Reverse(*height)));
-    let mut last = None;
-    for (Task { mut step, stage, .. }, height) in needed {
-        step.barrier = last.is_some_and(|(last_stage, last_height)| last_stage == stage && last_height != height);
-        last = Some((stage, height));
-        stages[stage].steps.push(step);
+/// For each step, the number of levels of its stage that must follow it. `None` marks a step that is not needed.
+fn heights(steps: &[PendingStep], stages: &[Stage]) -> Vec<Option<usize>> {
+    let mut downloads = HashSet::new();
+    for stage in stages {
+        for download in &stage.downloads {
+            downloads.insert(download.view.buffer);
+        }
     }
+    let mut heights: Vec<_> =
+        steps.iter().map(|pending| downloads.contains(&pending.step.result.buffer).then_some(0)).collect();
+    for (index, pending) in steps.iter().enumerate().rev() {
+        let Some(height) = heights[index] else { continue };
+        for &dependency in &pending.dependencies {
+            let least = if steps[dependency].stage == pending.stage { height + 1 } else { 0 };
+            heights[dependency] = heights[dependency].max(Some(least));
+        }
+    }
+    heights
 }

@@ -1,10 +1,11 @@
-//! A device that only compiles, for tests of drivers that can run nothing and so would fail the self-check.
+//! For tests: a device that only compiles pipelines. It serves drivers that cannot run anything, and so would fail the
+//! self-check.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use super::api::{DeviceContext, Listing, MmaSupport, PhysicalDevice, PipelineDesc, Pipelines};
-use super::kernels::{KernelTarget, copies, empty};
+use super::api::{CompilerListing, DeviceContext, MmaSupport, PhysicalDevice, PipelineDesc, Pipelines};
+use super::kernels::{KernelTarget, copies, empty, plan_config};
 use super::program::Program;
 use crate::backend::{DeviceDesc, Diagnostics, Overrides, Shapes};
 use crate::cpu::CpuPool;
@@ -21,24 +22,21 @@ pub struct Compiler {
 }
 
 impl Compiler {
-    /// With `native_lanes`, the kernels for NVIDIA's fragment layout are included, whatever the driver.
-    pub fn open(adapter: &Adapter, native_lanes: bool) -> Result<Self> {
+    /// With `native_mma`, the kernels for NVIDIA's fragment layout are included whatever the driver.
+    pub fn open(adapter: &Adapter, native_mma: bool) -> Result<Self> {
         let physical = PhysicalDevice::all()?.into_iter().find(|physical| physical.adapter == *adapter);
         let physical = physical.ok_or_else(|| error!(DeviceUnavailable, "{} is no longer listed", adapter.name))?;
         let caps = physical.caps;
         let portable = KernelTarget::portable(caps, Storage::F16);
         let mut f16_targets = vec![portable];
-        if caps.fragment.is_some() {
-            let matrix = KernelTarget { fragment: caps.fragment, ..portable };
+        if caps.coopmat.is_some() {
+            let matrix = KernelTarget { coopmat: caps.coopmat, ..portable };
             f16_targets.push(matrix);
-            f16_targets.extend(native_lanes.then_some(KernelTarget { lanes: Some(MmaSupport::Native), ..matrix }));
+            f16_targets.extend(native_mma.then_some(KernelTarget { mma: Some(MmaSupport::Native), ..matrix }));
         }
         let diagnostics = Diagnostics::new(Overrides { captures_listings: true, ..Overrides::default() }, false);
-        let context = DeviceContext::new(
-            physical,
-            caps.fragment.is_some(),
-            &DeviceDesc { diagnostics, ..DeviceDesc::default() },
-        )?;
+        let context =
+            DeviceContext::new(physical, caps.coopmat.is_some(), &DeviceDesc { diagnostics, ..DeviceDesc::default() })?;
         Ok(Self { pipelines: Pipelines::new(&context, None)?, context, f16_targets })
     }
 
@@ -50,7 +48,7 @@ impl Compiler {
         }
         let mut wanted = HashSet::from([empty()]);
         for target in &targets {
-            let plan = plan(graph, shapes, target.capabilities(0), &|op, inputs| cpu_pool.evaluate(op, inputs))?;
+            let plan = plan(graph, shapes, plan_config(target), &|op, inputs| cpu_pool.evaluate(op, inputs))?;
             let launches = Program::new(plan, target)?.launches.into_iter().flatten();
             wanted.extend(launches.flat_map(|launch| launch.variants));
             wanted.extend(copies(target));
@@ -58,8 +56,8 @@ impl Compiler {
         Ok(wanted)
     }
 
-    /// Compiles a pipeline as an engine does, and gives what the driver's compiler made of it.
-    pub fn compile(&self, desc: &PipelineDesc) -> Result<Vec<Listing>> {
+    /// Compiles a pipeline as an engine does, and returns the compiler's listings.
+    pub fn compile(&self, desc: &PipelineDesc) -> Result<Vec<CompilerListing>> {
         self.pipelines.compile(desc)?.listings(&self.context)
     }
 }

@@ -1,4 +1,4 @@
-//! An open Vulkan device, as its supervisor holds it.
+//! Opens a Vulkan device, picks its tier by the self-check, and loads models on it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -18,11 +18,10 @@ use crate::weights::OnRepack;
 
 struct VulkanDevice {
     resources: Arc<DeviceResources>,
-    /// For models in f16.
-    halves: KernelTarget,
+    /// The best kernels that passed the self-check. Models in f32 always use the portable ones.
+    f16_target: KernelTarget,
     notes: Vec<String>,
-    /// What the staging buffers take.
-    own_bytes: u64,
+    staging_bytes: u64,
 }
 
 /// Opens a new logical device on `adapter`, and checks each kind of kernel that it will use.
@@ -37,46 +36,43 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<A
         physical.adapter.tier.clone().map_err(|reason| error!(DeviceUnavailable, "{name} cannot be used: {reason}"))?;
     let tier = desc.tier.unwrap_or(best);
     let mut notes = physical.adapter.notes.clone();
-    if tier == Tier::Matrix && physical.caps.fragment.is_none() {
+    if tier == Tier::Matrix && physical.caps.coopmat.is_none() {
         bail!(DeviceUnavailable, "{name} has {}", notes.join("; "));
     }
 
     let context = DeviceContext::new(physical, tier == Tier::Matrix, desc)?;
     let pipelines = Pipelines::new(&context, desc.cache_dir.as_deref())?;
     let staging = Staging::new(&context)?;
-    let own_bytes = context.usage.allocated.load(Ordering::Relaxed);
+    let staging_bytes = context.usage.allocated.load(Ordering::Relaxed);
     let spill = desc.spill.clone();
     let resources = Arc::new(DeviceResources { pipelines, staging, context, cpu_pool, spill });
     let caps = resources.context.physical.caps;
-    let mut halves = KernelTarget::portable(caps, Storage::F16);
+    let mut f16_target = KernelTarget::portable(caps, Storage::F16);
     if tier == Tier::Matrix {
         notes.clear();
-        // Whether the kernels of `target` work. If not, the device does without `what`, unless that was `demanded`.
-        let mut works = |target: KernelTarget, what: &str, demanded: bool| match self_check(&resources, target) {
+        // Returns whether the kernels of `target` pass. If they fail, the device does without them unless they are
+        // required.
+        let mut passes = |target: KernelTarget, what: &str, is_required: bool| match self_check(&resources, target) {
             Err(error)
-                if !demanded && matches!(error.kind(), ErrorKind::DeviceUnavailable | ErrorKind::Unsupported) =>
+                if !is_required && matches!(error.kind(), ErrorKind::DeviceUnavailable | ErrorKind::Unsupported) =>
             {
                 notes.push(format!("no {what}: {error}"));
                 Ok(false)
             }
             outcome => outcome.map(|()| true),
         };
-        let matrix = KernelTarget { fragment: caps.fragment, ..halves };
-        if works(matrix, "matrix tier", desc.tier.is_some())? {
-            let lanes = KernelTarget { lanes: caps.lanes, ..matrix };
-            let demanded = desc.diagnostics.overrides.mma.is_some();
-            halves = if lanes.lanes.is_some() && works(lanes, "kernels for known lanes", demanded)? {
-                lanes
-            } else {
-                matrix
-            };
+        let matrix = KernelTarget { coopmat: caps.coopmat, ..f16_target };
+        if passes(matrix, "matrix tier", desc.tier.is_some())? {
+            let mma = KernelTarget { mma: caps.mma, ..matrix };
+            let is_required = desc.diagnostics.overrides.mma.is_some();
+            f16_target = if mma.mma.is_some() && passes(mma, "MMA kernels", is_required)? { mma } else { matrix };
         }
     }
-    if halves.tier() == Tier::Portable {
-        self_check(&resources, halves)?;
+    if f16_target.tier() == Tier::Portable {
+        self_check(&resources, f16_target)?;
     }
     self_check(&resources, KernelTarget::portable(caps, Storage::F32))?;
-    Ok(Arc::new(VulkanDevice { resources, halves, notes, own_bytes }))
+    Ok(Arc::new(VulkanDevice { resources, f16_target, notes, staging_bytes }))
 }
 
 impl Device for VulkanDevice {
@@ -87,8 +83,8 @@ impl Device for VulkanDevice {
         precision: Option<Precision>,
     ) -> Result<Box<dyn Runner>> {
         let target = match Narrowing::of(&graph, precision) {
-            Some(narrowing) => KernelTarget { narrowing, ..self.halves },
-            None => KernelTarget::portable(self.halves.caps, Storage::F32),
+            Some(narrowing) => KernelTarget { narrowing, ..self.f16_target },
+            None => KernelTarget::portable(self.f16_target.caps, Storage::F32),
         };
         let mut runner = VulkanRunner::new(self.resources.clone(), target, graph)?;
         runner.warm_up(on_repack)?;
@@ -102,14 +98,14 @@ impl Device for VulkanDevice {
     fn status(&self) -> DeviceStatus {
         let DeviceResources { pipelines, context, .. } = &*self.resources;
         DeviceStatus {
-            tier: Some(self.halves.tier()),
+            tier: Some(self.f16_target.tier()),
             notes: self.notes.clone(),
             queues: context.queue_count(),
-            memory_bytes: context.usage.allocated.load(Ordering::Relaxed).saturating_sub(self.own_bytes),
+            memory_bytes: context.usage.allocated.load(Ordering::Relaxed).saturating_sub(self.staging_bytes),
             reserved_bytes: context.usage.reserved.load(Ordering::Relaxed),
             peak_reserved_bytes: context.usage.peak.load(Ordering::Relaxed),
             budget_bytes: Some(context.budget.bytes),
-            capacity_bytes: Some(context.budget.usable().saturating_sub(self.own_bytes)),
+            capacity_bytes: Some(context.budget.usable().saturating_sub(self.staging_bytes)),
             pipelines: pipelines.count(),
             lost: context.is_lost(),
         }

@@ -1,23 +1,28 @@
-//! A model's one copy of its packed constants in device memory: a buffer for each chunk of its packed model.
+//! A model's weights in device memory: one buffer for each chunk of its packed model.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::api::{Buffer, DeviceContext, MemoryKind, Stream};
-use super::host_copy::fill;
+use super::host_copy::fill_in_parallel;
 use super::resources::DeviceResources;
 use crate::error::{Result, error};
 use crate::plan::Weight;
 use crate::weights::{PackedModel, WeightChunk};
 
+struct WeightLocation {
+    chunk: usize,
+    offset: usize,
+}
+
 #[derive(Default)]
 pub struct DeviceWeights {
-    /// For the first chunks. Empty while the model is parked.
+    /// The buffers of the first chunks. There are none while the model is parked.
     buffers: Vec<Buffer>,
-    /// How many of those have their contents.
+    /// The number of buffers whose contents have been uploaded.
     uploaded: usize,
-    /// The chunk and the offset of each weight that has been packed.
-    places: HashMap<Arc<Weight>, (usize, usize)>,
+    /// The location of each weight that has been packed.
+    locations: HashMap<Arc<Weight>, WeightLocation>,
 }
 
 impl DeviceWeights {
@@ -26,27 +31,30 @@ impl DeviceWeights {
     }
 
     pub fn is_packed(&self, weight: &Weight) -> bool {
-        self.places.contains_key(weight)
+        self.locations.contains_key(weight)
     }
 
     pub fn are_uploaded(&self, chunks: usize) -> bool {
         self.uploaded >= chunks
     }
 
-    /// How many of the first chunks hold all of `weights`. Later ones, for a shape that may never have fitted, can wait.
+    /// The number of leading chunks that hold all of `weights`. Later chunks belong to other input shapes, which may
+    /// never have fitted the device, so they need not be uploaded.
     pub fn chunks_for<'a>(&self, weights: impl Iterator<Item = &'a Arc<Weight>>) -> usize {
-        weights.filter_map(|weight| self.places.get(weight)).map(|place| place.0 + 1).max().unwrap_or(0)
+        weights.filter_map(|weight| self.locations.get(weight)).map(|location| location.chunk + 1).max().unwrap_or(0)
     }
 
     pub fn address(&self, weight: &Weight) -> Result<u64> {
-        let address = |&(chunk, offset): &(usize, usize)| Some(self.buffers.get(chunk)?.address() + offset as u64);
-        self.places.get(weight).and_then(address).ok_or_else(|| error!(Internal, "a weight was not uploaded"))
+        let address = |&WeightLocation { chunk, offset }| Some(self.buffers.get(chunk)?.address() + offset as u64);
+        self.locations.get(weight).and_then(address).ok_or_else(|| error!(Internal, "a weight was not uploaded"))
     }
 
-    /// Takes note of the weights in `packed_model`.
+    /// Records where the weights of `packed_model` are.
     pub fn index(&mut self, packed_model: &PackedModel) {
         for (index, chunk) in packed_model.chunks().iter().enumerate() {
-            self.places.extend(chunk.weights.iter().map(|(weight, offset)| (weight.clone(), (index, *offset))));
+            for placed in &chunk.weights {
+                self.locations.insert(placed.weight.clone(), WeightLocation { chunk: index, offset: placed.offset });
+            }
         }
     }
 
@@ -64,9 +72,10 @@ impl DeviceWeights {
         chunks: &[Arc<WeightChunk>],
     ) -> Result<()> {
         for (buffer, chunk) in self.buffers.iter().zip(chunks).skip(self.uploaded) {
-            staging.upload(stream, buffer, |offset, bytes| {
-                fill(bytes, cpu_pool, |at, share| chunk.read(offset + at, share))
-            })?;
+            let read = |offset: usize, bytes: &mut [u8]| {
+                fill_in_parallel(bytes, cpu_pool, &|start, part| chunk.read(offset + start, part))
+            };
+            staging.upload(stream, buffer, &read)?;
             self.uploaded += 1;
         }
         Ok(())
@@ -74,6 +83,6 @@ impl DeviceWeights {
 
     pub fn release(&mut self) {
         self.uploaded = 0;
-        self.buffers.drain(..).for_each(Buffer::set_aside);
+        self.buffers.drain(..).for_each(Buffer::recycle);
     }
 }

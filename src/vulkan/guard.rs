@@ -1,4 +1,4 @@
-//! For tests: fills working memory with NaN before a run, and afterwards looks for writes outside the plan's results.
+//! For tests: fills working memory with NaN before a run, and afterwards checks that kernels wrote only their results.
 
 use super::api::{Buffer, MemoryKind, Stream};
 use super::workspace::Workspace;
@@ -8,13 +8,13 @@ use crate::plan::{Plan, Region};
 
 /// Unused bytes around every buffer.
 pub const GUARD_BYTES: usize = 256;
-/// A NaN as an f32, and two as f16.
+/// These bits are a NaN as an f32, and two NaNs as f16.
 const POISON: u32 = u32::MAX;
 
 pub fn poison(stream: &mut Stream, workspace: &mut Workspace, io_slot: IoSlot) -> Result<()> {
     for region in Region::ALL {
         let buffer = workspace.buffer(io_slot, region)?;
-        stream.run(&stream.record(|recorder| recorder.fill(buffer, POISON))?)?;
+        stream.run(&stream.record(&|recorder| recorder.fill(buffer, POISON))?)?;
     }
     Ok(())
 }
@@ -23,7 +23,7 @@ pub fn inspect(stream: &mut Stream, workspace: &mut Workspace, io_slot: IoSlot, 
     for region in [Region::Arena, Region::Download] {
         let buffer = workspace.buffer(io_slot, region)?;
         let mut copy = Buffer::new(stream.context(), MemoryKind::Host, buffer.size())?;
-        stream.run(&stream.record(|recorder| recorder.copy(buffer, &copy, 0, buffer.size()))?)?;
+        stream.run(&stream.record(&|recorder| recorder.copy(buffer, &copy, 0, buffer.size()))?)?;
         find_stray(copy.mapped(), plan, region)?;
     }
     Ok(())
@@ -31,7 +31,7 @@ pub fn inspect(stream: &mut Stream, workspace: &mut Workspace, io_slot: IoSlot, 
 
 fn find_stray(bytes: &mut [u8], plan: &Plan, region: Region) -> Result<()> {
     for view in plan.steps().flat_map(|step| [&step.result].into_iter().chain(&step.faults)) {
-        let Some((_, start)) = plan.place(view).filter(|place| place.0 == region) else { continue };
+        let Some((_, start)) = plan.place(view).filter(|(own_region, _)| *own_region == region) else { continue };
         for position in view.layout.positions() {
             bytes[start + position * view.storage.size()..][..view.storage.size()].fill(POISON as u8);
         }
@@ -65,6 +65,7 @@ mod tests {
             max_head_dim: 0,
             max_f32_head_dim: 0,
             buffer_bytes: 4096,
+            max_precomputed_bytes: 0,
             guard_bytes: GUARD_BYTES,
         };
         let plan = plan(&graph, &[vec![3]], config, &|_, _| bail!(Internal, "nothing is constant")).unwrap();

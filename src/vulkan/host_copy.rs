@@ -1,5 +1,5 @@
-//! Copies into and out of mapped memory. Memory that has lain unused or lies across a bus is slow, so the CPU's workers
-//! share a large copy and wait for it side by side.
+//! Copies tensors into and out of mapped memory. Such memory is slow if it is cold or lies across PCIe, so a large copy
+//! is split among the CPU pool's workers, whose waits then overlap.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -9,34 +9,40 @@ use half::f16;
 use crate::backend::BatchedInput;
 use crate::cpu::CpuPool;
 use crate::error::{Result, error};
-use crate::plan::{Storage, View, write_tensor};
+use crate::plan::{Storage, View};
 use crate::tensor::{DType, Tensor, widen};
+use crate::weights::write_tensor;
 
-/// Less than this is copied by the time that the workers would have woken.
-const SHARED_COPY: usize = 1 << 20;
-/// What one of them writes at a time, and the least that one reads.
-const SHARE: usize = 256 << 10;
-const READ_SHARE: usize = 64 << 10;
+/// A smaller copy would be finished before the workers had woken.
+const MIN_PARALLEL_BYTES: usize = 1 << 20;
+/// The bytes that one worker writes at a time, and the fewest that one reads.
+const WRITE_PART_BYTES: usize = 256 << 10;
+const READ_PART_BYTES: usize = 64 << 10;
 
-/// Has `write` fill each share of `bytes`, given its offset.
-pub fn fill(bytes: &mut [u8], cpu_pool: &CpuPool, write: impl Fn(usize, &mut [u8]) -> Result<()> + Sync) -> Result<()> {
-    if bytes.len() < SHARED_COPY {
+/// Fills one part of a destination, given the part's offset.
+type WritePart<'a> = dyn Fn(usize, &mut [u8]) -> Result<()> + Sync + 'a;
+
+/// Calls `write` for each part of `bytes`, in parallel if there are enough bytes.
+pub fn fill_in_parallel(bytes: &mut [u8], cpu_pool: &CpuPool, write: &WritePart) -> Result<()> {
+    if bytes.len() < MIN_PARALLEL_BYTES {
         return write(0, bytes);
     }
-    cpu_pool
-        .for_each(bytes.chunks_mut(SHARE).zip((0..).step_by(SHARE)).collect(), |(share, offset)| write(offset, share))
+    cpu_pool.for_each(
+        bytes.chunks_mut(WRITE_PART_BYTES).zip((0..).step_by(WRITE_PART_BYTES)).collect(),
+        |(part, offset)| write(offset, part),
+    )
 }
 
-/// Writes the pieces one after the other. Says whether a value saturated on its way to f16.
-pub fn write_stack(stack: &BatchedInput, storage: Storage, bytes: &mut [u8], cpu_pool: &CpuPool) -> Result<bool> {
+/// Writes the requests of a batch one after the other. Returns whether a value saturated when narrowed to f16.
+pub fn write_batch(batch: &BatchedInput, storage: Storage, bytes: &mut [u8], cpu_pool: &CpuPool) -> Result<bool> {
     let saturated = AtomicBool::new(false);
-    let pieces = stack.pieces().iter().map(|piece| piece.reshape([piece.len()])).collect::<Result<Vec<_>>>()?;
-    fill(bytes, cpu_pool, |offset, mut share| {
+    let pieces = batch.pieces().iter().map(|piece| piece.reshape([piece.len()])).collect::<Result<Vec<_>>>()?;
+    fill_in_parallel(bytes, cpu_pool, &|offset, mut part| {
         let mut skipped = offset / storage.size();
         for piece in &pieces {
             let first = skipped.min(piece.len());
-            let count = (piece.len() - first).min(share.len() / storage.size());
-            if let Some(place) = share.split_off_mut(..count * storage.size()).filter(|_| count > 0)
+            let count = (piece.len() - first).min(part.len() / storage.size());
+            if let Some(place) = part.split_off_mut(..count * storage.size()).filter(|_| count > 0)
                 && write_tensor(&piece.rows(first..first + count)?, storage, place)?
             {
                 saturated.store(true, Ordering::Relaxed);
@@ -51,8 +57,8 @@ pub fn write_stack(stack: &BatchedInput, storage: Storage, bytes: &mut [u8], cpu
 /// Wakes the workers that [`read_tensor`] will need for `view`.
 pub fn prewake_for_read(view: &View, cpu_pool: &CpuPool) {
     let bytes = view.layout.len() * view.storage.size();
-    if bytes >= SHARED_COPY {
-        cpu_pool.prewake(bytes / READ_SHARE);
+    if bytes >= MIN_PARALLEL_BYTES {
+        cpu_pool.prewake(bytes / READ_PART_BYTES);
     }
 }
 
@@ -76,7 +82,7 @@ pub fn read_tensor(dtype: DType, view: &View, bytes: &[u8], cpu_pool: &CpuPool) 
     }
 }
 
-/// Goes a block at a time, so that the new memory is written once, and by whoever first touches it.
+/// Converts a block at a time, so that the new memory is written only once, by the thread that first touches it.
 fn convert<T: Pod + Sync, U: Pod + Send>(bytes: &[u8], cpu_pool: &CpuPool, step: fn(&[T], &mut [U])) -> Result<Vec<U>> {
     const BLOCK: usize = 512;
     let (blocks, rest) = bytemuck::cast_slice::<u8, T>(bytes).as_chunks::<BLOCK>();
@@ -88,10 +94,11 @@ fn convert<T: Pod + Sync, U: Pod + Send>(bytes: &[u8], cpu_pool: &CpuPool, step:
     };
     let mut all = Vec::new();
     all.try_reserve_exact(blocks.len() + usize::from(!rest.is_empty())).map_err(no_room)?;
-    if bytes.len() < SHARED_COPY {
+    if bytes.len() < MIN_PARALLEL_BYTES {
         all.extend(blocks.iter().map(|block| converted(block)));
     } else {
-        cpu_pool.extend(&mut all, blocks.len(), READ_SHARE / size_of::<[T; BLOCK]>(), |at| converted(&blocks[at]))?;
+        cpu_pool
+            .extend(&mut all, blocks.len(), READ_PART_BYTES / size_of::<[T; BLOCK]>(), |at| converted(&blocks[at]))?;
     }
     let mut all = all.into_flattened();
     all.extend_from_slice(&converted(rest)[..rest.len()]);
@@ -104,19 +111,19 @@ mod tests {
     use crate::tensor::Layout;
 
     #[test]
-    fn pieces_come_back_in_order_whether_or_not_the_copy_is_shared() {
+    fn pieces_come_back_in_order_whether_or_not_the_copy_is_parallel() {
         let cpu_pool = CpuPool::new(Some(3));
         for row in [0, 7, 100_003] {
             let values = |rows: std::ops::Range<usize>| {
                 let values = (rows.start * row..rows.end * row).map(|at| (at % 2039) as f32);
                 Tensor::new([rows.len(), row], values.collect()).unwrap()
             };
-            let mut stack = BatchedInput::from(values(0..1));
-            [1..1, 1..5, 5..7].into_iter().for_each(|rows| stack.push(values(rows)).unwrap());
+            let mut batch = BatchedInput::from(values(0..1));
+            [1..1, 1..5, 5..7].into_iter().for_each(|rows| batch.push(values(rows)).unwrap());
             for storage in [Storage::F16, Storage::F32] {
                 let mut words = vec![0_u32; 7 * row];
                 let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..7 * row * storage.size()];
-                write_stack(&stack, storage, bytes, &cpu_pool).unwrap();
+                write_batch(&batch, storage, bytes, &cpu_pool).unwrap();
                 let view = View { buffer: 0, storage, layout: Layout::dense(&[7, row]) };
                 assert!(read_tensor(DType::F32, &view, bytes, &cpu_pool).unwrap() == values(0..7));
             }

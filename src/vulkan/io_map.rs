@@ -1,25 +1,27 @@
-//! What the host holds during one run, and its way into and out of the slot's mapped memory.
+//! Writes a run's inputs to the mapped memory of its I/O slot, and reads its outputs from there.
 
 use std::collections::HashMap;
 
-use super::host_copy::{read_tensor, write_stack};
+use super::host_copy::{read_tensor, write_batch};
 use super::kernels::describe_fault;
 use super::workspace::Workspace;
 use crate::backend::{BatchedInput, IoSlot};
 use crate::cpu::CpuPool;
 use crate::error::{Result, error};
 use crate::graph::{Graph, ValueId, fresh_seed};
-use crate::plan::{Plan, Stage, write_tensor};
+use crate::plan::{Plan, Stage};
 use crate::tensor::Tensor;
+use crate::weights::write_tensor;
 
+/// The tensors that the host holds during one run: outputs, and the inputs of CPU fallback nodes.
 #[derive(Default)]
 pub struct HostValues {
     tensors: HashMap<ValueId, Tensor>,
-    /// The host has saturated a value on its way to the device.
+    /// Set if the host saturated a value while narrowing it to f16.
     pub saturated: bool,
 }
 
-/// One I/O slot of a slot, as one plan uses it.
+/// The upload and download regions of one I/O slot, laid out as `plan` says.
 pub struct IoMap<'a> {
     pub workspace: &'a mut Workspace,
     pub io_slot: IoSlot,
@@ -37,7 +39,7 @@ impl HostValues {
 }
 
 impl IoMap<'_> {
-    /// Writes all that the first stage reads, and returns what the host needs later.
+    /// Writes everything that the first stage reads, and returns the values that the host needs later.
     pub fn write_inputs(&mut self, graph: &Graph, inputs: Vec<BatchedInput>, cpu_pool: &CpuPool) -> Result<HostValues> {
         let Self { workspace, io_slot, plan } = self;
         for (tensor, view) in &plan.literals {
@@ -47,12 +49,11 @@ impl IoMap<'_> {
             workspace.mapped(*io_slot, plan, seed)?.copy_from_slice(&fresh_seed().to_ne_bytes());
         }
         let mut values = HostValues { tensors: plan.known.iter().cloned().collect(), saturated: false };
+        let first_uploads = plan.stages.first().map_or(&[][..], |stage| &stage.uploads);
         for (port, input) in graph.inputs().iter().zip(inputs) {
-            for upload in
-                plan.stages.iter().take(1).flat_map(|stage| &stage.uploads).filter(|it| it.value == port.value)
-            {
+            for upload in first_uploads.iter().filter(|upload| upload.value == port.value) {
                 let bytes = workspace.mapped(*io_slot, plan, &upload.view)?;
-                values.saturated |= write_stack(&input, upload.view.storage, bytes, cpu_pool)?;
+                values.saturated |= write_batch(&input, upload.view.storage, bytes, cpu_pool)?;
             }
             let is_output = graph.outputs().iter().any(|output| output.value == port.value);
             if is_output || plan.stages.iter().any(|stage| stage.host_inputs.contains(&port.value)) {
@@ -63,7 +64,7 @@ impl IoMap<'_> {
         Ok(values)
     }
 
-    /// Writes what a later stage reads.
+    /// Writes the uploads of a stage after the first.
     pub fn write_stage_inputs(&mut self, stage: &Stage, values: &mut HostValues) -> Result<()> {
         for upload in &stage.uploads {
             let bytes = self.workspace.mapped(self.io_slot, self.plan, &upload.view)?;
@@ -72,7 +73,7 @@ impl IoMap<'_> {
         self.clear_faults(stage)
     }
 
-    /// Reads what the kernels of `stage` wrote for the host.
+    /// Reads the downloads of `stage`. Fails if one of its kernels has reported bad data.
     pub fn read_outputs(&mut self, stage: &Stage, values: &mut HostValues, cpu_pool: &CpuPool) -> Result<()> {
         let Self { workspace, io_slot, plan } = self;
         for (step, faults) in stage.steps.iter().filter_map(|step| Some((step, step.faults.as_ref()?))) {

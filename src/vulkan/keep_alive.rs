@@ -1,4 +1,4 @@
-//! Empty work that makes a driver count its device as busy, and so keep the clocks up.
+//! The keep-alive: empty dispatches that make a driver count its device as busy, and so keep the clocks up.
 
 use std::rc::Rc;
 
@@ -8,13 +8,14 @@ use super::resources::DeviceResources;
 use crate::backend::KeepAlive;
 use crate::error::Result;
 
-/// With their barriers they take most of a millisecond. A single one each millisecond does not hold an H100's clock.
+/// With their barriers, these take most of a millisecond. One dispatch per millisecond does not hold an H100's clock
+/// up.
 const DISPATCHES: usize = 500;
 
 pub fn new(resources: &DeviceResources) -> Result<KeepAlive> {
     let mut stream = Stream::new(&resources.context)?;
     let pipeline = resources.pipelines.get(&kernels::empty())?;
-    let commands = Rc::new(stream.record(|recorder| {
+    let commands = Rc::new(stream.record(&|recorder| {
         for _ in 0..DISPATCHES {
             recorder.dispatch(&pipeline, &[0; PUSH_WORDS], 1);
             recorder.kernel_barrier();

@@ -1,6 +1,8 @@
-//! The Vulkan back end: `api` wraps the driver, `kernels` turns a plan's steps into launches, and the rest runs them.
+//! The Vulkan back end. `api` wraps the driver, and `kernels` chooses a shader for each step of a plan.
+//! `program_builder` prepares a model for a set of input shapes, and `runner` runs it.
 //!
-//! What belongs to a model cannot leave its thread:
+//! A model's Vulkan objects cannot leave its thread:
+//!
 //!
 #![cfg_attr(feature = "testing", doc = include_str!("thread_bound.md"))]
 
@@ -9,6 +11,7 @@ mod api;
 mod compiler;
 mod device;
 mod device_weights;
+mod dispatch;
 mod guard;
 mod host_copy;
 mod io_map;
@@ -24,7 +27,7 @@ mod self_check;
 mod workspace;
 
 #[cfg(feature = "testing")]
-pub use api::{Buffer, CommandBuffer, Listing, PipelineDesc, Shader, Stream, validation_messages};
+pub use api::{Buffer, CommandBuffer, CompilerListing, PipelineDesc, Shader, Stream, validation_messages};
 pub use device::open;
 #[cfg(feature = "testing")]
 pub use {

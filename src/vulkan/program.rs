@@ -1,48 +1,29 @@
-//! A plan with its kernels chosen, and the command buffers recorded from it.
+//! A program is a plan with its kernels chosen. This file records one into command buffers, and profiles it.
 
 use std::rc::Rc;
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::api::{CommandBuffer, PUSH_WORDS, Pipeline, Pipelines, Recorder, Stream, Timestamps};
+use super::api::{CommandBuffer, Pipelines, Stream, Timestamps};
 use super::device_weights::DeviceWeights;
-use super::kernels::{KernelTarget, Launch};
+use super::dispatch::{Dispatcher, group_into_submissions};
+use super::kernels::{KernelTarget, Launch, launch_for};
 use super::workspace::Workspace;
 use crate::backend::IoSlot;
+use crate::collections::{self, CollectSmall};
 use crate::error::Result;
 use crate::plan::{Plan, PlanBuffer, Step};
 use crate::stats::KernelTime;
 
-/// What a launch, and each element that it writes, cost beside its arithmetic, as operations. Only for cutting slices.
-const LAUNCH_COST: u64 = 400_000_000;
-const ELEMENT_COST: u64 = 300;
+/// A profile reports the median of this many runs.
+const PROFILE_RUNS: usize = 15;
 
 pub struct Program {
     pub plan: Plan,
-    /// One for each step, by stage.
+    /// For each stage, the launch of each of its steps.
     pub launches: Vec<Vec<Launch>>,
 }
 
-/// Some or all of a launch's workgroups.
-struct Dispatch {
-    pipeline: Arc<Pipeline>,
-    arguments: [u32; PUSH_WORDS],
-    workgroups: u32,
-    barrier: bool,
-    flops: u64,
-    cost: u64,
-}
-
-impl Dispatch {
-    fn record(&self, recorder: &mut Recorder) {
-        if self.barrier {
-            recorder.kernel_barrier();
-        }
-        recorder.dispatch(&self.pipeline, &self.arguments, self.workgroups);
-    }
-}
-
-/// Where a program's memory and pipelines are.
+/// The memory and the pipelines that a program is recorded against.
 pub struct Bindings<'a> {
     pub pipelines: &'a Pipelines,
     pub weights: &'a DeviceWeights,
@@ -52,107 +33,112 @@ pub struct Bindings<'a> {
 
 impl Program {
     pub fn new(plan: Plan, target: &KernelTarget) -> Result<Self> {
-        let launches = plan.stages.iter().map(|stage| stage.steps.iter().map(|step| target.launch(step)).collect());
-        Ok(Self { launches: launches.collect::<Result<_>>()?, plan })
+        let mut launches = Vec::new();
+        for stage in &plan.stages {
+            launches.push(stage.steps.iter().map(|step| launch_for(target, step)).collect_small::<Result<_>>()?);
+        }
+        Ok(Self { plan, launches })
     }
 
-    /// For each stage, the submissions that run it: about `slices` in all, of about equal length. None holds more work
-    /// than the device's watchdog allows.
+    /// Records the submissions of each stage. There are about `slices` in all, of about equal length, or more if one
+    /// would otherwise be long enough for the driver to reset the device.
     pub fn record(&self, stream: &Stream, bindings: Bindings, slices: usize) -> Result<Vec<Vec<Rc<CommandBuffer>>>> {
         let descriptor = bindings.workspace.descriptor(bindings.io_slot, bindings.pipelines)?;
-        let stages = self.dispatches(stream, bindings)?;
-        let budget = stream.context().physical.caps.submission_flops;
-        let slice = stages.iter().flatten().flatten().map(|it| it.cost).sum::<u64>() / slices.max(1) as u64 + 1;
-        let submissions = |launches: Vec<Vec<Dispatch>>| {
-            let dispatches = launches.into_iter().flatten().collect::<Vec<_>>();
-            let mut flops = 0;
-            let mut cost = 0;
-            let continues = |last: &Dispatch, next: &Dispatch| {
-                flops += last.flops;
-                cost += last.cost;
-                let fits = flops + next.flops <= budget && cost / slice == (cost - last.cost) / slice;
-                flops *= u64::from(fits);
-                fits
-            };
-            let record = |part: &[Dispatch]| {
-                stream.record(|recorder| {
+        let dispatcher = self.dispatcher(stream, bindings)?;
+        let mut stages = Vec::new();
+        let mut total_cost = 0;
+        for (stage, launches) in self.plan.stages.iter().zip(&self.launches) {
+            let mut dispatches = Vec::new();
+            for (step, launch) in stage.steps.iter().zip(launches) {
+                dispatches.append(&mut dispatcher.dispatches(step, launch)?);
+            }
+            total_cost += dispatches.iter().map(|dispatch| dispatch.cost).sum::<u64>();
+            stages.push(dispatches);
+        }
+
+        let slice_cost = total_cost / slices.max(1) as u64 + 1;
+        let mut recorded = Vec::new();
+        for dispatches in &stages {
+            let mut submissions = Vec::new();
+            for submission in group_into_submissions(dispatches, dispatcher.caps.submission_flops, slice_cost) {
+                let commands = stream.record(&|recorder| {
                     recorder.bind(&descriptor);
-                    part.iter().for_each(|it| it.record(recorder));
-                })
-            };
-            dispatches.chunk_by(continues).map(|part| record(part).map(Rc::new)).collect()
-        };
-        stages.into_iter().map(submissions).collect()
+                    for dispatch in submission {
+                        if dispatch.barrier {
+                            recorder.kernel_barrier();
+                        }
+                        recorder.dispatch(&dispatch.pipeline, &dispatch.arguments, dispatch.workgroups);
+                    }
+                })?;
+                submissions.push(Rc::new(commands));
+            }
+            recorded.push(submissions);
+        }
+        Ok(recorded)
     }
 
-    /// Times each step alone. The slot must hold the inputs of a run that has just succeeded.
+    /// Times each step on its own. The workspace must hold the inputs of a run that has just succeeded.
     pub fn profile(&self, stream: &mut Stream, bindings: Bindings) -> Result<Vec<KernelTime>> {
-        const REPEATS: usize = 15;
         let descriptor = bindings.workspace.descriptor(bindings.io_slot, bindings.pipelines)?;
-        let launches: Vec<_> = self.dispatches(stream, bindings)?.into_iter().flatten().collect();
-        let timestamps = Timestamps::new(stream.context(), launches.len())?;
-        let commands = stream.record(|recorder| {
+        let dispatcher = self.dispatcher(stream, bindings)?;
+        let steps: Vec<_> = self.plan.steps().zip(self.launches.iter().flatten()).collect_small();
+        let mut step_dispatches = Vec::new();
+        for (step, launch) in &steps {
+            step_dispatches.push(dispatcher.dispatches(step, launch)?);
+        }
+        let timestamps = Timestamps::new(stream.context(), steps.len())?;
+        let commands = stream.record(&|recorder| {
             recorder.bind(&descriptor);
             timestamps.mark(recorder, 0);
-            for (index, dispatches) in launches.iter().enumerate() {
-                dispatches.iter().for_each(|it| recorder.dispatch(&it.pipeline, &it.arguments, it.workgroups));
+            for (index, dispatches) in step_dispatches.iter().enumerate() {
+                for dispatch in dispatches {
+                    recorder.dispatch(&dispatch.pipeline, &dispatch.arguments, dispatch.workgroups);
+                }
                 recorder.kernel_barrier();
                 timestamps.mark(recorder, index + 1);
             }
         })?;
-        let runs = (0..REPEATS).map(|_| stream.run(&commands).and_then(|()| timestamps.intervals()));
-        let runs = runs.collect::<Result<Vec<_>>>()?;
+        let mut runs = Vec::new();
+        for _ in 0..PROFILE_RUNS {
+            stream.run(&commands)?;
+            runs.push(timestamps.intervals()?);
+        }
 
-        let steps = self.plan.steps().zip(self.launches.iter().flatten()).enumerate();
-        let timed = steps.map(|(index, (step, launch))| {
-            let mut times: Vec<Duration> = runs.iter().map(|run| run[index]).collect();
-            times.sort_unstable();
-            let shapes: Vec<_> =
-                [&step.result].into_iter().chain(step.inputs.iter().take(2).flatten()).map(|it| it.shape()).collect();
-            let kernel = format!("{}#{} {shapes:?}", launch.pipeline().shader.name, launch.chosen);
-            KernelTime { label: step.label.to_string(), kernel, flops: launch.flops, time: times[REPEATS / 2] }
-        });
-        Ok(timed.collect())
+        let mut profile = Vec::new();
+        for (index, (step, launch)) in steps.iter().enumerate() {
+            let mut times: Vec<Duration> = runs.iter().map(|run| run[index]).collect_small();
+            collections::sort(&mut times);
+            profile.push(KernelTime {
+                label: step.label.to_string(),
+                kernel: describe_kernel(step, launch),
+                flops: launch.flops,
+                time: times[PROFILE_RUNS / 2],
+            });
+        }
+        Ok(profile)
     }
 
-    /// The dispatches of each step of each stage.
-    fn dispatches(&self, stream: &Stream, bindings: Bindings) -> Result<Vec<Vec<Vec<Dispatch>>>> {
+    fn dispatcher<'a>(&self, stream: &Stream, bindings: Bindings<'a>) -> Result<Dispatcher<'a>> {
         let Bindings { pipelines, weights, workspace, io_slot } = bindings;
-        let address = |buffer: &Option<PlanBuffer>| match buffer {
-            Some(PlanBuffer::Placed { region, bytes }) => {
-                Ok(workspace.buffer(io_slot, *region)?.address() + bytes.start as u64)
-            }
-            Some(PlanBuffer::Weight(weight)) => weights.address(weight),
-            None => Ok(0),
-        };
-        let addresses = self.plan.buffers.iter().map(address).collect::<Result<Vec<_>>>()?;
-        let caps = stream.context().physical.caps;
-
-        let cut = |step: &Step, launch: &Launch| {
-            let pipeline = pipelines.get(launch.pipeline())?;
-            let mut arguments = launch.arguments.resolve(&addresses);
-            let pieces = launch.flops.div_ceil(caps.submission_flops).max(1) as usize;
-            let most = launch.workgroups.div_ceil(pieces).clamp(1, caps.workgroups as usize);
-            let dispatch = |first: usize| {
-                let workgroups = most.min(launch.workgroups - first);
-                let flops = launch.flops / launch.workgroups as u64 * workgroups as u64;
-                arguments[0] = first as u32;
-                Dispatch {
-                    pipeline: pipeline.clone(),
-                    arguments,
-                    workgroups: workgroups as u32,
-                    barrier: step.barrier && first == 0,
-                    flops,
-                    cost: LAUNCH_COST
-                        + flops
-                        + ELEMENT_COST * (step.result.layout.len() / launch.workgroups * workgroups) as u64,
+        let mut addresses = Vec::new();
+        for buffer in &self.plan.buffers {
+            addresses.push(match buffer {
+                Some(PlanBuffer::Placed { region, bytes }) => {
+                    workspace.buffer(io_slot, *region)?.address() + bytes.start as u64
                 }
-            };
-            Ok((0..launch.workgroups).step_by(most).map(dispatch).collect())
-        };
-        let stages = self.plan.stages.iter().zip(&self.launches);
-        stages
-            .map(|(stage, launches)| stage.steps.iter().zip(launches).map(|(step, it)| cut(step, it)).collect())
-            .collect()
+                Some(PlanBuffer::Weight(weight)) => weights.address(weight)?,
+                None => 0,
+            });
+        }
+        Ok(Dispatcher { pipelines, caps: stream.context().physical.caps, addresses })
     }
+}
+
+/// The shader, its variant, and the shapes of the result and the first two inputs.
+fn describe_kernel(step: &Step, launch: &Launch) -> String {
+    let mut shapes = vec![step.result.shape()];
+    for input in step.inputs.iter().take(2).flatten() {
+        shapes.push(input.shape());
+    }
+    format!("{}#{} {shapes:?}", launch.pipeline().shader.name, launch.chosen)
 }

@@ -1,199 +1,287 @@
-//! Makes a model's programs, with the packed weights and the pipelines that they need. It takes no device memory.
+//! Builds a model's programs, packs the weights that they read, and compiles their pipelines. It takes no device memory.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 
+use super::api::PipelineDesc;
 use super::device_weights::DeviceWeights;
-use super::guard;
-use super::kernels::{KernelTarget, copies};
-use super::precompute::Precomputer;
+use super::guard::GUARD_BYTES;
+use super::kernels::{KernelTarget, copies, plan_config};
+use super::precompute::max_precomputed_bytes;
 use super::program::Program;
 use super::resources::DeviceResources;
 use crate::backend::Shapes;
+use crate::collections::{self, CollectSmall};
 use crate::device::Precision;
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::graph::{Graph, Op, ValueId};
-use crate::plan::{Gemm, Kernel, Plan, PlanConfig, Step, plan};
+use crate::plan::{Gemm, Kernel, Plan, PlanConfig, Step, Weight, plan};
 use crate::signature::Axis;
 use crate::tensor::Tensor;
 use crate::weights::{OnRepack, PackOptions, PackedModel};
 
-/// Tried in turn for the dynamic axes after the first, to find some shape that a model takes. The later ones are for
-/// graphs that leave the picture's size open and yet work at one size only.
+/// The sizes that warm-up tries in turn for the dynamic axes after the first, to find a shape that the model accepts.
+/// The later ones are for graphs that declare a dynamic image size but work at only one.
 const LIKELY_SIZES: [usize; 16] = [64, 224, 32, 16, 8, 3, 1, 640, 320, 512, 256, 384, 416, 128, 96, 300];
 
 pub struct ProgramBuilder {
     pub packed_model: PackedModel,
     pub target: KernelTarget,
+    /// The reason for each node that some plan has left to the CPU, sorted.
     pub fallbacks: Arc<[String]>,
-    /// The constants that the packed model must leave in the graph, such as those that the host reads during runs.
-    kept: HashSet<ValueId>,
-    /// Planning itself reads a large constant, so all stay.
-    keeps_all: bool,
+    /// The constants that must not be stripped from the graph, such as those that the CPU reads during runs.
+    kept_constants: HashSet<ValueId>,
+    /// Set once planning itself has needed the elements of a large constant. No constant is stripped from then on.
+    keeps_all_constants: bool,
     resources: Arc<DeviceResources>,
+}
+
+/// A plan for made-up input shapes.
+struct TrialPlan {
+    plan: Plan,
+    shapes: Vec<Vec<usize>>,
+    /// The size that the dynamic axes after the first were given.
+    size: usize,
 }
 
 impl ProgramBuilder {
     pub fn new(resources: Arc<DeviceResources>, target: KernelTarget, graph: Arc<Graph>) -> Self {
-        let read_in = |precision| -> HashSet<ValueId> {
-            let nodes = graph.nodes().iter().filter(|node| node.precision == precision);
-            nodes.flat_map(|node| node.inputs.iter().flatten().copied()).collect()
-        };
-        // Unpacked from the f16 that one node may have, a constant would be too coarse for the other.
-        let kept = &read_in(Precision::F16) & &read_in(Precision::F32);
         Self {
+            // Unpacked from an f16 node's weights, such a constant would be too coarse for an f32 node.
+            kept_constants: read_in_both_precisions(&graph),
             packed_model: PackedModel::new(graph),
             target,
             fallbacks: Arc::default(),
-            kept,
-            keeps_all: false,
+            keeps_all_constants: false,
             resources,
         }
     }
 
-    /// Packs the weights and compiles the pipelines, by planning for made-up shapes. Where shapes vary, that is every
-    /// variant of each kernel. A model that takes none of the shapes tried does all this at its first request.
+    /// Packs the weights and compiles the pipelines ahead of the first request, by planning for made-up shapes. If the
+    /// model has dynamic axes, every variant of each kernel is compiled. Returns the smallest shapes tried and their
+    /// program, or `None` if the model accepts none of them and so must do all this at its first request.
     pub fn warm_up(
         &mut self,
         weights: &mut DeviceWeights,
         on_repack: OnRepack,
     ) -> Result<Option<(Vec<Vec<usize>>, Program)>> {
         let Some(shapes) = self.made_up_shapes(1, 1) else { return Ok(None) };
-        if self.made_up_shapes(2, 2).as_ref() == Some(&shapes) {
+        let is_static = self.made_up_shapes(2, 2).as_ref() == Some(&shapes);
+        if is_static {
             let program = self.program(&shapes, weights, on_repack).map_err(Error::blame_model)?;
             return Ok(Some((shapes, program)));
         }
-        // Some copies are needed only at batch 1, and some only beyond it.
-        let likely = |batch| {
-            let mut guesses = LIKELY_SIZES.iter().filter_map(|&size| self.made_up_shapes(batch, size));
-            guesses.find_map(|shapes| Some((self.plan(&shapes).ok()?, shapes)))
-        };
-        let (mut plans, shapes): (Vec<_>, Vec<_>) = [1, 2].into_iter().filter_map(likely).unzip();
-        let others: Vec<_> = plans.iter().zip(&shapes).flat_map(|(plan, it)| self.with_other_norms(plan, it)).collect();
-        plans.extend(others);
-        plans.extend(plans.first().zip(shapes.first()).and_then(|(plan, it)| self.with_odd_sizes(plan, it)));
-        let programs = plans.into_iter().map(|plan| Program::new(plan, &self.target)).collect::<Result<Vec<_>>>()?;
-        self.provide(&programs, weights, on_repack, true)?;
-        Ok(shapes.into_iter().zip(programs).next())
+
+        // Some copies are needed only at batch size 1, and some only above it.
+        let trials: Vec<_> = [1, 2].into_iter().filter_map(|batch| self.first_accepted(batch)).collect_small();
+        let mut variations = Vec::new();
+        for trial in &trials {
+            variations.append(&mut self.with_other_norm_fusion(trial));
+        }
+        variations.extend(trials.first().and_then(|trial| self.with_odd_width(trial)));
+        let smallest_shapes = trials.first().map(|trial| trial.shapes.clone());
+
+        let mut programs = Vec::new();
+        for plan in trials.into_iter().map(|trial| trial.plan).chain(variations) {
+            programs.push(Program::new(plan, &self.target)?);
+        }
+        self.pack_and_compile(&programs, weights, on_repack, true)?;
+        Ok(smallest_shapes.zip(programs.into_iter().next()))
     }
 
+    /// Builds the program for `shapes`, with any weights and pipelines that it is the first to need.
     pub fn program(&mut self, shapes: &Shapes, weights: &mut DeviceWeights, on_repack: OnRepack) -> Result<Program> {
-        let plan = match self.plan(shapes) {
-            Err(error) if error.kind() == ErrorKind::Internal && !self.keeps_all => {
+        let plan = match self.plan(shapes, self.config()) {
+            Err(error) if error.kind() == ErrorKind::Internal && !self.keeps_all_constants => {
                 self.packed_model.restore_constants()?;
-                self.keeps_all = true;
-                self.plan(shapes)
+                self.keeps_all_constants = true;
+                self.plan(shapes, self.config())?
             }
-            plan => plan,
+            plan => plan?,
         };
-        let program = Program::new(plan?, &self.target)?;
-        self.provide(std::slice::from_ref(&program), weights, on_repack, false)?;
+        let program = Program::new(plan, &self.target)?;
+        self.pack_and_compile(std::slice::from_ref(&program), weights, on_repack, false)?;
         Ok(program)
     }
 
-    /// Products take their norms only in small requests. These plans have the kernels that `plan` lacks for that reason.
-    fn with_other_norms(&self, plan: &Plan, shapes: &Shapes) -> Vec<Plan> {
-        let capabilities = self.capabilities();
-        let other_limit = |step: &Step| match step.kernel {
-            Kernel::Gemm(Gemm { norm: Some(_), .. }) => Some(0),
-            Kernel::Normalize { is_bare: true, .. } if capabilities.max_fused_norm_outputs > 0 => Some(usize::MAX),
-            _ => None,
-        };
-        let limits: BTreeSet<_> = plan.steps().filter_map(other_limit).collect();
-        let plan_with =
-            |max_fused_norm_outputs| self.plan_for(shapes, PlanConfig { max_fused_norm_outputs, ..capabilities });
-        limits.into_iter().flat_map(plan_with).collect()
+    /// Plans for the first of [`LIKELY_SIZES`] that the model accepts.
+    fn first_accepted(&self, batch: usize) -> Option<TrialPlan> {
+        LIKELY_SIZES.into_iter().find_map(|size| {
+            let shapes = self.made_up_shapes(batch, size)?;
+            let plan = self.plan(&shapes, self.config()).ok()?;
+            Some(TrialPlan { plan, shapes, size })
+        })
     }
 
-    /// A first layer joins pixels only where its stride divides the width, and then its kernels skip channels. This plan
-    /// has the kernels for other widths.
-    fn with_odd_sizes(&self, plan: &Plan, shapes: &Shapes) -> Option<Plan> {
-        let skips = |step: &Step| matches!(step.kernel, Kernel::Gemm(it) if it.skipped_channels != [0; 2]);
-        plan.steps().any(skips).then_some(())?;
-        let size = LIKELY_SIZES.into_iter().find(|&size| self.made_up_shapes(1, size).as_deref() == Some(shapes))?;
-        self.plan(&self.made_up_shapes(1, size + 1).filter(|odd| odd != shapes)?).ok()
+    /// Norms are fused into matmuls only in small requests. Returns the plans that make the other choice than `trial`.
+    fn with_other_norm_fusion(&self, trial: &TrialPlan) -> Vec<Plan> {
+        let config = self.config();
+        let is_fused = |step: &Step| matches!(step.kernel, Kernel::Gemm(Gemm { norm: Some(_), .. }));
+        let is_fusable = |step: &Step| matches!(step.kernel, Kernel::Normalize { is_non_affine: true, .. });
+        let mut plans = Vec::new();
+        if trial.plan.steps().any(is_fused) {
+            plans.extend(self.plan(&trial.shapes, PlanConfig { max_fused_norm_outputs: 0, ..config }).ok());
+        }
+        if config.max_fused_norm_outputs > 0 && trial.plan.steps().any(is_fusable) {
+            plans.extend(self.plan(&trial.shapes, PlanConfig { max_fused_norm_outputs: usize::MAX, ..config }).ok());
+        }
+        plans
     }
 
+    /// A first convolution merges neighbouring pixels only if its stride divides the image's width. If `trial` does
+    /// that, returns a plan for an image that is one pixel larger, which has the kernels for other widths.
+    fn with_odd_width(&self, trial: &TrialPlan) -> Option<Plan> {
+        let merges_pixels = |step: &Step| matches!(step.kernel, Kernel::Gemm(gemm) if gemm.skipped_channels != [0; 2]);
+        let is_batch_of_one = self.made_up_shapes(1, trial.size)? == trial.shapes;
+        if !is_batch_of_one || !trial.plan.steps().any(merges_pixels) {
+            return None;
+        }
+        let shapes = self.made_up_shapes(1, trial.size + 1).filter(|shapes| *shapes != trial.shapes)?;
+        self.plan(&shapes, self.config()).ok()
+    }
+
+    /// The inputs' shapes with `batch` for a dynamic first axis and `size` for the other dynamic axes. Returns `None`
+    /// if an input's rank is unknown.
     fn made_up_shapes(&self, batch: usize, size: usize) -> Option<Vec<Vec<usize>>> {
-        let guess = |(at, axis): (usize, &Axis)| axis.size().unwrap_or(if at == 0 { batch } else { size });
-        let fill = |axes: &[Axis]| axes.iter().enumerate().map(guess).collect();
-        self.packed_model.stripped_graph().inputs().iter().map(|port| port.info.shape().map(fill)).collect()
+        let guess = |(index, axis): (usize, &Axis)| axis.size().unwrap_or(if index == 0 { batch } else { size });
+        let mut shapes = Vec::new();
+        for port in self.packed_model.stripped_graph().inputs() {
+            shapes.push(port.info.shape()?.iter().enumerate().map(guess).collect_small());
+        }
+        Some(shapes)
     }
 
-    fn capabilities(&self) -> PlanConfig {
-        self.target.capabilities(if self.resources.context.diagnostics.guard_memory { guard::GUARD_BYTES } else { 0 })
+    fn config(&self) -> PlanConfig {
+        PlanConfig {
+            max_precomputed_bytes: max_precomputed_bytes(&self.resources),
+            guard_bytes: if self.resources.context.diagnostics.guard_memory { GUARD_BYTES } else { 0 },
+            ..plan_config(&self.target)
+        }
     }
 
-    fn plan(&self, shapes: &Shapes) -> Result<Plan> {
-        self.plan_for(shapes, self.capabilities())
-    }
-
-    /// Fails with `Internal` if it needs the elements of a hollow constant.
-    fn plan_for(&self, shapes: &Shapes, capabilities: PlanConfig) -> Result<Plan> {
-        let whole = |tensor: &Tensor| {
-            ensure!(!tensor.is_stripped(), Internal, "a constant was stripped of its elements");
-            Ok(())
-        };
-        let precomputer = Precomputer::new(&self.resources.cpu_pool, self.resources.context.budget.bytes);
+    /// Fails with `Internal` if the plan needs the elements of a stripped constant.
+    fn plan(&self, shapes: &Shapes, config: PlanConfig) -> Result<Plan> {
         let evaluate = |op: &Op, inputs: &[Option<Tensor>]| {
-            inputs.iter().flatten().try_for_each(whole)?;
-            precomputer.evaluate(op, inputs)
+            inputs.iter().flatten().try_for_each(ensure_not_stripped)?;
+            self.resources.cpu_pool.evaluate(op, inputs)
         };
-        let plan = plan(self.packed_model.stripped_graph(), shapes, capabilities, &evaluate)?;
-        plan.known.iter().map(|known| &known.1).chain(plan.literals.iter().map(|it| &it.0)).try_for_each(whole)?;
+        let plan = plan(self.packed_model.stripped_graph(), shapes, config, &evaluate)?;
+        plan.known.iter().try_for_each(|(_, tensor)| ensure_not_stripped(tensor))?;
+        plan.literals.iter().try_for_each(|(tensor, _)| ensure_not_stripped(tensor))?;
         Ok(plan)
     }
 
-    /// Makes the weights and pipelines that `programs` need, and notes what they leave to the CPU.
-    fn provide(
+    /// Packs the weights and compiles the pipelines that `programs` need, and records their CPU fallbacks.
+    fn pack_and_compile(
         &mut self,
         programs: &[Program],
         weights: &mut DeviceWeights,
         on_repack: OnRepack,
         every_variant: bool,
     ) -> Result<()> {
-        let plans = programs.iter().map(|program| &program.plan);
-        let graph = self.packed_model.stripped_graph().clone();
-        let host_nodes = plans.clone().flat_map(|plan| &plan.stages).flat_map(|stage| &stage.host_nodes);
-        self.kept.extend(host_nodes.flat_map(|&node| graph.nodes()[node].inputs.iter().flatten()));
+        let mut unpacked = Vec::new();
         let mut seen = HashSet::new();
-        let wanted = plans.clone().flat_map(Plan::weights);
-        let missing: Vec<_> = wanted.filter(|&weight| !weights.is_packed(weight) && seen.insert(weight)).collect();
-        let mut read = missing.iter().map(|weight| weight.source).chain(self.kept.iter().copied());
-        let restores = read.any(|value| graph.constant(value).is_some_and(Tensor::is_stripped));
-        let has_room = graph.load_headroom_bytes() > 0;
-        drop(graph);
-
-        let launches = programs.iter().flat_map(|program| program.launches.iter().flatten());
-        let copies = if every_variant { copies(&self.target) } else { Vec::new() };
-        let all = every_variant && self.target.caps.variant.is_none();
-        let pipelines =
-            launches.flat_map(|it| if all { &it.variants[..] } else { std::slice::from_ref(it.pipeline()) });
-        let mut pack = || {
-            if missing.is_empty() && !restores {
-                return Ok(());
+        for program in programs {
+            self.keep_host_inputs(&program.plan);
+            for weight in program.plan.weights() {
+                if !weights.is_packed(weight) && seen.insert(weight) {
+                    unpacked.push(weight);
+                }
             }
-            if restores {
-                self.packed_model.restore_constants()?;
-            }
-            let packing = PackOptions {
-                limit: self.target.capabilities(0).buffer_bytes,
-                on_repack,
-                packers: &|jobs| self.resources.cpu_pool.for_each(jobs, |job| job()),
-                spill: Some(&self.resources.spill),
-            };
-            let packed = self.packed_model.pack(&missing, |it| self.keeps_all || self.kept.contains(&it), &packing);
-            weights.index(&self.packed_model);
-            packed
-        };
-        // Compilers take memory too. Where the constants have left none to spare, they start once packing has freed some.
-        if !has_room {
-            pack()?;
         }
-        self.resources.pipelines.prepare(pipelines.chain(&copies), || if has_room { pack() } else { Ok(()) })?;
+        let copies = if every_variant { copies(&self.target) } else { Vec::new() };
+        let mut pipelines = pipelines_of(programs, every_variant && self.target.caps.forced_variant.is_none());
+        pipelines.extend(&copies);
 
-        let reasons: BTreeSet<_> = plans.flat_map(|plan| &plan.fallbacks).chain(&*self.fallbacks).cloned().collect();
-        self.fallbacks = reasons.into_iter().collect();
+        // Packing normally overlaps the compiles. But compilers take memory too, so if the constants have left none to
+        // spare, packing goes first and frees some.
+        let resources = self.resources.clone();
+        if self.packed_model.stripped_graph().load_headroom_bytes() > 0 {
+            resources.pipelines.compile_missing(&pipelines, &mut || self.pack(&unpacked, weights, on_repack))?;
+        } else {
+            self.pack(&unpacked, weights, on_repack)?;
+            resources.pipelines.compile_missing(&pipelines, &mut || Ok(()))?;
+        }
+
+        let mut fallbacks = self.fallbacks.to_vec();
+        for program in programs {
+            fallbacks.extend_from_slice(&program.plan.fallbacks);
+        }
+        collections::sort(&mut fallbacks);
+        fallbacks.dedup();
+        self.fallbacks = fallbacks.into();
         Ok(())
     }
+
+    /// Marks the inputs of the nodes that `plan` leaves to the CPU, so that no constant among them is stripped.
+    fn keep_host_inputs(&mut self, plan: &Plan) {
+        let nodes = self.packed_model.stripped_graph().nodes();
+        for stage in &plan.stages {
+            for &index in &stage.host_nodes {
+                for &input in nodes[index].inputs.iter().flatten() {
+                    self.kept_constants.insert(input);
+                }
+            }
+        }
+    }
+
+    /// Packs `unpacked`. First restores the graph's constants if one that is needed has already been stripped.
+    fn pack(&mut self, unpacked: &[&Arc<Weight>], weights: &mut DeviceWeights, on_repack: OnRepack) -> Result<()> {
+        let graph = self.packed_model.stripped_graph();
+        let is_stripped = |value: ValueId| graph.constant(value).is_some_and(Tensor::is_stripped);
+        if unpacked.iter().any(|weight| is_stripped(weight.source))
+            || self.kept_constants.iter().any(|&value| is_stripped(value))
+        {
+            self.packed_model.restore_constants()?;
+        } else if unpacked.is_empty() {
+            return Ok(());
+        }
+        let options = PackOptions {
+            max_chunk_bytes: self.target.caps.max_buffer_bytes(),
+            on_repack,
+            run_jobs: &|jobs| self.resources.cpu_pool.for_each(jobs, |job| job()),
+            spill: Some(&self.resources.spill),
+        };
+        let is_kept = |value| self.keeps_all_constants || self.kept_constants.contains(&value);
+        let outcome = self.packed_model.pack(unpacked, &is_kept, &options);
+        // The chunks that were finished before a failure stay in the model, so they are indexed either way.
+        weights.index(&self.packed_model);
+        outcome
+    }
+}
+
+/// The values that both an f16 node and an f32 node read.
+fn read_in_both_precisions(graph: &Graph) -> HashSet<ValueId> {
+    let read_in = |precision: Precision| {
+        let mut values = HashSet::new();
+        for node in graph.nodes().iter().filter(|node| node.precision == precision) {
+            for &input in node.inputs.iter().flatten() {
+                values.insert(input);
+            }
+        }
+        values
+    };
+    let read_in_f32 = read_in(Precision::F32);
+    let mut values = read_in(Precision::F16);
+    values.retain(|value| read_in_f32.contains(value));
+    values
+}
+
+fn pipelines_of(programs: &[Program], every_variant: bool) -> Vec<&PipelineDesc> {
+    let mut pipelines = Vec::new();
+    for program in programs {
+        for launch in program.launches.iter().flatten() {
+            if every_variant {
+                pipelines.extend(&launch.variants);
+            } else {
+                pipelines.push(launch.pipeline());
+            }
+        }
+    }
+    pipelines
+}
+
+fn ensure_not_stripped(tensor: &Tensor) -> Result<()> {
+    ensure!(!tensor.is_stripped(), Internal, "a constant was stripped of its elements");
+    Ok(())
 }

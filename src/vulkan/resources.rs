@@ -6,6 +6,7 @@ use super::api::{DeviceContext, Pipelines, Staging};
 use crate::cpu::CpuPool;
 use crate::weights::SpillFile;
 
+/// The objects of one open device. Each loaded model holds a reference to them.
 pub struct DeviceResources {
     pub pipelines: Pipelines,
     pub staging: Staging,

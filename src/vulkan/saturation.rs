@@ -1,6 +1,7 @@
-//! The word at the start of a I/O slot's upload region, which a kernel sets once it has saturated a value.
+//! The saturation flag: a word at the start of an I/O slot's upload region, which a kernel sets if it clamps a value to
+//! the range of f16.
 //!
-//! It lies there because many threads may write it, and that region is on the device's side of the bus if any is.
+//! Many threads may write the flag, so it lies in the mapped region that is most likely to be in device memory.
 
 use super::workspace::Workspace;
 use crate::backend::IoSlot;
@@ -12,7 +13,7 @@ pub fn clear(workspace: &mut Workspace, io_slot: IoSlot) -> Result<()> {
     Ok(())
 }
 
-/// For a run that has finished.
+/// Returns whether a kernel set the flag. The run must have finished.
 pub fn has_happened(workspace: &mut Workspace, io_slot: IoSlot) -> Result<bool> {
     Ok(*word(workspace, io_slot)? != 0)
 }

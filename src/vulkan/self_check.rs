@@ -1,6 +1,7 @@
-//! A small model with known answers, run when a device opens. It catches drivers that advertise what they get wrong.
+//! The self-check: a small model with known answers, run when a device opens. It catches drivers that advertise a
+//! feature but compute it wrongly.
 //!
-//! It has a product, an attention, and a cast to f16 of numbers that show how the device rounds.
+//! The model has a matmul, an attention, and a cast to f16 of numbers that show how the device rounds.
 
 use std::sync::Arc;
 
@@ -16,35 +17,35 @@ use crate::signature::TensorInfo;
 use crate::tensor::{DType, Tensor};
 
 const ROWS: usize = 37;
-const DEPTH: usize = 80;
-const COLUMNS: usize = 40;
-const HEAD: usize = 32;
+const K: usize = 80;
+const N: usize = 40;
+const HEAD_DIM: usize = 32;
 
-/// A graph under construction, with the inputs to run it on and what each output must be.
+/// A graph under construction, with the inputs to run it on and the expected outputs.
 #[derive(Default)]
-struct Checks {
+struct CheckModel {
     graph: Graph,
     inputs: Vec<Tensor>,
-    /// Each with the largest error that an element may have.
+    /// The expected values of each output, and the largest error that one may have.
     answers: Vec<(Vec<f32>, f32)>,
 }
 
 /// Fails with `DeviceUnavailable` if a kernel does not compile or its answer is wrong.
 pub fn self_check(resources: &Arc<DeviceResources>, target: KernelTarget) -> Result<()> {
-    let mut checks = Checks::default();
-    checks.product()?;
-    checks.attention()?;
-    checks.rounding()?;
+    let mut model = CheckModel::default();
+    model.matmul()?;
+    model.attention()?;
+    model.rounding()?;
 
     let name = &resources.context.physical.adapter.name;
-    let graph = Arc::new(checks.graph);
-    let outputs = match VulkanRunner::new(resources.clone(), target, graph.clone())?.run(checks.inputs) {
+    let graph = Arc::new(model.graph);
+    let outputs = match VulkanRunner::new(resources.clone(), target, graph.clone())?.run(model.inputs) {
         Err(error) if error.kind() == ErrorKind::Internal => {
             bail!(DeviceUnavailable, "{name} failed its self-check: {error}")
         }
         outputs => outputs?,
     };
-    for ((port, output), (answer, tolerance)) in graph.outputs().iter().zip(outputs).zip(checks.answers) {
+    for ((port, output), (answer, tolerance)) in graph.outputs().iter().zip(outputs).zip(model.answers) {
         let what = port.info.name();
         ensure!(agrees(&output, &answer, tolerance), DeviceUnavailable, "{name} got {what} wrong in its self-check");
     }
@@ -58,44 +59,44 @@ fn agrees(output: &Tensor, answer: &[f32], tolerance: f32) -> bool {
     })
 }
 
-impl Checks {
-    /// Of small integers, so that every sum is exact even in f16.
-    fn product(&mut self) -> Result<()> {
-        let a: Vec<_> = (0..ROWS * DEPTH).map(|at| (at * at % 7) as f32 - 2.0).collect();
-        let b: Vec<_> = (0..DEPTH * COLUMNS).map(|at| (at * at % 11 % 5) as f32 - 2.0).collect();
-        let sum = |at: usize| (0..DEPTH).map(|k| a[at / COLUMNS * DEPTH + k] * b[k * COLUMNS + at % COLUMNS]).sum();
-        let answer = (0..ROWS * COLUMNS).map(sum).collect();
-        let left = self.input([ROWS, DEPTH], a)?;
-        let right = self.graph.add_constant(Tensor::new([DEPTH, COLUMNS], b)?);
-        self.output("a product", Op::MatMul { activation: None }, &[left, right], answer, 0.0)
+impl CheckModel {
+    /// Adds a matmul of small integers, so that every sum is exact even in f16.
+    fn matmul(&mut self) -> Result<()> {
+        let a: Vec<_> = (0..ROWS * K).map(|at| (at * at % 7) as f32 - 2.0).collect();
+        let b: Vec<_> = (0..K * N).map(|at| (at * at % 11 % 5) as f32 - 2.0).collect();
+        let sum = |at: usize| (0..K).map(|k| a[at / N * K + k] * b[k * N + at % N]).sum();
+        let answer = (0..ROWS * N).map(sum).collect();
+        let a = self.input([ROWS, K], a)?;
+        let b = self.graph.add_constant(Tensor::new([K, N], b)?);
+        self.output("a matmul", Op::MatMul { activation: None }, &[a, b], answer, 0.0)
     }
 
-    /// With a mask of -∞ on the keys after each query, which a compiler that assumes finite numbers would get wrong.
+    /// Adds an attention with a causal mask of -∞, which a compiler that assumes finite numbers would get wrong.
     fn attention(&mut self) -> Result<()> {
         const SCALE: f32 = 0.5;
         let numbers =
-            |prime: usize| Vec::from_iter((0..ROWS * HEAD).map(|at| (at * at % prime % 5) as f32 / 2.0 - 1.0));
+            |prime: usize| Vec::from_iter((0..ROWS * HEAD_DIM).map(|at| (at * at % prime % 5) as f32 / 2.0 - 1.0));
         let [queries, keys, values] = [7, 11, 13].map(numbers);
         let mask = (0..ROWS * ROWS).map(|at| if at % ROWS > at / ROWS { f32::NEG_INFINITY } else { 0.0 }).collect();
         let mut answer = Vec::new();
-        for (row, query) in queries.chunks(HEAD).enumerate() {
+        for (row, query) in queries.chunks(HEAD_DIM).enumerate() {
             let weight = |key: &[f32]| (SCALE * query.iter().zip(key).map(|(q, k)| q * k).sum::<f32>()).exp();
-            let weights: Vec<_> = keys.chunks(HEAD).take(row + 1).map(weight).collect();
+            let weights: Vec<_> = keys.chunks(HEAD_DIM).take(row + 1).map(weight).collect();
             let total: f32 = weights.iter().sum();
             let mean =
-                |at| weights.iter().zip(values.chunks(HEAD)).map(|(w, value)| w * value[at] / total).sum::<f32>();
-            answer.extend((0..HEAD).map(mean));
+                |at| weights.iter().zip(values.chunks(HEAD_DIM)).map(|(w, value)| w * value[at] / total).sum::<f32>();
+            answer.extend((0..HEAD_DIM).map(mean));
         }
         let inputs = [
-            self.input([ROWS, HEAD], queries)?,
-            self.input([ROWS, HEAD], keys)?,
-            self.input([ROWS, HEAD], values)?,
+            self.input([ROWS, HEAD_DIM], queries)?,
+            self.input([ROWS, HEAD_DIM], keys)?,
+            self.input([ROWS, HEAD_DIM], values)?,
             self.input([ROWS, ROWS], mask)?,
         ];
         self.output("attention", Op::Attention { scale: SCALE, zero_masked_rows: false }, &inputs, answer, 4e-3)
     }
 
-    /// Seven numbers, so that both the store of four elements and that of one are tried.
+    /// Adds a cast of seven numbers, which exercises both the wide store and the store of a single element.
     fn rounding(&mut self) -> Result<()> {
         let numbers = vec![2051.5, -1e5, f32::NAN, -0.3, 0.3, 1e5, f32::NEG_INFINITY];
         let answer = numbers.iter().map(|&number| f16::from_f32(number).to_f32()).collect();
@@ -122,10 +123,10 @@ mod tests {
 
     #[test]
     fn a_device_that_truncates_or_loses_a_nan_fails_the_check_of_rounding() {
-        let mut checks = Checks::default();
-        checks.rounding().unwrap();
-        let (answer, tolerance) = &checks.answers[0];
-        let numbers = checks.inputs[0].as_slice::<f32>().unwrap();
+        let mut model = CheckModel::default();
+        model.rounding().unwrap();
+        let (answer, tolerance) = &model.answers[0];
+        let numbers = model.inputs[0].as_slice::<f32>().unwrap();
         assert!(agrees(&Tensor::vector(answer.clone()), answer, *tolerance));
         for (at, number) in numbers.iter().enumerate().filter(|(_, number)| !number.is_infinite()) {
             let mut output = answer.clone();

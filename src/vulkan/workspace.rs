@@ -1,4 +1,5 @@
-//! The working memory that all of a model's plans share: one arena, and an upload and a download region for each I/O slot.
+//! The working memory that all of a model's plans share: one arena for activations, and an upload and a download region
+//! for each I/O slot.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -11,9 +12,9 @@ use crate::plan::{Plan, Region, View};
 #[derive(Default)]
 pub struct Workspace {
     buffers: [Option<Buffer>; 5],
-    /// By I/O slot, of its upload region.
+    /// The descriptor of each I/O slot's upload region.
     descriptors: [Option<Rc<Descriptor>>; 2],
-    /// Changes whenever a buffer is replaced, which makes earlier recordings useless.
+    /// Increases whenever a buffer is replaced, which invalidates the command buffers recorded before.
     generation: u64,
 }
 
@@ -38,7 +39,8 @@ impl Workspace {
         Region::ALL.into_iter().all(|region| self.size(io_slot, region) >= Some(plan.region_bytes[region as usize]))
     }
 
-    /// Grows to hold `plan`: by a quarter at least if there is room, so that ever larger requests do not each allocate.
+    /// Grows the regions to hold `plan`. A region grows by at least a quarter if there is room, so that a series of
+    /// ever larger requests does not allocate every time.
     pub fn fit(&mut self, context: &Arc<DeviceContext>, io_slot: IoSlot, plan: &Plan) -> Result<()> {
         for region in Region::ALL {
             let size = self.size(io_slot, region);
@@ -46,8 +48,8 @@ impl Workspace {
             if size >= Some(needed) {
                 continue;
             }
-            let limit = usize::try_from(context.physical.caps.buffer_bytes).unwrap_or(usize::MAX);
-            let ample = size.map_or(0, |size| (size + size / 4).min(limit) / 4 * 4).max(needed);
+            let limit = context.physical.caps.max_buffer_bytes();
+            let grown = size.map_or(0, |size| (size + size / 4).min(limit) / 4 * 4).max(needed);
             let memory = match region {
                 Region::Arena => MemoryKind::Device,
                 Region::Upload => MemoryKind::Upload,
@@ -56,12 +58,12 @@ impl Workspace {
             if region == Region::Upload {
                 self.descriptors[io_slot.index()] = None;
             }
-            // The old one goes first, so that the two never need room together.
+            // The old buffer is freed first, so that the two never need memory at the same time.
             let buffer = &mut self.buffers[index(io_slot, region)];
             *buffer = None;
             self.generation += 1;
-            *buffer = Some(match Buffer::new(context, memory, ample) {
-                Err(error) if error.kind() == ErrorKind::OutOfMemory && ample > needed => {
+            *buffer = Some(match Buffer::new(context, memory, grown) {
+                Err(error) if error.kind() == ErrorKind::OutOfMemory && grown > needed => {
                     Buffer::new(context, memory, needed)?
                 }
                 made => made?,
@@ -73,7 +75,7 @@ impl Workspace {
     pub fn release(&mut self) {
         self.generation += 1;
         self.descriptors = Default::default();
-        self.buffers.iter_mut().filter_map(Option::take).for_each(Buffer::set_aside);
+        self.buffers.iter_mut().filter_map(Option::take).for_each(Buffer::recycle);
     }
 
     pub fn buffer(&mut self, io_slot: IoSlot, region: Region) -> Result<&mut Buffer> {
@@ -81,12 +83,12 @@ impl Workspace {
         buffer.ok_or_else(|| error!(Internal, "the {region:?} region has no memory"))
     }
 
-    /// What shows kernels the header of the I/O slot's upload region.
+    /// The descriptor through which kernels reach the header of the I/O slot's upload region.
     pub fn descriptor(&mut self, io_slot: IoSlot, pipelines: &Pipelines) -> Result<Rc<Descriptor>> {
         if let Some(descriptor) = &self.descriptors[io_slot.index()] {
             return Ok(descriptor.clone());
         }
-        let descriptor = pipelines.describe(self.buffer(io_slot, Region::Upload)?)?;
+        let descriptor = pipelines.descriptor(self.buffer(io_slot, Region::Upload)?)?;
         Ok(self.descriptors[io_slot.index()].insert(descriptor).clone())
     }
 

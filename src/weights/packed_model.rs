@@ -1,51 +1,51 @@
-//! A model's one copy in host memory: its weights as the device wants them, and its graph without them.
+//! A model's one copy in host memory: its weights packed as the device reads them, and its graph stripped of them.
 //!
-//! Waking a parked model is then a plain upload. Whoever needs the whole graph again, for a new layout, a restart or
-//! another device, gets it by unpacking. Plain data, for any thread.
+//! Waking a parked model is then a plain upload. A new weight layout, a restart or a move to another device needs the
+//! full graph again, which is rebuilt by unpacking.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::chunk::{Packers, WeightChunk, in_turn};
+use super::chunk::{PlacedWeight, RunJobs, WeightChunk, run_sequentially};
 use super::spill_file::SpillFile;
 use crate::error::Result;
 use crate::graph::{Graph, ValueId};
-use crate::plan::{ALIGNMENT, Storage, Weight};
+use crate::plan::{ALIGNMENT, Piece, Storage, Weight};
 use crate::process::{log, return_freed_memory};
 use crate::tensor::{DType, Tensor};
 
 /// Smaller constants stay in the graph, where the planner may read them.
-const LARGE: usize = 1 << 12;
-/// A chunk is no larger, unless one weight is.
+const MIN_STRIPPED_ELEMENTS: usize = 1 << 12;
+/// A chunk is larger than this only if it holds a single weight.
 const MAX_CHUNK_BYTES: usize = 64 << 20;
 
-/// Whoever holds a model for a restart. It is given each new form, and drops the one before.
+/// Called with each new form of a model while it is packed. An owner that keeps the model for a restart replaces its
+/// earlier clone, which frees the constants that have just been stripped.
 pub type OnRepack<'a> = &'a dyn Fn(PackedModel);
 
-/// How to pack.
 pub struct PackOptions<'a> {
-    /// The most bytes in a chunk.
-    pub limit: usize,
+    /// The device's limit on the size of one buffer.
+    pub max_chunk_bytes: usize,
     pub on_repack: OnRepack<'a>,
-    pub packers: Packers<'a>,
-    /// For chunks that would take a load over its bound on memory, as those of 8-bit weights may.
+    pub run_jobs: RunJobs<'a>,
+    /// Takes the chunks that would push a load over its memory bound, as those widened from 8-bit weights may.
     pub spill: Option<&'a Arc<SpillFile>>,
 }
 
-/// Clones share the weights.
+/// A graph and its packed weights. Clones share both.
 #[derive(Clone)]
 pub struct PackedModel {
-    /// Each constant that is hollow here can be unpacked from `chunks`.
-    skeleton: Arc<Graph>,
+    /// Every constant that is stripped from this graph can be unpacked from `chunks`.
+    graph: Arc<Graph>,
     chunks: Vec<Arc<WeightChunk>>,
 }
 
 impl PackedModel {
     pub fn new(graph: Arc<Graph>) -> Self {
-        Self { skeleton: graph, chunks: Vec::new() }
+        Self { graph: graph, chunks: Vec::new() }
     }
 
-    /// `graph` with its large constants in chunks, as they are.
+    /// Moves the large constants of `graph` into chunks, without changing their layout.
     pub fn of_constants(graph: Arc<Graph>) -> Result<Self> {
         let weight = |source| {
             let constant = graph.constant(source).filter(|tensor| is_large(tensor))?;
@@ -55,75 +55,69 @@ impl PackedModel {
         let mut packed_model = Self::new(graph);
         packed_model.pack(
             &Vec::from_iter(&weights),
-            |_| false,
-            &PackOptions { limit: usize::MAX, on_repack: &drop, packers: &in_turn, spill: None },
+            &|_| false,
+            &PackOptions { max_chunk_bytes: usize::MAX, on_repack: &drop, run_jobs: &run_sequentially, spill: None },
         )?;
         Ok(packed_model)
     }
 
-    /// The graph, in which some constants may be hollow.
+    /// The graph, in which large constants may be stripped of their elements.
     pub fn stripped_graph(&self) -> &Arc<Graph> {
-        &self.skeleton
+        &self.graph
     }
 
     pub fn chunks(&self) -> &[Arc<WeightChunk>] {
         &self.chunks
     }
 
-    /// The whole graph. Weights that were packed as f16 stay rounded.
+    /// The graph with all its constants. Weights that were packed as f16 stay rounded.
     pub fn full_graph(&self) -> Result<Arc<Graph>> {
-        let mut graph = self.skeleton.clone();
-        for (source, (chunk, weight, offset)) in self.sources() {
-            if let Some(hollow) = self.skeleton.constant(source).filter(|tensor| tensor.is_stripped()) {
-                let tensor = chunk.unpack(weight, offset, hollow)?;
+        let mut graph = self.graph.clone();
+        for (source, (chunk, placed)) in self.sources() {
+            if let Some(stripped) = self.graph.constant(source).filter(|tensor| tensor.is_stripped()) {
+                let tensor = chunk.unpack(placed, stripped)?;
                 Arc::make_mut(&mut graph).replace_constant(source, tensor);
             }
         }
         Ok(graph)
     }
 
-    /// Makes the skeleton whole.
+    /// Puts the stripped constants back into the graph.
     pub fn restore_constants(&mut self) -> Result<()> {
-        self.skeleton = self.full_graph()?;
+        self.graph = self.full_graph()?;
         Ok(())
     }
 
-    /// Packs `weights`, whose constants must not be hollow, into new chunks.
+    /// Packs `weights`, whose constants must not be stripped, into new chunks.
     ///
-    /// After each chunk it lets go of the large constants that can now be unpacked and are not `kept`, and tells the
-    /// `on_repack` of any clone. So the host never holds more than a chunk twice.
+    /// After each chunk, the large constants that can now be unpacked are stripped unless they are `kept`, and
+    /// `on_repack` is called. The host therefore never holds more than one chunk's worth of weights twice.
     pub fn pack(
         &mut self,
         weights: &[&Arc<Weight>],
-        kept: impl Fn(ValueId) -> bool,
-        &PackOptions { limit, on_repack, packers, spill }: &PackOptions,
+        kept: &dyn Fn(ValueId) -> bool,
+        options: &PackOptions,
     ) -> Result<()> {
         let mut rest = weights;
         loop {
             let mut placed = Vec::new();
             let mut end = 0;
             while let Some((&weight, later)) = rest.split_first() {
-                let room = weight.bytes().next_multiple_of(ALIGNMENT);
-                if end > 0 && end + room > limit.min(MAX_CHUNK_BYTES) {
+                let padded_bytes = weight.bytes().next_multiple_of(ALIGNMENT);
+                if end > 0 && end + padded_bytes > options.max_chunk_bytes.min(MAX_CHUNK_BYTES) {
                     break;
                 }
-                placed.push((weight.clone(), end));
-                end += room;
+                placed.push(PlacedWeight { weight: weight.clone(), offset: end });
+                end += padded_bytes;
                 rest = later;
             }
             if !placed.is_empty() {
-                let room = self.skeleton.load_headroom_bytes().saturating_add(MAX_CHUNK_BYTES) as u64;
-                let on_disk = spill.filter(|_| self.host_bytes() + end as u64 > room).and_then(|spill| {
-                    let chunk = WeightChunk::pack_to_disk(&self.skeleton, placed.clone(), end, spill);
-                    chunk.inspect_err(|error| log!(warn, %error, "packed weights stay in memory")).ok()
-                });
-                self.chunks.push(Arc::new(
-                    on_disk.map_or_else(|| WeightChunk::pack(&self.skeleton, placed, end, packers), Ok)?,
-                ));
+                let chunk = self.pack_chunk(placed, end, options)?;
+                self.chunks.push(Arc::new(chunk));
             }
             let wanted: HashSet<_> = rest.iter().map(|weight| weight.source).collect();
-            self.hollow(|source| kept(source) || wanted.contains(&source));
-            on_repack(self.clone());
+            self.strip_constants(&|source| kept(source) || wanted.contains(&source));
+            (options.on_repack)(self.clone());
             if rest.is_empty() {
                 return Ok(());
             }
@@ -131,39 +125,54 @@ impl PackedModel {
         }
     }
 
+    /// Packs one chunk: straight to disk if it would take the load over its memory bound, and otherwise in memory.
+    fn pack_chunk(&self, weights: Vec<PlacedWeight>, bytes: usize, options: &PackOptions) -> Result<WeightChunk> {
+        let memory_bound = self.graph.load_headroom_bytes().saturating_add(MAX_CHUNK_BYTES) as u64;
+        if let Some(spill) = options.spill
+            && self.host_bytes() + bytes as u64 > memory_bound
+        {
+            match WeightChunk::pack_to_disk(&self.graph, weights.clone(), bytes, spill) {
+                Ok(chunk) => return Ok(chunk),
+                Err(error) => log!(warn, %error, "packed weights stay in memory"),
+            }
+        }
+        WeightChunk::pack(&self.graph, weights, bytes, options.run_jobs)
+    }
+
     /// The bytes of the chunks that are in memory.
     pub fn host_bytes(&self) -> u64 {
         self.chunks.iter().filter(|chunk| chunk.is_in_memory()).map(|chunk| chunk.bytes as u64).sum()
     }
 
-    /// Moves the chunks to disk for good, in every clone.
+    /// Moves the chunks to disk permanently. This affects every clone.
     pub fn spill(&self, spill: &Arc<SpillFile>) -> Result<()> {
         self.chunks.iter().try_for_each(|chunk| chunk.spill(spill))
     }
 
-    fn hollow(&mut self, kept: impl Fn(ValueId) -> bool) {
+    fn strip_constants(&mut self, kept: &dyn Fn(ValueId) -> bool) {
         for source in self.sources().into_keys().filter(|&source| !kept(source)).collect::<Vec<_>>() {
-            if let Some(tensor) = self.skeleton.constant(source).filter(|tensor| !tensor.is_stripped()) {
-                let hollow = tensor.stripped();
-                Arc::make_mut(&mut self.skeleton).replace_constant(source, hollow);
+            if let Some(tensor) = self.graph.constant(source).filter(|tensor| !tensor.is_stripped()) {
+                let stripped = tensor.stripped();
+                Arc::make_mut(&mut self.graph).replace_constant(source, stripped);
             }
         }
     }
 
-    /// For each large constant, the most exact weight that holds all of it.
-    fn sources(&self) -> HashMap<ValueId, (&WeightChunk, &Weight, usize)> {
+    /// For each large constant, finds the most precise packed weight that holds all of it.
+    fn sources(&self) -> HashMap<ValueId, (&WeightChunk, &PlacedWeight)> {
         let mut sources = HashMap::new();
         for chunk in &self.chunks {
-            for (weight, offset) in &chunk.weights {
-                let Some(constant) = self.skeleton.constant(weight.source).filter(|it| is_large(it)) else { continue };
+            for placed in &chunk.weights {
+                let weight = &placed.weight;
+                let Some(constant) = self.graph.constant(weight.source).filter(|it| is_large(it)) else { continue };
                 let is_whole = match &weight.pieces[..] {
                     [] => true,
-                    [(from, _)] => from.len() == constant.len() && from.permute(&from.order()).is_dense(),
+                    [Piece { from, .. }] => from.len() == constant.len() && from.permute(&from.order()).is_dense(),
                     _ => false,
                 };
                 let is_exact = weight.storage == Storage::F32 || Storage::of_constant(constant) == Ok(weight.storage);
                 if is_whole && (is_exact || !sources.contains_key(&weight.source)) {
-                    sources.insert(weight.source, (&**chunk, &**weight, *offset));
+                    sources.insert(weight.source, (&**chunk, placed));
                 }
             }
         }
@@ -172,7 +181,7 @@ impl PackedModel {
 }
 
 fn is_large(tensor: &Tensor) -> bool {
-    tensor.dtype() == DType::F32 && tensor.len() >= LARGE
+    tensor.dtype() == DType::F32 && tensor.len() >= MIN_STRIPPED_ELEMENTS
 }
 
 #[cfg(test)]
@@ -184,18 +193,23 @@ mod tests {
     #[test]
     fn an_encoded_constant_comes_back_encoded_from_any_storage() {
         let dense = Layout::dense(&[64, 65]);
-        let turned = vec![(dense.permute(&[1, 0]), Layout::dense(&[65, 64]))];
+        let transposed = vec![Piece { from: dense.permute(&[1, 0]), to: Layout::dense(&[65, 64]) }];
         for encoding in [Encoding::F16, Encoding::BF16] {
             let bits = (0..64 * 65).map(|at| encoding.encode_one((at % 251) as f32)).collect();
             let constant = Tensor::new([64, 65], bits).unwrap().encoded_as(encoding).unwrap();
             for storage in [encoding.into(), Storage::F16, Storage::F32] {
-                for pieces in [Vec::new(), turned.clone()] {
+                for pieces in [Vec::new(), transposed.clone()] {
                     let mut graph = Graph::default();
                     let source = graph.add_constant(constant.clone());
                     let mut packed_model = PackedModel::new(Arc::new(graph));
-                    let packing = PackOptions { limit: usize::MAX, on_repack: &drop, packers: &in_turn, spill: None };
+                    let packing = PackOptions {
+                        max_chunk_bytes: usize::MAX,
+                        on_repack: &drop,
+                        run_jobs: &run_sequentially,
+                        spill: None,
+                    };
                     packed_model
-                        .pack(&[&Arc::new(Weight::new(source, storage, 64 * 65, pieces))], |_| false, &packing)
+                        .pack(&[&Arc::new(Weight::new(source, storage, 64 * 65, pieces))], &|_| false, &packing)
                         .unwrap();
                     assert!(packed_model.stripped_graph().constant(source).unwrap().is_stripped());
                     assert!(
@@ -208,46 +222,46 @@ mod tests {
     }
 
     #[test]
-    fn a_graph_comes_back_whole_from_any_layout_in_memory_and_on_disk() {
+    fn the_full_graph_is_rebuilt_from_any_layout_in_memory_and_on_disk() {
         let tensor = Tensor::new([64, 65], (0..64 * 65).map(|at| (at % 2048) as f32).collect()).unwrap();
         let mut graph = Graph::default();
-        let [plain, turned, partial, kept, blocked] = [(); 5].map(|()| graph.add_constant(tensor.clone()));
+        let [plain, transposed, partial, kept, mma] = [(); 5].map(|()| graph.add_constant(tensor.clone()));
         let dense = Layout::dense(&[64, 65]);
-        let gaps = Layout { shape: vec![65, 64], strides: vec![72, 1], offset: 0 };
+        let padded = Layout { shape: vec![65, 64], strides: vec![72, 1], offset: 0 };
         let row = dense.slice(0, 0, 1, 1);
         let mut weights = [
             (plain, Storage::F32, 64 * 65, vec![]),
-            (turned, Storage::F16, 65 * 72, vec![(dense.permute(&[1, 0]), gaps.clone())]),
-            (partial, Storage::F32, 65, vec![(row.clone(), row)]),
+            (transposed, Storage::F16, 65 * 72, vec![Piece { from: dense.permute(&[1, 0]), to: padded.clone() }]),
+            (partial, Storage::F32, 65, vec![Piece { from: row.clone(), to: row }]),
             (kept, Storage::F16, 64 * 65, vec![]),
-            (blocked, Storage::F16, 65 * 72, vec![(dense.permute(&[1, 0]), gaps)]),
+            (mma, Storage::F16, 65 * 72, vec![Piece { from: dense.permute(&[1, 0]), to: padded }]),
         ]
         .map(|(source, storage, len, pieces)| Arc::new(Weight::new(source, storage, len, pieces)));
-        Arc::make_mut(&mut weights[4]).blocks = Some(MmaLayout { batches: 1, columns: 65, depth: 72 });
+        Arc::make_mut(&mut weights[4]).mma_layout = Some(MmaLayout { batches: 1, n: 65, k: 72 });
 
         let mut packed_model = PackedModel::new(Arc::new(graph));
         packed_model
             .pack(
                 &weights.each_ref(),
-                |source| source == kept,
-                &PackOptions { limit: 20_000, on_repack: &drop, packers: &in_turn, spill: None },
+                &|source| source == kept,
+                &PackOptions { max_chunk_bytes: 20_000, on_repack: &drop, run_jobs: &run_sequentially, spill: None },
             )
             .unwrap();
-        let values = [plain, turned, partial, kept, blocked];
+        let values = [plain, transposed, partial, kept, mma];
         assert_eq!(
             values.map(|it| packed_model.stripped_graph().constant(it).unwrap().is_stripped()),
             [true, true, false, false, true]
         );
         assert_eq!(packed_model.chunks().len(), 3);
 
-        let assert_whole =
+        let assert_full =
             || values.iter().for_each(|&it| assert!(packed_model.full_graph().unwrap().constant(it) == Some(&tensor)));
-        assert_whole();
+        assert_full();
         let spill = SpillFile::new(std::env::temp_dir());
         let bytes = packed_model.host_bytes();
         packed_model.spill(&spill).unwrap();
         assert_eq!((packed_model.host_bytes(), spill.bytes()), (0, bytes));
-        assert_whole();
+        assert_full();
 
         let contents = |chunk: &WeightChunk| {
             let mut bytes = vec![1; chunk.bytes];

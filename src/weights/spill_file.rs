@@ -1,4 +1,5 @@
-//! The file that holds packed weights for which the host has no room. It has no name, so it goes with the process.
+//! The file to which packed weights are spilled when the host has no memory for them. The file has no name, so the
+//! operating system removes it when the process ends.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -11,21 +12,21 @@ use parking_lot::Mutex;
 
 use crate::error::{Result, error};
 
-/// The most that is written under the file's lock, for which a model that wakes may be waiting.
-const PIECE: usize = 1 << 19;
+/// The most bytes written per hold of the file's lock. A parked model that is being woken may be waiting for that lock.
+const MAX_WRITE_BYTES: usize = 1 << 19;
 
 #[derive(Debug)]
 pub struct SpillFile {
     folder: PathBuf,
-    /// Made at the first write.
+    /// The file is created at the first write.
     file: Mutex<Option<File>>,
-    /// The parts in use, in order.
+    /// The byte ranges in use, in ascending order.
     extents: Mutex<Vec<Range<u64>>>,
     bytes: AtomicU64,
 }
 
-/// A part of the file, which is free for others once this is dropped.
-pub struct Extent {
+/// A range of the file, which becomes free again when this is dropped.
+pub struct SpillExtent {
     spill: Arc<SpillFile>,
     range: Range<u64>,
 }
@@ -39,13 +40,13 @@ impl SpillFile {
         self.bytes.load(Ordering::Relaxed)
     }
 
-    pub fn write(self: &Arc<Self>, bytes: &[u8]) -> Result<Extent> {
+    pub fn write(self: &Arc<Self>, bytes: &[u8]) -> Result<SpillExtent> {
         let extent = self.reserve(bytes.len());
         extent.write(0, bytes).map(|()| extent)
     }
 
-    /// Takes `len` bytes, at least one, of the first gap that is long enough.
-    pub fn reserve(self: &Arc<Self>, len: usize) -> Extent {
+    /// Reserves `len` bytes, which must be at least one, in the first gap that is long enough.
+    pub fn reserve(self: &Arc<Self>, len: usize) -> SpillExtent {
         let mut extents = self.extents.lock();
         let len = len as u64;
         let start = |at: usize| at.checked_sub(1).map_or(0, |before| extents[before].end);
@@ -54,13 +55,13 @@ impl SpillFile {
         extents.insert(at, range.clone());
         drop(extents);
         self.bytes.fetch_add(len, Ordering::Relaxed);
-        Extent { spill: self.clone(), range }
+        SpillExtent { spill: self.clone(), range }
     }
 
-    fn at(&self, position: u64, transfer: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
-        let run = || {
-            let mut slot = self.file.lock();
-            let file = match &mut *slot {
+    fn seek_and(&self, position: u64, transfer: &mut dyn FnMut(&mut File) -> io::Result<()>) -> Result<()> {
+        let mut run = || {
+            let mut guard = self.file.lock();
+            let file = match &mut *guard {
                 Some(file) => file,
                 none => {
                     std::fs::create_dir_all(&self.folder)?;
@@ -74,18 +75,19 @@ impl SpillFile {
     }
 }
 
-impl Extent {
+impl SpillExtent {
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let mut pieces = bytes.chunks(PIECE).zip((self.range.start + offset as u64..).step_by(PIECE));
-        pieces.try_for_each(|(piece, position)| self.spill.at(position, |file| file.write_all(piece)))
+        let mut pieces =
+            bytes.chunks(MAX_WRITE_BYTES).zip((self.range.start + offset as u64..).step_by(MAX_WRITE_BYTES));
+        pieces.try_for_each(|(piece, position)| self.spill.seek_and(position, &mut |file| file.write_all(piece)))
     }
 
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        self.spill.at(self.range.start + offset as u64, |file| file.read_exact(into))
+        self.spill.seek_and(self.range.start + offset as u64, &mut |file| file.read_exact(into))
     }
 }
 
-impl Drop for Extent {
+impl Drop for SpillExtent {
     fn drop(&mut self) {
         self.spill.extents.lock().retain(|range| *range != self.range);
         self.spill.bytes.fetch_sub(self.range.end - self.range.start, Ordering::Relaxed);

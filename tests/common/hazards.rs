@@ -20,6 +20,7 @@ pub fn plans(graph: &Graph, shapes: &[Vec<usize>]) -> Vec<Plan> {
             max_head_dim: 128,
             max_f32_head_dim: 128,
             buffer_bytes: 1 << 31,
+            max_precomputed_bytes: u64::MAX,
             guard_bytes: 0,
         };
         plan(graph, shapes, config, &|op, inputs| cpu_pool.evaluate(op, inputs)).unwrap()

@@ -67,6 +67,7 @@ fn plan_expanded(shape: &[i64], build: impl Fn(&mut Graph, ValueId, ValueId) -> 
         max_fused_norm_outputs: 0,
         max_head_dim: 128,
         buffer_bytes: 1 << 31,
+        max_precomputed_bytes: u64::MAX,
         guard_bytes: 0,
     };
     plan(&graph, &[vec![1; shape.len()]], config, &|op, _| panic!("{op:?} is not constant"))

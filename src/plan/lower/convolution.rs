@@ -1,243 +1,194 @@
-//! Convolutions and pools, on channels-last images. One spatial axis is treated as an image one pixel high.
+//! Dense and grouped convolutions, as implicit GEMM: one matmul per group, whose kernel gathers the im2col rows itself.
 
-use super::product::Epilogue;
-use crate::error::{Result, bail};
-use crate::graph::{Pooling, Window, WindowAxis};
-use crate::plan::builder::{Builder, check_window};
-use crate::plan::{Gemm, Kernel, Region, View, WindowKind};
-use crate::tensor::{Layout, element_count};
+use super::image::{TO_CHANNELS_LAST, check_filter_padding, check_window, window_axes};
+use super::matmul::GemmEpilogue;
+use crate::error::Result;
+use crate::graph::{Window, WindowAxis};
+use crate::plan::node_builder::NodeBuilder;
+use crate::plan::{Gemm, Kernel, Piece, View, WindowKind};
+use crate::tensor::Layout;
 
-pub(super) const TO_CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
-
-/// The operands of a convolution as one product for each group.
-pub(super) struct Patches {
-    /// Rows `[groups, pixels, channels]`.
+/// The operands of a convolution, laid out for the matmul kernels.
+pub struct ImplicitGemm {
+    /// Aligned rows `[groups, pixels, channels]`.
     pub image: View,
-    /// Rows `[groups, filters, taps, channels]`.
+    /// Aligned rows `[groups, filters, taps, channels]`.
     pub filters: View,
     pub window: [WindowAxis; 2],
-    /// Taps go backwards from each position.
+    /// See [`Gemm::reversed`].
     pub reversed: bool,
     /// See [`Gemm::skipped_channels`].
     pub skipped_channels: [usize; 2],
 }
 
-impl Builder {
+impl NodeBuilder<'_> {
     pub(super) fn convolution(
         &mut self,
         x: &View,
         weight: &View,
         window: &Window,
         groups: usize,
-        epilogue: &Epilogue,
+        epilogue: &GemmEpilogue,
     ) -> Result<View> {
-        let slides = slides(x, |axis, size| window.slide(axis, size, weight.shape()[2 + axis], false))?;
-        let images = x.shape()[0];
+        let axes = window_axes(x, &|axis, size| window.slide(axis, size, weight.shape()[2 + axis], false))?;
+        let [vertical, horizontal] = axes;
         let channels = x.shape()[1];
         let filters = weight.shape()[0];
-        let image = [images, filters, slides[0].output, slides[1].output];
-        let shape = [&image[..2], &image[6 - x.layout.rank()..]].concat();
+        let image = [x.shape()[0], filters, vertical.output, horizontal.output];
+        let mut shape = image.to_vec();
+        if x.layout.rank() == 3 {
+            shape.remove(2);
+        }
         if shape != epilogue.shape {
-            let product = self.convolution(
-                x,
-                weight,
-                window,
-                groups,
-                &Epilogue { bias: epilogue.bias, ..Epilogue::none(&shape) },
-            )?;
-            return self.epilogue_apart(product, &Epilogue { bias: None, ..*epilogue });
+            // The residual broadcasts the result to a larger shape, so only the bias can be fused.
+            let bias_only = GemmEpilogue { bias: epilogue.bias, ..GemmEpilogue::none(&shape) };
+            let sums = self.convolution(x, weight, window, groups, &bias_only)?;
+            return self.unfused_epilogue(sums, &GemmEpilogue { bias: None, ..*epilogue });
         }
 
-        let x = self.planar(x)?;
-        let weight = self.planar(weight)?;
-        let residual = epilogue.residual.map(|residual| self.spread(residual, &shape)).transpose()?;
-        let residual = residual.map(|residual| self.planar(&residual)).transpose()?;
-        let epilogue = Epilogue { residual: residual.as_ref(), shape: &image, ..*epilogue };
-        let result = if groups > 1 && groups == channels && groups == filters {
-            self.slide_over(
-                &x,
-                WindowKind::Depthwise { activation: epilogue.activation },
-                slides,
-                Some(&weight),
-                &epilogue,
-            )?
+        let x = self.with_two_spatial_axes(x)?;
+        let weight = self.with_two_spatial_axes(weight)?;
+        let residual = epilogue.residual.map(|residual| self.broadcast(residual, &shape)).transpose()?;
+        let residual = residual.map(|residual| self.with_two_spatial_axes(&residual)).transpose()?;
+        let epilogue = GemmEpilogue { residual: residual.as_ref(), shape: &image, ..*epilogue };
+
+        let is_depthwise = groups > 1 && groups == channels && groups == filters;
+        let suits_space_to_depth = groups == 1
+            && channels < self.config.vector_width
+            && horizontal.stride > 1
+            && horizontal.dilation == 1
+            && horizontal.input.is_multiple_of(horizontal.stride);
+        let result = if is_depthwise {
+            let kind = WindowKind::Depthwise { activation: epilogue.activation };
+            self.depthwise_or_pool(&x, kind, axes, Some(&weight), &epilogue)?
+        } else if suits_space_to_depth {
+            let operands = self.space_to_depth_operands(&x, &weight, axes)?;
+            self.implicit_gemm(operands, &epilogue)?
         } else {
-            let across = slides[1];
-            let folds =
-                groups == 1 && channels < self.capabilities.vector_width && across.stride > 1 && across.dilation == 1;
-            let patches = if folds && across.input.is_multiple_of(across.stride) {
-                self.folded_patches(&x, &weight, slides)?
-            } else {
-                self.patches(&x, &weight, groups, slides)?
-            };
-            self.multiply(patches, &epilogue)?
+            let operands = self.plain_operands(&x, &weight, groups, axes)?;
+            self.implicit_gemm(operands, &epilogue)?
         };
         self.reshape(&result, &shape)
     }
 
-    pub(super) fn pool(
+    fn plain_operands(
         &mut self,
         x: &View,
-        kind: Pooling,
-        kernel: &[usize],
-        window: &Window,
-        ceil: bool,
-        shape: &[usize],
-    ) -> Result<View> {
-        let slides = slides(x, |axis, size| window.slide(axis, size, kernel[axis], ceil))?;
-        let x = self.planar(x)?;
-        let image = [shape[0], shape[1], slides[0].output, slides[1].output];
-        let result = self.slide_over(&x, WindowKind::Pool(kind), slides, None, &Epilogue::none(&image))?;
-        self.reshape(&result, shape)
-    }
-
-    fn patches(&mut self, x: &View, weight: &View, groups: usize, window: [WindowAxis; 2]) -> Result<Patches> {
-        let filters = weight.shape()[0] / groups;
-        let channels = weight.shape()[1];
+        weight: &View,
+        groups: usize,
+        window: [WindowAxis; 2],
+    ) -> Result<ImplicitGemm> {
         let taps = window[0].kernel * window[1].kernel;
+        let shape = [groups, weight.shape()[0] / groups, taps, weight.shape()[1]];
         let weight = weight.permute(&TO_CHANNELS_LAST);
-        let shape = [groups, filters, taps, channels];
-        let storage = self.factor_storage(&weight);
-        let filters =
-            if taps == 1 { self.rows_in(storage, &weight, &shape) } else { self.tight_rows(storage, &weight, &shape) }?;
-        Ok(Patches { image: self.grouped_rows(x, groups)?, filters, window, reversed: false, skipped_channels: [0; 2] })
+        let storage = self.gemm_b_storage(&weight);
+        let filters = if taps == 1 {
+            self.aligned_rows_in(storage, &weight, &shape)?
+        } else {
+            self.contiguous_rows(storage, &weight, &shape)?
+        };
+        let image = self.grouped_rows(x, groups)?;
+        Ok(ImplicitGemm { image, filters, window, reversed: false, skipped_channels: [0; 2] })
     }
 
-    /// For a first layer, whose three channels would leave most of each chunk empty: the pixels of one stride become
-    /// the channels of one wide pixel.
-    fn folded_patches(&mut self, x: &View, weight: &View, [down, across]: [WindowAxis; 2]) -> Result<Patches> {
-        let fold = across.stride;
+    /// Lays out a first layer, whose three channels would leave most of each vector empty. The pixels of one horizontal
+    /// stride become the channels of one wide pixel. For example, a 7×7 kernel with stride 2 over 3 channels becomes a
+    /// 7×4 kernel with horizontal stride 1 over 6 channels.
+    fn space_to_depth_operands(&mut self, x: &View, weight: &View, window: [WindowAxis; 2]) -> Result<ImplicitGemm> {
+        let [vertical, horizontal] = window;
+        let merged = horizontal.stride;
         let channels = x.shape()[1];
+        let wide_channels = merged * channels;
+        let wide_width = horizontal.input / merged;
+        // Splits the channels of a wide pixel into `[merged, channels]`.
         let split_channels = |layout: &Layout| {
             let mut split = layout.clone();
-            let last = layout.rank() - 1;
-            split.shape.splice(last.., [fold, channels]);
-            split.strides.splice(last.., [channels, 1]);
+            split.shape.pop();
+            split.shape.extend_from_slice(&[merged, channels]);
+            split.strides.pop();
+            split.strides.extend_from_slice(&[channels, 1]);
             split
         };
-        let wide = self.padded_rows(&[x.shape()[0], down.input, across.input / fold, fold * channels]);
-        let narrow = split_channels(&wide);
-        let x = self.reshape(&x.permute(&TO_CHANNELS_LAST), &narrow.shape)?;
-        let image = self.arrange(&x, narrow, self.capabilities.storage)?.with(wide.clone());
-        let image = self.reshape(&image, &[1, wide.len() / wide.shape[3], fold * channels])?;
+        let wide = self.padded_rows(&[x.shape()[0], vertical.input, wide_width, wide_channels]);
+        let pixels = wide.len() / wide_channels;
+        let split = split_channels(&wide);
+        let x = self.reshape(&x.permute(&TO_CHANNELS_LAST), &split.shape)?;
+        let image = self.relayout(&x, split, self.config.storage)?.with(wide);
+        let image = self.reshape(&image, &[1, pixels, wide_channels])?;
 
-        let before = (across.before as usize).div_ceil(fold);
-        let shift = before * fold - across.before as usize;
-        let kernel = (across.kernel + shift).div_ceil(fold);
-        let from = weight.permute(&TO_CHANNELS_LAST);
-        let to = self.checked_rows(&[from.shape()[0], down.kernel, kernel, fold * channels])?;
-        let piece = |tap| {
-            (
-                at(&from.layout, &[(2, tap)]),
-                at(&split_channels(&to), &[(2, (tap + shift) / fold), (3, (tap + shift) % fold)]),
-            )
+        // The padding is rounded up to whole wide pixels, and the taps are shifted by the difference.
+        let wide_padding = (horizontal.before as usize).div_ceil(merged);
+        let shift = wide_padding * merged - horizontal.before as usize;
+        let wide_kernel = (horizontal.kernel + shift).div_ceil(merged);
+        let weight = weight.permute(&TO_CHANNELS_LAST);
+        let filter_count = weight.shape()[0];
+        let packed = self.checked_padded_rows(&[filter_count, vertical.kernel, wide_kernel, wide_channels])?;
+        check_filter_padding(&weight, &packed, horizontal.kernel)?;
+        let piece = |tap: usize| {
+            let wide_tap = select(&split_channels(&packed), 2, (tap + shift) / merged);
+            Piece { from: select(&weight.layout, 2, tap), to: select(&wide_tap, 2, (tap + shift) % merged) }
         };
-        let filters = self.overlay(&from, to.clone(), (0..across.kernel).map(piece))?;
-        let filters = self.reshape(&filters, &[1, from.shape()[0], down.kernel * kernel, fold * channels])?;
-        let skipped_channels = [shift, kernel * fold - shift - across.kernel].map(|pixels| pixels * channels);
-        let across = WindowAxis {
-            input: across.input / fold,
-            output: across.output,
-            kernel,
-            before: before as isize,
+        let pieces = (0..horizontal.kernel).map(piece).collect();
+        let filters = self.zero_padded(&weight, packed, pieces)?;
+        let filters = self.reshape(&filters, &[1, filter_count, vertical.kernel * wide_kernel, wide_channels])?;
+
+        let unused_at_end = wide_kernel * merged - shift - horizontal.kernel;
+        let skipped_channels = [shift * channels, unused_at_end * channels];
+        let horizontal = WindowAxis {
+            input: wide_width,
+            output: horizontal.output,
+            kernel: wide_kernel,
+            before: wide_padding as isize,
             ..WindowAxis::UNIT
         };
-        Ok(Patches { image, filters, window: [down, across], reversed: false, skipped_channels })
+        Ok(ImplicitGemm { image, filters, window: [vertical, horizontal], reversed: false, skipped_channels })
     }
 
-    /// Gives the image of `epilogue.shape`, which the residual also has.
-    pub(super) fn multiply(&mut self, patches: Patches, epilogue: &Epilogue) -> Result<View> {
-        let Patches { image, filters, window, reversed, skipped_channels } = patches;
-        // The kernel packs a window into few bits, and divides by multiplying.
-        let packs =
-            |it: &WindowAxis| it.stride < 1 << 12 && it.kernel.max(it.dilation).max(it.before.unsigned_abs()) < 1 << 15;
-        let taps = filters.shape()[2] as u64;
-        let chunks = filters.shape()[3].div_ceil(self.capabilities.vector_width) as u64;
-        let divides = (taps * chunks).saturating_mul(chunks.max(window[1].kernel as u64)) < 1 << 30;
-        check_window(window.iter().all(packs) && divides)?;
-        let groups = filters.shape()[0];
-        let per_group = filters.shape()[1];
-        let bias = epilogue.bias.map(|bias| self.bias(bias, &[groups, per_group])).transpose()?;
+    /// Emits the convolution, and returns an image of `epilogue.shape`. The residual must have that shape too.
+    pub(super) fn implicit_gemm(&mut self, operands: ImplicitGemm, epilogue: &GemmEpilogue) -> Result<View> {
+        let ImplicitGemm { image, filters, window, reversed, skipped_channels } = operands;
+        let [groups, filters_per_group, taps, channels] = filters.sizes();
+        // The kernel takes each stride in 12 bits, and the other sizes of the window in 16 signed bits.
+        let fits_arguments = |axis: &WindowAxis| {
+            axis.stride < 1 << 12 && axis.kernel.max(axis.dilation).max(axis.before.unsigned_abs()) < 1 << 15
+        };
+        // The kernel divides by multiplying with a reciprocal, which is exact only for small enough numbers.
+        let vectors = channels.div_ceil(self.config.vector_width) as u64;
+        let largest_divisor = vectors.max(window[1].kernel as u64);
+        let divides_exactly = (taps as u64 * vectors).saturating_mul(largest_divisor) < 1 << 30;
+        check_window(window.iter().all(fits_arguments) && divides_exactly)?;
+
+        let bias = epilogue.bias.map(|bias| self.bias(bias, &[groups, filters_per_group])).transpose()?;
         let residual = epilogue.residual.map(|residual| self.grouped_rows(residual, groups)).transpose()?;
-        let (result, pixels) = self.new_image(epilogue.shape)?;
-        let written = self.reshape(&pixels, &[pixels.shape()[0], groups, per_group])?.permute(&[1, 0, 2]);
-        let moves = window.iter().any(|it| it.kernel > 1 || it.stride > 1 || it.before != 0 || it.output != it.input);
-        let (filters, in_blocks) = self.for_product(filters)?;
-        let activation = epilogue.activation;
-        let window = (moves || skipped_channels != [0; 2]).then_some(window);
-        let product =
-            Gemm { window, reversed, skipped_channels, depth_varies: false, in_blocks, norm: None, activation };
-        self.emit(Kernel::Gemm(product), written, vec![Some(image), Some(filters), bias, residual])?;
-        Ok(result)
-    }
+        let output = self.output_image(epilogue.shape)?;
+        let by_group = self.reshape(&output.pixels, &[output.pixels.shape()[0], groups, filters_per_group])?;
+        let packed = self.pack_for_mma(&filters)?;
 
-    fn slide_over(
-        &mut self,
-        x: &View,
-        kind: WindowKind,
-        window: [WindowAxis; 2],
-        weight: Option<&View>,
-        epilogue: &Epilogue,
-    ) -> Result<View> {
-        let channels = x.shape()[1];
-        let x = x.permute(&TO_CHANNELS_LAST);
-        let (result, pixels) = self.new_image(epilogue.shape)?;
-        let taps = [window[0].kernel * window[1].kernel, channels];
-        // One thread walks a whole window, and nothing can cut that short.
-        check_window(taps[0] <= 1 << 16 && window.iter().all(|slide| slide.kernel * slide.dilation < 1 << 30))?;
-        let inputs = [
-            Some(self.rows(&x, x.shape())),
-            weight.map(|weight| self.rows(&weight.permute(&[1, 2, 3, 0]), &taps)),
-            epilogue.bias.map(|bias| self.bias(bias, &[channels])),
-            epilogue.residual.map(|residual| self.rows(&residual.permute(&TO_CHANNELS_LAST), pixels.shape())),
-        ];
-        self.emit(
-            Kernel::Window { kind, window },
-            pixels,
-            inputs.into_iter().map(Option::transpose).collect::<Result<_>>()?,
-        )?;
-        Ok(result)
-    }
-
-    /// A new `[n, c, h, w]` image, and the same as rows `[pixels, c]`.
-    fn new_image(&mut self, shape: &[usize]) -> Result<(View, View)> {
-        let rows = self.checked_rows(&[shape[0] * shape[2] * shape[3], shape[1]])?;
-        let pixels = self.reserve(Region::Arena, self.capabilities.storage, rows)?;
-        let image = self.reshape(&pixels, &TO_CHANNELS_LAST.map(|axis| shape[axis]))?.permute(&[0, 3, 1, 2]);
-        Ok((image, pixels))
-    }
-
-    /// An `[n, c, h, w]` image as rows `[groups, pixels, channels]`.
-    pub(super) fn grouped_rows(&mut self, image: &View, groups: usize) -> Result<View> {
-        let shape = image.shape();
-        let split = self.reshape(image, &[shape[0], groups, shape[1] / groups, shape[2], shape[3]])?;
-        self.rows(&split.permute(&[1, 0, 3, 4, 2]), &[groups, shape[0] * shape[2] * shape[3], shape[1] / groups])
-    }
-
-    /// For a shape made of strides and kernel sizes, which a model may set as large as it likes.
-    pub(super) fn checked_rows(&self, shape: &[usize]) -> Result<Layout> {
-        element_count(shape)?;
-        Ok(self.padded_rows(shape))
-    }
-
-    pub(super) fn planar(&mut self, view: &View) -> Result<View> {
-        match *view.shape() {
-            [outer, channels, width] => self.reshape(view, &[outer, channels, 1, width]),
-            _ => Ok(view.clone()),
-        }
+        let is_pointwise = skipped_channels == [0; 2] && window.iter().all(reads_each_pixel_in_place);
+        let gemm = Gemm {
+            window: (!is_pointwise).then_some(window),
+            reversed,
+            skipped_channels,
+            k_varies: false,
+            mma_weights: packed.is_some(),
+            norm: None,
+            activation: epilogue.activation,
+        };
+        let inputs = vec![Some(image), Some(packed.unwrap_or(filters)), bias, residual];
+        self.emit(Kernel::Gemm(gemm), by_group.permute(&[1, 0, 2]), inputs)?;
+        Ok(output.nchw)
     }
 }
 
-pub(super) fn slides(x: &View, slide: impl Fn(usize, usize) -> Result<WindowAxis>) -> Result<[WindowAxis; 2]> {
-    match x.shape()[2..] {
-        [width] => Ok([WindowAxis::UNIT, slide(0, width)?]),
-        [height, width] => Ok([slide(0, height)?, slide(1, width)?]),
-        _ => bail!(Unsupported, "there is no GPU kernel for three spatial axes"),
-    }
+/// A convolution for which this holds along both axes is a plain matmul.
+fn reads_each_pixel_in_place(axis: &WindowAxis) -> bool {
+    axis.kernel <= 1 && axis.stride <= 1 && axis.before == 0 && axis.output == axis.input
 }
 
-/// `layout` without the given axes, each held at one position.
-fn at(layout: &Layout, places: &[(usize, usize)]) -> Layout {
-    let held = places.iter().fold(layout.clone(), |layout, &(axis, position)| layout.slice(axis, position, 1, 1));
-    held.permute(&(0..layout.rank()).filter(|&axis| places.iter().all(|place| place.0 != axis)).collect::<Vec<_>>())
+/// Removes `axis` from `layout`, holding it at `position`.
+fn select(layout: &Layout, axis: usize, position: usize) -> Layout {
+    let mut selected = layout.slice(axis, position, 1, 1);
+    selected.shape.remove(axis);
+    selected.strides.remove(axis);
+    selected
 }

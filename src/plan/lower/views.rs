@@ -1,32 +1,32 @@
-//! Slices, concatenation and padding: strides where they suffice, else copies into parts of one result.
+//! Slices, concatenation and padding: by strides where possible, and otherwise by copies into parts of one result.
 
 use crate::error::{Result, ensure};
 use crate::graph::{PadMode, SliceRange};
-use crate::plan::builder::Builder;
+use crate::plan::node_builder::NodeBuilder;
 use crate::plan::{Storage, View};
 use crate::tensor::Tensor;
 
-impl Builder {
-    pub(super) fn slice(&mut self, x: &View, strides: &[SliceRange]) -> Result<View> {
+impl NodeBuilder<'_> {
+    pub(super) fn slice(&mut self, x: &View, ranges: &[SliceRange]) -> Result<View> {
         let mut x = x.clone();
-        for (axis, &SliceRange { start, count, step }) in strides.iter().enumerate() {
+        for (axis, &SliceRange { start, count, step }) in ranges.iter().enumerate() {
             x = if step > 0 || count == 1 {
                 x.with(x.layout.slice(axis, start, count, step.unsigned_abs() as usize))
             } else {
-                self.take(&x, axis, (0..count as i64).map(|index| start as i64 + index * step))?
+                self.take(&x, axis, &mut (0..count as i64).map(|index| start as i64 + index * step))?
             };
         }
         Ok(x)
     }
 
-    /// Position `index` of `axis`, under `shape`.
+    /// Selects position `index` of `axis`, and reshapes the result to `shape`.
     pub(super) fn pick(&mut self, x: &View, axis: usize, index: i64, shape: &[usize]) -> Result<View> {
         let size = x.shape()[axis] as i64;
         ensure!((-size..size).contains(&index), InvalidInput, "index {index} is out of range for an axis of {size}");
         self.reshape(&x.slice(axis, index.rem_euclid(size) as usize, 1), shape)
     }
 
-    /// There is at least one part, and none is empty.
+    /// There must be at least one part, and none may be empty.
     pub(super) fn concat(&mut self, parts: &[&View], axis: usize, shape: &[usize]) -> Result<View> {
         let largest = parts.iter().copied().rev().max_by_key(|part| part.layout.len()).unwrap_or(parts[0]);
         if parts.len() == 1 {
@@ -50,18 +50,18 @@ impl Builder {
         }
         let pads: Vec<_> = pads.iter().map(|&(before, after)| (before.max(0), after.max(0))).collect();
         if mode == PadMode::Constant {
-            return self.surround(&x, &pads, value);
+            return self.pad_constant(&x, &pads, value);
         }
         for (axis, &(before, after)) in pads.iter().enumerate().filter(|(_, pads)| **pads != (0, 0)) {
             let size = x.shape()[axis] as i64;
-            let sources = (-before..size + after).map(|index| mode.source(index, size).unwrap_or_default());
+            let sources = &mut (-before..size + after).map(|index| mode.source(index, size).unwrap_or_default());
             x = self.take(&x, axis, sources)?;
         }
         Ok(x)
     }
 
-    /// Writes each element once, so that all the copies run side by side.
-    fn surround(&mut self, x: &View, pads: &[(i64, i64)], value: Option<&View>) -> Result<View> {
+    /// Pads with a constant. Each element is written once, so all the copies can run between the same two barriers.
+    fn pad_constant(&mut self, x: &View, pads: &[(i64, i64)], value: Option<&View>) -> Result<View> {
         let value = match value {
             Some(value) => self.reshape(value, &[])?,
             None if x.storage.is_float() => self.literal(Tensor::scalar(0.0_f32))?,
@@ -88,9 +88,10 @@ impl Builder {
 
     pub(super) fn zeros(&mut self, shape: &[usize]) -> Result<View> {
         let zero = self.literal(Tensor::scalar(0.0_f32))?;
-        self.spread(&zero, shape)
+        self.broadcast(&zero, shape)
     }
 
+    /// The storage of a result whose elements are copied from `parts`.
     pub(super) fn storage_for_copies(&self, parts: &[&View]) -> Storage {
         match parts[0].storage.is_float() {
             true => self.float_storage(parts.iter().copied()),

@@ -1,4 +1,4 @@
-//! A buffer with its memory.
+//! A Vulkan buffer together with its memory.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -7,22 +7,23 @@ use ash::vk;
 use gpu_allocator::MemoryLocation;
 use gpu_allocator::vulkan::Allocation;
 
-use super::{DeviceContext, ThreadBound};
+use super::context::DeviceContext;
+use super::thread_bound::ThreadBound;
 use crate::backend::{FaultSite, LiveObject, ObjectKind};
 use crate::error::{Result, ensure};
 use crate::plan::ALIGNMENT;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MemoryKind {
-    /// For kernels alone.
+    /// Device memory, which the host cannot access.
     Device,
-    /// Mapped. On the device's side of the bus if it can be, so it is slow for the host to read.
+    /// Mapped, and in device memory if possible. The host can write it quickly, but reads it slowly.
     Upload,
     /// Mapped, and cached by the host.
     Host,
-    /// The same, in an allocation of its own, for a buffer that lives as long as the device. If such buffers filled a
-    /// block, the allocator would keep no empty one, and a model's small buffers would each time cost a new one: 8 ms.
-    Lasting,
+    /// Like `Host`, in a dedicated allocation, for a buffer that lives as long as the device. If such buffers filled a
+    /// shared block, the allocator would keep no empty block, and every load would pay 8 ms to allocate one.
+    DedicatedHost,
 }
 
 pub struct Buffer {
@@ -30,8 +31,8 @@ pub struct Buffer {
     context: Arc<DeviceContext>,
     allocation: Option<Allocation>,
     location: MemoryLocation,
-    /// Its memory is not given back at once.
-    spare: bool,
+    /// If set, the heap keeps this buffer's memory for reuse when the buffer is dropped.
+    recycles_memory: bool,
     address: u64,
     len: usize,
     live: Option<LiveObject>,
@@ -39,10 +40,10 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// `len` bytes of undefined contents.
-    pub fn new(context: &Arc<DeviceContext>, memory: MemoryKind, len: usize) -> Result<Self> {
+    /// Allocates `len` bytes, whose contents are undefined.
+    pub fn new(context: &Arc<DeviceContext>, kind: MemoryKind, len: usize) -> Result<Self> {
         use vk::BufferUsageFlags as Usage;
-        context.enter(FaultSite::Allocate)?;
+        context.before_call(FaultSite::Allocate)?;
         let size = len.max(1).next_multiple_of(ALIGNMENT) as u64;
         let limit = context.physical.caps.buffer_bytes;
         ensure!(
@@ -54,10 +55,10 @@ impl Buffer {
         let info = vk::BufferCreateInfo::default().size(size).usage(usage);
         // SAFETY: the size is not 0, and buffer addresses are enabled.
         let raw = context.check("vkCreateBuffer", unsafe { context.raw.create_buffer(&info, None) })?;
-        let location = match memory {
+        let location = match kind {
             MemoryKind::Device => MemoryLocation::GpuOnly,
             MemoryKind::Upload => MemoryLocation::CpuToGpu,
-            MemoryKind::Host | MemoryKind::Lasting => MemoryLocation::GpuToCpu,
+            MemoryKind::Host | MemoryKind::DedicatedHost => MemoryLocation::GpuToCpu,
         };
         let live = Some(context.diagnostics.leaks.track(ObjectKind::Buffer));
         let mut buffer = Self {
@@ -65,7 +66,7 @@ impl Buffer {
             context: context.clone(),
             allocation: None,
             location,
-            spare: false,
+            recycles_memory: false,
             address: 0,
             len,
             live,
@@ -76,7 +77,7 @@ impl Buffer {
         let mut requirements = unsafe { context.raw.get_buffer_memory_requirements(raw) };
         requirements.alignment = requirements.alignment.max(ALIGNMENT as u64);
         let allocation =
-            context.with_heap(|heap| heap.allocate(raw, requirements, location, memory == MemoryKind::Lasting))?;
+            context.with_heap(|heap| heap.allocate(raw, requirements, location, kind == MemoryKind::DedicatedHost))?;
         context.usage.allocated.fetch_add(allocation.size(), Ordering::Relaxed);
         let allocation = buffer.allocation.insert(allocation);
         // SAFETY: the allocation meets the buffer's requirements, and is freed only after it.
@@ -88,9 +89,9 @@ impl Buffer {
         Ok(buffer)
     }
 
-    /// Frees the buffer, and keeps its memory at hand for one of the same size.
-    pub fn set_aside(mut self) {
-        self.spare = true;
+    /// Frees the buffer, but lets the heap keep its memory for another buffer of the same size.
+    pub fn recycle(mut self) {
+        self.recycles_memory = true;
     }
 
     pub fn address(&self) -> u64 {
@@ -101,7 +102,7 @@ impl Buffer {
         self.len
     }
 
-    /// Empty for `MemoryKind::Device`.
+    /// The buffer's bytes, or an empty slice for [`MemoryKind::Device`].
     pub fn mapped(&mut self) -> &mut [u8] {
         self.allocation.as_mut().and_then(Allocation::mapped_slice_mut).map_or(&mut [], |bytes| &mut bytes[..self.len])
     }
@@ -116,8 +117,9 @@ impl Drop for Buffer {
             let Some(allocation) = self.allocation.take() else { return Ok(()) };
             context.usage.allocated.fetch_sub(allocation.size(), Ordering::Relaxed);
             let location = self.location;
-            context
-                .with_heap(|heap| if self.spare { heap.set_aside(allocation, location) } else { heap.free(allocation) })
+            context.with_heap(|heap| {
+                if self.recycles_memory { heap.recycle(allocation, location) } else { heap.free(allocation) }
+            })
         });
     }
 }

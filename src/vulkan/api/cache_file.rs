@@ -1,30 +1,30 @@
 //! The file that keeps a driver's pipeline cache between processes.
 //!
-//! Drivers have crashed on damaged caches, so theirs is wrapped: a mark, our format's version as a little-endian `u32`,
-//! the payload's CRC-32 likewise, then the payload. A file that fails any of these is ignored, and replaced by the next
-//! save. The file's name holds the driver's identity, so a new driver starts a new one.
+//! Drivers have crashed on damaged caches, so the driver's data follows a header: a magic number, the format's version,
+//! and the data's CRC-32, the last two as little-endian `u32`. A file that fails any of these checks is ignored, and
+//! the next save replaces it. The file's name identifies the driver, so a new driver starts a new file.
 
 use std::io::{self, Write};
 use std::path::Path;
 
-const MARK: &[u8; 8] = b"vkspipes";
+const MAGIC: &[u8; 8] = b"vkspipes";
 const VERSION: u32 = 1;
-/// A cache beyond this is not one of ours.
-const MOST_BYTES: u64 = 1 << 30;
+/// A larger file cannot be a pipeline cache, and is not read.
+const MAX_BYTES: u64 = 1 << 30;
 
 fn header(payload: &[u8]) -> Vec<u8> {
-    [&MARK[..], &VERSION.to_le_bytes(), &crc32fast::hash(payload).to_le_bytes()].concat()
+    [&MAGIC[..], &VERSION.to_le_bytes(), &crc32fast::hash(payload).to_le_bytes()].concat()
 }
 
-/// The payload, if the file is whole.
+/// Returns the driver's data, or `None` if the file is missing or damaged.
 pub fn read(path: &Path) -> Option<Vec<u8>> {
-    path.metadata().ok().filter(|file| file.is_file() && file.len() <= MOST_BYTES)?;
+    path.metadata().ok().filter(|file| file.is_file() && file.len() <= MAX_BYTES)?;
     let bytes = std::fs::read(path).ok()?;
-    let (found, payload) = bytes.split_at_checked(MARK.len() + 8)?;
+    let (found, payload) = bytes.split_at_checked(MAGIC.len() + 8)?;
     (found == header(payload)).then(|| payload.to_vec())
 }
 
-/// Replaces the file in one step, so that a reader or another writer never meets half of it.
+/// Replaces the file atomically, so that no reader or other writer sees half of it.
 pub fn write(path: &Path, payload: &[u8]) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     std::fs::create_dir_all(folder)?;

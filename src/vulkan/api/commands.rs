@@ -7,17 +7,21 @@ use std::time::Duration;
 
 use ash::vk;
 
-use super::{Buffer, Descriptor, DeviceContext, PUSH_WORDS, Pipeline};
+use super::buffer::Buffer;
+use super::context::DeviceContext;
+use super::descriptor::Descriptor;
+use super::pipelines::Pipeline;
+use super::shader::PUSH_WORDS;
 use crate::backend::{LiveObject, ObjectKind};
 use crate::error::Result;
 
-pub(super) struct Pool {
+pub(super) struct CommandPool {
     pub context: Arc<DeviceContext>,
     raw: vk::CommandPool,
     live: Option<LiveObject>,
 }
 
-impl Pool {
+impl CommandPool {
     pub fn new(context: &Arc<DeviceContext>) -> Result<Rc<Self>> {
         let info = vk::CommandPoolCreateInfo::default().queue_family_index(context.physical.family);
         // SAFETY: the device has queues of this family.
@@ -29,8 +33,8 @@ impl Pool {
         }))
     }
 
-    /// The commands see all that earlier ones wrote, and the host sees all that they write.
-    pub fn record(self: &Rc<Self>, write: impl FnOnce(&mut Recorder)) -> Result<CommandBuffer> {
+    /// Records a command buffer. Its commands see all earlier writes, and the host sees all of theirs.
+    pub fn record(self: &Rc<Self>, write: &dyn Fn(&mut Recorder)) -> Result<CommandBuffer> {
         let context = &self.context;
         let info = vk::CommandBufferAllocateInfo::default().command_pool(self.raw).command_buffer_count(1);
         // SAFETY: the pool cannot leave this thread.
@@ -47,14 +51,14 @@ impl Pool {
         context.check("vkBeginCommandBuffer", unsafe { context.raw.begin_command_buffer(raw, &Default::default()) })?;
         recorder.transfer_barrier();
         write(&mut recorder);
-        recorder.barrier(ANY_WRITER, (vk::PipelineStageFlags::HOST, vk::AccessFlags::HOST_READ));
+        recorder.barrier(ANY_WRITER, HOST_READS);
         // SAFETY: the buffer is recording.
         context.check("vkEndCommandBuffer", unsafe { context.raw.end_command_buffer(raw) })?;
         Ok(recorder.commands)
     }
 }
 
-impl Drop for Pool {
+impl Drop for CommandPool {
     fn drop(&mut self) {
         self.context.release(self.live.take(), |device| {
             // SAFETY: all its command buffers held it, so none is left.
@@ -64,13 +68,13 @@ impl Drop for Pool {
     }
 }
 
-/// It must not be run once a buffer that it uses has been dropped.
+/// A recorded command buffer. It must not be submitted after a buffer that it uses has been dropped.
 pub struct CommandBuffer {
     pub(super) raw: vk::CommandBuffer,
-    pool: Rc<Pool>,
+    pool: Rc<CommandPool>,
     pipelines: Vec<Arc<Pipeline>>,
     descriptor: Option<Rc<Descriptor>>,
-    /// How long its last run took.
+    /// The duration of the last run, from which a stream predicts when the next will finish.
     pub(super) last_time: Cell<Duration>,
 }
 
@@ -84,19 +88,25 @@ impl Drop for CommandBuffer {
     }
 }
 
-type Scope = (vk::PipelineStageFlags, vk::AccessFlags);
+/// One side of a memory barrier.
+struct BarrierScope {
+    stages: vk::PipelineStageFlags,
+    access: vk::AccessFlags,
+}
 
 const KERNELS: vk::PipelineStageFlags = vk::PipelineStageFlags::COMPUTE_SHADER;
 const KERNELS_AND_COPIES: vk::PipelineStageFlags =
     vk::PipelineStageFlags::from_raw(KERNELS.as_raw() | vk::PipelineStageFlags::TRANSFER.as_raw());
-const ANY_WRITER: Scope = (KERNELS_AND_COPIES, vk::AccessFlags::MEMORY_WRITE);
+const ANY_WRITER: BarrierScope = BarrierScope { stages: KERNELS_AND_COPIES, access: vk::AccessFlags::MEMORY_WRITE };
+const HOST_READS: BarrierScope =
+    BarrierScope { stages: vk::PipelineStageFlags::HOST, access: vk::AccessFlags::HOST_READ };
 
 pub struct Recorder {
     commands: CommandBuffer,
 }
 
 impl Recorder {
-    /// Must come, once, before the first kernel that stores floats.
+    /// Call this once, before the first kernel that stores floats.
     pub fn bind(&mut self, descriptor: &Rc<Descriptor>) {
         let (device, raw) = self.raw();
         let layout = descriptor.base.layout;
@@ -129,15 +139,18 @@ impl Recorder {
         }
     }
 
-    /// Later kernels start when earlier ones have finished.
+    /// Makes later kernels wait for earlier ones.
     pub fn kernel_barrier(&mut self) {
         use vk::AccessFlags as Access;
-        self.barrier((KERNELS, Access::SHADER_WRITE), (KERNELS, Access::SHADER_READ | Access::SHADER_WRITE));
+        let earlier = BarrierScope { stages: KERNELS, access: Access::SHADER_WRITE };
+        let later = BarrierScope { stages: KERNELS, access: Access::SHADER_READ | Access::SHADER_WRITE };
+        self.barrier(earlier, later);
     }
 
-    /// The same for copies and fills too.
+    /// Like [`Self::kernel_barrier`], but also orders copies and fills.
     pub fn transfer_barrier(&mut self) {
-        self.barrier(ANY_WRITER, (KERNELS_AND_COPIES, vk::AccessFlags::MEMORY_READ | vk::AccessFlags::MEMORY_WRITE));
+        let access = vk::AccessFlags::MEMORY_READ | vk::AccessFlags::MEMORY_WRITE;
+        self.barrier(ANY_WRITER, BarrierScope { stages: KERNELS_AND_COPIES, access });
     }
 
     /// Copies the first `len` bytes of `from`, or as many as fit, to `offset` in `to`.
@@ -167,10 +180,10 @@ impl Recorder {
         (&self.commands.pool.context.raw, self.commands.raw)
     }
 
-    fn barrier(&mut self, from: Scope, to: Scope) {
-        let barrier = [vk::MemoryBarrier::default().src_access_mask(from.1).dst_access_mask(to.1)];
+    fn barrier(&mut self, from: BarrierScope, to: BarrierScope) {
+        let barrier = [vk::MemoryBarrier::default().src_access_mask(from.access).dst_access_mask(to.access)];
         let (device, raw) = self.raw();
         // SAFETY: the buffer is recording, and a compute queue has these stages.
-        unsafe { device.cmd_pipeline_barrier(raw, from.0, to.0, Default::default(), &barrier, &[], &[]) };
+        unsafe { device.cmd_pipeline_barrier(raw, from.stages, to.stages, Default::default(), &barrier, &[], &[]) };
     }
 }

@@ -1,4 +1,5 @@
-//! A logical device with its queues and allocator. Every other wrapper keeps it alive, so it goes last.
+//! A logical device with its queues and allocator. Every other wrapper holds a reference to it, so it is destroyed
+//! last.
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -9,14 +10,14 @@ use ash::{khr, vk};
 use gpu_allocator::vulkan::{Allocator, AllocatorCreateDesc};
 use parking_lot::{Mutex, MutexGuard};
 
-use super::heap::{Budget, Heap, Usage};
-use super::instance::Instance;
+use super::heap::{Heap, HeapBudget, HeapUsage};
+use super::instance::VulkanInstance;
 use super::physical::PhysicalDevice;
 use crate::backend::{DeviceDesc, Diagnostics, FaultSite, HostShare, LiveObject, ObjectKind};
 use crate::device::AdapterKind;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 
-const MOST_QUEUES: u32 = 8;
+const MAX_QUEUES: u32 = 8;
 
 /// Some drivers are not safe when two devices are created or destroyed at once.
 static LIFECYCLE: Mutex<()> = Mutex::new(());
@@ -24,53 +25,55 @@ static LIFECYCLE: Mutex<()> = Mutex::new(());
 pub struct DeviceContext {
     pub physical: PhysicalDevice,
     pub diagnostics: Arc<Diagnostics>,
-    pub budget: Budget,
-    pub usage: Usage,
+    pub budget: HeapBudget,
+    pub usage: HeapUsage,
     pub(super) raw: ash::Device,
-    pub(super) queues: Vec<Queue>,
+    pub(super) queues: Vec<DeviceQueue>,
     pub(super) stall_limit: Duration,
     heap: ManuallyDrop<Mutex<Heap>>,
     lost: AtomicBool,
-    /// Submitted work never finished, so the device may still be using anything: nothing more is freed.
+    /// Set if submitted work never finished. The device may then still be using any object, so nothing more is freed.
     abandoned: AtomicBool,
     live: Option<LiveObject>,
 }
 
-pub(super) struct Queue {
-    /// Held for a submit alone.
+pub(super) struct DeviceQueue {
+    /// This lock is held only for the duration of a submit.
     pub raw: Mutex<vk::Queue>,
     pub streams: AtomicUsize,
 }
 
 impl DeviceContext {
-    /// With `matrix`, enables what the matrix tier needs, which `physical` must have.
-    pub fn new(physical: PhysicalDevice, matrix: bool, desc: &DeviceDesc) -> Result<Arc<Self>> {
-        let instance = Instance::get()?;
-        let priorities = vec![1.0; physical.queues.clamp(1, MOST_QUEUES) as usize];
+    /// Opens the device. If `matrix_tier` is set, also enables the features of that tier, which `physical` must
+    /// support.
+    pub fn new(physical: PhysicalDevice, matrix_tier: bool, desc: &DeviceDesc) -> Result<Arc<Self>> {
+        let instance = VulkanInstance::get()?;
+        let priorities = vec![1.0; physical.queues.clamp(1, MAX_QUEUES) as usize];
         let queues =
             [vk::DeviceQueueCreateInfo::default().queue_family_index(physical.family).queue_priorities(&priorities)];
         let captures_listings = desc.diagnostics.overrides.captures_listings;
         let extensions = [
-            (matrix, khr::cooperative_matrix::NAME),
+            (matrix_tier, khr::cooperative_matrix::NAME),
             (physical.is_portability_subset, khr::portability_subset::NAME),
             (captures_listings, khr::pipeline_executable_properties::NAME),
         ];
-        let extensions: Vec<_> = extensions.iter().filter(|it| it.0).map(|it| it.1.as_ptr()).collect();
+        let extensions: Vec<_> =
+            extensions.iter().filter(|(is_wanted, _)| *is_wanted).map(|(_, name)| name.as_ptr()).collect();
         let mut v11 = vk::PhysicalDeviceVulkan11Features::default().storage_buffer16_bit_access(true);
         let mut v12 = vk::PhysicalDeviceVulkan12Features::default()
             .buffer_device_address(true)
-            .shader_float16(matrix)
-            .vulkan_memory_model(matrix);
+            .shader_float16(matrix_tier)
+            .vulkan_memory_model(matrix_tier);
         let mut v13 =
             vk::PhysicalDeviceVulkan13Features::default().subgroup_size_control(true).compute_full_subgroups(true);
-        let mut units = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
+        let mut coopmat = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
         let mut info = vk::DeviceCreateInfo::default()
             .queue_create_infos(&queues)
             .enabled_extension_names(&extensions)
             .push_next(&mut v11)
             .push_next(&mut v12);
-        if matrix {
-            info = info.push_next(&mut v13).push_next(&mut units);
+        if matrix_tier {
+            info = info.push_next(&mut v13).push_next(&mut coopmat);
         }
         let mut listings =
             vk::PhysicalDevicePipelineExecutablePropertiesFeaturesKHR::default().pipeline_executable_info(true);
@@ -80,14 +83,15 @@ impl DeviceContext {
 
         let unavailable =
             |why: &dyn std::fmt::Debug| error!(DeviceUnavailable, "{} did not open: {why:?}", physical.adapter.name);
-        let _turn = LIFECYCLE.try_lock_for(desc.stall_limit).ok_or_else(|| unavailable(&"another device is stuck"))?;
+        let _lifecycle =
+            LIFECYCLE.try_lock_for(desc.stall_limit).ok_or_else(|| unavailable(&"another device is stuck"))?;
         // SAFETY: `physical` reported all that is asked for, and `info` outlives the call.
         let raw = unsafe { instance.raw.create_device(physical.raw, &info, None) }.map_err(|why| unavailable(&why))?;
         // A tenth is left for the driver's own needs, such as pipelines and command buffers.
         let free_bytes = physical.free_bytes / 10 * 9;
         let uses_host_memory = matches!(physical.adapter.kind, AdapterKind::Integrated | AdapterKind::Software);
         let host_share = HostShare::Gpu.bytes().filter(|_| uses_host_memory).unwrap_or(u64::MAX);
-        let budget = Budget::new(desc.memory_budget.unwrap_or(free_bytes.min(host_share)));
+        let budget = HeapBudget::new(desc.memory_budget.unwrap_or(free_bytes.min(host_share)));
         let allocator = Allocator::new(&AllocatorCreateDesc {
             instance: instance.raw.clone(),
             device: raw.clone(),
@@ -101,7 +105,7 @@ impl DeviceContext {
             unsafe { raw.destroy_device(None) };
             unavailable(&why)
         })?;
-        let queue = |index| Queue {
+        let queue = |index| DeviceQueue {
             // SAFETY: the device was created with this many queues of this family.
             raw: Mutex::new(unsafe { raw.get_device_queue(physical.family, index) }),
             streams: 0.into(),
@@ -113,7 +117,7 @@ impl DeviceContext {
             raw,
             heap: ManuallyDrop::new(Mutex::new(Heap::new(allocator, budget))),
             budget,
-            usage: Usage::default(),
+            usage: HeapUsage::default(),
             stall_limit: desc.stall_limit,
             lost: false.into(),
             abandoned: false.into(),
@@ -138,25 +142,27 @@ impl DeviceContext {
         Ok(())
     }
 
-    /// Comes before each driver call at which tests inject faults.
-    pub(super) fn enter(&self, site: FaultSite) -> Result<()> {
+    /// Fails if the device is lost, or if a test has injected a fault at `site`.
+    pub(super) fn before_call(&self, site: FaultSite) -> Result<()> {
         self.ensure_not_lost()?;
-        self.diagnostics.faults.check(site).map_err(|error| self.note(error))
+        self.diagnostics.faults.check(site).map_err(|error| self.record_if_lost(error))
     }
 
-    /// Turns the driver's answer to `call` into ours.
+    /// Converts the driver's result of `call`, and marks the device as lost if that is the error.
     pub(super) fn check<T>(&self, call: &str, result: Result<T, vk::Result>) -> Result<T> {
-        result.map_err(|result| {
-            let kind = match result {
-                vk::Result::ERROR_DEVICE_LOST => ErrorKind::DeviceLost,
-                vk::Result::ERROR_OUT_OF_DEVICE_MEMORY | vk::Result::ERROR_OUT_OF_HOST_MEMORY => ErrorKind::OutOfMemory,
-                _ => ErrorKind::Internal,
-            };
-            self.note(Error::new(kind, format!("{call} failed on {}: {result:?}", self.physical.adapter.name)))
-        })
+        result.map_err(|result| self.driver_error(call, result))
     }
 
-    /// Takes a lock that is held around driver calls.
+    fn driver_error(&self, call: &str, result: vk::Result) -> Error {
+        let kind = match result {
+            vk::Result::ERROR_DEVICE_LOST => ErrorKind::DeviceLost,
+            vk::Result::ERROR_OUT_OF_DEVICE_MEMORY | vk::Result::ERROR_OUT_OF_HOST_MEMORY => ErrorKind::OutOfMemory,
+            _ => ErrorKind::Internal,
+        };
+        self.record_if_lost(Error::new(kind, format!("{call} failed on {}: {result:?}", self.physical.adapter.name)))
+    }
+
+    /// Takes a lock that is held around driver calls. If the stall limit passes first, the device counts as lost.
     pub(super) fn lock<'a, T>(&self, mutex: &'a Mutex<T>) -> Result<MutexGuard<'a, T>> {
         mutex.try_lock_for(self.stall_limit).ok_or_else(|| self.stalled())
     }
@@ -169,14 +175,18 @@ impl DeviceContext {
     }
 
     pub(super) fn stalled(&self) -> Error {
-        self.note(error!(DeviceLost, "{} did not answer within {:?}", self.physical.adapter.name, self.stall_limit))
+        self.record_if_lost(error!(
+            DeviceLost,
+            "{} did not answer within {:?}", self.physical.adapter.name, self.stall_limit
+        ))
     }
 
     pub(super) fn abandon(&self) {
         self.abandoned.store(true, Ordering::Release);
     }
 
-    /// Frees an object by `free`, unless the device may still use it. What is not freed stays counted as `live`.
+    /// Frees an object by calling `free`, unless the device may still be using it. A leaked object stays counted as
+    /// `live`.
     pub(super) fn release(&self, live: Option<LiveObject>, free: impl FnOnce(&ash::Device) -> Result<()>) {
         if self.abandoned.load(Ordering::Acquire) || free(&self.raw).is_err() {
             self.abandon();
@@ -184,7 +194,7 @@ impl DeviceContext {
         }
     }
 
-    fn note(&self, error: Error) -> Error {
+    fn record_if_lost(&self, error: Error) -> Error {
         if error.kind() == ErrorKind::DeviceLost {
             self.lost.store(true, Ordering::Release);
         }
@@ -196,8 +206,8 @@ impl Drop for DeviceContext {
     fn drop(&mut self) {
         // Only a hang can be injected here: a destroy has no way to fail.
         _ = self.diagnostics.faults.check(FaultSite::DestroyDevice);
-        let turn = LIFECYCLE.try_lock_for(self.stall_limit);
-        if turn.is_none() || *self.abandoned.get_mut() {
+        let lifecycle = LIFECYCLE.try_lock_for(self.stall_limit);
+        if lifecycle.is_none() || *self.abandoned.get_mut() {
             return std::mem::forget(self.live.take());
         }
         // SAFETY: every object of the device held this context, so all are gone, and each stream waited for its work.

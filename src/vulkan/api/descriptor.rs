@@ -1,12 +1,13 @@
-//! The one descriptor that kernels have. It shows them the start of a buffer, where they report saturation.
+//! The kernels' only descriptor. It points to the start of an upload region, where they report saturation.
 
 use std::rc::Rc;
 use std::sync::Arc;
 
 use ash::vk;
 
-use super::pipelines::LayoutAndCache;
-use super::{Buffer, ThreadBound};
+use super::buffer::Buffer;
+use super::layout_and_cache::LayoutAndCache;
+use super::thread_bound::ThreadBound;
 use crate::error::Result;
 use crate::plan::UPLOAD_HEADER;
 

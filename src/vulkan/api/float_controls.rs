@@ -1,6 +1,6 @@
-//! Tells a driver's compiler to round f16 to nearest, and to keep infinities, NaN and subnormal halves.
+//! Tells a driver's compiler to round f16 to nearest, and to preserve infinities, NaN and f16 subnormals.
 //!
-//! Without these execution modes a compiler may truncate, or assume that every number is finite. A shader may declare
+//! Without these execution modes, a compiler may truncate, or assume that every number is finite. A shader may declare
 //! only the modes that its device offers, so they are added to the committed SPIR-V when a pipeline is compiled.
 
 use ash::vk;
@@ -12,18 +12,18 @@ const OP_CAPABILITY: u32 = 17;
 
 /// A SPIR-V execution mode, and the capability that it needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-struct Mode {
+struct ExecutionMode {
     number: u32,
     capability: u32,
 }
 
-const DENORM_PRESERVE: Mode = Mode { number: 4459, capability: 4464 };
-const SIGNED_ZERO_INF_NAN_PRESERVE: Mode = Mode { number: 4461, capability: 4466 };
-const ROUNDING_MODE_RTE: Mode = Mode { number: 4462, capability: 4467 };
+const DENORM_PRESERVE: ExecutionMode = ExecutionMode { number: 4459, capability: 4464 };
+const SIGNED_ZERO_INF_NAN_PRESERVE: ExecutionMode = ExecutionMode { number: 4461, capability: 4466 };
+const ROUNDING_MODE_RTE: ExecutionMode = ExecutionMode { number: 4462, capability: 4467 };
 
 /// The execution modes that a device's shaders declare, each with the width of the floats that it applies to.
 #[derive(Clone, Debug, Default)]
-pub struct FloatControls(Vec<(Mode, u32)>);
+pub struct FloatControls(Vec<(ExecutionMode, u32)>);
 
 impl FloatControls {
     pub fn of(device: &vk::PhysicalDeviceVulkan12Properties) -> Self {
@@ -42,13 +42,13 @@ impl FloatControls {
         Self(offered.into_iter().filter_map(|(mode, bits, is_offered)| is_offered.then_some((mode, bits))).collect())
     }
 
-    /// Whether conversions to f16 round to nearest. If not, shaders must do the rounding themselves.
-    pub fn rounds_halves(&self) -> bool {
+    /// Returns whether conversions to f16 round to nearest. If not, shaders must do the rounding themselves.
+    pub fn rounds_f16(&self) -> bool {
         self.0.contains(&(ROUNDING_MODE_RTE, 16))
     }
 
-    /// Acts as a device that has no control over rounding.
-    pub fn forget_rounding(&mut self) {
+    /// For tests: behaves like a device that offers no control over rounding.
+    pub fn disable_rounding(&mut self) {
         self.0.retain(|&(mode, _)| mode != ROUNDING_MODE_RTE);
     }
 
@@ -61,13 +61,20 @@ impl FloatControls {
         }
         let function = module[entry + 2];
         let after_entry = entry + length_at(entry);
-        let modes = self.0.iter().flat_map(|&(mode, bits)| [4 << 16 | OP_EXECUTION_MODE, function, mode.number, bits]);
-        module.splice(after_entry..after_entry, modes);
 
-        let mut capabilities: Vec<_> = self.0.iter().map(|(mode, _)| mode.capability).collect();
-        capabilities.dedup();
-        let capabilities = capabilities.into_iter().flat_map(|capability| [2 << 16 | OP_CAPABILITY, capability]);
-        module.splice(HEADER_WORDS..HEADER_WORDS, capabilities);
+        let mut patched = module[..HEADER_WORDS].to_vec();
+        let mut last_capability = None;
+        for (mode, _) in &self.0 {
+            if last_capability.replace(mode.capability) != Some(mode.capability) {
+                patched.extend_from_slice(&[2 << 16 | OP_CAPABILITY, mode.capability]);
+            }
+        }
+        patched.extend_from_slice(&module[HEADER_WORDS..after_entry]);
+        for &(mode, bits) in &self.0 {
+            patched.extend_from_slice(&[4 << 16 | OP_EXECUTION_MODE, function, mode.number, bits]);
+        }
+        patched.extend_from_slice(&module[after_entry..]);
+        *module = patched;
     }
 }
 

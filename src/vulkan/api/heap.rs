@@ -1,4 +1,5 @@
-//! A device's memory, within its budget. The budget counts whole blocks, whatever is placed in them.
+//! Allocates a device's memory within its budget. The budget counts the allocator's whole blocks, however full they
+//! are.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -13,29 +14,30 @@ use crate::error::{Result, error};
 /// The allocator's blocks are multiples of this.
 const SMALLEST_BLOCK: u64 = 4 << 20;
 const LARGEST_BLOCK: u64 = 16 << 20;
-/// A budget holds at least this many blocks, or none.
-const BLOCKS: u64 = 64;
+/// A budget is cut into blocks only if it holds at least this many.
+const MIN_BLOCKS: u64 = 64;
 
-/// How a budget is cut up.
+/// A device's memory budget, and the size of the blocks into which it is cut.
 #[derive(Clone, Copy, Debug)]
-pub struct Budget {
+pub struct HeapBudget {
     pub bytes: u64,
-    /// A larger buffer gets memory of its own, which goes back when it is freed.
+    /// The size of a block. A larger buffer gets an allocation of its own, which returns to the driver when it is
+    /// freed.
     block: u64,
-    /// Whether smaller buffers share blocks. Otherwise they too get their own.
-    shares: bool,
+    /// If set, smaller buffers share blocks. Otherwise every buffer has its own allocation.
+    suballocates: bool,
 }
 
-impl Budget {
+impl HeapBudget {
     pub fn new(bytes: u64) -> Self {
-        let block = (bytes / BLOCKS / SMALLEST_BLOCK * SMALLEST_BLOCK).min(LARGEST_BLOCK);
-        Self { bytes, block: block.max(SMALLEST_BLOCK), shares: block > 0 }
+        let block = (bytes / MIN_BLOCKS / SMALLEST_BLOCK * SMALLEST_BLOCK).min(LARGEST_BLOCK);
+        Self { bytes, block: block.max(SMALLEST_BLOCK), suballocates: block > 0 }
     }
 
-    /// What buffers can always have. The allocator keeps an empty block of each of the three kinds of memory, and a
-    /// small buffer needs room for another.
+    /// The bytes that buffers can always get. The allocator keeps an empty block for each of the three kinds of memory,
+    /// and a small buffer may need one more.
     pub fn usable(self) -> u64 {
-        self.bytes - if self.shares { 4 * self.block } else { 0 }
+        self.bytes - if self.suballocates { 4 * self.block } else { 0 }
     }
 
     pub(super) fn sizes(self) -> AllocationSizes {
@@ -43,47 +45,51 @@ impl Budget {
     }
 }
 
-/// Bytes, for any thread to read without a lock.
+/// Byte counts that any thread can read without a lock.
 #[derive(Default)]
-pub struct Usage {
-    /// In buffers.
+pub struct HeapUsage {
+    /// The bytes in live buffers.
     pub allocated: AtomicU64,
-    /// Taken from the driver.
+    /// The bytes allocated from the driver, now and at most so far.
     pub reserved: AtomicU64,
     pub peak: AtomicU64,
 }
 
 pub(super) struct Heap {
     allocator: Allocator,
-    budget: Budget,
-    /// Large allocations of parked models. A model of the same build takes them over with no call to the driver.
+    budget: HeapBudget,
+    /// Large allocations that parked models have given up, oldest first. A model with buffers of the same sizes reuses
+    /// them without calling the driver.
     spares: VecDeque<(MemoryLocation, Allocation)>,
 }
 
 impl Heap {
-    pub fn new(allocator: Allocator, budget: Budget) -> Self {
+    pub fn new(allocator: Allocator, budget: HeapBudget) -> Self {
         Self { allocator, budget, spares: VecDeque::new() }
     }
 
-    /// All buffers have one usage, and so accept the same types of memory. One that is `apart` shares no block.
+    /// Allocates memory for `buffer`, freeing spares if that makes room. All buffers have the same usage flags, so any
+    /// spare of the right size and location suits.
     pub fn allocate(
         &mut self,
         buffer: vk::Buffer,
         requirements: vk::MemoryRequirements,
         location: MemoryLocation,
-        apart: bool,
+        wants_dedicated: bool,
     ) -> Result<Allocation> {
         let size = requirements.size;
-        let Budget { bytes: budget, block, shares } = self.budget;
-        let at = self.spares.iter().position(|spare| spare.0 == location && spare.1.size() == size);
+        let HeapBudget { bytes: budget, block, suballocates } = self.budget;
+        let at =
+            self.spares.iter().position(|(spare_location, spare)| *spare_location == location && spare.size() == size);
         if let Some((_, spare)) = at.and_then(|at| self.spares.remove(at)) {
             return Ok(spare);
         }
-        // The allocator does not say beforehand whether it needs a new block, so there is always room for one. If a
-        // large buffer could take that room, the next small one would free a spare that is wanted a moment later.
-        let is_apart = size <= block && (apart || !shares);
-        let growth = if shares { block } else { 0 } + if is_apart || size > block { size } else { 0 };
-        let allocation_scheme = match is_apart {
+        // The allocator does not say in advance whether it needs a new block, so room for one is always kept. If a
+        // large buffer could take that room, the next small one would free a spare that is needed a moment later.
+        let is_dedicated = size <= block && (wants_dedicated || !suballocates);
+        let own_bytes = if is_dedicated || size > block { size } else { 0 };
+        let growth = own_bytes + if suballocates { block } else { 0 };
+        let allocation_scheme = match is_dedicated {
             true => AllocationScheme::DedicatedBuffer(buffer),
             false => AllocationScheme::GpuAllocatorManaged,
         };
@@ -102,8 +108,8 @@ impl Heap {
         }
     }
 
-    /// Keeps a large allocation until it is taken over or its room is needed.
-    pub fn set_aside(&mut self, allocation: Allocation, location: MemoryLocation) -> Result<()> {
+    /// Keeps a large allocation as a spare until it is reused or its room is needed. A small one is freed.
+    pub fn recycle(&mut self, allocation: Allocation, location: MemoryLocation) -> Result<()> {
         if allocation.size() <= self.budget.block {
             return self.free(allocation);
         }
@@ -119,7 +125,7 @@ impl Heap {
         std::mem::take(&mut self.spares).into_iter().try_for_each(|(_, spare)| self.free(spare))
     }
 
-    pub fn publish(&self, usage: &Usage) {
+    pub fn publish(&self, usage: &HeapUsage) {
         let reserved = self.allocator.capacity();
         usage.reserved.store(reserved, Ordering::Relaxed);
         usage.peak.fetch_max(reserved, Ordering::Relaxed);

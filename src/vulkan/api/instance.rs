@@ -1,5 +1,5 @@
-//! The process's one Vulkan instance. Neither it nor the loader is ever dropped: drivers crash when they are unloaded
-//! under their own exit handlers.
+//! The process's one Vulkan instance. Neither it nor the loader is ever dropped, because drivers crash if they are
+//! unloaded while their own exit handlers run.
 
 use std::ffi::{CStr, c_void};
 use std::sync::OnceLock;
@@ -16,14 +16,14 @@ const VALIDATION_LAYER: &CStr = c"VK_LAYER_KHRONOS_validation";
 
 static MESSAGES: Mutex<Vec<String>> = Mutex::new(Vec::new());
 
-pub struct Instance {
+pub struct VulkanInstance {
     pub entry: &'static Entry,
     pub raw: ash::Instance,
 }
 
-impl Instance {
+impl VulkanInstance {
     pub fn get() -> Result<&'static Self> {
-        static INSTANCE: OnceLock<Result<Instance>> = OnceLock::new();
+        static INSTANCE: OnceLock<Result<VulkanInstance>> = OnceLock::new();
         ensure_not_exiting()?;
         INSTANCE.get_or_init(|| load_drivers(Self::create)).as_ref().map_err(Error::clone)
     }
@@ -36,7 +36,7 @@ impl Instance {
         let entry = ENTRY.get_or_init(|| entry);
         // SAFETY: a query with no arguments.
         let offered = unsafe { entry.enumerate_instance_extension_properties(None) }.unwrap_or_default();
-        // That query has loaded the drivers, which takes long. An exit that is waiting needs no instance.
+        // That query has loaded the drivers, which is slow. If the process has begun to exit meanwhile, stop here.
         ensure_not_exiting()?;
 
         let mut extensions = Vec::new();
@@ -72,7 +72,7 @@ impl Instance {
             let info = vk::DebugUtilsMessengerCreateInfoEXT::default()
                 .message_severity(Severity::WARNING | Severity::ERROR)
                 .message_type(Kind::VALIDATION | Kind::PERFORMANCE)
-                .pfn_user_callback(Some(keep_message));
+                .pfn_user_callback(Some(record_message));
             // SAFETY: the extension is enabled, and the callback lives as long as the process.
             unsafe { ext::debug_utils::Instance::new(entry, &raw).create_debug_utils_messenger(&info, None) }
                 .map_err(|result| error!(DeviceUnavailable, "the validation layer cannot report: {result:?}"))?;
@@ -81,7 +81,7 @@ impl Instance {
     }
 }
 
-/// All that the validation layer has reported in this process.
+/// Every message that the validation layer has reported in this process.
 pub fn validation_messages() -> Vec<String> {
     MESSAGES.lock().clone()
 }
@@ -92,7 +92,7 @@ pub(super) fn check_validation() -> Result<()> {
     Ok(())
 }
 
-unsafe extern "system" fn keep_message(
+unsafe extern "system" fn record_message(
     _severity: vk::DebugUtilsMessageSeverityFlagsEXT,
     _kind: vk::DebugUtilsMessageTypeFlagsEXT,
     data: *const vk::DebugUtilsMessengerCallbackDataEXT<'_>,

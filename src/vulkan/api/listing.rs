@@ -1,25 +1,27 @@
-//! Asks a driver what its compiler made of a pipeline, by `VK_KHR_pipeline_executable_properties`. For tests.
+//! For tests: reads a compiled pipeline's assembly and intermediate forms, through
+//! `VK_KHR_pipeline_executable_properties`.
 
 use ash::{khr, vk};
 
-use super::instance::Instance;
-use super::{DeviceContext, Pipeline};
+use super::context::DeviceContext;
+use super::instance::VulkanInstance;
+use super::pipelines::Pipeline;
 use crate::error::{Result, ensure};
 
 /// One of a compiler's forms of a pipeline as text, such as its assembly.
 #[derive(Clone, Debug)]
-pub struct Listing {
+pub struct CompilerListing {
     /// The driver's own name for the form.
     pub name: String,
     pub text: String,
 }
 
 impl Pipeline {
-    /// `context` is the pipeline's own, and was opened with `Limits::captures_listings`.
-    pub fn listings(&self, context: &DeviceContext) -> Result<Vec<Listing>> {
+    /// `context` must be the pipeline's own, opened with `Overrides::captures_listings`.
+    pub fn listings(&self, context: &DeviceContext) -> Result<Vec<CompilerListing>> {
         const CALL: &str = "vkGetPipelineExecutableInternalRepresentationsKHR";
         ensure!(context.diagnostics.overrides.captures_listings, Internal, "the device captures no listings");
-        let extension = khr::pipeline_executable_properties::Device::new(&Instance::get()?.raw, &context.raw);
+        let extension = khr::pipeline_executable_properties::Device::new(&VulkanInstance::get()?.raw, &context.raw);
         // A compute pipeline has one executable.
         let executable = vk::PipelineExecutableInfoKHR::default().pipeline(self.raw);
         // SAFETY: the extension is enabled, and the pipeline was compiled with the flag that captures these.
@@ -37,7 +39,7 @@ impl Pipeline {
         let filled = unsafe { fill(context.raw.handle(), &executable, &mut count, forms.as_mut_ptr()) };
         context.check(CALL, filled.result())?;
 
-        let listing = |(form, text): (&vk::PipelineExecutableInternalRepresentationKHR, Vec<u8>)| Listing {
+        let listing = |(form, text): (&vk::PipelineExecutableInternalRepresentationKHR, Vec<u8>)| CompilerListing {
             name: form.name_as_c_str().unwrap_or_default().to_string_lossy().into(),
             text: String::from_utf8_lossy(&text).trim_end_matches('\0').into(),
         };

@@ -1,40 +1,43 @@
-//! Safe wrappers over Vulkan, each a small type that frees itself. All of the back end's `unsafe` is here.
+//! Safe wrappers over Vulkan, each a small type that frees itself. All of the back end's `unsafe` code is here.
 //!
-//! What belongs to a device ([`DeviceContext`], [`Pipelines`]) is shared between threads. What belongs to a model ([`Buffer`],
-//! [`Stream`], [`CommandBuffer`]) is not `Send`. Kernels reach memory through raw addresses, which no wrapper can check: the
-//! planner keeps them in range.
+//! A device's objects ([`DeviceContext`], [`Pipelines`]) are shared between threads. A model's objects ([`Buffer`],
+//! [`Stream`], [`CommandBuffer`]) are not `Send`. Kernels reach memory through raw addresses, which no wrapper can
+//! check, so the planner must keep them in range.
 #![allow(unsafe_code)]
 
 mod buffer;
 mod cache_file;
+mod caps;
 mod commands;
 mod context;
 mod descriptor;
 mod float_controls;
 mod heap;
 mod instance;
+mod layout_and_cache;
 #[cfg(feature = "testing")]
 mod listing;
 mod physical;
 mod pipelines;
+mod query;
 mod quirks;
+mod selection;
+mod shader;
 mod staging;
 mod stream;
+mod thread_bound;
 mod timestamps;
 
-use std::marker::PhantomData;
-
 pub use buffer::{Buffer, MemoryKind};
-pub use commands::{CommandBuffer, Recorder};
+pub use caps::{CoopMatShape, DeviceCaps, MmaSupport};
+pub use commands::CommandBuffer;
 pub use context::DeviceContext;
 pub use descriptor::Descriptor;
-pub use physical::{CoopMatShape, DeviceCaps, MmaSupport, PhysicalDevice};
-pub use pipelines::{PUSH_WORDS, Pipeline, PipelineDesc, Pipelines, Shader};
+pub use physical::PhysicalDevice;
+pub use pipelines::{Pipeline, Pipelines};
+pub use shader::{PUSH_WORDS, PipelineDesc, Shader};
 pub use staging::Staging;
 pub use stream::Stream;
 pub use timestamps::Timestamps;
 #[cfg(feature = "testing")]
-pub use {instance::validation_messages, listing::Listing};
-
-/// Makes a type neither `Send` nor `Sync`.
-type ThreadBound = PhantomData<*const ()>;
+pub use {instance::validation_messages, listing::CompilerListing};

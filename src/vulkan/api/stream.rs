@@ -1,4 +1,5 @@
-//! One model's way onto a queue: it submits commands and waits for them, never for the queue or the device.
+//! A model's stream: it submits command buffers to one queue, and waits on its own fence, never for the queue or the
+//! device.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -7,9 +8,10 @@ use std::time::{Duration, Instant};
 
 use ash::vk;
 
-use super::commands::Pool;
+use super::commands::CommandPool;
+use super::commands::{CommandBuffer, Recorder};
+use super::context::DeviceContext;
 use super::instance::check_validation;
-use super::{CommandBuffer, DeviceContext, Recorder};
 use crate::backend::{FaultSite, LiveObject, ObjectKind};
 use crate::device::AdapterKind;
 use crate::error::Result;
@@ -18,79 +20,86 @@ use crate::process::give_way;
 /// Waking from a blocked wait costs tens of microseconds, so the fence is polled for this long on either side of the
 /// expected finish.
 const POLLED: Duration = Duration::from_micros(400);
-/// Enough notice of a finish to wake other threads for it.
+/// `on_notice` is called this long before the expected finish, which is enough to wake other threads.
 const NOTICE: Duration = Duration::from_micros(200);
 
 pub struct Stream {
-    pool: Rc<Pool>,
+    pool: Rc<CommandPool>,
     queue: usize,
     fence: vk::Fence,
-    /// What `submit` submitted, and when.
-    flight: Option<(Rc<CommandBuffer>, Instant)>,
+    /// The work of the last [`Self::submit`], until it has been waited for.
+    pending: Option<PendingSubmission>,
     live: Option<LiveObject>,
 }
 
+struct PendingSubmission {
+    commands: Rc<CommandBuffer>,
+    start: Instant,
+}
+
 impl Stream {
-    /// Takes the queue that has the fewest streams.
+    /// Creates a stream on the queue that has the fewest streams.
     pub fn new(context: &Arc<DeviceContext>) -> Result<Self> {
-        let pool = Pool::new(context)?;
+        let pool = CommandPool::new(context)?;
         // SAFETY: it has no arguments.
         let fence = context.check("vkCreateFence", unsafe { context.raw.create_fence(&Default::default(), None) })?;
         let load = |&queue: &usize| context.queues[queue].streams.load(Ordering::Relaxed);
         let queue = (0..context.queues.len()).min_by_key(load).unwrap_or(0);
         context.queues[queue].streams.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { pool, queue, fence, flight: None, live: Some(context.diagnostics.leaks.track(ObjectKind::Fence)) })
+        Ok(Self { pool, queue, fence, pending: None, live: Some(context.diagnostics.leaks.track(ObjectKind::Fence)) })
     }
 
     pub fn context(&self) -> &Arc<DeviceContext> {
         &self.pool.context
     }
 
-    pub fn record(&self, write: impl FnOnce(&mut Recorder)) -> Result<CommandBuffer> {
+    pub fn record(&self, write: &dyn Fn(&mut Recorder)) -> Result<CommandBuffer> {
         self.pool.record(write)
     }
 
-    /// However this ends, also by a panic, the device has finished with the commands or nothing more is freed on it.
+    /// Submits `commands` and waits for them. However this call ends, even by a panic, either the device has finished
+    /// with the commands or it is abandoned and nothing more on it is freed.
     pub fn run(&mut self, commands: &CommandBuffer) -> Result<()> {
-        self.run_while(commands, || Ok(()))
+        self.run_while(commands, &mut || Ok(()))
     }
 
-    /// The same, with work for the host until the device is waited for.
-    pub fn run_while(&mut self, commands: &CommandBuffer, meanwhile: impl FnOnce() -> Result<()>) -> Result<()> {
+    /// Like [`Self::run`], but the host runs `meanwhile` before it starts to wait.
+    pub fn run_while(&mut self, commands: &CommandBuffer, meanwhile: &mut dyn FnMut() -> Result<()>) -> Result<()> {
         let start = self.queue_submit(commands)?;
-        let flight = InFlight { stream: self, start, is_complete: false };
+        let in_flight = InFlight { stream: self, start, is_complete: false };
         meanwhile()?;
-        flight.finish(commands, || ())
+        in_flight.finish(commands, || ())
     }
 
-    /// Returns while the device works. The caller keeps the commands' buffers until it has called [`wait`](Self::wait)
-    /// or dropped the stream.
+    /// Submits `commands` and returns while the device works. The caller must keep their buffers alive until it has
+    /// called [`Self::wait`] or dropped the stream.
     pub fn submit(&mut self, commands: Rc<CommandBuffer>) -> Result<()> {
         let start = self.queue_submit(&commands)?;
-        self.flight = Some((commands, start));
+        self.pending = Some(PendingSubmission { commands, start });
         Ok(())
     }
 
     pub fn is_busy(&self) -> bool {
         // SAFETY: the fence is ours.
-        self.flight.is_some() && unsafe { self.context().raw.get_fence_status(self.fence) } == Ok(false)
+        self.pending.is_some() && unsafe { self.context().raw.get_fence_status(self.fence) } == Ok(false)
     }
 
-    /// Waits for what was launched, if anything was.
+    /// Waits for the pending submission, if there is one.
     pub fn wait(&mut self) -> Result<()> {
         self.wait_with_notice(|| ())
     }
 
-    /// The same. If this thread is polling shortly before the expected finish, it calls `soon`.
-    pub fn wait_with_notice(&mut self, soon: impl FnOnce()) -> Result<()> {
-        let Some((commands, start)) = self.flight.take() else { return Ok(()) };
-        InFlight { stream: self, start, is_complete: false }.finish(&commands, soon)
+    /// Like [`Self::wait`]. If this thread is spin-waiting shortly before the expected finish, it calls `on_notice`
+    /// once.
+    pub fn wait_with_notice(&mut self, on_notice: impl FnOnce()) -> Result<()> {
+        let Some(PendingSubmission { commands, start }) = self.pending.take() else { return Ok(()) };
+        InFlight { stream: self, start, is_complete: false }.finish(&commands, on_notice)
     }
 
     fn queue_submit(&mut self, commands: &CommandBuffer) -> Result<Instant> {
         self.wait()?;
         let context = self.context();
-        context.enter(FaultSite::Submit)?;
+        context.before_call(FaultSite::Submit)?;
         // SAFETY: the fence's last submission has finished.
         context.check("vkResetFences", unsafe { context.raw.reset_fences(&[self.fence]) })?;
         let buffers = [commands.raw];
@@ -108,7 +117,7 @@ impl Stream {
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if let Some((_commands, start)) = self.flight.take() {
+        if let Some(PendingSubmission { commands: _commands, start }) = self.pending.take() {
             drop(InFlight { stream: self, start, is_complete: false });
         }
         let context = &self.pool.context;
@@ -129,17 +138,17 @@ struct InFlight<'a> {
 }
 
 impl InFlight<'_> {
-    fn finish(mut self, commands: &CommandBuffer, soon: impl FnOnce()) -> Result<()> {
-        self.stream.context().enter(FaultSite::Wait)?;
-        self.complete(commands.last_time.get(), soon)?;
+    fn finish(mut self, commands: &CommandBuffer, on_notice: impl FnOnce()) -> Result<()> {
+        self.stream.context().before_call(FaultSite::Wait)?;
+        self.complete(commands.last_time.get(), on_notice)?;
         commands.last_time.set(self.start.elapsed());
         check_validation()
     }
 
-    fn complete(&mut self, expected: Duration, soon: impl FnOnce()) -> Result<()> {
+    fn complete(&mut self, expected: Duration, on_notice: impl FnOnce()) -> Result<()> {
         self.is_complete = true;
         let context = self.stream.context();
-        let outcome = self.wait_for_fence(expected, soon);
+        let outcome = self.wait_for_fence(expected, on_notice);
         // A lost device has finished with everything. After any other failure, it may not have.
         if !matches!(outcome, Ok(true) | Err(vk::Result::ERROR_DEVICE_LOST)) {
             context.abandon();
@@ -148,8 +157,8 @@ impl InFlight<'_> {
         context.check("vkWaitForFences", outcome).map(drop)
     }
 
-    /// Whether the work finished within the stall limit.
-    fn wait_for_fence(&self, expected: Duration, soon: impl FnOnce()) -> Result<bool, vk::Result> {
+    /// Returns whether the work finished within the stall limit.
+    fn wait_for_fence(&self, expected: Duration, on_notice: impl FnOnce()) -> Result<bool, vk::Result> {
         let context = self.stream.context();
         let fence = self.stream.fence;
         let block = |time: Duration| {
@@ -166,7 +175,7 @@ impl InFlight<'_> {
             if left > 2 * POLLED && block((left - POLLED).min(context.stall_limit))? {
                 return Ok(true);
             }
-            let mut soon = Some(soon);
+            let mut on_notice = Some(on_notice);
             while self.start.elapsed() < expected + POLLED {
                 // SAFETY: the fence is ours.
                 if unsafe { context.raw.get_fence_status(fence) }? {
@@ -175,8 +184,8 @@ impl InFlight<'_> {
                 if !give_way() {
                     break;
                 }
-                if let Some(soon) = soon.take_if(|_| self.start.elapsed() + NOTICE >= expected) {
-                    soon();
+                if let Some(on_notice) = on_notice.take_if(|_| self.start.elapsed() + NOTICE >= expected) {
+                    on_notice();
                 }
             }
         }

@@ -1,11 +1,13 @@
-//! Times taken on the device, for profiles.
+//! Timestamp queries, for profiling kernels on the device.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use ash::vk;
 
-use super::{DeviceContext, Recorder, ThreadBound};
+use super::commands::Recorder;
+use super::context::DeviceContext;
+use super::thread_bound::ThreadBound;
 use crate::error::{Result, error};
 
 pub struct Timestamps {
@@ -17,7 +19,7 @@ pub struct Timestamps {
 }
 
 impl Timestamps {
-    /// Room for the two ends of one interval, or for more that follow each other.
+    /// Creates a query pool for `intervals` consecutive intervals.
     pub fn new(context: &Arc<DeviceContext>, intervals: usize) -> Result<Self> {
         let tick =
             context.physical.tick_nanoseconds.ok_or_else(|| error!(Unsupported, "this device keeps no timestamps"))?;
@@ -28,7 +30,7 @@ impl Timestamps {
         Ok(Self { context: context.clone(), raw, count, tick_nanoseconds: tick.into(), _thread: Default::default() })
     }
 
-    /// Takes time `index` when all earlier commands have finished. Time 0 must come first.
+    /// Records timestamp number `index` once all earlier commands have finished. Timestamp 0 must be recorded first.
     pub fn mark(&self, recorder: &mut Recorder, index: usize) {
         let (device, commands) = recorder.raw();
         // SAFETY: the buffer is recording, the index is in the pool, and the pool is reset before its first use.

@@ -1,38 +1,46 @@
-//! The numbers by which shaders know functions and types: see `functions.glsl` and `elementwise.comp`.
+//! The numbers by which shaders identify functions and types. See `functions.glsl` and `elementwise.comp`.
 
 use crate::graph::{Binary, Unary};
-use crate::plan::Function;
+use crate::plan::ElementwiseOp;
 use crate::tensor::DType;
 
 const IDENTITY: u32 = 0;
 const CLIP: u32 = 36;
 
 /// A function's number, and its two parameters.
-pub struct Code {
+pub struct FunctionCode {
     pub number: u32,
     pub parameters: [u32; 2],
 }
 
-impl Code {
-    pub fn of(function: Function) -> Self {
-        let (number, alpha, beta) = match function {
-            Function::Copy => (IDENTITY, 0.0, 0.0),
-            Function::Unary(function) => unary(function),
-            Function::Binary(function) => (binary(function), 0.0, 0.0),
-            Function::Select => (80, 0.0, 0.0),
-            Function::Cast => (81, 0.0, 0.0),
-        };
-        Self { number, parameters: [alpha, beta].map(f32::to_bits) }
+impl FunctionCode {
+    pub fn of(function: ElementwiseOp) -> Self {
+        match function {
+            ElementwiseOp::Copy => Self::plain(IDENTITY),
+            ElementwiseOp::Unary(function) => unary(function),
+            ElementwiseOp::Binary(function) => Self::plain(binary(function)),
+            ElementwiseOp::Select => Self::plain(80),
+            ElementwiseOp::Cast => Self::plain(81),
+        }
     }
 
-    /// An epilogue's activation, and whether it is a clip. Those go by a flag, so that they share a pipeline with none.
+    fn plain(number: u32) -> Self {
+        Self::with_parameters(number, 0.0, 0.0)
+    }
+
+    fn with_parameters(number: u32, alpha: f32, beta: f32) -> Self {
+        Self { number, parameters: [alpha.to_bits(), beta.to_bits()] }
+    }
+
+    /// Returns an epilogue's activation, and whether it is a clip. A flag selects a clip at run time, so that layers
+    /// with and without ReLU share a pipeline.
     pub fn of_activation(activation: Option<Unary>) -> (Self, bool) {
-        let code = Self::of(activation.map_or(Function::Copy, Function::Unary));
+        let code = Self::of(activation.map_or(ElementwiseOp::Copy, ElementwiseOp::Unary));
         if code.number == CLIP { (Self { number: IDENTITY, ..code }, true) } else { (code, false) }
     }
 }
 
-fn unary(function: Unary) -> (u32, f32, f32) {
+fn unary(function: Unary) -> FunctionCode {
     let number = match function {
         Unary::Abs => 1,
         Unary::Neg => 2,
@@ -65,14 +73,14 @@ fn unary(function: Unary) -> (u32, f32, f32) {
         Unary::GeluTanh => 29,
         Unary::Silu => 30,
         Unary::Mish => 31,
-        Unary::LeakyRelu { alpha } => return (32, alpha, 0.0),
-        Unary::Elu { alpha } => return (33, alpha, 0.0),
-        Unary::HardSigmoid { alpha, beta } => return (34, alpha, beta),
-        Unary::HardSwish { alpha, beta } => return (35, alpha, beta),
-        Unary::Clip { min, max } => return (CLIP, min, max),
-        Unary::Relu => return (CLIP, 0.0, f32::INFINITY),
+        Unary::LeakyRelu { alpha } => return FunctionCode::with_parameters(32, alpha, 0.0),
+        Unary::Elu { alpha } => return FunctionCode::with_parameters(33, alpha, 0.0),
+        Unary::HardSigmoid { alpha, beta } => return FunctionCode::with_parameters(34, alpha, beta),
+        Unary::HardSwish { alpha, beta } => return FunctionCode::with_parameters(35, alpha, beta),
+        Unary::Clip { min, max } => return FunctionCode::with_parameters(CLIP, min, max),
+        Unary::Relu => return FunctionCode::with_parameters(CLIP, 0.0, f32::INFINITY),
     };
-    (number, 0.0, 0.0)
+    FunctionCode::plain(number)
 }
 
 fn binary(function: Binary) -> u32 {
@@ -96,6 +104,7 @@ fn binary(function: Binary) -> u32 {
     }
 }
 
+/// The `AS_...` constant of `integers.glsl` for `dtype`.
 pub fn result_type(dtype: DType) -> u32 {
     match dtype {
         // No plan has a step in f64.

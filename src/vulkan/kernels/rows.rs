@@ -1,71 +1,85 @@
-//! Launches the kernels that sum over one axis: `normalize`, `softmax`, the two that reduce, and `cumsum`.
+//! Launches the kernels that work along one axis: `layer_norm`, `softmax`, `reduce`, `reduce_integers` and `cumsum`.
 
 use super::codes::result_type;
-use super::{Arguments, KernelTarget, Launch, is_aligned, layer_norm, optional, required, shader, storages, stride};
+use super::launch::{Launch, PushConstants};
+use super::layer_norm;
+use super::operands::{is_aligned, optional, optional_stride, required, storages, stride};
+use super::shaders::shader;
+use super::target::KernelTarget;
 use crate::error::{Result, bail};
 use crate::graph::Reduction;
-use crate::plan::{Kernel, Step};
+use crate::plan::{Kernel, Step, View};
 use crate::tensor::DType;
-use crate::vulkan::api::PipelineDesc;
+use crate::vulkan::api::{PipelineDesc, Shader};
 
-/// The axis that is summed over.
+/// The axis that the kernels work along.
 const ROW: usize = 3;
-/// When neighbouring threads take neighbouring rows, at least this many do, so that their reads merge.
+/// If neighbouring threads take neighbouring rows, at least this many do, so that their loads coalesce.
 const ADJACENT_ROWS: usize = 16;
+/// The threads that keep one SM fully occupied.
+const THREADS_PER_SM: usize = 2048;
 
 pub fn launch(target: &KernelTarget, step: &Step) -> Result<Launch> {
     let x = required(step, 0)?;
-    let mut epsilon = 0.0;
-    let threads = target.threads() as usize;
-    let reduce = |kind: Reduction, index: bool, last: bool, dtype: DType| {
-        let choices = vec![reduction(kind), index.into(), last.into()];
-        match x.storage.is_float() {
-            true => (shader!("reduce"), choices),
-            false => (shader!("reduce_integers"), [choices, vec![result_type(dtype)]].concat()),
+    let operands = [Some(&step.result), Some(x), optional(step, 1), optional(step, 2)];
+    let threads = target.workgroup_size() as usize;
+    let (shader, own_constants) = choose_shader(step, x)?;
+    let constants = [&[threads as u32, storages(&operands)][..], &own_constants].concat();
+
+    let [outer, middle, inner, length] = x.sizes();
+    let rows = outer * middle * inner;
+    let interleaves_rows = stride(x, ROW) > 1 && stride(x, ROW - 1) == 1;
+    // One thread for every four elements gives the lowest latency. Once the device is full, fewer threads per row are
+    // faster, because they need fewer barriers.
+    let device_threads = target.caps.sm_count as usize * THREADS_PER_SM;
+    let to_fill_device = device_threads.div_ceil(rows).max(if interleaves_rows { 1 } else { 32 });
+    let min_rows = if interleaves_rows { ADJACENT_ROWS.min(rows.next_power_of_two()) } else { 1 };
+    let row_threads = length.div_ceil(4).min(to_fill_device).next_power_of_two().min(threads / min_rows);
+
+    let aligned = operands.map(|view| view.is_some_and(|view| is_aligned(view, ROW)));
+    let present = operands.map(|view| view.is_some());
+    let mut arguments = PushConstants::new(&[&aligned[..], &present, &[interleaves_rows]].concat());
+    for view in operands {
+        arguments.addresses(&[view]).sizes(&[3, 2, 1, 0].map(|axis| optional_stride(view, axis)));
+    }
+    let epsilon = if let Kernel::Normalize { epsilon, .. } = step.kernel { epsilon } else { 0.0 };
+    arguments.sizes(&[length, inner, middle, outer, row_threads]).words(&[epsilon.to_bits()]);
+
+    let pipeline = PipelineDesc { shader, constants };
+    if let Some(mut fast) = layer_norm::launch(target, step) {
+        // Another input shape may have strides that the fast path does not take.
+        fast.variants.push(pipeline);
+        return Ok(fast);
+    }
+    Ok(Launch::memory_bound(pipeline, arguments, rows.div_ceil(threads / row_threads), x.layout.len()))
+}
+
+/// Returns the step's shader, and the specialisation constants that follow those of `rows.glsl`.
+fn choose_shader(step: &Step, x: &View) -> Result<(&'static Shader, Vec<u32>)> {
+    let reduce = |kind: Reduction, gives_index: bool, last: bool, dtype: DType| {
+        let mut constants = vec![reduction_code(kind), gives_index.into(), last.into()];
+        if x.storage.is_float() {
+            return (shader!("reduce"), constants);
         }
+        constants.push(result_type(dtype));
+        (shader!("reduce_integers"), constants)
     };
-    let (shader, choices) = match step.kernel {
-        Kernel::Normalize { epsilon: own, center, .. } => {
-            epsilon = own;
-            (shader!("layer_norm"), vec![center.into()])
-        }
+    Ok(match step.kernel {
+        Kernel::Normalize { center, .. } => (shader!("layer_norm"), vec![center.into()]),
         Kernel::Softmax { log, zero_masked_rows } => (shader!("softmax"), vec![log.into(), zero_masked_rows.into()]),
         Kernel::Reduce(kind, dtype) => reduce(kind, false, false, dtype),
         Kernel::ArgExtreme { largest, last } => {
             reduce(if largest { Reduction::Max } else { Reduction::Min }, true, last, DType::I64)
         }
-        Kernel::RunningSum { exclusive, reverse, dtype } => {
+        Kernel::CumSum { exclusive, reverse, dtype } => {
             (shader!("cumsum"), vec![exclusive.into(), reverse.into(), result_type(dtype)])
         }
         _ => bail!(Internal, "{} does not work on rows", step.label),
-    };
-
-    let length = x.shape()[ROW];
-    let rows = x.layout.len() / x.shape()[ROW];
-    let across = stride(Some(x), ROW) > 1 && stride(Some(x), ROW - 1) == 1;
-    // A lane for each four elements keeps latency low. Once the device is full, fewer lanes mean fewer barriers.
-    let filling = (target.caps.cores as usize * 2048).div_ceil(rows).max(if across { 1 } else { 32 });
-    let most = if across { threads / ADJACENT_ROWS.min(rows.next_power_of_two()) } else { threads };
-    let lanes = length.div_ceil(4).min(filling).next_power_of_two().min(most);
-
-    let operands = [Some(&step.result), Some(x), optional(step, 1), optional(step, 2)];
-    let aligned = operands.map(|view| view.is_some_and(|view| is_aligned(view, ROW)));
-    let mut arguments = Arguments::new(aligned.into_iter().chain(operands.map(|view| view.is_some())).chain([across]));
-    for view in operands {
-        arguments.addresses([view]).sizes((0..=ROW).rev().map(|axis| stride(view, axis)));
-    }
-    arguments.sizes(x.shape().iter().rev().copied()).sizes([lanes]).words([f32::to_bits(epsilon)]);
-    let constants = [threads as u32, storages(operands)].into_iter().chain(choices).collect();
-    let general =
-        Launch::simple(PipelineDesc { shader, constants }, arguments, rows.div_ceil(threads / lanes), x.layout.len());
-    // Other shapes may bring other strides.
-    Ok(match layer_norm::launch(target, step) {
-        Some(quick) => Launch { variants: [quick.variants, general.variants].concat(), ..quick },
-        None => general,
     })
 }
 
-fn reduction(kind: Reduction) -> u32 {
+/// The constant `KIND` of the reduction shaders.
+fn reduction_code(kind: Reduction) -> u32 {
     match kind {
         Reduction::Sum => 0,
         Reduction::Mean => 1,

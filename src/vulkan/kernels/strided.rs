@@ -1,91 +1,109 @@
-//! Launches the kernels that walk strided operands: `elementwise`, `gather`, `resample`, `claim` and `random`.
+//! Launches the kernels with one thread per few elements: `elementwise`, `gather`, `resample`, `scatter_last_writer`
+//! and `random`.
 
-use super::codes::{Code, result_type};
-use super::{Arguments, KernelTarget, Launch, is_aligned, required, shader, storages, stride};
+use super::codes::{FunctionCode, result_type};
+use super::launch::{Launch, PushConstants};
+use super::operands::{is_aligned, required, storages, stride};
+use super::shaders::shader;
+use super::target::KernelTarget;
 use crate::error::{Error, Result, error};
-use crate::plan::{Function, Kernel, Step, Storage, View};
+use crate::plan::{ElementwiseOp, Kernel, Step, Storage};
 use crate::tensor::DType;
 use crate::vulkan::api::PipelineDesc;
 
 pub fn launch(target: &KernelTarget, step: &Step) -> Result<Launch> {
     let rank = step.result.layout.rank();
-    // Without the axis that a gather or a resampling indexes.
-    let walked = |view: &View| view.permute(&(0..rank).collect::<Vec<_>>());
-    let operands: Vec<_> = [&step.result].into_iter().chain(step.inputs.iter().flatten()).map(walked).collect();
-    let indexed = |at: usize| required(step, at).map(|view| view.layout.axes().nth(rank).unwrap_or((1, 0)));
+    // A gather's or a resampling's inputs have one more axis than the result: the one that is indexed.
+    let result_axes: Vec<_> = (0..rank).collect();
+    let mut views = vec![step.result.clone()];
+    for input in step.inputs.iter().flatten() {
+        views.push(input.permute(&result_axes));
+    }
+    let operands: Vec<_> = views.iter().map(Some).collect();
+    let indexed_axis = |input: usize| required(step, input).map(|view| view.layout.axes().nth(rank).unwrap_or((1, 0)));
 
-    let mut arguments = Arguments::new(operands.iter().map(|view| is_aligned(view, rank.wrapping_sub(1))));
-    let constants = vec![target.threads(), operands.len() as u32, storages(operands.iter().map(Some))];
+    let aligned: Vec<_> = views.iter().map(|view| rank > 0 && is_aligned(view, rank - 1)).collect();
+    let mut arguments = PushConstants::new(&aligned);
+    let constants = vec![target.workgroup_size(), operands.len() as u32, storages(&operands)];
     let pipeline = match step.kernel {
-        Kernel::Pointwise(function, dtype) => {
-            let code = Code::of(function);
+        Kernel::Elementwise(function, dtype) => {
+            let code = FunctionCode::of(function);
             match &step.faults {
-                Some(faults) => arguments.addresses([Some(faults)]),
-                None => arguments.words(code.parameters),
+                Some(faults) => arguments.addresses(&[Some(faults)]),
+                None => arguments.words(&code.parameters),
             };
             elementwise(constants, &code, dtype)
         }
         Kernel::Resample => {
-            arguments.sizes([indexed(1)?.0, indexed(0)?.1]);
+            let (taps, _) = indexed_axis(1)?;
+            let (_, stride) = indexed_axis(0)?;
+            arguments.sizes(&[taps, stride]);
             PipelineDesc { shader: shader!("resample"), constants }
         }
         _ => {
-            arguments.addresses([step.faults.as_ref()]);
+            arguments.addresses(&[step.faults.as_ref()]);
             PipelineDesc { shader: shader!("gather"), constants }
         }
     };
-    arguments.addresses(operands.iter().map(Some));
+    arguments.addresses(&operands);
     for from_end in 1..=Kernel::strided_rank(operands.len()) {
         let axis = rank.checked_sub(from_end);
-        arguments.sizes([axis.map_or(1, |axis| step.result.shape()[axis])]);
-        arguments.sizes(operands.iter().map(|view| axis.map_or(0, |axis| view.layout.strides[axis])));
+        arguments.sizes(&[axis.map_or(1, |axis| step.result.shape()[axis])]);
+        for view in &views {
+            arguments.sizes(&[axis.map_or(0, |axis| view.layout.strides[axis])]);
+        }
     }
     if step.kernel == Kernel::Gather {
-        arguments.sizes(<[usize; 2]>::from(indexed(0)?));
+        let (size, stride) = indexed_axis(0)?;
+        arguments.sizes(&[size, stride]);
     }
 
     let len = step.result.layout.len();
     let innermost = step.result.shape().last().copied().unwrap_or(1);
     let threads = len / innermost * innermost.div_ceil(4);
-    Ok(Launch::simple(pipeline, arguments, threads.div_ceil(target.threads() as usize), len))
+    Ok(Launch::memory_bound(pipeline, arguments, threads.div_ceil(target.workgroup_size() as usize), len))
 }
 
-pub fn claim(target: &KernelTarget, step: &Step) -> Result<Launch> {
-    let places = required(step, 0)?;
-    let count = places.layout.len();
-    let mut arguments = Arguments::new([]);
-    arguments.addresses([Some(&step.result), Some(places)]).sizes([count, stride(Some(places), 0)]);
-    let pipeline = PipelineDesc { shader: shader!("scatter_last_writer"), constants: vec![target.threads()] };
-    Ok(Launch::simple(pipeline, arguments, 1, count))
+pub fn scatter_last_writer(target: &KernelTarget, step: &Step) -> Result<Launch> {
+    let targets = required(step, 0)?;
+    let count = targets.layout.len();
+    let mut arguments = PushConstants::new(&[]);
+    arguments.addresses(&[Some(&step.result), Some(targets)]).sizes(&[count, stride(targets, 0)]);
+    let pipeline = PipelineDesc { shader: shader!("scatter_last_writer"), constants: vec![target.workgroup_size()] };
+    Ok(Launch::memory_bound(pipeline, arguments, 1, count))
 }
 
 pub fn random(target: &KernelTarget, step: &Step) -> Result<Launch> {
     let count = step.result.layout.len();
-    let mut arguments = Arguments::new([]);
-    arguments.addresses([Some(&step.result), Some(required(step, 0)?)]).sizes([count]);
-    let pipeline = PipelineDesc { shader: shader!("random"), constants: vec![target.threads()] };
-    Ok(Launch::simple(pipeline, arguments, count.div_ceil(4 * target.threads() as usize), count))
+    let mut arguments = PushConstants::new(&[]);
+    arguments.addresses(&[Some(&step.result), Some(required(step, 0)?)]).sizes(&[count]);
+    let pipeline = PipelineDesc { shader: shader!("random"), constants: vec![target.workgroup_size()] };
+    Ok(Launch::memory_bound(pipeline, arguments, count.div_ceil(4 * target.workgroup_size() as usize), count))
 }
 
-/// The copies that one shape may need and another not.
+/// The copy kernels that one input shape may need and another not. A model with dynamic shapes compiles them all at
+/// load.
 pub fn copies(target: &KernelTarget) -> Vec<PipelineDesc> {
     use Storage::{F32, I32, I64, U8};
-    let own = target.storage;
+    let model = target.storage;
     let copy = |(to, from): (Storage, Storage)| {
-        let constants = vec![target.threads(), 2, to as u32 | (from as u32) << 4];
-        let mut pipeline = elementwise(constants, &Code::of(Function::Copy), to.computed_as());
+        let constants = vec![target.workgroup_size(), 2, to as u32 | (from as u32) << 4];
+        let mut pipeline = elementwise(constants, &FunctionCode::of(ElementwiseOp::Copy), to.computed_as());
         target.set_saturation(&mut pipeline, to);
         pipeline
     };
-    [(own, own), (own, F32), (F32, own), (F32, F32), (I32, I32), (I32, U8), (I64, I64), (I64, I32)].map(copy).into()
+    [(model, model), (model, F32), (F32, model), (F32, F32), (I32, I32), (I32, U8), (I64, I64), (I64, I32)]
+        .map(copy)
+        .into()
 }
 
-fn elementwise(mut constants: Vec<u32>, code: &Code, dtype: DType) -> PipelineDesc {
+fn elementwise(mut constants: Vec<u32>, code: &FunctionCode, dtype: DType) -> PipelineDesc {
     constants.extend([code.number, result_type(dtype)]);
     PipelineDesc { shader: shader!("elementwise"), constants }
 }
 
-/// What a kernel meant by writing `fault`, which is not 0.
+/// The error for the nonzero `fault` that the kernel of `step` wrote. The codes are the `FAULT_...` constants of
+/// `memory.glsl`.
 pub fn describe_fault(step: &Step, fault: u32) -> Error {
     let size = required(step, 0).ok().and_then(|x| x.shape().last().copied()).unwrap_or(1);
     let error = match fault {

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use vkserve::testing::vulkan::Listing;
+use vkserve::testing::vulkan::CompilerListing;
 
 use super::drivers::Driver;
 
@@ -50,7 +50,7 @@ enum Rounding {
 }
 
 impl<'a> Compiled<'a> {
-    pub fn new(driver: Driver, listings: &'a [Listing]) -> Self {
+    pub fn new(driver: Driver, listings: &'a [CompilerListing]) -> Self {
         let text = |name: &str| {
             let listing = listings.iter().find(|listing| listing.name == name);
             listing.unwrap_or_else(|| panic!("{driver:?} gave no listing named {name}")).text.as_str()

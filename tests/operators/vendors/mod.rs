@@ -159,7 +159,7 @@ fn check_probe(compiler: &Compiler, driver: Driver) -> Option<String> {
     glslang.args(["--quiet", "--target-env", "vulkan1.2", "-o"]).args([spirv.path(), &source]);
     assert!(glslang.status().unwrap().success());
     let code = std::fs::read(spirv.path()).unwrap().leak();
-    let shader = Box::leak(Box::new(Shader { name: "probe", code, uses_matrix_units: false }));
+    let shader = Box::leak(Box::new(Shader { name: "probe", code, needs_full_subgroups: false }));
     let listings = compiler.compile(&PipelineDesc { shader, constants: Vec::new() }).unwrap();
     let is_kept = Compiled::new(driver, &listings).has_operation("fmul");
     (!is_kept).then(|| "probe: x * 0 was folded to 0, which is wrong for infinities and NaN".into())

@@ -1,0 +1,98 @@
+//! The planner's result: stages of kernel steps, with their buffers and transfers.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::step::Step;
+use super::view::View;
+use super::weight::Weight;
+use crate::graph::ValueId;
+use crate::tensor::{DType, Tensor};
+
+/// Everything needed to run a graph at one set of input shapes.
+#[derive(Debug, Default)]
+pub struct Plan {
+    /// The buffers that views refer to by index. One that turned out to be unused is `None`.
+    pub buffers: Vec<Option<PlanBuffer>>,
+    pub stages: Vec<Stage>,
+    /// Constant-folded tensors that kernels read, with their places in the upload region.
+    pub literals: Vec<(Tensor, View)>,
+    /// The places in the upload region that get a fresh seed in every run.
+    pub seeds: Vec<View>,
+    /// Constant-folded values that are outputs, or that host nodes read.
+    pub known: Vec<(ValueId, Tensor)>,
+    /// Bytes needed in each [`Region`].
+    pub region_bytes: [usize; 3],
+    /// One message for each node that falls back to the CPU, with the reason.
+    pub fallbacks: Vec<String>,
+}
+
+/// Uploads, then steps on the device, then downloads, then nodes on the host. Most plans have one stage.
+#[derive(Debug, Default)]
+pub struct Stage {
+    pub uploads: Vec<Transfer>,
+    pub steps: Vec<Step>,
+    pub downloads: Vec<Transfer>,
+    /// The indices of the nodes that run on the CPU, in ascending order.
+    pub host_nodes: Vec<usize>,
+    /// The values that the host nodes read, other than constants and each other's outputs.
+    pub host_inputs: Vec<ValueId>,
+    /// The outputs of the host nodes that later stages, or the caller, need.
+    pub host_outputs: Vec<ValueId>,
+}
+
+/// A value that is copied between host and device. The view is dense.
+#[derive(Clone, Debug)]
+pub struct Transfer {
+    pub value: ValueId,
+    pub dtype: DType,
+    pub view: View,
+}
+
+#[derive(Clone, Debug)]
+pub enum PlanBuffer {
+    /// A range of the working memory that all of a model's plans share.
+    Placed { region: Region, bytes: Range<usize> },
+    /// A constant, packed once for all of a model's plans.
+    Weight(Arc<Weight>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Region {
+    /// Device memory for activations. Buffers whose lifetimes do not overlap share it.
+    Arena,
+    /// Mapped memory that the host writes. Kernels may be reading it over PCIe, so plans read each element only once.
+    Upload,
+    /// Mapped memory that kernels write and the host reads.
+    Download,
+}
+
+impl Region {
+    pub const ALL: [Self; 3] = [Self::Arena, Self::Upload, Self::Download];
+}
+
+/// Every buffer starts at a multiple of this many bytes, and kernels may read up to the next multiple.
+pub const ALIGNMENT: usize = 256;
+/// The bytes at the start of the upload region that hold no buffer. Kernels report saturation there.
+pub const UPLOAD_HEADER: usize = ALIGNMENT;
+
+impl Plan {
+    pub fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.stages.iter().flat_map(|stage| &stage.steps)
+    }
+
+    pub fn weights(&self) -> impl Iterator<Item = &Arc<Weight>> {
+        self.buffers.iter().filter_map(|buffer| match buffer {
+            Some(PlanBuffer::Weight(weight)) => Some(weight),
+            _ => None,
+        })
+    }
+
+    /// Returns the region that `view` lies in and the byte offset of its buffer, or `None` for a weight.
+    pub fn place(&self, view: &View) -> Option<(Region, usize)> {
+        match &self.buffers[view.buffer] {
+            Some(PlanBuffer::Placed { region, bytes }) => Some((*region, bytes.start)),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! What the planner knows about each value of the graph, or of the `If` branch, that it is walking.
+
+use super::view::View;
+use crate::graph::{Fact, Graph, Op, ValueId};
+
+pub struct GraphScope<'a> {
+    pub graph: &'a Graph,
+    /// Indexed by [`ValueId`], as `decides_shapes` is.
+    pub values: Vec<PlannedValue>,
+    /// Set for the values whose contents decide some node's output shape, directly or not.
+    pub decides_shapes: Vec<bool>,
+    /// Set inside an `If`. The CPU runs a whole `If` or none of it, so no single node of a branch can fall back.
+    pub is_branch: bool,
+}
+
+#[derive(Clone)]
+pub struct PlannedValue {
+    /// The value's type and shape, and its contents if they are known while planning.
+    pub fact: Fact,
+    /// The value's place on the device, once it has one.
+    pub view: Option<View>,
+    pub on_host: Option<OnHost>,
+    /// The value's id in the outermost graph, if it is one of that graph's constants.
+    pub weight: Option<ValueId>,
+}
+
+/// How a value that differs from run to run reaches the host.
+#[derive(Clone, Copy)]
+pub enum OnHost {
+    Input,
+    Downloaded { stage: usize },
+    Computed { stage: usize },
+}
+
+impl<'a> GraphScope<'a> {
+    pub fn new(graph: &'a Graph, is_branch: bool) -> Self {
+        let value = |(index, fact): (usize, &Fact)| {
+            let weight = (!is_branch && fact.constant().is_some()).then_some(ValueId(index));
+            PlannedValue { weight, ..PlannedValue::new(fact.clone(), None) }
+        };
+        let values = graph.facts().iter().enumerate().map(value).collect();
+        Self { graph, values, decides_shapes: find_shape_deciders(graph), is_branch }
+    }
+}
+
+impl PlannedValue {
+    pub fn new(fact: Fact, view: Option<View>) -> Self {
+        Self { fact, view, on_host: None, weight: None }
+    }
+}
+
+fn find_shape_deciders(graph: &Graph) -> Vec<bool> {
+    let mut decides = vec![false; graph.facts().len()];
+    for node in graph.nodes().iter().rev() {
+        let passes_on = !matches!(node.op, Op::Shape) && node.outputs.iter().any(|output| decides[output.0]);
+        for (at, input) in node.inputs.iter().enumerate() {
+            if let Some(input) = input {
+                decides[input.0] |= passes_on || node.op.is_parameter(at);
+            }
+        }
+    }
+    decides
+}

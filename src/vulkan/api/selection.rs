@@ -1,0 +1,121 @@
+//! Decides from a device's properties and features whether it is usable, in which tier, and with what limits.
+
+use ash::vk;
+
+use super::caps::{CoopMatShape, DeviceCaps, MmaSupport};
+use super::query::DeviceQuery;
+use super::quirks::Quirks;
+use crate::device::AdapterKind;
+
+pub const NO_SUBGROUPS: &str = "its driver reports a subgroup size of 0";
+
+pub struct HeapSize {
+    pub total_bytes: u64,
+    pub free_bytes: u64,
+}
+
+impl DeviceQuery {
+    pub fn kind(&self) -> AdapterKind {
+        match self.basic.device_type {
+            vk::PhysicalDeviceType::DISCRETE_GPU => AdapterKind::Discrete,
+            vk::PhysicalDeviceType::INTEGRATED_GPU => AdapterKind::Integrated,
+            vk::PhysicalDeviceType::CPU => AdapterKind::Software,
+            _ => AdapterKind::Virtual,
+        }
+    }
+
+    pub fn quirks(&self) -> Quirks {
+        Quirks::of(self.basic.vendor_id, self.v12.driver_id, self.kind(), self.v13.min_subgroup_size)
+    }
+
+    /// The index of the queue family to use. A compute-only family is preferred: models overlap on one, whereas on
+    /// NVIDIA's graphics family they take turns.
+    pub fn compute_family(&self) -> Option<usize> {
+        let has = |index: usize, flag| self.families[index].queue_flags.contains(flag);
+        let can_compute = (0..self.families.len()).filter(|&index| has(index, vk::QueueFlags::COMPUTE));
+        can_compute.min_by_key(|&index| has(index, vk::QueueFlags::GRAPHICS))
+    }
+
+    /// The largest heap of device memory. If the driver does not report usage, all of it counts as free.
+    pub fn largest_heap(&self) -> HeapSize {
+        let mut largest = HeapSize { total_bytes: 0, free_bytes: 0 };
+        for (index, heap) in self.memory.memory_heaps_as_slice().iter().enumerate() {
+            let free_bytes = match self.budgets.heap_budget[index] {
+                0 => heap.size,
+                budget => budget.saturating_sub(self.budgets.heap_usage[index]),
+            };
+            let is_larger = (heap.size, free_bytes) > (largest.total_bytes, largest.free_bytes);
+            if heap.flags.contains(vk::MemoryHeapFlags::DEVICE_LOCAL) && is_larger {
+                largest = HeapSize { total_bytes: heap.size, free_bytes };
+            }
+        }
+        largest
+    }
+
+    /// Fails with the first thing that every kernel needs and this device lacks.
+    pub fn check_portable_tier(&self) -> Result<(), &'static str> {
+        require(self.basic.api_version >= vk::API_VERSION_1_2, "its driver is older than Vulkan 1.2")?;
+        require(self.compute_family().is_some(), "it has no compute queue")?;
+        require(self.v12_features.buffer_device_address != 0, "it lacks bufferDeviceAddress")?;
+        require(self.v11_features.storage_buffer16_bit_access != 0, "it lacks storageBuffer16BitAccess")?;
+        require(self.v11.subgroup_size != 0, NO_SUBGROUPS)
+    }
+
+    /// The largest fragment shape that the matrix tier can use, or the reason that there is none.
+    pub fn coopmat_shape(&self) -> Result<CoopMatShape, &'static str> {
+        require(self.coopmat_features.cooperative_matrix != 0, "it lacks VK_KHR_cooperative_matrix")?;
+        require(self.v12_features.shader_float16 != 0, "it lacks shaderFloat16")?;
+        require(self.v12_features.vulkan_memory_model != 0, "it lacks vulkanMemoryModel")?;
+        let controls_subgroups =
+            self.v13_features.subgroup_size_control != 0 && self.v13_features.compute_full_subgroups != 0;
+        let has_fixed_size = self.sets_subgroup_size() || self.v13.min_subgroup_size == self.v13.max_subgroup_size;
+        require(controls_subgroups && has_fixed_size, "its subgroup size cannot be fixed")?;
+        let largest = self.coopmat_shapes.iter().copied().max_by_key(|shape| shape.m * shape.n * shape.k);
+        largest.ok_or("it has no cooperative matrix shape with f16 operands and f32 accumulators")
+    }
+
+    pub fn sets_subgroup_size(&self) -> bool {
+        self.v13.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE)
+    }
+
+    pub fn caps(&self) -> DeviceCaps {
+        let limits = &self.basic.limits;
+        let quirks = self.quirks();
+        // Before Vulkan 1.3 this limit is not reported.
+        let max_buffer_size = if self.v13.max_buffer_size > 0 { self.v13.max_buffer_size } else { u64::MAX };
+        DeviceCaps {
+            workgroup_threads: limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0]),
+            shared_bytes: limits.max_compute_shared_memory_size,
+            workgroups: limits.max_compute_work_group_count[0],
+            buffer_bytes: self.v11.max_memory_allocation_size.min(max_buffer_size),
+            subgroup_size: self.v11.subgroup_size,
+            sm_count: self.sm_count(),
+            coopmat: self.coopmat_shape().ok(),
+            mma: (quirks.has_mma_layout && self.supports_mma_kernels()).then_some(MmaSupport::Native),
+            submission_flops: quirks.submission_flops,
+            keep_loops: quirks.keep_loops,
+            forced_variant: None,
+        }
+    }
+
+    fn sm_count(&self) -> u32 {
+        let amd = &self.amd;
+        let compute_units =
+            amd.shader_engine_count * amd.shader_arrays_per_engine_count * amd.compute_units_per_shader_array;
+        match self.nvidia.shader_sm_count.max(compute_units) {
+            0 if self.kind() == AdapterKind::Discrete => 32,
+            0 => 8,
+            count => count,
+        }
+    }
+
+    fn supports_mma_kernels(&self) -> bool {
+        self.coopmat_shapes.iter().any(|shape| [shape.m, shape.n, shape.k] == [16, 8, 16])
+            && self.v11.subgroup_size == 32
+            && self.v11.subgroup_supported_operations.contains(vk::SubgroupFeatureFlags::SHUFFLE)
+    }
+}
+
+fn require(holds: bool, reason: &'static str) -> Result<(), &'static str> {
+    if holds { Ok(()) } else { Err(reason) }
+}

@@ -1,0 +1,155 @@
+//! Launches the flash attention kernels, and chooses their block sizes.
+//!
+//! `flash_attention_mma.comp` and `flash_attention_coopmat.comp` use the tensor cores, and
+//! `flash_attention_portable.comp` runs on any device.
+
+use super::launch::{Launch, PushConstants};
+use super::operands::{is_aligned, optional, optional_stride, required, stride};
+use super::shaders::{mma_shader, shader};
+use super::target::{KernelTarget, WARP_SIZE};
+use crate::error::Result;
+use crate::plan::Step;
+use crate::vulkan::api::PipelineDesc;
+
+/// The queries that one warp of the MMA kernel takes.
+const WARP_QUERIES: u32 = 16;
+
+/// What a workgroup takes at a time: `BLOCK_QUERIES` and `BLOCK_KEYS` in `flash_attention.glsl`.
+#[derive(Clone, Copy)]
+struct AttentionBlock {
+    threads: u32,
+    queries: u32,
+    keys: u32,
+}
+
+impl AttentionBlock {
+    /// For each of a few numbers of queries, the block with the most keys that fits the device.
+    fn candidates(target: &KernelTarget, head_dim: u32) -> Vec<Self> {
+        let first_fit =
+            |queries: u32, keys: &[u32]| keys.iter().find_map(|&keys| Self::staged(target, queries, keys, head_dim));
+        let blocks = match target.coopmat {
+            Some(_) if target.mma.is_some() => {
+                [Self::mma(target, 1, 4, head_dim), Self::mma(target, 2, 1, head_dim), None]
+            }
+            Some(_) => [first_fit(1, &[8, 4]), first_fit(4, &[4, 2, 1]), None],
+            None => [first_fit(8, &[64]), first_fit(16, &[64, 32]), first_fit(32, &[32, 16])],
+        };
+        blocks.into_iter().flatten().collect()
+    }
+
+    /// A block of the MMA kernel. The keys are divided among `split_kv` sets of `warps` warps each.
+    fn mma(target: &KernelTarget, warps: u32, split_kv: u32, head_dim: u32) -> Option<Self> {
+        let threads = warps * split_kv * WARP_SIZE;
+        let shared_bytes = if split_kv > 1 { threads * (2 * head_dim + 16) } else { 0 };
+        // Large heads leave no registers for more keys.
+        let keys = if head_dim > 64 { 16 } else { 32 };
+        let fits = shared_bytes <= target.mma_shared_bytes(threads) && threads <= target.caps.workgroup_threads;
+        fits.then_some(Self { threads, queries: WARP_QUERIES * warps, keys })
+    }
+
+    /// A block of the kernels that work through shared memory. In the matrix tier, `queries` and `keys` count fragments,
+    /// and a workgroup is four subgroups.
+    fn staged(target: &KernelTarget, queries: u32, keys: u32, head_dim: u32) -> Option<Self> {
+        let block = match target.coopmat {
+            Some(fragment) => Self {
+                threads: 4 * target.caps.subgroup_size,
+                queries: queries * fragment.m,
+                keys: keys * fragment.n.max(fragment.k),
+            },
+            None => Self { threads: 128, queries, keys },
+        };
+        let Self { threads, queries, keys } = block;
+        let fits = threads.is_multiple_of(queries)
+            && (keys / 4).is_multiple_of(threads / queries)
+            && threads <= target.caps.workgroup_threads
+            && block.staged_shared_bytes(target, head_dim) <= target.caps.shared_bytes;
+        fits.then_some(block)
+    }
+
+    /// The total size of the shader's `shared` arrays.
+    fn staged_shared_bytes(self, target: &KernelTarget, head_dim: u32) -> u32 {
+        let Self { threads, queries, keys } = self;
+        let pitch = head_dim / target.vector_width() as u32 + 1;
+        let partials = 4 * threads;
+        if target.coopmat.is_some() {
+            let staged = 16 * queries.max(keys) * pitch;
+            let sums = 16 * queries * (keys.max(head_dim) / 4 + 1);
+            let probabilities = 8 * queries * (keys / 4 + 2);
+            partials + staged + sums + probabilities
+        } else {
+            let staged = 16 * (queries + keys) * pitch;
+            let probabilities = 16 * queries * (keys / 4 + 1);
+            partials + staged + probabilities
+        }
+    }
+
+    /// A cost without a unit, which serves only to compare blocks.
+    fn cost(self, target: &KernelTarget, workgroups: usize, key_count: usize) -> f32 {
+        let sm_count = target.caps.sm_count as usize;
+        let queries = self.queries as usize;
+        let keys = self.keys as usize;
+        if target.mma.is_some() {
+            const WARPS_PER_SM: usize = 12;
+            let warps = (self.threads / WARP_SIZE) as usize;
+            let split_kv = warps * WARP_QUERIES as usize / queries;
+            let waves = workgroups.div_ceil(sm_count * WARPS_PER_SM / warps);
+            // Starting and finishing take as long as two blocks of keys.
+            return (waves * (key_count.div_ceil(keys * split_kv) + 2)) as f32;
+        }
+        // An SM overlaps two workgroups. Loading a block of keys takes as long as 24 more queries would.
+        let waves = workgroups.div_ceil(2 * sm_count);
+        (waves * key_count.next_multiple_of(keys) * (queries + 24)) as f32
+    }
+}
+
+/// The largest head size for which some block fits the device.
+pub fn max_head_dim(target: &KernelTarget) -> usize {
+    let fits = |&head_dim: &u32| !AttentionBlock::candidates(target, head_dim).is_empty();
+    [128, 96, 64, 32].into_iter().find(fits).unwrap_or(0) as usize
+}
+
+pub fn launch(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: bool) -> Result<Launch> {
+    let queries = required(step, 0)?;
+    let keys = required(step, 1)?;
+    let values = required(step, 2)?;
+    let mask = optional(step, 3);
+    let [batches, heads, query_count, head_dim] = queries.sizes();
+    let [_, _, key_count, value_dim] = values.sizes();
+    let padded_head_dim = head_dim.max(value_dim).next_multiple_of(32) as u32;
+    let blocks = AttentionBlock::candidates(target, padded_head_dim);
+    let workgroups = |index: usize| batches * heads * query_count.div_ceil(blocks[index].queries as usize);
+    let chosen = target.cheapest(blocks.len(), &|index| blocks[index].cost(target, workgroups(index), key_count))?;
+
+    let vector_width = target.vector_width();
+    let is_mask_aligned = mask.is_some_and(|mask| is_aligned(mask, 3));
+    let mut arguments = PushConstants::new(&[mask.is_some(), is_mask_aligned, zero_masked_rows]);
+    arguments.addresses(&[Some(&step.result), Some(queries), Some(keys), Some(values), mask]);
+    for view in [queries, keys, values] {
+        arguments.sizes(&[0, 1, 2].map(|axis| stride(view, axis) / vector_width));
+    }
+    arguments
+        .sizes(&[0, 1, 2, 3].map(|axis| optional_stride(mask, axis)))
+        .sizes(&[heads, query_count, key_count])
+        .words(&[scale.to_bits()])
+        .sizes(&[(head_dim / vector_width) | (value_dim / vector_width) << 16]);
+
+    let shader = match target.coopmat {
+        Some(_) if target.mma.is_some() => mma_shader!("flash_attention_mma", target),
+        Some(_) => shader!("flash_attention_coopmat", needs_full_subgroups: true),
+        None => shader!("flash_attention_portable"),
+    };
+    let mask_storage = mask.map_or(0, |mask| mask.storage as u32);
+    let mut variants = Vec::new();
+    for block in &blocks {
+        let constants =
+            [block.threads, target.storage as u32, mask_storage, padded_head_dim, block.queries, block.keys];
+        variants.push(PipelineDesc { shader, constants: target.with_device_constants(&constants) });
+    }
+    Ok(Launch {
+        variants,
+        chosen,
+        arguments,
+        workgroups: workgroups(chosen),
+        flops: 2 * (batches * heads * query_count) as u64 * (key_count * (head_dim + value_dim)) as u64,
+    })
+}

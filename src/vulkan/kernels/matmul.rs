@@ -1,0 +1,110 @@
+//! Launches the matmul (GEMM) kernels, which also run dense convolutions as implicit GEMM.
+//!
+//! `matmul_mma.comp` and `matmul_coopmat.comp` use the tensor cores, and `matmul_portable.comp` runs on any device.
+
+use super::codes::FunctionCode;
+use super::launch::{Launch, PushConstants};
+use super::matmul_tiles::{self, GemmSize};
+use super::mma_tiles;
+use super::operands::{is_aligned, optional, optional_stride, required, stride, window_sizes};
+use super::shaders::{mma_shader, shader};
+use super::target::KernelTarget;
+use crate::error::Result;
+use crate::graph::WindowAxis;
+use crate::plan::{FusedNorm, Gemm, Step};
+use crate::vulkan::api::PipelineDesc;
+
+/// The flag of that name in `fused_layer_norm.glsl`.
+const CENTERS: u32 = 1 << 5;
+
+pub fn launch(target: &KernelTarget, step: &Step, gemm: Gemm) -> Result<Launch> {
+    let result = &step.result;
+    let a = required(step, 0)?;
+    let b = required(step, 1)?;
+    let bias = optional(step, 2);
+    let residual = optional(step, 3);
+    let [batches, m, n] = result.sizes();
+    let [_, _, taps, channels] = b.sizes();
+    let vector_width = target.vector_width();
+    let size = GemmSize { batches, m, n, k: taps * channels.next_multiple_of(vector_width) };
+    let candidates = if gemm.mma_weights {
+        mma_tiles::candidates(target, &size, gemm.norm.is_some())
+    } else {
+        matmul_tiles::candidates(target, &size)
+    };
+    let chosen = target.cheapest(candidates.len(), &|index| candidates[index].microseconds)?;
+
+    let (activation, clips) = FunctionCode::of_activation(gemm.activation);
+    let is_result_aligned = is_aligned(result, 2);
+    let has_bias_by_batch = optional_stride(bias, 0) > 0;
+    let mut arguments =
+        PushConstants::new(&[bias.is_some(), residual.is_some(), clips, is_result_aligned, has_bias_by_batch]);
+    arguments
+        .addresses(&[Some(result), Some(a), Some(b), bias, residual])
+        .words(&activation.parameters)
+        .sizes(&[m, n, channels])
+        .sizes(&[stride(a, 1) / vector_width, stride(a, 0) / vector_width])
+        .sizes(&[stride(b, 1) / vector_width, stride(b, 0) / vector_width])
+        .sizes(&[stride(result, 1), stride(result, 0), optional_stride(residual, 1), optional_stride(residual, 0)]);
+    if let Some(window) = gemm.window {
+        add_window(&mut arguments, window, gemm.reversed);
+    }
+    if let Some(FusedNorm { epsilon, center }) = gemm.norm {
+        // Epsilon takes the place of the argument `kernel`, after the four sizes of the absent window.
+        arguments.add_flag_bits(if center { CENTERS } else { 0 }).sizes(&[0; 4]).words(&[epsilon.to_bits()]);
+    }
+
+    let shader = match target.coopmat {
+        Some(_) if gemm.mma_weights => mma_shader!("matmul_mma", target),
+        Some(_) => shader!("matmul_coopmat", needs_full_subgroups: true),
+        None => shader!("matmul_portable"),
+    };
+    let ragged_k = gemm.k_varies || !channels.is_multiple_of(vector_width);
+    // This is a specialisation constant, so it may be set only where a weight fixes N.
+    let whole_quads = gemm.mma_weights && n.is_multiple_of(4) && is_result_aligned;
+    let mut variants = Vec::new();
+    for candidate in &candidates {
+        let tile = &candidate.tile;
+        let mut constants = target.with_device_constants(&[
+            tile.threads,
+            target.storage as u32,
+            activation.number,
+            tile.m,
+            tile.n,
+            tile.k,
+            tile.split_k,
+            ragged_k.into(),
+            gemm.window.is_some().into(),
+            tile.fragments_m,
+            tile.fragments_n,
+            tile.stages,
+            tile.pass_fragments,
+            whole_quads.into(),
+            gemm.norm.is_some().into(),
+        ]);
+        let [skipped_first, skipped_last] = gemm.skipped_channels;
+        constants.extend_from_slice(&[skipped_first as u32, skipped_last as u32, b.storage as u32]);
+        variants.push(PipelineDesc { shader, constants });
+    }
+    Ok(Launch {
+        variants,
+        chosen,
+        arguments,
+        workgroups: candidates[chosen].tile.count(&size),
+        flops: 2 * result.layout.len() as u64 * (taps * channels) as u64,
+    })
+}
+
+/// Appends the arguments that `implicit_gemm.glsl` reads.
+fn add_window(arguments: &mut PushConstants, window: [WindowAxis; 2], reversed: bool) {
+    let [vertical, horizontal] = window;
+    let pack_xy = |x: isize, y: isize| (x as u32 & 0xffff) | (y as u32) << 16;
+    let direction = if reversed { -1 } else { 1 };
+    let kernel = pack_xy(horizontal.kernel as isize, vertical.kernel as isize);
+    let dilation = pack_xy(horizontal.dilation as isize * direction, vertical.dilation as isize * direction);
+    let padding = pack_xy(horizontal.before, vertical.before);
+    arguments
+        .add_flag_bits((horizontal.stride << 8 | vertical.stride << 20) as u32)
+        .sizes(&window_sizes(window))
+        .words(&[kernel, dilation, padding]);
+}

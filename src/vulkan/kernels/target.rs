@@ -1,0 +1,89 @@
+//! The device, tier and precision for which kernels are chosen.
+
+use crate::device::Tier;
+use crate::error::{Result, ensure};
+use crate::plan::{Narrowing, PlanConfig, Storage};
+use crate::vulkan::api::{CoopMatShape, DeviceCaps, MmaSupport, PipelineDesc};
+
+/// The lanes of one of NVIDIA's warps.
+pub const WARP_SIZE: u32 = 32;
+
+/// The ids of specialisation constants in `memory.glsl`.
+const KEEP_LOOPS_ID: usize = 15;
+const SATURATES_ID: usize = 30;
+
+/// A device, as one model uses it.
+#[derive(Clone, Copy, Debug)]
+pub struct KernelTarget {
+    pub caps: DeviceCaps,
+    /// The storage of the nodes that may be narrowed to f16.
+    pub storage: Storage,
+    pub narrowing: Narrowing,
+    /// The fragment shape of the tensor cores, if the model runs on them.
+    pub coopmat: Option<CoopMatShape>,
+    /// Set if the model may also use the MMA kernels, which rely on NVIDIA's fragment layout.
+    pub mma: Option<MmaSupport>,
+}
+
+impl KernelTarget {
+    pub fn portable(caps: DeviceCaps, storage: Storage) -> Self {
+        Self { caps, storage, narrowing: Narrowing::Everywhere, coopmat: None, mma: None }
+    }
+
+    pub fn tier(&self) -> Tier {
+        if self.coopmat.is_some() { Tier::Matrix } else { Tier::Portable }
+    }
+
+    /// Returns whether a value that is too large for f16 is clamped, instead of becoming infinite.
+    pub fn saturates(&self) -> bool {
+        self.storage == Storage::F16 && self.narrowing.saturates()
+    }
+
+    /// The target for this model's nodes that stay in f32.
+    pub(super) fn in_f32(&self) -> Self {
+        Self::portable(self.caps, Storage::F32)
+    }
+
+    /// The number of elements that matmul and attention kernels load at once.
+    pub(super) fn vector_width(&self) -> usize {
+        if self.coopmat.is_some() { 8 } else { PlanConfig::F32_VECTOR_WIDTH }
+    }
+
+    /// The shared memory that an MMA kernel has for itself. Emulating the fragment layout takes 24 bytes per thread.
+    pub(super) fn mma_shared_bytes(&self, threads: u32) -> u32 {
+        let emulation_bytes = if self.mma == Some(MmaSupport::Emulated) { 24 * threads } else { 0 };
+        self.caps.shared_bytes.saturating_sub(emulation_bytes)
+    }
+
+    /// The workgroup size of the kernels that have no tiles, which is a power of two.
+    pub(super) fn workgroup_size(&self) -> u32 {
+        1 << self.caps.workgroup_threads.min(256).ilog2()
+    }
+
+    /// Returns the index of the cheapest of `count` variants, unless a test forces another.
+    pub(super) fn cheapest(&self, count: usize, cost: &dyn Fn(usize) -> f32) -> Result<usize> {
+        ensure!(count > 0, Unsupported, "no variant of a kernel fits the device's limits");
+        if let Some(forced) = self.caps.forced_variant {
+            return Ok(forced % count);
+        }
+        Ok((0..count).min_by(|&a, &b| cost(a).total_cmp(&cost(b))).unwrap_or(0))
+    }
+
+    /// Appends to a tiled kernel's own `constants` those of `memory.glsl` and `tensor_cores_coopmat.glsl`.
+    pub(super) fn with_device_constants(&self, constants: &[u32]) -> Vec<u32> {
+        let mut constants = constants.to_vec();
+        constants.resize(KEEP_LOOPS_ID, 0);
+        constants.push(self.caps.keep_loops.into());
+        let fragment = self.coopmat.map(|shape| [shape.m, shape.n, shape.k, self.caps.subgroup_size]);
+        constants.extend_from_slice(&fragment.unwrap_or_default());
+        constants
+    }
+
+    /// Makes `pipeline` saturate what it writes to `storage`, if the model saturates.
+    pub(super) fn set_saturation(&self, pipeline: &mut PipelineDesc, storage: Storage) {
+        if storage == Storage::F16 && self.saturates() {
+            pipeline.constants.resize(SATURATES_ID, 0);
+            pipeline.constants.push(true.into());
+        }
+    }
+}
