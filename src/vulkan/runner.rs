@@ -250,7 +250,9 @@ impl Runner for VulkanRunner {
         if self.resources.context.diagnostics.guard_memory {
             guard::poison(&mut self.stream, &mut self.workspace, io_slot)?;
         }
-        saturation::clear(&mut self.workspace, io_slot)?;
+        if self.program_builder.target.saturates() {
+            saturation::clear(&mut self.workspace, io_slot)?;
+        }
         let mut io_map = IoMap { workspace: &mut self.workspace, io_slot, plan: &program.plan };
         run.values = io_map.write_inputs(
             self.program_builder.packed_model.stripped_graph(),
