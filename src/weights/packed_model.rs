@@ -42,7 +42,7 @@ pub struct PackedModel {
 
 impl PackedModel {
     pub fn new(graph: Arc<Graph>) -> Self {
-        Self { graph: graph, chunks: Vec::new() }
+        Self { graph, chunks: Vec::new() }
     }
 
     /// Moves the large constants of `graph` into chunks, without changing their layout.
