@@ -112,6 +112,16 @@ pub fn sort<T: Ord>(items: &mut [T]) {
     sort_by(items, T::cmp);
 }
 
+/// Keeps the first `count` of `indices` by `compare`, sorted. Of equals, the lower index comes first.
+pub fn keep_best(indices: &mut Vec<usize>, count: usize, compare: &dyn Fn(usize, usize) -> Ordering) {
+    let compare = |&a: &usize, &b: &usize| compare(a, b).then(a.cmp(&b));
+    if count < indices.len() {
+        indices.select_nth_unstable_by(count, compare);
+        indices.truncate(count);
+    }
+    indices.sort_unstable_by(compare);
+}
+
 /// Returns, for each position in turn, the position to swap it with. Sorted items need no swaps and no allocation.
 fn sorting_swaps(len: usize, compare: &dyn Fn(usize, usize) -> Ordering) -> Vec<usize> {
     if (1..len).all(|next| compare(next - 1, next).is_le()) {

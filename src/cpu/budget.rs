@@ -9,32 +9,40 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
-use super::memory::WorkingMemory;
 use crate::backend::{Account, Charge, DeviceStatus, over_budget};
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure, error};
 use crate::process::deadline;
 
 /// How often a wait looks again for room that was freed without notice.
-const POLL: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// A run may overtake a waiting one if it needs at most this fraction of the memory that the waiting one leaves.
 const OVERTAKING_DIVISOR: u64 = 8;
+
+/// A buffer pool whose spare buffers may be freed to make room for another run.
+pub(super) trait SpareHolder: Send + Sync {
+    /// Frees the spare buffers, and returns the bytes that they took.
+    fn free_spares(&self) -> u64;
+}
 
 pub struct CpuBudget {
     account: Arc<Account>,
     bytes: Option<u64>,
     /// The part of the account that does not come free when a run ends.
     weight_bytes: AtomicU64,
-    pools: Mutex<Vec<Weak<WorkingMemory>>>,
-    /// Held by the first of those who wait, and handed on in order of arrival.
+    pools: Mutex<Vec<Weak<dyn SpareHolder>>>,
+    /// The first waiting run holds this lock. It is handed on in order of arrival.
     first_waiter: Mutex<()>,
-    /// What the first waiter waits for, or 0.
+    /// The bytes that the first waiter waits for, or 0.
     awaited_bytes: AtomicU64,
-    /// Held while the first waiter looks for room, so that it misses no notification.
-    looking: Mutex<()>,
+    /// The first waiter holds this lock while it looks for room, so that it misses no notification.
+    retry_lock: Mutex<()>,
     run_ended: Condvar,
-    /// Asks one of the CPU's models to give up its weights, and says whether they can come down to the given bytes.
+    /// Evicts the weights of one model on the CPU. Returns true if the total of weights can come down to the given
+    /// bytes.
     evict: Box<dyn Fn(u64) -> bool + Send + Sync>,
-    /// Shared by those who have models parked. Weights stay away meanwhile, or a busy model would come straight back.
+    /// Runs that are evicting models hold this lock shared. No weights are loaded meanwhile, or a busy model would come
+    /// straight back.
     evicting: RwLock<()>,
     /// How long [`charge_or_evict`](Self::charge_or_evict) waits.
     eviction_timeout: Duration,
@@ -59,7 +67,7 @@ impl CpuBudget {
             pools: Mutex::default(),
             first_waiter: Mutex::default(),
             awaited_bytes: AtomicU64::new(0),
-            looking: Mutex::default(),
+            retry_lock: Mutex::default(),
             run_ended: Condvar::new(),
             evict: Box::new(evict),
             evicting: RwLock::default(),
@@ -84,10 +92,10 @@ impl CpuBudget {
     }
 
     /// Lets others take the spare buffers of `pool` when they find no room.
-    pub(super) fn register(&self, pool: &Arc<WorkingMemory>) {
+    pub(super) fn register(&self, pool: Weak<dyn SpareHolder>) {
         let mut pools = self.pools.lock();
         pools.retain(|pool| pool.strong_count() > 0);
-        pools.push(Arc::downgrade(pool));
+        pools.push(pool);
     }
 
     pub(super) fn empty_charge(&self) -> Charge {
@@ -101,12 +109,13 @@ impl CpuBudget {
         if charged.is_ok() || bytes > self.room_beside_weights() {
             return charged;
         }
-        let pools: Vec<_> = self.pools.lock().iter().filter_map(Weak::upgrade).collect();
+        let pools: Vec<_> = self.pools.lock().iter().filter_map(Weak::upgrade).collect_small();
         let mut attempts = pools.iter().filter(|pool| pool.free_spares() > 0).map(|_| self.account.charge(bytes));
         attempts.find(Result::is_ok).unwrap_or_else(|| self.account.charge(bytes))
     }
 
-    /// Whether a run that needs `bytes` may start now. A run that would delay a waiting one must wait behind it.
+    /// Returns true if a run that needs `bytes` may start now. A run that would delay a waiting one must wait behind
+    /// it.
     pub(super) fn admits(&self, bytes: u64) -> bool {
         let awaited = self.awaited_bytes.load(Ordering::SeqCst);
         awaited == 0 || bytes <= self.room_beside_weights().saturating_sub(awaited) / OVERTAKING_DIVISOR
@@ -121,17 +130,18 @@ impl CpuBudget {
         }
         self.ensure_room_beside_weights(bytes)?;
         let end = deadline(Instant::now(), timeout);
-        let late = || error!(OutOfMemory, "other runs on the CPU left no room for {bytes} bytes within {timeout:?}");
-        let turn = self.first_waiter.try_lock_until(end).ok_or_else(late)?;
+        let timed_out =
+            || error!(OutOfMemory, "other runs on the CPU left no room for {bytes} bytes within {timeout:?}");
+        let turn = self.first_waiter.try_lock_until(end).ok_or_else(timed_out)?;
         self.awaited_bytes.store(bytes, Ordering::SeqCst);
         let outcome = self.wait_for_room(bytes, end);
         self.awaited_bytes.store(0, Ordering::SeqCst);
         MutexGuard::unlock_fair(turn);
-        outcome?.ok_or_else(late)
+        outcome?.ok_or_else(timed_out)
     }
 
-    /// Like [`charge`](Self::charge), but has the CPU's models parked if their weights are in the way. It is for models
-    /// of other devices: a model of the CPU could be the one that is asked to park.
+    /// Like [`charge`](Self::charge), but parks models on the CPU if their weights are in the way. Only models on other
+    /// devices may call this: a model on the CPU could be the one that is asked to park.
     pub(super) fn charge_or_evict(&self, bytes: u64) -> Result<Charge> {
         let budget = self.bytes();
         ensure!(bytes <= budget, OutOfMemory, "it needs {bytes} bytes on the CPU, whose memory budget is {budget}");
@@ -144,7 +154,7 @@ impl CpuBudget {
             }
             evicting.get_or_insert_with(|| self.evicting.read_recursive());
             if (self.evict)(budget - bytes) {
-                std::thread::sleep(POLL);
+                std::thread::sleep(POLL_INTERVAL);
             } else {
                 // The last model may have been parked just now.
                 self.ensure_room_beside_weights(bytes)?;
@@ -168,21 +178,21 @@ impl CpuBudget {
     /// Wakes the first waiter, if there is one. The caller must not hold a pool's lock.
     pub(super) fn notify(&self) {
         if self.awaited_bytes.load(Ordering::SeqCst) > 0 {
-            let _looking = self.looking.lock();
+            let _retrying = self.retry_lock.lock();
             self.run_ended.notify_one();
         }
     }
 
-    /// `None` if there is no room by `end`.
+    /// Returns `None` if there is no room by `end`.
     fn wait_for_room(&self, bytes: u64, end: Instant) -> Result<Option<Charge>> {
-        let mut looking = self.looking.lock();
+        let mut retry_lock = self.retry_lock.lock();
         loop {
             self.ensure_room_beside_weights(bytes)?;
             let charge = self.try_charge(bytes).ok();
             if charge.is_some() || Instant::now() >= end {
                 return Ok(charge);
             }
-            self.run_ended.wait_for(&mut looking, POLL);
+            self.run_ended.wait_for(&mut retry_lock, POLL_INTERVAL);
         }
     }
 

@@ -1,47 +1,51 @@
-//! A node on its way to a kernel: its inputs against its shape rule, and the thread that its size calls for.
+//! Prepares an operator for its kernel: checks the inputs against the shape rule, and decides whether to run in
+//! parallel.
 
-use super::context::Context;
-use super::ops::{self, Call, Layer, Packed};
-use super::value::Value;
+use super::context::OpContext;
+use super::ops::{self, ConvLayer, OpCall, WeightCache};
+use super::value::CpuValue;
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
 use crate::graph::{Fact, Op, Symbols, infer};
 use crate::tensor::{DType, Tensor};
 
 /// An operator whose inputs have passed its shape rule.
-pub struct Checked<'a> {
+pub struct CheckedOp<'a> {
     pub op: &'a Op,
-    pub inputs: Vec<Option<Value>>,
+    pub inputs: Vec<Option<CpuValue>>,
     /// The shape of the first output, unless it depends on data.
     shape: Vec<usize>,
-    /// The outputs, if none has an element.
-    empty: Option<Vec<Value>>,
-    pub heavy: bool,
+    /// The outputs, if none of them has an element. No kernel runs then.
+    empty_outputs: Option<Vec<CpuValue>>,
+    /// True if the operator is large enough to run on the workers.
+    pub is_parallel: bool,
 }
 
-impl<'a> Checked<'a> {
-    pub fn new(cx: Context, op: &'a Op, inputs: Vec<Option<Value>>) -> Result<Self> {
+impl<'a> CheckedOp<'a> {
+    pub fn new(cx: OpContext, op: &'a Op, inputs: Vec<Option<CpuValue>>) -> Result<Self> {
         cx.cpu_pool.ensure_running()?;
-        let describe = |(index, input): (usize, &Option<Value>)| match input {
+        let describe = |(index, input): (usize, &Option<CpuValue>)| match input {
             Some(value) if op.is_parameter(index) => Ok(Some(Fact::of_constant(value.to_tensor(cx)?))),
             _ => Ok(input.as_ref().map(|value| Fact::of_shape(value.dtype, value.shape()))),
         };
-        let facts = inputs.iter().enumerate().map(describe).collect::<Result<Vec<_>>>()?;
-        let mut checked = Self { op, inputs, shape: Vec::new(), empty: None, heavy: false };
+        let facts = inputs.iter().enumerate().map(describe).collect_small::<Result<Vec<_>>>()?;
+        let mut checked = Self { op, inputs, shape: Vec::new(), empty_outputs: None, is_parallel: false };
         if let Op::If { .. } = op {
-            // Its rule would describe both branches. The one that is taken checks its own nodes.
+            // The shape rule would describe both branches. The branch that is taken checks its own nodes.
             let single = checked.inputs.first().and_then(Option::as_ref).is_some_and(|value| value.len() == 1);
             ensure!(single, InvalidInput, "the condition is not a single element");
             return Ok(checked);
         }
-        let outputs = infer(op, &facts.iter().map(Option::as_ref).collect::<Vec<_>>(), &mut Symbols::default())?;
-        let sized: Option<Vec<_>> = outputs.iter().map(|fact| Some((fact.dtype, fact.sizes()?))).collect();
+        let outputs = infer(op, &facts.iter().map(Option::as_ref).collect_small::<Vec<_>>(), &mut Symbols::default())?;
+        let sized: Option<Vec<_>> = outputs.iter().map(|fact| Some((fact.dtype, fact.sizes()?))).collect_small();
         match sized {
             Some(mut sized) if !sized.is_empty() => {
-                sized.iter().try_for_each(|(dtype, shape)| cx.memory.admit(*dtype, shape))?;
+                for (dtype, shape) in &sized {
+                    cx.memory.check_tensor_size(*dtype, shape)?;
+                }
                 if sized.iter().all(|(_, shape)| shape.contains(&0)) {
-                    let empty =
-                        sized.iter().map(|(dtype, shape)| Ok(Tensor::from_bytes(*dtype, &shape[..], &[])?.into()));
-                    checked.empty = Some(empty.collect::<Result<_>>()?);
+                    let empty = |(dtype, shape): (DType, Vec<usize>)| Ok(Tensor::from_bytes(dtype, shape, &[])?.into());
+                    checked.empty_outputs = Some(sized.into_iter().map(empty).collect_small::<Result<_>>()?);
                     return Ok(checked);
                 }
                 checked.shape = sized.swap_remove(0).1;
@@ -51,34 +55,40 @@ impl<'a> Checked<'a> {
                 ensure!(expected, Unsupported, "the shape of the output does not follow from the inputs");
             }
         }
-        checked.heavy = cx.cpu_pool.is_heavy(ops::steps(op, &checked.inputs, &checked.shape));
+        checked.is_parallel = cx.cpu_pool.is_worth_parallelizing(ops::cost(op, &checked.inputs, &checked.shape));
         Ok(checked)
     }
 
-    /// For a layer whose reader may compute it: a value with the shape of its output, and no memory.
-    pub fn stand_in(&self) -> Result<Option<Value>> {
+    /// If this convolution can be fused into its reader, returns a value that has the output's shape but no memory.
+    pub fn placeholder(&self) -> Result<Option<CpuValue>> {
         let input = |index: usize| self.inputs.get(index).and_then(Option::as_ref);
-        let may_wait = self.empty.is_none() && input(3).is_none() && input(0).is_some_and(|x| x.dtype == DType::F32);
-        may_wait.then(|| Value::from(Tensor::scalar(0.0_f32)).broadcast(&self.shape)).transpose()
+        let is_deferrable =
+            self.empty_outputs.is_none() && input(3).is_none() && input(0).is_some_and(|x| x.dtype == DType::F32);
+        is_deferrable.then(|| CpuValue::from(Tensor::scalar(0.0_f32)).broadcast(&self.shape)).transpose()
     }
 
-    /// Computes it, with the `earlier` layers of its block.
-    pub fn compute(&self, cx: Context, packed: &Packed, earlier: &[(&Self, &Packed)]) -> Result<Vec<Value>> {
-        if let Some(outputs) = &self.empty {
+    /// Computes the operator, together with the `earlier` convolutions that are fused into it.
+    pub fn compute(
+        &self,
+        cx: OpContext,
+        weight_cache: &WeightCache,
+        earlier: &[(&Self, &WeightCache)],
+    ) -> Result<Vec<CpuValue>> {
+        if let Some(outputs) = &self.empty_outputs {
             return Ok(outputs.clone());
         }
-        let compute = |cx: Context| {
+        let compute = |cx: OpContext| {
             if earlier.is_empty() {
-                return ops::compute(self.op, &self.call(cx, packed));
+                return ops::compute(self.op, &self.call(cx, weight_cache));
             }
-            let block = earlier.iter().copied().chain([(self, packed)]);
-            let layers = block.map(|(layer, packed)| Layer::new(layer.op, layer.call(cx, packed)));
-            Ok(vec![ops::compute_block(&layers.collect::<Result<Vec<_>>>()?)?])
+            let block = earlier.iter().copied().chain([(self, weight_cache)]);
+            let layers = block.map(|(layer, weight_cache)| ConvLayer::new(layer.op, layer.call(cx, weight_cache)));
+            Ok(vec![ops::compute_fused(&layers.collect_small::<Result<Vec<_>>>()?)?])
         };
-        if self.heavy && cx.is_alone() { cx.hop(compute) } else { compute(cx) }
+        if self.is_parallel && cx.is_serial() { cx.on_worker(compute) } else { compute(cx) }
     }
 
-    fn call<'b>(&'b self, cx: Context<'b>, packed: &'b Packed) -> Call<'b> {
-        Call { cx, inputs: &self.inputs, shape: &self.shape, packed }
+    fn call<'b>(&'b self, cx: OpContext<'b>, weight_cache: &'b WeightCache) -> OpCall<'b> {
+        OpCall { cx, inputs: &self.inputs, shape: &self.shape, weight_cache }
     }
 }

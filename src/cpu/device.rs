@@ -1,4 +1,4 @@
-//! The CPU behind the back-end trait.
+//! The CPU as an implementation of the back ends' [`Device`] trait.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::graph::Graph;
 use crate::weights::OnRepack;
 
-/// The CPU as a device. Its memory budget is that of `cpu_pool`, which the other devices' interpreters share.
+/// Opens the CPU as a device. Its memory budget is that of `cpu_pool`, which the other devices' interpreters share.
 pub fn open(desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<Arc<dyn Device>> {
     Ok(Arc::new(CpuDevice { cpu_pool, diagnostics: desc.diagnostics.clone(), stall_limit: desc.stall_limit }))
 }

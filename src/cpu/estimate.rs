@@ -1,31 +1,31 @@
-//! The working memory that a run needs at least, worked out from the shapes of its inputs before anything is allocated.
+//! Estimates a lower bound on a run's peak working memory from its input shapes, before anything is allocated.
 //!
-//! The estimate leaves out the kernels' scratch memory and every size that depends on data. So a run that is refused for
-//! its estimate could not have fitted, and what the estimate misses is checked when it is allocated.
+//! The estimate leaves out the kernels' scratch memory and every size that depends on data. So a run that is refused
+//! for its estimate could not have fitted. What the estimate misses is checked when it is allocated.
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, Hash, Hasher};
 
 use super::memory::counted_bytes;
 use super::ops;
+use super::read_counts::ReadCounts;
+use crate::collections::CollectSmall;
 use crate::graph::{Fact, Graph, Node, Op, Symbols, ValueId, infer};
 
-const MOST_CACHED: usize = 1024;
+const MAX_CACHED: usize = 1024;
 
 pub struct MemoryEstimate {
     /// The most bytes that are in use at one time.
     pub peak_bytes: u64,
-    /// The given values and the computed ones, as far as the shape rules could follow.
+    /// The facts of the inputs and of the computed values, as far as the shape rules could follow.
     pub facts: HashMap<ValueId, Fact>,
 }
 
 impl MemoryEstimate {
-    /// For a run of `nodes` that is handed the values in `given`, and returns the `wanted` ones.
+    /// Estimates a run of `nodes` that takes the values in `given`, and returns the `wanted` ones.
     pub fn new(graph: &Graph, nodes: &[usize], given: HashMap<ValueId, Fact>, wanted: &[ValueId]) -> Self {
         let mut estimate = Self { peak_bytes: 0, facts: given };
-        let mut reads = HashMap::<ValueId, usize>::new();
-        let operands = nodes.iter().flat_map(|&index| graph.nodes()[index].inputs.iter().flatten());
-        operands.chain(wanted).for_each(|&id| *reads.entry(id).or_default() += 1);
+        let mut reads = ReadCounts::new(graph, nodes, wanted);
 
         let mut symbols = Symbols::default();
         let mut buffers = HashMap::<ValueId, u64>::new();
@@ -35,25 +35,24 @@ impl MemoryEstimate {
             let Some(outputs) = estimate.infer(graph, node, &mut symbols) else { return estimate };
             estimate.facts.extend(node.outputs.iter().copied().zip(outputs));
             let next = nodes.get(position + 1).map(|&next| &graph.nodes()[next]);
-            let is_fused = next.is_some_and(|next| ops::is_block([&node.op, &next.op].into_iter()));
+            let is_fused = next.is_some_and(|next| ops::is_fusable([&node.op, &next.op].into_iter()));
             let allocates = !is_fused && estimate.allocates(graph, node);
             let output_bytes = |id: ValueId| if allocates { estimate.bytes(id) } else { 0 };
-            let made: Vec<_> = node.outputs.iter().map(|&id| (id, output_bytes(id))).collect();
-            estimate.raise_peak(live_bytes + made.iter().map(|&(_, bytes)| u128::from(bytes)).sum::<u128>());
+            let output_sizes: Vec<_> = node.outputs.iter().map(|&id| (id, output_bytes(id))).collect_small();
+            estimate.raise_peak(live_bytes + output_sizes.iter().map(|&(_, bytes)| u128::from(bytes)).sum::<u128>());
 
-            let mut passed_on = 0;
+            // A reshape or a transpose that reads its input last inherits the input's buffer.
+            let mut inherited_bytes = 0;
             for (input, id) in node.inputs.iter().enumerate().filter_map(|(input, id)| Some((input, (*id)?))) {
-                let left = reads.entry(id).or_insert(1);
-                *left -= 1;
-                let freed = if *left == 0 { buffers.remove(&id).unwrap_or(0) } else { 0 };
+                let freed = if reads.record_read(id) { buffers.remove(&id).unwrap_or(0) } else { 0 };
                 live_bytes -= u128::from(freed);
                 if input == 0 && keeps_all_elements(&node.op) {
-                    passed_on = freed;
+                    inherited_bytes = freed;
                 }
             }
-            for (id, bytes) in made.into_iter().filter(|(id, _)| reads.contains_key(id)) {
-                buffers.insert(id, bytes.max(passed_on));
-                live_bytes += u128::from(bytes.max(passed_on));
+            for (id, bytes) in output_sizes.into_iter().filter(|(id, _)| reads.remaining(*id) > 0) {
+                buffers.insert(id, bytes.max(inherited_bytes));
+                live_bytes += u128::from(bytes.max(inherited_bytes));
             }
         }
         // The outputs are copied out one by one, and each buffer is freed after its copy.
@@ -63,16 +62,16 @@ impl MemoryEstimate {
         estimate
     }
 
-    /// For a run of all of `graph` on inputs of these shapes.
+    /// Estimates a run of the whole `graph` on inputs of these shapes.
     pub fn of_graph(graph: &Graph, shapes: &[Vec<usize>]) -> Self {
         let nodes: Vec<_> = (0..graph.nodes().len()).collect();
         let inputs = graph.inputs().iter().zip(shapes);
         let given = inputs.map(|(port, shape)| (port.value, Fact::of_shape(graph.fact(port.value).dtype, shape)));
-        let wanted: Vec<_> = graph.outputs().iter().map(|port| port.value).collect();
-        Self::new(graph, &nodes, given.collect(), &wanted)
+        let wanted: Vec<_> = graph.outputs().iter().map(|port| port.value).collect_small();
+        Self::new(graph, &nodes, given.collect_small(), &wanted)
     }
 
-    /// The counted size of a value, or 0 if it is not known.
+    /// Returns the bytes that a value counts against the budget, or 0 if its size is not known.
     pub fn bytes(&self, id: ValueId) -> u64 {
         let sized = self.facts.get(&id).and_then(|fact| Some(counted_bytes(fact.dtype, &fact.sizes()?)));
         sized.unwrap_or(0)
@@ -86,16 +85,16 @@ impl MemoryEstimate {
         self.peak_bytes = self.peak_bytes.max(u64::try_from(bytes).unwrap_or(u64::MAX));
     }
 
-    /// `None` for an `If`, whose branch depends on data, and for bad inputs, which the run itself reports.
+    /// Returns `None` for an `If`, whose branch depends on data, and for bad inputs, which the run itself reports.
     fn infer(&self, graph: &Graph, node: &Node, symbols: &mut Symbols) -> Option<Vec<Fact>> {
         if matches!(node.op, Op::If { .. }) {
             return None;
         }
         let operand = |input: &Option<ValueId>| input.map_or(Some(None), |id| self.fact(graph, id).map(Some));
-        infer(&node.op, &node.inputs.iter().map(operand).collect::<Option<Vec<_>>>()?, symbols).ok()
+        infer(&node.op, &node.inputs.iter().map(operand).collect_small::<Option<Vec<_>>>()?, symbols).ok()
     }
 
-    /// Whether the outputs of `node` are sure to be new buffers, and not views of an input.
+    /// Returns true if the outputs of `node` are sure to be new buffers, and not views of an input.
     fn allocates(&self, graph: &Graph, node: &Node) -> bool {
         let input = |index: usize| node.input(index).and_then(|id| self.fact(graph, id));
         let output = node.outputs.first().and_then(|id| self.facts.get(id));
@@ -118,7 +117,7 @@ impl MemoryEstimate {
     }
 }
 
-/// Whether the output of `op` is its first input under another layout, or a copy of the same size.
+/// Returns true if the output of `op` is its first input under another layout, or a copy of the same size.
 fn keeps_all_elements(op: &Op) -> bool {
     matches!(op, Op::Reshape { .. } | Op::Squeeze | Op::Unsqueeze | Op::Transpose { .. })
 }
@@ -131,7 +130,7 @@ impl PeakCache {
     pub fn get(&mut self, key: impl IntoIterator<Item = impl Hash>, estimate: impl FnOnce() -> MemoryEstimate) -> u64 {
         let mut hasher = self.0.hasher().build_hasher();
         key.into_iter().for_each(|part| part.hash(&mut hasher));
-        if self.0.len() == MOST_CACHED {
+        if self.0.len() == MAX_CACHED {
             self.0.clear();
         }
         *self.0.entry(hasher.finish()).or_insert_with(|| estimate().peak_bytes)
@@ -172,9 +171,9 @@ mod tests {
     #[test]
     fn the_cache_is_bounded() {
         let mut cache = PeakCache::default();
-        for key in 0..3 * MOST_CACHED as u64 {
+        for key in 0..3 * MAX_CACHED as u64 {
             assert_eq!(cache.get([key], || MemoryEstimate { peak_bytes: key, facts: HashMap::new() }), key);
-            assert!(cache.0.len() <= MOST_CACHED);
+            assert!(cache.0.len() <= MAX_CACHED);
         }
     }
 }

@@ -1,26 +1,32 @@
-//! The CPU back end: an interpreter over strided values, in safe Rust.
+//! The CPU back end: an interpreter over strided tensors, in safe Rust.
 //!
-//! It needs no plan. The shape rules check each node's inputs and size its outputs as the node is reached. Views only
-//! change a layout, and images stay channels-last from one layer to the next. Small work runs on the caller's thread;
-//! the rest runs on the [`CpuPool`]'s workers.
+//! There is no execution plan. When the interpreter reaches a node, the shape rules check its inputs and size its
+//! outputs. Views only change a layout, and images stay channels-last from one layer to the next. Small operators run
+//! on the caller's thread, and the others on the workers of the [`CpuPool`].
+//!
+//! A run goes from `runner` through `interpreter`, `executor` and `checked` to a kernel in `ops`.
 
 mod awake;
 mod budget;
 mod checked;
 mod context;
+mod copy;
 mod device;
 mod estimate;
+mod evaluate;
+mod executor;
 mod interpreter;
+mod loops;
 mod memory;
 mod number;
 mod ops;
-mod pool;
+mod read_counts;
 mod runner;
-mod shares;
 mod simd;
 mod thread_pool;
 mod tiles;
 mod value;
+mod work_queues;
 
 pub use budget::CpuBudget;
 pub use device::open;

@@ -10,12 +10,32 @@ pub trait Scalar: Element {
     fn from_float(value: f32) -> Self;
     fn from_double(value: f64) -> Self;
     fn from_integer(value: i64) -> Self;
-    /// The conversion that `Cast` does.
+    /// Converts as the `Cast` operator does.
     fn cast<T: Scalar>(self) -> T;
+    fn widened(self) -> Widened;
+}
+
+/// An element of any type, held without loss in the type that `Cast` converts it through.
+#[derive(Clone, Copy)]
+pub enum Widened {
+    Float(f32),
+    Double(f64),
+    Integer(i64),
+}
+
+impl Widened {
+    #[inline(always)]
+    pub fn cast<T: Scalar>(self) -> T {
+        match self {
+            Self::Float(value) => T::from_float(value),
+            Self::Double(value) => T::from_double(value),
+            Self::Integer(value) => T::from_integer(value),
+        }
+    }
 }
 
 macro_rules! scalars {
-    ($($rust:ty: $through:ident, |$float:ident| $from_float:expr, |$integer:ident| $from_integer:expr;)+) => {$(
+    ($($rust:ty: $through:ident as $widened:ident, |$float:ident| $from_float:expr, |$integer:ident| $from_integer:expr;)+) => {$(
         impl Scalar for $rust {
             #[inline(always)]
             fn from_float($float: f32) -> Self {
@@ -36,20 +56,24 @@ macro_rules! scalars {
             fn cast<T: Scalar>(self) -> T {
                 T::$through(self.into())
             }
+
+            fn widened(self) -> Widened {
+                Widened::$widened(self.into())
+            }
         }
     )+};
 }
 
 // A float that is out of range for a byte wraps like an integer, as it does in NumPy and ONNX Runtime.
 scalars! {
-    f32: from_float, |float| float as _, |integer| integer as f32;
-    f64: from_double, |float| float as _, |integer| integer as f64;
-    f16: from_float, |float| f16::from_f32(float as _), |integer| f16::from_f64(integer as f64);
-    i64: from_integer, |float| float as i64, |integer| integer;
-    i32: from_integer, |float| float as i32, |integer| integer as i32;
-    i8: from_integer, |float| float as i32 as i8, |integer| integer as i8;
-    u8: from_integer, |float| float as i32 as u8, |integer| integer as u8;
-    bool: from_integer, |float| float != 0.0, |integer| integer != 0;
+    f32: from_float as Float, |float| float as _, |integer| integer as f32;
+    f64: from_double as Double, |float| float as _, |integer| integer as f64;
+    f16: from_float as Float, |float| f16::from_f32(float as _), |integer| f16::from_f64(integer as f64);
+    i64: from_integer as Integer, |float| float as i64, |integer| integer;
+    i32: from_integer as Integer, |float| float as i32, |integer| integer as i32;
+    i8: from_integer as Integer, |float| float as i32 as i8, |integer| integer as i8;
+    u8: from_integer as Integer, |float| float as i32 as u8, |integer| integer as u8;
+    bool: from_integer as Integer, |float| float != 0.0, |integer| integer != 0;
 }
 
 /// An element type that operators compute on: all but `f16`.
@@ -57,8 +81,8 @@ pub trait Number: Scalar {
     const LOWEST: Self;
     const HIGHEST: Self;
 
-    /// `function(self, b)`. Given a constant `function`, this compiles to that function alone.
-    /// The shape rules keep each function to the types that have it, and callers refuse an integer division by zero.
+    /// Computes `function(self, b)`. Given a constant `function`, this compiles to that function alone. The shape rules
+    /// keep each function to the types that have it, and callers refuse an integer division by zero.
     fn combine(self, function: Binary, b: Self) -> Self;
 
     #[inline(always)]
@@ -71,9 +95,9 @@ pub trait Number: Scalar {
         self.combine(Binary::Mul, b)
     }
 
-    /// `min(max(self, low), high)`, through which NaN passes.
+    /// Computes `min(max(self, low), high)`, but passes NaN through.
     #[inline(always)]
-    fn bounded(self, low: Self, high: Self) -> Self {
+    fn clamped(self, low: Self, high: Self) -> Self {
         let raised = if self < low { low } else { self };
         if raised > high { high } else { raised }
     }
@@ -92,7 +116,8 @@ macro_rules! floats {
 
             #[inline(always)]
             fn combine(self, function: Binary, b: Self) -> Self {
-                // By bits, because a loop that chooses between its old value and a new one compiles to slow masked stores.
+                // NaN is propagated by its bits, because a loop that chooses between its old value and a new one
+                // compiles to slow masked stores.
                 let or_nan = |value: Self| Self::from_bits(value.to_bits() | <$bits>::from(self.is_nan()).wrapping_neg());
                 match function {
                     Binary::Add => self + b,
@@ -179,7 +204,7 @@ macro_rules! with_number {
     };
 }
 
-/// The same for the float types.
+/// Evaluates `$body`, a `Result`, with `$T` naming the float type of `$dtype`.
 macro_rules! with_float {
     ($dtype:expr, $T:ident => $body:expr) => {
         $crate::cpu::number::with_number!($dtype, $T in F32: f32, F64: f64 => $body)

@@ -100,7 +100,8 @@ impl CpuRunner {
         let run = &self.runs[io_slot.index()];
         let interpreter = self.interpreter.as_mut().ok_or_else(|| error!(Internal, "a parked model was run"))?;
         let merged = run.inputs.iter().filter(|input| input.pieces().len() > 1);
-        let _merged = self.memory.hold(merged.map(|it| counted_bytes(it.pieces()[0].dtype(), it.shape())).sum())?;
+        let _merged =
+            self.memory.charge_scratch(merged.map(|it| counted_bytes(it.pieces()[0].dtype(), it.shape())).sum())?;
         let given = self.inputs.iter().zip(&run.inputs).map(|(&id, input)| Ok((id, input.clone().join()?.into())));
         interpreter.compute(&self.nodes, given.collect::<Result<_>>()?, &self.outputs, run.tiles.as_ref())
     }

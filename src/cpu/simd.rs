@@ -2,8 +2,8 @@
 
 use rten_simd::{Isa, SimdOp};
 
-/// Compiles `body` for each instruction set and runs the widest that this processor has, so that its plain loops are
-/// vectorised accordingly. That holds for code inlined into it: mark the closure `#[inline(always)]`.
+/// Compiles `body` for each instruction set and runs the widest that this processor has, so that plain loops are
+/// auto-vectorised for it. Only inlined code benefits, so mark the closure `#[inline(always)]`.
 pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
     struct Body<F>(F);
 

@@ -1,4 +1,4 @@
-//! An engine's CPU threads: a rayon pool of our own, started on first use and joined by `stop`.
+//! An engine's CPU thread pool: a private rayon pool that starts on first use and is joined by `stop`.
 
 use std::num::NonZero;
 use std::sync::Arc;
@@ -6,123 +6,151 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread::JoinHandle;
 
 use parking_lot::Mutex;
-use rayon::iter::{IndexedParallelIterator, IntoParallelIterator, ParallelExtend, ParallelIterator};
+use rayon::iter::{IndexedParallelIterator, IntoParallelIterator, ParallelIterator};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::awake::{self, Awake};
 use super::budget::CpuBudget;
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure, error};
 
-/// Work of fewer steps than this is done by the time that a worker would have woken.
-const HEAVY: usize = 1 << 16;
+/// Work of fewer operations than this is done by the time that a worker would have woken.
+const MIN_PARALLEL_COST: usize = 1 << 16;
 
-/// An engine's CPU threads and their memory budget. Clones share them.
+/// An engine's CPU threads and their memory budget. Clones share both.
 #[derive(Clone)]
-pub struct CpuPool(Arc<Shared>, Arc<CpuBudget>);
+pub struct CpuPool {
+    state: Arc<PoolState>,
+    budget: Arc<CpuBudget>,
+}
 
-struct Shared {
+struct PoolState {
     threads: usize,
-    /// The fewest steps that go to the workers.
-    heavy: usize,
+    /// Work of at least this many operations goes to the workers.
+    min_parallel_cost: usize,
     stopped: AtomicBool,
     /// How many runs are on the workers.
     runs: Arc<AtomicUsize>,
-    workers: Mutex<Workers>,
+    workers: Mutex<WorkerThreads>,
 }
 
 #[derive(Default)]
-struct Workers {
-    /// Work in progress holds a clone. The threads end when the last one goes.
+struct WorkerThreads {
+    /// Work in progress holds a clone. The threads end when the last clone is dropped.
     pool: Option<Arc<ThreadPool>>,
     handles: Vec<JoinHandle<()>>,
 }
 
 impl CpuPool {
-    /// At most `threads` workers, by default one for each core. They start on first use.
+    /// Creates a pool of `threads` workers, by default one for each core. The workers start on first use.
     pub fn new(threads: Option<usize>) -> Self {
-        Self::with_threshold(threads, HEAVY)
+        Self::with_threshold(threads, MIN_PARALLEL_COST)
     }
 
-    /// Sends work of `heavy` steps or more to the workers. With 0, small tests reach the kernels for large work.
-    pub fn with_threshold(threads: Option<usize>, heavy: usize) -> Self {
-        let threads = threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get)).max(1);
-        let (stopped, runs, workers) = Default::default();
-        Self(Arc::new(Shared { threads, heavy, stopped, runs, workers }), CpuBudget::unlimited())
+    /// Creates a pool that parallelises work from `min_parallel_cost` operations on. With 0, small tests reach the
+    /// parallel kernels.
+    pub fn with_threshold(threads: Option<usize>, min_parallel_cost: usize) -> Self {
+        let threads = threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
+        let state = PoolState {
+            threads: threads.max(1),
+            min_parallel_cost,
+            stopped: AtomicBool::new(false),
+            runs: Arc::default(),
+            workers: Mutex::default(),
+        };
+        Self { state: Arc::new(state), budget: CpuBudget::unlimited() }
     }
 
-    /// The same threads under another budget. By default there is no limit.
+    /// Returns the same threads under another budget. By default there is no limit.
     pub fn with_budget(self, budget: Arc<CpuBudget>) -> Self {
-        Self(self.0, budget)
+        Self { budget, ..self }
     }
 
     pub fn budget_bytes(&self) -> u64 {
-        self.1.bytes()
+        self.budget.bytes()
     }
 
     pub(super) fn budget(&self) -> &Arc<CpuBudget> {
-        &self.1
+        &self.budget
     }
 
     /// Stops the workers and joins them. Later work fails with `Stopped`, as does a run in progress at its next node.
     pub fn stop(&self) {
-        self.0.stopped.store(true, Ordering::SeqCst);
-        let mut workers = std::mem::take(&mut *self.0.workers.lock());
+        self.state.stopped.store(true, Ordering::SeqCst);
+        let mut workers = std::mem::take(&mut *self.state.workers.lock());
         workers.join();
     }
 
-    /// Shares `jobs` among the workers, and waits for them.
+    /// Distributes `jobs` over the workers, and waits for them.
     pub fn for_each<T: Send>(&self, jobs: Vec<T>, work: impl Fn(T) -> Result<()> + Send + Sync) -> Result<()> {
-        self.install(|| jobs.into_par_iter().try_for_each(work))
+        let jobs: Vec<_> = jobs.into_iter().map(|job| Mutex::new(Some(job))).collect_small();
+        self.for_each_index(jobs.len(), &|index| {
+            let job = jobs[index].lock().take();
+            job.map_or(Ok(()), &work)
+        })
     }
 
-    /// Appends what the workers make of each index, in order. Each takes at least a `share` of them at a time.
-    pub fn extend<T: Send>(
+    fn for_each_index(&self, count: usize, work: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
+        self.install(|| (0..count).into_par_iter().try_for_each(work))
+    }
+
+    /// Replaces the contents of `out` with `make(0)` to `make(count - 1)`. A worker takes at least `grain` at a time.
+    pub fn collect_into<T: Send>(
         &self,
-        all: &mut Vec<T>,
+        out: &mut Vec<T>,
         count: usize,
-        share: usize,
-        make: impl Fn(usize) -> T + Send + Sync,
+        grain: usize,
+        make: &(dyn Fn(usize) -> T + Sync),
     ) -> Result<()> {
         self.install(|| {
-            all.par_extend((0..count).into_par_iter().with_min_len(share).map(make));
+            (0..count).into_par_iter().with_min_len(grain).map(make).collect_into_vec(out);
             Ok(())
         })
     }
 
-    /// Wakes up to so many `workers` for a moment, unless a run has them already. It does not wait for them.
+    /// Wakes up to `workers` threads ahead of their work, unless a run has them already. Does not wait for them.
     pub fn prewake(&self, workers: usize) {
-        if self.0.runs.load(Ordering::Relaxed) == 0
+        if self.state.runs.load(Ordering::Relaxed) == 0
             && let Ok(pool) = self.pool()
         {
             pool.spawn(move || awake::prewake(workers));
         }
     }
 
-    /// For a run that is on a worker.
+    /// Keeps the other workers spinning between the layers of a run. Only a worker may call this.
     pub(super) fn stay_awake(&self) -> Awake {
-        Awake::new(&self.0.runs)
+        Awake::new(&self.state.runs)
     }
 
     pub(super) fn threads(&self) -> usize {
-        self.0.threads
+        self.state.threads
     }
 
-    pub(super) fn is_heavy(&self, steps: usize) -> bool {
-        steps >= self.0.heavy
+    pub(super) fn is_worth_parallelizing(&self, cost: usize) -> bool {
+        cost >= self.state.min_parallel_cost
     }
 
     pub(super) fn ensure_running(&self) -> Result<()> {
-        ensure!(!self.0.stopped.load(Ordering::SeqCst), Stopped, "the CPU threads have been stopped");
+        ensure!(!self.state.stopped.load(Ordering::SeqCst), Stopped, "the CPU threads have been stopped");
         Ok(())
     }
 
     /// Runs `work` on a worker, and waits for it.
     pub(super) fn install<R: Send>(&self, work: impl FnOnce() -> Result<R> + Send) -> Result<R> {
-        self.pool()?.install(work)
+        let mut work = Some(work);
+        let mut result = None;
+        self.install_erased(&mut || result = work.take().map(|work| work()))?;
+        result.unwrap_or_else(|| Err(error!(Internal, "no worker ran the work")))
+    }
+
+    /// This is not generic, so that rayon's machinery is compiled only once.
+    fn install_erased(&self, work: &mut (dyn FnMut() + Send)) -> Result<()> {
+        self.pool()?.install(work);
+        Ok(())
     }
 
     fn pool(&self) -> Result<Arc<ThreadPool>> {
-        let mut workers = self.0.workers.lock();
+        let mut workers = self.state.workers.lock();
         self.ensure_running()?;
         if let Some(pool) = &workers.pool {
             return Ok(pool.clone());
@@ -137,7 +165,7 @@ impl CpuPool {
     }
 }
 
-impl Workers {
+impl WorkerThreads {
     fn join(&mut self) {
         self.pool = None;
         for handle in self.handles.drain(..) {
@@ -147,7 +175,7 @@ impl Workers {
     }
 }
 
-impl Drop for Workers {
+impl Drop for WorkerThreads {
     fn drop(&mut self) {
         self.join();
     }
@@ -164,7 +192,7 @@ mod tests {
     }
 
     fn started(cpu_pool: &CpuPool) -> usize {
-        cpu_pool.0.workers.lock().handles.len()
+        cpu_pool.state.workers.lock().handles.len()
     }
 
     #[test]
@@ -177,13 +205,13 @@ mod tests {
     }
 
     #[test]
-    fn roused_workers_take_work_and_can_be_stopped() {
+    fn prewoken_workers_take_work_and_can_be_stopped() {
         let cpu_pool = CpuPool::new(Some(3));
         let mut all = vec![7];
         [0, 2, 100].into_iter().for_each(|workers| cpu_pool.prewake(workers));
         assert_eq!(started(&cpu_pool), 3);
-        cpu_pool.extend(&mut all, 5, 2, |index| index).unwrap();
-        assert_eq!(all, [7, 0, 1, 2, 3, 4]);
+        cpu_pool.collect_into(&mut all, 5, 2, &|index| index).unwrap();
+        assert_eq!(all, [0, 1, 2, 3, 4]);
         cpu_pool.prewake(3);
         cpu_pool.stop();
         cpu_pool.prewake(3);

@@ -3,13 +3,15 @@
 //! A tile is a horizontal strip with a halo of extra rows above and below. The layers run on it unchanged, and the rows
 //! that saw the padding at its cut edges are cropped away. The results are joined, and the other nodes run on them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
-use super::checked::Checked;
-use super::context::Context;
+use super::checked::CheckedOp;
+use super::context::OpContext;
 use super::estimate::MemoryEstimate;
-use super::ops::Packed;
-use super::value::Value;
+use super::ops::WeightCache;
+use super::value::CpuValue;
+use crate::collections::CollectSmall;
+use crate::collections::sort_by_key;
 use crate::error::{Result, error};
 use crate::graph::{Fact, Graph, Node, Op, Reduction, ValueId, reduced_axes};
 use crate::tensor::Tensor;
@@ -17,11 +19,11 @@ use crate::tensor::Tensor;
 /// The axes of an image `[N,C,H,W]`.
 const HEIGHT: usize = 2;
 const WIDTH: usize = 3;
-/// Deep layers need a wide halo. So if tiling all layers does not fit, it stops at one of these strides.
+/// Deep layers need a wide halo. If tiling all layers does not fit, tiling stops at one of these total strides.
 const STRIDE_LIMITS: [usize; 5] = [usize::MAX, 16, 8, 4, 2];
 
 /// Runs some nodes on the given values, and returns the wanted ones.
-pub type RunNodes<'a> = &'a mut dyn FnMut(&[usize], HashMap<ValueId, Value>, &[ValueId]) -> Result<Vec<Value>>;
+pub type RunNodes<'a> = &'a mut dyn FnMut(&[usize], HashMap<ValueId, CpuValue>, &[ValueId]) -> Result<Vec<CpuValue>>;
 
 pub struct TilePlan {
     /// The working memory that the tiled run needs at least.
@@ -54,7 +56,7 @@ struct TiledResult {
 }
 
 impl TilePlan {
-    /// A tiling under which a run on inputs of these shapes fits in `room` bytes, if there is one.
+    /// Finds a tiling under which a run on inputs of these shapes fits in `room` bytes.
     pub fn plan(graph: &Graph, shapes: &[Vec<usize>], room: u64) -> Option<Self> {
         let whole = MemoryEstimate::of_graph(graph, shapes);
         let images = graph.inputs().iter().zip(shapes).filter(|(_, shape)| shape.len() == 4);
@@ -67,24 +69,24 @@ impl TilePlan {
     /// Computes the `wanted` values from the graph's inputs.
     pub fn run(
         &self,
-        cx: Context,
-        mut given: HashMap<ValueId, Value>,
+        cx: OpContext,
+        mut given: HashMap<ValueId, CpuValue>,
         wanted: &[ValueId],
         run_nodes: RunNodes,
-    ) -> Result<Vec<Value>> {
+    ) -> Result<Vec<CpuValue>> {
         let image = given.get(&self.image).cloned().ok_or_else(|| error!(Internal, "the tiled image was not given"))?;
         let height = image.shape()[HEIGHT];
-        let values: Vec<_> = self.results.iter().map(|result| result.value).collect();
+        let values: Vec<_> = self.results.iter().map(|result| result.value).collect_small();
         let mut pieces = vec![Vec::new(); values.len()];
         for first in (0..height).step_by(self.rows) {
             let start = first.saturating_sub(self.halo);
             let end = height.min(first + self.rows + self.halo + height % self.alignment);
-            let tile = HashMap::from([(self.image, image.narrow(HEIGHT, start, end - start))]);
+            let tile = HashMap::from([(self.image, image.slice(HEIGHT, start, end - start))]);
             let outputs = run_nodes(&self.tiled_nodes, tile, &values)?;
             for ((result, output), pieces) in self.results.iter().zip(outputs).zip(&mut pieces) {
                 let skipped = (first - start) / result.stride;
                 let count = if end == height { output.shape()[HEIGHT] - skipped } else { self.rows / result.stride };
-                pieces.push(Some(result.pool_rows(cx, output.narrow(HEIGHT, skipped, count))?));
+                pieces.push(Some(result.pool_rows(cx, output.slice(HEIGHT, skipped, count))?));
             }
             if end == height {
                 break;
@@ -112,15 +114,7 @@ impl TilePlan {
         }
         fields.remove(&image);
 
-        let mut poolings = BTreeMap::new();
-        for node in other_nodes.iter().map(|&index| &graph.nodes()[index]) {
-            for &value in node.inputs.iter().flatten() {
-                poolings.entry(value).and_modify(|kind| *kind = None).or_insert_with(|| global_pooling(graph, node));
-            }
-        }
-        poolings.extend(graph.outputs().iter().map(|port| (port.value, None)));
-        let result = |(value, pooling)| Some(TiledResult { value, stride: fields.get(&value)?.stride, pooling });
-        let results = poolings.into_iter().filter_map(result).collect();
+        let results = TiledResult::all(graph, &fields, &other_nodes);
 
         let alignment = fields.values().fold(1, |alignment, field| common_multiple(alignment, field.stride));
         let halo = fields.values().map(|field| field.halo).max().unwrap_or(0);
@@ -132,12 +126,12 @@ impl TilePlan {
     fn fit(mut self, graph: &Graph, whole: &MemoryEstimate, room: u64) -> Option<Self> {
         let inputs = graph.inputs().iter().map(|port| Some((port.value, whole.facts.get(&port.value)?.clone())));
         let joined = self.results.iter().map(|result| Some((result.value, result.joined_fact(whole)?)));
-        let wanted: Vec<_> = graph.outputs().iter().map(|port| port.value).collect();
+        let wanted: Vec<_> = graph.outputs().iter().map(|port| port.value).collect_small();
         let rest = MemoryEstimate::new(graph, &self.other_nodes, inputs.chain(joined).collect::<Option<_>>()?, &wanted);
         if self.results.is_empty() || rest.peak_bytes > room {
             return None;
         }
-        let values: Vec<_> = self.results.iter().map(|result| result.value).collect();
+        let values: Vec<_> = self.results.iter().map(|result| result.value).collect_small();
         let joined_bytes = values.iter().fold(0_u64, |bytes, &value| bytes.saturating_add(rest.bytes(value)));
 
         let image = whole.facts.get(&self.image)?;
@@ -162,6 +156,28 @@ impl TilePlan {
 }
 
 impl TiledResult {
+    /// Lists the tiled values, which are the keys of `fields`, that `other_nodes` or the graph's outputs read.
+    fn all(graph: &Graph, fields: &HashMap<ValueId, ReceptiveField>, other_nodes: &[usize]) -> Vec<Self> {
+        let mut results = Vec::<Self>::new();
+        let mut note_read = |value: ValueId, pooling: Option<Reduction>| {
+            let Some(field) = fields.get(&value) else { return };
+            match results.iter_mut().find(|result| result.value == value) {
+                Some(result) => result.pooling = None,
+                None => results.push(Self { value, stride: field.stride, pooling }),
+            }
+        };
+        for &index in other_nodes {
+            let node = &graph.nodes()[index];
+            for &value in node.inputs.iter().flatten() {
+                note_read(value, global_pooling(graph, node));
+            }
+        }
+        for port in graph.outputs() {
+            note_read(port.value, None);
+        }
+        sort_by_key(&mut results, |result| result.value);
+        results
+    }
     fn joined_fact(&self, whole: &MemoryEstimate) -> Option<Fact> {
         let fact = whole.facts.get(&self.value)?;
         let mut shape = fact.sizes()?;
@@ -171,14 +187,15 @@ impl TiledResult {
         Some(Fact::of_shape(fact.dtype, &shape))
     }
 
-    fn pool_rows(&self, cx: Context, piece: Value) -> Result<Value> {
+    fn pool_rows(&self, cx: OpContext, piece: CpuValue) -> Result<CpuValue> {
         let Some(kind) = self.pooling else { return Ok(piece) };
         let axes = Tensor::vector(vec![WIDTH as i64]);
         compute(cx, &Op::Reduce { kind, keep_axes: true }, vec![Some(piece), Some(axes.into())])
     }
 }
 
-/// The receptive field of the output of `node`, if the node can run on a tile. `fields` has those of the layers so far.
+/// Returns the receptive field of the output of `node`, if the node can run on a tile. `fields` has those of the layers
+/// so far.
 fn receptive_field(
     graph: &Graph,
     whole: &MemoryEstimate,
@@ -218,7 +235,7 @@ fn receptive_field(
     field
 }
 
-/// The kind of `node`, if it reduces an image over its height and width, and may do so a row at a time.
+/// Returns the kind of reduction if `node` reduces an image over its height and width, and may do so a row at a time.
 fn global_pooling(graph: &Graph, node: &Node) -> Option<Reduction> {
     let Op::Reduce { kind, .. } = node.op else { return None };
     let axes = node.input(1).map_or(Some(None), |axes| graph.constant(axes).map(Some))?;
@@ -227,12 +244,12 @@ fn global_pooling(graph: &Graph, node: &Node) -> Option<Reduction> {
     (is_global && graph.fact(node.input(0)?).dtype.is_float()).then_some(kind)
 }
 
-/// A multiple of both, which is the least for the usual powers of two.
+/// Returns a common multiple, which is the least one for the usual powers of two.
 fn common_multiple(a: usize, b: usize) -> usize {
     if a.is_multiple_of(b) || b.is_multiple_of(a) { a.max(b) } else { a.saturating_mul(b) }
 }
 
-fn compute(cx: Context, op: &Op, inputs: Vec<Option<Value>>) -> Result<Value> {
-    let outputs = Checked::new(cx, op, inputs)?.compute(cx, &Packed::default(), &[])?;
+fn compute(cx: OpContext, op: &Op, inputs: Vec<Option<CpuValue>>) -> Result<CpuValue> {
+    let outputs = CheckedOp::new(cx, op, inputs)?.compute(cx, &WeightCache::default(), &[])?;
     outputs.into_iter().next().ok_or_else(|| error!(Internal, "{} gave no output", op.name()))
 }

@@ -1,56 +1,59 @@
-//! What flows between nodes: a shared buffer, and the layout of a tensor within it.
+//! The tensors that flow between nodes on the CPU: a shared buffer, and a strided layout over it.
 
 use std::any::Any;
 use std::sync::{Arc, OnceLock};
 
-use half::f16;
-
-use super::context::Context;
-use super::memory::{Buffer, reserved};
-use super::number::Scalar;
+use super::memory::{PooledBuffer, try_with_capacity};
+use super::number::{Scalar, Widened};
 use crate::error::{Error, Result, error};
 use crate::tensor::{DType, Encoding, Layout, Tensor, with_element};
 
 #[derive(Clone)]
-pub struct Value {
-    storage: Storage,
+pub struct CpuValue {
+    backing: Backing,
     pub dtype: DType,
     pub layout: Layout,
 }
 
 #[derive(Clone)]
-enum Storage {
+enum Backing {
     Tensor(Tensor),
-    /// A [`Buffer`] of the value's type.
-    Recycled(Arc<dyn Any + Send + Sync>),
-    Encoded(Arc<Encoded>),
+    /// A [`PooledBuffer`] of the value's element type.
+    Pooled(Arc<dyn Any + Send + Sync>),
+    Encoded(Arc<EncodedConstant>),
 }
 
 /// An encoded constant. A kernel that has packed it never asks for its elements, so it is decoded on demand.
-struct Encoded {
-    constant: Tensor,
+struct EncodedConstant {
+    /// The stored bits, as `F16`.
+    bits: Tensor,
+    encoding: Encoding,
     decoded: OnceLock<Result<Tensor>>,
 }
 
-impl From<Tensor> for Value {
+impl From<Tensor> for CpuValue {
     fn from(tensor: Tensor) -> Self {
         let dtype = tensor.dtype();
         let layout = Layout::dense(tensor.shape());
-        let storage = match tensor.encoding() {
-            Some(_) => Storage::Encoded(Arc::new(Encoded { constant: tensor, decoded: OnceLock::new() })),
-            None => Storage::Tensor(tensor),
+        let backing = match tensor.encoding() {
+            Some(encoding) => Backing::Encoded(Arc::new(EncodedConstant {
+                bits: tensor.stored(),
+                encoding,
+                decoded: OnceLock::new(),
+            })),
+            None => Backing::Tensor(tensor),
         };
-        Self { storage, dtype, layout }
+        Self { backing, dtype, layout }
     }
 }
 
-impl Value {
-    pub fn new<T: Scalar>(buffer: Buffer<T>, layout: Layout) -> Self {
-        let storage = match buffer.into_vec() {
-            Ok(values) => Storage::Tensor(Tensor::vector(values)),
-            Err(buffer) => Storage::Recycled(Arc::new(buffer)),
+impl CpuValue {
+    pub fn new<T: Scalar>(buffer: PooledBuffer<T>, layout: Layout) -> Self {
+        let backing = match buffer.into_vec() {
+            Ok(values) => Backing::Tensor(Tensor::vector(values)),
+            Err(buffer) => Backing::Pooled(Arc::new(buffer)),
         };
-        Self { storage, dtype: T::DTYPE, layout }
+        Self { backing, dtype: T::DTYPE, layout }
     }
 
     pub fn shape(&self) -> &[usize] {
@@ -65,68 +68,70 @@ impl Value {
         self.layout.len()
     }
 
-    /// The bytes of its elements, unless they are those of a tensor.
+    /// Returns the bytes that this value keeps allocated. A view of a tensor keeps none of its own.
     pub fn own_bytes(&self) -> usize {
-        if matches!(self.storage, Storage::Recycled(_)) { self.len() * self.dtype.size() } else { 0 }
+        if matches!(self.backing, Backing::Pooled(_)) { self.len() * self.dtype.size() } else { 0 }
     }
 
-    /// For a view of an encoded constant: the same view of its bits, as `F16`, and their encoding.
-    pub fn bits(&self) -> Option<(Self, Encoding)> {
-        let Storage::Encoded(encoded) = &self.storage else { return None };
-        Some((Self::from(encoded.constant.stored()).view(self.layout.clone()), encoded.constant.encoding()?))
+    /// If this is a view of an encoded constant, returns the bits of the whole constant as `F16`, and their encoding.
+    pub fn encoded_bits(&self) -> Option<(&Tensor, Encoding)> {
+        let Backing::Encoded(encoded) = &self.backing else { return None };
+        Some((&encoded.bits, encoded.encoding))
     }
 
-    /// For a view of an encoded constant: the bits of its whole buffer, and their encoding.
-    pub fn encoded_buffer(&self) -> Option<(&[f16], Encoding)> {
-        let Storage::Encoded(encoded) = &self.storage else { return None };
-        Some((bytemuck::cast_slice(encoded.constant.as_bytes()), encoded.constant.encoding()?))
+    /// Returns the tensor that this is a view of, unless the buffer is pooled or encoded.
+    pub fn backing_tensor(&self) -> Option<&Tensor> {
+        if let Backing::Tensor(tensor) = &self.backing { Some(tensor) } else { None }
     }
 
-    /// The whole buffer, which the layout indexes.
+    /// Returns the whole buffer, which the layout indexes.
     pub fn buffer<T: Scalar>(&self) -> Result<&[T]> {
-        let buffer = match &self.storage {
-            Storage::Tensor(tensor) => tensor.as_slice().ok(),
-            Storage::Recycled(buffer) => buffer.downcast_ref::<Buffer<T>>().map(|buffer| &buffer[..]),
-            Storage::Encoded(encoded) => {
-                let decoded = encoded.decoded.get_or_init(|| encoded.constant.decoded());
-                decoded.as_ref().map_err(Error::clone)?.as_slice().ok()
-            }
+        let buffer = match &self.backing {
+            Backing::Tensor(tensor) => tensor.as_slice().ok(),
+            Backing::Pooled(buffer) => buffer.downcast_ref::<PooledBuffer<T>>().map(|buffer| &**buffer),
+            Backing::Encoded(encoded) => encoded.decoded()?.as_slice().ok(),
         };
-        buffer.ok_or_else(|| error!(Internal, "a kernel for {} was given {}", T::DTYPE, self.dtype))
+        buffer.ok_or_else(|| self.type_error(T::DTYPE))
     }
 
-    /// The buffer from the first element to the last. For a value with no gaps, that is its elements in memory order.
+    fn type_error(&self, expected: DType) -> Error {
+        error!(Internal, "a kernel for {expected} was given {}", self.dtype)
+    }
+
+    /// Returns the buffer from the first element to the last. Without gaps, that is the elements in memory order.
     pub fn span<T: Scalar>(&self) -> Result<&[T]> {
         Ok(if self.layout.is_empty() { &[] } else { &self.buffer()?[self.layout.offset..][..self.layout.span()] })
     }
 
-    /// The first element of a parameter, converted.
+    /// Returns the first element, converted to `T`.
     pub fn first<T: Scalar>(&self) -> Result<T> {
-        let first = with_element!(self.dtype, S => self.span::<S>()?.first().map(|value| value.cast()));
+        Ok(self.first_widened()?.cast())
+    }
+
+    fn first_widened(&self) -> Result<Widened> {
+        let first = with_element!(self.dtype, S => self.span::<S>()?.first().map(|value| value.widened()));
         first.ok_or_else(|| error!(InvalidInput, "expected a scalar, not an empty tensor"))
     }
 
-    /// The elements of a parameter in row-major order, converted.
-    pub fn list<T: Scalar>(&self) -> Result<Vec<T>> {
-        let mut list = reserved(self.len())?;
-        with_element!(self.dtype, S => {
-            let buffer = self.buffer::<S>()?;
-            list.extend(self.layout.positions().map(|position| buffer[position].cast::<T>()));
-        });
-        Ok(list)
+    /// Copies the elements, which must be of type `T`, in row-major order.
+    pub fn to_vec<T: Scalar>(&self) -> Result<Vec<T>> {
+        let buffer = self.buffer::<T>()?;
+        let mut values = try_with_capacity(self.len())?;
+        values.extend(self.layout.positions().map(|position| buffer[position]));
+        Ok(values)
     }
 
-    /// The same buffer under another layout.
+    /// Returns the same buffer under another layout.
     pub fn view(&self, layout: Layout) -> Self {
-        Self { storage: self.storage.clone(), dtype: self.dtype, layout }
+        Self { backing: self.backing.clone(), dtype: self.dtype, layout }
     }
 
     pub fn permute(&self, order: &[usize]) -> Self {
         self.view(self.layout.permute(order))
     }
 
-    /// `count` positions of `axis` from `start`.
-    pub fn narrow(&self, axis: usize, start: usize, count: usize) -> Self {
+    /// Returns a view of `count` positions of `axis`, from `start` on.
+    pub fn slice(&self, axis: usize, start: usize, count: usize) -> Self {
         self.view(self.layout.slice(axis, start, count, 1))
     }
 
@@ -134,80 +139,16 @@ impl Value {
         let layout = self.layout.broadcast(shape);
         Ok(self.view(layout.ok_or_else(|| error!(Internal, "{:?} does not broadcast to {shape:?}", self.shape()))?))
     }
+}
 
-    /// A view if the layout allows one, else a copy.
-    pub fn reshape(&self, cx: Context, shape: &[usize]) -> Result<Self> {
-        if let Some(layout) = self.layout.reshape(shape) {
-            return Ok(self.view(layout));
-        }
-        let dense = self.dense(cx)?;
-        Ok(dense.view(Layout { offset: dense.layout.offset, ..Layout::dense(shape) }))
-    }
-
-    /// This value row-major with no gaps, copied only if it is not.
-    pub fn dense(&self, cx: Context) -> Result<Self> {
-        self.dense_in(cx, &row_major(self.rank()))
-    }
-
-    /// This value with no gaps and its axes nested in `order`, copied only if it is not.
-    pub fn dense_in(&self, cx: Context, order: &[usize]) -> Result<Self> {
-        let permuted = self.layout.permute(order);
-        if permuted.is_dense() {
-            return Ok(self.clone());
-        }
-        if let Some(matrices) = Layout::coalesce(&[&permuted]).pop()
-            && let [.., 1, (2..)] = matrices.strides[..]
-        {
-            let layout = Layout::dense_in(self.shape(), order);
-            return with_element!(self.dtype, T => transpose(cx, self.buffer::<T>()?, &matrices, layout));
-        }
-        with_element!(self.dtype, T => {
-            let source = self.buffer::<T>()?;
-            cx.map_in(order, [&self.layout], &|out: &mut [T], [lane]| lane.copy(source, out))
-        })
-    }
-
-    /// Shares the elements if they are the whole of a tensor, and otherwise copies them.
-    pub fn to_tensor(&self, cx: Context) -> Result<Tensor> {
-        let dense = self.dense(cx)?;
-        match &dense.storage {
-            Storage::Tensor(tensor) if tensor.len() == self.len() => tensor.reshape(self.shape()),
-            _ => with_element!(self.dtype, T => {
-                let mut values = reserved(self.len())?;
-                values.extend_from_slice(dense.span::<T>()?);
-                Tensor::new(self.shape(), values)
-            }),
-        }
+impl EncodedConstant {
+    fn decoded(&self) -> Result<&Tensor> {
+        let decoded = self.decoded.get_or_init(|| self.bits.clone().encoded_as(self.encoding)?.decoded());
+        decoded.as_ref().map_err(Error::clone)
     }
 }
 
-/// Copies `matrices`, whose columns are contiguous in `source`, row-major into a value of `layout`.
-fn transpose<T: Scalar>(cx: Context, source: &[T], matrices: &Layout, layout: Layout) -> Result<Value> {
-    /// Rows that are written together, so that each cache line that is read is used in full.
-    const STRIP: usize = 16;
-    let last = matrices.rank() - 1;
-    let rows = matrices.shape[last - 1];
-    let columns = matrices.shape[last];
-    let stride = matrices.strides[last];
-    let strip = STRIP.max(1024 / columns);
-    cx.build(layout, strip * columns, 1, &|first, mut out: &mut [T]| {
-        let mut row = first * strip;
-        while !out.is_empty() {
-            let count = strip.min(rows - row % rows).min(out.len() / columns);
-            let start = matrix_start(matrices, row / rows) + row % rows;
-            for column in 0..columns {
-                for (out, &x) in out.chunks_exact_mut(columns).zip(&source[start + column * stride..][..count]) {
-                    out[column] = x;
-                }
-            }
-            row += count;
-            out = &mut out[count * columns..];
-        }
-        Ok(())
-    })
-}
-
-/// Where the matrix with this row-major `number` starts in a layout `[..., rows, columns]`.
+/// Returns where the matrix with the row-major index `number` starts in a layout `[..., rows, columns]`.
 pub fn matrix_start(layout: &Layout, mut number: usize) -> usize {
     let mut start = layout.offset;
     for (size, stride) in layout.axes().rev().skip(2) {
@@ -217,7 +158,7 @@ pub fn matrix_start(layout: &Layout, mut number: usize) -> usize {
     start
 }
 
-/// The axis order of a row-major tensor.
+/// Returns the axis order of a row-major tensor.
 pub fn row_major(rank: usize) -> Vec<usize> {
     (0..rank).collect()
 }

@@ -3,7 +3,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use bytemuck::Pod;
+use bytemuck::{Pod, cast_vec};
 use half::f16;
 
 use crate::backend::BatchedInput;
@@ -73,9 +73,10 @@ pub fn read_tensor(dtype: DType, view: &View, bytes: &[u8], cpu_pool: &CpuPool) 
         DType::F32 if view.storage == Storage::F16 => Tensor::new(shape, convert(bytes, cpu_pool, widen)?),
         DType::F32 => Tensor::new(shape, convert(bytes, cpu_pool, same::<f32>)?),
         DType::F16 => Tensor::new(shape, convert(bytes, cpu_pool, same::<f16>)?),
-        DType::I32 => Tensor::new(shape, convert(bytes, cpu_pool, same::<i32>)?),
+        // Types of one size share a copy of `convert`, which is slow to compile.
+        DType::I32 => Tensor::new(shape, cast_vec::<f32, i32>(convert(bytes, cpu_pool, same)?)),
         DType::I64 => Tensor::new(shape, convert(bytes, cpu_pool, same::<i64>)?),
-        DType::F64 => Tensor::new(shape, convert(bytes, cpu_pool, same::<f64>)?),
+        DType::F64 => Tensor::new(shape, cast_vec::<i64, f64>(convert(bytes, cpu_pool, same)?)),
         DType::I8 => Tensor::new(shape, integers().map(|&value| value as i8).collect()),
         DType::U8 => Tensor::new(shape, integers().map(|&value| value as u8).collect()),
         DType::Bool => Tensor::new(shape, integers().map(|&value| value != 0).collect()),
@@ -97,8 +98,8 @@ fn convert<T: Pod + Sync, U: Pod + Send>(bytes: &[u8], cpu_pool: &CpuPool, step:
     if bytes.len() < MIN_PARALLEL_BYTES {
         all.extend(blocks.iter().map(|block| converted(block)));
     } else {
-        cpu_pool
-            .extend(&mut all, blocks.len(), READ_PART_BYTES / size_of::<[T; BLOCK]>(), |at| converted(&blocks[at]))?;
+        let grain = READ_PART_BYTES / size_of::<[T; BLOCK]>();
+        cpu_pool.collect_into(&mut all, blocks.len(), grain, &|at| converted(&blocks[at]))?;
     }
     let mut all = all.into_flattened();
     all.extend_from_slice(&converted(rest)[..rest.len()]);

@@ -1,26 +1,27 @@
 //! Binary functions, selection and casts. Operands broadcast by their strides, and results keep their memory order.
 
-use crate::cpu::context::Context;
+use crate::cpu::context::OpContext;
+use crate::cpu::loops::{MapKernel, StridedRun};
 use crate::cpu::number::{Number, Scalar, with_number};
-use crate::cpu::value::Value;
+use crate::cpu::value::CpuValue;
 use crate::error::{Result, ensure};
 use crate::graph::Binary;
 use crate::tensor::{DType, with_element};
 
-pub fn binary(cx: Context, function: Binary, a: &Value, b: &Value, shape: &[usize]) -> Result<Value> {
+pub fn binary(cx: OpContext, function: Binary, a: &CpuValue, b: &CpuValue, shape: &[usize]) -> Result<CpuValue> {
     check_divisor(cx, Some(function), b)?;
     let a = &a.broadcast(shape)?;
     let b = &b.broadcast(shape)?;
-    with_number!(a.dtype, T => match function {
-        Binary::Equal => zip(cx, a, b, |a: T, b| a == b),
-        Binary::Less => zip(cx, a, b, |a: T, b| a.lt(&b)),
-        Binary::LessOrEqual => zip(cx, a, b, |a: T, b| a.le(&b)),
-        _ => arithmetic::<T>(cx, function, a, b),
-    })
+    let compares = matches!(function, Binary::Equal | Binary::Less | Binary::LessOrEqual);
+    let kernel: BinaryKernel =
+        with_number!(a.dtype, T => Ok(if compares { compare::<T> as BinaryKernel } else { arithmetic::<T> }))?;
+    kernel(cx, function, a, b)
 }
 
+type BinaryKernel = fn(OpContext, Binary, &CpuValue, &CpuValue) -> Result<CpuValue>;
+
 /// Refuses a zero in `b` if `function` divides integers by it.
-pub fn check_divisor(cx: Context, function: Option<Binary>, b: &Value) -> Result<()> {
+pub fn check_divisor(cx: OpContext, function: Option<Binary>, b: &CpuValue) -> Result<()> {
     if matches!(function, Some(Binary::Div | Binary::Rem | Binary::Mod)) && !b.dtype.is_float() {
         let nonzero = cast(cx, b, DType::Bool)?.dense(cx)?;
         ensure!(!nonzero.span()?.contains(&false), InvalidInput, "an integer is divided by zero");
@@ -28,67 +29,128 @@ pub fn check_divisor(cx: Context, function: Option<Binary>, b: &Value) -> Result
     Ok(())
 }
 
-/// Each function that vectorises gets a loop of its own.
-fn arithmetic<T: Number>(cx: Context, function: Binary, a: &Value, b: &Value) -> Result<Value> {
-    macro_rules! loops {
-        ($($own:ident),+) => {
-            match function {
-                $(Binary::$own => zip(cx, a, b, |a: T, b| a.combine(Binary::$own, b)),)+
-                _ => zip(cx, a, b, |a: T, b| a.combine(function, b)),
-            }
-        };
+fn compare<T: Number>(cx: OpContext, function: Binary, a: &CpuValue, b: &CpuValue) -> Result<CpuValue> {
+    let buffers = [a.buffer::<T>()?, b.buffer::<T>()?];
+    let kernel: MapKernel<bool, 2> = match function {
+        Binary::Equal => &binary_kernel(buffers, |a, b| a == b),
+        Binary::Less => &binary_kernel(buffers, |a, b| a.lt(&b)),
+        _ => &binary_kernel(buffers, |a, b| a.le(&b)),
+    };
+    cx.map([&a.layout, &b.layout], kernel)
+}
+
+/// Gives each function that vectorises a loop of its own.
+fn arithmetic<T: Number>(cx: OpContext, function: Binary, a: &CpuValue, b: &CpuValue) -> Result<CpuValue> {
+    let buffers = [a.buffer::<T>()?, b.buffer::<T>()?];
+    macro_rules! with_own_loops {
+        ($($own:ident),+) => {{
+            let kernel: MapKernel<T, 2> = match function {
+                $(Binary::$own => &binary_kernel(buffers, |a, b| a.combine(Binary::$own, b)),)+
+                _ => &binary_kernel(buffers, |a, b| a.combine(function, b)),
+            };
+            cx.map([&a.layout, &b.layout], kernel)
+        }};
     }
     if const { matches!(T::DTYPE, DType::F32) } {
-        loops!(Add, Sub, Mul, Div, Min, Max, PRelu)
+        with_own_loops!(Add, Sub, Mul, Div, Min, Max, PRelu)
+    } else if const { matches!(T::DTYPE, DType::Bool) } {
+        with_own_loops!(And)
     } else {
-        loops!(Add, Sub, Mul)
+        with_own_loops!(Add, Sub, Mul)
     }
 }
 
-fn zip<T: Scalar, O: Scalar>(cx: Context, a: &Value, b: &Value, f: impl Fn(T, T) -> O + Sync) -> Result<Value> {
-    let buffers = (a.buffer::<T>()?, b.buffer::<T>()?);
-    cx.map([&a.layout, &b.layout], &|out: &mut [O], [i, j]| {
-        let a = &buffers.0[i.start..];
-        let b = &buffers.1[j.start..];
-        let first_a = a[0];
-        let first_b = b[0];
-        match (i.stride, j.stride) {
-            (1, 1) => out.iter_mut().zip(a).zip(b).for_each(|((out, &a), &b)| *out = f(a, b)),
-            (1, 0) => out.iter_mut().zip(a).for_each(|(out, &a)| *out = f(a, first_b)),
-            (0, 1) => out.iter_mut().zip(b).for_each(|(out, &b)| *out = f(first_a, b)),
-            (i, j) => out.iter_mut().enumerate().for_each(|(index, out)| *out = f(a[index * i], b[index * j])),
+/// Returns the inner loop of `f` on two buffers.
+#[expect(clippy::needless_range_loop, reason = "zipped iterators compile to several times as much, for each `f`")]
+fn binary_kernel<T: Scalar, O>(
+    buffers: [&[T]; 2],
+    f: impl Fn(T, T) -> O + Sync,
+) -> impl Fn(&mut [O], [StridedRun; 2]) + Sync {
+    move |out, [run_a, run_b]| {
+        let len = out.len();
+        let a = run_a.tail(buffers[0]);
+        let b = run_b.tail(buffers[1]);
+        // The slices are cut to `len` first, so that the loops have no bounds checks and vectorise.
+        match (run_a.stride, run_b.stride) {
+            (1, 1) => {
+                let a = &a[..len];
+                let b = &b[..len];
+                for index in 0..len {
+                    out[index] = f(a[index], b[index]);
+                }
+            }
+            (1, 0) => {
+                let a = &a[..len];
+                let b = b[0];
+                for index in 0..len {
+                    out[index] = f(a[index], b);
+                }
+            }
+            (0, 1) => {
+                let a = a[0];
+                let b = &b[..len];
+                for index in 0..len {
+                    out[index] = f(a, b[index]);
+                }
+            }
+            (stride_a, stride_b) => {
+                for index in 0..len {
+                    out[index] = f(a[index * stride_a], b[index * stride_b]);
+                }
+            }
+        }
+    }
+}
+
+/// Applies `f` to each element.
+pub fn each<T: Scalar, O: Scalar>(cx: OpContext, x: &CpuValue, f: impl Fn(T) -> O + Sync) -> Result<CpuValue> {
+    cx.map([&x.layout], &unary_kernel(x.buffer()?, f))
+}
+
+/// Returns the inner loop of `f` on `source`.
+#[expect(clippy::needless_range_loop, reason = "zipped iterators compile to several times as much, for each `f`")]
+fn unary_kernel<T: Scalar, O>(source: &[T], f: impl Fn(T) -> O + Sync) -> impl Fn(&mut [O], [StridedRun; 1]) + Sync {
+    move |out, [run]| {
+        let len = out.len();
+        let source = run.tail(source);
+        if run.stride == 1 {
+            let source = &source[..len];
+            for index in 0..len {
+                out[index] = f(source[index]);
+            }
+        } else {
+            for index in 0..len {
+                out[index] = f(source[index * run.stride]);
+            }
+        }
+    }
+}
+
+pub fn select(cx: OpContext, condition: &CpuValue, a: &CpuValue, b: &CpuValue, shape: &[usize]) -> Result<CpuValue> {
+    let condition = condition.broadcast(shape)?;
+    let a = a.broadcast(shape)?;
+    let b = b.broadcast(shape)?;
+    let select = with_element!(a.dtype, T => select_typed::<T>);
+    select(cx, &condition, &a, &b)
+}
+
+fn select_typed<T: Scalar>(cx: OpContext, condition: &CpuValue, a: &CpuValue, b: &CpuValue) -> Result<CpuValue> {
+    let conditions = condition.buffer::<bool>()?;
+    let if_true = a.buffer::<T>()?;
+    let if_false = b.buffer::<T>()?;
+    cx.map([&a.layout, &b.layout, &condition.layout], &|out: &mut [T], [a, b, condition]| {
+        for (index, out) in out.iter_mut().enumerate() {
+            *out = if conditions[condition.at(index)] { if_true[a.at(index)] } else { if_false[b.at(index)] };
         }
     })
 }
 
-/// `f` of each element.
-pub fn each<T: Scalar, O: Scalar>(cx: Context, x: &Value, f: impl Fn(T) -> O + Sync) -> Result<Value> {
-    let source = x.buffer::<T>()?;
-    cx.map([&x.layout], &|out: &mut [O], [lane]| match lane.stride {
-        1 => out.iter_mut().zip(&source[lane.start..]).for_each(|(out, &x)| *out = f(x)),
-        _ => out.iter_mut().enumerate().for_each(|(index, out)| *out = f(source[lane.at(index)])),
-    })
-}
-
-pub fn select(cx: Context, condition: &Value, a: &Value, b: &Value, shape: &[usize]) -> Result<Value> {
-    let condition = condition.broadcast(shape)?;
-    let a = a.broadcast(shape)?;
-    let b = b.broadcast(shape)?;
-    let conditions = condition.buffer::<bool>()?;
-    with_element!(a.dtype, T => {
-            let chosen = a.buffer::<T>()?;
-    let others = b.buffer::<T>()?;
-            cx.map([&a.layout, &b.layout, &condition.layout], &|out: &mut [T], [a, b, condition]| {
-                for (index, out) in out.iter_mut().enumerate() {
-                    *out = if conditions[condition.at(index)] { chosen[a.at(index)] } else { others[b.at(index)] };
-                }
-            })
-        })
-}
-
-pub fn cast(cx: Context, x: &Value, dtype: DType) -> Result<Value> {
+pub fn cast(cx: OpContext, x: &CpuValue, dtype: DType) -> Result<CpuValue> {
     if x.dtype == dtype {
         return Ok(x.clone());
     }
-    with_element!(x.dtype, S => with_element!(dtype, T => each(cx, x, S::cast::<T>)))
+    with_element!(x.dtype, S => {
+        let source = x.buffer::<S>()?;
+        with_element!(dtype, T => cx.map([&x.layout], &unary_kernel(source, S::cast::<T>)))
+    })
 }

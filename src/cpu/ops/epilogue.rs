@@ -1,30 +1,25 @@
-//! Bias, residual and activation, applied to sums while they are still in cache.
+//! The epilogue of a GEMM or convolution: bias, residual and activation, applied while the sums are still in cache.
 
 use rten_simd::Isa;
 use rten_simd::ops::{BitOps, NumOps};
 
-use super::Call;
-use super::elementwise::binary;
-use super::matrix::Factor;
-use super::unary::{apply, unary};
-use crate::cpu::memory::filled;
-use crate::cpu::value::Value;
-use crate::error::Result;
-use crate::graph::{Binary, Unary};
+use super::matrix::GemmElement;
+use super::unary::apply;
+use crate::graph::Unary;
 
 #[derive(Clone, Copy)]
 pub struct Epilogue<'a, T> {
-    /// One for each column.
+    /// One bias for each column.
     pub bias: &'a [T],
-    /// Laid out like the output.
+    /// A tensor to add, laid out like the output.
     pub residual: Option<&'a [T]>,
-    /// The activation, if it only clamps. Otherwise no bounds at all.
+    /// The lower and upper bound of an activation that only clamps. They are infinite for any other.
     pub bounds: (T, T),
     /// Any other activation. Only floats have one.
     pub function: Option<Unary>,
 }
 
-impl<'a, T: Factor> Epilogue<'a, T> {
+impl<'a, T: GemmElement> Epilogue<'a, T> {
     pub fn new(bias: &'a [T], residual: Option<&'a [T]>, activation: Option<Unary>) -> Self {
         let (bounds, function) = match activation {
             Some(Unary::Relu) => ((T::default(), T::HIGHEST), None),
@@ -34,33 +29,33 @@ impl<'a, T: Factor> Epilogue<'a, T> {
         Self { bias, residual, bounds, function }
     }
 
-    /// For the part of the output that starts at `column`, and at `position` of the whole.
-    pub fn from(self, column: usize, position: usize) -> Self {
+    /// Returns the epilogue for the part of the output that starts at `column`, and at `position` of the whole.
+    pub fn starting_at(self, column: usize, position: usize) -> Self {
         Self { bias: &self.bias[column..], residual: self.residual.map(|all| &all[position..]), ..self }
     }
 
-    /// All but `function`, in place, for a row that starts at `position`.
+    /// Applies all but `function` in place, to a row that starts at `position`.
     #[inline(always)]
     pub fn finish(&self, sums: &mut [T], position: usize) {
         let (low, high) = self.bounds;
         let terms = sums.iter_mut().zip(self.bias);
         if let Some(residual) = self.residual {
             for ((sum, &bias), &residual) in terms.zip(&residual[position..]) {
-                *sum = sum.plus(bias).plus(residual).bounded(low, high);
+                *sum = sum.plus(bias).plus(residual).clamped(low, high);
             }
         } else {
-            terms.for_each(|(sum, &bias)| *sum = sum.plus(bias).bounded(low, high));
+            terms.for_each(|(sum, &bias)| *sum = sum.plus(bias).clamped(low, high));
         }
     }
 
-    /// For generic code that has found `T` to be `f32`.
+    /// Reinterprets the epilogue, for generic code that has found `T` to be `f32`.
     pub fn floats(self) -> Epilogue<'a, f32> {
         let bias = bytemuck::cast_slice(self.bias);
         let residual = self.residual.map(bytemuck::cast_slice);
         Epilogue { bias, residual, bounds: (self.bounds.0.cast(), self.bounds.1.cast()), function: self.function }
     }
 
-    /// The rest, on what has been stored.
+    /// Applies `function`, the last step, to what has been stored.
     pub fn activate(&self, out: &mut [T]) {
         if let Some(function) = self.function {
             apply(function, bytemuck::cast_slice_mut(out));
@@ -68,9 +63,9 @@ impl<'a, T: Factor> Epilogue<'a, T> {
     }
 }
 
-/// [`Number::bounded`](crate::cpu::number::Number::bounded) for a vector.
+/// Does for a vector what [`Number::clamped`](crate::cpu::number::Number::clamped) does for one element.
 #[inline(always)]
-pub fn bounded<I: Isa>(isa: I, x: I::F32, (low, high): (f32, f32)) -> I::F32 {
+pub fn clamped<I: Isa>(isa: I, x: I::F32, (low, high): (f32, f32)) -> I::F32 {
     let ops = isa.f32();
     let low = ops.splat(low);
     let high = ops.splat(high);
@@ -80,36 +75,4 @@ pub fn bounded<I: Isa>(isa: I, x: I::F32, (low, high): (f32, f32)) -> I::F32 {
     }
     let raised = ops.select(low, x, ops.lt(x, low));
     ops.select(high, raised, ops.lt(high, raised))
-}
-
-/// The shape of a product, and how its kernel lays it out.
-pub struct Output<'a> {
-    pub shape: &'a [usize],
-    pub order: &'a [usize],
-    pub columns: usize,
-    pub takes_residual: bool,
-}
-
-/// Runs `kernel` with as much of the call's epilogue (inputs 2 and 3) as it can take, and does the rest afterwards.
-pub fn with_epilogue<T: Factor>(
-    call: &Call,
-    output: &Output,
-    activation: Option<Unary>,
-    kernel: impl FnOnce(&Epilogue<T>) -> Result<Value>,
-) -> Result<Value> {
-    let cx = call.cx;
-    let bias = call.optional(2).map(|bias| bias.broadcast(&[output.columns])?.dense(cx)).transpose()?;
-    let zeros = filled(if bias.is_some() { 0 } else { output.columns }, T::default())?;
-    let bias = bias.as_ref().map_or(Ok(&zeros[..]), Value::span)?;
-
-    let fits = output.shape == call.shape && (output.takes_residual || call.optional(3).is_none());
-    if fits {
-        let residual = call.optional(3).map(|r| r.broadcast(output.shape)?.dense_in(cx, output.order)).transpose()?;
-        return kernel(&Epilogue::new(bias, residual.as_ref().map(Value::span).transpose()?, activation));
-    }
-    let mut out = kernel(&Epilogue::new(bias, None, None))?;
-    if let Some(residual) = call.optional(3) {
-        out = binary(cx, Binary::Add, &out, residual, call.shape)?;
-    }
-    activation.map_or(Ok(out.clone()), |function| unary(cx, function, &out))
 }

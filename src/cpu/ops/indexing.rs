@@ -1,16 +1,17 @@
-//! Operators that read or write at positions given by data. Every index is checked before any is used.
+//! Gather, scatter and `NonZero`: operators that read or write at positions given by data. Every index is checked
+//! before any is used.
 
-use super::Call;
+use super::call::OpCall;
 use super::elementwise::{cast, check_divisor};
 use super::movement::take;
-use crate::cpu::memory::Buffer;
+use crate::cpu::memory::PooledBuffer;
 use crate::cpu::number::{Number, with_number};
-use crate::cpu::value::Value;
+use crate::cpu::value::CpuValue;
 use crate::error::{Result, ensure};
 use crate::graph::Binary;
 use crate::tensor::{DType, Layout};
 
-/// `index` counted from the start of an axis of `size`.
+/// Resolves `index`, which may be negative, on an axis of `size`.
 fn resolve(index: i64, size: usize) -> Result<usize> {
     let from_start = if index < 0 { index + size as i64 } else { index };
     ensure!(
@@ -21,15 +22,19 @@ fn resolve(index: i64, size: usize) -> Result<usize> {
     Ok(from_start as usize)
 }
 
-/// Row-major blocks of a tensor, by their numbers.
-struct Picks {
-    blocks: Buffer<i64>,
-    /// Elements in a block.
+/// The blocks of a row-major tensor that a gather reads or a scatter writes.
+struct BlockIndices {
+    blocks: PooledBuffer<i64>,
+    /// The elements in a block.
     len: usize,
 }
 
-/// `block` of each group of `depth` indices in input 1, given the group's number.
-fn picks(call: &Call, depth: usize, mut block: impl FnMut(usize, &[i64]) -> Result<usize>) -> Result<Buffer<i64>> {
+/// Maps each group of `depth` indices in input 1 to a block. `block` gets the group's number and its indices.
+fn resolve_blocks(
+    call: &OpCall,
+    depth: usize,
+    mut block: impl FnMut(usize, &[i64]) -> Result<usize>,
+) -> Result<PooledBuffer<i64>> {
     let indices = cast(call.cx, call.input(1)?, DType::I64)?.dense(call.cx)?;
     let mut blocks = call.cx.allocate(&[indices.len() / depth])?;
     for (number, group) in indices.span()?.chunks_exact(depth).enumerate() {
@@ -38,42 +43,42 @@ fn picks(call: &Call, depth: usize, mut block: impl FnMut(usize, &[i64]) -> Resu
     Ok(blocks)
 }
 
-impl Picks {
-    /// Each index stands where the element would, but for its position along `axis`.
-    fn of_elements(call: &Call, axis: usize) -> Result<Self> {
+impl BlockIndices {
+    /// For `GatherElements` and `ScatterElements`: an index replaces only the element's own position along `axis`.
+    fn of_elements(call: &OpCall, axis: usize) -> Result<Self> {
         let x = Layout::dense(call.input(0)?.shape());
         let mut others = Layout { shape: call.input(1)?.shape().to_vec(), ..x.clone() };
         others.strides[axis] = 0;
         let mut others = others.positions();
         let element =
             |_, index: &[i64]| Ok(others.next().unwrap_or(0) + resolve(index[0], x.shape[axis])? * x.strides[axis]);
-        Ok(Self { blocks: picks(call, 1, element)?, len: 1 })
+        Ok(Self { blocks: resolve_blocks(call, 1, element)?, len: 1 })
     }
 
-    /// Each row of indices names a position on the axes that follow the batch axes.
-    fn of_rows(call: &Call, batch_axes: usize) -> Result<Self> {
+    /// For `GatherNd` and `ScatterNd`: each row of indices names a position on the axes that follow the batch axes.
+    fn of_rows(call: &OpCall, batch_axes: usize) -> Result<Self> {
         let x = call.input(0)?.shape();
         let indices = call.input(1)?.shape();
         let depth = indices[indices.len() - 1];
         let (indexed, trailing) = x[batch_axes..].split_at(depth);
         let per_batch: usize = indices[batch_axes..indices.len() - 1].iter().product();
-        let blocks = picks(call, depth, |number, row| {
+        let blocks = resolve_blocks(call, depth, |number, row| {
             let mut positions = row.iter().zip(indexed);
             positions.try_fold(number / per_batch, |block, (&index, &size)| Ok(block * size + resolve(index, size)?))
         })?;
         Ok(Self { blocks, len: trailing.iter().product() })
     }
 
-    fn gather(&self, call: &Call) -> Result<Value> {
+    fn gather(&self, call: &OpCall) -> Result<CpuValue> {
         let cx = call.cx;
         let x = call.input(0)?;
         let x = x.dense(cx)?.reshape(cx, &[x.len() / self.len, self.len])?;
         let blocks = &self.blocks[..];
-        take(cx, &x, (0, blocks.len()), None, &|pick| Some(blocks[pick] as usize))?.reshape(cx, call.shape)
+        take(cx, &x, 0, blocks.len(), None, &|pick| Some(blocks[pick] as usize))?.reshape(cx, call.shape)
     }
 
-    /// In the order of the indices, so of two updates to one place the later stays.
-    fn scatter(&self, call: &Call, combine: Option<Binary>) -> Result<Value> {
+    /// Applies the updates in the order of the indices, so of two updates to one place the later one stays.
+    fn scatter(&self, call: &OpCall, combine: Option<Binary>) -> Result<CpuValue> {
         let cx = call.cx;
         let x = call.input(0)?.dense(call.cx)?;
         let updates = call.input(2)?.dense(cx)?;
@@ -86,37 +91,37 @@ impl Picks {
                     *out = combine.map_or(update, |function| out.combine(function, update));
                 }
             }
-            Ok(Value::new(out, Layout::dense(call.shape)))
+            Ok(CpuValue::new(out, Layout::dense(call.shape)))
         })
     }
 }
 
-pub fn gather(call: &Call, axis: usize) -> Result<Value> {
+pub fn gather(call: &OpCall, axis: usize) -> Result<CpuValue> {
     let x = call.input(0)?;
-    let picked = match picks(call, 1, |_, index| resolve(index[0], x.shape()[axis]))?[..] {
-        [only] => x.narrow(axis, only as usize, 1),
-        ref positions => take(call.cx, x, (axis, positions.len()), None, &|pick| Some(positions[pick] as usize))?,
+    let picked = match resolve_blocks(call, 1, |_, index| resolve(index[0], x.shape()[axis]))?[..] {
+        [only] => x.slice(axis, only as usize, 1),
+        ref positions => take(call.cx, x, axis, positions.len(), None, &|pick| Some(positions[pick] as usize))?,
     };
     picked.reshape(call.cx, call.shape)
 }
 
-pub fn gather_elements(call: &Call, axis: usize) -> Result<Value> {
-    Picks::of_elements(call, axis)?.gather(call)
+pub fn gather_elements(call: &OpCall, axis: usize) -> Result<CpuValue> {
+    BlockIndices::of_elements(call, axis)?.gather(call)
 }
 
-pub fn gather_nd(call: &Call, batch_axes: usize) -> Result<Value> {
-    Picks::of_rows(call, batch_axes)?.gather(call)
+pub fn gather_nd(call: &OpCall, batch_axes: usize) -> Result<CpuValue> {
+    BlockIndices::of_rows(call, batch_axes)?.gather(call)
 }
 
-pub fn scatter_elements(call: &Call, axis: usize, combine: Option<Binary>) -> Result<Value> {
-    Picks::of_elements(call, axis)?.scatter(call, combine)
+pub fn scatter_elements(call: &OpCall, axis: usize, combine: Option<Binary>) -> Result<CpuValue> {
+    BlockIndices::of_elements(call, axis)?.scatter(call, combine)
 }
 
-pub fn scatter_nd(call: &Call, combine: Option<Binary>) -> Result<Value> {
-    Picks::of_rows(call, 0)?.scatter(call, combine)
+pub fn scatter_nd(call: &OpCall, combine: Option<Binary>) -> Result<CpuValue> {
+    BlockIndices::of_rows(call, 0)?.scatter(call, combine)
 }
 
-pub fn non_zero(call: &Call) -> Result<Value> {
+pub fn non_zero(call: &OpCall) -> Result<CpuValue> {
     let cx = call.cx;
     let x = call.input(0)?;
     let flags = cast(cx, x, DType::Bool)?.dense(cx)?;
@@ -126,5 +131,5 @@ pub fn non_zero(call: &Call) -> Result<Value> {
     for (row, (size, stride)) in indices.chunks_mut(shape[1].max(1)).zip(Layout::dense(x.shape()).axes()) {
         row.iter_mut().zip(set.clone()).for_each(|(index, element)| *index = (element / stride % size) as i64);
     }
-    Ok(Value::new(indices, Layout::dense(&shape)))
+    Ok(CpuValue::new(indices, Layout::dense(&shape)))
 }

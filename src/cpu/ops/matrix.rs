@@ -1,4 +1,4 @@
-//! The operands of products: strided views of matrices.
+//! Strided views of matrices, which are the operands of a GEMM.
 
 use std::ops::Range;
 
@@ -6,27 +6,27 @@ use bytemuck::Pod;
 use half::f16;
 
 use crate::cpu::number::Number;
-use crate::cpu::value::{Value, matrix_start};
+use crate::cpu::value::{CpuValue, matrix_start};
 use crate::error::Result;
 use crate::tensor::{Encoding, Layout};
 
-/// An element type that products take.
-pub trait Factor: Number + Pod {}
+/// An element type that GEMMs take.
+pub trait GemmElement: Number + Pod {}
 
-impl<T: Number + Pod> Factor for T {}
+impl<T: Number + Pod> GemmElement for T {}
 
-/// Evaluates `$body`, a `Result`, with `$T` naming the [`Factor`] type of `$dtype`.
-macro_rules! with_factor {
+/// Evaluates `$body`, a `Result`, with `$T` naming the [`GemmElement`] type of `$dtype`.
+macro_rules! with_gemm_element {
     ($dtype:expr, $T:ident => $body:expr) => {
         $crate::cpu::number::with_number!($dtype, $T in F32: f32, F64: f64, I32: i32 => $body)
     };
 }
 
-pub(super) use with_factor;
+pub(super) use with_gemm_element;
 
 #[derive(Clone, Copy)]
 pub struct Matrix<'a, T> {
-    /// From the first element on.
+    /// The buffer, from the matrix's first element on.
     pub data: &'a [T],
     pub shape: [usize; 2],
     pub strides: [usize; 2],
@@ -37,8 +37,8 @@ impl<'a, T> Matrix<'a, T> {
         Self { data, shape, strides: [shape[1], 1] }
     }
 
-    /// A range of the rows (axis 0) or of the columns (axis 1).
-    pub fn narrow(mut self, axis: usize, range: Range<usize>) -> Self {
+    /// Returns a range of the rows (axis 0) or of the columns (axis 1).
+    pub fn slice(mut self, axis: usize, range: Range<usize>) -> Self {
         self.data = self.data.get(range.start * self.strides[axis]..).unwrap_or_default();
         self.shape[axis] = range.len();
         self
@@ -49,8 +49,8 @@ impl<'a, T> Matrix<'a, T> {
     }
 }
 
-impl<'a, T: Factor> Matrix<'a, T> {
-    /// For generic code that has found `T` to be `f32`.
+impl<'a, T: GemmElement> Matrix<'a, T> {
+    /// Reinterprets the matrix, for generic code that has found `T` to be `f32`.
     pub fn floats(self) -> Matrix<'a, f32> {
         Matrix { data: bytemuck::cast_slice(self.data), shape: self.shape, strides: self.strides }
     }
@@ -67,7 +67,7 @@ impl<'a, T: Copy> Matrix<'a, T> {
         &self.data[row * self.strides[0]..][..self.shape[1]]
     }
 
-    /// Copies it row-major, with `width` elements from one row of `out` to the next.
+    /// Copies the matrix row-major, with `width` elements from one row of `out` to the next.
     pub fn copy_to(self, out: &mut [T], width: usize) {
         let [rows, columns] = self.shape;
         if self.has_contiguous_rows() {
@@ -85,26 +85,27 @@ impl<'a, T: Copy> Matrix<'a, T> {
     }
 }
 
-/// A value `[..., rows, columns]` as a list of matrices.
-pub struct Stack<'a, T> {
+/// A view of a value `[..., rows, columns]` as a list of matrices.
+pub struct MatrixBatch<'a, T> {
     buffer: &'a [T],
     layout: &'a Layout,
 }
 
-impl<'a, T: Factor> Stack<'a, T> {
-    pub fn new(value: &'a Value) -> Result<Self> {
+impl<'a, T: GemmElement> MatrixBatch<'a, T> {
+    pub fn new(value: &'a CpuValue) -> Result<Self> {
         Ok(Self { buffer: value.buffer()?, layout: &value.layout })
     }
 }
 
-impl<'a> Stack<'a, f16> {
-    /// The bits of `value`, if it is encoded.
-    pub fn of_bits(value: &'a Value) -> Option<(Self, Encoding)> {
-        value.encoded_buffer().map(|(buffer, encoding)| (Self { buffer, layout: &value.layout }, encoding))
+impl<'a> MatrixBatch<'a, f16> {
+    /// Returns a view of the bits of `value`, if it is an encoded constant.
+    pub fn of_bits(value: &'a CpuValue) -> Option<(Self, Encoding)> {
+        let (bits, encoding) = value.encoded_bits()?;
+        Some((Self { buffer: bytemuck::cast_slice(bits.as_bytes()), layout: &value.layout }, encoding))
     }
 }
 
-impl<'a, T> Stack<'a, T> {
+impl<'a, T> MatrixBatch<'a, T> {
     pub fn get(&self, number: usize) -> Matrix<'a, T> {
         let Layout { shape, strides, .. } = self.layout;
         let row = self.layout.rank() - 2;

@@ -1,11 +1,11 @@
-//! Resizes and crops pictures. Pillow's filters work on the bytes as they are, in fixed point.
+//! The `ResizePicture` operator: resizes and crops images. Pillow's filters work on the bytes, in fixed point.
 
-use super::Call;
-use super::movement::Around;
+use super::call::OpCall;
+use super::movement::AxisSplit;
 use super::resize::resample;
-use crate::cpu::context::Context;
+use crate::cpu::context::OpContext;
 use crate::cpu::simd::vectorized;
-use crate::cpu::value::Value;
+use crate::cpu::value::CpuValue;
 use crate::error::Result;
 use crate::graph::{PicturePass, PictureResize, ResizeFilter, WEIGHT_BITS};
 use crate::tensor::DType;
@@ -14,23 +14,23 @@ const CHANNELS_LAST: [usize; 4] = [0, 1, 2, 3];
 /// How many bytes of a row a vertical pass sums at once.
 const STRIP: usize = 64;
 
-pub fn resize(call: &Call, filter: ResizeFilter) -> Result<Value> {
+pub fn resize(call: &OpCall, filter: ResizeFilter) -> Result<CpuValue> {
     let x = call.input(0)?;
     let sizes = call.parameter(1)?;
     let starts = call.parameter(2)?;
     let PictureResize { rows, passes } =
         PictureResize::new(filter, x.shape(), call.shape, sizes.as_ref(), starts.as_ref())?;
-    passes.iter().try_fold(x.narrow(1, rows.start, rows.len()), |x, pass| match x.dtype {
-        _ if pass.is_crop => Ok(x.narrow(pass.axis, pass.firsts[0], pass.firsts.len())),
+    passes.iter().try_fold(x.slice(1, rows.start, rows.len()), |x, pass| match x.dtype {
+        _ if pass.is_crop => Ok(x.slice(pass.axis, pass.firsts[0], pass.firsts.len())),
         DType::U8 => resample_bytes(call.cx, &x, pass),
         _ => resample(call.cx, &x, &CHANNELS_LAST, pass.axis, &pass.taps()),
     })
 }
 
-fn resample_bytes(cx: Context, x: &Value, pass: &PicturePass) -> Result<Value> {
+fn resample_bytes(cx: OpContext, x: &CpuValue, pass: &PicturePass) -> Result<CpuValue> {
     let weights = pass.fixed_point_weights();
-    let around = Around::new(cx, x, &CHANNELS_LAST, pass.axis, pass.firsts.len())?;
-    around.build(cx, pass.axis, |position, out: &mut [u8], block| {
+    let split = AxisSplit::new(cx, x, &CHANNELS_LAST, pass.axis, pass.firsts.len())?;
+    split.build(cx, pass.axis, |position, out: &mut [u8], block| {
         let weights = &weights[position * pass.width..][..pass.width];
         let window = &block[pass.firsts[position] * out.len()..];
         vectorized(

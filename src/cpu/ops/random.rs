@@ -1,12 +1,12 @@
 //! Uniform random floats strictly between 0 and 1, the same as `random.comp` gives for the same key.
 
-use super::Call;
-use crate::cpu::value::Value;
+use super::call::OpCall;
+use crate::cpu::value::CpuValue;
 use crate::error::Result;
 use crate::graph::fresh_seed;
 use crate::tensor::Layout;
 
-pub fn uniform(call: &Call, seed: Option<u64>) -> Result<Value> {
+pub fn uniform(call: &OpCall, seed: Option<u64>) -> Result<CpuValue> {
     let key = seed.unwrap_or_else(fresh_seed);
     call.cx.build(Layout::dense(call.shape), 4, 8, &|first, out: &mut [f32]| {
         for (counter, out) in (first as u64..).zip(out.chunks_mut(4)) {
@@ -17,7 +17,7 @@ pub fn uniform(call: &Call, seed: Option<u64>) -> Result<Value> {
     })
 }
 
-/// Philox-4x32-10, of Salmon, Moraes, Dror and Shaw.
+/// Computes Philox-4x32-10, the generator of Salmon, Moraes, Dror and Shaw.
 fn philox(mut counter: [u32; 4], mut key: [u32; 2]) -> [u32; 4] {
     for _ in 0..10 {
         let first = u64::from(counter[0]) * 0xd251_1f53;

@@ -1,22 +1,22 @@
-//! Softmax of one row, which attention shares.
+//! Softmax and log-softmax of one row, which attention also uses.
 //!
-//! rten-vecmath has one too, but its search for the maximum is not inlined into the vectorised function, and then
+//! rten-vecmath has a softmax too, but its search for the maximum is not inlined into the vectorised function, and then
 //! makes a call for each instruction.
 
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, Simd, SimdOp, SimdUnaryOp};
 use rten_vecmath::Exp;
 
-use super::Call;
-use super::rows::Rows;
-use crate::cpu::value::Value;
+use super::axis_rows::AxisRows;
+use super::call::OpCall;
+use crate::cpu::value::CpuValue;
 use crate::error::Result;
 
-pub fn softmax(call: &Call, axis: usize, log: bool) -> Result<Value> {
-    Rows::new(call.cx, call.input(0)?, &[axis])?.rewrite(call.cx, &|row| Softmax { row, log }.dispatch())
+pub fn softmax(call: &OpCall, axis: usize, log: bool) -> Result<CpuValue> {
+    AxisRows::new(call.cx, call.input(0)?, &[axis])?.rewrite(call.cx, &|row| Softmax { row, log }.dispatch())
 }
 
-/// Works in place. A row that holds NaN, or only -∞, becomes NaN.
+/// An in-place softmax. A row that holds NaN, or only -∞, becomes NaN.
 pub struct Softmax<'a> {
     pub row: &'a mut [f32],
     pub log: bool,
@@ -57,8 +57,8 @@ impl SimdOp for Softmax<'_> {
             let log_sum = sum.ln();
             row.iter_mut().for_each(|x| *x = *x - highest - log_sum);
         } else {
-            let share = sum.recip();
-            row.iter_mut().for_each(|x| *x *= share);
+            let reciprocal = sum.recip();
+            row.iter_mut().for_each(|x| *x *= reciprocal);
         }
     }
 }

@@ -1,90 +1,97 @@
-//! The inner loop of float products: tiles of sums in registers, stored through the epilogue.
+//! The f32 GEMM microkernel: accumulates a tile of the output in SIMD registers, and stores it through the epilogue.
 //!
-//! The left side is read where it lies. Most layers have too few columns to repay packing it.
+//! A is read in place. Most layers have too few columns to repay packing it.
 
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, Simd, SimdOp};
 
-use super::epilogue::{Epilogue, bounded};
-use super::matrix::Matrix;
-use super::strips::Strips;
+use super::packing::PackedLayout;
 use crate::cpu::memory::CACHE_LINE;
+use crate::cpu::ops::epilogue::{Epilogue, clamped};
+use crate::cpu::ops::matrix::Matrix;
 
-/// Rows in a full tile.
-pub const ROWS: usize = 6;
-/// Terms in one turn of the inner loop.
-const UNROLLED: usize = 4;
-const LINE: usize = CACHE_LINE / size_of::<f32>();
+/// The rows in a full tile.
+pub const TILE_ROWS: usize = 6;
+/// The steps along K in one iteration of the inner loop.
+const K_UNROLL: usize = 4;
+const LINE_ELEMENTS: usize = CACHE_LINE / size_of::<f32>();
 
-/// Where a product goes.
-pub struct Sink<'a, T> {
-    /// From the first element on.
+/// Where the result of a GEMM goes.
+pub struct GemmOutput<'a, T> {
+    /// The output, from its first element on.
     pub out: &'a mut [T],
     pub columns: usize,
     /// Elements from one row of `out` to the next.
     pub stride: usize,
-    /// Its `function` is left to the caller.
+    /// The microkernel applies all of this but `function`, which is left to the caller.
     pub epilogue: Epilogue<'a, T>,
     /// Elements from one row of the residual to the next.
     pub residual_stride: usize,
 }
 
-/// The terms of a product that come from one block of its right side.
-pub struct Block<'a> {
-    /// With contiguous rows.
+/// Adds the contribution of one packed block of B to the output.
+pub struct Microkernel<'a> {
+    /// The matching columns of A. Each row is contiguous.
     pub a: Matrix<'a, f32>,
     pub strips: &'a [f32],
-    /// What to fetch into the cache meanwhile.
+    /// The next block, which is prefetched meanwhile.
     pub next: &'a [f32],
-    pub sink: Sink<'a, f32>,
-    /// The first block adds the bias and the residual, and the others what is in the sink.
+    pub output: GemmOutput<'a, f32>,
+    /// The first block along K adds the bias and the residual. The others add what is in the output already.
     pub is_first: bool,
 }
 
-impl SimdOp for Block<'_> {
+impl SimdOp for Microkernel<'_> {
     type Output = ();
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        self.run(isa, Strips::of(isa).vectors);
+        if const { PackedLayout::vectors_for::<I>() == 4 } { self.run::<I, 4>(isa) } else { self.run::<I, 2>(isa) }
     }
 }
 
-impl Block<'_> {
-    /// `vectors` is the width of the strips, from 1 to 4.
+impl Microkernel<'_> {
+    /// `STRIP` is the width of the strips in vectors: 2 or 4.
     #[inline(always)]
-    fn run<I: Isa>(mut self, isa: I, vectors: usize) {
+    fn run<I: Isa, const STRIP: usize>(mut self, isa: I) {
         self.next = &self.next[..self.next.len().min(self.strips.len())];
         let mut row = 0;
         while row < self.a.shape[0] {
             row += match self.a.shape[0] - row {
                 // Two tiles of four keep the multipliers busy, and one of two would not.
-                6 | 9.. => self.rows::<I, ROWS>(isa, row, vectors),
-                4 | 5 | 7 | 8 => self.rows::<I, 4>(isa, row, vectors),
-                3 => self.rows::<I, 3>(isa, row, vectors),
-                _ => self.rows::<I, 1>(isa, row, vectors),
+                6 | 9.. => self.rows::<I, TILE_ROWS, STRIP>(isa, row),
+                4 | 5 | 7 | 8 => self.rows::<I, 4, STRIP>(isa, row),
+                3 => self.rows::<I, 3, STRIP>(isa, row),
+                _ => self.rows::<I, 1, STRIP>(isa, row),
             };
         }
     }
 
-    /// All the columns of `HEIGHT` rows. Returns `HEIGHT`.
+    /// Computes all the columns of `HEIGHT` rows, and returns `HEIGHT`.
     #[inline(always)]
-    fn rows<I: Isa, const HEIGHT: usize>(&mut self, isa: I, row: usize, vectors: usize) -> usize {
+    fn rows<I: Isa, const HEIGHT: usize, const STRIP: usize>(&mut self, isa: I, row: usize) -> usize {
         let lanes = isa.f32().len();
-        let columns = self.sink.columns;
+        let columns = self.output.columns;
         let mut column = 0;
         let mut a = [self.a.row(row); HEIGHT];
         for (offset, a) in a.iter_mut().enumerate() {
             *a = self.a.row(row + offset);
         }
         while column < columns {
-            match (columns - column).div_ceil(lanes).min(vectors) {
-                4 => self.tile::<I, HEIGHT, 4>(isa, &a, row, column),
-                3 => self.tile::<I, HEIGHT, 3>(isa, &a, row, column),
-                2 => self.tile::<I, HEIGHT, 2>(isa, &a, row, column),
-                _ => self.tile::<I, HEIGHT, 1>(isa, &a, row, column),
+            let vectors = (columns - column).div_ceil(lanes).min(STRIP);
+            if vectors == 1 {
+                self.tile::<I, HEIGHT, 1>(isa, &a, row, column);
+            } else if vectors == 2 {
+                self.tile::<I, HEIGHT, 2>(isa, &a, row, column);
+            } else if const { STRIP > 2 } {
+                // The constant condition keeps these tiles from being compiled where they cannot occur.
+                if vectors == 3 {
+                    self.tile::<I, HEIGHT, 3>(isa, &a, row, column);
+                } else {
+                    self.tile::<I, HEIGHT, 4>(isa, &a, row, column);
+                }
             }
-            column += vectors * lanes;
+            column += STRIP * lanes;
         }
         HEIGHT
     }
@@ -99,27 +106,27 @@ impl Block<'_> {
         column: usize,
     ) {
         let ops = isa.f32();
-        let depth = self.a.shape[1];
+        let k = self.a.shape[1];
         let width = VECTORS * ops.len();
-        let strip = &self.strips[column * depth..][..width * depth];
-        let turns = depth / UNROLLED;
-        let lines = width.div_ceil(2 * LINE);
-        // Once the next block is fetched, a tile fetches its own strip, which costs nothing.
+        let strip = &self.strips[column * k..][..width * k];
+        let iterations = k / K_UNROLL;
+        let lines = width.div_ceil(2 * LINE_ELEMENTS);
+        // Once the next block has been prefetched, a tile prefetches its own strip, which costs nothing.
         let mut ahead = if self.next.is_empty() { strip } else { self.next }.as_ptr();
-        self.next = self.next.get(turns * lines * LINE..).unwrap_or_default();
+        self.next = self.next.get(iterations * lines * LINE_ELEMENTS..).unwrap_or_default();
 
         let mut sums = [[ops.zero(); VECTORS]; HEIGHT];
-        let mut chunks: [&[[f32; UNROLLED]]; HEIGHT] = [&[]; HEIGHT];
+        let mut chunks: [&[[f32; K_UNROLL]]; HEIGHT] = [&[]; HEIGHT];
         for (chunks, a) in chunks.iter_mut().zip(a) {
-            *chunks = &a.as_chunks().0[..turns];
+            *chunks = &a.as_chunks().0[..iterations];
         }
         let mut rest = strip;
-        for turn in 0..turns {
+        for iteration in 0..iterations {
             for _ in 0..lines {
                 ops.prefetch(ahead);
-                ahead = ahead.wrapping_add(LINE);
+                ahead = ahead.wrapping_add(LINE_ELEMENTS);
             }
-            for term in 0..UNROLLED {
+            for term in 0..K_UNROLL {
                 // This check also keeps the compiler from interleaving the terms, for which registers are too few.
                 let b;
                 (b, rest) = rest.split_at(width);
@@ -127,12 +134,12 @@ impl Block<'_> {
                     isa,
                     &mut sums,
                     #[inline(always)]
-                    |row| chunks[row][turn][term],
+                    |row| chunks[row][iteration][term],
                     b,
                 );
             }
         }
-        for term in turns * UNROLLED..depth {
+        for term in iterations * K_UNROLL..k {
             add_term(
                 isa,
                 &mut sums,
@@ -141,11 +148,11 @@ impl Block<'_> {
                 &strip[term * width..],
             );
         }
-        // Apart, so that the usual case has a constant width.
-        if column + width <= self.sink.columns {
+        // The two calls are separate so that the usual case has a constant width.
+        if column + width <= self.output.columns {
             self.store(isa, sums, [row, column], width);
         } else {
-            self.store(isa, sums, [row, column], self.sink.columns - column);
+            self.store(isa, sums, [row, column], self.output.columns - column);
         }
     }
 
@@ -157,8 +164,8 @@ impl Block<'_> {
         [row, column]: [usize; 2],
         width: usize,
     ) {
-        let Sink { stride, epilogue, residual_stride, .. } = self.sink;
-        let out = &mut self.sink.out[row * stride + column..][..(HEIGHT - 1) * stride + width];
+        let GemmOutput { stride, epilogue, residual_stride, .. } = self.output;
+        let out = &mut self.output.out[row * stride + column..][..(HEIGHT - 1) * stride + width];
         if self.is_first {
             let bias = load_row::<I, VECTORS>(isa, &epilogue.bias[column..][..width]);
             for sums in &mut sums {
@@ -180,7 +187,6 @@ impl Block<'_> {
     }
 }
 
-/// `sums[row] += a(row) * b`.
 #[inline(always)]
 fn add_term<I: Isa, const HEIGHT: usize, const VECTORS: usize>(
     isa: I,
@@ -226,16 +232,16 @@ fn load_row<I: Isa, const VECTORS: usize>(isa: I, row: &[f32]) -> [I::F32; VECTO
 fn store_row<I: Isa, const VECTORS: usize>(isa: I, sums: &[I::F32; VECTORS], bounds: (f32, f32), row: &mut [f32]) {
     let ops = isa.f32();
     let (whole, last) = row.split_at_mut((VECTORS - 1) * ops.len());
-    let sum = bounded(isa, sums[VECTORS - 1], bounds);
+    let sum = clamped(isa, sums[VECTORS - 1], bounds);
     for (index, &sum) in sums[..VECTORS - 1].iter().enumerate() {
-        ops.store(bounded(isa, sum, bounds), &mut whole[index * ops.len()..]);
+        ops.store(clamped(isa, sum, bounds), &mut whole[index * ops.len()..]);
     }
     if last.len() == ops.len() {
         return ops.store(sum, last);
     }
     let spilled = sum.to_array();
     let mut at = 0;
-    // In pieces of fixed sizes: a call or a mask would take several times as long.
+    // The tail is copied in pieces of fixed sizes: a call or a mask would take several times as long.
     for piece in [8, 4, 2, 1] {
         if piece < ops.len() && last.len() & piece != 0 {
             last[at..][..piece].copy_from_slice(&spilled.as_ref()[at..][..piece]);
@@ -256,31 +262,37 @@ mod tests {
     fn every_tile_is_exact_passes_nan_and_writes_only_its_own_columns() {
         let numbers = |len: usize, step: usize| Vec::from_iter((0..len).map(|at| (at * step % 11) as f32 - 5.0));
         let shapes = (1..=15).flat_map(|rows| (1..=21).map(move |columns| (rows, 1 + (rows + columns) % 9, columns)));
-        for ((rows, depth, columns), vectors) in shapes.flat_map(|shape| [(shape, 2), (shape, 4)]) {
-            let mut a = numbers(rows * depth, 3);
-            let b = numbers(depth * columns, 7);
+        for ((rows, k, columns), vectors) in shapes.flat_map(|shape| [(shape, 2), (shape, 4)]) {
+            let mut a = numbers(rows * k, 3);
+            let b = numbers(k * columns, 7);
             let stride = columns + 2;
             let bias = numbers(columns, 5);
             let residual = numbers(rows * columns, 4);
-            a[rows / 2 * depth] = if rows % 2 == 0 { f32::NAN } else { 1.0 };
-            let strips = Strips { lanes: 4, vectors };
-            let mut packed = vec![f32::NAN; strips.len([depth, columns])];
-            strips.pack(Matrix::dense(&b, [depth, columns]), &mut packed);
+            a[rows / 2 * k] = if rows % 2 == 0 { f32::NAN } else { 1.0 };
+            let strips = PackedLayout { lanes: 4, vectors };
+            let mut packed = vec![f32::NAN; strips.len([k, columns])];
+            strips.pack(Matrix::dense(&b, [k, columns]), &mut packed);
             let epilogue = Epilogue::new(&bias, Some(&residual), Some(Unary::Clip { min: -20.0, max: 30.0 }));
             for is_first in [true, false] {
                 let mut out = numbers(rows * stride, 2);
                 let mut expected = out.clone();
                 for (row, column) in (0..rows * columns).map(|at| (at / columns, at % columns)) {
-                    let sum: f32 = (0..depth).map(|k| a[row * depth + k] * b[k * columns + column]).sum();
+                    let sum: f32 = (0..k).map(|term| a[row * k + term] * b[term * columns + column]).sum();
                     let slot = &mut expected[row * stride + column];
                     let added = if is_first { bias[column] + residual[row * columns + column] } else { *slot };
                     *slot = (sum + added).clamp(-20.0, 30.0);
                 }
-                let sink = Sink { out: &mut out, columns, stride, epilogue, residual_stride: columns };
-                let block = Block { a: Matrix::dense(&a, [rows, depth]), strips: &packed, next: &b, sink, is_first };
-                block.run(GenericIsa::new(), vectors);
+                let output = GemmOutput { out: &mut out, columns, stride, epilogue, residual_stride: columns };
+                let block =
+                    Microkernel { a: Matrix::dense(&a, [rows, k]), strips: &packed, next: &b, output, is_first };
+                let isa = GenericIsa::new();
+                if vectors == 4 {
+                    block.run::<_, 4>(isa)
+                } else {
+                    block.run::<_, 2>(isa)
+                }
                 let same = out.iter().zip(&expected).all(|(x, y)| x == y || x.is_nan() && y.is_nan());
-                assert!(same, "{rows}x{depth}x{columns} in {vectors} vectors: {out:?} is not {expected:?}");
+                assert!(same, "{rows}x{k}x{columns} in {vectors} vectors: {out:?} is not {expected:?}");
             }
         }
     }

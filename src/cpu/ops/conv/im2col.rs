@@ -1,59 +1,60 @@
-//! The windows of a convolution as the rows of a matrix.
+//! im2col: presents the windows of a convolution as the rows of a matrix, which is gathered a band at a time.
 
-use super::image::Image;
-use super::left::{Gatherer, Left, copier};
-use super::matrix::Factor;
-use crate::cpu::context::Context;
+use crate::cpu::context::OpContext;
+use crate::cpu::ops::gemm::{Lhs, RowReader, infallible_reader};
+use crate::cpu::ops::matrix::GemmElement;
+use crate::cpu::ops::sliding_window::WindowedImage;
 use crate::error::Result;
 
 /// For each group, a matrix with one row for each output pixel: its window, tap by tap.
-pub struct Windows<'a, T> {
-    pub image: Image<'a, T>,
+pub struct Im2col<'a, T> {
+    pub image: WindowedImage<'a, T>,
     pub groups: usize,
 }
 
 /// Taps that are neighbours both in the image and in the window.
 #[derive(Clone, Copy)]
-struct Run {
+struct TapRun {
     from: usize,
     to: usize,
     len: usize,
 }
 
-impl<T: Factor> Left<T> for Windows<'_, T> {
-    fn gatherer<'a>(&'a self, _: Context<'a>) -> Result<Gatherer<'a, T>> {
+impl<T: GemmElement> Lhs<T> for Im2col<'_, T> {
+    fn row_reader<'a>(&'a self, _: OpContext<'a>) -> Result<RowReader<'a, T>> {
         let image = &self.image;
         let channels = self.image.channels / self.groups;
-        let depth = image.kernel_len() * channels;
-        let mut runs = Vec::<Run>::new();
-        copier(move |group, rows, band: &mut [T]| {
-            image.stretches(rows, &mut |stretch| {
-                runs.clear();
-                for tap in stretch.taps {
+        let k = image.kernel_len() * channels;
+        let mut tap_runs = Vec::<TapRun>::new();
+        infallible_reader(move |group, rows, band: &mut [T]| {
+            image.for_each_run(rows, &mut |run| {
+                tap_runs.clear();
+                for tap in run.taps {
                     let from = tap.start + group * channels;
                     let to = tap.index * channels;
-                    match runs.last_mut() {
-                        Some(run) if (run.from + run.len, run.to + run.len) == (from, to) => run.len += channels,
-                        _ => runs.push(Run { from, to, len: channels }),
+                    match tap_runs.last_mut() {
+                        Some(last) if (last.from + last.len, last.to + last.len) == (from, to) => last.len += channels,
+                        _ => tap_runs.push(TapRun { from, to, len: channels }),
                     }
                 }
-                let out = &mut band[stretch.pixels.start * depth..stretch.pixels.end * depth];
-                if stretch.taps.len() < image.kernel_len() {
+                let out = &mut band[run.pixels.start * k..run.pixels.end * k];
+                if run.taps.len() < image.kernel_len() {
                     out.fill(T::default());
                 }
-                for &Run { from, to, len } in &runs {
-                    let pixels = out.chunks_exact_mut(depth).enumerate();
-                    copy(len, pixels.map(|(pixel, out)| (&image.data[from + pixel * stretch.step..], &mut out[to..])));
+                for &TapRun { from, to, len } in &tap_runs {
+                    let pixels = out.chunks_exact_mut(k).enumerate();
+                    copy(len, pixels.map(|(pixel, out)| (&image.data[from + pixel * run.step..], &mut out[to..])));
                 }
             });
         })
     }
 }
 
-/// Copies the first `len` elements of each source. In a network's first layer they are too few to repay a call.
+/// Copies the first `len` elements of each source. In a network's first layer they are too few to repay a call to
+/// `memcpy`.
 #[inline(always)]
-fn copy<'a, T: Factor>(len: usize, pairs: impl Iterator<Item = (&'a [T], &'a mut [T])>) {
-    /// As two pieces of a fixed size, which may overlap.
+fn copy<'a, T: GemmElement>(len: usize, pairs: impl Iterator<Item = (&'a [T], &'a mut [T])>) {
+    /// Copies two pieces of a fixed size, which may overlap.
     #[inline(always)]
     fn ends<T: Copy, const PIECE: usize>(source: &[T], out: &mut [T], len: usize) {
         let source = &source[..len];

@@ -3,87 +3,84 @@
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
-use super::Call;
-use super::conv::Layer;
-use super::epilogue::{Epilogue, bounded};
-use super::image::{Image, Stretch, channels_last};
-use super::left::{Gatherer, Left};
-use super::lines::Lines;
-use crate::cpu::context::{Context, GRAIN};
+use super::layer::ConvLayer;
+use super::line_buffer::LineBuffer;
+use crate::cpu::context::OpContext;
+use crate::cpu::loops::GRAIN;
 use crate::cpu::number::Number;
-use crate::cpu::value::Value;
+use crate::cpu::ops::call::OpCall;
+use crate::cpu::ops::epilogue::{Epilogue, clamped};
+use crate::cpu::ops::gemm::{Lhs, RowReader};
+use crate::cpu::ops::sliding_window::{PixelRun, WindowedImage, channels_last};
+use crate::cpu::value::CpuValue;
 use crate::error::Result;
-use crate::tensor::{DType, Layout};
+use crate::tensor::Layout;
 
-/// Whether each of several groups has one input channel.
-pub fn suits(weight: &Value, groups: usize) -> bool {
-    weight.dtype == DType::F32 && groups > 1 && weight.shape()[1] == 1
-}
-
-/// Input 1 as `[taps, filters]`.
-pub fn filters(call: &Call) -> Result<Value> {
+/// Returns the weights as `[taps, filters]`.
+pub fn filters(call: &OpCall) -> Result<CpuValue> {
     let weight = call.input(1)?;
     let shape = [weight.shape()[0], weight.shape()[1..].iter().product()];
-    call.packed.filters(1, || weight.reshape(call.cx, &shape)?.permute(&[1, 0]).dense(call.cx))
+    call.weight_cache.filters(1, &|| weight.reshape(call.cx, &shape)?.permute(&[1, 0]).dense(call.cx))
 }
 
 /// The output of a layer, as a matrix of pixels that are computed when they are asked for.
 pub struct Depthwise<'a> {
-    /// Without data, if there is a `source`.
-    image: Image<'a, f32>,
-    source: Option<&'a dyn Left<f32>>,
+    /// The input. It has no data if there is a `source`.
+    image: WindowedImage<'a, f32>,
+    source: Option<&'a dyn Lhs<f32>>,
     filters: &'a [f32],
     epilogue: &'a Epilogue<'a, f32>,
 }
 
-/// Hands `kernel` the output of `layer`. A `source` stands in for its input: 2-D images, with a channel for each filter.
-pub fn with(
-    layer: &Layer,
-    source: Option<&dyn Left<f32>>,
-    kernel: impl FnOnce(&Depthwise) -> Result<Value>,
-) -> Result<Value> {
+/// Calls `kernel` with the lazy output of `layer`. If there is a `source`, it computes the input on demand: 2-D images,
+/// with a channel for each filter.
+pub fn with_output(
+    layer: &ConvLayer,
+    source: Option<&dyn Lhs<f32>>,
+    kernel: &dyn Fn(&Depthwise) -> Result<CpuValue>,
+) -> Result<CpuValue> {
     let call = &layer.call;
     let x = layer.call.input(0)?;
     let stored;
     let image = if source.is_some() {
-        Image::laid_out(&[], &Layout::dense_in(x.shape(), &Layout::channels_last(x.rank())), layer.slides)
+        WindowedImage::laid_out(&[], &Layout::dense_in(x.shape(), &Layout::channels_last(x.rank())), layer.window_axes)
     } else {
         stored = channels_last(call.cx, &repeat_channels(call, layer.layout.shape[1])?)?;
-        Image::new(&stored, layer.slides)?
+        WindowedImage::new(&stored, layer.window_axes)?
     };
     let filters = filters(call)?;
-    layer.with_epilogue(|epilogue| kernel(&Depthwise { image, source, filters: filters.span()?, epilogue }))
+    layer.with_epilogue(&|epilogue| kernel(&Depthwise { image, source, filters: filters.span()?, epilogue }))
 }
 
 impl Depthwise<'_> {
-    pub fn compute(&self, layer: &Layer) -> Result<Value> {
+    pub fn compute(&self, layer: &ConvLayer) -> Result<CpuValue> {
         let cx = layer.call.cx;
         let channels = self.image.channels;
         let mut out = cx.allocate::<f32>(&layer.layout.shape)?;
         let pixels = (GRAIN / channels).max(1);
-        cx.share(out.chunks_mut(pixels * channels).enumerate(), |jobs| {
-            let mut gather = self.gatherer(cx)?;
+        cx.parallel_for(out.chunks_mut(pixels * channels).enumerate(), &|jobs| {
+            let mut read = self.row_reader(cx)?;
             for (job, out) in jobs {
-                gather(0, job * pixels..job * pixels + out.len() / channels, out)?;
+                read(0, job * pixels..job * pixels + out.len() / channels, out)?;
             }
             Ok(())
         })?;
-        Ok(Value::new(out, layer.layout.clone()))
+        Ok(CpuValue::new(out, layer.layout.clone()))
     }
 }
 
-impl Left<f32> for Depthwise<'_> {
-    fn gatherer<'a>(&'a self, cx: Context<'a>) -> Result<Gatherer<'a, f32>> {
+impl Lhs<f32> for Depthwise<'_> {
+    fn row_reader<'a>(&'a self, cx: OpContext<'a>) -> Result<RowReader<'a, f32>> {
         let &Self { ref image, source, filters, epilogue } = self;
         let channels = image.channels;
-        let mut lines = source.map(|source| Lines::new(cx, source, image)).transpose()?;
+        let mut lines = source.map(|source| LineBuffer::new(cx, source, image)).transpose()?;
         Ok(Box::new(move |_, pixels, out| {
             let mut outcome = Ok(());
-            image.stretches(pixels, &mut |stretch| {
-                let out = &mut out[stretch.pixels.start * channels..stretch.pixels.end * channels];
-                match lines.as_mut().map_or(Ok((image.data, stretch.taps)), |lines| lines.under(stretch.taps)) {
+            image.for_each_run(pixels, &mut |run| {
+                let out = &mut out[run.pixels.start * channels..run.pixels.end * channels];
+                match lines.as_mut().map_or(Ok((image.data, run.taps)), |lines| lines.load_window(run.taps)) {
                     Ok((data, taps)) => {
-                        Kernel { data, filters, channels, stretch: Stretch { taps, ..stretch }, epilogue, out }
+                        DepthwiseKernel { data, filters, channels, run: PixelRun { taps, ..run }, epilogue, out }
                             .dispatch();
                     }
                     Err(error) => outcome = Err(error),
@@ -95,8 +92,8 @@ impl Left<f32> for Depthwise<'_> {
     }
 }
 
-/// Input 0 with each channel repeated for each filter that reads it.
-fn repeat_channels(call: &Call, filters: usize) -> Result<Value> {
+/// Returns the input with each channel repeated for each filter that reads it.
+fn repeat_channels(call: &OpCall, filters: usize) -> Result<CpuValue> {
     let x = call.input(0)?;
     let mut repeated = x.layout.clone();
     repeated.shape.insert(2, filters / x.shape()[1]);
@@ -104,21 +101,21 @@ fn repeat_channels(call: &Call, filters: usize) -> Result<Value> {
     x.view(repeated).reshape(call.cx, &[&[x.shape()[0], filters], &x.shape()[2..]].concat())
 }
 
-struct Kernel<'a> {
+struct DepthwiseKernel<'a> {
     data: &'a [f32],
     filters: &'a [f32],
     channels: usize,
-    stretch: Stretch<'a>,
+    run: PixelRun<'a>,
     epilogue: &'a Epilogue<'a, f32>,
     out: &'a mut [f32],
 }
 
-impl SimdOp for Kernel<'_> {
+impl SimdOp for DepthwiseKernel<'_> {
     type Output = ();
 
     #[inline(always)]
     fn eval<I: Isa>(mut self, isa: I) {
-        let pixels = self.stretch.pixels.len();
+        let pixels = self.run.pixels.len();
         let mut pixel = 0;
         while pixel + 3 <= pixels {
             self.pixels::<I, 3>(isa, pixel);
@@ -132,8 +129,8 @@ impl SimdOp for Kernel<'_> {
     }
 }
 
-impl Kernel<'_> {
-    /// All the channels of `PIXELS` pixels.
+impl DepthwiseKernel<'_> {
+    /// Computes all the channels of `PIXELS` pixels.
     #[inline(always)]
     fn pixels<I: Isa, const PIXELS: usize>(&mut self, isa: I, pixel: usize) {
         let lanes = isa.f32().len();
@@ -149,29 +146,30 @@ impl Kernel<'_> {
         }
         for channel in channel..self.channels {
             for pixel in pixel..pixel + PIXELS {
-                let terms = self.stretch.taps.iter().map(|tap| {
-                    let x = self.data[tap.start + pixel * self.stretch.step + channel];
+                let terms = self.run.taps.iter().map(|tap| {
+                    let x = self.data[tap.start + pixel * self.run.step + channel];
                     x * self.filters[tap.index * self.channels + channel]
                 });
                 let sum = self.epilogue.bias[channel] + terms.sum::<f32>();
                 let (low, high) = self.epilogue.bounds;
-                self.out[pixel * self.channels + channel] = sum.bounded(low, high);
+                self.out[pixel * self.channels + channel] = sum.clamped(low, high);
             }
         }
     }
 
-    /// `VECTORS` vectors of channels of `PIXELS` pixels, summed in registers.
+    /// Computes `VECTORS` vectors of channels of `PIXELS` pixels, accumulating in registers.
     #[inline(always)]
     fn block<I: Isa, const PIXELS: usize, const VECTORS: usize>(&mut self, isa: I, pixel: usize, channel: usize) {
         let ops = isa.f32();
-        let step = self.stretch.step;
+        let step = self.run.step;
         let width = VECTORS * ops.len();
         let mut sums = [[ops.zero(); VECTORS]; PIXELS];
         let data = self.data.get(pixel * step + channel..).unwrap_or_default();
         let filters = &self.filters[channel..];
-        for tap in self.stretch.taps {
+        for tap in self.run.taps {
             let filter = &filters[tap.index * self.channels..][..width];
-            // Of one length for every tap, so that the bounds of each pixel are checked outside this loop.
+            // This slice has the same length for every tap, so that the bounds of each pixel are checked outside this
+            // loop.
             let x = &data[tap.start..][..(PIXELS - 1) * step + width];
             for (offset, sums) in sums.iter_mut().enumerate() {
                 let x = &x[offset * step..][..width];
@@ -186,7 +184,7 @@ impl Kernel<'_> {
             let out = &mut self.out[(pixel + offset) * self.channels + channel..][..width];
             for (vector, &sum) in sums.iter().enumerate() {
                 let at = vector * ops.len();
-                ops.store(bounded(isa, ops.add(sum, ops.load(&bias[at..])), self.epilogue.bounds), &mut out[at..]);
+                ops.store(clamped(isa, ops.add(sum, ops.load(&bias[at..])), self.epilogue.bounds), &mut out[at..]);
             }
         }
     }

@@ -1,0 +1,226 @@
+//! Runs the nodes of a graph in order: picks the thread for each, fuses convolutions, and frees values after their
+//! last read.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::checked::CheckedOp;
+use super::context::OpContext;
+use super::ops::{self, OpCall, WeightCache};
+use super::read_counts::ReadCounts;
+use super::value::CpuValue;
+use crate::collections::CollectSmall;
+use crate::error::{Result, error};
+use crate::graph::{Graph, Node, Op, ValueId};
+
+/// How long a run keeps a worker before it queues again, behind the other models.
+const TIME_SLICE: Duration = Duration::from_millis(4);
+
+/// A graph, and what its nodes keep between runs.
+pub struct Executor {
+    pub graph: Arc<Graph>,
+    /// The key is the node's index.
+    states: HashMap<usize, NodeState>,
+}
+
+/// What a node keeps between runs.
+#[derive(Default)]
+pub struct NodeState {
+    weight_cache: WeightCache,
+    /// The branches of an `If`, indexed by the condition: first for false, then for true.
+    branches: Option<Box<[Executor; 2]>>,
+}
+
+impl NodeState {
+    fn new(graph: &Graph, node: &Node) -> Self {
+        let constant = |input: &Option<ValueId>| input.is_some_and(|value| graph.constant(value).is_some());
+        let bound = |branch: &Arc<Graph>| {
+            let captures = node.inputs[1..].iter().flatten().map(|&value| graph.constant(value));
+            Executor::new(Arc::new(branch.with_captures(captures)))
+        };
+        let branches = match &node.op {
+            Op::If { then, otherwise } => Some(Box::new([bound(otherwise), bound(then)])),
+            _ => None,
+        };
+        Self { weight_cache: WeightCache::new(node.inputs.iter().map(constant).collect_small()), branches }
+    }
+
+    pub fn compute(&mut self, cx: OpContext, checked: CheckedOp) -> Result<Vec<CpuValue>> {
+        let Op::If { then, otherwise } = checked.op else { return checked.compute(cx, &self.weight_cache, &[]) };
+        let mut inputs = checked.inputs.into_iter().flatten();
+        let condition = inputs.next().map(|value| value.first::<bool>()).transpose()?;
+        self.branches(then, otherwise)[usize::from(condition == Some(true))].run_whole(cx, inputs)
+    }
+
+    fn branches(&mut self, then: &Arc<Graph>, otherwise: &Arc<Graph>) -> &mut [Executor; 2] {
+        self.branches.get_or_insert_with(|| Box::new([Executor::new(otherwise.clone()), Executor::new(then.clone())]))
+    }
+}
+
+impl Executor {
+    pub fn new(graph: Arc<Graph>) -> Self {
+        Self { graph, states: HashMap::new() }
+    }
+
+    /// Packs each node's weights if they fit in `room`, and lowers `room` by what they take.
+    pub fn pack(&mut self, cx: OpContext, room: &mut usize) -> Result<()> {
+        for (index, node) in self.graph.nodes().iter().enumerate() {
+            let state = self.states.entry(index).or_insert_with(|| NodeState::new(&self.graph, node));
+            if let Op::If { then, otherwise } = &node.op {
+                for branch in state.branches(then, otherwise) {
+                    branch.pack(cx, room)?;
+                }
+            }
+            let constant = |input: &Option<ValueId>| Some(CpuValue::from(self.graph.constant((*input)?)?.clone()));
+            let inputs: Vec<_> = node.inputs.iter().map(constant).collect_small();
+            if ops::packing_bytes(&node.op, &inputs) > *room {
+                state.weight_cache = WeightCache::default();
+                continue;
+            }
+            let weight_cache = &state.weight_cache;
+            let pack = |cx: OpContext| ops::pack(&node.op, &OpCall { cx, inputs: &inputs, shape: &[], weight_cache });
+            let is_parallel = inputs.iter().flatten().any(|input| cx.cpu_pool.is_worth_parallelizing(input.len()));
+            let outcome = if is_parallel { cx.on_worker(pack) } else { pack(cx) };
+            outcome.map_err(|error| node.add_context(error))?;
+            *room = room.saturating_sub(weight_cache.bytes());
+        }
+        Ok(())
+    }
+
+    pub fn packed_bytes(&self) -> usize {
+        let mut bytes = 0;
+        for state in self.states.values() {
+            bytes += state.weight_cache.bytes();
+            if let Some([otherwise, then]) = state.branches.as_deref() {
+                bytes += otherwise.packed_bytes() + then.packed_bytes();
+            }
+        }
+        bytes
+    }
+
+    fn run_whole(&mut self, cx: OpContext, inputs: impl Iterator<Item = CpuValue>) -> Result<Vec<CpuValue>> {
+        let nodes: Vec<_> = (0..self.graph.nodes().len()).collect();
+        let inputs = self.graph.inputs().iter().map(|port| port.value).zip(inputs).collect_small();
+        let outputs: Vec<_> = self.graph.outputs().iter().map(|port| port.value).collect_small();
+        self.run(cx, &nodes, inputs, &outputs)
+    }
+
+    /// Runs `nodes` on `inputs` and the graph's constants, and returns the values of `outputs`.
+    pub fn run(
+        &mut self,
+        cx: OpContext,
+        mut nodes: &[usize],
+        inputs: HashMap<ValueId, CpuValue>,
+        outputs: &[ValueId],
+    ) -> Result<Vec<CpuValue>> {
+        cx.cpu_pool.ensure_running()?;
+        let reads = ReadCounts::new(&self.graph, nodes, outputs);
+        let mut run = Execution { graph: &self.graph, states: &mut self.states, values: inputs, reads };
+
+        while let Some(step) = run.next(cx, &mut nodes)? {
+            if cx.is_on_worker() || !step.last.is_parallel {
+                run.compute(cx, step)?;
+                continue;
+            }
+            // The following nodes run on the worker too, so that a model changes threads a few times and not for each
+            // layer.
+            cx.on_worker(|cx| {
+                let start = Instant::now();
+                let _awake = cx.cpu_pool.stay_awake();
+                run.compute(cx, step)?;
+                while start.elapsed() < TIME_SLICE
+                    && let Some(step) = run.next(cx, &mut nodes)?
+                {
+                    run.compute(cx, step)?;
+                }
+                Ok(())
+            })?;
+        }
+        outputs.iter().map(|&id| run.read(id)).collect_small()
+    }
+}
+
+/// A node, and the convolutions before it that are fused into it. Each has its index in the graph.
+struct FusedStep<'a> {
+    index: usize,
+    last: CheckedOp<'a>,
+    earlier: Vec<(usize, CheckedOp<'a>)>,
+}
+
+/// One run of an [`Executor`].
+struct Execution<'a> {
+    graph: &'a Graph,
+    states: &'a mut HashMap<usize, NodeState>,
+    values: HashMap<ValueId, CpuValue>,
+    reads: ReadCounts,
+}
+
+impl<'a> Execution<'a> {
+    /// The last read of a value takes it, so that its buffer is free once the reader is done.
+    fn read(&mut self, id: ValueId) -> Result<CpuValue> {
+        let is_last = self.reads.record_read(id);
+        let value = if is_last { self.values.remove(&id) } else { self.values.get(&id).cloned() };
+        let value = value.or_else(|| Some(self.graph.constant(id)?.clone().into()));
+        value.ok_or_else(|| error!(Internal, "value {} was neither given nor computed", id.0))
+    }
+
+    fn check(&mut self, cx: OpContext, index: usize) -> Result<CheckedOp<'a>> {
+        let node = &self.graph.nodes()[index];
+        let inputs: Result<_> =
+            node.inputs.iter().map(|input| input.map(|id| self.read(id)).transpose()).collect_small();
+        inputs.and_then(|inputs| CheckedOp::new(cx, &node.op, inputs)).map_err(|error| node.add_context(error))
+    }
+
+    /// Takes the next node off `nodes`, and with it any nodes that can be fused.
+    fn next(&mut self, cx: OpContext, nodes: &mut &[usize]) -> Result<Option<FusedStep<'a>>> {
+        let Some(&first) = nodes.split_off_first() else { return Ok(None) };
+        let mut step = FusedStep { index: first, last: self.check(cx, first)?, earlier: Vec::new() };
+        while let (&[index, ..], &[output]) = (*nodes, &self.graph.nodes()[step.index].outputs[..]) {
+            let reader = &self.graph.nodes()[index];
+            let ops = step.earlier.iter().map(|(_, layer)| layer.op).chain([step.last.op, &reader.op]);
+            let is_only_reader = reader.input(0) == Some(output) && self.reads.remaining(output) == 1;
+            if !is_only_reader || !ops::is_fusable(ops) {
+                break;
+            }
+            let Some(placeholder) = step.last.placeholder()? else { break };
+            self.values.insert(output, placeholder);
+            let mut last = self.check(cx, index)?;
+            last.is_parallel |= step.last.is_parallel;
+            step.earlier.push((step.index, step.last));
+            step.index = index;
+            step.last = last;
+            *nodes = &nodes[1..];
+        }
+        Ok(Some(step))
+    }
+
+    fn state(&mut self, index: usize) -> &mut NodeState {
+        self.states.entry(index).or_insert_with(|| NodeState::new(self.graph, &self.graph.nodes()[index]))
+    }
+
+    fn compute(&mut self, cx: OpContext, FusedStep { index, last, earlier }: FusedStep) -> Result<()> {
+        let outputs = if earlier.is_empty() {
+            self.state(index).compute(cx, last)
+        } else {
+            // Looking a state up creates it.
+            self.state(index);
+            for &(index, _) in &earlier {
+                self.state(index);
+            }
+            let earlier = earlier
+                .iter()
+                .map(|(index, layer)| (layer, &self.states[index].weight_cache))
+                .collect_small::<Vec<_>>();
+            last.compute(cx, &self.states[&index].weight_cache, &earlier)
+        };
+        let node = &self.graph.nodes()[index];
+        let outputs = outputs.map_err(|error| node.add_context(error))?;
+        for (&id, value) in node.outputs.iter().zip(outputs) {
+            if self.reads.remaining(id) > 0 {
+                self.values.insert(id, value);
+            }
+        }
+        Ok(())
+    }
+}

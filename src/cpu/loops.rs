@@ -1,0 +1,153 @@
+//! Parallel loops that build a new tensor: in chunks of its memory, or elementwise from strided inputs.
+
+use super::context::OpContext;
+use super::number::Scalar;
+use super::value::CpuValue;
+use crate::error::Result;
+use crate::tensor::Layout;
+
+/// The grain size: how many elements of a simple loop make one job. They take a few microseconds, and fit in L1.
+pub const GRAIN: usize = 8192;
+
+/// Evenly spaced elements of a buffer.
+#[derive(Clone, Copy, Default)]
+pub struct StridedRun {
+    pub start: usize,
+    pub stride: usize,
+}
+
+impl StridedRun {
+    #[inline(always)]
+    pub fn at(self, index: usize) -> usize {
+        self.start + index * self.stride
+    }
+
+    /// Returns `buffer` from this run's first element on.
+    #[inline]
+    pub fn tail<T>(self, buffer: &[T]) -> &[T] {
+        &buffer[self.start..]
+    }
+
+    #[inline]
+    pub fn copy<T: Copy>(self, source: &[T], out: &mut [T]) {
+        let source = self.tail(source);
+        match self.stride {
+            0 => out.fill(source[0]),
+            1 => out.copy_from_slice(&source[..out.len()]),
+            stride => {
+                for (index, out) in out.iter_mut().enumerate() {
+                    *out = source[index * stride];
+                }
+            }
+        }
+    }
+}
+
+/// Fills a run of output elements, given where the matching elements of each input lie.
+pub type MapKernel<'a, T, const N: usize> = &'a (dyn Fn(&mut [T], [StridedRun; N]) + Sync);
+/// Fills consecutive units of an output, given the index of the first unit.
+pub type FillKernel<'a, T> = &'a (dyn Fn(usize, &mut [T]) -> Result<()> + Sync);
+
+impl OpContext<'_> {
+    /// Builds a value in `layout`, which has no gaps. `fill` gets units of `unit` elements in memory order, of which
+    /// only the last may be short. `cost` is roughly the number of operations for each element.
+    pub fn build<T: Scalar>(self, layout: Layout, unit: usize, cost: usize, fill: FillKernel<T>) -> Result<CpuValue> {
+        let mut out = self.allocate::<T>(&layout.shape)?;
+        if !out.is_empty() {
+            let units_per_job = (GRAIN / unit.saturating_mul(cost.max(1))).max(1);
+            self.parallel_for(out.chunks_mut(units_per_job * unit).enumerate(), &|jobs| {
+                for (index, chunk) in jobs {
+                    fill(index * units_per_job, chunk)?;
+                }
+                Ok(())
+            })?;
+        }
+        Ok(CpuValue::new(out, layout))
+    }
+
+    /// Maps `inputs`, which have one shape, elementwise. The result is laid out like the input that is least broadcast.
+    pub fn map<T: Scalar, const N: usize>(self, inputs: [&Layout; N], kernel: MapKernel<T, N>) -> Result<CpuValue> {
+        self.map_in(&order_of_least_broadcast(&inputs), inputs, kernel)
+    }
+
+    /// Maps `inputs`, which have one shape, elementwise. The result has its axes nested in `order`.
+    pub fn map_in<T: Scalar, const N: usize>(
+        self,
+        order: &[usize],
+        inputs: [&Layout; N],
+        kernel: MapKernel<T, N>,
+    ) -> Result<CpuValue> {
+        let coalesced = coalesce_in(order, inputs);
+        self.build(Layout::dense_in(&inputs[0].shape, order), 1, 1, &|first, mut out: &mut [T]| {
+            let mut cursor = Cursor::<N>::new(&coalesced, first);
+            while !out.is_empty() {
+                let (row, rest) = out.split_at_mut(cursor.left_in_row().min(out.len()));
+                kernel(row, cursor.runs);
+                cursor.next_row();
+                out = rest;
+            }
+            Ok(())
+        })
+    }
+}
+
+fn order_of_least_broadcast(inputs: &[&Layout]) -> Vec<usize> {
+    let least_broadcast = inputs.iter().rev().max_by_key(|layout| layout.distinct_len());
+    least_broadcast.map(|layout| layout.order()).unwrap_or_default()
+}
+
+fn coalesce_in<const N: usize>(order: &[usize], inputs: [&Layout; N]) -> Vec<Layout> {
+    let permuted = inputs.map(|layout| layout.permute(order));
+    Layout::coalesce(&permuted.each_ref())
+}
+
+/// Walks `N` layouts of one shape in step, a row of the last axis at a time.
+struct Cursor<const N: usize> {
+    /// The innermost axis comes first.
+    axes: Vec<CursorAxis<N>>,
+    runs: [StridedRun; N],
+}
+
+struct CursorAxis<const N: usize> {
+    index: usize,
+    size: usize,
+    strides: [usize; N],
+}
+
+impl<const N: usize> Cursor<N> {
+    /// Starts at the row-major index `element`.
+    fn new(layouts: &[Layout], mut element: usize) -> Self {
+        let mut runs = [StridedRun::default(); N];
+        for (run, layout) in runs.iter_mut().zip(layouts) {
+            *run = StridedRun { start: layout.offset, stride: *layout.strides.last().unwrap_or(&1) };
+        }
+        let mut axes = Vec::with_capacity(layouts[0].rank());
+        for (axis, &size) in layouts[0].shape.iter().enumerate().rev() {
+            let index = element % size;
+            element /= size;
+            let mut strides = [0; N];
+            for input in 0..N {
+                strides[input] = layouts[input].strides[axis];
+                runs[input].start += index * strides[input];
+            }
+            axes.push(CursorAxis { index, size, strides });
+        }
+        Self { axes, runs }
+    }
+
+    fn left_in_row(&self) -> usize {
+        self.axes.first().map_or(1, |axis| axis.size - axis.index)
+    }
+
+    fn next_row(&mut self) {
+        for (depth, axis) in self.axes.iter_mut().enumerate() {
+            if depth > 0 && axis.index + 1 < axis.size {
+                axis.index += 1;
+                self.runs.iter_mut().zip(axis.strides).for_each(|(run, stride)| run.start += stride);
+                return;
+            }
+            self.runs.iter_mut().zip(axis.strides).for_each(|(run, stride)| run.start -= axis.index * stride);
+            axis.index = 0;
+        }
+    }
+}

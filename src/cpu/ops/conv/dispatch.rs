@@ -1,0 +1,57 @@
+//! Chooses the algorithm for a convolution: the depthwise kernel, Winograd, or im2col with GEMM.
+
+use super::layer::{ConvLayer, gemm_weights, is_depthwise};
+use super::{depthwise, winograd};
+use crate::cpu::ops::call::OpCall;
+use crate::cpu::ops::epilogue::Epilogue;
+use crate::cpu::ops::matrix::{GemmElement, with_gemm_element};
+use crate::cpu::ops::weight_cache::WeightCache;
+use crate::cpu::value::CpuValue;
+use crate::error::Result;
+use crate::graph::Window;
+
+pub fn compute(layer: &ConvLayer) -> Result<CpuValue> {
+    if layer.is_depthwise() {
+        return depthwise::with_output(layer, None, &|depthwise| depthwise.compute(layer));
+    }
+    if uses_winograd(layer) {
+        return layer.with_epilogue(&|epilogue| match winograd::conv(&layer.call, layer.window_axes, epilogue)? {
+            Some(out) => Ok(CpuValue::new(out, layer.layout.clone())),
+            None => {
+                // An empty cache prevents the node from keeping a second form of its weights.
+                let call = OpCall { weight_cache: &WeightCache::default(), ..layer.call };
+                by_im2col(&ConvLayer { call, ..layer.clone() }, epilogue)
+            }
+        });
+    }
+    with_gemm_element!(layer.call.input(0)?.dtype, T => {
+        layer.with_epilogue::<T>(&|epilogue| by_im2col(layer, epilogue))
+    })
+}
+
+fn by_im2col<T: GemmElement>(layer: &ConvLayer, epilogue: &Epilogue<T>) -> Result<CpuValue> {
+    layer.with_im2col(&|im2col| layer.multiply(im2col, epilogue))
+}
+
+pub fn uses_winograd(layer: &ConvLayer) -> bool {
+    let is_applicable = |weight| winograd::is_applicable(weight, layer.window, layer.groups);
+    layer.call.weight_cache.is_constant(1) && layer.call.optional(1).is_some_and(is_applicable)
+}
+
+/// Packs the weights in the form that [`compute`] will need.
+pub fn pack(call: &OpCall, window: &Window, groups: usize) -> Result<()> {
+    let weight = call.input(1)?;
+    if is_depthwise(weight, groups) {
+        depthwise::filters(call).map(drop)
+    } else if winograd::is_applicable(weight, window, groups) {
+        winograd::weights(call).map(drop)
+    } else {
+        gemm_weights(call, groups).map(drop)
+    }
+}
+
+/// Returns roughly the most memory that [`pack`] takes. The weights are rearranged before they are packed.
+pub fn packing_bytes(weight: &CpuValue, window: &Window, groups: usize) -> usize {
+    let copies = if winograd::is_applicable(weight, window, groups) { 4 } else { 2 };
+    copies * weight.len() * weight.dtype.size()
+}

@@ -1,0 +1,25 @@
+//! GEMM (matrix multiplication), on which `MatMul`, convolutions, attention and recurrent cells are built.
+//!
+//! From the outside in:
+//!
+//! | File | Job |
+//! |---|---|
+//! | `driver` | runs a batch of GEMMs on the threads, in the jobs that `partition` chooses |
+//! | `panel` | multiplies a band of rows by one panel of columns, a block of K at a time |
+//! | `microkernel` | accumulates a tile of the output in SIMD registers |
+//! | `lhs` | the left operand A, read in place or produced on demand |
+//! | `rhs`, `packing` | the right operand B, and its packed layout |
+
+mod driver;
+mod lhs;
+mod microkernel;
+mod packing;
+mod panel;
+mod partition;
+mod rhs;
+
+pub use driver::{GemmShape, LazyGemm};
+pub use lhs::{BandReader, Lhs, RowReader, infallible_reader};
+pub use panel::PanelMultiplier;
+pub use partition::MAX_BAND_ROWS;
+pub use rhs::Rhs;

@@ -1,0 +1,140 @@
+//! Multiplies a band of A by one panel of B on one thread: with the microkernel for f32, and otherwise with a plain
+//! loop, which is exact for integers.
+
+use half::f16;
+use rten_simd::SimdOp;
+
+use super::microkernel::{GemmOutput, Microkernel};
+use super::packing::{K_BLOCK, PackedLayout, panel_width, pieces};
+use crate::cpu::context::OpContext;
+use crate::cpu::memory::{PooledBuffer, try_filled};
+use crate::cpu::ops::epilogue::Epilogue;
+use crate::cpu::ops::matrix::{GemmElement, Matrix};
+use crate::cpu::simd::vectorized;
+use crate::error::Result;
+use crate::tensor::{DType, Encoding};
+
+/// Some columns of the right operand.
+#[derive(Clone, Copy)]
+pub enum RhsPanel<'a, T> {
+    Plain(Matrix<'a, T>),
+    /// The bits of an encoded constant, which is not empty.
+    Encoded(Matrix<'a, f16>, Encoding),
+    /// A panel in the [`PackedLayout`], followed by the panels that will be read next.
+    Packed(&'a [f32]),
+}
+
+pub struct PanelMultiplier<'a> {
+    cx: OpContext<'a>,
+    packing: PackedLayout,
+    /// Holds a block of B that was not packed beforehand.
+    scratch: Option<PooledBuffer<f32>>,
+}
+
+impl<'a> PanelMultiplier<'a> {
+    pub fn new(cx: OpContext<'a>) -> Self {
+        Self { cx, packing: PackedLayout::of_this_processor(), scratch: None }
+    }
+
+    /// Computes `out = a @ b`, where `out` is row-major with no gaps.
+    pub fn multiply_whole(&mut self, a: Matrix<f32>, b: Matrix<f32>, out: &mut [f32]) -> Result<()> {
+        let stride = b.shape[1];
+        let panel = panel_width(b.shape[0], b.shape[1]);
+        let zeros = try_filled(panel, 0.0)?;
+        let epilogue = Epilogue::new(&zeros, None, None);
+        pieces(stride, panel).try_for_each(|part| {
+            let output =
+                GemmOutput { out: &mut out[part.start..], columns: part.len(), stride, epilogue, residual_stride: 0 };
+            self.multiply(a, RhsPanel::Plain(b.slice(1, part)), output)
+        })
+    }
+
+    /// The rows of `a` must be contiguous.
+    pub fn multiply<T: GemmElement>(&mut self, a: Matrix<T>, b: RhsPanel<T>, output: GemmOutput<T>) -> Result<()> {
+        let b = match b {
+            // One row does not repay packing.
+            RhsPanel::Plain(b) if T::DTYPE != DType::F32 || a.shape[0] == 1 || a.shape[1] == 0 => {
+                multiply_unpacked(a, b, output);
+                return Ok(());
+            }
+            RhsPanel::Plain(b) => RhsPanel::Plain(b.floats()),
+            RhsPanel::Encoded(bits, encoding) => RhsPanel::Encoded(bits, encoding),
+            RhsPanel::Packed(b) => RhsPanel::Packed(b),
+        };
+        let GemmOutput { out, columns, stride, epilogue, residual_stride } = output;
+        let out = bytemuck::cast_slice_mut(out);
+        let epilogue = epilogue.floats();
+        self.multiply_floats(a.floats(), b, GemmOutput { out, columns, stride, epilogue, residual_stride })
+    }
+
+    fn multiply_floats(&mut self, a: Matrix<f32>, b: RhsPanel<f32>, output: GemmOutput<f32>) -> Result<()> {
+        let k = a.shape[1];
+        for k_range in pieces(k, K_BLOCK) {
+            let skipped = self.packing.len([k_range.start, output.columns]);
+            let len = self.packing.len([k_range.len(), output.columns]);
+            let (strips, next) = match b {
+                RhsPanel::Packed(all) => all[skipped..].split_at(len),
+                RhsPanel::Plain(b) => {
+                    (self.pack(len, |packing, out| packing.pack(b.slice(0, k_range.clone()), out))?, &[][..])
+                }
+                RhsPanel::Encoded(bits, encoding) => {
+                    let block = bits.slice(0, k_range.clone());
+                    (self.pack(len, |packing, out| packing.pack_encoded(block, encoding, out))?, &[][..])
+                }
+            };
+            let mut output = GemmOutput { out: &mut *output.out, ..output };
+            if k_range.end < k {
+                output.epilogue.bounds = (f32::NEG_INFINITY, f32::INFINITY);
+            }
+            Microkernel { is_first: k_range.start == 0, a: a.slice(1, k_range), strips, next, output }.dispatch();
+        }
+        Ok(())
+    }
+
+    /// Calls `write` to pack a block of `len` elements into the scratch buffer.
+    fn pack(&mut self, len: usize, write: impl FnOnce(PackedLayout, &mut [f32])) -> Result<&[f32]> {
+        let kept = self.scratch.take().filter(|kept| kept.len() >= len);
+        let scratch = &mut self.scratch.insert(kept.map_or_else(|| self.cx.allocate(&[len]), Ok)?)[..len];
+        write(self.packing, scratch);
+        Ok(scratch)
+    }
+}
+
+/// Adds up rows of `b` if they are contiguous, and otherwise takes a dot product with each column.
+fn multiply_unpacked<T: GemmElement>(a: Matrix<T>, b: Matrix<T>, output: GemmOutput<T>) {
+    vectorized(
+        #[inline(always)]
+        || {
+            for (row, out) in output.out.chunks_mut(output.stride).take(a.shape[0]).enumerate() {
+                let out = &mut out[..output.columns];
+                if a.shape[1] == 0 {
+                    out.fill(T::default());
+                } else if b.strides[1] == 1 && b.shape[1] > 1 {
+                    out.fill(T::default());
+                    for (k, &a) in a.row(row).iter().enumerate() {
+                        out.iter_mut().zip(b.row(k)).for_each(|(out, &b)| *out = out.plus(a.times(b)));
+                    }
+                } else {
+                    for (column, out) in out.iter_mut().enumerate() {
+                        *out = dot(a.row(row), &b.data[column * b.strides[1]..], b.strides[0]);
+                    }
+                }
+                output.epilogue.finish(out, row * output.residual_stride);
+            }
+        },
+    );
+}
+
+/// `b` has `stride` elements from one term to the next.
+#[inline(always)]
+fn dot<T: GemmElement>(a: &[T], b: &[T], stride: usize) -> T {
+    /// The number of independent sums, which lets the loop vectorise.
+    const ACCUMULATORS: usize = 16;
+    let mut sums = [T::default(); ACCUMULATORS];
+    let whole = if stride == 1 { a.len() / ACCUMULATORS * ACCUMULATORS } else { 0 };
+    for (a, b) in a[..whole].as_chunks::<ACCUMULATORS>().0.iter().zip(b.as_chunks::<ACCUMULATORS>().0) {
+        sums.iter_mut().zip(a).zip(b).for_each(|((sum, a), &b)| *sum = sum.plus(a.times(b)));
+    }
+    let rest = (whole..a.len()).map(|k| a[k].times(b[k * stride]));
+    sums.into_iter().chain(rest).fold(T::default(), T::plus)
+}
