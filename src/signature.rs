@@ -60,7 +60,7 @@ impl TensorInfo {
         self.dtype
     }
 
-    /// Its axes, or `None` if their number is not known before a request.
+    /// The tensor's axes, or `None` if their number is not known before a request.
     pub fn shape(&self) -> Option<&[Axis]> {
         self.shape.as_deref()
     }

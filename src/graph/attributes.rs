@@ -112,7 +112,8 @@ pub enum PadMode {
 }
 
 impl PadMode {
-    /// The element of an axis that shows at `index`, which may lie outside it. None where the constant shows.
+    /// Returns the element of an axis that appears at `index`, which may lie outside the axis. Returns `None` where the
+    /// constant appears.
     pub fn source(self, index: i64, size: i64) -> Option<i64> {
         match self {
             _ if (0..size).contains(&index) => Some(index),
@@ -134,11 +135,11 @@ pub struct Window {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Padding {
-    /// Before and after each axis. Only `ConvTranspose` takes negative pads.
+    /// The padding before and after each axis. Only `ConvTranspose` takes negative pads.
     Explicit(Vec<(isize, isize)>),
-    /// Enough for `ceil(size / stride)` positions; an odd one goes at the end.
+    /// Enough padding for `ceil(size / stride)` positions. If the total is odd, the end gets the extra one.
     SameUpper,
-    /// The same, but an odd one goes at the start.
+    /// Like `SameUpper`, but the start gets the extra one.
     SameLower,
 }
 
@@ -178,7 +179,7 @@ pub enum Coordinates {
     HalfPixel,
     HalfPixelSymmetric,
     PytorchHalfPixel,
-    /// Not of ONNX. An output of one pixel lies on the input's outer edge.
+    /// Paddle's mode, which ONNX lacks. An output of one pixel lies on the input's outer edge.
     #[cfg_attr(not(feature = "paddle"), allow(dead_code))]
     PaddleHalfPixel,
     TfHalfPixelForNearest,
@@ -190,14 +191,14 @@ pub enum Coordinates {
 pub struct Recurrence {
     pub cell: Cell,
     pub direction: Direction,
-    /// For each direction in turn: three for an LSTM, two for a GRU, one for a plain cell.
+    /// The activations of each direction in turn: three for an LSTM, two for a GRU, one for a plain cell.
     pub activations: Vec<Unary>,
     /// Bounds what goes into each activation.
     pub clip: Option<f32>,
 }
 
 impl Recurrence {
-    /// With the usual activations, and no clip.
+    /// Creates a recurrence with the usual activations, and no clip.
     pub fn usual(cell: Cell, direction: Direction) -> Self {
         let activations = match cell {
             Cell::Rnn => &[Unary::Tanh][..],

@@ -1,12 +1,13 @@
-//! Moves weights out of the branches of an `If` and back. Only the outermost graph's can be kept on a GPU.
+//! Moves weights out of the branches of an `If`, and back in. A GPU can keep only the outermost graph's weights.
 
-use super::{Contents, Fact, Graph, Port, ValueId};
+use super::fact::{Contents, Fact};
+use super::ir::{Graph, Port, ValueId};
 use crate::collections::CollectSmall;
 use crate::signature::{Axis, TensorInfo};
 use crate::tensor::Tensor;
 
-/// A constant of up to this many elements stays, since shapes may depend on it.
-const SMALL: usize = 64;
+/// A constant of up to this many elements stays in its branch, since shapes may depend on it.
+const MAX_BRANCH_CONSTANT: usize = 64;
 
 impl Graph {
     /// Turns the weights of both `branches` into further inputs of both, and returns what to pass for those.
@@ -14,7 +15,9 @@ impl Graph {
         let mut lifted = Vec::new();
         for owner in 0..2 {
             for value in (0..branches[owner].facts.len()).map(ValueId) {
-                let Some(weight) = branches[owner].constant(value).filter(|it| it.len() > SMALL).cloned() else {
+                let Some(weight) =
+                    branches[owner].constant(value).filter(|tensor| tensor.len() > MAX_BRANCH_CONSTANT).cloned()
+                else {
                     continue;
                 };
                 let axes = weight.shape().iter().copied().map(Axis::Fixed).collect_small();
@@ -28,7 +31,7 @@ impl Graph {
         lifted
     }
 
-    /// This branch, knowing those of its `captures` that are constant.
+    /// Returns a copy of this branch in which the constant `captures` are constants.
     pub fn with_captures<'a>(&self, captures: impl Iterator<Item = Option<&'a Tensor>>) -> Self {
         let mut bound = self.clone();
         for (port, constant) in self.inputs.iter().zip(captures) {

@@ -1,11 +1,11 @@
-//! What is known about a value before a request arrives.
+//! Facts: what shape inference knows about a value before a request arrives.
 
 use std::fmt;
 
 use crate::collections::CollectSmall;
 use crate::tensor::{DType, Tensor};
 
-/// An integer that is either known, or the same wherever its symbol appears.
+/// A size or other integer that is either known or symbolic. A symbol has the same value wherever it appears.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Dim {
     Fixed(i64),
@@ -41,11 +41,11 @@ impl fmt::Display for Dim {
     }
 }
 
-/// What holds for a value in every run that succeeds.
+/// The type, shape and contents that a value has in every run that succeeds.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Fact {
     pub dtype: DType,
-    /// `None` if even the rank depends on data.
+    /// The shape, or `None` if even the rank depends on data.
     pub shape: Option<Vec<Dim>>,
     pub contents: Contents,
 }
@@ -80,7 +80,7 @@ impl Fact {
         if let Contents::Constant(tensor) = &self.contents { Some(tensor) } else { None }
     }
 
-    /// The value itself, if it is a constant or all its [`Contents::Dims`] are fixed.
+    /// Returns the value itself, if it is a constant or all its [`Contents::Dims`] are fixed.
     pub fn known(&self) -> Option<Tensor> {
         let Contents::Dims(dims) = &self.contents else { return self.constant().cloned() };
         let values: Vec<i64> = dims.iter().map(|dim| dim.value()).collect_small::<Option<_>>()?;

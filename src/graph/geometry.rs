@@ -1,11 +1,11 @@
 //! Index arithmetic that shape rules and both back ends must agree on: axes, slices and sliding windows.
 
-use super::{Padding, Window};
+use super::attributes::{Padding, Window};
 use crate::collections::{CollectSmall, sort};
 use crate::error::{Result, bail, ensure, error};
 use crate::tensor::Tensor;
 
-/// `axis` counted from the start, for a tensor of `rank`.
+/// Resolves `axis`, which may be negative, for a tensor of `rank`.
 pub fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
     let from_start = if axis < 0 { axis + rank as i64 } else { axis };
     ensure!((0..rank as i64).contains(&from_start), InvalidInput, "axis {axis} is out of range for rank {rank}");
@@ -23,19 +23,19 @@ pub fn resolve_axes(axes: impl IntoIterator<Item = i64>, rank: usize) -> Result<
     Ok(resolved)
 }
 
-/// The axes that a `Reduce` with this `axes` input removes, ascending.
+/// Returns the axes that a `Reduce` with this `axes` input removes, ascending.
 pub fn reduced_axes(rank: usize, axes: Option<&Tensor>) -> Result<Vec<usize>> {
     let mut axes = named_axes(rank, integers(axes)?, rank)?;
     sort(&mut axes);
     Ok(axes)
 }
 
-/// What a `Pad` with these `pads` and `axes` inputs adds before and after every axis.
+/// Returns what a `Pad` with these `pads` and `axes` inputs adds before and after every axis.
 pub fn pad_amounts(rank: usize, pads: &Tensor, axes: Option<&Tensor>) -> Result<Vec<(i64, i64)>> {
     spread_pads(rank, &pads.to_i64s()?, integers(axes)?, 0)
 }
 
-/// What a `Slice` picks from every axis of `shape`. `parameters` are its inputs after the first.
+/// Returns the range that a `Slice` picks from every axis of `shape`. `parameters` are its inputs after the first.
 pub fn slice_ranges(shape: &[usize], parameters: &[Option<Tensor>]) -> Result<Vec<SliceRange>> {
     let parameter = |index: usize| integers(parameters.get(index).and_then(Option::as_ref));
     let (Some(starts), Some(ends)) = (parameter(0)?, parameter(1)?) else {
@@ -43,14 +43,14 @@ pub fn slice_ranges(shape: &[usize], parameters: &[Option<Tensor>]) -> Result<Ve
     };
     let steps = parameter(3)?.unwrap_or_else(|| vec![1; starts.len()]);
     let axes = sliced_axes(shape.len(), parameter(2)?, [starts.len(), ends.len(), steps.len()])?;
-    let mut strides: Vec<_> = shape.iter().map(|&count| SliceRange { start: 0, count, step: 1 }).collect_small();
+    let mut ranges: Vec<_> = shape.iter().map(|&count| SliceRange { start: 0, count, step: 1 }).collect_small();
     for (index, axis) in axes.into_iter().enumerate() {
-        strides[axis] = SliceRange::new(shape[axis], starts[index], ends[index], steps[index])?;
+        ranges[axis] = SliceRange::new(shape[axis], starts[index], ends[index], steps[index])?;
     }
-    Ok(strides)
+    Ok(ranges)
 }
 
-/// The axis of each entry of a slice that has so many starts, ends and steps.
+/// Returns the axis of each entry of a slice. `lengths` has the numbers of its starts, ends and steps.
 pub(super) fn sliced_axes(rank: usize, axes: Option<Vec<i64>>, lengths: [usize; 3]) -> Result<Vec<usize>> {
     let [starts, ends, steps] = lengths;
     let axes = named_axes(rank, axes, starts)?;
@@ -71,7 +71,7 @@ pub(super) fn spread_pads<T: Copy>(rank: usize, pads: &[T], axes: Option<Vec<i64
     Ok(amounts)
 }
 
-/// `axes` resolved, or without them the first `default` axes.
+/// Resolves `axes`, or without them returns the first `default` axes.
 pub(super) fn named_axes(rank: usize, axes: Option<Vec<i64>>, default: usize) -> Result<Vec<usize>> {
     axes.map_or_else(|| resolve_axes(0..default as i64, rank), |axes| resolve_axes(axes, rank))
 }
@@ -89,7 +89,7 @@ pub struct SliceRange {
 }
 
 impl SliceRange {
-    /// What `start..end` by `step` picks from an axis of `size`, clamped as `Slice` does.
+    /// Returns the positions that `start..end` by `step` picks from an axis of `size`, clamped as `Slice` does.
     pub fn new(size: usize, start: i64, end: i64, step: i64) -> Result<Self> {
         ensure!(step != 0, InvalidInput, "a slice's step is 0");
         if size == 0 {
@@ -132,21 +132,21 @@ impl Window {
         Self { dilations: vec![1; strides.len()], strides, padding }
     }
 
-    /// Spatial axis `axis` of a convolution or a pool. With `ceil`, a last window that starts inside the input counts
-    /// even if it overhangs the padding.
+    /// Resolves spatial axis `axis` of a convolution or a pool. With `ceil`, a last window that starts inside the input
+    /// counts even if it overhangs the padding.
     pub fn slide(&self, axis: usize, input: usize, kernel: usize, ceil: bool) -> Result<WindowAxis> {
-        let (size, stride, reach) = self.measure(axis, input, kernel)?;
-        let same = (input.div_ceil(stride as usize) as i128 - 1) * stride + reach - size;
+        let (size, stride, dilated) = self.measure(axis, input, kernel)?;
+        let same = (input.div_ceil(stride as usize) as i128 - 1) * stride + dilated - size;
         let (before, after) = self.pads(axis, same.max(0))?;
         ensure!(before >= 0 && after >= 0, InvalidInput, "a window has negative padding");
-        let room = size + before + after - reach + if ceil { stride - 1 } else { 0 };
-        ensure!(room >= 0, InvalidInput, "a window of {reach} does not fit an axis of {input} with its padding");
-        let steps = room / stride;
+        let slack = size + before + after - dilated + if ceil { stride - 1 } else { 0 };
+        ensure!(slack >= 0, InvalidInput, "a window of {dilated} does not fit an axis of {input} with its padding");
+        let steps = slack / stride;
         let starts_outside = ceil && steps * stride >= size + before;
         self.finish(axis, input, kernel, steps + i128::from(!starts_outside), (before, after))
     }
 
-    /// Spatial axis `axis` of a transposed convolution.
+    /// Resolves spatial axis `axis` of a transposed convolution.
     pub fn slide_transposed(
         &self,
         axis: usize,
@@ -154,8 +154,8 @@ impl Window {
         kernel: usize,
         output_padding: usize,
     ) -> Result<WindowAxis> {
-        let (size, stride, reach) = self.measure(axis, input, kernel)?;
-        let full = (size - 1) * stride + reach + output_padding as i128;
+        let (size, stride, dilated) = self.measure(axis, input, kernel)?;
+        let full = (size - 1) * stride + dilated + output_padding as i128;
         let (before, after) = self.pads(axis, full - size * stride)?;
         ensure!(full >= before + after, InvalidInput, "the padding is larger than the output");
         self.finish(axis, input, kernel, full - before - after, (before, after))
@@ -171,13 +171,13 @@ impl Window {
         Ok(())
     }
 
-    /// The input's size, the stride and the dilated kernel's extent, wide enough that no product overflows.
+    /// Returns the input's size, the stride and the dilated kernel's size, in a type that no multiplication overflows.
     fn measure(&self, axis: usize, input: usize, kernel: usize) -> Result<(i128, i128, i128)> {
         self.check(axis, kernel)?;
         Ok((input as i128, self.strides[axis] as i128, (kernel as i128 - 1) * self.dilations[axis] as i128 + 1))
     }
 
-    /// `same` is the total that `Same` padding needs.
+    /// Returns the padding before and after an axis. `same` is the total that `Same` padding needs.
     fn pads(&self, axis: usize, same: i128) -> Result<(i128, i128)> {
         let half = same.div_euclid(2);
         match &self.padding {

@@ -7,13 +7,14 @@
 //! Floats are computed as `F32` or `F64`. A value that its file declares as f16 is computed as `F32`, and its node's
 //! [`precision`](super::Node::precision) lets a back end hold it in 16 bits. Only [`Op::Cast`] reads or writes `F16`.
 //! `Softmax`, `Normalize` and the operators from `MatMul` to `Recurrent` take floats, and `MatMul` and `Conv` also take
-//! `I32`. Only an `F32` product takes an activation.
+//! `I32`. They take an activation only in `F32`.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
 use super::attributes::*;
-use super::{Graph, ResizeFilter};
+use super::ir::Graph;
+use super::picture::ResizeFilter;
 use crate::tensor::DType;
 
 #[derive(Clone, Debug)]
@@ -27,7 +28,7 @@ pub enum Op {
     /// `x`. Floats truncate towards zero, and integers wrap.
     Cast(DType),
 
-    /// `x`. Its whole shape, as an `I64` vector.
+    /// `x`. Gives the whole shape of `x`, as an `I64` vector.
     Shape,
     /// `x, shape`. One size may be -1. A size of 0 copies the input's, unless `allow_zero`.
     Reshape { allow_zero: bool },
@@ -76,7 +77,7 @@ pub enum Op {
     Normalize { axes: Vec<isize>, epsilon: f32, center: bool },
 
     /// `a, b, bias?, residual?`. `activation(a @ b + bias + residual)`, with NumPy's rules for `@`. `bias` is a vector
-    /// as long as the product's last axis. `residual` and the product broadcast against each other.
+    /// as long as the last axis of `a @ b`. `residual` and `a @ b` broadcast against each other.
     MatMul { activation: Option<Unary> },
     /// `x [N,C,...], weight [M,C/groups,...], bias [M]?, residual?`, over one to three spatial axes, with the same
     /// epilogue as `MatMul`.
@@ -111,8 +112,9 @@ pub enum Op {
 }
 
 impl Op {
-    /// Whether the contents of `input` decide the output's shape or the axis to work along, so that the shape rule
-    /// needs them. `NonZero`, `NonMaxSuppression` and `If` have none: their shapes are found by running them.
+    /// Returns true if the contents of `input` decide the output's shape or the axis to work along, so that the shape
+    /// rule needs them. `NonZero`, `NonMaxSuppression` and `If` have no such input: their shapes are found by running
+    /// them.
     pub fn is_parameter(&self, input: usize) -> bool {
         match self {
             Self::Range | Self::Random { .. } => true,
@@ -131,24 +133,24 @@ impl Op {
         }
     }
 
-    /// Whether the same inputs may give another output in another run. Nothing may then keep or share that output.
+    /// Returns true if equal inputs may give another output in another run. That output must not be folded or shared.
     pub fn is_nondeterministic(&self) -> bool {
         match self {
             Self::If { then, otherwise } => {
-                [then, otherwise].iter().any(|it| it.any_node(&|n| n.op.is_nondeterministic()))
+                [then, otherwise].iter().any(|branch| branch.any_node(&|node| node.op.is_nondeterministic()))
             }
             _ => matches!(self, Self::Random { seed: None }),
         }
     }
 
-    /// Whether it only picks or rearranges the elements of its inputs.
+    /// Returns true if the operator only picks or rearranges the elements of its inputs.
     pub fn is_data_movement(&self) -> bool {
         use Op::*;
         matches!(self, Reshape { .. } | Squeeze | Unsqueeze | Transpose { .. } | Expand | Slice | Concat { .. })
             || matches!(self, Gather { .. } | GatherElements { .. } | GatherNd { .. })
     }
 
-    /// Whether it multiplies matrices.
+    /// Returns true if the operator multiplies matrices.
     pub fn is_gemm(&self) -> bool {
         use Op::*;
         matches!(self, MatMul { .. } | Conv { .. } | ConvTranspose { .. } | Attention { .. } | Recurrent(_))

@@ -5,8 +5,7 @@
 
 use std::ops::Range;
 
-use super::Taps;
-use super::resample::{MOST_TAPS, cubic};
+use super::resample::{MAX_TAPS, Taps, cubic};
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Tensor};
 
@@ -55,14 +54,14 @@ impl ResizeFilter {
 
 /// How to compute a `ResizePicture`: cut `rows` out of the input, and run the `passes` in turn.
 ///
-/// Only the pixels that the crop keeps are computed. A thin picture would otherwise grow without bound.
+/// Only the pixels that the crop keeps are computed. A thin image would otherwise grow without bound.
 pub struct PictureResize {
     pub rows: Range<usize>,
     pub passes: [PicturePass; 2],
 }
 
 impl PictureResize {
-    /// Takes the shapes of a node's input and output, and its parameters. They have passed the shape rule.
+    /// Takes the shapes of a node's input and output, and its parameters, all of which have passed the shape rule.
     pub fn new(
         filter: ResizeFilter,
         input: &[usize],
@@ -98,14 +97,14 @@ pub struct PicturePass {
     pub axis: usize,
     pub width: usize,
     pub firsts: Vec<usize>,
-    /// Whether the side keeps its size, so that the pass only cuts out the positions `firsts`, which are consecutive.
+    /// True if the side keeps its size, so that the pass only cuts out the positions `firsts`, which are consecutive.
     pub is_crop: bool,
-    /// `width` for each output position.
+    /// The weights, `width` for each output position.
     weights: Vec<f64>,
 }
 
 impl PicturePass {
-    /// The positions `kept` of an axis that goes from `input` to `output` positions.
+    /// Creates the pass for the positions `kept` of an axis that goes from `input` to `output` positions.
     fn new(filter: ResizeFilter, axis: usize, input: usize, output: usize, kept: Range<usize>) -> Result<Self> {
         if input == output {
             return Ok(Self { axis, width: 1, is_crop: true, weights: vec![1.0; kept.len()], firsts: kept.collect() });
@@ -120,8 +119,8 @@ impl PicturePass {
         let stretch = if filter.antialiases() { step.max(1.0) } else { 1.0 };
         let radius = filter.radius() * stretch;
         let width = ((2.0 * radius).ceil() as usize).min(input);
-        let fits = kept.len().saturating_mul(width) <= MOST_TAPS && i32::try_from(input).is_ok();
-        ensure!(fits, OutOfMemory, "resizing a side of {input} to {output} is over the limit of {MOST_TAPS} taps");
+        let fits = kept.len().saturating_mul(width) <= MAX_TAPS && i32::try_from(input).is_ok();
+        ensure!(fits, OutOfMemory, "resizing a side of {input} to {output} is over the limit of {MAX_TAPS} taps");
 
         let mut firsts = Vec::with_capacity(kept.len());
         let mut weights = Vec::with_capacity(kept.len() * width);

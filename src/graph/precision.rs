@@ -1,8 +1,10 @@
-//! Which of a graph's values may be held in f16.
+//! Mixed precision: decides which of a graph's values may be stored in f16.
 
 use std::ops::RangeFrom;
 
-use super::{Binary, Graph, Node, Op, Unary};
+use super::attributes::{Binary, Unary};
+use super::ir::{Graph, Node};
+use super::op::Op;
 use crate::collections::CollectSmall;
 use crate::device::Precision;
 
@@ -19,17 +21,17 @@ impl Graph {
         }
     }
 
-    /// Whether the file declares a value as f16.
+    /// Returns true if the file declares any value as f16.
     pub fn has_f16_values(&self) -> bool {
         self.any_node(&|node| node.precision == Precision::F16)
     }
 
-    /// Whether the file has products in f16. Its author has then chosen which values need f32.
+    /// Returns true if the file has GEMMs in f16. The file's author has then chosen which values need f32.
     pub fn has_f16_gemms(&self) -> bool {
         self.any_node(&|node| node.precision == Precision::F16 && node.op.is_gemm())
     }
 
-    /// Whether `test` holds for a node of this graph or of a branch.
+    /// Returns true if `test` holds for a node of this graph or of a branch.
     pub(super) fn any_node(&self, test: &dyn Fn(&Node) -> bool) -> bool {
         self.nodes.iter().any(|node| match &node.op {
             Op::If { then, otherwise } => then.any_node(test) || otherwise.any_node(test),

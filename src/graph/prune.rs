@@ -2,7 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::{Contents, Graph};
+use super::fact::Contents;
+use super::ir::Graph;
 use crate::collections::CollectSmall;
 use crate::error::{Result, error};
 

@@ -1,39 +1,39 @@
-//! Which input positions each output position of a `Resize` reads, and with what weights. Every filter is separable,
-//! so one table for each axis describes it to any back end.
+//! The filter taps of `Resize`: which input positions each output position reads, and with what weights. Every filter
+//! is separable, so one table for each axis describes it to any back end.
 
-use super::{Coordinates, Filter, Resampling, Rounding};
+use super::attributes::{Coordinates, Filter, Resampling, Rounding};
 use crate::error::{Result, ensure};
 
 /// The most entries in one table.
-pub(super) const MOST_TAPS: usize = 1 << 26;
+pub(super) const MAX_TAPS: usize = 1 << 26;
 
 /// Output position `o` is the sum of `weights[i] * input[sources[i]]` over `i` in `o * width..(o + 1) * width`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Taps {
-    /// Taps for each output position. If it is 1, every weight is 1.
+    /// The number of taps for each output position. If it is 1, every weight is 1.
     pub width: usize,
-    /// Always inside the input.
+    /// The input position of each tap, which is always inside the input.
     pub sources: Vec<u32>,
     pub weights: Vec<f64>,
 }
 
 impl Resampling {
-    /// The table for an axis that goes from `input` to `output` positions, or `None` if the axis stays as it is.
-    /// `scale` is the axis's entry in the `scales` input, if there is one.
+    /// Returns the table for an axis that goes from `input` to `output` positions, or `None` if the axis stays as it
+    /// is. `scale` is the axis's entry in the `scales` input, if there is one.
     pub fn taps(&self, input: usize, output: usize, scale: Option<f32>) -> Result<Option<Taps>> {
         if input == output && scale.is_none_or(|scale| scale == 1.0) {
             return Ok(None);
         }
         ensure!(input > 0 || output == 0, InvalidInput, "cannot resize an empty axis to {output}");
         let scale = scale.map_or(output as f64 / input as f64, f64::from);
-        let axis = Mapping { coordinates: self.coordinates, input, output, scale };
+        let axis = AxisScaling { coordinates: self.coordinates, input, output, scale };
         // Antialiasing stretches the filter over as many inputs as go into one output.
         let squeeze = |antialias: bool| if antialias && output > 0 { scale.min(1.0) } else { 1.0 };
         let taps = match self.filter {
             Filter::Nearest(rounding) => axis.nearest(rounding),
-            Filter::Linear { antialias } => axis.weighted(1.0, squeeze(antialias), false, |x| (1.0 - x).max(0.0)),
+            Filter::Linear { antialias } => axis.weighted(1.0, squeeze(antialias), false, &|x| (1.0 - x).max(0.0)),
             Filter::Cubic { a, exclude_outside, antialias } => {
-                axis.weighted(2.0, squeeze(antialias), exclude_outside, |x| cubic(a.into(), x))
+                axis.weighted(2.0, squeeze(antialias), exclude_outside, &|x| cubic(a.into(), x))
             }
         };
         taps.map(Some)
@@ -49,30 +49,30 @@ pub(super) fn cubic(a: f64, x: f64) -> f64 {
     }
 }
 
-struct Mapping {
+struct AxisScaling {
     coordinates: Coordinates,
     input: usize,
     output: usize,
     scale: f64,
 }
 
-impl Mapping {
-    /// Where output position `at` falls in the input. `narrow` rounds each quotient, and the scale.
-    fn source(&self, at: usize, narrow: fn(f64) -> f64) -> f64 {
+impl AxisScaling {
+    /// Returns where output position `at` falls in the input. `round` is applied to each quotient, and to the scale.
+    fn source(&self, at: usize, round: fn(f64) -> f64) -> f64 {
         let at = at as f64;
         let input = self.input as f64;
-        let scale = narrow(self.scale);
+        let scale = round(self.scale);
         // The output's size before it was rounded down.
-        let ideal = narrow(self.scale * input);
-        let centered = narrow((at + 0.5) / scale);
+        let ideal = round(self.scale * input);
+        let centered = round((at + 0.5) / scale);
         match self.coordinates {
             Coordinates::PytorchHalfPixel | Coordinates::AlignCorners if self.output == 1 => 0.0,
             Coordinates::PaddleHalfPixel if self.output == 1 => -0.5,
             Coordinates::HalfPixel | Coordinates::PytorchHalfPixel | Coordinates::PaddleHalfPixel => centered - 0.5,
             Coordinates::HalfPixelSymmetric => input / 2.0 * (1.0 - self.output as f64 / ideal) + centered - 0.5,
             Coordinates::TfHalfPixelForNearest => centered,
-            Coordinates::AlignCorners => narrow(at * (input - 1.0) / (self.output as f64 - 1.0)),
-            Coordinates::Asymmetric => narrow(at / scale),
+            Coordinates::AlignCorners => round(at * (input - 1.0) / (self.output as f64 - 1.0)),
+            Coordinates::Asymmetric => round(at / scale),
         }
     }
 
@@ -84,8 +84,8 @@ impl Mapping {
         let input = self.input;
         let output = self.output;
         let entries = self.output.saturating_mul(width);
-        let fits = entries <= MOST_TAPS && u32::try_from(input).is_ok();
-        ensure!(fits, OutOfMemory, "resizing an axis of {input} to {output} is over the limit of {MOST_TAPS} taps");
+        let fits = entries <= MAX_TAPS && u32::try_from(input).is_ok();
+        ensure!(fits, OutOfMemory, "resizing an axis of {input} to {output} is over the limit of {MAX_TAPS} taps");
         Ok(Taps { width, sources: Vec::with_capacity(entries), weights: Vec::with_capacity(entries) })
     }
 
@@ -106,7 +106,7 @@ impl Mapping {
     }
 
     /// `filter` is a function of distance that is 0 from `radius` on. Positions beyond an edge repeat the edge.
-    fn weighted(&self, radius: f64, squeeze: f64, exclude_outside: bool, filter: impl Fn(f64) -> f64) -> Result<Taps> {
+    fn weighted(&self, radius: f64, squeeze: f64, exclude_outside: bool, filter: &dyn Fn(f64) -> f64) -> Result<Taps> {
         let reach = (radius / squeeze).ceil();
         let mut taps = self.table((2.0 * reach) as usize)?;
         for at in 0..self.output {

@@ -1,11 +1,11 @@
-//! Symbols for integers that only a request fixes, and the little algebra that exporters' shape arithmetic needs.
+//! Symbolic dimensions, and the little algebra that exporters' shape arithmetic needs.
 //!
 //! A product or a broadcast of sizes gets the same symbol each time it is formed, so `[N,12,L,64]` can be flattened to
 //! `[N*12,L,64]` and back, and every layer of a network agrees on the size of its batch.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 
-use super::Dim;
+use super::fact::Dim;
 use crate::collections::{CollectSmall, sort};
 
 /// Marks a symbol that may be negative. All others are sizes.
@@ -17,14 +17,15 @@ const MAX_TERMS: usize = 16;
 #[derive(Clone, Debug, Default)]
 pub struct Symbols {
     count: u32,
-    by_formula: BTreeMap<Formula, u32>,
-    derived: BTreeMap<u32, Derived>,
-    /// The size behind each symbol that [`Self::capped`] has made.
-    uncapped: BTreeMap<u32, u32>,
+    by_formula: HashMap<Formula, u32>,
+    /// The derived symbols, in ascending order.
+    derived: Vec<Derived>,
+    /// Each symbol that [`Self::capped`] has made, in ascending order, with the size behind it.
+    uncapped: Vec<(u32, u32)>,
 }
 
 /// The symbols in a formula are sorted, and none is a formula of the same kind.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 enum Formula {
     Product(i64, Vec<u32>),
     Broadcast(Vec<u32>),
@@ -32,13 +33,14 @@ enum Formula {
 
 #[derive(Clone, Debug)]
 struct Derived {
+    symbol: u32,
     formula: Formula,
-    /// The underived symbols behind it. It is 0 exactly when one of them is.
+    /// The underived symbols in the formula. The size is 0 exactly when one of them is.
     roots: Vec<u32>,
 }
 
 impl Dim {
-    /// Whether this is never negative.
+    /// Returns true if this is never negative.
     pub fn is_size(self) -> bool {
         match self {
             Self::Fixed(value) => value >= 0,
@@ -48,33 +50,33 @@ impl Dim {
 }
 
 impl Symbols {
-    /// A size that equals no earlier one.
+    /// Returns a new symbol for a size.
     pub fn fresh(&mut self) -> Dim {
         Dim::Symbol(self.next())
     }
 
-    /// The smaller of the size `symbol` and some positive number, such as the length of a table of positions. It
-    /// broadcasts with that size to that size.
+    /// Returns a symbol for the smaller of the size `symbol` and some positive number, such as the length of a table of
+    /// positions. Broadcasting the new symbol with `symbol` gives `symbol`.
     pub(crate) fn capped(&mut self, symbol: u32) -> Dim {
         let capped = self.next();
-        self.uncapped.insert(capped, symbol);
+        self.uncapped.push((capped, symbol));
         Dim::Symbol(capped)
     }
 
-    /// An integer of which nothing is known, not even its sign.
+    /// Returns a new symbol for an integer of which nothing is known, not even its sign.
     pub(super) fn signed(&mut self) -> Dim {
         Dim::Symbol(self.next() | SIGNED)
     }
 
-    /// What two axes broadcast to. `None` if they cannot.
+    /// Returns the size that two axes broadcast to, or `None` if they cannot.
     pub(super) fn broadcast(&mut self, a: Dim, b: Dim) -> Option<Dim> {
         match (a, b) {
             _ if a == b => Some(a),
             (Dim::Fixed(1), other) | (other, Dim::Fixed(1)) => Some(other),
             (Dim::Fixed(_), Dim::Fixed(_)) => None,
             (fixed @ Dim::Fixed(_), _) | (_, fixed @ Dim::Fixed(_)) => Some(fixed),
-            (Dim::Symbol(a), Dim::Symbol(b)) if self.uncapped.get(&a) == Some(&b) => Some(Dim::Symbol(b)),
-            (Dim::Symbol(a), Dim::Symbol(b)) if self.uncapped.get(&b) == Some(&a) => Some(Dim::Symbol(a)),
+            (Dim::Symbol(a), Dim::Symbol(b)) if self.is_capped(a, b) => Some(Dim::Symbol(b)),
+            (Dim::Symbol(a), Dim::Symbol(b)) if self.is_capped(b, a) => Some(Dim::Symbol(a)),
             (Dim::Symbol(a), Dim::Symbol(b)) => {
                 let members = |symbol| match self.formula(symbol) {
                     Some(Formula::Broadcast(members)) => members.clone(),
@@ -85,8 +87,8 @@ impl Symbols {
         }
     }
 
-    /// The product of the sizes `above` over the product of the sizes `below`, if that is a whole number whenever
-    /// `below` has no 0.
+    /// Divides the product of the sizes `above` by that of the sizes `below`. Returns `None` unless the result is a
+    /// whole number whenever `below` has no 0.
     pub(crate) fn ratio(&mut self, above: &[Dim], below: &[Dim]) -> Option<Dim> {
         let (numerator, mut factors) = self.factorize(above)?;
         let (denominator, divisors) = self.factorize(below)?;
@@ -103,8 +105,8 @@ impl Symbols {
         })
     }
 
-    /// Whether a tensor of `shape` is empty whenever the size `symbol` is 0.
-    pub(super) fn empties(&self, symbol: u32, shape: &[Dim]) -> bool {
+    /// Returns true if a tensor of `shape` is empty whenever the size `symbol` is 0.
+    pub(super) fn is_empty_with(&self, symbol: u32, shape: &[Dim]) -> bool {
         let reaches = |root: &u32, dim: &Dim| matches!(dim, Dim::Symbol(other) if self.roots(other).contains(root));
         self.roots(&symbol).iter().all(|root| shape.iter().any(|dim| reaches(root, dim)))
     }
@@ -120,15 +122,25 @@ impl Symbols {
         self.count
     }
 
+    /// Returns true if `capped` is the result of [`Self::capped`] for `size`.
+    fn is_capped(&self, capped: u32, size: u32) -> bool {
+        self.uncapped.binary_search(&(capped, size)).is_ok()
+    }
+
+    fn derivation(&self, symbol: u32) -> Option<&Derived> {
+        let index = self.derived.binary_search_by_key(&symbol, |derived| derived.symbol).ok()?;
+        Some(&self.derived[index])
+    }
+
     fn formula(&self, symbol: u32) -> Option<&Formula> {
-        self.derived.get(&symbol).map(|derived| &derived.formula)
+        self.derivation(symbol).map(|derived| &derived.formula)
     }
 
     fn roots<'a>(&'a self, symbol: &'a u32) -> &'a [u32] {
-        self.derived.get(symbol).map_or(std::slice::from_ref(symbol), |derived| &derived.roots)
+        self.derivation(*symbol).map_or(std::slice::from_ref(symbol), |derived| &derived.roots)
     }
 
-    /// A product of sizes as a coefficient and sorted symbols.
+    /// Writes a product of sizes as a coefficient and sorted symbols.
     fn factorize(&self, sizes: &[Dim]) -> Option<(i64, Vec<u32>)> {
         let mut coefficient = 1_i64;
         let mut factors = Vec::new();
@@ -158,7 +170,7 @@ impl Symbols {
         let symbol = self.next();
         if terms.len().max(roots.len()) <= MAX_TERMS {
             self.by_formula.insert(formula.clone(), symbol);
-            self.derived.insert(symbol, Derived { formula, roots });
+            self.derived.push(Derived { symbol, formula, roots });
         }
         Dim::Symbol(symbol)
     }

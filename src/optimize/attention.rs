@@ -1,13 +1,13 @@
-//! Attention from its products, scales, masks and softmax.
+//! Fuses the matmuls, scales, masks and softmax of scaled dot-product attention into one `Attention` node.
 
-use super::draft::Draft;
+use super::editor::GraphEditor;
 use super::movement::transposed;
 use crate::collections::CollectSmall;
 use crate::device::Precision;
 use crate::graph::{Binary, Dim, Node, Op, Unary, ValueId};
 use crate::tensor::Tensor;
 
-/// The most scales and masks between the product and the softmax.
+/// The most scales and masks between the first matmul and the softmax.
 const MAX_STEPS: usize = 4;
 /// A score that is added to this is lost to rounding, so adding it is the same as putting it in the score's place.
 const ABSORBING: f32 = -1e20;
@@ -18,7 +18,7 @@ struct Scores {
     keys: ValueId,
     scale: f32,
     masks: Vec<Mask>,
-    /// That of the product.
+    /// The precision of the matmul.
     precision: Precision,
 }
 
@@ -29,61 +29,63 @@ enum Mask {
     Selected { condition: ValueId, hides: bool, fill: f32 },
 }
 
-pub fn spelt_out(draft: &mut Draft, node: &Node) -> Option<ValueId> {
-    let (weights, values) = product(node)?;
-    let guarded = without_nan(draft, weights);
-    let softmax = draft.producer(guarded.unwrap_or(weights))?;
+pub fn fuse(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
+    let (weights, values) = plain_matmul(node)?;
+    let guarded = without_nan(editor, weights);
+    let softmax = editor.producer(guarded.unwrap_or(weights))?;
     let Op::Softmax { axis, log: false } = softmax.op else { return None };
-    let is_last = axis == -1 || axis + 1 == draft.fact(weights).rank()? as isize;
-    let Scores { queries, keys, mut scale, masks, precision } = scores(draft, softmax.input(0)?, MAX_STEPS)?;
+    let is_last = axis == -1 || axis + 1 == editor.fact(weights).rank()? as isize;
+    let Scores { queries, keys, mut scale, masks, precision } = scores(editor, softmax.input(0)?, MAX_STEPS)?;
 
     let leaves: Vec<_> = [queries, keys, values].into_iter().chain(masks.iter().map(Mask::source)).collect_small();
-    let are_matrices = leaves[..3].iter().all(|&leaf| draft.fact(leaf).rank() >= Some(2));
-    if !is_last || !are_matrices || !draft.encloses(node, &leaves) {
+    let are_matrices = leaves[..3].iter().all(|&leaf| editor.fact(leaf).rank() >= Some(2));
+    if !is_last || !are_matrices || !editor.is_closed_pattern(node, &leaves) {
         return None;
     }
 
-    let queries = unscaled(draft, queries, &mut scale);
-    let keys = unscaled(draft, keys, &mut scale);
-    let rank = draft.fact(keys).rank()?;
-    let (keys, mut order) = match transposed(draft, keys) {
-        Some((source, order)) if draft.readers(keys) == 1 => (unscaled(draft, source, &mut scale), order),
+    let queries = unscaled(editor, queries, &mut scale);
+    let keys = unscaled(editor, keys, &mut scale);
+    let rank = editor.fact(keys).rank()?;
+    let (keys, mut order) = match transposed(editor, keys) {
+        Some((source, order)) if editor.readers(keys) == 1 => (unscaled(editor, source, &mut scale), order),
         _ => (keys, (0..rank).collect_small()),
     };
     order.swap(rank - 2, rank - 1);
-    let mut inputs = vec![queries, draft.add(node, Op::Transpose { order }, &[keys])?, values];
+    let mut inputs = vec![queries, editor.add(node, Op::Transpose { order }, &[keys])?, values];
     let in_f32 = &Node { precision: Precision::F32, ..node.clone() };
-    let terms: Vec<_> = masks.into_iter().map(|mask| mask.additive(draft, in_f32)).collect_small::<Option<_>>()?;
+    let terms: Vec<_> = masks.into_iter().map(|mask| mask.additive(editor, in_f32)).collect_small::<Option<_>>()?;
     if let Some((&first, rest)) = terms.split_first() {
         let mask =
-            rest.iter().try_fold(first, |sum, &term| draft.add(in_f32, Op::Binary(Binary::Add), &[sum, term]))?;
-        inputs[0] = repeated_for(draft, node, inputs[0], mask, 2)?;
+            rest.iter().try_fold(first, |sum, &term| editor.add(in_f32, Op::Binary(Binary::Add), &[sum, term]))?;
+        inputs[0] = repeated_for(editor, node, inputs[0], mask, 2)?;
         // A mask that repeated a lone key would not fit a lone value.
-        if from_end(draft, inputs[1], 2) != from_end(draft, values, 2) {
-            inputs[1] = repeated_for(draft, node, inputs[1], mask, 1)?;
+        if from_end(editor, inputs[1], 2) != from_end(editor, values, 2) {
+            inputs[1] = repeated_for(editor, node, inputs[1], mask, 1)?;
         }
         inputs.push(mask);
     }
     let attention = Op::Attention { scale, zero_masked_rows: guarded.is_some() };
     let wider = if precision == Precision::F32 { in_f32 } else { node };
-    scale.is_normal().then(|| draft.add(wider, attention, &inputs))?
+    if scale.is_normal() { editor.add(wider, attention, &inputs) } else { None }
 }
 
-/// `x` with its rows broadcast against the axis of `mask` that is `back` from the end. Adding a mask to scores may
-/// repeat a lone query or key, which `Attention` does not. The next sweep drops this wherever sizes show that it cannot.
-fn repeated_for(draft: &mut Draft, like: &Node, x: ValueId, mask: ValueId, back: usize) -> Option<ValueId> {
-    if draft.fact(mask).rank()? < back {
+/// Broadcasts the rows of `x` against the axis of `mask` that is `back` from the end. Adding a mask to scores may
+/// repeat a lone query or key, which `Attention` does not. The next sweep drops this wherever the sizes show that
+/// nothing is repeated.
+fn repeated_for(editor: &mut GraphEditor, like: &Node, x: ValueId, mask: ValueId, back: usize) -> Option<ValueId> {
+    if editor.fact(mask).rank()? < back {
         return Some(x);
     }
-    let [axis, one] = [-(back as i64), 1].map(|number| draft.add_constant(Tensor::vector(vec![number])));
-    let sizes = draft.add(like, Op::Shape, &[mask])?;
-    let rows = draft.add(like, Op::Gather { axis: 0 }, &[sizes, axis])?;
-    let shape = draft.add(like, Op::Concat { axis: 0 }, &[rows, one])?;
-    draft.add(like, Op::Expand, &[x, shape])
+    let axis = editor.add_constant(Tensor::vector(vec![-(back as i64)]));
+    let one = editor.add_constant(Tensor::vector(vec![1_i64]));
+    let sizes = editor.add(like, Op::Shape, &[mask])?;
+    let rows = editor.add(like, Op::Gather { axis: 0 }, &[sizes, axis])?;
+    let shape = editor.add(like, Op::Concat { axis: 0 }, &[rows, one])?;
+    editor.add(like, Op::Expand, &[x, shape])
 }
 
-fn from_end(draft: &Draft, value: ValueId, back: usize) -> Option<Dim> {
-    draft.shape(value)?.iter().nth_back(back - 1).copied()
+fn from_end(editor: &GraphEditor, value: ValueId, back: usize) -> Option<Dim> {
+    editor.shape(value)?.iter().nth_back(back - 1).copied()
 }
 
 impl Mask {
@@ -92,25 +94,25 @@ impl Mask {
         source
     }
 
-    fn additive(self, draft: &mut Draft, like: &Node) -> Option<ValueId> {
-        let mut number = |number: f32| draft.add_constant(Tensor::scalar(number));
+    fn additive(self, editor: &mut GraphEditor, like: &Node) -> Option<ValueId> {
+        let mut number = |number: f32| editor.add_constant(Tensor::scalar(number));
         let (op, inputs) = match self {
             Self::Added { term, factor: 1.0 } => return Some(term),
             Self::Added { term, factor } => (Op::Binary(Binary::Mul), vec![term, number(factor)]),
             Self::Selected { condition, hides: true, fill } => (Op::Select, vec![condition, number(fill), number(0.0)]),
             Self::Selected { condition, fill, .. } => (Op::Select, vec![condition, number(0.0), number(fill)]),
         };
-        draft.add(like, op, &inputs)
+        editor.add(like, op, &inputs)
     }
 }
 
-fn scores(draft: &Draft, value: ValueId, steps: usize) -> Option<Scores> {
-    let node = draft.exclusive(value)?;
-    if let Some((queries, keys)) = product(node) {
+fn scores(editor: &GraphEditor, value: ValueId, steps: usize) -> Option<Scores> {
+    let node = editor.exclusive_producer(value)?;
+    if let Some((queries, keys)) = plain_matmul(node) {
         return Some(Scores { queries, keys, scale: 1.0, masks: Vec::new(), precision: node.precision });
     }
-    let before = |value| scores(draft, value, steps.checked_sub(1)?);
-    if let Some((inner, by)) = draft.scaled(value) {
+    let before = |value| scores(editor, value, steps.checked_sub(1)?);
+    if let Some((inner, by)) = editor.scaled(value) {
         let mut scores = before(inner)?;
         scores.scale *= by;
         for mask in &mut scores.masks {
@@ -124,36 +126,36 @@ fn scores(draft: &Draft, value: ValueId, steps: usize) -> Option<Scores> {
         let a = node.input(1)?;
         let b = node.input(2)?;
         [(a, b, false), (b, a, true)].into_iter().find_map(|(inner, fill, hides)| {
-            let fill = draft.scalar(fill, inner)?;
+            let fill = editor.scalar(fill, inner)?;
             let scores = before(inner)?;
             // An earlier mask may be as large as the fill, and would not be lost in it.
             let absorbs = fill == f32::NEG_INFINITY || (fill <= ABSORBING && scores.masks.is_empty());
             absorbs.then_some((scores, Mask::Selected { condition, hides, fill }))
         })?
     } else {
-        let mut sums = draft.operands_of(Binary::Add, value);
+        let mut sums = editor.operands_of(Binary::Add, value);
         sums.find_map(|(inner, term)| Some((before(inner)?, Mask::Added { term, factor: 1.0 })))?
     };
     scores.masks.push(mask);
     Some(scores)
 }
 
-/// The operands of a product that has no epilogue.
-fn product(node: &Node) -> Option<(ValueId, ValueId)> {
+/// Returns the operands of a matmul that has no epilogue.
+fn plain_matmul(node: &Node) -> Option<(ValueId, ValueId)> {
     let is_plain = matches!(node.op, Op::MatMul { activation: None }) && node.input(2).or(node.input(3)).is_none();
     node.input(0).zip(node.input(1)).filter(|_| is_plain)
 }
 
-/// The `x` for which `value` is `isnan(x) ? 0 : x`.
-fn without_nan(draft: &Draft, value: ValueId) -> Option<ValueId> {
-    let select = draft.producer(value).filter(|node| matches!(node.op, Op::Select))?;
-    let x = draft.operand_of(Unary::IsNan, select.input(0)?)?;
-    (select.input(2)? == x && draft.scalar(select.input(1)?, x)? == 0.0).then_some(x)
+/// Returns the `x` for which `value` is `isnan(x) ? 0 : x`.
+fn without_nan(editor: &GraphEditor, value: ValueId) -> Option<ValueId> {
+    let select = editor.producer(value).filter(|node| matches!(node.op, Op::Select))?;
+    let x = editor.operand_of(Unary::IsNan, select.input(0)?)?;
+    (select.input(2)? == x && editor.scalar(select.input(1)?, x)? == 0.0).then_some(x)
 }
 
-/// `value` without a factor that only it has, which goes into `scale`.
-fn unscaled(draft: &Draft, value: ValueId, scale: &mut f32) -> ValueId {
-    let (base, factor) = draft.exclusive(value).and(draft.scaled(value)).unwrap_or((value, 1.0));
+/// Strips a scalar factor from `value`, if nothing else reads `value`, and multiplies `scale` by it.
+fn unscaled(editor: &GraphEditor, value: ValueId, scale: &mut f32) -> ValueId {
+    let (base, factor) = editor.exclusive_producer(value).and(editor.scaled(value)).unwrap_or((value, 1.0));
     *scale *= factor;
     base
 }

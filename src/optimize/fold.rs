@@ -1,4 +1,4 @@
-//! Computes operators on constants, within allowances of memory and work that grow only with the model's own weights.
+//! Constant folding, within limits on memory and work that grow only with the model's own weights.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::hash_map::{Entry, HashMap};
@@ -7,48 +7,57 @@ use std::ops::Range;
 use crate::graph::{Evaluator, Fact, Graph, Op};
 use crate::tensor::Tensor;
 
-/// One result may be this large, or else [`WIDENING`] times its inputs.
-const SMALL_BYTES: usize = 4 << 20;
-/// Enough to turn bytes into floats.
-const WIDENING: usize = 4;
-/// Bytes by which the constants may grow in any model, on top of what its graph has to spare.
-const ROOM: usize = 64 << 20;
-/// The last of the room is for results of this size at most, on which fusions and shapes depend.
-const RESERVED: (usize, usize) = (4 << 20, 64 << 10);
-/// Elements read, written or multiplied: so many for any model, and so many more for each byte of its weights.
-const WORK: (usize, usize) = (1 << 28, 32);
+/// One result may be this large, or else [`MAX_GROWTH`] times its inputs.
+const SMALL_RESULT_BYTES: usize = 4 << 20;
+/// This factor is enough to turn bytes into floats.
+const MAX_GROWTH: usize = 4;
+/// The constants of any model may grow by this many bytes, on top of its graph's headroom.
+const ALLOWANCE_BYTES: usize = 64 << 20;
+/// The last bytes of the allowance are kept for tiny results, on which fusions and shapes depend.
+const RESERVED_BYTES: usize = 4 << 20;
+const TINY_RESULT_BYTES: usize = 64 << 10;
+/// Any model may read, write or multiply this many elements, and more for each byte of its weights.
+const BASE_WORK: usize = 1 << 28;
+const WORK_PER_WEIGHT_BYTE: usize = 32;
 
 /// Where a tensor's elements lie.
-type Place = Range<*const u8>;
+type AddressRange = Range<*const u8>;
 
-pub struct Folder<'a> {
+pub struct ConstantFolder<'a> {
     evaluate: Evaluator<'a>,
-    /// The most bytes of constants, once the outermost graph has set it, and how many there are.
+    /// The limit on `held_bytes`, once the outermost graph has set it.
     limit: OnceCell<usize>,
-    held: Cell<usize>,
+    /// The size of the constants that are alive.
+    held_bytes: Cell<usize>,
     /// How many values share each constant.
-    holders: RefCell<HashMap<Place, usize>>,
+    holders: RefCell<HashMap<AddressRange, usize>>,
+    /// The work that folding may still do.
     work: Cell<usize>,
 }
 
-impl<'a> Folder<'a> {
+impl<'a> ConstantFolder<'a> {
     pub fn new(evaluate: Evaluator<'a>) -> Self {
-        let (limit, held, holders) = Default::default();
-        Self { evaluate, limit, held, holders, work: WORK.0.into() }
+        Self {
+            evaluate,
+            limit: OnceCell::new(),
+            held_bytes: Cell::new(0),
+            holders: RefCell::default(),
+            work: Cell::new(BASE_WORK),
+        }
     }
 
-    /// Sets the allowances, if `graph` is the first: any later one is a branch of it.
-    pub fn admit(&self, graph: &Graph) {
+    /// Sets the limits if `graph` is the first graph. Any later graph is one of its branches.
+    pub fn set_limits(&self, graph: &Graph) {
         self.limit.get_or_init(|| {
             let bytes = graph.weight_bytes();
-            self.work.update(|work| work.saturating_add(bytes.saturating_mul(WORK.1)));
+            self.work.update(|work| work.saturating_add(bytes.saturating_mul(WORK_PER_WEIGHT_BYTE)));
             // A branch keeps its weights while a copy of it is optimised.
             for node in graph.nodes() {
                 if let Op::If { then, otherwise } = &node.op {
                     then.weights().into_iter().chain(otherwise.weights()).for_each(|weight| self.hold(weight));
                 }
             }
-            graph.load_headroom_bytes().saturating_add(bytes + ROOM)
+            graph.load_headroom_bytes().saturating_add(bytes + ALLOWANCE_BYTES)
         });
     }
 
@@ -56,10 +65,11 @@ impl<'a> Folder<'a> {
     pub fn hold(&self, constant: &Tensor) {
         let bytes = constant.as_bytes();
         let mut holders = self.holders.borrow_mut();
-        *holders.entry(bytes.as_ptr_range()).or_insert_with(|| {
-            self.held.update(|held| held + bytes.len());
-            0
-        }) += 1;
+        let count = holders.entry(bytes.as_ptr_range()).or_default();
+        if *count == 0 {
+            self.held_bytes.update(|held| held + bytes.len());
+        }
+        *count += 1;
     }
 
     /// Takes back the memory of a constant once its last value has been dropped.
@@ -68,12 +78,13 @@ impl<'a> Folder<'a> {
             *holders.get_mut() -= 1;
             if *holders.get() == 0 {
                 holders.remove();
-                self.held.update(|held| held - constant.as_bytes().len());
+                self.held_bytes.update(|held_bytes| held_bytes - constant.as_bytes().len());
             }
         }
     }
 
-    /// `None` if the results, which `outputs` describe, cost too much. Also if `op` fails: a run will report that.
+    /// Computes `op`. Returns `None` if the results, which `outputs` describe, cost too much, or if `op` fails. A run
+    /// will report such a failure.
     pub fn fold(&self, op: &Op, inputs: &[Option<Tensor>], outputs: &[&Fact]) -> Option<Vec<Tensor>> {
         let mut written = 0_usize;
         let mut bytes = 0_usize;
@@ -83,9 +94,10 @@ impl<'a> Folder<'a> {
             bytes = bytes.checked_add(count * output.dtype.size())?;
         }
         let given: usize = inputs.iter().flatten().map(|input| input.as_bytes().len()).sum();
-        let room = self.limit.get()?.saturating_sub(self.held.get() + if bytes > RESERVED.1 { RESERVED.0 } else { 0 });
+        let reserved = if bytes > TINY_RESULT_BYTES { RESERVED_BYTES } else { 0 };
+        let room = self.limit.get()?.saturating_sub(self.held_bytes.get() + reserved);
         let shares_its_input = matches!(op, Op::Reshape { .. } | Op::Squeeze | Op::Unsqueeze);
-        if bytes > SMALL_BYTES.max(given.saturating_mul(WIDENING)).min(room) && !shares_its_input {
+        if bytes > SMALL_RESULT_BYTES.max(given.saturating_mul(MAX_GROWTH)).min(room) && !shares_its_input {
             return None;
         }
         self.work.set(self.work.get().checked_sub(work(op, inputs, written)?)?);
@@ -93,7 +105,7 @@ impl<'a> Folder<'a> {
     }
 }
 
-/// A rough upper bound on the steps that `op` takes to write so many elements.
+/// Returns a rough upper bound on the work that `op` does to write `written` elements.
 fn work(op: &Op, inputs: &[Option<Tensor>], written: usize) -> Option<usize> {
     let read: usize = inputs.iter().flatten().map(Tensor::len).sum();
     match op {

@@ -1,8 +1,8 @@
-//! The small vocabulary in which rules recognise what feeds a node. Each question takes a bounded number of steps.
+//! Pattern matching: the helpers with which rules recognise what feeds a node. Each takes a bounded number of steps.
 
 use half::f16;
 
-use super::draft::Draft;
+use super::editor::GraphEditor;
 use crate::collections::CollectSmall;
 use crate::device::Precision;
 use crate::graph::{Binary, Dim, Node, Op, Unary, ValueId};
@@ -20,24 +20,24 @@ pub struct Affine {
     pub offset: f32,
 }
 
-impl Draft<'_> {
-    /// The producer of a value that has no other reader than the one being matched.
-    pub fn exclusive(&self, value: ValueId) -> Option<&Node> {
+impl GraphEditor<'_> {
+    /// Returns the producer of a value whose only reader is the node being matched.
+    pub fn exclusive_producer(&self, value: ValueId) -> Option<&Node> {
         self.producer(value).filter(|_| self.readers(value) == 1)
     }
 
-    /// The function that gives `value`, and its operand.
+    /// If a unary function gives `value`, returns the function and its operand.
     pub fn unary(&self, value: ValueId) -> Option<(Unary, ValueId)> {
         let node = self.producer(value)?;
         if let Op::Unary(function) = node.op { Some((function, node.input(0)?)) } else { None }
     }
 
-    /// The `x` for which `value` is `function(x)`.
+    /// Returns the `x` for which `value` is `function(x)`.
     pub fn operand_of(&self, function: Unary, value: ValueId) -> Option<ValueId> {
         self.unary(value).filter(|&(found, _)| found == function).map(|(_, operand)| operand)
     }
 
-    /// The pairs for which `value` is `function(a, b)`: none, one, or for `Add` and `Mul` both orders.
+    /// Yields the pairs for which `value` is `function(a, b)`: none, one, or for `Add` and `Mul` both orders.
     pub fn operands_of(&self, function: Binary, value: ValueId) -> impl Iterator<Item = (ValueId, ValueId)> + use<> {
         let node = self.producer(value).filter(|node| matches!(node.op, Op::Binary(found) if found == function));
         let pair = node.and_then(|node| node.input(0).zip(node.input(1)));
@@ -45,26 +45,27 @@ impl Draft<'_> {
         pair.into_iter().chain(swapped)
     }
 
-    /// A float constant of one element that leaves the shape of `partner` as it is when the two broadcast.
+    /// Returns the number in a float constant of one element, if broadcasting with it leaves the shape of `partner` as
+    /// it is.
     pub fn scalar(&self, value: ValueId, partner: ValueId) -> Option<f32> {
         let tensor = self.constant(value)?;
         let fits = tensor.len() == 1 && tensor.shape().len() <= self.fact(partner).rank().unwrap_or(0);
         self.uniform(value).filter(|_| fits)
     }
 
-    /// The `x` and the number for which `value` is `function(x, number)`.
+    /// Returns the `x` and the number for which `value` is `function(x, number)`.
     pub fn with_scalar(&self, function: Binary, value: ValueId) -> Option<(ValueId, f32)> {
         self.operands_of(function, value).find_map(|(x, number)| Some((x, self.scalar(number, x)?)))
     }
 
-    /// The `x` and the finite factor for which `value` is `x * factor`.
+    /// Returns the `x` and the finite factor for which `value` is `x * factor`.
     pub fn scaled(&self, value: ValueId) -> Option<(ValueId, f32)> {
         let divided = || self.with_scalar(Binary::Div, value).map(|(x, divisor)| (x, divisor.recip()));
         self.with_scalar(Binary::Mul, value).or_else(divided).filter(|(_, factor)| factor.is_finite())
     }
 
-    /// `value` in terms of what lies behind the scalar arithmetic that gives it. Stops at any value that has other
-    /// readers.
+    /// Looks through the scalar arithmetic that gives `value`: `(x + 3) / 6` is `x` with a scale of 1/6 and an offset
+    /// of 1/2. Stops at any value that has other readers.
     pub fn affine(&self, value: ValueId) -> Affine {
         let mut form = Affine { base: value, scale: 1.0, offset: 0.0 };
         for _ in 0..MAX_STEPS {
@@ -79,10 +80,11 @@ impl Draft<'_> {
         form
     }
 
-    /// Whether `layer` can hold the constant `weights`, which a rewrite has made, in its precision.
+    /// Returns true if the constant `weights`, which a rewrite has made, are within the range of the precision of
+    /// `layer`.
     pub fn fits_weights_of(&self, layer: &Node, weights: ValueId) -> bool {
         let is_in_range = |weight: f32| weight.abs() <= f16::MAX.to_f32();
-        layer.precision == Precision::F32 || self.constant(weights).is_some_and(|it| it.all_floats(is_in_range))
+        layer.precision == Precision::F32 || self.constant(weights).is_some_and(|tensor| tensor.all_floats(is_in_range))
     }
 
     /// The numbers in an integer constant.
@@ -90,16 +92,15 @@ impl Draft<'_> {
         self.constant(value)?.to_i64s().ok()
     }
 
-    /// Whether `root` is computed from `leaves` and constants alone, by a few nodes whose results nothing else reads.
-    /// Only then may they be fused.
-    pub fn encloses(&self, root: &Node, leaves: &[ValueId]) -> bool {
+    /// Returns true if `root` is computed from `leaves` and constants alone, by a few nodes whose results nothing else
+    /// reads. Only then may those nodes be fused.
+    pub fn is_closed_pattern(&self, root: &Node, leaves: &[ValueId]) -> bool {
         let mut reads: Vec<ValueId> = Vec::new();
         let mut nodes = vec![root];
         for _ in 0..=MAX_NODES {
             let Some(node) = nodes.pop() else {
-                return reads
-                    .iter()
-                    .all(|&value| reads.iter().filter(|&&read| read == value).count() == self.readers(value));
+                let reads_inside = |value| reads.iter().filter(|&&read| read == value).count();
+                return reads.iter().all(|&value| reads_inside(value) == self.readers(value));
             };
             for &input in node.inputs.iter().flatten() {
                 if leaves.contains(&input) || self.constant(input).is_some() {
@@ -116,14 +117,14 @@ impl Draft<'_> {
     }
 }
 
-/// The axes of `shape` along which a constant of shape `term` varies. `None` unless it is sure to broadcast to `shape`.
+/// Returns the axes of `shape` along which a constant of shape `term` varies, if it is sure to broadcast to `shape`.
 pub fn varying_axes(term: &[usize], shape: &[Dim]) -> Option<Vec<usize>> {
     let first = shape.len().checked_sub(term.len())?;
     let varying = term.iter().zip(first..).filter(|&(&size, _)| size != 1);
     varying.map(|(&size, axis)| (shape[axis] == size.into()).then_some(axis)).collect_small()
 }
 
-/// `node` with `value` as input `index`.
+/// Returns a copy of `node` with `value` as input `index`.
 pub fn with_input(node: &Node, index: usize, value: Option<ValueId>) -> Node {
     let mut node = node.clone();
     if value.is_some() || index < node.inputs.len() {

@@ -1,84 +1,84 @@
-//! Shortens chains of transposes, reshapes and broadcasts. A step that has other readers stays for them.
+//! Shortens chains of transposes, reshapes and broadcasts. A node that has other readers stays for them.
 
-use super::draft::Draft;
+use super::editor::GraphEditor;
 use super::matcher::with_input;
 use crate::collections::CollectSmall;
 use crate::graph::{Dim, Node, Op, ValueId};
 use crate::tensor::Tensor;
 
-pub fn merge_transposes(draft: &mut Draft, node: &Node) -> Option<ValueId> {
-    let (x, order) = transposed(draft, node.outputs[0])?;
-    let (x, order) = match transposed(draft, x) {
+pub fn merge_transposes(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
+    let (x, order) = transposed(editor, node.outputs[0])?;
+    let (x, order) = match transposed(editor, x) {
         Some((source, inner)) => (source, order.iter().map(|&axis| inner[axis]).collect_small()),
         None if order.is_sorted() => (x, order),
         None => return None,
     };
-    if order.is_sorted() { Some(x) } else { draft.add(node, Op::Transpose { order }, &[x]) }
+    if order.is_sorted() { Some(x) } else { editor.add(node, Op::Transpose { order }, &[x]) }
 }
 
 /// Leading axes that are flattened into one, kept first by a transpose, and then restored, need not be flattened.
 /// Flattening a strided view would copy it.
-pub fn transpose_of_flattened(draft: &mut Draft, node: &Node) -> Option<ValueId> {
-    let moved = reshaped(draft, node.outputs[0])?;
-    let (flat, order) = transposed(draft, moved)?;
-    let x = reshaped(draft, flat)?;
-    let leading = draft.shape(x)?.strip_suffix(draft.shape(flat)?.get(1..)?)?;
-    let restored = draft.shape(node.outputs[0])?.strip_suffix(&draft.shape(moved)?[1..])?;
+pub fn transpose_of_flattened(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
+    let moved = reshaped(editor, node.outputs[0])?;
+    let (flat, order) = transposed(editor, moved)?;
+    let x = reshaped(editor, flat)?;
+    let leading = editor.shape(x)?.strip_suffix(editor.shape(flat)?.get(1..)?)?;
+    let restored = editor.shape(node.outputs[0])?.strip_suffix(&editor.shape(moved)?[1..])?;
     if order[0] != 0 || restored != leading {
         return None;
     }
     let order = (0..leading.len()).chain(order[1..].iter().map(|axis| axis - 1 + leading.len())).collect_small();
-    draft.add(node, Op::Transpose { order }, &[x])
+    editor.add(node, Op::Transpose { order }, &[x])
 }
 
 /// Skips a reshape that feeds another, and gives a reshape a constant shape where one will do. That leaves most of an
 /// exporter's shape arithmetic unread.
-pub fn merge_reshapes(draft: &mut Draft, node: &Node) -> Option<ValueId> {
-    let x = reshaped(draft, node.outputs[0])?;
-    let source = reshaped(draft, x);
-    let computed = node.input(1).is_some_and(|shape| draft.constant(shape).is_none());
+pub fn merge_reshapes(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
+    let x = reshaped(editor, node.outputs[0])?;
+    let source = reshaped(editor, x);
+    let computed = node.input(1).is_some_and(|shape| editor.constant(shape).is_none());
     for from in source.into_iter().chain(computed.then_some(x)) {
-        let (Some(old), Some(new)) = (draft.shape(from), draft.shape(node.outputs[0])) else { continue };
+        let (Some(old), Some(new)) = (editor.shape(from), editor.shape(node.outputs[0])) else { continue };
         if old == new {
             return Some(from);
         }
         if let Some(shape) = literal_shape(old, new) {
-            let shape = draft.add_constant(Tensor::vector(shape));
-            return draft.add(node, Op::Reshape { allow_zero: false }, &[from, shape]);
+            let shape = editor.add_constant(Tensor::vector(shape));
+            return editor.add(node, Op::Reshape { allow_zero: false }, &[from, shape]);
         }
     }
     let source = source?;
     let Op::Reshape { allow_zero } = node.op else { return None };
-    let copies_no_size = allow_zero || !draft.integers(node.input(1)?)?.contains(&0);
-    copies_no_size.then(|| draft.add_node(with_input(node, 0, Some(source))))?
+    let copies_no_size = allow_zero || !editor.integers(node.input(1)?)?.contains(&0);
+    copies_no_size.then(|| editor.add_node(with_input(node, 0, Some(source))))?
 }
 
 /// Arithmetic on constants, one of which has been broadcast to a request's shape, is done before the broadcast.
-pub fn expand_last(draft: &mut Draft, node: &Node) -> Option<ValueId> {
+pub fn expand_last(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
     if !matches!(node.op, Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast(_)) {
         return None;
     }
     let mut inputs: Vec<_> = node.inputs.iter().flatten().copied().collect_small();
-    let mut varying = inputs.iter_mut().filter(|input| draft.constant(**input).is_none());
+    let mut varying = inputs.iter_mut().filter(|input| editor.constant(**input).is_none());
     let (Some(input), None) = (varying.next(), varying.next()) else { return None };
-    let expand = draft.producer(*input).filter(|producer| matches!(producer.op, Op::Expand))?;
+    let expand = editor.producer(*input).filter(|producer| matches!(producer.op, Op::Expand))?;
     let shape = expand.input(1)?;
-    *input = expand.input(0).filter(|&source| draft.constant(source).is_some())?;
-    let result = draft.compute(node, node.op.clone(), &inputs)?;
-    draft.add(node, Op::Expand, &[result, shape])
+    *input = expand.input(0).filter(|&source| editor.constant(source).is_some())?;
+    let result = editor.compute(node, node.op.clone(), &inputs)?;
+    editor.add(node, Op::Expand, &[result, shape])
 }
 
-/// The source of a transpose, and its order.
-pub fn transposed(draft: &Draft, value: ValueId) -> Option<(ValueId, Vec<usize>)> {
-    let node = draft.producer(value)?;
+/// Returns the input and the axis order of the transpose that gives `value`.
+pub fn transposed(editor: &GraphEditor, value: ValueId) -> Option<(ValueId, Vec<usize>)> {
+    let node = editor.producer(value)?;
     if let Op::Transpose { order } = &node.op { Some((node.input(0)?, order.clone())) } else { None }
 }
 
-fn reshaped(draft: &Draft, value: ValueId) -> Option<ValueId> {
-    draft.producer(value).filter(|node| matches!(node.op, Op::Reshape { .. } | Op::Squeeze | Op::Unsqueeze))?.input(0)
+fn reshaped(editor: &GraphEditor, value: ValueId) -> Option<ValueId> {
+    editor.producer(value).filter(|node| matches!(node.op, Op::Reshape { .. } | Op::Squeeze | Op::Unsqueeze))?.input(0)
 }
 
-/// The constant that reshapes `old` to `new` whatever their symbols stand for.
+/// Returns the constant shape that reshapes `old` to `new`, whatever their symbols stand for.
 fn literal_shape(old: &[Dim], new: &[Dim]) -> Option<Vec<i64>> {
     let entry = |(axis, &dim): (usize, &Dim)| match dim {
         _ if dim.size() > Some(0) => dim.value(),

@@ -1,28 +1,28 @@
-//! Joins products of one input with several weights, such as queries, keys and values, into one product and slices.
+//! Fuses matmuls of one input with several weights, such as the Q, K and V projections, into one matmul and slices.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 
-use super::draft::Draft;
+use super::editor::GraphEditor;
 use super::matcher::with_input;
 use crate::collections::CollectSmall;
 use crate::graph::{Node, Op, ValueId};
 use crate::tensor::Tensor;
 
-pub struct Projections {
-    groups: Vec<Group>,
-    /// For each member's output, its group and its columns of the joined product.
+pub struct ProjectionFuser {
+    groups: Vec<ProjectionGroup>,
+    /// For each member's output, the index of its group and its columns of the fused matmul.
     members: HashMap<ValueId, (usize, Range<usize>)>,
 }
 
-enum Group {
-    Apart(Vec<Member>),
-    /// `None` if there was no room for the joined weights.
-    Joined(Option<ValueId>),
+enum ProjectionGroup {
+    Separate(Vec<Projection>),
+    /// The output of the fused matmul, or `None` if there was no room for the concatenated weights.
+    Fused(Option<ValueId>),
 }
 
 #[derive(Clone, Copy)]
-struct Member {
+struct Projection {
     output: ValueId,
     weight: ValueId,
     bias: Option<ValueId>,
@@ -30,58 +30,64 @@ struct Member {
     columns: usize,
 }
 
-impl Projections {
-    pub fn new(draft: &Draft) -> Self {
-        let mut alike: BTreeMap<_, Vec<_>> = BTreeMap::new();
-        for node in draft.nodes() {
-            if let Some(member) = projection(draft, node) {
+impl ProjectionFuser {
+    pub fn new(editor: &GraphEditor) -> Self {
+        let mut group_indices = HashMap::new();
+        let mut groups = Vec::<Vec<Projection>>::new();
+        for node in editor.nodes() {
+            if let Some(member) = projection(editor, node) {
                 let kind = format!("{:?} in {}", node.op, node.precision);
-                alike.entry((node.input(0), member.rows, kind)).or_default().push(member);
+                let index = *group_indices.entry((node.input(0), member.rows, kind)).or_insert(groups.len());
+                if index == groups.len() {
+                    groups.push(Vec::new());
+                }
+                groups[index].push(member);
             }
         }
         let mut projections = Self { groups: Vec::new(), members: HashMap::new() };
-        for group in alike.into_values().filter(|group| group.len() > 1) {
+        for group in groups.into_iter().filter(|group| group.len() > 1) {
             let mut start = 0;
-            for &Member { output, columns, .. } in &group {
+            for &Projection { output, columns, .. } in &group {
                 projections.members.insert(output, (projections.groups.len(), start..start + columns));
                 start += columns;
             }
-            projections.groups.push(Group::Apart(group));
+            projections.groups.push(ProjectionGroup::Separate(group));
         }
         projections
     }
 
-    pub fn rewrite(&mut self, draft: &mut Draft, node: &Node) -> Option<ValueId> {
+    pub fn rewrite(&mut self, editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
         let (group, columns) = self.members.remove(&node.outputs[0])?;
-        let joined = match &self.groups[group] {
-            Group::Apart(members) => join(draft, node, members),
-            Group::Joined(joined) => *joined,
+        let fused = match &self.groups[group] {
+            ProjectionGroup::Separate(members) => fuse(editor, node, members),
+            ProjectionGroup::Fused(fused) => *fused,
         };
-        self.groups[group] = Group::Joined(joined);
-        let bounds = [columns.start as i64, columns.end as i64, -1];
-        let [start, end, axis] = bounds.map(|bound| draft.add_constant(Tensor::vector(vec![bound])));
-        draft.add(node, Op::Slice, &[joined?, start, end, axis])
+        self.groups[group] = ProjectionGroup::Fused(fused);
+        let start = editor.add_constant(Tensor::vector(vec![columns.start as i64]));
+        let end = editor.add_constant(Tensor::vector(vec![columns.end as i64]));
+        let axis = editor.add_constant(Tensor::vector(vec![-1_i64]));
+        editor.add(node, Op::Slice, &[fused?, start, end, axis])
     }
 }
 
-/// A product with a constant matrix of its own, and no residual.
-fn projection(draft: &Draft, node: &Node) -> Option<Member> {
+/// Matches a matmul that has a constant matrix of its own, and no residual.
+fn projection(editor: &GraphEditor, node: &Node) -> Option<Projection> {
     let (Op::MatMul { .. }, None) = (&node.op, node.input(3)) else { return None };
     let weight = node.input(1)?;
     let bias = node.input(2);
-    let &[rows, columns] = draft.constant(weight)?.shape() else { return None };
-    let is_fixed = rows > 0 && draft.readers(weight) == 1 && bias.is_none_or(|bias| draft.constant(bias).is_some());
-    is_fixed.then_some(Member { output: node.outputs[0], weight, bias, rows, columns })
+    let &[rows, columns] = editor.constant(weight)?.shape() else { return None };
+    let is_fixed = rows > 0 && editor.readers(weight) == 1 && bias.is_none_or(|bias| editor.constant(bias).is_some());
+    is_fixed.then_some(Projection { output: node.outputs[0], weight, bias, rows, columns })
 }
 
-fn join(draft: &mut Draft, first: &Node, members: &[Member]) -> Option<ValueId> {
+fn fuse(editor: &mut GraphEditor, first: &Node, members: &[Projection]) -> Option<ValueId> {
     let weights: Vec<_> = members.iter().map(|member| member.weight).collect_small();
-    let mut joined = with_input(first, 1, Some(draft.compute(first, Op::Concat { axis: 1 }, &weights)?));
+    let mut fused = with_input(first, 1, Some(editor.compute(first, Op::Concat { axis: 1 }, &weights)?));
     if members.iter().any(|member| member.bias.is_some()) {
-        let mut zeros = |count| draft.add_constant(Tensor::vector(vec![0.0_f32; count]));
+        let mut zeros = |count| editor.add_constant(Tensor::vector(vec![0.0_f32; count]));
         let biases: Vec<_> =
             members.iter().map(|member| member.bias.unwrap_or_else(|| zeros(member.columns))).collect_small();
-        joined = with_input(&joined, 2, Some(draft.compute(first, Op::Concat { axis: 0 }, &biases)?));
+        fused = with_input(&fused, 2, Some(editor.compute(first, Op::Concat { axis: 0 }, &biases)?));
     }
-    draft.add_node(joined)
+    editor.add_node(fused)
 }

@@ -99,7 +99,7 @@ element_types! {
 }
 
 impl DType {
-    /// Whether this is `F16`, `F32` or `F64`.
+    /// Returns true for `F16`, `F32` and `F64`.
     pub fn is_float(self) -> bool {
         matches!(self, Self::F16 | Self::F32 | Self::F64)
     }

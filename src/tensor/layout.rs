@@ -1,6 +1,7 @@
-//! Where a tensor's elements lie in a buffer. Transposes, slices, broadcasts and most reshapes only change this.
+//! Strided layouts, which say where a tensor's elements lie in a buffer. Transposes, slices, broadcasts and most
+//! reshapes change only the layout.
 
-use super::Dims;
+use super::shape::Dims;
 use crate::collections::CollectSmall;
 use crate::error::{Result, bail};
 
@@ -16,12 +17,12 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Row-major, with no gaps.
+    /// Returns the row-major layout with no gaps.
     pub fn dense(shape: &[usize]) -> Self {
         Self::dense_in(shape, &(0..shape.len()).collect_small::<Vec<_>>())
     }
 
-    /// No gaps, with the axes nested in `order`, outermost first.
+    /// Returns the layout with no gaps whose axes are nested in `order`, outermost first.
     pub fn dense_in(shape: &[usize], order: &[usize]) -> Self {
         let mut strides = vec![0; shape.len()];
         let mut stride = 1;
@@ -32,7 +33,7 @@ impl Layout {
         Self { shape: shape.to_vec(), strides, offset: 0 }
     }
 
-    /// The axis order that puts axis 1 innermost.
+    /// Returns the axis order that puts axis 1 innermost, such as NHWC.
     pub fn channels_last(rank: usize) -> Vec<usize> {
         (0..rank).filter(|&axis| axis != 1).chain((rank > 1).then_some(1)).collect_small()
     }
@@ -49,22 +50,22 @@ impl Layout {
         self.shape.contains(&0)
     }
 
-    /// Elements from the first to just past the last.
+    /// Returns the number of buffer elements from this layout's first to just past its last.
     pub fn span(&self) -> usize {
         if self.is_empty() { 0 } else { 1 + self.axes().map(|(size, stride)| (size - 1) * stride).sum::<usize>() }
     }
 
-    /// Size and stride of each axis.
+    /// Yields the size and stride of each axis.
     pub fn axes(&self) -> impl DoubleEndedIterator<Item = (usize, usize)> + '_ {
         self.shape.iter().copied().zip(self.strides.iter().copied())
     }
 
-    /// How many elements there are, less those that a broadcast repeats.
+    /// Returns the number of elements, without those that a broadcast repeats.
     pub fn distinct_len(&self) -> usize {
         self.axes().filter(|&(_, stride)| stride > 0).map(|(size, _)| size).product()
     }
 
-    /// Whether this is row-major with no gaps, at any offset.
+    /// Returns true if this is row-major with no gaps, at any offset.
     pub fn is_dense(&self) -> bool {
         let mut next = 1;
         self.is_empty()
@@ -75,7 +76,7 @@ impl Layout {
             })
     }
 
-    /// The axes from outermost to innermost in memory. Broadcast axes and those of size 1 keep their place.
+    /// Returns the axes from outermost to innermost in memory. Broadcast axes and those of size 1 keep their place.
     pub fn order(&self) -> Vec<usize> {
         let is_sorted_axis = |axis: usize| self.shape[axis] > 1 && self.strides[axis] > 0;
         let mut order = Vec::from_iter(0..self.rank());
@@ -101,7 +102,7 @@ impl Layout {
         Self { shape: pick(&self.shape), strides: pick(&self.strides), offset: self.offset }
     }
 
-    /// `count` positions of `axis`, `step` apart, from `start`. They must exist.
+    /// Selects `count` positions of `axis`, `step` apart, from `start` on. The positions must exist.
     pub fn slice(&self, axis: usize, start: usize, count: usize, step: usize) -> Self {
         let mut slice = self.clone();
         slice.shape[axis] = count;
@@ -114,7 +115,7 @@ impl Layout {
         slice
     }
 
-    /// Repeats axes of size 1, and adds leading axes, to fill `shape`. `None` if this does not broadcast to it.
+    /// Repeats axes of size 1, and adds leading axes, to fill `shape`. Returns `None` if the shapes do not broadcast.
     pub fn broadcast(&self, shape: &[usize]) -> Option<Self> {
         let added = shape.len().checked_sub(self.rank())?;
         let mut strides = vec![0; added];
@@ -128,7 +129,7 @@ impl Layout {
         Some(Self { shape: shape.to_vec(), strides, offset: self.offset })
     }
 
-    /// The same elements in row-major order under `shape`, which has as many. `None` if that takes a copy.
+    /// Reshapes to `shape`, which has as many elements. Returns `None` if that would take a copy.
     pub fn reshape(&self, shape: &[usize]) -> Option<Self> {
         let mut reshaped = Self { offset: self.offset, ..Self::dense(shape) };
         if self.is_empty() {
@@ -159,7 +160,9 @@ impl Layout {
             layouts.iter().map(|layout| Self { offset: layout.offset, ..Self::dense(&[]) }).collect_small();
         let shape = layouts.first().map_or(&[][..], |layout| &layout.shape);
         for (axis, &size) in shape.iter().enumerate().filter(|&(_, &size)| size != 1) {
-            let joins = merged.iter().zip(layouts).all(|(m, l)| m.strides.last() == Some(&(l.strides[axis] * size)));
+            let continues =
+                |(merged, layout): (&Self, &&Self)| merged.strides.last() == Some(&(layout.strides[axis] * size));
+            let joins = merged.iter().zip(layouts).all(continues);
             for (merged, layout) in merged.iter_mut().zip(layouts) {
                 let outer = if joins { merged.strides.pop().and(merged.shape.pop()) } else { None };
                 merged.shape.push(size * outer.unwrap_or(1));
@@ -169,7 +172,7 @@ impl Layout {
         merged
     }
 
-    /// The position of every element, in row-major order.
+    /// Yields the position of every element, in row-major order.
     pub fn positions(&self) -> impl Iterator<Item = usize> + '_ {
         (0..self.len()).map(|mut index| {
             self.axes().rev().fold(self.offset, |position, (size, stride)| {
@@ -181,7 +184,7 @@ impl Layout {
     }
 }
 
-/// The shape that `a` and `b` broadcast to, by NumPy's rule.
+/// Returns the shape that `a` and `b` broadcast to, by NumPy's rule.
 pub fn broadcast_shapes(a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
     let mut shape = long.to_vec();

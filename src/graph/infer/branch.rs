@@ -1,4 +1,4 @@
-//! The rule of `If`. It descends into nested branches, whose depth an importer bounds.
+//! The shape rule of `If`. The rule recurses into nested branches, whose depth the importers bound.
 
 use super::infer;
 use super::operands::*;
@@ -25,14 +25,15 @@ pub fn conditional(operands: &mut Operands, then: &Graph, otherwise: &Graph) -> 
     ensure!(a == b, InvalidInput, "one branch gives {a:?} and the other {b:?}");
 
     if let Some(&[Dim::Fixed(truth)]) = elements(condition).as_deref() {
-        return follow(operands, if truth != 0 { then } else { otherwise }, &captures);
+        return infer_branch(operands, if truth != 0 { then } else { otherwise }, &captures);
     }
     // Either branch may be one that cannot run on these captures, so only what each declares is used.
     let either = then.outputs().iter().zip(otherwise.outputs()).map(|(a, b)| {
         let shapes = then.fact(a.value).shape.as_ref().zip(otherwise.fact(b.value).shape.as_ref());
         let shape = shapes.filter(|(a, b)| a.len() == b.len()).map(|(a, b)| {
             let dims = a.iter().zip(b).map(|(&a, &b)| {
-                let common = outside(then, a, &captures).filter(|&a| Some(a) == outside(otherwise, b, &captures));
+                let common = in_outer_symbols(then, a, &captures)
+                    .filter(|&a| Some(a) == in_outer_symbols(otherwise, b, &captures));
                 common.unwrap_or_else(|| operands.symbols.fresh())
             });
             dims.collect_small()
@@ -42,8 +43,8 @@ pub fn conditional(operands: &mut Operands, then: &Graph, otherwise: &Graph) -> 
     Ok(either.collect_small())
 }
 
-/// A size in `branch`, which has symbols of its own, in the terms of the graph around it.
-fn outside(branch: &Graph, dim: Dim, captures: &[&Fact]) -> Option<Dim> {
+/// Translates a size in `branch`, which has symbols of its own, into the symbols of the graph around it.
+fn in_outer_symbols(branch: &Graph, dim: Dim, captures: &[&Fact]) -> Option<Dim> {
     dim.value().map(Dim::Fixed).or_else(|| {
         branch.inputs().iter().zip(captures).find_map(|(port, capture)| {
             let axis = branch.fact(port.value).shape.as_ref()?.iter().position(|&other| other == dim)?;
@@ -52,8 +53,8 @@ fn outside(branch: &Graph, dim: Dim, captures: &[&Fact]) -> Option<Dim> {
     })
 }
 
-/// The outputs of the branch that is taken.
-fn follow(operands: &mut Operands, branch: &Graph, captures: &[&Fact]) -> Result<Vec<Fact>> {
+/// Infers the outputs of the branch that is taken.
+fn infer_branch(operands: &mut Operands, branch: &Graph, captures: &[&Fact]) -> Result<Vec<Fact>> {
     let mut facts = branch.facts().to_vec();
     for (port, &capture) in branch.inputs().iter().zip(captures) {
         facts[port.value.0] = capture.clone();

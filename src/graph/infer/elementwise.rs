@@ -1,4 +1,4 @@
-//! Operators that work element by element, and what they do to the integers of shape arithmetic.
+//! The shape rules of elementwise operators, which also propagate the integers of shape arithmetic.
 
 use super::operands::*;
 use crate::collections::CollectSmall;
@@ -14,10 +14,10 @@ pub fn unary(operands: &mut Operands, function: Unary) -> Result<Fact> {
     };
     let x = operands.typed(0, types)?;
     let dtype = if function == Unary::IsNan { DType::Bool } else { x.dtype };
-    Ok(follow(operands, dtype, x.shape.clone(), [x], |_, [x]| match function {
-        Unary::Abs | Unary::Relu if x.is_size() => Some(x),
-        Unary::Abs | Unary::Neg => x.value()?.checked_neg().map(Dim::Fixed),
-        Unary::Not => Some(truth(x.value()? == 0)),
+    Ok(propagate(operands, dtype, x.shape.clone(), &[x], &|_, dims| match (function, dims[0]) {
+        (Unary::Abs | Unary::Relu, x) if x.is_size() => Some(x),
+        (Unary::Abs | Unary::Neg, x) => x.value()?.checked_neg().map(Dim::Fixed),
+        (Unary::Not, x) => Some(truth(x.value()? == 0)),
         _ => None,
     }))
 }
@@ -27,9 +27,9 @@ pub fn binary(operands: &mut Operands, function: Binary) -> Result<Fact> {
     let b = operands.typed(1, &[a.dtype])?;
     let shape = operands.broadcast(a.shape.as_deref(), b.shape.as_deref())?;
     let dtype = if compares(function) { DType::Bool } else { a.dtype };
-    Ok(follow(operands, dtype, shape, [a, b], |symbols, [a, b]| match (a, b) {
+    Ok(propagate(operands, dtype, shape, &[a, b], &|symbols, dims| match (dims[0], dims[1]) {
         (Dim::Fixed(a), Dim::Fixed(b)) => compute(function, a, b).map(Dim::Fixed),
-        _ => simplify(function, a, b, symbols),
+        (a, b) => simplify(function, a, b, symbols),
     }))
 }
 
@@ -39,20 +39,21 @@ pub fn select(operands: &mut Operands) -> Result<Fact> {
     let b = operands.typed(2, &[a.dtype])?;
     let shape = operands.broadcast(a.shape.as_deref(), b.shape.as_deref())?;
     let shape = operands.broadcast(condition.shape.as_deref(), shape.as_deref())?;
-    Ok(follow(operands, a.dtype, shape, [condition, a, b], |_, [condition, a, b]| match condition {
-        Dim::Fixed(0) => Some(b),
-        Dim::Fixed(_) => Some(a),
-        Dim::Symbol(_) => (a == b).then_some(a),
+    Ok(propagate(operands, a.dtype, shape, &[condition, a, b], &|_, dims| match *dims {
+        [Dim::Fixed(0), _, b] => Some(b),
+        [Dim::Fixed(_), a, _] => Some(a),
+        [_, a, b] if a == b => Some(a),
+        _ => None,
     }))
 }
 
 /// A size is taken to fit in an `I32`, as a model that casts it to one does.
 pub fn cast(operands: &mut Operands, dtype: DType) -> Result<Fact> {
     let x = operands.get(0)?;
-    Ok(follow(operands, dtype, x.shape.clone(), [x], |_, [x]| match dtype {
-        DType::Bool => Some(truth(x.value()? != 0)),
-        DType::I32 => (x.is_size() || x.value().is_some()).then_some(x),
-        _ => Some(x),
+    Ok(propagate(operands, dtype, x.shape.clone(), &[x], &|_, dims| match (dtype, dims[0]) {
+        (DType::Bool, x) => Some(truth(x.value()? != 0)),
+        (DType::I32, x) => (x.is_size() || x.value().is_some()).then_some(x),
+        (_, x) => Some(x),
     }))
 }
 
@@ -69,27 +70,25 @@ pub fn compares(function: Binary) -> bool {
     matches!(function, Binary::Equal | Binary::Less | Binary::LessOrEqual)
 }
 
-/// The output, with `rule` applied to the inputs' elements if any of them are known. Where it gives `None`, or a
-/// value that would wrap, the element is unknown.
-fn follow<const N: usize>(
-    operands: &mut Operands,
-    dtype: DType,
-    shape: Shape,
-    inputs: [&Fact; N],
-    rule: impl Fn(&mut Symbols, [Dim; N]) -> Option<Dim>,
-) -> Fact {
+/// Computes an element of the output from one element of each input.
+type ElementRule<'a> = &'a dyn Fn(&mut Symbols, &[Dim]) -> Option<Dim>;
+
+/// Describes the output, with `rule` applied to the inputs' elements if any of them are known. Where `rule` gives
+/// `None`, or a value that would wrap, the element is unknown.
+fn propagate(operands: &mut Operands, dtype: DType, shape: Shape, inputs: &[&Fact], rule: ElementRule) -> Fact {
     let fact = output(dtype, shape);
     let Some(count) = length(&fact).filter(|&count| count <= MAX_TRACKED && !dtype.is_float()) else { return fact };
     if inputs.iter().all(|input| elements(input).is_none()) {
         return fact;
     }
-    let lists = inputs.map(|input| operands.entries(input).unwrap_or_default());
+    let lists: Vec<_> = inputs.iter().map(|input| operands.entries(input).unwrap_or_default()).collect_small();
     if lists.iter().any(|list| list.len() != 1 && list.len() != count) {
         return fact;
     }
     let fits = |dim: &Dim| dtype != DType::I32 || dim.value().is_none_or(|value| i32::try_from(value).is_ok());
     let results = (0..count).map(|index| {
-        let result = rule(operands.symbols, lists.each_ref().map(|list| list[index % list.len()]));
+        let arguments: Vec<_> = lists.iter().map(|list| list[index % list.len()]).collect_small();
+        let result = rule(operands.symbols, &arguments);
         result.filter(fits).unwrap_or_else(|| operands.symbols.signed())
     });
     tracked(dtype, fact.shape, Some(results.collect_small()))
@@ -115,7 +114,7 @@ fn compute(function: Binary, a: i64, b: i64) -> Option<i64> {
     }
 }
 
-/// `function` of two integers of which at least one is a symbol.
+/// Computes `function` of two integers of which at least one is a symbol.
 fn simplify(function: Binary, a: Dim, b: Dim, symbols: &mut Symbols) -> Option<Dim> {
     let sizes = a.is_size() && b.is_size();
     let below = |low: Dim, high: Dim| low.value().is_some_and(|low| low < 0) && high.is_size();

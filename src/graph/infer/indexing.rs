@@ -1,4 +1,4 @@
-//! Operators that pick or replace elements by position.
+//! The shape rules of slice, gather and scatter.
 
 use super::elementwise::{compares, operand_types};
 use super::operands::*;
@@ -95,10 +95,10 @@ pub fn scatter(operands: &mut Operands, picked: &Fact, combine: Option<Binary>) 
     Ok(output(x.dtype, x.shape.clone()))
 }
 
-/// No index into an empty axis is right, and there is nothing to clamp it to.
+/// Refuses indices into an empty axis: none is valid, and there is nothing to clamp them to.
 fn check_reachable(indexed: &[Dim], indices: &Fact) -> Result<()> {
-    let hopeless = indexed.contains(&Dim::Fixed(0)) && length(indices).is_some_and(|count| count > 0);
-    ensure!(!hopeless, InvalidInput, "an index is out of range for an empty axis");
+    let is_unreachable = indexed.contains(&Dim::Fixed(0)) && length(indices).is_some_and(|count| count > 0);
+    ensure!(!is_unreachable, InvalidInput, "an index is out of range for an empty axis");
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! Matrix products, normalisations, attention and recurrent layers.
+//! The shape rules of matmul, normalisation, attention and recurrent layers.
 
 use super::operands::*;
 use crate::error::{Result, ensure, error};
@@ -24,7 +24,7 @@ pub fn normalize(operands: &mut Operands, axes: &[isize]) -> Result<Fact> {
 }
 
 pub fn matmul(operands: &mut Operands, activation: Option<Unary>) -> Result<Fact> {
-    let types = &[factor_type(operands)?];
+    let types = &[gemm_type(operands)?];
     let a = operands.typed(0, types)?;
     let b = operands.typed(1, types)?;
     let (Some(a), Some(b)) = (&a.shape, &b.shape) else {
@@ -46,21 +46,25 @@ pub fn matmul(operands: &mut Operands, activation: Option<Unary>) -> Result<Fact
     unify(a_inner, b_inner).ok_or_else(mismatch)?;
     let mut shape = operands.broadcast(Some(a_batch), Some(b_batch)).map_err(|_| mismatch())?.unwrap_or_default();
     shape.extend(rows.into_iter().chain(columns));
-    ensure!(!shape.is_empty() || !operands.has(2), InvalidInput, "a product of two vectors takes no bias");
+    ensure!(!shape.is_empty() || !operands.has(2), InvalidInput, "a matmul of two vectors takes no bias");
     operands.conform(2, types, &shape[shape.len().saturating_sub(1)..])?;
     epilogue(operands, Some(shape), activation)
 }
 
-/// The type of all the operands of a product or a convolution.
-pub fn factor_type(operands: &Operands) -> Result<DType> {
+/// Returns the type of all the operands of a matmul or a convolution.
+pub fn gemm_type(operands: &Operands) -> Result<DType> {
     Ok(operands.typed(0, &[DType::F32, DType::F64, DType::I32])?.dtype)
 }
 
-/// The output of a product or a convolution, after the residual in input 3 and the activation.
+/// Describes the output of a matmul or a convolution, after the residual in input 3 and the activation.
 pub fn epilogue(operands: &mut Operands, mut shape: Shape, activation: Option<Unary>) -> Result<Fact> {
     check_activations(activation.as_slice())?;
-    let dtype = factor_type(operands)?;
-    ensure!(dtype == DType::F32 || activation.is_none(), InvalidInput, "a product of {dtype} takes no activation");
+    let dtype = gemm_type(operands)?;
+    ensure!(
+        dtype == DType::F32 || activation.is_none(),
+        InvalidInput,
+        "a matmul or convolution of {dtype} takes no activation"
+    );
     if let Some(residual) = operands.optional(3, &[dtype])? {
         shape = operands.broadcast(shape.as_deref(), residual.shape.as_deref())?;
     }
@@ -111,7 +115,9 @@ pub fn recurrent(operands: &mut Operands, recurrence: &Recurrence) -> Result<Vec
     let directions = Dim::from(directions);
     // Any symbol will do for a multiple of one: it is only compared with fixed sizes.
     let times = |count: i64| hidden.value().map_or(hidden, |size| Dim::Fixed(size.saturating_mul(count)));
-    let [rows, biases, peepholes] = [gates, 2 * gates, 3].map(times);
+    let rows = times(gates);
+    let biases = times(2 * gates);
+    let peepholes = times(3);
     let state = vec![directions, batch, hidden];
     operands.get(1)?;
     operands.conform(1, &[dtype], &[directions, rows, x[2]])?;

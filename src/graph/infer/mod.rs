@@ -1,4 +1,4 @@
-//! The type and shape rule of every operator, one family to a file.
+//! Shape inference: the type and shape rule of every operator, one family to a file.
 
 mod branch;
 mod elementwise;
@@ -20,10 +20,10 @@ use crate::tensor::{DType, Dims, element_count};
 
 /// Checks `inputs` against `op` and describes its outputs.
 ///
-/// The same rules serve a graph with symbolic sizes and a request with concrete ones. Given concrete shapes, and the
-/// contents of the inputs that act as parameters (shapes, axes, pads), every output shape is concrete unless it depends
-/// on data. Inputs that pass are safe to compute on: back ends check nothing again but the values of indices.
-/// A mismatch is `InvalidInput`. No output is ever [`Contents::Constant`](super::Contents::Constant).
+/// One set of rules serves both a graph with symbolic sizes and a request with concrete ones. Given concrete shapes,
+/// and the contents of the inputs that act as parameters (shapes, axes, pads), every output shape is concrete unless it
+/// depends on data. Inputs that pass are safe to compute on: back ends check nothing again but the values of indices. A
+/// mismatch is `InvalidInput`. No output is ever [`Contents::Constant`](super::Contents::Constant).
 pub fn infer(op: &Op, inputs: &[Option<&Fact>], symbols: &mut Symbols) -> Result<Vec<Fact>> {
     check_inputs(op, inputs)?;
     let outputs = apply(op, &mut Operands::new(inputs, symbols))?;
@@ -82,10 +82,10 @@ fn apply(op: &Op, operands: &mut Operands) -> Result<Vec<Fact>> {
     Ok(vec![output?])
 }
 
-/// What holds for all operators. Each rule asks for the inputs that it cannot do without.
+/// Checks what all operators require. Each rule then asks for the inputs that it cannot do without.
 fn check_inputs(op: &Op, inputs: &[Option<&Fact>]) -> Result<()> {
     let given = inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
-    let most = most_inputs(op);
+    let most = max_inputs(op);
     ensure!(given <= most, InvalidInput, "{given} inputs are given; the operator takes at most {most}");
     let takes_f16 = matches!(op, Op::Cast(_) | Op::If { .. });
     for (index, input) in inputs.iter().enumerate() {
@@ -96,7 +96,7 @@ fn check_inputs(op: &Op, inputs: &[Option<&Fact>]) -> Result<()> {
     Ok(())
 }
 
-fn most_inputs(op: &Op) -> usize {
+fn max_inputs(op: &Op) -> usize {
     use Op::*;
     match op {
         Unary(_) | Cast(_) | Shape | Transpose { .. } | ArgExtreme { .. } | Softmax { .. } | Pool { .. } | NonZero => 1,

@@ -1,4 +1,4 @@
-//! What the rules share: checked access to a node's inputs, and comparing, broadcasting and tracking dimensions.
+//! Helpers for the shape rules: checked access to a node's inputs, and comparing, broadcasting and tracking dimensions.
 
 use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
@@ -19,7 +19,7 @@ pub const BITS: &[DType] = &[DType::Bool, DType::I64, DType::I32, DType::I8, DTy
 pub const ANY: &[DType] = &[DType::F32, DType::F64, DType::Bool, DType::I64, DType::I32, DType::I8, DType::U8];
 const TRACKED: &[DType] = &[DType::I64, DType::I32, DType::Bool];
 
-/// `None` if the rank is unknown.
+/// A shape, which is `None` if the rank is unknown.
 pub type Shape = Option<Vec<Dim>>;
 
 pub struct Operands<'a> {
@@ -57,7 +57,7 @@ impl<'a> Operands<'a> {
         self.has(index).then(|| self.typed(index, types)).transpose()
     }
 
-    /// The axes of an input that must have `rank`.
+    /// Returns the shape of an input that must have `rank`.
     pub fn ranked(&mut self, index: usize, types: &[DType], rank: usize) -> Result<Vec<Dim>> {
         let Some(shape) = &self.typed(index, types)?.shape else { return Ok(self.fresh(rank)) };
         ensure!(shape.len() == rank, InvalidInput, "input {index} has shape {}; it must have rank {rank}", Dims(shape));
@@ -73,7 +73,7 @@ impl<'a> Operands<'a> {
         Ok(())
     }
 
-    /// An input that holds one element, at any rank.
+    /// Returns an input that must hold one element, at any rank.
     pub fn single(&self, index: usize, types: &[DType]) -> Result<&'a Fact> {
         let input = self.typed(index, types)?;
         let shape = input.shape.as_deref().unwrap_or_default();
@@ -97,7 +97,7 @@ impl<'a> Operands<'a> {
         Ok(self.entries(input))
     }
 
-    /// A parameter that names axes: `Some(None)` if it is absent, and `None` if it is not known.
+    /// Reads a parameter that names axes. Returns `Some(None)` if it is absent, and `None` if it is not known.
     pub fn axes(&mut self, index: usize) -> Result<Option<Option<Vec<i64>>>> {
         Ok(if self.has(index) { self.list(index)?.as_deref().and_then(values).map(Some) } else { Some(None) })
     }
@@ -110,12 +110,12 @@ impl<'a> Operands<'a> {
         })
     }
 
-    /// A shape of which only the rank is known.
+    /// Returns a shape of `rank` new symbols.
     pub fn fresh(&mut self, rank: usize) -> Vec<Dim> {
         (0..rank).map(|_| self.symbols.fresh()).collect_small()
     }
 
-    /// An entry of a parameter that gives the size of an axis.
+    /// Checks an entry of a parameter that gives the size of an axis, and returns that size.
     pub fn size(&mut self, entry: Dim) -> Result<Dim> {
         ensure!(entry.value().is_none_or(|size| size >= 0), InvalidInput, "the size {entry} is negative");
         Ok(if entry.is_size() { entry } else { self.symbols.fresh() })
@@ -136,7 +136,8 @@ pub fn output(dtype: DType, shape: Shape) -> Fact {
     Fact { dtype, shape, contents: Contents::Unknown }
 }
 
-/// An output whose `elements` are kept if they are few, fill its shape, and are of a type that shapes are computed in.
+/// Describes an output, and keeps its `elements` if they are few, fill its shape, and have a type that shapes are
+/// computed in.
 pub fn tracked(dtype: DType, shape: Shape, elements: Option<Vec<Dim>>) -> Fact {
     let mut fact = output(dtype, shape);
     if let Some(elements) = elements
@@ -177,7 +178,7 @@ pub fn may_equal(a: Dim, b: Dim) -> bool {
     unify(a, b).is_some()
 }
 
-/// The better description of two sizes that must be equal. `None` if they are not.
+/// Returns the better description of two sizes that must be equal, or `None` if they differ.
 pub fn unify(a: Dim, b: Dim) -> Option<Dim> {
     match (a, b) {
         (Dim::Fixed(_), Dim::Fixed(_)) => (a == b).then_some(a),

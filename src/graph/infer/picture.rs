@@ -1,4 +1,4 @@
-//! The operator that resizes and crops pictures.
+//! The shape rule of `ResizePicture`, which resizes and crops images.
 
 use super::operands::*;
 use crate::collections::CollectSmall;

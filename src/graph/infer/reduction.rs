@@ -1,4 +1,4 @@
-//! Operators that summarise, rank or filter elements.
+//! The shape rules of operators that reduce, rank or filter elements.
 
 use super::operands::*;
 use crate::collections::CollectSmall;

@@ -1,4 +1,4 @@
-//! Operators that rearrange, join, pad or make elements.
+//! The shape rules of operators that rearrange, join, pad or generate elements.
 
 use super::operands::*;
 use crate::collections::{CollectSmall, sort};
@@ -35,14 +35,14 @@ pub fn reshape(operands: &mut Operands, allow_zero: bool) -> Result<Fact> {
             // A symbol that turns out to be 0 copies a size instead. It is trusted if that fails, or if the tensor is
             // then empty: at worst, an axis of a tensor without elements is misjudged.
             (Dim::Symbol(symbol), Some(from)) => {
-                (axis >= from.len() || operands.symbols.empties(symbol, from)).then_some(entry)
+                (axis >= from.len() || operands.symbols.is_empty_with(symbol, from)).then_some(entry)
             }
         };
         open.extend(size.is_none().then_some(axis));
         shape.push(size.unwrap_or(ONE));
     }
 
-    // The element count settles one open axis. Each holds 1 meanwhile.
+    // The element count decides the size of one open axis. Until then, each open axis holds 1.
     let rest = from.and_then(|from| operands.symbols.ratio(from, &shape));
     if let (Some(count), Some(sizes)) = (length(x), values(&shape)) {
         let product = sizes.iter().try_fold(1_usize, |product, &size| product.checked_mul(size as usize));

@@ -1,6 +1,6 @@
-//! Operators that slide a window over spatial axes, or resample them.
+//! The shape rules of convolution, pooling and resizing.
 
-use super::layers::{epilogue, factor_type};
+use super::layers::{epilogue, gemm_type};
 use super::operands::*;
 use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
@@ -8,14 +8,14 @@ use crate::graph::{Dim, Fact, Padding, Unary, Window, WindowAxis};
 use crate::tensor::{DType, Dims};
 
 pub fn conv(operands: &mut Operands, window: &Window, groups: usize, activation: Option<Unary>) -> Result<Fact> {
-    let types = &[factor_type(operands)?];
+    let types = &[gemm_type(operands)?];
     let (x, weight) = image_and_weight(operands, types, window, groups)?;
     let channels = weight[1].size().map(|size| size.saturating_mul(groups));
     let fits = x[1].size().zip(channels).is_none_or(|(given, needed)| given == needed);
     check_groups(fits, &x, &weight, groups)?;
     operands.conform(2, types, &weight[..1])?;
     let slide = |axis, size, kernel| window.slide(axis, size, kernel, false);
-    let shape = slide_over(operands, &x, weight[0], &weight[2..], slide)?;
+    let shape = slide_over(operands, &x, weight[0], &weight[2..], &slide)?;
     epilogue(operands, Some(shape), activation)
 }
 
@@ -28,7 +28,7 @@ pub fn conv_transpose(operands: &mut Operands, window: &Window, groups: usize, e
     ensure!(channels.is_some(), InvalidInput, "{groups} groups of {} channels are too many", weight[1]);
     operands.conform(2, &[dtype], channels.as_slice())?;
     let slide = |axis, size, kernel| window.slide_transposed(axis, size, kernel, extra[axis]);
-    Ok(output(dtype, Some(slide_over(operands, &x, channels.unwrap_or(ONE), &weight[2..], slide)?)))
+    Ok(output(dtype, Some(slide_over(operands, &x, channels.unwrap_or(ONE), &weight[2..], &slide)?)))
 }
 
 pub fn pool(operands: &mut Operands, kernel: &[usize], window: &Window, ceil: bool) -> Result<Fact> {
@@ -37,7 +37,7 @@ pub fn pool(operands: &mut Operands, kernel: &[usize], window: &Window, ceil: bo
     check_per_axis(window, "kernel sizes", kernel.len())?;
     let kernel: Vec<_> = kernel.iter().map(|&size| Dim::Fixed(i64::try_from(size).unwrap_or(i64::MAX))).collect_small();
     let slide = |axis, size, kernel| window.slide(axis, size, kernel, ceil);
-    Ok(output(dtype, Some(slide_over(operands, &x, x[1], &kernel, slide)?)))
+    Ok(output(dtype, Some(slide_over(operands, &x, x[1], &kernel, &slide)?)))
 }
 
 pub fn resize(operands: &mut Operands) -> Result<Fact> {
@@ -106,13 +106,13 @@ fn check_groups(channels_fit: bool, x: &[Dim], weight: &[Dim], groups: usize) ->
     Ok(())
 }
 
-/// The output's shape. `slide` takes a spatial axis, its size and the kernel's.
+/// Returns the output's shape. `slide` takes a spatial axis, its size and the kernel's size.
 fn slide_over(
     operands: &mut Operands,
     x: &[Dim],
     channels: Dim,
     kernel: &[Dim],
-    slide: impl Fn(usize, usize, usize) -> Result<WindowAxis>,
+    slide: &dyn Fn(usize, usize, usize) -> Result<WindowAxis>,
 ) -> Result<Vec<Dim>> {
     /// Stands in for an unknown size, to check the window and to see whether it keeps every size as it is.
     const TRIAL: usize = 1 << 16;

@@ -1,23 +1,24 @@
-//! Whether requests may share a run: a proof that the rows of a batch stay apart, and the rewriting of an export for
-//! one row into a graph for any number. What cannot be proved is refused, because a wrong merge shows one caller
-//! another's data.
+//! Decides whether a model allows dynamic batching, by proving that the rows of a batch stay independent. A model that
+//! was exported for a batch of one is first rewritten for any batch size. What cannot be proved is refused, because a
+//! wrong merge shows one caller another's data.
 //!
-//! `proof` gives each value a role by the rules in `axes`, `reshape`, `counts`, `numbering` and `scales`. `rebatch`
-//! only makes changes that do nothing to a single row, and leaves it to the same proof to accept them.
+//! Below, N is the batch size. `proof` gives each value one of the `roles`, by the rules in `axes`, `reshape`,
+//! `batch_size`, `row_indices` and `scales`. `rebatch` only makes changes that do nothing to a single row, and leaves
+//! it to that proof to accept them.
 
 mod axes;
-mod counts;
-mod numbering;
+mod batch_size;
 mod padding;
 mod proof;
 mod rebatch;
 mod reshape;
+mod roles;
+mod row_indices;
 mod scales;
 mod sizes;
-mod step;
 
 pub use padding::padded_axes;
-use proof::Proof;
+use proof::BatchProof;
 
 use crate::collections::CollectSmall;
 use crate::graph::{Evaluator, Graph, Port};
@@ -26,26 +27,30 @@ use crate::signature::Axis;
 /// A graph whose inputs and outputs have one row per sample on axis 0.
 #[derive(Clone, Debug)]
 pub struct BatchableGraph {
-    /// The same ports in the same order. Axis 0 of each stacked input, and of every output, takes any size. Shares the
-    /// constants.
+    /// The graph has the original's inputs and outputs, and shares its constants. Axis 0 of each stacked input, and of
+    /// every output, takes any size.
     pub graph: Graph,
-    /// By input: false for one with no batch axis (a scalar sample rate, a `[3]` of scales), which merged requests must
-    /// agree on.
+    /// For each input, whether requests are stacked along its axis 0. This is false for an input with no batch axis,
+    /// such as a scalar sample rate. Merged requests must agree on such an input.
     pub stacked: Vec<bool>,
 }
 
 /// Proves of an optimised graph that, when all stacked inputs have the same number of rows, each row of each output is
 /// what that row alone gives. The error is a sentence that names the node, input or output in the way.
 ///
-/// With `trusted` the user vouches for that, and only the ports must fit. An export for one row needs the proof all the
-/// same: it is what tells where the batch belongs in each shape.
+/// With `trusted` the user vouches for that, and only the inputs and outputs must fit. An export for one row still
+/// needs the proof, which finds where the batch belongs in each shape.
 pub fn prove_batchable(graph: &Graph, trusted: bool, evaluate: Evaluator) -> Result<BatchableGraph, String> {
     let inputs_where = |test: fn(&[Axis]) -> bool| -> Vec<bool> {
         graph.inputs().iter().map(|port| port.info.shape().is_some_and(test)).collect_small()
     };
     let stacked = inputs_where(|axes| matches!(axes, [Axis::Dynamic(_), ..]));
     if stacked.contains(&true) {
-        if trusted { graph.outputs().iter().try_for_each(check_port) } else { prove(graph, &stacked, evaluate) }?;
+        if trusted {
+            graph.outputs().iter().try_for_each(check_port)?;
+        } else {
+            prove(graph, &stacked, evaluate)?;
+        }
         return Ok(BatchableGraph { graph: graph.clone(), stacked });
     }
 
@@ -64,7 +69,7 @@ pub fn prove_batchable(graph: &Graph, trusted: bool, evaluate: Evaluator) -> Res
 }
 
 fn prove(graph: &Graph, stacked: &[bool], evaluate: Evaluator) -> Result<(), String> {
-    let mut proof = Proof::new(graph, stacked, evaluate);
+    let mut proof = BatchProof::new(graph, stacked, evaluate);
     graph.nodes().iter().try_for_each(|node| proof.follow(node))?;
     graph.outputs().iter().try_for_each(|port| proof.check_output(port.info.name(), port.value))
 }

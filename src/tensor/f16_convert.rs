@@ -1,4 +1,4 @@
-//! Converts between f32 and f16 at the speed of memory.
+//! Converts between f32 and f16 with SIMD, at the speed of memory.
 
 use half::f16;
 use rten_simd::ops::{BitOps, Extend, FloatOps, MaskOps, NarrowSaturate, NumOps};
@@ -7,13 +7,13 @@ use rten_simd::{Isa, Simd, SimdOp};
 /// The least f32 whose nearest f16 is infinity.
 const ROUNDS_TO_INFINITY: f32 = 65520.0;
 
-/// Rounds to the nearest, but keeps finite values finite, and says whether it had to saturate one for that. It never
-/// reads `halves`, which is as long as `values` and may lie across a bus.
+/// Converts `values` to the nearest f16, but saturates where a finite value would become infinite. Returns true if a
+/// value saturated. `halves` has the same length. It is never read, because it may be memory across a PCIe bus.
 pub fn narrow(values: &[f32], halves: &mut [f16]) -> bool {
     Narrow { values, halves }.dispatch()
 }
 
-/// `values` is as long as `halves`.
+/// Converts `halves` into `values`, which has the same length.
 pub fn widen(halves: &[f16], values: &mut [f32]) {
     Widen { halves, values }.dispatch();
 }

@@ -1,4 +1,4 @@
-//! The shape rules once more, for analyses that know some of the inputs' sizes to be equal.
+//! Repeats shape inference, for analyses that know some of the inputs' sizes to be equal.
 
 use crate::collections::CollectSmall;
 use crate::error::Result;
@@ -6,9 +6,10 @@ use crate::graph::{Contents, Dim, Fact, Graph, Op, Symbols, infer, resolve_axis}
 
 pub const ONE: Dim = Dim::Fixed(1);
 /// The most elements in a tensor that is taken for shape arithmetic.
-pub const SHORT: usize = 64;
+pub const MAX_SHAPE_ELEMENTS: usize = 64;
 
-/// The facts of the inputs of `graph`. `known` gives the size of an input's dynamic axis, or else it gets a symbol.
+/// Returns the facts of the inputs of `graph`. `known` gives the size of an input's dynamic axis, or else the axis gets
+/// a new symbol.
 pub fn input_facts(graph: &Graph, symbols: &mut Symbols, known: impl Fn(usize, usize) -> Option<Dim>) -> Vec<Fact> {
     let mut facts: Vec<_> = graph.inputs().iter().map(|port| graph.fact(port.value).clone()).collect_small();
     for (input, fact) in facts.iter_mut().enumerate() {
@@ -19,8 +20,8 @@ pub fn input_facts(graph: &Graph, symbols: &mut Symbols, known: impl Fn(usize, u
     facts
 }
 
-/// [`infer`], which here also knows that `table[:length]` broadcasts with `length` to `length`. That is how a
-/// transformer adds its positions.
+/// Like [`infer`], but also knows that `table[:length]` broadcasts with `length` to `length`. That is how a transformer
+/// adds its position embeddings.
 pub fn outputs(op: &Op, inputs: &[Option<&Fact>], symbols: &mut Symbols) -> Result<Vec<Fact>> {
     let mut outputs = infer(op, inputs, symbols)?;
     if matches!(op, Op::Slice)
@@ -32,7 +33,7 @@ pub fn outputs(op: &Op, inputs: &[Option<&Fact>], symbols: &mut Symbols) -> Resu
     Ok(outputs)
 }
 
-/// The axis and the end of a slice that takes the start of one fixed axis.
+/// Returns the axis and the end of a slice that takes the start of one fixed axis.
 fn prefix_of_table(inputs: &[Option<&Fact>]) -> Option<(usize, u32)> {
     let only = |index: usize, default: i64| match inputs.get(index).copied().flatten() {
         Some(fact) => entries(fact).filter(|entries| entries.len() == 1).map(|entries| entries[0]),
@@ -52,14 +53,14 @@ fn prefix_of_table(inputs: &[Option<&Fact>]) -> Option<(usize, u32)> {
 pub fn entries(fact: &Fact) -> Option<Vec<Dim>> {
     match &fact.contents {
         Contents::Dims(dims) => Some(dims.clone()),
-        Contents::Constant(tensor) if tensor.len() <= SHORT && !fact.dtype.is_float() => {
+        Contents::Constant(tensor) if tensor.len() <= MAX_SHAPE_ELEMENTS && !fact.dtype.is_float() => {
             Some(tensor.to_i64s().ok()?.into_iter().map(Dim::Fixed).collect_small())
         }
         _ => None,
     }
 }
 
-/// The same, if all of them are known.
+/// Returns the elements of a short integer tensor, if all of them are known.
 pub fn integers(fact: &Fact) -> Option<Vec<i64>> {
     entries(fact)?.into_iter().map(Dim::value).collect_small()
 }

@@ -1,46 +1,47 @@
-//! A graph under revision. Values count their readers, so a node or a constant is freed when its last reader goes.
+//! A graph that is being rewritten. Values count their readers, so a node or a constant is freed when its last reader
+//! goes.
 
 use std::mem;
 use std::sync::Arc;
 
-use super::fold::Folder;
+use super::fold::ConstantFolder;
 use crate::collections::CollectSmall;
 use crate::device::Precision;
 use crate::error::Result;
 use crate::graph::{Contents, Dim, Fact, Graph, Node, Op, Port, Symbols, ValueId, infer};
 use crate::tensor::Tensor;
 
-pub struct Draft<'a> {
-    values: Vec<Value>,
-    /// `None` once a node has been removed.
+pub struct GraphEditor<'a> {
+    values: Vec<ValueState>,
+    /// A node is `None` once it has been removed.
     nodes: Vec<Option<Node>>,
-    /// Indices into `nodes`, in an order in which they can run. During a sweep, only those that it has passed.
+    /// Indices into `nodes`, in topological order. During a sweep, only the nodes that the sweep has passed are here.
     order: Vec<usize>,
     inputs: Vec<Port>,
     outputs: Vec<Port>,
     symbols: Symbols,
-    folder: &'a Folder<'a>,
-    /// That of the node that a sweep is visiting.
+    folder: &'a ConstantFolder<'a>,
+    /// The precision of the node that a sweep is visiting.
     precision: Precision,
     stored_bytes: usize,
 }
 
-struct Value {
+struct ValueState {
     fact: Fact,
     producer: Option<usize>,
-    /// Where its producer stands in `order`.
-    turn: usize,
-    /// One for each place where a node or a port names this value, or one that it has replaced.
+    /// The position of the value's producer in `order`.
+    position: usize,
+    /// The number of places where a node or a port names this value, or a value that this one has replaced.
     readers: usize,
     replaced_by: Option<ValueId>,
-    /// The one number that all the elements of a float constant are.
+    /// For a float constant whose elements are all equal, that element.
     uniform: Option<f32>,
 }
 
-impl<'a> Draft<'a> {
-    pub fn new(graph: Graph, folder: &'a Folder<'a>) -> Self {
-        folder.admit(&graph);
-        let mut draft = Self {
+impl<'a> GraphEditor<'a> {
+    pub fn new(graph: Graph, folder: &'a ConstantFolder<'a>) -> Self {
+        folder.set_limits(&graph);
+        let mut editor = Self {
             values: Vec::new(),
             nodes: Vec::new(),
             order: Vec::new(),
@@ -51,22 +52,22 @@ impl<'a> Draft<'a> {
             precision: Precision::F32,
             stored_bytes: graph.stored_bytes.unwrap_or_else(|| graph.weight_bytes()),
         };
-        // As the first graph to be copied in, it keeps its ids.
-        draft.order = draft.copy_in(&graph, &[]).0;
+        // The first graph to be copied in keeps its ids.
+        (editor.order, _) = editor.copy_in(&graph, &[]);
         for port in graph.inputs() {
-            let dims = draft.values[port.value.0].fact.shape.iter_mut().flatten();
-            dims.filter(|dim| dim.size().is_none()).for_each(|dim| *dim = draft.symbols.fresh());
+            let dims = editor.values[port.value.0].fact.shape.iter_mut().flatten();
+            dims.filter(|dim| dim.size().is_none()).for_each(|dim| *dim = editor.symbols.fresh());
         }
         for port in graph.inputs().iter().chain(graph.outputs()) {
-            draft.values[port.value.0].readers += 1;
+            editor.values[port.value.0].readers += 1;
         }
-        draft.collect_from(0);
-        draft
+        editor.drop_unused_from(0);
+        editor
     }
 
-    /// Visits each node in order, with its facts up to date. `rewrite` sees those that have one output, and may return
-    /// an equal value.
-    pub fn sweep(&mut self, mut rewrite: impl FnMut(&mut Self, &Node) -> Option<ValueId>) -> Result<()> {
+    /// Visits each node in order, with its facts up to date. `rewrite` sees the nodes that have one output, and may
+    /// return an equal value to replace that output.
+    pub fn sweep(&mut self, rewrite: &mut dyn FnMut(&mut Self, &Node) -> Option<ValueId>) -> Result<()> {
         let mut pending = mem::take(&mut self.order);
         pending.reverse();
         while let Some(index) = pending.pop() {
@@ -83,21 +84,24 @@ impl<'a> Draft<'a> {
             } else {
                 let facts = self.infer(&node).map_err(|error| node.add_context(error).blame_model())?;
                 node.outputs.iter().zip(facts).for_each(|(output, fact)| self.values[output.0].fact = fact);
-                self.place(index, &node);
-                self.fold(&node).or_else(|| Some(vec![(node.outputs.len() == 1).then(|| rewrite(self, &node))??]))
+                self.append_to_order(index, &node);
+                match self.fold(&node) {
+                    None if node.outputs.len() == 1 => rewrite(self, &node).map(|value| vec![value]),
+                    constants => constants,
+                }
             };
             for (&old, new) in node.outputs.iter().zip(replacements.unwrap_or_default()) {
                 self.values[new.0].readers += mem::take(&mut self.values[old.0].readers);
                 self.values[old.0].replaced_by = Some(new);
             }
-            node.outputs.iter().for_each(|&output| self.collect(output));
-            self.collect_from(first_new);
+            node.outputs.iter().for_each(|&output| self.drop_if_unused(output));
+            self.drop_unused_from(first_new);
         }
         Ok(())
     }
 
-    /// The graph of what is left, with `revise` applied to each operator.
-    pub fn finish(mut self, revise: impl Fn(Op) -> Op) -> Result<Graph> {
+    /// Builds a graph of the remaining nodes, with `revise` applied to each operator.
+    pub fn finish(mut self, revise: &dyn Fn(Op) -> Op) -> Result<Graph> {
         let mut graph = Graph::default();
         graph.stored_bytes = Some(self.stored_bytes);
         let mut ids: Vec<_> = (0..self.values.len()).map(ValueId).collect_small();
@@ -115,8 +119,9 @@ impl<'a> Draft<'a> {
             let op = match revise(node.op) {
                 Op::If { then, otherwise } => {
                     let mut branches = [then, otherwise].map(Arc::unwrap_or_clone);
-                    inputs
-                        .extend(Graph::lift_weights(&mut branches).into_iter().map(|it| Some(graph.add_constant(it))));
+                    for weight in Graph::lift_weights(&mut branches) {
+                        inputs.push(Some(graph.add_constant(weight)));
+                    }
                     let [then, otherwise] = branches.map(Arc::new);
                     Op::If { then, otherwise }
                 }
@@ -153,7 +158,7 @@ impl<'a> Draft<'a> {
         self.fact(value).constant()
     }
 
-    /// The one number that all the elements of a float constant are.
+    /// If `value` is a float constant whose elements are all equal, returns that element.
     pub fn uniform(&self, value: ValueId) -> Option<f32> {
         self.values[value.0].uniform
     }
@@ -162,21 +167,21 @@ impl<'a> Draft<'a> {
         self.nodes[self.values[value.0].producer?].as_ref()
     }
 
-    /// Larger for a value that is computed later.
-    pub fn turn(&self, value: ValueId) -> usize {
-        self.values[value.0].turn
+    /// Returns a number that is larger for a value that is computed later.
+    pub fn position(&self, value: ValueId) -> usize {
+        self.values[value.0].position
     }
 
     pub fn readers(&self, value: ValueId) -> usize {
         self.values[value.0].readers
     }
 
-    /// What stands for `value` at present, unless it has been dropped.
+    /// Returns the value that now stands for `value`, unless that has been dropped.
     pub fn surviving(&self, value: ValueId) -> Option<ValueId> {
         Some(self.resolve(value)).filter(|&value| self.readers(value) > 0)
     }
 
-    /// Whether `actual` is how the model's file would write `exact`, in the node that is being visited.
+    /// Returns true if `actual` equals `exact` within the precision of the node that is being visited.
     pub fn approximates(&self, actual: f32, exact: f32) -> bool {
         (actual - exact).abs() <= exact.abs() * if self.precision == Precision::F16 { 1e-3 } else { 1e-5 }
     }
@@ -185,7 +190,7 @@ impl<'a> Draft<'a> {
         self.add_value(Fact::of_constant(tensor), None)
     }
 
-    /// Adds a node, under the name of the one that it stands in for. `None` if the inputs do not fit the operator.
+    /// Adds a node with the name and precision of `like`. Returns `None` if the inputs do not fit the operator.
     pub fn add(&mut self, like: &Node, op: Op, inputs: &[ValueId]) -> Option<ValueId> {
         self.add_node(Node { op, inputs: inputs.iter().copied().map(Some).collect_small(), ..like.clone() })
     }
@@ -196,12 +201,12 @@ impl<'a> Draft<'a> {
         let facts = self.infer(&node).ok()?;
         node.outputs = facts.into_iter().map(|fact| self.add_value(fact, Some(index))).collect_small();
         let output = self.fold(&node).as_ref().unwrap_or(&node.outputs).first().copied();
-        self.place(index, &node);
+        self.append_to_order(index, &node);
         self.insert(node);
         output
     }
 
-    /// Like [`Self::add`], but `None` unless the result is a constant.
+    /// Like [`Self::add`], but returns `None` unless the result folds to a constant.
     pub fn compute(&mut self, like: &Node, op: Op, inputs: &[ValueId]) -> Option<ValueId> {
         self.add(like, op, inputs).filter(|&value| self.constant(value).is_some())
     }
@@ -212,7 +217,7 @@ impl<'a> Draft<'a> {
         infer(&node.op, &inputs, &mut self.symbols)
     }
 
-    /// Constants for the outputs of `node`.
+    /// Computes the outputs of `node` as constants, if that is possible.
     fn fold(&mut self, node: &Node) -> Option<Vec<ValueId>> {
         let outputs: Vec<_> = node.outputs.iter().map(|&output| self.fact(output)).collect_small();
         if let Some(known) = outputs.iter().map(|fact| fact.known()).collect_small::<Option<Vec<_>>>() {
@@ -255,7 +260,7 @@ impl<'a> Draft<'a> {
             tensor.all_floats(|other| other == first).then_some(first)
         });
         fact.constant().inspect(|tensor| self.folder.hold(tensor));
-        self.values.push(Value { fact, producer, turn: 0, readers: 0, replaced_by: None, uniform });
+        self.values.push(ValueState { fact, producer, position: 0, readers: 0, replaced_by: None, uniform });
         ValueId(self.values.len() - 1)
     }
 
@@ -264,8 +269,8 @@ impl<'a> Draft<'a> {
         self.nodes.push(Some(node));
     }
 
-    fn place(&mut self, index: usize, node: &Node) {
-        node.outputs.iter().for_each(|output| self.values[output.0].turn = self.order.len());
+    fn append_to_order(&mut self, index: usize, node: &Node) {
+        node.outputs.iter().for_each(|output| self.values[output.0].position = self.order.len());
         self.order.push(index);
     }
 
@@ -276,15 +281,15 @@ impl<'a> Draft<'a> {
         value
     }
 
-    fn collect_from(&mut self, first: usize) {
-        (first..self.values.len()).for_each(|index| self.collect(ValueId(index)));
+    fn drop_unused_from(&mut self, first: usize) {
+        (first..self.values.len()).for_each(|index| self.drop_if_unused(ValueId(index)));
     }
 
     /// Drops `value` if nothing reads it, and then whatever only it needed.
-    fn collect(&mut self, value: ValueId) {
-        let mut suspects = vec![value];
-        while let Some(suspect) = suspects.pop() {
-            let value = &mut self.values[suspect.0];
+    fn drop_if_unused(&mut self, value: ValueId) {
+        let mut candidates = vec![value];
+        while let Some(candidate) = candidates.pop() {
+            let value = &mut self.values[candidate.0];
             if value.readers > 0 {
                 continue;
             }
@@ -297,7 +302,7 @@ impl<'a> Draft<'a> {
             for input in node.inputs.into_iter().flatten() {
                 let input = self.resolve(input);
                 self.values[input.0].readers -= 1;
-                suspects.push(input);
+                candidates.push(input);
             }
         }
     }
