@@ -1,4 +1,5 @@
-//! A web service that embeds the engine: text embeddings from MiniLM, and the classes of an image from an ImageNet model.
+//! A web service that embeds the engine: text embeddings from MiniLM, and the classes of an image from an ImageNet
+//! model.
 //!
 //! ```sh
 //! cargo run --release --example service -- resnet50.onnx 127.0.0.1:8080
@@ -6,8 +7,9 @@
 //! curl localhost:8080/classify --data-binary @photo.jpg
 //! ```
 //!
-//! The classifier is a file or `hf:OWNER/REPO[@REVISION][/FILE]`. It takes 224x224 RGB images, normalised as torchvision's are,
-//! and gives 1,000 logits. MiniLM, its tokenizer and the names of the classes come from the Hugging Face hub.
+//! The classifier is a file or `hf:OWNER/REPO[@REVISION][/FILE]`. It takes 224x224 RGB images, normalised as
+//! torchvision's are, and gives 1,000 logits. MiniLM, its tokenizer and the names of the classes come from the Hugging
+//! Face hub.
 
 use std::io::Cursor;
 use std::path::PathBuf;
@@ -82,7 +84,8 @@ impl Service {
         let minilm = TEXT_INPUTS.into_iter().fold(minilm, |spec, input| spec.pad(input, 1, 0.0));
         let minilm = engine.load("minilm", minilm.length_buckets([16, 32, 64, 128, MAX_TOKENS])).wait()?;
 
-        // The first load finds the name of the input. After the second load the model takes bytes, and the device normalises them.
+        // The first load finds the name of the input. After the second load the model takes bytes, and the device
+        // normalises them.
         let spec = ModelSpec::file(locate(classifier)?);
         let plain = engine.load("classifier", spec.clone()).wait()?;
         let [input] = plain.inputs() else { bail!("the classifier must have one input") };

@@ -1,8 +1,8 @@
 //! Doubles an image's size with waifu2x, tile by tile, so that memory does not grow with the image:
 //! `cargo run --release --example upscale -- scale2.0x_model.param small.jpg large.png`.
 //!
-//! The example takes the cunet and upconv7 models of <https://github.com/nihui/waifu2x-ncnn-vulkan>, with the `.bin` beside the
-//! `.param`.
+//! The example takes the cunet and upconv7 models of <https://github.com/nihui/waifu2x-ncnn-vulkan>, with the `.bin`
+//! beside the `.param`.
 
 use std::collections::VecDeque;
 use std::error::Error;

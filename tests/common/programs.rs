@@ -117,7 +117,8 @@ pub fn link(file: &str) -> Compiled {
 pub fn python(script: &str) -> Command {
     let mut command = Command::new("python3");
     command.arg("-B").arg(source(script)).env("PYTHONPATH", source("examples"));
-    // numpy brings in the system's C++ library, which may be too old for the driver and the layer that tests/run installs.
+    // numpy brings in the system's C++ library, which may be too old for the driver and the layer that tests/run
+    // installs.
     let folders = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
     let loader = std::env::split_paths(&folders).find_map(|folder| folder.join("libvulkan.so.1").canonicalize().ok());
     if let Some(newer) = loader.map(|loader| loader.with_file_name("libstdc++.so.6")).filter(|path| path.exists()) {

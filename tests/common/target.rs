@@ -121,7 +121,8 @@ impl Target {
         });
     }
 
-    /// Loads a model and hands it to `visit`. Then checks that nothing fell back, and that no request compiled a kernel.
+    /// Loads a model and hands it to `visit`. Then checks that nothing fell back, and that no request compiled a
+    /// kernel.
     pub fn with_model(self, spec: ModelSpec, visit: impl FnOnce(&Model)) {
         let engine = self.start();
         let spec = spec.precision(self.precision()).cpu_fallback(false).timeout(LONG_TIMEOUT);

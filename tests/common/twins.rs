@@ -1,4 +1,5 @@
-//! Checks that a network in another format needs no more operators and dispatches than its twin, the same network in ONNX.
+//! Checks that a network in another format needs no more operators and dispatches than its twin, the same network in
+//! ONNX.
 
 use std::collections::BTreeMap;
 use std::path::Path;

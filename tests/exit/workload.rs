@@ -8,8 +8,8 @@ use vkserve::{Engine, ErrorKind, Result};
 
 use crate::rig::*;
 
-/// Registers an exit handler that, like a driver's, is older than the engine. The handler fails the process if any of the
-/// engine's objects is still live. A real driver would crash only now and then.
+/// Registers an exit handler that, like a driver's, is older than the engine. The handler fails the process if any of
+/// the engine's objects is still live. A real driver would crash only now and then.
 pub fn register_fake_driver_teardown(diagnostics: &Arc<Diagnostics>) {
     static DIAGNOSTICS: OnceLock<Arc<Diagnostics>> = OnceLock::new();
     extern "C" fn teardown() {

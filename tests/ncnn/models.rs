@@ -10,7 +10,9 @@ macro_rules! models {
 
             reference_tests!(matches_in_f32, $name, [cpu, portable_f32; $($need),+], with_large_cases);
             reference_tests!(matches_in_f16, $name, [portable_f16; $($need),+, full]);
-            reference_tests!(matches_in_matrix, $name, [matrix_f16; $($need),+ $(, $matrix_need)*], with_large_cases);
+            reference_tests!(
+                matches_on_the_matrix_tier, $name, [matrix_f16; $($need),+ $(, $matrix_need)*], with_large_cases
+            );
         }
     )+};
 }

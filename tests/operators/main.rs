@@ -19,7 +19,8 @@ use common::Coverage;
 use harness::Target;
 use test_macros::test_needing;
 
-/// Declares two tests. A software driver takes seconds to compile one pipeline, so it runs the second only in a full run.
+/// Declares two tests. A software driver takes seconds to compile one pipeline, so it runs the second only in a full
+/// run.
 macro_rules! sample_and_all {
     ($test:ident, [$($need:ident),+], $check:expr) => {
         mod $test {

@@ -18,7 +18,7 @@ macro_rules! models {
             use super::*;
 
             reference_tests!(matches_in_f32, $name, [cpu, portable_f32; paddle_fixtures] $(, $large)?);
-            reference_tests!(matches_in_f16, $name, [matrix_f16; paddle_fixtures, full]);
+            reference_tests!(matches_on_the_matrix_tier, $name, [matrix_f16; paddle_fixtures, full]);
 
             #[test_needing(paddle_fixtures)]
             fn costs_what_its_onnx_twin_does() {
