@@ -1,11 +1,11 @@
-//! Constants and branches, and the bounds on what folding may cost.
+//! Constant folding, branch inlining, and the limits on what folding may cost.
 
 use std::sync::Arc;
 
 use vkserve::testing::graph::{Binary, Fact, Graph, Op, Unary, ValueId};
 use vkserve::{Axis, DType, Tensor, TensorInfo};
 
-use crate::net::{MATMUL, Net, Value, names, optimize_on_host, optimized};
+use crate::net::{MATMUL, Net, Value, names, optimize_graph, optimized};
 
 fn constant_bytes(graph: &Graph) -> usize {
     graph.facts().iter().filter_map(Fact::constant).map(|tensor| tensor.as_bytes().len()).sum()
@@ -19,7 +19,7 @@ fn filled(graph: &mut Graph, number: f32, shape: &[i64]) -> ValueId {
 
 fn finished(mut graph: Graph, outputs: &[ValueId]) -> Graph {
     outputs.iter().for_each(|&value| graph.add_output(&format!("{value:?}"), value));
-    optimize_on_host(graph)
+    optimize_graph(graph)
 }
 
 fn branch(function: impl Fn(Value) -> Value) -> Arc<Graph> {

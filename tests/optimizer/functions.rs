@@ -1,4 +1,4 @@
-//! Activations and norms.
+//! The fusion of activations and norms.
 
 use std::f32::consts::{FRAC_1_SQRT_2, SQRT_2};
 
@@ -11,7 +11,8 @@ use crate::net::{Function, Value, optimized};
 const RELU6: Unary = Clip { min: 0.0, max: 6.0 };
 const SLOPE: f32 = 0.797_884_6;
 
-fn of(function: Function) -> String {
+/// Returns the names of the nodes that are left of `function` after optimisation.
+fn operators_of(function: Function) -> String {
     optimized(|net| function(net.input(&[-2, 3, 8]).map(Sinh))).strip_prefix("Sinh ").unwrap().to_owned()
 }
 
@@ -40,7 +41,7 @@ fn activations_are_found_in_any_order_of_their_factors() {
         ("LeakyRelu", |x| x.then(Op::Binary(Binary::PRelu), &[x.net.number(0.25)])),
     ];
     for (index, &(name, function)) in cases.iter().enumerate() {
-        assert_eq!(of(function), name, "case {index}");
+        assert_eq!(operators_of(function), name, "case {index}");
     }
 }
 
@@ -63,7 +64,7 @@ fn functions_that_only_resemble_an_activation_are_left() {
         }),
     ];
     for (index, &(names, function)) in cases.iter().enumerate() {
-        assert_eq!(of(function), names, "case {index}");
+        assert_eq!(operators_of(function), names, "case {index}");
     }
 }
 
@@ -80,7 +81,7 @@ fn norms_are_found_with_their_scale_and_bias() {
         |x| x.then(Op::Normalize { axes: vec![2], epsilon: 0.1, center: true }, &[]) * x.net.weight(&[3, 1]),
     ];
     for (index, &function) in cases.iter().enumerate() {
-        assert_eq!(of(function), "Normalize", "case {index}");
+        assert_eq!(operators_of(function), "Normalize", "case {index}");
     }
 }
 
@@ -101,6 +102,6 @@ fn a_norm_takes_only_what_belongs_to_it() {
         ("Mul ReduceMean Sqrt Add Div", |x| x / ((x * x).mean(&[-1]).map(Sqrt) + 0.1)),
     ];
     for (index, &(names, function)) in cases.iter().enumerate() {
-        assert_eq!(of(function), names, "case {index}");
+        assert_eq!(operators_of(function), names, "case {index}");
     }
 }

@@ -1,4 +1,4 @@
-//! What is folded into convolutions and matrix products.
+//! Folding and epilogue fusion into convolutions and matmuls.
 
 use vkserve::Tensor;
 use vkserve::testing::graph::Unary::*;
@@ -75,7 +75,7 @@ fn other_factors_stay_outside() {
         ("MatMul Mul", |x| dense(x, 4) * x.net.weight(&[4, 1])),
         ("MatMul Mul", |x| x.matmul(x.net.weight(&[4])) * x.net.weight(&[4])),
         ("MatMul Mul", |x| x.matmul(x) * 2.0),
-        // The weight is also another product's.
+        // Another matmul reads the weight too.
         ("MatMul MatMul", |x| {
             let weight = x.net.weight(&[4, 4]);
             (x.matmul(weight) * 2.0).matmul(weight)
@@ -143,7 +143,7 @@ fn only_zeros_around_an_image_become_a_convolutions_padding() {
 }
 
 #[test]
-fn products_of_one_input_become_one() {
+fn matmuls_of_one_input_become_one() {
     on_rows(&[
         ("MatMul Slice Slice Slice", |x| {
             (dense(x, 3) + x.net.weight(&[3])).output();
@@ -161,7 +161,7 @@ fn products_of_one_input_become_one() {
 }
 
 #[test]
-fn the_scale_and_bias_of_a_norm_go_into_the_products_if_nothing_else_reads_it() {
+fn the_scale_and_bias_of_a_norm_go_into_the_matmuls_if_nothing_else_reads_it() {
     fn norm(x: Value, axis: isize) -> Value {
         x.then(
             Op::Normalize { axes: vec![axis], epsilon: 0.1, center: true },

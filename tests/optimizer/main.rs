@@ -1,9 +1,10 @@
 //! Each rewrite fires where it should and nowhere else, and the optimised graph gives the answers of the original.
 
 mod attention;
+mod batching;
 #[path = "../common/mod.rs"]
 mod common;
-mod everywhere;
+mod devices;
 mod folding;
 mod functions;
 mod layers;
@@ -12,5 +13,4 @@ mod random;
 #[allow(unused_imports)]
 #[path = "../operators/reference/mod.rs"]
 mod reference;
-mod rows;
 mod shapes;

@@ -18,7 +18,7 @@ pub struct Net {
     pub graph: RefCell<Graph>,
     pub random: RefCell<fastrand::Rng>,
     cpu_pool: CpuPool,
-    /// What each value is for the one request that the test makes.
+    /// The contents of each value, for the one request that the test makes.
     tensors: RefCell<HashMap<ValueId, Tensor>>,
     symbols: RefCell<HashMap<Dim, i64>>,
 }
@@ -40,7 +40,7 @@ pub fn names(graph: &Graph) -> String {
     graph.nodes().iter().map(|node| node.op.name()).collect::<Vec<_>>().join(" ")
 }
 
-pub fn optimize_on_host(graph: Graph) -> Graph {
+pub fn optimize_graph(graph: Graph) -> Graph {
     let cpu_pool = CpuPool::new(Some(1));
     optimize(graph, &|op, inputs| cpu_pool.evaluate(op, inputs)).unwrap()
 }
@@ -94,11 +94,11 @@ impl Net {
         Ok(self.record(id, result))
     }
 
-    /// The optimised graph, which has the ports and gives the answers of the original.
+    /// Optimises the graph, and checks that its inputs, outputs and results stay the same.
     pub fn check(&self) -> Arc<Graph> {
         let original = self.graph.borrow();
         let tensors = self.tensors.borrow();
-        let graph = Arc::new(optimize_on_host(original.clone()));
+        let graph = Arc::new(optimize_graph(original.clone()));
         let ports =
             |graph: &Graph| Vec::from_iter(graph.inputs().iter().chain(graph.outputs()).map(|p| p.info.clone()));
         assert_eq!(ports(&graph), ports(&original));
@@ -167,7 +167,7 @@ impl<'a> Value<'a> {
         self
     }
 
-    /// `op` with this as its first input.
+    /// Applies `op` with this as its first input.
     pub fn then(self, op: Op, others: &[Value]) -> Self {
         self.net.apply(op, &[&[self], others].concat())
     }

@@ -20,7 +20,7 @@ fn some_shape(net: &Net) -> Vec<usize> {
     (0..pick(net, &[0, 1, 1, 2, 3, 3, 4])).map(|_| pick(net, &[1, 1, SIZE])).collect()
 }
 
-/// One more step from `x`, or `None` if the step that was drawn does not fit.
+/// Adds a random node after `x`. Returns `None` if the node that was drawn does not fit.
 pub fn step<'a>(x: Value<'a>, other: Value<'a>) -> Option<Value<'a>> {
     let net = x.net;
     let shape = x.tensor().shape().to_vec();

@@ -1,4 +1,4 @@
-//! Identities, shared work, and the moving of elements.
+//! Identity removal, common subexpression elimination, and the merging of transposes and reshapes.
 
 use vkserve::testing::graph::Unary::*;
 use vkserve::testing::graph::{Op, PadMode};

@@ -1,4 +1,4 @@
-//! Which graphs may run several requests as one batch. Whenever the answer is yes, the batch is run against its rows.
+//! Tests the proof that allows dynamic batching. Whenever it succeeds, a batch is compared with its rows run alone.
 
 mod cases;
 mod models;
@@ -14,18 +14,18 @@ use vkserve::testing::plan::Plan;
 use vkserve::{Axis, DType, Tensor};
 
 use crate::common::hazards;
-use crate::net::{Net, Value, names, optimize_on_host};
+use crate::net::{Net, Value, names, optimize_graph};
 
-fn separate(graph: &Graph, trusted: bool) -> Result<BatchableGraph, String> {
+fn prove(graph: &Graph, trusted: bool) -> Result<BatchableGraph, String> {
     let cpu_pool = CpuPool::new(Some(1));
     prove_batchable(graph, trusted, &|op, inputs| cpu_pool.evaluate(op, inputs))
 }
 
-/// The verdict on a net that was built for one row. A yes is checked on random rows.
-fn verdict(net: &Net) -> Result<BatchableGraph, String> {
+/// Tries the proof on a net that was built for one row. A success is checked on random rows.
+fn prove_and_check(net: &Net) -> Result<BatchableGraph, String> {
     let first = first_request(net);
-    let graph = optimize_on_host(net.graph.borrow().clone());
-    let rows = separate(&graph, false)?;
+    let graph = optimize_graph(net.graph.borrow().clone());
+    let rows = prove(&graph, false)?;
     let another = |(tensor, &is_stacked): (&Tensor, &bool)| {
         if is_stacked { net.weight(tensor.shape()).tensor() } else { tensor.clone() }
     };

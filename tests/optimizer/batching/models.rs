@@ -1,4 +1,4 @@
-//! The verdicts on real models. A yes is checked on two random rows.
+//! Which real models can be batched. Each that can is checked on two random rows.
 
 use std::path::Path;
 
@@ -9,13 +9,13 @@ use vkserve::testing::graph::Graph;
 use vkserve::testing::optimize::padded_axes;
 use vkserve::{Axis, DType, Tensor};
 
-use super::{check_batch, check_same_plans, separate};
+use super::{check_batch, check_same_plans, prove};
 use crate::common;
-use crate::net::optimize_on_host;
+use crate::net::optimize_graph;
 
 fn load(path: &Path) -> Graph {
     let cpu_pool = CpuPool::new(Some(1));
-    optimize_on_host(read_path(path, &|op, inputs| cpu_pool.evaluate(op, inputs)).unwrap())
+    optimize_graph(read_path(path, &|op, inputs| cpu_pool.evaluate(op, inputs)).unwrap())
 }
 
 fn fixture(name: &str) -> Graph {
@@ -23,7 +23,7 @@ fn fixture(name: &str) -> Graph {
     load(&folder.join(if name.starts_with("ncnn") { "model.param" } else { "model.onnx" }))
 }
 
-/// One row. Integers are 0 or 1, which suits tokens, types and masks alike.
+/// Returns a request of one row. Integers are 0 or 1, which suits tokens, types and masks alike.
 fn request(graph: &Graph, size: usize, seed: u64) -> Vec<Tensor> {
     let mut random = fastrand::Rng::with_seed(seed);
     let tensors = graph.inputs().iter().map(|port| {
@@ -39,7 +39,7 @@ fn request(graph: &Graph, size: usize, seed: u64) -> Vec<Tensor> {
 }
 
 fn check_merged(graph: &Graph, size: usize) {
-    let rows = separate(graph, false).unwrap();
+    let rows = prove(graph, false).unwrap();
     let requests = [1, 2].map(|seed| request(graph, size, seed));
     assert!(!rows.stacked.contains(&false));
     check_batch(graph, &rows, &requests);
@@ -115,7 +115,7 @@ fn real_models_that_mix_rows_are_refused() {
     ];
     for (name, expected) in mixed {
         let graph = fixture(name);
-        let reason = separate(&graph, false).unwrap_err();
+        let reason = prove(&graph, false).unwrap_err();
         println!("{name}: {reason}");
         assert!(reason.contains(expected), "{name}: {reason}");
     }

@@ -14,13 +14,13 @@ use vkserve::testing::vulkan;
 use vkserve::{Axis, Precision, Tensor, TensorInfo};
 
 use crate::common::{self, hazards};
-use crate::net::{Net, Value, agree, names, optimize_on_host, window};
+use crate::net::{Net, Value, agree, names, optimize_graph, window};
 use crate::random::{SIZE, grow, pick, step};
 use crate::reference::{self, Array};
 
 const TOLERANCE: f32 = 1e-4;
 
-/// A step that no rule looks for, and that leaves its result in some odd layout.
+/// Adds a node that no rule looks for, and that leaves its result in some odd layout.
 fn other_step<'a>(x: Value<'a>, other: Value<'a>) -> Option<Value<'a>> {
     let net = x.net;
     let shape = x.tensor().shape().to_vec();
@@ -76,7 +76,8 @@ fn other_step<'a>(x: Value<'a>, other: Value<'a>) -> Option<Value<'a>> {
     }
 }
 
-/// `graph` for these inputs alone. For open sizes a device would compile every variant of each kernel.
+/// Fixes the sizes of `graph` to those of `inputs`. With dynamic sizes a device would compile every variant of each
+/// kernel.
 fn with_fixed_sizes(graph: &Graph, inputs: &[Tensor]) -> Arc<Graph> {
     let mut fixed = Graph::default();
     let mut ids = HashMap::new();
@@ -104,7 +105,7 @@ fn check(device: &Arc<dyn Device>, seeds: u64) {
         let inputs: Vec<_> =
             original.inputs().iter().map(|port| Value { net: &net, id: port.value }.tensor()).collect();
         let expected = reference::run(&original, inputs.iter().map(Array::from_tensor).collect());
-        for graph in [&original, &optimize_on_host(original.clone())] {
+        for graph in [&original, &optimize_graph(original.clone())] {
             let label = format!("seed {seed}: {}", names(graph));
             let graph = with_fixed_sizes(graph, &inputs);
             for plan in hazards::plans(&graph, &Vec::from_iter(inputs.iter().map(|input| input.shape().to_vec()))) {

@@ -1,20 +1,20 @@
-//! One small graph for each way of keeping rows apart, or of failing to.
+//! One small graph for each way in which the rows of a batch stay independent, or fail to.
 
 use std::sync::Arc;
 
 use vkserve::testing::graph::*;
 use vkserve::{DType, Tensor};
 
-use super::{check_batch, check_same_plans, first_request, run, separate, verdict};
-use crate::net::{Function, Net, Value, optimize_on_host};
+use super::{check_batch, check_same_plans, first_request, prove, prove_and_check, run};
+use crate::net::{Function, Net, Value, optimize_graph};
 
 const RESHAPE: Op = Op::Reshape { allow_zero: false };
 const ATTENTION: Op = Op::Attention { scale: 0.5, zero_masked_rows: false };
 const NEAREST: Op =
     Op::Resize(Resampling { filter: Filter::Nearest(Rounding::Floor), coordinates: Coordinates::Asymmetric });
 
-/// Of an input `[N,4,6]`, where N is dynamic or 1.
-const APART: &[(&str, Function)] = &[
+/// Functions of an input `[N,4,6]` that keep rows independent, where N is dynamic or 1.
+const INDEPENDENT: &[(&str, Function)] = &[
     ("softmax of features", |x| x.softmax(-1)),
     ("mean of tokens", |x| x.mean(&[1])),
     ("weights on either side", |x| x.net.weight(&[3, 4]).matmul(x.matmul(x.net.weight(&[6, 2])))),
@@ -40,11 +40,11 @@ const APART: &[(&str, Function)] = &[
     ("an embedding", |x| x.net.weight(&[2, 5]).then(Op::Gather { axis: 0 }, &[bits(x)])),
     ("a pick in each row", |x| x.then(Op::GatherElements { axis: 1 }, &[bits(x)])),
     ("another size as data", |x| x / floats(x.shape()).then(Op::Gather { axis: 0 }, &[x.net.list(&[2])])),
-    ("a lookup by coordinates", |x| lookup_by_keys(x, numbers(x), true)),
+    ("a lookup by coordinates", |x| lookup_by_keys(x, row_indices(x), true)),
     ("a flat lookup", |x| flat_lookup(x, 24, &[0, 5, 23])),
 ];
 
-/// Of an input `[N,4,6]` with a dynamic N, and what the refusal says.
+/// Functions of an input `[N,4,6]` with a dynamic N that mix rows, and what the refusal says.
 const MIXED: &[(&str, Function)] = &[
     ("(Softmax) works across", |x| x.softmax(0)),
     ("(ReduceMean) works across", |x| x - x.mean(&[0])),
@@ -74,10 +74,10 @@ const MIXED: &[(&str, Function)] = &[
     ("(Expand) depends on the number", |x| {
         x.net.number(1.0).then(Op::Expand, &[x.sizes(&[0]) + x.net.list(&[1])]).mean(&[0]) * x
     }),
-    ("(Cast) depends on a row's position", |x| x + to(floats(numbers(x)), &[-1, 1, 1])),
-    ("(Gather) depends on a row's position", |x| x.net.weight(&[9, 2]).then(Op::Gather { axis: 0 }, &[numbers(x)])),
-    ("(Concat) depends on a row's position", |x| lookup_by_keys(x, numbers(x), false)),
-    ("(Concat) depends on a row's position", |x| lookup_by_keys(x, numbers(x) * x.net.list(&[2]), true)),
+    ("(Cast) depends on a row's position", |x| x + to(floats(row_indices(x)), &[-1, 1, 1])),
+    ("(Gather) depends on a row's position", |x| x.net.weight(&[9, 2]).then(Op::Gather { axis: 0 }, &[row_indices(x)])),
+    ("(Concat) depends on a row's position", |x| lookup_by_keys(x, row_indices(x), false)),
+    ("(Concat) depends on a row's position", |x| lookup_by_keys(x, row_indices(x) * x.net.list(&[2]), true)),
     ("(Gather) works across", |x| flat_lookup(x, 12, &[0, 5])),
     ("(Gather) works across", |x| flat_lookup(x, 24, &[0, -1])),
     ("(NonZero) gives one list", |x| x.then(Op::NonZero, &[])),
@@ -89,10 +89,10 @@ const MIXED: &[(&str, Function)] = &[
     ("output \"output0\" does not have one row", |x| to(x, &[-1, 6])),
     ("output \"output0\" does not have one row", |x| x.net.weight(&[1, 3])),
     ("output \"output0\" depends on the number", |x| x.shape()),
-    ("output \"output0\" depends on the number", |x| numbers(x)),
+    ("output \"output0\" depends on the number", |x| row_indices(x)),
 ];
 
-/// Of an input `[1,4,6]`: what only an export for one row would do.
+/// Functions of an input `[1,4,6]` that only an export for one row would contain.
 const REBATCHED: &[(&str, Function)] = &[
     ("a literal shape", |x| to(x, &[1, -1, 2]).softmax(1)),
     ("the row taken out", |x| add_axis(x.then(Op::Squeeze, &[]).softmax(-1))),
@@ -136,12 +136,12 @@ pub fn bits(x: Value) -> Value {
 }
 
 /// Counts up to the size of axis 0.
-pub fn numbers(x: Value) -> Value {
+pub fn row_indices(x: Value) -> Value {
     let scalar = |number: i64| x.net.constant(Tensor::scalar(number));
     scalar(0).then(Op::Range, &[x.sizes(&[0]), scalar(1)])
 }
 
-/// Adds a node that may have absent inputs. Its value is not computed, so only `output` or another such may follow.
+/// Adds a node that may have absent inputs. The node is not computed, so only `output` or another such node may follow.
 fn sparse<'a>(op: Op, inputs: &[Option<Value<'a>>]) -> Value<'a> {
     let net = inputs[0].unwrap().net;
     let ids = inputs.iter().map(|input| input.map(|value| value.id)).collect();
@@ -174,16 +174,16 @@ fn recur_from<'a>(x: Value<'a>, state: Value<'a>) -> Value<'a> {
     recur(x.transpose(&[1, 0, 2]), Some(state)).transpose(&[2, 0, 1, 3])
 }
 
-/// `x[numbers, 0]`, or with the coordinates the other way round.
-fn lookup_by_keys<'a>(x: Value<'a>, numbers: Value<'a>, numbers_first: bool) -> Value<'a> {
-    let numbers = to(numbers, &[-1, 1]);
-    let zeros = x.net.list(&[0]).then(Op::Expand, &[numbers.shape()]);
-    let keys = join(-1, &if numbers_first { [numbers, zeros] } else { [zeros, numbers] });
+/// `x[row_indices, 0]`, or with the coordinates the other way round.
+fn lookup_by_keys<'a>(x: Value<'a>, row_indices: Value<'a>, row_indices_first: bool) -> Value<'a> {
+    let row_indices = to(row_indices, &[-1, 1]);
+    let zeros = x.net.list(&[0]).then(Op::Expand, &[row_indices.shape()]);
+    let keys = join(-1, &if row_indices_first { [row_indices, zeros] } else { [zeros, row_indices] });
     x.then(Op::GatherNd { batch_axes: 0 }, &[keys])
 }
 
 fn flat_lookup<'a>(x: Value<'a>, stride: i64, offsets: &[i64]) -> Value<'a> {
-    let indices = to(numbers(x), &[-1, 1]) * x.net.list(&[stride]) + x.net.list(offsets);
+    let indices = to(row_indices(x), &[-1, 1]) * x.net.list(&[stride]) + x.net.list(offsets);
     to(x, &[-1]).then(Op::Gather { axis: 0 }, &[indices])
 }
 
@@ -196,16 +196,16 @@ fn net_of(shape: &[isize], build: Function) -> Net {
 fn check_rebatched(name: &str, shape: &[isize], build: Function) {
     println!("{name}, of {shape:?}");
     let net = net_of(shape, build);
-    let original = optimize_on_host(net.graph.borrow().clone());
-    verdict(&net).unwrap();
-    check_same_plans(&original, &separate(&original, false).unwrap().graph, &first_request(&net));
+    let original = optimize_graph(net.graph.borrow().clone());
+    prove_and_check(&net).unwrap();
+    check_same_plans(&original, &prove(&original, false).unwrap().graph, &first_request(&net));
 }
 
 #[test]
 fn rows_that_stay_apart_are_merged() {
-    for (name, build) in APART {
+    for (name, build) in INDEPENDENT {
         println!("{name}");
-        verdict(&net_of(&[-1, 4, 6], *build)).unwrap();
+        prove_and_check(&net_of(&[-1, 4, 6], *build)).unwrap();
     }
 }
 
@@ -213,14 +213,14 @@ fn rows_that_stay_apart_are_merged() {
 fn rows_that_meet_are_refused_with_the_node_in_the_way() {
     for (index, (expected, build)) in MIXED.iter().enumerate() {
         println!("case {index}");
-        let reason = verdict(&net_of(&[-1, 4, 6], *build)).unwrap_err();
+        let reason = prove_and_check(&net_of(&[-1, 4, 6], *build)).unwrap_err();
         assert!(reason.contains(expected), "{reason}; expected {expected}");
     }
 }
 
 #[test]
 fn an_export_for_one_row_is_rebatched_at_no_cost() {
-    for (name, build) in APART.iter().chain(REBATCHED) {
+    for (name, build) in INDEPENDENT.iter().chain(REBATCHED) {
         check_rebatched(name, &[1, 4, 6], *build);
     }
     check_rebatched("sizes that a reshape fixes", &[1, -4, -6], |x| to(x, &[1, 6, 4]).softmax(1));
@@ -235,34 +235,33 @@ fn an_export_for_one_row_is_rebatched_at_no_cost() {
 fn an_export_for_one_row_that_would_mix_more_is_refused_even_if_trusted() {
     let graph = net_of(&[1, 4, 6], |x| x - x.mean(&[0, 1])).graph.into_inner();
     for trusted in [false, true] {
-        assert_eq!(
-            separate(&graph, trusted).unwrap_err(),
-            "node \"node\" (ReduceMean) works across the rows of a batch"
-        );
+        assert_eq!(prove(&graph, trusted).unwrap_err(), "node \"node\" (ReduceMean) works across the rows of a batch");
     }
 }
 
 #[test]
 fn a_learnt_first_state_is_merged_only_if_the_export_repeats_it() {
     let learnt: Function = |x| recur_from(x, x.net.weight(&[2]));
-    verdict(&net_of(&[-1, 4, 6], learnt)).unwrap();
-    assert!(verdict(&net_of(&[1, 4, 6], learnt)).unwrap_err().contains("(Rnn) works for one number of rows only"));
+    prove_and_check(&net_of(&[-1, 4, 6], learnt)).unwrap();
+    assert!(
+        prove_and_check(&net_of(&[1, 4, 6], learnt)).unwrap_err().contains("(Rnn) works for one number of rows only")
+    );
 }
 
 #[test]
 fn a_reshape_must_fit_each_row_and_not_only_the_batch() {
     let pairs: Function = |x| like(to(x, &[-1, 2]).softmax(1), x);
-    verdict(&net_of(&[-1, 4], pairs)).unwrap();
-    assert!(verdict(&net_of(&[-1, -4], pairs)).unwrap_err().contains("(Reshape)"));
+    prove_and_check(&net_of(&[-1, 4], pairs)).unwrap();
+    assert!(prove_and_check(&net_of(&[-1, -4], pairs)).unwrap_err().contains("(Reshape)"));
 }
 
 #[test]
 fn a_lookup_past_the_end_of_a_row_fails_in_a_batch_too() {
     let net = Net::new(0);
     let x = net.input(&[-1, -4]);
-    let indices = to(numbers(x), &[-1, 1]) * x.sizes(&[1]) + net.list(&[3]);
+    let indices = to(row_indices(x), &[-1, 1]) * x.sizes(&[1]) + net.list(&[3]);
     to(x, &[-1]).then(Op::Gather { axis: 0 }, &[indices]).output();
-    let rows = verdict(&net).unwrap();
+    let rows = prove_and_check(&net).unwrap();
     let short = vec![net.weight(&[1, 3]).tensor()];
     assert!(run(&rows.graph, &short).is_err());
     check_batch(&rows.graph, &rows, &[short.clone(), short]);
@@ -274,7 +273,7 @@ fn inputs_without_a_batch_axis_are_not_stacked() {
         let net = Net::new(0);
         let [x, scales, y, gain] = [&[batch, 3][..], &[3], &[batch, 1], &[]].map(|shape| net.input(shape));
         (x * scales + y * gain).output();
-        assert_eq!(verdict(&net).unwrap().stacked, [true, false, true, false]);
+        assert_eq!(prove_and_check(&net).unwrap().stacked, [true, false, true, false]);
     }
 }
 
@@ -283,18 +282,17 @@ fn a_single_number_is_stacked_only_if_it_belongs_to_the_row() {
     for (shape, is_stacked) in [(&[1_i64, 1][..], true), (&[], false)] {
         let net = Net::new(0);
         (net.input(&[1, 3]) * to(net.input(&[1]), shape)).output();
-        assert_eq!(verdict(&net).unwrap().stacked, [true, is_stacked]);
+        assert_eq!(prove_and_check(&net).unwrap().stacked, [true, is_stacked]);
     }
 }
 
 #[test]
 fn trust_needs_only_ports_that_fit() {
-    let trusted =
-        |shape: &[isize], build| separate(&net_of(shape, build).graph.borrow(), true).map(|rows| rows.stacked);
+    let trusted = |shape: &[isize], build| prove(&net_of(shape, build).graph.borrow(), true).map(|rows| rows.stacked);
     assert_eq!(trusted(&[-1, 4], |x| x.softmax(0)), Ok(vec![true]));
     assert!(trusted(&[-1, 4], |x| x.mean(&[0])).unwrap_err().starts_with("output \"output0\" has no batch axis"));
     assert!(trusted(&[2, 4], |x| x.softmax(1)).unwrap_err().starts_with("input \"input0\" has no batch axis"));
-    assert_eq!(separate(&Graph::default(), true).unwrap_err(), "the model has no input");
+    assert_eq!(prove(&Graph::default(), true).unwrap_err(), "the model has no input");
 }
 
 #[test]
@@ -303,7 +301,7 @@ fn a_branch_is_not_chosen_for_a_whole_batch() {
     let op = Op::If { then: branch(|x| x.softmax(0)), otherwise: branch(|x| x.softmax(1)) };
     let net = Net::new(0);
     sparse(op, &[Some(net.input(&[]).less(0.0)), Some(net.input(&[-1, 4]))]).output();
-    assert!(verdict(&net).unwrap_err().contains("(If)"));
+    assert!(prove_and_check(&net).unwrap_err().contains("(If)"));
 }
 
 #[test]
@@ -315,5 +313,5 @@ fn a_long_chain_needs_no_deep_stack() {
         x = graph.apply("link", Op::Unary(Unary::Sin), &[x]).unwrap();
     }
     graph.add_output("end", x);
-    assert_eq!(separate(&graph, false).unwrap().graph.nodes().len(), graph.nodes().len());
+    assert_eq!(prove(&graph, false).unwrap().graph.nodes().len(), graph.nodes().len());
 }

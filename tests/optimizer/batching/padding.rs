@@ -5,13 +5,13 @@ use vkserve::testing::graph::{Op, PadMode};
 use vkserve::testing::optimize::padded_axes;
 
 use super::cases::{join, to};
-use crate::net::{Function, Net, optimize_on_host};
+use crate::net::{Function, Net, optimize_graph};
 
-/// For an input `[N,L,D]` that is padded along L.
+/// Returns the output axes to trim, for an input `[N,L,D]` that is padded along L.
 fn trimmed(build: Function) -> vkserve::Result<Vec<usize>> {
     let net = Net::new(0);
     build(net.input(&[-2, -4, -6])).output();
-    Ok(padded_axes(&optimize_on_host(net.graph.into_inner()), &[(0, 1)])?.remove(0))
+    Ok(padded_axes(&optimize_graph(net.graph.into_inner()), &[(0, 1)])?.remove(0))
 }
 
 #[test]

@@ -6,14 +6,14 @@ use test_macros::test_needing;
 use vkserve::testing::graph::{Binary, Op, PadMode, Reduction, Unary};
 
 use super::cases::{bits, floats, numbers};
-use super::verdict;
+use super::prove_and_check;
 use crate::net::{MATMUL, Net, Value, window};
 
 fn pick<T: Clone>(net: &Net, choices: &[T]) -> T {
     choices[net.random.borrow_mut().usize(..choices.len())].clone()
 }
 
-/// One more step from `x`, or `None` if the step that was drawn does not fit.
+/// Adds a random node after `x`. Returns `None` if the node that was drawn does not fit.
 fn step<'a>(x: Value<'a>, other: Value<'a>) -> Option<Value<'a>> {
     let net = x.net;
     let shape = x.tensor().shape().to_vec();
@@ -117,7 +117,7 @@ fn check_random_graphs(graphs: u64) {
         println!("seed {seed}");
         let net = Net::new(seed);
         grow(&net, if seed % 2 == 0 { -1 } else { 1 });
-        match verdict(&net) {
+        match prove_and_check(&net) {
             Ok(rows) => merged.extend(rows.graph.nodes().iter().map(|node| node.op.name())),
             Err(reason) => refused.extend(reason.split(['(', ')']).nth(1).map(str::to_owned)),
         }
@@ -125,6 +125,9 @@ fn check_random_graphs(graphs: u64) {
     let operators = "Add ArgExtreme Attention Concat Conv CumSum Expand Gather GatherElements GatherNd MatMul Normalize \
         Pad ReduceSum Reshape ScatterElements ScatterNd Slice Softmax TopK";
     for name in operators.split(' ') {
-        assert!(merged.contains(name) && refused.contains(name), "{name} lacks a verdict: {merged:?}, {refused:?}");
+        assert!(
+            merged.contains(name) && refused.contains(name),
+            "{name} lacks a prove_and_check: {merged:?}, {refused:?}"
+        );
     }
 }
