@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use test_macros::test_needing;
 use vkserve::testing::graph::{Binary, Op, PadMode, Reduction, Unary};
 
-use super::cases::{bits, floats, numbers};
+use super::cases::{bits, floats, row_indices};
 use super::prove_and_check;
 use crate::net::{MATMUL, Net, Value, window};
 
@@ -55,7 +55,7 @@ fn step<'a>(x: Value<'a>, other: Value<'a>) -> Option<Value<'a>> {
             apply(Op::Slice, &[x, one_of(&[0, 0, 1, -1]), end, axis_list, one_of(&[1, 1, 2, -1])])
         }
         20 => apply(Op::Pad(PadMode::Wrap), &[x, net.list(&[1, pick(net, &[0, -1])]), net.number(0.0), axis_list]),
-        21 => apply(Op::Gather { axis }, &[operand(), pick(net, &[one_of(&[0, -1]), bits(other), numbers(other)])]),
+        21 => apply(Op::Gather { axis }, &[operand(), pick(net, &[one_of(&[0, -1]), bits(other), row_indices(other)])]),
         22 => apply(Op::GatherElements { axis }, &[operand(), bits(operand())]),
         23 => apply(Op::GatherNd { batch_axes: pick(net, &[0, 1, 2]) }, &[operand(), keys(operand())?]),
         24 => apply(Op::ScatterElements { axis, combine: Some(Binary::Add) }, &[operand(), bits(operand()), x]),
@@ -72,9 +72,9 @@ fn step<'a>(x: Value<'a>, other: Value<'a>) -> Option<Value<'a>> {
         }
         29 if rank == 4 => Some(x.conv(2)),
         30 => apply(Op::Conv { window: window(1), groups: 1, activation: None }, &[operand(), operand()]),
-        31 => apply(Op::Binary(Binary::Add), &[x, floats(pick(net, &[some_size() * some_size(), numbers(x)]))]),
+        31 => apply(Op::Binary(Binary::Add), &[x, floats(pick(net, &[some_size() * some_size(), row_indices(x)]))]),
         32 => {
-            let starts = apply(Op::Unsqueeze, &[numbers(other) * some_size(), net.list(&[1])])?;
+            let starts = apply(Op::Unsqueeze, &[row_indices(other) * some_size(), net.list(&[1])])?;
             let flat = apply(reshape, &[x, net.list(&[-1])])?;
             apply(Op::Gather { axis: 0 }, &[pick(net, &[x, flat]), starts + one_of(&[0, 1, -1])])
         }
