@@ -12,7 +12,7 @@ use clap::Parser;
 use setup::common::fixtures::Fixture;
 use setup::{Setup, common};
 use vkserve::Result;
-use vkserve::testing::backend::{DeviceDesc, Diagnostics, KernelTime, Overrides};
+use vkserve::testing::backend::{DeviceDesc, Diagnostics, IoSlot, KernelTime, Overrides};
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::{format, optimize, vulkan};
 
@@ -58,7 +58,7 @@ fn main() -> Result<()> {
                 while start.elapsed() < WARM_UP {
                     runner.run(inputs.clone())?;
                 }
-                for KernelTime { label, kernel, flops, time, .. } in runner.profile(inputs)? {
+                for KernelTime { label, kernel, flops, time, .. } in runner.time_kernels(IoSlot::default())? {
                     let variant = variant.map_or("-".into(), |it| it.to_string());
                     let micros = time.as_secs_f64() * 1e6;
                     println!(

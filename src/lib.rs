@@ -70,6 +70,9 @@ mod plan;
 mod process;
 #[cfg(feature = "server")]
 mod protocol;
+mod registry;
+mod residency;
+mod scheduler;
 #[cfg(feature = "server")]
 pub mod server;
 mod signature;

@@ -1,70 +1,30 @@
-//! The engine's threads, and the state that they share with its handles.
+//! The actors of an engine, and their messages. Each actor has a thread of its own.
 //!
 //! ```text
-//! keeper                  sleeps until asked to stop; joins the rest
-//! └ director              decides where models go and what happens after a failure
-//!   ├ watchdog            every deadline
-//!   └ device supervisor   one for each opening of a device: opens it, lends it, destroys it
-//!     ├ clocks            only if asked for: empty work between rare requests
-//!     └ model actor       one for each loading of a model: imports, loads, runs, frees
+//! root thread               sleeps until asked to stop, and joins the rest
+//! └ engine supervisor       places replicas on devices, rebuilds lost devices, falls back
+//!   ├ watchdog              fires every deadline
+//!   └ device supervisor     owns one device with its memory arbiter and gate; restarts its model actors
+//!     ├ keep-alive thread   only under `keep_clocks_up`
+//!     └ model actor         imports, loads, runs and frees one replica
 //! ```
 //!
-//! Only the last three call a driver, and nothing above them ever waits for them: they report by message, and silence
-//! is met by a deadline. A request goes from its caller straight to the model's queue, and touches no other actor.
+//! Only the last three call a driver, so nothing above them waits for them. They report by message, and if a report is
+//! late, the watchdog has the thread treated as stuck.
+//!
+//! A request goes from its caller straight to its replica's queue, and involves no actor but the model's.
 
-mod attic;
-mod backlog;
-mod blueprint;
-mod clocks;
-mod crew;
-mod director;
-mod gate;
-mod generation;
-mod gpus;
-mod hosted;
-mod instance;
-mod keeper;
-mod lodging;
+mod control;
+mod device_supervisor;
+mod engine_state;
+mod engine_supervisor;
+mod keep_alive;
+mod messages;
 mod model;
-mod policy;
-mod queue;
-mod reply;
-mod residents;
-mod serving;
-mod shared;
-mod stacking;
-mod supervisor;
+mod root_thread;
 mod threads;
-mod ticket;
-mod verdicts;
-mod warming;
 mod watchdog;
 
-pub use blueprint::Description;
-pub use crew::Crew;
-pub use gpus::Gpus;
-pub use hosted::Hosted;
-pub use queue::Refusal;
-pub use reply::Promise;
-pub use shared::Routes;
+pub use control::ControlHandle;
+pub use engine_state::ModelNames;
 pub use threads::on_engine_thread;
-pub use ticket::{Terms, Ticket};
-pub use watchdog::Alarm;
-
-use crate::error::{Error, error};
-
-/// Declares messages. None has a result: an actor that waited for another's could be stuck along with it.
-macro_rules! messages {
-    ($($name:ty),+) => {$(
-        impl actix::Message for $name {
-            type Result = ();
-        }
-    )+};
-}
-
-use messages;
-
-/// What every call gets once its engine has begun to shut down.
-pub fn stopped() -> Error {
-    error!(Stopped, "the engine has shut down")
-}

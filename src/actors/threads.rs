@@ -1,8 +1,7 @@
-//! Starting, counting and joining the engine's threads, and containing their panics.
+//! Starting, counting and joining the engine's threads.
 
 use std::cell::Cell;
 use std::io;
-use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use actix::{Actor, Addr, Context};
@@ -11,11 +10,13 @@ use actix_rt::Arbiter;
 use crate::backend::{Diagnostics, LiveObject, ObjectKind};
 use crate::error::{Error, Result, error};
 
-thread_local!(static OURS: Cell<bool> = const { Cell::new(false) });
+thread_local!(static IS_ENGINE_THREAD: Cell<bool> = const { Cell::new(false) });
 
-/// Whether the caller is on some engine's thread, as a waker or a logger may be. It must not wait for an engine then.
+type Task = Box<dyn FnOnce() + Send>;
+
+/// Says whether the caller is on an engine's thread, as a waker or a logger may be. It must not wait for an engine then.
 pub fn on_engine_thread() -> bool {
-    OURS.get()
+    IS_ENGINE_THREAD.get()
 }
 
 /// A runtime with timers and no I/O driver, which would take four file descriptors for each thread.
@@ -23,74 +24,96 @@ pub fn runtime() -> io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_time().build()
 }
 
-/// Starts a plain thread that is not counted.
-pub fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
-    let marked = || {
-        OURS.set(true);
-        work()
+/// Starts a thread that the leak counter does not see.
+pub fn spawn_uncounted(name: &str, task: Task) -> Result<JoinHandle<()>> {
+    let run = || {
+        IS_ENGINE_THREAD.set(true);
+        task();
     };
-    std::thread::Builder::new().name(thread_name(name)).spawn(marked).map_err(refused)
+    std::thread::Builder::new().name(thread_name(name)).spawn(run).map_err(cannot_start)
 }
 
 /// A thread that counts as live until it has been joined.
 pub struct Thread {
-    handle: Handle,
+    kind: ThreadKind,
     _live: LiveObject,
 }
 
-enum Handle {
+enum ThreadKind {
     Plain(JoinHandle<()>),
-    Arbiter(Arbiter),
+    Actor(Arbiter),
 }
 
 impl Thread {
-    pub fn plain(name: &str, diagnostics: &Arc<Diagnostics>, work: impl FnOnce() + Send + 'static) -> Result<Self> {
+    pub fn spawn(name: &str, diagnostics: &Diagnostics, task: Task) -> Result<Self> {
         let live = diagnostics.leaks.track(ObjectKind::Thread);
-        Ok(Self { handle: Handle::Plain(spawn(name, work)?), _live: live })
+        Ok(Self { kind: ThreadKind::Plain(spawn_uncounted(name, task)?), _live: live })
     }
 
-    /// Starts an arbiter and makes an actor on it, so the actor need not be `Send`. The caller must be an actor too.
-    pub fn actor<A: Actor<Context = Context<A>>>(
+    /// Starts a thread and makes an actor on it, so the actor need not be `Send`. The caller must be an actor too.
+    pub fn spawn_actor<A: Actor<Context = Context<A>>>(
         name: &str,
-        diagnostics: &Arc<Diagnostics>,
+        diagnostics: &Diagnostics,
         make: impl FnOnce() -> A + Send + 'static,
     ) -> Result<(Self, Addr<A>)> {
-        let name = thread_name(name);
         let live = diagnostics.leaks.track(ObjectKind::Thread);
-        let marked = || {
-            OURS.set(true);
-            runtime()
-        };
-        let arbiter = Arbiter::builder().name(move |_, _| name.clone()).runtime(marked).try_build().map_err(refused)?;
+        let arbiter = start_arbiter(name)?;
         let address = A::start_in_arbiter(&arbiter.handle(), |_| make());
-        Ok((Self { handle: Handle::Arbiter(arbiter), _live: live }, address))
+        Ok((Self { kind: ThreadKind::Actor(arbiter), _live: live }, address))
     }
 
-    /// For a thread that has reported the end of its work.
+    /// Joins a thread that has reported the end of its work. If the thread has been in a driver, this may still block,
+    /// because the driver's destructors run as the thread ends.
     pub fn join(self) {
-        let _ = match self.handle {
-            Handle::Plain(thread) => thread.join(),
-            Handle::Arbiter(arbiter) => {
+        let _ = match self.kind {
+            ThreadKind::Plain(thread) => thread.join(),
+            ThreadKind::Actor(arbiter) => {
                 arbiter.stop();
                 arbiter.join()
             }
         };
     }
-}
 
-/// Runs when dropped, also by an unwind. As an actor's last field, it tells the parent that the rest has been freed.
-pub struct LastWord(Option<Box<dyn FnOnce() + Send>>);
-
-impl LastWord {
-    pub fn new(say: impl FnOnce() + Send + 'static) -> Self {
-        Self(Some(Box::new(say)))
+    /// Joins this thread from a new one, which then calls `on_joined`. Returns the new thread, which never blocks after
+    /// that call. If the system has no thread to spare, the caller's own thread does both.
+    pub fn join_in_background(self, diagnostics: &Diagnostics, on_joined: Task) -> Option<Self> {
+        let join: Task = Box::new(move || {
+            self.join();
+            on_joined();
+        });
+        let (sender, receiver) = flume::bounded::<Task>(1);
+        let run_received = move || receiver.recv().into_iter().for_each(|join| join());
+        let joiner = Self::spawn("join", diagnostics, Box::new(run_received)).ok();
+        if let Err(flume::SendError(join)) = sender.send(join) {
+            join();
+        }
+        joiner
     }
 }
 
-impl Drop for LastWord {
+/// An actix arbiter is a thread with an executor for actors.
+fn start_arbiter(name: &str) -> Result<Arbiter> {
+    let name = thread_name(name);
+    let make_runtime = || {
+        IS_ENGINE_THREAD.set(true);
+        runtime()
+    };
+    Arbiter::builder().name(move |_, _| name.clone()).runtime(make_runtime).try_build().map_err(cannot_start)
+}
+
+/// Runs when dropped, also in an unwind. As an actor's last field, it tells the parent that the rest has been freed.
+pub struct OnDrop(Option<Task>);
+
+impl OnDrop {
+    pub fn new(task: impl FnOnce() + Send + 'static) -> Self {
+        Self(Some(Box::new(task)))
+    }
+}
+
+impl Drop for OnDrop {
     fn drop(&mut self) {
-        if let Some(say) = self.0.take() {
-            say();
+        if let Some(task) = self.0.take() {
+            task();
         }
     }
 }
@@ -99,6 +122,6 @@ fn thread_name(name: &str) -> String {
     format!("vks-{}", name.replace('\0', ""))
 }
 
-pub fn refused(cause: io::Error) -> Error {
+pub fn cannot_start(cause: io::Error) -> Error {
     error!(OutOfMemory, "cannot start a thread: {cause}")
 }

@@ -3,19 +3,22 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::DeviceStatus;
+use super::status::DeviceStatus;
 use crate::error::{Error, Result, error};
 
-pub struct Account {
+pub struct MemoryAccount {
     budget: Option<u64>,
     used: AtomicU64,
     peak: AtomicU64,
 }
 
 /// Bytes that count as used until this is dropped.
-pub struct Charge(Arc<Account>, u64);
+pub struct Charge {
+    account: Arc<MemoryAccount>,
+    bytes: u64,
+}
 
-impl Account {
+impl MemoryAccount {
     pub fn new(budget: Option<u64>) -> Arc<Self> {
         Arc::new(Self { budget, used: AtomicU64::new(0), peak: AtomicU64::new(0) })
     }
@@ -26,7 +29,7 @@ impl Account {
     }
 
     pub fn empty_charge(self: &Arc<Self>) -> Charge {
-        Charge(self.clone(), 0)
+        Charge { account: self.clone(), bytes: 0 }
     }
 
     pub fn status(&self) -> DeviceStatus {
@@ -44,35 +47,35 @@ impl Account {
 
 impl Charge {
     pub fn bytes(&self) -> u64 {
-        self.1
+        self.bytes
     }
 
     /// Adds `bytes` if the budget has room for them, and says whether it had.
     pub fn grow(&mut self, bytes: u64) -> bool {
-        let Account { budget, used, peak } = &*self.0;
+        let MemoryAccount { budget, used, peak } = &*self.account;
         let within = |used: u64| used.checked_add(bytes).filter(|&used| used <= budget.unwrap_or(u64::MAX));
         let Ok(before) = used.fetch_update(Ordering::SeqCst, Ordering::SeqCst, within) else { return false };
         peak.fetch_max(before + bytes, Ordering::SeqCst);
-        self.1 += bytes;
+        self.bytes += bytes;
         true
     }
 
     /// Takes over another charge to the same account.
     pub fn absorb(&mut self, mut other: Self) {
-        self.1 += std::mem::take(&mut other.1);
+        self.bytes += std::mem::take(&mut other.bytes);
     }
 
     /// Moves up to `bytes` to a charge of their own.
     pub fn split_off(&mut self, bytes: u64) -> Self {
-        let bytes = bytes.min(self.1);
-        self.1 -= bytes;
-        Self(self.0.clone(), bytes)
+        let bytes = bytes.min(self.bytes);
+        self.bytes -= bytes;
+        Self { account: self.account.clone(), bytes }
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.0.used.fetch_sub(self.1, Ordering::SeqCst);
+        self.account.used.fetch_sub(self.bytes, Ordering::SeqCst);
     }
 }
 

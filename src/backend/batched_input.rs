@@ -10,6 +10,10 @@ pub struct BatchedInput {
     shape: Vec<usize>,
 }
 
+pub fn shapes_of(inputs: &[BatchedInput]) -> Vec<Vec<usize>> {
+    inputs.iter().map(|input| input.shape.clone()).collect()
+}
+
 impl From<Tensor> for BatchedInput {
     fn from(tensor: Tensor) -> Self {
         Self { shape: tensor.shape().to_vec(), pieces: vec![tensor] }
@@ -41,10 +45,10 @@ impl BatchedInput {
         if self.pieces.len() == 1 {
             return Ok(self.pieces.remove(0));
         }
+        let no_room = |_| error!(OutOfMemory, "the host has no room to merge a batch");
         with_element!(self.pieces[0].dtype(), T => {
             let mut values = Vec::<T>::new();
-            let room = values.try_reserve_exact(self.shape.iter().product());
-            room.map_err(|_| error!(OutOfMemory, "the host has no room to merge a batch"))?;
+            values.try_reserve_exact(self.shape.iter().product()).map_err(no_room)?;
             for piece in &self.pieces {
                 values.extend_from_slice(piece.as_slice()?);
             }

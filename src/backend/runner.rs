@@ -1,184 +1,218 @@
-//! One loaded model, as its actor drives it.
+//! One loaded model, as its actor drives it. Each step of a run takes a token that only the step before can make.
+//!
+//! ```text
+//! try_bind ──────────────────────────────────┐
+//! plan ─▶ NeedsMemory ─▶ allocate ─▶ upload ─┴▶ Bound ─▶ stage ─▶ Staged ─▶ submit ─▶ Submitted ─▶ wait
+//!                                                                   ▲                               │
+//!                                                                   ├─ more slices ◀────────────────┤
+//!                                                                   └─ upload ◀─ allocate ◀─ no room┤
+//!                                                       outputs ◀─ read_outputs ◀─ Finished ◀───────┘
+//! ```
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
-use super::BatchedInput;
-use crate::device::{Precision, Tier};
+use super::batched_input::{BatchedInput, shapes_of};
+use super::runner_traits::{BackendRunner, IoSlot, Progress, Release, Shapes};
+use super::status::RunnerStatus;
 use crate::error::Result;
 use crate::stats::KernelTime;
 use crate::tensor::Tensor;
 use crate::weights::PackedModel;
 
-/// The shape of each input, in the graph's order.
-pub type Shapes = [Vec<usize>];
-
-/// One of a runner's two sets of inputs and outputs. While the device works on one, the host fills or reads the other.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct IoSlot(bool);
-
-impl IoSlot {
-    pub fn other(self) -> Self {
-        Self(!self.0)
-    }
-
-    pub fn index(self) -> usize {
-        usize::from(self.0)
-    }
-}
-
-/// How much device memory a runner gives back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Release {
-    /// What it needs only while it runs.
-    Working,
-    /// The weights too: the model is parked. It keeps its plans and pipelines.
-    All,
-}
-
-/// It is not `Send`: it lives and dies on its actor's thread.
+/// A runner is not `Send`. After any error but `DeviceLost` it is as good as before.
 ///
-/// A run goes through the steps of [`run`](Self::run). Between a `launch` and its `land`, only `select`, `stage` and
-/// `collect` on the other I/O slot, `is_busy` and `status` may be called. After any error but `DeviceLost` the runner is as
-/// good as before.
-pub trait Runner {
-    /// Turns `io_slot` to these shapes. Says whether it can be staged as it is, with no planning and no allocation.
-    fn select(&mut self, io_slot: IoSlot, shapes: &Shapes) -> bool;
+/// A run cannot skip a step:
+///
+/// ```compile_fail,E0308
+/// use vkserve::testing::backend::{Runner, Staged};
+/// fn wait_without_submitting(runner: &mut Runner, staged: Staged) {
+///     runner.wait(staged);
+/// }
+/// ```
+///
+/// nor take one twice:
+///
+/// ```compile_fail,E0382
+/// use vkserve::testing::backend::{Runner, Staged};
+/// fn submit_twice(runner: &mut Runner, staged: Staged) {
+///     runner.submit(staged, 1);
+///     runner.submit(staged, 1);
+/// }
+/// ```
+pub struct Runner(Box<dyn BackendRunner>);
 
-    /// Turns `io_slot` to these shapes, planning and compiling as needed. It takes no device memory.
-    fn prepare(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<()>;
+/// A run that goes on as `Next` once it has its memory. The runner may release memory meanwhile.
+pub struct NeedsMemory<Next> {
+    io_slot: IoSlot,
+    next: Next,
+}
 
-    /// The device memory that the weights and a run in `io_slot` take together.
-    fn appetite(&self, io_slot: IoSlot) -> u64;
+/// Shows that an allocation has succeeded.
+pub struct Allocated(());
 
-    /// Takes what is missing of that memory. After `OutOfMemory` it may be called again.
-    fn allocate(&mut self, io_slot: IoSlot) -> Result<()>;
+/// An I/O slot that has a plan and its memory, and can take inputs.
+pub struct Bound(IoSlot);
 
-    /// Brings the weights to the device, unless they are there.
-    fn upload(&mut self) -> Result<()>;
+/// A run whose next time slice can be submitted.
+pub struct Staged(IoSlot);
 
-    /// Takes inputs in the graph's order, which have passed their ports' checks.
-    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()>;
+/// A run with a time slice on the device.
+pub struct Submitted {
+    io_slot: IoSlot,
+    time: Instant,
+}
 
-    /// Starts the next part of the run. `slices` is the number of parts wished for, and is the same for a whole run.
-    fn launch(&mut self, io_slot: IoSlot, slices: usize) -> Result<()>;
+/// A run whose outputs can be read.
+pub struct Finished(IoSlot);
 
-    /// Whether the device is at work on a part, so that the host has time for something else.
-    fn is_busy(&self) -> bool {
-        false
+pub enum RunStep {
+    MoreSlices(Staged),
+    /// A run on the CPU learns how much memory it needs only as it goes.
+    OutOfMemory(NeedsMemory<Staged>),
+    Finished(Finished),
+}
+
+impl<Next> NeedsMemory<Next> {
+    pub fn io_slot(&self) -> IoSlot {
+        self.io_slot
+    }
+}
+
+impl Submitted {
+    pub fn time(&self) -> Instant {
+        self.time
+    }
+}
+
+/// Planning.
+impl Runner {
+    pub fn new(backend: Box<dyn BackendRunner>) -> Self {
+        Self(backend)
     }
 
-    /// Waits for the part, and says whether it was the last.
-    fn land(&mut self, io_slot: IoSlot) -> Result<bool>;
-
-    /// Whether the run stopped for want of memory. Its `appetite` is then up to date, and it goes on after `allocate`
-    /// and `upload`. The runner may be released meanwhile.
-    fn needs_memory(&self, _lane: IoSlot) -> bool {
-        false
+    /// Binds `io_slot` to `shapes` if that needs no new plan and no more memory. The other slot may be running meanwhile.
+    pub fn try_bind(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Option<Bound> {
+        self.0.try_bind(io_slot, shapes).then_some(Bound(io_slot))
     }
 
-    /// The outputs, in the graph's order.
-    fn collect(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>>;
-
-    /// Frees what a run that has failed still holds of the host's memory.
-    fn abandon(&mut self, _lane: IoSlot) {}
+    /// Plans and compiles for `shapes`, unless that has been done.
+    pub fn plan(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<NeedsMemory<Bound>> {
+        self.0.plan(io_slot, shapes)?;
+        Ok(NeedsMemory { io_slot, next: Bound(io_slot) })
+    }
 
     /// The most rows of these shapes that are worth running together.
-    fn batch_limit(&mut self, _row: &Shapes) -> usize {
-        usize::MAX
+    pub fn max_useful_rows(&mut self, row_shapes: &Shapes) -> usize {
+        self.0.max_useful_rows(row_shapes)
+    }
+}
+
+/// Memory.
+impl Runner {
+    /// A new runner is parked. This asks for its weights, and for the memory of any plan that it made as it loaded.
+    pub fn first_upload(&self) -> NeedsMemory<()> {
+        NeedsMemory { io_slot: IoSlot::default(), next: () }
     }
 
-    /// Gives the working memory that it holds on the host back to the system.
-    fn trim(&mut self) {}
+    /// The device memory that the weights and the run in `io_slot` take together.
+    pub fn required_bytes(&self, io_slot: IoSlot) -> u64 {
+        self.0.required_bytes(io_slot)
+    }
 
-    fn release(&mut self, what: Release) -> Result<()>;
+    /// Allocates what is missing of the required bytes. After `OutOfMemory` this may be called again.
+    pub fn allocate(&mut self, io_slot: IoSlot) -> Result<Allocated> {
+        self.0.allocate(io_slot).map(Allocated)
+    }
+
+    /// Brings the weights to the device, unless they are there, and lets `run` go on.
+    pub fn upload<Next>(&mut self, run: NeedsMemory<Next>, _: Allocated) -> Result<Next> {
+        self.0.upload()?;
+        Ok(run.next)
+    }
+
+    pub fn release(&mut self, release: Release) -> Result<()> {
+        self.0.release(release)
+    }
+
+    pub fn trim_host_memory(&mut self) {
+        self.0.trim_host_memory();
+    }
 
     /// All that it takes to load the model again.
-    fn packed_model(&self) -> PackedModel;
+    pub fn packed_model(&self) -> PackedModel {
+        self.0.packed_model()
+    }
 
-    /// Cheap enough to call after every run.
-    fn status(&self) -> RunnerStatus;
+    pub fn status(&self) -> RunnerStatus {
+        self.0.status()
+    }
+}
 
-    /// Runs `inputs` a few times with each kernel on its own, and gives the kernels' median times. Empty on the CPU.
-    fn profile(&mut self, _inputs: Vec<Tensor>) -> Result<Vec<KernelTime>> {
-        Ok(Vec::new())
+/// Execution.
+impl Runner {
+    /// Copies the inputs to where the device reads them. They are in the graph's order, and have been checked.
+    pub fn stage(&mut self, Bound(io_slot): Bound, inputs: Vec<BatchedInput>) -> Result<Staged> {
+        self.0.stage(io_slot, inputs)?;
+        Ok(Staged(io_slot))
+    }
+
+    /// Starts the run's next time slice. `slices` is the number asked for, and is the same throughout a run.
+    pub fn submit(&mut self, Staged(io_slot): Staged, slices: usize) -> Result<Submitted> {
+        let time = Instant::now();
+        self.0.submit(io_slot, slices)?;
+        Ok(Submitted { io_slot, time })
+    }
+
+    /// Says whether the device is still at work on a slice.
+    pub fn is_busy(&self) -> bool {
+        self.0.is_busy()
+    }
+
+    pub fn wait(&mut self, Submitted { io_slot, .. }: Submitted) -> Result<RunStep> {
+        Ok(match self.0.wait(io_slot)? {
+            Progress::MoreSlices => RunStep::MoreSlices(Staged(io_slot)),
+            Progress::OutOfMemory => RunStep::OutOfMemory(NeedsMemory { io_slot, next: Staged(io_slot) }),
+            Progress::Finished => RunStep::Finished(Finished(io_slot)),
+        })
+    }
+
+    /// The next step of a run that is not cut into time slices.
+    pub fn submit_and_wait(&mut self, staged: Staged) -> Result<RunStep> {
+        let submitted = self.submit(staged, 1)?;
+        self.wait(submitted)
+    }
+
+    pub fn read_outputs(&mut self, Finished(io_slot): Finished) -> Result<Vec<Tensor>> {
+        self.0.read_outputs(io_slot)
+    }
+
+    /// Frees the host memory that the failed run in `io_slot` still holds.
+    pub fn abort_run(&mut self, io_slot: IoSlot) {
+        self.0.abort_run(io_slot);
+    }
+
+    /// Repeats the latest run of `io_slot` with each kernel on its own, and gives their median times. The CPU gives none.
+    pub fn time_kernels(&mut self, io_slot: IoSlot) -> Result<Vec<KernelTime>> {
+        self.0.time_kernels(io_slot)
     }
 
     /// All the steps of a run, in the default I/O slot and with no regard for other models.
-    fn run(&mut self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let io_slot = IoSlot::default();
-        let shapes = inputs.iter().map(|input| input.shape().to_vec()).collect::<Vec<_>>();
-        self.prepare(io_slot, &shapes)?;
-        self.allocate(io_slot)?;
-        self.upload()?;
-        self.stage(io_slot, inputs.into_iter().map(BatchedInput::from).collect())?;
+    pub fn run(&mut self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        let inputs: Vec<_> = inputs.into_iter().map(BatchedInput::from).collect();
+        let planned = self.plan(IoSlot::default(), &shapes_of(&inputs))?;
+        let bound = self.allocate_and_upload(planned)?;
+        let mut staged = self.stage(bound, inputs)?;
         loop {
-            self.launch(io_slot, 1)?;
-            if self.land(io_slot)? {
-                return self.collect(io_slot);
-            }
-            if self.needs_memory(io_slot) {
-                self.allocate(io_slot)?;
-            }
+            staged = match self.submit_and_wait(staged)? {
+                RunStep::Finished(finished) => return self.read_outputs(finished),
+                RunStep::MoreSlices(staged) => staged,
+                RunStep::OutOfMemory(run) => self.allocate_and_upload(run)?,
+            };
         }
     }
-}
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct RunnerStatus {
-    /// What the model really computes in.
-    pub precision: Precision,
-    /// `None` on the CPU.
-    pub tier: Option<Tier>,
-    /// Its weights are not on the device.
-    pub parked: bool,
-    pub weight_bytes: u64,
-    /// Activations and staging, as reserved now.
-    pub working_bytes: u64,
-    /// The part of `working_bytes` that counts against the CPU's budget.
-    pub host_memory: HostMemory,
-    /// Input shapes that have a plan at present.
-    pub plans: usize,
-    /// Kernel launches in the latest plan.
-    pub dispatches: usize,
-    /// Runs in which a value was too large for the f16 that the user asked for.
-    pub saturated_runs: u64,
-    /// Every node that some plan left to the CPU, and every option that could not be honoured, each with its reason.
-    pub fallbacks: Arc<[String]>,
-}
-
-impl RunnerStatus {
-    /// All the memory that it holds.
-    pub fn bytes(&self) -> u64 {
-        self.weight_bytes + self.working_bytes
-    }
-
-    /// The working memory that only the runner itself can release.
-    pub fn device_working_bytes(&self) -> u64 {
-        self.working_bytes - self.host_memory.bytes
-    }
-}
-
-/// An interpreter's working memory. It grows during a run, and other models take what is spare without asking.
-#[derive(Clone, Debug, Default)]
-pub struct HostMemory {
-    /// When the status was taken.
-    pub bytes: u64,
-    gauge: Option<Arc<AtomicU64>>,
-}
-
-impl HostMemory {
-    pub fn read(gauge: &Arc<AtomicU64>) -> Self {
-        Self { bytes: gauge.load(Ordering::Relaxed), gauge: Some(gauge.clone()) }
-    }
-
-    pub fn bytes_now(&self) -> u64 {
-        self.gauge.as_ref().map_or(0, |gauge| gauge.load(Ordering::Relaxed))
-    }
-}
-
-impl PartialEq for HostMemory {
-    fn eq(&self, other: &Self) -> bool {
-        self.bytes == other.bytes && self.gauge.as_ref().map(Arc::as_ptr) == other.gauge.as_ref().map(Arc::as_ptr)
+    pub fn allocate_and_upload<Next>(&mut self, run: NeedsMemory<Next>) -> Result<Next> {
+        let allocated = self.allocate(run.io_slot)?;
+        self.upload(run, allocated)
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex, MutexGuard, RwLock};
 
-use crate::backend::{Account, Charge, DeviceStatus, over_budget};
+use crate::backend::{Charge, DeviceStatus, MemoryAccount, over_budget};
 use crate::collections::CollectSmall;
 use crate::error::{Result, ensure, error};
 use crate::process::deadline;
@@ -26,7 +26,7 @@ pub(super) trait SpareHolder: Send + Sync {
 }
 
 pub struct CpuBudget {
-    account: Arc<Account>,
+    account: Arc<MemoryAccount>,
     bytes: Option<u64>,
     /// The part of the account that does not come free when a run ends.
     weight_bytes: AtomicU64,
@@ -61,7 +61,7 @@ impl CpuBudget {
         evict: impl Fn(u64) -> bool + Send + Sync + 'static,
     ) -> Arc<Self> {
         Arc::new(Self {
-            account: Account::new(bytes),
+            account: MemoryAccount::new(bytes),
             bytes,
             weight_bytes: AtomicU64::new(0),
             pools: Mutex::default(),

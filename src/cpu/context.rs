@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::awake;
 use super::memory::{PooledBuffer, WorkingMemory};
 use super::number::Scalar;
+use super::spin;
 use super::thread_pool::CpuPool;
 use super::work_queues::WorkQueues;
 use crate::error::Result;
@@ -104,6 +104,6 @@ impl<'a> OpContext<'a> {
             let mut indices = queues.take(rayon::current_thread_index().unwrap_or(0));
             body(std::iter::from_fn(&mut || indices.next()))
         };
-        self.on_worker(|_| awake::side_by_side(threads, &work))
+        self.on_worker(|_| spin::fork_join(threads, &work))
     }
 }

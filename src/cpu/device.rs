@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::runner::CpuRunner;
 use super::thread_pool::CpuPool;
-use crate::backend::{Device, DeviceDesc, DeviceStatus, Diagnostics, Runner};
+use crate::backend::{BackendRunner, Device, DeviceDesc, DeviceStatus, Diagnostics};
 use crate::device::Precision;
 use crate::error::Result;
 use crate::graph::Graph;
@@ -24,12 +24,12 @@ pub(super) struct CpuDevice {
 }
 
 impl Device for CpuDevice {
-    fn load_for(
+    fn create_runner(
         self: Arc<Self>,
-        _: OnRepack,
         graph: Arc<Graph>,
         precision: Option<Precision>,
-    ) -> Result<Box<dyn Runner>> {
+        _: OnRepack,
+    ) -> Result<Box<dyn BackendRunner>> {
         Ok(Box::new(CpuRunner::new(self, graph, precision)?))
     }
 

@@ -6,7 +6,6 @@
 //!
 //! A run goes from `runner` through `interpreter`, `executor` and `checked` to a kernel in `ops`.
 
-mod awake;
 mod budget;
 mod checked;
 mod context;
@@ -23,6 +22,7 @@ mod ops;
 mod read_counts;
 mod runner;
 mod simd;
+mod spin;
 mod thread_pool;
 mod tiles;
 mod value;

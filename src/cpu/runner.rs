@@ -8,7 +8,10 @@ use super::estimate::{MemoryEstimate, PeakCache};
 use super::interpreter::Interpreter;
 use super::memory::{WorkingMemory, counted_bytes};
 use super::tiles::TilePlan;
-use crate::backend::{BatchedInput, HostMemory, IoSlot, LiveObject, ObjectKind, Release, Runner, RunnerStatus, Shapes};
+use crate::backend::{
+    BatchedInput, Execution, HostMemory, IoSlot, LiveObject, ModelMemory, ObjectKind, Planning, Progress, Release,
+    RunnerStatus, Shapes, shapes_of,
+};
 use crate::device::Precision;
 use crate::error::{Result, error};
 use crate::graph::{Graph, ValueId};
@@ -27,7 +30,7 @@ pub struct CpuRunner {
     memory: Arc<WorkingMemory>,
     peaks: PeakCache,
     packed_model: PackedModel,
-    runs: [Run; 2],
+    runs: [CpuRun; 2],
     nodes: Vec<usize>,
     inputs: Vec<ValueId>,
     outputs: Vec<ValueId>,
@@ -40,15 +43,13 @@ pub struct CpuRunner {
 
 /// The run in one I/O slot.
 #[derive(Default)]
-struct Run {
+struct CpuRun {
     inputs: Vec<BatchedInput>,
     outputs: Vec<Tensor>,
-    /// The working memory that it is known to need.
+    /// The working memory that the run is known to need.
     working_bytes: u64,
-    /// Set if it would not fit in one piece.
+    /// Set if the run would not fit in memory without tiling.
     tiles: Option<TilePlan>,
-    /// It found no room, and starts again after `allocate`.
-    needs_memory: bool,
 }
 
 impl CpuRunner {
@@ -74,7 +75,7 @@ impl CpuRunner {
     }
 
     /// The working memory that the budget leaves to this model alone.
-    fn room(&self) -> u64 {
+    fn available_bytes(&self) -> u64 {
         self.device.cpu_pool.budget().bytes().saturating_sub(self.weight_bytes)
     }
 
@@ -87,11 +88,11 @@ impl CpuRunner {
 
     /// Notes that the run in `io_slot` needs `bytes`. If they could never fit, it is tiled where that helps.
     fn require(&mut self, io_slot: IoSlot, bytes: u64, shapes: &Shapes) {
-        let room = self.room();
+        let available_bytes = self.available_bytes();
         let run = &mut self.runs[io_slot.index()];
         run.working_bytes = bytes;
-        if bytes > room && run.tiles.is_none() {
-            run.tiles = TilePlan::plan(self.packed_model.stripped_graph(), shapes, room);
+        if bytes > available_bytes && run.tiles.is_none() {
+            run.tiles = TilePlan::plan(self.packed_model.stripped_graph(), shapes, available_bytes);
             run.working_bytes = run.tiles.as_ref().map_or(bytes, |tiles| tiles.peak_bytes);
         }
     }
@@ -100,27 +101,37 @@ impl CpuRunner {
         let run = &self.runs[io_slot.index()];
         let interpreter = self.interpreter.as_mut().ok_or_else(|| error!(Internal, "a parked model was run"))?;
         let merged = run.inputs.iter().filter(|input| input.pieces().len() > 1);
-        let _merged =
-            self.memory.charge_scratch(merged.map(|it| counted_bytes(it.pieces()[0].dtype(), it.shape())).sum())?;
-        let given = self.inputs.iter().zip(&run.inputs).map(|(&id, input)| Ok((id, input.clone().join()?.into())));
-        interpreter.compute(&self.nodes, given.collect::<Result<_>>()?, &self.outputs, run.tiles.as_ref())
+        let _merged = self
+            .memory
+            .charge_scratch(merged.map(|input| counted_bytes(input.pieces()[0].dtype(), input.shape())).sum())?;
+        let inputs = self.inputs.iter().zip(&run.inputs).map(|(&id, input)| Ok((id, input.clone().join()?.into())));
+        interpreter.compute(&self.nodes, inputs.collect::<Result<_>>()?, &self.outputs, run.tiles.as_ref())
     }
 }
 
-impl Runner for CpuRunner {
-    fn select(&mut self, io_slot: IoSlot, shapes: &Shapes) -> bool {
-        self.runs[io_slot.index()] = Run::default();
+impl Planning for CpuRunner {
+    fn plan(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<()> {
+        self.try_bind(io_slot, shapes);
+        Ok(())
+    }
+
+    fn try_bind(&mut self, io_slot: IoSlot, shapes: &Shapes) -> bool {
+        self.runs[io_slot.index()] = CpuRun::default();
         let bytes = self.estimate(shapes);
         self.require(io_slot, bytes, shapes);
         self.weights.is_some() && self.interpreter.is_some()
     }
 
-    fn prepare(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<()> {
-        self.select(io_slot, shapes);
-        Ok(())
+    fn max_useful_rows(&mut self, row_shapes: &Shapes) -> usize {
+        let for_threads = BATCH_BYTES_FOR_EACH_THREAD * self.device.cpu_pool.threads() as u64;
+        let batch_bytes = BATCH_BYTES.max(for_threads).max(self.weight_bytes).min(self.available_bytes() / 2);
+        let rows = batch_bytes.checked_div(self.estimate(row_shapes)).and_then(|rows| usize::try_from(rows).ok());
+        rows.unwrap_or(usize::MAX).max(1)
     }
+}
 
-    fn appetite(&self, io_slot: IoSlot) -> u64 {
+impl ModelMemory for CpuRunner {
+    fn required_bytes(&self, io_slot: IoSlot) -> u64 {
         self.weight_bytes.saturating_add(self.runs[io_slot.index()].working_bytes)
     }
 
@@ -136,7 +147,6 @@ impl Runner for CpuRunner {
             self.weights = Some(weights);
             self.memory.reserve(working);
         }
-        run.needs_memory = false;
         Ok(())
     }
 
@@ -149,67 +159,19 @@ impl Runner for CpuRunner {
         Ok(())
     }
 
-    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()> {
-        self.runs[io_slot.index()].inputs = inputs;
-        Ok(())
-    }
-
-    fn launch(&mut self, _: IoSlot, _: usize) -> Result<()> {
-        Ok(())
-    }
-
-    fn land(&mut self, io_slot: IoSlot) -> Result<bool> {
-        if !self.memory.try_reserve(self.runs[io_slot.index()].working_bytes) {
-            self.runs[io_slot.index()].needs_memory = true;
-            return Ok(false);
-        }
-        let outputs = self.compute(io_slot);
-        let shortage = self.memory.end_run().filter(|_| outputs.is_err());
-        let run = &mut self.runs[io_slot.index()];
-        if let Some(bytes) = shortage {
-            run.needs_memory = true;
-            let shapes: Vec<_> = run.inputs.iter().map(|input| input.shape().to_vec()).collect();
-            self.require(io_slot, bytes, &shapes);
-            return Ok(false);
-        }
-        run.inputs.clear();
-        run.outputs = outputs?;
-        Ok(true)
-    }
-
-    fn needs_memory(&self, io_slot: IoSlot) -> bool {
-        self.runs[io_slot.index()].needs_memory
-    }
-
-    fn collect(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {
-        Ok(std::mem::take(&mut self.runs[io_slot.index()].outputs))
-    }
-
-    fn abandon(&mut self, io_slot: IoSlot) {
-        self.runs[io_slot.index()] = Run::default();
-        self.memory.cancel_reservation();
-    }
-
-    fn batch_limit(&mut self, row: &Shapes) -> usize {
-        let for_threads = BATCH_BYTES_FOR_EACH_THREAD * self.device.cpu_pool.threads() as u64;
-        let batch_bytes = BATCH_BYTES.max(for_threads).max(self.weight_bytes).min(self.room() / 2);
-        let rows = batch_bytes.checked_div(self.estimate(row)).and_then(|rows| usize::try_from(rows).ok());
-        rows.unwrap_or(usize::MAX).max(1)
-    }
-
-    fn trim(&mut self) {
-        self.memory.trim();
-    }
-
-    fn release(&mut self, what: Release) -> Result<()> {
+    fn release(&mut self, release: Release) -> Result<()> {
         self.memory.release();
-        if what == Release::All {
+        if release == Release::All {
             self.weights = None;
             if self.interpreter.take().is_some() {
                 self.packed_model = PackedModel::of_constants(self.packed_model.stripped_graph().clone())?;
             }
         }
         Ok(())
+    }
+
+    fn trim_host_memory(&mut self) {
+        self.memory.trim();
     }
 
     fn packed_model(&self) -> PackedModel {
@@ -230,5 +192,43 @@ impl Runner for CpuRunner {
             saturated_runs: 0,
             fallbacks: self.fallbacks.clone(),
         }
+    }
+}
+
+impl Execution for CpuRunner {
+    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()> {
+        self.runs[io_slot.index()].inputs = inputs;
+        Ok(())
+    }
+
+    /// The run happens in `wait`, on the CPU pool.
+    fn submit(&mut self, _: IoSlot, _: usize) -> Result<()> {
+        Ok(())
+    }
+
+    fn wait(&mut self, io_slot: IoSlot) -> Result<Progress> {
+        if !self.memory.try_reserve(self.runs[io_slot.index()].working_bytes) {
+            return Ok(Progress::OutOfMemory);
+        }
+        let outputs = self.compute(io_slot);
+        let shortage = self.memory.end_run().filter(|_| outputs.is_err());
+        let run = &mut self.runs[io_slot.index()];
+        if let Some(bytes) = shortage {
+            let shapes = shapes_of(&run.inputs);
+            self.require(io_slot, bytes, &shapes);
+            return Ok(Progress::OutOfMemory);
+        }
+        run.inputs.clear();
+        run.outputs = outputs?;
+        Ok(Progress::Finished)
+    }
+
+    fn read_outputs(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {
+        Ok(std::mem::take(&mut self.runs[io_slot.index()].outputs))
+    }
+
+    fn abort_run(&mut self, io_slot: IoSlot) {
+        self.runs[io_slot.index()] = CpuRun::default();
+        self.memory.cancel_reservation();
     }
 }

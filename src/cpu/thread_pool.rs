@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use rayon::iter::{IndexedParallelIterator, IntoParallelIterator, ParallelIterator};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use super::awake::{self, Awake};
 use super::budget::CpuBudget;
+use super::spin::{self, ActiveRun};
 use crate::collections::CollectSmall;
 use crate::error::{Result, ensure, error};
 
@@ -113,13 +113,13 @@ impl CpuPool {
         if self.state.runs.load(Ordering::Relaxed) == 0
             && let Ok(pool) = self.pool()
         {
-            pool.spawn(move || awake::prewake(workers));
+            pool.spawn(move || spin::prewake(workers));
         }
     }
 
     /// Keeps the other workers spinning between the layers of a run. Only a worker may call this.
-    pub(super) fn stay_awake(&self) -> Awake {
-        Awake::new(&self.state.runs)
+    pub(super) fn stay_awake(&self) -> ActiveRun {
+        ActiveRun::new(&self.state.runs)
     }
 
     pub(super) fn threads(&self) -> usize {

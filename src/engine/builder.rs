@@ -4,14 +4,17 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::routes::RouteTable;
-use super::{Core, Engine};
-use crate::actors::{Crew, Gpus};
+use super::core::EngineCore;
+use super::handle::Engine;
+use super::route_table::RouteTable;
+use crate::actors::ControlHandle;
 use crate::backend::Diagnostics;
 use crate::device::Tier;
 use crate::error::{Result, ensure};
 use crate::options::{DeviceChoice, EngineOptions};
-use crate::process::Origin;
+use crate::process::OwnerProcess;
+use crate::registry::GpuSource;
+use crate::scheduler::Promise;
 
 /// Options for a new [`Engine`].
 ///
@@ -26,48 +29,55 @@ use crate::process::Origin;
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct EngineBuilder {
-    settings: EngineOptions,
+    options: EngineOptions,
     diagnostics: Option<Arc<Diagnostics>>,
-    gpus: Gpus,
+    gpus: GpuSource,
+}
+
+impl Engine {
+    /// Options for a new engine.
+    pub fn builder() -> EngineBuilder {
+        EngineBuilder::default()
+    }
 }
 
 impl EngineBuilder {
     /// Adds devices to open; without any, [`DeviceChoice::Auto`] applies. A named adapter that is missing or unusable
     /// fails the start, and naming one twice opens two logical devices on it.
     pub fn device(mut self, device: DeviceChoice) -> Self {
-        self.settings.devices.push(device);
+        self.options.devices.push(device);
         self
     }
 
     /// Forgets the devices that were added, so that a command line's devices can replace a file's.
     #[cfg(any(feature = "bench", feature = "capi", feature = "server"))]
     pub(crate) fn clear_devices(mut self) -> Self {
-        self.settings.devices.clear();
+        self.options.devices.clear();
         self
     }
 
     /// Uses only the kernels of this tier, so a GPU that lacks them cannot be used. By default each GPU uses its best tier.
     pub fn tier(mut self, tier: Tier) -> Self {
-        self.settings.tier = Some(tier);
+        self.options.tier = Some(tier);
         self
     }
 
     /// The folder for compiled pipelines and for the record of GPUs that hang. The default is `vkserve` in the user's cache
     /// folder; on Android there is none.
     pub fn cache_dir(mut self, folder: impl Into<PathBuf>) -> Self {
-        self.settings.cache_dir = Some(folder.into());
+        self.options.cache_dir = Some(folder.into());
         self
     }
 
     /// Keeps no cache. Weights that must go to disk then use the temporary folder.
     pub fn no_cache(mut self) -> Self {
-        self.settings.cache_dir = None;
+        self.options.cache_dir = None;
         self
     }
 
     /// The most threads that compute on the CPU for all models together. The default is one for each core.
     pub fn cpu_threads(mut self, threads: usize) -> Self {
-        self.settings.cpu_threads = Some(threads);
+        self.options.cpu_threads = Some(threads);
         self
     }
 
@@ -77,42 +87,42 @@ impl EngineBuilder {
     /// By default a GPU takes nine tenths of what its driver reports free at the start. The CPU takes three quarters of
     /// the host's memory or of its cgroup's limit, and an integrated GPU or a software driver half of it at most.
     pub fn memory_budget(mut self, bytes: u64) -> Self {
-        self.settings.memory_budget = Some(bytes);
+        self.options.memory_budget = Some(bytes);
         self
     }
 
     /// The most host memory that the weights of all parked models take. Beyond it, the models parked longest ago
     /// spill to an unnamed file in the cache folder, or else in the temporary folder. By default there is no limit.
     pub fn host_budget(mut self, bytes: u64) -> Self {
-        self.settings.host_budget = Some(bytes);
+        self.options.host_budget = Some(bytes);
         self
     }
 
     /// How long the GPUs may take to open, one minute by default. A GPU that takes longer cannot be used.
     pub fn start_timeout(mut self, timeout: Duration) -> Self {
-        self.settings.start_timeout = timeout;
+        self.options.start_timeout = timeout;
         self
     }
 
     /// How long a GPU may spend on one request, or on freeing a model, before it counts as lost and is rebuilt. This
     /// also bounds an unload. The default is one minute, and ten for software drivers and the CPU.
     pub fn stall_timeout(mut self, timeout: Duration) -> Self {
-        self.settings.stall_timeout = Some(timeout);
+        self.options.stall_timeout = Some(timeout);
         self
     }
 
     /// How long a shutdown, the drop of the last handle or the exit of the process waits for the engine's threads, ten
     /// seconds by default.
     pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
-        self.settings.shutdown_timeout = timeout;
+        self.options.shutdown_timeout = timeout;
         self
     }
 
     /// How many times in a row a model is restarted or a device rebuilt before it is given up, and the first backoff,
     /// which then doubles up to six times. The defaults are 5 and 50 ms.
     pub fn restarts(mut self, limit: u32, first_delay: Duration) -> Self {
-        self.settings.restart_limit = limit;
-        self.settings.restart_delay = first_delay;
+        self.options.restart_limit = limit;
+        self.options.restart_delay = first_delay;
         self
     }
 
@@ -120,7 +130,7 @@ impl EngineBuilder {
     /// does not wait for them again. A new driver version clears the record, and so does [`Engine::forget_hangs`]. This
     /// is off by default.
     pub fn remember_hangs(mut self, remember: bool) -> Self {
-        self.settings.remember_hangs = remember;
+        self.options.remember_hangs = remember;
         self
     }
 
@@ -128,7 +138,7 @@ impl EngineBuilder {
     /// this option the GPU gets empty work between requests, and its latest model spin-waits on one CPU core, until no
     /// request has come for `quiet`. This is off by default.
     pub fn keep_clocks_up(mut self, quiet: Duration) -> Self {
-        self.settings.keep_clocks_up = Some(quiet).filter(|quiet| !quiet.is_zero());
+        self.options.keep_clocks_up = Some(quiet).filter(|quiet| !quiet.is_zero());
         self
     }
 
@@ -144,7 +154,7 @@ impl EngineBuilder {
     #[cfg(feature = "testing")]
     #[doc(hidden)]
     pub fn scripted(mut self, script: Arc<crate::backend::scripted::Script>) -> Self {
-        self.gpus = Gpus::Scripted(script);
+        self.gpus = GpuSource::Scripted(script);
         self
     }
 
@@ -152,13 +162,14 @@ impl EngineBuilder {
     ///
     /// Fails with `DeviceUnavailable` if a device that was demanded cannot be used.
     pub fn start(self) -> Result<Engine> {
-        let Self { settings, diagnostics, gpus } = self;
-        ensure!(settings.cpu_threads != Some(0), InvalidInput, "an engine needs at least 1 CPU thread");
-        ensure!(settings.stall_timeout != Some(Duration::ZERO), InvalidInput, "the stall timeout must not be zero");
+        let Self { options, diagnostics, gpus } = self;
+        ensure!(options.cpu_threads != Some(0), InvalidInput, "an engine needs at least 1 CPU thread");
+        ensure!(options.stall_timeout != Some(Duration::ZERO), InvalidInput, "the stall timeout must not be zero");
         let routes = Arc::new(RouteTable::default());
-        let (crew, started) = Crew::start(settings, diagnostics.unwrap_or_default(), gpus, routes.clone())?;
-        let core = Arc::new(Core { origin: Origin::here(), crew: Arc::new(crew), routes });
-        core.call(|_| Ok(async move { started.read().await })).wait()?;
+        let (started, reply) = Promise::with_reply();
+        let control = ControlHandle::start(options, diagnostics.unwrap_or_default(), gpus, routes.clone(), started)?;
+        let core = Arc::new(EngineCore { owner: OwnerProcess::current(), control: Arc::new(control), routes });
+        core.call(|_| Ok(async move { reply.receive().await })).wait()?;
         Ok(Engine { core })
     }
 }

@@ -3,13 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::core::EngineCore;
 use super::route::Route;
-use super::{Core, Inference, Pending, Request};
-use crate::actors::Description;
 use crate::error::Result;
+use crate::registry::ModelInfo;
 use crate::signature::TensorInfo;
-use crate::stats::{KernelTime, ModelStats};
-use crate::tensor::Tensor;
+use crate::stats::ModelStats;
 
 /// A loaded model. Clones are handles to the same model, for use on any thread.
 ///
@@ -19,61 +18,44 @@ use crate::tensor::Tensor;
 #[derive(Clone)]
 pub struct Model {
     pub(super) route: Arc<Route>,
-    pub(super) description: Arc<Description>,
-    /// The number of the version that `description` belongs to.
+    pub(super) info: Arc<ModelInfo>,
+    /// The number of the version that `info` belongs to.
     #[cfg_attr(not(feature = "server"), allow(dead_code))]
     described_version: u64,
-    pub(super) core: Arc<Core>,
+    pub(super) core: Arc<EngineCore>,
 }
 
 impl Model {
     /// Fails while the model loads.
-    pub(super) fn new(core: &Arc<Core>, route: Arc<Route>) -> Result<Self> {
+    pub(super) fn new(core: &Arc<EngineCore>, route: Arc<Route>) -> Result<Self> {
         let version = route.current();
-        let description = version.description(&route.name)?.clone();
-        Ok(Self { description, described_version: version.number, route, core: core.clone() })
+        let info = version.info(route.name())?.clone();
+        Ok(Self { info, described_version: version.number, route, core: core.clone() })
     }
 
-    /// The name that it was loaded under.
+    /// The name that the model was loaded under.
     pub fn name(&self) -> &str {
-        &self.route.name
+        self.route.name()
     }
 
     /// The [version](crate::ModelSpec::version) that takes new requests.
     pub fn version(&self) -> u64 {
-        if self.core.origin.is_forked() { 0 } else { self.route.current().number }
+        if self.core.owner.is_forked() { 0 } else { self.route.current().number }
     }
 
     /// What a request must give. After a swap, only a new handle describes the new version.
     pub fn inputs(&self) -> &[TensorInfo] {
-        &self.description.inputs
+        &self.info.inputs
     }
 
     /// What an answer holds, in order. After a swap, only a new handle describes the new version.
     pub fn outputs(&self) -> &[TensorInfo] {
-        &self.description.outputs
-    }
-
-    /// Starts a request with a tensor for each input, by name and in any order. It never blocks.
-    ///
-    /// The answer is `InvalidInput` for a wrong name, type or shape, and `Overloaded` if the model's queue is full.
-    pub fn infer<N: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (N, Tensor)>) -> Inference {
-        self.request().infer(inputs)
-    }
-
-    /// Options for requests: a priority, a deadline, and whether to wait for room.
-    pub fn request(&self) -> Request {
-        Request::new(self.clone())
-    }
-
-    /// Runs `inputs` alone a few times, and gives the median time of each kernel on the GPU. The CPU has none to give.
-    pub fn profile<N: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (N, Tensor)>) -> Pending<Vec<KernelTime>> {
-        self.request().profile(inputs)
+        &self.info.outputs
     }
 
     /// Where and how the model runs, and what it has done. It never waits for the model.
     pub fn stats(&self) -> ModelStats {
-        if self.core.origin.is_forked() { ModelStats::blank(self.name()) } else { self.route.stats() }
+        if self.core.owner.is_forked() { ModelStats::blank(self.name()) } else { self.route.stats() }
     }
 }
 
@@ -86,16 +68,16 @@ impl Model {
 
     /// The most rows of a batch, if requests are merged.
     pub(crate) fn max_batch(&self) -> Option<usize> {
-        self.description.max_batch()
+        self.info.max_batch()
     }
 
     pub(crate) fn user_data<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
-        self.description.user_data.0.clone()?.downcast().ok()
+        self.info.user_data.0.clone()?.downcast().ok()
     }
 
-    /// Whether a swap has since moved the traffic to another version.
+    /// Says whether a swap has since moved the traffic to another version.
     pub(crate) fn is_outdated(&self) -> bool {
-        self.route.current().description(self.name()).is_ok_and(|current| !Arc::ptr_eq(current, &self.description))
+        self.route.current().info(self.name()).is_ok_and(|current| !Arc::ptr_eq(current, &self.info))
     }
 }
 

@@ -4,20 +4,20 @@ use std::fmt;
 use std::ops::Index;
 use std::sync::Arc;
 
-use crate::actors::Description;
+use crate::registry::ModelInfo;
 use crate::tensor::Tensor;
 
 /// A tensor for each of a model's outputs, in the model's order. `outputs["logits"]` finds one by name.
 #[derive(Clone)]
 pub struct Outputs {
-    description: Arc<Description>,
+    info: Arc<ModelInfo>,
     version: u64,
     tensors: Vec<Tensor>,
 }
 
 impl Outputs {
-    pub(super) fn new(description: Arc<Description>, version: u64, tensors: Vec<Tensor>) -> Self {
-        Self { description, version, tensors }
+    pub(super) fn new(info: Arc<ModelInfo>, version: u64, tensors: Vec<Tensor>) -> Self {
+        Self { info, version, tensors }
     }
 
     /// The [version](crate::ModelSpec::version) of the model that gave all of them.
@@ -32,7 +32,7 @@ impl Outputs {
 
     /// Each output with its name.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
-        self.description.outputs.iter().map(|output| output.name()).zip(&self.tensors)
+        self.info.outputs.iter().map(|output| output.name()).zip(&self.tensors)
     }
 
     /// The number of outputs.
@@ -66,7 +66,7 @@ impl IntoIterator for Outputs {
     type IntoIter = std::vec::IntoIter<Self::Item>;
 
     fn into_iter(self) -> Self::IntoIter {
-        let names = self.description.outputs.iter().map(|output| output.name().to_owned());
+        let names = self.info.outputs.iter().map(|output| output.name().to_owned());
         names.zip(self.tensors).collect::<Vec<_>>().into_iter()
     }
 }

@@ -2,27 +2,24 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crate::error::{Result, error};
-use crate::process::{Origin, give_way};
-
-/// Waking a thread takes tens of microseconds, so it polls for this long on either side of an expected answer.
-const POLLED: Duration = Duration::from_micros(250);
+use crate::process::{Awaiting, OwnerProcess, Spin};
 
 /// A call that has started. `.await` it on any executor, or [`wait`](Self::wait) for it on any thread.
 #[must_use = "the call has started, but only its result tells whether it succeeded; a load is cancelled if dropped"]
 pub struct Pending<T> {
-    origin: Origin,
-    /// `None` once the answer has been taken. It only reads a reply slot, so it needs no runtime.
+    owner: OwnerProcess,
+    /// `None` once the answer has been taken. The future only reads a reply slot, so it needs no runtime.
     answer: Option<Pin<Box<dyn Future<Output = Result<T>> + Send>>>,
 }
 
 impl<T> Pending<T> {
-    pub(super) fn new(origin: Origin, answer: impl Future<Output = Result<T>> + Send + 'static) -> Self {
-        Self { origin, answer: Some(Box::pin(answer)) }
+    pub(super) fn new(owner: OwnerProcess, answer: impl Future<Output = Result<T>> + Send + 'static) -> Self {
+        Self { owner, answer: Some(Box::pin(answer)) }
     }
 
     /// Blocks this thread until the answer is there.
@@ -30,9 +27,9 @@ impl<T> Pending<T> {
         self.wait_expecting(None)
     }
 
-    /// The same, but the thread is awake about the time at which the answer is `expected`.
+    /// Blocks as [`wait`](Self::wait) does, but spins around the time at which the answer is `expected`.
     pub(super) fn wait_expecting(mut self, expected: Option<Instant>) -> Result<T> {
-        self.origin.check()?;
+        self.owner.check()?;
         let signal = Arc::new(Signal::default());
         let waker = Waker::from(signal.clone());
         loop {
@@ -55,7 +52,7 @@ impl<T> Future for Pending<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
-        self.origin.check()?;
+        self.owner.check()?;
         self.poll_answer(context)
     }
 }
@@ -63,7 +60,7 @@ impl<T> Future for Pending<T> {
 impl<T> Drop for Pending<T> {
     fn drop(&mut self) {
         // Cancelling takes locks.
-        std::mem::forget(self.answer.take_if(|_| self.origin.is_forked()));
+        std::mem::forget(self.answer.take_if(|_| self.owner.is_forked()));
     }
 }
 
@@ -73,28 +70,34 @@ impl<T> fmt::Debug for Pending<T> {
     }
 }
 
-/// Parking would give a C host's thread a handle in its thread-local storage, which leak checkers report.
+/// Wakes a blocked caller. Parking would instead give a C program's thread a handle in its thread-local storage, which
+/// leak checkers report.
 #[derive(Default)]
-struct Signal(Mutex<bool>, Condvar);
+struct Signal {
+    is_woken: Mutex<bool>,
+    woken: Condvar,
+}
 
 impl Signal {
+    fn lock(&self) -> MutexGuard<'_, bool> {
+        self.is_woken.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     fn wait(&self, expected: Option<Instant>) {
-        let lock = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(expected) = expected {
-            let sleep = expected.saturating_duration_since(Instant::now() + POLLED);
-            if sleep > POLLED {
-                drop(self.1.wait_timeout_while(lock(), sleep, |woken| !*woken));
+            if let Some(sleep) = Awaiting::Answer.sleep_before(expected) {
+                drop(self.woken.wait_timeout_while(self.lock(), sleep, |is_woken| !*is_woken));
             }
-            while !*lock() && Instant::now() < expected + POLLED && give_way() {}
+            Spin::after(expected, Awaiting::Answer).until(|| *self.lock());
         }
-        let woken = lock();
-        *self.1.wait_while(woken, |woken| !*woken).unwrap_or_else(PoisonError::into_inner) = false;
+        let waited = self.woken.wait_while(self.lock(), |is_woken| !*is_woken);
+        *waited.unwrap_or_else(PoisonError::into_inner) = false;
     }
 }
 
 impl Wake for Signal {
     fn wake(self: Arc<Self>) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = true;
-        self.1.notify_one();
+        *self.lock() = true;
+        self.woken.notify_one();
     }
 }

@@ -7,15 +7,37 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::model::Model;
+use super::outputs::Outputs;
+use super::pending::Pending;
 use super::route::Version;
-use super::{Model, Outputs, Pending};
-use crate::actors::{Alarm, Refusal, Terms, Ticket};
-use crate::error::{Result, bail, ensure, error};
+use crate::error::{Error, Result, bail, ensure, error};
 use crate::options::Priority;
 use crate::process::deadline;
+use crate::registry::Replica;
+use crate::scheduler::{QueuedRequest, Refusal, RequestOptions, Timer};
 use crate::signature::TensorInfo;
 use crate::stats::KernelTime;
 use crate::tensor::Tensor;
+
+impl Model {
+    /// Starts a request with a tensor for each input, by name and in any order. It never blocks.
+    ///
+    /// The answer is `InvalidInput` for a wrong name, type or shape, and `Overloaded` if the model's queue is full.
+    pub fn infer<N: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (N, Tensor)>) -> Inference {
+        self.request().infer(inputs)
+    }
+
+    /// Options for requests: a priority, a deadline, and whether to wait for room.
+    pub fn request(&self) -> Request {
+        Request::new(self.clone())
+    }
+
+    /// Runs `inputs` alone a few times, and gives the median time of each kernel on the GPU. The CPU has none to give.
+    pub fn profile<N: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (N, Tensor)>) -> Pending<Vec<KernelTime>> {
+        self.request().profile(inputs)
+    }
+}
 
 /// Options for requests to one model, from [`Model::request`]. It can start any number of them.
 ///
@@ -38,22 +60,22 @@ use crate::tensor::Tensor;
 #[must_use]
 pub struct Request {
     model: Model,
-    terms: Terms,
+    options: RequestOptions,
     timeout: Option<Duration>,
     /// Bounds the time before the request's run begins.
     queue_timeout: Option<Duration>,
-    /// Whether only the version that `model` describes may take the request.
+    /// Only the version that `model` describes may take the request.
     is_pinned: bool,
 }
 
 impl Request {
-    pub(super) fn new(model: Model) -> Self {
-        Self { model, terms: Terms::default(), timeout: None, queue_timeout: None, is_pinned: false }
+    fn new(model: Model) -> Self {
+        Self { model, options: RequestOptions::default(), timeout: None, queue_timeout: None, is_pinned: false }
     }
 
     /// Which requests go first, in this model's queue and among the models of its device.
     pub fn priority(mut self, priority: Priority) -> Self {
-        self.terms.priority = priority;
+        self.options.priority = priority;
         self
     }
 
@@ -61,7 +83,7 @@ impl Request {
     /// equal priorities the earliest deadline goes first. A request that could not be on time, going by recent runs,
     /// gets that answer early and never runs.
     pub fn deadline(mut self, deadline: Instant) -> Self {
-        self.terms.deadline = Some(deadline);
+        self.options.deadline = Some(deadline);
         self
     }
 
@@ -74,22 +96,13 @@ impl Request {
     /// Whether a request that finds the queue full waits for room, up to its deadline. By default it is refused as
     /// `Overloaded`.
     pub fn wait_for_room(mut self, wait: bool) -> Self {
-        self.terms.patient = wait;
+        self.options.wait_for_room = wait;
         self
     }
 
     /// As [`Model::infer`], with these options.
     pub fn infer<N: AsRef<str>>(&self, inputs: impl IntoIterator<Item = (N, Tensor)>) -> Inference {
-        let mut weak = Weak::new();
-        let pending = self.model.core.call(|_| {
-            let call = self.start(&Vec::from_iter(inputs))?;
-            weak = Arc::downgrade(&call);
-            Ok(async move {
-                let tensors = call.ticket.reply.read().await?;
-                Ok(Outputs::new(call.version.description(call.model.name())?.clone(), call.version.number, tensors))
-            })
-        });
-        Inference { pending, call: weak }
+        self.infer_borrowed(&borrow_inputs(&Vec::from_iter(inputs)))
     }
 
     /// Answers with `DeadlineExceeded` if the request's run has not begun within `timeout`.
@@ -111,65 +124,79 @@ impl Request {
         (has_started || !self.model.is_outdated()).then_some(inference)
     }
 
-    pub(super) fn profile<N: AsRef<str>>(
-        mut self,
-        inputs: impl IntoIterator<Item = (N, Tensor)>,
-    ) -> Pending<Vec<KernelTime>> {
-        self.terms.profiled = true;
+    fn profile<N: AsRef<str>>(mut self, inputs: impl IntoIterator<Item = (N, Tensor)>) -> Pending<Vec<KernelTime>> {
+        self.options.profile = true;
         self.model.core.call(|_| {
-            let call = self.start(&Vec::from_iter(inputs))?;
-            Ok(async move { call.ticket.reply.read().await.map(|_| std::mem::take(&mut *call.ticket.kernels.lock())) })
+            let call = self.start(&borrow_inputs(&Vec::from_iter(inputs)))?;
+            Ok(async move {
+                call.request.reply.receive().await?;
+                Ok(std::mem::take(&mut *call.request.kernel_times.lock()))
+            })
         })
     }
 
-    fn start(&self, inputs: &[(impl AsRef<str>, Tensor)]) -> Result<Arc<Call>> {
-        let timed = self.timeout.map(|timeout| deadline(Instant::now(), timeout));
-        let terms = Terms { deadline: self.terms.deadline.into_iter().chain(timed).min(), ..self.terms };
-        let route = &self.model.route;
-        let (ticket, version) = loop {
-            let version = route.current();
-            if self.is_pinned && !Arc::ptr_eq(version.description(&route.name)?, &self.model.description) {
-                bail!(ModelUnavailable, "model \"{}\" has been swapped", route.name);
-            }
-            let arranged = version.description(&route.name).and_then(|it| Ok((it, arrange(&it.inputs, inputs)?)));
-            let submitted = arranged.map_err(Refusal::Error);
-            match submitted.and_then(|(description, inputs)| version.least_loaded().submit(description, inputs, terms))
-            {
-                Ok(ticket) => break (ticket, version),
-                // A swap came between.
-                Err(Refusal::Retired) => {}
-                Err(Refusal::Error(error)) => {
-                    route.meters.refuse(&error);
-                    return Err(error);
-                }
-            }
-        };
-        let _queue_alarm = self.queue_timeout.map(|timeout| self.expire_in_queue(ticket.clone(), timeout));
-        let call = Arc::new(Call { ticket, version, alarm: Mutex::new(None), _queue_alarm, model: self.model.clone() });
-        if let Some(deadline) = terms.deadline {
-            let timeout = self.timeout.filter(|_| timed == terms.deadline);
-            call.expire_at(deadline, timeout.unwrap_or(deadline.saturating_duration_since(call.ticket.made)));
+    fn infer_borrowed(&self, inputs: &[NamedInput]) -> Inference {
+        let mut weak_call = Weak::new();
+        let pending = self.model.core.call(|_| {
+            let call = self.start(inputs)?;
+            weak_call = Arc::downgrade(&call);
+            Ok(async move {
+                let tensors = call.request.reply.receive().await?;
+                let info = call.version.info(call.model.name())?;
+                Ok(Outputs::new(info.clone(), call.version.number, tensors))
+            })
+        });
+        Inference { pending, call: weak_call }
+    }
+
+    /// Queues the request, and sets its timers.
+    fn start(&self, inputs: &[NamedInput]) -> Result<Arc<InferenceCall>> {
+        let timeout_end = self.timeout.map(|timeout| deadline(Instant::now(), timeout));
+        let earliest = self.options.deadline.into_iter().chain(timeout_end).min();
+        let mut call = self.enqueue(inputs, RequestOptions { deadline: earliest, ..self.options })?;
+        call.queue_timer = self.queue_timeout.map(|timeout| call.limit_queue_time(timeout));
+        if let Some(end) = earliest {
+            let timeout = self.timeout.filter(|_| timeout_end == earliest);
+            call.set_deadline(end, timeout.unwrap_or(end.saturating_duration_since(call.request.created)));
         }
-        Ok(call)
+        Ok(Arc::new(call))
     }
 
-    fn expire_in_queue(&self, ticket: Arc<Ticket>, timeout: Duration) -> Alarm {
-        let route = self.model.route.clone();
-        self.model.core.crew.deadlines().set(deadline(ticket.made, timeout), move || {
-            if ticket.is_waiting() {
-                let late =
-                    error!(DeadlineExceeded, "the request waited {timeout:?} in the queue of \"{}\"", route.name);
-                ticket.answer(Err(late));
+    /// Checks the inputs against the model's current version, and queues them at its least loaded replica.
+    fn enqueue(&self, inputs: &[NamedInput], options: RequestOptions) -> Result<InferenceCall> {
+        let route = &self.model.route;
+        let count_refusal = |error: &Error| route.model.metrics.refuse(error);
+        loop {
+            let version = route.current();
+            let info = version.info(route.name()).inspect_err(count_refusal)?;
+            if self.is_pinned && !Arc::ptr_eq(info, &self.model.info) {
+                bail!(ModelUnavailable, "model \"{}\" has been swapped", route.name());
             }
-        })
+            let tensors = check_inputs(&info.inputs, inputs).inspect_err(count_refusal)?;
+            let replica = version.least_loaded().clone();
+            let request = match replica.enqueue(info, tensors, options) {
+                Ok(request) => request,
+                // A swap has moved the traffic to another version since `current`.
+                Err(Refusal::Retired) => continue,
+                Err(Refusal::Error(error)) => return Err(error).inspect_err(count_refusal),
+            };
+            let model = self.model.clone();
+            return Ok(InferenceCall { request, replica, version, timer: Mutex::new(None), queue_timer: None, model });
+        }
     }
 }
 
+type NamedInput<'a> = (&'a str, &'a Tensor);
+
+/// Lets all that follows be compiled once, whatever type the caller's names have.
+fn borrow_inputs<N: AsRef<str>>(inputs: &[(N, Tensor)]) -> Vec<NamedInput<'_>> {
+    inputs.iter().map(|(name, tensor)| (name.as_ref(), tensor)).collect()
+}
+
 /// Checks named tensors against `expected`, and puts them in its order.
-fn arrange(expected: &[TensorInfo], given: &[(impl AsRef<str>, Tensor)]) -> Result<Vec<Tensor>> {
+fn check_inputs(expected: &[TensorInfo], given: &[NamedInput]) -> Result<Vec<Tensor>> {
     let mut tensors = vec![None; expected.len()];
-    for (name, tensor) in given {
-        let name = name.as_ref();
+    for &(name, tensor) in given {
         let Some(index) = expected.iter().position(|input| input.name() == name) else {
             let names: Vec<_> = expected.iter().map(|input| format!("\"{}\"", input.name())).collect();
             let names = if names.is_empty() { "none".into() } else { names.join(", ") };
@@ -189,31 +216,32 @@ fn arrange(expected: &[TensorInfo], given: &[(impl AsRef<str>, Tensor)]) -> Resu
 #[derive(Debug)]
 pub struct Inference {
     pending: Pending<Outputs>,
-    call: Weak<Call>,
+    call: Weak<InferenceCall>,
 }
 
 /// The caller's side of a request. It lives until the answer has been taken.
-struct Call {
-    ticket: Arc<Ticket>,
+struct InferenceCall {
+    request: Arc<QueuedRequest>,
+    replica: Arc<Replica>,
     version: Arc<Version>,
-    alarm: Mutex<Option<Alarm>>,
-    _queue_alarm: Option<Alarm>,
+    timer: Mutex<Option<Timer>>,
+    queue_timer: Option<Timer>,
     model: Model,
 }
 
 impl Inference {
     /// Sets the [deadline](Request::deadline) to this long after [`Model::infer`] was called.
     pub fn timeout(self, timeout: Duration) -> Self {
-        if let Some(call) = self.call.upgrade().filter(|call| !call.model.core.origin.is_forked()) {
-            call.expire_at(deadline(call.ticket.made, timeout), timeout);
+        if let Some(call) = self.call.upgrade().filter(|call| !call.model.core.owner.is_forked()) {
+            call.set_deadline(deadline(call.request.created, timeout), timeout);
         }
         self
     }
 
     /// Blocks this thread until the answer is there.
     pub fn wait(self) -> Result<Outputs> {
-        let call = self.call.upgrade().filter(|call| !call.model.core.origin.is_forked());
-        self.pending.wait_expecting(call.and_then(|call| call.ticket.expected()))
+        let call = self.call.upgrade().filter(|call| !call.model.core.owner.is_forked());
+        self.pending.wait_expecting(call.and_then(|call| call.replica.queue.expected_answer(&call.request)))
     }
 }
 
@@ -225,20 +253,35 @@ impl Future for Inference {
     }
 }
 
-impl Call {
-    fn expire_at(&self, deadline: Instant, timeout: Duration) {
-        let ticket = self.ticket.clone();
-        let route = self.model.route.clone();
-        ticket.set_deadline(deadline);
+impl InferenceCall {
+    /// `timeout` is how the error message names the `deadline`.
+    fn set_deadline(&self, deadline: Instant, timeout: Duration) {
+        self.request.set_deadline(deadline);
+        let request = self.request.clone();
+        let replica = self.replica.clone();
         let expire = move || {
-            ticket.answer(Err(error!(DeadlineExceeded, "model \"{}\" did not answer within {timeout:?}", route.name)));
+            let late = error!(DeadlineExceeded, "model \"{}\" did not answer within {timeout:?}", replica.name());
+            replica.queue.answer(&request, Err(late));
         };
-        *self.alarm.lock() = Some(self.model.core.crew.deadlines().set(deadline, expire));
+        *self.timer.lock() = Some(self.model.core.control.deadlines().set(deadline, Box::new(expire)));
+    }
+
+    fn limit_queue_time(&self, timeout: Duration) -> Timer {
+        let request = self.request.clone();
+        let replica = self.replica.clone();
+        let expire = move || {
+            if request.is_waiting() {
+                let name = replica.name();
+                let late = error!(DeadlineExceeded, "the request waited {timeout:?} in the queue of \"{name}\"");
+                replica.queue.answer(&request, Err(late));
+            }
+        };
+        self.model.core.control.deadlines().set(deadline(self.request.created, timeout), Box::new(expire))
     }
 }
 
-impl Drop for Call {
+impl Drop for InferenceCall {
     fn drop(&mut self) {
-        self.ticket.cancel();
+        self.replica.queue.cancel(&self.request);
     }
 }

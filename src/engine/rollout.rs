@@ -1,18 +1,22 @@
-//! The coming and going of versions. Each step is taken by the thread that ends the one before, mostly the director's,
-//! so none waits for a caller to poll.
+//! The steps of a load, a swap and an unload of a model's versions.
+//!
+//! Each step is taken by the thread that ends the one before, which is mostly the engine supervisor's. So no step waits for
+//! a caller to poll.
 
 use std::sync::Arc;
 
 use super::route::{Route, Version};
-use super::routes::RouteTable;
-use crate::actors::{Crew, Hosted, Promise};
+use super::route_table::RouteTable;
+use crate::actors::ControlHandle;
 use crate::error::{Error, Result, error};
 use crate::options::SpecSource;
+use crate::registry::Replica;
+use crate::scheduler::Promise;
 
-/// It holds no handle, so it keeps no engine alive.
+/// A rollout holds no handle, so it keeps no engine alive.
 #[derive(Clone)]
 pub struct Rollout {
-    pub crew: Arc<Crew>,
+    pub control: Arc<ControlHandle>,
     pub routes: Arc<RouteTable>,
     pub route: Arc<Route>,
 }
@@ -20,63 +24,68 @@ pub struct Rollout {
 impl Rollout {
     /// Loads the first version. If any replica fails, the name and the others' memory are free before the answer.
     pub fn load(self, source: SpecSource, loaded: Promise<()>) {
-        let crew = self.crew.clone();
+        let control = self.control.clone();
         let version = self.route.current();
-        crew.load(&version.replicas.clone(), source, move |outcome| match outcome.and_then(|()| version.open()) {
-            Ok(()) => loaded.keep(Ok(())),
-            Err(cause) => self.unload(move |_| loaded.keep(Err(cause))),
-        });
+        let replicas = version.replicas.clone();
+        let on_loaded = move |outcome: Result<()>| match outcome.and_then(|()| version.mark_loaded()) {
+            Ok(()) => loaded.fulfil(Ok(())),
+            Err(cause) => self.unload(Promise::with_callback(move |_| loaded.fulfil(Err(cause)))),
+        };
+        control.load(&replicas, source, Promise::with_callback(on_loaded));
     }
 
-    /// Loads `version`, moves the traffic to it, and answers when the old one has drained and gone.
+    /// Loads `version` and moves the traffic to it. Answers when the old version has drained and gone.
     pub fn swap(self, version: Arc<Version>, source: SpecSource, swapped: Promise<()>) {
-        let crew = self.crew.clone();
-        crew.load(&version.replicas.clone(), source, move |outcome| {
-            let promoted = outcome.and_then(|()| version.open());
-            match promoted.and_then(|()| self.route.promote(&version).ok_or_else(|| self.unloaded())) {
-                Ok(old) => self.drain(old, swapped),
-                Err(cause) => {
-                    self.route.call_off(&version);
-                    self.remove(version, move || swapped.keep(Err(cause)));
-                }
+        let control = self.control.clone();
+        let replicas = version.replicas.clone();
+        let on_loaded = move |outcome: Result<()>| match outcome.and_then(|()| self.promote(&version)) {
+            Ok(old) => self.control.unload_when_drained(&old.replicas, self.forget_then_answer(&old, swapped, Ok(()))),
+            Err(cause) => {
+                self.route.cancel_swap(&version);
+                self.unload_replicas(&version.replicas, self.forget_then_answer(&version, swapped, Err(cause)));
             }
-        });
+        };
+        control.load(&replicas, source, Promise::with_callback(on_loaded));
     }
 
     /// Ends a swap, unless the traffic has moved.
-    pub fn call_off(self, version: Arc<Version>) {
-        if self.route.call_off(&version) {
-            self.remove(version, || ());
+    pub fn cancel_swap(self, version: Arc<Version>) {
+        if self.route.cancel_swap(&version) {
+            let no_caller = Promise::with_callback(drop);
+            self.unload_replicas(&version.replicas, self.forget_then_answer(&version, no_caller, Ok(())));
         }
     }
 
     /// Frees the name, and unloads every version.
-    pub fn unload(&self, then: impl FnOnce(Result<()>) + Send + 'static) {
+    pub fn unload(&self, unloaded: Promise<()>) {
         self.routes.free(&self.route);
-        self.withdraw(&self.route.close(), then);
+        self.unload_replicas(&self.route.close(), unloaded);
     }
 
-    fn drain(self, old: Arc<Version>, swapped: Promise<()>) {
-        let replicas = old.replicas.clone();
-        let drained = Promise::all(replicas.len(), move |_| self.remove(old, || swapped.keep(Ok(()))));
-        replicas.iter().zip(drained).for_each(|(replica, drained)| replica.retire(|| drained.keep(Ok(()))));
+    /// Moves the traffic to a version that has loaded, and returns the version that had it.
+    fn promote(&self, version: &Arc<Version>) -> Result<Arc<Version>> {
+        version.mark_loaded()?;
+        self.route.promote(version).ok_or_else(|| self.unloaded_error())
     }
 
-    fn remove(self, version: Arc<Version>, then: impl FnOnce() + Send + 'static) {
+    /// The promise for the unload of a retiring `version`. The `caller` gets `answer` however that unload ends.
+    fn forget_then_answer(&self, version: &Arc<Version>, caller: Promise<()>, answer: Result<()>) -> Promise<()> {
         let route = self.route.clone();
-        let replicas = version.replicas.clone();
-        self.withdraw(&replicas, move |_| {
+        let version = version.clone();
+        Promise::with_callback(move |_| {
             route.forget(&version);
-            then();
-        });
+            caller.fulfil(answer);
+        })
     }
 
-    fn withdraw(&self, replicas: &[Arc<Hosted>], then: impl FnOnce(Result<()>) + Send + 'static) {
-        replicas.iter().for_each(|replica| _ = replica.close(self.unloaded()));
-        self.crew.unload(replicas, then);
+    fn unload_replicas(&self, replicas: &[Arc<Replica>], unloaded: Promise<()>) {
+        for replica in replicas {
+            replica.close(self.unloaded_error());
+        }
+        self.control.unload(replicas, unloaded);
     }
 
-    fn unloaded(&self) -> Error {
-        error!(ModelUnavailable, "model \"{}\" was unloaded", self.route.name)
+    fn unloaded_error(&self) -> Error {
+        error!(ModelUnavailable, "model \"{}\" was unloaded", self.route.name())
     }
 }

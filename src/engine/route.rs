@@ -1,46 +1,49 @@
-//! What stands behind a model's name: its versions, and the replicas of each.
+//! Routing behind a model's name: its versions, and the choice of a replica for each request.
 
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use crate::actors::{Description, Hosted};
+use crate::collections::sort_by_key;
 use crate::error::{Result, ensure, error};
 use crate::options::ModelOptions;
+use crate::registry::{ModelIdentity, ModelInfo, Replica};
 use crate::stats::{Health, ModelStats};
-use crate::telemetry::ModelMetrics;
 
 pub struct Route {
-    pub name: String,
-    /// They count on across versions.
-    pub meters: Arc<ModelMetrics>,
+    pub model: ModelIdentity,
     versions: Mutex<Versions>,
 }
 
 struct Versions {
-    /// It takes the requests.
+    /// The version that takes the requests.
     current: Arc<Version>,
+    /// The version that a swap is loading.
     incoming: Option<Arc<Version>>,
-    /// They finish the requests that they have.
+    /// The versions that are draining or unloading.
     retiring: Vec<Arc<Version>>,
-    unloaded: bool,
+    is_unloaded: bool,
 }
 
 pub struct Version {
     pub number: u64,
     /// At least one.
-    pub replicas: Vec<Arc<Hosted>>,
+    pub replicas: Vec<Arc<Replica>>,
     /// Set once every replica has loaded.
-    description: OnceLock<Arc<Description>>,
+    info: OnceLock<Arc<ModelInfo>>,
 }
 
 impl Route {
-    /// With a first version, which is still to load.
+    /// A route with a first version, which is still to load.
     pub fn new(name: String, options: ModelOptions, replicas: usize) -> Arc<Self> {
-        let meters = Arc::new(ModelMetrics::new(&name));
-        let current = Version::new(&name, &meters, options.version.unwrap_or(1), options, replicas);
-        let versions = Versions { current, incoming: None, retiring: Vec::new(), unloaded: false };
-        Arc::new(Self { name, meters, versions: Mutex::new(versions) })
+        let model = ModelIdentity::new(name);
+        let current = Version::new(&model, options.version.unwrap_or(1), &options, replicas);
+        let versions = Versions { current, incoming: None, retiring: Vec::new(), is_unloaded: false };
+        Arc::new(Self { model, versions: Mutex::new(versions) })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.model.name
     }
 
     pub fn current(&self) -> Arc<Version> {
@@ -48,17 +51,17 @@ impl Route {
     }
 
     /// Adds the version that a swap is to load.
-    pub fn expect(&self, options: ModelOptions, replicas: usize) -> Result<Arc<Version>> {
+    pub fn begin_swap(&self, options: ModelOptions, replicas: usize) -> Result<Arc<Version>> {
         let mut versions = self.versions.lock();
-        let name = &self.name;
-        ensure!(!versions.unloaded, ModelUnavailable, "model \"{name}\" was unloaded");
-        versions.current.description(name)?;
+        let name = self.name();
+        ensure!(!versions.is_unloaded, ModelUnavailable, "model \"{name}\" was unloaded");
+        versions.current.info(name)?;
         ensure!(versions.incoming.is_none(), AlreadyLoaded, "model \"{name}\" is being swapped already");
         let number = options.version.unwrap_or(versions.current.number.saturating_add(1));
-        Ok(versions.incoming.insert(Version::new(name, &self.meters, number, options, replicas)).clone())
+        Ok(versions.incoming.insert(Version::new(&self.model, number, &options, replicas)).clone())
     }
 
-    /// Moves the traffic to `version` unless its swap was called off, and returns the one that had it.
+    /// Moves the traffic to `version` unless its swap was cancelled, and returns the one that had it.
     pub fn promote(&self, version: &Arc<Version>) -> Option<Arc<Version>> {
         let mut versions = self.versions.lock();
         let new = versions.incoming.take_if(|incoming| Arc::ptr_eq(incoming, version))?;
@@ -68,33 +71,33 @@ impl Route {
     }
 
     /// Says whether `version` was still incoming. It is then kept as a retiring one.
-    pub fn call_off(&self, version: &Arc<Version>) -> bool {
+    pub fn cancel_swap(&self, version: &Arc<Version>) -> bool {
         let mut versions = self.versions.lock();
         let Some(version) = versions.incoming.take_if(|incoming| Arc::ptr_eq(incoming, version)) else { return false };
         versions.retiring.push(version);
         true
     }
 
-    /// A retiring version has gone.
+    /// Drops a retiring version that has been unloaded.
     pub fn forget(&self, version: &Arc<Version>) {
         self.versions.lock().retiring.retain(|retiring| !Arc::ptr_eq(retiring, version));
     }
 
     /// Takes no more versions, and returns the replicas of all that it has.
-    pub fn close(&self) -> Vec<Arc<Hosted>> {
+    pub fn close(&self) -> Vec<Arc<Replica>> {
         let mut versions = self.versions.lock();
-        versions.unloaded = true;
+        versions.is_unloaded = true;
         let incoming = versions.incoming.take();
         let all = [&versions.current].into_iter().chain(&incoming).chain(&versions.retiring);
         all.flat_map(|version| version.replicas.iter().cloned()).collect()
     }
 
-    /// Those of the healthiest replica, with the sums of all.
+    /// The statistics of the healthiest replica, with the sums over all replicas.
     pub fn stats(&self) -> ModelStats {
         let version = self.current();
         let mut all: Vec<_> = version.replicas.iter().map(|replica| replica.stats()).collect();
         let replicas = all.iter().map(|stats| stats.device.clone()).filter(|device| !device.is_empty()).collect();
-        all.sort_by_key(|stats| (sickness(stats.health), stats.residency));
+        sort_by_key(&mut all, |stats| (health_rank(stats.health), stats.residency));
         let mut stats = ModelStats { version: version.number, replicas, ..all.remove(0) };
         for other in all {
             stats.weight_bytes += other.weight_bytes;
@@ -102,46 +105,47 @@ impl Route {
             stats.queued += other.queued;
             stats.restarts += other.restarts;
             stats.last_failure = stats.last_failure.or(other.last_failure);
-            let news: Vec<_> = other.fallbacks.into_iter().filter(|reason| !stats.fallbacks.contains(reason)).collect();
-            stats.fallbacks.extend(news);
+            let unseen: Vec<_> =
+                other.fallbacks.into_iter().filter(|reason| !stats.fallbacks.contains(reason)).collect();
+            stats.fallbacks.extend(unseen);
         }
         stats
     }
 }
 
 impl Version {
-    fn new(name: &str, meters: &Arc<ModelMetrics>, number: u64, options: ModelOptions, replicas: usize) -> Arc<Self> {
-        let replicas = Hosted::replicas(name, options, meters, replicas);
-        Arc::new(Self { number, replicas, description: OnceLock::new() })
+    fn new(model: &ModelIdentity, number: u64, options: &ModelOptions, replicas: usize) -> Arc<Self> {
+        let replicas = Replica::for_version(model, options, replicas);
+        Arc::new(Self { number, replicas, info: OnceLock::new() })
     }
 
-    pub fn description(&self, name: &str) -> Result<&Arc<Description>> {
-        self.description.get().ok_or_else(|| error!(ModelUnavailable, "model \"{name}\" is still loading"))
+    pub fn info(&self, name: &str) -> Result<&Arc<ModelInfo>> {
+        self.info.get().ok_or_else(|| error!(ModelUnavailable, "model \"{name}\" is still loading"))
     }
 
-    /// Every replica has loaded.
-    pub fn open(&self) -> Result<()> {
-        let description = self.replicas[0].description();
-        let agree = self.replicas.iter().all(|replica| replica.description() == description);
-        let description = description.filter(|_| agree);
-        let _ =
-            self.description.set(description.ok_or_else(|| error!(InvalidModel, "its file changed as it was read"))?);
+    /// Checks that all replicas have loaded the same model, and lets the version take requests.
+    pub fn mark_loaded(&self) -> Result<()> {
+        let info = self.replicas[0].info();
+        let agree = self.replicas.iter().all(|replica| replica.info() == info);
+        let info = info.filter(|_| agree);
+        let _ = self.info.set(info.ok_or_else(|| error!(InvalidModel, "its file changed as it was read"))?);
         Ok(())
     }
 
     /// Of the healthiest replicas, the one with the fewest unanswered requests.
-    pub fn least_loaded(&self) -> &Arc<Hosted> {
-        let load = |replica: &&Arc<Hosted>| {
-            let (health, residency, open) = replica.load();
-            (sickness(health), open, residency)
+    pub fn least_loaded(&self) -> &Arc<Replica> {
+        let rank = |replica: &&Arc<Replica>| {
+            let load = replica.current_load();
+            (health_rank(load.health), load.unanswered, load.residency)
         };
         match &self.replicas[..] {
             [only] => only,
-            all => all.iter().min_by_key(load).unwrap_or(&all[0]),
+            all => all.iter().min_by_key(rank).unwrap_or(&all[0]),
         }
     }
 }
 
-fn sickness(health: Health) -> usize {
+/// The healthiest comes first.
+fn health_rank(health: Health) -> usize {
     [Health::Ready, Health::Recovering, Health::Failed].iter().position(|&it| it == health).unwrap_or(usize::MAX)
 }

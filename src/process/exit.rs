@@ -10,26 +10,26 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Once};
 use std::time::{Duration, Instant};
 
-use super::lifeline::lock;
-use super::{Lifeline, Origin, Stage, drivers, platform};
+use super::lifecycle::lock;
+use super::{EnginePhase, Lifecycle, OwnerProcess, drivers, platform};
 use crate::error::{Result, ensure};
 
 /// The process that started the first engine, or 0.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 /// Every engine that may still have a thread.
-static ENGINES: Mutex<Vec<Arc<Lifeline>>> = Mutex::new(Vec::new());
+static ENGINES: Mutex<Vec<Arc<Lifecycle>>> = Mutex::new(Vec::new());
 static HOOK_BEGAN: AtomicBool = AtomicBool::new(false);
 static HOOK_ENDED: AtomicBool = AtomicBool::new(false);
 
-/// Puts a new engine under the hook's care. Fails in a forked child, and once the process is exiting.
-pub fn enrol(lifeline: &Arc<Lifeline>) -> Result<()> {
+/// Adds an engine to those that the hook stops. Fails in a forked child, and once the process is exiting.
+pub fn register_engine(lifecycle: &Arc<Lifecycle>) -> Result<()> {
     if let Err(owner) = OWNER.compare_exchange(0, std::process::id(), Ordering::SeqCst, Ordering::SeqCst) {
-        Origin(owner).check()?;
+        OwnerProcess(owner).check()?;
     }
     install_hook();
     let mut engines = lock(&ENGINES);
     ensure_not_exiting()?;
-    engines.push(lifeline.clone());
+    engines.push(lifecycle.clone());
     Ok(())
 }
 
@@ -53,9 +53,9 @@ pub(super) extern "C" fn on_load() {
 }
 
 /// Joins and forgets the engines that have finished. Not for an engine's own threads.
-pub fn retire() {
+pub fn forget_finished_engines() {
     let mut engines = lock(&ENGINES);
-    engines.retain(|engine| !engine.reap());
+    engines.retain(|engine| !engine.join_if_finished());
     engines.shrink_to_fit();
 }
 
@@ -71,7 +71,7 @@ pub fn renew_hook() {
     }
 }
 
-/// The same, with no allowance.
+/// Moves the hook ahead as [`renew_hook`] does, but on every call.
 pub(super) fn register_hook() {
     if !exiting() {
         platform::at_exit_before_a_driver();
@@ -92,7 +92,7 @@ fn watch_this_thread() {
     }
 }
 
-/// Whether the process has begun to exit. The host's logger may be gone by then.
+/// Says whether the process has begun to exit. The application's logger may be gone by then.
 pub fn exiting() -> bool {
     HOOK_BEGAN.load(Ordering::SeqCst)
 }
@@ -109,14 +109,14 @@ pub fn halt_if_exited() {
     }
 }
 
-/// Whether this process was forked from one that had started an engine.
+/// Says whether this process was forked from one that had started an engine.
 pub fn forked() -> bool {
     let owner = OWNER.load(Ordering::SeqCst);
-    owner != 0 && Origin(owner).is_forked()
+    owner != 0 && OwnerProcess(owner).is_forked()
 }
 
 pub(super) extern "C" fn hook() {
-    // It has no destructor, so it lasts through the exit.
+    // This thread-local has no destructor, so it lasts through the exit.
     thread_local!(static RUNS_THE_HOOK: Cell<bool> = const { Cell::new(false) });
     if forked() || HOOK_ENDED.load(Ordering::SeqCst) || RUNS_THE_HOOK.replace(true) {
         return;
@@ -133,11 +133,11 @@ pub(super) extern "C" fn hook() {
     }
     let start = Instant::now();
     let engines = std::mem::take(&mut *lock(&ENGINES));
-    engines.iter().for_each(|engine| engine.advance(Stage::Stopping));
+    engines.iter().for_each(|engine| engine.advance(EnginePhase::Stopping));
     for engine in engines {
         // A thread that a shutdown has given up on may be slow and not stuck, so it gets another chance here.
-        engine.wait_for(Stage::Finished, start);
-        engine.reap();
+        engine.wait_for(EnginePhase::Finished, start);
+        engine.join_if_finished();
     }
     drivers::wait_for_calls(start);
     HOOK_ENDED.store(true, Ordering::SeqCst);

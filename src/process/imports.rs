@@ -86,7 +86,7 @@ impl LoadedObject {
         unsafe {
             let handle = libc::dlopen(self.name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
             if handle.is_null() {
-                // Leave no error behind for the host to find.
+                // Leave no error behind for the application to find.
                 libc::dlerror();
                 return;
             }

@@ -1,7 +1,7 @@
 //! Runs the exit hook ahead of a driver's exit handlers, however recently the driver has registered them.
 //!
 //! glibc's `exit` takes handlers from the top of one list, and each registration goes on top. No registration of ours
-//! can therefore be ahead of one that a driver makes a moment later. So the host's calls of `exit` are redirected to
+//! can therefore be ahead of one that a driver makes a moment later. So the application's calls of `exit` are redirected to
 //! run the hook before the C library looks at the list.
 //!
 //! Some exits pass through no import: a call of `exit` found by `dlsym`, or one inside the C library. For those, the
@@ -26,20 +26,20 @@ unsafe extern "C" {
 /// The functions that the replacements call. They are read before this library's own imports are redirected.
 static ORIGINALS: OnceLock<(Exit, Register)> = OnceLock::new();
 
-/// Calls `load`, which loads the drivers, with the host's `exit` redirected. Later calls redirect nothing more.
+/// Calls `load`, which loads the drivers, with the application's `exit` redirected. Later calls redirect nothing more.
 /// This library must be pinned.
 pub fn around_loading<T>(load: impl FnOnce() -> T) -> T {
     // The compiler takes the addresses for constants, and must not read them again from a slot that was redirected.
     if ORIGINALS.set(black_box((libc::exit, __cxa_atexit))).is_err() {
         return load();
     }
-    let host_objects = loaded_objects();
-    for object in &host_objects {
+    let application_objects = loaded_objects();
+    for object in &application_objects {
         // SAFETY: the signatures agree, the library is pinned, and only the thread that set `ORIGINALS` gets here.
         unsafe { object.redirect(c"exit", run_hook_and_exit as Exit as *const c_void) };
     }
     let loaded = load();
-    for object in loaded_objects().iter().filter(|object| !host_objects.contains(object)) {
+    for object in loaded_objects().iter().filter(|object| !application_objects.contains(object)) {
         // SAFETY: as above.
         unsafe { object.redirect(c"__cxa_atexit", register_and_renew as Register as *const c_void) };
     }

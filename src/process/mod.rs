@@ -1,16 +1,17 @@
-//! The life of the process: stopping every engine before a driver is torn down, noticing a fork, and sharing the host.
+//! The life of the process: stopping every engine before a driver is torn down, noticing a fork, and sharing the
+//! machine with the application.
 //!
-//! Code here runs inside `exit`, in thread-local destructors and in forked children. There it uses only atomics and the
-//! standard library's locks, which need no thread-local destructor, and it never logs, panics or calls the host.
+//! The exit hook runs inside `exit`, in thread-local destructors and in forked children. There it uses only atomics and the
+//! standard library's locks, which need no thread-local destructor, and it never logs, panics or calls the application.
 
 mod drivers;
 mod exit;
-mod lifeline;
+mod lifecycle;
 mod memory;
 mod panics;
 mod platform;
-mod polling;
 mod renewal;
+mod spin;
 
 cfg_select! {
     all(
@@ -37,17 +38,17 @@ use std::time::{Duration, Instant};
 pub use drivers::{DriverCall, load_drivers};
 #[cfg(feature = "capi")]
 pub use exit::forked;
-pub use exit::{enrol, ensure_not_exiting, exiting, halt_if_exited, renew_hook, retire};
-pub use lifeline::{Lifeline, Stage};
+pub use exit::{ensure_not_exiting, exiting, forget_finished_engines, halt_if_exited, register_engine, renew_hook};
+pub use lifecycle::{EnginePhase, Lifecycle};
 pub use memory::{discard, memory_limit};
 pub use panics::catch_panic;
 pub use platform::return_freed_memory;
-pub use polling::give_way;
-pub use renewal::Renewal;
+pub use renewal::HookRenewal;
+pub use spin::{Awaiting, Spin};
 
 use crate::error::{Result, ensure};
 
-/// A `tracing` event from one of an engine's threads, unless the process is exiting: the host's logger may be gone.
+/// A `tracing` event from one of an engine's threads, unless the process is exiting: the application's logger may be gone.
 macro_rules! log {
     ($level:ident, $($event:tt)+) => {
         if !$crate::process::exiting() {
@@ -61,10 +62,10 @@ pub(crate) use log;
 /// The process that made a handle. A forked child has a copy of the handle, but none of the threads behind it, and
 /// any lock may have been held at the fork: so this is checked before every lock.
 #[derive(Clone, Copy, Debug)]
-pub struct Origin(u32);
+pub struct OwnerProcess(u32);
 
-impl Origin {
-    pub fn here() -> Self {
+impl OwnerProcess {
+    pub fn current() -> Self {
         Self(std::process::id())
     }
 

@@ -16,7 +16,7 @@ pub fn at_exit(hook: extern "C" fn()) {
 /// Has `exit` call the hook, in a process that may have loaded a driver.
 ///
 /// Drivers and layers have handlers that wait for their threads, which a forked child lacks. So if one is loaded, a
-/// child's exit ends here: buffered output is written, and every older handler is skipped, the host's too. Only glibc
+/// child's exit ends here: buffered output is written, and every older handler is skipped, the application's too. Only glibc
 /// tells a handler the status that this takes.
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
 pub fn at_exit_before_a_driver() {
@@ -83,7 +83,7 @@ pub fn pin_library() {
         libc::dladdr(pin_library as *const libc::c_void, info.as_mut_ptr());
         let file = info.assume_init().dli_fname;
         if !file.is_null() && libc::dlopen(file, libc::RTLD_LAZY | libc::RTLD_NOLOAD | libc::RTLD_NODELETE).is_null() {
-            // This is the program itself. Leave no error behind for the host to find.
+            // This is the program itself. Leave no error behind for the application to find.
             libc::dlerror();
         }
     }

@@ -11,7 +11,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::exit::{exiting, register_hook, renew_hook};
-use super::lifeline::lock;
+use super::lifecycle::lock;
 
 /// A registration takes 32 bytes and cannot be undone, so a process gets 30 seconds of them: this many at each of
 /// [`PERIODS`]. The shortest is for the loading of the drivers, where only this timer can renew the hook.
@@ -25,41 +25,41 @@ const PERIODS: [Duration; 5] = [
 ];
 
 static TICKS: AtomicU32 = AtomicU32::new(0);
-static TIMER: Mutex<Weak<Timer>> = Mutex::new(Weak::new());
+static THREAD: Mutex<Weak<RenewalThread>> = Mutex::new(Weak::new());
 
-/// Hold one around a call in which a driver may add exit handlers. All that are held share one thread, which the last
-/// joins as it is dropped.
+/// A guard for a call in which a driver may add exit handlers. All guards share one thread, which the last one joins as
+/// it is dropped.
 #[must_use]
-pub struct Renewal {
-    _timer: Option<Arc<Timer>>,
+pub struct HookRenewal {
+    _thread: Option<Arc<RenewalThread>>,
 }
 
-impl Renewal {
+impl HookRenewal {
     pub fn begin() -> Self {
-        let mut shared = lock(&TIMER);
-        let timer = shared.upgrade().or_else(|| Timer::start().map(Arc::new));
-        *shared = timer.as_ref().map_or_else(Weak::new, Arc::downgrade);
-        Self { _timer: timer }
+        let mut shared = lock(&THREAD);
+        let thread = shared.upgrade().or_else(|| RenewalThread::start().map(Arc::new));
+        *shared = thread.as_ref().map_or_else(Weak::new, Arc::downgrade);
+        Self { _thread: thread }
     }
 
-    /// For a model's run, which `runs` counts. Some drivers finish compiling a kernel only when it is first used.
-    pub fn if_early(runs: &mut u8) -> Option<Self> {
+    /// Gives a guard for each of a model's first `runs`. Some drivers finish compiling a kernel only when it is first used.
+    pub fn for_early_run(runs: &mut u8) -> Option<Self> {
         const EARLY_RUNS: u8 = 4;
         *runs = runs.saturating_add(1);
         (*runs <= EARLY_RUNS).then(Self::begin)
     }
 }
 
-impl Drop for Renewal {
+impl Drop for HookRenewal {
     fn drop(&mut self) {
         if period().is_some() { tick() } else { renew_hook() }
     }
 }
 
 /// The thread, and the sender whose drop stops it.
-struct Timer(Option<(Sender<()>, JoinHandle<()>)>);
+struct RenewalThread(Option<(Sender<()>, JoinHandle<()>)>);
 
-impl Timer {
+impl RenewalThread {
     fn start() -> Option<Self> {
         period()?;
         let (running, stopped) = mpsc::channel();
@@ -68,14 +68,14 @@ impl Timer {
     }
 }
 
-impl Drop for Timer {
+impl Drop for RenewalThread {
     fn drop(&mut self) {
         if let Some((running, thread)) = self.0.take() {
             drop(running);
             let _ = thread.join();
         }
         // A leak checker would list the allocation that the weak reference keeps.
-        let mut shared = lock(&TIMER);
+        let mut shared = lock(&THREAD);
         if shared.strong_count() == 0 {
             *shared = Weak::new();
         }
@@ -105,7 +105,7 @@ mod tests {
     #[test]
     fn only_a_models_first_four_runs_renew_the_hook_however_many_follow() {
         let mut runs = 0;
-        let renewing: Vec<_> = (1..=1000).filter(|_| Renewal::if_early(&mut runs).is_some()).collect();
+        let renewing: Vec<_> = (1..=1000).filter(|_| HookRenewal::for_early_run(&mut runs).is_some()).collect();
         assert_eq!(renewing, [1, 2, 3, 4]);
     }
 }

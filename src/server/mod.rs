@@ -30,7 +30,6 @@
 
 mod access;
 mod api_error;
-mod awake;
 mod body_reader;
 mod builder;
 mod classify;
@@ -50,6 +49,7 @@ mod outgoing;
 mod repository;
 mod request;
 mod slow_client;
+mod spin;
 mod state;
 
 pub use builder::ServerBuilder;

@@ -8,7 +8,7 @@ use super::kernels::KernelTarget;
 use super::resources::DeviceResources;
 use super::runner::VulkanRunner;
 use super::self_check::self_check;
-use crate::backend::{Device, DeviceDesc, DeviceStatus, KeepAlive, Runner};
+use crate::backend::{BackendRunner, Device, DeviceDesc, DeviceStatus, KeepAlive};
 use crate::cpu::CpuPool;
 use crate::device::{Adapter, Precision, Tier};
 use crate::error::{ErrorKind, Result, bail, error};
@@ -76,12 +76,12 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<A
 }
 
 impl Device for VulkanDevice {
-    fn load_for(
+    fn create_runner(
         self: Arc<Self>,
-        on_repack: OnRepack,
         graph: Arc<Graph>,
         precision: Option<Precision>,
-    ) -> Result<Box<dyn Runner>> {
+        on_repack: OnRepack,
+    ) -> Result<Box<dyn BackendRunner>> {
         let target = match Narrowing::of(&graph, precision) {
             Some(narrowing) => KernelTarget { narrowing, ..self.f16_target },
             None => KernelTarget::portable(self.f16_target.caps, Storage::F32),

@@ -20,6 +20,7 @@ mod kernels;
 mod precompute;
 mod program;
 mod program_builder;
+mod program_cache;
 mod resources;
 mod runner;
 mod saturation;

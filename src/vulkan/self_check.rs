@@ -39,7 +39,8 @@ pub fn self_check(resources: &Arc<DeviceResources>, target: KernelTarget) -> Res
 
     let name = &resources.context.physical.adapter.name;
     let graph = Arc::new(model.graph);
-    let outputs = match VulkanRunner::new(resources.clone(), target, graph.clone())?.run(model.inputs) {
+    let mut runner = Runner::new(Box::new(VulkanRunner::new(resources.clone(), target, graph.clone())?));
+    let outputs = match runner.run(model.inputs) {
         Err(error) if error.kind() == ErrorKind::Internal => {
             bail!(DeviceUnavailable, "{name} failed its self-check: {error}")
         }

@@ -199,7 +199,7 @@ fn an_unload_finishes_the_running_request_and_refuses_the_waiting_ones() {
 #[test]
 fn two_models_take_turns_in_the_room_for_one() {
     let rig = Rig::scripted();
-    rig.script().set_room(1);
+    rig.script().set_max_models(1);
     let engine = rig.start();
     for (name, factor) in [("double", 2), ("triple", 3)].into_iter().cycle().take(200) {
         // Pinned, so that no load makes room by parking the other.

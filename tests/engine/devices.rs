@@ -136,7 +136,7 @@ fn a_model_goes_where_it_asks_or_to_the_emptiest_gpu() {
 #[test]
 fn a_model_that_does_not_fit_tries_each_gpu_and_then_the_cpu() {
     let rig = Rig::with(Script::gpus(2), Auto);
-    rig.script().set_room(0);
+    rig.script().set_max_models(0);
     let engine = rig.start();
     let model = load(&engine, "double", 2);
     assert_serves(&model, 2);

@@ -194,7 +194,7 @@ fn a_model_that_no_longer_loads_on_its_gpu_moves_to_the_cpu() {
     let rig = Rig::with(Script::gpus(1), DeviceChoice::Auto);
     let engine = rig.start();
     let model = load(&engine, "double", 2);
-    rig.script().set_room(0);
+    rig.script().set_max_models(0);
     lose_device(&rig, &model, FaultSite::Wait);
     assert_serves(&model, 2);
     assert_mentions(&model.stats().fallbacks, "placed on cpu because vulkan:0: the scripted device is full");

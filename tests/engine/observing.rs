@@ -188,7 +188,7 @@ fn spans_nest_under_the_callers_also_with_a_subscriber_of_its_thread_alone() {
 fn every_fallback_is_logged_once() {
     let journal = global_journal();
     let rig = Rig::with(Script::gpus(1), DeviceChoice::Auto);
-    rig.script().set_room(0);
+    rig.script().set_max_models(0);
     let model = rig.start().load("logged", scaler(2).precision(Precision::F16)).wait().unwrap();
     (0..3).for_each(|tag| assert_scaled(ask(&model, tag).wait(), tag, 2));
 

@@ -15,7 +15,7 @@ fn build(case: fn(&mut Builder) -> ValueId) -> (Arc<Graph>, Vec<Vec<Tensor>>) {
     (Arc::new(graph), rounds)
 }
 
-fn load(graph: &Arc<Graph>, diagnostics: &Arc<Diagnostics>, precision: Precision) -> Result<Box<dyn Runner>> {
+fn load(graph: &Arc<Graph>, diagnostics: &Arc<Diagnostics>, precision: Precision) -> Result<Runner> {
     cpu::open(&describe(None, diagnostics.clone()), CpuPool::new(Some(2)))?.load(graph.clone(), precision)
 }
 

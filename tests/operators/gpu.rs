@@ -56,7 +56,7 @@ fn a_small_product_takes_its_norm_and_a_large_one_does_not_and_neither_costs_a_c
     let mut runner = device.clone().load(graph, Precision::F16).unwrap();
     let loaded = (device.status().pipelines, runner.packed_model().chunks().len());
     let dispatches = [3, 1 << 16].map(|rows| {
-        runner.prepare(IoSlot::default(), &[vec![rows, 8]]).unwrap();
+        runner.plan(IoSlot::default(), &[vec![rows, 8]]).unwrap();
         runner.status().dispatches
     });
     // Two of each are copies, in and out.

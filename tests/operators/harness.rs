@@ -159,7 +159,7 @@ fn check_case(case: &Case, target: Target, device: &Arc<dyn Device>) -> Result<(
             }
         } else {
             let known = case.known.as_deref().filter(|_| round == 0);
-            check_round(&graph, &mut *runner, inputs, known, if half { 1e-2 } else { 1e-4 })
+            check_round(&graph, &mut runner, inputs, known, if half { 1e-2 } else { 1e-4 })
         };
         checked.map_err(|failure| format!("round {round}: {failure}"))?;
     }
@@ -176,7 +176,7 @@ fn check_case(case: &Case, target: Target, device: &Arc<dyn Device>) -> Result<(
 
 fn check_round(
     graph: &Graph,
-    runner: &mut dyn Runner,
+    runner: &mut Runner,
     inputs: Vec<Tensor>,
     known: Option<&[f64]>,
     tolerance: f64,

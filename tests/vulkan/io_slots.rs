@@ -2,7 +2,7 @@
 
 use test_macros::test_needing;
 use vkserve::Precision;
-use vkserve::testing::backend::{BatchedInput, IoSlot, Release};
+use vkserve::testing::backend::{BatchedInput, Bound, IoSlot, Release, RunStep};
 use vkserve::testing::graph::Binary;
 
 use super::*;
@@ -25,9 +25,9 @@ fn filled(count: usize, value: f32) -> Tensor {
     Tensor::new([count, WIDTH], vec![value; count * WIDTH]).unwrap()
 }
 
-fn settle(runner: &mut dyn Runner, io_slot: IoSlot, count: usize) {
-    runner.prepare(io_slot, &[vec![count, WIDTH]]).unwrap();
-    runner.allocate(io_slot).and_then(|()| runner.upload()).unwrap();
+fn bind(runner: &mut Runner, io_slot: IoSlot, count: usize) -> Bound {
+    let planned = runner.plan(io_slot, &[vec![count, WIDTH]]).unwrap();
+    runner.allocate_and_upload(planned).unwrap()
 }
 
 #[test_needing(vulkan)]
@@ -36,32 +36,37 @@ fn one_io_slot_is_staged_and_read_while_the_other_runs_whole_or_in_slices() {
     let mut runner = device.load(chain(), Precision::F32).unwrap();
     let mut io_slot = IoSlot::default();
     let sizes = [5, 300];
-    [io_slot, io_slot.other()].into_iter().for_each(|io_slot| settle(&mut *runner, io_slot, sizes[io_slot.index()]));
-    let stage = |runner: &mut dyn Runner, io_slot: IoSlot, value: usize| {
-        assert!(runner.select(io_slot, &[vec![sizes[io_slot.index()], WIDTH]]));
-        runner.stage(io_slot, vec![filled(sizes[io_slot.index()], value as f32).into()]).unwrap();
+    for io_slot in [io_slot, io_slot.other()] {
+        bind(&mut runner, io_slot, sizes[io_slot.index()]);
+    }
+    let stage = |runner: &mut Runner, io_slot: IoSlot, value: usize| {
+        let bound = runner.try_bind(io_slot, &[vec![sizes[io_slot.index()], WIDTH]]).unwrap();
+        runner.stage(bound, vec![filled(sizes[io_slot.index()], value as f32).into()]).unwrap()
     };
 
-    stage(&mut *runner, io_slot, 0);
+    let mut staged = stage(&mut runner, io_slot, 0);
+    let mut finished = None;
     for (round, slices) in [1, 1, 4, 4, 2, 1].into_iter().enumerate() {
-        runner.launch(io_slot, slices).unwrap();
+        let mut submitted = runner.submit(staged, slices).unwrap();
         if let Some(before) = round.checked_sub(1) {
-            assert_eq!(
-                runner.collect(io_slot.other()).unwrap(),
-                [filled(sizes[io_slot.other().index()], before as f32 + 8.0)]
-            );
+            let expected = filled(sizes[io_slot.other().index()], before as f32 + 8.0);
+            assert_eq!(runner.read_outputs(finished.unwrap()).unwrap(), [expected]);
         }
-        stage(&mut *runner, io_slot.other(), round + 1);
+        staged = stage(&mut runner, io_slot.other(), round + 1);
         let mut submissions = 1;
-        while !runner.land(io_slot).unwrap() {
-            runner.launch(io_slot, slices).unwrap();
+        finished = loop {
+            submitted = match runner.wait(submitted).unwrap() {
+                RunStep::MoreSlices(rest) => runner.submit(rest, slices).unwrap(),
+                RunStep::OutOfMemory(_) => panic!("a run on a GPU has its memory before it starts"),
+                RunStep::Finished(finished) => break Some(finished),
+            };
             submissions += 1;
-        }
+        };
         assert_eq!(submissions, slices);
         io_slot = io_slot.other();
     }
     // The validation layer would object if this freed anything early.
-    runner.launch(io_slot, 1).unwrap();
+    runner.submit(staged, 1).unwrap();
     drop(runner);
     assert_eq!(vulkan::validation_messages(), [""; 0]);
 }
@@ -72,13 +77,13 @@ fn a_large_batch_is_staged_from_its_pieces_in_order() {
     let mut runner = device.load(doubler(), Precision::F16).unwrap();
     let io_slot = IoSlot::default();
     let x = rows(40_000);
-    let mut stack = BatchedInput::from(x.rows(0..1).unwrap());
-    [1..34, 34..39_999, 39_999..40_000].into_iter().for_each(|rows| stack.push(x.rows(rows).unwrap()).unwrap());
-    settle(&mut *runner, io_slot, 40_000);
-    runner.stage(io_slot, vec![stack]).and_then(|()| runner.launch(io_slot, 1)).unwrap();
-    assert!(runner.land(io_slot).unwrap());
+    let mut batch = BatchedInput::from(x.rows(0..1).unwrap());
+    [1..34, 34..39_999, 39_999..40_000].into_iter().for_each(|rows| batch.push(x.rows(rows).unwrap()).unwrap());
+    let bound = bind(&mut runner, io_slot, 40_000);
+    let staged = runner.stage(bound, vec![batch]).unwrap();
+    let RunStep::Finished(finished) = runner.submit_and_wait(staged).unwrap() else { panic!("the run was sliced") };
     let expected: Vec<_> = x.as_slice::<f32>().unwrap().iter().map(|x| (2.0 * x).max(0.0)).collect();
-    assert!(runner.collect(io_slot).unwrap()[0].as_slice::<f32>().unwrap() == expected);
+    assert!(runner.read_outputs(finished).unwrap()[0].as_slice::<f32>().unwrap() == expected);
 }
 
 #[test_needing(vulkan)]
@@ -103,16 +108,16 @@ fn a_model_takes_over_what_a_parked_one_has_set_aside_and_an_unload_frees_that()
     const MANY: usize = 300_000;
     let device = open(Overrides::default(), None);
     let [mut first, mut second] = [(); 2].map(|()| device.clone().load(doubler(), Precision::F32).unwrap());
-    assert_doubles(&mut *first, MANY);
+    assert_doubles(&mut first, MANY);
     let reserved = device.status().reserved_bytes;
     first.release(Release::All).unwrap();
     let set_aside = device.status().reserved_bytes;
     assert_eq!(device.status().memory_bytes, 0);
 
-    assert_doubles(&mut *second, MANY);
+    assert_doubles(&mut second, MANY);
     assert_eq!(device.status().peak_reserved_bytes, reserved);
     second.release(Release::All).unwrap();
     drop(second);
     assert!(device.status().reserved_bytes <= set_aside - (3 * MANY * WIDTH * 4) as u64);
-    assert_doubles(&mut *first, 3);
+    assert_doubles(&mut first, 3);
 }

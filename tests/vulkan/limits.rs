@@ -17,7 +17,7 @@ fn a_tensor_over_the_allocation_limit_is_refused_by_name_and_the_next_request_is
         error.to_string(),
         "node \"double\" (MatMul): a tensor of shape [20000,16] takes 1280000 bytes; the device's limit is 1048576"
     );
-    assert_doubles(&mut *runner, 100);
+    assert_doubles(&mut runner, 100);
 }
 
 #[test_needing(vulkan)]
@@ -42,12 +42,12 @@ fn long_work_is_cut_into_several_submissions() {
     let desc = DeviceDesc { diagnostics: diagnostics.clone(), ..DeviceDesc::default() };
     let device = vulkan::open(&adapter, &desc, CpuPool::new(Some(1))).unwrap();
     let mut runner = device.load(doubler(), Precision::F32).unwrap();
-    assert_doubles(&mut *runner, 1000);
+    assert_doubles(&mut runner, 1000);
 
     // The product alone is 512,000 operations, so there must be a sixth submission for this fault to strike.
     diagnostics.faults.inject(FaultSite::Submit, 5, Fault::Fail(ErrorKind::Internal));
     assert_eq!(runner.run(vec![rows(1000)]).unwrap_err().to_string(), "injected fault at Submit");
-    assert_doubles(&mut *runner, 1000);
+    assert_doubles(&mut runner, 1000);
 }
 
 /// Plans a one-element input, expanded to `shape`, and whatever `build` makes of that.

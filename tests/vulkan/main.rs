@@ -42,7 +42,7 @@ fn rows(count: usize) -> Tensor {
 }
 
 #[track_caller]
-fn assert_doubles(runner: &mut dyn Runner, count: usize) {
+fn assert_doubles(runner: &mut Runner, count: usize) {
     let x = rows(count);
     let expected: Vec<_> = x.as_slice::<f32>().unwrap().iter().map(|x| (2.0 * x).max(0.0)).collect();
     assert!(runner.run(vec![x]).unwrap()[0].as_slice::<f32>().unwrap() == expected, "{count} rows");

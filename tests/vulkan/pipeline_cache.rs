@@ -6,7 +6,7 @@ use vkserve::Precision;
 
 fn serve_with(cache_dir: &Path) {
     let mut runner = open(Overrides::default(), Some(cache_dir)).load(doubler(), Precision::F32).unwrap();
-    assert_doubles(&mut *runner, 5);
+    assert_doubles(&mut runner, 5);
 }
 
 #[test_needing(vulkan)]

@@ -10,11 +10,11 @@ fn two_thousand_shapes_cost_no_compile_and_leave_the_caches_bounded() {
     let device = open(Overrides::default(), None);
     let mut runner = device.clone().load(doubler(), Precision::F16).unwrap();
     let pipelines = device.status().pipelines;
-    assert_doubles(&mut *runner, 2000);
+    assert_doubles(&mut runner, 2000);
     let memory = device.status().memory_bytes;
     let weight_bytes = runner.status().weight_bytes;
     for count in 1..2000 {
-        assert_doubles(&mut *runner, count);
+        assert_doubles(&mut runner, count);
     }
     assert_eq!((runner.status().plans, runner.status().weight_bytes), (64, weight_bytes));
     assert_eq!((device.status().pipelines, device.status().memory_bytes), (pipelines, memory));
@@ -25,7 +25,7 @@ fn an_earlier_shape_is_still_right_after_a_larger_one_has_moved_the_memory() {
     let device = open(Overrides::default(), None);
     let mut runner = device.clone().load(doubler(), Precision::F32).unwrap();
     for count in [3, 500, 3, 40_000, 500, 3] {
-        assert_doubles(&mut *runner, count);
+        assert_doubles(&mut runner, count);
     }
     let status = runner.status();
     assert!(device.status().memory_bytes.abs_diff(status.weight_bytes + status.working_bytes) < 64 << 10);
@@ -37,7 +37,7 @@ fn an_earlier_shape_is_still_right_after_a_larger_one_has_moved_the_memory() {
 fn the_blocks_of_a_small_model_are_not_given_back_to_the_driver_each_time_that_its_buffers_go() {
     let device = open(Overrides::default(), None);
     let mut runner = device.clone().load(doubler(), Precision::F32).unwrap();
-    assert_doubles(&mut *runner, 3);
+    assert_doubles(&mut runner, 3);
     let reserved = device.status().reserved_bytes;
     runner.release(Release::All).unwrap();
     assert_eq!((device.status().memory_bytes, device.status().reserved_bytes), (0, reserved));

@@ -12,7 +12,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::{Account, Device, DeviceDesc, DeviceStatus, Diagnostics, FaultSite, LiveObject, ObjectKind, Runner};
+use super::{
+    BackendRunner, Device, DeviceDesc, DeviceStatus, Diagnostics, FaultSite, LiveObject, MemoryAccount, ObjectKind,
+};
 use crate::device::{Adapter, AdapterKind, Precision, Tier};
 use crate::error::{ErrorKind, Result, ensure};
 use crate::graph::Graph;
@@ -40,7 +42,7 @@ pub enum Call {
 pub struct Script {
     adapters: Result<Vec<Adapter>>,
     /// How many models fit on each device.
-    room: AtomicU64,
+    max_models: AtomicU64,
     /// The working memory that a run takes for each row.
     row_bytes: AtomicU64,
     /// `None` stands for the listing of adapters.
@@ -74,7 +76,7 @@ impl Script {
     pub fn new(adapters: Result<Vec<Adapter>>) -> Arc<Self> {
         Arc::new(Self {
             adapters,
-            room: u64::MAX.into(),
+            max_models: u64::MAX.into(),
             row_bytes: 0.into(),
             holds: Mutex::default(),
             journal: Mutex::default(),
@@ -101,8 +103,8 @@ impl Script {
     }
 
     /// The driver has no more memory once this many models are on a device.
-    pub fn set_room(&self, models: u64) {
-        self.room.store(models, Ordering::SeqCst);
+    pub fn set_max_models(&self, models: u64) {
+        self.max_models.store(models, Ordering::SeqCst);
     }
 
     pub fn set_row_bytes(&self, bytes: u64) {
@@ -132,12 +134,12 @@ impl Script {
     pub(crate) fn open(self: &Arc<Self>, desc: &DeviceDesc, arithmetic: Arc<dyn Device>) -> Result<Arc<dyn Device>> {
         self.note(Call::Open);
         self.pause(Some(FaultSite::OpenDevice));
-        ensure!(desc.tier != Some(Tier::Matrix), DeviceUnavailable, "it has no matrix units");
+        ensure!(desc.tier != Some(Tier::Matrix), DeviceUnavailable, "it has no tensor cores");
         Ok(Arc::new(ScriptedDevice {
             script: self.clone(),
             diagnostics: desc.diagnostics.clone(),
             arithmetic,
-            account: Account::new(desc.memory_budget.or(Some(MEMORY_BYTES))),
+            account: MemoryAccount::new(desc.memory_budget.or(Some(MEMORY_BYTES))),
             pipelines: AtomicUsize::new(0),
             lost: AtomicBool::new(false),
             _live: desc.diagnostics.leaks.track(ObjectKind::Device),
@@ -170,7 +172,7 @@ struct ScriptedDevice {
     script: Arc<Script>,
     diagnostics: Arc<Diagnostics>,
     arithmetic: Arc<dyn Device>,
-    account: Arc<Account>,
+    account: Arc<MemoryAccount>,
     pipelines: AtomicUsize,
     lost: AtomicBool,
     _live: LiveObject,
@@ -187,11 +189,16 @@ impl ScriptedDevice {
 }
 
 impl Device for ScriptedDevice {
-    fn load_for(self: Arc<Self>, _: OnRepack, graph: Arc<Graph>, asked: Option<Precision>) -> Result<Box<dyn Runner>> {
+    fn create_runner(
+        self: Arc<Self>,
+        graph: Arc<Graph>,
+        asked: Option<Precision>,
+        _: OnRepack,
+    ) -> Result<Box<dyn BackendRunner>> {
         self.script.note(Call::Load);
         let _live = self.diagnostics.leaks.track(ObjectKind::Runner);
         let precision = Narrowing::of(&graph, asked).map_or(Precision::F32, |_| Precision::F16);
-        let arithmetic = self.arithmetic.clone().load(graph, precision)?;
+        let arithmetic = self.arithmetic.clone().create_runner(graph, Some(precision), &drop)?;
         self.pass(FaultSite::Compile)?;
         self.pipelines.fetch_add(1, Ordering::SeqCst);
         Ok(Box::new(runner::ScriptedRunner::new(self, arithmetic, precision, _live)))

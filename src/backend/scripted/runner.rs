@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering;
 
 use super::{Call, MODEL_BYTES, ScriptedDevice};
 use crate::backend::{
-    BatchedInput, Charge, FaultSite, HostMemory, IoSlot, LiveObject, ObjectKind, Release, Runner, RunnerStatus, Shapes,
+    BackendRunner, BatchedInput, Charge, Execution, FaultSite, HostMemory, IoSlot, LiveObject, ModelMemory, ObjectKind,
+    Planning, Progress, Release, RunnerStatus, Shapes,
 };
 use crate::device::{Precision, Tier};
 use crate::error::{Result, ensure};
@@ -14,31 +15,41 @@ use crate::weights::PackedModel;
 
 pub struct ScriptedRunner {
     device: Arc<ScriptedDevice>,
-    arithmetic: Box<dyn Runner>,
+    /// Computes the answers.
+    arithmetic: Box<dyn BackendRunner>,
     precision: Precision,
     weights: Option<(Charge, LiveObject)>,
-    working: Option<(Charge, u64)>,
-    /// By I/O slot.
+    working: Option<Charge>,
+    /// The size of the first input's first axis, by I/O slot.
     rows: [usize; 2],
-    /// The slices of the run in flight that have not landed.
-    slices: usize,
-    busy: bool,
+    /// The slices of the run in flight that have not finished.
+    slices_left: usize,
+    is_busy: bool,
     _live: LiveObject,
 }
 
 impl ScriptedRunner {
     pub(super) fn new(
         device: Arc<ScriptedDevice>,
-        arithmetic: Box<dyn Runner>,
+        arithmetic: Box<dyn BackendRunner>,
         precision: Precision,
         live: LiveObject,
     ) -> Self {
-        let (weights, working, rows, slices, busy) = Default::default();
-        Self { device, arithmetic, precision, weights, working, rows, slices, busy, _live: live }
+        Self {
+            device,
+            arithmetic,
+            precision,
+            weights: None,
+            working: None,
+            rows: [0; 2],
+            slices_left: 0,
+            is_busy: false,
+            _live: live,
+        }
     }
 
     fn working_bytes(&self) -> u64 {
-        self.working.as_ref().map_or(0, |working| working.1)
+        self.working.as_ref().map_or(0, Charge::bytes)
     }
 
     fn needed_bytes(&self, io_slot: IoSlot) -> u64 {
@@ -46,20 +57,22 @@ impl ScriptedRunner {
     }
 }
 
-impl Runner for ScriptedRunner {
-    fn select(&mut self, io_slot: IoSlot, shapes: &Shapes) -> bool {
-        self.rows[io_slot.index()] = shapes.iter().flatten().next().copied().unwrap_or(1);
-        self.weights.is_some()
-            && self.working_bytes() >= self.needed_bytes(io_slot)
-            && self.arithmetic.select(io_slot, shapes)
-    }
-
-    fn prepare(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<()> {
-        self.select(io_slot, shapes);
+impl Planning for ScriptedRunner {
+    fn plan(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<()> {
+        self.try_bind(io_slot, shapes);
         Ok(())
     }
 
-    fn appetite(&self, io_slot: IoSlot) -> u64 {
+    fn try_bind(&mut self, io_slot: IoSlot, shapes: &Shapes) -> bool {
+        self.rows[io_slot.index()] = shapes.iter().flatten().next().copied().unwrap_or(1);
+        self.weights.is_some()
+            && self.working_bytes() >= self.needed_bytes(io_slot)
+            && self.arithmetic.try_bind(io_slot, shapes)
+    }
+}
+
+impl ModelMemory for ScriptedRunner {
+    fn required_bytes(&self, io_slot: IoSlot) -> u64 {
         MODEL_BYTES + self.needed_bytes(io_slot)
     }
 
@@ -68,13 +81,13 @@ impl Runner for ScriptedRunner {
         self.device.pass(FaultSite::Allocate)?;
         if self.weights.is_none() {
             let others = account.status().memory_bytes / MODEL_BYTES;
-            ensure!(others < script.room.load(Ordering::SeqCst), OutOfMemory, "the scripted device is full");
+            ensure!(others < script.max_models.load(Ordering::SeqCst), OutOfMemory, "the scripted device is full");
             self.weights = Some((account.charge(MODEL_BYTES)?, diagnostics.leaks.track(ObjectKind::Buffer)));
         }
         let needed = self.needed_bytes(io_slot);
         if self.working_bytes() < needed {
             self.working = None;
-            self.working = Some((account.charge(needed)?, needed));
+            self.working = Some(account.charge(needed)?);
         }
         self.arithmetic.allocate(io_slot)
     }
@@ -83,44 +96,12 @@ impl Runner for ScriptedRunner {
         self.arithmetic.upload()
     }
 
-    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()> {
-        self.device.pass(FaultSite::Allocate)?;
-        self.arithmetic.stage(io_slot, inputs)
-    }
-
-    fn launch(&mut self, io_slot: IoSlot, slices: usize) -> Result<()> {
-        let left = std::mem::take(&mut self.slices);
-        if left == 0 {
-            self.device.script.note(Call::Run(self.rows[io_slot.index()]));
-        }
-        self.device.pass(FaultSite::Submit)?;
-        self.slices = if left == 0 { slices } else { left };
-        self.busy = true;
-        Ok(())
-    }
-
-    fn is_busy(&self) -> bool {
-        self.busy
-    }
-
-    fn land(&mut self, io_slot: IoSlot) -> Result<bool> {
-        let left = std::mem::take(&mut self.slices).saturating_sub(1);
-        self.busy = false;
-        self.device.pass(FaultSite::Wait)?;
-        self.slices = left;
-        Ok(left == 0 && self.arithmetic.land(io_slot)?)
-    }
-
-    fn collect(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {
-        self.arithmetic.collect(io_slot)
-    }
-
-    fn release(&mut self, what: Release) -> Result<()> {
+    fn release(&mut self, release: Release) -> Result<()> {
         self.working = None;
-        if what == Release::All && self.weights.take().is_some() {
+        if release == Release::All && self.weights.take().is_some() {
             self.device.script.note(Call::Park);
         }
-        self.arithmetic.release(what)
+        self.arithmetic.release(release)
     }
 
     fn packed_model(&self) -> PackedModel {
@@ -138,6 +119,40 @@ impl Runner for ScriptedRunner {
             fallbacks: Arc::default(),
             ..self.arithmetic.status()
         }
+    }
+}
+
+impl Execution for ScriptedRunner {
+    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()> {
+        self.device.pass(FaultSite::Allocate)?;
+        self.arithmetic.stage(io_slot, inputs)
+    }
+
+    fn submit(&mut self, io_slot: IoSlot, slices: usize) -> Result<()> {
+        let left = std::mem::take(&mut self.slices_left);
+        if left == 0 {
+            self.device.script.note(Call::Run(self.rows[io_slot.index()]));
+        }
+        self.device.pass(FaultSite::Submit)?;
+        self.slices_left = if left == 0 { slices } else { left };
+        self.is_busy = true;
+        Ok(())
+    }
+
+    fn is_busy(&self) -> bool {
+        self.is_busy
+    }
+
+    fn wait(&mut self, io_slot: IoSlot) -> Result<Progress> {
+        let left = std::mem::take(&mut self.slices_left).saturating_sub(1);
+        self.is_busy = false;
+        self.device.pass(FaultSite::Wait)?;
+        self.slices_left = left;
+        if left > 0 { Ok(Progress::MoreSlices) } else { self.arithmetic.wait(io_slot) }
+    }
+
+    fn read_outputs(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {
+        self.arithmetic.read_outputs(io_slot)
     }
 }
 

@@ -23,8 +23,8 @@ use super::serving_config::ServingConfig;
 use crate::options::FileLog;
 use crate::options::file_log::FileStamp;
 use crate::server::api_error::{ApiError, ApiErrorKind, Result};
-use crate::server::awake::SpinHint;
 use crate::server::counters::RequestCounters;
+use crate::server::spin::SpinHint;
 use crate::{Engine, Error, ErrorKind, Health, Model, TensorInfo};
 
 /// Each load holds its file in memory, so their number is bounded.

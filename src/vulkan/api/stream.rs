@@ -15,11 +15,8 @@ use super::instance::check_validation;
 use crate::backend::{FaultSite, LiveObject, ObjectKind};
 use crate::device::AdapterKind;
 use crate::error::Result;
-use crate::process::give_way;
+use crate::process::{Awaiting, Spin};
 
-/// Waking from a blocked wait costs tens of microseconds, so the fence is polled for this long on either side of the
-/// expected finish.
-const POLLED: Duration = Duration::from_micros(400);
 /// `on_notice` is called this long before the expected finish, which is enough to wake other threads.
 const NOTICE: Duration = Duration::from_micros(200);
 
@@ -171,20 +168,23 @@ impl InFlight<'_> {
         };
         // A software device needs the core that polling would take.
         if context.physical.adapter.kind != AdapterKind::Software {
-            let left = expected.saturating_sub(self.start.elapsed());
-            if left > 2 * POLLED && block((left - POLLED).min(context.stall_limit))? {
+            let expected_end = self.start + expected;
+            if let Some(sleep) = Awaiting::Fence.sleep_before(expected_end)
+                && block(sleep.min(context.stall_limit))?
+            {
                 return Ok(true);
             }
+            let spin = Spin::after(expected_end, Awaiting::Fence);
             let mut on_notice = Some(on_notice);
-            while self.start.elapsed() < expected + POLLED {
+            loop {
                 // SAFETY: the fence is ours.
                 if unsafe { context.raw.get_fence_status(fence) }? {
                     return Ok(true);
                 }
-                if !give_way() {
+                if !spin.again() {
                     break;
                 }
-                if let Some(on_notice) = on_notice.take_if(|_| self.start.elapsed() + NOTICE >= expected) {
+                if let Some(on_notice) = on_notice.take_if(|_| Instant::now() + NOTICE >= expected_end) {
                     on_notice();
                 }
             }

@@ -1,0 +1,231 @@
+//! The model actor's messages: load, run a batch, give up memory, and unload.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler};
+
+use super::context::ModelContext;
+use super::executor::BatchExecutor;
+use super::loaded_model::LoadedModel;
+use super::warm_up::warm_up_inputs;
+use crate::actors::messages::{ChildEvent, DeviceMsg, LoadMode, ModelMsg};
+use crate::actors::threads::OnDrop;
+use crate::backend::{FaultSite, HostMemory, Runner, RunnerStatus};
+use crate::error::{Result, ensure};
+use crate::process::{self, HookRenewal, catch_panic};
+use crate::registry::{ModelSource, Placement};
+use crate::scheduler::Timer;
+use crate::telemetry::Trace;
+
+/// A model that has not run for this long gives its working memory on the host back to the system.
+const IDLE_TIME: Duration = Duration::from_secs(3);
+
+/// The actor is not `Send`, because its runner is not. The fields drop in this order, also in an unwind.
+///
+/// A device can go to another thread:
+///
+/// ```
+/// fn send(device: Box<dyn vkserve::testing::backend::Device>) {
+///     std::thread::spawn(move || drop(device));
+/// }
+/// ```
+///
+/// but a runner cannot:
+///
+/// ```compile_fail,E0277
+/// fn send(runner: vkserve::testing::backend::Runner) {
+///     std::thread::spawn(move || drop(runner));
+/// }
+/// ```
+pub struct ModelActor {
+    /// `None` until the model is on its device.
+    executor: Option<BatchExecutor>,
+    context: Rc<ModelContext>,
+    /// The device's number of pipelines after this actor's latest run.
+    pipelines: usize,
+    /// The number of runs so far, up to 255.
+    runs: u8,
+    /// Set while the model holds working memory on the host. The timer stays set between runs, so a run sets none.
+    idle_timer: Option<Timer>,
+    last_run: Instant,
+    _report_exit: OnDrop,
+}
+
+impl Actor for ModelActor {
+    type Context = Context<Self>;
+}
+
+impl Handler<ModelMsg> for ModelActor {
+    type Result = ();
+
+    fn handle(&mut self, message: ModelMsg, mailbox: &mut Context<Self>) {
+        match message {
+            ModelMsg::Load { source, mode, span } => self.on_load(source, mode, span, mailbox),
+            ModelMsg::RunBatch => self.on_run_batch(mailbox),
+            ModelMsg::Evict => self.on_evict(mailbox),
+            ModelMsg::CheckIdle => self.on_check_idle(mailbox),
+            ModelMsg::Unload => self.on_unload(mailbox),
+        }
+    }
+}
+
+impl ModelActor {
+    pub fn new(context: ModelContext) -> Self {
+        let supervisor = context.supervisor.clone();
+        let exited = DeviceMsg::Child { actor: context.handle.id, event: ChildEvent::Exited };
+        Self {
+            executor: None,
+            context: Rc::new(context),
+            pipelines: 0,
+            runs: 0,
+            idle_timer: None,
+            last_run: Instant::now(),
+            _report_exit: OnDrop::new(move || supervisor.do_send(exited)),
+        }
+    }
+
+    fn on_load(&mut self, source: Arc<ModelSource>, mode: LoadMode, span: Trace, mailbox: &Context<Self>) {
+        let context = self.context.clone();
+        let attempt_span = || tracing::info_span!("attempt", device = context.device_info().id);
+        let load = || match mode {
+            LoadMode::Full => self.load(&source, mailbox.address()),
+            LoadMode::DescribeOnly => {
+                source.describe(&context.engine.cpu_pool, &context.replica().options).map(ChildEvent::Described)
+            }
+        };
+        let outcome = catch_panic(|| span.child(attempt_span).in_scope(load)).flatten();
+        // The span ends before the caller hears of the load, and a lazy model must keep nothing of its file.
+        drop(span);
+        drop(source);
+        self.note_run(mailbox);
+        context.handle.session.update_memory_gauges();
+        context.report(match outcome {
+            Ok(event) => event,
+            Err(error) if context.handle.has_reached_device() => ChildEvent::Failed(context.classify(error)),
+            Err(error) => ChildEvent::Failed(error),
+        });
+    }
+
+    /// Imports the model, brings it to the device, and warms it up.
+    fn load(&mut self, source: &Arc<ModelSource>, own_address: Addr<Self>) -> Result<ChildEvent> {
+        let context = &self.context;
+        let options = &context.replica().options;
+        let (graph, info) = source.graph(&context.engine.cpu_pool, options)?;
+        let is_unchanged = context.replica().info().is_none_or(|registered| registered == info);
+        ensure!(is_unchanged, InvalidModel, "its file holds another network than when the model was registered");
+        let warm_ups = warm_up_inputs(&graph, info.batch_layout.as_ref().ok(), &options.warm_ups)?;
+
+        ensure!(context.handle.try_reach_device(), ModelUnavailable, "the load was cancelled");
+        context.engine.diagnostics.faults.check(FaultSite::Load)?;
+        process::halt_if_exited();
+        let _renewal = context.device_info().is_gpu().then(HookRenewal::begin);
+        let on_repack = |packed| source.replace_weights(packed);
+        let runner = Runner::new(context.lease.device.clone().create_runner(graph, options.precision, &on_repack)?);
+        let on_eviction = Arc::new(move || own_address.do_send(ModelMsg::Evict));
+        let model = LoadedModel::new(runner, source.clone(), context.clone(), on_eviction);
+
+        // From here on a failed load is freed by `on_unload`, under the stall timer.
+        let executor = self.executor.insert(BatchExecutor::new(model, info.clone(), context.clone()));
+        let status = executor.model.finish_loading(warm_ups)?;
+        let placement = Placement { actor: context.handle.id, session: context.handle.session.clone(), status };
+        Ok(ChildEvent::Loaded { placement, info })
+    }
+
+    /// Each batch takes a message of its own, so that an eviction or an unload gets in between two batches.
+    fn on_run_batch(&mut self, mailbox: &Context<Self>) {
+        self.run_batch(true, mailbox);
+        let handle = &self.context.handle;
+        let stays_awake =
+            |executor: &BatchExecutor| executor.has_next() || (!handle.is_stopping() && executor.spin_for_request());
+        if self.executor.as_ref().is_some_and(stays_awake) {
+            mailbox.address().do_send(ModelMsg::RunBatch);
+        } else if !handle.is_stopping() {
+            // A stopping actor would keep notifying itself. The queue is rearmed for its successor.
+            handle.replica.queue.rearm();
+        }
+    }
+
+    fn on_evict(&mut self, mailbox: &Context<Self>) {
+        self.run_batch(false, mailbox);
+        // A stopping actor gives its memory back with the `Unload` that follows.
+        if self.context.handle.is_stopping() {
+            return;
+        }
+        if let Some(executor) = &mut self.executor {
+            executor.model.handle_eviction();
+        }
+    }
+
+    fn on_check_idle(&mut self, mailbox: &Context<Self>) {
+        if Instant::now() < self.idle_deadline() {
+            return self.set_idle_timer(mailbox);
+        }
+        self.idle_timer = None;
+        if let Some(executor) = &mut self.executor {
+            executor.model.trim_host_memory();
+        }
+    }
+
+    fn on_unload(&mut self, mailbox: &mut Context<Self>) {
+        self.run_batch(false, mailbox);
+        process::halt_if_exited();
+        self.idle_timer = None;
+        let handle = &self.context.handle;
+        if let Some(mut executor) = self.executor.take() {
+            executor.model.trim_host_memory();
+            let status = executor.model.status().clone();
+            handle.arm_stall_timer();
+            let _ = catch_panic(|| drop(executor));
+            handle.disarm_stall_timer();
+            let host_memory = HostMemory::default();
+            let freed = RunnerStatus { weight_bytes: 0, working_bytes: 0, host_memory, plans: 0, ..status };
+            handle.replica.update_status(handle.id, freed);
+        }
+        handle.session.update_memory_gauges();
+        mailbox.stop();
+    }
+
+    /// Answers one batch. Without `take_requests`, only finishes a batch that is under way.
+    fn run_batch(&mut self, take_requests: bool, mailbox: &Context<Self>) {
+        let Some(executor) = &mut self.executor else { return };
+        if !self.context.device_info().is_gpu() {
+            executor.run_batch(take_requests);
+            return self.note_run(mailbox);
+        }
+        // Under `keep_clocks_up` most messages only look for a request, and must not count as runs.
+        if !executor.has_next() && (!take_requests || self.context.replica().queue.backlog().is_empty()) {
+            return;
+        }
+        // A driver may add exit handlers in a model's first runs, and whenever it compiles.
+        let _renewal = HookRenewal::for_early_run(&mut self.runs);
+        executor.run_batch(take_requests);
+        let pipelines = self.context.lease.device.status().pipelines;
+        if self.pipelines != pipelines {
+            self.pipelines = pipelines;
+            process::renew_hook();
+        }
+        self.note_run(mailbox);
+    }
+
+    /// Restarts the idle time of a model that holds working memory on the host.
+    fn note_run(&mut self, mailbox: &Context<Self>) {
+        if self.executor.as_ref().is_some_and(|executor| executor.model.status().host_memory.bytes > 0) {
+            self.last_run = Instant::now();
+            if self.idle_timer.is_none() {
+                self.set_idle_timer(mailbox);
+            }
+        }
+    }
+
+    fn set_idle_timer(&mut self, mailbox: &Context<Self>) {
+        let address = mailbox.address();
+        let check_idle = Box::new(move || address.do_send(ModelMsg::CheckIdle));
+        self.idle_timer = Some(self.context.engine.deadlines.set(self.idle_deadline(), check_idle));
+    }
+
+    fn idle_deadline(&self) -> Instant {
+        process::deadline(self.last_run, self.context.engine.diagnostics.overrides.idle_time.unwrap_or(IDLE_TIME))
+    }
+}

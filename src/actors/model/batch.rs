@@ -1,0 +1,128 @@
+//! Forming a batch: when it leaves the queue, and with which requests.
+
+use std::time::{Duration, Instant};
+
+use super::executor::{ActiveBatch, BatchExecutor, BatchState};
+use crate::backend::{BatchedInput, IoSlot};
+use crate::error::error;
+use crate::process::deadline;
+use crate::scheduler::{Batch, BatchLimits, BatchTimes, QueuedRequest};
+
+/// While `batch_delay` holds a batch back, the queue is checked this often.
+const DELAY_CHECK_PERIOD: Duration = Duration::from_millis(1);
+
+impl BatchExecutor {
+    /// Waits for a turn on the device, and only then forms a batch. So batches grow with the load, and need no timer.
+    pub fn form_batch_at_gate(&mut self) -> Option<(ActiveBatch, BatchState)> {
+        let handle = &self.context.handle;
+        while let Some(delay) = self.remaining_batch_delay()
+            && !handle.is_stopping()
+        {
+            std::thread::sleep(delay.min(DELAY_CHECK_PERIOD));
+        }
+        if handle.is_stopping() {
+            return None;
+        }
+        let backlog = handle.replica.queue.backlog().summary()?;
+        let expected_time = self.latency.estimate(backlog.elements).unwrap_or_default().device;
+        let permit = self.context.lease.gate.acquire(handle.id, backlog.urgency, expected_time);
+        let (mut batch, inputs) = self.form_batch(self.io_slot, None)?;
+        permit.set_expected_time(batch.expected_slice_time());
+        batch.permit = Some(permit);
+        Some((batch, BatchState::Formed(inputs)))
+    }
+
+    /// How much longer the model's `batch_delay` holds back a batch that is not full.
+    pub fn remaining_batch_delay(&self) -> Option<Duration> {
+        let replica = self.context.replica();
+        let mut delay = replica.options.batching.delay;
+        if delay.is_zero() {
+            return None;
+        }
+        let layout = self.batch_layout()?;
+        let queue = &replica.queue;
+        if !queue.can_grow() || self.model.has_eviction_request() || queue.backlog().fills_a_batch(layout) {
+            return None;
+        }
+        let urgency = queue.backlog().summary()?.urgency;
+        if let Some(end) = urgency.deadline {
+            // A request spends at most half of its time waiting for others.
+            delay = delay.min(end.saturating_duration_since(urgency.since) / 2);
+        }
+        deadline(urgency.since, delay).checked_duration_since(Instant::now())
+    }
+
+    /// Takes the next batch from the queue, and merges its inputs. If another batch is on the device, `device_free` is
+    /// when that one is expected to finish.
+    pub fn form_batch(
+        &mut self,
+        io_slot: IoSlot,
+        device_free: Option<Instant>,
+    ) -> Option<(ActiveBatch, Vec<BatchedInput>)> {
+        let formed = Instant::now();
+        let mut batch = self.take_from_queue(formed, device_free)?;
+        let handle = &self.context.handle;
+        handle.add_requests(&batch.parts);
+
+        let mut requests = Vec::with_capacity(batch.parts.len());
+        let mut span = None;
+        batch.parts.retain(|part| {
+            // A request may have expired or been cancelled a moment ago.
+            let Some((inputs, run_span)) = part.request.begin_run() else {
+                handle.remove_requests(std::slice::from_ref(part));
+                return false;
+            };
+            requests.push((inputs, part.rows.clone()));
+            span.get_or_insert(run_span);
+            true
+        });
+        let first = batch.parts.first()?;
+        let inputs = match self.batch_layout().filter(|_| first.request.shape.batch_key.is_some()) {
+            Some(layout) => layout.merge_inputs(&requests, batch.rows, batch.length),
+            None => Ok(requests.into_iter().flat_map(|(inputs, _)| inputs).map(BatchedInput::from).collect()),
+        };
+
+        let expected = self.latency.estimate(batch.elements()).unwrap_or_default();
+        let slices = self.context.lease.gate.slice_count(handle.id, first.urgency.priority, expected.device);
+        let spent = BatchTimes { staging: formed.elapsed(), ..BatchTimes::default() };
+        let batch = ActiveBatch { batch, io_slot, permit: None, slices, expected, spent, formed, span };
+        match inputs {
+            Ok(inputs) => Some((batch, inputs)),
+            Err(error) => {
+                self.respond(batch, Err(error));
+                None
+            }
+        }
+    }
+
+    /// Sheds the requests that can no longer be on time, and takes a batch of the others.
+    fn take_from_queue(&mut self, now: Instant, device_free: Option<Instant>) -> Option<Batch> {
+        let replica = self.context.replica();
+        let is_gpu = self.context.device_info().is_gpu();
+        let layout = self.info.batch_layout.as_ref().ok();
+        let latency = |elements| {
+            let times = self.latency.reliable_estimate(elements, now).unwrap_or_default();
+            // Staging takes no extra time if it overlaps with the batch on the device.
+            let staging = if device_free.is_some() { Duration::ZERO } else { times.staging };
+            staging + times.device + times.readback
+        };
+        let start = device_free.unwrap_or(now).max(now);
+        let limits = BatchLimits { layout, round_up_size: is_gpu, start, latency: &latency };
+        let mut max_useful_rows = |request: &QueuedRequest| {
+            // A GPU gains from any batch that fits.
+            let row_shapes = layout.filter(|_| !is_gpu).and_then(|layout| request.row_shapes(layout));
+            row_shapes.map_or(usize::MAX, |shapes| self.model.max_useful_rows(&shapes))
+        };
+
+        let mut backlog = replica.queue.backlog();
+        let late = backlog.shed_late(&limits);
+        let batch = backlog.take_batch(&limits, &mut max_useful_rows);
+        drop(backlog);
+        for part in late {
+            let name = replica.name();
+            let error = error!(DeadlineExceeded, "model \"{name}\" could not have answered in the time that was left");
+            replica.queue.answer(&part.request, Err(error));
+        }
+        batch.inspect(|batch| replica.queue.mark_batched(&batch.parts))
+    }
+}

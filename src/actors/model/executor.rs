@@ -1,0 +1,144 @@
+//! The state of a model actor's batches: the one that runs, the one that is staged behind it, and how long they take.
+
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::context::ModelContext;
+use super::loaded_model::LoadedModel;
+use crate::backend::{BatchedInput, IoSlot, Staged, Submitted};
+use crate::process::{Awaiting, Spin};
+use crate::registry::ModelInfo;
+use crate::scheduler::{Batch, BatchLayout, BatchTimes, GatePermit, LatencyModel, RequestRows};
+use crate::telemetry::Trace;
+
+pub struct BatchExecutor {
+    pub model: LoadedModel,
+    /// The batch that follows the one being answered. It may be on the device already.
+    pub next: Option<(ActiveBatch, BatchState)>,
+    /// The I/O slot of the latest batch.
+    pub io_slot: IoSlot,
+    pub latency: LatencyModel,
+    /// `None` if the latest batch was not worth a spin-wait.
+    pub last_answer: Option<LastAnswer>,
+    pub info: Arc<ModelInfo>,
+    pub context: Rc<ModelContext>,
+}
+
+/// A batch, from its forming to its answers.
+pub struct ActiveBatch {
+    pub batch: Batch,
+    pub io_slot: IoSlot,
+    pub permit: Option<GatePermit>,
+    /// The number of time slices that the run is cut into.
+    pub slices: usize,
+    pub expected: BatchTimes,
+    pub spent: BatchTimes,
+    pub formed: Instant,
+    /// The first request's span for this run.
+    pub span: Option<Trace>,
+}
+
+/// How far a batch has come on its way to the device.
+pub enum BatchState {
+    Formed(Vec<BatchedInput>),
+    Staged(Staged),
+    Submitted(Submitted),
+}
+
+#[derive(Clone, Copy)]
+pub struct LastAnswer {
+    pub time: Instant,
+    /// The request came so soon after the answer before it that the next one is likely to come as soon.
+    pub was_back_to_back: bool,
+}
+
+impl BatchExecutor {
+    pub fn new(model: LoadedModel, info: Arc<ModelInfo>, context: Rc<ModelContext>) -> Self {
+        let latency = LatencyModel::default();
+        Self { model, next: None, io_slot: IoSlot::default(), latency, last_answer: None, info, context }
+    }
+
+    pub fn has_next(&self) -> bool {
+        self.next.is_some()
+    }
+
+    /// Answers one batch, if there is one. With `take_requests` it may be a new batch, and another may be left under way.
+    pub fn run_batch(&mut self, take_requests: bool) {
+        let next = match self.next.take() {
+            None if take_requests => self.form_batch_at_gate(),
+            next => next,
+        };
+        let Some((mut batch, state)) = next else { return };
+        let is_wanted = !self.context.handle.is_stopping() && batch.has_unanswered();
+        if !is_wanted && !matches!(state, BatchState::Submitted(_)) {
+            self.requeue(batch.batch.parts);
+            return self.context.handle.disarm_stall_timer();
+        }
+
+        self.io_slot = batch.io_slot;
+        self.context.handle.arm_stall_timer();
+        let finished = match batch.span.take() {
+            Some(span) => span.in_scope(|| self.run_on_device(&mut batch, state, take_requests)),
+            None => self.run_on_device(&mut batch, state, take_requests),
+        };
+        batch.permit = None;
+        if finished.is_err() {
+            self.model.abort_run(batch.io_slot);
+        }
+        // The device works on the next batch while this one is read back and answered.
+        self.submit_next();
+        let readback_start = Instant::now();
+        let outputs = finished.and_then(|finished| self.model.call(|runner| runner.read_outputs(finished)));
+        batch.spent.readback += readback_start.elapsed();
+        self.respond(batch, outputs);
+
+        if self.model.is_broken()
+            && let Some((next, _)) = self.next.take()
+        {
+            self.requeue(next.batch.parts);
+        }
+        if self.next.is_none() {
+            self.context.handle.disarm_stall_timer();
+        }
+    }
+
+    /// Spin-waits for a moment if a request is expected. Returns whether the actor should go on doing so rather than
+    /// sleep, as a device's latest model does under `keep_clocks_up`.
+    pub fn spin_for_request(&self) -> bool {
+        let Some(last_answer) = self.last_answer else { return false };
+        let context = &self.context;
+        let quiet = context.engine.options.keep_clocks_up.filter(|_| context.device_info().is_hardware_gpu());
+        let stays_awake = quiet.is_some_and(|quiet| context.lease.activity.is_latest(context.handle.id, quiet));
+        if !stays_awake && !last_answer.was_back_to_back {
+            return false;
+        }
+        let spin = Spin::after(if stays_awake { Instant::now() } else { last_answer.time }, Awaiting::NextRequest);
+        let has_request = spin.until(|| context.replica().queue.highest_priority().is_some());
+        let is_contended = !has_request && !spin.has_expired();
+        stays_awake && !is_contended && !self.model.is_broken()
+    }
+
+    pub fn batch_layout(&self) -> Option<&BatchLayout> {
+        self.info.batch_layout.as_ref().ok()
+    }
+
+    pub fn requeue(&self, parts: Vec<RequestRows>) {
+        self.context.handle.remove_requests(&parts);
+        self.context.replica().queue.requeue(parts);
+    }
+}
+
+impl ActiveBatch {
+    pub fn is_profiled(&self) -> bool {
+        self.batch.parts[0].request.options.profile
+    }
+
+    pub fn has_unanswered(&self) -> bool {
+        self.batch.parts.iter().any(|part| !part.request.is_answered())
+    }
+
+    pub fn expected_slice_time(&self) -> Duration {
+        self.expected.device / self.slices as u32
+    }
+}

@@ -1,0 +1,136 @@
+//! The end of a batch: each request gets its rows or the error, or is requeued for another try in a smaller batch.
+
+use std::ops::Range;
+use std::time::Instant;
+
+use super::executor::{ActiveBatch, BatchExecutor, LastAnswer};
+use crate::error::{Error, ErrorKind, Result};
+use crate::process::Awaiting;
+use crate::scheduler::{Batch, QueuedRequest, RequestRows};
+use crate::tensor::Tensor;
+
+impl BatchExecutor {
+    pub fn respond(&mut self, mut active: ActiveBatch, mut outputs: Result<Vec<Tensor>>) {
+        active.permit = None;
+        active.span = None;
+        if active.is_profiled() && outputs.is_ok() {
+            outputs = self.time_kernels(&active).and(outputs);
+        }
+        let now = Instant::now();
+        self.model.publish_status();
+        self.model.report_if_broken();
+        if let Err(error) = &outputs
+            && let Some(max_rows) = self.retry_batch_size(&active.batch, error)
+        {
+            return self.retry(active.batch, max_rows);
+        }
+        self.record_times(&active, outputs.is_ok(), now);
+
+        let batch = &active.batch;
+        let mut first_row = 0;
+        for RequestRows { request, rows, .. } in &batch.parts {
+            let batch_rows = first_row..first_row + rows.len();
+            first_row = batch_rows.end;
+            let own_outputs = match &mut outputs {
+                Ok(outputs) => self.outputs_for(request, batch_rows, batch, outputs),
+                Err(error) => Err(error.clone()),
+            };
+            let answer = match own_outputs {
+                Ok(tensors) => request.add_outputs(rows.start, rows.len(), tensors),
+                Err(error) => Some(Err(error)),
+            };
+            if let Some(answer) = answer {
+                self.context.replica().queue.answer(request, answer);
+            }
+        }
+        self.context.handle.remove_requests(&batch.parts);
+    }
+
+    /// The part of a batch's `outputs` that belongs to `request`, which has these `rows` of the batch.
+    fn outputs_for(
+        &self,
+        request: &QueuedRequest,
+        rows: Range<usize>,
+        batch: &Batch,
+        outputs: &mut Vec<Tensor>,
+    ) -> Result<Vec<Tensor>> {
+        let row_count = rows.len();
+        let is_whole_batch = row_count == batch.rows && request.shape.length == batch.length;
+        let tensors = match self.batch_layout() {
+            Some(layout) if !is_whole_batch => layout.split_outputs(outputs, batch.rows, rows, request.shape.length)?,
+            _ => std::mem::take(outputs),
+        };
+        let is_split_request = row_count < request.shape.rows;
+        if is_split_request {
+            // A GPU's budget is for its own memory, and partial outputs are on the host.
+            let session = &self.context.handle.session;
+            let budget = if session.device.is_gpu() { None } else { session.status().budget_bytes };
+            request.reserve_answer(
+                row_count,
+                &tensors,
+                &self.context.engine.partial_answers,
+                budget.unwrap_or(u64::MAX),
+            )?;
+        }
+        Ok(tensors)
+    }
+
+    /// Updates the metrics, the latency model, and what the spin-waits of the actor and its callers go by.
+    fn record_times(&mut self, active: &ActiveBatch, has_succeeded: bool, now: Instant) {
+        let replica = self.context.replica();
+        let parts = &active.batch.parts;
+        let run_time = now - active.formed;
+        let rows_and_queue_time =
+            |part: &RequestRows| (part.rows.len(), active.formed.saturating_duration_since(part.request.created));
+        replica.model.metrics.batch(parts.iter().map(rows_and_queue_time), run_time);
+        if has_succeeded {
+            self.latency.record(active.batch.elements(), active.spent, now);
+        }
+
+        let window = Awaiting::NextRequest.window();
+        // A long run on the CPU gains little from a spin-wait, and needs the cores.
+        if !self.context.device_info().is_hardware_gpu() && run_time >= window {
+            replica.queue.note_latency(None);
+            self.last_answer = None;
+            return;
+        }
+        let created = parts[0].request.created;
+        replica.queue.note_latency(Some(now - created));
+        let was_back_to_back = self.last_answer.is_some_and(|last| created < last.time + window);
+        self.last_answer = Some(LastAnswer { time: now, was_back_to_back });
+    }
+
+    /// The most rows of the batches in which the requests of a failed batch try again, so that a bad request fails alone.
+    /// Returns `None` if they get the error.
+    fn retry_batch_size(&self, batch: &Batch, error: &Error) -> Option<usize> {
+        let is_merged = batch.parts.len() > 1;
+        match error.kind() {
+            ErrorKind::DeviceLost | ErrorKind::Stopped => None,
+            // The actor was stopped while it waited for memory, or another batch made it panic.
+            ErrorKind::ModelUnavailable => Some(usize::MAX),
+            // Each panic costs a restart, and restarts are limited. So there is no bisecting.
+            _ if is_merged && self.model.is_broken() => Some(1),
+            _ if is_merged => Some(batch.parts.iter().map(|part| part.rows.len()).sum::<usize>() / 2),
+            ErrorKind::OutOfMemory if batch.rows > 1 => Some(batch.rows / 2),
+            _ => None,
+        }
+    }
+
+    fn retry(&self, mut batch: Batch, max_rows: usize) {
+        // A request is split only once it has failed on its own.
+        let keep_requests_whole = batch.parts.len() > 1;
+        for part in &mut batch.parts {
+            let limit = if keep_requests_whole { max_rows.max(part.rows.len()) } else { max_rows };
+            part.max_batch_rows = part.max_batch_rows.min(limit);
+        }
+        self.requeue(batch.parts);
+    }
+
+    fn time_kernels(&mut self, active: &ActiveBatch) -> Result<()> {
+        let request = &active.batch.parts[0].request;
+        if !request.is_answered() {
+            *request.kernel_times.lock() = self.model.call(|runner| runner.time_kernels(active.io_slot))?;
+        }
+        Ok(())
+    }
+}

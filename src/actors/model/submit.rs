@@ -1,0 +1,166 @@
+//! Running a batch on the device: stage its inputs, then submit and wait for one time slice after another.
+//!
+//! The I/O slots are double-buffered. While one batch runs, the next is formed and staged in the other slot. That is done
+//! as late as possible, so that the next batch has the most time to grow.
+
+use std::time::{Duration, Instant};
+
+use super::executor::{ActiveBatch, BatchExecutor, BatchState};
+use crate::backend::{BatchedInput, Bound, FaultSite, Finished, RunStep, Staged, Submitted, shapes_of};
+use crate::error::Result;
+use crate::scheduler::Urgency;
+
+/// How much a sleep may overrun.
+const SLEEP_SLACK: Duration = Duration::from_micros(150);
+
+impl BatchExecutor {
+    /// Takes a batch from its `state` to the end of its work on the device.
+    pub fn run_on_device(
+        &mut self,
+        batch: &mut ActiveBatch,
+        state: BatchState,
+        may_prefetch: bool,
+    ) -> Result<Finished> {
+        let mut submitted = match state {
+            BatchState::Formed(inputs) => {
+                let bound = self.bind(batch, &inputs)?;
+                let staged = self.stage(batch, bound, inputs)?;
+                self.submit_in_turn(batch, staged)?
+            }
+            BatchState::Staged(staged) => self.submit_in_turn(batch, staged)?,
+            BatchState::Submitted(submitted) => submitted,
+        };
+        loop {
+            let submit_time = submitted.time();
+            if may_prefetch && self.next.is_none() {
+                self.prefetch_next(batch, submit_time);
+            }
+            let step = self.model.call(|runner| runner.wait(submitted))?;
+            batch.spent.device += submit_time.elapsed();
+            batch.permit = None;
+            let staged = match step {
+                RunStep::Finished(finished) => return Ok(finished),
+                RunStep::MoreSlices(staged) => staged,
+                RunStep::OutOfMemory(run) => {
+                    // An attempt that found no room says nothing of how long a run takes.
+                    batch.spent.device = Duration::ZERO;
+                    self.model.ensure_resident(run)?
+                }
+            };
+            submitted = self.submit_in_turn(batch, staged)?;
+        }
+    }
+
+    /// Submits the staged next batch, if the gate is free.
+    pub fn submit_next(&mut self) {
+        let Some((batch, BatchState::Staged(_))) = &self.next else { return };
+        if self.model.is_broken() || self.context.handle.is_stopping() || !batch.has_unanswered() {
+            return;
+        }
+        let gate = &self.context.lease.gate;
+        let permit = gate.try_acquire(self.context.handle.id, self.urgency(batch), batch.expected_slice_time());
+        if permit.is_some()
+            && let Some((mut batch, BatchState::Staged(staged))) = self.next.take()
+        {
+            batch.permit = permit;
+            let state = self.submit(&batch, staged).map(BatchState::Submitted);
+            self.set_next(batch, state);
+        }
+    }
+
+    /// Binds the batch's I/O slot to its shapes. New shapes need a plan, and a parked model needs its weights.
+    fn bind(&mut self, batch: &mut ActiveBatch, inputs: &[BatchedInput]) -> Result<Bound> {
+        let shapes = shapes_of(inputs);
+        if let Some(bound) = self.model.try_bind(batch.io_slot, &shapes)? {
+            return Ok(bound);
+        }
+        // Planning, compiling and waiting for memory must hold up no other model.
+        batch.permit = None;
+        self.model.bind(batch.io_slot, &shapes)
+    }
+
+    fn stage(&mut self, batch: &mut ActiveBatch, bound: Bound, inputs: Vec<BatchedInput>) -> Result<Staged> {
+        let start = Instant::now();
+        let staged = self.model.call(|runner| {
+            self.context.engine.diagnostics.faults.check(FaultSite::Run)?;
+            runner.stage(bound, inputs)
+        })?;
+        batch.spent.staging += start.elapsed();
+        Ok(staged)
+    }
+
+    /// Waits at the device gate, unless the batch has a permit, and submits its next slice.
+    fn submit_in_turn(&mut self, batch: &mut ActiveBatch, staged: Staged) -> Result<Submitted> {
+        if batch.permit.is_none() {
+            let gate = &self.context.lease.gate;
+            batch.permit = Some(gate.acquire(self.context.handle.id, self.urgency(batch), batch.expected_slice_time()));
+        }
+        self.submit(batch, staged)
+    }
+
+    fn submit(&mut self, batch: &ActiveBatch, staged: Staged) -> Result<Submitted> {
+        let submitted = self.model.call(|runner| runner.submit(staged, batch.slices))?;
+        self.context.lease.activity.note_work(self.context.handle.id, submitted.time() + batch.expected_slice_time());
+        Ok(submitted)
+    }
+
+    /// A batch inherits the priority of any more urgent request that waits behind it.
+    fn urgency(&self, batch: &ActiveBatch) -> Urgency {
+        let parts = &batch.batch.parts;
+        let own = parts[0].urgency.priority;
+        let priority = self.context.replica().queue.highest_priority().map_or(own, |queued| queued.max(own));
+        let deadline = parts.iter().filter_map(|part| part.urgency.deadline).min();
+        Urgency { priority, deadline, since: batch.formed }
+    }
+
+    /// While a slice of `running` is on the device, forms and stages the next batch if the time for that comes.
+    fn prefetch_next(&mut self, running: &ActiveBatch, submit_time: Instant) {
+        if running.expected.device.is_zero() || running.is_profiled() {
+            return;
+        }
+        let run_end = submit_time + running.expected.device.saturating_sub(running.spent.device);
+        let slice_end = run_end.min(submit_time + running.expected_slice_time());
+        if !self.sleep_until_prefetch(running, slice_end, run_end) {
+            return;
+        }
+        let Some((mut batch, inputs)) = self.form_batch(running.io_slot.other(), Some(run_end)) else { return };
+        let state = match self.model.try_bind(batch.io_slot, &shapes_of(&inputs)) {
+            Ok(Some(bound)) => self.stage(&mut batch, bound, inputs).map(BatchState::Staged),
+            // Planning and allocating must wait until the device has finished.
+            Ok(None) => Ok(BatchState::Formed(inputs)),
+            Err(error) => Err(error),
+        };
+        self.set_next(batch, state);
+    }
+
+    /// Sleeps until there is just enough time to stage the queued rows before `run_end`. Returns false if the slice ends
+    /// before that.
+    fn sleep_until_prefetch(&mut self, running: &ActiveBatch, slice_end: Instant, run_end: Instant) -> bool {
+        let max_rows = self.info.max_batch().unwrap_or(1);
+        loop {
+            let rows = self.context.replica().queue.queued_rows().min(max_rows);
+            // A lone caller is never kept waiting by a sleep.
+            let is_alone = rows == 0 && running.batch.parts.len() == 1;
+            if is_alone || self.model.call(|runner| Ok(runner.is_busy())) != Ok(true) {
+                return false;
+            }
+            let staging_time = running.expected.staging.mul_f64(rows as f64 / running.batch.rows as f64);
+            let now = Instant::now() + SLEEP_SLACK;
+            let is_time = rows > 0 && now + 2 * staging_time >= run_end;
+            if is_time && self.remaining_batch_delay().is_none() && !self.context.handle.is_stopping() {
+                return true;
+            }
+            if now >= slice_end {
+                return false;
+            }
+            std::thread::sleep((slice_end - now).min(SLEEP_SLACK.max(running.expected.device / 32)));
+        }
+    }
+
+    fn set_next(&mut self, batch: ActiveBatch, state: Result<BatchState>) {
+        match state {
+            Ok(state) => self.next = Some((batch, state)),
+            Err(error) => self.respond(batch, Err(error)),
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! The made-up inputs with which a model is warmed up as it loads.
+
+use std::collections::BTreeMap;
+
+use crate::backend::BatchedInput;
+use crate::error::{Result, error};
+use crate::graph::Graph;
+use crate::scheduler::{BatchLayout, scalar};
+use crate::signature::TensorInfo;
+use crate::tensor::{Tensor, element_count, with_element};
+
+/// The inputs of each warm-up request, given the shapes of its inputs by name. An input with a fixed shape need not be
+/// named. Every element is 1, which is a valid token, mask and divisor alike.
+pub fn warm_up_inputs(
+    graph: &Graph,
+    layout: Option<&BatchLayout>,
+    requests: &[BTreeMap<String, Vec<usize>>],
+) -> Result<Vec<Vec<Tensor>>> {
+    let inputs_of = |shapes: &BTreeMap<String, Vec<usize>>| {
+        let mut inputs = Vec::new();
+        for port in graph.inputs() {
+            inputs.push(ones(&port.info, shapes.get(port.info.name()))?);
+        }
+        match layout {
+            Some(layout) => pad_as_request(inputs, layout),
+            None => Ok(inputs),
+        }
+    };
+    requests.iter().map(inputs_of).collect::<Result<_>>().map_err(|error| error.context("warming up"))
+}
+
+/// Pads `inputs` to their length bucket, so that the warm-up makes the plan that requests will use.
+fn pad_as_request(inputs: Vec<Tensor>, layout: &BatchLayout) -> Result<Vec<Tensor>> {
+    let shape = layout.request_shape(&inputs)?;
+    if shape.batch_key.is_none() {
+        return Ok(inputs);
+    }
+    let merged = layout.merge_inputs(&[(inputs, 0..shape.rows)], shape.rows, shape.padded_length)?;
+    merged.into_iter().map(BatchedInput::join).collect()
+}
+
+fn ones(info: &TensorInfo, shape: Option<&Vec<usize>>) -> Result<Tensor> {
+    // Triton's configuration spells a scalar's shape as [1].
+    let shape = shape.filter(|shape| **shape != [1] || info.shape() != Some(&[]));
+    let fixed_shape = || info.shape()?.iter().map(|axis| axis.size()).collect();
+    let shape = shape.cloned().or_else(fixed_shape).ok_or_else(|| error!(InvalidInput, "give a shape for {info}"))?;
+    let len = element_count(&shape)?;
+    let one = scalar(info.dtype(), 1.0).ok_or_else(|| error!(Internal, "{} has no 1", info.dtype()))?;
+    let no_room = |_| error!(InvalidInput, "the host has no room for {len} elements");
+    let tensor = with_element!(info.dtype(), T => {
+        let mut values = Vec::<T>::new();
+        values.try_reserve_exact(len).map_err(no_room)?;
+        values.resize(len, one.as_slice()?[0]);
+        Tensor::new(shape, values)?
+    });
+    info.check(&tensor)?;
+    Ok(tensor)
+}

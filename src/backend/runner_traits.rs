@@ -1,0 +1,114 @@
+//! What a back end implements for one loaded model: planning, memory and execution.
+//!
+//! Only [`Runner`](super::Runner) calls these methods, and its types keep the calls in order.
+
+use super::batched_input::BatchedInput;
+use super::status::RunnerStatus;
+use crate::error::Result;
+use crate::stats::KernelTime;
+use crate::tensor::Tensor;
+use crate::weights::PackedModel;
+
+/// The shape of each input, in the graph's order.
+pub type Shapes = [Vec<usize>];
+
+/// One of a runner's two sets of input and output buffers. While the device works on one, the host fills or reads the other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct IoSlot(bool);
+
+impl IoSlot {
+    pub fn other(self) -> Self {
+        Self(!self.0)
+    }
+
+    pub fn index(self) -> usize {
+        usize::from(self.0)
+    }
+}
+
+/// How much device memory a runner gives back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Release {
+    /// The activations and the I/O buffers.
+    Working,
+    /// The weights too, which parks the model. It keeps its plans and pipelines.
+    All,
+}
+
+/// Where a run stands after a slice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Progress {
+    MoreSlices,
+    /// The run has stopped for want of memory. It goes on after an allocation and an upload.
+    OutOfMemory,
+    Finished,
+}
+
+/// A back end's side of a [`Runner`](super::Runner). It is not `Send`, so it lives and dies on its actor's thread.
+pub trait BackendRunner: Planning + ModelMemory + Execution {}
+
+impl<T: Planning + ModelMemory + Execution> BackendRunner for T {}
+
+/// Turning input shapes into a plan. This takes no device memory.
+pub trait Planning {
+    /// Binds `io_slot` to `shapes`, planning and compiling as needed.
+    fn plan(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<()>;
+
+    /// Binds `io_slot` to `shapes`, and returns true, if they have a plan and all the memory that it needs.
+    fn try_bind(&mut self, io_slot: IoSlot, shapes: &Shapes) -> bool;
+
+    /// The most rows of these shapes that are worth running together.
+    fn max_useful_rows(&mut self, _row_shapes: &Shapes) -> usize {
+        usize::MAX
+    }
+}
+
+/// The model's weights and working memory.
+pub trait ModelMemory {
+    /// The device memory that the weights and the run in `io_slot` take together.
+    fn required_bytes(&self, io_slot: IoSlot) -> u64;
+
+    /// Allocates what is missing of the required bytes.
+    fn allocate(&mut self, io_slot: IoSlot) -> Result<()>;
+
+    /// Brings the weights to the device, unless they are there.
+    fn upload(&mut self) -> Result<()>;
+
+    fn release(&mut self, release: Release) -> Result<()>;
+
+    /// Gives the working memory on the host back to the system.
+    fn trim_host_memory(&mut self) {}
+
+    /// All that it takes to load the model again.
+    fn packed_model(&self) -> PackedModel;
+
+    /// Must be cheap, since it is called after every run.
+    fn status(&self) -> RunnerStatus;
+}
+
+/// Running a batch in an I/O slot that is bound.
+pub trait Execution {
+    /// Takes the inputs, which are in the graph's order and have been checked.
+    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()>;
+
+    /// Starts the next time slice. `slices` is the number asked for, and is the same throughout a run.
+    fn submit(&mut self, io_slot: IoSlot, slices: usize) -> Result<()>;
+
+    /// Says whether the device is still at work on a slice, so that the host has time for something else.
+    fn is_busy(&self) -> bool {
+        false
+    }
+
+    fn wait(&mut self, io_slot: IoSlot) -> Result<Progress>;
+
+    /// The outputs, in the graph's order.
+    fn read_outputs(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>>;
+
+    /// Frees the host memory that a failed run still holds.
+    fn abort_run(&mut self, _io_slot: IoSlot) {}
+
+    /// Repeats the latest run of `io_slot` a few times with each kernel on its own, and gives the kernels' median times.
+    fn time_kernels(&mut self, _io_slot: IoSlot) -> Result<Vec<KernelTime>> {
+        Ok(Vec::new())
+    }
+}

@@ -1,0 +1,190 @@
+//! The handle of an engine: loading, swapping and unloading models, statistics, and shutting down.
+
+use std::fmt;
+use std::sync::Arc;
+
+use super::core::EngineCore;
+use super::model::Model;
+use super::pending::Pending;
+use super::route::Route;
+use crate::error::{Result, ensure};
+use crate::options::{ModelOptions, ModelSpec};
+use crate::scheduler::{Promise, Reply};
+use crate::stats::{EngineStats, Health, ShutdownReport};
+
+/// Hosts models on the devices of this machine. Clones are handles to the same engine, for use on any thread.
+///
+/// It runs until [`shutdown`](Self::shutdown), until the process exits, or until the last `Engine`, [`Model`] and
+/// pending call has been dropped. That last drop waits for the shutdown.
+#[derive(Clone)]
+pub struct Engine {
+    pub(super) core: Arc<EngineCore>,
+}
+
+impl Engine {
+    /// Loads a model under `name`, which no other model of this engine may have.
+    ///
+    /// Dropping the pending call cancels the load and frees the name. Dropping the [`Model`] unloads nothing.
+    pub fn load(&self, name: impl Into<String>, spec: ModelSpec) -> Pending<Model> {
+        self.core.call(|core| {
+            core.check_running()?;
+            let name = name.into();
+            let ModelSpec { source, options } = spec;
+            ensure!(!name.is_empty(), InvalidInput, "a model's name must not be empty");
+            options.check(&name)?;
+            let replicas = core.control.replica_count(&options);
+            let route = Route::new(name, options, replicas);
+            core.routes.reserve(&route)?;
+            let (loaded, reply) = Promise::with_reply();
+            let rollout = core.rollout(route.clone());
+            rollout.clone().load(source, loaded);
+            let undo = move || rollout.unload(Promise::with_callback(drop));
+            Ok(model_when_loaded(core.clone(), route, reply, Box::new(undo)))
+        })
+    }
+
+    /// Replaces the model of this name with a new version, and fails no request on the way.
+    ///
+    /// The new version is loaded and warmed while the old one serves. Then it takes all new requests, also those of
+    /// existing handles, and the old one finishes what it has. The call ends when that one's memory is free. If the load
+    /// fails, nothing changes. Dropping the pending call cancels the swap, unless the traffic has moved.
+    ///
+    /// ```
+    /// # use vkserve::{Engine, ModelSpec, Tensor};
+    /// # let engine = Engine::builder().start()?;
+    /// let spec = ModelSpec::file("src/cli/demo/models/wine.onnx");
+    /// let wine = engine.load("wine", spec.clone()).wait()?;
+    /// engine.swap("wine", spec.version(7)).wait()?;
+    ///
+    /// let outputs = wine.infer([("x", Tensor::new([1, 13], vec![1.0_f32; 13])?)]).wait()?;
+    /// assert_eq!(outputs.version(), 7);
+    /// # Ok::<(), vkserve::Error>(())
+    /// ```
+    pub fn swap(&self, name: &str, spec: ModelSpec) -> Pending<Model> {
+        self.core.call(|core| {
+            core.check_running()?;
+            let route = core.routes.find(name)?;
+            let ModelSpec { source, options } = spec;
+            options.check(name)?;
+            let replicas = core.control.replica_count(&options);
+            let version = route.begin_swap(ModelOptions { lazy: false, ..options }, replicas)?;
+            let (swapped, reply) = Promise::with_reply();
+            let rollout = core.rollout(route.clone());
+            rollout.clone().swap(version.clone(), source, swapped);
+            let undo = move || rollout.cancel_swap(version);
+            Ok(model_when_loaded(core.clone(), route, reply, Box::new(undo)))
+        })
+    }
+
+    /// Unloads a model, or cancels its load. Its name is free at once, and its memory when the call has finished.
+    ///
+    /// A request that is running finishes; those that wait get `ModelUnavailable`. Dropping the pending call does not
+    /// stop the unload.
+    pub fn unload(&self, name: &str) -> Pending<()> {
+        self.core.call(|core| {
+            core.check_running()?;
+            let (unloaded, reply) = Promise::with_reply();
+            core.rollout(core.routes.take(name)?).unload(unloaded);
+            let core = core.clone();
+            Ok(async move {
+                let _keep_running = core;
+                reply.receive().await
+            })
+        })
+    }
+
+    /// The loaded model of this name. Fails with `ModelUnavailable` if there is none.
+    pub fn model(&self, name: &str) -> Result<Model> {
+        self.core.owner.check()?;
+        self.core.check_running()?;
+        Model::new(&self.core, self.core.routes.find(name)?)
+    }
+
+    /// Every loaded model, by name.
+    pub fn models(&self) -> Vec<Model> {
+        if self.core.owner.is_forked() {
+            return Vec::new();
+        }
+        self.core.routes.all().into_iter().filter_map(|route| Model::new(&self.core, route).ok()).collect()
+    }
+
+    /// The state of the engine, its devices and its models. It never waits for a device or a model.
+    pub fn stats(&self) -> EngineStats {
+        if self.core.owner.is_forked() {
+            return EngineStats::default();
+        }
+        let mut stats = self.core.control.stats();
+        stats.models = self.models().iter().map(Model::stats).collect();
+        let any_model = |health| stats.models.iter().any(|model| model.health == health);
+        let rebuilding = stats.devices.iter().any(|device| device.health == Health::Recovering);
+        stats.health = match self.core.check_running() {
+            Err(_) => Health::Stopped,
+            Ok(()) if any_model(Health::Failed) => Health::Failed,
+            Ok(()) if any_model(Health::Recovering) || rebuilding => Health::Recovering,
+            Ok(()) => Health::Ready,
+        };
+        stats
+    }
+
+    /// Clears every hang that [`remember_hangs`](crate::EngineBuilder::remember_hangs) has recorded, in this engine and in
+    /// its cache folder. A GPU that was passed over at the start is used again from the next start.
+    pub fn forget_hangs(&self) -> Result<()> {
+        self.core.owner.check()?;
+        self.core.control.forget_hangs()
+    }
+
+    /// Answers every waiting call with `Stopped`, unloads the models, destroys the devices and joins the threads.
+    ///
+    /// It may be called from any thread and any number of times, and always gives the same report. It takes no longer
+    /// than [`shutdown_timeout`](crate::EngineBuilder::shutdown_timeout). Dropping the pending call does not stop it.
+    pub fn shutdown(&self) -> Pending<ShutdownReport> {
+        self.core.call(|core| {
+            let (stopped, reply) = Promise::with_reply();
+            core.control.shut_down(stopped);
+            Ok(async move { reply.receive().await })
+        })
+    }
+}
+
+impl fmt::Debug for Engine {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Engine").field("models", &self.models()).finish_non_exhaustive()
+    }
+}
+
+/// Waits for a load or a swap. If the caller goes away before it has taken the result, `undo` is called.
+fn model_when_loaded(
+    core: Arc<EngineCore>,
+    route: Arc<Route>,
+    reply: Arc<Reply<()>>,
+    undo: Box<dyn FnOnce() + Send>,
+) -> impl Future<Output = Result<Model>> {
+    let mut guard = UndoOnDrop { undo: Some(undo), core };
+    async move {
+        let loaded = reply.receive().await;
+        let core = guard.disarm();
+        loaded?;
+        Model::new(core, route)
+    }
+}
+
+struct UndoOnDrop {
+    undo: Option<Box<dyn FnOnce() + Send>>,
+    /// Keeps the engine running until the call has ended.
+    core: Arc<EngineCore>,
+}
+
+impl UndoOnDrop {
+    fn disarm(&mut self) -> &Arc<EngineCore> {
+        self.undo = None;
+        &self.core
+    }
+}
+
+impl Drop for UndoOnDrop {
+    fn drop(&mut self) {
+        if let Some(undo) = self.undo.take() {
+            undo();
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Imports a model once for all its replicas and restarts, and describes its inputs, outputs and batching.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::cpu::CpuPool;
+use crate::error::Result;
+use crate::format;
+use crate::graph::{Graph, Op, Port};
+use crate::optimize::{BatchableGraph, optimize, prove_batchable};
+use crate::options::{ModelOptions, SpecSource, UserData};
+use crate::scheduler::{BatchLayout, RequestShape};
+use crate::signature::TensorInfo;
+use crate::tensor::Tensor;
+use crate::weights::PackedModel;
+
+/// A model as its callers see it.
+#[derive(Debug, PartialEq)]
+pub struct ModelInfo {
+    pub inputs: Vec<TensorInfo>,
+    pub outputs: Vec<TensorInfo>,
+    pub user_data: UserData,
+    /// The number of nodes of each operator.
+    pub operators: BTreeMap<String, usize>,
+    /// The error says why the model's requests are not merged.
+    pub batch_layout: Result<BatchLayout, String>,
+}
+
+impl ModelInfo {
+    /// The most rows of a batch, if requests are merged.
+    pub fn max_batch(&self) -> Option<usize> {
+        self.batch_layout.as_ref().ok().map(|layout| layout.max_rows)
+    }
+
+    pub fn request_shape(&self, inputs: &[Tensor]) -> Result<RequestShape> {
+        match &self.batch_layout {
+            Ok(layout) => layout.request_shape(inputs),
+            Err(_) => Ok(RequestShape::unbatched(inputs)),
+        }
+    }
+}
+
+/// The replicas of one version share their source. The first actor to import the model leaves the result here, so a
+/// fallback or a restart serves the same model even if its file has changed or gone.
+pub struct ModelSource(Mutex<SourceState>);
+
+#[derive(Clone)]
+enum SourceState {
+    NotImported(SpecSource),
+    Imported(Imported),
+}
+
+#[derive(Clone)]
+struct Imported {
+    model: PackedModel,
+    info: Arc<ModelInfo>,
+}
+
+impl ModelSource {
+    pub(crate) fn new(source: SpecSource) -> Arc<Self> {
+        Arc::new(Self(Mutex::new(SourceState::NotImported(source))))
+    }
+
+    /// Imports the model to check it, and does not keep its weights.
+    pub(crate) fn describe(&self, cpu_pool: &CpuPool, options: &ModelOptions) -> Result<Arc<ModelInfo>> {
+        Ok(self.get_or_import(cpu_pool, options)?.info)
+    }
+
+    /// The optimised graph, with all its weights.
+    pub(crate) fn graph(&self, cpu_pool: &CpuPool, options: &ModelOptions) -> Result<(Arc<Graph>, Arc<ModelInfo>)> {
+        let mut imported = self.get_or_import(cpu_pool, options)?;
+        match &mut *self.0.lock() {
+            // Another replica may have finished first.
+            SourceState::Imported(first) => imported = first.clone(),
+            state => *state = SourceState::Imported(imported.clone()),
+        }
+        Ok((imported.model.full_graph()?, imported.info))
+    }
+
+    /// Keeps a runner's packed weights in place of the earlier ones, so that the host holds them only once.
+    pub fn replace_weights(&self, mut model: PackedModel) {
+        if let SourceState::Imported(imported) = &mut *self.0.lock() {
+            // The earlier weights are freed outside the lock.
+            std::mem::swap(&mut imported.model, &mut model);
+        }
+    }
+
+    fn get_or_import(&self, cpu_pool: &CpuPool, options: &ModelOptions) -> Result<Imported> {
+        let state = self.0.lock().clone();
+        match state {
+            SourceState::Imported(imported) => Ok(imported),
+            SourceState::NotImported(source) => import(source, cpu_pool, options),
+        }
+    }
+}
+
+/// Reads the file, adds pre- and post-processing, optimises the graph, and finds out whether its requests can be merged.
+fn import(source: SpecSource, cpu_pool: &CpuPool, options: &ModelOptions) -> Result<Imported> {
+    let evaluate = |op: &Op, inputs: &[Option<Tensor>]| cpu_pool.evaluate(op, inputs);
+    let graph = format::read(source, &options.outputs, &options.file_log, &evaluate)?;
+    let graph = format::adapt(graph, &options.pictures, &options.poolings, &evaluate)?;
+    let mut graph = optimize(graph, &evaluate)?;
+
+    // The signature is taken first: a model that was exported for one row keeps it, though it is made to run batches.
+    let infos = |ports: &[Port]| ports.iter().map(|port| port.info.clone()).collect::<Vec<_>>();
+    let inputs = infos(graph.inputs());
+    let outputs = infos(graph.outputs());
+    let mut operators = BTreeMap::new();
+    for node in graph.nodes() {
+        *operators.entry(node.op.name()).or_default() += 1;
+    }
+    check_input_names(&inputs, options)?;
+    let user_data = match &options.import_hook {
+        Some(hook) => hook.after_import(&inputs, &outputs)?,
+        None => UserData::default(),
+    };
+    let batchable = match options.batching.max_rows {
+        1 => Err("its largest batch was set to 1".into()),
+        _ => prove_batchable(&graph, options.batching.independent, &evaluate),
+    };
+    let batch_layout = match batchable {
+        Ok(BatchableGraph { graph: batched, stacked }) => {
+            graph = batched;
+            Ok(BatchLayout::new(&graph, &stacked, &options.batching)?)
+        }
+        Err(reason) => Err(reason),
+    };
+    let info = ModelInfo { inputs, outputs, user_data, operators, batch_layout };
+    Ok(Imported { model: PackedModel::new(Arc::new(graph)), info: Arc::new(info) })
+}
+
+/// Checks the options that might not be used during the load: padding without batches, and a lazy model's warm-up.
+fn check_input_names(inputs: &[TensorInfo], options: &ModelOptions) -> Result<()> {
+    let padded = options.batching.padded.keys().map(|name| (name, "padding"));
+    let warmed = options.warm_ups.iter().flat_map(BTreeMap::keys).map(|name| (name, "warming up"));
+    for (name, purpose) in padded.chain(warmed) {
+        TensorInfo::index_of(inputs, "input", name).map_err(|error| error.context(purpose))?;
+    }
+    Ok(())
+}

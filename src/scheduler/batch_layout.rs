@@ -1,0 +1,221 @@
+//! How one model's requests are concatenated and padded into a batch, and how its outputs are split again.
+
+use std::ops::Range;
+
+use super::padding::{resize_axis, scalar};
+use crate::backend::BatchedInput;
+use crate::error::{Result, bail, ensure, error};
+use crate::graph::Graph;
+use crate::optimize::padded_axes;
+use crate::options::Batching;
+use crate::tensor::{Dims, Tensor};
+
+/// A batch has no more input elements than this, unless one row has. Far fewer keep a device busy.
+const MAX_BATCH_ELEMENTS: u64 = 16 << 20;
+/// Requests merge only if they agree on each input that has no batch axis. Inputs larger than this are not compared.
+const MAX_UNBATCHED_BYTES: usize = 256;
+
+#[derive(Debug, PartialEq)]
+pub struct BatchLayout {
+    inputs: Vec<InputRole>,
+    /// For each output, the axes that have the padded length.
+    padded_output_axes: Vec<Vec<usize>>,
+    length_buckets: Vec<usize>,
+    pub max_rows: usize,
+    /// The most rows times length in a batch.
+    pub token_budget: usize,
+}
+
+#[derive(Debug, PartialEq)]
+enum InputRole {
+    /// The input has no batch axis, like a sample rate.
+    Unbatched,
+    Batched,
+    /// The input is batched, and its `axis` is padded to the batch's length.
+    Padded {
+        name: String,
+        axis: usize,
+        fill: Tensor,
+    },
+}
+
+/// What the scheduler knows of one request's inputs.
+#[derive(Clone, Debug)]
+pub struct RequestShape {
+    pub rows: usize,
+    /// The size of the padded axis, such as the number of tokens. Both lengths are 1 if the model pads nothing.
+    pub length: usize,
+    /// The length of the request's bucket, or its own length if it has no bucket.
+    pub padded_length: usize,
+    /// Requests can merge if their keys are equal. A request with no key runs alone, and counts as one row.
+    pub batch_key: Option<Vec<usize>>,
+    /// A row has `fixed_elements + elements_per_token * length` input elements.
+    fixed_elements: u64,
+    elements_per_token: u64,
+}
+
+impl RequestShape {
+    /// The shape of a request that runs as it is.
+    pub fn unbatched(inputs: &[Tensor]) -> Self {
+        let fixed_elements = inputs.iter().map(|input| input.len() as u64).sum();
+        Self { rows: 1, length: 1, padded_length: 1, batch_key: None, fixed_elements, elements_per_token: 0 }
+    }
+
+    /// The input elements of a batch of such requests.
+    pub(super) fn batch_elements(&self, rows: usize, length: usize) -> u64 {
+        (self.fixed_elements + self.elements_per_token * length as u64) * rows as u64
+    }
+}
+
+impl BatchLayout {
+    /// The rows of `graph` must be independent. `is_batched` says which of its inputs have a batch axis.
+    pub fn new(graph: &Graph, is_batched: &[bool], options: &Batching) -> Result<Self> {
+        let role = |&is_batched: &bool| if is_batched { InputRole::Batched } else { InputRole::Unbatched };
+        let mut inputs: Vec<_> = is_batched.iter().map(role).collect();
+        let mut padded = Vec::new();
+        for (name, &(axis, fill)) in &options.padded {
+            let index = graph.inputs().iter().position(|port| port.info.name() == name);
+            let index = index.ok_or_else(|| error!(InvalidInput, "the model has no input \"{name}\" to pad"))?;
+            let info = &graph.inputs()[index].info;
+            let is_dynamic = info.shape().and_then(|axes| axes.get(axis)).is_some_and(|axis| axis.size().is_none());
+            let can_pad = is_batched[index] && axis > 0 && is_dynamic;
+            ensure!(can_pad, InvalidInput, "{info} has no length on axis {axis} to pad");
+            let fill = scalar(info.dtype(), fill).ok_or_else(|| error!(InvalidInput, "{info} cannot hold {fill}"))?;
+            inputs[index] = InputRole::Padded { name: name.clone(), axis, fill };
+            padded.push((index, axis));
+        }
+        let padded_output_axes =
+            if padded.is_empty() { vec![Vec::new(); graph.outputs().len()] } else { padded_axes(graph, &padded)? };
+        Ok(Self {
+            inputs,
+            padded_output_axes,
+            length_buckets: options.buckets.clone(),
+            max_rows: options.max_rows,
+            token_budget: options.tokens,
+        })
+    }
+
+    pub fn request_shape(&self, inputs: &[Tensor]) -> Result<RequestShape> {
+        let mut rows = None;
+        let mut length = None;
+        let mut batch_key = Vec::new();
+        let mut fixed_elements = 0;
+        let mut elements_per_token = 0;
+        for (role, tensor) in self.inputs.iter().zip(inputs) {
+            let shape = tensor.shape();
+            batch_key.push(shape.len());
+            if *role == InputRole::Unbatched {
+                if tensor.as_bytes().len() > MAX_UNBATCHED_BYTES {
+                    return Ok(RequestShape::unbatched(inputs));
+                }
+                batch_key.extend(shape);
+                batch_key.extend(tensor.as_bytes().iter().map(|&byte| usize::from(byte)));
+                continue;
+            }
+            // If inputs differ in their rows, the model may broadcast one against another, or refuse them.
+            if tensor.is_empty() || shape.first().is_none_or(|count| rows.get_or_insert(*count) != count) {
+                return Ok(RequestShape::unbatched(inputs));
+            }
+            let fixed_axes = (1..shape.len()).filter(|&axis| Some(axis) != role.padded_axis());
+            batch_key.extend(fixed_axes.map(|axis| shape[axis]));
+            let row_elements = (tensor.len() / shape[0]) as u64;
+            let InputRole::Padded { name, axis, .. } = role else {
+                fixed_elements += row_elements;
+                continue;
+            };
+            let own = shape[*axis];
+            let other = *length.get_or_insert(own);
+            ensure!(own == other, InvalidInput, "input \"{name}\" has length {own}, and another padded one {other}");
+            elements_per_token += row_elements / own as u64;
+        }
+        let Some(rows) = rows else { return Ok(RequestShape::unbatched(inputs)) };
+        let bucket = length.and_then(|length| self.length_buckets.iter().copied().find(|&bucket| bucket >= length));
+        batch_key.extend(bucket);
+        let length = length.unwrap_or(1);
+        let padded_length = bucket.unwrap_or(length);
+        Ok(RequestShape { rows, length, padded_length, batch_key: Some(batch_key), fixed_elements, elements_per_token })
+    }
+
+    /// The most rows of a batch of such requests.
+    pub(super) fn max_rows_for(&self, shape: &RequestShape) -> usize {
+        let row_elements = shape.batch_elements(1, shape.padded_length).max(1);
+        self.max_rows.min((MAX_BATCH_ELEMENTS / row_elements).max(1) as usize)
+    }
+
+    /// The shapes of a batch of one row of `inputs`, padded to `length`.
+    pub(super) fn row_shapes(&self, inputs: &[Tensor], length: usize) -> Vec<Vec<usize>> {
+        let row_shape = |(role, input): (&InputRole, &Tensor)| {
+            let mut shape = input.shape().to_vec();
+            if *role != InputRole::Unbatched {
+                shape[0] = 1;
+            }
+            if let Some(axis) = role.padded_axis() {
+                shape[axis] = length;
+            }
+            shape
+        };
+        self.inputs.iter().zip(inputs).map(row_shape).collect()
+    }
+
+    /// Concatenates a range of rows from the inputs of each request, padded to `length`. The first row is repeated until
+    /// the batch has `rows`.
+    pub fn merge_inputs(
+        &self,
+        requests: &[(Vec<Tensor>, Range<usize>)],
+        rows: usize,
+        length: usize,
+    ) -> Result<Vec<BatchedInput>> {
+        let merge = |(index, role): (usize, &InputRole)| {
+            let mut pieces = requests.iter().map(|(inputs, range)| role.piece(&inputs[index], range.clone(), length));
+            let first = pieces.next().ok_or_else(|| error!(Internal, "a batch is empty"))?;
+            let mut merged = BatchedInput::from(first?);
+            if *role == InputRole::Unbatched {
+                return Ok(merged);
+            }
+            for piece in pieces {
+                merged.push(piece?)?;
+            }
+            for _ in merged.shape()[0]..rows {
+                merged.push(merged.pieces()[0].rows(0..1)?)?;
+            }
+            Ok(merged)
+        };
+        self.inputs.iter().enumerate().map(merge).collect()
+    }
+
+    /// One request's `rows` of the outputs of a batch of `batch_rows`, trimmed back to the request's `length`.
+    pub fn split_outputs(
+        &self,
+        outputs: &[Tensor],
+        batch_rows: usize,
+        rows: Range<usize>,
+        length: usize,
+    ) -> Result<Vec<Tensor>> {
+        let split = |(output, axes): (&Tensor, &Vec<usize>)| {
+            if output.shape().first() != Some(&batch_rows) {
+                bail!(Internal, "a batch of {batch_rows} rows gave an output of shape {}", Dims(output.shape()));
+            }
+            let mut tensor = output.rows(rows.clone())?;
+            for &axis in axes {
+                tensor = resize_axis(&tensor, axis, length, None)?;
+            }
+            Ok(tensor)
+        };
+        outputs.iter().zip(&self.padded_output_axes).map(split).collect()
+    }
+}
+
+impl InputRole {
+    fn padded_axis(&self) -> Option<usize> {
+        if let Self::Padded { axis, .. } = self { Some(*axis) } else { None }
+    }
+
+    /// What `rows` of one request's `input` add to a batch.
+    fn piece(&self, input: &Tensor, rows: Range<usize>, length: usize) -> Result<Tensor> {
+        match self {
+            Self::Unbatched => Ok(input.clone()),
+            Self::Batched => input.rows(rows),
+            Self::Padded { axis, fill, .. } => resize_axis(&input.rows(rows)?, *axis, length, Some(fill)),
+        }
+    }
+}

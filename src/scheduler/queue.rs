@@ -1,0 +1,342 @@
+//! Admission control: the bounded queue through which requests reach a model actor, and through which they are answered.
+//!
+//! The queue belongs to a replica and not to its actor, so requests outlast a restart or a move to another device.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::backlog::{Backlog, RequestRows};
+use super::request::{Position, QueuedRequest};
+use crate::error::{Error, Result, error};
+use crate::options::{ModelOptions, Priority};
+use crate::process::catch_panic;
+use crate::telemetry::{ModelMetrics, Outcome};
+use crate::tensor::Tensor;
+
+/// Sends a message to an actor. A notifier runs on any thread, so it must do nothing else.
+pub type Notifier = Arc<dyn Fn() + Send + Sync>;
+
+pub struct Queue {
+    /// Callers put requests in this channel, and so never wait while the actor sorts its backlog.
+    sender: flume::Sender<Arc<QueuedRequest>>,
+    receiver: flume::Receiver<Arc<QueuedRequest>>,
+    backlog: Mutex<Backlog>,
+    /// Locked before `backlog`.
+    admission: Mutex<Admission>,
+    max_requests: usize,
+    max_bytes: u64,
+    /// Once set, the answer to every request.
+    close_reason: OnceLock<Error>,
+    on_request: Mutex<Option<Notifier>>,
+    /// Set from a notification until [`rearm`](Self::rearm). An actor's mailbox thus holds one message for requests,
+    /// however long the queue is, and a message to stop never waits behind more.
+    is_notified: AtomicBool,
+    metrics: Arc<ModelMetrics>,
+}
+
+/// The counts by which requests are admitted.
+struct Admission {
+    queued_by_priority: [usize; Priority::ALL.len()],
+    queued_rows: usize,
+    queued_bytes: u64,
+    /// The requests that wait for room, in the order in which they get it.
+    waiters: BTreeMap<WaiterKey, Arc<QueuedRequest>>,
+    /// The requests that have not been answered, wherever they are.
+    unanswered: usize,
+    last_arrival: Instant,
+    /// How long the latest request took, if it was the only one and its answer was worth a spin-wait.
+    solo_latency: Option<Duration>,
+    /// Set when another version takes the new requests.
+    is_retired: bool,
+    on_drained: Option<Notifier>,
+}
+
+/// Priority, then age. The request's address tells equal ones apart.
+type WaiterKey = (Reverse<Priority>, Instant, usize);
+
+fn waiter_key(request: &QueuedRequest) -> WaiterKey {
+    (Reverse(request.options.priority), request.created, std::ptr::from_ref(request).addr())
+}
+
+/// Why a request was not admitted.
+pub enum Refusal {
+    Error(Error),
+    /// The caller should try the model's current version.
+    Retired,
+}
+
+impl Queue {
+    pub fn new(options: &ModelOptions, metrics: Arc<ModelMetrics>) -> Arc<Self> {
+        // flume adds 1 to the capacity.
+        let (sender, receiver) = flume::bounded(options.queue_capacity.min(usize::MAX - 1));
+        let admission = Admission {
+            queued_by_priority: Default::default(),
+            queued_rows: 0,
+            queued_bytes: 0,
+            waiters: BTreeMap::new(),
+            unanswered: 0,
+            last_arrival: Instant::now(),
+            solo_latency: None,
+            is_retired: false,
+            on_drained: None,
+        };
+        Arc::new(Self {
+            sender,
+            receiver,
+            backlog: Mutex::default(),
+            admission: Mutex::new(admission),
+            max_requests: options.queue_capacity,
+            max_bytes: options.queue_bytes,
+            close_reason: OnceLock::new(),
+            on_request: Mutex::new(None),
+            is_notified: AtomicBool::new(false),
+            metrics,
+        })
+    }
+
+    pub fn push(&self, request: &Arc<QueuedRequest>, model_name: &str) -> Result<(), Refusal> {
+        let mut admission = self.admission.lock();
+        if admission.is_retired {
+            return Err(Refusal::Retired);
+        }
+        if let Some(reason) = self.close_reason() {
+            return Err(Refusal::Error(reason.clone()));
+        }
+        if admission.waiters.is_empty() && self.has_room(&admission, request) {
+            self.admit(&mut admission, request.clone());
+        } else if request.options.wait_for_room {
+            request.set_position(Position::WaitingForRoom);
+            admission.waiters.insert(waiter_key(request), request.clone());
+        } else {
+            let requests = admission.queued();
+            let bytes = admission.queued_bytes;
+            return Err(Refusal::Error(error!(
+                Overloaded,
+                "the queue of model \"{model_name}\" is full: it holds {requests} requests of {bytes} bytes"
+            )));
+        }
+        admission.unanswered += 1;
+        admission.last_arrival = request.created;
+        drop(admission);
+        self.notify();
+        Ok(())
+    }
+
+    /// The queued requests, for the actor to choose from. No request may be answered while this lock is held.
+    pub fn backlog(&self) -> MutexGuard<'_, Backlog> {
+        let mut backlog = self.backlog.lock();
+        self.receiver.try_iter().for_each(|request| backlog.push(request));
+        backlog
+    }
+
+    /// Gives the room of requests to others, once their last rows have left the backlog for `batch`.
+    pub fn mark_batched(&self, batch: &[RequestRows]) {
+        let mut admission = self.admission.lock();
+        for RequestRows { request, rows, .. } in batch {
+            if rows.end == request.shape.rows && request.position() == Position::Queued {
+                request.set_position(Position::Batched);
+                admission.dequeue(request);
+            }
+        }
+        self.admit_waiters(&mut admission);
+    }
+
+    /// Takes back the rows of a batch that has failed, or whose actor is stopping.
+    pub fn requeue(&self, batch: Vec<RequestRows>) {
+        self.backlog.lock().requeue(batch);
+        match self.close_reason() {
+            Some(reason) => drop(self.close(reason.clone())),
+            None => self.notify(),
+        }
+    }
+
+    /// Answers `request`, unless it has an answer already. Returns whether this answer was the first.
+    pub fn answer(&self, request: &QueuedRequest, answer: Result<Vec<Tensor>>) -> bool {
+        let outcome = answer.as_ref().map_or_else(|error| Outcome::of_error(error.kind()), |_| Outcome::Succeeded);
+        self.finish(request, outcome, answer)
+    }
+
+    /// Ends a request whose caller has gone. If the request has not begun to run, it never will.
+    pub fn cancel(&self, request: &QueuedRequest) {
+        self.finish(request, Outcome::Cancelled, Ok(Vec::new()));
+    }
+
+    /// Turns new requests away, and calls `on_drained` once all the others have their answers.
+    pub fn retire(&self, on_drained: Notifier) {
+        let mut admission = self.admission.lock();
+        admission.is_retired = true;
+        if admission.unanswered > 0 {
+            admission.on_drained = Some(on_drained);
+        } else {
+            drop(admission);
+            on_drained();
+        }
+    }
+
+    /// Refuses new requests, answers the waiting ones, and returns their number. The first reason given stands.
+    pub fn close(&self, reason: Error) -> usize {
+        let mut admission = self.admission.lock();
+        let reason = self.close_reason.get_or_init(|| reason);
+        let mut waiting = self.backlog().clear();
+        waiting.extend(std::mem::take(&mut admission.waiters).into_values());
+        drop(admission);
+        waiting.iter().filter(|request| self.answer(request, Err(reason.clone()))).count()
+    }
+
+    pub fn close_reason(&self) -> Option<&Error> {
+        self.close_reason.get()
+    }
+
+    /// Sets who is told of requests, and tells them of any that wait.
+    pub fn set_notifier(&self, on_request: Option<Notifier>) {
+        *self.on_request.lock() = on_request;
+        self.rearm();
+    }
+
+    /// Allows the next notification, and sends it at once if a request waits.
+    pub fn rearm(&self) {
+        self.is_notified.store(false, Ordering::SeqCst);
+        if !self.backlog().is_empty() {
+            self.notify();
+        }
+    }
+
+    /// The number of requests that are queued or wait for room.
+    pub fn len(&self) -> usize {
+        let admission = self.admission.lock();
+        admission.queued() + admission.waiters.len()
+    }
+
+    pub fn queued_rows(&self) -> usize {
+        self.admission.lock().queued_rows
+    }
+
+    /// The highest priority of a queued request, if there is one.
+    pub fn highest_priority(&self) -> Option<Priority> {
+        let admission = self.admission.lock();
+        Priority::ALL.into_iter().rfind(|&priority| admission.queued_by_priority[priority as usize] > 0)
+    }
+
+    pub fn unanswered(&self) -> usize {
+        self.admission.lock().unanswered
+    }
+
+    pub fn last_arrival(&self) -> Instant {
+        self.admission.lock().last_arrival
+    }
+
+    /// Says whether another request could be queued now.
+    pub fn can_grow(&self) -> bool {
+        let admission = self.admission.lock();
+        let has_room = admission.waiters.is_empty() && admission.queued() < self.max_requests;
+        has_room && !admission.is_retired && self.close_reason().is_none()
+    }
+
+    /// When `request` is likely to be answered. That is known only if it is alone, as the request before it was.
+    pub fn expected_answer(&self, request: &QueuedRequest) -> Option<Instant> {
+        let admission = self.admission.lock();
+        admission.solo_latency.filter(|_| admission.unanswered == 1).map(|latency| request.created + latency)
+    }
+
+    /// Notes the latency of a request that is about to be answered. `None` means that it was not worth a spin-wait.
+    pub fn note_latency(&self, latency: Option<Duration>) {
+        let mut admission = self.admission.lock();
+        admission.solo_latency = latency.filter(|_| admission.unanswered == 1);
+    }
+
+    /// The way of every answer. No lock is held from one step to the next, and the caller is woken last, so it finds
+    /// its request's room free and its outcome counted.
+    fn finish(&self, request: &QueuedRequest, outcome: Outcome, answer: Result<Vec<Tensor>>) -> bool {
+        if !request.claim_answer() {
+            return false;
+        }
+        self.remove(request);
+        // Spans and metrics run the application's code, whose panic must not cost the request its answer.
+        let _ = catch_panic(|| {
+            request.drop_payload();
+            self.metrics.count(outcome);
+        });
+        request.reply.send(answer);
+        true
+    }
+
+    /// Stops counting an answered request, and gives its room to the waiters.
+    fn remove(&self, request: &QueuedRequest) {
+        let mut admission = self.admission.lock();
+        match request.position() {
+            Position::Outside => return,
+            Position::WaitingForRoom => drop(admission.waiters.remove(&waiter_key(request))),
+            Position::Queued => admission.dequeue(request),
+            Position::Batched => {}
+        }
+        request.set_position(Position::Outside);
+        admission.unanswered -= 1;
+        let has_admitted = self.admit_waiters(&mut admission);
+        let on_drained = if admission.unanswered == 0 { admission.on_drained.take() } else { None };
+        drop(admission);
+        if has_admitted {
+            self.notify();
+        }
+        if let Some(on_drained) = on_drained {
+            on_drained();
+        }
+    }
+
+    fn notify(&self) {
+        if self.is_notified.swap(true, Ordering::SeqCst) {
+            return;
+        }
+        let on_request = self.on_request.lock().clone();
+        if let Some(on_request) = on_request {
+            on_request();
+        }
+    }
+
+    /// An empty queue has room even for a request that is over the limit on bytes.
+    fn has_room(&self, admission: &Admission, request: &QueuedRequest) -> bool {
+        let requests = admission.queued();
+        let bytes = admission.queued_bytes + request.input_bytes;
+        requests == 0 || (requests < self.max_requests && bytes <= self.max_bytes)
+    }
+
+    fn admit(&self, admission: &mut Admission, request: Arc<QueuedRequest>) {
+        request.set_position(Position::Queued);
+        admission.queued_by_priority[request.options.priority as usize] += 1;
+        admission.queued_rows += request.shape.rows;
+        admission.queued_bytes += request.input_bytes;
+        // The channel is full only of requests that were answered while the actor was busy.
+        if let Err(full) = self.sender.try_send(request) {
+            let mut backlog = self.backlog();
+            backlog.push(full.into_inner());
+            backlog.remove_answered();
+        }
+    }
+
+    /// Returns whether any waiter got room.
+    fn admit_waiters(&self, admission: &mut Admission) -> bool {
+        let before = admission.waiters.len();
+        while admission.waiters.values().next().is_some_and(|request| self.has_room(admission, request))
+            && let Some((_, request)) = admission.waiters.pop_first()
+        {
+            self.admit(admission, request);
+        }
+        admission.waiters.len() < before
+    }
+}
+
+impl Admission {
+    fn queued(&self) -> usize {
+        self.queued_by_priority.iter().sum()
+    }
+
+    fn dequeue(&mut self, request: &QueuedRequest) {
+        self.queued_by_priority[request.options.priority as usize] -= 1;
+        self.queued_rows -= request.shape.rows;
+        self.queued_bytes -= request.input_bytes;
+    }
+}

@@ -1,0 +1,102 @@
+//! An LRU cache of one model's programs by input shapes, with the command buffers that were recorded for each.
+
+use std::rc::Rc;
+
+use super::api::{CommandBuffer, Stream};
+use super::precompute::PRECOMPUTED_BYTES;
+use super::program::{Bindings, Program};
+use crate::backend::Shapes;
+use crate::error::{Result, error};
+
+const MAX_PROGRAMS: usize = 64;
+
+/// For each stage of a plan, one command buffer for each submission.
+pub type Submissions = Rc<[Vec<Rc<CommandBuffer>>]>;
+
+#[derive(Default)]
+pub struct ProgramCache {
+    /// The most recently used is last.
+    entries: Vec<CacheEntry>,
+}
+
+#[derive(Clone)]
+pub struct CachedProgram {
+    pub program: Rc<Program>,
+    /// How many of the packed model's weight chunks the program reads, counted from the first.
+    pub weight_chunks: usize,
+}
+
+struct CacheEntry {
+    shapes: Vec<Vec<usize>>,
+    cached: CachedProgram,
+    /// The size of the tensors that the plan holds on the host.
+    precomputed_bytes: u64,
+    /// By I/O slot.
+    recordings: [Option<Recording>; 2],
+}
+
+/// Command buffers hold buffer addresses, so they last only as long as the workspace's generation.
+struct Recording {
+    workspace_generation: u64,
+    slices: usize,
+    submissions: Submissions,
+}
+
+impl ProgramCache {
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn most_recent(&self) -> Option<&Program> {
+        self.entries.last().map(|entry| &*entry.cached.program)
+    }
+
+    pub fn get(&mut self, shapes: &Shapes) -> Option<CachedProgram> {
+        let index = self.entries.iter().rposition(|entry| entry.shapes == shapes)?;
+        let cached = self.entries[index].cached.clone();
+        self.entries[index..].rotate_left(1);
+        Some(cached)
+    }
+
+    pub fn insert(&mut self, shapes: Vec<Vec<usize>>, cached: CachedProgram) {
+        let mut total_bytes: u64 = self.entries.iter().map(|entry| entry.precomputed_bytes).sum();
+        // The most recent program stays, since the other I/O slot may be using it.
+        while self.len() == MAX_PROGRAMS || (self.len() > 1 && total_bytes > PRECOMPUTED_BYTES) {
+            total_bytes -= self.entries.remove(0).precomputed_bytes;
+        }
+        let plan = &cached.program.plan;
+        let literals = plan.literals.iter().map(|(tensor, _)| tensor);
+        let known = plan.known.iter().map(|(_, tensor)| tensor);
+        let precomputed_bytes = literals.chain(known).map(|tensor| tensor.as_bytes().len() as u64).sum();
+        self.entries.push(CacheEntry { shapes, cached, precomputed_bytes, recordings: Default::default() });
+    }
+
+    /// The command buffers that run `program` in so many time `slices`. They are recorded if the last ones do not fit.
+    pub fn submissions(
+        &mut self,
+        program: &Rc<Program>,
+        stream: &Stream,
+        bindings: Bindings,
+        slices: usize,
+    ) -> Result<Submissions> {
+        let entry = self.entries.iter_mut().rfind(|entry| Rc::ptr_eq(&entry.cached.program, program));
+        let entry = entry.ok_or_else(|| error!(Internal, "a program was evicted while it was in use"))?;
+        let recording = &mut entry.recordings[bindings.io_slot.index()];
+        let workspace_generation = bindings.workspace.generation();
+        if let Some(recording) = recording
+            && recording.workspace_generation == workspace_generation
+            && recording.slices == slices
+        {
+            return Ok(recording.submissions.clone());
+        }
+        let submissions: Submissions = program.record(stream, bindings, slices)?.into();
+        *recording = Some(Recording { workspace_generation, slices, submissions: submissions.clone() });
+        Ok(submissions)
+    }
+
+    pub fn clear_recordings(&mut self) {
+        for entry in &mut self.entries {
+            entry.recordings = Default::default();
+        }
+    }
+}
