@@ -55,7 +55,7 @@ def keep_busy(step: Callable[[], None]) -> None:
 
 def has_an_engine() -> bool:
     try:
-        return any(name.read_text().startswith("vks-keeper") for name in Path("/proc/self/task").glob("*/comm"))
+        return any(name.read_text().startswith("vks-root") for name in Path("/proc/self/task").glob("*/comm"))
     except OSError:
         return False
 

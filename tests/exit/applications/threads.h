@@ -22,7 +22,7 @@ static int count_threads(const char *prefix) {
 }
 
 /* The root thread is an engine's first and last thread. Other names will not do: a driver's threads inherit them. */
-static int count_engines(void) { return count_threads("vks-keeper"); }
+static int count_engines(void) { return count_threads("vks-root"); }
 
 /* Returns true if no engine is left. The kernel lists a joined thread for a moment longer, so this waits up to 2 s. */
 static inline int engines_end(void) {
