@@ -1,5 +1,5 @@
-# Values for the Helm chart of prometheus-adapter. The seconds that requests take in each second are the mean number in
-# flight, which unlike a sampled gauge misses no burst.
+# Values for the Helm chart of prometheus-adapter. By Little's law, the rate of the total request time is the mean number
+# of requests in flight. Unlike a sampled gauge, it misses no burst.
 rules:
   custom:
     - seriesQuery: vkserve_request_seconds_sum{namespace!="",pod!=""}

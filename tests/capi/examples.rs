@@ -10,7 +10,7 @@ use crate::common::programs::{expect, library, link, python, source, succeed};
 use crate::common::{self, TestDevice};
 
 #[test_on(cpu, vulkan)]
-fn the_c_host_serves_several_models_on_several_threads(device: TestDevice) {
+fn the_c_example_serves_several_models_on_several_threads(device: TestDevice) {
     let host = link("examples/threads.c");
     let folder = tempfile::tempdir().unwrap();
     let upscaler = write_upscaler(folder.path(), 8);
@@ -22,17 +22,17 @@ fn the_c_host_serves_several_models_on_several_threads(device: TestDevice) {
 }
 
 #[test_on(cpu, vulkan; python)]
-fn the_python_host_doubles_a_picture(device: TestDevice) {
+fn the_python_example_doubles_a_picture(device: TestDevice) {
     let folder = tempfile::tempdir().unwrap();
-    check_python_host(device, &write_upscaler(folder.path(), 8));
+    check_python_example(device, &write_upscaler(folder.path(), 8));
 }
 
 #[test_on(cpu, vulkan; python, data)]
-fn the_python_host_takes_the_published_waifu2x(device: TestDevice) {
-    check_python_host(device, &common::data("models/waifu2x_upconv7_photo_scale2x.param"));
+fn the_python_example_takes_the_published_waifu2x(device: TestDevice) {
+    check_python_example(device, &common::data("models/waifu2x_upconv7_photo_scale2x.param"));
 }
 
-fn check_python_host(device: TestDevice, model: &Path) {
+fn check_python_example(device: TestDevice, model: &Path) {
     let library = library();
     let folder = tempfile::tempdir().unwrap();
     let [small, large] = ["small.ppm", "large.ppm"].map(|name| folder.path().join(name));

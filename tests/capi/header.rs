@@ -1,4 +1,4 @@
-//! The header says what the library does.
+//! Checks the header against the library: its exports, its status codes and its option keys.
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char};
@@ -7,7 +7,7 @@ use std::process::Command;
 use test_macros::test_needing;
 
 use crate::common::programs::{library, source, succeed};
-use crate::rust_host::{last_error, vks_set};
+use crate::linked_into_rust::{last_error, vks_set};
 
 const HEADER: &str = include_str!("../../src/capi/vkserve.h");
 
@@ -51,7 +51,7 @@ fn each_kind_of_handle_has_the_option_keys_of_the_header() {
         [0; 4]
     );
 
-    // A key is indented by three, and two spaces part it from its meaning.
+    // A key is indented by three, and two spaces separate it from its meaning.
     let keys_in = |list: &'static str| -> BTreeSet<_> {
         let lines = list.lines().take_while(|line| !line.contains("*/")).filter_map(|line| line.strip_prefix(" *   "));
         lines

@@ -1,4 +1,4 @@
-//! What valgrind finds once a C program has shut its engines down.
+//! Leak checks: runs C programs under valgrind, and looks at what remains after their engines have shut down.
 
 use std::path::Path;
 use std::process::Command;
@@ -13,16 +13,16 @@ use crate::common::programs::{expect_within, link, source};
 const TIME_LIMIT: Duration = Duration::from_secs(3600);
 
 /// The blocks that one stack allocated and that the suppressions do not hide.
-struct Left {
+struct LeakRecord {
     bytes: usize,
-    /// Valgrind's words, and the stack.
+    /// Valgrind's description and the stack trace.
     record: String,
 }
 
-fn left_by(program: &Path, device: &str, cache: &Path, arguments: &[&str]) -> Vec<Left> {
+fn leaks_of(program: &Path, device: &str, cache: &Path, arguments: &[&str]) -> Vec<LeakRecord> {
     let mut valgrind = Command::new("valgrind");
     valgrind.args(["--leak-check=full", "--show-leak-kinds=all", "--num-callers=40", "--keep-debuginfo=yes"]);
-    // So any read or write of freed or foreign memory fails it, and so does any block to which no pointer is left.
+    // Any access to freed or foreign memory fails the run, and so does any block that is no longer reachable.
     valgrind.args(["--errors-for-leak-kinds=definite,indirect", "--error-exitcode=87", "--undef-value-errors=no"]);
     valgrind.arg(format!("--suppressions={}", source("deploy/valgrind.supp").display()));
     valgrind.env_remove("VKSERVE_VALIDATE").arg(program).arg(device).arg(cache).args(arguments);
@@ -31,20 +31,20 @@ fn left_by(program: &Path, device: &str, cache: &Path, arguments: &[&str]) -> Ve
     let lines: Vec<_> = printed.lines().filter_map(|line| Some(line.split_once("== ")?.1)).collect();
     let totals = lines.iter().skip_while(|line| !line.starts_with("LEAK SUMMARY")).skip(1).take(5);
     println!("{device} {arguments:?}: {}", totals.map(|line| line.trim()).collect::<Vec<_>>().join("; "));
-    let left = |record: &[&str]| {
+    let leaks = |record: &[&str]| {
         let head = record.iter().find(|line| line.contains("in loss record"))?;
-        Some(Left { bytes: head.split(' ').next()?.replace(',', "").parse().unwrap(), record: record.join("\n") })
+        Some(LeakRecord { bytes: head.split(' ').next()?.replace(',', "").parse().unwrap(), record: record.join("\n") })
     };
-    lines.split(|line| line.is_empty()).filter_map(left).collect()
+    lines.split(|line| line.is_empty()).filter_map(leaks).collect()
 }
 
-/// Without `parking_lot`'s table, whose size follows the most threads that ever waited at once, and so the timing.
-fn total(left: &[Left]) -> usize {
-    left.iter().filter(|left| !left.record.contains("parking_lot::HashTable")).map(|left| left.bytes).sum()
+/// The bytes that remain. `parking_lot`'s table is left out, because its size depends on thread timing.
+fn total(leaks: &[LeakRecord]) -> usize {
+    leaks.iter().filter(|leaks| !leaks.record.contains("parking_lot::HashTable")).map(|leaks| leaks.bytes).sum()
 }
 
-fn records(left: &[Left]) -> String {
-    left.iter().map(|left| &*left.record).collect::<Vec<_>>().join("\n\n")
+fn records(leaks: &[LeakRecord]) -> String {
+    leaks.iter().map(|leaks| &*leaks.record).collect::<Vec<_>>().join("\n\n")
 }
 
 #[test_needing(valgrind)]
@@ -62,14 +62,14 @@ fn check_cycles(device: TestDevice, few_cycles: &str, many_cycles: &str) {
     let program = link("tests/capi/cycles.c");
     let device = device.choice().to_string();
     let cache = tempfile::tempdir().unwrap();
-    let run = |arguments: &[&str]| left_by(&program.path, &device, cache.path(), arguments);
+    let run = |arguments: &[&str]| leaks_of(&program.path, &device, cache.path(), arguments);
     let few = run(&[few_cycles]);
     let many = run(&[many_cycles]);
     let leaky = run(&["1", "leak"]);
     assert!(device == "cpu" || cache.path().read_dir().unwrap().count() == 1, "the pipeline cache is in use");
 
     assert_eq!(total(&few), total(&many), "{}", records(&many));
-    let has_a_request = |left: &[Left]| records(left).contains(": tagged ");
+    let has_a_request = |leaks: &[LeakRecord]| records(leaks).contains(": tagged ");
     assert!(!has_a_request(&many) && has_a_request(&leaky) && total(&leaky) > total(&many), "{}", records(&leaky));
 }
 
@@ -105,11 +105,11 @@ mod four_formats {
         let arguments = Vec::from_iter(arguments.iter().map(String::as_str));
         // This run fills the pipeline cache, because valgrind needs minutes for a driver's compiler.
         succeed(Command::new(&program.path).arg(&device).arg(cache.path()).args(&arguments));
-        let left = left_by(&program.path, &device, cache.path(), &arguments);
-        assert!(total(&left) <= MOST_LEFT, "{}", records(&left));
+        let leaks = leaks_of(&program.path, &device, cache.path(), &arguments);
+        assert!(total(&leaks) <= MOST_LEFT, "{}", records(&leaks));
     }
 
-    /// What `together.c` takes after its device and its cache. The answers are those of ONNX Runtime and Paddle Inference.
+    /// The arguments of `together.c` after its device and its cache. The answers are those of ONNX Runtime and Paddle Inference.
     fn arguments() -> Vec<String> {
         let faces =
             ["onnx", "param", "mnn"].map(|format| crate::common::data(&format!("models/ultraface_rfb320.{format}")));

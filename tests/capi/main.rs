@@ -8,4 +8,4 @@ mod calls;
 mod examples;
 mod header;
 mod leaks;
-mod rust_host;
+mod linked_into_rust;

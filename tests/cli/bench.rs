@@ -93,6 +93,25 @@ fn copies_under_a_budget_are_paged_in_and_each_gives_its_own_answers() {
 }
 
 #[test]
+fn flags_override_the_engine_and_model_options_of_a_scenario() {
+    let shell = Shell::new();
+    let text = WINE.replace("version = 1", "version = 1\nengine = { device = 'vulkan:99', start_timeout = '1m' }");
+    fs::write(shell.path("scenario.toml"), text.replace("[[phase]]", "outputs = ['missing']\n[[phase]]")).unwrap();
+    shell.fails("bench --scenario scenario.toml", "vulkan:99");
+    shell.fails(&format!("bench --scenario scenario.toml {BRIEFLY}"), "missing");
+    shell.succeeds(&format!("bench --scenario scenario.toml {BRIEFLY} --extract probabilities"));
+}
+
+#[test]
+fn a_scenarios_pool_is_a_number_of_requests_or_a_table_of_pooled_outputs() {
+    let shell = Shell::new();
+    for (line, cause) in [("pool = 5000", "pool is 5000"), ("pool.hidden = { mask = 'm' }", "no output \"hidden\"")] {
+        fs::write(shell.path("scenario.toml"), WINE.replace("[[phase]]", &format!("{line}\n[[phase]]"))).unwrap();
+        shell.fails(&format!("bench --scenario scenario.toml {BRIEFLY}"), cause);
+    }
+}
+
+#[test]
 fn copies_that_the_check_cannot_tell_apart_get_a_warning() {
     let report = run_scenario(&Shell::new(), &WINE.replace("[[phase]]", "copies = 2\ntolerance = 1\n[[phase]]"));
     assert!(report["warnings"].to_string().contains("copies of wine answer alike"), "{}", report["warnings"]);

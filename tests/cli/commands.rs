@@ -26,6 +26,8 @@ fn bad_usage_exits_with_2() {
         "demo --device cuda",
         "demo --precision f64",
         "demo --tier fastest",
+        "demo --pad x,1",
+        "demo --no-cache --cache-dir cache",
         "demo --concurrency 0",
         "demo --duration soon",
         "inspect wine.onnx --shape x=1x-2",
@@ -166,7 +168,7 @@ fn inspect_describes_a_model_and_a_trial_run() {
 }
 
 #[test]
-fn inspect_names_the_node_that_keeps_requests_apart() {
+fn inspect_names_the_node_that_prevents_batching() {
     let shell = Shell::new();
     let mixer = node_with("mixer = Softmax x", [int("axis", 0)]);
     let onnx = model(18, graph(vec![input("x", F32, &[-1, 4])], vec![mixer], "mixer"));
@@ -190,6 +192,15 @@ fn a_profile_times_each_kernel() {
     let kernels = report["kernels"].as_array().unwrap();
     assert_eq!(report["dispatches"], kernels.len());
     assert!(kernels.iter().any(|kernel| kernel["flops"] != 0 && kernel["microseconds"] != 0.0), "{report}");
+}
+
+#[test]
+fn model_flags_reach_the_model() {
+    let shell = Shell::new();
+    assert_eq!(shell.json("inspect wine.onnx --device cpu --max-batch 3 --json")["max_batch"], 3);
+    let report = shell.json("inspect digits.onnx --device cpu --picture x={letterbox=0} --shape x=1x5x7x1 --json");
+    assert_eq!((&report["inputs"][0]["dtype"], &report["trial_error"]), (&json!("u8"), &json!(null)));
+    shell.fails("inspect wine.onnx --device cpu --warm-up-shapes z=1x13", "no input \"z\"");
 }
 
 #[test]

@@ -79,7 +79,7 @@ fn the_hubs_hash_counts_and_not_the_stores_etag() {
 }
 
 #[test]
-fn a_mirror_without_hashes_serves_and_no_unchecked_draft_is_resumed() {
+fn a_mirror_without_hashes_serves_and_no_unchecked_partial_file_is_resumed() {
     let setup = with_model(MODEL);
     setup.mock.state().fault = Some(Fault::Etag("5f3a-16"));
     put_in_blobs(&setup, "5f3a-16.incomplete", b"junk");
@@ -178,10 +178,10 @@ fn a_store_that_does_not_send_the_range_is_asked_for_the_whole_file() {
 }
 
 #[test]
-fn a_draft_that_is_not_the_files_start_is_discarded() {
-    for (draft, offsets) in [(&b"junk"[..], &[4, 0][..]), (&[0; 22], &[0]), (&[0; 23], &[0])] {
+fn a_partial_file_that_is_not_the_files_start_is_discarded() {
+    for (partial, offsets) in [(&b"junk"[..], &[4, 0][..]), (&[0; 22], &[0]), (&[0; 23], &[0])] {
         let setup = with_model(MODEL);
-        put_in_blobs(&setup, &format!("{}.incomplete", etag(MODEL)), draft);
+        put_in_blobs(&setup, &format!("{}.incomplete", etag(MODEL)), partial);
         assert_eq!(content(fetch_with_retries(&setup, 1)), MODEL);
         assert_eq!(setup.mock.offsets(), offsets);
         assert_eq!(setup.blobs(), [etag(MODEL)]);

@@ -14,7 +14,7 @@ use vkserve::{ErrorKind, Result};
 use crate::mock_hub::{Fault, MockHub, RENAMED, REPOSITORY, etag};
 
 pub const MODEL: &[u8] = b"the content of a model";
-/// For tests in which nothing will ever arrive.
+/// The timeout for tests in which nothing will ever arrive.
 pub const BRIEFLY: Duration = Duration::from_millis(500);
 
 pub struct Setup {

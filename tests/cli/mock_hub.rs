@@ -21,7 +21,7 @@ pub const LARGE: usize = 1000;
 pub enum Fault {
     /// The hub answers everything with this status.
     Status(u16),
-    /// The hub closes connections without a word.
+    /// The hub closes connections without a response.
     HangUp,
     /// The hub never answers.
     Silence,
@@ -68,7 +68,7 @@ pub struct Request {
     pub method: String,
     pub path: String,
     pub authorization: Option<String>,
-    /// Where the range that is asked for starts.
+    /// The first byte of the requested range.
     pub offset: Option<usize>,
 }
 
@@ -85,9 +85,9 @@ pub struct State {
     pub details: Value,
     /// The token that the hub demands.
     pub token: Option<&'static str>,
-    /// What goes wrong with every request.
+    /// The fault of every request.
     pub fault: Option<Fault>,
-    /// What goes wrong before that. Each is for one request to its server, and `None` lets one to the hub pass.
+    /// Faults that come first, each for one request to its server. `None` lets one request to the hub succeed.
     pub next_faults: VecDeque<Option<Fault>>,
     pub requests: Vec<Request>,
 }
@@ -137,7 +137,7 @@ impl MockHub {
         [self.hub.address, self.store.address]
     }
 
-    /// Where each download from the store was asked to start.
+    /// The offset at which each download from the store was asked to start.
     pub fn offsets(&self) -> Vec<usize> {
         let state = self.state();
         let downloads = state.requests.iter().filter(|request| request.to_store && request.method == "GET");

@@ -20,7 +20,7 @@ pub fn put(cache: &Path, repository: &str, file: &str, content: impl AsRef<[u8]>
     }
 }
 
-/// It is killed when this is dropped.
+/// A server process, which is killed when this value is dropped.
 pub struct Listening {
     process: Child,
     address: String,

@@ -15,14 +15,14 @@ const VARIABLES: [&str; 6] = ["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROX
 const SOCKS_VERSION: u8 = 5;
 
 /// A hub, and a proxy that speaks HTTP's `CONNECT` and SOCKS 5 and reaches only that hub and its store.
-struct Setup {
+struct ProxySetup {
     mock: MockHub,
     proxy: Server,
-    /// Where each tunnel led.
+    /// The destination of each tunnel.
     tunnels: Arc<Mutex<Vec<SocketAddr>>>,
 }
 
-impl Setup {
+impl ProxySetup {
     fn new() -> Self {
         let mock = MockHub::new(&[("model.onnx", &fs::read(demo_file("wine.onnx")).unwrap())]);
         let allowed = mock.addresses();
@@ -92,7 +92,7 @@ fn relay(client: &TcpStream, server: &TcpStream) {
 #[test]
 fn each_variable_is_used_and_outranks_the_later_ones() {
     for (index, variable) in VARIABLES.into_iter().enumerate() {
-        let setup = Setup::new();
+        let setup = ProxySetup::new();
         let mut shell = setup.shell().with(variable, setup.proxy_url("http://"));
         shell = VARIABLES[..index].iter().fold(shell, |shell, earlier| shell.with(earlier, ""));
         shell = VARIABLES[index + 1..].iter().fold(shell, |shell, later| shell.with(later, setup.malformed_url()));
@@ -104,7 +104,7 @@ fn each_variable_is_used_and_outranks_the_later_ones() {
 #[test]
 fn a_proxy_may_speak_socks_and_be_written_without_a_scheme() {
     for scheme in ["socks5://", "socks5h://", "", " HTTP://"] {
-        let setup = Setup::new();
+        let setup = ProxySetup::new();
         setup.shell().with("ALL_PROXY", setup.proxy_url(scheme)).succeeds(INSPECT);
         setup.assert_all_went_through_the_proxy();
     }
@@ -112,7 +112,7 @@ fn a_proxy_may_speak_socks_and_be_written_without_a_scheme() {
 
 #[test]
 fn a_malformed_proxy_is_refused_by_its_variable_and_its_password_is_not_shown() {
-    let setup = Setup::new();
+    let setup = ProxySetup::new();
     for variable in VARIABLES {
         let (_, message) = setup.shell().with(variable, setup.malformed_url()).exits(1, INSPECT);
         assert!(message.contains(&format!("{variable} is not a proxy's address")), "{message}");
@@ -128,7 +128,7 @@ fn a_malformed_proxy_is_refused_by_its_variable_and_its_password_is_not_shown() 
 
 #[test]
 fn a_proxy_that_fails_is_not_bypassed() {
-    let setup = Setup::new();
+    let setup = ProxySetup::new();
     let shell = setup.shell();
     shell.succeeds(INSPECT);
     setup.mock.state().requests.clear();
@@ -141,7 +141,7 @@ fn a_proxy_that_fails_is_not_bypassed() {
 #[test]
 fn no_proxy_is_applied_to_each_host_of_a_redirect() {
     for variable in ["no_proxy", "NO_PROXY"] {
-        let setup = Setup::new();
+        let setup = ProxySetup::new();
         let [hub, store] = setup.mock.addresses();
         let shell = setup.shell().with("HTTP_PROXY", setup.proxy_url("http://"));
         shell.with(variable, format!("other.test, {hub}")).succeeds(INSPECT);

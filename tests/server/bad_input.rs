@@ -1,4 +1,4 @@
-//! Requests that are wrong get a client's error that names the cause, and harm nothing.
+//! An invalid request gets a client error that names its cause, and does no harm.
 
 use fastrand::Rng;
 use prost::Message;
@@ -7,12 +7,12 @@ use tonic::Code;
 
 use crate::grpc::{self, InferRequest, RequestedOutput, TensorContents, framed, request, signed};
 use crate::http::{JSON_LENGTH, pair};
-use crate::inference::{binary_request, pack};
-use crate::site::{Folder, row};
+use crate::inference::{binary_request, compress};
+use crate::test_server::{TestRepository, row};
 
 const INFER: &str = "/v2/models/double/infer";
 
-/// A few bytes of `bytes` are changed, dropped or repeated.
+/// Changes, drops or repeats a few of the `bytes`.
 pub fn mutate(random: &mut Rng, bytes: &[u8]) -> Vec<u8> {
     let mut bytes = bytes.to_vec();
     for _ in 0..random.usize(1..4) {
@@ -29,7 +29,7 @@ pub fn mutate(random: &mut Rng, bytes: &[u8]) -> Vec<u8> {
 
 #[test]
 fn wrong_json_is_refused_by_its_cause() {
-    let site = Folder::usual().serve();
+    let server = TestRepository::with_double().serve();
     let with_input = |changes: Value| {
         let mut request = pair([1.0, 2.0]);
         request["inputs"][0].as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
@@ -75,18 +75,21 @@ fn wrong_json_is_refused_by_its_cause() {
         (with_input(json!({"parameters": {"binary_data_size": 8}})), "either \"data\" or"),
         (with_input(json!({"parameters": {"shared_memory_region": "a"}})), "shared memory"),
     ] {
-        site.http.post(INFER, body).refuses(400, cause);
+        server.http.post(INFER, body).refuses(400, cause);
     }
-    site.http.infer("double", &serde_json::from_str(&with("parameters", json!({"timeout": u64::MAX}))).unwrap()).json();
-    site.http.post(INFER, with("id", json!("a".repeat(2 << 20)))).refuses(413, "\"id\" has over");
-    site.http.post("/v2/repository/index", "{\"ready\":1}").refuses(400, "JSON");
-    site.http.post("/v2/repository/models/double/load", "[").refuses(400, "JSON");
+    server
+        .http
+        .infer("double", &serde_json::from_str(&with("parameters", json!({"timeout": u64::MAX}))).unwrap())
+        .json();
+    server.http.post(INFER, with("id", json!("a".repeat(2 << 20)))).refuses(413, "\"id\" has over");
+    server.http.post("/v2/repository/index", "{\"ready\":1}").refuses(400, "JSON");
+    server.http.post("/v2/repository/models/double/load", "[").refuses(400, "JSON");
 }
 
 #[test]
 fn wrong_binary_data_headers_and_routes_are_refused_by_their_cause() {
-    let site = Folder::usual().serve();
-    let http = &site.http;
+    let server = TestRepository::with_double().serve();
+    let http = &server.http;
     let good = binary_request(&row([1.0, 2.0]));
     let claiming = |shape: Value, bytes: u64| {
         let parameters = json!({"binary_data_size": bytes});
@@ -103,7 +106,7 @@ fn wrong_binary_data_headers_and_routes_are_refused_by_their_cause() {
         http.with(JSON_LENGTH, length).post(INFER, "{}").refuses(400, cause);
     }
 
-    let packed = pack("gzip", pair([1.0, 2.0]).to_string().as_bytes());
+    let packed = compress("gzip", pair([1.0, 2.0]).to_string().as_bytes());
     http.with("Content-Encoding", "br").post(INFER, &packed).refuses(415, "\"br\"");
     http.with("Content-Encoding", "deflate").post(INFER, &packed).refuses(400, "cannot be decompressed");
     http.with("Content-Encoding", "gzip")
@@ -126,7 +129,7 @@ fn wrong_binary_data_headers_and_routes_are_refused_by_their_cause() {
 
 #[test]
 fn wrong_grpc_messages_are_refused_by_their_cause() {
-    let site = Folder::usual().serve();
+    let server = TestRepository::with_double().serve();
     type Change = fn(&mut InferRequest);
     let cases: [(Change, &str); 15] = [
         (|it| it.inputs[0].name = "z".into(), "no input \"z\""),
@@ -152,16 +155,16 @@ fn wrong_grpc_messages_are_refused_by_their_cause() {
     for (change, cause) in cases {
         let mut message = good.clone();
         change(&mut message);
-        grpc::refuses(site.grpc.infer(message), Code::InvalidArgument, cause);
+        grpc::refuses(server.grpc.infer(message), Code::InvalidArgument, cause);
     }
-    grpc::refuses(site.grpc.infer(InferRequest::default()), Code::NotFound, "no model \"\"");
+    grpc::refuses(server.grpc.infer(InferRequest::default()), Code::NotFound, "no model \"\"");
     grpc::refuses(
-        site.grpc.infer(InferRequest { model_version: "2".into(), ..good.clone() }),
+        server.grpc.infer(InferRequest { model_version: "2".into(), ..good.clone() }),
         Code::NotFound,
         "version",
     );
     grpc::refuses(
-        site.grpc.infer(InferRequest { id: "a".repeat(2 << 20), ..good.clone() }),
+        server.grpc.infer(InferRequest { id: "a".repeat(2 << 20), ..good.clone() }),
         Code::ResourceExhausted,
         "beside",
     );
@@ -178,33 +181,34 @@ fn wrong_grpc_messages_are_refused_by_their_cause() {
         (framed(&[0x0a, 1, 0xff]), "UTF-8"),
         (framed(&[0x7b; 100_000]), "recursion limit"),
     ] {
-        grpc::refuses(site.grpc.raw("ModelInfer", body), Code::InvalidArgument, cause);
+        grpc::refuses(server.grpc.raw("ModelInfer", body), Code::InvalidArgument, cause);
     }
     let packed = [&[1], &frame[1..]].concat();
     grpc::refuses(
-        site.grpc.with("grpc-encoding", "gzip").raw("ModelInfer", packed),
+        server.grpc.with("grpc-encoding", "gzip").raw("ModelInfer", packed),
         Code::InvalidArgument,
         "decompress",
     );
     grpc::refuses(
-        site.grpc.with("grpc-encoding", "zstd").raw("ModelInfer", frame.clone()),
+        server.grpc.with("grpc-encoding", "zstd").raw("ModelInfer", frame.clone()),
         Code::Unimplemented,
         "zstd",
     );
-    grpc::refuses(site.grpc.raw("ModelInfer", vec![0, 255, 255, 255, 255]), Code::ResourceExhausted, "the limit is");
-    grpc::refuses(site.grpc.raw("Watch", framed(&[0; 2000])), Code::ResourceExhausted, "the limit is 1024");
-    grpc::refuses(site.grpc.raw("TraceSetting", frame.clone()), Code::Unimplemented, "TraceSetting");
+    grpc::refuses(server.grpc.raw("ModelInfer", vec![0, 255, 255, 255, 255]), Code::ResourceExhausted, "the limit is");
+    grpc::refuses(server.grpc.raw("Watch", framed(&[0; 2000])), Code::ResourceExhausted, "the limit is 1024");
+    grpc::refuses(server.grpc.raw("TraceSetting", frame.clone()), Code::Unimplemented, "TraceSetting");
     for timeout in ["", "S", "-1S", "99999999H", "4294967295H"] {
-        site.grpc.with("grpc-timeout", timeout).raw("ModelInfer", frame.clone()).unwrap();
+        server.grpc.with("grpc-timeout", timeout).raw("ModelInfer", frame.clone()).unwrap();
     }
 }
 
 #[test]
-fn no_mutation_of_a_request_is_the_servers_fault() {
-    let site = Folder::usual().serve();
+fn a_mutated_request_never_causes_a_server_error() {
+    let server = TestRepository::with_double().serve();
     let mut random = Rng::with_seed(7);
-    let series =
-        || Vec::from_iter(site.http.get("/metrics").text().lines().map(|it| it.rsplit_once(' ').unwrap().0.to_owned()));
+    let series = || {
+        Vec::from_iter(server.http.get("/metrics").text().lines().map(|it| it.rsplit_once(' ').unwrap().0.to_owned()))
+    };
     let before = series();
     let mut json = pair([1.0, 2.0]);
     json["parameters"] = json!({"priority": 1});
@@ -220,18 +224,18 @@ fn no_mutation_of_a_request_is_the_servers_fault() {
     for _ in 0..1000 {
         let binary = mutate(&mut random, binary.as_bytes());
         let replies = [
-            site.http.post(INFER, mutate(&mut random, text.as_bytes())),
-            site.http.with(JSON_LENGTH, binary.len()).post(INFER, [&binary[..], &[0; 8]].concat()),
+            server.http.post(INFER, mutate(&mut random, text.as_bytes())),
+            server.http.with(JSON_LENGTH, binary.len()).post(INFER, [&binary[..], &[0; 8]].concat()),
         ];
         for reply in replies {
             if reply.status == 200 { answered += 1 } else { reply.refuses(400, "") }
         }
         let method =
             random.choice(["ModelInfer", "ModelInfer", "ModelConfig", "RepositoryModelLoad", "Check"]).unwrap();
-        if let Err(status) = site.grpc.raw(method, framed(&mutate(&mut random, &message.encode_to_vec()))) {
+        if let Err(status) = server.grpc.raw(method, framed(&mutate(&mut random, &message.encode_to_vec()))) {
             assert!([Code::InvalidArgument, Code::NotFound].contains(&status.code()), "{status:?}");
         }
     }
     assert!((1..1000).contains(&answered), "{answered}");
-    assert_eq!((site.http.factor("double"), series()), (2.0, before));
+    assert_eq!((server.http.factor("double"), series()), (2.0, before));
 }

@@ -8,20 +8,20 @@ use prost::Message;
 use serde_json::Value;
 
 use crate::bad_input::mutate;
-use crate::grpc::{self, Grpc, framed, request};
-use crate::http::{Http, pair};
+use crate::grpc::{self, GrpcClient, framed, request};
+use crate::http::{HttpClient, pair};
 use crate::rig::eventually;
-use crate::site::{Folder, TOKEN, row, scaler};
+use crate::test_server::{TOKEN, TestRepository, row, scaler};
 
-struct Process {
+struct ServerProcess {
     child: Child,
-    http: Http,
-    grpc: Grpc,
-    folder: Folder,
+    http: HttpClient,
+    grpc: GrpcClient,
+    folder: TestRepository,
 }
 
 /// `line` is the arguments, with spaces between them.
-pub fn command(folder: &Folder, line: &str) -> Command {
+pub fn command(folder: &TestRepository, line: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_vkserve"));
     command.args(line.split_whitespace()).current_dir(folder.root()).env_remove("VKSERVE_TOKEN").env("NO_COLOR", "1");
     command
@@ -34,16 +34,16 @@ pub fn assert_exits(command: &mut Command, status: i32, cause: &str) {
     assert!(output.status.code() == Some(status) && stderr.contains(cause), "{command:?}: {output:?}");
 }
 
-impl Process {
-    fn start(folder: Folder, line: &str) -> Self {
+impl ServerProcess {
+    fn start(folder: TestRepository, line: &str) -> Self {
         let mut command =
             command(&folder, &format!("serve --device cpu --no-cache --http 127.0.0.1:0 --grpc localhost:0 {line}"));
         let mut child =
             command.stdout(Stdio::piped()).stderr(File::create(folder.path(".log")).unwrap()).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
         let mut address = |prefix| lines.next().unwrap().unwrap().strip_prefix(prefix).unwrap().parse().unwrap();
-        let http = Http::new(address("listening on http://"));
-        let grpc = Grpc::new(address("listening on grpc://"));
+        let http = HttpClient::new(address("listening on http://"));
+        let grpc = GrpcClient::new(address("listening on grpc://"));
         let process = Self { child, http, grpc, folder };
         eventually("it is ready", || process.grpc.serves(""));
         process
@@ -61,7 +61,7 @@ impl Process {
     }
 }
 
-impl Drop for Process {
+impl Drop for ServerProcess {
     fn drop(&mut self) {
         let _ = (self.child.kill(), self.child.wait());
     }
@@ -69,13 +69,13 @@ impl Drop for Process {
 
 #[test]
 fn paths_are_files_named_models_model_folders_or_repositories() {
-    let folder = Folder::usual()
+    let folder = TestRepository::with_double()
         .with("all/inner.onnx", scaler(3.0))
         .with("one/config.pbtxt", "")
         .with("one/7/model.onnx", scaler(7.0))
         .with("triton/deep/1/model.onnx", scaler(4.0))
         .with("token", format!("{TOKEN}\r\n"));
-    let process = Process::start(folder, "double.onnx named=all all one/ deep=triton --token-file token");
+    let process = ServerProcess::start(folder, "double.onnx named=all all one/ deep=triton --token-file token");
     assert_eq!(process.http.get("/v2").status, 401);
     let http = process.http.with("Authorization", format!("Bearer {TOKEN}"));
     assert_eq!(["double", "named", "inner", "one", "deep"].map(|model| http.factor(model)), [2.0, 3.0, 3.0, 7.0, 4.0]);
@@ -83,11 +83,25 @@ fn paths_are_files_named_models_model_folders_or_repositories() {
 }
 
 #[test]
-fn what_a_repository_passes_over_is_logged_once() {
+fn model_flags_are_defaults_that_a_toml_file_overrides() {
+    let folder = TestRepository::with_double().with("own.onnx", scaler(3.0));
+    folder.write("own.toml", "version = 1\nmax_batch = 2\noutputs = ['y']");
+    let process = ServerProcess::start(folder, ". --max-batch 5 --batch-delay 70us --extract minus --lazy=false");
+    for (model, max_batch, output) in [("double", 5, "minus"), ("own", 2, "y")] {
+        let config = process.http.get(&format!("/v2/models/{model}/config")).json();
+        assert_eq!(config["max_batch_size"], max_batch);
+        assert_eq!(config["dynamic_batching"]["max_queue_delay_microseconds"], 70);
+        assert_eq!(config["output"].as_array().unwrap().len(), 1);
+        assert_eq!(config["output"][0]["name"], output);
+    }
+}
+
+#[test]
+fn ignored_files_are_logged_once() {
     let passed_over = ["duoble.toml", "double.toml.txt", "double.pbtxt", "net.pt", "empty/config.yaml", "twice.onnx"];
-    let folder = Folder::usual().with("double.toml", "version = 1").with("twice/model.onnx", scaler(1.0));
+    let folder = TestRepository::with_double().with("double.toml", "version = 1").with("twice/model.onnx", scaler(1.0));
     passed_over.iter().for_each(|file| folder.write(file, ""));
-    let process = Process::start(folder, ". --allow-host proxy.test");
+    let process = ServerProcess::start(folder, ". --allow-host proxy.test");
     (0..2).for_each(|_| _ = process.http.with("Host", "proxy.test").index());
     let log = process.log();
     let warnings = Vec::from_iter(log.lines().filter(|line| line.contains("a file is passed over")));
@@ -99,7 +113,7 @@ fn what_a_repository_passes_over_is_logged_once() {
 
 #[test]
 fn what_cannot_be_served_is_one_clear_error() {
-    let folder = Folder::usual().with("empty", "\n");
+    let folder = TestRepository::with_double().with("empty", "\n");
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     for (line, status, cause) in [
         ("--http 127.0.0.1:0 none.onnx", 1, "none.onnx"),
@@ -127,8 +141,8 @@ fn what_cannot_be_served_is_one_clear_error() {
 #[test]
 fn sigterm_drains_and_names_stay_inside_their_log_lines() {
     for format in ["text", "json"] {
-        let folder = Folder::usual().with("a\nFORGED\x1b[2J.onnx", "broken");
-        let mut process = Process::start(folder, &format!(". -v --log {format}"));
+        let folder = TestRepository::with_double().with("a\nFORGED\x1b[2J.onnx", "broken");
+        let mut process = ServerProcess::start(folder, &format!(". -v --log {format}"));
         process.grpc.infer(request("b\nFORGED\x1b[2J", &row([0.0; 2]))).unwrap_err();
         let mut slow = process.http.with("Expect", "100-continue").connect();
         let body = pair([1.0, 2.0]).to_string();
@@ -152,8 +166,8 @@ fn sigterm_drains_and_names_stay_inside_their_log_lines() {
 
 #[cfg(unix)]
 #[test]
-fn it_serves_unready_for_the_drain_delay_unless_a_second_signal_comes() {
-    let mut process = Process::start(Folder::usual(), ". --drain-delay 1h");
+fn the_server_serves_unready_for_the_drain_delay_unless_a_second_signal_comes() {
+    let mut process = ServerProcess::start(TestRepository::with_double(), ". --drain-delay 1h");
     process.terminate();
     eventually("it is unready", || !process.grpc.serves(""));
     assert_eq!(process.http.factor("double"), 2.0);
@@ -164,8 +178,8 @@ fn it_serves_unready_for_the_drain_delay_unless_a_second_signal_comes() {
 #[cfg(target_os = "linux")]
 #[test]
 fn memory_threads_descriptors_and_series_stay_flat() {
-    let process = Process::start(
-        Folder::usual().with("broken.onnx", "no").with("cycled.onnx", scaler(3.0)),
+    let process = ServerProcess::start(
+        TestRepository::with_double().with("broken.onnx", "no").with("cycled.onnx", scaler(3.0)),
         ". --load first-use",
     );
     let http = &process.http;
@@ -175,7 +189,7 @@ fn memory_threads_descriptors_and_series_stay_flat() {
     let message = request("double", &row([1.0, 2.0]));
     let mut traffic = |rounds| {
         for round in 0..rounds {
-            // Whatever is kept of a request keeps 8 KiB.
+            // The name is 8 KiB long, so that any leak of a request shows in the memory use.
             let name = format!("{round:08000}");
             assert_eq!(http.factor("double"), 2.0);
             process.grpc.infer(grpc::InferRequest { id: name.clone(), ..message.clone() }).unwrap();

@@ -25,9 +25,9 @@ pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Builder::new_multi_thre
 
 /// Connects to one address, whatever authority a call names.
 #[derive(Clone)]
-struct Fixed(HttpConnector, Uri);
+struct FixedConnector(HttpConnector, Uri);
 
-impl Service<Uri> for Fixed {
+impl Service<Uri> for FixedConnector {
     type Response = <HttpConnector as Service<Uri>>::Response;
     type Error = <HttpConnector as Service<Uri>>::Error;
     type Future = <HttpConnector as Service<Uri>>::Future;
@@ -42,14 +42,14 @@ impl Service<Uri> for Fixed {
 }
 
 #[derive(Clone)]
-pub struct Grpc {
-    client: Client<Fixed, Body>,
+pub struct GrpcClient {
+    client: Client<FixedConnector, Body>,
     origin: String,
     metadata: MetadataMap,
     pub encoding: Option<CompressionEncoding>,
 }
 
-/// With one input, `x`, as raw contents.
+/// A request with one input, `x`, as raw contents.
 pub fn request(model: &str, x: &Tensor) -> InferRequest {
     let datatype = datatype(x.dtype()).into();
     let shape = wire_shape(x.shape());
@@ -77,7 +77,7 @@ pub fn signed(value: i64) -> Parameter {
     Parameter { signed: Some(value), ..Parameter::default() }
 }
 
-/// A message as it travels.
+/// Puts gRPC's five-byte prefix in front of a message.
 pub fn framed(message: &[u8]) -> Vec<u8> {
     [&[0][..], &(message.len() as u32).to_be_bytes(), message].concat()
 }
@@ -92,12 +92,12 @@ fn path(method: &str) -> String {
     format!("/{}/{method}", if ["Check", "Watch"].contains(&method) { "grpc.health.v1.Health" } else { SERVICE })
 }
 
-impl Grpc {
+impl GrpcClient {
     pub fn new(address: SocketAddr) -> Self {
         let mut connector = HttpConnector::new();
         connector.set_nodelay(true);
         let origin = format!("http://127.0.0.1:{}", address.port());
-        let connector = Fixed(connector, origin.parse().unwrap());
+        let connector = FixedConnector(connector, origin.parse().unwrap());
         let client = Client::builder(TokioExecutor::new()).http2_only(true).build(connector);
         Self { client, origin, metadata: MetadataMap::new(), encoding: None }
     }
@@ -118,13 +118,13 @@ impl Grpc {
         method: &str,
         messages: impl Stream<Item = OutgoingMessage> + Send + 'static,
     ) -> Result<tonic::Response<Streaming<Bytes>>, Status> {
-        let client = tonic::client::Grpc::with_origin(self.client, self.origin.parse().unwrap());
+        let client = tonic::client::GrpcClient::with_origin(self.client, self.origin.parse().unwrap());
         let mut client =
             client.accept_compressed(CompressionEncoding::Gzip).accept_compressed(CompressionEncoding::Deflate);
         client = self
             .encoding
             .into_iter()
-            .fold(client.max_decoding_message_size(usize::MAX), tonic::client::Grpc::send_compressed);
+            .fold(client.max_decoding_message_size(usize::MAX), tonic::client::GrpcClient::send_compressed);
         let request = tonic::Request::from_parts(self.metadata, Default::default(), messages);
         client.streaming(request, path(method).parse().unwrap(), Codec).await
     }
@@ -148,7 +148,7 @@ impl Grpc {
         self.call("ModelInfer", request)
     }
 
-    /// Whether the health service says that `service` serves.
+    /// Returns true if the health service reports `service` as serving.
     pub fn serves(&self, service: &str) -> bool {
         self.call::<HealthResponse>("Check", HealthRequest { service: service.into() }).unwrap().status == 1
     }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 pub const JSON_LENGTH: &str = "Inference-Header-Content-Length";
 
 #[derive(Clone)]
-pub struct Http {
+pub struct HttpClient {
     address: SocketAddr,
     headers: String,
 }
@@ -17,18 +17,18 @@ pub struct Http {
 pub struct Connection(pub BufReader<TcpStream>);
 
 #[derive(Debug)]
-pub struct Reply {
+pub struct HttpResponse {
     pub status: u16,
     headers: Vec<(String, String)>,
     pub body: Vec<u8>,
 }
 
-/// A request to a model of `site::scaler`.
+/// A request to a model of `test_server::scaler`.
 pub fn pair(values: [f32; 2]) -> Value {
     json!({"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": values}]})
 }
 
-impl Http {
+impl HttpClient {
     pub fn new(address: SocketAddr) -> Self {
         Self { address: ([127, 0, 0, 1], address.port()).into(), headers: String::new() }
     }
@@ -60,11 +60,11 @@ impl Http {
         connection
     }
 
-    pub fn get(&self, path: &str) -> Reply {
+    pub fn get(&self, path: &str) -> HttpResponse {
         self.begin("GET", path, b"").reply()
     }
 
-    pub fn post(&self, path: &str, body: impl AsRef<[u8]>) -> Reply {
+    pub fn post(&self, path: &str, body: impl AsRef<[u8]>) -> HttpResponse {
         self.begin("POST", path, body.as_ref()).reply()
     }
 
@@ -72,26 +72,26 @@ impl Http {
         self.begin("POST", &format!("/v2/models/{model}/infer"), request.to_string().as_bytes())
     }
 
-    pub fn infer(&self, model: &str, request: &Value) -> Reply {
+    pub fn infer(&self, model: &str, request: &Value) -> HttpResponse {
         self.begin_infer(model, request).reply()
     }
 
-    pub fn infer_binary(&self, model: &str, request: &Value, bytes: &[u8]) -> Reply {
+    pub fn infer_binary(&self, model: &str, request: &Value, bytes: &[u8]) -> HttpResponse {
         let json = request.to_string();
         self.with(JSON_LENGTH, json.len()).post(&format!("/v2/models/{model}/infer"), [json.as_bytes(), bytes].concat())
     }
 
-    /// What a model of `site::scaler` multiplies by.
+    /// The factor that a model of `test_server::scaler` multiplies by.
     #[track_caller]
     pub fn factor(&self, model: &str) -> f64 {
         self.infer(model, &pair([1.0, 0.0])).json()["outputs"][0]["data"][0].as_f64().unwrap()
     }
 
-    pub fn control(&self, model: &str, verb: &str) -> Reply {
+    pub fn control(&self, model: &str, verb: &str) -> HttpResponse {
         self.post(&format!("/v2/repository/models/{model}/{verb}"), "")
     }
 
-    /// Each model as `name:STATE`, with spaces between them.
+    /// Lists each model as `name:STATE`, with spaces between them.
     pub fn index(&self) -> String {
         let index = self.post("/v2/repository/index", "").json();
         let line = |entry: &Value| format!("{}:{}", entry["name"].as_str().unwrap(), entry["state"].as_str().unwrap());
@@ -109,11 +109,11 @@ impl Connection {
         self.0.get_mut().write_all(bytes.as_ref()).unwrap();
     }
 
-    pub fn reply(&mut self) -> Reply {
+    pub fn reply(&mut self) -> HttpResponse {
         let mut lines = self.0.by_ref().lines().map(Result::unwrap).take_while(|line| !line.is_empty());
         let status = lines.next().expect("the connection was closed").split(' ').nth(1).unwrap().parse().unwrap();
         let header = |line: String| line.split_once(": ").map(|(name, value)| (name.into(), value.into())).unwrap();
-        let mut reply = Reply { status, headers: lines.map(header).collect(), body: Vec::new() };
+        let mut reply = HttpResponse { status, headers: lines.map(header).collect(), body: Vec::new() };
         reply.body.resize(reply.header("content-length").unwrap().parse().unwrap(), 0);
         self.0.read_exact(&mut reply.body).unwrap();
         reply
@@ -127,7 +127,7 @@ impl Connection {
     }
 }
 
-impl Reply {
+impl HttpResponse {
     pub fn header(&self, name: &str) -> Option<&str> {
         self.headers.iter().find(|header| header.0.eq_ignore_ascii_case(name)).map(|header| header.1.as_str())
     }

@@ -1,4 +1,4 @@
-//! Requests that are right, in every form that the protocol has.
+//! Valid inference requests, in every form that the protocol has.
 
 use std::io::{Read, Write};
 
@@ -14,9 +14,9 @@ use crate::grpc::{
     self, InferRequest, RUNTIME, RequestedOutput, StreamResponse, TensorContents, first_output, request,
 };
 use crate::http::{JSON_LENGTH, pair};
-use crate::site::{Folder, identity, row};
+use crate::test_server::{TestRepository, identity, row};
 
-pub fn pack(encoding: &str, bytes: &[u8]) -> Vec<u8> {
+pub fn compress(encoding: &str, bytes: &[u8]) -> Vec<u8> {
     let mut packed = Vec::new();
     match encoding {
         "gzip" => GzEncoder::new(&mut packed, Compression::default()).write_all(bytes).unwrap(),
@@ -80,61 +80,66 @@ fn every_type_comes_back_as_it_went_in_every_form() {
             Some(TensorContents { bools: vec![true, false], ..none() }),
         ),
     ];
-    let add = |folder: Folder, (element, dtype)| folder.with(&format!("{dtype}.onnx"), identity(element, &[-1]));
-    let site = TYPES.into_iter().fold(Folder::new(), add).serve();
+    let add =
+        |folder: TestRepository, (element, dtype)| folder.with(&format!("{dtype}.onnx"), identity(element, &[-1]));
+    let server = TYPES.into_iter().fold(TestRepository::new(), add).serve();
     for (datatype, tensor, data, contents) in cases {
         let model = tensor.dtype().to_string();
         let tensors = |name| json!([{"name": name, "datatype": datatype, "shape": [2], "data": data}]);
-        let answer = site.http.infer(&model, &json!({"id": "a\"b", "inputs": tensors("x")})).json();
+        let answer = server.http.infer(&model, &json!({"id": "a\"b", "inputs": tensors("x")})).json();
         assert_eq!(answer, json!({"model_name": model, "model_version": "1", "id": "a\"b", "outputs": tensors("y")}));
         assert_eq!(
-            site.http.infer_binary(&model, &binary_request(&tensor), tensor.as_bytes()).binary().1,
+            server.http.infer_binary(&model, &binary_request(&tensor), tensor.as_bytes()).binary().1,
             tensor.as_bytes()
         );
 
         let mut message = request(&model, &tensor);
-        assert_eq!(first_output(site.grpc.infer(message.clone()).unwrap()), tensor);
+        assert_eq!(first_output(server.grpc.infer(message.clone()).unwrap()), tensor);
         if contents.is_some() {
             message.inputs[0].contents = contents;
             message.raw_input_contents = Vec::new();
-            assert_eq!(first_output(site.grpc.infer(message).unwrap()), tensor);
+            assert_eq!(first_output(server.grpc.infer(message).unwrap()), tensor);
         }
     }
 }
 
 #[test]
 fn json_may_be_nested_in_any_order_and_hold_what_is_not_finite() {
-    let site = Folder::usual().with("scalar.onnx", identity(F32, &[])).serve();
+    let server = TestRepository::with_double().with("scalar.onnx", identity(F32, &[])).serve();
     let body = r#" {"outputs":[{"name":"y","parameters":null}], "id":null, "other":{"a":[1]},
         "inputs":[{"data":[[1, NaN], [Infinity, -Infinity]], "shape":[2,2], "datatype":"FP32", "name":"\u0078"}]} "#;
-    assert!(site.http.post("/v2/models/double/infer", body).text().contains("[2.0,NaN,Infinity,-Infinity]"));
+    assert!(server.http.post("/v2/models/double/infer", body).text().contains("[2.0,NaN,Infinity,-Infinity]"));
 
     let one = |shape, data| json!({"inputs": [{"name": "x", "datatype": "FP32", "shape": shape, "data": data}]});
-    assert_eq!(site.http.infer("scalar", &one(json!([]), json!(1.5))).json()["outputs"][0]["data"], json!([1.5]));
-    assert_eq!(site.http.infer("double", &one(json!([0, 2]), json!([]))).json()["outputs"][0]["shape"], json!([0, 2]));
+    assert_eq!(server.http.infer("scalar", &one(json!([]), json!(1.5))).json()["outputs"][0]["data"], json!([1.5]));
+    assert_eq!(
+        server.http.infer("double", &one(json!([0, 2]), json!([]))).json()["outputs"][0]["shape"],
+        json!([0, 2])
+    );
 }
 
 #[test]
 fn outputs_come_in_the_order_and_the_form_that_were_asked_for() {
-    let site = Folder::usual().serve();
+    let server = TestRepository::with_double().serve();
     let mut json = pair([1.0, 2.0]);
     json["outputs"] = json!([{"name": "minus", "parameters": {"binary_data": true}}, {"name": "y"}]);
-    let reply = site.http.infer("double/versions/1", &json);
+    let reply = server.http.infer("double/versions/1", &json);
     let (answer, bytes) = reply.binary();
     assert_eq!(answer["outputs"][0]["parameters"], json!({"binary_data_size": 8}));
     assert_eq!((bytes, &answer["outputs"][1]["data"]), (row([-1.0, -2.0]).as_bytes(), &json!([2.0, 4.0])));
 
     let outputs = vec![RequestedOutput { name: "minus".into(), ..Default::default() }];
     let answer =
-        site.grpc.infer(InferRequest { outputs, id: "7".into(), ..request("double", &row([1.0, 2.0])) }).unwrap();
+        server.grpc.infer(InferRequest { outputs, id: "7".into(), ..request("double", &row([1.0, 2.0])) }).unwrap();
     assert_eq!((answer.outputs.len(), &*answer.id, &*answer.model_version), (1, "7", "1"));
     assert_eq!(first_output(answer), row([-1.0, -2.0]));
 }
 
 #[test]
-fn classification_gives_the_best_of_each_row_with_their_labels() {
-    let folder = Folder::new().with("rows.onnx", identity(F32, &[-1, 3])).with("flat.onnx", identity(F32, &[2, 3]));
-    let site = folder
+fn classification_gives_the_top_k_of_each_row_with_their_labels() {
+    let folder =
+        TestRepository::new().with("rows.onnx", identity(F32, &[-1, 3])).with("flat.onnx", identity(F32, &[2, 3]));
+    let server = folder
         .with("rows.toml", "version = 1\nlabels = 'names.txt'")
         .with("names.txt", r#"["cat", "dog", ""]"#)
         .serve();
@@ -142,7 +147,7 @@ fn classification_gives_the_best_of_each_row_with_their_labels() {
     let classes = |model, count: u64| {
         let outputs = json!([{"name": "y", "parameters": {"classification": count}}]);
         let json = json!({"inputs": binary_request(&x)["inputs"], "outputs": outputs});
-        let output = site.http.infer_binary(model, &json, x.as_bytes()).json()["outputs"][0].take();
+        let output = server.http.infer_binary(model, &json, x.as_bytes()).json()["outputs"][0].take();
         assert_eq!(output["datatype"], "BYTES");
         json!([output["shape"], output["data"]])
     };
@@ -151,23 +156,24 @@ fn classification_gives_the_best_of_each_row_with_their_labels() {
 
     let outputs =
         vec![RequestedOutput { name: "y".into(), parameters: [("classification".into(), grpc::signed(1))].into() }];
-    let answer = site.grpc.infer(InferRequest { outputs, ..request("rows", &x) }).unwrap();
+    let answer = server.grpc.infer(InferRequest { outputs, ..request("rows", &x) }).unwrap();
     assert_eq!(answer.raw_output_contents[0], b"\x03\0\0\x002:2\x07\0\0\x001:0:cat"[..]);
 }
 
 #[test]
 fn large_tensors_pass_whole_whether_or_not_they_are_compressed() {
-    let site = Folder::new().with("same.onnx", identity(F32, &[1, -1])).serve();
+    let server = TestRepository::new().with("same.onnx", identity(F32, &[1, -1])).serve();
     let x = Tensor::new([1, 300_001], (0..300_001).map(|at| at as f32).collect()).unwrap();
-    assert!(site.http.infer_binary("same", &binary_request(&x), x.as_bytes()).binary().1 == x.as_bytes());
+    assert!(server.http.infer_binary("same", &binary_request(&x), x.as_bytes()).binary().1 == x.as_bytes());
     let data = json!(x.as_slice::<f32>().unwrap());
     let text = json!({"inputs": [{"name": "x", "datatype": "FP32", "shape": x.shape(), "data": data}]});
-    assert!(site.http.infer("same", &text).json()["outputs"][0]["data"] == data);
+    assert!(server.http.infer("same", &text).json()["outputs"][0]["data"] == data);
 
     let json = binary_request(&x).to_string();
     for (name, encoding) in [("gzip", CompressionEncoding::Gzip), ("deflate", CompressionEncoding::Deflate)] {
-        let http = site.http.with("Content-Encoding", name).with("Accept-Encoding", name).with(JSON_LENGTH, json.len());
-        let mut reply = http.post("/v2/models/same/infer", pack(name, &[json.as_bytes(), x.as_bytes()].concat()));
+        let http =
+            server.http.with("Content-Encoding", name).with("Accept-Encoding", name).with(JSON_LENGTH, json.len());
+        let mut reply = http.post("/v2/models/same/infer", compress(name, &[json.as_bytes(), x.as_bytes()].concat()));
         assert_eq!(reply.header("Content-Encoding"), Some(name));
         let packed = &*std::mem::take(&mut reply.body);
         let unpacker: &mut dyn Read =
@@ -175,24 +181,24 @@ fn large_tensors_pass_whole_whether_or_not_they_are_compressed() {
         unpacker.read_to_end(&mut reply.body).unwrap();
         assert!(reply.binary().1 == x.as_bytes());
 
-        let mut grpc = site.grpc.clone();
+        let mut grpc = server.grpc.clone();
         grpc.encoding = Some(encoding);
         assert!(first_output(grpc.infer(request("same", &x)).unwrap()) == x);
     }
 }
 
 #[test]
-fn an_answer_is_compressed_only_where_that_was_meant() {
-    let site = Folder::usual().serve();
+fn a_response_is_compressed_only_if_it_is_large_or_one_encoding_is_asked_for() {
+    let server = TestRepository::with_double().serve();
     let encoding = |accepted| {
-        let reply = site.http.with("Accept-Encoding", accepted).infer("double", &pair([1.0, 2.0]));
+        let reply = server.http.with("Accept-Encoding", accepted).infer("double", &pair([1.0, 2.0]));
         reply.header("Content-Encoding").map(String::from)
     };
     assert_eq!(["GZIP", "gzip;q=0", "gzip, deflate", "br"].map(encoding), [Some("gzip".into()), None, None, None]);
-    site.http.with("Accept-Encoding", "gzip").infer("none", &pair([1.0, 2.0])).refuses(404, "none");
+    server.http.with("Accept-Encoding", "gzip").infer("none", &pair([1.0, 2.0])).refuses(404, "none");
 
     for (sent, expected) in [(None, None), (Some(CompressionEncoding::Gzip), Some("gzip"))] {
-        let mut grpc = site.grpc.clone();
+        let mut grpc = server.grpc.clone();
         let message = request("double", &row([1.0, 2.0])).into();
         grpc.encoding = sent;
         let response = RUNTIME.block_on(grpc.open("ModelInfer", futures_util::stream::iter([message]))).unwrap();
@@ -202,8 +208,8 @@ fn an_answer_is_compressed_only_where_that_was_meant() {
 
 #[test]
 fn a_body_may_come_in_chunks_and_a_connection_outlasts_a_refusal() {
-    let site = Folder::usual().serve();
-    let mut connection = site.http.connect();
+    let server = TestRepository::with_double().serve();
+    let mut connection = server.http.connect();
     let body = pair([1.0, 2.0]).to_string();
     for (path, status) in [("double/infer", 200), ("none/infer", 404), ("double/none", 404), ("double/infer", 200)] {
         connection
@@ -216,12 +222,12 @@ fn a_body_may_come_in_chunks_and_a_connection_outlasts_a_refusal() {
 
 #[test]
 fn a_stream_answers_in_order_and_goes_on_after_a_bad_request() {
-    let site = Folder::usual().serve();
+    let server = TestRepository::with_double().serve();
     let model = |index: u8| if index == 3 { "none" } else { "double" };
     let message = move |index: u8| {
         InferRequest { id: index.to_string(), ..request(model(index), &row([index.into(), 0.0])) }.into()
     };
-    let opened = site.grpc.clone().open("ModelStreamInfer", futures_util::stream::iter((0..200).map(message)));
+    let opened = server.grpc.clone().open("ModelStreamInfer", futures_util::stream::iter((0..200).map(message)));
     let mut replies = RUNTIME.block_on(opened).unwrap().into_inner();
     for index in 0..200_u8 {
         let StreamResponse { error_message, infer_response } = grpc::next(&mut replies).unwrap();

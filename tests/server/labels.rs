@@ -8,13 +8,13 @@ use vkserve::Tensor;
 use vkserve::testing::backend::FaultSite as Call;
 
 use crate::build::{self, F32, graph, input, node};
-use crate::http::{Reply, pair};
+use crate::http::{HttpResponse, pair};
 use crate::rig::{Rig, eventually};
-use crate::site::{Folder, Site, identity, scaler};
+use crate::test_server::{TestRepository, TestServer, identity, scaler};
 
 pub const WITH_LABELS: &str = "version = 1\nlabels = 'labels.txt'";
 
-/// Asks a model of `site::scaler` for the best class of `y`, which is the first.
+/// Asks a model of `test_server::scaler` for the best class of `y`, which is the first.
 pub fn best_class() -> Value {
     let mut request = pair([1.0, 0.0]);
     request["outputs"] = json!([{"name": "y", "parameters": {"classification": 1}}]);
@@ -22,21 +22,23 @@ pub fn best_class() -> Value {
 }
 
 #[track_caller]
-pub fn class_of(reply: Reply) -> String {
+pub fn class_of(reply: HttpResponse) -> String {
     reply.json()["outputs"][0]["data"][0].as_str().unwrap().into()
 }
 
-/// Asks a model of `site::identity` for all classes of a tensor whose values fall.
-fn classes(site: &Site, model: &str, shape: &[usize]) -> Reply {
+/// Asks a model of `test_server::identity` for all classes of a tensor whose values fall.
+fn classes(server: &TestServer, model: &str, shape: &[usize]) -> HttpResponse {
     let data = Vec::from_iter((0..shape.iter().product::<usize>()).rev());
     let input = json!({"name": "x", "datatype": "FP32", "shape": shape, "data": data});
-    site.http
+    server
+        .http
         .infer(model, &json!({"inputs": [input], "outputs": [{"name": "y", "parameters": {"classification": 99}}]}))
 }
 
 #[test]
 fn every_form_of_the_file_gives_the_same_labels() {
-    let site = Folder::new().with("m/model.onnx", identity(F32, &[-1, 3])).with("m/config.toml", WITH_LABELS).serve();
+    let server =
+        TestRepository::new().with("m/model.onnx", identity(F32, &[-1, 3])).with("m/config.toml", WITH_LABELS).serve();
     for text in [
         "cat\ndog\nfox",
         "\u{feff}cat\r\ndog\r\nfox\r\n",
@@ -50,29 +52,30 @@ fn every_form_of_the_file_gives_the_same_labels() {
         r#"{"0": ["n01", "cat"], "1": ["n02", "dog"], "2": ["n03", "fox"]}"#,
         r#"{"model_type": "vit", "id2label": {"0": "cat", "1": "dog", "2": "fox"}}"#,
     ] {
-        site.folder.write("m/labels.txt", text);
-        site.http.control("m", "load").json();
-        let found = classes(&site, "m", &[1, 3]).json()["outputs"][0]["data"].take();
+        server.folder.write("m/labels.txt", text);
+        server.http.control("m", "load").json();
+        let found = classes(&server, "m", &[1, 3]).json()["outputs"][0]["data"].take();
         assert_eq!(found, json!(["2:0:cat", "1:1:dog", "0:2:fox"]), "{text:?}");
     }
-    site.folder.write("m/labels.txt", "[PAD]\nword\n[MASK]\n");
-    site.http.control("m", "load").json();
-    assert_eq!(class_of(classes(&site, "m", &[1, 3])), "2:0:[PAD]");
+    server.folder.write("m/labels.txt", "[PAD]\nword\n[MASK]\n");
+    server.http.control("m", "load").json();
+    assert_eq!(class_of(classes(&server, "m", &[1, 3])), "2:0:[PAD]");
 }
 
 #[test]
 fn json_keys_are_ordered_as_numbers() {
     let labels = Value::from_iter((0..12).map(|class| (class.to_string(), format!("name{class}"))));
-    let folder = Folder::new().with("m/model.onnx", identity(F32, &[-1, 12])).with("m/config.toml", WITH_LABELS);
-    let site = folder.with("m/labels.txt", labels.to_string()).serve();
+    let folder =
+        TestRepository::new().with("m/model.onnx", identity(F32, &[-1, 12])).with("m/config.toml", WITH_LABELS);
+    let server = folder.with("m/labels.txt", labels.to_string()).serve();
     let expected = Value::from_iter((0..12).map(|class| format!("{}:{class}:name{class}", 11 - class)));
-    assert_eq!(classes(&site, "m", &[1, 12]).json()["outputs"][0]["data"], expected);
+    assert_eq!(classes(&server, "m", &[1, 12]).json()["outputs"][0]["data"], expected);
 }
 
 #[test]
 fn wrong_labels_fail_the_load_and_leave_the_earlier_ones() {
-    let folder = Folder::new().with("m/model.onnx", scaler(2.0)).with("m/config.toml", WITH_LABELS);
-    let site = folder.with("m/labels.txt", "cat\ndog").serve();
+    let folder = TestRepository::new().with("m/model.onnx", scaler(2.0)).with("m/config.toml", WITH_LABELS);
+    let server = folder.with("m/labels.txt", "cat\ndog").serve();
     for (text, cause) in [
         ("label\ncat\ndog", "has 3 labels, but output \"y\" of shape [-1, 2] has 2 classes"),
         ("cat,dog", "has 1 labels"),
@@ -85,18 +88,18 @@ fn wrong_labels_fail_the_load_and_leave_the_earlier_ones() {
         (r#"{"names": ["cat", "dog", "fox"]}"#, "\"names\" is no class"),
         ("[null, null]", "a label must be a string"),
     ] {
-        site.folder.write("m/labels.txt", text);
-        site.http.control("m", "load").refuses(400, cause);
-        assert_eq!(class_of(site.http.infer("m", &best_class())), "2:0:cat");
+        server.folder.write("m/labels.txt", text);
+        server.http.control("m", "load").refuses(400, cause);
+        assert_eq!(class_of(server.http.infer("m", &best_class())), "2:0:cat");
     }
 }
 
 #[test]
 fn labels_fit_the_axes_at_the_end_of_a_shape() {
-    let site = Folder::new().with("m/config.toml", WITH_LABELS).with("m/labels.txt", "a\nb\nc\nd").serve();
+    let server = TestRepository::new().with("m/config.toml", WITH_LABELS).with("m/labels.txt", "a\nb\nc\nd").serve();
     let load = |dims: &[i64]| {
-        site.folder.write("m/model.onnx", identity(F32, dims));
-        site.http.control("m", "load")
+        server.folder.write("m/model.onnx", identity(F32, dims));
+        server.http.control("m", "load")
     };
     for dims in [&[4][..], &[1, 4], &[3, 4], &[-1, 4, 1, 1], &[-1, 2, 2], &[-1, -1, 4]] {
         load(dims).json();
@@ -106,19 +109,20 @@ fn labels_fit_the_axes_at_the_end_of_a_shape() {
     }
 
     load(&[-1, -1]).json();
-    assert_eq!(class_of(classes(&site, "m", &[1, 4])), "3:0:a");
-    classes(&site, "m", &[1, 5]).refuses(400, "has 4 labels, but output \"y\" of shape [1, 5] has 5 classes");
+    assert_eq!(class_of(classes(&server, "m", &[1, 4])), "3:0:a");
+    classes(&server, "m", &[1, 5]).refuses(400, "has 4 labels, but output \"y\" of shape [1, 5] has 5 classes");
 }
 
 #[test]
 fn one_file_for_all_outputs_labels_those_that_it_fits() {
     let nodes = vec![node("y = Identity x"), build::node_with("wide = Concat x x", [build::int("axis", 1)])];
     let model = build::model(18, graph(vec![input("x", F32, &[-1, 2])], nodes, "y wide")).encode_to_vec();
-    let site = Folder::new().with("m.onnx", model).with("m.toml", WITH_LABELS).with("labels.txt", "cat\ndog").serve();
+    let server =
+        TestRepository::new().with("m.onnx", model).with("m.toml", WITH_LABELS).with("labels.txt", "cat\ndog").serve();
     let mut request = best_class();
-    assert_eq!(class_of(site.http.infer("m", &request)), "1:0:cat");
+    assert_eq!(class_of(server.http.infer("m", &request)), "1:0:cat");
     request["outputs"][0]["name"] = "wide".into();
-    assert_eq!(class_of(site.http.infer("m", &request)), "1:0");
+    assert_eq!(class_of(server.http.infer("m", &request)), "1:0");
 }
 
 #[test]
@@ -127,22 +131,22 @@ fn a_new_version_has_its_own_labels_and_shapes_while_the_old_one_finishes() {
     let reshaped = "max_batch_size: 0 input { name: 'x' dims: 2 reshape { shape: [1, 2] } }";
     for (new_file, swaps) in [("m/1/model.onnx", "in place"), ("m/2/model.onnx", "by a new version")] {
         let rig = Rig::scripted();
-        let folder = Folder::new().with("m/1/model.onnx", scaler(2.0)).with("m/labels.txt", "old\nother");
-        let site = folder.with("m/config.pbtxt", pbtxt).serve_on(&rig, |builder| builder);
+        let folder = TestRepository::new().with("m/1/model.onnx", scaler(2.0)).with("m/labels.txt", "old\nother");
+        let server = folder.with("m/config.pbtxt", pbtxt).serve_on(&rig, |builder| builder);
         let hold = rig.script().hold(Call::Wait);
-        let mut running = site.http.begin_infer("m", &best_class());
+        let mut running = server.http.begin_infer("m", &best_class());
         hold.reached();
 
-        site.folder.write(new_file, scaler(3.0));
-        site.folder.write("m/labels.txt", "new\nother");
-        site.folder.write("m/config.pbtxt", reshaped);
-        site.folder.write("m/config.toml", WITH_LABELS);
-        let mut swap = site.http.begin("POST", "/v2/repository/models/m/load", b"");
-        let shape = || site.http.get("/v2/models/m").json()["inputs"][0]["shape"].take();
+        server.folder.write(new_file, scaler(3.0));
+        server.folder.write("m/labels.txt", "new\nother");
+        server.folder.write("m/config.pbtxt", reshaped);
+        server.folder.write("m/config.toml", WITH_LABELS);
+        let mut swap = server.http.begin("POST", "/v2/repository/models/m/load", b"");
+        let shape = || server.http.get("/v2/models/m").json()["inputs"][0]["shape"].take();
         eventually("the traffic has moved", || shape() == json!([2]));
         let mut request = best_class();
         request["inputs"][0]["shape"] = json!([2]);
-        assert_eq!(class_of(site.http.infer("m", &request)), "3:0:new", "{swaps}");
+        assert_eq!(class_of(server.http.infer("m", &request)), "3:0:new", "{swaps}");
         drop(hold);
         assert_eq!(class_of(running.reply()), "2:0:old", "{swaps}");
         swap.reply().json();
@@ -151,21 +155,21 @@ fn a_new_version_has_its_own_labels_and_shapes_while_the_old_one_finishes() {
 
 #[test]
 fn a_lazy_model_reads_its_labels_again_with_its_weights() {
-    let folder = Folder::usual().with("double.toml", format!("{WITH_LABELS}\nlazy = true"));
-    let site = folder.with("labels.txt", "old\nother").serve();
-    site.folder.write("double.onnx", scaler(3.0));
-    site.folder.write("labels.txt", "newer\nother");
-    assert_eq!(class_of(site.http.infer("double", &best_class())), "3:0:newer");
+    let folder = TestRepository::with_double().with("double.toml", format!("{WITH_LABELS}\nlazy = true"));
+    let server = folder.with("labels.txt", "old\nother").serve();
+    server.folder.write("double.onnx", scaler(3.0));
+    server.folder.write("labels.txt", "newer\nother");
+    assert_eq!(class_of(server.http.infer("double", &best_class())), "3:0:newer");
 }
 
 #[test]
-fn a_swap_by_the_host_drops_the_labels() {
-    let site = Folder::usual().with("double.toml", WITH_LABELS).with("labels.txt", "cat\ndog").serve();
-    site.engine.swap("double", vkserve::ModelSpec::bytes(scaler(3.0)).version(1)).wait().unwrap();
-    assert_eq!(class_of(site.http.infer("double", &best_class())), "3:0");
+fn a_swap_by_the_application_drops_the_labels() {
+    let server = TestRepository::with_double().with("double.toml", WITH_LABELS).with("labels.txt", "cat\ndog").serve();
+    server.engine.swap("double", vkserve::ModelSpec::bytes(scaler(3.0)).version(1)).wait().unwrap();
+    assert_eq!(class_of(server.http.infer("double", &best_class())), "3:0");
 }
 
-/// `y = x * w`, with `w` in the file `location`.
+/// A model that computes `y = x * w`, with `w` in the file `location`.
 fn with_external_weights(location: &str) -> Vec<u8> {
     let external_data = vec![build::StringEntry { key: "location".into(), value: location.into() }];
     let weights =
@@ -179,27 +183,27 @@ fn with_external_weights(location: &str) -> Vec<u8> {
 fn loads_and_watching_follow_every_file_that_was_read() {
     for is_watched in [false, true] {
         let weights = "far/below/the/folder/weights.bin";
-        let folder = Folder::new().with("m.onnx", with_external_weights(weights)).with("m.toml", WITH_LABELS);
-        let site = folder.with("labels.txt", "cat\ndog").serve_with(|builder| match is_watched {
+        let folder = TestRepository::new().with("m.onnx", with_external_weights(weights)).with("m.toml", WITH_LABELS);
+        let server = folder.with("labels.txt", "cat\ndog").serve_with(|builder| match is_watched {
             true => builder.watch(Duration::from_millis(20)),
             false => builder,
         });
         let expect = |class: &str| {
             if !is_watched {
-                site.http.control("m", "load").json();
+                server.http.control("m", "load").json();
             }
             eventually(class, || {
-                let reply = site.http.infer("m", &best_class());
+                let reply = server.http.infer("m", &best_class());
                 reply.status == 200 && class_of(reply) == class
             });
         };
-        site.http.infer("m", &best_class()).refuses(503, "weights.bin: no such file");
-        site.folder.write(weights, Tensor::scalar(2.0_f32).as_bytes());
+        server.http.infer("m", &best_class()).refuses(503, "weights.bin: no such file");
+        server.folder.write(weights, Tensor::scalar(2.0_f32).as_bytes());
         expect("2:0:cat");
-        site.folder.write("labels.txt", "lion\nwolf");
+        server.folder.write("labels.txt", "lion\nwolf");
         expect("2:0:lion");
         // The length differs too, for file systems whose clock is coarse.
-        site.folder.write(weights, Tensor::vector(vec![5.0_f32, 0.0]).as_bytes());
+        server.folder.write(weights, Tensor::vector(vec![5.0_f32, 0.0]).as_bytes());
         expect("5:0:lion");
     }
 }
@@ -207,8 +211,8 @@ fn loads_and_watching_follow_every_file_that_was_read() {
 #[cfg(unix)]
 #[test]
 fn labels_cannot_be_a_link_out_of_the_folder() {
-    let outside = Folder::new().with("secret", "user\npassword");
-    let folder = Folder::new().with("m/model.onnx", scaler(2.0)).with("m/config.toml", WITH_LABELS);
+    let outside = TestRepository::new().with("secret", "user\npassword");
+    let folder = TestRepository::new().with("m/model.onnx", scaler(2.0)).with("m/config.toml", WITH_LABELS);
     std::os::unix::fs::symlink(outside.path("secret"), folder.path("m/labels.txt")).unwrap();
     folder.serve().http.infer("m", &best_class()).refuses(503, "labels.txt is a link that leads outside");
 }

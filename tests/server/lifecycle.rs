@@ -14,67 +14,68 @@ use crate::grpc::{
 };
 use crate::http::{Connection, pair};
 use crate::rig::{Rig, eventually};
-use crate::site::{Folder, Site, row};
+use crate::test_server::{TestRepository, TestServer, row};
 
 fn with(parameters: Value, rows: usize) -> Value {
     let input = json!({"name": "x", "datatype": "FP32", "shape": [rows, 2], "data": vec![0; 2 * rows]});
     json!({"inputs": [input], "parameters": parameters})
 }
 
-/// A request that stays on the device until the hold is dropped.
-fn occupy(rig: &Rig, site: &Site) -> (Hold, Connection) {
+/// Sends a request that stays on the device until the hold is dropped.
+fn occupy(rig: &Rig, server: &TestServer) -> (Hold, Connection) {
     let hold = rig.script().hold(Call::Wait);
-    let running = site.http.begin_infer("double", &pair([1.0, 2.0]));
+    let running = server.http.begin_infer("double", &pair([1.0, 2.0]));
     hold.reached();
     (hold, running)
 }
 
-/// What every way of asking says.
+/// Returns the readiness, after checking that every way of asking for it agrees.
 #[track_caller]
-fn is_ready(site: &Site) -> bool {
-    let ready = site.server.is_ready();
-    let reply = site.http.get("/v2/health/ready");
+fn is_ready(server: &TestServer) -> bool {
+    let ready = server.handle.is_ready();
+    let reply = server.http.get("/v2/health/ready");
     assert_eq!((reply.status, reply.body), (if ready { 200 } else { 503 }, json!({"ready": ready}).to_string().into()));
-    let others = [site.grpc.serves(""), site.grpc.call::<HealthFlag>("ServerReady", ()).unwrap().value];
-    assert_eq!((others, site.http.metric("vkserve_ready")), ([ready; 2], Some(ready.into())));
-    assert!(site.grpc.serves("liveness") && site.http.get("/v2/health/live").status == 200);
+    let others = [server.grpc.serves(""), server.grpc.call::<HealthFlag>("ServerReady", ()).unwrap().value];
+    assert_eq!((others, server.http.metric("vkserve_ready")), ([ready; 2], Some(ready.into())));
+    assert!(server.grpc.serves("liveness") && server.http.get("/v2/health/live").status == 200);
     ready
 }
 
 #[test]
-fn it_is_unready_while_it_starts_while_its_device_is_lost_and_once_it_drains() {
+fn the_server_is_unready_while_it_starts_while_its_device_is_lost_and_once_it_drains() {
     let rig = Rig::scripted();
     let mut hold = None;
-    let site = Folder::usual().start(&rig, |builder| {
+    let server = TestRepository::with_double().start(&rig, |builder| {
         hold = Some(rig.script().hold(Call::Allocate));
         builder
     });
     hold.as_ref().unwrap().reached();
-    let mut early = site.http.begin_infer("double", &pair([1.0, 2.0]));
-    assert!(!is_ready(&site));
-    site.http.get("/v2/models/double/ready").refuses(503, "still loading");
+    let mut early = server.http.begin_infer("double", &pair([1.0, 2.0]));
+    assert!(!is_ready(&server));
+    server.http.get("/v2/models/double/ready").refuses(503, "still loading");
     drop(hold);
     early.reply().json();
-    eventually("it is ready", || site.server.is_ready());
-    assert!(is_ready(&site));
+    eventually("it is ready", || server.handle.is_ready());
+    assert!(is_ready(&server));
 
     let hold = rig.script().hold(Call::OpenDevice);
     rig.diagnostics.faults.inject(Call::Submit, 0, Fault::Fail(ErrorKind::DeviceLost));
-    site.http.infer("double", &pair([1.0, 2.0])).refuses(503, "");
+    server.http.infer("double", &pair([1.0, 2.0])).refuses(503, "");
     hold.reached();
-    assert!(!is_ready(&site));
+    assert!(!is_ready(&server));
     drop(hold);
-    eventually("it is ready again", || site.server.is_ready());
+    eventually("it is ready again", || server.handle.is_ready());
 
-    site.server.drain();
-    assert_eq!((is_ready(&site), site.http.factor("double")), (false, 2.0));
-    grpc::refuses(site.grpc.call::<()>("Check", HealthRequest { service: "other".into() }), Code::NotFound, "other");
+    server.handle.drain();
+    assert_eq!((is_ready(&server), server.http.factor("double")), (false, 2.0));
+    grpc::refuses(server.grpc.call::<()>("Check", HealthRequest { service: "other".into() }), Code::NotFound, "other");
 }
 
 #[test]
-fn broken_models_make_it_unready_if_none_is_left_or_if_it_is_strict() {
-    assert!(!is_ready(&Folder::new().with("broken.onnx", "no").serve()));
-    let strict = Folder::usual().with("broken.onnx", "no").serve_with(|builder| builder.strict_readiness(true));
+fn broken_models_make_the_server_unready_if_none_serves_or_readiness_is_strict() {
+    assert!(!is_ready(&TestRepository::new().with("broken.onnx", "no").serve()));
+    let strict =
+        TestRepository::with_double().with("broken.onnx", "no").serve_with(|builder| builder.strict_readiness(true));
     assert!(!is_ready(&strict));
     strict.http.control("broken", "unload").json();
     assert!(is_ready(&strict));
@@ -86,22 +87,23 @@ fn broken_models_make_it_unready_if_none_is_left_or_if_it_is_strict() {
 #[test]
 fn a_timeout_and_a_full_queue_are_answered_while_the_device_is_busy() {
     let rig = Rig::scripted();
-    let site = Folder::usual().with("double.toml", "version = 1\nqueue_capacity = 1").serve_on(&rig, |it| it);
-    let (hold, mut running) = occupy(&rig, &site);
-    site.http.infer("double", &with(json!({"timeout": 20_000}), 1)).refuses(503, "did not answer within");
+    let server =
+        TestRepository::with_double().with("double.toml", "version = 1\nqueue_capacity = 1").serve_on(&rig, |it| it);
+    let (hold, mut running) = occupy(&rig, &server);
+    server.http.infer("double", &with(json!({"timeout": 20_000}), 1)).refuses(503, "did not answer within");
     let mut message = request("double", &row([0.0; 2]));
     grpc::refuses(
-        site.grpc.with("grpc-timeout", "20m").infer(message.clone()),
+        server.grpc.with("grpc-timeout", "20m").infer(message.clone()),
         Code::DeadlineExceeded,
         "did not answer",
     );
     message.parameters.insert("timeout".into(), signed(20_000));
-    grpc::refuses(site.grpc.infer(message.clone()), Code::DeadlineExceeded, "did not answer");
+    grpc::refuses(server.grpc.infer(message.clone()), Code::DeadlineExceeded, "did not answer");
 
-    let mut queued = site.http.begin_infer("double", &pair([0.0; 2]));
-    eventually("it is queued", || site.stats("double").queued == 1);
-    site.http.infer("double", &pair([0.0; 2])).refuses(503, "is full");
-    grpc::refuses(site.grpc.infer(message), Code::Unavailable, "is full");
+    let mut queued = server.http.begin_infer("double", &pair([0.0; 2]));
+    eventually("it is queued", || server.stats("double").queued == 1);
+    server.http.infer("double", &pair([0.0; 2])).refuses(503, "is full");
+    grpc::refuses(server.grpc.infer(message), Code::Unavailable, "is full");
     drop(hold);
     assert_eq!((running.reply().status, queued.reply().status), (200, 200));
 }
@@ -109,12 +111,12 @@ fn a_timeout_and_a_full_queue_are_answered_while_the_device_is_busy() {
 #[test]
 fn priority_1_goes_first_and_those_over_2_go_last() {
     let rig = Rig::scripted();
-    let site = Folder::usual().serve_on(&rig, |builder| builder);
-    let (hold, running) = occupy(&rig, &site);
+    let server = TestRepository::with_double().serve_on(&rig, |builder| builder);
+    let (hold, running) = occupy(&rig, &server);
     rig.runs();
-    let send = |(priority, rows)| site.http.begin_infer("double", &with(json!({"priority": priority}), rows));
+    let send = |(priority, rows)| server.http.begin_infer("double", &with(json!({"priority": priority}), rows));
     let waiting = [(u64::MAX, 4), (0, 1), (2, 1), (1, 8)].map(send);
-    eventually("they are queued", || site.stats("double").queued == 4);
+    eventually("they are queued", || server.stats("double").queued == 4);
     drop(hold);
     waiting.into_iter().chain([running]).for_each(|mut it| _ = it.reply().json());
     assert_eq!(rig.runs(), [8, 2, 4]);
@@ -123,72 +125,75 @@ fn priority_1_goes_first_and_those_over_2_go_last() {
 #[test]
 fn a_client_that_leaves_cancels_its_request() {
     let rig = Rig::scripted();
-    let site = Folder::usual().serve_on(&rig, |builder| builder);
-    let (hold, mut running) = occupy(&rig, &site);
-    let over_http = site.http.begin_infer("double", &pair([0.0; 2]));
+    let server = TestRepository::with_double().serve_on(&rig, |builder| builder);
+    let (hold, mut running) = occupy(&rig, &server);
+    let over_http = server.http.begin_infer("double", &pair([0.0; 2]));
     let over_grpc =
-        RUNTIME.spawn(site.grpc.clone().start::<InferResponse>("ModelInfer", request("double", &row([0.0; 2]))));
-    eventually("both are queued", || site.stats("double").queued == 2);
+        RUNTIME.spawn(server.grpc.clone().start::<InferResponse>("ModelInfer", request("double", &row([0.0; 2]))));
+    eventually("both are queued", || server.stats("double").queued == 2);
     drop(over_http);
     over_grpc.abort();
-    eventually("both are cancelled", || site.stats("double").requests.cancelled == 2);
+    eventually("both are cancelled", || server.stats("double").requests.cancelled == 2);
     drop(hold);
     running.reply().json();
-    assert_eq!(site.stats("double").rows, 1);
+    assert_eq!(server.stats("double").rows, 1);
 }
 
 #[test]
 fn a_shutdown_answers_what_is_under_way_and_ends_what_is_idle() {
     let rig = Rig::scripted();
-    let site = Folder::usual().serve_on(&rig, |builder| builder.drain_timeout(Duration::from_secs(3600)));
-    let (hold, mut running) = occupy(&rig, &site);
-    let mut idle = site.http.begin("GET", "/v2", b"");
+    let server =
+        TestRepository::with_double().serve_on(&rig, |builder| builder.drain_timeout(Duration::from_secs(3600)));
+    let (hold, mut running) = occupy(&rig, &server);
+    let mut idle = server.http.begin("GET", "/v2", b"");
     let message = || request("double", &row([0.0; 2]));
     idle.reply().json();
     let open = |method, first: grpc::OutgoingMessage, stays_open: bool| {
         let messages = stream::iter([first]).chain(stream::pending().take(stays_open.into()));
-        RUNTIME.block_on(site.grpc.clone().open(method, messages)).unwrap().into_inner()
+        RUNTIME.block_on(server.grpc.clone().open(method, messages)).unwrap().into_inner()
     };
     let mut watch = open("Watch", HealthRequest::default().into(), false);
     let mut stream = open("ModelStreamInfer", message().into(), true);
-    let unary = RUNTIME.spawn(site.grpc.clone().start::<InferResponse>("ModelInfer", message()));
-    eventually("both are queued", || site.stats("double").queued == 2);
+    let unary = RUNTIME.spawn(server.grpc.clone().start::<InferResponse>("ModelInfer", message()));
+    eventually("both are queued", || server.stats("double").queued == 2);
 
     std::thread::scope(|scope| {
-        let shutdown = scope.spawn(|| site.server.shutdown());
+        let shutdown = scope.spawn(|| server.handle.shutdown());
         let statuses = std::iter::from_fn(|| grpc::next::<HealthResponse>(&mut watch).map(|it| it.status));
         assert_eq!(Vec::from_iter(statuses), [1, 2]);
         idle.ends();
-        eventually("it takes no connections", || site.http.is_refused());
+        eventually("it takes no connections", || server.http.is_refused());
         assert!(!shutdown.is_finished());
         drop(hold);
         assert_eq!(running.reply().header("Connection"), Some("close"));
         RUNTIME.block_on(unary).unwrap().unwrap();
         assert_eq!(grpc::next::<StreamResponse>(&mut stream).unwrap().error_message, "");
-        // Its client may have sent more, and must not take the end for a success.
+        // The stream's client may have sent more, and must not take the end for a success.
         grpc::refuses(RUNTIME.block_on(stream.message()), Code::Unavailable, "shutting down");
     });
-    assert_eq!(site.stats("double").requests.succeeded, 3);
+    assert_eq!(server.stats("double").requests.succeeded, 3);
 }
 
 #[test]
 fn a_shutdown_gives_up_on_a_request_after_its_timeout() {
     let rig = Rig::scripted();
-    let site = Folder::usual().serve_on(&rig, |builder| builder.drain_timeout(Duration::from_secs(1)));
-    let (_hold, mut running) = occupy(&rig, &site);
-    site.server.shutdown();
+    let server = TestRepository::with_double().serve_on(&rig, |builder| builder.drain_timeout(Duration::from_secs(1)));
+    let (_hold, mut running) = occupy(&rig, &server);
+    server.handle.shutdown();
     running.ends();
-    eventually("it is cancelled", || site.stats("double").requests.cancelled == 1);
+    eventually("it is cancelled", || server.stats("double").requests.cancelled == 1);
 }
 
 #[test]
 fn a_models_timeout_holds_under_a_longer_grpc_deadline() {
     let rig = Rig::scripted();
-    let site = Folder::usual().with("double.toml", "version = 1\ntimeout = '20ms'").serve_on(&rig, |builder| builder);
+    let server = TestRepository::with_double()
+        .with("double.toml", "version = 1\ntimeout = '20ms'")
+        .serve_on(&rig, |builder| builder);
     let hold = rig.script().hold(Call::Wait);
-    let mut patient = site.http.begin_infer("double", &with(json!({"timeout": 600_000_000}), 1));
+    let mut patient = server.http.begin_infer("double", &with(json!({"timeout": 600_000_000}), 1));
     hold.reached();
-    let answer = site.grpc.with("grpc-timeout", "1H").infer(request("double", &row([0.0; 2])));
+    let answer = server.grpc.with("grpc-timeout", "1H").infer(request("double", &row([0.0; 2])));
     grpc::refuses(answer, Code::DeadlineExceeded, "did not answer");
     drop(hold);
     patient.reply().json();

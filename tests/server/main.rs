@@ -1,4 +1,4 @@
-//! The server, seen from its sockets. Every one listens on a port that the system picks.
+//! Black-box tests of the server, through its sockets. Every server listens on a port that the system picks.
 
 #[allow(dead_code)]
 #[path = "../onnx/build.rs"]
@@ -8,21 +8,21 @@ mod common;
 #[path = "../engine/rig.rs"]
 mod rig;
 
+mod access_control;
 mod bad_input;
 mod bench;
 mod command;
 mod configuration;
-mod describing;
 mod grpc;
-mod guards;
 mod http;
 mod inference;
 mod labels;
 mod layout;
 mod lifecycle;
 mod limits;
+mod metadata;
 mod mounted;
 mod repository;
-mod site;
+mod slow_readers;
+mod test_server;
 mod triton;
-mod unread;

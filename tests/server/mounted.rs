@@ -8,17 +8,17 @@ use tonic::transport::server::TcpIncoming;
 use vkserve::ModelSpec;
 use vkserve::server::Server;
 
-use crate::grpc::{self, Grpc, RUNTIME, control, first_output, request};
-use crate::http::{Http, pair};
+use crate::grpc::{self, GrpcClient, RUNTIME, control, first_output, request};
+use crate::http::{HttpClient, pair};
 use crate::rig::Rig;
-use crate::site::{any_port, row, scaler};
+use crate::test_server::{any_port, row, scaler};
 
 #[test]
-fn actix_web_serves_the_hosts_models_under_a_prefix() {
+fn actix_web_serves_the_applications_models_under_a_prefix() {
     let engine = Rig::cpu().start();
     let server = Server::builder(&engine).start().unwrap();
     let listener = TcpListener::bind(any_port()).unwrap();
-    let http = Http::new(listener.local_addr().unwrap());
+    let http = HttpClient::new(listener.local_addr().unwrap());
     let app = move || App::new().service(server.actix_scope("/ml")).route("/own", web::get().to(async || "mine"));
     let host = HttpServer::new(app).workers(1).disable_signals().listen(listener).unwrap().run();
     let handle = host.handle();
@@ -38,13 +38,13 @@ fn actix_web_serves_the_hosts_models_under_a_prefix() {
 }
 
 #[test]
-fn tonic_serves_them_beside_its_own_services() {
+fn tonic_serves_the_models_beside_its_own_services() {
     let engine = Rig::cpu().start();
     engine.load("own", ModelSpec::bytes(scaler(2.0))).wait().unwrap();
     let server = Server::builder(&engine).start().unwrap();
     let _inside = RUNTIME.enter();
     let incoming = TcpIncoming::bind(any_port()).unwrap();
-    let grpc = Grpc::new(incoming.local_addr().unwrap());
+    let grpc = GrpcClient::new(incoming.local_addr().unwrap());
     let routes =
         tonic::transport::Server::builder().add_service(server.grpc_service()).add_service(server.grpc_health());
     let running = RUNTIME.spawn(routes.serve_with_incoming(incoming));
@@ -61,7 +61,7 @@ fn a_server_starts_and_ends_inside_a_task() {
     let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
     runtime.block_on(async {
         let server = Server::builder(&engine).http(any_port()).grpc(any_port()).start().unwrap();
-        let http = Http::new(server.http_address().unwrap());
+        let http = HttpClient::new(server.http_address().unwrap());
         let mut connection = http.begin("GET", "/v2/health/ready", b"");
         connection.reply().json();
         drop(server);

@@ -8,32 +8,32 @@ use vkserve::testing::backend::FaultSite as Call;
 
 use crate::build::{self, F32, graph, input};
 use crate::grpc;
-use crate::http::{Reply, pair};
+use crate::http::{HttpResponse, pair};
 use crate::rig::{AMPLE, Rig, SHORT, eventually};
-use crate::site::{Folder, Site, identity, scaler};
+use crate::test_server::{TestRepository, TestServer, identity, scaler};
 
-fn serve(model: Vec<u8>, pbtxt: &str) -> Site {
-    Folder::new().with("m/1/model.onnx", model).with("m/config.pbtxt", pbtxt).serve()
+fn serve(model: Vec<u8>, pbtxt: &str) -> TestServer {
+    TestRepository::new().with("m/1/model.onnx", model).with("m/config.pbtxt", pbtxt).serve()
 }
 
 fn zeros(name: &str, shape: &[usize]) -> Value {
     json!({"name": name, "datatype": "FP32", "shape": shape, "data": vec![0; shape.iter().product()]})
 }
 
-fn send(site: &Site, shape: &[usize]) -> Reply {
-    site.http.infer("m", &json!({"inputs": [zeros("x", shape)]}))
+fn send(server: &TestServer, shape: &[usize]) -> HttpResponse {
+    server.http.infer("m", &json!({"inputs": [zeros("x", shape)]}))
 }
 
 #[test]
 fn a_request_must_fit_max_batch_size_and_dims() {
     // 0x2 and 010 are 2 and 8.
-    let site = serve(identity(F32, &[-1, -1, -1]), "max_batch_size: 0x2 input { name: 'x' dims: [010, -1] }");
-    send(&site, &[2, 8, 5]).json();
-    send(&site, &[3, 8, 5]).refuses(400, "has 3 rows, and max_batch_size is 2");
-    send(&site, &[1, 10, 5]).refuses(400, "the configuration expects [-1, 8, -1]");
-    send(&site, &[]).refuses(400, "no batch axis");
+    let server = serve(identity(F32, &[-1, -1, -1]), "max_batch_size: 0x2 input { name: 'x' dims: [010, -1] }");
+    send(&server, &[2, 8, 5]).json();
+    send(&server, &[3, 8, 5]).refuses(400, "has 3 rows, and max_batch_size is 2");
+    send(&server, &[1, 10, 5]).refuses(400, "the configuration expects [-1, 8, -1]");
+    send(&server, &[]).refuses(400, "no batch axis");
     let large = Tensor::new([3, 8, 1], vec![0.0_f32; 24]).unwrap();
-    grpc::refuses(site.grpc.infer(grpc::request("m", &large)), Code::InvalidArgument, "max_batch_size is 2");
+    grpc::refuses(server.grpc.infer(grpc::request("m", &large)), Code::InvalidArgument, "max_batch_size is 2");
 }
 
 #[test]
@@ -49,25 +49,25 @@ fn all_inputs_of_a_batch_have_the_same_rows() {
 fn a_scalar_has_dims_of_1() {
     let warm_up = "model_warmup { inputs { key: 'x' value { dims: 1 } } }";
     for tensors in ["", "input { name: 'x' dims: 1 } output { name: 'y' dims: 1 }"] {
-        let site = serve(identity(F32, &[]), &format!("{tensors} {warm_up}"));
-        assert_eq!(send(&site, &[1]).json()["outputs"][0]["shape"], json!([1]));
-        assert_eq!(site.http.get("/v2/models/m/config").json()["input"][0]["dims"], json!([1]));
-        send(&site, &[]).refuses(400, "the configuration expects [1]");
+        let server = serve(identity(F32, &[]), &format!("{tensors} {warm_up}"));
+        assert_eq!(send(&server, &[1]).json()["outputs"][0]["shape"], json!([1]));
+        assert_eq!(server.http.get("/v2/models/m/config").json()["input"][0]["dims"], json!([1]));
+        send(&server, &[]).refuses(400, "the configuration expects [1]");
     }
-    let site = serve(identity(F32, &[-1]), "max_batch_size: 4 input { name: 'x' dims: 1 reshape { shape: [] } }");
-    assert_eq!(send(&site, &[3, 1]).json()["outputs"][0]["shape"], json!([3]));
+    let server = serve(identity(F32, &[-1]), "max_batch_size: 4 input { name: 'x' dims: 1 reshape { shape: [] } }");
+    assert_eq!(send(&server, &[3, 1]).json()["outputs"][0]["shape"], json!([3]));
 }
 
 #[test]
 fn clients_see_only_the_outputs_that_are_listed_and_in_their_order() {
     let names = |json: Value| Value::from_iter(json["outputs"].as_array().unwrap().iter().map(|it| it["name"].clone()));
-    let site = serve(scaler(2.0), "output { name: 'minus' } output { name: 'y' }");
-    assert_eq!(names(site.http.get("/v2/models/m").json()), json!(["minus", "y"]));
+    let server = serve(scaler(2.0), "output { name: 'minus' } output { name: 'y' }");
+    assert_eq!(names(server.http.get("/v2/models/m").json()), json!(["minus", "y"]));
 
-    site.folder.write("m/config.pbtxt", "output { name: 'minus' }");
-    site.http.control("m", "load").json();
-    assert_eq!(names(send(&site, &[1, 2]).json()), json!(["minus"]));
-    site.http.infer("m", &crate::labels::best_class()).refuses(400, "no output \"y\"");
+    server.folder.write("m/config.pbtxt", "output { name: 'minus' }");
+    server.http.control("m", "load").json();
+    assert_eq!(names(send(&server, &[1, 2]).json()), json!(["minus"]));
+    server.http.infer("m", &crate::labels::best_class()).refuses(400, "no output \"y\"");
 }
 
 #[test]
@@ -80,7 +80,7 @@ fn only_an_incomplete_configuration_takes_its_batch_size_from_the_model() {
 
 #[test]
 fn what_does_not_describe_the_model_or_cannot_be_done_fails_the_load() {
-    let site = serve(scaler(2.0), "");
+    let server = serve(scaler(2.0), "");
     for (pbtxt, cause) in [
         ("input { name: 'X' }", "the model has no input \"X\"; it has [\"x\"]"),
         ("output { name: 'output0' }", "the model has no output \"output0\""),
@@ -96,8 +96,8 @@ fn what_does_not_describe_the_model_or_cannot_be_done_fails_the_load() {
         ("backend: 'python'", "does not have Triton's backend \"python\""),
         ("batch_input { target_name: 'x' }", "`batch_input`"),
     ] {
-        site.folder.write("m/config.pbtxt", pbtxt);
-        site.http.control("m", "load").refuses(400, cause);
+        server.folder.write("m/config.pbtxt", pbtxt);
+        server.http.control("m", "load").refuses(400, cause);
     }
 }
 
@@ -106,17 +106,17 @@ fn a_policy_for_several_versions_serves_the_highest_with_a_warning() {
     for (policy, factor) in
         [("all {}", 3.0), ("latest { num_versions: 2 }", 3.0), ("specific { versions: [1, 2, 9] }", 2.0)]
     {
-        let folder = Folder::new().with("m/config.pbtxt", format!("version_policy {{ {policy} }}"));
+        let folder = TestRepository::new().with("m/config.pbtxt", format!("version_policy {{ {policy} }}"));
         (1..=3_u8).for_each(|version| folder.write(&format!("m/{version}/model.onnx"), scaler(version.into())));
-        let site = folder.serve();
-        assert_eq!(site.http.factor("m"), factor);
-        assert!(site.http.get("/status").text().contains("asks for several versions"));
+        let server = folder.serve();
+        assert_eq!(server.http.factor("m"), factor);
+        assert!(server.http.get("/status").text().contains("asks for several versions"));
     }
 }
 
 #[test]
-fn pictures_and_cuts_of_the_toml_file_override_tritons_tensors() {
-    let site = Folder::new()
+fn pictures_and_outputs_of_the_toml_file_override_tritons_tensors() {
+    let server = TestRepository::new()
         .with("eye/model.onnx", identity(F32, &[-1, 3, 1, 1]))
         .with("eye/config.pbtxt", "max_batch_size: 2 input { name: 'x' data_type: TYPE_FP32 dims: [3, 1, 1] }")
         .with("eye/config.toml", "version = 1\n[picture.x]")
@@ -124,14 +124,14 @@ fn pictures_and_cuts_of_the_toml_file_override_tritons_tensors() {
         .with("cut/config.pbtxt", "output { name: 'minus' }")
         .with("cut/config.toml", "version = 1\noutputs = ['y']")
         .serve();
-    site.grpc.infer(grpc::request("eye", &Tensor::new([1, 2, 2, 3], vec![0_u8; 12]).unwrap())).unwrap();
-    assert_eq!(site.http.factor("cut"), 2.0);
+    server.grpc.infer(grpc::request("eye", &Tensor::new([1, 2, 2, 3], vec![0_u8; 12]).unwrap())).unwrap();
+    assert_eq!(server.http.factor("cut"), 2.0);
 }
 
 /// Serves a model with these settings of `dynamic_batching`, on a device that can be held.
-fn serve_batching(rig: &Rig, settings: &str) -> Site {
-    let folder = Folder::new().with("m/model.onnx", scaler(2.0));
-    // Unmerged, a request stays in the queue while another runs.
+fn serve_batching(rig: &Rig, settings: &str) -> TestServer {
+    let folder = TestRepository::new().with("m/model.onnx", scaler(2.0));
+    // With batching off, a request stays in the queue while another runs.
     let pbtxt = format!("max_batch_size: 1 dynamic_batching {{ {settings} }}");
     folder.with("m/config.pbtxt", pbtxt).serve_on(rig, |builder| builder)
 }
@@ -144,12 +144,12 @@ fn with_parameters(parameters: Value) -> Value {
 fn the_default_timeout_bounds_only_the_queue_and_cannot_be_lengthened() {
     let rig = Rig::scripted();
     let policy = format!("default_timeout_microseconds: {} allow_timeout_override: true", AMPLE.as_micros());
-    let site = serve_batching(&rig, &format!("default_queue_policy {{ {policy} }}"));
+    let server = serve_batching(&rig, &format!("default_queue_policy {{ {policy} }}"));
     let hold = rig.script().hold(Call::Wait);
-    let mut running = site.http.begin_infer("m", &pair([1.0, 0.0]));
+    let mut running = server.http.begin_infer("m", &pair([1.0, 0.0]));
     hold.reached();
-    site.http.infer("m", &with_parameters(json!({"timeout": SHORT.as_micros()}))).refuses(503, "waited 50ms");
-    site.http.infer("m", &with_parameters(json!({"timeout": 3_600_000_000_u64}))).refuses(503, "waited 2s");
+    server.http.infer("m", &with_parameters(json!({"timeout": SHORT.as_micros()}))).refuses(503, "waited 50ms");
+    server.http.infer("m", &with_parameters(json!({"timeout": 3_600_000_000_u64}))).refuses(503, "waited 2s");
     drop(hold);
     running.reply().json();
 }
@@ -157,7 +157,7 @@ fn the_default_timeout_bounds_only_the_queue_and_cannot_be_lengthened() {
 #[test]
 fn a_late_request_is_answered_if_its_policy_does_not_reject_it() {
     let rig = Rig::scripted();
-    let site = serve_batching(
+    let server = serve_batching(
         &rig,
         "priority_levels: 3 default_priority_level: 2
          default_queue_policy { default_timeout_microseconds: 3600000000 }
@@ -165,12 +165,12 @@ fn a_late_request_is_answered_if_its_policy_does_not_reject_it() {
          priority_queue_policy { key: 3 value { default_timeout_microseconds: 1 timeout_action: DELAY } }",
     );
     let hold = rig.script().hold(Call::Wait);
-    let running = site.http.begin_infer("m", &pair([1.0, 0.0]));
+    let running = server.http.begin_infer("m", &pair([1.0, 0.0]));
     hold.reached();
-    let not_overridden = site.http.begin_infer("m", &with_parameters(json!({"timeout": 1})));
-    let delayed = site.http.begin_infer("m", &with_parameters(json!({"priority": 3})));
-    eventually("both wait", || site.stats("m").queued == 2);
-    site.http.infer("m", &with_parameters(json!({"priority": 1}))).refuses(503, "waited 50ms");
+    let not_overridden = server.http.begin_infer("m", &with_parameters(json!({"timeout": 1})));
+    let delayed = server.http.begin_infer("m", &with_parameters(json!({"priority": 3})));
+    eventually("both wait", || server.stats("m").queued == 2);
+    server.http.infer("m", &with_parameters(json!({"priority": 1}))).refuses(503, "waited 50ms");
     drop(hold);
     [running, not_overridden, delayed].into_iter().for_each(|mut call| _ = call.reply().json());
 }

@@ -1,4 +1,4 @@
-//! Small models, a folder for them, and a server in this process.
+//! Test fixtures: small ONNX models, a temporary model repository, and a server in this process.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -9,17 +9,17 @@ use vkserve::server::{Server, ServerBuilder};
 use vkserve::{Engine, Tensor};
 
 use crate::build::{self, F32, constant, graph, input, node};
-use crate::grpc::Grpc;
-use crate::http::Http;
+use crate::grpc::GrpcClient;
+use crate::http::HttpClient;
 use crate::rig::{Rig, eventually};
 
-/// `y = factor * x` and `minus = -x`, for `x` of `[N,2]`.
+/// A model that computes `y = factor * x` and `minus = -x`, for `x` of `[N,2]`.
 pub fn scaler(factor: f32) -> Vec<u8> {
     let nodes = vec![constant("k", &Tensor::scalar(factor)), node("y = Mul x k"), node("minus = Neg x")];
     build::model(18, graph(vec![input("x", F32, &[-1, 2])], nodes, "y minus")).encode_to_vec()
 }
 
-/// `y = x`, for an ONNX element type.
+/// A model that computes `y = x`, for an ONNX element type.
 pub fn identity(element: i32, dims: &[i64]) -> Vec<u8> {
     build::model(18, graph(vec![input("x", element, dims)], vec![node("y = Identity x")], "y")).encode_to_vec()
 }
@@ -32,15 +32,15 @@ pub fn any_port() -> SocketAddr {
     ([127, 0, 0, 1], 0).into()
 }
 
-pub struct Folder(TempDir);
+pub struct TestRepository(TempDir);
 
-impl Folder {
+impl TestRepository {
     pub fn new() -> Self {
         Self(TempDir::new().unwrap())
     }
 
-    /// With `double.onnx`.
-    pub fn usual() -> Self {
+    /// A repository with one model, `double`, which multiplies by 2.
+    pub fn with_double() -> Self {
         Self::new().with("double.onnx", scaler(2.0))
     }
 
@@ -62,44 +62,44 @@ impl Folder {
         self.root().join(name)
     }
 
-    pub fn serve(self) -> Site {
+    pub fn serve(self) -> TestServer {
         self.serve_with(|builder| builder)
     }
 
-    pub fn serve_with(self, configure: impl FnOnce(ServerBuilder) -> ServerBuilder) -> Site {
+    pub fn serve_with(self, configure: impl FnOnce(ServerBuilder) -> ServerBuilder) -> TestServer {
         self.serve_on(&Rig::cpu(), configure)
     }
 
-    /// Returns once the loads of the start have ended.
-    pub fn serve_on(self, rig: &Rig, configure: impl FnOnce(ServerBuilder) -> ServerBuilder) -> Site {
-        let site = self.start(rig, configure);
-        let operator = site.http.with("Authorization", format!("Bearer {TOKEN}"));
+    /// Starts a server, and returns once its initial loads have ended.
+    pub fn serve_on(self, rig: &Rig, configure: impl FnOnce(ServerBuilder) -> ServerBuilder) -> TestServer {
+        let server = self.start(rig, configure);
+        let operator = server.http.with("Authorization", format!("Bearer {TOKEN}"));
         eventually("it has started", || operator.get("/status").json()["reason"] != "its models are loading");
-        site
+        server
     }
 
-    pub fn start(self, rig: &Rig, configure: impl FnOnce(ServerBuilder) -> ServerBuilder) -> Site {
+    pub fn start(self, rig: &Rig, configure: impl FnOnce(ServerBuilder) -> ServerBuilder) -> TestServer {
         let engine = rig.start();
         let builder = Server::builder(&engine).repository(self.root()).http(any_port()).grpc(any_port());
-        let server = configure(builder).start().unwrap();
-        let http = Http::new(server.http_address().unwrap());
-        let grpc = Grpc::new(server.grpc_address().unwrap());
-        Site { http, grpc, server, engine, folder: self }
+        let handle = configure(builder).start().unwrap();
+        let http = HttpClient::new(handle.http_address().unwrap());
+        let grpc = GrpcClient::new(handle.grpc_address().unwrap());
+        TestServer { http, grpc, handle, engine, folder: self }
     }
 }
 
-/// For the servers that have one.
+/// The bearer token of the test servers that require one.
 pub const TOKEN: &str = "s3cret";
 
-pub struct Site {
-    pub http: Http,
-    pub grpc: Grpc,
-    pub server: Server,
+pub struct TestServer {
+    pub http: HttpClient,
+    pub grpc: GrpcClient,
+    pub handle: Server,
     pub engine: Engine,
-    pub folder: Folder,
+    pub folder: TestRepository,
 }
 
-impl Site {
+impl TestServer {
     pub fn stats(&self, model: &str) -> vkserve::ModelStats {
         self.engine.model(model).unwrap().stats()
     }

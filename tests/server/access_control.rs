@@ -1,4 +1,4 @@
-//! The token, model control, and names that try to be more than names.
+//! The bearer token, cross-site requests, model control, and path traversal or injection through a model's name.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use tonic::Code;
@@ -8,34 +8,38 @@ use vkserve::server::{Loading, Server, ServerBuilder};
 use crate::grpc::{self, HealthFlag, control, framed, request};
 use crate::http::pair;
 use crate::rig::{Rig, assert_fails};
-use crate::site::{Folder, TOKEN, row, scaler};
+use crate::test_server::{TOKEN, TestRepository, row, scaler};
 
 #[test]
 fn a_token_guards_everything_but_health() {
-    let site = Folder::usual().serve_with(|builder| builder.token(TOKEN));
+    let server = TestRepository::with_double().serve_with(|builder| builder.token(TOKEN));
     let paths = "/ /status /metrics /v2 /v2/models /v2/models/stats /v2/models/double/ready /v2/models/double/config";
     for path in paths.split(' ') {
-        site.http.get(path).refuses(401, "Bearer");
-        site.http.with("Authorization", format!("bearer  {TOKEN}")).get(path).text();
+        server.http.get(path).refuses(401, "Bearer");
+        server.http.with("Authorization", format!("bearer  {TOKEN}")).get(path).text();
     }
-    site.http.get("/none").refuses(401, "Bearer");
-    site.http.control("double", "unload").refuses(401, "Bearer");
+    server.http.get("/none").refuses(401, "Bearer");
+    server.http.control("double", "unload").refuses(401, "Bearer");
     let methods = "ModelInfer ModelStreamInfer ServerMetadata ModelReady ModelMetadata ModelConfig ModelStatistics \
                    RepositoryIndex RepositoryModelLoad RepositoryModelUnload";
-    methods.split(' ').for_each(|it| grpc::refuses(site.grpc.raw(it, framed(&[])), Code::Unauthenticated, "Bearer"));
+    methods.split(' ').for_each(|it| grpc::refuses(server.grpc.raw(it, framed(&[])), Code::Unauthenticated, "Bearer"));
     for wrong in ["Bearer s3cre", "Bearer s3cret2", "Bearer S3CRET", "Bearers3cret", "Basic s3cret", "s3cret"] {
-        site.http.with("Authorization", wrong).infer("double", &pair([0.0; 2])).refuses(401, "");
-        grpc::refuses(site.grpc.with("authorization", wrong).raw("ModelInfer", framed(&[])), Code::Unauthenticated, "");
+        server.http.with("Authorization", wrong).infer("double", &pair([0.0; 2])).refuses(401, "");
+        grpc::refuses(
+            server.grpc.with("authorization", wrong).raw("ModelInfer", framed(&[])),
+            Code::Unauthenticated,
+            "",
+        );
     }
-    site.grpc.with("authorization", "Bearer s3cret").infer(request("double", &row([0.0; 2]))).unwrap();
+    server.grpc.with("authorization", "Bearer s3cret").infer(request("double", &row([0.0; 2]))).unwrap();
 
-    ["live", "ready"].iter().for_each(|it| assert_eq!(site.http.get(&format!("/v2/health/{it}")).json()[it], true));
-    assert!(["ServerLive", "ServerReady"].iter().all(|it| site.grpc.call::<HealthFlag>(it, ()).unwrap().value));
-    assert!(site.grpc.serves(""));
+    ["live", "ready"].iter().for_each(|it| assert_eq!(server.http.get(&format!("/v2/health/{it}")).json()[it], true));
+    assert!(["ServerLive", "ServerReady"].iter().all(|it| server.grpc.call::<HealthFlag>(it, ()).unwrap().value));
+    assert!(server.grpc.serves(""));
 
-    // A browser repeats a password unasked, so it opens the page and nothing else.
-    let browser = site.http.with("Authorization", format!("Basic {}", BASE64_STANDARD.encode(format!("me:{TOKEN}"))));
-    assert!(site.http.get("/").header("WWW-Authenticate").unwrap().starts_with("Basic"));
+    // A browser resends a password by itself, so a password opens only the status page.
+    let browser = server.http.with("Authorization", format!("Basic {}", BASE64_STANDARD.encode(format!("me:{TOKEN}"))));
+    assert!(server.http.get("/").header("WWW-Authenticate").unwrap().starts_with("Basic"));
     assert_eq!(["/", "/status", "/v2"].map(|path| browser.get(path).status), [200, 200, 401]);
     assert_eq!(browser.control("double", "unload").status, 401);
 
@@ -59,9 +63,9 @@ fn beyond_loopback_model_control_needs_a_token_or_its_switch() {
         (|it| it.token(TOKEN).model_control(false), false, false),
     ];
     for (configure, over_http, over_grpc) in cases {
-        let site = Folder::usual().serve_with(configure);
-        let http = site.http.with("Authorization", "Bearer s3cret");
-        let grpc = site.grpc.with("authorization", "Bearer s3cret");
+        let server = TestRepository::with_double().serve_with(configure);
+        let http = server.http.with("Authorization", "Bearer s3cret");
+        let grpc = server.grpc.with("authorization", "Bearer s3cret");
         for (verb, method) in [("unload", "RepositoryModelUnload"), ("load", "RepositoryModelLoad")] {
             assert_eq!(http.control("double", verb).status, if over_http { 200 } else { 403 });
             let code = grpc.call::<()>(method, control("double")).err().map(|status| status.code());
@@ -69,38 +73,43 @@ fn beyond_loopback_model_control_needs_a_token_or_its_switch() {
         }
         assert_eq!((http.factor("double"), &*http.index()), (2.0, "double:READY"));
     }
-    Folder::usual().serve().http.with("Origin", "null").control("double", "unload").refuses(403, "web pages");
+    TestRepository::with_double()
+        .serve()
+        .http
+        .with("Origin", "null")
+        .control("double", "unload")
+        .refuses(403, "web pages");
 }
 
 #[test]
 fn loopback_without_a_token_refuses_other_sites() {
-    let site = Folder::usual().serve_with(|builder| builder.loading(Loading::OnFirstUse));
+    let server = TestRepository::with_double().serve_with(|builder| builder.loading(Loading::OnFirstUse));
     let hosts =
         ["pages.test", "pages.test:80", "localhost.pages.test", "127.0.0.1.pages.test", "192.0.2.1", "notlocalhost"];
     for host in hosts {
         for (header, value) in [("Host", host.to_owned()), ("Origin", format!("http://{host}"))] {
-            let http = site.http.with(header, &value);
+            let http = server.http.with(header, &value);
             let cause = format!("the {header} \"{value}\"");
             ["/", "/status", "/metrics", "/v2/models/double"]
                 .iter()
                 .for_each(|path| http.get(path).refuses(403, &cause));
             http.infer("double", &pair([0.0; 2])).refuses(403, &cause);
         }
-        for grpc in [site.grpc.addressed_to(host), site.grpc.with("origin", &format!("https://{host}"))] {
+        for grpc in [server.grpc.addressed_to(host), server.grpc.with("origin", &format!("https://{host}"))] {
             grpc::refuses(grpc.infer(request("double", &row([0.0; 2]))), Code::PermissionDenied, host);
         }
     }
-    site.http.get("http://pages.test/v2/models/double").refuses(403, "pages.test");
-    let image = site.http.with("Sec-Fetch-Site", "cross-site");
+    server.http.get("http://pages.test/v2/models/double").refuses(403, "pages.test");
+    let image = server.http.with("Sec-Fetch-Site", "cross-site");
     image.get("/v2/models/double/ready").refuses(403, "web pages");
-    assert_eq!((image.get("/").status, site.engine.models().len()), (200, 0));
+    assert_eq!((image.get("/").status, server.engine.models().len()), (200, 0));
 
     for host in ["LOCALHOST:8000", "localhost.", "app.localhost", "127.0.0.9:1", "[::1]", "[::1]:8000", "0.0.0.0:8000"]
     {
-        let page = site.http.with("Host", host).with("Origin", format!("http://{host}"));
+        let page = server.http.with("Host", host).with("Origin", format!("http://{host}"));
         assert_eq!(page.factor("double"), 2.0);
         page.control("double", "unload").refuses(403, "web pages may not load");
-        site.grpc.addressed_to(host).infer(request("double", &row([0.0; 2]))).unwrap();
+        server.grpc.addressed_to(host).infer(request("double", &row([0.0; 2]))).unwrap();
     }
 }
 
@@ -109,12 +118,12 @@ fn a_token_or_an_allowed_name_lets_another_host_in() {
     let configurations: [fn(ServerBuilder) -> ServerBuilder; 3] =
         [|it| it.token(TOKEN), |it| it.allow_host("Models.test"), |it| it.allow_host("https://models.test:8443/")];
     for configure in configurations {
-        let site = Folder::usual().serve_with(configure);
-        let http = site.http.with("Host", "models.test:443").with("Origin", "https://models.test");
+        let server = TestRepository::with_double().serve_with(configure);
+        let http = server.http.with("Host", "models.test:443").with("Origin", "https://models.test");
         assert_eq!(http.with("Authorization", "Bearer s3cret").factor("double"), 2.0);
-        let grpc = site.grpc.addressed_to("models.test").with("authorization", "Bearer s3cret");
+        let grpc = server.grpc.addressed_to("models.test").with("authorization", "Bearer s3cret");
         grpc.infer(request("double", &row([0.0; 2]))).unwrap();
-        assert_ne!(site.http.with("Host", "other.test").get("/v2").status, 200);
+        assert_ne!(server.http.with("Host", "other.test").get("/v2").status, 200);
     }
 }
 
@@ -124,10 +133,10 @@ fn model_control_through_a_proxy_needs_a_token_or_its_switch() {
     let cases: [(Configure, bool); 3] =
         [(|it| it, false), (|it| it.token(TOKEN), true), (|it| it.model_control(true), true)];
     for (configure, is_allowed) in cases {
-        let site = Folder::usual().serve_with(|builder| configure(builder.allow_host("models.test")));
+        let server = TestRepository::with_double().serve_with(|builder| configure(builder.allow_host("models.test")));
         let headers = ["forwarded", "via", "x-forwarded-for", "x-forwarded-proto", "x-real-ip"];
-        let marked = headers.map(|name| (site.http.with(name, "192.0.2.1"), site.grpc.with(name, "192.0.2.1")));
-        let renamed = (site.http.with("Host", "models.test"), site.grpc.addressed_to("models.test"));
+        let marked = headers.map(|name| (server.http.with(name, "192.0.2.1"), server.grpc.with(name, "192.0.2.1")));
+        let renamed = (server.http.with("Host", "models.test"), server.grpc.addressed_to("models.test"));
         for (http, grpc) in marked.into_iter().chain([renamed]) {
             let http = http.with("Authorization", "Bearer s3cret");
             let grpc = grpc.with("authorization", "Bearer s3cret");
@@ -143,32 +152,33 @@ fn model_control_through_a_proxy_needs_a_token_or_its_switch() {
 
 #[test]
 fn a_name_cannot_reach_outside_the_repository() {
-    let outside = Folder::usual().with("secret/1/model.onnx", scaler(2.0));
-    let site =
-        Folder::new().with("inner/deeper/model.onnx", scaler(2.0)).serve_with(|it| it.loading(Loading::OnFirstUse));
+    let outside = TestRepository::with_double().with("secret/1/model.onnx", scaler(2.0));
+    let server = TestRepository::new()
+        .with("inner/deeper/model.onnx", scaler(2.0))
+        .serve_with(|it| it.loading(Loading::OnFirstUse));
     let up = format!("../{}", outside.root().file_name().unwrap().display());
     let whole = outside.path("secret").display().to_string();
     for name in
         [&format!("{up}/double"), &format!("{up}/secret"), &up, &whole, "..", ".", "inner/deeper", "..\\a", "a\0"]
     {
         let encoded: String = name.bytes().map(|byte| format!("%{byte:02x}")).collect();
-        site.http.control(&encoded, "load").refuses(404, "no model");
-        site.http.infer(&encoded, &pair([0.0; 2])).refuses(404, "no model");
-        grpc::refuses(site.grpc.call::<()>("RepositoryModelLoad", control(name)), Code::NotFound, "no model");
+        server.http.control(&encoded, "load").refuses(404, "no model");
+        server.http.infer(&encoded, &pair([0.0; 2])).refuses(404, "no model");
+        grpc::refuses(server.grpc.call::<()>("RepositoryModelLoad", control(name)), Code::NotFound, "no model");
     }
-    assert!(site.engine.models().is_empty());
+    assert!(server.engine.models().is_empty());
 }
 
 #[test]
 fn any_name_is_served_and_stays_text() {
     let name = "a/<b> \"c\"\\\n%41+é";
-    let folder = Folder::usual();
+    let folder = TestRepository::with_double();
     let path = folder.path("double.onnx");
-    let site = folder.serve_with(|builder| builder.model(name, path));
+    let server = folder.serve_with(|builder| builder.model(name, path));
     let encoded: String = name.bytes().map(|byte| format!("%{byte:02X}")).collect();
-    assert_eq!(site.http.infer(&encoded, &pair([0.0; 2])).json()["model_name"], name);
-    assert_eq!(site.grpc.infer(request(name, &row([0.0; 2]))).unwrap().model_name, name);
-    assert_eq!(site.http.get("/status").json()["models"][0]["name"], name);
-    assert_eq!(site.http.metric(r#"vkserve_request_seconds_count{model="a/<b> \"c\"\\\n%41+é"}"#), Some(2.0));
-    assert!(!site.http.get("/").text().contains("<b> \"c\""));
+    assert_eq!(server.http.infer(&encoded, &pair([0.0; 2])).json()["model_name"], name);
+    assert_eq!(server.grpc.infer(request(name, &row([0.0; 2]))).unwrap().model_name, name);
+    assert_eq!(server.http.get("/status").json()["models"][0]["name"], name);
+    assert_eq!(server.http.metric(r#"vkserve_request_seconds_count{model="a/<b> \"c\"\\\n%41+é"}"#), Some(2.0));
+    assert!(!server.http.get("/").text().contains("<b> \"c\""));
 }

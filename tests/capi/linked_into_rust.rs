@@ -21,7 +21,7 @@ unsafe extern "C" {
 }
 
 pub fn last_error() -> String {
-    // SAFETY: it is a C string until this thread's next failure.
+    // SAFETY: the pointer is a C string until this thread's next failure.
     unsafe { CStr::from_ptr(vks_last_error()) }.to_str().unwrap().into()
 }
 
@@ -42,7 +42,7 @@ fn load() -> i32 {
 }
 
 #[test]
-fn no_panic_crosses_the_border_and_a_long_message_is_cut_whole() {
+fn no_panic_crosses_the_ffi_boundary_and_a_long_message_is_truncated_at_a_character() {
     struct Broken;
     impl<S: Subscriber> Layer<S> for Broken {
         fn on_new_span(&self, _: &span::Attributes, _: &span::Id, _: Context<S>) {
