@@ -9,7 +9,7 @@
 //!
 //! To add an option, write its builder method and add a row. The method's argument type chooses the parser.
 
-// Each interface uses only its own spelling, and the command line is the one feature that includes TOML and flags.
+// Each interface uses only a part of this module, so dead code is reported only when all of them are built.
 #![cfg_attr(not(all(feature = "cli", feature = "capi")), allow(dead_code, unused_imports))]
 
 mod definition;
@@ -20,6 +20,8 @@ mod tables;
 mod tests;
 #[cfg(any(feature = "bench", feature = "server"))]
 pub mod toml;
+#[cfg(any(feature = "bench", feature = "server"))]
+mod toml_parser;
 mod value;
 
 pub(crate) use definition::option;

@@ -10,7 +10,7 @@ use super::value::{OptionValue, ValueData};
 use crate::error::error;
 use crate::{CropRounding, DeviceChoice, Precision, Priority, ResizeFilter, Result, Tier};
 
-/// What the interfaces need to know about an option's type.
+/// The part of an option's type that changes how an interface spells the option.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ValueKind {
     /// A boolean. Its flag needs no value.
@@ -207,7 +207,7 @@ pub(super) fn table_entries(value: &OptionValue) -> Result<Vec<(String, OptionVa
     match &value.data {
         ValueData::Table(entries) => Ok(entries.clone()),
         #[cfg(feature = "cli")]
-        ValueData::FlagText(text) => table_entries(&super::toml::parse(text)?),
+        ValueData::FlagText(text) => table_entries(&super::toml_parser::parse(text)?),
         _ => Err(value.is_not("a table")),
     }
 }

@@ -8,7 +8,7 @@ use crate::error::error;
 /// A value from a TOML file, a command-line flag or `vks_set`.
 #[derive(Clone, Debug)]
 pub struct OptionValue {
-    /// What was written.
+    /// The value itself.
     pub data: ValueData,
     /// The line in a TOML file, for error messages.
     pub line: Option<usize>,

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use crate::device::{Adapter, AdapterKind};
 use crate::error::{Error, Result, bail};
 
-/// Which devices an engine opens, or which of an engine's devices a model may use.
+/// Selects the devices that an engine opens, or those of an engine's devices that a model may use.
 ///
 /// The text form is `auto`, `gpu`, `cpu`, `vulkan:N` or a UUID.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]

@@ -8,7 +8,7 @@ use futures_util::{Stream, StreamExt};
 use prost::bytes::{Buf, Bytes};
 
 use super::api_error::{Result, api_error, require};
-use super::compression::Encoding;
+use super::compression::ContentEncoding;
 use super::memory_limit::MemoryPermit;
 use super::slow_client::SlowClientTimer;
 
@@ -63,7 +63,7 @@ impl<S: Stream<Item = Result<Bytes, E>> + Unpin, E: Display> BodyReader<S> {
     }
 
     /// Reads and decompresses the rest of the body. Later reads return the decompressed bytes.
-    pub async fn decompress(&mut self, encoding: Encoding) -> Result<()> {
+    pub async fn decompress(&mut self, encoding: ContentEncoding) -> Result<()> {
         let compressed = self.take(usize::MAX).await?;
         let permit = std::mem::take(&mut self.permit);
         (self.chunk, self.permit) = encoding.decompress(compressed, self.limit, permit).await?;

@@ -17,7 +17,7 @@ pub fn top_k_classes(tensor: &Tensor, k: u64, has_batch_axis: bool, labels: &[St
     let classes: usize = class_axes.iter().product();
     let k = k.min(classes as u64) as usize;
     require!(k * rows.unwrap_or(1) <= MAX_CLASSES, Invalid, "an output can give {MAX_CLASSES} classes at most");
-    let scores: &dyn Scores = match tensor.dtype() {
+    let scores: &dyn ClassScores = match tensor.dtype() {
         DType::F32 => &tensor.as_slice::<f32>()?,
         DType::F16 => &tensor.as_slice::<f16>()?,
         DType::F64 => &tensor.as_slice::<f64>()?,
@@ -46,14 +46,14 @@ pub fn top_k_classes(tensor: &Tensor, k: u64, has_batch_axis: bool, labels: &[St
 }
 
 /// A tensor's elements behind one type, so that selection and sorting are compiled once.
-trait Scores {
+trait ClassScores {
     /// Each class of a row with its sort key. In ascending order, the best class comes first.
     fn ranking(&self, row_start: usize, classes: usize) -> Vec<(Reverse<i64>, usize)>;
 
     fn score(&self, index: usize) -> &dyn Display;
 }
 
-impl<T: SortKey + Display> Scores for &[T] {
+impl<T: SortKey + Display> ClassScores for &[T] {
     fn ranking(&self, row_start: usize, classes: usize) -> Vec<(Reverse<i64>, usize)> {
         let mut ranking = Vec::with_capacity(classes);
         for (class, score) in self[row_start..][..classes].iter().enumerate() {

@@ -15,13 +15,13 @@ use super::offload::run_cpu_work;
 const CHECK_INTERVAL_BYTES: usize = 256 << 10;
 
 #[derive(Clone, Copy)]
-pub enum Encoding {
+pub enum ContentEncoding {
     Gzip,
     /// Deflate inside zlib's header and checksum.
     Deflate,
 }
 
-impl Encoding {
+impl ContentEncoding {
     /// Parses `Content-Encoding` or `grpc-encoding`. Returns `None` for a body that is not compressed.
     pub fn from_header(header: Option<&[u8]>) -> Result<Option<Self>> {
         match &*header.unwrap_or_default().to_ascii_lowercase() {

@@ -1,4 +1,4 @@
-//! What the server counts beside the engine: connections, responses by status, and each model's end-to-end latency.
+//! The server's own counters: connections, responses by status, and each model's end-to-end latency.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;

@@ -111,7 +111,7 @@ pub fn model(stats: &ModelStats) -> Value {
     }
 }
 
-/// What a shutdown freed, and what is left.
+/// A shutdown report.
 #[cfg(feature = "capi")]
 pub fn shutdown(report: &crate::stats::ShutdownReport) -> Value {
     let mut live = Map::new();

@@ -118,13 +118,13 @@ impl GrpcClient {
         method: &str,
         messages: impl Stream<Item = OutgoingMessage> + Send + 'static,
     ) -> Result<tonic::Response<Streaming<Bytes>>, Status> {
-        let client = tonic::client::GrpcClient::with_origin(self.client, self.origin.parse().unwrap());
+        let client = tonic::client::Grpc::with_origin(self.client, self.origin.parse().unwrap());
         let mut client =
             client.accept_compressed(CompressionEncoding::Gzip).accept_compressed(CompressionEncoding::Deflate);
         client = self
             .encoding
             .into_iter()
-            .fold(client.max_decoding_message_size(usize::MAX), tonic::client::GrpcClient::send_compressed);
+            .fold(client.max_decoding_message_size(usize::MAX), tonic::client::Grpc::send_compressed);
         let request = tonic::Request::from_parts(self.metadata, Default::default(), messages);
         client.streaming(request, path(method).parse().unwrap(), Codec).await
     }

@@ -97,7 +97,8 @@ fn the_manual_lists_every_series() {
 #[test]
 fn the_manual_lists_every_key_of_a_models_toml_file() {
     let server = TestRepository::with_double().with("double.toml", "version = 1\nunknown = 1").serve();
-    let error = server.http.control("double", "load").text();
+    let status = server.http.get("/status").json();
+    let error = status["models"][0]["reason"].as_str().unwrap();
     let keys: Vec<_> = error.split_once("expected one of").unwrap().1.split('`').skip(1).step_by(2).collect();
     let manual = include_str!("../../docs/serving.md");
     let is_listed = |key: &&str| manual.contains(&format!("`{key}`")) || manual.contains(&format!("`{key}."));

@@ -113,11 +113,11 @@ fn a_mount_drops_unread_answers_too() {
     let server = serve(|builder| builder.client_timeout(AMPLE));
     let listener = TcpListener::bind(any_port()).unwrap();
     let http = HttpClient::new(listener.local_addr().unwrap());
-    let server = server.handle.clone();
-    let host = HttpServer::new(move || App::new().service(server.actix_scope("")));
-    let host = host.workers(1).disable_signals().listen(listener).unwrap().run();
-    let handle = host.handle();
-    let actix = RUNTIME.spawn(host);
+    let mounted = server.handle.clone();
+    let application = HttpServer::new(move || App::new().service(mounted.actix_scope("")));
+    let application = application.workers(1).disable_signals().listen(listener).unwrap().run();
+    let handle = application.handle();
+    let actix = RUNTIME.spawn(application);
 
     let _inside = RUNTIME.enter();
     let incoming = TcpIncoming::bind(any_port()).unwrap();
@@ -128,7 +128,7 @@ fn a_mount_drops_unread_answers_too() {
     assert!(begin(&http).reply().binary().1 == Tensor::vector(vec![1.0_f32; ROWS * ROW / 4]).as_bytes());
     let mut unread_http = stall(&http);
     let mut unread_grpc = open(&GrpcClient::new(address), "ModelInfer", vec![rows(ROWS, 1.0)]);
-    eventually("only the chunks that the hosts have taken are left", || outgoing(&server) < 2 * MIB);
+    eventually("only the chunks that the transports have taken are left", || outgoing(&server) < 2 * MIB);
     RUNTIME.block_on(unread_grpc.message()).unwrap_err();
     unread_http.ends();
     eventually("nothing is left", || outgoing(&server) == 0);

@@ -8,7 +8,7 @@ use prost::bytes::Bytes;
 use super::methods::Method;
 use super::response::EncodedMessage;
 use crate::server::api_error::{ApiError, Result, api_error};
-use crate::server::compression::Encoding;
+use crate::server::compression::ContentEncoding;
 use crate::server::counters::Protocol;
 use crate::server::entry_point::EntryPoint;
 use crate::server::outgoing::BufferedResponse;
@@ -20,7 +20,7 @@ pub struct GrpcCall {
     pub started: Instant,
     /// The time until the client's deadline, from `grpc-timeout`.
     pub timeout: Option<Duration>,
-    pub response_encoding: Option<Encoding>,
+    pub response_encoding: Option<ContentEncoding>,
 }
 
 impl GrpcCall {

@@ -18,7 +18,7 @@ use super::response::{ACCEPT_ENCODING, ENCODING, EncodedMessage, error_response,
 use super::{control, health, inference, stream};
 use crate::server::access::RequestOrigin;
 use crate::server::api_error::{Result, api_error};
-use crate::server::compression::Encoding;
+use crate::server::compression::ContentEncoding;
 use crate::server::counters::Protocol;
 use crate::server::entry_point::{EntryPoint, credentials};
 use crate::server::outgoing::{CHUNK_BYTES, ChunkStream};
@@ -60,7 +60,7 @@ pub async fn handle(server: EntryPoint, request: Request<Body>, active: Option<A
 }
 
 /// Checks that the caller may make this call. Returns its method, and the encoding of its messages.
-fn admit(server: &EntryPoint, request: &Request<Body>) -> Result<(Method, Option<Encoding>)> {
+fn admit(server: &EntryPoint, request: &Request<Body>) -> Result<(Method, Option<ContentEncoding>)> {
     let path = request.uri().path();
     let method = Method::from_path(path);
     let headers = request.headers();
@@ -79,7 +79,7 @@ fn admit(server: &EntryPoint, request: &Request<Body>) -> Result<(Method, Option
     if let Method::Load | Method::Unload = method {
         server.check_model_control(&origin, &mut headers.keys().map(HeaderName::as_str))?;
     }
-    Ok((method, Encoding::from_header(headers.get(ENCODING).map(HeaderValue::as_bytes))?))
+    Ok((method, ContentEncoding::from_header(headers.get(ENCODING).map(HeaderValue::as_bytes))?))
 }
 
 /// Parses `grpc-timeout`, in which `50m` is 50 milliseconds.

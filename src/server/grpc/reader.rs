@@ -12,7 +12,7 @@ use super::methods::Method;
 use super::response::PREFIX_BYTES;
 use crate::server::api_error::{Result, api_error, require};
 use crate::server::body_reader::{BodyReader, MAX_SMALL_BODY};
-use crate::server::compression::Encoding;
+use crate::server::compression::ContentEncoding;
 use crate::server::entry_point::EntryPoint;
 use crate::server::memory_limit::MemoryPermit;
 
@@ -20,12 +20,12 @@ const MAX_HEALTH_CHECK_BYTES: usize = 1 << 10;
 
 pub struct MessageReader {
     body: BodyReader<BodyDataStream<Body>>,
-    encoding: Option<Encoding>,
+    encoding: Option<ContentEncoding>,
     max_message_bytes: usize,
 }
 
 impl MessageReader {
-    pub fn new(server: &EntryPoint, method: Method, body: Body, encoding: Option<Encoding>) -> Self {
+    pub fn new(server: &EntryPoint, method: Method, body: Body, encoding: Option<ContentEncoding>) -> Self {
         let options = &server.options;
         let max_message_bytes = match method {
             Method::Infer | Method::StreamInfer => options.max_body,

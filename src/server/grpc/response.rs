@@ -22,7 +22,7 @@ use tonic::metadata::GRPC_CONTENT_TYPE;
 
 use crate::protocol::{InferResponse, StreamResponse};
 use crate::server::api_error::{ApiError, ApiErrorKind, Result, api_error};
-use crate::server::compression::Encoding;
+use crate::server::compression::ContentEncoding;
 use crate::server::memory_limit::MemoryPermit;
 use crate::server::outgoing::{BufferedResponse, ResponseLimit};
 
@@ -77,7 +77,7 @@ impl EncodedMessage {
     /// Compresses the message if there is an `encoding`, adds its prefix, and counts it if there is a `limit`.
     pub async fn frame(
         mut self,
-        encoding: Option<Encoding>,
+        encoding: Option<ContentEncoding>,
         limit: Option<&ResponseLimit>,
     ) -> Result<BufferedResponse> {
         if let Some(encoding) = encoding {
@@ -137,7 +137,7 @@ impl hyper::body::Body for GrpcBody {
 
 pub fn streaming_response(
     chunks: impl Stream<Item = Result<Bytes>> + Send + 'static,
-    encoding: Option<Encoding>,
+    encoding: Option<ContentEncoding>,
 ) -> Response<Body> {
     let mut response = Response::new(Body::new(GrpcBody { chunks: Some(Box::pin(chunks)) }));
     let headers = response.headers_mut();

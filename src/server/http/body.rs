@@ -6,7 +6,7 @@ use actix_web::http::header::{self, AsHeaderName};
 
 use crate::server::api_error::{Result, api_error, require};
 use crate::server::body_reader::BodyReader;
-use crate::server::compression::Encoding;
+use crate::server::compression::ContentEncoding;
 
 pub type RequestBody = BodyReader<Payload>;
 
@@ -15,7 +15,7 @@ pub async fn prepare(request: &HttpRequest, body: &mut RequestBody) -> Result<()
     let size = size_header(request, header::CONTENT_LENGTH, "Content-Length")?.unwrap_or(0);
     let limit = body.limit;
     require!(size <= limit, TooLarge, "the body has {size} bytes, and the limit is {limit}");
-    match Encoding::from_header(request.headers().get(header::CONTENT_ENCODING).map(|name| name.as_bytes()))? {
+    match ContentEncoding::from_header(request.headers().get(header::CONTENT_ENCODING).map(|name| name.as_bytes()))? {
         Some(encoding) => body.decompress(encoding).await,
         None => Ok(()),
     }

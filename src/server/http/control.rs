@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::body::{self, RequestBody};
 use super::response;
-use super::route::{ModelAction, Route};
+use super::route::{HttpRoute, ModelAction};
 use crate::server::api_error::{ApiErrorKind, Result, api_error};
 use crate::server::body_reader::MAX_SMALL_BODY;
 use crate::server::entry_point::EntryPoint;
@@ -18,25 +18,25 @@ pub async fn answer(
     server: &EntryPoint,
     request: &HttpRequest,
     body: &mut RequestBody,
-    route: &Route<'_>,
+    route: &HttpRoute<'_>,
 ) -> Result<HttpResponse> {
     let repository = &server.repository;
     Ok(match route {
-        Route::Live => ok(&json!({"live": true})),
-        Route::Ready => {
+        HttpRoute::Live => ok(&json!({"live": true})),
+        HttpRoute::Ready => {
             let is_ready = server.is_ready();
             let status = if is_ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
             response::json(status, &json!({"ready": is_ready}))
         }
-        Route::Page => response::page(request),
-        Route::Status => ok(&monitoring::status_json(server)),
-        Route::Metrics => response::metrics(server, request, monitoring::metrics(server)).await?,
-        Route::Server => ok(&describe::server()),
-        Route::List => {
+        HttpRoute::Page => response::page(request),
+        HttpRoute::Status => ok(&monitoring::status_json(server)),
+        HttpRoute::Metrics => response::metrics(server, request, monitoring::metrics(server)).await?,
+        HttpRoute::Server => ok(&describe::server()),
+        HttpRoute::List => {
             let names: Value = repository.all().iter().map(|served| served.model.name()).collect();
             ok(&json!({"models": names}))
         }
-        Route::Index => {
+        HttpRoute::Index => {
             let only_ready = match read_object(request, body).await?.get("ready") {
                 None => false,
                 Some(Value::Bool(only_ready)) => *only_ready,
@@ -46,7 +46,7 @@ pub async fn answer(
             };
             ok(&repository.index(only_ready).await?)
         }
-        Route::Load(name) => {
+        HttpRoute::Load(name) => {
             let parameters = match read_object(request, body).await?.remove("parameters") {
                 None | Some(Value::Null) => Map::new(),
                 Some(Value::Object(parameters)) => parameters,
@@ -58,11 +58,11 @@ pub async fn answer(
             repository.load(name, &parameters).await?;
             ok(&json!({"name": name, "load": true}))
         }
-        Route::Unload(name) => {
+        HttpRoute::Unload(name) => {
             repository.unload(name).await?;
             ok(&json!({"name": name, "unload": true}))
         }
-        Route::Model { name, version, action } => describe_model(repository, name, version, action).await?,
+        HttpRoute::Model { name, version, action } => describe_model(repository, name, version, action).await?,
     })
 }
 

@@ -17,7 +17,7 @@ use actix_web::{HttpRequest, HttpResponse, Scope};
 use base64::prelude::{BASE64_STANDARD, Engine};
 
 use self::body::RequestBody;
-use self::route::{ModelAction, Route};
+use self::route::{HttpRoute, ModelAction};
 use super::access::RequestOrigin;
 use super::api_error::{ApiErrorKind, Result, api_error, require};
 use super::counters::Protocol;
@@ -37,18 +37,18 @@ pub fn scope(prefix: &str, server: EntryPoint) -> Scope {
 }
 
 async fn handle(server: &EntryPoint, request: &HttpRequest, payload: Payload) -> HttpResponse {
-    let route = Route::from_path(request.match_info().unprocessed());
+    let route = HttpRoute::from_path(request.match_info().unprocessed());
     let options = &server.options;
     let mut body = RequestBody::new(payload, options.max_body, server.incoming.empty_permit(), options.client_timeout);
     let outcome = match admit(server, request, route.as_ref()) {
-        Ok(Route::Model { name, version, action: ModelAction::Infer }) => {
+        Ok(HttpRoute::Model { name, version, action: ModelAction::Infer }) => {
             inference::infer(server, request, &mut body, name, version).await
         }
         // Boxed, so that the future of an inference stays small.
         Ok(route) => Box::pin(control::answer(server, request, &mut body, route)).await,
         Err(error) => Err(error),
     };
-    if outcome.is_err() || !route.as_ref().is_some_and(Route::is_for_operators) {
+    if outcome.is_err() || !route.as_ref().is_some_and(HttpRoute::is_for_operators) {
         server.traffic.record_response(Protocol::Http, request.path(), outcome.as_ref().err());
     }
     // Reading the rest of the body keeps the connection usable. After these three errors the body is not worth reading,
@@ -61,18 +61,22 @@ async fn handle(server: &EntryPoint, request: &HttpRequest, payload: Payload) ->
 }
 
 /// Checks that the route exists and that the caller may use it.
-fn admit<'r, 'a>(server: &EntryPoint, request: &HttpRequest, route: Option<&'r Route<'a>>) -> Result<&'r Route<'a>> {
+fn admit<'r, 'a>(
+    server: &EntryPoint,
+    request: &HttpRequest,
+    route: Option<&'r HttpRoute<'a>>,
+) -> Result<&'r HttpRoute<'a>> {
     let header = |name| request.headers().get(name).map(HeaderValue::as_bytes);
     let origin = RequestOrigin {
         authority: request.uri().authority().map(|authority| authority.as_str().as_bytes()),
         host: header(header::HOST),
         origin: header(header::ORIGIN),
         // Another site may link to the status page, because it can neither frame nor read the page.
-        fetch_site: header(FETCH_SITE).filter(|_| !matches!(route, Some(Route::Page))),
+        fetch_site: header(FETCH_SITE).filter(|_| !matches!(route, Some(HttpRoute::Page))),
     };
     server.check_origin(&origin)?;
-    if !matches!(route, Some(Route::Live | Route::Ready)) {
-        server.check_token(token(request, route.is_some_and(Route::is_for_browsers)).as_deref())?;
+    if !matches!(route, Some(HttpRoute::Live | HttpRoute::Ready)) {
+        server.check_token(token(request, route.is_some_and(HttpRoute::is_for_browsers)).as_deref())?;
     }
     let route = route.ok_or_else(|| api_error!(NotFound, "there is no route {:?}", request.path()))?;
     let method = if request.method() == Method::HEAD { &Method::GET } else { request.method() };
@@ -83,7 +87,7 @@ fn admit<'r, 'a>(server: &EntryPoint, request: &HttpRequest, route: Option<&'r R
         route.method(),
         request.method()
     );
-    if let Route::Load(_) | Route::Unload(_) = route {
+    if let HttpRoute::Load(_) | HttpRoute::Unload(_) = route {
         server.check_model_control(&origin, &mut request.headers().keys().map(HeaderName::as_str))?;
     }
     Ok(route)

@@ -10,9 +10,9 @@ use prost::bytes::Bytes;
 use serde::Serialize;
 use serde_json::json;
 
-use super::route::Route;
+use super::route::HttpRoute;
 use crate::server::api_error::{ApiError, ApiErrorKind, Result};
-use crate::server::compression::Encoding;
+use crate::server::compression::ContentEncoding;
 use crate::server::entry_point::EntryPoint;
 use crate::server::memory_limit::MemoryPermit;
 use crate::server::monitoring::{StatusPage, status_page};
@@ -37,7 +37,7 @@ fn json_bytes(status: StatusCode, body: Vec<u8>) -> HttpResponse {
     response
 }
 
-pub fn error(error: &ApiError, route: Option<&Route>) -> HttpResponse {
+pub fn error(error: &ApiError, route: Option<&HttpRoute>) -> HttpResponse {
     let status = StatusCode::from_u16(error.kind.http_status()).unwrap_or(StatusCode::BAD_REQUEST);
     let mut response = json(status, &json!({"error": error.message}));
     let (name, value) = match (error.kind, route) {
@@ -113,10 +113,10 @@ fn body(server: &EntryPoint, buffered: BufferedResponse) -> BoxBody {
 
 /// Most clients list several encodings by default, and get a small body uncompressed. A client that lists exactly one
 /// encoding has asked for it deliberately, and always gets it.
-fn choose_encoding(request: &HttpRequest, size: usize) -> Option<Encoding> {
+fn choose_encoding(request: &HttpRequest, size: usize) -> Option<ContentEncoding> {
     let accepted = request.headers().get(header::ACCEPT_ENCODING)?.to_str().ok()?;
     if size < MIN_COMPRESSED_BYTES && accepted.contains(',') {
         return None;
     }
-    [Encoding::Gzip, Encoding::Deflate].into_iter().find(|encoding| encoding.is_accepted_by(accepted))
+    [ContentEncoding::Gzip, ContentEncoding::Deflate].into_iter().find(|encoding| encoding.is_accepted_by(accepted))
 }

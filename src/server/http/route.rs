@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use actix_web::http::Method;
 use percent_encoding::percent_decode_str;
 
-pub enum Route<'a> {
+pub enum HttpRoute<'a> {
     Live,
     Ready,
     Page,
@@ -33,7 +33,7 @@ pub enum ModelAction {
     Infer,
 }
 
-impl<'a> Route<'a> {
+impl<'a> HttpRoute<'a> {
     /// actix has left `%2F` and `%25` as they were, so a name is decoded here exactly once.
     pub fn from_path(path: &'a str) -> Option<Self> {
         let name = |text| percent_decode_str(text).decode_utf8_lossy();

@@ -47,7 +47,7 @@ pub struct ModelManager {
     default_config: Arc<ServingConfig>,
 }
 
-/// What the server keeps for one model name, across its versions.
+/// The server's state for one model name, across its versions.
 #[derive(Default)]
 pub struct ManagedModel {
     pub counters: RequestCounters,
@@ -57,7 +57,7 @@ pub struct ManagedModel {
     pub(super) history: Mutex<LoadHistory>,
 }
 
-/// What is known about a model's latest load.
+/// The state and the outcome of a model's latest load.
 #[derive(Default)]
 pub struct LoadHistory {
     pub is_loading: bool,

@@ -1,4 +1,4 @@
-//! What the server keeps with each version of a model: its labels, the shapes that clients see, and its timeouts.
+//! The serving configuration of one version of a model: its labels, the shapes that clients see, and its timeouts.
 //!
 //! The engine carries this with the version, so that a request never gets one version's scores with another's labels.
 
@@ -35,7 +35,7 @@ impl ServingConfig {
         self.labels.iter().find(|(name, _)| name == output).map(|(_, labels)| &**labels)
     }
 
-    /// Those of a model's `outputs` that clients see, in the order in which they see them.
+    /// Selects the `outputs` that clients see, in the order in which they see them.
     pub fn visible_outputs<'a>(&'a self, outputs: &'a [TensorInfo]) -> impl Iterator<Item = &'a TensorInfo> + Clone {
         let listed = self.visible_outputs.as_deref();
         let count = listed.map_or(outputs.len(), <[usize]>::len);
@@ -43,7 +43,7 @@ impl ServingConfig {
     }
 }
 
-/// What a model's configuration says. It becomes a [`ServingConfig`] once it has been checked against the imported model.
+/// A configuration as it was read. Checking it against the imported model gives a [`ServingConfig`].
 pub struct UncheckedConfig {
     pub scheduling: Scheduling,
     pub batch_delay: Duration,
