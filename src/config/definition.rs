@@ -77,7 +77,7 @@ impl<B: 'static> OptionDef<B> {
     }
 
     /// A switch whose flag starts with `no_` is set to false by the flag.
-    pub(super) const fn as_flag(self, flag_name: Option<&'static str>) -> Self {
+    pub(super) const fn in_cli(self, flag_name: Option<&'static str>) -> Self {
         Self { flag_name, ..self }
     }
 

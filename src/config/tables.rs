@@ -1,6 +1,6 @@
 //! The tables of engine, model and image options, and the values that have several parts.
 //!
-//! A row has the same name everywhere, unless `in_toml`, `in_c` or `as_flag` gives another name or `None`.
+//! A row has the same name everywhere, unless `in_toml`, `in_c` or `in_cli` gives another name or `None`.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -26,7 +26,7 @@ pub const ENGINE_OPTIONS: &[OptionDef<EngineBuilder>] = &[
         "Where compiled pipelines are kept [default: vkserve in the user's cache folder]"),
     option!("cache", |engine: EngineBuilder, cache: bool| if cache { engine } else { engine.no_cache() },
         "Keep no compiled pipelines")
-        .as_flag(Some("no_cache")),
+        .in_cli(Some("no_cache")),
     option!("cpu_threads", EngineBuilder::cpu_threads,
         "The most threads that compute on the CPU [default: one for each core]"),
     option!("memory_budget", |engine: EngineBuilder, ByteSize(bytes)| engine.memory_budget(bytes),
@@ -54,8 +54,8 @@ pub const MODEL_OPTIONS: &[OptionDef<ModelSpec>] = &[
     option!("precision", ModelSpec::precision,
         "What to compute in [default: what the file gives each value]"),
     // A flag applies to every model, so the engine's flags of these two names do the same job.
-    option!("device", ModelSpec::device).as_flag(None),
-    option!("remember_hangs", ModelSpec::remember_hangs).as_flag(None),
+    option!("device", ModelSpec::device).in_cli(None),
+    option!("remember_hangs", ModelSpec::remember_hangs).in_cli(None),
     // In TOML and on the command line, `timeout` is a request's.
     option!("load_timeout", ModelSpec::timeout,
         "How long a load may take [default: 10m]")
@@ -64,7 +64,7 @@ pub const MODEL_OPTIONS: &[OptionDef<ModelSpec>] = &[
         "Move a model to the CPU if no GPU can run it [default: on, unless only GPUs were asked for]"),
     option!("outputs", ModelSpec::add_output,
         "Make this value of the model an output, and drop what the outputs do not need; may be repeated")
-        .replacing(|spec| spec.outputs([""; 0])).in_c(Some("output")).as_flag(Some("extract")),
+        .replacing(|spec| spec.outputs([""; 0])).in_c(Some("output")).in_cli(Some("extract")),
     // The C API has the functions `vks_spec_picture` and `vks_spec_pool` for these two.
     option!("picture", set_pictures,
         "Make an input take u8 images, as in 'images={size=[640,640],letterbox=114}'; may be repeated")
@@ -92,7 +92,7 @@ pub const MODEL_OPTIONS: &[OptionDef<ModelSpec>] = &[
     // `vkserve bench --warm-up` is a duration.
     option!("warm_up", |spec: ModelSpec, WarmUpShapes(shapes)| spec.warm_up(shapes),
         "Run a request of these shapes as a model loads; may be repeated")
-        .repeatable().as_flag(Some("warm_up_shapes")),
+        .repeatable().in_cli(Some("warm_up_shapes")),
     option!("pinned", ModelSpec::pinned,
         "Never evict a model's weights from its device"),
     option!("lazy", ModelSpec::lazy,
@@ -100,7 +100,7 @@ pub const MODEL_OPTIONS: &[OptionDef<ModelSpec>] = &[
     option!("replicas", ModelSpec::replicas,
         "Load each model on this many GPUs [default: 1]"),
     // A served model has the number of its folder, and the `version` of a TOML file is that of its format.
-    option!("version", ModelSpec::version).in_toml(None).as_flag(None),
+    option!("version", ModelSpec::version).in_toml(None).in_cli(None),
 ];
 
 /// The options of [`Picture`]. They have no flags of their own, and so no help text.
