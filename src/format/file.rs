@@ -1,4 +1,4 @@
-//! Opens a model's files, and recognises the things that get saved under a model's name by mistake.
+//! Opens and reads a model's files, and sniffs their first bytes for wrong downloads such as HTML or Git LFS pointers.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -12,7 +12,7 @@ use crate::error::{Error, Result, bail, ensure, error};
 use crate::options::FileLog;
 use crate::options::files::{folder_of, resolve_inside};
 
-/// A model's main file. Importers open every other file through it.
+/// A model's main file. Importers open all other files through it, so that those are confined and recorded.
 #[derive(Clone, Copy)]
 pub struct ModelFile<'a> {
     pub path: &'a Path,
@@ -20,27 +20,27 @@ pub struct ModelFile<'a> {
 }
 
 impl ModelFile<'_> {
-    /// Opens a file of the model's weights and gives its length. The file must lie inside the model's folder.
+    /// Opens a file of weights and returns it with its length. The file must lie inside the model's folder.
     pub fn open_companion(self, companion: &Path) -> Result<(File, u64)> {
         self.log.record(companion);
         open(&resolve_inside(companion, folder_of(self.path), self.path)?)
     }
 }
 
-/// Opens a regular file and gives its length. Anything else is refused, as a pipe could block for ever.
+/// Opens a regular file and returns it with its length. Anything else is refused, because a pipe could block for ever.
 pub fn open(path: &Path) -> Result<(File, u64)> {
-    let metadata = path.metadata().map_err(|error| failure(path, &error))?;
+    let metadata = path.metadata().map_err(|error| read_error(path, &error))?;
     ensure!(metadata.is_file(), Io, "{}: not a regular file", path.display());
-    Ok((File::open(path).map_err(|error| failure(path, &error))?, metadata.len()))
+    Ok((File::open(path).map_err(|error| read_error(path, &error))?, metadata.len()))
 }
 
 pub fn read(path: &Path) -> Result<Bytes> {
     let (file, length) = open(path)?;
     limits::check_file_size(length).map_err(|error| error.context(path.display()))?;
-    read_part(&file, length).map_err(|error| failure(path, &error))
+    read_part(&file, length).map_err(|error| read_error(path, &error))
 }
 
-/// The next `length` bytes, or as many as are left.
+/// Reads the next `length` bytes, or as many as are left.
 pub fn read_part(file: &File, length: u64) -> io::Result<Bytes> {
     let mut bytes = Vec::new();
     bytes.try_reserve_exact(usize::try_from(length).unwrap_or(usize::MAX))?;
@@ -48,18 +48,19 @@ pub fn read_part(file: &File, length: u64) -> io::Result<Bytes> {
     Ok(bytes.into())
 }
 
-/// Converts `count` elements of `N` bytes, which `fill` reads a block at a time, so that none is in memory twice. The
-/// caller has checked that there are so many.
+/// Reads and converts `count` elements of `N` bytes. `fill` reads one block at a time, so that the raw bytes are never
+/// all in memory. The caller has checked that the source holds `count` elements.
 pub fn read_elements<T, const N: usize>(
     count: usize,
-    mut fill: impl FnMut(&mut [u8]) -> Result<()>,
+    fill: &mut dyn FnMut(&mut [u8]) -> Result<()>,
     convert: impl Fn([u8; N]) -> T,
 ) -> Result<Vec<T>> {
     const BLOCK: usize = 1 << 14;
     let mut values = Vec::new();
     let mut block = vec![[0; N]; count.min(BLOCK)];
-    let no_room = |_| error!(OutOfMemory, "there is not enough memory to read {count} elements");
-    values.try_reserve_exact(count).map_err(no_room)?;
+    if values.try_reserve_exact(count).is_err() {
+        return Err(out_of_memory(count));
+    }
     while values.len() < count {
         let block = &mut block[..BLOCK.min(count - values.len())];
         fill(block.as_flattened_mut())?;
@@ -68,7 +69,11 @@ pub fn read_elements<T, const N: usize>(
     Ok(values)
 }
 
-pub fn failure(path: &Path, cause: &io::Error) -> Error {
+fn out_of_memory(count: usize) -> Error {
+    error!(OutOfMemory, "there is not enough memory to read {count} elements")
+}
+
+pub fn read_error(path: &Path, cause: &io::Error) -> Error {
     let path = path.display();
     match cause.kind() {
         io::ErrorKind::NotFound | io::ErrorKind::NotADirectory => error!(NotFound, "{path}: no such file"),
@@ -77,7 +82,12 @@ pub fn failure(path: &Path, cause: &io::Error) -> Error {
     }
 }
 
-/// The start of a file as text, without leading white space. It is enough to recognise a format by.
+/// A FlatBuffer, such as an MNN model, has no magic number. It starts with a small, aligned offset to its root table.
+pub fn is_flatbuffer(bytes: &[u8]) -> bool {
+    matches!(bytes, [root @ (8..), 0, 0, 0, ..] if root % 4 == 0)
+}
+
+/// The start of a file as text, without leading white space.
 pub fn leading_text(bytes: &[u8]) -> String {
     const SNIFFED_BYTES: usize = 4096;
     charset::decode_lossy(&bytes[..bytes.len().min(SNIFFED_BYTES)]).trim_start().into()

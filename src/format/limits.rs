@@ -1,25 +1,50 @@
-//! What no model may exceed, whatever its format. Each limit lies well above real use, and is checked before the
-//! allocation that it guards.
+//! Size limits for models of every format, which keep a small hostile file from exhausting memory or time. Each limit
+//! lies well above real use, and is checked before the allocation that it guards.
+
+use std::cell::Cell;
 
 use crate::error::{Result, ensure};
 use crate::tensor::{DType, Dims};
 
-/// One file that is read whole. Weights in files of their own do not count.
+/// The size of a file that is read whole. Separate files of weights do not count.
 pub const MAX_FILE_BYTES: u64 = 2 << 30;
-/// Nodes in a file, and again once its functions and loops are written out.
+/// The nodes in a file, both before and after its functions are inlined and its loops unrolled.
 pub const MAX_NODES: usize = 250_000;
+/// The operands of all nodes, after inlining and unrolling.
+const MAX_OPERANDS: usize = 16 * MAX_NODES;
 /// The inputs, constants and results that a file lowers to, in all its branches. One node becomes a few, seldom dozens.
 pub const MAX_VALUES: usize = 8 * MAX_NODES;
 /// Memory for a parsed file's nodes, names and attributes.
 pub const MAX_STRUCTURE_BYTES: usize = 256 << 20;
-/// Subgraphs and function calls inside one another.
+/// The nesting depth of subgraphs and function calls.
 pub const MAX_NESTING: usize = 24;
 /// Axes of a tensor.
 pub const MAX_RANK: usize = 16;
-/// A weight, or any other tensor whose size the file fixes.
+/// The size of a weight, or of any other tensor whose size the file fixes.
 pub const MAX_TENSOR_BYTES: u64 = 16 << 30;
-/// A tensor that is computed from much smaller constants alone.
+/// The size of a tensor that is computed from much smaller constants alone.
 pub const MAX_GENERATED_BYTES: u64 = 1 << 30;
+
+/// Counts the nodes and operands that have been lowered. Function calls and loops can multiply those of a small file.
+#[derive(Default)]
+pub(super) struct WorkCounter {
+    nodes: Cell<usize>,
+    operands: Cell<usize>,
+}
+
+impl WorkCounter {
+    pub fn add_nodes(&self, count: usize) -> Result<()> {
+        self.nodes.set(self.nodes.get().saturating_add(count));
+        check_nodes(self.nodes.get())
+    }
+
+    pub fn add_operands(&self, count: usize) -> Result<()> {
+        let total = self.operands.get().saturating_add(count);
+        self.operands.set(total);
+        ensure!(total <= MAX_OPERANDS, Unsupported, "the model has more operands than the limit of {MAX_OPERANDS}");
+        Ok(())
+    }
+}
 
 pub(super) fn check_file_size(bytes: u64) -> Result<()> {
     ensure!(bytes <= MAX_FILE_BYTES, Unsupported, "the file has {bytes} bytes; the limit is {MAX_FILE_BYTES}");
@@ -55,7 +80,7 @@ pub(super) fn check_rank(rank: usize) -> Result<()> {
     Ok(())
 }
 
-/// Returns the tensor's size in bytes. An empty axis excuses none of the others.
+/// Returns the tensor's size in bytes. For the limit an empty axis counts as 1, so the other axes are still bounded.
 pub(super) fn check_tensor(dtype: DType, shape: &[usize]) -> Result<u64> {
     check_rank(shape.len())?;
     let extent = shape.iter().fold(dtype.size() as u64, |bytes, &size| bytes.saturating_mul(size.max(1) as u64));

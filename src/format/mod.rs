@@ -1,54 +1,55 @@
-//! Importers: each turns one kind of model file into a [`Graph`].
+//! Model importers for ONNX, ncnn, MNN and Paddle. Each parses its format and lowers it to a [`Graph`].
 //!
-//! This file finds the model and picks its importer. What importers share lies beside it: reading files (`file`), the
-//! stated [`limits`], the framing of `protobuf`, the `table` of an importer's operators, a `builder` of graphs, and the
-//! `layers` that several formats have. `adapt` then adds what the caller wants around the model.
+//! This file finds the model's file and picks the importer. The importers share the graph `builder`, the `lowerings` of
+//! common layers, `file` access, the size [`limits`] and the operator `table`. After the import, `adapt` adds image
+//! preprocessing and embedding pooling if the caller asked for them.
 
 mod adapt;
 mod builder;
 mod file;
-mod layers;
 pub mod limits;
-#[cfg_attr(not(feature = "mnn"), path = "mnn/absent.rs")]
+mod lowerings;
+#[cfg_attr(not(feature = "mnn"), path = "mnn/disabled.rs")]
 pub mod mnn;
 pub mod ncnn;
 pub mod onnx;
-#[cfg_attr(not(feature = "paddle"), path = "paddle/absent.rs")]
+mod outputs;
+#[cfg_attr(not(feature = "paddle"), path = "paddle/disabled.rs")]
 pub mod paddle;
 mod protobuf;
 mod table;
 
-use std::collections::HashSet;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 pub(crate) use adapt::adapt;
 use prost::bytes::Bytes;
 
-use self::file::ModelFile;
+use self::file::{ModelFile, is_flatbuffer};
 use crate::error::{Result, bail, ensure};
 use crate::graph::{Evaluator, Graph};
 use crate::options::{FileLog, SpecSource, sibling};
 
-struct Format {
-    /// Mark this format's file.
+struct ModelFormat {
     extensions: &'static [&'static str],
-    /// Whether a file with no such mark begins as this format's do.
-    claims: fn(&[u8]) -> bool,
+    /// Recognises the format by a file's first bytes, if the extension does not tell.
+    matches_header: fn(&[u8]) -> bool,
     read: Importer,
 }
 
-/// Takes a file's contents, the file if there is one, to find those that belong to it, and the names of the values
-/// that must be among the outputs.
+/// An importer takes the contents of the model's main file, that file (unless the model is in memory), and the names of
+/// the outputs that the caller selected.
 type Importer = fn(Bytes, Option<ModelFile>, &[String], Evaluator) -> Result<Graph>;
 
-/// ONNX has no magic number, so it is tried for whatever no other format claims.
-const ONNX: Format = Format { extensions: &["onnx"], claims: |_| false, read: onnx::read };
-const NCNN: Format = Format { extensions: &["param"], claims: ncnn::is_param, read: ncnn::read };
-const PADDLE: Format = Format { extensions: &["pdmodel", "json"], claims: paddle::claims, read: paddle::read };
-const MNN: Format = Format { extensions: &["mnn"], claims: is_flatbuffer, read: mnn::read };
-const FORMATS: &[Format] = &[ONNX, NCNN, MNN, PADDLE];
+/// ONNX has no magic number, so it is the default for a file that no other format recognises.
+const ONNX: ModelFormat = ModelFormat { extensions: &["onnx"], matches_header: |_| false, read: onnx::read };
+const NCNN: ModelFormat = ModelFormat { extensions: &["param"], matches_header: ncnn::is_param, read: ncnn::read };
+const PADDLE: ModelFormat =
+    ModelFormat { extensions: &["pdmodel", "json"], matches_header: paddle::matches_header, read: paddle::read };
+const MNN: ModelFormat = ModelFormat { extensions: &["mnn"], matches_header: is_flatbuffer, read: mnn::read };
+const FORMATS: &[ModelFormat] = &[ONNX, NCNN, MNN, PADDLE];
 
-/// Reads a model, and cuts it down to `outputs` if there are any. `log` receives the files that are read.
+/// Imports a model, and prunes it to `outputs` unless that list is empty. `log` records the files that are read.
 pub(crate) fn read(source: SpecSource, outputs: &[String], log: &FileLog, evaluate: Evaluator) -> Result<Graph> {
     let mut graph = match source {
         SpecSource::File(path) => {
@@ -97,78 +98,58 @@ pub fn read_paddle(program: Bytes, params: &[u8], evaluate: Evaluator) -> Result
 fn import(bytes: Bytes, file: Option<ModelFile>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
     limits::check_file_size(bytes.len() as u64)?;
     file::refuse_non_model(&bytes)?;
-    let format =
-        file.and_then(|file| format_of(file.path)).or_else(|| FORMATS.iter().find(|format| (format.claims)(&bytes)));
+    let by_extension = file.and_then(|file| format_by_extension(file.path));
+    let format = by_extension.or_else(|| FORMATS.iter().find(|format| (format.matches_header)(&bytes)));
     (format.unwrap_or(&ONNX).read)(bytes, file, outputs, evaluate)
 }
 
-/// Refuses the weights of a model, given in place of its graph.
+/// Refuses a file of weights that was given in place of the model's main file.
 fn refuse_weights(path: &Path) -> Result<()> {
-    let is_paddle = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("pdiparams"));
+    let is_paddle = has_extension(path, "pdiparams");
     ensure!(!is_paddle, InvalidInput, "these are the weights of a Paddle model; give its .pdmodel or .json");
     let is_mnn = path.to_string_lossy().to_ascii_lowercase().ends_with(".mnn.weight");
     ensure!(!is_mnn, InvalidInput, "these are the weights of an MNN model; give its .mnn");
-    ncnn::refuse_weights(path)
-}
-
-/// MNN has no magic number, but starts with the short distance to its first table.
-fn is_flatbuffer(bytes: &[u8]) -> bool {
-    matches!(bytes, [root @ (8..), 0, 0, 0, ..] if root % 4 == 0)
-}
-
-/// Checks that each of `outputs` is one of a model's `values`, and is named once. The first values are shown as hints.
-fn check_outputs<'a>(outputs: &[String], values: impl Iterator<Item = &'a str> + Clone) -> Result<()> {
-    let known: HashSet<_> = values.clone().collect();
-    let mut named: HashSet<_> = HashSet::new();
-    for name in outputs {
-        ensure!(named.insert(name), InvalidInput, "the output \"{name}\" is named twice");
-        if !known.contains(name.as_str()) {
-            let lower = name.to_lowercase();
-            let alike = values.clone().filter(|value| value.to_lowercase().contains(&lower));
-            let mut shown = HashSet::new();
-            let hints: Vec<_> = alike.chain(values).filter(|&value| shown.insert(value)).take(8).collect();
-            bail!(
-                InvalidInput,
-                "the model has no value \"{name}\" to make an output of; among its values are {hints:?}"
-            );
-        }
+    if has_extension(path, "bin") {
+        let param = sibling(path, "param");
+        ensure!(!param.exists(), InvalidInput, "these are the weights of an ncnn model; give {}", param.display());
     }
     Ok(())
 }
 
-fn format_of(path: &Path) -> Option<&'static Format> {
-    let extension = path.extension()?;
-    FORMATS.iter().find(|format| format.extensions.iter().any(|own| extension.eq_ignore_ascii_case(own)))
+fn has_extension(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|own| own.eq_ignore_ascii_case(extension))
 }
 
-/// Whether a file in a folder is a model. Most `.json` files are settings or vocabularies, so one counts only with its
-/// weights beside it, and not if a `.pdmodel` has the same program.
+fn format_by_extension(path: &Path) -> Option<&'static ModelFormat> {
+    FORMATS.iter().find(|format| format.extensions.iter().any(|extension| has_extension(path, extension)))
+}
+
+/// Decides whether a file in a folder is a model. Most `.json` files are settings or vocabularies, so a `.json` counts
+/// only if its weights lie beside it and no `.pdmodel` has the same stem.
 fn is_model(path: &Path) -> bool {
-    let has = |extension| sibling(path, extension).exists();
-    let is_json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
-    format_of(path).is_some() && !path.is_dir() && (!is_json || has("pdiparams") && !has("pdmodel"))
+    if format_by_extension(path).is_none() || path.is_dir() {
+        return false;
+    }
+    let has_sibling = |extension| sibling(path, extension).exists();
+    !has_extension(path, "json") || (has_sibling("pdiparams") && !has_sibling("pdmodel"))
 }
 
 fn only_model_in(folder: &Path) -> Result<PathBuf> {
     let mut models = Vec::new();
-    for entry in folder.read_dir().map_err(|error| file::failure(folder, &error))? {
-        let path = entry.map_err(|error| file::failure(folder, &error))?.path();
+    for entry in folder.read_dir().map_err(|error| file::read_error(folder, &error))? {
+        let path = entry.map_err(|error| file::read_error(folder, &error))?.path();
         if is_model(&path) {
             models.push(path);
         }
     }
-    models.sort();
-    match models.as_slice() {
-        [model] => Ok(model.clone()),
-        [] => bail!(NotFound, "{}: the folder holds no model", folder.display()),
-        several => {
-            let names: Vec<_> = several.iter().filter_map(|path| Some(path.file_name()?.to_string_lossy())).collect();
-            bail!(
-                InvalidInput,
-                "{}: the folder holds several models; name one of {}",
-                folder.display(),
-                names.join(", ")
-            )
+    if models.len() > 1 {
+        let mut names = BTreeSet::new();
+        for model in &models {
+            names.insert(model.file_name().unwrap_or_default().to_string_lossy().into_owned());
         }
+        let names = table::comma_separated(&names);
+        bail!(InvalidInput, "{}: the folder holds several models; name one of {names}", folder.display());
     }
+    let Some(model) = models.pop() else { bail!(NotFound, "{}: the folder holds no model", folder.display()) };
+    Ok(model)
 }

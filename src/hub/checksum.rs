@@ -4,12 +4,12 @@ use std::io::{self, Write};
 
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
-use super::remote::Blob;
+use super::blob::Blob;
 
-/// Hashes what is written to it.
+/// Hashes the bytes that are written to it.
 pub struct Checksum<'a> {
     expected: &'a str,
-    /// Absent if the ETag is no hash, as a mirror's may not be.
+    /// `None` if the ETag is not a hash, which can happen on a mirror.
     hasher: Option<Context>,
 }
 

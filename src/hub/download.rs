@@ -1,4 +1,4 @@
-//! Brings one blob into the cache: resumes what has been started, retries, and checks the hash.
+//! Downloads one blob into the cache, with resume, retries and a hash check.
 
 use std::fs::File;
 use std::io::{self, BufReader, Read, Seek, Write};
@@ -7,29 +7,29 @@ use std::time::Duration;
 
 use tempfile::NamedTempFile;
 
-use super::cache::{Cache, Readers};
+use super::blob::{Blob, CachePermissions};
+use super::cache::{RepositoryCache, file_error};
 use super::checksum::Checksum;
-use super::file_error;
-use super::remote::{Blob, Content};
-use super::retry::{Attempt, Backoff, Failure};
+use super::client::ContentStream;
+use super::retry::{Attempt, AttemptError, RetryBackoff};
 use crate::error::{Error, Result, error};
 
 const CHUNK_BYTES: usize = 1 << 18;
 
 pub struct Download<'a> {
-    pub cache: &'a Cache,
+    pub cache: &'a RepositoryCache,
     pub blob: &'a Blob,
-    pub readers: Readers,
-    /// Asks for the content from an offset on.
-    pub open: &'a dyn Fn(u64) -> Attempt<Content>,
-    /// Is told 0 once, and then ever larger counts of the bytes that are there.
+    pub permissions: CachePermissions,
+    /// Requests the content from an offset on.
+    pub open: &'a dyn Fn(u64) -> Attempt<ContentStream>,
+    /// Receives progress: first 0, and then strictly increasing counts of the bytes on disk.
     pub report: &'a mut dyn FnMut(u64),
 }
 
 impl Download<'_> {
     /// Makes sure that the cache has the blob. Another process that downloads it may stall for `timeout`.
-    pub fn run(self, timeout: Duration, backoff: Backoff) -> Result<()> {
-        let Self { cache, blob, readers, open, report } = self;
+    pub fn run(self, timeout: Duration, backoff: RetryBackoff) -> Result<()> {
+        let Self { cache, blob, permissions, open, report } = self;
         let path = cache.blob(blob);
         if is_intact(&path, blob) {
             return Ok(());
@@ -49,15 +49,15 @@ impl Download<'_> {
         }
 
         let on_disk = |cause| file_error(&path, cause);
-        let file = cache.create_draft(blob, readers).map_err(on_disk)?;
-        let mut partial = Partial { file, blob, len: 0, checksum: Checksum::new(blob) };
+        let file = cache.create_partial(blob, permissions).map_err(on_disk)?;
+        let mut partial = PartialDownload { file, blob, len: 0, checksum: Checksum::new(blob) };
         if partial.checksum.has_hash() {
             partial.resume(cache).map_err(on_disk)?;
         } else {
             tracing::warn!("the ETag {} is no hash, so only the size of the download is checked", blob.etag);
         }
         if lock.is_some() {
-            cache.remove_drafts(blob, partial.file.path());
+            cache.remove_partials(blob, partial.file.path());
         }
         report(partial.len);
         partial.complete(open, backoff, &mut report)?;
@@ -65,13 +65,13 @@ impl Download<'_> {
         partial.file.as_file().sync_all().map_err(on_disk)?;
         match partial.file.persist(&path) {
             Err(failure) if !is_intact(&path, blob) => return Err(on_disk(failure.error)),
-            _ => cache.remove_drafts(blob, &path),
+            _ => cache.remove_partials(blob, &path),
         }
         Ok(())
     }
 }
 
-/// Whether the file at `path` holds `blob`. A client that checks no hashes may have put it there.
+/// Checks that the file at `path` holds `blob`. A client that checks no hashes may have written the file.
 fn is_intact(path: &Path, blob: &Blob) -> bool {
     let mut checksum = Checksum::new(blob);
     let hash = |file| io::copy(&mut BufReader::with_capacity(CHUNK_BYTES, file), &mut checksum);
@@ -79,26 +79,26 @@ fn is_intact(path: &Path, blob: &Blob) -> bool {
 }
 
 /// The first `len` bytes of a blob, in a file that no other process writes to.
-struct Partial<'a> {
+struct PartialDownload<'a> {
     file: NamedTempFile,
     blob: &'a Blob,
     len: u64,
     checksum: Checksum<'a>,
 }
 
-impl Partial<'_> {
-    /// Starts from the longest download that broke off. Its bytes are copied, since its writer may only be stalled.
-    fn resume(&mut self, cache: &Cache) -> io::Result<()> {
-        let Some((path, len)) = cache.longest_draft(self.blob) else { return Ok(()) };
+impl PartialDownload<'_> {
+    /// Starts from the longest interrupted download. That file is copied, because its writer may only be stalled.
+    fn resume(&mut self, cache: &RepositoryCache) -> io::Result<()> {
+        let Some((path, len)) = cache.longest_partial(self.blob) else { return Ok(()) };
         let Ok(earlier) = File::open(path) else { return Ok(()) };
         io::copy(&mut BufReader::with_capacity(CHUNK_BYTES, earlier.take(len)), self).map(drop)
     }
 
-    /// Receives the rest of the blob. If the hub or the network gives out, the file stays for a later download.
+    /// Receives the rest of the blob. If the hub or the network keeps failing, the file is kept for a later resume.
     fn complete(
         &mut self,
-        open: &dyn Fn(u64) -> Attempt<Content>,
-        mut backoff: Backoff,
+        open: &dyn Fn(u64) -> Attempt<ContentStream>,
+        mut backoff: RetryBackoff,
         report: &mut dyn FnMut(u64),
     ) -> Result<()> {
         let mut longest = self.len;
@@ -109,14 +109,15 @@ impl Partial<'_> {
                 Ok(Some(found)) => {
                     let error =
                         error!(Io, "the download is damaged: its hash is {found}, and the hub's is {}", self.blob.etag);
-                    // Damage that repeats is in the hub's copy, and a model is too large to fetch again and again.
+                    // A second mismatch means that the hub's copy is damaged, and a model is too large to keep
+                    // retrying.
                     if was_damaged {
                         return Err(error);
                     }
                     was_damaged = true;
                     longest = 0;
                     self.clear()?;
-                    Failure::transient(error)
+                    AttemptError::transient(error)
                 }
                 Err(failure) => failure,
             };
@@ -124,13 +125,13 @@ impl Partial<'_> {
                 longest = self.len;
                 backoff.reset();
             }
-            let is_resumable = self.len > 0 && matches!(failure, Failure::Transient { .. });
+            let is_resumable = self.len > 0 && matches!(failure, AttemptError::Transient { .. });
             backoff.wait(failure).inspect_err(|_| self.file.disable_cleanup(is_resumable))?;
         }
     }
 
-    /// One request for the bytes that are missing.
-    fn receive(&mut self, open: &dyn Fn(u64) -> Attempt<Content>, report: &mut dyn FnMut(u64)) -> Attempt<()> {
+    /// Makes one request for the bytes that are missing.
+    fn receive(&mut self, open: &dyn Fn(u64) -> Attempt<ContentStream>, report: &mut dyn FnMut(u64)) -> Attempt<()> {
         let size = self.blob.size;
         if self.len == size {
             return Ok(());
@@ -142,7 +143,7 @@ impl Partial<'_> {
         let mut buffer = vec![0; CHUNK_BYTES];
         loop {
             let broke_off = |cause: &dyn std::fmt::Display| {
-                Failure::transient(error!(Io, "the download broke off at byte {} of {size}: {cause}", self.len))
+                AttemptError::transient(error!(Io, "the download broke off at byte {} of {size}: {cause}", self.len))
             };
             let count = match content.reader.read(&mut buffer) {
                 Ok(0) if self.len == size => return Ok(()),
@@ -170,7 +171,7 @@ impl Partial<'_> {
     }
 }
 
-impl Write for Partial<'_> {
+impl Write for PartialDownload<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let count = self.file.as_file().write(bytes)?;
         self.checksum.write_all(&bytes[..count])?;

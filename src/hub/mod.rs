@@ -5,29 +5,30 @@
 //! # Ok::<(), vkserve::Error>(())
 //! ```
 
+mod blob;
 mod cache;
 mod checksum;
-mod choice;
+mod client;
 mod download;
+mod model_files;
 mod names;
 mod proxy;
-mod remote;
 mod retry;
 
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
-use cache::Cache;
+use cache::RepositoryCache;
+use client::{HubClient, RepositoryListing};
 use download::Download;
-use names::{Commit, FilePath, Reference};
-use remote::{Listing, Remote};
-use retry::Backoff;
+use names::{Commit, FilePath, ModelReference};
+use retry::RetryBackoff;
 
 use crate::charset;
 use crate::error::{Error, ErrorKind, Result, bail, ensure, error};
 
-/// How long the hub gets to recover while a cached copy could serve instead.
+/// The time for which failed requests are retried if a cached copy could serve instead.
 const RETRY_TIME_IF_CACHED: Duration = Duration::from_secs(2);
 
 /// A hub, and the folder where its files are kept. Any number of threads and processes may share that folder.
@@ -41,7 +42,7 @@ pub struct Hub {
     retries: u32,
 }
 
-/// How far one file's download has come. The first report of each file has `done` at 0.
+/// The progress of one file's download. The first report of each file has `done` at 0.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Progress<'a> {
@@ -115,14 +116,14 @@ impl Hub {
         Self { offline, ..self }
     }
 
-    /// How long a connection, or another process that downloads the same file, may make no progress. 30 s by default.
+    /// Sets how long a connection, or another process that downloads the same file, may stall. The default is 30 s.
     pub fn timeout(self, timeout: Duration) -> Self {
         // `Duration::MAX` would overflow the deadlines that are made from it.
         Self { timeout: timeout.min(Duration::from_secs(u32::MAX.into())), ..self }
     }
 
-    /// How many times in a row a request is tried again after a failure that may pass. 5 by default. The count starts
-    /// afresh whenever a download gets further.
+    /// Sets how many times in a row a request is retried after a transient failure. The default is 5. The count
+    /// restarts whenever a download makes progress.
     pub fn retries(self, retries: u32) -> Self {
         Self { retries, ..self }
     }
@@ -130,14 +131,16 @@ impl Hub {
     /// Brings `OWNER/REPO[@REVISION][/FILE]` and its external weights into the cache, and returns its path there.
     ///
     /// `REVISION` is a branch, a tag or a commit, and `main` by default. Without `FILE` the model is `model.onnx`,
-    /// `onnx/model.onnx`, or the repository's only ONNX, MNN or Paddle model. `FILE` may also be any other file, such as
+    /// `onnx/model.onnx`, or the repository's only ONNX, MNN or Paddle model. `FILE` may also be any other file, such
+    /// as
     /// a tokenizer.
     ///
-    /// A download is checked against the hub's hash, and one that breaks off is resumed. If the hub cannot be reached, a
+    /// A download is checked against the hub's hash, and one that breaks off is resumed. If the hub cannot be reached,
+    /// a
     /// cached copy is used and a warning is logged. The call blocks: keep it off an executor's threads.
     pub fn fetch(&self, model: &str, mut progress: impl FnMut(Progress<'_>)) -> Result<PathBuf> {
-        let reference = Reference::parse(model)?;
-        let cache = Cache::new(&self.cache, &reference.repository);
+        let reference = ModelReference::parse(model)?;
+        let cache = RepositoryCache::new(&self.cache, &reference.repository);
         let fetched = if self.offline {
             find_cached(&reference, &cache).map_err(|missing| missing.context("offline"))
         } else {
@@ -146,43 +149,49 @@ impl Hub {
         fetched.map_err(|failure| failure.context(format_args!("hf:{model}")))
     }
 
-    fn download(&self, reference: &Reference, cache: &Cache, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
-        let remote = Remote::new(self, &reference.repository)?;
-        let mut backoff = Backoff::new(self.retries);
+    fn download(
+        &self,
+        reference: &ModelReference,
+        cache: &RepositoryCache,
+        progress: &mut dyn FnMut(Progress),
+    ) -> Result<PathBuf> {
+        let client = HubClient::new(&self.endpoint, self.token.as_deref(), self.timeout, &reference.repository)?;
+        let mut backoff = RetryBackoff::new(self.retries);
         if cached_model(reference, cache).is_ok() {
             backoff = backoff.within(RETRY_TIME_IF_CACHED);
         }
-        let Listing { commit, files, readers } = backoff.run(|| remote.list(&reference.revision))?;
-        let mut bring = |file: &FilePath| {
+        let RepositoryListing { commit, files, permissions } = backoff.run(|| client.list(&reference.revision))?;
+        let mut fetch_file = |file: &FilePath| {
             if !files.contains(file) {
                 bail!(
                     NotFound,
                     "the repository has no file {file}{}{}",
                     revision_hint(file),
-                    choice::candidates(&files)
+                    model_files::candidates(&files)
                 );
             }
             let path = cache.file(&commit, file);
             if !path.is_file() {
-                let blob = &Backoff::new(self.retries).run(|| remote.describe(&commit, file))?;
-                let open = &|offset| remote.open(&commit, file, offset);
+                let blob = &RetryBackoff::new(self.retries).run(|| client.describe(&commit, file))?;
+                let open = &|offset| client.open(&commit, file, offset);
                 let report = &mut |done| progress(Progress { file: file.as_str(), done, total: blob.size });
-                let download = Download { cache, blob, readers, open, report };
-                download.run(self.timeout, Backoff::new(self.retries)).map_err(|failure| failure.context(file))?;
+                let download = Download { cache, blob, permissions, open, report };
+                download.run(self.timeout, RetryBackoff::new(self.retries)).map_err(|failure| failure.context(file))?;
                 cache.link(&commit, file, blob)?;
             }
             Ok(path)
         };
-        let model = reference.file.clone().map_or_else(|| choice::obvious(&files), Ok)?;
-        // These come first, because the cache alone cannot tell that a model lacks them.
-        if let Some(weights) = choice::optional_weights(&model, &files).filter(|_| files.contains(&model)) {
-            bring(&weights)?;
+        let model = reference.file.clone().map_or_else(|| model_files::default_model(&files), Ok)?;
+        // Optional weights come before the model, because the cache alone cannot tell that they are missing.
+        if let Some(weights) = model_files::optional_weights(&model, &files).filter(|_| files.contains(&model)) {
+            fetch_file(&weights)?;
         }
-        let path = bring(&model)?;
-        for weights in choice::external_data(&model, &path)? {
-            bring(&weights)?;
+        let path = fetch_file(&model)?;
+        for weights in model_files::external_data(&model, &path)? {
+            fetch_file(&weights)?;
         }
-        // Last, so that an update that breaks off leaves the older commit in use. A read-only cache still serves.
+        // The commit is recorded last, so that an interrupted update leaves the older commit in use. A read-only cache
+        // still serves.
         if let Err(failure) = cache.record(&reference.revision, &commit, reference.file.is_none().then_some(&model)) {
             tracing::warn!("the model may not be found offline: {failure}");
         }
@@ -199,8 +208,8 @@ impl fmt::Debug for Hub {
     }
 }
 
-/// A hub that is down is no reason to refuse what is cached. One that says no is.
-fn fall_back(reference: &Reference, cache: &Cache, failure: Error) -> Result<PathBuf> {
+/// Uses the cached copy if the hub is unreachable, but not if the hub refused the request.
+fn fall_back(reference: &ModelReference, cache: &RepositoryCache, failure: Error) -> Result<PathBuf> {
     let cached = (failure.kind() == ErrorKind::Io).then(|| find_cached(reference, cache).ok()).flatten();
     let Some(path) = cached else { return Err(failure) };
     tracing::warn!("using the cached copy of {}: {failure}", reference.repository);
@@ -208,29 +217,30 @@ fn fall_back(reference: &Reference, cache: &Cache, failure: Error) -> Result<Pat
 }
 
 /// The model's path, if the cache has both the model and its weights.
-fn find_cached(reference: &Reference, cache: &Cache) -> Result<PathBuf> {
+fn find_cached(reference: &ModelReference, cache: &RepositoryCache) -> Result<PathBuf> {
     let (commit, model) = cached_model(reference, cache)?;
     let path = cache.file(&commit, &model);
-    for weights in choice::external_data(&model, &path)? {
+    for weights in model_files::external_data(&model, &path)? {
         ensure!(cache.file(&commit, &weights).is_file(), NotFound, "{weights} is not in the cache");
     }
     Ok(path)
 }
 
 /// The commit and the file that `reference` means, if the cache has that file.
-fn cached_model(reference: &Reference, cache: &Cache) -> Result<(Commit, FilePath)> {
+fn cached_model(reference: &ModelReference, cache: &RepositoryCache) -> Result<(Commit, FilePath)> {
     let revision = &reference.revision;
     let missing = || error!(NotFound, "the repository is not in the cache at the revision {revision}");
     let commit = cache.commit(revision).filter(|commit| cache.snapshot(commit).is_dir()).ok_or_else(missing)?;
     let is_cached = |file: &FilePath| cache.file(&commit, file).is_file();
     // The cache holds only part of a repository, so its only ONNX file need not be the one that the hub would give.
-    let model = reference.file.clone().or_else(|| cache.choice(&commit)).or_else(|| choice::usual(is_cached));
+    let model =
+        reference.file.clone().or_else(|| cache.choice(&commit)).or_else(|| model_files::conventional_onnx(is_cached));
     let model = model.ok_or_else(|| error!(NotFound, "the cache does not say which file is the model; name one"))?;
     ensure!(is_cached(&model), NotFound, "{model} is not in the cache{}", revision_hint(&model));
     Ok((commit, model))
 }
 
-/// The end of a message about a missing `file`, in case a revision was written after its name.
+/// A suffix for the message about a missing `file`, in case the user wrote a revision after the file's name.
 fn revision_hint(file: &FilePath) -> &'static str {
     if file.as_str().contains('@') { "; a revision goes before the file, as in OWNER/REPO@REVISION/FILE" } else { "" }
 }
@@ -240,8 +250,4 @@ fn expand_tilde(path: PathBuf) -> PathBuf {
         (Ok(rest), Some(home)) => home.join(rest),
         _ => path,
     }
-}
-
-fn file_error(path: &Path, cause: std::io::Error) -> Error {
-    error!(Io, "{}: {cause}", path.display())
 }

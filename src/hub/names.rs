@@ -1,4 +1,5 @@
-//! Names that become paths in the cache. Users, servers and model files supply them, so each is checked as it is made.
+//! Validated names that become paths in the cache. They come from users, servers and model files, so each is checked
+//! against path traversal when it is made.
 
 use std::fmt;
 
@@ -32,7 +33,7 @@ macro_rules! checked_names {
 }
 
 checked_names! {
-    /// `OWNER/REPO`. The cache spells the slash `--`, which is why a name may not hold that.
+/// `OWNER/REPO`. The cache writes the slash as `--`, so a name may not contain that.
     Repository if |text| {
         !text.contains("--") && text.split_once('/').is_some_and(|(owner, name)| is_word(owner) && is_word(name))
     };
@@ -46,7 +47,7 @@ checked_names! {
     FilePath if |text| text.split('/').all(is_component);
 }
 
-/// Whether joining `text` to a folder names an entry of that folder, on any system.
+/// Returns true if joining `text` to a folder names an entry of that folder, on any system.
 fn is_component(text: &str) -> bool {
     let is_special = |character: char| character.is_control() || matches!(character, '/' | '\\');
     let is_drive = cfg!(windows) && text.contains(':');
@@ -69,13 +70,13 @@ impl Revision {
 }
 
 /// `OWNER/REPO[@REVISION][/FILE]`.
-pub struct Reference {
+pub struct ModelReference {
     pub repository: Repository,
     pub revision: Revision,
     pub file: Option<FilePath>,
 }
 
-impl Reference {
+impl ModelReference {
     pub fn parse(text: &str) -> Result<Self> {
         let malformed = || error!(InvalidInput, "{text:?} is not of the form OWNER/REPO[@REVISION][/FILE]");
         Self::read(text).ok_or_else(malformed)

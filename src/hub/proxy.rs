@@ -1,6 +1,6 @@
-//! Which proxy a request goes through, from the environment.
+//! Chooses the HTTP or SOCKS proxy for a request, from `HTTPS_PROXY`, `NO_PROXY` and the like.
 //!
-//! ureq's own reading of the variables passes over a malformed one, and then connects directly.
+//! ureq's own parsing of these variables skips a malformed one, and then connects directly.
 
 use std::net::IpAddr;
 
@@ -10,8 +10,8 @@ use ureq::http::Uri;
 
 use crate::error::{Result, error};
 
-/// The variables for each scheme, in the order in which they count. The other scheme's come last, so that only
-/// `NO_PROXY` lets a request go directly.
+/// The variables for each scheme, by precedence. Those of the other scheme come last, so that only `NO_PROXY` lets a
+/// request bypass a configured proxy.
 const FOR_HTTPS: [&str; 6] = ["https_proxy", "HTTPS_PROXY", "all_proxy", "ALL_PROXY", "http_proxy", "HTTP_PROXY"];
 const FOR_HTTP: [&str; 6] = ["http_proxy", "HTTP_PROXY", "all_proxy", "ALL_PROXY", "https_proxy", "HTTPS_PROXY"];
 const EXEMPTIONS: [&str; 2] = ["no_proxy", "NO_PROXY"];
@@ -46,7 +46,7 @@ fn first_set(variables: &[&'static str]) -> Option<(&'static str, String)> {
     })
 }
 
-/// Also refuses what ureq would read as another address: a bad port, or a password with a bare `/`, `?` or `#`.
+/// Parses a proxy's address. Refuses what ureq would misread: a bad port, or a password with a bare `/`, `?` or `#`.
 fn parse(address: &str) -> Option<Proxy> {
     let proxy = Proxy::new(address).ok()?;
     let after_scheme = address.split_once("://").map_or(address, |(_, rest)| rest);
@@ -57,7 +57,7 @@ fn parse(address: &str) -> Option<Proxy> {
     (!proxy.host().is_empty() && has_valid_port && !has_path).then_some(proxy)
 }
 
-/// Whether `list`, the value of `NO_PROXY`, names `target`.
+/// Returns true if `list`, the value of `NO_PROXY`, names `target`.
 fn is_exempt(list: &str, target: &Uri) -> bool {
     let host = without_brackets(target.host().unwrap_or_default()).to_ascii_lowercase();
     let port = target.port_u16().unwrap_or(if is_https(target) { 443 } else { 80 });
@@ -70,7 +70,7 @@ fn is_exempt(list: &str, target: &Uri) -> bool {
     })
 }
 
-/// An address is named by itself or by its network, and a domain by itself or by a domain above it.
+/// An entry matches an IP address by equality or as a network, and a domain by equality or as a parent domain.
 fn names_host(entry: &str, host: &str) -> bool {
     if let Ok(address) = host.parse::<IpAddr>() {
         return entry.parse() == Ok(address) || entry.parse::<IpNet>().is_ok_and(|network| network.contains(&address));

@@ -1,4 +1,4 @@
-//! Fits an imported graph, of any format, to its caller: `picture` goes before an input, and `pooling` after an output.
+//! Adds image preprocessing (`picture`) before a graph's inputs, and embedding `pooling` after its outputs.
 //!
 //! Both add ordinary operators, so the optimiser and every back end treat them as part of the model.
 
@@ -8,13 +8,14 @@ mod pooling;
 use std::collections::BTreeMap;
 
 use super::builder::Builder;
+use crate::collections::CollectSmall;
 use crate::device::Precision;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::{Evaluator, Graph, Port, ValueId};
 use crate::options::{Picture, Pooling};
 use crate::signature::TensorInfo;
 
-/// `graph` with `pictures` for some of its inputs and `poolings` on some of its outputs, each by name.
+/// Returns `graph` with `pictures` applied to the inputs that they name, and `poolings` to the outputs.
 pub(crate) fn adapt(
     graph: Graph,
     pictures: &BTreeMap<String, Picture>,
@@ -24,24 +25,30 @@ pub(crate) fn adapt(
     if pictures.is_empty() && poolings.is_empty() {
         return Ok(graph);
     }
-    pictures.keys().try_for_each(|name| position(graph.inputs(), "input", name).map(drop))?;
-    poolings.keys().try_for_each(|name| position(graph.outputs(), "output", name).map(drop))?;
+    let input_infos = infos(graph.inputs());
+    for name in pictures.keys() {
+        TensorInfo::index_of(&input_infos, "input", name)?;
+    }
+    let output_infos = infos(graph.outputs());
+    for name in poolings.keys() {
+        TensorInfo::index_of(&output_infos, "output", name)?;
+    }
 
     let b = Builder::new(evaluate);
     let add_input = |Port { info, .. }: &Port| match pictures.get(info.name()) {
         Some(picture) => picture::add_input(&b, info, picture)
-            .map_err(|error| blame_option(error, &format!("input {info} cannot take pictures"))),
+            .map_err(|error| option_error(error, &format!("input {info} cannot take pictures"))),
         None => b.add_input(info.clone()),
     };
-    let inputs = graph.inputs().iter().map(add_input).collect::<Result<Vec<_>>>()?;
+    let inputs = graph.inputs().iter().map(add_input).collect_small::<Result<Vec<_>>>()?;
     let outputs = copy(&b, &graph, &inputs)
-        .map_err(|error| blame_option(error, "the model cannot take pictures of this size"))?;
-    let input = |name: &str| position(graph.inputs(), "input", name).map(|at| inputs[at]);
+        .map_err(|error| option_error(error, "the model cannot take pictures of this size"))?;
+    let input = |name: &str| TensorInfo::index_of(&input_infos, "input", name).map(|index| inputs[index]);
     for (Port { info, .. }, mut value) in graph.outputs().iter().zip(outputs) {
         if let Some(pooling) = poolings.get(info.name()) {
             b.name_nodes(&format!("pooling of {}", info.name()));
             value = pooling::pool(&b, value, pooling, input)
-                .map_err(|error| blame_option(error, &format!("output {info} cannot be pooled")))?;
+                .map_err(|error| option_error(error, &format!("output {info} cannot be pooled")))?;
         }
         b.add_output(info.name(), value);
     }
@@ -50,22 +57,21 @@ pub(crate) fn adapt(
     Ok(adapted)
 }
 
-fn position(ports: &[Port], role: &str, name: &str) -> Result<usize> {
-    let infos: Vec<_> = ports.iter().map(|port| port.info.clone()).collect();
-    TensorInfo::index_of(&infos, role, name)
+fn infos(ports: &[Port]) -> Vec<TensorInfo> {
+    ports.iter().map(|port| port.info.clone()).collect_small()
 }
 
-/// Adds the nodes of `graph` with `arguments` for its inputs, and returns its outputs. The shape rules run again, so a
-/// size that an option fixes is known, and checked, throughout.
+/// Copies the nodes of `graph` into `b`, with `arguments` as its inputs, and returns its outputs. Shape inference runs
+/// again, so a size that an option fixes is propagated and checked throughout.
 fn copy(b: &Builder, graph: &Graph, arguments: &[ValueId]) -> Result<Vec<ValueId>> {
-    let mut ids: Vec<_> = graph.facts().iter().map(|fact| Some(b.constant(fact.constant()?.clone()))).collect();
+    let mut ids: Vec<_> = graph.facts().iter().map(|fact| Some(b.constant(fact.constant()?.clone()))).collect_small();
     for (port, &argument) in graph.inputs().iter().zip(arguments) {
         ids[port.value.0] = Some(argument);
     }
     for node in graph.nodes() {
         b.name_nodes(&node.name);
-        let inputs: Vec<_> = node.inputs.iter().map(|input| ids[(*input)?.0]).collect();
-        for (old, new) in node.outputs.iter().zip(b.node(node.op.clone(), &inputs)?) {
+        let inputs: Vec<_> = node.inputs.iter().map(|input| ids[(*input)?.0]).collect_small();
+        for (old, new) in node.outputs.iter().zip(b.add_node(node.op.clone(), &inputs)?) {
             ids[old.0] = Some(new);
         }
         if node.precision == Precision::F16 {
@@ -73,11 +79,11 @@ fn copy(b: &Builder, graph: &Graph, arguments: &[ValueId]) -> Result<Vec<ValueId
         }
     }
     let output = |port: &Port| ids[port.value.0].ok_or_else(|| error!(Internal, "{} is not computed", port.info));
-    graph.outputs().iter().map(output).collect()
+    graph.outputs().iter().map(output).collect_small()
 }
 
-/// The graph passed the shape rules as it was imported, so what fails them here is the option's fault.
-fn blame_option(error: Error, place: &str) -> Error {
+/// The imported graph passed shape inference, so a failure now is caused by the option and not by the model.
+fn option_error(error: Error, place: &str) -> Error {
     let kind = if error.kind() == ErrorKind::InvalidModel { ErrorKind::InvalidInput } else { error.kind() };
     Error::new(kind, error.to_string()).context(place)
 }

@@ -1,6 +1,6 @@
-//! From `u8` pictures of any size to what a model's input expects.
+//! Image preprocessing in the graph: resize, letterbox or centre crop, and normalisation of `u8` images of any size.
 //!
-//! Sizes are integer arithmetic on the picture's shape, which the planner works out once for each shape.
+//! Sizes are computed by integer operators on the input's shape, which the planner folds once for each shape.
 
 use crate::error::{Result, bail, ensure};
 use crate::format::builder::Builder;
@@ -10,10 +10,10 @@ use crate::options::{CropRounding, Picture};
 use crate::signature::{Axis, TensorInfo};
 use crate::tensor::{DType, Tensor};
 
-/// Keeps the arithmetic on sizes from overflowing.
+/// The largest `shorter_side`. The limit keeps the size arithmetic from overflowing.
 const MAX_SHORTER_SIDE: usize = 1 << 16;
 
-/// Adds an input for pictures, and returns the value that stands for the model's own input `info`.
+/// Adds a `u8` image input, and returns the preprocessed value that replaces the model's own input `info`.
 pub fn add_input(b: &Builder, info: &TensorInfo, picture: &Picture) -> Result<ValueId> {
     ensure!(info.dtype().is_float(), InvalidInput, "it does not hold floats");
     let unknown = [const { Axis::Dynamic(None) }; 4];
@@ -23,24 +23,29 @@ pub fn add_input(b: &Builder, info: &TensorInfo, picture: &Picture) -> Result<Va
         axes => bail!(InvalidInput, "it has {} axes, not 4", axes.len()),
     };
     let channels = count_channels(channel, picture)?;
-    let frame = choose_frame([height.size(), width.size()], picture)?;
-    limits::check_tensor(DType::F32, &[frame[0].unwrap_or(1), frame[1].unwrap_or(1), channels])?;
+    let size = target_size([height.size(), width.size()], picture)?;
+    let [height, width] = size.map(|side| side.unwrap_or(1));
+    limits::check_tensor(DType::F32, &[height, width, channels])?;
 
-    let free = |name: &str| Axis::Dynamic(Some(name.into()));
-    let axes = vec![batch.clone(), free("height"), free("width"), Axis::Fixed(channels)];
+    let dynamic = |name: &str| Axis::Dynamic(Some(name.into()));
+    let axes = vec![batch.clone(), dynamic("height"), dynamic("width"), Axis::Fixed(channels)];
     b.name_nodes(&format!("picture for {}", info.name()));
     let pixels = b.add_input(TensorInfo::new(info.name(), DType::U8, Some(axes)))?;
-    let mut x = fit(b, pixels, frame, picture)?;
+    let mut x = fit_to_size(b, pixels, size, picture)?;
     if picture.swap_red_and_blue {
         x = b.gather(x, 3, [2, 1, 0, 3][..channels].to_vec())?;
     }
     // The optimiser drops a mean of 0 and a scale of 1.
-    let [mean, scale] = [&picture.mean, &picture.scale].map(|numbers| b.constant(Tensor::vector(numbers.clone())));
+    let mean = b.constant(Tensor::vector(picture.mean.clone()));
+    let scale = b.constant(Tensor::vector(picture.scale.clone()));
     x = b.mul(b.sub(x, mean)?, scale)?;
-    b.cast(if picture.channels_last { x } else { b.move_axis(x, 3, 1)? }, info.dtype())
+    if !picture.channels_last {
+        x = b.move_axis(x, 3, 1)?;
+    }
+    b.cast(x, info.dtype())
 }
 
-/// The model's number of channels. Where it leaves that open, as many as the mean or the scale has, or else 3.
+/// The number of channels: the model's if it fixes one, else the length of `mean` or `scale`, else 3.
 fn count_channels(axis: &Axis, picture: &Picture) -> Result<usize> {
     let listed = picture.mean.len().max(picture.scale.len());
     let channels = axis.size().unwrap_or(if listed > 1 { listed } else { 3 });
@@ -63,8 +68,8 @@ fn count_channels(axis: &Axis, picture: &Picture) -> Result<usize> {
     Ok(channels)
 }
 
-/// The height and width that the model sees, given those that it fixes. `None` leaves a side as the picture has it.
-fn choose_frame(fixed: [Option<usize>; 2], picture: &Picture) -> Result<[Option<usize>; 2]> {
+/// The height and width to resize to, given those that the model fixes. `None` leaves that side unchanged.
+fn target_size(fixed: [Option<usize>; 2], picture: &Picture) -> Result<[Option<usize>; 2]> {
     let Some((width, height)) = picture.size else { return Ok(fixed) };
     for (name, asked, fixed) in [("height", height, fixed[0]), ("width", width, fixed[1])] {
         let fixed = fixed.unwrap_or(asked);
@@ -74,11 +79,11 @@ fn choose_frame(fixed: [Option<usize>; 2], picture: &Picture) -> Result<[Option<
     Ok([Some(height), Some(width)])
 }
 
-/// Brings the bytes `x` to the height and width of `frame`, as floats.
-fn fit(b: &Builder, x: ValueId, frame: [Option<usize>; 2], picture: &Picture) -> Result<ValueId> {
+/// Resizes, letterboxes or crops the `u8` image `x` to the height and width in `size`, and returns floats.
+fn fit_to_size(b: &Builder, x: ValueId, size: [Option<usize>; 2], picture: &Picture) -> Result<ValueId> {
     let has_stray_rounding = picture.crop_rounding.is_some() && picture.shorter_side.is_none();
     ensure!(!has_stray_rounding, InvalidInput, "`crop_rounding` needs a `center_crop`");
-    match (picture.letterbox_grey, picture.shorter_side, frame) {
+    match (picture.letterbox_grey, picture.shorter_side, size) {
         (Some(_), Some(_), _) => bail!(InvalidInput, "give a letterbox or a centre crop, not both"),
         (Some(grey), None, [Some(height), Some(width)]) => {
             letterbox(b, x, picture.filter, height as i64, width as i64, grey)
@@ -94,16 +99,19 @@ fn fit(b: &Builder, x: ValueId, frame: [Option<usize>; 2], picture: &Picture) ->
         }
         (None, None, [None, None]) => b.cast(x, DType::F32),
         (None, None, [height, width]) => {
-            let side =
-                |size: Option<usize>, axis| size.map_or_else(|| b.dim(x, axis), |size| Ok(b.value([size as i64])));
-            resize(b, x, picture.filter, b.concat(0, &[side(height, 1)?, side(width, 2)?])?)
+            let side = |size: Option<usize>, axis| match size {
+                Some(size) => Ok(b.literal([size as i64])),
+                None => b.dim(x, axis),
+            };
+            let sizes = b.concat(0, &[side(height, 1)?, side(width, 2)?])?;
+            resize(b, x, picture.filter, sizes)
         }
     }
 }
 
 /// `sizes` holds a height and a width.
 fn resize(b: &Builder, x: ValueId, filter: ResizeFilter, sizes: ValueId) -> Result<ValueId> {
-    resize_and_crop(b, x, filter, sizes, b.value([0, 0]), sizes)
+    resize_and_crop(b, x, filter, sizes, b.literal([0, 0]), sizes)
 }
 
 fn resize_and_crop(
@@ -114,7 +122,8 @@ fn resize_and_crop(
     starts: ValueId,
     counts: ValueId,
 ) -> Result<ValueId> {
-    let resized = b.apply(Op::ResizePicture(filter), &[b.cast(x, filter.dtype())?, sizes, starts, counts])?;
+    let pixels = b.cast(x, filter.dtype())?;
+    let resized = b.apply(Op::ResizePicture(filter), &[pixels, sizes, starts, counts])?;
     b.cast(resized, DType::F32)
 }
 
@@ -138,32 +147,41 @@ fn center_crop(
         "a shorter side of {shorter_side} is over the limit of {MAX_SHORTER_SIDE}"
     );
     let shorter_side = shorter_side as i64;
-    let frame = b.value([height as i64, width as i64]);
+    let crop = b.literal([height as i64, width as i64]);
     let shape = b.shape(x)?;
     let sides = b.gather(shape, 0, [1, 2])?;
-    // The two maxima let an empty picture reach the resizing, which refuses it by its shape.
-    let shorter = b.max(b.min(sides, b.gather(shape, 0, [2, 1])?)?, 1)?;
-    let sizes = b.max(b.div(b.mul(sides, shorter_side)?, shorter)?, shorter_side)?;
-    let excess = b.sub(sizes, frame)?;
+    let swapped_sides = b.gather(shape, 0, [2, 1])?;
+    // The two calls of `max` let an empty image reach the resize operator, which rejects its shape.
+    let shorter = b.max(b.min(sides, swapped_sides)?, 1)?;
+    let scaled = b.div(b.mul(sides, shorter_side)?, shorter)?;
+    let sizes = b.max(scaled, shorter_side)?;
+    let excess = b.sub(sizes, crop)?;
     let rounded_down = b.div(excess, 2)?;
     let starts = match picture.crop_rounding.unwrap_or_default() {
         CropRounding::Transformers => rounded_down,
-        CropRounding::Torchvision => b.div(b.add(excess, b.binary(Binary::Rem, rounded_down, 2)?)?, 2)?,
+        CropRounding::Torchvision => {
+            // Rounds half to even.
+            let is_odd = b.binary(Binary::Rem, rounded_down, 2)?;
+            b.div(b.add(excess, is_odd)?, 2)?
+        }
     };
-    resize_and_crop(b, x, picture.filter, sizes, starts, frame)
+    resize_and_crop(b, x, picture.filter, sizes, starts, crop)
 }
 
-/// The arithmetic of [`Letterbox::new`](crate::Letterbox::new), on both sides at once.
+/// Letterboxes `x`. The size arithmetic mirrors [`Letterbox::new`](crate::Letterbox::new), for both sides at once.
 fn letterbox(b: &Builder, x: ValueId, filter: ResizeFilter, height: i64, width: i64, grey: u8) -> Result<ValueId> {
     let shape = b.shape(x)?;
     let sides = b.gather(shape, 0, [1, 2])?;
-    let others = b.max(b.gather(shape, 0, [2, 1])?, 1)?;
-    let scaled = b.div(b.add(b.mul(sides, [width, height])?, b.div(others, 2)?)?, others)?;
+    let swapped_sides = b.max(b.gather(shape, 0, [2, 1])?, 1)?;
+    let rounding = b.div(swapped_sides, 2)?;
+    let numerator = b.add(b.mul(sides, [width, height])?, rounding)?;
+    let scaled = b.div(numerator, swapped_sides)?;
     let fitted = b.min(b.max(scaled, 1)?, [height, width])?;
     let bars = b.sub([height, width], fitted)?;
     let before = b.div(bars, 2)?;
     let pads = b.concat(0, &[before, b.sub(bars, before)?])?;
-    let inputs = [resize(b, x, filter, fitted)?, pads, b.value(f32::from(grey)), b.value([1, 2])];
-    // The shape rules cannot see that the picture and its bars add up to the frame.
-    b.reshape(b.apply(Op::Pad(PadMode::Constant), &inputs)?, [0, height, width, 0])
+    let inputs = [resize(b, x, filter, fitted)?, pads, b.literal(f32::from(grey)), b.literal([1, 2])];
+    let padded = b.apply(Op::Pad(PadMode::Constant), &inputs)?;
+    // Shape inference cannot see that the image and its bars add up to the target size, so a reshape states it.
+    b.reshape(padded, [0, height, width, 0])
 }

@@ -1,12 +1,12 @@
-//! From an output's tokens to one vector for each row.
+//! Embedding pooling in the graph: first-token (CLS) or masked mean pooling, and L2 normalisation.
 
 use crate::error::{Result, ensure};
 use crate::format::builder::Builder;
-use crate::graph::{Op, Reduction, Unary, ValueId};
+use crate::graph::{Op, Reduction, ValueId};
 use crate::options::{Pooling, PoolingMethod};
 use crate::tensor::DType;
 
-/// Keeps a vector of zeros from becoming NaN, and is too small to shorten any other.
+/// Keeps a zero vector from becoming NaN, and is too small to affect any other vector.
 const EPSILON: f32 = 1e-24;
 
 /// Pools `output`, `[N,tokens,features]`. `input` finds one of the model's inputs by its name.
@@ -20,34 +20,38 @@ pub fn pool(
     let rank = b.rank(output)?;
     ensure!(dtype.is_float(), InvalidInput, "it does not hold floats");
     ensure!(rank == 3, InvalidInput, "it has {rank} axes, not those of [N,tokens,features]");
-    let x = b.float_of(output)?;
+    let x = b.as_float(output)?;
     let pooled = match &pooling.method {
         PoolingMethod::FirstToken => b.gather(x, 1, 0)?,
         PoolingMethod::MaskedMean { mask } => {
-            let kept = kept_tokens(b, x, mask, input(mask)?)?;
-            // A choice and not a product, so that nothing in the padding, not even NaN, reaches the sum.
-            let sum = b.reduce(Reduction::Sum, b.select(kept, x, 0.0)?, [1], false)?;
+            let is_kept = token_mask(b, x, mask, input(mask)?)?;
+            // Selecting, unlike multiplying by the mask, keeps a NaN in the padding out of the sum.
+            let sum = b.reduce(Reduction::Sum, b.select(is_kept, x, 0.0)?, [1], false)?;
             if pooling.normalize {
-                // It points the same way as the mean.
+                // The sum and the mean are equal after L2 normalisation.
                 sum
             } else {
-                b.div(sum, b.max(b.reduce(Reduction::Sum, b.cast(kept, DType::F32)?, [1], false)?, 1.0)?)?
+                let count = b.reduce(Reduction::Sum, b.cast(is_kept, DType::F32)?, [1], false)?;
+                b.div(sum, b.max(count, 1.0)?)?
             }
         }
     };
-    b.cast(if pooling.normalize { unit_length(b, pooled)? } else { pooled }, dtype)
+    let pooled = if pooling.normalize { l2_normalize(b, pooled)? } else { pooled };
+    b.cast(pooled, dtype)
 }
 
-/// The input `mask` as `Bool` `[N,tokens,1]`.
-fn kept_tokens(b: &Builder, x: ValueId, name: &str, mask: ValueId) -> Result<ValueId> {
-    let agree = |axis| b.size(mask, axis).zip(b.size(x, axis)).is_none_or(|(ours, theirs)| ours == theirs);
+/// Checks the shape of the input `mask`, and returns the mask as `Bool` `[N,tokens,1]`.
+fn token_mask(b: &Builder, x: ValueId, name: &str, mask: ValueId) -> Result<ValueId> {
+    let agree = |axis| b.known_size(mask, axis).zip(b.known_size(x, axis)).is_none_or(|(ours, theirs)| ours == theirs);
     let fits = b.rank(mask) == Ok(2) && agree(0) && agree(1);
-    ensure!(fits, InvalidInput, "the mask {} is not its [N,tokens]", b.describe(name, mask));
+    ensure!(fits, InvalidInput, "the mask {} is not its [N,tokens]", b.tensor_info(name, mask));
     b.unsqueeze(b.cast(mask, DType::Bool)?, [2])
 }
 
-/// An RMS norm over the root of the row's length. That is one kernel, whose squares stay in f32 at any precision.
-fn unit_length(b: &Builder, x: ValueId) -> Result<ValueId> {
-    let scale = b.div(1.0, b.unary(Unary::Sqrt, b.cast(b.dim(x, 1)?, DType::F32)?)?)?;
+/// L2 normalisation, as an RMSNorm scaled by `1 / sqrt(features)`. That is one kernel, which squares in f32 at any
+/// precision.
+fn l2_normalize(b: &Builder, x: ValueId) -> Result<ValueId> {
+    let features = b.cast(b.dim(x, 1)?, DType::F32)?;
+    let scale = b.div(1.0, b.sqrt(features)?)?;
     b.apply(Op::Normalize { axes: vec![1], epsilon: EPSILON, center: false }, &[x, scale])
 }

@@ -1,46 +1,55 @@
-//! One short method for each thing that lowerings often say.
+//! One short builder method for each common operator, and for shape arithmetic.
 
-use super::Builder;
+use super::graph_builder::Builder;
+use crate::collections::CollectSmall;
 use crate::error::Result;
-use crate::graph::{Binary, Op, Reduction, Unary, ValueId};
+use crate::graph::{Binary, Op, Reduction, Unary, ValueId, Window};
 use crate::tensor::{DType, Tensor};
 
-/// As the end of a slice: up to the last element.
+/// The end of a slice that runs to the last element.
 pub const END: i64 = i64::MAX;
 
 /// A value, or a literal that becomes a constant: an `F32` or `I64` scalar, or an `I64` vector.
 pub trait Operand {
-    fn value(self, builder: &Builder) -> ValueId;
+    fn into_value(self, builder: &Builder) -> ValueId;
 }
 
 impl Operand for ValueId {
-    fn value(self, _: &Builder) -> ValueId {
+    fn into_value(self, _: &Builder) -> ValueId {
         self
     }
 }
 
 impl Operand for f32 {
-    fn value(self, builder: &Builder) -> ValueId {
+    fn into_value(self, builder: &Builder) -> ValueId {
         builder.constant(Tensor::scalar(self))
     }
 }
 
 impl Operand for i64 {
-    fn value(self, builder: &Builder) -> ValueId {
+    fn into_value(self, builder: &Builder) -> ValueId {
         builder.constant(Tensor::scalar(self))
     }
 }
 
 impl Operand for Vec<i64> {
-    fn value(self, builder: &Builder) -> ValueId {
+    fn into_value(self, builder: &Builder) -> ValueId {
         builder.constant(Tensor::vector(self))
     }
 }
 
 impl<const N: usize> Operand for [i64; N] {
-    fn value(self, builder: &Builder) -> ValueId {
-        self.to_vec().value(builder)
+    fn into_value(self, builder: &Builder) -> ValueId {
+        self.to_vec().into_value(builder)
     }
+}
+
+macro_rules! unary_methods {
+    ($($method:ident => $function:ident),+) => {
+        $(pub fn $method(&self, x: ValueId) -> Result<ValueId> {
+            self.apply(Op::Unary(Unary::$function), &[x])
+        })+
+    };
 }
 
 macro_rules! binary_methods {
@@ -52,17 +61,18 @@ macro_rules! binary_methods {
 }
 
 impl Builder<'_> {
-    pub fn value(&self, operand: impl Operand) -> ValueId {
-        operand.value(self)
+    /// Adds a constant: an `F32` or `I64` scalar, or an `I64` vector.
+    pub fn literal(&self, literal: impl Operand) -> ValueId {
+        literal.into_value(self)
     }
 
-    /// A scalar of the type of `x`.
-    pub fn like(&self, x: ValueId, number: impl Into<f64>) -> Result<ValueId> {
+    /// A scalar constant of the same type as `x`.
+    pub fn scalar_like(&self, x: ValueId, number: impl Into<f64>) -> Result<ValueId> {
         self.cast(self.constant(Tensor::scalar(number.into())), self.dtype(x))
     }
 
-    /// `x` in a float type that operators compute in: f64 if it is that, and else f32.
-    pub fn float_of(&self, x: ValueId) -> Result<ValueId> {
+    /// Casts `x` to f32, unless it is f32 or f64 already.
+    pub fn as_float(&self, x: ValueId) -> Result<ValueId> {
         if matches!(self.dtype(x), DType::F32 | DType::F64) { Ok(x) } else { self.cast(x, DType::F32) }
     }
 
@@ -71,14 +81,15 @@ impl Builder<'_> {
     }
 
     pub fn binary(&self, function: Binary, a: impl Operand, b: impl Operand) -> Result<ValueId> {
-        self.apply(Op::Binary(function), &[a.value(self), b.value(self)])
+        self.apply(Op::Binary(function), &[a.into_value(self), b.into_value(self)])
     }
 
+    unary_methods!(abs => Abs, sqrt => Sqrt, exp => Exp, log => Log);
     binary_methods!(add => Add, sub => Sub, mul => Mul, div => Div, min => Min, max => Max, and => And, or => Or);
     binary_methods!(equal => Equal, less => Less, less_or_equal => LessOrEqual);
 
     /// `x + term`, if there is a term.
-    pub fn plus(&self, x: ValueId, term: Option<ValueId>) -> Result<ValueId> {
+    pub fn add_optional(&self, x: ValueId, term: Option<ValueId>) -> Result<ValueId> {
         term.map_or(Ok(x), |term| self.add(x, term))
     }
 
@@ -88,7 +99,7 @@ impl Builder<'_> {
     }
 
     pub fn select(&self, condition: ValueId, a: impl Operand, b: impl Operand) -> Result<ValueId> {
-        self.apply(Op::Select, &[condition, a.value(self), b.value(self)])
+        self.apply(Op::Select, &[condition, a.into_value(self), b.into_value(self)])
     }
 
     pub fn cast(&self, x: ValueId, dtype: DType) -> Result<ValueId> {
@@ -99,8 +110,23 @@ impl Builder<'_> {
         self.apply(Op::MatMul { activation: None }, &[a, b])
     }
 
+    pub fn conv(
+        &self,
+        x: ValueId,
+        weight: ValueId,
+        bias: Option<ValueId>,
+        window: Window,
+        groups: usize,
+    ) -> Result<ValueId> {
+        self.apply_optional(Op::Conv { window, groups, activation: None }, &[Some(x), Some(weight), bias])
+    }
+
+    pub fn softmax(&self, x: ValueId, axis: i64) -> Result<ValueId> {
+        self.apply(Op::Softmax { axis: axis as isize, log: false }, &[x])
+    }
+
     pub fn reduce(&self, kind: Reduction, x: ValueId, axes: impl Operand, keep_axes: bool) -> Result<ValueId> {
-        self.apply(Op::Reduce { kind, keep_axes }, &[x, axes.value(self)])
+        self.apply(Op::Reduce { kind, keep_axes }, &[x, axes.into_value(self)])
     }
 
     pub fn shape(&self, x: ValueId) -> Result<ValueId> {
@@ -108,50 +134,50 @@ impl Builder<'_> {
     }
 
     /// The sizes of axes `start..end`, as a vector.
-    pub fn shape_part(&self, x: ValueId, start: i64, end: i64) -> Result<ValueId> {
+    pub fn shape_slice(&self, x: ValueId, start: i64, end: i64) -> Result<ValueId> {
         self.slice(self.shape(x)?, 0, [start], [end])
     }
 
     /// The size of one axis, as a vector of one element.
     pub fn dim(&self, x: ValueId, axis: i64) -> Result<ValueId> {
-        match self.size(x, axis) {
-            Some(size) => Ok(self.value([size as i64])),
+        match self.known_size(x, axis) {
+            Some(size) => Ok(self.literal([size as i64])),
             None => self.gather(self.shape(x)?, 0, [axis]),
         }
     }
 
     /// The product of the sizes of axes `start..end`, as a vector of one element.
-    pub fn count(&self, x: ValueId, start: i64, end: i64) -> Result<ValueId> {
-        let sizes = self.shape_part(x, start, end)?;
-        if self.size(sizes, 0) == Some(1) { Ok(sizes) } else { self.reduce(Reduction::Product, sizes, [0], true) }
+    pub fn count_elements(&self, x: ValueId, start: i64, end: i64) -> Result<ValueId> {
+        let sizes = self.shape_slice(x, start, end)?;
+        if self.known_size(sizes, 0) == Some(1) { Ok(sizes) } else { self.reduce(Reduction::Product, sizes, [0], true) }
     }
 
-    /// A size of 0 copies the input's, and one size may be -1.
+    /// Reshapes as ONNX does: a size of 0 copies the input's size, and one size may be -1.
     pub fn reshape(&self, x: ValueId, shape: impl Operand) -> Result<ValueId> {
-        self.apply(Op::Reshape { allow_zero: false }, &[x, shape.value(self)])
+        self.apply(Op::Reshape { allow_zero: false }, &[x, shape.into_value(self)])
     }
 
-    /// Reshapes to the vectors `parts`, joined. A size of 0 means 0.
+    /// Reshapes to the concatenation of the vectors `parts`. A size of 0 means an empty axis.
     pub fn reshape_to(&self, x: ValueId, parts: &[ValueId]) -> Result<ValueId> {
         self.apply(Op::Reshape { allow_zero: true }, &[x, self.concat(0, parts)?])
     }
 
     /// The one element of `x`, at rank 0.
-    pub fn scalar(&self, x: ValueId) -> Result<ValueId> {
+    pub fn as_scalar(&self, x: ValueId) -> Result<ValueId> {
         if self.rank(x) == Ok(0) { Ok(x) } else { self.reshape(x, []) }
     }
 
     /// The elements of `x`, at rank 1.
-    pub fn vector(&self, x: ValueId) -> Result<ValueId> {
+    pub fn as_vector(&self, x: ValueId) -> Result<ValueId> {
         if self.rank(x) == Ok(1) { Ok(x) } else { self.reshape(x, [-1]) }
     }
 
     pub fn squeeze(&self, x: ValueId, axes: impl Operand) -> Result<ValueId> {
-        self.apply(Op::Squeeze, &[x, axes.value(self)])
+        self.apply(Op::Squeeze, &[x, axes.into_value(self)])
     }
 
     pub fn unsqueeze(&self, x: ValueId, axes: impl Operand) -> Result<ValueId> {
-        self.apply(Op::Unsqueeze, &[x, axes.value(self)])
+        self.apply(Op::Unsqueeze, &[x, axes.into_value(self)])
     }
 
     pub fn transpose(&self, x: ValueId, order: impl Into<Vec<usize>>) -> Result<ValueId> {
@@ -162,18 +188,18 @@ impl Builder<'_> {
     pub fn move_axis(&self, x: ValueId, from: i64, to: i64) -> Result<ValueId> {
         let from = self.axis(x, from)?;
         let to = self.axis(x, to)?;
-        let mut order: Vec<_> = (0..self.rank(x)?).filter(|&axis| axis != from).collect();
+        let mut order: Vec<_> = (0..self.rank(x)?).filter(|&axis| axis != from).collect_small();
         order.insert(to, from);
         if from == to { Ok(x) } else { self.transpose(x, order) }
     }
 
     pub fn expand(&self, x: impl Operand, shape: impl Operand) -> Result<ValueId> {
-        self.apply(Op::Expand, &[x.value(self), shape.value(self)])
+        self.apply(Op::Expand, &[x.into_value(self), shape.into_value(self)])
     }
 
-    /// `start` and `end` are vectors of one element.
+    /// Slices one axis. `start` and `end` are vectors of one element.
     pub fn slice(&self, x: ValueId, axis: i64, start: impl Operand, end: impl Operand) -> Result<ValueId> {
-        self.apply(Op::Slice, &[x, start.value(self), end.value(self), self.value([axis])])
+        self.apply(Op::Slice, &[x, start.into_value(self), end.into_value(self), self.literal([axis])])
     }
 
     pub fn concat(&self, axis: i64, parts: &[ValueId]) -> Result<ValueId> {
@@ -182,27 +208,27 @@ impl Builder<'_> {
 
     /// Joins `parts` along a new axis.
     pub fn stack(&self, axis: i64, parts: &[ValueId]) -> Result<ValueId> {
-        self.concat(axis, &parts.iter().map(|&part| self.unsqueeze(part, [axis])).collect::<Result<Vec<_>>>()?)
+        self.concat(axis, &parts.iter().map(|&part| self.unsqueeze(part, [axis])).collect_small::<Result<Vec<_>>>()?)
     }
 
     pub fn gather(&self, x: ValueId, axis: i64, indices: impl Operand) -> Result<ValueId> {
-        self.apply(Op::Gather { axis: axis as isize }, &[x, indices.value(self)])
+        self.apply(Op::Gather { axis: axis as isize }, &[x, indices.into_value(self)])
     }
 
     /// The `I64` vector `0..count`, where `count` has one element.
     pub fn iota(&self, count: impl Operand) -> Result<ValueId> {
-        self.apply(Op::Range, &[self.value(0), self.scalar(count.value(self))?, self.value(1)])
+        self.apply(Op::Range, &[self.literal(0), self.as_scalar(count.into_value(self))?, self.literal(1)])
     }
 
-    /// Shapes `vector` so that it broadcasts along `axis` of `x`.
-    pub fn along(&self, vector: ValueId, x: ValueId, axis: i64) -> Result<ValueId> {
+    /// Reshapes `vector` so that it broadcasts along `axis` of `x`. For axis 1 of `[N,C,H,W]`, `[C]` becomes `[C,1,1]`.
+    pub fn align_to_axis(&self, vector: ValueId, x: ValueId, axis: i64) -> Result<ValueId> {
         let mut shape = vec![1; self.rank(x)? - self.axis(x, axis)?];
         shape[0] = -1;
         self.reshape(vector, shape)
     }
 
-    /// The index of each position of `axis`, shaped to broadcast against `x`.
-    pub fn positions(&self, x: ValueId, axis: i64) -> Result<ValueId> {
-        self.along(self.iota(self.dim(x, axis)?)?, x, axis)
+    /// The indices `0..size` of `axis`, shaped to broadcast against `x`.
+    pub fn iota_along(&self, x: ValueId, axis: i64) -> Result<ValueId> {
+        self.align_to_axis(self.iota(self.dim(x, axis)?)?, x, axis)
     }
 }

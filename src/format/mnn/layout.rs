@@ -1,45 +1,46 @@
-//! MNN's three layouts. A value holds its axes in the order that its layout's name gives, and `NC4HW4`, which pads and
-//! interleaves channels in memory alone, holds them as `NCHW` does.
+//! MNN's tensor layouts: `NCHW`, `NHWC` and `NC4HW4`. A graph value has its axes in the order of its layout's name.
+//! `NC4HW4` only packs channels in MNN's memory, so here its axes are those of `NCHW`.
 
-use super::flat::Table;
+use super::flatbuffer::FlatTable;
 use crate::error::{Result, bail};
 use crate::format::builder::Builder;
 use crate::graph::ValueId;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Layout {
+pub enum MnnLayout {
     Nchw,
     Nhwc,
     Nc4hw4,
 }
 
+/// A graph value, with the layout that MNN gives it.
 #[derive(Clone, Copy)]
-pub struct Value {
+pub struct LayoutValue {
     pub id: ValueId,
-    pub layout: Layout,
+    pub layout: MnnLayout,
 }
 
-impl Layout {
-    pub fn read(table: &Table, slot: u16, default: Self) -> Result<Self> {
+impl MnnLayout {
+    pub fn read(table: &FlatTable, slot: u16, default: Self) -> Result<Self> {
         Ok(match table.byte(slot, default as u8)? {
             0 => Self::Nchw,
             1 => Self::Nhwc,
             2 => Self::Nc4hw4,
-            // The converter left it open.
+            // The converter left the layout unknown.
             4 => default,
             code => bail!(Unsupported, "layout {code} is not supported"),
         })
     }
 }
 
-impl Value {
-    /// Its elements in another layout.
-    pub fn to(self, layout: Layout, b: &Builder) -> Result<ValueId> {
-        let (from, to) = match (self.layout == Layout::Nhwc, layout == Layout::Nhwc) {
-            (true, false) => (-1, 1),
-            (false, true) => (1, -1),
-            _ => return Ok(self.id),
-        };
-        if b.rank(self.id)? < 3 { Ok(self.id) } else { b.move_axis(self.id, from, to) }
+impl LayoutValue {
+    /// Transposes the value to `layout`.
+    pub fn to_layout(self, layout: MnnLayout, b: &Builder) -> Result<ValueId> {
+        let from_nhwc = self.layout == MnnLayout::Nhwc;
+        let to_nhwc = layout == MnnLayout::Nhwc;
+        if from_nhwc == to_nhwc || b.rank(self.id)? < 3 {
+            return Ok(self.id);
+        }
+        if to_nhwc { b.move_axis(self.id, 1, -1) } else { b.move_axis(self.id, -1, 1) }
     }
 }

@@ -1,32 +1,41 @@
-//! One operator as its lowering sees it: its inputs and parameters, and every method of the builder.
+//! The inputs and parameters of one MNN operator, for its lowering.
 
 use std::cell::Cell;
 use std::ops::Deref;
 
-use super::flat::Table;
-use super::layout::{Layout, Value};
-use super::net::Operator;
-use super::ops::{self, Lowering};
-use super::scope::Scope;
-use super::weights::{Array, Encoding};
+use super::flatbuffer::FlatTable;
+use super::layout::{LayoutValue, MnnLayout};
+use super::net::{MnnGraph, MnnOperator};
+use super::scope::MnnScope;
+use super::weights::{StoredArray, StoredType};
+use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
 use crate::format::builder::Builder;
 use crate::graph::ValueId;
 use crate::tensor::DType;
 
-pub struct Node<'a> {
-    pub scope: Scope<'a>,
-    pub operator: &'a Operator<'a>,
-    pub params: Table<'a>,
-    /// The name of its first output.
+/// Lowers an operator as a function of one value.
+pub type ValueFunction = fn(&MnnNode, ValueId) -> Result<ValueId>;
+
+/// Lowers a subgraph with the given arguments, and returns its outputs.
+pub type LowerGraph = fn(MnnScope, &MnnGraph, &[LayoutValue]) -> Result<Vec<LayoutValue>>;
+
+/// An operator that is being lowered. It dereferences to the graph builder, so `n.add(x, y)` adds a graph node.
+pub struct MnnNode<'a> {
+    pub scope: MnnScope<'a>,
+    pub operator: &'a MnnOperator<'a>,
+    pub params: FlatTable<'a>,
+    /// Control-flow operators call this to recurse into their subgraphs.
+    pub lower_graph: LowerGraph,
+    /// The name of the first output.
     pub output_name: &'a str,
-    inputs: Vec<Option<Value>>,
-    /// How many inputs the lowering has asked about.
-    asked: Cell<usize>,
-    layout: Cell<Layout>,
+    inputs: Vec<Option<LayoutValue>>,
+    /// The number of inputs that the lowering has read.
+    inputs_read: Cell<usize>,
+    layout: Cell<MnnLayout>,
 }
 
-impl<'a> Deref for Node<'a> {
+impl<'a> Deref for MnnNode<'a> {
     type Target = Builder<'a>;
 
     fn deref(&self) -> &Builder<'a> {
@@ -34,36 +43,41 @@ impl<'a> Deref for Node<'a> {
     }
 }
 
-impl<'a> Node<'a> {
-    pub fn new(scope: Scope<'a>, operator: &'a Operator, inputs: Vec<Option<Value>>, output_name: &'a str) -> Self {
-        let layout = inputs.first().copied().flatten().map_or(operator.layout, |first| first.layout).into();
-        Self { scope, operator, params: operator.params, output_name, inputs, asked: Cell::new(0), layout }
+impl<'a> MnnNode<'a> {
+    pub fn new(
+        scope: MnnScope<'a>,
+        operator: &'a MnnOperator,
+        inputs: Vec<Option<LayoutValue>>,
+        output_name: &'a str,
+        lower_graph: LowerGraph,
+    ) -> Self {
+        let first_input = inputs.first().copied().flatten();
+        let layout = Cell::new(first_input.map_or(operator.layout, |first| first.layout));
+        Self {
+            scope,
+            operator,
+            params: operator.params,
+            lower_graph,
+            output_name,
+            inputs,
+            inputs_read: Cell::new(0),
+            layout,
+        }
     }
 
-    /// Gives a value for each output. An input that the lowering does not read fails the load.
-    pub fn lower(&self) -> Result<Vec<Value>> {
-        let Some(lowering) = ops::find(self.operator.kind) else { bail!(Unsupported, "it is not supported") };
-        let placed = |ids: Vec<ValueId>| ids.into_iter().map(|id| Value { id, layout: self.layout() }).collect();
-        let results: Vec<_> = match lowering {
-            Lowering::Map(map) => placed(vec![self.beneath_views(self.input(0)?, &|x| self.respelt(map(self, x)?))?]),
-            Lowering::Image(map) => placed(vec![self.on_image(|x| map(self, x))?]),
-            Lowering::One(lower) => placed(vec![lower(self)?]),
-            Lowering::Many(lower) => placed(lower(self)?),
-            Lowering::Placed(lower) => lower(self)?,
-        };
+    /// Fails if the lowering left an input unread.
+    pub fn check_all_read(&self) -> Result<()> {
         let inputs = self.inputs.len();
-        let outputs = self.operator.outputs.len();
-        ensure!(self.asked.get() >= inputs, Unsupported, "its form with {inputs} inputs is not supported");
-        ensure!(results.len() >= outputs, Unsupported, "its form with {outputs} outputs is not supported");
-        Ok(results)
+        ensure!(self.inputs_read.get() >= inputs, Unsupported, "its form with {inputs} inputs is not supported");
+        Ok(())
     }
 
-    /// That of the results: the first input's, unless the lowering sets another.
-    pub fn layout(&self) -> Layout {
+    /// The layout of the results. It is that of the first input, unless the lowering sets another.
+    pub fn layout(&self) -> MnnLayout {
         self.layout.get()
     }
 
-    pub fn set_layout(&self, layout: Layout) {
+    pub fn set_layout(&self, layout: MnnLayout) {
         self.layout.set(layout);
     }
 
@@ -71,79 +85,88 @@ impl<'a> Node<'a> {
         self.inputs.len()
     }
 
-    pub fn placed(&self, index: usize) -> Result<Value> {
-        self.asked.set(self.asked.get().max(index + 1));
+    pub fn input_with_layout(&self, index: usize) -> Result<LayoutValue> {
+        self.inputs_read.set(self.inputs_read.get().max(index + 1));
         self.inputs.get(index).copied().flatten().ok_or_else(|| error!(InvalidModel, "it lacks input {index}"))
     }
 
-    pub fn all_placed(&self) -> Result<Vec<Value>> {
-        (0..self.inputs.len().max(1)).map(|index| self.placed(index)).collect()
+    pub fn all_inputs_with_layouts(&self) -> Result<Vec<LayoutValue>> {
+        (0..self.inputs.len().max(1)).map(|index| self.input_with_layout(index)).collect_small()
     }
 
     pub fn input(&self, index: usize) -> Result<ValueId> {
-        Ok(self.placed(index)?.id)
+        Ok(self.input_with_layout(index)?.id)
     }
 
     pub fn optional(&self, index: usize) -> Option<ValueId> {
         self.input(index).ok()
     }
 
-    /// At least one.
+    /// Every input, of which there must be at least one.
     pub fn all_inputs(&self) -> Result<Vec<ValueId>> {
-        Ok(self.all_placed()?.iter().map(|value| value.id).collect())
+        Ok(self.all_inputs_with_layouts()?.iter().map(|value| value.id).collect_small())
     }
 
-    /// An input of integers as an `I64` vector, which is what the builder's sizes are.
+    /// An integer input as an `I64` vector, the type that the builder uses for sizes.
     pub fn sizes(&self, index: usize) -> Result<ValueId> {
-        self.cast(self.vector(self.input(index)?)?, DType::I64)
+        self.cast(self.as_vector(self.input(index)?)?, DType::I64)
     }
 
-    /// The axes in `slot`, or else those of the second input, unless there are none.
+    /// The axes in the parameter `slot`, or else those in the second input. `None` if neither has any.
     pub fn axes(&self, slot: u16) -> Result<Option<ValueId>> {
         let listed = self.params.ints(slot)?;
-        let given = self.optional(1).filter(|&axes| self.size(axes, 0) != Some(0));
-        if listed.is_empty() { given.map(|axes| self.vector(axes)).transpose() } else { Ok(Some(self.value(listed))) }
+        let given = self.optional(1).filter(|&axes| self.known_size(axes, 0) != Some(0));
+        if listed.is_empty() {
+            given.map(|axes| self.as_vector(axes)).transpose()
+        } else {
+            Ok(Some(self.literal(listed)))
+        }
     }
 
-    /// An input of integers that the lowering cannot do without.
-    pub fn fixed_ints(&self, index: usize) -> Result<Vec<i64>> {
+    /// An integer input that must be known at load time.
+    pub fn required_ints(&self, index: usize) -> Result<Vec<i64>> {
         let unknown = || error!(Unsupported, "input {index} must be known when the model loads");
         self.known_ints(self.input(index)?).ok_or_else(unknown)
     }
 
-    /// The same for a single number, or `default` if there is no such input.
-    pub fn fixed_int(&self, index: usize, default: i64) -> Result<i64> {
+    /// Like [`Self::required_ints`] for a single number, or `default` if the input is absent.
+    pub fn required_int(&self, index: usize, default: i64) -> Result<i64> {
         if self.optional(index).is_none() {
             return Ok(default);
         }
-        let [number] = self.fixed_ints(index)?[..] else { bail!(Unsupported, "input {index} must be one number") };
+        let [number] = self.required_ints(index)?[..] else { bail!(Unsupported, "input {index} must be one number") };
         Ok(number)
     }
 
-    pub fn weight(&self, array: Array, shape: &[usize]) -> Result<ValueId> {
+    pub fn weight(&self, array: StoredArray, shape: &[usize]) -> Result<ValueId> {
         Ok(self.constant(self.scope.weights.tensor(array, shape)?))
     }
 
-    /// A vector of floats among the parameters, unless it is empty. See [`Array::or_external`].
+    /// A vector of floats among the parameters, unless it is empty. See [`StoredArray::or_external`].
     pub fn floats(&self, slot: u16, external: &[u64], part: usize) -> Result<Option<ValueId>> {
-        let array = Array::inline(&self.params, slot, Encoding::F32)?.or_external(external, part);
+        let array = StoredArray::inline(&self.params, slot, StoredType::F32)?.or_external(external, part);
         (array.count() > 0).then(|| self.weight(array, &[array.count()])).transpose()
     }
 
-    /// Applies `map` to the first input with its channels on axis 1.
-    fn on_image(&self, map: impl FnOnce(ValueId) -> Result<ValueId>) -> Result<ValueId> {
-        let input = self.placed(0)?;
-        Value { id: map(input.to(Layout::Nchw, self)?)?, layout: Layout::Nchw }.to(input.layout, self)
+    /// Applies `layer` to the first input in `NCHW`, and converts the result back to the input's layout.
+    pub fn in_nchw(&self, layer: ValueFunction) -> Result<ValueId> {
+        let input = self.input_with_layout(0)?;
+        let id = layer(self, input.to_layout(MnnLayout::Nchw, self)?)?;
+        LayoutValue { id, layout: MnnLayout::Nchw }.to_layout(input.layout, self)
     }
 
-    /// Applies `map` to `x` with axes of size 1 added at the end, up to four.
-    pub fn in_two_dimensions(&self, x: ValueId, map: impl FnOnce(ValueId) -> Result<ValueId>) -> Result<ValueId> {
-        let added: Vec<_> = (self.rank(x).unwrap_or(4) as i64..4).collect();
-        if added.is_empty() { map(x) } else { self.squeeze(map(self.unsqueeze(x, added.clone())?)?, added) }
+    /// Applies `layer` to `x` at rank 4, by appending axes of size 1 and removing them from the result.
+    pub fn at_rank_4(&self, x: ValueId, layer: &dyn Fn(ValueId) -> Result<ValueId>) -> Result<ValueId> {
+        let added = Vec::from_iter(self.rank(x).unwrap_or(4) as i64..4);
+        if added.is_empty() {
+            return layer(x);
+        }
+        let y = layer(self.unsqueeze(x, added.clone())?)?;
+        self.squeeze(y, added)
     }
 }
 
-/// A parameter that counts something.
+/// Checks that the parameter `what` is positive.
 pub fn positive(number: i64, what: &str) -> Result<usize> {
     ensure!(number > 0, InvalidModel, "{what} is {number}");
     Ok(number as usize)

@@ -1,4 +1,4 @@
-//! Decodes weights, which lie in the model's file or in the `.weight` file beside it.
+//! Decodes MNN weights, from the model's file or from the `.weight` file beside it.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
@@ -6,8 +6,8 @@ use std::path::PathBuf;
 
 use half::f16;
 
-use super::flat::Table;
-use super::store::{Span, Store};
+use super::byte_source::{ByteRange, ByteSource};
+use super::flatbuffer::FlatTable;
 use crate::error::{Result, bail, ensure, error};
 use crate::format::file::{self, ModelFile};
 use crate::format::limits;
@@ -15,7 +15,7 @@ use crate::options::files::ignoring_case;
 use crate::tensor::{self, DType, Dims, Element, Tensor};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Encoding {
+pub enum StoredType {
     F32,
     F16,
     Bf16,
@@ -25,25 +25,25 @@ pub enum Encoding {
     U8,
 }
 
-/// Where an array lies, and how it is stored.
+/// The location and the element type of a stored array.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Array {
-    span: Span,
+pub struct StoredArray {
+    span: ByteRange,
     is_external: bool,
-    encoding: Encoding,
+    encoding: StoredType,
 }
 
-pub struct Weights<'a> {
-    own: &'a Store,
+pub struct MnnWeights<'a> {
+    model_bytes: &'a ByteSource,
     /// The model's file, and the path of its `.weight` file.
     files: Option<(ModelFile<'a>, PathBuf)>,
-    external: OnceCell<Result<Store>>,
-    /// A loop's body is lowered many times. The number is that of the rows, for a matrix that was transposed.
-    decoded: RefCell<HashMap<(Array, Option<usize>), Tensor>>,
+    external: OnceCell<Result<ByteSource>>,
+    /// A cache, because a loop body is lowered many times. For a transposed matrix the key includes the number of rows.
+    decoded: RefCell<HashMap<(StoredArray, Option<usize>), Tensor>>,
     decoded_bytes: Cell<u64>,
 }
 
-impl Encoding {
+impl StoredType {
     fn width(self) -> u64 {
         match self {
             Self::I64 => 8,
@@ -64,19 +64,19 @@ impl Encoding {
     }
 }
 
-impl Array {
-    /// A vector of `table`. Floats of 16 bits are kept in vectors of bytes.
-    pub fn inline(table: &Table, slot: u16, encoding: Encoding) -> Result<Self> {
+impl StoredArray {
+    /// The vector in `slot` of `table`. MNN stores 16-bit floats in vectors of bytes.
+    pub fn inline(table: &FlatTable, slot: u16, encoding: StoredType) -> Result<Self> {
         let width = if encoding.width() == 2 { 1 } else { encoding.width() };
         Ok(Self { span: table.span(slot, width)?, is_external: false, encoding })
     }
 
-    /// The same, unless it has moved to the `.weight` file. Then `external` has an offset and the lengths of the arrays
-    /// that follow it, and this one is number `part` of those.
+    /// Redirects the array to the `.weight` file, if it is stored there. `external` then holds an offset, followed by
+    /// the lengths of consecutive arrays, of which this one is number `part`.
     pub fn or_external(self, external: &[u64], part: usize) -> Self {
         let Some(&bytes) = external.get(part + 1) else { return self };
         let start = external[..=part].iter().fold(0_u64, |sum, &bytes| sum.saturating_add(bytes));
-        Self { span: Span { start, bytes }, is_external: true, ..self }
+        Self { span: ByteRange { start, bytes }, is_external: true, ..self }
     }
 
     pub fn count(self) -> usize {
@@ -84,23 +84,24 @@ impl Array {
     }
 }
 
-impl<'a> Weights<'a> {
-    pub fn new(own: &'a Store, file: Option<ModelFile<'a>>) -> Self {
+impl<'a> MnnWeights<'a> {
+    pub fn new(model_bytes: &'a ByteSource, file: Option<ModelFile<'a>>) -> Self {
         let files = file.map(|file| (file, ignoring_case(&file.path.with_added_extension("weight"))));
-        Self { own, files, external: OnceCell::new(), decoded: RefCell::default(), decoded_bytes: Cell::new(0) }
+        Self { model_bytes, files, external: OnceCell::new(), decoded: RefCell::default(), decoded_bytes: Cell::new(0) }
     }
 
     pub fn stored_bytes(&self) -> u64 {
-        self.own.length() + self.external.get().and_then(|store| store.as_ref().ok()).map_or(0, Store::length)
+        let external = self.external.get().and_then(|source| source.as_ref().ok());
+        self.model_bytes.length() + external.map_or(0, ByteSource::length)
     }
 
-    pub fn tensor(&self, array: Array, shape: &[usize]) -> Result<Tensor> {
-        self.cached(array, shape, None, Ok)?.reshape(shape)
+    pub fn tensor(&self, array: StoredArray, shape: &[usize]) -> Result<Tensor> {
+        self.cached(array, shape, None, &Ok)?.reshape(shape)
     }
 
-    /// The transpose of a matrix of floats. Made here, it costs no second copy of all the weights.
-    pub fn transposed(&self, array: Array, [rows, columns]: [usize; 2]) -> Result<Tensor> {
-        self.cached(array, &[rows, columns], Some(rows), |matrix| match matrix.encoding() {
+    /// Decodes a matrix of floats transposed. Transposing here avoids holding a second copy of all the weights.
+    pub fn transposed(&self, array: StoredArray, [rows, columns]: [usize; 2]) -> Result<Tensor> {
+        self.cached(array, &[rows, columns], Some(rows), &|matrix| match matrix.encoding() {
             Some(encoding) => transpose::<f16>(&matrix.stored(), [rows, columns])?.encoded_as(encoding),
             None => transpose::<f32>(&matrix, [rows, columns]),
         })
@@ -108,14 +109,14 @@ impl<'a> Weights<'a> {
 
     fn cached(
         &self,
-        array: Array,
+        array: StoredArray,
         shape: &[usize],
         rows: Option<usize>,
-        arrange: impl FnOnce(Tensor) -> Result<Tensor>,
+        arrange: &dyn Fn(Tensor) -> Result<Tensor>,
     ) -> Result<Tensor> {
-        let Array { span, encoding, .. } = array;
-        let store = self.store(array)?;
-        store.check(span)?;
+        let StoredArray { span, encoding, .. } = array;
+        let source = self.source(array)?;
+        source.check(span)?;
         let count = limits::check_tensor(encoding.dtype(), shape)? / encoding.dtype().size() as u64;
         let shape = Dims(shape);
         let stored = array.count();
@@ -127,63 +128,63 @@ impl<'a> Weights<'a> {
         // Each array may be wanted both as it is and transposed.
         self.decoded_bytes.set(self.decoded_bytes.get() + span.bytes);
         ensure!(self.decoded_bytes.get() <= 2 * self.stored_bytes(), InvalidModel, "the weights overlap in the file");
-        let tensor = arrange(decode(store, array)?)?;
+        let tensor = arrange(decode(source, array)?)?;
         self.decoded.borrow_mut().insert((array, rows), tensor.clone());
         Ok(tensor)
     }
 
-    fn store(&self, array: Array) -> Result<&Store> {
+    fn source(&self, array: StoredArray) -> Result<&ByteSource> {
         if !array.is_external {
-            return Ok(self.own);
+            return Ok(self.model_bytes);
         }
         let open = || {
             let Some((model, path)) = &self.files else {
                 bail!(InvalidModel, "its weights are in a .weight file, so load the model by its path");
             };
-            Ok(Store::in_file(model.open_companion(path)?, path))
+            Ok(ByteSource::in_file(model.open_companion(path)?, path))
         };
-        let store = self.external.get_or_init(open).as_ref().map_err(Clone::clone)?;
-        // Weights may start with any bytes, so what else the file may be counts only once they do not fit.
-        if let (Err(error), Some((_, path))) = (store.check(array.span), &self.files) {
-            let start = store.bytes(Span { start: 0, bytes: store.length().min(256) })?;
+        let source = self.external.get_or_init(open).as_ref().map_err(Clone::clone)?;
+        // Weights may start with any bytes, so the file is sniffed for a wrong download only if the array does not fit.
+        if let (Err(error), Some((_, path))) = (source.check(array.span), &self.files) {
+            let start = source.bytes(ByteRange { start: 0, bytes: source.length().min(256) })?;
             return Err(file::refuse_non_model(&start).map_or_else(|why| why.context(path.display()), |()| error));
         }
-        Ok(store)
+        Ok(source)
     }
 }
 
 fn transpose<T: Element>(matrix: &Tensor, [rows, columns]: [usize; 2]) -> Result<Tensor> {
     const TILE: usize = 16;
     let values = matrix.as_slice::<T>()?;
-    let mut turned = vec![T::default(); values.len()];
+    let mut transposed = vec![T::default(); values.len()];
     for first in (0..rows).step_by(TILE) {
         for column in 0..columns {
             for row in first..rows.min(first + TILE) {
-                turned[column * rows + row] = values[row * columns + column];
+                transposed[column * rows + row] = values[row * columns + column];
             }
         }
     }
-    Tensor::new([columns, rows], turned)
+    Tensor::new([columns, rows], transposed)
 }
 
-fn decode(store: &Store, Array { span, encoding, .. }: Array) -> Result<Tensor> {
+fn decode(source: &ByteSource, StoredArray { span, encoding, .. }: StoredArray) -> Result<Tensor> {
     let saturated = |bytes| i64::from_le_bytes(bytes).clamp(i32::MIN.into(), i32::MAX.into()) as i32;
-    let halves = || store.decode(span, f16::from_le_bytes).map(Tensor::vector);
+    let halves = || source.decode(span, f16::from_le_bytes).map(Tensor::vector);
     Ok(match encoding {
-        Encoding::F32 => Tensor::vector(store.decode(span, f32::from_le_bytes)?),
-        Encoding::F16 => halves()?.encoded_as(tensor::Encoding::F16)?,
-        Encoding::Bf16 => halves()?.encoded_as(tensor::Encoding::BF16)?,
-        Encoding::I32 => Tensor::vector(store.decode(span, i32::from_le_bytes)?),
-        Encoding::I64 => Tensor::vector(store.decode(span, saturated)?),
-        Encoding::I8 => Tensor::vector(store.decode(span, i8::from_le_bytes)?),
-        Encoding::U8 => Tensor::vector(store.decode(span, u8::from_le_bytes)?),
+        StoredType::F32 => Tensor::vector(source.decode(span, f32::from_le_bytes)?),
+        StoredType::F16 => halves()?.encoded_as(tensor::Encoding::F16)?,
+        StoredType::Bf16 => halves()?.encoded_as(tensor::Encoding::BF16)?,
+        StoredType::I32 => Tensor::vector(source.decode(span, i32::from_le_bytes)?),
+        StoredType::I64 => Tensor::vector(source.decode(span, saturated)?),
+        StoredType::I8 => Tensor::vector(source.decode(span, i8::from_le_bytes)?),
+        StoredType::U8 => Tensor::vector(source.decode(span, u8::from_le_bytes)?),
     })
 }
 
 /// The code of the boolean type, whose values MNN holds as the integers 0 and 1.
 pub const BOOL: i64 = 10;
 
-/// What MNN computes in, for the type that has this code.
+/// The type that MNN computes in, for a `DataType` code.
 pub fn dtype(code: i64) -> Result<DType> {
     match code {
         1 | 2 | 14 | 19 => Ok(DType::F32),

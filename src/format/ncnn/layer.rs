@@ -1,52 +1,75 @@
-//! What a lowering sees of its layer: the builder, the parameters, the input blobs and the weights.
+//! The parameters, input blobs and weights of one ncnn layer, for its lowering.
 //!
-//! In the words of these files a blob's `dims` leave out the batch axis, as ncnn's do, and its `rank` counts it.
+//! In this importer a blob's `dims` leave out the batch axis, as in ncnn, and its `rank` includes that axis.
 
 use std::cell::{Cell, RefCell};
 use std::ops::Deref;
 
-use super::inputs::Form;
-use super::layers::Lowering;
-use super::params::Params;
-use super::text::Line;
-use super::weights::{Tagged, Weights};
+use super::param_file::LayerLine;
+use super::params::LayerParams;
+use super::weights::{BinReader, TaggedWeights};
+use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
 use crate::format::builder::Builder;
 use crate::graph::{Unary, ValueId, resolve_axis};
 use crate::tensor::DType;
 
-/// ncnn's names for a blob's axes. From the outside in, a blob has `W`, `HW`, `CHW` or `CDHW`.
+/// The inferred properties of an input blob.
+#[derive(Clone, Default)]
+pub struct InputSpec {
+    /// `None` if the layers accept any number of dims.
+    pub dims: Option<usize>,
+    /// The size of the outermost axis, if a convolution's weights fix it.
+    pub channels: Option<usize>,
+    /// Set if the blob holds the `I32` indices of an `Embed`.
+    pub is_indices: bool,
+}
+
+/// The number of spatial axes of a layer type, if that is a convolution or a pooling.
+pub fn spatial_axes(kind: &str) -> Option<i64> {
+    let has_window = ["Convolution", "Deconvolution", "Pooling"].iter().any(|family| kind.starts_with(family));
+    has_window.then_some(2 - i64::from(kind.ends_with("1D")) + i64::from(kind.ends_with("3D")))
+}
+
+/// ncnn's names for a blob's axes. From the outermost to the innermost, a blob has `W`, `HW`, `CHW` or `CDHW`.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Side {
+pub enum NamedAxis {
     C,
     D,
     H,
     W,
 }
 
-impl Side {
-    /// The axes of a blob with so many dims, from the outside in.
+impl NamedAxis {
+    /// The axes of a blob that has `dims` of them, the outermost first.
     pub fn all(dims: usize) -> &'static [Self] {
-        use Side::*;
-        [&[W][..], &[H, W], &[C, H, W], &[C, D, H, W]][dims.clamp(1, 4) - 1]
+        use NamedAxis::*;
+        match dims {
+            ..=1 => &[W],
+            2 => &[H, W],
+            3 => &[C, H, W],
+            _ => &[C, D, H, W],
+        }
     }
 }
 
-pub struct Layer<'a> {
+/// A layer that is being lowered. It dereferences to the graph builder, so `l.add(x, y)` adds a graph node.
+pub struct NcnnLayer<'a> {
     builder: &'a Builder<'a>,
     pub kind: &'a str,
-    pub params: &'a Params<'a>,
+    pub params: &'a LayerParams<'a>,
     bottoms: Vec<ValueId>,
-    /// How many of the bottoms have been asked for.
+    /// The number of bottoms that the lowering has read.
     used: Cell<usize>,
     pub top_count: usize,
-    /// The name of the first top, and what its readers expect of it.
+    /// The name of the first top.
     pub top_name: &'a str,
-    pub top_form: &'a Form,
-    weights: &'a RefCell<Weights>,
+    /// The inferred properties of the first top, for `Input` and `MemoryData`.
+    pub top_spec: &'a InputSpec,
+    weights: &'a RefCell<BinReader>,
 }
 
-impl<'a> Deref for Layer<'a> {
+impl<'a> Deref for NcnnLayer<'a> {
     type Target = Builder<'a>;
 
     fn deref(&self) -> &Builder<'a> {
@@ -54,36 +77,28 @@ impl<'a> Deref for Layer<'a> {
     }
 }
 
-impl<'a> Layer<'a> {
+impl<'a> NcnnLayer<'a> {
     pub fn new(
         builder: &'a Builder<'a>,
-        line: &'a Line<'a>,
+        line: &'a LayerLine<'a>,
         bottoms: Vec<ValueId>,
-        weights: &'a RefCell<Weights>,
+        weights: &'a RefCell<BinReader>,
         top_name: &'a str,
-        top_form: &'a Form,
+        top_spec: &'a InputSpec,
     ) -> Self {
         let kind = line.kind;
         let params = &line.params;
         let top_count = line.tops.len();
-        Self { builder, kind, params, bottoms, used: Cell::new(0), top_count, top_name, top_form, weights }
+        Self { builder, kind, params, bottoms, used: Cell::new(0), top_count, top_name, top_spec, weights }
     }
 
-    /// The value of each top. It is an error if the lowering left a parameter or a bottom unread.
-    pub fn lower(&self, lowering: Lowering) -> Result<Vec<ValueId>> {
-        let tops = match lowering {
-            Lowering::Map(lower) => vec![lower(self, self.input(0)?)?],
-            Lowering::One(lower) => vec![lower(self)?],
-            Lowering::Many(lower) => lower(self)?,
-        };
+    /// Fails if the lowering left a parameter or a bottom unread.
+    pub fn check_all_read(&self) -> Result<()> {
         self.params.check_all_read()?;
         let given = self.bottoms.len();
         let used = self.used.get();
-        let named = self.top_count;
-        let made = tops.len();
         ensure!(given == used, InvalidModel, "it takes {used} input(s), not {given}");
-        ensure!(named == made, InvalidModel, "it gives {made} output(s), not {named}");
-        Ok(tops)
+        Ok(())
     }
 
     pub fn input_count(&self) -> usize {
@@ -96,41 +111,43 @@ impl<'a> Layer<'a> {
         self.bottoms.get(index).copied().ok_or_else(missing)
     }
 
-    /// Never empty.
+    /// Every input, of which there must be at least one.
     pub fn all_inputs(&self) -> Result<&[ValueId]> {
         self.input(self.bottoms.len().max(1) - 1)?;
         Ok(&self.bottoms)
     }
 
-    /// Input `index`, which must have so many dims.
-    pub fn input_with(&self, index: usize, dims: usize) -> Result<ValueId> {
+    /// Input `index`, which must have `dims` dims.
+    pub fn input_with_dims(&self, index: usize, dims: usize) -> Result<ValueId> {
         let x = self.input(index)?;
-        let found = self.blob_dims(self.input(index)?)?;
+        let found = self.blob_dims(x)?;
         ensure!(found == dims, InvalidModel, "input {index} has {found} dimension(s), not {dims}");
         Ok(x)
     }
 
-    /// The next weights, which start with a tag.
-    pub fn tagged(&self, shape: &[usize]) -> Result<ValueId> {
+    /// Reads the next weights, which start with a tag for their encoding.
+    pub fn tagged_weights(&self, shape: &[usize]) -> Result<ValueId> {
         match self.weights.borrow_mut().tagged(shape)? {
-            Tagged::Floats(floats) => Ok(self.constant(floats)),
-            Tagged::Picks { palette, picks } => {
-                self.gather(self.constant(palette), 0, self.cast(self.constant(picks), DType::I32)?)
+            TaggedWeights::Floats(floats) => Ok(self.constant(floats)),
+            TaggedWeights::Palettized { palette, indices } => {
+                let palette = self.constant(palette);
+                self.gather(palette, 0, self.cast(self.constant(indices), DType::I32)?)
             }
         }
     }
 
-    /// The next weights, which have no tag.
-    pub fn plain(&self, shape: &[usize]) -> Result<ValueId> {
-        Ok(self.constant(self.weights.borrow_mut().plain(shape)?))
+    /// Reads the next weights, which are f32 without a tag.
+    pub fn raw_weights(&self, shape: &[usize]) -> Result<ValueId> {
+        Ok(self.constant(self.weights.borrow_mut().raw(shape)?))
     }
 
-    /// The next `count` weights, if the flag `id` says that they are there.
+    /// Reads a bias of `count` elements, if the flag `id` says that the layer has one.
     pub fn bias(&self, id: u8, count: usize) -> Result<Option<ValueId>> {
-        self.params.flag(id)?.then(|| self.plain(&[count])).transpose()
+        self.params.flag(id)?.then(|| self.raw_weights(&[count])).transpose()
     }
 
-    /// The count of weights in parameter `id`, over the product of the sizes that are known.
+    /// The number of weights in parameter `id`, divided by the product of `sizes`. This gives the one size that ncnn
+    /// does not state, such as a convolution's input channels.
     pub fn weights_per(&self, id: u8, sizes: &[usize]) -> Result<usize> {
         let total = self.params.positive(id)?;
         let each = sizes.iter().fold(1, |all: usize, &size| all.saturating_mul(size));
@@ -146,7 +163,7 @@ impl<'a> Layer<'a> {
         self.params.forbid(id, "int8 quantisation")
     }
 
-    /// Applies the activation that parameters 9 and 10 fuse into a convolution or a product.
+    /// Applies the activation that parameters 9 and 10 fuse into a convolution or an `InnerProduct`.
     pub fn activate(&self, x: ValueId) -> Result<ValueId> {
         let function = match (self.params.int(9, 0)?, &self.params.floats(10)?[..]) {
             (0, _) => return Ok(x),
@@ -163,45 +180,52 @@ impl<'a> Layer<'a> {
     }
 }
 
-/// Blobs, in ncnn's terms.
+/// Helpers that speak of blobs in ncnn's terms.
 impl Builder<'_> {
     pub(super) fn blob_dims(&self, x: ValueId) -> Result<usize> {
         Ok(self.rank(x)? - 1)
     }
 
-    /// The axis of `x` that ncnn calls `axis`. It ignores the number for a blob that has only one.
+    /// The graph axis of `x` that ncnn numbers `axis`. ncnn ignores the number for a blob of one dim.
     pub(super) fn blob_axis(&self, x: ValueId, axis: i64) -> Result<i64> {
         let dims = self.blob_dims(x)?;
         Ok(if dims == 1 { 1 } else { resolve_axis(axis, dims)? as i64 + 1 })
     }
 
-    pub(super) fn side_axis(&self, x: ValueId, side: Side) -> Result<Option<i64>> {
-        Ok(Side::all(self.blob_dims(x)?).iter().position(|&other| other == side).map(|index| index as i64 + 1))
+    fn named_axis_index(&self, x: ValueId, name: NamedAxis) -> Result<Option<i64>> {
+        let index = NamedAxis::all(self.blob_dims(x)?).iter().position(|&other| other == name);
+        Ok(index.map(|index| index as i64 + 1))
     }
 
-    /// The size of a side, as a vector of one element. It is 1 where the blob has no such side.
-    pub(super) fn side(&self, x: ValueId, side: Side) -> Result<ValueId> {
-        self.side_axis(x, side)?.map_or(Ok(self.value([1])), |axis| self.dim(x, axis))
+    /// The size of a named axis, as a vector of one element. The size is 1 if the blob has no such axis.
+    pub(super) fn named_axis_size(&self, x: ValueId, name: NamedAxis) -> Result<ValueId> {
+        match self.named_axis_index(x, name)? {
+            Some(axis) => self.dim(x, axis),
+            None => Ok(self.literal([1])),
+        }
     }
 
-    /// Gives `x` the sides that it lacks to have `dims` of them.
+    /// Adds the named axes that `x` lacks, with size 1, so that it has at least `dims` dims.
     pub(super) fn with_dims(&self, x: ValueId, dims: usize) -> Result<ValueId> {
-        let own = Side::all(self.blob_dims(x)?);
-        let lacking = (1..).zip(Side::all(dims)).filter_map(|(axis, side)| (!own.contains(side)).then_some(axis));
-        if own.len() >= dims { Ok(x) } else { self.unsqueeze(x, Vec::from_iter(lacking)) }
+        let own = NamedAxis::all(self.blob_dims(x)?);
+        let missing = (1..).zip(NamedAxis::all(dims)).filter_map(|(axis, name)| (!own.contains(name)).then_some(axis));
+        if own.len() >= dims { Ok(x) } else { self.unsqueeze(x, missing.collect_small::<Vec<_>>()) }
     }
 
-    /// `x`, repeated for each sample of `other` if it holds constants.
+    /// Broadcasts `x`, if its batch size is 1, to the batch size of `other`.
     pub(super) fn batched_like(&self, x: ValueId, other: ValueId) -> Result<ValueId> {
-        if self.size(x, 0) != Some(1) || self.size(other, 0) == Some(1) {
+        if self.known_size(x, 0) != Some(1) || self.known_size(other, 0) == Some(1) {
             return Ok(x);
         }
-        self.expand(x, self.concat(0, &[self.dim(other, 0)?, self.value(vec![1; self.blob_dims(x)?])])?)
+        let ones = self.literal(vec![1; self.blob_dims(x)?]);
+        self.expand(x, self.concat(0, &[self.dim(other, 0)?, ones])?)
     }
 
-    /// `parts`, all with one batch size.
+    /// Broadcasts `parts` to a common batch size.
     pub(super) fn same_batch(&self, parts: &[ValueId]) -> Result<Vec<ValueId>> {
-        let leader = parts.iter().find(|&&part| self.size(part, 0) != Some(1));
-        parts.iter().map(|&part| leader.map_or(Ok(part), |&leader| self.batched_like(part, leader))).collect()
+        let Some(&batched) = parts.iter().find(|&&part| self.known_size(part, 0) != Some(1)) else {
+            return Ok(parts.to_vec());
+        };
+        parts.iter().map(|&part| self.batched_like(part, batched)).collect_small()
     }
 }

@@ -1,29 +1,49 @@
-//! One node of a file as its lowering sees it. Every input and attribute that is read is noted, and one that no
-//! lowering read is refused, so that none can be ignored by oversight.
+//! The inputs and attributes of one ONNX node, for its lowering.
+//!
+//! Reads are tracked. An input or attribute that the lowering did not read fails the load, so none is ignored by
+//! mistake.
 
 use std::cell::Cell;
 use std::ops::Deref;
 
 use super::proto::{AttributeProto, AttributeType, GraphProto, NodeProto};
-use super::scope::Scope;
-use super::types::{Binding, Type, Value};
+use super::scope::OnnxScope;
+use super::types::{Binding, OnnxType, TypedValue};
+use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
 use crate::format::builder::Builder;
 use crate::graph::ValueId;
 use crate::tensor::{DType, Tensor};
 
-/// Dereferences to the graph's builder.
-pub struct Node<'a> {
-    pub scope: &'a Scope<'a>,
+/// Lowers a subgraph whose inputs are bound in the scope, and returns its outputs.
+pub type LowerGraph = for<'s> fn(&mut OnnxScope<'s>, &'s GraphProto) -> Result<Vec<Binding>>;
+
+struct TrackedInput {
+    binding: Option<Binding>,
+    was_read: Cell<bool>,
+}
+
+struct TrackedAttribute<'a> {
+    name: &'a str,
+    proto: &'a AttributeProto,
+    was_read: Cell<bool>,
+}
+
+/// A node that is being lowered. It dereferences to the graph builder, so `n.add(x, y)` adds a graph node.
+pub struct OnnxNode<'a> {
+    pub scope: &'a OnnxScope<'a>,
     /// The version of the operator's domain.
     pub opset: i64,
+    /// Control-flow operators call this to recurse into their subgraphs.
+    pub lower_graph: LowerGraph,
     proto: &'a NodeProto,
-    inputs: Vec<(Option<Binding>, Cell<bool>)>,
-    attributes: Vec<(&'a str, &'a AttributeProto, Cell<bool>)>,
+    inputs: Vec<TrackedInput>,
+    attributes: Vec<TrackedAttribute<'a>>,
+    /// The first input that [`Self::typed_result`] looks at.
     first_typing_input: Cell<usize>,
 }
 
-impl<'a> Deref for Node<'a> {
+impl<'a> Deref for OnnxNode<'a> {
     type Target = Builder<'a>;
 
     fn deref(&self) -> &Self::Target {
@@ -31,29 +51,34 @@ impl<'a> Deref for Node<'a> {
     }
 }
 
-impl<'a> Node<'a> {
-    pub fn new(scope: &'a Scope<'a>, proto: &'a NodeProto, opset: i64) -> Result<Self> {
-        let input = |name: &String| Ok((scope.optional(name)?, Cell::new(false)));
-        let inputs = proto.input.iter().map(input).collect::<Result<_>>()?;
-        let attributes = scope.attributes(proto).map(|(name, value)| (name, value, Cell::new(false))).collect();
-        Ok(Self { scope, opset, proto, inputs, attributes, first_typing_input: Cell::new(0) })
+impl<'a> OnnxNode<'a> {
+    pub fn new(scope: &'a OnnxScope<'a>, proto: &'a NodeProto, opset: i64, lower_graph: LowerGraph) -> Result<Self> {
+        let mut inputs = Vec::new();
+        for name in &proto.input {
+            inputs.push(TrackedInput { binding: scope.look_up(name)?, was_read: Cell::new(false) });
+        }
+        let mut attributes = Vec::new();
+        for (name, proto) in scope.attributes(proto) {
+            attributes.push(TrackedAttribute { name, proto, was_read: Cell::new(false) });
+        }
+        Ok(Self { scope, opset, lower_graph, proto, inputs, attributes, first_typing_input: Cell::new(0) })
     }
 
-    /// Refuses whatever has not been read.
+    /// Fails if an attribute or an input has not been read.
     pub fn check_all_read(&self) -> Result<()> {
-        if let Some((name, ..)) = self.attributes.iter().find(|(.., read)| !read.get()) {
-            bail!(Unsupported, "the attribute \"{name}\" is not supported at opset {}", self.opset);
+        if let Some(unread) = self.attributes.iter().find(|attribute| !attribute.was_read.get()) {
+            bail!(Unsupported, "the attribute \"{}\" is not supported at opset {}", unread.name, self.opset);
         }
-        match self.inputs.iter().position(|(input, read)| input.is_some() && !read.get()) {
+        match self.inputs.iter().position(|input| input.binding.is_some() && !input.was_read.get()) {
             Some(index) => bail!(Unsupported, "input {index} (\"{}\") is not supported", self.proto.input[index]),
             None => Ok(()),
         }
     }
 
-    /// How often this node of the file has asked before. A loop's body is lowered once for each step.
-    pub fn next_repetition(&self) -> u32 {
-        let mut repetitions = self.scope.model.repetitions.borrow_mut();
-        *repetitions.entry(self.proto).and_modify(|count| *count += 1).or_default()
+    /// Numbers this node's random draws from 0. A node in a loop body draws once for each unrolled step.
+    pub fn next_random_draw(&self) -> u32 {
+        let mut draws = self.scope.model.random_draws.borrow_mut();
+        *draws.entry(self.proto).and_modify(|count| *count += 1).or_default()
     }
 
     pub fn input_count(&self) -> usize {
@@ -64,27 +89,27 @@ impl<'a> Node<'a> {
         self.proto.output.len()
     }
 
-    /// Whether the file names output `index`.
-    pub fn wants(&self, index: usize) -> bool {
+    /// Returns true if the file names output `index`.
+    pub fn has_output(&self, index: usize) -> bool {
         self.proto.output.get(index).is_some_and(|name| !name.is_empty())
     }
 
     pub fn optional_binding(&self, index: usize) -> Option<&Binding> {
-        let (input, read) = self.inputs.get(index)?;
-        read.set(true);
-        input.as_ref()
+        let input = self.inputs.get(index)?;
+        input.was_read.set(true);
+        input.binding.as_ref()
     }
 
     pub fn binding(&self, index: usize) -> Result<&Binding> {
         self.optional_binding(index).ok_or_else(|| error!(InvalidModel, "input {index} is missing"))
     }
 
-    pub fn typed(&self, index: usize) -> Result<Value> {
+    pub fn typed_input(&self, index: usize) -> Result<TypedValue> {
         self.binding(index)?.tensor()
     }
 
     pub fn input(&self, index: usize) -> Result<ValueId> {
-        Ok(self.typed(index)?.id)
+        Ok(self.typed_input(index)?.id)
     }
 
     pub fn optional(&self, index: usize) -> Result<Option<ValueId>> {
@@ -102,36 +127,49 @@ impl<'a> Node<'a> {
 
     /// Every input, of which there is at least one.
     pub fn all_inputs(&self) -> Result<Vec<ValueId>> {
-        (0..self.inputs.len().max(1)).map(|index| self.input(index)).collect()
+        (0..self.inputs.len().max(1)).map(|index| self.input(index)).collect_small()
     }
 
     /// The first `count` inputs, present or not.
     pub fn optionals(&self, count: usize) -> Result<Vec<Option<ValueId>>> {
-        (0..count).map(|index| self.optional(index)).collect()
+        (0..count).map(|index| self.optional(index)).collect_small()
     }
 
-    /// A list of integers that is the attribute `name` before opset `moved`, and input `index` from then on.
-    pub fn list(&self, name: &str, index: usize, moved: i64) -> Result<Option<ValueId>> {
-        if self.opset >= moved { self.optional(index) } else { Ok(self.ints(name)?.map(|list| self.value(list))) }
+    /// A list of integers that is the attribute `name` before opset `input_since`, and input `index` from then on.
+    pub fn attribute_or_input(&self, name: &str, index: usize, input_since: i64) -> Result<Option<ValueId>> {
+        if self.opset >= input_since {
+            return self.optional(index);
+        }
+        Ok(self.ints(name)?.map(|list| self.literal(list)))
     }
 
-    /// Passes over the inputs before `index` when results are typed.
+    /// Makes [`Self::typed_result`] skip the inputs before `index`.
     pub fn type_results_from(&self, index: usize) {
         self.first_typing_input.set(index);
     }
 
-    /// Types a result: a float has the type of the node's first float input.
-    pub fn result(&self, id: ValueId) -> Value {
-        let inputs = self.inputs.iter().skip(self.first_typing_input.get());
-        let inputs = inputs.filter_map(|(input, _)| Some(input.as_ref()?.tensor().ok()?.declared));
+    /// Gives a result its ONNX type. An f32 result takes the declared type of the first input that is computed in f32,
+    /// so the sum of two f16 inputs is declared as f16.
+    pub fn typed_result(&self, id: ValueId) -> TypedValue {
         let dtype = self.dtype(id);
-        let float = inputs.take_while(|_| dtype == DType::F32).find(|declared| declared.inside() == DType::F32);
-        Value { id, declared: float.unwrap_or(Type::Native(dtype)) }
+        for input in self.inputs.iter().skip(self.first_typing_input.get()) {
+            if let Some(Binding::Tensor(TypedValue { declared, .. })) = input.binding
+                && dtype == DType::F32
+                && declared.compute_dtype() == DType::F32
+            {
+                return TypedValue { id, declared };
+            }
+        }
+        TypedValue { id, declared: OnnxType::Native(dtype) }
     }
 
-    /// Accepts attributes that cannot change a result here. The caller says why.
-    pub fn accept(&self, names: &[&str]) {
-        self.attributes.iter().filter(|(name, ..)| names.contains(name)).for_each(|(.., read)| read.set(true));
+    /// Marks attributes as read that cannot change the result. Each caller's comment says why.
+    pub fn ignore_attributes(&self, names: &[&str]) {
+        for attribute in &self.attributes {
+            if names.contains(&attribute.name) {
+                attribute.was_read.set(true);
+            }
+        }
     }
 
     pub fn int(&self, name: &str) -> Result<Option<i64>> {
@@ -142,7 +180,8 @@ impl<'a> Node<'a> {
         Ok(self.int(name)?.unwrap_or(default))
     }
 
-    /// An integer from 1 to `i32::MAX`, so that two may be multiplied. Without a `default` it is required.
+    /// An integer from 1 to `i32::MAX`, so that multiplying two cannot overflow. It is required if there is no
+    /// `default`.
     pub fn positive(&self, name: &str, default: Option<i64>) -> Result<i64> {
         let value = required(name, self.int(name)?.or(default))?;
         ensure!((1..=i32::MAX.into()).contains(&value), InvalidModel, "the attribute \"{name}\" cannot be {value}");
@@ -153,7 +192,7 @@ impl<'a> Node<'a> {
         Ok(self.int(name)?.map_or(default, |value| value != 0))
     }
 
-    /// Refuses a flag that is set.
+    /// Fails if the flag `name` is set.
     pub fn forbid(&self, name: &str) -> Result<()> {
         ensure!(!self.flag(name, false)?, Unsupported, "the attribute \"{name}\" is supported only when it is 0");
         Ok(())
@@ -163,13 +202,13 @@ impl<'a> Node<'a> {
         Ok(self.attribute(name, AttributeType::Ints)?.map(|attribute| attribute.ints.clone()))
     }
 
-    /// A list in which nothing is negative.
+    /// A list of non-negative integers.
     pub fn sizes(&self, name: &str) -> Result<Option<Vec<usize>>> {
         let size = |value: i64| {
             let size = i32::try_from(value).ok().and_then(|value| usize::try_from(value).ok());
             size.ok_or_else(|| error!(InvalidModel, "the attribute \"{name}\" cannot hold {value}"))
         };
-        self.ints(name)?.map(|values| values.into_iter().map(size).collect()).transpose()
+        self.ints(name)?.map(|values| values.into_iter().map(size).collect_small()).transpose()
     }
 
     pub fn float(&self, name: &str) -> Result<Option<f32>> {
@@ -190,24 +229,28 @@ impl<'a> Node<'a> {
 
     pub fn strings(&self, name: &str) -> Result<Option<Vec<String>>> {
         let attribute = self.attribute(name, AttributeType::Strings)?;
-        Ok(attribute.map(|attribute| attribute.strings.iter().map(|bytes| text(bytes)).collect()))
+        Ok(attribute.map(|attribute| attribute.strings.iter().map(|bytes| text(bytes)).collect_small()))
     }
 
-    /// The meaning of a string attribute. The first of `choices` is the default.
+    /// Maps a string attribute to one of `choices`. The first choice is the default.
     pub fn choice<T: Clone>(&self, name: &str, choices: &[(&str, T)]) -> Result<T> {
-        let given = self.string(name)?.filter(|given| !given.is_empty());
-        match choices.iter().find(|(choice, _)| given.as_ref().is_none_or(|given| given == choice)) {
-            Some((_, meaning)) => Ok(meaning.clone()),
-            None => bail!(Unsupported, "{name} \"{}\" is not supported", given.unwrap_or_default()),
-        }
+        let index = self.choice_index(name, &|index| Some(choices.get(index)?.0))?;
+        Ok(choices[index].1.clone())
+    }
+
+    /// The part of [`Self::choice`] that need not be compiled for each type.
+    fn choice_index<'c>(&self, name: &str, choice: &dyn Fn(usize) -> Option<&'c str>) -> Result<usize> {
+        let Some(given) = self.string(name)?.filter(|given| !given.is_empty()) else { return Ok(0) };
+        let index = (0..).map_while(choice).position(|choice| choice == given);
+        index.ok_or_else(|| error!(Unsupported, "{name} \"{given}\" is not supported"))
     }
 
     /// An attribute that names an element type, where 0 names none.
-    pub fn element_type(&self, name: &str) -> Result<Option<Type>> {
-        self.int(name)?.filter(|&code| code != 0).map(Type::from_code).transpose()
+    pub fn element_type(&self, name: &str) -> Result<Option<OnnxType>> {
+        self.int(name)?.filter(|&code| code != 0).map(OnnxType::from_code).transpose()
     }
 
-    pub fn tensor(&self, name: &str) -> Result<Option<(Tensor, Type)>> {
+    pub fn tensor(&self, name: &str) -> Result<Option<(Tensor, OnnxType)>> {
         let proto = self.attribute(name, AttributeType::Tensor)?.and_then(|attribute| attribute.t.as_deref());
         proto.map(|proto| self.scope.model.weights.decode(proto)).transpose()
     }
@@ -217,12 +260,11 @@ impl<'a> Node<'a> {
     }
 
     fn attribute(&self, name: &str, expected: AttributeType) -> Result<Option<&'a AttributeProto>> {
-        let Some((_, attribute, read)) = self.attributes.iter().find(|(other, ..)| *other == name) else {
-            return Ok(None);
-        };
-        read.set(true);
-        ensure!(attribute.r#type == expected as i32, InvalidModel, "the attribute \"{name}\" must be {expected:?}");
-        Ok(Some(attribute))
+        let Some(attribute) = self.attributes.iter().find(|attribute| attribute.name == name) else { return Ok(None) };
+        attribute.was_read.set(true);
+        let proto = attribute.proto;
+        ensure!(proto.r#type == expected as i32, InvalidModel, "the attribute \"{name}\" must be {expected:?}");
+        Ok(Some(proto))
     }
 }
 

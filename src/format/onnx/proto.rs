@@ -1,4 +1,4 @@
-//! The messages of an ONNX file, with the fields that bear on what a model computes. Names and tags are the format's.
+//! The protobuf messages of an ONNX file, with the fields that affect inference. Names and tags follow `onnx.proto`.
 
 use prost::Message;
 use prost::bytes::Bytes;
@@ -33,7 +33,7 @@ pub struct GraphProto {
     pub input: Vec<ValueInfoProto>,
     #[prost(message, repeated, tag = "12")]
     pub output: Vec<ValueInfoProto>,
-    /// Left undecoded: it is only ever refused.
+    /// Sparse weights are not supported, so these stay undecoded.
     #[prost(bytes = "bytes", repeated, tag = "15")]
     pub sparse_initializer: Vec<Bytes>,
 }
@@ -55,7 +55,7 @@ pub struct FunctionProto {
     pub opset_import: Vec<OperatorSetId>,
     #[prost(string, tag = "10")]
     pub domain: String,
-    /// The attributes that have one.
+    /// The attributes that have a default.
     #[prost(message, repeated, tag = "11")]
     pub attribute_proto: Vec<AttributeProto>,
     #[prost(string, tag = "13")]
@@ -194,7 +194,7 @@ pub struct Dimension {
 }
 
 impl NodeProto {
-    /// What messages call this node: its name, or else its first output's.
+    /// The name of the node in error messages: its own, or else that of its first output.
     pub fn label(&self) -> &str {
         self.output.first().filter(|_| self.name.is_empty()).unwrap_or(&self.name)
     }

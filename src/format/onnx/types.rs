@@ -1,4 +1,4 @@
-//! ONNX's element types, and what stands for them while a file is imported.
+//! ONNX's element types, and the typed values that names are bound to during an import.
 
 use std::rc::Rc;
 
@@ -6,15 +6,15 @@ use crate::error::{Result, bail};
 use crate::graph::ValueId;
 use crate::tensor::DType;
 
-/// The types that a file may use.
+/// An element type as the file declares it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Type {
+pub enum OnnxType {
     Native(DType),
-    /// Read as f32, and only from constants.
+    /// bf16 is allowed only in constants, and is computed as f32.
     Bf16,
 }
 
-impl Type {
+impl OnnxType {
     pub const F16: Self = Self::Native(DType::F16);
 
     pub fn from_code(code: i64) -> Result<Self> {
@@ -38,16 +38,16 @@ impl Type {
         })
     }
 
-    /// The type that holds this one inside a graph.
-    pub fn inside(self) -> DType {
+    /// The type of such a value in the graph.
+    pub fn compute_dtype(self) -> DType {
         match self {
             Self::F16 | Self::Bf16 => DType::F32,
             Self::Native(dtype) => dtype,
         }
     }
 
-    /// This type, bit for bit.
-    pub fn exactly(self) -> Result<DType> {
+    /// The type of such a value as a model's input or output.
+    pub fn io_dtype(self) -> Result<DType> {
         match self {
             Self::Native(dtype) => Ok(dtype),
             Self::Bf16 => bail!(Unsupported, "the type bf16 is not supported"),
@@ -57,24 +57,24 @@ impl Type {
 
 /// A value of the graph, and the type that the file gives it.
 #[derive(Clone, Copy, Debug)]
-pub struct Value {
+pub struct TypedValue {
     pub id: ValueId,
-    pub declared: Type,
+    pub declared: OnnxType,
 }
 
-/// What a name in the file stands for. A sequence exists only while importing, so its length must be known.
+/// The value that a name is bound to. A sequence exists only during the import, so its length must be known then.
 #[derive(Clone, Debug)]
 pub enum Binding {
-    Tensor(Value),
-    Sequence(Rc<[Value]>),
+    Tensor(TypedValue),
+    Sequence(Rc<[TypedValue]>),
 }
 
 impl Binding {
-    pub fn new(id: ValueId, declared: Type) -> Self {
-        Self::Tensor(Value { id, declared })
+    pub fn new(id: ValueId, declared: OnnxType) -> Self {
+        Self::Tensor(TypedValue { id, declared })
     }
 
-    pub fn tensor(&self) -> Result<Value> {
+    pub fn tensor(&self) -> Result<TypedValue> {
         match self {
             Self::Tensor(value) => Ok(*value),
             Self::Sequence(_) => bail!(Unsupported, "a sequence is used where only a tensor is supported"),

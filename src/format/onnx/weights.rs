@@ -1,4 +1,4 @@
-//! Turns stored tensors into ours, wherever their elements lie: in a typed field, in raw bytes, or in another file.
+//! Decodes ONNX tensors from typed fields, from `raw_data`, or from external data files.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
@@ -9,48 +9,51 @@ use half::f16;
 use prost::bytes::Bytes;
 
 use super::proto::TensorProto;
-use super::types::Type;
-use crate::error::{Error, Result, bail, ensure, error};
+use super::types::OnnxType;
+use crate::collections::CollectSmall;
+use crate::error::{Result, bail, ensure, error};
 use crate::format::file::{self, ModelFile};
 use crate::format::limits;
 use crate::tensor::{DType, Dims, Encoding, Tensor};
 
-pub struct Weights<'a> {
+pub struct WeightDecoder<'a> {
     /// The model's file, if it has one.
     model: Option<ModelFile<'a>>,
-    /// Bytes that may still be decoded. Each file adds to it, so that naming one range many times gains nothing.
+    /// The bytes that may still be decoded. Each file adds to the allowance once, so a small model cannot fill memory
+    /// by referring to one range many times.
     allowance: Cell<u64>,
-    counted: RefCell<HashSet<PathBuf>>,
-    /// Bytes in the model's file, and in those of its weights that have been opened.
+    opened_files: RefCell<HashSet<PathBuf>>,
+    /// The total size of the model's file and of the external data files that have been opened.
     stored: Cell<u64>,
 }
 
-/// A one-byte varint may decode to an `i64`.
-const GROWTH: u64 = 8;
+/// The most that decoding can expand a file: a one-byte varint may become an `i64`.
+const MAX_EXPANSION: u64 = 8;
 
-impl<'a> Weights<'a> {
+impl<'a> WeightDecoder<'a> {
     pub fn new(model: Option<ModelFile<'a>>, file_bytes: usize) -> Self {
-        let allowance = Cell::new((128 << 20) + GROWTH * file_bytes as u64);
-        Self { model, allowance, counted: RefCell::default(), stored: Cell::new(file_bytes as u64) }
+        let allowance = Cell::new((128 << 20) + MAX_EXPANSION * file_bytes as u64);
+        Self { model, allowance, opened_files: RefCell::default(), stored: Cell::new(file_bytes as u64) }
     }
 
     pub fn stored_bytes(&self) -> usize {
         usize::try_from(self.stored.get()).unwrap_or(usize::MAX)
     }
 
-    /// The elements as a graph holds them, and their type in the file.
-    pub fn decode(&self, proto: &TensorProto) -> Result<(Tensor, Type)> {
-        self.convert(proto).map_err(|error| blame(proto, error))
+    /// Returns the tensor, and its type in the file.
+    pub fn decode(&self, proto: &TensorProto) -> Result<(Tensor, OnnxType)> {
+        self.convert(proto).map_err(|error| error.context(format_args!("tensor \"{}\"", proto.name)))
     }
 
-    fn convert(&self, proto: &TensorProto) -> Result<(Tensor, Type)> {
-        let stored = Type::from_code(proto.data_type.into())?;
+    fn convert(&self, proto: &TensorProto) -> Result<(Tensor, OnnxType)> {
+        let stored = OnnxType::from_code(proto.data_type.into())?;
         limits::check_rank(proto.dims.len())?;
-        let Ok(shape) = proto.dims.iter().map(|&size| usize::try_from(size)).collect::<Result<Vec<_>, _>>() else {
+        let Ok(shape) = proto.dims.iter().map(|&size| usize::try_from(size)).collect_small::<Result<Vec<_>, _>>()
+        else {
             bail!(InvalidModel, "its shape {} has a negative size", Dims(&proto.dims));
         };
-        let bytes = limits::check_tensor(stored.inside(), &shape)?;
-        let needed = bytes / stored.inside().size() as u64 * width(stored);
+        let bytes = limits::check_tensor(stored.compute_dtype(), &shape)?;
+        let needed = bytes / stored.compute_dtype().size() as u64 * element_bytes(stored);
         let raw = if proto.data_location == 1 { self.read_external(proto, needed)? } else { proto.raw_data.clone() };
         let tensor = if raw.is_empty() {
             from_fields(proto, stored, shape)?
@@ -76,11 +79,11 @@ impl<'a> Weights<'a> {
         ensure!(length == needed, InvalidModel, "its shape {} takes {needed} bytes, not {length}", Dims(&proto.dims));
 
         let (mut file, size) = model.open_companion(&path)?;
-        let failure = |error| file::failure(&path, &error);
-        if self.counted.borrow_mut().insert(path.canonicalize().map_err(failure)?) {
-            self.allowance.set(self.allowance.get().saturating_add(size.saturating_mul(GROWTH)));
+        let failure = |error| file::read_error(&path, &error);
+        if self.opened_files.borrow_mut().insert(path.canonicalize().map_err(failure)?) {
+            self.allowance.set(self.allowance.get().saturating_add(size.saturating_mul(MAX_EXPANSION)));
             self.stored.set(self.stored.get().saturating_add(size));
-            // Weights may begin with any bytes, so only signs in plain text count.
+            // Weights may begin with any bytes, so only plain text is taken for a wrong download.
             let start = file::read_part(&file, 64).map_err(failure)?;
             if !start.is_empty() && start.is_ascii() {
                 file::refuse_non_model(&start).map_err(|error| error.context(path.display()))?;
@@ -96,8 +99,8 @@ impl<'a> Weights<'a> {
         file::read_part(&file, length).map_err(failure)
     }
 
-    /// Looks beside the model as it was named, as in a hub cache, where both are links. If only the model is a link,
-    /// looks beside its target.
+    /// Finds an external data file. It is looked for beside the model's path, as in a hub cache where both are
+    /// symlinks, and then beside the target of that path.
     fn locate(&self, location: &str) -> Result<(ModelFile<'a>, PathBuf)> {
         let stays_inside = |part| matches!(part, Component::Normal(_) | Component::CurDir);
         let safe = !location.is_empty() && Path::new(location).components().all(stays_inside);
@@ -108,43 +111,39 @@ impl<'a> Weights<'a> {
         let beside = model.path.with_file_name(location);
         let beside_target =
             || Some(model.path.canonicalize().ok()?.with_file_name(location)).filter(|path| path.exists());
-        // A file that appears here later takes the place of the one beside the target.
+        // The path is watched even if it is missing, because a file that appears there takes precedence.
         model.log.record(&beside);
         Ok((model, if beside.exists() { beside } else { beside_target().unwrap_or(beside) }))
     }
 }
 
-fn blame(proto: &TensorProto, error: Error) -> Error {
-    error.context(format_args!("tensor \"{}\"", proto.name))
-}
-
-fn width(stored: Type) -> u64 {
+fn element_bytes(stored: OnnxType) -> u64 {
     match stored {
-        Type::Native(dtype) => dtype.size() as u64,
-        Type::Bf16 => 2,
+        OnnxType::Native(dtype) => dtype.size() as u64,
+        OnnxType::Bf16 => 2,
     }
 }
 
-fn from_raw(raw: Bytes, stored: Type, shape: Vec<usize>) -> Result<Tensor> {
+fn from_raw(raw: Bytes, stored: OnnxType, shape: Vec<usize>) -> Result<Tensor> {
     match stored {
-        Type::F16 => Tensor::from_bytes(DType::F16, shape, &raw)?.encoded_as(Encoding::F16),
-        Type::Bf16 => Tensor::from_bytes(DType::F16, shape, &raw)?.encoded_as(Encoding::BF16),
-        Type::Native(dtype) => Tensor::from_bytes(dtype, shape, &raw),
+        OnnxType::F16 => Tensor::from_bytes(DType::F16, shape, &raw)?.encoded_as(Encoding::F16),
+        OnnxType::Bf16 => Tensor::from_bytes(DType::F16, shape, &raw)?.encoded_as(Encoding::BF16),
+        OnnxType::Native(dtype) => Tensor::from_bytes(dtype, shape, &raw),
     }
 }
 
-fn from_fields(proto: &TensorProto, stored: Type, shape: Vec<usize>) -> Result<Tensor> {
+fn from_fields(proto: &TensorProto, stored: OnnxType, shape: Vec<usize>) -> Result<Tensor> {
     let narrow = proto.int32_data.iter().copied();
     let half = |bits: i32| f16::from_bits(bits as u16);
     match stored {
-        Type::Native(DType::F32) => Tensor::new(shape, proto.float_data.clone()),
-        Type::Native(DType::I64) => Tensor::new(shape, proto.int64_data.clone()),
-        Type::Native(DType::I32) => Tensor::new(shape, narrow.collect()),
-        Type::Native(DType::I8) => Tensor::new(shape, narrow.map(|value| value as i8).collect()),
-        Type::Native(DType::U8) => Tensor::new(shape, narrow.map(|value| value as u8).collect()),
-        Type::Native(DType::Bool) => Tensor::new(shape, narrow.map(|value| value != 0).collect()),
-        Type::F16 => Tensor::new(shape, narrow.map(half).collect())?.encoded_as(Encoding::F16),
-        Type::Bf16 => Tensor::new(shape, narrow.map(half).collect())?.encoded_as(Encoding::BF16),
-        Type::Native(DType::F64) => Tensor::new(shape, proto.double_data.clone()),
+        OnnxType::Native(DType::F32) => Tensor::new(shape, proto.float_data.clone()),
+        OnnxType::Native(DType::I64) => Tensor::new(shape, proto.int64_data.clone()),
+        OnnxType::Native(DType::I32) => Tensor::new(shape, narrow.collect()),
+        OnnxType::Native(DType::I8) => Tensor::new(shape, narrow.map(|value| value as i8).collect()),
+        OnnxType::Native(DType::U8) => Tensor::new(shape, narrow.map(|value| value as u8).collect()),
+        OnnxType::Native(DType::Bool) => Tensor::new(shape, narrow.map(|value| value != 0).collect()),
+        OnnxType::F16 => Tensor::new(shape, narrow.map(half).collect())?.encoded_as(Encoding::F16),
+        OnnxType::Bf16 => Tensor::new(shape, narrow.map(half).collect())?.encoded_as(Encoding::BF16),
+        OnnxType::Native(DType::F64) => Tensor::new(shape, proto.double_data.clone()),
     }
 }

@@ -1,9 +1,12 @@
 //! The Paddle importer: a program, and a `.pdiparams` that holds its weights in the order of their names.
 //!
-//! `pdmodel` reads the protobuf of Paddle 1 and 2, and `json` the text of Paddle 3. Both give one `program`, so they
-//! share all that follows: a `scope` walks its blocks, and hands every `node` to its lowering in `ops`.
+//! `pdmodel` parses the protobuf of Paddle 1 and 2, and `json` parses the text of Paddle 3 (PIR). Both produce a
+//! `program` in SSA form. `lower` then walks its blocks, and hands every `node` to its lowering in `ops`.
 
+mod ignored_attributes;
 mod json;
+mod layout;
+mod lower;
 mod node;
 mod ops;
 mod pdmodel;
@@ -18,39 +21,42 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 #[cfg(feature = "testing")]
 pub use ops::{operator_names, operator_table};
-use program::{Operation, Port, Program, Var};
+use program::{NamedVar, Operation, Program, Var};
 use prost::bytes::Bytes;
-use scope::{Progress, Scope};
-use weights::Weights;
+use scope::PaddleScope;
+use weights::ParamsReader;
 
 use super::builder::Builder;
-use super::{check_outputs, file, limits};
+use super::file::{self, ModelFile};
+use super::limits::{self, WorkCounter};
+use super::outputs::check_outputs;
+use super::table::refuse_unsupported;
+use crate::collections::CollectSmall;
 use crate::error::{Error, Result, bail, ensure, error};
-use crate::format::file::ModelFile;
 use crate::graph::{Evaluator, Graph, ValueId};
 use crate::signature::{Axis, TensorInfo};
 
-pub(super) fn claims(bytes: &[u8]) -> bool {
-    json::claims(bytes) || pdmodel::claims(bytes)
+pub(super) fn matches_header(bytes: &[u8]) -> bool {
+    json::matches_header(bytes) || pdmodel::matches_header(bytes)
 }
 
 pub(super) fn read(bytes: Bytes, file: Option<ModelFile>, outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
-    import(parse(bytes)?, || Weights::beside(file), outputs, evaluate)
+    import(parse(bytes)?, &|| ParamsReader::beside(file), outputs, evaluate)
 }
 
 pub(super) fn read_bytes(bytes: Bytes, params: &[u8], outputs: &[String], evaluate: Evaluator) -> Result<Graph> {
     limits::check_file_size(bytes.len() as u64)?;
     file::refuse_non_model(&bytes)?;
-    import(parse(bytes)?, || Ok(Weights::in_memory(params)), outputs, evaluate)
+    import(parse(bytes)?, &|| Ok(ParamsReader::in_memory(params)), outputs, evaluate)
 }
 
 fn parse(bytes: Bytes) -> Result<Program> {
-    if json::claims(&bytes) { json::parse(&bytes) } else { pdmodel::parse(&bytes) }
+    if json::matches_header(&bytes) { json::parse(&bytes) } else { pdmodel::parse(&bytes) }
 }
 
 fn import<'a>(
     mut program: Program,
-    open: impl FnOnce() -> Result<Weights<'a>>,
+    open_weights: &dyn Fn() -> Result<ParamsReader<'a>>,
     outputs: &[String],
     evaluate: Evaluator,
 ) -> Result<Graph> {
@@ -58,30 +64,43 @@ fn import<'a>(
         program.outputs = named_values(&program, outputs)?;
     }
     ensure!(!program.outputs.is_empty(), InvalidModel, "the program fetches nothing: it is no inference model");
-    let mut needed: HashSet<_> = program.outputs.iter().map(|port| port.var).collect();
+    let mut needed: HashSet<_> = program.outputs.iter().map(|port| port.var).collect_small();
     program::prune(&mut program.operations, &mut needed);
-    refuse_unknown(&program.operations)?;
+    check_operators(&program.operations)?;
     program.inputs.retain(|port| outputs.is_empty() || needed.contains(&port.var));
 
-    let weights = open().or_else(|error| program.weights.is_empty().then(|| Weights::in_memory(&[])).ok_or(error))?;
+    let weights = match open_weights() {
+        Err(_) if program.weights.is_empty() => ParamsReader::in_memory(&[]),
+        opened => opened?,
+    };
     let stored_bytes = weights.stored_bytes();
-    let mut graph = lower(&program, weights, &needed, evaluate).map_err(Error::blame_model)?;
+    let mut graph = build_graph(&program, weights, &needed, evaluate).map_err(Error::blame_model)?;
     graph.stored_bytes = Some(stored_bytes);
     Ok(graph)
 }
 
-/// The file's own outputs go before its other values, and a name that is assigned twice means its last value.
-fn named_values(program: &Program, names: &[String]) -> Result<Vec<Port>> {
+/// Finds the values called `names`. The file's own outputs take precedence, and a name that is assigned twice means its
+/// last value.
+fn named_values(program: &Program, names: &[String]) -> Result<Vec<NamedVar>> {
+    let mut values = Vec::new();
+    for port in program.outputs.iter().chain(&program.inputs) {
+        values.push((port.name.as_str(), port.var));
+    }
     let results = program.operations.iter().rev().flat_map(|operation| operation.outputs.iter().flatten());
-    let values = results.chain(&program.weights).map(|&var| (program.name(var), var));
-    let ports = program.outputs.iter().chain(&program.inputs).map(|port| (port.name.as_str(), port.var));
-    let values = ports.chain(values).filter(|(name, _)| !name.is_empty());
-    check_outputs(names, values.clone().map(|(name, _)| name))?;
-    let by_name: HashMap<_, _> = Vec::from_iter(values).into_iter().rev().collect();
-    Ok(names.iter().map(|name| Port { name: name.clone(), var: by_name[name.as_str()] }).collect())
+    for &var in results.chain(&program.weights) {
+        values.push((program.name(var), var));
+    }
+    values.retain(|(name, _)| !name.is_empty());
+    check_outputs(names, &values.iter().map(|&(name, _)| name).collect_small::<Vec<_>>())?;
+    let mut by_name = HashMap::new();
+    for (name, var) in values {
+        by_name.entry(name).or_insert(var);
+    }
+    Ok(names.iter().map(|name| NamedVar { name: name.clone(), var: by_name[name.as_str()] }).collect_small())
 }
 
-fn refuse_unknown(operations: &[Operation]) -> Result<()> {
+/// Fails with a list of all the unsupported and quantised operators.
+fn check_operators(operations: &[Operation]) -> Result<()> {
     let mut unknown = BTreeSet::new();
     let mut pending = vec![operations];
     while let Some(operations) = pending.pop() {
@@ -94,17 +113,21 @@ fn refuse_unknown(operations: &[Operation]) -> Result<()> {
             }
         }
     }
-    ensure!(unknown.is_empty(), Unsupported, "unsupported operators: {}", Vec::from_iter(unknown).join(", "));
-    Ok(())
+    refuse_unsupported(&unknown)
 }
 
-fn lower(program: &Program, mut weights: Weights, needed: &HashSet<Var>, evaluate: Evaluator) -> Result<Graph> {
+fn build_graph(
+    program: &Program,
+    mut weights: ParamsReader,
+    needed: &HashSet<Var>,
+    evaluate: Evaluator,
+) -> Result<Graph> {
     let builder = Builder::new(evaluate);
-    let progress = Progress::default();
-    let scope = Scope::new(program, &builder, &progress);
+    let work = WorkCounter::default();
+    let scope = PaddleScope::new(program, &builder, &work);
     let mut named = HashSet::new();
-    for Port { name, var } in &program.inputs {
-        ensure!(named.insert(name), InvalidModel, "two inputs are called \"{name}\"");
+    for NamedVar { name, var } in &program.inputs {
+        ensure!(named.insert(name.as_str()), InvalidModel, "two inputs are called \"{name}\"");
         let input = add_input(&builder, program, name, *var);
         scope.bind(*var, vec![input.map_err(|error| error.context(format_args!("input \"{name}\"")))?])?;
     }
@@ -115,10 +138,10 @@ fn lower(program: &Program, mut weights: Weights, needed: &HashSet<Var>, evaluat
         }
     }
     weights.check_all_read()?;
-    scope.lower(&program.operations)?;
+    lower::lower_operations(&scope, &program.operations)?;
 
     named.clear();
-    for Port { name, var } in program.outputs.iter().filter(|port| named.insert(&port.name)) {
+    for NamedVar { name, var } in program.outputs.iter().filter(|port| named.insert(&port.name)) {
         let added = add_output(&scope, name, *var);
         added.map_err(|error| error.context(format_args!("output \"{name}\"")))?;
     }
@@ -128,19 +151,20 @@ fn lower(program: &Program, mut weights: Weights, needed: &HashSet<Var>, evaluat
 fn add_input(builder: &Builder, program: &Program, name: &str, var: Var) -> Result<ValueId> {
     let declared = program.declared(var).ok_or_else(|| error!(InvalidModel, "it is not declared as a tensor"))?;
     let axis = |&size: &i64| usize::try_from(size).map_or(Axis::Dynamic(None), Axis::Fixed);
-    let info = TensorInfo::new(name, declared.element.exactly()?, Some(declared.sizes.iter().map(axis).collect()));
+    let axes: Vec<_> = declared.sizes.iter().map(axis).collect_small();
+    let info = TensorInfo::new(name, declared.element.io_dtype()?, Some(axes));
     builder.name_nodes(name);
-    builder.cast(builder.add_input(info)?, declared.element.inside()?)
+    builder.cast(builder.add_input(info)?, declared.element.compute_dtype()?)
 }
 
-/// Only a declared type of floats counts. The rest comes from the shape rules.
-fn add_output(scope: &Scope, name: &str, var: Var) -> Result<()> {
+/// The declared type decides only between f16 and f32. Other types and all shapes come from shape inference.
+fn add_output(scope: &PaddleScope, name: &str, var: Var) -> Result<()> {
     let [mut value] = scope.values(var)[..] else { bail!(Unsupported, "it is not one tensor that is computed here") };
     scope.builder.name_nodes(name);
     if let Some(declared) = scope.program.declared(var)
-        && declared.element.inside() == Ok(scope.builder.dtype(value))
+        && declared.element.compute_dtype() == Ok(scope.builder.dtype(value))
     {
-        value = scope.builder.cast(value, declared.element.exactly()?)?;
+        value = scope.builder.cast(value, declared.element.io_dtype()?)?;
     }
     scope.builder.add_output(name, value);
     Ok(())

@@ -1,18 +1,19 @@
-//! Reads a `.pdmodel`. Its operators assign to named variables, and may do so again, so each assignment gets a new one.
+//! Parses a `.pdmodel` into SSA form. Its operators may assign to a named variable many times, so each assignment gets
+//! a new [`Var`].
 
 use std::collections::{BTreeSet, HashMap};
 use std::mem::take;
 use std::rc::Rc;
 
-use super::program::{Attribute, Block, Operation, Port, Program, Var};
-use super::signature::{self, Generation};
-use super::types::{Declared, Element};
+use super::program::{Attribute, Block, NamedVar, Operation, Program, ProgramFormat, Var, ports_by_column};
+use super::types::{DeclaredTensor, PaddleType};
 use super::{ops, proto};
+use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
 use crate::format::limits;
 
-/// The first block comes first, and begins with its number and that of its parent.
-pub fn claims(bytes: &[u8]) -> bool {
+/// Recognises a `.pdmodel` by its first block, which starts with the block's index and that of its parent.
+pub fn matches_header(bytes: &[u8]) -> bool {
     let [0x0a, rest @ ..] = bytes else { return false };
     let mut block = rest;
     prost::decode_length_delimiter(&mut block).is_ok() && block.starts_with(&[0x08, 0x00, 0x10])
@@ -21,44 +22,42 @@ pub fn claims(bytes: &[u8]) -> bool {
 pub fn parse(bytes: &[u8]) -> Result<Program> {
     let mut blocks = proto::decode(bytes)?.blocks;
     ensure!(!blocks.is_empty(), InvalidModel, "the file is not a Paddle program");
-    let mut reader = Reader::default();
+    let mut reader = PdmodelReader::default();
     let mut weights = BTreeSet::new();
     for (index, block) in blocks.iter_mut().enumerate() {
         for variable in take(&mut block.variables) {
             let Some(tensor) = variable.kind.and_then(|kind| kind.dense?.tensor) else { continue };
-            weights.extend((variable.persistable && index == 0).then(|| variable.name.clone()));
-            let declared = Declared { element: Element(tensor.element), sizes: tensor.sizes };
+            if variable.persistable && index == 0 {
+                weights.insert(variable.name.clone());
+            }
+            let declared = DeclaredTensor { element: PaddleType(tensor.element), sizes: tensor.sizes };
             reader.declared.entry(variable.name).or_insert(declared);
         }
     }
-    reader.program.generation = Generation::Pdmodel;
-    reader.program.weights = weights.iter().map(|name| reader.assign(name)).collect::<Result<_>>()?;
-    reader.blocks = blocks.into_iter().map(|block| Some(block.operations)).collect();
+    reader.program.format = ProgramFormat::Pdmodel;
+    reader.program.weights = weights.iter().map(|name| reader.assign(name)).collect_small::<Result<_>>()?;
+    reader.blocks = blocks.into_iter().map(|block| Some(block.operations)).collect_small();
     reader.program.operations = reader.block(0, 0)?;
 
-    let in_order = |mut ports: Vec<(i64, Port)>| {
-        ports.sort_by_key(|&(column, _)| column);
-        ports.into_iter().map(|(_, port)| port).collect()
-    };
-    reader.program.inputs = in_order(reader.feeds);
-    reader.program.outputs = in_order(reader.fetches);
+    reader.program.inputs = ports_by_column(reader.feeds);
+    reader.program.outputs = ports_by_column(reader.fetches);
     Ok(reader.program)
 }
 
 #[derive(Default)]
-struct Reader {
+struct PdmodelReader {
     program: Program,
-    /// Each is taken as it is read, so none is read twice.
+    /// The operations of each block. A block is taken out when it is read, so none can be read twice.
     blocks: Vec<Option<Vec<proto::Operation>>>,
-    declared: HashMap<String, Declared>,
+    declared: HashMap<String, DeclaredTensor>,
     current: HashMap<Rc<str>, Var>,
-    /// Each assignment, and what the name meant before it.
+    /// An undo log: each assigned name, and the variable that it had before.
     history: Vec<(Rc<str>, Var)>,
-    feeds: Vec<(i64, Port)>,
-    fetches: Vec<(i64, Port)>,
+    feeds: Vec<(i64, NamedVar)>,
+    fetches: Vec<(i64, NamedVar)>,
 }
 
-impl Reader {
+impl PdmodelReader {
     fn assign(&mut self, name: &str) -> Result<Var> {
         let name = Rc::<str>::from(name);
         let var = self.program.add_variable(name.clone(), self.declared.get(&*name))?;
@@ -68,11 +67,11 @@ impl Reader {
     }
 
     fn assign_all(&mut self, names: &[String]) -> Result<Vec<Var>> {
-        names.iter().map(|name| self.assign(name)).collect()
+        names.iter().map(|name| self.assign(name)).collect_small()
     }
 
     fn look_up(&self, names: &[String]) -> Vec<Var> {
-        names.iter().map(|name| self.current.get(name.as_str()).copied().unwrap_or(Var::NOTHING)).collect()
+        names.iter().map(|name| self.current.get(name.as_str()).copied().unwrap_or(Var::NOTHING)).collect_small()
     }
 
     fn block(&mut self, index: i64, depth: usize) -> Result<Vec<Operation>> {
@@ -91,12 +90,17 @@ impl Reader {
 
     fn port(&mut self, mut operation: proto::Operation) -> Result<()> {
         let is_feed = operation.kind == "feed";
-        let names = if is_feed { slot(&mut operation.outputs, "Out") } else { slot(&mut operation.inputs, "X") };
+        let names = if is_feed {
+            take_variables(&mut operation.outputs, "Out")
+        } else {
+            take_variables(&mut operation.inputs, "X")
+        };
         let [name] = &names[..] else { bail!(InvalidModel, "a {} must have one variable", operation.kind) };
-        let column = operation.attributes.iter().find(|it| it.name == "col").and_then(|it| it.int.first().copied());
+        let column = operation.attributes.iter().find(|attribute| attribute.name == "col");
+        let column = column.and_then(|attribute| attribute.int.first().copied());
         let var = if is_feed { self.assign(name)? } else { self.look_up(&names)[0] };
         let ports = if is_feed { &mut self.feeds } else { &mut self.fetches };
-        ports.push((column.unwrap_or(0), Port { name: name.clone(), var }));
+        ports.push((column.unwrap_or(0), NamedVar { name: name.clone(), var }));
         Ok(())
     }
 
@@ -108,34 +112,43 @@ impl Reader {
             let variables = [&attribute.variable[..], &attribute.variables].concat();
             match variables[..] {
                 [] => attributes.push((name, convert(attribute))),
-                _ => inputs.push(proto::Slot { name, variables }),
+                _ => inputs.push(proto::NamedOperand { name, variables }),
             }
         }
-        let operator = ops::find(Generation::Pdmodel, &kind);
-        let operands = operator.into_iter().flat_map(signature::operands);
-        let mut operands: Vec<_> = operands.map(|names| self.look_up(&slot(&mut inputs, names))).collect();
-        // These follow the known ones, where they are refused as unread.
-        operands.extend(inputs.iter().filter(|it| !it.variables.is_empty()).map(|it| self.look_up(&it.variables)));
-        let results: Vec<_> = match operator {
-            Some(operator) => signature::results(operator).map(|names| slot(&mut outputs, names)).collect(),
-            None => outputs.into_iter().map(|slot| slot.variables).collect(),
+        let operator = ops::find(ProgramFormat::Pdmodel, &kind);
+        let signature = operator.map(|operator| ops::get(operator).signature);
+        let mut operands = Vec::new();
+        if let Some(signature) = signature {
+            for names in signature.operands() {
+                operands.push(self.look_up(&take_variables(&mut inputs, names)));
+            }
+        }
+        // Unknown operands follow the known ones, and are refused later because no lowering reads them.
+        for unknown in inputs.iter().filter(|slot| !slot.variables.is_empty()) {
+            operands.push(self.look_up(&unknown.variables));
+        }
+        let results: Vec<_> = match signature {
+            Some(signature) => signature.results().map(|names| take_variables(&mut outputs, names)).collect_small(),
+            None => outputs.into_iter().map(|slot| slot.variables).collect_small(),
         };
-        let outputs = results.iter().map(|names| self.assign_all(names)).collect::<Result<_>>()?;
+        let outputs = results.iter().map(|names| self.assign_all(names)).collect_small::<Result<Vec<_>>>()?;
         Ok(Operation { kind, operator, inputs: operands, outputs, attributes, blocks: Vec::new() })
     }
 
-    /// A block assigns to the variables around it. Here it gives them as results, as the blocks of a `.json` do: the
-    /// branch that is not taken passes on what they were, and a loop takes them as its arguments.
+    /// Parses a `conditional_block` or a `while`. In the file, a block assigns to outer variables. Here the block
+    /// returns them as results, as in a `.json`: an added else-branch returns their old values, and a loop takes them
+    /// as arguments.
     fn control(&mut self, mut operation: proto::Operation, depth: usize) -> Result<Operation> {
         let is_loop = operation.kind == "while";
-        let condition = slot(&mut operation.inputs, "Cond|Condition");
+        let condition = take_variables(&mut operation.inputs, "Cond|Condition");
         let index = operation.attributes.iter().find_map(|attribute| attribute.block);
-        let is_scalar = |it: &proto::Attribute| it.name == "is_scalar_condition" && it.flag == [1];
+        let is_scalar = |attribute: &proto::Attribute| attribute.name == "is_scalar_condition" && attribute.flag == [1];
         ensure!(condition.len() == 1, InvalidModel, "a {} must have one condition", operation.kind);
         let is_plain = is_loop || operation.attributes.iter().any(is_scalar);
-        let mut written = slot(&mut operation.outputs, "Out");
-        written
-            .extend(condition.iter().filter(|&name| is_loop && !written.contains(name)).cloned().collect::<Vec<_>>());
+        let mut written = take_variables(&mut operation.outputs, "Out");
+        if is_loop && !written.contains(&condition[0]) {
+            written.push(condition[0].clone());
+        }
 
         let mut inputs = vec![self.look_up(&condition)];
         let before = self.look_up(&written);
@@ -143,24 +156,33 @@ impl Reader {
         let arguments = if is_loop { self.assign_all(&written)? } else { Vec::new() };
         let operations = self.block(index.unwrap_or(-1), depth + 1)?;
         let results = self.look_up(&[if is_loop { &condition[..] } else { &[] }, &written].concat());
-        self.current.extend(self.history.drain(start..).rev());
+        for (name, var) in self.history.drain(start..).rev() {
+            self.current.insert(name, var);
+        }
 
         let mut blocks = vec![Block { arguments, operations, results }];
         match is_loop {
             true => inputs.extend(before.into_iter().map(|var| vec![var])),
             false => blocks.push(Block { results: before, ..Block::default() }),
         }
-        let outputs = self.assign_all(&written)?.into_iter().map(|var| vec![var]).collect();
-        let operator = ops::find(Generation::Pdmodel, &operation.kind).filter(|_| is_plain);
+        let outputs: Vec<_> = self.assign_all(&written)?.into_iter().map(|var| vec![var]).collect_small();
+        let operator = ops::find(ProgramFormat::Pdmodel, &operation.kind).filter(|_| is_plain);
         Ok(Operation { kind: operation.kind, operator, inputs, outputs, attributes: Vec::new(), blocks })
     }
 }
 
-/// Empties the slots that have one of `names`, and gives the variables of the first name that had any.
-fn slot(slots: &mut [proto::Slot], names: &str) -> Vec<String> {
-    let mut taken = |name| slots.iter_mut().find(|slot| slot.name == name).map(|slot| take(&mut slot.variables));
-    let found: Vec<_> = names.split('|').filter_map(&mut taken).collect();
-    found.into_iter().find(|variables| !variables.is_empty()).unwrap_or_default()
+/// Empties the slots that have one of `names`, and returns the variables of the first that had any.
+fn take_variables(slots: &mut [proto::NamedOperand], names: &str) -> Vec<String> {
+    let mut first = Vec::new();
+    for name in names.split('|') {
+        if let Some(slot) = slots.iter_mut().find(|slot| slot.name == name) {
+            let variables = take(&mut slot.variables);
+            if first.is_empty() {
+                first = variables;
+            }
+        }
+    }
+    first
 }
 
 fn convert(from: proto::Attribute) -> Attribute {

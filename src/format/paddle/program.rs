@@ -1,44 +1,69 @@
-//! A program as both of Paddle's formats are read: each variable is assigned once, before its uses, and operands are
-//! in the order of their operator's signature.
+//! The form into which both of Paddle's formats are parsed. It is SSA: each variable is assigned once, before its uses.
+//! Operands are in the order of their operator's signature.
 
 use std::collections::HashSet;
 use std::rc::Rc;
 
-use super::signature::{Generation, Operator};
-use super::types::Declared;
+use super::types::DeclaredTensor;
+use crate::collections::{self, CollectSmall};
 use crate::error::Result;
 use crate::format::limits::{self, MAX_RANK};
 
-/// Stands for a list of tensors, mostly of one.
+/// An SSA variable. Its value is a list of tensors, usually of one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Var(usize);
 
 impl Var {
-    /// Stands for no tensor.
+    /// The variable of a name that nothing has assigned.
     pub const NOTHING: Self = Self(usize::MAX);
+}
+
+/// The file format that a program came from.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum ProgramFormat {
+    #[default]
+    Json,
+    Pdmodel,
+}
+
+/// The index of a supported operator, for `ops::get`.
+#[derive(Clone, Copy)]
+pub struct OperatorId(pub usize);
+
+struct VarInfo {
+    name: Rc<str>,
+    declared: Option<DeclaredTensor>,
 }
 
 #[derive(Default)]
 pub struct Program {
-    pub generation: Generation,
-    variables: Vec<(Rc<str>, Option<Declared>)>,
-    pub inputs: Vec<Port>,
-    pub outputs: Vec<Port>,
-    /// In the order of the `.pdiparams`.
+    pub format: ProgramFormat,
+    variables: Vec<VarInfo>,
+    pub inputs: Vec<NamedVar>,
+    pub outputs: Vec<NamedVar>,
+    /// The weights, in the order of the `.pdiparams`.
     pub weights: Vec<Var>,
     pub operations: Vec<Operation>,
 }
 
-pub struct Port {
+/// An input or an output of the program.
+pub struct NamedVar {
     pub name: String,
     pub var: Var,
+}
+
+/// Sorts feeds or fetches by their `col` attribute.
+pub fn ports_by_column(mut ports: Vec<(i64, NamedVar)>) -> Vec<NamedVar> {
+    collections::sort_by_key(&mut ports, |&(column, _)| column);
+    ports.into_iter().map(|(_, port)| port).collect_small()
 }
 
 pub struct Operation {
     /// The operator's name in the file.
     pub kind: String,
-    pub operator: Option<&'static Operator>,
-    /// Each operand is the tensors of its variables, joined. One with no variable is absent.
+    /// `None` if the operator is not supported.
+    pub operator: Option<OperatorId>,
+    /// Each operand is the concatenated tensor lists of its variables. An operand without variables is absent.
     pub inputs: Vec<Vec<Var>>,
     /// Each result goes whole to one variable, or tensor by tensor to several.
     pub outputs: Vec<Vec<Var>>,
@@ -46,7 +71,7 @@ pub struct Operation {
     pub blocks: Vec<Block>,
 }
 
-/// A branch, or the body of a loop. It may read the variables around it.
+/// A branch, or the body of a loop. A block may read the variables of the enclosing blocks.
 #[derive(Default)]
 pub struct Block {
     pub arguments: Vec<Var>,
@@ -54,18 +79,18 @@ pub struct Block {
     pub results: Vec<Var>,
 }
 
-/// A lone number is a list of one, and a flag is 0 or 1.
+/// An attribute's value. A single number is a list of one, and a boolean is 0 or 1.
 #[derive(Debug, PartialEq)]
 pub enum Attribute {
     Ints(Vec<i64>),
     Floats(Vec<f64>),
     Text(String),
-    /// Of a kind that no operator here takes.
+    /// A kind of value that no supported operator takes.
     Other,
 }
 
 impl Attribute {
-    /// Whether it is false, 0 or empty.
+    /// Returns true if the value is false, 0 or empty.
     pub fn is_off(&self) -> bool {
         match self {
             Self::Ints(values) => matches!(values[..], [] | [0]),
@@ -77,24 +102,24 @@ impl Attribute {
 }
 
 impl Program {
-    pub fn add_variable(&mut self, name: Rc<str>, declared: Option<&Declared>) -> Result<Var> {
+    pub fn add_variable(&mut self, name: Rc<str>, declared: Option<&DeclaredTensor>) -> Result<Var> {
         declared.map_or(Ok(()), |declared| limits::check_rank(declared.sizes.len()))?;
-        limits::check_structure(self.variables.len() * (size_of::<(Rc<str>, Declared)>() + 8 * MAX_RANK))?;
-        self.variables.push((name, declared.cloned()));
+        limits::check_structure(self.variables.len() * (size_of::<VarInfo>() + 8 * MAX_RANK))?;
+        self.variables.push(VarInfo { name, declared: declared.cloned() });
         Ok(Var(self.variables.len() - 1))
     }
 
     pub fn name(&self, var: Var) -> &str {
-        self.variables.get(var.0).map_or("", |(name, _)| name)
+        self.variables.get(var.0).map_or("", |info| &info.name)
     }
 
-    pub fn declared(&self, var: Var) -> Option<&Declared> {
-        self.variables.get(var.0)?.1.as_ref()
+    pub fn declared(&self, var: Var) -> Option<&DeclaredTensor> {
+        self.variables.get(var.0)?.declared.as_ref()
     }
 }
 
 impl Operation {
-    /// The slimming tools either insert operators, or mark the ones whose weights they have rounded.
+    /// PaddleSlim either inserts quantisation operators, or marks the operators whose weights it has quantised.
     pub fn is_quantised(&self) -> bool {
         let is_mark = |(name, value): &(String, Attribute)| match (name.as_str(), value) {
             ("enable_int8" | "use_quantizer", value) => !value.is_off(),
@@ -109,10 +134,15 @@ impl Operation {
 impl Block {
     /// Every variable that is read here or in the blocks inside.
     pub fn reads(&self) -> Vec<Var> {
-        let reads = |operation: &Operation| {
-            operation.inputs.concat().into_iter().chain(Vec::from_iter(operation.blocks.iter().flat_map(Self::reads)))
-        };
-        self.operations.iter().flat_map(reads).chain(self.results.iter().copied()).collect()
+        let mut reads = Vec::new();
+        for operation in &self.operations {
+            reads.append(&mut operation.inputs.concat());
+            for block in &operation.blocks {
+                reads.append(&mut block.reads());
+            }
+        }
+        reads.extend_from_slice(&self.results);
+        reads
     }
 }
 

@@ -1,11 +1,11 @@
-//! The parts of a `.pdmodel` that inference needs, and a pass that checks their size before they are decoded.
+//! The protobuf messages of a `.pdmodel` that inference needs, and a pass that checks the limits before decoding.
 #![allow(missing_docs)]
 
 use prost::Message;
 
 use crate::error::{Result, error};
 use crate::format::limits;
-use crate::format::protobuf::{Field, next_field};
+use crate::format::protobuf::{WireField, next_field};
 
 #[derive(Clone, PartialEq, Message)]
 pub struct Program {
@@ -26,26 +26,26 @@ pub struct Variable {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(message, optional, tag = "2")]
-    pub kind: Option<Kind>,
+    pub kind: Option<VarType>,
     #[prost(bool, tag = "3")]
     pub persistable: bool,
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Kind {
+pub struct VarType {
     #[prost(message, optional, tag = "3")]
-    pub dense: Option<Dense>,
+    pub dense: Option<DenseTensorType>,
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Dense {
+pub struct DenseTensorType {
     #[prost(message, optional, tag = "1")]
-    pub tensor: Option<Tensor>,
+    pub tensor: Option<TensorDesc>,
 }
 
-/// Also heads each weight in a `.pdiparams`.
+/// A tensor's type and shape. This message also precedes each weight in a `.pdiparams`.
 #[derive(Clone, PartialEq, Message)]
-pub struct Tensor {
+pub struct TensorDesc {
     #[prost(int64, tag = "1")]
     pub element: i64,
     #[prost(int64, repeated, packed = "false", tag = "2")]
@@ -55,9 +55,9 @@ pub struct Tensor {
 #[derive(Clone, PartialEq, Message)]
 pub struct Operation {
     #[prost(message, repeated, tag = "1")]
-    pub inputs: Vec<Slot>,
+    pub inputs: Vec<NamedOperand>,
     #[prost(message, repeated, tag = "2")]
-    pub outputs: Vec<Slot>,
+    pub outputs: Vec<NamedOperand>,
     #[prost(string, tag = "3")]
     pub kind: String,
     #[prost(message, repeated, tag = "4")]
@@ -65,7 +65,7 @@ pub struct Operation {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Slot {
+pub struct NamedOperand {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(string, repeated, tag = "2")]
@@ -121,56 +121,58 @@ pub struct Scalar {
     pub float: Option<f64>,
 }
 
-/// The messages that hold lists.
+/// The kinds of message that hold repeated fields.
 #[derive(Clone, Copy, PartialEq)]
-enum Level {
+enum MessageLevel {
     Program,
     Block,
     Variable,
-    Kind,
-    Dense,
-    Tensor,
+    VarType,
+    DenseTensorType,
+    TensorDesc,
     Operation,
-    Slot,
+    NamedOperand,
     Attribute,
 }
 
-/// What has been counted so far. Two bytes of protobuf can decode to hundreds.
+/// The totals of the pass that checks the limits. Two bytes of protobuf can decode to hundreds.
 #[derive(Default)]
-struct Scan {
+struct PdmodelPrescan {
     operations: usize,
     memory: usize,
 }
 
 pub(super) fn decode(bytes: &[u8]) -> Result<Program> {
-    Scan::default().message(Level::Program, bytes)?;
+    PdmodelPrescan::default().message(MessageLevel::Program, bytes)?;
     Program::decode(bytes).map_err(|cause| error!(InvalidModel, "not a valid Paddle program: {cause}"))
 }
 
-impl Scan {
-    fn message(&mut self, level: Level, mut bytes: &[u8]) -> Result<()> {
+impl PdmodelPrescan {
+    fn message(&mut self, level: MessageLevel, mut bytes: &[u8]) -> Result<()> {
         let broken = || match level {
-            Level::Program => error!(InvalidModel, "the file is truncated, or is not a Paddle program"),
+            MessageLevel::Program => error!(InvalidModel, "the file is truncated, or is not a Paddle program"),
             _ => error!(InvalidModel, "the file is damaged: it is not well-formed protobuf"),
         };
         while !bytes.is_empty() {
-            let Field { tag, contents: field, .. } = next_field(&mut bytes).map_err(|_| broken())?;
+            let WireField { tag, contents: field, .. } = next_field(&mut bytes).map_err(|_| broken())?;
             let (inner, memory) = match (level, tag) {
-                (Level::Program, 1) => (Some(Level::Block), size_of::<Block>()),
-                (Level::Block, 3) => (Some(Level::Variable), size_of::<Variable>()),
-                (Level::Block, 4) => (Some(Level::Operation), size_of::<Operation>()),
-                (Level::Variable, 2) => (Some(Level::Kind), 0),
-                (Level::Kind, 3) => (Some(Level::Dense), 0),
-                (Level::Dense, 1) => (Some(Level::Tensor), 0),
-                (Level::Operation, 1 | 2) => (Some(Level::Slot), size_of::<Slot>()),
-                (Level::Operation, 4) => (Some(Level::Attribute), size_of::<Attribute>()),
-                (Level::Attribute, 8) => (None, 0),
+                (MessageLevel::Program, 1) => (Some(MessageLevel::Block), size_of::<Block>()),
+                (MessageLevel::Block, 3) => (Some(MessageLevel::Variable), size_of::<Variable>()),
+                (MessageLevel::Block, 4) => (Some(MessageLevel::Operation), size_of::<Operation>()),
+                (MessageLevel::Variable, 2) => (Some(MessageLevel::VarType), 0),
+                (MessageLevel::VarType, 3) => (Some(MessageLevel::DenseTensorType), 0),
+                (MessageLevel::DenseTensorType, 1) => (Some(MessageLevel::TensorDesc), 0),
+                (MessageLevel::Operation, 1 | 2) => (Some(MessageLevel::NamedOperand), size_of::<NamedOperand>()),
+                (MessageLevel::Operation, 4) => (Some(MessageLevel::Attribute), size_of::<Attribute>()),
+                (MessageLevel::Attribute, 8) => (None, 0),
                 // Each byte of a packed list may be a number.
-                (Level::Tensor | Level::Attribute, _) => (None, size_of::<Scalar>() + 8 * field.len()),
+                (MessageLevel::TensorDesc | MessageLevel::Attribute, _) => {
+                    (None, size_of::<Scalar>() + 8 * field.len())
+                }
                 _ => (None, size_of::<String>() + field.len()),
             };
             self.memory = self.memory.saturating_add(memory);
-            self.operations += usize::from(inner == Some(Level::Operation));
+            self.operations += usize::from(inner == Some(MessageLevel::Operation));
             limits::check_structure(self.memory)?;
             limits::check_nodes(self.operations)?;
             inner.map_or(Ok(()), |inner| self.message(inner, field))?;

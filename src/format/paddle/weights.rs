@@ -1,7 +1,7 @@
-//! Reads a `.pdiparams`, straight into each tensor.
+//! Reads Paddle's `.pdiparams` sequentially, straight into each tensor.
 //!
-//! The file names nothing. Each weight is a version, tables of sequence lengths, another version, a type and a shape in
-//! protobuf, and its elements. Numbers are little-endian.
+//! The file holds no names. Each weight consists of a version, LoD tables (sequence lengths), a second version, a
+//! protobuf message with the type and shape, and the elements. Numbers are little-endian.
 
 use std::io::{BufReader, Read};
 
@@ -9,39 +9,45 @@ use half::f16;
 use prost::Message;
 
 use super::proto;
-use super::types::{Declared, Element};
+use super::types::{DeclaredTensor, PaddleType};
+use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
 use crate::format::file::{self, ModelFile};
 use crate::format::limits;
 use crate::options::sibling;
 use crate::tensor::{self, DType, Dims, Encoding, Tensor};
 
-/// Far more than the type and the sizes of any tensor take.
-const LONGEST_HEADER: u32 = 1024;
+/// The longest message with a tensor's type and shape. Real ones are far shorter.
+const MAX_HEADER_BYTES: u32 = 1024;
 
-pub struct Weights<'a> {
+pub struct ParamsReader<'a> {
     source: Box<dyn Read + 'a>,
     length: u64,
     left: u64,
 }
 
-impl<'a> Weights<'a> {
+impl<'a> ParamsReader<'a> {
     pub fn in_memory(bytes: &'a [u8]) -> Self {
         Self { source: Box::new(bytes), length: bytes.len() as u64, left: bytes.len() as u64 }
     }
 
-    /// Looks beside the program as it was named, and if that is a link, also beside its target.
+    /// Opens the weights beside the program's path, or if that is a symlink, beside its target.
     pub fn beside(model: Option<ModelFile>) -> Result<Self> {
         let Some(model) = model else {
             bail!(InvalidInput, "a Paddle program needs its weights: load it by its path, or with ModelSpec::paddle");
         };
         let program = model.path;
         let usual = sibling(program, "pdiparams");
-        let of_target = program.canonicalize().ok().map(|target| sibling(&target, "pdiparams"));
+        let mut candidates = vec![usual.clone()];
+        if let Ok(target) = program.canonicalize() {
+            candidates.push(sibling(&target, "pdiparams"));
+        }
         // Paddle 1 gave its files no extensions.
-        let oldest = ["__params__", "params"].map(|name| program.with_file_name(name));
-        let others = of_target.into_iter().chain(oldest.into_iter().filter(|_| program.extension().is_none()));
-        let path = [usual.clone()].into_iter().chain(others).find(|path| path.exists()).unwrap_or(usual);
+        if program.extension().is_none() {
+            candidates.push(program.with_file_name("__params__"));
+            candidates.push(program.with_file_name("params"));
+        }
+        let path = candidates.into_iter().find(|path| path.exists()).unwrap_or(usual);
         let (file, length) = model.open_companion(&path)?;
         Ok(Self { source: Box::new(BufReader::new(file)), length, left: length })
     }
@@ -50,8 +56,8 @@ impl<'a> Weights<'a> {
         usize::try_from(self.length).unwrap_or(usize::MAX)
     }
 
-    /// Reads the weight `name`, and checks that it is what the program says.
-    pub fn next(&mut self, name: &str, declared: Option<&Declared>) -> Result<Tensor> {
+    /// Reads the next weight, and checks it against the type and shape that the program declares.
+    pub fn next(&mut self, name: &str, declared: Option<&DeclaredTensor>) -> Result<Tensor> {
         self.tensor(declared).map_err(|error| error.context(format_args!("the .pdiparams, at weight \"{name}\"")))
     }
 
@@ -65,26 +71,26 @@ impl<'a> Weights<'a> {
         Ok(())
     }
 
-    fn tensor(&mut self, declared: Option<&Declared>) -> Result<Tensor> {
-        let proto::Tensor { element, sizes } = self.header()?;
-        let element = Element(element);
+    fn tensor(&mut self, declared: Option<&DeclaredTensor>) -> Result<Tensor> {
+        let proto::TensorDesc { element, sizes } = self.header()?;
+        let element = PaddleType(element);
         let Some(declared) = declared else { bail!(Unsupported, "it is not a dense tensor") };
         // A program may leave the size of a buffer open.
         let fits = |(&stored, &stated): (&i64, &i64)| stored >= 0 && (stored == stated || stated < 0);
         let same_shape = sizes.len() == declared.sizes.len() && sizes.iter().zip(&declared.sizes).all(fits);
         ensure!(
-            same_shape && element.inside()? == declared.element.inside()?,
+            same_shape && element.compute_dtype()? == declared.element.compute_dtype()?,
             InvalidModel,
             "it is {element}{} where the program has {}{}: the file is damaged, or is another model's",
             Dims(&sizes),
             declared.element,
             Dims(&declared.sizes)
         );
-        let shape: Vec<_> = sizes.iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect();
-        limits::check_tensor(element.inside()?, &shape)?;
-        match (element, element.inside()?) {
-            (Element::F16, _) => self.elements(shape, f16::from_le_bytes)?.encoded_as(Encoding::F16),
-            (Element::BF16, _) => self.elements(shape, f16::from_le_bytes)?.encoded_as(Encoding::BF16),
+        let shape: Vec<_> = sizes.iter().map(|&size| usize::try_from(size).unwrap_or(usize::MAX)).collect_small();
+        limits::check_tensor(element.compute_dtype()?, &shape)?;
+        match (element, element.compute_dtype()?) {
+            (PaddleType::F16, _) => self.elements(shape, f16::from_le_bytes)?.encoded_as(Encoding::F16),
+            (PaddleType::BF16, _) => self.elements(shape, f16::from_le_bytes)?.encoded_as(Encoding::BF16),
             (_, DType::F64) => self.elements(shape, f64::from_le_bytes),
             (_, DType::F32 | DType::F16) => self.elements(shape, f32::from_le_bytes),
             (_, DType::I64) => self.elements(shape, i64::from_le_bytes),
@@ -95,7 +101,7 @@ impl<'a> Weights<'a> {
         }
     }
 
-    fn header(&mut self) -> Result<proto::Tensor> {
+    fn header(&mut self) -> Result<proto::TensorDesc> {
         let damaged = || error!(InvalidModel, "no tensor starts here: the file is damaged, or is not a .pdiparams");
         let is_first = self.left == self.length;
         let version = self.array::<4>()?;
@@ -110,12 +116,12 @@ impl<'a> Weights<'a> {
         ensure!(levels == 0, InvalidModel, "it has {levels} tables of sequence lengths, where a weight has none");
         let version = self.array::<4>()?;
         let length = u32::from_le_bytes(self.array()?);
-        if version != [0; 4] || length > LONGEST_HEADER {
+        if version != [0; 4] || length > MAX_HEADER_BYTES {
             return Err(damaged());
         }
         let mut header = vec![0; length as usize];
         self.fill(&mut header)?;
-        proto::Tensor::decode(&header[..]).map_err(|_| damaged())
+        proto::TensorDesc::decode(&header[..]).map_err(|_| damaged())
     }
 
     fn elements<T: tensor::Element, const N: usize>(
@@ -125,7 +131,7 @@ impl<'a> Weights<'a> {
     ) -> Result<Tensor> {
         let count: usize = shape.iter().product();
         self.expect(count as u64 * N as u64)?;
-        Tensor::new(shape, file::read_elements(count, |block| self.fill(block), convert)?)
+        Tensor::new(shape, file::read_elements(count, &mut |block| self.fill(block), convert)?)
     }
 
     fn array<const N: usize>(&mut self) -> Result<[u8; N]> {

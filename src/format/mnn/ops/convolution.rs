@@ -1,30 +1,32 @@
-//! Convolutions. The converter also writes every product with constant weights as one.
+//! Convolution, deconvolution and im2col. MNN's converter also writes every matmul with constant weights as a
+//! convolution.
 
-use super::Lowering::{Image, One};
-use super::{Rows, linear};
+use super::lowering::Lowering::{Image, One};
+use super::lowering::OperatorTable;
+use super::matmul;
 use crate::error::{Result, bail, ensure};
-use crate::format::mnn::flat::Table;
-use crate::format::mnn::layout::Layout;
-use crate::format::mnn::node::{Node, positive};
-use crate::format::mnn::weights::{Array, Encoding};
+use crate::format::mnn::flatbuffer::FlatTable;
+use crate::format::mnn::layout::MnnLayout;
+use crate::format::mnn::node::{MnnNode, positive};
+use crate::format::mnn::weights::{StoredArray, StoredType};
 use crate::graph::{Op, Padding, Unary, ValueId, Window};
 
-pub const OPERATORS: Rows = &[
+pub const OPERATORS: OperatorTable = &[
     ("Convolution", Image(convolution)),
     ("ConvolutionDepthwise", Image(convolution)),
-    ("Deconvolution", Image(|n, x| n.in_two_dimensions(x, |x| deconvolution(n, x)))),
-    ("DeconvolutionDepthwise", Image(|n, x| n.in_two_dimensions(x, |x| deconvolution(n, x)))),
-    ("Im2Col", One(patches)),
+    ("Deconvolution", Image(|n, x| n.at_rank_4(x, &|x| deconvolution(n, x)))),
+    ("DeconvolutionDepthwise", Image(|n, x| n.at_rank_4(x, &|x| deconvolution(n, x)))),
+    ("Im2Col", One(im2col)),
 ];
 
-/// The one coding of packed weights that is no quantisation.
-const HALVES: i64 = 3;
+/// The `type` of packed weights that are f16. Every other type is a quantisation.
+const PACKED_F16: i64 = 3;
 
-/// What all of these have. Pairs are the height's and then the width's.
-pub struct Layer {
+/// The parameters that all these operators share. A pair lists the height and then the width.
+pub struct ConvLayer {
     pub outputs: usize,
-    pub weights: Array,
-    pub bias: Array,
+    pub weights: StoredArray,
+    pub bias: StoredArray,
     kernel: [usize; 2],
     groups: usize,
     window: Window,
@@ -35,17 +37,21 @@ pub fn is_convolution(kind: &str) -> bool {
     OPERATORS.iter().any(|&(name, _)| name == kind)
 }
 
-pub fn has_integer_weights(params: &Table) -> Result<bool> {
+pub fn has_integer_weights(params: &FlatTable) -> Result<bool> {
     let packed = params.table(3)?;
-    Ok((packed.is_present() && packed.int(2, 0)? != HALVES) || params.table(4)?.span(0, 1)?.bytes > 0)
+    Ok((packed.is_present() && packed.int(2, 0)? != PACKED_F16) || params.table(4)?.span(0, 1)?.bytes > 0)
 }
 
-impl Layer {
-    pub fn read(kind: &str, params: &Table) -> Result<Self> {
+impl ConvLayer {
+    pub fn read(kind: &str, params: &FlatTable) -> Result<Self> {
         let common = params.table(0)?;
         let packed = params.table(3)?;
         let external = params.longs(6)?;
-        let pair = |slot, what| Ok([positive(common.int(slot + 1, 1)?, what)?, positive(common.int(slot, 1)?, what)?]);
+        let pair = |slot, what| -> Result<_> {
+            let height = positive(common.int(slot + 1, 1)?, what)?;
+            let width = positive(common.int(slot, 1)?, what)?;
+            Ok([height, width])
+        };
         let pad_x = common.int(0, 0)? as isize;
         let pad_y = common.int(1, 0)? as isize;
         let padding = match (common.byte(8, 0)?, &common.ints(14)?[..]) {
@@ -57,87 +63,92 @@ impl Layer {
             (2, _) => Padding::SameUpper,
             (mode, pads) => bail!(InvalidModel, "padding of mode {mode} has {} numbers", pads.len()),
         };
-        let strides: Result<_> = pair(4, "a stride");
-        let dilations: Result<_> = pair(6, "a dilation");
-        // Packed weights are followed by scales, of which halves have none.
-        let (weights, bias_part) = match packed.is_present() {
-            true => (Array::inline(&packed, 0, Encoding::F16)?, 2),
-            false => (Array::inline(params, 1, Encoding::F32)?, 1),
+        let strides = pair(4, "a stride")?;
+        let dilations = pair(6, "a dilation")?;
+        let weights = match packed.is_present() {
+            true => StoredArray::inline(&packed, 0, StoredType::F16)?,
+            false => StoredArray::inline(params, 1, StoredType::F32)?,
         };
+        // In the `.weight` file, packed weights are followed by an array of scales, which is empty for f16.
+        let bias_part = if packed.is_present() { 2 } else { 1 };
         let outputs = common.int(10, 0)?.max(0);
         let groups = if kind.ends_with("Depthwise") && outputs > 0 { outputs } else { common.int(9, 1)? };
         let clip = common.flag(13)?.then_some(Unary::Clip { min: 0.0, max: 6.0 });
         Ok(Self {
             outputs: outputs as usize,
             weights: weights.or_external(&external, 0),
-            bias: Array::inline(params, 2, Encoding::F32)?.or_external(&external, bias_part),
+            bias: StoredArray::inline(params, 2, StoredType::F32)?.or_external(&external, bias_part),
             kernel: pair(2, "a kernel's side")?,
             groups: positive(groups, "the number of groups")?,
-            window: Window { strides: strides?.into(), dilations: dilations?.into(), padding },
+            window: Window { strides: strides.into(), dilations: dilations.into(), padding },
             activation: clip.or(common.flag(12)?.then_some(Unary::Relu)),
         })
     }
 
-    /// Whether it is a matrix product at each pixel, with its weights among its parameters.
-    pub fn is_plain_product(&self) -> bool {
+    /// Returns true for an unpadded, ungrouped 1x1 convolution with stored weights, which is a matmul at each pixel.
+    pub fn is_matmul(&self) -> bool {
         let is_padded = matches!(&self.window.padding, Padding::Explicit(pads) if *pads != [(0, 0); 2]);
-        (self.kernel, self.groups, is_padded) == ([1, 1], 1, false) && self.outputs > 0 && self.weights.count() > 0
+        self.kernel == [1, 1] && self.groups == 1 && !is_padded && self.outputs > 0 && self.weights.count() > 0
     }
 
-    /// The size of the one axis of the weights that the parameters do not give, if another has `channels`.
+    /// The size of the weights' channel axis that the parameters do not state, given that the other has `channels`.
     fn other_channels(&self, channels: usize) -> Result<usize> {
-        // MNN's models for benchmarks come without.
+        // MNN's benchmark models come without weights.
         ensure!(self.weights.count() > 0, InvalidModel, "the file does not hold its weights");
         let count = self.weights.count() / self.kernel[0] / self.kernel[1];
         Ok(count / positive(channels as i64, "the number of outputs")?)
     }
 
-    fn bias(&self, n: &Node, given: Option<ValueId>) -> Result<Option<ValueId>> {
+    fn bias(&self, n: &MnnNode, given: Option<ValueId>) -> Result<Option<ValueId>> {
         let own = || (self.bias.count() > 0).then(|| n.weight(self.bias, &[self.bias.count()])).transpose();
-        given.map_or_else(own, |bias| n.vector(bias).map(Some))
+        given.map_or_else(own, |bias| n.as_vector(bias).map(Some))
     }
 
-    fn activate(&self, n: &Node, x: ValueId) -> Result<ValueId> {
+    fn activate(&self, n: &MnnNode, x: ValueId) -> Result<ValueId> {
         self.activation.map_or(Ok(x), |function| n.unary(function, x))
     }
 }
 
-fn convolution(n: &Node, x: ValueId) -> Result<ValueId> {
-    let layer = Layer::read(n.operator.kind, &n.params)?;
+fn convolution(n: &MnnNode, x: ValueId) -> Result<ValueId> {
+    let layer = ConvLayer::read(n.operator.kind, &n.params)?;
     let given = n.optional(1);
     let bias = layer.bias(n, n.optional(2))?;
-    if let Some(source) = n.before_pixels(x).filter(|_| given.is_none() && layer.is_plain_product()) {
+    if let Some(source) = n.source_of_1x1_images(x).filter(|_| given.is_none() && layer.is_matmul()) {
         let shape = [layer.outputs, layer.other_channels(layer.outputs)?];
-        ensure!(n.size(x, 1).is_none_or(|size| size == shape[1]), InvalidModel, "its weights do not fit its input");
-        let product = linear::dense(n, rows(n, source, shape[1] as i64)?, layer.weights, shape, bias)?;
-        return n.reshape(layer.activate(n, product)?, [-1, layer.outputs as i64, 1, 1]);
+        ensure!(
+            n.known_size(x, 1).is_none_or(|size| size == shape[1]),
+            InvalidModel,
+            "its weights do not fit its input"
+        );
+        let y = matmul::dense(n, rows(n, source, shape[1] as i64)?, layer.weights, shape, bias)?;
+        return n.reshape(layer.activate(n, y)?, [-1, layer.outputs as i64, 1, 1]);
     }
     let [height, width] = layer.kernel;
     let outputs = layer.outputs;
     let own = || n.weight(layer.weights, &[outputs, layer.other_channels(outputs)?, height, width]);
     let weight = given.map_or_else(own, |weight| as_plane(n, weight))?;
-    let op = Op::Conv { window: layer.window.clone(), groups: layer.groups, activation: None };
-    n.in_two_dimensions(x, |x| layer.activate(n, n.node(op, &[Some(x), Some(weight), bias])?[0]))
+    n.at_rank_4(x, &|x| layer.activate(n, n.conv(x, weight, bias, layer.window.clone(), layer.groups)?))
 }
 
-/// A row for each channel and tap, and a column for each sample and position. A 3D convolution is made with it.
-fn patches(n: &Node) -> Result<ValueId> {
-    let Layer { kernel, window, .. } = Layer::read(n.operator.kind, &n.params)?;
-    let mut x = n.placed(0)?.to(Layout::Nchw, n)?;
+/// Gives a row for each channel and tap, and a column for each sample and position. The converter builds 3D
+/// convolutions from this operator.
+fn im2col(n: &MnnNode) -> Result<ValueId> {
+    let ConvLayer { kernel, window, .. } = ConvLayer::read(n.operator.kind, &n.params)?;
+    let mut x = n.input_with_layout(0)?.to_layout(MnnLayout::Nchw, n)?;
     let Padding::Explicit(pads) = &window.padding else { bail!(Unsupported, "its pads must be stated") };
     for (axis, &(before, after)) in (2..).zip(pads) {
-        x = n.pad_axis(x, axis, [before, after].map(|pad| n.value([pad as i64])), 0.0)?;
+        x = n.pad_axis(x, axis, [before, after].map(|pad| n.literal([pad as i64])), 0.0)?;
     }
     n.flatten(n.transpose(n.unfold(x, &kernel, &window)?, [1, 0, 2])?, 1)
 }
 
-/// Weights over one axis are one column wide.
-fn as_plane(n: &Node, weight: ValueId) -> Result<ValueId> {
+/// Turns the weights of a 1D convolution into those of a 2D convolution that is one column wide.
+fn as_plane(n: &MnnNode, weight: ValueId) -> Result<ValueId> {
     if n.rank(weight)? == 3 { n.unsqueeze(weight, [3]) } else { Ok(weight) }
 }
 
-/// `x` with a last axis of `width`, and as many of its leading axes as can stay.
-fn rows(n: &Node, x: ValueId, width: i64) -> Result<ValueId> {
+/// Reshapes `x` to a last axis of `width`, and keeps as many of its leading axes as possible.
+fn rows(n: &MnnNode, x: ValueId, width: i64) -> Result<ValueId> {
     let dims = n.dims(x).unwrap_or_default();
     let mut product = Some(1_i64);
     for (axis, dim) in dims.iter().enumerate().skip(1).rev() {
@@ -149,8 +160,8 @@ fn rows(n: &Node, x: ValueId, width: i64) -> Result<ValueId> {
     n.reshape(x, [-1, width])
 }
 
-fn deconvolution(n: &Node, x: ValueId) -> Result<ValueId> {
-    let mut layer = Layer::read(n.operator.kind, &n.params)?;
+fn deconvolution(n: &MnnNode, x: ValueId) -> Result<ValueId> {
+    let mut layer = ConvLayer::read(n.operator.kind, &n.params)?;
     let common = n.params.table(0)?;
     let operands = n.input_count() - usize::from(common.flag(16)?);
     let shape = common.flag(16)?.then(|| n.sizes(operands)).transpose()?;
@@ -172,19 +183,19 @@ fn deconvolution(n: &Node, x: ValueId) -> Result<ValueId> {
     let pads = if let Padding::Explicit(pads) = padding { pads.clone() } else { vec![centred(0), centred(1)] };
     *padding = Padding::Explicit(if shape.is_some() { vec![(0, 0); 2] } else { pads.clone() });
     let output_padding = match common.ints(15)?[..] {
-        [high @ (0..), wide @ (0..)] if !is_same && shape.is_none() => vec![high as usize, wide as usize],
+        [rows @ (0..), columns @ (0..)] if !is_same && shape.is_none() => vec![rows as usize, columns as usize],
         [] | [(0..), (0..)] => vec![0; 2],
         _ => bail!(InvalidModel, "its output padding must be two sizes"),
     };
     let op = Op::ConvTranspose { window: layer.window.clone(), groups: layer.groups, output_padding };
-    let Some(shape) = shape else { return layer.activate(n, n.node(op, &[Some(x), Some(weight), bias])?[0]) };
+    let Some(shape) = shape else { return layer.activate(n, n.apply_optional(op, &[Some(x), Some(weight), bias])?) };
 
     // TensorFlow states the result's shape, as `NHWC`.
     let mut result = n.apply(op, &[x, weight])?;
     for (axis, (stated, _)) in (2..).zip(pads) {
         let excess = n.sub(n.dim(result, axis)?, n.gather(shape, 0, [axis - 1])?)?;
-        let before = if is_same { n.div(excess, 2)? } else { n.value([stated as i64]) };
+        let before = if is_same { n.div(excess, 2)? } else { n.literal([stated as i64]) };
         result = n.pad_axis(result, axis, [n.sub(0, before)?, n.sub(before, excess)?], 0.0)?;
     }
-    layer.activate(n, n.plus(result, bias.map(|bias| n.along(bias, x, 1)).transpose()?)?)
+    layer.activate(n, n.add_optional(result, bias.map(|bias| n.align_to_axis(bias, x, 1)).transpose()?)?)
 }

@@ -1,79 +1,62 @@
-//! The lowering of every operator. Each family's file opens with a table from the operator's name to a function, which
-//! reads its parameters by slot.
+//! The lowerings of MNN operators. Each family's file opens with a table from operator name to function. A function
+//! reads its parameters by their slots in MNN's FlatBuffers schema.
 
-mod arithmetic;
-mod blocks;
-mod cells;
+mod binary;
 mod control;
 mod convolution;
-mod cutting;
-mod functions;
-mod groups;
-mod indexing;
-mod linear;
+mod grouped_conv;
+mod index;
+mod input;
+mod lowering;
+mod matmul;
 mod movement;
 mod norm;
 mod pooling;
 mod recurrent;
-mod reduction;
-mod resampling;
-mod source;
-mod strided;
+mod recurrent_loop;
+mod reduce;
+mod resize;
+mod slice_pad;
+mod space_depth;
+mod strided_slice;
+mod unary;
 
-use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-pub use arithmetic::lacking_binary;
-pub use control::{lacking_loop, subgraphs};
+pub use binary::unsupported_binary;
+pub use control::{subgraphs, unsupported_loop};
 pub use convolution::{has_integer_weights, is_convolution};
-pub use functions::lacking_unary;
-pub use reduction::lacking_reduction;
+pub use lowering::Lowering;
+pub use reduce::unsupported_reduction;
+pub use unary::unsupported_unary;
 
-use super::layout::Value;
-use super::node::Node;
-use crate::error::Result;
-use crate::format::table::{self, Family};
-use crate::graph::ValueId;
+use crate::format::table::{OperatorFamily, OperatorIndex};
 
-#[derive(Clone, Copy)]
-pub enum Lowering {
-    /// A function of each element of its first input, whatever the shape.
-    Map(fn(&Node, ValueId) -> Result<ValueId>),
-    /// A function of its first input as `[N,C,...]`, whatever the layout.
-    Image(fn(&Node, ValueId) -> Result<ValueId>),
-    One(fn(&Node) -> Result<ValueId>),
-    Many(fn(&Node) -> Result<Vec<ValueId>>),
-    /// Each result has a layout of its own.
-    Placed(fn(&Node) -> Result<Vec<Value>>),
-}
-
-type Rows = &'static [(&'static str, Lowering)];
-
-const FAMILIES: &[Family<Lowering>] = &[
-    ("Inputs, constants and shapes", source::OPERATORS),
-    ("Functions of one element", functions::OPERATORS),
-    ("Arithmetic", arithmetic::OPERATORS),
-    ("Movement", movement::OPERATORS),
-    ("Blocks", blocks::OPERATORS),
-    ("Cutting and padding", cutting::OPERATORS),
-    ("Indexing", indexing::OPERATORS),
-    ("Reduction and ranking", reduction::OPERATORS),
-    ("Normalisation", norm::OPERATORS),
-    ("Products", linear::OPERATORS),
-    ("Convolution", convolution::OPERATORS),
-    ("Pooling", pooling::OPERATORS),
-    ("Resampling", resampling::OPERATORS),
-    ("Recurrent", recurrent::OPERATORS),
-    ("Control flow", control::OPERATORS),
+const FAMILIES: &[OperatorFamily<(&str, Lowering)>] = &[
+    OperatorFamily::new("Inputs, constants and shapes", input::OPERATORS),
+    OperatorFamily::new("Activations, unary functions and casts", unary::OPERATORS),
+    OperatorFamily::new("Arithmetic", binary::OPERATORS),
+    OperatorFamily::new("Shapes and movement", movement::OPERATORS),
+    OperatorFamily::new("Space to depth or batch", space_depth::OPERATORS),
+    OperatorFamily::new("Slicing and padding", slice_pad::OPERATORS),
+    OperatorFamily::new("Indexing", index::OPERATORS),
+    OperatorFamily::new("Reduction and ranking", reduce::OPERATORS),
+    OperatorFamily::new("Normalisation", norm::OPERATORS),
+    OperatorFamily::new("Matrix multiplication", matmul::OPERATORS),
+    OperatorFamily::new("Convolution", convolution::OPERATORS),
+    OperatorFamily::new("Pooling", pooling::OPERATORS),
+    OperatorFamily::new("Resampling", resize::OPERATORS),
+    OperatorFamily::new("Recurrent", recurrent::OPERATORS),
+    OperatorFamily::new("Control flow", control::OPERATORS),
 ];
 
 pub fn find(kind: &str) -> Option<Lowering> {
-    static INDEX: LazyLock<BTreeMap<&str, Lowering>> = LazyLock::new(|| table::index(FAMILIES));
-    INDEX.get(kind).copied()
+    static INDEX: LazyLock<OperatorIndex<Lowering>> = LazyLock::new(|| OperatorIndex::new(FAMILIES));
+    INDEX.find(kind)
 }
 
 /// Every operator, as a Markdown table.
 #[cfg(feature = "testing")]
 pub fn operator_table() -> String {
-    table::markdown("Operators", FAMILIES)
+    crate::format::table::markdown("Operators", FAMILIES)
 }

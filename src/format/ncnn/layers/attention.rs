@@ -1,30 +1,30 @@
-//! Attention, and the rotation that gives its queries and keys their positions.
+//! Attention and rotary embeddings (RoPE).
 
-use super::Lowering::One;
-use super::Table;
-use super::linear::dense;
+use super::lowering::LayerTable;
+use super::lowering::Lowering::One;
+use super::matmul::dense;
 use crate::error::{Result, ensure};
-use crate::format::ncnn::layer::Layer;
-use crate::graph::{Binary, Op, Unary, ValueId};
+use crate::format::ncnn::layer::NcnnLayer;
+use crate::graph::{Binary, Op, ValueId};
 use crate::tensor::DType;
 
-pub const LAYERS: Table =
+pub const LAYERS: LayerTable =
     &[("MultiHeadAttention", One(multi_head)), ("RotaryEmbed", One(rotary)), ("SDPA", One(scaled_dot_product))];
 
 /// The mask, as `[N, heads or 1, queries, keys]`, if the flag says that the last input is one.
-fn mask(l: &Layer) -> Result<Option<ValueId>> {
+fn mask(l: &NcnnLayer) -> Result<Option<ValueId>> {
     l.refuse_int8(18)?;
-    // Its layout is private to each of ncnn's back ends.
+    // The layout of the KV cache is private to each of ncnn's back ends.
     l.params.forbid(7, "a key-value cache")?;
     l.params.flag(5)?.then(|| l.with_dims(l.input(l.input_count().max(2) - 1)?, 3)).transpose()
 }
 
-fn attend(l: &Layer, [q, k, v]: [ValueId; 3], mask: Option<ValueId>, scale: f32) -> Result<ValueId> {
-    Ok(l.node(Op::Attention { scale, zero_masked_rows: false }, &[Some(q), Some(k), Some(v), mask])?[0])
+fn attend(l: &NcnnLayer, [q, k, v]: [ValueId; 3], mask: Option<ValueId>, scale: f32) -> Result<ValueId> {
+    l.apply_optional(Op::Attention { scale, zero_masked_rows: false }, &[Some(q), Some(k), Some(v), mask])
 }
 
-/// If there are fewer than three inputs besides the mask, the last also stands for those that are missing.
-fn multi_head(l: &Layer) -> Result<ValueId> {
+/// With fewer than three inputs besides the mask, the last input also serves as the missing key or value.
+fn multi_head(l: &NcnnLayer) -> Result<ValueId> {
     let mask = mask(l)?;
     let width = l.params.positive(0)?;
     let heads = l.params.at_least(1, 1, 1)?;
@@ -42,8 +42,8 @@ fn multi_head(l: &Layer) -> Result<ValueId> {
     dense(l, l.merge_heads(mixed)?, [widths[0], width], true)
 }
 
-/// The inputs are `[heads, length, width]`. Neighbouring heads of queries may share one of keys and values.
-fn scaled_dot_product(l: &Layer) -> Result<ValueId> {
+/// The inputs are `[heads, length, width]`. Several query heads may share one key and value head (GQA).
+fn scaled_dot_product(l: &NcnnLayer) -> Result<ValueId> {
     let mask = mask(l)?;
     let heads = |index| {
         let x = l.with_dims(l.input(index)?, 3)?;
@@ -53,10 +53,11 @@ fn scaled_dot_product(l: &Layer) -> Result<ValueId> {
     let mut q = heads(0)?;
     let k = heads(1)?;
     let v = heads(2)?;
-    let scale = match (l.params.float(6, 0.0)?, l.size(q, 3)) {
+    let scale = match (l.params.float(6, 0.0)?, l.known_size(q, 3)) {
         (0.0, Some(width)) => (width as f32).sqrt().recip(),
         (0.0, None) => {
-            q = l.div(q, l.unary(Unary::Sqrt, l.cast(l.dim(q, 3)?, DType::F32)?)?)?;
+            let width = l.cast(l.dim(q, 3)?, DType::F32)?;
+            q = l.div(q, l.sqrt(width)?)?;
             1.0
         }
         (scale, _) => scale,
@@ -66,38 +67,39 @@ fn scaled_dot_product(l: &Layer) -> Result<ValueId> {
         return attend(l, [q, k, v], mask, scale);
     }
     let grouped = |x| {
-        let own = l.dim(x, 1)?;
-        let groups = l.min(l.dim(x, 1)?, groups)?;
-        l.reshape_to(x, &[l.dim(x, 0)?, groups, l.div(own, groups)?, l.shape_part(x, 2, 4)?])
+        let heads = l.dim(x, 1)?;
+        let groups = l.min(heads, groups)?;
+        l.reshape_to(x, &[l.dim(x, 0)?, groups, l.div(heads, groups)?, l.shape_slice(x, 2, 4)?])
     };
-    let y =
-        attend(l, [grouped(q)?, l.unsqueeze(k, [2])?, l.unsqueeze(v, [2])?], mask.map(grouped).transpose()?, scale)?;
-    l.reshape_to(y, &[l.dim(y, 0)?, l.dim(q, 1)?, l.shape_part(y, 3, 5)?])
+    let operands = [grouped(q)?, l.unsqueeze(k, [2])?, l.unsqueeze(v, [2])?];
+    let y = attend(l, operands, mask.map(grouped).transpose()?, scale)?;
+    l.reshape_to(y, &[l.dim(y, 0)?, l.dim(q, 1)?, l.shape_slice(y, 3, 5)?])
 }
 
 /// The tables of cosines and sines have a row for each position, and a column for each pair. Unless the pairs are
 /// interleaved, a table may instead have a column for each element.
-fn rotary(l: &Layer) -> Result<ValueId> {
-    let x = l.input_with(0, 3)?;
+fn rotary(l: &NcnnLayer) -> Result<ValueId> {
+    let x = l.input_with_dims(0, 3)?;
     let interleaved = l.params.flag(0)?;
     let length = l.dim(x, 2)?;
     let width = l.dim(x, 3)?;
     let elements = l.iota(width)?;
     let half = l.div(width, 2)?;
-    // For each element: its pair, 0 or 1 for its place in that, and how far apart the two lie.
-    let (pair, place, distance) = match interleaved {
-        true => (l.div(elements, 2)?, l.binary(Binary::Rem, elements, 2)?, l.value([1])),
-        false => (l.binary(Binary::Rem, elements, half)?, l.div(elements, half)?, half),
-    };
+    // For each element, `pair` is the index of its pair, and `member` is 0 or 1 within that pair.
+    let pair = if interleaved { l.div(elements, 2)? } else { l.binary(Binary::Rem, elements, half)? };
+    let member = if interleaved { l.binary(Binary::Rem, elements, 2)? } else { l.div(elements, half)? };
+    let distance = if interleaved { l.literal([1]) } else { half };
     let table = |index| {
         let table = l.slice(l.with_dims(l.input(index)?, 3)?, 2, [0], length)?;
-        l.gather(
-            table,
-            3,
-            if interleaved { pair } else { l.select(l.equal(l.dim(table, 3)?, width)?, elements, pair)? },
-        )
+        if interleaved {
+            return l.gather(table, 3, pair);
+        }
+        let is_full_width = l.equal(l.dim(table, 3)?, width)?;
+        l.gather(table, 3, l.select(is_full_width, elements, pair)?)
     };
-    let sign = l.sub(l.mul(place, 2)?, 1)?;
+    let sign = l.sub(l.mul(member, 2)?, 1)?;
     let partners = l.gather(x, 3, l.sub(elements, l.mul(sign, distance)?)?)?;
-    l.add(l.mul(x, table(1)?)?, l.mul(partners, l.mul(table(2)?, l.cast(sign, DType::F32)?)?)?)
+    let cos_term = l.mul(x, table(1)?)?;
+    let signed_sin = l.mul(table(2)?, l.cast(sign, DType::F32)?)?;
+    l.add(cos_term, l.mul(partners, signed_sin)?)
 }

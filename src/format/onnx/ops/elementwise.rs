@@ -1,13 +1,13 @@
-//! Functions of single elements: arithmetic, logic, comparisons and activations.
+//! Elementwise operators: arithmetic, logic, comparisons and activations.
 
-use super::Lowering::One;
-use super::Table;
+use super::lowering::Lowering::One;
+use super::lowering::OperatorTable;
 use crate::error::{Result, ensure};
-use crate::format::onnx::node::{Node, required};
+use crate::format::onnx::node::{OnnxNode, required};
 use crate::graph::{Binary, Op, Unary, ValueId};
 use crate::tensor::{DType, Tensor};
 
-pub const OPERATORS: Table = &[
+pub const OPERATORS: OperatorTable = &[
     ("Abs", One(|n| unary(n, Unary::Abs))),
     ("Acos", One(|n| unary(n, Unary::Acos))),
     ("Acosh", One(|n| unary(n, Unary::Acosh))),
@@ -34,8 +34,8 @@ pub const OPERATORS: Table = &[
     ("Exp", One(|n| unary(n, Unary::Exp))),
     ("Floor", One(|n| unary(n, Unary::Floor))),
     ("Gelu", One(|n| unary(n, n.choice("approximate", &[("none", Unary::Gelu), ("tanh", Unary::GeluTanh)])?))),
-    ("Greater", One(|n| operands(n).and_then(|[a, b]| n.less(b, a)))),
-    ("GreaterOrEqual", One(|n| operands(n).and_then(|[a, b]| n.less_or_equal(b, a)))),
+    ("Greater", One(|n| swapped(n, Binary::Less))),
+    ("GreaterOrEqual", One(|n| swapped(n, Binary::LessOrEqual))),
     ("HardSigmoid", One(hard_sigmoid)),
     ("HardSwish", One(|n| unary(n, Unary::HardSwish { alpha: 1.0 / 6.0, beta: 0.5 }))),
     ("IsInf", One(is_inf)),
@@ -72,51 +72,60 @@ pub const OPERATORS: Table = &[
     ("Swish", One(|n| swish(n, 1.0))),
     ("Tan", One(|n| unary(n, Unary::Tan))),
     ("Tanh", One(|n| unary(n, Unary::Tanh))),
-    ("ThresholdedRelu", One(|n| n.select(n.less(n.float_or("alpha", 1.0)?, n.input(0)?)?, n.input(0)?, 0.0))),
+    ("ThresholdedRelu", One(thresholded_relu)),
     ("Where", One(|n| n.apply(Op::Select, &n.inputs::<3>()?))),
     ("Xor", One(|n| binary(n, Binary::Xor))),
 ];
 
-fn unary(n: &Node, function: Unary) -> Result<ValueId> {
+fn unary(n: &OnnxNode, function: Unary) -> Result<ValueId> {
     n.unary(function, n.input(0)?)
 }
 
-fn binary(n: &Node, function: Binary) -> Result<ValueId> {
+fn binary(n: &OnnxNode, function: Binary) -> Result<ValueId> {
     n.apply(Op::Binary(function), &operands(n)?)
 }
 
-/// Before opset 7, `b` may line up with the axes of `a` from `axis` on, and not with its last ones.
-fn operands(n: &Node) -> Result<[ValueId; 2]> {
+fn swapped(n: &OnnxNode, function: Binary) -> Result<ValueId> {
+    let [a, b] = operands(n)?;
+    n.binary(function, b, a)
+}
+
+/// The two operands. Before opset 7, `b` may broadcast against the axes of `a` from `axis` on, instead of the last
+/// axes.
+fn operands(n: &OnnxNode) -> Result<[ValueId; 2]> {
     let [a, b] = n.inputs()?;
     if n.opset >= 7 {
         return Ok([a, b]);
     }
-    let (true, Some(axis)) = (n.flag("broadcast", false)?, n.int("axis")?) else { return Ok([a, b]) };
-    let own = n.rank(b)? as i64;
-    let spanned = (n.rank(a)? - n.axis(a, axis)?) as i64;
-    Ok([a, n.unsqueeze(b, Vec::from_iter(own..spanned))?])
+    let broadcasts = n.flag("broadcast", false)?;
+    let Some(axis) = n.int("axis")?.filter(|_| broadcasts) else { return Ok([a, b]) };
+    let rank = n.rank(b)? as i64;
+    let wanted_rank = (n.rank(a)? - n.axis(a, axis)?) as i64;
+    Ok([a, n.unsqueeze(b, Vec::from_iter(rank..wanted_rank))?])
 }
 
-fn variadic(n: &Node, function: Binary) -> Result<ValueId> {
+fn variadic(n: &OnnxNode, function: Binary) -> Result<ValueId> {
     n.all_inputs()?[1..].iter().try_fold(n.input(0)?, |a, &b| n.binary(function, a, b))
 }
 
-fn bitwise_not(n: &Node) -> Result<ValueId> {
+fn bitwise_not(n: &OnnxNode) -> Result<ValueId> {
     let x = n.input(0)?;
-    n.binary(Binary::Xor, x, n.cast(n.value(-1), n.dtype(x))?)
+    n.binary(Binary::Xor, x, n.cast(n.literal(-1), n.dtype(x))?)
 }
 
-fn bit_shift(n: &Node) -> Result<ValueId> {
+fn bit_shift(n: &OnnxNode) -> Result<ValueId> {
     let [x, bits] = n.inputs()?;
     ensure!(n.dtype(x) == DType::U8, Unsupported, "only u8 can be shifted");
     required("direction", n.string("direction")?)?;
     let function = n.choice("direction", &[("LEFT", Binary::Mul), ("RIGHT", Binary::Div)])?;
     let powers = n.constant(Tensor::vector((0..=8).map(|bits| 1_i32 << bits).collect()));
-    let factor = n.gather(powers, 0, n.min(n.cast(bits, DType::I64)?, 8)?)?;
-    n.cast(n.binary(function, n.cast(x, DType::I32)?, factor)?, DType::U8)
+    let bits = n.min(n.cast(bits, DType::I64)?, 8)?;
+    let factor = n.gather(powers, 0, bits)?;
+    let shifted = n.binary(function, n.cast(x, DType::I32)?, factor)?;
+    n.cast(shifted, DType::U8)
 }
 
-fn clip(n: &Node) -> Result<ValueId> {
+fn clip(n: &OnnxNode) -> Result<ValueId> {
     if n.opset < 11 {
         return unary(n, Unary::Clip { min: n.float_or("min", f32::MIN)?, max: n.float_or("max", f32::MAX)? });
     }
@@ -124,61 +133,72 @@ fn clip(n: &Node) -> Result<ValueId> {
     let low = n.optional(1)?;
     let high = n.optional(2)?;
     let known = |bound: Option<ValueId>, default| bound.map_or(Some(default), |bound| n.known_float(bound));
-    if let (DType::F32, Some(min), Some(max)) = (n.dtype(x), known(low, f32::NEG_INFINITY), known(high, f32::INFINITY))
+    if n.dtype(x) == DType::F32
+        && let Some(min) = known(low, f32::NEG_INFINITY)
+        && let Some(max) = known(high, f32::INFINITY)
     {
         return n.unary(Unary::Clip { min, max }, x);
     }
-    let raised = low.map_or(Ok(x), |low| n.max(x, n.scalar(low)?))?;
-    high.map_or(Ok(raised), |high| n.min(raised, n.scalar(high)?))
+    let raised = low.map_or(Ok(x), |low| n.max(x, n.as_scalar(low)?))?;
+    high.map_or(Ok(raised), |high| n.min(raised, n.as_scalar(high)?))
 }
 
-fn hard_sigmoid(n: &Node) -> Result<ValueId> {
+fn hard_sigmoid(n: &OnnxNode) -> Result<ValueId> {
     unary(n, Unary::HardSigmoid { alpha: n.float_or("alpha", 0.2)?, beta: n.float_or("beta", 0.5)? })
 }
 
-fn is_inf(n: &Node) -> Result<ValueId> {
-    // Nothing equals NaN.
+fn is_inf(n: &OnnxNode) -> Result<ValueId> {
+    // A test that is switched off compares with NaN, which equals nothing.
     let test = |name, infinity| n.equal(n.input(0)?, if n.flag(name, true)? { infinity } else { f32::NAN });
     n.or(test("detect_positive", f32::INFINITY)?, test("detect_negative", f32::NEG_INFINITY)?)
 }
 
-fn prelu(n: &Node) -> Result<ValueId> {
+fn prelu(n: &OnnxNode) -> Result<ValueId> {
     let [x, mut slope] = n.inputs()?;
-    // Before broadcasting came in, a vector had one slope for each channel.
+    // Before opset 7, a vector has one slope for each channel.
     if n.opset < 7 && n.rank(slope)? == 1 && n.rank(x)? > 2 {
-        slope = n.along(slope, x, 1)?;
+        slope = n.align_to_axis(slope, x, 1)?;
     }
     match n.dtype(x) {
         DType::F32 | DType::F64 => n.binary(Binary::PRelu, x, slope),
-        _ => n.select(n.less(x, n.like(x, 0.0)?)?, n.mul(x, slope)?, x),
+        _ => n.select(n.less(x, n.scalar_like(x, 0.0)?)?, n.mul(x, slope)?, x),
     }
 }
 
-fn pow(n: &Node) -> Result<ValueId> {
+fn pow(n: &OnnxNode) -> Result<ValueId> {
     let [base, exponent] = operands(n)?;
-    let real = |float| n.binary(Binary::Pow, n.cast(base, float)?, n.cast(exponent, float)?);
+    let float_power = |float| n.binary(Binary::Pow, n.cast(base, float)?, n.cast(exponent, float)?);
     let dtype = n.dtype(base);
     if dtype.is_float() {
-        return real(dtype);
+        return float_power(dtype);
     }
-    let exact = n.cast(n.integer_power(n.cast(base, DType::I64)?, n.cast(exponent, DType::I64)?)?, dtype)?;
+    let exact = n.integer_power(n.cast(base, DType::I64)?, n.cast(exponent, DType::I64)?)?;
+    let exact = n.cast(exact, dtype)?;
     if !n.dtype(exponent).is_float() {
         return Ok(exact);
     }
-    n.select(n.equal(n.unary(Unary::Floor, exponent)?, exponent)?, exact, n.cast(real(n.dtype(exponent))?, dtype)?)
+    let is_whole = n.equal(n.unary(Unary::Floor, exponent)?, exponent)?;
+    let approximate = n.cast(float_power(n.dtype(exponent))?, dtype)?;
+    n.select(is_whole, exact, approximate)
 }
 
-fn selu(n: &Node) -> Result<ValueId> {
-    n.mul(unary(n, Unary::Elu { alpha: n.float_or("alpha", 1.673_263_2)? })?, n.float_or("gamma", 1.050_701)?)
+fn selu(n: &OnnxNode) -> Result<ValueId> {
+    let elu = unary(n, Unary::Elu { alpha: n.float_or("alpha", 1.673_263_2)? })?;
+    n.mul(elu, n.float_or("gamma", 1.050_701)?)
 }
 
-fn shrink(n: &Node) -> Result<ValueId> {
+fn thresholded_relu(n: &OnnxNode) -> Result<ValueId> {
+    let x = n.input(0)?;
+    n.select(n.less(n.float_or("alpha", 1.0)?, x)?, x, 0.0)
+}
+
+fn shrink(n: &OnnxNode) -> Result<ValueId> {
     let given = n.input(0)?;
     let bias = n.float_or("bias", 0.0)?;
     let limit = n.float_or("lambd", 0.5)?;
-    n.cast(n.shrink(n.float_of(given)?, bias, limit)?, n.dtype(given))
+    n.cast(n.shrink(n.as_float(given)?, bias, limit)?, n.dtype(given))
 }
 
-pub fn swish(n: &Node, default_alpha: f32) -> Result<ValueId> {
+pub fn swish(n: &OnnxNode, default_alpha: f32) -> Result<ValueId> {
     n.swish(n.input(0)?, n.float_or("alpha", default_alpha)?)
 }

@@ -1,14 +1,15 @@
-//! Operators that read a shape, or that rearrange elements in a pattern that does not depend on them.
+//! Shapes and data movement: reshape, transpose, slice, split, concat, pad and tile.
 
-use super::Lowering::{Many, One};
-use super::{Table, all};
+use super::lowering::Lowering::{Many, One};
+use super::lowering::{OperatorTable, all_outputs};
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
 use crate::format::builder::END;
-use crate::format::onnx::node::{Node, required};
+use crate::format::onnx::node::{OnnxNode, required};
 use crate::graph::{Op, PadMode, ValueId};
 use crate::tensor::DType;
 
-pub const OPERATORS: Table = &[
+pub const OPERATORS: OperatorTable = &[
     ("CenterCropPad", One(center_crop_pad)),
     ("Concat", One(|n| n.concat(required("axis", n.int("axis")?)?, &n.all_inputs()?))),
     ("DepthToSpace", One(|n| n.depth_to_space(n.input(0)?, n.positive("blocksize", None)?, channel_major(n)?))),
@@ -17,99 +18,112 @@ pub const OPERATORS: Table = &[
     ("Pad", One(pad)),
     ("Reshape", One(|n| n.apply(Op::Reshape { allow_zero: n.flag("allowzero", false)? }, &n.inputs::<2>()?))),
     ("Shape", One(shape)),
-    ("Size", One(|n| n.scalar(n.count(n.input(0)?, 0, END)?))),
+    ("Size", One(|n| n.as_scalar(n.count_elements(n.input(0)?, 0, END)?))),
     ("Slice", One(slice)),
     ("SpaceToDepth", One(|n| n.space_to_depth(n.input(0)?, n.positive("blocksize", None)?, channel_major(n)?))),
     ("Split", Many(split)),
     ("Squeeze", One(squeeze)),
     ("Tile", One(|n| n.tile(n.input(0)?, n.input(1)?))),
     ("Transpose", One(transpose)),
-    ("Unsqueeze", One(|n| n.unsqueeze(n.input(0)?, vector(n, required("axes", n.list("axes", 1, 13)?)?)?))),
+    ("Unsqueeze", One(unsqueeze)),
 ];
 
-/// Some exporters give a scalar for a list of one.
-fn vector(n: &Node, list: ValueId) -> Result<ValueId> {
+/// Some exporters write a scalar where a list of one axis belongs.
+fn axes_vector(n: &OnnxNode, list: ValueId) -> Result<ValueId> {
     if n.rank(list) == Ok(0) { n.reshape(list, [1]) } else { Ok(list) }
 }
 
-fn channel_major(n: &Node) -> Result<bool> {
+fn channel_major(n: &OnnxNode) -> Result<bool> {
     n.choice("mode", &[("DCR", false), ("CRD", true)])
 }
 
-fn center_crop_pad(n: &Node) -> Result<ValueId> {
+fn center_crop_pad(n: &OnnxNode) -> Result<ValueId> {
     let [x, target] = n.inputs()?;
-    let axes = n.value(n.ints("axes")?.unwrap_or(Vec::from_iter(0..n.rank(x)? as i64)));
-    let growth = n.sub(n.cast(target, DType::I64)?, n.gather(n.shape(x)?, 0, axes)?)?;
+    let axes = n.literal(n.ints("axes")?.unwrap_or(Vec::from_iter(0..n.rank(x)? as i64)));
+    let sizes = n.gather(n.shape(x)?, 0, axes)?;
+    let growth = n.sub(n.cast(target, DType::I64)?, sizes)?;
     let before = n.div(growth, 2)?;
     let pads = n.concat(0, &[before, n.sub(growth, before)?])?;
-    Ok(n.node(Op::Pad(PadMode::Constant), &[Some(x), Some(pads), None, Some(axes)])?[0])
+    n.apply_optional(Op::Pad(PadMode::Constant), &[Some(x), Some(pads), None, Some(axes)])
 }
 
-fn pad(n: &Node) -> Result<ValueId> {
+fn pad(n: &OnnxNode) -> Result<ValueId> {
     use PadMode::*;
     let mode = n.choice("mode", &[("constant", Constant), ("edge", Edge), ("reflect", Reflect), ("wrap", Wrap)])?;
-    let pads = required("pads", n.list("pads", 1, 11)?)?;
-    let fill = if n.opset < 11 { n.float("value")?.map(|fill| n.value(fill)) } else { n.optional(2)? };
-    let fill = fill.filter(|_| mode == Constant).map(|fill| n.scalar(fill)).transpose()?;
-    Ok(n.node(Op::Pad(mode), &[Some(n.input(0)?), Some(pads), fill, n.optional(3)?])?[0])
+    let pads = required("pads", n.attribute_or_input("pads", 1, 11)?)?;
+    let fill = if n.opset < 11 { n.float("value")?.map(|fill| n.literal(fill)) } else { n.optional(2)? };
+    let fill = fill.filter(|_| mode == Constant).map(|fill| n.as_scalar(fill)).transpose()?;
+    n.apply_optional(Op::Pad(mode), &[Some(n.input(0)?), Some(pads), fill, n.optional(3)?])
 }
 
-fn shape(n: &Node) -> Result<ValueId> {
+fn shape(n: &OnnxNode) -> Result<ValueId> {
     match (n.int_or("start", 0)?, n.int_or("end", END)?) {
         (0, END) => n.shape(n.input(0)?),
-        (start, end) => n.shape_part(n.input(0)?, start, end),
+        (start, end) => n.shape_slice(n.input(0)?, start, end),
     }
 }
 
-fn slice(n: &Node) -> Result<ValueId> {
-    let starts = required("starts", n.list("starts", 1, 10)?)?;
-    let ends = required("ends", n.list("ends", 2, 10)?)?;
-    Ok(n.node(Op::Slice, &[Some(n.input(0)?), Some(starts), Some(ends), n.list("axes", 3, 10)?, n.optional(4)?])?[0])
+fn slice(n: &OnnxNode) -> Result<ValueId> {
+    let starts = required("starts", n.attribute_or_input("starts", 1, 10)?)?;
+    let ends = required("ends", n.attribute_or_input("ends", 2, 10)?)?;
+    let axes = n.attribute_or_input("axes", 3, 10)?;
+    n.apply_optional(Op::Slice, &[Some(n.input(0)?), Some(starts), Some(ends), axes, n.optional(4)?])
 }
 
-fn split(n: &Node) -> Result<Vec<Option<ValueId>>> {
+fn split(n: &OnnxNode) -> Result<Vec<Option<ValueId>>> {
     let x = n.input(0)?;
     let axis = n.int_or("axis", 0)?;
     let count = n.output_count() as i64;
     let asked = n.int_or("num_outputs", count)?;
     ensure!(asked == count && count > 0, InvalidModel, "the node has {count} outputs for {asked} parts");
-    if let Some(sizes) = n.list("split", 1, 13)?.filter(|&sizes| n.size(sizes, 0) != Some(0)) {
-        return all(split_by(n, x, axis, sizes, n.output_count())?);
+    if let Some(sizes) = n.attribute_or_input("split", 1, 13)?.filter(|&sizes| n.known_size(sizes, 0) != Some(0)) {
+        return all_outputs(&split_by(n, x, axis, sizes, n.output_count())?);
     }
-    let uneven = n.opset < 18 && n.size(x, axis).is_some_and(|size| size as i64 % count != 0);
+    let uneven = n.opset < 18 && n.known_size(x, axis).is_some_and(|size| size as i64 % count != 0);
     ensure!(!uneven, InvalidModel, "axis {axis} does not split into {count} equal parts");
-    let each = n.div(n.add(n.dim(x, axis)?, count - 1)?, count)?;
-    (0..count).map(|part| n.slice(x, axis, n.mul(each, part)?, n.mul(each, part + 1)?).map(Some)).collect()
+    let length = n.div(n.add(n.dim(x, axis)?, count - 1)?, count)?;
+    let part = |index: i64| n.slice(x, axis, n.mul(length, index)?, n.mul(length, index + 1)?);
+    all_outputs(&(0..count).map(part).collect_small::<Result<Vec<_>>>()?)
 }
 
-/// Cuts `x` into `count` parts whose lengths are in the vector `sizes`.
-pub fn split_by(n: &Node, x: ValueId, axis: i64, sizes: ValueId, count: usize) -> Result<Vec<ValueId>> {
-    let given = n.size(sizes, 0).unwrap_or(count);
+/// Splits `x` into `count` parts whose lengths are in the vector `sizes`.
+pub fn split_by(n: &OnnxNode, x: ValueId, axis: i64, sizes: ValueId, count: usize) -> Result<Vec<ValueId>> {
+    let given = n.known_size(sizes, 0).unwrap_or(count);
     ensure!(given == count, InvalidModel, "there are {given} sizes for {count} parts");
     let known = n.known_ints(sizes).filter(|sizes| sizes.len() == count);
     if let Some(known) = &known {
         let total = known.iter().try_fold(0_usize, |total, &size| total.checked_add(size.try_into().ok()?));
-        let fits = total.is_some_and(|total| n.size(x, axis).is_none_or(|size| size == total));
+        let fits = total.is_some_and(|total| n.known_size(x, axis).is_none_or(|size| size == total));
         ensure!(fits, InvalidModel, "the sizes {known:?} do not add up to that of axis {axis}");
     }
-    let mut start = n.value([0]);
-    let part = |index: usize| {
-        let size =
-            known.as_ref().map_or_else(|| n.gather(sizes, 0, [index as i64]), |known| Ok(n.value([known[index]])));
-        let end = n.add(start, size?)?;
-        n.slice(x, axis, std::mem::replace(&mut start, end), end)
-    };
-    (0..count).map(part).collect()
+    let mut start = n.literal([0]);
+    let mut parts = Vec::new();
+    for index in 0..count {
+        let size = match &known {
+            Some(known) => n.literal([known[index]]),
+            None => n.gather(sizes, 0, [index as i64])?,
+        };
+        let end = n.add(start, size)?;
+        parts.push(n.slice(x, axis, start, end)?);
+        start = end;
+    }
+    Ok(parts)
 }
 
-fn squeeze(n: &Node) -> Result<ValueId> {
-    match n.list("axes", 1, 13)?.filter(|&axes| n.size(axes, 0) != Some(0)) {
-        Some(axes) => n.squeeze(n.input(0)?, vector(n, axes)?),
+fn squeeze(n: &OnnxNode) -> Result<ValueId> {
+    match n.attribute_or_input("axes", 1, 13)?.filter(|&axes| n.known_size(axes, 0) != Some(0)) {
+        Some(axes) => n.squeeze(n.input(0)?, axes_vector(n, axes)?),
         None => n.apply(Op::Squeeze, &[n.input(0)?]),
     }
 }
 
-fn transpose(n: &Node) -> Result<ValueId> {
+fn unsqueeze(n: &OnnxNode) -> Result<ValueId> {
+    let x = n.input(0)?;
+    let axes = required("axes", n.attribute_or_input("axes", 1, 13)?)?;
+    n.unsqueeze(x, axes_vector(n, axes)?)
+}
+
+fn transpose(n: &OnnxNode) -> Result<ValueId> {
     let x = n.input(0)?;
     match n.sizes("perm")? {
         Some(order) => n.transpose(x, order),

@@ -1,58 +1,62 @@
-//! Recurrent layers.
+//! Recurrent layers: RNN, GRU and LSTM.
 
-use super::Lowering::Many;
-use super::{Table, all};
+use super::lowering::Lowering::Many;
+use super::lowering::{OperatorTable, all_outputs};
+use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure};
-use crate::format::onnx::node::Node;
+use crate::format::onnx::node::OnnxNode;
 use crate::graph::Unary::{self, Sigmoid, Tanh};
 use crate::graph::{Cell, Direction, Op, Recurrence, ValueId};
 
-pub const OPERATORS: Table = &[("GRU", Many(gru)), ("LSTM", Many(lstm)), ("RNN", Many(|n| recurrent(n, Cell::Rnn)))];
+pub const OPERATORS: OperatorTable =
+    &[("GRU", Many(gru)), ("LSTM", Many(lstm)), ("RNN", Many(|n| recurrent(n, Cell::Rnn)))];
 
-fn gru(n: &Node) -> Result<Vec<Option<ValueId>>> {
+fn gru(n: &OnnxNode) -> Result<Vec<Option<ValueId>>> {
     recurrent(n, Cell::Gru { linear_before_reset: n.flag("linear_before_reset", false)? })
 }
 
-fn lstm(n: &Node) -> Result<Vec<Option<ValueId>>> {
+fn lstm(n: &OnnxNode) -> Result<Vec<Option<ValueId>>> {
     n.forbid("input_forget")?;
     recurrent(n, Cell::Lstm)
 }
 
-fn recurrent(n: &Node, cell: Cell) -> Result<Vec<Option<ValueId>>> {
+fn recurrent(n: &OnnxNode, cell: Cell) -> Result<Vec<Option<ValueId>>> {
     use Direction::*;
-    // Until opset 7 it said whether the first output may be left out.
-    n.accept(&["output_sequence"]);
-    if let (Some(stated), Some(actual)) = (n.int("hidden_size")?, n.size(n.input(2)?, -1)) {
+    // Before opset 7, `output_sequence` said whether the first output may be left out.
+    n.ignore_attributes(&["output_sequence"]);
+    if let (Some(stated), Some(actual)) = (n.int("hidden_size")?, n.known_size(n.input(2)?, -1)) {
         ensure!(stated == actual as i64, InvalidModel, "hidden_size is {stated} where the weights have {actual}");
     }
     let direction = n.choice("direction", &[("forward", Forward), ("reverse", Reverse), ("bidirectional", Both)])?;
-    let usual = Recurrence::usual(cell, direction).activations;
-    let mut activations = activations(n)?.unwrap_or(usual.clone());
-    // The default of a plain cell lists two, whatever the direction, and some files spell it out.
+    let defaults = Recurrence::usual(cell, direction).activations;
+    let mut activations = activations(n)?.unwrap_or(defaults.clone());
+    // ONNX's default for `RNN` lists two activations even for one direction, and some files write that default out.
     if cell == Cell::Rnn {
-        activations.truncate(usual.len());
+        activations.truncate(defaults.len());
     }
     let op = Op::Recurrent(Recurrence { cell, direction, activations, clip: n.float("clip")? });
     let mut inputs = n.optionals(if cell == Cell::Lstm { 8 } else { 6 })?;
     if !n.flag("layout", false)? {
-        return all(n.node(op, &inputs)?);
+        return all_outputs(&n.add_node(op, &inputs)?);
     }
-    // The batch comes first in the sequence, in the states, and in the outputs.
-    for (_, input) in inputs.iter_mut().enumerate().filter(|(index, _)| matches!(index, 0 | 5 | 6)) {
-        *input = input.map(|x| n.move_axis(x, 0, 1)).transpose()?;
+    // With `layout`, the batch comes first in the sequence (input 0), the states (inputs 5 and 6) and the outputs.
+    for (index, input) in inputs.iter_mut().enumerate() {
+        if let (0 | 5 | 6, Some(x)) = (index, input) {
+            *x = n.move_axis(*x, 0, 1)?;
+        }
     }
-    n.node(op, &inputs)?.into_iter().map(|output| n.move_axis(output, -2, 0).map(Some)).collect()
+    n.add_node(op, &inputs)?.into_iter().map(|output| n.move_axis(output, -2, 0).map(Some)).collect_small()
 }
 
-/// Each function that has an alpha or a beta takes the next one from its list.
-fn activations(n: &Node) -> Result<Option<Vec<Unary>>> {
+/// Reads `activations`. Each function that has an alpha or a beta takes the next one from the respective list.
+fn activations(n: &OnnxNode) -> Result<Option<Vec<Unary>>> {
     let mut alphas = n.floats("activation_alpha")?.unwrap_or_default().into_iter();
     let mut betas = n.floats("activation_beta")?.unwrap_or_default().into_iter();
     let function = |name: String| activation(&name, &mut alphas, &mut betas);
-    n.strings("activations")?.map(|names| names.into_iter().map(function).collect()).transpose()
+    n.strings("activations")?.map(|names| names.into_iter().map(function).collect_small()).transpose()
 }
 
-/// An activation that an attribute names.
+/// The activation function called `name`.
 pub fn activation(
     name: &str,
     alphas: &mut dyn Iterator<Item = f32>,

@@ -1,78 +1,95 @@
-//! Reads the `.json` program of Paddle 3, whose values are numbered.
+//! Converts Paddle 3's `.json` program (PIR), whose values are numbered, to a [`Program`].
 
 mod syntax;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap};
 
-use syntax::{Data, Value};
+use syntax::{PirData, PirValue};
 
 use super::ops;
-use super::program::{Attribute, Block, Operation, Port, Program, Var};
-use super::signature::Generation;
-use super::types::{Declared, Element};
+use super::program::{Attribute, Block, NamedVar, Operation, Program, ProgramFormat, Var, ports_by_column};
+use super::types::{DeclaredTensor, PaddleType};
+use crate::collections::{self, CollectSmall};
 use crate::error::{Result, bail, error};
 use crate::format::{file, limits};
 
-pub fn claims(bytes: &[u8]) -> bool {
+pub fn matches_header(bytes: &[u8]) -> bool {
     file::leading_text(bytes).starts_with('{')
 }
 
 pub fn parse(bytes: &[u8]) -> Result<Program> {
-    let mut reader = Reader::default();
-    let blocks = syntax::parse(bytes)?.into_iter().flat_map(|region| region.blocks);
-    let Ok([main]) = <[_; 1]>::try_from(Vec::from_iter(blocks)) else {
+    let mut reader = PirReader::default();
+    let mut blocks = blocks_of(syntax::parse(bytes)?);
+    let Some(main) = blocks.pop().filter(|_| blocks.is_empty()) else {
         bail!(InvalidModel, "the program must have one main block");
     };
     let main = reader.block(main, 0)?;
-    let Reader { mut program, weights, mut fetches, .. } = reader;
-    fetches.sort_by_key(|&(column, _)| column);
-    program.outputs = fetches.into_iter().map(|(_, port)| port).collect();
-    program.weights = weights.into_values().collect();
+    let PirReader { mut program, weights, weight_names, fetches, .. } = reader;
+    program.outputs = ports_by_column(fetches);
+    program.weights = weight_names.iter().map(|name| weights[name]).collect_small();
     program.operations = main.operations;
     Ok(program)
 }
 
-#[derive(Default)]
-struct Reader {
-    program: Program,
-    /// The variable of each number, and the depth of the block that made it.
-    current: HashMap<i64, (Var, usize)>,
-    /// Each number that was overwritten in place, and its variable until then.
-    overwritten: Vec<(i64, Var)>,
-    weights: BTreeMap<String, Var>,
-    fetches: Vec<(i64, Port)>,
-    count: usize,
+fn blocks_of(regions: Vec<syntax::Region>) -> Vec<syntax::Block> {
+    let mut blocks = Vec::new();
+    for mut region in regions {
+        blocks.append(&mut region.blocks);
+    }
+    blocks
 }
 
-impl Reader {
-    fn define(&mut self, value: &Value, name: Option<&str>, depth: usize) -> Result<Var> {
+/// The current variable of a numbered value.
+#[derive(Clone, Copy)]
+struct Definition {
+    var: Var,
+    /// The nesting depth of the block that defined the value.
+    depth: usize,
+}
+
+#[derive(Default)]
+struct PirReader {
+    program: Program,
+    current: HashMap<i64, Definition>,
+    /// An undo log: each value that was overwritten in place, and the variable that it had before.
+    overwritten: Vec<(i64, Var)>,
+    weights: HashMap<String, Var>,
+    /// The keys of `weights`, sorted as in the `.pdiparams`.
+    weight_names: BTreeSet<String>,
+    fetches: Vec<(i64, NamedVar)>,
+    node_count: usize,
+}
+
+impl PirReader {
+    fn define(&mut self, value: &PirValue, name: Option<&str>, depth: usize) -> Result<Var> {
         let name = name.map_or_else(|| format!("%{}", value.id).into(), Into::into);
         let var = self.program.add_variable(name, value.declared.as_ref().and_then(declared).as_ref())?;
-        self.current.insert(value.id, (var, depth));
+        self.current.insert(value.id, Definition { var, depth });
         Ok(var)
     }
 
-    fn look_up(&self, value: &Value) -> Result<Option<Var>> {
+    fn look_up(&self, value: &PirValue) -> Result<Option<Var>> {
         match self.current.get(&value.id) {
             _ if value.id == 0 => Ok(None),
-            Some(&(var, _)) => Ok(Some(var)),
+            Some(definition) => Ok(Some(definition.var)),
             None => bail!(InvalidModel, "%{} is not an input, a weight or the result of an earlier node", value.id),
         }
     }
 
     fn block(&mut self, listed: syntax::Block, depth: usize) -> Result<Block> {
         limits::check_nesting(depth)?;
-        let arguments = listed.args.iter().map(|value| self.define(value, None, depth)).collect::<Result<_>>()?;
+        let arguments =
+            listed.args.iter().map(|value| self.define(value, None, depth)).collect_small::<Result<Vec<_>>>()?;
         let mut block = Block { arguments, ..Block::default() };
         for operation in listed.ops {
-            self.count += 1;
-            limits::check_nodes(self.count)?;
+            self.node_count += 1;
+            limits::check_nodes(self.node_count)?;
             match operation.kind.as_str() {
                 "p" => self.weight(&operation)?,
                 "1.data" | "1.feed" | "1.fetch" if depth == 0 => self.port(operation)?,
                 "2.yield" => {
-                    let results = operation.inputs.iter().map(|value| Ok(self.look_up(value)?.unwrap_or(Var::NOTHING)));
-                    block.results = results.collect::<Result<_>>()?;
+                    let result = |value| self.look_up(value).map(|var| var.unwrap_or(Var::NOTHING));
+                    block.results = operation.inputs.iter().map(result).collect_small::<Result<_>>()?;
                 }
                 _ => block.operations.push(self.operation(operation, depth)?),
             }
@@ -81,16 +98,17 @@ impl Reader {
     }
 
     fn weight(&mut self, operation: &syntax::Operation) -> Result<()> {
-        let ([_, _, _, Data::Text(name), ..], [value]) = (&operation.attributes[..], &operation.outputs[..]) else {
+        let ([_, _, _, PirData::Text(name), ..], [value]) = (&operation.attributes[..], &operation.outputs[..]) else {
             bail!(InvalidModel, "a weight must have a name and one value");
         };
         let var = match self.weights.get(name) {
             Some(&var) => var,
             None => self.define(value, Some(name), 0)?,
         };
-        self.current.insert(value.id, (var, 0));
-        if !matches!(operation.traits[..], [Data::Int(0), ..]) {
+        self.current.insert(value.id, Definition { var, depth: 0 });
+        if !matches!(operation.traits[..], [PirData::Int(0), ..]) {
             self.weights.insert(name.clone(), var);
+            self.weight_names.insert(name.clone());
         }
         Ok(())
     }
@@ -102,12 +120,12 @@ impl Reader {
         match (&operation.inputs[..], &operation.outputs[..]) {
             ([], [value]) => {
                 let var = self.define(value, Some(name), 0)?;
-                self.program.inputs.push(Port { name: name.clone(), var });
+                self.program.inputs.push(NamedVar { name: name.clone(), var });
             }
             ([value], _) => {
                 let column = if let Some(Attribute::Ints(column)) = find("col") { column.first() } else { None };
                 let var = self.look_up(value)?.unwrap_or(Var::NOTHING);
-                self.fetches.push((column.copied().unwrap_or(0), Port { name: name.clone(), var }));
+                self.fetches.push((column.copied().unwrap_or(0), NamedVar { name: name.clone(), var }));
             }
             _ => bail!(InvalidModel, "\"{name}\" must have one value"),
         }
@@ -122,38 +140,48 @@ impl Reader {
             Some(("3", name)) => format!("custom_op.{name}"),
             _ => listed.kind,
         };
-        let mut operator = ops::find(Generation::Json, kind.strip_suffix('_').unwrap_or(&kind));
-        operator = ops::find(Generation::Json, &kind).or(operator);
-        let inputs = listed.inputs.iter().map(|value| Ok(Vec::from_iter(self.look_up(value)?)));
-        let inputs = inputs.collect::<Result<_>>()?;
+        let without_suffix = kind.strip_suffix('_').unwrap_or(&kind);
+        let mut operator =
+            ops::find(ProgramFormat::Json, &kind).or_else(|| ops::find(ProgramFormat::Json, without_suffix));
+        let mut inputs = Vec::new();
+        for value in &listed.inputs {
+            inputs.push(self.look_up(value)?.as_slice().to_vec());
+        }
 
         let start = self.overwritten.len();
         let mut blocks = Vec::new();
         let mut changes = Vec::new();
-        for block in listed.regions.into_iter().flat_map(|region| region.blocks) {
+        for block in blocks_of(listed.regions) {
             blocks.push(self.block(block, depth + 1)?);
             changes.push(self.undo_overwrites(start, depth));
         }
-        let outputs = listed.outputs.iter().map(|value| Ok(vec![self.define(value, None, depth)?]));
-        let mut outputs: Vec<_> = outputs.collect::<Result<_>>()?;
+        let mut outputs = Vec::new();
+        for value in &listed.outputs {
+            outputs.push(vec![self.define(value, None, depth)?]);
+        }
 
-        // What a branch overwrites around it becomes one more of its results.
-        let changed = BTreeSet::from_iter(changes.iter().flat_map(BTreeMap::keys));
-        self.count = self.count.saturating_add(changed.len().saturating_mul(blocks.len()));
-        limits::check_nodes(self.count)?;
+        // Each outer value that a branch overwrites becomes an extra result of all the branches.
+        let mut changed = Vec::new();
+        for changes in &changes {
+            changed.extend(changes.keys().copied());
+        }
+        collections::sort(&mut changed);
+        changed.dedup();
+        self.node_count = self.node_count.saturating_add(changed.len().saturating_mul(blocks.len()));
+        limits::check_nodes(self.node_count)?;
         if !changed.is_empty() && kind != "if" {
             kind = format!("{kind} (overwriting a value from outside it)");
             operator = None;
         }
         for id in changed {
             for (block, changes) in blocks.iter_mut().zip(&changes) {
-                block.results.push(*changes.get(id).unwrap_or(&self.current[id].0));
+                block.results.push(*changes.get(&id).unwrap_or(&self.current[&id].var));
             }
             let merged = self.program.add_variable(format!("%{id}").into(), None)?;
             outputs.push(vec![merged]);
-            self.overwrite(*id, merged);
+            self.overwrite(id, merged);
         }
-        // A name that ends in `_` works in place.
+        // An operator whose name ends in `_` works in place.
         let target = listed.inputs.get(usize::from(kind == "assign_out_")).filter(|_| kind.ends_with('_'));
         if let (Some(target), Some(result)) = (target, outputs.first()) {
             self.overwrite(target.id, result[0]);
@@ -161,53 +189,55 @@ impl Reader {
         Ok(Operation { kind, operator, inputs, outputs, attributes: attributes(listed.attributes)?, blocks })
     }
 
-    /// From now on, value `id` is `var`.
+    /// Makes `var` the current variable of value `id`.
     fn overwrite(&mut self, id: i64, var: Var) {
-        if let Some((current, _)) = self.current.get_mut(&id) {
-            self.overwritten.push((id, std::mem::replace(current, var)));
+        if let Some(definition) = self.current.get_mut(&id) {
+            self.overwritten.push((id, std::mem::replace(&mut definition.var, var)));
         }
     }
 
-    /// Takes back the overwrites from `start` on, and gives the last variable of each value from `depth` or above.
-    fn undo_overwrites(&mut self, start: usize, depth: usize) -> BTreeMap<i64, Var> {
-        let mut last = BTreeMap::new();
+    /// Undoes the overwrites from `start` on. Returns the last variable of each overwritten value that was defined at
+    /// `depth` or further out.
+    fn undo_overwrites(&mut self, start: usize, depth: usize) -> HashMap<i64, Var> {
+        let mut last = HashMap::new();
         for (id, before) in self.overwritten.drain(start..).rev() {
-            if let Some((current, _)) = self.current.get_mut(&id).filter(|(_, made_at)| *made_at <= depth) {
-                last.entry(id).or_insert(std::mem::replace(current, before));
+            if let Some(definition) = self.current.get_mut(&id).filter(|definition| definition.depth <= depth) {
+                last.entry(id).or_insert(std::mem::replace(&mut definition.var, before));
             }
         }
         last
     }
 }
 
-/// The type of a dense tensor lists that of its elements, and then its sizes.
-fn declared(data: &Data) -> Option<Declared> {
-    let Data::List(parts) = data else { return None };
-    let [Data::Text(element), Data::List(sizes), ..] = &parts[..] else { return None };
-    Some(Declared {
-        element: Element::named(element.strip_prefix("0.t_")?),
-        sizes: sizes.iter().map(int).collect::<Option<_>>()?,
+/// Parses a dense tensor's type, which lists the element type and then the sizes.
+fn declared(data: &PirData) -> Option<DeclaredTensor> {
+    let PirData::List(parts) = data else { return None };
+    let [PirData::Text(element), PirData::List(sizes), ..] = &parts[..] else { return None };
+    Some(DeclaredTensor {
+        element: PaddleType::named(element.strip_prefix("0.t_")?),
+        sizes: sizes.iter().map(int).collect_small::<Option<_>>()?,
     })
 }
 
-fn attributes(listed: Vec<Data>) -> Result<Vec<(String, Attribute)>> {
+fn attributes(listed: Vec<PirData>) -> Result<Vec<(String, Attribute)>> {
     let malformed = || error!(InvalidModel, "an attribute must have a name and a value");
     let attribute = |data| {
-        let Data::List(pair) = data else { return Err(malformed()) };
-        let Ok([Data::Text(name), value]) = <[_; 2]>::try_from(pair) else { return Err(malformed()) };
+        let PirData::List(pair) = data else { return Err(malformed()) };
+        let Ok([PirData::Text(name), value]) = <[_; 2]>::try_from(pair) else { return Err(malformed()) };
         let items = match value {
-            Data::Text(text) => return Ok((name, Attribute::Text(text))),
-            Data::List(items) => items,
+            PirData::Text(text) => return Ok((name, Attribute::Text(text))),
+            PirData::List(items) => items,
             number => vec![number],
         };
-        let float = |item: &Data| if let Data::Float(value) = *item { Some(value) } else { Some(int(item)? as f64) };
-        let ints = items.iter().map(int).collect::<Option<_>>().map(Attribute::Ints);
-        let numbers = ints.or_else(|| items.iter().map(float).collect::<Option<_>>().map(Attribute::Floats));
+        let float =
+            |item: &PirData| if let PirData::Float(value) = *item { Some(value) } else { Some(int(item)? as f64) };
+        let ints = items.iter().map(int).collect_small::<Option<_>>().map(Attribute::Ints);
+        let numbers = ints.or_else(|| items.iter().map(float).collect_small::<Option<_>>().map(Attribute::Floats));
         Ok((name, numbers.unwrap_or(Attribute::Other)))
     };
-    listed.into_iter().map(attribute).collect()
+    listed.into_iter().map(attribute).collect_small()
 }
 
-fn int(data: &Data) -> Option<i64> {
-    if let Data::Int(value) = *data { Some(value) } else { None }
+fn int(data: &PirData) -> Option<i64> {
+    if let PirData::Int(value) = *data { Some(value) } else { None }
 }

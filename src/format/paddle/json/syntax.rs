@@ -1,30 +1,31 @@
-//! The text of a `.json` program, as far as inference needs it.
+//! Deserialises the parts of a `.json` program that inference needs.
 
 use std::fmt;
 
 use serde::Deserialize;
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
 
 use crate::charset;
 use crate::error::{Result, ensure, error};
 use crate::format::limits;
 
-/// The most that one item of a list or one member of an object takes once it is parsed.
+/// The most bytes that one list item or object member takes after parsing.
 const ITEM_BYTES: usize = 48;
 
 #[derive(Deserialize)]
-struct File {
-    base_code: Option<Header>,
-    program: Option<Module>,
+struct PirFile {
+    base_code: Option<PirHeader>,
+    program: Option<PirModule>,
 }
 
 #[derive(Deserialize)]
-struct Header {
+struct PirHeader {
     magic: String,
 }
 
 #[derive(Deserialize)]
-struct Module {
+struct PirModule {
     regions: Vec<Region>,
 }
 
@@ -35,50 +36,50 @@ pub struct Region {
 
 #[derive(Deserialize)]
 pub struct Block {
-    pub args: Vec<Value>,
+    pub args: Vec<PirValue>,
     pub ops: Vec<Operation>,
 }
 
 #[derive(Deserialize)]
 pub struct Operation {
-    /// The number of a dialect, a dot and a name. Or `p`, for a weight.
+    /// The number of a dialect, a dot and the operator's name. A weight has `p` instead.
     #[serde(rename = "#")]
     pub kind: String,
     /// Pairs of a name and a value. A weight has three flags and its name.
     #[serde(rename = "A")]
-    pub attributes: Vec<Data>,
+    pub attributes: Vec<PirData>,
     #[serde(rename = "I", default)]
-    pub inputs: Vec<Value>,
+    pub inputs: Vec<PirValue>,
     #[serde(rename = "O", deserialize_with = "one_or_many")]
-    pub outputs: Vec<Value>,
-    /// Of a weight, first whether it is in the `.pdiparams`.
+    pub outputs: Vec<PirValue>,
+    /// For a weight, the first entry says whether the `.pdiparams` holds it.
     #[serde(rename = "OA", default)]
-    pub traits: Vec<Data>,
+    pub traits: Vec<PirData>,
     #[serde(default)]
     pub regions: Vec<Region>,
 }
 
 #[derive(Deserialize)]
-pub struct Value {
-    /// 0 stands for an absent one.
+pub struct PirValue {
+    /// The value's number. 0 stands for an absent operand.
     #[serde(rename = "%", alias = "#")]
     pub id: i64,
     #[serde(rename = "TT")]
-    pub declared: Option<Data>,
+    pub declared: Option<PirData>,
 }
 
-/// An attribute or a type, without the tags that say which kind it is. A tag with no data is text.
-pub enum Data {
+/// An attribute or a type, without the tags that say which kind it is. A tag without data becomes text.
+pub enum PirData {
     Int(i64),
     Float(f64),
     Text(String),
-    List(Vec<Data>),
+    List(Vec<PirData>),
 }
 
 pub fn parse(bytes: &[u8]) -> Result<Vec<Region>> {
     let items = bytes.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count();
     limits::check_structure(items.saturating_mul(ITEM_BYTES).saturating_add(bytes.len()))?;
-    let file: File = serde_json::from_str(&charset::decode_lossy(bytes)).map_err(|cause| match cause.is_eof() {
+    let file: PirFile = serde_json::from_str(&charset::decode_lossy(bytes)).map_err(|cause| match cause.is_eof() {
         true => error!(InvalidModel, "the file is truncated: {cause}"),
         false => error!(InvalidModel, "not a valid Paddle program: {cause}"),
     })?;
@@ -87,20 +88,29 @@ pub fn parse(bytes: &[u8]) -> Result<Vec<Region>> {
     Ok(file.program.map(|module| module.regions).unwrap_or_default())
 }
 
-fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Value>, D::Error> {
-    #[derive(Deserialize)]
-    #[serde(untagged, expecting = "one result or a list of them")]
-    enum Results {
-        Many(Vec<Value>),
-        One(Value),
+fn one_or_many<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<PirValue>, D::Error> {
+    struct ResultsVisitor;
+
+    impl<'de> Visitor<'de> for ResultsVisitor {
+        type Value = Vec<PirValue>;
+
+        fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+            f.write_str("one result or a list of them")
+        }
+
+        fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<Vec<PirValue>, A::Error> {
+            Vec::deserialize(SeqAccessDeserializer::new(items))
+        }
+
+        fn visit_map<A: MapAccess<'de>>(self, members: A) -> Result<Vec<PirValue>, A::Error> {
+            Ok(vec![PirValue::deserialize(MapAccessDeserializer::new(members))?])
+        }
     }
-    Ok(match Results::deserialize(deserializer)? {
-        Results::Many(values) => values,
-        Results::One(value) => vec![value],
-    })
+
+    deserializer.deserialize_any(ResultsVisitor)
 }
 
-impl<'de> Deserialize<'de> for Data {
+impl<'de> Deserialize<'de> for PirData {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         deserializer.deserialize_any(DataVisitor)
     }
@@ -109,47 +119,47 @@ impl<'de> Deserialize<'de> for Data {
 struct DataVisitor;
 
 impl<'de> Visitor<'de> for DataVisitor {
-    type Value = Data;
+    type Value = PirData;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("an attribute or a type")
     }
 
-    fn visit_bool<E>(self, value: bool) -> Result<Data, E> {
-        Ok(Data::Int(value.into()))
+    fn visit_bool<E>(self, value: bool) -> Result<PirData, E> {
+        Ok(PirData::Int(value.into()))
     }
 
-    fn visit_i64<E>(self, value: i64) -> Result<Data, E> {
-        Ok(Data::Int(value))
+    fn visit_i64<E>(self, value: i64) -> Result<PirData, E> {
+        Ok(PirData::Int(value))
     }
 
-    fn visit_u64<E>(self, value: u64) -> Result<Data, E> {
-        Ok(i64::try_from(value).map_or(Data::Float(value as f64), Data::Int))
+    fn visit_u64<E>(self, value: u64) -> Result<PirData, E> {
+        Ok(i64::try_from(value).map_or(PirData::Float(value as f64), PirData::Int))
     }
 
-    fn visit_f64<E>(self, value: f64) -> Result<Data, E> {
-        Ok(Data::Float(value))
+    fn visit_f64<E>(self, value: f64) -> Result<PirData, E> {
+        Ok(PirData::Float(value))
     }
 
-    fn visit_str<E>(self, value: &str) -> Result<Data, E> {
-        Ok(Data::Text(value.into()))
+    fn visit_str<E>(self, value: &str) -> Result<PirData, E> {
+        Ok(PirData::Text(value.into()))
     }
 
-    /// It was an infinity or NaN, and which one is lost.
-    fn visit_unit<E>(self) -> Result<Data, E> {
-        Ok(Data::Text("null".into()))
+    /// Paddle wrote an infinity or a NaN as `null`, so the actual value is lost.
+    fn visit_unit<E>(self) -> Result<PirData, E> {
+        Ok(PirData::Text("null".into()))
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Data, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<PirData, A::Error> {
         let mut list = Vec::new();
         while let Some(item) = items.next_element()? {
             list.push(item);
         }
         list.shrink_to_fit();
-        Ok(Data::List(list))
+        Ok(PirData::List(list))
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<Data, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut members: A) -> Result<PirData, A::Error> {
         let mut tag = String::new();
         let mut name = None;
         let mut data = None;
@@ -158,16 +168,16 @@ impl<'de> Visitor<'de> for DataVisitor {
                 "#" => tag = members.next_value()?,
                 "N" => name = Some(members.next_value()?),
                 "D" | "AT" => data = Some(members.next_value()?),
-                // `INF`, `-INF` or `NaN`, for which JSON has no number.
-                "VD" => data = members.next_value::<String>()?.parse().ok().map(Data::Float),
+                // The value is `INF`, `-INF` or `NaN`, for which JSON has no number.
+                "VD" => data = members.next_value::<String>()?.parse().ok().map(PirData::Float),
                 _ => drop(members.next_value::<IgnoredAny>()?),
             }
         }
         Ok(match (name, data) {
-            (Some(name), Some(data)) => Data::List(vec![Data::Text(name), data]),
-            // The name of its type comes first.
-            (_, Some(Data::List(mut typed))) if tag.ends_with(".a_scalar") && typed.len() == 2 => typed.remove(1),
-            (_, data) => data.unwrap_or(Data::Text(tag)),
+            (Some(name), Some(data)) => PirData::List(vec![PirData::Text(name), data]),
+            // A scalar is a pair of its type's name and its value.
+            (_, Some(PirData::List(mut typed))) if tag.ends_with(".a_scalar") && typed.len() == 2 => typed.remove(1),
+            (_, data) => data.unwrap_or(PirData::Text(tag)),
         })
     }
 }

@@ -1,28 +1,30 @@
-//! Branches, loops and lists of tensors. The operator set has no loop, so one is written out, which needs its length.
+//! Control flow and tensor lists. The graph has no loop operator, so `while` is unrolled and needs a known trip count.
 
 use std::collections::HashSet;
 
-use super::Lowering::{Many, One};
-use super::{Table, each};
+use super::lowering::Lowering::{Many, One};
+use super::lowering::{OperatorTable, single_tensors};
+use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
 use crate::format::builder::Builder;
-use crate::format::paddle::node::Node;
+use crate::format::paddle::node::PaddleNode;
 use crate::format::paddle::program::{Block, Var};
-use crate::format::paddle::signature::Results;
-use crate::graph::ValueId;
+use crate::format::paddle::scope::TensorLists;
+use crate::graph::{Graph, ValueId};
 use crate::tensor::DType;
 
-pub const OPERATORS: Table = &[
+pub const OPERATORS: OperatorTable = &[
     ("builtin.combine/", "", Many(combine)),
     ("builtin.slice/", "X", One(|n| item(n.tensors(0)?, n.int_or("index", 0)?))),
-    ("builtin.split/", "X", Many(|n| each(n.tensors(0)?))),
+    ("builtin.split/", "X", Many(|n| single_tensors(&n.tensors(0)?))),
     ("if/conditional_block", "Cond", Many(branch)),
     ("/select_input", "X Mask", One(select_input)),
     ("while", "Condition", Many(unroll)),
 ];
 
-fn combine(n: &Node) -> Result<Results> {
-    Ok(vec![(0..n.input_count()).map(|index| n.tensors(index)).collect::<Result<Results>>()?.concat()])
+fn combine(n: &PaddleNode) -> Result<TensorLists> {
+    let lists = (0..n.input_count()).map(|index| n.tensors(index)).collect_small::<Result<Vec<_>>>()?;
+    Ok(vec![lists.concat()])
 }
 
 fn item(list: Vec<ValueId>, index: i64) -> Result<ValueId> {
@@ -30,85 +32,124 @@ fn item(list: Vec<ValueId>, index: i64) -> Result<ValueId> {
     found.ok_or_else(|| error!(InvalidModel, "a list of {} has no item {index}", list.len()))
 }
 
-fn branch(n: &Node) -> Result<Results> {
+fn branch(n: &PaddleNode) -> Result<TensorLists> {
     let [then, otherwise] = n.blocks() else { bail!(InvalidModel, "it must have two blocks") };
     let condition = n.number(0, DType::Bool)?;
-    if let Some(holds) = n.known_int(condition) {
-        return n.scope.lower_block(if holds != 0 { then } else { otherwise }, Vec::new());
+    if let Some(known) = n.known_int(condition) {
+        return (n.lower_block)(n.scope, if known != 0 { then } else { otherwise }, Vec::new());
     }
-    let mut read = [then.reads(), otherwise.reads()].concat();
+    let mut captured = [then.reads(), otherwise.reads()].concat();
+    n.scope.work.add_operands(captured.len())?;
     let mut seen = HashSet::new();
-    n.scope.count(read.len())?;
-    read.retain(|&var| seen.insert(var));
-    let captured: Vec<_> = read.into_iter().map(|var| (var, n.scope.values(var))).collect();
-    let builders = [n.sibling(), n.sibling()];
-    let results = [lower_apart(n, &builders[0], then, &captured)?, lower_apart(n, &builders[1], otherwise, &captured)?];
-    choose(n, condition, &Vec::from_iter(captured.into_iter().flat_map(|(_, values)| values)), builders, results)
+    captured.retain(|&var| seen.insert(var));
+    let then = lower_branch(n, then, &captured)?;
+    let otherwise = lower_branch(n, otherwise, &captured)?;
+    let captured_values: Vec<_> = captured.iter().map(|&var| n.scope.values(var)).collect_small();
+    join_branches(n, condition, &captured_values.concat(), then, otherwise)
 }
 
-fn bring_in(n: &Node, builder: &Builder, values: &[ValueId]) -> Result<Vec<ValueId>> {
-    values.iter().map(|&value| builder.capture(n, "", value)).collect()
+/// A branch that has been lowered into a graph of its own.
+struct LoweredBranch<'a> {
+    builder: Builder<'a>,
+    results: TensorLists,
 }
 
-fn lower_apart(n: &Node, builder: &Builder, block: &Block, captured: &[(Var, Vec<ValueId>)]) -> Result<Results> {
-    let scope = n.scope.apart(builder);
-    captured.iter().try_for_each(|(var, values)| scope.bind(*var, bring_in(n, builder, values)?))?;
-    scope.lower_block(block, Vec::new())
+impl LoweredBranch<'_> {
+    /// Gives zeros for each variable that only the `other` branch assigns. Such a variable is not read after this
+    /// branch.
+    fn fill_unassigned(&mut self, other: &Self) -> Result<()> {
+        let b = &self.builder;
+        for (own, others) in self.results.iter_mut().zip(&other.results) {
+            if own.is_empty()
+                && let [template] = others[..]
+            {
+                let dims = other.builder.dims(template).unwrap_or_default();
+                let shape: Vec<_> = dims.into_iter().map(|dim| dim.value().unwrap_or(1)).collect_small();
+                let zero = b.cast(b.literal(0), other.builder.dtype(template))?;
+                own.push(b.expand(zero, shape)?);
+            }
+        }
+        Ok(())
+    }
+
+    fn result_lengths(&self) -> Vec<usize> {
+        self.results.iter().map(Vec::len).collect_small()
+    }
+
+    fn finish(self) -> Graph {
+        for value in self.results.concat() {
+            self.builder.add_output("", value);
+        }
+        self.builder.finish()
+    }
 }
 
-/// Makes one node of two branches that have brought in `captured`.
-fn choose(
-    n: &Node,
+fn capture_all(n: &PaddleNode, builder: &Builder, values: &[ValueId]) -> Result<Vec<ValueId>> {
+    values.iter().map(|&value| builder.capture(n, "", value)).collect_small()
+}
+
+fn lower_branch<'a>(n: &PaddleNode<'a>, block: &Block, captured: &[Var]) -> Result<LoweredBranch<'a>> {
+    let builder = n.for_subgraph();
+    let scope = n.scope.isolated(&builder);
+    for &var in captured {
+        scope.bind(var, capture_all(n, &builder, &n.scope.values(var))?)?;
+    }
+    let results = (n.lower_block)(&scope, block, Vec::new())?;
+    Ok(LoweredBranch { builder, results })
+}
+
+/// Makes one `If` node of two branches that have both captured the values `captured`.
+fn join_branches<'a>(
+    n: &PaddleNode,
     condition: ValueId,
     captured: &[ValueId],
-    builders: [Builder; 2],
-    mut results: [Results; 2],
-) -> Result<Results> {
-    ensure!(results[0].len() == results[1].len(), InvalidModel, "its branches differ in their number of results");
-    for (index, (own, other)) in (0..results[0].len()).flat_map(|index| [(index, (0, 1)), (index, (1, 0))]) {
-        // A variable that only the other branch assigns is not read after this one, so anything of its kind will do.
-        if let ([], &[model]) = (&results[own][index][..], &results[other][index][..]) {
-            let sizes = builders[other].dims(model).unwrap_or_default().into_iter().map(|dim| dim.value().unwrap_or(1));
-            let zero = builders[own].cast(builders[own].value(0), builders[other].dtype(model))?;
-            results[own][index].push(builders[own].expand(zero, Vec::from_iter(sizes))?);
-        }
-    }
-    let lengths = results.each_ref().map(|results| Vec::from_iter(results.iter().map(Vec::len)));
-    ensure!(lengths[0] == lengths[1], Unsupported, "its branches give lists of different lengths");
-    for (builder, results) in builders.iter().zip(&results) {
-        results.iter().flatten().for_each(|&value| builder.add_output("", value));
-    }
-    let mut outputs = n.branch(condition, builders.map(Builder::finish), captured.iter().copied())?.into_iter();
-    Ok(lengths[0].iter().map(|&length| outputs.by_ref().take(length).collect()).collect())
+    mut then: LoweredBranch<'a>,
+    mut otherwise: LoweredBranch<'a>,
+) -> Result<TensorLists> {
+    ensure!(
+        then.results.len() == otherwise.results.len(),
+        InvalidModel,
+        "its branches differ in their number of results"
+    );
+    then.fill_unassigned(&otherwise)?;
+    otherwise.fill_unassigned(&then)?;
+    let lengths = then.result_lengths();
+    ensure!(lengths == otherwise.result_lengths(), Unsupported, "its branches give lists of different lengths");
+    let mut outputs = n.if_else(condition, then.finish(), otherwise.finish(), captured)?.into_iter();
+    Ok(lengths.iter().map(|&length| outputs.by_ref().take(length).collect_small()).collect_small())
 }
 
-/// Joins the results of two conditional blocks: the second if the mask is 1. A block that never runs has none.
-fn select_input(n: &Node) -> Result<ValueId> {
+/// Selects between the results of two conditional blocks: the second if the mask is 1. A block that never runs has no
+/// result.
+fn select_input(n: &PaddleNode) -> Result<ValueId> {
     let choices = n.computed(0);
     let mask = n.number(1, DType::Bool)?;
     match (&choices[..], n.known_int(mask)) {
         (&[only], Some(_)) => Ok(only),
         (&[_, _], Some(index)) => item(choices, index),
         (&[_, _], None) => {
-            let builders = [n.sibling(), n.sibling()];
-            let then = bring_in(n, &builders[0], &choices)?[1];
-            let otherwise = bring_in(n, &builders[1], &choices)?[0];
-            Ok(choose(n, mask, &choices, builders, [vec![vec![then]], vec![vec![otherwise]]])?[0][0])
+            let returning = |index: usize| -> Result<_> {
+                let builder = n.for_subgraph();
+                let result = capture_all(n, &builder, &choices)?[index];
+                Ok(LoweredBranch { builder, results: vec![vec![result]] })
+            };
+            let results = join_branches(n, mask, &choices, returning(1)?, returning(0)?)?;
+            Ok(results[0][0])
         }
         _ => bail!(Unsupported, "it must choose between two tensors"),
     }
 }
 
-/// The body gives the next condition, and then the next values of what the loop carries.
-fn unroll(n: &Node) -> Result<Results> {
+/// The body returns the next condition, followed by the next loop-carried values.
+fn unroll(n: &PaddleNode) -> Result<TensorLists> {
     let [body] = n.blocks() else { bail!(InvalidModel, "it must have one block") };
     let mut condition = n.tensors(0)?;
-    let mut state = Vec::from_iter((1..n.input_count()).map(|index| n.computed(index)));
+    let mut state: Vec<_> = (1..n.input_count()).map(|index| n.computed(index)).collect_small();
     loop {
         let [value] = condition[..] else { bail!(InvalidModel, "its condition is not one tensor") };
         match n.known_int(value) {
             Some(0) => return Ok(state),
-            Some(_) => state = n.scope.lower_block(body, state)?,
+            Some(_) => state = (n.lower_block)(n.scope, body, state)?,
             None => bail!(Unsupported, "the number of a loop's steps must be known when the model loads"),
         }
         ensure!(!state.is_empty(), InvalidModel, "its block gives no condition");

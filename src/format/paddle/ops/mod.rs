@@ -1,83 +1,114 @@
-//! The lowering of every operator. Each family's file opens with a table of [`Operator`]s.
+//! The lowerings of Paddle operators. Each family's file opens with a table of [`OperatorRow`]s.
 
 mod activation;
 mod constant;
 mod control;
 mod convolution;
-mod cutting;
 mod detection;
 mod elementwise;
 mod index;
-mod linear;
+mod lowering;
+mod matmul;
 mod movement;
 mod norm;
 mod pooling;
 mod recurrent;
 mod reduce;
 mod resize;
+mod slice_pad;
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use super::signature::{Generation, Lowering, Operator, Results, names};
-use crate::error::Result;
-use crate::graph::ValueId;
+pub use lowering::Lowering;
+use lowering::OperatorRow;
 
-type Table = &'static [Operator];
+use super::program::{OperatorId, ProgramFormat};
+use super::signature::OperatorSignature;
+use crate::collections::CollectSmall;
+use crate::format::table::OperatorFamily;
 
-const FAMILIES: &[(&str, Table)] = &[
-    ("Constants and types", constant::OPERATORS),
-    ("Elementwise", elementwise::OPERATORS),
-    ("Activations", activation::OPERATORS),
-    ("Shapes and movement", movement::OPERATORS),
-    ("Cutting and padding", cutting::OPERATORS),
-    ("Indexing", index::OPERATORS),
-    ("Reductions", reduce::OPERATORS),
-    ("Normalisation", norm::OPERATORS),
-    ("Matrix products", linear::OPERATORS),
-    ("Convolution", convolution::OPERATORS),
-    ("Pooling", pooling::OPERATORS),
-    ("Resampling", resize::OPERATORS),
-    ("Recurrent", recurrent::OPERATORS),
-    ("Detection", detection::OPERATORS),
-    ("Control flow and lists", control::OPERATORS),
+const FAMILIES: &[OperatorFamily<OperatorRow>] = &[
+    OperatorFamily::new("Constants and types", constant::OPERATORS),
+    OperatorFamily::new("Elementwise", elementwise::OPERATORS),
+    OperatorFamily::new("Activations", activation::OPERATORS),
+    OperatorFamily::new("Shapes and movement", movement::OPERATORS),
+    OperatorFamily::new("Slicing and padding", slice_pad::OPERATORS),
+    OperatorFamily::new("Indexing", index::OPERATORS),
+    OperatorFamily::new("Reductions", reduce::OPERATORS),
+    OperatorFamily::new("Normalisation", norm::OPERATORS),
+    OperatorFamily::new("Matrix multiplication", matmul::OPERATORS),
+    OperatorFamily::new("Convolution", convolution::OPERATORS),
+    OperatorFamily::new("Pooling", pooling::OPERATORS),
+    OperatorFamily::new("Resampling", resize::OPERATORS),
+    OperatorFamily::new("Recurrent", recurrent::OPERATORS),
+    OperatorFamily::new("Detection", detection::OPERATORS),
+    OperatorFamily::new("Control flow and lists", control::OPERATORS),
 ];
 
-const GENERATIONS: [Generation; 2] = [Generation::Json, Generation::Pdmodel];
+#[derive(Clone, Copy)]
+pub struct PaddleOperator {
+    pub signature: OperatorSignature,
+    pub lowering: Lowering,
+}
 
-pub fn find(generation: Generation, name: &str) -> Option<&'static Operator> {
-    type Index = BTreeMap<&'static str, &'static Operator>;
-    static INDEXES: LazyLock<[Index; 2]> = LazyLock::new(|| {
-        GENERATIONS.map(|generation| {
-            let operators = FAMILIES.iter().flat_map(|&(_, table)| table);
-            operators.flat_map(|operator| names(operator, generation).map(move |name| (name, operator))).collect()
-        })
-    });
-    INDEXES[generation as usize].get(name).copied()
+#[derive(Default)]
+struct OperatorRegistry {
+    operators: Vec<PaddleOperator>,
+    /// For each [`ProgramFormat`], the index in `operators` of each name.
+    by_name: [HashMap<&'static str, usize>; 2],
+}
+
+static REGISTRY: LazyLock<OperatorRegistry> = LazyLock::new(|| {
+    let mut registry = OperatorRegistry::default();
+    for family in FAMILIES {
+        for &(all_names, signature, lowering) in family.rows {
+            for format in [ProgramFormat::Json, ProgramFormat::Pdmodel] {
+                for name in names(all_names, format) {
+                    registry.by_name[format as usize].insert(name, registry.operators.len());
+                }
+            }
+            registry.operators.push(PaddleOperator { signature: OperatorSignature(signature), lowering });
+        }
+    }
+    registry
+});
+
+pub fn find(format: ProgramFormat, name: &str) -> Option<OperatorId> {
+    REGISTRY.by_name[format as usize].get(name).copied().map(OperatorId)
+}
+
+pub fn get(id: OperatorId) -> PaddleOperator {
+    REGISTRY.operators[id.0]
+}
+
+/// Picks the names for one format out of the first field of an [`OperatorRow`].
+fn names(all_names: &str, format: ProgramFormat) -> Vec<&str> {
+    let (json, pdmodel) = all_names.split_once('/').unwrap_or((all_names, all_names));
+    let own = if format == ProgramFormat::Json { json } else { pdmodel };
+    own.split('|').filter(|name| !name.is_empty()).collect_small()
 }
 
 /// For each lowering, its names in a `.json` and in a `.pdmodel`.
 #[cfg(feature = "testing")]
 pub fn operator_names() -> impl Iterator<Item = [Vec<&'static str>; 2]> {
-    let operators = FAMILIES.iter().flat_map(|&(_, table)| table);
-    operators.map(|operator| GENERATIONS.map(|generation| names(operator, generation).collect()))
+    let rows = FAMILIES.iter().flat_map(|family| family.rows);
+    rows.map(|(all_names, ..)| [names(all_names, ProgramFormat::Json), names(all_names, ProgramFormat::Pdmodel)])
 }
 
 /// Every operator, as a Markdown table.
 #[cfg(feature = "testing")]
 pub fn operator_table() -> String {
-    let row = |&(title, table): &(&str, Table)| {
-        let [new, old] = GENERATIONS.map(|generation| {
-            std::collections::BTreeSet::from_iter(table.iter().flat_map(|operator| names(operator, generation)))
-        });
-        let cells = [&new & &old, &new - &old, &old - &new].map(|names| Vec::from_iter(names).join(", "));
-        format!("| {title} | {} |\n", cells.join(" | "))
-    };
-    let rows: String = FAMILIES.iter().map(row).collect();
-    format!("| Family | In both | In `.json` | In `.pdmodel` |\n|---|---|---|---|\n{rows}")
-}
-
-/// Results of one tensor each.
-fn each(results: impl IntoIterator<Item = ValueId>) -> Result<Results> {
-    Ok(results.into_iter().map(|value| vec![value]).collect())
+    let mut table = String::from("| Family | In both | In `.json` | In `.pdmodel` |\n|---|---|---|---|\n");
+    for family in FAMILIES {
+        let names_in = |format| -> std::collections::BTreeSet<_> {
+            family.rows.iter().flat_map(|(all_names, ..)| names(all_names, format)).collect()
+        };
+        let json = names_in(ProgramFormat::Json);
+        let pdmodel = names_in(ProgramFormat::Pdmodel);
+        let cells =
+            [&json & &pdmodel, &json - &pdmodel, &pdmodel - &json].map(|names| Vec::from_iter(names).join(", "));
+        table += &format!("| {} | {} |\n", family.title(), cells.join(" | "));
+    }
+    table
 }
