@@ -39,7 +39,7 @@ def build(name: str) -> Any:
         return exported.encoder(*ENCODERS[name])
     if name == "vit":
         # In a CUDA graph, the same network from transformers takes two to three times as long as timm's.
-        return exported.unsettle(timm.create_model("vit_base_patch16_224"))
+        return exported.randomise_biases_and_norms(timm.create_model("vit_base_patch16_224"))
     return exported.convolutional(name)
 
 

@@ -131,7 +131,7 @@ fn faults_of_structure_are_named() {
 }
 
 #[test]
-fn a_parameter_that_is_wrong_or_unsupported_is_not_passed_over() {
+fn a_wrong_or_unsupported_parameter_is_refused() {
     let one = || vector(&[1.0_f32]);
     let filter = |common: Vec<_>| (0, Table([vec![(10, Number(1))], common].concat()));
     for (code, params, kind, words) in [
@@ -206,7 +206,7 @@ fn a_long_name_in_a_branch_counts_as_work() {
     );
 }
 
-/// Each would go through hundreds of gigabytes if it cost its size at every use.
+/// Each of these models would process hundreds of gigabytes if an item cost its size at every use.
 #[test]
 fn a_long_name_or_a_wide_operator_costs_its_size_once() {
     let tensors = List(vec![text("t0"), text(&"x".repeat(1 << 22))]);

@@ -1,4 +1,4 @@
-//! Writes small MNN models, also such as no converter would.
+//! Writes small MNN models, including ones that no converter would write.
 
 use vkserve::{ModelSpec, Tensor};
 
@@ -26,7 +26,7 @@ pub const LAYER_NORM: i32 = 603;
 #[derive(Clone)]
 pub enum Field {
     Number(i32),
-    /// So many elements, and their bytes.
+    /// The number of elements, and their bytes.
     Vector(usize, Vec<u8>),
     Table(Vec<(usize, Field)>),
     List(Vec<Field>),
@@ -65,7 +65,7 @@ pub fn names(count: usize) -> Field {
     List((0..count).map(|index| text(&format!("t{index}"))).collect())
 }
 
-/// It names no outputs, like those of early converters.
+/// A model that names no outputs, like those of early converters.
 pub fn model(operators: Vec<Field>) -> Vec<u8> {
     file(vec![(7, names(operators.len())), (3, List(operators))])
 }

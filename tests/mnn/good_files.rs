@@ -1,4 +1,4 @@
-//! The ways in which a sound model arrives, and the inputs and outputs that it then has.
+//! The ways to load a valid MNN model, and its resulting inputs and outputs.
 
 use vkserve::{ErrorKind, ModelSpec, Tensor};
 
@@ -66,7 +66,7 @@ fn an_operator_may_overwrite_its_input_and_inputs_may_come_last() {
 }
 
 #[test]
-fn a_batch_of_one_is_free_unless_the_graph_holds_it_fixed() {
+fn a_batch_of_one_is_dynamic_unless_the_graph_fixes_it() {
     let reshaped = |shape: &[i32]| {
         signature(model(vec![input(&[1, 6, -1]), operator(RESHAPE, &[0], 1, vec![(0, vector(shape))])]))
     };

@@ -6,7 +6,7 @@ use test_macros::test_needing;
 use crate::build::*;
 use crate::common::peak_memory::{MIB, On, assert_load_takes_at_most, bound};
 
-/// Enough that four copies are over the bound, and that the file is read piece by piece.
+/// Enough layers that four copies exceed the memory bound, and that the file is read in pieces.
 const WEIGHTS: usize = 216 * MIB;
 const CHANNELS: usize = 1024;
 

@@ -14,7 +14,7 @@ use crate::common::tables::{assert_page_ends_with, entries, names};
 use crate::common::target::Target;
 use crate::common::twins::{assert_costs_the_same, computing, optimised};
 
-/// These have no GPU kernel, or none in some form.
+/// The operators that have no GPU kernel, at least in some form.
 const ON_THE_CPU: &[&str] =
     &["If", "NonMaxSuppressionV2", "Pooling3D", "ScatterElements", "ScatterNd", "TopKV2", "Where"];
 
@@ -43,7 +43,7 @@ fn every_case_matches_on_vulkan() {
 }
 
 #[test_needing(fixtures)]
-fn what_the_converter_spells_out_costs_what_it_did_in_onnx() {
+fn operators_that_the_converter_decomposes_cost_what_they_did_in_onnx() {
     let folder = common::fixture("mnn-operators");
     let layers = ["attention-MatMul", "dense-Convolution", "groups-Convolution", "last-GatherV2"];
     for name in layers.into_iter().chain(["gate-ReLU6", "mish-UnaryOp", "odds-Reduction", "slopes-Select"]) {

@@ -50,7 +50,7 @@ fn a_fault_in_the_text_is_named_with_its_line() {
 
 #[test]
 fn a_file_that_is_cut_short_is_refused() {
-    // Nothing shows a cut among the last layer's parameters.
+    // A truncation among the last layer's parameters cannot be detected.
     for length in 0..PARAM.rfind(" y ").unwrap() + 2 {
         let words = if length == 0 { "the file is empty" } else { "line " };
         assert_refused(ModelSpec::ncnn(&PARAM[..length], bin()), InvalidModel, words);
@@ -83,7 +83,8 @@ fn the_wrong_file_is_named_for_what_it_is() {
     assert_refused(ModelSpec::bytes(PARAM), InvalidModel, "give both to ModelSpec::ncnn");
 
     let folder = tempfile::tempdir().unwrap();
-    let [param, weights] = ["model.param", "model.bin"].map(|name| folder.path().join(name));
+    let param = folder.path().join("model.param");
+    let weights = folder.path().join("model.bin");
     fs::write(&param, PARAM).unwrap();
     assert_refused(ModelSpec::file(&param), NotFound, "model.bin: no such file");
     fs::write(&weights, POINTER).unwrap();

@@ -1,4 +1,4 @@
-//! Files as people have them.
+//! Valid ncnn files, in the encodings, line endings and names that real ones have.
 
 use std::fs;
 
@@ -6,7 +6,7 @@ use vkserve::{ModelSpec, Tensor};
 
 use crate::build::*;
 
-fn spellings() -> Vec<Vec<u8>> {
+fn param_variants() -> Vec<Vec<u8>> {
     let utf16 = |bytes: fn(u16) -> [u8; 2]| format!("\u{feff}{PARAM}").encode_utf16().flat_map(bytes).collect();
     let renamed = |name: &[u8]| PARAM.split("conv").map(str::as_bytes).collect::<Vec<_>>().join(name);
     let texts = [
@@ -32,11 +32,11 @@ fn spellings() -> Vec<Vec<u8>> {
 }
 
 #[test]
-fn every_spelling_gives_the_same_outputs_from_bytes_and_from_a_path() {
+fn every_encoding_and_layout_of_a_param_gives_the_same_outputs_from_bytes_and_from_a_path() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("model.ncnn.param");
     fs::write(folder.path().join("model.ncnn.bin"), bin()).unwrap();
-    for text in spellings() {
+    for text in param_variants() {
         eprintln!("{:?}", String::from_utf8_lossy(&text));
         fs::write(&path, &text).unwrap();
         assert_works(ModelSpec::file(&path));

@@ -1,11 +1,11 @@
-//! What an input is taken to be, from the layers that read it.
+//! The rank, type and channels of an input are inferred from the layers that read it.
 
 use vkserve::{ModelSpec, Tensor};
 
 use crate::build::*;
 
 #[test]
-fn an_input_takes_its_form_from_its_readers() {
+fn an_input_is_inferred_from_the_layers_that_read_it() {
     for (layers, zeros, expected) in [
         ("Input > x; Sigmoid x > a; Split a > b c; Convolution c > y 0=1 1=3 6=27", 28, "x: f32[N,3,H,W]"),
         ("Input > x 0=8 1=8 2=5; ConvolutionDepthWise1D x > y 0=4 1=1 6=8 7=2", 9, "x: f32[N,4,W]"),

@@ -6,7 +6,7 @@ use test_macros::test_needing;
 use crate::build::param;
 use crate::common::peak_memory::{MIB, On, assert_load_takes_at_most, bound};
 
-/// Enough that four copies are over the bound.
+/// Enough layers that four copies exceed the memory bound.
 const WEIGHTS: usize = 216 * MIB;
 const CHANNELS: usize = 1024;
 /// The tag of each encoding, and the bytes of a weight.

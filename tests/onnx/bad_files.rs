@@ -17,7 +17,7 @@ fn assert_nodes_refused(nodes: Vec<NodeProto>, kind: ErrorKind, words: &str) {
     assert_refused(spec(&model(18, x_to_y(nodes))), kind, words);
 }
 
-/// It has weights, attributes of several kinds, and a subgraph.
+/// A valid model with weights, attributes of several kinds, and a subgraph.
 fn good_model() -> Vec<u8> {
     let branch = |operator: &str| graph(vec![], vec![node(&format!("z = {operator} pooled"))], "z");
     let nodes = vec![
@@ -93,14 +93,14 @@ fn no_flipped_bit_causes_a_panic() {
     assert!(flips.filter(Result::is_err).count() > whole.len());
 }
 
-/// Reaches every lowering, with numbers that are extreme and operands of the wrong rank or type.
+/// Reaches every lowering, with extreme numbers and with operands of the wrong rank or type.
 #[test_needing(data)]
-fn no_spoilt_conformance_case_causes_a_panic() {
+fn no_mutated_conformance_case_causes_a_panic() {
     mutate_conformance_cases(30);
 }
 
 #[test_needing(data, full)]
-fn no_spoilt_conformance_case_causes_a_panic_in_many_more_rounds() {
+fn no_mutated_conformance_case_causes_a_panic_in_many_more_rounds() {
     mutate_conformance_cases(300);
 }
 
@@ -116,21 +116,21 @@ fn mutate_conformance_cases(rounds: usize) {
         for round in 0..rounds {
             let mut model = original.clone();
             let GraphProto { node, input, initializer, .. } = model.graph.as_mut().unwrap();
-            let mut spoil = |number: &mut i64| {
+            let mut mutate = |number: &mut i64| {
                 if random.u8(..6) == 0 {
                     *number = random.choice(EXTREMES).unwrap();
                 }
             };
             for attribute in &mut node[0].attribute {
-                attribute.ints.iter_mut().chain([&mut attribute.i]).for_each(&mut spoil);
+                attribute.ints.iter_mut().chain([&mut attribute.i]).for_each(&mut mutate);
             }
             for tensor in input.iter_mut().filter_map(|info| info.r#type.as_mut()?.tensor_type.as_mut()) {
                 let dims = &mut tensor.shape.get_or_insert_default().dim;
-                dims.iter_mut().for_each(|dimension| spoil(&mut dimension.dim_value));
+                dims.iter_mut().for_each(|dimension| mutate(&mut dimension.dim_value));
                 let mut rank = dims.len() as i64;
                 let mut code = i64::from(tensor.elem_type);
-                spoil(&mut rank);
-                spoil(&mut code);
+                mutate(&mut rank);
+                mutate(&mut code);
                 dims.resize(rank.clamp(0, 7) as usize, Dimension { dim_value: 2, ..Default::default() });
                 tensor.shape.take_if(|_| rank == -1);
                 tensor.elem_type = if (1..=7).contains(&code) { code as i32 } else { tensor.elem_type };

@@ -1,4 +1,4 @@
-//! Cases laid out as ONNX's own are: a folder with `model.onnx` and `test_data_set_0/{input,output}_N.pb`.
+//! Runs test cases in ONNX's layout: a folder with `model.onnx` and `test_data_set_0/{input,output}_N.pb`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -16,9 +16,9 @@ pub struct Case {
     folder: PathBuf,
 }
 
-/// How a case's inputs are declared. Lowerings take different paths for each.
+/// The way in which a case's inputs are declared. Lowerings take different paths for each.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Form {
+pub enum InputForm {
     AsWritten,
     /// All but the first are weights, as in real models.
     Weights,
@@ -45,7 +45,7 @@ impl Case {
         fs::read(self.folder.join("model.onnx")).unwrap()
     }
 
-    pub fn run(&self, engine: &Engine, form: Form) -> Outcome {
+    pub fn run(&self, engine: &Engine, form: InputForm) -> Outcome {
         let mut loaded = false;
         let outputs = with_model(engine, self.spec(form).precision(Precision::F32), |model| {
             loaded = true;
@@ -82,16 +82,16 @@ impl Case {
         }
     }
 
-    fn spec(&self, form: Form) -> ModelSpec {
+    fn spec(&self, form: InputForm) -> ModelSpec {
         let mut model = ModelProto::decode(self.bytes().as_slice()).unwrap();
         let graph = model.graph.as_mut().unwrap();
         match form {
-            Form::AsWritten => return ModelSpec::file(self.folder.join("model.onnx")),
-            Form::Weights => {
+            InputForm::AsWritten => return ModelSpec::file(self.folder.join("model.onnx")),
+            InputForm::Weights => {
                 let named = |(proto, info): (_, &ValueInfoProto)| TensorProto { name: info.name.clone(), ..proto };
                 graph.initializer.extend(self.protos("input").into_iter().zip(&graph.input).skip(1).map(named));
             }
-            Form::Dynamic => {
+            InputForm::Dynamic => {
                 let shapes = graph
                     .input
                     .iter_mut()

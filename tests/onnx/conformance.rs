@@ -9,10 +9,10 @@ use test_macros::test_needing;
 use vkserve::Engine;
 
 use crate::build::{cpu, gpu};
-use crate::cases::{Case, Form, Outcome, cases_in};
+use crate::cases::{Case, InputForm, Outcome, cases_in};
 use crate::common;
 
-/// The cases that must be refused. One that comes to pass has to be struck off.
+/// The cases that must be refused. A case that starts to pass must be removed from the list.
 const UNSUPPORTED: &str = include_str!("unsupported.txt");
 const CASES: usize = 1765;
 
@@ -36,8 +36,8 @@ fn unsupported() -> BTreeSet<&'static str> {
     UNSUPPORTED.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).collect()
 }
 
-/// Runs `cases`. `may_refuse` says for each whether it may be refused, and `must_refuse` whether it has to be.
-fn check(engine: &Engine, cases: &[Case], form: Form, may_refuse: impl Fn(&str) -> bool, must_refuse: bool) {
+/// Runs `cases`. `may_refuse` picks the cases that may be refused. With `must_refuse`, those must be refused.
+fn check(engine: &Engine, cases: &[Case], form: InputForm, may_refuse: impl Fn(&str) -> bool, must_refuse: bool) {
     let mut passed = 0;
     let mut faults = Vec::new();
     for case in cases {
@@ -61,7 +61,7 @@ fn check_suite(engine: &Engine) {
     let stale: Vec<_> = unsupported.iter().filter(|&&name| cases.iter().all(|case| case.name != name)).collect();
     assert!(stale.is_empty(), "there are no such cases: {stale:?}");
     assert!(CASES - unsupported.len() >= 1200);
-    check(engine, &cases, Form::AsWritten, |name| unsupported.contains(name), true);
+    check(engine, &cases, InputForm::AsWritten, |name| unsupported.contains(name), true);
 }
 
 fn supported_cases() -> Vec<Case> {
@@ -83,17 +83,17 @@ fn every_case_passes_or_is_listed_and_refused_on_vulkan() {
 #[test_needing(data)]
 fn cases_pass_with_their_parameters_as_weights() {
     let cases = supported_cases();
-    check(cpu(), &cases, Form::Weights, |_| false, false);
+    check(cpu(), &cases, InputForm::Weights, |_| false, false);
 }
 
 #[test_needing(data)]
 fn cases_with_no_declared_sizes_are_never_wrong() {
     let cases = supported_cases();
-    check(cpu(), &cases, Form::Dynamic, |_| true, false);
+    check(cpu(), &cases, InputForm::Dynamic, |_| true, false);
 }
 
 #[test_needing(fixtures)]
 fn fused_quantised_and_old_operators_match_onnx_runtime() {
     let folder = common::fixture("onnx-cases");
-    check(cpu(), &cases_in(&folder), Form::AsWritten, |_| false, false);
+    check(cpu(), &cases_in(&folder), InputForm::AsWritten, |_| false, false);
 }

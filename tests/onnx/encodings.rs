@@ -1,4 +1,4 @@
-//! Weights of 16 bits stay so from the file to the device, and give the answers of their f32 twins.
+//! f16 and bf16 weights stay in 16 bits from the file to the device, and give the same answers as f32 weights.
 
 use std::slice;
 
@@ -79,7 +79,7 @@ fn weights_that_are_only_rearranged_keep_their_size_through_the_optimiser() {
 }
 
 #[test]
-fn the_cpu_gives_the_answer_of_the_f32_twin_in_less_memory() {
+fn the_cpu_gives_the_answer_of_f32_weights_in_less_memory() {
     let (expected, wide) = run_on(cpu(), F32, Precision::F32);
     for code in [F16, BF16] {
         let (answer, narrow) = run_on(cpu(), code, Precision::F32);
@@ -88,7 +88,7 @@ fn the_cpu_gives_the_answer_of_the_f32_twin_in_less_memory() {
 }
 
 #[test_needing(vulkan)]
-fn a_gpu_reads_them_as_they_are_in_f32_and_in_f16() {
+fn a_gpu_reads_16_bit_weights_as_stored_in_f32_and_in_f16() {
     let engine = gpu();
     let (expected, wide) = run_on(&engine, F32, Precision::F32);
     for code in [F16, BF16] {

@@ -1,4 +1,4 @@
-//! Weights in files of their own.
+//! ONNX external data: weights in separate files.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -110,7 +110,7 @@ fn weights_are_found_through_a_kubernetes_volumes_links() {
 fn links_that_lead_outside_the_folder_are_refused() {
     use std::os::unix::fs::symlink;
     let root = tempfile::tempdir().unwrap();
-    // Its name begins as the model's folder does.
+    // This folder's name has the name of the model's folder as a prefix.
     write(&root.path().join("inner-private"), &[]);
     let inner = root.path().join("inner");
     fs::create_dir(&inner).unwrap();

@@ -11,7 +11,7 @@ fn signature(model: &ModelProto) -> Vec<String> {
 }
 
 #[test]
-fn weights_are_no_inputs_however_they_are_stored() {
+fn weights_are_not_inputs_however_they_are_stored() {
     let nodes = vec![constant("b", &floats(&[10.0])), node("scaled = Mul x w"), node("y = Add scaled b")];
     let mut graph = graph(vec![input("w", F32, &[2]), input("x", F32, &[])], nodes, "y");
     let typed_field =
@@ -101,7 +101,7 @@ fn functions_take_attributes_defaults_and_absent_inputs() {
 #[test]
 fn a_branch_sees_values_weights_and_later_nodes_of_its_graph() {
     let then = graph(vec![], vec![node("z = Mul late w")], "z");
-    // Its own `w` hides the outer one.
+    // This branch's own `w` shadows the outer one.
     let otherwise =
         GraphProto { initializer: vec![weight("w", &floats(&[5.0]))], ..graph(vec![], vec![node("z = Add x w")], "z") };
     let nodes = vec![

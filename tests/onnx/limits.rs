@@ -43,7 +43,7 @@ fn constants_may_not_grow_into_gigabytes() {
 
 #[test]
 fn five_thousand_nested_subgraphs_are_refused() {
-    // Built from bytes, as encoding the messages would itself overflow the stack.
+    // The model is built from bytes, because encoding the messages would itself overflow the stack.
     let nested = (0..5000).fold(Vec::new(), |graph, _| field(1, &field(5, &field(6, &graph))));
     assert_refused(file_with_graph(&nested), Unsupported, "nest deeper than the limit");
 }

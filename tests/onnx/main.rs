@@ -12,7 +12,7 @@ mod good_files;
 mod limits;
 mod manual;
 mod memory;
-mod noise;
 mod outputs;
 mod precision;
+mod random;
 mod types;

@@ -1,4 +1,4 @@
-//! docs/onnx.md says what the code does.
+//! Checks that the tables and figures in docs/onnx.md match the code.
 
 use vkserve::testing::format::limits::*;
 use vkserve::testing::format::onnx::{NEWEST_OPSET, operator_table};

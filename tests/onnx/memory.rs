@@ -8,16 +8,16 @@ use vkserve::Tensor;
 use crate::build::*;
 use crate::common::peak_memory::{MIB, On, assert_load_takes_at_most, bound};
 
-/// Bytes of weights, as a file stores them. Four copies of the larger are over the bound.
+/// Bytes of weights in the file. Four copies of `LARGE` exceed the memory bound.
 const SMALL: usize = 64 * MIB;
 const LARGE: usize = 192 * MIB;
-/// The bound would hide four copies of the smaller, so they get far less.
+/// Four copies of `SMALL` would fit in the memory bound, so those models get this tighter limit.
 const TWO_COPIES: usize = SMALL * 5 / 2 + 16 * MIB;
 const WIDTH: i64 = 1024;
 const U8: i32 = 2;
 const I8: i32 = 3;
 
-/// `count` matrices, `w0` and on, of so many bytes in all.
+/// `count` matrices, named `w0`, `w1` and so on, that together take `bytes`.
 fn matrices(data_type: i32, count: usize, bytes: usize) -> Vec<TensorProto> {
     let bytes = bytes / count;
     let dtype = TYPES.iter().find(|(code, _)| *code == data_type).unwrap().1;
@@ -38,8 +38,8 @@ fn lookups(data_type: i32, count: usize) -> GraphProto {
     sum_of(input("x", I64, &[-1]), matrices(data_type, count, SMALL), |at| node(&format!("y{at} = Gather w{at} x")))
 }
 
-/// As PyTorch exports them: each weight is transposed when the model loads.
-fn products(data_type: i32, count: usize, bytes: usize) -> GraphProto {
+/// Linear layers as PyTorch exports them, so that each weight is transposed when the model loads.
+fn matmuls(data_type: i32, count: usize, bytes: usize) -> GraphProto {
     let layer = |at| node_with(&format!("y{at} = Gemm x w{at}"), [int("transB", 1)]);
     sum_of(input("x", data_type, &[-1, WIDTH]), matrices(data_type, count, bytes), layer)
 }
@@ -50,7 +50,7 @@ fn in_constant_nodes(mut graph: GraphProto) -> GraphProto {
     graph
 }
 
-fn quantised_products(data_type: i32, count: usize, bytes: usize) -> GraphProto {
+fn quantised_matmuls(data_type: i32, count: usize, bytes: usize) -> GraphProto {
     let layer = |at| node_with(&format!("y{at} = Gemm x real{at}"), [int("transB", 1)]);
     let mut graph = sum_of(input("x", F32, &[-1, WIDTH]), matrices(data_type, count, bytes), layer);
     graph.node.splice(..0, (0..count).map(|at| node(&format!("real{at} = DequantizeLinear w{at} scale"))));
@@ -59,7 +59,7 @@ fn quantised_products(data_type: i32, count: usize, bytes: usize) -> GraphProto 
 }
 
 /// A hundred layers with one square matrix of 4 MiB.
-fn shared_products() -> GraphProto {
+fn matmuls_sharing_a_weight() -> GraphProto {
     let layers = (0..100).map(|at| node(&format!("x{} = MatMul x{at} w0", at + 1))).collect();
     GraphProto { initializer: matrices(F32, 1, 4 * MIB), ..graph(vec![input("x0", F32, &[-1, WIDTH])], layers, "x100") }
 }
@@ -90,21 +90,21 @@ macro_rules! loads {
 }
 
 loads! {
-    f32_layers_take_little_more_than_two_copies: TWO_COPIES, Cpu, products(F32, 16, SMALL);
-    one_f32_layer_takes_little_more_than_two_copies: TWO_COPIES, Cpu, products(F32, 1, SMALL);
-    f32_constant_nodes_take_little_more_than_two_copies: TWO_COPIES, Cpu, in_constant_nodes(products(F32, 16, SMALL));
+    f32_layers_take_little_more_than_two_copies: TWO_COPIES, Cpu, matmuls(F32, 16, SMALL);
+    one_f32_layer_takes_little_more_than_two_copies: TWO_COPIES, Cpu, matmuls(F32, 1, SMALL);
+    f32_constant_nodes_take_little_more_than_two_copies: TWO_COPIES, Cpu, in_constant_nodes(matmuls(F32, 16, SMALL));
     f16_tables_take_little_more_than_two_copies: TWO_COPIES, Cpu, lookups(F16, 16);
     one_f16_table_takes_little_more_than_two_copies: TWO_COPIES, Cpu, lookups(F16, 1);
     f16_constant_nodes_take_little_more_than_two_copies: TWO_COPIES, Cpu, in_constant_nodes(lookups(F16, 16));
-    f16_layers_load_within_the_bound: bound(LARGE), Cpu, products(F16, 16, LARGE);
-    one_f16_layer_loads_within_the_bound: bound(LARGE), Cpu, products(F16, 1, LARGE);
-    quantised_layers_load_within_the_bound: bound(SMALL), Cpu, quantised_products(U8, 16, SMALL);
-    layers_that_share_a_weight_load_within_the_bound: bound(4 * MIB), Cpu, shared_products();
-    f32_layers_load_within_the_bound_on_vulkan: bound(LARGE), Vulkan, products(F32, 16, LARGE);
-    f16_layers_load_within_the_bound_on_vulkan: bound(LARGE), Vulkan, products(F16, 16, LARGE);
-    f16_layers_are_freed_as_they_are_packed_for_vulkan: 2 * LARGE + 128 * MIB, VulkanWithTwoCompilers, products(F16, 16, LARGE);
-    signed_bytes_that_a_gpu_widens_load_within_the_bound: bound(LARGE), Vulkan, quantised_products(I8, 48, LARGE);
-    one_f16_layer_is_packed_in_parts_for_vulkan: 2 * LARGE + 128 * MIB, VulkanWithTwoCompilers, products(F16, 1, LARGE);
+    f16_layers_load_within_the_bound: bound(LARGE), Cpu, matmuls(F16, 16, LARGE);
+    one_f16_layer_loads_within_the_bound: bound(LARGE), Cpu, matmuls(F16, 1, LARGE);
+    quantised_layers_load_within_the_bound: bound(SMALL), Cpu, quantised_matmuls(U8, 16, SMALL);
+    layers_that_share_a_weight_load_within_the_bound: bound(4 * MIB), Cpu, matmuls_sharing_a_weight();
+    f32_layers_load_within_the_bound_on_vulkan: bound(LARGE), Vulkan, matmuls(F32, 16, LARGE);
+    f16_layers_load_within_the_bound_on_vulkan: bound(LARGE), Vulkan, matmuls(F16, 16, LARGE);
+    f16_layers_are_freed_as_they_are_packed_for_vulkan: 2 * LARGE + 128 * MIB, VulkanWithTwoCompilers, matmuls(F16, 16, LARGE);
+    signed_bytes_that_a_gpu_widens_load_within_the_bound: bound(LARGE), Vulkan, quantised_matmuls(I8, 48, LARGE);
+    one_f16_layer_is_packed_in_parts_for_vulkan: 2 * LARGE + 128 * MIB, VulkanWithTwoCompilers, matmuls(F16, 1, LARGE);
 }
 
 #[test]

@@ -5,16 +5,16 @@ use vkserve::TensorInfo;
 
 use crate::build::*;
 
-/// Its end needs a second input, and an operator that does not exist.
-fn with_odd_end() -> ModelProto {
+/// A model whose last nodes need a second input, and an operator that does not exist.
+fn with_unsupported_end() -> ModelProto {
     let nodes = ["a = Neg x", "b = Abs a", "c = Add b k", "y = my.Decode c"].map(node);
     model(18, graph(vec![input("x", F32, &[-1]), input("k", F32, &[-1])], nodes.into(), "y"))
 }
 
 #[test]
 fn named_values_become_the_outputs_and_the_rest_is_dropped() {
-    assert_refused(spec(&with_odd_end()), Unsupported, "my.Decode");
-    let outputs = with_model(cpu(), spec(&with_odd_end()).outputs(["b", "x", "a"]), |model| {
+    assert_refused(spec(&with_unsupported_end()), Unsupported, "my.Decode");
+    let outputs = with_model(cpu(), spec(&with_unsupported_end()).outputs(["b", "x", "a"]), |model| {
         assert_eq!(Vec::from_iter(model.inputs().iter().map(TensorInfo::name)), ["x"]);
         infer(model, &[floats(&[1.0, -2.0])])
     });
@@ -36,7 +36,7 @@ fn what_a_branch_reads_is_kept() {
 
 #[test]
 fn a_wrong_name_is_the_callers_fault() {
-    let naming = |names: [&str; 2]| spec(&with_odd_end()).outputs(names);
+    let naming = |names: [&str; 2]| spec(&with_unsupported_end()).outputs(names);
     assert_refused(
         naming(["a", "B"]),
         InvalidInput,

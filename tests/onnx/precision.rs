@@ -23,8 +23,8 @@ fn as_f32(tensor: &Tensor) -> Vec<f32> {
     tensor.iter_f64().map(|value| value as f32).collect()
 }
 
-/// A model that starts with `m`, an f16 product of its input `x` whose elements are in the hundreds.
-fn after_a_product(nodes: Vec<NodeProto>) -> ModelProto {
+/// A model that starts with `m`, an f16 matmul of its input `x`. The elements of `m` are in the hundreds.
+fn after_a_matmul(nodes: Vec<NodeProto>) -> ModelProto {
     let first = vec![constant("w", &as_f16(&numbers(&[WIDTH, WIDTH], 1.0))), node("m = MatMul x w")];
     model(23, graph(vec![input("x", F16, &[-1, 5, WIDTH as i64])], [first, nodes].concat(), "y"))
 }
@@ -48,7 +48,7 @@ fn assert_matches_the_cpu(model: &ModelProto, tolerance: f64) {
 }
 
 #[test_needing(vulkan)]
-fn an_f32_product_in_an_f16_file_keeps_its_range() {
+fn an_f32_matmul_in_an_f16_file_keeps_its_range() {
     let nodes = vec![
         cast("wide = Cast m", F32),
         constant("v", &numbers(&[WIDTH, WIDTH], 500.0)),
@@ -58,11 +58,11 @@ fn an_f32_product_in_an_f16_file_keeps_its_range() {
         cast("narrow = Cast normed", F16),
         node("y = MatMul narrow w"),
     ];
-    assert_matches_the_cpu(&after_a_product(nodes), 2e-3);
+    assert_matches_the_cpu(&after_a_matmul(nodes), 2e-3);
 }
 
 #[test_needing(vulkan)]
-fn an_f32_bias_residual_scale_or_activation_is_not_fused_into_an_f16_product() {
+fn an_f32_bias_residual_scale_or_activation_is_not_fused_into_an_f16_matmul() {
     let large = Tensor::vector(vec![1e6_f32; WIDTH]);
     for (operator, term) in [("Add", large.clone()), ("Add", numbers(&[5, WIDTH], 6e4)), ("Mul", large)] {
         let nodes = vec![
@@ -72,7 +72,7 @@ fn an_f32_bias_residual_scale_or_activation_is_not_fused_into_an_f16_product() {
             // A sum is large beside `m`, so any rounding of it shows once the term has been taken away.
             node("y = Sub large term"),
         ];
-        assert_matches_the_cpu(&after_a_product(nodes), 1e-3);
+        assert_matches_the_cpu(&after_a_matmul(nodes), 1e-3);
     }
 }
 
@@ -91,14 +91,14 @@ fn f32_angles_in_an_f16_file_keep_their_digits() {
         cast("narrow = Cast cosines", F16),
         node("y = Mul m narrow"),
     ];
-    assert_matches_the_cpu(&after_a_product(nodes), 2e-3);
+    assert_matches_the_cpu(&after_a_matmul(nodes), 2e-3);
 }
 
 #[test_needing(vulkan)]
 fn squares_inside_one_f16_operator_do_not_overflow() {
     let axes = constant("axes", &Tensor::vector(vec![-1_i64]));
-    assert_matches_the_cpu(&after_a_product(vec![axes, node("y = ReduceL2 m axes")]), 1e-3);
-    assert_matches_the_cpu(&after_a_product(vec![node("y = LpNormalization m")]), 1e-3);
+    assert_matches_the_cpu(&after_a_matmul(vec![axes, node("y = ReduceL2 m axes")]), 1e-3);
+    assert_matches_the_cpu(&after_a_matmul(vec![node("y = LpNormalization m")]), 1e-3);
 }
 
 #[test_needing(vulkan)]
@@ -110,7 +110,7 @@ fn an_f32_copy_of_an_f16_node_is_not_shared_with_it() {
         node("exact = Sin wide"),
         node("y = Sub widened exact"),
     ];
-    let (differences, _) = run_on_gpu(spec(&after_a_product(nodes)), &as_f16(&numbers(&[2, 5, WIDTH], 100.0)));
+    let (differences, _) = run_on_gpu(spec(&after_a_matmul(nodes)), &as_f16(&numbers(&[2, 5, WIDTH], 100.0)));
     let largest = differences.into_iter().map(f32::abs).fold(0.0, f32::max);
     assert!((1e-4..3e-4).contains(&largest), "the two differ by {largest}, not by the rounding of one");
 }
@@ -129,12 +129,12 @@ fn attention_whose_scores_are_f32_keeps_their_range() {
         cast("narrow = Cast weights", F16),
         node("y = MatMul narrow m"),
     ];
-    assert_matches_the_cpu(&after_a_product(nodes), 2e-3);
+    assert_matches_the_cpu(&after_a_matmul(nodes), 2e-3);
 }
 
 #[test_needing(vulkan)]
 fn an_f16_value_overflows_to_infinity_as_its_file_says() {
-    let model = after_a_product(vec![node("y = Mul m m")]);
+    let model = after_a_matmul(vec![node("y = Mul m m")]);
     let x = as_f16(&numbers(&[2, 5, WIDTH], 100.0));
     let (actual, stats) = run_on_gpu(spec(&model), &x);
     assert!(actual.contains(&f32::INFINITY) && !actual.contains(&65504.0));
@@ -144,7 +144,7 @@ fn an_f16_value_overflows_to_infinity_as_its_file_says() {
 #[test_needing(vulkan)]
 fn saturation_of_a_result_an_input_or_a_weight_is_counted_where_the_user_asked_for_f16() {
     let engine = gpu();
-    // Five columns leave lanes unused, and what lies there must not count.
+    // Five columns leave part of a vector unused, and the values there must not count.
     let product = |factor: f32| {
         let weights = constant("w", &Tensor::new([1, 5], vec![1.0, 1.0, 1.0, 1.0, factor]).unwrap());
         spec(&model(18, graph(vec![input("x", F32, &[-1, 1])], vec![weights, node("y = MatMul x w")], "y")))

@@ -53,7 +53,7 @@ fn noise_of_a_fixed_shape_is_not_folded_and_not_shared_among_merged_requests(dev
 }
 
 #[test_on(cpu, vulkan)]
-fn two_equal_nodes_draw_apart(device: TestDevice) {
+fn two_equal_nodes_draw_different_numbers(device: TestDevice) {
     let nodes = vec![node("a = RandomUniformLike x"), node("b = RandomUniformLike x"), node("n = Sub a b")];
     check_model(device, adding(&[-1, 9], nodes), |model| {
         assert!(have_nothing_in_common(&draw(model, [1, 9]), &[0.0; 9]))

@@ -78,7 +78,7 @@ fn a_fault_in_a_node_is_named_with_the_node() {
 }
 
 #[test]
-fn patches_are_gathered_only_under_a_sound_window() {
+fn im2col_refuses_an_invalid_window() {
     let refuse = |operations: Vec<_>, words| {
         let program = new::file([vec![new::input(1, "ui8", &[-1; 4])], operations, vec![new::fetch(2)]].concat());
         assert_refused(ModelSpec::bytes(program), InvalidModel, words);
@@ -151,14 +151,15 @@ fn the_wrong_file_is_named() {
 }
 
 #[test_needing(paddle_fixtures)]
-fn no_changed_byte_of_a_real_program_is_a_fault_of_ours() {
+fn no_changed_byte_of_a_real_program_causes_an_internal_error() {
     let json = cases("json");
     let pdmodel = cases("pdmodel");
     let cpu_pool = CpuPool::new(Some(1));
     let mut rng = fastrand::Rng::with_seed(0);
     let mut outcomes = [0, 0];
     for path in json.iter().chain(&pdmodel).map(|case| Fixture::at(case).model()) {
-        let [program, params] = [&path, &path.with_extension("pdiparams")].map(|path| fs::read(path).unwrap());
+        let program = fs::read(&path).unwrap();
+        let params = fs::read(path.with_extension("pdiparams")).unwrap();
         for _ in 0..8 {
             let mut changed = program.clone();
             let at = rng.usize(..program.len());

@@ -15,7 +15,7 @@ pub const POINTER: &str = "version https://git-lfs.github.com/spec/v1\noid sha25
 
 /// One tensor of a `.pdiparams`.
 pub fn stored(element: i64, sizes: &[i64], bytes: &[u8]) -> Vec<u8> {
-    let header = proto::Tensor { element, sizes: sizes.into() }.encode_to_vec();
+    let header = proto::TensorDesc { element, sizes: sizes.into() }.encode_to_vec();
     [&[0; 16][..], &(header.len() as u32).to_le_bytes(), &header, bytes].concat()
 }
 
@@ -103,7 +103,7 @@ pub mod old {
     pub fn op(text: &str, attributes: Vec<proto::Attribute>) -> proto::Operation {
         let slot = |word: &str| {
             word.split_once('=')
-                .map(|(name, variable)| proto::Slot { name: name.into(), variables: vec![variable.into()] })
+                .map(|(name, variable)| proto::NamedOperand { name: name.into(), variables: vec![variable.into()] })
         };
         let (head, results) = text.split_once('>').unwrap();
         let [inputs, outputs] = [head, results].map(|words| words.split(' ').filter_map(slot).collect());
@@ -115,8 +115,9 @@ pub mod old {
     }
 
     fn variable(name: &str, sizes: &[i64], persistable: bool) -> proto::Variable {
-        let dense = Some(proto::Dense { tensor: Some(proto::Tensor { element: F32, sizes: sizes.into() }) });
-        proto::Variable { name: name.into(), kind: Some(proto::Kind { dense }), persistable }
+        let dense =
+            Some(proto::DenseTensorType { tensor: Some(proto::TensorDesc { element: F32, sizes: sizes.into() }) });
+        proto::Variable { name: name.into(), kind: Some(proto::VarType { dense }), persistable }
     }
 
     /// `y = x * w + b`, and then `more`. The other `blocks` are numbered from 1.

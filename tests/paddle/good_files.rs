@@ -1,4 +1,4 @@
-//! Models as people have them.
+//! Valid Paddle models, in the file layouts and encodings that real ones have.
 
 use std::fs;
 

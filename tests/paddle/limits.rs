@@ -17,7 +17,7 @@ fn refuse(more: Vec<Value>, output: i64, words: &str) {
 }
 
 #[test]
-fn a_huge_weight_is_refused_before_room_is_made_for_it() {
+fn a_huge_weight_is_refused_before_it_is_allocated() {
     for (sizes, kind, words) in [
         (vec![1 << 30], InvalidModel, "truncated"),
         (vec![1 << 44], Unsupported, "larger than the limit"),

@@ -43,7 +43,7 @@ fn every_pdmodel_case_matches_on_vulkan() {
     check("pdmodel", Target::Vulkan(Tier::Portable, Precision::F32));
 }
 
-/// A name is found by the way that its format writes it.
+/// Searches the cases for each operator's name, as each format writes it.
 #[test_needing(paddle_fixtures)]
 fn every_lowering_has_a_case() {
     let programs = |format| {
@@ -58,7 +58,7 @@ fn every_lowering_has_a_case() {
     };
     let in_pdmodel = |name: &&str| pdmodel.contains(&format!("\x1a{}{name}", name.len() as u8 as char));
     let has_no_case = |[new, old]: &[Vec<&str>; 2]| !new.iter().any(in_json) && !old.iter().any(in_pdmodel);
-    // Paddle's Python never writes this one, so `good_files` has it.
+    // Paddle's Python API never writes this operator, so `good_files` tests it.
     assert_eq!(Vec::from_iter(operator_names().filter(has_no_case)), [[vec!["builtin.slice"], vec![]]]);
 }
 

@@ -1,4 +1,4 @@
-//! What the targets for model formats share. Each entry of `bin` is a target, and `run` builds and starts one.
+//! Helpers for the importers' fuzz targets. Each entry of `bin` is a target, and `run` builds and starts one.
 
 use fastrand::Rng;
 use vkserve::testing::cpu::CpuPool;
@@ -6,7 +6,7 @@ use vkserve::testing::graph::{Evaluator, Graph};
 use vkserve::testing::optimize::optimize;
 use vkserve::{ErrorKind, Result};
 
-/// Stands between the two files of a model in one input. `seeds.py` writes it.
+/// Separates the two files of a model in one fuzz input. `seeds.py` writes it.
 const DIVIDER: &[u8] = b"\n--weights--\n";
 
 /// The graph's file and the weights' file.
@@ -15,9 +15,9 @@ pub fn two_files(input: &[u8]) -> (&[u8], &[u8]) {
     at.map_or((input, &[]), |at| (&input[..at], &input[at + DIVIDER.len()..]))
 }
 
-/// Imports and optimises as a load does. A model may be refused, but never for a fault of ours.
+/// Imports and optimises as a load does. A model may be refused, but never with an `Internal` error.
 pub fn load(import: impl FnOnce(Evaluator) -> Result<Graph>) -> Result<Graph> {
-    // No work is heavy enough for the workers, so coverage repeats.
+    // No work reaches the threshold for the worker threads, so coverage is deterministic.
     let cpu_pool = CpuPool::with_threshold(Some(1), usize::MAX);
     let evaluate: Evaluator = &|op, inputs| cpu_pool.evaluate(op, inputs);
     let loaded = import(evaluate).and_then(|graph| optimize(graph, evaluate));
@@ -27,8 +27,8 @@ pub fn load(import: impl FnOnce(Evaluator) -> Result<Graph>) -> Result<Graph> {
     loaded
 }
 
-/// Most changes to bytes get no further than the parser. So three in four are left to `$change`, which knows the
-/// format: it takes an input and a seed, and may give another input.
+/// Defines a structure-aware mutator. Most byte mutations get no further than the parser, so three in four are left to
+/// `$change`, which knows the format. `$change` takes an input and a seed, and may return another input.
 #[macro_export]
 macro_rules! mutate_with {
     ($change:path) => {
@@ -47,7 +47,7 @@ pub fn pick<'a, T>(rng: &mut Rng, items: &'a mut [T]) -> Option<&'a mut T> {
     items.get_mut(rng.choice(0..items.len())?)
 }
 
-/// Mostly small, and otherwise at the edge of some range.
+/// A random integer, which is usually small and otherwise at the edge of some range.
 pub fn integer(rng: &mut Rng) -> i64 {
     let edges = [-233, -234, 1 << 10, 1 << 16, 1 << 28, i32::MAX.into(), i32::MIN.into(), 1 << 40, i64::MAX, i64::MIN];
     edges.get(rng.usize(..40)).copied().unwrap_or_else(|| rng.i64(-3..7))

@@ -29,7 +29,7 @@ fn split(n: &MnnNode) -> Result<Vec<ValueId>> {
     let origin = n.params.byte(2, 0)?;
     let count = n.operator.outputs.len() as i64;
     let size = n.dim(x, axis)?;
-    let multiples = |length: ValueId| (1..=count).map(|part| n.mul(length, part)).collect_small();
+    let multiples = |length: ValueId| -> Result<Vec<_>> { (1..=count).map(|part| n.mul(length, part)).collect_small() };
     let ends: Vec<_> = match (origin, &points[..], n.optional(1)) {
         (FROM_CAFFE, ..) => {
             points.iter().chain([&END]).take(count as usize).map(|&end| n.literal([end])).collect_small::<Vec<_>>()

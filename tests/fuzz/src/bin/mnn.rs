@@ -9,8 +9,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let _ = vkserve_fuzz::load(|evaluate| read_bytes(input.to_vec().into(), evaluate));
 });
 
-/// Changes one small number. Those are the sizes, axes, indices and codes, and few of the offsets that hold a file
-/// together.
+/// Changes one small number. Small numbers are mostly sizes, axes, indices and codes, and rarely the offsets that keep
+/// a file well formed.
 fn change(input: &[u8], seed: u32) -> Option<Vec<u8>> {
     let mut changed = input.to_vec();
 let rng = &mut Rng::with_seed(seed.into());

@@ -30,7 +30,7 @@ fn graph(rng: &mut Rng, graph: &mut GraphProto) -> Option<()> {
             let input = pick(rng, &mut graph.input)?;
             declaration(rng, input.r#type.as_mut()?.tensor_type.as_mut()?)?;
         }
-        // A constant operand reaches the folder, and the paths that look at its elements.
+// A constant operand reaches constant folding, and the lowerings that look at an operand's elements.
         6 | 7 => {
             let input = pick(rng, &mut graph.input)?;
             graph.initializer.push(constant(rng, input)?);

@@ -13,9 +13,9 @@ let rng = &mut Rng::with_seed(seed.into());
     Some([&changed?, &input[program.len()..]].concat())
 }
 
-/// `generation` is 0 for a `.json`, and 1 for a `.pdmodel`.
-fn operator(rng: &mut Rng, generation: usize) -> Option<&'static str> {
-    rng.choice(Vec::from_iter(operator_names().flat_map(|names| names[generation].clone())))
+/// `format` is 0 for a `.json`, and 1 for a `.pdmodel`.
+fn operator(rng: &mut Rng, format: usize) -> Option<&'static str> {
+    rng.choice(Vec::from_iter(operator_names().flat_map(|names| names[format].clone())))
 }
 
 fn json(program: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
