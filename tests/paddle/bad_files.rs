@@ -7,7 +7,7 @@ use test_macros::test_needing;
 use vkserve::ErrorKind::{Internal, InvalidInput, InvalidModel, NotFound, Unsupported};
 use vkserve::ModelSpec;
 use vkserve::testing::cpu::CpuPool;
-use vkserve::testing::format::paddle::proto::Attribute;
+use vkserve::testing::format::paddle::proto::OpAttr;
 use vkserve::testing::format::read_paddle;
 
 use crate::build::*;
@@ -40,8 +40,8 @@ fn quantised_models_are_refused() {
     assert_refused(ModelSpec::paddle(new::with(more, 7), params()), Unsupported, words);
     for (text, mark, words) in [
         ("fake_quantize_abs_max X=y > Out=y", old::attribute("name"), "fake_quantize_abs_max (quantised)"),
-        ("mul X=y Y=w > Out=y", Attribute { floats: vec![0.1], ..old::attribute("w_quant_scale") }, "mul (quantised)"),
-        ("mul X=y Y=w > Out=y", Attribute { flag: vec![1], ..old::attribute("enable_int8") }, "mul (quantised)"),
+        ("mul X=y Y=w > Out=y", OpAttr { floats: vec![0.1], ..old::attribute("w_quant_scale") }, "mul (quantised)"),
+        ("mul X=y Y=w > Out=y", OpAttr { flag: vec![1], ..old::attribute("enable_int8") }, "mul (quantised)"),
     ] {
         let program = old::with(vec![old::op(text, vec![mark])], vec![]);
         assert_refused(ModelSpec::paddle(program, params()), Unsupported, words);

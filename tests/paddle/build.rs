@@ -100,33 +100,33 @@ pub mod old {
     use super::*;
 
     /// `text` is a kind, inputs, `>` and outputs, as in `relu X=a > Out=b`.
-    pub fn op(text: &str, attributes: Vec<proto::Attribute>) -> proto::Operation {
+    pub fn op(text: &str, attributes: Vec<proto::OpAttr>) -> proto::OpDesc {
         let slot = |word: &str| {
             word.split_once('=')
                 .map(|(name, variable)| proto::NamedOperand { name: name.into(), variables: vec![variable.into()] })
         };
         let (head, results) = text.split_once('>').unwrap();
         let [inputs, outputs] = [head, results].map(|words| words.split(' ').filter_map(slot).collect());
-        proto::Operation { kind: head.split(' ').next().unwrap().into(), inputs, outputs, attributes }
+        proto::OpDesc { kind: head.split(' ').next().unwrap().into(), inputs, outputs, attributes }
     }
 
-    pub fn attribute(name: &str) -> proto::Attribute {
-        proto::Attribute { name: name.into(), ..Default::default() }
+    pub fn attribute(name: &str) -> proto::OpAttr {
+        proto::OpAttr { name: name.into(), ..Default::default() }
     }
 
-    fn variable(name: &str, sizes: &[i64], persistable: bool) -> proto::Variable {
+    fn variable(name: &str, sizes: &[i64], persistable: bool) -> proto::VarDesc {
         let dense =
             Some(proto::DenseTensorType { tensor: Some(proto::TensorDesc { element: F32, sizes: sizes.into() }) });
-        proto::Variable { name: name.into(), kind: Some(proto::VarType { dense }), persistable }
+        proto::VarDesc { name: name.into(), kind: Some(proto::VarType { dense }), persistable }
     }
 
     /// `y = x * w + b`, and then `more`. The other `blocks` are numbered from 1.
-    pub fn with(more: Vec<proto::Operation>, blocks: Vec<Vec<proto::Operation>>) -> Vec<u8> {
+    pub fn with(more: Vec<proto::OpDesc>, blocks: Vec<Vec<proto::OpDesc>>) -> Vec<u8> {
         let start = ["feed > Out=x", "elementwise_mul X=x Y=w > Out=product", "elementwise_add X=product Y=b > Out=y"];
         let operations = [start.map(|text| op(text, vec![])).into(), more, vec![op("fetch X=y >", vec![])]].concat();
         let variables = vec![variable("w", &[2], true), variable("x", &[-1, 2], false), variable("b", &[2], true)];
-        let others = blocks.into_iter().map(|operations| proto::Block { variables: vec![], operations });
-        proto::Program { blocks: [proto::Block { variables, operations }].into_iter().chain(others).collect() }
+        let others = blocks.into_iter().map(|operations| proto::BlockDesc { variables: vec![], operations });
+        proto::ProgramDesc { blocks: [proto::BlockDesc { variables, operations }].into_iter().chain(others).collect() }
             .encode_to_vec()
     }
 

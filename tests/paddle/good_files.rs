@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 use test_macros::test_needing;
 use vkserve::ErrorKind::{InvalidInput, NotFound};
-use vkserve::testing::format::paddle::proto::Attribute;
+use vkserve::testing::format::paddle::proto::OpAttr;
 use vkserve::{ModelSpec, Precision, Tensor, f16};
 
 use crate::build::*;
@@ -116,9 +116,9 @@ fn one_tensor_is_picked_from_a_list() {
 #[test]
 fn attributes_that_are_off_or_that_choose_a_library_pass() {
     let attributes = vec![
-        Attribute { flag: vec![1], ..old::attribute("use_mkldnn") },
-        Attribute { flag: vec![0], ..old::attribute("fuse_relu") },
-        Attribute { float: vec![7.5], ..old::attribute("out_threshold") },
+        OpAttr { flag: vec![1], ..old::attribute("use_mkldnn") },
+        OpAttr { flag: vec![0], ..old::attribute("fuse_relu") },
+        OpAttr { float: vec![7.5], ..old::attribute("out_threshold") },
         old::attribute("op_callstack"),
     ];
     let program = old::with(vec![old::op("relu X=y > Out=y", attributes)], vec![]);

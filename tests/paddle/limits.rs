@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use vkserve::ErrorKind::{InvalidModel, Unsupported};
 use vkserve::ModelSpec;
 use vkserve::testing::format::limits::MAX_NODES;
-use vkserve::testing::format::paddle::proto::{Attribute, Operation};
+use vkserve::testing::format::paddle::proto::{OpAttr, OpDesc};
 
 use crate::build::*;
 
@@ -77,10 +77,10 @@ fn what_branches_overwrite_is_counted_over_the_whole_program() {
 #[test]
 fn blocks_cannot_nest_without_end() {
     let enter = |block| {
-        let flag = Attribute { flag: vec![1], ..old::attribute("is_scalar_condition") };
+        let flag = OpAttr { flag: vec![1], ..old::attribute("is_scalar_condition") };
         vec![old::op(
             "conditional_block Cond=x > Out=y",
-            vec![flag, Attribute { block: Some(block), ..old::attribute("sub_block") }],
+            vec![flag, OpAttr { block: Some(block), ..old::attribute("sub_block") }],
         )]
     };
     let nested = old::with(enter(1), (2..5000).map(enter).collect());
@@ -94,9 +94,9 @@ fn blocks_cannot_nest_without_end() {
 
 #[test]
 fn a_program_is_measured_before_it_is_decoded() {
-    let many = old::with(vec![Operation::default(); MAX_NODES], vec![]);
+    let many = old::with(vec![OpDesc::default(); MAX_NODES], vec![]);
     assert_refused(ModelSpec::paddle(many, params()), Unsupported, "more nodes");
-    let wordy = old::with(vec![old::op("relu X=y > Out=y", vec![Attribute::default(); 1000]); 1000], vec![]);
+    let wordy = old::with(vec![old::op("relu X=y > Out=y", vec![OpAttr::default(); 1000]); 1000], vec![]);
     assert_refused(ModelSpec::paddle(wordy, params()), Unsupported, "take more than the limit");
     let wordy = new::program().replace("\"NCHW\"", &format!("[{}0]", "0,".repeat(2 << 20)));
     assert_refused(ModelSpec::paddle(wordy, params()), Unsupported, "take more than the limit");

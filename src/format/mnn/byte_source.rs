@@ -10,13 +10,13 @@ use crate::error::{Result, ensure};
 use crate::format::file;
 
 pub struct ByteSource {
-    backing: Backing,
+    storage: ByteStorage,
     length: u64,
     /// The name in error messages.
     name: PathBuf,
 }
 
-enum Backing {
+enum ByteStorage {
     Memory(Bytes),
     File(File),
 }
@@ -29,11 +29,11 @@ pub struct ByteRange {
 
 impl ByteSource {
     pub fn in_memory(bytes: Bytes) -> Self {
-        Self { length: bytes.len() as u64, backing: Backing::Memory(bytes), name: "the file".into() }
+        Self { length: bytes.len() as u64, storage: ByteStorage::Memory(bytes), name: "the file".into() }
     }
 
     pub fn in_file((file, length): (File, u64), path: &Path) -> Self {
-        Self { backing: Backing::File(file), length, name: path.into() }
+        Self { storage: ByteStorage::File(file), length, name: path.into() }
     }
 
     pub fn length(&self) -> u64 {
@@ -80,9 +80,9 @@ impl ByteSource {
 
     fn fill(&self, start: u64, buffer: &mut [u8]) -> Result<()> {
         self.check(ByteRange { start, bytes: buffer.len() as u64 })?;
-        match &self.backing {
-            Backing::Memory(bytes) => buffer.copy_from_slice(&bytes[start as usize..][..buffer.len()]),
-            Backing::File(opened) => {
+        match &self.storage {
+            ByteStorage::Memory(bytes) => buffer.copy_from_slice(&bytes[start as usize..][..buffer.len()]),
+            ByteStorage::File(opened) => {
                 let mut opened: &File = opened;
                 let outcome = opened.seek(SeekFrom::Start(start)).and_then(|_| opened.read_exact(buffer));
                 outcome.map_err(|cause| file::read_error(&self.name, &cause))?;

@@ -21,7 +21,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 
 #[cfg(feature = "testing")]
 pub use ops::{operator_names, operator_table};
-use program::{NamedVar, Operation, Program, Var};
+use program::{NamedVar, Operation, PaddleProgram, Var};
 use prost::bytes::Bytes;
 use scope::PaddleScope;
 use weights::ParamsReader;
@@ -50,12 +50,12 @@ pub(super) fn read_bytes(bytes: Bytes, params: &[u8], outputs: &[String], evalua
     import(parse(bytes)?, &|| Ok(ParamsReader::in_memory(params)), outputs, evaluate)
 }
 
-fn parse(bytes: Bytes) -> Result<Program> {
+fn parse(bytes: Bytes) -> Result<PaddleProgram> {
     if json::matches_header(&bytes) { json::parse(&bytes) } else { pdmodel::parse(&bytes) }
 }
 
 fn import<'a>(
-    mut program: Program,
+    mut program: PaddleProgram,
     open_weights: &dyn Fn() -> Result<ParamsReader<'a>>,
     outputs: &[String],
     evaluate: Evaluator,
@@ -81,7 +81,7 @@ fn import<'a>(
 
 /// Finds the values called `names`. The file's own outputs take precedence, and a name that is assigned twice means its
 /// last value.
-fn named_values(program: &Program, names: &[String]) -> Result<Vec<NamedVar>> {
+fn named_values(program: &PaddleProgram, names: &[String]) -> Result<Vec<NamedVar>> {
     let mut values = Vec::new();
     for port in program.outputs.iter().chain(&program.inputs) {
         values.push((port.name.as_str(), port.var));
@@ -117,7 +117,7 @@ fn check_operators(operations: &[Operation]) -> Result<()> {
 }
 
 fn build_graph(
-    program: &Program,
+    program: &PaddleProgram,
     mut weights: ParamsReader,
     needed: &HashSet<Var>,
     evaluate: Evaluator,
@@ -148,7 +148,7 @@ fn build_graph(
     Ok(builder.finish())
 }
 
-fn add_input(builder: &Builder, program: &Program, name: &str, var: Var) -> Result<ValueId> {
+fn add_input(builder: &Builder, program: &PaddleProgram, name: &str, var: Var) -> Result<ValueId> {
     let declared = program.declared(var).ok_or_else(|| error!(InvalidModel, "it is not declared as a tensor"))?;
     let axis = |&size: &i64| usize::try_from(size).map_or(Axis::Dynamic(None), Axis::Fixed);
     let axes: Vec<_> = declared.sizes.iter().map(axis).collect_small();

@@ -5,8 +5,8 @@ use std::collections::{BTreeSet, HashMap};
 use std::mem::take;
 use std::rc::Rc;
 
-use super::program::{Attribute, Block, NamedVar, Operation, Program, ProgramFormat, Var, ports_by_column};
-use super::types::{DeclaredTensor, PaddleType};
+use super::program::{Attribute, Block, NamedVar, Operation, PaddleProgram, ProgramFormat, Var, ports_by_column};
+use super::types::{PaddleTensorType, PaddleType};
 use super::{ops, proto};
 use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
@@ -19,7 +19,7 @@ pub fn matches_header(bytes: &[u8]) -> bool {
     prost::decode_length_delimiter(&mut block).is_ok() && block.starts_with(&[0x08, 0x00, 0x10])
 }
 
-pub fn parse(bytes: &[u8]) -> Result<Program> {
+pub fn parse(bytes: &[u8]) -> Result<PaddleProgram> {
     let mut blocks = proto::decode(bytes)?.blocks;
     ensure!(!blocks.is_empty(), InvalidModel, "the file is not a Paddle program");
     let mut reader = PdmodelReader::default();
@@ -30,7 +30,7 @@ pub fn parse(bytes: &[u8]) -> Result<Program> {
             if variable.persistable && index == 0 {
                 weights.insert(variable.name.clone());
             }
-            let declared = DeclaredTensor { element: PaddleType(tensor.element), sizes: tensor.sizes };
+            let declared = PaddleTensorType { element: PaddleType(tensor.element), sizes: tensor.sizes };
             reader.declared.entry(variable.name).or_insert(declared);
         }
     }
@@ -46,10 +46,10 @@ pub fn parse(bytes: &[u8]) -> Result<Program> {
 
 #[derive(Default)]
 struct PdmodelReader {
-    program: Program,
+    program: PaddleProgram,
     /// The operations of each block. A block is taken out when it is read, so none can be read twice.
-    blocks: Vec<Option<Vec<proto::Operation>>>,
-    declared: HashMap<String, DeclaredTensor>,
+    blocks: Vec<Option<Vec<proto::OpDesc>>>,
+    declared: HashMap<String, PaddleTensorType>,
     current: HashMap<Rc<str>, Var>,
     /// An undo log: each assigned name, and the variable that it had before.
     history: Vec<(Rc<str>, Var)>,
@@ -88,7 +88,7 @@ impl PdmodelReader {
         Ok(operations)
     }
 
-    fn port(&mut self, mut operation: proto::Operation) -> Result<()> {
+    fn port(&mut self, mut operation: proto::OpDesc) -> Result<()> {
         let is_feed = operation.kind == "feed";
         let names = if is_feed {
             take_variables(&mut operation.outputs, "Out")
@@ -104,8 +104,8 @@ impl PdmodelReader {
         Ok(())
     }
 
-    fn operation(&mut self, operation: proto::Operation) -> Result<Operation> {
-        let proto::Operation { kind, mut inputs, mut outputs, attributes: listed } = operation;
+    fn operation(&mut self, operation: proto::OpDesc) -> Result<Operation> {
+        let proto::OpDesc { kind, mut inputs, mut outputs, attributes: listed } = operation;
         let mut attributes = Vec::new();
         for mut attribute in listed {
             let name = take(&mut attribute.name);
@@ -138,11 +138,11 @@ impl PdmodelReader {
     /// Parses a `conditional_block` or a `while`. In the file, a block assigns to outer variables. Here the block
     /// returns them as results, as in a `.json`: an added else-branch returns their old values, and a loop takes them
     /// as arguments.
-    fn control(&mut self, mut operation: proto::Operation, depth: usize) -> Result<Operation> {
+    fn control(&mut self, mut operation: proto::OpDesc, depth: usize) -> Result<Operation> {
         let is_loop = operation.kind == "while";
         let condition = take_variables(&mut operation.inputs, "Cond|Condition");
         let index = operation.attributes.iter().find_map(|attribute| attribute.block);
-        let is_scalar = |attribute: &proto::Attribute| attribute.name == "is_scalar_condition" && attribute.flag == [1];
+        let is_scalar = |attribute: &proto::OpAttr| attribute.name == "is_scalar_condition" && attribute.flag == [1];
         ensure!(condition.len() == 1, InvalidModel, "a {} must have one condition", operation.kind);
         let is_plain = is_loop || operation.attributes.iter().any(is_scalar);
         let mut written = take_variables(&mut operation.outputs, "Out");
@@ -185,7 +185,7 @@ fn take_variables(slots: &mut [proto::NamedOperand], names: &str) -> Vec<String>
     first
 }
 
-fn convert(from: proto::Attribute) -> Attribute {
+fn convert(from: proto::OpAttr) -> Attribute {
     if let Some(text) = from.text {
         return Attribute::Text(String::from_utf8_lossy(&text).into_owned());
     }

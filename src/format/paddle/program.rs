@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 use std::rc::Rc;
 
-use super::types::DeclaredTensor;
+use super::types::PaddleTensorType;
 use crate::collections::{self, CollectSmall};
 use crate::error::Result;
 use crate::format::limits::{self, MAX_RANK};
@@ -32,11 +32,11 @@ pub struct OperatorId(pub usize);
 
 struct VarInfo {
     name: Rc<str>,
-    declared: Option<DeclaredTensor>,
+    declared: Option<PaddleTensorType>,
 }
 
 #[derive(Default)]
-pub struct Program {
+pub struct PaddleProgram {
     pub format: ProgramFormat,
     variables: Vec<VarInfo>,
     pub inputs: Vec<NamedVar>,
@@ -101,8 +101,8 @@ impl Attribute {
     }
 }
 
-impl Program {
-    pub fn add_variable(&mut self, name: Rc<str>, declared: Option<&DeclaredTensor>) -> Result<Var> {
+impl PaddleProgram {
+    pub fn add_variable(&mut self, name: Rc<str>, declared: Option<&PaddleTensorType>) -> Result<Var> {
         declared.map_or(Ok(()), |declared| limits::check_rank(declared.sizes.len()))?;
         limits::check_structure(self.variables.len() * (size_of::<VarInfo>() + 8 * MAX_RANK))?;
         self.variables.push(VarInfo { name, declared: declared.cloned() });
@@ -113,7 +113,7 @@ impl Program {
         self.variables.get(var.0).map_or("", |info| &info.name)
     }
 
-    pub fn declared(&self, var: Var) -> Option<&DeclaredTensor> {
+    pub fn declared(&self, var: Var) -> Option<&PaddleTensorType> {
         self.variables.get(var.0)?.declared.as_ref()
     }
 }

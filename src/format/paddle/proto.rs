@@ -8,21 +8,21 @@ use crate::format::limits;
 use crate::format::protobuf::{WireField, next_field};
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Program {
+pub struct ProgramDesc {
     #[prost(message, repeated, tag = "1")]
-    pub blocks: Vec<Block>,
+    pub blocks: Vec<BlockDesc>,
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Block {
+pub struct BlockDesc {
     #[prost(message, repeated, tag = "3")]
-    pub variables: Vec<Variable>,
+    pub variables: Vec<VarDesc>,
     #[prost(message, repeated, tag = "4")]
-    pub operations: Vec<Operation>,
+    pub operations: Vec<OpDesc>,
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Variable {
+pub struct VarDesc {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(message, optional, tag = "2")]
@@ -53,7 +53,7 @@ pub struct TensorDesc {
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Operation {
+pub struct OpDesc {
     #[prost(message, repeated, tag = "1")]
     pub inputs: Vec<NamedOperand>,
     #[prost(message, repeated, tag = "2")]
@@ -61,7 +61,7 @@ pub struct Operation {
     #[prost(string, tag = "3")]
     pub kind: String,
     #[prost(message, repeated, tag = "4")]
-    pub attributes: Vec<Attribute>,
+    pub attributes: Vec<OpAttr>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -74,7 +74,7 @@ pub struct NamedOperand {
 
 /// One field besides the name is set, or none for an empty list. Lists of strings (stack traces) are skipped.
 #[derive(Clone, PartialEq, Message)]
-pub struct Attribute {
+pub struct OpAttr {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(int64, repeated, packed = "false", tag = "3")]
@@ -106,13 +106,13 @@ pub struct Attribute {
     #[prost(double, repeated, packed = "false", tag = "19")]
     pub double: Vec<f64>,
     #[prost(message, repeated, tag = "20")]
-    pub scalar: Vec<Scalar>,
+    pub scalar: Vec<ScalarAttr>,
     #[prost(message, repeated, tag = "21")]
-    pub scalars: Vec<Scalar>,
+    pub scalars: Vec<ScalarAttr>,
 }
 
 #[derive(Clone, PartialEq, Message)]
-pub struct Scalar {
+pub struct ScalarAttr {
     #[prost(bool, optional, tag = "2")]
     pub flag: Option<bool>,
     #[prost(int64, optional, tag = "3")]
@@ -124,15 +124,15 @@ pub struct Scalar {
 /// The kinds of message that hold repeated fields.
 #[derive(Clone, Copy, PartialEq)]
 enum MessageLevel {
-    Program,
-    Block,
-    Variable,
+    ProgramDesc,
+    BlockDesc,
+    VarDesc,
     VarType,
     DenseTensorType,
     TensorDesc,
-    Operation,
+    OpDesc,
     NamedOperand,
-    Attribute,
+    OpAttr,
 }
 
 /// The totals of the pass that checks the limits. Two bytes of protobuf can decode to hundreds.
@@ -142,37 +142,37 @@ struct PdmodelPrescan {
     memory: usize,
 }
 
-pub(super) fn decode(bytes: &[u8]) -> Result<Program> {
-    PdmodelPrescan::default().message(MessageLevel::Program, bytes)?;
-    Program::decode(bytes).map_err(|cause| error!(InvalidModel, "not a valid Paddle program: {cause}"))
+pub(super) fn decode(bytes: &[u8]) -> Result<ProgramDesc> {
+    PdmodelPrescan::default().message(MessageLevel::ProgramDesc, bytes)?;
+    ProgramDesc::decode(bytes).map_err(|cause| error!(InvalidModel, "not a valid Paddle program: {cause}"))
 }
 
 impl PdmodelPrescan {
     fn message(&mut self, level: MessageLevel, mut bytes: &[u8]) -> Result<()> {
         let broken = || match level {
-            MessageLevel::Program => error!(InvalidModel, "the file is truncated, or is not a Paddle program"),
+            MessageLevel::ProgramDesc => error!(InvalidModel, "the file is truncated, or is not a Paddle program"),
             _ => error!(InvalidModel, "the file is damaged: it is not well-formed protobuf"),
         };
         while !bytes.is_empty() {
             let WireField { tag, contents: field, .. } = next_field(&mut bytes).map_err(|_| broken())?;
             let (inner, memory) = match (level, tag) {
-                (MessageLevel::Program, 1) => (Some(MessageLevel::Block), size_of::<Block>()),
-                (MessageLevel::Block, 3) => (Some(MessageLevel::Variable), size_of::<Variable>()),
-                (MessageLevel::Block, 4) => (Some(MessageLevel::Operation), size_of::<Operation>()),
-                (MessageLevel::Variable, 2) => (Some(MessageLevel::VarType), 0),
+                (MessageLevel::ProgramDesc, 1) => (Some(MessageLevel::BlockDesc), size_of::<BlockDesc>()),
+                (MessageLevel::BlockDesc, 3) => (Some(MessageLevel::VarDesc), size_of::<VarDesc>()),
+                (MessageLevel::BlockDesc, 4) => (Some(MessageLevel::OpDesc), size_of::<OpDesc>()),
+                (MessageLevel::VarDesc, 2) => (Some(MessageLevel::VarType), 0),
                 (MessageLevel::VarType, 3) => (Some(MessageLevel::DenseTensorType), 0),
                 (MessageLevel::DenseTensorType, 1) => (Some(MessageLevel::TensorDesc), 0),
-                (MessageLevel::Operation, 1 | 2) => (Some(MessageLevel::NamedOperand), size_of::<NamedOperand>()),
-                (MessageLevel::Operation, 4) => (Some(MessageLevel::Attribute), size_of::<Attribute>()),
-                (MessageLevel::Attribute, 8) => (None, 0),
+                (MessageLevel::OpDesc, 1 | 2) => (Some(MessageLevel::NamedOperand), size_of::<NamedOperand>()),
+                (MessageLevel::OpDesc, 4) => (Some(MessageLevel::OpAttr), size_of::<OpAttr>()),
+                (MessageLevel::OpAttr, 8) => (None, 0),
                 // Each byte of a packed list may be a number.
-                (MessageLevel::TensorDesc | MessageLevel::Attribute, _) => {
-                    (None, size_of::<Scalar>() + 8 * field.len())
+                (MessageLevel::TensorDesc | MessageLevel::OpAttr, _) => {
+                    (None, size_of::<ScalarAttr>() + 8 * field.len())
                 }
                 _ => (None, size_of::<String>() + field.len()),
             };
             self.memory = self.memory.saturating_add(memory);
-            self.operations += usize::from(inner == Some(MessageLevel::Operation));
+            self.operations += usize::from(inner == Some(MessageLevel::OpDesc));
             limits::check_structure(self.memory)?;
             limits::check_nodes(self.operations)?;
             inner.map_or(Ok(()), |inner| self.message(inner, field))?;

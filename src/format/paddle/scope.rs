@@ -3,7 +3,7 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 
-use super::program::{Program, Var};
+use super::program::{PaddleProgram, Var};
 use crate::error::Result;
 use crate::format::builder::Builder;
 use crate::format::limits::WorkCounter;
@@ -13,7 +13,7 @@ use crate::graph::ValueId;
 pub type TensorLists = Vec<Vec<ValueId>>;
 
 pub struct PaddleScope<'a> {
-    pub program: &'a Program,
+    pub program: &'a PaddleProgram,
     pub builder: &'a Builder<'a>,
     pub work: &'a WorkCounter,
     /// Maps an image that was transposed to channels-last back to its channels-first source.
@@ -22,7 +22,7 @@ pub struct PaddleScope<'a> {
 }
 
 impl<'a> PaddleScope<'a> {
-    pub fn new(program: &'a Program, builder: &'a Builder<'a>, work: &'a WorkCounter) -> Self {
+    pub fn new(program: &'a PaddleProgram, builder: &'a Builder<'a>, work: &'a WorkCounter) -> Self {
         Self { program, builder, work, channels_first_sources: RefCell::default(), values: RefCell::default() }
     }
 

@@ -72,7 +72,7 @@ impl fmt::Display for PaddleType {
 
 /// The type and shape that a program declares for a tensor. A negative size is dynamic.
 #[derive(Clone, Debug, PartialEq)]
-pub struct DeclaredTensor {
+pub struct PaddleTensorType {
     pub element: PaddleType,
     pub sizes: Vec<i64>,
 }

@@ -9,7 +9,7 @@ use half::f16;
 use prost::Message;
 
 use super::proto;
-use super::types::{DeclaredTensor, PaddleType};
+use super::types::{PaddleTensorType, PaddleType};
 use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
 use crate::format::file::{self, ModelFile};
@@ -57,7 +57,7 @@ impl<'a> ParamsReader<'a> {
     }
 
     /// Reads the next weight, and checks it against the type and shape that the program declares.
-    pub fn next(&mut self, name: &str, declared: Option<&DeclaredTensor>) -> Result<Tensor> {
+    pub fn next(&mut self, name: &str, declared: Option<&PaddleTensorType>) -> Result<Tensor> {
         self.tensor(declared).map_err(|error| error.context(format_args!("the .pdiparams, at weight \"{name}\"")))
     }
 
@@ -71,7 +71,7 @@ impl<'a> ParamsReader<'a> {
         Ok(())
     }
 
-    fn tensor(&mut self, declared: Option<&DeclaredTensor>) -> Result<Tensor> {
+    fn tensor(&mut self, declared: Option<&PaddleTensorType>) -> Result<Tensor> {
         let proto::TensorDesc { element, sizes } = self.header()?;
         let element = PaddleType(element);
         let Some(declared) = declared else { bail!(Unsupported, "it is not a dense tensor") };

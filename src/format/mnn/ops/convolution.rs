@@ -23,7 +23,7 @@ pub const OPERATORS: OperatorTable = &[
 const PACKED_F16: i64 = 3;
 
 /// The parameters that all these operators share. A pair lists the height and then the width.
-pub struct ConvLayer {
+pub struct MnnConv {
     pub outputs: usize,
     pub weights: StoredArray,
     pub bias: StoredArray,
@@ -42,7 +42,7 @@ pub fn has_integer_weights(params: &FlatTable) -> Result<bool> {
     Ok((packed.is_present() && packed.int(2, 0)? != PACKED_F16) || params.table(4)?.span(0, 1)?.bytes > 0)
 }
 
-impl ConvLayer {
+impl MnnConv {
     pub fn read(kind: &str, params: &FlatTable) -> Result<Self> {
         let common = params.table(0)?;
         let packed = params.table(3)?;
@@ -110,7 +110,7 @@ impl ConvLayer {
 }
 
 fn convolution(n: &MnnNode, x: ValueId) -> Result<ValueId> {
-    let layer = ConvLayer::read(n.operator.kind, &n.params)?;
+    let layer = MnnConv::read(n.operator.kind, &n.params)?;
     let given = n.optional(1);
     let bias = layer.bias(n, n.optional(2))?;
     if let Some(source) = n.source_of_1x1_images(x).filter(|_| given.is_none() && layer.is_matmul()) {
@@ -133,7 +133,7 @@ fn convolution(n: &MnnNode, x: ValueId) -> Result<ValueId> {
 /// Gives a row for each channel and tap, and a column for each sample and position. The converter builds 3D
 /// convolutions from this operator.
 fn im2col(n: &MnnNode) -> Result<ValueId> {
-    let ConvLayer { kernel, window, .. } = ConvLayer::read(n.operator.kind, &n.params)?;
+    let MnnConv { kernel, window, .. } = MnnConv::read(n.operator.kind, &n.params)?;
     let mut x = n.input_with_layout(0)?.to_layout(MnnLayout::Nchw, n)?;
     let Padding::Explicit(pads) = &window.padding else { bail!(Unsupported, "its pads must be stated") };
     for (axis, &(before, after)) in (2..).zip(pads) {
@@ -161,7 +161,7 @@ fn rows(n: &MnnNode, x: ValueId, width: i64) -> Result<ValueId> {
 }
 
 fn deconvolution(n: &MnnNode, x: ValueId) -> Result<ValueId> {
-    let mut layer = ConvLayer::read(n.operator.kind, &n.params)?;
+    let mut layer = MnnConv::read(n.operator.kind, &n.params)?;
     let common = n.params.table(0)?;
     let operands = n.input_count() - usize::from(common.flag(16)?);
     let shape = common.flag(16)?.then(|| n.sizes(operands)).transpose()?;

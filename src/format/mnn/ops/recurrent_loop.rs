@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use super::convolution::ConvLayer;
+use super::convolution::MnnConv;
 use super::input;
 use crate::collections::CollectSmall;
 use crate::error::Result;
@@ -29,7 +29,7 @@ pub fn recognise(n: &MnnNode, body: &MnnGraph, inputs: &[LayoutValue]) -> Result
     let Some([x, weights, bias]) = input_projection(n, inputs).filter(|_| is_small) else { return Ok(None) };
     let mut convolutions = body.operators.iter().filter(|operator| operator.kind == "Convolution");
     let (Some(step), None) = (convolutions.next(), convolutions.next()) else { return Ok(None) };
-    let layer = ConvLayer::read(step.kind, &step.params)?;
+    let layer = MnnConv::read(step.kind, &step.params)?;
     if !layer.is_matmul() || layer.activation.is_some() {
         return Ok(None);
     }

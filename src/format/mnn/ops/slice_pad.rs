@@ -32,7 +32,7 @@ fn split(n: &MnnNode) -> Result<Vec<ValueId>> {
     let multiples = |length: ValueId| -> Result<Vec<_>> { (1..=count).map(|part| n.mul(length, part)).collect_small() };
     let ends: Vec<_> = match (origin, &points[..], n.optional(1)) {
         (FROM_CAFFE, ..) => {
-            points.iter().chain([&END]).take(count as usize).map(|&end| n.literal([end])).collect_small::<Vec<_>>()
+            points.iter().chain([&END]).take(count as usize).map(|&end| n.literal([end])).collect_small()
         }
         (FROM_TORCH, &[length], None) => multiples(n.literal([length]))?,
         (_, [] | [_], None) => multiples(n.div(size, count)?)?,

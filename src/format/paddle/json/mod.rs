@@ -1,4 +1,4 @@
-//! Converts Paddle 3's `.json` program (PIR), whose values are numbered, to a [`Program`].
+//! Converts Paddle 3's `.json` program (PIR), whose values are numbered, to a [`PaddleProgram`].
 
 mod syntax;
 
@@ -7,8 +7,8 @@ use std::collections::{BTreeSet, HashMap};
 use syntax::{PirData, PirValue};
 
 use super::ops;
-use super::program::{Attribute, Block, NamedVar, Operation, Program, ProgramFormat, Var, ports_by_column};
-use super::types::{DeclaredTensor, PaddleType};
+use super::program::{Attribute, Block, NamedVar, Operation, PaddleProgram, ProgramFormat, Var, ports_by_column};
+use super::types::{PaddleTensorType, PaddleType};
 use crate::collections::{self, CollectSmall};
 use crate::error::{Result, bail, error};
 use crate::format::{file, limits};
@@ -17,7 +17,7 @@ pub fn matches_header(bytes: &[u8]) -> bool {
     file::leading_text(bytes).starts_with('{')
 }
 
-pub fn parse(bytes: &[u8]) -> Result<Program> {
+pub fn parse(bytes: &[u8]) -> Result<PaddleProgram> {
     let mut reader = PirReader::default();
     let mut blocks = blocks_of(syntax::parse(bytes)?);
     let Some(main) = blocks.pop().filter(|_| blocks.is_empty()) else {
@@ -31,7 +31,7 @@ pub fn parse(bytes: &[u8]) -> Result<Program> {
     Ok(program)
 }
 
-fn blocks_of(regions: Vec<syntax::Region>) -> Vec<syntax::Block> {
+fn blocks_of(regions: Vec<syntax::PirRegion>) -> Vec<syntax::PirBlock> {
     let mut blocks = Vec::new();
     for mut region in regions {
         blocks.append(&mut region.blocks);
@@ -49,7 +49,7 @@ struct Definition {
 
 #[derive(Default)]
 struct PirReader {
-    program: Program,
+    program: PaddleProgram,
     current: HashMap<i64, Definition>,
     /// An undo log: each value that was overwritten in place, and the variable that it had before.
     overwritten: Vec<(i64, Var)>,
@@ -76,7 +76,7 @@ impl PirReader {
         }
     }
 
-    fn block(&mut self, listed: syntax::Block, depth: usize) -> Result<Block> {
+    fn block(&mut self, listed: syntax::PirBlock, depth: usize) -> Result<Block> {
         limits::check_nesting(depth)?;
         let arguments =
             listed.args.iter().map(|value| self.define(value, None, depth)).collect_small::<Result<Vec<_>>>()?;
@@ -97,7 +97,7 @@ impl PirReader {
         Ok(block)
     }
 
-    fn weight(&mut self, operation: &syntax::Operation) -> Result<()> {
+    fn weight(&mut self, operation: &syntax::PirOperation) -> Result<()> {
         let ([_, _, _, PirData::Text(name), ..], [value]) = (&operation.attributes[..], &operation.outputs[..]) else {
             bail!(InvalidModel, "a weight must have a name and one value");
         };
@@ -113,7 +113,7 @@ impl PirReader {
         Ok(())
     }
 
-    fn port(&mut self, operation: syntax::Operation) -> Result<()> {
+    fn port(&mut self, operation: syntax::PirOperation) -> Result<()> {
         let attributes = attributes(operation.attributes)?;
         let find = |wanted| attributes.iter().find(|(name, _)| name == wanted).map(|(_, value)| value);
         let Some(Attribute::Text(name)) = find("name") else { bail!(InvalidModel, "an input or output has no name") };
@@ -132,7 +132,7 @@ impl PirReader {
         Ok(())
     }
 
-    fn operation(&mut self, listed: syntax::Operation, depth: usize) -> Result<Operation> {
+    fn operation(&mut self, listed: syntax::PirOperation, depth: usize) -> Result<Operation> {
         let mut kind = match listed.kind.split_once('.') {
             Some(("0", name)) => format!("builtin.{name}"),
             Some(("1", name)) => name.to_owned(),
@@ -210,10 +210,10 @@ impl PirReader {
 }
 
 /// Parses a dense tensor's type, which lists the element type and then the sizes.
-fn declared(data: &PirData) -> Option<DeclaredTensor> {
+fn declared(data: &PirData) -> Option<PaddleTensorType> {
     let PirData::List(parts) = data else { return None };
     let [PirData::Text(element), PirData::List(sizes), ..] = &parts[..] else { return None };
-    Some(DeclaredTensor {
+    Some(PaddleTensorType {
         element: PaddleType::named(element.strip_prefix("0.t_")?),
         sizes: sizes.iter().map(int).collect_small::<Option<_>>()?,
     })

@@ -26,22 +26,22 @@ struct PirHeader {
 
 #[derive(Deserialize)]
 struct PirModule {
-    regions: Vec<Region>,
+    regions: Vec<PirRegion>,
 }
 
 #[derive(Deserialize)]
-pub struct Region {
-    pub blocks: Vec<Block>,
+pub struct PirRegion {
+    pub blocks: Vec<PirBlock>,
 }
 
 #[derive(Deserialize)]
-pub struct Block {
+pub struct PirBlock {
     pub args: Vec<PirValue>,
-    pub ops: Vec<Operation>,
+    pub ops: Vec<PirOperation>,
 }
 
 #[derive(Deserialize)]
-pub struct Operation {
+pub struct PirOperation {
     /// The number of a dialect, a dot and the operator's name. A weight has `p` instead.
     #[serde(rename = "#")]
     pub kind: String,
@@ -56,7 +56,7 @@ pub struct Operation {
     #[serde(rename = "OA", default)]
     pub traits: Vec<PirData>,
     #[serde(default)]
-    pub regions: Vec<Region>,
+    pub regions: Vec<PirRegion>,
 }
 
 #[derive(Deserialize)]
@@ -76,7 +76,7 @@ pub enum PirData {
     List(Vec<PirData>),
 }
 
-pub fn parse(bytes: &[u8]) -> Result<Vec<Region>> {
+pub fn parse(bytes: &[u8]) -> Result<Vec<PirRegion>> {
     let items = bytes.iter().filter(|byte| matches!(byte, b',' | b'[' | b'{')).count();
     limits::check_structure(items.saturating_mul(ITEM_BYTES).saturating_add(bytes.len()))?;
     let file: PirFile = serde_json::from_str(&charset::decode_lossy(bytes)).map_err(|cause| match cause.is_eof() {

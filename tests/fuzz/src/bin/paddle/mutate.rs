@@ -49,7 +49,7 @@ fn change_within(value: &mut Value, rng: &mut Rng) -> Option<()> {
 }
 
 fn pdmodel(program: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
-    let mut file = proto::Program::decode(program).ok()?;
+    let mut file = proto::ProgramDesc::decode(program).ok()?;
     let block = pick(rng, &mut file.blocks)?;
     let operation = pick(rng, &mut block.operations)?;
 let variable = pick(rng, &mut block.variables)?;
@@ -58,7 +58,7 @@ let variable = pick(rng, &mut block.variables)?;
         1 => pick(rng, &mut operation.inputs)?.variables = vec![variable.name.clone(); rng.usize(..3)],
         2 => change_list(&mut variable.kind.as_mut()?.dense.as_mut()?.tensor.as_mut()?.sizes, rng),
         _ => {
-            let proto::Attribute { int, ints, flag, long, longs, float, .. } = pick(rng, &mut operation.attributes)?;
+            let proto::OpAttr { int, ints, flag, long, longs, float, .. } = pick(rng, &mut operation.attributes)?;
             float.fill(integer(rng) as f32);
             change_list(
                 [int, ints, flag, long, longs].into_iter().find(|list| !list.is_empty()).unwrap_or(&mut vec![]),
