@@ -21,4 +21,6 @@ pub use pooling::Pooling;
 pub(crate) use pooling::PoolingMethod;
 pub use spec::ModelSpec;
 pub(crate) use spec::{LOAD_TIMEOUT, ModelOptions, SpecSource};
-pub(crate) use user_data::{ImportHook, UserData};
+#[cfg(feature = "server")]
+pub(crate) use user_data::ImportHook;
+pub(crate) use user_data::UserData;
