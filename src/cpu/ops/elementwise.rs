@@ -60,42 +60,35 @@ fn arithmetic<T: Number>(cx: OpContext, function: Binary, a: &CpuValue, b: &CpuV
     }
 }
 
-/// Returns the inner loop of `f` on two buffers.
-#[expect(clippy::needless_range_loop, reason = "zipped iterators compile to several times as much, for each `f`")]
+/// Returns the inner loop of `f` on two buffers. It uses `for`, because `for_each` would be compiled anew for each `f`.
 fn binary_kernel<T: Scalar, O>(
     buffers: [&[T]; 2],
     f: impl Fn(T, T) -> O + Sync,
 ) -> impl Fn(&mut [O], [StridedRun; 2]) + Sync {
     move |out, [run_a, run_b]| {
-        let len = out.len();
         let a = run_a.tail(buffers[0]);
         let b = run_b.tail(buffers[1]);
-        // The slices are cut to `len` first, so that the loops have no bounds checks and vectorise.
+        let first_a = a[0];
+        let first_b = b[0];
         match (run_a.stride, run_b.stride) {
             (1, 1) => {
-                let a = &a[..len];
-                let b = &b[..len];
-                for index in 0..len {
-                    out[index] = f(a[index], b[index]);
+                for ((out, &a), &b) in out.iter_mut().zip(a).zip(b) {
+                    *out = f(a, b);
                 }
             }
             (1, 0) => {
-                let a = &a[..len];
-                let b = b[0];
-                for index in 0..len {
-                    out[index] = f(a[index], b);
+                for (out, &a) in out.iter_mut().zip(a) {
+                    *out = f(a, first_b);
                 }
             }
             (0, 1) => {
-                let a = a[0];
-                let b = &b[..len];
-                for index in 0..len {
-                    out[index] = f(a, b[index]);
+                for (out, &b) in out.iter_mut().zip(b) {
+                    *out = f(first_a, b);
                 }
             }
             (stride_a, stride_b) => {
-                for index in 0..len {
-                    out[index] = f(a[index * stride_a], b[index * stride_b]);
+                for (index, out) in out.iter_mut().enumerate() {
+                    *out = f(a[index * stride_a], b[index * stride_b]);
                 }
             }
         }
@@ -108,19 +101,15 @@ pub fn each<T: Scalar, O: Scalar>(cx: OpContext, x: &CpuValue, f: impl Fn(T) -> 
 }
 
 /// Returns the inner loop of `f` on `source`.
-#[expect(clippy::needless_range_loop, reason = "zipped iterators compile to several times as much, for each `f`")]
 fn unary_kernel<T: Scalar, O>(source: &[T], f: impl Fn(T) -> O + Sync) -> impl Fn(&mut [O], [StridedRun; 1]) + Sync {
     move |out, [run]| {
-        let len = out.len();
-        let source = run.tail(source);
         if run.stride == 1 {
-            let source = &source[..len];
-            for index in 0..len {
-                out[index] = f(source[index]);
+            for (out, &x) in out.iter_mut().zip(run.tail(source)) {
+                *out = f(x);
             }
         } else {
-            for index in 0..len {
-                out[index] = f(source[index * run.stride]);
+            for (index, out) in out.iter_mut().enumerate() {
+                *out = f(source[run.at(index)]);
             }
         }
     }
