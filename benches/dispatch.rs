@@ -1,4 +1,4 @@
-//! What the engine adds to a request: `cargo bench --bench dispatch`.
+//! Times the engine's overhead on a request: `cargo bench --bench dispatch`.
 //!
 //! It times a model that does next to nothing on the CPU, and a message sent to another thread and back, which any
 //! engine with a thread for its model has to pay for. The ratio of the two depends far less on the machine than either.
@@ -40,7 +40,7 @@ fn main() {
     }
 }
 
-/// Has Criterion time `work`, and gives the median of its samples. `None` if it was not measured.
+/// Times `work` with Criterion, and returns the median of its samples, or `None` if a filter skipped it.
 fn median(criterion: &mut Criterion, name: &str, mut work: impl FnMut()) -> Option<Duration> {
     let mut times = Vec::new();
     criterion.bench_function(name, |bencher| {

@@ -1,4 +1,5 @@
-//! What a new input shape costs before it can run on a GPU: `cargo bench --bench planning`. It needs no device.
+//! Times the planning that a new input shape needs before it can run on a GPU: `cargo bench --bench planning`. It needs
+//! no device.
 //!
 //! It plans the demo's models, and those of `FIXTURES` that are in `VKSERVE_FIXTURES` or else in `target/seeded`.
 
@@ -16,7 +17,7 @@ type Subject = (&'static str, &'static [usize]);
 const DEMO: [Subject; 2] = [("digits", &[8, 1, 8, 8]), ("wine", &[8, 13])];
 const FIXTURES: [Subject; 2] = [("resnet50-torchscript", &[8, 3, 224, 224]), ("minilm-torchscript", &[8, 128])];
 
-/// Those of a GPU with matrix units.
+/// The configuration of a GPU with tensor cores.
 const CONFIG: PlanConfig = PlanConfig {
     storage: Storage::F16,
     narrowing: Narrowing::Everywhere,

@@ -1,10 +1,10 @@
-//! What the planner must know about a device and about the precision that a model runs in.
+//! The planner's view of a device, and of the precision that a model runs in.
 
 use super::view::Storage;
 use crate::device::Precision;
 use crate::graph::Graph;
 
-/// Which values of a model may be stored as f16, and what happens to a value that is too large for it.
+/// Decides which values of a model may be stored as f16, and what happens to a value that is too large for it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Narrowing {
     /// The default. Only values that the file declares as f16 are narrowed, and they overflow to infinity.

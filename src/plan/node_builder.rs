@@ -49,7 +49,8 @@ impl<'a> NodeBuilder<'a> {
         Ok(self.plan.add_buffer(BufferSource::Region { region, bytes }, storage, layout))
     }
 
-    /// Declares an activation with its axes nested in `order`. If `padded`, its innermost rows are padded to whole vectors.
+    /// Declares an activation with its axes nested in `order`. If `padded`, its innermost rows are padded to whole
+    /// vectors.
     pub fn activation(&mut self, storage: Storage, shape: &[usize], order: &[usize], padded: bool) -> Result<View> {
         element_count(shape)?;
         let layout = if padded { self.padded(shape, order) } else { Layout::dense_in(shape, order) };

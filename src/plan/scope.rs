@@ -1,4 +1,4 @@
-//! What the planner knows about each value of the graph, or of the `If` branch, that it is walking.
+//! The planner's knowledge of each value of the graph, or of the `If` branch, that it is walking.
 
 use super::view::View;
 use crate::graph::{Fact, Graph, Op, ValueId};
@@ -24,7 +24,7 @@ pub struct PlannedValue {
     pub weight: Option<ValueId>,
 }
 
-/// How a value that differs from run to run reaches the host.
+/// The way in which a value that differs from run to run reaches the host.
 #[derive(Clone, Copy)]
 pub enum OnHost {
     Input,

@@ -29,7 +29,7 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<A
     let name = &adapter.name;
     let physical = PhysicalDevice::all()?
         .into_iter()
-        .find(|it| it.adapter.index == adapter.index && it.adapter.uuid == adapter.uuid);
+        .find(|listed| listed.adapter.index == adapter.index && listed.adapter.uuid == adapter.uuid);
     let mut physical = physical.ok_or_else(|| error!(DeviceUnavailable, "{name} is no longer listed"))?;
     physical.restrict(&desc.diagnostics.overrides);
     let best =
@@ -50,29 +50,38 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<A
     let mut f16_target = KernelTarget::portable(caps, Storage::F16);
     if tier == Tier::Matrix {
         notes.clear();
-        // Returns whether the kernels of `target` pass. If they fail, the device does without them unless they are
-        // required.
-        let mut passes = |target: KernelTarget, what: &str, is_required: bool| match self_check(&resources, target) {
-            Err(error)
-                if !is_required && matches!(error.kind(), ErrorKind::DeviceUnavailable | ErrorKind::Unsupported) =>
-            {
-                notes.push(format!("no {what}: {error}"));
-                Ok(false)
-            }
-            outcome => outcome.map(|()| true),
-        };
-        let matrix = KernelTarget { coopmat: caps.coopmat, ..f16_target };
-        if passes(matrix, "matrix tier", desc.tier.is_some())? {
-            let mma = KernelTarget { mma: caps.mma, ..matrix };
-            let is_required = desc.diagnostics.overrides.mma.is_some();
-            f16_target = if mma.mma.is_some() && passes(mma, "MMA kernels", is_required)? { mma } else { matrix };
-        }
+        f16_target = best_tensor_core_target(&resources, desc, &mut notes)?.unwrap_or(f16_target);
     }
     if f16_target.tier() == Tier::Portable {
         self_check(&resources, f16_target)?;
     }
     self_check(&resources, KernelTarget::portable(caps, Storage::F32))?;
     Ok(Arc::new(VulkanDevice { resources, f16_target, notes, staging_bytes }))
+}
+
+/// Self-checks the cooperative matrix kernels and then the MMA kernels, and returns the best that pass. A failure is
+/// added to `notes`, unless `desc` demands those kernels, in which case it is an error.
+fn best_tensor_core_target(
+    resources: &Arc<DeviceResources>,
+    desc: &DeviceDesc,
+    notes: &mut Vec<String>,
+) -> Result<Option<KernelTarget>> {
+    let mut passes = |target: KernelTarget, what: &str, is_required: bool| {
+        let Err(error) = self_check(resources, target) else { return Ok(true) };
+        if is_required || !matches!(error.kind(), ErrorKind::DeviceUnavailable | ErrorKind::Unsupported) {
+            return Err(error);
+        }
+        notes.push(format!("no {what}: {error}"));
+        Ok(false)
+    };
+    let caps = resources.context.physical.caps;
+    let coopmat = KernelTarget { coopmat: caps.coopmat, ..KernelTarget::portable(caps, Storage::F16) };
+    if !passes(coopmat, "matrix tier", desc.tier.is_some())? {
+        return Ok(None);
+    }
+    let mma = KernelTarget { mma: caps.mma, ..coopmat };
+    let uses_mma = caps.mma.is_some() && passes(mma, "MMA kernels", desc.diagnostics.overrides.mma.is_some())?;
+    Ok(Some(if uses_mma { mma } else { coopmat }))
 }
 
 impl Device for VulkanDevice {

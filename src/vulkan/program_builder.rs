@@ -1,4 +1,4 @@
-//! Builds a model's programs, packs the weights that they read, and compiles their pipelines. It takes no device memory.
+//! Builds a model's programs, packs their weights and compiles their pipelines. None of this takes device memory.
 
 use std::collections::HashSet;
 use std::sync::Arc;

@@ -100,19 +100,10 @@ impl PackedModel {
     ) -> Result<()> {
         let mut rest = weights;
         loop {
-            let mut placed = Vec::new();
-            let mut end = 0;
-            while let Some((&weight, later)) = rest.split_first() {
-                let padded_bytes = weight.bytes().next_multiple_of(ALIGNMENT);
-                if end > 0 && end + padded_bytes > options.max_chunk_bytes.min(MAX_CHUNK_BYTES) {
-                    break;
-                }
-                placed.push(PlacedWeight { weight: weight.clone(), offset: end });
-                end += padded_bytes;
-                rest = later;
-            }
+            let (placed, bytes) = fill_chunk(rest, options.max_chunk_bytes.min(MAX_CHUNK_BYTES));
+            rest = &rest[placed.len()..];
             if !placed.is_empty() {
-                let chunk = self.pack_chunk(placed, end, options)?;
+                let chunk = self.pack_chunk(placed, bytes, options)?;
                 self.chunks.push(Arc::new(chunk));
             }
             let wanted: HashSet<_> = rest.iter().map(|weight| weight.source).collect();
@@ -164,7 +155,9 @@ impl PackedModel {
         for chunk in &self.chunks {
             for placed in &chunk.weights {
                 let weight = &placed.weight;
-                let Some(constant) = self.graph.constant(weight.source).filter(|it| is_large(it)) else { continue };
+                let Some(constant) = self.graph.constant(weight.source).filter(|tensor| is_large(tensor)) else {
+                    continue;
+                };
                 let is_whole = match &weight.pieces[..] {
                     [] => true,
                     [Piece { from, .. }] => from.len() == constant.len() && from.permute(&from.order()).is_dense(),
@@ -178,6 +171,21 @@ impl PackedModel {
         }
         sources
     }
+}
+
+/// Places as many of `weights` as fit in `max_bytes`, but at least one. Returns them and the size of their chunk.
+fn fill_chunk(weights: &[&Arc<Weight>], max_bytes: usize) -> (Vec<PlacedWeight>, usize) {
+    let mut placed = Vec::new();
+    let mut bytes = 0;
+    for &weight in weights {
+        let padded_bytes = weight.bytes().next_multiple_of(ALIGNMENT);
+        if bytes > 0 && bytes + padded_bytes > max_bytes {
+            break;
+        }
+        placed.push(PlacedWeight { weight: weight.clone(), offset: bytes });
+        bytes += padded_bytes;
+    }
+    (placed, bytes)
 }
 
 fn is_large(tensor: &Tensor) -> bool {
@@ -249,13 +257,16 @@ mod tests {
             .unwrap();
         let values = [plain, transposed, partial, kept, mma];
         assert_eq!(
-            values.map(|it| packed_model.stripped_graph().constant(it).unwrap().is_stripped()),
+            values.map(|value| packed_model.stripped_graph().constant(value).unwrap().is_stripped()),
             [true, true, false, false, true]
         );
         assert_eq!(packed_model.chunks().len(), 3);
 
-        let assert_full =
-            || values.iter().for_each(|&it| assert!(packed_model.full_graph().unwrap().constant(it) == Some(&tensor)));
+        let assert_full = || {
+            values
+                .iter()
+                .for_each(|&value| assert!(packed_model.full_graph().unwrap().constant(value) == Some(&tensor)))
+        };
         assert_full();
         let spill = SpillFile::new(std::env::temp_dir());
         let bytes = packed_model.host_bytes();

@@ -1,4 +1,5 @@
-//! How a case is written: a closure that builds a small graph, and with it the inputs of every round.
+//! The builder with which a case is written: a closure that makes a small graph, and with it the inputs of every round.
+//! A round is one run of the graph.
 
 use fastrand::Rng;
 use vkserve::testing::graph::{Binary, Graph, Op, Padding, Unary, ValueId, Window};
@@ -14,7 +15,7 @@ pub enum Placement {
     /// A Vulkan device must leave none of it to the CPU.
     WhollyOnGpu,
     Anywhere,
-    /// Not for Vulkan devices: it is about how the CPU cuts its work.
+    /// The case tests how the CPU back end divides its work, so Vulkan devices skip it.
     CpuOnly,
 }
 
@@ -23,7 +24,7 @@ pub struct Case {
     pub placement: Placement,
     /// The second round must fail with `InvalidInput`, and a third must be right again.
     pub fails: bool,
-    /// What the first output holds in the first round, repeated to fill it.
+    /// The expected values of the first output in the first round, repeated to fill it.
     pub known: Option<Vec<f64>>,
     build: Box<dyn Fn(&mut Builder) -> ValueId>,
 }
@@ -49,8 +50,8 @@ impl Case {
         self
     }
 
-    /// The graph and each round's inputs, seeded by the name. With `half`, random floats are exact in f16, so that
-    /// storing them moves none across a step of a function such as `Floor`.
+    /// Builds the graph and each round's inputs, with a seed taken from the case's name. With `half`, random floats are
+    /// exact in f16, so that storing one cannot move it across a step of a function such as `Floor`.
     pub fn build(&self, half: bool) -> (Graph, Vec<Vec<Tensor>>) {
         let seed = self.name.bytes().fold(0_u64, |seed, byte| seed.wrapping_mul(131).wrapping_add(byte.into()));
         let graph = Graph::default();
@@ -82,9 +83,9 @@ impl Table {
     }
 }
 
-/// How random elements are drawn.
+/// The distribution of random elements.
 #[derive(Clone, Copy)]
-pub enum Draw {
+pub enum Distribution {
     /// Evenly between two floats.
     Between(f32, f32),
     /// Whole numbers of any type, both ends included.
@@ -93,10 +94,10 @@ pub enum Draw {
     Among(&'static [f32]),
 }
 
-pub const ORDINARY: Draw = Draw::Between(-2.0, 2.0);
-pub const FLAGS: Draw = Draw::Whole(DType::Bool, 0, 1);
+pub const ORDINARY: Distribution = Distribution::Between(-2.0, 2.0);
+pub const FLAGS: Distribution = Distribution::Whole(DType::Bool, 0, 1);
 
-/// Whether weights are part of the graph or come with each request.
+/// The source of weights: the graph, or each request.
 #[derive(Clone, Copy, Debug)]
 pub enum Source {
     Constant,
@@ -112,21 +113,21 @@ pub struct Builder {
 }
 
 impl Builder {
-    pub fn random(&mut self, shape: &[usize], draw: Draw) -> Tensor {
-        let dtype = if let Draw::Whole(dtype, ..) = draw { dtype } else { DType::F32 };
-        let array = Array::from_fn(dtype, shape, |_| match draw {
-            Draw::Between(low, high) => {
+    pub fn random(&mut self, shape: &[usize], distribution: Distribution) -> Tensor {
+        let dtype = if let Distribution::Whole(dtype, ..) = distribution { dtype } else { DType::F32 };
+        let array = Array::from_fn(dtype, shape, |_| match distribution {
+            Distribution::Between(low, high) => {
                 let value = low + (high - low) * self.rng.f32();
                 Number::Float(if self.half { f16::from_f32(value).into() } else { value.into() })
             }
-            Draw::Whole(_, low, high) => Number::Integer(self.rng.i64(low..=high)).cast(dtype),
-            Draw::Among(values) => Number::Float(values[self.rng.usize(..values.len())].into()),
+            Distribution::Whole(_, low, high) => Number::Integer(self.rng.i64(low..=high)).cast(dtype),
+            Distribution::Among(values) => Number::Float(values[self.rng.usize(..values.len())].into()),
         });
         array.to_tensor()
     }
 
     /// An input that `make` gives for each round. An axis whose size changes between rounds is dynamic.
-    pub fn each_round(&mut self, mut make: impl FnMut(&mut Self, usize) -> Tensor) -> ValueId {
+    pub fn input_per_round(&mut self, mut make: impl FnMut(&mut Self, usize) -> Tensor) -> ValueId {
         let tensors: Vec<_> = (0..ROUNDS).map(|round| make(self, round)).collect();
         let axes = tensors[0].shape().iter().enumerate().map(|(axis, &size)| {
             let fixed = tensors.iter().all(|tensor| tensor.shape()[axis] == size);
@@ -138,32 +139,32 @@ impl Builder {
         self.graph.add_input(info)
     }
 
-    pub fn drawn(&mut self, shape: &[usize], draw: Draw) -> ValueId {
-        self.each_round(|g, _| g.random(shape, draw))
+    pub fn random_input(&mut self, shape: &[usize], distribution: Distribution) -> ValueId {
+        self.input_per_round(|g, _| g.random(shape, distribution))
     }
 
     pub fn input(&mut self, shape: &[usize]) -> ValueId {
-        self.drawn(shape, ORDINARY)
+        self.random_input(shape, ORDINARY)
     }
 
     /// An input that has the first shape, then the second, then the first again.
     pub fn varying(&mut self, shapes: [&[usize]; 2]) -> ValueId {
-        self.each_round(|g, round| g.random(shapes[round % 2], ORDINARY))
+        self.input_per_round(|g, round| g.random(shapes[round % 2], ORDINARY))
     }
 
     /// An input that holds `values`, in reverse order in the second round.
     pub fn listed<T: vkserve::Element>(&mut self, shape: &[usize], values: &[T]) -> ValueId {
-        self.each_round(|_, round| {
+        self.input_per_round(|_, round| {
             let values = if round == 1 { values.iter().rev().copied().collect() } else { values.to_vec() };
             Tensor::new(shape, values).unwrap()
         })
     }
 
-    pub fn from(&mut self, source: Source, shape: &[usize], draw: Draw) -> ValueId {
+    pub fn from(&mut self, source: Source, shape: &[usize], distribution: Distribution) -> ValueId {
         match source {
-            Source::Input => self.drawn(shape, draw),
+            Source::Input => self.random_input(shape, distribution),
             Source::Constant => {
-                let tensor = self.random(shape, draw);
+                let tensor = self.random(shape, distribution);
                 self.graph.add_constant(tensor)
             }
         }
@@ -173,10 +174,10 @@ impl Builder {
         self.from(Source::Constant, shape, ORDINARY)
     }
 
-    /// Weights of which `terms` go into one sum, scaled so that sums stay near 1.
+    /// Random weights, scaled so that a sum of `terms` of them stays near 1.
     pub fn weights(&mut self, source: Source, shape: &[usize], terms: usize) -> ValueId {
         let bound = (2.0 / terms.max(1) as f32).sqrt();
-        self.from(source, shape, Draw::Between(-bound, bound))
+        self.from(source, shape, Distribution::Between(-bound, bound))
     }
 
     pub fn list(&mut self, values: &[i64]) -> ValueId {
@@ -265,26 +266,53 @@ impl Builder {
     }
 
     /// A layer with constant weights and bias, from `inputs` features to `outputs`.
-    pub fn linear(&mut self, x: ValueId, [inputs, outputs]: [usize; 2], tail: Tail) -> ValueId {
+    pub fn linear(&mut self, x: ValueId, [inputs, outputs]: [usize; 2], epilogue: Epilogue) -> ValueId {
         let weight = self.weights(Source::Constant, &[inputs, outputs], inputs);
         let bias = self.constant(&[outputs]);
-        self.node(Op::MatMul { activation: tail.0 }, &[Some(x), Some(weight), Some(bias), tail.1])
+        self.node(
+            Op::MatMul { activation: epilogue.activation },
+            &[Some(x), Some(weight), Some(bias), epilogue.residual],
+        )
     }
 
     /// A 2-D convolution with constant weights, `[filters, channels of a group, size, size]`, and `Same` padding.
-    pub fn conv(&mut self, x: ValueId, [filters, channels, size]: [usize; 3], stride: usize, tail: Tail) -> ValueId {
+    pub fn conv(
+        &mut self,
+        x: ValueId,
+        [filters, channels, size]: [usize; 3],
+        stride: usize,
+        epilogue: Epilogue,
+    ) -> ValueId {
         let groups = self.graph.fact(x).shape.as_ref().unwrap()[1].size().unwrap() / channels;
         let weight = self.weights(Source::Constant, &[filters, channels, size, size], channels * size * size);
-        let bias = self.from(Source::Constant, &[filters], Draw::Between(-0.5, 0.5));
-        let op = Op::Conv { window: window(&[stride; 2], &[1; 2], Padding::SameUpper), groups, activation: tail.0 };
-        self.node(op, &[Some(x), Some(weight), Some(bias), tail.1])
+        let bias = self.from(Source::Constant, &[filters], Distribution::Between(-0.5, 0.5));
+        let op = Op::Conv {
+            window: window(&[stride; 2], &[1; 2], Padding::SameUpper),
+            groups,
+            activation: epilogue.activation,
+        };
+        self.node(op, &[Some(x), Some(weight), Some(bias), epilogue.residual])
     }
 }
 
 /// A layer's activation and residual.
-pub type Tail = (Option<Unary>, Option<ValueId>);
+#[derive(Clone, Copy)]
+pub struct Epilogue {
+    activation: Option<Unary>,
+    residual: Option<ValueId>,
+}
 
-pub const PLAIN: Tail = (None, None);
+impl Epilogue {
+    pub const fn activation(function: Unary) -> Self {
+        Self { activation: Some(function), residual: None }
+    }
+
+    pub fn with_residual(self, residual: ValueId) -> Self {
+        Self { residual: Some(residual), ..self }
+    }
+}
+
+pub const PLAIN: Epilogue = Epilogue { activation: None, residual: None };
 
 #[derive(Clone, Copy, Debug)]
 pub enum View {

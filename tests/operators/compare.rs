@@ -1,4 +1,4 @@
-//! When an output counts as right.
+//! Compares an output with the reference's, within a tolerance.
 
 use vkserve::Tensor;
 

@@ -1,4 +1,4 @@
-//! What the CPU back end promises beyond right numbers: its limits, its faults, and running part of a graph.
+//! Tests of the CPU back end beyond its numbers: its limits, its faults, and running part of a graph.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use vkserve::testing::cpu::{self, CpuPool, Interpreter};
 use vkserve::testing::graph::{Graph, Op, Unary, ValueId};
 use vkserve::{DType, ErrorKind, Precision, Result, Tensor};
 
-use crate::builder::{Builder, PLAIN, Table};
+use crate::builder::{Builder, Epilogue, PLAIN, Table};
 use crate::harness::describe;
 
 fn build(case: fn(&mut Builder) -> ValueId) -> (Arc<Graph>, Vec<Vec<Tensor>>) {
@@ -21,7 +21,7 @@ fn load(graph: &Arc<Graph>, diagnostics: &Arc<Diagnostics>, precision: Precision
 
 fn two_layers(g: &mut Builder) -> ValueId {
     let x = g.varying([&[4, 8, 24, 24], &[1, 8, 4, 4]]);
-    let x = g.conv(x, [16, 8, 3], 1, (Some(Unary::Relu), None));
+    let x = g.conv(x, [16, 8, 3], 1, Epilogue::activation(Unary::Relu));
     g.conv(x, [16, 1, 3], 2, PLAIN)
 }
 
@@ -35,7 +35,7 @@ fn any_allocation_may_fail_and_the_next_run_is_right() {
         let outcome =
             load(&graph, &diagnostics, Precision::F32).map(|mut runner| (runner.run(rounds[0].clone()), runner));
         if diagnostics.faults.disarm() == 1 {
-            assert!(skip > 4, "only {skip} allocations passed the seam");
+            assert!(skip > 4, "only {skip} allocations passed the fault injector");
             break;
         }
         let error = outcome.map(|(failed, mut runner)| {

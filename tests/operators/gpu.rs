@@ -1,4 +1,4 @@
-//! What the Vulkan back end promises beyond right numbers.
+//! Tests of the Vulkan back end beyond the table of cases: compiles, submissions, fusion and exact rounding.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use vkserve::testing::optimize::optimize;
 use vkserve::{DType, ErrorKind, Precision, Tensor, f16};
 
 use crate::builder::{Builder, ORDINARY, PLAIN, Source, Table};
-use crate::cases::sequences::product;
+use crate::cases::sequences::matmul_graph;
 use crate::common::hazards;
 use crate::harness::Target;
 
@@ -21,7 +21,7 @@ fn build(case: impl Fn(&mut Builder) -> ValueId + 'static) -> (Arc<Graph>, Vec<V
 
 /// A plain cell on one sequence of 640 steps, and then on three of one step.
 fn long_sequence(g: &mut Builder) -> ValueId {
-    let x = g.each_round(|g, round| g.random(if round == 0 { &[640, 1, 4] } else { &[1, 3, 4] }, ORDINARY));
+    let x = g.input_per_round(|g, round| g.random(if round == 0 { &[640, 1, 4] } else { &[1, 3, 4] }, ORDINARY));
     let [w, r] = [4, 16].map(|depth| g.weights(Source::Constant, &[1, 16, depth], depth));
     let direction = Direction::Forward;
     let activations = vec![Unary::Tanh];
@@ -44,7 +44,7 @@ fn a_sequence_of_any_length_costs_no_compile_and_a_long_one_is_cut_into_submissi
 }
 
 #[test_needing(vulkan, matrix)]
-fn a_small_product_takes_its_norm_and_a_large_one_does_not_and_neither_costs_a_compile() {
+fn a_norm_is_fused_into_a_small_matmul_but_not_a_large_one_and_neither_costs_a_compile() {
     let limits = Overrides { mma: Some(true), variant: Some(1), ..Overrides::default() };
     let device = Target::MmaF16.open(Diagnostics::new(limits, false));
     let (graph, _) = build(|g| {
@@ -59,7 +59,7 @@ fn a_small_product_takes_its_norm_and_a_large_one_does_not_and_neither_costs_a_c
         runner.plan(IoSlot::default(), &[vec![rows, 8]]).unwrap();
         runner.status().dispatches
     });
-    // Two of each are copies, in and out.
+    // Both counts include the copy of the input and the copy of the output.
     assert_eq!(dispatches, [4, 5]);
     assert_eq!((device.status().pipelines, runner.packed_model().chunks().len()), loaded);
 }
@@ -67,8 +67,8 @@ fn a_small_product_takes_its_norm_and_a_large_one_does_not_and_neither_costs_a_c
 #[test]
 fn the_weights_of_branches_are_kept_on_the_device() {
     let (graph, _) = build(|g| {
-        let inputs = [g.each_round(|_, _| Tensor::scalar(true)), g.input(&[3, 16])];
-        let op = Op::If { then: product(g, [16, 8]), otherwise: product(g, [16, 8]) };
+        let inputs = [g.input_per_round(|_, _| Tensor::scalar(true)), g.input(&[3, 16])];
+        let op = Op::If { then: matmul_graph(g, [16, 8]), otherwise: matmul_graph(g, [16, 8]) };
         g.op(op, &inputs)
     });
     let cpu_pool = CpuPool::new(Some(1));

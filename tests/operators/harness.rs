@@ -18,15 +18,15 @@ use crate::{common, reference};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Target {
-    /// With one worker. Small nodes stay on the calling thread.
+    /// The CPU with one worker. Small nodes stay on the calling thread.
     Cpu,
     /// Every node, however small, is shared among three workers.
     CpuWorkers,
     PortableF32,
     PortableF16,
-    /// With the kernels for any matrix units.
+    /// The matrix tier, with the cooperative matrix kernels alone.
     MatrixF16,
-    /// With those that know the lanes, emulated where the device has none such.
+    /// The matrix tier with the MMA kernels, which are emulated on a device without NVIDIA's fragment layout.
     MmaF16,
     /// Portable f32 with 128 threads, 16 KiB of shared memory, 7 workgroups along an axis, and short submissions.
     LowLimits,
@@ -117,10 +117,13 @@ pub fn check_variant(family: fn(&mut Table), target: Target, variant: usize, cov
 }
 
 /// Bounds the devices that are open at once, on a machine with many cores. NVIDIA's driver allows only so many.
-fn take_a_seat() -> MutexGuard<'static, ()> {
-    static SEATS: [Mutex<()>; 16] = [const { Mutex::new(()) }; 16];
+fn acquire_device_permit() -> MutexGuard<'static, ()> {
+    static PERMITS: [Mutex<()>; 16] = [const { Mutex::new(()) }; 16];
     static NEXT: AtomicUsize = AtomicUsize::new(0);
-    SEATS.iter().find_map(Mutex::try_lock).unwrap_or_else(|| SEATS[NEXT.fetch_add(1, Ordering::Relaxed) % 16].lock())
+    PERMITS
+        .iter()
+        .find_map(Mutex::try_lock)
+        .unwrap_or_else(|| PERMITS[NEXT.fetch_add(1, Ordering::Relaxed) % 16].lock())
 }
 
 fn check_table(mut table: Table, target: Target, limits: Overrides) {
@@ -131,7 +134,7 @@ fn check_table(mut table: Table, target: Target, limits: Overrides) {
         assert!(!filter.is_empty(), "the family has no case for {target:?}");
         return;
     }
-    let _seat = take_a_seat();
+    let _permit = acquire_device_permit();
     let diagnostics = Diagnostics::new(limits, true);
     let device = target.open(diagnostics.clone());
     let outcome = |case: &Case| {

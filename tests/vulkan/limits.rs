@@ -44,7 +44,7 @@ fn long_work_is_cut_into_several_submissions() {
     let mut runner = device.load(doubler(), Precision::F32).unwrap();
     assert_doubles(&mut runner, 1000);
 
-    // The product alone is 512,000 operations, so there must be a sixth submission for this fault to strike.
+    // The matmul alone is 512,000 operations, so there must be a sixth submission for this fault to strike.
     diagnostics.faults.inject(FaultSite::Submit, 5, Fault::Fail(ErrorKind::Internal));
     assert_eq!(runner.run(vec![rows(1000)]).unwrap_err().to_string(), "injected fault at Submit");
     assert_doubles(&mut runner, 1000);

@@ -1,4 +1,4 @@
-//! What the Vulkan back end promises beyond right answers: its caches, its limits and its use of the host.
+//! Tests of the Vulkan back end beyond its answers: its caches, its limits and its use of the host.
 
 #[path = "../common/mod.rs"]
 mod common;

@@ -1,4 +1,4 @@
-//! The pipeline cache on disk, whole and spoilt.
+//! The pipeline cache on disk, whole and damaged.
 
 use super::*;
 use test_macros::test_needing;
@@ -10,7 +10,7 @@ fn serve_with(cache_dir: &Path) {
 }
 
 #[test_needing(vulkan)]
-fn a_spoilt_file_is_replaced() {
+fn a_damaged_file_is_replaced() {
     let folder = tempfile::tempdir().unwrap();
     serve_with(folder.path());
     let files: Vec<_> = folder.path().read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
@@ -20,8 +20,8 @@ fn a_spoilt_file_is_replaced() {
     // The last passes our own checks, so the driver sees it.
     let other = [0xa5; 64];
     let foreign = [&whole[..12], &crc32fast::hash(&other).to_le_bytes(), &other].concat();
-    for spoilt in [&whole[..whole.len() - 1], b"<html>", &foreign] {
-        std::fs::write(file, spoilt).unwrap();
+    for damaged in [&whole[..whole.len() - 1], b"<html>", &foreign] {
+        std::fs::write(file, damaged).unwrap();
         serve_with(folder.path());
         let replaced = std::fs::read(file).unwrap();
         // Our mark and version, and after our checksum the driver's own header.

@@ -67,8 +67,8 @@ pub fn check_window(fits: bool) -> Result<()> {
     Ok(())
 }
 
-/// Refuses to repack `filters` as `packed` if that takes too many `copies` or is nearly all zeros. A few bytes of a model
-/// file can ask for any stride, dilation or kernel size.
+/// Refuses to repack `filters` as `packed` if that takes too many `copies` or is nearly all zeros. A few bytes of a
+/// model file can ask for any stride, dilation or kernel size.
 pub fn check_filter_padding(filters: &View, packed: &Layout, copies: usize) -> Result<()> {
     const MAX_COPIES: usize = 4096;
     let max_elements = (64 * filters.layout.len()).max(1 << 20);

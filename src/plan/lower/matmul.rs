@@ -6,7 +6,7 @@ use crate::plan::node_builder::NodeBuilder;
 use crate::plan::{ElementwiseOp, Gemm, Kernel, MmaLayout, Region, Storage, View, Weight};
 use crate::tensor::{DType, Layout, broadcast_shapes};
 
-/// What is applied to the sums, in this order, before they are stored.
+/// The operations that are applied to the sums, in this order, before they are stored.
 #[derive(Clone, Copy)]
 pub struct GemmEpilogue<'a> {
     pub bias: Option<&'a View>,

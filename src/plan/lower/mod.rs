@@ -122,8 +122,9 @@ pub fn lower(
         ),
         &Op::Normalize { ref axes, epsilon, center } => {
             let axes = resolve_axes(axes.iter().map(|&axis| axis as i64), shape.len())?;
-            let scale_is_weight = optional(1)
-                .is_some_and(|it| builder.plan.weight_of(it).is_some_and(|weight| weight.len == it.layout.len()));
+            let scale_is_weight = optional(1).is_some_and(|scale| {
+                builder.plan.weight_of(scale).is_some_and(|weight| weight.len == scale.layout.len())
+            });
             let is_ones = |scale: &Tensor| scale.all_floats(|factor| factor == 1.0);
             let is_non_affine = optional(2).is_none() && (optional(1).is_none() || known(1).is_some_and(is_ones));
             builder.emit_row_kernel(
@@ -152,7 +153,8 @@ pub fn lower(
         }
         Op::Recurrent(recurrence) => {
             let all_full_length = |lengths: Vec<i64>| lengths.iter().all(|&length| length == shape[0] as i64);
-            let lengths = optional(4).filter(|_| !known(4).is_some_and(|it| it.to_i64s().is_ok_and(all_full_length)));
+            let lengths =
+                optional(4).filter(|_| !known(4).is_some_and(|known| known.to_i64s().is_ok_and(all_full_length)));
             let optional_inputs = OptionalInputs {
                 bias: optional(3),
                 lengths,

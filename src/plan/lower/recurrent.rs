@@ -49,6 +49,7 @@ impl NodeBuilder<'_> {
             self.matmul(x, &swap_last_axes(&w), &GemmEpilogue::none(&[steps, batch, directions * gate_width]))?;
         let input_gates = self.reshape(&input_gates, &[steps * batch, directions * gate_width])?;
         let r = self.reshape(r, &[directions, gate_width / hidden, hidden, hidden])?;
+        // The gates of one unit lie side by side, padded to four, so that the kernel reads them in one load.
         let by_unit = Layout { strides: vec![4 * hidden * hidden, 1, 4, 4 * hidden], ..Layout::dense(r.shape()) };
         let r = self.relayout(&r, by_unit, self.config.storage)?;
         let mut dense = |view: Option<&View>| view.map(|view| self.bias(view, view.shape())).transpose();
@@ -56,6 +57,7 @@ impl NodeBuilder<'_> {
         let peepholes = dense(optional.peepholes)?;
         let lengths = optional.lengths.map(|lengths| self.in_device_memory(lengths)).transpose()?;
 
+        // For each output (all hidden states, the last one, and an LSTM's last cell state), the part of each direction.
         let mut outputs = vec![Vec::new(); if recurrence.cell == Cell::Lstm { 3 } else { 2 }];
         for (direction, functions) in
             recurrence.activations.chunks(recurrence.activations.len() / directions).enumerate()
@@ -119,6 +121,7 @@ impl NodeBuilder<'_> {
             history.slice(0, if passes.backwards { count + 1 - first - len } else { first }, len)
         };
         let zero = self.zeros(&[])?;
+        // The first entry holds the initial states, and zeros in its other components.
         for (given, component, len) in [(state, STATE, 1), (cell_state, CELL_STATE, 1), (None, CELL_STATE + 1, 2)] {
             self.copy(given.as_ref().unwrap_or(&zero), &entries(0, 1).slice(3, component, len).permute(&[3, 0, 1, 2]))?;
         }

@@ -23,7 +23,7 @@ impl CoopMatShape {
     }
 }
 
-/// How a device provides the register layout of NVIDIA's m16n8k16 MMA, which `tensor_cores_mma.glsl` describes.
+/// The way in which a device provides the register layout of NVIDIA's m16n8k16 MMA: see `tensor_cores_mma.glsl`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum MmaSupport {
     Native,

@@ -43,7 +43,8 @@ impl VulkanInstance {
         let mut layers = Vec::new();
         let mut flags = vk::InstanceCreateFlags::empty();
         // Without this MoltenVK's devices are hidden.
-        if offered.iter().any(|it| it.extension_name_as_c_str() == Ok(khr::portability_enumeration::NAME)) {
+        if offered.iter().any(|extension| extension.extension_name_as_c_str() == Ok(khr::portability_enumeration::NAME))
+        {
             extensions.push(khr::portability_enumeration::NAME.as_ptr());
             flags |= vk::InstanceCreateFlags::ENUMERATE_PORTABILITY_KHR;
         }

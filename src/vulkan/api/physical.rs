@@ -42,7 +42,8 @@ impl PhysicalDevice {
         let mut all: Vec<Self> = Vec::new();
         for (index, raw) in devices.into_iter().enumerate() {
             let mut device = Self::describe(&DeviceQuery::new(instance, raw), index);
-            let duplicate = all.iter().find(|it| it.adapter.uuid == device.adapter.uuid && it.adapter.tier.is_ok());
+            let duplicate =
+                all.iter().find(|listed| listed.adapter.uuid == device.adapter.uuid && listed.adapter.tier.is_ok());
             if let Some(duplicate) = duplicate {
                 device.adapter.tier =
                     Err(format!("it is vulkan:{} again, through another driver", duplicate.adapter.index));

@@ -109,7 +109,7 @@ impl Pipelines {
         Ok(())
     }
 
-    /// Those of `wanted` that have not been compiled, each once.
+    /// Returns the pipelines of `wanted` that have not been compiled, each once.
     fn missing<'a>(&self, wanted: &[&'a PipelineDesc]) -> Vec<&'a PipelineDesc> {
         let compiled = self.compiled.lock();
         let mut missing = Vec::new();

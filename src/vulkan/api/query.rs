@@ -7,7 +7,7 @@ use ash::{amd, ext, khr, nv, vk};
 use super::caps::CoopMatShape;
 use super::instance::VulkanInstance;
 
-/// What the driver reports about one device. A structure that the device's version or extensions lack stays zeroed.
+/// The driver's report on one device. A structure that the device's version or extensions lack stays zeroed.
 #[derive(Default)]
 pub struct DeviceQuery {
     pub raw: vk::PhysicalDevice,
@@ -42,7 +42,7 @@ impl DeviceQuery {
                 api.enumerate_device_extension_properties(raw).unwrap_or_default(),
             )
         };
-        let offers = |name: &CStr| extensions.iter().any(|it| it.extension_name_as_c_str() == Ok(name));
+        let offers = |name: &CStr| extensions.iter().any(|extension| extension.extension_name_as_c_str() == Ok(name));
         let is_portability_subset = offers(khr::portability_subset::NAME);
         let mut query = Self { raw, basic, memory, families, is_portability_subset, ..Self::default() };
         if basic.api_version < vk::API_VERSION_1_2 {

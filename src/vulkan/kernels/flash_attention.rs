@@ -14,7 +14,7 @@ use crate::vulkan::api::PipelineDesc;
 /// The queries that one warp of the MMA kernel takes.
 const WARP_QUERIES: u32 = 16;
 
-/// What a workgroup takes at a time: `BLOCK_QUERIES` and `BLOCK_KEYS` in `flash_attention.glsl`.
+/// The queries and keys that a workgroup takes at a time: `BLOCK_QUERIES` and `BLOCK_KEYS` in `flash_attention.glsl`.
 #[derive(Clone, Copy)]
 struct AttentionBlock {
     threads: u32,
@@ -47,8 +47,8 @@ impl AttentionBlock {
         fits.then_some(Self { threads, queries: WARP_QUERIES * warps, keys })
     }
 
-    /// A block of the kernels that work through shared memory. In the matrix tier, `queries` and `keys` count fragments,
-    /// and a workgroup is four subgroups.
+    /// A block of the kernels that work through shared memory. In the matrix tier, `queries` and `keys` count
+    /// fragments, and a workgroup is four subgroups.
     fn staged(target: &KernelTarget, queries: u32, keys: u32, head_dim: u32) -> Option<Self> {
         let block = match target.coopmat {
             Some(fragment) => Self {

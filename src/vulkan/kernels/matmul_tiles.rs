@@ -20,7 +20,8 @@ pub const fn mnk(m: u32, n: u32, k: u32) -> Mnk {
     Mnk { m, n, k }
 }
 
-/// How a workgroup divides its tile. A worker is a subgroup in the matrix tier, and a thread in the portable tier.
+/// The division of a tile among a workgroup's workers. A worker is a subgroup in the matrix tier, and a thread in the
+/// portable tier.
 struct TileShape {
     /// The grid of workers. Its extent along K is the split-K factor.
     workers: Mnk,

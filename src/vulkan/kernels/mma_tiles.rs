@@ -1,4 +1,5 @@
-//! The tile shapes of `matmul_mma.comp`, the kernel for NVIDIA's tensor cores, with their split-K factors and cost model.
+//! The tile shapes of `matmul_mma.comp`, the kernel for NVIDIA's tensor cores, with their split-K factors and cost
+//! model.
 
 use super::matmul_tiles::{GemmSize, GemmTile, Mnk, TileCandidate, VECTOR_BYTES, mnk};
 use super::target::{KernelTarget, WARP_SIZE};
@@ -11,7 +12,7 @@ const FRAGMENT_ROWS: u32 = 8;
 /// The extent of a block of weights along both N and K.
 const BLOCK: u32 = 32;
 
-/// How a workgroup divides its tile, and what that costs.
+/// The division of a tile among a workgroup's warps, and its cost.
 struct MmaShape {
     /// The grid of warps. Its extent along K is the split-K factor.
     warps: Mnk,

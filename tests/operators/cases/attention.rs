@@ -3,7 +3,7 @@
 use vkserve::testing::graph::{Op, ValueId};
 use vkserve::{DType, Tensor};
 
-use crate::builder::{Builder, Draw, PLAIN, Table, VIEWS};
+use crate::builder::{Builder, Distribution, PLAIN, Table, VIEWS};
 
 const MASKED: f32 = f32::NEG_INFINITY;
 
@@ -75,7 +75,7 @@ fn sizes(table: &mut Table) {
         });
     }
     table.add("attention with large scores", |g| {
-        let inputs = [9, 70, 70].map(|length| g.drawn(&[2, length, 16], Draw::Whole(DType::F32, -4, 4)));
+        let inputs = [9, 70, 70].map(|length| g.random_input(&[2, length, 16], Distribution::Whole(DType::F32, -4, 4)));
         g.op(Op::Attention { scale: 2.0, zero_masked_rows: false }, &inputs)
     });
 }
@@ -99,13 +99,13 @@ fn masks(table: &mut Table) {
         g.op(attention(16), &inputs)
     });
     table.add("attention with whole tiles of the first keys masked", |g| {
-        let padding = g.each_round(|_, round| mask([1, 150], MASKED, |_, key| key < 140 - 70 * round));
+        let padding = g.input_per_round(|_, round| mask([1, 150], MASKED, |_, key| key < 140 - 70 * round));
         let inputs = [operands(g, 1, [9, 150, 16]), vec![padding]].concat();
         g.op(attention(16), &inputs)
     });
     for zero_masked_rows in [false, true] {
         table.add(format!("attention with rows wholly masked, zeroed {zero_masked_rows}"), move |g| {
-            let rows = g.each_round(|_, round| mask([9, 20], MASKED, |query, key| query % 4 == round || key == 3));
+            let rows = g.input_per_round(|_, round| mask([9, 20], MASKED, |query, key| query % 4 == round || key == 3));
             let inputs = [operands(g, 1, [9, 20, 16]), vec![rows]].concat();
             g.op(Op::Attention { scale: 0.25, zero_masked_rows }, &inputs)
         });

@@ -6,10 +6,10 @@ use vkserve::testing::graph::{
 };
 
 use super::attention::self_attention;
-use crate::builder::{Builder, Draw, PLAIN, Table, Tail, window};
+use crate::builder::{Builder, Distribution, Epilogue, PLAIN, Table, window};
 
-const RELU: Tail = (Some(Unary::Relu), None);
-const SILU: Tail = (Some(Unary::Silu), None);
+const RELU: Epilogue = Epilogue::activation(Unary::Relu);
+const SILU: Epilogue = Epilogue::activation(Unary::Silu);
 
 pub fn add(table: &mut Table) {
     memory(table);
@@ -22,8 +22,8 @@ fn memory(table: &mut Table) {
         let x = g.input(&[5, 257]);
         let first = g.unary(Unary::Tanh, x);
         let last = (0..12).fold(first, |value, _| {
-            let turned = g.slice(value, 1, [-1, i64::MIN, -1]);
-            let sum = g.binary(Binary::Add, turned, x);
+            let permuted = g.slice(value, 1, [-1, i64::MIN, -1]);
+            let sum = g.binary(Binary::Add, permuted, x);
             g.unary(Unary::Tanh, sum)
         });
         g.binary(Binary::Add, first, last)
@@ -43,8 +43,8 @@ fn memory(table: &mut Table) {
     table.add("a value meets its own transpose, and itself", |g| {
         let x = g.input(&[65, 65]);
         let x = g.unary(Unary::Tanh, x);
-        let turned = g.transpose(x, &[1, 0]);
-        let sum = g.binary(Binary::Add, x, turned);
+        let permuted = g.transpose(x, &[1, 0]);
+        let sum = g.binary(Binary::Add, x, permuted);
         g.binary(Binary::Mul, sum, sum)
     });
     table.add("outputs that are inputs, constants, repeats and read again", |g| {
@@ -62,7 +62,7 @@ fn memory(table: &mut Table) {
         let before = g.linear(x, [32, 32], RELU);
         let inputs = [before, g.scalar(0_i64)];
         let sums = g.op(Op::CumSum { exclusive: false, reverse: false }, &inputs);
-        g.linear(sums, [32, 32], (None, Some(before)))
+        g.linear(sums, [32, 32], PLAIN.with_residual(before))
     });
     case.anywhere();
 }
@@ -80,27 +80,27 @@ fn images(table: &mut Table) {
         let shortcut = g.conv(x, [32, 16, 1], 2, PLAIN);
         let x = g.conv(x, [16, 16, 1], 1, RELU);
         let x = g.conv(x, [16, 16, 3], 2, RELU);
-        let x = g.conv(x, [32, 16, 1], 1, (RELU.0, Some(shortcut)));
+        let x = g.conv(x, [32, 16, 1], 1, RELU.with_residual(shortcut));
         let x = g.with_lists(Op::Reduce { kind: Reduction::Mean, keep_axes: true }, x, &[&[2, 3]]);
         let x = g.reshape(x, &[0, -1]);
         g.linear(x, [32, 10], PLAIN)
     });
     table.add("an inverted bottleneck with a channel gate", |g| {
         let x = g.input(&[2, 8, 7, 7]);
-        let wide = g.conv(x, [24, 8, 1], 1, (Some(Unary::Clip { min: 0.0, max: 6.0 }), None));
+        let wide = g.conv(x, [24, 8, 1], 1, Epilogue::activation(Unary::Clip { min: 0.0, max: 6.0 }));
         let wide = g.conv(wide, [24, 1, 3], 1, SILU);
         let mean = g.with_lists(Op::Reduce { kind: Reduction::Mean, keep_axes: true }, wide, &[&[2, 3]]);
-        let gate = g.conv(mean, [24, 24, 1], 1, (Some(Unary::Sigmoid), None));
+        let gate = g.conv(mean, [24, 24, 1], 1, Epilogue::activation(Unary::Sigmoid));
         let gated = g.binary(Binary::Mul, wide, gate);
-        g.conv(gated, [8, 24, 1], 1, (None, Some(x)))
+        g.conv(gated, [8, 24, 1], 1, PLAIN.with_residual(x))
     });
     for half in [16, 6] {
         table.add(format!("split, join and shuffle halves of {half} channels"), move |g| {
             let x = g.input(&[2, 4, 5, 6]);
             let x = g.conv(x, [2 * half, 4, 1], 1, SILU);
             let [left, right] = [0, half as i64].map(|start| g.slice(x, 1, [start, start + half as i64, 1]));
-            let worked = g.conv(right, [half, half, 3], 1, (SILU.0, Some(right)));
-            let x = g.op(Op::Concat { axis: 1 }, &[left, worked]);
+            let convolved = g.conv(right, [half, half, 3], 1, SILU.with_residual(right));
+            let x = g.op(Op::Concat { axis: 1 }, &[left, convolved]);
             let x = g.reshape(x, &[2, 2, -1, 5, 6]);
             let x = g.transpose(x, &[0, 2, 1, 3, 4]);
             let x = g.reshape(x, &[2, -1, 5, 6]);
@@ -133,17 +133,19 @@ fn layer_norm(g: &mut Builder, x: ValueId) -> ValueId {
 
 fn encoder(g: &mut Builder, x: ValueId, mask: Option<ValueId>) -> ValueId {
     let attended = self_attention(g, x, [2, 16], mask);
-    let x = g.linear(attended, [32, 32], (None, Some(x)));
+    let x = g.linear(attended, [32, 32], PLAIN.with_residual(x));
     let x = layer_norm(g, x);
-    let wide = g.linear(x, [32, 64], (Some(Unary::Gelu), None));
-    let x = g.linear(wide, [64, 32], (None, Some(x)));
+    let wide = g.linear(x, [32, 64], Epilogue::activation(Unary::Gelu));
+    let x = g.linear(wide, [64, 32], PLAIN.with_residual(x));
     layer_norm(g, x)
 }
 
 fn text(table: &mut Table) {
     table.add("a text encoder from tokens and a mask", |g| {
         let [tokens, visible] = [99, 1].map(|most| {
-            g.each_round(|g, round| g.random(&[[2, 11], [1, 40]][round % 2], Draw::Whole(DType::I64, 0, most)))
+            g.input_per_round(|g, round| {
+                g.random(&[[2, 11], [1, 40]][round % 2], Distribution::Whole(DType::I64, 0, most))
+            })
         });
         let inputs = [g.constant(&[100, 32]), tokens];
         let x = g.op(Op::Gather { axis: 0 }, &inputs);

@@ -5,11 +5,11 @@ use vkserve::testing::graph::{Op, Unary};
 use vkserve::{DType, Tensor};
 
 use super::ACTIVATIONS;
-use crate::builder::{Case, Draw, ORDINARY, PLAIN, Source, Table, VIEWS, pads, window};
+use crate::builder::{Case, Distribution, Epilogue, ORDINARY, PLAIN, Source, Table, VIEWS, pads, window};
 
 pub fn add(table: &mut Table) {
     dense(table);
-    in_tiles(table);
+    winograd(table);
     grouped(table);
     super::separable::add(table);
     other_ranks(table);
@@ -55,7 +55,7 @@ impl Layer {
         Self { padding: pads(&vec![(all, all); self.strides.len()]), ..self }
     }
 
-    fn by_request(self) -> Self {
+    fn with_weights_as_inputs(self) -> Self {
         Self { source: Source::Input, ..self }
     }
 
@@ -102,8 +102,8 @@ fn dense(table: &mut Table) {
     layer(&[1, 16, 8, 9], &[16, 16, 7, 1]).padding(pads(&[(3, 3), (0, 0)])).add(table, "column");
     layer(&[1, 4, 8, 7], &[8, 4, 3, 4]).strides(&[2, 2]).padding(SameUpper).add(table, "same upper");
     layer(&[1, 4, 8, 7], &[8, 4, 3, 4]).strides(&[2, 2]).padding(SameLower).add(table, "same lower");
-    layer(&[2, 16, 6, 7], &[24, 16, 1, 1]).by_request().add(table, "pointwise");
-    layer(&[2, 5, 9, 8], &[7, 5, 3, 3]).pad(1).by_request().add(table, "3x3");
+    layer(&[2, 16, 6, 7], &[24, 16, 1, 1]).with_weights_as_inputs().add(table, "pointwise");
+    layer(&[2, 5, 9, 8], &[7, 5, 3, 3]).pad(1).with_weights_as_inputs().add(table, "3x3");
     table.add("conv with a dynamic batch and image", |g| {
         let x = g.varying([&[1, 16, 5, 6], &[3, 16, 12, 9]]);
         g.conv(x, [32, 16, 3], 2, PLAIN)
@@ -116,19 +116,20 @@ fn dense(table: &mut Table) {
                 let layer = g.conv(x, weight, 1, PLAIN);
                 g.output(layer);
             }
-            g.conv(x, [16, 8, 3], 1, (None, Some(residual)))
+            g.conv(x, [16, 8, 3], 1, PLAIN.with_residual(residual))
         });
     }
     let case = table.add("conv of i32", |g| {
-        let draw = Draw::Whole(DType::I32, 100, 255);
-        let inputs = [g.drawn(&[1, 240, 4, 5], draw), g.from(Source::Constant, &[6, 120, 3, 3], draw)];
+        let distribution = Distribution::Whole(DType::I32, 100, 255);
+        let inputs =
+            [g.random_input(&[1, 240, 4, 5], distribution), g.from(Source::Constant, &[6, 120, 3, 3], distribution)];
         g.op(Op::Conv { window: window(&[1, 1], &[1, 1], SameUpper), groups: 2, activation: None }, &inputs)
     });
     case.anywhere();
 }
 
-/// Layers that the CPU computes in tiles of 2×2 pixels.
-fn in_tiles(table: &mut Table) {
+/// Layers that the CPU computes by Winograd's F(2×2, 3×3), in tiles of 2×2 pixels.
+fn winograd(table: &mut Table) {
     for x in [[1, 32, 6, 8], [3, 37, 5, 7], [2, 33, 1, 1], [1, 32, 1, 6], [0, 32, 4, 4]] {
         layer(&x, &[35, x[1], 3, 3]).pad(1).add(table, "tiled");
     }
@@ -140,7 +141,7 @@ fn in_tiles(table: &mut Table) {
         table.add(format!("conv in tiles with a residual and {activation:?}"), move |g| {
             let shapes = |channels| [[1, channels, 3, 4], [2, channels, 25, 27]];
             let [x, residual] = [32, 36].map(shapes).map(|[small, large]| g.varying([&small, &large]));
-            g.conv(x, [36, 32, 3], 1, (Some(activation), Some(residual)))
+            g.conv(x, [36, 32, 3], 1, Epilogue::activation(activation).with_residual(residual))
         });
     }
     for view in VIEWS {
@@ -166,7 +167,7 @@ fn grouped(table: &mut Table) {
     layer(&[1, 32, 7, 5], &[32, 4, 3, 3]).strides(&[2, 2]).pad(1).add(table, "grouped");
     layer(&[2, 9, 5, 6], &[15, 3, 1, 1]).add(table, "grouped");
     layer(&[1, 4, 5, 6], &[140, 2, 3, 3]).add(table, "grouped");
-    layer(&[1, 6, 5, 6], &[4, 3, 2, 2]).by_request().add(table, "grouped");
+    layer(&[1, 6, 5, 6], &[4, 3, 2, 2]).with_weights_as_inputs().add(table, "grouped");
     for channels in [3, 8, 20, 32, 65] {
         layer(&[2, channels, 7, 9], &[channels, 1, 3, 3]).pad(1).add(table, "depthwise");
     }
@@ -175,7 +176,7 @@ fn grouped(table: &mut Table) {
     layer(&[1, 16, 4, 5], &[16, 1, 7, 7]).pad(3).add(table, "depthwise");
     layer(&[1, 12, 9, 9], &[12, 1, 3, 3]).dilations(&[2, 2]).pad(2).add(table, "depthwise dilated");
     layer(&[2, 5, 6, 6], &[15, 1, 3, 3]).add(table, "depthwise with a multiplier");
-    layer(&[1, 16, 6, 6], &[16, 1, 3, 3]).pad(1).by_request().add(table, "depthwise");
+    layer(&[1, 16, 6, 6], &[16, 1, 3, 3]).pad(1).with_weights_as_inputs().add(table, "depthwise");
 }
 
 fn other_ranks(table: &mut Table) {
@@ -192,14 +193,14 @@ fn epilogues(table: &mut Table) {
     for (activation, weight) in ACTIVATIONS.into_iter().chain([Unary::Relu, Unary::Silu]).zip(weights) {
         table.add(format!("conv {weight:?} then {}", Op::Unary(activation).name()), move |g| {
             let x = g.input(&[2, 16, 5, 5]);
-            let inner = g.conv(x, weight, 1, (Some(activation), None));
-            g.conv(inner, weight, 1, (Some(activation), Some(x)))
+            let inner = g.conv(x, weight, 1, Epilogue::activation(activation));
+            g.conv(inner, weight, 1, Epilogue::activation(activation).with_residual(x))
         });
     }
     table.add("conv in groups with large weights and a whole epilogue", |g| {
         let x = g.input(&[1, 112, 3, 4]);
         let residual = g.input(&[1, 136, 3, 4]);
-        g.conv(x, [136, 56, 3], 1, (Some(Unary::Silu), Some(residual)))
+        g.conv(x, [136, 56, 3], 1, Epilogue::activation(Unary::Silu).with_residual(residual))
     });
     let residuals: [(&[usize], &[usize]); 6] = [
         (&[2, 8, 4, 5], &[]),
@@ -213,7 +214,7 @@ fn epilogues(table: &mut Table) {
         table.add(format!("conv of {shape:?} with the residual {residual:?}"), move |g| {
             let x = g.input(shape);
             let residual = g.input(residual);
-            g.conv(x, [12, 8, 3], 1, (Some(Unary::Relu), Some(residual)))
+            g.conv(x, [12, 8, 3], 1, Epilogue::activation(Unary::Relu).with_residual(residual))
         });
     }
 }
@@ -224,7 +225,7 @@ fn transposed(table: &mut Table) {
     doubling(&[1, 32, 9, 8], &[32, 3, 4, 4]).pad(3).add(table, "overlapping");
     doubling(&[1, 5, 4, 3], &[5, 7, 3, 3]).pad(1).transposed(1, &[1, 1]).add(table, "output padding");
     doubling(&[1, 4, 4, 3], &[4, 6, 3, 3]).padding(SameUpper).add(table, "same upper");
-    doubling(&[1, 4, 4, 3], &[4, 6, 3, 3]).padding(SameLower).by_request().add(table, "same lower");
+    doubling(&[1, 4, 4, 3], &[4, 6, 3, 3]).padding(SameLower).with_weights_as_inputs().add(table, "same lower");
     doubling(&[1, 4, 3, 3], &[4, 4, 1, 2]).padding(pads(&[(-1, -2), (0, -1)])).add(table, "negative pads");
     doubling(&[2, 6, 3, 4], &[6, 5, 3, 2]).dilations(&[2, 3]).transposed(2, &[0, 1]).add(table, "grouped, dilated");
     doubling(&[1, 8, 4, 4], &[8, 1, 4, 4]).pad(1).transposed(8, &[0, 0]).add(table, "depthwise");

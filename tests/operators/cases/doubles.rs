@@ -12,7 +12,7 @@ use crate::builder::{Builder, Table, window};
 
 /// Between `low` and `high`, with all of their digits in use.
 fn between(g: &mut Builder, shape: &[usize], low: f64, high: f64) -> ValueId {
-    g.each_round(|_, round| {
+    g.input_per_round(|_, round| {
         let mut rng = fastrand::Rng::with_seed((shape.iter().sum::<usize>() + round) as u64);
         let values = (0..shape.iter().product()).map(|_| low + (high - low) * rng.f64());
         Tensor::new(shape, values.collect()).unwrap()

@@ -7,7 +7,7 @@ use vkserve::testing::graph::Unary::*;
 use vkserve::{Tensor, f16};
 
 use super::{ACTIVATIONS, EDGE_SIZES};
-use crate::builder::Draw::{self, Among, Between, Whole};
+use crate::builder::Distribution::{self, Among, Between, Whole};
 use crate::builder::{FLAGS, ORDINARY, Table, VIEWS};
 
 pub fn add(table: &mut Table) {
@@ -29,10 +29,10 @@ fn unary(table: &mut Table) {
         (&[Acosh], Between(1.1, 9.0)),
         (&[IsNan], Among(&[f32::NAN, 0.0, 1.0, f32::INFINITY])),
     ];
-    for (functions, draw) in domains {
+    for (functions, distribution) in domains {
         for &function in functions {
             table.add(format!("unary {}", Op::Unary(function).name()), move |g| {
-                let x = g.drawn(&[3, 67], draw);
+                let x = g.random_input(&[3, 67], distribution);
                 g.unary(function, x)
             });
         }
@@ -57,10 +57,10 @@ fn unary(table: &mut Table) {
     }
 }
 
-fn pair(table: &mut Table, name: &str, function: Binary, a: Draw, b: Draw) {
+fn pair(table: &mut Table, name: &str, function: Binary, a: Distribution, b: Distribution) {
     table.add(format!("{name} {function:?}"), move |g| {
-        let a = g.drawn(&[5, 33], a);
-        let b = g.drawn(&[5, 33], b);
+        let a = g.random_input(&[5, 33], a);
+        let b = g.random_input(&[5, 33], b);
         g.binary(function, a, b)
     });
 }
@@ -107,9 +107,13 @@ fn broadcasts(table: &mut Table) {
         let scaled = g.binary(Mul, x, scale);
         g.binary(Sub, two, scaled)
     });
-    for (dtype, draw) in [(F32, ORDINARY), (I64, Whole(I64, -999, 999)), (Bool, FLAGS)] {
+    for (dtype, distribution) in [(F32, ORDINARY), (I64, Whole(I64, -999, 999)), (Bool, FLAGS)] {
         table.add(format!("select {dtype}"), move |g| {
-            let inputs = [g.drawn(&[3, 1, 13], FLAGS), g.drawn(&[5, 13], draw), g.drawn(&[3, 5, 1], draw)];
+            let inputs = [
+                g.random_input(&[3, 1, 13], FLAGS),
+                g.random_input(&[5, 13], distribution),
+                g.random_input(&[3, 5, 1], distribution),
+            ];
             g.op(Op::Select, &inputs)
         });
     }
@@ -127,31 +131,34 @@ fn integers(table: &mut Table) {
         pair(table, "i32 by negative", function, some, negative);
     }
     let full = [Whole(I32, i32::MIN.into(), i32::MAX.into()), Whole(I8, -128, 127), Whole(U8, 0, 255)];
-    for (function, draw) in [Add, Sub, Mul].into_iter().flat_map(|function| full.map(|draw| (function, draw))) {
-        let Whole(dtype, ..) = draw else { unreachable!() };
-        pair(table, &format!("{dtype} wrapping"), function, draw, draw);
+    for (function, distribution) in
+        [Add, Sub, Mul].into_iter().flat_map(|function| full.map(|distribution| (function, distribution)))
+    {
+        let Whole(dtype, ..) = distribution else { unreachable!() };
+        pair(table, &format!("{dtype} wrapping"), function, distribution, distribution);
     }
     pair(table, "u8", Less, full[2], full[2]);
     pair(table, "i64", Mul, Whole(I64, -30_000, 30_000), Whole(I64, -30_000, 30_000));
     for function in [And, Or, Xor, Equal] {
         pair(table, "bool", function, FLAGS, FLAGS);
     }
-    for (function, draw) in [(Abs, some), (Neg, full[1]), (Sign, Whole(I64, -3, 3)), (Relu, some), (Not, FLAGS)] {
+    for (function, distribution) in [(Abs, some), (Neg, full[1]), (Sign, Whole(I64, -3, 3)), (Relu, some), (Not, FLAGS)]
+    {
         table.add(format!("integer {function:?}"), move |g| {
-            let x = g.drawn(&[257], draw);
+            let x = g.random_input(&[257], distribution);
             g.unary(function, x)
         });
     }
     let case = table.add("integer division by zero", move |g| {
-        let a = g.drawn(&[3], some);
-        let b = g.each_round(|_, round| Tensor::vector(vec![3, round as i32 - 1, 2]));
+        let a = g.random_input(&[3], some);
+        let b = g.input_per_round(|_, round| Tensor::vector(vec![3, round as i32 - 1, 2]));
         g.binary(Div, a, b)
     });
     case.failing();
 }
 
 fn casts(table: &mut Table) {
-    let casts: [(DType, Draw, &[DType]); 7] = [
+    let casts: [(DType, Distribution, &[DType]); 7] = [
         (F32, Between(-100.0, 100.0), &[I64, I32, I8, F16]),
         (F32, Among(&[0.0, -0.0, 0.25, 1.0, 200.5, 255.0]), &[U8, Bool]),
         (I64, Whole(I64, -300, 300), &[F32, I32, U8, Bool]),
@@ -160,10 +167,10 @@ fn casts(table: &mut Table) {
         (U8, Whole(U8, 0, 255), &[F32, I32]),
         (Bool, FLAGS, &[F32, I64]),
     ];
-    for (from, draw, targets) in casts {
+    for (from, distribution, targets) in casts {
         for &to in targets {
             table.add(format!("cast {from} to {to}"), move |g| {
-                let x = g.drawn(&[3, 67], draw);
+                let x = g.random_input(&[3, 67], distribution);
                 g.op(Op::Cast(to), &[x])
             });
         }

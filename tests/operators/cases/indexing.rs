@@ -4,7 +4,7 @@ use vkserve::DType::{F32, I32, I64};
 use vkserve::Tensor;
 use vkserve::testing::graph::{Binary, Op, ValueId};
 
-use crate::builder::Draw::Whole;
+use crate::builder::Distribution::Whole;
 use crate::builder::{Builder, FLAGS, ORDINARY, PLAIN, Placement, Source, Table, VIEWS};
 
 pub fn add(table: &mut Table) {
@@ -39,14 +39,14 @@ fn gathers(table: &mut Table) {
     }
     for view in VIEWS {
         table.add(format!("gather from views, {view:?}"), move |g| {
-            let inputs = [g.viewed(view, &[3, 6, 4]), g.drawn(&[7], Whole(I32, 0, 5))];
+            let inputs = [g.viewed(view, &[3, 6, 4]), g.random_input(&[7], Whole(I32, 0, 5))];
             g.op(Op::Gather { axis: 1 }, &inputs)
         });
     }
-    for (name, draw) in [("i64", Whole(I64, -99_999, 99_999)), ("bool", FLAGS)] {
+    for (name, distribution) in [("i64", Whole(I64, -99_999, 99_999)), ("bool", FLAGS)] {
         table.add(format!("gather {name} by transposed indices"), move |g| {
             let picks = indices(g, Source::Input, &[4, 3], 9);
-            let inputs = [g.drawn(&[9, 5], draw), g.transpose(picks, &[1, 0])];
+            let inputs = [g.random_input(&[9, 5], distribution), g.transpose(picks, &[1, 0])];
             g.op(Op::Gather { axis: 0 }, &inputs)
         });
     }
@@ -75,22 +75,29 @@ fn scatters(table: &mut Table) {
         });
         elements.placement = placement;
         let rows = table.add(format!("scatter nd, {combine:?}"), move |g| {
-            let draw = if combine == Some(Binary::Add) { Whole(I32, -99, 99) } else { ORDINARY };
-            let inputs =
-                [g.drawn(&[3, 4, 5], draw), indices(g, Source::Input, &[2, 4, 2], 3), g.drawn(&[2, 4, 5], draw)];
+            let distribution = if combine == Some(Binary::Add) { Whole(I32, -99, 99) } else { ORDINARY };
+            let inputs = [
+                g.random_input(&[3, 4, 5], distribution),
+                indices(g, Source::Input, &[2, 4, 2], 3),
+                g.random_input(&[2, 4, 5], distribution),
+            ];
             g.op(Op::ScatterNd { combine }, &inputs)
         });
         rows.placement = placement;
     }
     for (axis, count) in [(0, 1), (-1, 257)] {
         table.add(format!("scatter {count} integers along {axis}"), move |g| {
-            let draw = Whole(I64, -999, 999);
+            let distribution = Whole(I64, -999, 999);
             let shape = [2, count];
-            let inputs = [g.drawn(&[65, 300], draw), indices(g, Source::Input, &shape, 65), g.drawn(&shape, draw)];
+            let inputs = [
+                g.random_input(&[65, 300], distribution),
+                indices(g, Source::Input, &shape, 65),
+                g.random_input(&shape, distribution),
+            ];
             g.op(Op::ScatterElements { axis, combine: None }, &inputs)
         });
     }
-    table.add("scatter single elements into a constant, after a product", |g| {
+    table.add("scatter single elements into a constant, after a matmul", |g| {
         let x = g.input(&[63, 8]);
         let updates = g.linear(x, [8, 5], PLAIN);
         let inputs = [g.constant(&[9, 9]), indices(g, Source::Constant, &[63, 5, 2], 9), updates];
@@ -100,9 +107,9 @@ fn scatters(table: &mut Table) {
         let inputs = [g.input(&[3, 4]), indices(g, Source::Input, &[0, 1], 3), g.input(&[0, 4])];
         g.op(Op::ScatterNd { combine: None }, &inputs)
     });
-    for (name, draw) in [("floats", Whole(F32, -1, 1)), ("flags", FLAGS), ("zeros", Whole(I32, 0, 0))] {
+    for (name, distribution) in [("floats", Whole(F32, -1, 1)), ("flags", FLAGS), ("zeros", Whole(I32, 0, 0))] {
         let case = table.add(format!("non-zero of {name}"), move |g| {
-            let x = g.drawn(&[3, 4, 5], draw);
+            let x = g.random_input(&[3, 4, 5], distribution);
             let x = g.transpose(x, &[1, 2, 0]);
             g.op(Op::NonZero, &[x])
         });
@@ -117,7 +124,7 @@ fn out_of_range(table: &mut Table) {
         (gather.clone(), 10),
         (gather.clone(), -11),
         (gather.clone(), i32::MAX.into()),
-        // Its low 32 bits are a valid index.
+        // The low 32 bits of this index are a valid one.
         (gather, (1 << 32) + 1),
         (elements, 10),
         (Op::GatherNd { batch_axes: 0 }, -11),
@@ -126,7 +133,8 @@ fn out_of_range(table: &mut Table) {
     for (op, wrong) in cases {
         let scatters = matches!(op, Op::ScatterNd { .. });
         let case = table.add(format!("{} refuses the index {wrong}", op.name()), move |g| {
-            let picks = g.each_round(|_, round| Tensor::new([3, 1], vec![9, [-10, wrong, 4_i64][round], 2]).unwrap());
+            let picks =
+                g.input_per_round(|_, round| Tensor::new([3, 1], vec![9, [-10, wrong, 4_i64][round], 2]).unwrap());
             let inputs = [Some(g.constant(&[10, 4])), Some(picks), scatters.then(|| g.input(&[3, 4]))];
             g.node(op.clone(), &inputs)
         });

@@ -1,12 +1,12 @@
-//! Matrix products and their epilogues.
+//! Matmuls and their epilogues.
 
 use vkserve::DType;
 use vkserve::testing::graph::{Op, Unary};
 
 use super::ACTIVATIONS;
-use crate::builder::{Draw, ORDINARY, PLAIN, Source, Table, VIEWS};
+use crate::builder::{Distribution, Epilogue, ORDINARY, PLAIN, Source, Table, VIEWS};
 
-const PRODUCT: Op = Op::MatMul { activation: None };
+const MATMUL: Op = Op::MatMul { activation: None };
 
 pub fn add(table: &mut Table) {
     sizes(table);
@@ -33,27 +33,31 @@ fn sizes(table: &mut Table) {
     ];
     let all = either.iter().chain(&constant).map(|sizes| (sizes, Source::Constant));
     for (&[m, k, n], source) in all.chain(either.iter().map(|sizes| (sizes, Source::Input))) {
-        table.add(format!("product {m}x{k}x{n}, {source:?}"), move |g| {
+        table.add(format!("matmul {m}x{k}x{n}, {source:?}"), move |g| {
             let inputs = [g.input(&[m, k]), g.weights(source, &[k, n], k), g.from(source, &[n], ORDINARY)];
-            g.op(PRODUCT, &inputs)
+            g.op(MATMUL, &inputs)
         });
     }
-    table.add("product with infinite weights", |g| {
+    table.add("matmul with infinite weights", |g| {
         let weights = (0..1120 * 8).map(|at| if at % 8 == 3 { f32::INFINITY } else { 0.01 }).collect();
         let weights = g.graph.add_constant(vkserve::Tensor::new([1120, 8], weights).unwrap());
-        let inputs = [g.drawn(&[3, 1120], Draw::Between(0.5, 1.0)), weights];
-        g.op(PRODUCT, &inputs)
+        let inputs = [g.random_input(&[3, 1120], Distribution::Between(0.5, 1.0)), weights];
+        g.op(MATMUL, &inputs)
     });
-    table.add("product with a dynamic batch and length", |g| {
+    table.add("matmul with a dynamic batch and length", |g| {
         let x = g.varying([&[1, 5, 48], &[3, 47, 48]]);
         g.linear(x, [48, 40], PLAIN)
     });
     for source in [Source::Constant, Source::Input] {
         // The sums pass 2^24, beyond which f32 skips integers.
-        let case = table.add(format!("product of i32, {source:?}"), move |g| {
-            let draw = Draw::Whole(DType::I32, 100, 255);
-            let inputs = [g.drawn(&[2, 5, 1030], draw), g.from(source, &[1030, 67], draw), g.from(source, &[67], draw)];
-            g.op(PRODUCT, &inputs)
+        let case = table.add(format!("matmul of i32, {source:?}"), move |g| {
+            let distribution = Distribution::Whole(DType::I32, 100, 255);
+            let inputs = [
+                g.random_input(&[2, 5, 1030], distribution),
+                g.from(source, &[1030, 67], distribution),
+                g.from(source, &[67], distribution),
+            ];
+            g.op(MATMUL, &inputs)
         });
         case.anywhere();
     }
@@ -75,42 +79,42 @@ fn batches(table: &mut Table) {
         (&[40, 1, 8], &[40, 8, 1], Source::Input),
     ];
     for (a, b, source) in shapes {
-        table.add(format!("product {a:?} @ {b:?}, {source:?}"), move |g| {
+        table.add(format!("matmul {a:?} @ {b:?}, {source:?}"), move |g| {
             let inputs = [g.input(a), g.weights(source, b, a[a.len() - 1])];
-            g.op(PRODUCT, &inputs)
+            g.op(MATMUL, &inputs)
         });
     }
-    table.add("product with a constant on the left", |g| {
+    table.add("matmul with a constant on the left", |g| {
         let inputs = [g.weights(Source::Constant, &[12, 20], 20), g.input(&[2, 20, 9])];
-        g.op(PRODUCT, &inputs)
+        g.op(MATMUL, &inputs)
     });
-    table.add("product with a transposed constant", |g| {
+    table.add("matmul with a transposed constant", |g| {
         let weight = g.weights(Source::Constant, &[24, 40], 40);
         let inputs = [g.input(&[9, 40]), g.transpose(weight, &[1, 0])];
-        g.op(PRODUCT, &inputs)
+        g.op(MATMUL, &inputs)
     });
     for view in VIEWS {
-        table.add(format!("product of views, {view:?}"), move |g| {
+        table.add(format!("matmul of views, {view:?}"), move |g| {
             let a = g.viewed(view, &[2, 19, 16]);
             let b = g.viewed(view, &[2, 16, 24]);
             let residual = g.viewed(view, &[2, 19, 32]);
-            let layer = g.linear(a, [16, 32], (None, Some(residual)));
+            let layer = g.linear(a, [16, 32], PLAIN.with_residual(residual));
             g.output(layer);
-            g.op(PRODUCT, &[a, b])
+            g.op(MATMUL, &[a, b])
         });
     }
 }
 
 fn epilogues(table: &mut Table) {
     for activation in ACTIVATIONS {
-        table.add(format!("product then {}", Op::Unary(activation).name()), move |g| {
+        table.add(format!("matmul then {}", Op::Unary(activation).name()), move |g| {
             let x = g.input(&[2, 9, 32]);
             let residual = g.input(&[2, 9, 72]);
-            g.linear(x, [32, 72], (Some(activation), Some(residual)))
+            g.linear(x, [32, 72], Epilogue::activation(activation).with_residual(residual))
         });
     }
     for (source, weight) in [(Source::Constant, &[260, 140][..]), (Source::Input, &[2, 260, 140])] {
-        table.add(format!("product with large weights and a whole epilogue, {source:?}"), move |g| {
+        table.add(format!("matmul with large weights and a whole epilogue, {source:?}"), move |g| {
             let x = g.input(&[2, 35, 260]);
             let residual = g.input(&[2, 35, 140]);
             let inputs = [x, g.weights(source, weight, 260), g.constant(&[140]), residual];
@@ -127,19 +131,19 @@ fn epilogues(table: &mut Table) {
         (&[9, 16], 1, &[9, 6]),
     ];
     for (shape, columns, residual) in residuals {
-        table.add(format!("product of {shape:?} to {columns} with the residual {residual:?}"), move |g| {
+        table.add(format!("matmul of {shape:?} to {columns} with the residual {residual:?}"), move |g| {
             let x = g.input(shape);
             let residual = g.input(residual);
-            g.linear(x, [16, columns], (Some(Unary::Silu), Some(residual)))
+            g.linear(x, [16, columns], Epilogue::activation(Unary::Silu).with_residual(residual))
         });
     }
-    table.add("product of inputs with a constant residual and no bias", |g| {
+    table.add("matmul of inputs with a constant residual and no bias", |g| {
         let a = g.input(&[3, 7, 12]);
         let b = g.input(&[3, 12, 5]);
         let residual = g.constant(&[7, 5]);
         g.node(Op::MatMul { activation: Some(Unary::Relu) }, &[Some(a), Some(b), None, Some(residual)])
     });
-    table.add("product with a vector, whose bias runs along the rows", |g| {
+    table.add("matmul with a vector, whose bias runs along the rows", |g| {
         let inputs = [g.input(&[2, 7, 12]), g.weights(Source::Constant, &[12], 12), g.constant(&[7]), g.input(&[2, 7])];
         g.op(Op::MatMul { activation: Some(Unary::Tanh) }, &inputs)
     });

@@ -23,7 +23,7 @@ use vkserve::testing::graph::Unary;
 /// Sizes on both sides of a vector, a subgroup and a workgroup.
 const EDGE_SIZES: [usize; 6] = [0, 1, 3, 63, 65, 257];
 
-/// The functions that models put after a product or a convolution.
+/// The functions that models put after a matmul or a convolution.
 const ACTIVATIONS: [Unary; 13] = [
     Unary::Relu,
     Unary::Sigmoid,

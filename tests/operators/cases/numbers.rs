@@ -4,7 +4,7 @@ use vkserve::Tensor;
 use vkserve::testing::graph::{Binary, Coordinates, Filter, Op, Reduction, Resampling, Unary, ValueId};
 
 use super::attention::{attention, mask, operands};
-use crate::builder::{Builder, Draw, Source, Table, pads, window};
+use crate::builder::{Builder, Distribution, PLAIN, Source, Table, pads, window};
 
 const LARGE: [f32; 7] = [-1e4, -100.0, -14.0, 0.5, 14.0, 100.0, 1e4];
 const SOFTMAX: Op = Op::Softmax { axis: -1, log: false };
@@ -23,7 +23,7 @@ fn large_arguments(table: &mut Table) {
     for function in [Tanh, Gelu, GeluTanh, Sigmoid, Silu, Softplus, Mish, Erf, Elu { alpha: 1.0 }] {
         table.add(format!("{} of large arguments", Op::Unary(function).name()), move |g| {
             let x = g.listed(&[7, 1], &LARGE);
-            let one = g.from(Source::Constant, &[1, 8], Draw::Among(&[1.0]));
+            let one = g.from(Source::Constant, &[1, 8], Distribution::Among(&[1.0]));
             let fused = g.op(Op::MatMul { activation: Some(function) }, &[x, one]);
             g.output(fused);
             g.unary(function, x)
@@ -31,7 +31,7 @@ fn large_arguments(table: &mut Table) {
     }
     for log in [false, true] {
         table.add(format!("softmax of large arguments, log {log}"), move |g| {
-            let x = g.drawn(&[60, 3], Draw::Among(&LARGE));
+            let x = g.random_input(&[60, 3], Distribution::Among(&LARGE));
             g.op(Op::Softmax { axis: -1, log }, &[x])
         });
     }
@@ -59,21 +59,21 @@ fn large_arguments(table: &mut Table) {
     }
 }
 
-/// Each passes 65,504, the largest f16, on the way to a small result.
+/// Each of these sums passes 65,504, the largest f16, on the way to a small result.
 fn large_sums(table: &mut Table) {
     let case = table.add("the mean of a 256x256 map of 2", |g| {
-        let x = g.each_round(|_, round| Tensor::new([1, 1, 256, 256], vec![2.0 + round as f32; 1 << 16]).unwrap());
+        let x = g.input_per_round(|_, round| Tensor::new([1, 1, 256, 256], vec![2.0 + round as f32; 1 << 16]).unwrap());
         g.with_lists(MEAN, x, &[&[2, 3]])
     });
     case.giving(&[2.0]);
     table.add("layer norm whose squares are large", |g| {
-        let x = g.drawn(&[3, 64], Draw::Between(-3000.0, 3000.0));
+        let x = g.random_input(&[3, 64], Distribution::Between(-3000.0, 3000.0));
         g.op(Op::Normalize { axes: vec![-1], epsilon: 1e-12, center: true }, &[x])
     });
-    let case = table.add("a product whose partial sums are large", |g| {
+    let case = table.add("a matmul whose partial sums are large", |g| {
         let weights = (0..64 * 16).map(|at| if at < 32 * 16 { 64.0_f32 } else { -63.75 });
         let weights = g.graph.add_constant(Tensor::new([64, 16], weights.collect()).unwrap());
-        let x = g.each_round(|_, round| Tensor::new([16, 64], vec![100.0 + round as f32; 16 * 64]).unwrap());
+        let x = g.input_per_round(|_, round| Tensor::new([16, 64], vec![100.0 + round as f32; 16 * 64]).unwrap());
         g.op(Op::MatMul { activation: None }, &[x, weights])
     });
     case.giving(&[800.0]);
@@ -91,12 +91,12 @@ fn special_values(table: &mut Table) {
     case.giving(&[3.0]);
     let lowest = |round: usize| mask([9, 40], -3.4e38, |query, key| key > 4 * query + round);
     table.add("an attention mask of -3.4e38", move |g| {
-        let inputs = [operands(g, 2, [9, 40, 16]), vec![g.each_round(|_, round| lowest(round))]].concat();
+        let inputs = [operands(g, 2, [9, 40, 16]), vec![g.input_per_round(|_, round| lowest(round))]].concat();
         g.op(attention(16), &inputs)
     });
     // Where the constant is stored as -∞, the product is NaN at every visible key.
     table.add("an attention mask computed as 0 or 1 times -3.4e38", |g| {
-        let hidden = g.each_round(|_, round| mask([1, 40], 1.0, |_, key| key > 20 + round));
+        let hidden = g.input_per_round(|_, round| mask([1, 40], 1.0, |_, key| key > 20 + round));
         let lowest = g.scalar(-3.4e38_f32);
         let inputs = [operands(g, 2, [9, 40, 16]), vec![g.binary(Binary::Mul, hidden, lowest)]].concat();
         g.op(attention(16), &inputs)
@@ -108,7 +108,7 @@ fn special_values(table: &mut Table) {
         g.op(SOFTMAX, &[scores])
     });
     table.add("softmax with -∞ in some places, and in all", |g| {
-        let x = g.each_round(|_, round| mask([4, 70], f32::NEG_INFINITY, |row, at| row == round || at < 22 * row));
+        let x = g.input_per_round(|_, round| mask([4, 70], f32::NEG_INFINITY, |row, at| row == round || at < 22 * row));
         g.op(SOFTMAX, &[x])
     });
     const SPECIAL: [f32; 5] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 0.0, -1.5];
@@ -119,18 +119,18 @@ fn special_values(table: &mut Table) {
             g.binary(function, a, b)
         });
     }
-    table.add("NaN in one row stays in that row of a product", |g| {
+    table.add("NaN in one row stays in that row of a matmul", |g| {
         let x = g.input(&[5, 20]);
         let poison = g.listed(&[5, 1], &[0.0, f32::NAN, 0.0, 0.0, 0.0]);
         let x = g.binary(Binary::Add, x, poison);
-        g.linear(x, [20, 12], (None, None))
+        g.linear(x, [20, 12], PLAIN)
     });
 }
 
 /// An image of `shape` with one NaN near its middle, at an odd column in one round and an even one in the next.
 fn with_one_nan(g: &mut Builder, shape: [usize; 4]) -> ValueId {
     let x = g.input(&shape);
-    let poison = g.each_round(|_, round| {
+    let poison = g.input_per_round(|_, round| {
         let mut values = vec![0.0_f32; shape.iter().product()];
         values[shape[2] / 2 * shape[3] + shape[3] / 2 + round] = f32::NAN;
         Tensor::new(shape, values).unwrap()
@@ -166,7 +166,7 @@ fn many_workgroups(table: &mut Table) {
         let x = g.input(&[65_600, 2]);
         g.with_lists(MEAN, x, &[&[1]])
     });
-    table.add("a batch of 65,600 products", |g| {
+    table.add("a batch of 65,600 matmuls", |g| {
         let inputs = [g.input(&[65_600, 1, 2]), g.input(&[65_600, 2, 1])];
         g.op(Op::MatMul { activation: None }, &inputs)
     });

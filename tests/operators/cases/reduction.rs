@@ -5,13 +5,13 @@ use vkserve::testing::graph::Op;
 use vkserve::testing::graph::Reduction::{self, *};
 
 use super::EDGE_SIZES;
-use crate::builder::Draw::{Between, Whole};
+use crate::builder::Distribution::{Between, Whole};
 use crate::builder::{FLAGS, ORDINARY, PLAIN, Source, Table, VIEWS};
 
 pub fn add(table: &mut Table) {
     reductions(table);
     rankings(table);
-    running_sums(table);
+    cumulative_sums(table);
     softmax(table);
     norms(table);
 }
@@ -28,14 +28,14 @@ fn reductions(table: &mut Table) {
     for kind in [Sum, Mean, Product, Min, Max] {
         for (shape, axes) in [([3, 4, 37], &[-1][..]), ([2, 9, 70], &[1]), ([4, 3, 5], &[0, 2]), ([2, 0, 3], &[1])] {
             table.add(format!("reduce {kind:?} of {shape:?} over {axes:?}"), move |g| {
-                let x = g.drawn(&shape, if kind == Product { Between(0.7, 1.4) } else { ORDINARY });
+                let x = g.random_input(&shape, if kind == Product { Between(0.7, 1.4) } else { ORDINARY });
                 g.with_lists(reduce(kind), x, &[axes])
             });
         }
     }
     for size in EDGE_SIZES.into_iter().chain([5000]) {
         table.add(format!("reduce rows of {size}"), move |g| {
-            let x = g.drawn(&[5, size], Between(-1.0, 2.0));
+            let x = g.random_input(&[5, size], Between(-1.0, 2.0));
             g.with_lists(reduce(Sum), x, &[&[1]])
         });
     }
@@ -66,17 +66,17 @@ fn reductions(table: &mut Table) {
         });
     }
     let integers = [(Sum, Whole(I8, -128, 127)), (Mean, Whole(I32, -99, 9)), (Product, Whole(I64, 1, 3)), (Min, FLAGS)];
-    for (kind, draw) in integers {
+    for (kind, distribution) in integers {
         table.add(format!("reduce {kind:?} of integers"), move |g| {
-            let x = g.drawn(&[9, 3, 4], draw);
+            let x = g.random_input(&[9, 3, 4], distribution);
             g.with_lists(reduce(kind), x, &[&[1]])
         });
     }
     // The sums of the mean, and the product, pass 32 bits.
     let any = Whole(I32, i32::MIN.into(), i32::MAX.into());
-    for (kind, draw) in [(Sum, Whole(I64, -9999, 9999)), (Mean, any), (Max, any), (Product, Whole(I32, 1, 9))] {
+    for (kind, distribution) in [(Sum, Whole(I64, -9999, 9999)), (Mean, any), (Max, any), (Product, Whole(I32, 1, 9))] {
         table.add(format!("reduce {kind:?} of long rows of integers"), move |g| {
-            let x = g.drawn(&[5, if kind == Product { 18 } else { 1030 }], draw);
+            let x = g.random_input(&[5, if kind == Product { 18 } else { 1030 }], distribution);
             g.with_lists(reduce(kind), x, &[&[1]])
         });
     }
@@ -91,27 +91,27 @@ fn rankings(table: &mut Table) {
     let tied = Whole(F32, -9, 9);
     for (axis, largest, last) in [(-1, true, false), (-1, true, true), (1, false, false), (0, false, true)] {
         table.add(format!("arg extreme along {axis}, largest {largest}, last {last}"), move |g| {
-            let x = g.drawn(&[3, 20, 257], tied);
+            let x = g.random_input(&[3, 20, 257], tied);
             g.op(Op::ArgExtreme { axis, largest, last }, &[x])
         });
     }
     for (largest, last) in [(true, false), (false, true)] {
         table.add(format!("arg extreme of integers, largest {largest}, last {last}"), move |g| {
-            let x = g.drawn(&[3, 70], Whole(I64, -9, 9));
+            let x = g.random_input(&[3, 70], Whole(I64, -9, 9));
             g.op(Op::ArgExtreme { axis: 1, largest, last }, &[x])
         });
     }
     for (axis, k, largest) in [(-1, 5, true), (0, 4, false), (1, 0, true)] {
         let case = table.add(format!("top {k} along {axis}"), move |g| {
-            let inputs = [g.drawn(&[4, 3, 30], if largest { tied } else { Whole(I32, -2, 2) }), g.list(&[k])];
+            let inputs = [g.random_input(&[4, 3, 30], if largest { tied } else { Whole(I32, -2, 2) }), g.list(&[k])];
             g.op(Op::TopK { axis, largest }, &inputs)
         });
         case.anywhere();
     }
     for (centered_boxes, given) in [(false, 5), (true, 5), (false, 3), (false, 2)] {
         let case = table.add(format!("suppression, centred {centered_boxes}, with {given} inputs"), move |g| {
-            let boxes = g.drawn(&[2, 30, 4], Between(0.0, 4.0));
-            let scores = g.drawn(&[2, 3, 30], Between(0.0, 1.0));
+            let boxes = g.random_input(&[2, 30, 4], Between(0.0, 4.0));
+            let scores = g.random_input(&[2, 3, 30], Between(0.0, 1.0));
             let inputs = [boxes, scores, g.list(&[9]), g.scalar(0.3_f32), g.scalar(0.6_f32)];
             g.op(Op::NonMaxSuppression { centered_boxes }, &inputs[..given])
         });
@@ -119,17 +119,18 @@ fn rankings(table: &mut Table) {
     }
 }
 
-fn running_sums(table: &mut Table) {
+fn cumulative_sums(table: &mut Table) {
     const PLAINLY: Op = Op::CumSum { exclusive: false, reverse: false };
     for (axis, exclusive, reverse) in [(1, false, false), (-1, true, false), (0, false, true), (1, true, true)] {
         table.add(format!("running sum along {axis}, exclusive {exclusive}, reverse {reverse}"), move |g| {
-            let inputs = [g.drawn(&[3, 9, 5], if axis == 1 { ORDINARY } else { Whole(I64, -9, 9) }), g.scalar(axis)];
+            let inputs =
+                [g.random_input(&[3, 9, 5], if axis == 1 { ORDINARY } else { Whole(I64, -9, 9) }), g.scalar(axis)];
             g.op(Op::CumSum { exclusive, reverse }, &inputs)
         });
     }
     for size in EDGE_SIZES.into_iter().chain([1100]) {
         table.add(format!("positions from a mask of {size}"), move |g| {
-            let inputs = [g.drawn(&[2, size], Whole(I64, 0, 1)), g.scalar(1)];
+            let inputs = [g.random_input(&[2, size], Whole(I64, 0, 1)), g.scalar(1)];
             g.op(PLAINLY, &inputs)
         });
     }
@@ -140,7 +141,7 @@ fn running_sums(table: &mut Table) {
         });
     }
     table.add("a running sum of bytes wraps", |g| {
-        let inputs = [g.drawn(&[2, 40], Whole(I8, -128, 127)), g.scalar(1)];
+        let inputs = [g.random_input(&[2, 40], Whole(I8, -128, 127)), g.scalar(1)];
         g.op(PLAINLY, &inputs)
     });
 }
@@ -150,7 +151,7 @@ fn softmax(table: &mut Table) {
     let others = [([2, 17, 9], 1, false), ([65, 2, 4], 0, true), ([2, 3, 65], 2, true)];
     for (shape, axis, log) in rows.chain(others) {
         table.add(format!("softmax of {shape:?} along {axis}, log {log}"), move |g| {
-            let x = g.drawn(&shape, Between(-5.0, 5.0));
+            let x = g.random_input(&shape, Between(-5.0, 5.0));
             g.op(Op::Softmax { axis, log }, &[x])
         });
     }
@@ -164,10 +165,10 @@ fn softmax(table: &mut Table) {
     }
 }
 
-/// Their inputs are halves in f16, unlike a request's.
+/// In an f16 model these norms read f16, whereas a norm of a request's input reads f32.
 pub fn norms_of_matmuls(table: &mut Table) {
     for (width, center) in [(8, true), (256, true), (384, false), (776, true)] {
-        table.add(format!("norm of a product of {width}, centred {center}"), move |g| {
+        table.add(format!("norm of a matmul of {width}, centred {center}"), move |g| {
             let x = g.varying([&[1, 5, 16], &[3, 1, 16]]);
             let inputs = [g.linear(x, [16, width], PLAIN), g.constant(&[width]), g.constant(&[width])];
             g.op(norm(&[-1], center), &inputs[..if center { 3 } else { 2 }])
@@ -188,11 +189,11 @@ fn norms(table: &mut Table) {
         g.op(norm(&[1, 2], true), &inputs)
     });
     table.add("layer norm far from zero", |g| {
-        let x = g.drawn(&[4, 256], Between(198.0, 202.0));
+        let x = g.random_input(&[4, 256], Between(198.0, 202.0));
         g.op(norm(&[1], true), &[x])
     });
     table.add("rms norm", |g| {
-        let inputs = [g.drawn(&[7, 96], Between(-1.0, 3.0)), g.constant(&[96])];
+        let inputs = [g.random_input(&[7, 96], Between(-1.0, 3.0)), g.constant(&[96])];
         g.op(norm(&[-1], false), &inputs)
     });
     for (name, axes) in [("instance", &[2, 3][..]), ("channel", &[1])] {

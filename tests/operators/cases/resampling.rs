@@ -5,7 +5,7 @@ use vkserve::testing::graph::Filter::*;
 use vkserve::testing::graph::{Op, Padding, Pooling, Resampling, Rounding, Window};
 use vkserve::{DType, ResizeFilter, Tensor};
 
-use crate::builder::{Draw, PLAIN, Table, VIEWS, pads, window};
+use crate::builder::{Distribution, PLAIN, Table, VIEWS, pads, window};
 
 const MEAN: Pooling = Pooling::Average { count_padding: false };
 const PADDED_MEAN: Pooling = Pooling::Average { count_padding: true };
@@ -51,7 +51,7 @@ fn pools(table: &mut Table) {
             let op = Op::Pool { kind, kernel: kernel.to_vec(), window: window.clone(), ceil };
             // Mostly negative, so that padding that counted as 0 would show in a maximum.
             let case = table.add(format!("pool {name}, {kind:?}"), move |g| {
-                let x = g.drawn(shape, Draw::Between(-4.0, 1.0));
+                let x = g.random_input(shape, Distribution::Between(-4.0, 1.0));
                 g.op(op.clone(), &[x])
             });
             if kernel.len() == 3 {

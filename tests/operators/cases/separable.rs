@@ -2,9 +2,9 @@
 
 use vkserve::testing::graph::{Binary, Op, Padding, Unary, ValueId};
 
-use crate::builder::{Builder, PLAIN, Source, Table, VIEWS, pads, window};
+use crate::builder::{Builder, Epilogue, PLAIN, Source, Table, VIEWS, pads, window};
 
-const RELU6: Option<Unary> = Some(Unary::Clip { min: 0.0, max: 6.0 });
+const RELU6: Epilogue = Epilogue::activation(Unary::Clip { min: 0.0, max: 6.0 });
 
 pub fn add(table: &mut Table) {
     let first = table.0.len();
@@ -16,7 +16,7 @@ pub fn add(table: &mut Table) {
     }
 }
 
-/// 3×3, over 20 channels.
+/// A 3×3 depthwise convolution of 20 channels.
 fn depthwise(g: &mut Builder, x: ValueId, strides: [usize; 2], dilations: [usize; 2], padding: Padding) -> ValueId {
     let weight = g.weights(Source::Constant, &[20, 1, 3, 3], 9);
     g.op(Op::Conv { window: window(&strides, &dilations, padding), groups: 20, activation: None }, &[x, weight])
@@ -26,14 +26,14 @@ fn depthwise(g: &mut Builder, x: ValueId, strides: [usize; 2], dilations: [usize
 fn by_lines(table: &mut Table) {
     table.add("block with a residual, small and large in turn", |g| {
         let x = g.varying([&[1, 4, 5, 6], &[2, 4, 137, 73]]);
-        let wide = g.conv(x, [20, 4, 1], 1, (Some(Unary::Silu), None));
-        let filtered = g.conv(wide, [20, 1, 3], 1, (Some(Unary::Tanh), None));
-        g.conv(filtered, [4, 20, 1], 1, (RELU6, Some(x)))
+        let wide = g.conv(x, [20, 4, 1], 1, Epilogue::activation(Unary::Silu));
+        let filtered = g.conv(wide, [20, 1, 3], 1, Epilogue::activation(Unary::Tanh));
+        g.conv(filtered, [4, 20, 1], 1, RELU6.with_residual(x))
     });
     table.add("block that starts with a 3x3 layer and ends with a depthwise one", |g| {
         let x = g.input(&[2, 1, 137, 73]);
-        let wide = g.conv(x, [20, 1, 3], 1, (RELU6, None));
-        g.conv(wide, [20, 1, 5], 2, (RELU6, None))
+        let wide = g.conv(x, [20, 1, 3], 1, RELU6);
+        g.conv(wide, [20, 1, 5], 2, RELU6)
     });
     let windows = [
         ("dilated", [2, 3], [3, 2], [(3, 1), (0, 2)]),
@@ -43,21 +43,21 @@ fn by_lines(table: &mut Table) {
     for (name, strides, dilations, padding) in windows {
         table.add(format!("block {name}"), move |g| {
             let x = g.input(&[2, 1, 137, 73]);
-            let wide = g.conv(x, [20, 1, 1], 1, (RELU6, None));
+            let wide = g.conv(x, [20, 1, 1], 1, RELU6);
             let filtered = depthwise(g, wide, strides, dilations, pads(&padding));
             g.conv(filtered, [5, 20, 1], 1, PLAIN)
         });
     }
     table.add("block of images that are lower than its window", |g| {
         let x = g.input(&[140, 1, 2, 73]);
-        let wide = g.conv(x, [20, 1, 1], 1, (RELU6, None));
+        let wide = g.conv(x, [20, 1, 1], 1, RELU6);
         depthwise(g, wide, [1, 2], [1, 1], pads(&[(1, 1); 2]))
     });
     table.add("block whose depthwise layer has a residual", |g| {
         let x = g.input(&[2, 1, 137, 73]);
         let residual = g.input(&[20, 1, 1]);
         let wide = g.conv(x, [20, 1, 1], 1, PLAIN);
-        let filtered = g.conv(wide, [20, 1, 3], 2, (RELU6, Some(residual)));
+        let filtered = g.conv(wide, [20, 1, 3], 2, RELU6.with_residual(residual));
         g.conv(filtered, [4, 20, 1], 1, PLAIN)
     });
 }
@@ -66,8 +66,8 @@ fn by_bands(table: &mut Table) {
     for (shape, filters) in [([2, 19, 9, 11], 24), ([1, 70, 3, 3], 200), ([0, 8, 4, 4], 8), ([1, 8, 13, 15], 3)] {
         table.add(format!("block of two, from {shape:?} to {filters}"), move |g| {
             let x = g.input(&shape);
-            let filtered = g.conv(x, [shape[1], 1, 3], 1, (Some(Unary::Silu), None));
-            g.conv(filtered, [filters, shape[1], 1], 1, (RELU6, None))
+            let filtered = g.conv(x, [shape[1], 1, 3], 1, Epilogue::activation(Unary::Silu));
+            g.conv(filtered, [filters, shape[1], 1], 1, RELU6)
         });
     }
     for view in VIEWS {
@@ -75,7 +75,7 @@ fn by_bands(table: &mut Table) {
             let x = g.viewed(view, &[1, 6, 9, 8]);
             let residual = g.input(&[3, 7, 1, 1]);
             let filtered = g.conv(x, [12, 1, 3], 1, PLAIN);
-            g.conv(filtered, [7, 12, 1], 1, (RELU6, Some(residual)))
+            g.conv(filtered, [7, 12, 1], 1, RELU6.with_residual(residual))
         });
     }
 }
@@ -99,7 +99,7 @@ fn kept_apart(table: &mut Table) {
         let x = g.input(&[1, 4, 9, 8]);
         let wide = g.conv(x, [8, 4, 1], 1, PLAIN);
         let filtered = g.conv(wide, [8, 1, 3], 1, PLAIN);
-        let narrow = g.conv(filtered, [8, 8, 1], 1, (None, Some(filtered)));
+        let narrow = g.conv(filtered, [8, 8, 1], 1, PLAIN.with_residual(filtered));
         g.binary(Binary::Add, narrow, wide)
     });
     table.add("block whose inner image is an output", |g| {
@@ -112,6 +112,6 @@ fn kept_apart(table: &mut Table) {
         let x = g.input(&[1, 8, 9, 8]);
         let y = g.input(&[1, 8, 9, 8]);
         let filtered = g.conv(x, [8, 1, 3], 1, PLAIN);
-        g.conv(y, [8, 8, 1], 1, (None, Some(filtered)))
+        g.conv(y, [8, 8, 1], 1, PLAIN.with_residual(filtered))
     });
 }

@@ -7,7 +7,7 @@ use vkserve::testing::graph::{Binary, Cell, Direction, Graph, Op, Recurrence, Un
 use vkserve::{Axis, DType, Result, Tensor, TensorInfo};
 
 use crate::builder::Placement::{Anywhere, WhollyOnGpu};
-use crate::builder::{Builder, Draw, ORDINARY, Source, Table};
+use crate::builder::{Builder, Distribution, ORDINARY, Source, Table};
 
 pub fn add(table: &mut Table) {
     layers(table);
@@ -27,13 +27,13 @@ fn layers(table: &mut Table) {
     {
         table.add(format!("recurrent {cell:?} of {hidden} units over {steps} steps"), move |g| {
             let lengths = g.listed(&[2], &[steps as i32, steps as i32 / 2]);
-            both_ways(g, cell, [steps, hidden], lengths)
+            bidirectional(g, cell, [steps, hidden], lengths)
         });
     }
     for wrong in [4, -1] {
         let case = table.add(format!("a recurrent layer of 3 steps refuses the length {wrong}"), move |g| {
-            let lengths = g.each_round(|_, round| Tensor::vector(vec![2, if round == 1 { wrong } else { 3 }]));
-            both_ways(g, Cell::Lstm, [3, 5], lengths)
+            let lengths = g.input_per_round(|_, round| Tensor::vector(vec![2, if round == 1 { wrong } else { 3 }]));
+            bidirectional(g, Cell::Lstm, [3, 5], lengths)
         });
         case.failing();
     }
@@ -42,8 +42,8 @@ fn layers(table: &mut Table) {
 fn conditionals(table: &mut Table) {
     for (outputs, columns, placement) in [("one shape", 8, WhollyOnGpu), ("different shapes", 20, Anywhere)] {
         let case = table.add(format!("each branch of a conditional, with outputs of {outputs}"), move |g| {
-            let inputs = [g.each_round(|_, round| Tensor::scalar(round == 1)), g.input(&[3, 16])];
-            let op = Op::If { then: product(g, [16, 8]), otherwise: product(g, [16, columns]) };
+            let inputs = [g.input_per_round(|_, round| Tensor::scalar(round == 1)), g.input(&[3, 16])];
+            let op = Op::If { then: matmul_graph(g, [16, 8]), otherwise: matmul_graph(g, [16, columns]) };
             let chosen = g.op(op, &inputs);
             g.unary(Tanh, chosen)
         });
@@ -55,12 +55,12 @@ fn conditionals(table: &mut Table) {
         let shape = g.op(Op::Shape, &[x]);
         let width = g.slice(shape, 0, [1, 2, 1]);
         let inputs = [g.binary(Binary::Equal, width, sixteen), x];
-        let op = Op::If { then: product(g, [16, 8]), otherwise: product(g, [4, 20]) };
+        let op = Op::If { then: matmul_graph(g, [16, 8]), otherwise: matmul_graph(g, [4, 20]) };
         g.op(op, &inputs)
     });
     let case = table.add("a conditional on data, whose other branch does not take the size", |g| {
-        let inputs = [g.each_round(|_, round| Tensor::scalar(round != 1)), g.varying([&[3, 16], &[3, 4]])];
-        let op = Op::If { then: product(g, [16, 8]), otherwise: product(g, [4, 8]) };
+        let inputs = [g.input_per_round(|_, round| Tensor::scalar(round != 1)), g.varying([&[3, 16], &[3, 4]])];
+        let op = Op::If { then: matmul_graph(g, [16, 8]), otherwise: matmul_graph(g, [4, 8]) };
         g.op(op, &inputs)
     });
     case.anywhere();
@@ -71,15 +71,16 @@ fn conditionals(table: &mut Table) {
                 graph.apply("row", Op::Gather { axis: 0 }, &[table, index])
             })
         });
-        let is_small = g.each_round(|_, round| Tensor::scalar(round == 1));
-        let index = g.each_round(|_, round| Tensor::new([1, 1], vec![if round == 1 { 1 } else { 7_i64 }]).unwrap());
+        let is_small = g.input_per_round(|_, round| Tensor::scalar(round == 1));
+        let index =
+            g.input_per_round(|_, round| Tensor::new([1, 1], vec![if round == 1 { 1 } else { 7_i64 }]).unwrap());
         g.op(Op::If { then: short, otherwise: long }, &[is_small, index])
     });
     case.anywhere();
 }
 
-/// How many gates a cell has, and its usual activations.
-fn usual(cell: Cell) -> (usize, Vec<Unary>) {
+/// The number of a cell's gates, and its default activations.
+fn gates_and_activations(cell: Cell) -> (usize, Vec<Unary>) {
     match cell {
         Cell::Rnn => (1, vec![Tanh]),
         Cell::Gru { .. } => (3, vec![Sigmoid, Tanh]),
@@ -88,8 +89,8 @@ fn usual(cell: Cell) -> (usize, Vec<Unary>) {
 }
 
 /// A layer on a batch of two.
-fn both_ways(g: &mut Builder, cell: Cell, [steps, hidden]: [usize; 2], lengths: ValueId) -> ValueId {
-    let (gates, activations) = usual(cell);
+fn bidirectional(g: &mut Builder, cell: Cell, [steps, hidden]: [usize; 2], lengths: ValueId) -> ValueId {
+    let (gates, activations) = gates_and_activations(cell);
     let [w, r] = [4, hidden].map(|depth| g.weights(Source::Constant, &[2, gates * hidden, depth], depth));
     let inputs = [Some(g.input(&[steps, 2, 4])), Some(w), Some(r), None, Some(lengths), Some(g.input(&[2, 2, hidden]))];
     let recurrence = Recurrence { cell, direction: Direction::Both, activations: activations.repeat(2), clip: None };
@@ -99,7 +100,7 @@ fn both_ways(g: &mut Builder, cell: Cell, [steps, hidden]: [usize; 2], lengths: 
 /// A forward layer has the required inputs alone. A reverse one gets its weights with the request, and clips.
 /// One that goes both ways has every input, and other activations on its way back.
 fn recurrent(g: &mut Builder, cell: Cell, direction: Direction) -> ValueId {
-    let (gates, mut activations) = usual(cell);
+    let (gates, mut activations) = gates_and_activations(cell);
     let both = direction == Direction::Both;
     let reverse = direction == Direction::Reverse;
     let directions = 1 + usize::from(both);
@@ -114,7 +115,7 @@ fn recurrent(g: &mut Builder, cell: Cell, direction: Direction) -> ValueId {
     if both {
         activations
             .extend(activations.clone().into_iter().map(|function| if function == Tanh { Relu } else { function }));
-        inputs.extend([g.listed(&[3], &[5, 0, 2]), g.drawn(&[2, 3, hidden], Draw::Between(-1.0, 1.0))]);
+        inputs.extend([g.listed(&[3], &[5, 0, 2]), g.random_input(&[2, 3, hidden], Distribution::Between(-1.0, 1.0))]);
         if cell == Cell::Lstm {
             inputs.extend([g.input(&[2, 3, hidden]), g.weights(source, &[2, 3 * hidden], 4)]);
         }
@@ -123,8 +124,8 @@ fn recurrent(g: &mut Builder, cell: Cell, direction: Direction) -> ValueId {
 }
 
 /// A graph that multiplies its one input by weights of its own.
-pub fn product(g: &mut Builder, shape: [usize; 2]) -> Arc<Graph> {
-    let weight = g.random(&shape, Draw::Between(-0.3, 0.3));
+pub fn matmul_graph(g: &mut Builder, shape: [usize; 2]) -> Arc<Graph> {
+    let weight = g.random(&shape, Distribution::Between(-0.3, 0.3));
     branch(DType::F32, weight, |graph, inputs| graph.apply("product", Op::MatMul { activation: None }, &inputs))
 }
 

@@ -3,7 +3,7 @@
 use vkserve::testing::graph::{Binary, Op, PadMode, Unary};
 use vkserve::{DType, Tensor};
 
-use crate::builder::{Draw, FLAGS, PLAIN, Table, VIEWS};
+use crate::builder::{Distribution, FLAGS, PLAIN, Table, VIEWS};
 
 pub fn add(table: &mut Table) {
     views(table);
@@ -67,11 +67,13 @@ fn views(table: &mut Table) {
         let x = g.input(&[3, 1, 5]);
         g.expand(x, &[2, 1, 4, 1])
     });
-    for (name, draw) in
-        [("i64", Draw::Whole(DType::I64, -999, 999)), ("u8", Draw::Whole(DType::U8, 0, 255)), ("bool", FLAGS)]
-    {
+    for (name, distribution) in [
+        ("i64", Distribution::Whole(DType::I64, -999, 999)),
+        ("u8", Distribution::Whole(DType::U8, 0, 255)),
+        ("bool", FLAGS),
+    ] {
         table.add(format!("views of {name}"), move |g| {
-            let x = g.drawn(&[5, 1, 7], draw);
+            let x = g.random_input(&[5, 1, 7], distribution);
             let x = g.expand(x, &[5, 3, 7]);
             let x = g.transpose(x, &[2, 0, 1]);
             let x = g.slice(x, 0, [1, 7, 2]);
@@ -101,7 +103,7 @@ fn joins(table: &mut Table) {
         g.op(Op::Concat { axis: 2 }, &parts)
     });
     let case = table.add("concat and pad integers", |g| {
-        let parts = [[2, 3], [2, 5]].map(|shape| g.drawn(&shape, Draw::Whole(DType::I8, -128, 127)));
+        let parts = [[2, 3], [2, 5]].map(|shape| g.random_input(&shape, Distribution::Whole(DType::I8, -128, 127)));
         let inputs = [g.op(Op::Concat { axis: 1 }, &parts), g.list(&[1, 0, 0, 2]), g.scalar(-7_i8)];
         g.op(Op::Pad(PadMode::Constant), &inputs)
     });
@@ -148,14 +150,14 @@ fn arithmetic(table: &mut Table) {
         g.binary(Binary::Mul, x, positions)
     });
     let case = table.add("range whose length depends on data", |g| {
-        let limit = g.each_round(|_, round| Tensor::scalar([-3.1_f32, 9.0, 0.0][round]));
+        let limit = g.input_per_round(|_, round| Tensor::scalar([-3.1_f32, 9.0, 0.0][round]));
         let inputs = [g.scalar(2.0_f32), limit, g.scalar(-0.5_f32)];
         g.op(Op::Range, &inputs)
     });
     case.anywhere();
     let case = table.add("reshape to a shape from the request", |g| {
         let x = g.input(&[24]);
-        let shape = g.each_round(|_, round| Tensor::vector(vec![[4_i64, 5, 3][round], -1]));
+        let shape = g.input_per_round(|_, round| Tensor::vector(vec![[4_i64, 5, 3][round], -1]));
         let x = g.op(Op::Reshape { allow_zero: false }, &[x, shape]);
         g.op(Op::Softmax { axis: 1, log: false }, &[x])
     });

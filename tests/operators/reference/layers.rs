@@ -1,4 +1,4 @@
-//! Matrix products, normalisations, attention and recurrent layers.
+//! Matmuls, normalisations, attention and recurrent layers.
 
 use vkserve::testing::graph::{Binary, Cell, Direction, Recurrence, Reduction, Unary};
 

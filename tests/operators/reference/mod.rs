@@ -85,13 +85,16 @@ fn evaluate(op: &Op, inputs: &Inputs) -> Vec<Array> {
         }
         Op::Softmax { axis: along, log } => layers::softmax(x, axis(along), *log),
         Op::Normalize { axes, epsilon, center } => layers::normalize(inputs, axes, *epsilon, *center),
-        Op::MatMul { activation } => finish(layers::matmul(x, &inputs[1]), inputs, 0, *activation),
+        Op::MatMul { activation } => apply_epilogue(layers::matmul(x, &inputs[1]), inputs, 0, *activation),
         Op::Conv { window, groups, activation } => {
-            finish(spatial::conv(x, &inputs[1], window, *groups), inputs, x.rank() - 2, *activation)
+            apply_epilogue(spatial::conv(x, &inputs[1], window, *groups), inputs, x.rank() - 2, *activation)
         }
-        Op::ConvTranspose { window, groups, output_padding } => {
-            finish(spatial::conv_transpose(x, &inputs[1], window, *groups, output_padding), inputs, x.rank() - 2, None)
-        }
+        Op::ConvTranspose { window, groups, output_padding } => apply_epilogue(
+            spatial::conv_transpose(x, &inputs[1], window, *groups, output_padding),
+            inputs,
+            x.rank() - 2,
+            None,
+        ),
         Op::Pool { kind, kernel, window, ceil } => spatial::pool(x, *kind, kernel, window, *ceil),
         Op::Resize(resampling) => spatial::resize(inputs, *resampling),
         Op::ResizePicture(filter) => picture::resize(inputs, *filter),
@@ -111,7 +114,7 @@ fn evaluate(op: &Op, inputs: &Inputs) -> Vec<Array> {
 }
 
 /// Adds the bias along the axis that has `trailing` others after it, then the residual, and applies the activation.
-fn finish(mut sums: Array, inputs: &Inputs, trailing: usize, activation: Option<Unary>) -> Array {
+fn apply_epilogue(mut sums: Array, inputs: &Inputs, trailing: usize, activation: Option<Unary>) -> Array {
     let bias = inputs.get(2).map(|bias| bias.reshaped(&[&bias.shape[..], &vec![1; trailing]].concat()));
     for term in bias.iter().chain(inputs.get(3)) {
         sums = elementwise::binary(Binary::Add, &sums, term);

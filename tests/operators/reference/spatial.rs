@@ -19,7 +19,7 @@ struct Windows<'a> {
     window: &'a Window,
     kernel: &'a [usize],
     pads: Vec<(isize, isize)>,
-    /// How many there are along each axis.
+    /// The number of windows along each axis.
     counts: Vec<usize>,
 }
 
@@ -38,7 +38,7 @@ impl<'a> Windows<'a> {
         Self { window, kernel, pads, counts }
     }
 
-    /// Where each tap of the window at `at` falls, in the kernel's row-major order.
+    /// The position of each tap of the window at `at`, in the kernel's row-major order.
     fn taps(&self, at: &[usize]) -> Vec<Vec<isize>> {
         let mut taps = Vec::new();
         each_index(self.kernel, |tap| {

@@ -66,7 +66,7 @@ impl<'a> Compiled<'a> {
         self.operations().any(|operation| operation.name == name)
     }
 
-    /// What is wrong with this pipeline of `shader`, with one example of each kind.
+    /// Lists the faults of this pipeline of `shader`, with one example of each kind.
     pub fn faults(&self, shader: &str) -> Vec<String> {
         [self.wrong_rounding(), self.undeclared_special_values(), self.lost_infinity(shader)]
             .into_iter()
@@ -114,7 +114,7 @@ impl<'a> Compiled<'a> {
     }
 }
 
-/// How a line of assembly rounds, if it converts to f16 or sets the rounding mode for that.
+/// Returns the rounding of a line of assembly, if it converts to f16 or sets the rounding mode for that.
 fn rounding_to_f16(driver: Driver, line: &str) -> Option<Rounding> {
     let word = |is_wanted: fn(&str) -> bool| line.split_whitespace().find(|word| is_wanted(word));
     let is_nearest = match driver {
@@ -133,7 +133,7 @@ fn rounding_to_f16(driver: Driver, line: &str) -> Option<Rounding> {
     Some(if is_nearest { Rounding::Nearest } else { Rounding::Other })
 }
 
-/// Whether a line of Adreno's assembly computes on full registers and writes a half register, which truncates.
+/// Returns whether a line of Adreno's assembly computes on full registers and writes a half register, which truncates.
 fn narrows_its_result(line: &str) -> bool {
     // Modifiers stand in brackets, before the instruction and before each operand.
     let mut words = line.split_whitespace().filter_map(|word| word.rsplit(')').next()).filter(|word| !word.is_empty());
