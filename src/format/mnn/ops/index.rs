@@ -52,10 +52,13 @@ fn one_hot(n: &MnnNode) -> Result<ValueId> {
     let indices = n.cast(n.input(0)?, DType::I64)?;
     let depth = n.sizes(1)?;
     let axis = n.params.int(1, -1)?;
-    let indices = n.select(n.less(indices, 0)?, n.add(indices, n.as_scalar(depth)?)?, indices)?;
+    let from_end = n.add(indices, n.as_scalar(depth)?)?;
+    let indices = n.select(n.less(indices, 0)?, from_end, indices)?;
     let indices = n.unsqueeze(indices, [axis])?;
     let is_hot = n.equal(indices, n.align_to_axis(n.iota(depth)?, indices, axis)?)?;
-    n.select(is_hot, n.as_scalar(n.input(2)?)?, n.as_scalar(n.input(3)?)?)
+    let on_value = n.as_scalar(n.input(2)?)?;
+    let off_value = n.as_scalar(n.input(3)?)?;
+    n.select(is_hot, on_value, off_value)
 }
 
 fn combination(n: &MnnNode) -> Result<Option<Binary>> {

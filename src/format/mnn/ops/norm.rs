@@ -75,7 +75,8 @@ fn local_response(n: &MnnNode, x: ValueId) -> Result<ValueId> {
 
 fn l2_normalize(n: &MnnNode, x: ValueId) -> Result<ValueId> {
     let axes = if n.params.int(0, 0)? == 0 { vec![1] } else { (1..n.rank(x)? as i64).collect_small() };
-    let squares = n.add(n.reduce(Reduction::Sum, n.mul(x, x)?, axes, true)?, n.params.float(2, 0.0)?)?;
+    let squares = n.reduce(Reduction::Sum, n.mul(x, x)?, axes, true)?;
+    let squares = n.add(squares, n.params.float(2, 0.0)?)?;
     let factors = n.floats(3, &[], 0)?.ok_or_else(|| error!(InvalidModel, "it has no factors"))?;
     n.mul(n.div(x, n.sqrt(squares)?)?, n.align_to_axis(factors, x, 1)?)
 }

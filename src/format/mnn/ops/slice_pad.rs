@@ -59,7 +59,8 @@ fn slice_tf(n: &MnnNode) -> Result<ValueId> {
     let x = n.input(0)?;
     let starts = n.sizes(1)?;
     let lengths = n.sizes(2)?;
-    let starts = n.select(n.less(starts, 0)?, n.add(starts, n.shape(x)?)?, starts)?;
+    let from_end = n.add(starts, n.shape(x)?)?;
+    let starts = n.select(n.less(starts, 0)?, from_end, starts)?;
     let ends = n.select(n.less(lengths, 0)?, END, n.add(starts, lengths)?)?;
     n.apply(Op::Slice, &[x, starts, ends])
 }

@@ -191,7 +191,8 @@ fn diag(l: &NcnnLayer) -> Result<ValueId> {
         2 => {
             let height = l.dim(x, 1)?;
             let width = l.dim(x, 2)?;
-            let steps = l.iota(l.min(l.sub(height, down)?, l.sub(width, right)?)?)?;
+            let length = l.min(l.sub(height, down)?, l.sub(width, right)?)?;
+            let steps = l.iota(length)?;
             let row_starts = l.mul(l.add(steps, down)?, width)?;
             let indices = l.add(row_starts, l.add(steps, right)?)?;
             l.gather(l.flatten(x, 1)?, 1, indices)

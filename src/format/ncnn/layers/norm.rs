@@ -70,7 +70,8 @@ fn affine(l: &NcnnLayer, affine_id: u8, count_id: u8, neutral_count: usize) -> R
         let filled = |number: f32| l.expand(l.constant(Tensor::vector(vec![number])), [neutral_count as i64]);
         return Ok([filled(1.0)?, filled(0.0)?]);
     }
-    Ok([l.raw_weights(&[l.params.positive(count_id)?])?, l.raw_weights(&[l.params.positive(count_id)?])?])
+    let count = l.params.positive(count_id)?;
+    Ok([l.raw_weights(&[count])?, l.raw_weights(&[count])?])
 }
 
 fn instance_norm(l: &NcnnLayer) -> Result<ValueId> {
@@ -154,7 +155,8 @@ fn local_response_norm(l: &NcnnLayer) -> Result<ValueId> {
     let window = Window::undilated(vec![1; 2], Padding::Explicit(pads));
     let pool = Op::Pool { kind: Pooling::Average { count_padding: true }, kernel, window, ceil: false };
     let planes = if across_channels { l.unsqueeze(l.reshape(x, [0, 0, -1])?, [1])? } else { x };
-    let mean = l.reshape_to(l.apply(pool, &[l.mul(planes, planes)?])?, &[l.shape(x)?])?;
+    let mean = l.apply(pool, &[l.mul(planes, planes)?])?;
+    let mean = l.reshape_to(mean, &[l.shape(x)?])?;
     let base = l.add(l.mul(mean, alpha)?, bias)?;
     l.mul(x, l.binary(Binary::Pow, base, -beta)?)
 }

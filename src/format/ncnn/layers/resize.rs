@@ -88,7 +88,8 @@ fn stated_sizes(l: &NcnnLayer, x: ValueId) -> Result<Option<[ValueId; 2]>> {
         Some(&[width, height]) => Some([height, width]),
         Some(sizes) => bail!(InvalidModel, "its expression gives {} sizes, not 1 or 2", sizes.len()),
         None if from_blob => {
-            Some([l.named_axis_size(l.input(1)?, NamedAxis::H)?, l.named_axis_size(l.input(1)?, NamedAxis::W)?])
+            let reference = l.input(1)?;
+            Some([l.named_axis_size(reference, NamedAxis::H)?, l.named_axis_size(reference, NamedAxis::W)?])
         }
         None => (!fixed.contains(&0)).then(|| fixed.map(|size| l.literal([size as i64]))),
     })

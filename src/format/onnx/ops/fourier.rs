@@ -78,7 +78,11 @@ fn transform(n: &OnnxNode, x: ValueId, length: ValueId, inverse: bool, one_sided
     let times = |part: i64, matrix| n.matmul(n.gather(x, -1, part)?, matrix);
     let parts = match n.required_size(x, -1)? {
         1 => [times(0, cos)?, times(0, sin)?],
-        2 => [n.sub(times(0, cos)?, times(1, sin)?)?, n.add(times(0, sin)?, times(1, cos)?)?],
+        2 => {
+            let real = n.sub(times(0, cos)?, times(1, sin)?)?;
+            let imaginary = n.add(times(0, sin)?, times(1, cos)?)?;
+            [real, imaginary]
+        }
         size => bail!(InvalidModel, "the last axis of a signal has size {size}, not 1 or 2"),
     };
     n.stack(-1, &parts[..if inverse && one_sided { 1 } else { 2 }])

@@ -186,7 +186,8 @@ fn visible_keys(n: &OnnxNode, mask: ValueId, key: ValueId) -> Result<ValueId> {
             if n.dims(mask).zip(n.dims(key)).is_some_and(|(mask, key)| mask.first() == key.first()) {
                 return n.less(positions, n.unsqueeze(mask, [1, 2, 3])?);
             }
-            let missing = n.max(n.sub(n.mul(rows, 2)?, n.dim(mask, 0)?)?, 0)?;
+            let full_length = n.mul(rows, 2)?;
+            let missing = n.max(n.sub(full_length, n.dim(mask, 0)?)?, 0)?;
             let both = n.pad_axis(mask, 0, [n.literal([0]), missing], 0.0)?;
             let both = n.reshape_to(both, &[n.literal([2]), rows, n.literal([1, 1, 1])])?;
             let is_before_end = n.less(positions, n.gather(both, 0, 0)?)?;

@@ -120,7 +120,8 @@ fn quantize_linear(n: &OnnxNode) -> Result<ValueId> {
     let (scale, zero) = qdq_parameters(n)?;
     let stated = n.element_type("output_dtype")?.map(OnnxType::io_dtype).transpose()?;
     let dtype = stated.or(zero.map(|zero| n.dtype(zero))).unwrap_or(DType::U8);
-    let mut steps = n.div(n.cast(n.input(0)?, DType::F32)?, n.cast(scale, DType::F32)?)?;
+    let x = n.cast(n.input(0)?, DType::F32)?;
+    let mut steps = n.div(x, n.cast(scale, DType::F32)?)?;
     if n.element_type("precision")?.unwrap_or(n.typed_input(1)?.declared) == OnnxType::F16 {
         steps = n.cast(n.cast(steps, DType::F16)?, DType::F32)?;
     }
@@ -169,7 +170,9 @@ fn qlinear_matmul(n: &OnnxNode) -> Result<ValueId> {
 fn qlinear_conv(n: &OnnxNode) -> Result<ValueId> {
     let sums = conv(n, minus_zero_point(n, 0, 2, 0)?, minus_zero_point(n, 3, 5, 0)?, None)?;
     let sums = n.add_optional(sums, n.optional(8)?.map(|bias| n.align_to_axis(bias, sums, 1)).transpose()?)?;
-    let scale = n.mul(n.as_scalar(n.input(1)?)?, align_parameter(n, n.input(4)?, sums, 1)?)?;
+    let input_scale = n.as_scalar(n.input(1)?)?;
+    let weight_scale = align_parameter(n, n.input(4)?, sums, 1)?;
+    let scale = n.mul(input_scale, weight_scale)?;
     requantize(n, dequantize(n, sums, scale, None)?, 6)
 }
 
@@ -185,7 +188,8 @@ fn qgemm(n: &OnnxNode) -> Result<ValueId> {
     let columns = if n.flag("transB", false)? { 0 } else { 1 };
     let sums = transposing_matmul(n, minus_zero_point(n, 0, 2, 0)?, minus_zero_point(n, 3, 5, columns)?)?;
     let sums = n.add_optional(sums, n.optional(6)?)?;
-    let scale = n.scaled(n.mul(n.input(1)?, n.input(4)?)?, n.float_or("alpha", 1.0)?)?;
+    let scale = n.mul(n.input(1)?, n.input(4)?)?;
+    let scale = n.scaled(scale, n.float_or("alpha", 1.0)?)?;
     let y = dequantize(n, sums, scale, None)?;
     if n.optional(7)?.is_some() { requantize(n, y, 7) } else { Ok(y) }
 }

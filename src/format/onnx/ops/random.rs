@@ -45,7 +45,8 @@ fn uniform(n: &OnnxNode, shape: ValueId) -> Result<ValueId> {
 
 /// Normally distributed numbers, by the Box-Muller transform.
 fn normal(n: &OnnxNode, shape: ValueId) -> Result<ValueId> {
-    let radius = n.sqrt(n.mul(n.log(draw(n, shape)?)?, -2.0)?)?;
+    let log = n.log(draw(n, shape)?)?;
+    let radius = n.sqrt(n.mul(log, -2.0)?)?;
     let angle = n.mul(draw(n, shape)?, TAU)?;
     let standard = n.mul(radius, n.unary(Unary::Cos, angle)?)?;
     n.add(n.scaled(standard, n.float_or("scale", 1.0)?)?, n.float_or("mean", 0.0)?)

@@ -26,7 +26,7 @@ pub const OPERATORS: OperatorTable = &[
     ("full_batch_size_like/fill_constant_batch_size_like", "Input", One(full_batch)),
     ("full_int_array/", "", One(|n| n.cast(n.literal(n.ints("value")?), dtype(n)?))),
     ("full_like/fill_any_like", "X ValueTensor", One(full_like)),
-    ("increment", "X", One(|n| n.add(n.input(0)?, n.scalar_like(n.input(0)?, n.float_or("value|step", 1.0)?)?))),
+    ("increment", "X", One(increment)),
     ("linspace", "Start Stop Num", One(linspace)),
     ("numel/size", "Input", One(|n| n.as_scalar(n.count_elements(n.input(0)?, 0, END)?))),
     ("one_hot/one_hot_v2", "X depth_tensor|depth", One(one_hot)),
@@ -101,6 +101,11 @@ fn full_batch(n: &PaddleNode) -> Result<ValueId> {
     n.expand(filler(n, 1, dtype(n)?)?, n.concat(0, &parts)?)
 }
 
+fn increment(n: &PaddleNode) -> Result<ValueId> {
+    let x = n.input(0)?;
+    n.add(x, n.scalar_like(x, n.float_or("value|step", 1.0)?)?)
+}
+
 fn arange(n: &PaddleNode) -> Result<ValueId> {
     let given = n.dtype(n.input(0)?);
     let bounds = [n.number(0, given)?, n.number(1, given)?, n.number(2, given)?];
@@ -145,7 +150,8 @@ fn one_hot(n: &PaddleNode) -> Result<ValueId> {
     // An index that is out of range gives zeros, either way.
     n.ignore_attributes("allow_out_of_range");
     let indices = n.unsqueeze(n.cast(n.input(0)?, DType::I64)?, [-1])?;
-    n.cast(n.equal(indices, n.iota(n.number(1, DType::I64)?)?)?, dtype(n)?)
+    let classes = n.iota(n.number(1, DType::I64)?)?;
+    n.cast(n.equal(indices, classes)?, dtype(n)?)
 }
 
 fn sequence_mask(n: &PaddleNode) -> Result<ValueId> {
@@ -155,5 +161,6 @@ fn sequence_mask(n: &PaddleNode) -> Result<ValueId> {
     if n.known_int(width).is_some_and(|width| width < 0) {
         width = n.apply(Op::Reduce { kind: Reduction::Max, keep_axes: false }, &[lengths])?;
     }
-    n.cast(n.less(n.iota(width)?, n.unsqueeze(lengths, [-1])?)?, dtype(n)?)
+    let mask = n.less(n.iota(width)?, n.unsqueeze(lengths, [-1])?)?;
+    n.cast(mask, dtype(n)?)
 }

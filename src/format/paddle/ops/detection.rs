@@ -109,7 +109,9 @@ fn yolo_box(n: &PaddleNode) -> Result<TensorLists> {
     // From here on the last axis holds (x, y) pairs, as fractions of the image.
     let cell = n.iota(cells)?;
     let grid = as_float(n.concat(0, &[width, height])?)?;
-    let cell_corners = as_float(n.stack(1, &[n.binary(Binary::Mod, cell, width)?, n.div(cell, width)?])?)?;
+    let column = n.binary(Binary::Mod, cell, width)?;
+    let row = n.div(cell, width)?;
+    let cell_corners = as_float(n.stack(1, &[column, row])?)?;
     let scale = n.float_or("scale_x_y", 1.0)?;
     let offsets = n.add(n.mul(part(Unary::Sigmoid, 0, 2)?, scale)?, (1.0 - scale) / 2.0)?;
     let centres = n.div(n.add(cell_corners, offsets)?, grid)?;

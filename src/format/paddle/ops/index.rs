@@ -119,7 +119,8 @@ fn put_along_axis(n: &PaddleNode) -> Result<ValueId> {
 fn scatter(n: &PaddleNode) -> Result<ValueId> {
     let x = n.input(0)?;
     let indices = n.unsqueeze(n.int_vector(1)?, [1])?;
-    let updates = n.slice(n.with_rank(n.input(2)?, n.rank(x)?)?, 0, [0], n.dim(indices, 0)?)?;
+    let updates = n.with_rank(n.input(2)?, n.rank(x)?)?;
+    let updates = n.slice(updates, 0, [0], n.dim(indices, 0)?)?;
     if n.flag("overwrite", true)? {
         return n.apply(scatter_nd(false), &[x, indices, updates]);
     }

@@ -35,7 +35,8 @@ fn matmul(n: &PaddleNode) -> Result<ValueId> {
 }
 
 fn linear(n: &PaddleNode) -> Result<ValueId> {
-    n.add_optional(n.matmul(n.input(0)?, factor(n, 1, "transpose_weight")?)?, n.optional(2)?)
+    let y = n.matmul(n.input(0)?, factor(n, 1, "transpose_weight")?)?;
+    n.add_optional(y, n.optional(2)?)
 }
 
 fn addmm(n: &PaddleNode) -> Result<ValueId> {

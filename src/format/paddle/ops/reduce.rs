@@ -52,7 +52,8 @@ fn plain(n: &PaddleNode, kind: Reduction) -> Result<ValueId> {
 }
 
 fn frobenius_norm(n: &PaddleNode) -> Result<ValueId> {
-    n.sqrt(reduce(n, Reduction::Sum, n.mul(n.input(0)?, n.input(0)?)?)?)
+    let x = n.input(0)?;
+    n.sqrt(reduce(n, Reduction::Sum, n.mul(x, x)?)?)
 }
 
 /// Subtracts the maximum first, so that `exp` cannot overflow.

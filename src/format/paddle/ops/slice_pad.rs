@@ -74,7 +74,8 @@ fn bounds(n: &PaddleNode, first: usize, axes: &[i64], dropped: &[i64]) -> Result
     }
     // In Paddle 2, an end of -1 with a negative step lies before the first element.
     if n.scope.program.format == ProgramFormat::Pdmodel && !n.is_non_negative(steps) {
-        ends = n.select(n.and(n.less(steps, 0)?, n.equal(ends, -1)?)?, i64::MIN, ends)?;
+        let reaches_start = n.and(n.less(steps, 0)?, n.equal(ends, -1)?)?;
+        ends = n.select(reaches_start, i64::MIN, ends)?;
     }
     Ok([starts, ends, steps])
 }
