@@ -1,15 +1,20 @@
 //! The layout of `src/`, read from the source: imports point one way, and each foreign layer stays in its place.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 /// A module imports only from those after it. docs/architecture.md says what each is for.
 const LAYERS: &str = "main cli testing capi bench server hub protocol config engine actors registry residency scheduler telemetry vulkan cpu backend weights process \
                       format optimize plan options graph signature tensor stats device error charset letter_case collections";
 
-/// These are built on the public API, on each other, and on the little in [`LENT`].
+/// These are built on the public API, on each other, and on the little in [`SHARED_WITH_FRONT_ENDS`].
 const FRONT_ENDS: [&str; 6] = ["capi", "bench", "server", "hub", "protocol", "config"];
 /// The macros that make errors, the parsing of options, and the checks for an exit or a fork.
-const LENT: [&str; 8] = ["telemetry", "stats", "error", "options", "process", "charset", "letter_case", "collections"];
+const SHARED_WITH_FRONT_ENDS: [&str; 8] =
+    ["telemetry", "stats", "error", "options", "process", "charset", "letter_case", "collections"];
+
+/// In these folders, files and subfolders import each other one way, and none imports from the `mod.rs` above it.
+const WITHOUT_CYCLES: &str = "engine actors registry residency scheduler telemetry weights";
 
 /// What is written only under these paths.
 const PLACES: [(&str, &[&str]); 14] = [
@@ -81,6 +86,61 @@ fn imports<'a>(path: &str, code: &'a str) -> Vec<&'a str> {
     ["crate::", &to_root].into_iter().flat_map(|start| after(code, start)).flat_map(heads).collect()
 }
 
+/// The imports between the entries of `folder`, as pairs of the importer and what it imports.
+fn sibling_imports<'a>(folder: &str, sources: &'a [(String, String)]) -> BTreeSet<(&'a str, &'a str)> {
+    let mut edges = BTreeSet::new();
+    for (path, code) in sources {
+        let Some(inner) = path.strip_prefix(&format!("{folder}/")).filter(|inner| *inner != "mod.rs") else { continue };
+        let importer = inner.split(['/', '.']).next().unwrap();
+        let relative = "super::".repeat(inner.trim_end_matches("/mod.rs").split('/').count());
+        let absolute = format!("crate::{}::", folder.replace('/', "::"));
+        let code = code.split("#[cfg(test)]").next().unwrap();
+        let imported = [relative, absolute].into_iter().flat_map(|start| after(code, &start)).flat_map(heads);
+        edges.extend(imported.filter(|name| ![importer, "super"].contains(name)).map(|name| (importer, name)));
+    }
+    edges
+}
+
+/// The imports that are left once those that cannot be part of a cycle have been removed.
+fn in_cycles<'a>(mut edges: BTreeSet<(&'a str, &'a str)>) -> BTreeSet<(&'a str, &'a str)> {
+    loop {
+        let importers = BTreeSet::from_iter(edges.iter().map(|&(importer, _)| importer));
+        let before = edges.len();
+        edges.retain(|(_, imported)| importers.contains(imported));
+        if edges.len() == before {
+            return edges;
+        }
+    }
+}
+
+#[test]
+fn a_cycle_between_siblings_is_found() {
+    let files = [("f/a.rs", "use super::{b::B, c};"), ("f/b/x.rs", "use crate::f::a::A;"), ("f/c.rs", "use super::d;")];
+    let sources = files.map(|(path, code)| (path.to_owned(), code.to_owned()));
+    assert_eq!(Vec::from_iter(in_cycles(sibling_imports("f", &sources))), [("a", "b"), ("b", "a")]);
+}
+
+#[test]
+fn files_of_one_folder_import_each_other_one_way() {
+    let sources = sources();
+    let folders = BTreeSet::from_iter(sources.iter().filter_map(|(path, _)| path.strip_suffix("/mod.rs")));
+    let is_checked = |folder: &&str| WITHOUT_CYCLES.split(' ').any(|top| folder.split('/').next() == Some(top));
+    let mut faults = Vec::new();
+    for folder in folders.into_iter().filter(is_checked) {
+        let edges = sibling_imports(folder, &sources);
+        for (importer, name) in &edges {
+            let is_sibling = |(path, _): &(String, String)| {
+                [".rs", "/mod.rs"].iter().any(|end| *path == format!("{folder}/{name}{end}"))
+            };
+            if !sources.iter().any(is_sibling) {
+                faults.push(format!("{folder}/{importer} imports {name} from its parent"));
+            }
+        }
+        faults.extend(in_cycles(edges).iter().map(|(from, to)| format!("{folder}/{from} imports {to}, in a cycle")));
+    }
+    assert_eq!(faults, [""; 0]);
+}
+
 #[test]
 fn imports_are_found_however_they_are_spelt() {
     let code = "use crate::{Engine, plan::{Plan, Step}, cpu}; use super::sibling; super::super::actors::stopped();";
@@ -105,7 +165,8 @@ fn imports_point_one_way() {
             if rank(name).or_else(|| rank(exporter(name)?)).is_some_and(|other| other < own) {
                 faults.push(format!("{path} imports {name}, which is above it"));
             }
-            let is_private = rank(name).is_some() && !FRONT_ENDS.contains(&name) && !LENT.contains(&name);
+            let is_private =
+                rank(name).is_some() && !FRONT_ENDS.contains(&name) && !SHARED_WITH_FRONT_ENDS.contains(&name);
             if FRONT_ENDS.contains(&module) && is_private {
                 faults.push(format!("{path} imports {name}, which is not public"));
             }

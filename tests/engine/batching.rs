@@ -236,7 +236,7 @@ fn lengths_merge_only_with_padding_and_answers_are_trimmed_back() {
 }
 
 #[test]
-fn pictures_and_pooled_vectors_are_batched() {
+fn images_and_pooled_vectors_are_batched() {
     let rig = Rig::scripted();
     let engine = rig.start();
     let mut graph = Graph::default();

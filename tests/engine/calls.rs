@@ -147,7 +147,7 @@ fn a_dropped_load_frees_its_name_and_its_memory_however_far_it_had_come() {
     let idle = rig.live();
     drop(engine.load("model", scaler(2)));
     eventually("the first load has gone", || engine.unload("model").wait().is_err() && rig.live() == idle);
-    // Orders are taken in turn, so after this one no earlier actor can be on its way.
+    // Messages are handled in order, so after this one no earlier actor can be on its way.
     load(&engine, "model", 3);
     engine.unload("model").wait().unwrap();
     eventually("no actor is left", || rig.live() == idle);
@@ -166,7 +166,7 @@ fn a_dropped_load_frees_its_name_and_its_memory_however_far_it_had_come() {
 }
 
 #[test]
-fn an_unload_calls_off_a_load() {
+fn an_unload_cancels_a_load() {
     let rig = Rig::scripted();
     let engine = rig.start();
     let hold = rig.script().hold(FaultSite::Compile);

@@ -108,7 +108,7 @@ fn a_real_device_with_subgroups_of_zero_is_refused_by_that_reason() {
 
 #[test]
 fn a_forced_tier_that_a_gpu_lacks_is_not_ignored() {
-    assert_fails(Rig::scripted().builder().tier(Tier::Matrix).start(), ErrorKind::DeviceUnavailable, "no matrix units");
+    assert_fails(Rig::scripted().builder().tier(Tier::Matrix).start(), ErrorKind::DeviceUnavailable, "no tensor cores");
 }
 
 #[test]

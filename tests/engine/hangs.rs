@@ -1,6 +1,11 @@
 //! Drivers that never return. A scripted one is held until the test has seen its answers, so an answer that waited
 //! for the driver would hang the test.
 
+use std::cell::Cell;
+use std::pin::pin;
+use std::sync::{Arc, Mutex, mpsc};
+use std::task::{Context, Wake, Waker};
+
 use test_macros::test_needing;
 use vkserve::testing::backend::scripted::{Call, MODEL_BYTES, Script};
 use vkserve::testing::backend::{Fault, FaultSite};
@@ -52,6 +57,69 @@ fn a_load_that_hangs_times_out_or_falls_back_to_the_cpu() {
 }
 
 #[test]
+fn a_restart_that_hangs_falls_back_to_the_cpu() {
+    let rig = Rig::scripted();
+    let engine = rig.start();
+    let model = engine.load("double", scaler(2).timeout(AMPLE).cpu_fallback(true)).wait().unwrap();
+    let hold = rig.script().hold(FaultSite::Compile);
+    rig.diagnostics.faults.inject(FaultSite::Run, 0, Fault::Panic);
+    assert_fails(ask(&model, 0).wait(), ErrorKind::Internal, "injected panic");
+
+    assert_serves(&model, 2);
+    assert_eq!(model.stats().fallbacks, ["placed on cpu because vulkan:0: the load did not finish within 2s"]);
+    assert_eq!((engine.stats().stuck_threads, device(&engine).rebuilds), (1, 0));
+    drop(hold);
+    rig.finish(engine);
+}
+
+/// Stands in for a driver's thread-local destructor: the thread that calls this waker cannot end until it is released.
+struct BlockThreadExit(Mutex<Option<WaitOnDrop>>);
+
+struct WaitOnDrop {
+    reached: mpsc::Sender<()>,
+    release: mpsc::Receiver<()>,
+}
+
+impl Wake for BlockThreadExit {
+    fn wake(self: Arc<Self>) {
+        thread_local!(static AT_EXIT: Cell<Option<WaitOnDrop>> = const { Cell::new(None) });
+        AT_EXIT.set(self.0.lock().unwrap().take());
+    }
+}
+
+impl Drop for WaitOnDrop {
+    fn drop(&mut self) {
+        let _ = self.reached.send(());
+        let _ = self.release.recv();
+    }
+}
+
+#[test]
+fn a_thread_that_hangs_as_it_ends_holds_up_no_other_load_or_restart_on_its_device() {
+    let rig = Rig::scripted();
+    let engine = rig.start();
+    let leaving = load(&engine, "leaving", 2);
+    let (reached, has_reached) = mpsc::channel();
+    let (releaser, release) = mpsc::channel();
+    let waker = Waker::from(Arc::new(BlockThreadExit(Mutex::new(Some(WaitOnDrop { reached, release })))));
+    let hold = rig.script().hold(FaultSite::Wait);
+    let mut running = pin!(ask(&leaving, 0));
+    assert!(running.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+    hold.reached();
+    let unloading = engine.unload("leaving");
+    drop(hold);
+    has_reached.recv().unwrap();
+
+    let model = load(&engine, "triple", 3);
+    rig.diagnostics.faults.inject(FaultSite::Run, 0, Fault::Panic);
+    assert_fails(ask(&model, 0).wait(), ErrorKind::Internal, "injected panic");
+    assert_serves(&model, 3);
+    drop(releaser);
+    unloading.wait().unwrap();
+    rig.finish(engine);
+}
+
+#[test]
 fn a_load_that_finishes_after_its_timeout_frees_itself_on_its_own_thread() {
     let rig = Rig::scripted();
     let engine = rig.start();
@@ -91,7 +159,7 @@ fn a_run_that_hangs_is_answered_and_the_device_is_rebuilt_around_it() {
 }
 
 #[test]
-fn a_model_that_rests_between_runs_is_not_taken_for_stalled() {
+fn a_model_that_is_idle_between_runs_is_not_taken_for_stalled() {
     let engine = Rig::scripted().builder().stall_timeout(AMPLE).start().unwrap();
     let model = load(&engine, "double", 2);
     assert_serves(&model, 2);

@@ -90,12 +90,12 @@ fn the_cpu_has_a_default_budget_within_the_hosts_memory() {
 }
 
 #[test_needing(vulkan)]
-fn a_gpu_that_uses_the_hosts_memory_has_a_default_budget_within_it() {
+fn a_gpus_default_budget_is_within_its_own_memory_or_half_of_the_hosts() {
     let limit = vkserve::testing::memory_limit().unwrap();
     let gpu = device(&Rig::vulkan().start());
-    if gpu.adapter.unwrap().kind != vkserve::AdapterKind::Discrete {
-        assert!(gpu.budget_bytes.unwrap() <= limit / 2);
-    }
+    let adapter = gpu.adapter.unwrap();
+    let most = if adapter.kind == vkserve::AdapterKind::Discrete { adapter.memory_bytes } else { limit / 2 };
+    assert!(gpu.budget_bytes.unwrap() <= most);
 }
 
 #[test_on(cpu, vulkan)]

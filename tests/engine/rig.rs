@@ -18,7 +18,7 @@ use crate::common;
 
 /// A deadline that a test means to miss, by holding the call that it covers.
 pub const SHORT: Duration = Duration::from_millis(50);
-/// The same, for a deadline that other calls of the test must meet, also on a busy machine.
+/// A deadline that one call is meant to miss and the others must meet, also on a busy machine.
 pub const AMPLE: Duration = Duration::from_secs(2);
 
 /// A kind of device, and the diagnostics of the engines that are started on it.
@@ -107,7 +107,7 @@ impl Rig {
 
 const WIDTH: usize = 8;
 
-/// `y = factor * x` for `x` of `[N,8]`, as a matrix product.
+/// `y = factor * x` for `x` of `[N,8]`, as a matmul.
 pub fn scaler(factor: u16) -> ModelSpec {
     let mut graph = Graph::default();
     let axes = vec![Axis::Dynamic(Some("N".into())), Axis::Fixed(WIDTH)];
@@ -158,7 +158,7 @@ pub fn convolver(channels: usize) -> ModelSpec {
     ModelSpec::graph(graph)
 }
 
-/// Runs a [`convolver`] on a picture of ones, and checks the answer if there is one.
+/// Runs a [`convolver`] on an image of ones, and checks the answer if there is one.
 pub fn convolve(model: &Model, channels: usize, side: usize) -> Result<()> {
     let outputs = model.infer([("x", Tensor::new([1, 3, side, side], vec![1.0_f32; 3 * side * side])?)]).wait()?;
     let side = side - 4;

@@ -85,9 +85,9 @@ fn the_last_handle_may_be_dropped_on_one_of_the_engines_own_threads() {
     let hold = rig.script().hold(FaultSite::DestroyDevice);
     let mut stopping = std::pin::pin!(engine.shutdown());
     assert!(stopping.as_mut().poll(&mut Context::from_waker(&Waker::from(Arc::new(Task(engine))))).is_pending());
-    let diagnostics = Arc::downgrade(&rig.diagnostics);
+    let leak_counter = Arc::downgrade(&rig.diagnostics.leaks);
     drop((hold, rig));
-    eventually("the engine has let go of everything", || diagnostics.strong_count() == 0);
+    eventually("the engine has let go of everything", || leak_counter.strong_count() == 0);
 }
 
 #[test]

@@ -130,7 +130,7 @@ fn soak(rig: &Rig, builder: EngineBuilder) {
         }
         let _stop = SetOnDrop(&soak.over);
         let over = || soak.over.load(Ordering::SeqCst);
-        // Faults come in pairs, so that one strikes during the recovery from another. Each pair is recovered from.
+        // Faults come in pairs, so that one fires during the recovery from another. Each pair is recovered from.
         while !over() && (start.elapsed() < length || injected < 2 * FAULTS.len()) {
             for (site, fault) in [FAULTS[injected / 2 % FAULTS.len()], FAULTS[fastrand::usize(..FAULTS.len())]] {
                 rig.diagnostics.faults.inject(site, 0, fault);

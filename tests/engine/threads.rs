@@ -81,7 +81,7 @@ fn an_engine_is_started_used_and_dropped_inside_a_task_on_either_runtime(rig: Ri
         for (tag, task) in (0..).zip(tasks) {
             assert_scaled(task.await.unwrap(), tag, 2);
         }
-        // Blocking inside a task is bad manners, but no deadlock.
+        // Blocking inside a task is discouraged, but must not deadlock.
         assert_serves(&model, 2);
         engine.unload("double").await
     }

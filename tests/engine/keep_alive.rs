@@ -9,7 +9,7 @@ use vkserve::{ErrorKind, Health, Residency};
 
 use crate::rig::*;
 
-/// Whether the device is given work in the next fifty pulses' time.
+/// Says whether the device is given work within fifty keep-alive periods.
 fn submits(rig: &Rig) -> bool {
     rig.diagnostics.faults.inject(FaultSite::Submit, 0, Fault::Hang(Duration::ZERO));
     std::thread::sleep(Duration::from_millis(100));
@@ -17,7 +17,7 @@ fn submits(rig: &Rig) -> bool {
 }
 
 #[test_needing(vulkan)]
-fn pulses_begin_with_a_request_and_end_with_the_engine() {
+fn keep_alive_work_begins_with_a_request_and_ends_with_the_engine() {
     let rig = Rig::vulkan();
     let engine = rig.builder().keep_clocks_up(Duration::MAX).start().unwrap();
     let model = load(&engine, "double", 2);
@@ -30,7 +30,7 @@ fn pulses_begin_with_a_request_and_end_with_the_engine() {
 }
 
 #[test_needing(vulkan)]
-fn pulses_stop_after_the_quiet_period() {
+fn keep_alive_work_stops_after_the_quiet_period() {
     let rig = Rig::vulkan();
     let engine = rig.builder().keep_clocks_up(SHORT).start().unwrap();
     let model = load(&engine, "double", 2);
@@ -42,7 +42,7 @@ fn pulses_stop_after_the_quiet_period() {
 }
 
 #[test_needing(vulkan)]
-fn a_device_that_is_lost_during_a_pulse_is_rebuilt_before_any_request_meets_it() {
+fn a_device_that_is_lost_during_keep_alive_work_is_rebuilt_before_any_request_meets_it() {
     let rig = Rig::vulkan();
     let engine = rig.builder().keep_clocks_up(Duration::MAX).start().unwrap();
     let model = load(&engine, "double", 2);
@@ -58,7 +58,7 @@ fn a_device_that_is_lost_during_a_pulse_is_rebuilt_before_any_request_meets_it()
 }
 
 #[test]
-fn a_model_that_polls_for_its_next_request_still_makes_room_and_unloads() {
+fn a_model_that_spins_for_its_next_request_still_makes_room_and_unloads() {
     let rig = Rig::scripted();
     let engine = rig.builder().keep_clocks_up(Duration::MAX).memory_budget(MODEL_BYTES).start().unwrap();
     let double = load(&engine, "double", 2);
