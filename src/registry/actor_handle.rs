@@ -75,6 +75,12 @@ impl ActorHandle {
         self.state.lock().is_stopping
     }
 
+    /// An actor whose device is known to be lost leaves requests in the queue for its successor, even before it is asked
+    /// to stop.
+    pub fn takes_requests(&self) -> bool {
+        !self.session.is_marked_lost() && !self.is_stopping()
+    }
+
     pub fn mark_joined(&self) {
         let mut state = self.state.lock();
         state.is_joined = true;

@@ -76,9 +76,13 @@ impl DeviceSession {
         self.is_lost.store(true, Ordering::SeqCst);
     }
 
+    pub fn is_marked_lost(&self) -> bool {
+        self.is_lost.load(Ordering::SeqCst)
+    }
+
     pub fn status(&self) -> DeviceStatus {
         let mut status = self.open.lock().as_ref().map(|open| open.device.status()).unwrap_or_default();
-        status.lost |= self.is_lost.load(Ordering::SeqCst);
+        status.lost |= self.is_marked_lost();
         status
     }
 

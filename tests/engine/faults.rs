@@ -1,5 +1,8 @@
 //! Panics, lost devices and failed allocations.
 
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Wake, Waker};
 use std::time::Duration;
 
 use test_macros::test_on;
@@ -57,6 +60,44 @@ fn nothing_reads_as_ready_from_the_first_error_until_the_device_is_back() {
     assert_scaled(waiting.wait(), 1, 3);
     assert_serves(&loading.wait().unwrap(), 4);
     eventually("all is ready", || healths(&engine) == [Health::Ready; 4]);
+    rig.finish(engine);
+}
+
+/// Blocks the thread that wakes it, until the other end of `release` is dropped.
+struct BlockingWaker {
+    reached: flume::Sender<()>,
+    release: flume::Receiver<()>,
+}
+
+impl Wake for BlockingWaker {
+    fn wake(self: Arc<Self>) {
+        self.reached.send(()).unwrap();
+        let _ = self.release.recv();
+    }
+}
+
+#[test]
+fn a_request_that_follows_a_loss_waits_for_the_rebuild_however_late_the_supervisor_is() {
+    let rig = Rig::scripted();
+    let engine = rig.start();
+    let double = load(&engine, "double", 2);
+    let triple = load(&engine, "triple", 3);
+    // The engine supervisor answers loads, so it is the thread that blocks in this waker.
+    let (reached, has_reached) = flume::bounded(1);
+    let (releaser, release) = flume::bounded(1);
+    let waker = Waker::from(Arc::new(BlockingWaker { reached, release }));
+    let compiling = rig.script().hold(FaultSite::Compile);
+    let mut loading = engine.load("late", scaler(4));
+    assert!(Pin::new(&mut loading).poll(&mut Context::from_waker(&waker)).is_pending());
+    drop(compiling);
+    has_reached.recv().unwrap();
+
+    lose_device(&rig, &double, FaultSite::Wait);
+    let waiting = ask(&triple, 1);
+    assert_fails(ask(&triple, 2).timeout(SHORT).wait(), ErrorKind::DeadlineExceeded, "");
+    drop(releaser);
+    assert_scaled(waiting.wait(), 1, 3);
+    assert_serves(&loading.wait().unwrap(), 4);
     rig.finish(engine);
 }
 

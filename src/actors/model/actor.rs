@@ -138,11 +138,11 @@ impl ModelActor {
         self.run_batch(true, mailbox);
         let handle = &self.context.handle;
         let stays_awake =
-            |executor: &BatchExecutor| executor.has_next() || (!handle.is_stopping() && executor.spin_for_request());
+            |executor: &BatchExecutor| executor.has_next() || (handle.takes_requests() && executor.spin_for_request());
         if self.executor.as_ref().is_some_and(stays_awake) {
             mailbox.address().do_send(ModelMsg::RunBatch);
-        } else if !handle.is_stopping() {
-            // A stopping actor would keep notifying itself. The queue is rearmed for its successor.
+        } else if handle.takes_requests() {
+            // An actor that takes no requests would keep notifying itself. The queue is rearmed for its successor.
             handle.replica.queue.rearm();
         }
     }

@@ -16,11 +16,11 @@ impl BatchExecutor {
     pub fn form_batch_at_gate(&mut self) -> Option<(ActiveBatch, BatchState)> {
         let handle = &self.context.handle;
         while let Some(delay) = self.remaining_batch_delay()
-            && !handle.is_stopping()
+            && handle.takes_requests()
         {
             std::thread::sleep(delay.min(DELAY_CHECK_PERIOD));
         }
-        if handle.is_stopping() {
+        if !handle.takes_requests() {
             return None;
         }
         let backlog = handle.replica.queue.backlog().summary()?;

@@ -70,7 +70,7 @@ impl BatchExecutor {
             next => next,
         };
         let Some((mut batch, state)) = next else { return };
-        let is_wanted = !self.context.handle.is_stopping() && batch.has_unanswered();
+        let is_wanted = self.context.handle.takes_requests() && batch.has_unanswered();
         if !is_wanted && !matches!(state, BatchState::Submitted(_)) {
             self.requeue(batch.batch.parts);
             return self.context.handle.disarm_stall_timer();

@@ -54,7 +54,7 @@ impl BatchExecutor {
     /// Submits the staged next batch, if the gate is free.
     pub fn submit_next(&mut self) {
         let Some((batch, BatchState::Staged(_))) = &self.next else { return };
-        if self.model.is_broken() || self.context.handle.is_stopping() || !batch.has_unanswered() {
+        if self.model.is_broken() || !self.context.handle.takes_requests() || !batch.has_unanswered() {
             return;
         }
         let gate = &self.context.lease.gate;
@@ -147,7 +147,7 @@ impl BatchExecutor {
             let staging_time = running.expected.staging.mul_f64(rows as f64 / running.batch.rows as f64);
             let now = Instant::now() + SLEEP_SLACK;
             let is_time = rows > 0 && now + 2 * staging_time >= run_end;
-            if is_time && self.remaining_batch_delay().is_none() && !self.context.handle.is_stopping() {
+            if is_time && self.remaining_batch_delay().is_none() && self.context.handle.takes_requests() {
                 return true;
             }
             if now >= slice_end {
