@@ -50,6 +50,19 @@ fn long_work_is_cut_into_several_submissions() {
     assert_doubles(&mut runner, 1000);
 }
 
+const CONFIG: PlanConfig = PlanConfig {
+    narrowing: Narrowing::Everywhere,
+    max_f32_head_dim: 0,
+    storage: Storage::F16,
+    vector_width: 8,
+    mma_weights: true,
+    max_fused_norm_outputs: 0,
+    max_head_dim: 128,
+    buffer_bytes: 1 << 31,
+    max_precomputed_bytes: u64::MAX,
+    guard_bytes: 0,
+};
+
 /// Plans a one-element input, expanded to `shape`, and whatever `build` makes of that.
 fn plan_expanded(shape: &[i64], build: impl Fn(&mut Graph, ValueId, ValueId) -> ValueId) -> vkserve::Result<Plan> {
     let mut graph = Graph::default();
@@ -58,19 +71,7 @@ fn plan_expanded(shape: &[i64], build: impl Fn(&mut Graph, ValueId, ValueId) -> 
     let expanded = graph.apply("expand", Op::Expand, &[x, sizes]).unwrap();
     let y = build(&mut graph, x, expanded);
     graph.add_output("y", y);
-    let config = PlanConfig {
-        narrowing: Narrowing::Everywhere,
-        max_f32_head_dim: 0,
-        storage: Storage::F16,
-        vector_width: 8,
-        mma_weights: true,
-        max_fused_norm_outputs: 0,
-        max_head_dim: 128,
-        buffer_bytes: 1 << 31,
-        max_precomputed_bytes: u64::MAX,
-        guard_bytes: 0,
-    };
-    plan(&graph, &[vec![1; shape.len()]], config, &|op, _| panic!("{op:?} is not constant"))
+    plan(&graph, &[vec![1; shape.len()]], CONFIG, &|op, _| panic!("{op:?} is not constant"))
 }
 
 #[test]
@@ -105,4 +106,25 @@ fn a_window_out_of_all_proportion_never_reaches_a_kernel() {
         let fallbacks = plan_expanded(&[1, 1, taps, taps], build).unwrap().fallbacks;
         assert!(fallbacks[0].ends_with("its window is too large for the GPU's kernel"), "{op:?}");
     }
+}
+
+#[test]
+fn the_tensors_that_a_plan_precomputes_count_together_against_its_limit() {
+    let mut graph = Graph::default();
+    let bounds = [0_i64, 1000, 1].map(|bound| graph.add_constant(Tensor::scalar(bound)));
+    for name in ["first", "second"] {
+        let positions = graph.apply(name, Op::Range, &bounds).unwrap();
+        graph.add_output(name, positions);
+    }
+    let cpu_pool = CpuPool::new(Some(1));
+    let plan_within = |max_precomputed_bytes| {
+        plan(&graph, &[], PlanConfig { max_precomputed_bytes, ..CONFIG }, &|op, inputs| cpu_pool.evaluate(op, inputs))
+    };
+    assert_eq!(plan_within(16_000).unwrap().known.len(), 2);
+    let error = plan_within(15_999).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+    assert_eq!(
+        error.to_string(),
+        "node \"second\" (Range): its plan needs 16000 bytes on the host; the budget allows 15999"
+    );
 }
