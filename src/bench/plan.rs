@@ -1,9 +1,9 @@
 //! What a scenario consists of, in the shape of its TOML file. docs/benchmarking.md describes each key.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::collections::SortedMap;
 use crate::config::{
     ENGINE_OPTIONS, FromOptionValue, MODEL_OPTIONS, OptionValue, Overrides, TableReader, ValueData, toml,
 };
@@ -12,7 +12,7 @@ use crate::{EngineBuilder, ModelSpec, Precision, Priority, Result};
 const VERSION: u64 = 1;
 
 /// A shape for some or all of a model's inputs.
-pub type Shapes = BTreeMap<String, Vec<usize>>;
+pub type Shapes = SortedMap<String, Vec<usize>>;
 
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
@@ -33,7 +33,7 @@ pub struct ModelPlan {
     pub copies: Option<usize>,
 
     pub shapes: Vec<Shapes>,
-    pub values: BTreeMap<String, [f64; 2]>,
+    pub values: SortedMap<String, [f64; 2]>,
     pub pool: Option<usize>,
     pub checked: Option<usize>,
     pub tolerance: Option<f64>,

@@ -1,12 +1,12 @@
 //! Parses an [`OptionValue`] as a Rust type: numbers, durations, sizes, names, lists and maps.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 
 use super::value::{OptionValue, ValueData};
+use crate::collections::SortedMap;
 use crate::error::error;
 use crate::{CropRounding, DeviceChoice, Precision, Priority, ResizeFilter, Result, Tier};
 
@@ -212,7 +212,7 @@ pub(super) fn table_entries(value: &OptionValue) -> Result<Vec<(String, OptionVa
     }
 }
 
-impl<T: FromOptionValue> FromOptionValue for BTreeMap<String, T> {
+impl<T: FromOptionValue> FromOptionValue for SortedMap<String, T> {
     const KIND: ValueKind = ValueKind::Other("NAME={KEY=VALUE}");
 
     fn parse(value: &OptionValue) -> Result<Self> {

@@ -2,7 +2,6 @@
 //!
 //! A row has the same name everywhere, unless `in_toml`, `in_c` or `in_cli` gives another name or `None`.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -12,6 +11,7 @@ use super::definition::{OptionDef, Overrides, option};
 use super::parse::{FromOptionValue, ValueKind, pair};
 use super::table_reader::TableReader;
 use super::value::{OptionValue, ValueData};
+use crate::collections::{CollectSmall, SortedMap};
 use crate::{EngineBuilder, ModelSpec, Picture, Pooling, Result};
 
 /// The options of [`EngineBuilder`].
@@ -121,14 +121,14 @@ fn set_cache_dir(engine: EngineBuilder, folder: PathBuf) -> EngineBuilder {
     if folder.as_os_str().is_empty() { engine.no_cache() } else { engine.cache_dir(folder) }
 }
 
-fn set_pictures(mut spec: ModelSpec, pictures: BTreeMap<String, Picture>) -> ModelSpec {
+fn set_pictures(mut spec: ModelSpec, pictures: SortedMap<String, Picture>) -> ModelSpec {
     for (input, picture) in pictures {
         spec = spec.picture(input, picture);
     }
     spec
 }
 
-fn set_poolings(mut spec: ModelSpec, poolings: BTreeMap<String, Pooling>) -> ModelSpec {
+fn set_poolings(mut spec: ModelSpec, poolings: SortedMap<String, Pooling>) -> ModelSpec {
     for (output, pooling) in poolings {
         spec = spec.pool(output, pooling);
     }
@@ -199,7 +199,7 @@ impl FromOptionValue for PaddedInputs {
 
 /// `{ x = [1, 3] }` in TOML, the same as JSON in the C API, and `x=1x3,y=4` in a flag.
 #[derive(Clone)]
-struct WarmUpShapes(BTreeMap<String, Vec<usize>>);
+struct WarmUpShapes(SortedMap<String, Vec<usize>>);
 
 impl FromOptionValue for WarmUpShapes {
     const KIND: ValueKind = ValueKind::Other("NAME=1x128,...");
@@ -207,13 +207,17 @@ impl FromOptionValue for WarmUpShapes {
     fn parse(value: &OptionValue) -> Result<Self> {
         let shapes = match &value.data {
             #[cfg(feature = "capi")]
-            ValueData::CText(text) => serde_json::from_str(text)
-                .map_err(|_| value.is_not(r#"shapes by name, such as {"x": [1, 3, 224, 224]}"#))?,
-            ValueData::FlagText(text) => {
-                let shapes: Option<_> = text.split_terminator(',').map(parse_named_shape).collect();
-                shapes.ok_or_else(|| value.is_not("shapes by name, such as input_ids=1x128,attention_mask=1x128"))?
+            ValueData::CText(text) => {
+                let expected = r#"shapes by name, such as {"x": [1, 3, 224, 224]}"#;
+                let shapes: std::collections::HashMap<_, _> = serde_json::from_str(text).map_err(|_| value.is_not(expected))?;
+                shapes.into_iter().collect_small()
             }
-            _ => BTreeMap::parse(value)?,
+            ValueData::FlagText(text) => {
+                let expected = "shapes by name, such as input_ids=1x128,attention_mask=1x128";
+                let shapes: Option<Vec<_>> = text.split_terminator(',').map(parse_named_shape).collect_small();
+                shapes.ok_or_else(|| value.is_not(expected))?.into_iter().collect_small()
+            }
+            _ => SortedMap::parse(value)?,
         };
         Ok(Self(shapes))
     }

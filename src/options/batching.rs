@@ -1,8 +1,8 @@
 //! The options for dynamic batching, and a request's priority.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
+use crate::collections::SortedMap;
 use crate::device::display_in_lower_case;
 
 /// Decides which requests run first, within a model and among the models of a device. A lower priority is delayed, but
@@ -32,7 +32,7 @@ pub(crate) struct Batching {
     pub delay: Duration,
     pub independent: bool,
     /// The padded axis and the fill value of each padded input.
-    pub padded: BTreeMap<String, (usize, f64)>,
+    pub padded: SortedMap<String, (usize, f64)>,
     /// The length buckets, in ascending order.
     pub buckets: Vec<usize>,
     /// The token budget.
@@ -45,7 +45,7 @@ impl Default for Batching {
             max_rows: 32,
             delay: Duration::ZERO,
             independent: false,
-            padded: BTreeMap::new(),
+            padded: SortedMap::new(),
             buckets: Vec::new(),
             tokens: usize::MAX,
         }

@@ -1,6 +1,5 @@
 //! Records the files that a load reads, so that the server can tell when they change.
 
-use std::collections::BTreeMap;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -8,9 +7,11 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
+use crate::collections::SortedMap;
+
 /// Each file that a load opened or tried to open, with its stamp at that time. Clones share one log.
 #[derive(Clone, Debug, Default)]
-pub struct FileLog(Arc<Mutex<BTreeMap<PathBuf, Option<FileStamp>>>>);
+pub struct FileLog(Arc<Mutex<SortedMap<PathBuf, Option<FileStamp>>>>);
 
 /// The metadata that changes with a file's contents.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -30,7 +31,7 @@ impl FileLog {
     /// Call this before the file is read, so that a write during the read shows as a change.
     pub fn record(&self, path: &Path) {
         let stamp = FileStamp::of(path);
-        self.0.lock().entry(path.into()).or_insert(stamp);
+        self.0.lock().get_or_insert_with(path.into(), || stamp);
     }
 
     /// The files that differ from when they were first recorded, each with its present stamp.

@@ -1,6 +1,5 @@
 //! [`ModelSpec`]: the source of a model and all its options.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,6 +13,7 @@ use super::file_log::FileLog;
 use super::picture::Picture;
 use super::pooling::Pooling;
 use super::user_data::ImportHook;
+use crate::collections::{CollectSmall, SortedMap};
 use crate::device::Precision;
 use crate::error::{Result, ensure};
 
@@ -61,12 +61,12 @@ pub(crate) struct ModelOptions {
     pub precision: Option<Precision>,
     pub device: DeviceChoice,
     pub outputs: Vec<String>,
-    pub pictures: BTreeMap<String, Picture>,
-    pub poolings: BTreeMap<String, Pooling>,
+    pub pictures: SortedMap<String, Picture>,
+    pub poolings: SortedMap<String, Pooling>,
     pub batching: Batching,
     pub queue_capacity: usize,
     pub queue_bytes: u64,
-    pub warm_ups: Vec<BTreeMap<String, Vec<usize>>>,
+    pub warm_ups: Vec<SortedMap<String, Vec<usize>>>,
     pub pinned: bool,
     pub lazy: bool,
     pub replicas: usize,
@@ -135,8 +135,8 @@ impl ModelSpec {
             precision: None,
             device: DeviceChoice::Auto,
             outputs: Vec::new(),
-            pictures: BTreeMap::new(),
-            poolings: BTreeMap::new(),
+            pictures: SortedMap::new(),
+            poolings: SortedMap::new(),
             batching: Batching::default(),
             queue_capacity: 1024,
             queue_bytes: 1 << 30,
@@ -254,7 +254,7 @@ impl ModelSpec {
     /// Adds a request of these shapes, filled with ones, that runs as the model loads, so that the first real one is
     /// not slow. An input whose shape is fixed need not be named. If the request fails, the load does.
     pub fn warm_up(mut self, shapes: impl IntoIterator<Item = (impl Into<String>, Vec<usize>)>) -> Self {
-        self.options.warm_ups.push(shapes.into_iter().map(|(input, shape)| (input.into(), shape)).collect());
+        self.options.warm_ups.push(shapes.into_iter().map(|(input, shape)| (input.into(), shape)).collect_small());
         self
     }
 

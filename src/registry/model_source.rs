@@ -134,7 +134,7 @@ fn import(source: SpecSource, cpu_pool: &CpuPool, options: &ModelOptions) -> Res
 /// Checks the options that might not be used during the load: padding without batches, and a lazy model's warm-up.
 fn check_input_names(inputs: &[TensorInfo], options: &ModelOptions) -> Result<()> {
     let padded = options.batching.padded.keys().map(|name| (name, "padding"));
-    let warmed = options.warm_ups.iter().flat_map(BTreeMap::keys).map(|name| (name, "warming up"));
+    let warmed = options.warm_ups.iter().flat_map(|shapes| shapes.keys()).map(|name| (name, "warming up"));
     for (name, purpose) in padded.chain(warmed) {
         TensorInfo::index_of(inputs, "input", name).map_err(|error| error.context(purpose))?;
     }

@@ -1,10 +1,10 @@
 //! The weights of an engine's parked models. Over the host budget, those that were parked first are spilled to disk.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use crate::collections::SortedMap;
 use crate::options::EngineOptions;
 use crate::process::log;
 use crate::weights::{PackedModel, SpillFile};
@@ -20,7 +20,7 @@ pub struct ParkedWeights {
 #[derive(Default)]
 struct InMemory {
     /// In the order of parking, each with its bytes.
-    models: BTreeMap<u64, (PackedModel, u64)>,
+    models: SortedMap<u64, (PackedModel, u64)>,
     last_key: u64,
     bytes: u64,
 }
@@ -69,7 +69,7 @@ impl ParkedWeights {
     /// The model that was parked first, if the budget has no room for `bytes` more.
     fn next_to_spill(&self, bytes: u64) -> Option<(u64, PackedModel)> {
         let in_memory = self.in_memory.lock();
-        let (&key, (oldest, _)) = in_memory.models.first_key_value()?;
+        let (&key, (oldest, _)) = in_memory.models.iter().next()?;
         (in_memory.bytes.saturating_add(bytes) > self.budget).then(|| (key, oldest.clone()))
     }
 

@@ -1,7 +1,8 @@
 //! Predicts how long a model's batch will take, from the recent batches of about the same size.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
+
+use crate::collections::SortedMap;
 
 /// A prediction is the median of this many runs.
 const SAMPLES: usize = 5;
@@ -31,7 +32,7 @@ impl BatchTimes {
 /// A batch's size is its count of input elements.
 #[derive(Default)]
 pub struct LatencyModel {
-    by_size_class: BTreeMap<u32, RecentRuns>,
+    by_size_class: SortedMap<u32, RecentRuns>,
 }
 
 struct RecentRuns {
@@ -51,7 +52,7 @@ fn size_class(size: u64) -> u32 {
 impl LatencyModel {
     pub fn record(&mut self, size: u64, times: BatchTimes, now: Instant) {
         let empty = || RecentRuns { size, samples: Default::default(), count: 0, median: times, latest: now };
-        let runs = self.by_size_class.entry(size_class(size)).or_insert_with(empty);
+        let runs = self.by_size_class.get_or_insert_with(size_class(size), empty);
         if now - runs.latest > MAX_AGE {
             *runs = empty();
         }

@@ -152,7 +152,7 @@ impl EngineSupervisor {
     fn time_restart(&mut self, id: u64, delay: Duration) {
         let Some(entry) = self.replicas.get(&id) else { return };
         let timer = self.timer(delay.saturating_add(entry.load_timeout), EngineMsg::LoadTimeout { replica: id });
-        self.replicas.entry(id).and_modify(|entry| entry.load_timer = Some(timer));
+        if let Some(entry) = self.replicas.get_mut(&id) { entry.load_timer = Some(timer); }
     }
 }
 

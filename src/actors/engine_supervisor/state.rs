@@ -1,11 +1,11 @@
 //! The engine supervisor's state, and the helpers that all its handlers use.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use actix::Recipient;
 
+use crate::collections::SortedMap;
 use crate::actors::engine_state::EngineState;
 use crate::actors::messages::{DeviceMsg, EngineMsg};
 use crate::actors::threads::Thread;
@@ -26,7 +26,7 @@ pub struct EngineSupervisor {
     /// The device supervisors that have not been joined. A device that was lost may have several.
     pub(super) supervisors: Vec<SupervisorEntry>,
     /// By id, and so in the order of their loads.
-    pub(super) replicas: BTreeMap<u64, Box<ReplicaEntry>>,
+    pub(super) replicas: SortedMap<u64, Box<ReplicaEntry>>,
     /// The model actors that have missed a deadline, and have not been joined.
     pub(super) stuck_actors: Vec<Arc<ActorHandle>>,
     pub(super) tasks: Vec<BlockingTask>,
@@ -142,7 +142,7 @@ impl EngineSupervisor {
             shutdown: None,
             devices: Vec::new(),
             supervisors: Vec::new(),
-            replicas: BTreeMap::new(),
+            replicas: SortedMap::new(),
             stuck_actors: Vec::new(),
             tasks: Vec::new(),
             stuck_threads: 0,

@@ -1,7 +1,6 @@
 //! The made-up inputs with which a model is warmed up as it loads.
 
-use std::collections::BTreeMap;
-
+use crate::collections::SortedMap;
 use crate::backend::BatchedInput;
 use crate::error::{Result, error};
 use crate::graph::Graph;
@@ -14,9 +13,9 @@ use crate::tensor::{Tensor, element_count, with_element};
 pub fn warm_up_inputs(
     graph: &Graph,
     layout: Option<&BatchLayout>,
-    requests: &[BTreeMap<String, Vec<usize>>],
+    requests: &[SortedMap<String, Vec<usize>>],
 ) -> Result<Vec<Vec<Tensor>>> {
-    let inputs_of = |shapes: &BTreeMap<String, Vec<usize>>| {
+    let inputs_of = |shapes: &SortedMap<String, Vec<usize>>| {
         let mut inputs = Vec::new();
         for port in graph.inputs() {
             inputs.push(ones(&port.info, shapes.get(port.info.name()))?);

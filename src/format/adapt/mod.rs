@@ -5,10 +5,8 @@
 mod picture;
 mod pooling;
 
-use std::collections::BTreeMap;
-
 use super::builder::Builder;
-use crate::collections::CollectSmall;
+use crate::collections::{CollectSmall, SortedMap};
 use crate::device::Precision;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::{Evaluator, Graph, Port, ValueId};
@@ -18,8 +16,8 @@ use crate::signature::TensorInfo;
 /// Returns `graph` with `pictures` applied to the inputs that they name, and `poolings` to the outputs.
 pub(crate) fn adapt(
     graph: Graph,
-    pictures: &BTreeMap<String, Picture>,
-    poolings: &BTreeMap<String, Pooling>,
+    pictures: &SortedMap<String, Picture>,
+    poolings: &SortedMap<String, Pooling>,
     evaluate: Evaluator,
 ) -> Result<Graph> {
     if pictures.is_empty() && poolings.is_empty() {

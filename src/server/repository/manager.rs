@@ -1,6 +1,6 @@
 //! Loads, hot-swaps and unloads the repository's models, and remembers each model's latest load and its failure.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -20,6 +20,7 @@ use super::options::RepositoryOptions;
 use super::pbtxt::PbtxtMessage;
 use super::scan::{ScanResult, scan};
 use super::serving_config::ServingConfig;
+use crate::collections::SortedMap;
 use crate::options::FileLog;
 use crate::options::file_log::FileStamp;
 use crate::server::api_error::{ApiError, ApiErrorKind, Result};
@@ -39,7 +40,7 @@ pub struct ModelManager {
     pub loads_failed: AtomicU64,
     is_starting: AtomicBool,
     /// Only names that the engine or a scan knows get an entry, so clients cannot make this map grow.
-    entries: RwLock<BTreeMap<String, Arc<ManagedModel>>>,
+    entries: RwLock<SortedMap<String, Arc<ManagedModel>>>,
     load_permits: Semaphore,
     /// The warnings about ignored files that have been logged, so that each is logged once.
     logged_warnings: Mutex<BTreeSet<String>>,
@@ -167,7 +168,7 @@ impl ModelManager {
         self.entries.read().get(name).cloned()
     }
 
-    pub fn entries(&self) -> BTreeMap<String, Arc<ManagedModel>> {
+    pub fn entries(&self) -> SortedMap<String, Arc<ManagedModel>> {
         self.entries.read().clone()
     }
 
@@ -184,7 +185,7 @@ impl ModelManager {
             entries.retain(|name, entry| {
                 Arc::strong_count(entry) > 1 || entry.load_error().is_some() || self.engine.model(name).is_ok()
             });
-            entries.entry(name.into()).or_default().clone()
+            entries.get_or_insert_with(name.into(), Arc::default).clone()
         })
     }
 

@@ -1,10 +1,10 @@
 //! The files of one model, as a scan finds them. Only names, sizes and times are read here, never a file's contents.
 
-use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
 use super::listing::{CandidateFile, FileRole, FolderListing};
+use crate::collections::SortedMap;
 use crate::options::file_log::FileStamp;
 
 /// How many levels of folders below a model's own are searched. This is enough for `version/model.onnx/weights`.
@@ -21,7 +21,7 @@ pub struct ModelFiles {
     pub toml: Option<PathBuf>,
     pub pbtxt: Option<PathBuf>,
     /// A model without numbered folders has only version 1.
-    pub versions: BTreeMap<u64, VersionFolder>,
+    pub versions: SortedMap<u64, VersionFolder>,
     /// The candidates that are outside the numbered folders.
     pub candidates: Vec<CandidateFile>,
     /// A hash that changes when any file in the folder does. For a loose model, only files with its stem count.
@@ -58,7 +58,7 @@ impl ModelFiles {
 
         let candidates =
             models.iter().map(|path| CandidateFile { path: path.clone(), role: FileRole::Model }).collect();
-        let mut versions = BTreeMap::new();
+        let mut versions = SortedMap::new();
         versions.insert(1, VersionFolder { folder: listing.folder.clone(), models, toml, candidates });
         Self {
             name: name.into(),
@@ -81,7 +81,7 @@ impl ModelFiles {
             hash_metadata(&folder.join(name), MAX_DEPTH, &mut hasher);
         }
 
-        let mut versions = BTreeMap::new();
+        let mut versions = SortedMap::new();
         let mut candidates = listing.candidates();
         for name in listing.names.iter().filter(|name| listing.role(name).is_none()) {
             let path = folder.join(name);

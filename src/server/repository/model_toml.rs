@@ -1,8 +1,8 @@
 //! A served model's TOML file. docs/serving.md describes each key.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
+use crate::collections::SortedMap;
 use crate::config::{FromOptionValue, MODEL_OPTIONS, OptionValue, Overrides, ValueData, toml};
 use crate::{ModelSpec, Result};
 
@@ -23,7 +23,7 @@ pub struct ModelToml {
 /// The names of the files that hold class labels.
 pub enum LabelFiles {
     ForAll(String),
-    ByOutput(BTreeMap<String, String>),
+    ByOutput(SortedMap<String, String>),
 }
 
 impl ModelToml {
@@ -55,7 +55,7 @@ impl FromOptionValue for LabelFiles {
     fn parse(value: &OptionValue) -> Result<Self> {
         match &value.data {
             ValueData::String(file) => Ok(Self::ForAll(file.clone())),
-            ValueData::Table(_) => Ok(Self::ByOutput(BTreeMap::parse(value)?)),
+            ValueData::Table(_) => Ok(Self::ByOutput(SortedMap::parse(value)?)),
             _ => Err(value.is_not("a file of labels; write a file's name, or a table with one for each output")),
         }
     }

@@ -1,11 +1,12 @@
 //! Scans the repository's folders for models, and for stray files that look as if they belong to a model.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::listing::{CandidateFile, FileRole, FolderListing, UNREADABLE_MODEL, io_error, stem};
 use super::model_files::ModelFiles;
 use super::options::ModelPath;
+use crate::collections::SortedMap;
 use crate::Result;
 use crate::error::ensure;
 use crate::options::files::folder_of;
@@ -81,7 +82,7 @@ impl ScanResult {
             let is_meant_for_model =
                 lowercase.starts_with(&prefix) || matches!(&*lowercase, "config.toml" | "config.pbtxt");
             let options = listing.folder.join(name);
-            let is_used = used.contains(&options) || model.versions[&1].toml.as_ref() == Some(&options);
+            let is_used = used.contains(&options) || model.versions.get(&1).and_then(|version| version.toml.as_ref()) == Some(&options);
             if is_meant_for_model && !is_used {
                 self.warn(&options, MISPLACED_OPTIONS);
             }
@@ -90,7 +91,7 @@ impl ScanResult {
     }
 
     fn add_repository(&mut self, listing: &FolderListing, is_wanted: &dyn Fn(&str) -> bool) {
-        let mut loose_models = BTreeMap::<_, Vec<_>>::new();
+        let mut loose_models = SortedMap::<_, Vec<_>>::new();
         for name in listing.names.iter().filter(|name| is_wanted(name) || is_wanted(stem(name))) {
             let path = listing.folder.join(name);
             if path.is_dir() {
@@ -99,7 +100,7 @@ impl ScanResult {
                 }
             } else if listing.format_rank(name).is_some() {
                 if is_wanted(stem(name)) {
-                    loose_models.entry(stem(name)).or_default().push(name);
+                    loose_models.get_or_insert_with(stem(name), Vec::new).push(name);
                 }
             } else if let Err(error) = path.metadata() {
                 self.warn(&path, &error.to_string());

@@ -1,8 +1,8 @@
 //! Maps a request's `priority` and `timeout` parameters to the engine's options, following Triton's queue policies.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
+use crate::collections::SortedMap;
 use crate::Priority;
 
 #[derive(Clone)]
@@ -15,7 +15,7 @@ pub struct Scheduling {
     pub timeout: Option<Duration>,
     pub default_queue: Option<QueueTimeout>,
     /// The levels that do not follow `default_queue`.
-    pub queues: BTreeMap<u64, Option<QueueTimeout>>,
+    pub queues: SortedMap<u64, Option<QueueTimeout>>,
 }
 
 /// Triton's limit on the time that a request waits for its run.
@@ -34,7 +34,7 @@ pub struct Timeouts {
 
 impl Default for Scheduling {
     fn default() -> Self {
-        Self { default_level: 2, levels: u64::MAX, timeout: None, default_queue: None, queues: BTreeMap::new() }
+        Self { default_level: 2, levels: u64::MAX, timeout: None, default_queue: None, queues: SortedMap::new() }
     }
 }
 

@@ -1,11 +1,11 @@
 //! The state of every model at one moment. Readiness, the repository index, the metrics and the status page read this.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::manager::{ManagedModel, ModelManager};
 use super::model_files::ModelFiles;
 use super::serving_config::ServingConfig;
+use crate::collections::SortedMap;
 use crate::protocol::IndexEntry;
 use crate::server::counters::RequestTotals;
 use crate::{EngineStats, Health, ModelStats};
@@ -69,7 +69,7 @@ impl RepositoryStatus {
         let mut engine = manager.engine.stats();
         let mut entries = manager.entries();
         for stats in &engine.models {
-            entries.entry(stats.name.clone()).or_default();
+            entries.get_or_insert_with(stats.name.clone(), Default::default);
         }
         // The engine lists its models by name too, so the two lists can be merged.
         let mut loaded = std::mem::take(&mut engine.models).into_iter().peekable();
@@ -87,7 +87,7 @@ impl RepositoryStatus {
 
     /// The repository index, in which the models that are only `on_disk` show as unloaded.
     pub(super) fn into_index(self, on_disk: &[ModelFiles], only_ready: bool) -> Vec<IndexEntry> {
-        let mut index = BTreeMap::new();
+        let mut index = SortedMap::new();
         for ModelFiles { name, .. } in on_disk {
             let state = "UNAVAILABLE".into();
             let reason = "unloaded".into();

@@ -2,13 +2,14 @@
 //!
 //! A setting that vkserve does not support fails the load if answers would be wrong without it, and otherwise gets a warning.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeSet};
 use std::time::Duration;
 
 use super::model_toml::{LabelFiles, ModelToml};
 use super::pbtxt::PbtxtMessage;
 use super::scheduling::{QueueTimeout, Scheduling};
 use super::shapes::{DeclaredTensor, TensorSide, map_sizes};
+use crate::collections::SortedMap;
 use crate::config::Overrides;
 use crate::error::{bail, ensure, error};
 use crate::{DeviceChoice, ModelSpec, Result};
@@ -76,7 +77,7 @@ impl TritonConfig {
         }
         if toml.timeout.is_some() {
             self.scheduling.default_queue = None;
-            self.scheduling.queues.clear();
+            self.scheduling.queues = SortedMap::new();
         }
         if let Some(version) = toml.model_version {
             self.versions = vec![version];
@@ -118,7 +119,7 @@ impl TritonConfig {
     }
 
     fn read_tensors(&mut self, message: &mut PbtxtMessage) -> Result<()> {
-        let mut labels = BTreeMap::new();
+        let mut labels = SortedMap::new();
         for side in [TensorSide::Input, TensorSide::Output] {
             let key = side.name();
             let mut names = BTreeSet::new();
@@ -195,7 +196,7 @@ impl TritonConfig {
         request.skip_values("count", &["0", "1"]);
         let rows = request.value::<usize>("batch_size")?.unwrap_or(1).max(1);
         let batch_axis = (self.max_batch_size > Some(0)).then_some(rows);
-        let mut shapes = BTreeMap::<String, Vec<usize>>::new();
+        let mut shapes = SortedMap::<String, Vec<usize>>::new();
         request.read_map("inputs", &mut |name, input| {
             input.skip(&["data_type", "zero_data", "random_data"]);
             let dims = input.values("dims")?;

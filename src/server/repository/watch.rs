@@ -3,7 +3,6 @@
 //! Unlike inotify, polling works on network file systems, across mounts, and through the symbolic links that Kubernetes
 //! replaces when it updates a volume.
 
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +13,7 @@ use tracing::warn;
 use super::manager::{LoadReason, ModelManager};
 use super::model_files::ModelFiles;
 use super::options::Loading;
+use crate::collections::SortedMap;
 use crate::options::file_log::FileStamp;
 
 /// One model's files at one poll.
@@ -35,7 +35,7 @@ impl FileSnapshot {
 }
 
 pub async fn watch(manager: Arc<ModelManager>, interval: Duration, models_at_start: Vec<ModelFiles>) {
-    let mut handled = BTreeMap::new();
+    let mut handled = SortedMap::new();
     for files in models_at_start {
         handled.insert(files.name, FileSnapshot { fingerprint: files.fingerprint, changed_files: Vec::new() });
     }
@@ -51,7 +51,7 @@ pub async fn watch(manager: Arc<ModelManager>, interval: Duration, models_at_sta
         // A folder that cannot be read has not lost its models, so nothing is unloaded.
         let Ok(models) = scan else { continue };
 
-        let mut current = BTreeMap::new();
+        let mut current = SortedMap::new();
         for files in models {
             let name = files.name.clone();
             let changed_files = manager.entry(&name).map(|entry| entry.changed_files()).unwrap_or_default();
