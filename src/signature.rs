@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure, error};
 use crate::tensor::{DType, Dims, Tensor};
 
@@ -68,7 +69,7 @@ impl TensorInfo {
     /// The index of `name` among a model's inputs or outputs. `role` is "input" or "output", for the error message.
     pub(crate) fn index_of(infos: &[Self], role: &str, name: &str) -> Result<usize> {
         infos.iter().position(|info| info.name == name).ok_or_else(|| {
-            let known: Vec<_> = infos.iter().map(Self::name).collect();
+            let known: Vec<_> = infos.iter().map(Self::name).collect_small();
             error!(InvalidInput, "the model has no {role} {name:?}; it has {known:?}")
         })
     }

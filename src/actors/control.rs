@@ -7,6 +7,7 @@ use super::messages::EngineMsg;
 use super::root_thread::run_root;
 use super::threads::spawn_uncounted;
 use crate::backend::Diagnostics;
+use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::options::{EngineOptions, ModelOptions, SpecSource};
 use crate::process::{self, EnginePhase, Lifecycle};
@@ -92,7 +93,7 @@ impl ControlHandle {
     pub fn stats(&self) -> EngineStats {
         let PublishedState { devices, passed_over, stuck_threads } = self.state.published.lock().clone();
         EngineStats {
-            devices: devices.iter().map(DeviceRecord::stats).collect(),
+            devices: devices.iter().map(DeviceRecord::stats).collect_small(),
             passed_over,
             parked_bytes: self.state.parked.bytes_in_memory(),
             spilled_bytes: self.state.parked.spill.bytes(),

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use crate::collections::CollectSmall;
+
 /// A kind of object whose lifetime is counted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ObjectKind {
@@ -35,7 +37,7 @@ impl LeakCounter {
     /// Each kind that has live objects, and how many.
     pub fn live(&self) -> Vec<(ObjectKind, usize)> {
         let count = |kind: ObjectKind| (kind, self.live[kind as usize].load(Ordering::SeqCst));
-        ObjectKind::ALL.into_iter().map(count).filter(|&(_, count)| count > 0).collect()
+        ObjectKind::ALL.into_iter().map(count).filter(|&(_, count)| count > 0).collect_small()
     }
 }
 

@@ -14,6 +14,7 @@ use std::time::Instant;
 use super::batched_input::{BatchedInput, shapes_of};
 use super::runner_traits::{BackendRunner, IoSlot, Progress, Release, Shapes};
 use super::status::RunnerStatus;
+use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::stats::KernelTime;
 use crate::tensor::Tensor;
@@ -198,7 +199,7 @@ impl Runner {
 
     /// All the steps of a run, in the default I/O slot and with no regard for other models.
     pub fn run(&mut self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
-        let inputs: Vec<_> = inputs.into_iter().map(BatchedInput::from).collect();
+        let inputs: Vec<_> = inputs.into_iter().map(BatchedInput::from).collect_small();
         let planned = self.plan(IoSlot::default(), &shapes_of(&inputs))?;
         let bound = self.allocate_and_upload(planned)?;
         let mut staged = self.stage(bound, inputs)?;

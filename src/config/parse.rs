@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 
 use super::value::{OptionValue, ValueData};
+use crate::collections::CollectSmall;
 use crate::collections::SortedMap;
 use crate::error::error;
 use crate::{CropRounding, DeviceChoice, Precision, Priority, ResizeFilter, Result, Tier};
@@ -168,7 +169,7 @@ fn list_items(value: &OptionValue) -> Result<Vec<OptionValue>> {
         return Ok(items.clone());
     }
     let text = value.untyped_text().ok_or_else(|| value.is_not("a list"))?;
-    Ok(text.split(',').map(|item| value.part(item)).collect())
+    Ok(text.split(',').map(|item| value.part(item)).collect_small())
 }
 
 impl<T: FromOptionValue> FromOptionValue for Vec<T> {

@@ -209,7 +209,8 @@ impl FromOptionValue for WarmUpShapes {
             #[cfg(feature = "capi")]
             ValueData::CText(text) => {
                 let expected = r#"shapes by name, such as {"x": [1, 3, 224, 224]}"#;
-                let shapes: std::collections::HashMap<_, _> = serde_json::from_str(text).map_err(|_| value.is_not(expected))?;
+                let shapes: std::collections::HashMap<_, _> =
+                    serde_json::from_str(text).map_err(|_| value.is_not(expected))?;
                 shapes.into_iter().collect_small()
             }
             ValueData::FlagText(text) => {
@@ -226,7 +227,7 @@ impl FromOptionValue for WarmUpShapes {
 /// Parses a tensor's name and shape as the command line writes them, such as `input_ids=1x128`.
 pub fn parse_named_shape(text: &str) -> Option<(String, Vec<usize>)> {
     let (name, sizes) = text.rsplit_once('=')?;
-    let shape: Option<_> = sizes.split_terminator('x').map(|size| size.parse().ok()).collect();
+    let shape: Option<_> = sizes.split_terminator('x').map(|size| size.parse().ok()).collect_small();
     Some((name.to_owned(), shape?))
 }
 

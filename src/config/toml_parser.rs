@@ -4,11 +4,12 @@ use toml::de::{DeTable, DeValue};
 
 use super::value::{OptionValue, ValueData};
 use crate::Result;
+use crate::collections::CollectSmall;
 use crate::error::error;
 
 /// A syntax error's message takes one line.
 pub(super) fn parse(text: &str) -> Result<OptionValue> {
-    let lines = LineIndex { newlines: text.match_indices('\n').map(|(offset, _)| offset).collect() };
+    let lines = LineIndex { newlines: text.match_indices('\n').map(|(offset, _)| offset).collect_small() };
     let table = DeTable::parse(text).map_err(|failure| {
         let line = lines.line_at(failure.span().map_or(0, |span| span.start));
         let hint = text.lines().nth(line - 1).and_then(pasting_hint).unwrap_or_default();

@@ -7,6 +7,7 @@ use super::core::EngineCore;
 use super::model::Model;
 use super::pending::Pending;
 use super::route::Route;
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
 use crate::options::{ModelOptions, ModelSpec};
 use crate::scheduler::{Promise, Reply};
@@ -105,7 +106,7 @@ impl Engine {
         if self.core.owner.is_forked() {
             return Vec::new();
         }
-        self.core.routes.all().into_iter().filter_map(|route| Model::new(&self.core, route).ok()).collect()
+        self.core.routes.all().into_iter().filter_map(|route| Model::new(&self.core, route).ok()).collect_small()
     }
 
     /// The state of the engine, its devices and its models. It never waits for a device or a model.
@@ -114,7 +115,7 @@ impl Engine {
             return EngineStats::default();
         }
         let mut stats = self.core.control.stats();
-        stats.models = self.models().iter().map(Model::stats).collect();
+        stats.models = self.models().iter().map(Model::stats).collect_small();
         let any_model = |health| stats.models.iter().any(|model| model.health == health);
         let rebuilding = stats.devices.iter().any(|device| device.health == Health::Recovering);
         stats.health = match self.core.check_running() {

@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
+use crate::collections::CollectSmall;
 use crate::collections::sort_by_key;
 use crate::error::{Result, ensure, error};
 use crate::options::ModelOptions;
@@ -89,14 +90,14 @@ impl Route {
         versions.is_unloaded = true;
         let incoming = versions.incoming.take();
         let all = [&versions.current].into_iter().chain(&incoming).chain(&versions.retiring);
-        all.flat_map(|version| version.replicas.iter().cloned()).collect()
+        all.flat_map(|version| version.replicas.iter().cloned()).collect_small()
     }
 
     /// The statistics of the healthiest replica, with the sums over all replicas.
     pub fn stats(&self) -> ModelStats {
         let version = self.current();
-        let mut all: Vec<_> = version.replicas.iter().map(|replica| replica.stats()).collect();
-        let replicas = all.iter().map(|stats| stats.device.clone()).filter(|device| !device.is_empty()).collect();
+        let mut all: Vec<_> = version.replicas.iter().map(|replica| replica.stats()).collect_small();
+        let replicas = all.iter().map(|stats| stats.device.clone()).filter(|device| !device.is_empty()).collect_small();
         sort_by_key(&mut all, |stats| (health_rank(stats.health), stats.residency));
         let mut stats = ModelStats { version: version.number, replicas, ..all.remove(0) };
         for other in all {
@@ -106,7 +107,7 @@ impl Route {
             stats.restarts += other.restarts;
             stats.last_failure = stats.last_failure.or(other.last_failure);
             let unseen: Vec<_> =
-                other.fallbacks.into_iter().filter(|reason| !stats.fallbacks.contains(reason)).collect();
+                other.fallbacks.into_iter().filter(|reason| !stats.fallbacks.contains(reason)).collect_small();
             stats.fallbacks.extend(unseen);
         }
         stats

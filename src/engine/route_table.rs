@@ -6,6 +6,7 @@ use dashmap::{DashMap, Entry};
 
 use super::route::Route;
 use crate::actors::ModelNames;
+use crate::collections::CollectSmall;
 use crate::collections::sort_by;
 use crate::error::{Error, Result, bail, error};
 use crate::registry::Replica;
@@ -38,7 +39,7 @@ impl RouteTable {
 
     /// Sorted by name.
     pub fn all(&self) -> Vec<Arc<Route>> {
-        let mut routes: Vec<_> = self.0.iter().map(|route| route.clone()).collect();
+        let mut routes: Vec<_> = self.0.iter().map(|route| route.clone()).collect_small();
         sort_by(&mut routes, |a, b| a.name().cmp(b.name()));
         routes
     }

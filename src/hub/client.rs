@@ -16,6 +16,7 @@ use super::names::{Commit, Etag, FilePath, Repository, Revision};
 use super::proxy;
 use super::retry::{Attempt, AttemptError};
 use crate::charset;
+use crate::collections::CollectSmall;
 use crate::error::{Result, bail, error};
 
 const MAX_REDIRECTS: usize = 10;
@@ -103,7 +104,7 @@ impl<'a> HubClient<'a> {
         if pinned.is_some_and(|pinned| pinned != commit) {
             return Err(error!(Io, "{} answered with another commit, {commit}", self.origin).into());
         }
-        let files = files.iter().filter_map(|file| FilePath::new(file["rfilename"].as_str()?)).collect();
+        let files = files.iter().filter_map(|file| FilePath::new(file["rfilename"].as_str()?)).collect_small();
         Ok(RepositoryListing { commit, files, permissions: self.permissions(&listing) })
     }
 

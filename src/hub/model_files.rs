@@ -5,6 +5,7 @@ use std::path::Path;
 
 use super::cache::file_error;
 use super::names::FilePath;
+use crate::collections::CollectSmall;
 use crate::error::{Result, bail, error};
 
 /// The conventional path of the full-precision ONNX model, if `exists` finds it.
@@ -27,7 +28,9 @@ pub fn default_model(files: &[FilePath]) -> Result<FilePath> {
 
 /// The repository's `.mnn` file, if there is exactly one.
 fn mnn(files: &[FilePath]) -> Option<FilePath> {
-    let [only] = Vec::from_iter(files.iter().filter(|file| file.as_str().ends_with(".mnn")))[..] else { return None };
+    let [only] = files.iter().filter(|file| file.as_str().ends_with(".mnn")).collect_small::<Vec<_>>()[..] else {
+        return None;
+    };
     Some(only.clone())
 }
 
@@ -43,7 +46,8 @@ fn beside(model: &FilePath, endings: [(&str, &str); 2]) -> Option<FilePath> {
 
 /// The Paddle program beside the `.pdiparams`, if the repository has exactly one of those.
 fn paddle(files: &[FilePath]) -> Option<FilePath> {
-    let [stem] = Vec::from_iter(files.iter().filter_map(|file| file.as_str().strip_suffix(".pdiparams")))[..] else {
+    let [stem] = files.iter().filter_map(|file| file.as_str().strip_suffix(".pdiparams")).collect_small::<Vec<_>>()[..]
+    else {
         return None;
     };
     ["pdmodel", "json"]
@@ -56,7 +60,7 @@ fn paddle(files: &[FilePath]) -> Option<FilePath> {
 pub fn candidates(files: &[FilePath]) -> String {
     const SHOWN: usize = 20;
     let models = models(files);
-    let shown = models.iter().take(SHOWN).map(|file| file.as_str()).collect::<Vec<_>>().join(", ");
+    let shown = models.iter().take(SHOWN).map(|file| file.as_str()).collect_small::<Vec<_>>().join(", ");
     match models.len() {
         0 => String::new(),
         1..=SHOWN => format!("; its ONNX files are {shown}"),
@@ -65,7 +69,7 @@ pub fn candidates(files: &[FilePath]) -> String {
 }
 
 fn models(files: &[FilePath]) -> Vec<&FilePath> {
-    files.iter().filter(|file| is_onnx(file)).collect()
+    files.iter().filter(|file| is_onnx(file)).collect_small()
 }
 
 fn is_onnx(file: &FilePath) -> bool {
@@ -80,7 +84,7 @@ fn is_onnx(file: &FilePath) -> bool {
 pub fn external_data(model: &FilePath, path: &Path) -> Result<BTreeSet<FilePath>> {
     const ENTRY: &[u8] = b"\x0a\x08location\x12";
     if !is_onnx(model) {
-        return Ok(beside(model, [(".param", ".bin"), (".pdmodel", ".pdiparams")]).into_iter().collect());
+        return Ok(beside(model, [(".param", ".bin"), (".pdmodel", ".pdiparams")]).into_iter().collect_small());
     }
     let bytes = std::fs::read(path).map_err(|cause| file_error(path, cause))?;
     let locations = memchr::memmem::find_iter(&bytes, ENTRY).filter_map(|start| {

@@ -7,6 +7,7 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
+use crate::collections::CollectSmall;
 use crate::collections::SortedMap;
 
 /// Each file that a load opened or tried to open, with its stamp at that time. Clones share one log.
@@ -42,7 +43,7 @@ impl FileLog {
             let present = FileStamp::of(&path);
             (present != earlier).then_some((path, present))
         };
-        recorded.into_iter().filter_map(change).collect()
+        recorded.into_iter().filter_map(change).collect_small()
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
 use crate::letter_case::CaseInsensitiveNames;
 
@@ -40,7 +41,7 @@ pub fn resolve_inside(path: &Path, folder: &Path, model: &Path) -> Result<PathBu
     // The caller reports a missing file when it opens the path.
     let Ok(resolved) = path.canonicalize() else { return Ok(path.into()) };
     let target_folder = model.canonicalize().map(|target| folder_of(&target).to_owned());
-    let roots: Vec<_> = [folder.canonicalize(), target_folder].into_iter().flatten().collect();
+    let roots: Vec<_> = [folder.canonicalize(), target_folder].into_iter().flatten().collect_small();
     let is_hub_blob = |ancestor: &Path| {
         let blobs = ancestor.join("blobs");
         let is_repository = ancestor.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"models--"));

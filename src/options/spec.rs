@@ -13,7 +13,7 @@ use super::file_log::FileLog;
 use super::picture::Picture;
 use super::pooling::Pooling;
 use super::user_data::ImportHook;
-use crate::collections::{CollectSmall, SortedMap};
+use crate::collections::{CollectSmall, SortedMap, sort};
 use crate::device::Precision;
 use crate::error::{Result, ensure};
 
@@ -158,7 +158,7 @@ impl ModelSpec {
     /// Inputs and operators that these outputs do not need are dropped, even unsupported ones. With no names, the model
     /// keeps its own outputs.
     pub fn outputs(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.options.outputs = names.into_iter().map(Into::into).collect();
+        self.options.outputs = names.into_iter().map(Into::into).collect_small();
         self
     }
 
@@ -240,8 +240,8 @@ impl ModelSpec {
     /// [Pads](Self::pad) each request to the next of these lengths, if there is one. Only requests of one bucket share a
     /// batch.
     pub fn length_buckets(mut self, lengths: impl IntoIterator<Item = usize>) -> Self {
-        self.options.batching.buckets = lengths.into_iter().collect();
-        self.options.batching.buckets.sort_unstable();
+        self.options.batching.buckets = lengths.into_iter().collect_small();
+        sort(&mut self.options.batching.buckets);
         self
     }
 

@@ -2,6 +2,7 @@
 
 use super::step::Kernel;
 use super::view::View;
+use crate::collections::CollectSmall;
 use crate::error::{Error, error};
 use crate::tensor::Layout;
 
@@ -14,9 +15,9 @@ pub fn merge_axes(views: &[&View], order: &[usize]) -> Option<Vec<View>> {
 
 /// Keeps the given `axes` of `views`, in that order, and merges the neighbours that are contiguous in every view.
 pub fn coalesce(views: &[&View], axes: &[usize]) -> Vec<View> {
-    let picked: Vec<_> = views.iter().map(|view| view.layout.permute(axes)).collect();
-    let merged = Layout::coalesce(&picked.iter().collect::<Vec<_>>());
-    views.iter().zip(merged).map(|(view, layout)| view.with(layout)).collect()
+    let picked: Vec<_> = views.iter().map(|view| view.layout.permute(axes)).collect_small();
+    let merged = Layout::coalesce(&picked.iter().collect_small::<Vec<_>>());
+    views.iter().zip(merged).map(|(view, layout)| view.with(layout)).collect_small()
 }
 
 /// Appends `count` axes of size 1 to `layout`, so that it broadcasts along earlier axes.

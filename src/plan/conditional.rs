@@ -9,6 +9,7 @@ use super::node_builder::{NodeBuilder, NodeContext};
 use super::scope::{GraphScope, PlannedValue};
 use super::step::ElementwiseOp;
 use super::walk::GraphWalker;
+use crate::collections::CollectSmall;
 use crate::error::{ErrorKind, Result, bail, ensure};
 use crate::graph::{Fact, Graph, Node, ValueId};
 
@@ -50,7 +51,7 @@ impl<'a> GraphWalker<'a> {
         let visited = self.visit_all();
         let inner = replace(&mut self.scope, outer);
         visited?;
-        Ok(branch.outputs().iter().map(|port| inner.values[port.value.0].clone()).collect())
+        Ok(branch.outputs().iter().map(|port| inner.values[port.value.0].clone()).collect_small())
     }
 
     fn plan_both_branches(

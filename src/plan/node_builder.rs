@@ -8,6 +8,7 @@ use super::execution_plan::Region;
 use super::step::{ElementwiseOp, Kernel, Step};
 use super::view::{Storage, View};
 use super::weight::Weight;
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
 use crate::graph::{Binary, ValueId};
 use crate::tensor::{Dims, Layout, Tensor, element_count};
@@ -104,7 +105,7 @@ impl<'a> NodeBuilder<'a> {
     /// Emits a kernel whose operands are `views`, the result first.
     pub fn emit_strided(&mut self, kernel: Kernel, mut views: Vec<View>) -> Result<()> {
         let result = views.remove(0);
-        self.emit(kernel, result, views.into_iter().map(Some).collect())
+        self.emit(kernel, result, views.into_iter().map(Some).collect_small())
     }
 
     /// The storage for a float computed from `inputs`. Where the node allows f16, values become f16 only downstream of

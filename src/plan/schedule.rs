@@ -7,6 +7,7 @@ use std::collections::HashSet;
 
 use super::builder::PendingStep;
 use super::execution_plan::Stage;
+use crate::collections::CollectSmall;
 
 /// Fills in each stage's steps, leaving out those that no download depends on.
 pub fn order(steps: Vec<PendingStep>, stages: &mut [Stage]) {
@@ -38,7 +39,7 @@ fn heights(steps: &[PendingStep], stages: &[Stage]) -> Vec<Option<usize>> {
         }
     }
     let mut heights: Vec<_> =
-        steps.iter().map(|pending| downloads.contains(&pending.step.result.buffer).then_some(0)).collect();
+        steps.iter().map(|pending| downloads.contains(&pending.step.result.buffer).then_some(0)).collect_small();
     for (index, pending) in steps.iter().enumerate().rev() {
         let Some(height) = heights[index] else { continue };
         for &dependency in &pending.dependencies {

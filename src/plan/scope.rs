@@ -1,6 +1,7 @@
 //! The planner's knowledge of each value of the graph, or of the `If` branch, that it is walking.
 
 use super::view::View;
+use crate::collections::CollectSmall;
 use crate::graph::{Fact, Graph, Op, ValueId};
 
 pub struct GraphScope<'a> {
@@ -38,7 +39,7 @@ impl<'a> GraphScope<'a> {
             let weight = (!is_branch && fact.constant().is_some()).then_some(ValueId(index));
             PlannedValue { weight, ..PlannedValue::new(fact.clone(), None) }
         };
-        let values = graph.facts().iter().enumerate().map(value).collect();
+        let values = graph.facts().iter().enumerate().map(value).collect_small();
         Self { graph, values, decides_shapes: find_shape_deciders(graph), is_branch }
     }
 }

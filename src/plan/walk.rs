@@ -8,6 +8,8 @@ use super::node_builder::{NodeBuilder, NodeContext};
 use super::scope::{GraphScope, OnHost};
 use super::view::View;
 use super::{memory, narrow_io, schedule};
+use crate::collections::CollectSmall;
+use crate::collections::sort;
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::graph::{Contents, Evaluator, Fact, Graph, Node, Op, Symbols, ValueId, infer};
 use crate::tensor::Tensor;
@@ -61,7 +63,7 @@ impl<'a> GraphWalker<'a> {
 
     fn visit(&mut self, index: usize, node: &'a Node) -> Result<()> {
         let inputs: Vec<_> =
-            node.inputs.iter().map(|input| input.map(|value| &self.scope.values[value.0].fact)).collect();
+            node.inputs.iter().map(|input| input.map(|value| &self.scope.values[value.0].fact)).collect_small();
         let facts = infer(&node.op, &inputs, &mut self.symbols)?;
         let is_known = |fact: &Option<&Fact>| fact.is_none_or(|fact| fact.constant().is_some());
         let can_fold = inputs.iter().all(is_known) && !node.op.is_nondeterministic();
@@ -124,7 +126,7 @@ impl<'a> GraphWalker<'a> {
         self.precomputed_bytes = needed;
 
         let contents = |input: &Option<ValueId>| self.scope.values[(*input)?.0].fact.constant().cloned();
-        let inputs: Vec<_> = node.inputs.iter().map(contents).collect();
+        let inputs: Vec<_> = node.inputs.iter().map(contents).collect_small();
         let results = (self.evaluate)(&node.op, &inputs)?;
         for (output, tensor) in node.outputs.iter().zip(results) {
             self.scope.values[output.0].fact = Fact::of_constant(tensor);
@@ -183,6 +185,6 @@ impl<'a> GraphWalker<'a> {
 }
 
 fn sort_and_dedup(values: &mut Vec<ValueId>) {
-    values.sort_unstable();
+    sort(&mut values);
     values.dedup();
 }

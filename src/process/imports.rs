@@ -8,6 +8,8 @@ use std::{ptr, slice};
 
 use libc::{Elf64_Rela, Elf64_Sym};
 
+use crate::collections::CollectSmall;
+
 /// `GLOB_DAT` and `JUMP_SLOT`: the relocations that fill a slot of the global offset table.
 const SLOT_RELOCATIONS: [u32; 2] = if cfg!(target_arch = "x86_64") { [6, 7] } else { [1025, 1026] };
 
@@ -108,7 +110,7 @@ impl LoadedObject {
     unsafe fn slots(&self, function: &CStr) -> Option<Vec<usize>> {
         // SAFETY: the section ends with the tag 0, and nothing past that entry is read.
         let entries = (0..).map(|index| unsafe { *(self.dynamic_section as *const DynamicEntry).add(index) });
-        let entries: Vec<_> = entries.take_while(|entry| entry.tag != 0).collect();
+        let entries: Vec<_> = entries.take_while(|entry| entry.tag != 0).collect_small();
         let value = |tag| entries.iter().find(|entry| entry.tag == tag).map(|entry| entry.value);
         // The dynamic linker turns these offsets into addresses only where the section is writable.
         let address = |tag| value(tag).map(|it| if it < self.base { it.wrapping_add(self.base) } else { it });
@@ -131,7 +133,7 @@ impl LoadedObject {
         // The relative relocations come first. A large library has megabytes of them, and they name no symbol.
         let data = table(DT_RELA, DT_RELASZ).unwrap_or_default().iter().skip(value(DT_RELACOUNT).unwrap_or(0));
         let relocations = data.chain(table(DT_JMPREL, DT_PLTRELSZ).unwrap_or_default());
-        Some(relocations.filter(is_wanted).map(|it| self.base.wrapping_add(it.r_offset as usize)).collect())
+        Some(relocations.filter(is_wanted).map(|it| self.base.wrapping_add(it.r_offset as usize)).collect_small())
     }
 
     /// # Safety

@@ -3,6 +3,8 @@
 
 use std::path::Path;
 
+use crate::collections::CollectSmall;
+
 /// The host's physical memory in bytes, or the lowest limit of the process's cgroups if that is less.
 pub fn memory_limit() -> Option<u64> {
     physical_memory().into_iter().chain(cgroup_limit(Path::new("/"))).min()
@@ -41,7 +43,7 @@ fn cgroup_limit(root: &Path) -> Option<u64> {
 /// The lowest limit under one line of `mountinfo`, if it is the mount of a hierarchy that limits memory.
 fn mounted_limit(root: &Path, mount: &str, cgroups: &str) -> Option<u64> {
     let (place, file_system) = mount.split_once(" - ")?;
-    let controller = match file_system.split(' ').collect::<Vec<_>>()[..] {
+    let controller = match file_system.split(' ').collect_small::<Vec<_>>()[..] {
         ["cgroup2", ..] => "",
         ["cgroup", _, options] if options.split(',').any(|option| option == "memory") => "memory",
         _ => return None,

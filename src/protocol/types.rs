@@ -2,6 +2,7 @@
 
 use prost::bytes::Bytes;
 
+use crate::collections::CollectSmall;
 use crate::error::{ensure, error};
 use crate::{DType, Result, Tensor};
 
@@ -49,12 +50,12 @@ pub fn parse_datatype(datatype: &str) -> Result<DType> {
 
 pub fn parse_shape(sizes: &[i64]) -> Result<Vec<usize>> {
     ensure!(sizes.len() <= MAX_RANK, InvalidInput, "a shape has more than {MAX_RANK} axes");
-    let shape: Result<_, _> = sizes.iter().map(|&size| usize::try_from(size)).collect();
+    let shape: Result<_, _> = sizes.iter().map(|&size| usize::try_from(size)).collect_small();
     shape.map_err(|_| error!(InvalidInput, "the shape {sizes:?} has a negative size"))
 }
 
 pub fn wire_shape(shape: &[usize]) -> Vec<i64> {
-    shape.iter().map(|&size| size as i64).collect()
+    shape.iter().map(|&size| size as i64).collect_small()
 }
 
 /// Shares a tensor's elements as bytes, without copying them.

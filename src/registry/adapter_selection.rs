@@ -1,5 +1,6 @@
 //! Which adapters an engine opens, and why it passes over the others.
 
+use crate::collections::CollectSmall;
 use crate::device::{Adapter, AdapterKind};
 use crate::error::{Result, bail};
 use crate::options::DeviceChoice;
@@ -31,7 +32,9 @@ pub fn select_adapters(choices: &[DeviceChoice], listing: Result<Vec<Adapter>>) 
     let available = match &listing {
         Err(error) => error.to_string(),
         Ok(adapters) if adapters.is_empty() => "the Vulkan drivers report no device".into(),
-        Ok(adapters) => format!("this machine has {}", Vec::from_iter(adapters.iter().map(adapter_label)).join(", ")),
+        Ok(adapters) => {
+            format!("this machine has {}", adapters.iter().map(adapter_label).collect_small::<Vec<_>>().join(", "))
+        }
     };
     if adapters.is_empty() {
         selection.passed_over.push(PassedOver { name: "Vulkan".into(), reason: available.clone() });

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use crate::collections::CollectSmall;
 use crate::cpu::CpuPool;
 use crate::error::Result;
 use crate::format;
@@ -104,7 +105,7 @@ fn import(source: SpecSource, cpu_pool: &CpuPool, options: &ModelOptions) -> Res
     let mut graph = optimize(graph, &evaluate)?;
 
     // The signature is taken first: a model that was exported for one row keeps it, though it is made to run batches.
-    let infos = |ports: &[Port]| ports.iter().map(|port| port.info.clone()).collect::<Vec<_>>();
+    let infos = |ports: &[Port]| ports.iter().map(|port| port.info.clone()).collect_small::<Vec<_>>();
     let inputs = infos(graph.inputs());
     let outputs = infos(graph.outputs());
     let mut operators = BTreeMap::new();

@@ -11,6 +11,7 @@ use super::device::DeviceSession;
 use super::id::next_id;
 use super::model_source::ModelInfo;
 use crate::backend::RunnerStatus;
+use crate::collections::CollectSmall;
 use crate::error::Error;
 use crate::options::ModelOptions;
 use crate::process::log;
@@ -98,7 +99,7 @@ impl Replica {
                 state: Mutex::default(),
             })
         };
-        std::iter::repeat_with(replica).take(count).collect()
+        std::iter::repeat_with(replica).take(count).collect_small()
     }
 
     pub fn name(&self) -> &str {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::api_error::Result;
 use super::repository::{Repository, ServedModel, TensorSide};
 use crate::TensorInfo;
+use crate::collections::CollectSmall;
 use crate::protocol::{
     DynamicBatching, InferStatistics, InputConfig, ModelConfig, ModelMetadata, ModelStatistics, OutputConfig,
     ServerMetadata, StatisticDuration, StatisticsResponse, TensorMetadata, datatype, type_number,
@@ -100,7 +101,7 @@ fn client_tensors<'a>(served: &'a ServedModel) -> Vec<ClientTensor<'a>> {
 /// The statistics of one model, or of all loaded models if `name` is empty.
 pub async fn statistics(repository: &Repository, name: &str, version: &str) -> Result<StatisticsResponse> {
     let models = if name.is_empty() { repository.all() } else { vec![repository.model(name, version, None).await?] };
-    Ok(StatisticsResponse { model_stats: models.iter().map(model_statistics).collect() })
+    Ok(StatisticsResponse { model_stats: models.iter().map(model_statistics).collect_small() })
 }
 
 fn model_statistics(served: &ServedModel) -> ModelStatistics {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use metrics::{Key, Label, Level, Metadata, with_recorder};
 
 use super::catalogue::Metric;
+use crate::collections::CollectSmall;
 
 static METADATA: Metadata<'static> = Metadata::new("vkserve", Level::INFO, None);
 
@@ -16,7 +17,8 @@ pub struct Series(Key);
 
 impl Series {
     pub fn new(metric: &Metric, labels: &[(&'static str, &str)]) -> Self {
-        let labels: Vec<_> = labels.iter().map(|&(key, value)| Label::new(key, Arc::<str>::from(value))).collect();
+        let labels: Vec<_> =
+            labels.iter().map(|&(key, value)| Label::new(key, Arc::<str>::from(value))).collect_small();
         Self(Key::from_parts(metric.name, labels))
     }
 

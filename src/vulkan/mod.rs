@@ -37,6 +37,7 @@ pub use {
     runner::VulkanRunner,
 };
 
+use crate::collections::CollectSmall;
 use crate::device::Adapter;
 use crate::error::Result;
 use crate::process::DriverCall;
@@ -49,5 +50,5 @@ pub fn adapters() -> Result<Vec<Adapter>> {
 
 /// [`adapters`] for an engine's own thread, which the exit hook already waits for.
 pub(crate) fn list_adapters() -> Result<Vec<Adapter>> {
-    Ok(api::PhysicalDevice::all()?.into_iter().map(|physical| physical.adapter).collect())
+    Ok(api::PhysicalDevice::all()?.into_iter().map(|physical| physical.adapter).collect_small())
 }

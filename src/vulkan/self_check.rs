@@ -11,6 +11,7 @@ use super::kernels::KernelTarget;
 use super::resources::DeviceResources;
 use super::runner::VulkanRunner;
 use crate::backend::Runner;
+use crate::collections::CollectSmall;
 use crate::error::{ErrorKind, Result, bail, ensure};
 use crate::graph::{Graph, Op, ValueId};
 use crate::signature::TensorInfo;
@@ -63,10 +64,10 @@ fn agrees(output: &Tensor, answer: &[f32], tolerance: f32) -> bool {
 impl CheckModel {
     /// Adds a matmul of small integers, so that every sum is exact even in f16.
     fn matmul(&mut self) -> Result<()> {
-        let a: Vec<_> = (0..ROWS * K).map(|at| (at * at % 7) as f32 - 2.0).collect();
-        let b: Vec<_> = (0..K * N).map(|at| (at * at % 11 % 5) as f32 - 2.0).collect();
+        let a: Vec<_> = (0..ROWS * K).map(|at| (at * at % 7) as f32 - 2.0).collect_small();
+        let b: Vec<_> = (0..K * N).map(|at| (at * at % 11 % 5) as f32 - 2.0).collect_small();
         let sum = |at: usize| (0..K).map(|k| a[at / N * K + k] * b[k * N + at % N]).sum();
-        let answer = (0..ROWS * N).map(sum).collect();
+        let answer = (0..ROWS * N).map(sum).collect_small();
         let a = self.input([ROWS, K], a)?;
         let b = self.graph.add_constant(Tensor::new([K, N], b)?);
         self.output("a matmul", Op::MatMul { activation: None }, &[a, b], answer, 0.0)
@@ -75,14 +76,16 @@ impl CheckModel {
     /// Adds an attention with a causal mask of -∞, which a compiler that assumes finite numbers would get wrong.
     fn attention(&mut self) -> Result<()> {
         const SCALE: f32 = 0.5;
-        let numbers =
-            |prime: usize| Vec::from_iter((0..ROWS * HEAD_DIM).map(|at| (at * at % prime % 5) as f32 / 2.0 - 1.0));
+        let numbers = |prime: usize| {
+            (0..ROWS * HEAD_DIM).map(|at| (at * at % prime % 5) as f32 / 2.0 - 1.0).collect_small::<Vec<_>>()
+        };
         let [queries, keys, values] = [7, 11, 13].map(numbers);
-        let mask = (0..ROWS * ROWS).map(|at| if at % ROWS > at / ROWS { f32::NEG_INFINITY } else { 0.0 }).collect();
+        let mask =
+            (0..ROWS * ROWS).map(|at| if at % ROWS > at / ROWS { f32::NEG_INFINITY } else { 0.0 }).collect_small();
         let mut answer = Vec::new();
         for (row, query) in queries.chunks(HEAD_DIM).enumerate() {
             let weight = |key: &[f32]| (SCALE * query.iter().zip(key).map(|(q, k)| q * k).sum::<f32>()).exp();
-            let weights: Vec<_> = keys.chunks(HEAD_DIM).take(row + 1).map(weight).collect();
+            let weights: Vec<_> = keys.chunks(HEAD_DIM).take(row + 1).map(weight).collect_small();
             let total: f32 = weights.iter().sum();
             let mean =
                 |at| weights.iter().zip(values.chunks(HEAD_DIM)).map(|(w, value)| w * value[at] / total).sum::<f32>();
@@ -100,7 +103,7 @@ impl CheckModel {
     /// Adds a cast of seven numbers, which exercises both the wide store and the store of a single element.
     fn rounding(&mut self) -> Result<()> {
         let numbers = vec![2051.5, -1e5, f32::NAN, -0.3, 0.3, 1e5, f32::NEG_INFINITY];
-        let answer = numbers.iter().map(|&number| f16::from_f32(number).to_f32()).collect();
+        let answer = numbers.iter().map(|&number| f16::from_f32(number).to_f32()).collect_small();
         let x = self.input([1, numbers.len()], numbers)?;
         self.output("rounding to f16", Op::Cast(DType::F16), &[x], answer, 0.0)
     }

@@ -4,6 +4,7 @@ use bytemuck::Zeroable;
 use half::f16;
 
 use super::convert::{BATCH_ELEMENTS, write_encoded, write_floats, write_tensor};
+use crate::collections::CollectSmall;
 use crate::error::{Result, error};
 use crate::plan::{MmaLayout, Piece, Storage, Weight};
 use crate::tensor::{Element, Encoding, Layout, Tensor};
@@ -48,7 +49,7 @@ impl Weight {
             *to = to.slice(axis, 0, count, 1);
             Ok((part, constant.clone()))
         };
-        (0..rows).step_by(step).map(part).collect()
+        (0..rows).step_by(step).map(part).collect_small()
     }
 
     /// Undoes [`Self::pack`], using `words` as scratch. The result has the shape and encoding that `stripped` has kept.

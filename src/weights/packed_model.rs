@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::chunk::{PlacedWeight, RunJobs, WeightChunk, run_sequentially};
 use super::spill_file::SpillFile;
+use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::graph::{Graph, ValueId};
 use crate::plan::{ALIGNMENT, Piece, Storage, Weight};
@@ -51,7 +52,7 @@ impl PackedModel {
             let constant = graph.constant(source).filter(|tensor| is_large(tensor))?;
             Some(Arc::new(Weight::new(source, Storage::of_constant(constant).ok()?, constant.len(), Vec::new())))
         };
-        let weights: Vec<_> = (0..graph.facts().len()).map(ValueId).filter_map(weight).collect();
+        let weights: Vec<_> = (0..graph.facts().len()).map(ValueId).filter_map(weight).collect_small();
         let mut packed_model = Self::new(graph);
         packed_model.pack(
             &Vec::from_iter(&weights),
@@ -106,7 +107,7 @@ impl PackedModel {
                 let chunk = self.pack_chunk(placed, bytes, options)?;
                 self.chunks.push(Arc::new(chunk));
             }
-            let wanted: HashSet<_> = rest.iter().map(|weight| weight.source).collect();
+            let wanted: HashSet<_> = rest.iter().map(|weight| weight.source).collect_small();
             self.strip_constants(&|source| kept(source) || wanted.contains(&source));
             (options.on_repack)(self.clone());
             if rest.is_empty() {

@@ -6,6 +6,7 @@ use tracing::Span;
 
 use super::state::{EngineSupervisor, ReplicaEntry, ReplicaPhase};
 use crate::actors::messages::{DeviceMsg, EngineMsg, LoadMode};
+use crate::collections::CollectSmall;
 use crate::error::{Error, error};
 use crate::options::{DeviceChoice, LOAD_TIMEOUT};
 use crate::registry::{
@@ -18,7 +19,7 @@ use crate::telemetry::Trace;
 impl EngineSupervisor {
     pub(super) fn place_all_unplaced(&mut self) {
         let unplaced = self.replicas.values().filter(|entry| matches!(entry.phase, ReplicaPhase::Unplaced));
-        for id in Vec::from_iter(unplaced.map(|entry| entry.replica.id)) {
+        for id in unplaced.map(|entry| entry.replica.id).collect_small::<Vec<_>>() {
             self.place(id);
         }
     }
@@ -155,5 +156,5 @@ impl EngineSupervisor {
 /// One error that names every obstacle, and has the kind of the last.
 fn combine(obstacles: &[Error]) -> Error {
     let Some(last) = obstacles.last() else { return error!(DeviceUnavailable, "no device can take the model") };
-    Error::new(last.kind(), Vec::from_iter(obstacles.iter().map(Error::to_string)).join("; "))
+    Error::new(last.kind(), obstacles.iter().map(Error::to_string).collect_small::<Vec<_>>().join("; "))
 }

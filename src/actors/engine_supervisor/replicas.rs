@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::state::{EngineSupervisor, LoadCaller, ReplicaEntry, ReplicaPhase};
 use crate::actors::messages::{DeviceMsg, EngineMsg, ModelEvent};
+use crate::collections::CollectSmall;
 use crate::error::{Error, error};
 use crate::process::log;
 use crate::registry::{ActorHandle, ActorTimeout, Assignment, DeviceSession, ModelInfo, ModelSource, Replica};
@@ -152,7 +153,9 @@ impl EngineSupervisor {
     fn time_restart(&mut self, id: u64, delay: Duration) {
         let Some(entry) = self.replicas.get(&id) else { return };
         let timer = self.timer(delay.saturating_add(entry.load_timeout), EngineMsg::LoadTimeout { replica: id });
-        if let Some(entry) = self.replicas.get_mut(&id) { entry.load_timer = Some(timer); }
+        if let Some(entry) = self.replicas.get_mut(&id) {
+            entry.load_timer = Some(timer);
+        }
     }
 }
 
@@ -162,7 +165,7 @@ impl EngineSupervisor {
     pub(super) fn unassign_all(&mut self, session: &DeviceSession, cause: &Error) {
         let assignments = self.replicas.values().filter_map(|entry| entry.assignment());
         let on_device = assignments.filter(|assignment| assignment.session.id == session.id);
-        for id in Vec::from_iter(on_device.map(|assignment| assignment.replica.id)) {
+        for id in on_device.map(|assignment| assignment.replica.id).collect_small::<Vec<_>>() {
             self.unassign(id, cause);
         }
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use super::state::{EngineSupervisor, PendingShutdown};
 use crate::actors::messages::EngineMsg;
+use crate::collections::CollectSmall;
 use crate::registry::Replica;
 use crate::scheduler::engine_stopped;
 use crate::stats::{Health, ShutdownReport};
@@ -14,7 +15,7 @@ use crate::stats::{Health, ShutdownReport};
 impl EngineSupervisor {
     pub(super) fn begin_shutdown(&mut self) {
         self.start = None;
-        let all: Vec<_> = self.replicas.values().map(|entry| entry.replica.clone()).collect();
+        let all: Vec<_> = self.replicas.values().map(|entry| entry.replica.clone()).collect_small();
         let mut loaded = all.clone();
         loaded.retain(|replica| replica.info().is_some() && replica.queue.close_reason().is_none());
         let mut report =

@@ -7,6 +7,7 @@ use super::state::{DeviceEntry, EngineSupervisor, PendingStart};
 use crate::actors::engine_state::EngineState;
 use crate::actors::messages::EngineMsg;
 use crate::actors::threads::spawn_uncounted;
+use crate::collections::CollectSmall;
 use crate::device::Adapter;
 use crate::error::{Error, Result, error};
 use crate::options::DeviceChoice;
@@ -94,7 +95,7 @@ impl EngineSupervisor {
 
     pub(super) fn reasons_passed_over(&self) -> String {
         let published = self.engine.published.lock();
-        Vec::from_iter(published.passed_over.iter().map(PassedOver::to_string)).join("; ")
+        published.passed_over.iter().map(PassedOver::to_string).collect_small::<Vec<_>>().join("; ")
     }
 
     fn open_devices(&mut self, selection: AdapterSelection) {

@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use actix::Recipient;
 
-use crate::collections::SortedMap;
 use crate::actors::engine_state::EngineState;
 use crate::actors::messages::{DeviceMsg, EngineMsg};
 use crate::actors::threads::Thread;
+use crate::collections::CollectSmall;
+use crate::collections::SortedMap;
 use crate::error::{Error, Result};
 use crate::process::{HookRenewal, deadline};
 use crate::registry::{ActorHandle, Assignment, Backoff, DeviceRecord, DeviceSession, ModelSource, Replica, next_id};
@@ -202,7 +203,7 @@ impl EngineSupervisor {
             Series::new(catalogue::STUCK_THREADS, &[]).set(stuck_threads as u64);
         }
         let opened = self.devices.iter().filter(|device| device.has_opened);
-        let devices = opened.map(|device| device.record.clone()).collect();
+        let devices = opened.map(|device| device.record.clone()).collect_small();
         let mut published = self.engine.published.lock();
         published.devices = devices;
         published.stuck_threads = stuck_threads;

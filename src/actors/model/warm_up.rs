@@ -1,7 +1,8 @@
 //! The made-up inputs with which a model is warmed up as it loads.
 
-use crate::collections::SortedMap;
 use crate::backend::BatchedInput;
+use crate::collections::CollectSmall;
+use crate::collections::SortedMap;
 use crate::error::{Result, error};
 use crate::graph::Graph;
 use crate::scheduler::{BatchLayout, scalar};
@@ -25,7 +26,7 @@ pub fn warm_up_inputs(
             None => Ok(inputs),
         }
     };
-    requests.iter().map(inputs_of).collect::<Result<_>>().map_err(|error| error.context("warming up"))
+    requests.iter().map(inputs_of).collect_small::<Result<_>>().map_err(|error| error.context("warming up"))
 }
 
 /// Pads `inputs` to their length bucket, so that the warm-up makes the plan that requests will use.
@@ -35,13 +36,13 @@ fn pad_as_request(inputs: Vec<Tensor>, layout: &BatchLayout) -> Result<Vec<Tenso
         return Ok(inputs);
     }
     let merged = layout.merge_inputs(&[(inputs, 0..shape.rows)], shape.rows, shape.padded_length)?;
-    merged.into_iter().map(BatchedInput::join).collect()
+    merged.into_iter().map(BatchedInput::join).collect_small()
 }
 
 fn ones(info: &TensorInfo, shape: Option<&Vec<usize>>) -> Result<Tensor> {
     // Triton's configuration spells a scalar's shape as [1].
     let shape = shape.filter(|shape| **shape != [1] || info.shape() != Some(&[]));
-    let fixed_shape = || info.shape()?.iter().map(|axis| axis.size()).collect();
+    let fixed_shape = || info.shape()?.iter().map(|axis| axis.size()).collect_small();
     let shape = shape.cloned().or_else(fixed_shape).ok_or_else(|| error!(InvalidInput, "give a shape for {info}"))?;
     let len = element_count(&shape)?;
     let one = scalar(info.dtype(), 1.0).ok_or_else(|| error!(Internal, "{} has no 1", info.dtype()))?;

@@ -2,6 +2,7 @@
 
 use super::image::{TO_CHANNELS_LAST, check_filter_padding, check_window, window_axes};
 use super::matmul::GemmEpilogue;
+use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::graph::{Window, WindowAxis};
 use crate::plan::node_builder::NodeBuilder;
@@ -128,7 +129,7 @@ impl NodeBuilder<'_> {
             let wide_tap = select(&split_channels(&packed), 2, (tap + shift) / merged);
             Piece { from: select(&weight.layout, 2, tap), to: select(&wide_tap, 2, (tap + shift) % merged) }
         };
-        let pieces = (0..horizontal.kernel).map(piece).collect();
+        let pieces = (0..horizontal.kernel).map(piece).collect_small();
         let filters = self.zero_padded(&weight, packed, pieces)?;
         let filters = self.reshape(&filters, &[1, filter_count, vertical.kernel * wide_kernel, wide_channels])?;
 

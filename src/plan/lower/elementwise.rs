@@ -1,5 +1,6 @@
 //! Elementwise operators and casts.
 
+use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::plan::axes::{merge_axes, too_many_axes};
 use crate::plan::node_builder::NodeBuilder;
@@ -10,13 +11,14 @@ impl NodeBuilder<'_> {
     /// Applies `function` to `inputs`, broadcast to one shape. The result is laid out like the largest input.
     pub fn elementwise(&mut self, function: ElementwiseOp, dtype: DType, inputs: &[&View]) -> Result<View> {
         let shape = inputs.iter().try_fold(Vec::new(), |shape, input| broadcast_shapes(&shape, input.shape()))?;
-        let mut inputs = inputs.iter().map(|input| self.broadcast(input, &shape)).collect::<Result<Vec<_>>>()?;
+        let mut inputs = inputs.iter().map(|input| self.broadcast(input, &shape)).collect_small::<Result<Vec<_>>>()?;
         let storage = if dtype == DType::F32 { self.float_storage(&inputs) } else { Storage::of(dtype)?.writable() };
         let largest = inputs.iter().rev().max_by_key(|view| view.layout.distinct_len()).unwrap_or(&inputs[0]);
         let result = self.activation_like(storage, &shape, largest)?;
 
         let order = result.layout.order();
-        let merge = |inputs: &[View]| merge_axes(&[&result].into_iter().chain(inputs).collect::<Vec<_>>(), &order);
+        let merge =
+            |inputs: &[View]| merge_axes(&[&result].into_iter().chain(inputs).collect_small::<Vec<_>>(), &order);
         if merge(&inputs).is_none() {
             for input in &mut inputs {
                 *input = self.relayout(input, result.layout.clone(), input.storage.writable())?;

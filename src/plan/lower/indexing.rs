@@ -1,5 +1,6 @@
 //! The gather operators, and the index tables that other operators build on.
 
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
 use crate::graph::Binary;
 use crate::plan::axes::{merge_axes, too_many_axes, with_trailing_axes};
@@ -23,7 +24,7 @@ impl NodeBuilder<'_> {
             _ if old == axis => axis..axis + count,
             _ => old + count - 1..old + count,
         };
-        let order: Vec<_> = x.layout.order().into_iter().flat_map(renumber).collect();
+        let order: Vec<_> = x.layout.order().into_iter().flat_map(renumber).collect_small();
         self.emit_lookup(Kernel::Gather, x, axis, unindexed, &order, &[&indices], None)
     }
 
@@ -100,7 +101,7 @@ impl NodeBuilder<'_> {
         for table in tables {
             views.push(self.broadcast(table, &shape)?);
         }
-        let mut merged = merge_axes(&views.iter().collect::<Vec<_>>(), order).ok_or_else(too_many_axes)?;
+        let mut merged = merge_axes(&views.iter().collect_small::<Vec<_>>(), order).ok_or_else(too_many_axes)?;
         let append_axis = |view: &mut View, size: usize, stride: usize| {
             view.layout.shape.push(size);
             view.layout.strides.push(stride);

@@ -19,6 +19,7 @@ mod views;
 use super::node_builder::NodeBuilder;
 use super::step::{ElementwiseOp, Kernel};
 use super::view::View;
+use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Op, pad_amounts, reduced_axes, resolve_axes, resolve_axis, slice_ranges};
 use crate::tensor::{DType, Dims, Tensor, element_count};
@@ -75,11 +76,11 @@ pub fn lower(
         Op::Transpose { order } => Ok(view(0)?.permute(order)),
         Op::Expand => builder.broadcast(view(0)?, shape),
         Op::Slice => {
-            let parameters: Vec<_> = (1..inputs.len()).map(|at| known(at).cloned()).collect();
+            let parameters: Vec<_> = (1..inputs.len()).map(|at| known(at).cloned()).collect_small();
             builder.slice(view(0)?, &slice_ranges(view(0)?.shape(), &parameters)?)
         }
         Op::Concat { axis } => {
-            let parts: Vec<_> = (0..inputs.len()).filter_map(optional).collect();
+            let parts: Vec<_> = (0..inputs.len()).filter_map(optional).collect_small();
             builder.concat(&parts, resolve_axis(*axis as i64, shape.len())?, shape)
         }
         Op::Pad(mode) => {

@@ -2,6 +2,7 @@
 //! carries the state through time.
 
 use super::matmul::{GemmEpilogue, swap_last_axes};
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
 use crate::graph::{Cell, Direction, Recurrence};
 use crate::plan::node_builder::NodeBuilder;
@@ -96,9 +97,9 @@ impl NodeBuilder<'_> {
             let mut shape = parts[0].shape().to_vec();
             let axis = parts[0].layout.rank() - 3;
             shape[axis] = directions;
-            self.concat(&parts.iter().collect::<Vec<_>>(), axis, &shape)
+            self.concat(&parts.iter().collect_small::<Vec<_>>(), axis, &shape)
         };
-        outputs.iter().map(join).collect()
+        outputs.iter().map(join).collect_small()
     }
 
     /// Emits `count` passes. Returns the state before and after each, `[count + 1, batch, hidden, 4]`, in order of

@@ -1,5 +1,6 @@
 //! Operators that work along some axes: reductions, cumulative sums, softmax and the norms.
 
+use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::graph::Reduction;
 use crate::plan::axes::{coalesce, too_many_axes};
@@ -19,7 +20,7 @@ impl NodeBuilder<'_> {
     pub(super) fn reduce(&mut self, x: &View, kind: Reduction, dtype: DType, axes: &[usize]) -> Result<View> {
         let kernel = Kernel::Reduce(kind, dtype);
         let reduced: Vec<_> =
-            x.layout.order().into_iter().filter(|axis| axes.contains(axis) && x.shape()[*axis] > 1).collect();
+            x.layout.order().into_iter().filter(|axis| axes.contains(axis) && x.shape()[*axis] > 1).collect_small();
         // For these kinds, reducing twice gives the right result, and both steps share one pipeline.
         let can_split = x.storage.is_float() && matches!(kind, Reduction::Mean | Reduction::Min | Reduction::Max);
         let x = match reduced[..] {
@@ -36,7 +37,7 @@ impl NodeBuilder<'_> {
     /// Emits `kernel` along `axes` of the first input, to whose shape the others broadcast. Reduced axes are kept, with
     /// size 1.
     pub(super) fn emit_row_kernel(&mut self, kernel: Kernel, axes: &[usize], inputs: &[Option<&View>]) -> Result<View> {
-        let present: Vec<_> = inputs.iter().flatten().collect();
+        let present: Vec<_> = inputs.iter().flatten().collect_small();
         let shape = present[0].shape();
         let mut views = Vec::new();
         for view in &present {
@@ -54,7 +55,7 @@ impl NodeBuilder<'_> {
             _ => (false, self.float_storage(&views[..1])),
         };
         let result_size = |(axis, &size): (usize, &usize)| if reduces && axes.contains(&axis) { 1 } else { size };
-        let result_shape: Vec<_> = shape.iter().enumerate().map(result_size).collect();
+        let result_shape: Vec<_> = shape.iter().enumerate().map(result_size).collect_small();
 
         // The operands are used as they are if their strides allow. Otherwise they are copied so that the row is
         // contiguous.
@@ -74,7 +75,7 @@ impl NodeBuilder<'_> {
             written.layout.shape[OUTER_RANK] = 1;
         }
         let mut operands = operands.into_iter();
-        self.emit(kernel, written, inputs.iter().map(|input| input.and_then(|_| operands.next())).collect())?;
+        self.emit(kernel, written, inputs.iter().map(|input| input.and_then(|_| operands.next())).collect_small())?;
         Ok(result)
     }
 }
@@ -82,7 +83,7 @@ impl NodeBuilder<'_> {
 /// Returns the result and the inputs as `[a, b, c, row]`, if their strides allow.
 fn as_rows(result: &View, inputs: &[View], outer_axes: &[usize], row_axes: &[usize]) -> Option<Vec<View>> {
     let result = result.with(result.layout.broadcast(inputs[0].shape())?);
-    let views: Vec<_> = [&result].into_iter().chain(inputs).collect();
+    let views: Vec<_> = [&result].into_iter().chain(inputs).collect_small();
     let outer = coalesce(&views, outer_axes);
     let inner = coalesce(&views, row_axes);
     let missing = OUTER_RANK.checked_sub(outer[0].layout.rank()).filter(|_| inner[0].layout.rank() <= 1)?;
@@ -91,5 +92,5 @@ fn as_rows(result: &View, inputs: &[View], outer_axes: &[usize], row_axes: &[usi
         let (shape, strides) = std::iter::repeat_n((1, 0), missing).chain(outer.layout.axes()).chain([row]).unzip();
         outer.with(Layout { shape, strides, offset: outer.layout.offset })
     };
-    Some(outer.into_iter().zip(inner).map(join).collect())
+    Some(outer.into_iter().zip(inner).map(join).collect_small())
 }

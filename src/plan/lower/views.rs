@@ -1,5 +1,6 @@
 //! Slices, concatenation and padding: by strides where possible, and otherwise by copies into parts of one result.
 
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
 use crate::graph::{PadMode, SliceRange};
 use crate::plan::node_builder::NodeBuilder;
@@ -48,7 +49,7 @@ impl NodeBuilder<'_> {
             ensure!(count > 0, Unsupported, "it crops its whole input away");
             x = x.slice(axis, before.min(0).unsigned_abs() as usize, count as usize);
         }
-        let pads: Vec<_> = pads.iter().map(|&(before, after)| (before.max(0), after.max(0))).collect();
+        let pads: Vec<_> = pads.iter().map(|&(before, after)| (before.max(0), after.max(0))).collect_small();
         if mode == PadMode::Constant {
             return self.pad_constant(&x, &pads, value);
         }
@@ -67,7 +68,8 @@ impl NodeBuilder<'_> {
             None if x.storage.is_float() => self.literal(Tensor::scalar(0.0_f32))?,
             None => self.literal(Tensor::scalar(0_i32))?,
         };
-        let shape: Vec<_> = x.shape().iter().zip(pads).map(|(size, pads)| size + (pads.0 + pads.1) as usize).collect();
+        let shape: Vec<_> =
+            x.shape().iter().zip(pads).map(|(size, pads)| size + (pads.0 + pads.1) as usize).collect_small();
         let storage =
             if x.storage.is_float() { self.float_storage([x]) } else { self.storage_for_copies(&[x, &value]) };
         let result = self.activation_like(storage, &shape, x)?;

@@ -6,6 +6,7 @@ use super::call::decode;
 use super::health;
 use super::methods::Method;
 use super::response::EncodedMessage;
+use crate::collections::CollectSmall;
 use crate::protocol::{
     ConfigResponse, ControlRequest, ControlResponse, HealthFlag, IndexRequest, IndexResponse, ModelRequest,
 };
@@ -46,7 +47,7 @@ pub async fn answer(server: &EntryPoint, method: Method, message: Bytes) -> Resu
             let model_name = if model_name.is_empty() { repository_name } else { model_name };
             if method == Method::Load {
                 let parameters: Vec<_> =
-                    parameters.iter().map(|(key, value)| (key.as_str(), value.text.as_deref())).collect();
+                    parameters.iter().map(|(key, value)| (key.as_str(), value.text.as_deref())).collect_small();
                 repository.load(&model_name, &parameters).await?;
             } else {
                 repository.unload(&model_name).await?;

@@ -8,6 +8,7 @@ use serde_json::{Map, Value, json};
 use super::body::{self, RequestBody};
 use super::response;
 use super::route::{HttpRoute, ModelAction};
+use crate::collections::CollectSmall;
 use crate::server::api_error::{ApiErrorKind, Result, api_error};
 use crate::server::body_reader::MAX_SMALL_BODY;
 use crate::server::entry_point::EntryPoint;
@@ -54,7 +55,8 @@ pub async fn answer(
                     return Err(api_error!(Invalid, "the body's JSON is wrong: \"parameters\" must be an object"));
                 }
             };
-            let parameters: Vec<_> = parameters.iter().map(|(key, value)| (key.as_str(), value.as_str())).collect();
+            let parameters: Vec<_> =
+                parameters.iter().map(|(key, value)| (key.as_str(), value.as_str())).collect_small();
             repository.load(name, &parameters).await?;
             ok(&json!({"name": name, "load": true}))
         }

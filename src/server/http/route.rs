@@ -5,6 +5,8 @@ use std::borrow::Cow;
 use actix_web::http::Method;
 use percent_encoding::percent_decode_str;
 
+use crate::collections::CollectSmall;
+
 pub enum HttpRoute<'a> {
     Live,
     Ready,
@@ -37,7 +39,7 @@ impl<'a> HttpRoute<'a> {
     /// actix has left `%2F` and `%25` as they were, so a name is decoded here exactly once.
     pub fn from_path(path: &'a str) -> Option<Self> {
         let name = |text| percent_decode_str(text).decode_utf8_lossy();
-        let segments: Vec<_> = path.split_terminator('/').skip(1).take(7).collect();
+        let segments: Vec<_> = path.split_terminator('/').skip(1).take(7).collect_small();
         Some(match segments[..] {
             ["v2", "models", model, ref rest @ ..] if !model.is_empty() => {
                 let (version, rest) =

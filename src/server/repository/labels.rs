@@ -5,6 +5,7 @@ use std::path::Path;
 use serde_json::{Map, Value};
 
 use crate::Result;
+use crate::collections::CollectSmall;
 use crate::error::{bail, ensure, error};
 
 const JSON_FORMS: &str = "write a list of labels, or an object from each class's number to its label";
@@ -33,7 +34,7 @@ impl Labels {
             let json = serde_json::from_str(text);
             from_json(json.map_err(|error| error!(InvalidInput, "the labels are not valid JSON: {error}"))?)?
         } else {
-            text.trim_end().lines().map(|line| line.trim().to_owned()).collect()
+            text.trim_end().lines().map(|line| line.trim().to_owned()).collect_small()
         };
         ensure!(!names.is_empty(), InvalidInput, "the file has no labels");
         Ok(Self { file: file.into(), names })

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
+use crate::collections::CollectSmall;
 use crate::letter_case::CaseInsensitiveNames;
 use crate::{Error, ErrorKind, Result};
 
@@ -90,7 +91,7 @@ impl FolderListing {
 
     /// The model files that vkserve reads, with the preferred one first.
     pub fn models(&self) -> Vec<PathBuf> {
-        let names: Vec<_> = self.names.iter().filter(|name| self.format_rank(name).is_some()).collect();
+        let names: Vec<_> = self.names.iter().filter(|name| self.format_rank(name).is_some()).collect_small();
         self.in_order_of_preference(&names)
     }
 
@@ -127,7 +128,7 @@ impl FolderListing {
         let lowercase = name.to_lowercase();
         let mut parts = lowercase.split('.');
         let first = parts.next()?;
-        let extensions: Vec<_> = parts.collect();
+        let extensions: Vec<_> = parts.collect_small();
         let last = extensions.last().copied().unwrap_or_default();
         let has_any = |known: &[&str]| extensions.iter().any(|extension| known.contains(extension));
         let is_orphan = || !self.has_model(stem(name));

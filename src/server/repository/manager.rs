@@ -1,6 +1,6 @@
 //! Loads, hot-swaps and unloads the repository's models, and remembers each model's latest load and its failure.
 
-use std::collections::{BTreeSet};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};

@@ -41,6 +41,7 @@ use self::model_files::ModelFiles;
 use self::pbtxt::PbtxtMessage;
 use super::api_error::{Result, api_error, require};
 use super::offload::run_detached;
+use crate::collections::CollectSmall;
 use crate::protocol::{IndexEntry, TaskThread};
 use crate::{Engine, ErrorKind, Health};
 
@@ -80,7 +81,7 @@ impl Repository {
     }
 
     pub fn all(&self) -> Vec<ServedModel> {
-        self.manager.engine.models().into_iter().map(|model| self.manager.served(model)).collect()
+        self.manager.engine.models().into_iter().map(|model| self.manager.served(model)).collect_small()
     }
 
     pub fn status(&self) -> RepositoryStatus {

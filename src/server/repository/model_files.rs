@@ -4,6 +4,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::path::{Path, PathBuf};
 
 use super::listing::{CandidateFile, FileRole, FolderListing};
+use crate::collections::CollectSmall;
 use crate::collections::SortedMap;
 use crate::options::file_log::FileStamp;
 
@@ -57,7 +58,7 @@ impl ModelFiles {
         }
 
         let candidates =
-            models.iter().map(|path| CandidateFile { path: path.clone(), role: FileRole::Model }).collect();
+            models.iter().map(|path| CandidateFile { path: path.clone(), role: FileRole::Model }).collect_small();
         let mut versions = SortedMap::new();
         versions.insert(1, VersionFolder { folder: listing.folder.clone(), models, toml, candidates });
         Self {

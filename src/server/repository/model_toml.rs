@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::collections::CollectSmall;
 use crate::collections::SortedMap;
 use crate::config::{FromOptionValue, MODEL_OPTIONS, OptionValue, Overrides, ValueData, toml};
 use crate::{ModelSpec, Result};
@@ -46,7 +47,7 @@ impl LabelFiles {
     pub fn files(&self) -> Vec<(Option<&String>, &String)> {
         match self {
             Self::ForAll(file) => vec![(None, file)],
-            Self::ByOutput(files) => files.iter().map(|(output, file)| (Some(output), file)).collect(),
+            Self::ByOutput(files) => files.iter().map(|(output, file)| (Some(output), file)).collect_small(),
         }
     }
 }

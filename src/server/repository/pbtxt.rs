@@ -6,6 +6,7 @@ use std::str::FromStr;
 use serde_json::{Map, Value};
 
 use crate::Result;
+use crate::collections::CollectSmall;
 use crate::error::{bail, ensure};
 
 const MAX_DEPTH: usize = 32;
@@ -123,7 +124,7 @@ impl PbtxtMessage {
     }
 
     fn take(&mut self, key: &str) -> Vec<PbtxtValue> {
-        self.0.extract_if(.., |(name, _)| name == key).map(|(_, value)| value).collect()
+        self.0.extract_if(.., |(name, _)| name == key).map(|(_, value)| value).collect_small()
     }
 }
 

@@ -1,13 +1,13 @@
 //! Scans the repository's folders for models, and for stray files that look as if they belong to a model.
 
-use std::collections::{BTreeSet};
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::listing::{CandidateFile, FileRole, FolderListing, UNREADABLE_MODEL, io_error, stem};
 use super::model_files::ModelFiles;
 use super::options::ModelPath;
-use crate::collections::SortedMap;
 use crate::Result;
+use crate::collections::SortedMap;
 use crate::error::ensure;
 use crate::options::files::folder_of;
 
@@ -82,7 +82,8 @@ impl ScanResult {
             let is_meant_for_model =
                 lowercase.starts_with(&prefix) || matches!(&*lowercase, "config.toml" | "config.pbtxt");
             let options = listing.folder.join(name);
-            let is_used = used.contains(&options) || model.versions.get(&1).and_then(|version| version.toml.as_ref()) == Some(&options);
+            let is_used = used.contains(&options)
+                || model.versions.get(&1).and_then(|version| version.toml.as_ref()) == Some(&options);
             if is_meant_for_model && !is_used {
                 self.warn(&options, MISPLACED_OPTIONS);
             }

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use crate::collections::SortedMap;
 use crate::Priority;
+use crate::collections::SortedMap;
 
 #[derive(Clone)]
 pub struct Scheduling {

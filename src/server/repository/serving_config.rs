@@ -9,6 +9,7 @@ use std::time::Duration;
 use super::labels::{LabelFit, Labels};
 use super::scheduling::Scheduling;
 use super::shapes::{DeclaredTensor, ShapeOverrides, TensorSide};
+use crate::collections::CollectSmall;
 use crate::error::{bail, ensure};
 use crate::options::{FileLog, ImportHook, UserData};
 use crate::{Result, TensorInfo};
@@ -102,7 +103,7 @@ impl ImportHook for UncheckedConfig {
                         TensorInfo::index_of(outputs, "output", name).map_err(|error| error.context("labels"))?;
                     vec![&outputs[index]]
                 }
-                None => config.visible_outputs(outputs).collect(),
+                None => config.visible_outputs(outputs).collect_small(),
             };
             for name in fitting_outputs(labels, &candidates, &config.shapes)? {
                 config.labels.push((name, labels.clone()));

@@ -3,6 +3,7 @@
 //!
 //! A shape pattern here is a list of sizes in which -1 stands for any size.
 
+use crate::collections::CollectSmall;
 use crate::error::ensure;
 use crate::protocol::{datatype, parse_datatype, type_number};
 use crate::server::api_error::{Result, api_error, require};
@@ -164,7 +165,7 @@ impl ShapeOverrides {
             (None, actual) => actual,
             (Some(ShapeOverride { client_shape, model_shape: None, .. }), Some(actual)) => {
                 let narrower = |(&actual, &declared): (&i64, &i64)| if actual < 0 { declared } else { actual };
-                Some(actual.iter().zip(client_shape).map(narrower).collect())
+                Some(actual.iter().zip(client_shape).map(narrower).collect_small())
             }
             (Some(ShapeOverride { client_shape, .. }), _) => Some(client_shape.clone()),
         }
@@ -233,7 +234,7 @@ pub fn map_sizes(shape: &[usize], from: &[i64], to: &[i64]) -> Option<Vec<usize>
 /// Returns `None` if the tensor's rank is unknown.
 fn pattern_of(info: &TensorInfo) -> Option<Vec<i64>> {
     let size = |axis: &Axis| axis.size().map_or(-1, |size| size as i64);
-    Some(info.shape()?.iter().map(size).collect())
+    Some(info.shape()?.iter().map(size).collect_small())
 }
 
 fn check_shape(tensor: &Tensor, pattern: &[i64]) -> Result<()> {

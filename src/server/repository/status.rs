@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::manager::{ManagedModel, ModelManager};
 use super::model_files::ModelFiles;
 use super::serving_config::ServingConfig;
+use crate::collections::CollectSmall;
 use crate::collections::SortedMap;
 use crate::protocol::IndexEntry;
 use crate::server::counters::RequestTotals;
@@ -105,7 +106,7 @@ impl RepositoryStatus {
             };
             index.insert(model.name, entry);
         }
-        index.into_values().collect()
+        index.into_values().collect_small()
     }
 }
 

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use super::listing::io_error;
+use crate::collections::CollectSmall;
 use crate::error::{ensure, error};
 use crate::{Result, charset};
 
@@ -18,6 +19,6 @@ pub fn read_text(path: &Path) -> Result<String> {
     let text = charset::decode(&bytes);
     let text = text.ok_or_else(|| error!(InvalidInput, "{} is not UTF-8 text; save it as UTF-8", path.display()))?;
     // Python's csv module on Windows ends a line with `\r\r\n`.
-    let lines: Vec<_> = text.split('\n').map(|line| line.trim_end_matches('\r')).collect();
+    let lines: Vec<_> = text.split('\n').map(|line| line.trim_end_matches('\r')).collect_small();
     Ok(lines.join("\n").replace('\r', "\n"))
 }

@@ -2,13 +2,14 @@
 //!
 //! A setting that vkserve does not support fails the load if answers would be wrong without it, and otherwise gets a warning.
 
-use std::collections::{BTreeSet};
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::model_toml::{LabelFiles, ModelToml};
 use super::pbtxt::PbtxtMessage;
 use super::scheduling::{QueueTimeout, Scheduling};
 use super::shapes::{DeclaredTensor, TensorSide, map_sizes};
+use crate::collections::CollectSmall;
 use crate::collections::SortedMap;
 use crate::config::Overrides;
 use crate::error::{bail, ensure, error};
@@ -202,7 +203,7 @@ impl TritonConfig {
             let dims = input.values("dims")?;
             let declared = self.tensors.iter().find(|tensor| tensor.side == TensorSide::Input && tensor.name == name);
             let reshaped = declared.and_then(|tensor| map_sizes(&dims, &tensor.dims, tensor.reshape.as_ref()?));
-            shapes.insert(name.into(), batch_axis.into_iter().chain(reshaped.unwrap_or(dims)).collect());
+            shapes.insert(name.into(), batch_axis.into_iter().chain(reshaped.unwrap_or(dims)).collect_small());
             Ok(())
         })?;
         self.options.push("warm_up", move |spec| spec.warm_up(shapes.clone()));

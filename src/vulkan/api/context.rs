@@ -14,6 +14,7 @@ use super::heap::{Heap, HeapBudget, HeapUsage};
 use super::instance::VulkanInstance;
 use super::physical::PhysicalDevice;
 use crate::backend::{DeviceDesc, Diagnostics, FaultSite, HostShare, LiveObject, ObjectKind};
+use crate::collections::CollectSmall;
 use crate::device::AdapterKind;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 
@@ -58,7 +59,7 @@ impl DeviceContext {
             (captures_listings, khr::pipeline_executable_properties::NAME),
         ];
         let extensions: Vec<_> =
-            extensions.iter().filter(|(is_wanted, _)| *is_wanted).map(|(_, name)| name.as_ptr()).collect();
+            extensions.iter().filter(|(is_wanted, _)| *is_wanted).map(|(_, name)| name.as_ptr()).collect_small();
         let mut v11 = vk::PhysicalDeviceVulkan11Features::default().storage_buffer16_bit_access(true);
         let mut v12 = vk::PhysicalDeviceVulkan12Features::default()
             .buffer_device_address(true)
@@ -111,7 +112,7 @@ impl DeviceContext {
             streams: 0.into(),
         };
         Ok(Arc::new(Self {
-            queues: (0..priorities.len() as u32).map(queue).collect(),
+            queues: (0..priorities.len() as u32).map(queue).collect_small(),
             physical,
             diagnostics: desc.diagnostics.clone(),
             raw,

@@ -5,6 +5,8 @@
 
 use ash::vk;
 
+use crate::collections::CollectSmall;
+
 const HEADER_WORDS: usize = 5;
 const OP_ENTRY_POINT: u32 = 15;
 const OP_EXECUTION_MODE: u32 = 16;
@@ -39,7 +41,12 @@ impl FloatControls {
             (SIGNED_ZERO_INF_NAN_PRESERVE, 16, device.shader_signed_zero_inf_nan_preserve_float16 != 0),
             (SIGNED_ZERO_INF_NAN_PRESERVE, 32, device.shader_signed_zero_inf_nan_preserve_float32 != 0),
         ];
-        Self(offered.into_iter().filter_map(|(mode, bits, is_offered)| is_offered.then_some((mode, bits))).collect())
+        Self(
+            offered
+                .into_iter()
+                .filter_map(|(mode, bits, is_offered)| is_offered.then_some((mode, bits)))
+                .collect_small(),
+        )
     }
 
     /// Returns whether conversions to f16 round to nearest. If not, shaders must do the rounding themselves.

@@ -6,6 +6,7 @@ use ash::{khr, vk};
 use super::context::DeviceContext;
 use super::instance::VulkanInstance;
 use super::pipelines::Pipeline;
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
 
 /// One of a compiler's forms of a pipeline as text, such as its assembly.
@@ -29,7 +30,7 @@ impl Pipeline {
         let mut forms = context.check(CALL, forms)?;
 
         // That call gave the size of each form, and this one gives the texts.
-        let mut texts: Vec<_> = forms.iter().map(|form| vec![0_u8; form.data_size]).collect();
+        let mut texts: Vec<_> = forms.iter().map(|form| vec![0_u8; form.data_size]).collect_small();
         for (form, text) in forms.iter_mut().zip(&mut texts) {
             form.p_data = text.as_mut_ptr().cast();
         }
@@ -43,6 +44,6 @@ impl Pipeline {
             name: form.name_as_c_str().unwrap_or_default().to_string_lossy().into(),
             text: String::from_utf8_lossy(&text).trim_end_matches('\0').into(),
         };
-        Ok(forms.iter().zip(texts).map(listing).collect())
+        Ok(forms.iter().zip(texts).map(listing).collect_small())
     }
 }

@@ -6,6 +6,7 @@ use ash::{amd, ext, khr, nv, vk};
 
 use super::caps::CoopMatShape;
 use super::instance::VulkanInstance;
+use crate::collections::CollectSmall;
 
 /// The driver's report on one device. A structure that the device's version or extensions lack stays zeroed.
 #[derive(Default)]
@@ -71,7 +72,7 @@ impl DeviceQuery {
             let matrix = khr::cooperative_matrix::Instance::new(instance.entry, api);
             // SAFETY: the device offers the extension.
             let shapes = unsafe { matrix.get_physical_device_cooperative_matrix_properties(raw) };
-            query.coopmat_shapes = shapes.unwrap_or_default().iter().filter_map(CoopMatShape::of).collect();
+            query.coopmat_shapes = shapes.unwrap_or_default().iter().filter_map(CoopMatShape::of).collect_small();
         }
         if offers(ext::memory_budget::NAME) {
             let mut memory = vk::PhysicalDeviceMemoryProperties2::default().push_next(&mut query.budgets);

@@ -8,6 +8,7 @@ use ash::vk;
 use super::commands::Recorder;
 use super::context::DeviceContext;
 use super::thread_bound::ThreadBound;
+use crate::collections::CollectSmall;
 use crate::error::{Result, error};
 
 pub struct Timestamps {
@@ -51,7 +52,7 @@ impl Timestamps {
             unsafe { self.context.raw.get_query_pool_results(self.raw, 0, &mut ticks, vk::QueryResultFlags::TYPE_64) };
         self.context.check("vkGetQueryPoolResults", read)?;
         let time = |ticks: u64| Duration::from_nanos((ticks as f64 * self.tick_nanoseconds) as u64);
-        Ok(ticks.windows(2).map(|pair| time(pair[1].saturating_sub(pair[0]))).collect())
+        Ok(ticks.windows(2).map(|pair| time(pair[1].saturating_sub(pair[0]))).collect_small())
     }
 }
 

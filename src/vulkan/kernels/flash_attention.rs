@@ -7,6 +7,7 @@ use super::launch::{Launch, PushConstants};
 use super::operands::{is_aligned, optional, optional_stride, required, stride};
 use super::shaders::{mma_shader, shader};
 use super::target::{KernelTarget, WARP_SIZE};
+use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::plan::Step;
 use crate::vulkan::api::PipelineDesc;
@@ -34,7 +35,7 @@ impl AttentionBlock {
             Some(_) => [first_fit(1, &[8, 4]), first_fit(4, &[4, 2, 1]), None],
             None => [first_fit(8, &[64]), first_fit(16, &[64, 32]), first_fit(32, &[32, 16])],
         };
-        blocks.into_iter().flatten().collect()
+        blocks.into_iter().flatten().collect_small()
     }
 
     /// A block of the MMA kernel. The keys are divided among `split_kv` sets of `warps` warps each.

@@ -6,6 +6,7 @@ use super::launch::{Launch, PushConstants};
 use super::operands::{is_aligned, required, storages, stride};
 use super::shaders::shader;
 use super::target::KernelTarget;
+use crate::collections::CollectSmall;
 use crate::error::{Error, Result, error};
 use crate::plan::{ElementwiseOp, Kernel, Step, Storage};
 use crate::tensor::DType;
@@ -19,10 +20,10 @@ pub fn launch(target: &KernelTarget, step: &Step) -> Result<Launch> {
     for input in step.inputs.iter().flatten() {
         views.push(input.permute(&result_axes));
     }
-    let operands: Vec<_> = views.iter().map(Some).collect();
+    let operands: Vec<_> = views.iter().map(Some).collect_small();
     let indexed_axis = |input: usize| required(step, input).map(|view| view.layout.axes().nth(rank).unwrap_or((1, 0)));
 
-    let aligned: Vec<_> = views.iter().map(|view| rank > 0 && is_aligned(view, rank - 1)).collect();
+    let aligned: Vec<_> = views.iter().map(|view| rank > 0 && is_aligned(view, rank - 1)).collect_small();
     let mut arguments = PushConstants::new(&aligned);
     let constants = vec![target.workgroup_size(), operands.len() as u32, storages(&operands)];
     let pipeline = match step.kernel {
