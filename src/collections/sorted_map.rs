@@ -154,6 +154,7 @@ impl<'a, K, V> IntoIterator for &'a SortedMap<K, V> {
 }
 
 /// The entries of a [`SortedMap`], in the order of their keys.
+#[derive(Debug)]
 pub struct Entries<'a, K, V>(std::slice::Iter<'a, (K, V)>);
 
 impl<'a, K, V> Iterator for Entries<'a, K, V> {

@@ -185,6 +185,6 @@ impl<'a> GraphWalker<'a> {
 }
 
 fn sort_and_dedup(values: &mut Vec<ValueId>) {
-    sort(&mut values);
+    sort(values);
     values.dedup();
 }

@@ -237,8 +237,8 @@ impl<'a> PaddleNode<'a> {
     pub fn floats(&self, names: &str) -> Result<Vec<f32>> {
         match self.attribute(names) {
             None => Ok(Vec::new()),
-            Some(Attribute::Ints(values)) => Ok(values.iter().map(|&value| value as f32).collect()),
-            Some(Attribute::Floats(values)) => Ok(values.iter().map(|&value| value as f32).collect()),
+            Some(Attribute::Ints(values)) => Ok(values.iter().map(|&value| value as f32).collect_small()),
+            Some(Attribute::Floats(values)) => Ok(values.iter().map(|&value| value as f32).collect_small()),
             Some(_) => Err(wrong(names, "numbers")),
         }
     }

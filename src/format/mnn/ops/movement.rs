@@ -72,7 +72,7 @@ fn flatten(n: &MnnNode) -> Result<ValueId> {
 fn permute(n: &MnnNode, order: Vec<i64>) -> Result<ValueId> {
     let x = n.input(0)?;
     if order.is_empty() {
-        return n.transpose(x, Vec::from_iter((0..n.rank(x)?).rev()));
+        return n.transpose(x, (0..n.rank(x)?).rev().collect_small::<Vec<_>>());
     }
     limits::check_rank(order.len())?;
     n.transpose(x, resolve_axes(order.iter().copied(), order.len())?)

@@ -2,6 +2,7 @@
 
 use super::lowering::Lowering::One;
 use super::lowering::OperatorTable;
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
 use crate::format::onnx::node::{OnnxNode, required};
 use crate::graph::{Binary, Op, Unary, ValueId};
@@ -118,7 +119,7 @@ fn bit_shift(n: &OnnxNode) -> Result<ValueId> {
     ensure!(n.dtype(x) == DType::U8, Unsupported, "only u8 can be shifted");
     required("direction", n.string("direction")?)?;
     let function = n.choice("direction", &[("LEFT", Binary::Mul), ("RIGHT", Binary::Div)])?;
-    let powers = n.constant(Tensor::vector((0..=8).map(|bits| 1_i32 << bits).collect()));
+    let powers = n.constant(Tensor::vector((0..=8).map(|bits| 1_i32 << bits).collect_small()));
     let bits = n.min(n.cast(bits, DType::I64)?, 8)?;
     let factor = n.gather(powers, 0, bits)?;
     let shifted = n.binary(function, n.cast(x, DType::I32)?, factor)?;

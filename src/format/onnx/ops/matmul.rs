@@ -2,6 +2,7 @@
 
 use super::lowering::Lowering::One;
 use super::lowering::OperatorTable;
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
 use crate::format::lowerings::einsum;
 use crate::format::onnx::node::{OnnxNode, required};
@@ -38,7 +39,7 @@ pub fn transposing_matmul(n: &OnnxNode, a: ValueId, b: ValueId) -> Result<ValueI
         let rank = n.rank(x).unwrap_or(2);
         ensure!(rank == 2 || any_rank, InvalidModel, "an operand has rank {rank}, not 2");
         if n.flag(flag, false)? && rank > 1 {
-            n.transpose(x, Vec::from_iter((0..rank - 2).chain([rank - 1, rank - 2])))
+            n.transpose(x, (0..rank - 2).chain([rank - 1, rank - 2]).collect_small::<Vec<_>>())
         } else {
             Ok(x)
         }

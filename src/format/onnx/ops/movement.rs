@@ -127,6 +127,6 @@ fn transpose(n: &OnnxNode) -> Result<ValueId> {
     let x = n.input(0)?;
     match n.sizes("perm")? {
         Some(order) => n.transpose(x, order),
-        None => n.transpose(x, Vec::from_iter((0..n.rank(x)?).rev())),
+        None => n.transpose(x, (0..n.rank(x)?).rev().collect_small::<Vec<_>>()),
     }
 }

@@ -102,7 +102,7 @@ pub fn operator_table() -> String {
     let mut table = String::from("| Family | In both | In `.json` | In `.pdmodel` |\n|---|---|---|---|\n");
     for family in FAMILIES {
         let names_in = |format| -> std::collections::BTreeSet<_> {
-            family.rows.iter().flat_map(|(all_names, ..)| names(all_names, format)).collect()
+            family.rows.iter().flat_map(|(all_names, ..)| names(all_names, format)).collect_small()
         };
         let json = names_in(ProgramFormat::Json);
         let pdmodel = names_in(ProgramFormat::Pdmodel);

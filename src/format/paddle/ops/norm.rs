@@ -2,6 +2,7 @@
 
 use super::lowering::Lowering::One;
 use super::lowering::OperatorTable;
+use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
 use crate::format::builder::END;
 use crate::format::lowerings::norm::{BatchNorm, Lrn};
@@ -68,7 +69,7 @@ fn layer_norm(n: &PaddleNode) -> Result<ValueId> {
     let shaped = |term| if first == -1 { Ok(term) } else { n.reshape_to(term, &[n.shape_slice(x, first, END)?]) };
     let scale = n.optional(1)?.map(shaped).transpose()?;
     let bias = n.optional(2)?.map(shaped).transpose()?;
-    let op = Op::Normalize { axes: (first as isize..0).collect(), epsilon: epsilon(n)?, center: true };
+    let op = Op::Normalize { axes: (first as isize..0).collect_small(), epsilon: epsilon(n)?, center: true };
     n.apply_optional(op, &[Some(x), scale, bias])
 }
 
