@@ -12,7 +12,7 @@ use clap::Parser;
 use setup::common::fixtures::Fixture;
 use setup::{Setup, common};
 use vkserve::Result;
-use vkserve::testing::backend::{DeviceDesc, Diagnostics, IoSlot, KernelTime, Overrides};
+use vkserve::testing::backend::{DeviceDesc, Diagnostics, IoSlot, KernelTime, TestOverrides};
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::{format, optimize, vulkan};
 
@@ -42,7 +42,7 @@ fn main() -> Result<()> {
 
     println!("model\tcase\tvariant\tmicroseconds\tTFLOP/s\tkernel\tnode");
     for variant in [None].into_iter().chain((0..variants).map(Some)) {
-        let diagnostics = Diagnostics::new(Overrides { variant, ..Overrides::default() }, false);
+        let diagnostics = Diagnostics::new(TestOverrides { variant, ..TestOverrides::default() }, false);
         let desc = DeviceDesc {
             cache_dir: Some(cache.path().into()),
             tier: setup.tier(),

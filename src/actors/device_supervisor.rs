@@ -15,7 +15,7 @@ use tracing::Span;
 use super::engine_state::EngineState;
 use super::keep_alive::KeepAliveThread;
 use super::messages::{ChildEvent, DeviceEvent, DeviceMsg, EngineMsg, LoadMode, ModelEvent, ModelMsg};
-use super::model::{DeviceLease, ModelActor, ModelContext};
+use super::model::{DeviceLease, ModelActor, ModelActorContext};
 use super::threads::{OnDrop, Thread};
 use crate::backend::{Device, DeviceDesc};
 use crate::cpu;
@@ -214,7 +214,7 @@ impl DeviceSupervisor {
     }
 
     fn spawn_actor(&self, handle: &Arc<ActorHandle>, own_address: &Addr<Self>) -> Result<(Thread, Addr<ModelActor>)> {
-        let context = ModelContext {
+        let context = ModelActorContext {
             handle: handle.clone(),
             lease: self.lease.clone().ok_or_else(|| error!(DeviceUnavailable, "the device is not open"))?,
             engine: self.engine.clone(),

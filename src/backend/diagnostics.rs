@@ -13,20 +13,20 @@ use super::leaks::LeakCounter;
 pub struct Diagnostics {
     pub leaks: Arc<LeakCounter>,
     pub faults: FaultInjector,
-    pub overrides: Overrides,
+    pub overrides: TestOverrides,
     /// Fill arenas with NaN before each run, put guard bytes around every tensor, and fail a run that changed one.
     pub guard_memory: bool,
 }
 
 impl Diagnostics {
-    pub fn new(overrides: Overrides, guard_memory: bool) -> Arc<Self> {
+    pub fn new(overrides: TestOverrides, guard_memory: bool) -> Arc<Self> {
         Arc::new(Self { overrides, guard_memory, ..Self::default() })
     }
 }
 
 /// What a test sets in place of a device's own limits, or of the engine's own choices.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Overrides {
+pub struct TestOverrides {
     pub workgroup_threads: Option<u32>,
     pub shared_bytes: Option<u32>,
     /// Workgroups along one axis of a dispatch.

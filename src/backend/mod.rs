@@ -16,14 +16,14 @@ mod status;
 pub use account::{Charge, MemoryAccount, over_budget};
 pub use batched_input::{BatchedInput, shapes_of};
 pub use device::{Device, DeviceDesc, KeepAlive};
-pub use diagnostics::{Diagnostics, Overrides};
+pub use diagnostics::{Diagnostics, TestOverrides};
 #[cfg(feature = "testing")]
 pub use faults::Fault;
 pub use faults::FaultSite;
 pub use host_share::HostShare;
 pub use leaks::{LiveObject, ObjectKind};
 pub use runner::{Allocated, Bound, Finished, NeedsMemory, RunStep, Runner, Staged, Submitted};
-pub use runner_traits::{BackendRunner, Execution, IoSlot, ModelMemory, Planning, Progress, Release, Shapes};
+pub use runner_traits::{BackendRunner, BatchExecution, IoSlot, ModelMemory, Planning, Release, RunProgress, Shapes};
 pub use status::{DeviceStatus, HostMemory, RunnerStatus};
 
 #[cfg(feature = "testing")]

@@ -12,7 +12,7 @@
 use std::time::Instant;
 
 use super::batched_input::{BatchedInput, shapes_of};
-use super::runner_traits::{BackendRunner, IoSlot, Progress, Release, Shapes};
+use super::runner_traits::{BackendRunner, IoSlot, Release, RunProgress, Shapes};
 use super::status::RunnerStatus;
 use crate::collections::CollectSmall;
 use crate::error::Result;
@@ -171,9 +171,9 @@ impl Runner {
 
     pub fn wait(&mut self, Submitted { io_slot, .. }: Submitted) -> Result<RunStep> {
         Ok(match self.0.wait(io_slot)? {
-            Progress::MoreSlices => RunStep::MoreSlices(Staged(io_slot)),
-            Progress::OutOfMemory => RunStep::OutOfMemory(NeedsMemory { io_slot, next: Staged(io_slot) }),
-            Progress::Finished => RunStep::Finished(Finished(io_slot)),
+            RunProgress::MoreSlices => RunStep::MoreSlices(Staged(io_slot)),
+            RunProgress::OutOfMemory => RunStep::OutOfMemory(NeedsMemory { io_slot, next: Staged(io_slot) }),
+            RunProgress::Finished => RunStep::Finished(Finished(io_slot)),
         })
     }
 

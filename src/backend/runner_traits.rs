@@ -37,7 +37,7 @@ pub enum Release {
 
 /// Where a run stands after a slice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Progress {
+pub enum RunProgress {
     MoreSlices,
     /// The run has stopped for want of memory. It goes on after an allocation and an upload.
     OutOfMemory,
@@ -45,9 +45,9 @@ pub enum Progress {
 }
 
 /// A back end's side of a [`Runner`](super::Runner). It is not `Send`, so it lives and dies on its actor's thread.
-pub trait BackendRunner: Planning + ModelMemory + Execution {}
+pub trait BackendRunner: Planning + ModelMemory + BatchExecution {}
 
-impl<T: Planning + ModelMemory + Execution> BackendRunner for T {}
+impl<T: Planning + ModelMemory + BatchExecution> BackendRunner for T {}
 
 /// Turning input shapes into a plan. This takes no device memory.
 pub trait Planning {
@@ -87,7 +87,7 @@ pub trait ModelMemory {
 }
 
 /// Running a batch in an I/O slot that is bound.
-pub trait Execution {
+pub trait BatchExecution {
     /// Takes the inputs, which are in the graph's order and have been checked.
     fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()>;
 
@@ -99,7 +99,7 @@ pub trait Execution {
         false
     }
 
-    fn wait(&mut self, io_slot: IoSlot) -> Result<Progress>;
+    fn wait(&mut self, io_slot: IoSlot) -> Result<RunProgress>;
 
     /// The outputs, in the graph's order.
     fn read_outputs(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>>;

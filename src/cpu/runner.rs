@@ -9,8 +9,8 @@ use super::interpreter::Interpreter;
 use super::memory::{WorkingMemory, counted_bytes};
 use super::tiles::TilePlan;
 use crate::backend::{
-    BatchedInput, Execution, HostMemory, IoSlot, LiveObject, ModelMemory, ObjectKind, Planning, Progress, Release,
-    RunnerStatus, Shapes, shapes_of,
+    BatchExecution, BatchedInput, HostMemory, IoSlot, LiveObject, ModelMemory, ObjectKind, Planning, Release,
+    RunProgress, RunnerStatus, Shapes, shapes_of,
 };
 use crate::device::Precision;
 use crate::error::{Result, error};
@@ -195,7 +195,7 @@ impl ModelMemory for CpuRunner {
     }
 }
 
-impl Execution for CpuRunner {
+impl BatchExecution for CpuRunner {
     fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()> {
         self.runs[io_slot.index()].inputs = inputs;
         Ok(())
@@ -206,9 +206,9 @@ impl Execution for CpuRunner {
         Ok(())
     }
 
-    fn wait(&mut self, io_slot: IoSlot) -> Result<Progress> {
+    fn wait(&mut self, io_slot: IoSlot) -> Result<RunProgress> {
         if !self.memory.try_reserve(self.runs[io_slot.index()].working_bytes) {
-            return Ok(Progress::OutOfMemory);
+            return Ok(RunProgress::OutOfMemory);
         }
         let outputs = self.compute(io_slot);
         let shortage = self.memory.end_run().filter(|_| outputs.is_err());
@@ -216,11 +216,11 @@ impl Execution for CpuRunner {
         if let Some(bytes) = shortage {
             let shapes = shapes_of(&run.inputs);
             self.require(io_slot, bytes, &shapes);
-            return Ok(Progress::OutOfMemory);
+            return Ok(RunProgress::OutOfMemory);
         }
         run.inputs.clear();
         run.outputs = outputs?;
-        Ok(Progress::Finished)
+        Ok(RunProgress::Finished)
     }
 
     fn read_outputs(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {

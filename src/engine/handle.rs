@@ -15,7 +15,7 @@ use crate::stats::{EngineStats, Health, ShutdownReport};
 
 /// Hosts models on the devices of this machine. Clones are handles to the same engine, for use on any thread.
 ///
-/// It runs until [`shutdown`](Self::shutdown), until the process exits, or until the last `Engine`, [`Model`] and
+/// The engine runs until [`shutdown`](Self::shutdown), until the process exits, or until the last `Engine`, [`Model`] and
 /// pending call has been dropped. That last drop waits for the shutdown.
 #[derive(Clone)]
 pub struct Engine {
@@ -136,7 +136,7 @@ impl Engine {
 
     /// Answers every waiting call with `Stopped`, unloads the models, destroys the devices and joins the threads.
     ///
-    /// It may be called from any thread and any number of times, and always gives the same report. It takes no longer
+    /// Any thread may call this any number of times, and always gets the same report. A shutdown takes no longer
     /// than [`shutdown_timeout`](crate::EngineBuilder::shutdown_timeout). Dropping the pending call does not stop it.
     pub fn shutdown(&self) -> Pending<ShutdownReport> {
         self.core.call(|core| {

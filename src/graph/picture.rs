@@ -19,7 +19,7 @@ const WIDTH: usize = 2;
 
 /// How a [`Picture`](crate::Picture) is resized. A model wants the filter that it was trained with.
 ///
-/// It parses from, and displays as, `opencv_bilinear`, `pillow_bilinear` or `pillow_bicubic`.
+/// A filter parses from, and displays as, `opencv_bilinear`, `pillow_bilinear` or `pillow_bicubic`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ResizeFilter {

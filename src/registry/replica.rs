@@ -36,7 +36,7 @@ impl ModelIdentity {
 
 pub struct Replica {
     pub id: u64,
-    /// The same for all replicas of one version.
+    /// All replicas of one version share this id.
     pub version_id: u64,
     pub model: ModelIdentity,
     pub(crate) options: ModelOptions,

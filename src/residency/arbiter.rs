@@ -41,7 +41,7 @@ struct ArbiterState {
 /// What the arbiter needs to know of a model actor.
 pub struct MemoryHolder {
     pub actor: u64,
-    /// The same for all versions of one model.
+    /// All versions of one model share this id.
     pub model_id: u64,
     pub is_pinned: bool,
     /// Shows whether the model is busy, and when it was last used.

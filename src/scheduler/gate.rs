@@ -29,14 +29,14 @@ pub struct DeviceGate {
 /// Each actor has at most one entry in `in_flight` and `waiting` together.
 #[derive(Default)]
 struct GateState {
-    in_flight: Vec<InFlight>,
+    in_flight: Vec<AdmittedWork>,
     waiting: Vec<GateWaiter>,
     last_aged_turn: Option<Instant>,
     /// For each priority, the latest arrivals of two different actors. So each actor finds another's, if there is one.
     arrivals: [[Option<Arrival>; 2]; Priority::ALL.len()],
 }
 
-struct InFlight {
+struct AdmittedWork {
     actor: u64,
     work: Work,
 }
@@ -135,7 +135,7 @@ impl GateState {
         if self.next_turn(Some(work), limits, now) != Some(Turn::InOrder(self.waiting.len())) {
             return Err(work);
         }
-        self.in_flight.push(InFlight { actor, work });
+        self.in_flight.push(AdmittedWork { actor, work });
         Ok(())
     }
 
@@ -152,7 +152,7 @@ impl GateState {
             };
             let GateWaiter { actor, mut work, admitted } = self.waiting.swap_remove(index);
             work.urgency.since = now;
-            self.in_flight.push(InFlight { actor, work });
+            self.in_flight.push(AdmittedWork { actor, work });
             admitted.notify_one();
         }
     }

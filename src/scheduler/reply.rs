@@ -53,9 +53,9 @@ impl<T> Reply<T> {
 }
 
 /// The duty to answer a call. A promise that is dropped unfulfilled answers that the engine has stopped.
-pub struct Promise<T>(Option<Callback<T>>);
+pub struct Promise<T>(Option<OnAnswer<T>>);
 
-type Callback<T> = Box<dyn FnOnce(Result<T>) + Send>;
+type OnAnswer<T> = Box<dyn FnOnce(Result<T>) + Send>;
 
 impl<T: Send + 'static> Promise<T> {
     /// A promise whose answer goes to a caller.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::api::{CompilerListing, DeviceContext, MmaSupport, PhysicalDevice, PipelineDesc, Pipelines};
 use super::kernels::{KernelTarget, copies, empty, plan_config};
 use super::program::Program;
-use crate::backend::{DeviceDesc, Diagnostics, Overrides, Shapes};
+use crate::backend::{DeviceDesc, Diagnostics, Shapes, TestOverrides};
 use crate::cpu::CpuPool;
 use crate::device::{Adapter, Precision};
 use crate::error::{Result, error};
@@ -34,7 +34,8 @@ impl Compiler {
             f16_targets.push(matrix);
             f16_targets.extend(native_mma.then_some(KernelTarget { mma: Some(MmaSupport::Native), ..matrix }));
         }
-        let diagnostics = Diagnostics::new(Overrides { captures_listings: true, ..Overrides::default() }, false);
+        let diagnostics =
+            Diagnostics::new(TestOverrides { captures_listings: true, ..TestOverrides::default() }, false);
         let context =
             DeviceContext::new(physical, caps.coopmat.is_some(), &DeviceDesc { diagnostics, ..DeviceDesc::default() })?;
         Ok(Self { pipelines: Pipelines::new(&context, None)?, context, f16_targets })

@@ -15,8 +15,8 @@ use super::resources::DeviceResources;
 use super::workspace::Workspace;
 use super::{guard, saturation};
 use crate::backend::{
-    BatchedInput, Execution, IoSlot, LiveObject, ModelMemory, ObjectKind, Planning, Progress, Release, RunnerStatus,
-    Shapes,
+    BatchExecution, BatchedInput, IoSlot, LiveObject, ModelMemory, ObjectKind, Planning, Release, RunProgress,
+    RunnerStatus, Shapes,
 };
 use crate::cpu::Interpreter;
 use crate::device::Precision;
@@ -240,7 +240,7 @@ impl ModelMemory for VulkanRunner {
     }
 }
 
-impl Execution for VulkanRunner {
+impl BatchExecution for VulkanRunner {
     fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()> {
         self.resources.context.ensure_not_lost()?;
         let program = self.runs[io_slot.index()].program()?;
@@ -277,11 +277,11 @@ impl Execution for VulkanRunner {
         self.stream.is_busy()
     }
 
-    fn wait(&mut self, io_slot: IoSlot) -> Result<Progress> {
+    fn wait(&mut self, io_slot: IoSlot) -> Result<RunProgress> {
         let run = &self.runs[io_slot.index()];
         if run.has_more_submissions {
             self.stream.wait()?;
-            return Ok(Progress::MoreSlices);
+            return Ok(RunProgress::MoreSlices);
         }
         self.stream.wait_with_notice(|| {
             if let Some(view) = run.largest_download() {
@@ -294,12 +294,12 @@ impl Execution for VulkanRunner {
                 guard::inspect(&mut self.stream, &mut self.workspace, io_slot, &program.plan)?;
             }
             // The last stage is finished by `read_outputs`, when the device has the next batch to work on.
-            return Ok(Progress::Finished);
+            return Ok(RunProgress::Finished);
         };
         self.finish_stage(io_slot, &program)?;
         let mut io_map = IoMap { workspace: &mut self.workspace, io_slot, plan: &program.plan };
         io_map.write_stage_inputs(next_stage, &mut self.runs[io_slot.index()].values)?;
-        Ok(Progress::MoreSlices)
+        Ok(RunProgress::MoreSlices)
     }
 
     fn read_outputs(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {

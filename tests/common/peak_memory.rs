@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, Overrides};
+use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, TestOverrides};
 use vkserve::{AdapterKind, DeviceChoice, Engine, ErrorKind, ModelSpec};
 
 pub const MIB: usize = 1 << 20;
@@ -35,7 +35,7 @@ fn status_bytes(field: &str) -> usize {
 /// Returns the growth of the peak RSS. A software driver's device memory is part of the RSS, and is subtracted. That
 /// would hide an earlier peak, so a first load is stopped at its first device allocation and measured by itself.
 fn growth(device: DeviceChoice, is_software: bool, compilers: usize, path: &Path) -> usize {
-    let diagnostics = Diagnostics::new(Overrides { compilers: Some(compilers), ..Overrides::default() }, false);
+    let diagnostics = Diagnostics::new(TestOverrides { compilers: Some(compilers), ..TestOverrides::default() }, false);
     let engine = Engine::builder()
         .device(device)
         .cpu_threads(CORES)

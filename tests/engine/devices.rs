@@ -5,7 +5,7 @@ use std::sync::Arc;
 use test_macros::{test_needing, test_on};
 use vkserve::DeviceChoice::{Auto, Cpu, Gpu, Uuid, Vulkan};
 use vkserve::testing::backend::scripted::Script;
-use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, Overrides};
+use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, TestOverrides};
 use vkserve::{AdapterKind, Engine, Error, ErrorKind, Tier};
 
 use crate::rig::*;
@@ -101,7 +101,7 @@ fn a_gpu_that_fails_to_open_is_passed_over_unless_it_was_named() {
 #[test_needing(vulkan)]
 fn a_real_device_with_subgroups_of_zero_is_refused_by_that_reason() {
     let mut rig = Rig::vulkan();
-    rig.diagnostics = Diagnostics::new(Overrides { subgroup_size: Some(0), ..Overrides::default() }, false);
+    rig.diagnostics = Diagnostics::new(TestOverrides { subgroup_size: Some(0), ..TestOverrides::default() }, false);
     assert_fails(rig.builder().start(), ErrorKind::DeviceUnavailable, "a subgroup size of 0");
     assert_eq!(rig.diagnostics.leaks.live(), []);
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::task::{Context, Wake, Waker};
 
 use test_macros::test_needing;
-use vkserve::testing::backend::scripted::{Call, MODEL_BYTES, Script};
+use vkserve::testing::backend::scripted::{MODEL_BYTES, Script, ScriptedCall};
 use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::{DeviceChoice, ErrorKind, Health};
 
@@ -131,7 +131,9 @@ fn a_load_that_finishes_after_its_timeout_frees_itself_on_its_own_thread() {
 
     drop(hold);
     eventually("the thread is back", || engine.stats().stuck_threads == 0);
-    let [(Call::Load, loader), _, (Call::Unload, freer)] = &rig.script().journal()[..] else { panic!("other calls") };
+    let [(ScriptedCall::Load, loader), _, (ScriptedCall::Unload, freer)] = &rig.script().journal()[..] else {
+        panic!("other calls")
+    };
     assert_eq!(loader.id(), freer.id());
     assert_eq!((device(&engine).memory_bytes, engine.models().len()), (0, 0));
 }

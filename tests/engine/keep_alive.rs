@@ -24,7 +24,7 @@ fn keep_alive_work_begins_with_a_request_and_ends_with_the_engine() {
     assert!(!submits(&rig));
     for _ in 0..3 {
         assert_serves(&model, 2);
-        eventually("a pulse comes", || submits(&rig));
+        eventually("keep-alive work comes", || submits(&rig));
     }
     rig.finish(engine);
 }
@@ -34,7 +34,7 @@ fn keep_alive_work_stops_after_the_quiet_period() {
     let rig = Rig::vulkan();
     let engine = rig.builder().keep_clocks_up(SHORT).start().unwrap();
     let model = load(&engine, "double", 2);
-    eventually("a pulse follows a request", || {
+    eventually("keep-alive work follows a request", || {
         assert_serves(&model, 2);
         submits(&rig)
     });

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use test_macros::{test_needing, test_on};
-use vkserve::testing::backend::{Diagnostics, Overrides};
+use vkserve::testing::backend::{Diagnostics, TestOverrides};
 use vkserve::testing::graph::{Binary, Graph, Op, Reduction, Unary};
 use vkserve::{
     Axis, DType, DeviceChoice, DeviceStats, Engine, ErrorKind, Model, ModelSpec, Residency, Result, Tensor, TensorInfo,
@@ -80,7 +80,10 @@ fn cpu(engine: &Engine) -> DeviceStats {
 }
 
 fn idle_after(rig: Rig, idle_time: Duration) -> Rig {
-    rig.with_diagnostics(Diagnostics::new(Overrides { idle_time: Some(idle_time), ..Overrides::default() }, false))
+    rig.with_diagnostics(Diagnostics::new(
+        TestOverrides { idle_time: Some(idle_time), ..TestOverrides::default() },
+        false,
+    ))
 }
 
 #[test]

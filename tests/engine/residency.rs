@@ -1,7 +1,7 @@
 //! The memory budget: parking, waking, pinning and loading on first use.
 
 use test_macros::{test_needing, test_on};
-use vkserve::testing::backend::scripted::{Call, MODEL_BYTES};
+use vkserve::testing::backend::scripted::{MODEL_BYTES, ScriptedCall};
 use vkserve::testing::backend::{Fault, FaultSite};
 use vkserve::testing::graph::{Graph, Op};
 use vkserve::{Axis, DType, Engine, ErrorKind, Health, Model, ModelSpec, Precision, Residency, Tensor, TensorInfo};
@@ -203,7 +203,7 @@ fn a_lazy_model_is_checked_at_once_and_loaded_by_its_first_request() {
     assert_eq!(model.inputs()[0].to_string(), "x: f32[N,8]");
     assert_eq!((model.stats().residency, model.stats().health), (Residency::Registered, Health::Ready));
     eventually("it holds no thread", || rig.live() == idle);
-    assert!(rig.script().journal().iter().all(|call| call.0 != Call::Load));
+    assert!(rig.script().journal().iter().all(|call| call.0 != ScriptedCall::Load));
 
     [1, 2].map(|tag| (ask(&model, tag), tag)).into_iter().for_each(|(asked, tag)| assert_scaled(asked.wait(), tag, 2));
     assert_eq!((model.stats().residency, model.stats().restarts), (Residency::Resident, 0));

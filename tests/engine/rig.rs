@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use vkserve::testing::backend::scripted::{Call, Script};
+use vkserve::testing::backend::scripted::{Script, ScriptedCall};
 use vkserve::testing::backend::{Diagnostics, FaultSite, ObjectKind};
 use vkserve::testing::graph::{Graph, Op, Padding, Unary, Window};
 use vkserve::{
@@ -73,7 +73,7 @@ impl Rig {
 
     /// The rows of each run in the journal, which begins anew.
     pub fn runs(&self) -> Vec<usize> {
-        let rows = |(call, _)| if let Call::Run(rows) = call { Some(rows) } else { None };
+        let rows = |(call, _)| if let ScriptedCall::Run(rows) = call { Some(rows) } else { None };
         self.script().journal().into_iter().filter_map(rows).collect()
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, Overrides};
+use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, TestOverrides};
 use vkserve::{ErrorKind, Inference, Model, Priority, Request};
 
 use crate::rig::*;
@@ -49,8 +49,10 @@ fn a_low_request_does_not_starve_behind_high_ones() {
 
 #[test]
 fn a_model_waits_at_the_gate_for_a_higher_priority_and_not_for_a_lower() {
-    let diagnostics =
-        Diagnostics::new(Overrides { max_wait: Some(Duration::from_secs(3600)), ..Overrides::default() }, false);
+    let diagnostics = Diagnostics::new(
+        TestOverrides { max_wait: Some(Duration::from_secs(3600)), ..TestOverrides::default() },
+        false,
+    );
     let rig = Rig::scripted().with_diagnostics(diagnostics);
     let engine = rig.start();
     let [busy, bulk, urgent] = ["busy", "bulk", "urgent"].map(|name| load(&engine, name, 2));

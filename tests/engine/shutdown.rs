@@ -5,7 +5,7 @@ use std::task::{Context, Wake, Waker};
 
 use test_macros::test_on;
 use vkserve::testing::backend::FaultSite;
-use vkserve::testing::backend::scripted::{Call, MODEL_BYTES};
+use vkserve::testing::backend::scripted::{MODEL_BYTES, ScriptedCall};
 use vkserve::{Engine, ErrorKind, Health};
 
 use crate::rig::*;
@@ -34,7 +34,7 @@ fn shutdown_answers_every_waiter_frees_in_order_and_reports_it() {
     assert_eq!((report.models, report.devices, report.refused_requests), (2, 2, 2));
     assert_eq!((report.freed_bytes, report.is_clean()), (2 * MODEL_BYTES, true));
     let calls: Vec<_> = rig.script().journal().into_iter().map(|call| call.0).collect();
-    assert_eq!(calls, [Call::Unload, Call::Unload, Call::Unload, Call::Destroy]);
+    assert_eq!(calls, [ScriptedCall::Unload, ScriptedCall::Unload, ScriptedCall::Unload, ScriptedCall::Destroy]);
 }
 
 #[test_on(cpu, scripted, vulkan)]

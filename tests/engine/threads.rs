@@ -8,7 +8,7 @@ use std::thread;
 
 use test_macros::{test_needing, test_on};
 use vkserve::testing::backend::FaultSite;
-use vkserve::testing::backend::scripted::Call;
+use vkserve::testing::backend::scripted::ScriptedCall;
 use vkserve::{Engine, ErrorKind, Inference, Model, Outputs, Pending, Result, ShutdownReport};
 
 use crate::rig::*;
@@ -46,7 +46,7 @@ fn a_model_is_loaded_used_reloaded_and_dropped_on_four_threads(rig: Rig) {
 
 #[test]
 fn the_back_end_sees_a_model_on_its_actors_thread_alone_and_a_device_on_its_supervisors() {
-    use Call::{Destroy, Load, Open, Run, Unload};
+    use ScriptedCall::{Destroy, Load, Open, Run, Unload};
     let rig = Rig::scripted();
     rig.script().journal();
     pass_from_thread_to_thread(rig.start());

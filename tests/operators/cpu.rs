@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, IoSlot, ObjectKind, Overrides, Runner};
+use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, IoSlot, ObjectKind, Runner, TestOverrides};
 use vkserve::testing::cpu::{self, CpuPool, Interpreter};
 use vkserve::testing::graph::{Graph, Op, Unary, ValueId};
 use vkserve::{DType, ErrorKind, Precision, Result, Tensor};
@@ -28,7 +28,7 @@ fn two_layers(g: &mut Builder) -> ValueId {
 #[test]
 fn any_allocation_may_fail_and_the_next_run_is_right() {
     let (graph, rounds) = build(two_layers);
-    let diagnostics = Diagnostics::new(Overrides::default(), true);
+    let diagnostics = Diagnostics::new(TestOverrides::default(), true);
     let expected = load(&graph, &diagnostics, Precision::F32).unwrap().run(rounds[0].clone()).unwrap();
     for skip in 0.. {
         diagnostics.faults.inject(FaultSite::Allocate, skip, Fault::Fail(ErrorKind::OutOfMemory));
@@ -58,7 +58,8 @@ fn a_tensor_over_the_limit_is_refused_before_it_is_allocated() {
 #[test]
 fn a_request_over_a_lowered_limit_names_its_node_and_fails_alone() {
     let (graph, rounds) = build(two_layers);
-    let diagnostics = Diagnostics::new(Overrides { buffer_bytes: Some(100_000), ..Overrides::default() }, false);
+    let diagnostics =
+        Diagnostics::new(TestOverrides { buffer_bytes: Some(100_000), ..TestOverrides::default() }, false);
     let mut runner = load(&graph, &diagnostics, Precision::F32).unwrap();
     let message = runner.run(rounds[0].clone()).unwrap_err().to_string();
     assert_eq!(message, "node \"node0\" (Conv): a tensor of f32[4,16,24,24] is over the CPU's limit of 100000 bytes");

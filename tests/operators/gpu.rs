@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use test_macros::test_needing;
-use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, IoSlot, Overrides};
+use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, IoSlot, TestOverrides};
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::graph::{Cell, Direction, Graph, Op, Recurrence, Unary, ValueId};
 use vkserve::testing::optimize::optimize;
@@ -30,7 +30,8 @@ fn long_sequence(g: &mut Builder) -> ValueId {
 
 #[test_needing(vulkan)]
 fn a_sequence_of_any_length_costs_no_compile_and_a_long_one_is_cut_into_submissions() {
-    let diagnostics = Diagnostics::new(Overrides { submission_flops: Some(5_000_000), ..Overrides::default() }, false);
+    let diagnostics =
+        Diagnostics::new(TestOverrides { submission_flops: Some(5_000_000), ..TestOverrides::default() }, false);
     let device = Target::PortableF32.open(diagnostics.clone());
     let (graph, rounds) = build(long_sequence);
     let mut runner = device.clone().load(graph, Precision::F32).unwrap();
@@ -45,7 +46,7 @@ fn a_sequence_of_any_length_costs_no_compile_and_a_long_one_is_cut_into_submissi
 
 #[test_needing(vulkan, matrix)]
 fn a_norm_is_fused_into_a_small_matmul_but_not_a_large_one_and_neither_costs_a_compile() {
-    let limits = Overrides { mma: Some(true), variant: Some(1), ..Overrides::default() };
+    let limits = TestOverrides { mma: Some(true), variant: Some(1), ..TestOverrides::default() };
     let device = Target::MmaF16.open(Diagnostics::new(limits, false));
     let (graph, _) = build(|g| {
         let x = g.varying([&[1, 8], &[2, 8]]);
@@ -89,7 +90,7 @@ fn every_float_around_every_half_is_stored_as_the_nearest_one_in_hardware_and_in
     }
     let expected = Tensor::vector(values.iter().map(|&value| f16::from_f32(value)).collect());
     for rounds_in_software in [false, true] {
-        let diagnostics = Diagnostics::new(Overrides { rounds_in_software, ..Overrides::default() }, false);
+        let diagnostics = Diagnostics::new(TestOverrides { rounds_in_software, ..TestOverrides::default() }, false);
         let device = Target::PortableF32.open(diagnostics);
         let listed = values.clone();
         let (graph, rounds) = build(move |g| {
@@ -104,7 +105,7 @@ fn every_float_around_every_half_is_stored_as_the_nearest_one_in_hardware_and_in
 /// The outputs of `graph` on the CPU and on Vulkan.
 fn on_both(graph: &Arc<Graph>, inputs: &[Tensor]) -> [Vec<Tensor>; 2] {
     let run = |target: Target| {
-        let device = target.open(Diagnostics::new(Overrides::default(), true));
+        let device = target.open(Diagnostics::new(TestOverrides::default(), true));
         let mut runner = device.load(graph.clone(), Precision::F32).unwrap();
         let outputs = runner.run(inputs.to_vec()).unwrap();
         assert_eq!(runner.status().fallbacks[..], [] as [String; 0]);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::{Mutex, MutexGuard};
-use vkserve::testing::backend::{Device, DeviceDesc, Diagnostics, Overrides, Runner};
+use vkserve::testing::backend::{Device, DeviceDesc, Diagnostics, Runner, TestOverrides};
 use vkserve::testing::cpu::{self, CpuPool};
 use vkserve::testing::graph::Graph;
 use vkserve::testing::vulkan;
@@ -50,8 +50,8 @@ impl Target {
         }
     }
 
-    fn limits(self) -> Overrides {
-        let mut limits = Overrides { mma: Some(self == Self::MmaF16), ..Overrides::default() };
+    fn limits(self) -> TestOverrides {
+        let mut limits = TestOverrides { mma: Some(self == Self::MmaF16), ..TestOverrides::default() };
         if matches!(self, Self::LowLimits | Self::MatrixLowLimits) {
             limits.submission_flops = Some(1_000_000);
             limits.workgroup_threads = Some(128);
@@ -94,7 +94,7 @@ pub fn check_variants(family: fn(&mut Table), target: Target, coverage: Coverage
         let mut table = Table::default();
         family(&mut table);
         let share = table.0.into_iter().skip(variant % shares).step_by(shares).collect();
-        check_table(Table(share), target, Overrides { variant: Some(variant), ..target.limits() });
+        check_table(Table(share), target, TestOverrides { variant: Some(variant), ..target.limits() });
     };
     // Most of the time goes into compiling. A failure's thread names its variant.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -113,7 +113,7 @@ pub fn check_variant(family: fn(&mut Table), target: Target, variant: usize, cov
     family(&mut table);
     let step = if coverage == Coverage::Sample { (table.0.len() / 4).max(1) } else { 1 };
     let share = table.0.into_iter().skip(variant % step).step_by(step).collect();
-    check_table(Table(share), target, Overrides { variant: Some(variant), ..target.limits() });
+    check_table(Table(share), target, TestOverrides { variant: Some(variant), ..target.limits() });
 }
 
 /// Bounds the devices that are open at once, on a machine with many cores. NVIDIA's driver allows only so many.
@@ -126,7 +126,7 @@ fn acquire_device_permit() -> MutexGuard<'static, ()> {
         .unwrap_or_else(|| PERMITS[NEXT.fetch_add(1, Ordering::Relaxed) % 16].lock())
 }
 
-fn check_table(mut table: Table, target: Target, limits: Overrides) {
+fn check_table(mut table: Table, target: Target, limits: TestOverrides) {
     let filter = std::env::var("VKSERVE_CASE").unwrap_or_default();
     let applies = |case: &Case| case.placement != Placement::CpuOnly || target.tier().is_none();
     table.0.retain(|case| applies(case) && case.name.contains(&filter));

@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use test_macros::test_needing;
-use vkserve::testing::backend::{Device, DeviceDesc, Diagnostics, Overrides};
+use vkserve::testing::backend::{Device, DeviceDesc, Diagnostics, TestOverrides};
 use vkserve::testing::cpu::{self, CpuPool};
 use vkserve::testing::graph::{
     Cell, Coordinates, Direction, Filter, Graph, Op, PadMode, Pooling, Recurrence, Reduction, Resampling, Unary,
@@ -126,7 +126,7 @@ fn check(device: &Arc<dyn Device>, seeds: u64) {
 }
 
 fn describe() -> DeviceDesc {
-    DeviceDesc { diagnostics: Diagnostics::new(Overrides::default(), true), ..DeviceDesc::default() }
+    DeviceDesc { diagnostics: Diagnostics::new(TestOverrides::default(), true), ..DeviceDesc::default() }
 }
 
 #[test]

@@ -32,7 +32,7 @@ fn bind(runner: &mut Runner, io_slot: IoSlot, count: usize) -> Bound {
 
 #[test_needing(vulkan)]
 fn one_io_slot_is_staged_and_read_while_the_other_runs_whole_or_in_slices() {
-    let device = open(Overrides::default(), None);
+    let device = open(TestOverrides::default(), None);
     let mut runner = device.load(chain(), Precision::F32).unwrap();
     let mut io_slot = IoSlot::default();
     let sizes = [5, 300];
@@ -73,7 +73,7 @@ fn one_io_slot_is_staged_and_read_while_the_other_runs_whole_or_in_slices() {
 
 #[test_needing(vulkan)]
 fn a_large_batch_is_staged_from_its_pieces_in_order() {
-    let device = open(Overrides::default(), None);
+    let device = open(TestOverrides::default(), None);
     let mut runner = device.load(doubler(), Precision::F16).unwrap();
     let io_slot = IoSlot::default();
     let x = rows(40_000);
@@ -89,7 +89,7 @@ fn a_large_batch_is_staged_from_its_pieces_in_order() {
 #[test_needing(vulkan)]
 fn weights_of_several_staging_buffers_arrive_whole_also_after_a_park() {
     const LEN: usize = (5 << 20) / 4 + 3;
-    let device = open(Overrides::default(), None);
+    let device = open(TestOverrides::default(), None);
     let mut graph = Graph::default();
     let table = Tensor::vector((0..LEN).map(|at| at as f32).collect());
     let operands =
@@ -106,7 +106,7 @@ fn weights_of_several_staging_buffers_arrive_whole_also_after_a_park() {
 #[test_needing(vulkan)]
 fn a_model_takes_over_what_a_parked_one_has_set_aside_and_an_unload_frees_that() {
     const MANY: usize = 300_000;
-    let device = open(Overrides::default(), None);
+    let device = open(TestOverrides::default(), None);
     let [mut first, mut second] = [(); 2].map(|()| device.clone().load(doubler(), Precision::F32).unwrap());
     assert_doubles(&mut first, MANY);
     let reserved = device.status().reserved_bytes;

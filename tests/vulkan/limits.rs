@@ -9,7 +9,7 @@ use vkserve::{ErrorKind, Precision};
 
 #[test_needing(vulkan)]
 fn a_tensor_over_the_allocation_limit_is_refused_by_name_and_the_next_request_is_served() {
-    let device = open(Overrides { buffer_bytes: Some(1 << 20), ..Overrides::default() }, None);
+    let device = open(TestOverrides { buffer_bytes: Some(1 << 20), ..TestOverrides::default() }, None);
     let mut runner = device.load(doubler(), Precision::F32).unwrap();
     let error = runner.run(vec![rows(20_000)]).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::OutOfMemory);
@@ -22,7 +22,7 @@ fn a_tensor_over_the_allocation_limit_is_refused_by_name_and_the_next_request_is
 
 #[test_needing(vulkan)]
 fn weights_over_the_allocation_limit_are_spread_over_several_buffers() {
-    let device = open(Overrides { buffer_bytes: Some(1 << 16), ..Overrides::default() }, None);
+    let device = open(TestOverrides { buffer_bytes: Some(1 << 16), ..TestOverrides::default() }, None);
     const LEN: usize = 5000;
     let mut graph = Graph::default();
     let x = graph.add_input(TensorInfo::new("x", DType::F32, Some(vec![Axis::Fixed(LEN)])));
@@ -38,7 +38,8 @@ fn weights_over_the_allocation_limit_are_spread_over_several_buffers() {
 #[test_needing(vulkan)]
 fn long_work_is_cut_into_several_submissions() {
     let adapter = common::adapter();
-    let diagnostics = Diagnostics::new(Overrides { submission_flops: Some(100_000), ..Overrides::default() }, false);
+    let diagnostics =
+        Diagnostics::new(TestOverrides { submission_flops: Some(100_000), ..TestOverrides::default() }, false);
     let desc = DeviceDesc { diagnostics: diagnostics.clone(), ..DeviceDesc::default() };
     let device = vulkan::open(&adapter, &desc, CpuPool::new(Some(1))).unwrap();
     let mut runner = device.load(doubler(), Precision::F32).unwrap();

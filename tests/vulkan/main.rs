@@ -11,7 +11,7 @@ mod shapes;
 use std::path::Path;
 use std::sync::Arc;
 
-use vkserve::testing::backend::{Device, DeviceDesc, Diagnostics, Overrides, Runner};
+use vkserve::testing::backend::{Device, DeviceDesc, Diagnostics, Runner, TestOverrides};
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::graph::{Graph, Op, Unary};
 use vkserve::testing::vulkan;
@@ -19,7 +19,7 @@ use vkserve::{Axis, DType, Tensor, TensorInfo};
 
 const WIDTH: usize = 16;
 
-fn open(limits: Overrides, cache_dir: Option<&Path>) -> Arc<dyn Device> {
+fn open(limits: TestOverrides, cache_dir: Option<&Path>) -> Arc<dyn Device> {
     let cache_dir = cache_dir.map(Into::into);
     let diagnostics = Diagnostics::new(limits, false);
     let desc = DeviceDesc { cache_dir, diagnostics, ..DeviceDesc::default() };

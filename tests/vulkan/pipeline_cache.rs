@@ -5,7 +5,7 @@ use test_macros::test_needing;
 use vkserve::Precision;
 
 fn serve_with(cache_dir: &Path) {
-    let mut runner = open(Overrides::default(), Some(cache_dir)).load(doubler(), Precision::F32).unwrap();
+    let mut runner = open(TestOverrides::default(), Some(cache_dir)).load(doubler(), Precision::F32).unwrap();
     assert_doubles(&mut runner, 5);
 }
 

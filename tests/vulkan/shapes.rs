@@ -7,7 +7,7 @@ use vkserve::testing::backend::Release;
 
 #[test_needing(vulkan)]
 fn two_thousand_shapes_cost_no_compile_and_leave_the_caches_bounded() {
-    let device = open(Overrides::default(), None);
+    let device = open(TestOverrides::default(), None);
     let mut runner = device.clone().load(doubler(), Precision::F16).unwrap();
     let pipelines = device.status().pipelines;
     assert_doubles(&mut runner, 2000);
@@ -22,7 +22,7 @@ fn two_thousand_shapes_cost_no_compile_and_leave_the_caches_bounded() {
 
 #[test_needing(vulkan)]
 fn an_earlier_shape_is_still_right_after_a_larger_one_has_moved_the_memory() {
-    let device = open(Overrides::default(), None);
+    let device = open(TestOverrides::default(), None);
     let mut runner = device.clone().load(doubler(), Precision::F32).unwrap();
     for count in [3, 500, 3, 40_000, 500, 3] {
         assert_doubles(&mut runner, count);
@@ -35,7 +35,7 @@ fn an_earlier_shape_is_still_right_after_a_larger_one_has_moved_the_memory() {
 
 #[test_needing(vulkan)]
 fn the_blocks_of_a_small_model_are_not_given_back_to_the_driver_each_time_that_its_buffers_go() {
-    let device = open(Overrides::default(), None);
+    let device = open(TestOverrides::default(), None);
     let mut runner = device.clone().load(doubler(), Precision::F32).unwrap();
     assert_doubles(&mut runner, 3);
     let reserved = device.status().reserved_bytes;
@@ -45,7 +45,7 @@ fn the_blocks_of_a_small_model_are_not_given_back_to_the_driver_each_time_that_i
 
 #[test_needing(vulkan)]
 fn a_node_without_a_kernel_runs_on_the_host_between_two_runs_of_the_device() {
-    let device = open(Overrides::default(), None);
+    let device = open(TestOverrides::default(), None);
     let mut graph = Graph::default();
     let x = graph.add_input(TensorInfo::new("x", DType::F32, Some(vec![Axis::Fixed(4)])));
     let negated = graph.apply("negate", Op::Unary(Unary::Neg), &[x]).unwrap();

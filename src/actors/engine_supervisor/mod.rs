@@ -1,7 +1,7 @@
 //! The engine supervisor, at the top of the supervision tree. It keeps only what must survive a stuck device supervisor:
 //! which devices are open, where each replica is placed, and the deadlines of loads, unloads and the shutdown.
 //!
-//! It is a state machine that never calls a driver, and never waits for a thread that does.
+//! This actor is a state machine that never calls a driver, and never waits for a thread that does.
 //!
 //! | File | Handles |
 //! |---|---|

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use actix::{Actor, ActorContext, Addr, AsyncContext, Context, Handler};
 
-use super::context::ModelContext;
+use super::context::ModelActorContext;
 use super::executor::BatchExecutor;
 use super::loaded_model::LoadedModel;
 use super::warm_up::warm_up_inputs;
@@ -42,7 +42,7 @@ const IDLE_TIME: Duration = Duration::from_secs(3);
 pub struct ModelActor {
     /// `None` until the model is on its device.
     executor: Option<BatchExecutor>,
-    context: Rc<ModelContext>,
+    context: Rc<ModelActorContext>,
     /// The device's number of pipelines after this actor's latest run.
     pipelines: usize,
     /// The number of runs so far, up to 255.
@@ -72,7 +72,7 @@ impl Handler<ModelMsg> for ModelActor {
 }
 
 impl ModelActor {
-    pub fn new(context: ModelContext) -> Self {
+    pub fn new(context: ModelActorContext) -> Self {
         let supervisor = context.supervisor.clone();
         let exited = DeviceMsg::Child { actor: context.handle.id, event: ChildEvent::Exited };
         Self {

@@ -22,14 +22,14 @@ pub struct DeviceLease {
     pub activity: Arc<DeviceActivity>,
 }
 
-pub struct ModelContext {
+pub struct ModelActorContext {
     pub handle: Arc<ActorHandle>,
     pub lease: DeviceLease,
     pub engine: Arc<EngineState>,
     pub supervisor: Recipient<DeviceMsg>,
 }
 
-impl ModelContext {
+impl ModelActorContext {
     pub fn replica(&self) -> &Replica {
         &self.handle.replica
     }

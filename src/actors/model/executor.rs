@@ -4,7 +4,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::context::ModelContext;
+use super::context::ModelActorContext;
 use super::loaded_model::LoadedModel;
 use crate::backend::{BatchedInput, IoSlot, Staged, Submitted};
 use crate::process::{Awaiting, Spin};
@@ -22,7 +22,7 @@ pub struct BatchExecutor {
     /// `None` if the latest batch was not worth a spin-wait.
     pub last_answer: Option<LastAnswer>,
     pub info: Arc<ModelInfo>,
-    pub context: Rc<ModelContext>,
+    pub context: Rc<ModelActorContext>,
 }
 
 /// A batch, from its forming to its answers.
@@ -54,7 +54,7 @@ pub struct LastAnswer {
 }
 
 impl BatchExecutor {
-    pub fn new(model: LoadedModel, info: Arc<ModelInfo>, context: Rc<ModelContext>) -> Self {
+    pub fn new(model: LoadedModel, info: Arc<ModelInfo>, context: Rc<ModelActorContext>) -> Self {
         let latency = LatencyModel::default();
         Self { model, next: None, io_slot: IoSlot::default(), latency, last_answer: None, info, context }
     }

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::context::ModelContext;
+use super::context::ModelActorContext;
 use crate::backend::{
     Allocated, BatchedInput, Bound, IoSlot, NeedsMemory, Release, RunStep, Runner, RunnerStatus, Shapes, shapes_of,
 };
@@ -26,11 +26,16 @@ pub struct LoadedModel {
     /// Set once the load is over. From then on the stall limit holds, and an upload counts as a page-in.
     is_serving: bool,
     source: Arc<ModelSource>,
-    context: Rc<ModelContext>,
+    context: Rc<ModelActorContext>,
 }
 
 impl LoadedModel {
-    pub fn new(runner: Runner, source: Arc<ModelSource>, context: Rc<ModelContext>, on_eviction: Notifier) -> Self {
+    pub fn new(
+        runner: Runner,
+        source: Arc<ModelSource>,
+        context: Rc<ModelActorContext>,
+        on_eviction: Notifier,
+    ) -> Self {
         let replica = context.replica();
         let registration = context.lease.arbiter.register(MemoryHolder {
             actor: context.handle.id,

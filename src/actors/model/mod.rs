@@ -16,4 +16,4 @@ mod submit;
 mod warm_up;
 
 pub use actor::ModelActor;
-pub use context::{DeviceLease, ModelContext};
+pub use context::{DeviceLease, ModelActorContext};

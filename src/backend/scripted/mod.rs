@@ -1,6 +1,6 @@
 //! A stand-in for Vulkan, so that the actors can be tested without a driver.
 //!
-//! It has adapters, passes every fault site, counts objects and memory, and can be held at a site for as long as a test
+//! The stand-in has adapters, passes every fault site, counts objects and memory, and can be held at a site for as long as a test
 //! likes. The arithmetic is left to another device, so its answers are real.
 
 mod runner;
@@ -27,7 +27,7 @@ const MEMORY_BYTES: u64 = 1 << 30;
 
 /// What a scripted back end was asked to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Call {
+pub enum ScriptedCall {
     Open,
     Load,
     /// With the size of the first input's first axis.
@@ -48,7 +48,7 @@ pub struct Script {
     /// `None` stands for the listing of adapters.
     holds: Mutex<Vec<(Option<FaultSite>, Latch)>>,
     /// `None` until a test asks for it, so that long runs do not grow.
-    journal: Mutex<Option<Vec<(Call, Thread)>>>,
+    journal: Mutex<Option<Vec<(ScriptedCall, Thread)>>>,
 }
 
 #[derive(Debug)]
@@ -122,7 +122,7 @@ impl Script {
     }
 
     /// Starts a new journal, and returns the calls in the old one with their threads.
-    pub fn journal(&self) -> Vec<(Call, Thread)> {
+    pub fn journal(&self) -> Vec<(ScriptedCall, Thread)> {
         self.journal.lock().replace(Vec::new()).unwrap_or_default()
     }
 
@@ -132,7 +132,7 @@ impl Script {
     }
 
     pub(crate) fn open(self: &Arc<Self>, desc: &DeviceDesc, arithmetic: Arc<dyn Device>) -> Result<Arc<dyn Device>> {
-        self.note(Call::Open);
+        self.note(ScriptedCall::Open);
         self.pause(Some(FaultSite::OpenDevice));
         ensure!(desc.tier != Some(Tier::Matrix), DeviceUnavailable, "it has no tensor cores");
         Ok(Arc::new(ScriptedDevice {
@@ -161,7 +161,7 @@ impl Script {
         }
     }
 
-    fn note(&self, call: Call) {
+    fn note(&self, call: ScriptedCall) {
         if let Some(journal) = &mut *self.journal.lock() {
             journal.push((call, std::thread::current()));
         }
@@ -195,7 +195,7 @@ impl Device for ScriptedDevice {
         asked: Option<Precision>,
         _: OnRepack,
     ) -> Result<Box<dyn BackendRunner>> {
-        self.script.note(Call::Load);
+        self.script.note(ScriptedCall::Load);
         let _live = self.diagnostics.leaks.track(ObjectKind::Runner);
         let precision = Narrowing::of(&graph, asked).map_or(Precision::F32, |_| Precision::F16);
         let arithmetic = self.arithmetic.clone().create_runner(graph, Some(precision), &drop)?;
@@ -217,7 +217,7 @@ impl Device for ScriptedDevice {
 
 impl Drop for ScriptedDevice {
     fn drop(&mut self) {
-        self.script.note(Call::Destroy);
+        self.script.note(ScriptedCall::Destroy);
         self.script.pause(Some(FaultSite::DestroyDevice));
         let _ = self.diagnostics.faults.check(FaultSite::DestroyDevice);
     }

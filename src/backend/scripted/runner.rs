@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::{Call, MODEL_BYTES, ScriptedDevice};
+use super::{MODEL_BYTES, ScriptedCall, ScriptedDevice};
 use crate::backend::{
-    BackendRunner, BatchedInput, Charge, Execution, FaultSite, HostMemory, IoSlot, LiveObject, ModelMemory, ObjectKind,
-    Planning, Progress, Release, RunnerStatus, Shapes,
+    BackendRunner, BatchExecution, BatchedInput, Charge, FaultSite, HostMemory, IoSlot, LiveObject, ModelMemory,
+    ObjectKind, Planning, Release, RunProgress, RunnerStatus, Shapes,
 };
 use crate::device::{Precision, Tier};
 use crate::error::{Result, ensure};
@@ -99,7 +99,7 @@ impl ModelMemory for ScriptedRunner {
     fn release(&mut self, release: Release) -> Result<()> {
         self.working = None;
         if release == Release::All && self.weights.take().is_some() {
-            self.device.script.note(Call::Park);
+            self.device.script.note(ScriptedCall::Park);
         }
         self.arithmetic.release(release)
     }
@@ -122,7 +122,7 @@ impl ModelMemory for ScriptedRunner {
     }
 }
 
-impl Execution for ScriptedRunner {
+impl BatchExecution for ScriptedRunner {
     fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()> {
         self.device.pass(FaultSite::Allocate)?;
         self.arithmetic.stage(io_slot, inputs)
@@ -131,7 +131,7 @@ impl Execution for ScriptedRunner {
     fn submit(&mut self, io_slot: IoSlot, slices: usize) -> Result<()> {
         let left = std::mem::take(&mut self.slices_left);
         if left == 0 {
-            self.device.script.note(Call::Run(self.rows[io_slot.index()]));
+            self.device.script.note(ScriptedCall::Run(self.rows[io_slot.index()]));
         }
         self.device.pass(FaultSite::Submit)?;
         self.slices_left = if left == 0 { slices } else { left };
@@ -143,12 +143,12 @@ impl Execution for ScriptedRunner {
         self.is_busy
     }
 
-    fn wait(&mut self, io_slot: IoSlot) -> Result<Progress> {
+    fn wait(&mut self, io_slot: IoSlot) -> Result<RunProgress> {
         let left = std::mem::take(&mut self.slices_left).saturating_sub(1);
         self.is_busy = false;
         self.device.pass(FaultSite::Wait)?;
         self.slices_left = left;
-        if left > 0 { Ok(Progress::MoreSlices) } else { self.arithmetic.wait(io_slot) }
+        if left > 0 { Ok(RunProgress::MoreSlices) } else { self.arithmetic.wait(io_slot) }
     }
 
     fn read_outputs(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {
@@ -158,7 +158,7 @@ impl Execution for ScriptedRunner {
 
 impl Drop for ScriptedRunner {
     fn drop(&mut self) {
-        self.device.script.note(Call::Unload);
+        self.device.script.note(ScriptedCall::Unload);
         self.device.script.pause(Some(FaultSite::Allocate));
     }
 }

@@ -18,7 +18,7 @@ pub struct CompilerListing {
 }
 
 impl Pipeline {
-    /// `context` must be the pipeline's own, opened with `Overrides::captures_listings`.
+    /// `context` must be the pipeline's own, opened with `TestOverrides::captures_listings`.
     pub fn listings(&self, context: &DeviceContext) -> Result<Vec<CompilerListing>> {
         const CALL: &str = "vkGetPipelineExecutableInternalRepresentationsKHR";
         ensure!(context.diagnostics.overrides.captures_listings, Internal, "the device captures no listings");

@@ -9,7 +9,7 @@ use super::float_controls::FloatControls;
 use super::instance::VulkanInstance;
 use super::query::DeviceQuery;
 use super::selection::NO_SUBGROUPS;
-use crate::backend::Overrides;
+use crate::backend::TestOverrides;
 use crate::device::{Adapter, Tier};
 use crate::error::{Result, error};
 
@@ -54,7 +54,7 @@ impl PhysicalDevice {
     }
 
     /// Applies the limits and choices that a test has set.
-    pub fn restrict(&mut self, overrides: &Overrides) {
+    pub fn restrict(&mut self, overrides: &TestOverrides) {
         fn lower<T: Ord + Copy>(value: &mut T, limit: Option<T>) {
             *value = limit.map_or(*value, |limit| limit.min(*value));
         }
