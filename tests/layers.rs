@@ -14,7 +14,7 @@ const SHARED_WITH_FRONT_ENDS: [&str; 8] =
     ["telemetry", "stats", "error", "options", "process", "charset", "letter_case", "collections"];
 
 /// In these folders, files and subfolders import each other one way, and none imports from the `mod.rs` above it.
-const WITHOUT_CYCLES: &str = "engine actors registry residency scheduler telemetry weights";
+const WITHOUT_CYCLES: &str = "engine actors registry residency scheduler telemetry weights cpu collections";
 
 /// What is written only under these paths.
 const PLACES: [(&str, &[&str]); 14] = [

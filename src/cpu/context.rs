@@ -1,4 +1,4 @@
-//! What a kernel may use while it runs: working memory, and a parallel loop over the pool's workers.
+//! The context in which a kernel runs: working memory, and a parallel loop over the pool's workers.
 
 use std::iter::FromFn;
 use std::sync::Arc;

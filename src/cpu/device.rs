@@ -1,11 +1,11 @@
 //! The CPU as an implementation of the back ends' [`Device`] trait.
 
 use std::sync::Arc;
-use std::time::Duration;
 
+use super::resources::CpuResources;
 use super::runner::CpuRunner;
 use super::thread_pool::CpuPool;
-use crate::backend::{BackendRunner, Device, DeviceDesc, DeviceStatus, Diagnostics};
+use crate::backend::{BackendRunner, Device, DeviceDesc, DeviceStatus};
 use crate::device::Precision;
 use crate::error::Result;
 use crate::graph::Graph;
@@ -13,14 +13,12 @@ use crate::weights::OnRepack;
 
 /// Opens the CPU as a device. Its memory budget is that of `cpu_pool`, which the other devices' interpreters share.
 pub fn open(desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<Arc<dyn Device>> {
-    Ok(Arc::new(CpuDevice { cpu_pool, diagnostics: desc.diagnostics.clone(), stall_limit: desc.stall_limit }))
+    let resources = CpuResources { cpu_pool, diagnostics: desc.diagnostics.clone(), stall_limit: desc.stall_limit };
+    Ok(Arc::new(CpuDevice { resources: Arc::new(resources) }))
 }
 
-pub(super) struct CpuDevice {
-    pub cpu_pool: CpuPool,
-    pub diagnostics: Arc<Diagnostics>,
-    /// How long a model waits for other runs to free their memory.
-    pub stall_limit: Duration,
+struct CpuDevice {
+    resources: Arc<CpuResources>,
 }
 
 impl Device for CpuDevice {
@@ -30,10 +28,10 @@ impl Device for CpuDevice {
         precision: Option<Precision>,
         _: OnRepack,
     ) -> Result<Box<dyn BackendRunner>> {
-        Ok(Box::new(CpuRunner::new(self, graph, precision)?))
+        Ok(Box::new(CpuRunner::new(self.resources.clone(), graph, precision)?))
     }
 
     fn status(&self) -> DeviceStatus {
-        self.cpu_pool.budget().status()
+        self.resources.cpu_pool.budget().status()
     }
 }

@@ -24,7 +24,7 @@ pub struct Executor {
     states: HashMap<usize, NodeState>,
 }
 
-/// What a node keeps between runs.
+/// The state that a node keeps between runs.
 #[derive(Default)]
 pub struct NodeState {
     weight_cache: WeightCache,

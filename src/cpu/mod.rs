@@ -20,6 +20,7 @@ mod memory;
 mod number;
 mod ops;
 mod read_counts;
+mod resources;
 mod runner;
 mod simd;
 mod spin;

@@ -35,7 +35,10 @@ impl Widened {
 }
 
 macro_rules! scalars {
-    ($($rust:ty: $through:ident as $widened:ident, |$float:ident| $from_float:expr, |$integer:ident| $from_integer:expr;)+) => {$(
+    ($(
+        $rust:ty: $through:ident as $widened:ident,
+        |$float:ident| $from_float:expr, |$integer:ident| $from_integer:expr;
+    )+) => {$(
         impl Scalar for $rust {
             #[inline(always)]
             fn from_float($float: f32) -> Self {
@@ -118,7 +121,8 @@ macro_rules! floats {
             fn combine(self, function: Binary, b: Self) -> Self {
                 // NaN is propagated by its bits, because a loop that chooses between its old value and a new one
                 // compiles to slow masked stores.
-                let or_nan = |value: Self| Self::from_bits(value.to_bits() | <$bits>::from(self.is_nan()).wrapping_neg());
+                let nan_bits = <$bits>::from(self.is_nan()).wrapping_neg();
+                let or_nan = |value: Self| Self::from_bits(value.to_bits() | nan_bits);
                 match function {
                     Binary::Add => self + b,
                     Binary::Sub => self - b,

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use super::budget::WeightCharge;
-use super::device::CpuDevice;
 use super::estimate::{MemoryEstimate, PeakCache};
 use super::interpreter::Interpreter;
 use super::memory::{WorkingMemory, counted_bytes};
+use super::resources::CpuResources;
 use super::tiles::TilePlan;
 use crate::backend::{
     BatchExecution, BatchedInput, HostMemory, IoSlot, LiveObject, ModelMemory, ObjectKind, Planning, Release,
@@ -37,7 +37,7 @@ pub struct CpuRunner {
     weight_bytes: u64,
     fallbacks: Arc<[String]>,
     weights: Option<WeightCharge>,
-    device: Arc<CpuDevice>,
+    resources: Arc<CpuResources>,
     _live: LiveObject,
 }
 
@@ -53,9 +53,9 @@ struct CpuRun {
 }
 
 impl CpuRunner {
-    pub fn new(device: Arc<CpuDevice>, graph: Arc<Graph>, precision: Option<Precision>) -> Result<Self> {
-        let memory = WorkingMemory::recycling(device.cpu_pool.budget(), Some(device.diagnostics.clone()));
-        let interpreter = Interpreter::packed(device.cpu_pool.clone(), graph.clone(), memory.clone())?;
+    pub fn new(resources: Arc<CpuResources>, graph: Arc<Graph>, precision: Option<Precision>) -> Result<Self> {
+        let memory = WorkingMemory::recycling(resources.cpu_pool.budget(), Some(resources.diagnostics.clone()));
+        let interpreter = Interpreter::packed(resources.cpu_pool.clone(), graph.clone(), memory.clone())?;
         let note = (precision == Some(Precision::F16)).then(|| "f16 was asked for; the CPU computes in f32".into());
         Ok(Self {
             nodes: (0..graph.nodes().len()).collect(),
@@ -69,18 +69,18 @@ impl CpuRunner {
             packed_model: PackedModel::new(graph),
             runs: Default::default(),
             weights: None,
-            _live: device.diagnostics.leaks.track(ObjectKind::Runner),
-            device,
+            _live: resources.diagnostics.leaks.track(ObjectKind::Runner),
+            resources,
         })
     }
 
     /// The working memory that the budget leaves to this model alone.
     fn available_bytes(&self) -> u64 {
-        self.device.cpu_pool.budget().bytes().saturating_sub(self.weight_bytes)
+        self.resources.cpu_pool.budget().bytes().saturating_sub(self.weight_bytes)
     }
 
     fn estimate(&mut self, shapes: &Shapes) -> u64 {
-        if !self.device.cpu_pool.budget().is_limited() {
+        if !self.resources.cpu_pool.budget().is_limited() {
             return 0;
         }
         self.peaks.get(shapes, || MemoryEstimate::of_graph(self.packed_model.stripped_graph(), shapes))
@@ -123,7 +123,7 @@ impl Planning for CpuRunner {
     }
 
     fn max_useful_rows(&mut self, row_shapes: &Shapes) -> usize {
-        let for_threads = BATCH_BYTES_FOR_EACH_THREAD * self.device.cpu_pool.threads() as u64;
+        let for_threads = BATCH_BYTES_FOR_EACH_THREAD * self.resources.cpu_pool.threads() as u64;
         let batch_bytes = BATCH_BYTES.max(for_threads).max(self.weight_bytes).min(self.available_bytes() / 2);
         let rows = batch_bytes.checked_div(self.estimate(row_shapes)).and_then(|rows| usize::try_from(rows).ok());
         rows.unwrap_or(usize::MAX).max(1)
@@ -136,9 +136,9 @@ impl ModelMemory for CpuRunner {
     }
 
     fn allocate(&mut self, io_slot: IoSlot) -> Result<()> {
-        let budget = self.device.cpu_pool.budget();
+        let budget = self.resources.cpu_pool.budget();
         let run = &mut self.runs[io_slot.index()];
-        let timeout = self.device.stall_limit;
+        let timeout = self.resources.stall_limit;
         self.memory.release();
         if self.weights.is_some() {
             self.memory.reserve(budget.charge(run.working_bytes, timeout)?);
@@ -154,7 +154,7 @@ impl ModelMemory for CpuRunner {
         if self.interpreter.is_none() {
             self.packed_model = PackedModel::new(self.packed_model.full_graph()?);
             let graph = self.packed_model.stripped_graph().clone();
-            self.interpreter = Some(Interpreter::packed(self.device.cpu_pool.clone(), graph, self.memory.clone())?);
+            self.interpreter = Some(Interpreter::packed(self.resources.cpu_pool.clone(), graph, self.memory.clone())?);
         }
         Ok(())
     }

@@ -1,4 +1,4 @@
-//! Tiled execution: runs the first layers of a network on a few rows of its image at a time, if the whole would not fit.
+//! Tiled execution: runs a network's first layers on a few rows of the image at a time, if the whole would not fit.
 //!
 //! A tile is a horizontal strip with a halo of extra rows above and below. The layers run on it unchanged, and the rows
 //! that saw the padding at its cut edges are cropped away. The results are joined, and the other nodes run on them.

@@ -236,7 +236,8 @@ impl<'a> GraphEditor<'a> {
         Some(if truth { then } else { otherwise })
     }
 
-    /// Copies in `graph` with `arguments` for its inputs. Returns its nodes, which no sweep has passed, and its outputs.
+    /// Copies in `graph`, with `arguments` for its inputs. Returns its nodes, which no sweep has passed, and its
+    /// outputs.
     fn copy_in(&mut self, graph: &Graph, arguments: &[ValueId]) -> (Vec<usize>, Vec<ValueId>) {
         let mut ids: Vec<_> = graph.facts().iter().map(|fact| self.add_value(fact.clone(), None)).collect_small();
         for (port, &argument) in graph.inputs().iter().zip(arguments) {

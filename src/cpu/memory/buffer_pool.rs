@@ -128,7 +128,7 @@ impl BufferPool {
     /// Frees the spares that the run had no use for, so that one huge request is not paid for ever after.
     pub fn end_run(&mut self) {
         self.reserved_bytes = 0;
-        // What is still in use is weights that a node has rearranged and keeps.
+        // Any buffer still in use holds weights that a node has rearranged and keeps.
         self.used_bytes = 0;
         self.needed_bytes = 0;
         self.spares.retain_mut(|spare| std::mem::take(&mut spare.used_in_this_run));

@@ -92,7 +92,7 @@ impl Rectangle {
     /// Takes a centre and a size, or any two opposite corners.
     fn new([a, b, c, d]: [f32; 4], centered: bool) -> Self {
         let edges = |(p, q): (f32, f32)| if centered { (p - q / 2.0, p + q / 2.0) } else { (p.min(q), p.max(q)) };
-        Self([(a, c), (b, d)].map(edges))
+        Self([edges((a, c)), edges((b, d))])
     }
 
     fn area(&self) -> f32 {
@@ -101,8 +101,12 @@ impl Rectangle {
 
     /// Returns the intersection over union.
     fn iou(&self, other: &Self) -> f32 {
-        let shared = |axis: usize| (self.0[axis].0.max(other.0[axis].0), self.0[axis].1.min(other.0[axis].1));
-        let shared = Self([0, 1].map(shared)).area();
-        if shared > 0.0 { shared / (self.area() + other.area() - shared) } else { 0.0 }
+        let edges = |axis: usize| {
+            let (low, high) = self.0[axis];
+            let (other_low, other_high) = other.0[axis];
+            (low.max(other_low), high.min(other_high))
+        };
+        let intersection = Self([edges(0), edges(1)]).area();
+        if intersection > 0.0 { intersection / (self.area() + other.area() - intersection) } else { 0.0 }
     }
 }

@@ -39,8 +39,8 @@ impl<'a> BatchProof<'a> {
 
     /// Adds the values that `graph` has gained, as invariant ones. A constant needs nothing more.
     pub fn add_new_values(&mut self, graph: &Graph) {
-        let shared = |fact: &Fact| ProvenValue { fact: fact.clone(), role: BatchRole::INVARIANT };
-        self.values.extend(graph.facts()[self.values.len()..].iter().map(shared));
+        let invariant = |fact: &Fact| ProvenValue { fact: fact.clone(), role: BatchRole::INVARIANT };
+        self.values.extend(graph.facts()[self.values.len()..].iter().map(invariant));
     }
 
     pub fn value(&self, value: ValueId) -> &ProvenValue {

@@ -1,6 +1,6 @@
 //! Scans the repository's folders for models, and for stray files that look as if they belong to a model.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::{Path, PathBuf};
 
 use super::listing::{CandidateFile, FileRole, FolderListing, UNREADABLE_MODEL, io_error, stem};
@@ -152,8 +152,8 @@ impl ScanResult {
 }
 
 /// The TOML files that belong to the loose models of a folder.
-fn used_option_files(listing: &FolderListing) -> BTreeSet<PathBuf> {
-    let mut used = BTreeSet::new();
+fn used_option_files(listing: &FolderListing) -> HashSet<PathBuf> {
+    let mut used = HashSet::new();
     for model in listing.models() {
         used.extend(listing.options_of(&model));
     }

@@ -107,9 +107,9 @@ pub fn conv(
                 let image = line / vertical.output;
                 let y = line % vertical.output;
                 let points = &points[(image * tile_rows + y / 2 - rows.start) * tile_columns * POINTS * filters..];
-                if !(OutputTransform { points, y: y % 2, epilogue: epilogue.starting_at(0, line * line_len), out })
-                    .dispatch()
-                {
+                let line_epilogue = epilogue.starting_at(0, line * line_len);
+                let transform = OutputTransform { points, y: y % 2, epilogue: line_epilogue, out };
+                if !transform.dispatch() {
                     is_finite.store(false, Ordering::Relaxed);
                 }
                 epilogue.activate(out);
