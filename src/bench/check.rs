@@ -1,19 +1,23 @@
-//! Compares an answer given under load with the one that the same request got alone.
+//! Checks outputs under load against reference outputs, which the same request got when it ran alone.
 
 use crate::{Precision, Tensor};
 
-/// The relative error that rounding explains, as another batch size may use another kernel.
+/// Returns the relative error that rounding can explain. A different batch size may use a different kernel.
 pub fn tolerance(precision: Precision) -> f64 {
     if precision == Precision::F32 { 1e-4 } else { 1e-2 }
 }
 
-/// The largest relative L2 error of any output. It is infinite if they differ in number, type or shape, or in where they
-/// are not finite.
+/// Returns the largest relative L2 error of any output. The error is infinite if the outputs differ in number, type or
+/// shape, or in which elements are not finite.
 pub fn deviation(actual: &[Tensor], expected: &[Tensor]) -> f64 {
     if actual.len() != expected.len() {
         return f64::INFINITY;
     }
-    actual.iter().zip(expected).map(|(actual, expected)| relative_error(actual, expected)).fold(0.0, f64::max)
+    let mut largest = 0.0_f64;
+    for (index, actual) in actual.iter().enumerate() {
+        largest = largest.max(relative_error(actual, &expected[index]));
+    }
+    largest
 }
 
 fn relative_error(actual: &Tensor, expected: &Tensor) -> f64 {
@@ -23,17 +27,17 @@ fn relative_error(actual: &Tensor, expected: &Tensor) -> f64 {
     if actual.dtype() != expected.dtype() || actual.shape() != expected.shape() {
         return f64::INFINITY;
     }
-    let mut difference = 0.0;
-    let mut size = 0.0;
+    let mut squared_error = 0.0;
+    let mut squared_norm = 0.0;
     for (actual, expected) in actual.iter_f64().zip(expected.iter_f64()) {
         if actual.is_finite() && expected.is_finite() {
-            difference += (actual - expected) * (actual - expected);
-            size += expected * expected;
+            squared_error += (actual - expected) * (actual - expected);
+            squared_norm += expected * expected;
         } else if actual != expected && !(actual.is_nan() && expected.is_nan()) {
             return f64::INFINITY;
         }
     }
-    (difference / size.max(f64::MIN_POSITIVE)).sqrt()
+    (squared_error / squared_norm.max(f64::MIN_POSITIVE)).sqrt()
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! Where requests go. Traffic reaches a model through this trait alone.
+//! The trait through which the load generator sends requests to a model, whether in this process or on a server.
 
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -6,38 +6,51 @@ use std::task::{Context, Poll, Wake, Waker};
 use std::thread::Thread;
 use std::time::Instant;
 
+use crate::collections::CollectSmall;
 use crate::{Model, Priority, Residency, Result, Tensor};
 
 /// A tensor for each input, by name.
 pub type Request = Vec<(String, Tensor)>;
 
-/// A request on its way, which gives the outputs in the model's order. The time at which it wakes its waker is taken
-/// for the time of the answer. Dropping it cancels the request.
-pub type Call = Pin<Box<dyn Future<Output = Result<Vec<Tensor>>> + Send>>;
+/// Resolves to a request's outputs, in the model's order. Latency is measured up to the moment at which the future
+/// wakes its waker. Dropping the future cancels the request.
+pub type ResponseFuture = Pin<Box<dyn Future<Output = Result<Vec<Tensor>>> + Send>>;
 
 #[derive(Clone, Copy, Default)]
-pub struct Terms {
+pub struct SendOptions {
     pub priority: Option<Priority>,
     pub deadline: Option<Instant>,
-    /// Whether to wait if the queue is full, and not be refused.
+    /// If the queue is full, the request waits instead of being refused.
     pub wait_for_room: bool,
 }
 
 pub trait Endpoint: Send + Sync {
-    /// Must not block.
-    fn send(&self, request: &Request, terms: Terms) -> Call;
+    /// Starts a request, without blocking.
+    fn send(&self, request: &Request, options: SendOptions) -> ResponseFuture;
 
-    /// Whether a request would now have to wait for the model to be paged in.
+    /// Returns true if a request would now have to wait for the model to be paged in.
     fn is_parked(&self) -> bool;
+
+    /// Sends one request with default options, and blocks until its outputs arrive.
+    fn infer_blocking(&self, request: &Request) -> Result<Vec<Tensor>> {
+        block_on(self.send(request, SendOptions::default()))
+    }
 }
 
 impl Endpoint for Model {
-    fn send(&self, request: &Request, terms: Terms) -> Call {
-        let mut options = self.request().wait_for_room(terms.wait_for_room);
-        options = terms.priority.into_iter().fold(options, |options, priority| options.priority(priority));
-        options = terms.deadline.into_iter().fold(options, |options, deadline| options.deadline(deadline));
-        let inference = options.infer(request.iter().map(|(name, tensor)| (name, tensor.clone())));
-        Box::pin(async move { Ok(inference.await?.iter().map(|(_, tensor)| tensor.clone()).collect()) })
+    fn send(&self, request: &Request, options: SendOptions) -> ResponseFuture {
+        let mut builder = self.request().wait_for_room(options.wait_for_room);
+        if let Some(priority) = options.priority {
+            builder = builder.priority(priority);
+        }
+        if let Some(deadline) = options.deadline {
+            builder = builder.deadline(deadline);
+        }
+        let inference = builder.infer(request.iter().map(|(name, tensor)| (name, tensor.clone())));
+        Box::pin(async move {
+            let outputs = inference.await?;
+            Ok(outputs.iter().map(|(_, tensor)| tensor.clone()).collect_small())
+        })
     }
 
     fn is_parked(&self) -> bool {
@@ -45,19 +58,21 @@ impl Endpoint for Model {
     }
 }
 
-/// Blocks this thread until `call` has its answer.
-pub fn wait<T>(call: impl Future<Output = T>) -> T {
-    struct Unpark(Thread);
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
+struct UnparkThread(Thread);
+
+impl Wake for UnparkThread {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
     }
-    let mut call = pin!(call);
-    let waker = Waker::from(Arc::new(Unpark(std::thread::current())));
+}
+
+/// Runs `future` to completion on this thread.
+pub fn block_on<T>(future: impl Future<Output = T>) -> T {
+    let mut future = pin!(future);
+    let waker = Waker::from(Arc::new(UnparkThread(std::thread::current())));
     loop {
-        match call.as_mut().poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(answer) => return answer,
+        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            Poll::Ready(output) => return output,
             Poll::Pending => std::thread::park(),
         }
     }

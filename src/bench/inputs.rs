@@ -1,22 +1,22 @@
-//! Made-up requests that a model accepts.
+//! Generates synthetic inputs that a model accepts.
 
-use std::collections::HashMap;
 use std::ops::RangeInclusive;
 
 use fastrand::Rng;
 
-use crate::error::{bail, ensure, error};
+use crate::collections::CollectSmall;
+use crate::error::{bail, ensure};
 use crate::{Axis, DType, Element, Result, Tensor, TensorInfo, f16};
 
-/// A slip in a shape, or in a model's file, must not take all of the machine's memory.
+/// This limit keeps a typo in a shape, or a bad model file, from taking all of the machine's memory.
 pub(super) const MAX_BYTES: usize = 2 << 30;
 
-/// How to make up a request for a model.
+/// Describes how to generate a synthetic request for a model.
 ///
-/// A dynamic axis is 1, unless its input's shape is given or another input has a given axis of the same name. Values go
-/// by an input's name and type:
+/// A dynamic axis is 1, unless its input's shape is given or another input has a given axis of the same name. Values depend
+/// on an input's name and type:
 ///
-/// | Input | Values |
+/// | Input | ValuePattern |
 /// |---|---|
 /// | `mask` in its name, or booleans | 1 |
 /// | integers with `type` or `segment` in its name | 0 |
@@ -31,13 +31,13 @@ pub struct Inputs {
     pub(super) values: Vec<(String, RangeInclusive<f64>)>,
 }
 
-enum Values {
+enum ValuePattern {
     Between(RangeInclusive<f64>),
     Positions,
 }
 
 impl Inputs {
-    /// The defaults.
+    /// Starts with the default shapes and values.
     pub fn new() -> Self {
         Self::default()
     }
@@ -48,111 +48,157 @@ impl Inputs {
         self
     }
 
-    /// Draws the values of `input` evenly from this range.
+    /// Draws the values of `input` uniformly from this range.
     pub fn values(mut self, input: impl Into<String>, range: RangeInclusive<f64>) -> Self {
         self.values.push((input.into(), range));
         self
     }
 
-    /// A tensor for each of a model's `inputs`, as [`Model::infer`](crate::Model::infer) takes them. The same `seed`
-    /// gives the same values.
+    /// Generates a tensor for each of a model's `inputs`, as [`Model::infer`](crate::Model::infer) takes them. Equal
+    /// seeds give equal values.
     ///
     /// Fails with `InvalidInput` if a name is not among `inputs` or was given twice, or if the tensors are over 2 GiB.
     pub fn generate(&self, inputs: &[TensorInfo], seed: u64) -> Result<Vec<(String, Tensor)>> {
-        let ranges = by_name(&self.values, inputs, "a range")?;
+        let named: Vec<_> = self.values.iter().map(|(name, _)| name.as_str()).collect_small();
+        check_names(&named, inputs, "a range")?;
         let mut random = Rng::with_seed(seed);
-        let mut room = MAX_BYTES;
-        let tensors = inputs.iter().zip(self.shapes_of(inputs)?).map(|(input, shape)| {
+        let mut bytes_left = MAX_BYTES;
+        let mut request = Vec::new();
+        for (index, shape) in self.shapes_of(inputs)?.into_iter().enumerate() {
+            let input = &inputs[index];
             let name = input.name();
             let dtype = input.dtype();
             let bytes = shape.iter().try_fold(dtype.size(), |size, &axis| size.checked_mul(axis));
-            let Some(left) = bytes.and_then(|bytes| room.checked_sub(bytes)) else {
-                bail!(InvalidInput, "with \"{name}\" as {dtype}{shape:?}, the inputs are over 2.00 GiB");
+            match bytes {
+                Some(bytes) if bytes <= bytes_left => bytes_left -= bytes,
+                _ => bail!(InvalidInput, "with \"{name}\" as {dtype}{shape:?}, the inputs are over 2.00 GiB"),
+            }
+            let pattern = match self.values.iter().find(|(given, _)| given == name) {
+                Some((_, range)) => ValuePattern::Between(range.clone()),
+                None => default_pattern(input),
             };
-            room = left;
-            let values = ranges.get(name).map_or_else(|| usual_values(input), |&range| Values::Between(range.clone()));
-            Ok((name.to_owned(), fill(input, shape, &values, &mut random)?))
-        });
-        tensors.collect()
+            request.push((name.to_owned(), fill(input, shape, &pattern, &mut random)?));
+        }
+        Ok(request)
     }
 
     fn shapes_of(&self, inputs: &[TensorInfo]) -> Result<Vec<Vec<usize>>> {
-        let given = by_name(&self.shapes, inputs, "a shape")?;
-        let sized = inputs.iter().filter_map(|input| Some(input.shape()?.iter().zip(*given.get(input.name())?)));
-        let sizes: HashMap<_, _> = sized.flatten().filter_map(|(axis, &size)| Some((axis.name()?, size))).collect();
-        let size = |axis: &Axis| axis.size().or_else(|| sizes.get(axis.name()?).copied()).unwrap_or(1);
-        let shape = |input: &TensorInfo| match (given.get(input.name()), input.shape()) {
-            (Some(&shape), _) => Ok(shape.clone()),
-            (None, Some(axes)) => Ok(axes.iter().map(size).collect()),
-            (None, None) => Err(error!(InvalidInput, "{input} has no known rank")),
-        };
-        inputs.iter().map(shape).collect()
+        let named: Vec<_> = self.shapes.iter().map(|(name, _)| name.as_str()).collect_small();
+        check_names(&named, inputs, "a shape")?;
+        let size_of = |axis: &Axis| axis.size().or_else(|| self.given_size(inputs, axis.name()?)).unwrap_or(1);
+        let mut shapes = Vec::new();
+        for input in inputs {
+            shapes.push(match (self.given_shape(input), input.shape()) {
+                (Some(shape), _) => shape.to_vec(),
+                (None, Some(axes)) => axes.iter().map(size_of).collect_small(),
+                (None, None) => bail!(InvalidInput, "{input} has no known rank"),
+            });
+        }
+        Ok(shapes)
+    }
+
+    fn given_shape(&self, input: &TensorInfo) -> Option<&[usize]> {
+        let (_, shape) = self.shapes.iter().find(|(name, _)| name == input.name())?;
+        Some(shape)
+    }
+
+    /// Returns the size that the given shapes assign to a named axis. If they disagree, the last input counts.
+    fn given_size(&self, inputs: &[TensorInfo], axis_name: &str) -> Option<usize> {
+        let mut found = None;
+        for input in inputs {
+            let axes = input.shape().unwrap_or_default();
+            for (axis, &size) in axes.iter().zip(self.given_shape(input).unwrap_or_default()) {
+                if axis.name() == Some(axis_name) {
+                    found = Some(size);
+                }
+            }
+        }
+        found
     }
 }
 
-fn by_name<'a, T>(given: &'a [(String, T)], inputs: &[TensorInfo], what: &str) -> Result<HashMap<&'a str, &'a T>> {
-    let names = inputs.iter().map(TensorInfo::name).collect::<Vec<_>>();
-    let mut found = HashMap::new();
-    for (name, item) in given {
-        let known = names.contains(&name.as_str());
-        ensure!(known, InvalidInput, "{what} is given for \"{name}\", but the model's inputs are {names:?}");
-        ensure!(found.insert(name.as_str(), item).is_none(), InvalidInput, "{what} is given for \"{name}\" twice");
+/// Checks that each of `names` is an input, and is named only once.
+fn check_names(names: &[&str], inputs: &[TensorInfo], what: &str) -> Result<()> {
+    let known: Vec<_> = inputs.iter().map(TensorInfo::name).collect_small();
+    for (index, name) in names.iter().enumerate() {
+        let is_known = known.contains(name);
+        ensure!(is_known, InvalidInput, "{what} is given for \"{name}\", but the model's inputs are {known:?}");
+        ensure!(!names[..index].contains(name), InvalidInput, "{what} is given for \"{name}\" twice");
     }
-    Ok(found)
+    Ok(())
 }
 
-fn usual_values(input: &TensorInfo) -> Values {
+fn default_pattern(input: &TensorInfo) -> ValuePattern {
     let named = |word| input.name().to_lowercase().contains(word);
-    Values::Between(match input.dtype() {
+    ValuePattern::Between(match input.dtype() {
         dtype if dtype == DType::Bool || named("mask") => 1.0..=1.0,
         dtype if dtype.is_float() => -1.0..=1.0,
         DType::U8 => 0.0..=255.0,
         DType::I8 => -128.0..=127.0,
         _ if named("type") || named("segment") => 0.0..=0.0,
-        _ if named("position") => return Values::Positions,
+        _ if named("position") => return ValuePattern::Positions,
         _ => 1.0..=20.0,
     })
 }
 
-fn fill(input: &TensorInfo, shape: Vec<usize>, values: &Values, random: &mut Rng) -> Result<Tensor> {
-    fn typed<T: Element>(shape: Vec<usize>, value: impl FnMut(usize) -> T) -> Result<Tensor> {
-        let values = (0..shape.iter().product()).map(value).collect();
-        Tensor::new(shape, values)
+fn check_range(input: &TensorInfo, range: &RangeInclusive<f64>) -> Result<()> {
+    let representable = match input.dtype() {
+        DType::F32 => f32::MIN.into()..=f32::MAX.into(),
+        DType::F64 => f64::MIN..=f64::MAX,
+        DType::F16 => f16::MIN.into()..=f16::MAX.into(),
+        DType::I64 => i64::MIN as f64..=i64::MAX as f64,
+        DType::I32 => i32::MIN.into()..=i32::MAX.into(),
+        DType::I8 => -128.0..=127.0,
+        DType::U8 => 0.0..=255.0,
+        DType::Bool => 0.0..=1.0,
+    };
+    let low = *range.start();
+    let high = *range.end();
+    let fits = |bound: f64| representable.contains(&bound) && (input.dtype().is_float() || bound.fract() == 0.0);
+    ensure!(
+        fits(low) && fits(high) && low <= high,
+        InvalidInput,
+        "{input} cannot hold the values from {low} to {high}"
+    );
+    Ok(())
+}
+
+fn fill(input: &TensorInfo, shape: Vec<usize>, pattern: &ValuePattern, random: &mut Rng) -> Result<Tensor> {
+    fn tensor<T: Element>(shape: Vec<usize>, next: &mut dyn FnMut() -> f64, cast: fn(f64) -> T) -> Result<Tensor> {
+        let count = shape.iter().product();
+        let mut elements = Vec::with_capacity(count);
+        while elements.len() < count {
+            elements.push(cast(next()));
+        }
+        Tensor::new(shape, elements)
     }
 
-    let dtype = input.dtype();
-    let width = shape.last().copied().unwrap_or(1);
-    if let Values::Between(range) = values {
-        let (least, most) = match dtype {
-            DType::F32 => (f32::MIN.into(), f32::MAX.into()),
-            DType::F64 => (f64::MIN, f64::MAX),
-            DType::F16 => (f16::MIN.into(), f16::MAX.into()),
-            DType::I64 => (i64::MIN as f64, i64::MAX as f64),
-            DType::I32 => (i32::MIN.into(), i32::MAX.into()),
-            DType::I8 => (-128.0, 127.0),
-            DType::U8 => (0.0, 255.0),
-            DType::Bool => (0.0, 1.0),
-        };
-        let low = *range.start();
-        let high = *range.end();
-        let whole = dtype.is_float() || (low.fract() == 0.0 && high.fract() == 0.0);
-        let fits = whole && least <= low && low <= high && high <= most;
-        ensure!(fits, InvalidInput, "{input} cannot hold the values from {low} to {high}");
+    if let ValuePattern::Between(range) = pattern {
+        check_range(input, range)?;
     }
-    let mut value = |index: usize| match values {
-        Values::Positions => (index % width) as f64,
-        Values::Between(range) if dtype.is_float() => range.start() + random.f64() * (range.end() - range.start()),
-        Values::Between(range) => random.i64(*range.start() as i64..=*range.end() as i64) as f64,
+    let dtype = input.dtype();
+    let last_axis = shape.last().copied().unwrap_or(1);
+    let mut generated = 0;
+    let next = &mut || match pattern {
+        ValuePattern::Positions => {
+            let position = generated % last_axis;
+            generated += 1;
+            position as f64
+        }
+        ValuePattern::Between(range) if dtype.is_float() => {
+            range.start() + random.f64() * (range.end() - range.start())
+        }
+        ValuePattern::Between(range) => random.i64(*range.start() as i64..=*range.end() as i64) as f64,
     };
     match dtype {
-        DType::F32 => typed(shape, |index| value(index) as f32),
-        DType::F64 => typed(shape, value),
-        DType::F16 => typed(shape, |index| f16::from_f64(value(index))),
-        DType::I64 => typed(shape, |index| value(index) as i64),
-        DType::I32 => typed(shape, |index| value(index) as i32),
-        DType::I8 => typed(shape, |index| value(index) as i8),
-        DType::U8 => typed(shape, |index| value(index) as u8),
-        DType::Bool => typed(shape, |index| value(index) != 0.0),
+        DType::F32 => tensor(shape, next, |value| value as f32),
+        DType::F64 => tensor(shape, next, |value| value),
+        DType::F16 => tensor(shape, next, f16::from_f64),
+        DType::I64 => tensor(shape, next, |value| value as i64),
+        DType::I32 => tensor(shape, next, |value| value as i32),
+        DType::I8 => tensor(shape, next, |value| value as i8),
+        DType::U8 => tensor(shape, next, |value| value as u8),
+        DType::Bool => tensor(shape, next, |value| value != 0.0),
     }
 }
 

@@ -1,4 +1,5 @@
-//! Puts models under load, and reports what their callers saw. `vkserve bench` is this module behind flags.
+//! A load generator: puts models under open-loop or closed-loop traffic, and reports throughput, goodput and latency.
+//! `vkserve bench` is the command line of this module.
 //!
 //! ```
 //! use std::time::Duration;
@@ -17,27 +18,28 @@
 //! # Ok::<(), vkserve::Error>(())
 //! ```
 //!
-//! It is built on the crate's public API alone.
+//! The module uses only the crate's public API.
 
 mod check;
-mod copies;
+mod definition;
 mod endpoint;
-mod fleet;
-mod flight;
-mod host;
+mod generator;
+mod in_flight;
 mod inputs;
+mod model_set;
 mod monitor;
+mod perturb;
 mod phase;
-mod plan;
-mod pool;
+mod recorder;
 #[cfg(feature = "server")]
 mod remote;
 mod report;
+mod request_pool;
 mod scenario;
 mod schedule;
-mod stream;
 mod sweep;
-mod tally;
+mod system;
+mod threads;
 mod validate;
 
 pub use inputs::Inputs;
@@ -45,20 +47,3 @@ pub use inputs::Inputs;
 pub use remote::Remote;
 pub use report::{Latency, ModelReport, Report};
 pub use scenario::Scenario;
-
-use std::thread::{Builder, Scope, ScopedJoinHandle};
-
-use crate::Result;
-use crate::error::error;
-
-fn spawn<'scope, T: Send + 'scope>(
-    scope: &'scope Scope<'scope, '_>,
-    work: impl FnOnce() -> T + Send + 'scope,
-) -> Result<ScopedJoinHandle<'scope, T>> {
-    let thread = Builder::new().name("vkserve-bench".into()).spawn_scoped(scope, work);
-    thread.map_err(|failure| error!(OutOfMemory, "cannot start a thread: {failure}"))
-}
-
-fn join<T>(thread: ScopedJoinHandle<'_, Result<T>>) -> Result<T> {
-    thread.join().map_err(|_| error!(Internal, "a thread of the benchmark panicked"))?
-}

@@ -1,151 +1,198 @@
-//! Runs a phase: its streams of traffic, its churn and its monitor together, once or at each rate of a sweep.
+//! Runs one phase of a scenario: its load generators, its churn and its monitor, once or at each rate of a sweep.
 
-use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::fleet::{Fleet, copy_name};
-use super::monitor::{self, Live, Watched};
-use super::plan::{Phase, Sweep, Traffic};
-use super::report::{DeviceMemory, ModelReport, PhaseReport, Report, Step, SweepReport};
-use super::schedule::Window;
-use super::stream::Stream;
-use super::sweep::Search;
+use super::definition::{Phase, Sweep, Traffic, original_name};
+use super::generator::LoadGenerator;
+use super::model_set::ModelSet;
+use super::monitor::{self, LiveCounters, WindowStats};
+use super::report::{DeviceMemory, ModelReport, PhaseReport, Report, SweepReport, SweepStep};
+use super::schedule::TimeWindow;
+use super::sweep::RateSearch;
+use super::threads;
 use super::validate::RATES;
-use super::{join, spawn};
+use crate::collections::CollectSmall;
 use crate::error::ensure;
-use crate::{EngineStats, ModelStats, Result};
+use crate::{EngineStats, Result};
 
-/// A queue that takes longer than this to drain after a phase is cancelled.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// Requests that are still pending this long after a phase are cancelled.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(10);
 
-struct Runner<'a> {
+struct PhaseRun<'a> {
     phase: &'a Phase,
-    fleet: &'a Fleet<'a>,
-    /// Of each traffic; `None` for a closed loop.
+    models: &'a ModelSet<'a>,
+    /// The request rate of each source of traffic, or `None` for a closed loop.
     rates: Vec<Option<f64>>,
     progress: &'a mut dyn FnMut(&str),
 }
 
-type Measured = (PhaseReport, Vec<ModelReport>);
+struct PhaseResult {
+    summary: PhaseReport,
+    /// A row for each model of each source of traffic.
+    rows: Vec<ModelReport>,
+}
 
-/// Adds what it measures to `report`.
-pub fn run(phase: &Phase, fleet: &Fleet, report: &mut Report, progress: &mut dyn FnMut(&str)) -> Result<()> {
-    let rates = phase.traffic.iter().map(|traffic| rate_of(traffic, report)).collect::<Result<_>>();
-    let measured = rates.and_then(|rates| {
-        let mut runner = Runner { phase, fleet, rates, progress };
-        match (phase.sweep, runner.rates[0]) {
-            (Some(sweep), Some(rate)) => runner.sweep(sweep, rate),
-            _ => runner.measure(&phase.name),
-        }
-    });
-    let (summary, models) = measured.map_err(|error| error.context(format_args!("phase \"{}\"", phase.name)))?;
-    report.add(summary, models);
+/// Runs `phase`, and adds its results to `report`.
+pub fn run(phase: &Phase, models: &ModelSet, report: &mut Report, progress: &mut dyn FnMut(&str)) -> Result<()> {
+    let mut run = PhaseRun { phase, models, rates: Vec::new(), progress };
+    let result = run.execute(report).map_err(|error| error.context(format_args!("phase \"{}\"", phase.name)))?;
+    report.add_phase(result.summary, result.rows);
     Ok(())
 }
 
-fn rate_of(traffic: &Traffic, earlier: &Report) -> Result<Option<f64>> {
+/// Returns the rate of an open loop. A relative rate is worked out from the throughput in an `earlier` phase.
+fn resolve_rate(traffic: &Traffic, earlier: &Report) -> Result<Option<f64>> {
     let Some(relative) = &traffic.relative_rate else { return Ok(traffic.rate) };
-    let base = earlier.models.iter().filter(|row| row.phase == relative.phase && traffic.models.contains(&row.name));
-    let rate = relative.times * base.map(|row| row.throughput).sum::<f64>();
+    let mut throughput = 0.0;
+    for row in &earlier.models {
+        if row.phase == relative.phase && traffic.models.contains(&row.name) {
+            throughput += row.throughput;
+        }
+    }
+    let rate = relative.times * throughput;
     ensure!(RATES.contains(&rate), InvalidInput, "phase \"{}\" leads to {rate} requests/s", relative.phase);
     Ok(Some(rate))
 }
 
-impl Runner<'_> {
-    /// What was measured at the highest rate that held, or else at the last.
-    fn sweep(&mut self, sweep: Sweep, mut rate: f64) -> Result<Measured> {
-        let mut search = Search::default();
-        let mut steps = Vec::new();
-        let mut best = None;
-        let (mut summary, models) = loop {
-            self.rates[0] = Some(rate);
-            let measured = self.measure(&format!("{}, at {rate:.0} requests/s", self.phase.name))?;
-            let step = Step::new(rate, &measured.1[..self.phase.traffic[0].models.len()], sweep.quantile);
-            // A lower rate must not hide a fault.
-            let holds = step.holds;
-            let faulty = measured.1.iter().any(ModelReport::is_faulty);
-            steps.push(step);
-            match search.next(rate, holds).filter(|_| steps.len() < sweep.steps && !faulty) {
-                Some(next) => rate = next,
-                None if holds || faulty => break measured,
-                None => break best.unwrap_or(measured),
-            }
-            if holds {
-                best = Some(measured);
-            }
-        };
-        summary.sweep = Some(SweepReport { quantile: sweep.quantile, highest_rate: search.held, steps });
-        Ok((summary, models))
+impl PhaseRun<'_> {
+    fn execute(&mut self, earlier: &Report) -> Result<PhaseResult> {
+        for traffic in &self.phase.traffic {
+            self.rates.push(resolve_rate(traffic, earlier)?);
+        }
+        match (self.phase.sweep, self.rates[0]) {
+            (Some(sweep), Some(rate)) => self.sweep(sweep, rate),
+            _ => self.measure(&self.phase.name),
+        }
     }
 
-    fn measure(&mut self, label: &str) -> Result<Measured> {
-        let phase = self.phase;
-        let fleet = self.fleet;
-        let live = &Live::default();
-        let window = Window::from_now(phase.warm_up, phase.duration);
-        let streams = phase.traffic.iter().zip(&self.rates).zip(0..).map(|((traffic, &rate), index)| {
-            let models = traffic.models.iter().map(|name| &fleet.models[name.as_str()]).collect();
-            Stream {
-                traffic,
-                rate,
-                models,
-                window,
-                patience: PATIENCE,
-                seed: fleet.plan.seed.wrapping_add(index),
-                live,
+    /// Returns the result at the highest rate that held, or at the last rate if none held.
+    fn sweep(&mut self, sweep: Sweep, mut rate: f64) -> Result<PhaseResult> {
+        let swept_rows = self.phase.traffic[0].models.len();
+        let mut search = RateSearch::default();
+        let mut steps = Vec::new();
+        let mut best = None;
+        let mut result = loop {
+            self.rates[0] = Some(rate);
+            let result = self.measure(&format!("{}, at {rate:.0} requests/s", self.phase.name))?;
+            let step = SweepStep::new(rate, &result.rows[..swept_rows], sweep.quantile);
+            let holds = step.holds;
+            steps.push(step);
+            // A wrong answer ends the sweep and is reported, so that a lower rate cannot hide it.
+            let is_faulty = result.rows.iter().any(ModelReport::is_faulty);
+            match search.next(rate, holds) {
+                Some(next) if steps.len() < sweep.steps && !is_faulty => rate = next,
+                _ if holds || is_faulty => break result,
+                _ => break best.unwrap_or(result),
             }
-        });
-        let (watched, tallies, loads) = std::thread::scope(|scope| {
-            let streams = streams.map(|stream| spawn(scope, move || stream.run())).collect::<Result<Vec<_>>>()?;
-            let churn = spawn(scope, || churn(phase, fleet, window))?;
-            let watched = monitor::watch(fleet, window, live, label, self.progress);
-            Result::<_>::Ok((watched, streams.into_iter().map(join).collect::<Result<Vec<_>>>()?, join(churn)?))
+            if holds {
+                best = Some(result);
+            }
+        };
+        result.summary.sweep = Some(SweepReport { quantile: sweep.quantile, highest_rate: search.highest_held, steps });
+        Ok(result)
+    }
+
+    /// Runs the warm-up and the measured time once, at the current rates.
+    fn measure(&mut self, label: &str) -> Result<PhaseResult> {
+        let phase = self.phase;
+        let models = self.models;
+        let live = &LiveCounters::default();
+        let window = TimeWindow::from_now(phase.warm_up, phase.duration);
+        let mut generators = Vec::new();
+        for (index, traffic) in phase.traffic.iter().enumerate() {
+            generators.push(LoadGenerator {
+                traffic,
+                rate: self.rates[index],
+                models: traffic.models.iter().map(|name| models.get(name)).collect_small(),
+                window,
+                drain_timeout: DRAIN_TIMEOUT,
+                seed: models.scenario.seed.wrapping_add(index as u64),
+                live,
+            });
+        }
+        let mut recorders: Vec<_> = generators.iter().map(LoadGenerator::new_recorders).collect_small();
+        let mut loads = 0;
+        let stats = std::thread::scope(|scope| {
+            let mut workers = Vec::new();
+            for (generator, recorders) in generators.iter().zip(&mut recorders) {
+                workers.push(threads::spawn(scope, Box::new(|| generator.run(recorders)))?);
+            }
+            workers.push(threads::spawn(scope, Box::new(|| churn(phase, models, window, &mut loads)))?);
+            let stats = monitor::run(models, window, live, label, self.progress);
+            threads::join_all(workers).map(|()| stats)
         })?;
 
-        let mut models = Vec::new();
-        for ((traffic, &rate), tallies) in phase.traffic.iter().zip(&self.rates).zip(tallies) {
-            for (name, tally) in traffic.models.iter().zip(tallies) {
-                let copies = fleet.models[name.as_str()].copies.len();
-                let [rows, batches, page_ins, evictions] = growth(&watched, name, copies);
-                let mean_batch = (batches > 0).then(|| rows as f64 / batches as f64);
-                let concurrency = traffic.concurrency;
-                let row = tally.report(&phase.name, name);
-                models.push(ModelReport { rate, concurrency, mean_batch, page_ins, evictions, ..row });
+        let mut rows = Vec::new();
+        for (source, generator) in generators.iter().enumerate() {
+            for (index, model) in generator.models.iter().enumerate() {
+                let mut row = recorders[source][index].report(&phase.name, &model.name);
+                row.rate = generator.rate;
+                row.concurrency = generator.traffic.concurrency;
+                add_engine_counters(&mut row, model.copies.len(), &stats);
+                rows.push(row);
             }
         }
-        let pipelines = |stats: &EngineStats| stats.devices.iter().map(|device| device.pipelines).sum::<usize>();
         let summary = PhaseReport {
             name: phase.name.clone(),
             seconds: phase.duration.as_secs_f64(),
             loads,
-            new_pipelines: pipelines(&watched.after).saturating_sub(pipelines(&watched.before)),
-            devices: watched.after.devices.iter().map(DeviceMemory::new).collect(),
-            memory: watched.usage,
+            new_pipelines: pipeline_count(&stats.after).saturating_sub(pipeline_count(&stats.before)),
+            devices: stats.after.devices.iter().map(DeviceMemory::new).collect_small(),
+            memory: stats.memory,
             sweep: None,
         };
-        Ok((summary, models))
+        Ok(PhaseResult { summary, rows })
     }
 }
 
-/// Gives the number of loads. It sits out the warm-up, so that the first and coldest ones are measured.
-fn churn(phase: &Phase, fleet: &Fleet, window: Window) -> Result<u64> {
-    let models = phase.churn.iter().filter_map(|name| fleet.plan.models.iter().find(|model| model.name == *name));
-    let mut loads = 0;
+/// Loads and unloads the phase's churn models in turn, and counts the `loads`. Churn skips the warm-up, so that the
+/// first and coldest loads fall in the measured time.
+fn churn(phase: &Phase, models: &ModelSet, window: TimeWindow, loads: &mut u64) -> Result<()> {
     std::thread::sleep(window.start.saturating_duration_since(Instant::now()));
-    for model in models.cycle().take_while(|_| Instant::now() < window.end) {
-        fleet.cycle(model).map_err(|error| error.context(format_args!("model \"{}\"", model.name)))?;
-        loads += 1;
+    while !phase.churn.is_empty() && Instant::now() < window.end {
+        let name = &phase.churn[*loads as usize % phase.churn.len()];
+        let model = models.scenario.model(name).expect("validation has checked the name");
+        models.churn_once(model).map_err(|error| error.context(format_args!("model \"{name}\"")))?;
+        *loads += 1;
     }
-    Ok(loads)
+    Ok(())
 }
 
-/// The rows, batches, page-ins and evictions of all copies of a model in the measured time.
-fn growth(watched: &Watched, model: &str, copies: usize) -> [u64; 4] {
-    let [before, after] = [&watched.before, &watched.after].map(|stats| {
-        let by_name: HashMap<_, _> = stats.models.iter().map(|model| (model.name.as_str(), model)).collect();
-        let copies: Vec<_> = (0..copies).filter_map(|copy| by_name.get(copy_name(model, copy).as_str())).collect();
-        let sum = |count: fn(&ModelStats) -> u64| copies.iter().map(|copy| count(copy)).sum::<u64>();
-        [sum(|it| it.rows), sum(|it| it.batches), sum(|it| it.page_ins), sum(|it| it.evictions)]
-    });
-    std::array::from_fn(|index| after[index].saturating_sub(before[index]))
+fn pipeline_count(stats: &EngineStats) -> usize {
+    stats.devices.iter().map(|device| device.pipelines).sum()
+}
+
+/// The engine's counters for one model, summed over its copies.
+#[derive(Default)]
+struct CopyTotals {
+    rows: u64,
+    batches: u64,
+    page_ins: u64,
+    evictions: u64,
+}
+
+impl CopyTotals {
+    fn new(stats: &EngineStats, name: &str, copy_count: usize) -> Self {
+        let mut totals = Self::default();
+        for model in &stats.models {
+            if model.name == name || (copy_count > 1 && original_name(&model.name) == Some(name)) {
+                totals.rows += model.rows;
+                totals.batches += model.batches;
+                totals.page_ins += model.page_ins;
+                totals.evictions += model.evictions;
+            }
+        }
+        totals
+    }
+}
+
+/// Fills in the figures that only the system under test knows, from how its counters grew in the measured time.
+fn add_engine_counters(row: &mut ModelReport, copy_count: usize, stats: &WindowStats) {
+    let before = CopyTotals::new(&stats.before, &row.name, copy_count);
+    let after = CopyTotals::new(&stats.after, &row.name, copy_count);
+    let rows = after.rows.saturating_sub(before.rows);
+    let batches = after.batches.saturating_sub(before.batches);
+    row.mean_batch = (batches > 0).then(|| rows as f64 / batches as f64);
+    row.page_ins = after.page_ins.saturating_sub(before.page_ins);
+    row.evictions = after.evictions.saturating_sub(before.evictions);
 }

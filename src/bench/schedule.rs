@@ -1,23 +1,23 @@
-//! When requests are due, and which model each goes to. Plain functions of a random source.
+//! Decides when requests are due (Poisson arrivals) and which model each goes to (weights or a Zipf distribution).
 
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 
-use super::plan::Traffic;
+use super::definition::Traffic;
 
-/// The times of one run of a phase. Its traffic flows from `begin`, and is measured from `start` until `end`.
+/// The times of one run of a phase. Traffic flows from `warm_up_start`, and is measured from `start` until `end`.
 #[derive(Clone, Copy)]
-pub struct Window {
-    pub begin: Instant,
+pub struct TimeWindow {
+    pub warm_up_start: Instant,
     pub start: Instant,
     pub end: Instant,
 }
 
-impl Window {
+impl TimeWindow {
     pub fn from_now(warm_up: Duration, duration: Duration) -> Self {
-        let begin = Instant::now();
-        Self { begin, start: begin + warm_up, end: begin + warm_up + duration }
+        let now = Instant::now();
+        Self { warm_up_start: now, start: now + warm_up, end: now + warm_up + duration }
     }
 
     pub fn duration(&self) -> Duration {
@@ -29,45 +29,61 @@ impl Window {
     }
 }
 
-/// When each request is due, for ever: groups of `burst` arrive as a Poisson process.
+/// Yields the time at which each request is due, without end. Groups of `burst` requests arrive as a Poisson process.
 pub fn arrivals(rate: f64, burst: usize, mut random: Rng) -> impl Iterator<Item = Duration> {
     let mut seconds = 0.0;
-    let groups = std::iter::repeat_with(move || {
-        seconds -= (1.0 - random.f64()).ln() * burst as f64 / rate;
+    let mut left_in_burst = 0;
+    std::iter::repeat_with(move || {
+        if left_in_burst == 0 {
+            let exponential = -(1.0 - random.f64()).ln();
+            seconds += exponential * burst as f64 / rate;
+            left_in_burst = burst;
+        }
+        left_in_burst -= 1;
         Duration::from_secs_f64(seconds)
-    });
-    groups.flat_map(move |due| std::iter::repeat_n(due, burst))
+    })
 }
 
-/// How likely each copy of each model is to get a request.
+/// One copy of one model.
+#[derive(Clone, Copy)]
+pub struct Destination {
+    /// An index into the models of the traffic.
+    pub model: usize,
+    pub copy: usize,
+}
+
+/// The probability that each copy of each model gets a request.
 pub struct Popularity {
-    /// A model's place in its traffic, a copy, and the sum of the shares up to and including that copy's.
-    choices: Vec<(usize, usize, f64)>,
+    destinations: Vec<Destination>,
+    /// For each destination, the sum of the weights up to and including its own.
+    cumulative_weights: Vec<f64>,
 }
 
 impl Popularity {
-    /// `copies` has the number of copies of each of the traffic's models.
-    pub fn new(traffic: &Traffic, copies: impl Iterator<Item = usize>) -> Self {
-        let mut choices = Vec::new();
+    /// `copy_counts` has the number of copies of each of the traffic's models.
+    pub fn new(traffic: &Traffic, copy_counts: &[usize]) -> Self {
+        let mut destinations = Vec::new();
+        let mut cumulative_weights = Vec::new();
         let mut sum = 0.0;
-        for (model, count) in copies.enumerate() {
+        for (model, &count) in copy_counts.iter().enumerate() {
             for copy in 0..count {
+                destinations.push(Destination { model, copy });
+                let rank = destinations.len() as f64;
                 sum += match traffic.zipf {
-                    Some(exponent) => ((choices.len() + 1) as f64).powf(-exponent),
+                    Some(exponent) => rank.powf(-exponent),
                     None => traffic.weights.as_ref().map_or(1.0, |weights| weights[model]) / count as f64,
                 };
-                choices.push((model, copy, sum));
+                cumulative_weights.push(sum);
             }
         }
-        Self { choices }
+        Self { destinations, cumulative_weights }
     }
 
-    /// A model and a copy.
-    pub fn draw(&self, random: &mut Rng) -> (usize, usize) {
-        let last = self.choices.len() - 1;
-        let point = random.f64() * self.choices[last].2;
-        let (model, copy, _) = self.choices[self.choices.partition_point(|choice| choice.2 <= point).min(last)];
-        (model, copy)
+    pub fn draw(&self, random: &mut Rng) -> Destination {
+        let last = self.destinations.len() - 1;
+        let point = random.f64() * self.cumulative_weights[last];
+        let index = self.cumulative_weights.partition_point(|&sum| sum <= point);
+        self.destinations[index.min(last)]
     }
 }
 
@@ -91,11 +107,11 @@ mod tests {
 
     #[track_caller]
     fn assert_shares(traffic: Traffic, copies: [usize; 2], expected: [((usize, usize), f64); 3]) {
-        let popularity = Popularity::new(&traffic, copies.into_iter());
+        let popularity = Popularity::new(&traffic, &copies);
         let mut random = Rng::with_seed(1);
         let draws: Vec<_> = (0..DRAWS).map(|_| popularity.draw(&mut random)).collect();
         for (choice, share) in expected {
-            let found = draws.iter().filter(|&&draw| draw == choice).count() as f64 / DRAWS as f64;
+            let found = draws.iter().filter(|draw| (draw.model, draw.copy) == choice).count() as f64 / DRAWS as f64;
             assert!((found - share).abs() < 0.01, "{choice:?} got {found}");
         }
     }

@@ -1,4 +1,5 @@
-//! Chooses the rates of a sweep: it doubles or halves until one holds and one does not, and then closes in.
+//! Searches for the highest rate that holds: the rate doubles or halves until one holds and one fails, and then the
+//! search bisects between them.
 
 use super::validate::RATES;
 
@@ -6,20 +7,23 @@ use super::validate::RATES;
 const CLOSE_ENOUGH: f64 = 1.05;
 
 #[derive(Default)]
-pub struct Search {
-    /// The highest rate that held.
-    pub held: Option<f64>,
-    /// The lowest that did not.
-    failed: Option<f64>,
+pub struct RateSearch {
+    pub highest_held: Option<f64>,
+    lowest_failed: Option<f64>,
 }
 
-impl Search {
-    /// The rate to try after `rate`, if any is worth trying.
+impl RateSearch {
+    /// Returns the rate to try after `rate`, if any is worth trying.
     pub fn next(&mut self, rate: f64, holds: bool) -> Option<f64> {
-        *(if holds { &mut self.held } else { &mut self.failed }) = Some(rate);
-        let next = match (self.held, self.failed) {
+        if holds {
+            self.highest_held = Some(rate);
+        } else {
+            self.lowest_failed = Some(rate);
+        }
+        let next = match (self.highest_held, self.lowest_failed) {
             (Some(held), Some(failed)) => (failed > held * CLOSE_ENOUGH).then(|| (held * failed).sqrt()),
-            _ => Some(if holds { rate * 2.0 } else { rate / 2.0 }),
+            _ if holds => Some(rate * 2.0),
+            _ => Some(rate / 2.0),
         };
         next.filter(|next| RATES.contains(next))
     }
@@ -30,9 +34,9 @@ mod tests {
     use super::*;
 
     fn highest(capacity: f64) -> (Option<f64>, usize) {
-        let mut search = Search::default();
+        let mut search = RateSearch::default();
         let steps = std::iter::successors(Some(100.0), |&rate| search.next(rate, rate <= capacity)).count();
-        (search.held, steps)
+        (search.highest_held, steps)
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! The messages that describe a model: its metadata, its configuration and its statistics.
 
 use prost::Message;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Serialize, Serializer};
 
 use super::types::datatype_of_number;
 
@@ -14,8 +14,7 @@ pub struct ModelRequest {
     pub version: String,
 }
 
-#[derive(Clone, Message, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Message, Serialize)]
 pub struct ModelMetadata {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -29,8 +28,7 @@ pub struct ModelMetadata {
     pub outputs: Vec<TensorMetadata>,
 }
 
-#[derive(Clone, Message, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Message, Serialize)]
 pub struct TensorMetadata {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -95,15 +93,13 @@ pub struct DynamicBatching {
     pub max_queue_delay_microseconds: u64,
 }
 
-#[derive(Clone, Message, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Message, Serialize)]
 pub struct StatisticsResponse {
     #[prost(message, repeated, tag = "1")]
     pub model_stats: Vec<ModelStatistics>,
 }
 
-#[derive(Clone, Message, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Message, Serialize)]
 pub struct ModelStatistics {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -121,13 +117,11 @@ pub struct ModelStatistics {
     #[prost(message, optional, tag = "6")]
     pub inference_stats: Option<InferStatistics>,
     /// vkserve neither sends nor reads these, but some clients expect the key.
-    #[serde(skip_deserializing)]
     #[prost(message, repeated, tag = "7")]
     pub batch_stats: Vec<()>,
 }
 
-#[derive(Clone, Message, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Message, Serialize)]
 pub struct InferStatistics {
     #[prost(message, optional, tag = "1")]
     pub success: Option<StatisticDuration>,
@@ -147,8 +141,7 @@ pub struct InferStatistics {
     pub cache_miss: Option<StatisticDuration>,
 }
 
-#[derive(Clone, Message, Serialize, Deserialize)]
-#[serde(default)]
+#[derive(Clone, Message, Serialize)]
 pub struct StatisticDuration {
     #[prost(uint64, tag = "1")]
     pub count: u64,

@@ -2,6 +2,7 @@
 
 use std::net::TcpListener;
 
+use actix_web::http::KeepAlive;
 use actix_web::{App, HttpResponse, HttpServer, web};
 use serde_json::{Value, json};
 
@@ -65,14 +66,18 @@ fn bench_speaks_json_to_a_server_without_tritons_extensions() {
     let app = move || {
         App::new().route("/a/v2/models/m", web::get().to(metadata)).route("/a/v2/models/m/infer", web::post().to(echo))
     };
-    let listener = TcpListener::bind(any_port()).unwrap();
-    let url = format!("http://{}/a/", listener.local_addr().unwrap());
-    let json_server = HttpServer::new(app).workers(1).disable_signals().listen(listener).unwrap().run();
-    let handle = json_server.handle();
-    RUNTIME.spawn(json_server);
-    let model = bench(&TestRepository::new(), &format!("--url {url} m"))["models"][0].take();
-    assert!(model["checked"].as_u64() > Some(0) && model["mean_batch"].is_null(), "{model}");
-    RUNTIME.block_on(handle.stop(false));
+    // Without keep-alive, the client finds each connection in its pool closed.
+    for keep_alive in [KeepAlive::default(), KeepAlive::Disabled] {
+        let listener = TcpListener::bind(any_port()).unwrap();
+        let url = format!("http://{}/a/", listener.local_addr().unwrap());
+        let server = HttpServer::new(app).workers(1).keep_alive(keep_alive).disable_signals();
+        let server = server.listen(listener).unwrap().run();
+        let handle = server.handle();
+        RUNTIME.spawn(server);
+        let model = bench(&TestRepository::new(), &format!("--url {url} m"))["models"][0].take();
+        assert!(model["checked"].as_u64() > Some(0) && model["mean_batch"].is_null(), "{model}");
+        RUNTIME.block_on(handle.stop(false));
+    }
 }
 
 #[test]

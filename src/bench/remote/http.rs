@@ -1,138 +1,186 @@
-//! The client's calls over HTTP.
+//! The client's calls over HTTP, with tensors as JSON or in Triton's binary tensor extension.
 
-use http_body_util::{BodyExt, Full};
-use hyper::header::{AUTHORIZATION, CONTENT_TYPE};
+use http_body_util::Full;
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue};
 use hyper::{Method, StatusCode};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use prost::bytes::Bytes;
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use serde_json::{Map, Value, json};
+use serde_json::Value;
 use tonic::body::Body;
 
-use super::{Link, Served};
-use crate::bench::endpoint::Request;
-use crate::error::error;
-use crate::protocol::{InferTensor, JSON_LENGTH, TensorContents, datatype, parse_datatype};
-use crate::{DType, Element, Result, Tensor, f16};
+use super::client::Client;
+use super::infer_parameters::infer_parameters;
+use crate::bench::endpoint::{Request, SendOptions};
+use crate::collections::CollectSmall;
+use crate::error::{bail, error};
+use crate::protocol::{
+    InferTensor, JSON_LENGTH, ModelStatistics, TensorContents, TensorMetadata, datatype, parse_datatype,
+};
+use crate::{DType, Result, Tensor};
 
+/// The characters that are percent-encoded in a model's name.
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
-#[derive(Deserialize)]
-struct Answer {
-    outputs: Vec<Output>,
+/// The body of a response: JSON, and the binary tensors that follow it.
+struct ResponseBody {
+    json: Value,
+    binary: Bytes,
 }
 
-#[derive(Deserialize)]
-struct Output {
-    datatype: String,
-    shape: Vec<i64>,
-    #[serde(default)]
-    parameters: Value,
-    #[serde(default)]
-    data: Value,
+pub async fn model_inputs(client: &Client, model: &str) -> Result<Vec<TensorMetadata>> {
+    let response = call(client, &model_path(model, ""), hyper::Request::default()).await?;
+    items(&response.json["inputs"]).iter().map(|input| tensor_metadata(client, input)).collect_small()
 }
 
-pub(super) async fn about<M: DeserializeOwned>(link: &Link, model: &str, what: &str) -> Result<M> {
-    call(link, &path(model, what), None).await.map(|(json, _)| json)
-}
-
-/// Whether the server has the extension for binary tensors.
-pub(super) async fn takes_bytes(link: &Link) -> bool {
-    let (metadata, _) = call::<Value>(link, "/v2", None).await.unwrap_or_default();
-    metadata["extensions"].as_array().is_some_and(|extensions| extensions.contains(&json!("binary_tensor_data")))
-}
-
-pub(super) async fn infer(served: &Served, request: Request, parameters: Vec<(&str, i64)>) -> Result<Vec<Tensor>> {
-    let mut parameters: Map<_, _> = parameters.into_iter().map(|(key, value)| (key.into(), value.into())).collect();
-    parameters.extend(served.binary.then(|| ("binary_data_output".into(), true.into())));
-    let describe = |(name, tensor): &(String, Tensor)| {
-        let mut input = json!({"name": name, "datatype": datatype(tensor.dtype()), "shape": tensor.shape()});
-        match served.binary {
-            true => input["parameters"] = json!({"binary_data_size": tensor.as_bytes().len()}),
-            false => input["data"] = to_json(tensor),
-        }
-        input
+/// Returns the counts of rows and batches of each version of a model.
+pub async fn model_statistics(client: &Client, model: &str) -> Result<Vec<ModelStatistics>> {
+    let response = call(client, &model_path(model, "/stats"), hyper::Request::default()).await?;
+    let counts = |version: &Value| ModelStatistics {
+        inference_count: version["inference_count"].as_u64().unwrap_or(0),
+        execution_count: version["execution_count"].as_u64().unwrap_or(0),
+        ..ModelStatistics::default()
     };
-    let json = json!({"parameters": parameters, "inputs": Vec::from_iter(request.iter().map(describe))}).to_string();
-    let json_end = served.binary.then_some(json.len());
-    let mut body = json.into_bytes();
-    request.iter().filter(|_| served.binary).for_each(|(_, tensor)| body.extend_from_slice(tensor.as_bytes()));
-
-    let (answer, mut rest) =
-        call::<Answer>(&served.link, &path(&served.name, "/infer"), Some((body, json_end))).await?;
-    let tensor = |Output { datatype, shape, parameters, data }| {
-        let raw = parameters["binary_data_size"].as_u64().map(|size| rest.split_to(rest.len().min(size as usize)));
-        let dtype = parse_datatype(&datatype)?;
-        let mut contents = TensorContents::default();
-        gather(&data, dtype, &mut contents);
-        // Only their likeness to other answers matters.
-        let datatype = if raw.is_none() && dtype == DType::F16 { "FP32".into() } else { datatype };
-        InferTensor { name: String::new(), datatype, shape, contents: Some(contents) }.take_tensor(raw.as_deref())
-    };
-    answer.outputs.into_iter().map(tensor).collect()
+    Ok(items(&response.json["model_stats"]).iter().map(counts).collect_small())
 }
 
-fn path(model: &str, what: &str) -> String {
-    format!("/v2/models/{}{what}", utf8_percent_encode(model, ESCAPED))
+pub async fn supports_binary_tensors(client: &Client) -> bool {
+    let Ok(response) = call(client, "/v2", hyper::Request::default()).await else { return false };
+    items(&response.json["extensions"]).iter().any(|extension| extension == "binary_tensor_data")
 }
 
-/// A `body` comes with the length of its JSON, if bytes follow that. So does the answer.
-async fn call<M: DeserializeOwned>(
-    link: &Link,
-    path: &str,
-    body: Option<(Vec<u8>, Option<usize>)>,
-) -> Result<(M, Bytes)> {
-    let mut request = hyper::Request::builder().uri(link.uri(path)?);
-    request = link.authorization.iter().fold(request, |request, value| request.header(AUTHORIZATION, value));
-    request = match &body {
-        None => request,
-        Some((_, None)) => request.method(Method::POST).header(CONTENT_TYPE, "application/json"),
-        Some((_, Some(end))) => request.method(Method::POST).header(JSON_LENGTH, *end),
-    };
-    let request = request.body(Body::new(Full::new(Bytes::from(body.unwrap_or_default().0))));
-    let response = link.client.request(request.map_err(|it| link.broken(&it))?).await.map_err(|it| link.broken(&it))?;
-    let (head, body) = response.into_parts();
-    let mut body = body.collect().await.map_err(|failure| link.broken(&failure))?.to_bytes();
+pub async fn infer(
+    client: &Client,
+    model: &str,
+    request: Request,
+    options: SendOptions,
+    is_binary: bool,
+) -> Result<Vec<Tensor>> {
+    let response = call(client, &model_path(model, "/infer"), infer_request(&request, options, is_binary)).await?;
+    read_outputs(client, response)
+}
+
+fn model_path(model: &str, route: &str) -> String {
+    format!("/v2/models/{}{route}", utf8_percent_encode(model, ESCAPED))
+}
+
+async fn call(client: &Client, path: &str, mut request: hyper::Request<Body>) -> Result<ResponseBody> {
+    *request.uri_mut() =
+        format!("{}{path}", client.path_prefix).parse().map_err(|failure| client.io_error(&failure))?;
+    if let Some(authorization) = &client.authorization {
+        request.headers_mut().insert(AUTHORIZATION, authorization.clone());
+    }
+    let response = client.send_http1(request).await.map_err(|failure| client.io_error(&*failure))?;
+    let (head, mut body) = response.into_parts();
     if head.status != StatusCode::OK {
         let json: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let url = &link.url;
-        let status = head.status;
         let cause = json["error"].as_str().unwrap_or("it gave no cause");
-        return Err(match status {
+        return Err(match head.status {
             StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => error!(Overloaded, "{cause}"),
-            _ => error!(ModelUnavailable, "{url} answered {status}: {cause}"),
+            status => error!(ModelUnavailable, "{} answered {status}: {cause}", client.url),
         });
     }
-    let json_end = head.headers.get(JSON_LENGTH).and_then(|end| end.to_str().ok()?.parse().ok());
-    let json = body.split_to(json_end.unwrap_or(usize::MAX).min(body.len()));
-    Ok((serde_json::from_slice(&json).map_err(|failure| link.broken(&failure))?, body))
+    let json_length = head.headers.get(JSON_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
+    let json = body.split_to(json_length.unwrap_or(usize::MAX).min(body.len()));
+    let json = serde_json::from_slice(&json).map_err(|failure| client.io_error(&failure))?;
+    Ok(ResponseBody { json, binary: body })
 }
 
-fn to_json(tensor: &Tensor) -> Value {
-    fn all<T: Element, V: Into<Value>>(tensor: &Tensor, convert: impl Fn(T) -> V) -> Value {
-        tensor.as_slice().unwrap_or_default().iter().map(|&value| convert(value)).collect()
+fn infer_request(request: &Request, options: SendOptions, is_binary: bool) -> hyper::Request<Body> {
+    let mut parameters = Value::Object(serde_json::Map::new());
+    for &(name, value) in &infer_parameters(options) {
+        parameters[name] = value.into();
     }
-    match tensor.dtype() {
-        DType::F32 => all::<f32, f32>(tensor, f32::from),
-        DType::F16 => all::<f16, f32>(tensor, f32::from),
-        DType::F64 => all::<f64, f64>(tensor, f64::from),
-        DType::I64 => all::<i64, i64>(tensor, i64::from),
-        DType::I32 => all::<i32, i64>(tensor, i64::from),
-        DType::I8 => all::<i8, i64>(tensor, i64::from),
-        DType::U8 => all::<u8, i64>(tensor, i64::from),
-        DType::Bool => all::<bool, bool>(tensor, bool::from),
+    if is_binary {
+        parameters["binary_data_output"] = true.into();
     }
+    let mut json = Value::Null;
+    json["parameters"] = parameters;
+    json["inputs"] =
+        Value::Array(request.iter().map(|(name, tensor)| input_json(name, tensor, is_binary)).collect_small());
+
+    let mut http_request = hyper::Request::<Body>::default();
+    *http_request.method_mut() = Method::POST;
+    let mut body = json.to_string().into_bytes();
+    if is_binary {
+        http_request.headers_mut().insert(JSON_LENGTH, body.len().into());
+        for (_, tensor) in request {
+            body.extend_from_slice(tensor.as_bytes());
+        }
+    } else {
+        http_request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    }
+    *http_request.body_mut() = Body::new(Full::new(Bytes::from(body)));
+    http_request
 }
 
-fn gather(data: &Value, dtype: DType, contents: &mut TensorContents) {
+fn input_json(name: &str, tensor: &Tensor, is_binary: bool) -> Value {
+    let mut input = Value::Null;
+    input["name"] = name.into();
+    input["datatype"] = datatype(tensor.dtype()).into();
+    input["shape"] = Value::Array(tensor.shape().iter().map(|&size| Value::from(size)).collect_small());
+    if is_binary {
+        input["parameters"]["binary_data_size"] = tensor.as_bytes().len().into();
+        return input;
+    }
+    // Generated integers are drawn as f64 values, so this conversion loses nothing.
+    let element = |value: f64| match tensor.dtype() {
+        DType::Bool => Value::Bool(value != 0.0),
+        dtype if dtype.is_float() => value.into(),
+        _ => (value as i64).into(),
+    };
+    input["data"] = Value::Array(tensor.iter_f64().map(element).collect_small());
+    input
+}
+
+fn read_outputs(client: &Client, response: ResponseBody) -> Result<Vec<Tensor>> {
+    let ResponseBody { json, mut binary } = response;
+    let Some(outputs) = json["outputs"].as_array() else { bail!(Io, "{}: the response has no outputs", client.url) };
+    let mut tensors = Vec::new();
+    for output in outputs {
+        let TensorMetadata { name, mut datatype, shape } = tensor_metadata(client, output)?;
+        let binary_size = output["parameters"]["binary_data_size"].as_u64();
+        let raw = binary_size.map(|size| binary.split_to(binary.len().min(size as usize)));
+        let dtype = parse_datatype(&datatype)?;
+        let mut contents = TensorContents::default();
+        flatten_into(&mut contents, &output["data"], dtype);
+        // Outputs are only compared with each other, so f16 values in JSON can stay f32.
+        if raw.is_none() && dtype == DType::F16 {
+            datatype = "FP32".into();
+        }
+        tensors.push(InferTensor { name, datatype, shape, contents: Some(contents) }.take_tensor(raw.as_deref())?);
+    }
+    Ok(tensors)
+}
+
+fn tensor_metadata(client: &Client, tensor: &Value) -> Result<TensorMetadata> {
+    let shape: Option<Vec<_>> = items(&tensor["shape"]).iter().map(Value::as_i64).collect_small();
+    let (Some(datatype), Some(shape)) = (tensor["datatype"].as_str(), shape) else {
+        bail!(Io, "{}: a tensor has no valid datatype and shape", client.url);
+    };
+    let name = tensor["name"].as_str().unwrap_or_default();
+    Ok(TensorMetadata { name: name.into(), datatype: datatype.into(), shape })
+}
+
+/// Returns the items of an array, and none for any other value.
+fn items(array: &Value) -> &[Value] {
+    array.as_array().map_or(&[], Vec::as_slice)
+}
+
+/// Appends the elements of a possibly nested array. An element of the wrong type is left out, which later shows as a
+/// tensor with too few elements.
+fn flatten_into(contents: &mut TensorContents, data: &Value, dtype: DType) -> Option<()> {
     match (data, dtype) {
-        (Value::Array(items), _) => items.iter().for_each(|item| gather(item, dtype, contents)),
-        (_, DType::F32 | DType::F16) => contents.floats.extend(data.as_f64().map(|value| value as f32)),
-        (_, DType::F64) => contents.doubles.extend(data.as_f64()),
-        (_, DType::I64) => contents.longs.extend(data.as_i64()),
-        (_, DType::I32 | DType::I8) => contents.ints.extend(data.as_i64().map(|value| value as i32)),
-        (_, DType::U8) => contents.unsigned.extend(data.as_u64().map(|value| value as u32)),
-        (_, DType::Bool) => contents.bools.extend(data.as_bool()),
+        (Value::Array(items), _) => {
+            for item in items {
+                flatten_into(contents, item, dtype);
+            }
+        }
+        (_, DType::F32 | DType::F16) => contents.floats.push(data.as_f64()? as f32),
+        (_, DType::F64) => contents.doubles.push(data.as_f64()?),
+        (_, DType::I64) => contents.longs.push(data.as_i64()?),
+        (_, DType::I32 | DType::I8) => contents.ints.push(data.as_i64()? as i32),
+        (_, DType::U8) => contents.unsigned.push(data.as_u64()? as u32),
+        (_, DType::Bool) => contents.bools.push(data.as_bool()?),
     }
+    Some(())
 }

@@ -1,131 +1,111 @@
-//! A client of any server of the Open Inference Protocol, for the traffic to go to in place of an engine.
+//! A client of the Open Inference Protocol, so that the load generator can drive a server instead of an engine.
 
+mod client;
 mod grpc;
 mod http;
+mod infer_parameters;
 
 use std::fmt;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use hyper::Uri;
 use hyper::header::HeaderValue;
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
-use prost::Message;
-use serde::de::DeserializeOwned;
 use tokio::runtime::Handle;
 
-use super::endpoint::{Call, Endpoint, Request, Terms, wait};
-use super::host::{Host, Opened, Place};
-use super::plan::ModelPlan;
-use crate::error::{bail, error};
-use crate::protocol::{AbortOnDrop, ModelMetadata, StatisticsResponse, TaskThread, TensorMetadata, parse_datatype};
-use crate::{Axis, Engine, EngineStats, Error, ErrorKind, ModelStats, Priority, Result, TensorInfo};
+use self::client::Client;
+use super::definition::ModelDefinition;
+use super::endpoint::{Endpoint, Request, ResponseFuture, SendOptions, block_on};
+use super::system::{ModelLocation, OpenedModel, SystemUnderTest};
+use crate::collections::CollectSmall;
+use crate::error::error;
+use crate::protocol::{AbortOnDrop, TaskThread, TensorMetadata, parse_datatype};
+use crate::{Axis, Engine, EngineStats, ErrorKind, ModelStats, Result, Tensor, TensorInfo};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// A model may be loaded on its first use.
+/// This is long because a server may load a model on its first use.
 const METADATA_TIMEOUT: Duration = Duration::from_secs(600);
 const STATISTICS_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// A server to put under load, with [`Scenario::run_remote`](super::Scenario::run_remote).
+/// A server to put under load, with [`Scenario::run_remote`](crate::bench::Scenario::run_remote).
 pub struct Remote {
-    link: Link,
+    client: Arc<Client>,
+    /// The thread that runs the connections, encodes requests and decodes responses.
     thread: TaskThread,
 }
 
-#[derive(Clone)]
-struct Link {
-    /// As it was given, without a final slash.
-    url: String,
-    is_grpc: bool,
-    authorization: Option<HeaderValue>,
-    client: Client<HttpConnector, tonic::body::Body>,
-}
-
-/// One of its models.
-struct Served {
-    link: Link,
+/// One of a server's models.
+struct RemoteModel {
+    client: Arc<Client>,
     name: String,
-    /// Whether tensors go over HTTP as bytes, and not as JSON.
-    binary: bool,
-    thread: Handle,
+    /// Over HTTP, tensors are sent as bytes if this is set, and as JSON otherwise.
+    binary_tensors: bool,
+    runtime: Handle,
 }
 
 impl Remote {
-    /// The server at `http://HOST:PORT[/PREFIX]` or `grpc://HOST:PORT`. It does not connect yet.
+    /// Creates a client of the server at `http://HOST:PORT[/PREFIX]` or `grpc://HOST:PORT`, without connecting yet.
     pub fn new(url: &str) -> Result<Self> {
-        let uri = url.parse::<Uri>().ok().filter(|uri| uri.host().is_some() && uri.query().is_none());
-        let is_grpc = match uri.as_ref().and_then(Uri::scheme_str) {
-            Some("http") => false,
-            Some("grpc") => true,
-            _ => bail!(InvalidInput, "\"{url}\" is not a server; write http://HOST:PORT or grpc://HOST:PORT"),
-        };
-        let mut connector = HttpConnector::new();
-        connector.set_nodelay(true);
-        connector.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        let client = Client::builder(TokioExecutor::new()).http2_only(is_grpc).build(connector);
-        let link = Link { url: url.trim_end_matches('/').into(), is_grpc, authorization: None, client };
-        Ok(Self { link, thread: TaskThread::start("vkserve-bench")? })
+        Ok(Self { client: Arc::new(Client::new(url)?), thread: TaskThread::start("vkserve-bench")? })
     }
 
     /// Sends this bearer token with each call.
     pub fn token(mut self, token: &str) -> Result<Self> {
-        let value = HeaderValue::try_from(format!("Bearer {token}"));
-        self.link.authorization = Some(value.map_err(|_| error!(InvalidInput, "a token must be printable ASCII"))?);
+        let header = HeaderValue::try_from(format!("Bearer {token}"));
+        let header = header.map_err(|_| error!(InvalidInput, "a token must be printable ASCII"))?;
+        self.client = Arc::new(self.client.with_authorization(header)?);
         Ok(self)
     }
 
-    /// The rows and the batches that a model has run, if the server tells.
-    fn batches(&self, name: &str) -> Option<(u64, u64)> {
-        let link = self.link.clone();
-        let name = name.to_owned();
-        let ask = async move { link.about::<StatisticsResponse>(&name, ("/stats", "ModelStatistics")).await };
-        let statistics = self.ask(STATISTICS_TIMEOUT, ask);
-        let versions = statistics.ok()?.model_stats.into_iter().map(|it| (it.inference_count, it.execution_count));
-        versions.reduce(|a, b| (a.0.saturating_add(b.0), a.1.saturating_add(b.1)))
+    /// Returns the counts of rows and batches that a model has run, if the server reports them.
+    fn model_stats(&self, name: &str) -> Option<ModelStats> {
+        let client = &self.client;
+        let fetch = pin!(async {
+            match client.is_grpc {
+                true => grpc::model_statistics(client, name).await,
+                false => http::model_statistics(client, name).await,
+            }
+        });
+        let versions = self.run_within(STATISTICS_TIMEOUT, fetch).ok()?;
+        let mut stats = ModelStats::blank(name);
+        for version in &versions {
+            stats.rows = stats.rows.saturating_add(version.inference_count);
+            stats.batches = stats.batches.saturating_add(version.execution_count);
+        }
+        (!versions.is_empty()).then_some(stats)
     }
 
-    fn ask<T: Send + 'static>(
-        &self,
-        limit: Duration,
-        call: impl Future<Output = Result<T>> + Send + 'static,
-    ) -> Result<T> {
-        let late = error!(DeadlineExceeded, "{} did not answer within {limit:?}", self.link.url);
-        wait(start(&self.thread.handle, async move { tokio::time::timeout(limit, call).await.unwrap_or(Err(late)) }))
+    /// Runs `calls` on this thread. Their sockets and timers are driven by the client's thread.
+    fn run_within<T>(&self, limit: Duration, calls: Pin<&mut dyn Future<Output = Result<T>>>) -> Result<T> {
+        let _runtime = self.thread.handle.enter();
+        let outcome = block_on(tokio::time::timeout(limit, calls));
+        outcome.map_err(|_| error!(DeadlineExceeded, "{} did not answer within {limit:?}", self.client.url))?
     }
 }
 
-impl Host for Remote {
-    fn open(&self, model: &ModelPlan) -> Result<Opened> {
-        let link = self.link.clone();
-        let name = model.name.clone();
-        let thread = self.thread.handle.clone();
-        let (served, metadata) = self.ask(METADATA_TIMEOUT, async move {
-            let metadata: ModelMetadata = link.about(&name, ("", "ModelMetadata")).await?;
-            let binary = link.is_grpc || http::takes_bytes(&link).await;
-            Ok((Served { link, name, binary, thread }, metadata))
-        })?;
-        let describe = |TensorMetadata { name, datatype, shape }| {
-            // Metadata names no axes. Inputs whose axes are free in the same place mostly share their sizes.
-            let axis =
-                |(at, size): (_, i64)| size.try_into().map_or(Axis::Dynamic(Some(format!("axis{at}"))), Axis::Fixed);
-            Ok(TensorInfo::new(
-                name,
-                parse_datatype(&datatype)?,
-                Some(shape.into_iter().enumerate().map(axis).collect()),
-            ))
-        };
-        let inputs = metadata.inputs.into_iter().map(describe).collect::<Result<_>>()?;
-        Ok(Opened { endpoint: Box::new(Arc::new(served)), inputs, place: Place::Server(self.link.url.clone()) })
+impl SystemUnderTest for Remote {
+    fn open(&self, model: &ModelDefinition) -> Result<OpenedModel> {
+        let client = &self.client;
+        let name = &model.name;
+        let fetch = pin!(async {
+            if client.is_grpc {
+                return Ok((grpc::model_inputs(client, name).await?, true));
+            }
+            let inputs = http::model_inputs(client, name).await?;
+            Ok((inputs, http::supports_binary_tensors(client).await))
+        });
+        let (inputs, binary_tensors) = self.run_within(METADATA_TIMEOUT, fetch)?;
+        let runtime = self.thread.handle.clone();
+        let model = RemoteModel { client: client.clone(), name: name.clone(), binary_tensors, runtime };
+        Ok(OpenedModel {
+            endpoint: Box::new(Arc::new(model)),
+            inputs: inputs.iter().map(tensor_info).collect_small::<Result<_>>()?,
+            location: ModelLocation::Server { url: client.url.clone() },
+        })
     }
 
-    fn stats(&self, models: &[ModelPlan]) -> EngineStats {
-        let stats = |model: &ModelPlan| {
-            let (rows, batches) = self.batches(&model.name)?;
-            Some(ModelStats { rows, batches, ..ModelStats::blank(&model.name) })
-        };
-        EngineStats { models: models.iter().map_while(stats).collect(), ..EngineStats::default() }
+    fn stats(&self, models: &[ModelDefinition]) -> EngineStats {
+        let models = models.iter().map_while(|model| self.model_stats(&model.name)).collect_small();
+        EngineStats { models, ..EngineStats::default() }
     }
 
     fn engine(&self) -> Option<&Engine> {
@@ -135,59 +115,47 @@ impl Host for Remote {
 
 impl fmt::Debug for Remote {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Remote").field(&self.link.url).finish()
+        f.debug_tuple("Remote").field(&self.client.url).finish()
     }
 }
 
-impl Endpoint for Arc<Served> {
-    fn send(&self, request: &Request, terms: Terms) -> Call {
-        let served = self.clone();
-        let request = request.clone();
-        Box::pin(start(&self.thread, async move {
-            let level =
-                terms.priority.filter(|&it| it != Priority::Normal).map(|it| if it == Priority::High { 1 } else { 3 });
-            let left =
-                terms.deadline.map(|end| end.saturating_duration_since(Instant::now()).as_micros().max(1) as i64);
-            let parameters = [("priority", level), ("timeout", left)].into_iter().filter_map(|it| Some((it.0, it.1?)));
-            let parameters = parameters.collect();
-            let answer = match served.link.is_grpc {
-                true => grpc::infer(&served, request, parameters).await,
-                false => http::infer(&served, request, parameters).await,
-            };
-            // The protocol has one status for a full queue and for a timeout.
-            let is_late = |error: &Error| error.kind() == ErrorKind::Overloaded && !error.to_string().contains("queue");
-            answer.map_err(|it| if left.is_some() && is_late(&it) { error!(DeadlineExceeded, "{it}") } else { it })
-        }))
+/// The protocol's metadata does not name axes. A dynamic axis is named after its position, because inputs that are dynamic
+/// in the same position usually share that size.
+fn tensor_info(metadata: &TensorMetadata) -> Result<TensorInfo> {
+    let mut axes = Vec::new();
+    for (position, &size) in metadata.shape.iter().enumerate() {
+        axes.push(match usize::try_from(size) {
+            Ok(size) => Axis::Fixed(size),
+            Err(_) => Axis::Dynamic(Some(format!("axis{position}"))),
+        });
+    }
+    Ok(TensorInfo::new(metadata.name.clone(), parse_datatype(&metadata.datatype)?, Some(axes)))
+}
+
+impl RemoteModel {
+    async fn infer(self: Arc<Self>, request: Request, options: SendOptions) -> Result<Vec<Tensor>> {
+        let response = match self.client.is_grpc {
+            true => grpc::infer(&self.client, &self.name, request, options).await,
+            false => http::infer(&self.client, &self.name, request, options, self.binary_tensors).await,
+        };
+        response.map_err(|error| {
+            // The protocol has one status for both a full queue and a timeout, so only the message tells them apart.
+            let is_timeout = options.deadline.is_some()
+                && error.kind() == ErrorKind::Overloaded
+                && !error.to_string().contains("queue");
+            if is_timeout { error!(DeadlineExceeded, "{error}") } else { error }
+        })
+    }
+}
+
+impl Endpoint for Arc<RemoteModel> {
+    fn send(&self, request: &Request, options: SendOptions) -> ResponseFuture {
+        let inference: ResponseFuture = Box::pin(self.clone().infer(request.clone(), options));
+        let task = AbortOnDrop(self.runtime.spawn(inference));
+        Box::pin(async move { task.await.map_err(|failure| error!(Internal, "the client failed: {failure}"))? })
     }
 
     fn is_parked(&self) -> bool {
         false
     }
-}
-
-impl Link {
-    /// `route` is the end of the path for HTTP, and the method for gRPC.
-    async fn about<M: Message + DeserializeOwned + Default>(&self, model: &str, route: (&str, &str)) -> Result<M> {
-        if self.is_grpc { grpc::about(self, route.1, model).await } else { http::about(self, model, route.0).await }
-    }
-
-    fn uri(&self, path: &str) -> Result<Uri> {
-        let rest = self.url.split_once("://").unwrap_or_default().1;
-        format!("http://{rest}{path}").parse().map_err(|failure| self.broken(&failure))
-    }
-
-    /// With the innermost cause, which is the one that tells something.
-    fn broken(&self, failure: &(dyn std::error::Error + 'static)) -> Error {
-        let cause = std::iter::successors(Some(failure), |failure| failure.source()).last().unwrap_or(failure);
-        error!(Io, "{}: {cause}", self.url)
-    }
-}
-
-/// Runs `call` on the client's thread, until it is dropped.
-fn start<T: Send + 'static, F>(thread: &Handle, call: F) -> impl Future<Output = Result<T>> + Send + use<T, F>
-where
-    F: Future<Output = Result<T>> + Send + 'static,
-{
-    let task = AbortOnDrop(thread.spawn(call));
-    async move { task.await.map_err(|failure| error!(Internal, "the client failed: {failure}"))? }
 }

@@ -1,111 +1,155 @@
-//! A report in words and tables, for a terminal and for the HTML page.
+//! Formats a report as text. The HTML page uses the same sentences and table cells.
 
 use std::fmt;
 
 use bytesize::ByteSize;
 use comfy_table::{CellAlignment, Table, presets};
 
-use super::{Hosting, Latency, ModelReport, PhaseReport, Report, SweepReport};
+use super::fields::{HostedModel, Latency, ModelReport, PhaseReport, Report, SweepReport};
+use crate::collections::CollectSmall;
 
-/// A header and rows. The first `LEFT` columns hold words, and the others numbers.
-pub type Cells = Vec<Vec<String>>;
-pub const LEFT: usize = 2;
+/// The cells of a table, row by row. The first row is the header.
+pub type TableCells = Vec<Vec<String>>;
+/// This many columns of a table hold words and are aligned left. The others hold numbers.
+pub const TEXT_COLUMNS: usize = 2;
+
+const PHASE_HEADER: [&str; 10] =
+    ["Model", "Traffic", "Per second", "Goodput", "p50 ms", "p99 ms", "p99.9 ms", "Batch", "Refused", "Expired"];
+const SWEEP_HEADER: [&str; 4] = ["Rate", "Holds", "In time", "p99 ms"];
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if !self.title.is_empty() {
             writeln!(f, "{}\n", self.title)?;
         }
-        self.hosted.iter().flat_map(Hosting::lines).try_for_each(|line| writeln!(f, "{line}"))?;
+        write_lines(f, &self.hosting_lines())?;
         for phase in &self.phases {
             writeln!(f, "\n{}", phase.heading())?;
-            write_table(f, self.cells(phase))?;
-            self.remarks(phase).iter().try_for_each(|remark| writeln!(f, "{remark}"))?;
+            write_table(f, self.phase_table(phase))?;
+            write_lines(f, &self.phase_remarks(phase))?;
             if let Some(sweep) = &phase.sweep {
                 writeln!(f)?;
-                write_table(f, sweep.cells())?;
+                write_table(f, sweep.table())?;
             }
         }
         Ok(())
     }
 }
 
-fn write_table(f: &mut fmt::Formatter<'_>, cells: Cells) -> fmt::Result {
+fn write_lines(f: &mut fmt::Formatter<'_>, lines: &[String]) -> fmt::Result {
+    for line in lines {
+        writeln!(f, "{line}")?;
+    }
+    Ok(())
+}
+
+fn write_table(f: &mut fmt::Formatter<'_>, cells: TableCells) -> fmt::Result {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING).add_rows(cells);
     for (index, column) in table.column_iter_mut().enumerate() {
         column.set_padding((0, 2));
-        column.set_cell_alignment(if index < LEFT { CellAlignment::Left } else { CellAlignment::Right });
+        column.set_cell_alignment(if index < TEXT_COLUMNS { CellAlignment::Left } else { CellAlignment::Right });
     }
-    table.lines().try_for_each(|line| writeln!(f, "{}", line.trim_end()))
+    for line in table.lines() {
+        writeln!(f, "{}", line.trim_end())?;
+    }
+    Ok(())
+}
+
+fn table_with_header(header: &[&str]) -> TableCells {
+    vec![header.iter().map(|&title| title.to_owned()).collect_small()]
 }
 
 impl Report {
-    pub(super) fn cells(&self, phase: &PhaseReport) -> Cells {
-        let header = [
-            "Model",
-            "Traffic",
-            "Per second",
-            "Goodput",
-            "p50 ms",
-            "p99 ms",
-            "p99.9 ms",
-            "Batch",
-            "Refused",
-            "Expired",
-        ];
-        let rows = self.rows_of(phase).map(|model| {
-            let Latency { p50_ms, p99_ms, p999_ms, .. } = model.latency;
-            let figures = [Some(model.throughput), Some(model.goodput), p50_ms, p99_ms, p999_ms, model.mean_batch];
-            let counts = [model.refused, model.expired].map(|count| count.to_string());
-            [model.name.clone(), model.traffic()].into_iter().chain(figures.map(figure)).chain(counts).collect()
-        });
-        [header.map(String::from).into()].into_iter().chain(rows).collect()
+    /// Says where each model ran, why it was not batched, and which fallbacks it had.
+    pub(super) fn hosting_lines(&self) -> Vec<String> {
+        let mut lines = Vec::new();
+        for hosted in &self.hosted {
+            let name = &hosted.name;
+            lines.push(hosted.summary());
+            if let Some(reason) = &hosted.unbatchable {
+                lines.push(format!("{name} is not batched: {reason}"));
+            }
+            for fallback in &hosted.fallbacks {
+                lines.push(format!("{name}: {fallback}"));
+            }
+        }
+        lines
     }
 
-    /// What does not fit the table.
-    pub(super) fn remarks(&self, phase: &PhaseReport) -> Vec<String> {
-        let mut remarks: Vec<_> = self.rows_of(phase).flat_map(ModelReport::remarks).collect();
-        let sum = |count: fn(&ModelReport) -> u64| self.rows_of(phase).map(count).sum::<u64>();
-        let checked = sum(|it| it.checked);
-        let answered = sum(|it| it.answered);
-        let wrong = sum(|it| it.wrong);
+    pub(super) fn phase_table(&self, phase: &PhaseReport) -> TableCells {
+        let mut table = table_with_header(&PHASE_HEADER);
+        for row in &self.rows_of(phase) {
+            table.push(vec![
+                row.name.clone(),
+                row.traffic_summary(),
+                figure(Some(row.throughput)),
+                figure(Some(row.goodput)),
+                figure(row.latency.p50_ms),
+                figure(row.latency.p99_ms),
+                figure(row.latency.p999_ms),
+                figure(row.mean_batch),
+                row.refused.to_string(),
+                row.expired.to_string(),
+            ]);
+        }
+        table
+    }
+
+    /// Returns sentences for the results that have no column in the phase's table.
+    pub(super) fn phase_remarks(&self, phase: &PhaseReport) -> Vec<String> {
+        let mut remarks = Vec::new();
+        let mut checked = 0;
+        let mut answered = 0;
+        let mut wrong = 0;
+        for row in &self.rows_of(phase) {
+            row.add_remarks(&mut remarks);
+            checked += row.checked;
+            answered += row.answered;
+            wrong += row.wrong;
+        }
         remarks.push(format!("{checked} of {answered} answers were compared with solo runs, and {wrong} were wrong."));
         if phase.loads > 0 {
             let PhaseReport { loads, new_pipelines, .. } = phase;
-            remarks
-                .push(format!("Meanwhile there were {loads} loads and unloads, with {new_pipelines} new pipelines."));
+            let churn = format!("Meanwhile there were {loads} loads and unloads, with {new_pipelines} new pipelines.");
+            remarks.push(churn);
         }
-        for device in phase.devices.iter().filter(|device| device.peak_reserved_bytes > 0) {
-            let budget =
-                device.budget_bytes.map_or(String::new(), |bytes| format!(" of a budget of {}", ByteSize(bytes)));
-            remarks.push(format!("{} has held at most {}{budget}.", device.id, ByteSize(device.peak_reserved_bytes)));
+        for device in &phase.devices {
+            if device.peak_reserved_bytes > 0 {
+                let peak = ByteSize(device.peak_reserved_bytes);
+                remarks.push(match device.budget_bytes {
+                    Some(budget) => {
+                        format!("{} has held at most {peak} of a budget of {}.", device.id, ByteSize(budget))
+                    }
+                    None => format!("{} has held at most {peak}.", device.id),
+                });
+            }
         }
-        if let Some(SweepReport { quantile, highest_rate, steps }) = &phase.sweep {
-            let share = format!("{} answered within the target", percent(Some(*quantile)));
-            remarks.push(match highest_rate {
-                None => format!("No rate had {share}."),
-                Some(_) if steps.iter().all(|step| step.holds) => {
-                    format!("Every rate up to {} requests/s had {share}; no higher was tried.", figure(*highest_rate))
-                }
-                Some(_) => format!("The highest rate with {share} was {} requests/s.", figure(*highest_rate)),
-            });
+        if let Some(sweep) = &phase.sweep {
+            remarks.push(sweep.conclusion());
         }
         remarks
     }
 }
 
-impl Hosting {
-    pub(super) fn lines(&self) -> Vec<String> {
-        let Self { name, copies, device, device_name, precision, .. } = self;
-        let copies = if *copies > 1 { format!(" in {copies} copies") } else { String::new() };
-        let tier = self.tier.as_ref().map_or(String::new(), |tier| format!(" ({device_name}), {tier} tier"));
-        let precision: String = precision.iter().map(|precision| format!(", {precision}")).collect();
-        let shapes: String = self.shapes.iter().map(|(input, shape)| format!(", {input} {shape:?}")).collect();
-        let unbatchable = self.unbatchable.iter().map(|reason| format!("{name} is not batched: {reason}"));
-        let fallbacks = self.fallbacks.iter().map(|fallback| format!("{name}: {fallback}"));
-        let first = format!("{name}{copies} on {device}{tier}{precision}{shapes}");
-        [first].into_iter().chain(unbatchable).chain(fallbacks).collect()
+impl HostedModel {
+    /// Returns a line such as `resnet in 8 copies on vulkan:0 (NVIDIA H100), matrix tier, f16, x [1, 3, 224, 224]`.
+    fn summary(&self) -> String {
+        let mut line = self.name.clone();
+        if self.copies > 1 {
+            line += &format!(" in {} copies", self.copies);
+        }
+        line += &format!(" on {}", self.device);
+        if let Some(tier) = &self.tier {
+            line += &format!(" ({}), {tier} tier", self.device_name);
+        }
+        if let Some(precision) = &self.precision {
+            line += &format!(", {precision}");
+        }
+        for (input, shape) in &self.shapes {
+            line += &format!(", {input} {shape:?}");
+        }
+        line
     }
 }
 
@@ -116,59 +160,78 @@ impl PhaseReport {
 }
 
 impl ModelReport {
-    /// Its name, told apart from the same model's at another priority.
+    /// Returns the model's name, with the priority unless that is normal. A phase may send one model two priorities.
     pub(super) fn label(&self) -> String {
         if self.priority == "normal" { self.name.clone() } else { format!("{} ({})", self.name, self.priority) }
     }
 
-    fn traffic(&self) -> String {
-        let pace = match self.concurrency {
+    fn traffic_summary(&self) -> String {
+        let load = match self.concurrency {
             Some(1) => "1 caller".to_owned(),
             Some(callers) => format!("{callers} callers"),
             None => format!("{}/s", figure(self.rate)),
         };
-        if self.priority == "normal" { pace } else { format!("{pace}, {}", self.priority) }
+        if self.priority == "normal" { load } else { format!("{load}, {}", self.priority) }
     }
 
-    fn remarks(&self) -> Vec<String> {
+    fn add_remarks(&self, remarks: &mut Vec<String>) {
         let Self { page_ins, parked, expiry, .. } = self;
-        let times = |it: &Latency| {
-            format!("p50 {}, p99 {}, max {} ms", figure(it.p50_ms), figure(it.p99_ms), figure(it.max_ms))
-        };
         let name = self.label();
-        let mut remarks = Vec::new();
         if let Some(target) = self.target_ms {
             remarks.push(format!("{name}: {} of requests were answered within {target} ms.", percent(self.on_time)));
         }
         if page_ins + parked.count > 0 {
-            let count = parked.count;
-            remarks.push(format!("{name}: {page_ins} page-ins; {count} requests found it parked: {}.", times(parked)));
+            let times = quantiles(parked);
+            remarks.push(format!("{name}: {page_ins} page-ins; {} requests found it parked: {times}.", parked.count));
         }
         if expiry.count > 0 {
-            remarks.push(format!("{name}: expired requests were answered after their deadline by {}.", times(expiry)));
+            let times = quantiles(expiry);
+            remarks.push(format!("{name}: expired requests were answered after their deadline by {times}."));
         }
-        remarks
     }
 }
 
 impl SweepReport {
-    pub(super) fn cells(&self) -> Cells {
-        let rows = self.steps.iter().map(|step| {
+    pub(super) fn table(&self) -> TableCells {
+        let mut table = table_with_header(&SWEEP_HEADER);
+        for step in &self.steps {
+            let rate = format!("{}/s", figure(Some(step.rate)));
             let holds = if step.holds { "yes" } else { "no" };
-            vec![format!("{}/s", figure(Some(step.rate))), holds.to_owned(), percent(step.on_time), figure(step.p99_ms)]
-        });
-        [["Rate", "Holds", "In time", "p99 ms"].map(String::from).into()].into_iter().chain(rows).collect()
+            table.push(vec![rate, holds.to_owned(), percent(step.on_time), figure(step.p99_ms)]);
+        }
+        table
+    }
+
+    fn conclusion(&self) -> String {
+        let goal = format!("{} answered within the target", percent(Some(self.quantile)));
+        let rate = figure(self.highest_rate);
+        if self.highest_rate.is_none() {
+            format!("No rate had {goal}.")
+        } else if self.steps.iter().all(|step| step.holds) {
+            format!("Every rate up to {rate} requests/s had {goal}; no higher was tried.")
+        } else {
+            format!("The highest rate with {goal} was {rate} requests/s.")
+        }
     }
 }
 
-/// At least three digits, or two below 0.1.
+fn quantiles(times: &Latency) -> String {
+    format!("p50 {}, p99 {}, max {} ms", figure(times.p50_ms), figure(times.p99_ms), figure(times.max_ms))
+}
+
+/// Formats a value with three significant digits, but with no more than three decimals and no rounding of whole digits.
 fn figure(value: Option<f64>) -> String {
     let Some(value) = value else { return "-".to_owned() };
-    let decimals = [100.0, 10.0, 1.0].iter().filter(|&&bound| value < bound && value != 0.0).count();
+    let decimals = match value {
+        0.0 | 100.0.. => 0,
+        10.0.. => 1,
+        1.0.. => 2,
+        _ => 3,
+    };
     format!("{value:.decimals$}")
 }
 
-/// Rounded down, so that 100% means all.
+/// Formats a share as a percentage. The figure is rounded down, so that 100% means all.
 fn percent(share: Option<f64>) -> String {
     share.map_or("-".to_owned(), |share| format!("{}%", (share * 1e4 + 1e-9).floor() / 1e2))
 }

@@ -1,4 +1,4 @@
-//! What a scenario consists of, in the shape of its TOML file. docs/benchmarking.md describes each key.
+//! The definition of a scenario, and how it is read from a TOML file. docs/benchmarking.md describes each key.
 
 use std::path::PathBuf;
 use std::time::Duration;
@@ -15,26 +15,28 @@ const VERSION: u64 = 1;
 pub type Shapes = SortedMap<String, Vec<usize>>;
 
 #[derive(Clone, Debug, Default)]
-pub struct Plan {
+pub struct ScenarioDefinition {
     pub title: String,
     pub seed: u64,
     pub engine: Overrides<EngineBuilder>,
-    pub models: Vec<ModelPlan>,
+    pub models: Vec<ModelDefinition>,
     pub phases: Vec<Phase>,
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct ModelPlan {
+pub struct ModelDefinition {
     pub name: String,
     pub path: PathBuf,
-    /// Takes the place of `path` in a scenario that a program has built.
+    /// A scenario that a program has built gives this instead of `path`.
     pub spec: Option<ModelSpec>,
     pub options: Overrides<ModelSpec>,
     pub copies: Option<usize>,
 
     pub shapes: Vec<Shapes>,
+    /// The lowest and the highest value of some inputs.
     pub values: SortedMap<String, [f64; 2]>,
-    pub pool: Option<usize>,
+    pub pool_size: Option<usize>,
+    /// The number of the pool's requests whose outputs are checked.
     pub checked: Option<usize>,
     pub tolerance: Option<f64>,
 }
@@ -47,7 +49,7 @@ pub struct Phase {
     pub traffic: Vec<Traffic>,
     /// Models that are loaded, called once and unloaded, in turn, while the phase is measured.
     pub churn: Vec<String>,
-    /// Varies the rate of the first traffic.
+    /// A sweep varies the rate of the first source of traffic.
     pub sweep: Option<Sweep>,
 }
 
@@ -75,9 +77,9 @@ pub struct RelativeRate {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Sweep {
-    /// The share of requests that must be answered rightly within the target.
+    /// The share of requests that must be answered correctly within the target.
     pub quantile: f64,
-    /// The most rates to try.
+    /// The largest number of rates to try.
     pub steps: usize,
 }
 
@@ -101,10 +103,10 @@ impl Default for Sweep {
     }
 }
 
-impl Plan {
+impl ScenarioDefinition {
     pub fn parse(text: &str) -> Result<Self> {
         let mut table = toml::read_versioned(text, "scenario", VERSION)?;
-        let mut plan = Self {
+        let mut scenario = Self {
             title: table.get("title")?.unwrap_or_default(),
             seed: table.get("seed")?.unwrap_or_default(),
             engine: Overrides::default(),
@@ -113,42 +115,69 @@ impl Plan {
         };
         if let Some(engine) = table.take("engine") {
             let mut engine = TableReader::new(&engine)?;
-            plan.engine = Overrides::read(ENGINE_OPTIONS, &mut engine)?;
+            scenario.engine = Overrides::read(ENGINE_OPTIONS, &mut engine)?;
             engine.finish()?;
         }
         table.finish()?;
-        Ok(plan)
+        Ok(scenario)
     }
 
-    pub fn traffic(&self) -> impl Iterator<Item = &Traffic> {
-        self.phases.iter().flat_map(|phase| &phase.traffic)
+    pub fn model(&self, name: &str) -> Option<&ModelDefinition> {
+        self.models.iter().find(|model| model.name == name)
+    }
+
+    /// Returns true if some phase sends requests to the model.
+    pub fn has_traffic(&self, model: &str) -> bool {
+        self.phases.iter().any(|phase| phase.has_traffic(model))
     }
 }
 
-impl ModelPlan {
-    pub fn copies(&self) -> usize {
+impl Phase {
+    pub fn has_traffic(&self, model: &str) -> bool {
+        self.traffic.iter().any(|traffic| traffic.models.iter().any(|name| name == model))
+    }
+}
+
+impl ModelDefinition {
+    pub fn copy_count(&self) -> usize {
         self.copies.unwrap_or(1)
     }
 
-    /// The model as its file has it.
-    pub fn original(&self) -> ModelSpec {
+    /// Returns the name under which the engine knows a copy, such as `resnet#7`. The original keeps the plain name.
+    pub fn copy_name(&self, index: usize) -> String {
+        format!("{}#{index}", self.name)
+    }
+
+    /// Returns the spec of a copy whose file is `bytes`.
+    pub fn spec_from_bytes(&self, bytes: Vec<u8>) -> ModelSpec {
+        self.options.apply(ModelSpec::bytes(bytes))
+    }
+
+    /// Returns the spec of the model with its weights unchanged.
+    pub fn original_spec(&self) -> ModelSpec {
         self.options.apply(self.spec.clone().unwrap_or_else(|| ModelSpec::file(&self.path)))
     }
 
-    /// The precision that the scenario asks for, if any.
+    /// Returns the precision that the scenario asks for, if any.
     pub fn precision(&self) -> Option<Precision> {
         self.options.apply(ModelSpec::file(&self.path)).options.precision
     }
 }
 
+/// Undoes [`ModelDefinition::copy_name`]. Returns `None` if the name is not that of a copy.
+pub fn original_name(copy_name: &str) -> Option<&str> {
+    let (name, index) = copy_name.rsplit_once('#')?;
+    index.parse::<usize>().is_ok().then_some(name)
+}
+
 impl Traffic {
-    /// The latency within which an answer counts towards goodput.
+    /// Returns the latency within which an answer counts towards goodput.
     pub fn target(&self) -> Option<Duration> {
         self.target.or(self.timeout)
     }
 }
 
-impl FromOptionValue for ModelPlan {
+impl FromOptionValue for ModelDefinition {
     fn parse(value: &OptionValue) -> Result<Self> {
         let mut table = TableReader::new(value)?;
         // A number is the size of the pool of requests. A table is the model option that pools an output's tokens.
@@ -160,7 +189,7 @@ impl FromOptionValue for ModelPlan {
             copies: table.get("copies")?,
             shapes: table.get("shapes")?.unwrap_or_default(),
             values: table.get("values")?.unwrap_or_default(),
-            pool: if pools_outputs { None } else { table.get("pool")? },
+            pool_size: if pools_outputs { None } else { table.get("pool")? },
             checked: table.get("checked")?,
             tolerance: table.get("tolerance")?,
             options: Overrides::read(MODEL_OPTIONS, &mut table)?,
