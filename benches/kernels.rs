@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use setup::common::fixtures::Fixture;
-use setup::{Setup, common};
+use setup::{FixtureArgs, common};
 use vkserve::Result;
 use vkserve::testing::backend::{DeviceDesc, Diagnostics, IoSlot, KernelTime, TestOverrides};
 use vkserve::testing::cpu::CpuPool;
@@ -22,7 +22,7 @@ const WARM_UP: Duration = Duration::from_millis(600);
 #[derive(Parser)]
 struct Arguments {
     #[command(flatten)]
-    setup: Setup,
+    setup: FixtureArgs,
     #[arg(long, default_value_t = 0)]
     variants: usize,
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use clap::Parser;
 use serde_json::json;
 use setup::common::fixtures::{Case, Fixture};
-use setup::{Setup, common};
+use setup::{FixtureArgs, common};
 use vkserve::{DeviceChoice, Engine, Model, ModelSpec, Result, Tensor};
 
 /// A GPU's clocks take this long to rise.
@@ -19,22 +19,22 @@ const TIMED: Duration = Duration::from_secs(1);
 #[derive(Parser)]
 struct Arguments {
     #[command(flatten)]
-    setup: Setup,
+    setup: FixtureArgs,
     #[arg(long, default_value = "gpu")]
     device: DeviceChoice,
-    /// The most threads on the CPU.
+    /// The largest number of threads on the CPU.
     #[arg(long)]
     threads: Option<usize>,
     /// The folder of the pipeline cache.
     #[arg(long)]
     cache: Option<PathBuf>,
-    /// Rest this long after each request. It takes three times as long, so that the clocks can fall.
+    /// Pause this long between requests. The run then takes three times as long, so that the GPU's clocks can fall.
     #[arg(long, default_value = "0s", value_parser = humantime::parse_duration)]
     period: Duration,
     /// Ask the engine to keep the clocks up.
     #[arg(long)]
     keep_clocks_up: bool,
-    /// Host all the fixtures at once, share out this many callers among them, and print one line for all.
+    /// Host all the fixtures at once, spread this many callers over them, and print one line for all.
     #[arg(long)]
     callers: Option<usize>,
 }
@@ -55,10 +55,19 @@ fn main() -> Result<()> {
 impl Arguments {
     fn start(&self) -> Result<Engine> {
         let mut builder = Engine::builder().device(self.device.clone());
-        builder = self.setup.tier().into_iter().fold(builder, |builder, tier| builder.tier(tier));
-        builder = self.threads.into_iter().fold(builder, |builder, threads| builder.cpu_threads(threads));
-        builder = self.cache.iter().fold(builder, |builder, folder| builder.cache_dir(folder));
-        if self.keep_clocks_up { builder.keep_clocks_up(TIMED) } else { builder }.start()
+        if let Some(tier) = self.setup.tier() {
+            builder = builder.tier(tier);
+        }
+        if let Some(threads) = self.threads {
+            builder = builder.cpu_threads(threads);
+        }
+        if let Some(folder) = &self.cache {
+            builder = builder.cache_dir(folder);
+        }
+        if self.keep_clocks_up {
+            builder = builder.keep_clocks_up(TIMED);
+        }
+        builder.start()
     }
 
     fn load(&self, engine: &Engine, name: &str, folder: &Path) -> Result<Model> {
@@ -70,7 +79,7 @@ impl Arguments {
         let name = folder.file_name().unwrap_or_default().to_string_lossy();
         let (model, load_ms) = timed(|| self.load(engine, &name, folder))?;
         for case in self.setup.cases(&Fixture::at(folder)) {
-            let (first_ms, error) = first_answer(&model, &case)?;
+            let first = first_answer(&model, &case)?;
             let times = self.measure(&model, &case)?;
             let stats = model.stats();
             let line = json!({
@@ -78,9 +87,9 @@ impl Arguments {
                 "case": case.name,
                 "p50_ms": times[times.len() / 2],
                 "p99_ms": times[times.len() * 99 / 100],
-                "first_ms": first_ms,
+                "first_ms": first.milliseconds,
                 "load_ms": load_ms,
-                "error": error,
+                "error": first.error,
                 "device_bytes": stats.weight_bytes + stats.working_bytes,
                 "dispatches": stats.dispatches,
                 "fallbacks": stats.fallbacks,
@@ -96,13 +105,13 @@ impl Arguments {
         for (index, folder) in self.setup.fixtures.iter().enumerate() {
             let model = self.load(engine, &format!("model{index}"), folder)?;
             for case in self.setup.cases(&Fixture::at(folder)) {
-                error = worse(error, first_answer(&model, &case)?.1);
+                error = max_or_nan(error, first_answer(&model, &case)?.error);
                 hosted.push((model.clone(), case));
             }
         }
         let times = std::thread::scope(|scope| {
-            let each = hosted.iter().cycle().take(callers);
-            let threads: Vec<_> = each.map(|(model, case)| scope.spawn(|| self.measure(model, case))).collect();
+            let assignments = hosted.iter().cycle().take(callers);
+            let threads: Vec<_> = assignments.map(|(model, case)| scope.spawn(|| self.measure(model, case))).collect();
             threads.into_iter().map(|thread| thread.join().expect("a caller")).collect::<Result<Vec<_>>>()
         })?;
         let per_second = times.iter().map(Vec::len).sum::<usize>() as f64 / TIMED.as_secs_f64();
@@ -111,43 +120,51 @@ impl Arguments {
         Ok(())
     }
 
-    /// The times of one caller's requests after a warm-up, sorted. Each has inputs in memory of its own.
+    /// Returns the sorted latencies of one caller's requests after a warm-up. Each has its inputs in fresh memory.
     fn measure(&self, model: &Model, case: &Case) -> Result<Vec<f64>> {
-        let stretch = if self.period.is_zero() { 1 } else { 3 };
-        let from = Instant::now() + stretch * WARM_UP;
+        let time_scale = if self.period.is_zero() { 1 } else { 3 };
+        let warm_up_end = Instant::now() + time_scale * WARM_UP;
         let mut times = Vec::new();
-        while times.is_empty() || Instant::now() < from + stretch * TIMED {
+        while times.is_empty() || Instant::now() < warm_up_end + time_scale * TIMED {
             std::thread::sleep(self.period);
-            let fresh = |(name, it): (&String, &Tensor)| {
-                Ok((name.clone(), Tensor::from_bytes(it.dtype(), it.shape(), it.as_bytes())?))
+            let fresh_copy = |(name, tensor): (&String, &Tensor)| {
+                Ok((name.clone(), Tensor::from_bytes(tensor.dtype(), tensor.shape(), tensor.as_bytes())?))
             };
-            let inputs = case.inputs.iter().map(fresh).collect::<Result<Vec<_>>>()?;
-            let counts = Instant::now() >= from;
+            let inputs = case.inputs.iter().map(fresh_copy).collect::<Result<Vec<_>>>()?;
+            let is_timed = Instant::now() >= warm_up_end;
             let (_outputs, time) = timed(|| model.infer(inputs.iter().cloned()).wait())?;
-            times.extend(counts.then_some(time));
+            if is_timed {
+                times.push(time);
+            }
         }
         times.sort_unstable_by(f64::total_cmp);
         Ok(times)
     }
 }
 
-/// What `work` gave, and its milliseconds.
+/// Returns the result of `work`, and the milliseconds that it took.
 fn timed<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
     let start = Instant::now();
-    Ok((work()?, start.elapsed().as_secs_f64() * 1e3))
+    let result = work()?;
+    Ok((result, start.elapsed().as_secs_f64() * 1e3))
 }
 
-/// How long it took, and its largest relative error.
-fn first_answer(model: &Model, case: &Case) -> Result<(f64, f64)> {
-    let (outputs, time) = timed(|| model.infer(case.inputs.clone()).wait())?;
+struct FirstAnswer {
+    milliseconds: f64,
+    /// The largest relative error of any output.
+    error: f64,
+}
+
+fn first_answer(model: &Model, case: &Case) -> Result<FirstAnswer> {
+    let (outputs, milliseconds) = timed(|| model.infer(case.inputs.clone()).wait())?;
     let mut error = 0.0;
     for (name, expected) in &case.outputs {
-        error = worse(error, common::relative_error(outputs[name.as_str()].as_slice()?, expected.as_slice()?));
+        error = max_or_nan(error, common::relative_error(outputs[name.as_str()].as_slice()?, expected.as_slice()?));
     }
-    Ok((time, error))
+    Ok(FirstAnswer { milliseconds, error })
 }
 
-/// Unlike `max`, it keeps a NaN.
-fn worse(a: f64, b: f64) -> f64 {
+/// Unlike `f64::max`, this keeps a NaN.
+fn max_or_nan(a: f64, b: f64) -> f64 {
     if a > b || a.is_nan() { a } else { b }
 }

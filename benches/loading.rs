@@ -16,38 +16,42 @@ use vkserve::{ModelSpec, Tensor};
 const SIZES: [usize; 2] = [1_000, 10_000];
 const ROUNDS: usize = 3;
 
-/// Builds a graph of about so many nodes.
-type Family = fn(usize) -> GraphProto;
+/// Builds a graph of about this many nodes.
+type GraphBuilder = fn(usize) -> GraphProto;
 
-const FAMILIES: [(&str, Family); 7] = [
+const GRAPHS: [(&str, GraphBuilder); 7] = [
     ("residual layers", layers),
     ("layers in reverse order", reversed),
-    ("products of one input", fan),
+    ("matmuls of one input", fan_out),
     ("shape arithmetic", reshapes),
     ("a run of biases", biases),
-    ("an input and an output each", ports),
+    ("an input and an output each", many_inputs),
     ("branches", branches),
 ];
 
 fn main() {
     println!("{:<28} {:>12} {:>12} {:>6}", "graph", "1,000 nodes", "10,000 nodes", "ratio");
-    for (name, family) in FAMILIES {
-        let specs = SIZES.map(|nodes| spec(&model(18, family(nodes))));
+    for (name, build_graph) in GRAPHS {
+        let specs = SIZES.map(|nodes| spec(&model(18, build_graph(nodes))));
         // The sizes take turns, so that a busy machine slows both.
-        let rounds = [(); ROUNDS].map(|()| specs.each_ref().map(load));
-        let [small, large] = [0, 1].map(|size| rounds.iter().map(|round| round[size]).min().unwrap());
+        let mut small = Duration::MAX;
+        let mut large = Duration::MAX;
+        for _ in 0..ROUNDS {
+            small = small.min(load_time(&specs[0]));
+            large = large.min(load_time(&specs[1]));
+        }
         println!("{name:<28} {small:>12.1?} {large:>12.1?} {:>6.1}", large.div_duration_f64(small));
     }
 }
 
-fn load(spec: &ModelSpec) -> Duration {
+fn load_time(spec: &ModelSpec) -> Duration {
     let engine = cpu();
     let start = Instant::now();
     with_model(engine, spec.clone(), |_| Ok(start.elapsed())).unwrap()
 }
 
-/// Repeats `block` to make `nodes` nodes. In it `#` is the block's number and `@` the next one's, so it leads from
-/// `x#` to `x@`. It may read a matrix `w#` and a vector `b#`.
+/// Repeats `block` to make `nodes` nodes. `#` stands for the block's number and `@` for the next one's, so a block
+/// leads from `x#` to `x@`. A block may read a matrix `w#` and a vector `b#`.
 fn repeat(block: &[&str], nodes: usize) -> GraphProto {
     let count = nodes / block.len();
     let numbered = |line: &str, at: usize| line.replace('#', &at.to_string()).replace('@', &(at + 1).to_string());
@@ -71,7 +75,7 @@ fn reversed(nodes: usize) -> GraphProto {
     graph
 }
 
-fn fan(nodes: usize) -> GraphProto {
+fn fan_out(nodes: usize) -> GraphProto {
     repeat(&["p# = MatMul x0 w#", "x@ = Max x# p#"], nodes)
 }
 
@@ -85,7 +89,7 @@ fn biases(nodes: usize) -> GraphProto {
     graph
 }
 
-fn ports(nodes: usize) -> GraphProto {
+fn many_inputs(nodes: usize) -> GraphProto {
     let input = (0..nodes).map(|at| input(&format!("x{at}"), F32, &[-1, 8])).collect();
     let output = (0..nodes).flat_map(|at| untyped(&format!("y{at}"))).collect();
     GraphProto { input, output, ..repeat(&["y# = Relu x#"], nodes) }

@@ -1,4 +1,4 @@
-//! What the benchmarks share: their flags, and the fixtures that `tests/fixtures/make.py` writes.
+//! The flags that the benchmarks share, which choose among the fixtures that `tests/fixtures/make.py` writes.
 #![allow(dead_code)]
 
 #[path = "../../tests/common/mod.rs"]
@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use vkserve::{Precision, Tier};
 
 #[derive(clap::Args)]
-pub struct Setup {
+pub struct FixtureArgs {
     /// Folders that each hold a model and its cases.
     pub fixtures: Vec<PathBuf>,
     /// Run only the cases of these names.
@@ -18,7 +18,7 @@ pub struct Setup {
     /// Compute in f32 and not f16.
     #[arg(long)]
     f32: bool,
-    /// Leave the matrix units alone.
+    /// Use the portable tier, without tensor cores.
     #[arg(long)]
     portable: bool,
     /// `cargo bench` passes this.
@@ -26,7 +26,7 @@ pub struct Setup {
     bench: bool,
 }
 
-impl Setup {
+impl FixtureArgs {
     pub fn cases(&self, fixture: &common::fixtures::Fixture) -> Vec<common::fixtures::Case> {
         fixture.cases().into_iter().filter(|case| self.case.is_empty() || self.case.contains(&case.name)).collect()
     }
