@@ -169,7 +169,9 @@ impl DeviceSupervisor {
             }
             DeviceMsg::Unassign(assignment) => {
                 self.take_pending_restart(assignment.id);
-                assignment.actors().iter().for_each(|actor| self.stop_child(actor.id));
+                for actor in assignment.actors() {
+                    self.stop_child(actor.id);
+                }
             }
             DeviceMsg::Child { actor, event } => match event {
                 ChildEvent::Loaded { placement, info } => self.on_loaded(actor, placement, info, own_address),

@@ -100,6 +100,8 @@ fn publish_report(state: &EngineState, mut report: ShutdownReport) {
     }
     let earlier = std::mem::replace(&mut *state.shutdown.lock(), ShutdownState::Reported(report.clone()));
     if let ShutdownState::Pending(waiters) = earlier {
-        waiters.into_iter().for_each(|waiter| waiter.fulfil(Ok(report.clone())));
+        for waiter in waiters {
+            waiter.fulfil(Ok(report.clone()));
+        }
     }
 }

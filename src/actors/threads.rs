@@ -2,10 +2,12 @@
 
 use std::cell::Cell;
 use std::io;
+use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use actix::{Actor, Addr, Context};
 use actix_rt::Arbiter;
+use parking_lot::Mutex;
 
 use crate::backend::{Diagnostics, LiveObject, ObjectKind};
 use crate::error::{Error, Result, error};
@@ -81,11 +83,17 @@ impl Thread {
             self.join();
             on_joined();
         });
-        let (sender, receiver) = flume::bounded::<Task>(1);
-        let run_received = move || receiver.recv().into_iter().for_each(|join| join());
-        let joiner = Self::spawn("join", diagnostics, Box::new(run_received)).ok();
-        if let Err(flume::SendError(join)) = sender.send(join) {
-            join();
+        // A thread that cannot start drops its task, so the work stays where this function can take it back.
+        let pending = Arc::new(Mutex::new(Some(join)));
+        let run_pending = move || {
+            let join = pending.lock().take();
+            if let Some(join) = join {
+                join();
+            }
+        };
+        let joiner = Self::spawn("join", diagnostics, Box::new(run_pending.clone())).ok();
+        if joiner.is_none() {
+            run_pending();
         }
         joiner
     }

@@ -22,18 +22,21 @@ const F16: i32 = 10;
 
 /// The fields of an ONNX file that lead to its weights.
 #[derive(Message)]
+#[prost(skip_debug)]
 struct OnnxFile {
     #[prost(message, optional, tag = "7")]
     graph: Option<OnnxGraph>,
 }
 
 #[derive(Message)]
+#[prost(skip_debug)]
 struct OnnxGraph {
     #[prost(message, repeated, tag = "5")]
     initializer: Vec<OnnxInitializer>,
 }
 
 #[derive(Message)]
+#[prost(skip_debug)]
 struct OnnxInitializer {
     #[prost(int64, repeated, tag = "1")]
     dims: Vec<i64>,

@@ -38,7 +38,7 @@ fn sorting_swaps(len: usize, compare: &dyn Fn(usize, usize) -> Ordering) -> Vec<
         return Vec::new();
     }
     let mut sources = Vec::from_iter(0..len);
-    sources.sort_by(|&a, &b| compare(a, b));
+    keep_best(&mut sources, len, compare);
     // `places` says where each item is after the swaps so far, and `items` which item each position holds.
     let mut places = Vec::from_iter(0..len);
     let mut items = places.clone();

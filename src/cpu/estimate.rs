@@ -129,7 +129,9 @@ pub struct PeakCache(HashMap<u64, u64>);
 impl PeakCache {
     pub fn get(&mut self, key: impl IntoIterator<Item = impl Hash>, estimate: impl FnOnce() -> MemoryEstimate) -> u64 {
         let mut hasher = self.0.hasher().build_hasher();
-        key.into_iter().for_each(|part| part.hash(&mut hasher));
+        for part in key {
+            part.hash(&mut hasher);
+        }
         if self.0.len() == MAX_CACHED {
             self.0.clear();
         }

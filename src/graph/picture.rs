@@ -81,7 +81,9 @@ impl PictureResize {
 
         let first_row = vertical.firsts.iter().copied().min().unwrap_or(0);
         let end_row = vertical.firsts.iter().max().map_or(0, |first| first + vertical.width);
-        vertical.firsts.iter_mut().for_each(|first| *first -= first_row);
+        for first in &mut vertical.firsts {
+            *first -= first_row;
+        }
 
         // The order changes the rounding, so it is Pillow's.
         let lost_rows = input[HEIGHT] as i64 - sizes[0];

@@ -17,7 +17,9 @@ impl Graph {
         let computes_floats = |node: &&Node| self.fact(node.outputs[0]).dtype.is_float() && !node.op.is_data_movement();
         let arithmetic: Vec<_> = self.nodes[nodes.clone()].iter().filter(computes_floats).collect_small();
         if arithmetic.len() <= 1 || !arithmetic.into_iter().any(needs_f32_inside_an_operator) {
-            self.nodes[nodes].iter_mut().for_each(|node| node.precision = Precision::F16);
+            for node in &mut self.nodes[nodes] {
+                node.precision = Precision::F16;
+            }
         }
     }
 

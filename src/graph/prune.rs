@@ -10,18 +10,25 @@ use crate::error::{Result, error};
 impl Graph {
     /// Keeps the outputs `names`, in that order, and only the nodes, constants and inputs that they need.
     pub fn keep_outputs(&mut self, names: &[String]) -> Result<()> {
-        let ports: HashMap<_, _> = self.outputs.iter().rev().map(|port| (port.info.name(), port)).collect_small();
-        let port = |name: &String| {
-            let port = ports.get(name.as_str()).copied();
-            port.cloned().ok_or_else(|| error!(InvalidInput, "the model has no output \"{name}\""))
+        let mut indices = HashMap::new();
+        for (index, port) in self.outputs.iter().enumerate().rev() {
+            indices.insert(port.info.name(), index);
+        }
+        let port = |name: &String| match indices.get(name.as_str()) {
+            Some(&index) => Ok(self.outputs[index].clone()),
+            None => Err(error!(InvalidInput, "the model has no output \"{name}\"")),
         };
         self.outputs = names.iter().map(port).collect_small::<Result<_>>()?;
 
         let mut needed = vec![false; self.facts.len()];
-        self.outputs.iter().for_each(|port| needed[port.value.0] = true);
+        for port in &self.outputs {
+            needed[port.value.0] = true;
+        }
         for node in self.nodes.iter().rev() {
             if node.outputs.iter().any(|output| needed[output.0]) {
-                node.inputs.iter().flatten().for_each(|input| needed[input.0] = true);
+                for input in node.inputs.iter().flatten() {
+                    needed[input.0] = true;
+                }
             }
         }
         self.nodes.retain(|node| node.outputs.iter().any(|output| needed[output.0]));

@@ -1,5 +1,6 @@
 //! The HTTP client for the hub's API. Getting no answer is an `Io` error. A refusal by the hub has another kind.
 
+use std::fmt::Display;
 use std::io::{self, Read};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -94,8 +95,11 @@ impl<'a> HubClient<'a> {
             utf8_percent_encode(name, COMPONENT)
         );
         let body = self.request(Method::GET, url, 0)?.into_body().into_with_config().limit(MAX_LISTING_BYTES);
-        let listing: Value = serde_json::from_reader(io::BufReader::new(body.reader())).map_err(|cause| {
-            let error = error!(Io, "cannot read the list of files from {}: {cause}", self.origin);
+        let unreadable =
+            |cause: &dyn Display| error!(Io, "cannot read the list of files from {}: {cause}", self.origin);
+        let bytes = body.read_to_vec().map_err(|cause| AttemptError::transient(unreadable(&cause)))?;
+        let listing: Value = serde_json::from_str(&String::from_utf8_lossy(&bytes)).map_err(|cause| {
+            let error = unreadable(&cause);
             if cause.is_syntax() { AttemptError::Permanent(error) } else { AttemptError::transient(error) }
         })?;
         let invalid = || error!(Io, "{} sent no valid commit and list of files", self.origin);

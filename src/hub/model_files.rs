@@ -1,11 +1,10 @@
 //! Chooses a repository's model file, and finds the files that hold its weights.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::cache::file_error;
 use super::names::FilePath;
-use crate::collections::CollectSmall;
+use crate::collections::{CollectSmall, sort};
 use crate::error::{Result, bail, error};
 
 /// The conventional path of the full-precision ONNX model, if `exists` finds it.
@@ -81,7 +80,7 @@ fn is_onnx(file: &FilePath) -> bool {
 ///
 /// An external tensor has a key-value entry with the key `location`. Searching for that entry's encoding finds it at
 /// any depth of subgraphs and functions, and also in models that the importer would refuse.
-pub fn external_data(model: &FilePath, path: &Path) -> Result<BTreeSet<FilePath>> {
+pub fn external_data(model: &FilePath, path: &Path) -> Result<Vec<FilePath>> {
     const ENTRY: &[u8] = b"\x0a\x08location\x12";
     if !is_onnx(model) {
         return Ok(beside(model, [(".param", ".bin"), (".pdmodel", ".pdiparams")]).into_iter().collect_small());
@@ -97,9 +96,8 @@ pub fn external_data(model: &FilePath, path: &Path) -> Result<BTreeSet<FilePath>
         FilePath::new(&format!("{folder}{}", location.trim_start_matches("./")))
             .ok_or_else(|| error!(InvalidModel, "{model} keeps weights in {location:?}, which is outside its folder"))
     };
-    let mut files = BTreeSet::new();
-    for location in locations {
-        files.insert(beside_model(location)?);
-    }
+    let mut files = locations.map(beside_model).collect_small::<Result<Vec<_>>>()?;
+    sort(&mut files);
+    files.dedup();
     Ok(files)
 }

@@ -56,7 +56,9 @@ impl<'a> GraphEditor<'a> {
         (editor.order, _) = editor.copy_in(&graph, &[]);
         for port in graph.inputs() {
             let dims = editor.values[port.value.0].fact.shape.iter_mut().flatten();
-            dims.filter(|dim| dim.size().is_none()).for_each(|dim| *dim = editor.symbols.fresh());
+            for dim in dims.filter(|dim| dim.size().is_none()) {
+                *dim = editor.symbols.fresh();
+            }
         }
         for port in graph.inputs().iter().chain(graph.outputs()) {
             editor.values[port.value.0].readers += 1;
@@ -72,7 +74,9 @@ impl<'a> GraphEditor<'a> {
         pending.reverse();
         while let Some(index) = pending.pop() {
             let Some(mut node) = self.nodes[index].take() else { continue };
-            node.inputs.iter_mut().flatten().for_each(|input| *input = self.resolve(*input));
+            for input in node.inputs.iter_mut().flatten() {
+                *input = self.resolve(*input);
+            }
             self.nodes[index] = Some(node.clone());
             self.precision = node.precision;
             let first_new = self.values.len();
@@ -83,7 +87,9 @@ impl<'a> GraphEditor<'a> {
                 Some(outputs)
             } else {
                 let facts = self.infer(&node).map_err(|error| node.add_context(error).blame_model())?;
-                node.outputs.iter().zip(facts).for_each(|(output, fact)| self.values[output.0].fact = fact);
+                for (output, fact) in node.outputs.iter().zip(facts) {
+                    self.values[output.0].fact = fact;
+                }
                 self.append_to_order(index, &node);
                 match self.fold(&node) {
                     None if node.outputs.len() == 1 => rewrite(self, &node).map(|value| vec![value]),
@@ -94,7 +100,9 @@ impl<'a> GraphEditor<'a> {
                 self.values[new.0].readers += mem::take(&mut self.values[old.0].readers);
                 self.values[old.0].replaced_by = Some(new);
             }
-            node.outputs.iter().for_each(|&output| self.drop_if_unused(output));
+            for &output in &node.outputs {
+                self.drop_if_unused(output);
+            }
             self.drop_unused_from(first_new);
         }
         Ok(())
@@ -118,12 +126,12 @@ impl<'a> GraphEditor<'a> {
             let mut inputs: Vec<_> = node.inputs.iter().map(|input| input.map(|value| ids[value.0])).collect_small();
             let op = match revise(node.op) {
                 Op::If { then, otherwise } => {
-                    let mut branches = [then, otherwise].map(Arc::unwrap_or_clone);
+                    let mut branches = [Arc::unwrap_or_clone(then), Arc::unwrap_or_clone(otherwise)];
                     for weight in Graph::lift_weights(&mut branches) {
                         inputs.push(Some(graph.add_constant(weight)));
                     }
-                    let [then, otherwise] = branches.map(Arc::new);
-                    Op::If { then, otherwise }
+                    let [then, otherwise] = branches;
+                    Op::If { then: Arc::new(then), otherwise: Arc::new(otherwise) }
                 }
                 other => other,
             };
@@ -245,8 +253,12 @@ impl<'a> GraphEditor<'a> {
         }
         let first = self.nodes.len();
         for mut node in graph.nodes().iter().cloned() {
-            node.inputs.iter_mut().flatten().chain(&mut node.outputs).for_each(|value| *value = ids[value.0]);
-            node.outputs.iter().for_each(|output| self.values[output.0].producer = Some(self.nodes.len()));
+            for value in node.inputs.iter_mut().flatten().chain(&mut node.outputs) {
+                *value = ids[value.0];
+            }
+            for output in &node.outputs {
+                self.values[output.0].producer = Some(self.nodes.len());
+            }
             self.insert(node);
         }
         (
@@ -266,12 +278,16 @@ impl<'a> GraphEditor<'a> {
     }
 
     fn insert(&mut self, node: Node) {
-        node.inputs.iter().flatten().for_each(|input| self.values[input.0].readers += 1);
+        for input in node.inputs.iter().flatten() {
+            self.values[input.0].readers += 1;
+        }
         self.nodes.push(Some(node));
     }
 
     fn append_to_order(&mut self, index: usize, node: &Node) {
-        node.outputs.iter().for_each(|output| self.values[output.0].position = self.order.len());
+        for output in &node.outputs {
+            self.values[output.0].position = self.order.len();
+        }
         self.order.push(index);
     }
 
@@ -283,7 +299,9 @@ impl<'a> GraphEditor<'a> {
     }
 
     fn drop_unused_from(&mut self, first: usize) {
-        (first..self.values.len()).for_each(|index| self.drop_if_unused(ValueId(index)));
+        for index in first..self.values.len() {
+            self.drop_if_unused(ValueId(index));
+        }
     }
 
     /// Drops `value` if nothing reads it, and then whatever only it needed.

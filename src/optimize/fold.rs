@@ -54,7 +54,9 @@ impl<'a> ConstantFolder<'a> {
             // A branch keeps its weights while a copy of it is optimised.
             for node in graph.nodes() {
                 if let Op::If { then, otherwise } = &node.op {
-                    then.weights().into_iter().chain(otherwise.weights()).for_each(|weight| self.hold(weight));
+                    for weight in then.weights().into_iter().chain(otherwise.weights()) {
+                        self.hold(weight);
+                    }
                 }
             }
             graph.load_headroom_bytes().saturating_add(bytes + ALLOWANCE_BYTES)

@@ -54,7 +54,9 @@ pub fn place(buffers: Vec<BufferDecl>, config: PlanConfig, plan: &mut Plan) -> R
             }
             offset = lowest_gap(taken, guard, padded_bytes);
             starting[first].push(offset..offset + padded_bytes);
-            in_use[lifetime].iter_mut().for_each(|ranges| ranges.push(offset..offset + padded_bytes));
+            for ranges in &mut in_use[lifetime] {
+                ranges.push(offset..offset + padded_bytes);
+            }
         }
         *end = (*end).max(offset + padded_bytes);
         plan.buffers[index] = Some(PlanBuffer::Placed { region, bytes: offset..offset + bytes });

@@ -7,12 +7,14 @@ use serde::Serialize;
 
 /// The response of `ServerLive`, `ServerReady` and `ModelReady`.
 #[derive(Clone, Message)]
+#[prost(skip_debug)]
 pub struct HealthFlag {
     #[prost(bool, tag = "1")]
     pub value: bool,
 }
 
 #[derive(Clone, Message, Serialize)]
+#[prost(skip_debug)]
 pub struct ServerMetadata {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -23,6 +25,7 @@ pub struct ServerMetadata {
 }
 
 #[derive(Clone, Message)]
+#[prost(skip_debug)]
 pub struct IndexRequest {
     /// True lists only the models that are ready.
     #[prost(bool, tag = "2")]
@@ -30,12 +33,14 @@ pub struct IndexRequest {
 }
 
 #[derive(Clone, Message)]
+#[prost(skip_debug)]
 pub struct IndexResponse {
     #[prost(message, repeated, tag = "1")]
     pub models: Vec<IndexEntry>,
 }
 
 #[derive(Clone, Message, Serialize)]
+#[prost(skip_debug)]
 pub struct IndexEntry {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -51,6 +56,7 @@ pub struct IndexEntry {
 
 /// A request to load or unload a model.
 #[derive(Clone, Message)]
+#[prost(skip_debug)]
 pub struct ControlRequest {
     /// Triton's clients leave this empty. KServe's clients put the model's name here, and have no other field.
     #[prost(string, tag = "1")]
@@ -63,6 +69,7 @@ pub struct ControlRequest {
 
 /// KServe's clients read this response. Triton's clients ignore it.
 #[derive(Clone, Message)]
+#[prost(skip_debug)]
 pub struct ControlResponse {
     #[prost(string, tag = "1")]
     pub model_name: String,
@@ -71,6 +78,7 @@ pub struct ControlResponse {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct ControlParameter {
     #[prost(string, optional, tag = "3")]
     pub text: Option<String>,
@@ -78,12 +86,14 @@ pub struct ControlParameter {
 
 /// The request of `grpc.health.v1`.
 #[derive(Clone, Message)]
+#[prost(skip_debug)]
 pub struct HealthRequest {
     #[prost(string, tag = "1")]
     pub service: String,
 }
 
 #[derive(Clone, Message)]
+#[prost(skip_debug)]
 pub struct HealthResponse {
     /// 1 if the service is serving, 2 if it is not, and 3 if there is no such service.
     #[prost(int32, tag = "1")]

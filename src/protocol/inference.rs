@@ -10,6 +10,7 @@ use crate::error::{bail, ensure, error};
 use crate::{DType, Element, Result, Tensor};
 
 #[derive(Clone, Message)]
+#[cfg_attr(not(feature = "testing"), prost(skip_debug))]
 pub struct InferRequest {
     #[prost(string, tag = "1")]
     pub model_name: String,
@@ -28,6 +29,7 @@ pub struct InferRequest {
 }
 
 #[derive(Clone, Message)]
+#[cfg_attr(not(feature = "testing"), prost(skip_debug))]
 pub struct InferResponse {
     #[prost(string, tag = "1")]
     pub model_name: String,
@@ -44,6 +46,7 @@ pub struct InferResponse {
 }
 
 #[derive(Clone, Message)]
+#[cfg_attr(not(feature = "testing"), prost(skip_debug))]
 pub struct StreamResponse {
     #[prost(string, tag = "1")]
     pub error_message: String,
@@ -53,6 +56,7 @@ pub struct StreamResponse {
 
 /// An input or an output. Its elements are in `contents`, or else among the message's raw contents.
 #[derive(Clone, Message)]
+#[cfg_attr(not(feature = "testing"), prost(skip_debug))]
 pub struct InferTensor {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -65,6 +69,7 @@ pub struct InferTensor {
 }
 
 #[derive(Clone, Message)]
+#[cfg_attr(not(feature = "testing"), prost(skip_debug))]
 pub struct TensorContents {
     #[prost(bool, repeated, tag = "1")]
     pub bools: Vec<bool>,
@@ -83,6 +88,7 @@ pub struct TensorContents {
 }
 
 #[derive(Clone, Message)]
+#[cfg_attr(not(feature = "testing"), prost(skip_debug))]
 pub struct RequestedOutput {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -92,6 +98,7 @@ pub struct RequestedOutput {
 
 /// A protobuf `oneof`: exactly one field is set.
 #[derive(Clone, PartialEq, Message)]
+#[cfg_attr(not(feature = "testing"), prost(skip_debug))]
 pub struct Parameter {
     #[prost(bool, optional, tag = "1")]
     pub flag: Option<bool>,

@@ -9,6 +9,7 @@ mod codec;
 mod control;
 mod inference;
 mod model;
+mod socket;
 mod tasks;
 mod types;
 
@@ -17,6 +18,9 @@ pub use codec::{Codec, OutgoingMessage};
 pub use control::*;
 pub use inference::*;
 pub use model::*;
+#[cfg(feature = "bench")]
+pub use socket::BoxedSocket;
+pub use socket::boxed_socket;
 pub use tasks::{AbortOnDrop, TaskThread};
 pub use types::{MAX_RANK, datatype, parse_datatype, parse_shape, tensor_bytes, type_number, wire_shape};
 

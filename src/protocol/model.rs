@@ -7,6 +7,7 @@ use super::types::datatype_of_number;
 
 /// The request of `ModelMetadata`, `ModelConfig`, `ModelStatistics` and `ModelReady`.
 #[derive(Clone, Message)]
+#[prost(skip_debug)]
 pub struct ModelRequest {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -15,6 +16,7 @@ pub struct ModelRequest {
 }
 
 #[derive(Clone, Message, Serialize)]
+#[prost(skip_debug)]
 pub struct ModelMetadata {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -29,6 +31,7 @@ pub struct ModelMetadata {
 }
 
 #[derive(Clone, Message, Serialize)]
+#[prost(skip_debug)]
 pub struct TensorMetadata {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -40,12 +43,14 @@ pub struct TensorMetadata {
 }
 
 #[derive(Clone, Message)]
+#[prost(skip_debug)]
 pub struct ConfigResponse {
     #[prost(message, optional, tag = "1")]
     pub config: Option<ModelConfig>,
 }
 
 #[derive(Clone, Message, Serialize)]
+#[prost(skip_debug)]
 pub struct ModelConfig {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -66,6 +71,7 @@ pub struct ModelConfig {
 }
 
 #[derive(Clone, Message, Serialize)]
+#[prost(skip_debug)]
 pub struct InputConfig {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -77,6 +83,7 @@ pub struct InputConfig {
 }
 
 #[derive(Clone, Message, Serialize)]
+#[prost(skip_debug)]
 pub struct OutputConfig {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -88,18 +95,21 @@ pub struct OutputConfig {
 }
 
 #[derive(Clone, Message, Serialize)]
+#[prost(skip_debug)]
 pub struct DynamicBatching {
     #[prost(uint64, tag = "2")]
     pub max_queue_delay_microseconds: u64,
 }
 
 #[derive(Clone, Message, Serialize)]
+#[prost(skip_debug)]
 pub struct StatisticsResponse {
     #[prost(message, repeated, tag = "1")]
     pub model_stats: Vec<ModelStatistics>,
 }
 
 #[derive(Clone, Message, Serialize)]
+#[prost(skip_debug)]
 pub struct ModelStatistics {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -122,6 +132,7 @@ pub struct ModelStatistics {
 }
 
 #[derive(Clone, Message, Serialize)]
+#[prost(skip_debug)]
 pub struct InferStatistics {
     #[prost(message, optional, tag = "1")]
     pub success: Option<StatisticDuration>,
@@ -142,6 +153,7 @@ pub struct InferStatistics {
 }
 
 #[derive(Clone, Message, Serialize)]
+#[prost(skip_debug)]
 pub struct StatisticDuration {
     #[prost(uint64, tag = "1")]
     pub count: u64,

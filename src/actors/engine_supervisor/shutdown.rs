@@ -43,8 +43,12 @@ impl EngineSupervisor {
         for actor in actors {
             self.mark_stuck(&actor, &engine_stopped());
         }
-        self.supervisors.iter_mut().for_each(|supervisor| supervisor.is_overdue = true);
-        self.tasks.iter_mut().for_each(|task| task.is_overdue = true);
+        for supervisor in &mut self.supervisors {
+            supervisor.is_overdue = true;
+        }
+        for task in &mut self.tasks {
+            task.is_overdue = true;
+        }
     }
 
     /// Sends the report once there is nothing left to wait for. Returns whether every thread has been joined too.

@@ -12,13 +12,13 @@ use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper::header::{HOST, HeaderValue};
 use hyper::{Request, Response, Uri};
-use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use prost::bytes::Bytes;
 use tokio::net::TcpStream;
 use tonic::body::Body;
 
 use crate::error::{bail, error};
+use crate::protocol::{BoxedSocket, boxed_socket};
 use crate::{Error, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -122,10 +122,10 @@ impl Client {
         Ok(sender)
     }
 
-    async fn connect(&self) -> Result<TokioIo<TcpStream>, TransportError> {
+    async fn connect(&self) -> Result<BoxedSocket, TransportError> {
         let stream = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(self.address.as_str())).await??;
         stream.set_nodelay(true)?;
-        Ok(TokioIo::new(stream))
+        Ok(boxed_socket(stream))
     }
 
     /// Describes a failure to talk to the server. Only its innermost cause says anything useful.

@@ -72,7 +72,7 @@ async fn call(client: &Client, path: &str, mut request: hyper::Request<Body>) ->
     let response = client.send_http1(request).await.map_err(|failure| client.io_error(&*failure))?;
     let (head, mut body) = response.into_parts();
     if head.status != StatusCode::OK {
-        let json: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let json: Value = serde_json::from_str(&String::from_utf8_lossy(&body)).unwrap_or_default();
         let cause = json["error"].as_str().unwrap_or("it gave no cause");
         return Err(match head.status {
             StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => error!(Overloaded, "{cause}"),
@@ -81,7 +81,8 @@ async fn call(client: &Client, path: &str, mut request: hyper::Request<Body>) ->
     }
     let json_length = head.headers.get(JSON_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
     let json = body.split_to(json_length.unwrap_or(usize::MAX).min(body.len()));
-    let json = serde_json::from_slice(&json).map_err(|failure| client.io_error(&failure))?;
+    let json = str::from_utf8(&json).map_err(|failure| client.io_error(&failure))?;
+    let json = serde_json::from_str(json).map_err(|failure| client.io_error(&failure))?;
     Ok(ResponseBody { json, binary: body })
 }
 

@@ -137,7 +137,9 @@ impl BufferPool {
 
     /// Gives the pages of all spares back to the system.
     pub fn discard_spares(&mut self) {
-        self.spares.drain(..).for_each(|spare| spare.values.discard());
+        for spare in self.spares.drain(..) {
+            spare.values.discard();
+        }
         self.spare_bytes = 0;
     }
 

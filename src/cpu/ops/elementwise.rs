@@ -6,7 +6,7 @@ use crate::cpu::number::{Number, Scalar, with_number};
 use crate::cpu::value::CpuValue;
 use crate::error::{Result, ensure};
 use crate::graph::Binary;
-use crate::tensor::{DType, with_element};
+use crate::tensor::{DType, Element, with_element};
 
 pub fn binary(cx: OpContext, function: Binary, a: &CpuValue, b: &CpuValue, shape: &[usize]) -> Result<CpuValue> {
     check_divisor(cx, Some(function), b)?;
@@ -135,11 +135,16 @@ fn select_typed<T: Scalar>(cx: OpContext, condition: &CpuValue, a: &CpuValue, b:
 }
 
 pub fn cast(cx: OpContext, x: &CpuValue, dtype: DType) -> Result<CpuValue> {
+    // This returns before an encoded constant is decoded. The constant condition below only saves compiling a loop.
     if x.dtype == dtype {
         return Ok(x.clone());
     }
     with_element!(x.dtype, S => {
         let source = x.buffer::<S>()?;
-        with_element!(dtype, T => cx.map([&x.layout], &unary_kernel(source, S::cast::<T>)))
+        with_element!(dtype, T => if const { S::DTYPE as u8 == T::DTYPE as u8 } {
+            Ok(x.clone())
+        } else {
+            cx.map([&x.layout], &unary_kernel(source, S::cast::<T>))
+        })
     })
 }

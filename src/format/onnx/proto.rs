@@ -4,6 +4,7 @@ use prost::Message;
 use prost::bytes::Bytes;
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct ModelProto {
     #[prost(int64, tag = "1")]
     pub ir_version: i64,
@@ -16,6 +17,7 @@ pub struct ModelProto {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct OperatorSetId {
     #[prost(string, tag = "1")]
     pub domain: String,
@@ -24,6 +26,7 @@ pub struct OperatorSetId {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct GraphProto {
     #[prost(message, repeated, tag = "1")]
     pub node: Vec<NodeProto>,
@@ -39,6 +42,7 @@ pub struct GraphProto {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct FunctionProto {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -63,6 +67,7 @@ pub struct FunctionProto {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct NodeProto {
     /// An empty name stands for an absent input or output.
     #[prost(string, repeated, tag = "1")]
@@ -82,6 +87,7 @@ pub struct NodeProto {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct AttributeProto {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -122,6 +128,7 @@ pub enum AttributeType {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct TensorProto {
     #[prost(int64, repeated, tag = "1")]
     pub dims: Vec<i64>,
@@ -149,6 +156,7 @@ pub struct TensorProto {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct StringEntry {
     #[prost(string, tag = "1")]
     pub key: String,
@@ -157,6 +165,7 @@ pub struct StringEntry {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct ValueInfoProto {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -165,6 +174,7 @@ pub struct ValueInfoProto {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct TypeProto {
     /// Absent for sequences, maps and optionals.
     #[prost(message, optional, tag = "1")]
@@ -172,6 +182,7 @@ pub struct TypeProto {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct TensorType {
     #[prost(int32, tag = "1")]
     pub elem_type: i32,
@@ -180,12 +191,14 @@ pub struct TensorType {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct ShapeProto {
     #[prost(message, repeated, tag = "1")]
     pub dim: Vec<Dimension>,
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct Dimension {
     #[prost(int64, tag = "1")]
     pub dim_value: i64,

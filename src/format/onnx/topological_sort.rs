@@ -1,13 +1,13 @@
 //! The dependencies of ONNX nodes, and their topological sort.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 
 use super::proto::{GraphProto, NodeProto};
-use crate::collections::CollectSmall;
+use crate::collections::{CollectSmall, sort};
 use crate::error::{Result, ensure};
 
 /// The names that `graph` captures from the enclosing graphs, sorted.
-pub fn captures(graph: &GraphProto) -> BTreeSet<&str> {
+pub fn captures(graph: &GraphProto) -> Vec<&str> {
     let mut own = HashSet::new();
     for input in &graph.input {
         own.insert(input.name.as_str());
@@ -22,20 +22,17 @@ pub fn captures(graph: &GraphProto) -> BTreeSet<&str> {
         }
         read.append(&mut reads(node));
     }
-    let mut captured = BTreeSet::new();
-    for name in read {
-        if !own.contains(name) {
-            captured.insert(name);
-        }
-    }
-    captured
+    // Adding a name to `own` also keeps it from being listed twice.
+    read.retain(|name| own.insert(name));
+    sort(&mut read);
+    read
 }
 
 /// The names that `node` reads, including those that its subgraphs capture.
 pub fn reads(node: &NodeProto) -> Vec<&str> {
     let mut names: Vec<_> = node.input.iter().map(String::as_str).filter(|name| !name.is_empty()).collect_small();
     for graph in node.subgraphs() {
-        names.extend(captures(graph));
+        names.append(&mut captures(graph));
     }
     names
 }

@@ -8,12 +8,14 @@ use crate::format::limits;
 use crate::format::protobuf::{WireField, next_field};
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct ProgramDesc {
     #[prost(message, repeated, tag = "1")]
     pub blocks: Vec<BlockDesc>,
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct BlockDesc {
     #[prost(message, repeated, tag = "3")]
     pub variables: Vec<VarDesc>,
@@ -22,6 +24,7 @@ pub struct BlockDesc {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct VarDesc {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -32,12 +35,14 @@ pub struct VarDesc {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct VarType {
     #[prost(message, optional, tag = "3")]
     pub dense: Option<DenseTensorType>,
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct DenseTensorType {
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorDesc>,
@@ -45,6 +50,7 @@ pub struct DenseTensorType {
 
 /// A tensor's type and shape. This message also precedes each weight in a `.pdiparams`.
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct TensorDesc {
     #[prost(int64, tag = "1")]
     pub element: i64,
@@ -53,6 +59,7 @@ pub struct TensorDesc {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct OpDesc {
     #[prost(message, repeated, tag = "1")]
     pub inputs: Vec<NamedOperand>,
@@ -65,6 +72,7 @@ pub struct OpDesc {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct NamedOperand {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -74,6 +82,7 @@ pub struct NamedOperand {
 
 /// One field besides the name is set, or none for an empty list. Lists of strings (stack traces) are skipped.
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct OpAttr {
     #[prost(string, tag = "1")]
     pub name: String,
@@ -112,6 +121,7 @@ pub struct OpAttr {
 }
 
 #[derive(Clone, PartialEq, Message)]
+#[prost(skip_debug)]
 pub struct ScalarAttr {
     #[prost(bool, optional, tag = "2")]
     pub flag: Option<bool>,

@@ -26,7 +26,9 @@ pub fn ones(view: &NodeView) -> Vec<bool> {
 pub fn keep_sizes(inputs: &[Option<&ProvenValue>], output: &mut Fact) {
     let [Some(x), Some(ProvenValue { role: BatchRole::Invariant { ones, .. }, .. }), ..] = inputs else { return };
     let axes = output.shape.iter_mut().flatten().zip(x.fact.shape.iter().flatten());
-    axes.zip(ones).filter(|(_, is_one)| **is_one).for_each(|((new, old), _)| *new = *old);
+    for ((new, old), _) in axes.zip(ones).filter(|(_, is_one)| **is_one) {
+        *new = *old;
+    }
 }
 
 fn ones_of(value: &ProvenValue) -> Option<Vec<bool>> {

@@ -38,7 +38,9 @@ impl PhaseGroup {
         let last_cell = (axis.before + axis.output as isize - 1).div_euclid(stride as isize);
         let tap_step = (1..=stride).find(|step| (step * dilation).is_multiple_of(stride)).unwrap_or(stride);
         let mut first_taps = vec![axis.kernel; stride];
-        (0..tap_step.min(axis.kernel)).for_each(|tap| first_taps[tap * dilation % stride] = tap);
+        for tap in 0..tap_step.min(axis.kernel) {
+            first_taps[tap * dilation % stride] = tap;
+        }
 
         let mut all: Vec<Self> = Vec::new();
         for (phase, first_tap) in first_taps.into_iter().enumerate() {

@@ -108,7 +108,9 @@ impl NodeBuilder<'_> {
         };
         append_axis(&mut merged[1], x.shape()[axis], x.layout.strides[axis]);
         if let Some(taps) = taps {
-            merged[2..].iter_mut().for_each(|table| append_axis(table, taps, 1));
+            for table in &mut merged[2..] {
+                append_axis(table, taps, 1);
+            }
         }
         self.emit_strided(kernel, merged)?;
         Ok(result)

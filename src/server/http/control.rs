@@ -105,6 +105,10 @@ async fn read_object(request: &HttpRequest, body: &mut RequestBody) -> Result<Ma
     body::prepare(request, body).await?;
     match body.take(usize::MAX).await?.trim_ascii() {
         [] => Ok(Map::new()),
-        text => serde_json::from_slice(text).map_err(|error| api_error!(Invalid, "the body's JSON is wrong: {error}")),
+        bytes => {
+            let wrong = |cause: &dyn std::fmt::Display| api_error!(Invalid, "the body's JSON is wrong: {cause}");
+            let text = str::from_utf8(bytes).map_err(|cause| wrong(&cause))?;
+            serde_json::from_str(text).map_err(|cause| wrong(&cause))
+        }
     }
 }

@@ -11,13 +11,14 @@ use http_body_util::BodyExt;
 use hyper::body::{Frame, Incoming};
 use hyper::server::conn::http2::Builder;
 use hyper::service::service_fn;
-use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
 use parking_lot::Mutex;
 use prost::bytes::Bytes;
 use tokio::net::TcpStream;
 use tonic::body::Body;
 
 use super::socket::ClientSocket;
+use crate::protocol::boxed_socket;
 use crate::server::counters::Protocol;
 use crate::server::entry_point::EntryPoint;
 use crate::server::grpc::{self, ActiveCall};
@@ -76,7 +77,7 @@ pub async fn serve(server: EntryPoint, stream: TcpStream) -> Result<(), Infallib
         .timer(TokioTimer::new())
         .keep_alive_interval(options.idle_timeout)
         .keep_alive_timeout(options.client_timeout);
-    let socket = TokioIo::new(ClientSocket::new(stream, &server, Protocol::Grpc));
+    let socket = boxed_socket(ClientSocket::new(stream, &server, Protocol::Grpc));
     let mut connection = pin!(builder.serve_connection(socket, service));
 
     tokio::select! {

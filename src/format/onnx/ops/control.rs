@@ -3,7 +3,7 @@
 
 use super::lowering::Lowering::Typed;
 use super::lowering::OperatorTable;
-use crate::collections::CollectSmall;
+use crate::collections::{CollectSmall, sort};
 use crate::error::{Result, bail, ensure, error};
 use crate::format::limits;
 use crate::format::onnx::node::OnnxNode;
@@ -36,7 +36,9 @@ fn branch(n: &OnnxNode) -> Result<Vec<Binding>> {
         return inline(n, if known != 0 { then } else { otherwise }, Vec::new());
     }
     let mut names = captures(then);
-    names.extend(captures(otherwise));
+    names.append(&mut captures(otherwise));
+    sort(&mut names);
+    names.dedup();
     let mut captured = Vec::new();
     for name in names {
         let value = n.scope.look_up(name)?.map(|binding| binding.tensor()).transpose()?;
