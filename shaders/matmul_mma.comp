@@ -179,6 +179,7 @@ void main() {
     [[dont_unroll]] do {
         next_step += TILE_STEPS;
         if (STAGED) {
+            // Switch between this split's two buffers, whose indices are 2 * split and 2 * split + 1.
             stage = (split * 4 + 1) * STAGE_SIZE - stage;
             uint at = stage + fetch_k / 4 * STEP_SIZE + fetch_row * 4 + fetch_k % 4;
             REPEAT(i, FETCHES) {

@@ -1,5 +1,5 @@
-//! The device supervisor. It owns one device, with the memory arbiter and the gate that the device's models share. It
-//! starts a model actor for each replica that is assigned to it, and restarts one that fails. It destroys the device
+//! The device supervisor, which restarts failed models. It owns one device, with the memory arbiter and the gate that the device's models share. It
+//! starts a model actor for each replica that is assigned to it. It destroys the device
 //! once the last actor has been joined.
 //!
 //! A supervisor calls the driver only to open and to destroy the device, and has no children at either time. What it cannot
@@ -132,9 +132,9 @@ impl DeviceSupervisor {
             diagnostics: engine.diagnostics.clone(),
         };
         let Some(adapter) = &self.session.device.adapter else { return cpu::open(&desc, engine.cpu_pool.clone()) };
-        process::halt_if_exited();
+        process::block_if_process_exited();
         let device = engine.gpus.open(adapter, &desc, engine.cpu_pool.clone());
-        process::renew_hook();
+        process::renew_exit_hook();
         device
     }
 
@@ -146,7 +146,7 @@ impl DeviceSupervisor {
     }
 
     fn destroy_device(&mut self) {
-        process::halt_if_exited();
+        process::block_if_process_exited();
         self.session.mark_closed();
         self.keep_alive = None;
         let _ = catch_panic(|| self.lease = None);
@@ -225,6 +225,12 @@ impl DeviceSupervisor {
         Thread::spawn_actor(handle.replica.name(), &self.engine.diagnostics, || ModelActor::new(context))
     }
 
+    fn set_phase(&mut self, actor: u64, phase: ChildPhase) {
+        if let Some(child) = self.children.get_mut(&actor) {
+            child.phase = phase;
+        }
+    }
+
     /// Has a child finish its batch and unload.
     fn stop_child(&mut self, actor: u64) {
         let Some(child) = self.children.get_mut(&actor) else { return };
@@ -246,7 +252,7 @@ impl DeviceSupervisor {
             assignment.replica.queue.set_notifier(Some(Arc::new(move || address.do_send(ModelMsg::RunBatch))));
         };
         match catch_panic(|| assignment.if_active(serve)) {
-            Ok(_) => _ = self.children.entry(actor).and_modify(|child| child.phase = ChildPhase::Serving),
+            Ok(()) => self.set_phase(actor, ChildPhase::Serving),
             Err(cause) => self.on_failed(actor, cause, own_address),
         }
     }
@@ -265,8 +271,14 @@ impl DeviceSupervisor {
         let is_models_fault = !child.handle.has_reached_device()
             || matches!(cause.kind(), ErrorKind::InvalidModel | ErrorKind::InvalidInput);
         child.handle.request_stop(&cause);
-        let was_current =
-            phase != ChildPhase::Stopping && assignment.if_active(|| assignment.replica.queue.set_notifier(None));
+        // A child that was stopping already may have a successor by now.
+        let mut was_current = false;
+        if phase != ChildPhase::Stopping {
+            assignment.if_active(|| {
+                was_current = true;
+                assignment.replica.queue.set_notifier(None);
+            });
+        }
         self.stop_child(actor);
 
         if cause.kind() == ErrorKind::DeviceLost {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::threads::Thread;
 use crate::backend::{Device, Diagnostics};
 use crate::error::{Error, Result};
-use crate::process::{self, HookRenewal, catch_panic, log};
+use crate::process::{self, ExitHookRenewal, catch_panic, log};
 use crate::scheduler::DeviceActivity;
 
 /// Dropping this stops and joins the thread.
@@ -46,8 +46,8 @@ impl Drop for KeepAliveThread {
 }
 
 fn keep_alive(device: &dyn Device, activity: &DeviceActivity, quiet: Duration) -> Result<()> {
-    process::halt_if_exited();
-    let renewal = HookRenewal::begin();
+    process::block_if_process_exited();
+    let renewal = ExitHookRenewal::begin();
     let Some(mut submit_empty_work) = device.keep_alive()? else { return Ok(()) };
     drop(renewal);
     while activity.wait_until_keep_alive_is_due(quiet) && !process::exiting() {

@@ -4,7 +4,7 @@
 //! try_bind ──────────────────────────────────┐
 //! plan ─▶ NeedsMemory ─▶ allocate ─▶ upload ─┴▶ Bound ─▶ stage ─▶ Staged ─▶ submit ─▶ Submitted ─▶ wait
 //!                                                                   ▲                               │
-//!                                                                   ├─ more slices ◀────────────────┤
+//!                                                                   ├─ submit again ◀───────────────┤
 //!                                                                   └─ upload ◀─ allocate ◀─ no room┤
 //!                                                       outputs ◀─ read_outputs ◀─ Finished ◀───────┘
 //! ```
@@ -67,7 +67,8 @@ pub struct Submitted {
 pub struct Finished(IoSlot);
 
 pub enum RunStep {
-    MoreSlices(Staged),
+    /// Another time slice, or another segment of the plan, remains.
+    SubmitAgain(Staged),
     /// A run on the CPU learns how much memory it needs only as it goes.
     OutOfMemory(NeedsMemory<Staged>),
     Finished(Finished),
@@ -76,6 +77,24 @@ pub enum RunStep {
 impl<Next> NeedsMemory<Next> {
     pub fn io_slot(&self) -> IoSlot {
         self.io_slot
+    }
+}
+
+impl Staged {
+    /// Takes a run to its end. The `driver` says how to take one `step`, and how to `find_memory` if the run stops for it.
+    pub fn run_to_end<Driver>(
+        mut self,
+        driver: &mut Driver,
+        step: fn(&mut Driver, Staged) -> Result<RunStep>,
+        find_memory: fn(&mut Driver, NeedsMemory<Staged>) -> Result<Staged>,
+    ) -> Result<Finished> {
+        loop {
+            self = match step(driver, self)? {
+                RunStep::Finished(finished) => return Ok(finished),
+                RunStep::SubmitAgain(staged) => staged,
+                RunStep::OutOfMemory(run) => find_memory(driver, run)?,
+            };
+        }
     }
 }
 
@@ -171,7 +190,7 @@ impl Runner {
 
     pub fn wait(&mut self, Submitted { io_slot, .. }: Submitted) -> Result<RunStep> {
         Ok(match self.0.wait(io_slot)? {
-            RunProgress::MoreSlices => RunStep::MoreSlices(Staged(io_slot)),
+            RunProgress::SubmitAgain => RunStep::SubmitAgain(Staged(io_slot)),
             RunProgress::OutOfMemory => RunStep::OutOfMemory(NeedsMemory { io_slot, next: Staged(io_slot) }),
             RunProgress::Finished => RunStep::Finished(Finished(io_slot)),
         })
@@ -202,14 +221,9 @@ impl Runner {
         let inputs: Vec<_> = inputs.into_iter().map(BatchedInput::from).collect_small();
         let planned = self.plan(IoSlot::default(), &shapes_of(&inputs))?;
         let bound = self.allocate_and_upload(planned)?;
-        let mut staged = self.stage(bound, inputs)?;
-        loop {
-            staged = match self.submit_and_wait(staged)? {
-                RunStep::Finished(finished) => return self.read_outputs(finished),
-                RunStep::MoreSlices(staged) => staged,
-                RunStep::OutOfMemory(run) => self.allocate_and_upload(run)?,
-            };
-        }
+        let staged = self.stage(bound, inputs)?;
+        let finished = staged.run_to_end(self, Self::submit_and_wait, Self::allocate_and_upload)?;
+        self.read_outputs(finished)
     }
 
     pub fn allocate_and_upload<Next>(&mut self, run: NeedsMemory<Next>) -> Result<Next> {

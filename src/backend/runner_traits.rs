@@ -35,10 +35,11 @@ pub enum Release {
     All,
 }
 
-/// Where a run stands after a slice.
+/// Where a run stands after a submission.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RunProgress {
-    MoreSlices,
+    /// Another time slice, or another segment of the plan, remains.
+    SubmitAgain,
     /// The run has stopped for want of memory. It goes on after an allocation and an upload.
     OutOfMemory,
     Finished,
@@ -54,7 +55,8 @@ pub trait Planning {
     /// Binds `io_slot` to `shapes`, planning and compiling as needed.
     fn plan(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<()>;
 
-    /// Binds `io_slot` to `shapes`, and returns true, if they have a plan and all the memory that it needs.
+    /// Points `io_slot` at `shapes`, and says whether it can be staged without `plan` or `allocate`. The slot may change
+    /// even if the answer is no.
     fn try_bind(&mut self, io_slot: IoSlot, shapes: &Shapes) -> bool;
 
     /// The most rows of these shapes that are worth running together.
@@ -99,6 +101,7 @@ pub trait BatchExecution {
         false
     }
 
+    /// Waits for the submission. Nodes that are left to the CPU run in this call.
     fn wait(&mut self, io_slot: IoSlot) -> Result<RunProgress>;
 
     /// The outputs, in the graph's order.

@@ -65,12 +65,18 @@ pub struct Request {
     /// Bounds the time before the request's run begins.
     queue_timeout: Option<Duration>,
     /// Only the version that `model` describes may take the request.
-    is_pinned: bool,
+    needs_described_version: bool,
 }
 
 impl Request {
     fn new(model: Model) -> Self {
-        Self { model, options: RequestOptions::default(), timeout: None, queue_timeout: None, is_pinned: false }
+        Self {
+            model,
+            options: RequestOptions::default(),
+            timeout: None,
+            queue_timeout: None,
+            needs_described_version: false,
+        }
     }
 
     /// Which requests go first, in this model's queue and among the models of its device.
@@ -114,14 +120,13 @@ impl Request {
 
     /// As [`Self::infer`], on the version that the handle describes. Gives `None` if a swap has replaced that version.
     #[cfg(feature = "server")]
-    pub(crate) fn infer_pinned<N: AsRef<str>>(
+    pub(crate) fn infer_on_described_version<N: AsRef<str>>(
         mut self,
         inputs: impl IntoIterator<Item = (N, Tensor)>,
     ) -> Option<Inference> {
-        self.is_pinned = true;
+        self.needs_described_version = true;
         let inference = self.infer(inputs);
-        let has_started = inference.call.strong_count() > 0;
-        (has_started || !self.model.is_outdated()).then_some(inference)
+        (inference.was_admitted() || !self.model.is_outdated()).then_some(inference)
     }
 
     fn profile<N: AsRef<str>>(mut self, inputs: impl IntoIterator<Item = (N, Tensor)>) -> Pending<Vec<KernelTime>> {
@@ -169,7 +174,7 @@ impl Request {
         loop {
             let version = route.current();
             let info = version.info(route.name()).inspect_err(count_refusal)?;
-            if self.is_pinned && !Arc::ptr_eq(info, &self.model.info) {
+            if self.needs_described_version && !Arc::ptr_eq(info, &self.model.info) {
                 bail!(ModelUnavailable, "model \"{}\" has been swapped", route.name());
             }
             let tensors = check_inputs(&info.inputs, inputs).inspect_err(count_refusal)?;
@@ -230,12 +235,19 @@ struct InferenceCall {
 }
 
 impl Inference {
-    /// Sets the [deadline](Request::deadline) to this long after [`Model::infer`] was called.
+    /// Sets the [deadline](Request::deadline) to this long after [`Model::infer`] was called. This replaces any
+    /// deadline that the request had.
     pub fn timeout(self, timeout: Duration) -> Self {
         if let Some(call) = self.call.upgrade().filter(|call| !call.model.core.owner.is_forked()) {
             call.set_deadline(deadline(call.request.created, timeout), timeout);
         }
         self
+    }
+
+    /// Says whether the request got into a queue. This holds only until the answer has been taken.
+    #[cfg(feature = "server")]
+    fn was_admitted(&self) -> bool {
+        self.call.strong_count() > 0
     }
 
     /// Blocks this thread until the answer is there.
@@ -270,7 +282,7 @@ impl InferenceCall {
         let request = self.request.clone();
         let replica = self.replica.clone();
         let expire = move || {
-            if request.is_waiting() {
+            if !request.has_begun() {
                 let name = replica.name();
                 let late = error!(DeadlineExceeded, "the request waited {timeout:?} in the queue of \"{name}\"");
                 replica.queue.answer(&request, Err(late));

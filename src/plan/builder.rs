@@ -18,8 +18,8 @@ pub enum BufferSource {
 /// A buffer that has no offset yet.
 pub struct BufferDecl {
     pub source: BufferSource,
-    /// The first stage in which all of the buffer has been written.
-    pub stage: usize,
+    /// The first segment in which all of the buffer has been written.
+    pub segment: usize,
     /// The steps that write the buffer, as indices into [`PlanBuilder::steps`].
     writers: Vec<usize>,
     /// Set if the first writer fills the whole buffer, and later ones overwrite parts of it.
@@ -29,7 +29,7 @@ pub struct BufferDecl {
 /// A step that has not been scheduled yet.
 pub struct PendingStep {
     pub step: Step,
-    pub stage: usize,
+    pub segment: usize,
     /// The earlier steps whose results this one reads or overwrites.
     pub dependencies: Vec<usize>,
 }
@@ -51,19 +51,19 @@ pub struct PlanBuilder {
 
 impl PlanBuilder {
     pub fn add_buffer(&mut self, source: BufferSource, storage: Storage, layout: Layout) -> View {
-        self.buffers.push(BufferDecl { source, stage: 0, writers: Vec::new(), starts_with_fill: false });
+        self.buffers.push(BufferDecl { source, segment: 0, writers: Vec::new(), starts_with_fill: false });
         View { buffer: self.buffers.len() - 1, storage, layout }
     }
 
     /// Adds `step`, which depends on the writers of its inputs and on the fill of its result, if there is one.
     pub fn add_step(&mut self, step: Step) {
         let mut dependencies = Vec::new();
-        let mut stage = 0;
+        let mut segment = 0;
         let mut reads_own_buffer = false;
         for input in step.inputs.iter().flatten() {
             let read = &self.buffers[input.buffer];
             dependencies.extend_from_slice(&read.writers);
-            stage = stage.max(read.stage);
+            segment = segment.max(read.segment);
             reads_own_buffer |= input.buffer == step.result.buffer;
         }
 
@@ -71,9 +71,9 @@ impl PlanBuilder {
         if written.starts_with_fill {
             let fill = written.writers[0];
             dependencies.push(fill);
-            stage = stage.max(self.steps[fill].stage);
+            segment = segment.max(self.steps[fill].segment);
         }
-        written.stage = written.stage.max(stage);
+        written.segment = written.segment.max(segment);
         if reads_own_buffer {
             // This step follows all earlier writers, so a later reader needs to depend only on this one. That keeps
             // the planning of a long recurrent chain linear in its length.
@@ -81,7 +81,7 @@ impl PlanBuilder {
             written.starts_with_fill = false;
         }
         written.writers.push(self.steps.len());
-        self.steps.push(PendingStep { step, stage, dependencies });
+        self.steps.push(PendingStep { step, segment, dependencies });
     }
 
     /// The weight that `view` is part of, if any.

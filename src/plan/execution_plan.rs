@@ -1,4 +1,4 @@
-//! The planner's result: stages of kernel steps, with their buffers and transfers.
+//! The planner's result: segments of kernel steps, with their buffers and transfers.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use crate::tensor::{DType, Tensor};
 pub struct Plan {
     /// The buffers that views refer to by index. One that turned out to be unused is `None`.
     pub buffers: Vec<Option<PlanBuffer>>,
-    pub stages: Vec<Stage>,
+    pub segments: Vec<Segment>,
     /// Constant-folded tensors that kernels read, with their places in the upload region.
     pub literals: Vec<(Tensor, View)>,
     /// The places in the upload region that get a fresh seed in every run.
@@ -27,9 +27,9 @@ pub struct Plan {
     pub fallbacks: Vec<String>,
 }
 
-/// Uploads, then steps on the device, then downloads, then nodes on the host. Most plans have one stage.
+/// Uploads, then steps on the device, then downloads, then nodes on the host. Most plans have one segment.
 #[derive(Debug, Default)]
-pub struct Stage {
+pub struct Segment {
     pub uploads: Vec<Transfer>,
     pub steps: Vec<Step>,
     pub downloads: Vec<Transfer>,
@@ -37,7 +37,7 @@ pub struct Stage {
     pub host_nodes: Vec<usize>,
     /// The values that the host nodes read, other than constants and each other's outputs.
     pub host_inputs: Vec<ValueId>,
-    /// The outputs of the host nodes that later stages, or the caller, need.
+    /// The outputs of the host nodes that later segments, or the caller, need.
     pub host_outputs: Vec<ValueId>,
 }
 
@@ -78,7 +78,7 @@ pub const UPLOAD_HEADER: usize = ALIGNMENT;
 
 impl Plan {
     pub fn steps(&self) -> impl Iterator<Item = &Step> {
-        self.stages.iter().flat_map(|stage| &stage.steps)
+        self.segments.iter().flat_map(|segment| &segment.steps)
     }
 
     pub fn weights(&self) -> impl Iterator<Item = &Arc<Weight>> {

@@ -76,10 +76,10 @@ pub fn place(buffers: Vec<BufferDecl>, config: PlanConfig, plan: &mut Plan) -> R
 fn lifetimes(plan: &Plan, buffers: usize) -> (Vec<Option<RangeInclusive<usize>>>, usize) {
     let mut lifetimes: Vec<Option<RangeInclusive<usize>>> = vec![None; buffers];
     let mut level = 0;
-    for stage in &plan.stages {
-        for step in &stage.steps {
+    for segment in &plan.segments {
+        for step in &segment.steps {
             level += usize::from(step.barrier);
-            for view in step.inputs.iter().flatten().chain([&step.result]).chain(&step.faults) {
+            for view in step.inputs.iter().flatten().chain([&step.result]).chain(&step.error_word) {
                 let lifetime = &mut lifetimes[view.buffer];
                 *lifetime = Some(lifetime.as_ref().map_or(level, |lifetime| *lifetime.start())..=level);
             }

@@ -2,7 +2,7 @@
 //!
 //! `walk` visits each node, and `lower` turns it into steps. `schedule` then places the barriers, and `memory` assigns
 //! offsets. Shape arithmetic is folded away, and transposes, slices and most reshapes become strides. A node with no
-//! kernel, or with a shape that depends on data, runs on the CPU between two stages on the device.
+//! kernel, or with a shape that depends on data, runs on the CPU between two segments on the device.
 //!
 //! A plan is plain data: it holds no device memory, and making one needs no device.
 
@@ -26,7 +26,7 @@ mod walk;
 mod weight;
 
 pub use config::{Narrowing, PlanConfig};
-pub use execution_plan::{ALIGNMENT, Plan, PlanBuffer, Region, Stage, UPLOAD_HEADER};
+pub use execution_plan::{ALIGNMENT, Plan, PlanBuffer, Region, Segment, UPLOAD_HEADER};
 pub use mma_layout::MmaLayout;
 pub use step::{ElementwiseOp, FusedNorm, Gemm, Kernel, RecurrentPasses, Step, WindowKind};
 pub use view::{Storage, View};

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::config::Narrowing;
-use super::execution_plan::Stage;
+use super::execution_plan::Segment;
 use super::step::{ElementwiseOp, Kernel, Step};
 use super::view::{Storage, View};
 use crate::tensor::DType;
@@ -11,17 +11,17 @@ use crate::tensor::DType;
 /// An f32 input that kernels only copy to f16 is narrowed by the host as it writes it. An f32 output that is a copy of
 /// f16 is widened by the host as it reads it. The host's conversion saturates, so an input is narrowed only if
 /// `narrowing` saturates too.
-pub fn narrow_transfers(stages: &mut [Stage], narrowing: Narrowing) {
+pub fn narrow_transfers(segments: &mut [Segment], narrowing: Narrowing) {
     let mut narrowed = HashSet::new();
-    for stage in &*stages {
-        for transfer in stage.uploads.iter().chain(&stage.downloads) {
+    for segment in &*segments {
+        for transfer in segment.uploads.iter().chain(&segment.downloads) {
             if transfer.dtype == DType::F32 {
                 narrowed.insert(transfer.view.buffer);
             }
         }
     }
-    for stage in &*stages {
-        for step in &stage.steps {
+    for segment in &*segments {
+        for step in &segment.steps {
             keep_f32_where_needed(step, narrowing, &mut narrowed);
         }
     }
@@ -31,11 +31,11 @@ pub fn narrow_transfers(stages: &mut [Stage], narrowing: Narrowing) {
             view.storage = Storage::F16;
         }
     };
-    for stage in stages {
-        for transfer in stage.uploads.iter_mut().chain(&mut stage.downloads) {
+    for segment in segments {
+        for transfer in segment.uploads.iter_mut().chain(&mut segment.downloads) {
             narrow(&mut transfer.view);
         }
-        for step in &mut stage.steps {
+        for step in &mut segment.steps {
             step.inputs.iter_mut().flatten().for_each(narrow);
             narrow(&mut step.result);
         }

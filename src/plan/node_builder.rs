@@ -93,12 +93,12 @@ impl<'a> NodeBuilder<'a> {
     }
 
     pub fn emit(&mut self, kernel: Kernel, result: View, inputs: Vec<Option<View>>) -> Result<()> {
-        let mut faults = None;
-        if can_fault(&kernel, &result, &inputs) {
-            faults = Some(self.reserve(Region::Download, Storage::I32, Layout::dense(&[]))?);
+        let mut error_word = None;
+        if can_report_error(&kernel, &result, &inputs) {
+            error_word = Some(self.reserve(Region::Download, Storage::I32, Layout::dense(&[]))?);
             self.plan.fallible_steps += 1;
         }
-        self.plan.add_step(Step { label: self.label.clone(), kernel, result, inputs, faults, barrier: false });
+        self.plan.add_step(Step { label: self.label.clone(), kernel, result, inputs, error_word, barrier: false });
         Ok(())
     }
 
@@ -156,7 +156,7 @@ impl<'a> NodeBuilder<'a> {
 }
 
 /// Returns whether a request's data can be wrong in a way that only the kernel sees.
-fn can_fault(kernel: &Kernel, result: &View, inputs: &[Option<View>]) -> bool {
+fn can_report_error(kernel: &Kernel, result: &View, inputs: &[Option<View>]) -> bool {
     use Binary::{Div, Mod, Rem};
     match *kernel {
         Kernel::Gather => true,

@@ -6,35 +6,35 @@
 use std::collections::HashSet;
 
 use super::builder::PendingStep;
-use super::execution_plan::Stage;
+use super::execution_plan::Segment;
 use crate::collections::CollectSmall;
 
-/// Fills in each stage's steps, leaving out those that no download depends on.
-pub fn order(steps: Vec<PendingStep>, stages: &mut [Stage]) {
-    let heights = heights(&steps, stages);
-    // For each stage, its steps by height.
-    let mut levels = vec![Vec::new(); stages.len()];
+/// Fills in each segment's steps, leaving out those that no download depends on.
+pub fn order(steps: Vec<PendingStep>, segments: &mut [Segment]) {
+    let heights = heights(&steps, segments);
+    // For each segment, its steps by height.
+    let mut levels = vec![Vec::new(); segments.len()];
     for (pending, height) in steps.into_iter().zip(heights) {
         let Some(height) = height else { continue };
-        let by_height = &mut levels[pending.stage];
+        let by_height = &mut levels[pending.segment];
         by_height.resize_with(by_height.len().max(height + 1), Vec::new);
         by_height[height].push(pending.step);
     }
-    for (stage, by_height) in stages.iter_mut().zip(levels) {
+    for (segment, by_height) in segments.iter_mut().zip(levels) {
         for mut level in by_height.into_iter().rev() {
             if let Some(first) = level.first_mut() {
-                first.barrier = !stage.steps.is_empty();
+                first.barrier = !segment.steps.is_empty();
             }
-            stage.steps.append(&mut level);
+            segment.steps.append(&mut level);
         }
     }
 }
 
-/// For each step, the number of levels of its stage that must follow it. `None` marks a step that is not needed.
-fn heights(steps: &[PendingStep], stages: &[Stage]) -> Vec<Option<usize>> {
+/// For each step, the number of levels of its segment that must follow it. `None` marks a step that is not needed.
+fn heights(steps: &[PendingStep], segments: &[Segment]) -> Vec<Option<usize>> {
     let mut downloads = HashSet::new();
-    for stage in stages {
-        for download in &stage.downloads {
+    for segment in segments {
+        for download in &segment.downloads {
             downloads.insert(download.view.buffer);
         }
     }
@@ -43,7 +43,7 @@ fn heights(steps: &[PendingStep], stages: &[Stage]) -> Vec<Option<usize>> {
     for (index, pending) in steps.iter().enumerate().rev() {
         let Some(height) = heights[index] else { continue };
         for &dependency in &pending.dependencies {
-            let least = if steps[dependency].stage == pending.stage { height + 1 } else { 0 };
+            let least = if steps[dependency].segment == pending.segment { height + 1 } else { 0 };
             heights[dependency] = heights[dependency].max(Some(least));
         }
     }

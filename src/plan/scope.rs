@@ -29,8 +29,8 @@ pub struct PlannedValue {
 #[derive(Clone, Copy)]
 pub enum OnHost {
     Input,
-    Downloaded { stage: usize },
-    Computed { stage: usize },
+    Downloaded { segment: usize },
+    Computed { segment: usize },
 }
 
 impl<'a> GraphScope<'a> {

@@ -15,7 +15,7 @@ pub struct Step {
     /// Every element that the kernel's result may depend on lies in one of these.
     pub inputs: Vec<Option<View>>,
     /// One word in which the kernel reports bad data, if it can meet any.
-    pub faults: Option<View>,
+    pub error_word: Option<View>,
     /// All earlier steps must finish before this one starts.
     pub barrier: bool,
 }

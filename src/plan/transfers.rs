@@ -1,6 +1,6 @@
-//! Plans the uploads and downloads of values, and the CPU fallback nodes that cut a plan into stages.
+//! Plans the uploads and downloads of values, and the CPU fallback nodes that cut a plan into segments.
 
-use super::execution_plan::{Region, Stage, Transfer};
+use super::execution_plan::{Region, Segment, Transfer};
 use super::node_builder::{NodeBuilder, NodeContext};
 use super::scope::{OnHost, PlannedValue};
 use super::view::{Storage, View};
@@ -31,12 +31,12 @@ impl GraphWalker<'_> {
             (None, None) => {
                 let dtype = fact.dtype;
                 let layout = Layout::dense(&fact.sizes().unwrap_or_default());
-                let stage = if let Some(OnHost::Computed { stage }) = *on_host { stage + 1 } else { 0 };
+                let segment = if let Some(OnHost::Computed { segment }) = *on_host { segment + 1 } else { 0 };
                 let mut builder = NodeBuilder::new(&mut self.builder, cx);
                 let view = builder.reserve(Region::Upload, Storage::of(dtype)?, layout)?;
-                self.builder.buffers[view.buffer].stage = stage;
-                self.stage(stage).uploads.push(Transfer { value, dtype, view: view.clone() });
-                self.keep_until(value, stage);
+                self.builder.buffers[view.buffer].segment = segment;
+                self.segment(segment).uploads.push(Transfer { value, dtype, view: view.clone() });
+                self.keep_until(value, segment);
                 view
             }
         };
@@ -44,7 +44,7 @@ impl GraphWalker<'_> {
         Ok(view)
     }
 
-    /// Returns the first stage whose host nodes can read `value`.
+    /// Returns the first segment whose host nodes can read `value`.
     pub(super) fn bring_to_host(&mut self, cx: &NodeContext, value: ValueId) -> Result<usize> {
         let PlannedValue { fact, view, on_host, .. } = &self.scope.values[value.0];
         if fact.constant().is_some() {
@@ -52,7 +52,7 @@ impl GraphWalker<'_> {
             return Ok(0);
         }
         let view = match (on_host, view) {
-            (Some(OnHost::Downloaded { stage } | OnHost::Computed { stage }), _) => return Ok(*stage),
+            (Some(OnHost::Downloaded { segment } | OnHost::Computed { segment }), _) => return Ok(*segment),
             (None, Some(view)) => view,
             _ => return Ok(0),
         };
@@ -61,47 +61,47 @@ impl GraphWalker<'_> {
         let download =
             builder.reserve(Region::Download, Storage::of(dtype)?.writable(), Layout::dense(view.shape()))?;
         builder.copy(view, &download)?;
-        let stage = self.builder.buffers[download.buffer].stage;
-        self.stage(stage).downloads.push(Transfer { value, dtype, view: download });
-        self.scope.values[value.0].on_host = Some(OnHost::Downloaded { stage });
-        Ok(stage)
+        let segment = self.builder.buffers[download.buffer].segment;
+        self.segment(segment).downloads.push(Transfer { value, dtype, view: download });
+        self.scope.values[value.0].on_host = Some(OnHost::Downloaded { segment });
+        Ok(segment)
     }
 
-    /// Adds node number `index` to the host nodes of the first stage in which all its inputs are on the host.
+    /// Adds node number `index` to the host nodes of the first segment in which all its inputs are on the host.
     pub(super) fn run_on_host(&mut self, cx: &NodeContext, index: usize, node: &Node) -> Result<()> {
         let graph = self.scope.graph;
         let inputs = node.inputs.iter().flatten().copied().filter(|&input| graph.constant(input).is_none());
-        let mut stage = 0;
+        let mut segment = 0;
         for input in inputs.clone() {
-            stage = stage.max(self.bring_to_host(cx, input)?);
+            segment = segment.max(self.bring_to_host(cx, input)?);
         }
         for input in inputs {
-            self.keep_until(input, stage);
+            self.keep_until(input, segment);
             let on_host = self.scope.values[input.0].on_host;
-            if !matches!(on_host, Some(OnHost::Computed { stage: computed_in }) if computed_in == stage) {
-                self.stage(stage).host_inputs.push(input);
+            if !matches!(on_host, Some(OnHost::Computed { segment: computed_in }) if computed_in == segment) {
+                self.segment(segment).host_inputs.push(input);
             }
         }
-        self.stage(stage).host_nodes.push(index);
+        self.segment(segment).host_nodes.push(index);
         for output in &node.outputs {
-            self.scope.values[output.0].on_host = Some(OnHost::Computed { stage });
+            self.scope.values[output.0].on_host = Some(OnHost::Computed { segment });
         }
         Ok(())
     }
 
-    /// If the host computes `value` before stage `reader`, makes it an output of that earlier stage.
+    /// If the host computes `value` before segment `reader`, makes it an output of that earlier segment.
     pub(super) fn keep_until(&mut self, value: ValueId, reader: usize) {
-        if let Some(OnHost::Computed { stage }) = self.scope.values[value.0].on_host
-            && stage < reader
+        if let Some(OnHost::Computed { segment }) = self.scope.values[value.0].on_host
+            && segment < reader
         {
-            self.stage(stage).host_outputs.push(value);
+            self.segment(segment).host_outputs.push(value);
         }
     }
 
-    /// The stage numbered `index`, which is created if it does not exist yet.
-    fn stage(&mut self, index: usize) -> &mut Stage {
-        let stages = &mut self.plan.stages;
-        stages.resize_with(stages.len().max(index + 1), Stage::default);
-        &mut stages[index]
+    /// The segment numbered `index`, which is created if it does not exist yet.
+    fn segment(&mut self, index: usize) -> &mut Segment {
+        let segments = &mut self.plan.segments;
+        segments.resize_with(segments.len().max(index + 1), Segment::default);
+        &mut segments[index]
     }
 }

@@ -166,8 +166,8 @@ impl<'a> GraphWalker<'a> {
                 plan.known.push((value, tensor.decoded()?));
             }
         }
-        schedule::order(builder.steps, &mut plan.stages);
-        narrow_io::narrow_transfers(&mut plan.stages, config.narrowing);
+        schedule::order(builder.steps, &mut plan.segments);
+        narrow_io::narrow_transfers(&mut plan.segments, config.narrowing);
         memory::place(builder.buffers, config, &mut plan)?;
 
         let is_needed = |view: &View| plan.buffers[view.buffer].is_some();
@@ -175,10 +175,10 @@ impl<'a> GraphWalker<'a> {
         plan.literals.retain(|(_, view)| is_needed(view));
         plan.seeds = builder.seeds;
         plan.seeds.retain(is_needed);
-        for stage in &mut plan.stages {
-            stage.uploads.retain(|upload| is_needed(&upload.view));
-            sort_and_dedup(&mut stage.host_inputs);
-            sort_and_dedup(&mut stage.host_outputs);
+        for segment in &mut plan.segments {
+            segment.uploads.retain(|upload| is_needed(&upload.view));
+            sort_and_dedup(&mut segment.host_inputs);
+            sort_and_dedup(&mut segment.host_outputs);
         }
         Ok(plan)
     }

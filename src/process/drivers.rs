@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use super::exit::{ensure_not_exiting, install_hook};
-use super::{HookRenewal, interception};
+use super::{ExitHookRenewal, interception};
 use crate::error::Result;
 
 /// How long the exit waits for a application's thread to come back from a driver.
@@ -34,14 +34,14 @@ pub(super) fn is_loaded() -> bool {
 /// Makes the exit wait while a thread that belongs to no engine is in a driver.
 #[must_use]
 pub struct DriverCall {
-    _renewal: HookRenewal,
+    _renewal: ExitHookRenewal,
 }
 
 impl DriverCall {
     /// Fails once the process is exiting.
     pub fn begin() -> Result<Self> {
         install_hook();
-        let call = Self { _renewal: HookRenewal::begin() };
+        let call = Self { _renewal: ExitHookRenewal::begin() };
         CALLING_PROCESS.store(std::process::id(), Ordering::SeqCst);
         CALLS.fetch_add(1, Ordering::SeqCst);
         ensure_not_exiting()?;

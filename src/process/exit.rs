@@ -63,7 +63,7 @@ pub fn forget_finished_engines() {
 ///
 /// A registration cannot be undone, and drivers add their handlers early. So after the first few, ever fewer calls
 /// take effect: about a hundred in the life of a process.
-pub fn renew_hook() {
+pub fn renew_exit_hook() {
     static CALLS: AtomicU64 = AtomicU64::new(1);
     let call = CALLS.fetch_add(1, Ordering::Relaxed);
     if call <= 64 || call.is_power_of_two() {
@@ -71,7 +71,7 @@ pub fn renew_hook() {
     }
 }
 
-/// Moves the hook ahead as [`renew_hook`] does, but on every call.
+/// Moves the hook ahead as [`renew_exit_hook`] does, but on every call.
 pub(super) fn register_hook() {
     if !exiting() {
         platform::at_exit_before_a_driver();
@@ -103,7 +103,7 @@ pub fn ensure_not_exiting() -> Result<()> {
 }
 
 /// Never returns once the hook has given up on this thread: the driver that it would call is being torn down.
-pub fn halt_if_exited() {
+pub fn block_if_process_exited() {
     while HOOK_ENDED.load(Ordering::SeqCst) {
         std::thread::park();
     }

@@ -38,12 +38,14 @@ use std::time::{Duration, Instant};
 pub use drivers::{DriverCall, load_drivers};
 #[cfg(feature = "capi")]
 pub use exit::forked;
-pub use exit::{ensure_not_exiting, exiting, forget_finished_engines, halt_if_exited, register_engine, renew_hook};
+pub use exit::{
+    block_if_process_exited, ensure_not_exiting, exiting, forget_finished_engines, register_engine, renew_exit_hook,
+};
 pub use lifecycle::{EnginePhase, Lifecycle};
 pub use memory::{discard, memory_limit};
 pub use panics::catch_panic;
 pub use platform::return_freed_memory;
-pub use renewal::HookRenewal;
+pub use renewal::ExitHookRenewal;
 pub use spin::{Awaiting, Spin};
 
 use crate::error::{Result, ensure};

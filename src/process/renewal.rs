@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use super::exit::{exiting, register_hook, renew_hook};
+use super::exit::{exiting, register_hook, renew_exit_hook};
 use super::lifecycle::lock;
 
 /// A registration takes 32 bytes and cannot be undone, so a process gets 30 seconds of them: this many at each of
@@ -30,11 +30,11 @@ static THREAD: Mutex<Weak<RenewalThread>> = Mutex::new(Weak::new());
 /// A guard for a call in which a driver may add exit handlers. All guards share one thread, which the last one joins as
 /// it is dropped.
 #[must_use]
-pub struct HookRenewal {
+pub struct ExitHookRenewal {
     _thread: Option<Arc<RenewalThread>>,
 }
 
-impl HookRenewal {
+impl ExitHookRenewal {
     pub fn begin() -> Self {
         let mut shared = lock(&THREAD);
         let thread = shared.upgrade().or_else(|| RenewalThread::start().map(Arc::new));
@@ -50,9 +50,9 @@ impl HookRenewal {
     }
 }
 
-impl Drop for HookRenewal {
+impl Drop for ExitHookRenewal {
     fn drop(&mut self) {
-        if period().is_some() { tick() } else { renew_hook() }
+        if period().is_some() { tick() } else { renew_exit_hook() }
     }
 }
 
@@ -105,7 +105,7 @@ mod tests {
     #[test]
     fn only_a_models_first_four_runs_renew_the_hook_however_many_follow() {
         let mut runs = 0;
-        let renewing: Vec<_> = (1..=1000).filter(|_| HookRenewal::for_early_run(&mut runs).is_some()).collect();
+        let renewing: Vec<_> = (1..=1000).filter(|_| ExitHookRenewal::for_early_run(&mut runs).is_some()).collect();
         assert_eq!(renewing, [1, 2, 3, 4]);
     }
 }

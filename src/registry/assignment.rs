@@ -50,15 +50,13 @@ impl Assignment {
         self.state.lock().actors.clone()
     }
 
-    /// Runs `change` unless the assignment is cancelled, and returns whether it ran. A device supervisor changes the
-    /// replica only this way, since after a cancellation another device may serve it.
-    pub fn if_active(&self, change: impl FnOnce()) -> bool {
+    /// Runs `change` unless the assignment is cancelled. A device supervisor changes the replica only this way, since
+    /// after a cancellation another device may serve it.
+    pub fn if_active(&self, change: impl FnOnce()) {
         let state = self.state.lock();
-        let is_active = state.source.is_some();
-        if is_active {
+        if state.source.is_some() {
             change();
         }
-        is_active
     }
 
     /// Ends the assignment, and asks its actors to stop. Returns those that have not been joined.

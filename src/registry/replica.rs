@@ -244,7 +244,7 @@ impl Replica {
     /// The count is kept here so that it outlasts a rebuild of the device. A successful request resets it. Otherwise one
     /// caller whose requests panic could take a working model away from all the others.
     pub fn next_restart_delay(&self, limit: u32, first_delay: Duration) -> Option<Duration> {
-        let successes = self.model.metrics.requests().succeeded;
+        let successes = self.queue.successes();
         let mut state = self.state.lock();
         if state.successes_at_failure != successes {
             state.successes_at_failure = successes;

@@ -21,6 +21,11 @@ const VICTIM_TIMEOUT: Duration = Duration::from_secs(2);
 /// How often a waiting model checks whether it still needs the memory.
 const RECHECK_PERIOD: Duration = Duration::from_millis(50);
 
+/// A failed allocation itself advances the epoch, though it frees nothing: once as the allocator reports what it holds,
+/// and once more as it leaves `allocating`.
+const OWN_REPORT: u64 = 1;
+const OWN_DEPARTURE: u64 = 1;
+
 #[derive(Default)]
 pub struct MemoryArbiter {
     state: Mutex<ArbiterState>,
@@ -35,7 +40,7 @@ struct ArbiterState {
     /// The number of actors that found no one waiting, and are allocating now.
     allocating: usize,
     /// Counts the events after which a refused allocation may succeed.
-    changes: u64,
+    epoch: u64,
 }
 
 /// What the arbiter needs to know of a model actor.
@@ -68,10 +73,10 @@ struct ReleaseRequest {
     time: Instant,
 }
 
-/// An allocation that found no room. There is no use in trying again while `changes` is the arbiter's count.
+/// An allocation that found no room. There is no use in trying again while `epoch` is the arbiter's count.
 struct FailedAllocation {
     error: Error,
-    changes: u64,
+    epoch: u64,
 }
 
 /// The model actor's side of [`Registration::reserve`].
@@ -111,7 +116,7 @@ impl MemoryArbiter {
     fn update(&self, change: impl FnOnce(&mut ArbiterState)) {
         let mut state = self.state.lock();
         change(&mut state);
-        state.changes += 1;
+        state.epoch += 1;
         if let Some(first) = state.waiting.front().and_then(|actor| state.holdings.get(actor)) {
             first.wake.notify_one();
         }
@@ -166,13 +171,12 @@ impl Registration {
         let mut failure = None;
         if state.waiting.is_empty() {
             state.allocating += 1;
-            // The allocator's own report and the end of `allocating` are two changes that free nothing.
-            let changes = state.changes + 2;
+            let epoch = state.epoch + OWN_REPORT + OWN_DEPARTURE;
             drop(state);
             let allocating = UpdateOnDrop(arbiter, &|state| state.allocating -= 1);
             match allocator.allocate() {
                 Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                    failure = Some(FailedAllocation { error, changes })
+                    failure = Some(FailedAllocation { error, epoch })
                 }
                 outcome => return outcome,
             }
@@ -198,18 +202,19 @@ impl Registration {
         let mut state = self.arbiter.state.lock();
         loop {
             let is_first = state.waiting.front() == Some(&self.actor);
-            let changes = state.changes;
+            let epoch = state.epoch;
             let Some(own) = state.holdings.get_mut(&self.actor) else { return Ok(()) };
             let wake = own.wake.clone();
             if let Some(request) = own.request {
                 if is_first {
+                    // The first in line ignores a request to release, or it would undo its own allocation.
                     own.request = None;
                 } else {
                     MutexGuard::unlocked(&mut state, || allocator.release(request.release));
                 }
             } else if !is_first {
                 wake.wait_for(&mut state, RECHECK_PERIOD);
-            } else if let Some(failure) = failure.as_ref().filter(|failure| failure.changes == changes) {
+            } else if let Some(failure) = failure.as_ref().filter(|failure| failure.epoch == epoch) {
                 if state.ask_next_victim(Some(self.actor)) {
                     wake.wait_for(&mut state, RECHECK_PERIOD);
                 } else if std::mem::take(&mut has_working_memory) {
@@ -220,8 +225,7 @@ impl Registration {
             } else {
                 match MutexGuard::unlocked(&mut state, || allocator.allocate()) {
                     Err(error) if error.kind() == ErrorKind::OutOfMemory => {
-                        // The allocator's own report is a change that frees nothing.
-                        failure = Some(FailedAllocation { error, changes: changes + 1 });
+                        failure = Some(FailedAllocation { error, epoch: epoch + OWN_REPORT });
                     }
                     outcome => return outcome,
                 }

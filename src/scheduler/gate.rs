@@ -66,7 +66,7 @@ impl DeviceGate {
         Arc::new(Self { limits, state: Mutex::default() })
     }
 
-    /// Waits for the actor's turn. Aging bounds the wait.
+    /// Waits for the actor's turn. Aging bounds the wait. Age counts from this call, whatever `urgency.since` says.
     pub fn acquire(self: &Arc<Self>, actor: u64, urgency: Urgency, expected_time: Duration) -> GatePermit {
         let mut state = self.state.lock();
         if let Err(work) = state.try_admit(actor, urgency, expected_time, self.limits) {

@@ -4,7 +4,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -22,7 +22,7 @@ use crate::tensor::Tensor;
 pub type Notifier = Arc<dyn Fn() + Send + Sync>;
 
 pub struct Queue {
-    /// Callers put requests in this channel, and so never wait while the actor sorts its backlog.
+    /// Callers put requests in this channel, and so wait for the backlog's lock only if the channel is full.
     sender: flume::Sender<Arc<QueuedRequest>>,
     receiver: flume::Receiver<Arc<QueuedRequest>>,
     backlog: Mutex<Backlog>,
@@ -36,6 +36,8 @@ pub struct Queue {
     /// Set from a notification until [`rearm`](Self::rearm). An actor's mailbox thus holds one message for requests,
     /// however long the queue is, and a message to stop never waits behind more.
     is_notified: AtomicBool,
+    /// The requests that this replica has answered with outputs. The `metrics` count those of all replicas together.
+    successes: AtomicU64,
     metrics: Arc<ModelMetrics>,
 }
 
@@ -95,6 +97,7 @@ impl Queue {
             close_reason: OnceLock::new(),
             on_request: Mutex::new(None),
             is_notified: AtomicBool::new(false),
+            successes: AtomicU64::new(0),
             metrics,
         })
     }
@@ -112,6 +115,8 @@ impl Queue {
         } else if request.options.wait_for_room {
             request.set_position(Position::WaitingForRoom);
             admission.waiters.insert(waiter_key(request), request.clone());
+            // The request may outrank the other waiters, and fit where they do not.
+            self.admit_waiters(&mut admission);
         } else {
             let requests = admission.queued();
             let bytes = admission.queued_bytes;
@@ -127,8 +132,8 @@ impl Queue {
         Ok(())
     }
 
-    /// The queued requests, for the actor to choose from. No request may be answered while this lock is held.
-    pub fn backlog(&self) -> MutexGuard<'_, Backlog> {
+    /// Drains the channel into the backlog, for the actor to choose from. No request may be answered under this lock.
+    pub fn lock_backlog(&self) -> MutexGuard<'_, Backlog> {
         let mut backlog = self.backlog.lock();
         self.receiver.try_iter().for_each(|request| backlog.push(request));
         backlog
@@ -138,18 +143,31 @@ impl Queue {
     pub fn mark_batched(&self, batch: &[RequestRows]) {
         let mut admission = self.admission.lock();
         for RequestRows { request, rows, .. } in batch {
-            if rows.end == request.shape.rows && request.position() == Position::Queued {
-                request.set_position(Position::Batched);
-                admission.dequeue(request);
+            request.set_begun(true);
+            if rows.end == request.shape.rows && request.position() == Position::HoldsRoom {
+                request.set_position(Position::RoomReleased);
+                admission.release_room(request);
             }
         }
         self.admit_waiters(&mut admission);
     }
 
-    /// Takes back the rows of a batch that has failed, or whose actor is stopping.
+    /// Takes back the rows of a batch that has failed, or whose actor is stopping. Their requests count as queued again,
+    /// even beyond the capacity.
     pub fn requeue(&self, batch: Vec<RequestRows>) {
+        let mut admission = self.admission.lock();
+        for RequestRows { request, rows, .. } in &batch {
+            if rows.start == 0 {
+                request.set_begun(false);
+            }
+            if request.position() == Position::RoomReleased {
+                admission.take_room(request);
+            }
+        }
         self.backlog.lock().requeue(batch);
+        drop(admission);
         match self.close_reason() {
+            // The queue has been closed meanwhile, so what was just put back must be answered.
             Some(reason) => drop(self.close(reason.clone())),
             None => self.notify(),
         }
@@ -182,7 +200,7 @@ impl Queue {
     pub fn close(&self, reason: Error) -> usize {
         let mut admission = self.admission.lock();
         let reason = self.close_reason.get_or_init(|| reason);
-        let mut waiting = self.backlog().clear();
+        let mut waiting = self.lock_backlog().clear();
         waiting.extend(std::mem::take(&mut admission.waiters).into_values());
         drop(admission);
         waiting.iter().filter(|request| self.answer(request, Err(reason.clone()))).count()
@@ -201,7 +219,7 @@ impl Queue {
     /// Allows the next notification, and sends it at once if a request waits.
     pub fn rearm(&self) {
         self.is_notified.store(false, Ordering::SeqCst);
-        if !self.backlog().is_empty() {
+        if !self.lock_backlog().is_empty() {
             self.notify();
         }
     }
@@ -224,6 +242,10 @@ impl Queue {
 
     pub fn unanswered(&self) -> usize {
         self.admission.lock().unanswered
+    }
+
+    pub fn successes(&self) -> u64 {
+        self.successes.load(Ordering::Relaxed)
     }
 
     pub fn last_arrival(&self) -> Instant {
@@ -256,6 +278,9 @@ impl Queue {
             return false;
         }
         self.remove(request);
+        if matches!(outcome, Outcome::Succeeded) {
+            self.successes.fetch_add(1, Ordering::Relaxed);
+        }
         // Spans and metrics run the application's code, whose panic must not cost the request its answer.
         let _ = catch_panic(|| {
             request.drop_payload();
@@ -271,8 +296,8 @@ impl Queue {
         match request.position() {
             Position::Outside => return,
             Position::WaitingForRoom => drop(admission.waiters.remove(&waiter_key(request))),
-            Position::Queued => admission.dequeue(request),
-            Position::Batched => {}
+            Position::HoldsRoom => admission.release_room(request),
+            Position::RoomReleased => {}
         }
         request.set_position(Position::Outside);
         admission.unanswered -= 1;
@@ -305,13 +330,10 @@ impl Queue {
     }
 
     fn admit(&self, admission: &mut Admission, request: Arc<QueuedRequest>) {
-        request.set_position(Position::Queued);
-        admission.queued_by_priority[request.options.priority as usize] += 1;
-        admission.queued_rows += request.shape.rows;
-        admission.queued_bytes += request.input_bytes;
+        admission.take_room(&request);
         // The channel is full only of requests that were answered while the actor was busy.
         if let Err(full) = self.sender.try_send(request) {
-            let mut backlog = self.backlog();
+            let mut backlog = self.lock_backlog();
             backlog.push(full.into_inner());
             backlog.remove_answered();
         }
@@ -334,7 +356,14 @@ impl Admission {
         self.queued_by_priority.iter().sum()
     }
 
-    fn dequeue(&mut self, request: &QueuedRequest) {
+    fn take_room(&mut self, request: &QueuedRequest) {
+        request.set_position(Position::HoldsRoom);
+        self.queued_by_priority[request.options.priority as usize] += 1;
+        self.queued_rows += request.shape.rows;
+        self.queued_bytes += request.input_bytes;
+    }
+
+    fn release_room(&mut self, request: &QueuedRequest) {
         self.queued_by_priority[request.options.priority as usize] -= 1;
         self.queued_rows -= request.shape.rows;
         self.queued_bytes -= request.input_bytes;

@@ -43,20 +43,22 @@ pub struct QueuedRequest {
     position: AtomicU8,
     /// In nanoseconds after `created`. The caller may set it when the request is in the queue already.
     deadline: AtomicU64,
+    has_begun: AtomicBool,
     is_answered: AtomicBool,
     /// Dropped with the answer, so that an expired request holds no memory while it is still in the backlog.
     payload: Mutex<Option<Payload>>,
 }
 
-/// Where the queue counts a request.
+/// How the queue counts a request.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Position {
     /// The request has not been admitted, or has been answered.
     Outside,
     WaitingForRoom,
-    Queued,
-    /// All the request's rows have been in a batch.
-    Batched,
+    /// The request counts against the queue's capacity, because some of its rows are in the backlog.
+    HoldsRoom,
+    /// The request's last rows are in a batch.
+    RoomReleased,
 }
 
 struct Payload {
@@ -93,6 +95,7 @@ impl QueuedRequest {
             input_bytes,
             position: AtomicU8::new(Position::Outside as u8),
             deadline: AtomicU64::new(NO_DEADLINE),
+            has_begun: AtomicBool::new(false),
             is_answered: AtomicBool::new(false),
             payload: Mutex::new(Some(payload)),
         });
@@ -111,9 +114,9 @@ impl QueuedRequest {
         self.is_answered.load(Ordering::Acquire)
     }
 
-    /// Says whether the request is still in the queue, or waiting to get in.
-    pub fn is_waiting(&self) -> bool {
-        matches!(self.position(), Position::WaitingForRoom | Position::Queued)
+    /// Says whether any of the request's rows are in a batch, or have been run.
+    pub fn has_begun(&self) -> bool {
+        self.has_begun.load(Ordering::Relaxed)
     }
 
     /// Gives the inputs and a span for a run that begins, unless the request has been answered.
@@ -190,8 +193,13 @@ impl QueuedRequest {
         Urgency { priority: self.options.priority, deadline, since: self.created }
     }
 
+    pub(super) fn set_begun(&self, has_begun: bool) {
+        self.has_begun.store(has_begun, Ordering::Relaxed);
+    }
+
     pub(super) fn position(&self) -> Position {
-        const ALL: [Position; 4] = [Position::Outside, Position::WaitingForRoom, Position::Queued, Position::Batched];
+        const ALL: [Position; 4] =
+            [Position::Outside, Position::WaitingForRoom, Position::HoldsRoom, Position::RoomReleased];
         ALL[usize::from(self.position.load(Ordering::Relaxed))]
     }
 

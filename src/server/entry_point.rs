@@ -1,4 +1,4 @@
-//! Authentication and authorisation: the bearer token, the check of a request's origin, and who may load models.
+//! The server as one listener or mount sees it: the shared state, and that address's authentication and authorisation.
 
 use std::net::SocketAddr;
 use std::ops::Deref;

@@ -42,14 +42,14 @@ pub async fn infer(
         let mut request = served.model.request().priority(scheduling.priority(priority));
         let timeouts = scheduling.timeouts(priority, timeout);
         if let Some(timeout) = shorter(timeouts.total, grpc_timeout) {
-            // The engine's error quotes the timeout, so under a millisecond is not subtracted from it.
+            // Subtract the time already spent. Ignore less than 1 ms, so that the error quotes the client's own timeout.
             let spent = Some(arrived.elapsed()).filter(|spent| spent.as_millis() > 0).unwrap_or_default();
             request = request.timeout(timeout.saturating_sub(spent));
         }
         if let Some(timeout) = timeouts.queue {
             request = request.queue_timeout(timeout);
         }
-        if let Some(inference) = request.infer_pinned(inputs) {
+        if let Some(inference) = request.infer_on_described_version(inputs) {
             break (served, inference);
         }
     };

@@ -96,7 +96,7 @@ impl Device for VulkanDevice {
             None => KernelTarget::portable(self.f16_target.caps, Storage::F32),
         };
         let mut runner = VulkanRunner::new(self.resources.clone(), target, graph)?;
-        runner.warm_up(on_repack)?;
+        runner.precompile(on_repack)?;
         Ok(Box::new(runner))
     }
 

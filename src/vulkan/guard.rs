@@ -30,7 +30,7 @@ pub fn inspect(stream: &mut Stream, workspace: &mut Workspace, io_slot: IoSlot, 
 }
 
 fn find_stray(bytes: &mut [u8], plan: &Plan, region: Region) -> Result<()> {
-    for view in plan.steps().flat_map(|step| [&step.result].into_iter().chain(&step.faults)) {
+    for view in plan.steps().flat_map(|step| [&step.result].into_iter().chain(&step.error_word)) {
         let Some((_, start)) = plan.place(view).filter(|(own_region, _)| *own_region == region) else { continue };
         for position in view.layout.positions() {
             bytes[start + position * view.storage.size()..][..view.storage.size()].fill(POISON as u8);

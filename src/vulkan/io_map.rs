@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use super::host_copy::{read_tensor, write_batch};
-use super::kernels::describe_fault;
+use super::kernels::describe_kernel_error;
 use super::workspace::Workspace;
 use crate::backend::{BatchedInput, IoSlot};
 use crate::cpu::CpuPool;
 use crate::error::{Result, error};
 use crate::graph::{Graph, ValueId, fresh_seed};
-use crate::plan::{Plan, Stage};
+use crate::plan::{Plan, Segment};
 use crate::tensor::Tensor;
 use crate::weights::write_tensor;
 
@@ -39,7 +39,7 @@ impl HostValues {
 }
 
 impl IoMap<'_> {
-    /// Writes everything that the first stage reads, and returns the values that the host needs later.
+    /// Writes everything that the first segment reads, and returns the values that the host needs later.
     pub fn write_inputs(&mut self, graph: &Graph, inputs: Vec<BatchedInput>, cpu_pool: &CpuPool) -> Result<HostValues> {
         let Self { workspace, io_slot, plan } = self;
         for (tensor, view) in &plan.literals {
@@ -49,40 +49,40 @@ impl IoMap<'_> {
             workspace.mapped(*io_slot, plan, seed)?.copy_from_slice(&fresh_seed().to_ne_bytes());
         }
         let mut values = HostValues { tensors: plan.known.iter().cloned().collect(), saturated: false };
-        let first_uploads = plan.stages.first().map_or(&[][..], |stage| &stage.uploads);
+        let first_uploads = plan.segments.first().map_or(&[][..], |segment| &segment.uploads);
         for (port, input) in graph.inputs().iter().zip(inputs) {
             for upload in first_uploads.iter().filter(|upload| upload.value == port.value) {
                 let bytes = workspace.mapped(*io_slot, plan, &upload.view)?;
                 values.saturated |= write_batch(&input, upload.view.storage, bytes, cpu_pool)?;
             }
             let is_output = graph.outputs().iter().any(|output| output.value == port.value);
-            if is_output || plan.stages.iter().any(|stage| stage.host_inputs.contains(&port.value)) {
+            if is_output || plan.segments.iter().any(|segment| segment.host_inputs.contains(&port.value)) {
                 values.tensors.insert(port.value, input.join()?);
             }
         }
-        plan.stages.first().map_or(Ok(()), |stage| self.clear_faults(stage))?;
+        plan.segments.first().map_or(Ok(()), |segment| self.clear_error_words(segment))?;
         Ok(values)
     }
 
-    /// Writes the uploads of a stage after the first.
-    pub fn write_stage_inputs(&mut self, stage: &Stage, values: &mut HostValues) -> Result<()> {
-        for upload in &stage.uploads {
+    /// Writes the uploads of a segment after the first.
+    pub fn write_segment_inputs(&mut self, segment: &Segment, values: &mut HostValues) -> Result<()> {
+        for upload in &segment.uploads {
             let bytes = self.workspace.mapped(self.io_slot, self.plan, &upload.view)?;
             values.saturated |= write_tensor(&values.get(upload.value)?, upload.view.storage, bytes)?;
         }
-        self.clear_faults(stage)
+        self.clear_error_words(segment)
     }
 
-    /// Reads the downloads of `stage`. Fails if one of its kernels has reported bad data.
-    pub fn read_outputs(&mut self, stage: &Stage, values: &mut HostValues, cpu_pool: &CpuPool) -> Result<()> {
+    /// Reads the downloads of `segment`. Fails if one of its kernels has reported bad data.
+    pub fn read_downloads(&mut self, segment: &Segment, values: &mut HostValues, cpu_pool: &CpuPool) -> Result<()> {
         let Self { workspace, io_slot, plan } = self;
-        for (step, faults) in stage.steps.iter().filter_map(|step| Some((step, step.faults.as_ref()?))) {
-            match bytemuck::pod_read_unaligned(workspace.mapped(*io_slot, plan, faults)?) {
+        for (step, error_word) in segment.steps.iter().filter_map(|step| Some((step, step.error_word.as_ref()?))) {
+            match bytemuck::pod_read_unaligned(workspace.mapped(*io_slot, plan, error_word)?) {
                 0 => {}
-                fault => return Err(describe_fault(step, fault)),
+                code => return Err(describe_kernel_error(step, code)),
             }
         }
-        for download in &stage.downloads {
+        for download in &segment.downloads {
             let tensor = read_tensor(
                 download.dtype,
                 &download.view,
@@ -94,9 +94,9 @@ impl IoMap<'_> {
         Ok(())
     }
 
-    fn clear_faults(&mut self, stage: &Stage) -> Result<()> {
-        for faults in stage.steps.iter().filter_map(|step| step.faults.as_ref()) {
-            self.workspace.mapped(self.io_slot, self.plan, faults)?.fill(0);
+    fn clear_error_words(&mut self, segment: &Segment) -> Result<()> {
+        for error_word in segment.steps.iter().filter_map(|step| step.error_word.as_ref()) {
+            self.workspace.mapped(self.io_slot, self.plan, error_word)?.fill(0);
         }
         Ok(())
     }

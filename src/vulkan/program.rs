@@ -19,7 +19,7 @@ const PROFILE_RUNS: usize = 15;
 
 pub struct Program {
     pub plan: Plan,
-    /// For each stage, the launch of each of its steps.
+    /// For each segment, the launch of each of its steps.
     pub launches: Vec<Vec<Launch>>,
 }
 
@@ -34,31 +34,31 @@ pub struct Bindings<'a> {
 impl Program {
     pub fn new(plan: Plan, target: &KernelTarget) -> Result<Self> {
         let mut launches = Vec::new();
-        for stage in &plan.stages {
-            launches.push(stage.steps.iter().map(|step| launch_for(target, step)).collect_small::<Result<_>>()?);
+        for segment in &plan.segments {
+            launches.push(segment.steps.iter().map(|step| launch_for(target, step)).collect_small::<Result<_>>()?);
         }
         Ok(Self { plan, launches })
     }
 
-    /// Records the submissions of each stage. There are about `slices` in all, of about equal length, or more if one
+    /// Records the submissions of each segment. There are about `slices` in all, of about equal length, or more if one
     /// would otherwise be long enough for the driver to reset the device.
     pub fn record(&self, stream: &Stream, bindings: Bindings, slices: usize) -> Result<Vec<Vec<Rc<CommandBuffer>>>> {
         let descriptor = bindings.workspace.descriptor(bindings.io_slot, bindings.pipelines)?;
         let dispatcher = self.dispatcher(stream, bindings)?;
-        let mut stages = Vec::new();
+        let mut segments = Vec::new();
         let mut total_cost = 0;
-        for (stage, launches) in self.plan.stages.iter().zip(&self.launches) {
+        for (segment, launches) in self.plan.segments.iter().zip(&self.launches) {
             let mut dispatches = Vec::new();
-            for (step, launch) in stage.steps.iter().zip(launches) {
+            for (step, launch) in segment.steps.iter().zip(launches) {
                 dispatches.append(&mut dispatcher.dispatches(step, launch)?);
             }
             total_cost += dispatches.iter().map(|dispatch| dispatch.cost).sum::<u64>();
-            stages.push(dispatches);
+            segments.push(dispatches);
         }
 
         let slice_cost = total_cost / slices.max(1) as u64 + 1;
         let mut recorded = Vec::new();
-        for dispatches in &stages {
+        for dispatches in &segments {
             let mut submissions = Vec::new();
             for submission in group_into_submissions(dispatches, dispatcher.caps.submission_flops, slice_cost) {
                 let commands = stream.record(&|recorder| {

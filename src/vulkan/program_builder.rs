@@ -20,7 +20,7 @@ use crate::signature::Axis;
 use crate::tensor::Tensor;
 use crate::weights::{OnRepack, PackOptions, PackedModel};
 
-/// The sizes that warm-up tries in turn for the dynamic axes after the first, to find a shape that the model accepts.
+/// The sizes that `precompile` tries in turn for the dynamic axes after the first, to find a shape that the model accepts.
 /// The later ones are for graphs that declare a dynamic image size but work at only one.
 const LIKELY_SIZES: [usize; 16] = [64, 224, 32, 16, 8, 3, 1, 640, 320, 512, 256, 384, 416, 128, 96, 300];
 
@@ -60,7 +60,7 @@ impl ProgramBuilder {
     /// Packs the weights and compiles the pipelines ahead of the first request, by planning for made-up shapes. If the
     /// model has dynamic axes, every variant of each kernel is compiled. Returns the smallest shapes tried and their
     /// program, or `None` if the model accepts none of them and so must do all this at its first request.
-    pub fn warm_up(
+    pub fn precompile(
         &mut self,
         weights: &mut DeviceWeights,
         on_repack: OnRepack,
@@ -216,8 +216,8 @@ impl ProgramBuilder {
     /// Marks the inputs of the nodes that `plan` leaves to the CPU, so that no constant among them is stripped.
     fn keep_host_inputs(&mut self, plan: &Plan) {
         let nodes = self.packed_model.stripped_graph().nodes();
-        for stage in &plan.stages {
-            for &index in &stage.host_nodes {
+        for segment in &plan.segments {
+            for &index in &segment.host_nodes {
                 for &input in nodes[index].inputs.iter().flatten() {
                     self.kept_constants.insert(input);
                 }

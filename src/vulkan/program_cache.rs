@@ -10,7 +10,7 @@ use crate::error::{Result, error};
 
 const MAX_PROGRAMS: usize = 64;
 
-/// For each stage of a plan, one command buffer for each submission.
+/// For each segment of a plan, one command buffer for each submission.
 pub type Submissions = Rc<[Vec<Rc<CommandBuffer>>]>;
 
 #[derive(Default)]

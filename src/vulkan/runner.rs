@@ -50,9 +50,9 @@ pub struct VulkanRunner {
 struct GpuRun {
     program: Option<CachedProgram>,
     values: HostValues,
-    /// The index of the plan's current stage. Between two stages, nodes run on the CPU.
-    stage: usize,
-    /// How many of the stage's submissions have been made.
+    /// The index of the plan's current segment. Between two segments, nodes run on the CPU.
+    segment: usize,
+    /// How many of the segment's submissions have been made.
     submitted: usize,
     has_more_submissions: bool,
 }
@@ -76,14 +76,14 @@ impl GpuRun {
         self.program.as_ref().map_or(0, |cached| cached.weight_chunks)
     }
 
-    fn begin_stage(&mut self, stage: usize) {
-        self.stage = stage;
+    fn begin_segment(&mut self, segment: usize) {
+        self.segment = segment;
         self.submitted = 0;
         self.has_more_submissions = false;
     }
 
     fn largest_download(&self) -> Option<&View> {
-        let downloads = &self.program.as_ref()?.program.plan.stages.get(self.stage)?.downloads;
+        let downloads = &self.program.as_ref()?.program.plan.segments.get(self.segment)?.downloads;
         downloads.iter().map(|download| &download.view).max_by_key(|view| view.layout.len())
     }
 }
@@ -107,9 +107,10 @@ impl VulkanRunner {
         })
     }
 
-    /// Binds the default I/O slot to the smallest shapes that the model is found to take.
-    pub(super) fn warm_up(&mut self, on_repack: OnRepack) -> Result<()> {
-        if let Some((shapes, program)) = self.program_builder.warm_up(&mut self.weights, on_repack)? {
+    /// Plans, packs and compiles for the smallest shapes that the model is found to take, and binds the default I/O slot
+    /// to them. Nothing runs.
+    pub(super) fn precompile(&mut self, on_repack: OnRepack) -> Result<()> {
+        if let Some((shapes, program)) = self.program_builder.precompile(&mut self.weights, on_repack)? {
             self.bind_new_program(IoSlot::default(), shapes, program);
         }
         Ok(())
@@ -126,23 +127,24 @@ impl VulkanRunner {
         self.resources.context.diagnostics.guard_memory
     }
 
-    /// Reads the results of the current stage, and runs the nodes that follow it on the CPU.
-    fn finish_stage(&mut self, io_slot: IoSlot, program: &Program) -> Result<()> {
+    /// Reads the results of the current segment, and runs the nodes that follow it on the CPU.
+    fn finish_segment(&mut self, io_slot: IoSlot, program: &Program) -> Result<()> {
         let run = &mut self.runs[io_slot.index()];
-        let Some(stage) = program.plan.stages.get(run.stage) else { return Ok(()) };
+        let Some(segment) = program.plan.segments.get(run.segment) else { return Ok(()) };
         let cpu_pool = &self.resources.cpu_pool;
         let mut io_map = IoMap { workspace: &mut self.workspace, io_slot, plan: &program.plan };
-        io_map.read_outputs(stage, &mut run.values, cpu_pool)?;
-        if !stage.host_nodes.is_empty() {
+        io_map.read_downloads(segment, &mut run.values, cpu_pool)?;
+        if !segment.host_nodes.is_empty() {
             let graph = self.program_builder.packed_model.stripped_graph();
             self.interpreter.take_if(|(own_graph, _)| !Arc::ptr_eq(own_graph, graph));
             let new_interpreter = || (graph.clone(), Interpreter::new(cpu_pool.clone(), graph.clone()));
             let (_, interpreter) = self.interpreter.get_or_insert_with(new_interpreter);
-            let inputs = stage.host_inputs.iter().map(|&value| Ok((value, run.values.get(value)?)));
-            let results = interpreter.run(&stage.host_nodes, inputs.collect::<Result<_>>()?, &stage.host_outputs)?;
-            run.values.extend(stage.host_outputs.iter().copied().zip(results));
+            let inputs = segment.host_inputs.iter().map(|&value| Ok((value, run.values.get(value)?)));
+            let results =
+                interpreter.run(&segment.host_nodes, inputs.collect::<Result<_>>()?, &segment.host_outputs)?;
+            run.values.extend(segment.host_outputs.iter().copied().zip(results));
         }
-        run.begin_stage(run.stage + 1);
+        run.begin_segment(run.segment + 1);
         Ok(())
     }
 }
@@ -254,7 +256,7 @@ impl BatchExecution for VulkanRunner {
         let mut io_map = IoMap { workspace: &mut self.workspace, io_slot, plan: &program.plan };
         let run = &mut self.runs[io_slot.index()];
         run.values = io_map.write_inputs(graph, inputs, &self.resources.cpu_pool)?;
-        run.begin_stage(0);
+        run.begin_segment(0);
         Ok(())
     }
 
@@ -263,10 +265,10 @@ impl BatchExecution for VulkanRunner {
         let pipelines = &self.resources.pipelines;
         let bindings = Bindings { pipelines, weights: &self.weights, workspace: &mut self.workspace, io_slot };
         let submissions = self.programs.submissions(&run.program()?, &self.stream, bindings, slices)?;
-        let of_stage = submissions.get(run.stage).map_or(&[][..], Vec::as_slice);
-        let next = of_stage.get(run.submitted);
+        let of_segment = submissions.get(run.segment).map_or(&[][..], Vec::as_slice);
+        let next = of_segment.get(run.submitted);
         run.submitted += 1;
-        run.has_more_submissions = run.submitted < of_stage.len();
+        run.has_more_submissions = run.submitted < of_segment.len();
         match next {
             Some(commands) => self.stream.submit(commands.clone()),
             None => Ok(()),
@@ -281,7 +283,7 @@ impl BatchExecution for VulkanRunner {
         let run = &self.runs[io_slot.index()];
         if run.has_more_submissions {
             self.stream.wait()?;
-            return Ok(RunProgress::MoreSlices);
+            return Ok(RunProgress::SubmitAgain);
         }
         self.stream.wait_with_notice(|| {
             if let Some(view) = run.largest_download() {
@@ -289,22 +291,22 @@ impl BatchExecution for VulkanRunner {
             }
         })?;
         let program = run.program()?;
-        let Some(next_stage) = program.plan.stages.get(run.stage + 1) else {
+        let Some(next_segment) = program.plan.segments.get(run.segment + 1) else {
             if self.guards_memory() {
                 guard::inspect(&mut self.stream, &mut self.workspace, io_slot, &program.plan)?;
             }
-            // The last stage is finished by `read_outputs`, when the device has the next batch to work on.
+            // The last segment is finished by `read_outputs`, when the device has the next batch to work on.
             return Ok(RunProgress::Finished);
         };
-        self.finish_stage(io_slot, &program)?;
+        self.finish_segment(io_slot, &program)?;
         let mut io_map = IoMap { workspace: &mut self.workspace, io_slot, plan: &program.plan };
-        io_map.write_stage_inputs(next_stage, &mut self.runs[io_slot.index()].values)?;
-        Ok(RunProgress::MoreSlices)
+        io_map.write_segment_inputs(next_segment, &mut self.runs[io_slot.index()].values)?;
+        Ok(RunProgress::SubmitAgain)
     }
 
     fn read_outputs(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {
         let program = self.runs[io_slot.index()].program()?;
-        let finished = self.finish_stage(io_slot, &program);
+        let finished = self.finish_segment(io_slot, &program);
         // The values are freed also after an error.
         let values = std::mem::take(&mut self.runs[io_slot.index()].values);
         finished?;

@@ -49,21 +49,22 @@ pub fn check(plan: &Plan) -> Result<(), String> {
     let regions = plan.region_bytes.map(|bytes| vec![ByteState::default(); bytes]);
     let mut replay = Replay { plan, regions, now: 0, last_barrier: 0 };
     plan.literals.iter().try_for_each(|(_, view)| replay.write(view))?;
-    for stage in &plan.stages {
-        stage.uploads.iter().try_for_each(|upload| replay.write(&upload.view))?;
+    for segment in &plan.segments {
+        segment.uploads.iter().try_for_each(|upload| replay.write(&upload.view))?;
         replay.last_barrier = replay.now;
-        for step in &stage.steps {
+        for step in &segment.steps {
             if step.barrier {
                 replay.last_barrier = replay.now;
             }
             replay.now += 1;
             let read = step.inputs.iter().flatten().try_for_each(|view| replay.read(view));
-            let written = read
-                .and_then(|()| [&step.result].into_iter().chain(&step.faults).try_for_each(|view| replay.write(view)));
+            let written = read.and_then(|()| {
+                [&step.result].into_iter().chain(&step.error_word).try_for_each(|view| replay.write(view))
+            });
             written.map_err(|hazard| format!("step {} of {} {hazard}", replay.now, step.label))?;
         }
         replay.last_barrier = replay.now;
-        stage.downloads.iter().try_for_each(|download| replay.read(&download.view))?;
+        segment.downloads.iter().try_for_each(|download| replay.read(&download.view))?;
     }
     Ok(())
 }

@@ -57,7 +57,7 @@ fn cost(path: &Path, case: &Case) -> Cost {
     let shapes: Vec<_> = graph.inputs().iter().map(|port| case.inputs[port.info.name()].shape().to_vec()).collect();
     let dispatches = hazards::plans(&graph, &shapes).into_iter().map(|plan| {
         assert_eq!(plan.fallbacks, Vec::<String>::new());
-        plan.stages.iter().map(|stage| stage.steps.len()).sum()
+        plan.segments.iter().map(|segment| segment.steps.len()).sum()
     });
     Cost {
         operators: computing(&graph),

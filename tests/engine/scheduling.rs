@@ -131,13 +131,13 @@ fn a_caller_may_wait_for_room_up_to_its_deadline() {
     let rig = Rig::scripted();
     let engine = rig.start();
     let model = engine.load("double", scaler(2).queue_capacity(1)).wait().unwrap();
-    let patient = model.request().wait_for_room(true);
+    let waiting = model.request().wait_for_room(true);
     let asked = rig.behind(
         || ask(&model, 0),
         || {
-            let asked = Vec::from_iter((0..9).map(|tag| send(patient.clone(), tag)));
+            let asked = Vec::from_iter((0..9).map(|tag| send(waiting.clone(), tag)));
             assert_fails(ask(&model, 0).wait(), ErrorKind::Overloaded, "");
-            assert_fails(send(patient.clone().timeout(SHORT), 0).wait(), ErrorKind::DeadlineExceeded, "within 50ms");
+            assert_fails(send(waiting.clone().timeout(SHORT), 0).wait(), ErrorKind::DeadlineExceeded, "within 50ms");
             assert_eq!(model.stats().queued, 9);
             asked
         },
@@ -145,7 +145,48 @@ fn a_caller_may_wait_for_room_up_to_its_deadline() {
     (0..).zip(asked).for_each(|(tag, asked)| assert_scaled(asked.wait(), tag, 2));
 
     let (asked, unloading) =
-        rig.behind(|| ask(&model, 0), || ([0, 1].map(|tag| send(patient.clone(), tag)), engine.unload("double")));
+        rig.behind(|| ask(&model, 0), || ([0, 1].map(|tag| send(waiting.clone(), tag)), engine.unload("double")));
     asked.into_iter().for_each(|asked| assert_fails(asked.wait(), ErrorKind::ModelUnavailable, "was unloaded"));
     unloading.wait().unwrap();
+}
+
+#[test]
+fn an_urgent_request_that_fits_gets_room_ahead_of_a_waiter_that_does_not() {
+    let rig = Rig::scripted();
+    let model = rig.start().load("double", scaler(2).max_batch(1).queue_bytes(96)).wait().unwrap();
+    let waiting = model.request().wait_for_room(true);
+    finish(rig.behind(
+        || ask(&model, 0),
+        || {
+            let queued = ask(&model, 1);
+            let too_large = send(waiting.clone().priority(Priority::Low), 2);
+            let urgent = send(waiting.clone().priority(Priority::High), 0);
+            assert_fails(ask(&model, 0).wait(), ErrorKind::Overloaded, "2 requests of 96 bytes");
+            [queued, too_large, urgent]
+        },
+    ));
+    assert_eq!(rig.runs(), [1, 2, 3]);
+}
+
+#[test]
+fn requests_that_wait_for_a_restart_count_as_queued() {
+    let rig = Rig::scripted();
+    let engine = rig.start();
+    let model = engine.load("double", scaler(2).queue_capacity(2)).wait().unwrap();
+    let restarting = rig.script().hold(FaultSite::Compile);
+    let merged = rig.behind(
+        || ask(&model, 0),
+        || {
+            // The run that is held passes this site first.
+            rig.diagnostics.faults.inject(FaultSite::Wait, 1, Fault::Panic);
+            [ask(&model, 0), ask(&model, 0)]
+        },
+    );
+    restarting.reached();
+    eventually("both are requeued", || model.stats().queued == 2);
+    assert_fails(ask(&model, 0).wait(), ErrorKind::Overloaded, "2 requests");
+    drop(restarting);
+    finish(merged);
+    assert_eq!(model.stats().queued, 0);
+    rig.finish(engine);
 }

@@ -163,3 +163,23 @@ fn a_model_serves_on_while_one_of_its_replicas_has_lost_its_device(rig: Rig) {
     assert_eq!((model.stats().health, engine.stats().health), (Health::Ready, Health::Recovering));
     rig.finish(engine);
 }
+
+#[test]
+fn a_replica_that_cannot_be_reloaded_moves_on_although_another_serves_meanwhile() {
+    let rig = Rig::with(Script::gpus(2), DeviceChoice::Gpu);
+    let engine = rig.start();
+    let model = engine.load("double", scaler(2).replicas(2)).wait().unwrap();
+    let reloads = [(); 3].map(|()| rig.script().hold(FaultSite::Compile));
+    for _ in &reloads {
+        rig.diagnostics.faults.inject(FaultSite::Compile, 0, Fault::Fail(ErrorKind::OutOfMemory));
+    }
+    rig.diagnostics.faults.inject(FaultSite::Run, 0, Fault::Panic);
+    assert_fails(ask(&model, 0).wait(), ErrorKind::Internal, "injected panic");
+    for reload in reloads {
+        reload.reached();
+        assert_serves(&model, 2);
+    }
+    eventually("the replica is back", || model.stats().restarts == 1);
+    assert_eq!(model.stats().replicas, ["vulkan:1", "vulkan:1"]);
+    rig.finish(engine);
+}

@@ -45,14 +45,14 @@ fn independent_steps_share_a_level_and_finished_ones_their_memory() {
 #[test]
 fn removing_any_one_barrier_fails_the_check() {
     for mut plan in diamond() {
-        for step in 2..plan.stages[0].steps.len() {
-            plan.stages[0].steps[step].barrier = false;
+        for step in 2..plan.segments[0].steps.len() {
+            plan.segments[0].steps[step].barrier = false;
             let hazard = hazards::check(&plan).unwrap_err();
             assert!(
                 hazard.starts_with(&format!("step {}", step + 1)) && hazard.ends_with("with no barrier"),
                 "{hazard}"
             );
-            plan.stages[0].steps[step].barrier = true;
+            plan.segments[0].steps[step].barrier = true;
         }
     }
 }

@@ -110,7 +110,7 @@ fn check(device: &Arc<dyn Device>, seeds: u64) {
             let graph = with_fixed_sizes(graph, &inputs);
             for plan in hazards::plans(&graph, &Vec::from_iter(inputs.iter().map(|input| input.shape().to_vec()))) {
                 assert_eq!(hazards::check(&plan), Ok(()), "{label}");
-                seen.extend(plan.stages.iter().flat_map(|stage| &stage.steps).map(|step| step.label.to_string()));
+                seen.extend(plan.segments.iter().flat_map(|segment| &segment.steps).map(|step| step.label.to_string()));
             }
             let outputs = device.clone().load(graph, Precision::F32).and_then(|mut runner| runner.run(inputs.clone()));
             let outputs = outputs.unwrap_or_else(|error| panic!("{label}\n{error}"));

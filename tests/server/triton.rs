@@ -155,6 +155,26 @@ fn the_default_timeout_bounds_only_the_queue_and_cannot_be_lengthened() {
 }
 
 #[test]
+fn the_default_timeout_spares_a_split_request_that_has_begun() {
+    let rig = Rig::scripted();
+    let policy = format!("default_queue_policy {{ default_timeout_microseconds: {} }}", AMPLE.as_micros());
+    let pbtxt = format!("max_batch_size: 8 dynamic_batching {{ {policy} }}");
+    let folder =
+        TestRepository::new().with("m/model.onnx", scaler(2.0)).with("m/config.toml", "version = 1\ntoken_budget = 2");
+    let server = folder.with("m/config.pbtxt", pbtxt).serve_on(&rig, |builder| builder);
+    let mut four_rows = pair([1.0, 0.0]);
+    four_rows["inputs"][0]["shape"] = json!([4, 2]);
+    four_rows["inputs"][0]["data"] = json!([1, 2, 3, 4, 5, 6, 7, 8]);
+    let hold = rig.script().hold(Call::Wait);
+    let mut split = server.http.begin_infer("m", &four_rows);
+    hold.reached();
+    assert_eq!(server.stats("m").queued, 1);
+    server.http.infer("m", &pair([1.0, 0.0])).refuses(503, "waited 2s");
+    drop(hold);
+    assert_eq!(split.reply().json()["outputs"][0]["shape"], json!([4, 2]));
+}
+
+#[test]
 fn a_late_request_is_answered_if_its_policy_does_not_reject_it() {
     let rig = Rig::scripted();
     let server = serve_batching(

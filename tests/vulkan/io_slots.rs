@@ -56,7 +56,7 @@ fn one_io_slot_is_staged_and_read_while_the_other_runs_whole_or_in_slices() {
         let mut submissions = 1;
         finished = loop {
             submitted = match runner.wait(submitted).unwrap() {
-                RunStep::MoreSlices(rest) => runner.submit(rest, slices).unwrap(),
+                RunStep::SubmitAgain(rest) => runner.submit(rest, slices).unwrap(),
                 RunStep::OutOfMemory(_) => panic!("a run on a GPU has its memory before it starts"),
                 RunStep::Finished(finished) => break Some(finished),
             };

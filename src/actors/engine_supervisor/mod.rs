@@ -1,5 +1,6 @@
 //! The engine supervisor, at the top of the supervision tree. It keeps only what must survive a stuck device supervisor:
 //! which devices are open, where each replica is placed, and the deadlines of loads, unloads and the shutdown.
+//! Restarting a model is left to `device_supervisor`.
 //!
 //! This actor is a state machine that never calls a driver, and never waits for a thread that does.
 //!

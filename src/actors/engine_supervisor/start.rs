@@ -11,7 +11,7 @@ use crate::collections::CollectSmall;
 use crate::device::Adapter;
 use crate::error::{Error, Result, error};
 use crate::options::DeviceChoice;
-use crate::process::{self, HookRenewal, catch_panic, log};
+use crate::process::{self, ExitHookRenewal, catch_panic, log};
 use crate::registry::{
     AdapterSelection, Backoff, DeviceInfo, DeviceRecord, KNOWN_TO_HANG, adapter_label, select_adapters,
 };
@@ -22,7 +22,7 @@ impl EngineSupervisor {
     pub(super) fn begin_start(&mut self, started: Promise<()>) {
         // An engine for the CPU alone does not even load the Vulkan library.
         let needs_vulkan = self.engine.options.choices().iter().any(|choice| *choice != DeviceChoice::Cpu);
-        let renewal = needs_vulkan.then(HookRenewal::begin);
+        let renewal = needs_vulkan.then(ExitHookRenewal::begin);
         self.start = Some(PendingStart { started, began: Instant::now(), listing: None, _renewal: renewal });
         if !needs_vulkan {
             return self.open_devices(AdapterSelection::default());
@@ -152,9 +152,9 @@ impl EngineSupervisor {
 /// therefore gets a thread of its own, which the calling task joins.
 fn list_adapters(engine: Arc<EngineState>) -> Result<Vec<Adapter>> {
     let list = move || {
-        process::halt_if_exited();
+        process::block_if_process_exited();
         let listing = engine.gpus.adapters();
-        process::renew_hook();
+        process::renew_exit_hook();
         listing.inspect(|adapters| engine.hang_cache.load(adapters))
     };
     let result = Arc::new(parking_lot::Mutex::new(Err(engine_stopped())));

@@ -11,7 +11,7 @@ use crate::actors::threads::Thread;
 use crate::collections::CollectSmall;
 use crate::collections::SortedMap;
 use crate::error::{Error, Result};
-use crate::process::{HookRenewal, deadline};
+use crate::process::{ExitHookRenewal, deadline};
 use crate::registry::{ActorHandle, Assignment, Backoff, DeviceRecord, DeviceSession, ModelSource, Replica, next_id};
 use crate::scheduler::{Promise, Timer};
 use crate::stats::ShutdownReport;
@@ -43,7 +43,7 @@ pub struct PendingStart {
     pub began: Instant,
     /// The id of the task that lists the adapters, and its deadline.
     pub listing: Option<(u64, Timer)>,
-    pub _renewal: Option<HookRenewal>,
+    pub _renewal: Option<ExitHookRenewal>,
 }
 
 pub struct PendingShutdown {

@@ -14,7 +14,7 @@ use crate::actors::messages::{ChildEvent, DeviceMsg, LoadMode, ModelMsg};
 use crate::actors::threads::OnDrop;
 use crate::backend::{FaultSite, HostMemory, Runner, RunnerStatus};
 use crate::error::{Result, ensure};
-use crate::process::{self, HookRenewal, catch_panic};
+use crate::process::{self, ExitHookRenewal, catch_panic};
 use crate::registry::{ModelSource, Placement};
 use crate::scheduler::Timer;
 use crate::telemetry::Trace;
@@ -45,11 +45,13 @@ pub struct ModelActor {
     context: Rc<ModelActorContext>,
     /// The device's number of pipelines after this actor's latest run.
     pipelines: usize,
-    /// The number of runs so far, up to 255.
+    /// Counts runs, because the first few renew the exit hook.
     runs: u8,
     /// Set while the model holds working memory on the host. The timer stays set between runs, so a run sets none.
     idle_timer: Option<Timer>,
     last_run: Instant,
+    /// A panic outside `LoadedModel::call` unwinds the actor. This then reports the exit, and the supervisor restarts the
+    /// model as after any other failure.
     _report_exit: OnDrop,
 }
 
@@ -119,8 +121,8 @@ impl ModelActor {
 
         ensure!(context.handle.try_reach_device(), ModelUnavailable, "the load was cancelled");
         context.engine.diagnostics.faults.check(FaultSite::Load)?;
-        process::halt_if_exited();
-        let _renewal = context.device_info().is_gpu().then(HookRenewal::begin);
+        process::block_if_process_exited();
+        let _renewal = context.device_info().is_gpu().then(ExitHookRenewal::begin);
         let on_repack = |packed| source.replace_weights(packed);
         let runner = Runner::new(context.lease.device.clone().create_runner(graph, options.precision, &on_repack)?);
         let on_eviction = Arc::new(move || own_address.do_send(ModelMsg::Evict));
@@ -135,10 +137,14 @@ impl ModelActor {
 
     /// Each batch takes a message of its own, so that an eviction or an unload gets in between two batches.
     fn on_run_batch(&mut self, mailbox: &Context<Self>) {
-        self.run_batch(true, mailbox);
+        // Under `keep_clocks_up` most of these messages only look for a request, and must not count as runs.
+        if self.has_prefetched() || !self.context.replica().queue.lock_backlog().is_empty() {
+            self.run(BatchExecutor::run_next_batch, mailbox);
+        }
         let handle = &self.context.handle;
-        let stays_awake =
-            |executor: &BatchExecutor| executor.has_next() || (handle.takes_requests() && executor.spin_for_request());
+        let stays_awake = |executor: &BatchExecutor| {
+            executor.has_prefetched() || (handle.takes_requests() && executor.spin_for_request())
+        };
         if self.executor.as_ref().is_some_and(stays_awake) {
             mailbox.address().do_send(ModelMsg::RunBatch);
         } else if handle.takes_requests() {
@@ -148,7 +154,7 @@ impl ModelActor {
     }
 
     fn on_evict(&mut self, mailbox: &Context<Self>) {
-        self.run_batch(false, mailbox);
+        self.finish_prefetched_batch(mailbox);
         // A stopping actor gives its memory back with the `Unload` that follows.
         if self.context.handle.is_stopping() {
             return;
@@ -169,8 +175,8 @@ impl ModelActor {
     }
 
     fn on_unload(&mut self, mailbox: &mut Context<Self>) {
-        self.run_batch(false, mailbox);
-        process::halt_if_exited();
+        self.finish_prefetched_batch(mailbox);
+        process::block_if_process_exited();
         self.idle_timer = None;
         let handle = &self.context.handle;
         if let Some(mut executor) = self.executor.take() {
@@ -187,24 +193,30 @@ impl ModelActor {
         mailbox.stop();
     }
 
-    /// Answers one batch. Without `take_requests`, only finishes a batch that is under way.
-    fn run_batch(&mut self, take_requests: bool, mailbox: &Context<Self>) {
+    fn has_prefetched(&self) -> bool {
+        self.executor.as_ref().is_some_and(BatchExecutor::has_prefetched)
+    }
+
+    fn finish_prefetched_batch(&mut self, mailbox: &Context<Self>) {
+        if self.has_prefetched() {
+            self.run(BatchExecutor::finish_prefetched_batch, mailbox);
+        }
+    }
+
+    /// Runs one batch. A driver may add exit handlers in a model's first runs and whenever it compiles, so the exit hook
+    /// is renewed then.
+    fn run(&mut self, run_batch: fn(&mut BatchExecutor), mailbox: &Context<Self>) {
         let Some(executor) = &mut self.executor else { return };
-        if !self.context.device_info().is_gpu() {
-            executor.run_batch(take_requests);
-            return self.note_run(mailbox);
-        }
-        // Under `keep_clocks_up` most messages only look for a request, and must not count as runs.
-        if !executor.has_next() && (!take_requests || self.context.replica().queue.backlog().is_empty()) {
-            return;
-        }
-        // A driver may add exit handlers in a model's first runs, and whenever it compiles.
-        let _renewal = HookRenewal::for_early_run(&mut self.runs);
-        executor.run_batch(take_requests);
-        let pipelines = self.context.lease.device.status().pipelines;
-        if self.pipelines != pipelines {
-            self.pipelines = pipelines;
-            process::renew_hook();
+        if self.context.device_info().is_gpu() {
+            let _renewal = ExitHookRenewal::for_early_run(&mut self.runs);
+            run_batch(executor);
+            let pipelines = self.context.lease.device.status().pipelines;
+            if self.pipelines != pipelines {
+                self.pipelines = pipelines;
+                process::renew_exit_hook();
+            }
+        } else {
+            run_batch(executor);
         }
         self.note_run(mailbox);
     }

@@ -23,9 +23,9 @@ impl BatchExecutor {
         if !handle.takes_requests() {
             return None;
         }
-        let backlog = handle.replica.queue.backlog().summary()?;
-        let expected_time = self.latency.estimate(backlog.elements).unwrap_or_default().device;
-        let permit = self.context.lease.gate.acquire(handle.id, backlog.urgency, expected_time);
+        let queued = handle.replica.queue.lock_backlog().summary()?;
+        let expected_time = self.latency.estimate(queued.elements).unwrap_or_default().device;
+        let permit = self.context.lease.gate.acquire(handle.id, queued.urgency, expected_time);
         let (mut batch, inputs) = self.form_batch(self.io_slot, None)?;
         permit.set_expected_time(batch.expected_slice_time());
         batch.permit = Some(permit);
@@ -41,10 +41,10 @@ impl BatchExecutor {
         }
         let layout = self.batch_layout()?;
         let queue = &replica.queue;
-        if !queue.can_grow() || self.model.has_eviction_request() || queue.backlog().fills_a_batch(layout) {
+        if !queue.can_grow() || self.model.has_eviction_request() || queue.lock_backlog().fills_a_batch(layout) {
             return None;
         }
-        let urgency = queue.backlog().summary()?.urgency;
+        let urgency = queue.lock_backlog().summary()?.urgency;
         if let Some(end) = urgency.deadline {
             // A request spends at most half of its time waiting for others.
             delay = delay.min(end.saturating_duration_since(urgency.since) / 2);
@@ -114,7 +114,7 @@ impl BatchExecutor {
             row_shapes.map_or(usize::MAX, |shapes| self.model.max_useful_rows(&shapes))
         };
 
-        let mut backlog = replica.queue.backlog();
+        let mut backlog = replica.queue.lock_backlog();
         let late = backlog.shed_late(&limits);
         let batch = backlog.take_batch(&limits, &mut max_useful_rows);
         drop(backlog);

@@ -15,7 +15,7 @@ use crate::telemetry::Trace;
 pub struct BatchExecutor {
     pub model: LoadedModel,
     /// The batch that follows the one being answered. It may be on the device already.
-    pub next: Option<(ActiveBatch, BatchState)>,
+    pub prefetched: Option<(ActiveBatch, BatchState)>,
     /// The I/O slot of the latest batch.
     pub io_slot: IoSlot,
     pub latency: LatencyModel,
@@ -46,6 +46,13 @@ pub enum BatchState {
     Submitted(Submitted),
 }
 
+/// Whether the next batch may be formed and staged while this one runs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Prefetch {
+    Allowed,
+    Forbidden,
+}
+
 #[derive(Clone, Copy)]
 pub struct LastAnswer {
     pub time: Instant,
@@ -56,20 +63,28 @@ pub struct LastAnswer {
 impl BatchExecutor {
     pub fn new(model: LoadedModel, info: Arc<ModelInfo>, context: Rc<ModelActorContext>) -> Self {
         let latency = LatencyModel::default();
-        Self { model, next: None, io_slot: IoSlot::default(), latency, last_answer: None, info, context }
+        Self { model, prefetched: None, io_slot: IoSlot::default(), latency, last_answer: None, info, context }
     }
 
-    pub fn has_next(&self) -> bool {
-        self.next.is_some()
+    pub fn has_prefetched(&self) -> bool {
+        self.prefetched.is_some()
     }
 
-    /// Answers one batch, if there is one. With `take_requests` it may be a new batch, and another may be left under way.
-    pub fn run_batch(&mut self, take_requests: bool) {
-        let next = match self.next.take() {
-            None if take_requests => self.form_batch_at_gate(),
-            next => next,
-        };
-        let Some((mut batch, state)) = next else { return };
+    /// Answers the prefetched batch, or else a new one from the queue. Another batch may be prefetched meanwhile.
+    pub fn run_next_batch(&mut self) {
+        if let Some((batch, state)) = self.prefetched.take().or_else(|| self.form_batch_at_gate()) {
+            self.run_batch(batch, state, Prefetch::Allowed);
+        }
+    }
+
+    /// Answers the prefetched batch, if there is one, and leaves none under way.
+    pub fn finish_prefetched_batch(&mut self) {
+        if let Some((batch, state)) = self.prefetched.take() {
+            self.run_batch(batch, state, Prefetch::Forbidden);
+        }
+    }
+
+    fn run_batch(&mut self, mut batch: ActiveBatch, state: BatchState, prefetch: Prefetch) {
         let is_wanted = self.context.handle.takes_requests() && batch.has_unanswered();
         if !is_wanted && !matches!(state, BatchState::Submitted(_)) {
             self.requeue(batch.batch.parts);
@@ -79,26 +94,26 @@ impl BatchExecutor {
         self.io_slot = batch.io_slot;
         self.context.handle.arm_stall_timer();
         let finished = match batch.span.take() {
-            Some(span) => span.in_scope(|| self.run_on_device(&mut batch, state, take_requests)),
-            None => self.run_on_device(&mut batch, state, take_requests),
+            Some(span) => span.in_scope(|| self.run_on_device(&mut batch, state, prefetch)),
+            None => self.run_on_device(&mut batch, state, prefetch),
         };
         batch.permit = None;
         if finished.is_err() {
             self.model.abort_run(batch.io_slot);
         }
         // The device works on the next batch while this one is read back and answered.
-        self.submit_next();
+        self.submit_prefetched();
         let readback_start = Instant::now();
         let outputs = finished.and_then(|finished| self.model.call(|runner| runner.read_outputs(finished)));
         batch.spent.readback += readback_start.elapsed();
         self.respond(batch, outputs);
 
         if self.model.is_broken()
-            && let Some((next, _)) = self.next.take()
+            && let Some((next, _)) = self.prefetched.take()
         {
             self.requeue(next.batch.parts);
         }
-        if self.next.is_none() {
+        if self.prefetched.is_none() {
             self.context.handle.disarm_stall_timer();
         }
     }

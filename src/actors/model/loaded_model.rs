@@ -1,11 +1,11 @@
-//! A model's runner on its actor's thread: every call into it, its memory under the budget, and its published status.
+//! A model's runner on its actor's thread: the calls into it, its memory under the budget, and its published status.
 
 use std::rc::Rc;
 use std::sync::Arc;
 
 use super::context::ModelActorContext;
 use crate::backend::{
-    Allocated, BatchedInput, Bound, IoSlot, NeedsMemory, Release, RunStep, Runner, RunnerStatus, Shapes, shapes_of,
+    Allocated, BatchedInput, Bound, IoSlot, NeedsMemory, Release, Runner, RunnerStatus, Shapes, shapes_of,
 };
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::process::{self, catch_panic, log};
@@ -63,7 +63,7 @@ impl LoadedModel {
     /// Calls the runner unless it is broken, and notes if this call breaks it.
     pub fn call<T>(&mut self, work: impl FnOnce(&mut Runner) -> Result<T>) -> Result<T> {
         self.ensure_not_broken()?;
-        process::halt_if_exited();
+        process::block_if_process_exited();
         match catch_panic(|| work(&mut self.runner)) {
             Ok(Ok(value)) => Ok(value),
             Ok(Err(error)) => Err(self.note_error(error, false)),
@@ -177,14 +177,10 @@ impl LoadedModel {
     fn warm_up(&mut self, inputs: Vec<Tensor>) -> Result<()> {
         let inputs: Vec<_> = inputs.into_iter().map(BatchedInput::from).collect();
         let bound = self.bind(IoSlot::default(), &shapes_of(&inputs))?;
-        let mut staged = self.call(|runner| runner.stage(bound, inputs))?;
-        loop {
-            staged = match self.call(|runner| runner.submit_and_wait(staged))? {
-                RunStep::Finished(finished) => return self.call(|runner| runner.read_outputs(finished)).map(drop),
-                RunStep::MoreSlices(staged) => staged,
-                RunStep::OutOfMemory(run) => self.ensure_resident(run)?,
-            };
-        }
+        let staged = self.call(|runner| runner.stage(bound, inputs))?;
+        let step = |model: &mut Self, staged| model.call(|runner| runner.submit_and_wait(staged));
+        let finished = staged.run_to_end(self, step, Self::ensure_resident)?;
+        self.call(|runner| runner.read_outputs(finished)).map(drop)
     }
 
     fn ensure_not_broken(&self) -> Result<()> {

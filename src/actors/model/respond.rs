@@ -9,6 +9,14 @@ use crate::process::Awaiting;
 use crate::scheduler::{Batch, QueuedRequest, RequestRows};
 use crate::tensor::Tensor;
 
+/// Whether the requests of a batch go back to the queue.
+enum Retry {
+    No,
+    Unchanged,
+    /// They run again in batches of at most so many rows.
+    WithMaxRows(usize),
+}
+
 impl BatchExecutor {
     pub fn respond(&mut self, mut active: ActiveBatch, mut outputs: Result<Vec<Tensor>>) {
         active.permit = None;
@@ -19,10 +27,10 @@ impl BatchExecutor {
         let now = Instant::now();
         self.model.publish_status();
         self.model.report_if_broken();
-        if let Err(error) = &outputs
-            && let Some(max_rows) = self.retry_batch_size(&active.batch, error)
-        {
-            return self.retry(active.batch, max_rows);
+        match outputs.as_ref().map_or_else(|error| self.retry_after(&active.batch, error), |_| Retry::No) {
+            Retry::No => {}
+            Retry::Unchanged => return self.requeue(active.batch.parts),
+            Retry::WithMaxRows(max_rows) => return self.retry_smaller(active.batch, max_rows),
         }
         self.record_times(&active, outputs.is_ok(), now);
 
@@ -100,23 +108,23 @@ impl BatchExecutor {
         self.last_answer = Some(LastAnswer { time: now, was_back_to_back });
     }
 
-    /// The most rows of the batches in which the requests of a failed batch try again, so that a bad request fails alone.
-    /// Returns `None` if they get the error.
-    fn retry_batch_size(&self, batch: &Batch, error: &Error) -> Option<usize> {
+    /// A failed batch is bisected, so that a bad request fails alone.
+    fn retry_after(&self, batch: &Batch, error: &Error) -> Retry {
         let is_merged = batch.parts.len() > 1;
         match error.kind() {
-            ErrorKind::DeviceLost | ErrorKind::Stopped => None,
-            // The actor was stopped while it waited for memory, or another batch made it panic.
-            ErrorKind::ModelUnavailable => Some(usize::MAX),
+            ErrorKind::DeviceLost | ErrorKind::Stopped => Retry::No,
+            // This comes from `LoadedModel`: from `ensure_still_needed` if the actor was stopped while it waited for
+            // memory, or from `ensure_not_broken` if another batch has made it panic.
+            ErrorKind::ModelUnavailable => Retry::Unchanged,
             // Each panic costs a restart, and restarts are limited. So there is no bisecting.
-            _ if is_merged && self.model.is_broken() => Some(1),
-            _ if is_merged => Some(batch.parts.iter().map(|part| part.rows.len()).sum::<usize>() / 2),
-            ErrorKind::OutOfMemory if batch.rows > 1 => Some(batch.rows / 2),
-            _ => None,
+            _ if is_merged && self.model.is_broken() => Retry::WithMaxRows(1),
+            _ if is_merged => Retry::WithMaxRows(batch.parts.iter().map(|part| part.rows.len()).sum::<usize>() / 2),
+            ErrorKind::OutOfMemory if batch.rows > 1 => Retry::WithMaxRows(batch.rows / 2),
+            _ => Retry::No,
         }
     }
 
-    fn retry(&self, mut batch: Batch, max_rows: usize) {
+    fn retry_smaller(&self, mut batch: Batch, max_rows: usize) {
         // A request is split only once it has failed on its own.
         let keep_requests_whole = batch.parts.len() > 1;
         for part in &mut batch.parts {

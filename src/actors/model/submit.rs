@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::executor::{ActiveBatch, BatchExecutor, BatchState};
+use super::executor::{ActiveBatch, BatchExecutor, BatchState, Prefetch};
 use crate::backend::{BatchedInput, Bound, FaultSite, Finished, RunStep, Staged, Submitted, shapes_of};
 use crate::error::Result;
 use crate::scheduler::Urgency;
@@ -19,7 +19,7 @@ impl BatchExecutor {
         &mut self,
         batch: &mut ActiveBatch,
         state: BatchState,
-        may_prefetch: bool,
+        prefetch: Prefetch,
     ) -> Result<Finished> {
         let mut submitted = match state {
             BatchState::Formed(inputs) => {
@@ -32,7 +32,7 @@ impl BatchExecutor {
         };
         loop {
             let submit_time = submitted.time();
-            if may_prefetch && self.next.is_none() {
+            if prefetch == Prefetch::Allowed && self.prefetched.is_none() {
                 self.prefetch_next(batch, submit_time);
             }
             let step = self.model.call(|runner| runner.wait(submitted))?;
@@ -40,7 +40,7 @@ impl BatchExecutor {
             batch.permit = None;
             let staged = match step {
                 RunStep::Finished(finished) => return Ok(finished),
-                RunStep::MoreSlices(staged) => staged,
+                RunStep::SubmitAgain(staged) => staged,
                 RunStep::OutOfMemory(run) => {
                     // An attempt that found no room says nothing of how long a run takes.
                     batch.spent.device = Duration::ZERO;
@@ -52,19 +52,19 @@ impl BatchExecutor {
     }
 
     /// Submits the staged next batch, if the gate is free.
-    pub fn submit_next(&mut self) {
-        let Some((batch, BatchState::Staged(_))) = &self.next else { return };
+    pub fn submit_prefetched(&mut self) {
+        let Some((batch, BatchState::Staged(_))) = &self.prefetched else { return };
         if self.model.is_broken() || !self.context.handle.takes_requests() || !batch.has_unanswered() {
             return;
         }
         let gate = &self.context.lease.gate;
         let permit = gate.try_acquire(self.context.handle.id, self.urgency(batch), batch.expected_slice_time());
         if permit.is_some()
-            && let Some((mut batch, BatchState::Staged(staged))) = self.next.take()
+            && let Some((mut batch, BatchState::Staged(staged))) = self.prefetched.take()
         {
             batch.permit = permit;
             let state = self.submit(&batch, staged).map(BatchState::Submitted);
-            self.set_next(batch, state);
+            self.set_prefetched(batch, state);
         }
     }
 
@@ -130,7 +130,7 @@ impl BatchExecutor {
             Ok(None) => Ok(BatchState::Formed(inputs)),
             Err(error) => Err(error),
         };
-        self.set_next(batch, state);
+        self.set_prefetched(batch, state);
     }
 
     /// Sleeps until there is just enough time to stage the queued rows before `run_end`. Returns false if the slice ends
@@ -145,21 +145,21 @@ impl BatchExecutor {
                 return false;
             }
             let staging_time = running.expected.staging.mul_f64(rows as f64 / running.batch.rows as f64);
-            let now = Instant::now() + SLEEP_SLACK;
-            let is_time = rows > 0 && now + 2 * staging_time >= run_end;
+            let earliest_wake = Instant::now() + SLEEP_SLACK;
+            let is_time = rows > 0 && earliest_wake + 2 * staging_time >= run_end;
             if is_time && self.remaining_batch_delay().is_none() && self.context.handle.takes_requests() {
                 return true;
             }
-            if now >= slice_end {
+            if earliest_wake >= slice_end {
                 return false;
             }
-            std::thread::sleep((slice_end - now).min(SLEEP_SLACK.max(running.expected.device / 32)));
+            std::thread::sleep((slice_end - earliest_wake).min(SLEEP_SLACK.max(running.expected.device / 32)));
         }
     }
 
-    fn set_next(&mut self, batch: ActiveBatch, state: Result<BatchState>) {
+    fn set_prefetched(&mut self, batch: ActiveBatch, state: Result<BatchState>) {
         match state {
-            Ok(state) => self.next = Some((batch, state)),
+            Ok(state) => self.prefetched = Some((batch, state)),
             Err(error) => self.respond(batch, Err(error)),
         }
     }

@@ -148,7 +148,7 @@ impl BatchExecution for ScriptedRunner {
         self.is_busy = false;
         self.device.pass(FaultSite::Wait)?;
         self.slices_left = left;
-        if left > 0 { Ok(RunProgress::MoreSlices) } else { self.arithmetic.wait(io_slot) }
+        if left > 0 { Ok(RunProgress::SubmitAgain) } else { self.arithmetic.wait(io_slot) }
     }
 
     fn read_outputs(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {

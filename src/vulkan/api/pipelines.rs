@@ -17,7 +17,7 @@ use super::layout_and_cache::LayoutAndCache;
 use super::shader::PipelineDesc;
 use crate::backend::{FaultSite, LiveObject, ObjectKind};
 use crate::error::{Result, error};
-use crate::process::{HookRenewal, ensure_not_exiting, log};
+use crate::process::{ExitHookRenewal, ensure_not_exiting, log};
 
 /// Drivers' compilers recurse deeply.
 const COMPILER_STACK: usize = 16 << 20;
@@ -78,7 +78,7 @@ impl Pipelines {
         if missing.is_empty() {
             return meanwhile();
         }
-        let _renewal = HookRenewal::begin();
+        let _renewal = ExitHookRenewal::begin();
         let next = AtomicUsize::new(0);
         let cancel_rest = || next.store(missing.len(), Ordering::Relaxed);
         let compile_rest = || {

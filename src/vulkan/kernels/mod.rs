@@ -19,7 +19,7 @@ mod strided;
 mod target;
 
 pub use launch::Launch;
-pub use strided::{copies, describe_fault};
+pub use strided::{copies, describe_kernel_error};
 pub use target::KernelTarget;
 #[cfg(feature = "testing")]
 pub use {

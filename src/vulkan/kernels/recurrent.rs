@@ -35,7 +35,7 @@ pub fn launch(target: &KernelTarget, step: &Step, passes: RecurrentPasses) -> Re
     arguments
         .add_flag_bits((units as u32) << 8)
         .addresses(&[&step.result, previous_state, input_gates, weights].map(Some))
-        .addresses(&[bias, lengths, peepholes, step.faults.as_ref()])
+        .addresses(&[bias, lengths, peepholes, step.error_word.as_ref()])
         .words(&[codes[0].parameters, codes[1].parameters, codes[2].parameters].concat())
         .words(&[clip.to_bits()])
         .sizes(&[hidden, batch, input_gates.shape()[0] / batch, first, count])

@@ -29,8 +29,8 @@ pub fn launch(target: &KernelTarget, step: &Step) -> Result<Launch> {
     let pipeline = match step.kernel {
         Kernel::Elementwise(function, dtype) => {
             let code = FunctionCode::of(function);
-            match &step.faults {
-                Some(faults) => arguments.addresses(&[Some(faults)]),
+            match &step.error_word {
+                Some(error_word) => arguments.addresses(&[Some(error_word)]),
                 None => arguments.words(&code.parameters),
             };
             elementwise(constants, &code, dtype)
@@ -42,7 +42,7 @@ pub fn launch(target: &KernelTarget, step: &Step) -> Result<Launch> {
             PipelineDesc { shader: shader!("resample"), constants }
         }
         _ => {
-            arguments.addresses(&[step.faults.as_ref()]);
+            arguments.addresses(&[step.error_word.as_ref()]);
             PipelineDesc { shader: shader!("gather"), constants }
         }
     };
@@ -103,11 +103,11 @@ fn elementwise(mut constants: Vec<u32>, code: &FunctionCode, dtype: DType) -> Pi
     PipelineDesc { shader: shader!("elementwise"), constants }
 }
 
-/// The error for the nonzero `fault` that the kernel of `step` wrote. The codes are the `FAULT_...` constants of
+/// The error for the nonzero `code` that the kernel of `step` wrote. The codes are the `FAULT_...` constants of
 /// `memory.glsl`.
-pub fn describe_fault(step: &Step, fault: u32) -> Error {
+pub fn describe_kernel_error(step: &Step, code: u32) -> Error {
     let size = required(step, 0).ok().and_then(|x| x.shape().last().copied()).unwrap_or(1);
-    let error = match fault {
+    let error = match code {
         1 => error!(InvalidInput, "an index is out of range for an axis of {size}"),
         2 => error!(InvalidInput, "an integer is divided by zero"),
         _ => error!(InvalidInput, "a length is negative, or more than the sequence's steps"),

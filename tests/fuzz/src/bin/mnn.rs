@@ -13,7 +13,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
 /// a file well formed.
 fn change(input: &[u8], seed: u32) -> Option<Vec<u8>> {
     let mut changed = input.to_vec();
-let rng = &mut Rng::with_seed(seed.into());
+    let rng = &mut Rng::with_seed(seed.into());
     let is_small =
         |word: &&mut [u8; 4]| matches!(i32::from_le_bytes(**word), number @ -8..640 if number < 8 || number % 4 != 0);
     let mut words: Vec<_> = changed.as_chunks_mut().0.iter_mut().filter(is_small).collect();

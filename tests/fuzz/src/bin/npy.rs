@@ -10,7 +10,7 @@ use vkserve::{DType, Tensor};
 
 fn written(tensor: &Tensor) -> Vec<u8> {
     let mut archive = Cursor::new(Vec::new());
-let mut file = Vec::new();
+    let mut file = Vec::new();
     npy::write_archive(&mut archive, [("x", tensor)]).unwrap();
     zip::ZipArchive::new(archive).unwrap().by_name("x.npy").unwrap().read_to_end(&mut file).unwrap();
     file

@@ -6,7 +6,7 @@ use vkserve_fuzz::{integer, pick, table_names, two_files};
 
 pub fn file(input: &[u8], seed: u32) -> Option<Vec<u8>> {
     let param = two_files(input).0;
-let rng = &mut Rng::with_seed(seed.into());
+    let rng = &mut Rng::with_seed(seed.into());
     let words = |line: &str| line.split_whitespace().map(String::from).collect();
     let mut lines: Vec<Vec<String>> = str::from_utf8(param).ok()?.lines().map(words).collect();
     let line = pick(rng, lines.get_mut(2..)?)?;

@@ -12,7 +12,7 @@ const I64: i32 = 7;
 
 pub fn file(bytes: &[u8], seed: u32) -> Option<Vec<u8>> {
     let mut model = ModelProto::decode(bytes).ok()?;
-let rng = &mut Rng::with_seed(seed.into());
+    let rng = &mut Rng::with_seed(seed.into());
     match rng.usize(..16) {
         0 => pick(rng, &mut model.opset_import)?.version = rng.i64(1..=NEWEST_OPSET),
         _ => graph(rng, model.graph.as_mut()?)?,
@@ -30,7 +30,7 @@ fn graph(rng: &mut Rng, graph: &mut GraphProto) -> Option<()> {
             let input = pick(rng, &mut graph.input)?;
             declaration(rng, input.r#type.as_mut()?.tensor_type.as_mut()?)?;
         }
-// A constant operand reaches constant folding, and the lowerings that look at an operand's elements.
+        // A constant operand reaches constant folding, and the lowerings that look at an operand's elements.
         6 | 7 => {
             let input = pick(rng, &mut graph.input)?;
             graph.initializer.push(constant(rng, input)?);

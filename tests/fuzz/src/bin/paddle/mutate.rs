@@ -8,7 +8,7 @@ use vkserve_fuzz::{integer, pick, two_files};
 
 pub fn file(input: &[u8], seed: u32) -> Option<Vec<u8>> {
     let program = two_files(input).0;
-let rng = &mut Rng::with_seed(seed.into());
+    let rng = &mut Rng::with_seed(seed.into());
     let changed = if program.starts_with(b"{") { json(program, rng) } else { pdmodel(program, rng) };
     Some([&changed?, &input[program.len()..]].concat())
 }
@@ -52,7 +52,7 @@ fn pdmodel(program: &[u8], rng: &mut Rng) -> Option<Vec<u8>> {
     let mut file = proto::ProgramDesc::decode(program).ok()?;
     let block = pick(rng, &mut file.blocks)?;
     let operation = pick(rng, &mut block.operations)?;
-let variable = pick(rng, &mut block.variables)?;
+    let variable = pick(rng, &mut block.variables)?;
     match rng.usize(..8) {
         0 => operation.kind = operator(rng, 1)?.into(),
         1 => pick(rng, &mut operation.inputs)?.variables = vec![variable.name.clone(); rng.usize(..3)],
