@@ -5,7 +5,7 @@ use std::time::Duration;
 use prost::Message;
 use serde_json::{Value, json};
 use vkserve::Tensor;
-use vkserve::testing::backend::FaultSite as Call;
+use vkserve::testing::backend::FaultSite;
 
 use crate::build::{self, F32, graph, input, node};
 use crate::http::{HttpResponse, pair};
@@ -133,7 +133,7 @@ fn a_new_version_has_its_own_labels_and_shapes_while_the_old_one_finishes() {
         let rig = Rig::scripted();
         let folder = TestRepository::new().with("m/1/model.onnx", scaler(2.0)).with("m/labels.txt", "old\nother");
         let server = folder.with("m/config.pbtxt", pbtxt).serve_on(&rig, |builder| builder);
-        let hold = rig.script().hold(Call::Wait);
+        let hold = rig.script().hold(FaultSite::Wait);
         let mut running = server.http.begin_infer("m", &best_class());
         hold.reached();
 

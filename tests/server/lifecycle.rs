@@ -23,7 +23,7 @@ fn with(parameters: Value, rows: usize) -> Value {
 
 /// Sends a request that stays on the device until the hold is dropped.
 fn occupy(rig: &Rig, server: &TestServer) -> (Hold, Connection) {
-    let hold = rig.script().hold(Call::Wait);
+    let hold = rig.script().hold(FaultSite::Wait);
     let running = server.http.begin_infer("double", &pair([1.0, 2.0]));
     hold.reached();
     (hold, running)
@@ -46,7 +46,7 @@ fn the_server_is_unready_while_it_starts_while_its_device_is_lost_and_once_it_dr
     let rig = Rig::scripted();
     let mut hold = None;
     let server = TestRepository::with_double().start(&rig, |builder| {
-        hold = Some(rig.script().hold(Call::Allocate));
+        hold = Some(rig.script().hold(FaultSite::Allocate));
         builder
     });
     hold.as_ref().unwrap().reached();
@@ -58,8 +58,8 @@ fn the_server_is_unready_while_it_starts_while_its_device_is_lost_and_once_it_dr
     eventually("it is ready", || server.handle.is_ready());
     assert!(is_ready(&server));
 
-    let hold = rig.script().hold(Call::OpenDevice);
-    rig.diagnostics.faults.inject(Call::Submit, 0, Fault::Fail(ErrorKind::DeviceLost));
+    let hold = rig.script().hold(FaultSite::OpenDevice);
+    rig.diagnostics.faults.inject(FaultSite::Submit, 0, Fault::Fail(ErrorKind::DeviceLost));
     server.http.infer("double", &pair([1.0, 2.0])).refuses(503, "");
     hold.reached();
     assert!(!is_ready(&server));
@@ -190,7 +190,7 @@ fn a_models_timeout_holds_under_a_longer_grpc_deadline() {
     let server = TestRepository::with_double()
         .with("double.toml", "version = 1\ntimeout = '20ms'")
         .serve_on(&rig, |builder| builder);
-    let hold = rig.script().hold(Call::Wait);
+    let hold = rig.script().hold(FaultSite::Wait);
     let mut patient = server.http.begin_infer("double", &with(json!({"timeout": 600_000_000}), 1));
     hold.reached();
     let answer = server.grpc.with("grpc-timeout", "1H").infer(request("double", &row([0.0; 2])));

@@ -13,7 +13,7 @@ use tonic::body::Body;
 use tonic::codec::CompressionEncoding;
 use vkserve::Tensor;
 use vkserve::server::Loading;
-use vkserve::testing::backend::FaultSite as Call;
+use vkserve::testing::backend::FaultSite;
 
 use crate::build::F32;
 use crate::grpc::{self, HealthFlag, RUNTIME, StreamResponse, framed, request};
@@ -100,7 +100,7 @@ fn a_request_counts_at_its_full_size_until_its_model_has_it() {
     let rig = Rig::scripted();
     let server = TestRepository::with_double()
         .serve_on(&rig, |builder| builder.loading(Loading::OnFirstUse).max_incoming(100_000));
-    let loading = rig.script().hold(Call::Allocate);
+    let loading = rig.script().hold(FaultSite::Allocate);
     let packed = compress("gzip", format!("{:60000}", pair([1.0, 2.0]).to_string()).as_bytes());
     let http = server.http.with("Content-Encoding", "gzip");
     let mut grpc = server.grpc.clone();
@@ -116,7 +116,7 @@ fn a_request_counts_at_its_full_size_until_its_model_has_it() {
     drop(loading);
     first.reply().json();
 
-    let running = rig.script().hold(Call::Wait);
+    let running = rig.script().hold(FaultSite::Wait);
     let mut second = http.begin("POST", INFER, &packed);
     running.reached();
     eventually("its room is free", || incoming(&server) == 0.0);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::json;
 use tonic::Code;
 use vkserve::server::{Loading, Server};
-use vkserve::testing::backend::FaultSite as Call;
+use vkserve::testing::backend::FaultSite;
 use vkserve::{ErrorKind, ModelSpec};
 
 use crate::grpc::{self, ControlRequest, ControlResponse, IndexRequest, IndexResponse, control};
@@ -113,7 +113,7 @@ fn on_first_use_callers_share_one_load_that_outlives_them() {
     let rig = Rig::scripted();
     let server =
         TestRepository::with_double().with("broken.onnx", "no").serve_on(&rig, |it| it.loading(Loading::OnFirstUse));
-    let hold = rig.script().hold(Call::Allocate);
+    let hold = rig.script().hold(FaultSite::Allocate);
     let first = server.http.begin_infer("double", &pair([0.0; 2]));
     hold.reached();
     drop(first);

@@ -4,7 +4,7 @@ use prost::Message;
 use serde_json::{Value, json};
 use tonic::Code;
 use vkserve::Tensor;
-use vkserve::testing::backend::FaultSite as Call;
+use vkserve::testing::backend::FaultSite;
 
 use crate::build::{self, F32, graph, input};
 use crate::grpc;
@@ -145,7 +145,7 @@ fn the_default_timeout_bounds_only_the_queue_and_cannot_be_lengthened() {
     let rig = Rig::scripted();
     let policy = format!("default_timeout_microseconds: {} allow_timeout_override: true", AMPLE.as_micros());
     let server = serve_batching(&rig, &format!("default_queue_policy {{ {policy} }}"));
-    let hold = rig.script().hold(Call::Wait);
+    let hold = rig.script().hold(FaultSite::Wait);
     let mut running = server.http.begin_infer("m", &pair([1.0, 0.0]));
     hold.reached();
     server.http.infer("m", &with_parameters(json!({"timeout": SHORT.as_micros()}))).refuses(503, "waited 50ms");
@@ -159,13 +159,14 @@ fn the_default_timeout_spares_a_split_request_that_has_begun() {
     let rig = Rig::scripted();
     let policy = format!("default_queue_policy {{ default_timeout_microseconds: {} }}", AMPLE.as_micros());
     let pbtxt = format!("max_batch_size: 8 dynamic_batching {{ {policy} }}");
-    let folder =
-        TestRepository::new().with("m/model.onnx", scaler(2.0)).with("m/config.toml", "version = 1\ntoken_budget = 2");
+    // A batch holds two rows of length 2.
+    let options = "version = 1\npad.x = { axis = 1, fill = 0 }\ntoken_budget = 4";
+    let folder = TestRepository::new().with("m/model.onnx", identity(F32, &[-1, -1])).with("m/config.toml", options);
     let server = folder.with("m/config.pbtxt", pbtxt).serve_on(&rig, |builder| builder);
     let mut four_rows = pair([1.0, 0.0]);
     four_rows["inputs"][0]["shape"] = json!([4, 2]);
     four_rows["inputs"][0]["data"] = json!([1, 2, 3, 4, 5, 6, 7, 8]);
-    let hold = rig.script().hold(Call::Wait);
+    let hold = rig.script().hold(FaultSite::Wait);
     let mut split = server.http.begin_infer("m", &four_rows);
     hold.reached();
     assert_eq!(server.stats("m").queued, 1);
@@ -184,7 +185,7 @@ fn a_late_request_is_answered_if_its_policy_does_not_reject_it() {
          priority_queue_policy { key: 1 value { default_timeout_microseconds: 50000 } }
          priority_queue_policy { key: 3 value { default_timeout_microseconds: 1 timeout_action: DELAY } }",
     );
-    let hold = rig.script().hold(Call::Wait);
+    let hold = rig.script().hold(FaultSite::Wait);
     let running = server.http.begin_infer("m", &pair([1.0, 0.0]));
     hold.reached();
     let not_overridden = server.http.begin_infer("m", &with_parameters(json!({"timeout": 1})));
