@@ -5,7 +5,6 @@
 //! A supervisor calls the driver only to open and to destroy the device, and has no children at either time. What it cannot
 //! mend goes to the engine supervisor: a lost device, a first load that fails, or a model that keeps failing.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -18,6 +17,7 @@ use super::messages::{ChildEvent, DeviceEvent, DeviceMsg, EngineMsg, LoadMode, M
 use super::model::{DeviceLease, ModelActor, ModelActorContext};
 use super::threads::{OnDrop, Thread};
 use crate::backend::{Device, DeviceDesc};
+use crate::collections::SortedMap;
 use crate::cpu;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::process::{self, catch_panic, deadline, log};
@@ -28,7 +28,7 @@ use crate::telemetry::Trace;
 /// The fields drop in this order, also in an unwind.
 pub struct DeviceSupervisor {
     /// The model actors that have not been joined, by id.
-    children: HashMap<u64, Child>,
+    children: SortedMap<u64, Child>,
     pending_restarts: Vec<PendingRestart>,
     keep_alive: Option<KeepAliveThread>,
     /// The open device. Each child has a clone.
@@ -93,7 +93,7 @@ impl DeviceSupervisor {
     pub fn new(session: Arc<DeviceSession>, engine: Arc<EngineState>, parent: Recipient<EngineMsg>) -> Self {
         let closed = EngineMsg::Device { session: session.id, event: DeviceEvent::Closed };
         Self {
-            children: HashMap::new(),
+            children: SortedMap::new(),
             pending_restarts: Vec::new(),
             keep_alive: None,
             lease: None,

@@ -32,7 +32,10 @@ impl<T, E> FromItems<Result<T, E>> for Result<Vec<T>, E> {
     fn from_items(items: impl Iterator<Item = Result<T, E>>) -> Self {
         let mut list = Vec::new();
         for item in items {
-            list.push(item?);
+            match item {
+                Ok(value) => list.push(value),
+                Err(error) => return Err(error),
+            }
         }
         Ok(list)
     }

@@ -201,7 +201,9 @@ impl<B: 'static> Overrides<B> {
 
     /// Adds `later` options, which win over those that are here.
     pub fn extend(&mut self, later: &Self) {
-        self.setters.extend_from_slice(&later.setters);
+        for setter in &later.setters {
+            self.setters.push(setter.clone());
+        }
     }
 
     /// Tells whether the option of this name was given.

@@ -1,6 +1,7 @@
 //! Copies a strided value into contiguous memory where a view will not do: reshapes, transposes and outputs.
 
 use super::context::OpContext;
+use super::loops::StridedRun;
 use super::memory::try_with_capacity;
 use super::number::Scalar;
 use super::value::{CpuValue, matrix_start, row_major};
@@ -36,7 +37,7 @@ impl CpuValue {
         }
         with_element!(self.dtype, T => {
             let source = self.buffer::<T>()?;
-            cx.map_in(order, [&self.layout], &|out: &mut [T], [run]| run.copy(source, out))
+            cx.map_in(order, [&self.layout], &|out: &mut [T], [run]: [StridedRun; 1]| run.copy(source, out))
         })
     }
 

@@ -9,7 +9,7 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use super::memory::counted_bytes;
 use super::ops;
 use super::read_counts::ReadCounts;
-use crate::collections::CollectSmall;
+use crate::collections::{CollectSmall, SortedMap};
 use crate::graph::{Fact, Graph, Node, Op, Symbols, ValueId, infer};
 
 const MAX_CACHED: usize = 1024;
@@ -28,7 +28,7 @@ impl MemoryEstimate {
         let mut reads = ReadCounts::new(graph, nodes, wanted);
 
         let mut symbols = Symbols::default();
-        let mut buffers = HashMap::<ValueId, u64>::new();
+        let mut buffers = SortedMap::<ValueId, u64>::new();
         let mut live_bytes = 0_u128;
         for (position, &index) in nodes.iter().enumerate() {
             let node = &graph.nodes()[index];

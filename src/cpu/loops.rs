@@ -43,8 +43,19 @@ impl StridedRun {
     }
 }
 
-/// Fills a run of output elements, given where the matching elements of each input lie.
-pub type MapKernel<'a, T, const N: usize> = &'a (dyn Fn(&mut [T], [StridedRun; N]) + Sync);
+/// The inner loop of an elementwise operator. This is a trait of its own because there are over a hundred such loops,
+/// and a `dyn Fn` would compile two more entry points for each.
+pub trait MapKernel<T, const N: usize>: Sync {
+    /// Fills a run of output elements, given where the matching elements of each input lie.
+    fn fill(&self, out: &mut [T], inputs: [StridedRun; N]);
+}
+
+impl<T, const N: usize, F: Fn(&mut [T], [StridedRun; N]) + Sync> MapKernel<T, N> for F {
+    fn fill(&self, out: &mut [T], inputs: [StridedRun; N]) {
+        self(out, inputs);
+    }
+}
+
 /// Fills consecutive units of an output, given the index of the first unit.
 pub type FillKernel<'a, T> = &'a (dyn Fn(usize, &mut [T]) -> Result<()> + Sync);
 
@@ -66,7 +77,11 @@ impl OpContext<'_> {
     }
 
     /// Maps `inputs`, which have one shape, elementwise. The result is laid out like the input that is least broadcast.
-    pub fn map<T: Scalar, const N: usize>(self, inputs: [&Layout; N], kernel: MapKernel<T, N>) -> Result<CpuValue> {
+    pub fn map<T: Scalar, const N: usize>(
+        self,
+        inputs: [&Layout; N],
+        kernel: &dyn MapKernel<T, N>,
+    ) -> Result<CpuValue> {
         self.map_in(&order_of_least_broadcast(&inputs), inputs, kernel)
     }
 
@@ -75,14 +90,14 @@ impl OpContext<'_> {
         self,
         order: &[usize],
         inputs: [&Layout; N],
-        kernel: MapKernel<T, N>,
+        kernel: &dyn MapKernel<T, N>,
     ) -> Result<CpuValue> {
         let coalesced = coalesce_in(order, inputs);
         self.build(Layout::dense_in(&inputs[0].shape, order), 1, 1, &|first, mut out: &mut [T]| {
             let mut cursor = Cursor::<N>::new(&coalesced, first);
             while !out.is_empty() {
                 let (row, rest) = out.split_at_mut(cursor.left_in_row().min(out.len()));
-                kernel(row, cursor.runs);
+                kernel.fill(row, cursor.runs);
                 cursor.next_row();
                 out = rest;
             }

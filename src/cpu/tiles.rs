@@ -10,8 +10,8 @@ use super::context::OpContext;
 use super::estimate::MemoryEstimate;
 use super::ops::WeightCache;
 use super::value::CpuValue;
-use crate::collections::CollectSmall;
 use crate::collections::sort_by_key;
+use crate::collections::{CollectSmall, SortedMap};
 use crate::error::{Result, error};
 use crate::graph::{Fact, Graph, Node, Op, Reduction, ValueId, reduced_axes};
 use crate::tensor::Tensor;
@@ -81,7 +81,8 @@ impl TilePlan {
         for first in (0..height).step_by(self.rows) {
             let start = first.saturating_sub(self.halo);
             let end = height.min(first + self.rows + self.halo + height % self.alignment);
-            let tile = HashMap::from([(self.image, image.slice(HEIGHT, start, end - start))]);
+            let mut tile = HashMap::new();
+            tile.insert(self.image, image.slice(HEIGHT, start, end - start));
             let outputs = run_nodes(&self.tiled_nodes, tile, &values)?;
             for ((result, output), pieces) in self.results.iter().zip(outputs).zip(&mut pieces) {
                 let skipped = (first - start) / result.stride;
@@ -100,7 +101,8 @@ impl TilePlan {
 
     /// Finds the layers that can be tiled, up to a stride of `stride_limit`. The size of a tile is left open.
     fn of_layers(graph: &Graph, whole: &MemoryEstimate, image: ValueId, stride_limit: usize) -> Self {
-        let mut fields = HashMap::from([(image, ReceptiveField { stride: 1, halo: 0 })]);
+        let mut fields = SortedMap::new();
+        fields.insert(image, ReceptiveField { stride: 1, halo: 0 });
         let mut tiled_nodes = Vec::new();
         let mut other_nodes = Vec::new();
         for (index, node) in graph.nodes().iter().enumerate() {
@@ -124,10 +126,15 @@ impl TilePlan {
 
     /// Halves the tiles until they fit. A tile with fewer rows than its halo would repeat too much work.
     fn fit(mut self, graph: &Graph, whole: &MemoryEstimate, room: u64) -> Option<Self> {
-        let inputs = graph.inputs().iter().map(|port| Some((port.value, whole.facts.get(&port.value)?.clone())));
-        let joined = self.results.iter().map(|result| Some((result.value, result.joined_fact(whole)?)));
+        let mut given = HashMap::new();
+        for port in graph.inputs() {
+            given.insert(port.value, whole.facts.get(&port.value)?.clone());
+        }
+        for result in &self.results {
+            given.insert(result.value, result.joined_fact(whole)?);
+        }
         let wanted: Vec<_> = graph.outputs().iter().map(|port| port.value).collect_small();
-        let rest = MemoryEstimate::new(graph, &self.other_nodes, inputs.chain(joined).collect::<Option<_>>()?, &wanted);
+        let rest = MemoryEstimate::new(graph, &self.other_nodes, given, &wanted);
         if self.results.is_empty() || rest.peak_bytes > room {
             return None;
         }
@@ -143,7 +150,8 @@ impl TilePlan {
                 return None;
             }
             shape[HEIGHT] = self.rows + 2 * self.halo + self.alignment;
-            let given = HashMap::from([(self.image, Fact::of_shape(image.dtype, &shape))]);
+            let mut given = HashMap::new();
+            given.insert(self.image, Fact::of_shape(image.dtype, &shape));
             let tile_bytes = MemoryEstimate::new(graph, &self.tiled_nodes, given, &[]).peak_bytes;
             // A cropped piece keeps its halo, and the estimate of a tile may be as little as half the truth.
             let piece_bytes = (joined_bytes / self.rows as u64).saturating_mul(shape[HEIGHT] as u64);
@@ -157,7 +165,7 @@ impl TilePlan {
 
 impl TiledResult {
     /// Lists the tiled values, which are the keys of `fields`, that `other_nodes` or the graph's outputs read.
-    fn all(graph: &Graph, fields: &HashMap<ValueId, ReceptiveField>, other_nodes: &[usize]) -> Vec<Self> {
+    fn all(graph: &Graph, fields: &SortedMap<ValueId, ReceptiveField>, other_nodes: &[usize]) -> Vec<Self> {
         let mut results = Vec::<Self>::new();
         let mut note_read = |value: ValueId, pooling: Option<Reduction>| {
             let Some(field) = fields.get(&value) else { return };
@@ -199,7 +207,7 @@ impl TiledResult {
 fn receptive_field(
     graph: &Graph,
     whole: &MemoryEstimate,
-    fields: &HashMap<ValueId, ReceptiveField>,
+    fields: &SortedMap<ValueId, ReceptiveField>,
     node: &Node,
 ) -> Option<ReceptiveField> {
     let sizes = |id: ValueId| whole.fact(graph, id)?.sizes();

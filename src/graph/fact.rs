@@ -6,7 +6,7 @@ use crate::collections::CollectSmall;
 use crate::tensor::{DType, Tensor};
 
 /// A size or other integer that is either known or symbolic. A symbol has the same value wherever it appears.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Dim {
     Fixed(i64),
     Symbol(u32),

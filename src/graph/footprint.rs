@@ -1,6 +1,6 @@
 //! Measures the host memory that a graph's constants take, and how much more a load may spend to make the model faster.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use super::fact::Fact;
 use super::ir::Graph;
@@ -12,10 +12,12 @@ impl Graph {
     pub fn weights(&self) -> Vec<&Tensor> {
         let mut graphs = vec![self];
         let mut weights = Vec::new();
-        let mut seen = HashSet::new();
+        let mut seen = HashMap::new();
         while let Some(graph) = graphs.pop() {
             for tensor in graph.facts.iter().filter_map(Fact::constant) {
-                if seen.insert(tensor.as_bytes().as_ptr_range()) {
+                let sharers: &mut usize = seen.entry(tensor.as_bytes().as_ptr_range()).or_default();
+                *sharers += 1;
+                if *sharers == 1 {
                     weights.push(tensor);
                 }
             }

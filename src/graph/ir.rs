@@ -1,12 +1,12 @@
 //! The graph itself: values, nodes, inputs and outputs, and the methods that build them.
 
-use std::collections::HashMap;
+use std::fmt;
 
 use super::fact::{Contents, Dim, Fact};
 use super::infer::infer;
 use super::op::Op;
 use super::symbols::Symbols;
-use crate::collections::CollectSmall;
+use crate::collections::{CollectSmall, SortedMap};
 use crate::device::Precision;
 use crate::error::{Error, Result};
 use crate::signature::{Axis, TensorInfo};
@@ -56,7 +56,7 @@ pub struct Port {
 }
 
 /// A list of nodes in topological order. A value is an input, a constant, or the output of one node.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Graph {
     pub(super) facts: Vec<Fact>,
     pub(super) nodes: Vec<Node>,
@@ -64,9 +64,16 @@ pub struct Graph {
     pub(super) outputs: Vec<Port>,
     symbols: Symbols,
     /// The dynamic axis of an input that each of these symbols stands for.
-    input_axes: HashMap<Dim, Axis>,
+    input_axes: SortedMap<Dim, Axis>,
     /// The size of the weights in the model's files, where they may be narrower than here.
     pub stored_bytes: Option<usize>,
+}
+
+/// Shows only the nodes, which say what the graph computes.
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph").field("nodes", &self.nodes).finish_non_exhaustive()
+    }
 }
 
 impl Graph {

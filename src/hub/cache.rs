@@ -82,14 +82,19 @@ impl RepositoryCache {
 
     /// The longest partial download of `blob`, and its length.
     pub fn longest_partial(&self, blob: &Blob) -> Option<(PathBuf, u64)> {
-        let measured =
-            self.partials(blob).filter_map(|partial| fs::metadata(&partial).ok().map(|found| (partial, found.len())));
-        measured.filter(|&(_, len)| len <= blob.size).max_by_key(|&(_, len)| len)
+        let mut longest = None;
+        for partial in self.partials(blob) {
+            let Ok(len) = fs::metadata(&partial).map(|found| found.len()) else { continue };
+            if len <= blob.size && longest.as_ref().is_none_or(|&(_, most)| len >= most) {
+                longest = Some((partial, len));
+            }
+        }
+        longest
     }
 
     /// Removes the partial downloads of `blob` other than `kept`. They only waste space, so a failure is ignored.
     pub fn remove_partials(&self, blob: &Blob, kept: &Path) {
-        for partial in self.partials(blob).filter(|partial| partial.file_name() != kept.file_name()) {
+        for partial in self.partials(blob).iter().filter(|partial| partial.file_name() != kept.file_name()) {
             let _ = fs::remove_file(partial);
         }
     }
@@ -132,11 +137,21 @@ impl RepositoryCache {
     }
 
     /// The unfinished downloads of `blob`, by any client.
-    fn partials(&self, blob: &Blob) -> impl Iterator<Item = PathBuf> {
+    fn partials(&self, blob: &Blob) -> Vec<PathBuf> {
         let prefix = format!("{}.", blob.etag);
-        let entries = fs::read_dir(self.folder.join("blobs")).into_iter().flatten().flatten();
-        let is_partial = move |name: &str| name.starts_with(&prefix) && name.ends_with(INCOMPLETE);
-        entries.filter(move |entry| entry.file_name().to_str().is_some_and(&is_partial)).map(|entry| entry.path())
+        let Ok(entries) = fs::read_dir(self.folder.join("blobs")) else { return Vec::new() };
+        let mut partials = Vec::new();
+        for entry in entries {
+            if let Ok(entry) = entry
+                && entry
+                    .file_name()
+                    .to_str()
+                    .is_some_and(|name| name.starts_with(&prefix) && name.ends_with(INCOMPLETE))
+            {
+                partials.push(entry.path());
+            }
+        }
+        partials
     }
 
     pub fn blob(&self, blob: &Blob) -> PathBuf {

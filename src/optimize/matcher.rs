@@ -20,6 +20,24 @@ pub struct Affine {
     pub offset: f32,
 }
 
+/// Yields the operands of a binary node, and then for a commutative function the same two swapped.
+pub struct OperandPairs {
+    next: Option<(ValueId, ValueId)>,
+    has_swapped: bool,
+}
+
+impl Iterator for OperandPairs {
+    type Item = (ValueId, ValueId);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let (a, b) = self.next.take()?;
+        if std::mem::take(&mut self.has_swapped) {
+            self.next = Some((b, a));
+        }
+        Some((a, b))
+    }
+}
+
 impl GraphEditor<'_> {
     /// Returns the producer of a value whose only reader is the node being matched.
     pub fn exclusive_producer(&self, value: ValueId) -> Option<&Node> {
@@ -38,11 +56,10 @@ impl GraphEditor<'_> {
     }
 
     /// Yields the pairs for which `value` is `function(a, b)`: none, one, or for `Add` and `Mul` both orders.
-    pub fn operands_of(&self, function: Binary, value: ValueId) -> impl Iterator<Item = (ValueId, ValueId)> + use<> {
+    pub fn operands_of(&self, function: Binary, value: ValueId) -> OperandPairs {
         let node = self.producer(value).filter(|node| matches!(node.op, Op::Binary(found) if found == function));
-        let pair = node.and_then(|node| node.input(0).zip(node.input(1)));
-        let swapped = pair.filter(|_| matches!(function, Binary::Add | Binary::Mul)).map(|(a, b)| (b, a));
-        pair.into_iter().chain(swapped)
+        let next = node.and_then(|node| node.input(0).zip(node.input(1)));
+        OperandPairs { next, has_swapped: matches!(function, Binary::Add | Binary::Mul) }
     }
 
     /// Returns the number in a float constant of one element, if broadcasting with it leaves the shape of `partner` as

@@ -8,10 +8,16 @@ use crate::graph::{Binary, Node, Op, Reduction, Unary, ValueId, reduced_axes};
 /// Fuses `d / sqrt(mean(d²) + epsilon)`, where `d` is either `x` or `x - mean(x)`.
 pub fn fuse(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
     let output = node.outputs[0];
-    let divided = editor.operands_of(Binary::Div, output).map(|(d, root)| (d, square_root_of(editor, root)));
-    let multiplied = editor.operands_of(Binary::Mul, output).map(|(d, inverse)| (d, inverse_root_of(editor, inverse)));
-    let (deviation, axes, epsilon) = divided.chain(multiplied).find_map(|(deviation, padded)| {
-        let (variance, epsilon) = editor.with_scalar(Binary::Add, padded?)?;
+    // Each candidate is a `d`, and the sum under the root.
+    let mut candidates = Vec::new();
+    for (d, root) in editor.operands_of(Binary::Div, output) {
+        candidates.push((d, square_root_of(editor, root)));
+    }
+    for (d, inverse) in editor.operands_of(Binary::Mul, output) {
+        candidates.push((d, inverse_root_of(editor, inverse)));
+    }
+    let (deviation, axes, epsilon) = candidates.iter().find_map(|&(deviation, sum)| {
+        let (variance, epsilon) = editor.with_scalar(Binary::Add, sum?)?;
         let (square, axes) = mean_of(editor, variance)?;
         let is_square = editor.with_scalar(Binary::Pow, square) == Some((deviation, 2.0))
             || editor.operands_of(Binary::Mul, square).next() == Some((deviation, deviation));
@@ -19,8 +25,8 @@ pub fn fuse(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
     })?;
     let centered =
         editor.operands_of(Binary::Sub, deviation).find(|&(x, mean)| mean_of(editor, mean) == Some((x, axes.clone())));
-    let mut candidates = centered.map(|(x, _)| x).into_iter().chain([deviation]);
-    let x = candidates.find(|&x| editor.is_closed_pattern(node, &[x]))?;
+    let is_closed = |&x: &ValueId| editor.is_closed_pattern(node, &[x]);
+    let x = centered.map(|(x, _)| x).filter(is_closed).or_else(|| Some(deviation).filter(is_closed))?;
     editor.add(node, Op::Normalize { axes, epsilon, center: x != deviation }, &[x])
 }
 

@@ -4,7 +4,7 @@
 //! until its allocation succeeds. Each victim releases on its own thread. A model further back in the line can be a
 //! victim too, so no two models wait for each other.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -12,6 +12,7 @@ use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use super::eviction::{EvictionCandidate, choose_victim};
 use crate::backend::Release;
+use crate::collections::SortedMap;
 use crate::error::{Error, ErrorKind, Result, ensure};
 use crate::process::deadline;
 use crate::scheduler::{Notifier, Queue};
@@ -34,7 +35,7 @@ pub struct MemoryArbiter {
 #[derive(Default)]
 struct ArbiterState {
     /// By actor.
-    holdings: HashMap<u64, Holding>,
+    holdings: SortedMap<u64, Holding>,
     /// The actors that wait for memory, in order of arrival.
     waiting: VecDeque<u64>,
     /// The number of actors that found no one waiting, and are allocating now.

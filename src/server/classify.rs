@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use super::api_error::{Result, api_error, require};
 use super::request::OutputData;
+use crate::collections::sort;
 use crate::{DType, Element, Tensor, f16};
 
 /// A class's text takes many times the memory of its value, so their number is bounded.
@@ -32,7 +33,7 @@ pub fn top_k_classes(tensor: &Tensor, k: u64, has_batch_axis: bool, labels: &[St
     for row_start in (0..tensor.len()).step_by(classes.max(1)) {
         let mut ranking = scores.ranking(row_start, classes);
         ranking.select_nth_unstable(k - 1);
-        ranking[..k].sort_unstable();
+        sort(&mut ranking[..k]);
         for &(_, class) in &ranking[..k] {
             let score = scores.score(row_start + class);
             texts.push(match labels.get(class).filter(|label| !label.is_empty()) {

@@ -31,7 +31,7 @@ pub fn check_divisor(cx: OpContext, function: Option<Binary>, b: &CpuValue) -> R
 
 fn compare<T: Number>(cx: OpContext, function: Binary, a: &CpuValue, b: &CpuValue) -> Result<CpuValue> {
     let buffers = [a.buffer::<T>()?, b.buffer::<T>()?];
-    let kernel: MapKernel<bool, 2> = match function {
+    let kernel: &dyn MapKernel<bool, 2> = match function {
         Binary::Equal => &binary_kernel(buffers, |a, b| a == b),
         Binary::Less => &binary_kernel(buffers, |a, b| a.lt(&b)),
         _ => &binary_kernel(buffers, |a, b| a.le(&b)),
@@ -44,7 +44,7 @@ fn arithmetic<T: Number>(cx: OpContext, function: Binary, a: &CpuValue, b: &CpuV
     let buffers = [a.buffer::<T>()?, b.buffer::<T>()?];
     macro_rules! with_own_loops {
         ($($own:ident),+) => {{
-            let kernel: MapKernel<T, 2> = match function {
+            let kernel: &dyn MapKernel<T, 2> = match function {
                 $(Binary::$own => &binary_kernel(buffers, |a, b| a.combine(Binary::$own, b)),)+
                 _ => &binary_kernel(buffers, |a, b| a.combine(function, b)),
             };
@@ -60,7 +60,10 @@ fn arithmetic<T: Number>(cx: OpContext, function: Binary, a: &CpuValue, b: &CpuV
     }
 }
 
-/// Returns the inner loop of `f` on two buffers. It uses `for`, because `for_each` would be compiled anew for each `f`.
+/// Returns the inner loop of `f` on two buffers.
+///
+/// The loops here and in [`unary_kernel`] count up to the shortest length, which removes their bounds checks. `zip`
+/// does the same, but would be compiled anew for each pair of types.
 fn binary_kernel<T: Scalar, O>(
     buffers: [&[T]; 2],
     f: impl Fn(T, T) -> O + Sync,
@@ -72,18 +75,18 @@ fn binary_kernel<T: Scalar, O>(
         let first_b = b[0];
         match (run_a.stride, run_b.stride) {
             (1, 1) => {
-                for ((out, &a), &b) in out.iter_mut().zip(a).zip(b) {
-                    *out = f(a, b);
+                for index in 0..out.len().min(a.len()).min(b.len()) {
+                    out[index] = f(a[index], b[index]);
                 }
             }
             (1, 0) => {
-                for (out, &a) in out.iter_mut().zip(a) {
-                    *out = f(a, first_b);
+                for index in 0..out.len().min(a.len()) {
+                    out[index] = f(a[index], first_b);
                 }
             }
             (0, 1) => {
-                for (out, &b) in out.iter_mut().zip(b) {
-                    *out = f(first_a, b);
+                for index in 0..out.len().min(b.len()) {
+                    out[index] = f(first_a, b[index]);
                 }
             }
             (stride_a, stride_b) => {
@@ -104,8 +107,9 @@ pub fn each<T: Scalar, O: Scalar>(cx: OpContext, x: &CpuValue, f: impl Fn(T) -> 
 fn unary_kernel<T: Scalar, O>(source: &[T], f: impl Fn(T) -> O + Sync) -> impl Fn(&mut [O], [StridedRun; 1]) + Sync {
     move |out, [run]| {
         if run.stride == 1 {
-            for (out, &x) in out.iter_mut().zip(run.tail(source)) {
-                *out = f(x);
+            let source = run.tail(source);
+            for index in 0..out.len().min(source.len()) {
+                out[index] = f(source[index]);
             }
         } else {
             for (index, out) in out.iter_mut().enumerate() {
@@ -127,7 +131,7 @@ fn select_typed<T: Scalar>(cx: OpContext, condition: &CpuValue, a: &CpuValue, b:
     let conditions = condition.buffer::<bool>()?;
     let if_true = a.buffer::<T>()?;
     let if_false = b.buffer::<T>()?;
-    cx.map([&a.layout, &b.layout, &condition.layout], &|out: &mut [T], [a, b, condition]| {
+    cx.map([&a.layout, &b.layout, &condition.layout], &|out: &mut [T], [a, b, condition]: [StridedRun; 3]| {
         for (index, out) in out.iter_mut().enumerate() {
             *out = if conditions[condition.at(index)] { if_true[a.at(index)] } else { if_false[b.at(index)] };
         }

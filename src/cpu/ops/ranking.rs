@@ -36,14 +36,22 @@ pub fn top_k(call: &OpCall, axis: usize, largest: bool) -> Result<Vec<CpuValue>>
     let sorted = rows.value.len().min(rows.value.shape()[axis].saturating_mul(call.cx.threads()));
     let _sorted = call.cx.memory.charge_scratch(sorted as u64 * size_of::<usize>() as u64)?;
     let indices = with_number!(rows.value.dtype, T => rows.map(call.cx, call.shape, k, &|row: &[T], out: &mut [i64]| {
-        let mut ranked = try_with_capacity(row.len())?;
-        ranked.extend(0..row.len());
-        keep_best(&mut ranked, k, &|a, b| if largest { compare(row[b], row[a]) } else { compare(row[a], row[b]) });
-        out.iter_mut().zip(ranked).for_each(|(out, index)| *out = index as i64);
-        Ok(())
+        let better_first = |a: usize, b: usize| if largest { compare(row[b], row[a]) } else { compare(row[a], row[b]) };
+        write_best_indices(row.len(), &better_first, out)
     }))?;
     let inputs = [Some(rows.value), Some(indices.clone())];
     Ok(vec![indexing::gather_elements(&OpCall { inputs: &inputs, ..*call }, axis)?, indices])
+}
+
+/// Fills `out` with the first of the indices `0..len`, in the order of `compare`.
+fn write_best_indices(len: usize, compare: &dyn Fn(usize, usize) -> Ordering, out: &mut [i64]) -> Result<()> {
+    let mut ranked = try_with_capacity(len)?;
+    ranked.extend(0..len);
+    keep_best(&mut ranked, out.len(), compare);
+    for (out, index) in out.iter_mut().zip(ranked) {
+        *out = index as i64;
+    }
+    Ok(())
 }
 
 pub fn non_max_suppression(call: &OpCall, centered: bool) -> Result<CpuValue> {

@@ -10,6 +10,7 @@ use super::elementwise::each;
 use super::matrix::GemmElement;
 use super::unary_f64;
 use crate::cpu::context::OpContext;
+use crate::cpu::loops::StridedRun;
 use crate::cpu::number::{Number, Scalar, with_float, with_number};
 use crate::cpu::simd::vectorized;
 use crate::cpu::value::CpuValue;
@@ -23,7 +24,7 @@ pub fn unary(cx: OpContext, function: Unary, x: &CpuValue) -> Result<CpuValue> {
         (Unary::Not, _) => each(cx, x, |x: bool| !x),
         (_, DType::F32) => {
             let source = x.buffer::<f32>()?;
-            cx.map([&x.layout], &|out: &mut [f32], [run]| {
+            cx.map([&x.layout], &|out: &mut [f32], [run]: [StridedRun; 1]| {
                 run.copy(source, out);
                 apply(function, out);
             })

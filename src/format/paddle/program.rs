@@ -152,10 +152,14 @@ pub fn prune(operations: &mut Vec<Operation>, needed: &mut HashSet<Var>) {
     while let Some(mut operation) = operations.pop() {
         if operation.outputs.iter().flatten().any(|var| needed.contains(var)) {
             for block in &mut operation.blocks {
-                needed.extend(&block.results);
+                for &var in &block.results {
+                    needed.insert(var);
+                }
                 prune(&mut block.operations, needed);
             }
-            needed.extend(operation.inputs.iter().flatten());
+            for &var in operation.inputs.iter().flatten() {
+                needed.insert(var);
+            }
             kept.push(operation);
         }
     }

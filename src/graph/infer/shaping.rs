@@ -185,7 +185,8 @@ pub fn range(operands: &mut Operands) -> Result<Fact> {
     let dtype = operands.typed(0, &[DType::F32, DType::F64, DType::I64, DType::I32])?.dtype;
     let inputs = [operands.single(0, &[dtype])?, operands.single(1, &[dtype])?, operands.single(2, &[dtype])?];
     if dtype.is_float() {
-        let count = match inputs.map(|input| input.constant()?.iter_f64().next()) {
+        let number = |index: usize| inputs[index].constant()?.iter_f64().next();
+        let count = match [number(0), number(1), number(2)] {
             [Some(start), Some(limit), Some(step)] => {
                 let distance = if dtype == DType::F32 { f64::from((limit - start) as f32) } else { limit - start };
                 let count = (distance / step).ceil();

@@ -1,9 +1,7 @@
 //! Finds the axes of the outputs that grow when inputs are padded to a common length.
 
-use std::collections::HashMap;
-
 use super::sizes;
-use crate::collections::CollectSmall;
+use crate::collections::{CollectSmall, SortedMap};
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Contents, Dim, Fact, Graph, Symbols};
 use crate::signature::{Axis, TensorInfo};
@@ -27,9 +25,10 @@ pub fn padded_axes(graph: &Graph, padded: &[(usize, usize)]) -> Result<Vec<Vec<u
     let length = symbols.fresh();
     let batch = symbols.fresh();
     let size = |input, axis| if padded.contains(&(input, axis)) { Some(length) } else { (axis == 0).then_some(batch) };
-    let inputs = sizes::input_facts(graph, &mut symbols, size);
+    let inputs = sizes::input_facts(graph, &mut symbols, &size);
 
-    let mut dependence = LengthDependence { symbols, by_origin: HashMap::from([(length, true)]) };
+    let mut dependence = LengthDependence { symbols, by_origin: SortedMap::new() };
+    dependence.by_origin.insert(length, true);
     let mut values: Vec<_> =
         graph.facts().iter().map(|fact| TrackedValue { fact: fact.clone(), depends_on_length: false }).collect_small();
     for (port, fact) in graph.inputs().iter().zip(inputs) {
@@ -75,7 +74,7 @@ fn unpadded_input<'a>(graph: &'a Graph, padded: &[(usize, usize)]) -> Option<&'a
 /// Tracks which symbols may depend on the padded length.
 struct LengthDependence {
     symbols: Symbols,
-    by_origin: HashMap<Dim, bool>,
+    by_origin: SortedMap<Dim, bool>,
 }
 
 struct TrackedValue {
@@ -95,6 +94,10 @@ impl LengthDependence {
 
     /// Returns true if `dim` depends on the length. A symbol that is seen for the first time does so if `inherited`.
     fn dim(&mut self, dim: Dim, inherited: bool) -> bool {
-        self.symbols.origins(&dim).filter(|&origin| *self.by_origin.entry(origin).or_insert(inherited)).count() > 0
+        let mut depends = false;
+        for origin in self.symbols.origins(&dim) {
+            depends |= *self.by_origin.get_or_insert_with(origin, || inherited);
+        }
+        depends
     }
 }

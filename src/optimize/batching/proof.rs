@@ -24,7 +24,7 @@ impl<'a> BatchProof<'a> {
         let mut symbols = Symbols::default();
         let batch = symbols.fresh();
         let facts =
-            sizes::input_facts(graph, &mut symbols, |input, axis| (stacked[input] && axis == 0).then_some(batch));
+            sizes::input_facts(graph, &mut symbols, &|input, axis| (stacked[input] && axis == 0).then_some(batch));
         let mut proof = Self { values: Vec::new(), symbols, batch, evaluate };
         proof.add_new_values(graph);
         for ((port, fact), &is_stacked) in graph.inputs().iter().zip(facts).zip(stacked) {

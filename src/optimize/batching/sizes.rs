@@ -10,11 +10,13 @@ pub const MAX_SHAPE_ELEMENTS: usize = 64;
 
 /// Returns the facts of the inputs of `graph`. `known` gives the size of an input's dynamic axis, or else the axis gets
 /// a new symbol.
-pub fn input_facts(graph: &Graph, symbols: &mut Symbols, known: impl Fn(usize, usize) -> Option<Dim>) -> Vec<Fact> {
+pub fn input_facts(graph: &Graph, symbols: &mut Symbols, known: &dyn Fn(usize, usize) -> Option<Dim>) -> Vec<Fact> {
     let mut facts: Vec<_> = graph.inputs().iter().map(|port| graph.fact(port.value).clone()).collect_small();
     for (input, fact) in facts.iter_mut().enumerate() {
-        for (axis, dim) in fact.shape.iter_mut().flatten().enumerate().filter(|(_, dim)| dim.size().is_none()) {
-            *dim = known(input, axis).unwrap_or_else(|| symbols.fresh());
+        for (axis, dim) in fact.shape.as_deref_mut().unwrap_or_default().iter_mut().enumerate() {
+            if dim.size().is_none() {
+                *dim = known(input, axis).unwrap_or_else(|| symbols.fresh());
+            }
         }
     }
     facts

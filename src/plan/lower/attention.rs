@@ -16,7 +16,7 @@ impl NodeBuilder<'_> {
         zero_masked_rows: bool,
         shape: &[usize],
     ) -> Result<View> {
-        let last_two_sizes = |view: &View| [2, 1].map(|from_end| view.shape()[view.layout.rank() - from_end]);
+        let last_two_sizes = |view: &View| [view.shape()[view.layout.rank() - 2], view.shape()[view.layout.rank() - 1]];
         let [query_count, head_dim] = last_two_sizes(queries);
         let [key_count, value_dim] = last_two_sizes(values);
         let is_supported =

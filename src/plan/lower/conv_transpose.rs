@@ -77,7 +77,8 @@ impl NodeBuilder<'_> {
             window.slide_transposed(axis, size, weight.shape()[2 + axis], output_padding[axis])
         })?;
         check_window(vertical.stride.max(horizontal.stride) <= MAX_STRIDE)?;
-        let [rows, columns] = [vertical, horizontal].map(PhaseGroup::all);
+        let rows = PhaseGroup::all(vertical);
+        let columns = PhaseGroup::all(horizontal);
         check_window(rows.len() * columns.len() <= MAX_CONVOLUTIONS)?;
 
         let x = self.with_two_spatial_axes(x)?;

@@ -88,8 +88,9 @@ fn as_rows(result: &View, inputs: &[View], outer_axes: &[usize], row_axes: &[usi
     let inner = coalesce(&views, row_axes);
     let missing = OUTER_RANK.checked_sub(outer[0].layout.rank()).filter(|_| inner[0].layout.rank() <= 1)?;
     let join = |(outer, inner): (View, View)| {
-        let row = inner.layout.axes().next().unwrap_or((1, 1));
-        let (shape, strides) = std::iter::repeat_n((1, 0), missing).chain(outer.layout.axes()).chain([row]).unzip();
+        let (row_size, row_stride) = inner.layout.axes().next().unwrap_or((1, 1));
+        let shape = [&[1; OUTER_RANK][..missing], &outer.layout.shape, &[row_size]].concat();
+        let strides = [&[0; OUTER_RANK][..missing], &outer.layout.strides, &[row_stride]].concat();
         outer.with(Layout { shape, strides, offset: outer.layout.offset })
     };
     Some(outer.into_iter().zip(inner).map(join).collect_small())
