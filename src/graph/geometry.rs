@@ -16,11 +16,16 @@ pub fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
 pub fn resolve_axes(axes: impl IntoIterator<Item = i64>, rank: usize) -> Result<Vec<usize>> {
     let mut resolved = Vec::new();
     for axis in axes {
-        let axis = resolve_axis(axis, rank)?;
-        ensure!(!resolved.contains(&axis), InvalidInput, "axis {axis} is named twice");
-        resolved.push(axis);
+        push_axis(&mut resolved, axis, rank)?;
     }
     Ok(resolved)
+}
+
+fn push_axis(resolved: &mut Vec<usize>, axis: i64, rank: usize) -> Result<()> {
+    let axis = resolve_axis(axis, rank)?;
+    ensure!(!resolved.contains(&axis), InvalidInput, "axis {axis} is named twice");
+    resolved.push(axis);
+    Ok(())
 }
 
 /// Returns the axes that a `Reduce` with this `axes` input removes, ascending.

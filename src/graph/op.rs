@@ -168,7 +168,8 @@ impl Op {
             Self::If { .. } => "If".into(),
             other => format!("{other:?}"),
         };
-        described.chars().take_while(char::is_ascii_alphanumeric).collect()
+        let end = described.find(|letter: char| !letter.is_ascii_alphanumeric()).unwrap_or(described.len());
+        described[..end].to_owned()
     }
 }
 

@@ -117,8 +117,12 @@ impl AxisScaling {
                 if excluded { 0.0 } else { filter((position - source).abs() * squeeze) }
             });
             let total: f64 = weights.clone().sum();
-            taps.sources.extend(positions.map(|position| self.clamp(position)));
-            taps.weights.extend(weights.map(|weight| weight / total));
+            for position in positions {
+                taps.sources.push(self.clamp(position));
+            }
+            for weight in weights {
+                taps.weights.push(weight / total);
+            }
         }
         Ok(taps)
     }

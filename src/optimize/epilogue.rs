@@ -74,13 +74,15 @@ pub fn bias(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
 /// Fuses any other added term as the residual. If both terms come from layers, the later layer takes the earlier one's
 /// output.
 pub fn residual(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
-    let candidates = editor.operands_of(Binary::Add, node.outputs[0]).filter_map(|(layer_output, term)| {
-        let layer =
-            fusable_layer(editor, node, layer_output).filter(|layer| !matches!(layer.op, Op::ConvTranspose { .. }))?;
-        let fits = layer.input(RESIDUAL).is_none() && !enlarges(editor.shape(term)?, editor.shape(layer_output)?);
-        fits.then(|| (editor.position(layer_output), with_input(layer, RESIDUAL, Some(term))))
-    });
-    let (_, layer) = candidates.max_by_key(|&(position, _)| position)?;
+    let fused = |layer_output, term| {
+        let layer = fusable_layer(editor, node, layer_output)?;
+        let takes_residual = !matches!(layer.op, Op::ConvTranspose { .. }) && layer.input(RESIDUAL).is_none();
+        let fits = takes_residual && !enlarges(editor.shape(term)?, editor.shape(layer_output)?);
+        fits.then(|| with_input(layer, RESIDUAL, Some(term)))
+    };
+    let (a, b) = editor.operands_of(Binary::Add, node.outputs[0]).next()?;
+    let (later, earlier) = if editor.position(a) > editor.position(b) { (a, b) } else { (b, a) };
+    let layer = fused(later, earlier).or_else(|| fused(earlier, later))?;
     editor.add_node(layer)
 }
 

@@ -7,6 +7,7 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
+#[cfg(feature = "server")]
 use crate::collections::CollectSmall;
 use crate::collections::SortedMap;
 

@@ -81,7 +81,8 @@ impl ReductionLayout {
     }
 
     /// Reduces with `merge` from `start`, in the accumulator type `A`.
-    #[expect(clippy::needless_range_loop, reason = "zipped iterators compile to several times as much, for each type")]
+    ///
+    /// The loops use indices, because zipped iterators would compile to several times as much for each type.
     fn fold<T: Number, A: Copy + Sync>(
         &self,
         cx: OpContext,

@@ -45,7 +45,8 @@ pub fn matmul(operands: &mut Operands, activation: Option<Unary>) -> Result<Fact
     };
     unify(a_inner, b_inner).ok_or_else(mismatch)?;
     let mut shape = operands.broadcast(Some(a_batch), Some(b_batch)).map_err(|_| mismatch())?.unwrap_or_default();
-    shape.extend(rows.into_iter().chain(columns));
+    shape.extend_from_slice(rows.as_slice());
+    shape.extend_from_slice(columns.as_slice());
     ensure!(!shape.is_empty() || !operands.has(2), InvalidInput, "a matmul of two vectors takes no bias");
     operands.conform(2, types, &shape[shape.len().saturating_sub(1)..])?;
     epilogue(operands, Some(shape), activation)
