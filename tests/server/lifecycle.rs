@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tonic::Code;
 use vkserve::ErrorKind;
 use vkserve::testing::backend::scripted::Hold;
-use vkserve::testing::backend::{Fault, FaultSite as Call};
+use vkserve::testing::backend::{Fault, FaultSite};
 
 use crate::grpc::{
     self, HealthFlag, HealthRequest, HealthResponse, InferResponse, RUNTIME, StreamResponse, request, signed,
