@@ -1,6 +1,6 @@
 //! Times the engine's overhead on a request: `cargo bench --bench dispatch`.
 //!
-//! It times a model that does next to nothing on the CPU, and a message sent to another thread and back, which any
+//! The benchmark times a model that does next to nothing on the CPU, and a message sent to another thread and back, which any
 //! engine with a thread for its model has to pay for. The ratio of the two depends far less on the machine than either.
 
 #[allow(dead_code)]

@@ -1,7 +1,7 @@
 //! Times the planning that a new input shape needs before it can run on a GPU: `cargo bench --bench planning`. It needs
 //! no device.
 //!
-//! It plans the demo's models, and those of `FIXTURES` that are in `VKSERVE_FIXTURES` or else in `target/seeded`.
+//! The benchmark plans the demo's models, and those of `FIXTURES` that are in `VKSERVE_FIXTURES` or else in `target/seeded`.
 
 use std::path::{Path, PathBuf};
 

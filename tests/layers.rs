@@ -13,8 +13,12 @@ const FRONT_ENDS: [&str; 6] = ["capi", "bench", "server", "hub", "protocol", "co
 const SHARED_WITH_FRONT_ENDS: [&str; 8] =
     ["telemetry", "stats", "error", "options", "process", "charset", "letter_case", "collections"];
 
-/// In these folders, files and subfolders import each other one way, and none imports from the `mod.rs` above it.
-const WITHOUT_CYCLES: &str = "engine actors registry residency scheduler telemetry weights cpu collections";
+/// The only folders whose files may import each other in a cycle. In `graph`, an `If` operator holds graphs. In `process`,
+/// the exit hook registers itself again from the handlers that it installs.
+const WITH_CYCLES: [&str; 2] = ["graph", "process"];
+/// In these folders no file imports from the `mod.rs` above it, which could hide a cycle.
+const WITHOUT_PARENT_IMPORTS: &str = "capi bench server hub protocol engine actors registry residency scheduler \
+                                      telemetry vulkan cpu weights optimize options stats collections";
 
 /// What is written only under these paths.
 const PLACES: [(&str, &[&str]); 14] = [
@@ -124,15 +128,15 @@ fn a_cycle_between_siblings_is_found() {
 fn files_of_one_folder_import_each_other_one_way() {
     let sources = sources();
     let folders = BTreeSet::from_iter(sources.iter().filter_map(|(path, _)| path.strip_suffix("/mod.rs")));
-    let is_checked = |folder: &&str| WITHOUT_CYCLES.split(' ').any(|top| folder.split('/').next() == Some(top));
     let mut faults = Vec::new();
-    for folder in folders.into_iter().filter(is_checked) {
+    for folder in folders.into_iter().filter(|folder| !WITH_CYCLES.contains(folder)) {
+        let forbids_parent = WITHOUT_PARENT_IMPORTS.split(' ').any(|top| folder.split('/').next() == Some(top));
         let edges = sibling_imports(folder, &sources);
         for (importer, name) in &edges {
             let is_sibling = |(path, _): &(String, String)| {
                 [".rs", "/mod.rs"].iter().any(|end| *path == format!("{folder}/{name}{end}"))
             };
-            if !sources.iter().any(is_sibling) {
+            if forbids_parent && !sources.iter().any(is_sibling) {
                 faults.push(format!("{folder}/{importer} imports {name} from its parent"));
             }
         }

@@ -144,7 +144,7 @@ pub enum Padding {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Pooling {
+pub enum PoolKind {
     Max,
     /// With `count_padding` the divisor includes the pads, though never what `ceil` adds beyond them.
     Average {

@@ -87,7 +87,7 @@ pub enum Op {
     /// `size * stride` positions.
     ConvTranspose { window: Window, groups: usize, output_padding: Vec<usize> },
     /// `x [N,C,...]`, over one to three spatial axes.
-    Pool { kind: Pooling, kernel: Vec<usize>, window: Window, ceil: bool },
+    Pool { kind: PoolKind, kernel: Vec<usize>, window: Window, ceil: bool },
     /// `x, scales?, sizes?`, exactly one of the two, with an entry for every axis.
     Resize(Resampling),
     /// `x [N,H,W,C], sizes, starts, counts`, where each list is a height and a width. Resizes to `sizes`, and keeps
@@ -162,7 +162,7 @@ impl Op {
             Self::Unary(function) => format!("{function:?}"),
             Self::Binary(function) => format!("{function:?}"),
             Self::Reduce { kind, .. } => format!("Reduce{kind:?}"),
-            Self::Pool { kind: Pooling::Max, .. } => "MaxPool".into(),
+            Self::Pool { kind: PoolKind::Max, .. } => "MaxPool".into(),
             Self::Pool { .. } => "AveragePool".into(),
             Self::Recurrent(recurrence) => format!("{:?}", recurrence.cell),
             Self::If { .. } => "If".into(),

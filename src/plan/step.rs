@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::view::View;
-use crate::graph::{Binary, Cell, Pooling, Reduction, Unary, WindowAxis};
+use crate::graph::{Binary, Cell, PoolKind, Reduction, Unary, WindowAxis};
 use crate::tensor::DType;
 
 #[derive(Clone, Debug)]
@@ -140,5 +140,5 @@ pub enum ElementwiseOp {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum WindowKind {
     Depthwise { activation: Option<Unary> },
-    Pool(Pooling),
+    Pool(PoolKind),
 }

@@ -1,6 +1,6 @@
 //! An image whose layers would not fit the CPU's budget is run in tiles, and gives the same answer.
 
-use vkserve::testing::graph::{Binary, Graph, Op, Padding, Pooling, Reduction, Unary, ValueId, Window};
+use vkserve::testing::graph::{Binary, Graph, Op, Padding, PoolKind, Reduction, Unary, ValueId, Window};
 use vkserve::{Axis, DType, ErrorKind, ModelSpec, Tensor, TensorInfo};
 
 use crate::common;
@@ -44,14 +44,14 @@ fn network(layers: fn(&mut Graph, ValueId) -> Vec<ValueId>) -> ModelSpec {
 }
 
 fn classifier(graph: &mut Graph, x: ValueId) -> Vec<ValueId> {
-    let pool = Op::Pool { kind: Pooling::Max, kernel: vec![3, 1], window: window(2, 1, 0, 0), ceil: true };
+    let pool = Op::Pool { kind: PoolKind::Max, kernel: vec![3, 1], window: window(2, 1, 0, 0), ceil: true };
     let pooled = graph.apply("pool", pool, &[x]).unwrap();
     vec![pool_globally(graph, pooled, Reduction::Mean)]
 }
 
 fn residual_block_with_two_heads(graph: &mut Graph, x: ValueId) -> Vec<ValueId> {
     let curved = graph.apply("curve", Op::Unary(Unary::Abs), &[x]).unwrap();
-    let average = Pooling::Average { count_padding: false };
+    let average = PoolKind::Average { count_padding: false };
     let blur = Op::Pool { kind: average, kernel: vec![3, 1], window: window(1, 1, 2, 0), ceil: false };
     let blurred = graph.apply("blur", blur, &[curved]).unwrap();
     let sum = graph.apply("add", Op::Binary(Binary::Add), &[x, blurred]).unwrap();

@@ -7,7 +7,7 @@ use test_macros::test_needing;
 use vkserve::testing::backend::{Device, DeviceDesc, Diagnostics, TestOverrides};
 use vkserve::testing::cpu::{self, CpuPool};
 use vkserve::testing::graph::{
-    Cell, Coordinates, Direction, Filter, Graph, Op, PadMode, Pooling, Recurrence, Reduction, Resampling, Unary,
+    Cell, Coordinates, Direction, Filter, Graph, Op, PadMode, PoolKind, Recurrence, Reduction, Resampling, Unary,
     ValueId,
 };
 use vkserve::testing::vulkan;
@@ -53,7 +53,7 @@ fn other_step<'a>(x: Value<'a>, other: Value<'a>) -> Option<Value<'a>> {
             apply(Op::Pad(mode), &[x, net.list(&[1, pick(net, &[0, 1])]), net.number(0.5), along])
         }
         8 => {
-            let kind = pick(net, &[Pooling::Max, Pooling::Average { count_padding: false }]);
+            let kind = pick(net, &[PoolKind::Max, PoolKind::Average { count_padding: false }]);
             apply(Op::Pool { kind, kernel: vec![3; 2], window: window(1), ceil: false }, &[x])
         }
         9 => {

@@ -10,7 +10,7 @@ use vkserve::server::Server;
 
 use crate::grpc::{self, GrpcClient, RUNTIME, control, first_output, request};
 use crate::http::{HttpClient, pair};
-use crate::rig::Rig;
+use crate::rig::{Rig, eventually};
 use crate::test_server::{any_port, row, scaler};
 
 #[test]
@@ -62,6 +62,7 @@ fn a_server_starts_and_ends_inside_a_task() {
     runtime.block_on(async {
         let server = Server::builder(&engine).http(any_port()).grpc(any_port()).start().unwrap();
         let http = HttpClient::new(server.http_address().unwrap());
+        eventually("the server is ready", || http.get("/v2/health/ready").status == 200);
         let mut connection = http.begin("GET", "/v2/health/ready", b"");
         connection.reply().json();
         drop(server);

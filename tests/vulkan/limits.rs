@@ -3,7 +3,7 @@
 use super::*;
 use test_macros::test_needing;
 use vkserve::testing::backend::{Fault, FaultSite};
-use vkserve::testing::graph::{Binary, Padding, Pooling, Reduction, ValueId, Window};
+use vkserve::testing::graph::{Binary, Padding, PoolKind, Reduction, ValueId, Window};
 use vkserve::testing::plan::{Narrowing, Plan, PlanConfig, Storage, plan};
 use vkserve::{ErrorKind, Precision};
 
@@ -94,7 +94,7 @@ fn a_window_out_of_all_proportion_never_reaches_a_kernel() {
         padding: Padding::Explicit(vec![(pad, pad); 2]),
     };
     let pool = |size: usize| Op::Pool {
-        kind: Pooling::Max,
+        kind: PoolKind::Max,
         kernel: vec![size; 2],
         window: window(1, size as isize / 2),
         ceil: false,

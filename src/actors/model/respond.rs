@@ -13,7 +13,7 @@ use crate::tensor::Tensor;
 enum Retry {
     No,
     Unchanged,
-    /// They run again in batches of at most so many rows.
+    /// The requests run again in batches of at most so many rows.
     WithMaxRows(usize),
 }
 

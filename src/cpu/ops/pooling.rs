@@ -7,10 +7,10 @@ use crate::cpu::number::with_float;
 use crate::cpu::simd::vectorized;
 use crate::cpu::value::CpuValue;
 use crate::error::Result;
-use crate::graph::{Binary, Pooling, Window, WindowAxis};
+use crate::graph::{Binary, PoolKind, Window, WindowAxis};
 use crate::tensor::Layout;
 
-pub fn pool(call: &OpCall, kind: Pooling, kernel: &[usize], window: &Window, ceil: bool) -> Result<CpuValue> {
+pub fn pool(call: &OpCall, kind: PoolKind, kernel: &[usize], window: &Window, ceil: bool) -> Result<CpuValue> {
     let x = channels_last(call.cx, call.input(0)?)?;
     let window_axes = window_axes(kernel.len(), &|axis| window.slide(axis, x.shape()[axis + 2], kernel[axis], ceil))?;
     with_float!(x.dtype, T => pool_image::<T>(call, kind, &WindowedImage::new(&x, window_axes)?, window_axes))
@@ -18,11 +18,11 @@ pub fn pool(call: &OpCall, kind: Pooling, kernel: &[usize], window: &Window, cei
 
 fn pool_image<T: GemmElement>(
     call: &OpCall,
-    kind: Pooling,
+    kind: PoolKind,
     image: &WindowedImage<T>,
     window_axes: [WindowAxis; 3],
 ) -> Result<CpuValue> {
-    let Pooling::Average { count_padding } = kind else {
+    let PoolKind::Average { count_padding } = kind else {
         return fold(call, image, T::LOWEST, |a, b| a.combine(Binary::Max, b), &|_, _| {});
     };
     fold(call, image, T::default(), T::plus, &|run, sums| {

@@ -3,7 +3,7 @@
 use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::format::builder::{Builder, END};
-use crate::graph::{Binary, Op, Padding, Pooling, ValueId, Window};
+use crate::graph::{Binary, Op, Padding, PoolKind, ValueId, Window};
 
 /// The per-channel parameters of a BatchNorm.
 pub struct BatchNorm {
@@ -63,7 +63,7 @@ impl Builder<'_> {
         let pads = vec![((size as isize - 1) / 2, size as isize / 2), (0, 0)];
         let window = Window::undilated(vec![1; 2], Padding::Explicit(pads));
         let pool =
-            Op::Pool { kind: Pooling::Average { count_padding: true }, kernel: vec![size, 1], window, ceil: false };
+            Op::Pool { kind: PoolKind::Average { count_padding: true }, kernel: vec![size, 1], window, ceil: false };
         let squares = self.reshape_to(self.mul(x, x)?, &planes)?;
         let mean = self.apply(pool, &[squares])?;
         let mean = self.reshape_to(mean, &[self.shape(x)?])?;

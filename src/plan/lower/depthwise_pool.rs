@@ -3,7 +3,7 @@
 use super::image::{TO_CHANNELS_LAST, check_window, window_axes};
 use super::matmul::GemmEpilogue;
 use crate::error::Result;
-use crate::graph::{Pooling, Window, WindowAxis};
+use crate::graph::{PoolKind, Window, WindowAxis};
 use crate::plan::node_builder::NodeBuilder;
 use crate::plan::{Kernel, View, WindowKind};
 
@@ -14,7 +14,7 @@ impl NodeBuilder<'_> {
     pub(super) fn pool(
         &mut self,
         x: &View,
-        kind: Pooling,
+        kind: PoolKind,
         kernel: &[usize],
         window: &Window,
         ceil: bool,

@@ -6,7 +6,7 @@ use super::operands::{optional, optional_stride, required, stride, window_sizes}
 use super::shaders::shader;
 use super::target::KernelTarget;
 use crate::error::Result;
-use crate::graph::{Pooling, WindowAxis};
+use crate::graph::{PoolKind, WindowAxis};
 use crate::plan::{Step, WindowKind};
 use crate::vulkan::api::PipelineDesc;
 
@@ -40,7 +40,7 @@ pub fn launch(target: &KernelTarget, step: &Step, kind: WindowKind, window: [Win
         WindowKind::Pool(_) => None,
     };
     let (activation, clips) = FunctionCode::of_activation(activation);
-    let counts_padding = kind == WindowKind::Pool(Pooling::Average { count_padding: true });
+    let counts_padding = kind == WindowKind::Pool(PoolKind::Average { count_padding: true });
     let bound = |axis: WindowAxis| axis.input + if counts_padding { axis.after as usize } else { 0 };
     let is_result_aligned = true;
     let mut arguments = PushConstants::new(&[bias.is_some(), residual.is_some(), clips, is_result_aligned]);
@@ -85,8 +85,8 @@ pub fn launch(target: &KernelTarget, step: &Step, kind: WindowKind, window: [Win
 fn kind_code(kind: WindowKind) -> u32 {
     match kind {
         WindowKind::Depthwise { .. } => 0,
-        WindowKind::Pool(Pooling::Max) => 1,
-        WindowKind::Pool(Pooling::Average { count_padding: false }) => 2,
-        WindowKind::Pool(Pooling::Average { count_padding: true }) => 3,
+        WindowKind::Pool(PoolKind::Max) => 1,
+        WindowKind::Pool(PoolKind::Average { count_padding: false }) => 2,
+        WindowKind::Pool(PoolKind::Average { count_padding: true }) => 3,
     }
 }

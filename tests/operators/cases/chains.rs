@@ -2,7 +2,7 @@
 
 use vkserve::DType;
 use vkserve::testing::graph::{
-    Binary, Coordinates, Filter, Op, Padding, Pooling, Reduction, Resampling, Rounding, Unary, ValueId,
+    Binary, Coordinates, Filter, Op, Padding, PoolKind, Reduction, Resampling, Rounding, Unary, ValueId,
 };
 
 use super::attention::self_attention;
@@ -69,7 +69,7 @@ fn memory(table: &mut Table) {
 
 fn max_pool(g: &mut Builder, x: ValueId, stride: usize) -> ValueId {
     let window = window(&[stride; 2], &[1; 2], Padding::SameUpper);
-    g.op(Op::Pool { kind: Pooling::Max, kernel: vec![3, 3], window, ceil: false }, &[x])
+    g.op(Op::Pool { kind: PoolKind::Max, kernel: vec![3, 3], window, ceil: false }, &[x])
 }
 
 fn images(table: &mut Table) {

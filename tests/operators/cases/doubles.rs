@@ -3,7 +3,7 @@
 use vkserve::DType::{F32, F64, I64};
 use vkserve::Tensor;
 use vkserve::testing::graph::{
-    Binary, Cell, Coordinates, Direction, Filter, Op, Padding, Pooling, Recurrence, Reduction, Resampling, Unary,
+    Binary, Cell, Coordinates, Direction, Filter, Op, Padding, PoolKind, Recurrence, Reduction, Resampling, Unary,
     ValueId,
 };
 
@@ -50,8 +50,8 @@ pub fn add(table: &mut Table) {
             Op::ConvTranspose { window: window(&[2], &[1], Padding::SameUpper), groups: 1, output_padding: vec![0] },
             vec![vec![1, 4, 6], vec![4, 3, 3], vec![3]],
         ),
-        (pool(Pooling::Max), vec![vec![1, 3, 7]]),
-        (pool(Pooling::Average { count_padding: false }), vec![vec![1, 3, 7]]),
+        (pool(PoolKind::Max), vec![vec![1, 3, 7]]),
+        (pool(PoolKind::Average { count_padding: false }), vec![vec![1, 3, 7]]),
         (
             Op::Recurrent(Recurrence::usual(Cell::Lstm, Direction::Both)),
             vec![vec![4, 2, 3], vec![2, 20, 3], vec![2, 20, 5]],
@@ -83,7 +83,7 @@ pub fn add(table: &mut Table) {
     case.anywhere().giving(&[3.0, 50.0, 111.0]);
 }
 
-fn pool(kind: Pooling) -> Op {
+fn pool(kind: PoolKind) -> Op {
     Op::Pool { kind, kernel: vec![3], window: window(&[2], &[1], Padding::SameUpper), ceil: false }
 }
 

@@ -2,13 +2,13 @@
 
 use vkserve::testing::graph::Coordinates::*;
 use vkserve::testing::graph::Filter::*;
-use vkserve::testing::graph::{Op, Padding, Pooling, Resampling, Rounding, Window};
+use vkserve::testing::graph::{Op, Padding, PoolKind, Resampling, Rounding, Window};
 use vkserve::{DType, ResizeFilter, Tensor};
 
 use crate::builder::{Distribution, PLAIN, Table, VIEWS, pads, window};
 
-const MEAN: Pooling = Pooling::Average { count_padding: false };
-const PADDED_MEAN: Pooling = Pooling::Average { count_padding: true };
+const MEAN: PoolKind = PoolKind::Average { count_padding: false };
+const PADDED_MEAN: PoolKind = PoolKind::Average { count_padding: true };
 const LINEAR: Resampling = Resampling { filter: Linear { antialias: false }, coordinates: HalfPixel };
 
 pub fn add(table: &mut Table) {
@@ -18,7 +18,7 @@ pub fn add(table: &mut Table) {
         table.add(format!("pool and resize views, {view:?}"), move |g| {
             let x = g.viewed(view, &[2, 4, 6, 5]);
             let window = window(&[2, 2], &[1, 1], Padding::SameUpper);
-            let pooled = g.op(Op::Pool { kind: Pooling::Max, kernel: vec![3, 3], window, ceil: false }, &[x]);
+            let pooled = g.op(Op::Pool { kind: PoolKind::Max, kernel: vec![3, 3], window, ceil: false }, &[x]);
             g.output(pooled);
             let sizes = g.list(&[2, 4, 9, 4]);
             g.node(Op::Resize(LINEAR), &[Some(x), None, Some(sizes)])
@@ -26,12 +26,12 @@ pub fn add(table: &mut Table) {
     }
 }
 
-type Pool = (&'static str, &'static [usize], &'static [usize], Window, bool, &'static [Pooling]);
+type Pool = (&'static str, &'static [usize], &'static [usize], Window, bool, &'static [PoolKind]);
 
 fn pools(table: &mut Table) {
     let square = |stride: usize, pad: isize| window(&[stride; 2], &[1; 2], pads(&[(pad, pad); 2]));
-    let all = &[Pooling::Max, MEAN, PADDED_MEAN];
-    let two = &[Pooling::Max, MEAN];
+    let all = &[PoolKind::Max, MEAN, PADDED_MEAN];
+    let two = &[PoolKind::Max, MEAN];
     let pools: [Pool; 12] = [
         ("stem", &[2, 16, 13, 12], &[3, 3], square(2, 1), false, all),
         ("halving", &[1, 3, 9, 65], &[2, 2], square(2, 0), false, two),
@@ -41,7 +41,7 @@ fn pools(table: &mut Table) {
         ("ceil without a last window", &[1, 4, 2, 5], &[3, 3], square(3, 1), true, &[PADDED_MEAN]),
         ("dilated", &[1, 5, 9, 9], &[2, 3], window(&[1, 2], &[3, 2], pads(&[(1, 0), (2, 1)])), true, all),
         ("same lower", &[1, 4, 6, 7], &[2, 4], window(&[1, 2], &[1, 1], Padding::SameLower), false, &[PADDED_MEAN]),
-        ("empty batch", &[0, 4, 6, 6], &[2, 2], square(2, 0), false, &[Pooling::Max]),
+        ("empty batch", &[0, 4, 6, 6], &[2, 2], square(2, 0), false, &[PoolKind::Max]),
         ("1-D", &[2, 6, 257], &[4], window(&[3], &[1], pads(&[(1, 2)])), false, two),
         ("one channel", &[3, 1, 5, 5], &[3, 3], square(1, 1), false, &[MEAN]),
         ("3-D", &[2, 3, 5, 4, 6], &[3, 2, 3], window(&[2, 1, 2], &[1, 2, 1], pads(&[(1, 1); 3])), true, all),

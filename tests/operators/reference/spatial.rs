@@ -1,6 +1,6 @@
 //! Operators that slide a window over spatial axes, or resample them.
 
-use vkserve::testing::graph::{Coordinates, Filter, Padding, Pooling, Resampling, Rounding, Window};
+use vkserve::testing::graph::{Coordinates, Filter, Padding, PoolKind, Resampling, Rounding, Window};
 
 use super::Inputs;
 use super::array::{Array, Number, each_index, with};
@@ -123,7 +123,7 @@ pub fn conv_transpose(x: &Array, weight: &Array, window: &Window, groups: usize,
     Array { dtype: x.dtype, shape, values: sums.into_iter().map(Number::Float).collect() }
 }
 
-pub fn pool(x: &Array, kind: Pooling, kernel: &[usize], window: &Window, ceil: bool) -> Array {
+pub fn pool(x: &Array, kind: PoolKind, kernel: &[usize], window: &Window, ceil: bool) -> Array {
     let windows = Windows::new(&x.shape[2..], kernel, window, ceil);
     let inside = windows.inside(&x.shape[2..]);
     let mut padded = Vec::new();
@@ -134,9 +134,9 @@ pub fn pool(x: &Array, kind: Pooling, kernel: &[usize], window: &Window, ceil: b
     let out = Array::of_floats(&[x.shape[0] * x.shape[1], inside.len()], |at| {
         let values = inside[at[1]].iter().map(|&(_, position)| x.values[at[0] * volume(&x.shape) + position].float());
         match kind {
-            Pooling::Max => values.fold(f64::NEG_INFINITY, f64::max),
-            Pooling::Average { count_padding: true } => values.sum::<f64>() / padded[at[1]] as f64,
-            Pooling::Average { count_padding: false } => values.sum::<f64>() / inside[at[1]].len() as f64,
+            PoolKind::Max => values.fold(f64::NEG_INFINITY, f64::max),
+            PoolKind::Average { count_padding: true } => values.sum::<f64>() / padded[at[1]] as f64,
+            PoolKind::Average { count_padding: false } => values.sum::<f64>() / inside[at[1]].len() as f64,
         }
     });
     out.reshaped(&[&x.shape[..2], &windows.counts].concat())

@@ -4,7 +4,7 @@ use super::lowering::Lowering::Image;
 use super::lowering::OperatorTable;
 use crate::error::{Result, bail, ensure};
 use crate::format::mnn::node::{MnnNode, positive};
-use crate::graph::{Op, Padding, Pooling, Reduction, ValueId, Window};
+use crate::graph::{Op, Padding, PoolKind, Reduction, ValueId, Window};
 
 pub const OPERATORS: OperatorTable = &[("Pooling", Image(pool)), ("Pooling3D", Image(pool_3d))];
 
@@ -93,8 +93,8 @@ fn lower_pool(
         pads.push((before as isize, after as isize));
     }
     let padding = if mode == PoolPadding::Same { Padding::SameUpper } else { Padding::Explicit(pads) };
-    let average = Pooling::Average { count_padding: count_padding.unwrap_or(mode == PoolPadding::Stated) };
-    let kind = if is_average { average } else { Pooling::Max };
+    let average = PoolKind::Average { count_padding: count_padding.unwrap_or(mode == PoolPadding::Stated) };
+    let kind = if is_average { average } else { PoolKind::Max };
     let window = Window::undilated(strides, padding);
     n.apply(Op::Pool { kind, kernel, window, ceil: ceil && mode == PoolPadding::Stated }, &[x])
 }

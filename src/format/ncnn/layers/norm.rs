@@ -7,7 +7,7 @@ use crate::error::{Result, ensure};
 use crate::format::lowerings::norm::BatchNorm;
 use crate::format::ncnn::layer::NcnnLayer;
 use crate::format::ncnn::params::AUTO;
-use crate::graph::{Binary, Op, Padding, Pooling, Reduction, ValueId, Window};
+use crate::graph::{Binary, Op, Padding, PoolKind, Reduction, ValueId, Window};
 use crate::tensor::Tensor;
 
 pub const LAYERS: LayerTable = &[
@@ -153,7 +153,7 @@ fn local_response_norm(l: &NcnnLayer) -> Result<ValueId> {
     // An even window reaches further back than forward, unlike ONNX's.
     let pads: Vec<_> = kernel.iter().map(|&size| (size as isize / 2, (size as isize - 1) / 2)).collect_small();
     let window = Window::undilated(vec![1; 2], Padding::Explicit(pads));
-    let pool = Op::Pool { kind: Pooling::Average { count_padding: true }, kernel, window, ceil: false };
+    let pool = Op::Pool { kind: PoolKind::Average { count_padding: true }, kernel, window, ceil: false };
     let planes = if across_channels { l.unsqueeze(l.reshape(x, [0, 0, -1])?, [1])? } else { x };
     let mean = l.apply(pool, &[l.mul(planes, planes)?])?;
     let mean = l.reshape_to(mean, &[l.shape(x)?])?;

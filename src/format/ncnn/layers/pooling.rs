@@ -8,7 +8,7 @@ use crate::error::{Result, bail, ensure};
 use crate::format::lowerings::pooling::pad_for_ceil_mode;
 use crate::format::ncnn::layer::NcnnLayer;
 use crate::format::ncnn::params::AUTO;
-use crate::graph::{Op, Padding, Pooling, Reduction, Unary, ValueId, Window};
+use crate::graph::{Op, Padding, PoolKind, Reduction, Unary, ValueId, Window};
 
 pub const LAYERS: LayerTable = &[
     ("CumulativeSum", One(cumulative_sum)),
@@ -54,7 +54,7 @@ fn pooling(l: &NcnnLayer) -> Result<ValueId> {
         2 => Padding::SameUpper,
         _ => Padding::SameLower,
     };
-    let kind = if kind == Reduction::Max { Pooling::Max } else { Pooling::Average { count_padding } };
+    let kind = if kind == Reduction::Max { PoolKind::Max } else { PoolKind::Average { count_padding } };
     l.apply(Op::Pool { kind, kernel, window: Window::undilated(strides, padding), ceil: false }, &[x])
 }
 

@@ -7,7 +7,7 @@ use crate::error::{Result, bail, ensure};
 use crate::format::builder::END;
 use crate::format::lowerings::pooling::pad_for_ceil_mode;
 use crate::format::onnx::node::{OnnxNode, required};
-use crate::graph::{Binary, Op, Padding, Pooling, Reduction, ValueId, Window};
+use crate::graph::{Binary, Op, Padding, PoolKind, Reduction, ValueId, Window};
 
 pub const OPERATORS: OperatorTable = &[
     ("AveragePool", One(|n| average_pool(n, n.input(0)?))),
@@ -96,20 +96,20 @@ fn pool_geometry(n: &OnnxNode) -> Result<PoolGeometry> {
     Ok(PoolGeometry { kernel, window, ceil })
 }
 
-fn pool(n: &OnnxNode, kind: Pooling, x: ValueId) -> Result<ValueId> {
+fn pool(n: &OnnxNode, kind: PoolKind, x: ValueId) -> Result<ValueId> {
     let PoolGeometry { kernel, window, ceil } = pool_geometry(n)?;
     n.apply(Op::Pool { kind, kernel, window, ceil }, &[x])
 }
 
 pub fn average_pool(n: &OnnxNode, x: ValueId) -> Result<ValueId> {
-    pool(n, Pooling::Average { count_padding: n.flag("count_include_pad", false)? }, x)
+    pool(n, PoolKind::Average { count_padding: n.flag("count_include_pad", false)? }, x)
 }
 
 fn max_pool(n: &OnnxNode) -> Result<Vec<Option<ValueId>>> {
     // `storage_order` concerns only the output of indices, which is refused.
     n.ignore_attributes(&["storage_order"]);
     let x = n.input(0)?;
-    let pooled = pool(n, Pooling::Max, n.as_float(x)?)?;
+    let pooled = pool(n, PoolKind::Max, n.as_float(x)?)?;
     all_outputs(&[n.cast(pooled, n.dtype(x))?])
 }
 
@@ -123,7 +123,7 @@ fn lp_norm(n: &OnnxNode, sum: fn(&OnnxNode, ValueId) -> Result<ValueId>) -> Resu
 fn sum_pool(n: &OnnxNode, x: ValueId) -> Result<ValueId> {
     let PoolGeometry { kernel, mut window, ceil } = pool_geometry(n)?;
     let taps = kernel.iter().map(|&size| size as f32).product();
-    let kind = Pooling::Average { count_padding: true };
+    let kind = PoolKind::Average { count_padding: true };
     if !ceil {
         return n.scaled(pool(n, kind, x)?, taps);
     }

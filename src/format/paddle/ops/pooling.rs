@@ -7,7 +7,7 @@ use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::format::lowerings::pooling::pad_for_ceil_mode;
 use crate::format::paddle::node::PaddleNode;
-use crate::graph::{Op, Padding, Pooling, Reduction, ValueId, Window};
+use crate::graph::{Op, Padding, PoolKind, Reduction, ValueId, Window};
 
 const OPERANDS: &str = "X ksize|kernel_size";
 
@@ -20,7 +20,7 @@ fn pool(n: &PaddleNode) -> Result<ValueId> {
     let is_adaptive = n.flag("adaptive", false)?;
     let ceil_mode = n.flag("ceil_mode", false)?;
     let count_padding = !n.flag("exclusive", true)?;
-    let pooling = if kind == Reduction::Max { Pooling::Max } else { Pooling::Average { count_padding } };
+    let pooling = if kind == Reduction::Max { PoolKind::Max } else { PoolKind::Average { count_padding } };
     n.on_image(&|x| {
         let mut window = window(n, x)?;
         let kernel = n.required_ints(1)?;
@@ -35,7 +35,7 @@ fn pool(n: &PaddleNode) -> Result<ValueId> {
         // the same result, unless pads count towards an average.
         let mut ceil = ceil_mode;
         match &mut window.padding {
-            Padding::Explicit(pads) if ceil && pooling != (Pooling::Average { count_padding: true }) => {
+            Padding::Explicit(pads) if ceil && pooling != (PoolKind::Average { count_padding: true }) => {
                 pad_for_ceil_mode(pads, &window.strides);
                 ceil = false;
             }
@@ -46,7 +46,7 @@ fn pool(n: &PaddleNode) -> Result<ValueId> {
 }
 
 /// Pools to `counts` positions: with one pool operator if the counts divide the sizes, and else axis by axis.
-fn adaptive(n: &PaddleNode, x: ValueId, counts: &[usize], kind: Reduction, pooling: Pooling) -> Result<ValueId> {
+fn adaptive(n: &PaddleNode, x: ValueId, counts: &[usize], kind: Reduction, pooling: PoolKind) -> Result<ValueId> {
     let mut axes = (2..).zip(counts.iter().copied());
     let even = |(axis, count)| {
         n.known_size(x, axis).filter(|&size| size > 0 && size.is_multiple_of(count)).map(|size| size / count)
