@@ -1,13 +1,12 @@
-"""Runs the scenarios of benches/scenarios on a GPU, and prints each bar beside what was measured.
+"""Runs the scenarios of benches/scenarios on a GPU, and writes the results and targets into docs/performance.md.
 
-It first exports the models with seeded weights, for which it needs tests/requirements-full.txt and no network.
-The exit status is 1 if a bar was missed or a scenario failed.
+The script first exports the models with seeded weights, which needs tests/requirements-full.txt and no network.
+The exit status is 1 if a target was missed or a scenario failed.
 """
 
 import argparse
 import json
 import os
-import shlex
 import subprocess
 import sys
 import time
@@ -15,33 +14,45 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-ROOT = Path(__file__).resolve().parent.parent
+import performance_page
+from performance_page import ROOT, highlight_loss
+
 FIXTURES = ("resnet50-torchscript", "minilm-torchscript")
 MIB = 1 << 20
-COLD_DRIVER = {"__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}
+NO_DRIVER_CACHE = {"__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}
 
 Report = dict[str, Any]
 
 
-class Figure(NamedTuple):
-    """A measurement, which is None if there was nothing to measure. Without a bound it is only reported."""
+def format_value(value: float | None) -> str:
+    """Gives three significant digits, and more for a percentage that is close to 100."""
+    if value is None:
+        return "none"
+    if 99 <= value <= 101:
+        return f"{value:.5g}"
+    return f"{value:,.0f}" if abs(value) > 101 else f"{value:.3g}"
 
-    what: str
+
+class Figure(NamedTuple):
+    """A measurement, which is None if there was nothing to measure. A figure with no bound has no target."""
+
+    title: str
     value: float | None
-    least: float | None = None
-    most: float | None = None
+    at_least: float | None = None
+    at_most: float | None = None
 
     def missed(self) -> bool:
         if self.value is None:
-            return self.least is not None or self.most is not None
-        too_low = self.least is not None and self.value < self.least
-        return too_low or (self.most is not None and self.value > self.most)
+            return self.at_least is not None or self.at_most is not None
+        too_low = self.at_least is not None and self.value < self.at_least
+        return too_low or (self.at_most is not None and self.value > self.at_most)
 
     def cells(self) -> list[str]:
-        bounds = [f"{word} {bound:g}" for word, bound in (("≥", self.least), ("≤", self.most)) if bound is not None]
+        bounds = [
+            f"{word} {bound:g}" for word, bound in (("≥", self.at_least), ("≤", self.at_most)) if bound is not None
+        ]
         verdict = "missed" if self.missed() else "met" if bounds else ""
-        value = "none" if self.value is None else f"{round(self.value, 3):g}"
-        return [self.what, value, ", ".join(bounds), verdict]
+        return [self.title, format_value(self.value), ", ".join(bounds), highlight_loss(verdict, self.missed())]
 
 
 def row(report: Report, phase_name: str, model: str) -> Report:
@@ -59,20 +70,22 @@ def ratio(part: float | None, whole: float | None, scale: float = 1) -> float | 
 
 
 def added_latency(alone: Report, loaded: Report) -> Iterator[Figure]:
-    """A p99 leaves out the requests that were lost, so those have a bar too."""
-    before, after = alone["p99_ms"], loaded["p99_ms"]
-    yield Figure("p99 over its p99 alone, ms", None if None in (before, after) else after - before, most=2)
-    yield Figure("requests without an answer", loaded["sent"] - loaded["answered"], most=0)
-    yield Figure("p50 alone, ms", alone["p50_ms"])
-    yield Figure("p99 alone, ms", before)
+    """A p99 leaves out the requests that were lost, so those have a target too."""
+    before = alone["p99_ms"]
+    after = loaded["p99_ms"]
+    yield Figure("added to MiniLM's p99, ms", None if None in (before, after) else after - before, at_most=2)
+    yield Figure("requests without an answer", loaded["sent"] - loaded["answered"], at_most=0)
+    yield Figure("MiniLM's p50 alone, ms", alone["p50_ms"])
+    yield Figure("MiniLM's p99 alone, ms", before)
 
 
 def paging(report: Report) -> Iterator[Figure]:
-    zipf, sweep = row(report, "zipf", "resnet50"), phase(report, "sweep")
+    zipf = row(report, "zipf", "resnet50")
+    sweep = phase(report, "sweep")
     device = max(sweep["devices"], key=lambda device: device["peak_reserved_bytes"])
-    yield Figure("answered rightly within 100 ms, %", ratio(zipf["on_time"], 1, 100), least=99.9)
+    yield Figure("answered correctly within 100 ms, %", ratio(zipf["on_time"], 1, 100), at_least=99.9)
     yield Figure(
-        "peak memory, % of budget", ratio(device["peak_reserved_bytes"], device["budget_bytes"], 100), most=100
+        "peak memory, % of budget", ratio(device["peak_reserved_bytes"], device["budget_bytes"], 100), at_most=100
     )
     yield Figure("most models resident", max(usage["resident_models"] for usage in phase(report, "zipf")["memory"]))
     yield Figure("p99, ms", zipf["p99_ms"])
@@ -83,51 +96,57 @@ def paging(report: Report) -> Iterator[Figure]:
 
 def parked(report: Report) -> Iterator[Figure]:
     times = row(report, "parked", "resnet50")["parked"]
-    yield Figure("first request, p99, ms", times["p99_ms"], most=20)
+    yield Figure("first request, p99, ms", times["p99_ms"], at_most=20)
     yield Figure("first request, p50, ms", times["p50_ms"])
     yield Figure("such requests", times["count"])
 
 
 def priority(report: Report) -> Iterator[Figure]:
     yield from added_latency(row(report, "alone", "minilm"), row(report, "together", "minilm"))
-    alone, together = (row(report, name, "bulk")["throughput"] for name in ("bulk-alone", "together"))
-    yield Figure("bulk throughput kept, %", ratio(together, alone, 100), least=70)
-    yield Figure("bulk alone, batches of 32 per s", alone)
+    alone = row(report, "bulk-alone", "bulk")["throughput"]
+    together = row(report, "together", "bulk")["throughput"]
+    yield Figure("ResNet-50's throughput kept, %", ratio(together, alone, 100), at_least=70)
+    yield Figure("ResNet-50 alone, batches/s", alone)
 
 
 def churn(report: Report) -> Iterator[Figure]:
     yield from added_latency(row(report, "alone", "minilm"), row(report, "churn", "minilm"))
-    yield Figure("loads meanwhile", phase(report, "churn")["loads"], least=1)
-    yield Figure("pipelines compiled meanwhile", phase(report, "churn")["new_pipelines"], least=1)
+    yield Figure("loads meanwhile", phase(report, "churn")["loads"], at_least=1)
+    yield Figure("pipelines compiled meanwhile", phase(report, "churn")["new_pipelines"], at_least=1)
 
 
 def overload(report: Report) -> Iterator[Figure]:
-    peak, over = row(report, "peak", "resnet50"), row(report, "overload", "resnet50")
-    yield Figure("goodput, % of the peak", ratio(over["goodput"], peak["throughput"], 100), least=90)
-    yield Figure("expired requests answered late by, max, ms", over["expiry"]["max_ms"], most=5)
-    yield Figure("expired requests answered late by, p99, ms", over["expiry"]["p99_ms"])
+    peak = row(report, "peak", "resnet50")
+    overloaded = row(report, "overload", "resnet50")
+    yield Figure("goodput, % of the peak", ratio(overloaded["goodput"], peak["throughput"], 100), at_least=90)
+    yield Figure("from a deadline to its error, max, ms", overloaded["expiry"]["max_ms"], at_most=5)
+    yield Figure("from a deadline to its error, p99, ms", overloaded["expiry"]["p99_ms"])
     for side in ("host", "device"):
         sizes = [usage[f"{side}_bytes"] for usage in phase(report, "overload")["memory"]]
-        yield Figure(f"growth of {side} memory, MiB", None if None in sizes else (max(sizes) - sizes[0]) / MIB, most=16)
+        growth = None if None in sizes else (max(sizes) - sizes[0]) / MIB
+        yield Figure(f"growth of {side} memory, MiB", growth, at_most=16)
     yield Figure("peak, requests/s", peak["throughput"])
-    yield Figure("sent, requests/s", over["sent"] / phase(report, "overload")["seconds"])
+    yield Figure("sent, requests/s", overloaded["sent"] / phase(report, "overload")["seconds"])
 
 
 def batching(report: Report) -> Iterator[Figure]:
-    one, many = row(report, "one", "resnet50"), row(report, "many", "resnet50")
-    yield Figure("throughput of 64 callers over that of one", ratio(many["throughput"], one["throughput"]), least=4)
+    one = row(report, "one", "resnet50")
+    many = row(report, "many", "resnet50")
+    yield Figure("throughput of 64 callers over that of one", ratio(many["throughput"], one["throughput"]), at_least=4)
     yield Figure("one caller, requests/s", one["throughput"])
+    yield Figure("64 callers, requests/s", many["throughput"])
     yield Figure("mean batch of 64 callers", many["mean_batch"])
 
 
-# The longest comes last.
+# Each function reads the report of the scenario file of its name, and fills the page's block of that name.
+# The longest scenario comes last.
 SCENARIOS: dict[str, Callable[[Report], Iterator[Figure]]] = {
-    judge.__name__: judge for judge in (batching, priority, churn, overload, parked, paging)
+    figures.__name__: figures for figures in (batching, priority, churn, overload, parked, paging)
 }
 
 
 def export(folder: Path) -> None:
-    """Each model in a process of its own, as much of an export runs on one core."""
+    """Exports each model in a process of its own, since much of an export runs on one core."""
     make = [sys.executable, str(ROOT / "tests/fixtures/make.py"), "--seeded", str(folder)]
     exports = [subprocess.Popen([*make, f"--only={name}"]) for name in FIXTURES if not (folder / name).exists()]
     statuses = [export.wait() for export in exports]
@@ -135,39 +154,56 @@ def export(folder: Path) -> None:
         sys.exit("the models could not be exported")
 
 
-def run(name: str, arguments: argparse.Namespace) -> list[Figure]:
-    data, page = (arguments.output / f"{name}.{extension}" for extension in ("json", "html"))
-    data.unlink(missing_ok=True)
-    command = [*shlex.split(arguments.vkserve), "bench", f"--scenario={ROOT / 'benches/scenarios' / name}.toml"]
-    command += [f"--model-dir={arguments.fixtures}", f"--time-scale={arguments.time_scale}", f"--json={data}"]
-    command += [f"--html={page}", f"--device={arguments.device}"]
+def run_scenario(name: str, arguments: argparse.Namespace, page: performance_page.Page) -> bool:
+    """Runs a scenario and writes its block. Returns True if every target was met."""
+    json_path = arguments.output / f"{name}.json"
+    json_path.unlink(missing_ok=True)
+    command = [
+        *arguments.vkserve,
+        "bench",
+        f"--scenario={ROOT / 'benches/scenarios' / name}.toml",
+        f"--model-dir={arguments.fixtures}",
+        f"--time-scale={arguments.time_scale}",
+        f"--device={arguments.device}",
+        f"--json={json_path}",
+        f"--html={json_path.with_suffix('.html')}",
+    ]
+    environment = os.environ | (NO_DRIVER_CACHE if name == "churn" else {})
     start = time.monotonic()
-    status = subprocess.run(command, env={**os.environ, **(COLD_DRIVER if name == "churn" else {})}).returncode
-    print(f"{name} took {time.monotonic() - start:.0f} s\n", flush=True)
-    failure = [Figure("exit status of vkserve bench", status, least=0, most=0)] if status else []
-    return [*failure, *SCENARIOS[name](json.loads(data.read_text()))] if data.exists() else failure
+    status = subprocess.run(command, env=environment).returncode
+    print(f"{name} took {time.monotonic() - start:.0f} s", flush=True)
+    if not json_path.exists():
+        print(f"{name} failed without a report, so its block stays as it was", file=sys.stderr)
+        return False
+
+    report = json.loads(json_path.read_text())
+    figures = list(SCENARIOS[name](report))
+    if status != 0:
+        figures.insert(0, Figure("exit status of vkserve bench", status, at_least=0, at_most=0))
+    rows = [["Figure", "Measured", "Target", "Result"], *(figure.cells() for figure in figures)]
+    machine = performance_page.describe_machine(arguments.vkserve, report["hosted"][0]["device"])
+    conditions = [] if arguments.time_scale == 1 else [f"`--time-scale {arguments.time_scale:g}`"]
+    page.write_block(name, performance_page.format_block(rows, machine, conditions))
+    return not any(figure.missed() for figure in figures)
 
 
 def main() -> None:
-    cargo = f"cargo run --release --quiet --manifest-path {shlex.quote(str(ROOT / 'Cargo.toml'))} --"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="SCENARIO", help=f"some of {', '.join(SCENARIOS)}; by default all")
-    parser.add_argument("--vkserve", default=cargo, help="how to run the command, such as the path of a built one")
     parser.add_argument("--device", default="gpu", help="as for vkserve")
     parser.add_argument("--time-scale", type=float, default=1, help="multiplies the measured time of each phase")
     parser.add_argument("--fixtures", type=Path, default=ROOT / "target/seeded", help="where the models are kept")
     parser.add_argument("--output", type=Path, default=ROOT / "target/hosting", help="where the reports go")
+    performance_page.add_arguments(parser)
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(SCENARIOS):
         parser.error(f"there is no scenario {', '.join(sorted(unknown))}; choose from {', '.join(SCENARIOS)}")
+    names = arguments.names or list(SCENARIOS)
+    page = performance_page.Page(arguments.page, names)
     export(arguments.fixtures)
     arguments.output.mkdir(parents=True, exist_ok=True)
-
-    figures = [(name, figure) for name in arguments.names or SCENARIOS for figure in run(name, arguments)]
-    print("| Scenario | Figure | Measured | Bar | Result |\n|---|---|---|---|---|")
-    for name, figure in figures:
-        print(f"| {' | '.join([name, *figure.cells()])} |")
-    sys.exit(any(figure.missed() for _, figure in figures))
+    met = [run_scenario(name, arguments, page) for name in names]
+    sys.exit(0 if all(met) else 1)
 
 
 if __name__ == "__main__":

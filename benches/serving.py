@@ -1,6 +1,7 @@
-"""Measures what vkserve and Triton 2.51 add to a request, with perf_analyzer and a model that adds one to 16 numbers.
+"""Measures what vkserve and Triton add to a request, with perf_analyzer and a model that adds one to 16 numbers.
 
-That Triton has only its Python back end. It runs with and without dynamic batching, and its better figure counts.
+The results go into docs/performance.md.
+This Triton has only its Python back end. It runs with and without dynamic batching, and its better figure counts.
 The exit status is 1 if vkserve's p50 is over half of Triton's, or its throughput under double. To install the peers:
 
     source tests/tools.sh && use_python tests/requirements.txt && use_peer perf_analyzer && use_peer triton
@@ -9,7 +10,6 @@ The exit status is 1 if vkserve's p50 is over half of Triton's, or its throughpu
 import argparse
 import csv
 import json
-import os
 import shutil
 import socket
 import statistics
@@ -21,12 +21,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from http.client import HTTPConnection
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import onnx
+import performance_page
 
-PROTOCOLS = ("http", "grpc")
+BLOCK_NAME = "serving"
+PROTOCOLS = {"http": "HTTP", "grpc": "gRPC"}
 ONNX_MODEL = """<ir_version: 8, opset_import: ["": 17]>
 add (float[N, 16] x) => (float[N, 16] y) <float one = {1}> { y = Add(x, one) }"""
 TRITON_CONFIG = """backend: "python"
@@ -47,7 +50,7 @@ TRITON_BATCHING = {"plain": "", "batched": "dynamic_batching {}\n"}
 Ports = dict[str, int]
 
 
-class Bar(NamedTuple):
+class Target(NamedTuple):
     """A column of perf_analyzer's report, and the ratio to Triton that it must reach."""
 
     title: str
@@ -55,14 +58,26 @@ class Bar(NamedTuple):
     column: str
     ratio: float
 
+    def is_latency(self) -> bool:
+        return self.ratio < 1
+
     def best(self, values: list[float]) -> float:
-        return min(values) if self.ratio < 1 else max(values)
+        return min(values) if self.is_latency() else max(values)
+
+    def is_met(self, ratio: float) -> bool:
+        return ratio <= self.ratio if self.is_latency() else ratio >= self.ratio
 
 
-BARS = (Bar("p50 of 1 caller, µs", 1, "p50 latency", 0.5), Bar("answers/s of 16 callers", 16, "Inferences/Second", 2))
+TARGETS = (
+    Target("p50 of 1 caller, µs", 1, "p50 latency", 0.5),
+    Target("answers/s of 16 callers", 16, "Inferences/Second", 2),
+)
+
+# The median figure of each protocol, target and model.
+Medians = dict[tuple[str, Target, str], float]
 
 
-def program(name: str) -> str:
+def find_program(name: str) -> str:
     return shutil.which(name) or sys.exit(f"{name} is not installed; see --help")
 
 
@@ -71,7 +86,7 @@ def free_ports() -> Ports:
         return {"http": http.getsockname()[1], "grpc": grpc.getsockname()[1]}
 
 
-def ready(port: int) -> bool:
+def is_ready(port: int) -> bool:
     with suppress(OSError):
         connection = HTTPConnection("127.0.0.1", port, timeout=5)
         connection.request("GET", "/v2/health/ready", headers={"Connection": "close"})
@@ -80,11 +95,11 @@ def ready(port: int) -> bool:
 
 
 @contextmanager
-def serving(command: list[str], ports: Ports) -> Iterator[None]:
+def running_server(command: list[str], ports: Ports) -> Iterator[None]:
     with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
         try:
             deadline = time.monotonic() + 120
-            while not ready(ports["http"]):
+            while not is_ready(ports["http"]):
                 if process.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     sys.exit(f"{command[0]} did not get ready:\n{log.read()}")
@@ -94,10 +109,10 @@ def serving(command: list[str], ports: Ports) -> Iterator[None]:
             process.terminate()
 
 
-def vkserve_command(binary: str, device: str, folder: Path, ports: Ports) -> list[str]:
+def vkserve_command(vkserve: list[str], device: str, folder: Path, ports: Ports) -> list[str]:
     onnx.save(onnx.parser.parse_model(ONNX_MODEL), folder / "add.onnx")
     addresses = [f"--{protocol}=127.0.0.1:{port}" for protocol, port in ports.items()]
-    return [binary, "serve", str(folder / "add.onnx"), f"--device={device}", *addresses]
+    return [*vkserve, "serve", str(folder / "add.onnx"), f"--device={device}", *addresses]
 
 
 def triton_command(folder: Path, ports: Ports) -> list[str]:
@@ -105,15 +120,21 @@ def triton_command(folder: Path, ports: Ports) -> list[str]:
         (folder / name / "1").mkdir(parents=True)
         (folder / name / "1" / "model.py").write_text(TRITON_MODEL)
         (folder / name / "config.pbtxt").write_text(TRITON_CONFIG + batching)
-    server = Path(program("tritonserver"))
+    server = Path(find_program("tritonserver"))
     command = [str(server), f"--model-repository={folder}", f"--backend-directory={server.parent / 'backends'}"]
     for protocol, port in ports.items():
         command += [f"--{protocol}-address=127.0.0.1", f"--{protocol}-port={port}"]
     return [*command, "--allow-metrics=false"]
 
 
-def check(port: int, model: str) -> None:
-    """perf_analyzer does not look at the answers."""
+def triton_version(port: int) -> str:
+    with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.request("GET", "/v2")
+        return str(json.load(connection.getresponse())["version"])
+
+
+def check_answer(port: int, model: str) -> None:
+    """Checks one answer, because perf_analyzer checks none."""
     request = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 16], "data": list(range(16))}]}
     with closing(HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
         connection.request("POST", f"/v2/models/{model}/infer", json.dumps(request))
@@ -122,53 +143,81 @@ def check(port: int, model: str) -> None:
         sys.exit(f"the model {model} gave a wrong answer: {answer}")
 
 
-def measure(bar: Bar, protocol: str, port: int, model: str, seconds: float) -> float:
+def measure(target: Target, protocol: str, port: int, model: str, seconds: float) -> float:
     """perf_analyzer takes three windows. With so wide a margin it accepts the first three, however busy the machine."""
     with tempfile.NamedTemporaryFile("w+") as report:
-        command = [program("perf_analyzer"), "-i", protocol, "-u", f"127.0.0.1:{port}", "-m", model, "-f", report.name]
-        command += [f"--concurrency-range={bar.callers}", f"--measurement-interval={round(seconds * 1000 / 3)}"]
+        command = [
+            find_program("perf_analyzer"),
+            "-i",
+            protocol,
+            "-u",
+            f"127.0.0.1:{port}",
+            "-m",
+            model,
+            "-f",
+            report.name,
+        ]
+        command += [f"--concurrency-range={target.callers}", f"--measurement-interval={round(seconds * 1000 / 3)}"]
         result = subprocess.run([*command, "--stability-percentage=999"], capture_output=True, text=True, timeout=600)
         rows = list(csv.DictReader(report))
     if result.returncode != 0 or not rows:
         sys.exit(f"perf_analyzer failed on {model} over {protocol}:\n{result.stdout}{result.stderr}")
-    return float(rows[0][bar.column])
+    return float(rows[0][target.column])
+
+
+def measure_rounds(arguments: argparse.Namespace, ports_of_model: dict[str, Ports]) -> Medians:
+    """The servers take turns, so that a change in the machine's load falls on both."""
+    rounds = defaultdict[tuple[str, Target, str], list[float]](list)
+    for _, protocol, target, model in product(range(arguments.rounds), PROTOCOLS, TARGETS, ports_of_model):
+        port = ports_of_model[model][protocol]
+        rounds[protocol, target, model].append(measure(target, protocol, port, model, arguments.seconds))
+    return {key: statistics.median(values) for key, values in rounds.items()}
+
+
+def compare(medians: Medians) -> tuple[list[list[str]], bool]:
+    """Returns the rows of the table, and whether every target was met."""
+    rows = [["Protocol", "Figure", "vkserve", "Triton, Python back end", "Ratio", "Target", "Result"]]
+    all_met = True
+    for protocol, target in product(PROTOCOLS, TARGETS):
+        ours = medians[protocol, target, "add"]
+        theirs = target.best([medians[protocol, target, model] for model in TRITON_BATCHING])
+        is_met = target.is_met(ours / theirs)
+        all_met &= is_met
+        figures = [f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"]
+        bound = f"{'≤' if target.is_latency() else '≥'} {target.ratio}"
+        verdict = performance_page.highlight_loss("met" if is_met else "missed", not is_met)
+        rows.append([PROTOCOLS[protocol], target.title, *figures, bound, verdict])
+    return rows, all_met
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--vkserve", default="target/release/vkserve", help="the binary (default: %(default)s)")
     parser.add_argument("--device", default="cpu", help="where vkserve runs the model (default: %(default)s)")
     parser.add_argument("--rounds", type=int, default=9, help="each figure is the median of these (default: 9)")
     parser.add_argument("--seconds", type=float, default=3, help="the length of one measurement (default: 3)")
+    performance_page.add_arguments(parser)
     arguments = parser.parse_args()
+    page = performance_page.Page(arguments.page, [BLOCK_NAME])
+    # If cargo has to build vkserve, it does so here, and not while the server is awaited.
+    machine = performance_page.describe_machine(arguments.vkserve, "cpu")
 
-    print(f"{os.cpu_count()} cores, with a load of {os.getloadavg()[0]:.1f} at the start\n", flush=True)
-    figures = defaultdict[tuple[str, Bar], defaultdict[str, list[float]]](lambda: defaultdict(list))
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        ours = free_ports()
-        stack.enter_context(serving(vkserve_command(program(arguments.vkserve), arguments.device, folder, ours), ours))
-        theirs = free_ports()
-        stack.enter_context(serving(triton_command(folder / "triton", theirs), theirs))
-        models = {"add": ours, **dict.fromkeys(TRITON_BATCHING, theirs)}
-        for model, ports in models.items():
-            check(ports["http"], model)
-        # The servers take turns, so that a change in the machine's load falls on both.
-        for protocol, bar in [(protocol, bar) for protocol in PROTOCOLS for bar in BARS] * arguments.rounds:
-            for model, ports in models.items():
-                figures[protocol, bar][model].append(measure(bar, protocol, ports[protocol], model, arguments.seconds))
+        our_ports = free_ports()
+        command = vkserve_command(arguments.vkserve, arguments.device, folder, our_ports)
+        stack.enter_context(running_server(command, our_ports))
+        triton_ports = free_ports()
+        stack.enter_context(running_server(triton_command(folder / "triton", triton_ports), triton_ports))
+        ports_of_model = {"add": our_ports, **dict.fromkeys(TRITON_BATCHING, triton_ports)}
+        for model, ports in ports_of_model.items():
+            check_answer(ports["http"], model)
+        conditions = [f"Triton {triton_version(triton_ports['http'])}", f"{arguments.rounds} rounds"]
+        if arguments.device != "cpu":
+            conditions.append(f"`--device {arguments.device}`")
+        rows, all_met = compare(measure_rounds(arguments, ports_of_model))
 
-    print("| Protocol | Figure | vkserve | Triton 2.51, Python back end | Ratio | Bar |\n|---|---|---|---|---|---|")
-    missed = False
-    for (protocol, bar), rounds in figures.items():
-        vkserve = statistics.median(rounds["add"])
-        triton = bar.best([statistics.median(rounds[model]) for model in TRITON_BATCHING])
-        ratio = vkserve / triton
-        met = bar.best([ratio, bar.ratio]) == ratio
-        missed |= not met
-        verdict = f"{'≤' if bar.ratio < 1 else '≥'} {bar.ratio}, {'met' if met else 'missed'}"
-        print(f"| {protocol} | {bar.title} | {vkserve:,.0f} | {triton:,.0f} | {ratio:.2f} | {verdict} |")
-    return int(missed)
+    page.write_block(BLOCK_NAME, performance_page.format_block(rows, machine, conditions))
+    return 0 if all_met else 1
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
-"""The models of the comparison, with seeded weights, as fixtures that hold the reference engines' answers."""
+"""Exports the models of the comparison with seeded weights, as fixtures that hold the reference engines' outputs."""
 
 import multiprocessing
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,14 +10,14 @@ import numpy as np
 from cases import Fixture, Request, images, tokens
 from make import make
 
-LENGTH = 128
-# Each is longer than the one before, so it needs a plan and may need memory.
+SEQUENCE_LENGTH = 128
+# Each length exceeds the one before, so it needs a new plan and may need more memory.
 OTHER_LENGTHS = (160, 200, 256, 384)
 # The width and depth of each text encoder.
 ENCODERS = {"minilm": (384, 6), "minilm-l12": (384, 12), "distilbert": (768, 6), "bert": (768, 12)}
 CLASSIFIERS = ("resnet50", "resnet18", "mobilenetv2_100", "vit")
 # The fixture of each ncnn model, with its input's name, height and width.
-NCNN = {
+NCNN_INPUTS = {
     "ncnn-resnet50": ("data", 224, 224),
     "ncnn-mobilenet-v2": ("data", 224, 224),
     "ncnn-nanodet": ("input.1", 320, 320),
@@ -27,11 +26,11 @@ NCNN = {
     "ncnn-upconv7": ("Input1", 100, 100),
     "ncnn-ultraface": ("input", 240, 320),
 }
-SQUARE = 4096
+GEMM_SIZE = 4096
 
 
-def build(name: str) -> Any:
-    """The PyTorch module. Under one seed it has the same weights in any process."""
+def build_module(name: str) -> Any:
+    """Builds a PyTorch module. Given the same seed, it has the same weights in any process."""
     import exported
     import timm
 
@@ -50,45 +49,55 @@ def from_pytorch(name: str) -> Fixture:
         if name not in ENCODERS:
             return {f"batch{batch}": {"x": images(batch)} for batch in (1, 32)}
         longer = {f"length{length}": tokens(1, length) for length in OTHER_LENGTHS}
-        return {f"batch{batch}": tokens(batch, LENGTH) for batch in (1, 32)} | longer
+        return {f"batch{batch}": tokens(batch, SEQUENCE_LENGTH) for batch in (1, 32)} | longer
 
-    example, axes = (tokens(2, 16), ["batch", "length"]) if name in ENCODERS else ({"x": images(2)}, ["batch"])
-    return Fixture(name, partial(exported.export, partial(build, name), example, axes, "y", "torchscript"), cases)
+    example: Request = tokens(2, 16) if name in ENCODERS else {"x": images(2)}
+    dynamic_axes = ["batch", "length"] if name in ENCODERS else ["batch"]
+    write = partial(exported.export, partial(build_module, name), example, dynamic_axes, "y", "torchscript")
+    return Fixture(name, write, cases)
 
 
 def from_ncnn(name: str) -> Fixture:
     import ncnn_models
 
-    blob, height, width = NCNN[name]
+    blob, height, width = NCNN_INPUTS[name]
     [fixture] = (it for it in ncnn_models.fixtures() if it.name == name)
     image = images(1, height, width)
-    pixels = (image / 4 + 0.5).clip(0, 1) if blob == "Input1" else image
-    return replace(fixture, cases=lambda: {"batch1": {blob: pixels}})
+    if blob == "Input1":
+        # The waifu2x models take pixels in [0, 1], and the others take normalised images.
+        image = (image / 4 + 0.5).clip(0, 1)
+    return replace(fixture, cases=lambda: {"batch1": {blob: image}})
 
 
-def square_product(name: str) -> Fixture:
+def square_matmul(name: str) -> Fixture:
     from onnx import TensorProto, helper, numpy_helper
 
-    x, weight = np.random.default_rng(0).standard_normal((2, SQUARE, SQUARE), dtype=np.float32)
+    x, weight = np.random.default_rng(0).standard_normal((2, GEMM_SIZE, GEMM_SIZE), dtype=np.float32)
 
     def write(path: Path) -> None:
-        ports = [[helper.make_tensor_value_info(port, TensorProto.FLOAT, x.shape)] for port in "xy"]
+        inputs = [helper.make_tensor_value_info("x", TensorProto.FLOAT, x.shape)]
+        outputs = [helper.make_tensor_value_info("y", TensorProto.FLOAT, x.shape)]
         nodes = [helper.make_node("MatMul", ["x", "w"], ["y"])]
-        graph = helper.make_graph(nodes, name, ports[0], ports[1], [numpy_helper.from_array(weight, "w")])
+        graph = helper.make_graph(nodes, name, inputs, outputs, [numpy_helper.from_array(weight, "w")])
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
         path.write_bytes(model.SerializeToString())
 
     return Fixture(name, write, lambda: {"batch1": {"x": x}})
 
 
-def make_one(folder: Path, name: str) -> None:
-    source: Callable[[str], Fixture] = from_ncnn if name in NCNN else from_pytorch
-    make((square_product if name == "square" else source)(name), folder)
+def export_one(folder: Path, name: str) -> None:
+    if name == "square":
+        make(square_matmul(name), folder)
+    elif name in NCNN_INPUTS:
+        make(from_ncnn(name), folder)
+    else:
+        make(from_pytorch(name), folder)
 
 
-def make_all(folder: Path, names: list[str]) -> None:
+def export_all(folder: Path, names: list[str]) -> None:
+    """Exports the models that `folder` lacks, each in a process of its own."""
     folder.mkdir(parents=True, exist_ok=True)
     missing = [name for name in dict.fromkeys(names) if not (folder / name).exists()]
     if missing:
         with multiprocessing.get_context("spawn").Pool(min(len(missing), multiprocessing.cpu_count())) as pool:
-            pool.map(partial(make_one, folder), missing, chunksize=1)
+            pool.map(partial(export_one, folder), missing, chunksize=1)

@@ -1,4 +1,7 @@
-"""Starts each peer. Its inputs and outputs are f32 arrays in ordinary host memory, as vkserve's are."""
+"""Starts the peers, which are the engines that vkserve is compared with.
+
+A peer's inputs and outputs are f32 arrays in pageable host memory, as vkserve's are.
+"""
 
 import ctypes
 import fcntl
@@ -6,14 +9,18 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
-from models import build
-from timing import Arrays, Case, Infer, Load
+from models import build_module
+from timing import Arrays, Case, Infer, LoadModel
 
 
 def fold_batch_norms(model: Any) -> Any:
     import torch
 
-    layers = [it for it in model.named_modules() if isinstance(it[1], torch.nn.Conv2d) or hasattr(it[1], "running_var")]
+    layers = [
+        (name, module)
+        for name, module in model.named_modules()
+        if isinstance(module, torch.nn.Conv2d) or hasattr(module, "running_var")
+    ]
     for (conv_name, conv), (norm_name, norm) in pairwise(layers):
         if isinstance(conv, torch.nn.Conv2d) and hasattr(norm, "running_var"):
             model.set_submodule(conv_name, torch.nn.utils.fuse_conv_bn_eval(conv, norm))
@@ -22,10 +29,10 @@ def fold_batch_norms(model: Any) -> Any:
     return model
 
 
-def pytorch(compile_mode: str | None = None, threads: int = 1) -> Load:
-    """In f16 and channels-last, with the copies from and to pinned memory inside the CUDA graph.
+def pytorch(compile_mode: str | None = None, threads: int = 1) -> LoadModel:
+    """Runs in f16 and channels-last, with the copies from and to pinned memory inside a CUDA graph.
 
-    The `threads` convert and copy on the host.
+    `threads` is the number of threads that convert and copy on the host.
     """
     import torch
 
@@ -35,20 +42,22 @@ def pytorch(compile_mode: str | None = None, threads: int = 1) -> Load:
 
     def load(case: Case) -> Infer:
         torch.manual_seed(0)
-        model = fold_batch_norms(build(case.folder.name).eval()).half().cuda().to(memory_format=torch.channels_last)
+        model = fold_batch_norms(build_module(case.folder.name).eval())
+        model = model.half().cuda().to(memory_format=torch.channels_last)
 
         def forward(inputs: dict[str, Any]) -> Any:
             if "x" in inputs:
                 output = model(inputs["x"].contiguous(memory_format=torch.channels_last))
             else:
-                # Given a mask of two axes, the library would read it on the host.
+                # transformers would read a mask of two axes on the host, which a CUDA graph cannot capture.
                 output = model(**inputs | {"attention_mask": inputs["attention_mask"][:, None, None, :].bool()})
             return output if isinstance(output, torch.Tensor) else output[0]
 
         run = torch.compile(forward, mode=compile_mode, dynamic=False) if compile_mode else forward
         example = {name: torch.from_numpy(array) for name, array in case.arrays("inputs").items()}
         pinned = {name: (it.half() if it.is_floating_point() else it).pin_memory() for name, it in example.items()}
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream()
+        graph = torch.cuda.CUDAGraph()
         # cuDNN times its algorithms at their first use, and another peer on the card would spoil its choice.
         with (case.folder.parent / "tuning.lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
@@ -56,39 +65,40 @@ def pytorch(compile_mode: str | None = None, threads: int = 1) -> Load:
             torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             for _ in range(3):
-                answer = run({name: it.cuda() for name, it in pinned.items()}).cpu().pin_memory()
+                pinned_output = run({name: it.cuda() for name, it in pinned.items()}).cpu().pin_memory()
         with torch.cuda.graph(graph, stream=stream):
-            answer.copy_(run({name: it.cuda(non_blocking=True) for name, it in pinned.items()}), non_blocking=True)
+            on_device = {name: it.cuda(non_blocking=True) for name, it in pinned.items()}
+            pinned_output.copy_(run(on_device), non_blocking=True)
 
-        # The graph does not keep the weights alive.
+        # The graph does not keep the weights alive, so the default argument does.
         def infer(inputs: Arrays, _weights: Any = run) -> Arrays:
             for name, array in inputs.items():
                 pinned[name].copy_(torch.from_numpy(array))
             torch.cuda.set_stream(stream)
             graph.replay()
             stream.synchronize()
-            return {"y": answer.float().numpy()}
+            return {"y": pinned_output.float().numpy()}
 
         return infer
 
     return load
 
 
-def turn_off_matrix_units(options: Any) -> None:
-    """The wheel has no name for `use_cooperative_matrix`. It is the byte before `use_winograd23_convolution`."""
+def turn_off_tensor_cores(options: Any) -> None:
+    """The wheel does not expose `use_cooperative_matrix`, which is the byte before `use_winograd23_convolution`."""
     address = ctypes.c_void_p.from_address(id(options) + object.__basicsize__).value or 0
     flags = (ctypes.c_uint8 * 128).from_address(address)
     before = bytes(flags)
     options.use_winograd23_convolution = False
-    [place] = (at for at in range(len(flags)) if flags[at] != before[at])
+    [offset] = (at for at in range(len(flags)) if flags[at] != before[at])
     options.use_winograd23_convolution = True
-    if flags[place - 1] != 1:
+    if flags[offset - 1] != 1:
         raise RuntimeError("ncnn's options are not laid out as expected")
-    flags[place - 1] = 0
+    flags[offset - 1] = 0
 
 
-def ncnn_vulkan(matrix: bool = True) -> Load:
-    """With its default options, which are f16."""
+def ncnn_vulkan(tensor_cores: bool = True) -> LoadModel:
+    """Runs with ncnn's default options, which are f16."""
     import ncnn
 
     if ncnn.get_gpu_count() == 0:
@@ -98,8 +108,8 @@ def ncnn_vulkan(matrix: bool = True) -> Load:
     def load(case: Case) -> Infer:
         net = ncnn.Net()
         net.opt.use_vulkan_compute = True
-        if not matrix:
-            turn_off_matrix_units(net.opt)
+        if not tensor_cores:
+            turn_off_tensor_cores(net.opt)
         if net.load_param(str(case.folder / "model.param")) or net.load_model(str(case.folder / "model.bin")):
             raise RuntimeError(f"ncnn could not load {case.folder.name}")
         outputs = net.output_names()
@@ -115,8 +125,8 @@ def ncnn_vulkan(matrix: bool = True) -> Load:
     return load
 
 
-def onnx_runtime(threads: int | None = None) -> Load:
-    """On so many threads of the CPU, or else on WebGPU."""
+def onnx_runtime(threads: int | None = None) -> LoadModel:
+    """Runs on this many threads of the CPU, or on WebGPU if `threads` is None."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -1,4 +1,4 @@
-"""Each table is the fixtures that it needs, and a function that measures its rows."""
+"""The tables of the comparison. Each has a function that measures it, and yields its header and then its rows."""
 
 import os
 import statistics
@@ -6,11 +6,13 @@ import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from operator import itemgetter
+from typing import NamedTuple
 
-from models import CLASSIFIERS, ENCODERS, NCNN, OTHER_LENGTHS
-from ours import Bench
+from models import CLASSIFIERS, ENCODERS, NCNN_INPUTS, OTHER_LENGTHS
 from peers import ncnn_vulkan, onnx_runtime, pytorch
-from timing import Case, Peer, Result, time_together, wait_for
+from performance_page import highlight_loss
+from timing import Case, Peer, Result, time_together, wait_until_ready
+from vkserve_runs import Harness
 
 Rows = Iterator[list[str]]
 
@@ -26,134 +28,182 @@ TITLES = {
     "ncnn-yolo11n": "YOLO11n 640",
     "ncnn-cunet": "waifu2x cunet 236",
 }
-FOUR = ["resnet50", "bert", "minilm", "vit"]
-NCNN_FIVE = [name for name in TITLES if name in NCNN]
-ON_CPU = ["resnet50", "mobilenetv2_100", "minilm"]
-PYTORCH_EIGHT = [*CLASSIFIERS, *ENCODERS]
-NCNN_EIGHT = [*NCNN, "ncnn-resnet50"]
+PYTORCH_MODELS = ["resnet50", "bert", "minilm", "vit"]
+NCNN_MODELS = [name for name in TITLES if name in NCNN_INPUTS]
+WEBGPU_MODELS = ["resnet50", "bert"]
+CPU_MODELS = ["resnet50", "mobilenetv2_100", "minilm"]
+# Two mixes of eight models each, which are hosted at once.
+PYTORCH_MIX = [*CLASSIFIERS, *ENCODERS]
+NCNN_MIX = [*NCNN_INPUTS, "ncnn-resnet50"]
+BATCH_SIZES = (1, 32)
 MIB = 1 << 20
-# A virtual core's speed changes from second to second, so there the engines take turns.
+# A peer whose relative error is above this has not run the same model.
+PEER_TOLERANCE = 0.1
+# A virtual core's speed changes from second to second, so on the CPU the engines take turns for this many rounds.
 CPU_ROUNDS = 5
 
 
-def times(result: Result) -> str:
+def time_cell(result: Result) -> str:
     return f"{result['p50_ms']:.2f} / {result['p99_ms']:.2f}"
 
 
-def beside(ours: Result, theirs: Result) -> list[str]:
-    """A peer's times, and how many times as fast vkserve is. A peer that is far off has run something else."""
-    if not theirs["error"] < 0.1:
-        raise RuntimeError(f"a peer's answer is off: {theirs}")
-    return [times(theirs), f"{theirs['p50_ms'] / ours['p50_ms']:.2f}×"]
+def speed_cell(speed: float) -> str:
+    return highlight_loss(f"{speed:.2f}×", round(speed, 2) < 1)
 
 
-def against_pytorch(bench: Bench) -> Rows:
-    yield ["Model", "Batch", "vkserve", "Error", "CUDA graph", "Speed", "Compiled too", "Speed"]
-    cases = [bench.case(model, batch) for batch in ("batch1", "batch32") for model in FOUR]
-
-    def start(case: Case, mode: str | None) -> Peer:
-        threads = 1 if case.name == "batch1" else min(8, os.cpu_count() or 1)
-        return Peer(partial(pytorch, mode, threads), case, TORCHINDUCTOR_FREEZING="1")
-
-    peers = {case: [start(case, mode) for mode in (None, bench.compile_mode)] for case in cases}
-    wait_for(peer for pair in peers.values() for peer in pair)
-    speeds = []
-    for case in cases:
-        ours, (plain, compiled) = bench.time(case), (peer.time() for peer in peers[case])
-        speeds.append(compiled["p50_ms"] / ours["p50_ms"])
-        own = [TITLES[case.folder.name], case.name.removeprefix("batch"), times(ours), f"{ours['error']:.0e}"]
-        yield own + beside(ours, plain) + beside(ours, compiled)
-    yield ["Geometric mean", "1", "", "", "", "", "", f"{statistics.geometric_mean(speeds[: len(FOUR)]):.2f}×"]
+def speed_over(ours: Result, theirs: Result) -> float:
+    """Returns how many times as fast as a peer vkserve is."""
+    if not theirs["error"] < PEER_TOLERANCE:
+        raise RuntimeError(f"a peer's answer is wrong: {theirs}")
+    return float(theirs["p50_ms"] / ours["p50_ms"])
 
 
-def against_ncnn(bench: Bench) -> Rows:
-    yield ["Model", "Matrix units", "vkserve", "Error", "ncnn", "Speed"]
-    runs = [(model, True) for model in NCNN_FIVE] + [("ncnn-yolo11n", False), ("ncnn-cunet", False)]
-    peers = [Peer(partial(ncnn_vulkan, matrix=matrix), bench.case(model)) for model, matrix in runs]
-    wait_for(peers)
-    for (model, matrix), peer in zip(runs, peers, strict=True):
-        ours = bench.time(bench.case(model), *([] if matrix else ["--portable"]))
-        yield [
-            TITLES[model],
-            "on" if matrix else "off",
-            times(ours),
-            f"{ours['error']:.0e}",
-            *beside(ours, peer.time()),
-        ]
+def peer_cells(ours: Result, theirs: Result) -> list[str]:
+    return [time_cell(theirs), speed_cell(speed_over(ours, theirs))]
 
 
-def against_webgpu(bench: Bench) -> Rows:
+def against_pytorch(harness: Harness) -> Rows:
+    yield ["Model", "Batch", "vkserve", "Error", "CUDA graph", "Speed", "Compiled, CUDA graph", "Speed"]
+
+    def start_peer(case: Case, batch: int, compile_mode: str | None) -> Peer:
+        threads = 1 if batch == 1 else min(8, os.cpu_count() or 1)
+        return Peer(partial(pytorch, compile_mode, threads), case, TORCHINDUCTOR_FREEZING="1")
+
+    cases = {(model, batch): harness.case(model, f"batch{batch}") for batch in BATCH_SIZES for model in PYTORCH_MODELS}
+    eager_peers = {case: start_peer(case, batch, None) for (_, batch), case in cases.items()}
+    compiled_peers = {case: start_peer(case, batch, harness.compile_mode) for (_, batch), case in cases.items()}
+    wait_until_ready([*eager_peers.values(), *compiled_peers.values()])
+    for batch in BATCH_SIZES:
+        eager_speeds = []
+        compiled_speeds = []
+        for model in PYTORCH_MODELS:
+            case = cases[model, batch]
+            ours = harness.time(case)
+            eager = eager_peers[case].time()
+            compiled = compiled_peers[case].time()
+            eager_speeds.append(speed_over(ours, eager))
+            compiled_speeds.append(speed_over(ours, compiled))
+            our_cells = [TITLES[model], str(batch), time_cell(ours), f"{ours['error']:.0e}"]
+            yield our_cells + peer_cells(ours, eager) + peer_cells(ours, compiled)
+        eager_mean = speed_cell(statistics.geometric_mean(eager_speeds))
+        compiled_mean = speed_cell(statistics.geometric_mean(compiled_speeds))
+        yield ["Geometric mean", str(batch), "", "", "", eager_mean, "", compiled_mean]
+
+
+def against_ncnn(harness: Harness) -> Rows:
+    yield ["Model", "Tensor cores", "vkserve", "Error", "ncnn", "Speed"]
+    runs = [(model, True) for model in NCNN_MODELS] + [("ncnn-yolo11n", False), ("ncnn-cunet", False)]
+    peers = [Peer(partial(ncnn_vulkan, tensor_cores), harness.case(model)) for model, tensor_cores in runs]
+    wait_until_ready(peers)
+    for (model, tensor_cores), peer in zip(runs, peers, strict=True):
+        flags = [] if tensor_cores else ["--portable"]
+        ours = harness.time(harness.case(model), *flags)
+        our_cells = [TITLES[model], "on" if tensor_cores else "off", time_cell(ours), f"{ours['error']:.0e}"]
+        yield our_cells + peer_cells(ours, peer.time())
+
+
+def against_webgpu(harness: Harness) -> Rows:
     yield ["Model in f32", "vkserve, portable tier", "ONNX Runtime WebGPU", "Speed"]
-    for model in ("resnet50", "bert"):
-        ours = bench.time(bench.case(model), "--f32", "--portable")
-        yield [TITLES[model], times(ours), *beside(ours, Peer(onnx_runtime, bench.case(model)).time())]
+    for model in WEBGPU_MODELS:
+        case = harness.case(model)
+        ours = harness.time(case, "--f32", "--portable")
+        theirs = Peer(onnx_runtime, case).time()
+        yield [TITLES[model], time_cell(ours), *peer_cells(ours, theirs)]
 
 
-def on_the_cpu(bench: Bench) -> Rows:
+def median_round(rounds: list[Result]) -> Result:
+    return sorted(rounds, key=itemgetter("p50_ms"))[len(rounds) // 2]
+
+
+def on_the_cpu(harness: Harness) -> Rows:
     yield ["Model", "Threads", "vkserve", "ONNX Runtime", "Speed"]
     for threads in sorted({1, min(4, os.cpu_count() or 1)}):
-        for model in ON_CPU:
-            case, flags = bench.case(model), ["--f32", "--device", "cpu", "--threads", str(threads)]
-            peer = partial(onnx_runtime, threads=threads)
-            rounds = [(bench.time(case, *flags), Peer(peer, case).time()) for _ in range(CPU_ROUNDS)]
-            ours, theirs = (sorted(it, key=itemgetter("p50_ms"))[CPU_ROUNDS // 2] for it in zip(*rounds, strict=True))
-            yield [TITLES[model], str(threads), times(ours), *beside(ours, theirs)]
+        for model in CPU_MODELS:
+            case = harness.case(model)
+            our_rounds = []
+            their_rounds = []
+            for _ in range(CPU_ROUNDS):
+                our_rounds.append(harness.time(case, "--f32", "--device", "cpu", "--threads", str(threads)))
+                their_rounds.append(Peer(partial(onnx_runtime, threads), case).time())
+            ours = median_round(our_rounds)
+            yield [TITLES[model], str(threads), time_cell(ours), *peer_cells(ours, median_round(their_rounds))]
 
 
-def many_models(bench: Bench) -> Rows:
-    yield ["Eight models", "vkserve, 64 callers", "Peer, a thread each", "Peer, a process each", "Speed"]
-    mixes = [("PyTorch's", PYTORCH_EIGHT, partial(pytorch)), ("ncnn's", NCNN_EIGHT, partial(ncnn_vulkan))]
-    for title, models, load in mixes:
-        cases = [bench.case(model) for model in models]
-        threaded, apart = Peer(load, *cases), [Peer(load, case) for case in cases]
-        wait_for([threaded, *apart])
-        [ours] = bench.all(models, "--case", "batch1", "--callers", "64")
-        rates = [result["per_second"] for result in (ours, threaded.time(), time_together(apart))]
-        yield [title, *(f"{rate:,.0f}/s" for rate in rates), f"{rates[0] / max(rates[1:]):.2f}×"]
+def many_models(harness: Harness) -> Rows:
+    yield ["Mix", "vkserve, 64 callers", "Peer, a thread each", "Peer, a process each", "Speed"]
+    mixes = [("PyTorch", PYTORCH_MIX, partial(pytorch)), ("ncnn", NCNN_MIX, partial(ncnn_vulkan))]
+    for title, models, start_engine in mixes:
+        cases = [harness.case(model) for model in models]
+        one_process = Peer(start_engine, *cases)
+        processes = [Peer(start_engine, case) for case in cases]
+        wait_until_ready([one_process, *processes])
+        [ours] = harness.time_models(models, "--case", "batch1", "--callers", "64")
+        our_rate = ours["per_second"]
+        their_rates = [one_process.time()["per_second"], time_together(processes)["per_second"]]
+        rate_cells = [f"{rate:,.0f}/s" for rate in (our_rate, *their_rates)]
+        yield [title, *rate_cells, speed_cell(our_rate / max(their_rates))]
 
 
-def loading(bench: Bench) -> Rows:
+def load_time(harness: Harness) -> Rows:
     yield ["ResNet-50 from ncnn's files", "vkserve", "ncnn", "Speed"]
-    case = bench.case("ncnn-resnet50")
+    case = harness.case("ncnn-resnet50")
     with tempfile.TemporaryDirectory() as folder:
-        # NVIDIA's driver has a cache of its own, which starts empty for both.
-        caches = {"__GL_SHADER_DISK_CACHE_PATH": folder}
+        # NVIDIA's driver has a shader cache of its own, which starts empty for both engines.
+        environment = {"__GL_SHADER_DISK_CACHE_PATH": folder}
         for title in ("first load", "with warm caches"):
-            ours, peer = bench.time(case, "--cache", folder, **caches), Peer(ncnn_vulkan, case, **caches)
-            own, theirs = ours["load_ms"], peer.ready()["load_ms"]
-            peer.time()
-            yield [title, f"{own:,.0f} ms", f"{theirs:,.0f} ms", f"{theirs / own:.1f}×"]
+            our_ms = harness.time(case, "--cache", folder, **environment)["load_ms"]
+            their_ms = Peer(ncnn_vulkan, case, **environment).time()["load_ms"]
+            yield [title, f"{our_ms:,.0f} ms", f"{their_ms:,.0f} ms", speed_cell(their_ms / our_ms)]
 
 
-def by_itself(bench: Bench) -> Rows:
-    yield ["What", "Measured"]
-    rates = [line.split("\t")[4] for line in bench.run("kernels", ["square"]) if "\tmatmul_" in line]
-    yield ["4096³ product", f"{float(rates[0]):.0f} TFLOP/s"]
+def gemm_rate(harness: Harness) -> Rows:
+    yield ["Matmul", "Kernel's rate"]
+    header, *kernels = (line.split("\t") for line in harness.run("kernels", ["square"]))
+    matmul = next(kernel for kernel in kernels if kernel[header.index("kernel")].startswith("matmul_"))
+    rate = float(matmul[header.index("TFLOP/s")])
+    yield ["M = N = K = 4096", f"{rate:.0f} TFLOP/s"]
 
+
+def vkserve_alone(harness: Harness) -> Rows:
+    yield ["Figure", "Measured"]
     for model in ("minilm", "bert"):
-        new = bench.all([model], "--case", "batch1", *(f"--case=length{length}" for length in OTHER_LENGTHS))[1:]
-        extra = max(result["first_ms"] - result["p50_ms"] for result in new)
-        yield [f"{TITLES[model]} at a new length, the worst of {len(new)}", f"{extra:.1f} ms more"]
+        new_lengths = [f"--case=length{length}" for length in OTHER_LENGTHS]
+        _, *results = harness.time_models([model], "--case", "batch1", *new_lengths)
+        extra_ms = max(result["first_ms"] - result["p50_ms"] for result in results)
+        yield [f"{TITLES[model]}, first request at a new length, worst of {len(results)}", f"{extra_ms:.1f} ms extra"]
 
-    case = bench.case("resnet50")
-    busy = bench.time(case)["p50_ms"]
-    for title, flags in (("", []), (", clocks kept up", ["--keep-clocks-up"])):
-        rare = bench.time(case, "--period", "100ms", *flags)["p50_ms"]
-        yield [f"ResNet-50 every 100 ms{title}", f"{rare:.2f} ms, {rare / busy:.2f} times back to back"]
+    case = harness.case("resnet50")
+    busy_ms = harness.time(case)["p50_ms"]
+    for suffix, flags in (("", []), (", with `keep_clocks_up`", ["--keep-clocks-up"])):
+        rare_ms = harness.time(case, "--period", "100ms", *flags)["p50_ms"]
+        measured = f"{rare_ms:.2f} ms, {rare_ms / busy_ms:.2f} times the latency of back-to-back requests"
+        yield [f"ResNet-50, one request every 100 ms{suffix}", measured]
 
-    batched = bench.time(bench.case("resnet50", "batch32"))
-    # In halves: its parameters, and in the first stage a block's input, its last layer's input and its output.
-    needed = 2 * (25_530_472 + 32 * 56 * 56 * (256 + 64 + 256))
-    used = batched["device_bytes"]
-    yield ["ResNet-50 at batch 32", f"{used / MIB:.0f} MiB, {used / needed:.2f} times its weights and live activations"]
+    used_bytes = harness.time(harness.case("resnet50", "batch32"))["device_bytes"]
+    parameters = 25_530_472
+    # Most activations are live in the first stage: a block's input, the input of its last layer, and its output.
+    activations = 32 * 56 * 56 * (256 + 64 + 256)
+    f16_bytes = 2 * (parameters + activations)
+    measured = f"{used_bytes / MIB:.0f} MiB, {used_bytes / f16_bytes:.2f} times its weights and live activations"
+    yield ["ResNet-50, device memory at batch 32", measured]
 
 
-TABLES: dict[str, tuple[list[str], Callable[[Bench], Rows]]] = {
-    "pytorch": (FOUR, against_pytorch),
-    "ncnn": (NCNN_FIVE, against_ncnn),
-    "webgpu": (["resnet50", "bert"], against_webgpu),
-    "many": (PYTORCH_EIGHT + NCNN_EIGHT, many_models),
-    "loading": (["ncnn-resnet50"], loading),
-    "alone": (["square", "minilm", "bert", "resnet50"], by_itself),
-    "cpu": (ON_CPU, on_the_cpu),
+class Table(NamedTuple):
+    measure: Callable[[Harness], Rows]
+    # The fixtures that must be exported first.
+    models: list[str]
+    # The Python packages whose versions are written under the table.
+    peer_packages: list[str]
+
+
+# Each key is also the name of the table's block in docs/performance.md.
+TABLES = {
+    "pytorch": Table(against_pytorch, PYTORCH_MODELS, ["torch"]),
+    "ncnn": Table(against_ncnn, NCNN_MODELS, ["ncnn"]),
+    "webgpu": Table(against_webgpu, WEBGPU_MODELS, ["onnxruntime", "onnxruntime-ep-webgpu"]),
+    "many": Table(many_models, PYTORCH_MIX + NCNN_MIX, ["torch", "ncnn"]),
+    "loading": Table(load_time, ["ncnn-resnet50"], ["ncnn"]),
+    "alone": Table(vkserve_alone, ["minilm", "bert", "resnet50"], []),
+    "gemm": Table(gemm_rate, ["square"], []),
+    "cpu": Table(on_the_cpu, CPU_MODELS, ["onnxruntime"]),
 }

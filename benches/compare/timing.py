@@ -1,4 +1,4 @@
-"""How a peer is timed. Each gets ready in a process of its own, side by side with others, and is then timed alone."""
+"""Times the peers. Each loads and compiles in a process of its own, beside the others, and is then timed alone."""
 
 import atexit
 import multiprocessing
@@ -35,13 +35,15 @@ class Case:
         return {path.stem.replace("%2F", "/"): np.load(path) for path in files}
 
 
-Load = Callable[[Case], Infer]
-# Starts an engine, which does not count as loading.
-Start = Callable[[], Load]
+LoadModel = Callable[[Case], Infer]
+# Starting an engine does not count towards the time of a load.
+StartEngine = Callable[[], LoadModel]
 
 
-def repeat(infer: Infer, inputs: Arrays, seconds: float) -> list[float]:
-    end, times = time.perf_counter() + seconds, []
+def time_repeatedly(infer: Infer, inputs: Arrays, seconds: float) -> list[float]:
+    """Returns the milliseconds of each request. Each has its inputs in fresh memory."""
+    end = time.perf_counter() + seconds
+    times = []
     while time.perf_counter() < end:
         fresh = {name: array.copy() for name, array in inputs.items()}
         start = time.perf_counter()
@@ -50,26 +52,30 @@ def repeat(infer: Infer, inputs: Arrays, seconds: float) -> list[float]:
     return times
 
 
-def error_of(infer: Infer, case: Case) -> float:
-    outputs, expected = infer(case.arrays("inputs")), case.arrays("outputs")
+def relative_error(infer: Infer, case: Case) -> float:
+    """Returns the largest relative L2 error of any output."""
+    outputs = infer(case.arrays("inputs"))
+    expected = case.arrays("outputs")
     errors = [np.linalg.norm(outputs[name].ravel() - it.ravel()) / np.linalg.norm(it) for name, it in expected.items()]
     return float(np.max(errors))
 
 
-def serve(engine: Start, cases: list[Case], environment: dict[str, str], driver: Connection) -> None:
-    """Loads the models, and when told to, runs them at once on a thread each."""
+def run_peer_process(
+    start_engine: StartEngine, cases: list[Case], environment: dict[str, str], parent: Connection
+) -> None:
+    """Loads the models, and on a signal from `parent` times them all at once, on a thread each."""
     os.environ.update(environment)
-    load = engine()
+    load = start_engine()
     start = time.perf_counter()
     models = [(load(case), case) for case in cases]
     load_ms = (time.perf_counter() - start) * 1e3
-    driver.send({"load_ms": load_ms, "error": max(error_of(*model) for model in models)})
-    driver.recv()
+    parent.send({"load_ms": load_ms, "error": max(relative_error(*model) for model in models)})
+    parent.recv()
     timed: list[list[float]] = []
 
     def run(infer: Infer, case: Case) -> None:
-        repeat(infer, case.arrays("inputs"), WARM_UP_SECONDS)
-        timed.append(repeat(infer, case.arrays("inputs"), TIMED_SECONDS))
+        time_repeatedly(infer, case.arrays("inputs"), WARM_UP_SECONDS)
+        timed.append(time_repeatedly(infer, case.arrays("inputs"), TIMED_SECONDS))
 
     threads = [threading.Thread(target=run, args=model) for model in models]
     for thread in threads:
@@ -79,22 +85,28 @@ def serve(engine: Start, cases: list[Case], environment: dict[str, str], driver:
     if len(timed) < len(models):
         raise RuntimeError("a model failed while it was timed")
     p50, p99 = np.percentile(np.concatenate(timed), [50, 99])
-    driver.send({"p50_ms": p50, "p99_ms": p99, "per_second": sum(map(len, timed)) / TIMED_SECONDS})
+    parent.send({"p50_ms": p50, "p99_ms": p99, "per_second": sum(map(len, timed)) / TIMED_SECONDS})
 
 
 class Peer:
-    def __init__(self, engine: Start, *cases: Case, **environment: str) -> None:
+    """A peer's process, which starts to load its models at once."""
+
+    def __init__(self, start_engine: StartEngine, *cases: Case, **environment: str) -> None:
         context = multiprocessing.get_context("spawn")
-        self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(engine, list(cases), environment, theirs))
+        self.pipe, child_pipe = context.Pipe()
+        self.process = context.Process(
+            target=run_peer_process, args=(start_engine, list(cases), environment, child_pipe)
+        )
         self.process.start()
-        theirs.close()
-        # After a failure elsewhere, Python would wait for it for ever.
+        child_pipe.close()
+        # After a failure elsewhere, Python would wait for the process for ever.
         atexit.register(self.stop)
         self.result: Result = {}
 
     def ready(self) -> Result:
-        self.result = self.result or self.pipe.recv()
+        """Waits until the models are loaded, and returns `load_ms` and `error`."""
+        if not self.result:
+            self.result = self.pipe.recv()
         return self.result
 
     def stop(self) -> None:
@@ -106,15 +118,15 @@ class Peer:
         return time_together([self])
 
 
-def wait_for(peers: Iterable[Peer]) -> None:
-    """Nothing is timed while another peer still compiles."""
+def wait_until_ready(peers: Iterable[Peer]) -> None:
+    """Call this before timing anything, so that no peer is still compiling."""
     for peer in peers:
         peer.ready()
 
 
 def time_together(peers: list[Peer]) -> Result:
-    """The first one's result, with the throughput and the worst error of all."""
-    wait_for(peers)
+    """Times peers at once. Returns the first peer's result, with the total throughput and the worst error of all."""
+    wait_until_ready(peers)
     for peer in peers:
         peer.pipe.send(None)
     results = [peer.result | peer.pipe.recv() for peer in peers]
