@@ -12,7 +12,7 @@ use crate::{EngineBuilder, ModelSpec, Precision, Priority, Result};
 const VERSION: u64 = 1;
 
 /// A shape for some or all of a model's inputs.
-pub type Shapes = SortedMap<String, Vec<usize>>;
+pub type NamedShapes = SortedMap<String, Vec<usize>>;
 
 #[derive(Clone, Debug, Default)]
 pub struct ScenarioDefinition {
@@ -32,7 +32,7 @@ pub struct ModelDefinition {
     pub options: Overrides<ModelSpec>,
     pub copies: Option<usize>,
 
-    pub shapes: Vec<Shapes>,
+    pub shapes: Vec<NamedShapes>,
     /// The lowest and the highest value of some inputs.
     pub values: SortedMap<String, [f64; 2]>,
     pub pool_size: Option<usize>,

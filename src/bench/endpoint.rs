@@ -10,7 +10,7 @@ use crate::collections::CollectSmall;
 use crate::{Model, Priority, Residency, Result, Tensor};
 
 /// A tensor for each input, by name.
-pub type Request = Vec<(String, Tensor)>;
+pub type NamedInputs = Vec<(String, Tensor)>;
 
 /// Resolves to a request's outputs, in the model's order. Latency is measured up to the moment at which the future
 /// wakes its waker. Dropping the future cancels the request.
@@ -26,19 +26,19 @@ pub struct SendOptions {
 
 pub trait Endpoint: Send + Sync {
     /// Starts a request, without blocking.
-    fn send(&self, request: &Request, options: SendOptions) -> ResponseFuture;
+    fn send(&self, request: &NamedInputs, options: SendOptions) -> ResponseFuture;
 
     /// Returns true if a request would now have to wait for the model to be paged in.
     fn is_parked(&self) -> bool;
 
     /// Sends one request with default options, and blocks until its outputs arrive.
-    fn infer_blocking(&self, request: &Request) -> Result<Vec<Tensor>> {
+    fn infer_blocking(&self, request: &NamedInputs) -> Result<Vec<Tensor>> {
         block_on(self.send(request, SendOptions::default()))
     }
 }
 
 impl Endpoint for Model {
-    fn send(&self, request: &Request, options: SendOptions) -> ResponseFuture {
+    fn send(&self, request: &NamedInputs, options: SendOptions) -> ResponseFuture {
         let mut builder = self.request().wait_for_room(options.wait_for_room);
         if let Some(priority) = options.priority {
             builder = builder.priority(priority);

@@ -160,14 +160,14 @@ mod tests {
 
     use super::*;
     use crate::bench::ModelReport;
-    use crate::bench::endpoint::{Endpoint, Request, ResponseFuture};
+    use crate::bench::endpoint::{Endpoint, NamedInputs, ResponseFuture};
     use crate::bench::model_set::ModelCopy;
     use crate::{Error, Tensor};
 
     struct FakeEndpoint<F>(F);
 
-    impl<F: Fn(&Request) -> ResponseFuture + Send + Sync> Endpoint for FakeEndpoint<F> {
-        fn send(&self, request: &Request, _: SendOptions) -> ResponseFuture {
+    impl<F: Fn(&NamedInputs) -> ResponseFuture + Send + Sync> Endpoint for FakeEndpoint<F> {
+        fn send(&self, request: &NamedInputs, _: SendOptions) -> ResponseFuture {
             self.0(request)
         }
 
@@ -177,7 +177,7 @@ mod tests {
     }
 
     /// Runs traffic against a model whose reference outputs echo its requests.
-    fn run(traffic: Traffic, answer: impl Fn(&Request) -> ResponseFuture + Send + Sync + 'static) -> ModelReport {
+    fn run(traffic: Traffic, answer: impl Fn(&NamedInputs) -> ResponseFuture + Send + Sync + 'static) -> ModelReport {
         let tensors = [1_f32, 2.0].map(Tensor::scalar);
         let reference_outputs = tensors.clone().map(|tensor| vec![tensor]).into();
         let model = ModelUnderTest {

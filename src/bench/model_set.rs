@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::definition::{ModelDefinition, ScenarioDefinition};
-use super::endpoint::{Endpoint, Request};
+use super::endpoint::{Endpoint, NamedInputs};
 use super::inputs::Inputs;
 use super::perturb::PerturbableModel;
 use super::report::Report;
@@ -37,7 +37,7 @@ pub struct ModelSet<'a> {
 pub struct ModelUnderTest {
     pub name: String,
     /// Requests are made ahead and sent repeatedly, so that sending one copies no tensor.
-    pub request_pool: Vec<Request>,
+    pub request_pool: Vec<NamedInputs>,
     /// The original model comes first.
     pub copies: Vec<ModelCopy>,
     /// The largest relative error of a correct output.
@@ -148,7 +148,7 @@ impl<'a> ModelSet<'a> {
     fn load_copies(
         &self,
         model: &ModelDefinition,
-        checked: &[Request],
+        checked: &[NamedInputs],
         copies: &mut Vec<ModelCopy>,
         progress: &mut dyn FnMut(&str),
     ) -> Result<()> {
@@ -197,7 +197,7 @@ impl<'a> ModelSet<'a> {
         model: &ModelDefinition,
         file: &PerturbableModel,
         index: usize,
-        checked: &[Request],
+        checked: &[NamedInputs],
     ) -> Result<ModelCopy> {
         let name = model.copy_name(index);
         let bytes = file.perturbed(self.scenario.seed.wrapping_add(index as u64));
@@ -220,7 +220,7 @@ impl Drop for ModelSet<'_> {
 }
 
 impl ModelCopy {
-    fn new(endpoint: Box<dyn Endpoint>, checked: &[Request]) -> Result<Self> {
+    fn new(endpoint: Box<dyn Endpoint>, checked: &[NamedInputs]) -> Result<Self> {
         let reference_outputs = infer_each(&*endpoint, checked)?;
         Ok(Self { endpoint, reference_outputs })
     }
@@ -233,6 +233,6 @@ impl ModelCopy {
 }
 
 /// Sends the requests one at a time, and returns the outputs of each.
-fn infer_each(endpoint: &dyn Endpoint, requests: &[Request]) -> Result<Vec<Vec<Tensor>>> {
+fn infer_each(endpoint: &dyn Endpoint, requests: &[NamedInputs]) -> Result<Vec<Vec<Tensor>>> {
     requests.iter().map(|request| endpoint.infer_blocking(request)).collect_small()
 }

@@ -50,10 +50,10 @@ struct OnnxInitializer {
 pub struct PerturbableModel {
     file: Bytes,
     /// The matrices and filters. Vectors are left unchanged, since some of them hold sizes.
-    weights: Vec<WeightLocation>,
+    weights: Vec<InitializerSpan>,
 }
 
-struct WeightLocation {
+struct InitializerSpan {
     data_type: i32,
     /// The weight's bytes within the file.
     range: Range<usize>,
@@ -76,7 +76,7 @@ impl PerturbableModel {
             if matches!(tensor.data_type, F32 | F16) && tensor.dims.len() > 1 && !tensor.raw_data.is_empty() {
                 let start = tensor.raw_data.as_ptr().addr() - file.as_ptr().addr();
                 let range = start..start + tensor.raw_data.len();
-                weights.push(WeightLocation { data_type: tensor.data_type, range });
+                weights.push(InitializerSpan { data_type: tensor.data_type, range });
             }
         }
         ensure!(!weights.is_empty(), Unsupported, "it has no float matrix or filter as raw data in the file itself");

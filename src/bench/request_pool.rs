@@ -3,7 +3,7 @@
 //! In each function, `shared` holds the shapes and values that the scenario gives for all of its models.
 
 use super::definition::ModelDefinition;
-use super::endpoint::Request;
+use super::endpoint::NamedInputs;
 use super::inputs::{Inputs, MAX_BYTES};
 use crate::collections::CollectSmall;
 use crate::error::ensure;
@@ -13,7 +13,7 @@ use crate::{Result, TensorInfo};
 const DEFAULT_SIZE: usize = 32;
 const DEFAULT_BYTES: usize = 256 << 20;
 
-pub fn fill(model: &ModelDefinition, shared: &Inputs, inputs: &[TensorInfo], seed: u64) -> Result<Vec<Request>> {
+pub fn fill(model: &ModelDefinition, shared: &Inputs, inputs: &[TensorInfo], seed: u64) -> Result<Vec<NamedInputs>> {
     let min_size = model.shapes.len().max(model.checked.unwrap_or(0));
     let needs_more = |count: usize, bytes: usize| match model.pool_size {
         Some(size) => count < size,
@@ -39,7 +39,7 @@ pub fn request_at(
     inputs: &[TensorInfo],
     index: usize,
     seed: u64,
-) -> Result<Request> {
+) -> Result<NamedInputs> {
     inputs_at(model, shared, inputs, index).generate(inputs, seed.wrapping_add(index as u64))
 }
 
@@ -99,7 +99,7 @@ pub fn missing_shape_warning(
     model: &ModelDefinition,
     shared: &Inputs,
     inputs: &[TensorInfo],
-    first_request: &Request,
+    first_request: &NamedInputs,
 ) -> Option<String> {
     if !inputs_at(model, shared, inputs, 0).shapes.is_empty() {
         return None;

@@ -17,7 +17,7 @@ use tonic::{Code, Status};
 
 use super::client::{Client, TransportError};
 use super::infer_parameters::infer_parameters;
-use crate::bench::endpoint::{Request, SendOptions};
+use crate::bench::endpoint::{NamedInputs, SendOptions};
 use crate::error::error;
 use crate::protocol::{
     Codec, InferRequest, InferResponse, InferTensor, ModelMetadata, ModelRequest, ModelStatistics, OutgoingMessage,
@@ -36,7 +36,12 @@ pub async fn model_statistics(client: &Arc<Client>, model: &str) -> Result<Vec<M
     Ok(StatisticsResponse::decode(response).map_err(|failure| client.io_error(&failure))?.model_stats)
 }
 
-pub async fn infer(client: &Arc<Client>, model: &str, request: Request, options: SendOptions) -> Result<Vec<Tensor>> {
+pub async fn infer(
+    client: &Arc<Client>,
+    model: &str,
+    request: NamedInputs,
+    options: SendOptions,
+) -> Result<Vec<Tensor>> {
     let response = call(client, "ModelInfer", infer_request(model, request, options)).await?;
     let mut response = InferResponse::decode(response).map_err(|failure| client.io_error(&failure))?;
     let mut outputs = Vec::new();
@@ -51,7 +56,7 @@ fn model_request(model: &str) -> OutgoingMessage {
     ModelRequest { name: model.into(), version: String::new() }.into()
 }
 
-fn infer_request(model: &str, request: Request, options: SendOptions) -> OutgoingMessage {
+fn infer_request(model: &str, request: NamedInputs, options: SendOptions) -> OutgoingMessage {
     let mut message = InferRequest { model_name: model.into(), ..InferRequest::default() };
     for &(name, value) in &infer_parameters(options) {
         message.parameters.insert(name.into(), Parameter { signed: Some(value), ..Parameter::default() });

@@ -10,7 +10,7 @@ use tonic::body::Body;
 
 use super::client::Client;
 use super::infer_parameters::infer_parameters;
-use crate::bench::endpoint::{Request, SendOptions};
+use crate::bench::endpoint::{NamedInputs, SendOptions};
 use crate::collections::CollectSmall;
 use crate::error::{bail, error};
 use crate::protocol::{
@@ -51,7 +51,7 @@ pub async fn supports_binary_tensors(client: &Client) -> bool {
 pub async fn infer(
     client: &Client,
     model: &str,
-    request: Request,
+    request: NamedInputs,
     options: SendOptions,
     is_binary: bool,
 ) -> Result<Vec<Tensor>> {
@@ -86,7 +86,7 @@ async fn call(client: &Client, path: &str, mut request: hyper::Request<Body>) ->
     Ok(ResponseBody { json, binary: body })
 }
 
-fn infer_request(request: &Request, options: SendOptions, is_binary: bool) -> hyper::Request<Body> {
+fn infer_request(request: &NamedInputs, options: SendOptions, is_binary: bool) -> hyper::Request<Body> {
     let mut parameters = Value::Object(serde_json::Map::new());
     for &(name, value) in &infer_parameters(options) {
         parameters[name] = value.into();

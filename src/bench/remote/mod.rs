@@ -15,7 +15,7 @@ use tokio::runtime::Handle;
 
 use self::client::Client;
 use super::definition::ModelDefinition;
-use super::endpoint::{Endpoint, Request, ResponseFuture, SendOptions, block_on};
+use super::endpoint::{Endpoint, NamedInputs, ResponseFuture, SendOptions, block_on};
 use super::system::{ModelLocation, OpenedModel, SystemUnderTest};
 use crate::collections::CollectSmall;
 use crate::error::error;
@@ -133,7 +133,7 @@ fn tensor_info(metadata: &TensorMetadata) -> Result<TensorInfo> {
 }
 
 impl RemoteModel {
-    async fn infer(self: Arc<Self>, request: Request, options: SendOptions) -> Result<Vec<Tensor>> {
+    async fn infer(self: Arc<Self>, request: NamedInputs, options: SendOptions) -> Result<Vec<Tensor>> {
         let response = match self.client.is_grpc {
             true => grpc::infer(&self.client, &self.name, request, options).await,
             false => http::infer(&self.client, &self.name, request, options, self.binary_tensors).await,
@@ -149,7 +149,7 @@ impl RemoteModel {
 }
 
 impl Endpoint for Arc<RemoteModel> {
-    fn send(&self, request: &Request, options: SendOptions) -> ResponseFuture {
+    fn send(&self, request: &NamedInputs, options: SendOptions) -> ResponseFuture {
         let inference: ResponseFuture = Box::pin(self.clone().infer(request.clone(), options));
         let task = AbortOnDrop(self.runtime.spawn(inference));
         Box::pin(async move { task.await.map_err(|failure| error!(Internal, "the client failed: {failure}"))? })

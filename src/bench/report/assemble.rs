@@ -2,7 +2,7 @@
 
 use super::fields::{DeviceMemory, HostedModel, ModelReport, PhaseReport, Report, SweepStep};
 use crate::bench::definition::{ModelDefinition, original_name};
-use crate::bench::endpoint::Request;
+use crate::bench::endpoint::NamedInputs;
 use crate::bench::system::ModelLocation;
 use crate::{DeviceStats, EngineStats};
 
@@ -13,7 +13,7 @@ impl Report {
         Self { version: JSON_VERSION, title: title.to_owned(), ..Self::default() }
     }
 
-    pub(crate) fn add_hosted_model(&mut self, model: &ModelDefinition, location: ModelLocation, request: &Request) {
+    pub(crate) fn add_hosted_model(&mut self, model: &ModelDefinition, location: ModelLocation, request: &NamedInputs) {
         let mut hosted = HostedModel { name: model.name.clone(), copies: model.copy_count(), ..HostedModel::default() };
         for (name, tensor) in request {
             hosted.shapes.insert(name.clone(), tensor.shape().to_vec());

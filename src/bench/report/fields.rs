@@ -2,7 +2,7 @@
 
 use serde::{Serialize, Serializer};
 
-use crate::bench::definition::Shapes;
+use crate::bench::definition::NamedShapes;
 use crate::collections::CollectSmall;
 
 /// The result of [`Scenario::run`](crate::bench::Scenario::run). A report displays as a table for each phase.
@@ -112,7 +112,7 @@ pub struct HostedModel {
     pub precision: Option<String>,
     /// The shapes of the first request of the model's pool.
     #[serde(serialize_with = "serialize_shapes")]
-    pub shapes: Shapes,
+    pub shapes: NamedShapes,
     pub unbatchable: Option<String>,
     pub fallbacks: Vec<String>,
 }
@@ -181,6 +181,6 @@ impl Report {
     }
 }
 
-fn serialize_shapes<S: Serializer>(shapes: &Shapes, serializer: S) -> Result<S::Ok, S::Error> {
+fn serialize_shapes<S: Serializer>(shapes: &NamedShapes, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_map(shapes.iter())
 }
