@@ -27,13 +27,29 @@ NCNN_INPUTS = {
     "ncnn-ultraface": ("input", 240, 320),
 }
 GEMM_SIZE = 4096
+# The title of each network in architectures.py. That module imports PyTorch, which most tables do not need.
+ARCHITECTURE_TITLES = {
+    "mpnet": "MPNet-base",
+    "llama": "Llama 135M, a whole prompt",
+    "swin": "Swin-T",
+    "convnext": "ConvNeXt-T",
+    "efficientnet": "EfficientNet-B0",
+    "whisper": "Whisper-base's encoder",
+    "wav2vec2": "wav2vec 2.0 base, 5 s",
+    "segformer": "SegFormer-B0 512",
+    "detector": "ResNet-18 FPN detector 640",
+    "unet": "U-Net 256",
+}
 
 
 def build_module(name: str) -> Any:
     """Builds a PyTorch module. Given the same seed, it has the same weights in any process."""
     import exported
     import timm
+    from architectures import ARCHITECTURES
 
+    if name in ARCHITECTURES:
+        return ARCHITECTURES[name].build()
     if name in ENCODERS:
         return exported.encoder(*ENCODERS[name])
     if name == "vit":
@@ -55,6 +71,15 @@ def from_pytorch(name: str) -> Fixture:
     dynamic_axes = ["batch", "length"] if name in ENCODERS else ["batch"]
     write = partial(exported.export, partial(build_module, name), example, dynamic_axes, "y", "torchscript")
     return Fixture(name, write, cases)
+
+
+def from_architecture(name: str) -> Fixture:
+    import exported
+    from architectures import ARCHITECTURES
+
+    build, inputs, exporter = ARCHITECTURES[name]
+    write = partial(exported.export, build, inputs(2), ["batch"], "y", exporter)
+    return Fixture(name, write, lambda: {"batch1": inputs(1)})
 
 
 def from_ncnn(name: str) -> Fixture:
@@ -88,6 +113,8 @@ def square_matmul(name: str) -> Fixture:
 def export_one(folder: Path, name: str) -> None:
     if name == "square":
         make(square_matmul(name), folder)
+    elif name in ARCHITECTURE_TITLES:
+        make(from_architecture(name), folder)
     elif name in NCNN_INPUTS:
         make(from_ncnn(name), folder)
     else:

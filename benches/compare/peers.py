@@ -10,7 +10,10 @@ from typing import Any
 
 import numpy as np
 from models import build_module
-from timing import Arrays, Case, Infer, LoadModel
+from timing import Arrays, Case, DeviceTimedInfer, Infer, LoadModel
+
+# The time on the device alone is the mean of this many replays, back to back.
+DEVICE_REPLAYS = 100
 
 
 def fold_batch_norms(model: Any) -> Any:
@@ -46,8 +49,9 @@ def pytorch(compile_mode: str | None = None, threads: int = 1) -> LoadModel:
         model = model.half().cuda().to(memory_format=torch.channels_last)
 
         def forward(inputs: dict[str, Any]) -> Any:
-            if "x" in inputs:
-                output = model(inputs["x"].contiguous(memory_format=torch.channels_last))
+            if len(inputs) == 1:
+                [x] = inputs.values()
+                output = model(x.contiguous(memory_format=torch.channels_last) if x.ndim == 4 else x)
             else:
                 # transformers would read a mask of two axes on the host, which a CUDA graph cannot capture.
                 output = model(**inputs | {"attention_mask": inputs["attention_mask"][:, None, None, :].bool()})
@@ -70,6 +74,21 @@ def pytorch(compile_mode: str | None = None, threads: int = 1) -> LoadModel:
             on_device = {name: it.cuda(non_blocking=True) for name, it in pinned.items()}
             pinned_output.copy_(run(on_device), non_blocking=True)
 
+        device_graph = torch.cuda.CUDAGraph()
+        resident_inputs = {name: it.cuda() for name, it in pinned.items()}
+        with torch.cuda.graph(device_graph, stream=stream):
+            run(resident_inputs)
+
+        def device_ms(_inputs: Any = resident_inputs) -> float:
+            start = torch.cuda.Event(enable_timing=True)
+            end = torch.cuda.Event(enable_timing=True)
+            start.record()
+            for _ in range(DEVICE_REPLAYS):
+                device_graph.replay()
+            end.record()
+            end.synchronize()
+            return float(start.elapsed_time(end)) / DEVICE_REPLAYS
+
         # The graph does not keep the weights alive, so the default argument does.
         def infer(inputs: Arrays, _weights: Any = run) -> Arrays:
             for name, array in inputs.items():
@@ -79,7 +98,7 @@ def pytorch(compile_mode: str | None = None, threads: int = 1) -> LoadModel:
             stream.synchronize()
             return {"y": pinned_output.float().numpy()}
 
-        return infer
+        return DeviceTimedInfer(infer, device_ms)
 
     return load
 

@@ -8,7 +8,7 @@ from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
-from models import CLASSIFIERS, ENCODERS, NCNN_INPUTS, OTHER_LENGTHS
+from models import ARCHITECTURE_TITLES, CLASSIFIERS, ENCODERS, NCNN_INPUTS, OTHER_LENGTHS
 from peers import ncnn_vulkan, onnx_runtime, pytorch
 from performance_page import highlight_loss
 from timing import Case, Peer, Result, time_together, wait_until_ready
@@ -29,6 +29,9 @@ TITLES = {
     "ncnn-cunet": "waifu2x cunet 236",
 }
 PYTORCH_MODELS = ["resnet50", "bert", "minilm", "vit"]
+ALL_ARCHITECTURES = [*PYTORCH_MODELS, *ARCHITECTURE_TITLES]
+# The threads on which PyTorch converts and copies, in the table of architectures.
+PEER_HOST_THREADS = 4
 NCNN_MODELS = [name for name in TITLES if name in NCNN_INPUTS]
 WEBGPU_MODELS = ["resnet50", "bert"]
 CPU_MODELS = ["resnet50", "mobilenetv2_100", "minilm"]
@@ -88,6 +91,22 @@ def against_pytorch(harness: Harness) -> Rows:
         eager_mean = speed_cell(statistics.geometric_mean(eager_speeds))
         compiled_mean = speed_cell(statistics.geometric_mean(compiled_speeds))
         yield ["Geometric mean", str(batch), "", "", "", eager_mean, "", compiled_mean]
+
+
+def across_architectures(harness: Harness) -> Rows:
+    yield ["Model", "vkserve", "Error", "Dispatches", "Compiled, CUDA graph", "Speed", "The peer's device time"]
+    titles = TITLES | ARCHITECTURE_TITLES
+    start_peer = partial(pytorch, harness.compile_mode, PEER_HOST_THREADS)
+    peers = {model: Peer(start_peer, harness.case(model), TORCHINDUCTOR_FREEZING="1") for model in ALL_ARCHITECTURES}
+    wait_until_ready(peers.values())
+    speeds = []
+    for model, peer in peers.items():
+        ours = harness.time(harness.case(model))
+        theirs = peer.time()
+        speeds.append(speed_over(ours, theirs))
+        our_cells = [titles[model], time_cell(ours), f"{ours['error']:.0e}", str(ours["dispatches"])]
+        yield [*our_cells, *peer_cells(ours, theirs), f"{theirs['device_ms']:.2f}"]
+    yield ["Geometric mean", "", "", "", "", speed_cell(statistics.geometric_mean(speeds)), ""]
 
 
 def against_ncnn(harness: Harness) -> Rows:
@@ -199,6 +218,7 @@ class Table(NamedTuple):
 # Each key is also the name of the table's block in docs/performance.md.
 TABLES = {
     "pytorch": Table(against_pytorch, PYTORCH_MODELS, ["torch"]),
+    "architectures": Table(across_architectures, ALL_ARCHITECTURES, ["torch"]),
     "ncnn": Table(against_ncnn, NCNN_MODELS, ["ncnn"]),
     "webgpu": Table(against_webgpu, WEBGPU_MODELS, ["onnxruntime", "onnxruntime-ep-webgpu"]),
     "many": Table(many_models, PYTORCH_MIX + NCNN_MIX, ["torch", "ncnn"]),

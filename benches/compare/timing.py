@@ -35,6 +35,17 @@ class Case:
         return {path.stem.replace("%2F", "/"): np.load(path) for path in files}
 
 
+@dataclass(frozen=True)
+class DeviceTimedInfer:
+    """A loaded model that can also time its work on the device, without the copies and the host."""
+
+    infer: Infer
+    device_ms: Callable[[], float]
+
+    def __call__(self, inputs: Arrays) -> Arrays:
+        return self.infer(inputs)
+
+
 LoadModel = Callable[[Case], Infer]
 # Starting an engine does not count towards the time of a load.
 StartEngine = Callable[[], LoadModel]
@@ -85,7 +96,11 @@ def run_peer_process(
     if len(timed) < len(models):
         raise RuntimeError("a model failed while it was timed")
     p50, p99 = np.percentile(np.concatenate(timed), [50, 99])
-    parent.send({"p50_ms": p50, "p99_ms": p99, "per_second": sum(map(len, timed)) / TIMED_SECONDS})
+    result = {"p50_ms": p50, "p99_ms": p99, "per_second": sum(map(len, timed)) / TIMED_SECONDS}
+    first_model, _ = models[0]
+    if len(models) == 1 and isinstance(first_model, DeviceTimedInfer):
+        result["device_ms"] = first_model.device_ms()
+    parent.send(result)
 
 
 class Peer:
