@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, Once};
 use std::time::{Duration, Instant};
 
 use super::lifecycle::lock;
-use super::{EnginePhase, Lifecycle, OwnerProcess, drivers, platform};
+use super::{EnginePhase, Lifecycle, OwnerProcess, drivers, fork_guard, platform};
 use crate::error::{Result, ensure};
 
 /// The process that started the first engine, or 0.
@@ -38,6 +38,7 @@ pub(super) fn install_hook() {
     static INSTALL: Once = Once::new();
     INSTALL.call_once(|| {
         platform::pin_library();
+        fork_guard::install();
         platform::at_exit(hook);
     });
     // For a library that another thread has loaded.

@@ -14,6 +14,7 @@ use std::hint::black_box;
 use std::sync::OnceLock;
 
 use super::exit::{hook, register_hook};
+use super::fork_guard::without_forking;
 use super::imports::loaded_objects;
 
 type Exit = unsafe extern "C" fn(c_int) -> !;
@@ -56,7 +57,7 @@ unsafe extern "C" fn run_hook_and_exit(status: c_int) -> ! {
 unsafe extern "C" fn register_and_renew(handler: *mut c_void, argument: *mut c_void, library: *mut c_void) -> c_int {
     let (_, register) = ORIGINALS.wait();
     // SAFETY: the caller meant to call this function, with these arguments.
-    let outcome = unsafe { register(handler, argument, library) };
+    let outcome = without_forking(|| unsafe { register(handler, argument, library) });
     register_hook();
     outcome
 }

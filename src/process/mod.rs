@@ -6,6 +6,7 @@
 
 mod drivers;
 mod exit;
+mod fork_guard;
 mod lifecycle;
 mod memory;
 mod panics;

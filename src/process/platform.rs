@@ -1,6 +1,8 @@
 //! The calls into the C library and the system's loader.
 #![allow(unsafe_code)]
 
+use super::fork_guard::without_forking;
+
 /// Has `exit` call `hook`, unless this is a Windows DLL: its handlers run under the loader's lock, after every other
 /// thread has been killed, so there is nothing left that they could wait for.
 pub fn at_exit(hook: extern "C" fn()) {
@@ -10,7 +12,7 @@ pub fn at_exit(hook: extern "C" fn()) {
     }
     // SAFETY: `hook` does not unwind, and `pin_library` keeps its code mapped. If the C library has no room for it,
     // the earlier registrations stand.
-    unsafe { libc::atexit(hook) };
+    without_forking(|| unsafe { libc::atexit(hook) });
 }
 
 /// Has `exit` call the hook, in a process that may have loaded a driver.
@@ -35,7 +37,7 @@ pub fn at_exit_before_a_driver() {
         super::exit::hook();
     }
     // SAFETY: as for `at_exit`.
-    unsafe { on_exit(handler, std::ptr::null_mut()) };
+    without_forking(|| unsafe { on_exit(handler, std::ptr::null_mut()) });
 }
 
 #[cfg(not(all(target_os = "linux", target_env = "gnu")))]
