@@ -17,10 +17,10 @@ fn written(tensor: &Tensor) -> Vec<u8> {
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
-    let Ok(array) = npy::Array::parse(input) else { return };
+    let Ok(array) = npy::NpyArray::parse(input) else { return };
     for dtype in [DType::F32, DType::F16, DType::I64, DType::I32, DType::I8, DType::U8, DType::Bool] {
         if let Ok(tensor) = array.to_tensor(dtype) {
-            let again = npy::Array::parse(&written(&tensor)).unwrap().to_tensor(dtype).unwrap();
+            let again = npy::NpyArray::parse(&written(&tensor)).unwrap().to_tensor(dtype).unwrap();
             assert_eq!((again.shape(), again.as_bytes()), (tensor.shape(), tensor.as_bytes()));
         }
     }
