@@ -202,11 +202,7 @@ fn borrow_inputs<N: AsRef<str>>(inputs: &[(N, Tensor)]) -> Vec<NamedInput<'_>> {
 fn check_inputs(expected: &[TensorInfo], given: &[NamedInput]) -> Result<Vec<Tensor>> {
     let mut tensors = vec![None; expected.len()];
     for &(name, tensor) in given {
-        let Some(index) = expected.iter().position(|input| input.name() == name) else {
-            let names: Vec<_> = expected.iter().map(|input| format!("\"{}\"", input.name())).collect();
-            let names = if names.is_empty() { "none".into() } else { names.join(", ") };
-            bail!(InvalidInput, "the model has no input \"{name}\"; it takes {names}");
-        };
+        let index = TensorInfo::index_of(expected, "input", name)?;
         expected[index].check(tensor)?;
         ensure!(tensors[index].replace(tensor.clone()).is_none(), InvalidInput, "input \"{name}\" was given twice");
     }
@@ -282,11 +278,9 @@ impl InferenceCall {
         let request = self.request.clone();
         let replica = self.replica.clone();
         let expire = move || {
-            if !request.has_begun() {
-                let name = replica.name();
-                let late = error!(DeadlineExceeded, "the request waited {timeout:?} in the queue of \"{name}\"");
-                replica.queue.answer(&request, Err(late));
-            }
+            let name = replica.name();
+            let late = error!(DeadlineExceeded, "the request waited {timeout:?} in the queue of \"{name}\"");
+            replica.queue.time_out(&request, late);
         };
         self.model.core.control.deadlines().set(deadline(self.request.created, timeout), Box::new(expire))
     }

@@ -4,10 +4,12 @@ use std::ops::Range;
 
 use super::padding::{resize_axis, scalar};
 use crate::backend::BatchedInput;
+use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::Graph;
 use crate::optimize::padded_axes;
 use crate::options::Batching;
+use crate::signature::TensorInfo;
 use crate::tensor::{Dims, Tensor};
 
 /// A batch has no more input elements than this, unless one row has. Far fewer keep a device busy.
@@ -73,10 +75,10 @@ impl BatchLayout {
         let role = |&is_batched: &bool| if is_batched { InputRole::Batched } else { InputRole::Unbatched };
         let mut inputs: Vec<_> = is_batched.iter().map(role).collect();
         let mut padded = Vec::new();
+        let infos: Vec<_> = graph.inputs().iter().map(|port| port.info.clone()).collect_small();
         for (name, &(axis, fill)) in &options.padded {
-            let index = graph.inputs().iter().position(|port| port.info.name() == name);
-            let index = index.ok_or_else(|| error!(InvalidInput, "the model has no input \"{name}\" to pad"))?;
-            let info = &graph.inputs()[index].info;
+            let index = TensorInfo::index_of(&infos, "input", name).map_err(|error| error.context("padding"))?;
+            let info = &infos[index];
             let is_dynamic = info.shape().and_then(|axes| axes.get(axis)).is_some_and(|axis| axis.size().is_none());
             let can_pad = is_batched[index] && axis > 0 && is_dynamic;
             ensure!(can_pad, InvalidInput, "{info} has no length on axis {axis} to pad");

@@ -153,12 +153,14 @@ impl Queue {
     }
 
     /// Takes back the rows of a batch that has failed, or whose actor is stopping. Their requests count as queued again,
-    /// even beyond the capacity.
+    /// even beyond the capacity, unless their time in the queue has run out meanwhile.
     pub fn requeue(&self, batch: Vec<RequestRows>) {
         let mut admission = self.admission.lock();
+        let mut timed_out = Vec::new();
         for RequestRows { request, rows, .. } in &batch {
             if rows.start == 0 {
                 request.set_begun(false);
+                timed_out.extend(request.queue_timeout.get().map(|error| (request.clone(), error.clone())));
             }
             if request.position() == Position::RoomReleased {
                 admission.take_room(request);
@@ -166,6 +168,9 @@ impl Queue {
         }
         self.backlog.lock().requeue(batch);
         drop(admission);
+        for (request, error) in timed_out {
+            self.answer(&request, Err(error));
+        }
         match self.close_reason() {
             // The queue has been closed meanwhile, so what was just put back must be answered.
             Some(reason) => drop(self.close(reason.clone())),
@@ -177,6 +182,18 @@ impl Queue {
     pub fn answer(&self, request: &QueuedRequest, answer: Result<Vec<Tensor>>) -> bool {
         let outcome = answer.as_ref().map_or_else(|error| Outcome::of_error(error.kind()), |_| Outcome::Succeeded);
         self.finish(request, outcome, answer)
+    }
+
+    /// Answers `request` with `error`: now if its run has not begun, and otherwise if it is requeued.
+    pub fn time_out(&self, request: &QueuedRequest, error: Error) {
+        // Under this lock, either `requeue` finds the error, or the request is found to be back in the queue.
+        let admission = self.admission.lock();
+        let error = request.queue_timeout.get_or_init(|| error);
+        let has_begun = request.has_begun();
+        drop(admission);
+        if !has_begun {
+            self.answer(request, Err(error.clone()));
+        }
     }
 
     /// Ends a request whose caller has gone. If the request has not begun to run, it never will.

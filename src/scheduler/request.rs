@@ -1,7 +1,7 @@
 //! One inference request, from its admission to its one answer.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -11,7 +11,7 @@ use super::batch_layout::{BatchLayout, RequestShape};
 use super::priority::Urgency;
 use super::reply::Reply;
 use crate::backend::{BatchedInput, Charge, MemoryAccount};
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::options::Priority;
 use crate::stats::KernelTime;
 use crate::telemetry::Trace;
@@ -39,6 +39,8 @@ pub struct QueuedRequest {
     /// The result of a request with [`RequestOptions::profile`].
     pub kernel_times: Mutex<Vec<KernelTime>>,
     pub(super) input_bytes: u64,
+    /// Set once the request may no longer wait in the queue. It is then the answer, unless a run has begun.
+    pub(super) queue_timeout: OnceLock<Error>,
     /// A [`Position`]. Only the queue writes it, under its lock.
     position: AtomicU8,
     /// In nanoseconds after `created`. The caller may set it when the request is in the queue already.
@@ -93,6 +95,7 @@ impl QueuedRequest {
             reply: Reply::default(),
             kernel_times: Mutex::default(),
             input_bytes,
+            queue_timeout: OnceLock::new(),
             position: AtomicU8::new(Position::Outside as u8),
             deadline: AtomicU64::new(NO_DEADLINE),
             has_begun: AtomicBool::new(false),
@@ -115,7 +118,7 @@ impl QueuedRequest {
     }
 
     /// Says whether any of the request's rows are in a batch, or have been run.
-    pub fn has_begun(&self) -> bool {
+    pub(super) fn has_begun(&self) -> bool {
         self.has_begun.load(Ordering::Relaxed)
     }
 

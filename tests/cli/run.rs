@@ -88,7 +88,7 @@ fn a_bad_input_is_named_and_leaves_the_output_alone() {
     fs::write(shell.path("y.npz"), "earlier").unwrap();
     let fails = |inputs, cause| shell.fails(&format!("run wine.onnx --device cpu --output y.npz {inputs}"), cause);
     fails("", "input \"x\" is missing");
-    fails("--input y=x.npy", "no input \"y\"; it takes \"x\"");
+    fails("--input y=x.npy", "no input \"y\"; it has [\"x\"]");
     fails("--input x=x.npy --input x=x.npy", "given twice");
     fails("--input x=missing.npy", "input \"x\", missing.npy");
     fails("--input x=wine.onnx", "not an .npy file");

@@ -51,8 +51,8 @@ fn a_bad_request_is_refused_by_its_cause_and_the_next_is_served(rig: Rig) {
     let good = || tagged(0, 1);
     let zeros = |shape: &[usize]| Tensor::new(shape, vec![0.0_f32; shape.iter().product()]).unwrap();
     let cases = [
-        (vec![("image", good())], "the model has no input \"image\"; it takes \"x\""),
-        (vec![("x", good()), ("mask", good())], "the model has no input \"mask\"; it takes \"x\""),
+        (vec![("image", good())], "the model has no input \"image\"; it has [\"x\"]"),
+        (vec![("x", good()), ("mask", good())], "the model has no input \"mask\"; it has [\"x\"]"),
         (vec![("x", good()), ("x", good())], "input \"x\" was given twice"),
         (vec![], "input \"x\" is missing; give x: f32[N,8]"),
         (vec![("x", Tensor::vector(vec![0_i64; 8]))], "input \"x\" has type i64; the model expects f32"),

@@ -57,7 +57,7 @@ fn wrong_json_is_refused_by_its_cause() {
         (with("parameters", json!({"timeout": 1.5})), "\"timeout\" must be a whole number"),
         (with("parameters", json!({"sequence_id": 7})), "sequences are not supported"),
         (with_input(json!({"name": "z"})), "no input \"z\""),
-        (with_input(json!({"name": "z".repeat(100_000)})), "it takes \"x\""),
+        (with_input(json!({"name": "z".repeat(100_000)})), "it has [\"x\"]"),
         (with_input(json!({"name": null})), "no \"name\""),
         (with_input(json!({"datatype": null})), "input \"x\": it has no \"datatype\""),
         (with_input(json!({"datatype": "BF16"})), "\"BF16\" is none of"),
@@ -133,7 +133,7 @@ fn wrong_grpc_messages_are_refused_by_their_cause() {
     type Change = fn(&mut InferRequest);
     let cases: [(Change, &str); 15] = [
         (|it| it.inputs[0].name = "z".into(), "no input \"z\""),
-        (|it| it.inputs[0].name = "é\n".repeat(50_000), "it takes \"x\""),
+        (|it| it.inputs[0].name = "é\n".repeat(50_000), "it has [\"x\"]"),
         (|it| it.inputs[0].datatype = "BYTES".into(), "\"BYTES\" is none of"),
         (|it| it.inputs[0].datatype = "INT32".into(), "the model expects f32"),
         (|it| it.inputs[0].shape = vec![2, 2], "takes 16 bytes, not 8"),

@@ -3,8 +3,8 @@
 use prost::Message;
 use serde_json::{Value, json};
 use tonic::Code;
-use vkserve::Tensor;
-use vkserve::testing::backend::FaultSite;
+use vkserve::testing::backend::{Fault, FaultSite};
+use vkserve::{ErrorKind, Tensor};
 
 use crate::build::{self, F32, graph, input};
 use crate::grpc;
@@ -173,6 +173,23 @@ fn the_default_timeout_spares_a_split_request_that_has_begun() {
     server.http.infer("m", &pair([1.0, 0.0])).refuses(503, "waited 2s");
     drop(hold);
     assert_eq!(split.reply().json()["outputs"][0]["shape"], json!([4, 2]));
+}
+
+#[test]
+fn a_request_whose_default_timeout_passed_during_a_run_is_not_requeued() {
+    let rig = Rig::scripted();
+    let policy = format!("default_queue_policy {{ default_timeout_microseconds: {} }}", AMPLE.as_micros());
+    let server = serve_batching(&rig, &policy);
+    let hold = rig.script().hold(FaultSite::Wait);
+    let mut running = server.http.begin_infer("m", &pair([1.0, 0.0]));
+    hold.reached();
+    // Timers fire in order, so the running request's has fired once this is refused.
+    server.http.infer("m", &pair([1.0, 0.0])).refuses(503, "waited 2s");
+    // A batch that ends with this error goes back to the queue.
+    rig.diagnostics.faults.inject(FaultSite::Wait, 0, Fault::Fail(ErrorKind::ModelUnavailable));
+    drop(hold);
+    running.reply().refuses(503, "waited 2s");
+    server.http.infer("m", &pair([1.0, 0.0])).json();
 }
 
 #[test]
