@@ -4,58 +4,18 @@
 
 #extension GL_GOOGLE_include_directive : require
 #include "include/memory.glsl"
-#include "include/functions.glsl"
-#include "include/vector_f32.glsl"
-
-layout(push_constant) uniform Arguments {
-    uint first_workgroup;
-    uint flags;
-    Address result;
-    Address image;
-    Address weights;
-    Address bias;
-    Address residual;
-    float alpha;
-    float beta;
-    uint images;
-    uint channels;
-    // The strides of `image` and `weights` count vectors, and the other two count elements.
-    uint pixel_stride;
-    uint row_stride;
-    uint image_stride;
-    uint tap_stride;
-    uint result_stride;
-    uint residual_stride;
-    uint input_height;
-    uint input_width;
-    uint output_height;
-    uint output_width;
-    int top;
-    int left;
-    // An average divides by the part of its window that lies inside these bounds.
-    int bottom_bound;
-    int right_bound;
-} arguments;
-
-#include "include/epilogue.glsl"
+#include "include/sliding_window.glsl"
 
 const uint DEPTHWISE = 0;
 const uint MAXIMUM = 1;
 const uint AVERAGE = 2;
 const uint AVERAGE_WITH_PADDING = 3;
 layout(constant_id = 3) const uint KIND = DEPTHWISE;
-layout(constant_id = 4) const int PIXELS = 1;
-// The number of input columns that this thread's windows cover. Windows share inputs only without dilation.
-layout(constant_id = 5) const int INPUT_COLUMNS = 1;
-layout(constant_id = 6) const int KERNEL_HEIGHT = 1;
-layout(constant_id = 7) const int KERNEL_WIDTH = 1;
-layout(constant_id = 8) const int STRIDE_Y = 1;
-layout(constant_id = 9) const int STRIDE_X = 1;
 layout(constant_id = 10) const int DILATION_Y = 1;
 layout(constant_id = 11) const int DILATION_X = 1;
 
-// Larger windows stay loops.
-const bool UNROLLED = KERNEL_HEIGHT * INPUT_COLUMNS <= 64;
+// A larger window is a loop over its rows, and a longer row is a loop too.
+const int MAX_UNROLLED = 64;
 
 uint vector;
 uint image_start;
@@ -85,6 +45,14 @@ void accumulate(int row, int column) {
     }
 }
 
+void accumulate_row(int row) {
+    if (INPUT_COLUMNS <= MAX_UNROLLED) {
+        [[unroll]] for (int column = 0; column < INPUT_COLUMNS; column++) accumulate(row, column);
+    } else {
+        [[dont_unroll]] for (int column = 0; column < INPUT_COLUMNS; column++) accumulate(row, column);
+    }
+}
+
 // Counts how many of `taps` positions from `start` lie in `low..high`.
 int taps_between(int start, int taps, int dilation, int low, int high) {
     return min(CEIL_DIV(max(high - start, 0), dilation), taps) - min(CEIL_DIV(max(low - start, 0), dilation), taps);
@@ -105,17 +73,12 @@ void main() {
     image_start = image * arguments.image_stride + vector;
     window_origin = ivec2(x, y) * ivec2(STRIDE_X, STRIDE_Y) - ivec2(arguments.left, arguments.top);
     uint channel = vector * VECTOR_WIDTH;
-    uint count = arguments.channels - channel;
-    vec4 start = KIND == MAXIMUM ? vec4(-INFINITY) : load_bias(channel, count);
+    vec4 start = KIND == MAXIMUM ? vec4(-INFINITY) : load_bias(channel, arguments.channels - channel);
     [[unroll]] for (int i = 0; i < PIXELS; i++) sums[i] = start;
-    if (UNROLLED) {
-        [[unroll]] for (int i = 0; i < KERNEL_HEIGHT * INPUT_COLUMNS; i++) {
-            accumulate(i / INPUT_COLUMNS, i % INPUT_COLUMNS);
-        }
+    if (KERNEL_HEIGHT * INPUT_COLUMNS <= MAX_UNROLLED) {
+        [[unroll]] for (int i = 0; i < KERNEL_HEIGHT; i++) accumulate_row(i);
     } else {
-        [[dont_unroll]] for (int i = 0; i < KERNEL_HEIGHT * INPUT_COLUMNS; i++) {
-            accumulate(i / INPUT_COLUMNS, i % INPUT_COLUMNS);
-        }
+        [[dont_unroll]] for (int i = 0; i < KERNEL_HEIGHT; i++) accumulate_row(i);
     }
 
     [[unroll]] for (int i = 0; i < PIXELS; i++) {
@@ -126,10 +89,7 @@ void main() {
                      * taps_between(window_origin.x + i * STRIDE_X, KERNEL_WIDTH, DILATION_X, low.x,
                                     arguments.right_bound);
         }
-        uint pixel = row * arguments.output_width + x + i;
-        uvec4 residual = fetch_residual(pixel * arguments.residual_stride + channel);
-        store_result(pixel * arguments.result_stride + channel, count,
-                     activate(sums[i] + decode_floats(STORAGE, residual)));
+        finish_pixel(row * arguments.output_width + x + i, channel, sums[i]);
     }
     report_saturation();
 }

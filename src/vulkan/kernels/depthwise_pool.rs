@@ -1,6 +1,7 @@
-//! Launches `depthwise_pool.comp`, for depthwise convolutions and pools.
+//! Launches `depthwise_pool.comp` and `depthwise_tiled.comp`, for depthwise convolutions and pools.
 
 use super::codes::FunctionCode;
+use super::depthwise_tiles::{self, span};
 use super::launch::{Launch, PushConstants};
 use super::operands::{optional, optional_stride, required, stride, window_sizes};
 use super::shaders::shader;
@@ -14,8 +15,8 @@ use crate::vulkan::api::PipelineDesc;
 const VECTOR_WIDTH: usize = 4;
 /// The adjacent output pixels that one thread computes, if their windows overlap and enough threads remain.
 const PIXELS_PER_THREAD: usize = 4;
-/// Fewer threads than this leave an SM partly idle, and so finish no sooner.
-const THREADS_PER_SM: usize = 512;
+/// With more taps than this, tiles in shared memory are faster at any size of image.
+const MAX_UNTILED_TAPS: usize = 25;
 
 pub fn launch(target: &KernelTarget, step: &Step, kind: WindowKind, window: [WindowAxis; 2]) -> Result<Launch> {
     let [vertical, horizontal] = window;
@@ -26,14 +27,23 @@ pub fn launch(target: &KernelTarget, step: &Step, kind: WindowKind, window: [Win
     let residual = optional(step, 3);
     let [images, _, _, channels] = image.sizes();
 
+    let is_depthwise = matches!(kind, WindowKind::Depthwise { .. });
+    let tiles = if is_depthwise { depthwise_tiles::candidates(target, window, images, channels) } else { Vec::new() };
     let windows_overlap = horizontal.dilation == 1 && horizontal.stride < horizontal.kernel;
-    let pixel_counts = if windows_overlap { &[1, PIXELS_PER_THREAD][..] } else { &[1] };
-    let input_columns = |pixels: usize| (pixels - 1) * horizontal.stride + horizontal.kernel;
+    let pixel_counts: &[usize] = match windows_overlap {
+        _ if !tiles.is_empty() && vertical.kernel * horizontal.kernel > MAX_UNTILED_TAPS => &[],
+        true => &[1, PIXELS_PER_THREAD],
+        false => &[1],
+    };
     let threads =
         |pixels: usize| images * vertical.output * horizontal.output.div_ceil(pixels) * channels.div_ceil(VECTOR_WIDTH);
-    let device_threads = target.caps.sm_count as usize * THREADS_PER_SM;
-    let cost = |pixels: usize| threads(pixels).max(device_threads) * (input_columns(pixels) + pixels);
-    let chosen = target.cheapest(pixel_counts.len(), &|index| cost(pixel_counts[index]) as f32)?;
+    // The variants of the untiled kernel come first.
+    let tile_of = |index: usize| index.checked_sub(pixel_counts.len()).map(|index| &tiles[index]);
+    let cycles = |index: usize| match tile_of(index) {
+        Some(tile) => tile.cycles as f32,
+        None => untiled_cycles(target, window, pixel_counts[index], threads(pixel_counts[index])),
+    };
+    let chosen = target.cheapest(pixel_counts.len() + tiles.len(), &cycles)?;
 
     let activation = match kind {
         WindowKind::Depthwise { activation } => activation,
@@ -54,35 +64,54 @@ pub fn launch(target: &KernelTarget, step: &Step, kind: WindowKind, window: [Win
         .words(&[vertical.before as u32, horizontal.before as u32])
         .sizes(&[bound(vertical), bound(horizontal)]);
 
+    let workgroups = match tile_of(chosen) {
+        Some(tile) => {
+            arguments.sizes(&[tile.rows, tile.groups]);
+            tile.workgroups
+        }
+        None => threads(pixel_counts[chosen]).div_ceil(target.workgroup_size() as usize),
+    };
+
+    // Each shader has its own meaning for constant 3, and for those after the strides.
+    let constants = |threads: usize, third: usize, pixels: usize, last: &[usize]| {
+        let mut constants = vec![threads as u32, target.storage as u32, activation.number];
+        let sizes = [vertical.kernel, horizontal.kernel, vertical.stride, horizontal.stride];
+        for &constant in [&[third, pixels, span(horizontal, pixels)][..], &sizes, last].concat().iter() {
+            constants.push(constant as u32);
+        }
+        constants
+    };
     let mut variants = Vec::new();
     for &pixels in pixel_counts {
-        let constants = vec![
-            target.workgroup_size(),
-            target.storage as u32,
-            activation.number,
-            kind_code(kind),
-            pixels as u32,
-            input_columns(pixels) as u32,
-            vertical.kernel as u32,
-            horizontal.kernel as u32,
-            vertical.stride as u32,
-            horizontal.stride as u32,
-            vertical.dilation as u32,
-            horizontal.dilation as u32,
-        ];
+        let dilations = [vertical.dilation, horizontal.dilation];
+        let constants = constants(target.workgroup_size() as usize, kind_code(kind), pixels, &dilations);
         variants.push(PipelineDesc { shader: shader!("depthwise_pool"), constants });
     }
-    Ok(Launch {
-        variants,
-        chosen,
-        arguments,
-        workgroups: threads(pixel_counts[chosen]).div_ceil(target.workgroup_size() as usize),
-        flops: 8 * result.layout.len() as u64 * (vertical.kernel * horizontal.kernel) as u64,
-    })
+    for tile in &tiles {
+        // A convolution's groups fix its channels.
+        let whole_quads = channels.is_multiple_of(VECTOR_WIDTH);
+        let last = [depthwise_tiles::fetch_quads(target), 0, 0, whole_quads.into()];
+        let constants = constants(depthwise_tiles::THREADS, tile.capacity, tile.group_pixels, &last);
+        variants.push(PipelineDesc { shader: shader!("depthwise_tiled"), constants });
+    }
+    let flops = 8 * result.layout.len() as u64 * (vertical.kernel * horizontal.kernel) as u64;
+    Ok(Launch { variants, chosen, arguments, workgroups, flops })
 }
 
-/// The shader's constant `KIND`.
-fn kind_code(kind: WindowKind) -> u32 {
+/// Estimates the time of `depthwise_pool.comp` from its instructions, in the unit of [`DepthwiseTile::cycles`].
+///
+/// [`DepthwiseTile::cycles`]: depthwise_tiles::DepthwiseTile::cycles
+fn untiled_cycles(target: &KernelTarget, window: [WindowAxis; 2], pixels: usize, threads: usize) -> f32 {
+    /// The threads whose instructions an SM issues in one cycle.
+    const SM_THREADS: usize = 128;
+    let [vertical, horizontal] = window;
+    let row = 14 * span(horizontal, pixels) + (7 + 4 * pixels) * horizontal.kernel;
+    let instructions = 120 + vertical.kernel * row + 50 * pixels;
+    instructions as f32 * (2 + threads.div_ceil(target.caps.sm_count as usize * SM_THREADS)) as f32
+}
+
+/// The constant `KIND` of `depthwise_pool.comp`.
+fn kind_code(kind: WindowKind) -> usize {
     match kind {
         WindowKind::Depthwise { .. } => 0,
         WindowKind::Pool(PoolKind::Max) => 1,

@@ -5,6 +5,7 @@
 
 mod codes;
 mod depthwise_pool;
+mod depthwise_tiles;
 mod flash_attention;
 mod launch;
 mod layer_norm;

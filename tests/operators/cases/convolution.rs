@@ -174,6 +174,10 @@ fn grouped(table: &mut Table) {
     layer(&[1, 48, 15, 14], &[48, 1, 3, 3]).strides(&[2, 2]).pad(1).add(table, "depthwise strided");
     layer(&[1, 24, 9, 11], &[24, 1, 5, 5]).strides(&[2, 1]).padding(SameUpper).add(table, "depthwise");
     layer(&[1, 16, 4, 5], &[16, 1, 7, 7]).pad(3).add(table, "depthwise");
+    layer(&[2, 36, 19, 31], &[36, 1, 7, 7]).pad(3).add(table, "depthwise in several tiles");
+    layer(&[1, 8, 37, 35], &[8, 1, 5, 5]).strides(&[2, 2]).pad(2).add(table, "depthwise strided in several tiles");
+    layer(&[1, 8, 12, 14], &[8, 1, 13, 13]).pad(6).add(table, "depthwise");
+    layer(&[1, 4, 3, 9], &[4, 1, 31, 31]).pad(15).add(table, "depthwise beyond shared memory");
     layer(&[1, 12, 9, 9], &[12, 1, 3, 3]).dilations(&[2, 2]).pad(2).add(table, "depthwise dilated");
     layer(&[2, 5, 6, 6], &[15, 1, 3, 3]).add(table, "depthwise with a multiplier");
     layer(&[1, 16, 6, 6], &[16, 1, 3, 3]).pad(1).with_weights_as_inputs().add(table, "depthwise");
@@ -183,6 +187,7 @@ fn other_ranks(table: &mut Table) {
     layer(&[2, 16, 65], &[24, 16, 5]).dilations(&[3]).pad(6).add(table, "1-D");
     layer(&[1, 1, 257], &[10, 1, 32]).strides(&[16]).add(table, "1-D");
     layer(&[2, 12, 30], &[12, 1, 3]).padding(pads(&[(2, 0)])).add(table, "1-D depthwise");
+    layer(&[1, 40, 250], &[40, 1, 31]).pad(15).add(table, "1-D depthwise");
     layer(&[2, 3, 4, 5, 6], &[5, 3, 3, 2, 3]).strides(&[2, 1, 2]).pad(1).add(table, "3-D").anywhere();
     layer(&[1, 9, 4, 4, 5], &[9, 1, 3, 3, 3]).padding(SameUpper).add(table, "3-D depthwise").anywhere();
 }
