@@ -1,6 +1,6 @@
 #version 450
-// An elementwise function of one to three strided operands. With `IDENTITY`, this kernel does every copy, transpose and
-// change of storage.
+// Computes an expression of up to four strided inputs, in registers. With no instructions, this kernel does every copy,
+// transpose and change of storage.
 
 #extension GL_GOOGLE_include_directive : require
 #include "include/memory.glsl"
@@ -8,8 +8,50 @@
 #include "include/integers.glsl"
 #include "include/strided.glsl"
 
-layout(constant_id = 3) const uint FUNCTION = IDENTITY;
-layout(constant_id = 4) const uint RESULT = AS_F32;
+const uint MAX_INPUTS = 4;
+const uint MAX_INSTRUCTIONS = 12;
+
+// The program ends at the first 0. From its lowest bit, an instruction holds: the function (8 bits), the result's type
+// (3), whether the first operand is a float (1), three registers (4 each), and the word of its first parameter (5).
+layout(constant_id = 3) const uint INSTRUCTION_0 = 0;
+layout(constant_id = 4) const uint INSTRUCTION_1 = 0;
+layout(constant_id = 5) const uint INSTRUCTION_2 = 0;
+layout(constant_id = 6) const uint INSTRUCTION_3 = 0;
+layout(constant_id = 7) const uint INSTRUCTION_4 = 0;
+layout(constant_id = 8) const uint INSTRUCTION_5 = 0;
+layout(constant_id = 9) const uint INSTRUCTION_6 = 0;
+layout(constant_id = 10) const uint INSTRUCTION_7 = 0;
+layout(constant_id = 11) const uint INSTRUCTION_8 = 0;
+layout(constant_id = 12) const uint INSTRUCTION_9 = 0;
+layout(constant_id = 13) const uint INSTRUCTION_10 = 0;
+layout(constant_id = 14) const uint INSTRUCTION_11 = 0;
+const uint INSTRUCTIONS = uint(INSTRUCTION_0 != 0) + uint(INSTRUCTION_1 != 0) + uint(INSTRUCTION_2 != 0) +
+    uint(INSTRUCTION_3 != 0) + uint(INSTRUCTION_4 != 0) + uint(INSTRUCTION_5 != 0) +
+    uint(INSTRUCTION_6 != 0) + uint(INSTRUCTION_7 != 0) + uint(INSTRUCTION_8 != 0) +
+    uint(INSTRUCTION_9 != 0) + uint(INSTRUCTION_10 != 0) + uint(INSTRUCTION_11 != 0);
+
+uint instruction_at(uint index) {
+    switch (index) {
+        case 0: return INSTRUCTION_0;
+        case 1: return INSTRUCTION_1;
+        case 2: return INSTRUCTION_2;
+        case 3: return INSTRUCTION_3;
+        case 4: return INSTRUCTION_4;
+        case 5: return INSTRUCTION_5;
+        case 6: return INSTRUCTION_6;
+        case 7: return INSTRUCTION_7;
+        case 8: return INSTRUCTION_8;
+        case 9: return INSTRUCTION_9;
+        case 10: return INSTRUCTION_10;
+        default: return INSTRUCTION_11;
+    }
+}
+
+// Four elements. A float has its bits in the lower word.
+struct Register {
+    uvec4 low;
+    uvec4 high;
+};
 
 const uint ADD = 64;
 const uint SUB = 65;
@@ -29,6 +71,7 @@ const uint OR = 78;
 const uint XOR = 79;
 const uint SELECT = 80;
 const uint CAST = 81;
+const uint SCALAR = 82;
 
 // Computes the remainder exactly, by long division: each step subtracts `b` times a power of two, without rounding.
 float remainder(float a, float b) {
@@ -61,11 +104,15 @@ float power(float a, float b) {
     return b != floor(b) ? NAN : fract(b * 0.5) != 0 ? -size : size;
 }
 
-float float_arithmetic(float a, float b) {
-    switch (FUNCTION) {
-        case ADD: return a + b;
-        case SUB: return a - b;
-        case MUL: return a * b;
+float float_arithmetic(uint function, float a, float b) {
+    // Each instruction rounds as its operator alone would: the compiler may neither contract nor reorder them.
+    precise float sum = a + b;
+    precise float difference = a - b;
+    precise float product = a * b;
+    switch (function) {
+        case ADD: return sum;
+        case SUB: return difference;
+        case MUL: return product;
         case DIV: return quotient(a, b);
         case REM: return remainder(a, b);
         case MOD: {
@@ -79,35 +126,32 @@ float float_arithmetic(float a, float b) {
     }
 }
 
-uvec4 on_floats(vec4 a, vec4 b) {
-    switch (FUNCTION) {
+uvec4 on_floats(uint function, uint type, vec4 a, vec4 b, vec2 parameters) {
+    switch (function) {
         case IS_NAN: return uvec4(is_nan(a));
         case EQUAL: return uvec4(equal(a, b));
         case LESS: return uvec4(lessThan(a, b));
         case LESS_OR_EQUAL: return uvec4(lessThanEqual(a, b));
         case CAST:
-            return RESULT == AS_BOOL ? uvec4(notEqual(floatBitsToUint(a) << 1, uvec4(0))) : floatBitsToUint(a);
+            return type == AS_BOOL ? uvec4(notEqual(floatBitsToUint(a) << 1, uvec4(0))) : floatBitsToUint(a);
     }
-    if (FUNCTION < ADD) {
-        vec2 parameters = uintBitsToFloat(arguments.extra);
-        return floatBitsToUint(apply_function(FUNCTION, a, parameters.x, parameters.y));
-    }
+    if (function < ADD) return floatBitsToUint(apply_function(function, a, parameters.x, parameters.y));
     [[unroll]] for (uint component = 0; component < 4; component++) {
-        a[component] = float_arithmetic(a[component], b[component]);
+        a[component] = float_arithmetic(function, a[component], b[component]);
     }
     return floatBitsToUint(a);
 }
 
-Long division(Long a, Long b) {
+Long division(uint function, Long a, Long b) {
     report_fault(bvec4(b == Long(0)), FAULT_DIVISION);
     Long rest;
     Long quotient = divide(a, b, rest);
-    if (FUNCTION == DIV) return quotient;
-    return FUNCTION == MOD && rest != Long(0) && is_negative(a ^ b) ? add(rest, b) : rest;
+    if (function == DIV) return quotient;
+    return function == MOD && rest != Long(0) && is_negative(a ^ b) ? add(rest, b) : rest;
 }
 
-Long on_integers(Long a, Long b) {
-    switch (FUNCTION) {
+Long on_integers(uint function, uint type, Long a, Long b) {
+    switch (function) {
         case ABS: return magnitude(a);
         case NEG: return negate_if(true, a);
         case SIGN: return to_long(is_negative(a) ? -1 : int(a != Long(0)));
@@ -119,7 +163,7 @@ Long on_integers(Long a, Long b) {
         case MUL: return multiply(a, b);
         case DIV:
         case REM:
-        case MOD: return division(a, b);
+        case MOD: return division(function, a, b);
         case MIN: return less(a, b) ? a : b;
         case MAX: return less(a, b) ? b : a;
         case EQUAL: return Long(a == b, 0);
@@ -129,46 +173,69 @@ Long on_integers(Long a, Long b) {
         case OR: return a | b;
         case XOR: return a ^ b;
         case CAST:
-            if (RESULT <= AS_F16) return Long(floatBitsToUint(to_float(a)), 0);
-            return RESULT == AS_BOOL ? Long(a != Long(0), 0) : a;
+            if (type <= AS_F16) return Long(floatBitsToUint(to_float(a)), 0);
+            return type == AS_BOOL ? Long(a != Long(0), 0) : a;
         default: return a;
     }
 }
 
+uint type_of(uint instruction) {
+    return instruction >> 8 & 7;
+}
+
+Register execute(uint instruction, Register a, Register b, Register c) {
+    uint function = instruction & 0xff;
+    uint type = type_of(instruction);
+    bool reads_floats = (instruction >> 11 & 1) != 0;
+    uint word = instruction >> 24;
+    uvec2 parameters = uvec2(arguments.words[word], arguments.words[min(word + 1, 27)]);
+    if (function == SCALAR) {
+        Long scalar = type == AS_I64 ? parameters : to_long(int(parameters.x));
+        return Register(scalar.xxxx, scalar.yyyy);
+    }
+    if (function == SELECT) {
+        bvec4 chooses_first = notEqual(a.low, uvec4(0));
+        return Register(mix(c.low, b.low, chooses_first), mix(c.high, b.high, chooses_first));
+    }
+    bool makes_integers = function == CAST && type > AS_F16 && type != AS_BOOL;
+    if (reads_floats && !makes_integers) {
+        vec4 x = uintBitsToFloat(a.low);
+        return Register(on_floats(function, type, x, uintBitsToFloat(b.low), uintBitsToFloat(parameters)), uvec4(0));
+    }
+    Register result;
+    [[unroll]] for (uint component = 0; component < 4; component++) {
+        Long x = Long(a.low[component], a.high[component]);
+        Long y = Long(b.low[component], b.high[component]);
+        x = reads_floats ? from_float(uintBitsToFloat(x.x), type == AS_I64) : on_integers(function, type, x, y);
+        x = wrap(type, x);
+        result.low[component] = x.x;
+        result.high[component] = x.y;
+    }
+    return result;
+}
+
 void main() {
     if (!locate_elements()) return;
-    uvec4 lows[4];
-    uvec4 highs[4];
-    [[unroll]] for (uint i = 1; i < OPERANDS; i++) lows[i] = fetch_quad(storage_of(i), quad_of(i));
+    Register registers[MAX_INPUTS + MAX_INSTRUCTIONS];
+    [[unroll]] for (uint i = 1; i < OPERANDS; i++) registers[i - 1].low = fetch_quad(storage_of(i), quad_of(i));
     [[unroll]] for (uint i = 1; i < OPERANDS; i++) {
-        lows[i] = decode(storage_of(i), lows[i]);
-        highs[i] = load_highs(storage_of(i), quad_of(i), lows[i]);
+        uvec4 low = decode(storage_of(i), registers[i - 1].low);
+        registers[i - 1] = Register(low, load_highs(storage_of(i), quad_of(i), low));
     }
-    const uint LAST = OPERANDS - 1;
-    const bool MAKES_INTEGERS = FUNCTION == CAST && RESULT > AS_F16 && RESULT != AS_BOOL;
-    uvec4 low;
-    uvec4 high = uvec4(0);
-    if (FUNCTION == SELECT) {
-        bvec4 chooses_first = notEqual(lows[1], uvec4(0));
-        low = mix(lows[LAST], lows[2], chooses_first);
-        high = mix(highs[LAST], highs[2], chooses_first);
-    } else if (is_float(storage_of(1)) && !MAKES_INTEGERS) {
-        low = on_floats(uintBitsToFloat(lows[1]), uintBitsToFloat(lows[LAST]));
-    } else {
-        [[unroll]] for (uint component = 0; component < 4; component++) {
-            Long a = Long(lows[1][component], highs[1][component]);
-            Long b = Long(lows[LAST][component], highs[LAST][component]);
-            Long x = is_float(storage_of(1)) ? from_float(uintBitsToFloat(a.x), RESULT == AS_I64) : on_integers(a, b);
-            x = wrap(RESULT, x);
-            low[component] = x.x;
-            high[component] = x.y;
-        }
+    Register result = registers[0];
+    uint type = AS_F32;
+    [[unroll]] for (uint index = 0; index < INSTRUCTIONS; index++) {
+        uint instruction = instruction_at(index);
+        uvec3 operands = uvec3(instruction) >> uvec3(12, 16, 20) & 15;
+        result = execute(instruction, registers[operands.x], registers[operands.y], registers[operands.z]);
+        registers[MAX_INPUTS + index] = result;
+        type = type_of(instruction);
     }
     // An explicit cast to f16 in the model overflows to infinity, so only AS_F32 results may saturate.
-    if (RESULT == AS_F32) {
-        store_floats(storage_of(0), quad_of(0), uintBitsToFloat(low));
+    if (is_float(storage_of(0)) && type == AS_F32) {
+        store_floats(storage_of(0), quad_of(0), uintBitsToFloat(result.low));
     } else {
-        store_longs(storage_of(0), quad_of(0), low, high);
+        store_longs(storage_of(0), quad_of(0), result.low, result.high);
     }
     report_saturation();
 }

@@ -1,21 +1,24 @@
 // Indexing for operands that have one shape but different strides. A thread takes four elements of the innermost axis.
 //
-// Operand 0 is the result. With fewer operands, more axes fit in the push constants.
+// Operand 0 is the result. Operands with equal strides share a column of the axis table, and a dense one needs none.
 
 layout(constant_id = 1) const uint OPERANDS = 2;
 // The storage of each operand, in four bits.
 layout(constant_id = 2) const uint STORAGES = 0;
-const uint RANK = OPERANDS == 2 ? 8 : OPERANDS == 3 ? 5 : 4;
 
 layout(push_constant) uniform Arguments {
     uint first_workgroup;
-    // A bit for each operand that allows wide accesses.
-    uint aligned;
+    // From bit 0, a bit for each operand that allows wide accesses. From bit 8, three bits for each operand's column,
+    // or 0 if it is dense. From bit 24, the number of columns of strides. From bit 28, the number of axes.
+    uint flags;
     // Either an address for reporting faults or two parameters, depending on the kernel.
     uvec2 extra;
-    // The operands' addresses, then for each axis from the innermost its size and the operands' strides.
+    // The operands' addresses, then for each axis from the innermost its size and its strides. The last words may hold
+    // the kernel's parameters.
     uint words[28];
 } arguments;
+
+const uint FIRST_AXIS_WORD = 2 * OPERANDS;
 
 uint positions[OPERANDS];
 uint live_components;
@@ -24,32 +27,49 @@ uint storage_of(uint operand) {
     return (STORAGES >> (4 * operand)) & 15;
 }
 
-uint axis_word(uint axis, uint word) {
-    return arguments.words[2 * OPERANDS + axis * (OPERANDS + 1) + word];
+uint column_of(uint operand) {
+    return arguments.flags >> (8 + 3 * operand) & 7;
+}
+
+uint innermost_stride(uint operand) {
+    return column_of(operand) == 0 ? 1 : arguments.words[FIRST_AXIS_WORD + column_of(operand)];
 }
 
 // Finds this thread's elements. Returns false if the thread has none.
 bool locate_elements() {
-    uint rest = (arguments.first_workgroup + gl_WorkGroupID.x) * THREADS + gl_LocalInvocationIndex;
-    [[unroll]] for (uint operand = 0; operand < OPERANDS; operand++) positions[operand] = 0;
-    [[unroll]] for (uint axis = 0; axis < RANK; axis++) {
-        uint size = axis_word(axis, 0);
-        if (axis > 0 && size == 1) break;
-        uint steps = axis == 0 ? CEIL_DIV(size, 4) : size;
-        uint position_on_axis = rest % steps * (axis == 0 ? 4 : 1);
-        rest /= steps;
-        if (axis == 0) live_components = min(size - position_on_axis, 4);
+    uint thread = (arguments.first_workgroup + gl_WorkGroupID.x) * THREADS + gl_LocalInvocationIndex;
+    uint rank = arguments.flags >> 28;
+    uint row_length = arguments.words[FIRST_AXIS_WORD];
+    uint row_quads = CEIL_DIV(row_length, 4);
+    // Divisions are slow, and the outermost axis needs none.
+    uint row = 0;
+    if (rank > 1) row = thread / row_quads;
+    uint start = (thread - row * row_quads) * 4;
+    bool is_inside = start < row_length;
+    live_components = min(row_length - start, 4);
+    [[unroll]] for (uint operand = 0; operand < OPERANDS; operand++) {
+        positions[operand] = start * innermost_stride(operand) + (column_of(operand) == 0 ? row * row_length : 0);
+    }
+    uint word = FIRST_AXIS_WORD;
+    [[dont_unroll]] for (uint axis = 1; axis < rank; axis++) {
+        word += 1 + (arguments.flags >> 24 & 7);
+        uint size = arguments.words[word];
+        uint outer = 0;
+        if (axis + 1 < rank) outer = row / size;
+        uint index = row - outer * size;
+        row = outer;
+        is_inside = index < size;
         [[unroll]] for (uint operand = 0; operand < OPERANDS; operand++) {
-            positions[operand] += position_on_axis * axis_word(axis, 1 + operand);
+            positions[operand] += (column_of(operand) == 0 ? 0 : index) * arguments.words[word + column_of(operand)];
         }
     }
-    return rest == 0;
+    return is_inside;
 }
 
 Quad quad_of(uint operand) {
     Address base = Address(arguments.words[2 * operand], arguments.words[2 * operand + 1]);
-    return Quad(base, positions[operand], axis_word(0, 1 + operand), live_components,
-                (arguments.aligned >> operand & 1) != 0);
+    return Quad(base, positions[operand], innermost_stride(operand), live_components,
+                (arguments.flags >> operand & 1) != 0);
 }
 
 // Loads this thread's elements of `operand` as `storage`, each displaced by its own entry of `shifts`.

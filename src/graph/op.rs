@@ -143,6 +143,11 @@ impl Op {
         }
     }
 
+    /// Returns true if each element of the output depends only on the inputs' elements at its position.
+    pub fn is_elementwise(&self) -> bool {
+        matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast(_))
+    }
+
     /// Returns true if the operator only picks or rearranges the elements of its inputs.
     pub fn is_data_movement(&self) -> bool {
         use Op::*;

@@ -55,7 +55,7 @@ pub fn merge_reshapes(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> 
 
 /// Arithmetic on constants, one of which has been broadcast to a request's shape, is done before the broadcast.
 pub fn expand_last(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
-    if !matches!(node.op, Op::Unary(_) | Op::Binary(_) | Op::Select | Op::Cast(_)) {
+    if !node.op.is_elementwise() {
         return None;
     }
     let mut inputs: Vec<_> = node.inputs.iter().flatten().copied().collect_small();

@@ -24,6 +24,8 @@ pub struct BufferDecl {
     writers: Vec<usize>,
     /// Set if the first writer fills the whole buffer, and later ones overwrite parts of it.
     pub starts_with_fill: bool,
+    /// Set if a step overwrites what another has written to the buffer, or reads the buffer as it writes it.
+    pub is_overwritten: bool,
 }
 
 /// A step that has not been scheduled yet.
@@ -32,6 +34,8 @@ pub struct PendingStep {
     pub segment: usize,
     /// The earlier steps whose results this one reads or overwrites.
     pub dependencies: Vec<usize>,
+    /// Set if the step need not run. Whatever depends on it then depends on its dependencies.
+    pub is_dropped: bool,
 }
 
 /// The parts of a plan under construction. Nodes add to it through a [`NodeBuilder`](super::node_builder::NodeBuilder).
@@ -51,7 +55,13 @@ pub struct PlanBuilder {
 
 impl PlanBuilder {
     pub fn add_buffer(&mut self, source: BufferSource, storage: Storage, layout: Layout) -> View {
-        self.buffers.push(BufferDecl { source, segment: 0, writers: Vec::new(), starts_with_fill: false });
+        self.buffers.push(BufferDecl {
+            source,
+            segment: 0,
+            writers: Vec::new(),
+            starts_with_fill: false,
+            is_overwritten: false,
+        });
         View { buffer: self.buffers.len() - 1, storage, layout }
     }
 
@@ -68,6 +78,7 @@ impl PlanBuilder {
         }
 
         let written = &mut self.buffers[step.result.buffer];
+        written.is_overwritten |= written.starts_with_fill || reads_own_buffer;
         if written.starts_with_fill {
             let fill = written.writers[0];
             dependencies.push(fill);
@@ -81,7 +92,7 @@ impl PlanBuilder {
             written.starts_with_fill = false;
         }
         written.writers.push(self.steps.len());
-        self.steps.push(PendingStep { step, segment, dependencies });
+        self.steps.push(PendingStep { step, segment, dependencies, is_dropped: false });
     }
 
     /// The weight that `view` is part of, if any.

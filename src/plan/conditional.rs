@@ -5,9 +5,9 @@
 
 use std::mem::replace;
 
+use super::expression::ElementwiseOp;
 use super::node_builder::{NodeBuilder, NodeContext};
 use super::scope::{GraphScope, PlannedValue};
-use super::step::ElementwiseOp;
 use super::walk::GraphWalker;
 use crate::collections::CollectSmall;
 use crate::error::{ErrorKind, Result, bail, ensure};
@@ -43,7 +43,7 @@ impl<'a> GraphWalker<'a> {
 
     /// Returns the outputs of `branch`.
     fn plan_branch(&mut self, branch: &'a Graph, captures: &[PlannedValue]) -> Result<Vec<PlannedValue>> {
-        let mut inner = GraphScope::new(branch, true);
+        let mut inner = GraphScope::new(branch, self.config, true);
         for (port, capture) in branch.inputs().iter().zip(captures) {
             inner.values[port.value.0] = capture.clone();
         }

@@ -1,34 +1,42 @@
 //! Turns a graph and concrete input shapes into kernel launches, memory offsets and barriers.
 //!
-//! `walk` visits each node, and `lower` turns it into steps. `schedule` then places the barriers, and `memory` assigns
-//! offsets. Shape arithmetic is folded away, and transposes, slices and most reshapes become strides. A node with no
-//! kernel, or with a shape that depends on data, runs on the CPU between two segments on the device.
+//! `walk` visits each node, and `lower` turns it into steps, which `chain` and `copy_elision` make fewer. `schedule` then
+//! places the barriers, and `memory` assigns offsets. Shape arithmetic is folded away, and transposes, slices and most
+//! reshapes become strides. A node with no kernel, or with a shape that depends on data, runs on the CPU between two
+//! segments on the device.
 //!
 //! A plan is plain data: it holds no device memory, and making one needs no device.
 
 mod axes;
 mod builder;
+mod chain;
 mod conditional;
 mod config;
+mod copy_elision;
 mod execution_plan;
+mod expression;
 mod lower;
 mod memory;
 mod mma_layout;
 mod narrow_io;
 mod node_builder;
 mod relayout;
+mod remap;
 mod schedule;
 mod scope;
 mod step;
 mod transfers;
+mod value_uses;
 mod view;
 mod walk;
 mod weight;
 
+pub use axes::{AxisTable, STRIDED_WORDS};
 pub use config::{Narrowing, PlanConfig};
 pub use execution_plan::{ALIGNMENT, Plan, PlanBuffer, Region, Segment, UPLOAD_HEADER};
+pub use expression::{ElementwiseOp, Expression};
 pub use mma_layout::MmaLayout;
-pub use step::{ElementwiseOp, FusedNorm, Gemm, Kernel, RecurrentPasses, Step, WindowKind};
+pub use step::{FusedNorm, Gemm, Kernel, RecurrentPasses, Step, WindowKind};
 pub use view::{Storage, View};
 pub use walk::plan;
 pub use weight::{Piece, Weight};

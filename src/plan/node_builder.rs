@@ -5,12 +5,12 @@ use std::sync::Arc;
 use super::builder::{BufferSource, PlanBuilder};
 use super::config::PlanConfig;
 use super::execution_plan::Region;
-use super::step::{ElementwiseOp, Kernel, Step};
+use super::step::{Kernel, Step};
 use super::view::{Storage, View};
 use super::weight::Weight;
 use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
-use crate::graph::{Binary, ValueId};
+use crate::graph::ValueId;
 use crate::tensor::{Dims, Layout, Tensor, element_count};
 
 /// Kernels count a buffer's bytes in 31 bits.
@@ -94,7 +94,7 @@ impl<'a> NodeBuilder<'a> {
 
     pub fn emit(&mut self, kernel: Kernel, result: View, inputs: Vec<Option<View>>) -> Result<()> {
         let mut error_word = None;
-        if can_report_error(&kernel, &result, &inputs) {
+        if can_report_error(&kernel, &inputs) {
             error_word = Some(self.reserve(Region::Download, Storage::I32, Layout::dense(&[]))?);
             self.plan.fallible_steps += 1;
         }
@@ -156,13 +156,12 @@ impl<'a> NodeBuilder<'a> {
 }
 
 /// Returns whether a request's data can be wrong in a way that only the kernel sees.
-fn can_report_error(kernel: &Kernel, result: &View, inputs: &[Option<View>]) -> bool {
-    use Binary::{Div, Mod, Rem};
-    match *kernel {
+fn can_report_error(kernel: &Kernel, inputs: &[Option<View>]) -> bool {
+    match kernel {
         Kernel::Gather => true,
         // The sequence lengths are a recurrent kernel's only integer input.
         Kernel::Recurrent(_) => inputs.iter().flatten().any(|input| !input.storage.is_float()),
-        Kernel::Elementwise(ElementwiseOp::Binary(Div | Rem | Mod), _) => !result.storage.is_float(),
+        Kernel::Elementwise(expression) => expression.can_fail(),
         _ => false,
     }
 }

@@ -6,8 +6,9 @@
 use super::axes::{merge_axes, too_many_axes};
 use super::builder::BufferSource;
 use super::execution_plan::Region;
+use super::expression::Expression;
 use super::node_builder::NodeBuilder;
-use super::step::{ElementwiseOp, Kernel};
+use super::step::Kernel;
 use super::view::{Storage, View};
 use super::weight::{Piece, Weight};
 use crate::error::{Result, error};
@@ -19,8 +20,8 @@ impl NodeBuilder<'_> {
         let from = self.broadcast(from, to.shape())?;
         // Threads follow the memory order of the side that may be across the PCIe bus.
         let order = if self.plan.is_uploaded(&from) { from.layout.order() } else { to.layout.order() };
-        let merged = merge_axes(&[to, &from], &order).ok_or_else(too_many_axes)?;
-        self.emit_strided(Kernel::Elementwise(ElementwiseOp::Copy, to.storage.computed_as()), merged)
+        let merged = merge_axes(&[to, &from], &order, 0).ok_or_else(too_many_axes)?;
+        self.emit_strided(Kernel::Elementwise(Expression::default()), merged)
     }
 
     /// Broadcasts `view` to `shape`. If that repeats an element of an upload, the upload is first copied to the device.

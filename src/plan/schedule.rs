@@ -9,13 +9,21 @@ use super::builder::PendingStep;
 use super::execution_plan::Segment;
 use crate::collections::CollectSmall;
 
-/// Fills in each segment's steps, leaving out those that no download depends on.
+/// Marks the steps that no download depends on as dropped.
+pub fn drop_unused(steps: &mut [PendingStep], segments: &[Segment]) {
+    let heights = heights(steps, segments);
+    for (pending, height) in steps.iter_mut().zip(heights) {
+        pending.is_dropped = height.is_none();
+    }
+}
+
+/// Fills in each segment's steps, leaving out the dropped ones.
 pub fn order(steps: Vec<PendingStep>, segments: &mut [Segment]) {
     let heights = heights(&steps, segments);
     // For each segment, its steps by height.
     let mut levels = vec![Vec::new(); segments.len()];
     for (pending, height) in steps.into_iter().zip(heights) {
-        let Some(height) = height else { continue };
+        let (Some(height), false) = (height, pending.is_dropped) else { continue };
         let by_height = &mut levels[pending.segment];
         by_height.resize_with(by_height.len().max(height + 1), Vec::new);
         by_height[height].push(pending.step);
@@ -42,8 +50,9 @@ fn heights(steps: &[PendingStep], segments: &[Segment]) -> Vec<Option<usize>> {
         steps.iter().map(|pending| downloads.contains(&pending.step.result.buffer).then_some(0)).collect_small();
     for (index, pending) in steps.iter().enumerate().rev() {
         let Some(height) = heights[index] else { continue };
+        let above = height + usize::from(!pending.is_dropped);
         for &dependency in &pending.dependencies {
-            let least = if steps[dependency].segment == pending.segment { height + 1 } else { 0 };
+            let least = if steps[dependency].segment == pending.segment { above } else { 0 };
             heights[dependency] = heights[dependency].max(Some(least));
         }
     }

@@ -1,13 +1,17 @@
 //! The planner's knowledge of each value of the graph, or of the `If` branch, that it is walking.
 
+use super::chain::Chain;
+use super::config::PlanConfig;
+use super::value_uses::{ValueUse, find_uses};
 use super::view::View;
 use crate::collections::CollectSmall;
 use crate::graph::{Fact, Graph, Op, ValueId};
 
 pub struct GraphScope<'a> {
     pub graph: &'a Graph,
-    /// Indexed by [`ValueId`], as `decides_shapes` is.
+    /// Indexed by [`ValueId`], as `uses` and `decides_shapes` are.
     pub values: Vec<PlannedValue>,
+    pub uses: Vec<ValueUse>,
     /// Set for the values whose contents decide some node's output shape, directly or not.
     pub decides_shapes: Vec<bool>,
     /// Set inside an `If`. The CPU runs a whole `If` or none of it, so no single node of a branch can fall back.
@@ -20,6 +24,8 @@ pub struct PlannedValue {
     pub fact: Fact,
     /// The value's place on the device, once it has one.
     pub view: Option<View>,
+    /// Set if the elementwise kernel that reads the value can compute it instead.
+    pub chain: Option<Box<Chain>>,
     pub on_host: Option<OnHost>,
     /// The value's id in the outermost graph, if it is one of that graph's constants.
     pub weight: Option<ValueId>,
@@ -34,19 +40,19 @@ pub enum OnHost {
 }
 
 impl<'a> GraphScope<'a> {
-    pub fn new(graph: &'a Graph, is_branch: bool) -> Self {
+    pub fn new(graph: &'a Graph, config: PlanConfig, is_branch: bool) -> Self {
         let value = |(index, fact): (usize, &Fact)| {
             let weight = (!is_branch && fact.constant().is_some()).then_some(ValueId(index));
             PlannedValue { weight, ..PlannedValue::new(fact.clone(), None) }
         };
         let values = graph.facts().iter().enumerate().map(value).collect_small();
-        Self { graph, values, decides_shapes: find_shape_deciders(graph), is_branch }
+        Self { graph, values, uses: find_uses(graph, config), decides_shapes: find_shape_deciders(graph), is_branch }
     }
 }
 
 impl PlannedValue {
     pub fn new(fact: Fact, view: Option<View>) -> Self {
-        Self { fact, view, on_host: None, weight: None }
+        Self { fact, view, chain: None, on_host: None, weight: None }
     }
 }
 

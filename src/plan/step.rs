@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use super::expression::Expression;
 use super::view::View;
-use crate::graph::{Binary, Cell, PoolKind, Reduction, Unary, WindowAxis};
+use crate::graph::{Cell, PoolKind, Reduction, Unary, WindowAxis};
 use crate::tensor::DType;
 
 #[derive(Clone, Debug)]
@@ -20,15 +21,21 @@ pub struct Step {
     pub barrier: bool,
 }
 
+impl Step {
+    /// Operand 0 is the result, and the inputs follow.
+    pub fn operand(&self, index: usize) -> Option<&View> {
+        index.checked_sub(1).map_or(Some(&self.result), |input| self.inputs.get(input)?.as_ref())
+    }
+}
+
 /// The kinds of kernel. Each variant lists its operands, the result first, and `?` marks an optional one.
 ///
 /// In an operand marked "rows" (aligned rows), the last axis is contiguous, each row starts at a multiple of the vector
 /// width, and the storage is that of the node's [`PlanConfig`](super::PlanConfig).
 #[derive(Clone, Debug, PartialEq)]
 pub enum Kernel {
-    /// All operands have one shape, of at most [`Kernel::strided_rank`] axes. The `DType` is the result's type in the
-    /// graph.
-    Elementwise(ElementwiseOp, DType),
+    /// All operands have one shape, whose axes fit in an [`AxisTable`](super::AxisTable).
+    Elementwise(Expression),
     /// Dense `F32` `result`, `I64` `seed []`.
     Random,
     /// `result [...], x [..., size], indices [...]`.
@@ -73,12 +80,17 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    /// The number of axes that fit in the push constants of a strided kernel. `operands` includes the result.
-    pub fn strided_rank(operands: usize) -> usize {
-        match operands {
-            ..=2 => 8,
-            3 => 5,
-            _ => 4,
+    pub fn is_copy(&self) -> bool {
+        matches!(self, Self::Elementwise(expression) if expression.is_copy())
+    }
+
+    /// The push constants that a strided kernel takes for itself, out of those that could hold its axes.
+    pub fn parameter_words(&self) -> usize {
+        match self {
+            Self::Elementwise(expression) => expression.parameter_words(),
+            // These are the size and the stride of the indexed axis.
+            Self::Gather => 2,
+            _ => 0,
         }
     }
 }
@@ -126,15 +138,6 @@ impl RecurrentPasses {
     pub const MAX_WORKGROUP_HIDDEN: usize = 128;
     /// The largest state that fits any device's shared memory.
     pub const MAX_HIDDEN: usize = 2048;
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum ElementwiseOp {
-    Copy,
-    Cast,
-    Unary(Unary),
-    Binary(Binary),
-    Select,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

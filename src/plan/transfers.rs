@@ -22,7 +22,7 @@ impl GraphWalker<'_> {
     }
 
     pub(super) fn bring_to_device(&mut self, cx: &NodeContext, value: ValueId) -> Result<View> {
-        let planned @ PlannedValue { fact, view, on_host, weight } = &self.scope.values[value.0];
+        let planned @ PlannedValue { fact, view, on_host, weight, .. } = &self.scope.values[value.0];
         let view = match (view, fact.constant()) {
             (Some(view), _) => return Ok(view.clone()),
             // A weight's view is not remembered, because each reader gets the storage that its own precision allows.

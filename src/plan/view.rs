@@ -41,15 +41,6 @@ impl Storage {
         }
     }
 
-    /// The type in which kernels compute with these elements.
-    pub fn computed_as(self) -> DType {
-        match self {
-            Self::F32 | Self::F16 | Self::BF16 => DType::F32,
-            Self::I32 | Self::U8 => DType::I32,
-            Self::I64 => DType::I64,
-        }
-    }
-
     pub fn is_float(self) -> bool {
         matches!(self, Self::F32 | Self::F16 | Self::BF16)
     }

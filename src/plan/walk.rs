@@ -7,7 +7,7 @@ use super::lower::{NodeInput, lower};
 use super::node_builder::{NodeBuilder, NodeContext};
 use super::scope::{GraphScope, OnHost};
 use super::view::View;
-use super::{memory, narrow_io, schedule};
+use super::{copy_elision, memory, narrow_io, schedule};
 use crate::collections::CollectSmall;
 use crate::collections::sort;
 use crate::error::{ErrorKind, Result, ensure, error};
@@ -17,7 +17,7 @@ use crate::tensor::Tensor;
 /// Plans `graph` for inputs of `shapes`, which are in the order of the graph's inputs.
 pub fn plan(graph: &Graph, shapes: &[Vec<usize>], config: PlanConfig, evaluate: Evaluator) -> Result<Plan> {
     let mut walker = GraphWalker {
-        scope: GraphScope::new(graph, false),
+        scope: GraphScope::new(graph, config, false),
         builder: PlanBuilder::default(),
         plan: Plan::default(),
         host_constants: Vec::new(),
@@ -39,14 +39,14 @@ pub fn plan(graph: &Graph, shapes: &[Vec<usize>], config: PlanConfig, evaluate: 
     walker.finish()
 }
 
-/// The state of one planning pass. `transfers` and `conditional` add further methods.
+/// The state of one planning pass. `chain`, `transfers` and `conditional` add further methods.
 pub(super) struct GraphWalker<'a> {
     pub scope: GraphScope<'a>,
     pub builder: PlanBuilder,
     pub plan: Plan,
     /// The values known while planning that the host needs during a run. A value may be listed twice.
     pub host_constants: Vec<ValueId>,
-    config: PlanConfig,
+    pub config: PlanConfig,
     evaluate: Evaluator<'a>,
     symbols: Symbols,
     /// The size of the constant-folded tensors, all of which stay alive until the plan is finished.
@@ -141,7 +141,8 @@ impl<'a> GraphWalker<'a> {
         }
         let output = &self.scope.values[node.outputs[0].0].fact;
         let shape = output.sizes().unwrap_or_default();
-        let views = lower(&mut NodeBuilder::new(&mut self.builder, cx), &node.op, &inputs, output.dtype, &shape)?;
+        let mut views = lower(&mut NodeBuilder::new(&mut self.builder, cx), &node.op, &inputs, output.dtype, &shape)?;
+        views[0] = self.extend_chain(cx, node, &mut inputs, views[0].clone())?;
         for (output, view) in node.outputs.iter().zip(views) {
             self.scope.values[output.0].view = Some(view);
         }
@@ -166,8 +167,11 @@ impl<'a> GraphWalker<'a> {
                 plan.known.push((value, tensor.decoded()?));
             }
         }
-        schedule::order(builder.steps, &mut plan.segments);
-        narrow_io::narrow_transfers(&mut plan.segments, config.narrowing);
+        let mut steps = builder.steps;
+        schedule::drop_unused(&mut steps, &plan.segments);
+        narrow_io::narrow_transfers(&mut steps, &mut plan.segments, config.narrowing);
+        copy_elision::elide_copies(&mut steps, &builder.buffers, config.vector_width);
+        schedule::order(steps, &mut plan.segments);
         memory::place(builder.buffers, config, &mut plan)?;
 
         let is_needed = |view: &View| plan.buffers[view.buffer].is_some();

@@ -26,6 +26,8 @@ pub struct Case {
     pub fails: bool,
     /// The expected values of the first output in the first round, repeated to fill it.
     pub known: Option<Vec<f64>>,
+    /// The number of steps in every GPU plan for the first round.
+    pub steps: Option<usize>,
     build: Box<dyn Fn(&mut Builder) -> ValueId>,
 }
 
@@ -47,6 +49,11 @@ impl Case {
 
     pub fn giving(&mut self, values: &[f64]) -> &mut Self {
         self.known = Some(values.to_vec());
+        self
+    }
+
+    pub fn in_steps(&mut self, steps: usize) -> &mut Self {
+        self.steps = Some(steps);
         self
     }
 
@@ -77,6 +84,7 @@ impl Table {
             placement: Placement::WhollyOnGpu,
             fails: false,
             known: None,
+            steps: None,
             build: Box::new(build),
         });
         self.0.last_mut().unwrap()

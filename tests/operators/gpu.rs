@@ -5,7 +5,7 @@ use std::sync::Arc;
 use test_macros::test_needing;
 use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, IoSlot, TestOverrides};
 use vkserve::testing::cpu::CpuPool;
-use vkserve::testing::graph::{Cell, Direction, Graph, Op, Recurrence, Unary, ValueId};
+use vkserve::testing::graph::{Binary, Cell, Direction, Graph, Op, Recurrence, Unary, ValueId};
 use vkserve::testing::optimize::optimize;
 use vkserve::{DType, ErrorKind, Precision, Tensor, f16};
 
@@ -60,8 +60,8 @@ fn a_norm_is_fused_into_a_small_matmul_but_not_a_large_one_and_neither_costs_a_c
         runner.plan(IoSlot::default(), &[vec![rows, 8]]).unwrap();
         runner.status().dispatches
     });
-    // Both counts include the copy of the input and the copy of the output.
-    assert_eq!(dispatches, [4, 5]);
+    // Both counts include the copy of the input. Only the large output is copied.
+    assert_eq!(dispatches, [3, 5]);
     assert_eq!((device.status().pipelines, runner.packed_model().chunks().len()), loaded);
 }
 
@@ -126,6 +126,39 @@ fn an_i64_at_or_beside_a_tie_becomes_the_nearest_f32() {
     });
     let outputs = on_both(&graph, &rounds[0]);
     assert_eq!(outputs, [[nearest.clone()], [nearest]]);
+}
+
+#[test_needing(vulkan)]
+fn each_instruction_of_a_fused_chain_rounds_on_its_own() {
+    let (graph, rounds) = build(|g| {
+        let x = g.listed(&[4], &[0.25_f32, 1.75, -2.5, 3.0]);
+        let shift = g.scalar(12_582_912.0_f32);
+        let shifted = g.binary(Binary::Add, x, shift);
+        g.binary(Binary::Sub, shifted, shift)
+    });
+    let whole = Tensor::vector(vec![0.0_f32, 2.0, -2.0, 3.0]);
+    assert_eq!(on_both(&graph, &rounds[0]), [[whole.clone()], [whole]]);
+}
+
+#[test_needing(vulkan)]
+fn a_fused_chain_costs_no_compile_at_any_shape() {
+    let device = Target::PortableF32.open(Diagnostics::new(TestOverrides::default(), false));
+    let (graph, _) = build(|g| {
+        let x = g.varying([&[1, 2, 6], &[2, 3, 6]]);
+        let bias = g.constant(&[6]);
+        let x = g.binary(Binary::Add, x, bias);
+        let x = g.transpose(x, &[1, 0, 2]);
+        let x = g.reshape(x, &[-1, 3]);
+        let [first, last] = [[0, 1, 1], [-1, i64::MAX, 1]].map(|range| g.slice(x, 0, range));
+        let ends = g.binary(Binary::Mul, first, last);
+        g.binary(Binary::Sub, x, ends)
+    });
+    let mut runner = device.clone().load(graph, Precision::F32).unwrap();
+    let pipelines = device.status().pipelines;
+    for shape in [[1, 1, 6], [1, 9, 6], [5, 1, 6], [4, 7, 6]] {
+        runner.plan(IoSlot::default(), &[shape.to_vec()]).unwrap();
+    }
+    assert_eq!(device.status().pipelines, pipelines);
 }
 
 #[test_needing(vulkan)]

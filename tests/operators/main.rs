@@ -102,6 +102,7 @@ families!(
     resampling,
     attention,
     chains,
+    fusion,
     numbers,
     wide_integers,
     doubles,

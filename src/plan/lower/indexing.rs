@@ -101,7 +101,8 @@ impl NodeBuilder<'_> {
         for table in tables {
             views.push(self.broadcast(table, &shape)?);
         }
-        let mut merged = merge_axes(&views.iter().collect_small::<Vec<_>>(), order).ok_or_else(too_many_axes)?;
+        let merged = merge_axes(&views.iter().collect_small::<Vec<_>>(), order, kernel.parameter_words());
+        let mut merged = merged.ok_or_else(too_many_axes)?;
         let append_axis = |view: &mut View, size: usize, stride: usize| {
             view.layout.shape.push(size);
             view.layout.strides.push(stride);

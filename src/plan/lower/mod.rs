@@ -16,13 +16,15 @@ mod rows;
 mod scatter;
 mod views;
 
+use super::expression::ElementwiseOp;
 use super::node_builder::NodeBuilder;
-use super::step::{ElementwiseOp, Kernel};
+use super::step::Kernel;
 use super::view::View;
 use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Op, pad_amounts, reduced_axes, resolve_axes, resolve_axis, slice_ranges};
 use crate::tensor::{DType, Dims, Tensor, element_count};
+pub use elementwise::elementwise_function;
 use matmul::GemmEpilogue;
 use recurrent::OptionalInputs;
 

@@ -29,13 +29,15 @@ impl NodeBuilder<'_> {
 
     /// There must be at least one part, and none may be empty.
     pub(super) fn concat(&mut self, parts: &[&View], axis: usize, shape: &[usize]) -> Result<View> {
-        let largest = parts.iter().copied().rev().max_by_key(|part| part.layout.len()).unwrap_or(parts[0]);
-        if parts.len() == 1 {
+        let storage = self.storage_for_copies(parts);
+        let parts = join_neighbours(parts, axis);
+        let largest = parts.iter().rev().max_by_key(|part| part.layout.len()).unwrap_or(&parts[0]);
+        if parts.len() == 1 && largest.storage == storage {
             return Ok(largest.clone());
         }
-        let result = self.activation_like(self.storage_for_copies(parts), shape, largest)?;
+        let result = self.activation_like(storage, shape, largest)?;
         let mut start = 0;
-        for part in parts {
+        for part in &parts {
             self.copy(part, &result.slice(axis, start, part.shape()[axis]))?;
             start += part.shape()[axis];
         }
@@ -101,4 +103,20 @@ impl NodeBuilder<'_> {
             false => Storage::I32,
         }
     }
+}
+
+/// Joins the `parts` of a concatenation that already follow each other in memory, such as the halves of a split.
+fn join_neighbours(parts: &[&View], axis: usize) -> Vec<View> {
+    let mut joined: Vec<View> = Vec::new();
+    for &part in parts {
+        let is_followed = |last: &&mut View| {
+            let end = last.layout.offset + last.shape()[axis] * last.layout.strides[axis];
+            last.buffer == part.buffer && last.layout.strides == part.layout.strides && end == part.layout.offset
+        };
+        match joined.last_mut().filter(is_followed) {
+            Some(last) => last.layout.shape[axis] += part.shape()[axis],
+            None => joined.push(part.clone()),
+        }
+    }
+    joined
 }

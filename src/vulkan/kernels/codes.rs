@@ -16,12 +16,17 @@ pub struct FunctionCode {
 impl FunctionCode {
     pub fn of(function: ElementwiseOp) -> Self {
         match function {
-            ElementwiseOp::Copy => Self::plain(IDENTITY),
             ElementwiseOp::Unary(function) => unary(function),
             ElementwiseOp::Binary(function) => Self::plain(binary(function)),
             ElementwiseOp::Select => Self::plain(80),
             ElementwiseOp::Cast => Self::plain(81),
+            ElementwiseOp::Scalar(bits) => Self { number: 82, parameters: [bits as u32, (bits >> 32) as u32] },
         }
+    }
+
+    /// An absent function is the identity.
+    pub fn of_optional(function: Option<Unary>) -> Self {
+        function.map_or(Self::plain(IDENTITY), unary)
     }
 
     fn plain(number: u32) -> Self {
@@ -35,7 +40,7 @@ impl FunctionCode {
     /// Returns an epilogue's activation, and whether it is a clip. A flag selects a clip at run time, so that layers
     /// with and without ReLU share a pipeline.
     pub fn of_activation(activation: Option<Unary>) -> (Self, bool) {
-        let code = Self::of(activation.map_or(ElementwiseOp::Copy, ElementwiseOp::Unary));
+        let code = Self::of_optional(activation);
         if code.number == CLIP { (Self { number: IDENTITY, ..code }, true) } else { (code, false) }
     }
 }

@@ -7,7 +7,7 @@ use super::shaders::shader;
 use super::target::KernelTarget;
 use crate::error::Result;
 use crate::graph::Cell;
-use crate::plan::{ElementwiseOp, RecurrentPasses, Step, Storage};
+use crate::plan::{RecurrentPasses, Step, Storage};
 use crate::vulkan::api::PipelineDesc;
 
 /// The units per workgroup in a layer that is too wide for one workgroup.
@@ -26,8 +26,7 @@ pub fn launch(target: &KernelTarget, step: &Step, passes: RecurrentPasses) -> Re
     let units = if fits_one_workgroup { hidden.next_power_of_two() } else { WIDE_LAYER_UNITS };
     let max_hidden =
         if fits_one_workgroup { RecurrentPasses::MAX_WORKGROUP_HIDDEN } else { RecurrentPasses::MAX_HIDDEN };
-    let codes =
-        activations.map(|function| FunctionCode::of(function.map_or(ElementwiseOp::Copy, ElementwiseOp::Unary)));
+    let codes = activations.map(FunctionCode::of_optional);
 
     let long_lengths = lengths.is_some_and(|lengths| lengths.storage == Storage::I64);
     let mut arguments =

@@ -8,61 +8,90 @@ use super::shaders::shader;
 use super::target::KernelTarget;
 use crate::collections::CollectSmall;
 use crate::error::{Error, Result, error};
-use crate::plan::{ElementwiseOp, Kernel, Step, Storage};
-use crate::tensor::DType;
+use crate::plan::{AxisTable, Expression, Kernel, STRIDED_WORDS, Step, Storage, View};
 use crate::vulkan::api::PipelineDesc;
 
 pub fn launch(target: &KernelTarget, step: &Step) -> Result<Launch> {
+    let views: Vec<_> = [&step.result].into_iter().chain(step.inputs.iter().flatten()).collect_small();
+    let operands: Vec<_> = views.iter().copied().map(Some).collect_small();
     let rank = step.result.layout.rank();
     // A gather's or a resampling's inputs have one more axis than the result: the one that is indexed.
     let result_axes: Vec<_> = (0..rank).collect();
-    let mut views = vec![step.result.clone()];
-    for input in step.inputs.iter().flatten() {
-        views.push(input.permute(&result_axes));
-    }
-    let operands: Vec<_> = views.iter().map(Some).collect_small();
     let indexed_axis = |input: usize| required(step, input).map(|view| view.layout.axes().nth(rank).unwrap_or((1, 0)));
 
-    let aligned: Vec<_> = views.iter().map(|view| rank > 0 && is_aligned(view, rank - 1)).collect_small();
+    let aligned: Vec<_> =
+        views.iter().map(|view| rank > 0 && is_aligned(&view.permute(&result_axes), rank - 1)).collect_small();
     let mut arguments = PushConstants::new(&aligned);
-    let constants = vec![target.workgroup_size(), operands.len() as u32, storages(&operands)];
-    let pipeline = match step.kernel {
-        Kernel::Elementwise(function, dtype) => {
-            let code = FunctionCode::of(function);
-            match &step.error_word {
-                Some(error_word) => arguments.addresses(&[Some(error_word)]),
-                None => arguments.words(&code.parameters),
-            };
-            elementwise(constants, &code, dtype)
+    let mut constants = vec![target.workgroup_size(), operands.len() as u32, storages(&operands)];
+    let mut parameters = Vec::new();
+    let shader = match &step.kernel {
+        Kernel::Elementwise(expression) => {
+            arguments.addresses(&[step.error_word.as_ref()]);
+            encode(expression, &views[1..], &mut constants, &mut parameters);
+            shader!("elementwise")
         }
         Kernel::Resample => {
             let (taps, _) = indexed_axis(1)?;
             let (_, stride) = indexed_axis(0)?;
             arguments.sizes(&[taps, stride]);
-            PipelineDesc { shader: shader!("resample"), constants }
+            shader!("resample")
         }
         _ => {
+            let (size, stride) = indexed_axis(0)?;
             arguments.addresses(&[step.error_word.as_ref()]);
-            PipelineDesc { shader: shader!("gather"), constants }
+            parameters = vec![size as u32, stride as u32];
+            shader!("gather")
         }
     };
     arguments.addresses(&operands);
-    for from_end in 1..=Kernel::strided_rank(operands.len()) {
-        let axis = rank.checked_sub(from_end);
-        arguments.sizes(&[axis.map_or(1, |axis| step.result.shape()[axis])]);
-        for view in &views {
-            arguments.sizes(&[axis.map_or(0, |axis| view.layout.strides[axis])]);
-        }
-    }
-    if step.kernel == Kernel::Gather {
-        let (size, stride) = indexed_axis(0)?;
-        arguments.sizes(&[size, stride]);
-    }
+    add_axes(&mut arguments, &AxisTable::new(&views), &parameters);
 
     let len = step.result.layout.len();
     let innermost = step.result.shape().last().copied().unwrap_or(1);
     let threads = len / innermost * innermost.div_ceil(4);
-    Ok(Launch::memory_bound(pipeline, arguments, threads.div_ceil(target.workgroup_size() as usize), len))
+    let workgroups = threads.div_ceil(target.workgroup_size() as usize);
+    Ok(Launch::memory_bound(PipelineDesc { shader, constants }, arguments, workgroups, len))
+}
+
+/// Fills the words of `strided.glsl` that follow the addresses: the axes from the innermost, and at the very end the
+/// kernel's `parameters`.
+fn add_axes(arguments: &mut PushConstants, table: &AxisTable, parameters: &[u32]) {
+    let mut words = Vec::new();
+    for axis in (0..table.shape.len()).rev() {
+        words.push(table.shape[axis] as u32);
+        for column in &table.columns {
+            words.push(column[axis] as u32);
+        }
+    }
+    if words.is_empty() {
+        words.push(1);
+    }
+    words.resize(STRIDED_WORDS - 2 * table.column_numbers.len() - parameters.len(), 0);
+    arguments.words(&words).words(parameters);
+    for (operand, &number) in table.column_numbers.iter().enumerate() {
+        arguments.add_flag_bits((number as u32) << (8 + 3 * operand));
+    }
+    arguments.add_flag_bits((table.columns.len() << 24 | table.shape.len() << 28) as u32);
+}
+
+/// Appends the instructions of `expression` to `constants`, packed as `elementwise.comp` describes, and their numbers
+/// to `parameters`.
+fn encode(expression: &Expression, inputs: &[&View], constants: &mut Vec<u32>, parameters: &mut Vec<u32>) {
+    let holds_floats = |register: usize| match register.checked_sub(Expression::MAX_INPUTS) {
+        Some(index) => expression.instructions[index].dtype.is_float(),
+        None => inputs[register].storage.is_float(),
+    };
+    let first_parameter = STRIDED_WORDS - expression.parameter_words();
+    for instruction in &expression.instructions {
+        let code = FunctionCode::of(instruction.function);
+        let parameter_words = instruction.parameter_words();
+        let parameter = if parameter_words > 0 { first_parameter + parameters.len() } else { 0 };
+        let [a, b, c] = instruction.operands;
+        let fields = a << 12 | b << 16 | c << 20 | parameter << 24;
+        constants
+            .push(code.number | result_type(instruction.dtype) << 8 | u32::from(holds_floats(a)) << 11 | fields as u32);
+        parameters.extend_from_slice(&code.parameters[..parameter_words]);
+    }
 }
 
 pub fn scatter_last_writer(target: &KernelTarget, step: &Step) -> Result<Launch> {
@@ -89,18 +118,13 @@ pub fn copies(target: &KernelTarget) -> Vec<PipelineDesc> {
     let model = target.storage;
     let copy = |(to, from): (Storage, Storage)| {
         let constants = vec![target.workgroup_size(), 2, to as u32 | (from as u32) << 4];
-        let mut pipeline = elementwise(constants, &FunctionCode::of(ElementwiseOp::Copy), to.computed_as());
+        let mut pipeline = PipelineDesc { shader: shader!("elementwise"), constants };
         target.set_saturation(&mut pipeline, to);
         pipeline
     };
     [(model, model), (model, F32), (F32, model), (F32, F32), (I32, I32), (I32, U8), (I64, I64), (I64, I32)]
         .map(copy)
         .into()
-}
-
-fn elementwise(mut constants: Vec<u32>, code: &FunctionCode, dtype: DType) -> PipelineDesc {
-    constants.extend([code.number, result_type(dtype)]);
-    PipelineDesc { shader: shader!("elementwise"), constants }
 }
 
 /// The error for the nonzero `code` that the kernel of `step` wrote. The codes are the `FAULT_...` constants of

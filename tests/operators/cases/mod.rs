@@ -8,6 +8,7 @@ pub mod convolution;
 pub mod doubles;
 pub mod elementwise;
 pub mod fused_norm;
+pub mod fusion;
 pub mod indexing;
 pub mod matmul;
 pub mod numbers;
