@@ -39,24 +39,34 @@ uint thread_spacing;
 // The length is 0 for a thread past the last row, which must still reach every barrier.
 uint row_length;
 
+// Sets `starts` and `row_length` for row number `rest`.
+void find_row(uint rest) {
+    starts = uint[](0, 0, 0, 0);
+    [[unroll]] for (uint axis = 0; axis < 3; axis++) {
+        uint size = arguments.sizes[axis];
+        // Most tensors have one outer axis, and so need no division.
+        bool is_outermost = axis == 2 || arguments.sizes[min(axis + 1, 2)] == 1;
+        uint position_on_axis = rest;
+        [[dont_flatten]] if (!is_outermost) {
+            rest /= size;
+            position_on_axis -= rest * size;
+        }
+        [[unroll]] for (uint operand = 0; operand < 4; operand++) {
+            starts[operand] += position_on_axis * arguments.operands[operand].strides[axis];
+        }
+        row_length = position_on_axis < size ? arguments.row_size : 0;
+        if (is_outermost) break;
+    }
+}
+
 void locate_row() {
     uint thread = gl_LocalInvocationIndex;
     uint rows = THREADS / arguments.row_threads;
     bool interleaves_rows = (arguments.flags & 256) != 0;
     thread_in_row = interleaves_rows ? thread / rows : thread % arguments.row_threads;
     thread_spacing = interleaves_rows ? rows : 1;
-    uint rest = (arguments.first_workgroup + gl_WorkGroupID.x) * rows
-              + (interleaves_rows ? thread % rows : thread / arguments.row_threads);
-    starts = uint[](0, 0, 0, 0);
-    [[unroll]] for (uint axis = 0; axis < 3; axis++) {
-        if (arguments.sizes[axis] == 1) break;
-        uint position_on_axis = rest % arguments.sizes[axis];
-        rest /= arguments.sizes[axis];
-        [[unroll]] for (uint operand = 0; operand < 4; operand++) {
-            starts[operand] += position_on_axis * arguments.operands[operand].strides[axis];
-        }
-    }
-    row_length = rest == 0 ? arguments.row_size : 0;
+    uint row_in_workgroup = interleaves_rows ? thread % rows : thread / arguments.row_threads;
+    find_row((arguments.first_workgroup + gl_WorkGroupID.x) * rows + row_in_workgroup);
 }
 
 #define FOR_EACH_QUAD(at) for (uint at = thread_in_row * 4; at < row_length; at += arguments.row_threads * 4)
@@ -93,16 +103,16 @@ float sum_inside(vec4 x, uint at) {
 Partial combine(Partial a, Partial b);
 
 // Combines the partial results of a row's threads, and returns the total to each of them.
-Partial reduce_row(Partial partial) {
+Partial reduce_row(Partial partial, uint row_threads) {
     // Two rounds of this many steps take less time than a barrier for each halving.
     const uint FAN_IN = 16;
     uint thread = gl_LocalInvocationIndex;
     uint first = thread - thread_in_row * thread_spacing;
     partials[thread] = partial;
     barrier();
-    if (arguments.row_threads > FAN_IN) {
+    if (row_threads > FAN_IN) {
         if (thread_in_row < FAN_IN) {
-            for (uint at = FAN_IN; at < arguments.row_threads; at += FAN_IN) {
+            for (uint at = FAN_IN; at < row_threads; at += FAN_IN) {
                 partial = combine(partial, partials[thread + at * thread_spacing]);
             }
             partials[thread] = partial;
@@ -110,9 +120,13 @@ Partial reduce_row(Partial partial) {
         barrier();
     }
     partial = partials[first];
-    for (uint at = 1; at < min(arguments.row_threads, FAN_IN); at++) {
+    for (uint at = 1; at < min(row_threads, FAN_IN); at++) {
         partial = combine(partial, partials[first + at * thread_spacing]);
     }
     barrier();
     return partial;
+}
+
+Partial reduce_row(Partial partial) {
+    return reduce_row(partial, arguments.row_threads);
 }

@@ -10,6 +10,7 @@
 mod axes;
 mod builder;
 mod chain;
+mod channel_fusion;
 mod conditional;
 mod config;
 mod copy_elision;
@@ -36,7 +37,7 @@ pub use config::{Narrowing, PlanConfig};
 pub use execution_plan::{ALIGNMENT, Plan, PlanBuffer, Region, Segment, UPLOAD_HEADER};
 pub use expression::{ElementwiseOp, Expression};
 pub use mma_layout::MmaLayout;
-pub use step::{FusedNorm, Gemm, Kernel, RecurrentPasses, Step, WindowKind};
+pub use step::{ChannelKernel, FusedNorm, Gemm, Kernel, RecurrentPasses, Step, WindowKind};
 pub use view::{Storage, View};
 pub use walk::plan;
 pub use weight::{Piece, Weight};

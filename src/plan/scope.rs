@@ -27,6 +27,8 @@ pub struct PlannedValue {
     /// Set if the elementwise kernel that reads the value can compute it instead.
     pub chain: Option<Box<Chain>>,
     pub on_host: Option<OnHost>,
+    /// The index of the node that computes the value, once that node has been visited.
+    pub producer: Option<usize>,
     /// The value's id in the outermost graph, if it is one of that graph's constants.
     pub weight: Option<ValueId>,
 }
@@ -52,7 +54,7 @@ impl<'a> GraphScope<'a> {
 
 impl PlannedValue {
     pub fn new(fact: Fact, view: Option<View>) -> Self {
-        Self { fact, view, chain: None, on_host: None, weight: None }
+        Self { fact, view, chain: None, on_host: None, producer: None, weight: None }
     }
 }
 

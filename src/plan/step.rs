@@ -47,19 +47,29 @@ pub enum Kernel {
     Normalize {
         epsilon: f32,
         center: bool,
-        /// The scale is a whole weight, so every request has rows of the same length.
+        /// The scale is a whole weight that spans the row, so every request has rows of the same length.
         scale_is_weight: bool,
         /// There is no bias, and the scale is absent or all ones.
         is_non_affine: bool,
     },
     /// `result, x`, both `[a, b, c, row]`.
-    Softmax { log: bool, zero_masked_rows: bool },
+    Softmax {
+        log: bool,
+        zero_masked_rows: bool,
+    },
     /// `result [a, b, c, 1], x [a, b, c, row]`.
     Reduce(Reduction, DType),
     /// ArgMin or ArgMax: `I32` `result [a, b, c, 1]`, `x [a, b, c, row]`.
-    ArgExtreme { largest: bool, last: bool },
+    ArgExtreme {
+        largest: bool,
+        last: bool,
+    },
     /// `result, x`, both `[a, b, c, row]`.
-    CumSum { exclusive: bool, reverse: bool, dtype: DType },
+    CumSum {
+        exclusive: bool,
+        reverse: bool,
+        dtype: DType,
+    },
     /// Dense `result [size]`, `targets [count]`, all in range. Sets `result[targets[i]]` to at least `i`.
     ScatterLastWriter,
     /// Dense `F32` `result [passes, n, h, 4]` and `previous_state [1, n, h, 4]`, `input_gates [steps * n, gates * h]`,
@@ -73,10 +83,17 @@ pub enum Kernel {
     Gemm(Gemm),
     /// Rows `result [pixels, c]`, rows `x [n, h, w, c]`, and for a convolution rows `weights [taps, c]`,
     /// `F32` `bias [c]?`, rows `residual [pixels, c]?`.
-    DepthwiseOrPool { kind: WindowKind, window: [WindowAxis; 2] },
+    DepthwiseOrPool {
+        kind: WindowKind,
+        window: [WindowAxis; 2],
+    },
+    Channels(ChannelKernel),
     /// Flash attention: dense `result [b, lq, h, dv]`, rows `q [b, h, lq, d]`, `k [b, h, lk, d]` and
     /// `v [b, h, lk, dv]`, `mask [b, h, lq, lk]?`.
-    Attention { scale: f32, zero_masked_rows: bool },
+    Attention {
+        scale: f32,
+        zero_masked_rows: bool,
+    },
 }
 
 impl Kernel {
@@ -111,6 +128,30 @@ pub struct Gemm {
     /// A norm that the kernel applies to the rows of `a` first.
     pub norm: Option<FusedNorm>,
     pub activation: Option<Unary>,
+}
+
+/// The kernels that reduce or scale each channel of an image. Their first input is rows `x [n, pixels, c]`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ChannelKernel {
+    /// `F32` `result [n, 2 * chunks, c]`: each chunk's means, and its sums of squared deviations.
+    Moments,
+    /// Rows `result [n, pixels, c]`, `x`, the result of `Moments`, `F32` `scale [c]?`, `F32` `bias [c]?`.
+    InstanceNorm { epsilon: f32, activation: Option<Unary> },
+    /// `F32` `result [n, blocks * chunks, hidden]`, `x`, rows `weights [hidden, c]`. An image's rows of the result add
+    /// up to the weights times its channels' means.
+    Squeeze,
+    /// Rows `result [n, pixels, c]`, `x`, the result of `Squeeze`, `F32` `bias [hidden]?`, rows `weights [c, hidden]`,
+    /// `F32` `bias [c]?`. The activations are those of the hidden layer and of the gates.
+    Excite { activations: [Option<Unary>; 2] },
+}
+
+impl ChannelKernel {
+    /// The channels that one workgroup takes.
+    pub const BLOCK: usize = 32;
+    /// A workgroup loads this many pixels at once, so it would finish a shorter chunk no sooner.
+    pub const MIN_CHUNK: usize = 256;
+    /// The largest hidden layer that any device's workgroup can hold.
+    pub const MAX_HIDDEN: usize = 512;
 }
 
 /// A LayerNorm, or without `center` an RMSNorm, that has no scale or bias.

@@ -78,6 +78,7 @@ impl<'a> GraphWalker<'a> {
                 fact.contents = Contents::Unknown;
             }
             self.set_fact(output, fact)?;
+            self.scope.values[output.0].producer = Some(index);
         }
 
         if node.outputs.iter().all(|output| self.scope.values[output.0].fact.constant().is_some()) {
@@ -142,7 +143,10 @@ impl<'a> GraphWalker<'a> {
         let output = &self.scope.values[node.outputs[0].0].fact;
         let shape = output.sizes().unwrap_or_default();
         let mut views = lower(&mut NodeBuilder::new(&mut self.builder, cx), &node.op, &inputs, output.dtype, &shape)?;
-        views[0] = self.extend_chain(cx, node, &mut inputs, views[0].clone())?;
+        views[0] = match self.fuse_channel_kernels(cx, node)? {
+            Some(fused) => fused,
+            None => self.extend_chain(cx, node, &mut inputs, views[0].clone())?,
+        };
         for (output, view) in node.outputs.iter().zip(views) {
             self.scope.values[output.0].view = Some(view);
         }

@@ -19,7 +19,7 @@ pub fn check(family: fn(&mut Table)) {
     }
 }
 
-fn plans(case: &Case) -> Vec<Plan> {
+pub fn plans(case: &Case) -> Vec<Plan> {
     let (graph, rounds) = case.build(false);
     hazards::plans(&graph, &rounds[0].iter().map(|input| input.shape().to_vec()).collect::<Vec<_>>())
 }

@@ -98,6 +98,7 @@ families!(
     reduction,
     matmul,
     fused_norm,
+    channels,
     convolution,
     resampling,
     attention,

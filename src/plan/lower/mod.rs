@@ -1,6 +1,7 @@
 //! Lowers each operator to views and kernel steps. An `Unsupported` error leaves the node to the CPU.
 
 mod attention;
+mod channel_blocks;
 mod conv_transpose;
 mod convolution;
 mod depthwise_pool;
@@ -24,6 +25,7 @@ use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Op, pad_amounts, reduced_axes, resolve_axes, resolve_axis, slice_ranges};
 use crate::tensor::{DType, Dims, Tensor, element_count};
+pub use channel_blocks::GateLayer;
 pub use elementwise::elementwise_function;
 use matmul::GemmEpilogue;
 use recurrent::OptionalInputs;
@@ -125,16 +127,9 @@ pub fn lower(
         ),
         &Op::Normalize { ref axes, epsilon, center } => {
             let axes = resolve_axes(axes.iter().map(|&axis| axis as i64), shape.len())?;
-            let scale_is_weight = optional(1).is_some_and(|scale| {
-                builder.plan.weight_of(scale).is_some_and(|weight| weight.len == scale.layout.len())
-            });
             let is_ones = |scale: &Tensor| scale.all_floats(|factor| factor == 1.0);
             let is_non_affine = optional(2).is_none() && (optional(1).is_none() || known(1).is_some_and(is_ones));
-            builder.emit_row_kernel(
-                Kernel::Normalize { epsilon, center, scale_is_weight, is_non_affine },
-                &axes,
-                &[Some(view(0)?), optional(1), optional(2)],
-            )
+            builder.normalize(view(0)?, [optional(1), optional(2)], &axes, epsilon, center, is_non_affine)
         }
 
         // If K is 0, every sum is 0.

@@ -34,6 +34,39 @@ impl NodeBuilder<'_> {
         self.emit_row_kernel(kernel, axes, &[Some(&x)])
     }
 
+    /// The `parameters` are the scale and the bias.
+    pub(super) fn normalize(
+        &mut self,
+        x: &View,
+        parameters @ [scale, bias]: [Option<&View>; 2],
+        axes: &[usize],
+        epsilon: f32,
+        center: bool,
+        is_non_affine: bool,
+    ) -> Result<View> {
+        let shape = x.shape();
+        // The size of a parameter along one of the axes of `x`.
+        let size_along = |parameter: &View, axis: usize| {
+            (axis + parameter.layout.rank()).checked_sub(shape.len()).map_or(1, |axis| parameter.shape()[axis])
+        };
+        let is_by_channel =
+            |parameter: &&View| parameter.layout.len() == shape[1] && size_along(parameter, 1) == shape[1];
+        if center
+            && (0..shape.len()).all(|axis| axes.contains(&axis) == (axis >= 2))
+            && let Some(rows) = self.pixel_rows(x)
+            && parameters.iter().flatten().all(is_by_channel)
+        {
+            return self.instance_norm(rows, parameters, epsilon, shape);
+        }
+
+        let scale_is_weight = scale.is_some_and(|scale| {
+            self.plan.weight_of(scale).is_some_and(|weight| weight.len == scale.layout.len())
+                && axes.iter().all(|&axis| size_along(scale, axis) == shape[axis])
+        });
+        let kernel = Kernel::Normalize { epsilon, center, scale_is_weight, is_non_affine };
+        self.emit_row_kernel(kernel, axes, &[Some(x), scale, bias])
+    }
+
     /// Emits `kernel` along `axes` of the first input, to whose shape the others broadcast. Reduced axes are kept, with
     /// size 1.
     pub(super) fn emit_row_kernel(&mut self, kernel: Kernel, axes: &[usize], inputs: &[Option<&View>]) -> Result<View> {

@@ -1,51 +1,44 @@
-//! Launches `layer_norm_warp.comp`, the fast path for the LayerNorm and RMSNorm of transformers.
+//! Chooses `layer_norm_warp.comp` or `layer_norm_portable.comp`, the fast paths for a LayerNorm or RMSNorm. They take
+//! the arguments of the other row kernels.
 
-use super::launch::{Launch, PushConstants};
-use super::operands::{optional, stride};
+use super::launch::Launch;
+use super::operands::{is_aligned_to, storages};
 use super::shaders::{mma_shader, shader};
 use super::target::{KernelTarget, WARP_SIZE};
 use crate::plan::{Kernel, Step, Storage, View};
 use crate::vulkan::api::PipelineDesc;
 
-/// A lane keeps three floats in registers for each of its elements, which limits the length of a row.
-const MAX_ROW_LENGTH: usize = 1536;
-/// Each warp of a workgroup takes one row.
-const WARPS: u32 = 2;
+/// A thread keeps three floats in registers for each of its elements, which limits the length of a row.
+const MAX_THREAD_ELEMENTS: usize = 48;
+/// A thread takes up to this many vectors before a row gets more threads. With one, reducing would be most of its work.
+const THREAD_VECTORS: usize = 3;
+/// Small workgroups spread a few rows over many SMs.
+const MIN_THREADS: usize = 64;
 
-/// Returns `None` unless the target has the MMA kernels, the rows are whole vectors of f16, and the scale is a weight.
-/// The row length is a specialisation constant, so a weight must fix it.
-pub fn launch(target: &KernelTarget, step: &Step) -> Option<Launch> {
-    target.mma?;
-    let Kernel::Normalize { epsilon, center, scale_is_weight: true, .. } = step.kernel else { return None };
-    let result = &step.result;
-    let x = optional(step, 0)?;
-    let scale = optional(step, 1)?;
-    let bias = optional(step, 2);
-    let &[1, 1, rows, length] = x.shape() else { return None };
-    let vector_width = target.vector_width();
-    let has_aligned_rows = |view: &View, storage| {
-        view.storage == storage
-            && view.layout.strides[3] == 1
-            && view.layout.offset.is_multiple_of(vector_width)
-            && stride(view, 2).is_multiple_of(vector_width)
-    };
-    let is_one_f32_row = |view| has_aligned_rows(view, Storage::F32) && stride(view, 2) == 0;
-    let fits = length <= MAX_ROW_LENGTH
-        && length.is_multiple_of(vector_width)
-        && has_aligned_rows(result, Storage::F16)
-        && has_aligned_rows(x, Storage::F16)
-        && is_one_f32_row(scale)
-        && bias.is_none_or(is_one_f32_row);
-    if !fits {
-        return None;
+/// If `step` is a norm whose rows are whole vectors, adds a kernel that holds each row in registers to the variants of
+/// its `launch`. That kernel is chosen if the strides of the `operands` allow. They are the result, the input, the scale
+/// and the bias. The row length is a specialisation constant, so a weight must fix it.
+pub fn add_fast_path(launch: &mut Launch, target: &KernelTarget, step: &Step, operands: &[Option<&View>; 4]) {
+    let Kernel::Normalize { center, scale_is_weight: true, .. } = step.kernel else { return };
+    let [_, _, _, length] = step.result.sizes();
+    let fits_a_warp = target.mma.is_some()
+        && operands[..2].iter().flatten().all(|view| view.storage == Storage::F16)
+        && length.is_multiple_of(target.vector_width())
+        && length <= WARP_SIZE as usize * MAX_THREAD_ELEMENTS;
+    let vector_width = if fits_a_warp { target.vector_width() } else { 4 };
+    let max_row_threads = if fits_a_warp { WARP_SIZE } else { target.workgroup_size() } as usize;
+    if !length.is_multiple_of(vector_width) || length > max_row_threads * MAX_THREAD_ELEMENTS {
+        return;
     }
 
-    let mut arguments = PushConstants::new(&[bias.is_some()]);
-    arguments
-        .addresses(&[Some(result), Some(x), Some(scale), bias])
-        .sizes(&[rows, stride(result, 2) / vector_width, stride(x, 2) / vector_width])
-        .words(&[epsilon.to_bits()]);
-    let constants = target.with_device_constants(&[WARPS * WARP_SIZE, (length / vector_width) as u32, center.into()]);
-    let pipeline = PipelineDesc { shader: mma_shader!("layer_norm_warp", target), constants };
-    Some(Launch::memory_bound(pipeline, arguments, rows.div_ceil(WARPS as usize), x.layout.len()))
+    let vectors = length / vector_width;
+    let row_threads = vectors.div_ceil(THREAD_VECTORS).next_power_of_two().min(max_row_threads);
+    let threads = row_threads.max(MIN_THREADS);
+    let constants = [threads as u32, storages(operands), center.into(), vectors as u32, row_threads as u32];
+    let shader = if fits_a_warp { mma_shader!("layer_norm_warp", target) } else { shader!("layer_norm_portable") };
+    launch.variants.push(PipelineDesc { shader, constants: target.with_device_constants(&constants) });
+    if operands.iter().flatten().all(|view| is_aligned_to(view, 3, vector_width)) {
+        launch.chosen = launch.variants.len() - 1;
+        launch.workgroups = (step.result.layout.len() / length).div_ceil(threads / row_threads);
+    }
 }

@@ -3,6 +3,7 @@
 //! No specialisation constant depends on a request. A step therefore has a few variants, each valid for any shape, and
 //! a new shape never needs a compile. A cost model picks one variant for each plan.
 
+mod channel_blocks;
 mod codes;
 mod depthwise_pool;
 mod depthwise_tiles;
@@ -60,6 +61,7 @@ pub fn launch_for(target: &KernelTarget, step: &Step) -> Result<Launch> {
         | Kernel::Reduce(..)
         | Kernel::ArgExtreme { .. }
         | Kernel::CumSum { .. } => rows::launch(target, step),
+        Kernel::Channels(kernel) => channel_blocks::launch(target, step, kernel),
         Kernel::ScatterLastWriter => strided::scatter_last_writer(target, step),
         Kernel::Random => strided::random(target, step),
         Kernel::Recurrent(passes) => recurrent::launch(&node_target, step, passes),

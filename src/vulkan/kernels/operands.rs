@@ -25,11 +25,16 @@ pub fn optional_stride(view: Option<&View>, axis: usize) -> usize {
 
 /// Returns whether every four elements along `axis` can be loaded or stored in one wide access.
 pub fn is_aligned(view: &View, axis: usize) -> bool {
+    is_aligned_to(view, axis, 4)
+}
+
+/// Like [`is_aligned`], for accesses of `width` elements.
+pub fn is_aligned_to(view: &View, axis: usize, width: usize) -> bool {
     let rank = view.layout.rank();
     axis < rank
         && view.layout.strides[axis] == 1
-        && view.layout.offset.is_multiple_of(4)
-        && (0..rank).all(|other| other == axis || stride(view, other).is_multiple_of(4))
+        && view.layout.offset.is_multiple_of(width)
+        && (0..rank).all(|other| other == axis || stride(view, other).is_multiple_of(width))
 }
 
 /// Packs the storage of each view into four bits, as the shaders' `STORAGES` constant has them.

@@ -2,10 +2,10 @@
 
 use super::codes::result_type;
 use super::launch::{Launch, PushConstants};
-use super::layer_norm;
 use super::operands::{is_aligned, optional, optional_stride, required, storages, stride};
 use super::shaders::shader;
 use super::target::KernelTarget;
+use super::{channel_blocks, layer_norm};
 use crate::error::{Result, bail};
 use crate::graph::Reduction;
 use crate::plan::{Kernel, Step, View};
@@ -21,7 +21,8 @@ const THREADS_PER_SM: usize = 2048;
 
 pub fn launch(target: &KernelTarget, step: &Step) -> Result<Launch> {
     let x = required(step, 0)?;
-    let operands = [Some(&step.result), Some(x), optional(step, 1), optional(step, 2)];
+    let scale = optional(step, 1).filter(|_| !matches!(step.kernel, Kernel::Normalize { is_non_affine: true, .. }));
+    let operands = [Some(&step.result), Some(x), scale, optional(step, 2)];
     let threads = target.workgroup_size() as usize;
     let (shader, own_constants) = choose_shader(step, x)?;
     let constants = [&[threads as u32, storages(&operands)][..], &own_constants].concat();
@@ -46,12 +47,10 @@ pub fn launch(target: &KernelTarget, step: &Step) -> Result<Launch> {
     arguments.sizes(&[length, inner, middle, outer, row_threads]).words(&[epsilon.to_bits()]);
 
     let pipeline = PipelineDesc { shader, constants };
-    if let Some(mut fast) = layer_norm::launch(target, step) {
-        // Another input shape may have strides that the fast path does not take.
-        fast.variants.push(pipeline);
-        return Ok(fast);
-    }
-    Ok(Launch::memory_bound(pipeline, arguments, rows.div_ceil(threads / row_threads), x.layout.len()))
+    let mut launch = Launch::memory_bound(pipeline, arguments, rows.div_ceil(threads / row_threads), x.layout.len());
+    layer_norm::add_fast_path(&mut launch, target, step, &operands);
+    channel_blocks::add_sums(&mut launch, target, step);
+    Ok(launch)
 }
 
 /// Returns the step's shader, and the specialisation constants that follow those of `rows.glsl`.

@@ -4,6 +4,7 @@
 
 pub mod attention;
 pub mod chains;
+pub mod channels;
 pub mod convolution;
 pub mod doubles;
 pub mod elementwise;

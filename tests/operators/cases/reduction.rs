@@ -1,6 +1,7 @@
 //! Reductions, rankings, softmax and the norms.
 
 use vkserve::DType::{F32, I8, I32, I64};
+use vkserve::Tensor;
 use vkserve::testing::graph::Op;
 use vkserve::testing::graph::Reduction::{self, *};
 
@@ -167,13 +168,20 @@ fn softmax(table: &mut Table) {
 
 /// In an f16 model these norms read f16, whereas a norm of a request's input reads f32.
 pub fn norms_of_matmuls(table: &mut Table) {
-    for (width, center) in [(8, true), (256, true), (384, false), (776, true)] {
+    for (width, center) in [(8, true), (32, true), (96, false), (160, true), (256, true), (384, false), (776, true)] {
         table.add(format!("norm of a matmul of {width}, centred {center}"), move |g| {
             let x = g.varying([&[1, 5, 16], &[3, 1, 16]]);
             let inputs = [g.linear(x, [16, width], PLAIN), g.constant(&[width]), g.constant(&[width])];
             g.op(norm(&[-1], center), &inputs[..if center { 3 } else { 2 }])
         });
     }
+    table.add("norm of many short rows that are no matrix, with a scale of ones", |g| {
+        let x = g.varying([&[3, 7, 5, 16], &[1, 3, 2, 16]]);
+        let x = g.linear(x, [16, 72], PLAIN);
+        let x = g.with_lists(Op::Slice, x, &[&[1, 1, 24], &[i64::MAX; 3], &[1, 2, 3]]);
+        let ones = g.graph.add_constant(Tensor::vector(vec![1.0_f32; 48]));
+        g.op(norm(&[-1], true), &[x, ones])
+    });
 }
 
 fn norms(table: &mut Table) {

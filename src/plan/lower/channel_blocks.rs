@@ -1,0 +1,107 @@
+//! InstanceNorm and squeeze-and-excite on channels-last images. Each takes two steps: one reduces chunks of pixels, and
+//! the other combines those results and scales the image.
+
+use crate::error::Result;
+use crate::graph::Unary;
+use crate::plan::node_builder::NodeBuilder;
+use crate::plan::{ChannelKernel, Kernel, Region, Storage, View};
+use crate::tensor::Layout;
+
+/// The first step cuts images into chunks until it has this many workgroups.
+const WORKGROUPS: usize = 512;
+/// Every workgroup of the second step reads the results of all chunks.
+const MAX_CHUNKS: usize = 128;
+
+/// One of the two small layers of a squeeze-and-excite block.
+pub struct GateLayer {
+    /// `[outputs, inputs]`.
+    pub weights: View,
+    pub bias: Option<View>,
+    pub activation: Option<Unary>,
+}
+
+impl NodeBuilder<'_> {
+    /// Returns `image [n, c, ...]` as aligned rows `[n, pixels, c]`, if that takes no copy.
+    pub fn pixel_rows(&self, image: &View) -> Option<View> {
+        let &[images, channels, _, ..] = image.shape() else { return None };
+        let channels_last = image.layout.permute(&Layout::channels_last(image.layout.rank()));
+        let rows = image.with(channels_last.reshape(&[images, image.layout.len() / images / channels, channels])?);
+        let is_usable = channels > 1 && image.storage == self.config.storage && !self.plan.is_uploaded(image);
+        (is_usable && self.has_aligned_rows(&rows)).then_some(rows)
+    }
+
+    /// Normalises each channel of `rows`, which [`Self::pixel_rows`] has made of an image of `shape`. The `parameters`
+    /// are the scale and the bias, with one element for each channel.
+    pub(super) fn instance_norm(
+        &mut self,
+        rows: View,
+        parameters: [Option<&View>; 2],
+        epsilon: f32,
+        shape: &[usize],
+    ) -> Result<View> {
+        let [images, _, channels] = rows.sizes();
+        let moments = self.partial_results(&[images, 2 * chunk_count(&rows), channels])?;
+        self.emit(Kernel::Channels(ChannelKernel::Moments), moments.clone(), vec![Some(rows.clone())])?;
+        let mut inputs = vec![Some(rows), Some(moments)];
+        for parameter in parameters {
+            inputs.push(parameter.map(|parameter| self.bias(parameter, &[channels])).transpose()?);
+        }
+        self.scale_channels(ChannelKernel::InstanceNorm { epsilon, activation: None }, inputs, shape)
+    }
+
+    /// If `x` is the whole result of an InstanceNorm, returns that of the same step with `function` as its activation.
+    pub fn activated_instance_norm(&mut self, x: &View, function: Unary) -> Result<Option<View>> {
+        let Some(step) = self.plan.only_writer(x) else { return Ok(None) };
+        let Kernel::Channels(ChannelKernel::InstanceNorm { epsilon, activation: None }) = step.kernel else {
+            return Ok(None);
+        };
+        if step.result.storage != self.config.storage {
+            return Ok(None);
+        }
+        let kernel = ChannelKernel::InstanceNorm { epsilon, activation: Some(function) };
+        self.scale_channels(kernel, step.inputs.clone(), x.shape()).map(Some)
+    }
+
+    /// Multiplies each channel of `scaled` by a gate, which the `layers` compute from the means of `pooled`. Both come
+    /// from [`Self::pixel_rows`], and the result has `shape`.
+    pub fn squeeze_and_excite(
+        &mut self,
+        [pooled, scaled]: [View; 2],
+        layers: [GateLayer; 2],
+        shape: &[usize],
+    ) -> Result<View> {
+        let activations = [layers[0].activation, layers[1].activation];
+        let [images, _, channels] = pooled.sizes();
+        let parts = chunk_count(&pooled) * channels.div_ceil(ChannelKernel::BLOCK);
+        let hidden_sums = self.partial_results(&[images, parts, layers[0].weights.shape()[0]])?;
+        let mut weights = Vec::new();
+        let mut biases = Vec::new();
+        for layer in &layers {
+            weights.push(Some(self.aligned_rows(&layer.weights, layer.weights.shape())?));
+            biases.push(layer.bias.as_ref().map(|bias| self.bias(bias, &layer.weights.shape()[..1])).transpose()?);
+        }
+        let squeeze = Kernel::Channels(ChannelKernel::Squeeze);
+        self.emit(squeeze, hidden_sums.clone(), vec![Some(pooled), weights[0].take()])?;
+        let inputs = vec![Some(scaled), Some(hidden_sums), biases[0].take(), weights[1].take(), biases[1].take()];
+        self.scale_channels(ChannelKernel::Excite { activations }, inputs, shape)
+    }
+
+    fn partial_results(&mut self, shape: &[usize]) -> Result<View> {
+        self.reserve(Region::Arena, Storage::F32, self.padded_rows(shape))
+    }
+
+    /// Emits the second step, and returns its result as an image of `shape`.
+    fn scale_channels(&mut self, kernel: ChannelKernel, inputs: Vec<Option<View>>, shape: &[usize]) -> Result<View> {
+        let image = self.activation(self.config.storage, shape, &Layout::channels_last(shape.len()), true)?;
+        let rows = self.padded_rows(&[shape[0], shape[2..].iter().product(), shape[1]]);
+        self.emit(Kernel::Channels(kernel), image.with(rows), inputs)?;
+        Ok(image)
+    }
+}
+
+/// The chunks into which the first step cuts each image of `rows`. None of them is empty.
+fn chunk_count(rows: &View) -> usize {
+    let [images, pixels, channels] = rows.sizes();
+    let wanted = WORKGROUPS.div_ceil(images * channels.div_ceil(ChannelKernel::BLOCK));
+    wanted.min(pixels.div_ceil(ChannelKernel::MIN_CHUNK)).min(MAX_CHUNKS)
+}

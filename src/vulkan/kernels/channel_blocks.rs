@@ -1,0 +1,117 @@
+//! Launches the kernels that reduce or scale each channel of a channels-last image: `channel_sums`, `channel_moments`,
+//! `instance_norm`, `squeeze` and `excite`. They share the arguments of `channel_blocks.glsl`.
+
+use super::codes::FunctionCode;
+use super::launch::{Launch, PushConstants};
+use super::operands::{is_aligned, optional, optional_stride, required};
+use super::shaders::shader;
+use super::target::KernelTarget;
+use crate::error::Result;
+use crate::graph::Reduction;
+use crate::plan::{ChannelKernel, Kernel, Step, View};
+use crate::vulkan::api::{PipelineDesc, Shader};
+
+/// A scaling kernel cuts images into chunks until each SM has this many workgroups.
+const WORKGROUPS_PER_SM: usize = 16;
+/// With fewer pixels or channels than these, most threads of `channel_sums` would be idle.
+const MIN_SUMMED_PIXELS: usize = 32;
+const MIN_SUMMED_CHANNELS: usize = 16;
+
+/// A launch whose `result` and `image` are `[images, rows, columns]`.
+struct BlockLaunch<'a> {
+    result: &'a View,
+    image: &'a View,
+    operands: [Option<&'a View>; 4],
+    chunks: usize,
+    /// The size of a squeeze-and-excite block's hidden layer, and the weights that the kernel reads.
+    hidden_layer: Option<(usize, &'a View)>,
+    parameters: [[u32; 2]; 2],
+}
+
+pub fn launch(target: &KernelTarget, step: &Step, kernel: ChannelKernel) -> Result<Launch> {
+    let result = &step.result;
+    let image = required(step, 0)?;
+    let operands = [1, 2, 3, 4].map(|index| optional(step, index));
+    let [images, pixels, channels] = image.sizes();
+    let blocks = channels.div_ceil(ChannelKernel::BLOCK);
+    let wanted_chunks = (WORKGROUPS_PER_SM * target.caps.sm_count as usize).div_ceil(images * blocks);
+    let chunks = wanted_chunks.min(pixels.div_ceil(ChannelKernel::MIN_CHUNK));
+    let mut launch = BlockLaunch { result, image, operands, chunks, hidden_layer: None, parameters: [[0; 2]; 2] };
+
+    Ok(match kernel {
+        ChannelKernel::Moments => {
+            launch.chunks = result.shape()[1] / 2;
+            launch.finish(target, shader!("channel_moments"), &[])
+        }
+        ChannelKernel::InstanceNorm { epsilon, activation } => {
+            let activation = FunctionCode::of_optional(activation);
+            launch.parameters = [activation.parameters, [epsilon.to_bits(), 0]];
+            launch.finish(target, shader!("instance_norm"), &[activation.number])
+        }
+        ChannelKernel::Squeeze => {
+            launch.chunks = result.shape()[1] / blocks;
+            launch.hidden_layer = Some((result.shape()[2], required(step, 1)?));
+            launch.finish(target, shader!("squeeze"), &[])
+        }
+        ChannelKernel::Excite { activations } => {
+            let [hidden, gate] = activations.map(FunctionCode::of_optional);
+            let weights = required(step, 3)?;
+            launch.hidden_layer = Some((weights.shape()[1], weights));
+            launch.parameters = [hidden.parameters, gate.parameters];
+            launch.finish(target, shader!("excite"), &[hidden.number, gate.number])
+        }
+    })
+}
+
+/// If `step` sums or averages floats, adds `channel_sums` to the variants of its `launch`. That kernel is chosen if
+/// neighbouring rows are contiguous, as the channels of a global average pool are.
+pub fn add_sums(launch: &mut Launch, target: &KernelTarget, step: &Step) {
+    let Kernel::Reduce(kind @ (Reduction::Sum | Reduction::Mean), _) = step.kernel else { return };
+    let Some(x) = optional(step, 0).filter(|x| x.storage.is_float()) else { return };
+    let [image, result] = [x, &step.result].map(|view| view.permute(&[1, 3, 2]));
+    let sums = BlockLaunch {
+        result: &result,
+        image: &image,
+        operands: [None; 4],
+        chunks: 1,
+        hidden_layer: None,
+        parameters: [[0; 2]; 2],
+    };
+    let constants = [result.storage as u32, (kind == Reduction::Mean).into()];
+    let mut sums = sums.finish(target, shader!("channel_sums"), &constants);
+
+    let [outer, _, channels, pixels] = x.sizes();
+    let is_suitable = outer == 1
+        && pixels >= MIN_SUMMED_PIXELS
+        && channels >= MIN_SUMMED_CHANNELS
+        && is_aligned(&image, 2)
+        && is_aligned(&result, 2);
+    if is_suitable {
+        std::mem::swap(launch, &mut sums);
+    }
+    launch.variants.append(&mut sums.variants);
+}
+
+impl BlockLaunch<'_> {
+    /// `own_constants` follow those of `channel_blocks.glsl`.
+    fn finish(&self, target: &KernelTarget, shader: &'static Shader, own_constants: &[u32]) -> Launch {
+        let [images, pixels, channels] = self.image.sizes();
+        let partials = self.operands[0].filter(|operand| operand.layout.rank() == 3);
+        let (hidden, weights) = self.hidden_layer.unzip();
+        let mut arguments = PushConstants::new(&self.operands.map(|operand| operand.is_some()));
+        arguments.addresses(&[Some(self.result), Some(self.image)]).addresses(&self.operands);
+        arguments.sizes(&[pixels, channels, self.chunks, pixels.div_ceil(self.chunks)]);
+        for view in [Some(self.result), Some(self.image), partials] {
+            arguments.sizes(&[0, 1].map(|axis| optional_stride(view, axis) / 4));
+        }
+        arguments
+            .sizes(&[partials.map_or(0, |partials| partials.shape()[1])])
+            .sizes(&[hidden.unwrap_or(0), optional_stride(weights, 0) / 4])
+            .words(self.parameters.as_flattened());
+
+        let constants = [&[target.workgroup_size(), self.image.storage as u32], own_constants].concat();
+        let pipeline = PipelineDesc { shader, constants: target.with_device_constants(&constants) };
+        let workgroups = images * self.chunks * channels.div_ceil(ChannelKernel::BLOCK);
+        Launch::memory_bound(pipeline, arguments, workgroups, self.image.layout.len())
+    }
+}
