@@ -1,102 +1,175 @@
 #version 450
-// Flash attention on NVIDIA's tensor cores, entirely in registers. A warp takes sixteen queries through its share of
-// the keys. A lane holds two of those queries, and their scores for four adjacent keys of every sixteen. That is also
-// the layout of an A fragment, so the probabilities feed the second matmul without moving.
+// Flash attention on NVIDIA's tensor cores, with the scores in registers. A warp takes fragments of sixteen queries
+// through its share of the keys. A lane holds two queries of each fragment, and their scores for four adjacent keys of
+// every sixteen. That is also the layout of an A fragment, so the probabilities feed the second matmul without moving.
 
 #pragma use_vulkan_memory_model
 #extension GL_GOOGLE_include_directive : require
 #include "include/memory.glsl"
 #include "include/tensor_cores_mma.glsl"
 #include "include/flash_attention.glsl"
+#include "include/flash_attention_fragments.glsl"
 
-// A slice is 32 elements of a head. A step is sixteen of the `BLOCK_KEYS` keys that a warp takes at a time. `SPLIT_KV`
-// sets of warps each take a share of the keys, and merge their results at the end.
-const uint SPLIT_WARPS = BLOCK_QUERIES / 16;
-const uint SPLIT_KV = THREADS / WARP_SIZE / SPLIT_WARPS;
-const uint HEAD_SLICES = HEAD_DIM / 32;
-const uint KEY_STEPS = BLOCK_KEYS / 16;
+// The fragments of queries that each warp takes.
+layout(constant_id = 7) const uint FRAGMENTS = 1;
+
+// `SPLIT_KV` sets of warps each take a share of the keys, and merge their results at the end. That needs one fragment
+// to a warp, and no staging.
+const uint SPLIT_WARPS = BLOCK_QUERIES / (16 * FRAGMENTS);
+const uint SPLIT_KV = WARPS / SPLIT_WARPS;
+const uint LANE_QUERIES = 2 * FRAGMENTS;
+const uint FRAGMENT_SUMS = HEAD_SLICES * 4;
+const float LOG2_E = 1.44269504;
 
 const uint MERGE_THREADS = SPLIT_KV > 1 ? THREADS : 1;
-shared vec4 split_accumulators[MERGE_THREADS * HEAD_SLICES * 4];
+shared vec4 split_accumulators[MERGE_THREADS * FRAGMENT_SUMS];
 shared vec4 split_softmax[MERGE_THREADS];
+// For each buffer of `staged`, the first key of the latest block in it that some query needs.
+shared uint needed_block[2];
 
-// Each of these pairs holds the lane's upper query, and then its lower one.
-uvec2 lane_queries;
-vec2 running_max;
-vec2 running_sum;
-uvec4 queries[HEAD_SLICES * 2];
-uvec4 keys[KEY_STEPS * 2 * HEAD_SLICES];
-uvec4 masks[KEY_STEPS * 2];
-uvec2 values[KEY_STEPS * 4 * HEAD_SLICES];
-vec4 scores[KEY_STEPS * 2];
-vec4 accumulators[HEAD_SLICES * 4];
+// The lane's queries are eight apart: the upper and the lower one of each fragment in turn.
+uint first_lane_query;
+vec2 running_max[FRAGMENTS];
+vec2 running_sum[FRAGMENTS];
+uvec4 queries[HEAD_SLICES * LANE_QUERIES];
+uvec4 masks[KEY_STEPS * LANE_QUERIES];
+vec4 scores[KEY_STEPS * LANE_QUERIES];
+vec4 accumulators[FRAGMENTS * FRAGMENT_SUMS];
 
-uvec4 fetch_slice(Address base, uint start, uint slice) {
-    uvec4 vector = uvec4(0);
-    if (slice * 4 + THREAD_IN_GROUP < (arguments.head_vectors & 0xffff)) {
-        vector = WordQuads(base).at[start + slice * 4 + THREAD_IN_GROUP];
-    }
-    return vector;
+// The first of this lane's four keys for `scores[i]` and `masks[i]`, counted from the block's start.
+uint lane_key(uint i) {
+    return i / LANE_QUERIES * 16 + THREAD_IN_GROUP * 4;
 }
 
-void fetch_block(uint first) {
-    REPEAT(j, KEY_STEPS * 2) {
-        uint key = min(first + j / 2 * 16 + GROUP_ID / 2 * 4 + j % 2 * 2 + GROUP_ID % 2, arguments.key_count - 1);
-        REPEAT(s, HEAD_SLICES) {
-            keys[j * HEAD_SLICES + s] = fetch_slice(arguments.keys, row_start(arguments.key_strides, key), s);
+void fetch_masks(uint first) {
+    if (!HAS_MASK) return;
+    // With the test outside the loop, the usual case has no branches between its loads.
+    bool are_whole_quads = (arguments.flags & MASK_ALIGNED) != 0 && first + BLOCK_KEYS <= arguments.key_count;
+    [[dont_flatten]] if (are_whole_quads) {
+        REPEAT(i, KEY_STEPS * LANE_QUERIES) {
+            uint index = mask_row(first_lane_query + i % LANE_QUERIES * 8) + first + lane_key(i);
+            masks[i] = fetch_aligned(MASK_STORAGE, arguments.mask, index / 4);
+        }
+    } else {
+        REPEAT(i, KEY_STEPS * LANE_QUERIES) {
+            masks[i] = fetch_mask(first_lane_query + i % LANE_QUERIES * 8, first + lane_key(i));
         }
     }
-    // A lane loads the values of its four keys: four adjacent elements of each slice.
-    REPEAT(j, KEY_STEPS * 4) {
-        uint key = first + j / 4 * 16 + THREAD_IN_GROUP * 4 + j % 4;
-        uint start = 2 * row_start(arguments.value_strides, key) + GROUP_ID;
-        REPEAT(s, HEAD_SLICES) {
-            bool exists = key < arguments.key_count && s * 4 + GROUP_ID / 2 < arguments.head_vectors >> 16;
-            values[j * HEAD_SLICES + s] = uvec2(0);
-            if (exists) values[j * HEAD_SLICES + s] = WordPairs(arguments.values).at[start + s * 8];
-        }
-    }
-    REPEAT(i, KEY_STEPS * 2) masks[i] = uvec4(0);
-    if ((arguments.flags & HAS_MASK) == 0) return;
-    REPEAT(i, KEY_STEPS * 2) masks[i] = fetch_mask(lane_queries[i % 2], first + i / 2 * 16 + THREAD_IN_GROUP * 4);
 }
 
-void compute_scores(uint step, uint key) {
-    vec4 dots[2] = vec4[](vec4(0), vec4(0));
-    REPEAT(s, HEAD_SLICES) {
-        uvec4 upper = queries[2 * s];
-        uvec4 lower = queries[2 * s + 1];
-        REPEAT(j, 2) {
-            uvec4 vector = keys[(2 * step + j) * HEAD_SLICES + s];
-            dots[j] = mma(uvec4(upper.xy, lower.xy).xzyw, vector.xy, dots[j]);
-            dots[j] = mma(uvec4(upper.zw, lower.zw).xzyw, vector.zw, dots[j]);
+// Without a mask, scores are kept multiplied by `LOG2_E`. A large mask would overflow.
+vec4 scores_of(vec4 dots, uint i) {
+    if (HAS_MASK) return dots * arguments.scale + decode_floats(MASK_STORAGE, masks[i]);
+    // If this were fused with the subtraction of the maximum, a huge score could end up far above it.
+    precise vec4 scaled = dots * (arguments.scale * LOG2_E);
+    return scaled;
+}
+
+#define EXP_OF_SCORE(x) (HAS_MASK ? exp(x) : exp2(x))
+
+void compute_scores(uint step) {
+    vec4 dots[LANE_QUERIES];
+    REPEAT(i, LANE_QUERIES) dots[i] = vec4(0);
+    REPEAT(s, HEAD_SLICES) REPEAT(j, 2) {
+        uvec4 fragments = key_fragments(step * HEAD_SLICES + s, j);
+        REPEAT(f, FRAGMENTS) {
+            uvec4 upper = queries[s * LANE_QUERIES + 2 * f];
+            uvec4 lower = queries[s * LANE_QUERIES + 2 * f + 1];
+            dots[2 * f + j] = mma(uvec4(upper.xy, lower.xy).xzyw, fragments.xy, dots[2 * f + j]);
+            dots[2 * f + j] = mma(uvec4(upper.zw, lower.zw).xzyw, fragments.zw, dots[2 * f + j]);
         }
     }
-    [[unroll]] for (uint i = 0; i < 2; i++) {
-        vec4 lane_values = i == 0 ? vec4(dots[0].xy, dots[1].xy) : vec4(dots[0].zw, dots[1].zw);
-        lane_values = scores_of(lane_values, decode_floats(MASK_STORAGE, masks[2 * step + i]), key);
-        running_max[i] = max(running_max[i], max(max(lane_values.x, lane_values.y), max(lane_values.z, lane_values.w)));
-        scores[2 * step + i] = lane_values;
+    REPEAT(f, FRAGMENTS) {
+        uint at = step * LANE_QUERIES + 2 * f;
+        scores[at] = scores_of(vec4(dots[2 * f].xy, dots[2 * f + 1].xy), at);
+        scores[at + 1] = scores_of(vec4(dots[2 * f].zw, dots[2 * f + 1].zw), at + 1);
     }
 }
 
 // The amount subtracted from scores before `exp`: the running maximum, or 0 while every score is masked.
-vec2 softmax_shift() {
-    return mix(running_max, vec2(0), equal(running_max, vec2(-INFINITY)));
+vec2 softmax_shift(uint fragment) {
+    return mix(running_max[fragment], vec2(0), equal(running_max[fragment], vec2(-INFINITY)));
+}
+
+// Raises a fragment's running maximum to that of its new scores, and rescales its sums to match.
+void update_maximum(uint fragment) {
+    vec2 old_max = running_max[fragment];
+    vec2 new_max = old_max;
+    REPEAT(step, KEY_STEPS) {
+        vec4 upper = scores[step * LANE_QUERIES + 2 * fragment];
+        vec4 lower = scores[step * LANE_QUERIES + 2 * fragment + 1];
+        vec4 pairs = max(vec4(upper.xy, lower.xy), vec4(upper.zw, lower.zw));
+        new_max = max(new_max, max(pairs.xz, pairs.yw));
+    }
+    new_max = max(new_max, shuffle_xor(new_max, 1));
+    running_max[fragment] = max(new_max, shuffle_xor(new_max, 2));
+    vec2 correction = EXP_OF_SCORE(old_max - softmax_shift(fragment));
+    running_sum[fragment] *= correction;
+    REPEAT(i, FRAGMENT_SUMS) accumulators[fragment * FRAGMENT_SUMS + i] *= correction.xxyy;
 }
 
 void accumulate_values(uint step) {
-    vec4 upper = exp(scores[2 * step] - softmax_shift().x);
-    vec4 lower = exp(scores[2 * step + 1] - softmax_shift().y);
-    running_sum += vec4(1) * mat2x4(upper, lower);
-    uvec4 probabilities = uvec4(pack_f16(upper), pack_f16(lower)).xzyw;
+    uvec4 probabilities[FRAGMENTS];
+    REPEAT(f, FRAGMENTS) {
+        vec4 upper = EXP_OF_SCORE(scores[step * LANE_QUERIES + 2 * f] - softmax_shift(f).x);
+        vec4 lower = EXP_OF_SCORE(scores[step * LANE_QUERIES + 2 * f + 1] - softmax_shift(f).y);
+        running_sum[f] += vec4(1) * mat2x4(upper, lower);
+        probabilities[f] = uvec4(pack_f16(upper), pack_f16(lower)).xzyw;
+    }
     REPEAT(j, HEAD_SLICES * 2) {
-        // A word of `values` holds two elements of one key, but a word of a B fragment holds one element of two keys.
-        uint at = 4 * step * HEAD_SLICES + j / 2;
-        uvec2 even = uvec2(values[at][j % 2], values[at + 2 * HEAD_SLICES][j % 2]);
-        uvec2 odd = uvec2(values[at + HEAD_SLICES][j % 2], values[at + 3 * HEAD_SLICES][j % 2]);
-        accumulators[2 * j] = mma(probabilities, (even & 0xffffu) | odd << 16, accumulators[2 * j]);
-        accumulators[2 * j + 1] = mma(probabilities, even >> 16 | (odd & 0xffff0000u), accumulators[2 * j + 1]);
+        uvec4 fragments = value_fragments(step * HEAD_SLICES + j / 2, j % 2);
+        REPEAT(f, FRAGMENTS) {
+            uint at = f * FRAGMENT_SUMS + 2 * j;
+            accumulators[at] = mma(probabilities[f], fragments.xy, accumulators[at]);
+            accumulators[at + 1] = mma(probabilities[f], fragments.zw, accumulators[at + 1]);
+        }
+    }
+}
+
+// Takes the queries through the block that begins with key `first`.
+void attend(uint first) {
+    REPEAT(step, KEY_STEPS) compute_scores(step);
+    [[dont_flatten]] if (first + BLOCK_KEYS > arguments.key_count) {
+        REPEAT(i, KEY_STEPS * LANE_QUERIES) scores[i] = hide_past_end(scores[i], first + lane_key(i));
+    }
+    if (STAGED && first + BLOCK_KEYS < arguments.key_count) fetch_masks(first + BLOCK_KEYS);
+    REPEAT(f, FRAGMENTS) update_maximum(f);
+    REPEAT(step, KEY_STEPS) accumulate_values(step);
+}
+
+// Returns whether, as far as this thread can see, the block that it has loaded would change no result. For that, every
+// probability must be exactly 0, and what they multiply must be finite.
+bool can_skip_block() {
+    // A finite dot product is below 6e11, so with these bounds a score lies far below the maximum.
+    const float HIDDEN = -1e30;
+    const float MAX_SCALE = 1e15;
+    [[dont_flatten]] if (decode_floats(MASK_STORAGE, masks[0]).x > HIDDEN) return false;
+    bool is_hidden = abs(arguments.scale) < MAX_SCALE;
+    REPEAT(f, FRAGMENTS) is_hidden = all(bvec3(is_hidden, greaterThan(running_max[f], vec2(HIDDEN / 10))));
+    REPEAT(i, KEY_STEPS * LANE_QUERIES) {
+        is_hidden = all(bvec2(is_hidden, all(lessThanEqual(decode_floats(MASK_STORAGE, masks[i]), vec4(HIDDEN)))));
+    }
+    return is_hidden && has_finite_tiles();
+}
+
+void attend_staged() {
+    fetch_block(0);
+    fetch_masks(0);
+    // Every query needs the first block, which therefore sets the other entry.
+    if (HAS_MASK && gl_LocalInvocationIndex == 0) needed_block[1] = 0;
+    stage = 0;
+    [[dont_unroll]] for (uint first = 0; first < arguments.key_count; first += BLOCK_KEYS, stage ^= 1) {
+        stage_block();
+        if (HAS_MASK && !can_skip_block()) {
+            atomicStore(needed_block[stage], first, gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed);
+        }
+        if (first + BLOCK_KEYS < arguments.key_count) fetch_block(first + BLOCK_KEYS);
+        barrier();
+        if (!HAS_MASK || needed_block[stage] == first) {
+            attend(first);
+        } else {
+            fetch_masks(first + BLOCK_KEYS);
+        }
     }
 }
 
@@ -104,64 +177,70 @@ void accumulate_values(uint step) {
 void merge_splits(uint split) {
     uint thread = WARP * WARP_SIZE + LANE;
     uint first = thread % (SPLIT_WARPS * WARP_SIZE);
-    split_softmax[thread] = vec4(running_max, running_sum);
-    REPEAT(i, HEAD_SLICES * 4) split_accumulators[i * THREADS + thread] = accumulators[i];
+    split_softmax[thread] = vec4(running_max[0], running_sum[0]);
+    REPEAT(i, FRAGMENT_SUMS) split_accumulators[i * THREADS + thread] = accumulators[i];
     barrier();
-    REPEAT(s, SPLIT_KV) running_max = max(running_max, split_softmax[first + s * SPLIT_WARPS * WARP_SIZE].xy);
-    running_sum = vec2(0);
-    REPEAT(i, HEAD_SLICES * 4) accumulators[i] = vec4(0);
+    REPEAT(s, SPLIT_KV) running_max[0] = max(running_max[0], split_softmax[first + s * SPLIT_WARPS * WARP_SIZE].xy);
+    running_sum[0] = vec2(0);
+    REPEAT(i, FRAGMENT_SUMS) accumulators[i] = vec4(0);
     REPEAT(s, SPLIT_KV) {
         uint other = first + s * SPLIT_WARPS * WARP_SIZE;
-        vec2 correction = exp(split_softmax[other].xy - softmax_shift());
-        running_sum += split_softmax[other].zw * correction;
-        REPEAT(i, HEAD_SLICES * 4) {
+        vec2 correction = EXP_OF_SCORE(split_softmax[other].xy - softmax_shift(0));
+        running_sum[0] += split_softmax[other].zw * correction;
+        REPEAT(i, FRAGMENT_SUMS) {
             if (i / 4 % SPLIT_KV == split) accumulators[i] += split_accumulators[i * THREADS + other] * correction.xxyy;
         }
     }
 }
 
+void store_slice(uint fragment, uint slice) {
+    uint value_vectors = arguments.head_vectors >> 16;
+    if (slice * 4 + THREAD_IN_GROUP >= value_vectors) return;
+    uint at = fragment * FRAGMENT_SUMS + 4 * slice;
+    mat4 sums = transpose(mat4(accumulators[at], accumulators[at + 1], accumulators[at + 2], accumulators[at + 3]));
+    [[unroll]] for (uint i = 0; i < 2; i++) {
+        uint query = first_lane_query + (2 * fragment + i) * 8;
+        if (query >= arguments.query_count) break;
+        float factor = normalizer_of(running_sum[fragment][i]);
+        uint result_row = (batch * arguments.query_count + query) * arguments.heads + head;
+        vec4 low = saturate(F16, sums[2 * i] * factor, 4);
+        vec4 high = saturate(F16, sums[2 * i + 1] * factor, 4);
+        WordQuads(arguments.result).at[result_row * value_vectors + slice * 4 + THREAD_IN_GROUP] =
+            Vector(pack_f16(low), pack_f16(high));
+    }
+}
+
 void main() {
     locate_tile();
-    uint split = WARP / SPLIT_WARPS;
-    uint value_vectors = arguments.head_vectors >> 16;
-    lane_queries = first_query + WARP % SPLIT_WARPS * 16 + GROUP_ID + uvec2(0, 8);
-    REPEAT(i, HEAD_SLICES * 2) {
-        uint start = row_start(arguments.query_strides, min(lane_queries[i % 2], arguments.query_count - 1));
-        queries[i] = fetch_slice(arguments.queries, start, i / 2);
+    uint split = SPLIT_KV > 1 ? WARP / SPLIT_WARPS : 0;
+    first_lane_query = first_query + WARP % SPLIT_WARPS * 16 * FRAGMENTS + GROUP_ID;
+    REPEAT(i, HEAD_SLICES * LANE_QUERIES) {
+        uint query = min(first_lane_query + i % LANE_QUERIES * 8, arguments.query_count - 1);
+        queries[i] = fetch_slice(arguments.queries, row_start(arguments.query_strides, head, query), i / LANE_QUERIES);
     }
-    REPEAT(i, HEAD_SLICES * 4) accumulators[i] = vec4(0);
-    running_max = vec2(-INFINITY);
-    running_sum = vec2(0);
-
-    [[dont_unroll]] for (uint block = 0; block < arguments.key_count; block += SPLIT_KV * BLOCK_KEYS) {
-        uint first = block + split * BLOCK_KEYS;
-        fetch_block(first);
-        vec2 old_max = running_max;
-        REPEAT(step, KEY_STEPS) compute_scores(step, first + step * 16 + THREAD_IN_GROUP * 4);
-        running_max = max(running_max, shuffle_xor(running_max, 1));
-        running_max = max(running_max, shuffle_xor(running_max, 2));
-        vec2 correction = exp(old_max - softmax_shift());
-        running_sum *= correction;
-        REPEAT(i, HEAD_SLICES * 4) accumulators[i] *= correction.xxyy;
-        REPEAT(step, KEY_STEPS) accumulate_values(step);
+    REPEAT(i, FRAGMENTS * FRAGMENT_SUMS) accumulators[i] = vec4(0);
+    REPEAT(f, FRAGMENTS) {
+        running_max[f] = vec2(-INFINITY);
+        running_sum[f] = vec2(0);
     }
-    running_sum += shuffle_xor(running_sum, 1);
-    running_sum += shuffle_xor(running_sum, 2);
-    if (SPLIT_KV > 1) merge_splits(split);
 
-    REPEAT(s, HEAD_SLICES) {
-        if (s % SPLIT_KV != split || s * 4 + THREAD_IN_GROUP >= value_vectors) continue;
-        mat4 lane_values = transpose(mat4(accumulators[4 * s], accumulators[4 * s + 1], accumulators[4 * s + 2],
-                                     accumulators[4 * s + 3]));
-        [[unroll]] for (uint i = 0; i < 2; i++) {
-            if (lane_queries[i] >= arguments.query_count) break;
-            float factor = normalizer_of(running_sum[i]);
-            uint result_row = (batch * arguments.query_count + lane_queries[i]) * arguments.heads + head;
-            vec4 low = saturate(F16, lane_values[2 * i] * factor, 4);
-            vec4 high = saturate(F16, lane_values[2 * i + 1] * factor, 4);
-            WordQuads(arguments.result).at[result_row * value_vectors + s * 4 + THREAD_IN_GROUP] =
-                Vector(pack_f16(low), pack_f16(high));
+    if (STAGED) {
+        attend_staged();
+    } else {
+        [[dont_unroll]] for (uint block = 0; block < arguments.key_count; block += SPLIT_KV * BLOCK_KEYS) {
+            uint first = block + split * BLOCK_KEYS;
+            fetch_block(first);
+            fetch_masks(first);
+            attend(first);
         }
+    }
+    REPEAT(f, FRAGMENTS) {
+        running_sum[f] += shuffle_xor(running_sum[f], 1);
+        running_sum[f] += shuffle_xor(running_sum[f], 2);
+    }
+    if (SPLIT_KV > 1) merge_splits(split);
+    REPEAT(f, FRAGMENTS) REPEAT(s, HEAD_SLICES) {
+        if (s % SPLIT_KV == split) store_slice(f, s);
     }
     report_saturation();
 }

@@ -22,11 +22,14 @@ layout(push_constant) uniform Arguments {
     float scale;
     // Head sizes in vectors: that of queries and keys in the lower 16 bits, and that of values in the upper.
     uint head_vectors;
+    // The query heads that share one head of keys and values.
+    uint group_size;
+    // The mask repeats after this many batches, unless this is 0.
+    uint mask_period;
 } arguments;
 
-const uint HAS_MASK = 1;
-const uint MASK_ALIGNED = 2;
-const uint ZERO_MASKED_ROWS = 4;
+const uint MASK_ALIGNED = 1;
+const uint ZERO_MASKED_ROWS = 2;
 
 layout(constant_id = 1) const uint STORAGE = F32;
 layout(constant_id = 2) const uint MASK_STORAGE = F32;
@@ -34,10 +37,13 @@ layout(constant_id = 2) const uint MASK_STORAGE = F32;
 layout(constant_id = 3) const uint HEAD_DIM = 64;
 layout(constant_id = 4) const uint BLOCK_QUERIES = 16;
 layout(constant_id = 5) const uint BLOCK_KEYS = 64;
+layout(constant_id = 6) const bool HAS_MASK = false;
 
 uint batch;
 uint head;
+uint kv_head;
 uint first_query;
+uint mask_start;
 
 void locate_tile() {
     uint tile = arguments.first_workgroup + gl_WorkGroupID.x;
@@ -45,27 +51,38 @@ void locate_tile() {
     first_query = tile % tiles * BLOCK_QUERIES;
     head = tile / tiles % arguments.heads;
     batch = tile / tiles / arguments.heads;
+    // Divisions are slow, and most models need neither of these.
+    kv_head = head;
+    [[dont_flatten]] if (arguments.group_size > 1) kv_head /= arguments.group_size;
+    uint mask_batch = batch;
+    [[dont_flatten]] if (HAS_MASK && arguments.mask_period > 0) mask_batch %= arguments.mask_period;
+    mask_start = mask_batch * arguments.mask_strides[0] + head * arguments.mask_strides[1];
 }
 
 // Returns where a row of the queries, keys or values starts, in vectors.
-uint row_start(uint strides[3], uint row) {
-    return batch * strides[0] + head * strides[1] + row * strides[2];
+uint row_start(uint strides[3], uint own_head, uint row) {
+    return batch * strides[0] + own_head * strides[1] + row * strides[2];
+}
+
+// Returns where a query's row of the mask starts. A query past the end gets the last row.
+uint mask_row(uint query) {
+    return mask_start + min(query, arguments.query_count - 1) * arguments.mask_strides[2];
 }
 
 // Loads the mask of four keys, undecoded. Call this only if there is a mask.
 uvec4 fetch_mask(uint query, uint key) {
     if (key >= arguments.key_count) return uvec4(0);
-    uint strides[4] = arguments.mask_strides;
-    uint index = batch * strides[0] + head * strides[1] + min(query, arguments.query_count - 1) * strides[2];
+    uint stride = arguments.mask_strides[3];
     bool aligned = (arguments.flags & MASK_ALIGNED) != 0;
-    uint count = arguments.key_count - key;
-    return fetch_quad(MASK_STORAGE, Quad(arguments.mask, index + key * strides[3], strides[3], count, aligned));
+    // An aligned quad is in range if its first element is. The scores of keys past the end are replaced.
+    uint count = aligned ? 4 : arguments.key_count - key;
+    return fetch_quad(MASK_STORAGE, Quad(arguments.mask, mask_row(query) + key * stride, stride, count, aligned));
 }
 
-// Scales and masks the dot products of four keys. Keys past the end score minus infinity.
-vec4 scores_of(vec4 dots, vec4 mask, uint key) {
+// Given the scores of four keys from `key` on, makes those past the last key minus infinity.
+vec4 hide_past_end(vec4 scores, uint key) {
     uint count = arguments.key_count - min(key, arguments.key_count);
-    return mix(vec4(-INFINITY), dots * arguments.scale + mask, first_components(count));
+    return mix(vec4(-INFINITY), scores, first_components(count));
 }
 
 // The factor that turns a row's accumulated values into its result.

@@ -31,11 +31,11 @@ void locate_thread() {
 }
 
 // Starts loading rows `first..end` into registers. Elements past `end` or past `vectors` in a row are zero.
-void fetch_rows(Address base, uint strides[3], uint first, uint end, uint vectors) {
+void fetch_rows(Address base, uint strides[3], uint own_head, uint first, uint end, uint vectors) {
     REPEAT(i, FETCHES) {
         uint at = first + (thread + i * THREADS) / HEAD_VECTORS;
         uint vector = (thread + i * THREADS) % HEAD_VECTORS;
-        uint index = row_start(strides, at) + vector;
+        uint index = row_start(strides, own_head, at) + vector;
         fetched[i] = uvec4(0);
         if (at < end && vector < vectors) fetched[i] = fetch_vector(STORAGE, base, index);
     }
@@ -43,17 +43,17 @@ void fetch_rows(Address base, uint strides[3], uint first, uint end, uint vector
 
 void fetch_queries() {
     uint end = min(first_query + BLOCK_QUERIES, arguments.query_count);
-    fetch_rows(arguments.queries, arguments.query_strides, first_query, end, arguments.head_vectors & 0xffff);
+    fetch_rows(arguments.queries, arguments.query_strides, head, first_query, end, arguments.head_vectors & 0xffff);
 }
 
 void fetch_keys(uint first) {
-    fetch_rows(arguments.keys, arguments.key_strides, first, min(first + BLOCK_KEYS, arguments.key_count),
-          arguments.head_vectors & 0xffff);
+    uint end = min(first + BLOCK_KEYS, arguments.key_count);
+    fetch_rows(arguments.keys, arguments.key_strides, kv_head, first, end, arguments.head_vectors & 0xffff);
 }
 
 void fetch_values(uint first) {
-    fetch_rows(arguments.values, arguments.value_strides, first, min(first + BLOCK_KEYS, arguments.key_count),
-          arguments.head_vectors >> 16);
+    uint end = min(first + BLOCK_KEYS, arguments.key_count);
+    fetch_rows(arguments.values, arguments.value_strides, kv_head, first, end, arguments.head_vectors >> 16);
 }
 
 // The index of this thread's `i`th quad of keys, or of values.
@@ -64,7 +64,7 @@ uint thread_quad(uint i) {
 void fetch_masks(uint first) {
     REPEAT(i, THREAD_QUADS) {
         masks[i] = vec4(0);
-        if ((arguments.flags & HAS_MASK) == 0) continue;
+        if (!HAS_MASK) continue;
         masks[i] = decode_floats(MASK_STORAGE, fetch_mask(first_query + row, first + thread_quad(i) * 4));
     }
 }
@@ -74,7 +74,7 @@ void fetch_masks(uint first) {
 float online_softmax(uint first) {
     float thread_max = running_max;
     REPEAT(i, THREAD_QUADS) {
-        scores[i] = scores_of(scores[i], masks[i], first + thread_quad(i) * 4);
+        scores[i] = hide_past_end(scores[i] * arguments.scale + masks[i], first + thread_quad(i) * 4);
         thread_max = max(thread_max, max(max(scores[i].x, scores[i].y), max(scores[i].z, scores[i].w)));
     }
     partials[thread] = thread_max;

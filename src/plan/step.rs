@@ -53,23 +53,13 @@ pub enum Kernel {
         is_non_affine: bool,
     },
     /// `result, x`, both `[a, b, c, row]`.
-    Softmax {
-        log: bool,
-        zero_masked_rows: bool,
-    },
+    Softmax { log: bool, zero_masked_rows: bool },
     /// `result [a, b, c, 1], x [a, b, c, row]`.
     Reduce(Reduction, DType),
     /// ArgMin or ArgMax: `I32` `result [a, b, c, 1]`, `x [a, b, c, row]`.
-    ArgExtreme {
-        largest: bool,
-        last: bool,
-    },
+    ArgExtreme { largest: bool, last: bool },
     /// `result, x`, both `[a, b, c, row]`.
-    CumSum {
-        exclusive: bool,
-        reverse: bool,
-        dtype: DType,
-    },
+    CumSum { exclusive: bool, reverse: bool, dtype: DType },
     /// Dense `result [size]`, `targets [count]`, all in range. Sets `result[targets[i]]` to at least `i`.
     ScatterLastWriter,
     /// Dense `F32` `result [passes, n, h, 4]` and `previous_state [1, n, h, 4]`, `input_gates [steps * n, gates * h]`,
@@ -83,17 +73,15 @@ pub enum Kernel {
     Gemm(Gemm),
     /// Rows `result [pixels, c]`, rows `x [n, h, w, c]`, and for a convolution rows `weights [taps, c]`,
     /// `F32` `bias [c]?`, rows `residual [pixels, c]?`.
-    DepthwiseOrPool {
-        kind: WindowKind,
-        window: [WindowAxis; 2],
-    },
+    DepthwiseOrPool { kind: WindowKind, window: [WindowAxis; 2] },
+    /// Each of these kernels lists its own operands.
     Channels(ChannelKernel),
-    /// Flash attention: dense `result [b, lq, h, dv]`, rows `q [b, h, lq, d]`, `k [b, h, lk, d]` and
-    /// `v [b, h, lk, dv]`, `mask [b, h, lq, lk]?`.
-    Attention {
-        scale: f32,
-        zero_masked_rows: bool,
-    },
+    /// Flash attention: dense `result [b, lq, h, dv]`, rows `q [b, h, lq, d]`, `k [b, kv_heads, lk, d]` and
+    /// `v [b, kv_heads, lk, dv]`, `mask [b, h, lq, lk]?`. `kv_heads` divides `h`, and query head `i` reads head
+    /// `i / (h / kv_heads)` of the keys and values.
+    Attention { scale: f32, zero_masked_rows: bool },
+    /// As `Attention`, with a `mask [windows, h, lq, lk]` of which batch `i` reads window `i % windows`.
+    WindowAttention { scale: f32, zero_masked_rows: bool },
 }
 
 impl Kernel {

@@ -33,7 +33,7 @@ pub use device::open;
 #[cfg(feature = "testing")]
 pub use {
     compiler::Compiler,
-    kernels::{FUSED_NORM_VARIANTS, MAX_VARIANTS, MMA_VARIANTS},
+    kernels::{ATTENTION_VARIANTS, FUSED_NORM_VARIANTS, MAX_VARIANTS, MMA_VARIANTS},
     runner::VulkanRunner,
 };
 

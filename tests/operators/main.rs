@@ -143,6 +143,8 @@ mod every_variant {
     });
 
     sample_and_all!(attention_matches_in_mma_f16, [vulkan, matrix], |coverage| {
-        (0..2).for_each(|variant| harness::check_variant(cases::attention::add, Target::MmaF16, variant, coverage));
+        for variant in 0..vkserve::testing::vulkan::ATTENTION_VARIANTS {
+            harness::check_variant(cases::attention::add, Target::MmaF16, variant, coverage);
+        }
     });
 }

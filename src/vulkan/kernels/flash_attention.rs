@@ -12,8 +12,11 @@ use crate::error::Result;
 use crate::plan::Step;
 use crate::vulkan::api::PipelineDesc;
 
-/// The queries that one warp of the MMA kernel takes.
-const WARP_QUERIES: u32 = 16;
+/// The most variants of an attention kernel.
+#[cfg(feature = "testing")]
+pub const VARIANTS: usize = 4;
+/// The queries in one fragment of the MMA kernel.
+const FRAGMENT_QUERIES: u32 = 16;
 
 /// The queries and keys that a workgroup takes at a time: `BLOCK_QUERIES` and `BLOCK_KEYS` in `flash_attention.glsl`.
 #[derive(Clone, Copy)]
@@ -21,45 +24,74 @@ struct AttentionBlock {
     threads: u32,
     queries: u32,
     keys: u32,
+    /// The fragments of queries that each warp of the MMA kernel takes.
+    warp_fragments: u32,
+    /// Keys and values pass through shared memory.
+    is_staged: bool,
 }
 
 impl AttentionBlock {
     /// For each of a few numbers of queries, the block with the most keys that fits the device.
-    fn candidates(target: &KernelTarget, head_dim: u32) -> Vec<Self> {
+    fn candidates(target: &KernelTarget, head_dim: u32, has_mask: bool) -> Vec<Self> {
         let first_fit =
             |queries: u32, keys: &[u32]| keys.iter().find_map(|&keys| Self::staged(target, queries, keys, head_dim));
         let blocks = match target.coopmat {
             Some(_) if target.mma.is_some() => {
-                [Self::mma(target, 1, 4, head_dim), Self::mma(target, 2, 1, head_dim), None]
+                // Registers limit how many queries and keys a warp can take.
+                let is_large = head_dim > 64;
+                let keys = if is_large { 32 } else { 64 };
+                [
+                    Self::direct_mma(target, 1, 4, keys / 2, head_dim),
+                    Self::direct_mma(target, 2, 1, keys / 2, head_dim),
+                    Self::staged_mma(target, 4, 1, keys, head_dim),
+                    match is_large {
+                        true => Self::staged_mma(target, 8, 1, keys, head_dim),
+                        false => Self::staged_mma(target, 4, 2, if has_mask { keys / 2 } else { keys }, head_dim),
+                    },
+                ]
             }
-            Some(_) => [first_fit(1, &[8, 4]), first_fit(4, &[4, 2, 1]), None],
-            None => [first_fit(8, &[64]), first_fit(16, &[64, 32]), first_fit(32, &[32, 16])],
+            Some(_) => [first_fit(1, &[8, 4]), first_fit(4, &[4, 2, 1]), None, None],
+            None => [first_fit(8, &[64]), first_fit(16, &[64, 32]), first_fit(32, &[32, 16]), None],
         };
         blocks.into_iter().flatten().collect_small()
     }
 
-    /// A block of the MMA kernel. The keys are divided among `split_kv` sets of `warps` warps each.
-    fn mma(target: &KernelTarget, warps: u32, split_kv: u32, head_dim: u32) -> Option<Self> {
+    /// A block of the MMA kernel in which each warp loads its own keys. They are divided among `split_kv` sets of
+    /// `warps` warps each.
+    fn direct_mma(target: &KernelTarget, warps: u32, split_kv: u32, keys: u32, head_dim: u32) -> Option<Self> {
         let threads = warps * split_kv * WARP_SIZE;
         let shared_bytes = if split_kv > 1 { threads * (2 * head_dim + 16) } else { 0 };
-        // Large heads leave no registers for more keys.
-        let keys = if head_dim > 64 { 16 } else { 32 };
         let fits = shared_bytes <= target.mma_shared_bytes(threads) && threads <= target.caps.workgroup_threads;
-        fits.then_some(Self { threads, queries: WARP_QUERIES * warps, keys })
+        fits.then_some(Self { threads, queries: FRAGMENT_QUERIES * warps, keys, warp_fragments: 1, is_staged: false })
+    }
+
+    /// A block of the MMA kernel whose warps share up to `max_keys` keys.
+    fn staged_mma(
+        target: &KernelTarget,
+        warps: u32,
+        warp_fragments: u32,
+        max_keys: u32,
+        head_dim: u32,
+    ) -> Option<Self> {
+        /// The shader's other shared variables take less than this.
+        const SPARE_BYTES: u32 = 1024;
+        let threads = warps * WARP_SIZE;
+        // There are two buffers, each for keys and values of two bytes.
+        let fits = |&keys: &u32| 8 * keys * head_dim + SPARE_BYTES <= target.mma_shared_bytes(threads);
+        let keys = [max_keys, max_keys / 2].into_iter().find(fits)?;
+        let queries = FRAGMENT_QUERIES * warp_fragments * warps;
+        let block = Self { threads, queries, keys, warp_fragments, is_staged: true };
+        (threads <= target.caps.workgroup_threads).then_some(block)
     }
 
     /// A block of the kernels that work through shared memory. In the matrix tier, `queries` and `keys` count
     /// fragments, and a workgroup is four subgroups.
     fn staged(target: &KernelTarget, queries: u32, keys: u32, head_dim: u32) -> Option<Self> {
-        let block = match target.coopmat {
-            Some(fragment) => Self {
-                threads: 4 * target.caps.subgroup_size,
-                queries: queries * fragment.m,
-                keys: keys * fragment.n.max(fragment.k),
-            },
-            None => Self { threads: 128, queries, keys },
+        let (threads, queries, keys) = match target.coopmat {
+            Some(fragment) => (4 * target.caps.subgroup_size, queries * fragment.m, keys * fragment.n.max(fragment.k)),
+            None => (128, queries, keys),
         };
-        let Self { threads, queries, keys } = block;
+        let block = Self { threads, queries, keys, warp_fragments: 0, is_staged: true };
         let fits = threads.is_multiple_of(queries)
             && (keys / 4).is_multiple_of(threads / queries)
             && threads <= target.caps.workgroup_threads
@@ -69,7 +101,7 @@ impl AttentionBlock {
 
     /// The total size of the shader's `shared` arrays.
     fn staged_shared_bytes(self, target: &KernelTarget, head_dim: u32) -> u32 {
-        let Self { threads, queries, keys } = self;
+        let Self { threads, queries, keys, .. } = self;
         let pitch = head_dim / target.vector_width() as u32 + 1;
         let partials = 4 * threads;
         if target.coopmat.is_some() {
@@ -85,27 +117,35 @@ impl AttentionBlock {
     }
 
     /// A cost without a unit, which serves only to compare blocks.
-    fn cost(self, target: &KernelTarget, workgroups: usize, key_count: usize) -> f32 {
+    fn cost(self, target: &KernelTarget, workgroups: usize, key_count: usize, head_dim: u32) -> f32 {
         let sm_count = target.caps.sm_count as usize;
-        let queries = self.queries as usize;
-        let keys = self.keys as usize;
         if target.mma.is_some() {
-            const WARPS_PER_SM: usize = 12;
-            let warps = (self.threads / WARP_SIZE) as usize;
-            let split_kv = warps * WARP_QUERIES as usize / queries;
-            let waves = workgroups.div_ceil(sm_count * WARPS_PER_SM / warps);
-            // Starting and finishing take as long as two blocks of keys.
-            return (waves * (key_count.div_ceil(keys * split_kv) + 2)) as f32;
+            return self.mma_cycles(workgroups.div_ceil(sm_count), key_count, head_dim);
         }
         // An SM overlaps two workgroups. Loading a block of keys takes as long as 24 more queries would.
         let waves = workgroups.div_ceil(2 * sm_count);
-        (waves * key_count.next_multiple_of(keys) * (queries + 24)) as f32
+        (waves * key_count.next_multiple_of(self.keys as usize) * (self.queries as usize + 24)) as f32
+    }
+
+    /// Estimates the clock cycles that an SM takes for its `workgroups`. Those that run at once overlap their latencies.
+    fn mma_cycles(self, workgroups: usize, key_count: usize, head_dim: u32) -> f32 {
+        const START_AND_FINISH: usize = 1400;
+        let warps = self.threads / WARP_SIZE;
+        let split_kv = warps * self.warp_fragments * FRAGMENT_QUERIES / self.queries;
+        let blocks = key_count.div_ceil((self.keys * split_kv) as usize);
+        let warps_at_once = if self.warp_fragments > 1 { 8 } else { 12 };
+        let waves = workgroups.div_ceil((warps_at_once / warps) as usize);
+        let block_latency = if self.is_staged { 500 } else { 700 };
+        // This is one warp's share of the SM, for 32 keys with heads of 64.
+        let work = if self.is_staged { 40 + 40 * self.warp_fragments } else { 175 };
+        let block_work = (warps * work * self.keys * head_dim) as f32 / (32.0 * 64.0);
+        (waves * (START_AND_FINISH + blocks * block_latency)) as f32 + (workgroups * blocks) as f32 * block_work
     }
 }
 
 /// The largest head size for which some block fits the device.
 pub fn max_head_dim(target: &KernelTarget) -> usize {
-    let fits = |&head_dim: &u32| !AttentionBlock::candidates(target, head_dim).is_empty();
+    let fits = |&head_dim: &u32| !AttentionBlock::candidates(target, head_dim, true).is_empty();
     [128, 96, 64, 32].into_iter().find(fits).unwrap_or(0) as usize
 }
 
@@ -115,15 +155,17 @@ pub fn launch(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: 
     let values = required(step, 2)?;
     let mask = optional(step, 3);
     let [batches, heads, query_count, head_dim] = queries.sizes();
-    let [_, _, key_count, value_dim] = values.sizes();
+    let [_, kv_heads, key_count, value_dim] = values.sizes();
     let padded_head_dim = head_dim.max(value_dim).next_multiple_of(32) as u32;
-    let blocks = AttentionBlock::candidates(target, padded_head_dim);
+    let blocks = AttentionBlock::candidates(target, padded_head_dim, mask.is_some());
     let workgroups = |index: usize| batches * heads * query_count.div_ceil(blocks[index].queries as usize);
-    let chosen = target.cheapest(blocks.len(), &|index| blocks[index].cost(target, workgroups(index), key_count))?;
+    let cost = |index: usize| blocks[index].cost(target, workgroups(index), key_count, padded_head_dim);
+    let chosen = target.cheapest(blocks.len(), &cost)?;
 
     let vector_width = target.vector_width();
     let is_mask_aligned = mask.is_some_and(|mask| is_aligned(mask, 3));
-    let mut arguments = PushConstants::new(&[mask.is_some(), is_mask_aligned, zero_masked_rows]);
+    let mask_period = mask.map(|mask| mask.shape()[0]).filter(|&period| period < batches);
+    let mut arguments = PushConstants::new(&[is_mask_aligned, zero_masked_rows]);
     arguments.addresses(&[Some(&step.result), Some(queries), Some(keys), Some(values), mask]);
     for view in [queries, keys, values] {
         arguments.sizes(&[0, 1, 2].map(|axis| stride(view, axis) / vector_width));
@@ -132,7 +174,8 @@ pub fn launch(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: 
         .sizes(&[0, 1, 2, 3].map(|axis| optional_stride(mask, axis)))
         .sizes(&[heads, query_count, key_count])
         .words(&[scale.to_bits()])
-        .sizes(&[(head_dim / vector_width) | (value_dim / vector_width) << 16]);
+        .sizes(&[(head_dim / vector_width) | (value_dim / vector_width) << 16])
+        .sizes(&[heads / kv_heads, mask_period.unwrap_or(0)]);
 
     let shader = match target.coopmat {
         Some(_) if target.mma.is_some() => mma_shader!("flash_attention_mma", target),
@@ -142,8 +185,17 @@ pub fn launch(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: 
     let mask_storage = mask.map_or(0, |mask| mask.storage as u32);
     let mut variants = Vec::new();
     for block in &blocks {
-        let constants =
-            [block.threads, target.storage as u32, mask_storage, padded_head_dim, block.queries, block.keys];
+        let constants = [
+            block.threads,
+            target.storage as u32,
+            mask_storage,
+            padded_head_dim,
+            block.queries,
+            block.keys,
+            mask.is_some().into(),
+            block.warp_fragments,
+            block.is_staged.into(),
+        ];
         variants.push(PipelineDesc { shader, constants: target.with_device_constants(&constants) });
     }
     Ok(Launch {

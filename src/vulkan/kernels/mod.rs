@@ -25,6 +25,7 @@ pub use strided::{copies, describe_kernel_error};
 pub use target::KernelTarget;
 #[cfg(feature = "testing")]
 pub use {
+    flash_attention::VARIANTS as ATTENTION_VARIANTS,
     matmul_tiles::VARIANTS as MAX_VARIANTS,
     mma_tiles::{FUSED_NORM_VARIANTS, VARIANTS as MMA_VARIANTS},
 };
@@ -67,7 +68,7 @@ pub fn launch_for(target: &KernelTarget, step: &Step) -> Result<Launch> {
         Kernel::Recurrent(passes) => recurrent::launch(&node_target, step, passes),
         Kernel::Gemm(gemm) => matmul::launch(&node_target, step, gemm),
         Kernel::DepthwiseOrPool { kind, window } => depthwise_pool::launch(&node_target, step, kind, window),
-        Kernel::Attention { scale, zero_masked_rows } => {
+        Kernel::Attention { scale, zero_masked_rows } | Kernel::WindowAttention { scale, zero_masked_rows } => {
             flash_attention::launch(&node_target, step, scale, zero_masked_rows)
         }
     }?;

@@ -1,9 +1,11 @@
 //! Attention: head sizes, lengths, masks, and operands that are views of one projection.
 
 use vkserve::testing::graph::{Op, ValueId};
+use vkserve::testing::plan::Kernel;
 use vkserve::{DType, Tensor};
 
-use crate::builder::{Builder, Distribution, PLAIN, Table, VIEWS};
+use crate::barriers;
+use crate::builder::{Builder, Distribution, ORDINARY, PLAIN, Table, VIEWS};
 
 const MASKED: f32 = f32::NEG_INFINITY;
 
@@ -11,6 +13,8 @@ pub fn add(table: &mut Table) {
     sizes(table);
     masks(table);
     views(table);
+    repeats(table);
+    hidden_blocks(table);
 }
 
 pub fn attention(width: usize) -> Op {
@@ -52,6 +56,8 @@ fn sizes(table: &mut Table) {
         [64, 64, 32],
         [70, 130, 32],
         [140, 65, 16],
+        [130, 150, 64],
+        [130, 70, 96],
         [0, 5, 32],
         [3, 0, 32],
     ];
@@ -126,4 +132,80 @@ fn views(table: &mut Table) {
             g.op(attention(16), &inputs)
         });
     }
+}
+
+/// The projection of `x`, `[batch, length, 16]`, to `heads` of 16. Its axes are those of `shape`, in `order`.
+fn projected_heads(g: &mut Builder, x: ValueId, heads: usize, shape: &[i64], order: &[usize]) -> ValueId {
+    let x = g.linear(x, [16, 16 * heads], PLAIN);
+    let x = g.reshape(x, shape);
+    g.transpose(x, order)
+}
+
+fn repeats(table: &mut Table) {
+    for is_merged in [false, true] {
+        table.add(format!("attention with repeated key heads, merged {is_merged}"), move |g| {
+            let x = g.input(&[2, 19, 16]);
+            let mut inputs = [6, 2, 2].map(|heads| projected_heads(g, x, heads, &[0, 0, 2, -1, 16], &[0, 2, 3, 1, 4]));
+            if is_merged {
+                for input in &mut inputs {
+                    let repeated = g.expand(*input, &[2, 2, 3, 19, 16]);
+                    *input = g.reshape(repeated, &[2, 6, 19, 16]);
+                }
+            }
+            g.op(attention(16), &inputs)
+        });
+        table.add(format!("attention with a repeated mask for each window, merged {is_merged}"), move |g| {
+            let x = g.input(&[6, 9, 16]);
+            let mut mask = g.constant(&[3, 2, 9, 9]);
+            let (shape, order): (&[i64], &[usize]) =
+                if is_merged { (&[6, 9, 2, 16], &[0, 2, 1, 3]) } else { (&[2, 3, 9, 2, 16], &[0, 1, 3, 2, 4]) };
+            let [queries, keys, values] = [(); 3].map(|()| projected_heads(g, x, 2, shape, order));
+            if is_merged {
+                mask = g.expand(mask, &[2, 3, 2, 9, 9]);
+                mask = g.reshape(mask, &[6, 2, 9, 9]);
+            }
+            g.op(attention(16), &[queries, keys, values, mask])
+        });
+    }
+}
+
+#[test]
+fn repeated_keys_values_and_masks_are_not_copied() {
+    let mut table = Table::default();
+    repeats(&mut table);
+    for case in &table.0 {
+        for plan in barriers::plans(case) {
+            let mut steps = plan.steps().skip_while(|step| !matches!(step.kernel, Kernel::Gemm(_)));
+            let after_projections = &steps.find(|step| !matches!(step.kernel, Kernel::Gemm(_))).unwrap().kernel;
+            let is_attention = matches!(after_projections, Kernel::Attention { .. } | Kernel::WindowAttention { .. });
+            assert!(is_attention, "{}: {after_projections:?}", case.name);
+        }
+    }
+}
+
+/// A kernel may skip keys that the mask hides from all its queries, but only if that changes no result.
+fn hidden_blocks(table: &mut Table) {
+    for (name, spoiled) in [("key", 1), ("value", 2)] {
+        table.add(format!("attention with a hidden {name} that is not a number"), move |g| {
+            let mut inputs = operands(g, 1, [9, 260, 16]);
+            inputs[spoiled] = g.input_per_round(|g, _| {
+                let mut numbers = g.random(&[2, 1, 260, 16], ORDINARY).as_slice::<f32>().unwrap().to_vec();
+                numbers[150 * 16 + 3] = f32::NAN;
+                Tensor::new([2, 1, 260, 16], numbers).unwrap()
+            });
+            inputs.push(g.graph.add_constant(mask([1, 260], MASKED, |_, key| (50..200).contains(&key))));
+            g.op(attention(16), &inputs)
+        });
+    }
+    table.add("attention with hidden keys, of which one query sees one", |g| {
+        let hides = |query, key| key > 20 && (query, key) != (8, 150);
+        let mask = g.graph.add_constant(mask([9, 260], -3e38, hides));
+        let inputs = [operands(g, 1, [9, 260, 16]), vec![mask]].concat();
+        g.op(attention(16), &inputs)
+    });
+    table.add("attention with hidden keys, whose finite mask hides all from one query", |g| {
+        let mask = g.graph.add_constant(mask([9, 260], -3e38, |query, key| key > 20 || query == 8));
+        let inputs = [operands(g, 1, [9, 260, 16]), vec![mask]].concat();
+        g.op(attention(16), &inputs)
+    });
 }

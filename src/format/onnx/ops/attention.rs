@@ -90,7 +90,8 @@ fn repeat_kv_heads(n: &OnnxNode, x: ValueId, query: ValueId) -> Result<ValueId> 
     }
     let query_heads = n.dim(query, 1)?;
     let group_size = n.div(query_heads, n.dim(x, 1)?)?;
-    n.gather(x, 1, n.div(n.iota(query_heads)?, group_size)?)
+    let repeated = n.expand(n.unsqueeze(x, [2])?, n.concat(0, &[group_size, n.literal([1, 1])])?)?;
+    n.reshape_to(repeated, &[n.dim(x, 0)?, query_heads, n.dim(x, 2)?, n.dim(x, 3)?])
 }
 
 /// The additive mask: the sum of the mask input, the padding mask, and the causal or sliding-window mask.
