@@ -123,7 +123,8 @@ impl CopyEliminator<'_> {
                 row_axis.is_none_or(|axis| self.alignment(new, axis) >= self.alignment(old, axis))
             }
             // These are the result, the image or left matrix, and the residual. A row with padding would spill over.
-            (Kernel::Gemm(_) | Kernel::DepthwiseOrPool { .. }, 0 | 1 | 4) => {
+            (Kernel::Gemm(_) | Kernel::DepthwiseOrPool { .. }, 0 | 1 | 4)
+            | (Kernel::Resize | Kernel::Channels(_), 0 | 1) => {
                 let last = new.layout.rank() - 1;
                 new.shape()[last].is_multiple_of(self.vector_width)
                     && self.alignment(new, last) == self.vector_width

@@ -43,6 +43,9 @@ pub enum Kernel {
     /// `result [...], x [..., size], indices [..., taps], weights [..., taps]`, with the taps contiguous.
     /// An integer `x` holds bytes: the weights are then in fixed point, and the result is rounded and clipped to bytes.
     Resample,
+    /// Rows `result [n, height, width, c]`, rows `x [n, h, w, c]`, dense `I32` `taps [height + width, taps, 2]`. A tap
+    /// is a position in `x`, and the bits of its `F32` weight.
+    Resize,
     /// `result, x, scale?, bias?`, all `[a, b, c, row]`.
     Normalize {
         epsilon: f32,

@@ -26,8 +26,7 @@ impl NodeBuilder<'_> {
         let &[images, channels, _, ..] = image.shape() else { return None };
         let channels_last = image.layout.permute(&Layout::channels_last(image.layout.rank()));
         let rows = image.with(channels_last.reshape(&[images, image.layout.len() / images / channels, channels])?);
-        let is_usable = channels > 1 && image.storage == self.config.storage && !self.plan.is_uploaded(image);
-        (is_usable && self.has_aligned_rows(&rows)).then_some(rows)
+        self.is_channels_last(image).then_some(rows)
     }
 
     /// Normalises each channel of `rows`, which [`Self::pixel_rows`] has made of an image of `shape`. The `parameters`

@@ -28,6 +28,14 @@ impl NodeBuilder<'_> {
         Ok(OutputImage { nchw: nhwc.permute(&[0, 3, 1, 2]), pixels })
     }
 
+    /// Returns whether each pixel of `image [n, c, ...]` is an aligned row of several channels, in device memory.
+    pub(super) fn is_channels_last(&self, image: &View) -> bool {
+        image.shape()[1] > 1
+            && image.storage == self.config.storage
+            && !self.plan.is_uploaded(image)
+            && self.has_aligned_rows(&image.permute(&Layout::channels_last(image.layout.rank())))
+    }
+
     /// Returns an `[n, c, h, w]` image as aligned rows `[groups, pixels, channels]`.
     pub(super) fn grouped_rows(&mut self, image: &View, groups: usize) -> Result<View> {
         let shape = image.shape();

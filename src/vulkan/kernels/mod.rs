@@ -15,6 +15,7 @@ mod matmul_tiles;
 mod mma_tiles;
 mod operands;
 mod recurrent;
+mod resize;
 mod rows;
 mod shaders;
 mod strided;
@@ -63,6 +64,7 @@ pub fn launch_for(target: &KernelTarget, step: &Step) -> Result<Launch> {
         | Kernel::ArgExtreme { .. }
         | Kernel::CumSum { .. } => rows::launch(target, step),
         Kernel::Channels(kernel) => channel_blocks::launch(target, step, kernel),
+        Kernel::Resize => resize::launch(target, step),
         Kernel::ScatterLastWriter => strided::scatter_last_writer(target, step),
         Kernel::Random => strided::random(target, step),
         Kernel::Recurrent(passes) => recurrent::launch(&node_target, step, passes),

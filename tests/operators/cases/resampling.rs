@@ -3,8 +3,10 @@
 use vkserve::testing::graph::Coordinates::*;
 use vkserve::testing::graph::Filter::*;
 use vkserve::testing::graph::{Op, Padding, PoolKind, Resampling, Rounding, Window};
+use vkserve::testing::plan::Kernel;
 use vkserve::{DType, ResizeFilter, Tensor};
 
+use crate::barriers;
 use crate::builder::{Distribution, PLAIN, Table, VIEWS, pads, window};
 
 const MEAN: PoolKind = PoolKind::Average { count_padding: false };
@@ -14,6 +16,7 @@ const LINEAR: Resampling = Resampling { filter: Linear { antialias: false }, coo
 pub fn add(table: &mut Table) {
     pools(table);
     resizes(table);
+    joined_resizes(table);
     for view in VIEWS {
         table.add(format!("pool and resize views, {view:?}"), move |g| {
             let x = g.viewed(view, &[2, 4, 6, 5]);
@@ -114,9 +117,40 @@ fn resizes(table: &mut Table) {
             });
         }
     }
+    table.add("resize a channels-last image with infinities, which taps of no weight must not spread", |g| {
+        let x = g.random_input(&[1, 1, 4, 5], Distribution::Among(&[1.0, 2.0, -3.0, 0.5, f32::INFINITY]));
+        let x = g.conv(x, [6, 1, 1], 1, PLAIN);
+        let scales = g.graph.add_constant(Tensor::vector(vec![1.0_f32, 1.0, 1.0, 2.0]));
+        g.op(Op::Resize(Resampling { coordinates: Asymmetric, ..LINEAR }), &[x, scales])
+    });
     table.add("resize an image of dynamic size", |g| {
         let x = g.varying([&[1, 4, 3, 5], &[2, 4, 8, 6]]);
         let scales = g.graph.add_constant(Tensor::vector(vec![1.0_f32, 1.0, 2.0, 2.0]));
         g.op(Op::Resize(LINEAR), &[x, scales])
     });
+}
+
+fn joined_resizes(table: &mut Table) {
+    table.add("resize two images and join their channels", |g| {
+        let x = g.varying([&[2, 3, 6, 8], &[1, 3, 4, 2]]);
+        let parts = [(72, 1), (8, 2)].map(|(channels, stride)| {
+            let part = g.conv(x, [channels, 3, 1], stride, PLAIN);
+            let scale = 2.0 * stride as f32;
+            let scales = g.graph.add_constant(Tensor::vector(vec![1.0, 1.0, scale, scale]));
+            g.op(Op::Resize(LINEAR), &[part, scales])
+        });
+        let joined = g.op(Op::Concat { axis: 1 }, &parts);
+        g.conv(joined, [8, 80, 1], 1, PLAIN)
+    });
+}
+
+#[test]
+fn a_resize_is_one_step_that_writes_into_a_concatenation() {
+    let mut table = Table::default();
+    joined_resizes(&mut table);
+    for plan in barriers::plans(&table.0[0]) {
+        let kernels = plan.steps().map(|step| &step.kernel).skip_while(|kernel| **kernel != Kernel::Resize);
+        let kernels: Vec<_> = kernels.take(3).collect();
+        assert!(matches!(kernels[..], [Kernel::Resize, Kernel::Resize, Kernel::Gemm(_)]), "{kernels:?}");
+    }
 }
