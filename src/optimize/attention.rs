@@ -1,7 +1,7 @@
 //! Fuses the matmuls, scales, masks and softmax of scaled dot-product attention into one `Attention` node.
 
 use super::editor::GraphEditor;
-use super::movement::transposed;
+use super::movement::{reshape_to, reshaped, transposed};
 use crate::collections::CollectSmall;
 use crate::device::Precision;
 use crate::graph::{Binary, Dim, Node, Op, Unary, ValueId};
@@ -29,15 +29,38 @@ enum Mask {
     Selected { condition: ValueId, hides: bool, fill: f32 },
 }
 
+/// A mask for each of the windows of an image, which share the first axis of the scores with the images.
+struct WindowMask {
+    scores: ValueId,
+    mask: ValueId,
+    /// The numbers of images and of windows.
+    axes: [Dim; 2],
+    /// The second inputs of the two reshapes.
+    shapes: [Option<ValueId>; 2],
+}
+
 pub fn fuse(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
     let (weights, values) = plain_matmul(node)?;
     let guarded = without_nan(editor, weights);
     let softmax = editor.producer(guarded.unwrap_or(weights))?;
     let Op::Softmax { axis, log: false } = softmax.op else { return None };
     let is_last = axis == -1 || axis + 1 == editor.fact(weights).rank()? as isize;
-    let Scores { queries, keys, mut scale, masks, precision } = scores(editor, softmax.input(0)?, MAX_STEPS)?;
+    let windows = window_mask(editor, softmax.input(0)?);
+    let unmasked = windows.as_ref().map_or(softmax.input(0), |windows| Some(windows.scores))?;
+    let Scores { queries, keys, mut scale, mut masks, precision } = scores(editor, unmasked, MAX_STEPS)?;
+    if let Some(windows) = &windows {
+        let shape = editor.shape(unmasked)?;
+        let has_windows =
+            |&x: &ValueId| editor.shape(x).is_some_and(|own| own.len() == shape.len() && own[0] == shape[0]);
+        let is_shared = |mask: &Mask| {
+            editor.shape(mask.source()).is_some_and(|own| own.len() < shape.len() || own[0] == Dim::Fixed(1))
+        };
+        ([queries, keys, values].iter().all(has_windows) && masks.iter().all(is_shared)).then_some(())?;
+        masks.push(Mask::Added { term: windows.mask, factor: 1.0 });
+    }
 
-    let leaves: Vec<_> = [queries, keys, values].into_iter().chain(masks.iter().map(Mask::source)).collect_small();
+    let mut leaves: Vec<_> = [queries, keys, values].into_iter().chain(masks.iter().map(Mask::source)).collect_small();
+    leaves.extend(windows.iter().flat_map(|windows| windows.shapes).flatten());
     let are_matrices = leaves[..3].iter().all(|&leaf| editor.fact(leaf).rank() >= Some(2));
     if !is_last || !are_matrices || !editor.is_closed_pattern(node, &leaves) {
         return None;
@@ -52,6 +75,12 @@ pub fn fuse(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
     };
     order.swap(rank - 2, rank - 1);
     let mut inputs = vec![queries, editor.add(node, Op::Transpose { order }, &[keys])?, values];
+    if let Some(windows) = &windows {
+        for input in &mut inputs {
+            let shape = [&windows.axes, &editor.shape(*input)?[1..]].concat();
+            *input = reshape_to(editor, node, *input, &shape)?;
+        }
+    }
     let in_f32 = &Node { precision: Precision::F32, ..node.clone() };
     let terms: Vec<_> = masks.into_iter().map(|mask| mask.additive(editor, in_f32)).collect_small::<Option<_>>()?;
     if let Some((&first, rest)) = terms.split_first() {
@@ -66,7 +95,26 @@ pub fn fuse(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
     }
     let attention = Op::Attention { scale, zero_masked_rows: guarded.is_some() };
     let wider = if precision == Precision::F32 { in_f32 } else { node };
-    if scale.is_normal() { editor.add(wider, attention, &inputs) } else { None }
+    let result = scale.is_normal().then(|| editor.add(wider, attention, &inputs))??;
+    if windows.is_none() {
+        return Some(result);
+    }
+    let shape = editor.shape(node.outputs[0])?.to_vec();
+    reshape_to(editor, node, result, &shape)
+}
+
+/// Matches scores whose first axis is split in two, only so that a mask can be added.
+fn window_mask(editor: &GraphEditor, value: ValueId) -> Option<WindowMask> {
+    let sum = reshaped(editor, value)?;
+    editor.operands_of(Binary::Add, sum).find_map(|(split, mask)| {
+        let scores = reshaped(editor, split)?;
+        let shape = editor.shape(scores).filter(|shape| shape.len() > 2)?;
+        let split_shape = editor.shape(split)?;
+        let axes = split_shape.strip_suffix(&shape[1..])?.try_into().ok()?;
+        let shapes = [editor.producer(value)?.input(1), editor.producer(split)?.input(1)];
+        let is_restored = editor.shape(sum)? == split_shape && editor.shape(value)? == shape;
+        is_restored.then_some(WindowMask { scores, mask, axes, shapes })
+    })
 }
 
 /// Broadcasts the rows of `x` against the axis of `mask` that is `back` from the end. Adding a mask to scores may

@@ -103,14 +103,15 @@ fn enlarges(term: &[Dim], shape: &[Dim]) -> bool {
     term.len() > shape.len() || term.iter().rev().zip(shape.iter().rev()).any(|(&a, &b)| a != one && b == one)
 }
 
-/// Returns the layer that gives `value`, if `reader` can be fused into it: the layer has no activation yet, no other
-/// reader, and a result that is no narrower than `reader` needs.
-fn fusable_layer<'d>(editor: &'d GraphEditor, reader: &Node, value: ValueId) -> Option<&'d Node> {
-    let has_no_activation = |op: &Op| {
-        matches!(op, Op::Conv { activation: None, .. } | Op::MatMul { activation: None } | Op::ConvTranspose { .. })
-    };
-    let is_wide_enough = |layer: &Node| layer.precision == Precision::F32 || reader.precision == Precision::F16;
-    editor.exclusive_producer(value).filter(|layer| has_no_activation(&layer.op) && is_wide_enough(layer))
+/// Returns the layer that gives `value`, if it has no other reader and `reader` can be fused into it.
+pub fn fusable_layer<'d>(editor: &'d GraphEditor, reader: &Node, value: ValueId) -> Option<&'d Node> {
+    editor.exclusive_producer(value).filter(|layer| takes_epilogue(layer, reader))
+}
+
+/// Returns whether `layer` has no activation yet, and a result that is no narrower than `reader` needs.
+pub fn takes_epilogue(layer: &Node, reader: &Node) -> bool {
+    matches!(layer.op, Op::Conv { activation: None, .. } | Op::MatMul { activation: None } | Op::ConvTranspose { .. })
+        && (layer.precision == Precision::F32 || reader.precision == Precision::F16)
 }
 
 /// If `node` is `function(layer, numbers)`, returns the layer and the number for each of its output channels.

@@ -9,6 +9,7 @@
 mod activation;
 mod attention;
 mod batching;
+mod behind_views;
 mod cse;
 mod editor;
 mod epilogue;
@@ -19,6 +20,8 @@ mod movement;
 mod norm;
 mod norm_folding;
 mod projections;
+mod rotary;
+mod row_order;
 
 use std::sync::Arc;
 
@@ -28,6 +31,8 @@ use editor::GraphEditor;
 use fold::ConstantFolder;
 use norm_folding::NormFolder;
 use projections::ProjectionFuser;
+use rotary::RotaryFuser;
+use row_order::RowReorderer;
 
 use crate::error::Result;
 use crate::graph::{Evaluator, Graph, Node, Op, ValueId};
@@ -48,8 +53,14 @@ const SIMPLIFICATIONS: &[Rule] = &[
 const FUNCTIONS: &[Rule] =
     &[activation::gated, activation::hard_sigmoid, norm::fuse, norm::scale_and_bias, attention::fuse];
 
-const EPILOGUES: &[Rule] =
-    &[epilogue::padding, epilogue::channel_scale, epilogue::bias, epilogue::residual, epilogue::activation];
+const EPILOGUES: &[Rule] = &[
+    epilogue::padding,
+    epilogue::channel_scale,
+    epilogue::bias,
+    epilogue::residual,
+    epilogue::activation,
+    behind_views::fuse,
+];
 
 /// Folds constants, fuses operators and drops what no output needs. The result has the same inputs and outputs.
 pub fn optimize(graph: Graph, evaluate: Evaluator) -> Result<Graph> {
@@ -66,6 +77,9 @@ fn optimize_with(graph: Graph, folder: &ConstantFolder) -> Result<Graph> {
     }
     let mut projections = ProjectionFuser::new(&editor);
     editor.sweep(&mut |editor, node| projections.rewrite(editor, node))?;
+    let mut rotations = RotaryFuser::new(&editor);
+    let mut row_orders = RowReorderer::default();
+    editor.sweep(&mut |editor, node| rotations.rewrite(editor, node).or_else(|| row_orders.rewrite(editor, node)))?;
     let mut norms = NormFolder::new(&editor);
     editor.sweep(&mut |editor, node| norms.rewrite(editor, node))?;
     editor.finish(&|op| optimize_branches(op, folder))

@@ -1,5 +1,7 @@
 //! Shortens chains of transposes, reshapes and broadcasts. A node that has other readers stays for them.
 
+use std::ops::Range;
+
 use super::editor::GraphEditor;
 use super::matcher::with_input;
 use crate::collections::CollectSmall;
@@ -38,13 +40,9 @@ pub fn merge_reshapes(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> 
     let source = reshaped(editor, x);
     let computed = node.input(1).is_some_and(|shape| editor.constant(shape).is_none());
     for from in source.into_iter().chain(computed.then_some(x)) {
-        let (Some(old), Some(new)) = (editor.shape(from), editor.shape(node.outputs[0])) else { continue };
-        if old == new {
-            return Some(from);
-        }
-        if let Some(shape) = literal_shape(old, new) {
-            let shape = editor.add_constant(Tensor::vector(shape));
-            return editor.add(node, Op::Reshape { allow_zero: false }, &[from, shape]);
+        let Some(new) = editor.shape(node.outputs[0]).map(<[_]>::to_vec) else { break };
+        if let Some(merged) = reshape_to(editor, node, from, &new) {
+            return Some(merged);
         }
     }
     let source = source?;
@@ -74,8 +72,39 @@ pub fn transposed(editor: &GraphEditor, value: ValueId) -> Option<(ValueId, Vec<
     if let Op::Transpose { order } = &node.op { Some((node.input(0)?, order.clone())) } else { None }
 }
 
-fn reshaped(editor: &GraphEditor, value: ValueId) -> Option<ValueId> {
+/// Returns the input of the node that gives `value`, if that only changes the shape.
+pub fn reshaped(editor: &GraphEditor, value: ValueId) -> Option<ValueId> {
     editor.producer(value).filter(|node| matches!(node.op, Op::Reshape { .. } | Op::Squeeze | Op::Unsqueeze))?.input(0)
+}
+
+/// Returns `x` in `shape`, if a constant can express that.
+pub fn reshape_to(editor: &mut GraphEditor, like: &Node, x: ValueId, shape: &[Dim]) -> Option<ValueId> {
+    let old = editor.shape(x)?;
+    if old == shape {
+        return Some(x);
+    }
+    let shape = editor.add_constant(Tensor::vector(literal_shape(old, shape)?));
+    editor.add(like, Op::Reshape { allow_zero: false }, &[x, shape])
+}
+
+pub fn slice(editor: &mut GraphEditor, like: &Node, x: ValueId, axis: i64, range: Range<usize>) -> Option<ValueId> {
+    let [start, end, axis] =
+        [range.start as i64, range.end as i64, axis].map(|number| editor.add_constant(Tensor::vector(vec![number])));
+    editor.add(like, Op::Slice, &[x, start, end, axis])
+}
+
+/// If `value` is a fixed range of the last axis of another value, returns that value and the range.
+pub fn last_axis_slice(editor: &GraphEditor, value: ValueId) -> Option<(ValueId, Range<usize>)> {
+    let node = editor.producer(value).filter(|node| matches!(node.op, Op::Slice))?;
+    let x = node.input(0)?;
+    let shape = editor.shape(x)?;
+    let size = shape.last()?.value()?;
+    let number = |at| <[i64; 1]>::try_from(editor.integers(node.input(at)?)?).ok().map(|[number]| number);
+    let position =
+        |at| number(at).map(|index| if index < 0 { index.saturating_add(size) } else { index }.clamp(0, size));
+    let is_last = number(3)?.rem_euclid(shape.len() as i64) + 1 == shape.len() as i64;
+    let range = position(1)? as usize..position(2)? as usize;
+    (is_last && !range.is_empty() && (node.input(4).is_none() || number(4)? == 1)).then_some((x, range))
 }
 
 /// Returns the constant shape that reshapes `old` to `new`, whatever their symbols stand for.

@@ -1,18 +1,26 @@
 //! Fuses matmuls of one input with several weights, such as the Q, K and V projections, into one matmul and slices.
+//!
+//! The two projections of a gated unit, `activation(x @ a) * (x @ b)`, are fused although only one has an activation.
+//! That then becomes a node again, which shares a kernel with the product.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 
 use super::editor::GraphEditor;
 use super::matcher::with_input;
+use super::movement::slice;
 use crate::collections::CollectSmall;
-use crate::graph::{Node, Op, ValueId};
+use crate::graph::{Binary, Node, Op, ValueId};
 use crate::tensor::Tensor;
+
+const PLAIN_MATMUL: Op = Op::MatMul { activation: None };
 
 pub struct ProjectionFuser {
     groups: Vec<ProjectionGroup>,
     /// For each member's output, the index of its group and its columns of the fused matmul.
     members: HashMap<ValueId, (usize, Range<usize>)>,
+    /// The outputs of the matmuls that belong to gated units.
+    gated: HashSet<ValueId>,
 }
 
 enum ProjectionGroup {
@@ -32,11 +40,13 @@ struct Projection {
 
 impl ProjectionFuser {
     pub fn new(editor: &GraphEditor) -> Self {
+        let gated = gated_matmuls(editor);
         let mut group_indices = HashMap::new();
         let mut groups = Vec::<Vec<Projection>>::new();
         for node in editor.nodes() {
             if let Some(member) = projection(editor, node) {
-                let kind = format!("{:?} in {}", node.op, node.precision);
+                let op = if gated.contains(&member.output) { &PLAIN_MATMUL } else { &node.op };
+                let kind = format!("{op:?} in {}", node.precision);
                 let index = *group_indices.entry((node.input(0), member.rows, kind)).or_insert(groups.len());
                 if index == groups.len() {
                     groups.push(Vec::new());
@@ -44,7 +54,7 @@ impl ProjectionFuser {
                 groups[index].push(member);
             }
         }
-        let mut projections = Self { groups: Vec::new(), members: HashMap::new() };
+        let mut projections = Self { groups: Vec::new(), members: HashMap::new(), gated };
         for group in groups.into_iter().filter(|group| group.len() > 1) {
             let mut start = 0;
             for &Projection { output, columns, .. } in &group {
@@ -58,16 +68,35 @@ impl ProjectionFuser {
 
     pub fn rewrite(&mut self, editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
         let (group, columns) = self.members.remove(&node.outputs[0])?;
+        let (matmul, activation) = match node.op {
+            Op::MatMul { activation } if self.gated.contains(&node.outputs[0]) => {
+                (Node { op: PLAIN_MATMUL, ..node.clone() }, activation)
+            }
+            _ => (node.clone(), None),
+        };
         let fused = match &self.groups[group] {
-            ProjectionGroup::Separate(members) => fuse(editor, node, members),
+            ProjectionGroup::Separate(members) => fuse(editor, &matmul, members),
             ProjectionGroup::Fused(fused) => *fused,
         };
         self.groups[group] = ProjectionGroup::Fused(fused);
-        let start = editor.add_constant(Tensor::vector(vec![columns.start as i64]));
-        let end = editor.add_constant(Tensor::vector(vec![columns.end as i64]));
-        let axis = editor.add_constant(Tensor::vector(vec![-1_i64]));
-        editor.add(node, Op::Slice, &[fused?, start, end, axis])
+        let part = slice(editor, node, fused?, -1, columns)?;
+        activation.map_or(Some(part), |function| editor.add(node, Op::Unary(function), &[part]))
     }
+}
+
+/// Finds the pairs of matmuls of one input whose product is all that reads them.
+fn gated_matmuls(editor: &GraphEditor) -> HashSet<ValueId> {
+    let input_of = |value| editor.exclusive_producer(value).filter(|node| projection(editor, node).is_some())?.input(0);
+    let mut gated = HashSet::new();
+    for node in editor.nodes() {
+        if let Some((a, b)) = editor.operands_of(Binary::Mul, node.outputs[0]).next()
+            && input_of(a).is_some()
+            && input_of(a) == input_of(b)
+        {
+            gated.extend([a, b]);
+        }
+    }
+    gated
 }
 
 /// Matches a matmul that has a constant matrix of its own, and no residual.

@@ -150,7 +150,7 @@ fn matmuls_of_one_input_become_one() {
             dense(x, 5).output();
             dense(x, 2) + x.net.weight(&[2])
         }),
-        ("MatMul MatMul Mul", |x| dense(x, 3).map(Silu) * dense(x, 3)),
+        ("MatMul MatMul Mul", |x| dense(x, 3).map(Silu).output() * dense(x, 3)),
         ("MatMul MatMul Mul", |x| dense(x, 4) * (dense(x, 4) + x)),
         ("MatMul MatMul Mul", |x| dense(x, 3) * x.matmul(x.net.input(&[4, 3]))),
         ("MatMul MatMul Mul", |x| dense(x, 3) * x.then(MATMUL, &[x.net.weight(&[4, 3]), x.net.input(&[3])])),

@@ -2,6 +2,7 @@
 
 mod attention;
 mod batching;
+mod blocks;
 #[path = "../common/mod.rs"]
 mod common;
 mod devices;

@@ -22,7 +22,7 @@ fn prove(graph: &Graph, trusted: bool) -> Result<BatchableGraph, String> {
 }
 
 /// Tries the proof on a net that was built for one row. A success is checked on random rows.
-fn prove_and_check(net: &Net) -> Result<BatchableGraph, String> {
+pub fn prove_and_check(net: &Net) -> Result<BatchableGraph, String> {
     let first = first_request(net);
     let graph = optimize_graph(net.graph.borrow().clone());
     let rows = prove(&graph, false)?;
