@@ -11,7 +11,7 @@
 const uint MAX_INPUTS = 4;
 const uint MAX_INSTRUCTIONS = 12;
 
-// The program ends at the first 0. From its lowest bit, an instruction holds: the function (8 bits), the result's type
+// A 0 is no instruction. From its lowest bit, an instruction holds: the function (8 bits), the result's type
 // (3), whether the first operand is a float (1), three registers (4 each), and the word of its first parameter (5).
 layout(constant_id = 3) const uint INSTRUCTION_0 = 0;
 layout(constant_id = 4) const uint INSTRUCTION_1 = 0;
@@ -25,33 +25,14 @@ layout(constant_id = 11) const uint INSTRUCTION_8 = 0;
 layout(constant_id = 12) const uint INSTRUCTION_9 = 0;
 layout(constant_id = 13) const uint INSTRUCTION_10 = 0;
 layout(constant_id = 14) const uint INSTRUCTION_11 = 0;
-const uint INSTRUCTIONS = uint(INSTRUCTION_0 != 0) + uint(INSTRUCTION_1 != 0) + uint(INSTRUCTION_2 != 0) +
-    uint(INSTRUCTION_3 != 0) + uint(INSTRUCTION_4 != 0) + uint(INSTRUCTION_5 != 0) +
-    uint(INSTRUCTION_6 != 0) + uint(INSTRUCTION_7 != 0) + uint(INSTRUCTION_8 != 0) +
-    uint(INSTRUCTION_9 != 0) + uint(INSTRUCTION_10 != 0) + uint(INSTRUCTION_11 != 0);
-
-uint instruction_at(uint index) {
-    switch (index) {
-        case 0: return INSTRUCTION_0;
-        case 1: return INSTRUCTION_1;
-        case 2: return INSTRUCTION_2;
-        case 3: return INSTRUCTION_3;
-        case 4: return INSTRUCTION_4;
-        case 5: return INSTRUCTION_5;
-        case 6: return INSTRUCTION_6;
-        case 7: return INSTRUCTION_7;
-        case 8: return INSTRUCTION_8;
-        case 9: return INSTRUCTION_9;
-        case 10: return INSTRUCTION_10;
-        default: return INSTRUCTION_11;
-    }
-}
 
 // Four elements. A float has its bits in the lower word.
 struct Register {
     uvec4 low;
     uvec4 high;
 };
+
+Register registers[MAX_INPUTS + MAX_INSTRUCTIONS];
 
 const uint ADD = 64;
 const uint SUB = 65;
@@ -179,13 +160,9 @@ Long on_integers(uint function, uint type, Long a, Long b) {
     }
 }
 
-uint type_of(uint instruction) {
-    return instruction >> 8 & 7;
-}
-
 Register execute(uint instruction, Register a, Register b, Register c) {
     uint function = instruction & 0xff;
-    uint type = type_of(instruction);
+    uint type = instruction >> 8 & 7;
     bool reads_floats = (instruction >> 11 & 1) != 0;
     uint word = instruction >> 24;
     uvec2 parameters = uvec2(arguments.words[word], arguments.words[min(word + 1, 27)]);
@@ -214,9 +191,17 @@ Register execute(uint instruction, Register a, Register b, Register c) {
     return result;
 }
 
+// This is a macro because drivers do not unroll a loop with so large a body, and would interpret the program instead.
+#define RUN(index, instruction) \
+    if (instruction != 0) { \
+        result = execute(instruction, registers[instruction >> 12 & 15], registers[instruction >> 16 & 15], \
+                         registers[instruction >> 20 & 15]); \
+        registers[MAX_INPUTS + index] = result; \
+        type = instruction >> 8 & 7; \
+    }
+
 void main() {
     if (!locate_elements()) return;
-    Register registers[MAX_INPUTS + MAX_INSTRUCTIONS];
     [[unroll]] for (uint i = 1; i < OPERANDS; i++) registers[i - 1].low = fetch_quad(storage_of(i), quad_of(i));
     [[unroll]] for (uint i = 1; i < OPERANDS; i++) {
         uvec4 low = decode(storage_of(i), registers[i - 1].low);
@@ -224,13 +209,18 @@ void main() {
     }
     Register result = registers[0];
     uint type = AS_F32;
-    [[unroll]] for (uint index = 0; index < INSTRUCTIONS; index++) {
-        uint instruction = instruction_at(index);
-        uvec3 operands = uvec3(instruction) >> uvec3(12, 16, 20) & 15;
-        result = execute(instruction, registers[operands.x], registers[operands.y], registers[operands.z]);
-        registers[MAX_INPUTS + index] = result;
-        type = type_of(instruction);
-    }
+    RUN(0, INSTRUCTION_0)
+    RUN(1, INSTRUCTION_1)
+    RUN(2, INSTRUCTION_2)
+    RUN(3, INSTRUCTION_3)
+    RUN(4, INSTRUCTION_4)
+    RUN(5, INSTRUCTION_5)
+    RUN(6, INSTRUCTION_6)
+    RUN(7, INSTRUCTION_7)
+    RUN(8, INSTRUCTION_8)
+    RUN(9, INSTRUCTION_9)
+    RUN(10, INSTRUCTION_10)
+    RUN(11, INSTRUCTION_11)
     // An explicit cast to f16 in the model overflows to infinity, so only AS_F32 results may saturate.
     if (is_float(storage_of(0)) && type == AS_F32) {
         store_floats(storage_of(0), quad_of(0), uintBitsToFloat(result.low));
