@@ -20,7 +20,6 @@ const int MAX_UNROLLED = 64;
 uint vector;
 uint image_start;
 ivec2 window_origin;
-vec4 sums[PIXELS];
 
 // Adds the input at `row` and `column`, counted from the window's origin, to every window that contains it.
 void accumulate(int row, int column) {
@@ -81,15 +80,13 @@ void main() {
         [[dont_unroll]] for (int i = 0; i < KERNEL_HEIGHT; i++) accumulate_row(i);
     }
 
-    [[unroll]] for (int i = 0; i < PIXELS; i++) {
-        if (x + i >= arguments.output_width) break;
-        if (KIND >= AVERAGE) {
-            ivec2 low = KIND == AVERAGE ? ivec2(0) : -ivec2(arguments.left, arguments.top);
-            sums[i] /= taps_between(window_origin.y, KERNEL_HEIGHT, DILATION_Y, low.y, arguments.bottom_bound)
-                     * taps_between(window_origin.x + i * STRIDE_X, KERNEL_WIDTH, DILATION_X, low.x,
-                                    arguments.right_bound);
+    if (KIND >= AVERAGE) {
+        ivec2 low = KIND == AVERAGE ? ivec2(0) : -ivec2(arguments.left, arguments.top);
+        int rows = taps_between(window_origin.y, KERNEL_HEIGHT, DILATION_Y, low.y, arguments.bottom_bound);
+        [[unroll]] for (int i = 0; i < PIXELS; i++) {
+            int start = window_origin.x + i * STRIDE_X;
+            sums[i] /= rows * taps_between(start, KERNEL_WIDTH, DILATION_X, low.x, arguments.right_bound);
         }
-        finish_pixel(row * arguments.output_width + x + i, channel, sums[i]);
     }
-    report_saturation();
+    finish_pixels(row * arguments.output_width + x, arguments.output_width - x, channel);
 }

@@ -29,7 +29,6 @@ uint first_quad;
 uvec2 tile_origin;
 // The pixels from one staged row to the next. An odd number puts neighbouring rows in different banks.
 uint pitch;
-vec4 sums[PIXELS];
 
 // Returns `dividend / divisor` for a dividend below 2^16, in far fewer instructions than an integer division.
 uint divide_small(uint dividend, uint divisor) {
@@ -133,8 +132,5 @@ void main() {
     }
 
     uint first_pixel = (image * arguments.output_height + pixel.y) * arguments.output_width + pixel.x;
-    [[unroll]] for (int i = 0; i < PIXELS; i++) {
-        if (pixel.x + i < arguments.output_width) finish_pixel(first_pixel + i, channel, sums[i]);
-    }
-    report_saturation();
+    finish_pixels(first_pixel, arguments.output_width - pixel.x, channel);
 }

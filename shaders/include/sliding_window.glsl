@@ -48,8 +48,24 @@ layout(constant_id = 7) const int KERNEL_WIDTH = 1;
 layout(constant_id = 8) const int STRIDE_Y = 1;
 layout(constant_id = 9) const int STRIDE_X = 1;
 
-// Adds the residual to the sums of output pixel number `pixel`, activates them and stores them.
-void finish_pixel(uint pixel, uint channel, vec4 sums) {
-    if (has(HAS_RESIDUAL)) sums += decode_floats(STORAGE, fetch_residual(pixel * arguments.residual_stride + channel));
-    store_result(pixel * arguments.result_stride + channel, arguments.channels - channel, activate(sums));
+vec4 sums[PIXELS];
+
+// Adds the residual to the `sums`, activates them and stores them. `pixel` is the number of the first output pixel, and
+// `count` the number of pixels from there to the end of its row.
+void finish_pixels(uint pixel, uint count, uint channel) {
+    // These branches cover all pixels at once, so that a layer without a residual or a clip does not pay for one.
+    [[dont_flatten]] if (has(HAS_RESIDUAL)) {
+        [[unroll]] for (uint i = 0; i < PIXELS; i++) {
+            uint index = (pixel + min(i, count - 1)) * arguments.residual_stride + channel;
+            sums[i] += decode_floats(STORAGE, fetch_residual(index));
+        }
+    }
+    [[dont_flatten]] if (has(CLIPS)) {
+        [[unroll]] for (uint i = 0; i < PIXELS; i++) sums[i] = clip(sums[i], arguments.alpha, arguments.beta);
+    }
+    [[unroll]] for (uint i = 0; i < PIXELS; i++) sums[i] = apply_activation(sums[i]);
+    [[unroll]] for (uint i = 0; i < PIXELS; i++) {
+        if (i < count) store_result((pixel + i) * arguments.result_stride + channel, arguments.channels - channel, sums[i]);
+    }
+    report_saturation();
 }

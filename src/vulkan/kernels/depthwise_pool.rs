@@ -6,8 +6,9 @@ use super::launch::{Launch, PushConstants};
 use super::operands::{optional, optional_stride, required, stride, window_sizes};
 use super::shaders::shader;
 use super::target::KernelTarget;
+use crate::collections::CollectSmall;
 use crate::error::Result;
-use crate::graph::{PoolKind, WindowAxis};
+use crate::graph::{PoolKind, Unary, WindowAxis};
 use crate::plan::{Step, WindowKind};
 use crate::vulkan::api::PipelineDesc;
 
@@ -15,10 +16,71 @@ use crate::vulkan::api::PipelineDesc;
 const VECTOR_WIDTH: usize = 4;
 /// The adjacent output pixels that one thread computes, if their windows overlap and enough threads remain.
 const PIXELS_PER_THREAD: usize = 4;
-/// With more taps than this, tiles in shared memory are faster at any size of image.
-const MAX_UNTILED_TAPS: usize = 25;
+/// Fewer threads than this leave an SM partly idle, and so finish no sooner.
+const THREADS_PER_SM: usize = 512;
 
 pub fn launch(target: &KernelTarget, step: &Step, kind: WindowKind, window: [WindowAxis; 2]) -> Result<Launch> {
+    let [vertical, horizontal] = window;
+    let [images, _, _, channels] = required(step, 0)?.sizes();
+    let (activation, tiles) = match kind {
+        WindowKind::Depthwise { activation } => {
+            (activation, depthwise_tiles::candidates(target, window, images, channels))
+        }
+        WindowKind::Pool(_) => (None, Vec::new()),
+    };
+    let mut arguments = arguments(step, kind, window, activation)?;
+    // Each shader has its own meaning for constant 3, and for those after the strides.
+    let constants = |threads: usize, third: usize, pixels: usize, last: &[usize]| {
+        let first =
+            [threads, target.storage as usize, FunctionCode::of_activation(activation).0.number as usize, third];
+        let sizes = [pixels, span(horizontal, pixels), vertical.kernel, horizontal.kernel];
+        let all = [&first[..], &sizes, &[vertical.stride, horizontal.stride], last].concat();
+        all.iter().map(|&constant| constant as u32).collect_small()
+    };
+    let flops = 8 * step.result.layout.len() as u64 * (vertical.kernel * horizontal.kernel) as u64;
+    let mut variants = Vec::new();
+
+    if !tiles.is_empty() {
+        // A convolution's groups fix its channels.
+        let whole_quads = channels.is_multiple_of(VECTOR_WIDTH);
+        let last = [depthwise_tiles::fetch_quads(target), 0, 0, whole_quads.into()];
+        for tile in &tiles {
+            let constants = constants(depthwise_tiles::THREADS, tile.capacity, tile.group_pixels, &last);
+            variants.push(PipelineDesc { shader: shader!("depthwise_tiled"), constants });
+        }
+        let chosen = target.cheapest(tiles.len(), &|index| tiles[index].cycles as f32)?;
+        arguments.sizes(&[tiles[chosen].rows, tiles[chosen].groups]);
+        return Ok(Launch { variants, chosen, arguments, workgroups: tiles[chosen].workgroups, flops });
+    }
+
+    let windows_overlap = horizontal.dilation == 1 && horizontal.stride < horizontal.kernel;
+    let pixel_counts = if windows_overlap { &[1, PIXELS_PER_THREAD][..] } else { &[1] };
+    let workgroup_size = target.workgroup_size() as usize;
+    for &pixels in pixel_counts {
+        let constants = constants(workgroup_size, kind_code(kind), pixels, &[vertical.dilation, horizontal.dilation]);
+        variants.push(PipelineDesc { shader: shader!("depthwise_pool"), constants });
+    }
+    let threads =
+        |pixels: usize| images * vertical.output * horizontal.output.div_ceil(pixels) * channels.div_ceil(VECTOR_WIDTH);
+    let device_threads = target.caps.sm_count as usize * THREADS_PER_SM;
+    let cost = |pixels: usize| threads(pixels).max(device_threads) * (span(horizontal, pixels) + pixels);
+    let chosen = target.cheapest(pixel_counts.len(), &|index| cost(pixel_counts[index]) as f32)?;
+    Ok(Launch {
+        variants,
+        chosen,
+        arguments,
+        workgroups: threads(pixel_counts[chosen]).div_ceil(workgroup_size),
+        flops,
+    })
+}
+
+/// The arguments of `sliding_window.glsl`, up to those that describe a tile.
+fn arguments(
+    step: &Step,
+    kind: WindowKind,
+    window: [WindowAxis; 2],
+    activation: Option<Unary>,
+) -> Result<PushConstants> {
     let [vertical, horizontal] = window;
     let result = &step.result;
     let image = required(step, 0)?;
@@ -27,28 +89,6 @@ pub fn launch(target: &KernelTarget, step: &Step, kind: WindowKind, window: [Win
     let residual = optional(step, 3);
     let [images, _, _, channels] = image.sizes();
 
-    let is_depthwise = matches!(kind, WindowKind::Depthwise { .. });
-    let tiles = if is_depthwise { depthwise_tiles::candidates(target, window, images, channels) } else { Vec::new() };
-    let windows_overlap = horizontal.dilation == 1 && horizontal.stride < horizontal.kernel;
-    let pixel_counts: &[usize] = match windows_overlap {
-        _ if !tiles.is_empty() && vertical.kernel * horizontal.kernel > MAX_UNTILED_TAPS => &[],
-        true => &[1, PIXELS_PER_THREAD],
-        false => &[1],
-    };
-    let threads =
-        |pixels: usize| images * vertical.output * horizontal.output.div_ceil(pixels) * channels.div_ceil(VECTOR_WIDTH);
-    // The variants of the untiled kernel come first.
-    let tile_of = |index: usize| index.checked_sub(pixel_counts.len()).map(|index| &tiles[index]);
-    let cycles = |index: usize| match tile_of(index) {
-        Some(tile) => tile.cycles as f32,
-        None => untiled_cycles(target, window, pixel_counts[index], threads(pixel_counts[index])),
-    };
-    let chosen = target.cheapest(pixel_counts.len() + tiles.len(), &cycles)?;
-
-    let activation = match kind {
-        WindowKind::Depthwise { activation } => activation,
-        WindowKind::Pool(_) => None,
-    };
     let (activation, clips) = FunctionCode::of_activation(activation);
     let counts_padding = kind == WindowKind::Pool(PoolKind::Average { count_padding: true });
     let bound = |axis: WindowAxis| axis.input + if counts_padding { axis.after as usize } else { 0 };
@@ -63,51 +103,7 @@ pub fn launch(target: &KernelTarget, step: &Step, kind: WindowKind, window: [Win
         .sizes(&window_sizes(window))
         .words(&[vertical.before as u32, horizontal.before as u32])
         .sizes(&[bound(vertical), bound(horizontal)]);
-
-    let workgroups = match tile_of(chosen) {
-        Some(tile) => {
-            arguments.sizes(&[tile.rows, tile.groups]);
-            tile.workgroups
-        }
-        None => threads(pixel_counts[chosen]).div_ceil(target.workgroup_size() as usize),
-    };
-
-    // Each shader has its own meaning for constant 3, and for those after the strides.
-    let constants = |threads: usize, third: usize, pixels: usize, last: &[usize]| {
-        let mut constants = vec![threads as u32, target.storage as u32, activation.number];
-        let sizes = [vertical.kernel, horizontal.kernel, vertical.stride, horizontal.stride];
-        for &constant in [&[third, pixels, span(horizontal, pixels)][..], &sizes, last].concat().iter() {
-            constants.push(constant as u32);
-        }
-        constants
-    };
-    let mut variants = Vec::new();
-    for &pixels in pixel_counts {
-        let dilations = [vertical.dilation, horizontal.dilation];
-        let constants = constants(target.workgroup_size() as usize, kind_code(kind), pixels, &dilations);
-        variants.push(PipelineDesc { shader: shader!("depthwise_pool"), constants });
-    }
-    for tile in &tiles {
-        // A convolution's groups fix its channels.
-        let whole_quads = channels.is_multiple_of(VECTOR_WIDTH);
-        let last = [depthwise_tiles::fetch_quads(target), 0, 0, whole_quads.into()];
-        let constants = constants(depthwise_tiles::THREADS, tile.capacity, tile.group_pixels, &last);
-        variants.push(PipelineDesc { shader: shader!("depthwise_tiled"), constants });
-    }
-    let flops = 8 * result.layout.len() as u64 * (vertical.kernel * horizontal.kernel) as u64;
-    Ok(Launch { variants, chosen, arguments, workgroups, flops })
-}
-
-/// Estimates the time of `depthwise_pool.comp` from its instructions, in the unit of [`DepthwiseTile::cycles`].
-///
-/// [`DepthwiseTile::cycles`]: depthwise_tiles::DepthwiseTile::cycles
-fn untiled_cycles(target: &KernelTarget, window: [WindowAxis; 2], pixels: usize, threads: usize) -> f32 {
-    /// The threads whose instructions an SM issues in one cycle.
-    const SM_THREADS: usize = 128;
-    let [vertical, horizontal] = window;
-    let row = 14 * span(horizontal, pixels) + (7 + 4 * pixels) * horizontal.kernel;
-    let instructions = 120 + vertical.kernel * row + 50 * pixels;
-    instructions as f32 * (2 + threads.div_ceil(target.caps.sm_count as usize * SM_THREADS)) as f32
+    Ok(arguments)
 }
 
 /// The constant `KIND` of `depthwise_pool.comp`.

@@ -48,7 +48,9 @@ pub fn candidates(
     channels: usize,
 ) -> Vec<DepthwiseTile> {
     let [vertical, horizontal] = window;
-    let is_suitable = |axis: &WindowAxis| axis.dilation == 1 && axis.stride <= axis.kernel.min(2);
+    // Windows that overlap less than this share too few inputs to gain from staging them.
+    let is_suitable =
+        |axis: &WindowAxis| axis.dilation == 1 && (axis.stride == 1 || (axis.stride == 2 && axis.kernel > 3));
     let mut candidates = Vec::new();
     if !window.iter().all(is_suitable)
         || horizontal.kernel > MAX_KERNEL_WIDTH

@@ -30,7 +30,7 @@ pub fn launch(target: &KernelTarget, step: &Step, gemm: Gemm) -> Result<Launch> 
     let candidates = if gemm.mma_weights {
         mma_tiles::candidates(target, &size, gemm.norm.is_some())
     } else {
-        matmul_tiles::candidates(target, &size)
+        matmul_tiles::candidates(target, &size, gemm.window.is_some())
     };
     let chosen = target.cheapest(candidates.len(), &|index| candidates[index].microseconds)?;
 
@@ -84,6 +84,7 @@ pub fn launch(target: &KernelTarget, step: &Step, gemm: Gemm) -> Result<Launch> 
         ]);
         let [skipped_first, skipped_last] = gemm.skipped_channels;
         constants.extend_from_slice(&[skipped_first as u32, skipped_last as u32, b.storage as u32]);
+        let shader = if super::matmul_vector::has_tile(tile) { shader!("matmul_vector") } else { shader };
         variants.push(PipelineDesc { shader, constants });
     }
     Ok(Launch {

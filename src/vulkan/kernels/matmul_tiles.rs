@@ -1,13 +1,16 @@
 //! The tile shapes of `matmul_coopmat.comp` and `matmul_portable.comp`, with their split-K factors and cost model.
 
+use super::matmul_vector;
 use super::target::KernelTarget;
 
 /// Shared memory is counted in vectors of this many bytes.
 pub const VECTOR_BYTES: u32 = 16;
 
-/// The number of tile shapes in each tier. Each costs a compile at load, so there are few. Only `matmul_mma.comp` has
-/// more variants than this.
-pub const VARIANTS: usize = 7;
+/// The number of tile shapes in each tier. Each costs a compile at load, so there are few.
+const SHAPES: usize = 7;
+/// One more variant is `matmul_vector.comp`. Only `matmul_mma.comp` has more variants than this.
+#[cfg(feature = "testing")]
+pub const VARIANTS: usize = SHAPES + 1;
 
 #[derive(Clone, Copy)]
 pub struct Mnk {
@@ -30,7 +33,7 @@ struct TileShape {
 }
 
 /// The shapes that `benches/kernels.rs` showed to matter, largest first.
-const COOPMAT_SHAPES: [TileShape; VARIANTS] = [
+const COOPMAT_SHAPES: [TileShape; SHAPES] = [
     TileShape { workers: mnk(2, 4, 1), per_worker: mnk(4, 2, 4) },
     TileShape { workers: mnk(4, 2, 1), per_worker: mnk(2, 2, 4) },
     TileShape { workers: mnk(2, 2, 2), per_worker: mnk(2, 2, 4) },
@@ -42,7 +45,7 @@ const COOPMAT_SHAPES: [TileShape; VARIANTS] = [
 
 /// Twenty shapes were timed on five networks on an H100. With these seven, the cost model's pick is on average within
 /// 6% of the best shape for each layer.
-const PORTABLE_SHAPES: [TileShape; VARIANTS] = [
+const PORTABLE_SHAPES: [TileShape; SHAPES] = [
     TileShape { workers: mnk(16, 8, 1), per_worker: mnk(8, 2, 4) },
     TileShape { workers: mnk(16, 8, 1), per_worker: mnk(4, 1, 4) },
     TileShape { workers: mnk(8, 8, 2), per_worker: mnk(8, 1, 4) },
@@ -117,13 +120,16 @@ pub struct TileCandidate {
 }
 
 /// The tiles that fit the device, with their estimated times for a matmul of `size`.
-pub fn candidates(target: &KernelTarget, size: &GemmSize) -> Vec<TileCandidate> {
+pub fn candidates(target: &KernelTarget, size: &GemmSize, has_window: bool) -> Vec<TileCandidate> {
     let shapes = if target.coopmat.is_some() { &COOPMAT_SHAPES } else { &PORTABLE_SHAPES };
     let mut candidates = Vec::new();
     for shape in shapes {
         if let Some(tile) = GemmTile::new(target, shape) {
             candidates.push(TileCandidate { tile, microseconds: tile.estimate(target, size) });
         }
+    }
+    if !has_window {
+        candidates.push(matmul_vector::candidate(target, size));
     }
     candidates
 }

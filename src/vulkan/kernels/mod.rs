@@ -12,6 +12,7 @@ mod launch;
 mod layer_norm;
 mod matmul;
 mod matmul_tiles;
+mod matmul_vector;
 mod mma_tiles;
 mod operands;
 mod recurrent;

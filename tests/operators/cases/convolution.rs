@@ -176,6 +176,7 @@ fn grouped(table: &mut Table) {
     layer(&[1, 16, 4, 5], &[16, 1, 7, 7]).pad(3).add(table, "depthwise");
     layer(&[2, 36, 19, 31], &[36, 1, 7, 7]).pad(3).add(table, "depthwise in several tiles");
     layer(&[1, 8, 37, 35], &[8, 1, 5, 5]).strides(&[2, 2]).pad(2).add(table, "depthwise strided in several tiles");
+    layer(&[1, 8, 9, 23], &[8, 1, 9, 9]).strides(&[3, 3]).pad(4).add(table, "depthwise strided");
     layer(&[1, 8, 12, 14], &[8, 1, 13, 13]).pad(6).add(table, "depthwise");
     layer(&[1, 4, 3, 9], &[4, 1, 31, 31]).pad(15).add(table, "depthwise beyond shared memory");
     layer(&[1, 12, 9, 9], &[12, 1, 3, 3]).dilations(&[2, 2]).pad(2).add(table, "depthwise dilated");
