@@ -1,6 +1,6 @@
 #version 450
-// The first half of an InstanceNorm. Writes two rows of f32 for each chunk: the means, and the sums of squared
-// deviations.
+// The first step of an InstanceNorm or a GroupNorm. Writes two rows of f32 for each chunk: the means, and the sums of
+// squared deviations.
 
 #extension GL_GOOGLE_include_directive : require
 #include "include/memory.glsl"
@@ -34,5 +34,6 @@ void main() {
         merge(moments, moments_of_fetched(first, decode_floats(STORAGE, pivot)));
     }
     moments = merge_slots(moments, end_pixel - first_pixel);
-    if (slot < 2 && channels_left > 0) store_channels(F32, 2 * chunk + slot, slot == 0 ? moments.mean : moments.squares);
+    if (slot >= 2 || channels_left <= 0) return;
+    store_channels(F32, 2 * chunk + slot, slot == 0 ? moments.mean : moments.squares);
 }

@@ -34,7 +34,7 @@ uvec4 fetch_weights(uint hidden_quad) {
 void complete_hidden_layer() {
     vec4 bias = vec4(0);
     if (has_operand(1) && thread < hidden_quads) {
-        bias = load_floats(F32, Quad(arguments.operands[1], 4 * thread, 1, arguments.hidden - 4 * thread, false));
+        bias = load_floats(F32, Quad(arguments.operands[1], 4 * thread, 1, arguments.width - 4 * thread, false));
     }
     // Several threads share each quad, and take the rows in turns.
     uint sharers = min(THREADS / hidden_quads, CEIL_DIV(arguments.partial_rows, PARTIAL_FETCHES));
@@ -63,12 +63,12 @@ void complete_hidden_layer() {
 
 vec4 products(uint hidden_quad, uvec4 weights) {
     vec4 units = hidden_layer[min(hidden_quad, hidden_quads - 1)];
-    return keep_first(units * decode_floats(STORAGE, weights), int(arguments.hidden - 4 * hidden_quad));
+    return keep_first(units * decode_floats(STORAGE, weights), int(arguments.width - 4 * hidden_quad));
 }
 
 // Returns the gates of this thread's channels. Contains barriers.
 vec4 compute_gates() {
-    hidden_quads = CEIL_DIV(arguments.hidden, 4);
+    hidden_quads = CEIL_DIV(arguments.width, 4);
     uint first = thread % GATE_THREADS;
     uvec4 weights[EARLY_WEIGHTS];
     REPEAT(i, EARLY_WEIGHTS) weights[i] = fetch_weights(first + i * GATE_THREADS);

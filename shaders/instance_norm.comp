@@ -1,5 +1,5 @@
 #version 450
-// The second half of an InstanceNorm, with an activation. The operands are the result of `channel_moments.comp`, the
+// The last step of an InstanceNorm or a GroupNorm, with an activation. The operands are the channels' moments, the
 // scale and the bias. The first two parameters are the activation's, and the third is epsilon.
 
 #extension GL_GOOGLE_include_directive : require
@@ -15,12 +15,9 @@ vec4 load_partial(uint row) {
 }
 
 Moments moments_of_image() {
-    uint parts = arguments.partial_rows / 2;
-    uint part_pixels = CEIL_DIV(arguments.pixels, parts);
     Moments moments = Moments(0, vec4(0), vec4(0));
-    for (uint part = slot; part < parts && channels_left > 0; part += SLOTS) {
-        uint count = min(part_pixels, arguments.pixels - part * part_pixels);
-        merge(moments, Moments(count, load_partial(2 * part), load_partial(2 * part + 1)));
+    for (uint part = slot; part < partial_chunks() && channels_left > 0; part += SLOTS) {
+        merge(moments, Moments(pixels_of_chunk(part), load_partial(2 * part), load_partial(2 * part + 1)));
     }
     return merge_slots(moments, arguments.pixels);
 }

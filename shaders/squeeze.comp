@@ -18,7 +18,7 @@ void fetch_weights(uint unit) {
     REPEAT(lane, LANES) {
         uint index = unit * arguments.weight_stride + block * LANES + lane;
         weights[lane] = uvec4(0);
-        if (unit < arguments.hidden && channels_from(lane) > 0) {
+        if (unit < arguments.width && channels_from(lane) > 0) {
             weights[lane] = fetch_aligned(STORAGE, arguments.operands[0], index);
         }
     }
@@ -30,7 +30,7 @@ void main() {
     sum_chunk();
     uint start = 4 * row_start(RESULT, block * arguments.chunks + chunk);
     float inverse_pixels = 1.0 / arguments.pixels;
-    [[dont_unroll]] for (uint unit = thread; unit < arguments.hidden; unit += THREADS) {
+    [[dont_unroll]] for (uint unit = thread; unit < arguments.width; unit += THREADS) {
         vec4 sums = vec4(0);
         REPEAT(lane, LANES) {
             vec4 means = block_sums[lane] * inverse_pixels;

@@ -20,8 +20,9 @@ layout(push_constant) uniform Arguments {
     uint strides[3][2];
     // The rows that an earlier kernel has written for each image, to the first operand.
     uint partial_rows;
-    // The hidden layer's size in a squeeze-and-excite block, and the stride of its weights' rows in quads.
-    uint hidden;
+    // The hidden units of a squeeze-and-excite block, or the channels in each group of a GroupNorm.
+    uint width;
+    // The stride between rows of weights, in quads.
     uint weight_stride;
     // The parameters of up to two functions.
     float parameters[4];

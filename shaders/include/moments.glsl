@@ -14,6 +14,16 @@ uvec4 fetch_pivot() {
     return channels_left > 0 ? fetch_aligned(STORAGE, arguments.image, row_start(IMAGE, 0) + quad) : uvec4(0);
 }
 
+// The chunks whose moments are in the first operand, at two rows each.
+uint partial_chunks() {
+    return arguments.partial_rows / 2;
+}
+
+uint pixels_of_chunk(uint part) {
+    uint length = CEIL_DIV(arguments.pixels, partial_chunks());
+    return min(length, arguments.pixels - part * length);
+}
+
 // `part` must not be empty.
 void merge(inout Moments total, Moments part) {
     float share = part.count / (total.count + part.count);

@@ -1,18 +1,18 @@
-//! Fuses squeeze-and-excite blocks, and the activation that follows an InstanceNorm.
+//! Fuses squeeze-and-excite blocks, GroupNorms with their reshapes, and the activation that follows a norm of channels.
 //!
 //! Each node of a pattern is lowered on its own. The last one then gets steps that compute the whole pattern from its
 //! inputs, and the scheduler drops the steps that this leaves unread.
 
-use super::lower::GateLayer;
+use super::lower::{GateLayer, are_spatial_axes};
 use super::node_builder::{NodeBuilder, NodeContext};
 use super::step::ChannelKernel;
 use super::view::View;
 use super::walk::GraphWalker;
 use crate::error::Result;
-use crate::graph::{Binary, Node, Op, Reduction, ValueId, reduced_axes};
+use crate::graph::{Binary, Node, Op, Reduction, ValueId, reduced_axes, resolve_axes};
 use crate::tensor::DType;
 
-/// The most reshapes that may lie between two nodes of a squeeze-and-excite block.
+/// The most reshapes that may lie between two nodes of a pattern.
 const MAX_RESHAPES: usize = 3;
 
 impl<'a> GraphWalker<'a> {
@@ -23,16 +23,51 @@ impl<'a> GraphWalker<'a> {
         }
         match (&node.op, &node.inputs[..]) {
             (&Op::Unary(function), &[Some(x)]) => {
-                let follows_a_norm = self.producer(x).is_some_and(|norm| matches!(norm.op, Op::Normalize { .. }));
+                let follows_a_norm =
+                    self.producer_before_reshapes(x).is_some_and(|norm| matches!(norm.op, Op::Normalize { .. }));
                 let Some(x) = self.scope.values[x.0].view.as_ref().filter(|_| follows_a_norm) else { return Ok(None) };
-                NodeBuilder::new(&mut self.builder, cx).activated_instance_norm(x, function)
+                NodeBuilder::new(&mut self.builder, cx).activated_group_norm(x, function)
             }
             (Op::Binary(Binary::Mul), &[Some(a), Some(b)]) => {
                 let fused = self.squeeze_and_excite(cx, node, a, b).or_else(|| self.squeeze_and_excite(cx, node, b, a));
                 fused.transpose()
             }
+            (Op::Reshape { .. }, _) => self.group_norm(cx, node).transpose(),
             _ => Ok(None),
         }
+    }
+
+    /// Returns `None` unless `reshape` restores the shape of an image that was reshaped to `[n, groups, ...]` and
+    /// normalised over all further axes.
+    fn group_norm(&mut self, cx: &NodeContext, reshape: &Node) -> Option<Result<View>> {
+        let norm = self.producer(reshape.input(0)?).filter(|norm| norm.precision == reshape.precision)?;
+        let Op::Normalize { ref axes, epsilon, center: true } = norm.op else { return None };
+        let grouping = self.producer(norm.input(0)?).filter(|node| matches!(node.op, Op::Reshape { .. }))?;
+        let image = self.scope.values[grouping.input(0)?.0].view.clone()?;
+        let rows = NodeBuilder::new(&mut self.builder, cx).pixel_rows(&image)?;
+        let [images, pixels, channels] = rows.sizes();
+        let grouped = self.sizes(norm.outputs[0])?;
+        let axes = resolve_axes(axes.iter().map(|&axis| axis as i64), grouped.len()).ok()?;
+        let &[grouped_images, groups, _, ..] = &grouped[..] else { return None };
+        let fits = grouped_images == images
+            && channels.is_multiple_of(groups)
+            && are_spatial_axes(&axes, grouped.len())
+            && self.sizes(reshape.outputs[0])? == image.shape();
+        if !fits {
+            return None;
+        }
+
+        let group_size = channels / groups;
+        let mut parameters = [None, None];
+        for (index, parameter) in parameters.iter_mut().enumerate() {
+            let Some(value) = norm.input(1 + index) else { continue };
+            let view = self.bring_to_device(cx, value).ok()?;
+            let layout = view.layout.broadcast(&grouped)?.reshape(&[images, groups, group_size, pixels])?;
+            let is_by_channel = layout.permute(&[0, 3]).distinct_len() == 1;
+            *parameter = Some(is_by_channel.then(|| view.with(layout.permute(&[1, 2])))?);
+        }
+        let parameters = parameters.each_ref().map(Option::as_ref);
+        Some(NodeBuilder::new(&mut self.builder, cx).group_norm(rows, group_size, parameters, epsilon, image.shape()))
     }
 
     /// Returns `None` unless `gates` has one factor for each channel of `image`, made by two layers from a global
@@ -70,7 +105,7 @@ impl<'a> GraphWalker<'a> {
         let Op::Reduce { kind: Reduction::Mean, .. } = node.op else { return None };
         let x = self.scope.values[node.input(0)?.0].view.clone()?;
         let axes = reduced_axes(x.layout.rank(), self.scope.values[node.input(1)?.0].fact.constant()).ok()?;
-        (0..x.layout.rank()).all(|axis| axes.contains(&axis) == (axis >= 2)).then_some(x)
+        are_spatial_axes(&axes, x.layout.rank()).then_some(x)
     }
 
     /// Returns the parts of `node`, if it multiplies one vector for each of the `images` by a constant matrix.

@@ -126,7 +126,9 @@ pub struct Gemm {
 pub enum ChannelKernel {
     /// `F32` `result [n, 2 * chunks, c]`: each chunk's means, and its sums of squared deviations.
     Moments,
-    /// Rows `result [n, pixels, c]`, `x`, the result of `Moments`, `F32` `scale [c]?`, `F32` `bias [c]?`.
+    /// `F32` `result [n, 2, c]`, `x`, the result of `Moments`. Each channel gets the moments of its whole group.
+    GroupMoments { group_size: usize },
+    /// Rows `result [n, pixels, c]`, `x`, the channels' moments, `F32` `scale [c]?`, `F32` `bias [c]?`.
     InstanceNorm { epsilon: f32, activation: Option<Unary> },
     /// `F32` `result [n, blocks * chunks, hidden]`, `x`, rows `weights [hidden, c]`. An image's rows of the result add
     /// up to the weights times its channels' means.

@@ -1,5 +1,5 @@
-//! InstanceNorm and squeeze-and-excite on channels-last images. Each takes two steps: one reduces chunks of pixels, and
-//! the other combines those results and scales the image.
+//! InstanceNorm, GroupNorm and squeeze-and-excite on channels-last images. The first step reduces chunks of pixels, and
+//! the last combines those results and scales the image.
 
 use crate::error::Result;
 use crate::graph::Unary;
@@ -9,7 +9,7 @@ use crate::tensor::Layout;
 
 /// The first step cuts images into chunks until it has this many workgroups.
 const WORKGROUPS: usize = 512;
-/// Every workgroup of the second step reads the results of all chunks.
+/// Every workgroup of the last step reads the results of all chunks.
 const MAX_CHUNKS: usize = 128;
 
 /// One of the two small layers of a squeeze-and-excite block.
@@ -29,18 +29,24 @@ impl NodeBuilder<'_> {
         self.is_channels_last(image).then_some(rows)
     }
 
-    /// Normalises each channel of `rows`, which [`Self::pixel_rows`] has made of an image of `shape`. The `parameters`
+    /// Normalises each group of channels of `rows`, which [`Self::pixel_rows`] has made of an image of `shape`. The `parameters`
     /// are the scale and the bias, with one element for each channel.
-    pub(super) fn instance_norm(
+    pub fn group_norm(
         &mut self,
         rows: View,
+        group_size: usize,
         parameters: [Option<&View>; 2],
         epsilon: f32,
         shape: &[usize],
     ) -> Result<View> {
         let [images, _, channels] = rows.sizes();
-        let moments = self.partial_results(&[images, 2 * chunk_count(&rows), channels])?;
+        let mut moments = self.partial_results(&[images, 2 * chunk_count(&rows), channels])?;
         self.emit(Kernel::Channels(ChannelKernel::Moments), moments.clone(), vec![Some(rows.clone())])?;
+        if group_size > 1 {
+            let inputs = vec![Some(rows.clone()), Some(moments)];
+            moments = self.partial_results(&[images, 2, channels])?;
+            self.emit(Kernel::Channels(ChannelKernel::GroupMoments { group_size }), moments.clone(), inputs)?;
+        }
         let mut inputs = vec![Some(rows), Some(moments)];
         for parameter in parameters {
             inputs.push(parameter.map(|parameter| self.bias(parameter, &[channels])).transpose()?);
@@ -48,13 +54,14 @@ impl NodeBuilder<'_> {
         self.scale_channels(ChannelKernel::InstanceNorm { epsilon, activation: None }, inputs, shape)
     }
 
-    /// If `x` is the whole result of an InstanceNorm, returns that of the same step with `function` as its activation.
-    pub fn activated_instance_norm(&mut self, x: &View, function: Unary) -> Result<Option<View>> {
+    /// If `x` is the whole result of `group_norm`, returns that of the same step with `function` as its activation.
+    pub fn activated_group_norm(&mut self, x: &View, function: Unary) -> Result<Option<View>> {
         let Some(step) = self.plan.only_writer(x) else { return Ok(None) };
         let Kernel::Channels(ChannelKernel::InstanceNorm { epsilon, activation: None }) = step.kernel else {
             return Ok(None);
         };
-        if step.result.storage != self.config.storage {
+        let [images, _, channels] = step.result.sizes();
+        if !x.shape().starts_with(&[images, channels]) || x.layout.rank() < 3 || x.storage != self.config.storage {
             return Ok(None);
         }
         let kernel = ChannelKernel::InstanceNorm { epsilon, activation: Some(function) };
@@ -89,13 +96,18 @@ impl NodeBuilder<'_> {
         self.reserve(Region::Arena, Storage::F32, self.padded_rows(shape))
     }
 
-    /// Emits the second step, and returns its result as an image of `shape`.
+    /// Emits the last step, and returns its result as an image of `shape`.
     fn scale_channels(&mut self, kernel: ChannelKernel, inputs: Vec<Option<View>>, shape: &[usize]) -> Result<View> {
         let image = self.activation(self.config.storage, shape, &Layout::channels_last(shape.len()), true)?;
         let rows = self.padded_rows(&[shape[0], shape[2..].iter().product(), shape[1]]);
         self.emit(Kernel::Channels(kernel), image.with(rows), inputs)?;
         Ok(image)
     }
+}
+
+/// Returns whether `axes` are all those of an image of `rank` but its first two.
+pub fn are_spatial_axes(axes: &[usize], rank: usize) -> bool {
+    (0..rank).all(|axis| axes.contains(&axis) == (axis >= 2))
 }
 
 /// The chunks into which the first step cuts each image of `rows`. None of them is empty.

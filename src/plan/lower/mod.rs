@@ -25,7 +25,7 @@ use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Op, pad_amounts, reduced_axes, resolve_axes, resolve_axis, slice_ranges};
 use crate::tensor::{DType, Dims, Tensor, element_count};
-pub use channel_blocks::GateLayer;
+pub use channel_blocks::{GateLayer, are_spatial_axes};
 pub use elementwise::elementwise_function;
 use matmul::GemmEpilogue;
 use recurrent::OptionalInputs;

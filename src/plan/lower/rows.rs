@@ -1,5 +1,6 @@
 //! Operators that work along some axes: reductions, cumulative sums, softmax and the norms.
 
+use super::channel_blocks::are_spatial_axes;
 use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::graph::Reduction;
@@ -52,11 +53,11 @@ impl NodeBuilder<'_> {
         let is_by_channel =
             |parameter: &&View| parameter.layout.len() == shape[1] && size_along(parameter, 1) == shape[1];
         if center
-            && (0..shape.len()).all(|axis| axes.contains(&axis) == (axis >= 2))
+            && are_spatial_axes(axes, shape.len())
             && let Some(rows) = self.pixel_rows(x)
             && parameters.iter().flatten().all(is_by_channel)
         {
-            return self.instance_norm(rows, parameters, epsilon, shape);
+            return self.group_norm(rows, 1, parameters, epsilon, shape);
         }
 
         let scale_is_weight = scale.is_some_and(|scale| {

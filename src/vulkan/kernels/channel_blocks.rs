@@ -1,5 +1,5 @@
 //! Launches the kernels that reduce or scale each channel of a channels-last image: `channel_sums`, `channel_moments`,
-//! `instance_norm`, `squeeze` and `excite`. They share the arguments of `channel_blocks.glsl`.
+//! `group_moments`, `instance_norm`, `squeeze` and `excite`. They share the arguments of `channel_blocks.glsl`.
 
 use super::codes::FunctionCode;
 use super::launch::{Launch, PushConstants};
@@ -23,8 +23,8 @@ struct BlockLaunch<'a> {
     image: &'a View,
     operands: [Option<&'a View>; 4],
     chunks: usize,
-    /// The size of a squeeze-and-excite block's hidden layer, and the weights that the kernel reads.
-    hidden_layer: Option<(usize, &'a View)>,
+    /// The hidden units of a squeeze-and-excite block, or the channels in each group of a GroupNorm.
+    width: usize,
     parameters: [[u32; 2]; 2],
 }
 
@@ -36,12 +36,19 @@ pub fn launch(target: &KernelTarget, step: &Step, kernel: ChannelKernel) -> Resu
     let blocks = channels.div_ceil(ChannelKernel::BLOCK);
     let wanted_chunks = (WORKGROUPS_PER_SM * target.caps.sm_count as usize).div_ceil(images * blocks);
     let chunks = wanted_chunks.min(pixels.div_ceil(ChannelKernel::MIN_CHUNK));
-    let mut launch = BlockLaunch { result, image, operands, chunks, hidden_layer: None, parameters: [[0; 2]; 2] };
+    let mut launch = BlockLaunch { result, image, operands, chunks, width: 0, parameters: [[0; 2]; 2] };
 
     Ok(match kernel {
         ChannelKernel::Moments => {
             launch.chunks = result.shape()[1] / 2;
             launch.finish(target, shader!("channel_moments"), &[])
+        }
+        ChannelKernel::GroupMoments { group_size } => {
+            launch.width = group_size;
+            Launch {
+                workgroups: images * channels / group_size,
+                ..launch.finish(target, shader!("group_moments"), &[])
+            }
         }
         ChannelKernel::InstanceNorm { epsilon, activation } => {
             let activation = FunctionCode::of_optional(activation);
@@ -50,13 +57,12 @@ pub fn launch(target: &KernelTarget, step: &Step, kernel: ChannelKernel) -> Resu
         }
         ChannelKernel::Squeeze => {
             launch.chunks = result.shape()[1] / blocks;
-            launch.hidden_layer = Some((result.shape()[2], required(step, 1)?));
+            launch.width = result.shape()[2];
             launch.finish(target, shader!("squeeze"), &[])
         }
         ChannelKernel::Excite { activations } => {
             let [hidden, gate] = activations.map(FunctionCode::of_optional);
-            let weights = required(step, 3)?;
-            launch.hidden_layer = Some((weights.shape()[1], weights));
+            launch.width = required(step, 1)?.shape()[2];
             launch.parameters = [hidden.parameters, gate.parameters];
             launch.finish(target, shader!("excite"), &[hidden.number, gate.number])
         }
@@ -74,7 +80,7 @@ pub fn add_sums(launch: &mut Launch, target: &KernelTarget, step: &Step) {
         image: &image,
         operands: [None; 4],
         chunks: 1,
-        hidden_layer: None,
+        width: 0,
         parameters: [[0; 2]; 2],
     };
     let constants = [result.storage as u32, (kind == Reduction::Mean).into()];
@@ -97,7 +103,7 @@ impl BlockLaunch<'_> {
     fn finish(&self, target: &KernelTarget, shader: &'static Shader, own_constants: &[u32]) -> Launch {
         let [images, pixels, channels] = self.image.sizes();
         let partials = self.operands[0].filter(|operand| operand.layout.rank() == 3);
-        let (hidden, weights) = self.hidden_layer.unzip();
+        let weights = self.operands.into_iter().flatten().find(|operand| operand.layout.rank() == 2);
         let mut arguments = PushConstants::new(&self.operands.map(|operand| operand.is_some()));
         arguments.addresses(&[Some(self.result), Some(self.image)]).addresses(&self.operands);
         arguments.sizes(&[pixels, channels, self.chunks, pixels.div_ceil(self.chunks)]);
@@ -106,7 +112,7 @@ impl BlockLaunch<'_> {
         }
         arguments
             .sizes(&[partials.map_or(0, |partials| partials.shape()[1])])
-            .sizes(&[hidden.unwrap_or(0), optional_stride(weights, 0) / 4])
+            .sizes(&[self.width, optional_stride(weights, 0) / 4])
             .words(self.parameters.as_flattened());
 
         let constants = [&[target.workgroup_size(), self.image.storage as u32], own_constants].concat();

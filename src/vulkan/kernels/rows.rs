@@ -18,23 +18,37 @@ const ROW: usize = 3;
 const ADJACENT_ROWS: usize = 16;
 /// The threads that keep one SM fully occupied.
 const THREADS_PER_SM: usize = 2048;
+/// If a few workgroups each have at least this many elements, they get `LONG_ROW_THREADS` threads.
+const LONG_ROW: usize = 8192;
+const LONG_ROW_THREADS: usize = 1024;
+/// A thread's partial result takes up to 16 bytes.
+const LONG_ROW_SHARED_BYTES: usize = 16 * LONG_ROW_THREADS;
 
 pub fn launch(target: &KernelTarget, step: &Step) -> Result<Launch> {
     let x = required(step, 0)?;
     let scale = optional(step, 1).filter(|_| !matches!(step.kernel, Kernel::Normalize { is_non_affine: true, .. }));
     let operands = [Some(&step.result), Some(x), scale, optional(step, 2)];
-    let threads = target.workgroup_size() as usize;
-    let (shader, own_constants) = choose_shader(step, x)?;
-    let constants = [&[threads as u32, storages(&operands)][..], &own_constants].concat();
-
     let [outer, middle, inner, length] = x.sizes();
     let rows = outer * middle * inner;
     let interleaves_rows = stride(x, ROW) > 1 && stride(x, ROW - 1) == 1;
+    let mut workgroup_sizes = vec![target.workgroup_size() as usize];
+    let is_always_short = matches!(step.kernel, Kernel::Normalize { scale_is_weight: true, .. }) && length < LONG_ROW;
+    if target.caps.workgroup_threads as usize >= LONG_ROW_THREADS
+        && target.caps.shared_bytes as usize >= LONG_ROW_SHARED_BYTES
+        && !is_always_short
+    {
+        workgroup_sizes.push(LONG_ROW_THREADS);
+    }
+    let min_rows = if interleaves_rows { ADJACENT_ROWS.min(rows.next_power_of_two()) } else { 1 };
+    let has_few_long_rows =
+        length * min_rows >= LONG_ROW && rows.div_ceil(min_rows) <= 2 * target.caps.sm_count as usize;
+    let chosen = if has_few_long_rows { workgroup_sizes.len() - 1 } else { 0 };
+    let threads = workgroup_sizes[chosen];
+
     // One thread for every four elements gives the lowest latency. Once the device is full, fewer threads per row are
     // faster, because they need fewer barriers.
     let device_threads = target.caps.sm_count as usize * THREADS_PER_SM;
     let to_fill_device = device_threads.div_ceil(rows).max(if interleaves_rows { 1 } else { 32 });
-    let min_rows = if interleaves_rows { ADJACENT_ROWS.min(rows.next_power_of_two()) } else { 1 };
     let row_threads = length.div_ceil(4).min(to_fill_device).next_power_of_two().min(threads / min_rows);
 
     let aligned = operands.map(|view| view.is_some_and(|view| is_aligned(view, ROW)));
@@ -46,8 +60,15 @@ pub fn launch(target: &KernelTarget, step: &Step) -> Result<Launch> {
     let epsilon = if let Kernel::Normalize { epsilon, .. } = step.kernel { epsilon } else { 0.0 };
     arguments.sizes(&[length, inner, middle, outer, row_threads]).words(&[epsilon.to_bits()]);
 
-    let pipeline = PipelineDesc { shader, constants };
-    let mut launch = Launch::memory_bound(pipeline, arguments, rows.div_ceil(threads / row_threads), x.layout.len());
+    let (shader, own_constants) = choose_shader(step, x)?;
+    let pipeline = |threads: usize| PipelineDesc {
+        shader,
+        constants: [&[threads as u32, storages(&operands)][..], &own_constants].concat(),
+    };
+    let workgroups = rows.div_ceil(threads / row_threads);
+    let mut launch = Launch::memory_bound(pipeline(workgroup_sizes[0]), arguments, workgroups, x.layout.len());
+    launch.variants.extend(workgroup_sizes.get(1).copied().map(pipeline));
+    launch.chosen = chosen;
     layer_norm::add_fast_path(&mut launch, target, step, &operands);
     channel_blocks::add_sums(&mut launch, target, step);
     Ok(launch)

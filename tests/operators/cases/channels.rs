@@ -1,4 +1,4 @@
-//! Global pools, InstanceNorms and squeeze-and-excite blocks, on the channels-last results of convolutions.
+//! Global pools, norms of channels and squeeze-and-excite blocks, on the channels-last results of convolutions.
 
 use vkserve::testing::graph::{Binary, Op, Reduction, Unary, ValueId};
 use vkserve::testing::plan::{ChannelKernel, Kernel};
@@ -13,8 +13,9 @@ const SIGMOID: Epilogue = Epilogue::activation(Unary::Sigmoid);
 pub fn add(table: &mut Table) {
     pools(table);
     instance_norms(table);
+    group_norms(table);
     gates(table);
-    unfused_gates(table);
+    near_misses(table);
 }
 
 /// An image of several chunks of pixels, and then one of few pixels.
@@ -71,6 +72,39 @@ fn instance_norms(table: &mut Table) {
     });
 }
 
+/// Reshapes `x` to `grouped`, normalises that over all axes but the first two, and restores the shape.
+fn group_norm(g: &mut Builder, x: ValueId, grouped: &[i64], parameters: &[ValueId]) -> ValueId {
+    let shape = g.op(Op::Shape, &[x]);
+    let x = g.reshape(x, grouped);
+    let norm = Op::Normalize { axes: (2..grouped.len() as isize).collect(), epsilon: 1e-9, center: true };
+    let x = g.op(norm, &[&[x], parameters].concat());
+    g.op(Op::Reshape { allow_zero: false }, &[x, shape])
+}
+
+fn group_norms(table: &mut Table) {
+    table.add("group norm with a scale and bias for each channel, then an activation", |g| {
+        let x = image(g, 70);
+        let parameters = [g.constant(&[7, 10, 1]), g.constant(&[7, 10, 1])];
+        let x = group_norm(g, x, &[0, 7, 10, -1], &parameters);
+        g.unary(Unary::Silu, x)
+    });
+    table.add("group norm with a scale and bias for each of two large groups", |g| {
+        let x = image(g, 200);
+        let parameters = [g.constant(&[2, 1]), g.constant(&[2, 1])];
+        group_norm(g, x, &[0, 2, -1], &parameters)
+    });
+    table.add("group norm of groups that are flat, nearly constant, far apart or not finite", |g| {
+        let pairs = [
+            [(37.0, 37.0), (37.0, 37.0)],
+            [(1000.0, 1000.5), (1000.0, 1001.0)],
+            [(-6e4, -5e4), (0.0, 1.0)],
+            [(0.0, 1.0), (f32::NAN, 0.0)],
+        ];
+        let x = image_of(g, pairs.as_flattened());
+        group_norm(g, x, &[0, 4, -1], &[])
+    });
+}
+
 fn gates(table: &mut Table) {
     for (channels, hidden) in [(70, 6), (32, 8), (40, 300)] {
         table.add(format!("squeeze and excite {channels} channels by convolutions through {hidden}"), move |g| {
@@ -99,7 +133,8 @@ fn gates(table: &mut Table) {
     });
 }
 
-fn unfused_gates(table: &mut Table) {
+/// These patterns are nearly those above, and must not be fused.
+fn near_misses(table: &mut Table) {
     table.add("gates for the columns of an image that is as wide as it has channels", |g| {
         let x = g.input(&[1, 4, 3, 8]);
         let x = g.conv(x, [8, 4, 1], 1, PLAIN);
@@ -107,6 +142,12 @@ fn unfused_gates(table: &mut Table) {
         let gates = g.linear(gates, [8, 4], RELU);
         let gates = g.linear(gates, [4, 8], SIGMOID);
         g.binary(Binary::Mul, x, gates)
+    });
+    table.add("group norm with a scale for each pixel", |g| {
+        let x = g.input(&[1, 4, 3, 2]);
+        let x = g.conv(x, [8, 4, 1], 1, PLAIN);
+        let scale = g.constant(&[6]);
+        group_norm(g, x, &[0, 2, 4, -1], &[scale])
     });
     table.add("gates whose last layer has a residual", |g| {
         let x = image(g, 8);
@@ -141,5 +182,20 @@ fn an_instance_norm_and_its_activation_take_two_steps() {
     for kernels in last_kernels(instance_norms) {
         let is_fused = matches!(kernels[..], [Kernel::Channels(Moments), Kernel::Channels(InstanceNorm { .. }), _]);
         assert!(is_fused, "{kernels:?}");
+    }
+}
+
+#[test]
+fn a_group_norm_copies_no_image() {
+    use ChannelKernel::{GroupMoments, InstanceNorm, Moments};
+    for mut kernels in last_kernels(group_norms) {
+        // Scales and biases for whole groups are repeated for each channel meanwhile.
+        let last = kernels.split_off(kernels.len() - 2);
+        kernels.retain(|kernel| !kernel.is_copy());
+        assert!(
+            matches!(kernels[..], [Kernel::Channels(Moments), Kernel::Channels(GroupMoments { .. })]),
+            "{kernels:?}"
+        );
+        assert!(matches!(last[0], Kernel::Channels(InstanceNorm { .. })), "{last:?}");
     }
 }

@@ -40,6 +40,21 @@ fn reductions(table: &mut Table) {
             g.with_lists(reduce(Sum), x, &[&[1]])
         });
     }
+    for (shape, axis) in [([2, 9001], 1), ([700, 13], 0)] {
+        table.add(format!("reduce, rank, sum up and normalise the few long rows of {shape:?}"), move |g| {
+            let x = g.random_input(&shape, Whole(F32, -9, 9));
+            let integers = g.op(Op::Cast(I64), &[x]);
+            let inputs = [integers, g.scalar(axis as i64)];
+            let outputs = [
+                g.with_lists(reduce(Sum), integers, &[&[axis as i64]]),
+                g.op(Op::CumSum { exclusive: false, reverse: false }, &inputs),
+                g.op(Op::ArgExtreme { axis, largest: true, last: false }, &[x]),
+                g.op(Op::Softmax { axis, log: true }, &[x]),
+            ];
+            outputs.into_iter().for_each(|output| g.output(output));
+            g.op(norm(&[axis], true), &[x])
+        });
+    }
     table.add("reduce every axis, and none", |g| {
         let x = g.input(&[3, 1, 65]);
         let none = g.with_lists(reduce(Sum), x, &[&[]]);
