@@ -14,8 +14,8 @@ layout(constant_id = 3) const uint GATE_ACTIVATION = IDENTITY;
 // The threads that share the sum of one gate.
 const uint GATE_THREADS = THREADS / BLOCK_CHANNELS;
 // A thread starts loading this many quads of weights before it needs them, and this many partial sums at a time.
-const uint EARLY_WEIGHTS = 2;
-const uint PARTIAL_FETCHES = 4;
+const uint EARLY_WEIGHTS = 3;
+const uint PARTIAL_FETCHES = 6;
 
 // The hidden layer has at most one quad for each thread.
 shared vec4 hidden_layer[THREADS];

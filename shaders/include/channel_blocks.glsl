@@ -29,6 +29,8 @@ layout(push_constant) uniform Arguments {
 } arguments;
 
 layout(constant_id = 1) const uint STORAGE = F32;
+// Set if the channels are known to be a multiple of four, so that every store is one wide access.
+layout(constant_id = 4) const bool WHOLE_QUADS = false;
 
 const uint RESULT = 0;
 const uint IMAGE = 1;
@@ -100,7 +102,8 @@ void fetch_pixels(uint first) {
 
 // Stores this thread's channels of one of the result's rows.
 void store_channels(uint storage, uint row, vec4 x) {
-    store_floats(storage, Quad(arguments.result, 4 * (row_start(RESULT, row) + quad), 1, channels_left, true), x);
+    uint count = WHOLE_QUADS ? 4 : channels_left;
+    store_floats(storage, Quad(arguments.result, 4 * (row_start(RESULT, row) + quad), 1, count, true), x);
 }
 
 // Adds up `x` over the threads that have the same channels, and returns the sums to each. They also stay in

@@ -141,10 +141,14 @@ pub enum ChannelKernel {
 impl ChannelKernel {
     /// The channels that one workgroup takes.
     pub const BLOCK: usize = 32;
-    /// A workgroup loads this many pixels at once, so it would finish a shorter chunk no sooner.
-    pub const MIN_CHUNK: usize = 256;
     /// The largest hidden layer that any device's workgroup can hold.
     pub const MAX_HIDDEN: usize = 512;
+
+    /// The threads of a workgroup. It loads as many pixels at once, so it would finish a shorter chunk no sooner. Gates
+    /// are mostly for small images, where smaller workgroups overlap more of their waiting.
+    pub fn threads(self) -> usize {
+        if matches!(self, Self::Squeeze | Self::Excite { .. }) { 128 } else { 256 }
+    }
 }
 
 /// A LayerNorm, or without `center` an RMSNorm, that has no scale or bias.

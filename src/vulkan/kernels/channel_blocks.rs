@@ -22,6 +22,7 @@ struct BlockLaunch<'a> {
     result: &'a View,
     image: &'a View,
     operands: [Option<&'a View>; 4],
+    threads: usize,
     chunks: usize,
     /// The hidden units of a squeeze-and-excite block, or the channels in each group of a GroupNorm.
     width: usize,
@@ -35,8 +36,9 @@ pub fn launch(target: &KernelTarget, step: &Step, kernel: ChannelKernel) -> Resu
     let [images, pixels, channels] = image.sizes();
     let blocks = channels.div_ceil(ChannelKernel::BLOCK);
     let wanted_chunks = (WORKGROUPS_PER_SM * target.caps.sm_count as usize).div_ceil(images * blocks);
-    let chunks = wanted_chunks.min(pixels.div_ceil(ChannelKernel::MIN_CHUNK));
-    let mut launch = BlockLaunch { result, image, operands, chunks, width: 0, parameters: [[0; 2]; 2] };
+    let chunks = wanted_chunks.min(pixels.div_ceil(kernel.threads()));
+    let mut launch =
+        BlockLaunch { result, image, operands, threads: kernel.threads(), chunks, width: 0, parameters: [[0; 2]; 2] };
 
     Ok(match kernel {
         ChannelKernel::Moments => {
@@ -64,7 +66,8 @@ pub fn launch(target: &KernelTarget, step: &Step, kernel: ChannelKernel) -> Resu
             let [hidden, gate] = activations.map(FunctionCode::of_optional);
             launch.width = required(step, 1)?.shape()[2];
             launch.parameters = [hidden.parameters, gate.parameters];
-            launch.finish(target, shader!("excite"), &[hidden.number, gate.number])
+            // The weights fix the number of channels.
+            launch.finish(target, shader!("excite"), &[hidden.number, gate.number, channels.is_multiple_of(4).into()])
         }
     })
 }
@@ -79,6 +82,7 @@ pub fn add_sums(launch: &mut Launch, target: &KernelTarget, step: &Step) {
         result: &result,
         image: &image,
         operands: [None; 4],
+        threads: ChannelKernel::Squeeze.threads(),
         chunks: 1,
         width: 0,
         parameters: [[0; 2]; 2],
@@ -115,7 +119,8 @@ impl BlockLaunch<'_> {
             .sizes(&[self.width, optional_stride(weights, 0) / 4])
             .words(self.parameters.as_flattened());
 
-        let constants = [&[target.workgroup_size(), self.image.storage as u32], own_constants].concat();
+        let constants =
+            [&[target.workgroup_size().min(self.threads as u32), self.image.storage as u32], own_constants].concat();
         let pipeline = PipelineDesc { shader, constants: target.with_device_constants(&constants) };
         let workgroups = images * self.chunks * channels.div_ceil(ChannelKernel::BLOCK);
         Launch::memory_bound(pipeline, arguments, workgroups, self.image.layout.len())
