@@ -12,6 +12,17 @@ pub fn resolve_axis(axis: i64, rank: usize) -> Result<usize> {
     Ok(from_start as usize)
 }
 
+/// Resolves `index`, which may be negative, on an axis of `size`.
+pub fn resolve_index(index: i64, size: usize) -> Result<usize> {
+    let from_start = if index < 0 { index + size as i64 } else { index };
+    ensure!(
+        (0..size as i64).contains(&from_start),
+        InvalidInput,
+        "index {index} is out of range for an axis of {size}"
+    );
+    Ok(from_start as usize)
+}
+
 /// Resolves each of `axes`, in order, and refuses repeats.
 pub fn resolve_axes(axes: impl IntoIterator<Item = i64>, rank: usize) -> Result<Vec<usize>> {
     let mut resolved = Vec::new();

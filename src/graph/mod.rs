@@ -18,7 +18,9 @@ mod symbols;
 
 pub use attributes::*;
 pub use fact::{Contents, Dim, Fact};
-pub use geometry::{SliceRange, WindowAxis, pad_amounts, reduced_axes, resolve_axes, resolve_axis, slice_ranges};
+pub use geometry::{
+    SliceRange, WindowAxis, pad_amounts, reduced_axes, resolve_axes, resolve_axis, resolve_index, slice_ranges,
+};
 pub use infer::infer;
 pub use ir::{Evaluator, Graph, Node, Port, ValueId};
 pub use op::{Op, fresh_seed};

@@ -5,15 +5,17 @@ use super::config::PlanConfig;
 use super::value_uses::{ValueUse, find_uses};
 use super::view::View;
 use crate::collections::CollectSmall;
-use crate::graph::{Fact, Graph, Op, ValueId};
+use crate::graph::{Dim, Fact, Graph, Op, ValueId};
 
 pub struct GraphScope<'a> {
     pub graph: &'a Graph,
-    /// Indexed by [`ValueId`], as `uses` and `decides_shapes` are.
+    /// Indexed by [`ValueId`], as the next three are.
     pub values: Vec<PlannedValue>,
     pub uses: Vec<ValueUse>,
     /// Set for the values whose contents decide some node's output shape, directly or not.
     pub decides_shapes: Vec<bool>,
+    /// Set for the short lists of integers that a `GatherNd` gives or needs, directly or not.
+    pub serves_lookup: Vec<bool>,
     /// Set inside an `If`. The CPU runs a whole `If` or none of it, so no single node of a branch can fall back.
     pub is_branch: bool,
 }
@@ -48,7 +50,14 @@ impl<'a> GraphScope<'a> {
             PlannedValue { weight, ..PlannedValue::new(fact.clone(), None) }
         };
         let values = graph.facts().iter().enumerate().map(value).collect_small();
-        Self { graph, values, uses: find_uses(graph, config), decides_shapes: find_shape_deciders(graph), is_branch }
+        Self {
+            graph,
+            values,
+            uses: find_uses(graph, config),
+            decides_shapes: find_shape_deciders(graph),
+            serves_lookup: find_lookup_values(graph),
+            is_branch,
+        }
     }
 }
 
@@ -69,4 +78,29 @@ fn find_shape_deciders(graph: &Graph) -> Vec<bool> {
         }
     }
     decides
+}
+
+/// Exporters build attention masks from lookups by coordinates, which would take dozens of tiny kernels. The planner
+/// computes those that follow from shapes alone. A value that may grow with the square of a length is left out.
+fn find_lookup_values(graph: &Graph) -> Vec<bool> {
+    const MAX_COORDINATES: usize = 4;
+    let is_short_list = |value: ValueId| {
+        let fact = graph.fact(value);
+        let mut axes = fact.shape.as_deref().unwrap_or_default().iter().skip(1).rev().peekable();
+        axes.next_if(|last| last.size().is_some_and(|size| size <= MAX_COORDINATES));
+        !fact.dtype.is_float() && fact.shape.is_some() && axes.filter(|&&dim| dim != Dim::Fixed(1)).count() <= 1
+    };
+    let mut serves = vec![false; graph.facts().len()];
+    for node in graph.nodes().iter().rev() {
+        let is_lookup = matches!(node.op, Op::GatherNd { .. });
+        if is_lookup {
+            serves[node.outputs[0].0] = is_short_list(node.outputs[0]);
+        }
+        if is_lookup || (!matches!(node.op, Op::Shape) && node.outputs.iter().any(|output| serves[output.0])) {
+            for &input in node.inputs.iter().flatten() {
+                serves[input.0] = is_short_list(input);
+            }
+        }
+    }
+    serves
 }

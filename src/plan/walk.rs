@@ -84,7 +84,7 @@ impl<'a> GraphWalker<'a> {
         if node.outputs.iter().all(|output| self.scope.values[output.0].fact.constant().is_some()) {
             return Ok(());
         }
-        if can_fold && is_shape_arithmetic {
+        if can_fold && (is_shape_arithmetic || self.scope.serves_lookup[node.outputs[0].0]) {
             return self.fold(node);
         }
         let label = format!("node \"{}\" ({})", node.name, node.op.name()).into();

@@ -7,20 +7,9 @@ use super::movement::take;
 use crate::cpu::memory::PooledBuffer;
 use crate::cpu::number::{Number, with_number};
 use crate::cpu::value::CpuValue;
-use crate::error::{Result, ensure};
-use crate::graph::Binary;
+use crate::error::Result;
+use crate::graph::{Binary, resolve_index};
 use crate::tensor::{DType, Layout};
-
-/// Resolves `index`, which may be negative, on an axis of `size`.
-fn resolve(index: i64, size: usize) -> Result<usize> {
-    let from_start = if index < 0 { index + size as i64 } else { index };
-    ensure!(
-        (0..size as i64).contains(&from_start),
-        InvalidInput,
-        "index {index} is out of range for an axis of {size}"
-    );
-    Ok(from_start as usize)
-}
 
 /// The blocks of a row-major tensor that a gather reads or a scatter writes.
 struct BlockIndices {
@@ -50,8 +39,9 @@ impl BlockIndices {
         let mut others = Layout { shape: call.input(1)?.shape().to_vec(), ..x.clone() };
         others.strides[axis] = 0;
         let mut others = others.positions();
-        let element =
-            |_, index: &[i64]| Ok(others.next().unwrap_or(0) + resolve(index[0], x.shape[axis])? * x.strides[axis]);
+        let element = |_, index: &[i64]| {
+            Ok(others.next().unwrap_or(0) + resolve_index(index[0], x.shape[axis])? * x.strides[axis])
+        };
         Ok(Self { blocks: resolve_blocks(call, 1, element)?, len: 1 })
     }
 
@@ -64,7 +54,8 @@ impl BlockIndices {
         let per_batch: usize = indices[batch_axes..indices.len() - 1].iter().product();
         let blocks = resolve_blocks(call, depth, |number, row| {
             let mut positions = row.iter().zip(indexed);
-            positions.try_fold(number / per_batch, |block, (&index, &size)| Ok(block * size + resolve(index, size)?))
+            positions
+                .try_fold(number / per_batch, |block, (&index, &size)| Ok(block * size + resolve_index(index, size)?))
         })?;
         Ok(Self { blocks, len: trailing.iter().product() })
     }
@@ -98,7 +89,7 @@ impl BlockIndices {
 
 pub fn gather(call: &OpCall, axis: usize) -> Result<CpuValue> {
     let x = call.input(0)?;
-    let picked = match resolve_blocks(call, 1, |_, index| resolve(index[0], x.shape()[axis]))?[..] {
+    let picked = match resolve_blocks(call, 1, |_, index| resolve_index(index[0], x.shape()[axis]))?[..] {
         [only] => x.slice(axis, only as usize, 1),
         ref positions => take(call.cx, x, axis, positions.len(), None, &|pick| Some(positions[pick] as usize))?,
     };

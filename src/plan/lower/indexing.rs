@@ -2,7 +2,7 @@
 
 use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
-use crate::graph::Binary;
+use crate::graph::{Binary, resolve_index};
 use crate::plan::axes::{merge_axes, too_many_axes, with_trailing_axes};
 use crate::plan::node_builder::NodeBuilder;
 use crate::plan::{ElementwiseOp, Kernel, View};
@@ -10,6 +10,8 @@ use crate::tensor::{DType, Layout, Tensor};
 
 /// The most entries in a table of indices that the planner makes.
 const MAX_TABLE_LENGTH: usize = 1 << 24;
+/// A larger constant stays on the device, and may have been stripped of its elements on the host.
+const MAX_HOST_INDICES: usize = 1 << 10;
 
 impl NodeBuilder<'_> {
     pub(super) fn gather(&mut self, x: &View, axis: usize, indices: &View) -> Result<View> {
@@ -34,9 +36,19 @@ impl NodeBuilder<'_> {
         self.emit_lookup(Kernel::Gather, x, axis, unindexed, &indices.layout.order(), &[indices], None)
     }
 
-    pub(super) fn gather_nd(&mut self, x: &View, batch_axes: usize, indices: &View) -> Result<View> {
+    /// `known` holds the indices, if the planner has them.
+    pub(super) fn gather_nd(
+        &mut self,
+        x: &View,
+        batch_axes: usize,
+        indices: &View,
+        known: Option<&Tensor>,
+    ) -> Result<View> {
         let (indexed, inner) = x.shape().split_at(batch_axes + indices.shape()[indices.layout.rank() - 1]);
-        let flat = self.flat_indices(x.shape(), batch_axes, indices)?;
+        let flat = match known.filter(|known| self.plan.is_uploaded(indices) || known.len() <= MAX_HOST_INDICES) {
+            Some(known) => self.literal(known_flat_indices(indexed, batch_axes, known)?)?,
+            None => self.flat_indices(x.shape(), batch_axes, indices)?,
+        };
         let rows = self.reshape(x, &[&[indexed.iter().product()], inner].concat())?;
         self.gather(&rows, 0, &flat)
     }
@@ -116,4 +128,20 @@ impl NodeBuilder<'_> {
         self.emit_strided(kernel, merged)?;
         Ok(result)
     }
+}
+
+/// Does on the host what [`NodeBuilder::flat_indices`] does. `indexed` has the sizes of the batch and indexed axes.
+fn known_flat_indices(indexed: &[usize], batch_axes: usize, indices: &Tensor) -> Result<Tensor> {
+    let (batches, sizes) = indexed.split_at(batch_axes);
+    let shape = &indices.shape()[..indices.shape().len() - 1];
+    let tuples_per_batch = shape.iter().product::<usize>() / batches.iter().product::<usize>();
+    let mut flat = Vec::new();
+    for (number, tuple) in indices.to_i64s()?.chunks(sizes.len()).enumerate() {
+        let mut position = number / tuples_per_batch;
+        for (&index, &size) in tuple.iter().zip(sizes) {
+            position = position * size + resolve_index(index, size)?;
+        }
+        flat.push(position as i32);
+    }
+    Tensor::new(shape, flat)
 }

@@ -99,7 +99,7 @@ pub fn lower(
             None => builder.gather(view(0)?, axis_of(*axis)?, view(1)?),
         },
         Op::GatherElements { axis } => builder.gather_elements(view(0)?, axis_of(*axis)?, view(1)?),
-        Op::GatherNd { batch_axes } => builder.gather_nd(view(0)?, *batch_axes, view(1)?),
+        Op::GatherNd { batch_axes } => builder.gather_nd(view(0)?, *batch_axes, view(1)?, known(1)),
         Op::ScatterElements { .. } | Op::ScatterNd { .. } if optional(2).is_none() => view(0).cloned(),
         Op::ScatterElements { axis, combine: None } => {
             builder.scatter_elements([view(0)?, view(1)?, view(2)?], axis_of(*axis)?, dtype)

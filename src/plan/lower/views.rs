@@ -2,7 +2,7 @@
 
 use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
-use crate::graph::{PadMode, SliceRange};
+use crate::graph::{PadMode, SliceRange, resolve_index};
 use crate::plan::node_builder::NodeBuilder;
 use crate::plan::{Storage, View};
 use crate::tensor::Tensor;
@@ -22,9 +22,7 @@ impl NodeBuilder<'_> {
 
     /// Selects position `index` of `axis`, and reshapes the result to `shape`.
     pub(super) fn pick(&mut self, x: &View, axis: usize, index: i64, shape: &[usize]) -> Result<View> {
-        let size = x.shape()[axis] as i64;
-        ensure!((-size..size).contains(&index), InvalidInput, "index {index} is out of range for an axis of {size}");
-        self.reshape(&x.slice(axis, index.rem_euclid(size) as usize, 1), shape)
+        self.reshape(&x.slice(axis, resolve_index(index, x.shape()[axis])?, 1), shape)
     }
 
     /// There must be at least one part, and none may be empty.

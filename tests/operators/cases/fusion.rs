@@ -3,7 +3,7 @@
 use vkserve::testing::graph::{Binary, Op, Padding, PoolKind, Unary, ValueId};
 use vkserve::{DType, Tensor};
 
-use crate::builder::{Builder, Distribution, Epilogue, FLAGS, PLAIN, Table, window};
+use crate::builder::{Builder, Distribution, Epilogue, FLAGS, ORDINARY, PLAIN, Table, View, window};
 
 const RELU: Epilogue = Epilogue::activation(Unary::Relu);
 
@@ -11,6 +11,7 @@ pub fn add(table: &mut Table) {
     chains(table);
     chain_ends(table);
     copies(table);
+    lookups(table);
 }
 
 fn with_scalar(g: &mut Builder, function: Binary, x: ValueId, number: f32) -> ValueId {
@@ -77,6 +78,16 @@ fn chains(table: &mut Table) {
         g.op(Op::Cast(DType::F32), &[x])
     });
     case.in_steps(1);
+    table.add("a chain of many blocks, with a small factor and short, strided and repeated rows", |g| {
+        let x = g.input_per_round(|g, round| g.random(&[[7, 50, 61], [0, 50, 61]][round % 2], ORDINARY));
+        let transposed = g.viewed(View::Transposed, &[50, 61]);
+        let [rows, columns] = [[50, 1], [1, 61]].map(|shape| g.input(&shape));
+        let gate = g.unary(Unary::Sigmoid, columns);
+        let gated = g.binary(Binary::Mul, x, gate);
+        let sum = g.binary(Binary::Add, gated, transposed);
+        let larger = g.binary(Binary::Max, rows, sum);
+        g.binary(Binary::Sub, larger, gated)
+    });
     table.add("four inputs that each broadcast in their own way", |g| {
         let shapes = [[2, 3, 4, 5, 6], [2, 1, 4, 1, 6], [1, 3, 1, 5, 1], [2, 1, 1, 5, 6]];
         let [first, rest @ ..] = shapes.map(|shape| g.input(&shape));
@@ -174,4 +185,40 @@ fn copies(table: &mut Table) {
         g.op(Op::Concat { axis: 1 }, &parts)
     });
     case.in_steps(2);
+}
+
+/// `[rows, 1, 3, 2]` coordinates into the rows of `x`, which follow from its shape: each row at three `columns`.
+fn coordinates(g: &mut Builder, x: ValueId, columns: [i64; 3]) -> ValueId {
+    let shape = g.op(Op::Shape, &[x]);
+    let [zero, one] = [0_i64, 1].map(|number| g.scalar(number));
+    let count = g.op(Op::Gather { axis: 0 }, &[shape, zero]);
+    let rows = g.op(Op::Range, &[zero, count, one]);
+    let rows = g.reshape(rows, &[-1, 1, 1, 1]);
+    let [picks_rows, columns] = [[1, 0, 1, 0, 1, 0], [0, columns[0], 0, columns[1], 0, columns[2]]]
+        .map(|table| g.graph.add_constant(Tensor::new([3, 2], table.to_vec()).unwrap()));
+    let rows = g.binary(Binary::Mul, rows, picks_rows);
+    g.binary(Binary::Add, rows, columns)
+}
+
+fn lookups(table: &mut Table) {
+    let case = table.add("a lookup by coordinates that follow from shapes", |g| {
+        let x = g.varying([&[4, 9], &[1, 6]]);
+        let coordinates = coordinates(g, x, [5, -1, 0]);
+        let x = g.unary(Unary::Abs, x);
+        g.op(Op::GatherNd { batch_axes: 0 }, &[x, coordinates])
+    });
+    case.in_steps(2);
+    let case = table.add("a lookup by such coordinates within each row", |g| {
+        let x = g.varying([&[4, 5, 6], &[2, 2, 7]]);
+        let coordinates = coordinates(g, x, [5, -1, 0]);
+        let x = g.unary(Unary::Abs, x);
+        g.op(Op::GatherNd { batch_axes: 1 }, &[x, coordinates])
+    });
+    case.in_steps(2);
+    let case = table.add("such coordinates are out of range", |g| {
+        let x = g.varying([&[4, 9], &[1, 5]]);
+        let coordinates = coordinates(g, x, [5, -1, 0]);
+        g.op(Op::GatherNd { batch_axes: 0 }, &[x, coordinates])
+    });
+    case.failing();
 }
