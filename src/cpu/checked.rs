@@ -2,7 +2,7 @@
 //! parallel.
 
 use super::context::OpContext;
-use super::ops::{self, ConvLayer, OpCall, WeightCache};
+use super::ops::{self, ChainLink, ConvLayer, OpCall, WeightCache};
 use super::value::CpuValue;
 use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
@@ -19,6 +19,8 @@ pub struct CheckedOp<'a> {
     empty_outputs: Option<Vec<CpuValue>>,
     /// True if the operator is large enough to run on the workers.
     pub is_parallel: bool,
+    /// See [`ChainLink::sources`].
+    pub sources: [Option<usize>; 2],
 }
 
 impl<'a> CheckedOp<'a> {
@@ -29,7 +31,8 @@ impl<'a> CheckedOp<'a> {
             _ => Ok(input.as_ref().map(|value| Fact::of_shape(value.dtype, value.shape()))),
         };
         let facts = inputs.iter().enumerate().map(describe).collect_small::<Result<Vec<_>>>()?;
-        let mut checked = Self { op, inputs, shape: Vec::new(), empty_outputs: None, is_parallel: false };
+        let mut checked =
+            Self { op, inputs, shape: Vec::new(), empty_outputs: None, is_parallel: false, sources: [None; 2] };
         if let Op::If { .. } = op {
             // The shape rule would describe both branches. The branch that is taken checks its own nodes.
             let single = checked.inputs.first().and_then(Option::as_ref).is_some_and(|value| value.len() == 1);
@@ -59,15 +62,19 @@ impl<'a> CheckedOp<'a> {
         Ok(checked)
     }
 
-    /// If this convolution can be fused into its reader, returns a value that has the output's shape but no memory.
-    pub fn placeholder(&self) -> Result<Option<CpuValue>> {
+    /// Returns whether this convolution can be fused into its reader.
+    pub fn is_deferrable(&self) -> bool {
         let input = |index: usize| self.inputs.get(index).and_then(Option::as_ref);
-        let is_deferrable =
-            self.empty_outputs.is_none() && input(3).is_none() && input(0).is_some_and(|x| x.dtype == DType::F32);
-        is_deferrable.then(|| CpuValue::from(Tensor::scalar(0.0_f32)).broadcast(&self.shape)).transpose()
+        self.empty_outputs.is_none() && input(3).is_none() && input(0).is_some_and(|x| x.dtype == DType::F32)
     }
 
-    /// Computes the operator, together with the `earlier` convolutions that are fused into it.
+    /// Returns an `F32` value that has the output's shape but no memory.
+    pub fn placeholder(&self) -> Result<CpuValue> {
+        let shape = self.empty_outputs.as_ref().map_or(&self.shape[..], |outputs| outputs[0].shape());
+        CpuValue::from(Tensor::scalar(0.0_f32)).broadcast(shape)
+    }
+
+    /// Computes the operator, together with the `earlier` convolutions or elementwise operators that are fused into it.
     pub fn compute(
         &self,
         cx: OpContext,
@@ -82,6 +89,14 @@ impl<'a> CheckedOp<'a> {
                 return ops::compute(self.op, &self.call(cx, weight_cache));
             }
             let block = earlier.iter().copied().chain([(self, weight_cache)]);
+            if self.op.is_elementwise() {
+                let links = block.map(|(link, weight_cache)| ChainLink {
+                    op: link.op,
+                    call: link.call(cx, weight_cache),
+                    sources: link.sources,
+                });
+                return Ok(vec![ops::compute_chain(&links.collect_small::<Vec<_>>())?]);
+            }
             let layers = block.map(|(layer, weight_cache)| ConvLayer::new(layer.op, layer.call(cx, weight_cache)));
             Ok(vec![ops::compute_fused(&layers.collect_small::<Result<Vec<_>>>()?)?])
         };

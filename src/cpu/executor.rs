@@ -1,5 +1,5 @@
-//! Runs the nodes of a graph in order: picks the thread for each, fuses convolutions, and frees values after their
-//! last read.
+//! Runs the nodes of a graph in order: picks the thread for each, fuses convolutions and elementwise operators, and
+//! frees values after their last read.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,6 +13,7 @@ use super::value::CpuValue;
 use crate::collections::CollectSmall;
 use crate::error::{Result, error};
 use crate::graph::{Graph, Node, Op, ValueId};
+use crate::tensor::DType;
 
 /// How long a run keeps a worker before it queues again, behind the other models.
 const TIME_SLICE: Duration = Duration::from_millis(4);
@@ -141,7 +142,7 @@ impl Executor {
     }
 }
 
-/// A node, and the convolutions before it that are fused into it. Each has its index in the graph.
+/// A node, and the nodes before it that are fused into it. Each has its index in the graph.
 struct FusedStep<'a> {
     index: usize,
     last: CheckedOp<'a>,
@@ -174,25 +175,66 @@ impl<'a> Execution<'a> {
 
     /// Takes the next node off `nodes`, and with it any nodes that can be fused.
     fn next(&mut self, cx: OpContext, nodes: &mut &[usize]) -> Result<Option<FusedStep<'a>>> {
+        let after_chain = nodes.len() - self.chain_length(nodes);
         let Some(&first) = nodes.split_off_first() else { return Ok(None) };
         let mut step = FusedStep { index: first, last: self.check(cx, first)?, earlier: Vec::new() };
         while let (&[index, ..], &[output]) = (*nodes, &self.graph.nodes()[step.index].outputs[..]) {
             let reader = &self.graph.nodes()[index];
             let ops = step.earlier.iter().map(|(_, layer)| layer.op).chain([step.last.op, &reader.op]);
             let is_only_reader = reader.input(0) == Some(output) && self.reads.remaining(output) == 1;
-            if !is_only_reader || !ops::is_fusable(ops) {
+            let continues_chain = nodes.len() > after_chain;
+            let continues_block = is_only_reader && ops::is_fusable(ops) && step.last.is_deferrable();
+            if !continues_chain && !continues_block {
                 break;
             }
-            let Some(placeholder) = step.last.placeholder()? else { break };
-            self.values.insert(output, placeholder);
+            *nodes = &nodes[1..];
+            if matches!(reader.op, Op::Slice) {
+                let slice = FusedStep { index, last: self.check(cx, index)?, earlier: Vec::new() };
+                self.compute(cx, slice)?;
+                continue;
+            }
+            self.values.insert(output, step.last.placeholder()?);
             let mut last = self.check(cx, index)?;
             last.is_parallel |= step.last.is_parallel;
             step.earlier.push((step.index, step.last));
+            last.sources = [0, 1].map(|at| {
+                step.earlier
+                    .iter()
+                    .position(|(index, _)| reader.input(at) == Some(self.graph.nodes()[*index].outputs[0]))
+            });
             step.index = index;
             step.last = last;
-            *nodes = &nodes[1..];
         }
         Ok(Some(step))
+    }
+
+    /// The number of nodes at the start of `nodes` that can run as one chain: functions from `F32` to `F32`, of which
+    /// only the last has a result that anything else reads. Slices of other values may lie between them, as in a gated
+    /// unit, and are taken first.
+    fn chain_length(&self, nodes: &[usize]) -> usize {
+        let is_f32 = |value: &ValueId| self.graph.fact(*value).dtype == DType::F32;
+        let mut length = 0;
+        // The results so far, each with the number of its reads that are still to come.
+        let mut unread: Vec<(ValueId, usize)> = Vec::new();
+        for (position, &index) in nodes.iter().take(ops::MAX_CHAIN_LENGTH).enumerate() {
+            let node = &self.graph.nodes()[index];
+            if position > 0 && matches!(node.op, Op::Slice) && unread.iter().all(|entry| node.input(0) != Some(entry.0))
+            {
+                continue;
+            }
+            let is_link = matches!(node.op, Op::Unary(_) | Op::Binary(_)) && node.outputs.iter().all(is_f32);
+            if !is_link || self.reads.remaining(node.outputs[0]) == 0 {
+                break;
+            }
+            for (value, reads) in &mut unread {
+                *reads -= node.inputs.iter().filter(|&&input| input == Some(*value)).count();
+            }
+            if unread.iter().all(|&(_, reads)| reads == 0) {
+                length = position + 1;
+            }
+            unread.push((node.outputs[0], self.reads.remaining(node.outputs[0])));
+        }
+        length
     }
 
     fn state(&mut self, index: usize) -> &mut NodeState {

@@ -17,6 +17,9 @@ pub struct StridedRun {
 }
 
 impl StridedRun {
+    /// A whole buffer, in order.
+    pub const DENSE: Self = Self { start: 0, stride: 1 };
+
     #[inline(always)]
     pub fn at(self, index: usize) -> usize {
         self.start + index * self.stride
@@ -106,7 +109,7 @@ impl OpContext<'_> {
     }
 }
 
-fn order_of_least_broadcast(inputs: &[&Layout]) -> Vec<usize> {
+pub fn order_of_least_broadcast(inputs: &[&Layout]) -> Vec<usize> {
     let least_broadcast = inputs.iter().rev().max_by_key(|layout| layout.distinct_len());
     least_broadcast.map(|layout| layout.order()).unwrap_or_default()
 }
@@ -114,6 +117,39 @@ fn order_of_least_broadcast(inputs: &[&Layout]) -> Vec<usize> {
 fn coalesce_in<const N: usize>(order: &[usize], inputs: [&Layout; N]) -> Vec<Layout> {
     let permuted = inputs.map(|layout| layout.permute(order));
     Layout::coalesce(&permuted.each_ref())
+}
+
+/// Reads a strided tensor in row-major order, in blocks of any length.
+pub struct BlockReader<'a> {
+    buffer: &'a [f32],
+    cursor: Cursor<1>,
+}
+
+impl<'a> BlockReader<'a> {
+    /// Starts at the row-major index `element`.
+    pub fn new(buffer: &'a [f32], layout: &Layout, element: usize) -> Self {
+        Self { buffer, cursor: Cursor::new(std::slice::from_ref(layout), element) }
+    }
+
+    /// Returns the next `scratch.len()` elements: in place if they lie in one row, and otherwise copied to `scratch`.
+    pub fn read<'s>(&mut self, scratch: &'s mut [f32]) -> (&'s [f32], StridedRun)
+    where
+        'a: 's,
+    {
+        if scratch.len() <= self.cursor.left_in_row() {
+            let [run] = self.cursor.runs;
+            self.cursor.advance(scratch.len());
+            return (self.buffer, run);
+        }
+        let mut rest = &mut *scratch;
+        while !rest.is_empty() {
+            let row;
+            (row, rest) = rest.split_at_mut(self.cursor.left_in_row().min(rest.len()));
+            self.cursor.runs[0].copy(self.buffer, row);
+            self.cursor.advance(row.len());
+        }
+        (scratch, StridedRun::DENSE)
+    }
 }
 
 /// Walks `N` layouts of one shape in step, a row of the last axis at a time.
@@ -152,6 +188,15 @@ impl<const N: usize> Cursor<N> {
 
     fn left_in_row(&self) -> usize {
         self.axes.first().map_or(1, |axis| axis.size - axis.index)
+    }
+
+    /// Moves on by `count` elements, at most to the end of the row.
+    fn advance(&mut self, count: usize) {
+        if count == self.left_in_row() {
+            return self.next_row();
+        }
+        self.axes[0].index += count;
+        self.runs.iter_mut().for_each(|run| run.start += count * run.stride);
     }
 
     fn next_row(&mut self) {

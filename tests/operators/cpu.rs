@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, IoSlot, ObjectKind, Runner, TestOverrides};
 use vkserve::testing::cpu::{self, CpuPool, Interpreter};
-use vkserve::testing::graph::{Graph, Op, Unary, ValueId};
+use vkserve::testing::graph::{Binary, Graph, Op, Unary, ValueId};
 use vkserve::{DType, ErrorKind, Precision, Result, Tensor};
 
 use crate::builder::{Builder, Epilogue, PLAIN, Table};
@@ -64,6 +64,22 @@ fn a_request_over_a_lowered_limit_names_its_node_and_fails_alone() {
     let message = runner.run(rounds[0].clone()).unwrap_err().to_string();
     assert_eq!(message, "node \"node0\" (Conv): a tensor of f32[4,16,24,24] is over the CPU's limit of 100000 bytes");
     assert_eq!(runner.run(rounds[1].clone()).unwrap()[0].shape(), [1, 16, 2, 2]);
+}
+
+#[test]
+fn the_values_inside_an_elementwise_chain_take_no_memory() {
+    let (graph, rounds) = build(|g| {
+        let x = g.input(&[256, 1024]);
+        let gate = g.slice(x, 1, [0, 512, 1]);
+        let [silu, tanh] = [Unary::Silu, Unary::Tanh].map(|function| g.unary(function, gate));
+        let up = g.slice(x, 1, [512, 1024, 1]);
+        let [first, second] = [silu, tanh].map(|gate| g.binary(Binary::Mul, gate, up));
+        g.binary(Binary::Add, first, second)
+    });
+    let mut runner = load(&graph, &Arc::default(), Precision::F32).unwrap();
+    runner.run(rounds[0].clone()).unwrap();
+    let one_value = 256 * 512 * 4;
+    assert!((one_value..3 * one_value).contains(&runner.status().working_bytes));
 }
 
 #[test]

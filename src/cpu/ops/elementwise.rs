@@ -39,16 +39,24 @@ fn compare<T: Number>(cx: OpContext, function: Binary, a: &CpuValue, b: &CpuValu
     cx.map([&a.layout, &b.layout], kernel)
 }
 
-/// Gives each function that vectorises a loop of its own.
 fn arithmetic<T: Number>(cx: OpContext, function: Binary, a: &CpuValue, b: &CpuValue) -> Result<CpuValue> {
     let buffers = [a.buffer::<T>()?, b.buffer::<T>()?];
+    with_arithmetic(function, buffers, &mut |kernel| cx.map([&a.layout, &b.layout], kernel))
+}
+
+/// Calls `run` with the inner loop of `function` on two buffers. Each function that vectorises has a loop of its own.
+pub fn with_arithmetic<T: Number, R>(
+    function: Binary,
+    buffers: [&[T]; 2],
+    run: &mut dyn FnMut(&dyn MapKernel<T, 2>) -> R,
+) -> R {
     macro_rules! with_own_loops {
         ($($own:ident),+) => {{
             let kernel: &dyn MapKernel<T, 2> = match function {
                 $(Binary::$own => &binary_kernel(buffers, |a, b| a.combine(Binary::$own, b)),)+
                 _ => &binary_kernel(buffers, |a, b| a.combine(function, b)),
             };
-            cx.map([&a.layout, &b.layout], kernel)
+            run(kernel)
         }};
     }
     if const { matches!(T::DTYPE, DType::F32) } {

@@ -5,6 +5,7 @@
 mod attention;
 mod axis_rows;
 mod call;
+mod chain;
 mod conv;
 mod cost;
 mod elementwise;
@@ -32,6 +33,7 @@ mod unary_f64;
 mod weight_cache;
 
 pub use call::OpCall;
+pub use chain::{ChainLink, MAX_CHAIN_LENGTH, compute_chain};
 pub use conv::{ConvLayer, compute_fused, is_fusable};
 pub use cost::cost;
 pub use encoded::as_bits;
