@@ -36,6 +36,11 @@ uvec4 masks[KEY_STEPS * LANE_QUERIES];
 vec4 scores[KEY_STEPS * LANE_QUERIES];
 vec4 accumulators[FRAGMENTS * FRAGMENT_SUMS];
 
+// The query of `queries[i]`, `scores[i]` and `masks[i]`.
+uint lane_query(uint i) {
+    return first_lane_query + i % LANE_QUERIES * 8;
+}
+
 // The first of this lane's four keys for `scores[i]` and `masks[i]`, counted from the block's start.
 uint lane_key(uint i) {
     return i / LANE_QUERIES * 16 + THREAD_IN_GROUP * 4;
@@ -43,17 +48,11 @@ uint lane_key(uint i) {
 
 void fetch_masks(uint first) {
     if (!HAS_MASK) return;
-    // With the test outside the loop, the usual case has no branches between its loads.
-    bool are_whole_quads = (arguments.flags & MASK_ALIGNED) != 0 && first + BLOCK_KEYS <= arguments.key_count;
-    [[dont_flatten]] if (are_whole_quads) {
-        REPEAT(i, KEY_STEPS * LANE_QUERIES) {
-            uint index = mask_row(first_lane_query + i % LANE_QUERIES * 8) + first + lane_key(i);
-            masks[i] = fetch_aligned(MASK_STORAGE, arguments.mask, index / 4);
-        }
+    // With the test outside the loops, there are no branches between the loads.
+    [[dont_flatten]] if (is_mask_aligned()) {
+        REPEAT(i, KEY_STEPS * LANE_QUERIES) masks[i] = fetch_mask(lane_query(i), first + lane_key(i), true);
     } else {
-        REPEAT(i, KEY_STEPS * LANE_QUERIES) {
-            masks[i] = fetch_mask(first_lane_query + i % LANE_QUERIES * 8, first + lane_key(i));
-        }
+        REPEAT(i, KEY_STEPS * LANE_QUERIES) masks[i] = fetch_mask(lane_query(i), first + lane_key(i), false);
     }
 }
 
@@ -67,18 +66,21 @@ vec4 scores_of(vec4 dots, uint i) {
 
 #define EXP_OF_SCORE(x) (HAS_MASK ? exp(x) : exp2(x))
 
+// Adds a slice of the head to the dot products of each fragment of queries with half `j` of a step's keys.
+void multiply_keys(uint step, uint slice, uint j, inout vec4 dots[LANE_QUERIES]) {
+    uvec4 fragments = key_fragments(step * HEAD_SLICES + slice, j);
+    REPEAT(f, FRAGMENTS) {
+        uvec4 upper = queries[slice * LANE_QUERIES + 2 * f];
+        uvec4 lower = queries[slice * LANE_QUERIES + 2 * f + 1];
+        dots[2 * f + j] = mma(uvec4(upper.xy, lower.xy).xzyw, fragments.xy, dots[2 * f + j]);
+        dots[2 * f + j] = mma(uvec4(upper.zw, lower.zw).xzyw, fragments.zw, dots[2 * f + j]);
+    }
+}
+
 void compute_scores(uint step) {
     vec4 dots[LANE_QUERIES];
     REPEAT(i, LANE_QUERIES) dots[i] = vec4(0);
-    REPEAT(s, HEAD_SLICES) REPEAT(j, 2) {
-        uvec4 fragments = key_fragments(step * HEAD_SLICES + s, j);
-        REPEAT(f, FRAGMENTS) {
-            uvec4 upper = queries[s * LANE_QUERIES + 2 * f];
-            uvec4 lower = queries[s * LANE_QUERIES + 2 * f + 1];
-            dots[2 * f + j] = mma(uvec4(upper.xy, lower.xy).xzyw, fragments.xy, dots[2 * f + j]);
-            dots[2 * f + j] = mma(uvec4(upper.zw, lower.zw).xzyw, fragments.zw, dots[2 * f + j]);
-        }
-    }
+    UNROLL(slice, HEAD_SLICES, REPEAT(j, 2) multiply_keys(step, slice, j, dots));
     REPEAT(f, FRAGMENTS) {
         uint at = step * LANE_QUERIES + 2 * f;
         scores[at] = scores_of(vec4(dots[2 * f].xy, dots[2 * f + 1].xy), at);
@@ -128,13 +130,13 @@ void accumulate_values(uint step) {
 
 // Takes the queries through the block that begins with key `first`.
 void attend(uint first) {
-    REPEAT(step, KEY_STEPS) compute_scores(step);
+    UNROLL(step, KEY_STEPS, compute_scores(step));
     [[dont_flatten]] if (first + BLOCK_KEYS > arguments.key_count) {
         REPEAT(i, KEY_STEPS * LANE_QUERIES) scores[i] = hide_past_end(scores[i], first + lane_key(i));
     }
-    if (STAGED && first + BLOCK_KEYS < arguments.key_count) fetch_masks(first + BLOCK_KEYS);
-    REPEAT(f, FRAGMENTS) update_maximum(f);
-    REPEAT(step, KEY_STEPS) accumulate_values(step);
+    if (STAGED) fetch_masks(first + BLOCK_KEYS);
+    UNROLL(fragment, FRAGMENTS, update_maximum(fragment));
+    UNROLL(step, KEY_STEPS, accumulate_values(step));
 }
 
 // Returns whether, as far as this thread can see, the block that it has loaded would change no result. For that, every
@@ -159,11 +161,11 @@ void attend_staged() {
     if (HAS_MASK && gl_LocalInvocationIndex == 0) needed_block[1] = 0;
     stage = 0;
     [[dont_unroll]] for (uint first = 0; first < arguments.key_count; first += BLOCK_KEYS, stage ^= 1) {
-        stage_block();
+        UNROLL(i, WARP_TILES, stage_tile(i));
         if (HAS_MASK && !can_skip_block()) {
             atomicStore(needed_block[stage], first, gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed);
         }
-        if (first + BLOCK_KEYS < arguments.key_count) fetch_block(first + BLOCK_KEYS);
+        fetch_block(first + BLOCK_KEYS);
         barrier();
         if (!HAS_MASK || needed_block[stage] == first) {
             attend(first);
@@ -171,6 +173,12 @@ void attend_staged() {
             fetch_masks(first + BLOCK_KEYS);
         }
     }
+}
+
+// Adds up the softmax sums of the four lanes that share each query.
+void complete_sums(uint fragment) {
+    running_sum[fragment] += shuffle_xor(running_sum[fragment], 1);
+    running_sum[fragment] += shuffle_xor(running_sum[fragment], 2);
 }
 
 // Merges the accumulators and softmax sums of all splits. Each split keeps only the slices that it will store.
@@ -199,7 +207,7 @@ void store_slice(uint fragment, uint slice) {
     uint at = fragment * FRAGMENT_SUMS + 4 * slice;
     mat4 sums = transpose(mat4(accumulators[at], accumulators[at + 1], accumulators[at + 2], accumulators[at + 3]));
     [[unroll]] for (uint i = 0; i < 2; i++) {
-        uint query = first_lane_query + (2 * fragment + i) * 8;
+        uint query = lane_query(2 * fragment + i);
         if (query >= arguments.query_count) break;
         float factor = normalizer_of(running_sum[fragment][i]);
         uint result_row = (batch * arguments.query_count + query) * arguments.heads + head;
@@ -215,7 +223,7 @@ void main() {
     uint split = SPLIT_KV > 1 ? WARP / SPLIT_WARPS : 0;
     first_lane_query = first_query + WARP % SPLIT_WARPS * 16 * FRAGMENTS + GROUP_ID;
     REPEAT(i, HEAD_SLICES * LANE_QUERIES) {
-        uint query = min(first_lane_query + i % LANE_QUERIES * 8, arguments.query_count - 1);
+        uint query = min(lane_query(i), arguments.query_count - 1);
         queries[i] = fetch_slice(arguments.queries, row_start(arguments.query_strides, head, query), i / LANE_QUERIES);
     }
     REPEAT(i, FRAGMENTS * FRAGMENT_SUMS) accumulators[i] = vec4(0);
@@ -234,13 +242,8 @@ void main() {
             attend(first);
         }
     }
-    REPEAT(f, FRAGMENTS) {
-        running_sum[f] += shuffle_xor(running_sum[f], 1);
-        running_sum[f] += shuffle_xor(running_sum[f], 2);
-    }
+    UNROLL(fragment, FRAGMENTS, complete_sums(fragment));
     if (SPLIT_KV > 1) merge_splits(split);
-    REPEAT(f, FRAGMENTS) REPEAT(s, HEAD_SLICES) {
-        if (s % SPLIT_KV == split) store_slice(f, s);
-    }
+    UNROLL(f, FRAGMENTS, UNROLL(slice, HEAD_SLICES, if (slice % SPLIT_KV == split) store_slice(f, slice)));
     report_saturation();
 }

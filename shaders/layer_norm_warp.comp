@@ -1,5 +1,5 @@
 #version 450
-// The norm of `layer_norm_registers.glsl` for f16 on NVIDIA. A row lies within one warp, which reduces it with shuffles.
+// The norm of `layer_norm_registers.glsl` for f16 on NVIDIA. A row lies within one warp, and shuffles reduce it.
 
 #pragma use_vulkan_memory_model
 #extension GL_GOOGLE_include_directive : require

@@ -66,7 +66,8 @@ void main() {
     REPEAT(i, THREAD_QUADS) {
         uint quad = first_quad + i * pixel_threads;
         if (quad >= quads) break;
-        store_floats(STORAGE, Quad(arguments.result, 4 * (start + quad), 1, arguments.channels - 4 * quad, true), sums[i]);
+        uint count = arguments.channels - 4 * quad;
+        store_floats(STORAGE, Quad(arguments.result, 4 * (start + quad), 1, count, true), sums[i]);
     }
     report_saturation();
 }

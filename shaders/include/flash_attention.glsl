@@ -64,19 +64,20 @@ uint row_start(uint strides[3], uint own_head, uint row) {
     return batch * strides[0] + own_head * strides[1] + row * strides[2];
 }
 
-// Returns where a query's row of the mask starts. A query past the end gets the last row.
-uint mask_row(uint query) {
-    return mask_start + min(query, arguments.query_count - 1) * arguments.mask_strides[2];
+bool is_mask_aligned() {
+    return (arguments.flags & MASK_ALIGNED) != 0;
 }
 
-// Loads the mask of four keys, undecoded. Call this only if there is a mask.
-uvec4 fetch_mask(uint query, uint key) {
-    if (key >= arguments.key_count) return uvec4(0);
+// Loads the mask of four keys, undecoded. Queries and keys past the end get the last ones' mask. Call this only if
+// there is a mask.
+uvec4 fetch_mask(uint query, uint key, bool aligned) {
+    uint start = mask_start + min(query, arguments.query_count - 1) * arguments.mask_strides[2];
+    key = min(key, arguments.key_count - 1);
+    // An aligned quad is in range if any of its elements is.
+    if (aligned) return fetch_aligned(MASK_STORAGE, arguments.mask, (start + key) / 4);
     uint stride = arguments.mask_strides[3];
-    bool aligned = (arguments.flags & MASK_ALIGNED) != 0;
-    // An aligned quad is in range if its first element is. The scores of keys past the end are replaced.
-    uint count = aligned ? 4 : arguments.key_count - key;
-    return fetch_quad(MASK_STORAGE, Quad(arguments.mask, mask_row(query) + key * stride, stride, count, aligned));
+    uint count = arguments.key_count - key;
+    return fetch_quad(MASK_STORAGE, Quad(arguments.mask, start + key * stride, stride, count, false));
 }
 
 // Given the scores of four keys from `key` on, makes those past the last key minus infinity.

@@ -1,6 +1,13 @@
 // How `flash_attention_mma.comp` gets its keys and values as B fragments. A slice is 32 elements of a head, a step is
 // sixteen keys, and a tile is one slice of one step.
 
+// Runs `statement` for each `i` below `count`, which is at most 4. NVIDIA's driver does not unroll every loop that asks
+// for it, and the arrays that a remaining loop indexes leave the registers. That makes this kernel five times slower.
+#define UNROLL_ONE(i, value, count, statement) if (value < count) { const uint i = value; statement; }
+#define UNROLL(i, count, statement) { \
+    UNROLL_ONE(i, 0, count, statement) UNROLL_ONE(i, 1, count, statement) \
+    UNROLL_ONE(i, 2, count, statement) UNROLL_ONE(i, 3, count, statement) }
+
 // If set, the warps share the loads of a block, and pass its fragments through shared memory. Otherwise each warp loads
 // its own.
 layout(constant_id = 8) const bool STAGED = false;
@@ -24,10 +31,6 @@ uvec2 values[WARP_TILES * 4];
 // The `i`th tile that this warp loads. There may be no such tile.
 uint warp_tile(uint i) {
     return STAGED ? i * WARPS + WARP : i;
-}
-
-bool is_tile(uint tile) {
-    return !STAGED || TILES % WARPS == 0 || tile < TILES;
 }
 
 uvec4 fetch_slice(Address base, uint start, uint slice) {
@@ -70,24 +73,25 @@ uint staged_index(uint tile, uint vector) {
     return (stage * TILES + tile) * TILE_SIZE + vector * WARP_SIZE + LANE;
 }
 
-void stage_block() {
-    REPEAT(i, WARP_TILES) {
-        if (!is_tile(warp_tile(i))) break;
-        [[unroll]] for (uint j = 0; j < 2; j++) {
-            staged[staged_index(warp_tile(i), j)] = keys[2 * i + j];
-            staged[staged_index(warp_tile(i), 2 + j)] = transposed_values(i, j);
-        }
+// Copies this warp's `i`th tile to shared memory.
+void stage_tile(uint i) {
+    if (TILES % WARPS != 0 && warp_tile(i) >= TILES) return;
+    [[unroll]] for (uint j = 0; j < 2; j++) {
+        staged[staged_index(warp_tile(i), j)] = keys[2 * i + j];
+        staged[staged_index(warp_tile(i), 2 + j)] = transposed_values(i, j);
     }
 }
 
 // Returns two fragments of a tile's keys, which follow each other along the head. `j` selects eight of the keys.
 uvec4 key_fragments(uint tile, uint j) {
-    return STAGED ? staged[staged_index(tile, j)] : keys[2 * tile + j];
+    if (STAGED) return staged[staged_index(tile, j)];
+    return keys[2 * tile + j];
 }
 
 // Returns two of the four fragments of a tile's values.
 uvec4 value_fragments(uint tile, uint j) {
-    return STAGED ? staged[staged_index(tile, 2 + j)] : transposed_values(tile, j);
+    if (STAGED) return staged[staged_index(tile, 2 + j)];
+    return transposed_values(tile, j);
 }
 
 // Returns whether all the keys and values that this thread has loaded are finite.

@@ -65,7 +65,8 @@ void fetch_masks(uint first) {
     REPEAT(i, THREAD_QUADS) {
         masks[i] = vec4(0);
         if (!HAS_MASK) continue;
-        masks[i] = decode_floats(MASK_STORAGE, fetch_mask(first_query + row, first + thread_quad(i) * 4));
+        uvec4 mask = fetch_mask(first_query + row, first + thread_quad(i) * 4, is_mask_aligned());
+        masks[i] = decode_floats(MASK_STORAGE, mask);
     }
 }
 

@@ -65,7 +65,8 @@ void finish_pixels(uint pixel, uint count, uint channel) {
     }
     [[unroll]] for (uint i = 0; i < PIXELS; i++) sums[i] = apply_activation(sums[i]);
     [[unroll]] for (uint i = 0; i < PIXELS; i++) {
-        if (i < count) store_result((pixel + i) * arguments.result_stride + channel, arguments.channels - channel, sums[i]);
+        uint index = (pixel + i) * arguments.result_stride + channel;
+        if (i < count) store_result(index, arguments.channels - channel, sums[i]);
     }
     report_saturation();
 }
