@@ -22,8 +22,9 @@ const uint FRAGMENT_SUMS = HEAD_SLICES * 4;
 const float LOG2_E = 1.44269504;
 
 const uint MERGE_THREADS = SPLIT_KV > 1 ? THREADS : 1;
-shared vec4 split_accumulators[MERGE_THREADS * FRAGMENT_SUMS];
-shared vec4 split_softmax[MERGE_THREADS];
+shared vec4 split_sums[MERGE_THREADS * FRAGMENT_SUMS];
+// The maximum and the sum of each thread's upper query, and then those of its lower one.
+shared vec2 split_softmax[2 * MERGE_THREADS];
 // For each buffer of `staged`, the first key of the latest block in it that some query needs.
 shared uint needed_block[2];
 
@@ -89,8 +90,8 @@ void compute_scores(uint step) {
 }
 
 // The amount subtracted from scores before `exp`: the running maximum, or 0 while every score is masked.
-vec2 softmax_shift(uint fragment) {
-    return mix(running_max[fragment], vec2(0), equal(running_max[fragment], vec2(-INFINITY)));
+vec2 shift_for(vec2 maximum) {
+    return mix(maximum, vec2(0), equal(maximum, vec2(-INFINITY)));
 }
 
 // Raises a fragment's running maximum to that of its new scores, and rescales its sums to match.
@@ -105,7 +106,7 @@ void update_maximum(uint fragment) {
     }
     new_max = max(new_max, shuffle_xor(new_max, 1));
     running_max[fragment] = max(new_max, shuffle_xor(new_max, 2));
-    vec2 correction = EXP_OF_SCORE(old_max - softmax_shift(fragment));
+    vec2 correction = EXP_OF_SCORE(old_max - shift_for(running_max[fragment]));
     running_sum[fragment] *= correction;
     REPEAT(i, FRAGMENT_SUMS) accumulators[fragment * FRAGMENT_SUMS + i] *= correction.xxyy;
 }
@@ -113,8 +114,9 @@ void update_maximum(uint fragment) {
 void accumulate_values(uint step) {
     uvec4 probabilities[FRAGMENTS];
     REPEAT(f, FRAGMENTS) {
-        vec4 upper = EXP_OF_SCORE(scores[step * LANE_QUERIES + 2 * f] - softmax_shift(f).x);
-        vec4 lower = EXP_OF_SCORE(scores[step * LANE_QUERIES + 2 * f + 1] - softmax_shift(f).y);
+        vec2 shift = shift_for(running_max[f]);
+        vec4 upper = EXP_OF_SCORE(scores[step * LANE_QUERIES + 2 * f] - shift.x);
+        vec4 lower = EXP_OF_SCORE(scores[step * LANE_QUERIES + 2 * f + 1] - shift.y);
         running_sum[f] += vec4(1) * mat2x4(upper, lower);
         probabilities[f] = uvec4(pack_f16(upper), pack_f16(lower)).xzyw;
     }
@@ -181,40 +183,53 @@ void complete_sums(uint fragment) {
     running_sum[fragment] += shuffle_xor(running_sum[fragment], 2);
 }
 
-// Merges the accumulators and softmax sums of all splits. Each split keeps only the slices that it will store.
-void merge_splits(uint split) {
-    uint thread = WARP * WARP_SIZE + LANE;
-    uint first = thread % (SPLIT_WARPS * WARP_SIZE);
-    split_softmax[thread] = vec4(running_max[0], running_sum[0]);
-    REPEAT(i, FRAGMENT_SUMS) split_accumulators[i * THREADS + thread] = accumulators[i];
-    barrier();
-    REPEAT(s, SPLIT_KV) running_max[0] = max(running_max[0], split_softmax[first + s * SPLIT_WARPS * WARP_SIZE].xy);
-    running_sum[0] = vec2(0);
-    REPEAT(i, FRAGMENT_SUMS) accumulators[i] = vec4(0);
-    REPEAT(s, SPLIT_KV) {
-        uint other = first + s * SPLIT_WARPS * WARP_SIZE;
-        vec2 correction = EXP_OF_SCORE(split_softmax[other].xy - softmax_shift(0));
-        running_sum[0] += split_softmax[other].zw * correction;
-        REPEAT(i, FRAGMENT_SUMS) {
-            if (i / 4 % SPLIT_KV == split) accumulators[i] += split_accumulators[i * THREADS + other] * correction.xxyy;
-        }
-    }
+// Returns a slice of a fragment's sums: eight adjacent elements for each of the lane's two queries.
+mat4 sums_of(uint fragment, uint slice) {
+    uint at = fragment * FRAGMENT_SUMS + 4 * slice;
+    return transpose(mat4(accumulators[at], accumulators[at + 1], accumulators[at + 2], accumulators[at + 3]));
+}
+
+// Stores this lane's eight elements of a slice of a query's result.
+void store_vector(uint query, uint slice, vec4 low, vec4 high, float softmax_sum) {
+    uint value_vectors = arguments.head_vectors >> 16;
+    uint vector = slice * 4 + THREAD_IN_GROUP;
+    if (query >= arguments.query_count || vector >= value_vectors) return;
+    float factor = normalizer_of(softmax_sum);
+    uint row = (batch * arguments.query_count + query) * arguments.heads + head;
+    WordQuads(arguments.result).at[row * value_vectors + vector] =
+        Vector(pack_f16(saturate(F16, low * factor, 4)), pack_f16(saturate(F16, high * factor, 4)));
 }
 
 void store_slice(uint fragment, uint slice) {
-    uint value_vectors = arguments.head_vectors >> 16;
-    if (slice * 4 + THREAD_IN_GROUP >= value_vectors) return;
-    uint at = fragment * FRAGMENT_SUMS + 4 * slice;
-    mat4 sums = transpose(mat4(accumulators[at], accumulators[at + 1], accumulators[at + 2], accumulators[at + 3]));
-    [[unroll]] for (uint i = 0; i < 2; i++) {
-        uint query = lane_query(2 * fragment + i);
-        if (query >= arguments.query_count) break;
-        float factor = normalizer_of(running_sum[fragment][i]);
-        uint result_row = (batch * arguments.query_count + query) * arguments.heads + head;
-        vec4 low = saturate(F16, sums[2 * i] * factor, 4);
-        vec4 high = saturate(F16, sums[2 * i + 1] * factor, 4);
-        WordQuads(arguments.result).at[result_row * value_vectors + slice * 4 + THREAD_IN_GROUP] =
-            Vector(pack_f16(low), pack_f16(high));
+    mat4 sums = sums_of(fragment, slice);
+    store_vector(lane_query(2 * fragment), slice, sums[0], sums[1], running_sum[fragment].x);
+    store_vector(lane_query(2 * fragment + 1), slice, sums[2], sums[3], running_sum[fragment].y);
+}
+
+// Merges the results of all splits, and stores them. The splits take a lane's vectors in turn.
+void merge_splits(uint split) {
+    const uint SPLIT_THREADS = SPLIT_WARPS * WARP_SIZE;
+    uint thread = WARP * WARP_SIZE + LANE;
+    split_softmax[thread] = vec2(running_max[0].x, running_sum[0].x);
+    split_softmax[THREADS + thread] = vec2(running_max[0].y, running_sum[0].y);
+    REPEAT(i, FRAGMENT_SUMS) split_sums[i * THREADS + thread] = sums_of(0, i / 4)[i % 4];
+    barrier();
+    [[dont_unroll]] for (uint vector = split; vector < 2 * HEAD_SLICES; vector += SPLIT_KV) {
+        uint first_softmax = vector % 2 * THREADS + thread % SPLIT_THREADS;
+        uint first_sums = 2 * vector * THREADS + thread % SPLIT_THREADS;
+        float maximum = -INFINITY;
+        REPEAT(s, SPLIT_KV) maximum = max(maximum, split_softmax[first_softmax + s * SPLIT_THREADS].x);
+        float softmax_sum = 0;
+        vec4 low = vec4(0);
+        vec4 high = vec4(0);
+        REPEAT(s, SPLIT_KV) {
+            vec2 softmax = split_softmax[first_softmax + s * SPLIT_THREADS];
+            float correction = EXP_OF_SCORE(softmax.x - shift_for(vec2(maximum)).x);
+            softmax_sum += softmax.y * correction;
+            low += split_sums[first_sums + s * SPLIT_THREADS] * correction;
+            high += split_sums[first_sums + s * SPLIT_THREADS + THREADS] * correction;
+        }
+        store_vector(lane_query(vector % 2), vector / 2, low, high, softmax_sum);
     }
 }
 
@@ -243,7 +258,10 @@ void main() {
         }
     }
     UNROLL(fragment, FRAGMENTS, complete_sums(fragment));
-    if (SPLIT_KV > 1) merge_splits(split);
-    UNROLL(f, FRAGMENTS, UNROLL(slice, HEAD_SLICES, if (slice % SPLIT_KV == split) store_slice(f, slice)));
+    if (SPLIT_KV > 1) {
+        merge_splits(split);
+    } else {
+        UNROLL(fragment, FRAGMENTS, UNROLL(slice, HEAD_SLICES, store_slice(fragment, slice)));
+    }
     report_saturation();
 }

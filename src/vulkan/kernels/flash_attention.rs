@@ -14,7 +14,7 @@ use crate::vulkan::api::PipelineDesc;
 
 /// The most variants of an attention kernel.
 #[cfg(feature = "testing")]
-pub const VARIANTS: usize = 4;
+pub const VARIANTS: usize = 5;
 /// The queries in one fragment of the MMA kernel.
 const FRAGMENT_QUERIES: u32 = 16;
 
@@ -48,10 +48,11 @@ impl AttentionBlock {
                         true => Self::staged_mma(target, 8, 1, keys, head_dim),
                         false => Self::staged_mma(target, 4, 2, if has_mask { keys / 2 } else { keys }, head_dim),
                     },
+                    Self::direct_mma(target, 1, 8, 16, head_dim),
                 ]
             }
-            Some(_) => [first_fit(1, &[8, 4]), first_fit(4, &[4, 2, 1]), None, None],
-            None => [first_fit(8, &[64]), first_fit(16, &[64, 32]), first_fit(32, &[32, 16]), None],
+            Some(_) => [first_fit(1, &[8, 4]), first_fit(4, &[4, 2, 1]), None, None, None],
+            None => [first_fit(8, &[64]), first_fit(16, &[64, 32]), first_fit(32, &[32, 16]), None, None],
         };
         blocks.into_iter().flatten().collect_small()
     }
@@ -133,9 +134,13 @@ impl AttentionBlock {
         let warps = self.threads / WARP_SIZE;
         let split_kv = warps * self.warp_fragments * FRAGMENT_QUERIES / self.queries;
         let blocks = key_count.div_ceil((self.keys * split_kv) as usize);
-        let warps_at_once = if self.warp_fragments > 1 { 8 } else { 12 };
+        let warps_at_once = match self.warp_fragments * self.keys {
+            ..=16 => 16,
+            _ if self.warp_fragments > 1 => 8,
+            _ => 12,
+        };
         let waves = workgroups.div_ceil((warps_at_once / warps) as usize);
-        let block_latency = if self.is_staged { 500 } else { 700 };
+        let block_latency = if self.is_staged { 500 } else { 350 + 11 * self.keys as usize };
         // This is one warp's share of the SM, for 32 keys with heads of 64.
         let work = if self.is_staged { 40 + 40 * self.warp_fragments } else { 175 };
         let block_work = (warps * work * self.keys * head_dim) as f32 / (32.0 * 64.0);
