@@ -6,8 +6,7 @@
 #include "include/integers.glsl"
 #include "include/strided.glsl"
 
-void main() {
-    if (!locate_elements()) return;
+void gather_elements() {
     uint size = arguments.words[26];
     uint stride = arguments.words[27];
     uvec4 index = load_shifted(2, uvec4(0));
@@ -24,5 +23,12 @@ void main() {
     } else {
         store_longs(storage_of(0), quad_of(0), lows, highs);
     }
+}
+
+void main() {
+    if (!locate_elements()) return;
+    [[dont_unroll]] do {
+        gather_elements();
+    } while (next_round());
     report_saturation();
 }
