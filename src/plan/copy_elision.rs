@@ -16,6 +16,8 @@ const MAX_USERS: usize = 64;
 const MIN_DOWNLOAD_RUN: usize = 64;
 /// A tiled kernel writes in short runs, so it writes an output itself only up to this many elements.
 const MAX_TILED_DOWNLOAD: usize = 1 << 14;
+/// A strided kernel of up to this many elements may read an upload repeatedly, which costs less than another level.
+const MAX_UPLOAD_READER: usize = 1 << 17;
 
 struct CopyEliminator<'a> {
     steps: &'a mut [PendingStep],
@@ -50,22 +52,20 @@ impl CopyEliminator<'_> {
         let target = step.result.clone();
         let is_plain = source.storage == target.storage
             && source.buffer != target.buffer
-            && self.region(&source) == Some(Region::Arena)
+            && self.region(&source).is_some()
             && !self.buffers[source.buffer].is_overwritten
             && !self.buffers[target.buffer].is_overwritten;
         if !is_plain {
             return;
         }
-        let mut is_elided = self.move_buffer(copy, &source, &target).is_some();
-        if !is_elided && self.region(&target) == Some(Region::Arena) {
-            is_elided = self.move_buffer(copy, &target, &source).is_some();
-        }
-        self.steps[copy].is_dropped = is_elided;
+        self.steps[copy].is_dropped =
+            self.move_buffer(copy, &source, &target).or_else(|| self.move_buffer(copy, &target, &source)).is_some();
     }
 
     /// Makes all steps that use the buffer of `from` use that of `to` instead, if every one of them can. The two are
     /// the sides of step `copy`.
     fn move_buffer(&mut self, copy: usize, from: &View, to: &View) -> Option<()> {
+        (self.region(from) == Some(Region::Arena)).then_some(())?;
         let users = Some(&self.users[from.buffer]).filter(|users| users.len() <= MAX_USERS)?;
         let remap = Remap::new(from, to)?;
         let mut moved = Vec::new();
@@ -115,7 +115,11 @@ impl CopyEliminator<'_> {
     /// Returns whether the kernel of `step` can take `new` in place of `old`, with the same pipeline and about as fast.
     fn accepts(&self, step: &Step, operand: usize, old: &View, new: &View) -> bool {
         let is_download = self.region(new) == Some(Region::Download);
+        let is_small_reader = operand > 0
+            && matches!(step.kernel, Kernel::Elementwise(_) | Kernel::Gather)
+            && step.result.layout.len() <= MAX_UPLOAD_READER;
         match (&step.kernel, operand) {
+            _ if self.region(new) == Some(Region::Upload) && !is_small_reader => false,
             (_, 1..) if is_download => false,
             (Kernel::Elementwise(_), 0) => true,
             (Kernel::Elementwise(_) | Kernel::Gather | Kernel::Resample, _) => {

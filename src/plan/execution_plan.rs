@@ -61,7 +61,8 @@ pub enum PlanBuffer {
 pub enum Region {
     /// Device memory for activations. Buffers whose lifetimes do not overlap share it.
     Arena,
-    /// Mapped memory that the host writes. Kernels may be reading it over PCIe, so plans read each element only once.
+    /// Mapped memory that the host writes. Kernels may be reading it over PCIe, so only a small kernel reads an
+    /// element more than once.
     Upload,
     /// Mapped memory that kernels write and the host reads.
     Download,

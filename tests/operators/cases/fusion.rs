@@ -68,7 +68,7 @@ fn chains(table: &mut Table) {
         let inputs = [mask, g.scalar(0.0_f32), g.scalar(f32::NEG_INFINITY)];
         g.op(Op::Select, &inputs)
     });
-    case.in_steps(2);
+    case.in_steps(1);
     let case = table.add("narrow integers wrap inside a chain", |g| {
         let x = g.random_input(&[50], Distribution::Whole(DType::I32, -300, 300));
         let x = g.op(Op::Cast(DType::I8), &[x]);
@@ -187,6 +187,15 @@ fn copies(table: &mut Table) {
         g.binary(Binary::Add, x, moved)
     });
     case.in_steps(3);
+    for (width, steps) in [(64, 1), (4100, 2)] {
+        let case =
+            table.add(format!("an embedding of {width} columns reads its indices, or a copy of them"), move |g| {
+                let tokens = g.random_input(&[32], Distribution::Whole(DType::I64, 0, 2));
+                let embeddings = g.constant(&[3, width]);
+                g.op(Op::Gather { axis: 0 }, &[embeddings, tokens])
+            });
+        case.in_steps(steps);
+    }
     let case = table.add("chains write their parts of an output", |g| {
         let x = g.input(&[3, 70]);
         let parts = [Unary::Sigmoid, Unary::Abs].map(|function| g.unary(function, x));
