@@ -1,4 +1,5 @@
-//! Rewrites a rotary embedding, `x * cos + concat(-x₂, x₁) * sin`, so that it is a single chain of elementwise operators.
+//! Rewrites a rotary embedding, `x * cos + concat(-x₂, x₁) * sin`, so that it is a single chain of elementwise
+//! operators.
 //!
 //! With the last axis split into its halves, the result is `x₁ * [cos₁, sin₂] + x₂ * [-sin₁, cos₂]`, where each half of
 //! `x` is broadcast to both halves. Every layer shares those two tables.

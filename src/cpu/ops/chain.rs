@@ -1,4 +1,5 @@
-//! Computes consecutive elementwise operators on `F32` in one pass. The values between them exist only a block at a time.
+//! Computes consecutive elementwise operators on `F32` in one pass. The values between them exist only a block at a
+//! time.
 
 use super::call::OpCall;
 use super::elementwise::with_arithmetic;
@@ -57,7 +58,8 @@ pub fn compute_chain(links: &[ChainLink]) -> Result<CpuValue> {
     })
 }
 
-/// A link whose result is smaller than `shape` is computed here, on its own, so that a broadcast does not repeat its work.
+/// A link whose result is smaller than `shape` is computed here, on its own, so that a broadcast does not repeat its
+/// work.
 fn terms(links: &[ChainLink], shape: &[usize]) -> Result<Vec<Term>> {
     let mut terms = Vec::new();
     // For each link, its value if it is small, and otherwise the index of its term.
@@ -95,8 +97,8 @@ fn terms(links: &[ChainLink], shape: &[usize]) -> Result<Vec<Term>> {
     Ok(terms)
 }
 
-/// Fills `out` with the next elements of the last term. `readers` has an entry for each input, and `scratch` has a block
-/// for each earlier term.
+/// Fills `out` with the next elements of the last term. `readers` has an entry for each input, and `scratch` has a
+/// block for each earlier term.
 fn compute_block(terms: &[Term], readers: &mut [BlockReader], scratch: &mut [f32], out: &mut [f32]) {
     let mut computed: [(&[f32], StridedRun); MAX_TERMS] = Default::default();
     let mut next_reader = 0;
