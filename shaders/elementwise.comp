@@ -200,7 +200,8 @@ Register execute(uint instruction, Register a, Register b, Register c) {
         type = instruction >> 8 & 7; \
     }
 
-void compute_elements() {
+void main() {
+    if (!locate_elements()) return;
     [[unroll]] for (uint i = 1; i < OPERANDS; i++) registers[i - 1].low = fetch_quad(storage_of(i), quad_of(i));
     [[unroll]] for (uint i = 1; i < OPERANDS; i++) {
         uvec4 low = decode(storage_of(i), registers[i - 1].low);
@@ -226,12 +227,5 @@ void compute_elements() {
     } else {
         store_longs(storage_of(0), quad_of(0), result.low, result.high);
     }
-}
-
-void main() {
-    if (!locate_elements()) return;
-    [[dont_unroll]] do {
-        compute_elements();
-    } while (next_round());
     report_saturation();
 }

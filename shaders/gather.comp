@@ -6,7 +6,8 @@
 #include "include/integers.glsl"
 #include "include/strided.glsl"
 
-void gather_elements() {
+void main() {
+    if (!locate_elements()) return;
     uint size = arguments.words[26];
     uint stride = arguments.words[27];
     uvec4 index = load_shifted(2, uvec4(0));
@@ -23,12 +24,5 @@ void gather_elements() {
     } else {
         store_longs(storage_of(0), quad_of(0), lows, highs);
     }
-}
-
-void main() {
-    if (!locate_elements()) return;
-    [[dont_unroll]] do {
-        gather_elements();
-    } while (next_round());
     report_saturation();
 }

@@ -1,9 +1,6 @@
 // Indexing for operands that have one shape but different strides. A thread takes four elements of the innermost axis.
 //
 // Operand 0 is the result. Operands with equal strides share a column of the axis table, and a dense one needs none.
-//
-// Finding the elements can take longer than moving them. So in a large tensor a thread takes several rounds, which
-// differ only in their position on the outermost axis.
 
 layout(constant_id = 1) const uint OPERANDS = 2;
 // The storage of each operand, in four bits.
@@ -11,9 +8,8 @@ layout(constant_id = 2) const uint STORAGES = 0;
 
 layout(push_constant) uniform Arguments {
     uint first_workgroup;
-    // From bit 0, a bit for each operand that allows wide accesses. From bit 5, the base-2 logarithm of the number of
-    // rounds. From bit 8, three bits for each operand's column, or 0 if it is dense. From bit 24, the number of columns
-    // of strides. From bit 28, the number of axes.
+    // From bit 0, a bit for each operand that allows wide accesses. From bit 8, three bits for each operand's column,
+    // or 0 if it is dense. From bit 24, the number of columns of strides. From bit 28, the number of axes.
     uint flags;
     // Either an address for reporting faults or two parameters, depending on the kernel.
     uvec2 extra;
@@ -26,12 +22,6 @@ const uint FIRST_AXIS_WORD = 2 * OPERANDS;
 
 uint positions[OPERANDS];
 uint live_components;
-// The positions on the outermost axis that lie beyond this round's, and the number of them that a round moves on by.
-uint outer_remaining = 0;
-uint outer_step = 1;
-// The word that holds that axis, and its stride in a dense operand.
-uint outer_word;
-uint outer_dense_stride;
 
 uint storage_of(uint operand) {
     return (STORAGES >> (4 * operand)) & 15;
@@ -60,38 +50,20 @@ bool locate_elements() {
     [[unroll]] for (uint operand = 0; operand < OPERANDS; operand++) {
         positions[operand] = start * innermost_stride(operand) + (column_of(operand) == 0 ? row * row_length : 0);
     }
-    outer_word = FIRST_AXIS_WORD;
-    outer_dense_stride = 1;
+    uint word = FIRST_AXIS_WORD;
     [[dont_unroll]] for (uint axis = 1; axis < rank; axis++) {
-        outer_dense_stride *= arguments.words[outer_word];
-        outer_word += 1 + (arguments.flags >> 24 & 7);
-        uint size = arguments.words[outer_word];
-        uint index = row;
-        if (axis + 1 < rank) {
-            row /= size;
-            index -= row * size;
-        } else {
-            outer_step = ((size - 1) >> (arguments.flags >> 5 & 7)) + 1;
-            outer_remaining = size - 1 - index;
-            is_inside = index < outer_step;
-        }
+        word += 1 + (arguments.flags >> 24 & 7);
+        uint size = arguments.words[word];
+        uint outer = 0;
+        if (axis + 1 < rank) outer = row / size;
+        uint index = row - outer * size;
+        row = outer;
+        is_inside = index < size;
         [[unroll]] for (uint operand = 0; operand < OPERANDS; operand++) {
-            uint column = column_of(operand);
-            positions[operand] += (column == 0 ? 0 : index) * arguments.words[outer_word + column];
+            positions[operand] += (column_of(operand) == 0 ? 0 : index) * arguments.words[word + column_of(operand)];
         }
     }
     return is_inside;
-}
-
-// Moves on to this thread's next elements. Returns false if the thread has no more.
-bool next_round() {
-    if (outer_remaining < outer_step) return false;
-    outer_remaining -= outer_step;
-    [[unroll]] for (uint operand = 0; operand < OPERANDS; operand++) {
-        uint column = column_of(operand);
-        positions[operand] += outer_step * (column == 0 ? outer_dense_stride : arguments.words[outer_word + column]);
-    }
-    return true;
 }
 
 Quad quad_of(uint operand) {

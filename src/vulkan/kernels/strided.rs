@@ -46,31 +46,11 @@ pub fn launch(target: &KernelTarget, step: &Step) -> Result<Launch> {
     arguments.addresses(&operands);
     add_axes(&mut arguments, &AxisTable::new(&views), &parameters);
 
-    let shape = step.result.shape();
-    let rounds = if step.kernel == Kernel::Resample { 1 } else { rounds(target, shape) };
-    arguments.add_flag_bits(rounds.ilog2() << 5);
-    let workgroups = workgroups(target, shape, rounds);
-    Ok(Launch::memory_bound(PipelineDesc { shader, constants }, arguments, workgroups, step.result.layout.len()))
-}
-
-/// The positions of the outermost axis that one thread takes. More are worth it if finding an element takes at least
-/// two divisions, and enough workgroups are left to fill a large device.
-fn rounds(target: &KernelTarget, shape: &[usize]) -> usize {
-    const MIN_WORKGROUPS: usize = 768;
-    let min_workgroups = MIN_WORKGROUPS.min(target.caps.workgroups as usize);
-    let is_worthwhile = |&rounds: &usize| shape.len() > 2 && workgroups(target, shape, rounds) >= min_workgroups;
-    [4, 2].into_iter().find(is_worthwhile).unwrap_or(1)
-}
-
-fn workgroups(target: &KernelTarget, shape: &[usize], rounds: usize) -> usize {
-    let threads = match *shape {
-        [] => 1,
-        [length] => length.div_ceil(4),
-        [outermost, ref middle @ .., innermost] => {
-            outermost.div_ceil(rounds) * middle.iter().product::<usize>() * innermost.div_ceil(4)
-        }
-    };
-    threads.div_ceil(target.workgroup_size() as usize)
+    let len = step.result.layout.len();
+    let innermost = step.result.shape().last().copied().unwrap_or(1);
+    let threads = len / innermost * innermost.div_ceil(4);
+    let workgroups = threads.div_ceil(target.workgroup_size() as usize);
+    Ok(Launch::memory_bound(PipelineDesc { shader, constants }, arguments, workgroups, len))
 }
 
 /// Fills the words of `strided.glsl` that follow the addresses: the axes from the innermost, and at the very end the

@@ -3,7 +3,7 @@
 use vkserve::testing::graph::{Binary, Op, Padding, PoolKind, Unary, ValueId};
 use vkserve::{DType, Tensor};
 
-use crate::builder::{Builder, Distribution, Epilogue, FLAGS, ORDINARY, PLAIN, Source, Table, View, window};
+use crate::builder::{Builder, Distribution, Epilogue, FLAGS, ORDINARY, PLAIN, Table, View, window};
 
 const RELU: Epilogue = Epilogue::activation(Unary::Relu);
 
@@ -87,14 +87,6 @@ fn chains(table: &mut Table) {
         let sum = g.binary(Binary::Add, gated, transposed);
         let larger = g.binary(Binary::Max, rows, sum);
         g.binary(Binary::Sub, larger, gated)
-    });
-    table.add("a gather and a chain that are large enough for several rounds under low limits", |g| {
-        let x = g.varying([&[11, 50, 30], &[3, 50, 30]]);
-        let indices = g.from(Source::Constant, &[70], Distribution::Whole(DType::I64, -50, 49));
-        let rows = g.op(Op::Gather { axis: 1 }, &[x, indices]);
-        let factors = g.constant(&[70, 1]);
-        let scaled = g.binary(Binary::Mul, rows, factors);
-        g.unary(Unary::Tanh, scaled)
     });
     table.add("four inputs that each broadcast in their own way", |g| {
         let shapes = [[2, 3, 4, 5, 6], [2, 1, 4, 1, 6], [1, 3, 1, 5, 1], [2, 1, 1, 5, 6]];
