@@ -99,6 +99,7 @@ void main() {
             uint pixel = first + i * SLOTS;
             if (pixel < end_pixel) store_channels(STORAGE, pixel, decode_floats(STORAGE, fetched[i]) * gates);
         }
+        if (first + FETCHES * SLOTS >= end_pixel) break;
         fetch_pixels(first + FETCHES * SLOTS);
     }
     report_saturation();

@@ -144,8 +144,8 @@ impl ChannelKernel {
     /// The largest hidden layer that any device's workgroup can hold.
     pub const MAX_HIDDEN: usize = 512;
 
-    /// The threads of a workgroup. It loads as many pixels at once, so it would finish a shorter chunk no sooner. Gates
-    /// are mostly for small images, where smaller workgroups overlap more of their waiting.
+    /// The threads of a workgroup. It loads as many pixels at once. Gates are mostly for small images, where smaller
+    /// workgroups overlap more of their waiting.
     pub fn threads(self) -> usize {
         if matches!(self, Self::Squeeze | Self::Excite { .. }) { 128 } else { 256 }
     }

@@ -35,8 +35,11 @@ pub fn launch(target: &KernelTarget, step: &Step, kernel: ChannelKernel) -> Resu
     let operands = [1, 2, 3, 4].map(|index| optional(step, index));
     let [images, pixels, channels] = image.sizes();
     let blocks = channels.div_ceil(ChannelKernel::BLOCK);
-    let wanted_chunks = (WORKGROUPS_PER_SM * target.caps.sm_count as usize).div_ceil(images * blocks);
-    let chunks = wanted_chunks.min(pixels.div_ceil(kernel.threads()));
+    let chunks_for = |workgroups_per_sm: usize, min_pixels: usize| {
+        (workgroups_per_sm * target.caps.sm_count as usize).div_ceil(images * blocks).min(pixels.div_ceil(min_pixels))
+    };
+    // While some SMs are idle, shorter chunks finish sooner although each repeats the work before its first store.
+    let chunks = chunks_for(WORKGROUPS_PER_SM, kernel.threads()).max(chunks_for(1, kernel.threads() / 4));
     let mut launch =
         BlockLaunch { result, image, operands, threads: kernel.threads(), chunks, width: 0, parameters: [[0; 2]; 2] };
 
