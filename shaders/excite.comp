@@ -15,7 +15,7 @@ layout(constant_id = 3) const uint GATE_ACTIVATION = IDENTITY;
 const uint GATE_THREADS = THREADS / BLOCK_CHANNELS;
 // A thread starts loading this many quads of weights before it needs them, and this many partial sums at a time.
 const uint EARLY_WEIGHTS = 3;
-const uint PARTIAL_FETCHES = 6;
+const uint PARTIAL_FETCHES = 4;
 
 // The hidden layer has at most one quad for each thread.
 shared vec4 hidden_layer[THREADS];
@@ -54,7 +54,12 @@ void complete_hidden_layer() {
     slot_sums[thread] = sums;
     barrier();
     if (thread < hidden_quads) {
-        for (uint i = 1; i < sharers; i++) sums += slot_sums[i * hidden_quads + thread];
+        [[dont_unroll]] for (uint first = 1; first < sharers; first += PARTIAL_FETCHES) {
+            REPEAT(i, PARTIAL_FETCHES) {
+                vec4 share = slot_sums[min(first + i, sharers - 1) * hidden_quads + thread];
+                sums += mix(vec4(0), share, bvec4(first + i < sharers));
+            }
+        }
         hidden_layer[thread] =
             apply_function(HIDDEN_ACTIVATION, sums + bias, arguments.parameters[0], arguments.parameters[1]);
     }

@@ -143,12 +143,8 @@ impl ChannelKernel {
     pub const BLOCK: usize = 32;
     /// The largest hidden layer that any device's workgroup can hold.
     pub const MAX_HIDDEN: usize = 512;
-
-    /// The threads of a workgroup. It loads as many pixels at once. Gates are mostly for small images, where smaller
-    /// workgroups overlap more of their waiting.
-    pub fn threads(self) -> usize {
-        if matches!(self, Self::Squeeze | Self::Excite { .. }) { 128 } else { 256 }
-    }
+    /// The pixels that a workgroup of 256 threads loads at once. Shorter chunks would finish no sooner.
+    pub const MIN_CHUNK: usize = 256;
 }
 
 /// A LayerNorm, or without `center` an RMSNorm, that has no scale or bias.

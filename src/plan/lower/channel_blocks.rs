@@ -7,8 +7,9 @@ use crate::plan::node_builder::NodeBuilder;
 use crate::plan::{ChannelKernel, Kernel, Region, Storage, View};
 use crate::tensor::Layout;
 
-/// The first step cuts images into chunks until it has this many threads.
-const THREADS: usize = 1 << 17;
+/// The first step cuts images into chunks until it has this many workgroups.
+const MOMENT_WORKGROUPS: usize = 512;
+const SQUEEZE_WORKGROUPS: usize = 1024;
 /// Every workgroup of the last step reads the results of all chunks.
 const MAX_CHUNKS: usize = 128;
 
@@ -40,7 +41,7 @@ impl NodeBuilder<'_> {
         shape: &[usize],
     ) -> Result<View> {
         let [images, _, channels] = rows.sizes();
-        let mut moments = self.partial_results(&[images, 2 * chunk_count(ChannelKernel::Moments, &rows), channels])?;
+        let mut moments = self.partial_results(&[images, 2 * chunk_count(&rows, MOMENT_WORKGROUPS), channels])?;
         self.emit(Kernel::Channels(ChannelKernel::Moments), moments.clone(), vec![Some(rows.clone())])?;
         if group_size > 1 {
             let inputs = vec![Some(rows.clone()), Some(moments)];
@@ -78,7 +79,7 @@ impl NodeBuilder<'_> {
     ) -> Result<View> {
         let activations = [layers[0].activation, layers[1].activation];
         let [images, _, channels] = pooled.sizes();
-        let parts = chunk_count(ChannelKernel::Squeeze, &pooled) * channels.div_ceil(ChannelKernel::BLOCK);
+        let parts = chunk_count(&pooled, SQUEEZE_WORKGROUPS) * channels.div_ceil(ChannelKernel::BLOCK);
         let hidden_sums = self.partial_results(&[images, parts, layers[0].weights.shape()[0]])?;
         let mut weights = Vec::new();
         let mut biases = Vec::new();
@@ -110,9 +111,9 @@ pub fn are_spatial_axes(axes: &[usize], rank: usize) -> bool {
     (0..rank).all(|axis| axes.contains(&axis) == (axis >= 2))
 }
 
-/// The chunks into which `kernel` cuts each image of `rows`. None of them is empty.
-fn chunk_count(kernel: ChannelKernel, rows: &View) -> usize {
+/// The chunks into which the first step cuts each image of `rows`. None of them is empty.
+fn chunk_count(rows: &View, workgroups: usize) -> usize {
     let [images, pixels, channels] = rows.sizes();
-    let wanted = THREADS.div_ceil(kernel.threads() * images * channels.div_ceil(ChannelKernel::BLOCK));
-    wanted.min(pixels.div_ceil(kernel.threads())).min(MAX_CHUNKS)
+    let wanted = workgroups.div_ceil(images * channels.div_ceil(ChannelKernel::BLOCK));
+    wanted.min(pixels.div_ceil(ChannelKernel::MIN_CHUNK)).min(MAX_CHUNKS)
 }

@@ -13,6 +13,8 @@ use crate::vulkan::api::{PipelineDesc, Shader};
 
 /// A scaling kernel cuts images into chunks until each SM has this many workgroups.
 const WORKGROUPS_PER_SM: usize = 16;
+const LARGE_WORKGROUPS_AT_ONCE: usize = 4;
+const SMALL_WORKGROUP: u32 = 128;
 /// With fewer pixels or channels than these, most threads of `channel_sums` would be idle.
 const MIN_SUMMED_PIXELS: usize = 32;
 const MIN_SUMMED_CHANNELS: usize = 16;
@@ -22,7 +24,8 @@ struct BlockLaunch<'a> {
     result: &'a View,
     image: &'a View,
     operands: [Option<&'a View>; 4],
-    threads: usize,
+    /// Set for the kernels that mostly see small images, where a workgroup spends much of its time waiting.
+    has_small_variant: bool,
     chunks: usize,
     /// The hidden units of a squeeze-and-excite block, or the channels in each group of a GroupNorm.
     width: usize,
@@ -35,25 +38,21 @@ pub fn launch(target: &KernelTarget, step: &Step, kernel: ChannelKernel) -> Resu
     let operands = [1, 2, 3, 4].map(|index| optional(step, index));
     let [images, pixels, channels] = image.sizes();
     let blocks = channels.div_ceil(ChannelKernel::BLOCK);
-    let chunks_for = |workgroups_per_sm: usize, min_pixels: usize| {
-        (workgroups_per_sm * target.caps.sm_count as usize).div_ceil(images * blocks).min(pixels.div_ceil(min_pixels))
-    };
-    // While some SMs are idle, shorter chunks finish sooner although each repeats the work before its first store.
-    let chunks = chunks_for(WORKGROUPS_PER_SM, kernel.threads()).max(chunks_for(1, kernel.threads() / 4));
+    let wanted_chunks = (WORKGROUPS_PER_SM * target.caps.sm_count as usize).div_ceil(images * blocks);
+    let chunks = wanted_chunks.min(pixels.div_ceil(ChannelKernel::MIN_CHUNK));
+    let has_small_variant = matches!(kernel, ChannelKernel::Squeeze | ChannelKernel::Excite { .. });
     let mut launch =
-        BlockLaunch { result, image, operands, threads: kernel.threads(), chunks, width: 0, parameters: [[0; 2]; 2] };
+        BlockLaunch { result, image, operands, has_small_variant, chunks, width: 0, parameters: [[0; 2]; 2] };
 
-    Ok(match kernel {
+    match kernel {
         ChannelKernel::Moments => {
             launch.chunks = result.shape()[1] / 2;
             launch.finish(target, shader!("channel_moments"), &[])
         }
         ChannelKernel::GroupMoments { group_size } => {
             launch.width = group_size;
-            Launch {
-                workgroups: images * channels / group_size,
-                ..launch.finish(target, shader!("group_moments"), &[])
-            }
+            let by_blocks = launch.finish(target, shader!("group_moments"), &[])?;
+            Ok(Launch { workgroups: images * channels / group_size, ..by_blocks })
         }
         ChannelKernel::InstanceNorm { epsilon, activation } => {
             let activation = FunctionCode::of_optional(activation);
@@ -72,26 +71,26 @@ pub fn launch(target: &KernelTarget, step: &Step, kernel: ChannelKernel) -> Resu
             // The weights fix the number of channels.
             launch.finish(target, shader!("excite"), &[hidden.number, gate.number, channels.is_multiple_of(4).into()])
         }
-    })
+    }
 }
 
 /// If `step` sums or averages floats, adds `channel_sums` to the variants of its `launch`. That kernel is chosen if
 /// neighbouring rows are contiguous, as the channels of a global average pool are.
-pub fn add_sums(launch: &mut Launch, target: &KernelTarget, step: &Step) {
-    let Kernel::Reduce(kind @ (Reduction::Sum | Reduction::Mean), _) = step.kernel else { return };
-    let Some(x) = optional(step, 0).filter(|x| x.storage.is_float()) else { return };
+pub fn add_sums(launch: &mut Launch, target: &KernelTarget, step: &Step) -> Result<()> {
+    let Kernel::Reduce(kind @ (Reduction::Sum | Reduction::Mean), _) = step.kernel else { return Ok(()) };
+    let Some(x) = optional(step, 0).filter(|x| x.storage.is_float()) else { return Ok(()) };
     let [image, result] = [x, &step.result].map(|view| view.permute(&[1, 3, 2]));
     let sums = BlockLaunch {
         result: &result,
         image: &image,
         operands: [None; 4],
-        threads: ChannelKernel::Squeeze.threads(),
+        has_small_variant: true,
         chunks: 1,
         width: 0,
         parameters: [[0; 2]; 2],
     };
     let constants = [result.storage as u32, (kind == Reduction::Mean).into()];
-    let mut sums = sums.finish(target, shader!("channel_sums"), &constants);
+    let mut sums = sums.finish(target, shader!("channel_sums"), &constants)?;
 
     let [outer, _, channels, pixels] = x.sizes();
     let is_suitable = outer == 1
@@ -103,11 +102,12 @@ pub fn add_sums(launch: &mut Launch, target: &KernelTarget, step: &Step) {
         std::mem::swap(launch, &mut sums);
     }
     launch.variants.append(&mut sums.variants);
+    Ok(())
 }
 
 impl BlockLaunch<'_> {
     /// `own_constants` follow those of `channel_blocks.glsl`.
-    fn finish(&self, target: &KernelTarget, shader: &'static Shader, own_constants: &[u32]) -> Launch {
+    fn finish(&self, target: &KernelTarget, shader: &'static Shader, own_constants: &[u32]) -> Result<Launch> {
         let [images, pixels, channels] = self.image.sizes();
         let partials = self.operands[0].filter(|operand| operand.layout.rank() == 3);
         let weights = self.operands.into_iter().flatten().find(|operand| operand.layout.rank() == 2);
@@ -122,10 +122,19 @@ impl BlockLaunch<'_> {
             .sizes(&[self.width, optional_stride(weights, 0) / 4])
             .words(self.parameters.as_flattened());
 
-        let constants =
-            [&[target.workgroup_size().min(self.threads as u32), self.image.storage as u32], own_constants].concat();
-        let pipeline = PipelineDesc { shader, constants: target.with_device_constants(&constants) };
         let workgroups = images * self.chunks * channels.div_ceil(ChannelKernel::BLOCK);
-        Launch::memory_bound(pipeline, arguments, workgroups, self.image.layout.len())
+        let pipeline = |threads: u32| {
+            let constants = [&[threads, self.image.storage as u32], own_constants].concat();
+            PipelineDesc { shader, constants: target.with_device_constants(&constants) }
+        };
+        let elements = self.image.layout.len();
+        let mut launch = Launch::memory_bound(pipeline(target.workgroup_size()), arguments, workgroups, elements);
+        if self.has_small_variant && target.workgroup_size() > SMALL_WORKGROUP {
+            launch.variants.push(pipeline(SMALL_WORKGROUP));
+            // More small workgroups run at once, which pays as soon as the large ones would take several waves.
+            let waves = workgroups.div_ceil(LARGE_WORKGROUPS_AT_ONCE * target.caps.sm_count as usize);
+            launch.chosen = target.cheapest(2, &|index| [waves as f32, 1.5][index])?;
+        }
+        Ok(launch)
     }
 }

@@ -70,7 +70,7 @@ pub fn launch(target: &KernelTarget, step: &Step) -> Result<Launch> {
     launch.variants.extend(workgroup_sizes.get(1).copied().map(pipeline));
     launch.chosen = chosen;
     layer_norm::add_fast_path(&mut launch, target, step, &operands);
-    channel_blocks::add_sums(&mut launch, target, step);
+    channel_blocks::add_sums(&mut launch, target, step)?;
     Ok(launch)
 }
 
