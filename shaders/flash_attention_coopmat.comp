@@ -1,7 +1,7 @@
 #version 450
 // Flash attention on any vendor's tensor cores, through VK_KHR_cooperative_matrix. The layout of a fragment is opaque,
 // so scores and probabilities pass through shared memory. Each subgroup owns one fragment's rows and a share of the
-// columns.
+// columns. A thread takes the softmax of only one row.
 
 #pragma use_vulkan_memory_model
 #extension GL_GOOGLE_include_directive : require
@@ -70,18 +70,18 @@ void main() {
         barrier();
 
         REPEAT(i, THREAD_QUADS) scores[i] = sums[row * SUM_PITCH + thread_quad(i)];
-        float correction = online_softmax(key);
+        online_softmax(key);
         REPEAT(i, THREAD_QUADS) probabilities[row * PROBABILITY_PITCH + thread_quad(i)] = pack_f16(scores[i]);
         for (uint quad = thread_in_row; quad < FRAGMENT_QUADS; quad += ROW_THREADS) {
-            sums[row * SUM_PITCH + quad] = vec4(correction);
+            sums[row * SUM_PITCH + quad] = vec4(corrections[0]);
         }
         store_to_shared(fetched, BLOCK_KEYS);
         barrier();
 
         fetch_keys(key + BLOCK_KEYS);
-        Accumulator corrections;
-        coopMatLoad(corrections, sums, subgroup_row * SUM_PITCH, SUM_PITCH, ROW_MAJOR);
-        REPEAT(j, SUBGROUP_VALUE_FRAGMENTS) accumulators[j] = accumulators[j] * corrections;
+        Accumulator factors;
+        coopMatLoad(factors, sums, subgroup_row * SUM_PITCH, SUM_PITCH, ROW_MAJOR);
+        REPEAT(j, SUBGROUP_VALUE_FRAGMENTS) accumulators[j] = accumulators[j] * factors;
         REPEAT(step, BLOCK_KEYS / FRAGMENT_K) {
             uint k = step * FRAGMENT_K;
             FragmentA p;
@@ -101,9 +101,9 @@ void main() {
         uint at = subgroup_row * SUM_PITCH + fragment * FRAGMENT_QUADS;
         if (fragment < VALUE_FRAGMENTS) coopMatStore(accumulators[j], sums, at, SUM_PITCH, ROW_MAJOR);
     }
-    float factor = normalizer();
+    normalize_rows();
     REPEAT(i, THREAD_VALUE_QUADS) {
-        if (thread_quad(i) < VALUE_QUADS) store_result(thread_quad(i), sums[row * SUM_PITCH + thread_quad(i)] * factor);
+        if (thread_quad(i) < VALUE_QUADS) store_result(0, thread_quad(i), sums[row * SUM_PITCH + thread_quad(i)]);
     }
     report_saturation();
 }

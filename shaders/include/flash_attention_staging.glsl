@@ -1,33 +1,42 @@
 // Loads and the online softmax for the flash attention kernels that work through shared memory. `ROW_THREADS` threads
 // share each query's row of scores.
 
-const uint ROW_THREADS = THREADS / BLOCK_QUERIES;
+// The adjacent queries that a thread takes. It uses each key and value that it reads for all of them.
+layout(constant_id = 7) const uint THREAD_ROWS = 1;
+
+const uint ROW_THREADS = THREADS * THREAD_ROWS / BLOCK_QUERIES;
 const uint KEY_QUADS = BLOCK_KEYS / 4;
 const uint THREAD_QUADS = KEY_QUADS / ROW_THREADS;
+const uint THREAD_SCORES = THREAD_ROWS * THREAD_QUADS;
 const uint HEAD_VECTORS = HEAD_DIM / VECTOR_WIDTH;
 const uint PITCH = HEAD_VECTORS + 1;
 const uint FETCHES = CEIL_DIV(MAX_OF(BLOCK_QUERIES, BLOCK_KEYS) * HEAD_VECTORS, THREADS);
 const uint VALUE_QUADS = HEAD_DIM / 4;
 const uint THREAD_VALUE_QUADS = CEIL_DIV(VALUE_QUADS, ROW_THREADS);
 
-shared float partials[THREADS];
+shared float partials[THREAD_ROWS * THREADS];
 
 uint thread;
+// The first of this thread's rows in the block.
 uint row;
 uint thread_in_row;
-float running_max;
-float running_sum;
+float running_max[THREAD_ROWS];
+float running_sum[THREAD_ROWS];
+// The factors that rescale each row's earlier sums to its new maximum.
+float corrections[THREAD_ROWS];
 uvec4 fetched[FETCHES];
-vec4 masks[THREAD_QUADS];
-vec4 scores[THREAD_QUADS];
+uvec4 masks[THREAD_SCORES];
+vec4 scores[THREAD_SCORES];
 
 void locate_thread() {
     thread = gl_LocalInvocationIndex;
-    row = thread / ROW_THREADS;
+    row = thread / ROW_THREADS * THREAD_ROWS;
     thread_in_row = thread % ROW_THREADS;
     locate_tile();
-    running_max = -INFINITY;
-    running_sum = 0;
+    REPEAT(r, THREAD_ROWS) {
+        running_max[r] = -INFINITY;
+        running_sum[r] = 0;
+    }
 }
 
 // Starts loading rows `first..end` into registers. Elements past `end` or past `vectors` in a row are zero.
@@ -62,48 +71,61 @@ uint thread_quad(uint i) {
 }
 
 void fetch_masks(uint first) {
-    REPEAT(i, THREAD_QUADS) {
-        masks[i] = vec4(0);
-        if (!HAS_MASK) continue;
-        uvec4 mask = fetch_mask(first_query + row, first + thread_quad(i) * 4, is_mask_aligned());
-        masks[i] = decode_floats(MASK_STORAGE, mask);
+    REPEAT(i, THREAD_SCORES) {
+        masks[i] = uvec4(0);
+        uint key = first + thread_quad(i % THREAD_QUADS) * 4;
+        if (HAS_MASK) masks[i] = fetch_mask(first_query + row + i / THREAD_QUADS, key, is_mask_aligned());
     }
 }
 
-// Replaces `scores` with unnormalised probabilities, and returns the factor that rescales earlier sums to the new
-// maximum. Contains a barrier.
-float online_softmax(uint first) {
-    float thread_max = running_max;
-    REPEAT(i, THREAD_QUADS) {
-        scores[i] = hide_past_end(scores[i] * arguments.scale + masks[i], first + thread_quad(i) * 4);
-        thread_max = max(thread_max, max(max(scores[i].x, scores[i].y), max(scores[i].z, scores[i].w)));
+// Where the first of the threads that share this thread's `r`th row keeps its partial result.
+uint first_partial(uint r) {
+    return r * THREADS + thread - thread_in_row;
+}
+
+// Replaces `scores` with unnormalised probabilities, and sets `corrections`. Contains a barrier.
+void online_softmax(uint first) {
+    REPEAT(r, THREAD_ROWS) {
+        float thread_max = running_max[r];
+        REPEAT(i, THREAD_QUADS) {
+            uint at = r * THREAD_QUADS + i;
+            vec4 masked = scores[at] * arguments.scale + decode_floats(MASK_STORAGE, masks[at]);
+            scores[at] = hide_past_end(masked, first + thread_quad(i) * 4);
+            thread_max = max(thread_max, max(max(scores[at].x, scores[at].y), max(scores[at].z, scores[at].w)));
+        }
+        partials[first_partial(r) + thread_in_row] = thread_max;
     }
-    partials[thread] = thread_max;
     barrier();
-    float old_max = running_max;
-    REPEAT(i, ROW_THREADS) running_max = max(running_max, partials[row * ROW_THREADS + i]);
-    float softmax_shift = running_max == -INFINITY ? 0 : running_max;
-    float correction = exp(old_max - softmax_shift);
-    running_sum *= correction;
-    REPEAT(i, THREAD_QUADS) {
-        scores[i] = exp(scores[i] - softmax_shift);
-        running_sum += (scores[i].x + scores[i].y) + (scores[i].z + scores[i].w);
+    REPEAT(r, THREAD_ROWS) {
+        float old_max = running_max[r];
+        REPEAT(i, ROW_THREADS) running_max[r] = max(running_max[r], partials[first_partial(r) + i]);
+        float softmax_shift = running_max[r] == -INFINITY ? 0 : running_max[r];
+        corrections[r] = exp(old_max - softmax_shift);
+        running_sum[r] *= corrections[r];
+        REPEAT(i, THREAD_QUADS) {
+            vec4 p = exp(scores[r * THREAD_QUADS + i] - softmax_shift);
+            running_sum[r] += (p.x + p.y) + (p.z + p.w);
+            scores[r * THREAD_QUADS + i] = p;
+        }
     }
-    return correction;
 }
 
-// The factor that turns the row's accumulated values into its result. Contains a barrier.
-float normalizer() {
-    partials[thread] = running_sum;
+// Sets `corrections` to the factors that turn the rows' accumulated values into their results. Contains a barrier.
+void normalize_rows() {
+    REPEAT(r, THREAD_ROWS) partials[first_partial(r) + thread_in_row] = running_sum[r];
     barrier();
-    float sum = 0;
-    REPEAT(i, ROW_THREADS) sum += partials[row * ROW_THREADS + i];
-    return normalizer_of(sum);
+    REPEAT(r, THREAD_ROWS) {
+        float sum = 0;
+        REPEAT(i, ROW_THREADS) sum += partials[first_partial(r) + i];
+        corrections[r] = normalizer_of(sum);
+    }
 }
 
-void store_result(uint quad, vec4 x) {
+// Stores a quad of this thread's `r`th row, given its accumulated values. Call this after `normalize_rows`.
+void store_result(uint r, uint quad, vec4 x) {
     uint value_dim = (arguments.head_vectors >> 16) * VECTOR_WIDTH;
-    if (first_query + row >= arguments.query_count || quad * 4 >= value_dim) return;
-    uint result_row = (batch * arguments.query_count + first_query + row) * arguments.heads + head;
-    store_floats(STORAGE, Quad(arguments.result, result_row * value_dim + quad * 4, 1, 4, true), x);
+    uint query = first_query + row + r;
+    if (query >= arguments.query_count || quad * 4 >= value_dim) return;
+    uint result_row = (batch * arguments.query_count + query) * arguments.heads + head;
+    store_floats(STORAGE, Quad(arguments.result, result_row * value_dim + quad * 4, 1, 4, true), x * corrections[r]);
 }

@@ -24,8 +24,9 @@ struct AttentionBlock {
     threads: u32,
     queries: u32,
     keys: u32,
-    /// The fragments of queries that each warp of the MMA kernel takes.
-    warp_fragments: u32,
+    /// The fragments of queries that each warp of the MMA kernel takes, or the queries that each thread of the others
+    /// takes.
+    stacked: u32,
     /// Keys and values pass through shared memory.
     is_staged: bool,
 }
@@ -33,8 +34,9 @@ struct AttentionBlock {
 impl AttentionBlock {
     /// For each of a few numbers of queries, the block with the most keys that fits the device.
     fn candidates(target: &KernelTarget, head_dim: u32, has_mask: bool) -> Vec<Self> {
-        let first_fit =
-            |queries: u32, keys: &[u32]| keys.iter().find_map(|&keys| Self::staged(target, queries, keys, head_dim));
+        let first_fit = |queries: u32, stacked: u32, keys: &[u32]| {
+            keys.iter().find_map(|&keys| Self::staged(target, queries, stacked, keys, head_dim))
+        };
         let blocks = match target.coopmat {
             Some(_) if target.mma.is_some() => {
                 // Registers limit how many queries and keys a warp can take.
@@ -51,8 +53,14 @@ impl AttentionBlock {
                     Self::direct_mma(target, 1, 8, 16, head_dim),
                 ]
             }
-            Some(_) => [first_fit(1, &[8, 4]), first_fit(4, &[4, 2, 1]), None, None, None],
-            None => [first_fit(8, &[64]), first_fit(16, &[64, 32]), first_fit(32, &[32, 16]), None, None],
+            Some(_) => [first_fit(1, 1, &[8, 4]), first_fit(4, 1, &[4, 2, 1]), None, None, None],
+            None => [
+                first_fit(8, 1, &[64]),
+                first_fit(16, 1, &[64, 32]),
+                first_fit(32, 2, &[64, 32]).or_else(|| first_fit(32, 1, &[16])),
+                first_fit(64, 4, &[64, 32]),
+                None,
+            ],
         };
         blocks.into_iter().flatten().collect_small()
     }
@@ -63,38 +71,32 @@ impl AttentionBlock {
         let threads = warps * split_kv * WARP_SIZE;
         let shared_bytes = if split_kv > 1 { threads * (2 * head_dim + 16) } else { 0 };
         let fits = shared_bytes <= target.mma_shared_bytes(threads) && threads <= target.caps.workgroup_threads;
-        fits.then_some(Self { threads, queries: FRAGMENT_QUERIES * warps, keys, warp_fragments: 1, is_staged: false })
+        fits.then_some(Self { threads, queries: FRAGMENT_QUERIES * warps, keys, stacked: 1, is_staged: false })
     }
 
     /// A block of the MMA kernel whose warps share up to `max_keys` keys.
-    fn staged_mma(
-        target: &KernelTarget,
-        warps: u32,
-        warp_fragments: u32,
-        max_keys: u32,
-        head_dim: u32,
-    ) -> Option<Self> {
+    fn staged_mma(target: &KernelTarget, warps: u32, stacked: u32, max_keys: u32, head_dim: u32) -> Option<Self> {
         /// The shader's other shared variables take less than this.
         const SPARE_BYTES: u32 = 1024;
         let threads = warps * WARP_SIZE;
         // There are two buffers, each for keys and values of two bytes.
         let fits = |&keys: &u32| 8 * keys * head_dim + SPARE_BYTES <= target.mma_shared_bytes(threads);
         let keys = [max_keys, max_keys / 2].into_iter().find(fits)?;
-        let queries = FRAGMENT_QUERIES * warp_fragments * warps;
-        let block = Self { threads, queries, keys, warp_fragments, is_staged: true };
+        let queries = FRAGMENT_QUERIES * stacked * warps;
+        let block = Self { threads, queries, keys, stacked, is_staged: true };
         (threads <= target.caps.workgroup_threads).then_some(block)
     }
 
     /// A block of the kernels that work through shared memory. In the matrix tier, `queries` and `keys` count
     /// fragments, and a workgroup is four subgroups.
-    fn staged(target: &KernelTarget, queries: u32, keys: u32, head_dim: u32) -> Option<Self> {
+    fn staged(target: &KernelTarget, queries: u32, stacked: u32, keys: u32, head_dim: u32) -> Option<Self> {
         let (threads, queries, keys) = match target.coopmat {
             Some(fragment) => (4 * target.caps.subgroup_size, queries * fragment.m, keys * fragment.n.max(fragment.k)),
             None => (128, queries, keys),
         };
-        let block = Self { threads, queries, keys, warp_fragments: 0, is_staged: true };
-        let fits = threads.is_multiple_of(queries)
-            && (keys / 4).is_multiple_of(threads / queries)
+        let block = Self { threads, queries, keys, stacked, is_staged: true };
+        let fits = (threads * stacked).is_multiple_of(queries)
+            && (keys / 4).is_multiple_of(threads * stacked / queries)
             && threads <= target.caps.workgroup_threads
             && block.staged_shared_bytes(target, head_dim) <= target.caps.shared_bytes;
         fits.then_some(block)
@@ -104,7 +106,7 @@ impl AttentionBlock {
     fn staged_shared_bytes(self, target: &KernelTarget, head_dim: u32) -> u32 {
         let Self { threads, queries, keys, .. } = self;
         let pitch = head_dim / target.vector_width() as u32 + 1;
-        let partials = 4 * threads;
+        let partials = 4 * threads * self.stacked;
         if target.coopmat.is_some() {
             let staged = 16 * queries.max(keys) * pitch;
             let sums = 16 * queries * (keys.max(head_dim) / 4 + 1);
@@ -125,26 +127,29 @@ impl AttentionBlock {
         }
         // An SM overlaps two workgroups. Loading a block of keys takes as long as 24 more queries would.
         let waves = workgroups.div_ceil(2 * sm_count);
-        (waves * key_count.next_multiple_of(self.keys as usize) * (self.queries as usize + 24)) as f32
+        // Reads of shared memory bound the kernel, and a thread's queries share those of keys and values.
+        let queries = self.queries as f32 * (0.25 + 0.75 / self.stacked as f32);
+        (waves * key_count.next_multiple_of(self.keys as usize)) as f32 * (queries + 24.0)
     }
 
     /// Estimates the clock cycles that an SM takes for its `workgroups`. Those that run at once overlap their latencies.
     fn mma_cycles(self, workgroups: usize, key_count: usize, head_dim: u32) -> f32 {
-        const START_AND_FINISH: usize = 1400;
+        // On an H100, staging did not pay for a sequence of 128 keys.
+        let start_and_finish = if self.is_staged { 8000 } else { 1400 };
         let warps = self.threads / WARP_SIZE;
-        let split_kv = warps * self.warp_fragments * FRAGMENT_QUERIES / self.queries;
+        let split_kv = warps * self.stacked * FRAGMENT_QUERIES / self.queries;
         let blocks = key_count.div_ceil((self.keys * split_kv) as usize);
-        let warps_at_once = match self.warp_fragments * self.keys {
+        let warps_at_once = match self.stacked * self.keys {
             ..=16 => 16,
-            _ if self.warp_fragments > 1 => 8,
+            _ if self.stacked > 1 => 8,
             _ => 12,
         };
         let waves = workgroups.div_ceil((warps_at_once / warps) as usize);
         let block_latency = if self.is_staged { 500 } else { 350 + 11 * self.keys as usize };
         // This is one warp's share of the SM, for 32 keys with heads of 64.
-        let work = if self.is_staged { 40 + 40 * self.warp_fragments } else { 175 };
+        let work = if self.is_staged { 60 + 50 * self.stacked } else { 175 };
         let block_work = (warps * work * self.keys * head_dim) as f32 / (32.0 * 64.0);
-        (waves * (START_AND_FINISH + blocks * block_latency)) as f32 + (workgroups * blocks) as f32 * block_work
+        (waves * (start_and_finish + blocks * block_latency)) as f32 + (workgroups * blocks) as f32 * block_work
     }
 }
 
@@ -198,7 +203,7 @@ pub fn launch(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: 
             block.queries,
             block.keys,
             mask.is_some().into(),
-            block.warp_fragments,
+            block.stacked,
             block.is_staged.into(),
         ];
         variants.push(PipelineDesc { shader, constants: target.with_device_constants(&constants) });
