@@ -1,9 +1,10 @@
 //! Copies a strided value into contiguous memory where a view will not do: reshapes, transposes and outputs.
 
 use super::context::OpContext;
-use super::loops::StridedRun;
+use super::loops::{GRAIN, StridedRun};
 use super::memory::try_with_capacity;
 use super::number::Scalar;
+use super::transpose::transpose;
 use super::value::{CpuValue, matrix_start, row_major};
 use crate::error::Result;
 use crate::tensor::{Layout, Tensor, with_element};
@@ -32,7 +33,7 @@ impl CpuValue {
         if let Some(matrices) = Layout::coalesce(&[&permuted]).pop()
             && let [.., 1, (2..)] = matrices.strides[..]
         {
-            let transpose = with_element!(self.dtype, T => transpose::<T>);
+            let transpose = with_element!(self.dtype, T => transpose_matrices::<T>);
             return transpose(cx, self, &matrices, Layout::dense_in(self.shape(), order));
         }
         with_element!(self.dtype, T => {
@@ -59,25 +60,21 @@ fn copy_to_tensor<T: Scalar>(dense: &CpuValue) -> Result<Tensor> {
 }
 
 /// Copies `matrices`, whose columns are contiguous in the buffer of `x`, row-major into a value of `layout`.
-fn transpose<T: Scalar>(cx: OpContext, x: &CpuValue, matrices: &Layout, layout: Layout) -> Result<CpuValue> {
+fn transpose_matrices<T: Scalar>(cx: OpContext, x: &CpuValue, matrices: &Layout, layout: Layout) -> Result<CpuValue> {
     /// At least this many rows are written together, so that each cache line that is read is used in full.
-    const MIN_STRIP_ROWS: usize = 16;
+    const MIN_STRIP_ROWS: usize = 32;
     let source = x.buffer::<T>()?;
     let last = matrices.rank() - 1;
     let rows = matrices.shape[last - 1];
     let columns = matrices.shape[last];
     let stride = matrices.strides[last];
-    let strip = MIN_STRIP_ROWS.max(1024 / columns);
+    let strip = MIN_STRIP_ROWS.max(GRAIN / columns);
     cx.build(layout, strip * columns, 1, &|first, mut out: &mut [T]| {
         let mut row = first * strip;
         while !out.is_empty() {
             let count = strip.min(rows - row % rows).min(out.len() / columns);
             let start = matrix_start(matrices, row / rows) + row % rows;
-            for column in 0..columns {
-                for (out, &x) in out.chunks_exact_mut(columns).zip(&source[start + column * stride..][..count]) {
-                    out[column] = x;
-                }
-            }
+            transpose(&source[start..], stride, [count, columns], out, columns);
             row += count;
             out = &mut out[count * columns..];
         }

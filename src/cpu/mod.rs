@@ -26,6 +26,7 @@ mod simd;
 mod spin;
 mod thread_pool;
 mod tiles;
+mod transpose;
 mod value;
 mod work_queues;
 

@@ -1,6 +1,7 @@
-//! Lets plain loops use the widest vectors of the processor that they run on.
+//! Lets plain loops use the widest vectors of the processor that they run on, and handles the ends of rows.
 
-use rten_simd::{Isa, SimdOp};
+use rten_simd::ops::BitOps;
+use rten_simd::{Isa, Simd, SimdOp};
 
 /// Compiles `body` for each instruction set and runs the widest that this processor has, so that plain loops are
 /// auto-vectorised for it. Only inlined code benefits, so mark the closure `#[inline(always)]`.
@@ -17,4 +18,37 @@ pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
     }
 
     Body(body).dispatch()
+}
+
+/// Yields where each vector of a row of `len` elements starts. The last may overlap the one before it, so `len` must be
+/// at least `lanes`.
+#[inline(always)]
+pub fn vector_starts(len: usize, lanes: usize) -> impl Iterator<Item = usize> {
+    (0..len.div_ceil(lanes)).map(move |vector| (vector * lanes).min(len - lanes))
+}
+
+/// Loads a slice that is no longer than a vector, with `filler` in the remaining lanes.
+#[inline(always)]
+pub fn load_partial<I: Isa>(isa: I, values: &[f32], filler: f32) -> I::F32 {
+    let ops = isa.f32();
+    if values.is_empty() {
+        // An empty slice may point at no page, which makes a masked load take hundreds of cycles.
+        return ops.splat(filler);
+    }
+    let (vector, mask) = ops.load_pad(values);
+    ops.select(vector, ops.splat(filler), mask)
+}
+
+/// Stores the first lanes of `vector` in a slice that is shorter than a vector.
+#[inline(always)]
+pub fn store_partial<I: Isa>(isa: I, vector: I::F32, out: &mut [f32]) {
+    let spilled = vector.to_array();
+    let mut at = 0;
+    // The lanes are copied in pieces of fixed sizes: a call or a mask would take several times as long.
+    for piece in [8, 4, 2, 1] {
+        if piece < isa.f32().len() && out.len() & piece != 0 {
+            out[at..][..piece].copy_from_slice(&spilled.as_ref()[at..][..piece]);
+            at += piece;
+        }
+    }
 }

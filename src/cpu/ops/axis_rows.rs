@@ -7,6 +7,7 @@ use crate::error::Result;
 use crate::tensor::Layout;
 
 type RowKernel<'a, T, O> = &'a (dyn Fn(&[T], &mut [O]) -> Result<()> + Sync);
+type BlockKernel<'a> = &'a (dyn Fn(&[f32], &mut [f32]) + Sync);
 
 /// A value with no gaps, and with the chosen axes innermost.
 pub struct AxisRows {
@@ -46,6 +47,15 @@ impl AxisRows {
             for (index, out) in out.chunks_exact_mut(out_len).enumerate() {
                 f(&rows[(first + index) * self.len..][..self.len], out)?;
             }
+            Ok(())
+        })
+    }
+
+    /// Builds a value of the same shape, in which `f` fills several whole rows at a time.
+    pub fn map_blocks(&self, cx: OpContext, f: BlockKernel) -> Result<CpuValue> {
+        let rows = self.value.span()?;
+        cx.build(Layout::dense_in(self.value.shape(), &self.order), self.len, 1, &|first, out: &mut [f32]| {
+            f(&rows[first * self.len..][..out.len()], out);
             Ok(())
         })
     }

@@ -5,7 +5,7 @@ use super::call::OpCall;
 use super::elementwise::with_arithmetic;
 use super::unary::apply;
 use crate::collections::CollectSmall;
-use crate::cpu::loops::{BlockReader, StridedRun, order_of_least_broadcast};
+use crate::cpu::loops::{BlockReader, GRAIN, StridedRun, order_of_least_broadcast};
 use crate::cpu::value::CpuValue;
 use crate::error::{Result, bail, error};
 use crate::graph::{Binary, Op, Unary};
@@ -45,17 +45,23 @@ pub fn compute_chain(links: &[ChainLink]) -> Result<CpuValue> {
     }
     let order = order_of_least_broadcast(&inputs.iter().map(|input| &input.layout).collect_small::<Vec<_>>());
     let layouts: Vec<_> = inputs.iter().map(|input| Layout::coalesce(&[&input.layout.permute(&order)])).collect_small();
-    cx.build(Layout::dense_in(shape, &order), 1, 1, &|first, out: &mut [f32]| {
+    let mut out = cx.allocate::<f32>(shape)?;
+    let block_len = BLOCK.min(out.len());
+    cx.parallel_for(out.chunks_mut(GRAIN).enumerate(), &|jobs| {
+        let mut scratch = cx.allocate::<f32>(&[terms.len() - 1, block_len])?;
         let mut readers = Vec::new();
-        for (input, layout) in inputs.iter().zip(&layouts) {
-            readers.push(BlockReader::new(input.buffer()?, &layout[0], first));
-        }
-        let mut scratch = vec![0.0; (terms.len() - 1) * BLOCK.min(out.len())];
-        for block in out.chunks_mut(BLOCK) {
-            compute_block(&terms, &mut readers, &mut scratch, block);
+        for (job, out) in jobs {
+            readers.clear();
+            for (input, layout) in inputs.iter().zip(&layouts) {
+                readers.push(BlockReader::new(input.buffer()?, &layout[0], job * GRAIN));
+            }
+            for block in out.chunks_mut(BLOCK) {
+                compute_block(&terms, &mut readers, &mut scratch, block);
+            }
         }
         Ok(())
-    })
+    })?;
+    Ok(CpuValue::new(out, Layout::dense_in(shape, &order)))
 }
 
 /// A link whose result is smaller than `shape` is computed here, on its own, so that a broadcast does not repeat its

@@ -3,6 +3,7 @@
 use crate::cpu::context::OpContext;
 use crate::cpu::loops::{MapKernel, StridedRun};
 use crate::cpu::number::{Number, Scalar, with_number};
+use crate::cpu::simd::vectorized;
 use crate::cpu::value::CpuValue;
 use crate::error::{Result, ensure};
 use crate::graph::Binary;
@@ -60,11 +61,30 @@ pub fn with_arithmetic<T: Number, R>(
         }};
     }
     if const { matches!(T::DTYPE, DType::F32) } {
-        with_own_loops!(Add, Sub, Mul, Div, Min, Max, PRelu)
+        match function {
+            Binary::Add => run(&widened(binary_kernel(buffers, |a, b| a.combine(Binary::Add, b)))),
+            Binary::Mul => run(&widened(binary_kernel(buffers, |a, b| a.combine(Binary::Mul, b)))),
+            _ => with_own_loops!(Sub, Div, Min, Max, PRelu),
+        }
     } else if const { matches!(T::DTYPE, DType::Bool) } {
         with_own_loops!(And)
     } else {
         with_own_loops!(Add, Sub, Mul)
+    }
+}
+
+/// Compiles an inner loop for each instruction set. Only the commonest functions are worth those copies.
+fn widened<T>(kernel: impl Fn(&mut [T], [StridedRun; 2]) + Sync) -> impl Fn(&mut [T], [StridedRun; 2]) + Sync {
+    /// A shorter run would not reach the vectorised part of the loop.
+    const MIN_LEN: usize = 64;
+    move |out, runs| {
+        if out.len() < MIN_LEN {
+            return kernel(out, runs);
+        }
+        vectorized(
+            #[inline(always)]
+            || kernel(out, runs),
+        );
     }
 }
 
@@ -76,6 +96,7 @@ fn binary_kernel<T: Scalar, O>(
     buffers: [&[T]; 2],
     f: impl Fn(T, T) -> O + Sync,
 ) -> impl Fn(&mut [O], [StridedRun; 2]) + Sync {
+    #[inline(always)]
     move |out, [run_a, run_b]| {
         let a = run_a.tail(buffers[0]);
         let b = run_b.tail(buffers[1]);

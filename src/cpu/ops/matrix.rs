@@ -6,6 +6,7 @@ use bytemuck::Pod;
 use half::f16;
 
 use crate::cpu::number::Number;
+use crate::cpu::transpose::transpose;
 use crate::cpu::value::{CpuValue, matrix_start};
 use crate::error::Result;
 use crate::tensor::{Encoding, Layout};
@@ -75,6 +76,9 @@ impl<'a, T: Copy> Matrix<'a, T> {
                 out[..columns].copy_from_slice(self.row(row));
             }
             return;
+        }
+        if self.strides[0] == 1 {
+            return transpose(self.data, self.strides[1], self.shape, out, width);
         }
         for column in 0..columns {
             let source = &self.data[column * self.strides[1]..];

@@ -2,6 +2,7 @@
 //!
 //! A kernel's inputs have passed the shape rule, and at least one of its outputs has elements.
 
+mod activation;
 mod attention;
 mod axis_rows;
 mod call;
@@ -19,6 +20,7 @@ mod matmul;
 mod matrix;
 mod movement;
 mod normalize;
+mod normalize_columns;
 mod picture;
 mod pooling;
 mod random;

@@ -5,6 +5,7 @@ use super::call::OpCall;
 use crate::collections::CollectSmall;
 use crate::cpu::context::OpContext;
 use crate::cpu::number::{Number, with_number};
+use crate::cpu::simd::vectorized;
 use crate::cpu::value::CpuValue;
 use crate::error::Result;
 use crate::graph::{Binary, Reduction, reduced_axes, resolve_axis};
@@ -55,16 +56,18 @@ fn of_integers<T: Number>(cx: OpContext, input: &ReductionLayout, kind: Reductio
 }
 
 /// A value whose memory is `[outer, len, inner]`, with the reduced axes making up `len`.
-struct ReductionLayout {
-    value: CpuValue,
-    len: usize,
-    inner: usize,
+pub struct ReductionLayout {
+    pub value: CpuValue,
+    pub len: usize,
+    pub inner: usize,
+    /// How the axes are nested.
+    pub order: Vec<usize>,
     /// The layout of the result, with the reduced axes kept.
     out: Layout,
 }
 
 impl ReductionLayout {
-    fn new(cx: OpContext, x: &CpuValue, axes: &[usize]) -> Result<Self> {
+    pub fn new(cx: OpContext, x: &CpuValue, axes: &[usize]) -> Result<Self> {
         let mut order = x.layout.order();
         // The reduced axes join the outermost of them, which takes no copy if they are neighbours in memory.
         let first = order.iter().position(|axis| axes.contains(axis) && x.shape()[*axis] != 1).unwrap_or(order.len());
@@ -77,6 +80,7 @@ impl ReductionLayout {
             len: axes.iter().map(|&axis| x.shape()[axis]).product(),
             inner: order[first..].iter().map(|&axis| shape[axis]).product(),
             out: Layout::dense_in(&shape, &order),
+            order,
         })
     }
 
@@ -122,8 +126,16 @@ impl ReductionLayout {
                 let column = at % inner;
                 let width = COLUMNS.min(out.len()).min(inner - column);
                 let totals = &mut [start; COLUMNS][..width];
-                for row in 0..len {
-                    add(totals, &data[(block * len + row) * inner + column..]);
+                let mut add_rows = || {
+                    for row in 0..len {
+                        add(totals, &data[(block * len + row) * inner + column..]);
+                    }
+                };
+                // Global pools are worth a copy of the loop for each instruction set.
+                if const { matches!(T::DTYPE, DType::F32) } {
+                    vectorized(add_rows)
+                } else {
+                    add_rows()
                 }
                 let (finished, rest) = out.split_at_mut(width);
                 for index in 0..width {

@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use super::matrix::Matrix;
 use crate::cpu::context::OpContext;
 use crate::cpu::number::Scalar;
 use crate::cpu::value::CpuValue;
@@ -86,6 +87,36 @@ impl<'a, T: Scalar> WindowedImage<'a, T> {
 
     pub fn kernel_len(&self) -> usize {
         self.window_axes.iter().map(|along| along.kernel).product()
+    }
+
+    /// Returns the distance between neighbouring pixels of a line.
+    pub fn pixel_stride(&self) -> usize {
+        self.strides[2]
+    }
+
+    /// Returns the image with each line taken as one pixel. A run is then part of a line of the output, and its taps
+    /// are the rows of the window, each with the start of its line.
+    pub fn by_lines(mut self) -> Self {
+        let output = self.window_axes[2].output;
+        self.window_axes[2] = WindowAxis { input: output, output, ..WindowAxis::UNIT };
+        self.strides[2] = 0;
+        self
+    }
+
+    /// Returns the windows of `pixels` as the rows of a matrix, if each window is contiguous in memory, as it is in an
+    /// unpadded sequence.
+    pub fn contiguous_windows(&self, pixels: Range<usize>) -> Option<Matrix<'a, T>> {
+        let [depth, height, width] = self.window_axes;
+        let is_unit = |along: WindowAxis| (along.input, along.output, along.kernel, along.before) == (1, 1, 1, 0);
+        let is_sequence = is_unit(depth) && is_unit(height) && width.dilation == 1 && self.strides[2] == self.channels;
+        let first = pixels.start % width.output;
+        let start = (first * width.stride).checked_add_signed(-width.before)?;
+        let end = start + pixels.len().checked_sub(1)? * width.stride + width.kernel;
+        (is_sequence && first + pixels.len() <= width.output && end <= width.input).then(|| Matrix {
+            data: &self.data[pixels.start / width.output * self.batch_stride + start * self.channels..],
+            shape: [pixels.len(), width.kernel * self.channels],
+            strides: [width.stride * self.channels, 1],
+        })
     }
 
     /// Calls `visit` for each run of `pixels`, which are numbered through the whole batch of outputs.

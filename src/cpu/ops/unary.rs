@@ -6,6 +6,7 @@ use rten_simd::ops::NumOps;
 use rten_simd::{Isa, SimdUnaryOp};
 use rten_vecmath as vecmath;
 
+use super::activation::Activation;
 use super::elementwise::each;
 use super::matrix::GemmElement;
 use super::unary_f64;
@@ -94,11 +95,11 @@ pub fn apply(function: Unary, values: &mut [f32]) {
         Unary::Acosh => map_scalar(values, |x| f64::from(x).acosh() as f32),
         Unary::Atanh => map_scalar(values, |x| f64::from(x).atanh() as f32),
         Unary::Relu => map_vectorized(values, |x| x.clamped(0.0, f32::INFINITY)),
-        Unary::Sigmoid => vecmath::Sigmoid {}.map_mut(values),
+        Unary::Sigmoid => Activation::Sigmoid.apply(values),
         Unary::Softplus => vecmath::Softplus {}.map_mut(values),
-        Unary::Gelu => vecmath::Gelu {}.map_mut(values),
-        Unary::GeluTanh => vecmath::ApproxGelu {}.map_mut(values),
-        Unary::Silu => vecmath::Silu {}.map_mut(values),
+        Unary::Gelu => Activation::Gelu.apply(values),
+        Unary::GeluTanh => Activation::GeluTanh.apply(values),
+        Unary::Silu => Activation::Silu.apply(values),
         Unary::Mish => Mish.map_mut(values),
         Unary::LeakyRelu { alpha } => map_vectorized(values, |x| if x < 0.0 { alpha * x } else { x }),
         Unary::Elu { alpha } => vecmath::Elu { alpha }.map_mut(values),

@@ -128,7 +128,7 @@ fn dense(table: &mut Table) {
     case.anywhere();
 }
 
-/// Layers that the CPU computes by Winograd's F(2×2, 3×3), in tiles of 2×2 pixels.
+/// Layers that the CPU computes by Winograd's algorithm: in tiles of 4×4 pixels, or of 2×2 if they are wide.
 fn winograd(table: &mut Table) {
     for x in [[1, 32, 6, 8], [3, 37, 5, 7], [2, 33, 1, 1], [1, 32, 1, 6], [0, 32, 4, 4]] {
         layer(&x, &[35, x[1], 3, 3]).pad(1).add(table, "tiled");
@@ -137,6 +137,8 @@ fn winograd(table: &mut Table) {
     layer(&[1, 32, 4, 5], &[48, 32, 3, 3]).padding(pads(&[(0, 5), (4, 1)])).add(table, "tiled, asymmetric");
     layer(&[3, 32, 21, 27], &[32, 32, 3, 3]).pad(1).add(table, "tiled in jobs that end inside an image");
     layer(&[1, 32, 3, 600], &[32, 32, 3, 3]).pad(1).add(table, "tiled with few long rows");
+    layer(&[1, 16, 9, 10], &[17, 16, 3, 3]).pad(1).add(table, "tiled, narrow");
+    layer(&[2, 200, 3, 5], &[170, 200, 3, 3]).pad(1).add(table, "in small tiles");
     for activation in [Unary::Relu, Unary::Silu] {
         table.add(format!("conv in tiles with a residual and {activation:?}"), move |g| {
             let shapes = |channels| [[1, channels, 3, 4], [2, channels, 25, 27]];
@@ -150,10 +152,12 @@ fn winograd(table: &mut Table) {
             g.conv(x, [32, 32, 3], 1, PLAIN)
         });
     }
-    for (name, infinite) in [("input", 0), ("weight", 1)] {
-        table.add(format!("conv in tiles with an infinite {name}"), move |g| {
+    let inf = f32::INFINITY;
+    for (name, operand, value) in [("an infinite input", 0, inf), ("an infinite weight", 1, inf), ("NaN", 0, f32::NAN)]
+    {
+        table.add(format!("conv in tiles with {name}"), move |g| {
             let mut values = [vec![0.5; 32 * 5 * 6], vec![0.01; 32 * 32 * 9]];
-            values[infinite][14] = f32::INFINITY;
+            values[operand][14] = value;
             let weight = g.graph.add_constant(Tensor::new([32, 32, 3, 3], values[1].clone()).unwrap());
             let inputs = [g.listed(&[1, 32, 5, 6], &values[0]), weight];
             let window = window(&[1, 1], &[1, 1], pads(&[(0, 0); 2]));
@@ -173,6 +177,8 @@ fn grouped(table: &mut Table) {
     }
     layer(&[1, 48, 15, 14], &[48, 1, 3, 3]).strides(&[2, 2]).pad(1).add(table, "depthwise strided");
     layer(&[1, 24, 9, 11], &[24, 1, 5, 5]).strides(&[2, 1]).padding(SameUpper).add(table, "depthwise");
+    layer(&[2, 19, 6, 33], &[19, 1, 3, 5]).strides(&[1, 2]).pad(2).add(table, "depthwise strided");
+    layer(&[1, 16, 3, 9], &[16, 1, 3, 3]).padding(pads(&[(4, 0), (9, 4)])).add(table, "depthwise, mostly padding");
     layer(&[1, 16, 4, 5], &[16, 1, 7, 7]).pad(3).add(table, "depthwise");
     layer(&[2, 36, 19, 31], &[36, 1, 7, 7]).pad(3).add(table, "depthwise in several tiles");
     layer(&[1, 8, 37, 35], &[8, 1, 5, 5]).strides(&[2, 2]).pad(2).add(table, "depthwise strided in several tiles");
@@ -186,6 +192,7 @@ fn grouped(table: &mut Table) {
 
 fn other_ranks(table: &mut Table) {
     layer(&[2, 16, 65], &[24, 16, 5]).dilations(&[3]).pad(6).add(table, "1-D");
+    layer(&[2, 8, 420], &[12, 8, 3]).strides(&[2]).pad(1).add(table, "1-D with whole bands inside the sequence");
     layer(&[1, 1, 257], &[10, 1, 32]).strides(&[16]).add(table, "1-D");
     layer(&[2, 12, 30], &[12, 1, 3]).padding(pads(&[(2, 0)])).add(table, "1-D depthwise");
     layer(&[1, 40, 250], &[40, 1, 31]).pad(15).add(table, "1-D depthwise");
@@ -228,6 +235,7 @@ fn epilogues(table: &mut Table) {
 fn transposed(table: &mut Table) {
     let doubling = |x: &[usize], weight: &[usize]| layer(x, weight).strides(&[2, 2]).transposed(1, &[0, 0]);
     doubling(&[2, 16, 5, 6], &[16, 16, 2, 2]).add(table, "tiles");
+    layer(&[2, 8, 7, 20], &[8, 5, 3, 2]).strides(&[3, 2]).transposed(1, &[0, 0]).add(table, "tiles in several jobs");
     doubling(&[1, 32, 9, 8], &[32, 3, 4, 4]).pad(3).add(table, "overlapping");
     doubling(&[1, 5, 4, 3], &[5, 7, 3, 3]).pad(1).transposed(1, &[1, 1]).add(table, "output padding");
     doubling(&[1, 4, 4, 3], &[4, 6, 3, 3]).padding(SameUpper).add(table, "same upper");

@@ -226,6 +226,13 @@ fn norms(table: &mut Table) {
             g.op(norm(axes, true), &inputs)
         });
     }
+    for (center, scale) in [(true, [19, 1]), (false, [19, 1]), (true, [1, 150])] {
+        table.add(format!("norm down the columns of a long sequence, centred {center}, scale {scale:?}"), move |g| {
+            let x = g.random_input(&[2, 150, 19], Between(18.0, 22.0));
+            let inputs = [g.transpose(x, &[0, 2, 1]), g.constant(&scale), g.constant(&[19, 1])];
+            g.op(norm(&[2], center), &inputs)
+        });
+    }
     table.add("group norm with a bias alone", |g| {
         let x = g.input(&[2, 12, 5, 5]);
         let x = g.reshape(x, &[2, 3, 4, 25]);

@@ -3,6 +3,7 @@
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
+use super::depthwise_line::{self, LineKernel};
 use super::layer::ConvLayer;
 use super::line_buffer::LineBuffer;
 use crate::cpu::context::OpContext;
@@ -57,7 +58,7 @@ impl Depthwise<'_> {
         let cx = layer.call.cx;
         let channels = self.image.channels;
         let mut out = cx.allocate::<f32>(&layer.layout.shape)?;
-        let pixels = (GRAIN / channels).max(1);
+        let pixels = (GRAIN / channels).max(1).next_multiple_of(depthwise_line::PIXELS);
         cx.parallel_for(out.chunks_mut(pixels * channels).enumerate(), &|jobs| {
             let mut read = self.row_reader(cx)?;
             for (job, out) in jobs {
@@ -74,11 +75,17 @@ impl Lhs<f32> for Depthwise<'_> {
         let &Self { ref image, source, filters, epilogue } = self;
         let channels = image.channels;
         let mut lines = source.map(|source| LineBuffer::new(cx, source, image)).transpose()?;
+        let slides = depthwise_line::is_applicable(image);
+        let walked = if slides { image.by_lines() } else { *image };
         Ok(Box::new(move |_, pixels, out| {
             let mut outcome = Ok(());
-            image.for_each_run(pixels, &mut |run| {
+            walked.for_each_run(pixels, &mut |run| {
                 let out = &mut out[run.pixels.start * channels..run.pixels.end * channels];
                 match lines.as_mut().map_or(Ok((image.data, run.taps)), |lines| lines.load_window(run.taps)) {
+                    Ok((data, lines)) if slides => {
+                        let columns = run.position[2]..run.position[2] + run.pixels.len();
+                        LineKernel { image, data, lines, columns, filters, epilogue, out }.dispatch();
+                    }
                     Ok((data, taps)) => {
                         DepthwiseKernel { data, filters, channels, run: PixelRun { taps, ..run }, epilogue, out }
                             .dispatch();
@@ -101,6 +108,7 @@ fn repeat_channels(call: &OpCall, filters: usize) -> Result<CpuValue> {
     x.view(repeated).reshape(call.cx, &[&[x.shape()[0], filters], &x.shape()[2..]].concat())
 }
 
+/// The kernel for any window.
 struct DepthwiseKernel<'a> {
     data: &'a [f32],
     filters: &'a [f32],

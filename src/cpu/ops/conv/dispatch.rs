@@ -14,15 +14,17 @@ pub fn compute(layer: &ConvLayer) -> Result<CpuValue> {
     if layer.is_depthwise() {
         return depthwise::with_output(layer, None, &|depthwise| depthwise.compute(layer));
     }
-    if uses_winograd(layer) {
-        return layer.with_epilogue(&|epilogue| match winograd::conv(&layer.call, layer.window_axes, epilogue)? {
-            Some(out) => Ok(CpuValue::new(out, layer.layout.clone())),
-            None => {
-                // An empty cache prevents the node from keeping a second form of its weights.
-                let call = OpCall { weight_cache: &WeightCache::default(), ..layer.call };
-                by_im2col(&ConvLayer { call, ..layer.clone() }, epilogue)
-            }
-        });
+    if let Some(side) = winograd_side(layer) {
+        return layer.with_epilogue(
+            &|epilogue| match winograd::conv(&layer.call, side, layer.window_axes, epilogue)? {
+                Some(out) => Ok(CpuValue::new(out, layer.layout.clone())),
+                None => {
+                    // An empty cache prevents the node from keeping a second form of its weights.
+                    let call = OpCall { weight_cache: &WeightCache::default(), ..layer.call };
+                    by_im2col(&ConvLayer { call, ..layer.clone() }, epilogue)
+                }
+            },
+        );
     }
     with_gemm_element!(layer.call.input(0)?.dtype, T => {
         layer.with_epilogue::<T>(&|epilogue| by_im2col(layer, epilogue))
@@ -33,9 +35,10 @@ fn by_im2col<T: GemmElement>(layer: &ConvLayer, epilogue: &Epilogue<T>) -> Resul
     layer.with_im2col(&|im2col| layer.multiply(im2col, epilogue))
 }
 
-pub fn uses_winograd(layer: &ConvLayer) -> bool {
-    let is_applicable = |weight| winograd::is_applicable(weight, layer.window, layer.groups);
-    layer.call.weight_cache.is_constant(1) && layer.call.optional(1).is_some_and(is_applicable)
+/// Returns the side of a tile of points, if the layer uses Winograd's algorithm.
+pub fn winograd_side(layer: &ConvLayer) -> Option<usize> {
+    let weight = layer.call.optional(1).filter(|_| layer.call.weight_cache.is_constant(1))?;
+    winograd::tile_side(weight, layer.window, layer.groups)
 }
 
 /// Packs the weights in the form that [`compute`] will need.
@@ -43,8 +46,8 @@ pub fn pack(call: &OpCall, window: &Window, groups: usize) -> Result<()> {
     let weight = call.input(1)?;
     if is_depthwise(weight, groups) {
         depthwise::filters(call).map(drop)
-    } else if winograd::is_applicable(weight, window, groups) {
-        winograd::weights(call).map(drop)
+    } else if let Some(side) = winograd::tile_side(weight, window, groups) {
+        winograd::weights(call, side).map(drop)
     } else {
         gemm_weights(call, groups).map(drop)
     }
@@ -52,6 +55,6 @@ pub fn pack(call: &OpCall, window: &Window, groups: usize) -> Result<()> {
 
 /// Returns roughly the most memory that [`pack`] takes. The weights are rearranged before they are packed.
 pub fn packing_bytes(weight: &CpuValue, window: &Window, groups: usize) -> usize {
-    let copies = if winograd::is_applicable(weight, window, groups) { 4 } else { 2 };
+    let copies = winograd::tile_side(weight, window, groups).map_or(2, |side| (2 * side * side).div_ceil(9));
     copies * weight.len() * weight.dtype.size()
 }

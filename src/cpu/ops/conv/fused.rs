@@ -90,6 +90,6 @@ fn should_fuse(layer: &ConvLayer, reader: &ConvLayer) -> Result<bool> {
     let is_cheap = layer.call.weight_cache.is_constant(1) && layer.call.input(1)?.len() <= MAX_FUSED_WEIGHTS;
     let is_large = layer.layout.len() / cx.threads() > L2_IMAGE_ELEMENTS && width >= MIN_LINE_PIXELS;
     let is_tall = images * height / cx.threads() / MIN_WINDOWS_PER_THREAD >= dilated_size(&reader.window_axes[1]);
-    let fits = reader.is_depthwise() && reader.layout.shape[1] == channels && !dispatch::uses_winograd(layer);
+    let fits = reader.is_depthwise() && reader.layout.shape[1] == channels && dispatch::winograd_side(layer).is_none();
     Ok(fits && is_cheap && is_large && is_tall)
 }

@@ -1,8 +1,10 @@
 //! im2col: presents the windows of a convolution as the rows of a matrix, which is gathered a band at a time.
 
+use std::ops::Range;
+
 use crate::cpu::context::OpContext;
 use crate::cpu::ops::gemm::{Lhs, RowReader, infallible_reader};
-use crate::cpu::ops::matrix::GemmElement;
+use crate::cpu::ops::matrix::{GemmElement, Matrix};
 use crate::cpu::ops::sliding_window::WindowedImage;
 use crate::error::Result;
 
@@ -21,6 +23,10 @@ struct TapRun {
 }
 
 impl<T: GemmElement> Lhs<T> for Im2col<'_, T> {
+    fn view(&self, _: usize, rows: Range<usize>) -> Option<Matrix<'_, T>> {
+        self.image.contiguous_windows(rows).filter(|_| self.groups == 1)
+    }
+
     fn row_reader<'a>(&'a self, _: OpContext<'a>) -> Result<RowReader<'a, T>> {
         let image = &self.image;
         let channels = self.image.channels / self.groups;

@@ -1,6 +1,7 @@
 //! Convolutions on channels-last images: im2col with GEMM, Winograd, depthwise, transposed, and fused blocks.
 
 mod depthwise;
+mod depthwise_line;
 mod dispatch;
 mod fused;
 mod im2col;
@@ -8,6 +9,7 @@ mod layer;
 mod line_buffer;
 mod transposed;
 mod winograd;
+mod winograd_transforms;
 
 pub use dispatch::{compute, pack, packing_bytes};
 pub use fused::{compute_fused, is_fusable};

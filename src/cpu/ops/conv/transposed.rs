@@ -5,13 +5,13 @@ use crate::cpu::memory::try_filled;
 use crate::cpu::number::with_float;
 use crate::cpu::ops::call::OpCall;
 use crate::cpu::ops::epilogue::Epilogue;
-use crate::cpu::ops::gemm::{GemmShape, Rhs};
+use crate::cpu::ops::gemm::{GemmShape, MAX_BAND_ROWS, Rhs};
 use crate::cpu::ops::matrix::{GemmElement, MatrixBatch};
 use crate::cpu::ops::sliding_window::{channels_last, window_axes};
 use crate::cpu::value::CpuValue;
 use crate::error::Result;
 use crate::graph::{Window, WindowAxis};
-use crate::tensor::Layout;
+use crate::tensor::{DType, Layout};
 
 /// Returns the weights as `[groups, channels, taps * filters]`, with channels and filters counted within a group.
 pub fn transposed_weights(call: &OpCall, groups: usize) -> Result<Rhs> {
@@ -25,7 +25,47 @@ pub fn conv_transpose(call: &OpCall, window: &Window, groups: usize, output_padd
         let extra = output_padding.get(axis).copied().unwrap_or(0);
         window.slide_transposed(axis, x.shape()[axis + 2], weight.shape()[axis + 2], extra)
     })?;
+    if x.dtype == DType::F32 && groups == 1 && window_axes[0].output == 1 && window_axes.iter().all(tiles_the_output) {
+        return gemm_then_shuffle(call, window_axes);
+    }
     with_float!(x.dtype, T => gemm_then_col2im::<T>(call, window_axes, groups))
+}
+
+/// Returns true if exactly one tap of one input reaches each output.
+fn tiles_the_output(along: &WindowAxis) -> bool {
+    (along.stride, along.dilation, along.before, along.output) == (along.kernel, 1, 0, along.input * along.kernel)
+}
+
+/// Where windows do not overlap, a GEMM gives the output pixels themselves. Each job multiplies a few lines of the
+/// input, and copies the results into place while they are in cache.
+fn gemm_then_shuffle(call: &OpCall, [_, height, width]: [WindowAxis; 3]) -> Result<CpuValue> {
+    let cx = call.cx;
+    let x = pixels_by_group(call, &channels_last(cx, call.input(0)?)?, 1)?;
+    let pixels = MatrixBatch::<f32>::new(&x)?.get(0);
+    let weights = transposed_weights(call, 1)?;
+    // An input pixel gives one piece of this many elements to each of `height.kernel` lines.
+    let piece = width.kernel * call.shape[1];
+    let columns = height.kernel * piece;
+    let bias = call.optional(2).map_or(Ok(vec![0.0]), CpuValue::to_vec)?;
+    let bias = bias.repeat(columns / bias.len());
+    let lines_per_thread = (pixels.shape[0] / width.input).div_ceil(cx.threads());
+    let job_pixels = MAX_BAND_ROWS.div_ceil(width.input).min(lines_per_thread) * width.input;
+    let mut out = cx.allocate::<f32>(call.shape)?;
+    cx.parallel_for(out.chunks_mut(job_pixels * columns).enumerate(), &|jobs| {
+        for (job, out) in jobs {
+            let band = pixels.slice(0, job * job_pixels..job * job_pixels + out.len() / columns);
+            let gemm = GemmShape::single(band.shape[0], band.shape[1], columns);
+            let results = gemm.run(cx.serial(), &band, &weights, &Epilogue::new(&bias, None, None))?;
+            for (line, out) in out.chunks_exact_mut(width.input * piece).enumerate() {
+                let pieces = &results[line / height.kernel * width.input * columns + line % height.kernel * piece..];
+                for (out, source) in out.chunks_exact_mut(piece).zip(pieces.chunks(columns)) {
+                    out.copy_from_slice(&source[..piece]);
+                }
+            }
+        }
+        Ok(())
+    })?;
+    Ok(CpuValue::new(out, Layout::dense_in(call.shape, &Layout::channels_last(call.shape.len()))))
 }
 
 /// One GEMM gives what each input pixel adds at each tap. Each output pixel then sums the contributions that reach it.

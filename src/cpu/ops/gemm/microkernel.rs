@@ -3,12 +3,13 @@
 //! A is read in place. Most layers have too few columns to repay packing it.
 
 use rten_simd::ops::{BitOps, NumOps};
-use rten_simd::{Isa, Simd, SimdOp};
+use rten_simd::{Isa, SimdOp};
 
 use super::packing::PackedLayout;
 use crate::cpu::memory::CACHE_LINE;
 use crate::cpu::ops::epilogue::{Epilogue, clamped};
 use crate::cpu::ops::matrix::Matrix;
+use crate::cpu::simd::store_partial;
 
 /// The rows in a full tile.
 pub const TILE_ROWS: usize = 6;
@@ -111,9 +112,10 @@ impl Microkernel<'_> {
         let strip = &self.strips[column * k..][..width * k];
         let iterations = k / K_UNROLL;
         let lines = width.div_ceil(2 * LINE_ELEMENTS);
+        let pitch = self.prefetch_pitch();
         // Once the next block has been prefetched, a tile prefetches its own strip, which costs nothing.
         let mut ahead = if self.next.is_empty() { strip } else { self.next }.as_ptr();
-        self.next = self.next.get(iterations * lines * LINE_ELEMENTS..).unwrap_or_default();
+        self.next = self.next.get(iterations * lines * pitch..).unwrap_or_default();
 
         let mut sums = [[ops.zero(); VECTORS]; HEIGHT];
         let mut chunks: [&[[f32; K_UNROLL]]; HEIGHT] = [&[]; HEIGHT];
@@ -124,7 +126,7 @@ impl Microkernel<'_> {
         for iteration in 0..iterations {
             for _ in 0..lines {
                 ops.prefetch(ahead);
-                ahead = ahead.wrapping_add(LINE_ELEMENTS);
+                ahead = ahead.wrapping_add(pitch);
             }
             for term in 0..K_UNROLL {
                 // This check also keeps the compiler from interleaving the terms, for which registers are too few.
@@ -153,6 +155,17 @@ impl Microkernel<'_> {
             self.store(isa, sums, [row, column], width);
         } else {
             self.store(isa, sums, [row, column], self.output.columns - column);
+        }
+    }
+
+    /// Returns how far each prefetch moves on. A tall band spreads the next block over all its tiles, since a burst of
+    /// misses would hold up the loads of this block.
+    #[inline(always)]
+    fn prefetch_pitch(&self) -> usize {
+        match self.a.shape[0] / TILE_ROWS {
+            0..11 => LINE_ELEMENTS,
+            11..16 => LINE_ELEMENTS * 3 / 4,
+            _ => LINE_ELEMENTS / 2,
         }
     }
 
@@ -239,15 +252,7 @@ fn store_row<I: Isa, const VECTORS: usize>(isa: I, sums: &[I::F32; VECTORS], bou
     if last.len() == ops.len() {
         return ops.store(sum, last);
     }
-    let spilled = sum.to_array();
-    let mut at = 0;
-    // The tail is copied in pieces of fixed sizes: a call or a mask would take several times as long.
-    for piece in [8, 4, 2, 1] {
-        if piece < ops.len() && last.len() & piece != 0 {
-            last[at..][..piece].copy_from_slice(&spilled.as_ref()[at..][..piece]);
-            at += piece;
-        }
-    }
+    store_partial(isa, sum, last);
 }
 
 #[cfg(test)]

@@ -5,11 +5,13 @@
 //! | File | Job |
 //! |---|---|
 //! | `driver` | runs a batch of GEMMs on the threads, in the jobs that `partition` chooses |
+//! | `cached` | runs GEMMs on one thread, and keeps their right operand packed from one to the next |
 //! | `panel` | multiplies a band of rows by one panel of columns, a block of K at a time |
 //! | `microkernel` | accumulates a tile of the output in SIMD registers |
 //! | `lhs` | the left operand A, read in place or produced on demand |
 //! | `rhs`, `packing` | the right operand B, and its packed layout |
 
+mod cached;
 mod driver;
 mod lhs;
 mod microkernel;
@@ -18,8 +20,10 @@ mod panel;
 mod partition;
 mod rhs;
 
+pub use cached::CachedMultiplier;
 pub use driver::{GemmShape, LazyGemm};
 pub use lhs::{BandReader, Lhs, RowReader, infallible_reader};
-pub use panel::PanelMultiplier;
-pub use partition::MAX_BAND_ROWS;
+pub use microkernel::TILE_ROWS;
+pub use packing::pieces;
+pub use partition::{MAX_BAND_ROWS, band_rows};
 pub use rhs::Rhs;

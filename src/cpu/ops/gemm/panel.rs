@@ -5,10 +5,9 @@ use half::f16;
 use rten_simd::SimdOp;
 
 use super::microkernel::{GemmOutput, Microkernel};
-use super::packing::{K_BLOCK, PackedLayout, panel_width, pieces};
+use super::packing::{K_BLOCK, PackedLayout, pieces};
 use crate::cpu::context::OpContext;
-use crate::cpu::memory::{PooledBuffer, try_filled};
-use crate::cpu::ops::epilogue::Epilogue;
+use crate::cpu::memory::PooledBuffer;
 use crate::cpu::ops::matrix::{GemmElement, Matrix};
 use crate::cpu::simd::vectorized;
 use crate::error::Result;
@@ -34,19 +33,6 @@ pub struct PanelMultiplier<'a> {
 impl<'a> PanelMultiplier<'a> {
     pub fn new(cx: OpContext<'a>) -> Self {
         Self { cx, packing: PackedLayout::of_this_processor(), scratch: None }
-    }
-
-    /// Computes `out = a @ b`, where `out` is row-major with no gaps.
-    pub fn multiply_whole(&mut self, a: Matrix<f32>, b: Matrix<f32>, out: &mut [f32]) -> Result<()> {
-        let stride = b.shape[1];
-        let panel = panel_width(b.shape[0], b.shape[1]);
-        let zeros = try_filled(panel, 0.0)?;
-        let epilogue = Epilogue::new(&zeros, None, None);
-        pieces(stride, panel).try_for_each(|part| {
-            let output =
-                GemmOutput { out: &mut out[part.start..], columns: part.len(), stride, epilogue, residual_stride: 0 };
-            self.multiply(a, RhsPanel::Plain(b.slice(1, part)), output)
-        })
     }
 
     /// The rows of `a` must be contiguous.

@@ -5,12 +5,19 @@ use std::ops::Range;
 use super::microkernel::TILE_ROWS;
 use super::packing::panel_width;
 
-/// The most rows in a band.
+/// The most rows in a band, unless the weights are large.
 pub const MAX_BAND_ROWS: usize = 11 * TILE_ROWS;
+/// More weights than this do not stay in the L2 cache from one band to the next.
+const MAX_CACHED_WEIGHTS: usize = 128 << 10;
 /// With several jobs each, the threads finish at about the same time. Bands are shortened to reach the minimum, and
 /// columns are split to reach the target.
 const MIN_JOBS_PER_THREAD: usize = 2;
 const TARGET_JOBS_PER_THREAD: usize = 4;
+
+/// Returns the most rows in a band, for weights of the shape `[k, n]`.
+pub fn band_rows(k: usize, n: usize) -> usize {
+    if k * n > MAX_CACHED_WEIGHTS { 2 * MAX_BAND_ROWS } else { MAX_BAND_ROWS }
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Partition {
@@ -24,7 +31,7 @@ pub struct Partition {
 impl Partition {
     /// Partitions `batches * groups` GEMMs of `[rows, k] @ [k, n]`, whose output is not empty.
     pub fn of([batches, groups]: [usize; 2], [rows, k, n]: [usize; 3], threads: usize) -> Self {
-        let tallest = Self { rows, bands: rows.div_ceil(MAX_BAND_ROWS), span: None };
+        let tallest = Self { rows, bands: rows.div_ceil(band_rows(k, n)), span: None };
         if threads == 1 {
             return tallest;
         }
@@ -36,10 +43,24 @@ impl Partition {
         if batches * whole.bands >= if has_small_weights { threads } else { target_jobs } {
             return whole;
         }
-        let span = n.div_ceil(target_jobs.div_ceil(batches * whole.bands * groups));
-        let span = span.next_multiple_of(panel_width(k, n)).min(n);
-        let spans = groups * n.div_ceil(span);
-        Self { span: (spans > 1).then_some(span), ..whole.with_bands(min_jobs.div_ceil(batches * spans), 1) }
+        let panel = panel_width(k, n);
+        let widest = n.div_ceil(target_jobs.div_ceil(batches * whole.bands * groups)).next_multiple_of(panel).min(n);
+        // Narrower spans or a few more bands may divide among the threads more evenly.
+        let mut best = (usize::MAX, whole);
+        for span in [widest, (widest / 2).next_multiple_of(panel).clamp(panel, widest)] {
+            let spans = groups * n.div_ceil(span);
+            let fewest = whole.with_bands(min_jobs.div_ceil(batches * spans), 1);
+            for extra in 0..=2 {
+                let split = Self { span: (spans > 1).then_some(span), ..fewest.with_bands(fewest.bands + extra, 1) };
+                let rounds = (batches * split.bands * spans).div_ceil(threads);
+                // Fetching a job's weights takes about as long as one more tile of rows.
+                let time = rounds * span * (rows.div_ceil(split.bands) + TILE_ROWS);
+                if time < best.0 {
+                    best = (time, split);
+                }
+            }
+        }
+        best.1
     }
 
     /// Raises the number of bands to at least `count` and a multiple of `step`, as far as each band keeps two tiles of
@@ -76,7 +97,7 @@ mod tests {
             for (k, n) in [(16, 24), (960, 160)] {
                 let partition = Partition::of([1, 1], [rows, k, n], threads);
                 let mut end = 0;
-                assert!(partition.height() <= MAX_BAND_ROWS, "{partition:?}");
+                assert!(partition.height() <= band_rows(k, n), "{partition:?}");
                 for (_, band) in partition.bands_of_batches(1) {
                     assert!(
                         band.start == end && (1..=partition.height()).contains(&band.len()),
@@ -102,7 +123,9 @@ mod tests {
 
     #[test]
     fn large_weights_are_shared_by_columns_before_rows() {
-        for ([rows, k, n], bands) in [([49, 512, 1024], 1), ([128, 384, 384], 2), ([49, 960, 160], 3)] {
+        for ([rows, k, n], bands) in
+            [([49, 512, 1024], 1), ([128, 384, 384], 2), ([49, 960, 160], 4), ([128, 576, 576], 3)]
+        {
             let partition = Partition::of([1, 1], [rows, k, n], 4);
             assert_eq!((partition.bands, partition.span), (bands, Some(64)));
         }

@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::tensor::DType;
 
 /// Packing pads a matrix to whole vectors, which would multiply the size of a narrower one.
-const MIN_PACKED_COLUMNS: usize = 4;
+pub const MIN_PACKED_COLUMNS: usize = 4;
 
 /// A list of matrices of one shape.
 #[derive(Clone)]
