@@ -2,7 +2,7 @@
 //! parallel.
 
 use super::context::OpContext;
-use super::ops::{self, ChainLink, ConvLayer, OpCall, WeightCache};
+use super::ops::{self, Chain, ChainLink, ConvLayer, OpCall, WeightCache};
 use super::value::CpuValue;
 use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
@@ -62,10 +62,11 @@ impl<'a> CheckedOp<'a> {
         Ok(checked)
     }
 
-    /// Returns whether this convolution can be fused into its reader.
+    /// Returns whether this operator can be fused into its reader.
     pub fn is_deferrable(&self) -> bool {
         let input = |index: usize| self.inputs.get(index).and_then(Option::as_ref);
-        self.empty_outputs.is_none() && input(3).is_none() && input(0).is_some_and(|x| x.dtype == DType::F32)
+        let has_residual = matches!(self.op, Op::Conv { .. }) && input(3).is_some();
+        self.empty_outputs.is_none() && !has_residual && input(0).is_some_and(|x| x.dtype == DType::F32)
     }
 
     /// Returns an `F32` value that has the output's shape but no memory.
@@ -74,7 +75,7 @@ impl<'a> CheckedOp<'a> {
         CpuValue::from(Tensor::scalar(0.0_f32)).broadcast(shape)
     }
 
-    /// Computes the operator, together with the `earlier` convolutions or elementwise operators that are fused into it.
+    /// Computes the operator, together with the `earlier` operators that are fused into it.
     pub fn compute(
         &self,
         cx: OpContext,
@@ -88,19 +89,28 @@ impl<'a> CheckedOp<'a> {
             if earlier.is_empty() {
                 return ops::compute(self.op, &self.call(cx, weight_cache));
             }
-            let block = earlier.iter().copied().chain([(self, weight_cache)]);
-            if self.op.is_elementwise() {
-                let links = block.map(|(link, weight_cache)| ChainLink {
-                    op: link.op,
-                    call: link.call(cx, weight_cache),
-                    sources: link.sources,
-                });
-                return Ok(vec![ops::compute_chain(&links.collect_small::<Vec<_>>())?]);
-            }
-            let layers = block.map(|(layer, weight_cache)| ConvLayer::new(layer.op, layer.call(cx, weight_cache)));
-            Ok(vec![ops::compute_fused(&layers.collect_small::<Result<Vec<_>>>()?)?])
+            Ok(vec![Self::compute_fused(cx, &[earlier, &[(self, weight_cache)]].concat())?])
         };
         if self.is_parallel && cx.is_serial() { cx.on_worker(compute) } else { compute(cx) }
+    }
+
+    /// Computes a block of convolutions, a chain, or a convolution with the chain or the concatenation that it reads.
+    fn compute_fused(cx: OpContext, block: &[(&Self, &WeightCache)]) -> Result<CpuValue> {
+        let mut links = Vec::new();
+        let mut layers = Vec::new();
+        for &(step, weight_cache) in block {
+            let call = step.call(cx, weight_cache);
+            match step.op {
+                Op::Conv { .. } => layers.push(ConvLayer::new(step.op, call)?),
+                op => links.push(ChainLink { op, call, sources: step.sources }),
+            }
+        }
+        let Some(first) = links.first() else { return ops::compute_fused(&layers) };
+        match layers.pop() {
+            None => Chain::new(&links)?.compute(cx),
+            Some(layer) if first.op.is_elementwise() => ops::conv_of_chain(&Chain::new(&links)?, layer),
+            Some(layer) => ops::conv_of_concat(&first.call, layer),
+        }
     }
 
     fn call<'b>(&'b self, cx: OpContext<'b>, weight_cache: &'b WeightCache) -> OpCall<'b> {

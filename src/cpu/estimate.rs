@@ -35,7 +35,9 @@ impl MemoryEstimate {
             let Some(outputs) = estimate.infer(graph, node, &mut symbols) else { return estimate };
             estimate.facts.extend(node.outputs.iter().copied().zip(outputs));
             let next = nodes.get(position + 1).map(|&next| &graph.nodes()[next]);
-            let is_fused = next.is_some_and(|next| ops::is_fusable([&node.op, &next.op].into_iter()));
+            let is_fused = next.is_some_and(|next| {
+                ops::is_fusable([&node.op, &next.op].into_iter()) || ops::can_compute_input(&next.op, &node.op)
+            });
             let allocates = !is_fused && estimate.allocates(graph, node);
             let output_bytes = |id: ValueId| if allocates { estimate.bytes(id) } else { 0 };
             let output_sizes: Vec<_> = node.outputs.iter().map(|&id| (id, output_bytes(id))).collect_small();

@@ -183,7 +183,11 @@ impl<'a> Execution<'a> {
             let ops = step.earlier.iter().map(|(_, layer)| layer.op).chain([step.last.op, &reader.op]);
             let is_only_reader = reader.input(0) == Some(output) && self.reads.remaining(output) == 1;
             let continues_chain = nodes.len() > after_chain;
-            let continues_block = is_only_reader && ops::is_fusable(ops) && step.last.is_deferrable();
+            // A convolution gains more from the block that it starts than from computing its own input.
+            let after_reader = nodes.get(1).map(|&index| &self.graph.nodes()[index].op);
+            let starts_block = after_reader.is_some_and(|op| ops::is_fusable([&reader.op, op].into_iter()));
+            let is_fusable = ops::is_fusable(ops) || ops::can_compute_input(&reader.op, step.last.op) && !starts_block;
+            let continues_block = is_only_reader && is_fusable && step.last.is_deferrable();
             if !continues_chain && !continues_block {
                 break;
             }

@@ -3,9 +3,12 @@
 
 use super::call::OpCall;
 use super::elementwise::with_arithmetic;
+use super::gemm::{Lhs, RowReader};
 use super::unary::apply;
 use crate::collections::CollectSmall;
+use crate::cpu::context::OpContext;
 use crate::cpu::loops::{BlockReader, GRAIN, StridedRun, order_of_least_broadcast};
+use crate::cpu::memory::PooledBuffer;
 use crate::cpu::value::CpuValue;
 use crate::error::{Result, bail, error};
 use crate::graph::{Binary, Op, Unary};
@@ -33,35 +36,66 @@ enum Term {
     Binary(Binary, usize, usize),
 }
 
-/// Computes the output of the last link, which all others lead to.
-pub fn compute_chain(links: &[ChainLink]) -> Result<CpuValue> {
-    let OpCall { cx, shape, .. } = links[links.len() - 1].call;
-    let terms = terms(links, shape)?;
-    let mut inputs = Vec::new();
-    for term in &terms {
-        if let Term::Input(input) = term {
-            inputs.push(input);
+/// The output of a chain's last link, which all others lead to. It is computed when it is asked for.
+pub struct Chain {
+    terms: Vec<Term>,
+    /// The inputs, each with its axes in the order of the output's memory.
+    inputs: Vec<CpuValue>,
+    pub layout: Layout,
+}
+
+impl Chain {
+    pub fn new(links: &[ChainLink]) -> Result<Self> {
+        let shape = links[links.len() - 1].call.shape;
+        let terms = terms(links, shape)?;
+        let mut inputs = Vec::new();
+        for term in &terms {
+            if let Term::Input(input) = term {
+                inputs.push(input.clone());
+            }
         }
+        let order = order_of_least_broadcast(&inputs.iter().map(|input| &input.layout).collect_small::<Vec<_>>());
+        for input in &mut inputs {
+            input.layout = Layout::coalesce(&[&input.layout.permute(&order)]).swap_remove(0);
+        }
+        Ok(Self { terms, inputs, layout: Layout::dense_in(shape, &order) })
     }
-    let order = order_of_least_broadcast(&inputs.iter().map(|input| &input.layout).collect_small::<Vec<_>>());
-    let layouts: Vec<_> = inputs.iter().map(|input| Layout::coalesce(&[&input.layout.permute(&order)])).collect_small();
-    let mut out = cx.allocate::<f32>(shape)?;
-    let block_len = BLOCK.min(out.len());
-    cx.parallel_for(out.chunks_mut(GRAIN).enumerate(), &|jobs| {
-        let mut scratch = cx.allocate::<f32>(&[terms.len() - 1, block_len])?;
+
+    pub fn compute(&self, cx: OpContext) -> Result<CpuValue> {
+        let mut out = cx.allocate::<f32>(&self.layout.shape)?;
+        cx.parallel_for(out.chunks_mut(GRAIN).enumerate(), &|jobs| {
+            let mut scratch = self.scratch(cx)?;
+            for (job, out) in jobs {
+                self.fill(job * GRAIN, &mut scratch, out)?;
+            }
+            Ok(())
+        })?;
+        Ok(CpuValue::new(out, self.layout.clone()))
+    }
+
+    fn scratch(&self, cx: OpContext) -> Result<PooledBuffer<f32>> {
+        cx.allocate(&[self.terms.len() - 1, BLOCK.min(self.layout.len())])
+    }
+
+    /// Computes the elements from `first` on, in the order of the output's memory.
+    fn fill(&self, first: usize, scratch: &mut [f32], out: &mut [f32]) -> Result<()> {
         let mut readers = Vec::new();
-        for (job, out) in jobs {
-            readers.clear();
-            for (input, layout) in inputs.iter().zip(&layouts) {
-                readers.push(BlockReader::new(input.buffer()?, &layout[0], job * GRAIN));
-            }
-            for block in out.chunks_mut(BLOCK) {
-                compute_block(&terms, &mut readers, &mut scratch, block);
-            }
+        for input in &self.inputs {
+            readers.push(BlockReader::new(input.buffer()?, &input.layout, first));
+        }
+        for block in out.chunks_mut(BLOCK) {
+            compute_block(&self.terms, &mut readers, scratch, block);
         }
         Ok(())
-    })?;
-    Ok(CpuValue::new(out, Layout::dense_in(shape, &order)))
+    }
+}
+
+/// The output's memory as one matrix, with rows of any one length.
+impl Lhs<f32> for Chain {
+    fn row_reader<'a>(&'a self, cx: OpContext<'a>) -> Result<RowReader<'a, f32>> {
+        let mut scratch = self.scratch(cx)?;
+        Ok(Box::new(move |_, rows, out| self.fill(rows.start * (out.len() / rows.len()), &mut scratch, out)))
+    }
 }
 
 /// A link whose result is smaller than `shape` is computed here, on its own, so that a broadcast does not repeat its

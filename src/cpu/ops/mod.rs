@@ -35,8 +35,8 @@ mod unary_f64;
 mod weight_cache;
 
 pub use call::OpCall;
-pub use chain::{ChainLink, MAX_CHAIN_LENGTH, compute_chain};
-pub use conv::{ConvLayer, compute_fused, is_fusable};
+pub use chain::{Chain, ChainLink, MAX_CHAIN_LENGTH};
+pub use conv::{ConvLayer, can_compute_input, compute_fused, conv_of_chain, conv_of_concat, is_fusable};
 pub use cost::cost;
 pub use encoded::as_bits;
 pub use weight_cache::WeightCache;

@@ -1,4 +1,4 @@
-//! Depthwise convolutions with the layers around them, which the CPU computes as one block.
+//! Convolutions with the layers around them, which the CPU computes as one block.
 
 use vkserve::testing::graph::{Binary, Op, Padding, Unary, ValueId};
 
@@ -11,6 +11,7 @@ pub fn add(table: &mut Table) {
     by_lines(table);
     by_bands(table);
     kept_apart(table);
+    lazy_inputs(table);
     for case in &mut table.0[first..] {
         case.cpu_only();
     }
@@ -77,6 +78,33 @@ fn by_bands(table: &mut Table) {
             let filtered = g.conv(x, [12, 1, 3], 1, PLAIN);
             g.conv(filtered, [7, 12, 1], 1, RELU6.with_residual(residual))
         });
+    }
+}
+
+/// A pointwise layer computes these inputs a band at a time, and a 3×3 layer computes them first.
+fn lazy_inputs(table: &mut Table) {
+    for size in [1, 3] {
+        for view in VIEWS {
+            table.add(format!("{size}x{size} layer of a concatenation with a view, {view:?}"), move |g| {
+                let x = g.input(&[2, 3, 9, 11]);
+                let viewed = g.viewed(view, &[2, 6, 9, 11]);
+                let empty = g.input(&[2, 0, 9, 11]);
+                let wide = g.conv(x, [20, 3, 1], 1, PLAIN);
+                let half = g.slice(wide, 1, [10, 20, 1]);
+                let all = g.op(Op::Concat { axis: 1 }, &[half, viewed, empty, wide, x]);
+                g.conv(all, [3, 39, size], 1, RELU6.with_residual(x))
+            });
+        }
+        for is_channels_last in [true, false] {
+            table.add(format!("{size}x{size} layer of a gated image, channels last {is_channels_last}"), move |g| {
+                let x = g.varying([&[2, 12, 1, 1], &[2, 12, 9, 11]]);
+                let gate = g.input(&[2, 12, 1, 1]);
+                let x = if is_channels_last { g.conv(x, [12, 12, 1], 1, PLAIN) } else { x };
+                let gate = g.unary(Unary::Sigmoid, gate);
+                let gated = g.binary(Binary::Mul, x, gate);
+                g.conv(gated, [7, 12, size], 1, RELU6)
+            });
+        }
     }
 }
 

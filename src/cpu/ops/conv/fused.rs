@@ -47,11 +47,7 @@ pub fn is_fusable<'a>(ops: impl Iterator<Item = &'a Op>) -> bool {
 pub fn compute_fused(layers: &[ConvLayer]) -> Result<CpuValue> {
     for cut in 1..layers.len() {
         if !should_fuse(&layers[cut - 1], &layers[cut])? {
-            let mut inputs = layers[cut].call.inputs.to_vec();
-            let mut rest = layers[cut..].to_vec();
-            inputs[0] = Some(compute_fused(&layers[..cut])?);
-            rest[0].call.inputs = &inputs;
-            return compute_fused(&rest);
+            return compute_from(compute_fused(&layers[..cut])?, &layers[cut..]);
         }
     }
     match layers {
@@ -66,6 +62,15 @@ pub fn compute_fused(layers: &[ConvLayer]) -> Result<CpuValue> {
             })
         }),
     }
+}
+
+/// Computes a block whose first layer has a placeholder for `input`.
+pub fn compute_from(input: CpuValue, layers: &[ConvLayer]) -> Result<CpuValue> {
+    let mut inputs = layers[0].call.inputs.to_vec();
+    let mut layers = layers.to_vec();
+    inputs[0] = Some(input);
+    layers[0].call.inputs = &inputs;
+    compute_fused(&layers)
 }
 
 fn compute_from_depthwise(
@@ -83,8 +88,7 @@ fn compute_from_depthwise(
 fn should_fuse(layer: &ConvLayer, reader: &ConvLayer) -> Result<bool> {
     let cx = layer.call.cx;
     if layer.is_depthwise() {
-        // Threads that split a band by its columns would each compute the whole band of the input.
-        return Ok(reader.is_pointwise() && reader.gemm_shape()?.partition(cx).span.is_none());
+        return reader.takes_lazy_input();
     }
     let &[images, channels, height, width] = &layer.layout.shape[..] else { return Ok(false) };
     let is_cheap = layer.call.weight_cache.is_constant(1) && layer.call.input(1)?.len() <= MAX_FUSED_WEIGHTS;

@@ -45,6 +45,12 @@ impl<'a> ConvLayer<'a> {
         self.window_axes.iter().all(|along| (along.kernel, along.stride, along.before, along.after) == (1, 1, 0, 0))
     }
 
+    /// Returns true if the layer should compute its input a band of pixels at a time. Threads that split a band by its
+    /// columns would each compute the whole band.
+    pub fn takes_lazy_input(&self) -> Result<bool> {
+        Ok(self.is_pointwise() && self.gemm_shape()?.partition(self.call.cx).span.is_none())
+    }
+
     /// Returns the shape of the GEMM, in which M counts output pixels, K taps times channels, and N filters.
     pub fn gemm_shape(&self) -> Result<GemmShape> {
         let filters = self.layout.shape[1];
