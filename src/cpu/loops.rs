@@ -2,6 +2,7 @@
 
 use super::context::OpContext;
 use super::number::Scalar;
+use super::simd::prefetch;
 use super::value::CpuValue;
 use crate::error::Result;
 use crate::tensor::Layout;
@@ -139,6 +140,11 @@ impl<'a> BlockReader<'a> {
         if scratch.len() <= self.cursor.left_in_row() {
             let [run] = self.cursor.runs;
             self.cursor.advance(scratch.len());
+            if run.stride == 1 {
+                // The processor's own prefetching does not keep up with blocks of several inputs in turn.
+                let next = self.cursor.runs[0].tail(self.buffer);
+                prefetch(&next[..scratch.len().min(next.len())]);
+            }
             return (self.buffer, run);
         }
         let mut rest = &mut *scratch;

@@ -3,6 +3,8 @@
 use rten_simd::ops::BitOps;
 use rten_simd::{Isa, Simd, SimdOp};
 
+use super::memory::CACHE_LINE;
+
 /// Compiles `body` for each instruction set and runs the widest that this processor has, so that plain loops are
 /// auto-vectorised for it. Only inlined code benefits, so mark the closure `#[inline(always)]`.
 pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
@@ -25,6 +27,24 @@ pub fn vectorized<R>(body: impl FnOnce() -> R) -> R {
 #[inline(always)]
 pub fn vector_starts(len: usize, lanes: usize) -> impl Iterator<Item = usize> {
     (0..len.div_ceil(lanes)).map(move |vector| (vector * lanes).min(len - lanes))
+}
+
+#[inline(always)]
+pub fn load_vectors<I: Isa, const N: usize>(isa: I, values: &[f32]) -> [I::F32; N] {
+    let ops = isa.f32();
+    let mut vectors = [ops.zero(); N];
+    for (index, vector) in vectors.iter_mut().enumerate() {
+        *vector = ops.load(&values[index * ops.len()..]);
+    }
+    vectors
+}
+
+#[inline(always)]
+pub fn store_vectors<I: Isa, const N: usize>(isa: I, vectors: [I::F32; N], out: &mut [f32]) {
+    let ops = isa.f32();
+    for (index, &vector) in vectors.iter().enumerate() {
+        ops.store(vector, &mut out[index * ops.len()..]);
+    }
 }
 
 /// Loads a slice that is no longer than a vector, with `filler` in the remaining lanes.
@@ -51,4 +71,22 @@ pub fn store_partial<I: Isa>(isa: I, vector: I::F32, out: &mut [f32]) {
             at += piece;
         }
     }
+}
+
+/// Asks for `values` to be brought into the cache.
+pub fn prefetch(values: &[f32]) {
+    struct Prefetch<'a>(&'a [f32]);
+
+    impl SimdOp for Prefetch<'_> {
+        type Output = ();
+
+        #[inline(always)]
+        fn eval<I: Isa>(self, isa: I) {
+            for line in self.0.chunks(CACHE_LINE / size_of::<f32>()) {
+                isa.f32().prefetch(line.as_ptr());
+            }
+        }
+    }
+
+    Prefetch(values).dispatch();
 }

@@ -9,7 +9,7 @@ use rten_simd::ops::{BitOps, FloatOps, IntOps, NumOps};
 use rten_simd::{Isa, Simd, SimdOp};
 
 use super::epilogue::clamped;
-use crate::cpu::simd::store_partial;
+use crate::cpu::simd::{load_vectors, store_partial, store_vectors};
 
 /// The vectors that advance in step.
 pub const INTERLEAVED: usize = 4;
@@ -88,20 +88,6 @@ impl SimdOp for ActivationKernel<'_> {
             let [y] = self.activation.of(isa, [ops.load_pad(part).0]);
             if part.len() == ops.len() { ops.store(y, part) } else { store_partial(isa, y, part) }
         }
-    }
-}
-
-#[inline(always)]
-pub fn load_vectors<I: Isa, const N: usize>(isa: I, values: &[f32]) -> [I::F32; N] {
-    let ops = isa.f32();
-    each!(ops, i => ops.load(&values[i * ops.len()..]))
-}
-
-#[inline(always)]
-pub fn store_vectors<I: Isa, const N: usize>(isa: I, vectors: [I::F32; N], out: &mut [f32]) {
-    let ops = isa.f32();
-    for (index, &vector) in vectors.iter().enumerate() {
-        ops.store(vector, &mut out[index * ops.len()..]);
     }
 }
 

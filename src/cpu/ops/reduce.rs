@@ -4,6 +4,8 @@ use super::axis_rows::{AxisRows, partition_axes};
 use super::call::OpCall;
 use crate::collections::CollectSmall;
 use crate::cpu::context::OpContext;
+use crate::cpu::loops::GRAIN;
+use crate::cpu::memory::try_filled;
 use crate::cpu::number::{Number, with_number};
 use crate::cpu::simd::vectorized;
 use crate::cpu::value::CpuValue;
@@ -15,6 +17,8 @@ use crate::tensor::{DType, Layout};
 const ACCUMULATORS: usize = 16;
 /// This many neighbouring outputs are reduced together when the reduced axes are not innermost.
 const COLUMNS: usize = 256;
+/// A job of [`sum_columns`] has at least this many rows, so that the partial sums are few.
+const MIN_BLOCK_ROWS: usize = 16;
 
 pub fn reduce(call: &OpCall, kind: Reduction) -> Result<CpuValue> {
     let cx = call.cx;
@@ -22,6 +26,11 @@ pub fn reduce(call: &OpCall, kind: Reduction) -> Result<CpuValue> {
     let input = ReductionLayout::new(cx, x, &reduced_axes(x.rank(), call.parameter(1)?.as_ref())?)?;
     let count = if kind == Reduction::Mean { input.len } else { 1 };
     let reduced = match (kind, x.dtype) {
+        (Reduction::Sum | Reduction::Mean, DType::F32)
+            if input.inner >= ACCUMULATORS && input.len >= MIN_BLOCK_ROWS =>
+        {
+            sum_columns(cx, &input, count as f64)
+        }
         (Reduction::Sum | Reduction::Mean, DType::F32) => {
             input.fold(cx, 0.0, |x: f32| f64::from(x), |a, b| a + b, |sum| (sum / count as f64) as f32)
         }
@@ -36,6 +45,53 @@ pub fn reduce(call: &OpCall, kind: Reduction) -> Result<CpuValue> {
         }),
     };
     reduced?.reshape(cx, call.shape)
+}
+
+/// Sums long columns of `F32`, as a global pool does, and divides by `count`. The threads share the rows: there may be
+/// few columns, and each thread then reads the pixels that it wrote.
+fn sum_columns(cx: OpContext, input: &ReductionLayout, count: f64) -> Result<CpuValue> {
+    let &ReductionLayout { len, inner, .. } = input;
+    let data = input.value.span::<f32>()?;
+    let block_rows = MIN_BLOCK_ROWS.max(2 * GRAIN / inner).next_multiple_of(4);
+    let blocks = len.div_ceil(block_rows);
+    let mut partials = cx.allocate::<f64>(&[input.out.len(), blocks])?;
+    let inputs = data.chunks(len * inner).flat_map(|matrix| matrix.chunks(block_rows * inner));
+    cx.parallel_for(inputs.zip(partials.chunks_mut(inner)), &|jobs| {
+        jobs.for_each(|(block, sums)| sum_rows(block, sums));
+        Ok(())
+    })?;
+    cx.build(input.out.clone(), inner, blocks, &|first, out: &mut [f32]| {
+        for (matrix, out) in (first..).zip(out.chunks_exact_mut(inner)) {
+            let mut totals = try_filled(inner, 0.0)?;
+            for sums in partials[matrix * blocks * inner..].chunks_exact(inner).take(blocks) {
+                totals.iter_mut().zip(sums).for_each(|(total, sum)| *total += sum);
+            }
+            out.iter_mut().zip(totals).for_each(|(out, total)| *out = (total / count) as f32);
+        }
+        Ok(())
+    })
+}
+
+/// Takes four rows at a time, so that the sums are loaded and stored less often.
+fn sum_rows(block: &[f32], sums: &mut [f64]) {
+    let len = sums.len();
+    sums.fill(0.0);
+    vectorized(
+        #[inline(always)]
+        || {
+            let mut groups = block.chunks_exact(4 * len);
+            for rows in &mut groups {
+                let [a, b, c, d] =
+                    [&rows[..len], &rows[len..][..len], &rows[2 * len..][..len], &rows[3 * len..][..len]];
+                for at in 0..len {
+                    sums[at] += (f64::from(a[at]) + f64::from(b[at])) + (f64::from(c[at]) + f64::from(d[at]));
+                }
+            }
+            for row in groups.remainder().chunks_exact(len) {
+                sums.iter_mut().zip(row).for_each(|(sum, &x)| *sum += f64::from(x));
+            }
+        },
+    );
 }
 
 fn extreme<T: Number>(cx: OpContext, input: &ReductionLayout, kind: Reduction) -> Result<CpuValue> {
@@ -126,16 +182,8 @@ impl ReductionLayout {
                 let column = at % inner;
                 let width = COLUMNS.min(out.len()).min(inner - column);
                 let totals = &mut [start; COLUMNS][..width];
-                let mut add_rows = || {
-                    for row in 0..len {
-                        add(totals, &data[(block * len + row) * inner + column..]);
-                    }
-                };
-                // Global pools are worth a copy of the loop for each instruction set.
-                if const { matches!(T::DTYPE, DType::F32) } {
-                    vectorized(add_rows)
-                } else {
-                    add_rows()
+                for row in 0..len {
+                    add(totals, &data[(block * len + row) * inner + column..]);
                 }
                 let (finished, rest) = out.split_at_mut(width);
                 for index in 0..width {

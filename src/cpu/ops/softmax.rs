@@ -3,10 +3,10 @@
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, Simd, SimdOp};
 
-use super::activation::{INTERLEAVED, exp_from, load_vectors, store_vectors};
+use super::activation::{INTERLEAVED, exp_from};
 use super::axis_rows::AxisRows;
 use super::call::OpCall;
-use crate::cpu::simd::{load_partial, store_partial};
+use crate::cpu::simd::{load_partial, load_vectors, store_partial, store_vectors};
 use crate::cpu::value::CpuValue;
 use crate::error::Result;
 

@@ -177,8 +177,9 @@ fn grouped(table: &mut Table) {
     }
     layer(&[1, 48, 15, 14], &[48, 1, 3, 3]).strides(&[2, 2]).pad(1).add(table, "depthwise strided");
     layer(&[1, 24, 9, 11], &[24, 1, 5, 5]).strides(&[2, 1]).padding(SameUpper).add(table, "depthwise");
-    layer(&[2, 19, 6, 33], &[19, 1, 3, 5]).strides(&[1, 2]).pad(2).add(table, "depthwise strided");
-    layer(&[1, 16, 3, 9], &[16, 1, 3, 3]).padding(pads(&[(4, 0), (9, 4)])).add(table, "depthwise, mostly padding");
+    layer(&[2, 35, 6, 33], &[35, 1, 3, 5]).strides(&[1, 2]).pad(2).add(table, "depthwise strided");
+    layer(&[1, 40, 5, 16], &[40, 1, 5, 5]).dilations(&[2, 1]).pad(2).add(table, "depthwise with dilated rows");
+    layer(&[1, 32, 3, 9], &[32, 1, 3, 3]).padding(pads(&[(4, 0), (9, 4)])).add(table, "depthwise, mostly padding");
     layer(&[1, 16, 4, 5], &[16, 1, 7, 7]).pad(3).add(table, "depthwise");
     layer(&[2, 36, 19, 31], &[36, 1, 7, 7]).pad(3).add(table, "depthwise in several tiles");
     layer(&[1, 8, 37, 35], &[8, 1, 5, 5]).strides(&[2, 2]).pad(2).add(table, "depthwise strided in several tiles");

@@ -34,6 +34,10 @@ fn reductions(table: &mut Table) {
             });
         }
     }
+    table.add("reduce Mean down columns in several blocks of rows", |g| {
+        let x = g.input(&[2, 123, 300]);
+        g.with_lists(reduce(Mean), x, &[&[1]])
+    });
     for size in EDGE_SIZES.into_iter().chain([5000]) {
         table.add(format!("reduce rows of {size}"), move |g| {
             let x = g.random_input(&[5, size], Between(-1.0, 2.0));

@@ -36,6 +36,18 @@ fn by_lines(table: &mut Table) {
         let wide = g.conv(x, [20, 1, 3], 1, RELU6);
         g.conv(wide, [20, 1, 5], 2, RELU6)
     });
+    table.add("block with enough channels to slide along its lines", |g| {
+        let x = g.input(&[2, 1, 77, 73]);
+        let wide = g.conv(x, [36, 1, 1], 1, RELU6);
+        let filtered = g.conv(wide, [36, 1, 3], 2, RELU6);
+        g.conv(filtered, [5, 36, 1], 1, PLAIN)
+    });
+    for view in VIEWS {
+        table.add(format!("depthwise layer that slides along a view, {view:?}"), move |g| {
+            let x = g.viewed(view, &[2, 33, 4, 9]);
+            g.conv(x, [33, 1, 3], 1, RELU6)
+        });
+    }
     let windows = [
         ("dilated", [2, 3], [3, 2], [(3, 1), (0, 2)]),
         ("that skips lines", [4, 2], [1, 1], [(0, 0), (0, 0)]),

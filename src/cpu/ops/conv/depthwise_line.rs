@@ -7,13 +7,14 @@ use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
 use crate::cpu::ops::epilogue::{Epilogue, clamped};
+use crate::cpu::ops::gemm::PackedLayout;
 use crate::cpu::ops::sliding_window::{Tap, WindowedImage};
-use crate::cpu::simd::vector_starts;
+use crate::cpu::simd::{load_vectors, vector_starts};
 
 /// The pixels that are summed in registers at once. With a row of seven weights they fit in 16 registers.
 pub const PIXELS: usize = 7;
-/// The widest vector.
-const MIN_CHANNELS: usize = 16;
+/// The most channels that are summed at once.
+const MIN_CHANNELS: usize = 32;
 
 pub fn is_applicable(image: &WindowedImage<f32>) -> bool {
     let along = image.window_axes[2];
@@ -38,43 +39,57 @@ impl SimdOp for LineKernel<'_> {
 
     #[inline(always)]
     fn eval<I: Isa>(self, isa: I) {
-        let along = self.image.window_axes[2];
-        match (along.kernel, along.stride) {
-            (3, 1) => self.run::<I, 3, 1>(isa),
-            (3, _) => self.run::<I, 3, 2>(isa),
-            (5, 1) => self.run::<I, 5, 1>(isa),
-            (5, _) => self.run::<I, 5, 2>(isa),
-            _ => self.run::<I, 7, 1>(isa),
+        // A second vector of channels shares the bounds checks, where there are 32 registers to hold it.
+        if const { PackedLayout::vectors_for::<I>() == 4 } {
+            self.choose::<I, 2>(isa)
+        } else {
+            self.choose::<I, 1>(isa)
         }
     }
 }
 
 impl LineKernel<'_> {
     #[inline(always)]
-    fn run<I: Isa, const WIDTH: usize, const STRIDE: usize>(self, isa: I) {
+    fn choose<I: Isa, const VECTORS: usize>(self, isa: I) {
+        let along = self.image.window_axes[2];
+        match (along.kernel, along.stride) {
+            (3, 1) => self.run::<I, VECTORS, 3, 1>(isa),
+            (3, _) => self.run::<I, VECTORS, 3, 2>(isa),
+            (5, 1) => self.run::<I, VECTORS, 5, 1>(isa),
+            (5, _) => self.run::<I, VECTORS, 5, 2>(isa),
+            _ => self.run::<I, VECTORS, 7, 1>(isa),
+        }
+    }
+
+    #[inline(always)]
+    fn run<I: Isa, const VECTORS: usize, const WIDTH: usize, const STRIDE: usize>(self, isa: I) {
         let ops = isa.f32();
+        let len = VECTORS * ops.len();
         let along = self.image.window_axes[2];
         let channels = self.image.channels;
         let step = self.image.pixel_stride();
         let line_len = (along.input - 1) * step + channels;
         for (column, out) in self.columns.step_by(PIXELS).zip(self.out.chunks_mut(PIXELS * channels)) {
             // Left of the image this wraps around, so that the bounds check finds the padding on both sides.
-            let first = (column * STRIDE).wrapping_add_signed(-along.before).wrapping_mul(step);
-            for channel in vector_starts(channels, ops.len()) {
-                let mut sums = [ops.load(&self.epilogue.bias[channel..]); PIXELS];
+            let left = (column * STRIDE).wrapping_add_signed(-along.before).wrapping_mul(step);
+            for channel in vector_starts(channels, len) {
+                let mut sums = [load_vectors::<I, VECTORS>(isa, &self.epilogue.bias[channel..][..len]); PIXELS];
                 for line in self.lines {
-                    let mut weights = [ops.zero(); WIDTH];
+                    let mut weights = [[ops.zero(); VECTORS]; WIDTH];
                     for (tap, weight) in weights.iter_mut().enumerate() {
                         let start = (line.index * WIDTH + tap) * channels + channel;
-                        *weight = ops.load(&self.filters[start..start + ops.len()]);
+                        *weight = load_vectors(isa, &self.filters[start..start + len]);
                     }
                     let inputs = &self.data[line.start..][..line_len];
-                    add_line::<I, WIDTH, STRIDE>(isa, &mut sums, weights, inputs, first.wrapping_add(channel), step);
+                    let first = left.wrapping_add(channel);
+                    add_line::<I, VECTORS, WIDTH, STRIDE>(isa, &mut sums, weights, inputs, first, step);
                 }
-                for (pixel, &sum) in sums.iter().enumerate() {
+                for (pixel, sums) in sums.iter().enumerate() {
                     let start = pixel * channels + channel;
-                    if let Some(out) = out.get_mut(start..start + ops.len()) {
-                        ops.store(clamped(isa, sum, self.epilogue.bounds), out);
+                    if let Some(out) = out.get_mut(start..start + len) {
+                        for (vector, &sum) in sums.iter().enumerate() {
+                            ops.store(clamped(isa, sum, self.epilogue.bounds), &mut out[vector * ops.len()..]);
+                        }
                     }
                 }
             }
@@ -85,10 +100,10 @@ impl LineKernel<'_> {
 /// Adds one row of each pixel's window. The first window starts at `first`, which like any later position may lie outside
 /// `inputs`.
 #[inline(always)]
-fn add_line<I: Isa, const WIDTH: usize, const STRIDE: usize>(
+fn add_line<I: Isa, const VECTORS: usize, const WIDTH: usize, const STRIDE: usize>(
     isa: I,
-    sums: &mut [I::F32; PIXELS],
-    weights: [I::F32; WIDTH],
+    sums: &mut [[I::F32; VECTORS]; PIXELS],
+    weights: [[I::F32; VECTORS]; WIDTH],
     inputs: &[f32],
     first: usize,
     step: usize,
@@ -99,12 +114,14 @@ fn add_line<I: Isa, const WIDTH: usize, const STRIDE: usize>(
         ($($input:literal)+) => {$(
             let at = first.wrapping_add(step.wrapping_mul($input));
             if const { $input < (PIXELS - 1) * STRIDE + WIDTH }
-                && let Some(x) = inputs.get(at..).and_then(|rest| rest.get(..ops.len()))
+                && let Some(x) = inputs.get(at..).and_then(|rest| rest.get(..VECTORS * ops.len()))
             {
-                let x = ops.load(x);
-                for (pixel, sum) in sums.iter_mut().enumerate() {
-                    if let Some(&weight) = weights.get(usize::wrapping_sub($input, pixel * STRIDE)) {
-                        *sum = ops.mul_add(x, weight, *sum);
+                let x = load_vectors::<I, VECTORS>(isa, x);
+                for (pixel, sums) in sums.iter_mut().enumerate() {
+                    if let Some(weight) = weights.get(usize::wrapping_sub($input, pixel * STRIDE)) {
+                        for vector in 0..VECTORS {
+                            sums[vector] = ops.mul_add(x[vector], weight[vector], sums[vector]);
+                        }
                     }
                 }
             }

@@ -24,6 +24,6 @@ pub use cached::CachedMultiplier;
 pub use driver::{GemmShape, LazyGemm};
 pub use lhs::{BandReader, Lhs, RowReader, infallible_reader};
 pub use microkernel::TILE_ROWS;
-pub use packing::pieces;
+pub use packing::{PackedLayout, pieces};
 pub use partition::{MAX_BAND_ROWS, band_rows};
 pub use rhs::Rhs;
