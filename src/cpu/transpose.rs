@@ -49,7 +49,6 @@ fn transpose_blocks<T: Copy>(source: &[T], stride: usize, [rows, columns]: [usiz
 }
 
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "the compiler recognises the interleaving in this form")]
 fn interleave<T: Copy, const COLUMNS: usize>(source: &[T], stride: usize, out: &mut [[T; COLUMNS]]) {
     let rows = out.len();
     let mut columns = [&source[..rows]; COLUMNS];

@@ -83,6 +83,30 @@ fn the_values_inside_an_elementwise_chain_take_no_memory() {
 }
 
 #[test]
+fn a_gated_or_concatenated_input_of_a_pointwise_layer_takes_no_memory() {
+    fn image(g: &mut Builder) -> ValueId {
+        let x = g.input(&[1, 64, 64, 32]);
+        g.transpose(x, &[0, 3, 1, 2])
+    }
+    let gated = build(|g| {
+        let [x, gate] = [image(g), g.input(&[32, 1, 1])];
+        let gated = g.binary(Binary::Mul, x, gate);
+        g.conv(gated, [4, 32, 1], 1, PLAIN)
+    });
+    let concatenated = build(|g| {
+        let parts = [image(g), image(g)];
+        let both = g.op(Op::Concat { axis: 1 }, &parts);
+        g.conv(both, [4, 64, 1], 1, PLAIN)
+    });
+    for (graph, rounds) in [gated, concatenated] {
+        let mut runner = load(&graph, &Arc::default(), Precision::F32).unwrap();
+        runner.run(rounds[0].clone()).unwrap();
+        let one_image = 64 * 64 * 32 * 4;
+        assert!((1..one_image / 2).contains(&runner.status().working_bytes));
+    }
+}
+
+#[test]
 fn working_memory_levels_off_and_a_small_request_gives_it_back() {
     let (graph, rounds) = build(two_layers);
     let mut runner = load(&graph, &Arc::default(), Precision::F32).unwrap();

@@ -3,7 +3,7 @@
 //! Each function takes several vectors and advances them in step. One vector is a chain of about twenty dependent
 //! instructions, which leaves most of a core idle.
 
-use std::f32::consts::LOG2_E;
+use std::f32::consts::{LN_2, LOG2_E};
 
 use rten_simd::ops::{BitOps, FloatOps, IntOps, NumOps};
 use rten_simd::{Isa, Simd, SimdOp};
@@ -14,9 +14,9 @@ use crate::cpu::simd::{load_vectors, store_partial, store_vectors};
 /// The vectors that advance in step.
 pub const INTERLEAVED: usize = 4;
 
-/// A minimax fit of 2^x on [-0.5, 0.5], highest power first, with a relative error of 1e-7.
-const EXP2: [f32; 6] = [0.001_326_473_9, 0.009_671_517, 0.055_507_336, 0.240_222_42, 0.693_147, 1.0];
-/// A minimax fit of log2 Φ(-x) for x ≥ 0, where Φ is the normal distribution function. It adds 2e-7 to GELU's error.
+/// A minimax fit of 2^x on [-0.5, 0.5], highest power first, with a relative error of 2e-7.
+const EXP2: [f32; 6] = [0.001_326_473_9, 0.009_671_517, 0.055_507_336, 0.240_222_42, LN_2, 1.0];
+/// A minimax fit of log2 Φ(-x) for x ≥ 0, where Φ is the normal CDF. It adds 2e-7 to GELU's error.
 const LOG2_TAIL: [f32; 7] =
     [2.386_143_6e-5, -0.000_689_339_77, 0.007_823_499, -0.053_027_656, -0.459_041_54, -1.151_121_9, -1.0];
 /// Here [`LOG2_TAIL`] reaches -127, so that the tail is exactly zero.

@@ -97,8 +97,7 @@ impl LineKernel<'_> {
     }
 }
 
-/// Adds one row of each pixel's window. The first window starts at `first`, which like any later position may lie outside
-/// `inputs`.
+/// Adds one row of each pixel's window. The windows start at `first`, and may reach outside `inputs` on either side.
 #[inline(always)]
 fn add_line<I: Isa, const VECTORS: usize, const WIDTH: usize, const STRIDE: usize>(
     isa: I,

@@ -1,5 +1,4 @@
-//! 3×3 convolutions by Winograd's algorithm: F(4×4, 3×3) takes a quarter of the multiplications, and F(2×2, 3×3) four
-//! ninths.
+//! 3×3 convolutions by Winograd's algorithm: F(4×4, 3×3) takes 1/4 of the multiplications, and F(2×2, 3×3) 4/9.
 //!
 //! A tile's inputs and the filters are each transformed into 6×6 or 4×4 points. Each point is one GEMM over the
 //! channels, and the results are transformed into the tile's pixels. Tiles are numbered through the whole batch.
@@ -212,7 +211,7 @@ impl Winograd<'_> {
         Ok(points.view(Layout { shape, strides: vec![channels, tile_len, 1], offset: 0 }))
     }
 
-    /// Fills those of `tiles` that lie in one `row`. `points` is `[tiles, points, filters]`, and `out` is the whole row.
+    /// Fills those of `tiles` that lie in one `row`. `points` is `[tiles, points, filters]`, and `out` is that row.
     fn transform_outputs(&self, row: usize, tiles: &Range<usize>, points: &[f32], out: &mut [f32]) {
         let &Self { side, line_len, .. } = self;
         let filters = self.epilogue.bias.len();
