@@ -1,7 +1,8 @@
 //! Times the planning that a new input shape needs before it can run on a GPU: `cargo bench --bench planning`. It needs
 //! no device.
 //!
-//! The benchmark plans the demo's models, and those of `FIXTURES` that are in `VKSERVE_FIXTURES` or else in `target/seeded`.
+//! The benchmark plans the demo's models, and those of `FIXTURES` that are in `VKSERVE_FIXTURES` or else in
+//! `target/seeded`.
 
 use std::path::{Path, PathBuf};
 
@@ -23,6 +24,7 @@ const CONFIG: PlanConfig = PlanConfig {
     narrowing: Narrowing::Everywhere,
     vector_width: 8,
     mma_weights: true,
+    prefers_wgmma: false,
     max_fused_norm_outputs: 660_000,
     max_head_dim: 128,
     max_f32_head_dim: 128,

@@ -5,6 +5,7 @@ optimise after specialisation, when far more is known.
 """
 
 import argparse
+import re
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,8 @@ from pathlib import Path
 SOURCES = Path(__file__).resolve().parent
 COMPILED = SOURCES / "spirv"
 TARGET = ["--target-env", "vulkan1.2"]
+# A build for counters reads past the L1 cache. That makes the tiled kernels several times as slow, so they have none.
+WITHOUT_COUNTERS = re.compile(r"(matmul|flash_attention)_(mma|coopmat|portable)|empty")
 
 
 def compile_kernel(source: Path, *options: str) -> bytes:
@@ -28,15 +31,18 @@ def main() -> int:
     parser.add_argument("--check", action="store_true", help="change nothing; fail if a file is stale")
     check: bool = parser.parse_args().check
 
-    wanted = {COMPILED / f"{source.stem}.spv": compile_kernel(source) for source in SOURCES.glob("*.comp")}
+    wanted = {}
     for source in SOURCES.glob("*.comp"):
+        wanted[COMPILED / f"{source.stem}.spv"] = compile_kernel(source)
+        if not WITHOUT_COUNTERS.fullmatch(source.stem):
+            wanted[COMPILED / f"counters/{source.stem}.spv"] = compile_kernel(source, "-DCOUNTERS")
         if "include/tensor_cores_mma.glsl" in source.read_text():
             wanted[COMPILED / f"{source.stem}_emulated.spv"] = compile_kernel(source, "-DEMULATED")
-    present = {path: path.read_bytes() for path in COMPILED.glob("*.spv")}
+    present = {path: path.read_bytes() for path in COMPILED.rglob("*.spv")}
     stale = sorted(path for path in wanted.keys() | present.keys() if wanted.get(path) != present.get(path))
     for path in stale:
         if check:
-            print(f"{path.name} is stale: run python shaders/build.py", file=sys.stderr)
+            print(f"{path.relative_to(COMPILED)} is stale: run python shaders/build.py", file=sys.stderr)
         elif path in wanted:
             path.write_bytes(wanted[path])
         else:

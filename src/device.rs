@@ -6,8 +6,8 @@
 pub enum Precision {
     /// Nothing narrower than 32-bit floats.
     F32,
-    /// Weights and activations in 16 bits, sums in 32. Tensor cores need this. The CPU always computes in f32, and a file
-    /// that already has f16 matmuls keeps its f32 parts.
+    /// Weights and activations in 16 bits, sums in 32. Tensor cores need this. The CPU always computes in f32, and a
+    /// file that already has f16 matmuls keeps its f32 parts.
     F16,
 }
 
@@ -19,6 +19,8 @@ pub enum Tier {
     Portable,
     /// Convolutions, matmuls and attention on tensor cores (cooperative matrix), in f16.
     Matrix,
+    /// The matrix instructions of NVIDIA's H100 and H200, in f32 or f16, with counters in place of barriers.
+    Hopper,
 }
 
 /// The kind of hardware that an [`Adapter`] is.

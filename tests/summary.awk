@@ -1,5 +1,5 @@
 # Reads the output of `cargo test` and pytest, lists the ignored tests by reason, and prints the totals.
-# The exit status is 1 if a test was ignored for any reason but being left to the full run.
+# The exit status is 1 if a test was ignored for any reason but being left to the full run, or needing a Hopper card.
 
 function note(test, reason) {
     if (!(reason in count)) reasons[++reason_count] = reason
@@ -41,5 +41,5 @@ END {
     printf "%d passed, %d failed, %d ignored.\n", passed, failed, ignored
     for (i = 1; i <= reason_count; i++) printf "%6d %s\n", count[reasons[i]], reasons[i]
     if (ignored > explained) printf "%6d with a reason that this output format does not show\n", ignored - explained
-    exit ignored > count["left to tests/run --full"]
+    exit ignored > count["left to tests/run --full"] + count["needs an H100 or H200"]
 }

@@ -194,8 +194,8 @@ expose_manifests() {
     done
 }
 
-# use_peer NAME: puts on PATH the programs that tests/serving or benches/serving.py run beside the server. NAME is
-# chromium, haproxy, kubernetes, perf_analyzer, prometheus or triton.
+# use_peer NAME: puts on PATH the programs that tests or benchmarks run beside vkserve. NAME is chromium, haproxy,
+# kubernetes, perf_analyzer, prometheus, ptxas or triton.
 use_peer() {
     once "$1" "$(declare -f "create_$1" expose)" "create_$1" &&
         export PATH=$tools/$1/exposed:$PATH
@@ -230,6 +230,11 @@ create_perf_analyzer() {
 
 create_prometheus() {
     unpack_debian prometheus "$1" && expose "$1" /usr/bin/prometheus && expose "$1" /usr/bin/promtool
+}
+
+create_ptxas() {
+    create_python_with --no-deps nvidia-cuda-nvcc==13.0.88 "$1/root" &&
+        mkdir "$1/exposed" && ln -s "$1"/root/lib/python*/site-packages/nvidia/cu13/bin/ptxas "$1/exposed"
 }
 
 # Triton 2.51 with its Python back end, which is the only one in a package. That links Python as a shared library,

@@ -42,6 +42,11 @@ ARCHITECTURE_TITLES = {
 }
 
 
+def large_batch(name: str) -> int:
+    """Networks with large inputs get a smaller batch."""
+    return 8 if name in ("whisper", "wav2vec2", "segformer", "detector", "unet") else 32
+
+
 def build_module(name: str) -> Any:
     """Builds a PyTorch module. Given the same seed, it has the same weights in any process."""
     import exported
@@ -79,7 +84,7 @@ def from_architecture(name: str) -> Fixture:
 
     build, inputs, exporter = ARCHITECTURES[name]
     write = partial(exported.export, build, inputs(2), ["batch"], "y", exporter)
-    return Fixture(name, write, lambda: {"batch1": inputs(1)})
+    return Fixture(name, write, lambda: {f"batch{batch}": inputs(batch) for batch in (1, large_batch(name))})
 
 
 def from_ncnn(name: str) -> Fixture:

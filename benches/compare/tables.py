@@ -8,7 +8,7 @@ from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
-from models import ARCHITECTURE_TITLES, CLASSIFIERS, ENCODERS, NCNN_INPUTS, OTHER_LENGTHS
+from models import ARCHITECTURE_TITLES, CLASSIFIERS, ENCODERS, NCNN_INPUTS, OTHER_LENGTHS, large_batch
 from peers import ncnn_vulkan, onnx_runtime, pytorch
 from performance_page import highlight_loss
 from timing import Case, Peer, Result, time_together, wait_until_ready
@@ -30,7 +30,9 @@ TITLES = {
 }
 PYTORCH_MODELS = ["resnet50", "bert", "minilm", "vit"]
 ALL_ARCHITECTURES = [*PYTORCH_MODELS, *ARCHITECTURE_TITLES]
-# The threads on which PyTorch converts and copies, in the table of architectures.
+SINGLE_REQUESTS = dict.fromkeys(ALL_ARCHITECTURES, 1)
+LARGE_BATCHES = {model: large_batch(model) for model in ALL_ARCHITECTURES}
+# The threads on which PyTorch converts and copies, in the tables of architectures.
 PEER_HOST_THREADS = 4
 NCNN_MODELS = [name for name in TITLES if name in NCNN_INPUTS]
 WEBGPU_MODELS = ["resnet50", "bert"]
@@ -93,20 +95,31 @@ def against_pytorch(harness: Harness) -> Rows:
         yield ["Geometric mean", str(batch), "", "", "", eager_mean, "", compiled_mean]
 
 
-def across_architectures(harness: Harness) -> Rows:
-    yield ["Model", "vkserve", "Error", "Dispatches", "Compiled, CUDA graph", "Speed", "The peer's device time"]
+def across_architectures(batch_sizes: dict[str, int], harness: Harness) -> Rows:
+    """At batch 1, also times the matrix tier, whose plain shaders and barriers are what other cards get."""
+    is_small = set(batch_sizes.values()) == {1}
+    header = ["Model", "Batch", "vkserve", "Error", "Dispatches", "Compiled, CUDA graph", "Its device time", "Speed"]
+    yield header + (["Matrix tier", "Speed"] if is_small else [])
     titles = TITLES | ARCHITECTURE_TITLES
     start_peer = partial(pytorch, harness.compile_mode, PEER_HOST_THREADS)
-    peers = {model: Peer(start_peer, harness.case(model), TORCHINDUCTOR_FREEZING="1") for model in ALL_ARCHITECTURES}
+    cases = {model: harness.case(model, f"batch{batch}") for model, batch in batch_sizes.items()}
+    peers = {model: Peer(start_peer, case, TORCHINDUCTOR_FREEZING="1") for model, case in cases.items()}
     wait_until_ready(peers.values())
     speeds = []
-    for model, peer in peers.items():
-        ours = harness.time(harness.case(model))
-        theirs = peer.time()
+    matrix_speeds = []
+    for model, case in cases.items():
+        ours = harness.time(case)
+        theirs = peers[model].time()
         speeds.append(speed_over(ours, theirs))
-        our_cells = [titles[model], time_cell(ours), f"{ours['error']:.0e}", str(ours["dispatches"])]
-        yield [*our_cells, *peer_cells(ours, theirs), f"{theirs['device_ms']:.2f}"]
-    yield ["Geometric mean", "", "", "", "", speed_cell(statistics.geometric_mean(speeds)), ""]
+        row = [titles[model], str(batch_sizes[model]), time_cell(ours), f"{ours['error']:.0e}", str(ours["dispatches"])]
+        row += [time_cell(theirs), f"{theirs['device_ms']:.2f}", speed_cell(speeds[-1])]
+        if is_small:
+            matrix_tier = harness.time(case, "--matrix")
+            matrix_speeds.append(speed_over(matrix_tier, theirs))
+            row += [time_cell(matrix_tier), speed_cell(matrix_speeds[-1])]
+        yield row
+    means = ["Geometric mean", "", "", "", "", "", "", speed_cell(statistics.geometric_mean(speeds))]
+    yield means + (["", speed_cell(statistics.geometric_mean(matrix_speeds))] if is_small else [])
 
 
 def against_ncnn(harness: Harness) -> Rows:
@@ -167,8 +180,8 @@ def load_time(harness: Harness) -> Rows:
     yield ["ResNet-50 from ncnn's files", "vkserve", "ncnn", "Speed"]
     case = harness.case("ncnn-resnet50")
     with tempfile.TemporaryDirectory() as folder:
-        # NVIDIA's driver has a shader cache of its own, which starts empty for both engines.
-        environment = {"__GL_SHADER_DISK_CACHE_PATH": folder}
+        # NVIDIA's driver has caches of its own, which start empty for both engines.
+        environment = {"__GL_SHADER_DISK_CACHE_PATH": folder, "CUDA_CACHE_PATH": folder}
         for title in ("first load", "with warm caches"):
             our_ms = harness.time(case, "--cache", folder, **environment)["load_ms"]
             their_ms = Peer(ncnn_vulkan, case, **environment).time()["load_ms"]
@@ -218,7 +231,8 @@ class Table(NamedTuple):
 # Each key is also the name of the table's block in docs/performance.md.
 TABLES = {
     "pytorch": Table(against_pytorch, PYTORCH_MODELS, ["torch"]),
-    "architectures": Table(across_architectures, ALL_ARCHITECTURES, ["torch"]),
+    "architectures": Table(partial(across_architectures, SINGLE_REQUESTS), ALL_ARCHITECTURES, ["torch"]),
+    "batches": Table(partial(across_architectures, LARGE_BATCHES), ALL_ARCHITECTURES, ["torch"]),
     "ncnn": Table(against_ncnn, NCNN_MODELS, ["ncnn"]),
     "webgpu": Table(against_webgpu, WEBGPU_MODELS, ["onnxruntime", "onnxruntime-ep-webgpu"]),
     "many": Table(many_models, PYTORCH_MIX + NCNN_MIX, ["torch", "ncnn"]),

@@ -21,6 +21,9 @@ pub struct FixtureArgs {
     /// Use the portable tier, without tensor cores.
     #[arg(long)]
     portable: bool,
+    /// Use the matrix tier, which has only plain shaders and barriers.
+    #[arg(long, conflicts_with = "portable")]
+    matrix: bool,
     /// `cargo bench` passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -36,6 +39,6 @@ impl FixtureArgs {
     }
 
     pub fn tier(&self) -> Option<Tier> {
-        self.portable.then_some(Tier::Portable)
+        self.portable.then_some(Tier::Portable).or(self.matrix.then_some(Tier::Matrix))
     }
 }

@@ -44,9 +44,18 @@ layout(buffer_reference, std430, buffer_reference_align = 4) buffer Words { uint
 layout(buffer_reference, std430, buffer_reference_align = 8) buffer WordPairs { uvec2 at[]; };
 layout(buffer_reference, std430, buffer_reference_align = 16) buffer WordQuads { uvec4 at[]; };
 
-// The start of the upload region, which `vulkan/saturation.rs` clears and reads. A descriptor is needed because the
-// push constants of a matmul have no room for another address.
-layout(binding = 0, std430) buffer Header { uint has_saturated; } header;
+// The start of the upload region, which `vulkan/header.rs` lays out. A descriptor is needed because the push constants
+// of a matmul have no room for another address.
+layout(binding = 0, std430) buffer Header {
+    uint has_saturated;
+#ifdef COUNTERS
+    layout(offset = 1024) int level_counters[1024];
+#endif
+} header;
+
+#ifdef COUNTERS
+#include "counters.glsl"
+#endif
 
 // Up to four evenly spaced elements. `aligned` promises a stride of 1 and an address that suits one wide access.
 struct Quad {

@@ -31,6 +31,7 @@ pub struct TestOverrides {
     pub shared_bytes: Option<u32>,
     /// Workgroups along one axis of a dispatch.
     pub workgroups: Option<u32>,
+    pub sm_count: Option<u32>,
     pub buffer_bytes: Option<u64>,
     pub queues: Option<u32>,
     pub subgroup_size: Option<u32>,
@@ -40,6 +41,12 @@ pub struct TestOverrides {
     pub variant: Option<usize>,
     /// Turns the MMA kernels on or off. A device without NVIDIA's fragment layout emulates it.
     pub mma: Option<bool>,
+    /// Turns the counters that replace barriers on or off, from the matrix tier up.
+    pub counters: Option<bool>,
+    /// The counter of this level never reaches 0, so the wait for it runs out.
+    pub starved_level: Option<usize>,
+    /// The driver is handed PTX that it cannot compile.
+    pub refuses_ptx: bool,
     /// Shaders round to f16 themselves, as on a device that has no control over rounding.
     pub rounds_in_software: bool,
     /// The driver keeps each pipeline's assembly, for a test to read.

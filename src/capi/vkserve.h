@@ -85,7 +85,7 @@ vks_status vks_set(vks_handle handle, const char *key, const char *value);
 
 /* Creates the options of an engine. Keys:
  *   device               auto (the default), gpu, cpu, vulkan:N or a UUID. Each call adds devices to open.
- *   tier                 portable or matrix: use only this family of kernels. By default each GPU uses its best.
+ *   tier                 portable, matrix or hopper: use only these kernels. By default each GPU uses its best.
  *   cache_dir            the folder for compiled pipelines and for the record of GPUs that hang, or "" for none. The
  *                        default is "vkserve" in the user's cache folder. Android has no default.
  *   cache                false has the same effect as an empty cache_dir; true

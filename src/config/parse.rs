@@ -160,7 +160,7 @@ macro_rules! one_of {
 }
 
 one_of!(Precision, "f32|f16", [Self::F32, Self::F16]);
-one_of!(Tier, "portable|matrix", [Self::Portable, Self::Matrix]);
+one_of!(Tier, "portable|matrix|hopper", [Self::Portable, Self::Matrix, Self::Hopper]);
 one_of!(Priority, "low|normal|high", Self::ALL);
 
 /// The items of a TOML list, or of untyped text with commas between them.
@@ -184,7 +184,8 @@ impl<T: FromOptionValue> FromOptionValue for Vec<T> {
     }
 }
 
-/// The two items of a TOML list or of untyped text. Text is split at its last comma, since a name in front may have one.
+/// The two items of a TOML list or of untyped text. Text is split at its last comma, since a name in front may have
+/// one.
 pub(super) fn pair(value: &OptionValue) -> Result<[OptionValue; 2]> {
     let items = match &value.data {
         ValueData::List(items) => items.clone().try_into().ok(),

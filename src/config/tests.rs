@@ -21,7 +21,7 @@ fn spellings(name: &str, kind: ValueKind) -> [&'static str; 3] {
         ("NAME" | "PATH", _) => ["'a,b'", "a,b", "a,b"],
         ("DEVICE", _) => ["'vulkan:3'", "vulkan:3", "vulkan:3"],
         ("f32|f16", _) => ["'f16'", "f16", "f16"],
-        ("portable|matrix", _) => ["'matrix'", "matrix", "matrix"],
+        ("portable|matrix|hopper", _) => ["'matrix'", "matrix", "matrix"],
         ("FILTER", _) => ["'pillow_bicubic'", "pillow_bicubic", "pillow_bicubic"],
         ("ROUNDING", _) => ["'torchvision'", "torchvision", "torchvision"],
         ("LIMIT,FIRST_DELAY", _) => ["{ limit = 2, first_delay = '3ms' }", "2,3ms", "2,3"],

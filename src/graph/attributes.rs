@@ -65,6 +65,15 @@ pub enum Unary {
     },
 }
 
+impl Unary {
+    /// Returns whether this is one of the activations that the optimiser fuses into a matmul or a convolution.
+    pub fn is_activation(self) -> bool {
+        use Unary::*;
+        matches!(self, Relu | Sigmoid | Tanh | Softplus | Gelu | GeluTanh | Silu | Mish)
+            || matches!(self, LeakyRelu { .. } | Elu { .. } | HardSigmoid { .. } | HardSwish { .. } | Clip { .. })
+    }
+}
+
 /// A function of two elements of one type. Integer arithmetic wraps, and an integer division by zero is an error.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Binary {

@@ -4,7 +4,7 @@ use super::editor::GraphEditor;
 use super::matcher::{varying_axes, with_input};
 use crate::collections::CollectSmall;
 use crate::device::Precision;
-use crate::graph::{Binary, Dim, Node, Op, PadMode, Padding, Unary, ValueId, pad_amounts};
+use crate::graph::{Binary, Dim, Node, Op, PadMode, Padding, ValueId, pad_amounts};
 use crate::tensor::Tensor;
 
 const WEIGHT: usize = 1;
@@ -87,11 +87,8 @@ pub fn residual(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
 }
 
 pub fn activation(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
-    use Unary::*;
     let (function, x) = editor.unary(node.outputs[0])?;
-    let is_activation = matches!(function, Relu | Sigmoid | Tanh | Softplus | Gelu | GeluTanh | Silu | Mish)
-        || matches!(function, LeakyRelu { .. } | Elu { .. } | HardSigmoid { .. } | HardSwish { .. } | Clip { .. });
-    let mut layer = fusable_layer(editor, node, x).filter(|_| is_activation)?.clone();
+    let mut layer = fusable_layer(editor, node, x).filter(|_| function.is_activation())?.clone();
     let (Op::Conv { activation, .. } | Op::MatMul { activation }) = &mut layer.op else { return None };
     *activation = Some(function);
     editor.add_node(layer)

@@ -41,6 +41,8 @@ pub struct PlanConfig {
     pub vector_width: usize,
     /// Pack f16 weights in an [`MmaLayout`](super::MmaLayout), for the tensor-core kernel that reads one.
     pub mma_weights: bool,
+    /// Pack f16 and f32 weights for the Hopper tier's matmul instead, wherever that kernel applies.
+    pub prefers_wgmma: bool,
     /// A norm is fused into the following MMA matmul if that has at most this many output elements.
     pub max_fused_norm_outputs: usize,
     /// The largest head size that the flash attention kernel takes.

@@ -23,6 +23,8 @@ pub struct Plan {
     pub known: Vec<(ValueId, Tensor)>,
     /// Bytes needed in each [`Region`].
     pub region_bytes: [usize; 3],
+    /// The end of the arena that kernels use as they like within one step.
+    pub scratch: Range<usize>,
     /// One message for each node that falls back to the CPU, with the reason.
     pub fallbacks: Vec<String>,
 }
@@ -74,10 +76,18 @@ impl Region {
 
 /// Every buffer starts at a multiple of this many bytes, and kernels may read up to the next multiple.
 pub const ALIGNMENT: usize = 256;
-/// The bytes at the start of the upload region that hold no buffer. Kernels report saturation there.
-pub const UPLOAD_HEADER: usize = ALIGNMENT;
+/// The bytes at the start of the upload region that hold no buffer. Kernels keep flags and counters there.
+pub const UPLOAD_HEADER: usize = 20 * ALIGNMENT;
 
 impl Plan {
+    /// Adds [`Self::scratch`] to the arena, as the last of the buffers.
+    pub fn add_scratch(&mut self, bytes: usize) {
+        let arena_bytes = &mut self.region_bytes[Region::Arena as usize];
+        self.scratch = *arena_bytes..*arena_bytes + bytes;
+        *arena_bytes += bytes;
+        self.buffers.push(Some(PlanBuffer::Placed { region: Region::Arena, bytes: self.scratch.clone() }));
+    }
+
     pub fn steps(&self) -> impl Iterator<Item = &Step> {
         self.segments.iter().flat_map(|segment| &segment.steps)
     }

@@ -1,30 +1,42 @@
-//! The order in which `matmul_mma.comp` reads f16 weights: straight into the registers of tensor-core fragments.
+//! The orders in which tensor-core kernels read weights.
 //!
-//! A panel is 32 columns (N), and has one block for every 32 elements of K. A block is four A fragments of the m16n8k16
-//! MMA, each stored as the 32 lanes of a warp hold it, so a warp reads a block in four coalesced loads. Zeros pad the
-//! last panel, and pad every panel to an even number of blocks.
+//! A panel is 32 columns (N), and has one block for every 64 bytes of K. Zeros pad the last panel, and pad every panel
+//! to an even number of blocks.
 
-/// The extent of a block along both N and K.
-const BLOCK_SIDE: usize = 32;
-/// Two neighbours along K always stay together, so the code below counts 32-bit words.
-const BLOCK_WORDS: usize = BLOCK_SIDE * BLOCK_SIDE / 2;
+use super::view::Storage;
 
-/// The sizes of a weight `[batches, n, k]` that is packed in this order.
+/// The order of the elements within a panel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum PanelOrder {
+    /// For `matmul_mma.comp`, in f16. A block is four A fragments of the m16n8k16 MMA, each stored as the 32 lanes of a
+    /// warp hold it, so a warp reads a block straight into its registers in four coalesced loads.
+    Fragments,
+    /// For the Hopper tier. Every two blocks are the bytes of a tile in shared memory, with its rows in order by lane:
+    /// see `vulkan/ptx/tile.rs`.
+    Swizzled(Storage),
+}
+
+/// Two f16 neighbours along K always stay together, so the code below counts 32-bit words.
+const BLOCK_WORDS: usize = MmaLayout::PANEL_WIDTH * BLOCK_ROW_WORDS;
+const BLOCK_ROW_WORDS: usize = 16;
+
+/// The sizes of a weight `[batches, n, k]` that is packed in panels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct MmaLayout {
     pub batches: usize,
     pub n: usize,
-    /// K is even.
+    /// K fills whole words.
     pub k: usize,
+    pub order: PanelOrder,
 }
 
 impl MmaLayout {
     /// The columns of one panel.
-    pub const PANEL_WIDTH: usize = BLOCK_SIDE;
+    pub const PANEL_WIDTH: usize = 32;
 
-    /// The number of f16 elements, including the padding.
+    /// The number of elements, including the padding.
     pub fn elements(&self) -> usize {
-        self.batches * self.n.div_ceil(BLOCK_SIDE) * self.panel_words() * 2
+        self.batches * self.n.div_ceil(Self::PANEL_WIDTH) * self.panel_words() * self.order.elements_per_word()
     }
 
     /// Packs `words` in place. They begin with the weight in row-major order.
@@ -37,8 +49,8 @@ impl MmaLayout {
             rows.extend_from_slice(&words[row_major]);
             let panel = &mut words[packed..][..self.panel_words()];
             panel.fill(0);
-            for (column, row) in rows.chunks(self.k / 2).enumerate() {
-                row.iter().enumerate().for_each(|(word, &value)| panel[word_position(column, word)] = value);
+            for (column, row) in rows.chunks(self.row_words()).enumerate() {
+                row.iter().enumerate().for_each(|(word, &value)| panel[self.order.position(column, word)] = value);
             }
         }
     }
@@ -49,38 +61,62 @@ impl MmaLayout {
         for (row_major, packed) in self.panels() {
             panel.clear();
             panel.extend_from_slice(&words[packed..][..self.panel_words()]);
-            for (column, row) in words[row_major].chunks_mut(self.k / 2).enumerate() {
-                row.iter_mut().enumerate().for_each(|(word, value)| *value = panel[word_position(column, word)]);
+            for (column, row) in words[row_major].chunks_mut(self.row_words()).enumerate() {
+                row.iter_mut().enumerate().for_each(|(word, value)| *value = panel[self.order.position(column, word)]);
             }
         }
     }
 
     fn panel_words(&self) -> usize {
-        self.k.div_ceil(2 * BLOCK_SIDE) * 2 * BLOCK_WORDS
+        self.row_words().div_ceil(2 * BLOCK_ROW_WORDS) * 2 * BLOCK_WORDS
+    }
+
+    fn row_words(&self) -> usize {
+        self.k / self.order.elements_per_word()
     }
 
     /// Yields the range of each panel's words in row-major order, and the panel's start when packed.
     fn panels(&self) -> impl DoubleEndedIterator<Item = (std::ops::Range<usize>, usize)> {
-        let panels_per_batch = self.n.div_ceil(BLOCK_SIDE);
-        let row_words = self.k / 2;
+        let panels_per_batch = self.n.div_ceil(Self::PANEL_WIDTH);
+        let row_words = self.row_words();
         (0..self.batches * panels_per_batch).map(move |panel| {
             let batch = panel / panels_per_batch;
-            let first = panel % panels_per_batch * BLOCK_SIDE;
+            let first = panel % panels_per_batch * Self::PANEL_WIDTH;
             let start = (batch * self.n + first) * row_words;
-            (start..start + BLOCK_SIDE.min(self.n - first) * row_words, panel * self.panel_words())
+            (start..start + Self::PANEL_WIDTH.min(self.n - first) * row_words, panel * self.panel_words())
         })
     }
 }
 
-/// The position in its panel of word number `word` of `column`. Each group of four lanes holds four adjacent columns,
-/// and each of those lanes holds eight adjacent elements of K.
-fn word_position(column: usize, word: usize) -> usize {
-    let block = word / 16;
-    let thread_in_group = word / 4 % 4;
-    let group_id = column / 4;
-    let fragment = column / 2 % 2 * 2 + word / 2 % 2;
-    let register = word % 2 * 2 + column % 2;
-    block * BLOCK_WORDS + ((fragment * 8 + group_id) * 4 + thread_in_group) * 4 + register
+impl PanelOrder {
+    fn elements_per_word(self) -> usize {
+        if self == Self::Swizzled(Storage::F32) { 1 } else { 2 }
+    }
+
+    /// The position in its panel of word number `word` of `column`.
+    fn position(self, column: usize, word: usize) -> usize {
+        match self {
+            Self::Fragments => {
+                // Each group of four lanes holds four adjacent columns, and each of those lanes holds eight adjacent
+                // elements of K.
+                let block = word / 16;
+                let thread_in_group = word / 4 % 4;
+                let group_id = column / 4;
+                let fragment = column / 2 % 2 * 2 + word / 2 % 2;
+                let register = word % 2 * 2 + column % 2;
+                block * BLOCK_WORDS + ((fragment * 8 + group_id) * 4 + thread_in_group) * 4 + register
+            }
+            Self::Swizzled(_) => {
+                // The columns are permuted so that each of four lanes gets the sums of one vector of the result.
+                let width = 4 * self.elements_per_word();
+                let pair = (column / (4 * width) * width + column % width) / 2;
+                let tile = word / 32;
+                let row = pair * 8 + column / width % 4 * 2 + column % 2;
+                let vector = (word / 4 % 8) ^ (row % 8);
+                tile * 2 * BLOCK_WORDS + (row * 8 + vector) * 4 + word % 4
+            }
+        }
+    }
 }
 
 #[cfg(test)]
@@ -89,11 +125,13 @@ mod tests {
 
     #[test]
     fn packing_keeps_every_word_fills_the_rest_with_zeros_and_is_undone() {
-        for (batches, n, k) in [(1, 32, 32), (1, 1, 8), (3, 37, 72), (2, 64, 96)] {
-            let layout = MmaLayout { batches, n, k };
-            let row_major: Vec<_> = (1..=(batches * n * k / 2) as u32).collect();
+        let sizes = [(1, 32, 32), (1, 1, 8), (3, 37, 72), (2, 64, 96)];
+        let in_order = |order| sizes.map(|(batches, n, k)| MmaLayout { batches, n, k, order });
+        let orders = [PanelOrder::Fragments, PanelOrder::Swizzled(Storage::F16), PanelOrder::Swizzled(Storage::F32)];
+        for layout in orders.map(in_order).concat() {
+            let row_major: Vec<_> = (1..=(layout.batches * layout.n * layout.row_words()) as u32).collect();
             let mut words = row_major.clone();
-            words.resize(layout.elements() / 2, u32::MAX);
+            words.resize(layout.elements() / layout.order.elements_per_word(), u32::MAX);
             layout.pack(&mut words);
             let mut kept: Vec<_> = words.iter().copied().filter(|&word| word != 0).collect();
             kept.sort_unstable();

@@ -36,7 +36,7 @@ pub use axes::{AxisTable, STRIDED_WORDS};
 pub use config::{Narrowing, PlanConfig};
 pub use execution_plan::{ALIGNMENT, Plan, PlanBuffer, Region, Segment, UPLOAD_HEADER};
 pub use expression::{ElementwiseOp, Expression};
-pub use mma_layout::MmaLayout;
+pub use mma_layout::{MmaLayout, PanelOrder};
 pub use step::{ChannelKernel, FusedNorm, Gemm, Kernel, RecurrentPasses, Step, WindowKind};
 pub use view::{Storage, View};
 pub use walk::plan;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::expression::Expression;
+use super::mma_layout::PanelOrder;
 use super::view::View;
 use crate::graph::{Cell, PoolKind, Reduction, Unary, WindowAxis};
 use crate::tensor::DType;
@@ -88,6 +89,11 @@ pub enum Kernel {
 }
 
 impl Kernel {
+    /// Returns whether the kernel reads indices from memory, and uses them without checking their range.
+    pub fn trusts_indices(&self) -> bool {
+        matches!(self, Self::Resample | Self::Resize | Self::ScatterLastWriter)
+    }
+
     pub fn is_copy(&self) -> bool {
         matches!(self, Self::Elementwise(expression) if expression.is_copy())
     }
@@ -114,8 +120,8 @@ pub struct Gemm {
     pub skipped_channels: [usize; 2],
     /// Neither operand is a weight, so K may differ from request to request.
     pub k_varies: bool,
-    /// `b` is stored as [`MmaLayout`](super::Blocks), whatever its view says.
-    pub mma_weights: bool,
+    /// Set if `b` is stored in panels, whatever its view says.
+    pub weights: Option<PanelOrder>,
     /// A norm that the kernel applies to the rows of `a` first.
     pub norm: Option<FusedNorm>,
     pub activation: Option<Unary>,

@@ -9,7 +9,7 @@ use super::kernels::{KernelTarget, copies, empty, plan_config};
 use super::program::Program;
 use crate::backend::{DeviceDesc, Diagnostics, Shapes, TestOverrides};
 use crate::cpu::CpuPool;
-use crate::device::{Adapter, Precision};
+use crate::device::{Adapter, Precision, Tier};
 use crate::error::{Result, error};
 use crate::graph::Graph;
 use crate::plan::{Narrowing, Storage, plan};
@@ -36,8 +36,11 @@ impl Compiler {
         }
         let diagnostics =
             Diagnostics::new(TestOverrides { captures_listings: true, ..TestOverrides::default() }, false);
-        let context =
-            DeviceContext::new(physical, caps.coopmat.is_some(), &DeviceDesc { diagnostics, ..DeviceDesc::default() })?;
+        let context = DeviceContext::new(
+            physical,
+            if caps.coopmat.is_some() { Tier::Matrix } else { Tier::Portable },
+            &DeviceDesc { diagnostics, ..DeviceDesc::default() },
+        )?;
         Ok(Self { pipelines: Pipelines::new(&context, None)?, context, f16_targets })
     }
 

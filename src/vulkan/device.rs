@@ -7,18 +7,18 @@ use super::api::{DeviceContext, PhysicalDevice, Pipelines, Staging};
 use super::kernels::KernelTarget;
 use super::resources::DeviceResources;
 use super::runner::VulkanRunner;
-use super::self_check::self_check;
+use super::self_check::{precompile_checks, self_check};
 use crate::backend::{BackendRunner, Device, DeviceDesc, DeviceStatus, KeepAlive};
 use crate::cpu::CpuPool;
 use crate::device::{Adapter, Precision, Tier};
-use crate::error::{ErrorKind, Result, bail, error};
+use crate::error::{Error, ErrorKind, Result, bail, ensure, error};
 use crate::graph::Graph;
 use crate::plan::{Narrowing, Storage};
 use crate::weights::OnRepack;
 
 struct VulkanDevice {
     resources: Arc<DeviceResources>,
-    /// The best kernels that passed the self-check. Models in f32 always use the portable ones.
+    /// The best kernels that passed the self-check. Models in f32 use only its PTX and the portable ones.
     f16_target: KernelTarget,
     notes: Vec<String>,
     staging_bytes: u64,
@@ -36,27 +36,75 @@ pub fn open(adapter: &Adapter, desc: &DeviceDesc, cpu_pool: CpuPool) -> Result<A
         physical.adapter.tier.clone().map_err(|reason| error!(DeviceUnavailable, "{name} cannot be used: {reason}"))?;
     let tier = desc.tier.unwrap_or(best);
     let mut notes = physical.adapter.notes.clone();
-    if tier == Tier::Matrix && physical.caps.coopmat.is_none() {
+    if tier >= Tier::Matrix && physical.caps.coopmat.is_none() {
         bail!(DeviceUnavailable, "{name} has {}", notes.join("; "));
     }
-
-    let context = DeviceContext::new(physical, tier == Tier::Matrix, desc)?;
-    let pipelines = Pipelines::new(&context, desc.cache_dir.as_deref())?;
-    let staging = Staging::new(&context)?;
-    let staging_bytes = context.usage.allocated.load(Ordering::Relaxed);
-    let spill = desc.spill.clone();
-    let resources = Arc::new(DeviceResources { pipelines, staging, context, cpu_pool, spill });
-    let caps = resources.context.physical.caps;
-    let mut f16_target = KernelTarget::portable(caps, Storage::F16);
-    if tier == Tier::Matrix {
+    if tier == Tier::Hopper {
+        ensure!(
+            best == tier,
+            DeviceUnavailable,
+            "{name} has no Hopper tier, which needs an H100 or H200 with VK_NVX_binary_import"
+        );
+        // The extension can make a device fail to open, and the driver compiles PTX only if it finds its CUDA library.
+        match VulkanDevice::open(physical.clone(), tier, desc, cpu_pool.clone(), Vec::new()) {
+            Err(error) if desc.tier.is_none() && is_unavailable(&error) => {
+                notes.push(format!("no Hopper tier: {error}"))
+            }
+            opened => return Ok(Arc::new(opened?)),
+        }
+    } else if tier == Tier::Matrix && best == Tier::Portable {
         notes.clear();
-        f16_target = best_tensor_core_target(&resources, desc, &mut notes)?.unwrap_or(f16_target);
     }
-    if f16_target.tier() == Tier::Portable {
-        self_check(&resources, f16_target)?;
+    Ok(Arc::new(VulkanDevice::open(physical, tier.min(Tier::Matrix), desc, cpu_pool, notes)?))
+}
+
+fn is_unavailable(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::DeviceUnavailable | ErrorKind::Unsupported)
+}
+
+impl VulkanDevice {
+    fn open(
+        physical: PhysicalDevice,
+        tier: Tier,
+        desc: &DeviceDesc,
+        cpu_pool: CpuPool,
+        mut notes: Vec<String>,
+    ) -> Result<Self> {
+        let context = DeviceContext::new(physical, tier, desc)?;
+        let pipelines = Pipelines::new(&context, desc.cache_dir.as_deref())?;
+        let staging = Staging::new(&context)?;
+        let staging_bytes = context.usage.allocated.load(Ordering::Relaxed);
+        let spill = desc.spill.clone();
+        let counter_policy = Arc::default();
+        let resources = Arc::new(DeviceResources { pipelines, staging, context, counter_policy, cpu_pool, spill });
+        let caps = resources.context.physical.caps;
+        let mut f16_target = KernelTarget::portable(caps, Storage::F16);
+        precompile_checks(&resources, &targets_to_check(f16_target, tier));
+        if tier >= Tier::Matrix {
+            f16_target = best_tensor_core_target(&resources, desc, &mut notes)?.unwrap_or(f16_target);
+        }
+        if tier == Tier::Hopper {
+            ensure!(f16_target.coopmat.is_some(), DeviceUnavailable, "{}", notes.join("; "));
+            f16_target.wgmma = true;
+        }
+        if f16_target.tier() != Tier::Matrix {
+            self_check(&resources, f16_target)?;
+        }
+        self_check(&resources, f16_target.in_f32())?;
+        Ok(Self { resources, f16_target, notes, staging_bytes })
     }
-    self_check(&resources, KernelTarget::portable(caps, Storage::F32))?;
-    Ok(Arc::new(VulkanDevice { resources, f16_target, notes, staging_bytes }))
+}
+
+/// The targets that opening a device in `tier` checks if all goes well.
+fn targets_to_check(portable: KernelTarget, tier: Tier) -> Vec<KernelTarget> {
+    let coopmat = KernelTarget { coopmat: portable.caps.coopmat, ..portable };
+    let mma = KernelTarget { mma: portable.caps.mma, ..coopmat };
+    let hopper = KernelTarget { wgmma: true, ..mma };
+    match tier {
+        Tier::Portable => vec![portable, portable.in_f32()],
+        Tier::Matrix => vec![coopmat, mma, portable.in_f32()],
+        Tier::Hopper => vec![hopper, hopper.in_f32(), coopmat, mma],
+    }
 }
 
 /// Self-checks the cooperative matrix kernels and then the MMA kernels, and returns the best that pass. A failure is
@@ -68,7 +116,7 @@ fn best_tensor_core_target(
 ) -> Result<Option<KernelTarget>> {
     let mut passes = |target: KernelTarget, what: &str, is_required: bool| {
         let Err(error) = self_check(resources, target) else { return Ok(true) };
-        if is_required || !matches!(error.kind(), ErrorKind::DeviceUnavailable | ErrorKind::Unsupported) {
+        if is_required || !is_unavailable(&error) {
             return Err(error);
         }
         notes.push(format!("no {what}: {error}"));
@@ -93,7 +141,7 @@ impl Device for VulkanDevice {
     ) -> Result<Box<dyn BackendRunner>> {
         let target = match Narrowing::of(&graph, precision) {
             Some(narrowing) => KernelTarget { narrowing, ..self.f16_target },
-            None => KernelTarget::portable(self.f16_target.caps, Storage::F32),
+            None => self.f16_target.in_f32(),
         };
         let mut runner = VulkanRunner::new(self.resources.clone(), target, graph)?;
         runner.precompile(on_repack)?;
@@ -105,10 +153,10 @@ impl Device for VulkanDevice {
     }
 
     fn status(&self) -> DeviceStatus {
-        let DeviceResources { pipelines, context, .. } = &*self.resources;
+        let DeviceResources { pipelines, context, counter_policy, .. } = &*self.resources;
         DeviceStatus {
             tier: Some(self.f16_target.tier()),
-            notes: self.notes.clone(),
+            notes: self.notes.iter().cloned().chain(counter_policy.why_disabled()).collect(),
             queues: context.queue_count(),
             memory_bytes: context.usage.allocated.load(Ordering::Relaxed).saturating_sub(self.staging_bytes),
             reserved_bytes: context.usage.reserved.load(Ordering::Relaxed),

@@ -4,7 +4,8 @@
 
 use std::sync::Arc;
 
-use super::api::{DeviceCaps, PUSH_WORDS, Pipeline, Pipelines};
+use super::api::{DeviceCaps, Pipeline, Pipelines, Recorder};
+use super::header::WAITS;
 use super::kernels::Launch;
 use crate::error::Result;
 use crate::plan::Step;
@@ -16,13 +17,21 @@ const ELEMENT_COST: u64 = 300;
 /// One `vkCmdDispatch`, which runs some or all of a launch's workgroups.
 pub struct Dispatch {
     pub pipeline: Arc<Pipeline>,
-    pub arguments: [u32; PUSH_WORDS],
+    pub arguments: Vec<u32>,
     pub workgroups: u32,
     /// A barrier must come before this dispatch.
     pub barrier: bool,
+    /// See `header.rs`.
+    counter_code: u32,
     flops: u64,
     /// An estimate of the time, for cutting a run into slices of equal length.
     pub cost: u64,
+}
+
+impl Dispatch {
+    pub fn record(&self, recorder: &mut Recorder) {
+        recorder.dispatch(&self.pipeline, &self.arguments, self.workgroups, self.counter_code);
+    }
 }
 
 /// Makes the dispatches of one plan's steps.
@@ -35,8 +44,9 @@ pub struct Dispatcher<'a> {
 
 impl Dispatcher<'_> {
     /// Cuts `launch` so that each dispatch keeps to the device's limits on workgroups and on work per submission.
-    pub fn dispatches(&self, step: &Step, launch: &Launch) -> Result<Vec<Dispatch>> {
-        let pipeline = self.pipelines.get(launch.pipeline())?;
+    pub fn dispatches(&self, step: &Step, launch: &Launch, counter_code: u32) -> Result<Vec<Dispatch>> {
+        let with_counters = (counter_code != 0).then(|| launch.pipeline().with_counters()).flatten();
+        let pipeline = self.pipelines.get(with_counters.as_ref().unwrap_or(launch.pipeline()))?;
         let mut arguments = launch.arguments.resolve(&self.addresses);
         let parts = launch.flops.div_ceil(self.caps.submission_flops).max(1) as usize;
         let max_workgroups = launch.workgroups.div_ceil(parts).clamp(1, self.caps.workgroups as usize);
@@ -48,9 +58,10 @@ impl Dispatcher<'_> {
             arguments[0] = first as u32;
             dispatches.push(Dispatch {
                 pipeline: pipeline.clone(),
-                arguments,
+                arguments: arguments.clone(),
                 workgroups: workgroups as u32,
-                barrier: step.barrier && first == 0,
+                barrier: step.barrier && first == 0 && counter_code & WAITS == 0,
+                counter_code,
                 flops,
                 cost: DISPATCH_COST + flops + ELEMENT_COST * elements as u64,
             });

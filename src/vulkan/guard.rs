@@ -36,6 +36,9 @@ fn find_stray(bytes: &mut [u8], plan: &Plan, region: Region) -> Result<()> {
             bytes[start + position * view.storage.size()..][..view.storage.size()].fill(POISON as u8);
         }
     }
+    if region == Region::Arena {
+        bytes[plan.scratch.clone()].fill(POISON as u8);
+    }
     if let Some(stray) = bytes.iter().position(|&byte| byte != POISON as u8) {
         bail!(Internal, "a kernel wrote byte {stray} of the {region:?} region, which is in no result");
     }
@@ -61,6 +64,7 @@ mod tests {
             narrowing: Narrowing::AsDeclared,
             vector_width: 4,
             mma_weights: false,
+            prefers_wgmma: false,
             max_fused_norm_outputs: 0,
             max_head_dim: 0,
             max_f32_head_dim: 0,

@@ -13,8 +13,10 @@ use crate::plan::{Storage, View};
 use crate::tensor::{DType, Tensor, widen};
 use crate::weights::write_tensor;
 
-/// A smaller copy would be finished before the workers had woken.
-const MIN_PARALLEL_BYTES: usize = 1 << 20;
+/// A smaller write would be finished before the workers had woken.
+const MIN_PARALLEL_WRITE_BYTES: usize = 2 << 20;
+/// Reads are slower, since the device has just written the memory, and their workers are woken ahead of time.
+const MIN_PARALLEL_READ_BYTES: usize = 512 << 10;
 /// The bytes that one worker writes at a time, and the fewest that one reads.
 const WRITE_PART_BYTES: usize = 256 << 10;
 const READ_PART_BYTES: usize = 64 << 10;
@@ -24,7 +26,7 @@ type WritePart<'a> = dyn Fn(usize, &mut [u8]) -> Result<()> + Sync + 'a;
 
 /// Calls `write` for each part of `bytes`, in parallel if there are enough bytes.
 pub fn fill_in_parallel(bytes: &mut [u8], cpu_pool: &CpuPool, write: &WritePart) -> Result<()> {
-    if bytes.len() < MIN_PARALLEL_BYTES {
+    if bytes.len() < MIN_PARALLEL_WRITE_BYTES {
         return write(0, bytes);
     }
     cpu_pool.for_each(
@@ -57,7 +59,7 @@ pub fn write_batch(batch: &BatchedInput, storage: Storage, bytes: &mut [u8], cpu
 /// Wakes the workers that [`read_tensor`] will need for `view`.
 pub fn prewake_for_read(view: &View, cpu_pool: &CpuPool) {
     let bytes = view.layout.len() * view.storage.size();
-    if bytes >= MIN_PARALLEL_BYTES {
+    if bytes >= MIN_PARALLEL_READ_BYTES {
         cpu_pool.prewake(bytes / READ_PART_BYTES);
     }
 }
@@ -95,7 +97,7 @@ fn convert<T: Pod + Sync, U: Pod + Send>(bytes: &[u8], cpu_pool: &CpuPool, step:
     };
     let mut all = Vec::new();
     all.try_reserve_exact(blocks.len() + usize::from(!rest.is_empty())).map_err(no_room)?;
-    if bytes.len() < MIN_PARALLEL_BYTES {
+    if bytes.len() < MIN_PARALLEL_READ_BYTES {
         all.extend(blocks.iter().map(|block| converted(block)));
     } else {
         let grain = READ_PART_BYTES / size_of::<[T; BLOCK]>();
@@ -114,7 +116,7 @@ mod tests {
     #[test]
     fn pieces_come_back_in_order_whether_or_not_the_copy_is_parallel() {
         let cpu_pool = CpuPool::new(Some(3));
-        for row in [0, 7, 100_003] {
+        for row in [0, 7, 200_003] {
             let values = |rows: std::ops::Range<usize>| {
                 let values = (rows.start * row..rows.end * row).map(|at| (at % 2039) as f32);
                 Tensor::new([rows.len(), row], values.collect()).unwrap()

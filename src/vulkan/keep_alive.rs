@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::api::{PUSH_WORDS, Stream};
+use super::api::Stream;
 use super::kernels;
 use super::resources::DeviceResources;
 use crate::backend::KeepAlive;
@@ -17,7 +17,7 @@ pub fn new(resources: &DeviceResources) -> Result<KeepAlive> {
     let pipeline = resources.pipelines.get(&kernels::empty())?;
     let commands = Rc::new(stream.record(&|recorder| {
         for _ in 0..DISPATCHES {
-            recorder.dispatch(&pipeline, &[0; PUSH_WORDS], 1);
+            recorder.dispatch(&pipeline, &[], 1, 0);
             recorder.kernel_barrier();
         }
     })?);

@@ -1,18 +1,19 @@
-//! The Vulkan back end. `api` wraps the driver, and `kernels` chooses a shader for each step of a plan.
-//! `program_builder` prepares a model for a set of input shapes, and `runner` runs it.
+//! The Vulkan back end. `api` wraps the driver, and `kernels` chooses a kernel for each step of a plan. `ptx` writes
+//! the Hopper tier's kernels. `program_builder` prepares a model for a set of input shapes, and `runner` runs it.
 //!
 //! A model's Vulkan objects cannot leave its thread:
-//!
 //!
 #![cfg_attr(feature = "testing", doc = include_str!("thread_bound.md"))]
 
 mod api;
 #[cfg(feature = "testing")]
 mod compiler;
+mod counters;
 mod device;
 mod device_weights;
 mod dispatch;
 mod guard;
+mod header;
 mod host_copy;
 mod io_map;
 mod keep_alive;
@@ -21,19 +22,19 @@ mod precompute;
 mod program;
 mod program_builder;
 mod program_cache;
+mod ptx;
 mod resources;
 mod runner;
-mod saturation;
 mod self_check;
 mod workspace;
 
 #[cfg(feature = "testing")]
-pub use api::{Buffer, CommandBuffer, CompilerListing, PipelineDesc, Shader, Stream, validation_messages};
+pub use api::{Buffer, CommandBuffer, CompilerListing, KernelCode, PipelineDesc, Shader, Stream, validation_messages};
 pub use device::open;
 #[cfg(feature = "testing")]
 pub use {
     compiler::Compiler,
-    kernels::{ATTENTION_VARIANTS, FUSED_NORM_VARIANTS, MAX_VARIANTS, MMA_VARIANTS},
+    kernels::{ATTENTION_VARIANTS, FUSED_NORM_VARIANTS, MAX_VARIANTS, MMA_VARIANTS, WGMMA_VARIANTS, ptx_samples},
     runner::VulkanRunner,
 };
 

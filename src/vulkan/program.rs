@@ -4,9 +4,10 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use super::api::{CommandBuffer, Pipelines, Stream, Timestamps};
+use super::counters::{CountedStep, CounterPlan};
 use super::device_weights::DeviceWeights;
 use super::dispatch::{Dispatcher, group_into_submissions};
-use super::kernels::{KernelTarget, Launch, launch_for};
+use super::kernels::{KernelTarget, Launch, SplitKMemory, launch_for};
 use super::workspace::Workspace;
 use crate::backend::IoSlot;
 use crate::collections::{self, CollectSmall};
@@ -21,6 +22,18 @@ pub struct Program {
     pub plan: Plan,
     /// For each segment, the launch of each of its steps.
     pub launches: Vec<Vec<Launch>>,
+    /// Only a plan of one segment has these, because a run that fails on them is repeated from its start.
+    pub counters: Option<CounterPlan>,
+}
+
+/// How a run's kernels are kept in order.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Synchronisation {
+    /// The run is cut into about this many submissions of equal length.
+    Barriers {
+        slices: usize,
+    },
+    Counters,
 }
 
 /// The memory and the pipelines that a program is recorded against.
@@ -32,25 +45,51 @@ pub struct Bindings<'a> {
 }
 
 impl Program {
-    pub fn new(plan: Plan, target: &KernelTarget) -> Result<Self> {
+    pub fn new(mut plan: Plan, target: &KernelTarget) -> Result<Self> {
+        let mut split_k = SplitKMemory::new(plan.buffers.len());
         let mut launches = Vec::new();
+        let mut counted_steps = Vec::new();
         for segment in &plan.segments {
-            launches.push(segment.steps.iter().map(|step| launch_for(target, step)).collect_small::<Result<_>>()?);
+            let mut of_segment = Vec::new();
+            for step in &segment.steps {
+                if step.barrier {
+                    split_k.begin_level();
+                }
+                let launch = launch_for(target, step, &mut split_k)?;
+                if target.caps.has_counters && plan.segments.len() == 1 {
+                    let has_counter_build = launch.pipeline().with_counters().is_some();
+                    counted_steps.push(CountedStep { step, workgroups: launch.workgroups, has_counter_build });
+                }
+                of_segment.push(launch);
+            }
+            launches.push(of_segment);
         }
-        Ok(Self { plan, launches })
+        let counters = CounterPlan::new(&counted_steps, &target.caps);
+        plan.add_scratch(split_k.peak_bytes());
+        Ok(Self { plan, launches, counters })
     }
 
-    /// Records the submissions of each segment. There are about `slices` in all, of about equal length, or more if one
-    /// would otherwise be long enough for the driver to reset the device.
-    pub fn record(&self, stream: &Stream, bindings: Bindings, slices: usize) -> Result<Vec<Vec<Rc<CommandBuffer>>>> {
+    /// Records the submissions of each segment. There are more than asked for if one would otherwise be long enough for
+    /// the driver to reset the device.
+    pub fn record(
+        &self,
+        stream: &Stream,
+        bindings: Bindings,
+        synchronisation: Synchronisation,
+    ) -> Result<Vec<Vec<Rc<CommandBuffer>>>> {
         let descriptor = bindings.workspace.descriptor(bindings.io_slot, bindings.pipelines)?;
         let dispatcher = self.dispatcher(stream, bindings)?;
+        let (slices, codes) = match (synchronisation, &self.counters) {
+            (Synchronisation::Barriers { slices }, _) => (slices, &[][..]),
+            (Synchronisation::Counters, counters) => (1, counters.as_ref().map_or(&[][..], |counters| &counters.codes)),
+        };
+        let mut codes = codes.iter().copied();
         let mut segments = Vec::new();
         let mut total_cost = 0;
         for (segment, launches) in self.plan.segments.iter().zip(&self.launches) {
             let mut dispatches = Vec::new();
             for (step, launch) in segment.steps.iter().zip(launches) {
-                dispatches.append(&mut dispatcher.dispatches(step, launch)?);
+                dispatches.append(&mut dispatcher.dispatches(step, launch, codes.next().unwrap_or(0))?);
             }
             total_cost += dispatches.iter().map(|dispatch| dispatch.cost).sum::<u64>();
             segments.push(dispatches);
@@ -67,7 +106,7 @@ impl Program {
                         if dispatch.barrier {
                             recorder.kernel_barrier();
                         }
-                        recorder.dispatch(&dispatch.pipeline, &dispatch.arguments, dispatch.workgroups);
+                        dispatch.record(recorder);
                     }
                 })?;
                 submissions.push(Rc::new(commands));
@@ -84,7 +123,7 @@ impl Program {
         let steps: Vec<_> = self.plan.steps().zip(self.launches.iter().flatten()).collect_small();
         let mut step_dispatches = Vec::new();
         for (step, launch) in &steps {
-            step_dispatches.push(dispatcher.dispatches(step, launch)?);
+            step_dispatches.push(dispatcher.dispatches(step, launch, 0)?);
         }
         let timestamps = Timestamps::new(stream.context(), steps.len())?;
         let commands = stream.record(&|recorder| {
@@ -92,7 +131,7 @@ impl Program {
             timestamps.mark(recorder, 0);
             for (index, dispatches) in step_dispatches.iter().enumerate() {
                 for dispatch in dispatches {
-                    recorder.dispatch(&dispatch.pipeline, &dispatch.arguments, dispatch.workgroups);
+                    dispatch.record(recorder);
                 }
                 recorder.kernel_barrier();
                 timestamps.mark(recorder, index + 1);

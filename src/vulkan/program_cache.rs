@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use super::api::{CommandBuffer, Stream};
 use super::precompute::PRECOMPUTED_BYTES;
-use super::program::{Bindings, Program};
+use super::program::{Bindings, Program, Synchronisation};
 use crate::backend::Shapes;
 use crate::error::{Result, error};
 
@@ -31,14 +31,14 @@ struct CacheEntry {
     cached: CachedProgram,
     /// The size of the tensors that the plan holds on the host.
     precomputed_bytes: u64,
-    /// By I/O slot.
-    recordings: [Option<Recording>; 2],
+    /// By I/O slot, the last recording with barriers and then the one with counters.
+    recordings: [[Option<Recording>; 2]; 2],
 }
 
 /// Command buffers hold buffer addresses, so they last only as long as the workspace's generation.
 struct Recording {
     workspace_generation: u64,
-    slices: usize,
+    synchronisation: Synchronisation,
     submissions: Submissions,
 }
 
@@ -71,26 +71,28 @@ impl ProgramCache {
         self.entries.push(CacheEntry { shapes, cached, precomputed_bytes, recordings: Default::default() });
     }
 
-    /// The command buffers that run `program` in so many time `slices`. They are recorded if the last ones do not fit.
+    /// The command buffers that run `program` with this `synchronisation`. They are recorded if the last ones do not
+    /// fit.
     pub fn submissions(
         &mut self,
         program: &Rc<Program>,
         stream: &Stream,
         bindings: Bindings,
-        slices: usize,
+        synchronisation: Synchronisation,
     ) -> Result<Submissions> {
         let entry = self.entries.iter_mut().rfind(|entry| Rc::ptr_eq(&entry.cached.program, program));
         let entry = entry.ok_or_else(|| error!(Internal, "a program was evicted while it was in use"))?;
-        let recording = &mut entry.recordings[bindings.io_slot.index()];
+        let has_counters = synchronisation == Synchronisation::Counters;
+        let recording = &mut entry.recordings[bindings.io_slot.index()][usize::from(has_counters)];
         let workspace_generation = bindings.workspace.generation();
         if let Some(recording) = recording
             && recording.workspace_generation == workspace_generation
-            && recording.slices == slices
+            && recording.synchronisation == synchronisation
         {
             return Ok(recording.submissions.clone());
         }
-        let submissions: Submissions = program.record(stream, bindings, slices)?.into();
-        *recording = Some(Recording { workspace_generation, slices, submissions: submissions.clone() });
+        let submissions: Submissions = program.record(stream, bindings, synchronisation)?.into();
+        *recording = Some(Recording { workspace_generation, synchronisation, submissions: submissions.clone() });
         Ok(submissions)
     }
 

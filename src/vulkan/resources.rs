@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::api::{DeviceContext, Pipelines, Staging};
+use super::counters::CounterPolicy;
 use crate::cpu::CpuPool;
 use crate::weights::SpillFile;
 
@@ -11,6 +12,7 @@ pub struct DeviceResources {
     pub pipelines: Pipelines,
     pub staging: Staging,
     pub context: Arc<DeviceContext>,
+    pub counter_policy: Arc<CounterPolicy>,
     pub cpu_pool: CpuPool,
     pub spill: Arc<SpillFile>,
 }

@@ -4,16 +4,17 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::api::Stream;
+use super::counters::OnDevice;
 use super::device_weights::DeviceWeights;
+use super::guard;
 use super::host_copy::prewake_for_read;
 use super::io_map::{HostValues, IoMap};
 use super::kernels::KernelTarget;
-use super::program::{Bindings, Program};
+use super::program::{Bindings, Program, Synchronisation};
 use super::program_builder::ProgramBuilder;
 use super::program_cache::{CachedProgram, ProgramCache};
 use super::resources::DeviceResources;
 use super::workspace::Workspace;
-use super::{guard, saturation};
 use crate::backend::{
     BatchExecution, BatchedInput, IoSlot, LiveObject, ModelMemory, ObjectKind, Planning, Release, RunProgress,
     RunnerStatus, Shapes,
@@ -30,6 +31,7 @@ use crate::weights::{OnRepack, PackedModel};
 pub struct VulkanRunner {
     /// Dropped first, so that the work in flight has finished before anything is freed.
     stream: Stream,
+    on_device: Option<OnDevice>,
     programs: ProgramCache,
     /// By I/O slot.
     runs: [GpuRun; 2],
@@ -55,6 +57,8 @@ struct GpuRun {
     /// How many of the segment's submissions have been made.
     submitted: usize,
     has_more_submissions: bool,
+    /// This is decided at the run's first submission.
+    synchronisation: Option<Synchronisation>,
 }
 
 /// An unload gives the driver back the memory that parked models have set aside, this model's included.
@@ -93,6 +97,7 @@ impl VulkanRunner {
         resources.context.ensure_not_lost()?;
         Ok(Self {
             stream: Stream::new(&resources.context)?,
+            on_device: None,
             programs: ProgramCache::default(),
             runs: Default::default(),
             workspace: Workspace::default(),
@@ -107,8 +112,8 @@ impl VulkanRunner {
         })
     }
 
-    /// Plans, packs and compiles for the smallest shapes that the model is found to take, and binds the default I/O slot
-    /// to them. Nothing runs.
+    /// Plans, packs and compiles for the smallest shapes that the model is found to take, and binds the default I/O
+    /// slot to them. Nothing runs.
     pub(super) fn precompile(&mut self, on_repack: OnRepack) -> Result<()> {
         if let Some((shapes, program)) = self.program_builder.precompile(&mut self.weights, on_repack)? {
             self.bind_new_program(IoSlot::default(), shapes, program);
@@ -125,6 +130,38 @@ impl VulkanRunner {
 
     fn guards_memory(&self) -> bool {
         self.resources.context.diagnostics.guard_memory
+    }
+
+    /// Chooses counters if the run may use them, and sets them to their starting values.
+    fn choose_synchronisation(&mut self, io_slot: IoSlot, slices: usize) -> Result<Synchronisation> {
+        let program = self.runs[io_slot.index()].program()?;
+        let may_count = slices <= 1 && self.resources.counter_policy.allows_counters();
+        let Some(counters) = program.counters.as_ref().filter(|_| may_count) else {
+            return Ok(Synchronisation::Barriers { slices });
+        };
+        let mut counts = counters.counts.clone();
+        let starved_level = self.resources.context.diagnostics.overrides.starved_level;
+        if let Some(count) = starved_level.and_then(|level| counts.get_mut(level)) {
+            *count += 1;
+        }
+        self.workspace.header(io_slot)?.set_level_counters(&counts);
+        Ok(Synchronisation::Counters)
+    }
+
+    /// If a wait for a counter ran out in the run that has just ended, takes it back to its start, now with barriers.
+    /// Its inputs are still in the upload region.
+    fn restart_if_counters_failed(&mut self, io_slot: IoSlot, program: &Program) -> Result<bool> {
+        let run = &mut self.runs[io_slot.index()];
+        let counters = program.counters.as_ref().filter(|_| run.synchronisation == Some(Synchronisation::Counters));
+        let mut header = self.workspace.header(io_slot)?;
+        let has_failed = counters.is_some_and(|counters| header.has_failed(counters.last_level()));
+        if has_failed {
+            self.resources.counter_policy.record_failure();
+            header.clear();
+            run.begin_segment(0);
+            run.synchronisation = Some(Synchronisation::Barriers { slices: 1 });
+        }
+        Ok(has_failed)
     }
 
     /// Reads the results of the current segment, and runs the nodes that follow it on the CPU.
@@ -249,30 +286,35 @@ impl BatchExecution for VulkanRunner {
         if self.guards_memory() {
             guard::poison(&mut self.stream, &mut self.workspace, io_slot)?;
         }
-        if self.program_builder.target.saturates() {
-            saturation::clear(&mut self.workspace, io_slot)?;
-        }
+        self.workspace.header(io_slot)?.clear();
         let graph = self.program_builder.packed_model.stripped_graph();
         let mut io_map = IoMap { workspace: &mut self.workspace, io_slot, plan: &program.plan };
         let run = &mut self.runs[io_slot.index()];
         run.values = io_map.write_inputs(graph, inputs, &self.resources.cpu_pool)?;
         run.begin_segment(0);
+        run.synchronisation = None;
         Ok(())
     }
 
     fn submit(&mut self, io_slot: IoSlot, slices: usize) -> Result<()> {
+        let synchronisation = match self.runs[io_slot.index()].synchronisation {
+            Some(decided) => decided,
+            None => self.choose_synchronisation(io_slot, slices)?,
+        };
         let run = &mut self.runs[io_slot.index()];
         let pipelines = &self.resources.pipelines;
         let bindings = Bindings { pipelines, weights: &self.weights, workspace: &mut self.workspace, io_slot };
-        let submissions = self.programs.submissions(&run.program()?, &self.stream, bindings, slices)?;
+        let submissions = self.programs.submissions(&run.program()?, &self.stream, bindings, synchronisation)?;
+        run.synchronisation = Some(synchronisation);
         let of_segment = submissions.get(run.segment).map_or(&[][..], Vec::as_slice);
         let next = of_segment.get(run.submitted);
         run.submitted += 1;
         run.has_more_submissions = run.submitted < of_segment.len();
-        match next {
-            Some(commands) => self.stream.submit(commands.clone()),
-            None => Ok(()),
+        if let Some(commands) = next {
+            self.stream.submit(commands.clone())?;
+            self.on_device = Some(self.resources.counter_policy.begin_submission());
         }
+        Ok(())
     }
 
     fn is_busy(&self) -> bool {
@@ -280,6 +322,7 @@ impl BatchExecution for VulkanRunner {
     }
 
     fn wait(&mut self, io_slot: IoSlot) -> Result<RunProgress> {
+        let _on_device = self.on_device.take();
         let run = &self.runs[io_slot.index()];
         if run.has_more_submissions {
             self.stream.wait()?;
@@ -291,7 +334,11 @@ impl BatchExecution for VulkanRunner {
             }
         })?;
         let program = run.program()?;
-        let Some(next_segment) = program.plan.segments.get(run.segment + 1) else {
+        let segment = run.segment;
+        if self.restart_if_counters_failed(io_slot, &program)? {
+            return Ok(RunProgress::SubmitAgain);
+        }
+        let Some(next_segment) = program.plan.segments.get(segment + 1) else {
             if self.guards_memory() {
                 guard::inspect(&mut self.stream, &mut self.workspace, io_slot, &program.plan)?;
             }
@@ -313,7 +360,7 @@ impl BatchExecution for VulkanRunner {
         let model = &self.program_builder.packed_model;
         if self.program_builder.target.saturates() {
             let in_weights = model.chunks().iter().any(|chunk| chunk.saturated);
-            let saturated = in_weights || values.saturated || saturation::has_happened(&mut self.workspace, io_slot)?;
+            let saturated = in_weights || values.saturated || self.workspace.header(io_slot)?.has_saturated();
             self.saturated_runs += u64::from(saturated);
         }
         model.stripped_graph().outputs().iter().map(|port| values.get(port.value)).collect()

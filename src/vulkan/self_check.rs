@@ -7,13 +7,15 @@ use std::sync::Arc;
 
 use half::f16;
 
-use super::kernels::KernelTarget;
+use super::kernels::{KernelTarget, Launch, plan_config};
+use super::program::Program;
 use super::resources::DeviceResources;
 use super::runner::VulkanRunner;
 use crate::backend::Runner;
 use crate::collections::CollectSmall;
 use crate::error::{ErrorKind, Result, bail, ensure};
 use crate::graph::{Graph, Op, ValueId};
+use crate::plan::{Storage, plan};
 use crate::signature::TensorInfo;
 use crate::tensor::{DType, Tensor};
 
@@ -31,13 +33,22 @@ struct CheckModel {
     answers: Vec<(Vec<f32>, f32)>,
 }
 
+/// Compiles the pipelines of several checks side by side. A failure is left for its own check to report.
+pub fn precompile_checks(resources: &DeviceResources, targets: &[KernelTarget]) {
+    let launches = |target: &KernelTarget| -> Result<_> {
+        let CheckModel { graph, inputs, .. } = CheckModel::new(target.storage)?;
+        let shapes: Vec<_> = inputs.iter().map(|input| input.shape().to_vec()).collect_small();
+        let plan = plan(&graph, &shapes, plan_config(target), &|op, inputs| resources.cpu_pool.evaluate(op, inputs))?;
+        Ok(Program::new(plan, target)?.launches.into_iter().flatten())
+    };
+    let launches: Vec<_> = targets.iter().flat_map(launches).flatten().collect_small();
+    let pipelines: Vec<_> = launches.iter().map(Launch::pipeline).collect_small();
+    _ = resources.pipelines.compile_missing(&pipelines, &mut || Ok(()));
+}
+
 /// Fails with `DeviceUnavailable` if a kernel does not compile or its answer is wrong.
 pub fn self_check(resources: &Arc<DeviceResources>, target: KernelTarget) -> Result<()> {
-    let mut model = CheckModel::default();
-    model.matmul()?;
-    model.attention()?;
-    model.rounding()?;
-
+    let model = CheckModel::new(target.storage)?;
     let name = &resources.context.physical.adapter.name;
     let graph = Arc::new(model.graph);
     let mut runner = Runner::new(Box::new(VulkanRunner::new(resources.clone(), target, graph.clone())?));
@@ -62,15 +73,28 @@ fn agrees(output: &Tensor, answer: &[f32], tolerance: f32) -> bool {
 }
 
 impl CheckModel {
-    /// Adds a matmul of small integers, so that every sum is exact even in f16.
-    fn matmul(&mut self) -> Result<()> {
-        let a: Vec<_> = (0..ROWS * K).map(|at| (at * at % 7) as f32 - 2.0).collect_small();
-        let b: Vec<_> = (0..K * N).map(|at| (at * at % 11 % 5) as f32 - 2.0).collect_small();
+    fn new(storage: Storage) -> Result<Self> {
+        let mut model = Self::default();
+        match storage {
+            // Every sum is exact even in f16.
+            Storage::F16 => model.matmul(1.0, 0.0)?,
+            // Neither f16 nor TF32 can hold these operands.
+            _ => model.matmul(1.0004, 2e-3)?,
+        }
+        model.attention()?;
+        model.rounding()?;
+        Ok(model)
+    }
+
+    /// Adds a matmul of small multiples of `unit`.
+    fn matmul(&mut self, unit: f32, tolerance: f32) -> Result<()> {
+        let a: Vec<_> = (0..ROWS * K).map(|at| ((at * at % 7) as f32 - 2.0) * unit).collect_small();
+        let b: Vec<_> = (0..K * N).map(|at| ((at * at % 11 % 5) as f32 - 2.0) * unit).collect_small();
         let sum = |at: usize| (0..K).map(|k| a[at / N * K + k] * b[k * N + at % N]).sum();
         let answer = (0..ROWS * N).map(sum).collect_small();
         let a = self.input([ROWS, K], a)?;
         let b = self.graph.add_constant(Tensor::new([K, N], b)?);
-        self.output("a matmul", Op::MatMul { activation: None }, &[a, b], answer, 0.0)
+        self.output("a matmul", Op::MatMul { activation: None }, &[a, b], answer, tolerance)
     }
 
     /// Adds an attention with a causal mask of -∞, which a compiler that assumes finite numbers would get wrong.

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::api::{Buffer, Descriptor, DeviceContext, MemoryKind, Pipelines};
+use super::header::Header;
 use crate::backend::IoSlot;
 use crate::error::{ErrorKind, Result, error};
 use crate::plan::{Plan, Region, View};
@@ -90,6 +91,10 @@ impl Workspace {
         }
         let descriptor = pipelines.descriptor(self.buffer(io_slot, Region::Upload)?)?;
         Ok(self.descriptors[io_slot.index()].insert(descriptor).clone())
+    }
+
+    pub fn header(&mut self, io_slot: IoSlot) -> Result<Header<'_>> {
+        Ok(Header::of(self.buffer(io_slot, Region::Upload)?.mapped()))
     }
 
     /// The bytes of a dense view in the upload or the download region.

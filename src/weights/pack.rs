@@ -159,7 +159,7 @@ mod tests {
             words
         };
         for (len, pieces, [n, k]) in [(70 * 104, vec![], [70, 104]), transposed] {
-            for mma_layout in [None, Some(MmaLayout { batches: 1, n, k })] {
+            for mma_layout in [None, Some(MmaLayout { batches: 1, n, k, order: crate::plan::PanelOrder::Fragments })] {
                 let whole = Weight { mma_layout, ..Weight::new(ValueId(0), Storage::F16, len, pieces.clone()) };
                 let parts = whole.parts(&constant, 4000).unwrap();
                 assert!(parts.len() > 2);

@@ -196,7 +196,7 @@ fn is_large(tensor: &Tensor) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::plan::MmaLayout;
+    use crate::plan::{MmaLayout, PanelOrder};
     use crate::tensor::{Encoding, Layout};
 
     #[test]
@@ -246,7 +246,8 @@ mod tests {
             (mma, Storage::F16, 65 * 72, vec![Piece { from: dense.permute(&[1, 0]), to: padded }]),
         ]
         .map(|(source, storage, len, pieces)| Arc::new(Weight::new(source, storage, len, pieces)));
-        Arc::make_mut(&mut weights[4]).mma_layout = Some(MmaLayout { batches: 1, n: 65, k: 72 });
+        Arc::make_mut(&mut weights[4]).mma_layout =
+            Some(MmaLayout { batches: 1, n: 65, k: 72, order: PanelOrder::Fragments });
 
         let mut packed_model = PackedModel::new(Arc::new(graph));
         packed_model

@@ -112,6 +112,11 @@ fn the_demo_runs_on_the_matrix_tier() {
     check_demo_on(Tier::Matrix, "f16");
 }
 
+#[test_needing(vulkan, hopper)]
+fn the_demo_runs_on_the_hopper_tier() {
+    check_demo_on(Tier::Hopper, "f32");
+}
+
 fn check_demo_on(tier: Tier, precision: &str) {
     let adapter = common::adapter();
     let text = check_demo(&Shell::new(), &format!("--device {} --tier {tier} --precision {precision}", adapter.uuid));

@@ -16,6 +16,7 @@ pub fn plans(graph: &Graph, shapes: &[Vec<usize>]) -> Vec<Plan> {
             narrowing: Narrowing::Everywhere,
             vector_width,
             mma_weights,
+            prefers_wgmma: false,
             max_fused_norm_outputs: usize::MAX,
             max_head_dim: 128,
             max_f32_head_dim: 128,

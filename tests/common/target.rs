@@ -70,6 +70,14 @@ impl Target {
         Self::Vulkan(Tier::Matrix, Precision::F16)
     }
 
+    pub fn hopper_f32() -> Self {
+        Self::Vulkan(Tier::Hopper, Precision::F32)
+    }
+
+    pub fn hopper_f16() -> Self {
+        Self::Vulkan(Tier::Hopper, Precision::F16)
+    }
+
     pub fn tier(self) -> Option<Tier> {
         match self {
             Self::Cpu => None,

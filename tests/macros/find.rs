@@ -21,12 +21,13 @@ fn main() {
     let is_full = var_os("VKSERVE_FULL").is_some();
     let adapter = resources::best_adapter();
     let has_gpu = adapter.as_ref().is_some_and(|adapter| adapter.kind != AdapterKind::Software);
-    let has_matrix_tier = adapter.as_ref().is_some_and(|adapter| adapter.tier == Ok(Tier::Matrix));
+    let tier = adapter.as_ref().and_then(|adapter| adapter.tier.clone().ok());
     let resources = [
         ("full", is_full),
         ("vulkan", adapter.is_some()),
         ("gpu_or_full", has_gpu || is_full),
-        ("matrix", has_matrix_tier),
+        ("matrix", tier >= Some(Tier::Matrix)),
+        ("hopper", tier == Some(Tier::Hopper)),
         ("gpu", has_gpu),
         ("data", resources::data_folder().join("models").exists()),
         // This fixture is the last of those that need no Paddle.
@@ -34,6 +35,7 @@ fn main() {
         ("paddle_fixtures", has_fixtures(&["paddle-json-cases", "paddle-pdmodel-cases"])),
         ("python", succeeds("python3", &["-c", "import numpy, huggingface_hub"])),
         ("cxx", succeeds("c++", &["--version"])),
+        ("ptxas", succeeds("ptxas", &["--version"])),
         ("valgrind", succeeds("valgrind", &["--version"])),
         ("vendor_compilers", var_os("VKSERVE_VENDORS").is_some() && succeeds("glslang", &["--version"])),
     ];

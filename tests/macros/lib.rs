@@ -32,6 +32,7 @@ pub fn test_on(arguments: TokenStream, mut function: TokenStream) -> TokenStream
             "cpu" | "scripted" => needs.retain(|&need| need != "gpu_or_full"),
             "vulkan" | "portable_f32" | "portable_f16" => needs.push("vulkan"),
             "matrix_f16" => needs.extend(["vulkan", "matrix"]),
+            "hopper_f32" | "hopper_f16" => needs.extend(["vulkan", "hopper"]),
             _ => panic!("there is no test device named `{device}`"),
         }
         tests += &test_attributes(&needs);

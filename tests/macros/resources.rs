@@ -14,11 +14,14 @@ const RESOURCES: &[(&str, &str)] = &[
     ("gpu_or_full", LEFT_TO_FULL),
     ("matrix", "needs a Vulkan device with the matrix tier"),
     ("gpu", "needs a hardware GPU"),
+    // `tests/run` knows these words too. No software can stand in for this card.
+    ("hopper", "needs an H100 or H200"),
     ("data", "needs the outside test data in VKSERVE_DATA"),
     ("fixtures", "needs the generated fixtures"),
     ("paddle_fixtures", "needs the fixtures that Paddle generates"),
     ("python", "needs python3 with numpy and huggingface_hub"),
     ("cxx", "needs a C++ compiler"),
+    ("ptxas", "needs NVIDIA's assembler, ptxas"),
     ("valgrind", "needs valgrind"),
     ("vendor_compilers", "needs glslang and Mesa's compilers for other vendors' GPUs"),
 ];

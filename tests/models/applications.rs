@@ -12,7 +12,11 @@ const TOLERANCE: f64 = 1e-4;
 // These convolutional networks come from a wheel, so every run has them, also without the outside data.
 reference_tests!(ocr_detector, "ocr-detector", [cpu, portable_f32; fixtures]);
 reference_tests!(ocr_recogniser, "ocr-recogniser", [cpu, portable_f32; fixtures]);
-reference_tests!(ocr_classifier, "ocr-classifier", [cpu, portable_f32, portable_f16, matrix_f16; fixtures]);
+reference_tests!(
+    ocr_classifier,
+    "ocr-classifier",
+    [cpu, portable_f32, portable_f16, matrix_f16, hopper_f32, hopper_f16; fixtures]
+);
 
 reference_tests!(silero, "silero", [cpu, portable_f32; fixtures, full]);
 reference_tests!(silero_16k, "silero-16k", [cpu, portable_f32; fixtures, full]);

@@ -23,7 +23,12 @@ macro_rules! models {
         mod $module {
             use super::*;
 
-            reference_tests!(matches, $name, [cpu, portable_f32, portable_f16, matrix_f16; $($need),+] $(, $large)?);
+            reference_tests!(
+                matches,
+                $name,
+                [cpu, portable_f32, portable_f16, matrix_f16, hopper_f32, hopper_f16; $($need),+]
+                $(, $large)?
+            );
 
             #[test_needing($($need),+)]
             fn is_fused_and_safely_planned() {

@@ -53,7 +53,8 @@ fn check(names: &[&str], rounds: usize) {
     let stats = engine.stats().models;
     assert_eq!(stats.iter().map(|model| model.requests.succeeded).sum::<u64>(), (THREADS * rounds) as u64);
     for model in stats {
-        assert_eq!((model.tier, model.precision, &model.fallbacks[..]), (Some(Tier::Matrix), Precision::F16, &[][..]));
+        assert!(model.tier >= Some(Tier::Matrix), "{:?}", model.tier);
+        assert_eq!((model.precision, &model.fallbacks[..]), (Precision::F16, &[][..]));
     }
     assert!(engine.shutdown().wait().unwrap().is_clean());
 }

@@ -28,6 +28,9 @@ pub enum Target {
     MatrixF16,
     /// The matrix tier with the MMA kernels, which are emulated on a device without NVIDIA's fragment layout.
     MmaF16,
+    /// The PTX kernels, and counters in place of barriers.
+    HopperF16,
+    HopperF32,
     /// Portable f32 with 128 threads, 16 KiB of shared memory, 7 workgroups along an axis, and short submissions.
     LowLimits,
     MatrixLowLimits,
@@ -39,11 +42,13 @@ impl Target {
             Self::Cpu | Self::CpuWorkers => None,
             Self::PortableF32 | Self::PortableF16 | Self::LowLimits => Some(Tier::Portable),
             Self::MatrixF16 | Self::MmaF16 | Self::MatrixLowLimits => Some(Tier::Matrix),
+            Self::HopperF16 | Self::HopperF32 => Some(Tier::Hopper),
         }
     }
 
     fn precision(self) -> Precision {
-        if matches!(self, Self::PortableF16 | Self::MatrixF16 | Self::MmaF16 | Self::MatrixLowLimits) {
+        if matches!(self, Self::PortableF16 | Self::MatrixF16 | Self::MmaF16 | Self::HopperF16 | Self::MatrixLowLimits)
+        {
             Precision::F16
         } else {
             Precision::F32
@@ -51,7 +56,8 @@ impl Target {
     }
 
     fn limits(self) -> TestOverrides {
-        let mut limits = TestOverrides { mma: Some(self == Self::MmaF16), ..TestOverrides::default() };
+        let mut limits =
+            TestOverrides { mma: Some(matches!(self, Self::MmaF16 | Self::HopperF16)), ..TestOverrides::default() };
         if matches!(self, Self::LowLimits | Self::MatrixLowLimits) {
             limits.submission_flops = Some(1_000_000);
             limits.workgroup_threads = Some(128);
@@ -89,12 +95,18 @@ pub fn check(family: fn(&mut Table), target: Target, coverage: Coverage) {
 /// Forces each kernel variant in turn. In a sample, each variant gets its own share of the cases.
 pub fn check_variants(family: fn(&mut Table), target: Target, coverage: Coverage) {
     let shares = if coverage == Coverage::Sample { 53 } else { 1 };
-    let variants = 0..if target == Target::MmaF16 { vulkan::MMA_VARIANTS } else { vulkan::MAX_VARIANTS };
+    let variants = 0..match target {
+        Target::MmaF16 => vulkan::MMA_VARIANTS,
+        Target::HopperF16 | Target::HopperF32 => vulkan::WGMMA_VARIANTS,
+        _ => vulkan::MAX_VARIANTS,
+    };
     let check = move |variant: usize| {
         let mut table = Table::default();
         family(&mut table);
         let share = table.0.into_iter().skip(variant % shares).step_by(shares).collect();
-        check_table(Table(share), target, TestOverrides { variant: Some(variant), ..target.limits() });
+        // With so few SMs, the persistent kernels take several tiles each.
+        let sm_count = (target.tier() == Some(Tier::Hopper)).then_some(3);
+        check_table(Table(share), target, TestOverrides { variant: Some(variant), sm_count, ..target.limits() });
     };
     // Most of the time goes into compiling. A failure's thread names its variant.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);

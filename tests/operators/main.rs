@@ -75,6 +75,16 @@ macro_rules! families {
                 harness::check(cases::$family::add, Target::MatrixF16, Coverage::All);
             }
 
+            #[test_needing(vulkan, hopper)]
+            fn matches_in_hopper_f16() {
+                harness::check(cases::$family::add, Target::HopperF16, Coverage::All);
+            }
+
+            #[test_needing(vulkan, hopper)]
+            fn matches_in_hopper_f32() {
+                harness::check(cases::$family::add, Target::HopperF32, Coverage::All);
+            }
+
             sample_and_all!(matches_under_low_limits, [vulkan], |coverage| {
                 harness::check(cases::$family::add, Target::LowLimits, coverage);
             });
@@ -131,6 +141,16 @@ mod every_variant {
     sample_and_all!(matches_in_mma_f16, [vulkan, matrix], |coverage| {
         harness::check_variants(tiled, Target::MmaF16, coverage);
     });
+
+    #[test_needing(vulkan, hopper)]
+    fn matches_in_hopper_f16() {
+        harness::check_variants(tiled, Target::HopperF16, Coverage::All);
+    }
+
+    #[test_needing(vulkan, hopper)]
+    fn matches_in_hopper_f32() {
+        harness::check_variants(tiled, Target::HopperF32, Coverage::All);
+    }
 
     sample_and_all!(norms_match_in_mma_f16, [vulkan, matrix], |coverage| {
         harness::check_variant(cases::reduction::norms_of_matmuls, Target::MmaF16, 8, coverage);

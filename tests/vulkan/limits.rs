@@ -57,6 +57,7 @@ const CONFIG: PlanConfig = PlanConfig {
     storage: Storage::F16,
     vector_width: 8,
     mma_weights: true,
+    prefers_wgmma: false,
     max_fused_norm_outputs: 0,
     max_head_dim: 128,
     buffer_bytes: 1 << 31,

@@ -3,9 +3,11 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod counters;
 mod io_slots;
 mod limits;
 mod pipeline_cache;
+mod ptx;
 mod shapes;
 
 use std::path::Path;

@@ -163,7 +163,7 @@ impl NodeBuilder<'_> {
         let residual = epilogue.residual.map(|residual| self.grouped_rows(residual, groups)).transpose()?;
         let output = self.output_image(epilogue.shape)?;
         let by_group = self.reshape(&output.pixels, &[output.pixels.shape()[0], groups, filters_per_group])?;
-        let packed = self.pack_for_mma(&filters)?;
+        let (weights, filters) = self.pack_in_panels(filters, epilogue.activation)?;
 
         let is_pointwise = skipped_channels == [0; 2] && window.iter().all(reads_each_pixel_in_place);
         let gemm = Gemm {
@@ -171,11 +171,11 @@ impl NodeBuilder<'_> {
             reversed,
             skipped_channels,
             k_varies: false,
-            mma_weights: packed.is_some(),
+            weights,
             norm: None,
             activation: epilogue.activation,
         };
-        let inputs = vec![Some(image), Some(packed.unwrap_or(filters)), bias, residual];
+        let inputs = vec![Some(image), Some(filters), bias, residual];
         self.emit(Kernel::Gemm(gemm), by_group.permute(&[1, 0, 2]), inputs)?;
         Ok(output.nchw)
     }

@@ -3,7 +3,7 @@
 use crate::error::Result;
 use crate::graph::{Binary, Unary};
 use crate::plan::node_builder::NodeBuilder;
-use crate::plan::{ElementwiseOp, Gemm, Kernel, MmaLayout, Region, Storage, View, Weight};
+use crate::plan::{ElementwiseOp, Gemm, Kernel, MmaLayout, PanelOrder, PlanConfig, Region, Storage, View, Weight};
 use crate::tensor::{DType, Layout, broadcast_shapes};
 
 /// The operations that are applied to the sums, in this order, before they are stored.
@@ -63,40 +63,44 @@ impl NodeBuilder<'_> {
         });
         let residual = residual.transpose()?;
 
-        let packed = self.pack_for_mma(&b)?;
+        let (weights, b) = self.pack_in_panels(b, epilogue.activation)?;
         let is_small = gemm_m.saturating_mul(n) <= self.config.max_fused_norm_outputs;
-        let fused = if shares_b && packed.is_some() && is_small { self.fusable_norm(&a) } else { None };
+        let fused =
+            if shares_b && weights == Some(PanelOrder::Fragments) && is_small { self.fusable_norm(&a) } else { None };
         let (norm, norm_input) = fused.unzip();
         let gemm = Gemm {
             window: None,
             reversed: false,
             skipped_channels: [0; 2],
             k_varies: self.plan.weight_of(&a).is_none() && self.plan.weight_of(&b).is_none(),
-            mma_weights: packed.is_some(),
+            weights,
             norm,
             activation: epilogue.activation,
         };
-        let inputs = vec![Some(norm_input.unwrap_or(a)), Some(packed.unwrap_or(b)), bias, residual];
+        let inputs = vec![Some(norm_input.unwrap_or(a)), Some(b), bias, residual];
         let result = self.reserve(Region::Arena, self.config.storage, self.padded_rows(&result_shape))?;
         self.emit(Kernel::Gemm(gemm), result.clone(), inputs)?;
         self.reshape(&result, &shape)
     }
 
-    /// Repacks a matmul's `b` in tensor-core fragment order. Returns `None` if the device has no MMA kernels, if `b` is
-    /// not a whole weight, or if the packed form would be mostly padding.
-    pub(super) fn pack_for_mma(&mut self, b: &View) -> Result<Option<View>> {
+    /// Repacks a matmul's `b` in the order that a tensor-core kernel reads. Returns `b` as it is if the device has no
+    /// such kernel, if `b` is not a whole weight, or if the packed form would be mostly padding.
+    pub(super) fn pack_in_panels(&mut self, b: View, activation: Option<Unary>) -> Result<(Option<PanelOrder>, View)> {
         /// This many elements of padding are acceptable however small the weight is.
         const FREE_PADDING: usize = 1 << 16;
-        let Some(weight) = self.plan.weight_of(b).filter(|_| self.config.mma_weights) else { return Ok(None) };
+        let PlanConfig { storage, prefers_wgmma, mma_weights, .. } = self.config;
+        let suits_wgmma = prefers_wgmma && b.storage == storage && activation.is_none_or(Unary::is_activation);
+        let Some(weight) = self.plan.weight_of(&b).filter(|_| suits_wgmma || mma_weights) else { return Ok((None, b)) };
+        let order = if suits_wgmma { PanelOrder::Swizzled(storage) } else { PanelOrder::Fragments };
         let [batches, n, taps, channels] = b.sizes();
-        let mma_layout = MmaLayout { batches, n, k: taps * channels.next_multiple_of(self.config.vector_width) };
+        let layout = MmaLayout { batches, n, k: taps * channels.next_multiple_of(self.config.vector_width), order };
         let rows = self.padded_rows(b.shape());
         let is_row_major = b.layout.axes().zip(&rows.strides).all(|((size, stride), &row)| size == 1 || stride == row);
         let max_elements = (FREE_PADDING + 4 * rows.span()).min(self.max_buffer_bytes() / b.storage.size());
-        if !is_row_major || weight.len != rows.span() || mma_layout.elements() > max_elements {
-            return Ok(None);
+        if !is_row_major || weight.len != rows.span() || layout.elements() > max_elements {
+            return Ok((None, b));
         }
-        self.weight(Weight { mma_layout: Some(mma_layout), ..weight.clone() }, rows).map(Some)
+        Ok((Some(order), self.weight(Weight { mma_layout: Some(layout), ..weight.clone() }, rows)?))
     }
 
     /// Broadcasts the matrices of `view` to `batch`, and returns them as aligned rows of `shape`.

@@ -47,6 +47,8 @@ pub struct DeviceCaps {
     /// The largest fragment shape of the tensor cores, if the device has any that the kernels can use.
     pub coopmat: Option<CoopMatShape>,
     pub mma: Option<MmaSupport>,
+    /// Kernels can wait for each other on counters, in place of barriers.
+    pub has_counters: bool,
     /// The most floating-point operations in one submission.
     pub submission_flops: u64,
     /// Shaders should not unroll their loops, because this driver compiles large shaders slowly.

@@ -10,8 +10,8 @@ use ash::vk;
 use super::buffer::Buffer;
 use super::context::DeviceContext;
 use super::descriptor::Descriptor;
-use super::pipelines::Pipeline;
-use super::shader::PUSH_WORDS;
+use super::pipeline::{CompiledCode, Pipeline};
+use super::shader::{PTX_PARAMETER_WORDS, PUSH_WORDS};
 use crate::backend::{LiveObject, ObjectKind};
 use crate::error::Result;
 
@@ -117,22 +117,30 @@ impl Recorder {
         self.commands.descriptor = Some(descriptor.clone());
     }
 
-    pub fn dispatch(&mut self, pipeline: &Arc<Pipeline>, arguments: &[u32; PUSH_WORDS], workgroups: u32) {
+    /// Arguments beyond the given ones are 0. A `counter_code` other than 0 needs a device with counters.
+    pub fn dispatch(&mut self, pipeline: &Arc<Pipeline>, arguments: &[u32], workgroups: u32, counter_code: u32) {
         let is_bound = self.commands.pipelines.last().is_some_and(|last| Arc::ptr_eq(last, pipeline));
         let (device, raw) = self.raw();
-        // SAFETY: the buffer is recording, and the arguments fill the layout's one range.
-        unsafe {
-            if !is_bound {
-                device.cmd_bind_pipeline(raw, vk::PipelineBindPoint::COMPUTE, pipeline.raw);
+        match &pipeline.compiled {
+            CompiledCode::Shader(shader) => {
+                let words = zero_padded::<PUSH_WORDS>(arguments);
+                let stage = vk::ShaderStageFlags::COMPUTE;
+                // SAFETY: the buffer is recording, and the words fill the layout's one range. Where there are counters,
+                // every pipeline allows a base.
+                unsafe {
+                    if !is_bound {
+                        device.cmd_bind_pipeline(raw, vk::PipelineBindPoint::COMPUTE, *shader);
+                    }
+                    device.cmd_push_constants(raw, pipeline.base.layout, stage, 0, bytemuck::bytes_of(&words));
+                    device.cmd_dispatch_base(raw, 0, 0, counter_code, workgroups, 1, 1);
+                }
             }
-            device.cmd_push_constants(
-                raw,
-                pipeline.base.layout,
-                vk::ShaderStageFlags::COMPUTE,
-                0,
-                bytemuck::bytes_of(arguments),
-            );
-            device.cmd_dispatch(raw, workgroups, 1, 1);
+            CompiledCode::Ptx(kernel) => {
+                let header = self.commands.descriptor.as_ref().map_or(0, |descriptor| descriptor.address);
+                let words = [&[header as u32, (header >> 32) as u32, counter_code, 0], arguments].concat();
+                // SAFETY: the buffer is recording, and keeps the pipeline.
+                unsafe { kernel.launch(raw, &zero_padded::<PTX_PARAMETER_WORDS>(&words), workgroups) };
+            }
         }
         if !is_bound {
             self.commands.pipelines.push(pipeline.clone());
@@ -186,4 +194,10 @@ impl Recorder {
         // SAFETY: the buffer is recording, and a compute queue has these stages.
         unsafe { device.cmd_pipeline_barrier(raw, from.stages, to.stages, Default::default(), &barrier, &[], &[]) };
     }
+}
+
+fn zero_padded<const N: usize>(words: &[u32]) -> [u32; N] {
+    let mut padded = [0; N];
+    padded[..words.len()].copy_from_slice(words);
+    padded
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
 
-use ash::{khr, vk};
+use ash::{khr, nvx, vk};
 use gpu_allocator::vulkan::{Allocator, AllocatorCreateDesc};
 use parking_lot::{Mutex, MutexGuard};
 
@@ -15,10 +15,12 @@ use super::instance::VulkanInstance;
 use super::physical::PhysicalDevice;
 use crate::backend::{DeviceDesc, Diagnostics, FaultSite, HostShare, LiveObject, ObjectKind};
 use crate::collections::CollectSmall;
-use crate::device::AdapterKind;
+use crate::device::{AdapterKind, Tier};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 
 const MAX_QUEUES: u32 = 8;
+/// The shared memory that `counters.glsl` takes in every shader, with its alignment.
+const COUNTER_SHARED_BYTES: u32 = 16;
 
 /// Some drivers are not safe when two devices are created or destroyed at once.
 static LIFECYCLE: Mutex<()> = Mutex::new(());
@@ -29,6 +31,8 @@ pub struct DeviceContext {
     pub budget: HeapBudget,
     pub usage: HeapUsage,
     pub(super) raw: ash::Device,
+    /// Only the Hopper tier has these functions.
+    pub(super) binary_import: Option<nvx::binary_import::DeviceFn>,
     pub(super) queues: Vec<DeviceQueue>,
     pub(super) stall_limit: Duration,
     heap: ManuallyDrop<Mutex<Heap>>,
@@ -45,9 +49,14 @@ pub(super) struct DeviceQueue {
 }
 
 impl DeviceContext {
-    /// Opens the device. If `matrix_tier` is set, also enables the features of that tier, which `physical` must
-    /// support.
-    pub fn new(physical: PhysicalDevice, matrix_tier: bool, desc: &DeviceDesc) -> Result<Arc<Self>> {
+    /// Opens the device with the features of `tier`, which `physical` must support.
+    pub fn new(mut physical: PhysicalDevice, tier: Tier, desc: &DeviceDesc) -> Result<Arc<Self>> {
+        let matrix_tier = tier >= Tier::Matrix;
+        // Counters rely on more than Vulkan promises, so they are used only where they have been seen to work.
+        if matrix_tier && desc.diagnostics.overrides.counters.unwrap_or(tier == Tier::Hopper) {
+            physical.caps.has_counters = true;
+            physical.caps.shared_bytes -= COUNTER_SHARED_BYTES;
+        }
         let instance = VulkanInstance::get()?;
         let priorities = vec![1.0; physical.queues.clamp(1, MAX_QUEUES) as usize];
         let queues =
@@ -55,6 +64,7 @@ impl DeviceContext {
         let captures_listings = desc.diagnostics.overrides.captures_listings;
         let extensions = [
             (matrix_tier, khr::cooperative_matrix::NAME),
+            (tier == Tier::Hopper, nvx::binary_import::NAME),
             (physical.is_portability_subset, khr::portability_subset::NAME),
             (captures_listings, khr::pipeline_executable_properties::NAME),
         ];
@@ -113,6 +123,8 @@ impl DeviceContext {
         };
         Ok(Arc::new(Self {
             queues: (0..priorities.len() as u32).map(queue).collect_small(),
+            binary_import: (tier == Tier::Hopper)
+                .then(|| nvx::binary_import::Device::new(&instance.raw, &raw).fp().clone()),
             physical,
             diagnostics: desc.diagnostics.clone(),
             raw,

@@ -1,4 +1,4 @@
-//! The kernels' only descriptor. It points to the start of an upload region, where they report saturation.
+//! The kernels' only descriptor. It points to the start of an upload region, which holds flags and counters.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -14,6 +14,8 @@ use crate::plan::UPLOAD_HEADER;
 /// A descriptor set, in a pool of its own. It must not be used once its buffer has been dropped.
 pub struct Descriptor {
     pub(super) set: vk::DescriptorSet,
+    /// PTX kernels take this address in place of the set.
+    pub(super) address: u64,
     pub(super) base: Arc<LayoutAndCache>,
     pool: vk::DescriptorPool,
     _thread: ThreadBound,
@@ -28,7 +30,13 @@ impl Descriptor {
         // SAFETY: no count is 0.
         let pool =
             context.check("vkCreateDescriptorPool", unsafe { context.raw.create_descriptor_pool(&info, None) })?;
-        let mut descriptor = Self { set: Default::default(), base: base.clone(), pool, _thread: Default::default() };
+        let mut descriptor = Self {
+            set: Default::default(),
+            address: buffer.address(),
+            base: base.clone(),
+            pool,
+            _thread: Default::default(),
+        };
 
         let layouts = [base.set_layout];
         let info = vk::DescriptorSetAllocateInfo::default().descriptor_pool(pool).set_layouts(&layouts);

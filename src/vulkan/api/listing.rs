@@ -5,9 +5,9 @@ use ash::{khr, vk};
 
 use super::context::DeviceContext;
 use super::instance::VulkanInstance;
-use super::pipelines::Pipeline;
+use super::pipeline::{CompiledCode, Pipeline};
 use crate::collections::CollectSmall;
-use crate::error::{Result, ensure};
+use crate::error::{Result, bail, ensure};
 
 /// One of a compiler's forms of a pipeline as text, such as its assembly.
 #[derive(Clone, Debug)]
@@ -23,8 +23,9 @@ impl Pipeline {
         const CALL: &str = "vkGetPipelineExecutableInternalRepresentationsKHR";
         ensure!(context.diagnostics.overrides.captures_listings, Internal, "the device captures no listings");
         let extension = khr::pipeline_executable_properties::Device::new(&VulkanInstance::get()?.raw, &context.raw);
+        let CompiledCode::Shader(raw) = self.compiled else { bail!(Internal, "PTX has no listings") };
         // A compute pipeline has one executable.
-        let executable = vk::PipelineExecutableInfoKHR::default().pipeline(self.raw);
+        let executable = vk::PipelineExecutableInfoKHR::default().pipeline(raw);
         // SAFETY: the extension is enabled, and the pipeline was compiled with the flag that captures these.
         let forms = unsafe { extension.get_pipeline_executable_internal_representations(&executable) };
         let mut forms = context.check(CALL, forms)?;

@@ -18,7 +18,9 @@ mod layout_and_cache;
 #[cfg(feature = "testing")]
 mod listing;
 mod physical;
+mod pipeline;
 mod pipelines;
+mod ptx_kernel;
 mod query;
 mod quirks;
 mod selection;
@@ -30,12 +32,13 @@ mod timestamps;
 
 pub use buffer::{Buffer, MemoryKind};
 pub use caps::{CoopMatShape, DeviceCaps, MmaSupport};
-pub use commands::CommandBuffer;
+pub use commands::{CommandBuffer, Recorder};
 pub use context::DeviceContext;
 pub use descriptor::Descriptor;
 pub use physical::PhysicalDevice;
-pub use pipelines::{Pipeline, Pipelines};
-pub use shader::{PUSH_WORDS, PipelineDesc, Shader};
+pub use pipeline::Pipeline;
+pub use pipelines::Pipelines;
+pub use shader::{KernelCode, PTX_PARAMETER_WORDS, PipelineDesc, PtxSource, Shader};
 pub use staging::Staging;
 pub use stream::Stream;
 pub use timestamps::Timestamps;

@@ -62,6 +62,7 @@ impl PhysicalDevice {
         lower(&mut caps.workgroup_threads, overrides.workgroup_threads);
         lower(&mut caps.shared_bytes, overrides.shared_bytes);
         lower(&mut caps.workgroups, overrides.workgroups);
+        lower(&mut caps.sm_count, overrides.sm_count);
         lower(&mut caps.buffer_bytes, overrides.buffer_bytes);
         lower(&mut caps.subgroup_size, overrides.subgroup_size);
         lower(&mut caps.submission_flops, overrides.submission_flops);
@@ -107,7 +108,11 @@ fn describe_adapter(query: &DeviceQuery, index: usize) -> Adapter {
     let minor = vk::api_version_minor(version);
     let patch = vk::api_version_patch(version);
     let why_no_matrix_tier = query.coopmat_shape().err().or(query.quirks().avoid_matrix);
-    let best_tier = if why_no_matrix_tier.is_some() { Tier::Portable } else { Tier::Matrix };
+    let (best_tier, note) = match (why_no_matrix_tier, query.check_hopper_tier()) {
+        (Some(reason), _) => (Tier::Portable, Some(format!("no matrix tier: {reason}"))),
+        (None, Err(reason)) => (Tier::Matrix, query.is_hopper().then(|| format!("no Hopper tier: {reason}"))),
+        (None, Ok(())) => (Tier::Hopper, None),
+    };
     Adapter {
         index,
         name: text(query.basic.device_name_as_c_str()),
@@ -117,7 +122,7 @@ fn describe_adapter(query: &DeviceQuery, index: usize) -> Adapter {
         api_version: format!("{major}.{minor}.{patch}"),
         memory_bytes: query.largest_heap().total_bytes,
         tier: query.check_portable_tier().map(|()| best_tier).map_err(String::from),
-        notes: why_no_matrix_tier.map_or_else(Vec::new, |reason| vec![format!("no matrix tier: {reason}")]),
+        notes: note.into_iter().collect(),
     }
 }
 

@@ -6,7 +6,6 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 
-use ash::vk;
 use parking_lot::Mutex;
 
 use super::buffer::Buffer;
@@ -14,22 +13,14 @@ use super::cache_file;
 use super::context::DeviceContext;
 use super::descriptor::Descriptor;
 use super::layout_and_cache::LayoutAndCache;
+use super::pipeline::Pipeline;
 use super::shader::PipelineDesc;
-use crate::backend::{FaultSite, LiveObject, ObjectKind};
-use crate::error::{Result, error};
-use crate::process::{ExitHookRenewal, ensure_not_exiting, log};
+use crate::error::Result;
+use crate::process::{ExitHookRenewal, log};
 
 /// Drivers' compilers recurse deeply.
 const COMPILER_STACK: usize = 16 << 20;
 const MAX_COMPILER_THREADS: usize = 8;
-/// The id of the constant `ROUNDS_IN_SOFTWARE` in `memory.glsl`.
-const ROUNDS_IN_SOFTWARE_ID: u32 = 31;
-
-pub struct Pipeline {
-    pub(super) raw: vk::Pipeline,
-    pub(super) base: Arc<LayoutAndCache>,
-    live: Option<LiveObject>,
-}
 
 pub struct Pipelines {
     base: Arc<LayoutAndCache>,
@@ -109,13 +100,21 @@ impl Pipelines {
         Ok(())
     }
 
-    /// Returns the pipelines of `wanted` that have not been compiled, each once.
-    fn missing<'a>(&self, wanted: &[&'a PipelineDesc]) -> Vec<&'a PipelineDesc> {
+    /// Returns the pipelines of `wanted` that have not been compiled, each once. Where the device has counters, their
+    /// builds for those count too.
+    fn missing(&self, wanted: &[&PipelineDesc]) -> Vec<PipelineDesc> {
+        let has_counters = self.base.context.physical.caps.has_counters;
         let compiled = self.compiled.lock();
         let mut missing = Vec::new();
+        let mut add = |desc: &PipelineDesc| {
+            if !compiled.contains_key(desc) && !missing.contains(desc) {
+                missing.push(desc.clone());
+            }
+        };
         for &desc in wanted {
-            if !compiled.contains_key(desc) && !missing.contains(&desc) {
-                missing.push(desc);
+            add(desc);
+            if has_counters && let Some(desc) = desc.with_counters() {
+                add(&desc);
             }
         }
         missing
@@ -123,53 +122,7 @@ impl Pipelines {
 
     /// Compiles a pipeline without adding it to the shared ones.
     pub fn compile(&self, desc: &PipelineDesc) -> Result<Pipeline> {
-        let LayoutAndCache { context, layout, cache, .. } = &*self.base;
-        // The exit hook waits for this thread, and compiling a whole model could outlast the hook's deadline.
-        ensure_not_exiting()?;
-        context.before_call(FaultSite::Compile)?;
-        let controls = &context.physical.float_controls;
-        let mut code: Vec<u32> = desc.shader.code.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect();
-        controls.declare(&mut code);
-        // SAFETY: the code passed spirv-val, and uses only what the device was opened with.
-        let module =
-            unsafe { context.raw.create_shader_module(&vk::ShaderModuleCreateInfo::default().code(&code), None) };
-        let module = context.check("vkCreateShaderModule", module)?;
-
-        let mut values = desc.constants.clone();
-        values.push((!controls.rounds_f16()).into());
-        let mut entries = Vec::new();
-        for index in 0..values.len() as u32 {
-            let constant_id = if index < desc.constants.len() as u32 { index } else { ROUNDS_IN_SOFTWARE_ID };
-            entries.push(vk::SpecializationMapEntry { constant_id, offset: 4 * index, size: 4 });
-        }
-        let constants = vk::SpecializationInfo::default().map_entries(&entries).data(bytemuck::cast_slice(&values));
-        let mut subgroups = vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo::default()
-            .required_subgroup_size(context.physical.caps.subgroup_size);
-        let mut stage = vk::PipelineShaderStageCreateInfo::default()
-            .stage(vk::ShaderStageFlags::COMPUTE)
-            .module(module)
-            .name(c"main")
-            .specialization_info(&constants);
-        if desc.shader.needs_full_subgroups {
-            stage = stage.flags(vk::PipelineShaderStageCreateFlags::REQUIRE_FULL_SUBGROUPS);
-            if context.physical.sets_subgroup_size {
-                stage = stage.push_next(&mut subgroups);
-            }
-        }
-        let mut info = vk::ComputePipelineCreateInfo::default().stage(stage).layout(*layout);
-        if context.diagnostics.overrides.captures_listings {
-            info = info.flags(vk::PipelineCreateFlags::CAPTURE_INTERNAL_REPRESENTATIONS_KHR);
-        }
-        // SAFETY: all that `info` points to outlives the call, the cache synchronises itself, and a pipeline does not
-        // need its module afterwards.
-        let created = unsafe {
-            let created = context.raw.create_compute_pipelines(*cache, &[info], None);
-            context.raw.destroy_shader_module(module, None);
-            created
-        };
-        let raw = context.check(&format!("compiling {}", desc.shader.name), created.map_err(|(_, result)| result))?;
-        let raw = raw.first().copied().ok_or_else(|| error!(Internal, "the driver gave no pipeline"))?;
-        Ok(Pipeline { raw, base: self.base.clone(), live: Some(context.diagnostics.leaks.track(ObjectKind::Pipeline)) })
+        Pipeline::compile(&self.base, desc)
     }
 
     /// Writes the driver's cache to disk if it has changed. A failure only costs the next process time, so it is just
@@ -184,15 +137,5 @@ impl Pipelines {
         {
             log!(warn, file = %file.display(), %error, "the pipeline cache was not saved");
         }
-    }
-}
-
-impl Drop for Pipeline {
-    fn drop(&mut self) {
-        self.base.context.release(self.live.take(), |device| {
-            // SAFETY: commands keep the pipelines that they use alive.
-            unsafe { device.destroy_pipeline(self.raw, None) };
-            Ok(())
-        });
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use ash::{amd, ext, khr, nv, vk};
+use ash::{amd, ext, khr, nv, nvx, vk};
 
 use super::caps::CoopMatShape;
 use super::instance::VulkanInstance;
@@ -29,6 +29,7 @@ pub struct DeviceQuery {
     pub budgets: vk::PhysicalDeviceMemoryBudgetPropertiesEXT<'static>,
     pub families: Vec<vk::QueueFamilyProperties>,
     pub is_portability_subset: bool,
+    pub has_binary_import: bool,
 }
 
 impl DeviceQuery {
@@ -45,7 +46,9 @@ impl DeviceQuery {
         };
         let offers = |name: &CStr| extensions.iter().any(|extension| extension.extension_name_as_c_str() == Ok(name));
         let is_portability_subset = offers(khr::portability_subset::NAME);
-        let mut query = Self { raw, basic, memory, families, is_portability_subset, ..Self::default() };
+        let has_binary_import = offers(nvx::binary_import::NAME);
+        let mut query =
+            Self { raw, basic, memory, families, is_portability_subset, has_binary_import, ..Self::default() };
         if basic.api_version < vk::API_VERSION_1_2 {
             return query;
         }

@@ -1,5 +1,7 @@
 //! Decides from a device's properties and features whether it is usable, in which tier, and with what limits.
 
+use std::ops::Range;
+
 use ash::vk;
 
 use super::caps::{CoopMatShape, DeviceCaps, MmaSupport};
@@ -74,6 +76,18 @@ impl DeviceQuery {
         largest.ok_or("it has no cooperative matrix shape with f16 operands and f32 accumulators")
     }
 
+    /// Returns whether this is one of NVIDIA's Hopper cards, such as an H100 or H200, with NVIDIA's own driver.
+    pub fn is_hopper(&self) -> bool {
+        const HOPPER_DEVICE_IDS: Range<u32> = 0x2300..0x2380;
+        self.v12.driver_id == vk::DriverId::NVIDIA_PROPRIETARY && HOPPER_DEVICE_IDS.contains(&self.basic.device_id)
+    }
+
+    /// Fails with the first thing that the Hopper tier needs and this device lacks, beyond the matrix tier.
+    pub fn check_hopper_tier(&self) -> Result<(), &'static str> {
+        require(self.is_hopper(), "it is not a Hopper card with NVIDIA's driver")?;
+        require(self.has_binary_import, "it lacks VK_NVX_binary_import")
+    }
+
     pub fn sets_subgroup_size(&self) -> bool {
         self.v13.required_subgroup_size_stages.contains(vk::ShaderStageFlags::COMPUTE)
     }
@@ -92,6 +106,7 @@ impl DeviceQuery {
             sm_count: self.sm_count(),
             coopmat: self.coopmat_shape().ok(),
             mma: (quirks.has_mma_layout && self.supports_mma_kernels()).then_some(MmaSupport::Native),
+            has_counters: false,
             submission_flops: quirks.submission_flops,
             keep_loops: quirks.keep_loops,
             forced_variant: None,

@@ -5,7 +5,7 @@
 
 use super::launch::{Launch, PushConstants};
 use super::operands::{is_aligned, optional, optional_stride, required, stride};
-use super::shaders::{mma_shader, shader};
+use super::shaders::{mma_shader, plain_shader};
 use super::target::{KernelTarget, WARP_SIZE};
 use crate::collections::CollectSmall;
 use crate::error::Result;
@@ -132,7 +132,8 @@ impl AttentionBlock {
         (waves * key_count.next_multiple_of(self.keys as usize)) as f32 * (queries + 24.0)
     }
 
-    /// Estimates the clock cycles that an SM takes for its `workgroups`. Those that run at once overlap their latencies.
+    /// Estimates the clock cycles that an SM takes for its `workgroups`. Those that run at once overlap their
+    /// latencies.
     fn mma_cycles(self, workgroups: usize, key_count: usize, head_dim: u32) -> f32 {
         // On an H100, staging did not pay for a sequence of 128 keys.
         let start_and_finish = if self.is_staged { 8000 } else { 1400 };
@@ -188,9 +189,9 @@ pub fn launch(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: 
         .sizes(&[heads / kv_heads, mask_period.unwrap_or(0)]);
 
     let shader = match target.coopmat {
-        Some(_) if target.mma.is_some() => mma_shader!("flash_attention_mma", target),
-        Some(_) => shader!("flash_attention_coopmat", needs_full_subgroups: true),
-        None => shader!("flash_attention_portable"),
+        Some(_) if target.mma.is_some() => mma_shader!(plain_shader!("flash_attention_mma"), target),
+        Some(_) => plain_shader!("flash_attention_coopmat", needs_full_subgroups: true),
+        None => plain_shader!("flash_attention_portable", needs_full_subgroups: false),
     };
     let mask_storage = mask.map_or(0, |mask| mask.storage as u32);
     let mut variants = Vec::new();

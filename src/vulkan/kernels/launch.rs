@@ -1,7 +1,7 @@
 //! One kernel launch: its pipeline variants, its push constants and its number of workgroups.
 
 use crate::plan::View;
-use crate::vulkan::api::{PUSH_WORDS, PipelineDesc};
+use crate::vulkan::api::PipelineDesc;
 
 pub struct Launch {
     /// Every pipeline that this step might use at some input shape.
@@ -81,9 +81,8 @@ impl PushConstants {
     }
 
     /// The finished words, given the address of each of the plan's buffers. Word 0, the first workgroup, is left at 0.
-    pub fn resolve(&self, addresses: &[u64]) -> [u32; PUSH_WORDS] {
-        let mut words = [0; PUSH_WORDS];
-        words[..self.words.len()].copy_from_slice(&self.words);
+    pub fn resolve(&self, addresses: &[u64]) -> Vec<u32> {
+        let mut words = self.words.clone();
         for pointer in &self.pointers {
             let address = addresses[pointer.buffer] + pointer.byte_offset as u64;
             words[pointer.word] = address as u32;

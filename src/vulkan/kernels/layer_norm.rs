@@ -16,8 +16,8 @@ const THREAD_VECTORS: usize = 3;
 const MIN_THREADS: usize = 64;
 
 /// If `step` is a norm whose rows are whole vectors, adds a kernel that holds each row in registers to the variants of
-/// its `launch`. That kernel is chosen if the strides of the `operands` allow. They are the result, the input, the scale
-/// and the bias. The row length is a specialisation constant, so a weight must fix it.
+/// its `launch`. That kernel is chosen if the strides of the `operands` allow. They are the result, the input, the
+/// scale and the bias. The row length is a specialisation constant, so a weight must fix it.
 pub fn add_fast_path(launch: &mut Launch, target: &KernelTarget, step: &Step, operands: &[Option<&View>; 4]) {
     let Kernel::Normalize { center, scale_is_weight: true, .. } = step.kernel else { return };
     let [_, _, _, length] = step.result.sizes();
@@ -35,7 +35,8 @@ pub fn add_fast_path(launch: &mut Launch, target: &KernelTarget, step: &Step, op
     let row_threads = vectors.div_ceil(THREAD_VECTORS).next_power_of_two().min(max_row_threads);
     let threads = row_threads.max(MIN_THREADS);
     let constants = [threads as u32, storages(operands), center.into(), vectors as u32, row_threads as u32];
-    let shader = if fits_a_warp { mma_shader!("layer_norm_warp", target) } else { shader!("layer_norm_portable") };
+    let shader =
+        if fits_a_warp { mma_shader!(shader!("layer_norm_warp"), target) } else { shader!("layer_norm_portable") };
     launch.variants.push(PipelineDesc { shader, constants: target.with_device_constants(&constants) });
     if operands.iter().flatten().all(|view| is_aligned_to(view, 3, vector_width)) {
         launch.chosen = launch.variants.len() - 1;

@@ -1,67 +1,55 @@
 //! Launches the matmul (GEMM) kernels, which also run dense convolutions as implicit GEMM.
 //!
-//! `matmul_mma.comp` and `matmul_coopmat.comp` use the tensor cores, and `matmul_portable.comp` runs on any device.
+//! `ptx/matmul.rs`, `matmul_mma.comp` and `matmul_coopmat.comp` use the tensor cores, and `matmul_portable.comp` runs
+//! on any device.
 
 use super::codes::FunctionCode;
 use super::launch::{Launch, PushConstants};
 use super::matmul_tiles::{self, GemmSize};
-use super::mma_tiles;
-use super::operands::{is_aligned, optional, optional_stride, required, stride, window_sizes};
-use super::shaders::{mma_shader, shader};
+use super::operands::{is_aligned_to, optional, optional_stride, required, stride, window_sizes};
+use super::shaders::{mma_shader, plain_shader, shader};
+use super::split_k::SplitKMemory;
 use super::target::KernelTarget;
+use super::{mma_tiles, wgmma_matmul};
 use crate::error::Result;
 use crate::graph::WindowAxis;
-use crate::plan::{FusedNorm, Gemm, Step};
+use crate::plan::{FusedNorm, Gemm, PanelOrder, Step};
 use crate::vulkan::api::PipelineDesc;
 
 /// The flag of that name in `fused_layer_norm.glsl`.
 const CENTERS: u32 = 1 << 5;
 
-pub fn launch(target: &KernelTarget, step: &Step, gemm: Gemm) -> Result<Launch> {
-    let result = &step.result;
-    let a = required(step, 0)?;
+pub fn launch(target: &KernelTarget, step: &Step, gemm: Gemm, split_k: &mut SplitKMemory) -> Result<Launch> {
     let b = required(step, 1)?;
-    let bias = optional(step, 2);
-    let residual = optional(step, 3);
-    let [batches, m, n] = result.sizes();
+    let [batches, m, n] = step.result.sizes();
     let [_, _, taps, channels] = b.sizes();
     let vector_width = target.vector_width();
     let size = GemmSize { batches, m, n, k: taps * channels.next_multiple_of(vector_width) };
-    let candidates = if gemm.mma_weights {
+    let flops = 2 * step.result.layout.len() as u64 * (taps * channels) as u64;
+    let ragged_k = gemm.k_varies || !channels.is_multiple_of(vector_width);
+
+    if let Some(PanelOrder::Swizzled(_)) = gemm.weights {
+        let is_result_aligned = is_aligned_to(&step.result, 2, vector_width);
+        let arguments = arguments(target, step, gemm, is_result_aligned)?;
+        return wgmma_matmul::launch(target, step, gemm, &size, arguments, split_k);
+    }
+
+    let has_fragments = gemm.weights == Some(PanelOrder::Fragments);
+    let candidates = if has_fragments {
         mma_tiles::candidates(target, &size, gemm.norm.is_some())
     } else {
         matmul_tiles::candidates(target, &size, gemm.window.is_some())
     };
     let chosen = target.cheapest(candidates.len(), &|index| candidates[index].microseconds)?;
-
-    let (activation, clips) = FunctionCode::of_activation(gemm.activation);
-    let is_result_aligned = is_aligned(result, 2);
-    let has_bias_by_batch = optional_stride(bias, 0) > 0;
-    let mut arguments =
-        PushConstants::new(&[bias.is_some(), residual.is_some(), clips, is_result_aligned, has_bias_by_batch]);
-    arguments
-        .addresses(&[Some(result), Some(a), Some(b), bias, residual])
-        .words(&activation.parameters)
-        .sizes(&[m, n, channels])
-        .sizes(&[stride(a, 1) / vector_width, stride(a, 0) / vector_width])
-        .sizes(&[stride(b, 1) / vector_width, stride(b, 0) / vector_width])
-        .sizes(&[stride(result, 1), stride(result, 0), optional_stride(residual, 1), optional_stride(residual, 0)]);
-    if let Some(window) = gemm.window {
-        add_window(&mut arguments, window, gemm.reversed);
-    }
-    if let Some(FusedNorm { epsilon, center }) = gemm.norm {
-        // Epsilon takes the place of the argument `kernel`, after the four sizes of the absent window.
-        arguments.add_flag_bits(if center { CENTERS } else { 0 }).sizes(&[0; 4]).words(&[epsilon.to_bits()]);
-    }
-
     let shader = match target.coopmat {
-        Some(_) if gemm.mma_weights => mma_shader!("matmul_mma", target),
-        Some(_) => shader!("matmul_coopmat", needs_full_subgroups: true),
-        None => shader!("matmul_portable"),
+        Some(_) if has_fragments => mma_shader!(plain_shader!("matmul_mma"), target),
+        Some(_) => plain_shader!("matmul_coopmat", needs_full_subgroups: true),
+        None => plain_shader!("matmul_portable", needs_full_subgroups: false),
     };
-    let ragged_k = gemm.k_varies || !channels.is_multiple_of(vector_width);
+    let is_result_aligned = is_aligned_to(&step.result, 2, 4);
     // This is a specialisation constant, so it may be set only where a weight fixes N.
-    let whole_quads = gemm.mma_weights && n.is_multiple_of(4) && is_result_aligned;
+    let whole_quads = has_fragments && n.is_multiple_of(4) && is_result_aligned;
+    let (activation, _) = FunctionCode::of_activation(gemm.activation);
     let mut variants = Vec::new();
     for candidate in &candidates {
         let tile = &candidate.tile;
@@ -87,13 +75,38 @@ pub fn launch(target: &KernelTarget, step: &Step, gemm: Gemm) -> Result<Launch> 
         let shader = if super::matmul_vector::has_tile(tile) { shader!("matmul_vector") } else { shader };
         variants.push(PipelineDesc { shader, constants });
     }
-    Ok(Launch {
-        variants,
-        chosen,
-        arguments,
-        workgroups: candidates[chosen].tile.count(&size),
-        flops: 2 * result.layout.len() as u64 * (taps * channels) as u64,
-    })
+    let mut arguments = arguments(target, step, gemm, is_result_aligned)?;
+    if let Some(window) = gemm.window {
+        add_window(&mut arguments, window, gemm.reversed);
+    }
+    if let Some(FusedNorm { epsilon, center }) = gemm.norm {
+        // Epsilon takes the place of the argument `kernel`, after the four sizes of the absent window.
+        arguments.add_flag_bits(if center { CENTERS } else { 0 }).sizes(&[0; 4]).words(&[epsilon.to_bits()]);
+    }
+    Ok(Launch { variants, chosen, arguments, workgroups: candidates[chosen].tile.count(&size), flops })
+}
+
+/// The arguments that all kernels begin with. `is_result_aligned` says whether the kernel may use its widest stores.
+fn arguments(target: &KernelTarget, step: &Step, gemm: Gemm, is_result_aligned: bool) -> Result<PushConstants> {
+    let result = &step.result;
+    let a = required(step, 0)?;
+    let b = required(step, 1)?;
+    let bias = optional(step, 2);
+    let residual = optional(step, 3);
+    let [_, m, n] = result.sizes();
+    let vector_width = target.vector_width();
+    let (activation, clips) = FunctionCode::of_activation(gemm.activation);
+    let has_bias_by_batch = optional_stride(bias, 0) > 0;
+    let mut arguments =
+        PushConstants::new(&[bias.is_some(), residual.is_some(), clips, is_result_aligned, has_bias_by_batch]);
+    arguments
+        .addresses(&[Some(result), Some(a), Some(b), bias, residual])
+        .words(&activation.parameters)
+        .sizes(&[m, n, b.shape()[3]])
+        .sizes(&[stride(a, 1) / vector_width, stride(a, 0) / vector_width])
+        .sizes(&[stride(b, 1) / vector_width, stride(b, 0) / vector_width])
+        .sizes(&[stride(result, 1), stride(result, 0), optional_stride(residual, 1), optional_stride(residual, 0)]);
+    Ok(arguments)
 }
 
 /// Appends the arguments that `implicit_gemm.glsl` reads.

@@ -73,7 +73,9 @@ const FUSED_NORM_SHAPES: [MmaShape; FUSED_NORM_VARIANTS] = [
 /// The output elements of the largest matmul that gains from a fused norm. A larger one's tiles do not all run at once.
 pub fn max_fused_norm_outputs(target: &KernelTarget) -> usize {
     const OUTPUTS_PER_SM: usize = 5000;
-    let can_fuse = target.mma.is_some() && FUSED_NORM_SHAPES.iter().any(|shape| shape.tile(target, true).is_some());
+    let can_fuse = target.mma.is_some()
+        && !target.wgmma
+        && FUSED_NORM_SHAPES.iter().any(|shape| shape.tile(target, true).is_some());
     if can_fuse { OUTPUTS_PER_SM * target.caps.sm_count as usize } else { 0 }
 }
 

@@ -15,14 +15,20 @@ mod matmul_tiles;
 mod matmul_vector;
 mod mma_tiles;
 mod operands;
+#[cfg(feature = "testing")]
+mod ptx_samples;
 mod recurrent;
 mod resize;
 mod rows;
 mod shaders;
+mod split_k;
 mod strided;
 mod target;
+mod wgmma_attention;
+mod wgmma_matmul;
 
 pub use launch::Launch;
+pub use split_k::SplitKMemory;
 pub use strided::{copies, describe_kernel_error};
 pub use target::KernelTarget;
 #[cfg(feature = "testing")]
@@ -30,6 +36,8 @@ pub use {
     flash_attention::VARIANTS as ATTENTION_VARIANTS,
     matmul_tiles::VARIANTS as MAX_VARIANTS,
     mma_tiles::{FUSED_NORM_VARIANTS, VARIANTS as MMA_VARIANTS},
+    ptx_samples::ptx_samples,
+    wgmma_matmul::VARIANTS as WGMMA_VARIANTS,
 };
 
 use super::api::PipelineDesc;
@@ -43,6 +51,7 @@ pub fn plan_config(target: &KernelTarget) -> PlanConfig {
         narrowing: target.narrowing,
         vector_width: target.vector_width(),
         mma_weights: target.mma.is_some(),
+        prefers_wgmma: target.wgmma,
         max_fused_norm_outputs: mma_tiles::max_fused_norm_outputs(target),
         max_head_dim: flash_attention::max_head_dim(target),
         max_f32_head_dim: flash_attention::max_head_dim(&target.in_f32()),
@@ -53,7 +62,7 @@ pub fn plan_config(target: &KernelTarget) -> PlanConfig {
 }
 
 /// Chooses the pipeline, the push constants and the number of workgroups for `step`.
-pub fn launch_for(target: &KernelTarget, step: &Step) -> Result<Launch> {
+pub fn launch_for(target: &KernelTarget, step: &Step, split_k: &mut SplitKMemory) -> Result<Launch> {
     // An f16 model can have nodes that stay in f32. The storage of this input shows which kind the step belongs to.
     let input = operands::optional(step, if matches!(step.kernel, Kernel::Recurrent(_)) { 1 } else { 0 });
     let node_target = if input.is_some_and(|input| input.storage == Storage::F32) { target.in_f32() } else { *target };
@@ -69,8 +78,13 @@ pub fn launch_for(target: &KernelTarget, step: &Step) -> Result<Launch> {
         Kernel::ScatterLastWriter => strided::scatter_last_writer(target, step),
         Kernel::Random => strided::random(target, step),
         Kernel::Recurrent(passes) => recurrent::launch(&node_target, step, passes),
-        Kernel::Gemm(gemm) => matmul::launch(&node_target, step, gemm),
+        Kernel::Gemm(gemm) => matmul::launch(&node_target, step, gemm, split_k),
         Kernel::DepthwiseOrPool { kind, window } => depthwise_pool::launch(&node_target, step, kind, window),
+        Kernel::Attention { scale, zero_masked_rows } | Kernel::WindowAttention { scale, zero_masked_rows }
+            if node_target.wgmma && node_target.storage == Storage::F16 =>
+        {
+            wgmma_attention::launch(&node_target, step, scale, zero_masked_rows)
+        }
         Kernel::Attention { scale, zero_masked_rows } | Kernel::WindowAttention { scale, zero_masked_rows } => {
             flash_attention::launch(&node_target, step, scale, zero_masked_rows)
         }
@@ -83,5 +97,5 @@ pub fn launch_for(target: &KernelTarget, step: &Step) -> Result<Launch> {
 
 /// A kernel that does nothing.
 pub fn empty() -> PipelineDesc {
-    PipelineDesc { shader: shaders::shader!("empty"), constants: vec![1] }
+    PipelineDesc { shader: shaders::plain_shader!("empty", needs_full_subgroups: false), constants: vec![1] }
 }

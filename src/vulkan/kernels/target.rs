@@ -3,7 +3,7 @@
 use crate::device::Tier;
 use crate::error::{Result, ensure};
 use crate::plan::{Narrowing, PlanConfig, Storage};
-use crate::vulkan::api::{CoopMatShape, DeviceCaps, MmaSupport, PipelineDesc};
+use crate::vulkan::api::{CoopMatShape, DeviceCaps, KernelCode, MmaSupport, PipelineDesc};
 
 /// The lanes of one of NVIDIA's warps.
 pub const WARP_SIZE: u32 = 32;
@@ -19,19 +19,25 @@ pub struct KernelTarget {
     /// The storage of the nodes that may be narrowed to f16.
     pub storage: Storage,
     pub narrowing: Narrowing,
-    /// The fragment shape of the tensor cores, if the model runs on them.
+    /// The fragment shape of the tensor cores, if the model's shaders use them.
     pub coopmat: Option<CoopMatShape>,
     /// Set if the model may also use the MMA kernels, which rely on NVIDIA's fragment layout.
     pub mma: Option<MmaSupport>,
+    /// Set if the model may also use the Hopper tier's PTX kernels.
+    pub wgmma: bool,
 }
 
 impl KernelTarget {
     pub fn portable(caps: DeviceCaps, storage: Storage) -> Self {
-        Self { caps, storage, narrowing: Narrowing::Everywhere, coopmat: None, mma: None }
+        Self { caps, storage, narrowing: Narrowing::Everywhere, coopmat: None, mma: None, wgmma: false }
     }
 
     pub fn tier(&self) -> Tier {
-        if self.coopmat.is_some() { Tier::Matrix } else { Tier::Portable }
+        match self.coopmat {
+            _ if self.wgmma => Tier::Hopper,
+            Some(_) => Tier::Matrix,
+            None => Tier::Portable,
+        }
     }
 
     /// Returns whether a value that is too large for f16 is clamped, instead of becoming infinite.
@@ -39,9 +45,9 @@ impl KernelTarget {
         self.storage == Storage::F16 && self.narrowing.saturates()
     }
 
-    /// The target for this model's nodes that stay in f32.
-    pub(super) fn in_f32(&self) -> Self {
-        Self::portable(self.caps, Storage::F32)
+    /// The target for the models and nodes that stay in f32.
+    pub fn in_f32(&self) -> Self {
+        Self { wgmma: self.wgmma, ..Self::portable(self.caps, Storage::F32) }
     }
 
     /// The number of elements that matmul and attention kernels load at once.
@@ -79,9 +85,10 @@ impl KernelTarget {
         constants
     }
 
-    /// Makes `pipeline` saturate what it writes to `storage`, if the model saturates.
+    /// Makes `pipeline` saturate what it writes to `storage`, if the model saturates. A PTX kernel has been told
+    /// already.
     pub(super) fn set_saturation(&self, pipeline: &mut PipelineDesc, storage: Storage) {
-        if storage == Storage::F16 && self.saturates() {
+        if storage == Storage::F16 && self.saturates() && matches!(pipeline.shader.code, KernelCode::SpirV { .. }) {
             pipeline.constants.resize(SATURATES_ID, 0);
             pipeline.constants.push(true.into());
         }

@@ -45,6 +45,17 @@ fn sizes(table: &mut Table) {
         let inputs = [g.random_input(&[3, 1120], Distribution::Between(0.5, 1.0)), weights];
         g.op(MATMUL, &inputs)
     });
+    table.add("matmul of infinities and NaN by round weights", |g| {
+        let weights = g.graph.add_constant(vkserve::Tensor::new([2, 2], vec![1.0_f32, -2.0, 0.5, 4.0]).unwrap());
+        let x = g.listed(&[4, 2], &[f32::INFINITY, 1.0, 0.3, f32::NEG_INFINITY, f32::NAN, 1.0, 0.3, 0.7]);
+        g.op(MATMUL, &[x, weights])
+    });
+    // Sums that are rounded toward zero would drift here.
+    table.add("matmul of 40,000 positive terms", |g| {
+        let positive = Distribution::Between(0.1, 0.2);
+        let inputs = [g.random_input(&[2, 40_000], positive), g.from(Source::Constant, &[40_000, 8], positive)];
+        g.op(MATMUL, &inputs)
+    });
     table.add("matmul with a dynamic batch and length", |g| {
         let x = g.varying([&[1, 5, 48], &[3, 47, 48]]);
         g.linear(x, [48, 40], PLAIN)

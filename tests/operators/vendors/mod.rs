@@ -16,7 +16,7 @@ use parking_lot::Mutex;
 use test_macros::test_needing;
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::graph::Op;
-use vkserve::testing::vulkan::{self, Compiler, PipelineDesc, Shader};
+use vkserve::testing::vulkan::{self, Compiler, KernelCode, PipelineDesc, Shader};
 
 use self::drivers::Driver;
 use self::listings::Compiled;
@@ -159,7 +159,11 @@ fn check_probe(compiler: &Compiler, driver: Driver) -> Option<String> {
     glslang.args(["--quiet", "--target-env", "vulkan1.2", "-o"]).args([spirv.path(), &source]);
     assert!(glslang.status().unwrap().success());
     let code = std::fs::read(spirv.path()).unwrap().leak();
-    let shader = Box::leak(Box::new(Shader { name: "probe", code, needs_full_subgroups: false }));
+    let shader = Box::leak(Box::new(Shader {
+        name: "probe",
+        code: KernelCode::SpirV { bytes: code, needs_full_subgroups: false },
+        with_counters: None,
+    }));
     let listings = compiler.compile(&PipelineDesc { shader, constants: Vec::new() }).unwrap();
     let is_kept = Compiled::new(driver, &listings).has_operation("fmul");
     (!is_kept).then(|| "probe: x * 0 was folded to 0, which is wrong for infinities and NaN".into())

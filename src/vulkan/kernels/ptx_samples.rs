@@ -1,0 +1,32 @@
+//! For tests: PTX kernels that together have every tile, formula and option, for an assembler to check without a GPU.
+
+use super::{wgmma_attention, wgmma_matmul};
+use crate::graph::Unary;
+use crate::vulkan::api::PipelineDesc;
+use crate::vulkan::ptx::{Element, Formula, MaskStorage, MatmulDesc, PtxDesc};
+
+/// Each sample comes with its description.
+pub fn ptx_samples(activations: &[Unary]) -> Vec<(String, PipelineDesc)> {
+    let mut samples = Vec::new();
+    for element in [Element::F16, Element::F32] {
+        let mut formulas = activations.iter().filter_map(|&activation| Formula::of(Some(activation), element)).cycle();
+        for &tile in wgmma_matmul::tiles(element) {
+            for (whole_vectors, skipped_channels) in [(true, [0; 2]), (false, [3, 0])] {
+                let activation = formulas.next().unwrap_or(Formula::Common);
+                let saturates = element == Element::F16;
+                let desc =
+                    MatmulDesc { tile, activation, skipped_channels, whole_vectors, saturates, element, padding: 0 };
+                samples.push((format!("{desc:?}"), desc.pipeline()));
+            }
+        }
+    }
+    let masks = [MaskStorage::Absent, MaskStorage::F32, MaskStorage::F16, MaskStorage::BF16];
+    for (head_dim, masks) in [(32, &masks[2..]), (64, &masks[..2]), (96, &masks[..1]), (128, &masks[1..2])] {
+        for &mask in masks {
+            for desc in wgmma_attention::variants(head_dim, mask, true) {
+                samples.push((format!("{desc:?}"), desc.pipeline()));
+            }
+        }
+    }
+    samples
+}

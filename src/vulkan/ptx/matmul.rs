@@ -1,0 +1,162 @@
+//! Matmul (GEMM) and implicit-GEMM convolution with `wgmma`, where `b` is a weight:
+//!
+//! ```text
+//! result[m, n] = activation(sum over k of a[m, k] * b[n, k] + bias[n] + residual[m, n])
+//! ```
+//!
+//! The kernel is persistent and warp-specialised. Each SM has one workgroup, which takes tile after tile. Its last
+//! warpgroup, the producer, copies operands into a ring of stages. The others, the consumers, multiply them. So the
+//! next tile's operands arrive during the epilogue. The consumers start copying the first weights before the inputs are
+//! ready.
+
+use super::counters::Counters;
+use super::implicit_gemm::InputCopier;
+use super::matmul_arguments::{Arguments, IMPLICIT_GEMM, MatmulDesc, WorkItem};
+use super::matmul_epilogue::{Epilogue, prefetch_residual};
+use super::matmul_weights::WeightCopier;
+use super::memory::{Element, Parameters, ROW_BYTES, ThreadGroup};
+use super::module::{PtxDesc, WorkgroupResources, emit};
+use super::ring::{RingCursor, release};
+use super::split_f32::{self, WeightCorrector};
+use super::split_k;
+use super::tile::shared_start;
+use super::values::{Int, Predicate, do_while, for_each, when};
+use super::wgmma::{
+    Accumulator, MatrixDescriptor, WARPGROUP_THREADS, WGMMA_K_BYTES, WGMMA_M, await_products, start_products, warpgroup,
+};
+
+impl PtxDesc for MatmulDesc {
+    const NAME: &str = "matmul_wgmma";
+
+    fn resources(&self) -> WorkgroupResources {
+        let threads = (self.tile.consumers + 1) * WARPGROUP_THREADS;
+        WorkgroupResources { threads, shared_bytes: self.ring().shared_bytes() }
+    }
+
+    fn emit(&self) {
+        let mut parameters = Parameters::default();
+        let counters = Counters::read(&mut parameters);
+        let kernel = MatmulKernel { desc: self, arguments: Arguments::read(&mut parameters), counters };
+        let thread = Int::thread();
+        when(thread.lt(self.tile.stages), || self.ring().initialise(thread, 4 * self.tile.consumers));
+        ThreadGroup { barrier: Int::Literal(0), threads: self.resources().threads }.synchronise();
+        let warpgroup = warpgroup();
+        when(warpgroup.eq(self.tile.consumers), || {
+            let is_implicit_gemm = kernel.arguments.flags.has_bits(IMPLICIT_GEMM);
+            when(is_implicit_gemm, || kernel.produce(true));
+            when(!is_implicit_gemm, || kernel.produce(false));
+            emit!("ret");
+        });
+        kernel.consume(warpgroup);
+    }
+}
+
+struct MatmulKernel<'a> {
+    desc: &'a MatmulDesc,
+    arguments: Arguments,
+    counters: Counters,
+}
+
+impl MatmulKernel<'_> {
+    /// Runs `body` for each of the workgroup's items, and tells it whether that is the first.
+    fn for_each_item(&self, body: impl FnOnce(&WorkItem, Predicate)) {
+        let arguments = &self.arguments;
+        let first = arguments.first_workgroup + Int::workgroup();
+        let number = Int::variable(first);
+        do_while(|| {
+            body(&WorkItem::locate(&self.desc.tile, arguments, number), number.eq(first));
+            number.set(number + arguments.workgroups);
+            number.lt(arguments.items)
+        });
+    }
+
+    fn produce(&self, implicit_gemm: bool) {
+        let Self { desc, arguments, counters } = self;
+        let tile = &desc.tile;
+        let ring = desc.ring();
+        let thread = Int::thread() % WARPGROUP_THREADS;
+        let producers = ThreadGroup { barrier: Int::Literal(2), threads: WARPGROUP_THREADS };
+        let cursor = ring.at(0);
+        let has_inputs = Int::variable(0);
+        let corrector = (desc.element == Element::F32).then(|| WeightCorrector::new(desc));
+        self.for_each_item(|item, is_first| {
+            // A warp issues its lanes' bulk copies one after another, so the panels are dealt out to the four warps.
+            let weights = WeightCopier::new(desc, arguments, item, thread % 32 * 4 + thread / 32);
+            let early_steps = Int::select(is_first, tile.stages, 0);
+            let inputs = InputCopier::new(desc, arguments, item, thread, implicit_gemm);
+            when(is_first, || has_inputs.set(Int::select(counters.await_inputs(&producers), 1, 0)));
+            when(!is_first, || prefetch_residual(desc, arguments, item, thread));
+            for_each(item.steps, 1, |step| {
+                cursor.await_empty();
+                inputs.copy(&cursor, item.first_step + step, has_inputs.eq(1));
+                when(!step.lt(early_steps), || weights.copy(&cursor, step));
+                cursor.advance();
+                corrector.iter().for_each(WeightCorrector::follow);
+            });
+        });
+        corrector.iter().for_each(WeightCorrector::finish);
+        emit!("cp.async.wait_all");
+    }
+
+    fn consume(&self, warpgroup: Int) {
+        let Self { desc, arguments, counters } = self;
+        let tile = &desc.tile;
+        let consumers = ThreadGroup { barrier: Int::Literal(1), threads: tile.consumers * WARPGROUP_THREADS };
+        let own_rows = tile.m / tile.consumers;
+        let first_row = warpgroup * own_rows;
+        let cursor = desc.ring().at(0);
+        // If the inputs never come, the workgroup works on no rows. It cannot just end, as weights are on their way.
+        let m = Int::variable(0);
+        self.for_each_item(|item, is_first| {
+            let sums: Vec<_> = (0..own_rows / WGMMA_M).map(|_| Accumulator::undefined(tile.n)).collect();
+            let epilogue = Epilogue::new(desc, arguments, item, first_row, m, &sums);
+            when(is_first, || {
+                epilogue.prefetch_bias();
+                WeightCopier::new(desc, arguments, item, Int::thread() % 32).copy_early();
+                m.set(Int::select(counters.await_inputs(&consumers), arguments.m, 0));
+            });
+            epilogue.start_sums(item.split.eq(0));
+            match desc.element {
+                Element::F16 => self.multiply_f16(&cursor, item.steps, first_row, &sums),
+                Element::F32 => for_each(item.steps, 1, |_| {
+                    split_f32::multiply_stage(desc, &cursor, first_row, &sums[0]);
+                    cursor.advance();
+                }),
+            }
+            if tile.max_splits > 1 {
+                let has_totals =
+                    split_k::reduce(tile, arguments, item, counters, &consumers, &sums, epilogue.has_rows());
+                when(has_totals, || epilogue.finish(counters.header));
+            } else {
+                epilogue.finish(counters.header);
+            }
+        });
+        counters.signal_done(&consumers);
+    }
+
+    /// A step's products stay in flight during the next step, and only then is its stage released.
+    fn multiply_f16(&self, cursor: &RingCursor, steps: Int, first_row: Int, sums: &[Accumulator]) {
+        let a = MatrixDescriptor::new(shared_start() + first_row * ROW_BYTES);
+        let b = MatrixDescriptor::new(shared_start() + self.desc.tile.m * ROW_BYTES);
+        let is_first_lane = (Int::thread() % 32).eq(0);
+        let previous_stage = Int::variable(0);
+        for_each(steps, 1, |step| {
+            cursor.await_full();
+            start_products(|| multiply_stage(a.plus(cursor.offset()), b.plus(cursor.offset()), sums));
+            await_products(1);
+            release(previous_stage, is_first_lane & !step.eq(0));
+            previous_stage.set(cursor.empty_barrier());
+            cursor.advance();
+        });
+        await_products(0);
+        release(previous_stage, is_first_lane);
+    }
+}
+
+fn multiply_stage(a: MatrixDescriptor, b: MatrixDescriptor, sums: &[Accumulator]) {
+    for offset in (0..ROW_BYTES).step_by(WGMMA_K_BYTES as usize) {
+        for (index, sums) in (0..).zip(sums) {
+            sums.multiply(a.plus(index * WGMMA_M * ROW_BYTES + offset), b.plus(offset), true);
+        }
+    }
+}
