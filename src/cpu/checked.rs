@@ -107,8 +107,8 @@ impl<'a> CheckedOp<'a> {
         }
         let Some(first) = links.first() else { return ops::compute_fused(&layers) };
         match layers.pop() {
-            None => Chain::new(&links)?.compute(cx),
-            Some(layer) if first.op.is_elementwise() => ops::conv_of_chain(&Chain::new(&links)?, layer),
+            None => Chain::new(&links, ops::compute)?.compute(cx),
+            Some(layer) if first.op.is_elementwise() => ops::conv_of_chain(&Chain::new(&links, ops::compute)?, layer),
             Some(layer) => ops::conv_of_concat(&first.call, layer),
         }
     }

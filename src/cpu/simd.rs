@@ -1,6 +1,6 @@
-//! Lets plain loops use the widest vectors of the processor that they run on, and handles the ends of rows.
+//! Lets plain loops use the widest vectors of the processor that they run on, and has helpers for vector code.
 
-use rten_simd::ops::BitOps;
+use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, Simd, SimdOp};
 
 use super::memory::CACHE_LINE;
@@ -89,4 +89,18 @@ pub fn prefetch(values: &[f32]) {
     }
 
     Prefetch(values).dispatch();
+}
+
+/// Does for a vector what [`Number::clamped`](crate::cpu::number::Number::clamped) does for one element.
+#[inline(always)]
+pub fn clamped<I: Isa>(isa: I, x: I::F32, (low, high): (f32, f32)) -> I::F32 {
+    let ops = isa.f32();
+    let low = ops.splat(low);
+    let high = ops.splat(high);
+    if ops.len() > 4 {
+        // AVX passes NaN through if it is the second operand. The portable `min` and `max` drop it.
+        return ops.min(high, ops.max(low, x));
+    }
+    let raised = ops.select(low, x, ops.lt(x, low));
+    ops.select(high, raised, ops.lt(high, raised))
 }

@@ -3,9 +3,9 @@
 
 use super::editor::GraphEditor;
 use super::epilogue::{activation, bias, channel_scale, fusable_layer, residual};
-use super::first_of;
 use super::matcher::with_input;
 use super::movement::{merge_transposes, reshape_to};
+use super::rule::first_of;
 use crate::collections::CollectSmall;
 use crate::graph::{Binary, Dim, Node, Op, ValueId};
 use crate::tensor::Layout;

@@ -22,6 +22,7 @@ mod norm_folding;
 mod projections;
 mod rotary;
 mod row_order;
+mod rule;
 
 use std::sync::Arc;
 
@@ -33,11 +34,10 @@ use norm_folding::NormFolder;
 use projections::ProjectionFuser;
 use rotary::RotaryFuser;
 use row_order::RowReorderer;
+use rule::{Rule, first_of};
 
 use crate::error::Result;
-use crate::graph::{Evaluator, Graph, Node, Op, ValueId};
-
-type Rule = fn(&mut GraphEditor, &Node) -> Option<ValueId>;
+use crate::graph::{Evaluator, Graph, Op};
 
 const SIMPLIFICATIONS: &[Rule] = &[
     identity::neutral_operand,
@@ -83,10 +83,6 @@ fn optimize_with(graph: Graph, folder: &ConstantFolder) -> Result<Graph> {
     let mut norms = NormFolder::new(&editor);
     editor.sweep(&mut |editor, node| norms.rewrite(editor, node))?;
     editor.finish(&|op| optimize_branches(op, folder))
-}
-
-fn first_of(rules: &[Rule], editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
-    rules.iter().find_map(|rule| rule(editor, node))
 }
 
 /// Optimises the branches of an `If`. A branch that can never run is kept as it is: that is an error only if it is

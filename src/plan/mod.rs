@@ -1,15 +1,16 @@
 //! Turns a graph and concrete input shapes into kernel launches, memory offsets and barriers.
 //!
-//! `walk` visits each node, and `lower` turns it into steps, which `chain` and `copy_elision` make fewer. `schedule`
-//! then places the barriers, and `memory` assigns offsets. Shape arithmetic is folded away, and transposes, slices and
-//! most reshapes become strides. A node with no kernel, or with a shape that depends on data, runs on the CPU between
-//! two segments on the device.
+//! `walk` visits each node, and `lower` turns it into steps, which `chain_fusion` and `copy_elision` make fewer.
+//! `schedule` then places the barriers, and `memory` assigns offsets. Shape arithmetic is folded away, and transposes,
+//! slices and most reshapes become strides. A node with no kernel, or with a shape that depends on data, runs on the
+//! CPU between two segments on the device.
 //!
 //! A plan is plain data: it holds no device memory, and making one needs no device.
 
 mod axes;
 mod builder;
 mod chain;
+mod chain_fusion;
 mod channel_fusion;
 mod conditional;
 mod config;

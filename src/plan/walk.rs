@@ -39,7 +39,7 @@ pub fn plan(graph: &Graph, shapes: &[Vec<usize>], config: PlanConfig, evaluate: 
     walker.finish()
 }
 
-/// The state of one planning pass. `chain`, `transfers` and `conditional` add further methods.
+/// The state of one planning pass. `chain_fusion`, `channel_fusion`, `transfers` and `conditional` add further methods.
 pub(super) struct GraphWalker<'a> {
     pub scope: GraphScope<'a>,
     pub builder: PlanBuilder,

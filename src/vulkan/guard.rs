@@ -57,7 +57,8 @@ mod tests {
     fn one_byte_before_or_after_a_result_is_found() {
         let mut graph = Graph::default();
         let x = graph.add_input(TensorInfo::new("x", DType::F32, None));
-        let y = graph.apply("y", Op::Unary(Unary::Neg), &[x]).unwrap();
+        let hidden = graph.apply("hidden", Op::Unary(Unary::Neg), &[x]).unwrap();
+        let y = graph.apply("y", Op::Softmax { axis: 0, log: false }, &[hidden]).unwrap();
         graph.add_output("y", y);
         let config = PlanConfig {
             storage: Storage::F32,
@@ -68,7 +69,7 @@ mod tests {
             max_fused_norm_outputs: 0,
             max_head_dim: 0,
             max_f32_head_dim: 0,
-            buffer_bytes: 4096,
+            buffer_bytes: 1 << 16,
             max_precomputed_bytes: 0,
             guard_bytes: GUARD_BYTES,
         };

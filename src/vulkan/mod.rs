@@ -12,6 +12,7 @@ mod counters;
 mod device;
 mod device_weights;
 mod dispatch;
+mod gpu_run;
 mod guard;
 mod header;
 mod host_copy;

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use super::api::Stream;
 use super::counters::OnDevice;
 use super::device_weights::DeviceWeights;
+use super::gpu_run::GpuRun;
 use super::guard;
 use super::host_copy::prewake_for_read;
-use super::io_map::{HostValues, IoMap};
+use super::io_map::IoMap;
 use super::kernels::KernelTarget;
-use super::program::{Bindings, Program, Synchronisation};
+use super::program::{Bindings, Program};
 use super::program_builder::ProgramBuilder;
 use super::program_cache::{CachedProgram, ProgramCache};
 use super::resources::DeviceResources;
@@ -21,9 +22,9 @@ use crate::backend::{
 };
 use crate::cpu::Interpreter;
 use crate::device::Precision;
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::graph::Graph;
-use crate::plan::{Storage, View};
+use crate::plan::Storage;
 use crate::stats::KernelTime;
 use crate::tensor::Tensor;
 use crate::weights::{OnRepack, PackedModel};
@@ -47,48 +48,12 @@ pub struct VulkanRunner {
     _live: LiveObject,
 }
 
-/// Where the run in one I/O slot stands.
-#[derive(Default)]
-struct GpuRun {
-    program: Option<CachedProgram>,
-    values: HostValues,
-    /// The index of the plan's current segment. Between two segments, nodes run on the CPU.
-    segment: usize,
-    /// How many of the segment's submissions have been made.
-    submitted: usize,
-    has_more_submissions: bool,
-    /// This is decided at the run's first submission.
-    synchronisation: Option<Synchronisation>,
-}
-
 /// An unload gives the driver back the memory that parked models have set aside, this model's included.
 struct FreeSparesOnDrop(Arc<DeviceResources>);
 
 impl Drop for FreeSparesOnDrop {
     fn drop(&mut self) {
         self.0.context.free_spares();
-    }
-}
-
-impl GpuRun {
-    fn program(&self) -> Result<Rc<Program>> {
-        let cached = self.program.as_ref().ok_or_else(|| error!(Internal, "an I/O slot is bound to no program"))?;
-        Ok(cached.program.clone())
-    }
-
-    fn weight_chunks(&self) -> usize {
-        self.program.as_ref().map_or(0, |cached| cached.weight_chunks)
-    }
-
-    fn begin_segment(&mut self, segment: usize) {
-        self.segment = segment;
-        self.submitted = 0;
-        self.has_more_submissions = false;
-    }
-
-    fn largest_download(&self) -> Option<&View> {
-        let downloads = &self.program.as_ref()?.program.plan.segments.get(self.segment)?.downloads;
-        downloads.iter().map(|download| &download.view).max_by_key(|view| view.layout.len())
     }
 }
 
@@ -130,38 +95,6 @@ impl VulkanRunner {
 
     fn guards_memory(&self) -> bool {
         self.resources.context.diagnostics.guard_memory
-    }
-
-    /// Chooses counters if the run may use them, and sets them to their starting values.
-    fn choose_synchronisation(&mut self, io_slot: IoSlot, slices: usize) -> Result<Synchronisation> {
-        let program = self.runs[io_slot.index()].program()?;
-        let may_count = slices <= 1 && self.resources.counter_policy.allows_counters();
-        let Some(counters) = program.counters.as_ref().filter(|_| may_count) else {
-            return Ok(Synchronisation::Barriers { slices });
-        };
-        let mut counts = counters.counts.clone();
-        let starved_level = self.resources.context.diagnostics.overrides.starved_level;
-        if let Some(count) = starved_level.and_then(|level| counts.get_mut(level)) {
-            *count += 1;
-        }
-        self.workspace.header(io_slot)?.set_level_counters(&counts);
-        Ok(Synchronisation::Counters)
-    }
-
-    /// If a wait for a counter ran out in the run that has just ended, takes it back to its start, now with barriers.
-    /// Its inputs are still in the upload region.
-    fn restart_if_counters_failed(&mut self, io_slot: IoSlot, program: &Program) -> Result<bool> {
-        let run = &mut self.runs[io_slot.index()];
-        let counters = program.counters.as_ref().filter(|_| run.synchronisation == Some(Synchronisation::Counters));
-        let mut header = self.workspace.header(io_slot)?;
-        let has_failed = counters.is_some_and(|counters| header.has_failed(counters.last_level()));
-        if has_failed {
-            self.resources.counter_policy.record_failure();
-            header.clear();
-            run.begin_segment(0);
-            run.synchronisation = Some(Synchronisation::Barriers { slices: 1 });
-        }
-        Ok(has_failed)
     }
 
     /// Reads the results of the current segment, and runs the nodes that follow it on the CPU.
@@ -297,11 +230,11 @@ impl BatchExecution for VulkanRunner {
     }
 
     fn submit(&mut self, io_slot: IoSlot, slices: usize) -> Result<()> {
-        let synchronisation = match self.runs[io_slot.index()].synchronisation {
-            Some(decided) => decided,
-            None => self.choose_synchronisation(io_slot, slices)?,
-        };
         let run = &mut self.runs[io_slot.index()];
+        let synchronisation = match run.synchronisation {
+            Some(decided) => decided,
+            None => run.choose_synchronisation(&self.resources, self.workspace.header(io_slot)?, slices)?,
+        };
         let pipelines = &self.resources.pipelines;
         let bindings = Bindings { pipelines, weights: &self.weights, workspace: &mut self.workspace, io_slot };
         let submissions = self.programs.submissions(&run.program()?, &self.stream, bindings, synchronisation)?;
@@ -323,7 +256,7 @@ impl BatchExecution for VulkanRunner {
 
     fn wait(&mut self, io_slot: IoSlot) -> Result<RunProgress> {
         let _on_device = self.on_device.take();
-        let run = &self.runs[io_slot.index()];
+        let run = &mut self.runs[io_slot.index()];
         if run.has_more_submissions {
             self.stream.wait()?;
             return Ok(RunProgress::SubmitAgain);
@@ -335,7 +268,7 @@ impl BatchExecution for VulkanRunner {
         })?;
         let program = run.program()?;
         let segment = run.segment;
-        if self.restart_if_counters_failed(io_slot, &program)? {
+        if run.restart_if_counters_failed(&self.resources, self.workspace.header(io_slot)?)? {
             return Ok(RunProgress::SubmitAgain);
         }
         let Some(next_segment) = program.plan.segments.get(segment + 1) else {

@@ -8,8 +8,7 @@ use std::f32::consts::{LN_2, LOG2_E};
 use rten_simd::ops::{BitOps, FloatOps, IntOps, NumOps};
 use rten_simd::{Isa, Simd, SimdOp};
 
-use super::epilogue::clamped;
-use crate::cpu::simd::{load_vectors, store_partial, store_vectors};
+use crate::cpu::simd::{clamped, load_vectors, store_partial, store_vectors};
 
 /// The vectors that advance in step.
 pub const INTERLEAVED: usize = 4;

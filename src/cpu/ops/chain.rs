@@ -14,6 +14,9 @@ use crate::error::{Result, bail, error};
 use crate::graph::{Binary, Op, Unary};
 use crate::tensor::Layout;
 
+/// Computes one operator on its own. A chain does so for the links that are smaller than its result.
+type ComputeOp = fn(&Op, &OpCall) -> Result<Vec<CpuValue>>;
+
 /// The most operators in one chain.
 pub const MAX_CHAIN_LENGTH: usize = 8;
 /// Each operator brings itself, and at most two inputs.
@@ -45,9 +48,9 @@ pub struct Chain {
 }
 
 impl Chain {
-    pub fn new(links: &[ChainLink]) -> Result<Self> {
+    pub fn new(links: &[ChainLink], compute: ComputeOp) -> Result<Self> {
         let shape = links[links.len() - 1].call.shape;
-        let terms = terms(links, shape)?;
+        let terms = terms(links, shape, compute)?;
         let mut inputs = Vec::new();
         for term in &terms {
             if let Term::Input(input) = term {
@@ -100,7 +103,7 @@ impl Lhs<f32> for Chain {
 
 /// A link whose result is smaller than `shape` is computed here, on its own, so that a broadcast does not repeat its
 /// work.
-fn terms(links: &[ChainLink], shape: &[usize]) -> Result<Vec<Term>> {
+fn terms(links: &[ChainLink], shape: &[usize], compute: ComputeOp) -> Result<Vec<Term>> {
     let mut terms = Vec::new();
     // For each link, its value if it is small, and otherwise the index of its term.
     let mut values: Vec<Option<CpuValue>> = vec![None; links.len()];
@@ -113,7 +116,7 @@ fn terms(links: &[ChainLink], shape: &[usize]) -> Result<Vec<Term>> {
             }
         }
         if link.call.shape != shape {
-            values[index] = super::compute(link.op, &OpCall { inputs: &inputs, ..link.call })?.pop();
+            values[index] = compute(link.op, &OpCall { inputs: &inputs, ..link.call })?.pop();
             continue;
         }
         let mut operands = Vec::new();

@@ -1,8 +1,5 @@
 //! The epilogue of a GEMM or convolution: bias, residual and activation, applied while the sums are still in cache.
 
-use rten_simd::Isa;
-use rten_simd::ops::{BitOps, NumOps};
-
 use super::matrix::GemmElement;
 use super::unary::apply;
 use crate::graph::Unary;
@@ -61,18 +58,4 @@ impl<'a, T: GemmElement> Epilogue<'a, T> {
             apply(function, bytemuck::cast_slice_mut(out));
         }
     }
-}
-
-/// Does for a vector what [`Number::clamped`](crate::cpu::number::Number::clamped) does for one element.
-#[inline(always)]
-pub fn clamped<I: Isa>(isa: I, x: I::F32, (low, high): (f32, f32)) -> I::F32 {
-    let ops = isa.f32();
-    let low = ops.splat(low);
-    let high = ops.splat(high);
-    if ops.len() > 4 {
-        // AVX passes NaN through if it is the second operand. The portable `min` and `max` drop it.
-        return ops.min(high, ops.max(low, x));
-    }
-    let raised = ops.select(low, x, ops.lt(x, low));
-    ops.select(high, raised, ops.lt(high, raised))
 }

@@ -10,7 +10,7 @@ use super::operands::{is_aligned_to, optional, optional_stride, required, stride
 use super::shaders::{mma_shader, plain_shader, shader};
 use super::split_k::SplitKMemory;
 use super::target::KernelTarget;
-use super::{mma_tiles, wgmma_matmul};
+use super::{matmul_vector, mma_tiles, wgmma_matmul};
 use crate::error::Result;
 use crate::graph::WindowAxis;
 use crate::plan::{FusedNorm, Gemm, PanelOrder, Step};
@@ -38,7 +38,9 @@ pub fn launch(target: &KernelTarget, step: &Step, gemm: Gemm, split_k: &mut Spli
     let candidates = if has_fragments {
         mma_tiles::candidates(target, &size, gemm.norm.is_some())
     } else {
-        matmul_tiles::candidates(target, &size, gemm.window.is_some())
+        let mut candidates = matmul_tiles::candidates(target, &size);
+        candidates.extend(gemm.window.is_none().then(|| matmul_vector::candidate(target, &size)));
+        candidates
     };
     let chosen = target.cheapest(candidates.len(), &|index| candidates[index].microseconds)?;
     let shader = match target.coopmat {
@@ -72,7 +74,7 @@ pub fn launch(target: &KernelTarget, step: &Step, gemm: Gemm, split_k: &mut Spli
         ]);
         let [skipped_first, skipped_last] = gemm.skipped_channels;
         constants.extend_from_slice(&[skipped_first as u32, skipped_last as u32, b.storage as u32]);
-        let shader = if super::matmul_vector::has_tile(tile) { shader!("matmul_vector") } else { shader };
+        let shader = if matmul_vector::has_tile(tile) { shader!("matmul_vector") } else { shader };
         variants.push(PipelineDesc { shader, constants });
     }
     let mut arguments = arguments(target, step, gemm, is_result_aligned)?;

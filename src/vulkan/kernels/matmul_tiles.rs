@@ -1,6 +1,5 @@
 //! The tile shapes of `matmul_coopmat.comp` and `matmul_portable.comp`, with their split-K factors and cost model.
 
-use super::matmul_vector;
 use super::target::KernelTarget;
 
 /// Shared memory is counted in vectors of this many bytes.
@@ -120,16 +119,13 @@ pub struct TileCandidate {
 }
 
 /// The tiles that fit the device, with their estimated times for a matmul of `size`.
-pub fn candidates(target: &KernelTarget, size: &GemmSize, has_window: bool) -> Vec<TileCandidate> {
+pub fn candidates(target: &KernelTarget, size: &GemmSize) -> Vec<TileCandidate> {
     let shapes = if target.coopmat.is_some() { &COOPMAT_SHAPES } else { &PORTABLE_SHAPES };
     let mut candidates = Vec::new();
     for shape in shapes {
         if let Some(tile) = GemmTile::new(target, shape) {
             candidates.push(TileCandidate { tile, microseconds: tile.estimate(target, size) });
         }
-    }
-    if !has_window {
-        candidates.push(matmul_vector::candidate(target, size));
     }
     candidates
 }

@@ -6,10 +6,10 @@ use std::ops::Range;
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
-use crate::cpu::ops::epilogue::{Epilogue, clamped};
+use crate::cpu::ops::epilogue::Epilogue;
 use crate::cpu::ops::gemm::PackedLayout;
 use crate::cpu::ops::sliding_window::{Tap, WindowedImage};
-use crate::cpu::simd::{load_vectors, vector_starts};
+use crate::cpu::simd::{clamped, load_vectors, vector_starts};
 
 /// The pixels that are summed in registers at once. With a row of seven weights they fit in 16 registers.
 pub const PIXELS: usize = 7;

@@ -5,8 +5,8 @@
 use rten_simd::ops::{BitOps, NumOps};
 use rten_simd::{Isa, SimdOp};
 
-use crate::cpu::ops::epilogue::{Epilogue, clamped};
-use crate::cpu::simd::vector_starts;
+use crate::cpu::ops::epilogue::Epilogue;
+use crate::cpu::simd::{clamped, vector_starts};
 
 pub const MAX_SIDE: usize = 6;
 /// The transforms prefetch this far along each line. The processor does not follow so many short streams by itself.

@@ -7,9 +7,9 @@ use rten_simd::{Isa, SimdOp};
 
 use super::packing::PackedLayout;
 use crate::cpu::memory::CACHE_LINE;
-use crate::cpu::ops::epilogue::{Epilogue, clamped};
+use crate::cpu::ops::epilogue::Epilogue;
 use crate::cpu::ops::matrix::Matrix;
-use crate::cpu::simd::store_partial;
+use crate::cpu::simd::{clamped, store_partial};
 
 /// The rows in a full tile.
 pub const TILE_ROWS: usize = 6;

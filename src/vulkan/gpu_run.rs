@@ -1,0 +1,82 @@
+//! Where the run in one I/O slot stands, and whether it uses counters or barriers.
+
+use std::rc::Rc;
+
+use super::header::Header;
+use super::io_map::HostValues;
+use super::program::{Program, Synchronisation};
+use super::program_cache::CachedProgram;
+use super::resources::DeviceResources;
+use crate::error::{Result, error};
+use crate::plan::View;
+
+#[derive(Default)]
+pub struct GpuRun {
+    pub program: Option<CachedProgram>,
+    pub values: HostValues,
+    /// The index of the plan's current segment. Between two segments, nodes run on the CPU.
+    pub segment: usize,
+    /// How many of the segment's submissions have been made.
+    pub submitted: usize,
+    pub has_more_submissions: bool,
+    /// This is decided at the run's first submission.
+    pub synchronisation: Option<Synchronisation>,
+}
+
+impl GpuRun {
+    pub fn program(&self) -> Result<Rc<Program>> {
+        let cached = self.program.as_ref().ok_or_else(|| error!(Internal, "an I/O slot is bound to no program"))?;
+        Ok(cached.program.clone())
+    }
+
+    pub fn weight_chunks(&self) -> usize {
+        self.program.as_ref().map_or(0, |cached| cached.weight_chunks)
+    }
+
+    pub fn begin_segment(&mut self, segment: usize) {
+        self.segment = segment;
+        self.submitted = 0;
+        self.has_more_submissions = false;
+    }
+
+    pub fn largest_download(&self) -> Option<&View> {
+        let downloads = &self.program.as_ref()?.program.plan.segments.get(self.segment)?.downloads;
+        downloads.iter().map(|download| &download.view).max_by_key(|view| view.layout.len())
+    }
+
+    /// Chooses counters if the run may use them, and sets them to their starting values.
+    pub fn choose_synchronisation(
+        &self,
+        resources: &DeviceResources,
+        mut header: Header,
+        slices: usize,
+    ) -> Result<Synchronisation> {
+        let program = self.program()?;
+        let may_count = slices <= 1 && resources.counter_policy.allows_counters();
+        let Some(counters) = program.counters.as_ref().filter(|_| may_count) else {
+            return Ok(Synchronisation::Barriers { slices });
+        };
+        let mut counts = counters.counts.clone();
+        let starved_level = resources.context.diagnostics.overrides.starved_level;
+        if let Some(count) = starved_level.and_then(|level| counts.get_mut(level)) {
+            *count += 1;
+        }
+        header.set_level_counters(&counts);
+        Ok(Synchronisation::Counters)
+    }
+
+    /// If a wait for a counter ran out in this run, which has just ended, takes it back to its start, now with
+    /// barriers. Its inputs are still in the upload region.
+    pub fn restart_if_counters_failed(&mut self, resources: &DeviceResources, mut header: Header) -> Result<bool> {
+        let program = self.program()?;
+        let counters = program.counters.as_ref().filter(|_| self.synchronisation == Some(Synchronisation::Counters));
+        let has_failed = counters.is_some_and(|counters| header.has_failed(counters.last_level()));
+        if has_failed {
+            resources.counter_policy.record_failure();
+            header.clear();
+            self.begin_segment(0);
+            self.synchronisation = Some(Synchronisation::Barriers { slices: 1 });
+        }
+        Ok(has_failed)
+    }
+}
