@@ -59,9 +59,9 @@ impl Microkernel<'_> {
         let mut row = 0;
         while row < self.a.shape[0] {
             row += match self.a.shape[0] - row {
-                // Two tiles of four keep the multipliers busy, and one of two would not.
-                6 | 9.. => self.rows::<I, TILE_ROWS, STRIP>(isa, row),
-                4 | 5 | 7 | 8 => self.rows::<I, 4, STRIP>(isa, row),
+                // Tiles of three or four rows keep the multipliers busy, and tiles of one or two would not.
+                6 | 9 | 10 | 12.. => self.rows::<I, TILE_ROWS, STRIP>(isa, row),
+                4 | 5 | 7 | 8 | 11 => self.rows::<I, 4, STRIP>(isa, row),
                 3 => self.rows::<I, 3, STRIP>(isa, row),
                 _ => self.rows::<I, 1, STRIP>(isa, row),
             };
