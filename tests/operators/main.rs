@@ -142,15 +142,13 @@ mod every_variant {
         harness::check_variants(tiled, Target::MmaF16, coverage);
     });
 
-    #[test_needing(vulkan, hopper)]
-    fn matches_in_hopper_f16() {
-        harness::check_variants(tiled, Target::HopperF16, Coverage::All);
-    }
+    sample_and_all!(matches_in_hopper_f16, [vulkan, hopper], |coverage| {
+        harness::check_variants(tiled, Target::HopperF16, coverage);
+    });
 
-    #[test_needing(vulkan, hopper)]
-    fn matches_in_hopper_f32() {
-        harness::check_variants(tiled, Target::HopperF32, Coverage::All);
-    }
+    sample_and_all!(matches_in_hopper_f32, [vulkan, hopper], |coverage| {
+        harness::check_variants(tiled, Target::HopperF32, coverage);
+    });
 
     sample_and_all!(norms_match_in_mma_f16, [vulkan, matrix], |coverage| {
         harness::check_variant(cases::reduction::norms_of_matmuls, Target::MmaF16, 8, coverage);
