@@ -44,7 +44,7 @@ def main() -> None:
         table = TABLES[name]
         machine = performance_page.describe_machine(arguments.vkserve, "cpu" if name == "cpu" else None)
         conditions = [f"{PEER_TITLES.get(package, package)} {version(package)}" for package in table.peer_packages]
-        if name in ("pytorch", "architectures", "batches"):
+        if name in ("architectures", "batches"):
             conditions.append(f"compile mode `{arguments.compile_mode}`")
         page.write_block(name, performance_page.format_block(table.measure(harness), machine, conditions))
 

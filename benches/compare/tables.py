@@ -11,7 +11,7 @@ from typing import NamedTuple
 from models import ARCHITECTURE_TITLES, CLASSIFIERS, ENCODERS, NCNN_INPUTS, OTHER_LENGTHS, large_batch
 from peers import ncnn_vulkan, onnx_runtime, pytorch
 from performance_page import highlight_loss
-from timing import Case, Peer, Result, time_together, wait_until_ready
+from timing import Peer, Result, time_together, wait_until_ready
 from vkserve_runs import Harness
 
 Rows = Iterator[list[str]]
@@ -28,8 +28,7 @@ TITLES = {
     "ncnn-yolo11n": "YOLO11n 640",
     "ncnn-cunet": "waifu2x cunet 236",
 }
-PYTORCH_MODELS = ["resnet50", "bert", "minilm", "vit"]
-ALL_ARCHITECTURES = [*PYTORCH_MODELS, *ARCHITECTURE_TITLES]
+ALL_ARCHITECTURES = ["resnet50", "bert", "minilm", "vit", *ARCHITECTURE_TITLES]
 SINGLE_REQUESTS = dict.fromkeys(ALL_ARCHITECTURES, 1)
 LARGE_BATCHES = {model: large_batch(model) for model in ALL_ARCHITECTURES}
 # The threads on which PyTorch converts and copies, in the tables of architectures.
@@ -40,7 +39,6 @@ CPU_MODELS = ["resnet50", "mobilenetv2_100", "minilm"]
 # Two mixes of eight models each, which are hosted at once.
 PYTORCH_MIX = [*CLASSIFIERS, *ENCODERS]
 NCNN_MIX = [*NCNN_INPUTS, "ncnn-resnet50"]
-BATCH_SIZES = (1, 32)
 MIB = 1 << 20
 # A peer whose relative error is above this has not run the same model.
 PEER_TOLERANCE = 0.1
@@ -65,34 +63,6 @@ def speed_over(ours: Result, theirs: Result) -> float:
 
 def peer_cells(ours: Result, theirs: Result) -> list[str]:
     return [time_cell(theirs), speed_cell(speed_over(ours, theirs))]
-
-
-def against_pytorch(harness: Harness) -> Rows:
-    yield ["Model", "Batch", "vkserve", "Error", "CUDA graph", "Speed", "Compiled, CUDA graph", "Speed"]
-
-    def start_peer(case: Case, batch: int, compile_mode: str | None) -> Peer:
-        threads = 1 if batch == 1 else min(8, os.cpu_count() or 1)
-        return Peer(partial(pytorch, compile_mode, threads), case, TORCHINDUCTOR_FREEZING="1")
-
-    cases = {(model, batch): harness.case(model, f"batch{batch}") for batch in BATCH_SIZES for model in PYTORCH_MODELS}
-    eager_peers = {case: start_peer(case, batch, None) for (_, batch), case in cases.items()}
-    compiled_peers = {case: start_peer(case, batch, harness.compile_mode) for (_, batch), case in cases.items()}
-    wait_until_ready([*eager_peers.values(), *compiled_peers.values()])
-    for batch in BATCH_SIZES:
-        eager_speeds = []
-        compiled_speeds = []
-        for model in PYTORCH_MODELS:
-            case = cases[model, batch]
-            ours = harness.time(case)
-            eager = eager_peers[case].time()
-            compiled = compiled_peers[case].time()
-            eager_speeds.append(speed_over(ours, eager))
-            compiled_speeds.append(speed_over(ours, compiled))
-            our_cells = [TITLES[model], str(batch), time_cell(ours), f"{ours['error']:.0e}"]
-            yield our_cells + peer_cells(ours, eager) + peer_cells(ours, compiled)
-        eager_mean = speed_cell(statistics.geometric_mean(eager_speeds))
-        compiled_mean = speed_cell(statistics.geometric_mean(compiled_speeds))
-        yield ["Geometric mean", str(batch), "", "", "", eager_mean, "", compiled_mean]
 
 
 def across_architectures(batch_sizes: dict[str, int], harness: Harness) -> Rows:
@@ -230,7 +200,6 @@ class Table(NamedTuple):
 
 # Each key is also the name of the table's block in docs/performance.md.
 TABLES = {
-    "pytorch": Table(against_pytorch, PYTORCH_MODELS, ["torch"]),
     "architectures": Table(partial(across_architectures, SINGLE_REQUESTS), ALL_ARCHITECTURES, ["torch"]),
     "batches": Table(partial(across_architectures, LARGE_BATCHES), ALL_ARCHITECTURES, ["torch"]),
     "ncnn": Table(against_ncnn, NCNN_MODELS, ["ncnn"]),

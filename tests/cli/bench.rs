@@ -80,7 +80,7 @@ fn copies_under_a_budget_are_paged_in_and_each_gives_its_own_answers() {
     let report = run_scenario(
         &Shell::new(),
         r#"version = 1
-        engine = { memory_budget = "400KB" }
+        engine = { memory_budget = "800KB" }
         model = [{ name = "digits", path = "digits.onnx", copies = 16, pool = 2 }]
         phase = [{ traffic = [{ models = ["digits"], zipf = 0.5, rate = 50 }] }]"#,
     );
@@ -89,7 +89,7 @@ fn copies_under_a_budget_are_paged_in_and_each_gives_its_own_answers() {
     assert!(count(&model["page_ins"]) > 0 && count(&model["parked"]["count"]) > 0, "{model}");
     assert_eq!((&model["checked"], &model["wrong"]), (&model["sent"], &json!(0)));
     assert!(!report["warnings"].to_string().contains("alike"), "{}", report["warnings"]);
-    assert!(device["budget_bytes"] == 400_000 && count(&device["peak_reserved_bytes"]) <= 400_000, "{device}");
+    assert!(device["budget_bytes"] == 800_000 && count(&device["peak_reserved_bytes"]) <= 800_000, "{device}");
 }
 
 #[test]

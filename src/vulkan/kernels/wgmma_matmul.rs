@@ -11,6 +11,8 @@ use crate::vulkan::ptx::{
     Divisor, Element, Formula, IMPLICIT_GEMM, LOGISTIC, Logistic, MatmulDesc, PtxDesc, WgmmaTile,
 };
 
+/// The most pairs of a tile and a number of splits that one matmul can have.
+#[cfg(feature = "testing")]
 pub const VARIANTS: usize = 18;
 
 /// The numbers of splits that are considered for a tile that allows split-K.
