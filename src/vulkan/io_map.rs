@@ -94,7 +94,7 @@ impl IoMap<'_> {
         Ok(())
     }
 
-    fn clear_error_words(&mut self, segment: &Segment) -> Result<()> {
+    pub fn clear_error_words(&mut self, segment: &Segment) -> Result<()> {
         for error_word in segment.steps.iter().filter_map(|step| step.error_word.as_ref()) {
             self.workspace.mapped(self.io_slot, self.plan, error_word)?.fill(0);
         }

@@ -269,6 +269,9 @@ impl BatchExecution for VulkanRunner {
         let program = run.program()?;
         let segment = run.segment;
         if run.restart_if_counters_failed(&self.resources, self.workspace.header(io_slot)?)? {
+            // Kernels may have reported errors in inputs that were never written.
+            let mut io_map = IoMap { workspace: &mut self.workspace, io_slot, plan: &program.plan };
+            io_map.clear_error_words(&program.plan.segments[segment])?;
             return Ok(RunProgress::SubmitAgain);
         }
         let Some(next_segment) = program.plan.segments.get(segment + 1) else {
