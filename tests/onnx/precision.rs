@@ -105,7 +105,10 @@ fn squares_inside_one_f16_operator_do_not_overflow() {
 fn an_f32_copy_of_an_f16_node_is_not_shared_with_it() {
     let nodes = vec![
         node("narrow = Sin m"),
-        cast("widened = Cast narrow", F32),
+        // This second reader makes `narrow` be stored. Inside a fused chain it would never be rounded.
+        node("peak = GlobalMaxPool narrow"),
+        node("stored = Min narrow peak"),
+        cast("widened = Cast stored", F32),
         cast("wide = Cast m", F32),
         node("exact = Sin wide"),
         node("y = Sub widened exact"),
