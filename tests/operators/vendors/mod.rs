@@ -122,7 +122,9 @@ fn add_noise(table: &mut Table) {
 /// The names of the committed shaders, but for those that only tests run.
 fn shipped_shaders() -> BTreeSet<String> {
     let files = Path::new(env!("CARGO_MANIFEST_DIR")).join("shaders/spirv").read_dir().unwrap();
-    let names = files.map(|file| file.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned());
+    // The folder of builds for counters is left out, since only NVIDIA's own driver gets those.
+    let files = files.map(|file| file.unwrap().path()).filter(|path| path.is_file());
+    let names = files.map(|path| path.file_stem().unwrap().to_str().unwrap().to_owned());
     names.filter(|name| !name.ends_with("_emulated")).collect()
 }
 
