@@ -217,7 +217,7 @@ void merge_splits(uint split) {
     [[dont_unroll]] for (uint vector = split; vector < 2 * HEAD_SLICES; vector += SPLIT_KV) {
         uint first_softmax = vector % 2 * THREADS + thread % SPLIT_THREADS;
         uint first_sums = 2 * vector * THREADS + thread % SPLIT_THREADS;
-        float maximum = -INFINITY;
+        float maximum = split_softmax[first_softmax].x;
         REPEAT(s, SPLIT_KV) maximum = max(maximum, split_softmax[first_softmax + s * SPLIT_THREADS].x);
         float softmax_sum = 0;
         vec4 low = vec4(0);
