@@ -105,6 +105,8 @@ pub use vulkan::adapters;
 #[doc(hidden)]
 pub mod cli_support {
     pub use crate::config::{ENGINE_OPTIONS, MODEL_OPTIONS, OptionDef, Overrides, ValueKind, parse_named_shape};
+    pub use crate::process::{is_repeat, raise_open_file_limit};
+    pub use crate::stats::summarize_fallbacks;
     pub use crate::telemetry::json;
 }
 

@@ -20,7 +20,7 @@ use crate::backend::{Device, DeviceDesc};
 use crate::collections::SortedMap;
 use crate::cpu;
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::process::{self, catch_panic, deadline, log};
+use crate::process::{self, catch_panic, deadline, log_once};
 use crate::registry::{ActorHandle, Assignment, DeviceSession, ModelInfo, Placement};
 use crate::scheduler::{DeviceGate, Timer};
 use crate::telemetry::Trace;
@@ -79,7 +79,10 @@ impl Handler<DeviceMsg> for DeviceSupervisor {
     fn handle(&mut self, message: DeviceMsg, context: &mut Context<Self>) {
         // The application's logger and recorder run on this thread too.
         if let Err(error) = catch_panic(|| self.dispatch(message, &context.address())) {
-            let _ = catch_panic(|| log!(error, device = self.session.device.id, "in the device supervisor: {error}"));
+            let device = &self.session.device.id;
+            let _ = catch_panic(
+                || log_once!(key: (device, error.to_string()), error, device, "in the device supervisor: {error}"),
+            );
         }
         if self.is_closing && self.children.is_empty() {
             self.destroy_device();
@@ -305,7 +308,8 @@ impl DeviceSupervisor {
         let timer = self.engine.deadlines.set(time, Box::new(move || own_address.do_send(restart)));
         self.pending_restarts.push(PendingRestart { assignment: assignment.clone(), _timer: timer });
         self.report(&assignment, ModelEvent::Restarting { delay });
-        log!(warn, model = assignment.replica.name(), "the model will be restarted in {delay:?}: {cause}");
+        let key = (assignment.replica.id, cause.to_string());
+        log_once!(key: key, warn, model = assignment.replica.name(), "the model will be restarted in {delay:?}: {cause}");
     }
 
     fn take_pending_restart(&mut self, assignment: u64) -> Option<Arc<Assignment>> {

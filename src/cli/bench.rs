@@ -12,6 +12,7 @@ use humantime::parse_duration;
 use indicatif::{ProgressBar, ProgressStyle};
 use vkserve::ModelSpec;
 use vkserve::bench::{Inputs, Remote, Report, Scenario};
+use vkserve::cli_support::raise_open_file_limit;
 
 use super::options::{OptionFlags, if_given, parse_shape, read_token};
 use super::save::save;
@@ -154,6 +155,8 @@ impl BenchArgs {
     /// Returns the report, and the reasons why the models ran where they did.
     fn run(&self, scenario: &Scenario, progress: impl FnMut(&str)) -> Result<(Report, Vec<String>)> {
         if let Some(url) = &self.url {
+            // Over HTTP, each request in flight has a socket.
+            raise_open_file_limit();
             let mut server = Remote::new(url)?;
             if let Some(token) = read_token(None)? {
                 server = server.token(&token)?;

@@ -67,7 +67,7 @@ impl InspectArgs {
             trial => trial.map_err(|error| format!("{error:#}")),
         };
         let stats = model.stats();
-        let reasons = print::reasons(&engine.stats());
+        let reasons = if self.json { print::all_reasons(&engine.stats()) } else { print::reasons(&engine.stats()) };
         let kernels = self.profile.then(|| self.time_kernels(&model)).transpose()?;
         let report = InspectReport { model, stats, reasons, trial, kernels };
         Ok(if self.json { print::json(out, JSON_VERSION, report.to_json()) } else { report.write(out) }?)

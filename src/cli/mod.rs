@@ -4,6 +4,7 @@ mod bench;
 mod demo;
 mod devices;
 mod inspect;
+mod log;
 mod model_arg;
 mod npy;
 mod options;
@@ -17,9 +18,6 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use clap::{ArgAction, Parser, Subcommand};
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 #[derive(Parser)]
 #[command(version, about)]
@@ -52,8 +50,8 @@ enum Command {
 pub fn main() -> ExitCode {
     let Arguments { command, verbose } = Arguments::parse();
     match &command {
-        Command::Serve(serve) => start_server_log(verbose, serve.log),
-        _ => start_log(verbose),
+        Command::Serve(serve) => log::start_for_server(verbose, serve.log),
+        _ => log::start(verbose),
     }
 
     // anstream strips the styles unless stdout is a terminal that wants them.
@@ -75,32 +73,4 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
-}
-
-/// By default only the hub's warnings are logged, because the commands print the engine's fallbacks from its statistics.
-fn start_log(verbose: u8) {
-    let filter = match verbose {
-        0 => Targets::new().with_target("vkserve::hub", Level::WARN),
-        1 => Targets::new().with_default(Level::INFO),
-        _ => Targets::new().with_default(Level::DEBUG),
-    };
-    let lines = tracing_subscriber::fmt::layer().with_target(false).without_time().with_writer(io::stderr);
-    tracing_subscriber::registry().with(lines.log_internal_errors(false)).with(filter).init();
-}
-
-/// The HTTP libraries log every client that misbehaves, so their output appears only with `-v`.
-fn start_server_log(verbose: u8, format: serve::LogFormat) {
-    let filter = match verbose {
-        0 => Targets::new()
-            .with_target("vkserve", Level::INFO)
-            .with_targets(["vkserve::actors", "actix_server"].map(|target| (target, Level::WARN))),
-        1 => Targets::new().with_default(Level::INFO).with_target("vkserve::server", Level::DEBUG),
-        _ => Targets::new().with_default(Level::DEBUG),
-    };
-    let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(io::stderr).log_internal_errors(false);
-    let lines = match format {
-        serve::LogFormat::Text => lines.boxed(),
-        serve::LogFormat::Json => lines.json().flatten_event(true).with_span_list(false).boxed(),
-    };
-    tracing_subscriber::registry().with(lines).with(filter).init();
 }

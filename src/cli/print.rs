@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use clap::builder::styling::{AnsiColor, Style};
 use comfy_table::{CellAlignment, Table, presets};
+use vkserve::cli_support::summarize_fallbacks;
 use vkserve::{EngineStats, ModelStats};
 
 pub const HEADING: Style = Style::new().bold();
@@ -76,8 +77,17 @@ pub fn placement(model: &ModelStats) -> String {
     }
 }
 
-/// Lists the fallbacks, failures and unused adapters of an engine. A reason that an earlier one contains is left out.
+/// As [`all_reasons`], with one line for all the nodes that a model runs on the CPU.
 pub fn reasons(engine: &EngineStats) -> Vec<String> {
+    let mut engine = engine.clone();
+    for model in &mut engine.models {
+        model.fallbacks = summarize_fallbacks(&model.fallbacks);
+    }
+    all_reasons(&engine)
+}
+
+/// Lists the fallbacks, failures and unused adapters of an engine. A reason that an earlier one contains is left out.
+pub fn all_reasons(engine: &EngineStats) -> Vec<String> {
     let mut reasons: Vec<String> = Vec::new();
     let mut add = |prefix: &str, reason: &str| {
         if !reasons.iter().any(|earlier| earlier.contains(reason)) {

@@ -10,6 +10,7 @@ use clap::{Args, ValueEnum};
 use humantime::parse_duration;
 use tracing::{info, warn};
 use vkserve::Engine;
+use vkserve::cli_support::raise_open_file_limit;
 use vkserve::server::{Loading, Server, ServerBuilder};
 
 use super::model_arg;
@@ -135,6 +136,7 @@ impl ServeArgs {
         let is_unprotected =
             [self.http.socket, self.grpc.socket].iter().flatten().any(|socket| !socket.ip().is_loopback())
                 && token.is_none();
+        let open_files = raise_open_file_limit();
         let engine = self.options.start_engine()?;
         let mut builder = self.builder(&engine);
         for path in &self.paths {
@@ -148,6 +150,7 @@ impl ServeArgs {
             // A closed stdout does not stop the server.
             let _ = address.iter().try_for_each(|address| writeln!(out, "listening on {scheme}://{address}"));
         }
+        info!(open_files, "listening");
         let stats = engine.stats();
         for device in &stats.devices {
             info!(device = device.id, name = device.name, notes = ?device.notes, "opened");

@@ -12,6 +12,7 @@ use crate::collections::CollectSmall;
 use crate::collections::sort;
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::graph::{Contents, Evaluator, Fact, Graph, Node, Op, Symbols, ValueId, infer};
+use crate::stats::node_fallback;
 use crate::tensor::Tensor;
 
 /// Plans `graph` for inputs of `shapes`, which are in the order of the graph's inputs.
@@ -97,7 +98,7 @@ impl<'a> GraphWalker<'a> {
         match lowered {
             Err(reason) if reason.kind() == ErrorKind::Unsupported && can_fold => self.fold(node),
             Err(reason) if reason.kind() == ErrorKind::Unsupported && !self.scope.is_branch => {
-                self.plan.fallbacks.push(format!("{} runs on the CPU: {reason}", cx.label));
+                self.plan.fallbacks.push(node_fallback(&cx.label, reason));
                 self.run_on_host(&cx, index, node)
             }
             other => other,

@@ -9,9 +9,12 @@ mod exit;
 mod fork_guard;
 mod lifecycle;
 mod memory;
+#[cfg(feature = "cli")]
+mod open_files;
 mod panics;
 mod platform;
 mod renewal;
+mod repeats;
 mod spin;
 
 cfg_select! {
@@ -44,9 +47,12 @@ pub use exit::{
 };
 pub use lifecycle::{EnginePhase, Lifecycle};
 pub use memory::{discard, memory_limit};
+#[cfg(feature = "cli")]
+pub use open_files::raise_open_file_limit;
 pub use panics::catch_panic;
 pub use platform::return_freed_memory;
 pub use renewal::ExitHookRenewal;
+pub use repeats::is_repeat;
 pub use spin::{Awaiting, Spin};
 
 use crate::error::{Result, ensure};
@@ -60,7 +66,16 @@ macro_rules! log {
     };
 }
 
-pub(crate) use log;
+/// As [`log!`], unless the event is [a repeat](is_repeat). `key` holds the values that make two events different.
+macro_rules! log_once {
+    (key: $key:expr, $level:ident, $($event:tt)+) => {
+        if !$crate::process::exiting() && !$crate::process::is_repeat($key) {
+            tracing::$level!($($event)+);
+        }
+    };
+}
+
+pub(crate) use {log, log_once};
 
 /// The process that made a handle. A forked child has a copy of the handle, but none of the threads behind it, and
 /// any lock may have been held at the fork: so this is checked before every lock.

@@ -14,9 +14,9 @@ use crate::backend::RunnerStatus;
 use crate::collections::CollectSmall;
 use crate::error::Error;
 use crate::options::ModelOptions;
-use crate::process::log;
+use crate::process::{log, log_once};
 use crate::scheduler::{Queue, QueuedRequest, Refusal, RequestOptions, RequestShape};
-use crate::stats::{Health, ModelStats, Residency};
+use crate::stats::{Health, ModelStats, Residency, summarize_fallbacks};
 use crate::telemetry::{ModelMetrics, Trace};
 use crate::tensor::Tensor;
 
@@ -256,7 +256,8 @@ impl Replica {
     /// Notes, once, why the replica does not run where or as it was asked to.
     pub fn note_fallback(&self, reason: String) {
         if !self.state.lock().fallbacks.contains(&reason) {
-            self.report_fallback(&reason);
+            self.log_fallback(&reason);
+            self.model.metrics.fallbacks.increment();
             self.state.lock().fallbacks.push(reason);
         }
     }
@@ -264,13 +265,20 @@ impl Replica {
     /// Brings the metrics and the log up to date with a runner's `status`.
     fn report_changes(&self, status: &RunnerStatus, earlier_bytes: u64, earlier_fallbacks: &[String]) {
         self.model.metrics.resize(earlier_bytes, status.bytes());
+        if *status.fallbacks == *earlier_fallbacks {
+            return;
+        }
         for reason in status.fallbacks.iter().filter(|reason| !earlier_fallbacks.contains(reason)) {
-            self.report_fallback(reason);
+            log!(debug, model = self.name(), "{reason}");
+            self.model.metrics.fallbacks.increment();
+        }
+        for line in summarize_fallbacks(&status.fallbacks) {
+            self.log_fallback(&line);
         }
     }
 
-    fn report_fallback(&self, reason: &str) {
-        log!(warn, model = self.name(), "fallback: {reason}");
-        self.model.metrics.fallbacks.increment();
+    /// A version's other replicas, and its restarts, do not log the same line again.
+    fn log_fallback(&self, line: &str) {
+        log_once!(key: (self.version_id, line), warn, model = self.name(), "fallback: {line}");
     }
 }

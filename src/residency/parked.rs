@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 use crate::collections::SortedMap;
 use crate::options::EngineOptions;
-use crate::process::log;
+use crate::process::log_once;
 use crate::weights::{PackedModel, SpillFile};
 
 pub struct ParkedWeights {
@@ -84,7 +84,7 @@ impl ParkedWeights {
     fn try_spill(&self, model: &PackedModel) -> bool {
         let spilled = model.spill(&self.spill);
         if let Err(error) = &spilled {
-            log!(warn, "parked weights stay in memory, over the host budget: {error}");
+            log_once!(key: error.kind(), warn, "parked weights stay in memory, over the host budget: {error}");
         }
         spilled.is_ok()
     }

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use tracing::{debug, error};
 
 use super::api_error::{ApiError, ApiErrorKind};
+use crate::process::is_repeat;
 use crate::stats::Histogram;
 use crate::telemetry::snapshot::ProtocolSnapshot;
 
@@ -45,7 +46,7 @@ impl TrafficCounters {
         let protocol = protocol.name();
         let is_our_fault = error.is_some_and(|error| error.kind == ApiErrorKind::Internal);
         let error = error.map(|error| error.message.as_str());
-        if is_our_fault {
+        if is_our_fault && !is_repeat((protocol, path, error)) {
             error!(protocol, path, status, error, "answered");
         } else {
             debug!(protocol, path, status, error, "answered");

@@ -1,11 +1,13 @@
 //! Statistics: snapshots of an engine, its devices and its models, as plain data.
 
+mod fallbacks;
 mod histogram;
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::time::Duration;
 
+pub use self::fallbacks::{node_fallback, summarize_fallbacks};
 pub(crate) use self::histogram::Histogram;
 use crate::device::{Adapter, Precision, Tier, display_in_lower_case};
 

@@ -12,7 +12,7 @@ use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::graph::{Graph, ValueId};
 use crate::plan::{ALIGNMENT, Piece, Storage, Weight};
-use crate::process::{log, return_freed_memory};
+use crate::process::{log_once, return_freed_memory};
 use crate::tensor::{DType, Tensor};
 
 /// Smaller constants stay in the graph, where the planner may read them.
@@ -125,7 +125,7 @@ impl PackedModel {
         {
             match WeightChunk::pack_to_disk(&self.graph, weights.clone(), bytes, spill) {
                 Ok(chunk) => return Ok(chunk),
-                Err(error) => log!(warn, %error, "packed weights stay in memory"),
+                Err(error) => log_once!(key: error.kind(), warn, %error, "packed weights stay in memory"),
             }
         }
         WeightChunk::pack(&self.graph, weights, bytes, options.run_jobs)

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use test_macros::test_needing;
 use vkserve::{AdapterKind, Tier};
 
-use crate::build::{F32, graph, input, int, model, node_with};
+use crate::build::{F32, constant, graph, input, int, model, node, node_with};
 use crate::common;
 use crate::mock_hub::{Fault, MockHub};
 use crate::offline::{self, Listening};
@@ -272,4 +272,22 @@ fn processes_that_want_the_same_model_download_it_once() {
     });
     assert_eq!(mock.downloads(), 1);
     assert_eq!(fs::read_dir(shell.path("cache/huggingface/hub/models--owner--repo/blobs")).unwrap().count(), 1);
+}
+
+#[test_needing(vulkan)]
+fn nodes_on_the_cpu_are_one_line_for_people_and_a_list_in_json() {
+    let shell = Shell::new();
+    let mut nodes = vec![constant("k", &vkserve::Tensor::vector(vec![4_i64])), node("v0 = Neg x")];
+    nodes.extend((1..=30).map(|at| node(&format!("v{at} i{at} = TopK v{} k", at - 1))));
+    let network = model(18, graph(vec![input("x", F32, &[2, 4])], nodes, "v30"));
+    fs::write(shell.path("sorts.onnx"), network.encode_to_vec()).unwrap();
+
+    let inspect = format!("inspect sorts.onnx --device {}", common::adapter().uuid);
+    let (report, log) = shell.exits(0, &format!("{inspect} -v"));
+    for text in [report, log] {
+        let lines = Vec::from_iter(text.lines().filter(|line| line.contains("on the CPU")));
+        assert_eq!(lines.len(), 1, "{text}");
+        assert!(lines[0].contains("30 nodes run on the CPU: 30 TopK (it has no GPU kernel)"), "{text}");
+    }
+    assert_eq!(shell.json(&format!("{inspect} --json"))["fallbacks"].as_array().unwrap().len(), 30);
 }

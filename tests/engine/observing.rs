@@ -201,6 +201,22 @@ fn every_fallback_is_logged_once() {
     assert_eq!(warnings, fallbacks.iter().map(line).collect::<Vec<_>>());
 }
 
+#[test]
+fn restarts_for_one_cause_are_logged_once_and_all_counted() {
+    let journal = global_journal();
+    let rig = Rig::scripted();
+    let engine = rig.start();
+    let model = load(&engine, "logged-restarts", 2);
+    for _ in 0..3 {
+        rig.diagnostics.faults.inject(FaultSite::Run, 0, Fault::Panic);
+        assert_fails(ask(&model, 0).wait(), ErrorKind::Internal, "");
+        assert_serves(&model, 2);
+    }
+    let lines = journal.0.lock().unwrap().clone();
+    let logged = lines.iter().filter(|line| line.contains("will be restarted") && line.contains("logged-restarts"));
+    assert_eq!((model.stats().restarts, logged.count()), (3, 1));
+}
+
 #[test_needing(vulkan)]
 fn saturation_is_counted_for_each_batch_and_logged_once() {
     let journal = global_journal();

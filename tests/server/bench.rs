@@ -45,6 +45,15 @@ fn bench_drives_a_server_over_both_protocols_and_checks_the_answers() {
     }
 }
 
+#[cfg(unix)]
+#[test]
+fn bench_raises_its_limit_on_open_files() {
+    let server = TestRepository::with_double().serve();
+    let [url, _] = urls(&server);
+    let bench = command(&server.folder, &format!("bench --url {url} double --concurrency 100 {BRIEFLY}"));
+    assert_exits(&mut crate::command::with_ulimit("-Sn 32", bench), 0, "");
+}
+
 #[test]
 fn bench_tells_expired_requests_from_refused_ones() {
     let toml = "version = 1\nqueue_capacity = 1\nbatch_delay = '50ms'";

@@ -27,6 +27,16 @@ pub fn command(folder: &TestRepository, line: &str) -> Command {
     command
 }
 
+/// Runs `command` under the limits that `ulimit` sets with these `options`.
+#[cfg(unix)]
+pub fn with_ulimit(options: &str, command: Command) -> Command {
+    let mut shell = Command::new("sh");
+    shell.arg("-c").arg(format!("ulimit {options} && exec \"$0\" \"$@\""));
+    shell.arg(command.get_program()).args(command.get_args());
+    shell.current_dir(command.get_current_dir().unwrap()).env_remove("VKSERVE_TOKEN");
+    shell
+}
+
 #[track_caller]
 pub fn assert_exits(command: &mut Command, status: i32, cause: &str) {
     let output = command.output().unwrap();
@@ -36,8 +46,12 @@ pub fn assert_exits(command: &mut Command, status: i32, cause: &str) {
 
 impl ServerProcess {
     fn start(folder: TestRepository, line: &str) -> Self {
-        let mut command =
-            command(&folder, &format!("serve --device cpu --no-cache --http 127.0.0.1:0 --grpc localhost:0 {line}"));
+        Self::start_with(folder, line, |command| command)
+    }
+
+    fn start_with(folder: TestRepository, line: &str, wrap: impl FnOnce(Command) -> Command) -> Self {
+        let line = format!("serve --device cpu --no-cache --http 127.0.0.1:0 --grpc localhost:0 {line}");
+        let mut command = wrap(command(&folder, &line));
         let mut child =
             command.stdout(Stdio::piped()).stderr(File::create(folder.path(".log")).unwrap()).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
@@ -109,6 +123,42 @@ fn ignored_files_are_logged_once() {
     for file in passed_over {
         assert!(warnings.iter().any(|warning| warning.contains(&format!("./{file}: "))), "{file}: {log}");
     }
+}
+
+#[test]
+fn a_load_that_keeps_failing_is_logged_once_for_the_same_files() {
+    let folder = TestRepository::with_double().with("broken.onnx", "no");
+    let process = ServerProcess::start(folder, ". --load request");
+    for (contents, lines) in [("no", 1), ("still no", 2)] {
+        process.folder.write("broken.onnx", contents);
+        (0..3).for_each(|_| assert_eq!(process.http.control("broken", "load").status, 400));
+        assert_eq!(process.log().matches("failed to load").count(), lines, "{}", process.log());
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn the_server_raises_its_limit_on_open_files() {
+    let limited = |command| with_ulimit("-Sn 64", command);
+    let process = ServerProcess::start_with(TestRepository::with_double(), ". --workers 1", limited);
+    let mut connections = Vec::from_iter((0..80).map(|_| process.http.begin("GET", "/v2", b"")));
+    assert!(connections.iter_mut().all(|connection| connection.reply().status == 200));
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn running_out_of_files_is_logged_once() {
+    const LIMIT: usize = 48;
+    let limited = |command| with_ulimit(&format!("-n {LIMIT}"), command);
+    let process = ServerProcess::start_with(TestRepository::with_double(), ". --workers 1", limited);
+    let last_descriptor = std::path::PathBuf::from(format!("/proc/{}/fd/{}", process.child.id(), LIMIT - 1));
+    for _ in 0..2 {
+        let connections = Vec::from_iter((0..LIMIT).map(|_| process.http.connect()));
+        eventually("it has run out", || last_descriptor.is_symlink() && process.log().contains("os error 24"));
+        drop(connections);
+        assert_eq!(process.http.begin("GET", "/v2", b"").reply().status, 200);
+    }
+    assert_eq!(process.log().matches("os error 24").count(), 1, "{}", process.log());
 }
 
 #[test]

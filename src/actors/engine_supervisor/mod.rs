@@ -23,7 +23,7 @@ use actix::{Actor, ActorContext, Context, Handler};
 pub use state::EngineSupervisor;
 
 use super::messages::EngineMsg;
-use crate::process::{catch_panic, log};
+use crate::process::{catch_panic, log_once};
 
 impl Actor for EngineSupervisor {
     type Context = Context<Self>;
@@ -35,7 +35,7 @@ impl Handler<EngineMsg> for EngineSupervisor {
     fn handle(&mut self, message: EngineMsg, context: &mut Context<Self>) {
         // The application's logger and recorder run on this thread too.
         if let Err(error) = catch_panic(|| self.dispatch(message)) {
-            let _ = catch_panic(|| log!(error, "in the engine supervisor: {error}"));
+            let _ = catch_panic(|| log_once!(key: error.to_string(), error, "in the engine supervisor: {error}"));
         }
         self.publish();
         if self.advance_shutdown() {

@@ -8,7 +8,7 @@ use crate::backend::{
     Allocated, BatchedInput, Bound, IoSlot, NeedsMemory, Release, Runner, RunnerStatus, Shapes, shapes_of,
 };
 use crate::error::{Error, ErrorKind, Result, ensure, error};
-use crate::process::{self, catch_panic, log};
+use crate::process::{self, catch_panic, log, log_once};
 use crate::registry::ModelSource;
 use crate::residency::{Allocator, MemoryHolder, ParkedEntry, Registration};
 use crate::scheduler::Notifier;
@@ -230,7 +230,8 @@ impl LoadedModel {
     fn release(&mut self, release: Release) {
         self.arm_stall_timer();
         if let Err(error) = self.call(|runner| runner.release(release)) {
-            log!(warn, model = self.context.replica().name(), "the model could not make room: {error}");
+            let replica = self.context.replica();
+            log_once!(key: (replica.id, error.kind()), warn, model = replica.name(), "the model could not make room: {error}");
         }
         self.context.handle.disarm_stall_timer();
         self.publish_status();

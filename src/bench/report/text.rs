@@ -7,6 +7,7 @@ use comfy_table::{CellAlignment, Table, presets};
 
 use super::fields::{HostedModel, Latency, ModelReport, PhaseReport, Report, SweepReport};
 use crate::collections::CollectSmall;
+use crate::stats::summarize_fallbacks;
 
 /// The cells of a table, row by row. The first row is the header.
 pub type TableCells = Vec<Vec<String>>;
@@ -70,7 +71,7 @@ impl Report {
             if let Some(reason) = &hosted.unbatchable {
                 lines.push(format!("{name} is not batched: {reason}"));
             }
-            for fallback in &hosted.fallbacks {
+            for fallback in summarize_fallbacks(&hosted.fallbacks) {
                 lines.push(format!("{name}: {fallback}"));
             }
         }

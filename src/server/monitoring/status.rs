@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::server::repository::ModelStatus;
 use crate::server::state::ServerState;
-use crate::stats::Histogram;
+use crate::stats::{Histogram, summarize_fallbacks};
 use crate::telemetry::json;
 
 pub struct StatusPage {
@@ -49,7 +49,7 @@ fn model_json(model: &ModelStatus) -> Value {
     if let Some(stats) = &model.stats {
         fields = json::model(stats);
         fields["memory_bytes"] = (stats.weight_bytes + stats.working_bytes).into();
-        fields["fallbacks"] = [&stats.fallbacks[..], &model.warnings].concat().as_slice().into();
+        fields["fallbacks"] = [&summarize_fallbacks(&stats.fallbacks)[..], &model.warnings].concat().as_slice().into();
         fields["latency"]["counts"] = model.totals.latency_seconds.counts().into();
         fields["latency"]["sum_seconds"] = model.totals.latency_seconds.sum().into();
     }

@@ -1,6 +1,5 @@
 //! Loads, hot-swaps and unloads the repository's models, and remembers each model's latest load and its failure.
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -12,7 +11,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{OwnedMutexGuard, Semaphore};
-use tracing::{error, info, warn};
+use tracing::info;
 
 use super::load_plan::{LoadPlan, LoadPlanner};
 use super::model_files::ModelFiles;
@@ -23,6 +22,7 @@ use super::serving_config::ServingConfig;
 use crate::collections::SortedMap;
 use crate::options::FileLog;
 use crate::options::file_log::FileStamp;
+use crate::process::log_once;
 use crate::server::api_error::{ApiError, ApiErrorKind, Result};
 use crate::server::counters::RequestCounters;
 use crate::server::spin::SpinHint;
@@ -42,8 +42,6 @@ pub struct ModelManager {
     /// Only names that the engine or a scan knows get an entry, so clients cannot make this map grow.
     entries: RwLock<SortedMap<String, Arc<ManagedModel>>>,
     load_permits: Semaphore,
-    /// The warnings about ignored files that have been logged, so that each is logged once.
-    logged_warnings: Mutex<BTreeSet<String>>,
     /// The configuration of the models that the application has loaded itself.
     default_config: Arc<ServingConfig>,
 }
@@ -136,26 +134,20 @@ impl ModelManager {
             is_starting: AtomicBool::new(false),
             entries: RwLock::default(),
             load_permits: Semaphore::new(MAX_CONCURRENT_LOADS),
-            logged_warnings: Mutex::default(),
             default_config: Arc::default(),
         }
     }
 
     /// Finds every model on disk, or `only` the one of that name.
     pub fn scan(&self, only: Option<&str>) -> crate::Result<Vec<ModelFiles>> {
-        Ok(self.log_ignored_files(scan(&self.options.paths, only)?, only.is_none()))
+        Ok(self.log_ignored_files(scan(&self.options.paths, only)?))
     }
 
     /// Logs the scan's new warnings, and returns its models.
-    pub fn log_ignored_files(&self, scan: ScanResult, is_full_scan: bool) -> Vec<ModelFiles> {
-        let mut logged = self.logged_warnings.lock();
-        for warning in scan.warnings.iter().filter(|warning| !logged.contains(*warning)) {
-            warn!(warning, "a file is passed over");
+    pub fn log_ignored_files(&self, scan: ScanResult) -> Vec<ModelFiles> {
+        for warning in &scan.warnings {
+            log_once!(key: warning, warn, warning, "a file is passed over");
         }
-        if is_full_scan {
-            logged.clear();
-        }
-        logged.extend(scan.warnings);
         scan.models
     }
 
@@ -264,7 +256,8 @@ impl ModelManager {
             }
             Err(error) => {
                 self.loads_failed.fetch_add(1, Relaxed);
-                error!(model = name, error = error.message, serving, "failed to load");
+                let key = (&files.name, files.fingerprint, &error.message);
+                log_once!(key: key, error, model = name, error = error.message, serving, "failed to load");
             }
         }
         let mut history = guard.entry.history.lock();
@@ -301,7 +294,8 @@ impl ModelManager {
             let fallback;
             (version, fallback) = self.load_version(planner(older)).await;
             if fallback.is_ok() {
-                warn!(model = files.name, version, "an older version serves, because the newest failed to load");
+                let key = (&files.name, files.fingerprint);
+                log_once!(key: key, warn, model = files.name, version, "an older version serves, because the newest failed to load");
                 break;
             }
         }
@@ -319,7 +313,8 @@ impl ModelManager {
             }
         };
         for warning in &warnings {
-            warn!(model = name, warning, "a file or a setting is not used");
+            let key = (name, planner.files.fingerprint, warning);
+            log_once!(key: key, warn, model = name, warning, "a file or a setting is not used");
         }
         let pending = if planner.is_swap { self.engine.swap(name, spec) } else { self.engine.load(name, spec) };
         (version, pending.await)

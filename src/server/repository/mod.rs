@@ -58,7 +58,7 @@ impl Repository {
         let scan = scan::scan_at_start(&options.paths)?;
         let manager = Arc::new(ModelManager::new(engine, options));
         let thread = TaskThread::start("vks-repository")?;
-        let models = manager.log_ignored_files(scan, true);
+        let models = manager.log_ignored_files(scan);
         if manager.options.loading == Loading::AtStart {
             thread.handle.spawn(manager.load_all(models.clone()));
         }

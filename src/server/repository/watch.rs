@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use tracing::warn;
 
 use super::manager::{LoadReason, ModelManager};
 use super::model_files::ModelFiles;
 use super::options::Loading;
 use crate::collections::SortedMap;
 use crate::options::file_log::FileStamp;
+use crate::process::log_once;
 
 /// One model's files at one poll.
 #[derive(Clone, PartialEq)]
@@ -40,14 +40,13 @@ pub async fn watch(manager: Arc<ModelManager>, interval: Duration, models_at_sta
         handled.insert(files.name, FileSnapshot { fingerprint: files.fingerprint, changed_files: Vec::new() });
     }
     let mut previous = handled.clone();
-    let mut was_readable = true;
     loop {
         tokio::time::sleep(interval).await;
         let scan = manager.scan(None);
-        if was_readable && let Err(error) = &scan {
-            warn!(error = error.to_string(), "cannot watch the repository");
+        if let Err(error) = &scan {
+            let error = error.to_string();
+            log_once!(key: &error, warn, error, "cannot watch the repository");
         }
-        was_readable = scan.is_ok();
         // A folder that cannot be read has not lost its models, so nothing is unloaded.
         let Ok(models) = scan else { continue };
 

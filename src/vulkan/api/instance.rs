@@ -8,7 +8,7 @@ use ash::{Entry, ext, khr, vk};
 use parking_lot::Mutex;
 
 use crate::error::{Error, Result, ensure, error};
-use crate::process::{ensure_not_exiting, load_drivers, log};
+use crate::process::{ensure_not_exiting, load_drivers, log_once};
 
 /// Set this to run under the validation layer. Anything that it reports then fails the next call.
 const VALIDATE: &str = "VKSERVE_VALIDATE";
@@ -102,7 +102,7 @@ unsafe extern "system" fn record_message(
     // SAFETY: the layer passes a pointer that is valid for this call, to a structure whose message is a C string.
     if let Some(message) = unsafe { data.as_ref().and_then(|data| data.message_as_c_str()) } {
         let message = message.to_string_lossy();
-        log!(error, %message, "Vulkan validation");
+        log_once!(key: &message, error, %message, "Vulkan validation");
         MESSAGES.lock().push(message.into_owned());
     }
     vk::FALSE

@@ -16,7 +16,7 @@ use super::layout_and_cache::LayoutAndCache;
 use super::pipeline::Pipeline;
 use super::shader::PipelineDesc;
 use crate::error::Result;
-use crate::process::{ExitHookRenewal, log};
+use crate::process::{ExitHookRenewal, log_once};
 
 /// Drivers' compilers recurse deeply.
 const COMPILER_STACK: usize = 16 << 20;
@@ -135,7 +135,7 @@ impl Pipelines {
         if self.stored_checksum.swap(checksum, Ordering::Relaxed) != checksum
             && let Err(error) = cache_file::write(file, &data)
         {
-            log!(warn, file = %file.display(), %error, "the pipeline cache was not saved");
+            log_once!(key: (file, error.kind()), warn, file = %file.display(), %error, "the pipeline cache was not saved");
         }
     }
 }
