@@ -19,8 +19,9 @@ LEFT_TO_FULL = pytest.mark.skipif("VKSERVE_FULL" not in os.environ, reason="left
 INTERVALS = 10
 CALLERS = 2
 MAX_BODY = 1 << 18
-# The allocator's free lists may add this many bytes.
-SLACK = 2 << 20
+# glibc keeps freed memory for each thread, and in half a minute that has not levelled off. With these settings it keeps
+# next to none, so the process's size is the memory in use.
+NO_FREE_LISTS = "glibc.malloc.tcache_count=0:glibc.malloc.arena_max=1:glibc.malloc.mmap_threshold=16384"
 INFER = "/v2/models/linear/infer"
 
 
@@ -93,13 +94,20 @@ def run_interval(server, models, seconds):
         return sum(pool.map(caller, models))
 
 
-@pytest.mark.parametrize("seconds", [30, pytest.param(600, marks=LEFT_TO_FULL)])
-def test_memory_threads_and_descriptors_stay_flat(launcher, tmp_path, seconds):
+@pytest.mark.parametrize(
+    ("seconds", "tunables", "slack"),
+    [
+        pytest.param(30, NO_FREE_LISTS, 256 << 10, id="memory-in-use"),
+        pytest.param(600, "", 2 << 20, id="with-free-lists", marks=LEFT_TO_FULL),
+    ],
+)
+def test_memory_threads_and_descriptors_stay_flat(launcher, tmp_path, seconds, tunables, slack):
     Linear("linear").write(tmp_path)
     models = [Linear(f"caller-{number}", 256, 64).write(tmp_path) for number in range(CALLERS)]
     (tmp_path / "broken.onnx").write_text("<html>")
     # Each thread has free lists of its own, so their number must not follow the machine's cores.
-    server = launcher.serve(tmp_path, "--load=request", f"--max-body={MAX_BODY}", "--workers=2", "--cpu-threads=2")
+    options = ["--load=request", f"--max-body={MAX_BODY}", "--workers=2", "--cpu-threads=2"]
+    server = launcher.serve(tmp_path, *options, GLIBC_TUNABLES=tunables)
     assert fetch(server.http, "/v2/repository/models/linear/load", "").status == 200
     process = psutil.Process(server.child.pid)
 
@@ -118,6 +126,6 @@ def test_memory_threads_and_descriptors_stay_flat(launcher, tmp_path, seconds):
     memory, threads, descriptors = zip(*samples, strict=True)
     print(f"{requests} requests\nKiB {[size >> 10 for size in memory]}\nthreads {threads}\ndescriptors {descriptors}")
 
-    assert min(memory[-3:]) <= memory[0] + SLACK
+    assert min(memory[-3:]) <= memory[0] + slack
     wait_until(lambda: process.num_threads() <= threads[0], f"the threads are back to {threads[0]}")
     wait_until(lambda: process.num_fds() <= descriptors[0], f"the descriptors are back to {descriptors[0]}")
