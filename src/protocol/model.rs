@@ -68,6 +68,42 @@ pub struct ModelConfig {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[prost(message, optional, tag = "11")]
     pub dynamic_batching: Option<DynamicBatching>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[prost(message, optional, tag = "3")]
+    pub version_policy: Option<VersionPolicyConfig>,
+}
+
+/// Exactly one field is set.
+#[derive(Clone, Message, Serialize)]
+#[prost(skip_debug)]
+pub struct VersionPolicyConfig {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[prost(message, optional, tag = "1")]
+    pub latest: Option<LatestVersions>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[prost(message, optional, tag = "2")]
+    pub all: Option<AllVersions>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[prost(message, optional, tag = "3")]
+    pub specific: Option<SpecificVersions>,
+}
+
+#[derive(Clone, Message, Serialize)]
+#[prost(skip_debug)]
+pub struct LatestVersions {
+    #[prost(uint32, tag = "1")]
+    pub num_versions: u32,
+}
+
+#[derive(Clone, Message, Serialize)]
+#[prost(skip_debug)]
+pub struct AllVersions {}
+
+#[derive(Clone, Message, Serialize)]
+#[prost(skip_debug)]
+pub struct SpecificVersions {
+    #[prost(uint64, repeated, tag = "1")]
+    pub versions: Vec<u64>,
 }
 
 #[derive(Clone, Message, Serialize)]
