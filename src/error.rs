@@ -19,7 +19,7 @@ pub enum ErrorKind {
     Unsupported,
     /// A request or an option is wrong: a name, a type, a shape or a value.
     InvalidInput,
-    /// A model of this name is loaded already, or is being swapped.
+    /// A model of this name is loaded already, is being swapped, or is loading that version.
     AlreadyLoaded,
     /// The model is not loaded, was unloaded, or has failed.
     ModelUnavailable,

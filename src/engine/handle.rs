@@ -6,10 +6,10 @@ use std::sync::Arc;
 use super::core::EngineCore;
 use super::model::Model;
 use super::pending::Pending;
-use super::route::Route;
+use super::route::{Route, VersionRole};
 use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
-use crate::options::{ModelOptions, ModelSpec};
+use crate::options::ModelSpec;
 use crate::scheduler::{Promise, Reply};
 use crate::stats::{EngineStats, Health, ShutdownReport};
 
@@ -40,11 +40,11 @@ impl Engine {
             let rollout = core.rollout(route.clone());
             rollout.clone().load(source, loaded);
             let undo = move || rollout.unload(Promise::with_callback(drop));
-            Ok(model_when_loaded(core.clone(), route, reply, Box::new(undo)))
+            Ok(model_when_loaded(core.clone(), route, None, reply, Box::new(undo)))
         })
     }
 
-    /// Replaces the model of this name with a new version, and fails no request on the way.
+    /// Replaces the default version of a model with a new version, and fails no request on the way.
     ///
     /// The new version is loaded and warmed while the old one serves. Then it takes all new requests, also those of
     /// existing handles, and the old one finishes what it has. The call ends when that one's memory is free. If the load
@@ -62,22 +62,59 @@ impl Engine {
     /// # Ok::<(), vkserve::Error>(())
     /// ```
     pub fn swap(&self, name: &str, spec: ModelSpec) -> Pending<Model> {
+        self.load_further_version(name, spec, VersionRole::Swap)
+    }
+
+    /// Loads a further version of a loaded model beside its others, and gives a handle [for that version](Model::at_version).
+    ///
+    /// Requests that name no version still go to the [default](Self::set_default_version). A version that has the same
+    /// [number](ModelSpec::version) is replaced, as in a [swap](Self::swap). If the load fails, nothing changes. Dropping
+    /// the pending call cancels the load, unless the version serves already.
+    ///
+    /// ```
+    /// # use vkserve::{Engine, ModelSpec, Tensor};
+    /// # let engine = Engine::builder().start()?;
+    /// # let spec = ModelSpec::file("src/cli/demo/models/wine.onnx");
+    /// # let inputs = [("x", Tensor::new([1, 13], vec![1.0_f32; 13])?)];
+    /// let wine = engine.load("wine", spec.clone()).wait()?;
+    /// let canary = engine.load_version("wine", spec.version(2)).wait()?;
+    /// assert_eq!(wine.infer(inputs.clone()).wait()?.version(), 1);
+    /// assert_eq!(canary.infer(inputs.clone()).wait()?.version(), 2);
+    ///
+    /// engine.set_default_version("wine", 2)?;
+    /// engine.unload_version("wine", 1).wait()?;
+    /// assert_eq!(wine.infer(inputs).wait()?.version(), 2);
+    /// # Ok::<(), vkserve::Error>(())
+    /// ```
+    pub fn load_version(&self, name: &str, spec: ModelSpec) -> Pending<Model> {
+        self.load_further_version(name, spec, VersionRole::Beside)
+    }
+
+    /// Chooses the loaded version that takes the requests which name none, also those of existing handles.
+    ///
+    /// Until this is called, that is the version of the model's load or of its latest swap. With `None` it is always the
+    /// highest version that has not failed. Fails with `ModelUnavailable` for a version that is not loaded or has failed.
+    pub fn set_default_version(&self, name: &str, version: impl Into<Option<u64>>) -> Result<()> {
+        self.model(name)?.route.set_default(version.into())
+    }
+
+    /// Unloads one version of a model. That version takes no new request and answers those that it has. The call ends
+    /// when its memory is free, and dropping the pending call does not stop the unload.
+    ///
+    /// Fails with `InvalidInput` for a model's only version, and for the one that was chosen as its default.
+    pub fn unload_version(&self, name: &str, version: u64) -> Pending<()> {
         self.core.call(|core| {
             core.check_running()?;
             let route = core.routes.find(name)?;
-            let ModelSpec { source, options } = spec;
-            options.check(name)?;
-            let replicas = core.control.replica_count(&options);
-            let version = route.begin_swap(ModelOptions { lazy: false, ..options }, replicas)?;
-            let (swapped, reply) = Promise::with_reply();
-            let rollout = core.rollout(route.clone());
-            rollout.clone().swap(version.clone(), source, swapped);
-            let undo = move || rollout.cancel_swap(version);
-            Ok(model_when_loaded(core.clone(), route, reply, Box::new(undo)))
+            let retiring = route.retire(version)?;
+            let (unloaded, reply) = Promise::with_reply();
+            core.rollout(route).drain(&[retiring], unloaded);
+            Ok(when_unloaded(core.clone(), reply))
         })
     }
 
-    /// Unloads a model, or cancels its load. Its name is free at once, and its memory when the call has finished.
+    /// Unloads a model with all its versions, or cancels its load. Its name is free at once, and its memory when the
+    /// call has finished.
     ///
     /// A request that is running finishes; those that wait get `ModelUnavailable`. Dropping the pending call does not
     /// stop the unload.
@@ -86,11 +123,7 @@ impl Engine {
             core.check_running()?;
             let (unloaded, reply) = Promise::with_reply();
             core.rollout(core.routes.take(name)?).unload(unloaded);
-            let core = core.clone();
-            Ok(async move {
-                let _keep_running = core;
-                reply.receive().await
-            })
+            Ok(when_unloaded(core.clone(), reply))
         })
     }
 
@@ -98,7 +131,7 @@ impl Engine {
     pub fn model(&self, name: &str) -> Result<Model> {
         self.core.owner.check()?;
         self.core.check_running()?;
-        Model::new(&self.core, self.core.routes.find(name)?)
+        Model::new(&self.core, self.core.routes.find(name)?, None)
     }
 
     /// Every loaded model, by name.
@@ -106,7 +139,7 @@ impl Engine {
         if self.core.owner.is_forked() {
             return Vec::new();
         }
-        self.core.routes.all().into_iter().filter_map(|route| Model::new(&self.core, route).ok()).collect_small()
+        self.core.routes.all().into_iter().filter_map(|route| Model::new(&self.core, route, None).ok()).collect_small()
     }
 
     /// The state of the engine, its devices and its models. It never waits for a device or a model.
@@ -145,6 +178,23 @@ impl Engine {
             Ok(async move { reply.receive().await })
         })
     }
+
+    fn load_further_version(&self, name: &str, spec: ModelSpec, role: VersionRole) -> Pending<Model> {
+        self.core.call(|core| {
+            core.check_running()?;
+            let route = core.routes.find(name)?;
+            let ModelSpec { source, options } = spec;
+            options.check(name)?;
+            let replicas = core.control.replica_count(&options);
+            let version = route.begin_load(role, options, replicas)?;
+            let named_version = (role == VersionRole::Beside).then_some(version.number);
+            let (loaded, reply) = Promise::with_reply();
+            let rollout = core.rollout(route.clone());
+            rollout.clone().load_version(version.clone(), source, loaded);
+            let undo = move || rollout.cancel_load(version);
+            Ok(model_when_loaded(core.clone(), route, named_version, reply, Box::new(undo)))
+        })
+    }
 }
 
 impl fmt::Debug for Engine {
@@ -157,6 +207,7 @@ impl fmt::Debug for Engine {
 fn model_when_loaded(
     core: Arc<EngineCore>,
     route: Arc<Route>,
+    named_version: Option<u64>,
     reply: Arc<Reply<()>>,
     undo: Box<dyn FnOnce() + Send>,
 ) -> impl Future<Output = Result<Model>> {
@@ -165,8 +216,13 @@ fn model_when_loaded(
         let loaded = reply.receive().await;
         let core = guard.disarm();
         loaded?;
-        Model::new(core, route)
+        Model::new(core, route, named_version)
     }
+}
+
+/// Keeps the engine running until an unload has ended.
+async fn when_unloaded(_core: Arc<EngineCore>, reply: Arc<Reply<()>>) -> Result<()> {
+    reply.receive().await
 }
 
 struct UndoOnDrop {

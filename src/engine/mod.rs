@@ -1,8 +1,8 @@
 //! The public handles: [`Engine`], [`Model`] and their calls. They route by name and check requests, and leave the rest to
 //! the actors.
 //!
-//! A request starts in `request`, finds its model's current version and a replica in `route`, and enters that replica's
-//! [queue](crate::scheduler::Queue).
+//! A request starts in `request`, finds its model's version in `route` and a replica in `version`, and enters that
+//! replica's [queue](crate::scheduler::Queue).
 
 mod builder;
 mod core;
@@ -14,6 +14,7 @@ mod request;
 mod rollout;
 mod route;
 mod route_table;
+mod version;
 
 pub use builder::EngineBuilder;
 pub use handle::Engine;

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::model::Model;
 use super::outputs::Outputs;
 use super::pending::Pending;
-use super::route::Version;
+use super::version::Version;
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::options::Priority;
 use crate::process::deadline;
@@ -118,7 +118,7 @@ impl Request {
         self
     }
 
-    /// As [`Self::infer`], on the version that the handle describes. Gives `None` if a swap has replaced that version.
+    /// As [`Self::infer`], on the version that the handle describes. Gives `None` if its requests go elsewhere by now.
     #[cfg(feature = "server")]
     pub(crate) fn infer_on_described_version<N: AsRef<str>>(
         mut self,
@@ -147,7 +147,7 @@ impl Request {
             weak_call = Arc::downgrade(&call);
             Ok(async move {
                 let tensors = call.request.reply.receive().await?;
-                let info = call.version.info(call.model.name())?;
+                let info = call.version.info()?;
                 Ok(Outputs::new(info.clone(), call.version.number, tensors))
             })
         });
@@ -167,25 +167,26 @@ impl Request {
         Ok(Arc::new(call))
     }
 
-    /// Checks the inputs against the model's current version, and queues them at its least loaded replica.
+    /// Checks the inputs against the version that the handle reaches, and queues them at its least loaded replica.
     fn enqueue(&self, inputs: &[NamedInput], options: RequestOptions) -> Result<InferenceCall> {
-        let route = &self.model.route;
-        let count_refusal = |error: &Error| route.model.metrics.refuse(error);
+        let model = &self.model;
         loop {
-            let version = route.current();
-            let info = version.info(route.name()).inspect_err(count_refusal)?;
-            if self.needs_described_version && !Arc::ptr_eq(info, &self.model.info) {
-                bail!(ModelUnavailable, "model \"{}\" has been swapped", route.name());
+            let version = model.route.find(model.named_version);
+            if self.needs_described_version && !version.as_ref().is_ok_and(|version| model.describes(version)) {
+                bail!(ModelUnavailable, "model \"{}\" has been swapped", model.name());
             }
+            let version = version.inspect_err(|error| model.metrics.refuse(error))?;
+            let count_refusal = |error: &Error| version.identity().metrics.refuse(error);
+            let info = version.info().inspect_err(count_refusal)?;
             let tensors = check_inputs(&info.inputs, inputs).inspect_err(count_refusal)?;
             let replica = version.least_loaded().clone();
             let request = match replica.enqueue(info, tensors, options) {
                 Ok(request) => request,
-                // A swap has moved the traffic to another version since `current`.
+                // The version has been replaced or unloaded since `find`.
                 Err(Refusal::Retired) => continue,
                 Err(Refusal::Error(error)) => return Err(error).inspect_err(count_refusal),
             };
-            let model = self.model.clone();
+            let model = model.clone();
             return Ok(InferenceCall { request, replica, version, timer: Mutex::new(None), queue_timer: None, model });
         }
     }

@@ -5,10 +5,11 @@
 
 use std::sync::Arc;
 
-use super::route::{Route, Version};
+use super::route::Route;
 use super::route_table::RouteTable;
+use super::version::Version;
 use crate::actors::ControlHandle;
-use crate::error::{Error, Result, error};
+use crate::error::Result;
 use crate::options::SpecSource;
 use crate::registry::Replica;
 use crate::scheduler::Promise;
@@ -25,7 +26,7 @@ impl Rollout {
     /// Loads the first version. If any replica fails, the name and the others' memory are free before the answer.
     pub fn load(self, source: SpecSource, loaded: Promise<()>) {
         let control = self.control.clone();
-        let version = self.route.current();
+        let version = self.route.default_version();
         let replicas = version.replicas.clone();
         let on_loaded = move |outcome: Result<()>| match outcome.and_then(|()| version.mark_loaded()) {
             Ok(()) => loaded.fulfil(Ok(())),
@@ -34,25 +35,35 @@ impl Rollout {
         control.load(&replicas, source, Promise::with_callback(on_loaded));
     }
 
-    /// Loads `version` and moves the traffic to it. Answers when the old version has drained and gone.
-    pub fn swap(self, version: Arc<Version>, source: SpecSource, swapped: Promise<()>) {
+    /// Loads a further `version` and lets it take requests. Answers when the versions that it replaces have gone.
+    pub fn load_version(self, version: Arc<Version>, source: SpecSource, loaded: Promise<()>) {
         let control = self.control.clone();
         let replicas = version.replicas.clone();
         let on_loaded = move |outcome: Result<()>| match outcome.and_then(|()| self.promote(&version)) {
-            Ok(old) => self.control.unload_when_drained(&old.replicas, self.forget_then_answer(&old, swapped, Ok(()))),
+            // The new version serves, however the unloads end.
+            Ok(replaced) => self.drain(&replaced, Promise::with_callback(move |_| loaded.fulfil(Ok(())))),
             Err(cause) => {
-                self.route.cancel_swap(&version);
-                self.unload_replicas(&version.replicas, self.forget_then_answer(&version, swapped, Err(cause)));
+                self.route.cancel_load(&version);
+                self.discard(&version, Promise::with_callback(move |_| loaded.fulfil(Err(cause))));
             }
         };
         control.load(&replicas, source, Promise::with_callback(on_loaded));
     }
 
-    /// Ends a swap, unless the traffic has moved.
-    pub fn cancel_swap(self, version: Arc<Version>) {
-        if self.route.cancel_swap(&version) {
-            let no_caller = Promise::with_callback(drop);
-            self.unload_replicas(&version.replicas, self.forget_then_answer(&version, no_caller, Ok(())));
+    /// Ends the load of a further `version`, unless that takes requests already.
+    pub fn cancel_load(self, version: Arc<Version>) {
+        if self.route.cancel_load(&version) {
+            self.discard(&version, Promise::with_callback(drop));
+        }
+    }
+
+    /// Unloads each of the `retiring` versions once it has answered the requests that it has.
+    pub fn drain(&self, retiring: &[Arc<Version>], unloaded: Promise<()>) {
+        if retiring.is_empty() {
+            return unloaded.fulfil(Ok(()));
+        }
+        for (version, unloaded) in retiring.iter().zip(unloaded.split(retiring.len())) {
+            self.control.unload_when_drained(&version.replicas, self.forget_then_answer(version, unloaded));
         }
     }
 
@@ -62,30 +73,31 @@ impl Rollout {
         self.unload_replicas(&self.route.close(), unloaded);
     }
 
-    /// Moves the traffic to a version that has loaded, and returns the version that had it.
-    fn promote(&self, version: &Arc<Version>) -> Result<Arc<Version>> {
+    /// Lets a version that has loaded take requests, and returns the versions that it replaces.
+    fn promote(&self, version: &Arc<Version>) -> Result<Vec<Arc<Version>>> {
         version.mark_loaded()?;
-        self.route.promote(version).ok_or_else(|| self.unloaded_error())
+        self.route.promote(version).ok_or_else(|| self.route.unloaded_error())
     }
 
-    /// The promise for the unload of a retiring `version`. The `caller` gets `answer` however that unload ends.
-    fn forget_then_answer(&self, version: &Arc<Version>, caller: Promise<()>, answer: Result<()>) -> Promise<()> {
+    /// Unloads a retiring `version` that never took a request.
+    fn discard(&self, version: &Arc<Version>, unloaded: Promise<()>) {
+        self.unload_replicas(&version.replicas, self.forget_then_answer(version, unloaded));
+    }
+
+    /// The promise for the unload of a retiring `version`, whose outcome goes on to the `caller`.
+    fn forget_then_answer(&self, version: &Arc<Version>, caller: Promise<()>) -> Promise<()> {
         let route = self.route.clone();
         let version = version.clone();
-        Promise::with_callback(move |_| {
+        Promise::with_callback(move |outcome| {
             route.forget(&version);
-            caller.fulfil(answer);
+            caller.fulfil(outcome);
         })
     }
 
     fn unload_replicas(&self, replicas: &[Arc<Replica>], unloaded: Promise<()>) {
         for replica in replicas {
-            replica.close(self.unloaded_error());
+            replica.close(self.route.unloaded_error());
         }
         self.control.unload(replicas, unloaded);
-    }
-
-    fn unloaded_error(&self) -> Error {
-        error!(ModelUnavailable, "model \"{}\" was unloaded", self.route.name())
     }
 }

@@ -1,82 +1,157 @@
-//! Routing behind a model's name: its versions, and the choice of a replica for each request.
+//! Routing behind a model's name: the versions that serve, the default among them, and those that come and go.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::version::{Version, add_stats};
 use crate::collections::CollectSmall;
-use crate::collections::sort_by_key;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::options::ModelOptions;
-use crate::registry::{ModelIdentity, ModelInfo, Replica};
-use crate::stats::{Health, ModelStats};
+use crate::registry::{ModelIdentity, Replica, next_id};
+use crate::stats::ModelStats;
+use crate::telemetry::StatsScope;
 
 pub struct Route {
-    pub model: ModelIdentity,
+    name: String,
     versions: Mutex<Versions>,
 }
 
 struct Versions {
-    /// The version that takes the requests.
-    current: Arc<Version>,
-    /// The version that a swap is loading.
-    incoming: Option<Arc<Version>>,
+    /// The versions that take requests, from the lowest number up. There is at least one.
+    serving: Vec<Arc<Version>>,
+    /// The serving version that takes the requests which name none. `None` means the highest that has not failed.
+    default: Option<u64>,
+    incoming: Vec<IncomingVersion>,
     /// The versions that are draining or unloading.
     retiring: Vec<Arc<Version>>,
     is_unloaded: bool,
 }
 
-pub struct Version {
-    pub number: u64,
-    /// At least one.
-    pub replicas: Vec<Arc<Replica>>,
-    /// Set once every replica has loaded.
-    info: OnceLock<Arc<ModelInfo>>,
+/// A version that is loading.
+struct IncomingVersion {
+    version: Arc<Version>,
+    /// For a swap, the version that was the default when the swap began.
+    swaps_out: Option<u64>,
+}
+
+/// What a further version does once it has loaded. Either way it replaces a version that has the same number.
+#[derive(Clone, Copy, PartialEq)]
+pub enum VersionRole {
+    /// It replaces the default version, and becomes the default.
+    Swap,
+    /// It serves beside the others.
+    Beside,
 }
 
 impl Route {
     /// A route with a first version, which is still to load.
     pub fn new(name: String, options: ModelOptions, replicas: usize) -> Arc<Self> {
-        let model = ModelIdentity::new(name);
-        let current = Version::new(&model, options.version.unwrap_or(1), &options, replicas);
-        let versions = Versions { current, incoming: None, retiring: Vec::new(), is_unloaded: false };
-        Arc::new(Self { model, versions: Mutex::new(versions) })
+        let number = options.version.unwrap_or(1);
+        let versions = Versions {
+            serving: vec![Version::new(&ModelIdentity::new(name.clone()), number, &options, replicas)],
+            default: Some(number),
+            incoming: Vec::new(),
+            retiring: Vec::new(),
+            is_unloaded: false,
+        };
+        Arc::new(Self { name, versions: Mutex::new(versions) })
     }
 
     pub fn name(&self) -> &str {
-        &self.model.name
+        &self.name
     }
 
-    pub fn current(&self) -> Arc<Version> {
-        self.versions.lock().current.clone()
+    pub fn default_version(&self) -> Arc<Version> {
+        self.versions.lock().default_version().clone()
     }
 
-    /// Adds the version that a swap is to load.
-    pub fn begin_swap(&self, options: ModelOptions, replicas: usize) -> Result<Arc<Version>> {
+    /// The serving version of this number, or without a number the default one.
+    pub fn find(&self, number: Option<u64>) -> Result<Arc<Version>> {
+        let versions = self.versions.lock();
+        let Some(number) = number else { return Ok(versions.default_version().clone()) };
+        versions.get(number).cloned().ok_or_else(|| self.unknown_version(&versions, number))
+    }
+
+    pub fn serving(&self) -> Vec<Arc<Version>> {
+        self.versions.lock().serving.clone()
+    }
+
+    pub fn numbers(&self) -> Vec<u64> {
+        self.versions.lock().numbers()
+    }
+
+    pub fn set_default(&self, number: Option<u64>) -> Result<()> {
         let mut versions = self.versions.lock();
+        self.check_loaded(&versions)?;
+        if let Some(number) = number {
+            let version = versions.get(number).ok_or_else(|| self.unknown_version(&versions, number))?;
+            ensure!(version.takes_requests(), ModelUnavailable, "version {number} of \"{}\" has failed", self.name);
+        }
+        versions.default = number;
+        Ok(())
+    }
+
+    /// Adds a version that is to load.
+    pub fn begin_load(&self, role: VersionRole, mut options: ModelOptions, replicas: usize) -> Result<Arc<Version>> {
+        let mut versions = self.versions.lock();
+        self.check_loaded(&versions)?;
         let name = self.name();
-        ensure!(!versions.is_unloaded, ModelUnavailable, "model \"{name}\" was unloaded");
-        versions.current.info(name)?;
-        ensure!(versions.incoming.is_none(), AlreadyLoaded, "model \"{name}\" is being swapped already");
-        let number = options.version.unwrap_or(versions.current.number.saturating_add(1));
-        Ok(versions.incoming.insert(Version::new(&self.model, number, &options, replicas)).clone())
+        let number = options.version.unwrap_or(versions.highest_number().saturating_add(1));
+        let default = versions.default_version();
+        let swaps_out = (role == VersionRole::Swap).then_some(default.number);
+        for other in &versions.incoming {
+            let are_both_swaps = swaps_out.is_some() && other.swaps_out.is_some();
+            ensure!(!are_both_swaps, AlreadyLoaded, "model \"{name}\" is being swapped already");
+            ensure!(other.version.number != number, AlreadyLoaded, "version {number} of \"{name}\" is loading already");
+        }
+
+        let replaced = versions.get(swaps_out.unwrap_or(number));
+        options.lazy &= replaced.is_none();
+        let metrics = match versions.get(number) {
+            Some(same_number) => same_number.identity().metrics.clone(),
+            None => Arc::new(default.identity().metrics.for_new_version()),
+        };
+        let id = replaced.map_or_else(next_id, |replaced| replaced.identity().id);
+        let version = Version::new(&ModelIdentity { id, name: name.into(), metrics }, number, &options, replicas);
+        versions.incoming.push(IncomingVersion { version: version.clone(), swaps_out });
+        Ok(version)
     }
 
-    /// Moves the traffic to `version` unless its swap was cancelled, and returns the one that had it.
-    pub fn promote(&self, version: &Arc<Version>) -> Option<Arc<Version>> {
+    /// Lets `version` take requests unless its load was cancelled, and returns the versions that it replaces.
+    pub fn promote(&self, version: &Arc<Version>) -> Option<Vec<Arc<Version>>> {
         let mut versions = self.versions.lock();
-        let new = versions.incoming.take_if(|incoming| Arc::ptr_eq(incoming, version))?;
-        let old = std::mem::replace(&mut versions.current, new);
-        versions.retiring.push(old.clone());
-        Some(old)
+        let IncomingVersion { version, swaps_out } = versions.take_incoming(version)?;
+        let replaced = [Some(version.number), swaps_out].into_iter().flatten();
+        let replaced = replaced.filter_map(|number| versions.retire(number)).collect_small();
+        if swaps_out.is_some() {
+            versions.default = Some(version.number);
+        }
+        let position = versions.serving.partition_point(|lower| lower.number < version.number);
+        versions.serving.insert(position, version);
+        Some(replaced)
     }
 
     /// Says whether `version` was still incoming. It is then kept as a retiring one.
-    pub fn cancel_swap(&self, version: &Arc<Version>) -> bool {
+    pub fn cancel_load(&self, version: &Arc<Version>) -> bool {
         let mut versions = self.versions.lock();
-        let Some(version) = versions.incoming.take_if(|incoming| Arc::ptr_eq(incoming, version)) else { return false };
-        versions.retiring.push(version);
+        let Some(incoming) = versions.take_incoming(version) else { return false };
+        versions.retiring.push(incoming.version);
         true
+    }
+
+    /// Stops sending requests to a version. Some other version must remain for the requests that name none.
+    pub fn retire(&self, number: u64) -> Result<Arc<Version>> {
+        let mut versions = self.versions.lock();
+        self.check_loaded(&versions)?;
+        let is_only_version = versions.numbers() == [number];
+        ensure!(
+            versions.default != Some(number) && !is_only_version,
+            InvalidInput,
+            "version {number} is the default of \"{}\"; make another the default first, or unload the model",
+            self.name
+        );
+        versions.retire(number).ok_or_else(|| self.unknown_version(&versions, number))
     }
 
     /// Drops a retiring version that has been unloaded.
@@ -88,65 +163,72 @@ impl Route {
     pub fn close(&self) -> Vec<Arc<Replica>> {
         let mut versions = self.versions.lock();
         versions.is_unloaded = true;
-        let incoming = versions.incoming.take();
-        let all = [&versions.current].into_iter().chain(&incoming).chain(&versions.retiring);
+        let incoming = std::mem::take(&mut versions.incoming);
+        let incoming = incoming.iter().map(|incoming| &incoming.version);
+        let all = versions.serving.iter().chain(incoming).chain(&versions.retiring);
         all.flat_map(|version| version.replicas.iter().cloned()).collect_small()
     }
 
-    /// The statistics of the healthiest replica, with the sums over all replicas.
+    /// The state of the default version, with the sums and the counts of all versions.
     pub fn stats(&self) -> ModelStats {
-        let version = self.current();
-        let mut all: Vec<_> = version.replicas.iter().map(|replica| replica.stats()).collect_small();
-        let replicas = all.iter().map(|stats| stats.device.clone()).filter(|device| !device.is_empty()).collect_small();
-        sort_by_key(&mut all, |stats| (health_rank(stats.health), stats.residency));
-        let mut stats = ModelStats { version: version.number, replicas, ..all.remove(0) };
-        for other in all {
-            stats.weight_bytes += other.weight_bytes;
-            stats.working_bytes += other.working_bytes;
-            stats.queued += other.queued;
-            stats.restarts += other.restarts;
-            stats.last_failure = stats.last_failure.or(other.last_failure);
-            let unseen: Vec<_> =
-                other.fallbacks.into_iter().filter(|reason| !stats.fallbacks.contains(reason)).collect_small();
-            stats.fallbacks.extend(unseen);
+        let versions = self.versions.lock();
+        let default = versions.default_version().clone();
+        let serving = versions.serving.clone();
+        drop(versions);
+        let mut stats = default.identity().metrics.fill(StatsScope::Model, default.stats());
+        stats.versions = serving.iter().map(|version| version.number).collect_small();
+        for other in serving.iter().filter(|version| version.number != default.number) {
+            add_stats(&mut stats, other.stats());
         }
         stats
     }
+
+    pub fn unloaded_error(&self) -> Error {
+        error!(ModelUnavailable, "model \"{}\" was unloaded", self.name)
+    }
+
+    /// Fails before the first version has loaded, and after the model's unload.
+    fn check_loaded(&self, versions: &Versions) -> Result<()> {
+        if versions.is_unloaded { Err(self.unloaded_error()) } else { versions.default_version().info().map(drop) }
+    }
+
+    fn unknown_version(&self, versions: &Versions, number: u64) -> Error {
+        error!(ModelUnavailable, "model \"{}\" has no version {number}; it has {:?}", self.name, versions.numbers())
+    }
 }
 
-impl Version {
-    fn new(model: &ModelIdentity, number: u64, options: &ModelOptions, replicas: usize) -> Arc<Self> {
-        let replicas = Replica::for_version(model, options, replicas);
-        Arc::new(Self { number, replicas, info: OnceLock::new() })
+impl Versions {
+    fn get(&self, number: u64) -> Option<&Arc<Version>> {
+        self.serving.iter().find(|version| version.number == number)
     }
 
-    pub fn info(&self, name: &str) -> Result<&Arc<ModelInfo>> {
-        self.info.get().ok_or_else(|| error!(ModelUnavailable, "model \"{name}\" is still loading"))
-    }
-
-    /// Checks that all replicas have loaded the same model, and lets the version take requests.
-    pub fn mark_loaded(&self) -> Result<()> {
-        let info = self.replicas[0].info();
-        let agree = self.replicas.iter().all(|replica| replica.info() == info);
-        let info = info.filter(|_| agree);
-        let _ = self.info.set(info.ok_or_else(|| error!(InvalidModel, "its file changed as it was read"))?);
-        Ok(())
-    }
-
-    /// Of the healthiest replicas, the one with the fewest unanswered requests.
-    pub fn least_loaded(&self) -> &Arc<Replica> {
-        let rank = |replica: &&Arc<Replica>| {
-            let load = replica.current_load();
-            (health_rank(load.health), load.unanswered, load.residency)
+    fn default_version(&self) -> &Arc<Version> {
+        let chosen = match self.default {
+            Some(number) => self.get(number),
+            None => self.serving.iter().rfind(|version| version.takes_requests()),
         };
-        match &self.replicas[..] {
-            [only] => only,
-            all => all.iter().min_by_key(rank).unwrap_or(&all[0]),
-        }
+        chosen.unwrap_or(&self.serving[self.serving.len() - 1])
     }
-}
 
-/// The healthiest comes first.
-fn health_rank(health: Health) -> usize {
-    [Health::Ready, Health::Recovering, Health::Failed].iter().position(|&it| it == health).unwrap_or(usize::MAX)
+    fn numbers(&self) -> Vec<u64> {
+        self.serving.iter().map(|version| version.number).collect_small()
+    }
+
+    /// Versions that are loading count too.
+    fn highest_number(&self) -> u64 {
+        let incoming = self.incoming.iter().map(|incoming| &incoming.version);
+        self.serving.iter().chain(incoming).map(|version| version.number).max().unwrap_or_default()
+    }
+
+    fn take_incoming(&mut self, version: &Arc<Version>) -> Option<IncomingVersion> {
+        let position = self.incoming.iter().position(|incoming| Arc::ptr_eq(&incoming.version, version))?;
+        Some(self.incoming.remove(position))
+    }
+
+    fn retire(&mut self, number: u64) -> Option<Arc<Version>> {
+        let position = self.serving.iter().position(|version| version.number == number)?;
+        let version = self.serving.remove(position);
+        self.retiring.push(version.clone());
+        Some(version)
+    }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use dashmap::{DashMap, Entry};
 
 use super::route::Route;
+use super::version::Version;
 use crate::actors::ModelNames;
 use crate::collections::CollectSmall;
 use crate::collections::sort_by;
@@ -47,8 +48,8 @@ impl RouteTable {
 
 impl ModelNames for RouteTable {
     fn release(&self, replica: &Replica) {
-        let is_own = |route: &Route| route.current().replicas.iter().any(|other| other.id == replica.id);
-        self.0.remove_if(replica.name(), |_, route| is_own(route));
+        let has_replica = |version: &Arc<Version>| version.replicas.iter().any(|other| other.id == replica.id);
+        self.0.remove_if(replica.name(), |_, route| route.serving().iter().any(has_replica));
     }
 }
 

@@ -265,7 +265,7 @@ impl ModelSpec {
     }
 
     /// Makes the load only check and describe the model. The model then holds no thread and no weights until its first
-    /// request, which reads the file again and waits for the real load. A swap is never lazy.
+    /// request, which reads the file again and waits for the real load. A version that replaces another is never lazy.
     pub fn lazy(mut self, lazy: bool) -> Self {
         self.options.lazy = lazy;
         self
@@ -278,7 +278,8 @@ impl ModelSpec {
         self
     }
 
-    /// The version number that the model's outputs and statistics carry. By default a load has 1, and a swap one more than before.
+    /// The number by which the version is named, and which its outputs and statistics carry. By default a model's first
+    /// version has 1, and a further one has one more than the highest that is loaded.
     pub fn version(mut self, version: u64) -> Self {
         self.options.version = Some(version);
         self

@@ -17,12 +17,13 @@ use crate::options::ModelOptions;
 use crate::process::{log, log_once};
 use crate::scheduler::{Queue, QueuedRequest, Refusal, RequestOptions, RequestShape};
 use crate::stats::{Health, ModelStats, Residency, summarize_fallbacks};
-use crate::telemetry::{ModelMetrics, Trace};
+use crate::telemetry::{ModelMetrics, StatsScope, Trace};
 use crate::tensor::Tensor;
 
-/// What all versions and replicas of one model share.
+/// What all replicas of one version of a model share.
 #[derive(Clone)]
 pub struct ModelIdentity {
+    /// A version has the id of the one that it replaces. Those two may evict each other even if they are pinned.
     pub id: u64,
     pub name: String,
     pub metrics: Arc<ModelMetrics>,
@@ -142,7 +143,7 @@ impl Replica {
     }
 
     pub fn stats(&self) -> ModelStats {
-        let mut stats = self.model.metrics.fill(ModelStats::blank(self.name()));
+        let mut stats = self.model.metrics.fill(StatsScope::Version, ModelStats::blank(self.name()));
         stats.queued = self.queue.len();
         stats.precision = self.options.precision.unwrap_or(stats.precision);
 

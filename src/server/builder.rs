@@ -124,7 +124,8 @@ impl ServerBuilder {
         self
     }
 
-    /// Makes the server unready if any model cannot serve. By default it is unready only if no model can.
+    /// Makes the server unready if any model cannot serve, or any version of a model that has several. By default it is
+    /// unready only if no model can serve.
     pub fn strict_readiness(mut self, strict: bool) -> Self {
         self.options.strict_readiness = strict;
         self

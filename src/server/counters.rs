@@ -1,15 +1,12 @@
-//! The server's own counters: connections, responses by status, and each model's end-to-end latency.
+//! The server's own counters: connections, and responses by status.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, SystemTime};
 
-use parking_lot::Mutex;
 use tracing::{debug, error};
 
 use super::api_error::{ApiError, ApiErrorKind};
 use crate::process::is_repeat;
-use crate::stats::Histogram;
 use crate::telemetry::snapshot::ProtocolSnapshot;
 
 const STATUSES: [u16; 11] = [200, 400, 401, 403, 404, 405, 408, 413, 415, 500, 503];
@@ -63,56 +60,5 @@ impl TrafficCounters {
             responses.push((STATUSES[index], count.load(Relaxed)));
         }
         ProtocolSnapshot { name: protocol.name(), connections: self.connections(protocol).load(Relaxed), responses }
-    }
-}
-
-/// Counts one model's requests as the server sees them.
-#[derive(Default)]
-pub struct RequestCounters(Mutex<RequestTotals>);
-
-#[derive(Clone)]
-pub struct RequestTotals {
-    /// Invalid requests that never reached the engine.
-    pub rejected: u64,
-    /// The latencies of successful requests, each from its headers to its outputs.
-    pub latency_seconds: Histogram,
-    /// The exact sum of those latencies.
-    pub latency_total: Duration,
-    /// The time of the latest success, since the Unix epoch.
-    pub last_success: Duration,
-}
-
-impl RequestCounters {
-    pub fn record_rejection(&self) {
-        self.0.lock().rejected += 1;
-    }
-
-    pub fn record_success(&self, latency: Duration) {
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let mut totals = self.0.lock();
-        totals.latency_seconds.record(latency.as_secs_f64());
-        totals.latency_total += latency;
-        totals.last_success = now;
-    }
-
-    pub fn totals(&self) -> RequestTotals {
-        self.0.lock().clone()
-    }
-}
-
-impl RequestTotals {
-    pub fn succeeded(&self) -> u64 {
-        self.latency_seconds.counts().iter().sum()
-    }
-}
-
-impl Default for RequestTotals {
-    fn default() -> Self {
-        Self {
-            rejected: 0,
-            latency_seconds: Histogram::LATENCY,
-            latency_total: Duration::ZERO,
-            last_success: Duration::ZERO,
-        }
     }
 }

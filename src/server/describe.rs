@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use super::api_error::Result;
-use super::repository::{Repository, ServedModel, TensorSide};
-use crate::TensorInfo;
+use super::repository::{Repository, ServedModel, TensorSide, VersionPolicy};
 use crate::collections::CollectSmall;
 use crate::protocol::{
-    DynamicBatching, InferStatistics, InputConfig, ModelConfig, ModelMetadata, ModelStatistics, OutputConfig,
-    ServerMetadata, StatisticDuration, StatisticsResponse, TensorMetadata, datatype, type_number,
+    AllVersions, DynamicBatching, InferStatistics, InputConfig, LatestVersions, ModelConfig, ModelMetadata,
+    ModelStatistics, OutputConfig, ServerMetadata, SpecificVersions, StatisticDuration, StatisticsResponse,
+    TensorMetadata, VersionPolicyConfig, datatype, type_number,
 };
+use crate::{Health, Model, TensorInfo};
 
 const NAME: &str = "vkserve";
 const EXTENSIONS: [&str; 6] = [
@@ -26,10 +27,13 @@ pub fn server() -> ServerMetadata {
     ServerMetadata { name: NAME.into(), version: env!("CARGO_PKG_VERSION").into(), extensions }
 }
 
+/// Lists the version that the client named, or else every version that has not failed.
 pub fn metadata(served: &ServedModel) -> ModelMetadata {
+    let mut versions = served.model.each_version();
+    versions.retain(|version| version.stats().health != Health::Failed);
     let mut metadata = ModelMetadata {
         name: served.model.name().into(),
-        versions: vec![served.model.described_version().to_string()],
+        versions: versions.iter().map(|version| version.version().to_string()).collect_small(),
         platform: NAME.into(),
         ..ModelMetadata::default()
     };
@@ -52,6 +56,7 @@ pub fn config(served: &ServedModel) -> ModelConfig {
         backend: NAME.into(),
         max_batch_size: max_batch_size.try_into().unwrap_or(i32::MAX),
         dynamic_batching: (max_batch_size > 1).then_some(DynamicBatching { max_queue_delay_microseconds }),
+        version_policy: version_policy(&served.config.version_policy),
         ..ModelConfig::default()
     };
     for ClientTensor { side, info, shape } in client_tensors(served) {
@@ -64,6 +69,20 @@ pub fn config(served: &ServedModel) -> ModelConfig {
         }
     }
     config
+}
+
+/// The default policy is left out.
+fn version_policy(policy: &VersionPolicy) -> Option<VersionPolicyConfig> {
+    let mut config = VersionPolicyConfig::default();
+    match policy {
+        VersionPolicy::Latest(1) => return None,
+        VersionPolicy::Latest(count) => {
+            config.latest = Some(LatestVersions { num_versions: (*count).try_into().unwrap_or(u32::MAX) });
+        }
+        VersionPolicy::All => config.all = Some(AllVersions {}),
+        VersionPolicy::Specific(numbers) => config.specific = Some(SpecificVersions { versions: numbers.clone() }),
+    }
+    Some(config)
 }
 
 /// Triton's `max_batch_size`, which is 0 unless the first axis of every tensor is a batch axis.
@@ -98,15 +117,19 @@ fn client_tensors<'a>(served: &'a ServedModel) -> Vec<ClientTensor<'a>> {
     tensors
 }
 
-/// The statistics of one model, or of all loaded models if `name` is empty.
+/// The statistics of one version, or of each version if `version` is empty, and of every model if `name` is.
 pub async fn statistics(repository: &Repository, name: &str, version: &str) -> Result<StatisticsResponse> {
     let models = if name.is_empty() { repository.all() } else { vec![repository.model(name, version, None).await?] };
-    Ok(StatisticsResponse { model_stats: models.iter().map(model_statistics).collect_small() })
+    let mut model_stats = Vec::new();
+    for served in models {
+        model_stats.extend(served.model.each_version().iter().map(version_statistics));
+    }
+    Ok(StatisticsResponse { model_stats })
 }
 
-fn model_statistics(served: &ServedModel) -> ModelStatistics {
-    let stats = served.model.stats();
-    let totals = served.entry.counters.totals();
+fn version_statistics(version: &Model) -> ModelStatistics {
+    let stats = version.stats();
+    let totals = stats.responses;
     let statistic = |count, time: Duration| Some(StatisticDuration { count, ns: time.as_nanos() as u64 });
     let runs = stats.run_time.count;
     let inference_stats = InferStatistics {

@@ -22,8 +22,8 @@ pub async fn infer(
     started: Instant,
 ) -> Result<(InferenceResult, MemoryPermit)> {
     let count_rejection = |_: &ApiError| {
-        if let Some(served) = server.repository.loaded(name) {
-            served.entry.counters.record_rejection();
+        if let Some(served) = server.repository.loaded(name, version) {
+            served.model.metrics().record_rejection();
         }
     };
     let InferenceRequest { inputs, outputs, priority, timeout, grpc_timeout, mut permit } =
@@ -33,7 +33,7 @@ pub async fn infer(
     let arrived = Instant::now();
     let deadline = shorter(timeout, grpc_timeout).and_then(|limit| arrived.checked_add(limit));
 
-    // The inputs are checked and reshaped for one version. If a hot swap replaces that version first, the loop repeats.
+    // The inputs are checked and reshaped for one version. If the traffic leaves that version first, the loop repeats.
     let (served, inference) = loop {
         let served = server.repository.model_for_inference(name, version, deadline).await?;
         check_outputs(&served, &outputs).inspect_err(count_rejection)?;
@@ -60,7 +60,7 @@ pub async fn infer(
 
     let outputs = select_outputs(&served, &tensors, outputs)?;
     let permit = server.outgoing.reserve(outputs.iter().map(|(_, data)| data.memory_bytes()).sum())?;
-    served.entry.counters.record_success(started.elapsed());
+    served.model.metrics().record_success(started.elapsed());
     Ok((InferenceResult { model_version: tensors.version(), outputs }, permit))
 }
 

@@ -95,8 +95,9 @@ impl ServerState {
             return Some(format!("{} is being rebuilt", device.id));
         }
         let mut expected = status.models.iter().filter(|model| model.affects_readiness);
-        let unready = expected.clone().find(|model| model.state != ModelState::Ready)?;
+        let unready = expected.clone().find(|model| !model.is_wholly_ready())?;
         let others_serve = !self.options.strict_readiness && expected.any(|model| model.state == ModelState::Ready);
-        (!others_serve).then(|| format!("model \"{}\" cannot serve", unready.name))
+        let part = if unready.state == ModelState::Ready { "a version of " } else { "" };
+        (!others_serve).then(|| format!("{part}model \"{}\" cannot serve", unready.name))
     }
 }

@@ -2,6 +2,7 @@
 
 mod fallbacks;
 mod histogram;
+mod responses;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 pub use self::fallbacks::{node_fallback, summarize_fallbacks};
 pub(crate) use self::histogram::Histogram;
+pub(crate) use self::responses::ResponseTotals;
 use crate::device::{Adapter, Precision, Tier, display_in_lower_case};
 
 /// The health of an engine, a device or a model.
@@ -113,13 +115,18 @@ pub struct DeviceStats {
 }
 
 /// The state of one model. Counts and times cover all its replicas and its whole life, across restarts and swaps.
+///
+/// With several versions loaded, the counts, the bytes, the queue and the fallbacks are those of all together, and the rest
+/// describes the default version. A handle [for one version](crate::Model::at_version) gives that version's alone.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ModelStats {
     /// The name that the model was loaded under.
     pub name: String,
-    /// The version that takes new requests.
+    /// The version that takes the requests which name none.
     pub version: u64,
+    /// The loaded versions that these statistics cover, from the lowest up.
+    pub versions: Vec<u64>,
     /// The model's health, or with replicas that of the healthiest one.
     pub health: Health,
     /// Where the model's weights are.
@@ -169,7 +176,7 @@ pub struct ModelStats {
     pub queue_time: Timing,
     /// The time from the start of the run to its end.
     pub run_time: Timing,
-    /// How often this version came back after a panic or the loss of its device.
+    /// How often the loaded versions came back after a panic or the loss of its device.
     pub restarts: u64,
     /// The latest such failure.
     pub last_failure: Option<String>,
@@ -178,6 +185,8 @@ pub struct ModelStats {
     pub(crate) fallback_count: u64,
     #[cfg_attr(not(feature = "server"), allow(dead_code))]
     pub(crate) histograms: BatchHistograms,
+    #[cfg_attr(not(feature = "server"), allow(dead_code))]
+    pub(crate) responses: ResponseTotals,
 }
 
 /// The distributions behind a model's `queue_time`, `run_time` and `rows`.
@@ -200,6 +209,7 @@ impl ModelStats {
         Self {
             name: name.into(),
             version: 0,
+            versions: Vec::new(),
             health: Health::Stopped,
             residency: Residency::Registered,
             device: String::new(),
@@ -228,6 +238,7 @@ impl ModelStats {
             last_failure: None,
             fallback_count: 0,
             histograms: BatchHistograms::default(),
+            responses: ResponseTotals::default(),
         }
     }
 }

@@ -4,7 +4,9 @@
 //! [`Series`](super::Series) from its constant at the place where the event happens.
 
 #[cfg(feature = "server")]
-use super::snapshot::Reading::{self, Device, Labelled, Model, ModelHistogram, Server, Triton};
+use super::snapshot::Reading::{
+    self, Device, Labelled, Model, ModelHistogram, Server, Triton, Version, VersionHistogram,
+};
 #[cfg(feature = "server")]
 use crate::stats::{Health, Residency};
 
@@ -93,7 +95,7 @@ catalogue! {
                 sample(&[("model", name)], is_ready.into());
             }
         });
-    MODEL_VERSION: gauge "vkserve_model_version", "The version that serves.",
+    MODEL_VERSION: gauge "vkserve_model_version", "The version that takes the requests which name none.",
         Model(|model| model.version);
     MODEL_RESIDENT: gauge "vkserve_model_resident", "1 if the model's weights are on its device.",
         Model(|model| (model.residency == Residency::Resident).into());
@@ -116,34 +118,50 @@ catalogue! {
     REQUESTS: counter "vkserve_requests_total", "Inference requests by outcome.",
         Labelled(|server, sample| {
             for model in &server.models {
-                for (outcome, count) in model.stats.requests.by_outcome() {
-                    sample(&[("model", &model.stats.name), ("outcome", outcome)], count);
+                for (outcome, count) in model.requests.by_outcome() {
+                    sample(&[("model", &model.name), ("outcome", outcome)], count);
                 }
             }
         });
     QUEUE_SECONDS: histogram "vkserve_queue_seconds", "The time that a request waited in the queue.",
-        ModelHistogram(|model| &model.stats.histograms.queue_seconds);
+        ModelHistogram(|model| &model.histograms.queue_seconds);
     RUN_SECONDS: histogram "vkserve_run_seconds", "The time that a request's batch took to run.",
-        ModelHistogram(|model| &model.stats.histograms.run_seconds);
+        ModelHistogram(|model| &model.histograms.run_seconds);
     BATCH_ROWS: histogram "vkserve_batch_rows", "The rows in a batch.",
-        ModelHistogram(|model| &model.stats.histograms.batch_rows);
+        ModelHistogram(|model| &model.histograms.batch_rows);
     REQUEST_SECONDS: histogram "vkserve_request_seconds", "The time from a successful request's headers to its outputs.",
-        ModelHistogram(|model| model.request_seconds);
+        ModelHistogram(|model| &model.responses.latency_seconds);
+
+    VERSION_READY: gauge "vkserve_version_ready", "1 if the version can serve.",
+        Version(|version| Some(version.is_ready.into()));
+    VERSION_MEMORY_BYTES: gauge "vkserve_version_memory_bytes", "The version's weights and working memory.",
+        Version(|version| version.stats.map(|stats| stats.weight_bytes + stats.working_bytes));
+    VERSION_REQUESTS: counter "vkserve_version_requests_total", "The version's inference requests by outcome.",
+        Labelled(|server, sample| {
+            for version in server.versions_of_several() {
+                let [model, number] = version.labels();
+                for (outcome, count) in version.stats.iter().flat_map(|stats| stats.requests.by_outcome()) {
+                    sample(&[model, number, ("outcome", outcome)], count);
+                }
+            }
+        });
+    VERSION_REQUEST_SECONDS: histogram "vkserve_version_request_seconds", "As vkserve_request_seconds, for the version.",
+        VersionHistogram(|version| &version.responses.latency_seconds);
 
     TRITON_SUCCESSES: counter "nv_inference_request_success", "Successful requests.",
-        Triton(|model| model.stats.requests.succeeded);
+        Triton(|model| model.requests.succeeded);
     TRITON_FAILURES: counter "nv_inference_request_failure", "Requests with any other outcome.",
-        Triton(|model| model.stats.requests.unsuccessful());
+        Triton(|model| model.requests.unsuccessful());
     TRITON_ROWS: counter "nv_inference_count", "Rows that have run.",
-        Triton(|model| model.stats.rows);
+        Triton(|model| model.rows);
     TRITON_BATCHES: counter "nv_inference_exec_count", "Batches that have run.",
-        Triton(|model| model.stats.batches);
+        Triton(|model| model.batches);
     TRITON_REQUEST_TIME: counter "nv_inference_request_duration_us", "The total time of successful requests.",
-        Triton(|model| model.request_time.as_micros() as u64);
+        Triton(|model| model.responses.latency_total.as_micros() as u64);
     TRITON_QUEUE_TIME: counter "nv_inference_queue_duration_us", "The total time of requests in the queue.",
-        Triton(|model| model.stats.queue_time.total.as_micros() as u64);
+        Triton(|model| model.queue_time.total.as_micros() as u64);
     TRITON_RUN_TIME: counter "nv_inference_compute_infer_duration_us", "The total time of requests in their runs.",
-        Triton(|model| model.stats.run_time.total.as_micros() as u64);
+        Triton(|model| model.run_time.total.as_micros() as u64);
     TRITON_PENDING: gauge "nv_inference_pending_request_count", "Requests in the model's queue.",
-        Triton(|model| model.stats.queued as u64);
+        Triton(|model| model.queued as u64);
 }

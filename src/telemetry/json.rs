@@ -82,6 +82,7 @@ pub fn model(stats: &ModelStats) -> Value {
     object! {
         "name": stats.name.as_str(),
         "version": stats.version,
+        "versions": stats.versions.as_slice(),
         "health": stats.health.to_string(),
         "residency": stats.residency.to_string(),
         "device": stats.device.as_str(),

@@ -14,6 +14,6 @@ mod series;
 pub mod snapshot;
 mod trace;
 
-pub use model::{ModelMetrics, Outcome};
+pub use model::{ModelMetrics, Outcome, StatsScope};
 pub use series::Series;
 pub use trace::Trace;

@@ -32,32 +32,48 @@ fn write_metric(text: &mut String, metric: &Metric, server: &ServerSnapshot) {
         }
         Reading::Model(read) => {
             for model in &server.models {
-                sample(&[("model", &model.stats.name)], read(model.stats));
+                sample(&[("model", &model.name)], read(model));
+            }
+        }
+        Reading::Version(read) => {
+            for version in server.versions_of_several() {
+                if let Some(value) = read(version) {
+                    sample(&version.labels(), value);
+                }
             }
         }
         Reading::Triton(read) => {
-            for model in &server.models {
-                sample(&[("model", &model.stats.name), ("version", &model.stats.version.to_string())], read(model));
+            for version in &server.versions {
+                if let Some(stats) = version.stats {
+                    sample(&version.labels(), read(stats));
+                }
             }
         }
         Reading::ModelHistogram(read) => {
             for model in &server.models {
-                write_histogram(text, name, &model.stats.name, read(model));
+                write_histogram(text, name, &[("model", &model.name)], read(model));
+            }
+        }
+        Reading::VersionHistogram(read) => {
+            for version in server.versions_of_several() {
+                if let Some(stats) = version.stats {
+                    write_histogram(text, name, &version.labels(), read(stats));
+                }
             }
         }
     }
 }
 
 /// Prometheus's buckets are cumulative: each counts the values up to its bound, `le`.
-fn write_histogram(text: &mut String, name: &str, model: &str, histogram: &Histogram) {
+fn write_histogram(text: &mut String, name: &str, labels: &[(&str, &str)], histogram: &Histogram) {
     let mut total = 0;
     for (index, count) in histogram.counts().iter().enumerate() {
         total += count;
         let bound = histogram.bounds().get(index).map_or_else(|| "+Inf".into(), f64::to_string);
-        write_sample(text, name, "_bucket", &[("model", model), ("le", &bound)], &total);
+        write_sample(text, name, "_bucket", &[labels, &[("le", &bound)]].concat(), &total);
     }
-    write_sample(text, name, "_sum", &[("model", model)], &histogram.sum());
-    write_sample(text, name, "_count", &[("model", model)], &total);
+    write_sample(text, name, "_sum", labels, &histogram.sum());
+    write_sample(text, name, "_count", labels, &total);
 }
 
 fn write_sample(text: &mut String, name: &str, suffix: &str, labels: &[(&str, &str)], value: &dyn Display) {
@@ -91,7 +107,7 @@ mod tests {
             histogram.record(rows);
         }
         let mut text = String::new();
-        write_histogram(&mut text, "rows", "m", &histogram);
+        write_histogram(&mut text, "rows", &[("model", "m")], &histogram);
         let lines: Vec<_> = text.lines().collect();
         let bucket = |bound, count| format!("rows_bucket{{model=\"m\",le=\"{bound}\"}} {count}");
         assert_eq!(lines[..3], [bucket("1", 1), bucket("2", 2), bucket("4", 4)]);
@@ -104,7 +120,8 @@ mod tests {
         for (index, metric) in catalogue::ALL.iter().enumerate() {
             let name = metric.name;
             assert!(catalogue::ALL[..index].iter().all(|earlier| earlier.name != name), "{name} is there twice");
-            assert_eq!(metric.kind == "histogram", matches!(metric.reading, Reading::ModelHistogram(_)), "{name}");
+            let is_histogram = matches!(metric.reading, Reading::ModelHistogram(_) | Reading::VersionHistogram(_));
+            assert_eq!(metric.kind == "histogram", is_histogram, "{name}");
             if name.starts_with("vkserve_") {
                 assert_eq!(metric.kind == "counter", name.ends_with("_total"), "{name}");
             }

@@ -13,6 +13,7 @@ use crate::collections::CollectSmall;
 static METADATA: Metadata<'static> = Metadata::new("vkserve", Level::INFO, None);
 
 /// One metric with one set of labels.
+#[derive(Clone)]
 pub struct Series(Key);
 
 impl Series {

@@ -1,4 +1,4 @@
-//! Hot swaps, and replicas on several GPUs.
+//! Hot swaps, versions that serve side by side, and replicas on several GPUs.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use test_macros::test_on;
 use vkserve::testing::backend::scripted::{MODEL_BYTES, Script};
 use vkserve::testing::backend::{Fault, FaultSite};
-use vkserve::{DeviceChoice, ErrorKind, Health, ModelSpec, Residency};
+use vkserve::{DeviceChoice, ErrorKind, Health, Model, ModelSpec, Residency};
 
 use crate::rig::*;
 
@@ -125,6 +125,127 @@ fn a_swap_needs_room_for_one_version_only_and_an_unload_ends_both() {
     unloading.wait().unwrap();
     assert_eq!(device(&engine).memory_bytes, 0);
     assert_fails(swapping.wait(), ErrorKind::ModelUnavailable, "was unloaded");
+    rig.finish(engine);
+}
+
+#[test_on(cpu, scripted, vulkan)]
+fn a_second_version_serves_beside_the_first_and_has_its_own_statistics(rig: Rig) {
+    let engine = rig.start();
+    let model = load(&engine, "model", 2);
+    let first = model.at_version(1).unwrap();
+    let second = engine.load_version("model", scaler(3)).wait().unwrap();
+    assert_eq!((model.version(), second.version(), model.versions()), (1, 2, vec![1, 2]));
+    assert_serves(&model, 2);
+    assert_serves(&second, 3);
+    engine.set_default_version("model", 2).unwrap();
+    assert_eq!(ask(&model, 0).wait().unwrap().version(), 2);
+    assert_serves(&engine.model("model").unwrap(), 3);
+    assert_serves(&first, 2);
+
+    let [whole, of_first, of_second] = [&model, &first, &second].map(Model::stats);
+    assert_eq!([&whole, &of_first, &of_second].map(|stats| stats.requests.succeeded), [5, 2, 3]);
+    assert_eq!((whole.version, whole.versions, of_first.version, of_first.versions), (2, vec![1, 2], 1, vec![1]));
+    assert_eq!(whole.weight_bytes, of_first.weight_bytes + of_second.weight_bytes);
+
+    assert_fails(engine.unload_version("model", 2).wait(), ErrorKind::InvalidInput, "make another the default");
+    engine.unload_version("model", 1).wait().unwrap();
+    assert_fails(ask(&first, 0).wait(), ErrorKind::ModelUnavailable, "has no version 1; it has [2]");
+    assert_fails(model.at_version(1), ErrorKind::ModelUnavailable, "has no version 1");
+    assert_fails(engine.set_default_version("model", 1), ErrorKind::ModelUnavailable, "has no version 1");
+    assert_fails(engine.unload_version("model", 1).wait(), ErrorKind::ModelUnavailable, "has no version 1");
+    assert_eq!((first.stats().health, model.stats().requests.succeeded), (Health::Stopped, 5));
+    rig.finish(engine);
+}
+
+#[test]
+fn versions_are_added_replaced_promoted_and_unloaded_under_traffic() {
+    let rig = Rig::scripted();
+    let engine = rig.start();
+    let model = load(&engine, "model", 1);
+    let first = model.at_version(1).unwrap();
+    let done = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        let _done = SetOnDrop(&done);
+        for handle in [&model, &model, &first] {
+            scope.spawn(|| {
+                while !done.load(Ordering::SeqCst) {
+                    let outputs = ask(handle, 1).wait().unwrap();
+                    let factor = outputs.version() as u16;
+                    assert_scaled(Ok(outputs), 1, factor);
+                }
+            });
+        }
+        for factor in 2..40 {
+            let number = u64::from(factor);
+            engine.load_version("model", scaler(factor).version(number)).wait().unwrap();
+            engine.set_default_version("model", number).unwrap();
+            engine.load_version("model", scaler(1).version(1)).wait().unwrap();
+            assert_serves(&model, factor);
+            engine.set_default_version("model", None).unwrap();
+            engine.unload_version("model", number).wait().unwrap();
+        }
+    });
+    assert_fails(engine.unload_version("model", 1).wait(), ErrorKind::InvalidInput, "unload the model");
+    assert_eq!((model.versions(), device(&engine).memory_bytes), (vec![1], MODEL_BYTES));
+    rig.finish(engine);
+}
+
+#[test]
+fn an_unloaded_version_answers_what_it_has_and_a_swap_replaces_only_the_default() {
+    let rig = Rig::scripted();
+    let engine = rig.start();
+    let model = load(&engine, "model", 2);
+    let canary = engine.load_version("model", scaler(3)).wait().unwrap();
+    engine.swap("model", scaler(4)).wait().unwrap();
+    assert_eq!((model.version(), model.versions()), (3, vec![2, 3]));
+
+    let (queued, unloading) = rig.behind(
+        || ask(&canary, 0),
+        || {
+            let calls = (ask(&canary, 1), engine.unload_version("model", 2));
+            assert_fails(ask(&canary, 2).wait(), ErrorKind::ModelUnavailable, "has no version 2");
+            calls
+        },
+    );
+    unloading.wait().unwrap();
+    assert_scaled(queued.wait(), 1, 3);
+    assert_eq!(device(&engine).memory_bytes, MODEL_BYTES);
+    rig.finish(engine);
+}
+
+#[test]
+fn versions_load_at_the_same_time_and_one_that_fails_or_is_dropped_changes_nothing() {
+    let rig = Rig::scripted();
+    let engine = rig.start();
+    let model = load(&engine, "model", 2);
+    assert_fails(engine.load_version("other", scaler(3)).wait(), ErrorKind::ModelUnavailable, "no model \"other\"");
+    let broken = ModelSpec::bytes(b"<html>").version(1);
+    assert_fails(engine.load_version("model", broken).wait(), ErrorKind::InvalidModel, "");
+
+    let hold = rig.script().hold(FaultSite::Compile);
+    let loading = engine.load_version("model", scaler(3));
+    hold.reached();
+    assert_fails(engine.load_version("model", scaler(3).version(2)).wait(), ErrorKind::AlreadyLoaded, "version 2");
+    let third = engine.load_version("model", scaler(4));
+    drop((loading, hold));
+    assert_serves(&third.wait().unwrap(), 4);
+    eventually("the dropped version has gone", || device(&engine).memory_bytes == 2 * MODEL_BYTES);
+    assert_eq!(model.versions(), [1, 3]);
+    assert_serves(&model, 2);
+
+    engine.unload("model").wait().unwrap();
+    assert_eq!(device(&engine).memory_bytes, 0);
+    rig.finish(engine);
+}
+
+#[test]
+fn a_version_beside_a_pinned_one_cannot_evict_it() {
+    let rig = Rig::scripted();
+    let engine = rig.builder().memory_budget(MODEL_BYTES).start().unwrap();
+    let model = engine.load("model", scaler(2).pinned(true)).wait().unwrap();
+    let canary = engine.load_version("model", scaler(3).cpu_fallback(false)).wait();
+    assert_fails(canary, ErrorKind::OutOfMemory, "");
+    assert_eq!((model.stats().residency, model.stats().evictions), (Residency::Resident, 0));
     rig.finish(engine);
 }
 

@@ -26,3 +26,4 @@ mod repository;
 mod slow_readers;
 mod test_server;
 mod triton;
+mod versions;

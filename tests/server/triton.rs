@@ -102,19 +102,6 @@ fn what_does_not_describe_the_model_or_cannot_be_done_fails_the_load() {
 }
 
 #[test]
-fn a_policy_for_several_versions_serves_the_highest_with_a_warning() {
-    for (policy, factor) in
-        [("all {}", 3.0), ("latest { num_versions: 2 }", 3.0), ("specific { versions: [1, 2, 9] }", 2.0)]
-    {
-        let folder = TestRepository::new().with("m/config.pbtxt", format!("version_policy {{ {policy} }}"));
-        (1..=3_u8).for_each(|version| folder.write(&format!("m/{version}/model.onnx"), scaler(version.into())));
-        let server = folder.serve();
-        assert_eq!(server.http.factor("m"), factor);
-        assert!(server.http.get("/status").text().contains("asks for several versions"));
-    }
-}
-
-#[test]
 fn pictures_and_outputs_of_the_toml_file_override_tritons_tensors() {
     let server = TestRepository::new()
         .with("eye/model.onnx", identity(F32, &[-1, 3, 1, 1]))

@@ -76,7 +76,7 @@ async fn describe_model(
 ) -> Result<HttpResponse> {
     Ok(match action {
         // `/v2/models/stats` has the statistics of all models, unless a model is called `stats`.
-        ModelAction::Metadata if name == "stats" && version.is_empty() && repository.loaded(name).is_none() => {
+        ModelAction::Metadata if name == "stats" && version.is_empty() && !repository.is_loaded(name) => {
             ok(&describe::statistics(repository, "", "").await?)
         }
         ModelAction::Metadata | ModelAction::Infer => {

@@ -4,22 +4,25 @@ use crate::server::counters::Protocol;
 use crate::server::repository::ModelState;
 use crate::server::state::ServerState;
 use crate::telemetry::prometheus;
-use crate::telemetry::snapshot::{ModelSnapshot, ServerSnapshot};
+use crate::telemetry::snapshot::{ServerSnapshot, VersionSnapshot};
 
 pub fn metrics(server: &ServerState) -> String {
     let status = server.repository.status();
     let mut models = Vec::new();
     let mut model_readiness = Vec::new();
+    let mut versions = Vec::new();
     for model in &status.models {
         if model.state != ModelState::Loading {
             model_readiness.push((model.name.as_str(), model.state == ModelState::Ready));
         }
-        if let Some(stats) = &model.stats {
-            let totals = &model.totals;
-            models.push(ModelSnapshot {
-                stats,
-                request_seconds: &totals.latency_seconds,
-                request_time: totals.latency_total,
+        models.extend(&model.stats);
+        for version in model.versions.iter().filter(|version| version.state != ModelState::Loading) {
+            versions.push(VersionSnapshot {
+                model: &model.name,
+                version: version.number.to_string(),
+                is_ready: version.state == ModelState::Ready,
+                is_one_of_several: model.has_several_versions,
+                stats: version.stats.as_ref(),
             });
         }
     }
@@ -33,6 +36,7 @@ pub fn metrics(server: &ServerState) -> String {
         protocols: vec![server.traffic.snapshot(Protocol::Http), server.traffic.snapshot(Protocol::Grpc)],
         models,
         model_readiness,
+        versions,
     };
     prometheus::render(&snapshot, server.options.triton_metrics)
 }

@@ -4,7 +4,7 @@ use std::hash::{BuildHasher, RandomState};
 
 use serde_json::Value;
 
-use crate::server::repository::ModelStatus;
+use crate::server::repository::{ModelStatus, VersionStatus};
 use crate::server::state::ServerState;
 use crate::stats::{Histogram, summarize_fallbacks};
 use crate::telemetry::json;
@@ -50,11 +50,22 @@ fn model_json(model: &ModelStatus) -> Value {
         fields = json::model(stats);
         fields["memory_bytes"] = (stats.weight_bytes + stats.working_bytes).into();
         fields["fallbacks"] = [&summarize_fallbacks(&stats.fallbacks)[..], &model.warnings].concat().as_slice().into();
-        fields["latency"]["counts"] = model.totals.latency_seconds.counts().into();
-        fields["latency"]["sum_seconds"] = model.totals.latency_seconds.sum().into();
+        fields["latency"]["counts"] = stats.responses.latency_seconds.counts().into();
+        fields["latency"]["sum_seconds"] = stats.responses.latency_seconds.sum().into();
     }
     fields["name"] = model.name.as_str().into();
     fields["state"] = model.state.name().into();
     fields["reason"] = model.reason.clone().into();
+    if model.has_several_versions {
+        fields["by_version"] = model.versions.iter().map(version_json).collect();
+    }
+    fields
+}
+
+fn version_json(version: &VersionStatus) -> Value {
+    let mut fields = version.stats.as_ref().map(json::model).unwrap_or_default();
+    fields["version"] = version.number.into();
+    fields["state"] = version.state.name().into();
+    fields["reason"] = version.reason.clone().into();
     fields
 }

@@ -1,105 +1,172 @@
-//! Plans one load: reads a model's configuration and labels, chooses its version and its file, and builds the `ModelSpec`.
+//! Plans a load: reads a model's configuration, chooses its versions, and builds a `ModelSpec` for each.
 
-use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
+use super::ignored_files::{MAX_NAMED_FILES, unused_files, versions_without_model};
 use super::labels::Labels;
-use super::listing::{CandidateFile, FileRole, UNREADABLE_MODEL};
-use super::model_files::{ModelFiles, VersionFolder, looks_like_version};
+use super::listing::{CandidateFile, FileRole};
+use super::model_files::{ModelFiles, VersionFolder};
 use super::model_toml::{LabelFiles, ModelToml};
 use super::pbtxt::PbtxtMessage;
-use super::serving_config::{OutputLabels, UncheckedConfig};
+use super::serving_config::{OutputLabels, UncheckedConfig, VersionSources};
 use super::text::read_text;
 use super::triton::TritonConfig;
-use crate::error::{bail, ensure};
+use super::version_policy::VersionPolicy;
+use crate::collections::CollectSmall;
+use crate::error::{ensure, error};
 use crate::options::FileLog;
 use crate::options::files::{ignoring_case, resolve_inside};
-use crate::{ModelSpec, Result};
-
-/// The most files that one error, or the warnings of one load, will name.
-const MAX_NAMED_FILES: usize = 16;
+use crate::{Error, ModelSpec, Result};
 
 pub struct LoadPlanner<'a> {
     pub files: &'a ModelFiles,
     /// The configuration that a client gave in place of `config.pbtxt`.
     pub client_config: Option<&'a PbtxtMessage>,
     pub defaults: &'a (dyn Fn(ModelSpec) -> ModelSpec + Sync),
-    /// Higher versions are not considered.
-    pub max_version: u64,
-    pub is_swap: bool,
     /// Receives every file that is read, even if the load then fails.
     pub file_log: FileLog,
 }
 
+/// The versions that a model's configuration asks for.
+pub struct VersionChoice {
+    /// At least one. The `default` comes first, and then the highest.
+    pub wanted: Vec<u64>,
+    /// The version that the configuration names for the requests that name none.
+    pub default: Option<u64>,
+    /// The versions that may serve in place of wanted ones that fail, the highest first.
+    pub older: Vec<u64>,
+    pub allows_several: bool,
+    pub warnings: Vec<String>,
+}
+
+/// The load of one version.
 pub struct LoadPlan {
     pub spec: ModelSpec,
-    pub version: u64,
+    pub sources: VersionSources,
     /// The files and settings that are ignored.
     pub warnings: Vec<String>,
 }
 
-struct ChosenVersion<'a> {
-    number: u64,
-    contents: &'a VersionFolder,
-    model_file: PathBuf,
-}
+impl LoadPlanner<'_> {
+    pub fn choose_versions(&self) -> Result<VersionChoice> {
+        let triton = self.read_triton_config()?.unwrap_or_default();
+        let shared = self.read_shared_toml()?;
+        let policy = self.policy(&shared, &triton);
+        let mut available = Vec::new();
+        for (&number, version) in self.files.versions.iter().rev() {
+            let toml = self.version_toml(&shared, version);
+            let model_file = toml.and_then(|toml| self.model_file(version, named_file(&toml, &triton)));
+            // A version whose options are wrong counts too, so that its load reports the error.
+            if !matches!(model_file, Ok(None)) {
+                available.push(number);
+            }
+        }
 
-impl<'a> LoadPlanner<'a> {
-    /// The TOML file overrides Triton's configuration, which overrides the server's defaults.
-    pub fn plan(&self) -> Result<LoadPlan> {
+        let default = shared.default_version;
+        let selected = policy.select(&available).into_iter().filter(|&number| Some(number) != default);
+        let wanted: Vec<_> = default.into_iter().chain(selected).collect_small();
+        if wanted.is_empty() {
+            let number = if let VersionPolicy::Specific(numbers) = &policy { numbers.last().copied() } else { None };
+            return Err(self.no_model_error(named_file(&shared, &triton), number));
+        }
+        let warnings = versions_without_model(self.files, &policy, &available);
+        let mut older = if matches!(policy, VersionPolicy::Latest(_)) { available } else { Vec::new() };
+        older.retain(|number| !wanted.contains(number));
+        Ok(VersionChoice {
+            wanted,
+            default,
+            older,
+            allows_several: policy.allows_several() || default.is_some(),
+            warnings,
+        })
+    }
+
+    /// The TOML files override Triton's configuration, which overrides the server's defaults.
+    pub fn plan(&self, number: u64, is_replacement: bool) -> Result<LoadPlan> {
+        let files = self.files;
         let triton = self.read_triton_config()?;
         let has_triton_config = triton.is_some();
         let mut triton = triton.unwrap_or_default();
-        let toml_path = self.toml_path();
-        let toml = match toml_path {
-            Some(path) => ModelToml::parse(&self.read(path)?).map_err(|error| error.context(path.display()))?,
-            None => ModelToml::default(),
-        };
+        let shared = self.read_shared_toml()?;
+        let version_policy = self.policy(&shared, &triton);
+        let no_model =
+            |toml: &ModelToml, triton: &TritonConfig| self.no_model_error(named_file(toml, triton), Some(number));
+        let version = files.versions.get(&number).ok_or_else(|| no_model(&shared, &triton))?;
+        let toml = self.version_toml(&shared, version)?;
         triton.drop_overridden(&toml);
         triton.scheduling.timeout = toml.timeout;
 
-        let named_file = toml.file.as_ref().or(triton.file.as_ref());
-        let chosen = self.choose_version(named_file, &triton.versions)?;
-        let mut used = vec![chosen.model_file.clone()];
-        used.extend(toml_path.cloned());
-        used.extend(self.files.pbtxt.clone());
+        let named_file = named_file(&toml, &triton);
+        let model_file = self.model_file(version, named_file)?.ok_or_else(|| no_model(&toml, &triton))?;
+        let configurations = [files.toml.as_ref(), self.own_toml_path(version), files.pbtxt.as_ref()];
+        let mut used = vec![model_file.clone()];
+        used.extend(configurations.into_iter().flatten().cloned());
         let mut labels = Vec::new();
         let label_files = toml.labels.as_ref().or(triton.labels.as_ref());
         for (output, file) in label_files.map(LabelFiles::files).unwrap_or_default() {
-            let path = self.locate_labels(file, &chosen)?;
+            let path = self.locate_labels(file, version, &model_file)?;
             let parsed = Labels::parse(file, &self.read(&path)?).map_err(|error| error.context(path.display()))?;
             labels.push(OutputLabels { output: output.cloned(), labels: Arc::new(parsed) });
             used.push(path);
         }
+        let mut unused = unused_files(files, version, &model_file, &used, named_file.is_some());
         let mut warnings = triton.warnings;
-        warnings.append(&mut self.ignored_files(&chosen, &used, named_file.is_some(), !triton.versions.is_empty()));
+        warnings.append(&mut unused);
+        let fingerprint = version.fingerprint.unwrap_or(files.fingerprint);
+        let sources = VersionSources { fingerprint, paths: used, client_config: self.client_config.cloned() };
 
-        let spec = (self.defaults)(ModelSpec::file(&chosen.model_file));
+        let spec = (self.defaults)(ModelSpec::file(&model_file));
         let spec = triton.options.apply(spec);
-        let mut spec = toml.options.apply(spec).version(chosen.number);
+        let mut spec = toml.options.apply(spec).version(number);
         spec.options.file_log = self.file_log.clone();
         spec.options.import_hook = Some(Arc::new(UncheckedConfig {
             scheduling: triton.scheduling,
             batch_delay: spec.options.batching.delay,
-            warnings: warnings.clone(),
+            version_policy,
+            sources: sources.clone(),
             files: self.file_log.clone(),
-            is_lazy: spec.options.lazy && !self.is_swap,
+            is_lazy: spec.options.lazy && !is_replacement,
             declared_tensors: has_triton_config.then_some(triton.tensors),
             max_batch_size: triton.max_batch_size,
             has_chosen_outputs: !spec.options.outputs.is_empty(),
             labels,
         }));
-        Ok(LoadPlan { spec, version: chosen.number, warnings })
+        Ok(LoadPlan { spec, sources, warnings })
     }
 
-    /// `config.toml`, or else the TOML file beside the newest version's model.
-    fn toml_path(&self) -> Option<&'a PathBuf> {
-        self.files.toml.as_ref().or_else(|| {
-            let mut newest_first = self.files.versions.range(..=self.max_version).rev();
-            let (_, version) = newest_first.find(|(_, version)| !version.models.is_empty())?;
-            version.toml.as_ref()
-        })
+    /// Without a `config.toml`, the file beside the newest model may have the `model_version`.
+    fn policy(&self, shared: &ModelToml, triton: &TritonConfig) -> VersionPolicy {
+        let of_newest_version = || {
+            let newest = self.files.versions.values().rfind(|version| !version.models.is_empty())?;
+            let path = newest.toml.as_ref().filter(|_| self.files.toml.is_none())?;
+            // That file is not logged, because a change to it must not make the other versions load again.
+            let number = ModelToml::parse(&read_text(path).ok()?).ok()?.model_version?;
+            Some(VersionPolicy::specific(vec![number]))
+        };
+        shared.policy().or_else(of_newest_version).unwrap_or_else(|| triton.version_policy.clone())
+    }
+
+    fn read_shared_toml(&self) -> Result<ModelToml> {
+        self.files.toml.as_ref().map_or_else(|| Ok(ModelToml::default()), |path| self.read_toml(path))
+    }
+
+    /// The options of one version: those that all versions share, and then its own.
+    fn version_toml(&self, shared: &ModelToml, version: &VersionFolder) -> Result<ModelToml> {
+        let mut toml = shared.clone();
+        if let Some(path) = self.own_toml_path(version) {
+            toml.override_with(self.read_toml(path)?).map_err(|error| error.context(path.display()))?;
+        }
+        Ok(toml)
+    }
+
+    /// A model without numbered folders has one TOML file, and `config.toml` is preferred.
+    fn own_toml_path<'v>(&self, version: &'v VersionFolder) -> Option<&'v PathBuf> {
+        version.toml.as_ref().filter(|_| version.folder != self.files.folder || self.files.toml.is_none())
+    }
+
+    fn read_toml(&self, path: &Path) -> Result<ModelToml> {
+        ModelToml::parse(&self.read(path)?).map_err(|error| error.context(path.display()))
     }
 
     fn read_triton_config(&self) -> Result<Option<TritonConfig>> {
@@ -118,23 +185,18 @@ impl<'a> LoadPlanner<'a> {
         read_text(path)
     }
 
-    /// Chooses the highest version that has a model. If the configuration lists `allowed` versions, only those count.
-    fn choose_version(&self, named_file: Option<&String>, allowed: &[u64]) -> Result<ChosenVersion<'a>> {
-        let files = self.files;
-        for (&number, contents) in files.versions.range(..=self.max_version).rev() {
-            if !allowed.is_empty() && !allowed.contains(&number) {
-                continue;
-            }
-            let named = named_file.map(|file| path_inside(&contents.folder, file)).transpose()?;
-            if let Some(missing) = named.as_ref().filter(|path| !path.exists()) {
-                // The watcher must notice if the file appears, and a scan may not look at its name.
-                self.file_log.record(missing);
-            }
-            if let Some(model_file) = named.or(contents.models.first().cloned()).filter(|path| path.exists()) {
-                return Ok(ChosenVersion { number, contents, model_file });
-            }
+    /// Returns `None` if the version has no model to load.
+    fn model_file(&self, version: &VersionFolder, named_file: Option<&String>) -> Result<Option<PathBuf>> {
+        let named = named_file.map(|file| path_inside(&version.folder, file)).transpose()?;
+        if let Some(missing) = named.as_ref().filter(|path| !path.exists()) {
+            // The watcher must notice if the file appears, and a scan may not look at its name.
+            self.file_log.record(missing);
         }
+        Ok(named.or(version.models.first().cloned()).filter(|path| path.exists()))
+    }
 
+    fn no_model_error(&self, named_file: Option<&String>, number: Option<u64>) -> Error {
+        let files = self.files;
         let mut names = Vec::new();
         for CandidateFile { path, role } in files.all_candidates() {
             if names.len() < MAX_NAMED_FILES && !matches!(role, FileRole::Options | FileRole::Labels) {
@@ -145,71 +207,24 @@ impl<'a> LoadPlanner<'a> {
             Some(file) => format!("\"{file}\""),
             None => "a model in a place and format that vkserve reads".into(),
         };
-        let version = allowed.iter().max().map(|number| format!(" as version {number}")).unwrap_or_default();
+        let version = number.map(|number| format!(" as version {number}")).unwrap_or_default();
         let contents = if names.is_empty() { String::new() } else { format!("; it has {}", names.join(", ")) };
-        bail!(NotFound, "{} does not hold {wanted}{version}{contents}", files.folder.display())
+        error!(NotFound, "{} does not hold {wanted}{version}{contents}", files.folder.display())
     }
 
     /// Looks in the model's folder first, and then in the version's.
-    fn locate_labels(&self, file: &str, chosen: &ChosenVersion) -> Result<PathBuf> {
+    fn locate_labels(&self, file: &str, version: &VersionFolder, model_file: &Path) -> Result<PathBuf> {
         let for_all_versions = path_inside(&self.files.folder, file)?;
         self.file_log.record(&for_all_versions);
-        let for_version = path_inside(&chosen.contents.folder, file)?;
+        let for_version = path_inside(&version.folder, file)?;
         let path = if !for_all_versions.exists() && for_version.exists() { for_version } else { for_all_versions };
-        resolve_inside(&path, &self.files.folder, &chosen.model_file)?;
+        resolve_inside(&path, &self.files.folder, model_file)?;
         Ok(path)
     }
+}
 
-    /// Returns a warning for each file or folder that looks as if it should have an effect, but is not `used`. Models and
-    /// versions that the configuration ruled out, by naming another file or version, get no warning.
-    fn ignored_files(
-        &self,
-        chosen: &ChosenVersion,
-        used: &[PathBuf],
-        names_file: bool,
-        names_version: bool,
-    ) -> Vec<String> {
-        let files = self.files;
-        let mut sorted = BTreeSet::new();
-        let mut warn =
-            |path: &Path, reason: &str| sorted.insert(format!("{} is passed over: {reason}", path.display()));
-        for CandidateFile { path, role } in chosen.contents.candidates.iter().chain(&files.candidates) {
-            if used.contains(path) || (names_file && *role == FileRole::Model) {
-                continue;
-            }
-            let top_folder = path.strip_prefix(&files.folder).ok().and_then(|path| path.iter().next());
-            let is_in_misnamed_version = top_folder.is_some_and(|folder| {
-                files.folder.join(folder) != chosen.contents.folder && looks_like_version(&folder.to_string_lossy())
-            });
-            let role = if is_in_misnamed_version && !files.is_loose { FileRole::Version } else { *role };
-            let other_model = format!("{} serves; `file` can name another model", chosen.model_file.display());
-            let reason = match role {
-                FileRole::Model => &other_model,
-                FileRole::UnreadableModel => UNREADABLE_MODEL,
-                FileRole::Options => "options go in config.toml or config.pbtxt, at the top of the model's folder",
-                FileRole::Labels => "the options do not name it as `labels`, or name another file first",
-                FileRole::Version => {
-                    "a version is a folder with a model, named by a whole number without leading zeros"
-                }
-            };
-            warn(path, reason);
-        }
-        if !names_version {
-            for (_, newer) in files.versions.range(chosen.number..=self.max_version).skip(1) {
-                let path = newer.candidates.first().map_or(&newer.folder, |candidate| &candidate.path);
-                warn(path, &format!("that version has no model to load, so version {} serves", chosen.number));
-            }
-        }
-
-        let mut warnings = Vec::new();
-        for warning in sorted.iter().take(MAX_NAMED_FILES) {
-            warnings.push(files.hide_repository_path(warning.clone()));
-        }
-        if sorted.len() > MAX_NAMED_FILES {
-            warnings.push(format!("{} more files are passed over", sorted.len() - MAX_NAMED_FILES));
-        }
-        warnings
-    }
+fn named_file<'a>(toml: &'a ModelToml, triton: &'a TritonConfig) -> Option<&'a String> {
+    toml.file.as_ref().or(triton.file.as_ref())
 }
 
 /// A loose model may be in any folder, even a user's home, so a client must not be able to name the files beside it.

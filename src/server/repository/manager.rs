@@ -1,6 +1,5 @@
 //! Loads, hot-swaps and unloads the repository's models, and remembers each model's latest load and its failure.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -9,23 +8,20 @@ use std::time::{Duration, Instant};
 use futures_util::StreamExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 use tokio::sync::{OwnedMutexGuard, Semaphore};
 use tracing::info;
 
-use super::load_plan::{LoadPlan, LoadPlanner};
+use super::managed_model::{LoadFailure, ManagedModel};
 use super::model_files::ModelFiles;
 use super::options::RepositoryOptions;
 use super::pbtxt::PbtxtMessage;
 use super::scan::{ScanResult, scan};
 use super::serving_config::ServingConfig;
+use super::version_loader::{LoadReport, VersionLoader};
 use crate::collections::SortedMap;
-use crate::options::FileLog;
-use crate::options::file_log::FileStamp;
 use crate::process::log_once;
 use crate::server::api_error::{ApiError, ApiErrorKind, Result};
-use crate::server::counters::RequestCounters;
-use crate::server::spin::SpinHint;
 use crate::{Engine, Error, ErrorKind, Health, Model, TensorInfo};
 
 /// Each load holds its file in memory, so their number is bounded.
@@ -44,37 +40,6 @@ pub struct ModelManager {
     load_permits: Semaphore,
     /// The configuration of the models that the application has loaded itself.
     default_config: Arc<ServingConfig>,
-}
-
-/// The server's state for one model name, across its versions.
-#[derive(Default)]
-pub struct ManagedModel {
-    pub counters: RequestCounters,
-    pub spin_hint: SpinHint,
-    /// Held for the whole of a load or an unload.
-    pub(super) load_lock: Arc<tokio::sync::Mutex<()>>,
-    pub(super) history: Mutex<LoadHistory>,
-}
-
-/// The state and the outcome of a model's latest load.
-#[derive(Default)]
-pub struct LoadHistory {
-    pub is_loading: bool,
-    /// True if the server was started to serve this model, so that a failed load makes the server unready.
-    pub is_expected: bool,
-    /// Set if the latest load failed. An earlier version may still be serving.
-    failure: Option<LoadFailure>,
-    /// The [`ModelFiles::fingerprint`] that the latest load began with.
-    pub fingerprint: Option<u64>,
-    /// The files that the latest load read, in one log for each version that it tried.
-    file_logs: Vec<FileLog>,
-    /// The configuration that a client gave in place of `config.pbtxt`, if the model then loaded.
-    client_config: Option<PbtxtMessage>,
-}
-
-struct LoadFailure {
-    error: ApiError,
-    time: Instant,
 }
 
 /// One version of a model, with the configuration that belongs to that version.
@@ -105,22 +70,6 @@ impl ServedModel {
     /// The outputs that clients see, in the order in which they see them.
     pub fn visible_outputs(&self) -> impl Iterator<Item = &TensorInfo> + Clone {
         self.config.visible_outputs(self.model.outputs())
-    }
-}
-
-impl ManagedModel {
-    pub(super) fn load_error(&self) -> Option<String> {
-        self.history.lock().failure.as_ref().map(|failure| failure.error.message.clone())
-    }
-
-    /// The files that the latest load read and that have changed since.
-    pub(super) fn changed_files(&self) -> Vec<(PathBuf, Option<FileStamp>)> {
-        let logs = self.history.lock().file_logs.clone();
-        let mut changes = Vec::new();
-        for log in &logs {
-            changes.append(&mut log.changes());
-        }
-        changes
     }
 }
 
@@ -215,17 +164,17 @@ impl ModelManager {
         })
     }
 
-    /// Loads or hot-swaps a model, unless these same files are serving already.
+    /// Loads, hot-swaps and unloads a model's versions, unless these same files are serving already.
     pub async fn load(self: Arc<Self>, guard: LoadGuard, files: ModelFiles, reason: LoadReason) -> Result<()> {
         let name = guard.name.as_str();
-        let started = Instant::now();
-        let health = self.engine.model(name).ok().map(|model| model.stats().health);
-        let was_loaded = health.is_some();
+        let versions = self.engine.model(name).map(|model| model.each_version()).unwrap_or_default();
+        let was_loaded = !versions.is_empty();
+        let has_failed = versions.iter().any(|version| version.stats().health == Health::Failed);
         let files_changed = !guard.entry.changed_files().is_empty();
         let client_config = {
             let mut history = guard.entry.history.lock();
             let has_same_files = history.fingerprint == Some(files.fingerprint) && !files_changed;
-            let is_healthy = history.failure.is_none() && health.is_some_and(|health| health != Health::Failed);
+            let is_healthy = history.failure.is_none() && was_loaded && !has_failed;
             let recent_failure =
                 history.failure.as_ref().filter(|failure| has_same_files && failure.time.elapsed() < RETRY_AFTER);
             let client_config = match (&reason, recent_failure) {
@@ -244,80 +193,55 @@ impl ModelManager {
             client_config
         };
 
-        let outcome = self.load_newest_version(&guard, &files, client_config.as_ref(), was_loaded).await;
-        let outcome = outcome.map_err(|error| load_error(&error, &files));
-        let serving = self.engine.model(name).is_ok();
-        match &outcome {
-            Ok(model) => {
-                self.loads_succeeded.fetch_add(1, Relaxed);
-                let stats = model.stats();
-                let ms = started.elapsed().as_millis() as u64;
-                info!(model = name, version = stats.version, device = stats.device, ms, "loaded");
-            }
-            Err(error) => {
-                self.loads_failed.fetch_add(1, Relaxed);
-                let key = (&files.name, files.fingerprint, &error.message);
-                log_once!(key: key, error, model = name, error = error.message, serving, "failed to load");
-            }
-        }
-        let mut history = guard.entry.history.lock();
-        history.is_loading = false;
-        history.failure =
-            outcome.as_ref().err().map(|error| LoadFailure { error: error.clone(), time: Instant::now() });
-        let loaded_older_version = serving && !was_loaded;
-        if outcome.is_ok() || loaded_older_version {
-            history.client_config = client_config;
-        }
-        outcome.map(drop)
+        let permit = self.load_permits.acquire().await;
+        let loader = VersionLoader::new(&self.engine, &self.options, &guard.entry, &files, client_config.as_ref());
+        let report = loader.run().await;
+        drop(permit);
+        self.record_load(&guard.entry, &files, report, client_config)
     }
 
-    /// If the newest version fails and no version is serving, the newest one that does load is served instead, as it would
-    /// be if the server had kept running. The first failure is returned either way.
-    async fn load_newest_version(
+    /// Logs and remembers how a load has ended, and returns its first failure.
+    fn record_load(
         &self,
-        guard: &LoadGuard,
+        entry: &ManagedModel,
         files: &ModelFiles,
-        client_config: Option<&PbtxtMessage>,
-        is_swap: bool,
-    ) -> crate::Result<Model> {
-        let _permit = self.load_permits.acquire().await;
-        let planner = |max_version| {
-            let file_log = FileLog::default();
-            guard.entry.history.lock().file_logs.push(file_log.clone());
-            LoadPlanner { files, client_config, defaults: &*self.options.defaults, max_version, is_swap, file_log }
-        };
-        let (mut version, outcome) = self.load_version(planner(u64::MAX)).await;
-        if is_swap || outcome.is_ok() {
-            return outcome;
-        }
-        while let Some((&older, _)) = files.versions.range(..version).next_back() {
-            let fallback;
-            (version, fallback) = self.load_version(planner(older)).await;
-            if fallback.is_ok() {
-                let key = (&files.name, files.fingerprint);
-                log_once!(key: key, warn, model = files.name, version, "an older version serves, because the newest failed to load");
-                break;
+        report: crate::Result<LoadReport>,
+        client_config: Option<PbtxtMessage>,
+    ) -> Result<()> {
+        let serving = self.engine.model(&files.name).is_ok();
+        let mut history = entry.history.lock();
+        let is_of_one_version = report.is_ok() && history.has_several_versions;
+        let mut errors = Vec::new();
+        match report {
+            Err(error) => errors.push(load_error(&error, files)),
+            Ok(LoadReport { failures, warnings, has_loaded }) => {
+                if has_loaded || failures.is_empty() {
+                    history.client_config = client_config;
+                }
+                history.warnings = warnings;
+                history.version_failures = SortedMap::new();
+                for (number, mut error) in failures {
+                    if is_of_one_version {
+                        error = error.context(format_args!("version {number}"));
+                        history.version_failures.insert(number, load_error(&error, files).message);
+                    }
+                    errors.push(load_error(&error, files));
+                }
             }
         }
-        outcome
-    }
+        let first = errors.first().cloned();
+        history.failure = first.clone().map(|error| LoadFailure { error, time: Instant::now(), is_of_one_version });
+        history.is_loading = false;
+        history.loading_versions.clear();
+        drop(history);
 
-    /// Returns the number of the version that was tried, and the outcome.
-    async fn load_version(&self, planner: LoadPlanner<'_>) -> (u64, crate::Result<Model>) {
-        let name = planner.files.name.as_str();
-        let LoadPlan { spec, version, warnings } = match planner.plan() {
-            Ok(plan) => plan,
-            Err(error) => {
-                let newest = planner.files.versions.range(..=planner.max_version).next_back();
-                return (newest.map_or(0, |(&number, _)| number), Err(error));
-            }
-        };
-        for warning in &warnings {
-            let key = (name, planner.files.fingerprint, warning);
-            log_once!(key: key, warn, model = name, warning, "a file or a setting is not used");
+        for error in &errors {
+            let key = (&files.name, files.fingerprint, &error.message);
+            log_once!(key: key, error, model = files.name, error = error.message, serving, "failed to load");
         }
-        let pending = if planner.is_swap { self.engine.swap(name, spec) } else { self.engine.load(name, spec) };
-        (version, pending.await)
+        let counter = if errors.is_empty() { &self.loads_succeeded } else { &self.loads_failed };
+        counter.fetch_add(1, Relaxed);
+        first.map_or(Ok(()), Err)
     }
 
     pub async fn unload(self: Arc<Self>, guard: LoadGuard) -> Result<()> {

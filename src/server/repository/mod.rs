@@ -3,12 +3,15 @@
 //! A name from a client is only compared with the names that a scan has found, and never becomes part of a path. Scans and
 //! loads run on the repository's own thread, so a load continues if the client that asked for it disconnects.
 //!
-//! A load goes through these files in order: `scan` finds the `model_files`, `load_plan` reads `model_toml` and `triton`
-//! and builds a `ModelSpec`, `manager` gives that to the engine, and `serving_config` is what stays with the loaded version.
+//! A load goes through these files in order: `scan` finds the `model_files`, `manager` decides whether they need a load,
+//! `load_plan` reads `model_toml` and `triton` and builds a `ModelSpec` for each version, `version_loader` gives those to
+//! the engine, and `serving_config` is what stays with a loaded version.
 
+mod ignored_files;
 mod labels;
 mod listing;
 mod load_plan;
+mod managed_model;
 mod manager;
 mod model_files;
 mod model_toml;
@@ -21,10 +24,12 @@ mod shapes;
 mod status;
 mod text;
 mod triton;
+mod version_loader;
+mod version_policy;
 mod watch;
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Instant;
 
 use futures_util::future::BoxFuture;
@@ -32,14 +37,15 @@ pub use labels::LabelFit;
 pub use manager::ServedModel;
 pub use options::{Loading, ModelPath, RepositoryOptions};
 pub use shapes::TensorSide;
-pub use status::{ModelState, ModelStatus, RepositoryStatus};
+pub use status::{ModelState, ModelStatus, RepositoryStatus, VersionStatus};
 use tokio::sync::Mutex;
 use tokio::task::JoinHandle;
+pub use version_policy::VersionPolicy;
 
 use self::manager::{LoadReason, ModelManager};
 use self::model_files::ModelFiles;
 use self::pbtxt::PbtxtMessage;
-use super::api_error::{Result, api_error, require};
+use super::api_error::{ApiError, Result, api_error, require};
 use super::offload::run_detached;
 use crate::collections::CollectSmall;
 use crate::protocol::{IndexEntry, TaskThread};
@@ -75,9 +81,17 @@ impl Repository {
         }
     }
 
-    /// Returns the model if it is loaded right now.
-    pub fn loaded(&self, name: &str) -> Option<ServedModel> {
-        self.manager.engine.model(name).ok().map(|model| self.manager.served(model))
+    pub fn is_loaded(&self, name: &str) -> bool {
+        self.manager.engine.model(name).is_ok()
+    }
+
+    /// Returns a version of a model if it is loaded right now. An empty `version` is the default.
+    pub fn loaded(&self, name: &str, version: &str) -> Option<ServedModel> {
+        let model = self.manager.engine.model(name).ok()?;
+        if version.is_empty() {
+            return Some(self.manager.served(model)).filter(|served| !served.entry.lacks_default.load(Acquire));
+        }
+        Some(self.manager.served(model.at_version(version.parse().ok()?).ok()?))
     }
 
     pub fn all(&self) -> Vec<ServedModel> {
@@ -88,17 +102,12 @@ impl Repository {
         RepositoryStatus::of(&self.manager)
     }
 
-    /// Returns the model, after waiting for its load if that is running or happens on first use. An empty `version`
-    /// accepts any version.
+    /// As [`Self::loaded`], but waits for the load if that is running or happens on first use.
     pub async fn model(&self, name: &str, version: &str, deadline: Option<Instant>) -> Result<ServedModel> {
-        let served = match self.loaded(name) {
-            Some(served) => served,
-            None => Box::pin(self.wait_for_load(name, deadline)).await?,
-        };
-        let serving = served.model.described_version();
-        let matches = version.is_empty() || version.parse() == Ok(serving);
-        require!(matches, NotFound, "model {name:?} serves version {serving}, and not {version:?}");
-        Ok(served)
+        match self.loaded(name, version) {
+            Some(served) => Ok(served),
+            None => Box::pin(self.wait_for_load(name, version, deadline)).await,
+        }
     }
 
     /// As [`Self::model`], for an inference. A lazy model reads its weights at its first inference. If its files have
@@ -135,21 +144,35 @@ impl Repository {
         Ok(())
     }
 
-    async fn wait_for_load(&self, name: &str, deadline: Option<Instant>) -> Result<ServedModel> {
-        if let Some(error) = self.manager.engine.model(name).err().filter(|error| error.kind() == ErrorKind::Stopped) {
-            return Err(error.into());
-        }
-        if self.manager.options.loading == Loading::OnFirstUse {
+    async fn wait_for_load(&self, name: &str, version: &str, deadline: Option<Instant>) -> Result<ServedModel> {
+        let is_loaded = match self.manager.engine.model(name) {
+            Err(error) if error.kind() == ErrorKind::Stopped => return Err(error.into()),
+            model => model.is_ok(),
+        };
+        if !is_loaded && self.manager.options.loading == Loading::OnFirstUse {
             let files = with_deadline(deadline, name, self.find(name)).await??;
             // A failed load is reported below as an unavailable model, and not as an invalid request.
             let _ = with_deadline(deadline, name, self.load_files(files, LoadReason::FirstUse)).await?;
-        } else if let Some(entry) = self.manager.entry(name) {
+        } else if let Some(entry) = self.manager.entry(name).filter(|entry| !is_loaded || entry.is_loading(version)) {
             drop(with_deadline(deadline, name, entry.load_lock.lock()).await?);
         }
-        self.loaded(name).ok_or_else(|| match self.manager.entry(name).and_then(|entry| entry.load_error()) {
+        self.loaded(name, version).ok_or_else(|| self.not_loaded_error(name, version))
+    }
+
+    fn not_loaded_error(&self, name: &str, version: &str) -> ApiError {
+        let entry = self.manager.entry(name).unwrap_or_default();
+        let own_failure =
+            version.parse().ok().and_then(|number: u64| entry.history.lock().version_failures.get(&number).cloned());
+        let model = self.manager.engine.model(name).ok();
+        if let Some(model) = model.filter(|_| !version.is_empty() && own_failure.is_none()) {
+            let serving: Vec<_> = model.versions().iter().map(u64::to_string).collect_small();
+            let noun = if serving.len() > 1 { "versions" } else { "version" };
+            return api_error!(NotFound, "model {name:?} serves {noun} {}, and not {version:?}", serving.join(", "));
+        }
+        match own_failure.or_else(|| entry.load_error()) {
             Some(reason) => api_error!(Unavailable, "model {name:?} failed to load: {reason}"),
             None => api_error!(NotFound, "no model {name:?} is loaded"),
-        })
+        }
     }
 
     /// Loads a model, or hot-swaps it if its files have changed. Each parameter is a key, with its value if that is a
@@ -167,7 +190,7 @@ impl Repository {
 
     /// Unloading a model that is in the repository but is not loaded succeeds.
     pub async fn unload(&self, name: &str) -> Result<()> {
-        if self.manager.entry(name).is_none() && self.loaded(name).is_none() {
+        if self.manager.entry(name).is_none() && !self.is_loaded(name) {
             return self.find(name).await.map(drop);
         }
         let guard = self.manager.lock_model(name).await;

@@ -34,9 +34,11 @@ pub struct VersionFolder {
     pub folder: PathBuf,
     /// The model files, with the preferred one first.
     pub models: Vec<PathBuf>,
-    /// The options beside the preferred model. They apply if there is no `config.toml`.
+    /// The options beside the preferred model.
     pub toml: Option<PathBuf>,
     pub candidates: Vec<CandidateFile>,
+    /// A hash that changes when any file in the version's numbered folder does. `None` if it has no such folder.
+    pub fingerprint: Option<u64>,
 }
 
 impl ModelFiles {
@@ -60,7 +62,8 @@ impl ModelFiles {
         let candidates =
             models.iter().map(|path| CandidateFile { path: path.clone(), role: FileRole::Model }).collect_small();
         let mut versions = SortedMap::new();
-        versions.insert(1, VersionFolder { folder: listing.folder.clone(), models, toml, candidates });
+        versions
+            .insert(1, VersionFolder { folder: listing.folder.clone(), models, toml, candidates, fingerprint: None });
         Self {
             name: name.into(),
             folder: listing.folder.clone(),
@@ -78,8 +81,12 @@ impl ModelFiles {
         let folder = &listing.folder;
         // The fingerprint is taken before the subfolders are listed, so that a change in between shows in the next scan.
         let mut hasher = DefaultHasher::new();
+        let mut fingerprints = SortedMap::new();
         for name in &listing.names {
-            hash_metadata(&folder.join(name), MAX_DEPTH, &mut hasher);
+            let mut own_hasher = DefaultHasher::new();
+            hash_metadata(&folder.join(name), MAX_DEPTH, &mut own_hasher);
+            (name, own_hasher.finish()).hash(&mut hasher);
+            fingerprints.insert(name, own_hasher.finish());
         }
 
         let mut versions = SortedMap::new();
@@ -88,7 +95,8 @@ impl ModelFiles {
             let path = folder.join(name);
             let number = name.parse::<u64>().ok().filter(|number| number.to_string() == *name);
             if let Some(number) = number.filter(|_| path.is_dir()) {
-                versions.insert(number, VersionFolder::numbered(&path));
+                let fingerprint = fingerprints.get(&name).copied();
+                versions.insert(number, VersionFolder { fingerprint, ..VersionFolder::numbered(&path) });
             } else if !path.is_file() {
                 let count_before = candidates.len();
                 find_models(&path, MAX_DEPTH, &mut candidates);
@@ -159,7 +167,7 @@ impl VersionFolder {
     fn new(folder: &Path, listing: &FolderListing) -> Self {
         let models = listing.models();
         let toml = models.first().and_then(|model| listing.options_of(model));
-        Self { folder: folder.into(), models, toml, candidates: Vec::new() }
+        Self { folder: folder.into(), models, toml, candidates: Vec::new(), fingerprint: None }
     }
 
     fn numbered(folder: &Path) -> Self {

@@ -2,19 +2,24 @@
 
 use std::time::Duration;
 
+use super::version_policy::VersionPolicy;
 use crate::collections::CollectSmall;
 use crate::collections::SortedMap;
 use crate::config::{FromOptionValue, MODEL_OPTIONS, OptionValue, Overrides, ValueData, toml};
+use crate::error::ensure;
 use crate::{ModelSpec, Result};
 
 const VERSION: u64 = 1;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ModelToml {
     /// The model's file, relative to its version's folder.
     pub file: Option<String>,
     /// The numbered folder that serves.
     pub model_version: Option<u64>,
+    pub version_policy: Option<VersionPolicy>,
+    /// The version for the requests that name none. It serves whatever the policy says.
+    pub default_version: Option<u64>,
     pub labels: Option<LabelFiles>,
     /// The timeout of requests that set none.
     pub timeout: Option<Duration>,
@@ -22,6 +27,7 @@ pub struct ModelToml {
 }
 
 /// The names of the files that hold class labels.
+#[derive(Clone)]
 pub enum LabelFiles {
     ForAll(String),
     ByOutput(SortedMap<String, String>),
@@ -33,12 +39,39 @@ impl ModelToml {
         let parsed = Self {
             file: table.get("file")?,
             model_version: table.get("model_version")?,
+            version_policy: table.get("version_policy")?,
+            default_version: table.get("default_version")?,
             labels: table.get("labels")?,
             timeout: table.get("timeout")?,
             options: Overrides::read(MODEL_OPTIONS, &mut table)?,
         };
         table.finish()?;
+        let has_policy = parsed.version_policy.is_some() || parsed.default_version.is_some();
+        ensure!(
+            !(has_policy && parsed.model_version.is_some()),
+            InvalidInput,
+            "`model_version` serves one version alone; remove it to use `version_policy` or `default_version`"
+        );
         Ok(parsed)
+    }
+
+    /// The versions that this file asks for, if it says.
+    pub fn policy(&self) -> Option<VersionPolicy> {
+        self.version_policy.clone().or(self.model_version.map(|number| VersionPolicy::specific(vec![number])))
+    }
+
+    /// Applies the file of one `version` on top of this one.
+    pub fn override_with(&mut self, version: Self) -> Result<()> {
+        ensure!(
+            version.version_policy.is_none() && version.default_version.is_none(),
+            InvalidInput,
+            "`version_policy` and `default_version` go in config.toml, beside the model's numbered folders"
+        );
+        self.file = version.file.or(self.file.take());
+        self.labels = version.labels.or(self.labels.take());
+        self.timeout = version.timeout.or(self.timeout);
+        self.options.extend(&version.options);
+        Ok(())
     }
 }
 

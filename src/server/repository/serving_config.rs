@@ -2,13 +2,16 @@
 //!
 //! The engine carries this with the version, so that a request never gets one version's scores with another's labels.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use super::labels::{LabelFit, Labels};
+use super::pbtxt::PbtxtMessage;
 use super::scheduling::Scheduling;
 use super::shapes::{DeclaredTensor, ShapeOverrides, TensorSide};
+use super::version_policy::VersionPolicy;
 use crate::collections::CollectSmall;
 use crate::error::{bail, ensure};
 use crate::options::{FileLog, ImportHook, UserData};
@@ -19,8 +22,8 @@ pub struct ServingConfig {
     pub scheduling: Scheduling,
     pub batch_delay: Duration,
     pub shapes: ShapeOverrides,
-    /// The files and settings that the load ignored.
-    pub warnings: Vec<String>,
+    pub version_policy: VersionPolicy,
+    pub(super) sources: VersionSources,
     /// The files that this version was read from.
     pub(super) files: FileLog,
     /// True for a lazy model until its first request, at which its files are read again.
@@ -29,6 +32,16 @@ pub struct ServingConfig {
     visible_outputs: Option<Vec<usize>>,
     /// Each labelled output's name, with its labels.
     labels: Vec<(String, Arc<Labels>)>,
+}
+
+/// What a version was made from. It is loaded again if this changes, or if a file that it read does.
+#[derive(Clone, Default, PartialEq)]
+pub struct VersionSources {
+    /// The fingerprint of the version's numbered folder, or without one the model's.
+    pub fingerprint: u64,
+    /// Its model, options and labels.
+    pub paths: Vec<PathBuf>,
+    pub client_config: Option<PbtxtMessage>,
 }
 
 impl ServingConfig {
@@ -48,7 +61,8 @@ impl ServingConfig {
 pub struct UncheckedConfig {
     pub scheduling: Scheduling,
     pub batch_delay: Duration,
-    pub warnings: Vec<String>,
+    pub version_policy: VersionPolicy,
+    pub sources: VersionSources,
     pub files: FileLog,
     pub is_lazy: bool,
     /// The tensors that Triton's configuration lists, or `None` if the model has no such configuration.
@@ -90,7 +104,8 @@ impl ImportHook for UncheckedConfig {
             scheduling: self.scheduling.clone(),
             batch_delay: self.batch_delay,
             shapes,
-            warnings: self.warnings.clone(),
+            version_policy: self.version_policy.clone(),
+            sources: self.sources.clone(),
             files: self.files.clone(),
             awaits_first_use: self.is_lazy.into(),
             visible_outputs: (!shows_all_outputs).then_some(listed_outputs),

@@ -1,15 +1,14 @@
 //! The state of every model at one moment. Readiness, the repository index, the metrics and the status page read this.
 
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
-use super::manager::{ManagedModel, ModelManager};
+use super::managed_model::{LoadHistory, ManagedModel};
+use super::manager::ModelManager;
 use super::model_files::ModelFiles;
-use super::serving_config::ServingConfig;
 use crate::collections::CollectSmall;
 use crate::collections::SortedMap;
 use crate::protocol::IndexEntry;
-use crate::server::counters::RequestTotals;
-use crate::{EngineStats, Health, ModelStats};
+use crate::{EngineStats, Health, Model, ModelStats};
 
 pub struct RepositoryStatus {
     /// The engine's statistics. Its `models` have been moved into the field below.
@@ -24,15 +23,27 @@ pub struct RepositoryStatus {
 
 pub struct ModelStatus {
     pub name: String,
+    /// The state of its default version.
     pub state: ModelState,
     /// Why the model cannot serve, or why its latest files failed to load.
     pub reason: Option<String>,
     pub affects_readiness: bool,
     /// `None` unless the model is loaded. The requests that the server rejected are counted as invalid.
     pub stats: Option<ModelStats>,
-    pub totals: RequestTotals,
     /// The files and settings that its load ignored.
     pub warnings: Vec<String>,
+    /// The loaded versions, from the lowest up. With several, also those that are loading or have failed to load.
+    pub versions: Vec<VersionStatus>,
+    /// True if several versions are loaded, or if its configuration allows that.
+    pub has_several_versions: bool,
+}
+
+/// The fields mean what those of [`ModelStatus`] do.
+pub struct VersionStatus {
+    pub number: u64,
+    pub state: ModelState,
+    pub reason: Option<String>,
+    pub stats: Option<ModelStats>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,6 +55,14 @@ pub enum ModelState {
 }
 
 impl ModelState {
+    fn of(health: Health) -> Self {
+        match health {
+            Health::Ready => Self::Ready,
+            Health::Recovering => Self::Recovering,
+            _ => Self::Failed,
+        }
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::Ready => "ready",
@@ -86,51 +105,102 @@ impl RepositoryStatus {
         Self { engine, models, is_starting, loads_succeeded, loads_failed }
     }
 
-    /// The repository index, in which the models that are only `on_disk` show as unloaded.
+    /// The repository index, with an entry for each version. The models that are only `on_disk` show as unloaded.
     pub(super) fn into_index(self, on_disk: &[ModelFiles], only_ready: bool) -> Vec<IndexEntry> {
         let mut index = SortedMap::new();
         for ModelFiles { name, .. } in on_disk {
             let state = "UNAVAILABLE".into();
             let reason = "unloaded".into();
-            index.insert(name.clone(), IndexEntry { name: name.clone(), version: String::new(), state, reason });
+            index.insert(name.clone(), vec![IndexEntry { name: name.clone(), version: String::new(), state, reason }]);
         }
         for model in self.models {
-            if only_ready && model.state != ModelState::Ready {
-                continue;
-            }
-            let entry = IndexEntry {
-                name: model.name.clone(),
-                version: model.stats.map(|stats| stats.version.to_string()).unwrap_or_default(),
-                state: model.state.index_name().into(),
-                reason: model.reason.unwrap_or_default(),
+            let mut entries = Vec::new();
+            let mut add = |version: String, state: ModelState, reason: Option<String>| {
+                if !only_ready || state == ModelState::Ready {
+                    let state = state.index_name().into();
+                    let reason = reason.unwrap_or_default();
+                    entries.push(IndexEntry { name: model.name.clone(), version, state, reason });
+                }
             };
-            index.insert(model.name, entry);
+            if model.versions.is_empty() {
+                add(String::new(), model.state, model.reason);
+            }
+            for version in model.versions {
+                add(version.number.to_string(), version.state, version.reason);
+            }
+            index.insert(model.name, entries);
         }
-        index.into_values().collect_small()
+        index.into_values().flatten().collect_small()
     }
 }
 
 impl ModelStatus {
     /// Returns `None` for a model that is not loaded, is not loading, and has not failed to load.
-    fn of(manager: &ModelManager, name: String, entry: &ManagedModel, mut stats: Option<ModelStats>) -> Option<Self> {
-        let totals = entry.counters.totals();
-        let mut reason = entry.load_error();
+    fn of(manager: &ModelManager, name: String, entry: &ManagedModel, stats: Option<ModelStats>) -> Option<Self> {
+        let loaded_versions = manager.engine.model(&name).map(|model| model.each_version()).unwrap_or_default();
         let history = entry.history.lock();
-        let state = match stats.as_ref().map(|stats| stats.health) {
-            Some(Health::Ready) => ModelState::Ready,
-            Some(Health::Recovering) => ModelState::Recovering,
+        let default = stats.as_ref().filter(|_| !entry.lacks_default.load(Acquire));
+        let state = match default {
+            Some(stats) => ModelState::of(stats.health),
             None if history.is_loading => ModelState::Loading,
-            None if reason.is_none() => return None,
-            _ => ModelState::Failed,
+            None if history.failure.is_none() => return None,
+            None => ModelState::Failed,
         };
-        let affects_readiness = stats.is_some() || (history.is_expected && !history.is_loading);
-        drop(history);
-        if let Some(stats) = &mut stats {
-            stats.requests.invalid += totals.rejected;
-            reason = stats.last_failure.clone().filter(|_| state != ModelState::Ready).or(reason);
-        }
-        let config = manager.engine.model(&name).ok().and_then(|model| model.user_data::<ServingConfig>());
-        let warnings = config.map(|config| config.warnings.clone()).unwrap_or_default();
-        Some(Self { name, state, reason, affects_readiness, stats, totals, warnings })
+        let load_error = || history.failure.as_ref().map(|failure| failure.error.message.clone());
+        let versions = VersionStatus::all(&loaded_versions, &history);
+        Some(Self {
+            name,
+            state,
+            reason: default.and_then(failure_in_service).or_else(load_error),
+            affects_readiness: stats.is_some() || (history.is_expected && !history.is_loading),
+            stats: stats.map(count_rejections),
+            warnings: history.warnings.clone(),
+            has_several_versions: history.has_several_versions || versions.len() > 1,
+            versions,
+        })
     }
+
+    /// True if its default version can serve, and no other version has failed or is recovering.
+    pub fn is_wholly_ready(&self) -> bool {
+        let is_fine = |version: &VersionStatus| matches!(version.state, ModelState::Ready | ModelState::Loading);
+        self.state == ModelState::Ready && self.versions.iter().all(is_fine)
+    }
+}
+
+impl VersionStatus {
+    fn all(loaded: &[Model], history: &LoadHistory) -> Vec<Self> {
+        let mut versions = SortedMap::new();
+        for (&number, reason) in &history.version_failures {
+            versions
+                .insert(number, Self { number, state: ModelState::Failed, reason: Some(reason.clone()), stats: None });
+        }
+        for &number in history.loading_versions.iter().filter(|_| history.has_several_versions) {
+            versions.get_or_insert_with(number, || Self {
+                number,
+                state: ModelState::Loading,
+                reason: None,
+                stats: None,
+            });
+        }
+        let shared_failure = history.failure.as_ref().filter(|failure| !failure.is_of_one_version);
+        // A version that has been unloaded meanwhile is stopped.
+        for stats in loaded.iter().map(Model::stats).filter(|stats| stats.health != Health::Stopped) {
+            let number = stats.version;
+            let load_error = history.version_failures.get(&number).or(shared_failure.map(|it| &it.error.message));
+            let reason = failure_in_service(&stats).or_else(|| load_error.cloned());
+            let state = ModelState::of(stats.health);
+            versions.insert(number, Self { number, state, reason, stats: Some(count_rejections(stats)) });
+        }
+        versions.into_values().collect_small()
+    }
+}
+
+/// Why a loaded model or version cannot serve, if it cannot.
+fn failure_in_service(stats: &ModelStats) -> Option<String> {
+    stats.last_failure.clone().filter(|_| stats.health != Health::Ready)
+}
+
+fn count_rejections(mut stats: ModelStats) -> ModelStats {
+    stats.requests.invalid += stats.responses.rejected;
+    stats
 }

@@ -9,6 +9,7 @@ use super::model_toml::{LabelFiles, ModelToml};
 use super::pbtxt::PbtxtMessage;
 use super::scheduling::{QueueTimeout, Scheduling};
 use super::shapes::{DeclaredTensor, TensorSide, map_sizes};
+use super::version_policy::VersionPolicy;
 use crate::collections::CollectSmall;
 use crate::collections::SortedMap;
 use crate::config::Overrides;
@@ -32,8 +33,7 @@ pub struct TritonConfig {
     pub max_batch_size: Option<usize>,
     pub tensors: Vec<DeclaredTensor>,
     pub scheduling: Scheduling,
-    /// The versions that may serve. An empty list allows every version.
-    pub versions: Vec<u64>,
+    pub version_policy: VersionPolicy,
     pub warnings: Vec<String>,
 }
 
@@ -51,7 +51,7 @@ impl TritonConfig {
         config.read_tensors(&mut message)?;
         message.read_messages("dynamic_batching", &mut |batching| config.read_batching(batching))?;
         message.read_messages("model_warmup", &mut |request| config.read_warm_up(request))?;
-        message.read_messages("version_policy", &mut |policy| config.read_versions(policy))?;
+        config.version_policy = VersionPolicy::from_triton(&mut message)?;
         let mut kinds = Vec::new();
         message.read_messages("instance_group", &mut |group| {
             group.skip(&["name"]);
@@ -79,9 +79,6 @@ impl TritonConfig {
         if toml.timeout.is_some() {
             self.scheduling.default_queue = None;
             self.scheduling.queues = SortedMap::new();
-        }
-        if let Some(version) = toml.model_version {
-            self.versions = vec![version];
         }
         let outputs = &options.outputs;
         if !outputs.is_empty() {
@@ -167,29 +164,6 @@ impl TritonConfig {
             scheduling.queues.insert(level, queue_timeout(policy)?);
             Ok(())
         })
-    }
-
-    fn read_versions(&mut self, policy: &mut PbtxtMessage) -> Result<()> {
-        let mut wants_several = false;
-        policy.read_messages("specific", &mut |specific| {
-            self.versions = specific.values("versions")?;
-            ensure!(!self.versions.is_empty(), InvalidInput, "`version_policy.specific` names no version");
-            wants_several |= self.versions.len() > 1;
-            Ok(())
-        })?;
-        policy.read_messages("latest", &mut |latest| {
-            wants_several |= latest.value::<u64>("num_versions")? > Some(1);
-            Ok(())
-        })?;
-        policy.read_messages("all", &mut |_| {
-            wants_several = true;
-            Ok(())
-        })?;
-        if wants_several {
-            self.warnings
-                .push("Triton's `version_policy` asks for several versions, and only the highest serves".into());
-        }
-        Ok(())
     }
 
     fn read_warm_up(&mut self, request: &mut PbtxtMessage) -> Result<()> {
