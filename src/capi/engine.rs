@@ -8,7 +8,7 @@ use super::report::JsonReport;
 use super::status::{Status, ffi_call};
 use crate::config::{ENGINE_OPTIONS, OptionDef};
 use crate::telemetry::json;
-use crate::{Engine, EngineBuilder, ModelSpec};
+use crate::{Engine, EngineBuilder, Model, ModelSpec, Pending};
 
 impl HandleType for Engine {
     const NAME: &'static str = "vks_engine";
@@ -50,24 +50,48 @@ extern "C" fn vks_forget_hangs(engine: Handle) -> Status {
     ffi_call(|| Ok(get::<Engine>(engine)?.forget_hangs()?))
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn vks_load(engine: Handle, name: StrArg, spec: Handle, model: OutArg<Handle>) -> Status {
+type LoadCall = fn(&Engine, &str, ModelSpec) -> Pending<Model>;
+
+fn load_with(engine: Handle, name: StrArg, spec: Handle, model: OutArg<Handle>, load: LoadCall) -> Status {
     model.write_with(|| {
         let engine = get::<Engine>(engine)?;
         let name = name.read("the name")?;
         let spec = get::<SharedBuilder<ModelSpec>>(spec)?;
-        Ok(insert(ModelHandle::new(engine.load(name, spec.copy()).wait()?)))
+        Ok(insert(ModelHandle::new(load(&engine, name, spec.copy()).wait()?)))
     })
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn vks_load(engine: Handle, name: StrArg, spec: Handle, model: OutArg<Handle>) -> Status {
+    load_with(engine, name, spec, model, |engine, name, spec| engine.load(name, spec))
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn vks_swap(engine: Handle, name: StrArg, spec: Handle, model: OutArg<Handle>) -> Status {
+    load_with(engine, name, spec, model, Engine::swap)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_load_version(engine: Handle, name: StrArg, spec: Handle, model: OutArg<Handle>) -> Status {
+    load_with(engine, name, spec, model, Engine::load_version)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_find_version(engine: Handle, name: StrArg, version: u64, model: OutArg<Handle>) -> Status {
     model.write_with(|| {
-        let engine = get::<Engine>(engine)?;
-        let name = name.read("the name")?;
-        let spec = get::<SharedBuilder<ModelSpec>>(spec)?;
-        Ok(insert(ModelHandle::new(engine.swap(name, spec.copy()).wait()?)))
+        let default = get::<Engine>(engine)?.model(name.read("the name")?)?;
+        Ok(insert(ModelHandle::new(default.at_version(version)?)))
     })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_set_default_version(engine: Handle, name: StrArg, version: u64) -> Status {
+    ffi_call(|| Ok(get::<Engine>(engine)?.set_default_version(name.read("the name")?, version)?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_unload_version(engine: Handle, name: StrArg, version: u64) -> Status {
+    ffi_call(|| Ok(get::<Engine>(engine)?.unload_version(name.read("the name")?, version).wait()?))
 }
 
 #[unsafe(no_mangle)]

@@ -140,7 +140,7 @@ vks_status vks_forget_hangs(vks_engine engine);
  *   pinned            true keeps the weights on the device when other models need the memory; false
  *   lazy              true delays the real load until the first request; false
  *   replicas          the number of GPUs to load the model on; 1
- *   version           the version number of its outputs. By default a load has 1, and a swap one more than before.
+ *   version           the version's number; 1 for a model's first, and later one more than the highest loaded
  */
 vks_status vks_spec_from_file(const char *path, vks_spec *spec);
 vks_status vks_spec_from_bytes(const void *data, size_t bytes, vks_spec *spec);
@@ -172,7 +172,7 @@ vks_status vks_spec_pool(vks_spec spec, const char *output, const char *mask, in
 /* Loads a model under a name that no other model of the engine has, and waits for the load. `spec` is not released. */
 vks_status vks_load(vks_engine engine, const char *name, vks_spec spec, vks_model *model);
 
-/* Hot-swaps a model for a new version without failing a request, and waits until the old version's memory is free.
+/* Hot-swaps a model's default version without failing a request, and waits until the old version's memory is free.
  * Existing handles reach the new version, but only `model` describes its tensors. If the load fails, nothing changes. */
 vks_status vks_swap(vks_engine engine, const char *name, vks_spec spec, vks_model *model);
 
@@ -181,6 +181,19 @@ vks_status vks_find(vks_engine engine, const char *name, vks_model *model);
 
 /* Unloads a model, and waits until its memory is free. Requests on its handles then give VKS_MODEL_UNAVAILABLE. */
 vks_status vks_unload(vks_engine engine, const char *name);
+
+/* Loads a further version of a loaded model beside its others, or in place of the one with the same number. The requests
+ * and statistics of `model` are that version's alone. Other handles still reach the default version. */
+vks_status vks_load_version(vks_engine engine, const char *name, vks_spec spec, vks_model *model);
+
+/* Returns a new handle for one loaded version of a model. */
+vks_status vks_find_version(vks_engine engine, const char *name, uint64_t version, vks_model *model);
+
+/* Chooses the loaded version that the handles from vks_load, vks_swap and vks_find reach. */
+vks_status vks_set_default_version(vks_engine engine, const char *name, uint64_t version);
+
+/* Unloads a version other than the default once it has answered its requests, and waits until its memory is free. */
+vks_status vks_unload_version(vks_engine engine, const char *name, uint64_t version);
 
 /* ---- Tensors ---- */
 
@@ -240,7 +253,8 @@ vks_status vks_devices(vks_report *report);
  *            spilled_bytes, stuck_threads
  *   device   id, name, adapter, health, tier, notes, queues, memory_bytes, reserved_bytes, peak_reserved_bytes,
  *            budget_bytes, waiting, pipelines, rebuilds, last_failure
- *   model    name, version, health, residency (resident, parked or registered), device, device_name, replicas, tier,
+ *   model    name, version (the default), versions (all that are loaded), health,
+ *            residency (resident, parked or registered), device, device_name, replicas, tier,
  *            precision, fallbacks (why it does not run where or as you asked), operators, weight_bytes, working_bytes,
  *            plans, dispatches, max_batch, unbatchable (why it is not batched), batches, rows, evictions, page_ins,
  *            saturated_batches, queued, restarts, last_failure,

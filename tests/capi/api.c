@@ -127,6 +127,20 @@ static void a_swap_reaches_old_handles(void) {
     HOLDS(number(report, "/version") == 17);
     is_scaled(outputs, 1, 3);
     serves(swapped, 2, 3);
+
+    vks_model canary, earlier;
+    OK(vks_load_version(engine, "net", scaler(4), &canary));
+    serves(canary, 1, 4);
+    serves(model, 1, 3);
+    OK(vks_set_default_version(engine, "net", 18));
+    OK(vks_find_version(engine, "net", 17, &earlier));
+    serves(model, 1, 4);
+    serves(earlier, 1, 3);
+    OK(vks_stats(model, &report));
+    HOLDS(number(report, "/version") == 18 && number(report, "/versions/0") == 17);
+    FAILS(vks_unload_version(engine, "net", 18), VKS_INVALID_INPUT, "is the default");
+    OK(vks_unload_version(engine, "net", 17));
+    FAILS(vks_find_version(engine, "net", 17, &earlier), VKS_MODEL_UNAVAILABLE, "no version 17");
     finish(engine);
 }
 
@@ -278,6 +292,8 @@ static void refuses_handle(vks_handle bad, vks_engine engine, vks_model model, c
         vks_forget_hangs(bad), vks_spec_picture(bad, "x", bad), vks_spec_picture(scaler(2), "x", bad),
         vks_spec_pool(bad, "y", NULL, 1), vks_load(bad, "m", scaler(2), &out), vks_load(engine, "m", bad, &out),
         vks_swap(bad, "double", scaler(2), &out), vks_swap(engine, "double", bad, &out),
+        vks_load_version(bad, "double", scaler(2), &out), vks_find_version(bad, "double", 1, &out),
+        vks_set_default_version(bad, "double", 1), vks_unload_version(bad, "double", 1),
         vks_find(bad, "m", &out), vks_unload(bad, "m"), vks_input_count(bad, &count), vks_input(bad, 0, &tensor),
         vks_output_count(bad, &count), vks_output(bad, 0, &tensor), vks_request_input(bad, &tensor),
         vks_infer(bad, tagged(1), &out), vks_infer(model, bad, &out), vks_submit(bad, tagged(1), &out),
