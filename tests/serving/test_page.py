@@ -6,7 +6,7 @@ import pytest
 from clients import Client
 from models import Linear
 from playwright.sync_api import expect, sync_playwright
-from processes import TIMEOUT, fetch, free_ports, program
+from processes import ROOT, TIMEOUT, fetch, free_ports, program
 
 expect.set_options(timeout=TIMEOUT * 1000)
 
@@ -62,6 +62,18 @@ def test_the_page_follows_the_server_and_asks_nobody_else(page, launcher, tmp_pa
     page.get_by_label("Filter").fill("BUS")
     expect(page.locator("#models b")).to_have_text(["busy"])
     assert urls == {f"http://{server.http}/", f"http://{server.http}/status"}
+
+
+def test_a_model_with_several_versions_has_a_line_for_each(page, launcher, tmp_path):
+    wine = (ROOT / "src/cli/demo/models/wine.onnx").read_bytes()
+    for version, contents in enumerate([wine, wine, b"<html>"], start=1):
+        folder = tmp_path / "wine" / str(version)
+        folder.mkdir(parents=True)
+        (folder / "model.onnx").write_bytes(contents)
+    (tmp_path / "wine" / "config.pbtxt").write_text("version_policy { all {} }")
+    page.goto(f"http://{launcher.serve(tmp_path).http}/")
+    for line in ["version 1: ready, 0 answers", "version 2 (default): ready", "version 3: failed"]:
+        expect(cell(page, "models", "wine", "Model")).to_contain_text(line)
 
 
 def test_names_stay_text(page, launcher, tmp_path):
