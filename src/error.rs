@@ -49,6 +49,7 @@ pub struct Error(Box<ErrorDetails>);
 struct ErrorDetails {
     kind: ErrorKind,
     message: String,
+    is_stripped_constant: bool,
 }
 
 impl Debug for Error {
@@ -60,7 +61,18 @@ impl Debug for Error {
 impl Error {
     /// An error of `kind` that displays as `message`.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Box::new(ErrorDetails { kind, message: message.into() }))
+        Self(Box::new(ErrorDetails { kind, message: message.into(), is_stripped_constant: false }))
+    }
+
+    /// The error of reading a constant whose elements have been packed for a device. Unpacking them mends it.
+    pub(crate) fn stripped_constant() -> Self {
+        let mut error = Self::new(ErrorKind::Internal, "a constant was stripped of its elements");
+        error.0.is_stripped_constant = true;
+        error
+    }
+
+    pub(crate) fn is_stripped_constant(&self) -> bool {
+        self.0.is_stripped_constant
     }
 
     /// Does the work of [`error!`] out of line, because the macro is expanded in very many places.
@@ -77,7 +89,14 @@ impl Error {
 
     /// Puts `place` in front of the message.
     pub(crate) fn context(self, place: impl Display) -> Self {
-        Self::formatted(self.kind(), format_args!("{place}: {self}"))
+        self.prefixed(&place)
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn prefixed(mut self, place: &dyn Display) -> Self {
+        self.0.message = format!("{place}: {self}");
+        self
     }
 
     /// Shape rules report `InvalidInput`. While a model loads there is no input, so the model is at fault.

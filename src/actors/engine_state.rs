@@ -1,6 +1,7 @@
 //! The state that all actors of one engine share with each other and with its handles.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use actix::Recipient;
@@ -15,7 +16,7 @@ use crate::residency::{MemoryArbiter, ParkedWeights};
 use crate::scheduler::{Deadlines, Promise};
 use crate::stats::{PassedOver, ShutdownReport};
 
-/// The longest that a GPU's model waits for memory on the CPU. The wait must end before the GPU counts as stalled.
+/// The longest that a GPU's model waits for memory on the CPU, unless a stall timeout is set.
 const MAX_CPU_MEMORY_WAIT: Duration = Duration::from_secs(30);
 
 /// The table in which handles find models by name.
@@ -42,6 +43,7 @@ pub struct EngineState {
     /// `None` once the engine supervisor has been told to stop, so that no load can arrive after that.
     pub supervisor: Mutex<Option<Recipient<EngineMsg>>>,
     pub shutdown: Mutex<ShutdownState>,
+    stops_runs: AtomicBool,
 }
 
 /// What the engine supervisor writes for `stats()` to read.
@@ -73,15 +75,25 @@ impl EngineState {
             partial_answers: MemoryAccount::new(HostShare::PartialAnswers.bytes()),
             deadlines: Deadlines::default(),
             hang_cache: HangCache::new(options.cache_dir.as_deref()),
-            parked: ParkedWeights::new(&options),
+            parked: ParkedWeights::new(&options, diagnostics.clone()),
             published: Mutex::default(),
             supervisor: Mutex::default(),
             shutdown: Mutex::new(ShutdownState::Pending(Vec::new())),
+            stops_runs: AtomicBool::new(false),
             options,
             diagnostics,
             gpus,
             names,
         })
+    }
+
+    /// Has every run stop at its next checkpoint or time slice, because it holds up the shutdown.
+    pub fn stop_runs(&self) {
+        self.stops_runs.store(true, Ordering::Relaxed);
+    }
+
+    pub fn stops_runs(&self) -> bool {
+        self.stops_runs.load(Ordering::Relaxed)
     }
 
     /// Updates the CPU's gauges, after a GPU's model has changed what it holds there.

@@ -74,6 +74,7 @@ pub enum EngineMsg {
     Rebuild {
         device: usize,
     },
+    StopRuns,
     ShutdownTimeout,
 
     // From the engine supervisor's own blocking tasks.
@@ -81,6 +82,7 @@ pub enum EngineMsg {
         task: u64,
     },
     AdaptersListed(Result<Vec<Adapter>>),
+    HangStored(Result<()>),
     SupervisorJoined {
         session: u64,
     },

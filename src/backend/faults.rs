@@ -17,10 +17,14 @@ pub enum FaultSite {
     /// In the model actor, before the back end sees the request.
     Run,
     Allocate,
+    /// Before a GPU's plan is made.
+    Plan,
     Compile,
     Submit,
     Wait,
     DestroyDevice,
+    /// Before parked weights, or the record of a hang, are written.
+    Disk,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -51,6 +55,11 @@ impl FaultInjector {
     pub fn inject(&self, site: FaultSite, calls_to_skip: usize, fault: Fault) {
         self.pending.lock().push(PendingFault { site, calls_to_skip, fault });
         self.is_armed.store(true, Ordering::Release);
+    }
+
+    /// The number of faults that have not fired.
+    pub fn pending(&self) -> usize {
+        self.pending.lock().len()
     }
 
     /// Removes the faults that have not fired, and returns how many there were.

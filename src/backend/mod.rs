@@ -7,6 +7,7 @@ mod diagnostics;
 mod faults;
 mod host_share;
 mod leaks;
+mod run_control;
 mod runner;
 mod runner_traits;
 #[cfg(feature = "testing")]
@@ -22,7 +23,8 @@ pub use faults::Fault;
 pub use faults::FaultSite;
 pub use host_share::HostShare;
 pub use leaks::{LiveObject, ObjectKind};
-pub use runner::{Allocated, Bound, Finished, NeedsMemory, RunStep, Runner, Staged, Submitted};
+pub use run_control::RunControl;
+pub use runner::{Allocated, Bound, Finished, NeedsMemory, RunDriver, RunStep, Runner, Staged, Submitted};
 pub use runner_traits::{BackendRunner, BatchExecution, IoSlot, ModelMemory, Planning, Release, RunProgress, Shapes};
 pub use status::{DeviceStatus, HostMemory, RunnerStatus};
 

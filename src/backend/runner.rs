@@ -5,13 +5,16 @@
 //! plan ─▶ NeedsMemory ─▶ allocate ─▶ upload ─┴▶ Bound ─▶ stage ─▶ Staged ─▶ submit ─▶ Submitted ─▶ wait
 //!                                                                   ▲                               │
 //!                                                                   ├─ submit again ◀───────────────┤
+//!                                                                   ├─ run_cpu_nodes ◀──────────────┤
 //!                                                                   └─ upload ◀─ allocate ◀─ no room┤
 //!                                                       outputs ◀─ read_outputs ◀─ Finished ◀───────┘
 //! ```
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::batched_input::{BatchedInput, shapes_of};
+use super::run_control::RunControl;
 use super::runner_traits::{BackendRunner, IoSlot, Release, RunProgress, Shapes};
 use super::status::RunnerStatus;
 use crate::collections::CollectSmall;
@@ -63,12 +66,16 @@ pub struct Submitted {
     time: Instant,
 }
 
+/// A run on a GPU whose next nodes are left to the CPU.
+pub struct NeedsCpu(IoSlot);
+
 /// A run whose outputs can be read.
 pub struct Finished(IoSlot);
 
 pub enum RunStep {
-    /// Another time slice, or another segment of the plan, remains.
+    /// Another time slice remains.
     SubmitAgain(Staged),
+    CpuNodes(NeedsCpu),
     /// A run on the CPU learns how much memory it needs only as it goes.
     OutOfMemory(NeedsMemory<Staged>),
     Finished(Finished),
@@ -80,21 +87,34 @@ impl<Next> NeedsMemory<Next> {
     }
 }
 
-impl Staged {
-    /// Takes a run to its end. The `driver` says how to take one `step`, and how to `find_memory` if the run stops for it.
-    pub fn run_to_end<Driver>(
-        mut self,
-        driver: &mut Driver,
-        step: fn(&mut Driver, Staged) -> Result<RunStep>,
-        find_memory: fn(&mut Driver, NeedsMemory<Staged>) -> Result<Staged>,
-    ) -> Result<Finished> {
+/// The owner of a runner, which can take a run to its end without time slices.
+pub trait RunDriver {
+    fn call<T>(&mut self, work: impl FnOnce(&mut Runner) -> Result<T>) -> Result<T>;
+
+    /// Gets the memory that `run` needs, and uploads the weights if they are parked.
+    fn ensure_resident<Next>(&mut self, run: NeedsMemory<Next>) -> Result<Next>;
+
+    fn run_to_end(&mut self, mut staged: Staged) -> Result<Vec<Tensor>> {
         loop {
-            self = match step(driver, self)? {
-                RunStep::Finished(finished) => return Ok(finished),
+            staged = match self.call(|runner| runner.submit_and_wait(staged))? {
+                RunStep::Finished(finished) => return self.call(|runner| runner.read_outputs(finished)),
                 RunStep::SubmitAgain(staged) => staged,
-                RunStep::OutOfMemory(run) => find_memory(driver, run)?,
+                RunStep::CpuNodes(run) => self.call(|runner| runner.run_cpu_nodes(run))?,
+                RunStep::OutOfMemory(run) => self.ensure_resident(run)?,
             };
         }
+    }
+}
+
+/// A runner on its own has no regard for other models.
+impl RunDriver for Runner {
+    fn call<T>(&mut self, work: impl FnOnce(&mut Runner) -> Result<T>) -> Result<T> {
+        work(self)
+    }
+
+    fn ensure_resident<Next>(&mut self, run: NeedsMemory<Next>) -> Result<Next> {
+        let allocated = self.allocate(run.io_slot)?;
+        self.upload(run, allocated)
     }
 }
 
@@ -171,8 +191,13 @@ impl Runner {
 /// Execution.
 impl Runner {
     /// Copies the inputs to where the device reads them. They are in the graph's order, and have been checked.
-    pub fn stage(&mut self, Bound(io_slot): Bound, inputs: Vec<BatchedInput>) -> Result<Staged> {
-        self.0.stage(io_slot, inputs)?;
+    pub fn stage(
+        &mut self,
+        Bound(io_slot): Bound,
+        inputs: Vec<BatchedInput>,
+        control: Arc<RunControl>,
+    ) -> Result<Staged> {
+        self.0.stage(io_slot, inputs, control)?;
         Ok(Staged(io_slot))
     }
 
@@ -191,6 +216,7 @@ impl Runner {
     pub fn wait(&mut self, Submitted { io_slot, .. }: Submitted) -> Result<RunStep> {
         Ok(match self.0.wait(io_slot)? {
             RunProgress::SubmitAgain => RunStep::SubmitAgain(Staged(io_slot)),
+            RunProgress::CpuNodes => RunStep::CpuNodes(NeedsCpu(io_slot)),
             RunProgress::OutOfMemory => RunStep::OutOfMemory(NeedsMemory { io_slot, next: Staged(io_slot) }),
             RunProgress::Finished => RunStep::Finished(Finished(io_slot)),
         })
@@ -202,11 +228,18 @@ impl Runner {
         self.wait(submitted)
     }
 
+    /// Runs the nodes that lie between two segments of a GPU's plan. This calls no driver.
+    pub fn run_cpu_nodes(&mut self, NeedsCpu(io_slot): NeedsCpu) -> Result<Staged> {
+        self.0.run_cpu_nodes(io_slot)?;
+        Ok(Staged(io_slot))
+    }
+
+    /// Nodes that follow a GPU's last segment run in this call, which calls no driver.
     pub fn read_outputs(&mut self, Finished(io_slot): Finished) -> Result<Vec<Tensor>> {
         self.0.read_outputs(io_slot)
     }
 
-    /// Frees the host memory that the failed run in `io_slot` still holds.
+    /// Frees the host memory that the run in `io_slot` still holds when it has failed, or is given up.
     pub fn abort_run(&mut self, io_slot: IoSlot) {
         self.0.abort_run(io_slot);
     }
@@ -220,14 +253,8 @@ impl Runner {
     pub fn run(&mut self, inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
         let inputs: Vec<_> = inputs.into_iter().map(BatchedInput::from).collect_small();
         let planned = self.plan(IoSlot::default(), &shapes_of(&inputs))?;
-        let bound = self.allocate_and_upload(planned)?;
-        let staged = self.stage(bound, inputs)?;
-        let finished = staged.run_to_end(self, Self::submit_and_wait, Self::allocate_and_upload)?;
-        self.read_outputs(finished)
-    }
-
-    pub fn allocate_and_upload<Next>(&mut self, run: NeedsMemory<Next>) -> Result<Next> {
-        let allocated = self.allocate(run.io_slot)?;
-        self.upload(run, allocated)
+        let bound = self.ensure_resident(planned)?;
+        let staged = self.stage(bound, inputs, Arc::default())?;
+        self.run_to_end(staged)
     }
 }

@@ -2,7 +2,10 @@
 //!
 //! Only [`Runner`](super::Runner) calls these methods, and its types keep the calls in order.
 
+use std::sync::Arc;
+
 use super::batched_input::BatchedInput;
+use super::run_control::RunControl;
 use super::status::RunnerStatus;
 use crate::error::Result;
 use crate::stats::KernelTime;
@@ -38,8 +41,10 @@ pub enum Release {
 /// Where a run stands after a submission.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RunProgress {
-    /// Another time slice, or another segment of the plan, remains.
+    /// Another time slice remains.
     SubmitAgain,
+    /// A GPU has finished a segment of the plan, and the CPU must run some nodes before the next.
+    CpuNodes,
     /// The run has stopped for want of memory. It goes on after an allocation and an upload.
     OutOfMemory,
     Finished,
@@ -91,24 +96,28 @@ pub trait ModelMemory {
 /// Running a batch in an I/O slot that is bound.
 pub trait BatchExecution {
     /// Takes the inputs, which are in the graph's order and have been checked.
-    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()>;
+    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>, control: Arc<RunControl>) -> Result<()>;
 
     /// Starts the next time slice. `slices` is the number asked for, and is the same throughout a run.
     fn submit(&mut self, io_slot: IoSlot, slices: usize) -> Result<()>;
 
-    /// Says whether the device is still at work on a slice, so that the host has time for something else.
-    fn is_busy(&self) -> bool {
-        false
-    }
+    /// Says whether the device is still at work on a slice, so that the host has time for something else. A run in
+    /// the CPU's background unparks the thread that submitted it, once this is no longer true.
+    fn is_busy(&self) -> bool;
 
-    /// Waits for the submission. Nodes that are left to the CPU run in this call.
+    /// Waits for the submission.
     fn wait(&mut self, io_slot: IoSlot) -> Result<RunProgress>;
 
-    /// The outputs, in the graph's order.
+    /// Runs the nodes that lie between two segments of a GPU's plan. This calls no driver.
+    fn run_cpu_nodes(&mut self, _io_slot: IoSlot) -> Result<()> {
+        Ok(())
+    }
+
+    /// The outputs, in the graph's order. Nodes that follow a GPU's last segment run in this call, which calls no driver.
     fn read_outputs(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>>;
 
-    /// Frees the host memory that a failed run still holds.
-    fn abort_run(&mut self, _io_slot: IoSlot) {}
+    /// Frees the host memory that a run still holds when it has failed, or is given up.
+    fn abort_run(&mut self, io_slot: IoSlot);
 
     /// Repeats the latest run of `io_slot` a few times with each kernel on its own, and gives the kernels' median times.
     fn time_kernels(&mut self, _io_slot: IoSlot) -> Result<Vec<KernelTime>> {

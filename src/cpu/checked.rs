@@ -26,6 +26,7 @@ pub struct CheckedOp<'a> {
 impl<'a> CheckedOp<'a> {
     pub fn new(cx: OpContext, op: &'a Op, inputs: Vec<Option<CpuValue>>) -> Result<Self> {
         cx.cpu_pool.ensure_running()?;
+        cx.checkpoint()?;
         let describe = |(index, input): (usize, &Option<CpuValue>)| match input {
             Some(value) if op.is_parameter(index) => Ok(Some(Fact::of_constant(value.to_tensor(cx)?))),
             _ => Ok(input.as_ref().map(|value| Fact::of_shape(value.dtype, value.shape()))),

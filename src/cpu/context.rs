@@ -1,4 +1,4 @@
-//! The context in which a kernel runs: working memory, and a parallel loop over the pool's workers.
+//! The context in which a kernel runs: working memory, checkpoints, and a parallel loop over the pool's workers.
 
 use std::iter::FromFn;
 use std::sync::Arc;
@@ -7,15 +7,20 @@ use parking_lot::Mutex;
 
 use super::memory::{PooledBuffer, WorkingMemory};
 use super::number::Scalar;
-use super::spin;
+use super::spin::{self, ActiveRun};
 use super::thread_pool::CpuPool;
 use super::work_queues::WorkQueues;
+use super::workers::Workers;
+use crate::backend::RunControl;
 use crate::error::Result;
+use crate::options::Priority;
 
 #[derive(Clone, Copy)]
 pub struct OpContext<'a> {
     pub cpu_pool: &'a CpuPool,
     pub memory: &'a Arc<WorkingMemory>,
+    /// `None` outside a run, as while a model loads. Such work neither pauses nor stops.
+    run: Option<&'a RunControl>,
     threading: Threading,
 }
 
@@ -37,7 +42,25 @@ type LoopBody<'a, J> = &'a (dyn Fn(Jobs<J>) -> Result<()> + Sync);
 
 impl<'a> OpContext<'a> {
     pub fn new(cpu_pool: &'a CpuPool, memory: &'a Arc<WorkingMemory>) -> Self {
-        Self { cpu_pool, memory, threading: Threading::Serial }
+        Self { cpu_pool, memory, run: None, threading: Threading::Serial }
+    }
+
+    pub fn in_run(self, run: &'a RunControl) -> Self {
+        Self { run: Some(run), ..self }
+    }
+
+    /// Lets other runs go first if they should, and fails if this one is to stop.
+    ///
+    /// Each node and each job of a loop begins with a checkpoint. A kernel needs one of its own only where a job can take
+    /// far longer than a pass over its memory.
+    pub fn checkpoint(self) -> Result<()> {
+        self.workers().yield_to_waiting_work();
+        self.run.map_or(Ok(()), |run| self.cpu_pool.preemption().checkpoint(run))
+    }
+
+    /// Keeps the other workers spinning between the layers of a run. Only a worker may call this.
+    pub fn stay_awake(self) -> ActiveRun {
+        ActiveRun::new(&self.workers().runs)
     }
 
     pub fn is_on_worker(self) -> bool {
@@ -53,7 +76,7 @@ impl<'a> OpContext<'a> {
         if self.is_on_worker() {
             return work(self);
         }
-        self.cpu_pool.install(|| work(Self { threading: Threading::Worker, ..self }))
+        self.workers().install(|| work(Self { threading: Threading::Worker, ..self }))
     }
 
     /// Returns a context for a job whose loops should stay on the job's own thread.
@@ -77,19 +100,31 @@ impl<'a> OpContext<'a> {
 
     /// Distributes `jobs` over the threads, and waits until all are done.
     pub fn parallel_for<J: Send>(self, mut jobs: impl Iterator<Item = J>, body: LoopBody<J>) -> Result<()> {
-        self.distribute(&mut || jobs.next(), body)
+        self.distribute(&mut || jobs.next(), body)?;
+        // A run that is to stop has left jobs undone.
+        self.run.map_or(Ok(()), RunControl::ensure_wanted)
+    }
+
+    fn workers(self) -> &'a Workers {
+        self.cpu_pool.workers(self.run.map_or(Priority::Normal, |run| run.priority))
     }
 
     fn distribute<J: Send>(self, next_job: &mut dyn FnMut() -> Option<J>, body: LoopBody<J>) -> Result<()> {
         if self.threads() == 1 {
-            return body(std::iter::from_fn(next_job));
+            return body(std::iter::from_fn(&mut || {
+                self.checkpoint().ok()?;
+                next_job()
+            }));
         }
         let mut jobs = Vec::new();
         while let Some(job) = next_job() {
             jobs.push(Mutex::new(Some(job)));
         }
         self.distribute_indices(jobs.len(), &|mut indices| {
-            body(std::iter::from_fn(&mut || jobs[indices.next()?].lock().take()))
+            body(std::iter::from_fn(&mut || {
+                self.checkpoint().ok()?;
+                jobs[indices.next()?].lock().take()
+            }))
         })
     }
 

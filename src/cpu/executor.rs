@@ -2,27 +2,25 @@
 //! frees values after their last read.
 
 use std::collections::HashMap;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use super::checked::CheckedOp;
 use super::context::OpContext;
 use super::ops::{self, OpCall, WeightCache};
 use super::read_counts::ReadCounts;
 use super::value::CpuValue;
+use super::workers::TIME_SLICE;
 use crate::collections::CollectSmall;
 use crate::error::{Result, error};
 use crate::graph::{Graph, Node, Op, ValueId};
 use crate::tensor::DType;
 
-/// How long a run keeps a worker before it queues again, behind the other models.
-const TIME_SLICE: Duration = Duration::from_millis(4);
-
-/// A graph, and what its nodes keep between runs.
+/// A graph, and what its nodes keep between runs. Several runs may use it at once.
 pub struct Executor {
     pub graph: Arc<Graph>,
-    /// The key is the node's index.
-    states: HashMap<usize, NodeState>,
+    /// One for each node, made when the node is packed or first runs.
+    states: Vec<OnceLock<NodeState>>,
 }
 
 /// The state that a node keeps between runs.
@@ -30,7 +28,7 @@ pub struct Executor {
 pub struct NodeState {
     weight_cache: WeightCache,
     /// The branches of an `If`, indexed by the condition: first for false, then for true.
-    branches: Option<Box<[Executor; 2]>>,
+    branches: OnceLock<Box<[Executor; 2]>>,
 }
 
 impl NodeState {
@@ -41,35 +39,35 @@ impl NodeState {
             Executor::new(Arc::new(branch.with_captures(captures)))
         };
         let branches = match &node.op {
-            Op::If { then, otherwise } => Some(Box::new([bound(otherwise), bound(then)])),
-            _ => None,
+            Op::If { then, otherwise } => Box::new([bound(otherwise), bound(then)]).into(),
+            _ => OnceLock::new(),
         };
         Self { weight_cache: WeightCache::new(node.inputs.iter().map(constant).collect_small()), branches }
     }
 
-    pub fn compute(&mut self, cx: OpContext, checked: CheckedOp) -> Result<Vec<CpuValue>> {
+    pub fn compute(&self, cx: OpContext, checked: CheckedOp) -> Result<Vec<CpuValue>> {
         let Op::If { then, otherwise } = checked.op else { return checked.compute(cx, &self.weight_cache, &[]) };
         let mut inputs = checked.inputs.into_iter().flatten();
         let condition = inputs.next().map(|value| value.first::<bool>()).transpose()?;
         self.branches(then, otherwise)[usize::from(condition == Some(true))].run_whole(cx, inputs)
     }
 
-    fn branches(&mut self, then: &Arc<Graph>, otherwise: &Arc<Graph>) -> &mut [Executor; 2] {
-        self.branches.get_or_insert_with(|| Box::new([Executor::new(otherwise.clone()), Executor::new(then.clone())]))
+    fn branches(&self, then: &Arc<Graph>, otherwise: &Arc<Graph>) -> &[Executor; 2] {
+        self.branches.get_or_init(|| Box::new([Executor::new(otherwise.clone()), Executor::new(then.clone())]))
     }
 }
 
 impl Executor {
     pub fn new(graph: Arc<Graph>) -> Self {
-        Self { graph, states: HashMap::new() }
+        Self { states: graph.nodes().iter().map(|_| OnceLock::new()).collect_small(), graph }
     }
 
     /// Packs each node's weights if they fit in `room`, and lowers `room` by what they take.
     pub fn pack(&mut self, cx: OpContext, room: &mut usize) -> Result<()> {
         for (index, node) in self.graph.nodes().iter().enumerate() {
-            let state = self.states.entry(index).or_insert_with(|| NodeState::new(&self.graph, node));
-            if let Op::If { then, otherwise } = &node.op {
-                for branch in state.branches(then, otherwise) {
+            let mut state = NodeState::new(&self.graph, node);
+            if let Some(branches) = state.branches.get_mut() {
+                for branch in branches.iter_mut() {
                     branch.pack(cx, room)?;
                 }
             }
@@ -77,30 +75,32 @@ impl Executor {
             let inputs: Vec<_> = node.inputs.iter().map(constant).collect_small();
             if ops::packing_bytes(&node.op, &inputs) > *room {
                 state.weight_cache = WeightCache::default();
-                continue;
+            } else {
+                let weight_cache = &state.weight_cache;
+                let pack =
+                    |cx: OpContext| ops::pack(&node.op, &OpCall { cx, inputs: &inputs, shape: &[], weight_cache });
+                let is_parallel = inputs.iter().flatten().any(|input| cx.cpu_pool.is_worth_parallelizing(input.len()));
+                let outcome = if is_parallel { cx.on_worker(pack) } else { pack(cx) };
+                outcome.map_err(|error| node.add_context(error))?;
+                *room = room.saturating_sub(weight_cache.bytes());
             }
-            let weight_cache = &state.weight_cache;
-            let pack = |cx: OpContext| ops::pack(&node.op, &OpCall { cx, inputs: &inputs, shape: &[], weight_cache });
-            let is_parallel = inputs.iter().flatten().any(|input| cx.cpu_pool.is_worth_parallelizing(input.len()));
-            let outcome = if is_parallel { cx.on_worker(pack) } else { pack(cx) };
-            outcome.map_err(|error| node.add_context(error))?;
-            *room = room.saturating_sub(weight_cache.bytes());
+            self.states[index] = state.into();
         }
         Ok(())
     }
 
     pub fn packed_bytes(&self) -> usize {
         let mut bytes = 0;
-        for state in self.states.values() {
+        for state in self.states.iter().filter_map(OnceLock::get) {
             bytes += state.weight_cache.bytes();
-            if let Some([otherwise, then]) = state.branches.as_deref() {
+            if let Some([otherwise, then]) = state.branches.get().map(Box::as_ref) {
                 bytes += otherwise.packed_bytes() + then.packed_bytes();
             }
         }
         bytes
     }
 
-    fn run_whole(&mut self, cx: OpContext, inputs: impl Iterator<Item = CpuValue>) -> Result<Vec<CpuValue>> {
+    fn run_whole(&self, cx: OpContext, inputs: impl Iterator<Item = CpuValue>) -> Result<Vec<CpuValue>> {
         let nodes: Vec<_> = (0..self.graph.nodes().len()).collect();
         let inputs = self.graph.inputs().iter().map(|port| port.value).zip(inputs).collect_small();
         let outputs: Vec<_> = self.graph.outputs().iter().map(|port| port.value).collect_small();
@@ -109,7 +109,7 @@ impl Executor {
 
     /// Runs `nodes` on `inputs` and the graph's constants, and returns the values of `outputs`.
     pub fn run(
-        &mut self,
+        &self,
         cx: OpContext,
         mut nodes: &[usize],
         inputs: HashMap<ValueId, CpuValue>,
@@ -117,7 +117,7 @@ impl Executor {
     ) -> Result<Vec<CpuValue>> {
         cx.cpu_pool.ensure_running()?;
         let reads = ReadCounts::new(&self.graph, nodes, outputs);
-        let mut run = Execution { graph: &self.graph, states: &mut self.states, values: inputs, reads };
+        let mut run = Execution { graph: &self.graph, states: &self.states, values: inputs, reads };
 
         while let Some(step) = run.next(cx, &mut nodes)? {
             if cx.is_on_worker() || !step.last.is_parallel {
@@ -128,7 +128,7 @@ impl Executor {
             // layer.
             cx.on_worker(|cx| {
                 let start = Instant::now();
-                let _awake = cx.cpu_pool.stay_awake();
+                let _awake = cx.stay_awake();
                 run.compute(cx, step)?;
                 while start.elapsed() < TIME_SLICE
                     && let Some(step) = run.next(cx, &mut nodes)?
@@ -152,7 +152,7 @@ struct FusedStep<'a> {
 /// One run of an [`Executor`].
 struct Execution<'a> {
     graph: &'a Graph,
-    states: &'a mut HashMap<usize, NodeState>,
+    states: &'a [OnceLock<NodeState>],
     values: HashMap<ValueId, CpuValue>,
     reads: ReadCounts,
 }
@@ -241,24 +241,17 @@ impl<'a> Execution<'a> {
         length
     }
 
-    fn state(&mut self, index: usize) -> &mut NodeState {
-        self.states.entry(index).or_insert_with(|| NodeState::new(self.graph, &self.graph.nodes()[index]))
+    fn state(&self, index: usize) -> &'a NodeState {
+        self.states[index].get_or_init(|| NodeState::new(self.graph, &self.graph.nodes()[index]))
     }
 
     fn compute(&mut self, cx: OpContext, FusedStep { index, last, earlier }: FusedStep) -> Result<()> {
         let outputs = if earlier.is_empty() {
             self.state(index).compute(cx, last)
         } else {
-            // Looking a state up creates it.
-            self.state(index);
-            for &(index, _) in &earlier {
-                self.state(index);
-            }
-            let earlier = earlier
-                .iter()
-                .map(|(index, layer)| (layer, &self.states[index].weight_cache))
-                .collect_small::<Vec<_>>();
-            last.compute(cx, &self.states[&index].weight_cache, &earlier)
+            let earlier: Vec<_> =
+                earlier.iter().map(|(index, layer)| (layer, &self.state(*index).weight_cache)).collect_small();
+            last.compute(cx, &self.state(index).weight_cache, &earlier)
         };
         let node = &self.graph.nodes()[index];
         let outputs = outputs.map_err(|error| node.add_context(error))?;

@@ -10,7 +10,7 @@ use super::memory::{WorkingMemory, counted_bytes};
 use super::thread_pool::CpuPool;
 use super::tiles::TilePlan;
 use super::value::CpuValue;
-use crate::backend::HostMemory;
+use crate::backend::{BatchedInput, HostMemory, RunControl};
 use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::graph::{Fact, Graph, ValueId};
@@ -26,14 +26,14 @@ pub struct Interpreter {
     cpu_pool: CpuPool,
     memory: Arc<WorkingMemory>,
     peaks: PeakCache,
-    executor: Executor,
+    executor: Arc<Executor>,
 }
 
 impl Interpreter {
     /// Creates an interpreter that packs a node's weights when the node first runs.
     pub fn new(cpu_pool: CpuPool, graph: Arc<Graph>) -> Self {
         let memory = WorkingMemory::recycling(cpu_pool.budget(), None);
-        Self { cpu_pool, memory, peaks: PeakCache::default(), executor: Executor::new(graph) }
+        Self { cpu_pool, memory, peaks: PeakCache::default(), executor: Arc::new(Executor::new(graph)) }
     }
 
     /// Creates an interpreter, and packs the weights of each node that there is room for. The other nodes read their
@@ -44,13 +44,24 @@ impl Interpreter {
         let scratch = memory.for_packing();
         executor.pack(OpContext::new(&cpu_pool, &scratch), &mut room)?;
         scratch.free_spares();
-        Ok(Self { cpu_pool, memory, peaks: PeakCache::default(), executor })
+        Ok(Self { cpu_pool, memory, peaks: PeakCache::default(), executor: Arc::new(executor) })
+    }
+
+    /// Returns an interpreter that shares the weights of this one, and can run at the same time in another `memory`.
+    pub(super) fn with_memory(&self, memory: Arc<WorkingMemory>) -> Self {
+        Self { cpu_pool: self.cpu_pool.clone(), memory, peaks: PeakCache::default(), executor: self.executor.clone() }
     }
 
     /// Runs `nodes` (indices, ascending) on `inputs` and the graph's constants, and returns the values of `outputs`.
     ///
     /// If the budget is full, this waits for other runs to end, or for models on the CPU to be parked.
-    pub fn run(&mut self, nodes: &[usize], inputs: Vec<(ValueId, Tensor)>, outputs: &[ValueId]) -> Result<Vec<Tensor>> {
+    pub fn run(
+        &mut self,
+        nodes: &[usize],
+        inputs: Vec<(ValueId, Tensor)>,
+        outputs: &[ValueId],
+        control: &RunControl,
+    ) -> Result<Vec<Tensor>> {
         let mut needed = self.estimate(nodes, &inputs, outputs);
         loop {
             if !self.memory.try_reserve(needed) {
@@ -58,7 +69,7 @@ impl Interpreter {
                 self.memory.reserve(self.cpu_pool.budget().charge_or_evict(needed)?);
             }
             let values = inputs.iter().map(|(id, tensor)| (*id, tensor.clone().into())).collect_small();
-            let result = self.compute(nodes, values, outputs, None);
+            let result = self.compute(nodes, values, outputs, None, control);
             match self.memory.end_run() {
                 Some(bytes) if result.is_err() => needed = bytes,
                 _ => return result,
@@ -75,15 +86,35 @@ impl Interpreter {
         HostMemory::read(self.memory.gauge())
     }
 
-    /// Makes one attempt at a run, and never waits for memory. The caller must then call [`WorkingMemory::end_run`].
-    pub(super) fn compute(
-        &mut self,
+    /// Makes one attempt at a run of the whole graph. The caller must then call [`WorkingMemory::end_run`].
+    pub(super) fn compute_batch(
+        &self,
+        inputs: &[BatchedInput],
+        tiles: Option<&TilePlan>,
+        control: &RunControl,
+    ) -> Result<Vec<Tensor>> {
+        let graph = &self.executor.graph;
+        let merged = inputs.iter().filter(|input| input.pieces().len() > 1);
+        let merged_bytes = merged.map(|input| counted_bytes(input.pieces()[0].dtype(), input.shape())).sum();
+        let _merged = self.memory.charge_scratch(merged_bytes)?;
+        let inputs =
+            graph.inputs().iter().zip(inputs).map(|(port, input)| Ok((port.value, input.clone().join()?.into())));
+        let nodes: Vec<_> = (0..graph.nodes().len()).collect();
+        let outputs: Vec<_> = graph.outputs().iter().map(|port| port.value).collect_small();
+        self.compute(&nodes, inputs.collect::<Result<_>>()?, &outputs, tiles, control)
+    }
+
+    /// Makes one attempt at a run, and never waits for memory.
+    fn compute(
+        &self,
         nodes: &[usize],
         inputs: HashMap<ValueId, CpuValue>,
         outputs: &[ValueId],
         tiles: Option<&TilePlan>,
+        control: &RunControl,
     ) -> Result<Vec<Tensor>> {
-        let cx = OpContext::new(&self.cpu_pool, &self.memory);
+        let _computing = self.cpu_pool.preemption().begin_run(control.priority);
+        let cx = OpContext::new(&self.cpu_pool, &self.memory).in_run(control);
         let mut run = |nodes: &[usize], inputs, outputs: &[ValueId]| self.executor.run(cx, nodes, inputs, outputs);
         let values = match tiles {
             Some(tiles) => tiles.run(cx, inputs, outputs, &mut run)?,

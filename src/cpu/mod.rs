@@ -6,6 +6,7 @@
 //!
 //! A run goes from `runner` through `interpreter`, `executor` and `checked` to a kernel in `ops`.
 
+mod background;
 mod budget;
 mod checked;
 mod context;
@@ -19,6 +20,7 @@ mod loops;
 mod memory;
 mod number;
 mod ops;
+mod preemption;
 mod read_counts;
 mod resources;
 mod runner;
@@ -29,6 +31,7 @@ mod tiles;
 mod transpose;
 mod value;
 mod work_queues;
+mod workers;
 
 pub use budget::CpuBudget;
 pub use device::open;

@@ -2,19 +2,20 @@
 
 use std::sync::Arc;
 
+use super::background::BackgroundRun;
 use super::budget::WeightCharge;
 use super::estimate::{MemoryEstimate, PeakCache};
 use super::interpreter::Interpreter;
-use super::memory::{WorkingMemory, counted_bytes};
+use super::memory::WorkingMemory;
 use super::resources::CpuResources;
 use super::tiles::TilePlan;
 use crate::backend::{
     BatchExecution, BatchedInput, HostMemory, IoSlot, LiveObject, ModelMemory, ObjectKind, Planning, Release,
-    RunProgress, RunnerStatus, Shapes, shapes_of,
+    RunControl, RunProgress, RunnerStatus, Shapes, shapes_of,
 };
 use crate::device::Precision;
 use crate::error::{Result, error};
-use crate::graph::{Graph, ValueId};
+use crate::graph::Graph;
 use crate::tensor::Tensor;
 use crate::weights::PackedModel;
 
@@ -25,15 +26,15 @@ const BATCH_BYTES: u64 = 32 << 20;
 const BATCH_BYTES_FOR_EACH_THREAD: u64 = 4 << 20;
 
 pub struct CpuRunner {
+    /// By I/O slot. The second slot is for a batch that overtakes the one in the first. Dropped first, so that a run in
+    /// the background has stopped before anything is freed.
+    runs: [CpuRun; 2],
+    /// By I/O slot.
+    memories: [Arc<WorkingMemory>; 2],
     /// `None` while the model is parked.
     interpreter: Option<Interpreter>,
-    memory: Arc<WorkingMemory>,
     peaks: PeakCache,
     packed_model: PackedModel,
-    runs: [CpuRun; 2],
-    nodes: Vec<usize>,
-    inputs: Vec<ValueId>,
-    outputs: Vec<ValueId>,
     weight_bytes: u64,
     fallbacks: Arc<[String]>,
     weights: Option<WeightCharge>,
@@ -45,11 +46,33 @@ pub struct CpuRunner {
 #[derive(Default)]
 struct CpuRun {
     inputs: Vec<BatchedInput>,
+    /// `None` between runs.
+    control: Option<Arc<RunControl>>,
+    background: Option<BackgroundRun<Attempt>>,
+    /// The end of a run in the background, until it is waited for.
+    attempt: Option<Attempt>,
     outputs: Vec<Tensor>,
     /// The working memory that the run is known to need.
     working_bytes: u64,
     /// Set if the run would not fit in memory without tiling.
-    tiles: Option<TilePlan>,
+    tiles: Option<Arc<TilePlan>>,
+}
+
+/// How one attempt at a run has ended.
+enum Attempt {
+    Ended(Result<Vec<Tensor>>),
+    /// The run could not reserve the memory that it is known to need.
+    NotStarted,
+    /// The run has stopped midway, and needs at least this many bytes.
+    NeedsMemory(u64),
+}
+
+impl CpuRun {
+    fn join_background(&mut self) {
+        if let Some(background) = self.background.take() {
+            self.attempt = background.join();
+        }
+    }
 }
 
 impl CpuRunner {
@@ -58,13 +81,10 @@ impl CpuRunner {
         let interpreter = Interpreter::packed(resources.cpu_pool.clone(), graph.clone(), memory.clone())?;
         let note = (precision == Some(Precision::F16)).then(|| "f16 was asked for; the CPU computes in f32".into());
         Ok(Self {
-            nodes: (0..graph.nodes().len()).collect(),
-            inputs: graph.inputs().iter().map(|port| port.value).collect(),
-            outputs: graph.outputs().iter().map(|port| port.value).collect(),
             weight_bytes: interpreter.weight_bytes() as u64,
             fallbacks: note.into_iter().collect(),
             interpreter: Some(interpreter),
-            memory,
+            memories: [memory.sibling(), memory],
             peaks: PeakCache::default(),
             packed_model: PackedModel::new(graph),
             runs: Default::default(),
@@ -92,20 +112,31 @@ impl CpuRunner {
         let run = &mut self.runs[io_slot.index()];
         run.working_bytes = bytes;
         if bytes > available_bytes && run.tiles.is_none() {
-            run.tiles = TilePlan::plan(self.packed_model.stripped_graph(), shapes, available_bytes);
+            run.tiles = TilePlan::plan(self.packed_model.stripped_graph(), shapes, available_bytes).map(Arc::new);
             run.working_bytes = run.tiles.as_ref().map_or(bytes, |tiles| tiles.peak_bytes);
         }
     }
 
-    fn compute(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {
+    /// Returns a function that makes one attempt at the run in `io_slot`, on any thread.
+    fn attempt(&self, io_slot: IoSlot) -> Result<impl FnOnce() -> Attempt + Send + use<>> {
+        let memory = self.memories[io_slot.index()].clone();
+        let interpreter = self.interpreter.as_ref().ok_or_else(|| error!(Internal, "a parked model was run"))?;
+        let interpreter = interpreter.with_memory(memory.clone());
         let run = &self.runs[io_slot.index()];
-        let interpreter = self.interpreter.as_mut().ok_or_else(|| error!(Internal, "a parked model was run"))?;
-        let merged = run.inputs.iter().filter(|input| input.pieces().len() > 1);
-        let _merged = self
-            .memory
-            .charge_scratch(merged.map(|input| counted_bytes(input.pieces()[0].dtype(), input.shape())).sum())?;
-        let inputs = self.inputs.iter().zip(&run.inputs).map(|(&id, input)| Ok((id, input.clone().join()?.into())));
-        interpreter.compute(&self.nodes, inputs.collect::<Result<_>>()?, &self.outputs, run.tiles.as_ref())
+        let inputs = run.inputs.clone();
+        let control = run.control.clone().unwrap_or_default();
+        let tiles = run.tiles.clone();
+        let working_bytes = run.working_bytes;
+        Ok(move || {
+            if !memory.try_reserve(working_bytes) {
+                return Attempt::NotStarted;
+            }
+            let outputs = interpreter.compute_batch(&inputs, tiles.as_deref(), &control);
+            match memory.end_run() {
+                Some(bytes) if outputs.is_err() => Attempt::NeedsMemory(bytes),
+                _ => Attempt::Ended(outputs),
+            }
+        })
     }
 }
 
@@ -139,13 +170,14 @@ impl ModelMemory for CpuRunner {
         let budget = self.resources.cpu_pool.budget();
         let run = &mut self.runs[io_slot.index()];
         let timeout = self.resources.stall_limit;
-        self.memory.release();
+        let memory = &self.memories[io_slot.index()];
+        memory.release();
         if self.weights.is_some() {
-            self.memory.reserve(budget.charge(run.working_bytes, timeout)?);
+            memory.reserve(budget.charge(run.working_bytes, timeout)?);
         } else {
             let (weights, working) = budget.charge_with_weights(self.weight_bytes, run.working_bytes, timeout)?;
             self.weights = Some(weights);
-            self.memory.reserve(working);
+            memory.reserve(working);
         }
         Ok(())
     }
@@ -154,13 +186,15 @@ impl ModelMemory for CpuRunner {
         if self.interpreter.is_none() {
             self.packed_model = PackedModel::new(self.packed_model.full_graph()?);
             let graph = self.packed_model.stripped_graph().clone();
-            self.interpreter = Some(Interpreter::packed(self.resources.cpu_pool.clone(), graph, self.memory.clone())?);
+            self.interpreter =
+                Some(Interpreter::packed(self.resources.cpu_pool.clone(), graph, self.memories[0].clone())?);
         }
         Ok(())
     }
 
     fn release(&mut self, release: Release) -> Result<()> {
-        self.memory.release();
+        self.runs.iter_mut().for_each(CpuRun::join_background);
+        self.memories.iter().for_each(|memory| memory.release());
         if release == Release::All {
             self.weights = None;
             if self.interpreter.take().is_some() {
@@ -171,7 +205,7 @@ impl ModelMemory for CpuRunner {
     }
 
     fn trim_host_memory(&mut self) {
-        self.memory.trim();
+        self.memories.iter().for_each(|memory| memory.trim());
     }
 
     fn packed_model(&self) -> PackedModel {
@@ -179,7 +213,7 @@ impl ModelMemory for CpuRunner {
     }
 
     fn status(&self) -> RunnerStatus {
-        let host_memory = HostMemory::read(self.memory.gauge());
+        let host_memory = HostMemory::read(self.memories[0].gauge());
         RunnerStatus {
             precision: Precision::F32,
             tier: None,
@@ -196,31 +230,45 @@ impl ModelMemory for CpuRunner {
 }
 
 impl BatchExecution for CpuRunner {
-    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()> {
-        self.runs[io_slot.index()].inputs = inputs;
+    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>, control: Arc<RunControl>) -> Result<()> {
+        let run = &mut self.runs[io_slot.index()];
+        run.inputs = inputs;
+        run.control = Some(control);
         Ok(())
     }
 
-    /// The run happens in `wait`, on the CPU pool.
-    fn submit(&mut self, _: IoSlot, _: usize) -> Result<()> {
+    /// Only a run that may be overtaken starts here. Any other happens in `wait`.
+    fn submit(&mut self, io_slot: IoSlot, _: usize) -> Result<()> {
+        if let Some(control) = self.runs[io_slot.index()].control.as_ref().filter(|control| control.may_be_overtaken) {
+            let background = BackgroundRun::spawn(control.clone(), &self.resources.diagnostics, self.attempt(io_slot)?);
+            self.runs[io_slot.index()].background = background;
+        }
         Ok(())
+    }
+
+    fn is_busy(&self) -> bool {
+        self.runs.iter().filter_map(|run| run.background.as_ref()).any(|background| !background.is_done())
     }
 
     fn wait(&mut self, io_slot: IoSlot) -> Result<RunProgress> {
-        if !self.memory.try_reserve(self.runs[io_slot.index()].working_bytes) {
-            return Ok(RunProgress::OutOfMemory);
-        }
-        let outputs = self.compute(io_slot);
-        let shortage = self.memory.end_run().filter(|_| outputs.is_err());
+        self.runs[io_slot.index()].join_background();
+        let attempt = match self.runs[io_slot.index()].attempt.take() {
+            Some(attempt) => attempt,
+            None => self.attempt(io_slot)?(),
+        };
         let run = &mut self.runs[io_slot.index()];
-        if let Some(bytes) = shortage {
-            let shapes = shapes_of(&run.inputs);
-            self.require(io_slot, bytes, &shapes);
-            return Ok(RunProgress::OutOfMemory);
+        match attempt {
+            Attempt::Ended(outputs) => {
+                *run = CpuRun { outputs: outputs?, ..CpuRun::default() };
+                Ok(RunProgress::Finished)
+            }
+            Attempt::NotStarted => Ok(RunProgress::OutOfMemory),
+            Attempt::NeedsMemory(bytes) => {
+                let shapes = shapes_of(&run.inputs);
+                self.require(io_slot, bytes, &shapes);
+                Ok(RunProgress::OutOfMemory)
+            }
         }
-        run.inputs.clear();
-        run.outputs = outputs?;
-        Ok(RunProgress::Finished)
     }
 
     fn read_outputs(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {
@@ -229,6 +277,6 @@ impl BatchExecution for CpuRunner {
 
     fn abort_run(&mut self, io_slot: IoSlot) {
         self.runs[io_slot.index()] = CpuRun::default();
-        self.memory.cancel_reservation();
+        self.memories[io_slot.index()].cancel_reservation();
     }
 }

@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use rayon::Yield;
 
+use super::workers::is_yielding;
 use crate::error::Result;
 use crate::process::{Awaiting, Spin};
 
@@ -82,7 +83,14 @@ pub fn fork_join(threads: usize, worker: &(dyn Fn() -> Result<()> + Sync)) -> Re
         running.fetch_sub(1, Ordering::Relaxed);
     };
     rayon::in_place_scope(|scope| {
-        (1..threads).for_each(|_| scope.spawn(|_| work()));
+        for _ in 1..threads {
+            scope.spawn(|_| {
+                // A yielding worker is looking for waiting work. The caller finishes the loop without it.
+                if !is_yielding() {
+                    work();
+                }
+            });
+        }
         work();
         Spin::after(Instant::now(), Awaiting::CpuJob).until(|| running.load(Ordering::Relaxed) == 0);
     });
@@ -93,19 +101,19 @@ pub fn fork_join(threads: usize, worker: &(dyn Fn() -> Result<()> + Sync)) -> Re
 mod tests {
     use super::*;
     use crate::ErrorKind;
-    use crate::cpu::CpuPool;
+    use crate::cpu::workers::Workers;
     use crate::error::ensure;
 
     #[test]
     fn every_worker_has_run_by_the_end_and_a_failure_of_any_is_returned() {
-        let cpu_pool = CpuPool::new(Some(3));
+        let workers = Workers::new(3);
         for failing in 0..=4 {
             let started = AtomicUsize::new(0);
             let worker = || {
                 ensure!(started.fetch_add(1, Ordering::Relaxed) != failing, OutOfMemory, "no room");
                 Ok(())
             };
-            let failure = cpu_pool.install(|| fork_join(4, &worker)).err().map(|error| error.kind());
+            let failure = workers.install(|| fork_join(4, &worker)).err().map(|error| error.kind());
             assert_eq!((started.into_inner(), failure), (4, (failing < 4).then_some(ErrorKind::OutOfMemory)));
         }
     }

@@ -1,18 +1,19 @@
-//! An engine's CPU thread pool: a private rayon pool that starts on first use and is joined by `stop`.
+//! An engine's CPU thread pool: the workers of each priority, and the memory budget of their runs.
 
 use std::num::NonZero;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::thread::JoinHandle;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
 use rayon::iter::{IndexedParallelIterator, IntoParallelIterator, ParallelIterator};
-use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use super::budget::CpuBudget;
-use super::spin::{self, ActiveRun};
+use super::preemption::Preemption;
+use super::spin;
+use super::workers::{Workers, threads_stopped};
 use crate::collections::CollectSmall;
-use crate::error::{Result, ensure, error};
+use crate::error::Result;
+use crate::options::Priority;
 
 /// Work of fewer operations than this is done by the time that a worker would have woken.
 const MIN_PARALLEL_COST: usize = 1 << 16;
@@ -29,20 +30,13 @@ struct PoolState {
     /// Work of at least this many operations goes to the workers.
     min_parallel_cost: usize,
     stopped: AtomicBool,
-    /// How many runs are on the workers.
-    runs: Arc<AtomicUsize>,
-    workers: Mutex<WorkerThreads>,
-}
-
-#[derive(Default)]
-struct WorkerThreads {
-    /// Work in progress holds a clone. The threads end when the last clone is dropped.
-    pool: Option<Arc<ThreadPool>>,
-    handles: Vec<JoinHandle<()>>,
+    workers: [Workers; Priority::ALL.len()],
+    preemption: Preemption,
 }
 
 impl CpuPool {
-    /// Creates a pool of `threads` workers, by default one for each core. The workers start on first use.
+    /// Creates a pool of `threads` workers for each priority, by default one for each core. The workers of a priority start
+    /// on first use. Work that is no run, such as a load, goes to those of the normal priority.
     pub fn new(threads: Option<usize>) -> Self {
         Self::with_threshold(threads, MIN_PARALLEL_COST)
     }
@@ -50,13 +44,13 @@ impl CpuPool {
     /// Creates a pool that parallelises work from `min_parallel_cost` operations on. With 0, small tests reach the
     /// parallel kernels.
     pub fn with_threshold(threads: Option<usize>, min_parallel_cost: usize) -> Self {
-        let threads = threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
+        let threads = threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get)).max(1);
         let state = PoolState {
-            threads: threads.max(1),
+            threads,
             min_parallel_cost,
             stopped: AtomicBool::new(false),
-            runs: Arc::default(),
-            workers: Mutex::default(),
+            workers: Priority::ALL.map(|_| Workers::new(threads)),
+            preemption: Preemption::default(),
         };
         Self { state: Arc::new(state), budget: CpuBudget::unlimited() }
     }
@@ -77,8 +71,7 @@ impl CpuPool {
     /// Stops the workers and joins them. Later work fails with `Stopped`, as does a run in progress at its next node.
     pub fn stop(&self) {
         self.state.stopped.store(true, Ordering::SeqCst);
-        let mut workers = std::mem::take(&mut *self.state.workers.lock());
-        workers.join();
+        self.state.workers.iter().for_each(Workers::stop);
     }
 
     /// Distributes `jobs` over the workers, and waits for them.
@@ -91,7 +84,7 @@ impl CpuPool {
     }
 
     fn for_each_index(&self, count: usize, work: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
-        self.install(|| (0..count).into_par_iter().try_for_each(work))
+        self.workers(Priority::Normal).install(|| (0..count).into_par_iter().try_for_each(work))
     }
 
     /// Replaces the contents of `out` with `make(0)` to `make(count - 1)`. A worker takes at least `grain` at a time.
@@ -102,24 +95,28 @@ impl CpuPool {
         grain: usize,
         make: &(dyn Fn(usize) -> T + Sync),
     ) -> Result<()> {
-        self.install(|| {
+        self.workers(Priority::Normal).install(|| {
             (0..count).into_par_iter().with_min_len(grain).map(make).collect_into_vec(out);
             Ok(())
         })
     }
 
-    /// Wakes up to `workers` threads ahead of their work, unless a run has them already. Does not wait for them.
-    pub fn prewake(&self, workers: usize) {
-        if self.state.runs.load(Ordering::Relaxed) == 0
-            && let Ok(pool) = self.pool()
+    /// Wakes up to `count` threads ahead of their work, unless a run has them already. Does not wait for them.
+    pub fn prewake(&self, count: usize) {
+        let workers = self.workers(Priority::Normal);
+        if workers.runs.load(Ordering::Relaxed) == 0
+            && let Ok(pool) = workers.pool()
         {
-            pool.spawn(move || spin::prewake(workers));
+            pool.spawn(move || spin::prewake(count));
         }
     }
 
-    /// Keeps the other workers spinning between the layers of a run. Only a worker may call this.
-    pub(super) fn stay_awake(&self) -> ActiveRun {
-        ActiveRun::new(&self.state.runs)
+    pub(super) fn workers(&self, priority: Priority) -> &Workers {
+        &self.state.workers[priority as usize]
+    }
+
+    pub(super) fn preemption(&self) -> &Preemption {
+        &self.state.preemption
     }
 
     pub(super) fn threads(&self) -> usize {
@@ -131,53 +128,7 @@ impl CpuPool {
     }
 
     pub(super) fn ensure_running(&self) -> Result<()> {
-        ensure!(!self.state.stopped.load(Ordering::SeqCst), Stopped, "the CPU threads have been stopped");
-        Ok(())
-    }
-
-    /// Runs `work` on a worker, and waits for it.
-    pub(super) fn install<R: Send>(&self, work: impl FnOnce() -> Result<R> + Send) -> Result<R> {
-        let mut work = Some(work);
-        let mut result = None;
-        self.install_erased(&mut || result = work.take().map(|work| work()))?;
-        result.unwrap_or_else(|| Err(error!(Internal, "no worker ran the work")))
-    }
-
-    /// This is not generic, so that rayon's machinery is compiled only once.
-    fn install_erased(&self, work: &mut (dyn FnMut() + Send)) -> Result<()> {
-        self.pool()?.install(work);
-        Ok(())
-    }
-
-    fn pool(&self) -> Result<Arc<ThreadPool>> {
-        let mut workers = self.state.workers.lock();
-        self.ensure_running()?;
-        if let Some(pool) = &workers.pool {
-            return Ok(pool.clone());
-        }
-        let builder = ThreadPoolBuilder::new().num_threads(self.threads()).spawn_handler(|worker| {
-            let thread = std::thread::Builder::new().name(format!("vkserve-cpu-{}", worker.index()));
-            workers.handles.push(thread.spawn(|| worker.run())?);
-            Ok(())
-        });
-        let pool = builder.build().map_err(|cause| error!(OutOfMemory, "cannot start the CPU threads: {cause}"))?;
-        Ok(workers.pool.insert(Arc::new(pool)).clone())
-    }
-}
-
-impl WorkerThreads {
-    fn join(&mut self) {
-        self.pool = None;
-        for handle in self.handles.drain(..) {
-            // A kernel's panic has gone to the thread that asked for the work; a worker has none to report.
-            let _ = handle.join();
-        }
-    }
-}
-
-impl Drop for WorkerThreads {
-    fn drop(&mut self) {
-        self.join();
+        if self.state.stopped.load(Ordering::SeqCst) { Err(threads_stopped()) } else { Ok(()) }
     }
 }
 
@@ -192,7 +143,7 @@ mod tests {
     }
 
     fn started(cpu_pool: &CpuPool) -> usize {
-        cpu_pool.state.workers.lock().handles.len()
+        cpu_pool.state.workers.iter().map(Workers::started).sum()
     }
 
     #[test]
@@ -223,8 +174,10 @@ mod tests {
         thread_local!(static HELD: std::cell::OnceCell<Arc<()>> = const { std::cell::OnceCell::new() });
         let cpu_pool = CpuPool::new(Some(2));
         let token = Arc::new(());
-        cpu_pool.pool().unwrap().broadcast(|_| HELD.with(|held| held.set(token.clone()).unwrap()));
-        assert_eq!(Arc::strong_count(&token), 3);
+        for workers in &cpu_pool.state.workers {
+            workers.pool().unwrap().broadcast(|_| HELD.with(|held| held.set(token.clone()).unwrap()));
+        }
+        assert_eq!(Arc::strong_count(&token), 7);
         cpu_pool.stop();
         assert_eq!(Arc::strong_count(&token), 1);
         for len in [1, 100_000] {

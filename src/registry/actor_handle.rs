@@ -1,7 +1,7 @@
 //! One model actor as other threads see it. They can ask it to stop, detect a stall, and answer its requests if it is stuck.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -12,11 +12,11 @@ use crate::error::Error;
 use crate::process::deadline;
 use crate::scheduler::{Deadlines, QueuedRequest, RequestRows, Timer};
 
-/// How an actor has exceeded its device's stall limit.
+/// How an actor has run out of time.
 #[derive(Clone, Copy)]
 pub enum ActorTimeout {
-    /// The actor has stayed in the back end.
-    Stalled,
+    /// One call into the driver has taken this long.
+    Stalled(Duration),
     /// The actor was asked to stop, and has not been joined.
     NotStopped,
 }
@@ -40,13 +40,19 @@ struct ActorState {
     is_joined: bool,
     /// The actor's load has got as far as the device, which takes the blame for any failure from there on.
     has_reached_device: bool,
-    /// When the actor entered the back end, if it is there.
-    busy_since: Option<Instant>,
+    driver_call: Option<DriverCall>,
     /// The requests in the actor's batches, each as often as it has rows in one.
     requests: Vec<Arc<QueuedRequest>>,
     /// Left set between runs, so that a busy model wakes the watchdog once per stall limit and not once per request.
     stall_timer: Option<Timer>,
     stop_timer: Option<Timer>,
+}
+
+/// A call into the back end that may reach the driver, and has not returned.
+#[derive(Clone, Copy)]
+struct DriverCall {
+    start: Instant,
+    limit: Duration,
 }
 
 impl ActorHandle {
@@ -65,7 +71,7 @@ impl ActorHandle {
         let mut state = self.state.lock();
         if !state.is_stopping {
             state.is_stopping = true;
-            state.stop_timer = Some(self.after_stall_limit(Instant::now(), Self::report_not_stopped));
+            state.stop_timer = Some(self.timer(self.session.device.stall_limit, Self::report_not_stopped));
         }
         drop(state);
         self.replica.mark_recovering(self.id, cause);
@@ -103,18 +109,20 @@ impl ActorHandle {
         self.state.lock().has_reached_device
     }
 
-    /// Starts timing a stay in the back end. Only a GPU can stall: the CPU may take as long as it needs.
-    pub fn arm_stall_timer(self: &Arc<Self>) {
+    /// Starts timing one call into a GPU's driver. `limit` is at least the device's stall limit.
+    pub fn arm_stall_timer(self: &Arc<Self>, limit: Duration) {
+        if !self.session.device.is_gpu() {
+            return;
+        }
         let mut state = self.state.lock();
-        let now = Instant::now();
-        state.busy_since = Some(now);
-        if state.stall_timer.is_none() && self.session.device.is_gpu() {
-            state.stall_timer = Some(self.after_stall_limit(now, Self::check_for_stall));
+        state.driver_call = Some(DriverCall { start: Instant::now(), limit });
+        if state.stall_timer.is_none() {
+            state.stall_timer = Some(self.timer(self.session.device.stall_limit, Self::check_for_stall));
         }
     }
 
     pub fn disarm_stall_timer(&self) {
-        self.state.lock().busy_since = None;
+        self.state.lock().driver_call = None;
     }
 
     /// Records that the actor owes these requests an answer.
@@ -140,21 +148,22 @@ impl ActorHandle {
         }
     }
 
-    fn after_stall_limit(self: &Arc<Self>, start: Instant, action: fn(Arc<Self>)) -> Timer {
+    fn timer(self: &Arc<Self>, delay: Duration, action: fn(Arc<Self>)) -> Timer {
         let handle = Arc::downgrade(self);
-        let time = deadline(start, self.session.device.stall_limit);
+        let time = deadline(Instant::now(), delay);
         self.deadlines.set(time, Box::new(move || handle.upgrade().into_iter().for_each(action)))
     }
 
     fn check_for_stall(self: Arc<Self>) {
         let mut state = self.state.lock();
         state.stall_timer = None;
-        match state.busy_since {
-            Some(since) if since.elapsed() >= self.session.device.stall_limit => {
-                (self.on_timeout)(self.clone(), ActorTimeout::Stalled);
+        let Some(DriverCall { start, limit }) = state.driver_call else { return };
+        match limit.checked_sub(start.elapsed()) {
+            // The next call may have a shorter limit than this one, and finds the timer set.
+            Some(left) => {
+                state.stall_timer = Some(self.timer(left.min(self.session.device.stall_limit), Self::check_for_stall));
             }
-            Some(since) => state.stall_timer = Some(self.after_stall_limit(since, Self::check_for_stall)),
-            None => {}
+            None => (self.on_timeout)(self.clone(), ActorTimeout::Stalled(limit)),
         }
     }
 

@@ -6,8 +6,10 @@ use std::time::{Duration, Instant};
 
 use super::batch_layout::BatchLayout;
 use super::batching::{BatchCandidate, choose_batch, round_up_batch_size};
+use super::latency::BatchShape;
 use super::priority::Urgency;
 use super::request::QueuedRequest;
+use crate::options::Priority;
 
 /// Once in this many batches the oldest request leads, whatever its priority or deadline.
 const ANTI_STARVATION_PERIOD: u64 = 8;
@@ -43,16 +45,18 @@ pub struct BatchLimits<'a> {
     pub round_up_size: bool,
     /// When the batch can start on the device.
     pub start: Instant,
-    /// How long after `start` a batch of so many input elements is answered.
-    pub latency: &'a dyn Fn(u64) -> Duration,
+    /// How long after `start` a batch is likely to be answered.
+    pub latency: &'a dyn Fn(BatchShape) -> Duration,
+    /// The priority of the running batch that this one is to overtake. Only more urgent requests are then taken.
+    pub overtaken: Option<Priority>,
 }
 
 /// What the next batch is likely to ask of the device.
 pub struct BacklogSummary {
     /// The highest priority, the earliest deadline and the earliest arrival of any request.
     pub urgency: Urgency,
-    /// The input elements of the request that goes first.
-    pub elements: u64,
+    /// The shape of the request that goes first.
+    pub shape: BatchShape,
 }
 
 #[derive(Default)]
@@ -62,16 +66,16 @@ pub struct Backlog {
 }
 
 impl Batch {
-    pub fn elements(&self) -> u64 {
-        self.parts.first().map_or(0, |part| part.request.shape.batch_elements(self.rows, self.length))
+    pub fn shape(&self) -> BatchShape {
+        self.parts[0].request.shape.in_batch(self.rows, self.length)
     }
 }
 
 impl RequestRows {
-    /// The input elements of a batch of at most `max_rows` of these rows.
-    fn elements(&self, max_rows: usize) -> u64 {
+    /// The shape of a batch of at most `max_rows` of these rows.
+    fn shape(&self, max_rows: usize) -> BatchShape {
         let shape = &self.request.shape;
-        shape.batch_elements(self.rows.len().min(max_rows), shape.padded_length)
+        shape.in_batch(self.rows.len().min(max_rows), shape.padded_length)
     }
 
     /// The most rows of a batch that these are in, by their own limit and the model's.
@@ -98,7 +102,7 @@ impl Backlog {
         let deadline = self.parts.iter().filter_map(|part| part.urgency.deadline).min();
         let since = self.parts.iter().map(|part| part.urgency.since).min()?;
         let urgency = Urgency { priority: first.urgency.priority, deadline, since };
-        Some(BacklogSummary { urgency, elements: first.elements(usize::MAX) })
+        Some(BacklogSummary { urgency, shape: first.shape(usize::MAX) })
     }
 
     /// Says whether a batch could hold no more than what is queued, so that waiting would not make it larger.
@@ -113,10 +117,15 @@ impl Backlog {
     }
 
     /// Removes and returns the requests that would miss their deadlines even if they ran at once and alone.
-    pub fn shed_late(&mut self, limits: &BatchLimits) -> Vec<RequestRows> {
+    /// `min_latency` is a time that a batch will hardly beat.
+    pub fn shed_late(
+        &mut self,
+        limits: &BatchLimits,
+        min_latency: &dyn Fn(BatchShape) -> Duration,
+    ) -> Vec<RequestRows> {
         self.refresh();
         let is_late = |part: &mut RequestRows| {
-            let end = || limits.start + (limits.latency)(part.elements(part.row_limit(limits.layout)));
+            let end = || limits.start + min_latency(part.shape(part.row_limit(limits.layout)));
             part.urgency.deadline.is_some_and(|deadline| deadline < end())
         };
         self.parts.extract_if(.., is_late).collect()
@@ -130,10 +139,11 @@ impl Backlog {
         limits: &BatchLimits,
         max_useful_rows: &mut dyn FnMut(&QueuedRequest) -> usize,
     ) -> Option<Batch> {
-        self.batches_taken += 1;
-        let oldest_first = self.batches_taken.is_multiple_of(ANTI_STARVATION_PERIOD);
+        let is_in_turn = limits.overtaken.is_none();
+        self.batches_taken += u64::from(is_in_turn);
+        let oldest_first = is_in_turn && self.batches_taken.is_multiple_of(ANTI_STARVATION_PERIOD);
         self.parts.sort_by_key(|part| (oldest_first.then_some(part.urgency.since), part.urgency.rank()));
-        let first = self.parts.first()?;
+        let first = self.parts.first().filter(|first| Some(first.urgency.priority) > limits.overtaken)?;
         let shape = &first.request.shape;
         let indices = self.mergeable_with(first);
 
@@ -151,7 +161,7 @@ impl Backlog {
         };
         let candidates: Vec<_> = indices.iter().map(|&index| candidate(&self.parts[index])).collect();
         let padded = |rows| if limits.round_up_size { round_up_batch_size(rows) } else { rows };
-        let latency = |rows, length| (limits.latency)(shape.batch_elements(padded(rows), length));
+        let latency = |rows, length| (limits.latency)(shape.in_batch(padded(rows), length));
         let choice = choose_batch(&candidates, token_budget, limits.start, &latency);
 
         let picks = choice.picks.iter();

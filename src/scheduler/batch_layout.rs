@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::latency::{BatchShape, RowClass};
 use super::padding::{resize_axis, scalar};
 use crate::backend::BatchedInput;
 use crate::collections::CollectSmall;
@@ -54,18 +55,21 @@ pub struct RequestShape {
     /// A row has `fixed_elements + elements_per_token * length` input elements.
     fixed_elements: u64,
     elements_per_token: u64,
+    row_class: RowClass,
 }
 
 impl RequestShape {
     /// The shape of a request that runs as it is.
     pub fn unbatched(inputs: &[Tensor]) -> Self {
         let fixed_elements = inputs.iter().map(|input| input.len() as u64).sum();
-        Self { rows: 1, length: 1, padded_length: 1, batch_key: None, fixed_elements, elements_per_token: 0 }
+        let row_class = inputs.iter().fold(RowClass::default(), RowClass::with_unbatched_input);
+        Self { rows: 1, length: 1, padded_length: 1, batch_key: None, fixed_elements, elements_per_token: 0, row_class }
     }
 
-    /// The input elements of a batch of such requests.
-    pub(super) fn batch_elements(&self, rows: usize, length: usize) -> u64 {
-        (self.fixed_elements + self.elements_per_token * length as u64) * rows as u64
+    /// The shape of a batch of such requests.
+    pub(super) fn in_batch(&self, rows: usize, length: usize) -> BatchShape {
+        let elements = (self.fixed_elements + self.elements_per_token * length as u64) * rows as u64;
+        BatchShape { row_class: self.row_class.with_axis(length), elements }
     }
 }
 
@@ -103,6 +107,7 @@ impl BatchLayout {
         let mut batch_key = Vec::new();
         let mut fixed_elements = 0;
         let mut elements_per_token = 0;
+        let mut row_class = RowClass::default();
         for (role, tensor) in self.inputs.iter().zip(inputs) {
             let shape = tensor.shape();
             batch_key.push(shape.len());
@@ -112,6 +117,7 @@ impl BatchLayout {
                 }
                 batch_key.extend(shape);
                 batch_key.extend(tensor.as_bytes().iter().map(|&byte| usize::from(byte)));
+                row_class = row_class.with_unbatched_input(tensor);
                 continue;
             }
             // If inputs differ in their rows, the model may broadcast one against another, or refuse them.
@@ -119,7 +125,10 @@ impl BatchLayout {
                 return Ok(RequestShape::unbatched(inputs));
             }
             let fixed_axes = (1..shape.len()).filter(|&axis| Some(axis) != role.padded_axis());
-            batch_key.extend(fixed_axes.map(|axis| shape[axis]));
+            for size in fixed_axes.map(|axis| shape[axis]) {
+                batch_key.push(size);
+                row_class = row_class.with_axis(size);
+            }
             let row_elements = (tensor.len() / shape[0]) as u64;
             let InputRole::Padded { name, axis, .. } = role else {
                 fixed_elements += row_elements;
@@ -135,12 +144,13 @@ impl BatchLayout {
         batch_key.extend(bucket);
         let length = length.unwrap_or(1);
         let padded_length = bucket.unwrap_or(length);
-        Ok(RequestShape { rows, length, padded_length, batch_key: Some(batch_key), fixed_elements, elements_per_token })
+        let batch_key = Some(batch_key);
+        Ok(RequestShape { rows, length, padded_length, batch_key, fixed_elements, elements_per_token, row_class })
     }
 
     /// The most rows of a batch of such requests.
     pub(super) fn max_rows_for(&self, shape: &RequestShape) -> usize {
-        let row_elements = shape.batch_elements(1, shape.padded_length).max(1);
+        let row_elements = shape.in_batch(1, shape.padded_length).elements.max(1);
         self.max_rows.min((MAX_BATCH_ELEMENTS / row_elements).max(1) as usize)
     }
 

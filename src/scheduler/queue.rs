@@ -6,6 +6,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use parking_lot::{Mutex, MutexGuard};
@@ -56,6 +57,8 @@ struct Admission {
     /// Set when another version takes the new requests.
     is_retired: bool,
     on_drained: Option<Notifier>,
+    /// An actor whose batch may be overtaken, and the priority of that batch.
+    overtaken: Option<(Thread, Priority)>,
 }
 
 /// Priority, then age. The request's address tells equal ones apart.
@@ -86,6 +89,7 @@ impl Queue {
             solo_latency: None,
             is_retired: false,
             on_drained: None,
+            overtaken: None,
         };
         Arc::new(Self {
             sender,
@@ -257,6 +261,23 @@ impl Queue {
         Priority::ALL.into_iter().rfind(|&priority| admission.queued_by_priority[priority as usize] > 0)
     }
 
+    /// Parks this thread until a request above `priority` is queued, and then returns true. Returns false once
+    /// `keeps_waiting` does. Whatever changes that answer must unpark the thread.
+    pub fn wait_for_priority_above(&self, priority: Priority, keeps_waiting: &mut dyn FnMut() -> bool) -> bool {
+        self.admission.lock().overtaken = Some((std::thread::current(), priority));
+        let has_request = loop {
+            if !keeps_waiting() {
+                break false;
+            }
+            if self.highest_priority() > Some(priority) {
+                break true;
+            }
+            std::thread::park();
+        };
+        self.admission.lock().overtaken = None;
+        has_request
+    }
+
     pub fn unanswered(&self) -> usize {
         self.admission.lock().unanswered
     }
@@ -348,11 +369,15 @@ impl Queue {
 
     fn admit(&self, admission: &mut Admission, request: Arc<QueuedRequest>) {
         admission.take_room(&request);
+        let priority = request.options.priority;
         // The channel is full only of requests that were answered while the actor was busy.
         if let Err(full) = self.sender.try_send(request) {
             let mut backlog = self.lock_backlog();
             backlog.push(full.into_inner());
             backlog.remove_answered();
+        }
+        if let Some((actor, _)) = admission.overtaken.as_ref().filter(|(_, running)| priority > *running) {
+            actor.unpark();
         }
     }
 

@@ -119,10 +119,10 @@ impl Tensor {
 
     /// Explains why the elements cannot be borrowed as `wanted`.
     fn borrow_error(&self, wanted: DType) -> Error {
-        if self.encoding.is_some() {
+        if self.is_stripped() {
+            Error::stripped_constant()
+        } else if self.encoding.is_some() {
             error!(Internal, "a constant is encoded")
-        } else if self.dtype() == wanted {
-            error!(Internal, "a constant was stripped of its elements")
         } else {
             error!(InvalidInput, "the tensor holds {}, not {wanted}", self.dtype())
         }

@@ -1,12 +1,14 @@
 //! Where the run in one I/O slot stands, and whether it uses counters or barriers.
 
 use std::rc::Rc;
+use std::sync::Arc;
 
 use super::header::Header;
 use super::io_map::HostValues;
 use super::program::{Program, Synchronisation};
 use super::program_cache::CachedProgram;
 use super::resources::DeviceResources;
+use crate::backend::RunControl;
 use crate::error::{Result, error};
 use crate::plan::View;
 
@@ -14,6 +16,8 @@ use crate::plan::View;
 pub struct GpuRun {
     pub program: Option<CachedProgram>,
     pub values: HostValues,
+    /// Governs the nodes that are left to the CPU. `None` between runs.
+    pub control: Option<Arc<RunControl>>,
     /// The index of the plan's current segment. Between two segments, nodes run on the CPU.
     pub segment: usize,
     /// How many of the segment's submissions have been made.
@@ -37,6 +41,12 @@ impl GpuRun {
         self.segment = segment;
         self.submitted = 0;
         self.has_more_submissions = false;
+    }
+
+    /// Lets go of the run's requests, and returns its values.
+    pub fn end(&mut self) -> HostValues {
+        self.control = None;
+        std::mem::take(&mut self.values)
     }
 
     pub fn largest_download(&self) -> Option<&View> {

@@ -10,10 +10,10 @@ use super::kernels::{KernelTarget, copies, plan_config};
 use super::precompute::max_precomputed_bytes;
 use super::program::Program;
 use super::resources::DeviceResources;
-use crate::backend::Shapes;
+use crate::backend::{FaultSite, Shapes};
 use crate::collections::{self, CollectSmall};
 use crate::device::Precision;
-use crate::error::{Error, ErrorKind, Result, ensure};
+use crate::error::{Error, Result};
 use crate::graph::{Graph, Op, ValueId};
 use crate::plan::{Gemm, Kernel, Plan, PlanConfig, Step, Weight, plan};
 use crate::signature::Axis;
@@ -92,7 +92,7 @@ impl ProgramBuilder {
     /// Builds the program for `shapes`, with any weights and pipelines that it is the first to need.
     pub fn program(&mut self, shapes: &Shapes, weights: &mut DeviceWeights, on_repack: OnRepack) -> Result<Program> {
         let plan = match self.plan(shapes, self.config()) {
-            Err(error) if error.kind() == ErrorKind::Internal && !self.keeps_all_constants => {
+            Err(error) if error.is_stripped_constant() && !self.keeps_all_constants => {
                 self.packed_model.restore_constants()?;
                 self.keeps_all_constants = true;
                 self.plan(shapes, self.config())?
@@ -159,8 +159,9 @@ impl ProgramBuilder {
         }
     }
 
-    /// Fails with `Internal` if the plan needs the elements of a stripped constant.
+    /// Fails with [`Error::stripped_constant`] if the plan needs the elements of such a constant.
     fn plan(&self, shapes: &Shapes, config: PlanConfig) -> Result<Plan> {
+        self.resources.context.diagnostics.faults.check(FaultSite::Plan)?;
         let evaluate = |op: &Op, inputs: &[Option<Tensor>]| {
             inputs.iter().flatten().try_for_each(ensure_not_stripped)?;
             self.resources.cpu_pool.evaluate(op, inputs)
@@ -282,6 +283,5 @@ fn pipelines_of(programs: &[Program], every_variant: bool) -> Vec<&PipelineDesc>
 }
 
 fn ensure_not_stripped(tensor: &Tensor) -> Result<()> {
-    ensure!(!tensor.is_stripped(), Internal, "a constant was stripped of its elements");
-    Ok(())
+    if tensor.is_stripped() { Err(Error::stripped_constant()) } else { Ok(()) }
 }

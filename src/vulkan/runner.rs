@@ -17,8 +17,8 @@ use super::program_cache::{CachedProgram, ProgramCache};
 use super::resources::DeviceResources;
 use super::workspace::Workspace;
 use crate::backend::{
-    BatchExecution, BatchedInput, IoSlot, LiveObject, ModelMemory, ObjectKind, Planning, Release, RunProgress,
-    RunnerStatus, Shapes,
+    BatchExecution, BatchedInput, IoSlot, LiveObject, ModelMemory, ObjectKind, Planning, Release, RunControl,
+    RunProgress, RunnerStatus, Shapes,
 };
 use crate::cpu::Interpreter;
 use crate::device::Precision;
@@ -110,8 +110,9 @@ impl VulkanRunner {
             let new_interpreter = || (graph.clone(), Interpreter::new(cpu_pool.clone(), graph.clone()));
             let (_, interpreter) = self.interpreter.get_or_insert_with(new_interpreter);
             let inputs = segment.host_inputs.iter().map(|&value| Ok((value, run.values.get(value)?)));
-            let results =
-                interpreter.run(&segment.host_nodes, inputs.collect::<Result<_>>()?, &segment.host_outputs)?;
+            let inputs = inputs.collect::<Result<_>>()?;
+            let control = run.control.clone().unwrap_or_default();
+            let results = interpreter.run(&segment.host_nodes, inputs, &segment.host_outputs, &control)?;
             run.values.extend(segment.host_outputs.iter().copied().zip(results));
         }
         run.begin_segment(run.segment + 1);
@@ -213,7 +214,7 @@ impl ModelMemory for VulkanRunner {
 }
 
 impl BatchExecution for VulkanRunner {
-    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()> {
+    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>, control: Arc<RunControl>) -> Result<()> {
         self.resources.context.ensure_not_lost()?;
         let program = self.runs[io_slot.index()].program()?;
         if self.guards_memory() {
@@ -224,6 +225,7 @@ impl BatchExecution for VulkanRunner {
         let mut io_map = IoMap { workspace: &mut self.workspace, io_slot, plan: &program.plan };
         let run = &mut self.runs[io_slot.index()];
         run.values = io_map.write_inputs(graph, inputs, &self.resources.cpu_pool)?;
+        run.control = Some(control);
         run.begin_segment(0);
         run.synchronisation = None;
         Ok(())
@@ -274,24 +276,29 @@ impl BatchExecution for VulkanRunner {
             io_map.clear_error_words(&program.plan.segments[segment])?;
             return Ok(RunProgress::SubmitAgain);
         }
-        let Some(next_segment) = program.plan.segments.get(segment + 1) else {
-            if self.guards_memory() {
-                guard::inspect(&mut self.stream, &mut self.workspace, io_slot, &program.plan)?;
-            }
-            // The last segment is finished by `read_outputs`, when the device has the next batch to work on.
-            return Ok(RunProgress::Finished);
-        };
+        if segment + 1 < program.plan.segments.len() {
+            return Ok(RunProgress::CpuNodes);
+        }
+        if self.guards_memory() {
+            guard::inspect(&mut self.stream, &mut self.workspace, io_slot, &program.plan)?;
+        }
+        // The last segment is finished by `read_outputs`, when the device has the next batch to work on.
+        Ok(RunProgress::Finished)
+    }
+
+    fn run_cpu_nodes(&mut self, io_slot: IoSlot) -> Result<()> {
+        let program = self.runs[io_slot.index()].program()?;
         self.finish_segment(io_slot, &program)?;
+        let run = &mut self.runs[io_slot.index()];
         let mut io_map = IoMap { workspace: &mut self.workspace, io_slot, plan: &program.plan };
-        io_map.write_segment_inputs(next_segment, &mut self.runs[io_slot.index()].values)?;
-        Ok(RunProgress::SubmitAgain)
+        io_map.write_segment_inputs(&program.plan.segments[run.segment], &mut run.values)
     }
 
     fn read_outputs(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {
         let program = self.runs[io_slot.index()].program()?;
         let finished = self.finish_segment(io_slot, &program);
         // The values are freed also after an error.
-        let values = std::mem::take(&mut self.runs[io_slot.index()].values);
+        let values = self.runs[io_slot.index()].end();
         finished?;
         let model = &self.program_builder.packed_model;
         if self.program_builder.target.saturates() {
@@ -300,6 +307,10 @@ impl BatchExecution for VulkanRunner {
             self.saturated_runs += u64::from(saturated);
         }
         model.stripped_graph().outputs().iter().map(|port| values.get(port.value)).collect()
+    }
+
+    fn abort_run(&mut self, io_slot: IoSlot) {
+        self.runs[io_slot.index()].end();
     }
 
     fn time_kernels(&mut self, io_slot: IoSlot) -> Result<Vec<KernelTime>> {

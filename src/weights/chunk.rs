@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::RwLock;
+use parking_lot::Mutex;
 
 use super::pack::zeros;
 use super::spill_file::{SpillExtent, SpillFile};
@@ -35,7 +35,8 @@ pub struct WeightChunk {
     pub bytes: usize,
     /// Set if a value was too large for f16, and was clamped.
     pub saturated: bool,
-    data: RwLock<ChunkData>,
+    /// Cloned out for each use, so that the lock is never held across a transfer.
+    data: Mutex<Arc<ChunkData>>,
 }
 
 enum ChunkData {
@@ -62,7 +63,7 @@ impl WeightChunk {
         } else {
             run_jobs(jobs)?;
         }
-        Ok(Self { weights, bytes, saturated: saturated.into_inner(), data: RwLock::new(ChunkData::Memory(words)) })
+        Ok(Self { weights, bytes, saturated: saturated.into_inner(), data: Arc::new(ChunkData::Memory(words)).into() })
     }
 
     pub fn pack_to_disk(
@@ -86,25 +87,25 @@ impl WeightChunk {
             // The padding is cleared, because the file may still hold another model's weights there.
             extent.write(at, &vec![0; end - at])?;
         }
-        Ok(Self { weights, bytes, saturated, data: RwLock::new(ChunkData::Disk(extent)) })
+        Ok(Self { weights, bytes, saturated, data: Arc::new(ChunkData::Disk(extent)).into() })
     }
 
     pub fn is_in_memory(&self) -> bool {
-        matches!(*self.data.read(), ChunkData::Memory(_))
+        matches!(*self.data(), ChunkData::Memory(_))
     }
 
     pub fn spill(&self, spill: &Arc<SpillFile>) -> Result<()> {
-        let extent = match &*self.data.read() {
+        let extent = match &*self.data() {
             ChunkData::Memory(words) if !words.is_empty() => spill.write(bytemuck::cast_slice(words))?,
             _ => return Ok(()),
         };
-        *self.data.write() = ChunkData::Disk(extent);
+        let _in_memory = std::mem::replace(&mut *self.data.lock(), Arc::new(ChunkData::Disk(extent)));
         Ok(())
     }
 
     /// Fills `into` with the bytes from `offset` on.
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
-        match &*self.data.read() {
+        match &*self.data() {
             ChunkData::Memory(words) => into.copy_from_slice(&bytemuck::cast_slice(words)[offset..][..into.len()]),
             ChunkData::Disk(extent) => extent.read(offset, into)?,
         }
@@ -116,6 +117,10 @@ impl WeightChunk {
         let mut words = zeros::<u32>(placed.weight.bytes().div_ceil(4))?;
         self.read(placed.offset, bytemuck::cast_slice_mut(&mut words))?;
         placed.weight.unpack(&mut words, stripped)
+    }
+
+    fn data(&self) -> Arc<ChunkData> {
+        self.data.lock().clone()
     }
 }
 

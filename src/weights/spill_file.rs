@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -14,6 +15,8 @@ use crate::error::{Result, error};
 
 /// The most bytes written per hold of the file's lock. A parked model that is being woken may be waiting for that lock.
 const MAX_WRITE_BYTES: usize = 1 << 19;
+/// How long a transfer waits for the others. Past that, the disk is taken to hang.
+const LOCK_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug)]
 pub struct SpillFile {
@@ -60,7 +63,7 @@ impl SpillFile {
 
     fn seek_and(&self, position: u64, transfer: &mut dyn FnMut(&mut File) -> io::Result<()>) -> Result<()> {
         let mut run = || {
-            let mut guard = self.file.lock();
+            let mut guard = self.file.try_lock_for(LOCK_TIMEOUT).ok_or(io::ErrorKind::TimedOut)?;
             let file = match &mut *guard {
                 Some(file) => file,
                 none => {

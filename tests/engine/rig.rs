@@ -167,6 +167,22 @@ pub fn convolve(model: &Model, channels: usize, side: usize) -> Result<()> {
     Ok(())
 }
 
+/// One node of self-attention over `x` of `[N,L,4]`. Its time grows with the square of `L`, and its memory does not.
+pub fn attender() -> ModelSpec {
+    let mut graph = Graph::default();
+    let axes = vec![Axis::Dynamic(Some("N".into())), Axis::Dynamic(Some("L".into())), Axis::Fixed(4)];
+    let x = graph.add_input(TensorInfo::new("x", DType::F32, Some(axes)));
+    let y = graph.apply("attend", Op::Attention { scale: 0.5, zero_masked_rows: false }, &[x, x, x]).unwrap();
+    graph.add_output("y", y);
+    ModelSpec::graph(graph)
+}
+
+/// An input for an [`attender`].
+pub fn tokens(rows: usize, length: usize) -> [(&'static str, Tensor); 1] {
+    let values = (0..rows * length * 4).map(|at| (at % 23) as f32 / 23.0);
+    [("x", Tensor::new([rows, length, 4], values.collect()).unwrap())]
+}
+
 #[track_caller]
 pub fn assert_fails<T: Debug>(result: Result<T>, kind: ErrorKind, words: &str) {
     let error = result.unwrap_err();

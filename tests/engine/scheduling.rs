@@ -190,3 +190,16 @@ fn requests_that_wait_for_a_restart_count_as_queued() {
     assert_eq!(model.stats().queued, 0);
     rig.finish(engine);
 }
+
+#[test]
+fn slow_runs_of_one_shape_get_no_request_of_another_shape_refused() {
+    let rig = Rig::scripted();
+    let model = rig.start().load("attender", attender()).wait().unwrap();
+    for _ in 0..3 {
+        rig.diagnostics.faults.inject(FaultSite::Wait, 0, Fault::Hang(16 * SHORT));
+        model.infer(tokens(1, 64)).wait().unwrap();
+    }
+    let hurried = model.request().timeout(15 * SHORT);
+    assert_fails(hurried.infer(tokens(1, 64)).wait(), ErrorKind::DeadlineExceeded, "could not have answered");
+    hurried.infer(tokens(8, 8)).wait().unwrap();
+}

@@ -146,10 +146,11 @@ fn an_interpreter_runs_a_graph_in_parts() {
     let output = graph.outputs()[0].value;
     let given = vec![(input, rounds[0][0].clone())];
     let mut interpreter = Interpreter::new(CpuPool::new(Some(2)), graph.clone());
-    let whole = interpreter.run(&[0, 1], given.clone(), &[middle, output, middle]).unwrap();
-    assert_eq!(interpreter.run(&[0], given, &[middle]).unwrap(), whole[2..]);
-    assert_eq!(interpreter.run(&[1], vec![(middle, whole[0].clone())], &[output]).unwrap(), whole[1..2]);
-    assert_eq!(interpreter.run(&[1], Vec::new(), &[output]).unwrap_err().kind(), ErrorKind::Internal);
+    let mut run = |nodes: &[usize], inputs, outputs: &[_]| interpreter.run(nodes, inputs, outputs, &Default::default());
+    let whole = run(&[0, 1], given.clone(), &[middle, output, middle]).unwrap();
+    assert_eq!(run(&[0], given, &[middle]).unwrap(), whole[2..]);
+    assert_eq!(run(&[1], vec![(middle, whole[0].clone())], &[output]).unwrap(), whole[1..2]);
+    assert_eq!(run(&[1], Vec::new(), &[output]).unwrap_err().kind(), ErrorKind::Internal);
 }
 
 #[test]

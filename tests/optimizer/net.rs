@@ -107,8 +107,9 @@ impl Net {
             graph.inputs().iter().zip(original.inputs()).map(|(new, old)| (new.value, tensors[&old.value].clone()));
         let nodes: Vec<_> = (0..graph.nodes().len()).collect();
         let wanted: Vec<_> = graph.outputs().iter().map(|port| port.value).collect();
-        let answers =
-            Interpreter::new(self.cpu_pool.clone(), graph.clone()).run(&nodes, given.collect(), &wanted).unwrap();
+        let answers = Interpreter::new(self.cpu_pool.clone(), graph.clone())
+            .run(&nodes, given.collect(), &wanted, &Default::default())
+            .unwrap();
         for (actual, port) in answers.iter().zip(original.outputs()) {
             let expected = &tensors[&port.value];
             assert!(

@@ -2,7 +2,7 @@
 
 use test_macros::test_needing;
 use vkserve::Precision;
-use vkserve::testing::backend::{BatchedInput, Bound, IoSlot, Release, RunStep};
+use vkserve::testing::backend::{BatchedInput, Bound, IoSlot, Release, RunDriver, RunStep};
 use vkserve::testing::graph::Binary;
 
 use super::*;
@@ -27,7 +27,7 @@ fn filled(count: usize, value: f32) -> Tensor {
 
 fn bind(runner: &mut Runner, io_slot: IoSlot, count: usize) -> Bound {
     let planned = runner.plan(io_slot, &[vec![count, WIDTH]]).unwrap();
-    runner.allocate_and_upload(planned).unwrap()
+    runner.ensure_resident(planned).unwrap()
 }
 
 #[test_needing(vulkan)]
@@ -41,7 +41,7 @@ fn one_io_slot_is_staged_and_read_while_the_other_runs_whole_or_in_slices() {
     }
     let stage = |runner: &mut Runner, io_slot: IoSlot, value: usize| {
         let bound = runner.try_bind(io_slot, &[vec![sizes[io_slot.index()], WIDTH]]).unwrap();
-        runner.stage(bound, vec![filled(sizes[io_slot.index()], value as f32).into()]).unwrap()
+        runner.stage(bound, vec![filled(sizes[io_slot.index()], value as f32).into()], Arc::default()).unwrap()
     };
 
     let mut staged = stage(&mut runner, io_slot, 0);
@@ -57,6 +57,7 @@ fn one_io_slot_is_staged_and_read_while_the_other_runs_whole_or_in_slices() {
         finished = loop {
             submitted = match runner.wait(submitted).unwrap() {
                 RunStep::SubmitAgain(rest) => runner.submit(rest, slices).unwrap(),
+                RunStep::CpuNodes(_) => panic!("the GPU has every node"),
                 RunStep::OutOfMemory(_) => panic!("a run on a GPU has its memory before it starts"),
                 RunStep::Finished(finished) => break Some(finished),
             };
@@ -80,7 +81,7 @@ fn a_large_batch_is_staged_from_its_pieces_in_order() {
     let mut batch = BatchedInput::from(x.rows(0..1).unwrap());
     [1..34, 34..39_999, 39_999..40_000].into_iter().for_each(|rows| batch.push(x.rows(rows).unwrap()).unwrap());
     let bound = bind(&mut runner, io_slot, 40_000);
-    let staged = runner.stage(bound, vec![batch]).unwrap();
+    let staged = runner.stage(bound, vec![batch], Arc::default()).unwrap();
     let RunStep::Finished(finished) = runner.submit_and_wait(staged).unwrap() else { panic!("the run was sliced") };
     let expected: Vec<_> = x.as_slice::<f32>().unwrap().iter().map(|x| (2.0 * x).max(0.0)).collect();
     assert!(runner.read_outputs(finished).unwrap()[0].as_slice::<f32>().unwrap() == expected);

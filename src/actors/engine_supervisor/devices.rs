@@ -6,7 +6,8 @@ use super::state::{EngineSupervisor, SupervisorEntry};
 use crate::actors::device_supervisor::DeviceSupervisor;
 use crate::actors::messages::{DeviceEvent, DeviceMsg, EngineMsg};
 use crate::actors::threads::Thread;
-use crate::error::{Error, error};
+use crate::backend::FaultSite;
+use crate::error::{Error, Result, error};
 use crate::process::log;
 use crate::registry::{DeviceInfo, DeviceSession};
 use crate::stats::Health;
@@ -107,12 +108,17 @@ impl EngineSupervisor {
         }
     }
 
-    pub(super) fn record_hang(&self, device: &DeviceInfo) {
-        if let Some(adapter) = &device.adapter
-            && let Err(cause) = self.engine.hang_cache.insert(adapter)
-        {
-            log!(warn, "cannot store that {} hangs: {cause}", adapter.name);
-        }
+    /// The record holds for this engine at once. A task writes it, because a disk can hang too.
+    pub(super) fn record_hang(&mut self, device: &DeviceInfo) {
+        let Some(adapter) = device.adapter.clone() else { return };
+        self.engine.hang_cache.remember(&adapter);
+        let engine = self.engine.clone();
+        let store = move || {
+            engine.diagnostics.faults.check(FaultSite::Disk)?;
+            engine.hang_cache.store(&adapter)
+        };
+        let task = self.spawn_task(Box::new(move || EngineMsg::HangStored(store())));
+        warn_unless_stored(task.map(drop));
     }
 
     fn on_opened(&mut self, session: &DeviceSession) {
@@ -174,5 +180,11 @@ impl EngineSupervisor {
     fn is_current(&self, session: &DeviceSession) -> bool {
         let current = self.devices[session.device.index].record.session.as_ref();
         current.is_some_and(|current| current.id == session.id)
+    }
+}
+
+pub(super) fn warn_unless_stored(outcome: Result<()>) {
+    if let Err(error) = outcome {
+        log!(warn, "the next process will not know that the GPU hangs: {error}");
     }
 }

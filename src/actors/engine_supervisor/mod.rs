@@ -2,7 +2,7 @@
 //! which devices are open, where each replica is placed, and the deadlines of loads, unloads and the shutdown.
 //! Restarting a model is left to `device_supervisor`.
 //!
-//! This actor is a state machine that never calls a driver, and never waits for a thread that does.
+//! This actor is a state machine that never calls a driver or touches a file, and never waits for a thread that does.
 //!
 //! | File | Handles |
 //! |---|---|
@@ -55,6 +55,7 @@ impl EngineSupervisor {
             EngineMsg::SupervisorTimeout { session } => self.on_supervisor_timeout(session),
             EngineMsg::SupervisorJoined { session } => self.on_supervisor_joined(session),
             EngineMsg::Rebuild { device } => self.rebuild_device(device),
+            EngineMsg::HangStored(outcome) => devices::warn_unless_stored(outcome),
 
             EngineMsg::Load { replica, source, span, loaded } => self.load(replica, source, span, loaded),
             EngineMsg::FirstRequest { replica } => self.on_first_request(replica),
@@ -68,6 +69,7 @@ impl EngineSupervisor {
 
             EngineMsg::TaskDone { task } => self.join_task(task),
             EngineMsg::Stop => self.begin_shutdown(),
+            EngineMsg::StopRuns => self.engine.stop_runs(),
             EngineMsg::ShutdownTimeout => self.on_shutdown_timeout(),
         }
     }

@@ -186,14 +186,14 @@ impl EngineSupervisor {
 
     pub(super) fn on_actor_timeout(&mut self, actor: &Arc<ActorHandle>, timeout: ActorTimeout) {
         let device = &actor.session.device;
-        let late = |what| error!(DeviceLost, "{} did not {what} within {:?}", device.id, device.stall_limit);
+        let late = |what, limit: Duration| error!(DeviceLost, "{} did not {what} within {limit:?}", device.id);
         match timeout {
-            ActorTimeout::Stalled => {
-                let cause = late("answer");
+            ActorTimeout::Stalled(limit) => {
+                let cause = late("answer", limit);
                 self.on_device_lost(&actor.session, &cause);
                 self.mark_stuck(actor, &cause);
             }
-            ActorTimeout::NotStopped => self.mark_stuck(actor, &late("free the model")),
+            ActorTimeout::NotStopped => self.mark_stuck(actor, &late("free the model", device.stall_limit)),
         }
     }
 

@@ -4,6 +4,7 @@
 //! nor past the deadline for any other. The engine supervisor stays until it has joined them all.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::state::{EngineSupervisor, PendingShutdown};
 use crate::actors::messages::EngineMsg;
@@ -11,6 +12,9 @@ use crate::collections::CollectSmall;
 use crate::registry::Replica;
 use crate::scheduler::engine_stopped;
 use crate::stats::{Health, ShutdownReport};
+
+/// How long a run may go on once the shutdown has begun.
+const RUN_GRACE: Duration = Duration::from_millis(100);
 
 impl EngineSupervisor {
     pub(super) fn begin_shutdown(&mut self) {
@@ -31,8 +35,10 @@ impl EngineSupervisor {
                 self.close_session(&session);
             }
         }
-        let timer = self.timer(self.engine.options.shutdown_timeout, EngineMsg::ShutdownTimeout);
-        self.shutdown = Some(PendingShutdown { report, replicas: loaded, timer: Some(timer) });
+        let timeout = self.engine.options.shutdown_timeout;
+        let timer = Some(self.timer(timeout, EngineMsg::ShutdownTimeout));
+        let _run_timer = self.timer(RUN_GRACE.min(timeout / 2), EngineMsg::StopRuns);
+        self.shutdown = Some(PendingShutdown { report, replicas: loaded, timer, _run_timer });
     }
 
     pub(super) fn on_shutdown_timeout(&mut self) {
@@ -65,7 +71,7 @@ impl EngineSupervisor {
     }
 
     fn send_report_once(&mut self) {
-        let Some(PendingShutdown { report, replicas, timer }) = &mut self.shutdown else { return };
+        let Some(PendingShutdown { report, replicas, timer, .. }) = &mut self.shutdown else { return };
         if timer.take().is_none() {
             return;
         }

@@ -52,6 +52,8 @@ pub struct PendingShutdown {
     pub replicas: Vec<Arc<Replica>>,
     /// `None` once the report has been sent.
     pub timer: Option<Timer>,
+    /// Stops the runs that are still going.
+    pub _run_timer: Timer,
 }
 
 /// One device, through all its sessions. While it opens for the first time, its health is `Recovering` too.

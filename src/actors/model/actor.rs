@@ -182,9 +182,7 @@ impl ModelActor {
         if let Some(mut executor) = self.executor.take() {
             executor.model.trim_host_memory();
             let status = executor.model.status().clone();
-            handle.arm_stall_timer();
             let _ = catch_panic(|| drop(executor));
-            handle.disarm_stall_timer();
             let host_memory = HostMemory::default();
             let freed = RunnerStatus { weight_bytes: 0, working_bytes: 0, host_memory, plans: 0, ..status };
             handle.replica.update_status(handle.id, freed);

@@ -1,19 +1,34 @@
 //! Forming a batch: when it leaves the queue, and with which requests.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::executor::{ActiveBatch, BatchExecutor, BatchState};
-use crate::backend::{BatchedInput, IoSlot};
-use crate::error::error;
+use crate::backend::{BatchedInput, IoSlot, RunControl};
+use crate::error::{ensure, error};
+use crate::options::Priority;
 use crate::process::deadline;
-use crate::scheduler::{Batch, BatchLimits, BatchTimes, QueuedRequest};
+use crate::scheduler::{Batch, BatchLimits, BatchTimes, QueuedRequest, engine_stopped};
 
 /// While `batch_delay` holds a batch back, the queue is checked this often.
 const DELAY_CHECK_PERIOD: Duration = Duration::from_millis(1);
+/// A run on the CPU that is known to be shorter than this is not worth a thread that lets other batches overtake it.
+const MIN_OVERTAKEN_TIME: Duration = Duration::from_millis(5);
+
+/// Where a new batch stands to the model's running one, whose I/O slot it does not take.
+#[derive(Clone, Copy)]
+pub enum BatchPlace {
+    /// No batch is running.
+    Alone,
+    /// The batch in this slot is on a GPU, and is expected to finish at this time.
+    Behind(IoSlot, Instant),
+    /// The batch in this slot is on the CPU, and pauses for any above its priority.
+    Ahead(IoSlot, Priority),
+}
 
 impl BatchExecutor {
     /// Waits for a turn on the device, and only then forms a batch. So batches grow with the load, and need no timer.
-    pub fn form_batch_at_gate(&mut self) -> Option<(ActiveBatch, BatchState)> {
+    pub fn form_batch_at_gate(&mut self, place: BatchPlace) -> Option<(ActiveBatch, BatchState)> {
         let handle = &self.context.handle;
         while let Some(delay) = self.remaining_batch_delay()
             && handle.takes_requests()
@@ -24,9 +39,9 @@ impl BatchExecutor {
             return None;
         }
         let queued = handle.replica.queue.lock_backlog().summary()?;
-        let expected_time = self.latency.estimate(queued.elements).unwrap_or_default().device;
+        let expected_time = self.latency.estimate(queued.shape).unwrap_or_default().device;
         let permit = self.context.lease.gate.acquire(handle.id, queued.urgency, expected_time);
-        let (mut batch, inputs) = self.form_batch(self.io_slot, None)?;
+        let (mut batch, inputs) = self.form_batch(place)?;
         permit.set_expected_time(batch.expected_slice_time());
         batch.permit = Some(permit);
         Some((batch, BatchState::Formed(inputs)))
@@ -52,15 +67,10 @@ impl BatchExecutor {
         deadline(urgency.since, delay).checked_duration_since(Instant::now())
     }
 
-    /// Takes the next batch from the queue, and merges its inputs. If another batch is on the device, `device_free` is
-    /// when that one is expected to finish.
-    pub fn form_batch(
-        &mut self,
-        io_slot: IoSlot,
-        device_free: Option<Instant>,
-    ) -> Option<(ActiveBatch, Vec<BatchedInput>)> {
+    /// Takes the next batch from the queue, and merges its inputs.
+    pub fn form_batch(&mut self, place: BatchPlace) -> Option<(ActiveBatch, Vec<BatchedInput>)> {
         let formed = Instant::now();
-        let mut batch = self.take_from_queue(formed, device_free)?;
+        let mut batch = self.take_from_queue(formed, place)?;
         let handle = &self.context.handle;
         handle.add_requests(&batch.parts);
 
@@ -82,10 +92,15 @@ impl BatchExecutor {
             None => Ok(requests.into_iter().flat_map(|(inputs, _)| inputs).map(BatchedInput::from).collect()),
         };
 
-        let expected = self.latency.estimate(batch.elements()).unwrap_or_default();
+        let expected = self.latency.estimate(batch.shape()).unwrap_or_default();
         let slices = self.context.lease.gate.slice_count(handle.id, first.urgency.priority, expected.device);
         let spent = BatchTimes { staging: formed.elapsed(), ..BatchTimes::default() };
-        let batch = ActiveBatch { batch, io_slot, permit: None, slices, expected, spent, formed, span };
+        let control = Arc::new(self.run_control(&batch, place));
+        let io_slot = match place {
+            BatchPlace::Alone => self.io_slot,
+            BatchPlace::Behind(running, _) | BatchPlace::Ahead(running, _) => running.other(),
+        };
+        let batch = ActiveBatch { batch, io_slot, permit: None, control, slices, expected, spent, formed, span };
         match inputs {
             Ok(inputs) => Some((batch, inputs)),
             Err(error) => {
@@ -95,19 +110,40 @@ impl BatchExecutor {
         }
     }
 
+    /// A run stops once all its requests have been answered, or if it holds up a shutdown.
+    fn run_control(&self, batch: &Batch, place: BatchPlace) -> RunControl {
+        let priority = batch.parts[0].urgency.priority;
+        let requests: Vec<_> = batch.parts.iter().map(|part| part.request.clone()).collect();
+        let engine = self.context.engine.clone();
+        let mut control = RunControl::new(priority, move || {
+            ensure!(requests.iter().any(|request| !request.is_answered()), Stopped, "no caller waits for the run");
+            if engine.stops_runs() { Err(engine_stopped()) } else { Ok(()) }
+        });
+        let may_be_long = || self.latency.upper_bound(batch.shape()).is_none_or(|it| it.device >= MIN_OVERTAKEN_TIME);
+        let is_alone_on_cpu = matches!(place, BatchPlace::Alone) && !self.context.device_info().is_gpu();
+        control.may_be_overtaken = is_alone_on_cpu && priority < Priority::High && may_be_long();
+        control
+    }
+
     /// Sheds the requests that can no longer be on time, and takes a batch of the others.
-    fn take_from_queue(&mut self, now: Instant, device_free: Option<Instant>) -> Option<Batch> {
+    fn take_from_queue(&mut self, now: Instant, place: BatchPlace) -> Option<Batch> {
+        let (device_free, overtaken) = match place {
+            BatchPlace::Alone => (None, None),
+            BatchPlace::Behind(_, end) => (Some(end), None),
+            BatchPlace::Ahead(_, priority) => (None, Some(priority)),
+        };
         let replica = self.context.replica();
         let is_gpu = self.context.device_info().is_gpu();
         let layout = self.info.batch_layout.as_ref().ok();
-        let latency = |elements| {
-            let times = self.latency.reliable_estimate(elements, now).unwrap_or_default();
+        let total = |times: Option<BatchTimes>| {
+            let times = times.unwrap_or_default();
             // Staging takes no extra time if it overlaps with the batch on the device.
             let staging = if device_free.is_some() { Duration::ZERO } else { times.staging };
             staging + times.device + times.readback
         };
+        let latency = |shape| total(self.latency.recent_estimate(shape, now));
         let start = device_free.unwrap_or(now).max(now);
-        let limits = BatchLimits { layout, round_up_size: is_gpu, start, latency: &latency };
+        let limits = BatchLimits { layout, round_up_size: is_gpu, start, latency: &latency, overtaken };
         let mut max_useful_rows = |request: &QueuedRequest| {
             // A GPU gains from any batch that fits.
             let row_shapes = layout.filter(|_| !is_gpu).and_then(|layout| request.row_shapes(layout));
@@ -115,7 +151,7 @@ impl BatchExecutor {
         };
 
         let mut backlog = replica.queue.lock_backlog();
-        let late = backlog.shed_late(&limits);
+        let late = backlog.shed_late(&limits, &|shape| total(self.latency.lower_bound(shape, now)));
         let batch = backlog.take_batch(&limits, &mut max_useful_rows);
         drop(backlog);
         for part in late {

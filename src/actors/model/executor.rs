@@ -4,9 +4,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::batch::BatchPlace;
 use super::context::ModelActorContext;
 use super::loaded_model::LoadedModel;
-use crate::backend::{BatchedInput, IoSlot, Staged, Submitted};
+use crate::backend::{BatchedInput, IoSlot, RunControl, RunDriver, Staged, Submitted};
 use crate::process::{Awaiting, Spin};
 use crate::registry::ModelInfo;
 use crate::scheduler::{Batch, BatchLayout, BatchTimes, GatePermit, LatencyModel, RequestRows};
@@ -30,6 +31,7 @@ pub struct ActiveBatch {
     pub batch: Batch,
     pub io_slot: IoSlot,
     pub permit: Option<GatePermit>,
+    pub control: Arc<RunControl>,
     /// The number of time slices that the run is cut into.
     pub slices: usize,
     pub expected: BatchTimes,
@@ -72,7 +74,7 @@ impl BatchExecutor {
 
     /// Answers the prefetched batch, or else a new one from the queue. Another batch may be prefetched meanwhile.
     pub fn run_next_batch(&mut self) {
-        if let Some((batch, state)) = self.prefetched.take().or_else(|| self.form_batch_at_gate()) {
+        if let Some((batch, state)) = self.prefetched.take().or_else(|| self.form_batch_at_gate(BatchPlace::Alone)) {
             self.run_batch(batch, state, Prefetch::Allowed);
         }
     }
@@ -84,19 +86,18 @@ impl BatchExecutor {
         }
     }
 
-    fn run_batch(&mut self, mut batch: ActiveBatch, state: BatchState, prefetch: Prefetch) {
+    pub fn run_batch(&mut self, mut batch: ActiveBatch, state: BatchState, prefetch: Prefetch) {
         let is_wanted = self.context.handle.takes_requests() && batch.has_unanswered();
         if !is_wanted && !matches!(state, BatchState::Submitted(_)) {
-            self.requeue(batch.batch.parts);
-            return self.context.handle.disarm_stall_timer();
+            self.model.abort_run(batch.io_slot);
+            return self.requeue(batch.batch.parts);
         }
 
-        self.io_slot = batch.io_slot;
-        self.context.handle.arm_stall_timer();
         let finished = match batch.span.take() {
             Some(span) => span.in_scope(|| self.run_on_device(&mut batch, state, prefetch)),
             None => self.run_on_device(&mut batch, state, prefetch),
         };
+        self.io_slot = batch.io_slot;
         batch.permit = None;
         if finished.is_err() {
             self.model.abort_run(batch.io_slot);
@@ -112,9 +113,6 @@ impl BatchExecutor {
             && let Some((next, _)) = self.prefetched.take()
         {
             self.requeue(next.batch.parts);
-        }
-        if self.prefetched.is_none() {
-            self.context.handle.disarm_stall_timer();
         }
     }
 

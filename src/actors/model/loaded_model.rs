@@ -2,12 +2,16 @@
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::context::ModelActorContext;
+use crate::actors::threads::OnDrop;
 use crate::backend::{
-    Allocated, BatchedInput, Bound, IoSlot, NeedsMemory, Release, Runner, RunnerStatus, Shapes, shapes_of,
+    Allocated, BatchedInput, Bound, IoSlot, NeedsMemory, Release, RunControl, RunDriver, Runner, RunnerStatus, Shapes,
+    shapes_of,
 };
 use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::options::Priority;
 use crate::process::{self, catch_panic, log, log_once};
 use crate::registry::ModelSource;
 use crate::residency::{Allocator, MemoryHolder, ParkedEntry, Registration};
@@ -16,7 +20,9 @@ use crate::tensor::Tensor;
 
 /// The fields drop in this order, also in an unwind, so the memory is free before the arbiter hears of it.
 pub struct LoadedModel {
+    _arm_stall_timer: OnDrop,
     runner: Runner,
+    _disarm_stall_timer: OnDrop,
     registration: Rc<Registration>,
     parked: Option<ParkedEntry>,
     /// As last published.
@@ -46,7 +52,20 @@ impl LoadedModel {
         });
         let status = runner.status();
         let registration = Rc::new(registration);
-        Self { runner, registration, parked: None, status, failure: None, is_serving: false, source, context }
+        let stall_limit = context.device_info().stall_limit;
+        let [to_arm, to_disarm] = [(); 2].map(|()| context.handle.clone());
+        Self {
+            _arm_stall_timer: OnDrop::new(move || to_arm.arm_stall_timer(stall_limit)),
+            runner,
+            _disarm_stall_timer: OnDrop::new(move || to_disarm.disarm_stall_timer()),
+            registration,
+            parked: None,
+            status,
+            failure: None,
+            is_serving: false,
+            source,
+            context,
+        }
     }
 
     /// Uploads the weights, and runs each set of warm-up inputs without waiting at the device gate.
@@ -60,15 +79,9 @@ impl LoadedModel {
         Ok(self.status.clone())
     }
 
-    /// Calls the runner unless it is broken, and notes if this call breaks it.
-    pub fn call<T>(&mut self, work: impl FnOnce(&mut Runner) -> Result<T>) -> Result<T> {
-        self.ensure_not_broken()?;
-        process::block_if_process_exited();
-        match catch_panic(|| work(&mut self.runner)) {
-            Ok(Ok(value)) => Ok(value),
-            Ok(Err(error)) => Err(self.note_error(error, false)),
-            Err(panic) => Err(self.note_error(panic, true)),
-        }
+    /// Makes a call into the runner that may reach the driver. If it exceeds the stall limit, the device counts as lost.
+    pub fn call_driver<T>(&mut self, work: impl FnOnce(&mut Runner) -> Result<T>) -> Result<T> {
+        self.call_within(self.context.device_info().stall_limit, work)
     }
 
     pub fn is_broken(&self) -> bool {
@@ -89,7 +102,7 @@ impl LoadedModel {
 
     /// Binds `io_slot` to `shapes`, planning, evicting other models and uploading as needed.
     pub fn bind(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<Bound> {
-        let bound = self.call(|runner| runner.plan(io_slot, shapes)).and_then(|planned| {
+        let bound = self.call_as_in_load(|runner| runner.plan(io_slot, shapes)).and_then(|planned| {
             // New shapes that fit in the memory that the model holds need not wait at the arbiter.
             match self.try_bind(io_slot, shapes)? {
                 Some(bound) => Ok(bound),
@@ -98,13 +111,6 @@ impl LoadedModel {
         });
         self.after_memory_change();
         bound
-    }
-
-    /// Gets the memory that `run` needs, evicting other models if it must, and uploads the weights if they are parked.
-    pub fn ensure_resident<Next>(&mut self, run: NeedsMemory<Next>) -> Result<Next> {
-        let next = self.allocate_and_upload(run);
-        self.after_memory_change();
-        next
     }
 
     pub fn abort_run(&mut self, io_slot: IoSlot) {
@@ -177,10 +183,28 @@ impl LoadedModel {
     fn warm_up(&mut self, inputs: Vec<Tensor>) -> Result<()> {
         let inputs: Vec<_> = inputs.into_iter().map(BatchedInput::from).collect();
         let bound = self.bind(IoSlot::default(), &shapes_of(&inputs))?;
-        let staged = self.call(|runner| runner.stage(bound, inputs))?;
-        let step = |model: &mut Self, staged| model.call(|runner| runner.submit_and_wait(staged));
-        let finished = staged.run_to_end(self, step, Self::ensure_resident)?;
-        self.call(|runner| runner.read_outputs(finished)).map(drop)
+        let handle = self.context.handle.clone();
+        let control = RunControl::new(Priority::Normal, move || {
+            ensure!(!handle.is_stopping(), ModelUnavailable, "the load was cancelled");
+            Ok(())
+        });
+        let staged = self.call(|runner| runner.stage(bound, inputs, Arc::new(control)))?;
+        self.run_to_end(staged).map(drop)
+    }
+
+    /// Makes a call that compiles, or moves all the weights. That may take as long as the model's load.
+    fn call_as_in_load<T>(&mut self, work: impl FnOnce(&mut Runner) -> Result<T>) -> Result<T> {
+        self.call_within(self.context.replica().options.timeout.max(self.context.device_info().stall_limit), work)
+    }
+
+    /// A load has its own timeout, so the stall timer runs only while the model serves.
+    fn call_within<T>(&mut self, limit: Duration, work: impl FnOnce(&mut Runner) -> Result<T>) -> Result<T> {
+        if self.is_serving {
+            self.context.handle.arm_stall_timer(limit);
+        }
+        let result = self.call(work);
+        self.context.handle.disarm_stall_timer();
+        result
     }
 
     fn ensure_not_broken(&self) -> Result<()> {
@@ -201,39 +225,34 @@ impl LoadedModel {
 
     fn allocate_and_upload<Next>(&mut self, run: NeedsMemory<Next>) -> Result<Next> {
         let allocated = self.allocate(run.io_slot())?;
-        self.call(|runner| runner.upload(run, allocated))
+        self.call_as_in_load(|runner| runner.upload(run, allocated))
     }
 
-    /// Allocates through the device's arbiter. Waiting for other models there is no stall of the device.
+    /// Allocates through the device's arbiter, which may wait for other models.
     fn allocate(&mut self, io_slot: IoSlot) -> Result<Allocated> {
         let bytes = self.call(|runner| Ok(runner.required_bytes(io_slot)))?;
         let capacity = self.context.lease.device.status().capacity_bytes.unwrap_or(u64::MAX);
         let timeout = self.context.device_info().stall_limit;
-        self.context.handle.disarm_stall_timer();
         let registration = self.registration.clone();
         let mut request = AllocationRequest { model: self, io_slot, allocated: None };
         registration.reserve(&mut request, bytes, capacity, timeout)?;
         let allocated =
             request.allocated.ok_or_else(|| error!(Internal, "the model is not registered with its device"))?;
-        self.arm_stall_timer();
         self.parked = None;
         Ok(allocated)
     }
 
     fn after_memory_change(&mut self) {
-        self.arm_stall_timer();
         // New shapes may have repacked some weights, even if they then failed. This copies none of them.
         self.source.replace_weights(self.runner.packed_model());
         self.publish_status();
     }
 
     fn release(&mut self, release: Release) {
-        self.arm_stall_timer();
-        if let Err(error) = self.call(|runner| runner.release(release)) {
+        if let Err(error) = self.call_driver(|runner| runner.release(release)) {
             let replica = self.context.replica();
             log_once!(key: (replica.id, error.kind()), warn, model = replica.name(), "the model could not make room: {error}");
         }
-        self.context.handle.disarm_stall_timer();
         self.publish_status();
         // A broken runner's memory comes back with its unload, and the other model goes on waiting for that.
         self.report_holding(!self.is_broken());
@@ -248,12 +267,25 @@ impl LoadedModel {
         let status = self.runner.status();
         self.registration.report(status.weight_bytes, status.device_working_bytes(), has_released);
     }
+}
 
-    /// A load has its own timeout, so the stall timer runs only while the model serves.
-    fn arm_stall_timer(&self) {
-        if self.is_serving {
-            self.context.handle.arm_stall_timer();
+impl RunDriver for LoadedModel {
+    /// Calls the runner unless it is broken, and notes if this call breaks it. The call may take any time.
+    fn call<T>(&mut self, work: impl FnOnce(&mut Runner) -> Result<T>) -> Result<T> {
+        self.ensure_not_broken()?;
+        process::block_if_process_exited();
+        match catch_panic(|| work(&mut self.runner)) {
+            Ok(Ok(value)) => Ok(value),
+            Ok(Err(error)) => Err(self.note_error(error, false)),
+            Err(panic) => Err(self.note_error(panic, true)),
         }
+    }
+
+    /// This evicts other models if it must.
+    fn ensure_resident<Next>(&mut self, run: NeedsMemory<Next>) -> Result<Next> {
+        let next = self.allocate_and_upload(run);
+        self.after_memory_change();
+        next
     }
 }
 
@@ -266,9 +298,7 @@ struct AllocationRequest<'a> {
 
 impl Allocator for AllocationRequest<'_> {
     fn allocate(&mut self) -> Result<()> {
-        self.model.arm_stall_timer();
-        let allocated = self.model.call(|runner| runner.allocate(self.io_slot));
-        self.model.context.handle.disarm_stall_timer();
+        let allocated = self.model.call_driver(|runner| runner.allocate(self.io_slot));
         self.model.report_holding(false);
         self.allocated = Some(allocated?);
         Ok(())

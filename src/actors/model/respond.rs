@@ -91,8 +91,13 @@ impl BatchExecutor {
         let rows_and_queue_time =
             |part: &RequestRows| (part.rows.len(), active.formed.saturating_duration_since(part.request.created));
         replica.model.metrics.batch(parts.iter().map(rows_and_queue_time), run_time);
-        if has_succeeded {
-            self.latency.record(active.batch.elements(), active.spent, now);
+        // A run that was stopped would have taken longer still, which is news if it has outlasted what is known.
+        let has_overrun = || {
+            let known = self.latency.lower_bound(active.batch.shape(), now).unwrap_or_default();
+            active.control.was_stopped() && active.spent.device > known.device
+        };
+        if !active.control.was_preempted() && (has_succeeded || has_overrun()) {
+            self.latency.record(active.batch.shape(), active.spent, now);
         }
 
         let window = Awaiting::NextRequest.window();
@@ -137,7 +142,7 @@ impl BatchExecutor {
     fn time_kernels(&mut self, active: &ActiveBatch) -> Result<()> {
         let request = &active.batch.parts[0].request;
         if !request.is_answered() {
-            *request.kernel_times.lock() = self.model.call(|runner| runner.time_kernels(active.io_slot))?;
+            *request.kernel_times.lock() = self.model.call_driver(|runner| runner.time_kernels(active.io_slot))?;
         }
         Ok(())
     }

@@ -1,12 +1,14 @@
 //! Running a batch on the device: stage its inputs, then submit and wait for one time slice after another.
 //!
 //! The I/O slots are double-buffered. While one batch runs, the next is formed and staged in the other slot. That is done
-//! as late as possible, so that the next batch has the most time to grow.
+//! as late as possible, so that the next batch has the most time to grow. On the CPU, the other slot is for a more
+//! urgent batch, which overtakes the running one.
 
 use std::time::{Duration, Instant};
 
+use super::batch::BatchPlace;
 use super::executor::{ActiveBatch, BatchExecutor, BatchState, Prefetch};
-use crate::backend::{BatchedInput, Bound, FaultSite, Finished, RunStep, Staged, Submitted, shapes_of};
+use crate::backend::{BatchedInput, Bound, FaultSite, Finished, RunDriver, RunStep, Staged, Submitted, shapes_of};
 use crate::error::Result;
 use crate::scheduler::Urgency;
 
@@ -32,23 +34,51 @@ impl BatchExecutor {
         };
         loop {
             let submit_time = submitted.time();
-            if prefetch == Prefetch::Allowed && self.prefetched.is_none() {
+            if batch.control.may_be_overtaken {
+                self.run_overtaking_batches(batch);
+            } else if prefetch == Prefetch::Allowed && self.prefetched.is_none() {
                 self.prefetch_next(batch, submit_time);
             }
-            let step = self.model.call(|runner| runner.wait(submitted))?;
+            let step = self.model.call_driver(|runner| runner.wait(submitted));
             batch.spent.device += submit_time.elapsed();
             batch.permit = None;
-            let staged = match step {
+            let staged = match step? {
                 RunStep::Finished(finished) => return Ok(finished),
                 RunStep::SubmitAgain(staged) => staged,
+                RunStep::CpuNodes(run) => {
+                    let start = Instant::now();
+                    let staged = self.model.call(|runner| runner.run_cpu_nodes(run));
+                    batch.spent.device += start.elapsed();
+                    staged?
+                }
                 RunStep::OutOfMemory(run) => {
                     // An attempt that found no room says nothing of how long a run takes.
                     batch.spent.device = Duration::ZERO;
                     self.model.ensure_resident(run)?
                 }
             };
+            batch.control.ensure_wanted()?;
             submitted = self.submit_in_turn(batch, staged)?;
         }
+    }
+
+    /// Until `running` has ended in the CPU's background, runs the model's more urgent requests as they come.
+    fn run_overtaking_batches(&mut self, running: &mut ActiveBatch) {
+        let context = self.context.clone();
+        let queue = &context.replica().queue;
+        let priority = running.control.priority;
+        while queue.wait_for_priority_above(priority, &mut || self.is_busy() && context.handle.takes_requests()) {
+            // An actor has one place at the gate.
+            running.permit = None;
+            running.control.mark_preempted();
+            if let Some((batch, state)) = self.form_batch_at_gate(BatchPlace::Ahead(running.io_slot, priority)) {
+                self.run_batch(batch, state, Prefetch::Forbidden);
+            }
+        }
+    }
+
+    fn is_busy(&mut self) -> bool {
+        self.model.call_driver(|runner| Ok(runner.is_busy())) == Ok(true)
     }
 
     /// Submits the staged next batch, if the gate is free.
@@ -81,9 +111,9 @@ impl BatchExecutor {
 
     fn stage(&mut self, batch: &mut ActiveBatch, bound: Bound, inputs: Vec<BatchedInput>) -> Result<Staged> {
         let start = Instant::now();
-        let staged = self.model.call(|runner| {
+        let staged = self.model.call_driver(|runner| {
             self.context.engine.diagnostics.faults.check(FaultSite::Run)?;
-            runner.stage(bound, inputs)
+            runner.stage(bound, inputs, batch.control.clone())
         })?;
         batch.spent.staging += start.elapsed();
         Ok(staged)
@@ -99,7 +129,7 @@ impl BatchExecutor {
     }
 
     fn submit(&mut self, batch: &ActiveBatch, staged: Staged) -> Result<Submitted> {
-        let submitted = self.model.call(|runner| runner.submit(staged, batch.slices))?;
+        let submitted = self.model.call_driver(|runner| runner.submit(staged, batch.slices))?;
         self.context.lease.activity.note_work(self.context.handle.id, submitted.time() + batch.expected_slice_time());
         Ok(submitted)
     }
@@ -123,7 +153,7 @@ impl BatchExecutor {
         if !self.sleep_until_prefetch(running, slice_end, run_end) {
             return;
         }
-        let Some((mut batch, inputs)) = self.form_batch(running.io_slot.other(), Some(run_end)) else { return };
+        let Some((mut batch, inputs)) = self.form_batch(BatchPlace::Behind(running.io_slot, run_end)) else { return };
         let state = match self.model.try_bind(batch.io_slot, &shapes_of(&inputs)) {
             Ok(Some(bound)) => self.stage(&mut batch, bound, inputs).map(BatchState::Staged),
             // Planning and allocating must wait until the device has finished.
@@ -141,7 +171,7 @@ impl BatchExecutor {
             let rows = self.context.replica().queue.queued_rows().min(max_rows);
             // A lone caller is never kept waiting by a sleep.
             let is_alone = rows == 0 && running.batch.parts.len() == 1;
-            if is_alone || self.model.call(|runner| Ok(runner.is_busy())) != Ok(true) {
+            if is_alone || !self.is_busy() {
                 return false;
             }
             let staging_time = running.expected.staging.mul_f64(rows as f64 / running.batch.rows as f64);

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use super::{MODEL_BYTES, ScriptedCall, ScriptedDevice};
 use crate::backend::{
     BackendRunner, BatchExecution, BatchedInput, Charge, FaultSite, HostMemory, IoSlot, LiveObject, ModelMemory,
-    ObjectKind, Planning, Release, RunProgress, RunnerStatus, Shapes,
+    ObjectKind, Planning, Release, RunControl, RunProgress, RunnerStatus, Shapes,
 };
 use crate::device::{Precision, Tier};
 use crate::error::{Result, ensure};
@@ -59,6 +59,7 @@ impl ScriptedRunner {
 
 impl Planning for ScriptedRunner {
     fn plan(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<()> {
+        self.device.pass(FaultSite::Plan)?;
         self.try_bind(io_slot, shapes);
         Ok(())
     }
@@ -123,9 +124,10 @@ impl ModelMemory for ScriptedRunner {
 }
 
 impl BatchExecution for ScriptedRunner {
-    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>) -> Result<()> {
+    fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>, _: Arc<RunControl>) -> Result<()> {
         self.device.pass(FaultSite::Allocate)?;
-        self.arithmetic.stage(io_slot, inputs)
+        // The arithmetic stands for submitted work, which nothing can stop.
+        self.arithmetic.stage(io_slot, inputs, Arc::default())
     }
 
     fn submit(&mut self, io_slot: IoSlot, slices: usize) -> Result<()> {
@@ -153,6 +155,11 @@ impl BatchExecution for ScriptedRunner {
 
     fn read_outputs(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {
         self.arithmetic.read_outputs(io_slot)
+    }
+
+    fn abort_run(&mut self, io_slot: IoSlot) {
+        self.slices_left = 0;
+        self.arithmetic.abort_run(io_slot);
     }
 }
 

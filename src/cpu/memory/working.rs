@@ -21,8 +21,10 @@ pub struct WorkingMemory {
     diagnostics: Option<Arc<Diagnostics>>,
     budget: Arc<CpuBudget>,
     pool: Mutex<BufferPool>,
-    /// The pool's charge, for any thread to read.
+    /// The charge of this pool and of its siblings, for any thread to read.
     gauge: Arc<AtomicU64>,
+    /// This pool's part of the gauge.
+    gauged_bytes: AtomicU64,
     /// The largest charge since the last trim.
     peak_bytes: AtomicU64,
 }
@@ -40,9 +42,14 @@ impl WorkingMemory {
     }
 
     pub fn recycling(budget: &Arc<CpuBudget>, diagnostics: Option<Arc<Diagnostics>>) -> Arc<Self> {
-        let memory = Arc::new(Self::new(true, budget.clone(), diagnostics));
-        budget.register(Arc::<Self>::downgrade(&memory));
-        memory
+        Self::new(true, budget.clone(), diagnostics).register()
+    }
+
+    /// Creates the memory for a second run of the same model. Both count in one gauge.
+    pub fn sibling(&self) -> Arc<Self> {
+        let mut sibling = Self::new(self.recycles, self.budget.clone(), self.diagnostics.clone());
+        sibling.gauge = self.gauge.clone();
+        sibling.register()
     }
 
     /// Creates a pool without a budget for packing weights, which are counted as weights and not as working memory.
@@ -52,7 +59,21 @@ impl WorkingMemory {
 
     fn new(recycles: bool, budget: Arc<CpuBudget>, diagnostics: Option<Arc<Diagnostics>>) -> Self {
         let pool = Mutex::new(BufferPool::new(budget.empty_charge()));
-        Self { recycles, diagnostics, budget, pool, gauge: Arc::default(), peak_bytes: AtomicU64::new(0) }
+        Self {
+            recycles,
+            diagnostics,
+            budget,
+            pool,
+            gauge: Arc::default(),
+            gauged_bytes: 0.into(),
+            peak_bytes: 0.into(),
+        }
+    }
+
+    fn register(self) -> Arc<Self> {
+        let memory = Arc::new(self);
+        memory.budget.register(Arc::<Self>::downgrade(&memory));
+        memory
     }
 
     /// Refuses a tensor that is over the limit.
@@ -201,8 +222,10 @@ impl WorkingMemory {
     }
 
     fn update_gauge(&self, pool: &BufferPool) {
-        self.gauge.store(pool.charge.bytes(), Ordering::Relaxed);
-        self.peak_bytes.fetch_max(pool.charge.bytes(), Ordering::Relaxed);
+        let bytes = pool.charge.bytes();
+        let change = bytes.wrapping_sub(self.gauged_bytes.swap(bytes, Ordering::Relaxed));
+        self.gauge.fetch_add(change, Ordering::Relaxed);
+        self.peak_bytes.fetch_max(bytes, Ordering::Relaxed);
     }
 }
 
@@ -214,7 +237,7 @@ impl SpareHolder for WorkingMemory {
 
 impl Drop for WorkingMemory {
     fn drop(&mut self) {
-        self.gauge.store(0, Ordering::Relaxed);
+        self.gauge.fetch_sub(*self.gauged_bytes.get_mut(), Ordering::Relaxed);
     }
 }
 

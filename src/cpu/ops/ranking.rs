@@ -82,6 +82,7 @@ pub fn non_max_suppression(call: &OpCall, centered: bool) -> Result<CpuValue> {
             if kept.len() == max_per_class {
                 break;
             }
+            call.cx.checkpoint()?;
             let candidate = Rectangle::new(boxes[image * count + index], centered);
             if !kept.iter().any(|other| other.iou(&candidate) > iou_threshold) {
                 kept.push(candidate);

@@ -45,7 +45,12 @@ fn run(graph: &Graph, inputs: &[Tensor]) -> vkserve::Result<Vec<Tensor>> {
     let given = graph.inputs().iter().map(|port| port.value).zip(inputs.iter().cloned());
     let nodes: Vec<_> = (0..graph.nodes().len()).collect();
     let wanted: Vec<_> = graph.outputs().iter().map(|port| port.value).collect();
-    Interpreter::new(CpuPool::new(Some(1)), Arc::new(graph.clone())).run(&nodes, given.collect(), &wanted)
+    Interpreter::new(CpuPool::new(Some(1)), Arc::new(graph.clone())).run(
+        &nodes,
+        given.collect(),
+        &wanted,
+        &Default::default(),
+    )
 }
 
 /// Checks that `requests`, of one row each, get from one run of `rows` what `original` gives each of them.

@@ -37,6 +37,7 @@ impl<'a> PanelMultiplier<'a> {
 
     /// The rows of `a` must be contiguous.
     pub fn multiply<T: GemmElement>(&mut self, a: Matrix<T>, b: RhsPanel<T>, output: GemmOutput<T>) -> Result<()> {
+        self.cx.checkpoint()?;
         let b = match b {
             // One row does not repay packing.
             RhsPanel::Plain(b) if T::DTYPE != DType::F32 || a.shape[0] == 1 || a.shape[1] == 0 => {
