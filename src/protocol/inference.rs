@@ -117,13 +117,11 @@ impl InferTensor {
             let values: Result<_, _> = values.into_iter().map(T::try_from).collect();
             values.map_err(|_| error!(InvalidInput, "a value is outside the range of {}", T::DTYPE))
         }
-        let dtype = parse_datatype(&self.datatype)?;
-        let shape = parse_shape(&self.shape)?;
-        let contents = self.contents.take().unwrap_or_default();
+        let (dtype, shape) = self.type_and_shape(raw.is_some())?;
         if let Some(bytes) = raw {
-            ensure!(contents.encoded_len() == 0, InvalidInput, "it has contents, and raw contents too");
             return Tensor::from_bytes(dtype, shape, bytes);
         }
+        let contents = self.contents.take().unwrap_or_default();
         match dtype {
             DType::F32 => Tensor::new(shape, contents.floats),
             DType::F64 => Tensor::new(shape, contents.doubles),
@@ -134,5 +132,19 @@ impl InferTensor {
             DType::Bool => Tensor::new(shape, contents.bools),
             DType::F16 => bail!(InvalidInput, "FP16 must be sent as raw contents"),
         }
+    }
+
+    /// Builds the tensor on its `raw` contents, which it keeps in memory.
+    pub fn share_tensor(&self, raw: Bytes) -> Result<Tensor> {
+        let (dtype, shape) = self.type_and_shape(true)?;
+        Tensor::from_shared_bytes(dtype, shape, raw)
+    }
+
+    fn type_and_shape(&self, is_raw: bool) -> Result<(DType, Vec<usize>)> {
+        let dtype = parse_datatype(&self.datatype)?;
+        let shape = parse_shape(&self.shape)?;
+        let has_both = is_raw && self.contents.as_ref().is_some_and(|contents| contents.encoded_len() > 0);
+        ensure!(!has_both, InvalidInput, "it has contents, and raw contents too");
+        Ok((dtype, shape))
     }
 }

@@ -4,24 +4,22 @@
 //! Each protobuf message has only the fields that vkserve reads or writes, under the protocol's field numbers. A message
 //! that HTTP also carries has the same field names in JSON.
 
-#[cfg(any(feature = "bench", feature = "testing"))]
-mod codec;
 mod control;
+mod framing;
 mod inference;
 mod model;
 mod socket;
 mod tasks;
 mod types;
 
-#[cfg(any(feature = "bench", feature = "testing"))]
-pub use codec::{Codec, OutgoingMessage};
 pub use control::*;
+pub use framing::*;
 pub use inference::*;
 pub use model::*;
 #[cfg(feature = "bench")]
 pub use socket::BoxedSocket;
-pub use socket::boxed_socket;
-pub use tasks::{AbortOnDrop, TaskThread};
+pub use socket::{MAX_FRAME_BYTES, STREAM_WINDOW_BYTES, boxed_socket};
+pub use tasks::{AbortOnDrop, TaskThread, default_worker_count};
 pub use types::{MAX_RANK, datatype, parse_datatype, parse_shape, tensor_bytes, type_number, wire_shape};
 
 /// The gRPC service.

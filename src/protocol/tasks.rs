@@ -1,5 +1,6 @@
 //! A thread with its own tokio runtime, so that tasks can be spawned whatever executor the caller is on.
 
+use std::num::NonZero;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -9,6 +10,11 @@ use tokio::task::{JoinError, JoinHandle};
 
 use crate::Result;
 use crate::error::error;
+
+/// How many threads a server or a client gives to its connections: one for every two cores, and eight at most.
+pub fn default_worker_count() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZero::get).div_ceil(2).min(8)
+}
 
 /// A thread that runs tasks. Dropping this value ends the tasks and the thread, without waiting for them.
 pub struct TaskThread {

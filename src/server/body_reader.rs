@@ -1,13 +1,14 @@
 //! Reads the body of an HTTP or gRPC request within the limits on its size, its rate and the server's memory. Bytes are
-//! copied only where they span chunks.
+//! copied only where they span chunks, or into the buffer of a large input.
 
 use std::fmt::Display;
 use std::time::{Duration, Instant};
 
 use futures_util::{Stream, StreamExt};
-use prost::bytes::{Buf, Bytes};
+use prost::bytes::Bytes;
 
 use super::api_error::{Result, api_error, require};
+use super::buffer_pool::InputBuffer;
 use super::compression::ContentEncoding;
 use super::memory_limit::MemoryPermit;
 use super::slow_client::SlowClientTimer;
@@ -44,22 +45,31 @@ impl<S: Stream<Item = Result<Bytes, E>> + Unpin, E: Display> BodyReader<S> {
             return Ok(first);
         }
         let mut bytes = Vec::from(&*first);
-        while bytes.len() < count && self.has_more().await? {
-            let wanted = self.chunk.len().min(count - bytes.len());
-            bytes.extend_from_slice(&self.chunk.split_to(wanted));
-        }
+        self.append_to(&mut bytes, count - first.len()).await?;
         Ok(bytes.into())
     }
 
-    /// Fills `target` as far as the body goes, and returns the number of bytes written.
-    pub async fn fill(&mut self, target: &mut [u8]) -> Result<usize> {
-        let mut filled = 0;
-        while filled < target.len() && self.has_more().await? {
-            let count = self.chunk.len().min(target.len() - filled);
-            self.chunk.copy_to_slice(&mut target[filled..filled + count]);
-            filled += count;
+    /// Appends the next `count` bytes to `target`, or the rest of the body if that is shorter.
+    pub async fn append_to(&mut self, target: &mut Vec<u8>, mut count: usize) -> Result<()> {
+        while count > 0 && self.has_more().await? {
+            let bytes = self.chunk.split_to(self.chunk.len().min(count));
+            target.extend_from_slice(&bytes);
+            count -= bytes.len();
         }
-        Ok(filled)
+        Ok(())
+    }
+
+    /// Fills `buffer` with the next bytes. Returns `None` if the body ends first.
+    pub async fn take_into(&mut self, mut buffer: InputBuffer) -> Result<Option<Bytes>> {
+        while buffer.missing_bytes() > 0 && self.has_more().await? {
+            buffer.fill_from(&mut self.chunk);
+        }
+        Ok(buffer.finish())
+    }
+
+    /// Grows by the bytes that are taken. It starts anew after decompression, and with each message of a stream.
+    pub fn position(&self) -> usize {
+        self.received - self.chunk.len()
     }
 
     /// Reads and decompresses the rest of the body. Later reads return the decompressed bytes.
@@ -67,6 +77,7 @@ impl<S: Stream<Item = Result<Bytes, E>> + Unpin, E: Display> BodyReader<S> {
         let compressed = self.take(usize::MAX).await?;
         let permit = std::mem::take(&mut self.permit);
         (self.chunk, self.permit) = encoding.decompress(compressed, self.limit, permit).await?;
+        self.received = self.chunk.len();
         Ok(())
     }
 

@@ -2,7 +2,6 @@
 
 use std::fmt;
 use std::net::SocketAddr;
-use std::num::NonZero;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,6 +12,7 @@ use super::listen::{self, Listeners};
 use super::repository::{Loading, ModelPath, Repository, RepositoryOptions};
 use super::state::{ServerOptions, ServerState};
 use crate::error::ensure;
+use crate::protocol::default_worker_count;
 use crate::{Engine, ModelSpec, Result};
 
 /// Durations are capped at a year, because a longer one could overflow a clock.
@@ -50,7 +50,7 @@ impl ServerBuilder {
             idle_timeout: Duration::from_secs(300),
             drain_timeout: Duration::from_secs(30),
             max_connections: 4096,
-            workers: std::thread::available_parallelism().map_or(1, NonZero::get).div_ceil(2).min(8),
+            workers: default_worker_count(),
         };
         let repository = RepositoryOptions {
             paths: Vec::new(),

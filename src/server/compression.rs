@@ -10,6 +10,7 @@ use prost::bytes::Bytes;
 use super::api_error::{Result, api_error, require};
 use super::memory_limit::MemoryPermit;
 use super::offload::run_cpu_work;
+use crate::protocol::total_len;
 
 /// The limits are checked each time that this many bytes have been decompressed.
 const CHECK_INTERVAL_BYTES: usize = 256 << 10;
@@ -65,7 +66,7 @@ impl ContentEncoding {
 
     /// Compresses the concatenation of `parts`. The `permit` that counts them is held until they have been freed.
     pub async fn compress(self, parts: Vec<Bytes>, permit: MemoryPermit) -> Result<(Bytes, MemoryPermit)> {
-        let cost = 4 * parts.iter().map(Bytes::len).sum::<usize>();
+        let cost = 4 * total_len(&parts);
         let (compressed, permit) = run_cpu_work(cost, move || (self.deflate(&parts), permit)).await?;
         Ok((compressed.map_err(|error| api_error!(Internal, "cannot compress: {error}"))?.into(), permit))
     }

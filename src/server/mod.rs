@@ -31,6 +31,7 @@
 mod access;
 mod api_error;
 mod body_reader;
+mod buffer_pool;
 mod builder;
 mod classify;
 mod compression;

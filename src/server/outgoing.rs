@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout_at};
 use super::api_error::{Result, api_error};
 use super::memory_limit::{MemoryLimit, MemoryPermit};
 use super::slow_client::SlowClientTimer;
-use crate::protocol::AbortOnDrop;
+use crate::protocol::{AbortOnDrop, total_len};
 
 /// A response of up to this size counts as small, and goes to the transport in one piece.
 pub const CHUNK_BYTES: usize = 64 << 10;
@@ -72,7 +72,7 @@ impl ResponseLimit {
 
     /// Counts the final bytes of a response, in place of the `permit` that it has held so far.
     pub fn admit(&self, parts: Vec<Bytes>, permit: MemoryPermit) -> Result<BufferedResponse> {
-        let permit = self.resize(permit, parts.iter().map(Bytes::len).sum())?;
+        let permit = self.resize(permit, total_len(&parts))?;
         Ok(BufferedResponse { parts: parts.into(), permit })
     }
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
+use super::buffer_pool::BufferPool;
 use super::counters::TrafficCounters;
 use super::memory_limit::MemoryLimit;
 use super::outgoing::ResponseLimit;
@@ -50,6 +51,8 @@ pub struct ServerState {
     pub started: Instant,
     /// Bounds the requests that have not reached their model's queue.
     pub incoming: Arc<MemoryLimit>,
+    /// The buffers of large inputs. The pool has a sixteenth of the limit on `incoming`.
+    pub buffers: Arc<BufferPool>,
     /// Bounds the responses that their clients have not read.
     pub outgoing: ResponseLimit,
     phase: watch::Sender<ShutdownPhase>,
@@ -57,8 +60,11 @@ pub struct ServerState {
 
 impl ServerState {
     pub fn new(repository: Repository, options: ServerOptions) -> Self {
+        let buffers = BufferPool::new(options.max_incoming / 16);
+        repository.spawn(Box::pin(buffers.clone().free_idle_spares()));
         Self {
             repository,
+            buffers,
             traffic: TrafficCounters::default(),
             started: Instant::now(),
             incoming: MemoryLimit::new(options.max_incoming, "too many large requests are arriving at once; try again"),

@@ -61,6 +61,17 @@ impl Tensor {
         Self::copy_from_bytes(dtype, shape.into(), bytes)
     }
 
+    /// As [`Self::from_bytes`], but shares `bytes` if they are aligned. Booleans are copied, since they must be 0 or 1.
+    #[cfg(feature = "server")]
+    pub(crate) fn from_shared_bytes(dtype: DType, shape: Vec<usize>, bytes: prost::bytes::Bytes) -> Result<Self> {
+        let fits = element_count(&shape)? * dtype.size() == bytes.len();
+        if fits && dtype != DType::Bool && bytes.as_ptr().addr().is_multiple_of(dtype.size()) {
+            Ok(Self::unchecked(shape, Data::Shared(dtype, bytes)))
+        } else {
+            Self::copy_from_bytes(dtype, shape, &bytes)
+        }
+    }
+
     fn copy_from_bytes(dtype: DType, shape: Vec<usize>, bytes: &[u8]) -> Result<Self> {
         fn zeroed<T: bytemuck::Zeroable>(bytes: usize) -> Result<Vec<T>> {
             bytemuck::try_zeroed_vec(bytes / size_of::<T>())
@@ -242,6 +253,23 @@ mod tests {
         assert_eq!(rows.rows(1..2).unwrap(), Tensor::new([1, 2], vec![4, 5]).unwrap());
         assert!(rows.iter_f64().eq([2.0, 3.0, 4.0, 5.0]));
         assert_eq!(rows.into_vec::<i32>().unwrap(), [2, 3, 4, 5]);
+    }
+
+    #[cfg(feature = "server")]
+    #[test]
+    fn aligned_bytes_are_shared_and_read_like_any_elements() {
+        static VALUES: [i32; 4] = [1, 2, 3, 4];
+        let bytes = prost::bytes::Bytes::from_static(bytemuck::cast_slice(&VALUES));
+        let shared = Tensor::from_shared_bytes(DType::I32, vec![2, 2], bytes.clone()).unwrap();
+        assert_eq!(shared.as_slice::<i32>().unwrap().as_ptr(), VALUES.as_ptr());
+        assert!(shared.as_slice::<f32>().is_err() && shared.rows(1..2).unwrap().iter_f64().eq([3.0, 4.0]));
+        assert_eq!(shared.into_vec::<i32>().unwrap(), [1, 2, 3, 4]);
+
+        let unaligned = Tensor::from_shared_bytes(DType::I32, vec![1], bytes.slice(1..5)).unwrap();
+        assert_eq!(unaligned.as_slice::<i32>().unwrap(), [2 << 24]);
+        let booleans = Tensor::from_shared_bytes(DType::Bool, vec![2], bytes.slice(3..5)).unwrap();
+        assert_eq!(booleans.as_bytes(), [0, 1]);
+        assert!(Tensor::from_shared_bytes(DType::I32, vec![3], bytes).is_err());
     }
 
     #[test]

@@ -2,10 +2,12 @@
 
 use std::fmt;
 
+use bytemuck::{checked, try_cast_slice};
 use half::f16;
+use prost::bytes::Bytes;
 
 macro_rules! element_types {
-    ($($(#[$doc:meta])* $variant:ident($rust:ty) = $name:literal, $widen:expr;)+) => {
+    ($($(#[$doc:meta])* $variant:ident($rust:ty) = $name:literal, $widen:expr, $cast:path;)+) => {
         /// The type of a tensor's elements.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
@@ -34,18 +36,22 @@ macro_rules! element_types {
         #[derive(Debug)]
         pub enum Data {
             $($variant(Vec<$rust>),)+
+            /// Elements in a buffer that has another owner, and that is aligned for them.
+            Shared(DType, Bytes),
         }
 
         impl Data {
             pub fn dtype(&self) -> DType {
                 match self {
                     $(Self::$variant(_) => DType::$variant,)+
+                    Self::Shared(dtype, _) => *dtype,
                 }
             }
 
             pub fn bytes(&self) -> &[u8] {
                 match self {
                     $(Self::$variant(values) => bytemuck::cast_slice(values),)+
+                    Self::Shared(_, bytes) => bytes,
                 }
             }
 
@@ -53,6 +59,7 @@ macro_rules! element_types {
             pub fn widened(&self, index: usize) -> f64 {
                 match self {
                     $(Self::$variant(values) => $widen(values[index]),)+
+                    $(Self::Shared(DType::$variant, _) => $widen(<$rust>::view(self).unwrap_or_default()[index]),)+
                 }
             }
         }
@@ -68,11 +75,18 @@ macro_rules! element_types {
                 }
 
                 fn view(data: &Data) -> Option<&[Self]> {
-                    if let Data::$variant(values) = data { Some(values) } else { None }
+                    match data {
+                        Data::$variant(values) => Some(values),
+                        Data::Shared(DType::$variant, bytes) => $cast(bytes).ok(),
+                        _ => None,
+                    }
                 }
 
                 fn take(data: Data) -> Option<Vec<Self>> {
-                    if let Data::$variant(values) = data { Some(values) } else { None }
+                    match data {
+                        Data::$variant(values) => Some(values),
+                        other => Self::view(&other).map(<[Self]>::to_vec),
+                    }
                 }
             }
         )+
@@ -81,21 +95,21 @@ macro_rules! element_types {
 
 element_types! {
     /// 32-bit float.
-    F32(f32) = "f32", f64::from;
+    F32(f32) = "f32", f64::from, try_cast_slice;
     /// 16-bit IEEE float.
-    F16(f16) = "f16", f64::from;
+    F16(f16) = "f16", f64::from, try_cast_slice;
     /// 64-bit signed integer.
-    I64(i64) = "i64", |value| value as f64;
+    I64(i64) = "i64", |value| value as f64, try_cast_slice;
     /// 32-bit signed integer.
-    I32(i32) = "i32", f64::from;
+    I32(i32) = "i32", f64::from, try_cast_slice;
     /// 8-bit signed integer.
-    I8(i8) = "i8", f64::from;
+    I8(i8) = "i8", f64::from, try_cast_slice;
     /// 8-bit unsigned integer.
-    U8(u8) = "u8", f64::from;
+    U8(u8) = "u8", f64::from, try_cast_slice;
     /// One byte, 0 or 1.
-    Bool(bool) = "bool", f64::from;
+    Bool(bool) = "bool", f64::from, checked::try_cast_slice;
     /// 64-bit float. Operators on it run on the CPU.
-    F64(f64) = "f64", f64::from;
+    F64(f64) = "f64", f64::from, try_cast_slice;
 }
 
 impl DType {

@@ -45,6 +45,15 @@ fn bench_drives_a_server_over_both_protocols_and_checks_the_answers() {
     }
 }
 
+#[test]
+fn bench_sends_and_checks_large_tensors() {
+    let server = TestRepository::new().with("same.onnx", identity(crate::build::F32, &[1, 300_000])).serve();
+    for url in urls(&server) {
+        let model = bench(&server.folder, &format!("--url {url} same --concurrency 3"))["models"][0].take();
+        assert!(model["checked"].as_u64() > Some(0), "{model}");
+    }
+}
+
 #[cfg(unix)]
 #[test]
 fn bench_raises_its_limit_on_open_files() {

@@ -70,6 +70,12 @@ impl ServerProcess {
         );
     }
 
+    #[cfg(target_os = "linux")]
+    fn private_kib(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        status.lines().find_map(|it| it.strip_prefix("RssAnon:")?.trim_end_matches("kB").trim().parse().ok()).unwrap()
+    }
+
     fn log(&self) -> String {
         std::fs::read_to_string(self.folder.path(".log")).unwrap()
     }
@@ -257,11 +263,7 @@ fn memory_threads_descriptors_and_series_stay_flat() {
     let count = |folder| std::fs::read_dir(format!("{proc}/{folder}")).unwrap().count();
     let footprint = || {
         eventually("it is idle", || http.metric("vkserve_connections{protocol=\"http\"}") == Some(1.0));
-        let status = std::fs::read_to_string(format!("{proc}/status")).unwrap();
-        let kib = status
-            .lines()
-            .find_map(|it| it.strip_prefix("RssAnon:")?.trim_end_matches("kB").trim().parse::<u64>().ok());
-        (kib.unwrap(), count("task"), count("fd"), http.get("/metrics").text().lines().count())
+        (process.private_kib(), count("task"), count("fd"), http.get("/metrics").text().lines().count())
     };
     traffic(200);
     let (kib, threads, descriptors, series) = footprint();
@@ -269,4 +271,18 @@ fn memory_threads_descriptors_and_series_stay_flat() {
     eventually("threads and descriptors are back", || count("task") <= threads && count("fd") <= descriptors);
     let after = footprint();
     assert!(after.0 < kib + 3000 && after.3 == series, "{kib} KiB and {series} lines became {after:?}");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn an_idle_server_gives_back_the_buffers_of_large_inputs() {
+    let folder = TestRepository::new().with("same.onnx", crate::test_server::identity(crate::build::F32, &[-1]));
+    let process = ServerProcess::start(folder, ".");
+    let before = process.private_kib();
+    // The model refuses the input once it has been read, so the buffer is all the memory that it takes.
+    let x = vkserve::Tensor::vector(vec![1_u8; 24 << 20]);
+    for _ in 0..2 {
+        process.http.infer_binary("same", &crate::inference::binary_request(&x), x.as_bytes()).refuses(400, "u8");
+        eventually("the buffer has gone back", || process.private_kib() < before + (12 << 10));
+    }
 }

@@ -21,6 +21,9 @@ use tonic::{Code, Status, Streaming};
 use vkserve::Tensor;
 pub use vkserve::testing::protocol::*;
 
+use crate::codec::Codec;
+pub use crate::codec::OutgoingMessage;
+
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Builder::new_multi_thread().enable_all().build().unwrap());
 
 /// Connects to one address, whatever authority a call names.

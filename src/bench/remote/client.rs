@@ -1,4 +1,4 @@
-//! The connections to a server: a pool of keep-alive HTTP/1.1 connections, or one HTTP/2 connection for gRPC.
+//! One thread's connections to a server: a pool of keep-alive HTTP/1.1 connections, or one HTTP/2 connection for gRPC.
 //!
 //! This uses hyper's connections directly. The general client of hyper-util would add its pool and both protocols'
 //! negotiation to every build of this crate, for a client that only ever talks to one address.
@@ -11,14 +11,14 @@ use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::client::conn::{http1, http2};
 use hyper::header::{HOST, HeaderValue};
-use hyper::{Request, Response, Uri};
+use hyper::{Request, Response, StatusCode, Uri};
 use parking_lot::Mutex;
 use prost::bytes::Bytes;
 use tokio::net::TcpStream;
 use tonic::body::Body;
 
 use crate::error::{bail, error};
-use crate::protocol::{BoxedSocket, boxed_socket};
+use crate::protocol::{BoxedSocket, MAX_FRAME_BYTES, STREAM_WINDOW_BYTES, boxed_socket};
 use crate::{Error, Result};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -56,9 +56,17 @@ impl Client {
         })
     }
 
-    /// Returns a client of the same server, with no connections yet, that sends `authorization` with each call.
-    pub fn with_authorization(&self, authorization: HeaderValue) -> Result<Self> {
-        Ok(Self { authorization: Some(authorization), ..Self::new(&self.url)? })
+    /// Returns a client of the same server, with no connections yet.
+    pub fn unconnected(&self) -> Self {
+        Self {
+            url: self.url.clone(),
+            is_grpc: self.is_grpc,
+            authorization: self.authorization.clone(),
+            address: self.address.clone(),
+            path_prefix: self.path_prefix.clone(),
+            idle_http1: Mutex::default(),
+            http2: tokio::sync::Mutex::default(),
+        }
     }
 
     /// Sends a request on an idle connection or else on a new one, and reads the whole response.
@@ -116,7 +124,12 @@ impl Client {
         {
             return Ok(sender.clone());
         }
-        let (sender, connection) = http2::handshake(BoxingExecutor, self.connect().await?).await?;
+        let mut builder = http2::Builder::new(BoxingExecutor);
+        builder
+            .initial_stream_window_size(STREAM_WINDOW_BYTES)
+            .initial_connection_window_size(2 * STREAM_WINDOW_BYTES)
+            .max_frame_size(MAX_FRAME_BYTES);
+        let (sender, connection) = builder.handshake(self.connect().await?).await?;
         spawn(Box::pin(async { drop(connection.await) }));
         *shared = Some(sender.clone());
         Ok(sender)
@@ -126,6 +139,14 @@ impl Client {
         let stream = tokio::time::timeout(CONNECT_TIMEOUT, TcpStream::connect(self.address.as_str())).await??;
         stream.set_nodelay(true)?;
         Ok(boxed_socket(stream))
+    }
+
+    /// Describes a response whose `status` is not 200.
+    pub fn http_error(&self, status: StatusCode, cause: &str) -> Error {
+        match status {
+            StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => error!(Overloaded, "{cause}"),
+            _ => error!(ModelUnavailable, "{} answered {status}: {cause}", self.url),
+        }
     }
 
     /// Describes a failure to talk to the server. Only its innermost cause says anything useful.

@@ -1,47 +1,36 @@
 //! The client's calls over gRPC.
 
-use std::error::Error as _;
-use std::sync::Arc;
-use std::task::{Context, Poll};
-
-use hyper::body::Incoming;
-use hyper::header::AUTHORIZATION;
-use hyper::{HeaderMap, Uri};
+use http_body_util::BodyExt;
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE, TE};
+use hyper::{Request, StatusCode};
 use prost::Message;
 use prost::bytes::Bytes;
-use tonic::body::Body;
-use tonic::client::Grpc;
-use tonic::codegen::{BoxFuture, Service};
-use tonic::metadata::MetadataMap;
+use tonic::metadata::GRPC_CONTENT_TYPE;
 use tonic::{Code, Status};
 
-use super::client::{Client, TransportError};
+use super::body;
+use super::client::Client;
 use super::infer_parameters::infer_parameters;
 use crate::bench::endpoint::{NamedInputs, SendOptions};
-use crate::error::error;
+use crate::error::{bail, ensure, error};
 use crate::protocol::{
-    Codec, InferRequest, InferResponse, InferTensor, ModelMetadata, ModelRequest, ModelStatistics, OutgoingMessage,
-    Parameter, SERVICE, StatisticsResponse, TensorMetadata, datatype, tensor_bytes, wire_shape,
+    InferRequest, InferResponse, InferTensor, ModelMetadata, ModelRequest, ModelStatistics, PREFIX_BYTES, Parameter,
+    SERVICE, StatisticsResponse, TensorMetadata, datatype, message_prefix, tensor_bytes, total_len, wire_shape,
 };
 use crate::{Error, ErrorKind, Result, Tensor};
 
-pub async fn model_inputs(client: &Arc<Client>, model: &str) -> Result<Vec<TensorMetadata>> {
+pub async fn model_inputs(client: &Client, model: &str) -> Result<Vec<TensorMetadata>> {
     let response = call(client, "ModelMetadata", model_request(model)).await?;
     Ok(ModelMetadata::decode(response).map_err(|failure| client.io_error(&failure))?.inputs)
 }
 
 /// Returns the statistics of each version of a model.
-pub async fn model_statistics(client: &Arc<Client>, model: &str) -> Result<Vec<ModelStatistics>> {
+pub async fn model_statistics(client: &Client, model: &str) -> Result<Vec<ModelStatistics>> {
     let response = call(client, "ModelStatistics", model_request(model)).await?;
     Ok(StatisticsResponse::decode(response).map_err(|failure| client.io_error(&failure))?.model_stats)
 }
 
-pub async fn infer(
-    client: &Arc<Client>,
-    model: &str,
-    request: NamedInputs,
-    options: SendOptions,
-) -> Result<Vec<Tensor>> {
+pub async fn infer(client: &Client, model: &str, request: NamedInputs, options: SendOptions) -> Result<Vec<Tensor>> {
     let response = call(client, "ModelInfer", infer_request(model, request, options)).await?;
     let mut response = InferResponse::decode(response).map_err(|failure| client.io_error(&failure))?;
     let mut outputs = Vec::new();
@@ -52,11 +41,11 @@ pub async fn infer(
     Ok(outputs)
 }
 
-fn model_request(model: &str) -> OutgoingMessage {
-    ModelRequest { name: model.into(), version: String::new() }.into()
+fn model_request(model: &str) -> Vec<Bytes> {
+    vec![ModelRequest { name: model.into(), version: String::new() }.encode_to_vec().into()]
 }
 
-fn infer_request(model: &str, request: NamedInputs, options: SendOptions) -> OutgoingMessage {
+fn infer_request(model: &str, request: NamedInputs, options: SendOptions) -> Vec<Bytes> {
     let mut message = InferRequest { model_name: model.into(), ..InferRequest::default() };
     for &(name, value) in &infer_parameters(options) {
         message.parameters.insert(name.into(), Parameter { signed: Some(value), ..Parameter::default() });
@@ -66,51 +55,48 @@ fn infer_request(model: &str, request: NamedInputs, options: SendOptions) -> Out
         message.inputs.push(InferTensor { name, datatype, shape: wire_shape(tensor.shape()), contents: None });
         message.raw_input_contents.push(tensor_bytes(tensor));
     }
-    message.into()
+    message.into_parts()
 }
 
-/// Makes a unary call, and returns the encoded response.
-async fn call(client: &Arc<Client>, method: &str, message: OutgoingMessage) -> Result<Bytes> {
-    let origin = format!("http://{}{}", client.address, client.path_prefix);
-    let origin: Uri = origin.parse().map_err(|failure| client.io_error(&failure))?;
-    let path = format!("/{SERVICE}/{method}").try_into().map_err(|failure| client.io_error(&failure))?;
-    let mut headers = HeaderMap::new();
+/// Makes a unary call with a message in `parts`, and returns the encoded response. tonic's client is not used, because it
+/// would copy the parts into one buffer.
+async fn call(client: &Client, method: &str, mut parts: Vec<Bytes>) -> Result<Bytes> {
+    let url = &client.url;
+    let prefix = message_prefix(total_len(&parts), false);
+    parts.insert(0, prefix.ok_or_else(|| error!(InvalidInput, "the request is too large for gRPC"))?);
+    let mut request = Request::post(format!("http://{}{}/{SERVICE}/{method}", client.address, client.path_prefix))
+        .header(CONTENT_TYPE, GRPC_CONTENT_TYPE)
+        .header(TE, "trailers");
     if let Some(authorization) = &client.authorization {
-        headers.insert(AUTHORIZATION, authorization.clone());
+        request = request.header(AUTHORIZATION, authorization);
     }
-    let mut request = tonic::Request::new(message);
-    *request.metadata_mut() = MetadataMap::from_headers(headers);
-    let mut grpc = Grpc::with_origin(GrpcTransport(client.clone()), origin).max_decoding_message_size(usize::MAX);
-    let response = grpc.unary(request, path, Codec).await.map_err(|status| status_error(client, &status))?;
-    Ok(response.into_inner())
+    let request = request.body(body::from_parts(parts)).map_err(|failure| client.io_error(&failure))?;
+
+    let (head, body) = client.send_http2(request).await.map_err(|failure| client.io_error(&*failure))?.into_parts();
+    // A call that fails at once has its status in the headers. Its stream may be reset, so the body is not read.
+    if let Some(status) = Status::from_header_map(&head.headers).filter(|status| status.code() != Code::Ok) {
+        return Err(status_error(client, &status));
+    }
+    if head.status != StatusCode::OK {
+        return Err(client.http_error(head.status, "it gave no gRPC status"));
+    }
+    let body = body.collect().await.map_err(|failure| client.io_error(&failure))?;
+    match body.trailers().and_then(Status::from_header_map) {
+        Some(status) if status.code() == Code::Ok => {}
+        Some(status) => return Err(status_error(client, &status)),
+        None => bail!(Io, "{url}: the response ends without a gRPC status"),
+    }
+    let mut message = body.to_bytes();
+    let prefix = message.split_to(PREFIX_BYTES.min(message.len()));
+    let is_whole = message_prefix(message.len(), false) == Some(prefix);
+    ensure!(is_whole, Io, "{url}: the response is not one uncompressed gRPC message");
+    Ok(message)
 }
 
 fn status_error(client: &Client, status: &Status) -> Error {
-    // A status with a source was made by tonic from a transport error, and did not come from the server.
-    if status.source().is_some() {
-        return client.io_error(status);
-    }
     match status.code() {
         Code::Unavailable => Error::new(ErrorKind::Overloaded, status.message()),
         Code::DeadlineExceeded => Error::new(ErrorKind::DeadlineExceeded, status.message()),
         code => error!(ModelUnavailable, "{} answered {code:?}: {}", client.url, status.message()),
-    }
-}
-
-/// Lets tonic send its calls over the client's HTTP/2 connection.
-struct GrpcTransport(Arc<Client>);
-
-impl Service<hyper::Request<Body>> for GrpcTransport {
-    type Response = hyper::Response<Incoming>;
-    type Error = TransportError;
-    type Future = BoxFuture<Self::Response, Self::Error>;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, request: hyper::Request<Body>) -> Self::Future {
-        let client = self.0.clone();
-        Box::pin(async move { client.send_http2(request).await })
     }
 }

@@ -1,20 +1,21 @@
 //! The client's calls over HTTP, with tensors as JSON or in Triton's binary tensor extension.
 
-use http_body_util::Full;
-use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue};
+use hyper::header::{AUTHORIZATION, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue};
 use hyper::{Method, StatusCode};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use prost::bytes::Bytes;
 use serde_json::Value;
 use tonic::body::Body;
 
+use super::body;
 use super::client::Client;
 use super::infer_parameters::infer_parameters;
 use crate::bench::endpoint::{NamedInputs, SendOptions};
 use crate::collections::CollectSmall;
-use crate::error::{bail, error};
+use crate::error::bail;
 use crate::protocol::{
-    InferTensor, JSON_LENGTH, ModelStatistics, TensorContents, TensorMetadata, datatype, parse_datatype,
+    InferTensor, JSON_LENGTH, ModelStatistics, TensorContents, TensorMetadata, datatype, parse_datatype, tensor_bytes,
+    total_len,
 };
 use crate::{DType, Result, Tensor};
 
@@ -74,10 +75,7 @@ async fn call(client: &Client, path: &str, mut request: hyper::Request<Body>) ->
     if head.status != StatusCode::OK {
         let json: Value = serde_json::from_str(&String::from_utf8_lossy(&body)).unwrap_or_default();
         let cause = json["error"].as_str().unwrap_or("it gave no cause");
-        return Err(match head.status {
-            StatusCode::SERVICE_UNAVAILABLE | StatusCode::TOO_MANY_REQUESTS => error!(Overloaded, "{cause}"),
-            status => error!(ModelUnavailable, "{} answered {status}: {cause}", client.url),
-        });
+        return Err(client.http_error(head.status, cause));
     }
     let json_length = head.headers.get(JSON_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
     let json = body.split_to(json_length.unwrap_or(usize::MAX).min(body.len()));
@@ -101,16 +99,17 @@ fn infer_request(request: &NamedInputs, options: SendOptions, is_binary: bool) -
 
     let mut http_request = hyper::Request::<Body>::default();
     *http_request.method_mut() = Method::POST;
-    let mut body = json.to_string().into_bytes();
+    let mut parts = vec![Bytes::from(json.to_string())];
     if is_binary {
-        http_request.headers_mut().insert(JSON_LENGTH, body.len().into());
+        http_request.headers_mut().insert(JSON_LENGTH, parts[0].len().into());
         for (_, tensor) in request {
-            body.extend_from_slice(tensor.as_bytes());
+            parts.push(tensor_bytes(tensor.clone()));
         }
     } else {
         http_request.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     }
-    *http_request.body_mut() = Body::new(Full::new(Bytes::from(body)));
+    http_request.headers_mut().insert(CONTENT_LENGTH, total_len(&parts).into());
+    *http_request.body_mut() = body::from_parts(parts);
     http_request
 }
 

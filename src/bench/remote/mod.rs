@@ -1,9 +1,11 @@
 //! A client of the Open Inference Protocol, so that the load generator can drive a server instead of an engine.
 
+mod body;
 mod client;
 mod grpc;
 mod http;
 mod infer_parameters;
+mod workers;
 
 use std::fmt;
 use std::pin::{Pin, pin};
@@ -11,15 +13,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hyper::header::HeaderValue;
-use tokio::runtime::Handle;
 
 use self::client::Client;
+use self::workers::Workers;
 use super::definition::ModelDefinition;
 use super::endpoint::{Endpoint, NamedInputs, ResponseFuture, SendOptions, block_on};
 use super::system::{ModelLocation, OpenedModel, SystemUnderTest};
 use crate::collections::CollectSmall;
 use crate::error::error;
-use crate::protocol::{AbortOnDrop, TaskThread, TensorMetadata, parse_datatype};
+use crate::protocol::{AbortOnDrop, TensorMetadata, default_worker_count, parse_datatype};
 use crate::{Axis, Engine, EngineStats, ErrorKind, ModelStats, Result, Tensor, TensorInfo};
 
 /// This is long because a server may load a model on its first use.
@@ -28,37 +30,41 @@ const STATISTICS_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A server to put under load, with [`Scenario::run_remote`](crate::bench::Scenario::run_remote).
 pub struct Remote {
-    client: Arc<Client>,
-    /// The thread that runs the connections, encodes requests and decodes responses.
-    thread: TaskThread,
+    workers: Arc<Workers>,
 }
 
 /// One of a server's models.
 struct RemoteModel {
-    client: Arc<Client>,
+    workers: Arc<Workers>,
     name: String,
     /// Over HTTP, tensors are sent as bytes if this is set, and as JSON otherwise.
     binary_tensors: bool,
-    runtime: Handle,
 }
 
 impl Remote {
     /// Creates a client of the server at `http://HOST:PORT[/PREFIX]` or `grpc://HOST:PORT`, without connecting yet.
     pub fn new(url: &str) -> Result<Self> {
-        Ok(Self { client: Arc::new(Client::new(url)?), thread: TaskThread::start("vkserve-bench")? })
+        Ok(Self { workers: Arc::new(Workers::start(&Client::new(url)?, default_worker_count())?) })
     }
 
     /// Sends this bearer token with each call.
     pub fn token(mut self, token: &str) -> Result<Self> {
         let header = HeaderValue::try_from(format!("Bearer {token}"));
         let header = header.map_err(|_| error!(InvalidInput, "a token must be printable ASCII"))?;
-        self.client = Arc::new(self.client.with_authorization(header)?);
+        let mut client = self.client().unconnected();
+        client.authorization = Some(header);
+        self.workers = Arc::new(Workers::start(&client, self.workers.count())?);
         Ok(self)
+    }
+
+    /// The client for metadata and statistics.
+    fn client(&self) -> &Client {
+        &self.workers.first().client
     }
 
     /// Returns the counts of rows and batches that a model has run, if the server reports them.
     fn model_stats(&self, name: &str) -> Option<ModelStats> {
-        let client = &self.client;
+        let client = self.client();
         let fetch = pin!(async {
             match client.is_grpc {
                 true => grpc::model_statistics(client, name).await,
@@ -74,17 +80,17 @@ impl Remote {
         (!versions.is_empty()).then_some(stats)
     }
 
-    /// Runs `calls` on this thread. Their sockets and timers are driven by the client's thread.
+    /// Runs `calls` on this thread. Their sockets and timers are driven by the first worker.
     fn run_within<T>(&self, limit: Duration, calls: Pin<&mut dyn Future<Output = Result<T>>>) -> Result<T> {
-        let _runtime = self.thread.handle.enter();
+        let _runtime = self.workers.first().thread.handle.enter();
         let outcome = block_on(tokio::time::timeout(limit, calls));
-        outcome.map_err(|_| error!(DeadlineExceeded, "{} did not answer within {limit:?}", self.client.url))?
+        outcome.map_err(|_| error!(DeadlineExceeded, "{} did not answer within {limit:?}", self.client().url))?
     }
 }
 
 impl SystemUnderTest for Remote {
     fn open(&self, model: &ModelDefinition) -> Result<OpenedModel> {
-        let client = &self.client;
+        let client = self.client();
         let name = &model.name;
         let fetch = pin!(async {
             if client.is_grpc {
@@ -94,8 +100,7 @@ impl SystemUnderTest for Remote {
             Ok((inputs, http::supports_binary_tensors(client).await))
         });
         let (inputs, binary_tensors) = self.run_within(METADATA_TIMEOUT, fetch)?;
-        let runtime = self.thread.handle.clone();
-        let model = RemoteModel { client: client.clone(), name: name.clone(), binary_tensors, runtime };
+        let model = RemoteModel { workers: self.workers.clone(), name: name.clone(), binary_tensors };
         Ok(OpenedModel {
             endpoint: Box::new(Arc::new(model)),
             inputs: inputs.iter().map(tensor_info).collect_small::<Result<_>>()?,
@@ -115,7 +120,7 @@ impl SystemUnderTest for Remote {
 
 impl fmt::Debug for Remote {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Remote").field(&self.client.url).finish()
+        f.debug_tuple("Remote").field(&self.client().url).finish()
     }
 }
 
@@ -133,10 +138,15 @@ fn tensor_info(metadata: &TensorMetadata) -> Result<TensorInfo> {
 }
 
 impl RemoteModel {
-    async fn infer(self: Arc<Self>, request: NamedInputs, options: SendOptions) -> Result<Vec<Tensor>> {
-        let response = match self.client.is_grpc {
-            true => grpc::infer(&self.client, &self.name, request, options).await,
-            false => http::infer(&self.client, &self.name, request, options, self.binary_tensors).await,
+    async fn infer(
+        self: Arc<Self>,
+        client: Arc<Client>,
+        request: NamedInputs,
+        options: SendOptions,
+    ) -> Result<Vec<Tensor>> {
+        let response = match client.is_grpc {
+            true => grpc::infer(&client, &self.name, request, options).await,
+            false => http::infer(&client, &self.name, request, options, self.binary_tensors).await,
         };
         response.map_err(|error| {
             // The protocol has one status for both a full queue and a timeout, so only the message tells them apart.
@@ -150,12 +160,38 @@ impl RemoteModel {
 
 impl Endpoint for Arc<RemoteModel> {
     fn send(&self, request: &NamedInputs, options: SendOptions) -> ResponseFuture {
-        let inference: ResponseFuture = Box::pin(self.clone().infer(request.clone(), options));
-        let task = AbortOnDrop(self.runtime.spawn(inference));
+        let worker = self.workers.least_busy();
+        let inference: ResponseFuture = Box::pin(self.clone().infer(worker.client.clone(), request.clone(), options));
+        let task = AbortOnDrop(worker.thread.handle.spawn(inference));
         Box::pin(async move { task.await.map_err(|failure| error!(Internal, "the client failed: {failure}"))? })
     }
 
     fn is_parked(&self) -> bool {
         false
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::net::TcpListener;
+
+    use super::*;
+
+    #[test]
+    fn grpc_calls_in_flight_spread_over_a_connection_for_each_thread() {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let client = Client::new(&format!("grpc://{}", listener.local_addr().unwrap())).unwrap();
+        let workers = Arc::new(Workers::start(&client, 3).unwrap());
+        let model = Arc::new(RemoteModel { workers: workers.clone(), name: "m".into(), binary_tensors: true });
+        assert!(std::ptr::eq(workers.least_busy(), workers.first()));
+
+        let _calls = [(); 6].map(|()| model.send(&Vec::new(), SendOptions::default()));
+        assert_eq!(Arc::strong_count(&workers.least_busy().client), 1 + 2);
+        for mut connection in [(); 3].map(|()| listener.accept().unwrap().0) {
+            let mut preface = [0; 14];
+            connection.read_exact(&mut preface).unwrap();
+            assert_eq!(&preface, b"PRI * HTTP/2.0");
+        }
     }
 }

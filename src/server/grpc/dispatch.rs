@@ -112,18 +112,19 @@ async fn respond(call: &GrpcCall, messages: MessageReader, active: Option<Active
     let (message, permit) = messages.read_only_message().await?;
     let reply = match call.method {
         Method::Infer => {
-            let (response, permit) = inference::infer(call, inference::decode_request(message)?, permit).await?;
+            let request = inference::decode_request(message)?;
+            let (response, permit) = inference::infer(call, request, permit).await?;
             EncodedMessage::inference(response, permit)
         }
         Method::Watch => {
-            let changes = health::watch(call.server.clone(), decode(message)?).then(move |change| {
+            let changes = health::watch(call.server.clone(), decode(message.encoded)?).then(move |change| {
                 let _active = &active;
                 async move { Ok(EncodedMessage::from(change).frame(None, None).await?.into_bytes()) }
             });
             return Ok(streaming_response(changes, None));
         }
         // Boxed, so that the future of an inference stays small.
-        method => Box::pin(control::answer(&call.server, method, message)).await?,
+        method => Box::pin(control::answer(&call.server, method, message.encoded)).await?,
     };
     let response = call.frame(reply).await?;
     Ok(if response.size() <= CHUNK_BYTES {

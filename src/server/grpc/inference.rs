@@ -2,26 +2,29 @@
 
 use std::mem::take;
 
-use prost::bytes::Bytes;
 use prost::encoding::{DecodeContext, decode_key, skip_field};
 
 use super::call::{GrpcCall, decode};
-use crate::protocol::{InferRequest, InferResponse, InferTensor, Parameter, wire_shape};
+use super::message::{LargeInput, MAX_FIELDS, RequestMessage};
+use crate::protocol::{InferRequest, InferResponse, InferTensor, Parameter, RAW_INPUT_CONTENTS, wire_shape};
 use crate::server::api_error::{Result, api_error, require};
 use crate::server::body_reader::MAX_SMALL_BODY;
 use crate::server::infer;
 use crate::server::memory_limit::MemoryPermit;
-use crate::server::request::{InferenceRequest, MAX_TENSORS, OutputRequest};
+use crate::server::request::{InferenceRequest, OutputRequest};
 
-const MAX_FIELDS: usize = 4 * MAX_TENSORS;
-/// The field numbers of `InferRequest::inputs` and `InferRequest::raw_input_contents`.
+/// The field number of `InferRequest::inputs`.
 const INPUTS: u32 = 5;
-const RAW_INPUT_CONTENTS: u32 = 7;
+
+pub struct DecodedRequest {
+    pub message: InferRequest,
+    large_inputs: Vec<LargeInput>,
+}
 
 /// A few bytes of a repeated field decode to a large struct, so the fields are counted before any is decoded.
-pub fn decode_request(message: Bytes) -> Result<InferRequest> {
+pub fn decode_request(message: RequestMessage) -> Result<DecodedRequest> {
     let malformed = |error| api_error!(Invalid, "{error}");
-    let mut rest = &*message;
+    let mut rest = &*message.encoded;
     let mut fields = 0;
     let mut other_bytes = 0;
     while !rest.is_empty() {
@@ -39,19 +42,24 @@ pub fn decode_request(message: Bytes) -> Result<InferRequest> {
             "the request has over {MAX_SMALL_BODY} bytes beside its inputs"
         );
     }
-    decode(message)
+    Ok(DecodedRequest { message: decode(message.encoded)?, large_inputs: message.large_inputs })
 }
 
 /// `permit` counts the request. The response is returned with a permit of its own.
 pub async fn infer(
     call: &GrpcCall,
-    mut message: InferRequest,
+    request: DecodedRequest,
     permit: MemoryPermit,
 ) -> Result<(InferResponse, MemoryPermit)> {
+    let DecodedRequest { mut message, large_inputs } = request;
     let model_name = take(&mut message.model_name);
     let version = take(&mut message.model_version);
     let id = take(&mut message.id);
-    let request = convert(message).map(|request| InferenceRequest { grpc_timeout: call.timeout, permit, ..request });
+    let request = convert(message, large_inputs).map(|request| InferenceRequest {
+        grpc_timeout: call.timeout,
+        permit,
+        ..request
+    });
     let (result, permit) = infer::infer(&call.server, &model_name, &version, request, call.started).await?;
 
     let model_version = result.model_version.to_string();
@@ -64,7 +72,7 @@ pub async fn infer(
     Ok((response, permit))
 }
 
-fn convert(message: InferRequest) -> Result<InferenceRequest> {
+fn convert(message: InferRequest, large_inputs: Vec<LargeInput>) -> Result<InferenceRequest> {
     let InferRequest { parameters, inputs, outputs, raw_input_contents, .. } = message;
     let number = |value: &Parameter| value.unsigned.or_else(|| value.signed?.try_into().ok());
     let mut request = InferenceRequest::default();
@@ -82,8 +90,14 @@ fn convert(message: InferRequest) -> Result<InferenceRequest> {
     let given = raw_input_contents.len();
     require!(given == 0 || given == count, Invalid, "there are {given} raw contents for {count} inputs");
     let mut raw_contents = raw_input_contents.into_iter();
-    for mut input in inputs {
-        let tensor = input.take_tensor(raw_contents.next().as_deref());
+    let mut large_inputs = large_inputs.into_iter().peekable();
+    for (index, mut input) in inputs.into_iter().enumerate() {
+        let raw = raw_contents.next();
+        // Other raw contents are copied, because a slice would keep the whole message in memory.
+        let tensor = match large_inputs.next_if(|large| large.index == index) {
+            Some(large) => input.share_tensor(large.bytes),
+            None => input.take_tensor(raw.as_deref()),
+        };
         let tensor = tensor.map_err(|error| error.context(format_args!("input {:?}", input.name)))?;
         request.inputs.push((input.name, tensor));
     }

@@ -5,6 +5,7 @@ mod control;
 mod dispatch;
 mod health;
 mod inference;
+mod message;
 mod methods;
 mod reader;
 mod response;

@@ -4,7 +4,6 @@
 //! keeps a stream's largest buffer until the stream ends.
 
 use std::convert::Infallible;
-use std::mem::take;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
@@ -15,12 +14,11 @@ use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::{HeaderMap, Response};
 use prost::Message;
 use prost::bytes::Bytes;
-use prost::encoding::{WireType, encode_key, encode_varint};
 use tonic::Status;
 use tonic::body::Body;
 use tonic::metadata::GRPC_CONTENT_TYPE;
 
-use crate::protocol::{InferResponse, StreamResponse};
+use crate::protocol::{InferResponse, StreamResponse, message_prefix, total_len, write_field_header};
 use crate::server::api_error::{ApiError, ApiErrorKind, Result, api_error};
 use crate::server::compression::ContentEncoding;
 use crate::server::memory_limit::MemoryPermit;
@@ -28,11 +26,8 @@ use crate::server::outgoing::{BufferedResponse, ResponseLimit};
 
 pub const ENCODING: &str = "grpc-encoding";
 pub const ACCEPT_ENCODING: &str = "grpc-accept-encoding";
-/// Each message follows one byte that says whether it is compressed, and four big-endian bytes of its length.
-pub const PREFIX_BYTES: usize = 5;
 
-/// The field numbers of `InferResponse::raw_output_contents` and `StreamResponse::infer_response`.
-const RAW_OUTPUT_CONTENTS: u32 = 6;
+/// The field number of `StreamResponse::infer_response`.
 const INFER_RESPONSE: u32 = 2;
 
 /// A protobuf message in several parts, of which some may be the bytes of tensors.
@@ -49,21 +44,8 @@ impl<M: Message> From<M> for EncodedMessage {
 }
 
 impl EncodedMessage {
-    pub fn inference(mut response: InferResponse, permit: MemoryPermit) -> Self {
-        let tensors = take(&mut response.raw_output_contents);
-        let mut parts = Vec::with_capacity(2 * tensors.len() + 2);
-        // The 16 extra bytes are for the field header of the first tensor.
-        let mut head = Vec::with_capacity(response.encoded_len() + 16);
-        response.encode_raw(&mut head);
-        for tensor in tensors {
-            write_field_header(RAW_OUTPUT_CONTENTS, tensor.len(), &mut head);
-            parts.push(take(&mut head).into());
-            parts.push(tensor);
-        }
-        if !head.is_empty() {
-            parts.push(head.into());
-        }
-        Self { parts, permit }
+    pub fn inference(response: InferResponse, permit: MemoryPermit) -> Self {
+        Self { parts: response.into_parts(), permit }
     }
 
     /// Wraps an encoded `InferResponse` in a `StreamResponse`.
@@ -85,12 +67,8 @@ impl EncodedMessage {
             self = Self { parts: vec![compressed], permit };
         }
         let size = self.size();
-        let too_large = |_| api_error!(TooLarge, "the answer has {size} bytes, which gRPC cannot carry");
-        let length = u32::try_from(size).map_err(too_large)?;
-        let mut prefix = [0; PREFIX_BYTES];
-        prefix[0] = u8::from(encoding.is_some());
-        prefix[1..].copy_from_slice(&length.to_be_bytes());
-        self.parts.insert(0, Bytes::copy_from_slice(&prefix));
+        let too_large = || api_error!(TooLarge, "the answer has {size} bytes, which gRPC cannot carry");
+        self.parts.insert(0, message_prefix(size, encoding.is_some()).ok_or_else(too_large)?);
         match limit {
             Some(limit) => limit.admit(self.parts, self.permit),
             None => Ok(BufferedResponse::uncounted(self.parts)),
@@ -98,13 +76,8 @@ impl EncodedMessage {
     }
 
     fn size(&self) -> usize {
-        self.parts.iter().map(Bytes::len).sum()
+        total_len(&self.parts)
     }
-}
-
-fn write_field_header(number: u32, length: usize, target: &mut Vec<u8>) {
-    encode_key(number, WireType::LengthDelimited, target);
-    encode_varint(length as u64, target);
 }
 
 /// Sends each chunk as a data frame, and then the call's status as trailers. The first error ends the body.

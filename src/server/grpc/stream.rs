@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
-use prost::bytes::Bytes;
 
 use super::call::GrpcCall;
 use super::inference::{decode_request, infer};
+use super::message::RequestMessage;
 use super::reader::MessageReader;
 use super::response::EncodedMessage;
 use crate::protocol::{InferResponse, Parameter};
@@ -76,7 +76,7 @@ pub async fn serve(call: GrpcCall, messages: MessageReader, mut queue: SendQueue
 }
 
 /// An error of the request becomes a response. This fails only if even that response is over the limit.
-async fn answer(stream: &GrpcCall, message: Bytes, permit: MemoryPermit) -> Result<BufferedResponse> {
+async fn answer(stream: &GrpcCall, message: RequestMessage, permit: MemoryPermit) -> Result<BufferedResponse> {
     let call = GrpcCall { started: Instant::now(), timeout: None, ..stream.clone() };
     let frame = |mut response: InferResponse, permit, error_message| {
         let is_final = Parameter { flag: Some(true), ..Parameter::default() };
@@ -84,7 +84,7 @@ async fn answer(stream: &GrpcCall, message: Bytes, permit: MemoryPermit) -> Resu
         call.frame(EncodedMessage::inference(response, permit).into_stream_response(error_message))
     };
     let request = decode_request(message);
-    let id = request.as_ref().map(|request| request.id.clone()).unwrap_or_default();
+    let id = request.as_ref().map(|request| request.message.id.clone()).unwrap_or_default();
     let outcome = async {
         let (response, permit) = infer(&call, request?, permit).await?;
         frame(response, permit, String::new()).await

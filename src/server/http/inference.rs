@@ -5,7 +5,6 @@ use std::time::Instant;
 
 use actix_web::http::header::HeaderName;
 use actix_web::{HttpRequest, HttpResponse};
-use bytemuck::Pod;
 use prost::bytes::Bytes;
 use serde::Serialize;
 
@@ -14,6 +13,7 @@ use super::json::{self, BinaryInput};
 use super::response;
 use crate::protocol::{JSON_LENGTH, datatype};
 use crate::server::api_error::{Result, api_error, require};
+use crate::server::buffer_pool::MIN_POOLED_BYTES;
 use crate::server::entry_point::EntryPoint;
 use crate::server::infer;
 use crate::server::offload::run_cpu_work;
@@ -21,8 +21,6 @@ use crate::server::request::{InferenceRequest, InferenceResult, OutputData};
 use crate::{DType, Element, Tensor, f16};
 
 const JSON_LENGTH_HEADER: HeaderName = HeaderName::from_static(JSON_LENGTH);
-/// A tensor of fewer bytes than this usually arrives in one chunk.
-const TYPICAL_CHUNK_BYTES: usize = 8 << 10;
 
 /// The parts of a request that only affect how its response is written.
 #[derive(Default)]
@@ -40,7 +38,7 @@ pub async fn infer(
 ) -> Result<HttpResponse> {
     let started = Instant::now();
     let mut format = ResponseFormat::default();
-    let inference = read_request(request, body, &mut format).await;
+    let inference = read_request(server, request, body, &mut format).await;
     let (result, permit) = infer::infer(server, name, version, inference, started).await?;
 
     let as_text = result.outputs.iter().filter(|(output, _)| !output.binary.unwrap_or(format.binary));
@@ -60,6 +58,7 @@ pub async fn infer(
 }
 
 async fn read_request(
+    server: &EntryPoint,
     request: &HttpRequest,
     body: &mut RequestBody,
     format: &mut ResponseFormat,
@@ -76,7 +75,7 @@ async fn read_request(
         run_cpu_work(size, move || json::parse(&text)).await??;
     *format = ResponseFormat { id, binary };
     for input in binary_inputs {
-        let tensor = read_binary_input(body, &input).await;
+        let tensor = read_binary_input(server, body, &input).await;
         let tensor = tensor.map_err(|error| error.context(format_args!("input {:?}", input.name)))?;
         inference.inputs.push((input.name, tensor));
     }
@@ -84,36 +83,24 @@ async fn read_request(
     Ok(InferenceRequest { permit: std::mem::take(&mut body.permit), ..inference })
 }
 
-async fn read_binary_input(body: &mut RequestBody, input: &BinaryInput) -> Result<Tensor> {
+async fn read_binary_input(server: &EntryPoint, body: &mut RequestBody, input: &BinaryInput) -> Result<Tensor> {
     let BinaryInput { dtype, ref shape, bytes, .. } = *input;
     let needed = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size));
     let wrong = || api_error!(Invalid, "{bytes} bytes do not fill the shape {shape:?} of {}", datatype(dtype));
     let needed = needed.filter(|&needed| needed as u64 == bytes).ok_or_else(wrong)?;
     require!(needed <= body.limit, TooLarge, "it has {needed} bytes, and the limit is {}", body.limit);
-    match dtype {
-        DType::F32 if needed > TYPICAL_CHUNK_BYTES => fill::<f32>(body, shape, needed).await,
-        DType::F16 if needed > TYPICAL_CHUNK_BYTES => fill::<f16>(body, shape, needed).await,
-        DType::U8 if needed > TYPICAL_CHUNK_BYTES => fill::<u8>(body, shape, needed).await,
-        _ => {
-            let bytes = body.take(needed).await?;
-            check_complete(bytes.len(), needed)?;
-            Ok(Tensor::from_bytes(dtype, &**shape, &bytes)?)
-        }
-    }
-}
-
-/// Copies the chunks straight into the tensor. Its pages are not touched before their bytes arrive, so a client cannot
-/// make the server commit memory by announcing a size.
-async fn fill<T: Element + Pod>(body: &mut RequestBody, shape: &[usize], bytes: usize) -> Result<Tensor> {
-    let data = bytemuck::try_zeroed_vec::<T>(bytes / size_of::<T>());
-    let mut data = data.map_err(|()| api_error!(Unavailable, "the server has no room for {bytes} bytes"))?;
-    check_complete(body.fill(bytemuck::cast_slice_mut(&mut data)).await?, bytes)?;
-    Ok(Tensor::new(shape, data)?)
-}
-
-fn check_complete(found: usize, needed: usize) -> Result<()> {
+    let start = body.position();
+    let tensor = if needed >= MIN_POOLED_BYTES {
+        // A connection reads one request at a time, so the limit on connections bounds the buffers outside the pool.
+        let buffer = server.buffers.take(needed).map_or_else(|| server.buffers.allocate(needed), Ok)?;
+        let bytes = body.take_into(buffer).await?;
+        Tensor::from_shared_bytes(dtype, shape.clone(), bytes.unwrap_or_default())
+    } else {
+        Tensor::from_bytes(dtype, &**shape, &body.take(needed).await?)
+    };
+    let found = body.position() - start;
     require!(found == needed, Invalid, "the body ends after {found} of its {needed} bytes");
-    Ok(())
+    Ok(tensor?)
 }
 
 /// An estimate of the bytes that `data` takes as JSON.

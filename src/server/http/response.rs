@@ -11,6 +11,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::route::HttpRoute;
+use crate::protocol::{MAX_JOINED_BYTES, total_len};
 use crate::server::api_error::{ApiError, ApiErrorKind, Result};
 use crate::server::compression::ContentEncoding;
 use crate::server::entry_point::EntryPoint;
@@ -19,8 +20,6 @@ use crate::server::monitoring::{StatusPage, status_page};
 use crate::server::outgoing::{BufferedResponse, CHUNK_BYTES};
 
 pub const JSON: &str = "application/json";
-/// Up to this size, joining a body's parts costs less than sending them one by one.
-const MAX_JOINED_BYTES: usize = 16 << 10;
 /// Below this size, compression saves no packet.
 const MIN_COMPRESSED_BYTES: usize = 1400;
 
@@ -82,7 +81,7 @@ pub async fn content(
 ) -> Result<HttpResponse> {
     let is_counted = permit.is_some();
     let mut permit = permit.unwrap_or_default();
-    let encoding = choose_encoding(request, parts.iter().map(Bytes::len).sum());
+    let encoding = choose_encoding(request, total_len(&parts));
     if let Some(encoding) = encoding {
         let compressed;
         (compressed, permit) = encoding.compress(parts, permit).await?;

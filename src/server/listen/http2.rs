@@ -18,15 +18,13 @@ use tokio::net::TcpStream;
 use tonic::body::Body;
 
 use super::socket::ClientSocket;
-use crate::protocol::boxed_socket;
+use crate::protocol::{MAX_FRAME_BYTES, STREAM_WINDOW_BYTES, boxed_socket};
 use crate::server::counters::Protocol;
 use crate::server::entry_point::EntryPoint;
 use crate::server::grpc::{self, ActiveCall};
 use crate::server::memory_limit::keep_with;
 
 const MAX_STREAMS: u32 = 1024;
-/// The flow-control window of a stream. An image fits, and so arrives without a round trip.
-const STREAM_WINDOW_BYTES: u32 = 8 << 20;
 
 /// Tells whether a connection has calls. Each running call holds a reference, and sets the flag when it ends.
 type CallActivity = Arc<AtomicBool>;
@@ -69,7 +67,7 @@ pub async fn serve(server: EntryPoint, stream: TcpStream) -> Result<(), Infallib
     builder
         .initial_stream_window_size(STREAM_WINDOW_BYTES)
         .initial_connection_window_size(2 * STREAM_WINDOW_BYTES)
-        .max_frame_size(1 << 20)
+        .max_frame_size(MAX_FRAME_BYTES)
         .max_concurrent_streams(MAX_STREAMS)
         .max_pending_accept_reset_streams(MAX_STREAMS as usize)
         .auto_date_header(false)

@@ -2,9 +2,9 @@
 //! stops reading or reads too slowly.
 
 use std::io::{self, IoSlice};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::TcpStream;
@@ -14,11 +14,17 @@ use crate::server::counters::Protocol;
 use crate::server::entry_point::EntryPoint;
 use crate::server::slow_client::SlowClientTimer;
 
+/// HTTP/2 would read all that has arrived, into new buffers, before any call gets to take its frames. So a gRPC connection
+/// yields after this many bytes. Its calls then copy frames that are still in the cache, and their memory is reused.
+const GRPC_READ_BUDGET: usize = 256 << 10;
+
 pub struct ClientSocket {
     stream: TcpStream,
     server: EntryPoint,
     protocol: Protocol,
     timer: SlowClientTimer,
+    /// The bytes that have been read since the connection last yielded.
+    read_since_yield: usize,
     /// Set while the socket's send buffer is full.
     stall: Option<WriteStall>,
 }
@@ -34,7 +40,7 @@ impl ClientSocket {
         let _ = stream.set_nodelay(true);
         server.traffic.connections(protocol).fetch_add(1, Relaxed);
         let timer = SlowClientTimer::new(server.options.client_timeout);
-        Self { stream, server: server.clone(), protocol, timer, stall: None }
+        Self { stream, server: server.clone(), protocol, timer, read_since_yield: 0, stall: None }
     }
 }
 
@@ -50,7 +56,16 @@ impl AsyncRead for ClientSocket {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_read(context, buffer)
+        if matches!(self.protocol, Protocol::Grpc) && self.read_since_yield >= GRPC_READ_BUDGET {
+            self.read_since_yield = 0;
+            // Unlike a plain wake, this lets the runtime's other tasks go first.
+            ready!(pin!(tokio::task::yield_now()).poll(context));
+        }
+        let filled_before = buffer.filled().len();
+        let outcome = Pin::new(&mut self.stream).poll_read(context, buffer);
+        let count = buffer.filled().len() - filled_before;
+        self.read_since_yield = if outcome.is_ready() { self.read_since_yield.saturating_add(count) } else { 0 };
+        outcome
     }
 }
 

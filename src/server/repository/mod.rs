@@ -75,6 +75,11 @@ impl Repository {
         Ok(Self { manager, thread, watcher, scan_lock: Arc::default() })
     }
 
+    /// Runs a background task of the server on the repository's thread, until the repository is dropped.
+    pub fn spawn(&self, task: BoxFuture<'static, ()>) {
+        self.thread.handle.spawn(task);
+    }
+
     pub fn stop_watching(&self) {
         if let Some(watcher) = &self.watcher {
             watcher.abort();

@@ -1,7 +1,7 @@
 //! One gRPC client codec for every method. It returns a response as bytes, and encodes a request into the send buffer.
 
 use prost::Message;
-use prost::bytes::{Buf, Bytes};
+use prost::bytes::{Buf, BufMut, Bytes};
 use tonic::Status;
 use tonic::codec::{DecodeBuf, Decoder, EncodeBuf, Encoder};
 
@@ -10,6 +10,13 @@ pub struct Codec;
 
 /// A message of any type.
 pub struct OutgoingMessage(Box<dyn FnOnce(&mut EncodeBuf<'_>) + Send + Sync>);
+
+impl OutgoingMessage {
+    pub fn encoded(bytes: &[u8]) -> Self {
+        let bytes = bytes.to_vec();
+        Self(Box::new(move |buffer| buffer.put_slice(&bytes)))
+    }
+}
 
 impl<M: Message + 'static> From<M> for OutgoingMessage {
     fn from(message: M) -> Self {
