@@ -95,7 +95,7 @@ vks_status vks_set(vks_handle handle, const char *key, const char *value);
  *                        quarters of the machine's or the container's memory, and an integrated GPU at most half of it.
  *   host_budget          the most bytes of parked weights in host memory, beyond which they spill to disk; no limit
  *   start_timeout_ms     how long the GPUs may take to open; 60000
- *   stall_timeout_ms     how long a GPU may spend on one request before it counts as lost; 60000 on hardware
+ *   stall_timeout_ms     how long a call to its driver may take before a GPU counts as lost; 60000 on hardware
  *   shutdown_timeout_ms  how long a shutdown or the process's exit waits for the engine's threads; 10000
  *   restarts             "LIMIT,FIRST_DELAY_MS": how many times in a row a model is restarted or a device rebuilt, and
  *                        the first backoff; "5,50"

@@ -37,7 +37,7 @@ pub const ENGINE_OPTIONS: &[OptionDef<EngineBuilder>] = &[
     option!("start_timeout", EngineBuilder::start_timeout,
         "How long the GPUs may take to open [default: 1m]"),
     option!("stall_timeout", EngineBuilder::stall_timeout,
-        "How long a GPU may spend on one request before it counts as lost [default: 1m; 10m for a software driver]"),
+        "How long one call to a GPU's driver may take before the GPU counts as lost [default: 1m; 10m for a software driver]"),
     option!("shutdown_timeout", EngineBuilder::shutdown_timeout,
         "How long a shutdown waits for the engine's threads [default: 10s]"),
     option!("restarts", |engine: EngineBuilder, Restarts { limit, first_delay }| engine.restarts(limit, first_delay),

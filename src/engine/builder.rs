@@ -75,7 +75,8 @@ impl EngineBuilder {
         self
     }
 
-    /// The most threads that compute on the CPU for all models together. The default is one for each core.
+    /// How many threads compute on the CPU for all models together. The default is one for each core. Each priority
+    /// starts this many on its first use, and those of a lower priority pause while those of a higher one compute.
     pub fn cpu_threads(mut self, threads: usize) -> Self {
         self.options.cpu_threads = Some(threads);
         self
@@ -104,8 +105,8 @@ impl EngineBuilder {
         self
     }
 
-    /// How long a GPU may spend on one request, or on freeing a model, before it counts as lost and is rebuilt. This
-    /// also bounds an unload. The default is one minute, and ten for software drivers and the CPU.
+    /// How long one call to a GPU's driver, or freeing a model, may take before the GPU counts as lost and is rebuilt.
+    /// This also bounds an unload. The default is one minute, and ten for software drivers and the CPU.
     pub fn stall_timeout(mut self, timeout: Duration) -> Self {
         self.options.stall_timeout = Some(timeout);
         self

@@ -13,7 +13,7 @@ use crate::options::Priority;
 
 const GPU_LIMITS: GateLimits =
     GateLimits { max_in_flight: Duration::from_millis(6), max_wait: Duration::from_millis(20) };
-/// Runs on the CPU share its workers in short jobs anyway, so its gate only keeps the priorities.
+/// Runs on the CPU share its workers in short jobs and pause for each other, so its gate only orders their starts.
 const CPU_LIMITS: GateLimits = GateLimits { max_in_flight: Duration::MAX, max_wait: Duration::from_millis(200) };
 const SLICE_BESIDE_HIGHER_PRIORITY: Duration = Duration::from_millis(1);
 const SLICE_BESIDE_EQUAL_PRIORITY: Duration = Duration::from_millis(8);
