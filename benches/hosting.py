@@ -1,6 +1,7 @@
-"""Runs the scenarios of benches/scenarios on a GPU, and writes the results and targets into docs/performance.md.
+"""Runs the scenarios of benches/scenarios, and writes the results and targets into docs/performance.md.
 
 The script first exports the models with seeded weights, which needs tests/requirements-full.txt and no network.
+Scenarios whose names begin with `cpu_` run on the CPU, and the others on a GPU.
 The exit status is 1 if a target was missed or a scenario failed.
 """
 
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 
 import performance_page
 from performance_page import ROOT, highlight_loss
+from servers import PROTOCOLS, address_flags, free_ports, running_server
 
 FIXTURES = ("resnet50-torchscript", "minilm-torchscript")
 MIB = 1 << 20
@@ -69,11 +71,11 @@ def ratio(part: float | None, whole: float | None, scale: float = 1) -> float | 
     return scale * part / whole if part is not None and whole else None
 
 
-def added_latency(alone: Report, loaded: Report) -> Iterator[Figure]:
+def added_latency(alone: Report, loaded: Report, at_most: float) -> Iterator[Figure]:
     """A p99 leaves out the requests that were lost, so those have a target too."""
     before = alone["p99_ms"]
     after = loaded["p99_ms"]
-    yield Figure("added to MiniLM's p99, ms", None if None in (before, after) else after - before, at_most=2)
+    yield Figure("added to MiniLM's p99, ms", None if None in (before, after) else after - before, at_most=at_most)
     yield Figure("requests without an answer", loaded["sent"] - loaded["answered"], at_most=0)
     yield Figure("MiniLM's p50 alone, ms", alone["p50_ms"])
     yield Figure("MiniLM's p99 alone, ms", before)
@@ -88,6 +90,7 @@ def paging(report: Report) -> Iterator[Figure]:
         "peak memory, % of budget", ratio(device["peak_reserved_bytes"], device["budget_bytes"], 100), at_most=100
     )
     yield Figure("most models resident", max(usage["resident_models"] for usage in phase(report, "zipf")["memory"]))
+    yield Figure("p99.9, ms", zipf["p999_ms"], at_most=20)
     yield Figure("p99, ms", zipf["p99_ms"])
     yield Figure("page-ins", zipf["page_ins"])
     yield Figure("highest rate that holds, requests/s", sweep["sweep"]["highest_rate"])
@@ -96,37 +99,68 @@ def paging(report: Report) -> Iterator[Figure]:
 
 def parked(report: Report) -> Iterator[Figure]:
     times = row(report, "parked", "resnet50")["parked"]
-    yield Figure("first request, p99, ms", times["p99_ms"], at_most=20)
+    yield Figure("first request, p99, ms", times["p99_ms"], at_most=4)
     yield Figure("first request, p50, ms", times["p50_ms"])
     yield Figure("such requests", times["count"])
 
 
 def priority(report: Report) -> Iterator[Figure]:
-    yield from added_latency(row(report, "alone", "minilm"), row(report, "together", "minilm"))
+    yield from added_latency(row(report, "alone", "minilm"), row(report, "together", "minilm"), at_most=2)
     alone = row(report, "bulk-alone", "bulk")["throughput"]
     together = row(report, "together", "bulk")["throughput"]
     yield Figure("ResNet-50's throughput kept, %", ratio(together, alone, 100), at_least=70)
     yield Figure("ResNet-50 alone, batches/s", alone)
 
 
+def many_bulk(report: Report) -> Iterator[Figure]:
+    urgent = row(report, "together", "minilm")
+    yield Figure("MiniLM's p99, ms", urgent["p99_ms"], at_most=1.2)
+    yield Figure("requests without an answer", urgent["sent"] - urgent["answered"], at_most=0)
+    alone = row(report, "bulk-alone", "bulk")["throughput"]
+    together = row(report, "together", "bulk")["throughput"]
+    yield Figure("the bulk models' throughput kept, %", ratio(together, alone, 100), at_least=75)
+    yield Figure("the bulk models alone, batches/s", alone)
+
+
+def cpu_priority(report: Report) -> Iterator[Figure]:
+    alone = row(report, "alone", "minilm")
+    yield from added_latency(alone, row(report, "together", "minilm"), at_most=10)
+    bulk = row(report, "bulk-alone", "bulk")
+    together = row(report, "together", "bulk")["throughput"]
+    yield Figure("ResNet-50's throughput kept, %", ratio(together, bulk["throughput"], 100))
+    yield Figure("a batch of ResNet-50 alone, ms", bulk["p50_ms"])
+
+
 def churn(report: Report) -> Iterator[Figure]:
-    yield from added_latency(row(report, "alone", "minilm"), row(report, "churn", "minilm"))
+    yield from added_latency(row(report, "alone", "minilm"), row(report, "churn", "minilm"), at_most=2)
     yield Figure("loads meanwhile", phase(report, "churn")["loads"], at_least=1)
     yield Figure("pipelines compiled meanwhile", phase(report, "churn")["new_pipelines"], at_least=1)
 
 
+def goodput(report: Report, model: str) -> Iterator[Figure]:
+    """The generator may fall behind the rate that was asked for, so the rate that it reached is shown too."""
+    peak = row(report, "peak", model)["throughput"]
+    for name in ("twice", "ten-times"):
+        overloaded = row(report, name, model)
+        load = f"{name.replace('-', ' ')} the peak"
+        yield Figure(f"goodput at {load}, % of the peak", ratio(overloaded["goodput"], peak, 100), at_least=92)
+        yield Figure(f"sent at {load}, requests/s", overloaded["sent"] / phase(report, name)["seconds"])
+    yield Figure("peak, requests/s", peak)
+
+
+def cpu_overload(report: Report) -> Iterator[Figure]:
+    yield from goodput(report, "minilm")
+
+
 def overload(report: Report) -> Iterator[Figure]:
-    peak = row(report, "peak", "resnet50")
-    overloaded = row(report, "overload", "resnet50")
-    yield Figure("goodput, % of the peak", ratio(overloaded["goodput"], peak["throughput"], 100), at_least=90)
+    yield from goodput(report, "resnet50")
+    overloaded = row(report, "twice", "resnet50")
     yield Figure("from a deadline to its error, max, ms", overloaded["expiry"]["max_ms"], at_most=5)
     yield Figure("from a deadline to its error, p99, ms", overloaded["expiry"]["p99_ms"])
     for side in ("host", "device"):
-        sizes = [usage[f"{side}_bytes"] for usage in phase(report, "overload")["memory"]]
+        sizes = [usage[f"{side}_bytes"] for usage in phase(report, "twice")["memory"]]
         growth = None if None in sizes else (max(sizes) - sizes[0]) / MIB
         yield Figure(f"growth of {side} memory, MiB", growth, at_most=16)
-    yield Figure("peak, requests/s", peak["throughput"])
-    yield Figure("sent, requests/s", overloaded["sent"] / phase(report, "overload")["seconds"])
 
 
 def batching(report: Report) -> Iterator[Figure]:
@@ -138,10 +172,20 @@ def batching(report: Report) -> Iterator[Figure]:
     yield Figure("mean batch of 64 callers", many["mean_batch"])
 
 
+def served(report: Report) -> Iterator[Figure]:
+    library = row(report, "main", "resnet50")["throughput"]
+    for protocol, title in PROTOCOLS.items():
+        remote = report["through_server"][protocol]
+        rate = remote and row(remote, "main", "resnet50")["throughput"]
+        yield Figure(f"{title}, % of the library's rate", ratio(rate, library, 100), at_least=50)
+    yield Figure("the library, requests/s", library)
+
+
 # Each function reads the report of the scenario file of its name, and fills the page's block of that name.
 # The longest scenario comes last.
 SCENARIOS: dict[str, Callable[[Report], Iterator[Figure]]] = {
-    figures.__name__: figures for figures in (batching, priority, churn, overload, parked, paging)
+    figures.__name__: figures
+    for figures in (batching, priority, many_bulk, churn, overload, served, cpu_priority, cpu_overload, parked, paging)
 }
 
 
@@ -154,9 +198,9 @@ def export(folder: Path) -> None:
         sys.exit("the models could not be exported")
 
 
-def run_scenario(name: str, arguments: argparse.Namespace, page: performance_page.Page) -> bool:
-    """Runs a scenario and writes its block. Returns True if every target was met."""
-    json_path = arguments.output / f"{name}.json"
+def bench(name: str, report_name: str, flags: list[str], arguments: argparse.Namespace) -> tuple[int, Report | None]:
+    """Runs a scenario file, and returns the exit status and the report, if there is one."""
+    json_path = arguments.output / f"{report_name}.json"
     json_path.unlink(missing_ok=True)
     command = [
         *arguments.vkserve,
@@ -164,19 +208,40 @@ def run_scenario(name: str, arguments: argparse.Namespace, page: performance_pag
         f"--scenario={ROOT / 'benches/scenarios' / name}.toml",
         f"--model-dir={arguments.fixtures}",
         f"--time-scale={arguments.time_scale}",
-        f"--device={arguments.device}",
         f"--json={json_path}",
         f"--html={json_path.with_suffix('.html')}",
+        *flags,
     ]
     environment = os.environ | (NO_DRIVER_CACHE if name == "churn" else {})
     start = time.monotonic()
     status = subprocess.run(command, env=environment).returncode
-    print(f"{name} took {time.monotonic() - start:.0f} s", flush=True)
-    if not json_path.exists():
+    print(f"{report_name} took {time.monotonic() - start:.0f} s", flush=True)
+    return status, json.loads(json_path.read_text()) if json_path.exists() else None
+
+
+def bench_through_server(name: str, arguments: argparse.Namespace) -> dict[str, Report | None]:
+    """Serves ResNet-50, and sends it a scenario's traffic over each protocol. A run that fails has no report."""
+    ports = free_ports()
+    model = f"resnet50={arguments.fixtures / 'resnet50-torchscript/model.onnx'}"
+    command = [*arguments.vkserve, "serve", model, "--precision=f16", f"--device={arguments.device}"]
+    reports: dict[str, Report | None] = {}
+    with running_server([*command, *address_flags(ports)], ports):
+        for protocol, port in ports.items():
+            status, report = bench(name, f"{name}-{protocol}", [f"--url={protocol}://127.0.0.1:{port}"], arguments)
+            reports[protocol] = report if status == 0 else None
+    return reports
+
+
+def run_scenario(name: str, arguments: argparse.Namespace, page: performance_page.Page) -> bool:
+    """Runs a scenario and writes its block. Returns True if every target was met."""
+    device = "cpu" if name.startswith("cpu_") else arguments.device
+    status, report = bench(name, name, [f"--device={device}"], arguments)
+    if report is None:
         print(f"{name} failed without a report, so its block stays as it was", file=sys.stderr)
         return False
+    if name == "served":
+        report["through_server"] = bench_through_server(name, arguments)
 
-    report = json.loads(json_path.read_text())
     figures = list(SCENARIOS[name](report))
     if status != 0:
         figures.insert(0, Figure("exit status of vkserve bench", status, at_least=0, at_most=0))

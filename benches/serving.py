@@ -11,15 +11,12 @@ import argparse
 import csv
 import json
 import shutil
-import socket
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 from itertools import product
 from pathlib import Path
@@ -27,9 +24,9 @@ from typing import NamedTuple
 
 import onnx
 import performance_page
+from servers import PROTOCOLS, Ports, address_flags, free_ports, running_server
 
 BLOCK_NAME = "serving"
-PROTOCOLS = {"http": "HTTP", "grpc": "gRPC"}
 ONNX_MODEL = """<ir_version: 8, opset_import: ["": 17]>
 add (float[N, 16] x) => (float[N, 16] y) <float one = {1}> { y = Add(x, one) }"""
 TRITON_CONFIG = """backend: "python"
@@ -46,8 +43,6 @@ class TritonPythonModel:
         return [triton.InferenceResponse([triton.Tensor("y", x + 1)]) for x in inputs]
 """
 TRITON_BATCHING = {"plain": "", "batched": "dynamic_batching {}\n"}
-
-Ports = dict[str, int]
 
 
 class Target(NamedTuple):
@@ -81,38 +76,9 @@ def find_program(name: str) -> str:
     return shutil.which(name) or sys.exit(f"{name} is not installed; see --help")
 
 
-def free_ports() -> Ports:
-    with socket.create_server(("127.0.0.1", 0)) as http, socket.create_server(("127.0.0.1", 0)) as grpc:
-        return {"http": http.getsockname()[1], "grpc": grpc.getsockname()[1]}
-
-
-def is_ready(port: int) -> bool:
-    with suppress(OSError):
-        connection = HTTPConnection("127.0.0.1", port, timeout=5)
-        connection.request("GET", "/v2/health/ready", headers={"Connection": "close"})
-        return connection.getresponse().status == 200
-    return False
-
-
-@contextmanager
-def running_server(command: list[str], ports: Ports) -> Iterator[None]:
-    with tempfile.TemporaryFile("w+") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
-        try:
-            deadline = time.monotonic() + 120
-            while not is_ready(ports["http"]):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    sys.exit(f"{command[0]} did not get ready:\n{log.read()}")
-                time.sleep(0.1)
-            yield
-        finally:
-            process.terminate()
-
-
 def vkserve_command(vkserve: list[str], device: str, folder: Path, ports: Ports) -> list[str]:
     onnx.save(onnx.parser.parse_model(ONNX_MODEL), folder / "add.onnx")
-    addresses = [f"--{protocol}=127.0.0.1:{port}" for protocol, port in ports.items()]
-    return [*vkserve, "serve", str(folder / "add.onnx"), f"--device={device}", *addresses]
+    return [*vkserve, "serve", str(folder / "add.onnx"), f"--device={device}", *address_flags(ports)]
 
 
 def triton_command(folder: Path, ports: Ports) -> list[str]:
