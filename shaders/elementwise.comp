@@ -66,13 +66,6 @@ float remainder(float a, float b) {
     return a < 0 ? -rest : rest;
 }
 
-// A GPU multiplies by a reciprocal, which can leave 41 / 41 just under 1. One correction makes whole quotients exact.
-float quotient(float a, float b) {
-    precise float rough = a / b;
-    precise float corrected = rough + fma(-rough, b, a) / b;
-    return abs(corrected) < INFINITY && rough != 0 ? corrected : rough;
-}
-
 // GLSL's `pow` is undefined for a base of 0 or less.
 float power(float a, float b) {
     if (b == 0 || a == 1) return 1;

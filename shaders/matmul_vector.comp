@@ -26,10 +26,27 @@ uvec4 fetch_along_k(uint storage, Address base, uint start, uint vector) {
     return fetched;
 }
 
-// Decodes quad number `quad` of K, which lies in `fetched`.
-vec4 decode_quad(uint storage, uvec4 fetched, uint quad, uint quad_in_vector) {
-    vec4 x = decode_floats(storage, quad_in_vector == 0 ? fetched : fetched.zwxy);
+uvec4 fetch_column(uint start, uint vector) {
+    if (!QUANTIZED) return fetch_along_k(B_STORAGE, arguments.b, start, vector);
+    uvec4 fetched = uvec4(0);
+    if (vector * VECTOR_QUADS < k_vectors) {
+        fetched = fetch_codes(arguments.b, start, arguments.b_row_stride, vector * 4 * VECTOR_QUADS, 4 * VECTOR_QUADS);
+    }
+    return fetched;
+}
+
+vec4 mask_quad(vec4 x, uint quad) {
     return RAGGED_K ? keep_first(x, int(arguments.channels - 4 * quad)) : x;
+}
+
+// These two decode quad number `quad` of K, which lies in `fetched`.
+vec4 decode_quad(uint storage, uvec4 fetched, uint quad, uint quad_in_vector) {
+    return mask_quad(decode_floats(storage, quad_in_vector == 0 ? fetched : fetched.zwxy), quad);
+}
+
+vec4 decode_column(uvec4 fetched, uint quad, uint quad_in_vector) {
+    if (QUANTIZED) return mask_quad(decode_codes(fetched, quad_in_vector), quad);
+    return decode_quad(B_STORAGE, fetched, quad, quad_in_vector);
 }
 
 // Adds `FAN_IN` of `partial_sums` that are `spacing` apart, and leaves their sum in the place of the first.
@@ -56,7 +73,7 @@ void main() {
         REPEAT(i, STEPS * 4) {
             uint n = min(first_column + column + i % 4, arguments.n - 1);
             uint start = batch * arguments.b_batch_stride + n * arguments.b_row_stride;
-            columns[i] = fetch_along_k(B_STORAGE, arguments.b, start, first + i / 4 * SPLIT_K);
+            columns[i] = fetch_column(start, first + i / 4 * SPLIT_K);
         }
         uvec4 rows[STEPS * TILE_M];
         REPEAT(i, STEPS * TILE_M) {
@@ -69,7 +86,7 @@ void main() {
             REPEAT(i, TILE_M) {
                 vec4 a = decode_quad(STORAGE, rows[step * TILE_M + i], quad, part);
                 [[unroll]] for (uint j = 0; j < 4; j++) {
-                    sums[i][j] = add_dot(sums[i][j], a, decode_quad(B_STORAGE, columns[step * 4 + j], quad, part));
+                    sums[i][j] = add_dot(sums[i][j], a, decode_column(columns[step * 4 + j], quad, part));
                 }
             }
         }

@@ -11,6 +11,19 @@ pub enum Precision {
     F16,
 }
 
+/// The form in which a model's weights are held. Only the file's own form computes exactly what the file says.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum WeightFormat {
+    /// As the file stores them.
+    #[default]
+    File,
+    /// Float matrices are rounded to 8 bits, with a scale for each output channel.
+    Int8,
+    /// Float matrices are rounded to 4 bits, with a scale for every 32 weights.
+    Int4,
+}
+
 /// A family of GPU kernels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]

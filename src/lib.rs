@@ -85,7 +85,7 @@ pub mod testing;
 mod vulkan;
 mod weights;
 
-pub use device::{Adapter, AdapterKind, Precision, Tier};
+pub use device::{Adapter, AdapterKind, Precision, Tier, WeightFormat};
 pub use engine::{Engine, EngineBuilder, Inference, Model, Outputs, Pending, Request};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::ResizeFilter;
@@ -104,10 +104,15 @@ pub use vulkan::adapters;
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod cli_support {
+    pub use crate::bench::deviation;
     pub use crate::config::{ENGINE_OPTIONS, MODEL_OPTIONS, OptionDef, Overrides, ValueKind, parse_named_shape};
     pub use crate::process::{is_repeat, raise_open_file_limit};
     pub use crate::stats::summarize_fallbacks;
     pub use crate::telemetry::json;
+
+    pub fn quantizes_weights(spec: &crate::ModelSpec) -> bool {
+        spec.options.weights != crate::WeightFormat::File
+    }
 }
 
 #[cfg(doctest)]

@@ -38,4 +38,4 @@ pub mod weights {
 }
 
 pub use crate::process::memory_limit;
-pub use crate::tensor::{Layout, broadcast_shapes};
+pub use crate::tensor::{CodeLayout, Layout, StoredCodes, broadcast_shapes};

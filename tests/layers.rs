@@ -35,7 +35,7 @@ const PLACES: [(&str, &[&str]); 14] = [
     ("println!", &["cli/"]),
     ("eprintln!", &["cli/"]),
     // Cargo.toml denies `unsafe` wherever this lint is not allowed.
-    ("unsafe_code", &["vulkan/api/", "process/", "capi/"]),
+    ("unsafe_code", &["vulkan/api/", "process/", "capi/", "cpu/vnni.rs"]),
     // The engine's own threads use `log!`, which keeps quiet once the process is exiting.
     ("tracing::warn!", &["cli/", "server/", "bench/", "hub/"]),
 ];

@@ -37,6 +37,7 @@ const uint ELU = 33;
 const uint HARD_SIGMOID = 34;
 const uint HARD_SWISH = 35;
 const uint CLIP = 36;
+const uint QUANTIZE = 37;
 
 const float PI = 3.14159265358979;
 
@@ -55,6 +56,19 @@ vec4 at_most(vec4 x, float high) {
 
 vec4 clip(vec4 x, float low, float high) {
     return at_most(at_least(x, low), high);
+}
+
+// A GPU multiplies by a reciprocal, which can leave 41 / 41 just under 1. One correction makes whole quotients exact.
+float quotient(float a, float b) {
+    precise float rough = a / b;
+    precise float corrected = rough + fma(-rough, b, a) / b;
+    return abs(corrected) < INFINITY && rough != 0 ? corrected : rough;
+}
+
+// Rounds to a whole number of steps of `scale`, from `lowest` to `highest`. NaN becomes the lowest.
+vec4 quantize(vec4 x, float scale, float lowest, float highest) {
+    vec4 steps = vec4(quotient(x.x, scale), quotient(x.y, scale), quotient(x.z, scale), quotient(x.w, scale));
+    return roundEven(mix(clip(steps, lowest, highest), vec4(lowest), is_nan(steps))) * scale;
 }
 
 vec4 sigmoid(vec4 x) {
@@ -176,6 +190,8 @@ vec4 apply_function(uint function, vec4 x, float alpha, float beta) {
         case HARD_SIGMOID: return clip(alpha * x + beta, 0, 1);
         case HARD_SWISH: return x * clip(alpha * x + beta, 0, 1);
         case CLIP: return clip(x, alpha, beta);
+        // `beta` is 256 times the steps below 0, plus those above.
+        case QUANTIZE: return quantize(x, alpha, -float(uint(beta) >> 8), float(uint(beta) & 255));
         default: return x;
     }
 }

@@ -54,9 +54,12 @@ uvec4 fetch_a(uint start, ivec2 window_origin, Tap tap, bool wanted) {
     return fetched;
 }
 
-// Decodes a fetched vector, and sets the channels outside `live_channels` to zero.
-Vector decode_and_mask(uint storage, uvec4 fetched, ivec2 live_channels) {
-    Vector vector = decode_vector(storage, fetched);
+// Sets the channels outside `live_channels` to zero.
+Vector mask_channels(Vector vector, ivec2 live_channels) {
     if (SKIPPED_FIRST > 0) vector = drop_first(vector, live_channels.x);
     return RAGGED_K || SKIPPED_LAST > 0 ? keep_first(vector, live_channels.y) : vector;
+}
+
+Vector decode_and_mask(uint storage, uvec4 fetched, ivec2 live_channels) {
+    return mask_channels(decode_vector(storage, fetched), live_channels);
 }

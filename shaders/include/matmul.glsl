@@ -21,7 +21,8 @@ layout(push_constant) uniform Arguments {
     uint n;
     // K for a plain matmul. For a convolution, the channels of one filter tap.
     uint channels;
-    // The strides of `a` and `b` count vectors. A batch is one of many matmuls, or one group of a convolution.
+    // The strides of `a` and `b` count vectors, but those of a quantised `b` count words. A batch is one of many
+    // matmuls, or one group of a convolution.
     uint a_row_stride;
     uint a_batch_stride;
     uint b_row_stride;
@@ -62,6 +63,7 @@ uint divide(uint dividend, uint by_reciprocal) {
 }
 
 #include "epilogue.glsl"
+#include "quantized_rows.glsl"
 
 layout(constant_id = 3) const uint TILE_M = 64;
 layout(constant_id = 4) const uint TILE_N = 64;

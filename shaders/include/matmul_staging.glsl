@@ -43,7 +43,12 @@ void fetch_tiles(uint first_vector) {
     REPEAT(i, B_FETCHES) {
         b_fetched[i] = uvec4(0);
         if (!inside_k || !fetches(i, TILE_N)) continue;
-        b_fetched[i] = fetch_vector(B_STORAGE, arguments.b, b_starts[i] + vector);
+        if (QUANTIZED) {
+            b_fetched[i] =
+                fetch_codes(arguments.b, b_starts[i], arguments.b_row_stride, vector * VECTOR_WIDTH, VECTOR_WIDTH);
+        } else {
+            b_fetched[i] = fetch_vector(B_STORAGE, arguments.b, b_starts[i] + vector);
+        }
     }
     REPEAT(i, A_FETCHES) a_fetched[i] = fetch_a(a_starts[i], window_origins[i], tap, inside_k && fetches(i, TILE_M));
 }
@@ -54,5 +59,6 @@ Vector a_vector(uint i) {
 }
 
 Vector b_vector(uint i) {
+    if (QUANTIZED) return mask_channels(vector_of_codes(b_fetched[i]), live_channels);
     return decode_and_mask(B_STORAGE, b_fetched[i], live_channels);
 }

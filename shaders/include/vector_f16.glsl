@@ -18,6 +18,8 @@ Vector decode_vector(uint storage, uvec4 fetched) {
     return fetched;
 }
 
+#define vector_of_codes(fetched) Vector(pack_f16(decode_codes(fetched, 0)), pack_f16(decode_codes(fetched, 1)))
+
 // A bit mask of the first `count` elements of a vector.
 uvec4 leading_mask(int count) {
     uvec4 low = mix(uvec4(0), uvec4(0x0000ffffu), lessThan(ivec4(0, 2, 4, 6), ivec4(count)));

@@ -5,6 +5,7 @@ const uint VECTOR_WIDTH = 4;
 
 #define fetch_vector fetch_aligned
 #define decode_vector decode_floats
+#define vector_of_codes(fetched) decode_codes(fetched, 0)
 
 Vector keep_first(Vector vector, int count) {
     return mix(Vector(0), vector, lessThan(ivec4(0, 1, 2, 3), ivec4(count)));

@@ -42,6 +42,9 @@ mod system;
 mod threads;
 mod validate;
 
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub use check::deviation;
 pub use inputs::Inputs;
 #[cfg(feature = "server")]
 pub use remote::Remote;

@@ -121,6 +121,7 @@ vks_status vks_forget_hangs(vks_engine engine);
  * Paddle model's two files. Keys:
  *   device            the devices that the model may use, written as for an engine. cpu works in every engine.
  *   precision         f32 or f16. The default is the precision of the file's own tensors.
+ *   weights           file (the default), int8 or int4. The last two quantise a float model's matrices as it loads.
  *   timeout_ms        how long the load may take, even if a driver hangs; 600000
  *   cpu_fallback      true moves the model to the CPU if no GPU loads it in time or its GPU fails for good; true,
  *                     unless only GPUs were asked for

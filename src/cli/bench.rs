@@ -24,6 +24,8 @@ const FIRST_RATE: f64 = 100.0;
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("open").args(["rate", "sweep"]).multiple(true))]
+// Here `--weights` gives the models their shares.
+#[command(mut_arg("weights", |flag| flag.long("model-weights")))]
 pub struct BenchArgs {
     #[command(flatten)]
     traffic: TrafficArgs,
@@ -90,8 +92,8 @@ struct TrafficArgs {
     burst: Option<usize>,
 
     /// Each model's share of the requests [default: equal]
-    #[arg(long, value_name = "3,1", value_delimiter = ',', value_parser = positive, conflicts_with = "zipf")]
-    weights: Vec<f64>,
+    #[arg(long = "weights", value_name = "3,1", value_delimiter = ',', value_parser = positive, conflicts_with = "zipf")]
+    shares: Vec<f64>,
 
     /// Give the k-th model a share in proportion to 1/k^S
     #[arg(long, value_name = "S")]
@@ -191,7 +193,7 @@ impl BenchArgs {
 
 impl TrafficArgs {
     fn scenario(&self, is_remote: bool) -> Result<Scenario> {
-        let given = self.weights.len();
+        let given = self.shares.len();
         let needed = self.models.len();
         ensure!(given == 0 || given == needed, "--weights gives {given} weights for {needed} models");
         let mut scenario = match (self.rate, self.sweep) {
@@ -202,7 +204,7 @@ impl TrafficArgs {
 
         let mut names = Vec::new();
         for (index, model) in self.models.iter().enumerate() {
-            let weight = self.weights.get(index).copied().unwrap_or(1.0);
+            let weight = self.shares.get(index).copied().unwrap_or(1.0);
             if is_remote {
                 scenario = scenario.remote_model(model.to_string_lossy(), weight);
                 continue;

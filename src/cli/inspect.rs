@@ -8,7 +8,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use serde_json::{Value, json};
 use vkserve::bench::Inputs;
-use vkserve::cli_support::json;
+use vkserve::cli_support::{deviation, json};
 use vkserve::{Axis, KernelTime, Model, ModelStats, Tensor, TensorInfo};
 
 use super::model_arg::ModelArg;
@@ -58,6 +58,13 @@ struct TrialShapes {
     outputs: Vec<Vec<usize>>,
 }
 
+/// What the option `weights` does to a model.
+struct QuantizationEffect {
+    unquantized_weight_bytes: u64,
+    /// The largest relative L2 error of any output, on synthetic inputs. `None` if the model refuses those.
+    error: Option<f64>,
+}
+
 impl InspectArgs {
     pub fn execute(&self, out: &mut dyn Write) -> Result<()> {
         let (engine, model) = self.model.load()?;
@@ -69,19 +76,31 @@ impl InspectArgs {
         let stats = model.stats();
         let reasons = if self.json { print::all_reasons(&engine.stats()) } else { print::reasons(&engine.stats()) };
         let kernels = self.profile.then(|| self.time_kernels(&model)).transpose()?;
-        let report = InspectReport { model, stats, reasons, trial, kernels };
+        let unquantized = self.model.load_unquantized(&engine)?;
+        let quantization = unquantized.map(|unquantized| self.compare(&model, &unquantized));
+        let report = InspectReport { model, stats, reasons, trial, kernels, quantization };
         Ok(if self.json { print::json(out, JSON_VERSION, report.to_json()) } else { report.write(out) }?)
     }
 
+    fn synthetic_inputs(&self) -> Inputs {
+        self.shapes.iter().fold(Inputs::new(), |inputs, (name, shape)| inputs.shape(name, shape.clone()))
+    }
+
     fn zeros(&self, model: &Model) -> Result<Vec<(String, Tensor)>> {
-        let mut inputs = Inputs::new();
+        let mut inputs = self.synthetic_inputs();
         for input in model.inputs() {
             inputs = inputs.values(input.name(), 0.0..=0.0);
         }
-        for (name, shape) in &self.shapes {
-            inputs = inputs.shape(name, shape.clone());
-        }
         Ok(inputs.generate(model.inputs(), 0)?)
+    }
+
+    fn compare(&self, model: &Model, unquantized: &Model) -> QuantizationEffect {
+        let answer = |model: &Model| {
+            let outputs = model.infer(self.synthetic_inputs().generate(model.inputs(), 0).ok()?).wait().ok()?;
+            Some(Vec::from_iter(outputs.iter().map(|(_, output)| output.clone())))
+        };
+        let error = answer(model).zip(answer(unquantized)).map(|(actual, expected)| deviation(&actual, &expected));
+        QuantizationEffect { unquantized_weight_bytes: unquantized.stats().weight_bytes, error }
     }
 
     fn trial_run(&self, model: &Model) -> Result<TrialShapes> {
@@ -119,6 +138,7 @@ struct InspectReport {
     reasons: Vec<String>,
     trial: Result<TrialShapes, String>,
     kernels: Option<Vec<KernelTime>>,
+    quantization: Option<QuantizationEffect>,
 }
 
 impl InspectReport {
@@ -156,6 +176,14 @@ impl InspectReport {
         let weights = print::bytes(stats.weight_bytes);
         let working = print::bytes(stats.working_bytes);
         writeln!(out, "\nIt holds {weights} of weights and {working} of working memory.")?;
+        if let Some(QuantizationEffect { unquantized_weight_bytes, error }) = self.quantization {
+            let saved = print::bytes(unquantized_weight_bytes.saturating_sub(stats.weight_bytes));
+            write!(out, "Quantising its weights saves {saved} of {}", print::bytes(unquantized_weight_bytes))?;
+            match error {
+                Some(error) => writeln!(out, ", and moves its answer to a synthetic request by {:.2}%.", 100.0 * error),
+                None => writeln!(out, ". It refused a synthetic request, so the error is not known."),
+            }?;
+        }
         match &stats.unbatchable {
             Some(reason) => writeln!(out, "Its requests are not batched: {reason}"),
             None => writeln!(out, "Its requests are batched, up to {} rows at a time.", stats.max_batch),
@@ -184,6 +212,8 @@ impl InspectReport {
         report["notes"] = self.reasons.as_slice().into();
         report["batchable"] = self.stats.unbatchable.is_none().into();
         report["kernels"] = self.kernels.as_ref().map(|kernels| kernels.iter().map(time).collect::<Value>()).into();
+        let effect = |it: &QuantizationEffect| json!({ "unquantized_weight_bytes": it.unquantized_weight_bytes, "error": it.error });
+        report["quantization"] = self.quantization.as_ref().map(effect).into();
         report["trial_error"] = self.trial.as_ref().err().cloned().into();
         report
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use vkserve::hub::Hub;
-use vkserve::{Engine, Model, ModelSpec, Result};
+use vkserve::{Engine, Model, ModelSpec, Pending, Result};
 
 use super::options::OptionFlags;
 use super::print;
@@ -29,6 +29,13 @@ impl ModelArg {
         let path = locate(&self.model, Path::new(""))?;
         let model = self.options.load(&engine, &name(&path), ModelSpec::file(&path)).wait()?;
         Ok((engine, model))
+    }
+
+    /// If the option `weights` quantises the model, loads it again without that.
+    pub fn load_unquantized(&self, engine: &Engine) -> Result<Option<Model>> {
+        let path = locate(&self.model, Path::new(""))?;
+        let pending = self.options.load_unquantized(engine, &format!("{} as stored", name(&path)), ModelSpec::file(&path));
+        pending.map(Pending::wait).transpose()
     }
 }
 

@@ -9,8 +9,8 @@ use bytesize::ByteSize;
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
-use vkserve::cli_support::{ENGINE_OPTIONS, MODEL_OPTIONS, OptionDef, Overrides, ValueKind, parse_named_shape};
-use vkserve::{Engine, EngineBuilder, Model, ModelSpec, Pending};
+use vkserve::cli_support::{ENGINE_OPTIONS, MODEL_OPTIONS, OptionDef, Overrides, ValueKind, parse_named_shape, quantizes_weights};
+use vkserve::{Engine, EngineBuilder, Model, ModelSpec, Pending, WeightFormat};
 
 use crate::charset;
 
@@ -40,6 +40,12 @@ impl OptionFlags {
 
     pub fn load(&self, engine: &Engine, name: &str, spec: ModelSpec) -> Pending<Model> {
         engine.load(name, self.model.apply(spec))
+    }
+
+    /// Like [`Self::load`], with the weights as the file stores them. Returns `None` if they are loaded so anyway.
+    pub fn load_unquantized(&self, engine: &Engine, name: &str, spec: ModelSpec) -> Option<Pending<Model>> {
+        let spec = self.model.apply(spec);
+        quantizes_weights(&spec).then(|| engine.load(name, spec.weights(WeightFormat::File)))
     }
 }
 

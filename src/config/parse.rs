@@ -9,7 +9,7 @@ use super::value::{OptionValue, ValueData};
 use crate::collections::CollectSmall;
 use crate::collections::SortedMap;
 use crate::error::error;
-use crate::{CropRounding, DeviceChoice, Precision, Priority, ResizeFilter, Result, Tier};
+use crate::{CropRounding, DeviceChoice, Precision, Priority, ResizeFilter, Result, Tier, WeightFormat};
 
 /// The part of an option's type that changes how an interface spells the option.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -160,6 +160,7 @@ macro_rules! one_of {
 }
 
 one_of!(Precision, "f32|f16", [Self::F32, Self::F16]);
+one_of!(WeightFormat, "file|int8|int4", [Self::File, Self::Int8, Self::Int4]);
 one_of!(Tier, "portable|matrix|hopper", [Self::Portable, Self::Matrix, Self::Hopper]);
 one_of!(Priority, "low|normal|high", Self::ALL);
 

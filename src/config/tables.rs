@@ -53,6 +53,8 @@ pub const ENGINE_OPTIONS: &[OptionDef<EngineBuilder>] = &[
 pub const MODEL_OPTIONS: &[OptionDef<ModelSpec>] = &[
     option!("precision", ModelSpec::precision,
         "What to compute in [default: what the file gives each value]"),
+    option!("weights", ModelSpec::weights,
+        "Quantise a float model's matrices as it loads, which saves memory and changes its answers [default: file]"),
     // A flag applies to every model, so the engine's flags of these two names do the same job.
     option!("device", ModelSpec::device).in_cli(None),
     option!("remember_hangs", ModelSpec::remember_hangs).in_cli(None),

@@ -24,9 +24,16 @@ pub struct CheckedOp<'a> {
 }
 
 impl<'a> CheckedOp<'a> {
-    pub fn new(cx: OpContext, op: &'a Op, inputs: Vec<Option<CpuValue>>) -> Result<Self> {
+    pub fn new(cx: OpContext, op: &'a Op, mut inputs: Vec<Option<CpuValue>>) -> Result<Self> {
         cx.cpu_pool.ensure_running()?;
         cx.checkpoint()?;
+        for index in 0..inputs.len() {
+            if let Some(input) = inputs[index].as_ref().filter(|input| input.code_buffer().is_some())
+                && !ops::reads_codes(op, &inputs, index)
+            {
+                inputs[index] = Some(input.dequantized(cx)?);
+            }
+        }
         let describe = |(index, input): (usize, &Option<CpuValue>)| match input {
             Some(value) if op.is_parameter(index) => Ok(Some(Fact::of_constant(value.to_tensor(cx)?))),
             _ => Ok(input.as_ref().map(|value| Fact::of_shape(value.dtype, value.shape()))),
@@ -67,7 +74,9 @@ impl<'a> CheckedOp<'a> {
     pub fn is_deferrable(&self) -> bool {
         let input = |index: usize| self.inputs.get(index).and_then(Option::as_ref);
         let has_residual = matches!(self.op, Op::Conv { .. }) && input(3).is_some();
-        self.empty_outputs.is_none() && !has_residual && input(0).is_some_and(|x| x.dtype == DType::F32)
+        // The fused kernels would multiply in floats what is faster in integers.
+        let reads_floats = input(0).is_some_and(|x| x.dtype == DType::F32 && x.code_buffer().is_none());
+        self.empty_outputs.is_none() && !has_residual && reads_floats && self.op.result_quantization().is_none()
     }
 
     /// Returns an `F32` value that has the output's shape but no memory.

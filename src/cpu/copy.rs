@@ -1,5 +1,6 @@
 //! Copies a strided value into contiguous memory where a view will not do: reshapes, transposes and outputs.
 
+use super::codes::decode;
 use super::context::OpContext;
 use super::loops::{GRAIN, StridedRun};
 use super::memory::try_with_capacity;
@@ -30,6 +31,9 @@ impl CpuValue {
         if permuted.is_dense() {
             return Ok(self.clone());
         }
+        if self.code_buffer().is_some() {
+            return self.dequantized(cx)?.dense_in(cx, order);
+        }
         if let Some(matrices) = Layout::coalesce(&[&permuted]).pop()
             && let [.., 1, (2..)] = matrices.strides[..]
         {
@@ -40,6 +44,23 @@ impl CpuValue {
             let source = self.buffer::<T>()?;
             cx.map_in(order, [&self.layout], &|out: &mut [T], [run]: [StridedRun; 1]| run.copy(source, out))
         })
+    }
+
+    /// Decodes a quantised activation, and returns any other value as it is.
+    pub fn dequantized(&self, cx: OpContext) -> Result<Self> {
+        let Some((codes, samples)) = self.code_buffer() else { return Ok(self.clone()) };
+        let codes = codes.span::<u8>()?;
+        let sample_len = codes.len() / samples.len();
+        let decoded = cx.build(Layout::dense(&[codes.len()]), 1, 1, &|mut at, mut out: &mut [f32]| {
+            while !out.is_empty() {
+                let part;
+                (part, out) = out.split_at_mut(out.len().min(sample_len - at % sample_len));
+                decode(samples[at / sample_len], &codes[at..], part);
+                at += part.len();
+            }
+            Ok(())
+        })?;
+        Ok(decoded.view(self.layout.clone()))
     }
 
     /// Shares the elements if they are the whole of a tensor, and otherwise copies them.

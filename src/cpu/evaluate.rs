@@ -29,7 +29,7 @@ impl CpuPool {
         let outputs = NodeState::default().compute(kernel_cx, checked)?;
         let to_tensor = |value: CpuValue| match encoding {
             Some(encoding) if value.dtype == DType::F16 => value.to_tensor(cx)?.encoded_as(encoding),
-            _ => value.to_tensor(cx),
+            _ => value.dequantized(cx)?.to_tensor(cx),
         };
         outputs.into_iter().map(to_tensor).collect_small()
     }

@@ -138,7 +138,7 @@ impl Executor {
                 Ok(())
             })?;
         }
-        outputs.iter().map(|&id| run.read(id)).collect_small()
+        outputs.iter().map(|&id| run.read(id)?.dequantized(cx)).collect_small()
     }
 }
 

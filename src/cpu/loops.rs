@@ -1,10 +1,12 @@
 //! Parallel loops that build a new tensor: in chunks of its memory, or elementwise from strided inputs.
 
+use super::codes::{decode, value_of};
 use super::context::OpContext;
 use super::number::Scalar;
 use super::simd::prefetch;
 use super::value::CpuValue;
 use crate::error::Result;
+use crate::graph::Quantization;
 use crate::tensor::Layout;
 
 /// The grain size: how many elements of a simple loop make one job. They take a few microseconds, and fit in L1.
@@ -120,41 +122,67 @@ fn coalesce_in<const N: usize>(order: &[usize], inputs: [&Layout; N]) -> Vec<Lay
     Layout::coalesce(&permuted.each_ref())
 }
 
-/// Reads a strided tensor in row-major order, in blocks of any length.
+/// Reads a strided `F32` value in row-major order, in blocks of any length.
 pub struct BlockReader<'a> {
-    buffer: &'a [f32],
+    source: BlockSource<'a>,
     cursor: Cursor<1>,
+}
+
+#[derive(Clone, Copy)]
+enum BlockSource<'a> {
+    Floats(&'a [f32]),
+    Codes(&'a [u8], Quantization),
 }
 
 impl<'a> BlockReader<'a> {
     /// Starts at the row-major index `element`.
-    pub fn new(buffer: &'a [f32], layout: &Layout, element: usize) -> Self {
-        Self { buffer, cursor: Cursor::new(std::slice::from_ref(layout), element) }
+    pub fn new(value: &'a CpuValue, element: usize) -> Result<Self> {
+        let source = match value.code_buffer() {
+            Some((codes, &[quantization])) => BlockSource::Codes(codes.buffer()?, quantization),
+            _ => BlockSource::Floats(value.buffer()?),
+        };
+        Ok(Self { source, cursor: Cursor::new(std::slice::from_ref(&value.layout), element) })
     }
 
-    /// Returns the next `scratch.len()` elements: in place if they lie in one row, and otherwise copied to `scratch`.
+    /// Returns the next `scratch.len()` elements: in place if they are floats in one row, and otherwise in `scratch`.
     pub fn read<'s>(&mut self, scratch: &'s mut [f32]) -> (&'s [f32], StridedRun)
     where
         'a: 's,
     {
-        if scratch.len() <= self.cursor.left_in_row() {
+        if let BlockSource::Floats(buffer) = self.source
+            && scratch.len() <= self.cursor.left_in_row()
+        {
             let [run] = self.cursor.runs;
             self.cursor.advance(scratch.len());
             if run.stride == 1 {
                 // The processor's own prefetching does not keep up with blocks of several inputs in turn.
-                let next = self.cursor.runs[0].tail(self.buffer);
+                let next = self.cursor.runs[0].tail(buffer);
                 prefetch(&next[..scratch.len().min(next.len())]);
             }
-            return (self.buffer, run);
+            return (buffer, run);
         }
         let mut rest = &mut *scratch;
         while !rest.is_empty() {
             let row;
             (row, rest) = rest.split_at_mut(self.cursor.left_in_row().min(rest.len()));
-            self.cursor.runs[0].copy(self.buffer, row);
+            self.source.copy(self.cursor.runs[0], row);
             self.cursor.advance(row.len());
         }
         (scratch, StridedRun::DENSE)
+    }
+}
+
+impl BlockSource<'_> {
+    fn copy(self, run: StridedRun, out: &mut [f32]) {
+        match self {
+            Self::Floats(buffer) => run.copy(buffer, out),
+            Self::Codes(codes, quantization) if run.stride == 1 => decode(quantization, run.tail(codes), out),
+            Self::Codes(codes, quantization) => {
+                for (index, out) in out.iter_mut().enumerate() {
+                    *out = value_of(quantization, codes[run.at(index)]);
+                }
+            }
+        }
     }
 }
 

@@ -9,6 +9,7 @@
 mod background;
 mod budget;
 mod checked;
+mod codes;
 mod context;
 mod copy;
 mod device;
@@ -30,6 +31,7 @@ mod thread_pool;
 mod tiles;
 mod transpose;
 mod value;
+mod vnni;
 mod work_queues;
 mod workers;
 

@@ -6,7 +6,8 @@ use std::sync::{Arc, OnceLock};
 use super::memory::{PooledBuffer, try_with_capacity};
 use super::number::{Scalar, Widened};
 use crate::error::{Error, Result, error};
-use crate::tensor::{DType, Encoding, Layout, Tensor, with_element};
+use crate::graph::Quantization;
+use crate::tensor::{DType, Encoding, Layout, QuantizedMatrix, Tensor, WeightRole, with_element};
 
 #[derive(Clone)]
 pub struct CpuValue {
@@ -21,27 +22,32 @@ enum Backing {
     /// A [`PooledBuffer`] of the value's element type.
     Pooled(Arc<dyn Any + Send + Sync>),
     Encoded(Arc<EncodedConstant>),
+    Quantized(Arc<QuantizedActivation>),
 }
 
 /// An encoded constant. A kernel that has packed it never asks for its elements, so it is decoded on demand.
 struct EncodedConstant {
-    /// The stored bits, as `F16`.
+    tensor: Tensor,
+    /// If the constant has 16-bit floats, their bits as `F16`.
     bits: Tensor,
-    encoding: Encoding,
     decoded: OnceLock<Result<Tensor>>,
+}
+
+/// An `F32` activation that is held as `U8` codes. Its views show each element once.
+struct QuantizedActivation {
+    codes: CpuValue,
+    /// The buffer of codes is cut into equal parts, one for each of these.
+    samples: Vec<Quantization>,
 }
 
 impl From<Tensor> for CpuValue {
     fn from(tensor: Tensor) -> Self {
         let dtype = tensor.dtype();
         let layout = Layout::dense(tensor.shape());
-        let backing = match tensor.encoding() {
-            Some(encoding) => Backing::Encoded(Arc::new(EncodedConstant {
-                bits: tensor.stored(),
-                encoding,
-                decoded: OnceLock::new(),
-            })),
-            None => Backing::Tensor(tensor),
+        let backing = if tensor.is_encoded() {
+            Backing::Encoded(Arc::new(EncodedConstant { bits: tensor.stored(), tensor, decoded: OnceLock::new() }))
+        } else {
+            Backing::Tensor(tensor)
         };
         Self { backing, dtype, layout }
     }
@@ -54,6 +60,16 @@ impl CpuValue {
             Err(buffer) => Backing::Pooled(Arc::new(buffer)),
         };
         Self { backing, dtype: T::DTYPE, layout }
+    }
+
+    /// Returns the `F32` value that `codes` stand for. They fill their buffer.
+    pub fn of_codes(codes: Self, samples: Vec<Quantization>) -> Self {
+        let layout = codes.layout.clone();
+        Self {
+            backing: Backing::Quantized(Arc::new(QuantizedActivation { codes, samples })),
+            dtype: DType::F32,
+            layout,
+        }
     }
 
     pub fn shape(&self) -> &[usize] {
@@ -76,7 +92,30 @@ impl CpuValue {
     /// If this is a view of an encoded constant, returns the bits of the whole constant as `F16`, and their encoding.
     pub fn encoded_bits(&self) -> Option<(&Tensor, Encoding)> {
         let Backing::Encoded(encoded) = &self.backing else { return None };
-        Some((&encoded.bits, encoded.encoding))
+        Some((&encoded.bits, encoded.tensor.encoding()?))
+    }
+
+    /// Returns the matrix of a quantised constant, if this is the whole of one that suits `role`.
+    pub fn quantized_weights(&self, role: WeightRole) -> Option<&QuantizedMatrix> {
+        let Backing::Encoded(encoded) = &self.backing else { return None };
+        let is_whole = self.shape() == encoded.tensor.shape() && self.layout.is_dense();
+        encoded.tensor.quantized_as(role).filter(|_| is_whole)
+    }
+
+    /// If this is a quantised activation, returns its whole buffer of codes, and the quantisations of equal parts of it.
+    pub fn code_buffer(&self) -> Option<(&Self, &[Quantization])> {
+        let Backing::Quantized(quantized) = &self.backing else { return None };
+        Some((&quantized.codes, &quantized.samples))
+    }
+
+    /// Returns the `U8` codes of a quantised activation, with the quantisations of equal parts of its first axis. Returns
+    /// `None` if the parts lie along another axis.
+    pub fn codes(&self) -> Option<(Self, &[Quantization])> {
+        let (codes, samples) = self.code_buffer()?;
+        let follows_samples =
+            |(size, stride): (usize, usize)| size.is_multiple_of(samples.len()) && size * stride == codes.len();
+        let is_usable = samples.len() == 1 || self.layout.axes().next().is_some_and(follows_samples);
+        is_usable.then(|| (codes.view(self.layout.clone()), samples))
     }
 
     /// Returns the tensor that this is a view of, unless the buffer is pooled or encoded.
@@ -90,6 +129,7 @@ impl CpuValue {
             Backing::Tensor(tensor) => tensor.as_slice().ok(),
             Backing::Pooled(buffer) => buffer.downcast_ref::<PooledBuffer<T>>().map(|buffer| &**buffer),
             Backing::Encoded(encoded) => encoded.decoded()?.as_slice().ok(),
+            Backing::Quantized(_) => None,
         };
         buffer.ok_or_else(|| self.type_error(T::DTYPE))
     }
@@ -143,7 +183,7 @@ impl CpuValue {
 
 impl EncodedConstant {
     fn decoded(&self) -> Result<&Tensor> {
-        let decoded = self.decoded.get_or_init(|| self.bits.clone().encoded_as(self.encoding)?.decoded());
+        let decoded = self.decoded.get_or_init(|| self.tensor.decoded());
         decoded.as_ref().map_err(Error::clone)
     }
 }

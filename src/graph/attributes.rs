@@ -1,5 +1,7 @@
 //! The attributes of operators.
 
+use super::quantization::Quantization;
+
 /// A function of one element. `Abs`, `Neg`, `Sign` and `Relu` also take integers, `Not` takes `Bool`, and all others
 /// take floats.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,6 +65,8 @@ pub enum Unary {
         min: f32,
         max: f32,
     },
+    /// Quantises to 8 bits, and dequantises again.
+    Quantize(Quantization),
 }
 
 impl Unary {

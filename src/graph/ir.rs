@@ -159,6 +159,12 @@ impl Graph {
         self.facts[value.0].contents = Contents::Constant(tensor);
     }
 
+    /// Gives the node with this index another operator and other inputs, which lead to outputs of the same facts.
+    pub fn revise_node(&mut self, index: usize, op: Op, inputs: Vec<Option<ValueId>>) {
+        self.nodes[index].op = op;
+        self.nodes[index].inputs = inputs;
+    }
+
     fn add_value(&mut self, fact: Fact) -> ValueId {
         self.facts.push(fact);
         ValueId(self.facts.len() - 1)

@@ -13,6 +13,7 @@ mod op;
 mod picture;
 mod precision;
 mod prune;
+mod quantization;
 mod resample;
 mod symbols;
 
@@ -25,5 +26,6 @@ pub use infer::infer;
 pub use ir::{Evaluator, Graph, Node, Port, ValueId};
 pub use op::{Op, fresh_seed};
 pub use picture::{PicturePass, PictureResize, ResizeFilter, WEIGHT_BITS};
+pub use quantization::Quantization;
 pub use resample::Taps;
 pub use symbols::Symbols;

@@ -15,7 +15,8 @@ use std::sync::Arc;
 use super::attributes::*;
 use super::ir::Graph;
 use super::picture::ResizeFilter;
-use crate::tensor::DType;
+use super::quantization::Quantization;
+use crate::tensor::{CodeLayout, DType, WeightRole};
 
 #[derive(Clone, Debug)]
 pub enum Op {
@@ -27,6 +28,13 @@ pub enum Op {
     Select,
     /// `x`. Floats truncate towards zero, and integers wrap.
     Cast(DType),
+    /// `codes, scales, zeros?`. The `F32` weights `(code - zero) * scale`. The codes are bytes, and the others are `F32`
+    /// of any shape, with an element for each block. The optimiser folds this to a constant that stays quantised.
+    Dequantize(CodeLayout),
+    /// `x, requests?`. [`Unary::Quantize`] over the range of `x`, as ONNX's `DynamicQuantizeLinear` chooses it.
+    /// `requests` is an `I32` vector, and cuts `axis` into as many equal parts as it has elements. Parts with the same
+    /// number then share a range of their own.
+    QuantizeDynamic { axis: usize },
 
     /// `x`. Gives the whole shape of `x`, as an `I64` vector.
     Shape,
@@ -159,6 +167,26 @@ impl Op {
     pub fn is_gemm(&self) -> bool {
         use Op::*;
         matches!(self, MatMul { .. } | Conv { .. } | ConvTranspose { .. } | Attention { .. } | Recurrent(_))
+    }
+
+    /// Returns the input that kernels can read as quantised weights, and in which role.
+    pub fn quantizable_input(&self) -> Option<(usize, WeightRole)> {
+        match self {
+            Self::MatMul { .. } => Some((1, WeightRole::Columns)),
+            Self::Conv { groups: 1, .. } => Some((1, WeightRole::Rows)),
+            Self::Gather { axis: 0 } => Some((0, WeightRole::Rows)),
+            _ => None,
+        }
+    }
+
+    /// Returns the quantisation of the operator's result, if it ends with a fixed one.
+    pub fn result_quantization(&self) -> Option<Quantization> {
+        match *self {
+            Self::Unary(Unary::Quantize(quantization))
+            | Self::MatMul { activation: Some(Unary::Quantize(quantization)) }
+            | Self::Conv { activation: Some(Unary::Quantize(quantization)), .. } => Some(quantization),
+            _ => None,
+        }
     }
 
     /// The name that `inspect` and error messages show.

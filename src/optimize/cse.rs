@@ -79,7 +79,7 @@ impl SubexpressionEliminator {
 fn key(editor: &GraphEditor, node: &Node) -> Option<ExpressionKey> {
     let output = editor.fact(node.outputs[0]);
     let operand = |value| match editor.constant(value) {
-        Some(tensor) if tensor.as_bytes().len() <= SMALL_BYTES => {
+        Some(tensor) if tensor.as_bytes().len() <= SMALL_BYTES && !tensor.is_encoded() => {
             ExpressionKey::Constant(tensor.dtype(), tensor.shape().to_vec(), tensor.as_bytes().to_vec())
         }
         _ => ExpressionKey::Value(value),

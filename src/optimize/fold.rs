@@ -4,6 +4,7 @@ use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::hash_map::{Entry, HashMap};
 use std::ops::Range;
 
+use super::fold_quantized::fold_quantized;
 use crate::graph::{Evaluator, Fact, Graph, Op};
 use crate::tensor::Tensor;
 
@@ -95,10 +96,18 @@ impl<'a> ConstantFolder<'a> {
             written = written.checked_add(count)?;
             bytes = bytes.checked_add(count * output.dtype.size())?;
         }
-        let given: usize = inputs.iter().flatten().map(|input| input.as_bytes().len()).sum();
+        let given: usize = inputs.iter().flatten().map(|input| input.as_bytes().len().max(input.len())).sum();
         let reserved = if bytes > TINY_RESULT_BYTES { RESERVED_BYTES } else { 0 };
         let room = self.limit.get()?.saturating_sub(self.held_bytes.get() + reserved);
         let shares_its_input = matches!(op, Op::Reshape { .. } | Op::Squeeze | Op::Unsqueeze);
+        let reads_quantized = inputs.iter().flatten().any(|input| input.quantized().is_some());
+        if matches!(op, Op::Dequantize(_)) || reads_quantized {
+            let cost = if shares_its_input || matches!(op, Op::Transpose { .. }) { 1 } else { written };
+            self.work.set(self.work.get().checked_sub(cost)?);
+            if let Some(folded) = fold_quantized(op, inputs, outputs.first()?.sizes()?) {
+                return (cost == 1 || folded.as_bytes().len() <= room).then(|| vec![folded]);
+            }
+        }
         if bytes > SMALL_RESULT_BYTES.max(given.saturating_mul(MAX_GROWTH)).min(room) && !shares_its_input {
             return None;
         }

@@ -14,13 +14,16 @@ mod cse;
 mod editor;
 mod epilogue;
 mod fold;
+mod fold_quantized;
 mod identity;
 mod matcher;
 mod movement;
 mod norm;
 mod norm_folding;
 mod projections;
+mod quantized;
 mod rotary;
+mod round_weights;
 mod row_order;
 mod rule;
 
@@ -33,6 +36,7 @@ use fold::ConstantFolder;
 use norm_folding::NormFolder;
 use projections::ProjectionFuser;
 use rotary::RotaryFuser;
+pub use round_weights::round_weights;
 use row_order::RowReorderer;
 use rule::{Rule, first_of};
 
@@ -47,6 +51,8 @@ const SIMPLIFICATIONS: &[Rule] = &[
     movement::transpose_of_flattened,
     movement::merge_reshapes,
     movement::expand_last,
+    quantized::narrow_range,
+    quantized::fit_weights,
 ];
 
 /// These fusions go before the epilogues, which would otherwise take the first or last node of their patterns.
@@ -59,6 +65,7 @@ const EPILOGUES: &[Rule] = &[
     epilogue::bias,
     epilogue::residual,
     epilogue::activation,
+    quantized::requantize,
     behind_views::fuse,
 ];
 

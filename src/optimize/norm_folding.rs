@@ -68,6 +68,7 @@ fn norm_before<'d>(editor: &'d GraphEditor, node: &Node) -> Option<&'d Node> {
     let shift = norm.input(2);
     let fits = is_last
         && k > 0
+        && editor.constant(weight)?.quantized().is_none()
         && editor.readers(weight) == 1
         && node.input(2).is_none_or(|bias| editor.constant(bias).is_some())
         && shift.into_iter().chain([scale]).all(|term| editor.constant(term).is_some_and(is_vector));

@@ -46,7 +46,9 @@ impl ProjectionFuser {
         for node in editor.nodes() {
             if let Some(member) = projection(editor, node) {
                 let op = if gated.contains(&member.output) { &PLAIN_MATMUL } else { &node.op };
-                let kind = format!("{op:?} in {}", node.precision);
+                let weights = editor.constant(member.weight).and_then(Tensor::quantized);
+                let codes = weights.map(|weights| (weights.matrix.format.bits, weights.matrix.format.block));
+                let kind = format!("{op:?} in {} with {codes:?}", node.precision);
                 let index = *group_indices.entry((node.input(0), member.rows, kind)).or_insert(groups.len());
                 if index == groups.len() {
                     groups.push(Vec::new());

@@ -14,7 +14,7 @@ use super::picture::Picture;
 use super::pooling::Pooling;
 use super::user_data::ImportHook;
 use crate::collections::{CollectSmall, SortedMap, sort};
-use crate::device::Precision;
+use crate::device::{Precision, WeightFormat};
 use crate::error::{Result, ensure};
 
 /// The default timeout of a load.
@@ -59,6 +59,7 @@ pub(crate) enum SpecSource {
 #[derive(Clone, Debug)]
 pub(crate) struct ModelOptions {
     pub precision: Option<Precision>,
+    pub weights: WeightFormat,
     pub device: DeviceChoice,
     pub outputs: Vec<String>,
     pub pictures: SortedMap<String, Picture>,
@@ -133,6 +134,7 @@ impl ModelSpec {
     fn new(source: SpecSource) -> Self {
         let options = ModelOptions {
             precision: None,
+            weights: WeightFormat::File,
             device: DeviceChoice::Auto,
             outputs: Vec::new(),
             pictures: SortedMap::new(),
@@ -186,6 +188,13 @@ impl ModelSpec {
     /// The precision to compute in. By default each value has at least the precision that its file gives it.
     pub fn precision(mut self, precision: Precision) -> Self {
         self.options.precision = Some(precision);
+        self
+    }
+
+    /// Quantises a float model's large matrices as it loads, so that it takes less memory. That changes its answers:
+    /// `vkserve inspect --weights` shows by how much.
+    pub fn weights(mut self, format: WeightFormat) -> Self {
+        self.options.weights = format;
         self
     }
 

@@ -108,7 +108,8 @@ impl PlanBuilder {
     pub fn whole_constant(&self, view: &View) -> Option<ValueId> {
         let weight = self.weight_of(view)?;
         let is_whole = view.layout.len() == weight.len && view.layout.permute(&view.layout.order()).is_dense();
-        (is_whole && weight.pieces.is_empty() && weight.dtype == DType::F32).then_some(weight.source)
+        (is_whole && weight.pieces.is_empty() && weight.dtype == DType::F32 && weight.quantized.is_none())
+            .then_some(weight.source)
     }
 
     /// The step that wrote `view`'s buffer, if there is exactly one.

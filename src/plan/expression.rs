@@ -64,11 +64,11 @@ impl Instruction {
 
     /// The number of push constants that hold this instruction's own numbers.
     pub fn parameter_words(&self) -> usize {
-        use Unary::{Clip, Elu, HardSigmoid, HardSwish, LeakyRelu, Relu};
+        use Unary::{Clip, Elu, HardSigmoid, HardSwish, LeakyRelu, Quantize, Relu};
         match self.function {
             ElementwiseOp::Scalar(_) if self.dtype == DType::I64 => 2,
             ElementwiseOp::Scalar(_) | ElementwiseOp::Unary(LeakyRelu { .. } | Elu { .. }) => 1,
-            ElementwiseOp::Unary(HardSigmoid { .. } | HardSwish { .. } | Clip { .. } | Relu) => 2,
+            ElementwiseOp::Unary(HardSigmoid { .. } | HardSwish { .. } | Clip { .. } | Relu | Quantize(_)) => 2,
             _ => 0,
         }
     }

@@ -158,7 +158,7 @@ impl<'a> NodeBuilder<'a> {
 /// Returns whether a request's data can be wrong in a way that only the kernel sees.
 fn can_report_error(kernel: &Kernel, inputs: &[Option<View>]) -> bool {
     match kernel {
-        Kernel::Gather => true,
+        Kernel::Gather | Kernel::GatherQuantized(_) => true,
         // The sequence lengths are a recurrent kernel's only integer input.
         Kernel::Recurrent(_) => inputs.iter().flatten().any(|input| !input.storage.is_float()),
         Kernel::Elementwise(expression) => expression.can_fail(),

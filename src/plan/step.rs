@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::expression::Expression;
 use super::mma_layout::PanelOrder;
+use super::quantized_rows::QuantizedRows;
 use super::view::View;
 use crate::graph::{Cell, PoolKind, Reduction, Unary, WindowAxis};
 use crate::tensor::DType;
@@ -41,6 +42,13 @@ pub enum Kernel {
     Random,
     /// `result [...], x [..., size], indices [...]`.
     Gather,
+    /// Rows `result [count, width]`, `I32` `table [words of a row, rows]`, `indices [count]`.
+    GatherQuantized(QuantizedRows),
+    /// Dense `I32` `result [samples, chunks, 2]`, dense `x [samples, len]`. `float_range.glsl` describes the two words.
+    DynamicRange,
+    /// Dense `result` and `x`, both `[samples, len]` in one storage, the result of `DynamicRange`, `I32`
+    /// `requests [samples]?`.
+    QuantizeDynamic,
     /// `result [...], x [..., size], indices [..., taps], weights [..., taps]`, with the taps contiguous.
     /// An integer `x` holds bytes: the weights are then in fixed point, and the result is rounded and clipped to bytes.
     Resample,
@@ -122,9 +130,27 @@ pub struct Gemm {
     pub k_varies: bool,
     /// Set if `b` is stored in panels, whatever its view says.
     pub weights: Option<PanelOrder>,
+    /// Set if `b` is quantised. Its view is then `I32` `[1, n, 1, words of a row]`.
+    pub quantized: Option<QuantizedRows>,
     /// A norm that the kernel applies to the rows of `a` first.
     pub norm: Option<FusedNorm>,
     pub activation: Option<Unary>,
+}
+
+impl Gemm {
+    /// A plain matmul of floats, with a K that is the same in every request.
+    pub fn with_activation(activation: Option<Unary>) -> Self {
+        Self {
+            window: None,
+            reversed: false,
+            skipped_channels: [0; 2],
+            k_varies: false,
+            weights: None,
+            quantized: None,
+            norm: None,
+            activation,
+        }
+    }
 }
 
 /// The kernels that reduce or scale each channel of an image. Their first input is rows `x [n, pixels, c]`.

@@ -5,7 +5,7 @@ use super::config::PlanConfig;
 use super::execution_plan::Plan;
 use super::lower::{NodeInput, lower};
 use super::node_builder::{NodeBuilder, NodeContext};
-use super::scope::{GraphScope, OnHost};
+use super::scope::{GraphScope, OnHost, PlannedValue};
 use super::view::View;
 use super::{copy_elision, memory, narrow_io, schedule};
 use crate::collections::CollectSmall;
@@ -139,7 +139,7 @@ impl<'a> GraphWalker<'a> {
     fn lower(&mut self, cx: &NodeContext, node: &Node) -> Result<()> {
         let mut inputs = Vec::new();
         for (at, &input) in node.inputs.iter().enumerate() {
-            inputs.push(input.map(|value| self.node_input(cx, value, node.op.is_parameter(at))).transpose()?);
+            inputs.push(input.map(|value| self.node_input(cx, &node.op, at, value)).transpose()?);
         }
         let output = &self.scope.values[node.outputs[0].0].fact;
         let shape = output.sizes().unwrap_or_default();
@@ -154,13 +154,20 @@ impl<'a> GraphWalker<'a> {
         Ok(())
     }
 
-    fn node_input(&mut self, cx: &NodeContext, value: ValueId, is_parameter: bool) -> Result<NodeInput> {
-        let fact = &self.scope.values[value.0].fact;
+    fn node_input(&mut self, cx: &NodeContext, op: &Op, index: usize, value: ValueId) -> Result<NodeInput> {
+        let PlannedValue { fact, weight, .. } = &self.scope.values[value.0];
         let dtype = fact.dtype;
         let known = fact.constant().cloned();
-        let needs_view = !is_parameter && known.as_ref().is_none_or(|tensor| !tensor.is_empty());
+        let quantized = match (*weight, &known) {
+            (Some(source), Some(tensor)) => {
+                NodeBuilder::new(&mut self.builder, cx).quantized_weights(op, index, source, tensor)?
+            }
+            _ => None,
+        };
+        let is_empty = known.as_ref().is_some_and(Tensor::is_empty);
+        let needs_view = !op.is_parameter(index) && !is_empty && quantized.is_none();
         let view = needs_view.then(|| self.bring_to_device(cx, value)).transpose()?;
-        Ok(NodeInput { dtype, known, view })
+        Ok(NodeInput { dtype, known, view, quantized })
     }
 
     /// Schedules the steps, places the buffers, and drops whatever no output depends on.

@@ -1,6 +1,7 @@
 //! Describes how a constant is laid out on the device. `crate::weights` does the packing.
 
 use super::mma_layout::MmaLayout;
+use super::quantized_rows::QuantizedRows;
 use super::view::Storage;
 use crate::graph::ValueId;
 use crate::tensor::{DType, Layout};
@@ -18,6 +19,8 @@ pub struct Weight {
     pub pieces: Vec<Piece>,
     /// If set, the copied elements are then rearranged into tensor-core fragment order.
     pub mma_layout: Option<MmaLayout>,
+    /// Set if the constant stays quantised. The weight's elements are then the words of these rows.
+    pub quantized: Option<QuantizedRows>,
 }
 
 /// A strided copy between two layouts of the same shape.
@@ -30,7 +33,14 @@ pub struct Piece {
 impl Weight {
     /// Describes a weight made from an `F32` constant.
     pub fn new(source: ValueId, storage: Storage, len: usize, pieces: Vec<Piece>) -> Self {
-        Self { source, dtype: DType::F32, storage, len, pieces, mma_layout: None }
+        Self { source, dtype: DType::F32, storage, len, pieces, mma_layout: None, quantized: None }
+    }
+
+    pub fn quantized(source: ValueId, rows: QuantizedRows) -> Self {
+        Self {
+            quantized: Some(rows),
+            ..Self::new(source, Storage::I32, rows.format.rows * rows.row_words(), Vec::new())
+        }
     }
 
     pub fn bytes(&self) -> usize {

@@ -7,10 +7,11 @@ use parking_lot::Mutex;
 
 use crate::collections::CollectSmall;
 use crate::cpu::CpuPool;
+use crate::device::WeightFormat;
 use crate::error::Result;
 use crate::format;
 use crate::graph::{Graph, Op, Port};
-use crate::optimize::{BatchableGraph, optimize, prove_batchable};
+use crate::optimize::{BatchableGraph, optimize, prove_batchable, round_weights};
 use crate::options::{ModelOptions, SpecSource, UserData};
 use crate::scheduler::{BatchLayout, RequestShape};
 use crate::signature::TensorInfo;
@@ -103,6 +104,11 @@ fn import(source: SpecSource, cpu_pool: &CpuPool, options: &ModelOptions) -> Res
     let graph = format::read(source, &options.outputs, &options.file_log, &evaluate)?;
     let graph = format::adapt(graph, &options.pictures, &options.poolings, &evaluate)?;
     let mut graph = optimize(graph, &evaluate)?;
+    match options.weights {
+        WeightFormat::File => {}
+        WeightFormat::Int8 => round_weights(&mut graph, 8)?,
+        WeightFormat::Int4 => round_weights(&mut graph, 4)?,
+    }
 
     // The signature is taken first: a model that was exported for one row keeps it, though it is made to run batches.
     let infos = |ports: &[Port]| ports.iter().map(|port| port.info.clone()).collect_small::<Vec<_>>();

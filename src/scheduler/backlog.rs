@@ -157,6 +157,7 @@ impl Backlog {
             rows: part.rows.len(),
             length: part.request.shape.padded_length,
             max_batch_rows: part.row_limit(limits.layout),
+            is_indivisible: limits.layout.is_some_and(|layout| layout.keeps_requests_whole),
             deadline: part.urgency.deadline,
         };
         let candidates: Vec<_> = indices.iter().map(|&index| candidate(&self.parts[index])).collect();

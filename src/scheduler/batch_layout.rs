@@ -27,6 +27,8 @@ pub struct BatchLayout {
     pub max_rows: usize,
     /// The most rows times length in a batch.
     pub token_budget: usize,
+    /// The rows of one request depend on each other. The graph's last input says which request each row belongs to.
+    pub keeps_requests_whole: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -74,13 +76,15 @@ impl RequestShape {
 }
 
 impl BatchLayout {
-    /// The rows of `graph` must be independent. `is_batched` says which of its inputs have a batch axis.
+    /// `graph` must have been proved batchable. `is_batched` says which of a request's inputs have a batch axis.
     pub fn new(graph: &Graph, is_batched: &[bool], options: &Batching) -> Result<Self> {
         let role = |&is_batched: &bool| if is_batched { InputRole::Batched } else { InputRole::Unbatched };
         let mut inputs: Vec<_> = is_batched.iter().map(role).collect();
         let mut padded = Vec::new();
         let infos: Vec<_> = graph.inputs().iter().map(|port| port.info.clone()).collect_small();
-        for (name, &(axis, fill)) in &options.padded {
+        let keeps_requests_whole = graph.inputs().len() > is_batched.len();
+        // Padding would count towards the range over which a request is quantised.
+        for (name, &(axis, fill)) in options.padded.iter().filter(|_| !keeps_requests_whole) {
             let index = TensorInfo::index_of(&infos, "input", name).map_err(|error| error.context("padding"))?;
             let info = &infos[index];
             let is_dynamic = info.shape().and_then(|axes| axes.get(axis)).is_some_and(|axis| axis.size().is_none());
@@ -98,6 +102,7 @@ impl BatchLayout {
             length_buckets: options.buckets.clone(),
             max_rows: options.max_rows,
             token_budget: options.tokens,
+            keeps_requests_whole,
         })
     }
 
@@ -148,6 +153,11 @@ impl BatchLayout {
         Ok(RequestShape { rows, length, padded_length, batch_key, fixed_elements, elements_per_token, row_class })
     }
 
+    /// The number of inputs that a request has.
+    pub fn input_count(&self) -> usize {
+        self.inputs.len()
+    }
+
     /// The most rows of a batch of such requests.
     pub(super) fn max_rows_for(&self, shape: &RequestShape) -> usize {
         let row_elements = shape.in_batch(1, shape.padded_length).elements.max(1);
@@ -166,7 +176,13 @@ impl BatchLayout {
             }
             shape
         };
-        self.inputs.iter().zip(inputs).map(row_shape).collect()
+        self.inputs.iter().zip(inputs).map(row_shape).chain(self.keeps_requests_whole.then(|| vec![1])).collect()
+    }
+
+    /// The graph's inputs for a request that has no batch key, and so runs as it is.
+    pub fn unmerged_inputs(&self, mut inputs: Vec<Tensor>) -> Vec<Tensor> {
+        inputs.extend(self.keeps_requests_whole.then(|| Tensor::vector(vec![0_i32])));
+        inputs
     }
 
     /// Concatenates a range of rows from the inputs of each request, padded to `length`. The first row is repeated until
@@ -192,7 +208,13 @@ impl BatchLayout {
             }
             Ok(merged)
         };
-        self.inputs.iter().enumerate().map(merge).collect()
+        let request_numbers = || {
+            let mut numbers: Vec<i32> =
+                (0..).zip(requests).flat_map(|(number, (_, own))| own.clone().map(move |_| number)).collect();
+            numbers.resize(rows.max(numbers.len()), 0);
+            Ok(Tensor::vector(numbers).into())
+        };
+        self.inputs.iter().enumerate().map(merge).chain(self.keeps_requests_whole.then(request_numbers)).collect()
     }
 
     /// One request's `rows` of the outputs of a batch of `batch_rows`, trimmed back to the request's `length`.

@@ -9,8 +9,10 @@ pub struct BatchCandidate {
     pub rows: usize,
     /// The least length to which its rows are padded; 1 for a model that does not pad.
     pub length: usize,
-    /// The most rows of a batch that the request may be in. A request with more rows than this is split.
+    /// The most rows of a batch that the request may be in. A request with more rows than this is split, or if it
+    /// `is_indivisible` runs alone.
     pub max_batch_rows: usize,
+    pub is_indivisible: bool,
     pub deadline: Option<Instant>,
 }
 
@@ -94,6 +96,7 @@ fn fill_batch(
         }
         let length = choice.length.max(candidate.length);
         let limit = choice.max_rows.min(candidate.max_batch_rows).min(token_budget / length.max(1)).max(1);
+        let limit = if choice.picks.is_empty() && candidate.is_indivisible { limit.max(candidate.rows) } else { limit };
         let rows = if choice.picks.is_empty() { candidate.rows.min(limit) } else { candidate.rows };
         if choice.rows + rows > limit.min(max_rows) {
             break;
@@ -116,7 +119,8 @@ impl BatchCandidate {
 mod tests {
     use super::*;
 
-    const ONE: BatchCandidate = BatchCandidate { rows: 1, length: 1, max_batch_rows: 32, deadline: None };
+    const ONE: BatchCandidate =
+        BatchCandidate { rows: 1, length: 1, max_batch_rows: 32, is_indivisible: false, deadline: None };
 
     /// Like ResNet-50 on a large card.
     fn latency(rows: usize, _: usize) -> Duration {

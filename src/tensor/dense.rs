@@ -8,6 +8,7 @@ use half::f16;
 
 use super::dtype::{DType, Data, Element, Stored, with_element};
 use super::encoding::Encoding;
+use super::quantized_constant::QuantizedElements;
 use super::shape::{Dims, element_count};
 use crate::error::{Error, Result, bail, ensure, error};
 
@@ -41,7 +42,7 @@ impl Tensor {
         Ok(Self::unchecked(shape, data))
     }
 
-    fn unchecked(shape: Vec<usize>, data: Data) -> Self {
+    pub(super) fn unchecked(shape: Vec<usize>, data: Data) -> Self {
         Self { data: Arc::new(data), start: 0, shape, encoding: None }
     }
 
@@ -128,11 +129,16 @@ impl Tensor {
         values.ok_or_else(|| self.borrow_error(T::DTYPE))
     }
 
+    /// Returns true for a constant of a graph whose elements must be decoded before they can be borrowed.
+    pub(crate) fn is_encoded(&self) -> bool {
+        self.encoding.is_some() || matches!(*self.data, Data::Quantized(_))
+    }
+
     /// Explains why the elements cannot be borrowed as `wanted`.
     fn borrow_error(&self, wanted: DType) -> Error {
         if self.is_stripped() {
             Error::stripped_constant()
-        } else if self.encoding.is_some() {
+        } else if self.is_encoded() {
             error!(Internal, "a constant is encoded")
         } else {
             error!(InvalidInput, "the tensor holds {}, not {wanted}", self.dtype())
@@ -141,6 +147,9 @@ impl Tensor {
 
     /// The elements' bytes in native order.
     pub fn as_bytes(&self) -> &[u8] {
+        if let Data::Quantized(elements) = &*self.data {
+            return elements.matrix.bytes();
+        }
         let size = self.data.dtype().size();
         self.data.bytes().get(self.start * size..(self.start + self.len()) * size).unwrap_or_default()
     }
@@ -193,7 +202,12 @@ impl Tensor {
     /// Returns the type and shape without the elements, for a constant whose elements are kept elsewhere. No caller of
     /// the library sees such a tensor.
     pub(crate) fn stripped(&self) -> Self {
-        let data = with_element!(self.data.dtype(), T => <T as Stored>::wrap(Vec::new()));
+        let data = match &*self.data {
+            Data::Quantized(elements) => {
+                Data::Quantized(Box::new(QuantizedElements { matrix: elements.matrix.stripped(), ..**elements }))
+            }
+            data => with_element!(data.dtype(), T => <T as Stored>::wrap(Vec::new())),
+        };
         Self { data: Arc::new(data), start: 0, shape: self.shape.clone(), encoding: self.encoding }
     }
 
@@ -220,8 +234,12 @@ impl Tensor {
 /// Tensors are equal if they have the same type, shape and bits, so a NaN equals itself.
 impl PartialEq for Tensor {
     fn eq(&self, other: &Self) -> bool {
-        (self.dtype(), self.encoding, &self.shape) == (other.dtype(), other.encoding, &other.shape)
-            && self.as_bytes() == other.as_bytes()
+        let has_same_elements = match (&*self.data, &*other.data) {
+            (Data::Quantized(own), Data::Quantized(others)) => own == others && self.start == other.start,
+            (Data::Quantized(_), _) | (_, Data::Quantized(_)) => false,
+            _ => self.as_bytes() == other.as_bytes(),
+        };
+        (self.dtype(), self.encoding, &self.shape) == (other.dtype(), other.encoding, &other.shape) && has_same_elements
     }
 }
 

@@ -6,6 +6,8 @@ use bytemuck::{checked, try_cast_slice};
 use half::f16;
 use prost::bytes::Bytes;
 
+use super::quantized_constant::QuantizedElements;
+
 macro_rules! element_types {
     ($($(#[$doc:meta])* $variant:ident($rust:ty) = $name:literal, $widen:expr, $cast:path;)+) => {
         /// The type of a tensor's elements.
@@ -38,6 +40,8 @@ macro_rules! element_types {
             $($variant(Vec<$rust>),)+
             /// Elements in a buffer that has another owner, and that is aligned for them.
             Shared(DType, Bytes),
+            /// The `F32` elements of a constant of a graph, which cannot be borrowed.
+            Quantized(Box<QuantizedElements>),
         }
 
         impl Data {
@@ -45,6 +49,7 @@ macro_rules! element_types {
                 match self {
                     $(Self::$variant(_) => DType::$variant,)+
                     Self::Shared(dtype, _) => *dtype,
+                    Self::Quantized(_) => DType::F32,
                 }
             }
 
@@ -52,6 +57,7 @@ macro_rules! element_types {
                 match self {
                     $(Self::$variant(values) => bytemuck::cast_slice(values),)+
                     Self::Shared(_, bytes) => bytes,
+                    Self::Quantized(elements) => elements.matrix.bytes(),
                 }
             }
 
@@ -60,6 +66,7 @@ macro_rules! element_types {
                 match self {
                     $(Self::$variant(values) => $widen(values[index]),)+
                     $(Self::Shared(DType::$variant, _) => $widen(<$rust>::view(self).unwrap_or_default()[index]),)+
+                    Self::Quantized(elements) => elements.get(index).into(),
                 }
             }
         }

@@ -1,12 +1,15 @@
 //! Encoded tensors: constants that stay as narrow as their file stores them.
 //!
-//! An encoded tensor has the type `F32`, but its elements cannot be borrowed as such. Code that knows the [`Encoding`]
-//! reads the stored bits, and any other code decodes the tensor. No caller of the library sees an encoded tensor.
+//! An encoded tensor has the type `F32`, but its elements cannot be borrowed as such. It holds 16-bit floats
+//! in some [`Encoding`], or is quantised. Code that knows the form reads it as it is, and any other code decodes the
+//! tensor. No caller of the library sees an encoded tensor.
 
 use super::dense::Tensor;
-use super::dtype::DType;
+use super::dtype::{DType, Data};
 use super::encoding::Encoding;
-use crate::error::{Result, error};
+use super::quantized::QuantizedMatrix;
+use super::quantized_constant::{QuantizedElements, WeightRole};
+use crate::error::{Error, Result, error};
 
 /// A smaller constant is decoded at once, since rewrites and shape rules may need its elements.
 const MIN_ENCODED_ELEMENTS: usize = 1 << 12;
@@ -27,14 +30,47 @@ impl Tensor {
         Self { encoding: None, ..self.clone() }
     }
 
+    pub(crate) fn of_quantized(shape: Vec<usize>, elements: QuantizedElements) -> Self {
+        Self::unchecked(shape, Data::Quantized(Box::new(elements)))
+    }
+
+    /// Returns the elements of a quantised constant, unless this tensor is only some of its rows.
+    pub(crate) fn quantized(&self) -> Option<&QuantizedElements> {
+        let Data::Quantized(elements) = &*self.data else { return None };
+        let format = &elements.matrix.format;
+        (self.len() == format.rows * format.depth).then_some(elements)
+    }
+
+    /// Returns the matrix of a quantised constant, if kernels can read it in `role`.
+    pub(crate) fn quantized_as(&self, role: WeightRole) -> Option<&QuantizedMatrix> {
+        self.quantized().filter(|elements| elements.suits(role, self.shape())).map(|elements| &elements.matrix)
+    }
+
+    /// Returns the same quantised elements, rearranged for `role`. That works only for a matrix with one scale.
+    pub(crate) fn in_role(&self, role: WeightRole) -> Option<Self> {
+        let elements = self.quantized()?;
+        let other_role = if role == WeightRole::Rows { WeightRole::Columns } else { WeightRole::Rows };
+        (self.shape().len() == 2 && elements.suits(other_role, self.shape())).then_some(())?;
+        let turned =
+            QuantizedElements { matrix: elements.matrix.transposed()?, is_transposed: !elements.is_transposed };
+        Some(Self::of_quantized(self.shape().to_vec(), turned))
+    }
+
     /// Returns a tensor whose elements can be borrowed. Only an encoded tensor is copied.
     pub(crate) fn decoded(&self) -> Result<Self> {
-        let Some(encoding) = self.encoding else { return Ok(self.clone()) };
+        if !self.is_encoded() {
+            return Ok(self.clone());
+        }
+        if self.is_stripped() {
+            return Err(Error::stripped_constant());
+        }
         let no_room = |()| error!(OutOfMemory, "there is no room to decode {} elements", self.len());
-        let stored = self.stored();
-        let bits = stored.as_slice()?;
-        let mut values = bytemuck::try_zeroed_vec(bits.len()).map_err(no_room)?;
-        encoding.decode(bits, &mut values);
+        let mut values = bytemuck::try_zeroed_vec(self.len()).map_err(no_room)?;
+        match (self.encoding, self.quantized()) {
+            (Some(encoding), _) => encoding.decode(self.stored().as_slice()?, &mut values),
+            (None, Some(elements)) => elements.decode(&mut values),
+            (None, None) => values.iter_mut().zip(self.iter_f64()).for_each(|(value, own)| *value = own as f32),
+        }
         Self::new(self.shape(), values)
     }
 

@@ -16,6 +16,7 @@ pub fn write_tensor(tensor: &Tensor, storage: Storage, bytes: &mut [u8]) -> Resu
         return Ok(write_encoded(tensor.stored().as_slice()?, encoding, storage, bytes));
     }
     match tensor.dtype() {
+        DType::F32 if tensor.is_encoded() => return write_tensor(&tensor.decoded()?, storage, bytes),
         DType::F32 => return Ok(write_floats(tensor.as_slice()?, storage, bytes)),
         DType::I8 => {
             let words = bytemuck::cast_slice_mut::<u8, i32>(bytes).iter_mut();

@@ -7,12 +7,18 @@ use super::convert::{BATCH_ELEMENTS, write_encoded, write_floats, write_tensor};
 use crate::collections::CollectSmall;
 use crate::error::{Result, error};
 use crate::plan::{MmaLayout, Piece, Storage, Weight};
-use crate::tensor::{Element, Encoding, Layout, Tensor};
+use crate::tensor::{Element, Encoding, Layout, QuantizedElements, Tensor};
 
 impl Weight {
     /// Packs `constant` into `packed`, which is zeroed, aligned and [`Self::bytes`] long. Returns whether a value
     /// saturated.
     pub fn pack(&self, constant: &Tensor, packed: &mut [u8]) -> Result<bool> {
+        if let Some(rows) = self.quantized {
+            let elements = constant.quantized().ok_or_else(|| error!(Internal, "a weight is not quantised"))?;
+            rows.pack(&elements.matrix, bytemuck::cast_slice_mut(packed));
+            return Ok(false);
+        }
+        let constant = &if constant.quantized().is_some() { constant.decoded()? } else { constant.clone() };
         let saturated = self.copy_pieces(constant, &mut packed[..self.len * self.storage.size()])?;
         if let Some(layout) = self.mma_layout {
             layout.pack(bytemuck::cast_slice_mut(packed));
@@ -21,7 +27,8 @@ impl Weight {
     }
 
     /// Splits this weight into parts of about `bytes` each, and returns each with its constant. Packing the parts one
-    /// after the other gives the bytes of the whole. The rare weight made of several pieces or matrices is not split.
+    /// after the other gives the bytes of the whole. A quantised weight is not split, nor is the rare one made of several
+    /// pieces or matrices.
     pub fn parts(&self, constant: &Tensor, bytes: usize) -> Result<Vec<(Self, Tensor)>> {
         // Cuts lie between rows of `pitch` elements. With an MMA layout, those must be the rows of that layout.
         let (pitch, axis) = match &self.pieces[..] {
@@ -32,7 +39,8 @@ impl Weight {
             }
             _ => (0, None),
         };
-        if pitch == 0 || self.mma_layout.is_some_and(|mma_layout| (mma_layout.batches, mma_layout.k) != (1, pitch)) {
+        let has_other_rows = |mma_layout: MmaLayout| (mma_layout.batches, mma_layout.k) != (1, pitch);
+        if pitch == 0 || constant.quantized().is_some() || self.mma_layout.is_some_and(has_other_rows) {
             return Ok(vec![(self.clone(), constant.clone())]);
         }
         let rows = self.len.div_ceil(pitch);
@@ -54,6 +62,10 @@ impl Weight {
 
     /// Undoes [`Self::pack`], using `words` as scratch. The result has the shape and encoding that `stripped` has kept.
     pub fn unpack(&self, words: &mut [u32], stripped: &Tensor) -> Result<Tensor> {
+        if let Some((rows, elements)) = self.quantized.zip(stripped.quantized()) {
+            let elements = QuantizedElements { matrix: rows.unpack(bytemuck::cast_slice(words))?, ..*elements };
+            return Ok(Tensor::of_quantized(stripped.shape().to_vec(), elements));
+        }
         if let Some(layout) = self.mma_layout {
             layout.unpack(words);
         }

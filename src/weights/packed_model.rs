@@ -11,7 +11,7 @@ use super::spill_file::SpillFile;
 use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::graph::{Graph, ValueId};
-use crate::plan::{ALIGNMENT, Piece, Storage, Weight};
+use crate::plan::{ALIGNMENT, Piece, QuantizedRows, Storage, Weight};
 use crate::process::{log_once, return_freed_memory};
 use crate::tensor::{DType, Tensor};
 
@@ -50,7 +50,10 @@ impl PackedModel {
     pub fn of_constants(graph: Arc<Graph>) -> Result<Self> {
         let weight = |source| {
             let constant = graph.constant(source).filter(|tensor| is_large(tensor))?;
-            Some(Arc::new(Weight::new(source, Storage::of_constant(constant).ok()?, constant.len(), Vec::new())))
+            Some(Arc::new(match constant.quantized() {
+                Some(elements) => Weight::quantized(source, QuantizedRows::new(elements.matrix.format, 1)),
+                None => Weight::new(source, Storage::of_constant(constant).ok()?, constant.len(), Vec::new()),
+            }))
         };
         let weights: Vec<_> = (0..graph.facts().len()).map(ValueId).filter_map(weight).collect_small();
         let mut packed_model = Self::new(graph);
@@ -160,6 +163,8 @@ impl PackedModel {
                     continue;
                 };
                 let is_whole = match &weight.pieces[..] {
+                    // A quantised constant must come back quantised.
+                    _ if constant.quantized().is_some() => weight.quantized.is_some(),
                     [] => true,
                     [Piece { from, .. }] => from.len() == constant.len() && from.permute(&from.order()).is_dense(),
                     _ => false,

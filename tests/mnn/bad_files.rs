@@ -55,22 +55,9 @@ fn unknown_operators_that_the_converter_wrote_are_listed() {
 }
 
 #[test]
-fn quantised_models_are_refused_as_such() {
-    refused(
-        model(vec![input(&[2]), operator(517, &[0], 1, vec![])]),
-        Unsupported,
-        "FloatToInt8; the model is quantised",
-    );
-    let scales = List(vec![Table(vec![(4, Table(vec![]))])]);
-    let calibrated = file(vec![(1, scales), (3, List(small(inline_weights()))), (7, names(3))]);
-    refused(calibrated, Unsupported, "the model is quantised");
-}
-
-#[test_needing(fixtures)]
-fn weights_that_the_converter_quantised_are_refused_as_such() {
-    let folder = common::fixture("mnn-operators/refused");
-    let words = "Convolution (quantised weights), Deconvolution (quantised weights); the model is quantised";
-    assert_refused(ModelSpec::file(folder.join("quantised/model.mnn")), Unsupported, words);
+fn the_operators_of_early_quantisers_are_refused_with_the_way_out() {
+    let words = "FloatToInt8; that form of quantisation is not supported: quantise the float model with mnnquant";
+    refused(model(vec![input(&[2]), operator(517, &[0], 1, vec![])]), Unsupported, words);
 }
 
 #[test]

@@ -33,11 +33,6 @@ reference_tests!(mpnet, "mpnet-torchscript", [cpu, portable_f32; fixtures, full]
 reference_tests!(flan_t5_small, "flan-t5-small-torchscript", [cpu, portable_f32; fixtures, full]);
 
 #[test_on(cpu, portable_f32; fixtures, full)]
-fn minilm_quantised(target: Target) {
-    check_with_cpu_fallbacks(target, "minilm-quantised", assert_similar_by_cosine);
-}
-
-#[test_on(cpu, portable_f32; fixtures, full)]
 fn piper(target: Target) {
     check_with_cpu_fallbacks(target, "piper", assert_close);
 }
@@ -47,7 +42,7 @@ fn yolo11n_nms(target: Target) {
     check_with_cpu_fallbacks(target, "yolo11n-nms", assert_same_boxes);
 }
 
-/// Checks a model that a GPU leaves partly to the CPU, because it has integer matmuls or data-dependent shapes.
+/// Checks a model that a GPU leaves partly to the CPU, because it has data-dependent shapes.
 fn check_with_cpu_fallbacks(target: Target, name: &str, check_case: fn(&Model, &Case)) {
     let fixture = Fixture::named(name);
     let engine = target.start();
@@ -71,7 +66,7 @@ fn rows(tensor: &Tensor) -> impl Iterator<Item = &[f32]> {
 }
 
 /// One different rounding changes a value by a whole quantisation step, so vectors are compared by cosine similarity.
-fn assert_similar_by_cosine(model: &Model, case: &Case) {
+pub fn assert_similar_by_cosine(model: &Model, case: &Case) {
     let dot = |a: &[f32], b: &[f32]| a.iter().zip(b).map(|(&a, &b)| f64::from(a) * f64::from(b)).sum::<f64>();
     each_output(model, case, |label, actual, expected| {
         let cosines = rows(actual).zip(rows(expected)).map(|(a, e)| dot(a, e) / (dot(a, a) * dot(e, e)).sqrt());

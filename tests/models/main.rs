@@ -9,6 +9,7 @@ mod common;
 mod fusions;
 mod pictures;
 mod pooling;
+mod quantised;
 mod together;
 
 use test_macros::test_needing;

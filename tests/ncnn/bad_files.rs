@@ -38,7 +38,7 @@ fn a_fault_in_the_text_is_named_with_its_line() {
         ("6=2", "6=2 1=3", InvalidModel, "its 2 weights (6=2) are no multiple of 9"),
         ("6=2", "6=2000000000", InvalidModel, "the .bin has 16 bytes, but 8000000004 are needed"),
         ("6=2", "6=2 25=1", Unsupported, "line 4: layer \"conv\" (Convolution): parameter 25 is not supported"),
-        ("6=2", "6=2 8=2", Unsupported, "int8 quantisation (8=2) is not supported"),
+        ("6=2", "6=2 8=2", InvalidModel, "the .bin has 16 bytes, but 20 are needed"),
         ("9=2", "9=7", Unsupported, "activation 7 is not supported"),
         ("Input ", "pnnx.Input", Unsupported, "line 3: this is pnnx's own format; give the .ncnn.param"),
     ] {
@@ -69,7 +69,7 @@ fn weights_that_do_not_belong_are_named() {
         (Vec::new(), InvalidModel, "the .bin: the file is empty"),
         (POINTER.into(), InvalidModel, "the .bin: the file is a Git LFS pointer"),
         (format!("<!DOCTYPE html>{:9000}", "").into(), InvalidModel, "the .bin: the file is an HTML page"),
-        (int8, Unsupported, "int8 weights are not supported"),
+        (int8, InvalidModel, "its weights are int8, but it has no scales"),
     ] {
         assert_refused(ModelSpec::ncnn(PARAM, weights), kind, words);
     }

@@ -117,6 +117,7 @@ families!(
     numbers,
     wide_integers,
     doubles,
+    quantized,
     sequences
 );
 
@@ -125,7 +126,7 @@ mod every_variant {
     use super::*;
 
     fn tiled(table: &mut builder::Table) {
-        for add in [cases::matmul::add, cases::convolution::add, cases::attention::add] {
+        for add in [cases::matmul::add, cases::convolution::add, cases::attention::add, cases::quantized::unpacked_weights] {
             add(table);
         }
     }

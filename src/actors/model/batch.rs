@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::executor::{ActiveBatch, BatchExecutor, BatchState};
-use crate::backend::{BatchedInput, IoSlot, RunControl};
+use super::executor::{ActiveBatch, BatchExecutor, BatchPlace, BatchState};
+use crate::backend::{BatchedInput, RunControl};
 use crate::error::{ensure, error};
 use crate::options::Priority;
 use crate::process::deadline;
@@ -14,17 +14,6 @@ use crate::scheduler::{Batch, BatchLimits, BatchTimes, QueuedRequest, engine_sto
 const DELAY_CHECK_PERIOD: Duration = Duration::from_millis(1);
 /// A run on the CPU that is known to be shorter than this is not worth a thread that lets other batches overtake it.
 const MIN_OVERTAKEN_TIME: Duration = Duration::from_millis(5);
-
-/// Where a new batch stands to the model's running one, whose I/O slot it does not take.
-#[derive(Clone, Copy)]
-pub enum BatchPlace {
-    /// No batch is running.
-    Alone,
-    /// The batch in this slot is on a GPU, and is expected to finish at this time.
-    Behind(IoSlot, Instant),
-    /// The batch in this slot is on the CPU, and pauses for any above its priority.
-    Ahead(IoSlot, Priority),
-}
 
 impl BatchExecutor {
     /// Waits for a turn on the device, and only then forms a batch. So batches grow with the load, and need no timer.
@@ -87,9 +76,17 @@ impl BatchExecutor {
             true
         });
         let first = batch.parts.first()?;
-        let inputs = match self.batch_layout().filter(|_| first.request.shape.batch_key.is_some()) {
-            Some(layout) => layout.merge_inputs(&requests, batch.rows, batch.length),
-            None => Ok(requests.into_iter().flat_map(|(inputs, _)| inputs).map(BatchedInput::from).collect()),
+        let inputs = match self.batch_layout() {
+            Some(layout) if first.request.shape.batch_key.is_some() => {
+                layout.merge_inputs(&requests, batch.rows, batch.length)
+            }
+            layout => {
+                let mut inputs = requests.into_iter().flat_map(|(inputs, _)| inputs).collect();
+                if let Some(layout) = layout {
+                    inputs = layout.unmerged_inputs(inputs);
+                }
+                Ok(inputs.into_iter().map(BatchedInput::from).collect())
+            }
         };
 
         let expected = self.latency.estimate(batch.shape()).unwrap_or_default();

@@ -4,12 +4,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::batch::BatchPlace;
 use super::context::ModelActorContext;
 use super::loaded_model::LoadedModel;
 use crate::backend::{BatchedInput, IoSlot, RunControl, RunDriver, Staged, Submitted};
 use crate::process::{Awaiting, Spin};
 use crate::registry::ModelInfo;
+use crate::options::Priority;
 use crate::scheduler::{Batch, BatchLayout, BatchTimes, GatePermit, LatencyModel, RequestRows};
 use crate::telemetry::Trace;
 
@@ -24,6 +24,17 @@ pub struct BatchExecutor {
     pub last_answer: Option<LastAnswer>,
     pub info: Arc<ModelInfo>,
     pub context: Rc<ModelActorContext>,
+}
+
+/// Where a new batch stands to the model's running one, whose I/O slot it does not take.
+#[derive(Clone, Copy)]
+pub enum BatchPlace {
+    /// No batch is running.
+    Alone,
+    /// The batch in this slot is on a GPU, and is expected to finish at this time.
+    Behind(IoSlot, Instant),
+    /// The batch in this slot is on the CPU, and pauses for any above its priority.
+    Ahead(IoSlot, Priority),
 }
 
 /// A batch, from its forming to its answers.

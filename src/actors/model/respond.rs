@@ -116,6 +116,7 @@ impl BatchExecutor {
     /// A failed batch is bisected, so that a bad request fails alone.
     fn retry_after(&self, batch: &Batch, error: &Error) -> Retry {
         let is_merged = batch.parts.len() > 1;
+        let is_indivisible = self.batch_layout().is_some_and(|layout| layout.keeps_requests_whole);
         match error.kind() {
             ErrorKind::DeviceLost | ErrorKind::Stopped => Retry::No,
             // This comes from `LoadedModel`: from `ensure_still_needed` if the actor was stopped while it waited for
@@ -124,7 +125,7 @@ impl BatchExecutor {
             // Each panic costs a restart, and restarts are limited. So there is no bisecting.
             _ if is_merged && self.model.is_broken() => Retry::WithMaxRows(1),
             _ if is_merged => Retry::WithMaxRows(batch.parts.iter().map(|part| part.rows.len()).sum::<usize>() / 2),
-            ErrorKind::OutOfMemory if batch.rows > 1 => Retry::WithMaxRows(batch.rows / 2),
+            ErrorKind::OutOfMemory if batch.rows > 1 && !is_indivisible => Retry::WithMaxRows(batch.rows / 2),
             _ => Retry::No,
         }
     }

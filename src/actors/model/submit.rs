@@ -6,8 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::batch::BatchPlace;
-use super::executor::{ActiveBatch, BatchExecutor, BatchState, Prefetch};
+use super::executor::{ActiveBatch, BatchExecutor, BatchPlace, BatchState, Prefetch};
 use crate::backend::{BatchedInput, Bound, FaultSite, Finished, RunDriver, RunStep, Staged, Submitted, shapes_of};
 use crate::error::Result;
 use crate::scheduler::Urgency;

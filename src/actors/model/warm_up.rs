@@ -18,7 +18,7 @@ pub fn warm_up_inputs(
 ) -> Result<Vec<Vec<Tensor>>> {
     let inputs_of = |shapes: &SortedMap<String, Vec<usize>>| {
         let mut inputs = Vec::new();
-        for port in graph.inputs() {
+        for port in graph.inputs().iter().take(layout.map_or(usize::MAX, BatchLayout::input_count)) {
             inputs.push(ones(&port.info, shapes.get(port.info.name()))?);
         }
         match layout {
@@ -33,7 +33,7 @@ pub fn warm_up_inputs(
 fn pad_as_request(inputs: Vec<Tensor>, layout: &BatchLayout) -> Result<Vec<Tensor>> {
     let shape = layout.request_shape(&inputs)?;
     if shape.batch_key.is_none() {
-        return Ok(inputs);
+        return Ok(layout.unmerged_inputs(inputs));
     }
     let merged = layout.merge_inputs(&[(inputs, 0..shape.rows)], shape.rows, shape.padded_length)?;
     merged.into_iter().map(BatchedInput::join).collect_small()

@@ -6,12 +6,14 @@ use super::elementwise::with_arithmetic;
 use super::gemm::{Lhs, RowReader};
 use super::unary::apply;
 use crate::collections::CollectSmall;
+use crate::cpu::codes::encode;
 use crate::cpu::context::OpContext;
 use crate::cpu::loops::{BlockReader, GRAIN, StridedRun, order_of_least_broadcast};
 use crate::cpu::memory::PooledBuffer;
 use crate::cpu::value::CpuValue;
+use crate::cpu::vnni::Vnni;
 use crate::error::{Result, bail, error};
-use crate::graph::{Binary, Op, Unary};
+use crate::graph::{Binary, Op, Quantization, Unary};
 use crate::tensor::Layout;
 
 /// Computes one operator on its own. A chain does so for the links that are smaller than its result.
@@ -65,6 +67,11 @@ impl Chain {
     }
 
     pub fn compute(&self, cx: OpContext) -> Result<CpuValue> {
+        if let Some(&Term::Unary(Unary::Quantize(quantization), _)) = self.terms.last()
+            && Vnni::fastest().is_some()
+        {
+            return self.compute_codes(cx, quantization);
+        }
         let mut out = cx.allocate::<f32>(&self.layout.shape)?;
         cx.parallel_for(out.chunks_mut(GRAIN).enumerate(), &|jobs| {
             let mut scratch = self.scratch(cx)?;
@@ -76,16 +83,43 @@ impl Chain {
         Ok(CpuValue::new(out, self.layout.clone()))
     }
 
+    /// Computes a chain that ends with `quantization`, which reads the term before it.
+    fn compute_codes(&self, cx: OpContext, quantization: Quantization) -> Result<CpuValue> {
+        let terms = &self.terms[..self.terms.len() - 1];
+        let mut out = cx.allocate::<u8>(&self.layout.shape)?;
+        cx.parallel_for(out.chunks_mut(GRAIN).enumerate(), &|jobs| {
+            let mut scratch = self.scratch(cx)?;
+            let mut values = [0.0; BLOCK];
+            for (job, out) in jobs {
+                let mut readers = self.readers(job * GRAIN)?;
+                for codes in out.chunks_mut(BLOCK) {
+                    let values = &mut values[..codes.len()];
+                    if let [Term::Input(_)] = terms {
+                        let (source, run) = readers[0].read(&mut scratch[..codes.len()]);
+                        run.copy(source, values);
+                    } else {
+                        compute_block(terms, &mut readers, &mut scratch, values);
+                    }
+                    encode(quantization, values, codes);
+                }
+            }
+            Ok(())
+        })?;
+        Ok(CpuValue::of_codes(CpuValue::new(out, self.layout.clone()), vec![quantization]))
+    }
+
     fn scratch(&self, cx: OpContext) -> Result<PooledBuffer<f32>> {
         cx.allocate(&[self.terms.len() - 1, BLOCK.min(self.layout.len())])
     }
 
+    /// Returns a reader of each input, from element `first` of the output's memory on.
+    fn readers(&self, first: usize) -> Result<Vec<BlockReader<'_>>> {
+        self.inputs.iter().map(|input| BlockReader::new(input, first)).collect_small()
+    }
+
     /// Computes the elements from `first` on, in the order of the output's memory.
     fn fill(&self, first: usize, scratch: &mut [f32], out: &mut [f32]) -> Result<()> {
-        let mut readers = Vec::new();
-        for input in &self.inputs {
-            readers.push(BlockReader::new(input.buffer()?, &input.layout, first));
-        }
+        let mut readers = self.readers(first)?;
         for block in out.chunks_mut(BLOCK) {
             compute_block(&self.terms, &mut readers, scratch, block);
         }

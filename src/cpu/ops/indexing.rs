@@ -9,7 +9,7 @@ use crate::cpu::number::{Number, with_number};
 use crate::cpu::value::CpuValue;
 use crate::error::Result;
 use crate::graph::{Binary, resolve_index};
-use crate::tensor::{DType, Layout};
+use crate::tensor::{DType, Layout, QuantizedMatrix};
 
 /// The blocks of a row-major tensor that a gather reads or a scatter writes.
 struct BlockIndices {
@@ -94,6 +94,19 @@ pub fn gather(call: &OpCall, axis: usize) -> Result<CpuValue> {
         ref positions => take(call.cx, x, axis, positions.len(), None, &|pick| Some(positions[pick] as usize))?,
     };
     picked.reshape(call.cx, call.shape)
+}
+
+/// Looks up rows of a quantised `table`, and decodes only those.
+pub fn gather_quantized(call: &OpCall, table: &QuantizedMatrix) -> Result<CpuValue> {
+    let format = &table.format;
+    let rows = resolve_blocks(call, 1, |_, index| resolve_index(index[0], format.rows))?;
+    call.cx.build(Layout::dense(call.shape), format.depth, 2, &|first, out: &mut [f32]| {
+        let mut scratch = format.empty_row();
+        for (&row, out) in rows[first..].iter().zip(out.chunks_mut(format.depth)) {
+            table.decode_row(row as usize, &mut scratch, out);
+        }
+        Ok(())
+    })
 }
 
 pub fn gather_elements(call: &OpCall, axis: usize) -> Result<CpuValue> {

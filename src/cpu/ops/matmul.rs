@@ -4,16 +4,19 @@ use super::call::OpCall;
 use super::elementwise::binary;
 use super::epilogue::Epilogue;
 use super::fusion::{KernelOutput, with_epilogue};
-use super::gemm::{GemmShape, Rhs};
+use super::gemm::{GemmShape, IntegerGemm, Rhs, integer_weights};
 use super::matrix::{GemmElement, MatrixBatch, with_gemm_element};
 use crate::cpu::value::{CpuValue, row_major};
 use crate::error::Result;
 use crate::graph::{Binary, Unary};
-use crate::tensor::{DType, Layout, broadcast_shapes};
+use crate::tensor::{DType, Layout, WeightRole, broadcast_shapes};
 
 /// Returns input 1 if it is one matrix that every batch shares, as a layer's weights are.
 pub fn shared_weights(call: &OpCall) -> Result<Option<Rhs>> {
     let Some(b) = call.optional(1) else { return Ok(None) };
+    if let Some(weights) = b.quantized_weights(WeightRole::Columns) {
+        return Ok(Some(Rhs::Quantized(weights.clone())));
+    }
     let shape = match *b.shape() {
         [k] => [k, 1],
         [ref batch @ .., k, n] if batch.iter().all(|&size| size == 1) => [k, n],
@@ -42,6 +45,15 @@ pub fn matmul(call: &OpCall, activation: Option<Unary>) -> Result<CpuValue> {
     let batch = broadcast_shapes(a_batch, b_batch)?;
     let batches: usize = batch.iter().product();
 
+    let shape = [&batch[..], row_axis, column_axis].concat();
+    let output = KernelOutput { shape: &shape, order: &row_major(shape.len()), columns: n, takes_residual: true };
+    if let (Some((codes, samples)), Some(weights)) = (a.codes(), integer_weights(b, WeightRole::Columns)) {
+        let codes = codes.reshape(cx, &[batches * m, k])?;
+        let lhs = &MatrixBatch::new(&codes)?;
+        return with_epilogue(call, &output, activation, &|epilogue| {
+            IntegerGemm { m: batches * m, lhs, samples, weights, epilogue }.run(cx, Layout::dense(&shape))
+        });
+    }
     let (gemm, a, b) = match shared_weights(call)? {
         Some(b) => (GemmShape::single(batches * m, k, n), a.reshape(cx, &[batches * m, k])?, b),
         None => {
@@ -50,8 +62,6 @@ pub fn matmul(call: &OpCall, activation: Option<Unary>) -> Result<CpuValue> {
             (GemmShape { batches, groups: 1, m, k, n }, a, Rhs::Plain(b))
         }
     };
-    let shape = [&batch[..], row_axis, column_axis].concat();
-    let output = KernelOutput { shape: &shape, order: &row_major(shape.len()), columns: n, takes_residual: true };
     if b_matrix.len() == 1 && call.optional(2).is_some_and(|bias| bias.len() > 1) {
         return with_bias_along_rows(call, &shape, activation);
     }

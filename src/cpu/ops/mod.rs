@@ -23,6 +23,7 @@ mod normalize;
 mod normalize_columns;
 mod picture;
 mod pooling;
+mod quantize;
 mod random;
 mod ranking;
 mod recurrent;
@@ -39,14 +40,16 @@ pub use chain::{Chain, ChainLink, MAX_CHAIN_LENGTH};
 pub use conv::{ConvLayer, can_compute_input, compute_fused, conv_of_chain, conv_of_concat, is_fusable};
 pub use cost::cost;
 pub use encoded::as_bits;
+pub use quantize::reads_codes;
 pub use weight_cache::WeightCache;
 
 use super::number::with_float;
 use super::value::CpuValue;
+use super::vnni::Vnni;
 use crate::collections::CollectSmall;
 use crate::error::{Result, bail};
 use crate::graph::Op;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, Tensor, WeightRole};
 
 pub fn compute(op: &Op, call: &OpCall) -> Result<Vec<CpuValue>> {
     if let Op::Gather { axis } = op
@@ -58,11 +61,19 @@ pub fn compute(op: &Op, call: &OpCall) -> Result<Vec<CpuValue>> {
     let x = call.input(0)?;
     let shape = call.shape;
     let is_f64 = x.dtype == DType::F64;
+    let has_codes = call.inputs.iter().flatten().any(|input| input.code_buffer().is_some());
+    let quantization = op.result_quantization().filter(|_| Vnni::fastest().is_some());
     let output = match op {
+        Op::Unary(_) if x.codes().is_some_and(|(_, own)| own == quantization.as_slice()) => Ok(x.clone()),
+        Op::Unary(_) | Op::Binary(_) if has_codes || quantization.is_some() => {
+            Chain::new(&[ChainLink { op, call: *call, sources: [None; 2] }], compute)?.compute(cx)
+        }
         Op::Unary(function) => unary::unary(cx, *function, x),
         Op::Binary(function) => elementwise::binary(cx, *function, x, call.input(1)?, shape),
         Op::Select => elementwise::select(cx, x, call.input(1)?, call.input(2)?, shape),
         Op::Cast(dtype) => elementwise::cast(cx, x, *dtype),
+        Op::Dequantize(layout) => quantize::dequantize(call, layout),
+        Op::QuantizeDynamic { axis } => quantize::quantize_dynamic(call, *axis),
         Op::Shape => Ok(Tensor::vector(x.shape().iter().map(|&size| size as i64).collect_small()).into()),
         Op::Reshape { .. } | Op::Squeeze | Op::Unsqueeze => x.reshape(cx, shape),
         Op::Transpose { order } => Ok(x.permute(order)),
@@ -72,7 +83,10 @@ pub fn compute(op: &Op, call: &OpCall) -> Result<Vec<CpuValue>> {
         Op::Pad(mode) => movement::pad(call, *mode),
         Op::Range => movement::range(call),
         Op::Random { seed } => random::uniform(call, *seed),
-        Op::Gather { axis } => indexing::gather(call, call.axis(*axis)?),
+        Op::Gather { axis } => match x.quantized_weights(WeightRole::Rows).filter(|_| *axis == 0 && x.rank() == 2) {
+            Some(table) => indexing::gather_quantized(call, table),
+            None => indexing::gather(call, call.axis(*axis)?),
+        },
         Op::GatherElements { axis } => indexing::gather_elements(call, call.axis(*axis)?),
         Op::GatherNd { batch_axes } => indexing::gather_nd(call, *batch_axes),
         Op::ScatterElements { axis, combine } => indexing::scatter_elements(call, call.axis(*axis)?, *combine),
@@ -99,8 +113,12 @@ pub fn compute(op: &Op, call: &OpCall) -> Result<Vec<CpuValue>> {
         Op::NonZero => indexing::non_zero(call),
         Op::NonMaxSuppression { centered_boxes } => ranking::non_max_suppression(call, *centered_boxes),
         Op::If { .. } => bail!(Internal, "If has no kernel: the interpreter runs its branches"),
-    };
-    Ok(vec![output?])
+    }?;
+    // A layer that has multiplied floats gives codes too, so that the next one can multiply integers.
+    match quantization.filter(|_| output.code_buffer().is_none()) {
+        Some(quantization) => Ok(vec![quantize::to_codes(cx, &output, quantization)?]),
+        None => Ok(vec![output]),
+    }
 }
 
 /// Packs the weights of `op` ahead of its first run. `call` has only the constant inputs, and no shape.

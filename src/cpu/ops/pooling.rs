@@ -11,8 +11,13 @@ use crate::graph::{Binary, PoolKind, Window, WindowAxis};
 use crate::tensor::Layout;
 
 pub fn pool(call: &OpCall, kind: PoolKind, kernel: &[usize], window: &Window, ceil: bool) -> Result<CpuValue> {
-    let x = channels_last(call.cx, call.input(0)?)?;
+    let (codes, samples) = call.input(0)?.codes().unzip();
+    let x = channels_last(call.cx, codes.as_ref().unwrap_or(call.input(0)?))?;
     let window_axes = window_axes(kernel.len(), &|axis| window.slide(axis, x.shape()[axis + 2], kernel[axis], ceil))?;
+    if let Some(samples) = samples {
+        let maxima = fold(call, &WindowedImage::new(&x, window_axes)?, 0, u8::max, &|_, _| {})?;
+        return Ok(CpuValue::of_codes(maxima, samples.to_vec()));
+    }
     with_float!(x.dtype, T => pool_image::<T>(call, kind, &WindowedImage::new(&x, window_axes)?, window_axes))
 }
 

@@ -106,6 +106,7 @@ pub fn apply(function: Unary, values: &mut [f32]) {
         Unary::HardSigmoid { alpha, beta } => map_vectorized(values, |x| (alpha * x + beta).clamped(0.0, 1.0)),
         Unary::HardSwish { alpha, beta } => map_vectorized(values, |x| x * (alpha * x + beta).clamped(0.0, 1.0)),
         Unary::Clip { min, max } => map_vectorized(values, |x| x.clamped(min, max)),
+        Unary::Quantize(quantization) => map_vectorized(values, |x| quantization.apply(x)),
     }
 }
 

@@ -50,5 +50,6 @@ pub fn unary(function: Unary, x: f64) -> f64 {
         Unary::HardSigmoid { alpha, beta } => hard_sigmoid(alpha, beta),
         Unary::HardSwish { alpha, beta } => x * hard_sigmoid(alpha, beta),
         Unary::Clip { min, max } => x.clamped(min.into(), max.into()),
+        Unary::Quantize(quantization) => quantization.apply(x as f32).into(),
     }
 }

@@ -4,7 +4,7 @@
 //! other constant folding is left to the optimiser.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::rc::Rc;
 
 use crate::collections::CollectSmall;
@@ -19,9 +19,18 @@ use crate::tensor::{DType, Tensor};
 /// The most elements that an operand or a result of eager folding may have.
 const MAX_FOLDED_ELEMENTS: usize = 64;
 
+/// The floats behind some integers: `(integers - zero)` times each of `scales`, which are one number each.
+#[derive(Clone)]
+pub struct Dequantized {
+    pub value: ValueId,
+    pub scales: Vec<ValueId>,
+    pub zero: Option<ValueId>,
+}
+
 pub struct Builder<'a> {
     graph: RefCell<Graph>,
     input_dependent: RefCell<HashSet<ValueId>>,
+    dequantized: RefCell<HashMap<ValueId, Dequantized>>,
     /// The name that new nodes get.
     node_name: RefCell<String>,
     /// The index of the first node that has `node_name`.
@@ -36,6 +45,7 @@ impl<'a> Builder<'a> {
         Self {
             graph: RefCell::default(),
             input_dependent: RefCell::default(),
+            dequantized: RefCell::default(),
             node_name: RefCell::default(),
             first_named_node: Cell::default(),
             value_count: Rc::default(),
@@ -199,13 +209,21 @@ impl<'a> Builder<'a> {
     }
 
     /// A copy of the node whose first output is `x`. Nodes with very many inputs or outputs are skipped, for speed.
-    #[cfg(feature = "mnn")]
     pub fn producer(&self, x: ValueId) -> Option<crate::graph::Node> {
         let graph = self.graph.borrow();
         let index = graph.nodes().binary_search_by_key(&Some(x), |node| node.outputs.first().copied()).ok()?;
         Some(&graph.nodes()[index])
             .filter(|node| node.inputs.len().max(node.outputs.len()) <= MAX_FOLDED_ELEMENTS)
             .cloned()
+    }
+
+    pub fn note_dequantized(&self, integers: ValueId, floats: Dequantized) {
+        self.dequantized.borrow_mut().insert(integers, floats);
+    }
+
+    /// The floats that have been noted for `integers`.
+    pub fn dequantized(&self, integers: ValueId) -> Option<Dequantized> {
+        self.dequantized.borrow().get(&integers).cloned()
     }
 
     /// Casts f32 inputs to f64 if another input is f64, so that lowerings can write their literals in f32.

@@ -7,5 +7,5 @@
 mod graph_builder;
 mod shorthand;
 
-pub use graph_builder::{Builder, add_node_context};
+pub use graph_builder::{Builder, Dequantized, add_node_context};
 pub use shorthand::END;

@@ -11,3 +11,4 @@ pub mod im2col;
 mod movement;
 pub mod norm;
 pub mod pooling;
+mod quantize;

@@ -10,6 +10,7 @@ use super::scope::MnnScope;
 use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
 use crate::format::limits;
+use crate::tensor::DType;
 
 /// Lowers `body` with the arguments `inputs`, and returns its outputs.
 pub fn lower_graph(scope: MnnScope, body: &MnnGraph, inputs: &[LayoutValue]) -> Result<Vec<LayoutValue>> {
@@ -47,13 +48,25 @@ fn lower_operator(
     values: &HashMap<usize, LayoutValue>,
 ) -> Result<Vec<LayoutValue>> {
     let input = |tensor: &Option<usize>| tensor.map(|tensor| look_up(body, values, tensor)).transpose();
-    let inputs = operator.inputs.iter().map(input).collect_small::<Result<Vec<_>>>()?;
+    let mut inputs = operator.inputs.iter().map(input).collect_small::<Result<Vec<_>>>()?;
     scope.builder.name_nodes(&operator.name);
-    let n = &MnnNode::new(scope, operator, inputs, &body.tensors[operator.outputs[0]], lower_graph);
+    let node_with = |inputs| MnnNode::new(scope, operator, inputs, &body.tensors[operator.outputs[0]], lower_graph);
+    let int8 = scope.quantizations.of_operator(operator)?.filter(|_| scope.depth == 0);
+    let quantize = |value: &mut LayoutValue, quantization| -> Result<()> {
+        if scope.builder.dtype(value.id) == DType::F32 {
+            value.id =
+                node_with(Vec::new()).apply_before_views(value.id, &|x| scope.builder.quantize(quantization, x))?;
+        }
+        Ok(())
+    };
+    for (input, &quantization) in inputs.iter_mut().flatten().zip(int8.iter().flat_map(|int8| &int8.inputs)) {
+        quantize(input, quantization)?;
+    }
+    let n = &node_with(inputs);
 
     let Some(lowering) = ops::find(operator.kind) else { bail!(Unsupported, "it is not supported") };
     let with_layout = |id| LayoutValue { id, layout: n.layout() };
-    let results = match lowering {
+    let mut results = match lowering {
         Lowering::Map(function) => {
             let id = n.apply_before_views(n.input(0)?, &|x| n.recompose(function(n, x)?))?;
             vec![with_layout(id)]
@@ -66,6 +79,9 @@ fn lower_operator(
     n.check_all_read()?;
     let outputs = operator.outputs.len();
     ensure!(results.len() >= outputs, Unsupported, "its form with {outputs} outputs is not supported");
+    if let Some(int8) = int8 {
+        quantize(&mut results[0], int8.output)?;
+    }
     Ok(results)
 }
 

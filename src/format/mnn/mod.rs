@@ -8,12 +8,14 @@ mod activation_patterns;
 mod byte_source;
 mod dynamic_batch;
 mod flatbuffer;
+mod int8;
 mod layout;
 mod lower;
 mod net;
 mod node;
 mod op_types;
 mod ops;
+mod quantized_weights;
 mod scope;
 mod unsupported;
 mod view_patterns;
@@ -23,6 +25,7 @@ use std::collections::HashSet;
 
 use byte_source::ByteSource;
 use flatbuffer::FlatBuffer;
+use int8::TensorQuantizations;
 use net::MnnNet;
 #[cfg(feature = "testing")]
 pub use ops::operator_table;
@@ -63,16 +66,31 @@ pub(super) fn read(bytes: Bytes, file: Option<ModelFile>, outputs: &[String], ev
     unsupported::check(&net)?;
 
     let weights = MnnWeights::new(&buffer.source, file);
+    let quantizations = TensorQuantizations::read(&buffer.root()?)?;
     // The model is imported with a dynamic batch axis first, and again as declared if that does not work.
-    match import(&net, &weights, true, evaluate) {
+    match import(&net, &weights, &quantizations, true, evaluate) {
         Ok(graph) if dynamic_batch::keeps_dynamic_batch(&graph) => Ok(graph),
-        _ => import(&net, &weights, false, evaluate).map_err(Error::blame_model),
+        _ => import(&net, &weights, &quantizations, false, evaluate).map_err(Error::blame_model),
     }
 }
 
-fn import(net: &MnnNet, weights: &MnnWeights, dynamic_batch: bool, evaluate: Evaluator) -> Result<Graph> {
+fn import(
+    net: &MnnNet,
+    weights: &MnnWeights,
+    quantizations: &TensorQuantizations,
+    dynamic_batch: bool,
+    evaluate: Evaluator,
+) -> Result<Graph> {
     let builder = Builder::new(evaluate);
-    let scope = MnnScope { builder: &builder, net, weights, dynamic_batch, depth: 0, work: &WorkCounter::default() };
+    let scope = MnnScope {
+        builder: &builder,
+        net,
+        weights,
+        quantizations,
+        dynamic_batch,
+        depth: 0,
+        work: &WorkCounter::default(),
+    };
     for (&tensor, value) in net.main.outputs.iter().zip(lower::lower_graph(scope, &net.main, &[])?) {
         builder.add_output(&net.main.tensors[tensor], value.id);
     }

@@ -13,8 +13,6 @@ pub struct MnnNet<'a> {
     pub main: MnnGraph<'a>,
     subgraphs: Vec<MnnGraph<'a>>,
     subgraph_by_name: HashMap<String, usize>,
-    /// Set if the tensors have quantisation scales, for computing in 8 bits.
-    pub has_scales: bool,
     pub is_from_onnx: bool,
 }
 
@@ -65,9 +63,8 @@ impl<'a> MnnNet<'a> {
             subgraph_by_name.insert(table.string(0)?, subgraphs.len());
             subgraphs.push(body);
         }
-        let has_scales = root.tables(1, |description| Ok(description.table(4)?.is_present()))?.contains(&true);
         let is_from_onnx = root.byte(6, 0)? == 3;
-        Ok(Self { main, subgraphs, subgraph_by_name, has_scales, is_from_onnx })
+        Ok(Self { main, subgraphs, subgraph_by_name, is_from_onnx })
     }
 
     pub fn subgraph(&self, name: &str) -> Result<&MnnGraph<'a>> {

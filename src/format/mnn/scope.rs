@@ -1,5 +1,6 @@
 //! The context in which the operators of one MNN graph are lowered.
 
+use super::int8::TensorQuantizations;
 use super::net::MnnNet;
 use super::weights::MnnWeights;
 use crate::format::builder::Builder;
@@ -10,6 +11,7 @@ pub struct MnnScope<'a> {
     pub builder: &'a Builder<'a>,
     pub net: &'a MnnNet<'a>,
     pub weights: &'a MnnWeights<'a>,
+    pub quantizations: &'a TensorQuantizations,
     /// If set, an input whose first axis is declared as 1 takes any size there.
     pub dynamic_batch: bool,
     /// The number of enclosing graphs.

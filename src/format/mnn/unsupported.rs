@@ -1,4 +1,4 @@
-//! Finds all the unsupported and quantised operators of an MNN model, so that one error can list them.
+//! Finds all the unsupported operators of an MNN model, so that one error can list them.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -9,7 +9,7 @@ use crate::format::table::comma_separated;
 
 pub fn check(net: &MnnNet) -> Result<()> {
     let mut missing = BTreeSet::new();
-    let mut is_quantised = net.has_scales;
+    let mut is_quantised = false;
     let mut bodies = vec![&net.main];
     let mut seen = HashSet::new();
     while let Some(body) = bodies.pop() {
@@ -30,7 +30,7 @@ pub fn check(net: &MnnNet) -> Result<()> {
         causes.push(format!("unsupported operators: {}", comma_separated(&missing)));
     }
     if is_quantised {
-        causes.push("the model is quantised, which is not supported: convert it with f32 or f16 weights".into());
+        causes.push("that form of quantisation is not supported: quantise the float model with mnnquant, or with the converter's --weightQuantBits".into());
     }
     ensure!(causes.is_empty(), Unsupported, "{}", causes.join("; "));
     Ok(())
@@ -39,7 +39,8 @@ pub fn check(net: &MnnNet) -> Result<()> {
 fn quantised(MnnOperator { kind, params, .. }: &MnnOperator) -> Result<Option<String>> {
     let has_integer_weights = match *kind {
         "InnerProduct" => params.table(7)?.is_present(),
-        _ => ops::is_convolution(kind) && ops::has_integer_weights(params)?,
+        // Early quantisers kept a convolution's codes in a table of another kind.
+        _ => ops::is_convolution(kind) && params.table(4)?.span(0, 1)?.bytes > 0,
     };
     Ok(if has_integer_weights {
         Some(format!("{kind} (quantised weights)"))

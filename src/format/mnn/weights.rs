@@ -38,7 +38,8 @@ pub struct MnnWeights<'a> {
     /// The model's file, and the path of its `.weight` file.
     files: Option<(ModelFile<'a>, PathBuf)>,
     external: OnceCell<Result<ByteSource>>,
-    /// A cache, because a loop body is lowered many times. For a transposed matrix the key includes the number of rows.
+    /// A cache, because a loop body is lowered many times. For a transposed matrix the key includes the number of rows,
+    /// and for an unpacked array 0.
     decoded: RefCell<HashMap<(StoredArray, Option<usize>), Tensor>>,
     decoded_bytes: Cell<u64>,
 }
@@ -69,6 +70,11 @@ impl StoredArray {
     pub fn inline(table: &FlatTable, slot: u16, encoding: StoredType) -> Result<Self> {
         let width = if encoding.width() == 2 { 1 } else { encoding.width() };
         Ok(Self { span: table.span(slot, width)?, is_external: false, encoding })
+    }
+
+    /// The vector of 16-bit numbers in `slot` of `table`, which hold f16 values.
+    pub fn of_halves(table: &FlatTable, slot: u16) -> Result<Self> {
+        Ok(Self { span: table.span(slot, 2)?, is_external: false, encoding: StoredType::F16 })
     }
 
     /// Redirects the array to the `.weight` file, if it is stored there. `external` then holds an offset, followed by
@@ -105,6 +111,11 @@ impl<'a> MnnWeights<'a> {
             Some(encoding) => transpose::<f16>(&matrix.stored(), [rows, columns])?.encoded_as(encoding),
             None => transpose::<f32>(&matrix, [rows, columns]),
         })
+    }
+
+    /// Returns what `unpack` makes of an array of bytes.
+    pub fn unpacked(&self, array: StoredArray, unpack: &dyn Fn(&[u8]) -> Result<Tensor>) -> Result<Tensor> {
+        self.cached(array, &[array.count()], Some(0), &|bytes| unpack(bytes.as_bytes()))
     }
 
     fn cached(

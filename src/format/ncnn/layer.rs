@@ -127,8 +127,17 @@ impl<'a> NcnnLayer<'a> {
 
     /// Reads the next weights, which start with a tag for their encoding.
     pub fn tagged_weights(&self, shape: &[usize]) -> Result<ValueId> {
+        self.weights_or_codes(shape, false)
+    }
+
+    /// Like [`Self::tagged_weights`]. If the layer `is_quantized`, they may be `I8` codes.
+    pub fn weights_or_codes(&self, shape: &[usize], is_quantized: bool) -> Result<ValueId> {
         match self.weights.borrow_mut().tagged(shape)? {
             TaggedWeights::Floats(floats) => Ok(self.constant(floats)),
+            TaggedWeights::Codes(codes) if is_quantized => Ok(self.constant(codes)),
+            TaggedWeights::Codes(_) => {
+                bail!(InvalidModel, "its weights are int8, but it has no scales: the .bin is for another .param")
+            }
             TaggedWeights::Palettized { palette, indices } => {
                 let palette = self.constant(palette);
                 self.gather(palette, 0, self.cast(self.constant(indices), DType::I32)?)
@@ -139,6 +148,10 @@ impl<'a> NcnnLayer<'a> {
     /// Reads the next weights, which are f32 without a tag.
     pub fn raw_weights(&self, shape: &[usize]) -> Result<ValueId> {
         Ok(self.constant(self.weights.borrow_mut().raw(shape)?))
+    }
+
+    pub fn raw_floats(&self, count: usize) -> Result<Vec<f32>> {
+        self.weights.borrow_mut().raw(&[count])?.into_vec()
     }
 
     /// Reads a bias of `count` elements, if the flag `id` says that the layer has one.
@@ -157,10 +170,6 @@ impl<'a> NcnnLayer<'a> {
             "its {total} weights ({id}={total}) are no multiple of {each}"
         );
         Ok(total / each)
-    }
-
-    pub fn refuse_int8(&self, id: u8) -> Result<()> {
-        self.params.forbid(id, "int8 quantisation")
     }
 
     /// Applies the activation that parameters 9 and 10 fuse into a convolution or an `InnerProduct`.

@@ -6,6 +6,7 @@
 
 mod expression;
 mod input_inference;
+mod int8;
 mod layer;
 mod layers;
 mod param_file;

@@ -21,6 +21,8 @@ const INT8_TAG: u32 = 0x000D_4B38;
 
 pub enum TaggedWeights {
     Floats(Tensor),
+    /// `I8` codes, whose scales come later in the file.
+    Codes(Tensor),
     /// 8-bit indices into a palette. Expanding them quadruples their size, so the optimiser decides whether to.
     Palettized {
         palette: Tensor,
@@ -76,7 +78,7 @@ impl BinReader {
             tag if F32_TAGS.contains(&tag) => self.raw(shape),
             F16_TAG => Tensor::new(shape, self.take(count, f16::from_le_bytes)?)?.encoded_as(Encoding::F16),
             BF16_TAG => Tensor::new(shape, self.take(count, f16::from_le_bytes)?)?.encoded_as(Encoding::BF16),
-            INT8_TAG => bail!(Unsupported, "int8 weights are not supported; give the model as it was before ncnn2int8"),
+            INT8_TAG => return Tensor::new(shape, self.take(count, i8::from_le_bytes)?).map(TaggedWeights::Codes),
             _ => {
                 let palette = self.raw(&[256])?;
                 let indices = Tensor::new(shape, self.take(count, u8::from_le_bytes)?)?;

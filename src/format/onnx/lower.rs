@@ -8,11 +8,16 @@ use super::ops::{self, Lowering};
 use super::proto::{AttributeProto, GraphProto, NodeProto};
 use super::scope::{FunctionArguments, OnnxScope};
 use super::topological_sort;
-use super::types::{Binding, OnnxType};
+use super::types::{Binding, OnnxType, TypedValue};
 use crate::collections::CollectSmall;
 use crate::error::{Result, ensure, error};
 use crate::format::builder::add_node_context;
 use crate::format::table::refuse_unsupported;
+
+/// Codes of 4 and 16 bits are held in wider integers, in which arithmetic would not wrap as it should. So only these two
+/// kinds of operator take them: those whose results are such codes too, and those that convert them.
+const MOVES_CODES: &str = "Concat Expand Flatten Gather Identity Reshape Slice Split Squeeze Transpose Unsqueeze";
+const CONVERTS_CODES: &str = "Cast DequantizeLinear GatherBlockQuantized QuantizeLinear Shape";
 
 /// Fails with a list of all the unsupported operators in `nodes`, their subgraphs and the functions that they call.
 pub fn check_operators<'a>(model: &ModelContext<'a>, nodes: &'a [NodeProto]) -> Result<()> {
@@ -85,8 +90,13 @@ fn lower_node(scope: &OnnxScope, node: &NodeProto) -> Result<Vec<Option<Binding>
 fn lower_operator(scope: &OnnxScope, proto: &NodeProto, lowering: Lowering) -> Result<Vec<Option<Binding>>> {
     let opset = scope.model.opset(proto, scope.opsets)?;
     let node = OnnxNode::new(scope, proto, opset, lower_graph)?;
+    let is_among = |names: &str| names.split(' ').any(|name| name == proto.op_type);
+    let moved_codes = node.code_type().filter(|_| !is_among(CONVERTS_CODES));
+    if let Some(codes) = moved_codes {
+        ensure!(is_among(MOVES_CODES), Unsupported, "the type {codes} is supported only for quantisation");
+    }
     let to_binding = |id| {
-        let value = node.typed_result(id);
+        let value = moved_codes.map_or_else(|| node.typed_result(id), |declared| TypedValue { id, declared });
         if value.declared == OnnxType::F16 && scope.builder.depends_on_input(id) {
             scope.model.computes_in_f16.set(true);
             scope.builder.declare_f16();

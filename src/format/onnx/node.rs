@@ -143,6 +143,12 @@ impl<'a> OnnxNode<'a> {
         Ok(self.ints(name)?.map(|list| self.literal(list)))
     }
 
+    /// The type of the first input that holds 4-bit or 16-bit codes.
+    pub fn code_type(&self) -> Option<OnnxType> {
+        let declared = self.inputs.iter().filter_map(|input| Some(input.binding.as_ref()?.tensor().ok()?.declared));
+        declared.into_iter().find(|declared| matches!(declared, OnnxType::Code { .. }))
+    }
+
     /// Makes [`Self::typed_result`] skip the inputs before `index`.
     pub fn type_results_from(&self, index: usize) {
         self.first_typing_input.set(index);

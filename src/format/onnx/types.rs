@@ -1,5 +1,6 @@
 //! ONNX's element types, and the typed values that names are bound to during an import.
 
+use std::fmt;
 use std::rc::Rc;
 
 use crate::error::{Result, bail};
@@ -12,6 +13,21 @@ pub enum OnnxType {
     Native(DType),
     /// bf16 is allowed only in constants, and is computed as f32.
     Bf16,
+    /// An integer of 4 or 16 bits. These are allowed only as the codes of quantised values, inside a model.
+    Code {
+        bits: u32,
+        is_signed: bool,
+    },
+}
+
+impl fmt::Display for OnnxType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Native(dtype) => dtype.fmt(f),
+            Self::Bf16 => f.write_str("bf16"),
+            Self::Code { bits, is_signed } => write!(f, "{}{bits}", if is_signed { 'i' } else { 'u' }),
+        }
+    }
 }
 
 impl OnnxType {
@@ -24,6 +40,8 @@ impl OnnxType {
             1 => Self::Native(DType::F32),
             2 => Self::Native(DType::U8),
             3 => Self::Native(DType::I8),
+            4 | 5 => Self::Code { bits: 16, is_signed: code == 5 },
+            21 | 22 => Self::Code { bits: 4, is_signed: code == 22 },
             6 => Self::Native(DType::I32),
             7 => Self::Native(DType::I64),
             9 => Self::Native(DType::Bool),
@@ -43,6 +61,9 @@ impl OnnxType {
         match self {
             Self::F16 | Self::Bf16 => DType::F32,
             Self::Native(dtype) => dtype,
+            Self::Code { bits: 16, .. } => DType::I32,
+            Self::Code { is_signed: true, .. } => DType::I8,
+            Self::Code { .. } => DType::U8,
         }
     }
 
@@ -50,7 +71,7 @@ impl OnnxType {
     pub fn io_dtype(self) -> Result<DType> {
         match self {
             Self::Native(dtype) => Ok(dtype),
-            Self::Bf16 => bail!(Unsupported, "the type bf16 is not supported"),
+            _ => bail!(Unsupported, "the type {self} is not supported"),
         }
     }
 }

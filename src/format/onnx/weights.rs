@@ -53,7 +53,7 @@ impl<'a> WeightDecoder<'a> {
             bail!(InvalidModel, "its shape {} has a negative size", Dims(&proto.dims));
         };
         let bytes = limits::check_tensor(stored.compute_dtype(), &shape)?;
-        let needed = bytes / stored.compute_dtype().size() as u64 * element_bytes(stored);
+        let needed = (bytes / stored.compute_dtype().size() as u64 * element_bits(stored)).div_ceil(8);
         let raw = if proto.data_location == 1 { self.read_external(proto, needed)? } else { proto.raw_data.clone() };
         let tensor = if raw.is_empty() {
             from_fields(proto, stored, shape)?
@@ -117,11 +117,25 @@ impl<'a> WeightDecoder<'a> {
     }
 }
 
-fn element_bytes(stored: OnnxType) -> u64 {
+fn element_bits(stored: OnnxType) -> u64 {
     match stored {
-        OnnxType::Native(dtype) => dtype.size() as u64,
-        OnnxType::Bf16 => 2,
+        OnnxType::Native(dtype) => 8 * dtype.size() as u64,
+        OnnxType::Bf16 => 16,
+        OnnxType::Code { bits, .. } => bits.into(),
     }
+}
+
+/// Each byte holds two codes, the first in its lower half.
+fn from_nibbles(bytes: impl Iterator<Item = u8>, is_signed: bool, shape: Vec<usize>) -> Result<Tensor> {
+    let upper_halves = bytes.flat_map(|byte| [byte << 4, byte]).take(shape.iter().product());
+    match is_signed {
+        true => Tensor::new(shape, upper_halves.map(|byte| byte as i8 >> 4).collect()),
+        false => Tensor::new(shape, upper_halves.map(|byte| byte >> 4).collect()),
+    }
+}
+
+fn from_pairs(pairs: impl Iterator<Item = u16>, is_signed: bool, shape: Vec<usize>) -> Result<Tensor> {
+    Tensor::new(shape, pairs.map(|code| if is_signed { i32::from(code as i16) } else { code.into() }).collect())
 }
 
 fn from_raw(raw: Bytes, stored: OnnxType, shape: Vec<usize>) -> Result<Tensor> {
@@ -129,6 +143,10 @@ fn from_raw(raw: Bytes, stored: OnnxType, shape: Vec<usize>) -> Result<Tensor> {
         OnnxType::F16 => Tensor::from_bytes(DType::F16, shape, &raw)?.encoded_as(Encoding::F16),
         OnnxType::Bf16 => Tensor::from_bytes(DType::F16, shape, &raw)?.encoded_as(Encoding::BF16),
         OnnxType::Native(dtype) => Tensor::from_bytes(dtype, shape, &raw),
+        OnnxType::Code { bits: 4, is_signed } => from_nibbles(raw.iter().copied(), is_signed, shape),
+        OnnxType::Code { is_signed, .. } => {
+            from_pairs(raw.as_chunks().0.iter().copied().map(u16::from_le_bytes), is_signed, shape)
+        }
     }
 }
 
@@ -145,5 +163,7 @@ fn from_fields(proto: &TensorProto, stored: OnnxType, shape: Vec<usize>) -> Resu
         OnnxType::F16 => Tensor::new(shape, narrow.map(half).collect())?.encoded_as(Encoding::F16),
         OnnxType::Bf16 => Tensor::new(shape, narrow.map(half).collect())?.encoded_as(Encoding::BF16),
         OnnxType::Native(DType::F64) => Tensor::new(shape, proto.double_data.clone()),
+        OnnxType::Code { bits: 4, is_signed } => from_nibbles(narrow.map(|value| value as u8), is_signed, shape),
+        OnnxType::Code { is_signed, .. } => from_pairs(narrow.map(|value| value as u16), is_signed, shape),
     }
 }

@@ -2,7 +2,7 @@
 
 use super::operands::*;
 use crate::collections::CollectSmall;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::graph::{Binary, Dim, Fact, Symbols, Unary};
 use crate::tensor::DType;
 
@@ -10,6 +10,10 @@ pub fn unary(operands: &mut Operands, function: Unary) -> Result<Fact> {
     let types = match function {
         Unary::Abs | Unary::Neg | Unary::Sign | Unary::Relu => NUMBER,
         Unary::Not => BOOL,
+        Unary::Quantize(quantization) => {
+            ensure!(quantization.is_valid(), InvalidInput, "{quantization:?} is no quantisation to 8 bits");
+            &[DType::F32]
+        }
         _ => FLOAT,
     };
     let x = operands.typed(0, types)?;

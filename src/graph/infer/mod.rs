@@ -6,6 +6,7 @@ mod indexing;
 mod layers;
 mod operands;
 mod picture;
+mod quantization;
 mod reduction;
 mod shaping;
 mod spatial;
@@ -37,6 +38,8 @@ fn apply(op: &Op, operands: &mut Operands) -> Result<Vec<Fact>> {
         Op::Binary(function) => elementwise::binary(operands, *function),
         Op::Select => elementwise::select(operands),
         Op::Cast(dtype) => elementwise::cast(operands, *dtype),
+        Op::Dequantize(layout) => quantization::dequantize(operands, layout),
+        Op::QuantizeDynamic { axis } => quantization::quantize_dynamic(operands, *axis),
         Op::Shape => shaping::shape(operands),
         Op::Reshape { allow_zero } => shaping::reshape(operands, *allow_zero),
         Op::Squeeze => shaping::squeeze(operands),
@@ -102,9 +105,9 @@ fn max_inputs(op: &Op) -> usize {
         Unary(_) | Cast(_) | Shape | Transpose { .. } | ArgExtreme { .. } | Softmax { .. } | Pool { .. } | NonZero => 1,
         Random { .. } => 1,
         Binary(_) | Reshape { .. } | Squeeze | Unsqueeze | Expand | Reduce { .. } | CumSum { .. } | TopK { .. } => 2,
-        Gather { .. } | GatherElements { .. } | GatherNd { .. } => 2,
+        Gather { .. } | GatherElements { .. } | GatherNd { .. } | QuantizeDynamic { .. } => 2,
         Select | Range | ScatterElements { .. } | ScatterNd { .. } => 3,
-        Normalize { .. } | ConvTranspose { .. } | Resize(_) => 3,
+        Normalize { .. } | ConvTranspose { .. } | Resize(_) | Dequantize(_) => 3,
         Pad(_) | MatMul { .. } | Conv { .. } | Attention { .. } | ResizePicture(_) => 4,
         Slice | NonMaxSuppression { .. } => 5,
         Recurrent(recurrence) if recurrence.cell == Cell::Lstm => 8,

@@ -11,6 +11,7 @@ mod batch_size;
 mod padding;
 mod proof;
 mod rebatch;
+mod requests;
 mod reshape;
 mod roles;
 mod row_indices;
@@ -28,9 +29,10 @@ use crate::signature::Axis;
 #[derive(Clone, Debug)]
 pub struct BatchableGraph {
     /// The graph has the original's inputs and outputs, and shares its constants. Axis 0 of each stacked input, and of
-    /// every output, takes any size.
+    /// every output, takes any size. If a request's own rows depend on each other, as they do under dynamic quantisation,
+    /// the graph has one more input: an `I32` vector with the number of each row's request.
     pub graph: Graph,
-    /// For each input, whether requests are stacked along its axis 0. This is false for an input with no batch axis,
+    /// For each of the original's inputs, whether requests are stacked along its axis 0. This is false for an input with no batch axis,
     /// such as a scalar sample rate. Merged requests must agree on such an input.
     pub stacked: Vec<bool>,
 }
@@ -46,12 +48,11 @@ pub fn prove_batchable(graph: &Graph, trusted: bool, evaluate: Evaluator) -> Res
     };
     let stacked = inputs_where(|axes| matches!(axes, [Axis::Dynamic(_), ..]));
     if stacked.contains(&true) {
-        if trusted {
-            graph.outputs().iter().try_for_each(check_port)?;
-        } else {
-            prove(graph, &stacked, evaluate)?;
-        }
-        return Ok(BatchableGraph { graph: graph.clone(), stacked });
+        let graph = match prove(graph, &stacked, evaluate) {
+            Err(_) if trusted => graph.outputs().iter().try_for_each(check_port).map(|()| graph.clone()),
+            proven => proven,
+        };
+        return Ok(BatchableGraph { graph: graph?, stacked });
     }
 
     let single = inputs_where(|axes| matches!(axes, [Axis::Fixed(1), ..]));
@@ -68,10 +69,13 @@ pub fn prove_batchable(graph: &Graph, trusted: bool, evaluate: Evaluator) -> Res
     rebatched(single).or_else(|reason| if has_second_reading { rebatched(wide) } else { Err(reason) })
 }
 
-fn prove(graph: &Graph, stacked: &[bool], evaluate: Evaluator) -> Result<(), String> {
+fn prove(graph: &Graph, stacked: &[bool], evaluate: Evaluator) -> Result<Graph, String> {
     let mut proof = BatchProof::new(graph, stacked, evaluate);
     graph.nodes().iter().try_for_each(|node| proof.follow(node))?;
-    graph.outputs().iter().try_for_each(|port| proof.check_output(port.info.name(), port.value))
+    graph.outputs().iter().try_for_each(|port| proof.check_output(port.info.name(), port.value))?;
+    let mut graph = graph.clone();
+    requests::separate_requests(&mut graph, &proof);
+    Ok(graph)
 }
 
 fn check_port(Port { info, .. }: &Port) -> Result<(), String> {

@@ -6,7 +6,7 @@
 use super::proof::{BatchProof, refusal};
 use super::roles::{BatchAxis, BatchRole, FIXED_BATCH_SIZE};
 use super::sizes::{self, ONE, entries, integers};
-use super::{axes, reshape};
+use super::{axes, requests, reshape};
 use crate::collections::CollectSmall;
 use crate::graph::{Binary, Dim, Evaluator, Fact, Graph, Node, Op, ValueId, resolve_axes, resolve_axis};
 use crate::optimize::matcher::with_input;
@@ -45,6 +45,7 @@ pub fn rebatch(original: &Graph, stacked: &[bool], evaluate: Evaluator) -> Resul
         copy.proof.check_output(port.info.name(), value)?;
         copy.graph.add_described_output(batched(&port.info), value);
     }
+    requests::separate_requests(&mut copy.graph, &copy.proof);
     Ok(copy.graph)
 }
 

@@ -138,7 +138,14 @@ impl NodeBuilder<'_> {
         let packed = self.zero_padded(weight, rows.clone(), vec![Piece { from: taps, to: rows }])?;
         let filters = self.reshape(&packed, &[groups, per_group, row.cells.kernel * column.cells.kernel, channels])?;
         let window = [row.cells, column.cells];
-        let operands = ImplicitGemm { image: image.clone(), filters, window, reversed: true, skipped_channels: [0; 2] };
+        let operands = ImplicitGemm {
+            image: image.clone(),
+            filters,
+            quantized: None,
+            window,
+            reversed: true,
+            skipped_channels: [0; 2],
+        };
 
         let bias = bias.map(|bias| {
             let repeated = self.broadcast(bias, phases)?;

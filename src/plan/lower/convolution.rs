@@ -2,19 +2,21 @@
 
 use super::image::{TO_CHANNELS_LAST, check_filter_padding, check_window, window_axes};
 use super::matmul::GemmEpilogue;
+use super::quantized::QuantizedWeights;
 use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::graph::{Window, WindowAxis};
 use crate::plan::node_builder::NodeBuilder;
-use crate::plan::{Gemm, Kernel, Piece, View, WindowKind};
+use crate::plan::{Gemm, Kernel, Piece, QuantizedRows, View, WindowKind};
 use crate::tensor::Layout;
 
 /// The operands of a convolution, laid out for the matmul kernels.
 pub struct ImplicitGemm {
     /// Aligned rows `[groups, pixels, channels]`.
     pub image: View,
-    /// Aligned rows `[groups, filters, taps, channels]`.
+    /// Aligned rows `[groups, filters, taps, channels]`, or the words of the `quantized` rows.
     pub filters: View,
+    pub quantized: Option<QuantizedRows>,
     pub window: [WindowAxis; 2],
     /// See [`Gemm::reversed`].
     pub reversed: bool,
@@ -22,11 +24,27 @@ pub struct ImplicitGemm {
     pub skipped_channels: [usize; 2],
 }
 
+#[derive(Clone, Copy)]
+pub enum Filters<'a> {
+    Floats(&'a View),
+    /// These have one group.
+    Quantized(&'a QuantizedWeights),
+}
+
+impl Filters<'_> {
+    fn shape(&self) -> &[usize] {
+        match self {
+            Self::Floats(view) => view.shape(),
+            Self::Quantized(weights) => &weights.shape,
+        }
+    }
+}
+
 impl NodeBuilder<'_> {
     pub(super) fn convolution(
         &mut self,
         x: &View,
-        weight: &View,
+        weight: Filters,
         window: &Window,
         groups: usize,
         epilogue: &GemmEpilogue,
@@ -48,10 +66,24 @@ impl NodeBuilder<'_> {
         }
 
         let x = self.with_two_spatial_axes(x)?;
-        let weight = self.with_two_spatial_axes(weight)?;
         let residual = epilogue.residual.map(|residual| self.broadcast(residual, &shape)).transpose()?;
         let residual = residual.map(|residual| self.with_two_spatial_axes(&residual)).transpose()?;
         let epilogue = GemmEpilogue { residual: residual.as_ref(), shape: &image, ..*epilogue };
+        let weight = match weight {
+            Filters::Floats(view) => self.with_two_spatial_axes(view)?,
+            Filters::Quantized(weights) => {
+                let operands = ImplicitGemm {
+                    image: self.grouped_rows(&x, 1)?,
+                    filters: weights.words.clone(),
+                    quantized: Some(weights.rows),
+                    window: axes,
+                    reversed: false,
+                    skipped_channels: [0; 2],
+                };
+                let result = self.implicit_gemm(operands, &epilogue)?;
+                return self.reshape(&result, &shape);
+            }
+        };
 
         let is_depthwise = groups > 1 && groups == channels && groups == filters;
         let suits_space_to_depth = groups == 1
@@ -89,7 +121,7 @@ impl NodeBuilder<'_> {
             self.contiguous_rows(storage, &weight, &shape)?
         };
         let image = self.grouped_rows(x, groups)?;
-        Ok(ImplicitGemm { image, filters, window, reversed: false, skipped_channels: [0; 2] })
+        Ok(ImplicitGemm { image, filters, quantized: None, window, reversed: false, skipped_channels: [0; 2] })
     }
 
     /// Lays out a first layer, whose three channels would leave most of each vector empty. The pixels of one horizontal
@@ -142,13 +174,21 @@ impl NodeBuilder<'_> {
             before: wide_padding as isize,
             ..WindowAxis::UNIT
         };
-        Ok(ImplicitGemm { image, filters, window: [vertical, horizontal], reversed: false, skipped_channels })
+        Ok(ImplicitGemm {
+            image,
+            filters,
+            quantized: None,
+            window: [vertical, horizontal],
+            reversed: false,
+            skipped_channels,
+        })
     }
 
     /// Emits the convolution, and returns an image of `epilogue.shape`. The residual must have that shape too.
     pub(super) fn implicit_gemm(&mut self, operands: ImplicitGemm, epilogue: &GemmEpilogue) -> Result<View> {
-        let ImplicitGemm { image, filters, window, reversed, skipped_channels } = operands;
+        let ImplicitGemm { image, filters, quantized, window, reversed, skipped_channels } = operands;
         let [groups, filters_per_group, taps, channels] = filters.sizes();
+        let (taps, channels) = quantized.map_or((taps, channels), |rows| (rows.format.taps, rows.format.channels()));
         // The kernel takes each stride in 12 bits, and the other sizes of the window in 16 signed bits.
         let fits_arguments = |axis: &WindowAxis| {
             axis.stride < 1 << 12 && axis.kernel.max(axis.dilation).max(axis.before.unsigned_abs()) < 1 << 15
@@ -163,17 +203,17 @@ impl NodeBuilder<'_> {
         let residual = epilogue.residual.map(|residual| self.grouped_rows(residual, groups)).transpose()?;
         let output = self.output_image(epilogue.shape)?;
         let by_group = self.reshape(&output.pixels, &[output.pixels.shape()[0], groups, filters_per_group])?;
-        let (weights, filters) = self.pack_in_panels(filters, epilogue.activation)?;
+        let (weights, filters) =
+            if quantized.is_some() { (None, filters) } else { self.pack_in_panels(filters, epilogue.activation)? };
 
         let is_pointwise = skipped_channels == [0; 2] && window.iter().all(reads_each_pixel_in_place);
         let gemm = Gemm {
             window: (!is_pointwise).then_some(window),
             reversed,
             skipped_channels,
-            k_varies: false,
             weights,
-            norm: None,
-            activation: epilogue.activation,
+            quantized,
+            ..Gemm::with_activation(epilogue.activation)
         };
         let inputs = vec![Some(image), Some(filters), bias, residual];
         self.emit(Kernel::Gemm(gemm), by_group.permute(&[1, 0, 2]), inputs)?;

@@ -1,5 +1,6 @@
 //! Matmul (GEMM), and the fused epilogue that it shares with convolutions.
 
+use super::quantized::QuantizedWeights;
 use crate::error::Result;
 use crate::graph::{Binary, Unary};
 use crate::plan::node_builder::NodeBuilder;
@@ -55,32 +56,50 @@ impl NodeBuilder<'_> {
         let a = self.batched_rows(self.config.storage, &a, &batch, &[gemm_count, gemm_m, k])?;
         let b_batch = if shares_b { b_batch } else { &batch };
         let b = self.batched_rows(self.gemm_b_storage(&b), &b, b_batch, &[gemm_count, n, 1, k])?;
-        let bias = epilogue.bias.map(|bias| self.bias(bias, &[1, n])).transpose()?;
-        let residual = epilogue.residual.map(|residual| {
-            let residual = self.broadcast(residual, &shape)?;
-            let residual = self.reshape(&residual, &matrices)?;
-            self.aligned_rows(&residual, &result_shape)
-        });
-        let residual = residual.transpose()?;
 
         let (weights, b) = self.pack_in_panels(b, epilogue.activation)?;
         let is_small = gemm_m.saturating_mul(n) <= self.config.max_fused_norm_outputs;
         let fused =
             if shares_b && weights == Some(PanelOrder::Fragments) && is_small { self.fusable_norm(&a) } else { None };
         let (norm, norm_input) = fused.unzip();
-        let gemm = Gemm {
-            window: None,
-            reversed: false,
-            skipped_channels: [0; 2],
-            k_varies: self.plan.weight_of(&a).is_none() && self.plan.weight_of(&b).is_none(),
-            weights,
-            norm,
-            activation: epilogue.activation,
-        };
-        let inputs = vec![Some(norm_input.unwrap_or(a)), Some(b), bias, residual];
+        let k_varies = self.plan.weight_of(&a).is_none() && self.plan.weight_of(&b).is_none();
+        let gemm = Gemm { k_varies, weights, norm, ..Gemm::with_activation(epilogue.activation) };
+        self.emit_matmul(gemm, [norm_input.unwrap_or(a), b], &matrices, result_shape, epilogue)
+    }
+
+    /// Multiplies `a [..., k]` by quantised weights `[k, n]`, which the kernel decodes as it loads them.
+    pub(super) fn quantized_matmul(&mut self, a: &View, b: &QuantizedWeights, epilogue: &GemmEpilogue) -> Result<View> {
+        let format = &b.rows.format;
+        let shape = [&a.shape()[..a.layout.rank() - 1], &[format.rows]].concat();
+        if shape != epilogue.shape {
+            let sums = self.quantized_matmul(a, b, &GemmEpilogue::none(&shape))?;
+            return self.unfused_epilogue(sums, epilogue);
+        }
+        let m = a.layout.len() / format.depth;
+        let a = self.aligned_rows(a, &[1, m, format.depth])?;
+        let gemm = Gemm { quantized: Some(b.rows), ..Gemm::with_activation(epilogue.activation) };
+        self.emit_matmul(gemm, [a, b.words.clone()], &shape, [1, m, format.rows], epilogue)
+    }
+
+    /// `matrices` is the shape of the result with N as its last axis, and `result_shape` that with only three axes.
+    fn emit_matmul(
+        &mut self,
+        gemm: Gemm,
+        [a, b]: [View; 2],
+        matrices: &[usize],
+        result_shape: [usize; 3],
+        epilogue: &GemmEpilogue,
+    ) -> Result<View> {
+        let bias = epilogue.bias.map(|bias| self.bias(bias, &[1, result_shape[2]])).transpose()?;
+        let residual = epilogue.residual.map(|residual| {
+            let residual = self.broadcast(residual, epilogue.shape)?;
+            let residual = self.reshape(&residual, matrices)?;
+            self.aligned_rows(&residual, &result_shape)
+        });
+        let inputs = vec![Some(a), Some(b), bias, residual.transpose()?];
         let result = self.reserve(Region::Arena, self.config.storage, self.padded_rows(&result_shape))?;
         self.emit(Kernel::Gemm(gemm), result.clone(), inputs)?;
-        self.reshape(&result, &shape)
+        self.reshape(&result, epilogue.shape)
     }
 
     /// Repacks a matmul's `b` in the order that a tensor-core kernel reads. Returns `b` as it is if the device has no

@@ -10,6 +10,7 @@ mod fused_norm;
 mod image;
 mod indexing;
 mod matmul;
+mod quantized;
 mod random;
 mod recurrent;
 mod resize;
@@ -26,8 +27,10 @@ use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Op, pad_amounts, reduced_axes, resolve_axes, resolve_axis, slice_ranges};
 use crate::tensor::{DType, Dims, Tensor, element_count};
 pub use channel_blocks::{GateLayer, are_spatial_axes};
+use convolution::Filters;
 pub use elementwise::elementwise_function;
 use matmul::GemmEpilogue;
+use quantized::QuantizedWeights;
 use recurrent::OptionalInputs;
 
 const MAX_ELEMENTS: usize = 1 << 30;
@@ -38,8 +41,9 @@ pub struct NodeInput {
     /// The input's contents, if they are known while planning. Those of a parameter, such as a list of axes, always
     /// are.
     pub known: Option<Tensor>,
-    /// The input on the device. A parameter and an empty tensor have no view.
+    /// The input on the device. A parameter, an empty tensor and weights that stay quantised have no view.
     pub view: Option<View>,
+    pub quantized: Option<QuantizedWeights>,
 }
 
 /// Emits the steps of a node, and returns its outputs. The first has `dtype` and `shape`, and at least one is not
@@ -63,6 +67,7 @@ pub fn lower(
     let known = |at: usize| input(at).and_then(|input| input.known.as_ref());
     let optional = |at: usize| input(at).and_then(|input| input.view.as_ref());
     let view = |at: usize| optional(at).ok_or_else(|| error!(Unsupported, "an input is empty"));
+    let quantized = |at: usize| input(at).and_then(|input| input.quantized.as_ref());
     let floats = |at: usize| match input(at) {
         Some(NodeInput { dtype: DType::F32, .. }) | None => view(at),
         Some(NodeInput { dtype, .. }) => bail!(Unsupported, "there is no GPU kernel for {dtype}"),
@@ -75,6 +80,7 @@ pub fn lower(
         Op::Binary(function) => builder.elementwise(ElementwiseOp::Binary(*function), dtype, &[view(0)?, view(1)?]),
         Op::Select => builder.elementwise(ElementwiseOp::Select, dtype, &[view(0)?, view(1)?, view(2)?]),
         Op::Cast(_) => builder.cast(view(0)?, input(0).map_or(dtype, |x| x.dtype), dtype),
+        &Op::QuantizeDynamic { axis } => builder.quantize_dynamic(view(0)?, axis, optional(1)),
 
         Op::Reshape { .. } | Op::Squeeze | Op::Unsqueeze => builder.reshape(view(0)?, shape),
         Op::Transpose { order } => Ok(view(0)?.permute(order)),
@@ -94,9 +100,10 @@ pub fn lower(
 
         &Op::Random { seed } => builder.random(seed, shape),
 
-        Op::Gather { axis } => match known(1).filter(|index| index.len() == 1) {
-            Some(index) => builder.pick(view(0)?, axis_of(*axis)?, index.to_i64s()?[0], shape),
-            None => builder.gather(view(0)?, axis_of(*axis)?, view(1)?),
+        Op::Gather { axis } => match (quantized(0), known(1).filter(|index| index.len() == 1)) {
+            (Some(table), _) => builder.gather_quantized(table, view(1)?, shape),
+            (None, Some(index)) => builder.pick(view(0)?, axis_of(*axis)?, index.to_i64s()?[0], shape),
+            (None, None) => builder.gather(view(0)?, axis_of(*axis)?, view(1)?),
         },
         Op::GatherElements { axis } => builder.gather_elements(view(0)?, axis_of(*axis)?, view(1)?),
         Op::GatherNd { batch_axes } => builder.gather_nd(view(0)?, *batch_axes, view(1)?, known(1)),
@@ -138,9 +145,14 @@ pub fn lower(
             builder.unfused_epilogue(zeros, &epilogue(*activation))
         }
         Op::Attention { .. } if optional(2).is_none() => builder.zeros(shape),
-        Op::MatMul { activation } => builder.matmul(floats(0)?, view(1)?, &epilogue(*activation)),
+        Op::MatMul { activation } => match quantized(1) {
+            Some(weights) => builder.quantized_matmul(view(0)?, weights, &epilogue(*activation)),
+            None => builder.matmul(floats(0)?, view(1)?, &epilogue(*activation)),
+        },
         Op::Conv { window, groups, activation } => {
-            builder.convolution(floats(0)?, view(1)?, window, *groups, &epilogue(*activation))
+            let filters =
+                quantized(1).map_or_else(|| view(1).map(Filters::Floats), |weights| Ok(Filters::Quantized(weights)))?;
+            builder.convolution(floats(0)?, filters, window, *groups, &epilogue(*activation))
         }
         Op::ConvTranspose { window, groups, output_padding } => {
             builder.transposed_convolution(floats(0)?, view(1)?, window, *groups, output_padding, &epilogue(None))
@@ -165,6 +177,7 @@ pub fn lower(
 
         Op::Shape
         | Op::Range
+        | Op::Dequantize(_)
         | Op::ScatterElements { .. }
         | Op::ScatterNd { .. }
         | Op::TopK { .. }

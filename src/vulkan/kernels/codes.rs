@@ -1,6 +1,6 @@
 //! The numbers by which shaders identify functions and types. See `functions.glsl` and `elementwise.comp`.
 
-use crate::graph::{Binary, Unary};
+use crate::graph::{Binary, Quantization, Unary};
 use crate::plan::ElementwiseOp;
 use crate::tensor::DType;
 
@@ -83,6 +83,9 @@ fn unary(function: Unary) -> FunctionCode {
         Unary::HardSigmoid { alpha, beta } => return FunctionCode::with_parameters(34, alpha, beta),
         Unary::HardSwish { alpha, beta } => return FunctionCode::with_parameters(35, alpha, beta),
         Unary::Clip { min, max } => return FunctionCode::with_parameters(CLIP, min, max),
+        Unary::Quantize(Quantization { scale, min, max }) => {
+            return FunctionCode::with_parameters(37, scale, f32::from(max) - 256.0 * f32::from(min));
+        }
         Unary::Relu => return FunctionCode::with_parameters(CLIP, 0.0, f32::INFINITY),
     };
     FunctionCode::plain(number)

@@ -10,10 +10,10 @@ use super::operands::{is_aligned_to, optional, optional_stride, required, stride
 use super::shaders::{mma_shader, plain_shader, shader};
 use super::split_k::SplitKMemory;
 use super::target::KernelTarget;
-use super::{matmul_vector, mma_tiles, wgmma_matmul};
+use super::{matmul_vector, mma_tiles, quantized, wgmma_matmul};
 use crate::error::Result;
 use crate::graph::WindowAxis;
-use crate::plan::{FusedNorm, Gemm, PanelOrder, Step};
+use crate::plan::{FusedNorm, Gemm, PanelOrder, Step, View};
 use crate::vulkan::api::PipelineDesc;
 
 /// The flag of that name in `fused_layer_norm.glsl`.
@@ -22,7 +22,7 @@ const CENTERS: u32 = 1 << 5;
 pub fn launch(target: &KernelTarget, step: &Step, gemm: Gemm, split_k: &mut SplitKMemory) -> Result<Launch> {
     let b = required(step, 1)?;
     let [batches, m, n] = step.result.sizes();
-    let [_, _, taps, channels] = b.sizes();
+    let [taps, channels] = taps_and_channels(b, gemm);
     let vector_width = target.vector_width();
     let size = GemmSize { batches, m, n, k: taps * channels.next_multiple_of(vector_width) };
     let flops = 2 * step.result.layout.len() as u64 * (taps * channels) as u64;
@@ -74,6 +74,9 @@ pub fn launch(target: &KernelTarget, step: &Step, gemm: Gemm, split_k: &mut Spli
         ]);
         let [skipped_first, skipped_last] = gemm.skipped_channels;
         constants.extend_from_slice(&[skipped_first as u32, skipped_last as u32, b.storage as u32]);
+        if let Some(rows) = gemm.quantized {
+            quantized::add_format(&mut constants, rows);
+        }
         let shader = if matmul_vector::has_tile(tile) { shader!("matmul_vector") } else { shader };
         variants.push(PipelineDesc { shader, constants });
     }
@@ -88,6 +91,10 @@ pub fn launch(target: &KernelTarget, step: &Step, gemm: Gemm, split_k: &mut Spli
     Ok(Launch { variants, chosen, arguments, workgroups: candidates[chosen].tile.count(&size), flops })
 }
 
+fn taps_and_channels(b: &View, gemm: Gemm) -> [usize; 2] {
+    gemm.quantized.map_or([b.shape()[2], b.shape()[3]], |rows| [rows.format.taps, rows.format.channels()])
+}
+
 /// The arguments that all kernels begin with. `is_result_aligned` says whether the kernel may use its widest stores.
 fn arguments(target: &KernelTarget, step: &Step, gemm: Gemm, is_result_aligned: bool) -> Result<PushConstants> {
     let result = &step.result;
@@ -98,15 +105,19 @@ fn arguments(target: &KernelTarget, step: &Step, gemm: Gemm, is_result_aligned: 
     let [_, m, n] = result.sizes();
     let vector_width = target.vector_width();
     let (activation, clips) = FunctionCode::of_activation(gemm.activation);
+    let b_strides = match gemm.quantized {
+        Some(rows) => [rows.row_words(), 0],
+        None => [stride(b, 1) / vector_width, stride(b, 0) / vector_width],
+    };
     let has_bias_by_batch = optional_stride(bias, 0) > 0;
     let mut arguments =
         PushConstants::new(&[bias.is_some(), residual.is_some(), clips, is_result_aligned, has_bias_by_batch]);
     arguments
         .addresses(&[Some(result), Some(a), Some(b), bias, residual])
         .words(&activation.parameters)
-        .sizes(&[m, n, b.shape()[3]])
+        .sizes(&[m, n, taps_and_channels(b, gemm)[1]])
         .sizes(&[stride(a, 1) / vector_width, stride(a, 0) / vector_width])
-        .sizes(&[stride(b, 1) / vector_width, stride(b, 0) / vector_width])
+        .sizes(&b_strides)
         .sizes(&[stride(result, 1), stride(result, 0), optional_stride(residual, 1), optional_stride(residual, 0)]);
     Ok(arguments)
 }

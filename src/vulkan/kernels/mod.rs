@@ -17,6 +17,7 @@ mod mma_tiles;
 mod operands;
 #[cfg(feature = "testing")]
 mod ptx_samples;
+mod quantized;
 mod recurrent;
 mod resize;
 mod rows;
@@ -74,6 +75,9 @@ pub fn launch_for(target: &KernelTarget, step: &Step, split_k: &mut SplitKMemory
         | Kernel::ArgExtreme { .. }
         | Kernel::CumSum { .. } => rows::launch(target, step),
         Kernel::Channels(kernel) => channel_blocks::launch(target, step, kernel),
+        Kernel::GatherQuantized(rows) => quantized::gather(target, step, rows),
+        Kernel::DynamicRange => quantized::dynamic_range(target, step),
+        Kernel::QuantizeDynamic => quantized::quantize_dynamic(target, step),
         Kernel::Resize => resize::launch(target, step),
         Kernel::ScatterLastWriter => strided::scatter_last_writer(target, step),
         Kernel::Random => strided::random(target, step),

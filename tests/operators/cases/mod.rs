@@ -13,6 +13,7 @@ pub mod fusion;
 pub mod indexing;
 pub mod matmul;
 pub mod numbers;
+pub mod quantized;
 pub mod reduction;
 pub mod resampling;
 mod separable;

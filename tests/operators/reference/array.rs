@@ -100,7 +100,8 @@ impl Array {
             tensor.as_slice::<T>().unwrap().iter().map(|&value| wrap(value.into())).collect()
         }
         let values = match tensor.dtype() {
-            DType::F32 => read::<f32, _>(tensor, Number::Float),
+            // The elements of a quantised constant cannot be borrowed.
+            DType::F32 => tensor.iter_f64().map(Number::Float).collect(),
             DType::F16 => read::<f16, _>(tensor, Number::Float),
             DType::F64 => read::<f64, _>(tensor, Number::Float),
             DType::I32 => read::<i32, _>(tensor, Number::Integer),

@@ -3,7 +3,7 @@
 use std::f64::consts::{FRAC_2_SQRT_PI, PI, SQRT_2};
 
 use vkserve::DType;
-use vkserve::testing::graph::{Binary, Unary};
+use vkserve::testing::graph::{Binary, Quantization, Unary};
 
 use super::array::{Array, Number, broadcast};
 
@@ -62,6 +62,9 @@ pub fn of_float(function: Unary, x: f64) -> f64 {
         Unary::HardSigmoid { alpha, beta } => ramp(alpha, beta),
         Unary::HardSwish { alpha, beta } => x * ramp(alpha, beta),
         Unary::Clip { min, max } => x.max(min.into()).min(max.into()),
+        Unary::Quantize(Quantization { scale, min, max }) => {
+            (x / f64::from(scale)).round_ties_even().max(min.into()).min(max.into()) * f64::from(scale)
+        }
         Unary::Not | Unary::IsNan => panic!("{function:?} gives no float"),
     }
 }

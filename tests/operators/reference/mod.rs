@@ -6,6 +6,7 @@ mod elementwise;
 mod indexing;
 mod layers;
 mod picture;
+mod quantization;
 mod reduction;
 mod shaping;
 mod spatial;
@@ -60,6 +61,8 @@ fn evaluate(op: &Op, inputs: &Inputs) -> Vec<Array> {
         Op::Binary(function) => elementwise::binary(*function, x, &inputs[1]),
         Op::Select => elementwise::select(x, &inputs[1], &inputs[2]),
         Op::Cast(dtype) => x.map(*dtype, |value| value.cast(*dtype)),
+        Op::Dequantize(layout) => quantization::dequantize(x, &inputs[1], inputs.get(2), layout),
+        Op::QuantizeDynamic { axis } => quantization::quantize_dynamic(x, inputs.integers(1), *axis),
         Op::Shape => Array::from_fn(DType::I64, &[x.rank()], |at| x.shape[at[0]].into()),
         Op::Reshape { allow_zero } => shaping::reshape(x, &inputs[1].integers(), *allow_zero),
         Op::Squeeze => shaping::squeeze(x, inputs.integers(1)),

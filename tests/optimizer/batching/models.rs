@@ -109,7 +109,6 @@ fn the_models_of_the_demo_are_merged() {
 #[test_needing(fixtures, full)]
 fn real_models_that_mix_rows_are_refused() {
     let mixed = [
-        ("minilm-quantised", "QuantizeLinear\" (ReduceMin) works across the rows"),
         ("silero-sequence", "(Lstm) works across the rows"),
         ("yolo11n-nms", "node \""),
     ];

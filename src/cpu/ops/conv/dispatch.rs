@@ -2,15 +2,29 @@
 
 use super::layer::{ConvLayer, gemm_weights, is_depthwise};
 use super::{depthwise, winograd};
+use crate::collections::CollectSmall;
+use crate::cpu::codes::zero_code;
 use crate::cpu::ops::call::OpCall;
 use crate::cpu::ops::epilogue::Epilogue;
+use crate::cpu::ops::gemm::{IntegerGemm, integer_weights};
 use crate::cpu::ops::matrix::{GemmElement, with_gemm_element};
 use crate::cpu::ops::weight_cache::WeightCache;
 use crate::cpu::value::CpuValue;
 use crate::error::Result;
 use crate::graph::Window;
+use crate::tensor::WeightRole;
 
 pub fn compute(layer: &ConvLayer) -> Result<CpuValue> {
+    let weights = integer_weights(layer.call.input(1)?, WeightRole::Rows);
+    if let (Some((codes, samples)), Some(weights)) = (layer.call.input(0)?.codes(), weights) {
+        let m = layer.gemm_shape()?.m;
+        let paddings: Vec<_> = samples.iter().copied().map(zero_code).collect_small();
+        return layer.with_epilogue(&|epilogue| {
+            layer.with_im2col_of(&codes, &paddings, &|lhs| {
+                IntegerGemm { m, lhs, samples, weights, epilogue }.run(layer.call.cx, layer.layout.clone())
+            })
+        });
+    }
     if layer.is_depthwise() {
         return depthwise::with_output(layer, None, &|depthwise| depthwise.compute(layer));
     }

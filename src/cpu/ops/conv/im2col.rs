@@ -12,6 +12,9 @@ use crate::error::Result;
 pub struct Im2col<'a, T> {
     pub image: WindowedImage<'a, T>,
     pub groups: usize,
+    pub rows: usize,
+    /// The rows are cut into equal parts, which no band crosses, and each part is padded with one of these.
+    pub paddings: &'a [T],
 }
 
 /// Taps that are neighbours both in the image and in the window.
@@ -33,6 +36,7 @@ impl<T: GemmElement> Lhs<T> for Im2col<'_, T> {
         let k = image.kernel_len() * channels;
         let mut tap_runs = Vec::<TapRun>::new();
         infallible_reader(move |group, rows, band: &mut [T]| {
+            let padding = self.paddings[rows.start / (self.rows / self.paddings.len())];
             image.for_each_run(rows, &mut |run| {
                 tap_runs.clear();
                 for tap in run.taps {
@@ -45,7 +49,7 @@ impl<T: GemmElement> Lhs<T> for Im2col<'_, T> {
                 }
                 let out = &mut band[run.pixels.start * k..run.pixels.end * k];
                 if run.taps.len() < image.kernel_len() {
-                    out.fill(T::default());
+                    out.fill(padding);
                 }
                 for &TapRun { from, to, len } in &tap_runs {
                     let pixels = out.chunks_exact_mut(k).enumerate();

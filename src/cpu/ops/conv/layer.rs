@@ -10,7 +10,9 @@ use crate::cpu::ops::sliding_window::{WindowedImage, channels_last, window_axes}
 use crate::cpu::value::CpuValue;
 use crate::error::{Result, bail};
 use crate::graph::{Op, Unary, Window, WindowAxis};
-use crate::tensor::{DType, Layout};
+use crate::tensor::{DType, Layout, WeightRole};
+
+type Im2colKernel<'a, T> = &'a dyn Fn(&dyn Lhs<T>) -> Result<CpuValue>;
 
 #[derive(Clone)]
 pub struct ConvLayer<'a> {
@@ -67,13 +69,23 @@ impl<'a> ConvLayer<'a> {
     }
 
     /// Calls `kernel` with the im2col matrix of the input. For a pointwise convolution that is the input itself.
-    pub fn with_im2col<T: GemmElement>(&self, kernel: &dyn Fn(&dyn Lhs<T>) -> Result<CpuValue>) -> Result<CpuValue> {
-        let x = channels_last(self.call.cx, self.call.input(0)?)?;
+    pub fn with_im2col<T: GemmElement>(&self, kernel: Im2colKernel<T>) -> Result<CpuValue> {
+        self.with_im2col_of(self.call.input(0)?, &[T::default()], kernel)
+    }
+
+    /// Like [`Self::with_im2col`], for the image `x`. See [`Im2col::paddings`].
+    pub fn with_im2col_of<T: GemmElement>(
+        &self,
+        x: &CpuValue,
+        paddings: &[T],
+        kernel: Im2colKernel<T>,
+    ) -> Result<CpuValue> {
+        let x = channels_last(self.call.cx, x)?;
         if self.is_pointwise() {
-            kernel(&MatrixBatch::new(&pixels_by_group(&self.call, &x, self.groups)?)?)
-        } else {
-            kernel(&Im2col { image: WindowedImage::new(&x, self.window_axes)?, groups: self.groups })
+            return kernel(&MatrixBatch::new(&pixels_by_group(&self.call, &x, self.groups)?)?);
         }
+        let image = WindowedImage::new(&x, self.window_axes)?;
+        kernel(&Im2col { image, groups: self.groups, rows: self.gemm_shape()?.m, paddings })
     }
 
     /// Multiplies an im2col matrix by the weights.
@@ -91,6 +103,9 @@ pub fn is_depthwise(weight: &CpuValue, groups: usize) -> bool {
 
 /// Returns the weights as `[groups, taps * channels, filters]`, with channels and filters counted within a group.
 pub fn gemm_weights(call: &OpCall, groups: usize) -> Result<Rhs> {
+    if let Some(weights) = call.input(1)?.quantized_weights(WeightRole::Rows).filter(|_| groups == 1) {
+        return Ok(Rhs::Quantized(weights.clone()));
+    }
     call.weight_cache.weights(call.cx, 1, 0, &|| {
         let matrices = weights_by_group(call, groups)?.permute(&[0, 2, 1]);
         if matrices.dtype == DType::F32 { Ok(matrices) } else { matrices.dense(call.cx) }

@@ -19,7 +19,7 @@ use crate::cpu::ops::sliding_window::channels_last;
 use crate::cpu::value::CpuValue;
 use crate::error::Result;
 use crate::graph::{Window, WindowAxis};
-use crate::tensor::{DType, Layout};
+use crate::tensor::{DType, Layout, WeightRole};
 
 /// The transforms need a whole vector of channels and of filters.
 const MIN_CHANNELS: usize = 16;
@@ -40,7 +40,8 @@ pub fn tile_side(weight: &CpuValue, window: &Window, groups: usize) -> Option<us
     let is_plain = groups == 1 && window.strides.iter().chain(&window.dilations).all(|&step| step == 1);
     let fits = filters.min(channels) >= MIN_CHANNELS && filters * channels <= MAX_WIDTH;
     let side = if filters * channels <= MAX_WIDTH_FOR_LARGE_TILES { 6 } else { 4 };
-    (weight.dtype == DType::F32 && is_plain && fits).then_some(side)
+    let is_float = weight.dtype == DType::F32 && weight.quantized_weights(WeightRole::Rows).is_none();
+    (is_float && is_plain && fits).then_some(side)
 }
 
 /// Returns the transformed weights as `[points, channels, filters]`.

@@ -12,6 +12,7 @@ use super::partition::{MAX_BAND_ROWS, Partition};
 use super::rhs::Rhs;
 use crate::cpu::context::OpContext;
 use crate::cpu::memory::PooledBuffer;
+use crate::cpu::number::Scalar;
 use crate::cpu::ops::epilogue::Epilogue;
 use crate::cpu::ops::matrix::GemmElement;
 use crate::error::Result;
@@ -36,12 +37,24 @@ pub struct LazyGemm<'a, T> {
 }
 
 /// Some columns of one band of one group.
-struct GemmJob {
-    batch: usize,
-    group: usize,
-    rows: Range<usize>,
-    columns: Range<usize>,
+pub struct GemmJob {
+    pub batch: usize,
+    pub group: usize,
+    pub rows: Range<usize>,
+    pub columns: Range<usize>,
 }
+
+/// Computes one thread's jobs, whose output has elements of type `O`.
+pub trait JobWorker<O> {
+    /// Computes `job`. `out` starts at the job's first element, and has `stride` elements from one row to the next.
+    fn multiply(&mut self, job: &GemmJob, out: &mut [O], stride: usize) -> Result<()>;
+
+    /// Applies the activation that `multiply` has left out.
+    fn activate(&self, out: &mut [O]);
+}
+
+/// Creates a worker for jobs of up to so many rows.
+type NewWorker<'a, 'w, O> = &'a (dyn Fn(usize) -> Box<dyn JobWorker<O> + 'w> + Sync);
 
 /// The state that one thread keeps between its jobs.
 struct GemmWorker<'a, T: GemmElement> {
@@ -62,10 +75,6 @@ impl GemmShape {
         rhs: &Rhs,
         epilogue: &Epilogue<T>,
     ) -> Result<PooledBuffer<T>> {
-        let mut out = cx.allocate::<T>(&[self.batches, self.m, self.groups, self.n])?;
-        if out.is_empty() {
-            return Ok(out);
-        }
         // Weights that came with the request are packed here if more than one band will read them.
         let _charge;
         let rhs = match rhs {
@@ -75,6 +84,14 @@ impl GemmShape {
             }
             rhs => rhs,
         };
+        self.run_jobs(cx, &|height| Box::new(GemmWorker::new(cx, LazyGemm { shape: self, lhs, rhs, epilogue }, height)))
+    }
+
+    pub(super) fn run_jobs<T: Scalar>(self, cx: OpContext, new_worker: NewWorker<T>) -> Result<PooledBuffer<T>> {
+        let mut out = cx.allocate::<T>(&[self.batches, self.m, self.groups, self.n])?;
+        if out.is_empty() {
+            return Ok(out);
+        }
         let partition = self.partition(cx);
         let width = self.groups * self.n;
         let mut rest = &mut out[..];
@@ -83,7 +100,6 @@ impl GemmShape {
             (band, rest) = std::mem::take(&mut rest).split_at_mut(rows.len() * width);
             (batch, rows, band)
         });
-        let new_worker = || GemmWorker::new(cx, LazyGemm { shape: self, lhs, rhs, epilogue }, partition.height());
 
         if let Some(span) = partition.span {
             let mut jobs = Vec::new();
@@ -91,13 +107,13 @@ impl GemmShape {
                 self.split_band(batch, rows, span, band, &mut jobs);
             }
             cx.parallel_for(jobs.into_iter(), &|jobs| {
-                let mut worker = new_worker();
+                let mut worker = new_worker(partition.height());
                 let mut scratch = cx.allocate::<T>(&[partition.height(), span])?;
                 for (job, out_rows) in jobs {
                     let width = job.columns.len();
                     let scratch = &mut scratch[..job.rows.len() * width];
                     worker.multiply(&job, scratch, width)?;
-                    epilogue.activate(scratch);
+                    worker.activate(scratch);
                     for (index, out) in out_rows.into_iter().enumerate() {
                         out.copy_from_slice(&scratch[index * width..][..width]);
                     }
@@ -106,13 +122,13 @@ impl GemmShape {
             })?;
         } else {
             cx.parallel_for(bands, &|bands| {
-                let mut worker = new_worker();
+                let mut worker = new_worker(partition.height());
                 for (batch, rows, out) in bands {
                     for group in 0..self.groups {
                         let job = GemmJob { batch, group, rows: rows.clone(), columns: 0..self.n };
                         worker.multiply(&job, &mut out[group * self.n..], width)?;
                     }
-                    epilogue.activate(out);
+                    worker.activate(out);
                 }
                 Ok(())
             })?;
@@ -170,8 +186,13 @@ impl<'a, T: GemmElement> GemmWorker<'a, T> {
         let bands = BandReader::new(cx, gemm.lhs, [height, gemm.shape.k]);
         Self { gemm, multiplier: PanelMultiplier::new(cx), bands }
     }
+}
 
-    /// Computes `job`. `out` starts at the job's first element, and has `stride` elements from one row to the next.
+impl<T: GemmElement> JobWorker<T> for GemmWorker<'_, T> {
+    fn activate(&self, out: &mut [T]) {
+        self.gemm.epilogue.activate(out);
+    }
+
     fn multiply(&mut self, job: &GemmJob, out: &mut [T], stride: usize) -> Result<()> {
         let GemmShape { groups, m, k, n, .. } = self.gemm.shape;
         let matrix = job.batch * groups + job.group;

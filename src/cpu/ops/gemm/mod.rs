@@ -10,18 +10,23 @@
 //! | `microkernel` | accumulates a tile of the output in SIMD registers |
 //! | `lhs` | the left operand A, read in place or produced on demand |
 //! | `rhs`, `packing` | the right operand B, and its packed layout |
+//! | `unpacking` | reads a quantised B as floats |
+//! | `integer` | multiplies a quantised A by a quantised B, in the jobs of `driver` |
 
 mod cached;
 mod driver;
+mod integer;
 mod lhs;
 mod microkernel;
 mod packing;
 mod panel;
 mod partition;
 mod rhs;
+mod unpacking;
 
 pub use cached::CachedMultiplier;
 pub use driver::{GemmShape, LazyGemm};
+pub use integer::{IntegerGemm, integer_weights};
 pub use lhs::{BandReader, Lhs, RowReader, infallible_reader};
 pub use microkernel::TILE_ROWS;
 pub use packing::{PackedLayout, pieces};

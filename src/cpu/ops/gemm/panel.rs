@@ -3,15 +3,17 @@
 
 use half::f16;
 use rten_simd::SimdOp;
+use rten_vecmath::Sum;
 
 use super::microkernel::{GemmOutput, Microkernel};
 use super::packing::{K_BLOCK, PackedLayout, pieces};
+use super::unpacking::QuantizedGemv;
 use crate::cpu::context::OpContext;
 use crate::cpu::memory::PooledBuffer;
 use crate::cpu::ops::matrix::{GemmElement, Matrix};
 use crate::cpu::simd::vectorized;
 use crate::error::Result;
-use crate::tensor::{DType, Encoding};
+use crate::tensor::{DType, Encoding, QuantizedMatrix};
 
 /// Some columns of the right operand.
 #[derive(Clone, Copy)]
@@ -21,18 +23,24 @@ pub enum RhsPanel<'a, T> {
     Encoded(Matrix<'a, f16>, Encoding),
     /// A panel in the [`PackedLayout`], followed by the panels that will be read next.
     Packed(&'a [f32]),
+    /// Quantised weights, from this row of theirs on.
+    Quantized(&'a QuantizedMatrix, usize),
 }
+
+/// More rows than this repay unpacking quantised weights into memory.
+const MAX_GEMV_ROWS: usize = 2;
 
 pub struct PanelMultiplier<'a> {
     cx: OpContext<'a>,
     packing: PackedLayout,
     /// Holds a block of B that was not packed beforehand.
     scratch: Option<PooledBuffer<f32>>,
+    block_sums: Vec<f32>,
 }
 
 impl<'a> PanelMultiplier<'a> {
     pub fn new(cx: OpContext<'a>) -> Self {
-        Self { cx, packing: PackedLayout::of_this_processor(), scratch: None }
+        Self { cx, packing: PackedLayout::of_this_processor(), scratch: None, block_sums: Vec::new() }
     }
 
     /// The rows of `a` must be contiguous.
@@ -47,6 +55,7 @@ impl<'a> PanelMultiplier<'a> {
             RhsPanel::Plain(b) => RhsPanel::Plain(b.floats()),
             RhsPanel::Encoded(bits, encoding) => RhsPanel::Encoded(bits, encoding),
             RhsPanel::Packed(b) => RhsPanel::Packed(b),
+            RhsPanel::Quantized(weights, first) => RhsPanel::Quantized(weights, first),
         };
         let GemmOutput { out, columns, stride, epilogue, residual_stride } = output;
         let out = bytemuck::cast_slice_mut(out);
@@ -55,6 +64,12 @@ impl<'a> PanelMultiplier<'a> {
     }
 
     fn multiply_floats(&mut self, a: Matrix<f32>, b: RhsPanel<f32>, output: GemmOutput<f32>) -> Result<()> {
+        if let RhsPanel::Quantized(weights, first) = b
+            && a.shape[0] <= MAX_GEMV_ROWS
+        {
+            self.multiply_vectors(a, weights, first, output);
+            return Ok(());
+        }
         let k = a.shape[1];
         for k_range in pieces(k, K_BLOCK) {
             let skipped = self.packing.len([k_range.start, output.columns]);
@@ -68,6 +83,13 @@ impl<'a> PanelMultiplier<'a> {
                     let block = bits.slice(0, k_range.clone());
                     (self.pack(len, |packing, out| packing.pack_encoded(block, encoding, out))?, &[][..])
                 }
+                RhsPanel::Quantized(weights, first) => {
+                    let columns = first..first + output.columns;
+                    let unpack = |packing: PackedLayout, out: &mut [f32]| {
+                        packing.pack_quantized(weights, k_range.clone(), columns, out)
+                    };
+                    (self.pack(len, unpack)?, &[][..])
+                }
             };
             let mut output = GemmOutput { out: &mut *output.out, ..output };
             if k_range.end < k {
@@ -76,6 +98,19 @@ impl<'a> PanelMultiplier<'a> {
             Microkernel { is_first: k_range.start == 0, a: a.slice(1, k_range), strips, next, output }.dispatch();
         }
         Ok(())
+    }
+
+    fn multiply_vectors(&mut self, a: Matrix<f32>, matrix: &QuantizedMatrix, first: usize, output: GemmOutput<f32>) {
+        for (row, out) in output.out.chunks_mut(output.stride).take(a.shape[0]).enumerate() {
+            let a = a.row(row);
+            let out = &mut out[..output.columns];
+            self.block_sums.clear();
+            if matrix.format.has_zeros {
+                self.block_sums.extend(a.chunks(matrix.format.block_len()).map(|block| Sum::new(block).dispatch()));
+            }
+            QuantizedGemv { a, block_sums: &self.block_sums, matrix, first, out }.dispatch();
+            output.epilogue.finish(out, row * output.residual_stride);
+        }
     }
 
     /// Calls `write` to pack a block of `len` elements into the scratch buffer.

@@ -10,7 +10,7 @@ use crate::cpu::memory::{CACHE_LINE, try_filled};
 use crate::cpu::ops::matrix::{GemmElement, MatrixBatch};
 use crate::cpu::value::CpuValue;
 use crate::error::Result;
-use crate::tensor::DType;
+use crate::tensor::{DType, QuantizedMatrix};
 
 /// Packing pads a matrix to whole vectors, which would multiply the size of a narrower one.
 pub const MIN_PACKED_COLUMNS: usize = 4;
@@ -22,6 +22,8 @@ pub enum Rhs {
     Plain(CpuValue),
     /// Matrices of `len` elements each in the [`PackedLayout`]. The first begins at `start`, on a cache line.
     Packed { values: Arc<Vec<f32>>, start: usize, k: usize, len: usize },
+    /// One matrix, with a row for each column of B.
+    Quantized(QuantizedMatrix),
 }
 
 impl Rhs {
@@ -64,6 +66,7 @@ impl Rhs {
             Self::Packed { values, start, k, len } => {
                 RhsPanel::Packed(&values[start + matrix * len + columns.start * k..])
             }
+            Self::Quantized(weights) => RhsPanel::Quantized(weights, columns.start),
         })
     }
 
@@ -71,6 +74,7 @@ impl Rhs {
         match self {
             Self::Plain(matrices) => matrices.own_bytes(),
             Self::Packed { values, .. } => size_of_val(&values[..]),
+            Self::Quantized(_) => 0,
         }
     }
 }

@@ -3,11 +3,11 @@
 
 use super::lowering::Lowering::{Image, One};
 use super::lowering::OperatorTable;
-use super::matmul;
 use crate::error::{Result, bail, ensure};
 use crate::format::mnn::flatbuffer::FlatTable;
 use crate::format::mnn::layout::MnnLayout;
 use crate::format::mnn::node::{MnnNode, positive};
+use crate::format::mnn::quantized_weights::QuantizedArray;
 use crate::format::mnn::weights::{StoredArray, StoredType};
 use crate::graph::{Op, Padding, Unary, ValueId, Window};
 
@@ -19,13 +19,12 @@ pub const OPERATORS: OperatorTable = &[
     ("Im2Col", One(im2col)),
 ];
 
-/// The `type` of packed weights that are f16. Every other type is a quantisation.
-const PACKED_F16: i64 = 3;
-
 /// The parameters that all these operators share. A pair lists the height and then the width.
 pub struct MnnConv {
     pub outputs: usize,
-    pub weights: StoredArray,
+    /// The weights, unless they are `quantized`.
+    floats: StoredArray,
+    quantized: Option<QuantizedArray>,
     pub bias: StoredArray,
     kernel: [usize; 2],
     groups: usize,
@@ -35,11 +34,6 @@ pub struct MnnConv {
 
 pub fn is_convolution(kind: &str) -> bool {
     OPERATORS.iter().any(|&(name, _)| name == kind)
-}
-
-pub fn has_integer_weights(params: &FlatTable) -> Result<bool> {
-    let packed = params.table(3)?;
-    Ok((packed.is_present() && packed.int(2, 0)? != PACKED_F16) || params.table(4)?.span(0, 1)?.bytes > 0)
 }
 
 impl MnnConv {
@@ -65,6 +59,7 @@ impl MnnConv {
         };
         let strides = pair(4, "a stride")?;
         let dilations = pair(6, "a dilation")?;
+        // Quantised weights lie where f16 ones do, so this array also tells whether there are any of those.
         let weights = match packed.is_present() {
             true => StoredArray::inline(&packed, 0, StoredType::F16)?,
             false => StoredArray::inline(params, 1, StoredType::F32)?,
@@ -76,7 +71,8 @@ impl MnnConv {
         let clip = common.flag(13)?.then_some(Unary::Clip { min: 0.0, max: 6.0 });
         Ok(Self {
             outputs: outputs as usize,
-            weights: weights.or_external(&external, 0),
+            floats: weights.or_external(&external, 0),
+            quantized: QuantizedArray::read(&packed, &external)?,
             bias: StoredArray::inline(params, 2, StoredType::F32)?.or_external(&external, bias_part),
             kernel: pair(2, "a kernel's side")?,
             groups: positive(groups, "the number of groups")?,
@@ -88,15 +84,38 @@ impl MnnConv {
     /// Returns true for an unpadded, ungrouped 1x1 convolution with stored weights, which is a matmul at each pixel.
     pub fn is_matmul(&self) -> bool {
         let is_padded = matches!(&self.window.padding, Padding::Explicit(pads) if *pads != [(0, 0); 2]);
-        self.kernel == [1, 1] && self.groups == 1 && !is_padded && self.outputs > 0 && self.weights.count() > 0
+        self.kernel == [1, 1] && self.groups == 1 && !is_padded && self.outputs > 0 && self.has_weights()
     }
 
-    /// The size of the weights' channel axis that the parameters do not state, given that the other has `channels`.
-    fn other_channels(&self, channels: usize) -> Result<usize> {
-        // MNN's benchmark models come without weights.
-        ensure!(self.weights.count() > 0, InvalidModel, "the file does not hold its weights");
-        let count = self.weights.count() / self.kernel[0] / self.kernel[1];
-        Ok(count / positive(channels as i64, "the number of outputs")?)
+    /// Returns the weights of a matmul, as `[inputs, outputs]`.
+    pub fn matrix(&self, n: &MnnNode) -> Result<ValueId> {
+        let shape = |count: usize| [self.outputs, count / self.outputs];
+        match self.quantized {
+            Some(quantized) => n.transpose(quantized.weights(n, &|count| Ok(shape(count).into()))?, [1, 0]),
+            None => Ok(n.constant(n.scope.weights.transposed(self.floats, shape(self.floats.count()))?)),
+        }
+    }
+
+    /// Returns the weights, which have `channels` along `axis`, 0 or 1. The parameters do not state the size of the other
+    /// of those axes.
+    fn filters(&self, n: &MnnNode, axis: usize, channels: usize) -> Result<ValueId> {
+        ensure!(self.has_weights(), InvalidModel, "the file does not hold its weights");
+        let [height, width] = self.kernel;
+        let shape = |count: usize| {
+            let mut shape =
+                vec![count / height / width / positive(channels as i64, "the number of outputs")?, height, width];
+            shape.insert(axis, channels);
+            Ok(shape)
+        };
+        match self.quantized {
+            Some(quantized) => quantized.weights(n, &shape),
+            None => n.weight(self.floats, &shape(self.floats.count())?),
+        }
+    }
+
+    /// MNN's benchmark models come without weights.
+    fn has_weights(&self) -> bool {
+        self.floats.count() > 0
     }
 
     fn bias(&self, n: &MnnNode, given: Option<ValueId>) -> Result<Option<ValueId>> {
@@ -114,19 +133,14 @@ fn convolution(n: &MnnNode, x: ValueId) -> Result<ValueId> {
     let given = n.optional(1);
     let bias = layer.bias(n, n.optional(2))?;
     if let Some(source) = n.source_of_1x1_images(x).filter(|_| given.is_none() && layer.is_matmul()) {
-        let shape = [layer.outputs, layer.other_channels(layer.outputs)?];
-        ensure!(
-            n.known_size(x, 1).is_none_or(|size| size == shape[1]),
-            InvalidModel,
-            "its weights do not fit its input"
-        );
-        let y = matmul::dense(n, rows(n, source, shape[1] as i64)?, layer.weights, shape, bias)?;
+        let matrix = layer.matrix(n)?;
+        let inputs = n.required_size(matrix, 0)?;
+        ensure!(n.known_size(x, 1).is_none_or(|size| size == inputs), InvalidModel, "its weights do not fit its input");
+        let operands = [Some(rows(n, source, inputs as i64)?), Some(matrix), bias];
+        let y = n.apply_optional(Op::MatMul { activation: None }, &operands)?;
         return n.reshape(layer.activate(n, y)?, [-1, layer.outputs as i64, 1, 1]);
     }
-    let [height, width] = layer.kernel;
-    let outputs = layer.outputs;
-    let own = || n.weight(layer.weights, &[outputs, layer.other_channels(outputs)?, height, width]);
-    let weight = given.map_or_else(own, |weight| as_plane(n, weight))?;
+    let weight = given.map_or_else(|| layer.filters(n, 0, layer.outputs), |weight| as_plane(n, weight))?;
     n.at_rank_4(x, &|x| layer.activate(n, n.conv(x, weight, bias, layer.window.clone(), layer.groups)?))
 }
 
@@ -166,9 +180,7 @@ fn deconvolution(n: &MnnNode, x: ValueId) -> Result<ValueId> {
     let operands = n.input_count() - usize::from(common.flag(16)?);
     let shape = common.flag(16)?.then(|| n.sizes(operands)).transpose()?;
     let given = |index| (index < operands).then(|| n.optional(index)).flatten();
-    let [height, width] = layer.kernel;
-    let group_outputs = layer.outputs / layer.groups;
-    let own = || n.weight(layer.weights, &[layer.other_channels(group_outputs)?, group_outputs, height, width]);
+    let own = || layer.filters(n, 1, layer.outputs / layer.groups);
     let weight = given(1).map_or_else(own, |weight| as_plane(n, weight))?;
     let bias = layer.bias(n, given(2))?;
 

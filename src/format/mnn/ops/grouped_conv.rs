@@ -48,7 +48,7 @@ fn match_group(n: &MnnNode, parts: &[ValueId], index: usize) -> Option<GroupConv
     let slice = n.producer(conv.input(0)?).filter(|node| matches!(node.op, Op::Slice) && node.inputs.len() == 4)?;
     let input = slice.input(0)?;
     let weight = conv.input(1)?;
-    let weight_shape = n.known(weight)?.shape().to_vec();
+    let weight_shape = n.known_sizes(weight).filter(|_| !n.depends_on_input(weight))?;
 
     let width = weight_shape[1] as i64;
     let channels = n.known_size(input, 1)? as i64;

@@ -28,20 +28,12 @@ fn inner_product(n: &MnnNode) -> Result<ValueId> {
     let is_plain = matches!(n.params.int(5, 0)?, 0 | 1) && !n.params.flag(6)?;
     ensure!(is_plain, Unsupported, "transposed weights, and a first axis other than 1, are not supported");
     let shape = [outputs, weights.count() / outputs];
-    let y = dense(n, n.flatten(x, 1)?, weights, shape, n.floats(4, &[], 0)?)?;
-    n.unsqueeze(y, Vec::from_iter(2..n.rank(x)? as i64))
-}
-
-/// `x @ weightsᵀ + bias`, where the stored `weights` have `shape`.
-pub fn dense(
-    n: &MnnNode,
-    x: ValueId,
-    weights: StoredArray,
-    shape: [usize; 2],
-    bias: Option<ValueId>,
-) -> Result<ValueId> {
     let matrix = n.constant(n.scope.weights.transposed(weights, shape)?);
-    n.apply_optional(Op::MatMul { activation: None }, &[Some(x), Some(matrix), bias])
+    let y = n.apply_optional(
+        Op::MatMul { activation: None },
+        &[Some(n.flatten(x, 1)?), Some(matrix), n.floats(4, &[], 0)?],
+    )?;
+    n.unsqueeze(y, Vec::from_iter(2..n.rank(x)? as i64))
 }
 
 fn cosine(n: &MnnNode) -> Result<ValueId> {

@@ -25,7 +25,7 @@ use std::sync::LazyLock;
 
 pub use binary::unsupported_binary;
 pub use control::{subgraphs, unsupported_loop};
-pub use convolution::{has_integer_weights, is_convolution};
+pub use convolution::is_convolution;
 pub use lowering::Lowering;
 pub use reduce::unsupported_reduction;
 pub use unary::unsupported_unary;

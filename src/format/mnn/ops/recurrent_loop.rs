@@ -34,10 +34,11 @@ pub fn recognise(n: &MnnNode, body: &MnnGraph, inputs: &[LayoutValue]) -> Result
         return Ok(None);
     }
     n.scope.work.add_nodes(body.operators.len())?;
-    let units = layer.weights.count() / layer.outputs;
+    let matrix = layer.matrix(n)?;
+    let units = n.required_size(matrix, 0)?;
     let Some((cell, direction)) = identify(&result_formulas(n, body)?, units) else { return Ok(None) };
 
-    let recurrent = n.weight(layer.weights, &[1, layer.outputs, units])?;
+    let recurrent = n.unsqueeze(n.transpose(matrix, [1, 0])?, [0])?;
     let bias = n.unsqueeze(n.concat(0, &[bias, n.weight(layer.bias, &[layer.outputs])?])?, [0])?;
     let weights = n.unsqueeze(n.transpose(weights, [1, 0])?, [0])?;
     let mut operands = vec![Some(x), Some(weights), Some(recurrent), Some(bias), None];

@@ -2,7 +2,6 @@
 
 use super::lowering::LayerTable;
 use super::lowering::Lowering::One;
-use super::matmul::dense;
 use crate::error::{Result, ensure};
 use crate::format::ncnn::layer::NcnnLayer;
 use crate::graph::{Binary, Op, ValueId};
@@ -13,7 +12,6 @@ pub const LAYERS: LayerTable =
 
 /// The mask, as `[N, heads or 1, queries, keys]`, if the flag says that the last input is one.
 fn mask(l: &NcnnLayer) -> Result<Option<ValueId>> {
-    l.refuse_int8(18)?;
     // The layout of the KV cache is private to each of ncnn's back ends.
     l.params.forbid(7, "a key-value cache")?;
     l.params.flag(5)?.then(|| l.with_dims(l.input(l.input_count().max(2) - 1)?, 3)).transpose()
@@ -32,18 +30,61 @@ fn multi_head(l: &NcnnLayer) -> Result<ValueId> {
     let given = l.input_count() - usize::from(mask.is_some());
     ensure!((1..=3).contains(&given), InvalidModel, "it takes 1 to 3 inputs besides a mask, not {given}");
     let widths = [l.weights_per(2, &[width])?, l.params.at_least(1, 3, width)?, l.params.at_least(1, 4, width)?];
+    let projections = projections(l, [[width, widths[0]], [width, widths[1]], [width, widths[2]], [widths[0], width]])?;
     let project = |index: usize| {
         let x = l.with_dims(l.input(index.min(given - 1))?, 2)?;
         ensure!(l.blob_dims(x)? == 2, InvalidModel, "an input has more than 2 dimensions");
-        l.split_heads(dense(l, x, [width, widths[index]], true)?, heads as i64)
+        l.split_heads(projections[index].apply(l, x)?, heads as i64)
     };
     let scale = l.params.float(6, ((width / heads) as f32).sqrt().recip())?;
     let mixed = attend(l, [project(0)?, project(1)?, project(2)?], mask, scale)?;
-    dense(l, l.merge_heads(mixed)?, [widths[0], width], true)
+    projections[3].apply(l, l.merge_heads(mixed)?)
+}
+
+/// One of the four layers of a `MultiHeadAttention`.
+struct Projection {
+    /// `[outputs, inputs]`.
+    weight: ValueId,
+    bias: ValueId,
+    input_scales: Option<ValueId>,
+}
+
+impl Projection {
+    fn apply(&self, l: &NcnnLayer, x: ValueId) -> Result<ValueId> {
+        let x = self.input_scales.map_or(Ok(x), |scales| l.mul(x, scales))?;
+        l.add(l.matmul(x, l.transpose(self.weight, [1, 0])?)?, self.bias)
+    }
+}
+
+/// Reads the projections of the queries, the keys, the values and the result. In an int8 layer ncnn quantises the
+/// activations too, each of its back ends in its own way. Here they stay floats.
+fn projections(l: &NcnnLayer, shapes: [[usize; 2]; 4]) -> Result<Vec<Projection>> {
+    let blocks = l.block_format()?;
+    let is_quantized = l.params.flag(18)?;
+    let mut projections = Vec::new();
+    for shape in shapes {
+        let weight =
+            blocks.map_or_else(|| l.weights_or_codes(&shape, is_quantized), |format| l.block_codes(format, shape))?;
+        projections.push(Projection { weight, bias: l.raw_weights(&shape[..1])?, input_scales: None });
+    }
+    for (index, Projection { weight, .. }) in projections.iter_mut().enumerate().filter(|_| is_quantized) {
+        *weight = match blocks {
+            Some(format) => l.with_next_block_scales(format, *weight)?,
+            None => l.with_next_scales(*weight, 0, if index == 3 { 1 } else { shapes[index][0] })?,
+        };
+    }
+    if blocks.is_some_and(|format| format.scales_input) {
+        for (projection, shape) in projections.iter_mut().zip(shapes) {
+            projection.input_scales = Some(l.raw_weights(&shape[1..])?);
+        }
+    }
+    Ok(projections)
 }
 
 /// The inputs are `[heads, length, width]`. Several query heads may share one key and value head (GQA).
 fn scaled_dot_product(l: &NcnnLayer) -> Result<ValueId> {
+    // Parameter 18 lets ncnn quantise the activations, which stay floats here.
+    l.params.ignore(&[18]);
     let mask = mask(l)?;
     let heads = |index| {
         let x = l.with_dims(l.input(index)?, 3)?;

@@ -7,6 +7,7 @@ use super::window;
 use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure};
 use crate::format::lowerings::im2col::dilated_size;
+use crate::format::ncnn::int8::LayerQuantization;
 use crate::format::ncnn::layer::NcnnLayer;
 use crate::graph::{Op, Padding, ValueId, Window};
 use crate::tensor::DType;
@@ -36,11 +37,14 @@ struct ConvParams {
     /// `[outputs, inputs / groups, ...]` if it comes from the file. Weights from a blob have PyTorch's layout.
     weight: ValueId,
     bias: Option<ValueId>,
+    quantization: LayerQuantization,
 }
 
 impl ConvParams {
     fn read(l: &NcnnLayer, from_blobs: bool) -> Result<Self> {
-        l.refuse_int8(8)?;
+        if from_blobs || !matches!(l.kind, "Convolution" | "ConvolutionDepthWise") {
+            l.params.forbid(8, "int8 quantisation")?;
+        }
         let groups = if l.kind.contains("DepthWise") { l.params.at_least(1, 7, 1)? } else { 1 };
         let window = window::of_convolution(l)?;
         if from_blobs {
@@ -50,14 +54,20 @@ impl ConvParams {
             let bias = l.params.flag(5)?.then(|| l.squeeze(l.flatten(l.input(2)?, 1)?, [0])).transpose()?;
             let kernel: Vec<_> =
                 (2..l.rank(weight)? as i64).map_while(|axis| l.known_size(weight, axis)).collect_small();
-            return Ok(Self { kernel, window, groups, weight, bias });
+            return Ok(Self { kernel, window, groups, weight, bias, quantization: LayerQuantization::default() });
         }
         let kernel = window::kernel(l)?;
         let outputs = l.params.positive(0)?;
         ensure!(outputs.is_multiple_of(groups), InvalidModel, "{outputs} outputs do not make {groups} groups");
         let inputs = l.weights_per(6, &[&[outputs], &kernel[..]].concat())?;
-        let weight = l.tagged_weights(&[&[outputs, inputs], &kernel[..]].concat())?;
-        Ok(Self { kernel, window, groups, weight, bias: l.bias(5, outputs)? })
+        let scale_count = match l.kind {
+            "ConvolutionDepthWise" if l.params.int(8, 0)? % 100 == 2 => 1,
+            "ConvolutionDepthWise" => groups,
+            _ => outputs,
+        };
+        let shape = [&[outputs, inputs], &kernel[..]].concat();
+        let (weight, bias, quantization) = l.layer_weights(&shape, l.params.flag(5)?, scale_count)?;
+        Ok(Self { kernel, window, groups, weight, bias, quantization })
     }
 }
 
@@ -72,13 +82,12 @@ fn convolution(l: &NcnnLayer) -> Result<ValueId> {
     l.params.ignore(&[17]);
     // Older converters leave the 1x1 convolutions that follow a global pool as they are.
     if l.kind == "Convolution" && !from_blobs && l.blob_dims(l.input(0)?)? == 1 && window::kernel(l)? == [1, 1] {
-        l.refuse_int8(8)?;
         window::of_convolution(l)?;
         let outputs = l.params.positive(0)?;
         let inputs = l.weights_per(6, &[outputs])?;
-        return l.activate(dense(l, l.input(0)?, [outputs, inputs], l.params.flag(5)?)?);
+        return dense(l, l.input(0)?, [outputs, inputs], l.params.flag(5)?);
     }
-    let ConvParams { kernel, mut window, groups, weight, bias } = ConvParams::read(l, from_blobs)?;
+    let ConvParams { kernel, mut window, groups, weight, bias, quantization } = ConvParams::read(l, from_blobs)?;
     let mut x = image(l)?;
     if fill != 0.0 {
         ensure!(
@@ -89,12 +98,13 @@ fn convolution(l: &NcnnLayer) -> Result<ValueId> {
         x = window::pad(l, x, &kernel, &window, fill)?;
         window = window::unpadded(&window);
     }
-    l.activate(l.conv(x, weight, bias, window, groups)?)
+    let y = l.conv(quantization.of_input(l, x)?, weight, bias, window, groups)?;
+    quantization.of_output(l, l.activate(y)?)
 }
 
 fn deconvolution(l: &NcnnLayer) -> Result<ValueId> {
     let from_blobs = l.params.flag(28)?;
-    let ConvParams { kernel, window, groups, mut weight, bias } = ConvParams::read(l, from_blobs)?;
+    let ConvParams { kernel, window, groups, mut weight, bias, .. } = ConvParams::read(l, from_blobs)?;
     if !from_blobs {
         // Within each group the file has the output channels outermost, but the operator needs the input channels
         // there.

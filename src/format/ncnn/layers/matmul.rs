@@ -18,27 +18,25 @@ pub const LAYERS: LayerTable = &[
     ("MatMul", One(matmul)),
 ];
 
-/// `x @ weightᵀ + bias`. The weights come next in the file, followed by the bias if `has_bias` is set.
-pub fn dense(l: &NcnnLayer, x: ValueId, [outputs, inputs]: [usize; 2], has_bias: bool) -> Result<ValueId> {
-    let weight = l.transpose(l.tagged_weights(&[outputs, inputs])?, [1, 0])?;
-    let y = l.matmul(x, weight)?;
-    if has_bias { l.add(y, l.raw_weights(&[outputs])?) } else { Ok(y) }
+/// `activation(x @ weightᵀ + bias)`. The weights come next in the file, followed by the bias if `has_bias` is set.
+pub fn dense(l: &NcnnLayer, x: ValueId, shape: [usize; 2], has_bias: bool) -> Result<ValueId> {
+    let (weight, bias, quantization) = l.layer_weights(&shape, has_bias, shape[0])?;
+    let y = l.matmul(quantization.of_input(l, x)?, l.transpose(weight, [1, 0])?)?;
+    quantization.of_output(l, l.activate(l.add_optional(y, bias)?)?)
 }
 
 /// A matrix that is as wide as the weights is multiplied row by row. Any other blob is flattened to one vector first.
 fn inner_product(l: &NcnnLayer) -> Result<ValueId> {
-    l.refuse_int8(8)?;
     let x = l.input(0)?;
     let outputs = l.params.positive(0)?;
     let inputs = l.weights_per(2, &[outputs])?;
     let by_rows = l.blob_dims(x)? <= 2 && l.known_size(x, -1).is_none_or(|width| width == inputs);
     let x = if by_rows { x } else { l.reshape(x, [0, inputs as i64])? };
-    l.activate(dense(l, x, [outputs, inputs], l.params.flag(1)?)?)
+    dense(l, x, [outputs, inputs], l.params.flag(1)?)
 }
 
 /// ncnn clamps an index that is too large. Here it fails the request.
 fn embed(l: &NcnnLayer) -> Result<ValueId> {
-    l.refuse_int8(18)?;
     let x = l.input(0)?;
     let width = l.params.positive(0)?;
     let words = l.params.positive(1)?;
@@ -50,8 +48,11 @@ fn embed(l: &NcnnLayer) -> Result<ValueId> {
     );
     let indices = l.reshape_to(x, &[l.dim(x, 0)?, l.dim(x, -1)?])?;
     let indices = l.max(indices, l.scalar_like(x, 0.0)?)?;
-    let rows = l.gather(l.tagged_weights(&[words, width])?, 0, indices)?;
-    l.add_optional(rows, l.bias(2, width)?)
+    let is_quantized = l.params.flag(18)?;
+    let stored = l.weights_or_codes(&[words, width], is_quantized)?;
+    let bias = l.bias(2, width)?;
+    let table = if is_quantized { l.with_next_scales(stored, 0, 1)? } else { stored };
+    l.add_optional(l.gather(table, 0, indices)?, bias)
 }
 
 /// Multiplies as NumPy's `matmul` does, except that two vectors give a vector of one element.
@@ -83,34 +84,51 @@ fn matmul(l: &NcnnLayer) -> Result<ValueId> {
 
 /// `alpha * (A @ B + beta * C)`, where each of the three is a weight or else the next input.
 fn gemm(l: &NcnnLayer) -> Result<ValueId> {
-    l.refuse_int8(18)?;
     l.params.ignore(&[7, 8, 9, 10, 12, 13, 20, 21, 22]);
     let m = || l.params.positive(7);
     let n = || l.params.positive(8);
     let k = || l.params.positive(9);
+    let blocks = l.block_format()?;
+    let is_int8 = blocks.is_none() && l.params.flag(18)?;
+    let [a_is_weight, b_is_weight, a_is_transposed, b_is_transposed] =
+        [l.params.flag(4)?, l.params.flag(5)?, l.params.flag(2)?, l.params.flag(3)?];
+    let fits_blocks = !a_is_weight && !a_is_transposed && b_is_weight && b_is_transposed;
+    ensure!(blocks.is_none() || fits_blocks, InvalidModel, "only a transposed weight B can be quantised in blocks");
+
     let mut inputs = 0..l.input_count();
-    let mut factor = |constant_id, transposed_id, shape: &dyn Fn() -> Result<[usize; 2]>| {
-        let transposed = l.params.flag(transposed_id)?;
-        let stored = if l.params.flag(constant_id)? {
-            let [rows, columns] = shape()?;
-            l.tagged_weights(&if transposed { [columns, rows] } else { [rows, columns] })?
-        } else {
-            matrix(l, l.input(inputs.next().unwrap_or(l.input_count()))?)?
-        };
-        if transposed { l.move_axis(stored, -1, -2) } else { Ok(stored) }
+    let mut next_input = || matrix(l, l.input(inputs.next().unwrap_or(l.input_count()))?);
+    let stored = |[rows, columns]: [usize; 2], is_transposed| {
+        let shape = if is_transposed { [columns, rows] } else { [rows, columns] };
+        blocks.map_or_else(|| l.weights_or_codes(&shape, is_int8), |format| l.block_codes(format, shape))
     };
-    let a = factor(4, 2, &|| Ok([m()?, k()?]))?;
-    let b = factor(5, 3, &|| Ok([k()?, n()?]))?;
-    let y = l.matmul(a, b)?;
-    let term = match (l.params.flag(6)?, l.params.int(10, 0)?) {
-        (false, _) => inputs.next().map(|index| gemm_term(l, l.input(index)?, y)).transpose()?,
-        (true, -1) => None,
+    let mut a = if a_is_weight { stored([m()?, k()?], a_is_transposed)? } else { next_input()? };
+    let mut b = if b_is_weight { stored([k()?, n()?], b_is_transposed)? } else { next_input()? };
+    let stored_term = match (l.params.flag(6)?, l.params.int(10, 0)?) {
+        (false, _) | (true, -1) => None,
         (true, 0) => Some(l.tagged_weights(&[1])?),
         (true, 1 | 2) => Some(l.tagged_weights(&[m()?, 1])?),
         (true, 3) => Some(l.tagged_weights(&[m()?, n()?])?),
         (true, 4) => Some(l.tagged_weights(&[n()?])?),
         (true, kind) => bail!(Unsupported, "10={kind} is not supported"),
     };
+    if let Some(format) = blocks {
+        b = l.with_next_block_scales(format, b)?;
+        a = if format.scales_input { l.mul(a, l.raw_weights(&[k()?])?)? } else { a };
+    } else if is_int8 {
+        // A has a scale for each row of the result, and B has one in all.
+        a = match a_is_weight {
+            true => l.with_next_scales(a, a_is_transposed.into(), m()?)?,
+            false => l.quantize_over(a, vec![if a_is_transposed { -2 } else { -1 }])?,
+        };
+        b = if b_is_weight {
+            l.with_next_scales(b, (!b_is_transposed).into(), 1)?
+        } else {
+            l.quantize_over(b, vec![-2, -1])?
+        };
+    }
+    let y = l.matmul(l.transpose_matrices(a, a_is_transposed)?, l.transpose_matrices(b, b_is_transposed)?)?;
+    let given = inputs.next().filter(|_| l.params.flag(6) == Ok(false));
+    let term = given.map(|index| gemm_term(l, l.input(index)?, y)).transpose()?.or(stored_term);
     let alpha = l.params.float(0, 1.0)?;
     let beta = l.params.float(1, 1.0)?;
     let term = term.map(|term| l.scaled(term, beta)).transpose()?;

@@ -45,7 +45,8 @@ struct DirectionWeights {
 
 fn recurrent(l: &NcnnLayer, layout: &GateLayout) -> Result<Vec<ValueId>> {
     use Direction::{Forward, Reverse};
-    l.refuse_int8(8)?;
+    // In an int8 layer ncnn quantises the input and the state too. Here they stay floats.
+    let is_int8 = l.params.flag(8)?;
     let directions = l.params.choice(2, 0, &[&[Forward][..], &[Reverse], &[Forward, Reverse]])?;
     let count = directions.len();
     let gates = layout.gates.len();
@@ -54,11 +55,17 @@ fn recurrent(l: &NcnnLayer, layout: &GateLayout) -> Result<Vec<ValueId>> {
     let hidden = if is_lstm { l.params.at_least(1, 3, outputs)? } else { outputs };
     let states = if is_lstm { 2 } else { 1 };
     let features = l.weights_per(1, &[count, gates, hidden])?;
-    let input = l.tagged_weights(&[count, gates, hidden, features])?;
+    let input = l.weights_or_codes(&[count * gates * hidden, features], is_int8)?;
     let bias = l.tagged_weights(&[count, layout.stored_biases, hidden])?;
     let bias = l.pad_axis(bias, 1, [l.literal([0]), l.literal([1])], 0.0)?;
-    let state = l.tagged_weights(&[count, gates, hidden, outputs])?;
+    let state = l.weights_or_codes(&[count * gates * hidden, outputs], is_int8)?;
     let projection = (hidden != outputs).then(|| l.tagged_weights(&[count, outputs, hidden])).transpose()?;
+    let by_gate = |stored| {
+        let rows = if is_int8 { l.with_next_scales(stored, 0, count * gates * hidden)? } else { stored };
+        l.reshape(rows, [count as i64, gates as i64, hidden as i64, -1])
+    };
+    let input = by_gate(input)?;
+    let state = by_gate(state)?;
 
     let given = l.input_count();
     ensure!(given == 1 || given == 1 + states, InvalidModel, "it takes 1 or {} inputs, not {given}", 1 + states);

@@ -55,7 +55,7 @@ fn cast(n: &OnnxNode, to: OnnxType) -> Result<Vec<Binding>> {
     // These attributes concern only 8-bit floats.
     n.ignore_attributes(&["saturate", "round_mode"]);
     let TypedValue { id, declared } = n.typed_input(0)?;
-    ensure!(to != OnnxType::Bf16 || declared == to, Unsupported, "a cast to bf16 is not supported");
+    ensure!(matches!(to, OnnxType::Native(_)) || declared == to, Unsupported, "a cast to {to} is not supported");
     // In a file that computes in f16 anyway, the back end chooses when to round.
     let rounds = to == OnnxType::F16 && declared != to && !n.scope.model.computes_in_f16.get();
     let rounded = if rounds { n.cast(id, DType::F16)? } else { id };

@@ -1,5 +1,6 @@
 //! Elementwise operators: arithmetic, logic, comparisons and activations.
 
+use super::codes::scaled_sums;
 use super::lowering::Lowering::One;
 use super::lowering::OperatorTable;
 use crate::collections::CollectSmall;
@@ -50,7 +51,7 @@ pub const OPERATORS: OperatorTable = &[
     ("Min", One(|n| variadic(n, Binary::Min))),
     ("Mish", One(|n| unary(n, Unary::Mish))),
     ("Mod", One(|n| binary(n, if n.flag("fmod", false)? { Binary::Rem } else { Binary::Mod }))),
-    ("Mul", One(|n| binary(n, Binary::Mul))),
+    ("Mul", One(mul)),
     ("Neg", One(|n| unary(n, Unary::Neg))),
     ("Not", One(|n| unary(n, Unary::Not))),
     ("Or", One(|n| binary(n, Binary::Or))),
@@ -84,6 +85,11 @@ fn unary(n: &OnnxNode, function: Unary) -> Result<ValueId> {
 
 fn binary(n: &OnnxNode, function: Binary) -> Result<ValueId> {
     n.apply(Op::Binary(function), &operands(n)?)
+}
+
+fn mul(n: &OnnxNode) -> Result<ValueId> {
+    let [a, b] = operands(n)?;
+    scaled_sums(n, [a, b])?.map_or_else(|| n.mul(a, b), Ok)
 }
 
 fn swapped(n: &OnnxNode, function: Binary) -> Result<ValueId> {

@@ -7,7 +7,7 @@ use super::elementwise::swish;
 use super::lowering::Lowering::{Many, One};
 use super::lowering::{OperatorTable, all_outputs};
 use super::matmul::gemm;
-use super::quantize::{QuantizedInput, dequantized_matmul};
+use super::qlinear::dequantized_matmul;
 use super::recurrent::activation;
 use crate::error::{Result, bail, ensure};
 use crate::format::builder::END;
@@ -92,9 +92,7 @@ fn attention(n: &OnnxNode) -> Result<Vec<Option<ValueId>>> {
 }
 
 fn quantized_attention(n: &OnnxNode) -> Result<Vec<Option<ValueId>>> {
-    let x = QuantizedInput { data: 0, scale: 3, zero_point: 6 };
-    let weight = QuantizedInput { data: 1, scale: 4, zero_point: 7 };
-    self_attention(n, dequantized_matmul(n, x, weight)?, n.optional(5)?, n.optional(8)?, None)
+    self_attention(n, dequantized_matmul(n, [0, 3, 6], [1, 4, 7])?, n.optional(5)?, n.optional(8)?, None)
 }
 
 /// `projected` holds queries, keys and values side by side. `past` stacks the cached keys and values.

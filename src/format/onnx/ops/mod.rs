@@ -1,6 +1,7 @@
 //! The lowerings of ONNX operators. Each family's file opens with a table from operator name to function.
 
 mod attention;
+mod codes;
 mod constant;
 mod control;
 mod conv_pool;
@@ -14,6 +15,7 @@ mod lowering;
 mod matmul;
 mod movement;
 mod norm;
+mod qlinear;
 mod quantize;
 mod random;
 mod recurrent;
@@ -45,11 +47,16 @@ const STANDARD: &[OperatorFamily<(&str, Lowering)>] = &[
     OperatorFamily::new("Losses", loss::OPERATORS),
     OperatorFamily::new("Control flow", control::OPERATORS),
     OperatorFamily::new("Sequences", sequence::OPERATORS),
-    OperatorFamily::new("Quantised", quantize::OPERATORS),
+    OperatorFamily::new("Quantisation", quantize::OPERATORS),
+    OperatorFamily::new("Quantised", qlinear::OPERATORS),
 ];
 
-const MICROSOFT: &[OperatorFamily<(&str, Lowering)>] =
-    &[OperatorFamily::new("Quantised", quantize::MICROSOFT_OPERATORS), OperatorFamily::new("Fused", fused::OPERATORS)];
+const MICROSOFT: &[OperatorFamily<(&str, Lowering)>] = &[
+    OperatorFamily::new("Quantisation", quantize::MICROSOFT_OPERATORS),
+    OperatorFamily::new("Quantised", qlinear::MICROSOFT_OPERATORS),
+    OperatorFamily::new("Recurrent", recurrent::MICROSOFT_OPERATORS),
+    OperatorFamily::new("Fused", fused::OPERATORS),
+];
 
 pub fn find(domain: &str, name: &str) -> Option<Lowering> {
     static STANDARD_INDEX: LazyLock<OperatorIndex<Lowering>> = LazyLock::new(|| OperatorIndex::new(STANDARD));

@@ -1,5 +1,6 @@
 //! Recurrent layers: RNN, GRU and LSTM.
 
+use super::codes::subtract_and_scale;
 use super::lowering::Lowering::Many;
 use super::lowering::{OperatorTable, all_outputs};
 use crate::collections::CollectSmall;
@@ -9,22 +10,40 @@ use crate::graph::Unary::{self, Sigmoid, Tanh};
 use crate::graph::{Cell, Direction, Op, Recurrence, ValueId};
 
 pub const OPERATORS: OperatorTable =
-    &[("GRU", Many(gru)), ("LSTM", Many(lstm)), ("RNN", Many(|n| recurrent(n, Cell::Rnn)))];
+    &[("GRU", Many(gru)), ("LSTM", Many(lstm)), ("RNN", Many(|n| recurrent(n, Cell::Rnn, n.optionals(6)?)))];
+
+pub const MICROSOFT_OPERATORS: OperatorTable = &[("DynamicQuantizeLSTM", Many(quantized_lstm))];
 
 fn gru(n: &OnnxNode) -> Result<Vec<Option<ValueId>>> {
-    recurrent(n, Cell::Gru { linear_before_reset: n.flag("linear_before_reset", false)? })
+    recurrent(n, Cell::Gru { linear_before_reset: n.flag("linear_before_reset", false)? }, n.optionals(6)?)
 }
 
 fn lstm(n: &OnnxNode) -> Result<Vec<Option<ValueId>>> {
     n.forbid("input_forget")?;
-    recurrent(n, Cell::Lstm)
+    recurrent(n, Cell::Lstm, n.optionals(8)?)
 }
 
-fn recurrent(n: &OnnxNode, cell: Cell) -> Result<Vec<Option<ValueId>>> {
+/// The weights are stored transposed, with a scale for each direction or for each of its columns. ONNX Runtime quantises
+/// the state too, at every step. Here it stays in f32.
+fn quantized_lstm(n: &OnnxNode) -> Result<Vec<Option<ValueId>>> {
+    n.forbid("input_forget")?;
+    let mut inputs = n.optionals(8)?;
+    inputs[0] = Some(n.apply(Op::QuantizeDynamic { axis: 0 }, &[n.input(0)?])?);
+    for (index, scale) in [(1, 8), (2, 10)] {
+        let parameter = |index| n.reshape(n.input(index)?, [0, -1, 1]);
+        let codes = n.transpose(n.input(index)?, [0, 2, 1])?;
+        inputs[index] = Some(subtract_and_scale(n, codes, parameter(scale)?, Some(parameter(scale + 1)?))?);
+    }
+    recurrent(n, Cell::Lstm, inputs)
+}
+
+fn recurrent(n: &OnnxNode, cell: Cell, mut inputs: Vec<Option<ValueId>>) -> Result<Vec<Option<ValueId>>> {
     use Direction::*;
     // Before opset 7, `output_sequence` said whether the first output may be left out.
     n.ignore_attributes(&["output_sequence"]);
-    if let (Some(stated), Some(actual)) = (n.int("hidden_size")?, n.known_size(n.input(2)?, -1)) {
+    if let (Some(stated), Some(actual)) =
+        (n.int("hidden_size")?, inputs[2].and_then(|weights| n.known_size(weights, -1)))
+    {
         ensure!(stated == actual as i64, InvalidModel, "hidden_size is {stated} where the weights have {actual}");
     }
     let direction = n.choice("direction", &[("forward", Forward), ("reverse", Reverse), ("bidirectional", Both)])?;
@@ -35,7 +54,6 @@ fn recurrent(n: &OnnxNode, cell: Cell) -> Result<Vec<Option<ValueId>>> {
         activations.truncate(defaults.len());
     }
     let op = Op::Recurrent(Recurrence { cell, direction, activations, clip: n.float("clip")? });
-    let mut inputs = n.optionals(if cell == Cell::Lstm { 8 } else { 6 })?;
     if !n.flag("layout", false)? {
         return all_outputs(&n.add_node(op, &inputs)?);
     }

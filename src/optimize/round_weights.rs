@@ -1,0 +1,76 @@
+//! Quantises the weights of a float model, for the option `weights`. Its activations stay floats.
+
+use crate::error::Result;
+use crate::graph::{Graph, Node, Op, ValueId};
+use crate::tensor::{DType, WeightRole};
+
+/// Smaller weights would save little, and are often the most sensitive ones, such as those of a first layer.
+const MIN_ELEMENTS: usize = 1 << 14;
+/// A narrower table keeps 8 bits. It is likely to hold positions or angles rather than embeddings.
+const MIN_INT4_TABLE_WIDTH: usize = 256;
+
+/// What the nodes do with one value.
+#[derive(Clone, Copy, PartialEq)]
+enum Reading {
+    Unread,
+    Weights { role: WeightRole, is_table: bool },
+    Other,
+}
+
+/// Rounds to `bits` each constant that only matmuls, only convolutions, or only table lookups read.
+pub fn round_weights(graph: &mut Graph, bits: usize) -> Result<()> {
+    let mut readings = vec![Reading::Unread; graph.facts().len()];
+    note_readings(graph, &mut readings);
+    for (index, reading) in readings.into_iter().enumerate() {
+        let Reading::Weights { role, is_table } = reading else { continue };
+        let Some(weights) = graph.constant(ValueId(index)) else { continue };
+        if weights.dtype() != DType::F32 || weights.len() < MIN_ELEMENTS || weights.quantized().is_some() {
+            continue;
+        }
+        let is_narrow_table = is_table && weights.len() / weights.shape()[0] < MIN_INT4_TABLE_WIDTH;
+        if is_table && weights.shape().len() != 2 {
+            continue;
+        }
+        if let Some(rounded) = weights.rounded_to(if is_narrow_table { 8 } else { bits }, role)? {
+            graph.replace_constant(ValueId(index), rounded);
+        }
+    }
+    Ok(())
+}
+
+fn note_readings(graph: &Graph, readings: &mut [Reading]) {
+    let mut note = |value: ValueId, reading: Reading| {
+        let so_far = &mut readings[value.0];
+        if reading != Reading::Unread {
+            *so_far = if [Reading::Unread, reading].contains(so_far) { reading } else { Reading::Other };
+        }
+    };
+    for port in graph.outputs() {
+        note(port.value, Reading::Other);
+    }
+    for node in graph.nodes() {
+        for (index, reading) in readings_of_inputs(node) {
+            node.input(index).into_iter().for_each(|value| note(value, reading));
+        }
+    }
+}
+
+/// Lists what `node` does with each of its inputs, by their indices. An `If` has an entry for each of its branches.
+fn readings_of_inputs(node: &Node) -> Vec<(usize, Reading)> {
+    let Op::If { then, otherwise } = &node.op else {
+        let reading = |index| match node.op.quantizable_input() {
+            Some((at, role)) if at == index => {
+                Reading::Weights { role, is_table: matches!(node.op, Op::Gather { .. }) }
+            }
+            _ => Reading::Other,
+        };
+        return (0..node.inputs.len()).map(|index| (index, reading(index))).collect();
+    };
+    let mut found = Vec::new();
+    for branch in [then, otherwise] {
+        let mut readings = vec![Reading::Unread; branch.facts().len()];
+        note_readings(branch, &mut readings);
+        found.extend((1..).zip(branch.inputs().iter().map(|port| readings[port.value.0])));
+    }
+    found
+}

@@ -1,0 +1,106 @@
+//! Quantised models of every format: `tests/fixtures/quantised.py`, and the hub's int8 MiniLM.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+
+use test_macros::{test_needing, test_on};
+use vkserve::{ModelSpec, Tensor, WeightFormat};
+
+use crate::common::fixtures::Fixture;
+use crate::common::hosting::with_model;
+use crate::common::tables::entries;
+use crate::common::target::{LONG_TIMEOUT, Target, compare};
+use crate::common::twins::{computing, optimised};
+use crate::common::{self, relative_error};
+
+fn case(name: &str) -> PathBuf {
+    common::fixture("quantised").join(name)
+}
+
+#[test_on(cpu, portable_f32; fixtures)]
+fn every_case_matches_its_own_engine(target: Target) {
+    let engine = target.start();
+    let check = |folder: &Path| {
+        let fixture = Fixture::at(folder);
+        let tolerance = std::fs::read_to_string(folder.join("tolerance.txt")).unwrap().parse().unwrap();
+        let stats = with_model(&engine, ModelSpec::file(fixture.model()).cpu_fallback(false), |model| {
+            compare(model, &fixture.cases()[0], tolerance);
+            Ok(model.stats())
+        });
+        assert_eq!(stats.unwrap().fallbacks, [""; 0]);
+    };
+    let mut failed = entries(&common::fixture("quantised"));
+    assert!(failed.len() > 30);
+    failed.retain(|folder| {
+        eprintln!("{}", folder.display());
+        catch_unwind(AssertUnwindSafe(|| check(folder))).is_err()
+    });
+    assert!(failed.is_empty(), "{failed:#?}");
+}
+
+#[test_needing(fixtures)]
+fn qdq_and_qlinear_networks_become_the_same_few_operators() {
+    // The input, the sum, the depthwise layer and the two pools have their results quantised. Other layers do it themselves.
+    let expected = [("Add", 1), ("Conv", 4), ("MatMul", 1), ("MaxPool", 1), ("Quantize", 5), ("ReduceMean", 1)];
+    for name in ["onnx-qdq", "onnx-qdq-signed", "onnx-qlinear"] {
+        let graph = optimised(&case(name).join("model.onnx"));
+        assert_eq!(computing(&graph), expected.map(|(name, count)| (name.into(), count)).into(), "{name}");
+    }
+}
+
+#[test_needing(fixtures)]
+fn dynamic_quantisation_is_one_operator_and_its_scales_join_the_matmuls() {
+    let expected = [("Attention", 1), ("Gather", 1), ("MatMul", 3), ("Normalize", 1), ("QuantizeDynamic", 3), ("Add", 1)];
+    for name in ["onnx-dynamic", "onnx-dynamic-fused"] {
+        let graph = optimised(&case(name).join("model.onnx"));
+        assert_eq!(computing(&graph), expected.map(|(name, count)| (name.into(), count)).into(), "{name}");
+    }
+}
+
+/// A request of `rows` texts, whose tokens and so whose ranges depend on `seed`.
+fn texts(seed: i64, rows: usize) -> [(&'static str, Tensor); 1] {
+    [("x", Tensor::new([rows, 6], (0..6 * rows as i64).map(|at| (at * 7 + seed * 31) % 300).collect()).unwrap())]
+}
+
+#[test_on(cpu, portable_f32; fixtures)]
+fn merged_requests_are_each_quantised_over_their_own_range(target: Target) {
+    let engine = target.start();
+    let load = |name: &str, spec: ModelSpec| engine.load(name, spec.timeout(LONG_TIMEOUT)).wait().unwrap();
+    let spec = || ModelSpec::file(case("onnx-dynamic").join("model.onnx"));
+    let alone = load("alone", spec().max_batch(1));
+    let merging = load("merging", spec().max_batch(8).batch_delay(std::time::Duration::from_millis(200)).pad("x", 1, 0.0));
+    // The last request has more rows than a batch, and must not be split.
+    let requests = [1, 3, 1, 2, 11].into_iter().zip(0..).map(|(rows, seed)| texts(seed, rows));
+    let pending = Vec::from_iter(requests.clone().map(|request| merging.infer(request)));
+    for (request, pending) in requests.zip(pending) {
+        let expected = alone.infer(request).wait().unwrap();
+        let error = relative_error(pending.wait().unwrap()["y"].as_slice().unwrap(), expected["y"].as_slice().unwrap());
+        assert!(error <= 1e-5, "{error}");
+    }
+    assert!(merging.stats().batches < 5, "{:?}", merging.stats());
+}
+
+#[test_on(cpu, portable_f32; fixtures)]
+fn the_hubs_int8_minilm_stays_within_its_files_size_and_wakes_with_the_same_answer(target: Target) {
+    let fixture = Fixture::named("minilm-quantised");
+    let case = &fixture.cases()[0];
+    target.with_model(ModelSpec::file(fixture.model()), |model| {
+        crate::applications::assert_similar_by_cosine(model, case);
+        let stats = model.stats();
+        assert_eq!(stats.unbatchable, None);
+        assert!(stats.weight_bytes * 10 <= fixture.model().metadata().unwrap().len() * 11, "{}", stats.weight_bytes);
+    });
+}
+
+#[test_on(cpu, portable_f32; fixtures)]
+fn the_weights_option_shrinks_a_float_model(target: Target) {
+    let fixture = Fixture::named("minilm");
+    let case = fixture.cases().into_iter().find(|case| !case.is_large()).unwrap();
+    let file_bytes = fixture.model().metadata().unwrap().len() as f64;
+    for (format, share, tolerance) in [(WeightFormat::Int8, 0.27, 0.03), (WeightFormat::Int4, 0.17, 0.4)] {
+        target.with_model(ModelSpec::file(fixture.model()).weights(format), |model| {
+            compare(model, &case, tolerance);
+            assert!(model.stats().weight_bytes as f64 <= share * file_bytes, "{}", model.stats().weight_bytes);
+        });
+    }
+}
