@@ -24,6 +24,9 @@ uvec4 fetch_codes(Address base, uint row_start, uint row_words, uint first, uint
 vec4 decode_codes(uvec4 fetched, uint quad) {
     int word = int(CODE_BITS == 8 && quad == 1 ? fetched.y : fetched.x);
     uint first_bit = CODE_BITS == 8 ? 0 : fetched.y + 16 * quad;
-    ivec4 codes = ivec4(word) << (32 - first_bit - uvec4(1, 2, 3, 4) * CODE_BITS) >> (32 - CODE_BITS);
-    return (vec4(codes) - uintBitsToFloat(fetched.w)) * uintBitsToFloat(fetched.z);
+    vec4 codes;
+    [[unroll]] for (uint i = 0; i < 4; i++) {
+        codes[i] = bitfieldExtract(word, int(first_bit + i * CODE_BITS), int(CODE_BITS));
+    }
+    return (codes - uintBitsToFloat(fetched.w)) * uintBitsToFloat(fetched.z);
 }

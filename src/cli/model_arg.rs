@@ -34,7 +34,8 @@ impl ModelArg {
     /// If the option `weights` quantises the model, loads it again without that.
     pub fn load_unquantized(&self, engine: &Engine) -> Result<Option<Model>> {
         let path = locate(&self.model, Path::new(""))?;
-        let pending = self.options.load_unquantized(engine, &format!("{} as stored", name(&path)), ModelSpec::file(&path));
+        let pending =
+            self.options.load_unquantized(engine, &format!("{} as stored", name(&path)), ModelSpec::file(&path));
         pending.map(Pending::wait).transpose()
     }
 }

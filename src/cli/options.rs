@@ -9,7 +9,9 @@ use bytesize::ByteSize;
 use clap::builder::{OsStringValueParser, PossibleValuesParser, TypedValueParser};
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, FromArgMatches};
-use vkserve::cli_support::{ENGINE_OPTIONS, MODEL_OPTIONS, OptionDef, Overrides, ValueKind, parse_named_shape, quantizes_weights};
+use vkserve::cli_support::{
+    ENGINE_OPTIONS, MODEL_OPTIONS, OptionDef, Overrides, ValueKind, parse_named_shape, quantizes_weights,
+};
 use vkserve::{Engine, EngineBuilder, Model, ModelSpec, Pending, WeightFormat};
 
 use crate::charset;

@@ -109,7 +109,6 @@ fn all_rows<V: Pod, const WIDTH: usize>(
 
 /// Computes the first `HEIGHT` rows, and returns `HEIGHT`.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "each index goes into several arrays")]
 fn tile<V: Pod, const HEIGHT: usize, const WIDTH: usize>(
     add: impl Fn(V, i32, V) -> V,
     rows: &[&[u8]],

@@ -50,7 +50,8 @@ fn qdq_and_qlinear_networks_become_the_same_few_operators() {
 
 #[test_needing(fixtures)]
 fn dynamic_quantisation_is_one_operator_and_its_scales_join_the_matmuls() {
-    let expected = [("Attention", 1), ("Gather", 1), ("MatMul", 3), ("Normalize", 1), ("QuantizeDynamic", 3), ("Add", 1)];
+    let expected =
+        [("Attention", 1), ("Gather", 1), ("MatMul", 3), ("Normalize", 1), ("QuantizeDynamic", 3), ("Add", 1)];
     for name in ["onnx-dynamic", "onnx-dynamic-fused"] {
         let graph = optimised(&case(name).join("model.onnx"));
         assert_eq!(computing(&graph), expected.map(|(name, count)| (name.into(), count)).into(), "{name}");
@@ -68,7 +69,8 @@ fn merged_requests_are_each_quantised_over_their_own_range(target: Target) {
     let load = |name: &str, spec: ModelSpec| engine.load(name, spec.timeout(LONG_TIMEOUT)).wait().unwrap();
     let spec = || ModelSpec::file(case("onnx-dynamic").join("model.onnx"));
     let alone = load("alone", spec().max_batch(1));
-    let merging = load("merging", spec().max_batch(8).batch_delay(std::time::Duration::from_millis(200)).pad("x", 1, 0.0));
+    let merging =
+        load("merging", spec().max_batch(8).batch_delay(std::time::Duration::from_millis(200)).pad("x", 1, 0.0));
     // The last request has more rows than a batch, and must not be split.
     let requests = [1, 3, 1, 2, 11].into_iter().zip(0..).map(|(rows, seed)| texts(seed, rows));
     let pending = Vec::from_iter(requests.clone().map(|request| merging.infer(request)));

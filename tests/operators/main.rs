@@ -126,7 +126,9 @@ mod every_variant {
     use super::*;
 
     fn tiled(table: &mut builder::Table) {
-        for add in [cases::matmul::add, cases::convolution::add, cases::attention::add, cases::quantized::unpacked_weights] {
+        for add in
+            [cases::matmul::add, cases::convolution::add, cases::attention::add, cases::quantized::unpacked_weights]
+        {
             add(table);
         }
     }

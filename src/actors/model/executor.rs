@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use super::context::ModelActorContext;
 use super::loaded_model::LoadedModel;
 use crate::backend::{BatchedInput, IoSlot, RunControl, RunDriver, Staged, Submitted};
+use crate::options::Priority;
 use crate::process::{Awaiting, Spin};
 use crate::registry::ModelInfo;
-use crate::options::Priority;
 use crate::scheduler::{Batch, BatchLayout, BatchTimes, GatePermit, LatencyModel, RequestRows};
 use crate::telemetry::Trace;
 

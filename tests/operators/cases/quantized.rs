@@ -48,7 +48,9 @@ pub fn add(table: &mut Table) {
 
 /// Matmuls and convolutions that every variant of their kernels must get right.
 pub fn unpacked_weights(table: &mut Table) {
-    for (codes, [m, k, n]) in [(INT8, [70, 147, 67]), (UINT4, [9, 530, 40]), (INT4, [1, 1100, 130]), (UINT8, [2, 45, 21])] {
+    for (codes, [m, k, n]) in
+        [(INT8, [70, 147, 67]), (UINT4, [9, 530, 40]), (INT4, [1, 1100, 130]), (UINT8, [2, 45, 21])]
+    {
         table.add(format!("matmul of {m} rows by {codes:?}"), move |g| {
             let inputs = [g.input(&[m, k]), weights(g, &[k, n], 1, codes), g.constant(&[n]), g.input(&[m, n])];
             g.op(Op::MatMul { activation: Some(Unary::Relu) }, &inputs)
@@ -100,13 +102,19 @@ fn activations(table: &mut Table) {
         let terms = [quantized_input(g, &[2, 5, 30, 31]), quantized_input(g, &[5, 1, 31])];
         let sum = g.binary(Binary::Add, terms[0], terms[1]);
         let sum = g.unary(Unary::Quantize(RESULTS), sum);
-        let pool = Op::Pool { kind: PoolKind::Max, kernel: vec![3, 3], window: window(&[2, 2], &[1, 1], pads(&[(1, 1); 2])), ceil: false };
+        let pool = Op::Pool {
+            kind: PoolKind::Max,
+            kernel: vec![3, 3],
+            window: window(&[2, 2], &[1, 1], pads(&[(1, 1); 2])),
+            ceil: false,
+        };
         let pooled = g.op(pool, &[sum]);
         g.reshape(pooled, &[2, -1])
     });
     for codes in [UINT8, INT4] {
         table.add(format!("gather rows of {codes:?}"), move |g| {
-            let inputs = [weights(g, &[50, 70], 0, codes), g.random_input(&[2, 9], Distribution::Whole(DType::I64, -50, 49))];
+            let inputs =
+                [weights(g, &[50, 70], 0, codes), g.random_input(&[2, 9], Distribution::Whole(DType::I64, -50, 49))];
             g.op(Op::Gather { axis: 0 }, &inputs)
         });
     }
@@ -153,13 +161,18 @@ fn dynamic(table: &mut Table) {
 /// A quantised constant whose channels lie along `channel_axis`.
 fn weights(g: &mut Builder, shape: &[usize], channel_axis: usize, Codes { bits, block, has_zeros }: Codes) -> ValueId {
     let half = 1 << (bits - 1);
-    let range = if has_zeros { Distribution::Whole(DType::U8, 0, 2 * half - 1) } else { Distribution::Whole(DType::I8, -half, half - 1) };
+    let range = if has_zeros {
+        Distribution::Whole(DType::U8, 0, 2 * half - 1)
+    } else {
+        Distribution::Whole(DType::I8, -half, half - 1)
+    };
     let block = (0..shape.len()).map(|axis| if axis == channel_axis { 1 } else { block }).collect();
     let layout = CodeLayout { block, channel_axis, has_nibbles: false };
     let counts = layout.block_counts(shape);
     let codes = g.random(shape, range);
     let scales = g.random(&counts, if bits == 4 { Distribution::Among(&[1.0 / 64.0, 1.0 / 128.0]) } else { SCALES });
-    let zeros = g.random(&counts, Distribution::Among(if bits == 4 { &[7.0, 8.0, 10.0] } else { &[120.0, 128.0, 131.0] }));
+    let zeros =
+        g.random(&counts, Distribution::Among(if bits == 4 { &[7.0, 8.0, 10.0] } else { &[120.0, 128.0, 131.0] }));
     let stored = StoredCodes::new(&layout, &codes, &scales, has_zeros.then_some(&zeros)).unwrap();
     g.graph.add_constant(stored.to_constant().unwrap())
 }
@@ -187,7 +200,13 @@ fn ranged_input(g: &mut Builder, shape: &[usize]) -> ValueId {
     })
 }
 
-fn conv(g: &mut Builder, x: ValueId, [filters, channels, size]: [usize; 3], codes: Codes, activation: Option<Unary>) -> ValueId {
+fn conv(
+    g: &mut Builder,
+    x: ValueId,
+    [filters, channels, size]: [usize; 3],
+    codes: Codes,
+    activation: Option<Unary>,
+) -> ValueId {
     let inputs = [x, weights(g, &[filters, channels, size, size], 0, codes), bias(g, filters)];
     g.op(Op::Conv { window: window(&[1, 1], &[1, 1], Padding::SameUpper), groups: 1, activation }, &inputs)
 }

@@ -108,10 +108,7 @@ fn the_models_of_the_demo_are_merged() {
 
 #[test_needing(fixtures, full)]
 fn real_models_that_mix_rows_are_refused() {
-    let mixed = [
-        ("silero-sequence", "(Lstm) works across the rows"),
-        ("yolo11n-nms", "node \""),
-    ];
+    let mixed = [("silero-sequence", "(Lstm) works across the rows"), ("yolo11n-nms", "node \"")];
     for (name, expected) in mixed {
         let graph = fixture(name);
         let reason = prove(&graph, false).unwrap_err();

@@ -164,7 +164,7 @@ mod tests {
             let mut out = [0.0; 21];
             QuantizedGemv { a: &a, block_sums: &block_sums, matrix: &matrix, first: 16, out: &mut out }
                 .eval(GenericIsa::new());
-            assert_eq!(out, std::array::from_fn(|column| (0..43).map(|k| a[k] * floats[k * 21 + column]).sum()));
+            assert_eq!(out, std::array::from_fn(|column| (0..43).map(|k| a[k] * floats[k * 21 + column]).sum::<f32>()));
         }
     }
 }
