@@ -151,9 +151,9 @@ def errors(vkserve: list[str], path: Path, request: Request) -> list[str]:
         for name, array in request.items():
             np.save(Path(folder, name), array)
         inputs = [f"--input={name}={folder}/{name}.npy" for name in request]
-        command = [*vkserve, "run", str(path), "--device=cpu", *inputs, f"--output={folder}/outputs"]
+        command = [*vkserve, "run", str(path), "--device=cpu", *inputs, f"--output={folder}/outputs.npz"]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        [own] = (np.load(file) for file in Path(folder, "outputs").iterdir())
+        [own] = np.load(Path(folder, "outputs.npz")).values()
     return [f"{np.linalg.norm(it - expected) / np.linalg.norm(expected):.0e}" for it in (own, optimised)]
 
 
@@ -173,7 +173,7 @@ def cpu_row(work: Work, path: Path, arguments: argparse.Namespace) -> list[str]:
     cells = [work.title]
     for threads in (1, arguments.threads):
         flags = ("--device=cpu", f"--cpu-threads={threads}", "--concurrency=1")
-        own = bench(arguments.vkserve, path, work.request, *flags)["latency"]["p50_ms"]
+        own = bench(arguments.vkserve, path, work.request, *flags)["p50_ms"]
         cells += [f"{own:.3g}", speed_ratio(onnx_runtime_ms(path, work.request, threads) / own)]
     return [*cells, memory_share(arguments.vkserve, path, "cpu"), *errors(arguments.vkserve, path, work.request)]
 
@@ -181,8 +181,7 @@ def cpu_row(work: Work, path: Path, arguments: argparse.Namespace) -> list[str]:
 def gpu_row(work: Work, path: Path, arguments: argparse.Namespace) -> list[str]:
     cells = [work.title]
     for callers in (1, 64):
-        # A rounding that differs with the batch's size moves an answer by a whole step.
-        flags = (f"--device={arguments.device}", f"--concurrency={callers}", "--tolerance=0.1")
+        flags = (f"--device={arguments.device}", f"--concurrency={callers}")
         own = bench(arguments.vkserve, path, work.request, *flags)["throughput"]
         twin_path = arguments.fixtures / f"{work.twin}/model.onnx"
         twin = bench(arguments.vkserve, twin_path, work.request, *flags, "--precision=f16")["throughput"]

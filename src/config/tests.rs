@@ -21,6 +21,7 @@ fn spellings(name: &str, kind: ValueKind) -> [&'static str; 3] {
         ("NAME" | "PATH", _) => ["'a,b'", "a,b", "a,b"],
         ("DEVICE", _) => ["'vulkan:3'", "vulkan:3", "vulkan:3"],
         ("f32|f16", _) => ["'f16'", "f16", "f16"],
+        ("file|int8|int4", _) => ["'int4'", "int4", "int4"],
         ("portable|matrix|hopper", _) => ["'matrix'", "matrix", "matrix"],
         ("FILTER", _) => ["'pillow_bicubic'", "pillow_bicubic", "pillow_bicubic"],
         ("ROUNDING", _) => ["'torchvision'", "torchvision", "torchvision"],

@@ -51,6 +51,7 @@ const SIMPLIFICATIONS: &[Rule] = &[
     movement::transpose_of_flattened,
     movement::merge_reshapes,
     movement::expand_last,
+    quantized::repeated_quantization,
     quantized::narrow_range,
     quantized::fit_weights,
 ];

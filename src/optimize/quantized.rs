@@ -2,8 +2,11 @@
 
 use super::editor::GraphEditor;
 use super::epilogue::fusable_layer;
-use crate::graph::{Node, Op, Quantization, Unary, ValueId};
+use crate::graph::{Node, Op, PoolKind, Quantization, Unary, ValueId};
 use crate::tensor::DType;
+
+/// How many nodes [`repeated_quantization`] looks back.
+const MAX_MOVES: usize = 8;
 
 /// Makes the quantised constants of `node` fit their reader. One that no kernel can read as it is becomes floats now,
 /// instead of in every run.
@@ -26,12 +29,28 @@ pub fn fit_weights(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
     (fitted.inputs != node.inputs).then(|| editor.add_node(fitted))?
 }
 
+/// Drops a quantisation of values that have had the same one, and have only been moved or picked since.
+pub fn repeated_quantization(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
+    let Op::Unary(function @ Unary::Quantize(_)) = node.op else { return None };
+    let mut source = node.input(0)?;
+    for _ in 0..MAX_MOVES {
+        let producer = editor.producer(source)?;
+        match producer.op {
+            Op::Unary(earlier) if earlier == function => return node.input(0),
+            Op::Reshape { .. } | Op::Squeeze | Op::Unsqueeze | Op::Transpose { .. } => {}
+            Op::Pool { kind: PoolKind::Max, .. } => {}
+            _ => return None,
+        }
+        source = producer.input(0)?;
+    }
+    None
+}
+
 /// Merges a clip, or an earlier quantisation with the same scale, into the range of a quantisation.
 pub fn narrow_range(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
     let Op::Unary(Unary::Quantize(quantization)) = node.op else { return None };
     let (function, x) = editor.unary(node.input(0)?)?;
     let merged = match function {
-        Unary::Quantize(earlier) if earlier == quantization => return node.input(0),
         Unary::Quantize(Quantization { scale, min, max }) if scale == quantization.scale => {
             Quantization { scale, min: min.max(quantization.min), max: max.min(quantization.max) }
         }

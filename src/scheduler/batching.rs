@@ -152,6 +152,14 @@ mod tests {
     }
 
     #[test]
+    fn an_oversized_request_that_cannot_be_split_runs_alone() {
+        let whole = |rows| BatchCandidate { rows, is_indivisible: true, ..ONE };
+        assert_eq!(picks(&[whole(70), whole(1)], usize::MAX), [(0, 70)]);
+        assert_eq!(picks(&[whole(1), whole(70)], usize::MAX), [(0, 1)]);
+        assert_eq!(picks(&[BatchCandidate { length: 30, ..whole(8) }], 100), [(0, 8)]);
+    }
+
+    #[test]
     fn the_token_budget_counts_every_row_at_the_longest_length() {
         let text = |rows, length| BatchCandidate { rows, length, ..ONE };
         assert_eq!(picks(&[text(1, 10), text(1, 30), text(1, 5), text(1, 5)], 100), [(0, 1), (1, 1), (2, 1)]);

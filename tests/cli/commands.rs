@@ -7,9 +7,9 @@ use std::time::Duration;
 use prost::Message;
 use serde_json::{Value, json};
 use test_macros::test_needing;
-use vkserve::{AdapterKind, Tier};
+use vkserve::{AdapterKind, Tensor, Tier};
 
-use crate::build::{F32, constant, graph, input, int, model, node, node_with};
+use crate::build::{F32, constant, graph, input, int, model, node, node_with, weight};
 use crate::common;
 use crate::mock_hub::{Fault, MockHub};
 use crate::offline::{self, Listening};
@@ -170,6 +170,24 @@ fn inspect_describes_a_model_and_a_trial_run() {
     assert_eq!(row(&text, "input"), ["input", "x", "f32[N,1,8,8]", "[1,1,8,8]"]);
     assert_eq!(row(&text, "Conv"), ["Conv", "6"]);
     assert!(report["batchable"] == true && text.contains("Its requests are batched"), "{text}");
+}
+
+#[test]
+fn inspect_shows_what_quantising_the_weights_saves_and_costs() {
+    let shell = Shell::new();
+    let matrix = Tensor::new([256, 256], (0..1 << 16).map(|at| (at as f32 * 0.37).sin()).collect()).unwrap();
+    let mut layer = graph(vec![input("x", F32, &[-1, 256])], vec![node("y = MatMul x w")], "y");
+    layer.initializer.push(weight("w", &matrix));
+    fs::write(shell.path("layer.onnx"), model(18, layer).encode_to_vec()).unwrap();
+    assert!(shell.json("inspect layer.onnx --device cpu --json")["quantization"].is_null());
+    for (format, share, errors) in [("int8", 3, 1e-4..5e-2), ("int4", 6, 5e-2..0.8)] {
+        let report = shell.json(&format!("inspect layer.onnx --device cpu --weights {format} --json"));
+        let effect = &report["quantization"];
+        assert!(report["weight_bytes"].as_u64().unwrap() * share < matrix.as_bytes().len() as u64, "{report}");
+        assert!(effect["unquantized_weight_bytes"].as_u64().unwrap() >= matrix.as_bytes().len() as u64, "{report}");
+        assert!(errors.contains(&effect["error"].as_f64().unwrap()), "{report}");
+    }
+    assert!(shell.succeeds("inspect layer.onnx --device cpu --weights int8").contains("Quantising its weights saves"));
 }
 
 #[test]

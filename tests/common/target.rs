@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use vkserve::{Axis, DeviceChoice, Engine, Model, ModelSpec, Precision, Tensor, Tier};
+use vkserve::{Axis, DeviceChoice, Engine, EngineBuilder, Model, ModelSpec, Precision, Tensor, Tier};
 
 use super::TestDevice;
 use super::fixtures::{Case, Fixture};
@@ -96,13 +96,16 @@ impl Target {
         if self.precision() == Precision::F16 { 1e-2 } else { 1e-4 }
     }
 
-    pub fn start(self) -> Engine {
+    pub fn builder(self) -> EngineBuilder {
         let builder = Engine::builder().no_cache().stall_timeout(LONG_TIMEOUT);
-        let builder = match self {
+        match self {
             Self::Cpu => builder.device(DeviceChoice::Cpu),
             Self::Vulkan(tier, _) => builder.device(TestDevice::Vulkan.choice()).tier(tier),
-        };
-        builder.start().unwrap()
+        }
+    }
+
+    pub fn start(self) -> Engine {
+        self.builder().start().unwrap()
     }
 
     /// Checks the cases of the fixture `name` that `is_selected` accepts.

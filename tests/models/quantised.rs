@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
 use test_macros::{test_needing, test_on};
-use vkserve::{ModelSpec, Tensor, WeightFormat};
+use vkserve::{ModelSpec, Residency, Tensor, WeightFormat};
 
 use crate::common::fixtures::Fixture;
 use crate::common::hosting::with_model;
@@ -40,8 +40,8 @@ fn every_case_matches_its_own_engine(target: Target) {
 
 #[test_needing(fixtures)]
 fn qdq_and_qlinear_networks_become_the_same_few_operators() {
-    // The input, the sum, the depthwise layer and the two pools have their results quantised. Other layers do it themselves.
-    let expected = [("Add", 1), ("Conv", 4), ("MatMul", 1), ("MaxPool", 1), ("Quantize", 5), ("ReduceMean", 1)];
+    // The input, the sum, the depthwise layer and the average have a quantisation. Other layers do it themselves.
+    let expected = [("Add", 1), ("Conv", 4), ("MatMul", 1), ("MaxPool", 1), ("Quantize", 4), ("ReduceMean", 1)];
     for name in ["onnx-qdq", "onnx-qdq-signed", "onnx-qlinear"] {
         let graph = optimised(&case(name).join("model.onnx"));
         assert_eq!(computing(&graph), expected.map(|(name, count)| (name.into(), count)).into(), "{name}");
@@ -56,6 +56,12 @@ fn dynamic_quantisation_is_one_operator_and_its_scales_join_the_matmuls() {
         let graph = optimised(&case(name).join("model.onnx"));
         assert_eq!(computing(&graph), expected.map(|(name, count)| (name.into(), count)).into(), "{name}");
     }
+}
+
+#[test_needing(fixtures)]
+fn a_bias_that_is_added_to_the_integer_sums_leaves_the_convolution_quantised() {
+    let operators = computing(&optimised(&case("onnx-integer-bias").join("model.onnx")));
+    assert_eq!(operators.get("QuantizeDynamic"), Some(&1), "{operators:?}");
 }
 
 /// A request of `rows` texts, whose tokens and so whose ranges depend on `seed`.
@@ -83,15 +89,20 @@ fn merged_requests_are_each_quantised_over_their_own_range(target: Target) {
 }
 
 #[test_on(cpu, portable_f32; fixtures)]
-fn the_hubs_int8_minilm_stays_within_its_files_size_and_wakes_with_the_same_answer(target: Target) {
+fn the_hubs_int8_minilm_keeps_its_files_size_also_when_parked(target: Target) {
     let fixture = Fixture::named("minilm-quantised");
     let case = &fixture.cases()[0];
-    target.with_model(ModelSpec::file(fixture.model()), |model| {
-        crate::applications::assert_similar_by_cosine(model, case);
-        let stats = model.stats();
-        assert_eq!(stats.unbatchable, None);
-        assert!(stats.weight_bytes * 10 <= fixture.model().metadata().unwrap().len() * 11, "{}", stats.weight_bytes);
-    });
+    let file_bytes = fixture.model().metadata().unwrap().len();
+    let engine = target.builder().memory_budget(file_bytes * 3 / 2).start().unwrap();
+    let load = |name| engine.load(name, ModelSpec::file(fixture.model()).timeout(LONG_TIMEOUT)).wait().unwrap();
+    let first = load("first");
+    assert_eq!(first.stats().unbatchable, None);
+    assert!(first.stats().weight_bytes * 10 <= file_bytes * 11, "{:?}", first.stats());
+
+    let _second = load("second");
+    assert_eq!(first.stats().residency, Residency::Parked);
+    assert!(engine.stats().parked_bytes * 10 <= file_bytes * 11, "{}", engine.stats().parked_bytes);
+    crate::applications::assert_similar_by_cosine(&first, case);
 }
 
 #[test_on(cpu, portable_f32; fixtures)]

@@ -11,6 +11,10 @@ use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::graph::Quantization;
 
+const AVERAGE_POOL: u8 = 1;
+/// Rounding to nearest rounds down once this part of a step is subtracted. A half would move whole numbers too.
+pub const ROUND_DOWN_OFFSET: f32 = 0.499;
+
 /// The quantisation of each tensor of the main graph that has one.
 pub struct TensorQuantizations(HashMap<usize, Quantization>);
 
@@ -18,6 +22,8 @@ pub struct TensorQuantizations(HashMap<usize, Quantization>);
 pub struct OperatorQuantization {
     pub inputs: Vec<Quantization>,
     pub output: Quantization,
+    /// MNN's average of codes drops the fraction.
+    pub rounds_down: bool,
 }
 
 impl TensorQuantizations {
@@ -37,12 +43,19 @@ impl TensorQuantizations {
             operator.inputs.iter().map(|&tensor| self.0.get(&tensor?).copied()).collect_small::<Option<Vec<_>>>();
         let (Some(inputs), &[output]) = (inputs, &operator.outputs[..]) else { return Ok(None) };
         let Some(&output) = self.0.get(&output) else { return Ok(None) };
+        let params = &operator.params;
+        let pool_kind = match operator.kind {
+            "Pooling" => Some(params.byte(7, 0)?),
+            "Pooling3D" if params.flag(5)? => Some(params.byte(3, 0)?),
+            _ => None,
+        };
         let has_kernel = match operator.kind {
-            "Convolution" | "ConvolutionDepthwise" => inputs.len() == 1 && operator.params.table(3)?.is_present(),
-            "Pooling" => inputs == [output],
+            _ if pool_kind.is_some() => inputs == [output],
+            "Convolution" | "ConvolutionDepthwise" => inputs.len() == 1 && params.table(3)?.is_present(),
+            "UnaryOp" => params.span(2, 1)?.bytes > 0,
             "BinaryOp" | "Interp" | "LayerNorm" | "PReLU" | "Scale" | "Softmax" => true,
             _ => false,
         };
-        Ok(has_kernel.then_some(OperatorQuantization { inputs, output }))
+        Ok(has_kernel.then_some(OperatorQuantization { inputs, output, rounds_down: pool_kind == Some(AVERAGE_POOL) }))
     }
 }

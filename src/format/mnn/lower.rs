@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use super::int8::ROUND_DOWN_OFFSET;
 use super::layout::LayoutValue;
 use super::net::{MnnGraph, MnnOperator};
 use super::node::MnnNode;
@@ -80,6 +81,9 @@ fn lower_operator(
     let outputs = operator.outputs.len();
     ensure!(results.len() >= outputs, Unsupported, "its form with {outputs} outputs is not supported");
     if let Some(int8) = int8 {
+        if int8.rounds_down {
+            results[0].id = n.sub(results[0].id, ROUND_DOWN_OFFSET * int8.output.scale)?;
+        }
         quantize(&mut results[0], int8.output)?;
     }
     Ok(results)

@@ -98,16 +98,13 @@ impl NcnnLayer<'_> {
     /// Reads the codes of a matrix in `format`. Each row's are packed into bytes from the lowest bit.
     pub fn block_codes(&self, format: BlockFormat, [rows, depth]: [usize; 2]) -> Result<ValueId> {
         let row_bytes = (depth * format.bits).div_ceil(8);
-        let packed =
-            self.known(self.weights_or_codes(&[rows, row_bytes], true)?).filter(|packed| packed.dtype() == DType::I8);
-        let packed =
-            packed.ok_or_else(|| error!(InvalidModel, "its weights are floats, but 18 says that they are codes"))?;
+        let packed = self.raw_bytes(&[rows, row_bytes])?;
         let code = |row: &[u8], k: usize| {
             let bit = k * format.bits;
             let pair = u16::from_le_bytes([row[bit / 8], row.get(bit / 8 + 1).copied().unwrap_or(0)]);
             ((pair >> (bit % 8) << (8 - format.bits)) as i8) >> (8 - format.bits)
         };
-        let codes = packed.as_bytes().chunks(row_bytes).flat_map(|row| (0..depth).map(move |k| code(row, k)));
+        let codes = packed.chunks(row_bytes).flat_map(|row| (0..depth).map(move |k| code(row, k)));
         Ok(self.constant(Tensor::new([rows, depth], codes.collect())?))
     }
 
@@ -116,6 +113,27 @@ impl NcnnLayer<'_> {
         let blocks = self.required_size(codes, 0)? * self.required_size(codes, 1)?.div_ceil(format.block);
         let layout = CodeLayout { block: vec![1, format.block], channel_axis: 0, has_nibbles: false };
         self.dequantize(codes, self.steps(self.raw_floats(blocks)?), None, layout)
+    }
+
+    /// Prepares `x` for weights in `format`, whose rows have `depth` codes. With 8 bits, each block of `x` is quantised
+    /// too.
+    pub fn block_input(
+        &self,
+        format: BlockFormat,
+        x: ValueId,
+        scales: Option<ValueId>,
+        depth: usize,
+    ) -> Result<ValueId> {
+        let x = scales.map_or(Ok(x), |scales| self.mul(x, scales))?;
+        if format.bits < 8 {
+            return Ok(x);
+        }
+        let padded = depth.next_multiple_of(format.block) as i64;
+        let rows = vec![0; self.rank(x)? - 1];
+        let x = self.pad_axis(x, -1, [self.literal([0]), self.literal([padded - depth as i64])], 0.0)?;
+        let blocks = self.reshape(x, [&rows[..], &[-1, format.block as i64]].concat())?;
+        let joined = self.reshape(self.quantize_over(blocks, vec![-1])?, [&rows[..], &[padded]].concat())?;
+        self.slice(joined, -1, [0], [depth as i64])
     }
 
     fn next_quantization(&self) -> Result<Quantization> {

@@ -130,6 +130,10 @@ impl<'a> NcnnLayer<'a> {
         self.weights_or_codes(shape, false)
     }
 
+    pub fn raw_bytes(&self, shape: &[usize]) -> Result<Vec<u8>> {
+        self.weights.borrow_mut().raw_bytes(shape)
+    }
+
     /// Like [`Self::tagged_weights`]. If the layer `is_quantized`, they may be `I8` codes.
     pub fn weights_or_codes(&self, shape: &[usize], is_quantized: bool) -> Result<ValueId> {
         match self.weights.borrow_mut().tagged(shape)? {

@@ -93,6 +93,11 @@ impl BinReader {
         Tensor::new(shape, self.take(element_count(shape)?, f32::from_le_bytes)?)
     }
 
+    /// An array of bytes with no tag.
+    pub fn raw_bytes(&mut self, shape: &[usize]) -> Result<Vec<u8>> {
+        self.take(element_count(shape)?, u8::from_le_bytes)
+    }
+
     pub fn check_all_read(&self) -> Result<()> {
         let name = self.name.display();
         let Self { left, length, .. } = self;

@@ -25,6 +25,10 @@ pub fn of_float(function: Unary, x: f64) -> f64 {
     let softplus = || if x > 40.0 { x } else { x.exp().ln_1p() };
     let ramp = |alpha: f32, beta: f32| (f64::from(alpha) * x + f64::from(beta)).clamp(0.0, 1.0);
     match function {
+        // No code stands for NaN.
+        Unary::Quantize(Quantization { scale, min, max }) => {
+            (x / f64::from(scale)).round_ties_even().max(min.into()).min(max.into()) * f64::from(scale)
+        }
         _ if x.is_nan() => x,
         Unary::Abs => x.abs(),
         Unary::Neg => -x,
@@ -62,9 +66,6 @@ pub fn of_float(function: Unary, x: f64) -> f64 {
         Unary::HardSigmoid { alpha, beta } => ramp(alpha, beta),
         Unary::HardSwish { alpha, beta } => x * ramp(alpha, beta),
         Unary::Clip { min, max } => x.max(min.into()).min(max.into()),
-        Unary::Quantize(Quantization { scale, min, max }) => {
-            (x / f64::from(scale)).round_ties_even().max(min.into()).min(max.into()) * f64::from(scale)
-        }
         Unary::Not | Unary::IsNan => panic!("{function:?} gives no float"),
     }
 }

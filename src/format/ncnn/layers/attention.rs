@@ -51,7 +51,8 @@ struct Projection {
 
 impl Projection {
     fn apply(&self, l: &NcnnLayer, x: ValueId) -> Result<ValueId> {
-        let x = self.input_scales.map_or(Ok(x), |scales| l.mul(x, scales))?;
+        let depth = l.required_size(self.weight, 1)?;
+        let x = l.block_format()?.map_or(Ok(x), |format| l.block_input(format, x, self.input_scales, depth))?;
         l.add(l.matmul(x, l.transpose(self.weight, [1, 0])?)?, self.bias)
     }
 }

@@ -113,7 +113,8 @@ fn gemm(l: &NcnnLayer) -> Result<ValueId> {
     };
     if let Some(format) = blocks {
         b = l.with_next_block_scales(format, b)?;
-        a = if format.scales_input { l.mul(a, l.raw_weights(&[k()?])?)? } else { a };
+        let input_scales = format.scales_input.then(|| l.raw_weights(&[k()?])).transpose()?;
+        a = l.block_input(format, a, input_scales, k()?)?;
     } else if is_int8 {
         // A has a scale for each row of the result, and B has one in all.
         a = match a_is_weight {

@@ -162,12 +162,10 @@ pub fn find_dequantized(n: &OnnxNode, mut codes: ValueId, zero: Option<ValueId>)
 /// If `Mul` scales the sums of an integer product, as it does in a dynamically quantised model, returns its result from
 /// the product of the operands' numbers.
 pub fn scaled_sums(n: &OnnxNode, operands: [ValueId; 2]) -> Result<Option<ValueId>> {
-    let find = |value| {
-        let cast = n.producer(value).filter(|node| matches!(node.op, Op::Cast(DType::F32)))?;
-        n.dequantized(cast.input(0).filter(|&sums| n.dtype(sums) == DType::I32)?)
-    };
     let [a, b] = operands;
-    let Some((product, factor)) = find(a).zip(Some(b)).or_else(|| find(b).zip(Some(a))) else { return Ok(None) };
+    let Some(((product, bias), factor)) = find_sums(n, a).zip(Some(b)).or_else(|| find_sums(n, b).zip(Some(a))) else {
+        return Ok(None);
+    };
     let mut factors = match n.producer(factor) {
         Some(Node { op: Op::Binary(Binary::Mul), inputs, .. }) => inputs.into_iter().flatten().collect(),
         _ => vec![factor],
@@ -180,7 +178,19 @@ pub fn scaled_sums(n: &OnnxNode, operands: [ValueId; 2]) -> Result<Option<ValueI
             None => value = n.div(value, n.as_scalar(scale)?)?,
         }
     }
-    factors.into_iter().try_fold(value, |value, factor| n.mul(value, factor)).map(Some)
+    let value = factors.into_iter().try_fold(value, |value, factor| n.mul(value, factor))?;
+    n.add_optional(value, bias.map(|bias| subtract_and_scale(n, bias, factor, None)).transpose()?).map(Some)
+}
+
+/// If `value` is the sums of an integer product, cast to floats, returns the product and any bias that was added in
+/// integers.
+fn find_sums(n: &OnnxNode, value: ValueId) -> Option<(Dequantized, Option<ValueId>)> {
+    let cast = n.producer(value).filter(|node| matches!(node.op, Op::Cast(DType::F32)))?;
+    let sums = cast.input(0).filter(|&sums| n.dtype(sums) == DType::I32)?;
+    let Some(add) = n.producer(sums).filter(|node| matches!(node.op, Op::Binary(Binary::Add))) else {
+        return Some((n.dequantized(sums)?, None));
+    };
+    Some((n.dequantized(add.input(0)?)?, add.input(1)))
 }
 
 /// If `codes` are only picked from other codes, returns those, and the node that does the same to their numbers.
