@@ -3,8 +3,8 @@
 use super::simd::vectorized;
 use crate::graph::Quantization;
 
-/// Adding this to a small float rounds it to a whole number, ties to even, which is then in the sum's lowest bits.
-const ROUNDER: f32 = (3 << 22) as f32;
+/// Adding this to a float below 2²² rounds it to a whole number, ties to even, which is then in the sum's lowest bits.
+pub const ROUNDER: f32 = (3 << 22) as f32;
 
 /// The code of 0.
 pub fn zero_code(quantization: Quantization) -> u8 {

@@ -9,7 +9,8 @@
 use std::arch::x86_64::*;
 use std::sync::LazyLock;
 
-use bytemuck::Pod;
+#[cfg(target_arch = "x86_64")]
+use bytemuck::cast;
 
 use crate::tensor::PanelLine;
 
@@ -18,6 +19,18 @@ pub const TILE_PANELS: usize = 4;
 
 /// The sums of a tile, by row and by panel.
 pub type TileSums = [[PanelLine; TILE_PANELS]; TILE_ROWS];
+
+/// The instruction itself. It takes sums, unsigned bytes and signed bytes, and adds four products to each sum.
+pub trait AddProducts: Fn(PanelLine, PanelLine, PanelLine) -> PanelLine + Copy {}
+
+impl<F: Fn(PanelLine, PanelLine, PanelLine) -> PanelLine + Copy> AddProducts for F {}
+
+/// Code that is compiled for each kind of VNNI. Only inlined code benefits, so mark `run` as `#[inline(always)]`.
+pub trait VnniKernel {
+    type Output;
+
+    fn run(self, add_products: impl AddProducts) -> Self::Output;
+}
 
 /// Proves that the processor has one kind of VNNI.
 #[derive(Clone, Copy, Debug)]
@@ -35,7 +48,7 @@ impl Vnni {
     fn all() -> Vec<Self> {
         #[cfg(target_arch = "x86_64")]
         let found = [
-            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("avxvnni"),
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("avxvnni"),
             is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512vnni"),
         ];
         #[cfg(not(target_arch = "x86_64"))]
@@ -43,74 +56,109 @@ impl Vnni {
         (0..2).filter(|&kind| found[kind]).map(|kind| Self { has_512_bits: kind == 1 }).collect()
     }
 
-    /// Multiplies up to a tile's `rows` of unsigned bytes, all of one length, by `panels` of signed bytes.
-    pub fn multiply(self, rows: &[&[u8]], panels: &[&[PanelLine]], sums: &mut TileSums) {
+    pub fn run<K: VnniKernel>(self, kernel: K) -> K::Output {
         #[cfg(target_arch = "x86_64")]
         if self.has_512_bits {
             // SAFETY: this value is made only once the features that the function enables have been detected.
-            unsafe { multiply_512(rows, panels, sums) }
+            unsafe { run_512(kernel) }
         } else {
             // SAFETY: as above.
-            unsafe { multiply_256(rows, panels, sums) }
+            unsafe { run_256(kernel) }
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        unreachable!("only x86-64 has VNNI")
+    }
+
+    /// Multiplies up to a tile's `rows` of unsigned bytes, all of one length, by `panels` of signed bytes.
+    pub fn multiply(self, rows: &[&[u8]], panels: &[&[PanelLine]], sums: &mut TileSums) {
+        if self.has_512_bits {
+            self.run(Tile::<TILE_PANELS> { rows, panels, sums });
+        } else {
+            // With 16 registers of half a line each, the sums fit for only one panel at a time.
+            self.run(Tile::<1> { rows, panels, sums });
         }
     }
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx512f,avx512vnni")]
-fn multiply_512(rows: &[&[u8]], panels: &[&[PanelLine]], sums: &mut TileSums) {
-    let add = |sums, a, b| _mm512_dpbusd_epi32(sums, _mm512_set1_epi32(a), b);
-    match panels.len() {
-        TILE_PANELS => all_rows::<_, TILE_PANELS>(add, rows, panels, 0, sums),
-        count => {
-            for first in (0..count - 1).step_by(2) {
-                all_rows::<_, 2>(add, rows, panels, first, sums);
-            }
-            if count % 2 == 1 {
-                all_rows::<_, 1>(add, rows, panels, count - 1, sums);
-            }
+fn run_512<K: VnniKernel>(kernel: K) -> K::Output {
+    kernel.run(|sums, unsigned, signed| cast(_mm512_dpbusd_epi32(cast(sums), cast(unsigned), cast(signed))))
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2,fma,avxvnni")]
+fn run_256<K: VnniKernel>(kernel: K) -> K::Output {
+    kernel.run(|sums, unsigned, signed| {
+        let [sums, unsigned, signed]: [[__m256i; 2]; 3] = cast([sums, unsigned, signed]);
+        cast([
+            _mm256_dpbusd_avx_epi32(sums[0], unsigned[0], signed[0]),
+            _mm256_dpbusd_avx_epi32(sums[1], unsigned[1], signed[1]),
+        ])
+    })
+}
+
+/// Asks for the line that lies `ahead` lines after `line` to be brought into the cache. There need not be one.
+#[inline(always)]
+pub fn prefetch_line<T>(line: &T, ahead: usize) {
+    let address = std::ptr::from_ref(line).cast::<PanelLine>().wrapping_add(ahead);
+    // SAFETY: every x86-64 processor has SSE, and a prefetch of any address is harmless.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+}
+
+/// The arguments of [`Vnni::multiply`]. The sums of up to `MAX_WIDTH` panels are in registers at once.
+struct Tile<'a, const MAX_WIDTH: usize> {
+    rows: &'a [&'a [u8]],
+    panels: &'a [&'a [PanelLine]],
+    sums: &'a mut TileSums,
+}
+
+impl<const MAX_WIDTH: usize> VnniKernel for Tile<'_, MAX_WIDTH> {
+    type Output = ();
+
+    #[inline(always)]
+    fn run(self, add: impl AddProducts) {
+        let Self { rows, panels, sums } = self;
+        let mut first = 0;
+        while first < panels.len() {
+            first += match MAX_WIDTH.min(panels.len() - first) {
+                TILE_PANELS => all_rows::<TILE_PANELS>(add, rows, panels, first, sums),
+                2 | 3 => all_rows::<2>(add, rows, panels, first, sums),
+                _ => all_rows::<1>(add, rows, panels, first, sums),
+            };
         }
     }
 }
 
-/// With 16 registers of half a line each, a tile's sums fit for only one panel at a time.
-#[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2,avxvnni")]
-fn multiply_256(rows: &[&[u8]], panels: &[&[PanelLine]], sums: &mut TileSums) {
-    let add = |sums: [__m256i; 2], a, b: [__m256i; 2]| {
-        let a = _mm256_set1_epi32(a);
-        [_mm256_dpbusd_avx_epi32(sums[0], a, b[0]), _mm256_dpbusd_avx_epi32(sums[1], a, b[1])]
-    };
-    for first in 0..panels.len() {
-        all_rows::<_, 1>(add, rows, panels, first, sums);
-    }
-}
-
-/// Computes `WIDTH` panels from `first` on. `V` holds a line in registers, and `add` adds one word's products to it.
+/// Computes `WIDTH` panels from `first` on, and returns `WIDTH`.
 #[inline(always)]
-fn all_rows<V: Pod, const WIDTH: usize>(
-    add: impl Fn(V, i32, V) -> V + Copy,
+fn all_rows<const WIDTH: usize>(
+    add: impl AddProducts,
     mut rows: &[&[u8]],
     panels: &[&[PanelLine]],
     first: usize,
     mut sums: &mut [[PanelLine; TILE_PANELS]],
-) {
+) -> usize {
     while !rows.is_empty() {
         let done = match rows.len() {
-            TILE_ROWS => tile::<V, TILE_ROWS, WIDTH>(add, rows, panels, first, sums),
-            3 | 5 => tile::<V, 3, WIDTH>(add, rows, panels, first, sums),
-            2 | 4 => tile::<V, 2, WIDTH>(add, rows, panels, first, sums),
-            _ => tile::<V, 1, WIDTH>(add, rows, panels, first, sums),
+            TILE_ROWS => tile::<TILE_ROWS, WIDTH>(add, rows, panels, first, sums),
+            3 | 5 => tile::<3, WIDTH>(add, rows, panels, first, sums),
+            2 | 4 => tile::<2, WIDTH>(add, rows, panels, first, sums),
+            _ => tile::<1, WIDTH>(add, rows, panels, first, sums),
         };
         rows = &rows[done..];
         sums = &mut sums[done..];
     }
+    WIDTH
 }
 
 /// Computes the first `HEIGHT` rows, and returns `HEIGHT`.
 #[inline(always)]
-fn tile<V: Pod, const HEIGHT: usize, const WIDTH: usize>(
-    add: impl Fn(V, i32, V) -> V,
+fn tile<const HEIGHT: usize, const WIDTH: usize>(
+    add: impl AddProducts,
     rows: &[&[u8]],
     panels: &[&[PanelLine]],
     first: usize,
@@ -127,25 +175,25 @@ fn tile<V: Pod, const HEIGHT: usize, const WIDTH: usize>(
         b[panel] = &panels[first + panel][..words];
     }
 
-    let mut sums = [[V::zeroed(); WIDTH]; HEIGHT];
+    let mut sums = [[PanelLine::splat(0); WIDTH]; HEIGHT];
     for word in 0..words {
         for row in 0..HEIGHT {
-            let bytes = i32::from_le_bytes(a[row][word]);
+            let bytes = PanelLine::splat(i32::from_le_bytes(a[row][word]));
             for panel in 0..WIDTH {
-                sums[row][panel] = add(sums[row][panel], bytes, bytemuck::cast(b[panel][word]));
+                sums[row][panel] = add(sums[row][panel], bytes, b[panel][word]);
             }
         }
     }
     for row in 0..HEIGHT {
         for panel in 0..WIDTH {
-            out[row][first + panel] = bytemuck::cast(sums[row][panel]);
+            out[row][first + panel] = sums[row][panel];
         }
     }
     if depth > 4 * words {
         for (row, out) in rows.iter().zip(out).take(HEIGHT) {
             let bytes = row[4 * words..].iter().rev().fold(0, |word, &byte| word << 8 | i32::from(byte));
             for (panel, sum) in panels.iter().zip(out).skip(first).take(WIDTH) {
-                *sum = bytemuck::cast(add(bytemuck::cast(*sum), bytes, bytemuck::cast(panel[words])));
+                *sum = add(*sum, PanelLine::splat(bytes), panel[words]);
             }
         }
     }

@@ -4,6 +4,7 @@
 use super::call::OpCall;
 use super::elementwise::with_arithmetic;
 use super::gemm::{Lhs, RowReader};
+use super::quantize::add_codes;
 use super::unary::apply;
 use crate::collections::CollectSmall;
 use crate::cpu::codes::encode;
@@ -86,6 +87,11 @@ impl Chain {
     /// Computes a chain that ends with `quantization`, which reads the term before it.
     fn compute_codes(&self, cx: OpContext, quantization: Quantization) -> Result<CpuValue> {
         let terms = &self.terms[..self.terms.len() - 1];
+        if let [Term::Input(_), Term::Input(_), Term::Binary(Binary::Add, ..)] = terms
+            && let Some(sum) = add_codes(cx, [&self.inputs[0], &self.inputs[1]], quantization, &self.layout)?
+        {
+            return Ok(sum);
+        }
         let mut out = cx.allocate::<u8>(&self.layout.shape)?;
         cx.parallel_for(out.chunks_mut(GRAIN).enumerate(), &|jobs| {
             let mut scratch = self.scratch(cx)?;

@@ -4,7 +4,7 @@ use super::call::OpCall;
 use super::elementwise::binary;
 use super::epilogue::Epilogue;
 use super::fusion::{KernelOutput, with_epilogue};
-use super::gemm::{GemmShape, IntegerGemm, Rhs, integer_weights};
+use super::gemm::{FixedPointGemm, GemmShape, IntegerGemm, MAX_FIXED_POINT_ROWS, Rhs, integer_weights};
 use super::matrix::{GemmElement, MatrixBatch, with_gemm_element};
 use crate::cpu::value::{CpuValue, row_major};
 use crate::error::Result;
@@ -52,6 +52,13 @@ pub fn matmul(call: &OpCall, activation: Option<Unary>) -> Result<CpuValue> {
         let lhs = &MatrixBatch::new(&codes)?;
         return with_epilogue(call, &output, activation, &|epilogue| {
             IntegerGemm { m: batches * m, lhs, samples, weights, epilogue }.run(cx, Layout::dense(&shape))
+        });
+    }
+    if let Some(matrix) = b.quantized_weights(WeightRole::Columns).filter(|_| batches * m <= MAX_FIXED_POINT_ROWS)
+        && let Some(gemm) = FixedPointGemm::new(a.dense_in(cx, &row_major(a.rank()))?.span()?, matrix)
+    {
+        return with_epilogue(call, &output, activation, &|epilogue| {
+            Ok(CpuValue::new(gemm.run(cx, epilogue)?, Layout::dense(&shape)))
         });
     }
     let (gemm, a, b) = match shared_weights(call)? {

@@ -6,7 +6,7 @@
 use super::call::OpCall;
 use super::gemm::integer_weights;
 use crate::collections::CollectSmall;
-use crate::cpu::codes::encode;
+use crate::cpu::codes::{code_of_steps, encode, value_of};
 use crate::cpu::context::OpContext;
 use crate::cpu::loops::GRAIN;
 use crate::cpu::simd::vectorized;
@@ -76,6 +76,31 @@ pub fn quantize_dynamic(call: &OpCall, axis: usize) -> Result<CpuValue> {
 /// Returns the codes of `x`, which has no gaps in memory.
 pub fn to_codes(cx: OpContext, x: &CpuValue, quantization: Quantization) -> Result<CpuValue> {
     encode_samples(cx, x.span()?, Layout { offset: 0, ..x.layout.clone() }, vec![quantization])
+}
+
+/// Adds two quantised activations and quantises the sum in one loop, as a residual connection needs. Returns `None`
+/// unless both are codes that lie in memory as the sum will, which has `layout`.
+pub fn add_codes(cx: OpContext, terms: [&CpuValue; 2], sum: Quantization, layout: &Layout) -> Result<Option<CpuValue>> {
+    let [Some((a, &[of_a])), Some((b, &[of_b]))] = terms.map(|term| term.codes().filter(|_| term.layout.is_dense()))
+    else {
+        return Ok(None);
+    };
+    let mut out = cx.allocate::<u8>(&layout.shape)?;
+    let parts = a.span::<u8>()?.chunks(GRAIN).zip(b.span::<u8>()?.chunks(GRAIN));
+    cx.parallel_for(parts.zip(out.chunks_mut(GRAIN)), &|jobs| {
+        for ((a, b), out) in jobs {
+            vectorized(
+                #[inline(always)]
+                move || {
+                    for ((&a, &b), out) in a.iter().zip(b).zip(out) {
+                        *out = code_of_steps(sum, (value_of(of_a, a) + value_of(of_b, b)) / sum.scale);
+                    }
+                },
+            );
+        }
+        Ok(())
+    })?;
+    Ok(Some(CpuValue::of_codes(CpuValue::new(out, layout.clone()), vec![sum])))
 }
 
 /// Quantises equal parts of `values`, one for each of `samples`.

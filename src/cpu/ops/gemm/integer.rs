@@ -47,18 +47,20 @@ impl IntegerGemm<'_> {
     /// `layout` describes the result, whose memory is `[m, n]`.
     pub fn run(self, cx: OpContext, layout: Layout) -> Result<CpuValue> {
         if let Some(Unary::Quantize(quantization)) = self.epilogue.function {
-            let inverse = quantization.scale.recip();
-            let finish = move |x: f32| code_of_steps(quantization, x * inverse);
-            return Ok(CpuValue::of_codes(self.run_with(cx, layout, finish, &|_| {})?, vec![quantization]));
+            let finish = move |steps| code_of_steps(quantization, steps);
+            let codes = self.run_with(cx, layout, quantization.scale.recip(), finish, &|_| {})?;
+            return Ok(CpuValue::of_codes(codes, vec![quantization]));
         }
         let (low, high) = self.epilogue.bounds;
-        self.run_with(cx, layout, move |x| x.clamped(low, high), &|out| self.epilogue.activate(out))
+        self.run_with(cx, layout, 1.0, move |x| x.clamped(low, high), &|out| self.epilogue.activate(out))
     }
 
+    /// Each result is multiplied by `factor` before `finish` gets it.
     fn run_with<O: Scalar>(
         self,
         cx: OpContext,
         layout: Layout,
+        factor: f32,
         finish: impl Fn(f32) -> O + Copy + Sync,
         activate: &(dyn Fn(&mut [O]) + Sync),
     ) -> Result<CpuValue> {
@@ -67,7 +69,7 @@ impl IntegerGemm<'_> {
         let shape = GemmShape { batches, groups: 1, m: self.m / batches, k: format.depth, n: format.rows };
         let out = shape.run_jobs(cx, &|height| {
             let bands = BandReader::new(cx, self.lhs, [height, shape.k]);
-            Box::new(IntegerWorker { cx, gemm: self, bands, row_sums: Vec::new(), finish, activate })
+            Box::new(IntegerWorker { cx, gemm: self, bands, row_sums: Vec::new(), factor, finish, activate })
         })?;
         Ok(CpuValue::new(out, layout))
     }
@@ -79,11 +81,13 @@ struct IntegerWorker<'a, O, F> {
     bands: BandReader<'a, u8>,
     /// The sum of each row of the band, in steps. It is needed only if the weights have zero points.
     row_sums: Vec<f32>,
+    factor: f32,
     finish: F,
     activate: &'a (dyn Fn(&mut [O]) + Sync),
 }
 
-/// What the epilogue needs of the columns of one tile.
+/// What the epilogue needs of the columns of one tile. The scales and biases include `factor`.
+#[repr(C, align(64))]
 struct ColumnTerms {
     /// The part of each sum that comes from the activations' zero point.
     offsets: [i32; TILE_COLUMNS],
@@ -91,6 +95,7 @@ struct ColumnTerms {
     /// The activations' scale times the weights'.
     scales: [f32; TILE_COLUMNS],
     biases: [f32; TILE_COLUMNS],
+    factor: f32,
 }
 
 impl<O: Scalar, F: Fn(f32) -> O + Copy> JobWorker<O> for IntegerWorker<'_, O, F> {
@@ -111,8 +116,12 @@ impl<O: Scalar, F: Fn(f32) -> O + Copy> JobWorker<O> for IntegerWorker<'_, O, F>
         for columns in pieces(job.columns.len(), TILE_COLUMNS) {
             self.cx.checkpoint()?;
             let first_column = job.columns.start + columns.start;
-            let terms =
-                ColumnTerms::new(matrix, first_column, &epilogue.bias[first_column..][..columns.len()], quantization);
+            let biases = &epilogue.bias[first_column..][..columns.len()];
+            let terms = vectorized(
+                #[inline(always)]
+                || ColumnTerms::new(matrix, first_column, biases, quantization, self.factor),
+            );
+            let is_plain = columns.len() == TILE_COLUMNS && !format.has_zeros && epilogue.residual.is_none();
             let mut panels: [&[PanelLine]; TILE_PANELS] = Default::default();
             let panels = &mut panels[..columns.len().div_ceil(PANEL_ROWS)];
             for (index, panel) in panels.iter_mut().enumerate() {
@@ -122,13 +131,21 @@ impl<O: Scalar, F: Fn(f32) -> O + Copy> JobWorker<O> for IntegerWorker<'_, O, F>
                 let tile_rows: [_; TILE_ROWS] = std::array::from_fn(|row| a.row((rows.start + row).min(height - 1)));
                 vnni.multiply(&tile_rows[..rows.len()], panels, &mut sums);
                 let finish = self.finish;
+                let out = &mut out[rows.start * stride + columns.start..];
+                if is_plain {
+                    vectorized(
+                        #[inline(always)]
+                        || terms.finish_plain_tile(&sums[..rows.len()], finish, out, stride),
+                    );
+                    continue;
+                }
                 vectorized(
                     #[inline(always)]
                     || {
-                        for (row, sums) in rows.zip(&sums) {
+                        for ((row, sums), out) in rows.zip(&sums).zip(out.chunks_mut(stride)) {
                             let at = (first_row + row) * format.rows + first_column;
                             let residual = epilogue.residual.map(|all| &all[at..][..columns.len()]);
-                            let out = &mut out[row * stride..][columns.clone()];
+                            let out = &mut out[..columns.len()];
                             terms.finish_row(bytemuck::cast_ref(sums), self.row_sums[row], residual, finish, out);
                         }
                     },
@@ -144,19 +161,38 @@ impl<O: Scalar, F: Fn(f32) -> O + Copy> JobWorker<O> for IntegerWorker<'_, O, F>
 }
 
 impl ColumnTerms {
-    fn new(matrix: &QuantizedMatrix, first: usize, biases: &[f32], quantization: Quantization) -> Self {
+    #[inline(always)]
+    fn new(matrix: &QuantizedMatrix, first: usize, biases: &[f32], quantization: Quantization, factor: f32) -> Self {
         let zeros = [0.0; TILE_COLUMNS];
-        let mut terms = Self { offsets: [0; TILE_COLUMNS], zeros, scales: zeros, biases: zeros };
-        terms.biases[..biases.len()].copy_from_slice(biases);
+        let mut terms = Self { offsets: [0; TILE_COLUMNS], zeros, scales: zeros, biases: zeros, factor };
+        terms.biases.iter_mut().zip(biases).for_each(|(term, bias)| *term = bias * factor);
         for start in (0..biases.len()).step_by(PANEL_ROWS) {
             let panel = matrix.panel(first + start);
-            let lanes = start..start + PANEL_ROWS;
-            let offsets = panel.code_sums.0.map(|sum| sum * i32::from(zero_code(quantization)));
-            terms.offsets[lanes.clone()].copy_from_slice(&offsets);
-            terms.zeros[lanes.clone()].copy_from_slice(panel.zeros(0));
-            terms.scales[lanes].copy_from_slice(&panel.scales(0).map(|scale| scale * quantization.scale));
+            terms.zeros[start..][..PANEL_ROWS].copy_from_slice(panel.zeros(0));
+            terms.scales[start..][..PANEL_ROWS].copy_from_slice(panel.scales(0));
+            terms.offsets[start..][..PANEL_ROWS].copy_from_slice(&panel.code_sums.0);
         }
+        terms.scales.iter_mut().for_each(|scale| *scale *= quantization.scale * factor);
+        terms.offsets.iter_mut().for_each(|sum| *sum = sum.wrapping_mul(zero_code(quantization).into()));
         terms
+    }
+
+    /// Finishes a tile of full width that has no residual and no zero points, which is the usual kind in a convolution.
+    #[inline(always)]
+    fn finish_plain_tile<O: Scalar>(
+        &self,
+        sums: &[[PanelLine; TILE_PANELS]],
+        finish: impl Fn(f32) -> O,
+        out: &mut [O],
+        stride: usize,
+    ) {
+        for (row, sums) in sums.iter().enumerate() {
+            let sums: &[i32; TILE_COLUMNS] = bytemuck::cast_ref(sums);
+            for (at, out) in out[row * stride..][..TILE_COLUMNS].iter_mut().enumerate() {
+                let steps = sums[at].wrapping_sub(self.offsets[at]) as f32;
+                *out = finish(steps.mul_add(self.scales[at], self.biases[at]));
+            }
+        }
     }
 
     #[inline(always)]
@@ -170,11 +206,11 @@ impl ColumnTerms {
     ) {
         let mut values = [0.0; TILE_COLUMNS];
         for (at, value) in values.iter_mut().enumerate() {
-            let steps = sums[at].wrapping_sub(self.offsets[at]) as f32 - self.zeros[at] * row_sum;
-            *value = steps * self.scales[at] + self.biases[at];
+            let steps = self.zeros[at].mul_add(-row_sum, sums[at].wrapping_sub(self.offsets[at]) as f32);
+            *value = steps.mul_add(self.scales[at], self.biases[at]);
         }
         if let Some(residual) = residual {
-            values.iter_mut().zip(residual).for_each(|(value, term)| *value += term);
+            values.iter_mut().zip(residual).for_each(|(value, term)| *value = term.mul_add(self.factor, *value));
         }
         // The two loops are separate so that the usual case has a constant length.
         match <&mut [O; TILE_COLUMNS]>::try_from(&mut *out) {

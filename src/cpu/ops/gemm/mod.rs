@@ -12,9 +12,11 @@
 //! | `rhs`, `packing` | the right operand B, and its packed layout |
 //! | `unpacking` | reads a quantised B as floats |
 //! | `integer` | multiplies a quantised A by a quantised B, in the jobs of `driver` |
+//! | `fixed_point` | multiplies a few rows of floats by a quantised B in integers, in the same jobs |
 
 mod cached;
 mod driver;
+mod fixed_point;
 mod integer;
 mod lhs;
 mod microkernel;
@@ -26,6 +28,7 @@ mod unpacking;
 
 pub use cached::CachedMultiplier;
 pub use driver::{GemmShape, LazyGemm};
+pub use fixed_point::{FixedPointGemm, MAX_FIXED_POINT_ROWS};
 pub use integer::{IntegerGemm, integer_weights};
 pub use lhs::{BandReader, Lhs, RowReader, infallible_reader};
 pub use microkernel::TILE_ROWS;
