@@ -1,6 +1,7 @@
 //! A graph that is being rewritten. Values count their readers, so a node or a constant is freed when its last reader
 //! goes.
 
+use std::collections::HashMap;
 use std::mem;
 use std::sync::Arc;
 
@@ -116,10 +117,18 @@ impl<'a> GraphEditor<'a> {
         for port in &self.inputs {
             ids[port.value.0] = graph.add_input(port.info.clone());
         }
+        // Quantised constants that folding has found equal become one value, so that a device holds them once.
+        let mut quantized = HashMap::new();
         for (id, value) in ids.iter_mut().zip(&self.values) {
-            if let Some(tensor) = value.fact.constant() {
-                *id = graph.add_constant(tensor.clone());
-            }
+            let Some(tensor) = value.fact.constant() else { continue };
+            let mut add = || graph.add_constant(tensor.clone());
+            *id = match tensor.quantized() {
+                Some(elements) => {
+                    let key = (tensor.as_bytes().as_ptr_range(), tensor.shape(), elements.is_transposed);
+                    *quantized.entry(key).or_insert_with(add)
+                }
+                None => add(),
+            };
         }
         for index in mem::take(&mut self.order) {
             let Some(node) = self.nodes[index].take() else { continue };

@@ -34,6 +34,16 @@ pub struct ConstantFolder<'a> {
     holders: RefCell<HashMap<AddressRange, usize>>,
     /// The work that folding may still do.
     work: Cell<usize>,
+    /// For each constant that is alive, the last quantised constant that was made of it. Layers that share their codes,
+    /// as in ALBERT, each dequantise and scale them, and so get one result.
+    last_quantized: RefCell<HashMap<AddressRange, QuantizedFold>>,
+}
+
+struct QuantizedFold {
+    /// The operator as it prints.
+    op: String,
+    inputs: Vec<Option<Tensor>>,
+    result: Tensor,
 }
 
 impl<'a> ConstantFolder<'a> {
@@ -44,6 +54,7 @@ impl<'a> ConstantFolder<'a> {
             held_bytes: Cell::new(0),
             holders: RefCell::default(),
             work: Cell::new(BASE_WORK),
+            last_quantized: RefCell::default(),
         }
     }
 
@@ -80,7 +91,7 @@ impl<'a> ConstantFolder<'a> {
         if let Entry::Occupied(mut holders) = self.holders.borrow_mut().entry(constant.as_bytes().as_ptr_range()) {
             *holders.get_mut() -= 1;
             if *holders.get() == 0 {
-                holders.remove();
+                self.last_quantized.borrow_mut().remove(&holders.remove_entry().0);
                 self.held_bytes.update(|held_bytes| held_bytes - constant.as_bytes().len());
             }
         }
@@ -102,10 +113,14 @@ impl<'a> ConstantFolder<'a> {
         let shares_its_input = matches!(op, Op::Reshape { .. } | Op::Squeeze | Op::Unsqueeze);
         let reads_quantized = inputs.iter().flatten().any(|input| input.quantized().is_some());
         if matches!(op, Op::Dequantize(_)) || reads_quantized {
-            let cost = if shares_its_input || matches!(op, Op::Transpose { .. }) { 1 } else { written };
-            self.work.set(self.work.get().checked_sub(cost)?);
-            if let Some(folded) = fold_quantized(op, inputs, outputs.first()?.sizes()?) {
-                return (cost == 1 || folded.as_bytes().len() <= room).then(|| vec![folded]);
+            let shape = outputs.first()?.sizes()?;
+            let folded = if shares_its_input || matches!(op, Op::Transpose { .. }) {
+                fold_quantized(op, inputs, shape)
+            } else {
+                self.make_quantized(op, inputs, shape, room)
+            };
+            if let Some(folded) = folded {
+                return Some(vec![folded]);
             }
         }
         if bytes > SMALL_RESULT_BYTES.max(given.saturating_mul(MAX_GROWTH)).min(room) && !shares_its_input {
@@ -113,6 +128,20 @@ impl<'a> ConstantFolder<'a> {
         }
         self.work.set(self.work.get().checked_sub(work(op, inputs, written)?)?);
         (self.evaluate)(op, inputs).ok()
+    }
+
+    /// Returns the result of `op` as a quantised constant, if it has been made before or fits in `room`.
+    fn make_quantized(&self, op: &Op, inputs: &[Option<Tensor>], shape: Vec<usize>, room: usize) -> Option<Tensor> {
+        let source = inputs.first()?.as_ref()?.as_bytes().as_ptr_range();
+        let printed = format!("{op:?}");
+        let mut last_quantized = self.last_quantized.borrow_mut();
+        if let Some(last) = last_quantized.get(&source).filter(|last| last.op == printed && last.inputs == inputs) {
+            return Some(last.result.clone());
+        }
+        self.work.set(self.work.get().checked_sub(shape.iter().product())?);
+        let result = fold_quantized(op, inputs, shape).filter(|result| result.as_bytes().len() <= room)?;
+        last_quantized.insert(source, QuantizedFold { op: printed, inputs: inputs.to_vec(), result: result.clone() });
+        Some(result)
     }
 }
 

@@ -4,7 +4,7 @@ use super::dense::Tensor;
 use super::dtype::DType;
 use super::layout::Layout;
 use super::quantized::{QuantizedFormat, QuantizedMatrix, QuantizedRow};
-use super::quantized_constant::{QuantizedElements, WeightRole, row_positions};
+use super::quantized_constant::{QuantizedElements, WeightRole, row_positions, row_stride};
 use crate::error::Result;
 
 /// The codes that share a scale when floats are rounded to 4 bits.
@@ -92,8 +92,10 @@ impl<'a> StoredCodes<'a> {
         let is_transposed = role == WeightRole::Columns;
         let channel_axis = self.layout.channel_axis;
         let mut fill = |index: usize, row: &mut QuantizedRow| {
-            row.codes.clear();
-            row_positions(&format, is_transposed, index).for_each(|at| row.codes.push((self.code(at) - offset) as i8));
+            let (start, step) = row_stride(&format, is_transposed, index);
+            for (tap, codes) in row.codes.chunks_mut(format.channels()).enumerate() {
+                self.read_codes(start + tap, step, offset as u8, codes);
+            }
             let first = index / self.layout.block[channel_axis] * self.block_strides[channel_axis];
             for number in 0..row.scales.len() {
                 let block = first + number * self.block_strides[depth_axis];
@@ -103,6 +105,19 @@ impl<'a> StoredCodes<'a> {
         };
         let matrix = QuantizedMatrix::from_rows(format, &mut fill).ok()?;
         Some(Tensor::of_quantized(self.shape.clone(), QuantizedElements { matrix, is_transposed }))
+    }
+
+    /// Fills `out` with the codes from `start` on that lie `step` apart, less `offset`.
+    fn read_codes(&self, start: usize, step: usize, offset: u8, out: &mut [i8]) {
+        if self.layout.has_nibbles {
+            for (index, code) in out.iter_mut().enumerate() {
+                *code = (self.code(start + index * step) - i32::from(offset)) as i8;
+            }
+        } else {
+            for (code, byte) in out.iter_mut().zip(self.bytes[start..].iter().step_by(step)) {
+                *code = byte.wrapping_sub(offset) as i8;
+            }
+        }
     }
 
     #[inline]

@@ -19,7 +19,7 @@ pub const PANEL_ROWS: usize = 16;
 pub const BLOCK_ALIGNMENT: usize = 8;
 
 /// One word for each row of a panel. A word holds signed codes, the first in its lowest bits, or one `f32`.
-#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
 #[repr(C, align(64))]
 pub struct PanelLine(pub [i32; PANEL_ROWS]);
 
@@ -49,7 +49,7 @@ pub struct QuantizedRow {
 }
 
 /// Clones share their codes.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct QuantizedMatrix {
     pub format: QuantizedFormat,
     lines: Arc<Vec<PanelLine>>,
@@ -62,6 +62,13 @@ pub struct QuantizedPanel<'a> {
     scales: &'a [PanelLine],
     zeros: &'a [PanelLine],
     pub code_sums: &'a PanelLine,
+}
+
+impl PanelLine {
+    #[inline(always)]
+    pub fn splat(word: i32) -> Self {
+        Self([word; PANEL_ROWS])
+    }
 }
 
 impl QuantizedFormat {
@@ -105,6 +112,9 @@ impl QuantizedFormat {
     /// Packs up to a word's worth of `codes`.
     #[inline]
     pub fn pack_word(&self, codes: &[i8]) -> i32 {
+        if let (8, Ok(bytes)) = (self.bits, <[i8; 4]>::try_from(codes)) {
+            return i32::from_le_bytes(bytes.map(i8::cast_unsigned));
+        }
         let mask = (1 << self.bits) - 1;
         codes.iter().rev().fold(0, |word, &code| word << self.bits | i32::from(code) & mask)
     }
@@ -119,7 +129,7 @@ impl QuantizedFormat {
         self.depth.next_multiple_of(BLOCK_ALIGNMENT) / self.codes_per_word()
     }
 
-    fn panel_lines(&self) -> usize {
+    pub fn panel_lines(&self) -> usize {
         self.code_lines() + self.parameter_words() + 1
     }
 }

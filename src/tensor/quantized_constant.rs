@@ -60,7 +60,12 @@ impl QuantizedElements {
 
 /// Yields the row-major index in the tensor of each element of a `row` of its matrix.
 pub fn row_positions(format: &QuantizedFormat, is_transposed: bool, row: usize) -> impl Iterator<Item = usize> + use<> {
-    let (first, step) = if is_transposed { (row, format.rows) } else { (row * format.depth, format.taps) };
+    let (first, step) = row_stride(format, is_transposed, row);
     let channels = format.channels();
     (0..format.taps).flat_map(move |tap| (0..channels).map(move |channel| first + tap + channel * step))
+}
+
+/// Returns the position of a row's first element in its tensor, and the distance from one channel to the next.
+pub fn row_stride(format: &QuantizedFormat, is_transposed: bool, row: usize) -> (usize, usize) {
+    if is_transposed { (row, format.rows) } else { (row * format.depth, format.taps) }
 }

@@ -64,6 +64,13 @@ fn a_bias_that_is_added_to_the_integer_sums_leaves_the_convolution_quantised() {
     assert_eq!(operators.get("QuantizeDynamic"), Some(&1), "{operators:?}");
 }
 
+#[test_on(cpu, portable_f32; fixtures)]
+fn layers_that_share_their_codes_hold_them_once(target: Target) {
+    target.with_model(ModelSpec::file(case("onnx-dynamic-shared").join("model.onnx")), |model| {
+        assert!(model.stats().weight_bytes < 2 * 64 * 64, "{:?}", model.stats());
+    });
+}
+
 /// A request of `rows` texts, whose tokens and so whose ranges depend on `seed`.
 fn texts(seed: i64, rows: usize) -> [(&'static str, Tensor); 1] {
     [("x", Tensor::new([rows, 6], (0..6 * rows as i64).map(|at| (at * 7 + seed * 31) % 300).collect()).unwrap())]

@@ -28,6 +28,7 @@ const UINT4: Codes = Codes { bits: 4, block: 16, has_zeros: true };
 
 pub fn add(table: &mut Table) {
     unpacked_weights(table);
+    few_rows(table);
     integer_products(table);
     activations(table);
     dynamic(table);
@@ -59,6 +60,25 @@ pub fn unpacked_weights(table: &mut Table) {
     table.add("conv of floats by 12 quantised channels", |g| {
         let x = g.input(&[2, 12, 7, 6]);
         conv(g, x, [20, 12, 3], UINT8, None)
+    });
+}
+
+/// A CPU with VNNI multiplies these in fixed point.
+fn few_rows(table: &mut Table) {
+    let in_blocks = Codes { block: 24, ..UINT8 };
+    for (codes, [m, k, n]) in [(INT8, [6, 301, 150]), (UINT4, [3, 77, 19]), (in_blocks, [1, 100, 33])] {
+        let case = table.add(format!("matmul of {m} rows by {codes:?}, with GELU"), move |g| {
+            let x = g.input(&[k, m]);
+            let inputs = [g.transpose(x, &[1, 0]), weights(g, &[k, n], 1, codes), g.constant(&[n]), g.input(&[m, n])];
+            g.op(Op::MatMul { activation: Some(Unary::Gelu) }, &inputs)
+        });
+        case.cpu_only();
+    }
+    table.add("a NaN reaches only its own row of a product with quantised weights", |g| {
+        let mut values = [0.25_f32; 80];
+        values[3] = f32::NAN;
+        let inputs = [g.listed(&[2, 40], &values), weights(g, &[40, 21], 1, INT8)];
+        g.op(Op::MatMul { activation: None }, &inputs)
     });
 }
 
@@ -110,6 +130,13 @@ fn activations(table: &mut Table) {
         };
         let pooled = g.op(pool, &[sum]);
         g.reshape(pooled, &[2, -1])
+    });
+    table.add("quantized values of one shape are added and quantized", |g| {
+        let terms = [quantized_input(g, &[70, 131]), quantized_input(g, &[70, 131])];
+        // The second readers keep the terms out of the sum's chain.
+        terms.into_iter().for_each(|term| g.output(term));
+        let sum = g.binary(Binary::Add, terms[0], terms[1]);
+        g.unary(Unary::Quantize(RESULTS), sum)
     });
     for codes in [UINT8, INT4] {
         table.add(format!("gather rows of {codes:?}"), move |g| {
