@@ -20,6 +20,7 @@ const FIXTURES: [Subject; 2] = [("resnet50-torchscript", &[8, 3, 224, 224]), ("m
 
 /// The configuration of a GPU with tensor cores.
 const CONFIG: PlanConfig = PlanConfig {
+    is_batch_invariant: false,
     storage: Storage::F16,
     narrowing: Narrowing::Everywhere,
     vector_width: 8,

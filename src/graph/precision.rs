@@ -33,6 +33,12 @@ impl Graph {
         self.any_node(&|node| node.precision == Precision::F16 && node.op.is_gemm())
     }
 
+    /// Returns true if the graph rounds activations to a few bits, which turns a difference in a last bit into a whole
+    /// step.
+    pub fn quantizes_activations(&self) -> bool {
+        self.any_node(&|node| matches!(node.op, Op::QuantizeDynamic { .. }) || node.op.result_quantization().is_some())
+    }
+
     /// Returns true if `test` holds for a node of this graph or of a branch.
     pub(super) fn any_node(&self, test: &dyn Fn(&Node) -> bool) -> bool {
         self.nodes.iter().any(|node| match &node.op {

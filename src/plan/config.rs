@@ -37,6 +37,8 @@ pub struct PlanConfig {
     /// The storage of the operands of matmuls and convolutions: `F32` or `F16`.
     pub storage: Storage,
     pub narrowing: Narrowing,
+    /// Each row's sums must be added in the same order in a batch of any size, so that its answer has the same bits.
+    pub is_batch_invariant: bool,
     /// Matmuls and convolutions load this many elements at once, so each row must start at a multiple of it.
     pub vector_width: usize,
     /// Pack f16 weights in an [`MmaLayout`](super::MmaLayout), for the tensor-core kernel that reads one.
@@ -60,6 +62,8 @@ pub struct PlanConfig {
 impl PlanConfig {
     /// The `vector_width` of the f32 kernels.
     pub const F32_VECTOR_WIDTH: usize = 4;
+    /// A batch-invariant plan divides its sums as suits this many rows or images.
+    pub const NOMINAL_BATCH: usize = 8;
 
     /// The configuration for a node of `precision`.
     pub(super) fn for_node(self, precision: Precision) -> Self {

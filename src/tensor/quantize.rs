@@ -75,8 +75,9 @@ impl<'a> StoredCodes<'a> {
         let is_whole = |axis: usize| self.layout.block[axis] >= self.shape[axis];
         (2..self.shape.len()).all(is_whole).then_some(())?;
         if !is_whole(depth_axis) {
-            (format.taps == 1).then_some(())?;
-            format.block = Some(self.layout.block[depth_axis]);
+            let block = self.layout.block[depth_axis];
+            (format.taps == 1 || format.channels().is_multiple_of(block)).then_some(())?;
+            format.block = Some(block);
         }
         // Subtracting `offset` makes the codes signed.
         let (bits, offset) = match self.is_signed {
@@ -91,6 +92,7 @@ impl<'a> StoredCodes<'a> {
 
         let is_transposed = role == WeightRole::Columns;
         let channel_axis = self.layout.channel_axis;
+        let blocks_per_tap = format.blocks().div_ceil(format.taps);
         let mut fill = |index: usize, row: &mut QuantizedRow| {
             let (start, step) = row_stride(&format, is_transposed, index);
             for (tap, codes) in row.codes.chunks_mut(format.channels()).enumerate() {
@@ -98,7 +100,8 @@ impl<'a> StoredCodes<'a> {
             }
             let first = index / self.layout.block[channel_axis] * self.block_strides[channel_axis];
             for number in 0..row.scales.len() {
-                let block = first + number * self.block_strides[depth_axis];
+                // Each tap of a convolution repeats the blocks of its channels.
+                let block = first + number % blocks_per_tap * self.block_strides[depth_axis];
                 row.scales[number] = self.scales[block];
                 row.zeros[number] = self.zero(block) - offset as f32;
             }
@@ -219,12 +222,13 @@ mod tests {
 
     #[test]
     fn a_constant_has_the_elements_of_its_file_in_every_layout() {
-        let cases: [(&[usize], &[usize], usize); 5] = [
+        let cases: [(&[usize], &[usize], usize); 6] = [
             (&[33, 45], &[1, 45], 0),
             (&[45, 33], &[45, 1], 1),
             (&[33, 70], &[1, 32], 0),
             (&[70, 33], &[16, 1], 1),
             (&[20, 5, 3, 2], &[1, 5, 3, 2], 0),
+            (&[20, 48, 3, 2], &[1, 16, 3, 2], 0),
         ];
         for (shape, block, channel_axis) in cases {
             for (modulus, bits) in [(16, 4), (251, 8)] {

@@ -143,6 +143,7 @@ impl Device for VulkanDevice {
             Some(narrowing) => KernelTarget { narrowing, ..self.f16_target },
             None => self.f16_target.in_f32(),
         };
+        let target = KernelTarget { is_batch_invariant: graph.quantizes_activations(), ..target };
         let mut runner = VulkanRunner::new(self.resources.clone(), target, graph)?;
         runner.precompile(on_repack)?;
         Ok(Box::new(runner))

@@ -63,6 +63,7 @@ mod tests {
         let config = PlanConfig {
             storage: Storage::F32,
             narrowing: Narrowing::AsDeclared,
+            is_batch_invariant: false,
             vector_width: 4,
             mma_weights: false,
             prefers_wgmma: false,

@@ -14,6 +14,7 @@ pub fn plans(graph: &Graph, shapes: &[Vec<usize>]) -> Vec<Plan> {
         let config = PlanConfig {
             storage,
             narrowing: Narrowing::Everywhere,
+            is_batch_invariant: false,
             vector_width,
             mma_weights,
             prefers_wgmma: false,

@@ -2,12 +2,13 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use test_macros::{test_needing, test_on};
-use vkserve::{ModelSpec, Residency, Tensor, WeightFormat};
+use vkserve::{ErrorKind, ModelSpec, Residency, Tensor, WeightFormat};
 
 use crate::common::fixtures::Fixture;
-use crate::common::hosting::with_model;
+use crate::common::hosting::{cpu, with_model};
 use crate::common::tables::entries;
 use crate::common::target::{LONG_TIMEOUT, Target, compare};
 use crate::common::twins::{computing, optimised};
@@ -39,6 +40,32 @@ fn every_case_matches_its_own_engine(target: Target) {
 }
 
 #[test_needing(fixtures)]
+fn no_damage_to_a_quantised_file_is_an_internal_error() {
+    let mut random = fastrand::Rng::with_seed(0);
+    let mut refusals = 0;
+    for folder in entries(&common::fixture("quantised")) {
+        let fixture = Fixture::at(&folder);
+        let inputs = fixture.cases().swap_remove(0).inputs;
+        let whole = std::fs::read(fixture.model()).unwrap();
+        for byte in [0, 1, 2, 3, 4, 7, 16, 127, 255].repeat(2) {
+            let mut damaged = whole.clone();
+            // The structure lies mostly at the two ends, and the weights between them.
+            let distance = random.usize(..whole.len().min(1500));
+            damaged[if random.bool() { distance } else { whole.len() - 1 - distance }] = byte;
+            let spec = match std::fs::read(folder.join("model.bin")) {
+                Ok(weights) => ModelSpec::ncnn(damaged, weights),
+                Err(_) => ModelSpec::bytes(damaged),
+            };
+            if let Err(error) = with_model(cpu(), spec, |model| model.infer(inputs.clone()).wait()) {
+                assert_ne!(error.kind(), ErrorKind::Internal, "{}: {error}", folder.display());
+                refusals += 1;
+            }
+        }
+    }
+    assert!(refusals > 100);
+}
+
+#[test_needing(fixtures)]
 fn qdq_and_qlinear_networks_become_the_same_few_operators() {
     // The input, the sum, the depthwise layer and the average have a quantisation. Other layers do it themselves.
     let expected = [("Add", 1), ("Conv", 4), ("MatMul", 1), ("MaxPool", 1), ("Quantize", 4), ("ReduceMean", 1)];
@@ -65,10 +92,14 @@ fn a_bias_that_is_added_to_the_integer_sums_leaves_the_convolution_quantised() {
 }
 
 #[test_on(cpu, portable_f32; fixtures)]
-fn layers_that_share_their_codes_hold_them_once(target: Target) {
-    target.with_model(ModelSpec::file(case("onnx-dynamic-shared").join("model.onnx")), |model| {
-        assert!(model.stats().weight_bytes < 2 * 64 * 64, "{:?}", model.stats());
-    });
+fn shared_codes_are_held_once_and_blocks_stay_quantised(target: Target) {
+    for (file, limit) in
+        [("onnx-dynamic-shared/model.onnx", 2 * 64 * 64), ("mnn-blocks-of-taps/model.mnn", 32 * 64 * 9)]
+    {
+        target.with_model(ModelSpec::file(case(file)), |model| {
+            assert!(model.stats().weight_bytes < limit, "{:?}", model.stats());
+        });
+    }
 }
 
 /// A request of `rows` texts, whose tokens and so whose ranges depend on `seed`.
@@ -82,8 +113,7 @@ fn merged_requests_are_each_quantised_over_their_own_range(target: Target) {
     let load = |name: &str, spec: ModelSpec| engine.load(name, spec.timeout(LONG_TIMEOUT)).wait().unwrap();
     let spec = || ModelSpec::file(case("onnx-dynamic").join("model.onnx"));
     let alone = load("alone", spec().max_batch(1));
-    let merging =
-        load("merging", spec().max_batch(8).batch_delay(std::time::Duration::from_millis(200)).pad("x", 1, 0.0));
+    let merging = load("merging", spec().max_batch(8).batch_delay(Duration::from_millis(200)).pad("x", 1, 0.0));
     // The last request has more rows than a batch, and must not be split.
     let requests = [1, 3, 1, 2, 11].into_iter().zip(0..).map(|(rows, seed)| texts(seed, rows));
     let pending = Vec::from_iter(requests.clone().map(|request| merging.infer(request)));
@@ -93,6 +123,24 @@ fn merged_requests_are_each_quantised_over_their_own_range(target: Target) {
         assert!(error <= 1e-5, "{error}");
     }
     assert!(merging.stats().batches < 5, "{:?}", merging.stats());
+}
+
+#[test_on(cpu, portable_f32, matrix_f16; fixtures)]
+fn a_merged_answer_of_the_hubs_int8_minilm_has_the_bits_of_its_solo_answer(target: Target) {
+    let request = |seed: i64| {
+        let tokens = |of: &dyn Fn(i64) -> i64| Tensor::new([1, 9], (0..9).map(of).collect()).unwrap();
+        let ids = tokens(&|at| 2000 + (at * 733 + seed * 1571) % 9000);
+        [("input_ids", ids), ("attention_mask", tokens(&|_| 1)), ("token_type_ids", tokens(&|_| 0))]
+    };
+    let spec = ModelSpec::file(Fixture::named("minilm-quantised").model());
+    target.with_model(spec.max_batch(4).batch_delay(Duration::from_millis(300)), |model| {
+        let merged = [0, 1, 2, 3].map(|seed| model.infer(request(seed))).map(|pending| pending.wait().unwrap());
+        assert!(model.stats().batches < 4, "{:?}", model.stats());
+        for seed in [0, 3] {
+            let alone = model.infer(request(seed)).wait().unwrap();
+            assert!(alone["last_hidden_state"] == merged[seed as usize]["last_hidden_state"]);
+        }
+    });
 }
 
 #[test_on(cpu, portable_f32; fixtures)]

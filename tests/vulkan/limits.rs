@@ -52,6 +52,7 @@ fn long_work_is_cut_into_several_submissions() {
 }
 
 const CONFIG: PlanConfig = PlanConfig {
+    is_batch_invariant: false,
     narrowing: Narrowing::Everywhere,
     max_f32_head_dim: 0,
     storage: Storage::F16,

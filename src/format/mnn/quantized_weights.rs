@@ -81,9 +81,14 @@ impl QuantizedArray {
         if block.is_multiple_of(row) {
             return n.dequantize_channels(n.constant(codes.reshape(shape)?), scales, zeros, 0, count);
         }
-        let matrix = if row.is_multiple_of(block) { [shape[0], row] } else { [count, block] };
+        let taps: usize = shape.iter().skip(2).product();
+        if shape.len() > 1 && row.is_multiple_of(block) && block.is_multiple_of(taps) {
+            let block = [&[1, block / taps], &shape[2..]].concat();
+            let layout = CodeLayout { block, channel_axis: 0, has_nibbles: false };
+            return n.dequantize(n.constant(codes.reshape(shape)?), scales, zeros, layout);
+        }
         let layout = CodeLayout { block: vec![1, block], channel_axis: 0, has_nibbles: false };
-        let weights = n.dequantize(n.constant(codes.reshape(matrix)?), scales, zeros, layout)?;
+        let weights = n.dequantize(n.constant(codes.reshape([count, block])?), scales, zeros, layout)?;
         n.reshape(weights, shape.iter().map(|&size| size as i64).collect_small::<Vec<_>>())
     }
 

@@ -4,7 +4,7 @@
 use crate::error::Result;
 use crate::graph::Unary;
 use crate::plan::node_builder::NodeBuilder;
-use crate::plan::{ChannelKernel, Kernel, Region, Storage, View};
+use crate::plan::{ChannelKernel, Kernel, PlanConfig, Region, Storage, View};
 use crate::tensor::Layout;
 
 /// The first step cuts images into chunks until it has this many workgroups.
@@ -41,7 +41,8 @@ impl NodeBuilder<'_> {
         shape: &[usize],
     ) -> Result<View> {
         let [images, _, channels] = rows.sizes();
-        let mut moments = self.partial_results(&[images, 2 * chunk_count(&rows, MOMENT_WORKGROUPS), channels])?;
+        let mut moments =
+            self.partial_results(&[images, 2 * chunk_count(&self.config, &rows, MOMENT_WORKGROUPS), channels])?;
         self.emit(Kernel::Channels(ChannelKernel::Moments), moments.clone(), vec![Some(rows.clone())])?;
         if group_size > 1 {
             let inputs = vec![Some(rows.clone()), Some(moments)];
@@ -79,7 +80,7 @@ impl NodeBuilder<'_> {
     ) -> Result<View> {
         let activations = [layers[0].activation, layers[1].activation];
         let [images, _, channels] = pooled.sizes();
-        let parts = chunk_count(&pooled, SQUEEZE_WORKGROUPS) * channels.div_ceil(ChannelKernel::BLOCK);
+        let parts = chunk_count(&self.config, &pooled, SQUEEZE_WORKGROUPS) * channels.div_ceil(ChannelKernel::BLOCK);
         let hidden_sums = self.partial_results(&[images, parts, layers[0].weights.shape()[0]])?;
         let mut weights = Vec::new();
         let mut biases = Vec::new();
@@ -112,8 +113,9 @@ pub fn are_spatial_axes(axes: &[usize], rank: usize) -> bool {
 }
 
 /// The chunks into which the first step cuts each image of `rows`. None of them is empty.
-fn chunk_count(rows: &View, workgroups: usize) -> usize {
+fn chunk_count(config: &PlanConfig, rows: &View, workgroups: usize) -> usize {
     let [images, pixels, channels] = rows.sizes();
+    let images = if config.is_batch_invariant { PlanConfig::NOMINAL_BATCH } else { images };
     let wanted = workgroups.div_ceil(images * channels.div_ceil(ChannelKernel::BLOCK));
     wanted.min(pixels.div_ceil(ChannelKernel::MIN_CHUNK)).min(MAX_CHUNKS)
 }

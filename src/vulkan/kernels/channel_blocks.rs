@@ -132,7 +132,8 @@ impl BlockLaunch<'_> {
         if self.has_small_variant && target.workgroup_size() > SMALL_WORKGROUP {
             launch.variants.push(pipeline(SMALL_WORKGROUP));
             // More small workgroups run at once, which pays as soon as the large ones would take several waves.
-            let waves = workgroups.div_ceil(LARGE_WORKGROUPS_AT_ONCE * target.caps.sm_count as usize);
+            let costed_workgroups = target.batch_for_choices(workgroups);
+            let waves = costed_workgroups.div_ceil(LARGE_WORKGROUPS_AT_ONCE * target.caps.sm_count as usize);
             launch.chosen = target.cheapest(2, &|index| [waves as f32, 1.5][index])?;
         }
         Ok(launch)

@@ -169,8 +169,10 @@ pub fn launch(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: 
     let [_, kv_heads, key_count, value_dim] = values.sizes();
     let padded_head_dim = head_dim.max(value_dim).next_multiple_of(32) as u32;
     let blocks = AttentionBlock::candidates(target, padded_head_dim, mask.is_some());
-    let workgroups = |index: usize| batches * heads * query_count.div_ceil(blocks[index].queries as usize);
-    let cost = |index: usize| blocks[index].cost(target, workgroups(index), key_count, padded_head_dim);
+    let workgroups =
+        |batches: usize, index: usize| batches * heads * query_count.div_ceil(blocks[index].queries as usize);
+    let costed_batches = target.batch_for_choices(batches);
+    let cost = |index: usize| blocks[index].cost(target, workgroups(costed_batches, index), key_count, padded_head_dim);
     let chosen = target.cheapest(blocks.len(), &cost)?;
 
     let vector_width = target.vector_width();
@@ -213,7 +215,7 @@ pub fn launch(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: 
         variants,
         chosen,
         arguments,
-        workgroups: workgroups(chosen),
+        workgroups: workgroups(batches, chosen),
         flops: 2 * (batches * heads * query_count) as u64 * (key_count * (head_dim + value_dim)) as u64,
     })
 }

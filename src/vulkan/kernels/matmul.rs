@@ -40,6 +40,8 @@ pub fn launch(target: &KernelTarget, step: &Step, gemm: Gemm, split_k: &mut Spli
     } else {
         let mut candidates = matmul_tiles::candidates(target, &size);
         candidates.extend(gemm.window.is_none().then(|| matmul_vector::candidate(target, &size)));
+        // Without split-K, every tile adds its products in the same order.
+        candidates.retain(|candidate| candidate.tile.split_k == 1 || !target.is_batch_invariant);
         candidates
     };
     let chosen = target.cheapest(candidates.len(), &|index| candidates[index].microseconds)?;

@@ -51,8 +51,10 @@ pub fn plan_config(target: &KernelTarget) -> PlanConfig {
         storage: target.storage,
         narrowing: target.narrowing,
         vector_width: target.vector_width(),
-        mma_weights: target.mma.is_some(),
-        prefers_wgmma: target.wgmma,
+        is_batch_invariant: target.is_batch_invariant,
+        // The kernels that read packed weights split K as the number of rows suggests.
+        mma_weights: target.mma.is_some() && !target.is_batch_invariant,
+        prefers_wgmma: target.wgmma && !target.is_batch_invariant,
         max_fused_norm_outputs: mma_tiles::max_fused_norm_outputs(target),
         max_head_dim: flash_attention::max_head_dim(target),
         max_f32_head_dim: flash_attention::max_head_dim(&target.in_f32()),

@@ -30,6 +30,7 @@ pub fn launch(target: &KernelTarget, step: &Step) -> Result<Launch> {
     let operands = [Some(&step.result), Some(x), scale, optional(step, 2)];
     let [outer, middle, inner, length] = x.sizes();
     let rows = outer * middle * inner;
+    let costed_rows = target.batch_for_choices(rows);
     let interleaves_rows = stride(x, ROW) > 1 && stride(x, ROW - 1) == 1;
     let mut workgroup_sizes = vec![target.workgroup_size() as usize];
     let is_always_short = matches!(step.kernel, Kernel::Normalize { scale_is_weight: true, .. }) && length < LONG_ROW;
@@ -39,16 +40,16 @@ pub fn launch(target: &KernelTarget, step: &Step) -> Result<Launch> {
     {
         workgroup_sizes.push(LONG_ROW_THREADS);
     }
-    let min_rows = if interleaves_rows { ADJACENT_ROWS.min(rows.next_power_of_two()) } else { 1 };
+    let min_rows = if interleaves_rows { ADJACENT_ROWS.min(costed_rows.next_power_of_two()) } else { 1 };
     let has_few_long_rows =
-        length * min_rows >= LONG_ROW && rows.div_ceil(min_rows) <= 2 * target.caps.sm_count as usize;
+        length * min_rows >= LONG_ROW && costed_rows.div_ceil(min_rows) <= 2 * target.caps.sm_count as usize;
     let chosen = if has_few_long_rows { workgroup_sizes.len() - 1 } else { 0 };
     let threads = workgroup_sizes[chosen];
 
     // One thread for every four elements gives the lowest latency. Once the device is full, fewer threads per row are
     // faster, because they need fewer barriers.
     let device_threads = target.caps.sm_count as usize * THREADS_PER_SM;
-    let to_fill_device = device_threads.div_ceil(rows).max(if interleaves_rows { 1 } else { 32 });
+    let to_fill_device = device_threads.div_ceil(costed_rows).max(if interleaves_rows { 1 } else { 32 });
     let row_threads = length.div_ceil(4).min(to_fill_device).next_power_of_two().min(threads / min_rows);
 
     let aligned = operands.map(|view| view.is_some_and(|view| is_aligned(view, ROW)));

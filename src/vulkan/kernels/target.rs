@@ -25,11 +25,21 @@ pub struct KernelTarget {
     pub mma: Option<MmaSupport>,
     /// Set if the model may also use the Hopper tier's PTX kernels.
     pub wgmma: bool,
+    /// See [`PlanConfig::is_batch_invariant`].
+    pub is_batch_invariant: bool,
 }
 
 impl KernelTarget {
     pub fn portable(caps: DeviceCaps, storage: Storage) -> Self {
-        Self { caps, storage, narrowing: Narrowing::Everywhere, coopmat: None, mma: None, wgmma: false }
+        Self {
+            caps,
+            storage,
+            narrowing: Narrowing::Everywhere,
+            coopmat: None,
+            mma: None,
+            wgmma: false,
+            is_batch_invariant: false,
+        }
     }
 
     pub fn tier(&self) -> Tier {
@@ -47,7 +57,11 @@ impl KernelTarget {
 
     /// The target for the models and nodes that stay in f32.
     pub fn in_f32(&self) -> Self {
-        Self { wgmma: self.wgmma, ..Self::portable(self.caps, Storage::F32) }
+        Self {
+            wgmma: self.wgmma,
+            is_batch_invariant: self.is_batch_invariant,
+            ..Self::portable(self.caps, Storage::F32)
+        }
     }
 
     /// The number of elements that matmul and attention kernels load at once.
@@ -64,6 +78,11 @@ impl KernelTarget {
     /// The workgroup size of the kernels that have no tiles, which is a power of two.
     pub(super) fn workgroup_size(&self) -> u32 {
         1 << self.caps.workgroup_threads.min(256).ilog2()
+    }
+
+    /// Returns the `count` of rows or images to go by in a choice that changes the order of a sum.
+    pub(super) fn batch_for_choices(&self, count: usize) -> usize {
+        if self.is_batch_invariant { PlanConfig::NOMINAL_BATCH } else { count }
     }
 
     /// Returns the index of the cheapest of `count` variants, unless a test forces another.

@@ -42,10 +42,11 @@ pub fn launch(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: 
     };
     let descs = variants(head_dim.max(value_dim).next_multiple_of(32) as u32, mask_storage, target.saturates());
     let query_blocks = query_count.div_ceil(64);
-    let workgroups = |desc: &AttentionDesc| (batches * heads * query_blocks).div_ceil(desc.warpgroups as usize);
+    let workgroups =
+        |batches: usize, desc: &AttentionDesc| (batches * heads * query_blocks).div_ceil(desc.warpgroups as usize);
     // Microseconds, fitted to the attention layers of nine networks on an H200.
     let cost = |desc: &AttentionDesc| {
-        let waves = workgroups(desc).div_ceil(target.caps.sm_count as usize) as f32;
+        let waves = workgroups(target.batch_for_choices(batches), desc).div_ceil(target.caps.sm_count as usize) as f32;
         let warpgroups = desc.warpgroups as f32;
         waves * (1.5 + key_count.next_multiple_of(desc.keys as usize) as f32 * (0.004 + 0.0045 * warpgroups))
     };
@@ -71,7 +72,7 @@ pub fn launch(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: 
         variants: descs.iter().map(PtxDesc::pipeline).collect_small(),
         chosen,
         arguments,
-        workgroups: workgroups(&descs[chosen]),
+        workgroups: workgroups(batches, &descs[chosen]),
         flops: 2 * (batches * heads * query_count) as u64 * (key_count * (head_dim + value_dim)) as u64,
     })
 }

@@ -61,6 +61,10 @@ pub fn unpacked_weights(table: &mut Table) {
         let x = g.input(&[2, 12, 7, 6]);
         conv(g, x, [20, 12, 3], UINT8, None)
     });
+    table.add("conv of floats by channels in blocks", |g| {
+        let x = g.input(&[1, 32, 5, 6]);
+        conv(g, x, [20, 32, 3], UINT4, None)
+    });
 }
 
 /// A CPU with VNNI multiplies these in fixed point.
