@@ -24,7 +24,8 @@ from onnxruntime.quantization import QuantType, quantize_dynamic, quantize_stati
 from performance_page import ROOT, highlight_loss
 
 Request = dict[str, NDArray[Any]]
-SECONDS = 2
+SECONDS = 1
+TURNS = 5
 LAYERS = 8
 WIDTH = 2048
 RANDOM = np.random.default_rng(0)
@@ -152,7 +153,7 @@ def errors(vkserve: list[str], path: Path, request: Request) -> list[str]:
             np.save(Path(folder, name), array)
         inputs = [f"--input={name}={folder}/{name}.npy" for name in request]
         command = [*vkserve, "run", str(path), "--device=cpu", *inputs, f"--output={folder}/outputs.npz"]
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command, check=True, capture_output=True)
         [own] = np.load(Path(folder, "outputs.npz")).values()
     return [f"{np.linalg.norm(it - expected) / np.linalg.norm(expected):.0e}" for it in (own, optimised)]
 
@@ -172,9 +173,16 @@ def speed_ratio(ratio: float) -> str:
 def cpu_row(work: Work, path: Path, arguments: argparse.Namespace) -> list[str]:
     cells = [work.title]
     for threads in (1, arguments.threads):
-        flags = ("--device=cpu", f"--cpu-threads={threads}", "--concurrency=1")
-        own = bench(arguments.vkserve, path, work.request, *flags)["p50_ms"]
-        cells += [f"{own:.3g}", speed_ratio(onnx_runtime_ms(path, work.request, threads) / own)]
+        flags = ("--device=cpu", f"--cpu-threads={threads}", "--concurrency=1", "--warm-up=0.5s")
+        turns = [
+            (
+                bench(arguments.vkserve, path, work.request, *flags)["p50_ms"],
+                onnx_runtime_ms(path, work.request, threads),
+            )
+            for _ in range(TURNS)
+        ]
+        own, peer = np.median(turns, axis=0)
+        cells += [f"{own:.3g}", speed_ratio(peer / own)]
     return [*cells, memory_share(arguments.vkserve, path, "cpu"), *errors(arguments.vkserve, path, work.request)]
 
 

@@ -103,7 +103,7 @@ loads! {
     f32_layers_load_within_the_bound_on_vulkan: bound(LARGE), Vulkan, matmuls(F32, 16, LARGE);
     f16_layers_load_within_the_bound_on_vulkan: bound(LARGE), Vulkan, matmuls(F16, 16, LARGE);
     f16_layers_are_freed_as_they_are_packed_for_vulkan: 2 * LARGE + 128 * MIB, VulkanWithTwoCompilers, matmuls(F16, 16, LARGE);
-    signed_bytes_that_a_gpu_widens_load_within_the_bound: bound(LARGE), Vulkan, quantised_matmuls(I8, 48, LARGE);
+    quantised_layers_load_within_the_bound_on_vulkan: bound(LARGE), Vulkan, quantised_matmuls(I8, 48, LARGE);
     one_f16_layer_is_packed_in_parts_for_vulkan: 2 * LARGE + 128 * MIB, VulkanWithTwoCompilers, matmuls(F16, 1, LARGE);
 }
 
