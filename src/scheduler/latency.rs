@@ -67,6 +67,15 @@ pub struct BatchShape {
     pub elements: u64,
 }
 
+/// How the time of a batch is guessed from that of a smaller one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BatchGrowth {
+    /// More rows take no longer, which is nearly so on a GPU that is not yet full.
+    Flat,
+    /// Time grows with the rows, as on the CPU.
+    Proportional,
+}
+
 #[derive(Default)]
 pub struct LatencyModel {
     by_row_class: SortedMap<RowClass, RunsBySize>,
@@ -108,18 +117,20 @@ impl LatencyModel {
 
     /// The best estimate from any earlier run.
     pub fn estimate(&self, shape: BatchShape) -> Option<BatchTimes> {
-        self.best_table(shape).estimate(shape.elements, &|_| true)
+        self.best_table(shape).estimate(shape.elements, BatchGrowth::Flat, &|_| true)
     }
 
     /// The best estimate that enough recent runs bear out.
-    pub fn recent_estimate(&self, shape: BatchShape, now: Instant) -> Option<BatchTimes> {
-        let from = |table: &RunsBySize| table.estimate(shape.elements, &|runs| runs.is_reliable(now));
+    pub fn recent_estimate(&self, shape: BatchShape, growth: BatchGrowth, now: Instant) -> Option<BatchTimes> {
+        let from = |table: &RunsBySize| table.estimate(shape.elements, growth, &|runs| runs.is_reliable(now));
         from(self.best_table(shape)).or_else(|| from(&self.all))
     }
 
     /// A time that the batch will hardly beat, by enough recent runs of rows like its own.
     pub fn lower_bound(&self, shape: BatchShape, now: Instant) -> Option<BatchTimes> {
-        self.by_row_class.get(&shape.row_class)?.estimate(shape.elements, &|runs| runs.is_reliable(now))
+        self.by_row_class
+            .get(&shape.row_class)?
+            .estimate(shape.elements, BatchGrowth::Flat, &|runs| runs.is_reliable(now))
     }
 
     /// The time of an earlier batch of rows like these that was at least as large.
@@ -152,13 +163,18 @@ impl RunsBySize {
         };
     }
 
-    /// For a size that has not run, this errs on the low side: as fast as a smaller one, or in proportion to a larger.
-    fn estimate(&self, size: u64, is_usable: &dyn Fn(&&RecentRuns) -> bool) -> Option<BatchTimes> {
+    /// A size that has not run gets the longer of two guesses: from a smaller size by `growth`, and in proportion to a
+    /// larger one.
+    fn estimate(&self, size: u64, growth: BatchGrowth, is_usable: &dyn Fn(&&RecentRuns) -> bool) -> Option<BatchTimes> {
         let class = size_class(size);
         let smaller = self.by_size_class.range(..=class).rev().map(|(_, runs)| runs).find(is_usable);
         let larger = self.by_size_class.range(class..).map(|(_, runs)| runs).find(is_usable);
-        let from_smaller = smaller.map(|runs| runs.median);
-        let from_larger = larger.map(|runs| runs.median.scaled((size as f64 / runs.size.max(1) as f64).min(1.0)));
+        let ratio = |runs: &RecentRuns| size as f64 / runs.size.max(1) as f64;
+        let from_smaller = smaller.map(|runs| match growth {
+            BatchGrowth::Flat => runs.median,
+            BatchGrowth::Proportional => runs.median.scaled(ratio(runs)),
+        });
+        let from_larger = larger.map(|runs| runs.median.scaled(ratio(runs).min(1.0)));
         from_smaller.into_iter().chain(from_larger).max_by_key(|times| times.device)
     }
 }
@@ -194,13 +210,23 @@ mod tests {
         let now = Instant::now();
         (0..3).for_each(|_| model.record(rows(1, 640), on_device(900), now));
         let short = rows(32, 20);
-        assert_eq!(model.recent_estimate(short, now), Some(on_device(900)));
+        assert_eq!(model.recent_estimate(short, BatchGrowth::Flat, now), Some(on_device(900)));
         assert_eq!((model.lower_bound(short, now), model.upper_bound(short)), (None, None));
         assert_eq!(model.lower_bound(rows(2, 641), now), Some(on_device(900)));
 
         model.record(short, on_device(6), now);
         assert_eq!([short, rows(1, 640)].map(|shape| model.estimate(shape).unwrap()), [6, 900].map(on_device));
         assert_eq!([8, 64].map(|count| model.upper_bound(rows(count, 20))), [Some(on_device(6)), None]);
+    }
+
+    #[test]
+    fn a_larger_batch_on_the_cpu_is_expected_to_take_longer_but_is_not_shed_for_it() {
+        let mut model = LatencyModel::default();
+        let now = Instant::now();
+        (0..3).for_each(|_| model.record(rows(4, 32), on_device(250), now));
+        let expected = |growth| model.recent_estimate(rows(32, 32), growth, now).unwrap();
+        assert_eq!([BatchGrowth::Flat, BatchGrowth::Proportional].map(expected), [250, 2000].map(on_device));
+        assert_eq!(model.lower_bound(rows(32, 32), now), Some(on_device(250)));
     }
 
     #[test]

@@ -22,7 +22,7 @@ pub use backlog::{Batch, BatchLimits, RequestRows};
 pub use batch_layout::{BatchLayout, RequestShape};
 pub use deadlines::{Deadlines, Timer};
 pub use gate::{DeviceGate, GatePermit};
-pub use latency::{BatchTimes, LatencyModel};
+pub use latency::{BatchGrowth, BatchTimes, LatencyModel};
 pub use padding::scalar;
 pub use priority::Urgency;
 pub use queue::{Notifier, Queue, Refusal};

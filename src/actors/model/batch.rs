@@ -8,7 +8,7 @@ use crate::backend::{BatchedInput, RunControl};
 use crate::error::{ensure, error};
 use crate::options::Priority;
 use crate::process::deadline;
-use crate::scheduler::{Batch, BatchLimits, BatchTimes, QueuedRequest, engine_stopped};
+use crate::scheduler::{Batch, BatchGrowth, BatchLimits, BatchTimes, QueuedRequest, engine_stopped};
 
 /// While `batch_delay` holds a batch back, the queue is checked this often.
 const DELAY_CHECK_PERIOD: Duration = Duration::from_millis(1);
@@ -138,7 +138,8 @@ impl BatchExecutor {
             let staging = if device_free.is_some() { Duration::ZERO } else { times.staging };
             staging + times.device + times.readback
         };
-        let latency = |shape| total(self.latency.recent_estimate(shape, now));
+        let growth = if is_gpu { BatchGrowth::Flat } else { BatchGrowth::Proportional };
+        let latency = |shape| total(self.latency.recent_estimate(shape, growth, now));
         let start = device_free.unwrap_or(now).max(now);
         let limits = BatchLimits { layout, round_up_size: is_gpu, start, latency: &latency, overtaken };
         let mut max_useful_rows = |request: &QueuedRequest| {
