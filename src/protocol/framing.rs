@@ -6,7 +6,9 @@ use prost::Message;
 use prost::bytes::Bytes;
 use prost::encoding::{WireType, encode_key, encode_varint};
 
-use super::inference::{InferRequest, InferResponse};
+#[cfg(feature = "bench")]
+use super::inference::InferRequest;
+use super::inference::InferResponse;
 
 /// Each message follows one byte that says whether it is compressed, and four big-endian bytes of its length.
 pub const PREFIX_BYTES: usize = 5;
@@ -29,6 +31,7 @@ pub fn write_field_header(number: u32, length: usize, target: &mut Vec<u8>) {
     encode_varint(length as u64, target);
 }
 
+#[cfg(feature = "bench")]
 impl InferRequest {
     pub fn into_parts(mut self) -> Vec<Bytes> {
         let tensors = take(&mut self.raw_input_contents);
