@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use clap::Args;
 use indicatif::{ProgressBar, ProgressStyle};
 use vkserve::hub::Hub;
-use vkserve::{Engine, Model, ModelSpec, Pending, Result};
+use vkserve::{Engine, Model, ModelSpec, Result};
 
 use super::options::OptionFlags;
 use super::print;
@@ -33,10 +33,12 @@ impl ModelArg {
 
     /// If the option `weights` quantises the model, loads it again without that.
     pub fn load_unquantized(&self, engine: &Engine) -> Result<Option<Model>> {
+        if !self.options.quantizes_weights() {
+            return Ok(None);
+        }
         let path = locate(&self.model, Path::new(""))?;
-        let pending =
-            self.options.load_unquantized(engine, &format!("{} as stored", name(&path)), ModelSpec::file(&path));
-        pending.map(Pending::wait).transpose()
+        let name = format!("{} as stored", name(&path));
+        self.options.load_unquantized(engine, &name, ModelSpec::file(&path)).wait().map(Some)
     }
 }
 

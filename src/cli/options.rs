@@ -44,10 +44,14 @@ impl OptionFlags {
         engine.load(name, self.model.apply(spec))
     }
 
-    /// Like [`Self::load`], with the weights as the file stores them. Returns `None` if they are loaded so anyway.
-    pub fn load_unquantized(&self, engine: &Engine, name: &str, spec: ModelSpec) -> Option<Pending<Model>> {
-        let spec = self.model.apply(spec);
-        quantizes_weights(&spec).then(|| engine.load(name, spec.weights(WeightFormat::File)))
+    /// Returns true if the option `weights` changes the models that [`Self::load`] loads.
+    pub fn quantizes_weights(&self) -> bool {
+        quantizes_weights(&self.model.apply(ModelSpec::bytes(Vec::new())))
+    }
+
+    /// Like [`Self::load`], with the weights as the file stores them.
+    pub fn load_unquantized(&self, engine: &Engine, name: &str, spec: ModelSpec) -> Pending<Model> {
+        engine.load(name, self.model.apply(spec).weights(WeightFormat::File))
     }
 }
 
