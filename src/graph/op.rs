@@ -169,12 +169,11 @@ impl Op {
         matches!(self, MatMul { .. } | Conv { .. } | ConvTranspose { .. } | Attention { .. } | Recurrent(_))
     }
 
-    /// Returns the input that kernels can read as quantised weights, and in which role.
-    pub fn quantizable_input(&self) -> Option<(usize, WeightRole)> {
-        match self {
-            Self::MatMul { .. } => Some((1, WeightRole::Columns)),
-            Self::Conv { groups: 1, .. } => Some((1, WeightRole::Rows)),
-            Self::Gather { axis: 0 } => Some((0, WeightRole::Rows)),
+    /// Returns how kernels read input `index`, if that may be a quantised constant.
+    pub fn weight_role(&self, index: usize) -> Option<WeightRole> {
+        match (self, index) {
+            (Self::MatMul { .. }, 1) => Some(WeightRole::Columns),
+            (Self::Conv { groups: 1, .. }, 1) | (Self::Gather { axis: 0 }, 0) => Some(WeightRole::Rows),
             _ => None,
         }
     }

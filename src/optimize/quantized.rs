@@ -15,7 +15,7 @@ pub fn fit_weights(editor: &mut GraphEditor, node: &Node) -> Option<ValueId> {
     for (index, input) in fitted.inputs.iter_mut().enumerate() {
         let Some(value) = input else { continue };
         let Some(weights) = editor.constant(*value).filter(|weights| weights.quantized().is_some()) else { continue };
-        let role = node.op.quantizable_input().filter(|&(at, _)| at == index).map(|(_, role)| role);
+        let role = node.op.weight_role(index);
         if role.is_some_and(|role| weights.quantized_as(role).is_some()) {
             continue;
         }

@@ -11,7 +11,7 @@ const MIN_INT4_TABLE_WIDTH: usize = 256;
 
 /// What the nodes do with one value.
 #[derive(Clone, Copy, PartialEq)]
-enum Reading {
+enum ValueUse {
     Unread,
     Weights { role: WeightRole, is_table: bool },
     Other,
@@ -19,10 +19,10 @@ enum Reading {
 
 /// Rounds to `bits` each constant that only matmuls, only convolutions, or only table lookups read.
 pub fn round_weights(graph: &mut Graph, bits: usize) -> Result<()> {
-    let mut readings = vec![Reading::Unread; graph.facts().len()];
-    note_readings(graph, &mut readings);
-    for (index, reading) in readings.into_iter().enumerate() {
-        let Reading::Weights { role, is_table } = reading else { continue };
+    let mut uses = vec![ValueUse::Unread; graph.facts().len()];
+    note_uses(graph, &mut uses);
+    for (index, usage) in uses.into_iter().enumerate() {
+        let ValueUse::Weights { role, is_table } = usage else { continue };
         let Some(weights) = graph.constant(ValueId(index)) else { continue };
         if weights.dtype() != DType::F32 || weights.len() < MIN_ELEMENTS || weights.quantized().is_some() {
             continue;
@@ -38,39 +38,36 @@ pub fn round_weights(graph: &mut Graph, bits: usize) -> Result<()> {
     Ok(())
 }
 
-fn note_readings(graph: &Graph, readings: &mut [Reading]) {
-    let mut note = |value: ValueId, reading: Reading| {
-        let so_far = &mut readings[value.0];
-        if reading != Reading::Unread {
-            *so_far = if [Reading::Unread, reading].contains(so_far) { reading } else { Reading::Other };
+fn note_uses(graph: &Graph, uses: &mut [ValueUse]) {
+    let mut note = |value: ValueId, usage: ValueUse| {
+        let so_far = &mut uses[value.0];
+        if usage != ValueUse::Unread {
+            *so_far = if [ValueUse::Unread, usage].contains(so_far) { usage } else { ValueUse::Other };
         }
     };
     for port in graph.outputs() {
-        note(port.value, Reading::Other);
+        note(port.value, ValueUse::Other);
     }
     for node in graph.nodes() {
-        for (index, reading) in readings_of_inputs(node) {
-            node.input(index).into_iter().for_each(|value| note(value, reading));
+        for (index, usage) in uses_of_inputs(node) {
+            node.input(index).into_iter().for_each(|value| note(value, usage));
         }
     }
 }
 
 /// Lists what `node` does with each of its inputs, by their indices. An `If` has an entry for each of its branches.
-fn readings_of_inputs(node: &Node) -> Vec<(usize, Reading)> {
+fn uses_of_inputs(node: &Node) -> Vec<(usize, ValueUse)> {
     let Op::If { then, otherwise } = &node.op else {
-        let reading = |index| match node.op.quantizable_input() {
-            Some((at, role)) if at == index => {
-                Reading::Weights { role, is_table: matches!(node.op, Op::Gather { .. }) }
-            }
-            _ => Reading::Other,
-        };
-        return (0..node.inputs.len()).map(|index| (index, reading(index))).collect();
+        let is_table = matches!(node.op, Op::Gather { .. });
+        let usage =
+            |index| node.op.weight_role(index).map_or(ValueUse::Other, |role| ValueUse::Weights { role, is_table });
+        return (0..node.inputs.len()).map(|index| (index, usage(index))).collect();
     };
     let mut found = Vec::new();
     for branch in [then, otherwise] {
-        let mut readings = vec![Reading::Unread; branch.facts().len()];
-        note_readings(branch, &mut readings);
-        found.extend((1..).zip(branch.inputs().iter().map(|port| readings[port.value.0])));
+        let mut uses = vec![ValueUse::Unread; branch.facts().len()];
+        note_uses(branch, &mut uses);
+        found.extend((1..).zip(branch.inputs().iter().map(|port| uses[port.value.0])));
     }
     found
 }

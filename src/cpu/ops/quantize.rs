@@ -24,7 +24,7 @@ pub fn reads_codes(op: &Op, inputs: &[Option<CpuValue>], index: usize) -> bool {
         Op::Unary(Unary::IsNan) | Op::Binary(Binary::Equal | Binary::Less | Binary::LessOrEqual) => false,
         Op::Unary(_) | Op::Binary(_) | Op::Pool { kind: PoolKind::Max, .. } => samples == Some(1),
         Op::MatMul { .. } | Op::Conv { .. } => {
-            let weights = input(1).zip(op.quantizable_input()).and_then(|(b, (_, role))| integer_weights(b, role));
+            let weights = input(1).zip(op.weight_role(1)).and_then(|(b, role)| integer_weights(b, role));
             // The samples lie along the first axis, which in a vector would be K.
             let has_rows = samples == Some(1) || input(0).is_some_and(|x| x.rank() > 1);
             index == 0 && samples.is_some() && has_rows && weights.is_some()

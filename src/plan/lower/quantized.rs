@@ -31,7 +31,7 @@ impl NodeBuilder<'_> {
         source: ValueId,
         tensor: &Tensor,
     ) -> Result<Option<QuantizedWeights>> {
-        let role = op.quantizable_input().filter(|&(at, _)| at == index).map(|(_, role)| role);
+        let role = op.weight_role(index);
         let Some(matrix) = role.and_then(|role| tensor.quantized_as(role)) else { return Ok(None) };
         let has_kernel = match op {
             Op::Conv { .. } => matrix.format.channels() >= MIN_CONV_CHANNELS,

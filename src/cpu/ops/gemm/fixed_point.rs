@@ -26,7 +26,7 @@ const MAX_BLOCK: usize = 1 << 16;
 /// A group of elements, by digit. Each of the two words has the bytes that go with one word of unpacked codes.
 type DigitGroup = [[[i8; 4]; 2]; DIGITS];
 
-struct Block {
+struct FixedPointBlock {
     /// The value of the integer 1.
     step: f32,
     /// For each digit, the sum over the block.
@@ -37,7 +37,7 @@ struct Block {
 
 struct FixedPointRow {
     groups: Vec<DigitGroup>,
-    blocks: Vec<Block>,
+    blocks: Vec<FixedPointBlock>,
 }
 
 pub struct FixedPointGemm<'a> {
@@ -97,7 +97,7 @@ impl FixedPointRow {
                 }
                 groups.push(group);
             }
-            blocks.push(Block { step, digit_sums, sum: join_digits(digit_sums) });
+            blocks.push(FixedPointBlock { step, digit_sums, sum: join_digits(digit_sums) });
         }
         Some(Self { groups, blocks })
     }

@@ -42,7 +42,7 @@ pub const MICROSOFT_OPERATORS: OperatorTable = &[
 
 /// A matmul or a convolution.
 #[derive(Clone, Copy)]
-struct Product {
+struct GemmLowering {
     multiply: fn(&OnnxNode, ValueId, ValueId) -> Result<ValueId>,
     /// For each operand, the axis along which a vector of its parameters runs.
     operand_axes: [i64; 2],
@@ -50,10 +50,12 @@ struct Product {
     result_axes: [i64; 2],
 }
 
-const MATMUL: Product = Product { multiply: |n, a, b| n.matmul(a, b), operand_axes: [-2, -1], result_axes: [-2, -1] };
-const CONV: Product = Product { multiply: |n, x, w| conv(n, x, w, None), operand_axes: [0, 0], result_axes: [0, 1] };
+const MATMUL: GemmLowering =
+    GemmLowering { multiply: |n, a, b| n.matmul(a, b), operand_axes: [-2, -1], result_axes: [-2, -1] };
+const CONV: GemmLowering =
+    GemmLowering { multiply: |n, x, w| conv(n, x, w, None), operand_axes: [0, 0], result_axes: [0, 1] };
 
-impl Product {
+impl GemmLowering {
     /// The `I32` sums of the operands' codes less their zero points.
     fn sums(self, n: &OnnxNode, operands: [(ValueId, Option<ValueId>); 2]) -> Result<ValueId> {
         let centered = |index: usize| {
@@ -83,7 +85,7 @@ impl Product {
 }
 
 /// Gives `I32` sums. The nodes that scale them come later, so the product of the operands' numbers is only noted.
-fn integer_product(n: &OnnxNode, product: Product) -> Result<ValueId> {
+fn integer_product(n: &OnnxNode, product: GemmLowering) -> Result<ValueId> {
     let operands = [(n.input(0)?, n.optional(2)?), (n.input(1)?, n.optional(3)?)];
     let sums = product.sums(n, operands)?;
     let mut values = Vec::new();
@@ -147,7 +149,7 @@ fn dynamic_quantize_matmul(n: &OnnxNode) -> Result<ValueId> {
 
 fn qgemm(n: &OnnxNode) -> Result<ValueId> {
     let columns = if n.flag("transB", false)? { 0 } else { 1 };
-    let gemm = Product { multiply: transposing_matmul, operand_axes: [0, columns], ..MATMUL };
+    let gemm = GemmLowering { multiply: transposing_matmul, operand_axes: [0, columns], ..MATMUL };
     let y = gemm.numbers(n, quantized_input(n, 0)?, quantized_input(n, 3)?, n.optional(6)?)?;
     let y = n.scaled(y, n.float_or("alpha", 1.0)?)?;
     if n.optional(7)?.is_some() { requantize(n, y, 7) } else { Ok(y) }
