@@ -38,6 +38,8 @@ def main() -> int:
             wanted[COMPILED / f"counters/{source.stem}.spv"] = compile_kernel(source, "-DCOUNTERS")
         if "include/tensor_cores_mma.glsl" in source.read_text():
             wanted[COMPILED / f"{source.stem}_emulated.spv"] = compile_kernel(source, "-DEMULATED")
+        if "include/matmul_staging.glsl" in source.read_text():
+            wanted[COMPILED / f"{source.stem}_integers.spv"] = compile_kernel(source, "-DINTEGERS")
     present = {path: path.read_bytes() for path in COMPILED.rglob("*.spv")}
     stale = sorted(path for path in wanted.keys() | present.keys() if wanted.get(path) != present.get(path))
     for path in stale:

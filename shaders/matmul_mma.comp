@@ -83,7 +83,7 @@ void fetch_rows(uint first, uint step) {
     live_channels[step] = tap.live_channels;
     REPEAT(i, FETCHES) {
         a_fetched[step * FETCHES + i] =
-            fetch_a(row_starts[i], window_origins[i], tap, vector < k_vectors && fetches(i));
+            fetch_a(row_starts[i], window_origins[i], tap, vector < k_vectors && fetches(i), 0);
     }
 }
 

@@ -66,9 +66,15 @@ float quotient(float a, float b) {
 }
 
 // Rounds to a whole number of steps of `scale`, from `lowest` to `highest`. NaN becomes the lowest.
-vec4 quantize(vec4 x, float scale, float lowest, float highest) {
+vec4 quantize_to_steps(vec4 x, float scale, float lowest, float highest) {
     vec4 steps = vec4(quotient(x.x, scale), quotient(x.y, scale), quotient(x.z, scale), quotient(x.w, scale));
-    return roundEven(mix(clip(steps, lowest, highest), vec4(lowest), is_nan(steps))) * scale;
+    return roundEven(mix(clip(steps, lowest, highest), vec4(lowest), is_nan(steps)));
+}
+
+// Packs four whole numbers from 0 to 255.
+uint pack_codes(vec4 codes) {
+    uvec4 bytes = uvec4(codes) << uvec4(0, 8, 16, 24);
+    return bytes.x | bytes.y | bytes.z | bytes.w;
 }
 
 vec4 sigmoid(vec4 x) {
@@ -191,7 +197,7 @@ vec4 apply_function(uint function, vec4 x, float alpha, float beta) {
         case HARD_SWISH: return x * clip(alpha * x + beta, 0, 1);
         case CLIP: return clip(x, alpha, beta);
         // `beta` is 256 times the steps below 0, plus those above.
-        case QUANTIZE: return quantize(x, alpha, -float(uint(beta) >> 8), float(uint(beta) & 255));
+        case QUANTIZE: return quantize_to_steps(x, alpha, -float(uint(beta) >> 8), float(uint(beta) & 255)) * alpha;
         default: return x;
     }
 }

@@ -45,11 +45,11 @@ Tap locate_tap(uint vector) {
     return Tap(offset, shift, live - int(vector * VECTOR_WIDTH));
 }
 
-// Loads one vector of `a`. Returns zeros in the convolution's padding, and where the vector is not `wanted`.
-uvec4 fetch_a(uint start, ivec2 window_origin, Tap tap, bool wanted) {
+// Loads one vector of `a`. Repeats the word `padding` outside the image, and gives zeros where the vector is not `wanted`.
+uvec4 fetch_a(uint start, ivec2 window_origin, Tap tap, bool wanted, uint padding) {
+    uvec4 fetched = uvec4(wanted ? padding : ZEROS_OF_A);
     uvec2 size = uvec2(arguments.input_width, arguments.input_height);
     if (IMPLICIT_GEMM) wanted = wanted && all(lessThan(uvec2(window_origin + tap.shift), size));
-    uvec4 fetched = uvec4(0);
     if (wanted) fetched = fetch_vector(STORAGE, arguments.a, start + tap.offset);
     return fetched;
 }

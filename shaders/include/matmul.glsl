@@ -5,7 +5,8 @@
 // Both operands are contiguous along K, and are read in vectors of `VECTOR_WIDTH` elements. A workgroup computes one
 // TILE_M × TILE_N tile of the result. Dense convolutions use the same kernels: see `implicit_gemm.glsl`.
 //
-// A kernel includes `vector_f16.glsl` or `vector_f32.glsl` before this file.
+// A kernel includes `vector_f16.glsl`, `vector_f32.glsl` or `vector_codes.glsl` before this file. The last is for a
+// kernel's build with INTEGERS defined.
 
 layout(push_constant) uniform Arguments {
     uint first_workgroup;
@@ -143,3 +144,17 @@ void store_at(uint row, uint column, vec4 x) {
 void finish_quad(uint row, uint column, vec4 sum, uvec4 residual) {
     store_at(row, column, activate(sum + decode_floats(STORAGE, residual)));
 }
+
+#ifdef INTEGERS
+#include "integer_sums.glsl"
+#else
+#define Sums vec4
+#define Sum float
+#define sums_of_bits uintBitsToFloat
+#define padding_word(row) 0
+// What the epilogue needs to know of four columns.
+#define ColumnTerms vec4
+#define column_terms bias_at
+#define residual_of_sums residual_at
+#define finish_sums(row, column, sums, bias, residual) finish_quad(row, column, (sums) + bias, residual)
+#endif

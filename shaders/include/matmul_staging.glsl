@@ -14,6 +14,7 @@ uint fetch_k;
 uint a_starts[A_FETCHES];
 uint b_starts[B_FETCHES];
 ivec2 window_origins[A_FETCHES];
+uint paddings[A_FETCHES];
 ivec2 live_channels;
 uvec4 a_fetched[A_FETCHES];
 uvec4 b_fetched[B_FETCHES];
@@ -23,6 +24,7 @@ void locate_fetches(uint thread) {
     fetch_row = thread / TILE_K_VECTORS;
     fetch_k = thread % TILE_K_VECTORS;
     REPEAT(i, A_FETCHES) a_starts[i] = locate_row(fetch_row + i * FETCH_SPACING, window_origins[i]);
+    REPEAT(i, A_FETCHES) paddings[i] = IMPLICIT_GEMM ? padding_word(fetch_row + i * FETCH_SPACING) : 0;
     REPEAT(i, B_FETCHES) {
         uint column = min(first_column + fetch_row + i * FETCH_SPACING, arguments.n - 1);
         b_starts[i] = batch * arguments.b_batch_stride + column * arguments.b_row_stride;
@@ -50,7 +52,9 @@ void fetch_tiles(uint first_vector) {
             b_fetched[i] = fetch_vector(B_STORAGE, arguments.b, b_starts[i] + vector);
         }
     }
-    REPEAT(i, A_FETCHES) a_fetched[i] = fetch_a(a_starts[i], window_origins[i], tap, inside_k && fetches(i, TILE_M));
+    REPEAT(i, A_FETCHES) {
+        a_fetched[i] = fetch_a(a_starts[i], window_origins[i], tap, inside_k && fetches(i, TILE_M), paddings[i]);
+    }
 }
 
 // These two return the `i`th vector that this thread has fetched, ready to be multiplied.
@@ -62,3 +66,34 @@ Vector b_vector(uint i) {
     if (QUANTIZED) return mask_channels(vector_of_codes(b_fetched[i]), live_channels);
     return decode_and_mask(B_STORAGE, b_fetched[i], live_channels);
 }
+
+#ifdef INTEGERS
+// This thread's part of each of its rows' sums.
+int own_row_sums[A_FETCHES];
+
+// A barrier must lie between this function and `publish_row_sums`.
+void start_row_sums() {
+    if (!HAS_ZERO_POINTS) return;
+    REPEAT(i, A_FETCHES) own_row_sums[i] = 0;
+    for (uint row = gl_LocalInvocationIndex; row < TILE_M; row += THREADS) row_sums[row] = 0;
+}
+
+void add_to_row_sums() {
+    if (!HAS_ZERO_POINTS) return;
+    REPEAT(i, A_FETCHES) own_row_sums[i] = add_dot(own_row_sums[i], a_vector(i), Vector(0x01010101u));
+}
+
+void publish_row_sums() {
+    if (!HAS_ZERO_POINTS) return;
+    REPEAT(i, A_FETCHES) {
+        if (!fetches(i, TILE_M)) continue;
+        atomicAdd(row_sums[fetch_row + i * FETCH_SPACING], own_row_sums[i], gl_ScopeWorkgroup, gl_StorageSemanticsNone,
+                  gl_SemanticsRelaxed);
+    }
+    barrier();
+}
+#else
+#define start_row_sums()
+#define add_to_row_sums()
+#define publish_row_sums()
+#endif

@@ -12,7 +12,7 @@
 layout(local_size_x_id = 0) in;
 const uint THREADS = gl_WorkGroupSize.x;
 
-// These follow the order of `plan::Storage`. Kernels read BF16 and U8, but never write them.
+// These follow the order of `plan::Storage`. No function here writes BF16 or U8.
 const uint F32 = 0;
 const uint F16 = 1;
 const uint BF16 = 2;
@@ -83,6 +83,12 @@ bool is_float(uint storage) {
 
 bool has_16_bits(uint storage) {
     return storage == F16 || storage == BF16;
+}
+
+// Returns where `row` is staged in shared memory. Threads that each own four adjacent rows then read adjacent
+// addresses.
+uint interleave(uint row, uint rows) {
+    return row % 4 * (rows / 4) + row / 4;
 }
 
 bvec4 first_components(uint count) {

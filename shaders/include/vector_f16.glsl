@@ -4,6 +4,7 @@
 
 #define Vector uvec4
 const uint VECTOR_WIDTH = 8;
+const uint ZEROS_OF_A = 0;
 
 uvec2 pack_f16(vec4 x) {
     f16vec4 halves = f16vec4(round_to_half(x));

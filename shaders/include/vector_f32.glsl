@@ -2,6 +2,7 @@
 
 #define Vector vec4
 const uint VECTOR_WIDTH = 4;
+const uint ZEROS_OF_A = 0;
 
 #define fetch_vector fetch_aligned
 #define decode_vector decode_floats
@@ -13,12 +14,6 @@ Vector keep_first(Vector vector, int count) {
 
 Vector drop_first(Vector vector, int count) {
     return mix(vector, Vector(0), lessThan(ivec4(0, 1, 2, 3), ivec4(count)));
-}
-
-// Returns where `row` is staged in shared memory. Threads that each own four adjacent rows then read adjacent
-// addresses.
-uint interleave(uint row, uint rows) {
-    return row % 4 * (rows / 4) + row / 4;
 }
 
 float add_dot(float sum, vec4 a, vec4 b) {

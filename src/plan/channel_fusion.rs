@@ -141,11 +141,11 @@ impl<'a> GraphWalker<'a> {
         fits.then_some(GateLayer { weights, bias, activation })
     }
 
-    fn sizes(&self, value: ValueId) -> Option<Vec<usize>> {
+    pub(super) fn sizes(&self, value: ValueId) -> Option<Vec<usize>> {
         self.scope.values[value.0].fact.sizes()
     }
 
-    fn producer(&self, value: ValueId) -> Option<&'a Node> {
+    pub(super) fn producer(&self, value: ValueId) -> Option<&'a Node> {
         self.scope.values[value.0].producer.map(|index| &self.scope.graph.nodes()[index])
     }
 

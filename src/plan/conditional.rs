@@ -38,7 +38,7 @@ impl<'a> GraphWalker<'a> {
         if self.scope.values[value.0].fact.constant().is_none() {
             self.bring_to_device(cx, value)?;
         }
-        Ok(PlannedValue { on_host: None, ..self.scope.values[value.0].clone() })
+        Ok(PlannedValue { on_host: None, producer: None, ..self.scope.values[value.0].clone() })
     }
 
     /// Returns the outputs of `branch`.

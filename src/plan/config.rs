@@ -1,5 +1,6 @@
 //! The planner's view of a device, and of the precision that a model runs in.
 
+use super::quantized_rows::CodeOrder;
 use super::view::Storage;
 use crate::device::Precision;
 use crate::graph::Graph;
@@ -45,6 +46,8 @@ pub struct PlanConfig {
     pub mma_weights: bool,
     /// Pack f16 and f32 weights for the Hopper tier's matmul instead, wherever that kernel applies.
     pub prefers_wgmma: bool,
+    /// The order in which the integer kernels read weights, if the device has such kernels.
+    pub code_order: Option<CodeOrder>,
     /// A norm is fused into the following MMA matmul if that has at most this many output elements.
     pub max_fused_norm_outputs: usize,
     /// The largest head size that the flash attention kernel takes.

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::builder::{BufferSource, PlanBuilder};
 use super::config::PlanConfig;
 use super::execution_plan::Region;
+use super::quantized_rows::CODE_VECTOR_WIDTH;
 use super::step::{Kernel, Step};
 use super::view::{Storage, View};
 use super::weight::Weight;
@@ -42,6 +43,12 @@ impl<'a> NodeBuilder<'a> {
     /// A builder for steps of the same node whose float results use `storage`.
     pub fn with_storage(&mut self, storage: Storage) -> NodeBuilder<'_> {
         NodeBuilder { plan: self.plan, config: PlanConfig { storage, ..self.config }, label: self.label }
+    }
+
+    /// A builder whose rows and vectors are those of 8-bit codes.
+    pub fn for_codes(&mut self) -> NodeBuilder<'_> {
+        let config = PlanConfig { storage: Storage::U8, vector_width: CODE_VECTOR_WIDTH, ..self.config };
+        NodeBuilder { plan: self.plan, config, label: self.label }
     }
 
     /// Declares a buffer in `region` that is just large enough for `layout`.
@@ -133,7 +140,8 @@ impl<'a> NodeBuilder<'a> {
         self.config.buffer_bytes.min(ADDRESSABLE_BYTES)
     }
 
-    fn padded(&self, shape: &[usize], order: &[usize]) -> Layout {
+    /// A layout with its axes nested in `order`, and its innermost rows padded to whole vectors.
+    pub fn padded(&self, shape: &[usize], order: &[usize]) -> Layout {
         let mut rounded = shape.to_vec();
         if let Some(&innermost) = order.last() {
             rounded[innermost] = shape[innermost].next_multiple_of(self.config.vector_width);

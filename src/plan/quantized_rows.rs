@@ -1,63 +1,104 @@
-//! The layout of quantised weights on a GPU. `shaders/include/quantized_rows.glsl` reads it.
-//!
-//! A row begins with its codes, the first in the lowest bits of a word. Its scales run backwards from its last word,
-//! each followed by its zero point if the weights have any. A kernel then needs only the length of a row to find them.
+//! The layouts of quantised weights on a GPU. A word holds several codes, the first in its lowest bits.
 
+use super::mma_layout::{MmaLayout, PanelOrder};
+use super::view::Storage;
 use crate::error::Result;
 use crate::tensor::{QuantizedFormat, QuantizedMatrix, QuantizedRow};
+
+/// Integer kernels load this many 8-bit codes at once, so each row of codes starts at a multiple of it.
+pub const CODE_VECTOR_WIDTH: usize = 16;
+/// Each table after the codes is padded to a multiple of this many rows.
+const TABLE_ALIGNMENT: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum CodeOrder {
+    /// For the kernels that unpack weights to floats, with `quantized_rows.glsl`. A row begins with its codes. Its scales
+    /// run backwards from its last word, each followed by its zero point if the weights have any. A kernel then needs only
+    /// the length of a row to find them.
+    WithScales,
+    /// For the integer shaders. The codes of all rows come first. Three tables follow, with a word for each row: the
+    /// scales, the sums of the codes, and the zero points.
+    RowMajor,
+    /// For the Hopper tier's integer matmul. The codes are in panels, and the same tables follow.
+    Swizzled,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct QuantizedRows {
     pub format: QuantizedFormat,
+    pub order: CodeOrder,
     /// The codes from one tap to the next: the channels, padded to whole vectors.
     tap_pitch: usize,
 }
 
 impl QuantizedRows {
-    pub fn new(format: QuantizedFormat, vector_width: usize) -> Self {
-        Self { format, tap_pitch: format.channels().next_multiple_of(vector_width) }
+    pub fn with_scales(format: QuantizedFormat, vector_width: usize) -> Self {
+        Self { format, order: CodeOrder::WithScales, tap_pitch: format.channels().next_multiple_of(vector_width) }
     }
 
+    /// `format` must have 8 bits, and one scale for each row.
+    pub fn for_integer_kernels(format: QuantizedFormat, order: CodeOrder) -> Self {
+        Self { order, ..Self::with_scales(format, CODE_VECTOR_WIDTH) }
+    }
+
+    /// The words from one row's codes to the next row's, before any swizzle.
     pub fn row_words(&self) -> usize {
-        self.code_words() + self.format.parameter_words()
+        self.code_words() + if self.order == CodeOrder::WithScales { self.format.parameter_words() } else { 0 }
     }
 
-    pub fn pack(&self, matrix: &QuantizedMatrix, words: &mut [i32]) {
+    pub fn words(&self) -> usize {
+        if self.order == CodeOrder::WithScales { self.format.rows * self.row_words() } else { self.table_word(3, 0) }
+    }
+
+    /// `words` must be zeros.
+    pub fn pack(&self, matrix: &QuantizedMatrix, words: &mut [u32]) {
         let format = &self.format;
         let mut row = format.empty_row();
         let mut padded = vec![0; format.taps * self.tap_pitch];
-        for (index, words) in words.chunks_exact_mut(self.row_words()).enumerate() {
+        for index in 0..format.rows {
             matrix.read_row(index, &mut row);
             for (padded, tap) in padded.chunks_mut(self.tap_pitch).zip(row.codes.chunks(format.channels())) {
                 padded[..tap.len()].copy_from_slice(tap);
             }
-            for (word, codes) in words.iter_mut().zip(padded.chunks(format.codes_per_word())) {
-                *word = format.pack_word(codes);
+            for (word, codes) in
+                words[index * self.row_words()..].iter_mut().zip(padded.chunks(format.codes_per_word()))
+            {
+                *word = format.pack_word(codes).cast_unsigned();
             }
             for block in 0..format.blocks() {
-                words[self.scale_word(block)] = row.scales[block].to_bits() as i32;
+                words[self.scale_word(index, block)] = row.scales[block].to_bits();
                 if format.has_zeros {
-                    words[self.scale_word(block) - 1] = row.zeros[block].to_bits() as i32;
+                    words[self.zero_word(index, block)] = row.zeros[block].to_bits();
                 }
             }
+            if self.order != CodeOrder::WithScales {
+                let sum: i32 = row.codes.iter().copied().map(i32::from).sum();
+                words[self.table_word(1, index)] = sum.cast_unsigned();
+            }
+        }
+        if let Some(panels) = self.panels() {
+            panels.pack(words);
         }
     }
 
-    /// Undoes [`Self::pack`].
-    pub fn unpack(&self, words: &[i32]) -> Result<QuantizedMatrix> {
+    /// Undoes [`Self::pack`], using `words` as scratch.
+    pub fn unpack(&self, words: &mut [u32]) -> Result<QuantizedMatrix> {
+        if let Some(panels) = self.panels() {
+            panels.unpack(words);
+        }
         let format = &self.format;
         let per_word = format.codes_per_word();
         QuantizedMatrix::from_rows(*format, &mut |index, row: &mut QuantizedRow| {
-            let words = &words[index * self.row_words()..];
+            let code_words = &words[index * self.row_words()..];
             for (tap, codes) in row.codes.chunks_mut(format.channels()).enumerate() {
                 for (at, code) in (tap * self.tap_pitch..).zip(codes) {
-                    *code = format.code(words[at >> per_word.ilog2()], at & (per_word - 1)) as i8;
+                    *code = format.code(code_words[at >> per_word.ilog2()].cast_signed(), at & (per_word - 1)) as i8;
                 }
             }
             for block in 0..format.blocks() {
-                row.scales[block] = f32::from_bits(words[self.scale_word(block)] as u32);
+                row.scales[block] = f32::from_bits(words[self.scale_word(index, block)]);
                 if format.has_zeros {
-                    row.zeros[block] = f32::from_bits(words[self.scale_word(block) - 1] as u32);
+                    row.zeros[block] = f32::from_bits(words[self.zero_word(index, block)]);
                 }
             }
         })
@@ -67,7 +108,55 @@ impl QuantizedRows {
         (self.format.taps * self.tap_pitch).div_ceil(self.format.codes_per_word())
     }
 
-    fn scale_word(&self, block: usize) -> usize {
-        self.row_words() - 1 - block * (1 + usize::from(self.format.has_zeros))
+    /// Two codes take the place of one f16 element.
+    fn panels(&self) -> Option<MmaLayout> {
+        let order = PanelOrder::Swizzled(Storage::F16);
+        let layout = MmaLayout { batches: 1, n: self.format.rows, k: 2 * self.code_words(), order };
+        (self.order == CodeOrder::Swizzled).then_some(layout)
+    }
+
+    fn table_word(&self, table: usize, row: usize) -> usize {
+        let rows = self.format.rows;
+        let codes = self.panels().map_or(rows * self.code_words(), |panels| panels.elements() / 2);
+        codes + table * rows.next_multiple_of(TABLE_ALIGNMENT) + row
+    }
+
+    fn scale_word(&self, row: usize, block: usize) -> usize {
+        match self.order {
+            CodeOrder::WithScales => {
+                (row + 1) * self.row_words() - 1 - block * (1 + usize::from(self.format.has_zeros))
+            }
+            CodeOrder::RowMajor | CodeOrder::Swizzled => self.table_word(0, row),
+        }
+    }
+
+    fn zero_word(&self, row: usize, block: usize) -> usize {
+        match self.order {
+            CodeOrder::WithScales => self.scale_word(row, block) - 1,
+            CodeOrder::RowMajor | CodeOrder::Swizzled => self.table_word(2, row),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_order_unpacks_to_the_same_matrix() {
+        let format = QuantizedFormat { rows: 37, depth: 9 * 20, taps: 9, bits: 8, block: None, has_zeros: true };
+        let mut fill = |index: usize, row: &mut QuantizedRow| {
+            row.codes.iter_mut().enumerate().for_each(|(at, code)| *code = (index * 31 + at * 7) as i8);
+            row.scales[0] = 1.0 + index as f32;
+            row.zeros[0] = 3.0 - index as f32;
+        };
+        let matrix = QuantizedMatrix::from_rows(format, &mut fill).unwrap();
+        let integer =
+            [CodeOrder::RowMajor, CodeOrder::Swizzled].map(|it| QuantizedRows::for_integer_kernels(format, it));
+        for rows in integer.into_iter().chain([QuantizedRows::with_scales(format, 8)]) {
+            let mut words = vec![0; rows.words()];
+            rows.pack(&matrix, &mut words);
+            assert_eq!(rows.unpack(&mut words).unwrap(), matrix, "{:?}", rows.order);
+        }
     }
 }

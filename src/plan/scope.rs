@@ -2,6 +2,7 @@
 
 use super::chain::Chain;
 use super::config::PlanConfig;
+use super::quantized_values::QuantizedValues;
 use super::value_uses::{ValueUse, find_uses};
 use super::view::View;
 use crate::collections::CollectSmall;
@@ -16,6 +17,7 @@ pub struct GraphScope<'a> {
     pub decides_shapes: Vec<bool>,
     /// Set for the short lists of integers that a `GatherNd` gives or needs, directly or not.
     pub serves_lookup: Vec<bool>,
+    pub quantized: QuantizedValues,
     /// Set inside an `If`. The CPU runs a whole `If` or none of it, so no single node of a branch can fall back.
     pub is_branch: bool,
 }
@@ -26,6 +28,8 @@ pub struct PlannedValue {
     pub fact: Fact,
     /// The value's place on the device, once it has one.
     pub view: Option<View>,
+    /// The same value as `U8` codes, if an integer layer stores it so.
+    pub codes: Option<View>,
     /// Set if the elementwise kernel that reads the value can compute it instead.
     pub chain: Option<Box<Chain>>,
     pub on_host: Option<OnHost>,
@@ -50,12 +54,15 @@ impl<'a> GraphScope<'a> {
             PlannedValue { weight, ..PlannedValue::new(fact.clone(), None) }
         };
         let values = graph.facts().iter().enumerate().map(value).collect_small();
+        // A branch's constants are not weights.
+        let has_integer_layers = config.code_order.is_some() && !is_branch && graph.quantizes_activations();
         Self {
             graph,
             values,
             uses: find_uses(graph, config),
             decides_shapes: find_shape_deciders(graph),
             serves_lookup: find_lookup_values(graph),
+            quantized: if has_integer_layers { QuantizedValues::find(graph) } else { QuantizedValues::default() },
             is_branch,
         }
     }
@@ -63,7 +70,7 @@ impl<'a> GraphScope<'a> {
 
 impl PlannedValue {
     pub fn new(fact: Fact, view: Option<View>) -> Self {
-        Self { fact, view, chain: None, on_host: None, producer: None, weight: None }
+        Self { fact, view, codes: None, chain: None, on_host: None, producer: None, weight: None }
     }
 }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::expression::Expression;
 use super::mma_layout::PanelOrder;
 use super::quantized_rows::QuantizedRows;
-use super::view::View;
-use crate::graph::{Cell, PoolKind, Reduction, Unary, WindowAxis};
+use super::view::{Storage, View};
+use crate::graph::{Cell, PoolKind, Quantization, Reduction, Unary, WindowAxis};
 use crate::tensor::DType;
 
 #[derive(Clone, Debug)]
@@ -44,11 +44,12 @@ pub enum Kernel {
     Gather,
     /// Rows `result [count, width]`, `I32` `table [words of a row, rows]`, `indices [count]`.
     GatherQuantized(QuantizedRows),
-    /// Dense `I32` `result [samples, chunks, 2]`, dense `x [samples, len]`. `float_range.glsl` describes the two words.
+    /// Dense `I32` `result [samples, chunks, 2]`, dense `x [samples, 1, len]`. `float_range.glsl` describes the two words.
     DynamicRange,
-    /// Dense `result` and `x`, both `[samples, len]` in one storage, the result of `DynamicRange`, `I32`
-    /// `requests [samples]?`.
-    QuantizeDynamic,
+    /// `result`, `x [samples, rows, len]` with contiguous rows, and for a dynamic scale the result of `DynamicRange` and
+    /// `I32` `requests [samples]?`. A result of floats is dense. A `U8` result holds aligned rows of codes, and then for
+    /// a dynamic scale two words for each row: its `F32` scale, and the code of 0.
+    Quantize(Option<Quantization>),
     /// `result [...], x [..., size], indices [..., taps], weights [..., taps]`, with the taps contiguous.
     /// An integer `x` holds bytes: the weights are then in fixed point, and the result is rounded and clipped to bytes.
     Resample,
@@ -130,8 +131,9 @@ pub struct Gemm {
     pub k_varies: bool,
     /// Set if `b` is stored in panels, whatever its view says.
     pub weights: Option<PanelOrder>,
-    /// Set if `b` is quantised. Its view is then `I32` `[1, n, 1, words of a row]`.
+    /// Set if `b` is quantised. Its view is then of `I32` words.
     pub quantized: Option<QuantizedRows>,
+    pub integers: Option<IntegerGemm>,
     /// A norm that the kernel applies to the rows of `a` first.
     pub norm: Option<FusedNorm>,
     pub activation: Option<Unary>,
@@ -147,10 +149,28 @@ impl Gemm {
             k_varies: false,
             weights: None,
             quantized: None,
+            integers: None,
             norm: None,
             activation,
         }
     }
+}
+
+/// Describes a matmul whose `a` holds `U8` codes, and whose sums are integers. It has one batch.
+///
+/// The residual and the result may be codes too. Such a result's view includes the padding of its rows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct IntegerGemm {
+    /// If this is `None`, a fifth input is the table of scales that [`Kernel::Quantize`] has put after the codes.
+    pub input: Option<Quantization>,
+    /// Applied between the bias and the residual. There is no activation then.
+    pub before_residual: Option<Quantization>,
+    /// Set if the residual holds codes.
+    pub residual: Option<Quantization>,
+    /// Applied after the activation.
+    pub result: Option<Quantization>,
+    /// The storage of a residual or a result that holds floats.
+    pub float_storage: Storage,
 }
 
 /// The kernels that reduce or scale each channel of an image. Their first input is rows `x [n, pixels, c]`.

@@ -3,7 +3,8 @@
 use crate::error::{Result, bail};
 use crate::tensor::{DType, Encoding, Layout, Tensor};
 
-/// The type of the elements in device memory. Kernels read `BF16` and `U8`, but never write them.
+/// The type of the elements in device memory. Kernels read `BF16` and `U8`, but write neither, except for
+/// whole words of quantised codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Storage {
     F32,

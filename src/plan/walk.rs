@@ -40,7 +40,8 @@ pub fn plan(graph: &Graph, shapes: &[Vec<usize>], config: PlanConfig, evaluate: 
     walker.finish()
 }
 
-/// The state of one planning pass. `chain_fusion`, `channel_fusion`, `transfers` and `conditional` add further methods.
+/// The state of one planning pass. `chain_fusion`, `channel_fusion`, `integer_layers`, `transfers` and `conditional` add
+/// further methods.
 pub(super) struct GraphWalker<'a> {
     pub scope: GraphScope<'a>,
     pub builder: PlanBuilder,
@@ -136,7 +137,10 @@ impl<'a> GraphWalker<'a> {
         Ok(())
     }
 
-    fn lower(&mut self, cx: &NodeContext, node: &Node) -> Result<()> {
+    fn lower(&mut self, cx: &NodeContext, node: &'a Node) -> Result<()> {
+        if self.lower_integer_layer(cx, node)? {
+            return Ok(());
+        }
         let mut inputs = Vec::new();
         for (at, &input) in node.inputs.iter().enumerate() {
             inputs.push(input.map(|value| self.node_input(cx, &node.op, at, value)).transpose()?);

@@ -37,10 +37,7 @@ impl Weight {
     }
 
     pub fn quantized(source: ValueId, rows: QuantizedRows) -> Self {
-        Self {
-            quantized: Some(rows),
-            ..Self::new(source, Storage::I32, rows.format.rows * rows.row_words(), Vec::new())
-        }
+        Self { quantized: Some(rows), ..Self::new(source, Storage::I32, rows.words(), Vec::new()) }
     }
 
     pub fn bytes(&self) -> usize {

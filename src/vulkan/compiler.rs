@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::api::{CompilerListing, DeviceContext, MmaSupport, PhysicalDevice, PipelineDesc, Pipelines};
-use super::kernels::{KernelTarget, copies, empty, plan_config};
+use super::kernels::{IntegerKernels, KernelTarget, copies, empty, plan_config};
 use super::program::Program;
 use crate::backend::{DeviceDesc, Diagnostics, Shapes, TestOverrides};
 use crate::cpu::CpuPool;
@@ -49,6 +49,12 @@ impl Compiler {
         let mut targets = vec![KernelTarget::portable(self.context.physical.caps, Storage::F32)];
         for narrowing in [None, Some(Precision::F16)].into_iter().filter_map(|asked| Narrowing::of(graph, asked)) {
             targets.extend(self.f16_targets.iter().map(|&target| KernelTarget { narrowing, ..target }));
+        }
+        if graph.quantizes_activations() {
+            for target in targets.clone() {
+                let offered = IntegerKernels::offered(&target.caps, Tier::Matrix);
+                targets.extend(offered.map(|kernels| KernelTarget { integers: Some(kernels), ..target }));
+            }
         }
         let mut wanted = HashSet::from([empty()]);
         for target in &targets {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use super::api::{DeviceContext, PhysicalDevice, Pipelines, Staging};
-use super::kernels::KernelTarget;
+use super::kernels::{IntegerKernels, KernelTarget};
 use super::resources::DeviceResources;
 use super::runner::VulkanRunner;
 use super::self_check::{precompile_checks, self_check};
@@ -91,6 +91,7 @@ impl VulkanDevice {
             self_check(&resources, f16_target)?;
         }
         self_check(&resources, f16_target.in_f32())?;
+        f16_target.integers = best_integer_kernels(&resources, f16_target, &mut notes)?;
         Ok(Self { resources, f16_target, notes, staging_bytes })
     }
 }
@@ -100,11 +101,28 @@ fn targets_to_check(portable: KernelTarget, tier: Tier) -> Vec<KernelTarget> {
     let coopmat = KernelTarget { coopmat: portable.caps.coopmat, ..portable };
     let mma = KernelTarget { mma: portable.caps.mma, ..coopmat };
     let hopper = KernelTarget { wgmma: true, ..mma };
+    let integers = KernelTarget { integers: IntegerKernels::offered(&portable.caps, tier).next(), ..portable.in_f32() };
     match tier {
-        Tier::Portable => vec![portable, portable.in_f32()],
-        Tier::Matrix => vec![coopmat, mma, portable.in_f32()],
-        Tier::Hopper => vec![hopper, hopper.in_f32(), coopmat, mma],
+        Tier::Portable => vec![portable, portable.in_f32(), integers],
+        Tier::Matrix => vec![coopmat, mma, portable.in_f32(), integers],
+        Tier::Hopper => vec![hopper, hopper.in_f32(), coopmat, mma, integers],
     }
+}
+
+/// Returns the fastest integer kernels of the tier of `target` that pass the self-check. A failure is added to `notes`.
+fn best_integer_kernels(
+    resources: &Arc<DeviceResources>,
+    target: KernelTarget,
+    notes: &mut Vec<String>,
+) -> Result<Option<IntegerKernels>> {
+    for kernels in IntegerKernels::offered(&target.caps, target.tier()) {
+        match self_check(resources, KernelTarget { integers: Some(kernels), ..target.in_f32() }) {
+            Ok(()) => return Ok(Some(kernels)),
+            Err(error) if is_unavailable(&error) => notes.push(format!("no {}: {error}", kernels.name())),
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(None)
 }
 
 /// Self-checks the cooperative matrix kernels and then the MMA kernels, and returns the best that pass. A failure is

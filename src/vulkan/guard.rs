@@ -67,6 +67,7 @@ mod tests {
             vector_width: 4,
             mma_weights: false,
             prefers_wgmma: false,
+            code_order: None,
             max_fused_norm_outputs: 0,
             max_head_dim: 0,
             max_f32_head_dim: 0,

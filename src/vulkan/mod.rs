@@ -35,7 +35,10 @@ pub use device::open;
 #[cfg(feature = "testing")]
 pub use {
     compiler::Compiler,
-    kernels::{ATTENTION_VARIANTS, FUSED_NORM_VARIANTS, MAX_VARIANTS, MMA_VARIANTS, WGMMA_VARIANTS, ptx_samples},
+    kernels::{
+        ATTENTION_VARIANTS, FUSED_NORM_VARIANTS, INTEGER_VARIANTS, MAX_VARIANTS, MMA_VARIANTS, WGMMA_VARIANTS,
+        ptx_samples,
+    },
     runner::VulkanRunner,
 };
 

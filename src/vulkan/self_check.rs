@@ -1,7 +1,8 @@
 //! The self-check: a small model with known answers, run when a device opens. It catches drivers that advertise a
 //! feature but compute it wrongly.
 //!
-//! The model has a matmul, an attention, and a cast to f16 of numbers that show how the device rounds.
+//! The model has a matmul, an attention, and a cast to f16 of numbers that show how the device rounds. The integer
+//! kernels have a model of their own, since a device can do without them.
 
 use std::sync::Arc;
 
@@ -14,10 +15,10 @@ use super::runner::VulkanRunner;
 use crate::backend::Runner;
 use crate::collections::CollectSmall;
 use crate::error::{ErrorKind, Result, bail, ensure};
-use crate::graph::{Graph, Op, ValueId};
+use crate::graph::{Graph, Op, Quantization, Unary, ValueId};
 use crate::plan::{Storage, plan};
 use crate::signature::TensorInfo;
-use crate::tensor::{DType, Tensor};
+use crate::tensor::{DType, QuantizedElements, QuantizedFormat, QuantizedMatrix, Tensor};
 
 const ROWS: usize = 37;
 const K: usize = 80;
@@ -36,7 +37,7 @@ struct CheckModel {
 /// Compiles the pipelines of several checks side by side. A failure is left for its own check to report.
 pub fn precompile_checks(resources: &DeviceResources, targets: &[KernelTarget]) {
     let launches = |target: &KernelTarget| -> Result<_> {
-        let CheckModel { graph, inputs, .. } = CheckModel::new(target.storage)?;
+        let CheckModel { graph, inputs, .. } = CheckModel::new(target)?;
         let shapes: Vec<_> = inputs.iter().map(|input| input.shape().to_vec()).collect_small();
         let plan = plan(&graph, &shapes, plan_config(target), &|op, inputs| resources.cpu_pool.evaluate(op, inputs))?;
         Ok(Program::new(plan, target)?.launches.into_iter().flatten())
@@ -46,9 +47,10 @@ pub fn precompile_checks(resources: &DeviceResources, targets: &[KernelTarget]) 
     _ = resources.pipelines.compile_missing(&pipelines, &mut || Ok(()));
 }
 
-/// Fails with `DeviceUnavailable` if a kernel does not compile or its answer is wrong.
+/// Fails with `DeviceUnavailable` if a kernel does not compile or its answer is wrong. If `target` has integer kernels,
+/// only those are checked.
 pub fn self_check(resources: &Arc<DeviceResources>, target: KernelTarget) -> Result<()> {
-    let model = CheckModel::new(target.storage)?;
+    let model = CheckModel::new(&target)?;
     let name = &resources.context.physical.adapter.name;
     let graph = Arc::new(model.graph);
     let mut runner = Runner::new(Box::new(VulkanRunner::new(resources.clone(), target, graph.clone())?));
@@ -73,9 +75,13 @@ fn agrees(output: &Tensor, answer: &[f32], tolerance: f32) -> bool {
 }
 
 impl CheckModel {
-    fn new(storage: Storage) -> Result<Self> {
+    fn new(target: &KernelTarget) -> Result<Self> {
         let mut model = Self::default();
-        match storage {
+        if target.integers.is_some() {
+            model.integer_matmul()?;
+            return Ok(model);
+        }
+        match target.storage {
             // Every sum is exact even in f16.
             Storage::F16 => model.matmul(1.0, 0.0)?,
             // Neither f16 nor TF32 can hold these operands.
@@ -95,6 +101,25 @@ impl CheckModel {
         let a = self.input([ROWS, K], a)?;
         let b = self.graph.add_constant(Tensor::new([K, N], b)?);
         self.output("a matmul", Op::MatMul { activation: None }, &[a, b], answer, tolerance)
+    }
+
+    /// Adds a matmul of codes that span their whole range. Every sum is exact.
+    fn integer_matmul(&mut self) -> Result<()> {
+        let a: Vec<_> = (0..ROWS * K).map(|at| (at * at % 251) as f32 - 100.0).collect_small();
+        let code = |k: usize, column: usize| (k * k + 7 * column) as i8;
+        let product = |at: usize, k: usize| a[at / N * K + k] * f32::from(code(k, at % N));
+        let answer = (0..ROWS * N).map(|at| (0..K).map(|k| product(at, k)).sum()).collect_small();
+        let format = QuantizedFormat { rows: N, depth: K, taps: 1, bits: 8, block: None, has_zeros: false };
+        let matrix = QuantizedMatrix::from_rows(format, &mut |column, row| {
+            row.codes = (0..K).map(|k| code(k, column)).collect_small();
+            row.scales[0] = 1.0;
+        })?;
+        let b = Tensor::of_quantized(vec![K, N], QuantizedElements { matrix, is_transposed: true });
+        let b = self.graph.add_constant(b);
+        let a = self.input([ROWS, K], a)?;
+        let quantize = Op::Unary(Unary::Quantize(Quantization { scale: 1.0, min: -100, max: 155 }));
+        let a = self.graph.apply("self-check", quantize, &[a])?;
+        self.output("a matmul in integers", Op::MatMul { activation: None }, &[a, b], answer, 0.0)
     }
 
     /// Adds an attention with a causal mask of -∞, which a compiler that assumes finite numbers would get wrong.

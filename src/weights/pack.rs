@@ -63,7 +63,7 @@ impl Weight {
     /// Undoes [`Self::pack`], using `words` as scratch. The result has the shape and encoding that `stripped` has kept.
     pub fn unpack(&self, words: &mut [u32], stripped: &Tensor) -> Result<Tensor> {
         if let Some((rows, elements)) = self.quantized.zip(stripped.quantized()) {
-            let elements = QuantizedElements { matrix: rows.unpack(bytemuck::cast_slice(words))?, ..*elements };
+            let elements = QuantizedElements { matrix: rows.unpack(words)?, ..*elements };
             return Ok(Tensor::of_quantized(stripped.shape().to_vec(), elements));
         }
         if let Some(layout) = self.mma_layout {

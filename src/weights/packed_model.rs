@@ -51,7 +51,7 @@ impl PackedModel {
         let weight = |source| {
             let constant = graph.constant(source).filter(|tensor| is_large(tensor))?;
             Some(Arc::new(match constant.quantized() {
-                Some(elements) => Weight::quantized(source, QuantizedRows::new(elements.matrix.format, 1)),
+                Some(elements) => Weight::quantized(source, QuantizedRows::with_scales(elements.matrix.format, 1)),
                 None => Weight::new(source, Storage::of_constant(constant).ok()?, constant.len(), Vec::new()),
             }))
         };

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::graph::Graph;
-use vkserve::testing::plan::{Narrowing, Plan, PlanBuffer, PlanConfig, Storage, View, plan};
+use vkserve::testing::plan::{CodeOrder, Narrowing, Plan, PlanBuffer, PlanConfig, Storage, View, plan};
 
 /// A plan for each way that a device may hold its operands.
 pub fn plans(graph: &Graph, shapes: &[Vec<usize>]) -> Vec<Plan> {
@@ -18,6 +18,7 @@ pub fn plans(graph: &Graph, shapes: &[Vec<usize>]) -> Vec<Plan> {
             vector_width,
             mma_weights,
             prefers_wgmma: false,
+            code_order: Some(CodeOrder::RowMajor),
             max_fused_norm_outputs: usize::MAX,
             max_head_dim: 128,
             max_f32_head_dim: 128,

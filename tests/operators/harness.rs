@@ -67,6 +67,12 @@ impl Target {
         limits
     }
 
+    fn forcing(self, variant: usize) -> TestOverrides {
+        // With so few SMs, the persistent kernels take several tiles each.
+        let sm_count = (self.tier() == Some(Tier::Hopper)).then_some(3);
+        TestOverrides { variant: Some(variant), sm_count, ..self.limits() }
+    }
+
     pub fn open(self, diagnostics: Arc<Diagnostics>) -> Arc<dyn Device> {
         let desc = describe(self.tier(), diagnostics);
         let cpu_pool =
@@ -104,9 +110,7 @@ pub fn check_variants(family: fn(&mut Table), target: Target, coverage: Coverage
         let mut table = Table::default();
         family(&mut table);
         let share = table.0.into_iter().skip(variant % shares).step_by(shares).collect();
-        // With so few SMs, the persistent kernels take several tiles each.
-        let sm_count = (target.tier() == Some(Tier::Hopper)).then_some(3);
-        check_table(Table(share), target, TestOverrides { variant: Some(variant), sm_count, ..target.limits() });
+        check_table(Table(share), target, target.forcing(variant));
     };
     // Most of the time goes into compiling. A failure's thread names its variant.
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -125,7 +129,7 @@ pub fn check_variant(family: fn(&mut Table), target: Target, variant: usize, cov
     family(&mut table);
     let step = if coverage == Coverage::Sample { (table.0.len() / 4).max(1) } else { 1 };
     let share = table.0.into_iter().skip(variant % step).step_by(step).collect();
-    check_table(Table(share), target, TestOverrides { variant: Some(variant), ..target.limits() });
+    check_table(Table(share), target, target.forcing(variant));
 }
 
 /// Bounds the devices that are open at once, on a machine with many cores. NVIDIA's driver allows only so many.

@@ -153,6 +153,31 @@ mod every_variant {
         harness::check_variants(tiled, Target::HopperF32, coverage);
     });
 
+    fn integers(table: &mut builder::Table) {
+        cases::quantized::integer_products(table);
+        cases::quantized::dynamic_layers(table);
+    }
+
+    fn check_integers(target: Target, coverage: Coverage) {
+        for variant in 0..vkserve::testing::vulkan::INTEGER_VARIANTS {
+            harness::check_variant(integers, target, variant, coverage);
+        }
+    }
+
+    sample_and_all!(integers_match_in_portable_f32, [vulkan], |coverage| check_integers(Target::PortableF32, coverage));
+    sample_and_all!(integers_match_in_matrix_f16, [vulkan, matrix], |coverage| check_integers(
+        Target::MatrixF16,
+        coverage
+    ));
+    sample_and_all!(integers_match_in_hopper_f16, [vulkan, hopper], |coverage| check_integers(
+        Target::HopperF16,
+        coverage
+    ));
+    sample_and_all!(integers_match_in_hopper_f32, [vulkan, hopper], |coverage| check_integers(
+        Target::HopperF32,
+        coverage
+    ));
+
     sample_and_all!(norms_match_in_mma_f16, [vulkan, matrix], |coverage| {
         harness::check_variant(cases::reduction::norms_of_matmuls, Target::MmaF16, 8, coverage);
     });

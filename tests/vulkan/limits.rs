@@ -59,6 +59,7 @@ const CONFIG: PlanConfig = PlanConfig {
     vector_width: 8,
     mma_weights: true,
     prefers_wgmma: false,
+    code_order: None,
     max_fused_norm_outputs: 0,
     max_head_dim: 128,
     buffer_bytes: 1 << 31,

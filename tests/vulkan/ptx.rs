@@ -4,6 +4,7 @@ use std::process::Command;
 
 use super::*;
 use test_macros::test_needing;
+use vkserve::testing::graph::Quantization;
 use vkserve::testing::vulkan::KernelCode;
 use vkserve::{ErrorKind, Tier};
 
@@ -16,7 +17,7 @@ const MAX_SHARED_BYTES: u32 = 227 << 10;
 fn every_kernel_assembles_with_overlapping_products_and_fits_an_sm() {
     use Unary::*;
     let [alpha, beta] = [0.2, 0.5];
-    let activations = [Gelu, Tanh, Mish, Softplus];
+    let activations = [Gelu, Tanh, Mish, Softplus, Quantize(Quantization { scale: 0.5, min: -3, max: 12 })];
     let with_parameters = [LeakyRelu { alpha }, Elu { alpha }, HardSigmoid { alpha, beta }, HardSwish { alpha, beta }];
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("kernel.ptx");

@@ -187,17 +187,9 @@ impl NodeBuilder<'_> {
     /// Emits the convolution, and returns an image of `epilogue.shape`. The residual must have that shape too.
     pub(super) fn implicit_gemm(&mut self, operands: ImplicitGemm, epilogue: &GemmEpilogue) -> Result<View> {
         let ImplicitGemm { image, filters, quantized, window, reversed, skipped_channels } = operands;
-        let [groups, filters_per_group, taps, channels] = filters.sizes();
-        let (taps, channels) = quantized.map_or((taps, channels), |rows| (rows.format.taps, rows.format.channels()));
-        // The kernel takes each stride in 12 bits, and the other sizes of the window in 16 signed bits.
-        let fits_arguments = |axis: &WindowAxis| {
-            axis.stride < 1 << 12 && axis.kernel.max(axis.dilation).max(axis.before.unsigned_abs()) < 1 << 15
-        };
-        // The kernel divides by multiplying with a reciprocal, which is exact only for small enough numbers.
-        let vectors = channels.div_ceil(self.config.vector_width) as u64;
-        let largest_divisor = vectors.max(window[1].kernel as u64);
-        let divides_exactly = (taps as u64 * vectors).saturating_mul(largest_divisor) < 1 << 30;
-        check_window(window.iter().all(fits_arguments) && divides_exactly)?;
+        let [groups, filters_per_group, _, channels] = filters.sizes();
+        let channels = quantized.map_or(channels, |rows| rows.format.channels());
+        check_implicit_gemm(window, channels.div_ceil(self.config.vector_width))?;
 
         let bias = epilogue.bias.map(|bias| self.bias(bias, &[groups, filters_per_group])).transpose()?;
         let residual = epilogue.residual.map(|residual| self.grouped_rows(residual, groups)).transpose()?;
@@ -206,9 +198,8 @@ impl NodeBuilder<'_> {
         let (weights, filters) =
             if quantized.is_some() { (None, filters) } else { self.pack_in_panels(filters, epilogue.activation)? };
 
-        let is_pointwise = skipped_channels == [0; 2] && window.iter().all(reads_each_pixel_in_place);
         let gemm = Gemm {
-            window: (!is_pointwise).then_some(window),
+            window: if skipped_channels == [0; 2] { unless_pointwise(window) } else { Some(window) },
             reversed,
             skipped_channels,
             weights,
@@ -221,9 +212,24 @@ impl NodeBuilder<'_> {
     }
 }
 
-/// A convolution for which this holds along both axes is a plain matmul.
-fn reads_each_pixel_in_place(axis: &WindowAxis) -> bool {
-    axis.kernel <= 1 && axis.stride <= 1 && axis.before == 0 && axis.output == axis.input
+/// Leaves a convolution to the CPU unless the kernels can count its `window`, whose taps each have so many `vectors`.
+pub fn check_implicit_gemm(window: [WindowAxis; 2], vectors: usize) -> Result<()> {
+    // The kernel takes each stride in 12 bits, and the other sizes of the window in 16 signed bits.
+    let fits_arguments = |axis: &WindowAxis| {
+        axis.stride < 1 << 12 && axis.kernel.max(axis.dilation).max(axis.before.unsigned_abs()) < 1 << 15
+    };
+    check_window(window.iter().all(fits_arguments))?;
+    // The kernel divides by multiplying with a reciprocal, which is exact only for small enough numbers.
+    let [height, width] = window.map(|axis| axis.kernel as u64);
+    let vectors = vectors as u64;
+    check_window((height * width).saturating_mul(vectors).saturating_mul(vectors.max(width)) < 1 << 30)
+}
+
+/// Returns `None` if a convolution reads each pixel in place, and so is a plain matmul.
+pub fn unless_pointwise(window: [WindowAxis; 2]) -> Option<[WindowAxis; 2]> {
+    let is_pointwise =
+        |axis: &WindowAxis| axis.kernel <= 1 && axis.stride <= 1 && axis.before == 0 && axis.output == axis.input;
+    (!window.iter().all(is_pointwise)).then_some(window)
 }
 
 /// Removes `axis` from `layout`, holding it at `position`.

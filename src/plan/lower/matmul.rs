@@ -108,7 +108,8 @@ impl NodeBuilder<'_> {
         /// This many elements of padding are acceptable however small the weight is.
         const FREE_PADDING: usize = 1 << 16;
         let PlanConfig { storage, prefers_wgmma, mma_weights, .. } = self.config;
-        let suits_wgmma = prefers_wgmma && b.storage == storage && activation.is_none_or(Unary::is_activation);
+        let has_ptx = |function: Unary| function.is_activation() || matches!(function, Unary::Quantize(_));
+        let suits_wgmma = prefers_wgmma && b.storage == storage && activation.is_none_or(has_ptx);
         let Some(weight) = self.plan.weight_of(&b).filter(|_| suits_wgmma || mma_weights) else { return Ok((None, b)) };
         let order = if suits_wgmma { PanelOrder::Swizzled(storage) } else { PanelOrder::Fragments };
         let [batches, n, taps, channels] = b.sizes();

@@ -9,6 +9,7 @@ mod elementwise;
 mod fused_norm;
 mod image;
 mod indexing;
+mod integer_layer;
 mod matmul;
 mod quantized;
 mod random;
@@ -29,7 +30,9 @@ use crate::tensor::{DType, Dims, Tensor, element_count};
 pub use channel_blocks::{GateLayer, are_spatial_axes};
 use convolution::Filters;
 pub use elementwise::elementwise_function;
+pub use integer_layer::{IntegerLayer, LayerInput, Residual};
 use matmul::GemmEpilogue;
+pub use quantized::MIN_QUANTIZED_CHANNELS;
 use quantized::QuantizedWeights;
 use recurrent::OptionalInputs;
 

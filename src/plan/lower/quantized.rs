@@ -7,7 +7,7 @@ use crate::plan::{Kernel, QuantizedRows, Region, Storage, View, Weight};
 use crate::tensor::{Layout, Tensor};
 
 /// The first layer of a network has fewer channels than this, and a faster layout as floats.
-const MIN_CONV_CHANNELS: usize = 8;
+pub const MIN_QUANTIZED_CHANNELS: usize = 8;
 /// A workgroup finds the range of at least this many elements, and a sample has at most so many such chunks.
 const MIN_RANGE_CHUNK: usize = 4096;
 const MAX_RANGE_CHUNKS: usize = 64;
@@ -34,13 +34,13 @@ impl NodeBuilder<'_> {
         let role = op.weight_role(index);
         let Some(matrix) = role.and_then(|role| tensor.quantized_as(role)) else { return Ok(None) };
         let has_kernel = match op {
-            Op::Conv { .. } => matrix.format.channels() >= MIN_CONV_CHANNELS,
+            Op::Conv { .. } => matrix.format.channels() >= MIN_QUANTIZED_CHANNELS,
             _ => tensor.shape().len() == 2,
         };
         if !has_kernel {
             return Ok(None);
         }
-        let rows = QuantizedRows::new(matrix.format, self.config.vector_width);
+        let rows = QuantizedRows::with_scales(matrix.format, self.config.vector_width);
         let words =
             self.weight(Weight::quantized(source, rows), Layout::dense(&[1, rows.format.rows, 1, rows.row_words()]))?;
         Ok(Some(QuantizedWeights { shape: tensor.shape().to_vec(), rows, words }))
@@ -76,7 +76,7 @@ impl NodeBuilder<'_> {
         let samples = requests.map_or(1, |requests| requests.layout.len());
         let sample_len = layout.len() / samples;
         let by_sample =
-            |view: &View| view.with(Layout { offset: view.layout.offset, ..Layout::dense(&[samples, sample_len]) });
+            |view: &View| view.with(Layout { offset: view.layout.offset, ..Layout::dense(&[samples, 1, sample_len]) });
         let chunks = sample_len.div_ceil(MIN_RANGE_CHUNK).min(MAX_RANGE_CHUNKS);
         let ranges = self.reserve(Region::Arena, Storage::I32, Layout::dense(&[samples, chunks, 2]))?;
         self.emit(Kernel::DynamicRange, ranges.clone(), vec![Some(by_sample(&x))])?;
@@ -84,7 +84,7 @@ impl NodeBuilder<'_> {
         let requests = requests.map(|requests| self.in_device_memory(requests)).transpose()?;
         let result = self.reserve(Region::Arena, storage, layout)?;
         let inputs = vec![Some(by_sample(&x)), Some(ranges), requests];
-        self.emit(Kernel::QuantizeDynamic, by_sample(&result), inputs)?;
+        self.emit(Kernel::Quantize(None), by_sample(&result), inputs)?;
         Ok(result)
     }
 }

@@ -2,23 +2,29 @@
 
 use ash::vk;
 
-/// A shape of `VK_KHR_cooperative_matrix` fragments, with f16 operands and f32 accumulators.
+/// A shape of `VK_KHR_cooperative_matrix` fragments.
 #[derive(Clone, Copy, Debug)]
 pub struct CoopMatShape {
     pub m: u32,
     pub n: u32,
     pub k: u32,
+    /// The operands are signed bytes and the accumulators i32, instead of f16 and f32.
+    pub is_integer: bool,
 }
 
 impl CoopMatShape {
     /// Returns `None` if the kernels cannot use the shape that `offered` describes.
     pub(super) fn of(offered: &vk::CooperativeMatrixPropertiesKHR) -> Option<Self> {
         use vk::ComponentTypeKHR as Type;
-        let shape = Self { m: offered.m_size, n: offered.n_size, k: offered.k_size };
-        let is_usable = [offered.a_type, offered.b_type] == [Type::FLOAT16; 2]
-            && [offered.c_type, offered.result_type] == [Type::FLOAT32; 2]
+        let is_integer = offered.a_type == Type::SINT8;
+        let (operand, sum) = if is_integer { (Type::SINT8, Type::SINT32) } else { (Type::FLOAT16, Type::FLOAT32) };
+        let shape = Self { m: offered.m_size, n: offered.n_size, k: offered.k_size, is_integer };
+        let is_usable = [offered.a_type, offered.b_type, offered.c_type, offered.result_type]
+            == [operand, operand, sum, sum]
             && offered.scope == vk::ScopeKHR::SUBGROUP
-            && [shape.m, shape.n, shape.k].iter().all(|size| matches!(size, 8 | 16));
+            && offered.saturating_accumulation == vk::FALSE
+            && [shape.m, shape.n].iter().all(|size| matches!(size, 8 | 16))
+            && matches!((shape.k, is_integer), (8 | 16, _) | (32, true));
         is_usable.then_some(shape)
     }
 }
@@ -47,6 +53,10 @@ pub struct DeviceCaps {
     /// The largest fragment shape of the tensor cores, if the device has any that the kernels can use.
     pub coopmat: Option<CoopMatShape>,
     pub mma: Option<MmaSupport>,
+    /// The largest fragment shape for 8-bit integers.
+    pub integer_coopmat: Option<CoopMatShape>,
+    /// One instruction multiplies four pairs of signed bytes, and adds the products.
+    pub has_dot_products: bool,
     /// Kernels can wait for each other on counters, in place of barriers.
     pub has_counters: bool,
     /// The most floating-point operations in one submission.

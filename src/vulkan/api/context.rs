@@ -74,17 +74,23 @@ impl DeviceContext {
         let mut v12 = vk::PhysicalDeviceVulkan12Features::default()
             .buffer_device_address(true)
             .shader_float16(matrix_tier)
+            .shader_int8(matrix_tier && physical.caps.integer_coopmat.is_some())
             .vulkan_memory_model(matrix_tier);
-        let mut v13 =
-            vk::PhysicalDeviceVulkan13Features::default().subgroup_size_control(true).compute_full_subgroups(true);
+        let mut v13 = vk::PhysicalDeviceVulkan13Features::default()
+            .subgroup_size_control(matrix_tier)
+            .compute_full_subgroups(matrix_tier)
+            .shader_integer_dot_product(physical.caps.has_dot_products);
         let mut coopmat = vk::PhysicalDeviceCooperativeMatrixFeaturesKHR::default().cooperative_matrix(true);
         let mut info = vk::DeviceCreateInfo::default()
             .queue_create_infos(&queues)
             .enabled_extension_names(&extensions)
             .push_next(&mut v11)
             .push_next(&mut v12);
+        if matrix_tier || physical.caps.has_dot_products {
+            info = info.push_next(&mut v13);
+        }
         if matrix_tier {
-            info = info.push_next(&mut v13).push_next(&mut coopmat);
+            info = info.push_next(&mut coopmat);
         }
         let mut listings =
             vk::PhysicalDevicePipelineExecutablePropertiesFeaturesKHR::default().pipeline_executable_info(true);

@@ -72,8 +72,18 @@ impl DeviceQuery {
             self.v13_features.subgroup_size_control != 0 && self.v13_features.compute_full_subgroups != 0;
         let has_fixed_size = self.sets_subgroup_size() || self.v13.min_subgroup_size == self.v13.max_subgroup_size;
         require(controls_subgroups && has_fixed_size, "its subgroup size cannot be fixed")?;
-        let largest = self.coopmat_shapes.iter().copied().max_by_key(|shape| shape.m * shape.n * shape.k);
-        largest.ok_or("it has no cooperative matrix shape with f16 operands and f32 accumulators")
+        self.largest_shape(false).ok_or("it has no cooperative matrix shape with f16 operands and f32 accumulators")
+    }
+
+    fn largest_shape(&self, is_integer: bool) -> Option<CoopMatShape> {
+        let shapes = self.coopmat_shapes.iter().copied().filter(|shape| shape.is_integer == is_integer);
+        shapes.max_by_key(|shape| shape.m * shape.n * shape.k)
+    }
+
+    /// A GPU that emulates them is faster with floats. A software driver has them so that tests can run the kernels.
+    fn has_dot_products(&self) -> bool {
+        let is_fast = self.v13.integer_dot_product4x8_bit_packed_signed_accelerated != 0;
+        self.v13_features.shader_integer_dot_product != 0 && (is_fast || self.kind() == AdapterKind::Software)
     }
 
     /// Returns whether this is one of NVIDIA's Hopper cards, such as an H100 or H200, with NVIDIA's own driver.
@@ -97,6 +107,8 @@ impl DeviceQuery {
         let quirks = self.quirks();
         // Before Vulkan 1.3 this limit is not reported.
         let max_buffer_size = if self.v13.max_buffer_size > 0 { self.v13.max_buffer_size } else { u64::MAX };
+        let has_integer_matrices =
+            self.coopmat_shape().is_ok() && self.has_dot_products() && self.v12_features.shader_int8 != 0;
         DeviceCaps {
             workgroup_threads: limits.max_compute_work_group_invocations.min(limits.max_compute_work_group_size[0]),
             shared_bytes: limits.max_compute_shared_memory_size,
@@ -106,6 +118,8 @@ impl DeviceQuery {
             sm_count: self.sm_count(),
             coopmat: self.coopmat_shape().ok(),
             mma: (quirks.has_mma_layout && self.supports_mma_kernels()).then_some(MmaSupport::Native),
+            integer_coopmat: self.largest_shape(true).filter(|_| has_integer_matrices),
+            has_dot_products: self.has_dot_products(),
             has_counters: false,
             submission_flops: quirks.submission_flops,
             keep_loops: quirks.keep_loops,
@@ -125,7 +139,7 @@ impl DeviceQuery {
     }
 
     fn supports_mma_kernels(&self) -> bool {
-        self.coopmat_shapes.iter().any(|shape| [shape.m, shape.n, shape.k] == [16, 8, 16])
+        self.coopmat_shapes.iter().any(|shape| [shape.m, shape.n, shape.k] == [16, 8, 16] && !shape.is_integer)
             && self.v11.subgroup_size == 32
             && self.v11.subgroup_supported_operations.contains(vk::SubgroupFeatureFlags::SHUFFLE)
     }

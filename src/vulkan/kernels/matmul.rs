@@ -1,7 +1,7 @@
 //! Launches the matmul (GEMM) kernels, which also run dense convolutions as implicit GEMM.
 //!
 //! `ptx/matmul.rs`, `matmul_mma.comp` and `matmul_coopmat.comp` use the tensor cores, and `matmul_portable.comp` runs
-//! on any device.
+//! on any device. All but `matmul_mma.comp` can also multiply in integers.
 
 use super::codes::FunctionCode;
 use super::launch::{Launch, PushConstants};
@@ -10,10 +10,10 @@ use super::operands::{is_aligned_to, optional, optional_stride, required, stride
 use super::shaders::{mma_shader, plain_shader, shader};
 use super::split_k::SplitKMemory;
 use super::target::KernelTarget;
-use super::{matmul_vector, mma_tiles, quantized, wgmma_matmul};
+use super::{integer_matmul, matmul_vector, mma_tiles, quantized, wgmma_matmul};
 use crate::error::Result;
 use crate::graph::WindowAxis;
-use crate::plan::{FusedNorm, Gemm, PanelOrder, Step, View};
+use crate::plan::{CODE_VECTOR_WIDTH, CodeOrder, FusedNorm, Gemm, PanelOrder, Step, View};
 use crate::vulkan::api::PipelineDesc;
 
 /// The flag of that name in `fused_layer_norm.glsl`.
@@ -21,38 +21,42 @@ const CENTERS: u32 = 1 << 5;
 
 pub fn launch(target: &KernelTarget, step: &Step, gemm: Gemm, split_k: &mut SplitKMemory) -> Result<Launch> {
     let b = required(step, 1)?;
-    let [batches, m, n] = step.result.sizes();
-    let [taps, channels] = taps_and_channels(b, gemm);
-    let vector_width = target.vector_width();
-    let size = GemmSize { batches, m, n, k: taps * channels.next_multiple_of(vector_width) };
-    let flops = 2 * step.result.layout.len() as u64 * (taps * channels) as u64;
-    let ragged_k = gemm.k_varies || !channels.is_multiple_of(vector_width);
+    let vector_width = vector_width(target, gemm);
+    let size = gemm_size(step, b, gemm, vector_width);
+    let ragged_k = gemm.k_varies || !size.channels.is_multiple_of(vector_width);
 
-    if let Some(PanelOrder::Swizzled(_)) = gemm.weights {
-        let is_result_aligned = is_aligned_to(&step.result, 2, vector_width);
-        let arguments = arguments(target, step, gemm, is_result_aligned)?;
+    let is_swizzled = gemm.quantized.is_some_and(|rows| rows.order == CodeOrder::Swizzled);
+    if is_swizzled || matches!(gemm.weights, Some(PanelOrder::Swizzled(_))) {
+        let is_result_aligned = is_aligned_to(&step.result, 2, 16 / step.result.storage.size());
+        let arguments = arguments(step, gemm, &size, is_result_aligned)?;
         return wgmma_matmul::launch(target, step, gemm, &size, arguments, split_k);
     }
 
+    let has_integers = gemm.integers.is_some();
+    let target = &if has_integers { integer_matmul::tile_target(target) } else { *target };
     let has_fragments = gemm.weights == Some(PanelOrder::Fragments);
     let candidates = if has_fragments {
         mma_tiles::candidates(target, &size, gemm.norm.is_some())
     } else {
         let mut candidates = matmul_tiles::candidates(target, &size);
-        candidates.extend(gemm.window.is_none().then(|| matmul_vector::candidate(target, &size)));
-        // Without split-K, every tile adds its products in the same order.
-        candidates.retain(|candidate| candidate.tile.split_k == 1 || !target.is_batch_invariant);
+        if !has_integers {
+            candidates.extend(gemm.window.is_none().then(|| matmul_vector::candidate(target, &size)));
+            // Without split-K, every tile adds its products in the same order.
+            candidates.retain(|candidate| candidate.tile.split_k == 1 || !target.is_batch_invariant);
+        }
         candidates
     };
     let chosen = target.cheapest(candidates.len(), &|index| candidates[index].microseconds)?;
     let shader = match target.coopmat {
+        Some(_) if has_integers => plain_shader!("matmul_coopmat_integers", needs_full_subgroups: true),
+        None if has_integers => plain_shader!("matmul_portable_integers", needs_full_subgroups: false),
         Some(_) if has_fragments => mma_shader!(plain_shader!("matmul_mma"), target),
         Some(_) => plain_shader!("matmul_coopmat", needs_full_subgroups: true),
         None => plain_shader!("matmul_portable", needs_full_subgroups: false),
     };
     let is_result_aligned = is_aligned_to(&step.result, 2, 4);
     // This is a specialisation constant, so it may be set only where a weight fixes N.
-    let whole_quads = has_fragments && n.is_multiple_of(4) && is_result_aligned;
+    let whole_quads = has_fragments && size.n.is_multiple_of(4) && is_result_aligned;
     let (activation, _) = FunctionCode::of_activation(gemm.activation);
     let mut variants = Vec::new();
     for candidate in &candidates {
@@ -82,7 +86,7 @@ pub fn launch(target: &KernelTarget, step: &Step, gemm: Gemm, split_k: &mut Spli
         let shader = if matmul_vector::has_tile(tile) { shader!("matmul_vector") } else { shader };
         variants.push(PipelineDesc { shader, constants });
     }
-    let mut arguments = arguments(target, step, gemm, is_result_aligned)?;
+    let mut arguments = arguments(step, gemm, &size, is_result_aligned)?;
     if let Some(window) = gemm.window {
         add_window(&mut arguments, window, gemm.reversed);
     }
@@ -90,37 +94,54 @@ pub fn launch(target: &KernelTarget, step: &Step, gemm: Gemm, split_k: &mut Spli
         // Epsilon takes the place of the argument `kernel`, after the four sizes of the absent window.
         arguments.add_flag_bits(if center { CENTERS } else { 0 }).sizes(&[0; 4]).words(&[epsilon.to_bits()]);
     }
-    Ok(Launch { variants, chosen, arguments, workgroups: candidates[chosen].tile.count(&size), flops })
+    Ok(Launch { variants, chosen, arguments, workgroups: candidates[chosen].tile.count(&size), flops: size.flops() })
 }
 
-fn taps_and_channels(b: &View, gemm: Gemm) -> [usize; 2] {
-    gemm.quantized.map_or([b.shape()[2], b.shape()[3]], |rows| [rows.format.taps, rows.format.channels()])
+fn vector_width(target: &KernelTarget, gemm: Gemm) -> usize {
+    if gemm.integers.is_some() { CODE_VECTOR_WIDTH } else { target.vector_width() }
+}
+
+fn gemm_size(step: &Step, b: &View, gemm: Gemm, vector_width: usize) -> GemmSize {
+    let [batches, m] = step.result.sizes();
+    let [_, n, taps, channels] = match gemm.quantized {
+        Some(rows) => [1, rows.format.rows, rows.format.taps, rows.format.channels()],
+        None => b.sizes(),
+    };
+    GemmSize { batches, m, n, k: taps * channels.next_multiple_of(vector_width), taps, channels, vector_width }
 }
 
 /// The arguments that all kernels begin with. `is_result_aligned` says whether the kernel may use its widest stores.
-fn arguments(target: &KernelTarget, step: &Step, gemm: Gemm, is_result_aligned: bool) -> Result<PushConstants> {
+fn arguments(step: &Step, gemm: Gemm, size: &GemmSize, is_result_aligned: bool) -> Result<PushConstants> {
     let result = &step.result;
     let a = required(step, 0)?;
     let b = required(step, 1)?;
     let bias = optional(step, 2);
     let residual = optional(step, 3);
-    let [_, m, n] = result.sizes();
-    let vector_width = target.vector_width();
-    let (activation, clips) = FunctionCode::of_activation(gemm.activation);
-    let b_strides = match gemm.quantized {
-        Some(rows) => [rows.row_words(), 0],
-        None => [stride(b, 1) / vector_width, stride(b, 0) / vector_width],
+    let vectors = |view: &View, axis: usize| stride(view, axis) / size.vector_width;
+    let b_row_stride = match gemm.quantized {
+        Some(rows) if rows.order == CodeOrder::WithScales => rows.row_words(),
+        Some(_) => size.k / size.vector_width,
+        None => vectors(b, 1),
     };
+    let row_strides = [vectors(a, 1), b_row_stride, stride(result, 1), optional_stride(residual, 1)];
+    let batch_strides = match gemm.integers {
+        Some(integers) => integer_matmul::scale_words(step, integers),
+        None => [vectors(a, 0), vectors(b, 0), stride(result, 0), optional_stride(residual, 0)].map(|it| it as u32),
+    };
+    let (activation, clips) = FunctionCode::of_activation(gemm.activation);
     let has_bias_by_batch = optional_stride(bias, 0) > 0;
     let mut arguments =
         PushConstants::new(&[bias.is_some(), residual.is_some(), clips, is_result_aligned, has_bias_by_batch]);
     arguments
         .addresses(&[Some(result), Some(a), Some(b), bias, residual])
-        .words(&activation.parameters)
-        .sizes(&[m, n, taps_and_channels(b, gemm)[1]])
-        .sizes(&[stride(a, 1) / vector_width, stride(a, 0) / vector_width])
-        .sizes(&b_strides)
-        .sizes(&[stride(result, 1), stride(result, 0), optional_stride(residual, 1), optional_stride(residual, 0)]);
+        .words(&gemm.integers.and_then(integer_matmul::rounding_parameters).unwrap_or(activation.parameters))
+        .sizes(&[size.m, size.n, size.channels]);
+    for (row_stride, batch_stride) in row_strides.into_iter().zip(batch_strides) {
+        arguments.words(&[row_stride as u32, batch_stride]);
+    }
+    if let Some(integers) = gemm.integers {
+        integer_matmul::add_flags(&mut arguments, step, integers);
+    }
     Ok(arguments)
 }
 

@@ -6,7 +6,7 @@ use super::target::KernelTarget;
 pub const VECTOR_BYTES: u32 = 16;
 
 /// The number of tile shapes in each tier. Each costs a compile at load, so there are few.
-const SHAPES: usize = 7;
+pub const SHAPES: usize = 7;
 /// One more variant is `matmul_vector.comp`. Only `matmul_mma.comp` has more variants than this.
 #[cfg(feature = "testing")]
 pub const VARIANTS: usize = SHAPES + 1;
@@ -27,7 +27,7 @@ pub const fn mnk(m: u32, n: u32, k: u32) -> Mnk {
 struct TileShape {
     /// The grid of workers. Its extent along K is the split-K factor.
     workers: Mnk,
-    /// Each worker's part, in fragments. In the portable tier a fragment is 1 × 4 × 4 elements.
+    /// Each worker's part, in fragments. In the portable tier a fragment is one row, four columns and one vector of K.
     per_worker: Mnk,
 }
 
@@ -91,7 +91,18 @@ pub struct GemmSize {
     pub batches: usize,
     pub m: usize,
     pub n: usize,
+    /// The taps times their channels, which are padded to whole vectors.
     pub k: usize,
+    pub taps: usize,
+    pub channels: usize,
+    /// The elements of an operand that a kernel loads at once.
+    pub vector_width: usize,
+}
+
+impl GemmSize {
+    pub fn flops(&self) -> u64 {
+        2 * (self.batches * self.m * self.n) as u64 * (self.taps * self.channels) as u64
+    }
 }
 
 /// A tile shape for one device, as the specialisation constants of the matmul shaders.
@@ -123,7 +134,7 @@ pub fn candidates(target: &KernelTarget, size: &GemmSize) -> Vec<TileCandidate> 
     let shapes = if target.coopmat.is_some() { &COOPMAT_SHAPES } else { &PORTABLE_SHAPES };
     let mut candidates = Vec::new();
     for shape in shapes {
-        if let Some(tile) = GemmTile::new(target, shape) {
+        if let Some(tile) = GemmTile::new(target, shape, size.vector_width as u32) {
             candidates.push(TileCandidate { tile, microseconds: tile.estimate(target, size) });
         }
     }
@@ -132,18 +143,18 @@ pub fn candidates(target: &KernelTarget, size: &GemmSize) -> Vec<TileCandidate> 
 
 impl GemmTile {
     /// Returns `None` if `shape` does not fit the device.
-    fn new(target: &KernelTarget, &TileShape { workers, per_worker }: &TileShape) -> Option<Self> {
+    fn new(target: &KernelTarget, &TileShape { workers, per_worker }: &TileShape, vector_width: u32) -> Option<Self> {
         /// The most quads that a thread finishes in one pass of the epilogue. Each of them holds registers.
         const MAX_EPILOGUE_QUADS: u32 = 8;
         let uses_tensor_cores = target.coopmat.is_some();
-        let fragment = target.coopmat.map_or(mnk(1, 4, 4), |shape| mnk(shape.m, shape.n, shape.k));
+        let fragment = target.coopmat.map_or(mnk(1, 4, vector_width), |shape| mnk(shape.m, shape.n, shape.k));
         let worker_threads = if uses_tensor_cores { target.caps.subgroup_size } else { 1 };
         let split_k = workers.k;
         let threads = workers.m * workers.n * split_k * worker_threads;
         let m = workers.m * per_worker.m * fragment.m;
         let n = workers.n * per_worker.n * fragment.n;
         let k = split_k * per_worker.k * fragment.k;
-        let k_vectors = k / target.vector_width() as u32;
+        let k_vectors = k / vector_width;
         let quads = n / 4;
         let shared_vectors = target.caps.shared_bytes / VECTOR_BYTES;
         let stage_vectors = (m + n) * (k_vectors + 1);
@@ -188,7 +199,9 @@ impl GemmTile {
         let outputs = (self.m * self.n) as f32;
         let tiles_per_sm = self.count(size).div_ceil(target.caps.sm_count as usize) as f32;
         let iterations = size.k.div_ceil(self.k as usize) as f32;
-        let iteration = self.k as f32 * ((self.m + self.n) as f32 * costs.per_load + outputs * costs.per_multiply);
+        // A vector of codes costs about what a vector of floats does.
+        let depth = (self.k as usize / size.vector_width * target.vector_width()) as f32;
+        let iteration = depth * ((self.m + self.n) as f32 * costs.per_load + outputs * costs.per_multiply);
         let epilogue =
             costs.per_tile + outputs * (costs.per_output + (self.split_k - 1) as f32 * costs.per_partial_sum);
         // The tiles on an SM wait for memory together, but compute in turn.

@@ -8,6 +8,7 @@ mod codes;
 mod depthwise_pool;
 mod depthwise_tiles;
 mod flash_attention;
+mod integer_matmul;
 mod launch;
 mod layer_norm;
 mod matmul;
@@ -31,11 +32,11 @@ mod wgmma_matmul;
 pub use launch::Launch;
 pub use split_k::SplitKMemory;
 pub use strided::{copies, describe_kernel_error};
-pub use target::KernelTarget;
+pub use target::{IntegerKernels, KernelTarget};
 #[cfg(feature = "testing")]
 pub use {
     flash_attention::VARIANTS as ATTENTION_VARIANTS,
-    matmul_tiles::VARIANTS as MAX_VARIANTS,
+    matmul_tiles::{SHAPES as INTEGER_VARIANTS, VARIANTS as MAX_VARIANTS},
     mma_tiles::{FUSED_NORM_VARIANTS, VARIANTS as MMA_VARIANTS},
     ptx_samples::ptx_samples,
     wgmma_matmul::VARIANTS as WGMMA_VARIANTS,
@@ -43,7 +44,7 @@ pub use {
 
 use super::api::PipelineDesc;
 use crate::error::Result;
-use crate::plan::{Kernel, PlanConfig, Step, Storage};
+use crate::plan::{CodeOrder, Gemm, Kernel, PlanConfig, Step, Storage};
 
 /// Tells the planner what the kernels of `target` take. The result has no guard bytes and no limit on precomputation.
 pub fn plan_config(target: &KernelTarget) -> PlanConfig {
@@ -52,9 +53,13 @@ pub fn plan_config(target: &KernelTarget) -> PlanConfig {
         narrowing: target.narrowing,
         vector_width: target.vector_width(),
         is_batch_invariant: target.is_batch_invariant,
-        // The kernels that read packed weights split K as the number of rows suggests.
+        // The MMA kernels split K as the number of rows suggests.
         mma_weights: target.mma.is_some() && !target.is_batch_invariant,
-        prefers_wgmma: target.wgmma && !target.is_batch_invariant,
+        prefers_wgmma: target.wgmma,
+        code_order: target.integers.map(|kernels| match kernels {
+            IntegerKernels::Wgmma => CodeOrder::Swizzled,
+            IntegerKernels::CoopMat(_) | IntegerKernels::DotProducts => CodeOrder::RowMajor,
+        }),
         max_fused_norm_outputs: mma_tiles::max_fused_norm_outputs(target),
         max_head_dim: flash_attention::max_head_dim(target),
         max_f32_head_dim: flash_attention::max_head_dim(&target.in_f32()),
@@ -68,7 +73,11 @@ pub fn plan_config(target: &KernelTarget) -> PlanConfig {
 pub fn launch_for(target: &KernelTarget, step: &Step, split_k: &mut SplitKMemory) -> Result<Launch> {
     // An f16 model can have nodes that stay in f32. The storage of this input shows which kind the step belongs to.
     let input = operands::optional(step, if matches!(step.kernel, Kernel::Recurrent(_)) { 1 } else { 0 });
-    let node_target = if input.is_some_and(|input| input.storage == Storage::F32) { target.in_f32() } else { *target };
+    let storage = match step.kernel {
+        Kernel::Gemm(Gemm { integers: Some(integers), .. }) => Some(integers.float_storage),
+        _ => input.map(|input| input.storage),
+    };
+    let node_target = if storage == Some(Storage::F32) { target.in_f32() } else { *target };
     let mut launch = match step.kernel {
         Kernel::Elementwise(..) | Kernel::Gather | Kernel::Resample => strided::launch(target, step),
         Kernel::Normalize { .. }
@@ -79,7 +88,7 @@ pub fn launch_for(target: &KernelTarget, step: &Step, split_k: &mut SplitKMemory
         Kernel::Channels(kernel) => channel_blocks::launch(target, step, kernel),
         Kernel::GatherQuantized(rows) => quantized::gather(target, step, rows),
         Kernel::DynamicRange => quantized::dynamic_range(target, step),
-        Kernel::QuantizeDynamic => quantized::quantize_dynamic(target, step),
+        Kernel::Quantize(fixed) => quantized::quantize(target, step, fixed),
         Kernel::Resize => resize::launch(target, step),
         Kernel::ScatterLastWriter => strided::scatter_last_writer(target, step),
         Kernel::Random => strided::random(target, step),

@@ -3,19 +3,26 @@
 use super::{wgmma_attention, wgmma_matmul};
 use crate::graph::Unary;
 use crate::vulkan::api::PipelineDesc;
-use crate::vulkan::ptx::{Element, Formula, MaskStorage, MatmulDesc, PtxDesc};
+use crate::vulkan::ptx::{Element, Formula, MaskStorage, MatmulDesc, Operands, PtxDesc};
 
 /// Each sample comes with its description.
 pub fn ptx_samples(activations: &[Unary]) -> Vec<(String, PipelineDesc)> {
     let mut samples = Vec::new();
-    for element in [Element::F16, Element::F32] {
+    let kinds = [
+        (Element::F16, Operands::Floats),
+        (Element::F32, Operands::Floats),
+        (Element::F16, Operands::Codes),
+        (Element::F32, Operands::CodesWithZeroPoints),
+    ];
+    for (element, operands) in kinds {
         let mut formulas = activations.iter().filter_map(|&activation| Formula::of(Some(activation), element)).cycle();
-        for &tile in wgmma_matmul::tiles(element) {
-            for (whole_vectors, skipped_channels) in [(true, [0; 2]), (false, [3, 0])] {
+        let skipped = if operands == Operands::Floats { 3 } else { 0 };
+        for &tile in wgmma_matmul::tiles(element, operands) {
+            for (whole_vectors, skipped_channels) in [(true, [0; 2]), (false, [skipped, 0])] {
                 let activation = formulas.next().unwrap_or(Formula::Common);
                 let saturates = element == Element::F16;
                 let desc =
-                    MatmulDesc { tile, activation, skipped_channels, whole_vectors, saturates, element, padding: 0 };
+                    MatmulDesc { tile, activation, skipped_channels, whole_vectors, saturates, element, operands };
                 samples.push((format!("{desc:?}"), desc.pipeline()));
             }
         }

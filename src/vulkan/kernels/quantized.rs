@@ -1,23 +1,25 @@
-//! Launches `gather_quantized.comp`, `dynamic_range.comp` and `quantize_dynamic.comp`.
+//! Launches `gather_quantized.comp`, `dynamic_range.comp` and `quantize.comp`.
 
 use super::launch::{Launch, PushConstants};
 use super::operands::{is_aligned, optional, optional_stride, required, stride};
 use super::shaders::shader;
 use super::target::KernelTarget;
 use crate::error::Result;
-use crate::plan::{QuantizedRows, Step};
+use crate::graph::Quantization;
+use crate::plan::{CODE_VECTOR_WIDTH, CodeOrder, QuantizedRows, Step, Storage};
 use crate::vulkan::api::PipelineDesc;
 
 /// The id of the first specialisation constant of `quantized_rows.glsl`.
 const FORMAT_ID: usize = 23;
-/// The quads that a thread of `quantize_dynamic.comp` takes. Each workgroup first joins its request's ranges.
+/// The quads that a thread of `quantize.comp` takes. Each workgroup first joins its request's ranges.
 const THREAD_QUADS: usize = 4;
 
 /// Appends the specialisation constants of `quantized_rows.glsl`.
 pub fn add_format(constants: &mut Vec<u32>, rows: QuantizedRows) {
     let format = rows.format;
+    let unpacked_bits = if rows.order == CodeOrder::WithScales { format.bits } else { 0 };
     constants.resize(FORMAT_ID, 0);
-    constants.extend_from_slice(&[format.bits as u32, format.block.unwrap_or(0) as u32, format.has_zeros.into()]);
+    constants.extend_from_slice(&[unpacked_bits as u32, format.block.unwrap_or(0) as u32, format.has_zeros.into()]);
 }
 
 pub fn gather(target: &KernelTarget, step: &Step, rows: QuantizedRows) -> Result<Launch> {
@@ -43,28 +45,36 @@ pub fn gather(target: &KernelTarget, step: &Step, rows: QuantizedRows) -> Result
 pub fn dynamic_range(target: &KernelTarget, step: &Step) -> Result<Launch> {
     let x = required(step, 0)?;
     let [samples, chunks] = step.result.sizes();
-    let mut arguments = PushConstants::new(&[is_aligned(x, 1)]);
-    arguments.addresses(&[Some(&step.result), Some(x)]).sizes(&[x.shape()[1], chunks]);
+    let mut arguments = PushConstants::new(&[is_aligned(x, 2)]);
+    arguments.addresses(&[Some(&step.result), Some(x)]).sizes(&[x.shape()[2], chunks]);
     let constants = vec![target.workgroup_size(), x.storage as u32];
     let pipeline = PipelineDesc { shader: shader!("dynamic_range"), constants };
     Ok(Launch::memory_bound(pipeline, arguments, samples * chunks, x.layout.len()))
 }
 
-pub fn quantize_dynamic(target: &KernelTarget, step: &Step) -> Result<Launch> {
+/// The scale is dynamic unless a `fixed` one is given.
+pub fn quantize(target: &KernelTarget, step: &Step, fixed: Option<Quantization>) -> Result<Launch> {
     let x = required(step, 0)?;
-    let ranges = required(step, 1)?;
+    let ranges = optional(step, 1);
     let requests = optional(step, 2);
-    let [samples, sample_len] = x.sizes();
-    let pieces = sample_len.div_ceil(4 * THREAD_QUADS * target.workgroup_size() as usize);
-    let mut arguments = PushConstants::new(&[is_aligned(x, 1) && is_aligned(&step.result, 1)]);
-    arguments.addresses(&[Some(&step.result), Some(x), Some(ranges), requests]).sizes(&[
-        samples,
-        sample_len,
-        ranges.shape()[1],
-        pieces,
-        optional_stride(requests, 0),
-    ]);
-    let constants = vec![target.workgroup_size(), x.storage as u32, THREAD_QUADS as u32];
-    let pipeline = PipelineDesc { shader: shader!("quantize_dynamic"), constants };
+    let [samples, rows, length] = x.sizes();
+    let stores_codes = step.result.storage == Storage::U8;
+    let result_row_stride = if stores_codes { length.next_multiple_of(CODE_VECTOR_WIDTH) } else { length };
+    let pieces = (rows * length.div_ceil(4)).div_ceil(THREAD_QUADS * target.workgroup_size() as usize);
+    let Quantization { scale, min, max } = fixed.unwrap_or(Quantization { scale: 0.0, min: 0, max: 0 });
+    let mut arguments = PushConstants::new(&[is_aligned(x, 2) && (stores_codes || is_aligned(&step.result, 2))]);
+    arguments
+        .addresses(&[Some(&step.result), Some(x), ranges, requests])
+        .sizes(&[samples, rows, length, stride(x, 0), stride(x, 1), result_row_stride, pieces])
+        .sizes(&[ranges.map_or(0, |ranges| ranges.shape()[1]), optional_stride(requests, 0)])
+        .words(&[scale, min.into(), max.into()].map(f32::to_bits));
+    let constants = vec![
+        target.workgroup_size(),
+        x.storage as u32,
+        THREAD_QUADS as u32,
+        fixed.is_none().into(),
+        stores_codes.into(),
+    ];
+    let pipeline = PipelineDesc { shader: shader!("quantize"), constants };
     Ok(Launch::memory_bound(pipeline, arguments, samples * pieces, x.layout.len()))
 }

@@ -12,6 +12,32 @@ pub const WARP_SIZE: u32 = 32;
 const KEEP_LOOPS_ID: usize = 15;
 const SATURATES_ID: usize = 30;
 
+/// The instructions with which a device multiplies 8-bit activations by 8-bit weights.
+#[derive(Clone, Copy, Debug)]
+pub enum IntegerKernels {
+    DotProducts,
+    CoopMat(CoopMatShape),
+    Wgmma,
+}
+
+impl IntegerKernels {
+    /// Those that a device with `caps` offers in `tier`, fastest first.
+    pub fn offered(caps: &DeviceCaps, tier: Tier) -> impl Iterator<Item = Self> + use<> {
+        let coopmat = caps.integer_coopmat.filter(|_| tier >= Tier::Matrix).map(Self::CoopMat);
+        [(tier == Tier::Hopper).then_some(Self::Wgmma), coopmat, caps.has_dot_products.then_some(Self::DotProducts)]
+            .into_iter()
+            .flatten()
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::DotProducts => "integer dot products",
+            Self::CoopMat(_) => "integer cooperative matrices",
+            Self::Wgmma => "integer wgmma",
+        }
+    }
+}
+
 /// A device, as one model uses it.
 #[derive(Clone, Copy, Debug)]
 pub struct KernelTarget {
@@ -25,6 +51,8 @@ pub struct KernelTarget {
     pub mma: Option<MmaSupport>,
     /// Set if the model may also use the Hopper tier's PTX kernels.
     pub wgmma: bool,
+    /// Without these, a quantised layer runs in floats.
+    pub integers: Option<IntegerKernels>,
     /// See [`PlanConfig::is_batch_invariant`].
     pub is_batch_invariant: bool,
 }
@@ -38,6 +66,7 @@ impl KernelTarget {
             coopmat: None,
             mma: None,
             wgmma: false,
+            integers: None,
             is_batch_invariant: false,
         }
     }
@@ -59,6 +88,7 @@ impl KernelTarget {
     pub fn in_f32(&self) -> Self {
         Self {
             wgmma: self.wgmma,
+            integers: self.integers,
             is_batch_invariant: self.is_batch_invariant,
             ..Self::portable(self.caps, Storage::F32)
         }

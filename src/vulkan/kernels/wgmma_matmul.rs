@@ -2,13 +2,13 @@
 
 use super::launch::{Launch, PushConstants};
 use super::matmul_tiles::GemmSize;
-use super::operands::{is_aligned_to, optional, required};
+use super::operands::{is_aligned_to, optional};
 use super::split_k::SplitKMemory;
 use super::target::KernelTarget;
 use crate::error::{Result, error};
 use crate::plan::{Gemm, Step, Storage};
 use crate::vulkan::ptx::{
-    Divisor, Element, Formula, IMPLICIT_GEMM, LOGISTIC, Logistic, MatmulDesc, PtxDesc, WgmmaTile,
+    Divisor, Element, Formula, IMPLICIT_GEMM, LOGISTIC, Logistic, MatmulDesc, Operands, PtxDesc, ROW_VECTORS, WgmmaTile,
 };
 
 /// The most pairs of a tile and a number of splits that one matmul can have.
@@ -38,10 +38,22 @@ const F16_TILES: [WgmmaTile; 7] = [
 const F32_TILES: [WgmmaTile; 4] =
     [tile(2, 128, 128, 4, 1), tile(2, 128, 64, 6, 4), tile(1, 64, 64, 8, 8), tile(1, 64, 32, 12, 8)];
 
-pub fn tiles(element: Element) -> &'static [WgmmaTile] {
-    match element {
-        Element::F16 => &F16_TILES,
-        Element::F32 => &F32_TILES,
+/// A step covers twice as much of K as in f16, which leaves little for split-K to gain.
+const INTEGER_TILES: [WgmmaTile; 7] = [
+    tile(2, 128, 256, 4, 1),
+    tile(2, 128, 192, 5, 1),
+    tile(2, 128, 128, 6, 1),
+    tile(2, 256, 64, 5, 1),
+    tile(2, 128, 64, 8, 1),
+    tile(1, 64, 64, 12, 1),
+    tile(1, 64, 32, 16, 1),
+];
+
+pub fn tiles(element: Element, operands: Operands) -> &'static [WgmmaTile] {
+    match (operands, element) {
+        (Operands::Floats, Element::F16) => &F16_TILES,
+        (Operands::Floats, Element::F32) => &F32_TILES,
+        _ => &INTEGER_TILES,
     }
 }
 
@@ -51,7 +63,8 @@ fn suits(tile: &WgmmaTile, n: usize) -> bool {
     // The two widest tiles are about as fast as each other, and the slowest to compile.
     let widest = if n.next_multiple_of(192) <= n.next_multiple_of(256) { 192 } else { 256 };
     match width {
-        32 => tile.m <= 128 || n <= width,
+        _ if tile.m > 128 => n <= width,
+        32 => true,
         192 | 256 => width == widest && n > 128,
         _ => n > width / 2,
     }
@@ -73,14 +86,14 @@ impl WgmmaCandidate {
         Self { tile, tiles, splits: steps.div_ceil(split_steps), split_steps }
     }
 
-    fn microseconds(&self, target: &KernelTarget) -> f32 {
+    fn microseconds(&self, target: &KernelTarget, operands: Operands) -> f32 {
         let WgmmaTile { m, n, .. } = self.tile;
         let per_sm = (self.tiles * self.splits).div_ceil(target.caps.sm_count as usize) as f32;
         let steps = self.split_steps as f32;
         let outputs = (m * n) as f32;
-        let step = match target.storage {
-            Storage::F16 => (outputs * 1.9e-5).max((m + n) as f32 * 1.7e-3),
-            _ => (m + n) as f32 * 3.6e-3,
+        let step = match (operands, target.storage) {
+            (Operands::Floats, Storage::F32) => (m + n) as f32 * 3.6e-3,
+            _ => (outputs * 1.9e-5).max((m + n) as f32 * 1.7e-3),
         };
         let reduction = if self.splits > 1 { 1.2 + self.splits as f32 * outputs * 3e-5 } else { 0.0 };
         per_sm * (0.4 + steps * step + outputs * 5e-5 + reduction)
@@ -96,21 +109,28 @@ pub fn launch(
     mut arguments: PushConstants,
     memory: &mut SplitKMemory,
 ) -> Result<Launch> {
-    let [_, _, taps, channels] = required(step, 1)?.sizes();
-    let vector_width = target.vector_width();
+    let GemmSize { channels, vector_width, .. } = *size;
     let element = if target.storage == Storage::F16 { Element::F16 } else { Element::F32 };
-    let steps = size.k.div_ceil(element.step_elements() as usize);
+    let operands = match gemm.quantized {
+        None => Operands::Floats,
+        Some(rows) if rows.format.has_zeros => Operands::CodesWithZeroPoints,
+        Some(_) => Operands::Codes,
+    };
+    let steps = (size.k / vector_width).div_ceil(ROW_VECTORS as usize);
     let activation = Formula::of(gemm.activation, element);
     let activation = activation.ok_or_else(|| error!(Internal, "{} has no PTX", step.label))?;
     // Skipping channels masks those past the end too.
     let skips_channels = gemm.skipped_channels != [0; 2];
-    let whole_vectors = size.n.is_multiple_of(vector_width)
-        && (channels.is_multiple_of(vector_width) || skips_channels)
-        && is_aligned_to(&step.result, 2, vector_width)
+    // Whatever follows the last code meets a weight of 0, so only a sum of the codes themselves needs a mask.
+    let needs_no_mask = channels.is_multiple_of(vector_width) || skips_channels || operands == Operands::Codes;
+    let lane_columns = operands.lane_columns(element) as usize;
+    let whole_vectors = size.n.is_multiple_of(lane_columns)
+        && needs_no_mask
+        && is_aligned_to(&step.result, 2, element.vector_width() as usize)
         && optional(step, 2).is_none_or(|bias| is_aligned_to(bias, 1, 4));
     let mut candidates = Vec::new();
     let mut variants = Vec::new();
-    for &tile in tiles(element).iter().filter(|tile| suits(tile, size.n)) {
+    for &tile in tiles(element, operands).iter().filter(|tile| suits(tile, size.n)) {
         let desc = MatmulDesc {
             tile,
             activation,
@@ -118,18 +138,20 @@ pub fn launch(
             whole_vectors,
             saturates: target.saturates(),
             element,
-            padding: 0,
+            operands,
         };
-        for splits in SPLITS.into_iter().filter(|&splits| splits <= tile.max_splits) {
+        // Without split-K, every tile adds its products in the same order.
+        let max_splits = if target.is_batch_invariant { 1 } else { tile.max_splits };
+        for splits in SPLITS.into_iter().filter(|&splits| splits <= max_splits) {
             candidates.push(WgmmaCandidate::new(tile, splits, size, steps, memory));
             variants.push(desc.pipeline());
         }
     }
-    let chosen = target.cheapest(candidates.len(), &|index| candidates[index].microseconds(target))?;
+    let chosen = target.cheapest(candidates.len(), &|index| candidates[index].microseconds(target, operands))?;
     let WgmmaCandidate { tile, tiles, splits, split_steps } = candidates[chosen];
 
     // A launch that is too long for one submission is cut into parts, and each part needs a workgroup for every SM.
-    let flops = 2 * step.result.layout.len() as u64 * (taps * channels) as u64;
+    let flops = size.flops();
     let parts = flops.div_ceil(target.caps.submission_flops) as usize;
     let workgroups = (tiles * splits).min(parts * target.caps.sm_count as usize);
     let reserved = (splits > 1).then(|| memory.reserve(tiles, splits * (tile.m * tile.n) as usize));

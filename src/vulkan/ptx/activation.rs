@@ -5,6 +5,7 @@ use std::f32::consts::{LN_2, LOG2_E};
 use bytemuck::{CheckedBitPattern, NoUninit};
 
 use super::memory::{Element, Parameters};
+use super::rounding::Rounding;
 use super::values::Float;
 use crate::graph::Unary;
 
@@ -26,6 +27,7 @@ pub enum Formula {
     Elu,
     HardSigmoid,
     HardSwish,
+    Quantize,
 }
 
 /// The coefficients of an activation of the form `gain / (1 + 2^(x * series(x²))) + offset`.
@@ -99,6 +101,7 @@ impl Formula {
             Some(Unary::Elu { .. }) => Self::Elu,
             Some(Unary::HardSigmoid { .. }) => Self::HardSigmoid,
             Some(Unary::HardSwish { .. }) => Self::HardSwish,
+            Some(Unary::Quantize(_)) => Self::Quantize,
             Some(_) => return None,
         })
     }
@@ -115,6 +118,7 @@ impl Formula {
             Self::Elu => Float::select(x.lt(0.0), exp_m1(x) * alpha, x),
             Self::HardSigmoid => hard_sigmoid(),
             Self::HardSwish => x * hard_sigmoid(),
+            Self::Quantize => Rounding::of_activation(alpha, beta).apply(x),
         }
     }
 }

@@ -1,11 +1,15 @@
 //! Copies the rows of a matmul's `a` into shared memory. For a convolution this is implicit GEMM, as in
 //! `implicit_gemm.glsl`: the rows are gathered from the image, and K counts the taps and then each tap's channels.
 
-use super::matmul_arguments::{Arguments, MatmulDesc, WorkItem};
+use std::ops::BitOr;
+
+use super::integer_epilogue::input_quantization;
+use super::matmul_arguments::{Arguments, MatmulDesc, Operands, SCALES_BY_ROW, WorkItem};
 use super::memory::{Element, ROW_VECTORS, VECTOR_BYTES, load_vector};
+use super::module::emit;
 use super::ring::RingCursor;
 use super::tile::{MatrixRows, RowOrder, TileCopier};
-use super::values::{Address, Int, Predicate};
+use super::values::{Address, Int, Predicate, when};
 use super::wgmma::WARPGROUP_THREADS;
 
 /// One producer thread's part in copying `a`.
@@ -27,6 +31,8 @@ struct RowWindow {
     start: Int,
     x: Int,
     y: Int,
+    /// The word that stands for zeros outside the image, in a matmul of codes.
+    padding: Int,
 }
 
 impl RowWindow {
@@ -39,7 +45,8 @@ impl RowWindow {
         let x = column * horizontal.stride - horizontal.before;
         let y = line * vertical.stride - vertical.before;
         let pixel = (image * vertical.input + y) * horizontal.input + x;
-        Self { start: arguments.a_strides.offset(batch, pixel), x, y: Int::select(row.lt(arguments.m), y, FAR_AWAY) }
+        let y = Int::select(row.lt(arguments.m), y, FAR_AWAY);
+        Self { start: arguments.a_strides.offset(batch, pixel), x, y, padding: Int::variable(0) }
     }
 }
 
@@ -64,6 +71,17 @@ impl<'a> InputCopier<'a> {
         Self { desc, arguments, copier, rows }
     }
 
+    /// Finds the code of 0 for each row of `item`. A dynamic one is among the inputs, so those must be `ready`.
+    pub fn find_padding(&self, item: &WorkItem, ready: Predicate) {
+        let InputRows::Windows(windows) = &self.rows else { return };
+        for (window, row) in windows.iter().zip(self.copier.own_rows(self.desc.tile.m)) {
+            let row = item.first_row + row;
+            let (_, zero) =
+                input_quantization(self.arguments, self.arguments.input_row(row), ready & row.lt(self.arguments.m));
+            window.padding.set(zero * 0x0101_0101);
+        }
+    }
+
     /// Starts copying the elements of `step` into the stage at `cursor`, and arrives there once they have come. Unless
     /// they are `wanted`, zeros take their place.
     pub fn copy(&self, cursor: &RingCursor, step: Int, wanted: Predicate) {
@@ -82,8 +100,18 @@ impl<'a> InputCopier<'a> {
                     return cursor.arrive_after_stores();
                 }
                 let bytes = self.live_bytes(tap.vector);
-                for (index, &(source, is_inside)) in (0..).zip(&tap.sources) {
-                    copier.copy(cursor.offset(), index, source, is_inside, bytes);
+                let copy_with_zeros = || {
+                    for (index, &(source, is_inside)) in (0..).zip(&tap.sources) {
+                        copier.copy(cursor.offset(), index, source, is_inside, bytes);
+                    }
+                };
+                if desc.operands == Operands::Floats {
+                    copy_with_zeros();
+                } else {
+                    let has_zero_point =
+                        arguments.flags.has_bits(SCALES_BY_ROW) | arguments.b_strides.batch.has_bits(0xff);
+                    when(!has_zero_point, copy_with_zeros);
+                    when(has_zero_point, || self.copy_padded(cursor.offset(), windows, &tap, exists, bytes));
                 }
             }
         }
@@ -92,9 +120,26 @@ impl<'a> InputCopier<'a> {
 
     /// The bytes of a tap's `vector` that hold channels, if those may be fewer than all. The rest may hold anything.
     fn live_bytes(&self, vector: Int) -> Option<Int> {
-        let MatmulDesc { element, whole_vectors, .. } = *self.desc;
-        let channels = self.arguments.channels - vector * element.vector_width();
-        (!whole_vectors).then(|| channels.min(element.vector_width()) * element.bytes())
+        let size = self.desc.operand_bytes();
+        let width = VECTOR_BYTES / size;
+        (!self.desc.whole_vectors).then(|| (self.arguments.channels - vector * width).min(width) * size)
+    }
+
+    /// `cp.async` fills only with zeros, so any other code of 0 is stored from registers.
+    fn copy_padded(&self, stage: Int, windows: &[RowWindow], tap: &Tap, exists: Predicate, bytes: Option<Int>) {
+        let masks = bytes.map(|bytes| {
+            [0, 4, 8, 12].map(|first| Int::Literal(u32::MAX) >> (Int::Literal(first + 4) - bytes.min(first + 4)) * 8)
+        });
+        let bytes = Int::select(exists, bytes.unwrap_or(VECTOR_BYTES.into()), 0);
+        let mut fills = Vec::new();
+        for ((index, &(source, is_inside)), window) in (0..).zip(&tap.sources).zip(windows) {
+            let words = masks.map_or([window.padding; 4], |masks| masks.map(|mask| mask & window.padding));
+            fills.push(exists & !is_inside);
+            self.copier.copy_or_fill(stage, index, source, bytes, fills[index as usize], words);
+        }
+        if let Some(has_stored) = fills.into_iter().reduce(BitOr::bitor) {
+            emit!("@{has_stored} fence.proxy.async.shared::cta");
+        }
     }
 
     /// `cp.async` cannot leave out the start of a vector, so a first layer's pass through registers.

@@ -35,15 +35,42 @@ pub struct MatmulDesc {
     pub whole_vectors: bool,
     pub saturates: bool,
     pub element: Element,
-    pub padding: u8,
+    pub operands: Operands,
+}
+
+/// What a matmul multiplies.
+#[derive(Clone, Copy, Debug, PartialEq, NoUninit, CheckedBitPattern)]
+#[repr(u8)]
+pub enum Operands {
+    Floats,
+    /// Unsigned 8-bit activations, and signed 8-bit weights.
+    Codes,
+    /// The same, where the weights have zero points.
+    CodesWithZeroPoints,
+}
+
+impl Operands {
+    /// The adjacent columns of the result that one thread has.
+    pub fn lane_columns(self, element: Element) -> u32 {
+        if self == Self::Floats { element.vector_width() } else { 8 }
+    }
 }
 
 impl MatmulDesc {
     /// A stage holds the tile of `a`, and then that of `b`. In f32, the corrections of `b` follow.
     pub(super) fn ring(&self) -> StageRing {
         let WgmmaTile { m, n, stages, .. } = self.tile;
-        let correction_rows = if self.element == Element::F32 { n } else { 0 };
+        let correction_rows = if self.splits_f32() { n } else { 0 };
         StageRing { stages, stage_bytes: (m + n + correction_rows) * ROW_BYTES }
+    }
+
+    pub(super) fn splits_f32(&self) -> bool {
+        (self.operands, self.element) == (Operands::Floats, Element::F32)
+    }
+
+    /// The size of one element of `a`.
+    pub(super) fn operand_bytes(&self) -> u32 {
+        if self.operands == Operands::Floats { self.element.bytes() } else { 1 }
     }
 }
 
@@ -53,10 +80,15 @@ pub const HAS_RESIDUAL: u32 = 2;
 pub const CLIPS: u32 = 4;
 pub const RESULT_ALIGNED: u32 = 8;
 pub const BIAS_BY_BATCH: u32 = 16;
+/// These four are for integers, as in `integer_sums.glsl`.
+pub const SCALES_BY_ROW: u32 = 16;
+pub const ROUNDS_BEFORE_RESIDUAL: u32 = 32;
+pub const RESIDUAL_HAS_CODES: u32 = 64;
+pub const RESULT_HAS_CODES: u32 = 128;
 /// Set for a convolution that is not 1×1 with stride 1. It is a flag because compiling PTX takes so long.
-pub const IMPLICIT_GEMM: u32 = 32;
+pub const IMPLICIT_GEMM: u32 = 256;
 /// Set if the activation is `Arguments::logistic`.
-pub const LOGISTIC: u32 = 64;
+pub const LOGISTIC: u32 = 512;
 
 /// The arguments up to the strides are those of `matmul.glsl`, which explains them.
 pub struct Arguments {
@@ -73,6 +105,7 @@ pub struct Arguments {
     pub n: Int,
     pub channels: Int,
     pub a_strides: Strides,
+    pub b_strides: Strides,
     pub result_strides: Strides,
     pub residual_strides: Strides,
     /// The items of work, each a split of a tile, and the workgroups that take them in turn.
@@ -138,7 +171,8 @@ impl Arguments {
             n: parameters.int(),
             channels: parameters.int(),
             a_strides: Strides::read(parameters),
-            result_strides: Strides::read(parameters.skip_words(2)),
+            b_strides: Strides::read(parameters),
+            result_strides: Strides::read(parameters),
             residual_strides: Strides::read(parameters),
             items: parameters.int(),
             workgroups: parameters.int(),
@@ -160,6 +194,19 @@ impl Arguments {
             channel_vectors: Divisor::read(parameters),
         }
     }
+
+    /// A row of `a` in the same image as `row` of the result.
+    pub fn input_row(&self, row: Int) -> Int {
+        let [vertical, horizontal] = &self.window;
+        let (image, _) = vertical.output.quotient_and_rest(horizontal.output.quotient_and_rest(row).0);
+        Int::select(self.flags.has_bits(IMPLICIT_GEMM), image * vertical.input * horizontal.input, row)
+    }
+
+    /// The elements along K, without any padding.
+    pub fn depth(&self) -> Int {
+        let (taps, _) = self.channel_vectors.quotient_and_rest(self.k_vectors);
+        Int::select(self.flags.has_bits(IMPLICIT_GEMM), taps, 1) * self.channels
+    }
 }
 
 /// One split of one tile.
@@ -175,12 +222,16 @@ pub struct WorkItem {
 }
 
 impl WorkItem {
-    pub fn locate(shape: &WgmmaTile, arguments: &Arguments, number: Int) -> Self {
+    pub fn locate(desc: &MatmulDesc, arguments: &Arguments, number: Int) -> Self {
+        let shape = &desc.tile;
         let (tile, split) = match shape.max_splits {
             1 => (number, Int::Literal(0)),
             _ => arguments.splits.quotient_and_rest(number),
         };
-        let (batch, in_batch) = arguments.batch_tiles.quotient_and_rest(tile);
+        let (batch, in_batch) = match desc.operands {
+            Operands::Floats => arguments.batch_tiles.quotient_and_rest(tile),
+            _ => (Int::Literal(0), tile),
+        };
         let (line, in_line) = arguments.line_tiles.quotient_and_rest(in_batch);
         let counts_rows_first = arguments.counts_rows_first.eq(1);
         let first_step = split * arguments.split_steps;

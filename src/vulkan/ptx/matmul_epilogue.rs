@@ -4,37 +4,44 @@
 
 use super::activation::Formula;
 use super::matmul_arguments::{
-    Arguments, BIAS_BY_BATCH, CLIPS, HAS_BIAS, HAS_RESIDUAL, LOGISTIC, MatmulDesc, RESULT_ALIGNED, WorkItem,
+    Arguments, BIAS_BY_BATCH, CLIPS, HAS_BIAS, HAS_RESIDUAL, LOGISTIC, MatmulDesc, Operands, RESIDUAL_HAS_CODES,
+    RESULT_ALIGNED, WorkItem,
 };
-use super::memory::{Element, load_element, load_vector, saturate, store_vector};
+use super::memory::{load_element, load_vector, saturate, store_vector};
 use super::module::emit;
 use super::values::{Address, Float, Int, Predicate, when};
 use super::wgmma::{Accumulator, WARPGROUP_THREADS, WGMMA_M};
 
 pub struct Epilogue<'a> {
-    desc: &'a MatmulDesc,
-    arguments: &'a Arguments,
+    pub desc: &'a MatmulDesc,
+    pub arguments: &'a Arguments,
     /// The rows of the result that the workgroup may touch.
-    m: Int,
+    pub m: Int,
     batch: Int,
     /// This thread's first column of the result.
-    column: Int,
+    pub column: Int,
     /// The signed number of columns from there to N.
-    columns_left: Int,
-    rows: Vec<ResultRow>,
+    pub columns_left: Int,
+    pub rows: Vec<ResultRow>,
 }
 
 /// One thread's part of a row of the result.
-struct ResultRow {
-    index: Int,
-    sums: Vec<Float>,
+pub struct ResultRow {
+    pub index: Int,
+    pub sums: Vec<Float>,
 }
 
 impl ResultRow {
-    /// Each vector of sums, with its distance from the thread's first column. Four threads take the vectors in turn.
-    fn vectors(&self, element: Element) -> impl Iterator<Item = (u32, &[Float])> {
-        let width = element.vector_width() as usize;
-        (0..).step_by(4 * width).zip(self.sums.chunks(width))
+    /// Each run of `width` sums, with its distance from the thread's first column. Four threads share a row, and each
+    /// takes a few adjacent columns in turn.
+    pub fn runs(&self, desc: &MatmulDesc, width: u32) -> impl Iterator<Item = (u32, &[Float])> + use<'_> {
+        let lane_columns = desc.operands.lane_columns(desc.element);
+        let distance = move |first: u32| first / lane_columns * 4 * lane_columns + first % lane_columns;
+        (0..).step_by(width as usize).map(distance).zip(self.sums.chunks(width as usize))
+    }
+
+    fn vectors(&self, desc: &MatmulDesc) -> impl Iterator<Item = (u32, &[Float])> + use<'_> {
+        self.runs(desc, desc.element.vector_width())
     }
 }
 
@@ -54,7 +61,7 @@ impl<'a> Epilogue<'a> {
                 [0, 1].map(|row| ResultRow { index: first_row + (index * WGMMA_M + 8 * row), sums: sums.row(row) }),
             );
         }
-        let column = item.first_column + Accumulator::thread_in_row() * desc.element.vector_width();
+        let column = item.first_column + Accumulator::thread_in_row() * desc.operands.lane_columns(desc.element);
         Self { desc, arguments, m, batch: item.batch, column, columns_left: arguments.n - column, rows }
     }
 
@@ -77,8 +84,12 @@ impl<'a> Epilogue<'a> {
         let arguments = self.arguments;
         let bias_columns = Int::select(wanted & arguments.flags.has_bits(HAS_BIAS), self.columns_left, 0);
         let mut terms = Vec::new();
-        for (distance, _) in self.rows[0].vectors(self.desc.element) {
-            terms.append(&mut self.bias_vector(bias.plus(4 * distance), bias_columns - distance));
+        for (distance, _) in self.rows[0].vectors(self.desc) {
+            terms.append(&mut self.load_bias(
+                bias.plus(4 * distance),
+                self.desc.element.vector_width(),
+                bias_columns - distance,
+            ));
         }
         for row in &self.rows {
             row.sums.iter().zip(&terms).for_each(|(sum, &term)| sum.set(Float::from_bits(term)));
@@ -92,6 +103,14 @@ impl<'a> Epilogue<'a> {
 
     /// Applies the activation, and stores the result.
     pub fn finish(&self, header: Address) {
+        self.apply_common_activation();
+        for row in &self.rows {
+            self.apply_formula(row);
+            self.store(row, header);
+        }
+    }
+
+    pub fn apply_common_activation(&self) {
         let Arguments { flags, alpha, beta, logistic, .. } = *self.arguments;
         if self.desc.activation == Formula::Common {
             let sums: Vec<_> = self.rows.iter().flat_map(|row| &row.sums).copied().collect();
@@ -101,26 +120,23 @@ impl<'a> Epilogue<'a> {
             });
             when(flags.has_bits(LOGISTIC), || logistic.apply(&sums, self.desc.element));
         }
-        for row in &self.rows {
-            for &sum in &row.sums {
-                sum.set(self.desc.activation.apply(sum, alpha, beta));
-            }
-            if self.desc.saturates {
-                saturate(&row.sums, row.index.lt(self.m), header);
-            }
-            self.store(row);
+    }
+
+    pub fn apply_formula(&self, row: &ResultRow) {
+        for &sum in &row.sums {
+            sum.set(self.desc.activation.apply(sum, self.arguments.alpha, self.arguments.beta));
         }
     }
 
-    fn bias(&self) -> Address {
+    pub fn bias(&self) -> Address {
         let arguments = self.arguments;
         let batch_start = Int::select(arguments.flags.has_bits(BIAS_BY_BATCH), self.batch * arguments.n, 0);
         arguments.bias.at(batch_start + self.column, 4)
     }
 
-    /// Loads the bias for one vector of the result, of whose elements the first `count` exist.
-    fn bias_vector(&self, start: Address, count: Int) -> Vec<Int> {
-        let indices = 0..self.desc.element.vector_width();
+    /// Loads the bias for `width` columns, of which the first `count` exist.
+    pub fn load_bias(&self, start: Address, width: u32, count: Int) -> Vec<Int> {
+        let indices = 0..width;
         if self.desc.whole_vectors {
             return indices
                 .step_by(4)
@@ -130,13 +146,13 @@ impl<'a> Epilogue<'a> {
         indices.map(|index| load_element(start.plus(4 * index), 4, count.gt_signed(index))).collect()
     }
 
-    fn add_residual(&self, row: &ResultRow) {
+    pub fn add_residual(&self, row: &ResultRow) {
         let arguments = self.arguments;
         let element = self.desc.element;
         let first = arguments.residual_strides.offset(self.batch, row.index) + self.column;
         let start = arguments.residual.at(first, element.bytes());
         let columns = self.columns_of(row);
-        for (distance, sums) in row.vectors(element) {
+        for (distance, sums) in row.vectors(self.desc) {
             // The residual's rows are padded to whole vectors, with anything.
             let terms =
                 element.unpack(load_vector(start.plus(element.bytes() * distance), columns.gt_signed(distance)));
@@ -149,13 +165,16 @@ impl<'a> Epilogue<'a> {
         }
     }
 
-    fn store(&self, row: &ResultRow) {
+    pub fn store(&self, row: &ResultRow, header: Address) {
+        if self.desc.saturates {
+            saturate(&row.sums, row.index.lt(self.m), header);
+        }
         let arguments = self.arguments;
         let element = self.desc.element;
         let first = arguments.result_strides.offset(self.batch, row.index) + self.column;
         let start = arguments.result.at(first, element.bytes());
         let columns = self.columns_of(row);
-        for (distance, sums) in row.vectors(element) {
+        for (distance, sums) in row.vectors(self.desc) {
             let address = start.plus(element.bytes() * distance);
             let words = element.pack(sums);
             if self.desc.whole_vectors {
@@ -176,7 +195,7 @@ impl<'a> Epilogue<'a> {
     }
 
     /// The columns that `row` has from this thread's first on. A row past M has none.
-    fn columns_of(&self, row: &ResultRow) -> Int {
+    pub fn columns_of(&self, row: &ResultRow) -> Int {
         Int::select(row.index.lt(self.m), self.columns_left, 0)
     }
 }
@@ -185,8 +204,7 @@ impl<'a> Epilogue<'a> {
 pub fn prefetch_residual(desc: &MatmulDesc, arguments: &Arguments, item: &WorkItem, thread: Int) {
     const LINE_BYTES: u32 = 128;
     let tile = &desc.tile;
-    let bytes = desc.element.bytes();
-    when(arguments.flags.has_bits(HAS_RESIDUAL), || {
+    let prefetch = |bytes: u32| {
         for distance in (0..tile.m).step_by(WARPGROUP_THREADS as usize) {
             let row = item.first_row + thread + distance;
             let start =
@@ -197,5 +215,10 @@ pub fn prefetch_residual(desc: &MatmulDesc, arguments: &Arguments, item: &WorkIt
                 emit!("@{} prefetch.global.L2 [{start} + {}]", columns.gt_signed(column), bytes * column);
             }
         }
-    });
+    };
+    let kind = arguments.flags & (HAS_RESIDUAL | RESIDUAL_HAS_CODES);
+    when(kind.eq(HAS_RESIDUAL), || prefetch(desc.element.bytes()));
+    if desc.operands != Operands::Floats {
+        when(kind.has_bits(RESIDUAL_HAS_CODES), || prefetch(1));
+    }
 }

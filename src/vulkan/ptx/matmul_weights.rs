@@ -11,6 +11,11 @@ const PANEL_WIDTH: u32 = 32;
 /// The size of a panel's weights for one step.
 const BLOCK_BYTES: u32 = PANEL_WIDTH * ROW_BYTES;
 
+/// The address that follows the panels of one batch.
+pub fn tables_after_weights(arguments: &Arguments) -> Address {
+    arguments.b.at(arguments.n.div_ceil(PANEL_WIDTH) * arguments.steps, BLOCK_BYTES)
+}
+
 /// One thread's part in copying the weights.
 pub struct WeightCopier<'a> {
     desc: &'a MatmulDesc,

@@ -13,7 +13,7 @@ pub const VECTOR_WIDTH: u32 = Element::F16.vector_width();
 pub const ROW_VECTORS: u32 = 8;
 pub const ROW_BYTES: u32 = ROW_VECTORS * VECTOR_BYTES;
 
-/// The type of a matmul's operands and result. Its number is its size.
+/// The type of a matmul's floats. Its number is its size.
 #[derive(Clone, Copy, Debug, PartialEq, NoUninit, CheckedBitPattern)]
 #[repr(u8)]
 pub enum Element {
@@ -26,13 +26,8 @@ impl Element {
         self as u32
     }
 
-    pub(super) const fn vector_width(self) -> u32 {
+    pub const fn vector_width(self) -> u32 {
         VECTOR_BYTES / self.bytes()
-    }
-
-    /// The elements of K that one step of a matmul's main loop covers.
-    pub const fn step_elements(self) -> u32 {
-        ROW_BYTES / self.bytes()
     }
 
     pub(super) fn unpack(self, vector: [Int; 4]) -> Vec<Float> {
@@ -73,11 +68,6 @@ impl Parameters {
         [(); N].map(|()| self.int())
     }
 
-    pub fn skip_words(&mut self, count: u32) -> &mut Self {
-        self.offset += 4 * count;
-        self
-    }
-
     fn read<T: Register>(&mut self, opcode: &str, bytes: u32) -> T {
         let offset = self.offset;
         self.offset += bytes;
@@ -89,6 +79,13 @@ impl Parameters {
 pub fn load_vector(address: Address, wanted: Predicate) -> [Int; 4] {
     let words = [0; 4].map(Int::variable);
     emit!("@{wanted} ld.global.v4.b32 {{{}}}, [{address}]", List(&words));
+    words
+}
+
+/// Like [`load_vector`], for 8 bytes.
+pub fn load_pair(address: Address, wanted: Predicate) -> [Int; 2] {
+    let words = [0; 2].map(Int::variable);
+    emit!("@{wanted} ld.global.v2.b32 {{{}}}, [{address}]", List(&words));
     words
 }
 

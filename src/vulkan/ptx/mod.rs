@@ -9,6 +9,7 @@ mod attention_mask;
 mod counters;
 mod divisor;
 mod implicit_gemm;
+mod integer_epilogue;
 mod matmul;
 mod matmul_arguments;
 mod matmul_epilogue;
@@ -16,6 +17,7 @@ mod matmul_weights;
 mod memory;
 mod module;
 mod ring;
+mod rounding;
 mod softmax;
 mod split_f32;
 mod split_k;
@@ -27,6 +29,9 @@ pub use activation::{Formula, Logistic};
 pub use attention::AttentionDesc;
 pub use attention_mask::MaskStorage;
 pub use divisor::Divisor;
-pub use matmul_arguments::{IMPLICIT_GEMM, LOGISTIC, MatmulDesc, WgmmaTile};
-pub use memory::Element;
+pub use matmul_arguments::{
+    IMPLICIT_GEMM, LOGISTIC, MatmulDesc, Operands, RESIDUAL_HAS_CODES, RESULT_HAS_CODES, ROUNDS_BEFORE_RESIDUAL,
+    SCALES_BY_ROW, WgmmaTile,
+};
+pub use memory::{Element, ROW_VECTORS};
 pub use module::PtxDesc;

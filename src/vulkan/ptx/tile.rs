@@ -102,6 +102,21 @@ impl TileCopier {
         }
     }
 
+    /// Like [`Self::copy`], but where the vector `is_filled`, it gets `words` by an ordinary store.
+    pub fn copy_or_fill(
+        &self,
+        tile: Int,
+        index: u32,
+        source: Address,
+        bytes: Int,
+        is_filled: Predicate,
+        words: [Int; 4],
+    ) {
+        let place = self.place(tile, index);
+        emit!("@!{is_filled} cp.async.cg.shared.global {place}, [{source}], 16, {bytes}");
+        emit!("@{is_filled} st.shared.v4.b32 {place}, {{{}}}", List(&words));
+    }
+
     /// Like [`Self::copy`], for a vector that is in registers.
     pub fn store(&self, tile: Int, index: u32, words: [Int; 4]) {
         emit!("st.shared.v4.b32 {}, {{{}}}", self.place(tile, index), List(&words));

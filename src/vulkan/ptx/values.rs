@@ -222,6 +222,15 @@ impl Int {
         (self + (divisor - 1)) / divisor
     }
 
+    pub fn byte(self, index: u32) -> Self {
+        compute!("bfe.u32", self, 8 * index, 8)
+    }
+
+    /// Converts a signed number.
+    pub fn to_float(self) -> Float {
+        compute!("cvt.rn.f32.s32", self)
+    }
+
     pub fn has_bits(self, mask: u32) -> Predicate {
         !(self & mask).eq(0)
     }

@@ -1,5 +1,5 @@
 //! Hopper's asynchronous matrix instruction, which a warpgroup of four warps issues together. It multiplies 64 rows of
-//! A by N rows of B along 32 bytes of K, and keeps the f32 sums in registers.
+//! A by N rows of B along 32 bytes of K, and keeps the 32-bit sums in registers.
 
 use super::memory::ROW_BYTES;
 use super::module::emit;
@@ -99,9 +99,18 @@ impl Accumulator {
         emit!("{}, {}, {}, 1, 1, 1", self.instruction(8, "tf32"), a.operand(), b.operand());
     }
 
+    /// Starts to add A × Bᵀ for unsigned bytes in A and signed bytes in B. The registers then hold the bits of integers.
+    pub fn multiply_codes(&self, a: MatrixDescriptor, b: MatrixDescriptor) {
+        emit!("{}, {}, {}, 1", self.typed_instruction(32, "s32.u8.s8"), a.operand(), b.operand());
+    }
+
     fn instruction(&self, k: u32, operands: &str) -> String {
+        self.typed_instruction(k, &format!("f32.{operands}.{operands}"))
+    }
+
+    fn typed_instruction(&self, k: u32, types: &str) -> String {
         let n = 2 * self.0.len();
-        format!("wgmma.mma_async.sync.aligned.m64n{n}k{k}.f32.{operands}.{operands} {{{}}}", List(&self.0))
+        format!("wgmma.mma_async.sync.aligned.m64n{n}k{k}.{types} {{{}}}", List(&self.0))
     }
 }
 

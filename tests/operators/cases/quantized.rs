@@ -11,6 +11,7 @@ use crate::builder::{Builder, Distribution, Source, Table, pads, window};
 
 const ACTIVATIONS: Quantization = Quantization { scale: 1.0 / 64.0, min: -100, max: 155 };
 const RESULTS: Quantization = Quantization { scale: 1.0 / 16.0, min: -30, max: 225 };
+const RECTIFIED: Quantization = Quantization { scale: 1.0 / 8.0, min: 0, max: 127 };
 const SCALES: Distribution = Distribution::Among(&[1.0 / 1024.0, 1.0 / 2048.0, 1.0 / 4096.0]);
 const WHOLE: usize = usize::MAX;
 
@@ -32,6 +33,7 @@ pub fn add(table: &mut Table) {
     integer_products(table);
     activations(table);
     dynamic(table);
+    dynamic_layers(table);
 
     for (name, layout) in [
         ("bytes", CodeLayout { block: vec![2, 3], channel_axis: 0, has_nibbles: false }),
@@ -86,7 +88,8 @@ fn few_rows(table: &mut Table) {
     });
 }
 
-fn integer_products(table: &mut Table) {
+/// Every variant of the integer kernels must get these right.
+pub fn integer_products(table: &mut Table) {
     for (codes, activation) in [(INT8, Unary::Gelu), (UINT8, Unary::Quantize(RESULTS))] {
         table.add(format!("integer matmul by {codes:?}"), move |g| {
             let x = quantized_input(g, &[3, 47, 131]);
@@ -99,12 +102,12 @@ fn integer_products(table: &mut Table) {
         let y = conv(g, x, [24, 8, 3], INT8, Some(Unary::Quantize(RESULTS)));
         conv(g, y, [17, 24, 1], INT8, Some(Unary::Relu))
     });
-    let case = table.add("integer conv of three channels", |g| {
+    table.add("integer conv of three channels", |g| {
         let x = quantized_input(g, &[1, 3, 12, 12]);
-        conv(g, x, [16, 3, 7], UINT8, None)
+        let y = conv(g, x, [16, 3, 7], UINT8, Some(Unary::Quantize(RESULTS)));
+        conv(g, y, [9, 16, 3], UINT8, None)
     });
-    case.cpu_only();
-    let case = table.add("integer matmul of a vector, and of a transposed matrix", |g| {
+    table.add("integer matmul of a vector, and of a transposed matrix", |g| {
         let w = weights(g, &[40, 33], 1, INT8);
         let vector = quantized_input(g, &[40]);
         let first = g.op(Op::MatMul { activation: None }, &[vector, w]);
@@ -113,7 +116,41 @@ fn integer_products(table: &mut Table) {
         let x = g.transpose(x, &[1, 0]);
         g.op(Op::MatMul { activation: None }, &[x, w])
     });
-    case.cpu_only();
+    for (codes, channels) in [(INT8, 32), (UINT8, 21), (INT8, 200)] {
+        table.add(format!("integer residual block of {channels} channels by {codes:?}"), move |g| {
+            let x = quantized_input(g, &[2, 16, 13, 11]);
+            residual_block(g, x, channels, codes)
+        });
+    }
+    table.add("integer matmuls with codes as the residual, and with a quantised activation", |g| {
+        let x = quantized_input(g, &[300, 272]);
+        let quantize = Some(Unary::Quantize(RESULTS));
+        let first = weights(g, &[272, 256], 1, INT8);
+        let hidden = g.op(Op::MatMul { activation: quantize }, &[x, first]);
+        let inputs = [x, weights(g, &[272, 256], 1, UINT8), bias(g, 256), hidden];
+        let y = g.op(Op::MatMul { activation: Some(Unary::LeakyRelu { alpha: 0.25 }) }, &inputs);
+        // Both forms of this value are read.
+        g.output(hidden);
+        g.unary(Unary::Quantize(RESULTS), y)
+    });
+    table.add("integer conv along one axis, with a stride and a dilation", |g| {
+        let inputs = [quantized_input(g, &[3, 20, 50]), weights(g, &[30, 20, 3], 0, UINT8), bias(g, 30)];
+        g.op(Op::Conv { window: window(&[2], &[3], pads(&[(4, 1)])), groups: 1, activation: None }, &inputs)
+    });
+    table.add("integer matmul whose residual has more axes", |g| {
+        let inputs = [quantized_input(g, &[5, 40]), weights(g, &[40, 33], 1, INT8), bias(g, 33), g.input(&[2, 5, 33])];
+        g.op(Op::MatMul { activation: None }, &inputs)
+    });
+}
+
+/// Three layers, as ONNX Runtime's quantiser writes them: each result is quantised, and so is the sum.
+fn residual_block(g: &mut Builder, x: ValueId, channels: usize, codes: Codes) -> ValueId {
+    let shortcut = conv(g, x, [channels, 16, 1], codes, Some(Unary::Quantize(RESULTS)));
+    let y = conv(g, shortcut, [24, channels, 1], codes, Some(Unary::Quantize(RECTIFIED)));
+    let y = conv(g, y, [channels, 24, 3], codes, Some(Unary::Quantize(RESULTS)));
+    let sum = g.binary(Binary::Add, y, shortcut);
+    let sum = g.unary(Unary::Quantize(RECTIFIED), sum);
+    conv(g, sum, [8, channels, 1], codes, None)
 }
 
 fn activations(table: &mut Table) {
@@ -172,11 +209,24 @@ fn dynamic(table: &mut Table) {
         let x = g.listed(&[3], &[0.0_f32, -0.0, 0.0]);
         g.op(Op::QuantizeDynamic { axis: 0 }, &[x])
     });
-    table.add("dynamic quantisation by request, before a conv", |g| {
-        let x = ranged_input(g, &[4, 8, 5, 6]);
-        let requests = g.listed(&[4], &[0, 1, 1, 0]);
-        let x = g.op(Op::QuantizeDynamic { axis: 0 }, &[x, requests]);
-        conv(g, x, [24, 8, 3], INT8, Some(Unary::Relu))
+}
+
+pub fn dynamic_layers(table: &mut Table) {
+    for (codes, size) in [(INT8, 3), (UINT8, 3), (UINT8, 1)] {
+        table.add(format!("dynamic quantisation by request, before a {size}×{size} conv by {codes:?}"), move |g| {
+            let x = ranged_input(g, &[4, 8, 5, 6]);
+            let requests = g.listed(&[4], &[0, 1, 1, 0]);
+            let x = g.op(Op::QuantizeDynamic { axis: 0 }, &[x, requests]);
+            conv(g, x, [24, 8, size], codes, Some(Unary::Relu))
+        });
+    }
+    table.add("two matmuls read one dynamically quantised tensor", |g| {
+        let x = ranged_input(g, &[1, 150, 160]);
+        let x = g.op(Op::QuantizeDynamic { axis: 0 }, &[x]);
+        let inputs = [x, weights(g, &[160, 200], 1, INT8), bias(g, 200)];
+        let first = g.op(Op::MatMul { activation: Some(Unary::Gelu) }, &inputs);
+        let inputs = [x, weights(g, &[160, 200], 1, UINT8), bias(g, 200), first];
+        g.op(Op::MatMul { activation: None }, &inputs)
     });
     for axis in [0, 1] {
         table.add(format!("dynamic quantisation by request along axis {axis}, before a matmul"), move |g| {
