@@ -186,14 +186,26 @@ def cpu_row(work: Work, path: Path, arguments: argparse.Namespace) -> list[str]:
     return [*cells, memory_share(arguments.vkserve, path, "cpu"), *errors(arguments.vkserve, path, work.request)]
 
 
+def gpu_rate(work: Work, path: Path, callers: int, arguments: argparse.Namespace, *flags: str) -> float:
+    """Returns the answers a second. An image is sent as a picture of bytes."""
+    request = work.request
+    if request is IMAGE:
+        request = {"x": np.zeros((1, 224, 224, 3), np.uint8)}
+        flags += ("--picture=x={mean=127.5,scale=0.00784}",)
+    flags += (f"--device={arguments.device}", f"--concurrency={callers}", "--warm-up=0.7s")
+    return float(bench(arguments.vkserve, path, request, *flags)["throughput"])
+
+
 def gpu_row(work: Work, path: Path, arguments: argparse.Namespace) -> list[str]:
     cells = [work.title]
+    target = 1.4 if work.write is qdq else 0.7
     for callers in (1, 64):
-        flags = (f"--device={arguments.device}", f"--concurrency={callers}")
-        own = bench(arguments.vkserve, path, work.request, *flags)["throughput"]
-        twin_path = arguments.fixtures / f"{work.twin}/model.onnx"
-        twin = bench(arguments.vkserve, twin_path, work.request, *flags, "--precision=f16")["throughput"]
-        cells += [f"{own:,.0f}", speed_ratio(own / twin)]
+        twin = gpu_rate(work, arguments.fixtures / f"{work.twin}/model.onnx", callers, arguments, "--precision=f16")
+        cells.append(f"{twin:,.0f}")
+        for flags in (["--precision=f16"], []):
+            ratio = gpu_rate(work, path, callers, arguments, *flags) / twin
+            has_target = callers > 1 or work.write is not qdq
+            cells.append(highlight_loss(f"{ratio:.2f}", has_target and ratio < target))
     return [*cells, memory_share(arguments.vkserve, path, arguments.device)]
 
 
@@ -213,7 +225,7 @@ def main() -> None:
         rows = [cpu_row(work, prepare(work, arguments.fixtures), arguments) for work in WORKS]
         machine, conditions = performance_page.describe_cpu(), [f"ONNX Runtime {onnxruntime.__version__}"]
     else:
-        header = ["1 caller, a second", "÷ f16 twin", "64 callers, a second", "÷ f16 twin", "Memory ÷ file"]
+        header = ["Twin, 1 caller", "With f16", "With f32", "Twin, 64 callers", "With f16", "With f32", "Memory ÷ file"]
         rows = [gpu_row(work, prepare(work, arguments.fixtures), arguments) for work in WORKS if work.twin]
         device_id = arguments.device if ":" in arguments.device else None
         machine, conditions = performance_page.describe_machine(arguments.vkserve, device_id), []

@@ -14,9 +14,10 @@ layout(constant_id = 4) const bool STORES_CODES = false;
 
 layout(push_constant) uniform Arguments {
     uint first_workgroup;
-    uint is_aligned;
+    uint flags;
     Address result;
     Address x;
+    // With no chunks, this is instead all of a small `x`, with no gaps.
     Address ranges;
     // This is read only if there are several samples.
     Address requests;
@@ -35,6 +36,13 @@ layout(push_constant) uniform Arguments {
     float highest;
 } arguments;
 
+const uint IS_ALIGNED = 1;
+const uint RANGES_ALIGNED = 2;
+
+bool has(uint flag) {
+    return (arguments.flags & flag) != 0;
+}
+
 uint request_of(uint sample_index) {
     return arguments.samples > 1 ? Words(arguments.requests).at[sample_index * arguments.request_stride] : 0;
 }
@@ -43,6 +51,10 @@ uint request_of(uint sample_index) {
 vec3 dynamic_quantization(uint sample_index) {
     uint request = request_of(sample_index);
     uvec2 range = RANGE_OF_ZERO;
+    if (arguments.chunks == 0) {
+        Quad x = Quad(arguments.ranges, 0, 1, arguments.sample_rows * arguments.row_length, has(RANGES_ALIGNED));
+        range = range_of_quads(STORAGE, x, 4 * gl_LocalInvocationIndex, 4 * THREADS);
+    }
     for (uint at = gl_LocalInvocationIndex; at < arguments.samples * arguments.chunks; at += THREADS) {
         uvec2 chunk_range = WordPairs(arguments.ranges).at[at];
         if (request_of(at / arguments.chunks) == request) range = join(range, chunk_range);
@@ -67,7 +79,7 @@ void main() {
         columns[i] = (first_quad + i * THREADS - rows[i] * row_quads) * 4;
         uint row = min(rows[i], arguments.sample_rows - 1);
         uint index = sample_index * arguments.sample_stride + row * arguments.row_stride + columns[i];
-        Quad quad = Quad(arguments.x, index, 1, arguments.row_length - columns[i], arguments.is_aligned != 0);
+        Quad quad = Quad(arguments.x, index, 1, arguments.row_length - columns[i], has(IS_ALIGNED));
         fetched[i] = fetch_quad(STORAGE, quad);
     }
 
@@ -83,7 +95,7 @@ void main() {
         vec4 steps = quantize_to_steps(decode_floats(STORAGE, fetched[i]), scale, lowest, quantization.z);
         if (!STORES_CODES) {
             uint count = arguments.row_length - columns[i];
-            store_floats(STORAGE, Quad(arguments.result, index, 1, count, arguments.is_aligned != 0), steps * scale);
+            store_floats(STORAGE, Quad(arguments.result, index, 1, count, has(IS_ALIGNED)), steps * scale);
             continue;
         }
         Words(arguments.result).at[index / 4] = pack_codes(steps - lowest);

@@ -22,3 +22,23 @@ uvec2 join_workgroup(uvec2 range) {
     barrier();
     return uvec2(shared_lowest, shared_highest);
 }
+
+// Returns the range of this thread's quads of `x`. They start at element `first`, and lie `spacing` apart.
+uvec2 range_of_quads(uint storage, Quad x, uint first, uint spacing) {
+    // The quads whose loads overlap.
+    const uint BATCH = 8;
+    uvec2 range = RANGE_OF_ZERO;
+    for (uint start = first; start < x.count; start += BATCH * spacing) {
+        uvec4 fetched[BATCH];
+        REPEAT(i, BATCH) {
+            uint at = start + i * spacing;
+            fetched[i] = uvec4(0);
+            if (at < x.count) fetched[i] = fetch_quad(storage, Quad(x.base, x.index + at, 1, x.count - at, x.aligned));
+        }
+        REPEAT(i, BATCH) {
+            uvec4 bits = decode(storage, fetched[i]);
+            range = join(join(range, join(bits.xx, bits.yy)), join(bits.zz, bits.ww));
+        }
+    }
+    return range;
+}

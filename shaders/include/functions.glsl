@@ -65,16 +65,24 @@ float quotient(float a, float b) {
     return abs(corrected) < INFINITY && rough != 0 ? corrected : rough;
 }
 
+// Floats near this number are whole numbers, one apart. Adding it rounds, and is faster than an instruction for that.
+const float ROUNDING_OFFSET = 12582912;
+
 // Rounds to a whole number of steps of `scale`, from `lowest` to `highest`. NaN becomes the lowest.
 vec4 quantize_to_steps(vec4 x, float scale, float lowest, float highest) {
-    vec4 steps = vec4(quotient(x.x, scale), quotient(x.y, scale), quotient(x.z, scale), quotient(x.w, scale));
-    return roundEven(mix(clip(steps, lowest, highest), vec4(lowest), is_nan(steps)));
+    // The first clamp keeps the correction finite, which makes ties exact.
+    precise float inverse = 1 / scale;
+    precise vec4 rough = clamp(x * inverse, -512, 512);
+    precise vec4 steps = fma(fma(-rough, vec4(scale), x), vec4(inverse), rough);
+    precise vec4 rounded = (clamp(steps, lowest, highest) + ROUNDING_OFFSET) - ROUNDING_OFFSET;
+    return mix(rounded, vec4(lowest), is_nan(x));
 }
 
 // Packs four whole numbers from 0 to 255.
 uint pack_codes(vec4 codes) {
-    uvec4 bytes = uvec4(codes) << uvec4(0, 8, 16, 24);
-    return bytes.x | bytes.y | bytes.z | bytes.w;
+    precise vec4 offset = codes + ROUNDING_OFFSET;
+    uvec4 bytes = floatBitsToUint(offset) << uvec4(0, 8, 16, 24);
+    return bytes.x + bytes.y + bytes.z + bytes.w - floatBitsToUint(ROUNDING_OFFSET) * 0x01010101u;
 }
 
 vec4 sigmoid(vec4 x) {

@@ -129,6 +129,8 @@ impl DeviceSupervisor {
         let desc = DeviceDesc {
             cache_dir: engine.options.cache_dir.clone(),
             tier: engine.options.tier,
+            tunes_kernels: engine.options.tune_kernels
+                && (self.session.device.is_hardware_gpu() || engine.diagnostics.overrides.tunes_software),
             stall_limit: self.session.device.stall_limit,
             memory_budget: engine.options.memory_budget,
             spill: engine.parked.spill.clone(),

@@ -167,6 +167,8 @@ pub enum ModelMsg {
     Evict,
     /// The model may have been idle for long enough to give its working memory back.
     CheckIdle,
+    /// The device may be idle, so that the model can measure its kernels.
+    Tune,
     /// Free the model, and end the actor.
     Unload,
 }

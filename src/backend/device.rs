@@ -19,6 +19,8 @@ pub struct DeviceDesc {
     pub cache_dir: Option<PathBuf>,
     /// Use exactly this tier, or fail to open. By default a device uses the best that passes its self-check.
     pub tier: Option<Tier>,
+    /// Measure the tiles of a GPU's kernels, instead of trusting the cost model.
+    pub tunes_kernels: bool,
     /// The longest that any wait on the driver may take. A device that exceeds it counts as lost.
     pub stall_limit: Duration,
     /// The most memory that a GPU reserves. By default that is most of what it has free.
@@ -32,7 +34,15 @@ impl Default for DeviceDesc {
     fn default() -> Self {
         let stall_limit = Duration::from_secs(120);
         let spill = SpillFile::new(std::env::temp_dir());
-        Self { cache_dir: None, tier: None, stall_limit, memory_budget: None, spill, diagnostics: Arc::default() }
+        Self {
+            cache_dir: None,
+            tier: None,
+            tunes_kernels: false,
+            stall_limit,
+            memory_budget: None,
+            spill,
+            diagnostics: Arc::default(),
+        }
     }
 }
 

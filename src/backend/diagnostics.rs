@@ -49,6 +49,8 @@ pub struct TestOverrides {
     pub refuses_ptx: bool,
     /// Shaders round to f16 themselves, as on a device that has no control over rounding.
     pub rounds_in_software: bool,
+    /// A software driver's kernels are tuned too.
+    pub tunes_software: bool,
     /// The driver keeps each pipeline's assembly, for a test to read.
     pub captures_listings: bool,
     /// Threads that compile pipelines, in place of a number that follows the host's cores.

@@ -145,6 +145,12 @@ impl Runner {
     pub fn max_useful_rows(&mut self, row_shapes: &Shapes) -> usize {
         self.0.max_useful_rows(row_shapes)
     }
+
+    /// Takes a short step in measuring the plans' kernels, and says whether there was one to take. No run may be in
+    /// progress, and each I/O slot must be bound anew afterwards.
+    pub fn tune(&mut self) -> Result<bool> {
+        self.0.tune()
+    }
 }
 
 /// Memory.

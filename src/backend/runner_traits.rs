@@ -55,7 +55,7 @@ pub trait BackendRunner: Planning + ModelMemory + BatchExecution {}
 
 impl<T: Planning + ModelMemory + BatchExecution> BackendRunner for T {}
 
-/// Turning input shapes into a plan. This takes no device memory.
+/// Turning input shapes into a plan. Only tuning takes any device memory.
 pub trait Planning {
     /// Binds `io_slot` to `shapes`, planning and compiling as needed.
     fn plan(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<()>;
@@ -67,6 +67,12 @@ pub trait Planning {
     /// The most rows of these shapes that are worth running together.
     fn max_useful_rows(&mut self, _row_shapes: &Shapes) -> usize {
         usize::MAX
+    }
+
+    /// Spends about one run's time on measuring the kernels of an untuned plan, while no run is in progress. Returns
+    /// `false` if there was nothing that it could do now.
+    fn tune(&mut self) -> Result<bool> {
+        Ok(false)
     }
 }
 

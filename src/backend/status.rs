@@ -41,6 +41,8 @@ pub struct RunnerStatus {
     pub host_memory: HostMemory,
     /// The number of input shapes that have a plan at present.
     pub plans: usize,
+    /// Those of them that have run, and whose kernels are still to be measured.
+    pub untuned_plans: usize,
     /// The number of kernel launches in the latest plan.
     pub dispatches: usize,
     /// Runs in which a value was too large for the f16 that the user asked for.

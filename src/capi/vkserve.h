@@ -101,6 +101,7 @@ vks_status vks_set(vks_handle handle, const char *key, const char *value);
  *                        the first backoff; "5,50"
  *   remember_hangs       true records a GPU that times out, and avoids the recorded GPUs; false
  *   keep_clocks_up_ms    how long after a request a GPU gets empty work, so that its clocks stay high; 0
+ *   tune_kernels         false stops an idle GPU from measuring which tiles make its kernels fastest; true
  */
 vks_status vks_options_new(vks_options *options);
 

@@ -113,11 +113,21 @@ impl InspectArgs {
     fn time_kernels(&self, model: &Model) -> Result<Vec<KernelTime>> {
         ensure!(model.stats().tier.is_some(), "--profile times kernels on a GPU, but the model runs on the CPU");
         let inputs = self.zeros(model)?;
+        wait_for_tuning(model);
         let start = Instant::now();
         while start.elapsed() < WARM_UP {
             model.infer(inputs.clone()).wait()?;
         }
         Ok(model.profile(inputs).wait()?)
+    }
+}
+
+/// Leaves the device idle until it has measured the tiles of the plans that have run.
+fn wait_for_tuning(model: &Model) {
+    const PATIENCE: Duration = Duration::from_secs(30);
+    let start = Instant::now();
+    while model.stats().untuned_plans > 0 && start.elapsed() < PATIENCE {
+        std::thread::sleep(Duration::from_millis(10));
     }
 }
 

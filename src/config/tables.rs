@@ -23,9 +23,9 @@ pub const ENGINE_OPTIONS: &[OptionDef<EngineBuilder>] = &[
     option!("tier", EngineBuilder::tier,
         "Use exactly these GPU kernels [default: the best that each GPU has]"),
     option!("cache_dir", set_cache_dir,
-        "Where compiled pipelines are kept [default: vkserve in the user's cache folder]"),
+        "Where compiled pipelines and measured tiles are kept [default: vkserve in the user's cache folder]"),
     option!("cache", |engine: EngineBuilder, cache: bool| if cache { engine } else { engine.no_cache() },
-        "Keep no compiled pipelines")
+        "Keep no compiled pipelines or measured tiles")
         .in_cli(Some("no_cache")),
     option!("cpu_threads", EngineBuilder::cpu_threads,
         "The most threads that compute on the CPU [default: one for each core]"),
@@ -46,6 +46,8 @@ pub const ENGINE_OPTIONS: &[OptionDef<EngineBuilder>] = &[
         "Record a GPU that hangs, and avoid it at later starts"),
     option!("keep_clocks_up", EngineBuilder::keep_clocks_up,
         "Give each GPU empty work for this long after a request, so that it does not lower its clocks"),
+    option!("tune_kernels", EngineBuilder::tune_kernels,
+        "Measure the kernels' tiles while a GPU is idle, and use the fastest [default: on]"),
 ];
 
 /// The options of [`ModelSpec`].

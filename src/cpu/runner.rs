@@ -222,6 +222,7 @@ impl ModelMemory for CpuRunner {
             working_bytes: host_memory.bytes,
             host_memory,
             plans: 0,
+            untuned_plans: 0,
             dispatches: 0,
             saturated_runs: 0,
             fallbacks: self.fallbacks.clone(),

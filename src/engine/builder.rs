@@ -143,6 +143,13 @@ impl EngineBuilder {
         self
     }
 
+    /// Lets each GPU measure its kernels' tiles while it is idle, and use the fastest. The results are kept in the cache
+    /// folder. Another tile can change the last bits of an answer. This is on by default.
+    pub fn tune_kernels(mut self, tune: bool) -> Self {
+        self.options.tune_kernels = tune;
+        self
+    }
+
     /// Injects faults, lowers limits and counts live objects.
     #[cfg(feature = "testing")]
     #[doc(hidden)]

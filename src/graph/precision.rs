@@ -36,7 +36,11 @@ impl Graph {
     /// Returns true if the graph rounds activations to a few bits, which turns a difference in a last bit into a whole
     /// step.
     pub fn quantizes_activations(&self) -> bool {
-        self.any_node(&|node| matches!(node.op, Op::QuantizeDynamic { .. }) || node.op.result_quantization().is_some())
+        self.quantizes_dynamically() || self.any_node(&|node| node.op.result_quantization().is_some())
+    }
+
+    pub fn quantizes_dynamically(&self) -> bool {
+        self.any_node(&|node| matches!(node.op, Op::QuantizeDynamic { .. }))
     }
 
     /// Returns true if `test` holds for a node of this graph or of a branch.

@@ -22,6 +22,7 @@ pub(crate) struct EngineOptions {
     pub restart_delay: Duration,
     pub remember_hangs: bool,
     pub keep_clocks_up: Option<Duration>,
+    pub tune_kernels: bool,
 }
 
 impl Default for EngineOptions {
@@ -40,6 +41,7 @@ impl Default for EngineOptions {
             restart_delay: Duration::from_millis(50),
             remember_hangs: false,
             keep_clocks_up: None,
+            tune_kernels: true,
         }
     }
 }

@@ -48,7 +48,8 @@ pub enum Kernel {
     DynamicRange,
     /// `result`, `x [samples, rows, len]` with contiguous rows, and for a dynamic scale the result of `DynamicRange` and
     /// `I32` `requests [samples]?`. A result of floats is dense. A `U8` result holds aligned rows of codes, and then for
-    /// a dynamic scale two words for each row: its `F32` scale, and the code of 0.
+    /// a dynamic scale two words for each row: its `F32` scale, and the code of 0. With one sample, the input of
+    /// `DynamicRange` may take the place of its result.
     Quantize(Option<Quantization>),
     /// `result [...], x [..., size], indices [..., taps], weights [..., taps]`, with the taps contiguous.
     /// An integer `x` holds bytes: the weights are then in fixed point, and the result is rounded and clipped to bytes.

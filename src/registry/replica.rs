@@ -173,6 +173,7 @@ impl Replica {
         stats.weight_bytes = status.weight_bytes;
         stats.working_bytes = status.device_working_bytes() + status.host_memory.bytes_now();
         stats.plans = status.plans;
+        stats.untuned_plans = status.untuned_plans;
         stats.dispatches = status.dispatches;
         stats.fallbacks.extend(status.fallbacks.iter().cloned());
         stats

@@ -111,6 +111,13 @@ impl DeviceGate {
         count.log2().round().exp2() as usize
     }
 
+    /// Says whether the device has no work, and no actor has come to the gate in the last `quiet`.
+    pub fn is_idle(&self, quiet: Duration) -> bool {
+        let state = self.state.lock();
+        let is_quiet = state.arrivals.iter().flatten().flatten().all(|arrival| arrival.time.elapsed() >= quiet);
+        is_quiet && state.in_flight.is_empty() && state.waiting.is_empty()
+    }
+
     /// The number of actors that wait.
     pub fn waiting(&self) -> usize {
         self.state.lock().waiting.len()

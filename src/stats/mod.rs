@@ -149,6 +149,8 @@ pub struct ModelStats {
     pub working_bytes: u64,
     /// Input shapes that have a plan at present.
     pub plans: usize,
+    /// Those of them whose kernels are waiting to be measured: see [`tune_kernels`](crate::EngineBuilder::tune_kernels).
+    pub untuned_plans: usize,
     /// Kernel launches in the latest plan.
     pub dispatches: usize,
     /// Each device that it had to pass over or leave, each node left to the CPU, and each option that could not be
@@ -221,6 +223,7 @@ impl ModelStats {
             weight_bytes: 0,
             working_bytes: 0,
             plans: 0,
+            untuned_plans: 0,
             dispatches: 0,
             fallbacks: Vec::new(),
             max_batch: 1,

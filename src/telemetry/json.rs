@@ -95,6 +95,7 @@ pub fn model(stats: &ModelStats) -> Value {
         "weight_bytes": stats.weight_bytes,
         "working_bytes": stats.working_bytes,
         "plans": stats.plans,
+        "untuned_plans": stats.untuned_plans,
         "dispatches": stats.dispatches,
         "max_batch": stats.max_batch,
         "unbatchable": stats.unbatchable.clone(),

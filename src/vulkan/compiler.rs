@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::api::{CompilerListing, DeviceContext, MmaSupport, PhysicalDevice, PipelineDesc, Pipelines};
-use super::kernels::{IntegerKernels, KernelTarget, copies, empty, plan_config};
+use super::kernels::{IntegerKernels, KernelTarget, empty, optional_kernels, plan_config};
 use super::program::Program;
 use crate::backend::{DeviceDesc, Diagnostics, Shapes, TestOverrides};
 use crate::cpu::CpuPool;
@@ -59,9 +59,9 @@ impl Compiler {
         let mut wanted = HashSet::from([empty()]);
         for target in &targets {
             let plan = plan(graph, shapes, plan_config(target), &|op, inputs| cpu_pool.evaluate(op, inputs))?;
-            let launches = Program::new(plan, target)?.launches.into_iter().flatten();
+            let launches = Program::new(plan, target, None)?.launches.into_iter().flatten();
             wanted.extend(launches.flat_map(|launch| launch.variants));
-            wanted.extend(copies(target));
+            wanted.extend(optional_kernels(target));
         }
         Ok(wanted)
     }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering;
 
 use super::api::{DeviceContext, PhysicalDevice, Pipelines, Staging};
 use super::kernels::{IntegerKernels, KernelTarget};
+use super::measured_tiles::MeasuredTiles;
 use super::resources::DeviceResources;
 use super::runner::VulkanRunner;
 use super::self_check::{precompile_checks, self_check};
@@ -75,8 +76,10 @@ impl VulkanDevice {
         let staging = Staging::new(&context)?;
         let staging_bytes = context.usage.allocated.load(Ordering::Relaxed);
         let spill = desc.spill.clone();
+        let tiles = desc.tunes_kernels.then(|| MeasuredTiles::open(&context.physical, desc.cache_dir.as_deref()));
         let counter_policy = Arc::default();
-        let resources = Arc::new(DeviceResources { pipelines, staging, context, counter_policy, cpu_pool, spill });
+        let resources =
+            Arc::new(DeviceResources { pipelines, staging, context, counter_policy, tiles, cpu_pool, spill });
         let caps = resources.context.physical.caps;
         let mut f16_target = KernelTarget::portable(caps, Storage::F16);
         precompile_checks(&resources, &targets_to_check(f16_target, tier));

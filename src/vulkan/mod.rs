@@ -19,6 +19,7 @@ mod host_copy;
 mod io_map;
 mod keep_alive;
 mod kernels;
+mod measured_tiles;
 mod precompute;
 mod program;
 mod program_builder;
@@ -27,6 +28,7 @@ mod ptx;
 mod resources;
 mod runner;
 mod self_check;
+mod tuner;
 mod workspace;
 
 #[cfg(feature = "testing")]

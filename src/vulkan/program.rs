@@ -3,11 +3,12 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use super::api::{CommandBuffer, Pipelines, Stream, Timestamps};
+use super::api::{Buffer, CommandBuffer, Pipelines, Stream, Timestamps};
 use super::counters::{CountedStep, CounterPlan};
 use super::device_weights::DeviceWeights;
 use super::dispatch::{Dispatcher, group_into_submissions};
-use super::kernels::{KernelTarget, Launch, SplitKMemory, launch_for};
+use super::kernels::{KernelTarget, Launch, SplitKMemory, VariantChoice, launch_for};
+use super::measured_tiles::{MeasuredTiles, Problem};
 use super::workspace::Workspace;
 use crate::backend::IoSlot;
 use crate::collections::{self, CollectSmall};
@@ -24,6 +25,8 @@ pub struct Program {
     pub launches: Vec<Vec<Launch>>,
     /// Only a plan of one segment has these, because a run that fails on them is repeated from its start.
     pub counters: Option<CounterPlan>,
+    /// The number and the problem of each step whose tiles have yet to be measured.
+    pub unmeasured: Vec<(usize, Problem)>,
 }
 
 /// How a run's kernels are kept in order.
@@ -45,17 +48,34 @@ pub struct Bindings<'a> {
 }
 
 impl Program {
-    pub fn new(mut plan: Plan, target: &KernelTarget) -> Result<Self> {
+    /// Without `tiles`, the cost model alone chooses.
+    pub fn new(mut plan: Plan, target: &KernelTarget, tiles: Option<&MeasuredTiles>) -> Result<Self> {
         let mut split_k = SplitKMemory::new(plan.buffers.len());
         let mut launches = Vec::new();
         let mut counted_steps = Vec::new();
+        let mut unmeasured = Vec::new();
+        let mut step_numbers = 0..;
         for segment in &plan.segments {
             let mut of_segment = Vec::new();
-            for step in &segment.steps {
+            for (step, number) in segment.steps.iter().zip(&mut step_numbers) {
                 if step.barrier {
                     split_k.begin_level();
                 }
-                let launch = launch_for(target, step, &mut split_k)?;
+                let split_k_before = split_k.clone();
+                let mut launch = launch_for(target, step, &mut split_k)?;
+                if let Some((tiles, problem)) =
+                    tiles.and_then(|tiles| Some((tiles, Problem::of(target, step, &launch)?)))
+                {
+                    match tiles.variant(problem) {
+                        Some(variant) if variant != launch.chosen => {
+                            split_k = split_k_before;
+                            let target = KernelTarget { choice: VariantChoice::Measured(variant), ..*target };
+                            launch = launch_for(&target, step, &mut split_k)?;
+                        }
+                        None if !tiles.is_full() => unmeasured.push((number, problem)),
+                        _ => {}
+                    }
+                }
                 if target.caps.has_counters && plan.segments.len() == 1 {
                     let has_counter_build = launch.pipeline().with_counters().is_some();
                     counted_steps.push(CountedStep { step, workgroups: launch.workgroups, has_counter_build });
@@ -66,7 +86,20 @@ impl Program {
         }
         let counters = CounterPlan::new(&counted_steps, &target.caps);
         plan.add_scratch(split_k.peak_bytes());
-        Ok(Self { plan, launches, counters })
+        Ok(Self { plan, launches, counters, unmeasured })
+    }
+
+    /// Returns whether measurement has since found a faster variant for some step.
+    pub fn has_slower_tiles(&self, tiles: &MeasuredTiles) -> bool {
+        let launches: Vec<_> = self.launches.iter().flatten().collect_small();
+        self.unmeasured
+            .iter()
+            .any(|&(number, problem)| tiles.variant(problem).is_some_and(|it| it != launches[number].chosen))
+    }
+
+    /// The index of the buffer that holds the partial sums of split-K.
+    pub fn scratch_buffer(&self) -> usize {
+        self.plan.buffers.len() - 1
     }
 
     /// Records the submissions of each segment. There are more than asked for if one would otherwise be long enough for
@@ -118,11 +151,39 @@ impl Program {
 
     /// Times each step on its own. The workspace must hold the inputs of a run that has just succeeded.
     pub fn profile(&self, stream: &mut Stream, bindings: Bindings) -> Result<Vec<KernelTime>> {
-        let descriptor = bindings.workspace.descriptor(bindings.io_slot, bindings.pipelines)?;
-        let dispatcher = self.dispatcher(stream, bindings)?;
         let steps: Vec<_> = self.plan.steps().zip(self.launches.iter().flatten()).collect_small();
+        let runs = self.time_steps(&steps, stream, bindings, None, PROFILE_RUNS)?;
+        let mut profile = Vec::new();
+        for (index, (step, launch)) in steps.iter().enumerate() {
+            let mut times: Vec<Duration> = runs.iter().map(|run| run[index]).collect_small();
+            collections::sort(&mut times);
+            profile.push(KernelTime {
+                label: step.label.to_string(),
+                kernel: describe_kernel(step, launch),
+                flops: launch.flops,
+                time: times[PROFILE_RUNS / 2],
+            });
+        }
+        Ok(profile)
+    }
+
+    /// Runs `steps` with a barrier after each, so many times. Returns each step's time in each run. `scratch` takes the
+    /// place of the plan's own.
+    pub fn time_steps(
+        &self,
+        steps: &[(&Step, &Launch)],
+        stream: &mut Stream,
+        bindings: Bindings,
+        scratch: Option<&Buffer>,
+        runs: usize,
+    ) -> Result<Vec<Vec<Duration>>> {
+        let descriptor = bindings.workspace.descriptor(bindings.io_slot, bindings.pipelines)?;
+        let mut dispatcher = self.dispatcher(stream, bindings)?;
+        if let Some(scratch) = scratch {
+            dispatcher.addresses[self.scratch_buffer()] = scratch.address();
+        }
         let mut step_dispatches = Vec::new();
-        for (step, launch) in &steps {
+        for (step, launch) in steps {
             step_dispatches.push(dispatcher.dispatches(step, launch, 0)?);
         }
         let timestamps = Timestamps::new(stream.context(), steps.len())?;
@@ -137,24 +198,7 @@ impl Program {
                 timestamps.mark(recorder, index + 1);
             }
         })?;
-        let mut runs = Vec::new();
-        for _ in 0..PROFILE_RUNS {
-            stream.run(&commands)?;
-            runs.push(timestamps.intervals()?);
-        }
-
-        let mut profile = Vec::new();
-        for (index, (step, launch)) in steps.iter().enumerate() {
-            let mut times: Vec<Duration> = runs.iter().map(|run| run[index]).collect_small();
-            collections::sort(&mut times);
-            profile.push(KernelTime {
-                label: step.label.to_string(),
-                kernel: describe_kernel(step, launch),
-                flops: launch.flops,
-                time: times[PROFILE_RUNS / 2],
-            });
-        }
-        Ok(profile)
+        (0..runs).map(|_| stream.run(&commands).and_then(|()| timestamps.intervals())).collect_small()
     }
 
     fn dispatcher<'a>(&self, stream: &Stream, bindings: Bindings<'a>) -> Result<Dispatcher<'a>> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::api::PipelineDesc;
 use super::device_weights::DeviceWeights;
 use super::guard::GUARD_BYTES;
-use super::kernels::{KernelTarget, copies, plan_config};
+use super::kernels::{KernelTarget, optional_kernels, plan_config};
 use super::precompute::max_precomputed_bytes;
 use super::program::Program;
 use super::resources::DeviceResources;
@@ -83,7 +83,7 @@ impl ProgramBuilder {
 
         let mut programs = Vec::new();
         for plan in trials.into_iter().map(|trial| trial.plan).chain(variations) {
-            programs.push(Program::new(plan, &self.target)?);
+            programs.push(Program::new(plan, &self.target, self.resources.tiles.as_ref())?);
         }
         self.pack_and_compile(&programs, weights, on_repack, true)?;
         Ok(smallest_shapes.zip(programs.into_iter().next()))
@@ -99,7 +99,7 @@ impl ProgramBuilder {
             }
             plan => plan?,
         };
-        let program = Program::new(plan, &self.target)?;
+        let program = Program::new(plan, &self.target, self.resources.tiles.as_ref())?;
         self.pack_and_compile(std::slice::from_ref(&program), weights, on_repack, false)?;
         Ok(program)
     }
@@ -190,9 +190,9 @@ impl ProgramBuilder {
                 }
             }
         }
-        let copies = if every_variant { copies(&self.target) } else { Vec::new() };
+        let optional = if every_variant { optional_kernels(&self.target) } else { Vec::new() };
         let mut pipelines = pipelines_of(programs, every_variant && self.target.caps.forced_variant.is_none());
-        pipelines.extend(&copies);
+        pipelines.extend(&optional);
 
         // Packing normally overlaps the compiles. But compilers take memory too, so if the constants have left none to
         // spare, packing goes first and frees some.

@@ -5,7 +5,8 @@ use std::rc::Rc;
 use super::api::{CommandBuffer, Stream};
 use super::precompute::PRECOMPUTED_BYTES;
 use super::program::{Bindings, Program, Synchronisation};
-use crate::backend::Shapes;
+use super::tuner::Tuner;
+use crate::backend::{IoSlot, Shapes};
 use crate::error::{Result, error};
 
 const MAX_PROGRAMS: usize = 64;
@@ -33,6 +34,31 @@ struct CacheEntry {
     precomputed_bytes: u64,
     /// By I/O slot, the last recording with barriers and then the one with counters.
     recordings: [[Option<Recording>; 2]; 2],
+    tuning: Tuning,
+}
+
+pub enum Tuning {
+    NotBegun,
+    Running(Tuner),
+    Finished,
+}
+
+/// A program that has run, and whose tiles are still to be measured.
+pub struct UntunedProgram<'a> {
+    pub shapes: &'a Shapes,
+    pub program: &'a Program,
+    /// An I/O slot that has the program's working memory.
+    pub io_slot: IoSlot,
+    pub tuning: &'a mut Tuning,
+}
+
+impl CacheEntry {
+    /// Returns an I/O slot in which the program has run, if its tiles are still to be measured.
+    fn slot_for_tuning(&self) -> Option<IoSlot> {
+        let has_run = |slot: &IoSlot| self.recordings[slot.index()].iter().any(Option::is_some);
+        let slots = [IoSlot::default(), IoSlot::default().other()];
+        slots.into_iter().find(has_run).filter(|_| !matches!(self.tuning, Tuning::Finished))
+    }
 }
 
 /// Command buffers hold buffer addresses, so they last only as long as the workspace's generation.
@@ -58,6 +84,27 @@ impl ProgramCache {
         Some(cached)
     }
 
+    pub fn count_untuned(&self) -> usize {
+        self.entries.iter().filter_map(CacheEntry::slot_for_tuning).count()
+    }
+
+    /// The most recently used comes first.
+    pub fn next_untuned(&mut self) -> Option<UntunedProgram<'_>> {
+        self.entries.iter_mut().rev().find_map(|entry| {
+            let io_slot = entry.slot_for_tuning()?;
+            let CacheEntry { shapes, cached, tuning, .. } = entry;
+            Some(UntunedProgram { shapes, program: &cached.program, io_slot, tuning })
+        })
+    }
+
+    /// Puts a tuned program in the place of the one for the same `shapes`. No run may be using that.
+    pub fn replace(&mut self, shapes: &Shapes, program: Program) {
+        if let Some(entry) = self.entries.iter_mut().find(|entry| entry.shapes == shapes) {
+            entry.cached.program = Rc::new(program);
+            entry.recordings = Default::default();
+        }
+    }
+
     pub fn insert(&mut self, shapes: Vec<Vec<usize>>, cached: CachedProgram) {
         let mut total_bytes: u64 = self.entries.iter().map(|entry| entry.precomputed_bytes).sum();
         // The most recent program stays, since the other I/O slot may be using it.
@@ -68,7 +115,8 @@ impl ProgramCache {
         let literals = plan.literals.iter().map(|(tensor, _)| tensor);
         let known = plan.known.iter().map(|(_, tensor)| tensor);
         let precomputed_bytes = literals.chain(known).map(|tensor| tensor.as_bytes().len() as u64).sum();
-        self.entries.push(CacheEntry { shapes, cached, precomputed_bytes, recordings: Default::default() });
+        let tuning = if cached.program.unmeasured.is_empty() { Tuning::Finished } else { Tuning::NotBegun };
+        self.entries.push(CacheEntry { shapes, cached, precomputed_bytes, recordings: Default::default(), tuning });
     }
 
     /// The command buffers that run `program` with this `synchronisation`. They are recorded if the last ones do not

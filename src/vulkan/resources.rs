@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::api::{DeviceContext, Pipelines, Staging};
 use super::counters::CounterPolicy;
+use super::measured_tiles::MeasuredTiles;
 use crate::cpu::CpuPool;
 use crate::weights::SpillFile;
 
@@ -13,6 +14,8 @@ pub struct DeviceResources {
     pub staging: Staging,
     pub context: Arc<DeviceContext>,
     pub counter_policy: Arc<CounterPolicy>,
+    /// `None` if the cost model alone chooses the tiles.
+    pub tiles: Option<MeasuredTiles>,
     pub cpu_pool: CpuPool,
     pub spill: Arc<SpillFile>,
 }

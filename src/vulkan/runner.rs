@@ -13,8 +13,9 @@ use super::io_map::IoMap;
 use super::kernels::KernelTarget;
 use super::program::{Bindings, Program};
 use super::program_builder::ProgramBuilder;
-use super::program_cache::{CachedProgram, ProgramCache};
+use super::program_cache::{CachedProgram, ProgramCache, Tuning, UntunedProgram};
 use super::resources::DeviceResources;
+use super::tuner::{Tuner, TuningProgress};
 use super::workspace::Workspace;
 use crate::backend::{
     BatchExecution, BatchedInput, IoSlot, LiveObject, ModelMemory, ObjectKind, Planning, Release, RunControl,
@@ -22,7 +23,7 @@ use crate::backend::{
 };
 use crate::cpu::Interpreter;
 use crate::device::Precision;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::graph::Graph;
 use crate::plan::Storage;
 use crate::stats::KernelTime;
@@ -144,6 +145,39 @@ impl Planning for VulkanRunner {
         self.runs[io_slot.index()].program = Some(cached);
         has_memory
     }
+
+    fn tune(&mut self) -> Result<bool> {
+        let DeviceResources { pipelines, counter_policy, tiles: Some(tiles), .. } = &*self.resources else {
+            return Ok(false);
+        };
+        let Some(_measuring) = tiles.try_begin_measuring() else { return Ok(false) };
+        let Some(UntunedProgram { shapes, program, io_slot, tuning }) = self.programs.next_untuned() else {
+            return Ok(false);
+        };
+        // After an error the program stays as it is.
+        let state = std::mem::replace(tuning, Tuning::Finished);
+        ensure!(self.workspace.holds(io_slot, &program.plan), OutOfMemory, "its working memory has shrunk");
+        self.workspace.header(io_slot)?.clear();
+        let bindings = Bindings { pipelines, weights: &self.weights, workspace: &mut self.workspace, io_slot };
+        let target = &self.program_builder.target;
+        let mut tuner = match state {
+            Tuning::Running(tuner) => tuner,
+            _ => Tuner::new(program, target, &bindings, tiles)?,
+        };
+        let _on_device = counter_policy.begin_submission();
+        match tuner.run_round(program, target, &mut self.stream, bindings)? {
+            TuningProgress::Continues => *tuning = Tuning::Running(tuner),
+            TuningProgress::Finished(winners) => {
+                tiles.add(&winners);
+                if program.has_slower_tiles(tiles) {
+                    let shapes = shapes.to_vec();
+                    let program = self.program_builder.program(&shapes, &mut self.weights, &drop)?;
+                    self.programs.replace(&shapes, program);
+                }
+            }
+        }
+        Ok(true)
+    }
 }
 
 impl ModelMemory for VulkanRunner {
@@ -206,6 +240,7 @@ impl ModelMemory for VulkanRunner {
             working_bytes: self.workspace.bytes() as u64 + host_memory.bytes,
             host_memory,
             plans: self.programs.len(),
+            untuned_plans: self.programs.count_untuned(),
             dispatches: self.programs.most_recent().map_or(0, |program| program.launches.iter().map(Vec::len).sum()),
             saturated_runs: self.saturated_runs,
             fallbacks: self.program_builder.fallbacks.clone(),

@@ -40,7 +40,7 @@ pub fn precompile_checks(resources: &DeviceResources, targets: &[KernelTarget]) 
         let CheckModel { graph, inputs, .. } = CheckModel::new(target)?;
         let shapes: Vec<_> = inputs.iter().map(|input| input.shape().to_vec()).collect_small();
         let plan = plan(&graph, &shapes, plan_config(target), &|op, inputs| resources.cpu_pool.evaluate(op, inputs))?;
-        Ok(Program::new(plan, target)?.launches.into_iter().flatten())
+        Ok(Program::new(plan, target, None)?.launches.into_iter().flatten())
     };
     let launches: Vec<_> = targets.iter().flat_map(launches).flatten().collect_small();
     let pipelines: Vec<_> = launches.iter().map(Launch::pipeline).collect_small();

@@ -22,4 +22,5 @@ mod soak;
 mod stalls;
 mod threads;
 mod tiling;
+mod tuning;
 mod versions;

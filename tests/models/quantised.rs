@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use test_macros::{test_needing, test_on};
+use vkserve::testing::plan::Kernel;
 use vkserve::{ErrorKind, ModelSpec, Residency, Tensor, WeightFormat};
 
 use crate::common::fixtures::Fixture;
@@ -18,7 +19,7 @@ fn case(name: &str) -> PathBuf {
     common::fixture("quantised").join(name)
 }
 
-#[test_on(cpu, portable_f32; fixtures)]
+#[test_on(cpu, portable_f32, hopper_f32; fixtures)]
 fn every_case_matches_its_own_engine(target: Target) {
     let engine = target.start();
     let check = |folder: &Path| {
@@ -76,6 +77,20 @@ fn qdq_and_qlinear_networks_become_the_same_few_operators() {
 }
 
 #[test_needing(fixtures)]
+fn a_gpu_multiplies_their_layers_in_integers() {
+    for (name, shape) in [("onnx-qdq", vec![2, 3, 16, 16]), ("onnx-dynamic", vec![2, 6])] {
+        let graph = optimised(&case(name).join("model.onnx"));
+        let plan = common::hazards::plans(&graph, &[shape]).remove(0);
+        common::hazards::check(&plan).unwrap();
+        let in_integers = Vec::from_iter(plan.steps().filter_map(|step| match step.kernel {
+            Kernel::Gemm(gemm) if gemm.quantized.is_some() => Some(gemm.integers.is_some()),
+            _ => None,
+        }));
+        assert!(in_integers.len() >= 2 && !in_integers.contains(&false), "{name}: {in_integers:?}");
+    }
+}
+
+#[test_needing(fixtures)]
 fn dynamic_quantisation_is_one_operator_and_its_scales_join_the_matmuls() {
     let expected =
         [("Attention", 1), ("Gather", 1), ("MatMul", 3), ("Normalize", 1), ("QuantizeDynamic", 3), ("Add", 1)];
@@ -107,7 +122,7 @@ fn texts(seed: i64, rows: usize) -> [(&'static str, Tensor); 1] {
     [("x", Tensor::new([rows, 6], (0..6 * rows as i64).map(|at| (at * 7 + seed * 31) % 300).collect()).unwrap())]
 }
 
-#[test_on(cpu, portable_f32; fixtures)]
+#[test_on(cpu, portable_f32, hopper_f32; fixtures)]
 fn merged_requests_are_each_quantised_over_their_own_range(target: Target) {
     let engine = target.start();
     let load = |name: &str, spec: ModelSpec| engine.load(name, spec.timeout(LONG_TIMEOUT)).wait().unwrap();
@@ -125,7 +140,7 @@ fn merged_requests_are_each_quantised_over_their_own_range(target: Target) {
     assert!(merging.stats().batches < 5, "{:?}", merging.stats());
 }
 
-#[test_on(cpu, portable_f32, matrix_f16; fixtures)]
+#[test_on(cpu, portable_f32, matrix_f16, hopper_f32, hopper_f16; fixtures)]
 fn a_merged_answer_of_the_hubs_int8_minilm_has_the_bits_of_its_solo_answer(target: Target) {
     let request = |seed: i64| {
         let tokens = |of: &dyn Fn(i64) -> i64| Tensor::new([1, 9], (0..9).map(of).collect()).unwrap();
@@ -143,7 +158,7 @@ fn a_merged_answer_of_the_hubs_int8_minilm_has_the_bits_of_its_solo_answer(targe
     });
 }
 
-#[test_on(cpu, portable_f32; fixtures)]
+#[test_on(cpu, portable_f32, hopper_f16; fixtures)]
 fn the_hubs_int8_minilm_keeps_its_files_size_also_when_parked(target: Target) {
     let fixture = Fixture::named("minilm-quantised");
     let case = &fixture.cases()[0];

@@ -123,11 +123,11 @@ pub fn check_variants(family: fn(&mut Table), target: Target, coverage: Coverage
     }
 }
 
-/// Forces one kernel variant. A sample has at least four cases.
-pub fn check_variant(family: fn(&mut Table), target: Target, variant: usize, coverage: Coverage) {
+/// Forces one kernel variant. A sample has at least `sample_size` cases.
+pub fn check_variant(family: fn(&mut Table), target: Target, variant: usize, coverage: Coverage, sample_size: usize) {
     let mut table = Table::default();
     family(&mut table);
-    let step = if coverage == Coverage::Sample { (table.0.len() / 4).max(1) } else { 1 };
+    let step = if coverage == Coverage::Sample { (table.0.len() / sample_size).max(1) } else { 1 };
     let share = table.0.into_iter().skip(variant % step).step_by(step).collect();
     check_table(Table(share), target, target.forcing(variant));
 }

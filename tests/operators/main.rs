@@ -160,7 +160,7 @@ mod every_variant {
 
     fn check_integers(target: Target, coverage: Coverage) {
         for variant in 0..vkserve::testing::vulkan::INTEGER_VARIANTS {
-            harness::check_variant(integers, target, variant, coverage);
+            harness::check_variant(integers, target, variant, coverage, 1);
         }
     }
 
@@ -179,18 +179,18 @@ mod every_variant {
     ));
 
     sample_and_all!(norms_match_in_mma_f16, [vulkan, matrix], |coverage| {
-        harness::check_variant(cases::reduction::norms_of_matmuls, Target::MmaF16, 8, coverage);
+        harness::check_variant(cases::reduction::norms_of_matmuls, Target::MmaF16, 8, coverage, 4);
     });
 
     sample_and_all!(fused_norms_match_in_mma_f16, [vulkan, matrix], |coverage| {
         for variant in 0..vkserve::testing::vulkan::FUSED_NORM_VARIANTS {
-            harness::check_variant(cases::fused_norm::add, Target::MmaF16, variant, coverage);
+            harness::check_variant(cases::fused_norm::add, Target::MmaF16, variant, coverage, 4);
         }
     });
 
     sample_and_all!(attention_matches_in_mma_f16, [vulkan, matrix], |coverage| {
         for variant in 0..vkserve::testing::vulkan::ATTENTION_VARIANTS {
-            harness::check_variant(cases::attention::add, Target::MmaF16, variant, coverage);
+            harness::check_variant(cases::attention::add, Target::MmaF16, variant, coverage, 4);
         }
     });
 }

@@ -9,6 +9,7 @@ mod limits;
 mod pipeline_cache;
 mod ptx;
 mod shapes;
+mod tuning;
 
 use std::path::Path;
 use std::sync::Arc;

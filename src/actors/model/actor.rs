@@ -21,6 +21,9 @@ use crate::telemetry::Trace;
 
 /// A model that has not run for this long gives its working memory on the host back to the system.
 const IDLE_TIME: Duration = Duration::from_secs(3);
+/// A model measures its kernels once its device has been idle for this long. On a busy device it looks ever less often.
+const TUNING_DELAY: Duration = Duration::from_millis(100);
+const MAX_TUNING_DELAY: Duration = Duration::from_secs(10);
 
 /// The actor is not `Send`, because its runner is not. The fields drop in this order, also in an unwind.
 ///
@@ -50,6 +53,9 @@ pub struct ModelActor {
     /// Set while the model holds working memory on the host. The timer stays set between runs, so a run sets none.
     idle_timer: Option<Timer>,
     last_run: Instant,
+    /// Set while the model has untuned plans.
+    tuning_timer: Option<Timer>,
+    tuning_delay: Duration,
     /// A panic outside `LoadedModel::call` unwinds the actor. This then reports the exit, and the supervisor restarts the
     /// model as after any other failure.
     _report_exit: OnDrop,
@@ -68,6 +74,7 @@ impl Handler<ModelMsg> for ModelActor {
             ModelMsg::RunBatch => self.on_run_batch(mailbox),
             ModelMsg::Evict => self.on_evict(mailbox),
             ModelMsg::CheckIdle => self.on_check_idle(mailbox),
+            ModelMsg::Tune => self.on_tune(mailbox),
             ModelMsg::Unload => self.on_unload(mailbox),
         }
     }
@@ -84,6 +91,8 @@ impl ModelActor {
             runs: 0,
             idle_timer: None,
             last_run: Instant::now(),
+            tuning_timer: None,
+            tuning_delay: TUNING_DELAY,
             _report_exit: OnDrop::new(move || supervisor.do_send(exited)),
         }
     }
@@ -174,17 +183,36 @@ impl ModelActor {
         }
     }
 
+    /// Each step takes a message of its own, so that a request gets in between two steps.
+    fn on_tune(&mut self, mailbox: &Context<Self>) {
+        let ModelActorContext { handle, lease, .. } = &*self.context;
+        let Some(executor) = self.executor.as_mut().filter(|_| handle.takes_requests() && !process::exiting()) else {
+            self.tuning_timer = None;
+            return;
+        };
+        let is_idle = !executor.has_prefetched() && lease.gate.is_idle(TUNING_DELAY);
+        if is_idle && executor.model.tune() {
+            self.tuning_delay = TUNING_DELAY;
+            return mailbox.address().do_send(ModelMsg::Tune);
+        }
+        self.tuning_delay = (2 * self.tuning_delay).min(MAX_TUNING_DELAY);
+        self.tuning_timer = None;
+        self.schedule_tuning(mailbox);
+    }
+
     fn on_unload(&mut self, mailbox: &mut Context<Self>) {
         self.finish_prefetched_batch(mailbox);
         process::block_if_process_exited();
         self.idle_timer = None;
+        self.tuning_timer = None;
         let handle = &self.context.handle;
         if let Some(mut executor) = self.executor.take() {
             executor.model.trim_host_memory();
             let status = executor.model.status().clone();
             let _ = catch_panic(|| drop(executor));
             let host_memory = HostMemory::default();
-            let freed = RunnerStatus { weight_bytes: 0, working_bytes: 0, host_memory, plans: 0, ..status };
+            let freed =
+                RunnerStatus { weight_bytes: 0, working_bytes: 0, host_memory, plans: 0, untuned_plans: 0, ..status };
             handle.replica.update_status(handle.id, freed);
         }
         handle.session.update_memory_gauges();
@@ -219,13 +247,23 @@ impl ModelActor {
         self.note_run(mailbox);
     }
 
-    /// Restarts the idle time of a model that holds working memory on the host.
+    /// Restarts the idle time of a model that holds working memory on the host, and sees that a new plan gets tuned.
     fn note_run(&mut self, mailbox: &Context<Self>) {
+        self.schedule_tuning(mailbox);
         if self.executor.as_ref().is_some_and(|executor| executor.model.status().host_memory.bytes > 0) {
             self.last_run = Instant::now();
             if self.idle_timer.is_none() {
                 self.set_idle_timer(mailbox);
             }
+        }
+    }
+
+    fn schedule_tuning(&mut self, mailbox: &Context<Self>) {
+        let has_work = self.executor.as_ref().is_some_and(|executor| executor.model.status().untuned_plans > 0);
+        if has_work && self.tuning_timer.is_none() {
+            let address = mailbox.address();
+            let tune = Box::new(move || address.do_send(ModelMsg::Tune));
+            self.tuning_timer = Some(self.context.engine.deadlines.set(Instant::now() + self.tuning_delay, tune));
         }
     }
 

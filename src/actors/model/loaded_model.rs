@@ -121,6 +121,18 @@ impl LoadedModel {
         self.call(|runner| Ok(runner.max_useful_rows(row_shapes))).unwrap_or(1)
     }
 
+    /// Takes a step in measuring the model's kernels, and says whether there was one. A failure costs only speed, unless
+    /// it breaks the runner.
+    pub fn tune(&mut self) -> bool {
+        let has_tuned = self.call_driver(Runner::tune).unwrap_or_else(|error| {
+            log!(debug, model = self.context.replica().name(), "a plan was not tuned: {error}");
+            false
+        });
+        self.publish_status();
+        self.report_if_broken();
+        has_tuned
+    }
+
     /// Gives the working memory on the host back to the system. A broken runner does so only when it is dropped.
     pub fn trim_host_memory(&mut self) {
         if !self.is_broken() {

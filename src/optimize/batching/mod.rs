@@ -41,7 +41,8 @@ pub struct BatchableGraph {
 /// what that row alone gives. The error is a sentence that names the node, input or output in the way.
 ///
 /// With `trusted` the user vouches for that, and only the inputs and outputs must fit. An export for one row still
-/// needs the proof, which finds where the batch belongs in each shape.
+/// needs the proof, which finds where the batch belongs in each shape. So does dynamic quantisation, whose range must be
+/// taken along the right axis.
 pub fn prove_batchable(graph: &Graph, trusted: bool, evaluate: Evaluator) -> Result<BatchableGraph, String> {
     let inputs_where = |test: fn(&[Axis]) -> bool| -> Vec<bool> {
         graph.inputs().iter().map(|port| port.info.shape().is_some_and(test)).collect_small()
@@ -49,7 +50,9 @@ pub fn prove_batchable(graph: &Graph, trusted: bool, evaluate: Evaluator) -> Res
     let stacked = inputs_where(|axes| matches!(axes, [Axis::Dynamic(_), ..]));
     if stacked.contains(&true) {
         let graph = match prove(graph, &stacked, evaluate) {
-            Err(_) if trusted => graph.outputs().iter().try_for_each(check_port).map(|()| graph.clone()),
+            Err(_) if trusted && !graph.quantizes_dynamically() => {
+                graph.outputs().iter().try_for_each(check_port).map(|()| graph.clone())
+            }
             proven => proven,
         };
         return Ok(BatchableGraph { graph: graph?, stacked });

@@ -8,9 +8,12 @@ use crate::tensor::{Layout, Tensor};
 
 /// The first layer of a network has fewer channels than this, and a faster layout as floats.
 pub const MIN_QUANTIZED_CHANNELS: usize = 8;
-/// A workgroup finds the range of at least this many elements, and a sample has at most so many such chunks.
+/// A workgroup finds the range of at least this many elements, and all samples together have about so many such
+/// chunks at most. Every workgroup that quantises reads them all.
 const MIN_RANGE_CHUNK: usize = 4096;
-const MAX_RANGE_CHUNKS: usize = 64;
+const MAX_RANGE_CHUNKS: usize = 512;
+/// Up to this many elements, each workgroup that quantises finds the range itself sooner than another kernel would.
+const MAX_SCANNED_LEN: usize = 24 << 10;
 
 /// A quantised constant that a node's kernel reads as it is.
 #[derive(Clone)]
@@ -77,9 +80,12 @@ impl NodeBuilder<'_> {
         let sample_len = layout.len() / samples;
         let by_sample =
             |view: &View| view.with(Layout { offset: view.layout.offset, ..Layout::dense(&[samples, 1, sample_len]) });
-        let chunks = sample_len.div_ceil(MIN_RANGE_CHUNK).min(MAX_RANGE_CHUNKS);
-        let ranges = self.reserve(Region::Arena, Storage::I32, Layout::dense(&[samples, chunks, 2]))?;
-        self.emit(Kernel::DynamicRange, ranges.clone(), vec![Some(by_sample(&x))])?;
+        let mut ranges = by_sample(&x);
+        if samples > 1 || sample_len > MAX_SCANNED_LEN {
+            let chunks = sample_len.div_ceil(MIN_RANGE_CHUNK).min(MAX_RANGE_CHUNKS.div_ceil(samples));
+            ranges = self.reserve(Region::Arena, Storage::I32, Layout::dense(&[samples, chunks, 2]))?;
+            self.emit(Kernel::DynamicRange, ranges.clone(), vec![Some(by_sample(&x))])?;
+        }
 
         let requests = requests.map(|requests| self.in_device_memory(requests)).transpose()?;
         let result = self.reserve(Region::Arena, storage, layout)?;

@@ -31,6 +31,7 @@ mod thread_bound;
 mod timestamps;
 
 pub use buffer::{Buffer, MemoryKind};
+pub use cache_file::CacheFile;
 pub use caps::{CoopMatShape, DeviceCaps, MmaSupport};
 pub use commands::{CommandBuffer, Recorder};
 pub use context::DeviceContext;

@@ -29,8 +29,8 @@ pub struct PhysicalDevice {
     pub(super) sets_subgroup_size: bool,
     pub(super) is_portability_subset: bool,
     pub(super) float_controls: FloatControls,
-    /// Names the pipeline cache's file. It differs between any two drivers that cannot share a cache.
-    pub(super) cache_identity: String,
+    /// Names the cache files. It differs between any two drivers that cannot share a cache.
+    pub cache_identity: String,
 }
 
 impl PhysicalDevice {

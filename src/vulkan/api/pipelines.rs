@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering};
 use parking_lot::Mutex;
 
 use super::buffer::Buffer;
-use super::cache_file;
+use super::cache_file::PIPELINES;
 use super::context::DeviceContext;
 use super::descriptor::Descriptor;
 use super::layout_and_cache::LayoutAndCache;
@@ -33,7 +33,7 @@ pub struct Pipelines {
 impl Pipelines {
     pub fn new(context: &Arc<DeviceContext>, cache_dir: Option<&Path>) -> Result<Self> {
         let file = cache_dir.map(|folder| folder.join(format!("pipelines-{}.bin", context.physical.cache_identity)));
-        let stored = file.as_deref().and_then(cache_file::read).unwrap_or_default();
+        let stored = file.as_deref().and_then(|file| PIPELINES.read(file)).unwrap_or_default();
         let base = LayoutAndCache::new(context, &stored)?;
         Ok(Self {
             base: Arc::new(base),
@@ -50,6 +50,10 @@ impl Pipelines {
 
     pub fn count(&self) -> usize {
         self.compiled.lock().len()
+    }
+
+    pub fn has(&self, desc: &PipelineDesc) -> bool {
+        self.missing(&[desc]).is_empty()
     }
 
     /// Returns the pipeline for `desc`, and compiles it if no model has needed it before.
@@ -133,7 +137,7 @@ impl Pipelines {
         let Ok(data) = (unsafe { self.base.context.raw.get_pipeline_cache_data(self.base.cache) }) else { return };
         let checksum = crc32fast::hash(&data);
         if self.stored_checksum.swap(checksum, Ordering::Relaxed) != checksum
-            && let Err(error) = cache_file::write(file, &data)
+            && let Err(error) = PIPELINES.write(file, &data)
         {
             log_once!(key: (file, error.kind()), warn, file = %file.display(), %error, "the pipeline cache was not saved");
         }

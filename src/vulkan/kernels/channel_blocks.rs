@@ -134,7 +134,7 @@ impl BlockLaunch<'_> {
             // More small workgroups run at once, which pays as soon as the large ones would take several waves.
             let costed_workgroups = target.batch_for_choices(workgroups);
             let waves = costed_workgroups.div_ceil(LARGE_WORKGROUPS_AT_ONCE * target.caps.sm_count as usize);
-            launch.chosen = target.cheapest(2, &|index| [waves as f32, 1.5][index])?;
+            launch.chosen = target.choose(2, &|index| [waves as f32, 1.5][index])?;
         }
         Ok(launch)
     }

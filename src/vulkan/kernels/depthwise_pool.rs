@@ -48,7 +48,7 @@ pub fn launch(target: &KernelTarget, step: &Step, kind: WindowKind, window: [Win
             let constants = constants(depthwise_tiles::THREADS, tile.capacity, tile.group_pixels, &last);
             variants.push(PipelineDesc { shader: shader!("depthwise_tiled"), constants });
         }
-        let chosen = target.cheapest(tiles.len(), &|index| tiles[index].cycles as f32)?;
+        let chosen = target.choose(tiles.len(), &|index| tiles[index].cycles as f32)?;
         arguments.sizes(&[tiles[chosen].rows, tiles[chosen].groups]);
         return Ok(Launch { variants, chosen, arguments, workgroups: tiles[chosen].workgroups, flops });
     }
@@ -64,7 +64,7 @@ pub fn launch(target: &KernelTarget, step: &Step, kind: WindowKind, window: [Win
         |pixels: usize| images * vertical.output * horizontal.output.div_ceil(pixels) * channels.div_ceil(VECTOR_WIDTH);
     let device_threads = target.caps.sm_count as usize * THREADS_PER_SM;
     let cost = |pixels: usize| threads(pixels).max(device_threads) * (span(horizontal, pixels) + pixels);
-    let chosen = target.cheapest(pixel_counts.len(), &|index| cost(pixel_counts[index]) as f32)?;
+    let chosen = target.choose(pixel_counts.len(), &|index| cost(pixel_counts[index]) as f32)?;
     Ok(Launch {
         variants,
         chosen,

@@ -173,7 +173,7 @@ pub fn launch(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: 
         |batches: usize, index: usize| batches * heads * query_count.div_ceil(blocks[index].queries as usize);
     let costed_batches = target.batch_for_choices(batches);
     let cost = |index: usize| blocks[index].cost(target, workgroups(costed_batches, index), key_count, padded_head_dim);
-    let chosen = target.cheapest(blocks.len(), &cost)?;
+    let chosen = target.choose(blocks.len(), &cost)?;
 
     let vector_width = target.vector_width();
     let is_mask_aligned = mask.is_some_and(|mask| is_aligned(mask, 3));

@@ -16,7 +16,8 @@ const ROW_SUM_BYTES: u32 = 512;
 pub fn tile_target(target: &KernelTarget) -> KernelTarget {
     let coopmat = if let Some(IntegerKernels::CoopMat(shape)) = target.integers { Some(shape) } else { None };
     let caps = DeviceCaps { shared_bytes: target.caps.shared_bytes - ROW_SUM_BYTES, ..target.caps };
-    KernelTarget { coopmat, caps, ..*target }
+    // Integers give the same sum in any order.
+    KernelTarget { coopmat, caps, is_batch_invariant: false, ..*target }
 }
 
 /// The two parameters that take the place of the activation's.

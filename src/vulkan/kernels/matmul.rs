@@ -39,14 +39,12 @@ pub fn launch(target: &KernelTarget, step: &Step, gemm: Gemm, split_k: &mut Spli
         mma_tiles::candidates(target, &size, gemm.norm.is_some())
     } else {
         let mut candidates = matmul_tiles::candidates(target, &size);
-        if !has_integers {
-            candidates.extend(gemm.window.is_none().then(|| matmul_vector::candidate(target, &size)));
-            // Without split-K, every tile adds its products in the same order.
-            candidates.retain(|candidate| candidate.tile.split_k == 1 || !target.is_batch_invariant);
-        }
+        // The matrix-vector kernel splits K.
+        let suits_vectors = gemm.window.is_none() && !has_integers && !target.is_batch_invariant;
+        candidates.extend(suits_vectors.then(|| matmul_vector::candidate(target, &size)));
         candidates
     };
-    let chosen = target.cheapest(candidates.len(), &|index| candidates[index].microseconds)?;
+    let chosen = target.choose(candidates.len(), &|index| candidates[index].microseconds)?;
     let shader = match target.coopmat {
         Some(_) if has_integers => plain_shader!("matmul_coopmat_integers", needs_full_subgroups: true),
         None if has_integers => plain_shader!("matmul_portable_integers", needs_full_subgroups: false),

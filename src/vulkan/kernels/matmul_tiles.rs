@@ -149,7 +149,8 @@ impl GemmTile {
         let uses_tensor_cores = target.coopmat.is_some();
         let fragment = target.coopmat.map_or(mnk(1, 4, vector_width), |shape| mnk(shape.m, shape.n, shape.k));
         let worker_threads = if uses_tensor_cores { target.caps.subgroup_size } else { 1 };
-        let split_k = workers.k;
+        // Without split-K, every tile adds its products in the same order.
+        let split_k = if target.is_batch_invariant { 1 } else { workers.k };
         let threads = workers.m * workers.n * split_k * worker_threads;
         let m = workers.m * per_worker.m * fragment.m;
         let n = workers.n * per_worker.n * fragment.n;

@@ -1,7 +1,8 @@
 //! Chooses a pipeline for each step of a plan, and lays out its push constants. Nothing here calls a driver.
 //!
 //! No specialisation constant depends on a request. A step therefore has a few variants, each valid for any shape, and
-//! a new shape never needs a compile. A cost model picks one variant for each plan.
+//! a new shape never needs a compile. A cost model picks one variant for each plan, until `tuner` has measured
+//! them.
 
 mod channel_blocks;
 mod codes;
@@ -31,8 +32,8 @@ mod wgmma_matmul;
 
 pub use launch::Launch;
 pub use split_k::SplitKMemory;
-pub use strided::{copies, describe_kernel_error};
-pub use target::{IntegerKernels, KernelTarget};
+pub use strided::describe_kernel_error;
+pub use target::{IntegerKernels, KernelTarget, VariantChoice};
 #[cfg(feature = "testing")]
 pub use {
     flash_attention::VARIANTS as ATTENTION_VARIANTS,
@@ -108,6 +109,15 @@ pub fn launch_for(target: &KernelTarget, step: &Step, split_k: &mut SplitKMemory
         target.set_saturation(pipeline, step.result.storage);
     }
     Ok(launch)
+}
+
+/// The kernels that one input shape may need and another not. A model with dynamic shapes compiles them all at load.
+pub fn optional_kernels(target: &KernelTarget) -> Vec<PipelineDesc> {
+    let mut pipelines = strided::copies(target);
+    if target.is_batch_invariant {
+        pipelines.extend([Storage::F32, target.storage].map(|storage| quantized::range_pipeline(target, storage)));
+    }
+    pipelines
 }
 
 /// A kernel that does nothing.

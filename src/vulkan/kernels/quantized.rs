@@ -47,9 +47,11 @@ pub fn dynamic_range(target: &KernelTarget, step: &Step) -> Result<Launch> {
     let [samples, chunks] = step.result.sizes();
     let mut arguments = PushConstants::new(&[is_aligned(x, 2)]);
     arguments.addresses(&[Some(&step.result), Some(x)]).sizes(&[x.shape()[2], chunks]);
-    let constants = vec![target.workgroup_size(), x.storage as u32];
-    let pipeline = PipelineDesc { shader: shader!("dynamic_range"), constants };
-    Ok(Launch::memory_bound(pipeline, arguments, samples * chunks, x.layout.len()))
+    Ok(Launch::memory_bound(range_pipeline(target, x.storage), arguments, samples * chunks, x.layout.len()))
+}
+
+pub fn range_pipeline(target: &KernelTarget, storage: Storage) -> PipelineDesc {
+    PipelineDesc { shader: shader!("dynamic_range"), constants: vec![target.workgroup_size(), storage as u32] }
 }
 
 /// The scale is dynamic unless a `fixed` one is given.
@@ -62,11 +64,13 @@ pub fn quantize(target: &KernelTarget, step: &Step, fixed: Option<Quantization>)
     let result_row_stride = if stores_codes { length.next_multiple_of(CODE_VECTOR_WIDTH) } else { length };
     let pieces = (rows * length.div_ceil(4)).div_ceil(THREAD_QUADS * target.workgroup_size() as usize);
     let Quantization { scale, min, max } = fixed.unwrap_or(Quantization { scale: 0.0, min: 0, max: 0 });
-    let mut arguments = PushConstants::new(&[is_aligned(x, 2) && (stores_codes || is_aligned(&step.result, 2))]);
+    let are_rows_aligned = is_aligned(x, 2) && (stores_codes || is_aligned(&step.result, 2));
+    let chunks = ranges.filter(|ranges| !ranges.storage.is_float()).map_or(0, |ranges| ranges.shape()[1]);
+    let mut arguments = PushConstants::new(&[are_rows_aligned, ranges.is_some_and(|ranges| is_aligned(ranges, 2))]);
     arguments
         .addresses(&[Some(&step.result), Some(x), ranges, requests])
         .sizes(&[samples, rows, length, stride(x, 0), stride(x, 1), result_row_stride, pieces])
-        .sizes(&[ranges.map_or(0, |ranges| ranges.shape()[1]), optional_stride(requests, 0)])
+        .sizes(&[chunks, optional_stride(requests, 0)])
         .words(&[scale, min.into(), max.into()].map(f32::to_bits));
     let constants = vec![
         target.workgroup_size(),

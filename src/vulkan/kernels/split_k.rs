@@ -6,6 +6,7 @@ use crate::plan::{Storage, View};
 use crate::tensor::Layout;
 use crate::vulkan::header::TILE_COUNTERS;
 
+#[derive(Clone)]
 pub struct SplitKMemory {
     /// The index that the partial sums will have among the plan's buffers.
     buffer: usize,

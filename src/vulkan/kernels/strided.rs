@@ -111,8 +111,7 @@ pub fn random(target: &KernelTarget, step: &Step) -> Result<Launch> {
     Ok(Launch::memory_bound(pipeline, arguments, count.div_ceil(4 * target.workgroup_size() as usize), count))
 }
 
-/// The copy kernels that one input shape may need and another not. A model with dynamic shapes compiles them all at
-/// load.
+/// The kernels that copy between the common storages.
 pub fn copies(target: &KernelTarget) -> Vec<PipelineDesc> {
     use Storage::{F32, I32, I64, U8};
     let model = target.storage;

@@ -1,5 +1,6 @@
 //! The device, tier and precision for which kernels are chosen.
 
+use crate::collections::CollectSmall;
 use crate::device::Tier;
 use crate::error::{Result, ensure};
 use crate::plan::{Narrowing, PlanConfig, Storage};
@@ -38,6 +39,15 @@ impl IntegerKernels {
     }
 }
 
+/// How a kernel's variant is chosen.
+#[derive(Clone, Copy, Debug)]
+pub enum VariantChoice {
+    /// By its place in the cost model's order, from 0 for the cheapest.
+    Rank(usize),
+    /// By its index.
+    Measured(usize),
+}
+
 /// A device, as one model uses it.
 #[derive(Clone, Copy, Debug)]
 pub struct KernelTarget {
@@ -55,6 +65,7 @@ pub struct KernelTarget {
     pub integers: Option<IntegerKernels>,
     /// See [`PlanConfig::is_batch_invariant`].
     pub is_batch_invariant: bool,
+    pub choice: VariantChoice,
 }
 
 impl KernelTarget {
@@ -68,6 +79,7 @@ impl KernelTarget {
             wgmma: false,
             integers: None,
             is_batch_invariant: false,
+            choice: VariantChoice::Rank(0),
         }
     }
 
@@ -90,6 +102,7 @@ impl KernelTarget {
             wgmma: self.wgmma,
             integers: self.integers,
             is_batch_invariant: self.is_batch_invariant,
+            choice: self.choice,
             ..Self::portable(self.caps, Storage::F32)
         }
     }
@@ -115,13 +128,19 @@ impl KernelTarget {
         if self.is_batch_invariant { PlanConfig::NOMINAL_BATCH } else { count }
     }
 
-    /// Returns the index of the cheapest of `count` variants, unless a test forces another.
-    pub(super) fn cheapest(&self, count: usize, cost: &dyn Fn(usize) -> f32) -> Result<usize> {
+    /// Returns the index of the chosen one of `count` variants, unless a test forces another.
+    pub(super) fn choose(&self, count: usize, cost: &dyn Fn(usize) -> f32) -> Result<usize> {
+        /// A variant that is expected to take more than this many times as long as the cheapest is not worth measuring.
+        const MAX_COST_RATIO: f32 = 2.0;
         ensure!(count > 0, Unsupported, "no variant of a kernel fits the device's limits");
-        if let Some(forced) = self.caps.forced_variant {
-            return Ok(forced % count);
-        }
-        Ok((0..count).min_by(|&a, &b| cost(a).total_cmp(&cost(b))).unwrap_or(0))
+        let rank = match self.caps.forced_variant.map_or(self.choice, VariantChoice::Measured) {
+            VariantChoice::Measured(index) => return Ok(index % count),
+            VariantChoice::Rank(rank) => rank,
+        };
+        let mut ranked: Vec<_> = (0..count).map(|index| (cost(index), index)).collect_small();
+        ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let cheapest = ranked[0];
+        Ok(ranked.get(rank).filter(|(cost, _)| *cost <= MAX_COST_RATIO * cheapest.0).unwrap_or(&cheapest).1)
     }
 
     /// Appends to a tiled kernel's own `constants` those of `memory.glsl` and `tensor_cores_coopmat.glsl`.

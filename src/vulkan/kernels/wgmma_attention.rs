@@ -40,17 +40,20 @@ pub fn launch(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: 
         Some(Storage::BF16) => MaskStorage::BF16,
         Some(_) => MaskStorage::F32,
     };
-    let descs = variants(head_dim.max(value_dim).next_multiple_of(32) as u32, mask_storage, target.saturates());
+    let mut descs = variants(head_dim.max(value_dim).next_multiple_of(32) as u32, mask_storage, target.saturates());
+    if target.is_batch_invariant {
+        // Only the size of a block of keys decides the order of the sums.
+        descs.iter_mut().for_each(|desc| desc.keys = 64);
+    }
     let query_blocks = query_count.div_ceil(64);
-    let workgroups =
-        |batches: usize, desc: &AttentionDesc| (batches * heads * query_blocks).div_ceil(desc.warpgroups as usize);
+    let workgroups = |desc: &AttentionDesc| (batches * heads * query_blocks).div_ceil(desc.warpgroups as usize);
     // Microseconds, fitted to the attention layers of nine networks on an H200.
     let cost = |desc: &AttentionDesc| {
-        let waves = workgroups(target.batch_for_choices(batches), desc).div_ceil(target.caps.sm_count as usize) as f32;
+        let waves = workgroups(desc).div_ceil(target.caps.sm_count as usize) as f32;
         let warpgroups = desc.warpgroups as f32;
         waves * (1.5 + key_count.next_multiple_of(desc.keys as usize) as f32 * (0.004 + 0.0045 * warpgroups))
     };
-    let chosen = target.cheapest(descs.len(), &|index| cost(&descs[index]))?;
+    let chosen = target.choose(descs.len(), &|index| cost(&descs[index]))?;
 
     let vector_width = target.vector_width();
     let is_mask_aligned = mask.is_some_and(|mask| is_aligned_to(mask, 3, vector_width));
@@ -72,7 +75,7 @@ pub fn launch(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: 
         variants: descs.iter().map(PtxDesc::pipeline).collect_small(),
         chosen,
         arguments,
-        workgroups: workgroups(batches, &descs[chosen]),
+        workgroups: workgroups(&descs[chosen]),
         flops: 2 * (batches * heads * query_count) as u64 * (key_count * (head_dim + value_dim)) as u64,
     })
 }

@@ -147,7 +147,7 @@ pub fn launch(
             variants.push(desc.pipeline());
         }
     }
-    let chosen = target.cheapest(candidates.len(), &|index| candidates[index].microseconds(target, operands))?;
+    let chosen = target.choose(candidates.len(), &|index| candidates[index].microseconds(target, operands))?;
     let WgmmaCandidate { tile, tiles, splits, split_steps } = candidates[chosen];
 
     // A launch that is too long for one submission is cut into parts, and each part needs a workgroup for every SM.

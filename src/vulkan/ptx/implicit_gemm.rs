@@ -128,7 +128,8 @@ impl<'a> InputCopier<'a> {
     /// `cp.async` fills only with zeros, so any other code of 0 is stored from registers.
     fn copy_padded(&self, stage: Int, windows: &[RowWindow], tap: &Tap, exists: Predicate, bytes: Option<Int>) {
         let masks = bytes.map(|bytes| {
-            [0, 4, 8, 12].map(|first| Int::Literal(u32::MAX) >> (Int::Literal(first + 4) - bytes.min(first + 4)) * 8)
+            let unused_bits = |end: u32| (Int::Literal(end) - bytes.min(end)) * 8;
+            [4, 8, 12, 16].map(|end| Int::Literal(u32::MAX) >> unused_bits(end))
         });
         let bytes = Int::select(exists, bytes.unwrap_or(VECTOR_BYTES.into()), 0);
         let mut fills = Vec::new();

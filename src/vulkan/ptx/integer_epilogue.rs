@@ -1,31 +1,22 @@
 //! The epilogue of a PTX matmul in integers. It follows `integer_sums.glsl`, which explains the arguments.
 
+use super::column_tables::{ColumnTables, RUN, Table};
 use super::matmul_arguments::{
-    Arguments, HAS_BIAS, HAS_RESIDUAL, RESIDUAL_HAS_CODES, RESULT_HAS_CODES, ROUNDS_BEFORE_RESIDUAL, SCALES_BY_ROW,
+    Arguments, HAS_RESIDUAL, RESIDUAL_HAS_CODES, RESULT_HAS_CODES, ROUNDS_BEFORE_RESIDUAL, SCALES_BY_ROW,
 };
 use super::matmul_epilogue::{Epilogue, ResultRow};
-use super::matmul_weights::tables_after_weights;
-use super::memory::{load_pair, load_vector};
+use super::memory::load_pair;
 use super::module::emit;
-use super::rounding::Rounding;
+use super::rounding::{Rounding, pack_codes};
 use super::values::{Address, Float, Int, List, Predicate, when};
 use super::wgmma::Accumulator;
 
-/// A thread's adjacent columns, whose codes fill two words.
-const RUN: u32 = 8;
 /// A thread with more sums than this has no registers to hold the residual's codes while it multiplies.
 const MAX_SUMS_BESIDE_RESIDUAL: usize = 64;
 
-/// The tables that follow the weights, in order.
-#[derive(Clone, Copy)]
-enum Table {
-    Scales,
-    CodeSums,
-    ZeroPoints,
-}
-
 pub struct IntegerEpilogue<'a> {
     floats: &'a Epilogue<'a>,
+    tables: &'a ColumnTables<'a>,
     /// The scale and the code of 0 of each of the thread's rows of `a`.
     inputs: Vec<(Float, Int)>,
     /// For each row, the words of the residual's codes, if they were loaded ahead.
@@ -42,25 +33,15 @@ pub fn input_quantization(arguments: &Arguments, row: Int, wanted: Predicate) ->
 
 impl<'a> IntegerEpilogue<'a> {
     /// Sets the sums to zero, and starts the loads that can overlap with the products.
-    pub fn start(floats: &'a Epilogue<'a>) -> Self {
+    pub fn start(floats: &'a Epilogue<'a>, tables: &'a ColumnTables<'a>) -> Self {
         let Epilogue { arguments, rows, .. } = floats;
         rows.iter().flat_map(|row| &row.sums).for_each(|sum| sum.set(0.0));
         let input =
             |row: &ResultRow| input_quantization(arguments, arguments.input_row(row.index), row.index.lt(floats.m));
-        let mut epilogue = Self { floats, inputs: rows.iter().map(input).collect(), residual: None };
+        let mut epilogue = Self { floats, tables, inputs: rows.iter().map(input).collect(), residual: None };
         if rows.len() * rows[0].sums.len() <= MAX_SUMS_BESIDE_RESIDUAL {
             epilogue.residual = Some(rows.iter().map(|row| epilogue.load_residual(row)).collect());
         }
-        let distance = Int::thread() % 32 / 4 * (4 * RUN);
-        let exists = distance.lt(floats.desc.tile.n) & floats.columns_left.gt_signed(distance);
-        for table in [Table::Scales, Table::CodeSums] {
-            emit!("@{exists} prefetch.global.L1 [{}]", epilogue.table(table).at(distance, 4));
-        }
-        emit!(
-            "@{} prefetch.global.L1 [{}]",
-            exists & arguments.flags.has_bits(HAS_BIAS),
-            floats.bias().at(distance, 4)
-        );
         epilogue
     }
 
@@ -69,6 +50,7 @@ impl<'a> IntegerEpilogue<'a> {
         let Epilogue { arguments, rows, .. } = self.floats;
         let Arguments { flags, alpha, beta, .. } = **arguments;
         let codes = arguments.b_strides.batch;
+        self.tables.await_copies();
         when(flags.has_bits(SCALES_BY_ROW) | !codes.byte(0).eq(0), || self.subtract_input_zeros());
         self.scale_sums(row_sums);
         when(flags.has_bits(ROUNDS_BEFORE_RESIDUAL), || self.round(&Rounding::of_activation(alpha, beta)));
@@ -82,7 +64,13 @@ impl<'a> IntegerEpilogue<'a> {
         let result_scale = arguments.result_strides.batch;
         let rounding = Rounding::new(Float::from_bits(result_scale), codes.byte(2), codes.byte(3));
         let stores_codes = flags.has_bits(RESULT_HAS_CODES);
-        when(stores_codes, || rows.iter().for_each(|row| self.store_codes(row, &rounding)));
+        when(stores_codes, || {
+            self.update_sums(|sum| rounding.unclamped_code(sum));
+            let highest = rounding.highest_code();
+            // A NaN must stay one, to become the lowest code.
+            when(highest.lt(255.0), || self.update_sums(|code| code.at_most(highest)));
+            rows.iter().for_each(|row| self.store_codes(row));
+        });
         when(!stores_codes, || {
             when(!result_scale.eq(0), || self.round(&rounding));
             rows.iter().for_each(|row| self.floats.store(row, header));
@@ -101,7 +89,7 @@ impl<'a> IntegerEpilogue<'a> {
     fn subtract_input_zeros(&self) {
         let negated: Vec<_> = self.inputs.iter().map(|&(_, zero)| Int::Literal(0) - zero).collect();
         self.for_each_run(|distance, rows| {
-            let code_sums = self.load_run(Table::CodeSums, distance);
+            let code_sums = self.tables.read_run(Table::CodeSums, distance);
             for (sums, &negated) in rows.iter().zip(&negated) {
                 for (sum, &code_sum) in sums.iter().zip(&code_sums) {
                     sum.set(Float::from_bits(code_sum * negated + sum.to_bits()));
@@ -112,17 +100,14 @@ impl<'a> IntegerEpilogue<'a> {
 
     /// Turns the sums into floats, and adds the bias.
     fn scale_sums(&self, row_sums: &[Accumulator]) {
-        let Epilogue { arguments, columns_left, .. } = *self.floats;
-        let depth = arguments.depth();
+        let depth = self.floats.arguments.depth();
         let row_sums = row_sums.iter().flat_map(|sums| [0, 1].map(|row| sums.row(row)[0]));
         let negated_row_sums: Vec<_> =
             row_sums.zip(&self.inputs).map(|(sum, &(_, zero))| (zero * depth - sum.to_bits()).to_float()).collect();
-        let bias_columns = Int::select(arguments.flags.has_bits(HAS_BIAS), columns_left, 0);
-        let bias = self.floats.bias();
         self.for_each_run(|distance, rows| {
-            let scales = self.load_run(Table::Scales, distance);
-            let zeros = (!negated_row_sums.is_empty()).then(|| self.load_run(Table::ZeroPoints, distance));
-            let bias = self.floats.load_bias(bias.plus(4 * distance), RUN, bias_columns - distance);
+            let scales = self.tables.read_run(Table::Scales, distance);
+            let zeros = (!negated_row_sums.is_empty()).then(|| self.tables.read_run(Table::ZeroPoints, distance));
+            let bias = self.tables.read_run(Table::Bias, distance);
             for (row, sums) in rows.iter().enumerate() {
                 for (column, sum) in sums.iter().enumerate() {
                     let mut x = sum.to_bits().to_float();
@@ -137,7 +122,11 @@ impl<'a> IntegerEpilogue<'a> {
     }
 
     fn round(&self, rounding: &Rounding) {
-        self.floats.rows.iter().flat_map(|row| &row.sums).for_each(|&sum| sum.set(rounding.apply(sum)));
+        self.update_sums(|sum| rounding.apply(sum));
+    }
+
+    fn update_sums(&self, update: impl Fn(Float) -> Float) {
+        self.floats.rows.iter().flat_map(|row| &row.sums).for_each(|&sum| sum.set(update(sum)));
     }
 
     fn load_residual(&self, row: &ResultRow) -> Vec<Int> {
@@ -164,26 +153,13 @@ impl<'a> IntegerEpilogue<'a> {
     }
 
     /// Rows of codes are padded, so a run that starts within N is stored whole.
-    fn store_codes(&self, row: &ResultRow, rounding: &Rounding) {
+    fn store_codes(&self, row: &ResultRow) {
         let Epilogue { desc, arguments, column, .. } = *self.floats;
         let start = arguments.result.at(row.index * arguments.result_strides.row + column, 1);
         let columns = self.floats.columns_of(row);
         for (distance, sums) in row.runs(desc, RUN) {
-            let words: Vec<_> = sums.chunks(4).map(|values| rounding.encode(values)).collect();
+            let words: Vec<_> = sums.chunks(4).map(pack_codes).collect();
             emit!("@{} st.global.v2.b32 [{start} + {distance}], {{{}}}", columns.gt_signed(distance), List(&words));
         }
-    }
-
-    /// The address of the entry for this thread's first column.
-    fn table(&self, table: Table) -> Address {
-        let arguments = self.floats.arguments;
-        tables_after_weights(arguments).at(arguments.n.div_ceil(RUN) * (RUN * table as u32) + self.floats.column, 4)
-    }
-
-    /// A table is padded with zeros to whole runs.
-    fn load_run(&self, table: Table, distance: u32) -> Vec<Int> {
-        let start = self.table(table).plus(4 * distance);
-        let exists = self.floats.columns_left.gt_signed(distance);
-        [0, 16].map(|offset| load_vector(start.plus(offset), exists)).concat()
     }
 }

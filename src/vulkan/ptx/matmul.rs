@@ -11,6 +11,7 @@
 //!
 //! In integers, the operands are 8-bit codes and the epilogue scales their sums.
 
+use super::column_tables::ColumnTables;
 use super::counters::Counters;
 use super::implicit_gemm::InputCopier;
 use super::integer_epilogue::IntegerEpilogue;
@@ -36,6 +37,10 @@ impl MatmulDesc {
     fn ones_offset(&self) -> u32 {
         self.ring().shared_bytes().next_multiple_of(ROW_BYTES)
     }
+
+    fn tables_offset(&self) -> u32 {
+        self.ones_offset() + ONES_COLUMNS * ROW_BYTES
+    }
 }
 
 impl PtxDesc for MatmulDesc {
@@ -43,7 +48,11 @@ impl PtxDesc for MatmulDesc {
 
     fn resources(&self) -> WorkgroupResources {
         let threads = (self.tile.consumers + 1) * WARPGROUP_THREADS;
-        WorkgroupResources { threads, shared_bytes: self.ones_offset() + ONES_COLUMNS * ROW_BYTES }
+        let shared_bytes = match self.operands {
+            Operands::Floats => self.ring().shared_bytes(),
+            _ => self.tables_offset() + ColumnTables::shared_bytes(self),
+        };
+        WorkgroupResources { threads, shared_bytes }
     }
 
     fn emit(&self) {
@@ -128,6 +137,8 @@ impl MatmulKernel<'_> {
         let cursor = desc.ring().at(0);
         // If the inputs never come, the workgroup works on no rows. It cannot just end, as weights are on their way.
         let m = Int::variable(0);
+        let tables =
+            (desc.operands != Operands::Floats).then(|| ColumnTables::new(desc, &consumers, desc.tables_offset()));
         self.for_each_item(|item, is_first| {
             let sums: Vec<_> = (0..own_rows / WGMMA_M).map(|_| Accumulator::undefined(tile.n)).collect();
             let epilogue = Epilogue::new(desc, arguments, item, first_row, m, &sums);
@@ -136,10 +147,9 @@ impl MatmulKernel<'_> {
                 WeightCopier::new(desc, arguments, item, Int::thread() % 32).copy_early();
                 m.set(Int::select(counters.await_inputs(&consumers), arguments.m, 0));
             });
-            if desc.operands == Operands::Floats {
-                self.compute_in_floats(&cursor, item, first_row, &sums, &epilogue, &consumers);
-            } else {
-                self.compute_in_integers(&cursor, item, first_row, &sums, &epilogue);
+            match &tables {
+                None => self.compute_in_floats(&cursor, item, first_row, &sums, &epilogue, &consumers),
+                Some(tables) => self.compute_in_integers(&cursor, item, first_row, &sums, &epilogue, tables),
             }
         });
         counters.signal_done(&consumers);
@@ -180,11 +190,13 @@ impl MatmulKernel<'_> {
         first_row: Int,
         sums: &[Accumulator],
         epilogue: &Epilogue,
+        tables: &ColumnTables,
     ) {
+        tables.copy(&self.arguments, item);
         let count = if self.desc.operands == Operands::CodesWithZeroPoints { sums.len() } else { 0 };
         let row_sums: Vec<_> = (0..count).map(|_| Accumulator::zeros(ONES_COLUMNS)).collect();
         let ones = MatrixDescriptor::new(shared_start() + self.desc.ones_offset());
-        let epilogue = IntegerEpilogue::start(epilogue);
+        let epilogue = IntegerEpilogue::start(epilogue, tables);
         self.multiply(cursor, item.steps, first_row, &|index, a, b| {
             sums[index].multiply_codes(a, b);
             if let Some(row_sums) = row_sums.get(index) {

@@ -21,7 +21,7 @@ pub struct Epilogue<'a> {
     /// This thread's first column of the result.
     pub column: Int,
     /// The signed number of columns from there to N.
-    pub columns_left: Int,
+    columns_left: Int,
     pub rows: Vec<ResultRow>,
 }
 
@@ -85,11 +85,7 @@ impl<'a> Epilogue<'a> {
         let bias_columns = Int::select(wanted & arguments.flags.has_bits(HAS_BIAS), self.columns_left, 0);
         let mut terms = Vec::new();
         for (distance, _) in self.rows[0].vectors(self.desc) {
-            terms.append(&mut self.load_bias(
-                bias.plus(4 * distance),
-                self.desc.element.vector_width(),
-                bias_columns - distance,
-            ));
+            terms.append(&mut self.bias_vector(bias.plus(4 * distance), bias_columns - distance));
         }
         for row in &self.rows {
             row.sums.iter().zip(&terms).for_each(|(sum, &term)| sum.set(Float::from_bits(term)));
@@ -128,15 +124,15 @@ impl<'a> Epilogue<'a> {
         }
     }
 
-    pub fn bias(&self) -> Address {
+    fn bias(&self) -> Address {
         let arguments = self.arguments;
         let batch_start = Int::select(arguments.flags.has_bits(BIAS_BY_BATCH), self.batch * arguments.n, 0);
         arguments.bias.at(batch_start + self.column, 4)
     }
 
-    /// Loads the bias for `width` columns, of which the first `count` exist.
-    pub fn load_bias(&self, start: Address, width: u32, count: Int) -> Vec<Int> {
-        let indices = 0..width;
+    /// Loads the bias for one vector of the result, of whose elements the first `count` exist.
+    fn bias_vector(&self, start: Address, count: Int) -> Vec<Int> {
+        let indices = 0..self.desc.element.vector_width();
         if self.desc.whole_vectors {
             return indices
                 .step_by(4)

@@ -6,6 +6,7 @@
 mod activation;
 mod attention;
 mod attention_mask;
+mod column_tables;
 mod counters;
 mod divisor;
 mod implicit_gemm;

@@ -1,4 +1,4 @@
-//! Quantisation in registers, with no conversion instructions, which are slow.
+//! Quantisation in registers, without the instructions that round floats, which are slow.
 //!
 //! Floats near 1.5 × 2²³ are whole numbers, one apart. So adding that offset rounds a number, ties to even, and leaves it
 //! in the lowest bits.
@@ -32,14 +32,13 @@ impl Rounding {
         (self.offset_steps(x) - OFFSET) * self.scale
     }
 
-    /// Rounds four values, and returns the word of their codes.
-    pub fn encode(&self, values: &[Float]) -> Int {
-        // The upper bits of the steps overflow into their neighbours, and those of the lowest step take that back.
-        let mut word = self.lowest.to_bits() * 0x0101_0101_u32.wrapping_neg();
-        for (index, &value) in values.iter().enumerate() {
-            word = self.offset_steps(value).to_bits() * (1 << (8 * index)) + word;
-        }
-        word
+    /// Returns the code of `x`, which `pack_codes` has yet to clamp to 0..=255.
+    pub fn unclamped_code(&self, x: Float) -> Float {
+        x.mul_add(self.inverse_scale, OFFSET) - self.lowest
+    }
+
+    pub fn highest_code(&self) -> Float {
+        self.highest - self.lowest
     }
 
     /// Returns the number of steps that code number `index` of `word` stands for.
@@ -52,4 +51,12 @@ impl Rounding {
     fn offset_steps(&self, x: Float) -> Float {
         x.mul_add(self.inverse_scale, OFFSET).max(self.lowest).min(self.highest)
     }
+}
+
+/// Clamps four whole numbers to 0..=255, and packs them. The assembler needs one instruction for each two. NaN becomes 0.
+pub fn pack_codes(codes: &[Float]) -> Int {
+    codes.chunks(2).rev().fold(Int::variable(0), |upper, pair| {
+        let [first, second]: [Int; 2] = [0, 1].map(|index| compute!("cvt.rni.s32.f32", pair[index]));
+        compute!("cvt.pack.sat.u8.s32.b32", second, first, upper)
+    })
 }

@@ -117,10 +117,12 @@ pub fn integer_products(table: &mut Table) {
         g.op(Op::MatMul { activation: None }, &[x, w])
     });
     for (codes, channels) in [(INT8, 32), (UINT8, 21), (INT8, 200)] {
-        table.add(format!("integer residual block of {channels} channels by {codes:?}"), move |g| {
+        let case = table.add(format!("integer residual block of {channels} channels by {codes:?}"), move |g| {
             let x = quantized_input(g, &[2, 16, 13, 11]);
             residual_block(g, x, channels, codes)
         });
+        // Codes pass from layer to layer. The other steps copy the input, quantise it, and copy the output.
+        case.in_steps(4 + 3);
     }
     table.add("integer matmuls with codes as the residual, and with a quantised activation", |g| {
         let x = quantized_input(g, &[300, 272]);
@@ -143,7 +145,7 @@ pub fn integer_products(table: &mut Table) {
     });
 }
 
-/// Three layers, as ONNX Runtime's quantiser writes them: each result is quantised, and so is the sum.
+/// Four layers, as ONNX Runtime's quantiser writes them: each result is quantised, and so is the sum.
 fn residual_block(g: &mut Builder, x: ValueId, channels: usize, codes: Codes) -> ValueId {
     let shortcut = conv(g, x, [channels, 16, 1], codes, Some(Unary::Quantize(RESULTS)));
     let y = conv(g, shortcut, [24, channels, 1], codes, Some(Unary::Quantize(RECTIFIED)));
@@ -201,10 +203,13 @@ fn activations(table: &mut Table) {
 }
 
 fn dynamic(table: &mut Table) {
-    table.add("dynamic quantisation of a whole tensor", |g| {
-        let x = ranged_input(g, &[1, 9001]);
-        g.op(Op::QuantizeDynamic { axis: 0 }, &[x])
-    });
+    // One kernel finds the range of the shorter tensor as it quantises.
+    for len in [9001, 30001] {
+        table.add(format!("dynamic quantisation of a whole tensor of {len}"), move |g| {
+            let x = ranged_input(g, &[1, len]);
+            g.op(Op::QuantizeDynamic { axis: 0 }, &[x])
+        });
+    }
     table.add("dynamic quantisation of zeros", |g| {
         let x = g.listed(&[3], &[0.0_f32, -0.0, 0.0]);
         g.op(Op::QuantizeDynamic { axis: 0 }, &[x])

@@ -296,6 +296,12 @@ fn trust_needs_only_ports_that_fit() {
 }
 
 #[test]
+fn trust_does_not_give_merged_requests_one_dynamic_scale() {
+    let graph = net_of(&[-1, 4], |x| x.softmax(0).then(Op::QuantizeDynamic { axis: 0 }, &[])).graph.into_inner();
+    assert_eq!(prove(&graph, true).unwrap_err(), "node \"node\" (Softmax) works across the rows of a batch");
+}
+
+#[test]
 fn a_branch_is_not_chosen_for_a_whole_batch() {
     let branch = |build: Function| Arc::new(net_of(&[-1, 4], build).graph.into_inner());
     let op = Op::If { then: branch(|x| x.softmax(0)), otherwise: branch(|x| x.softmax(1)) };
