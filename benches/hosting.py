@@ -206,7 +206,6 @@ def bench(name: str, report_name: str, flags: list[str], arguments: argparse.Nam
         *arguments.vkserve,
         "bench",
         f"--scenario={ROOT / 'benches/scenarios' / name}.toml",
-        f"--model-dir={arguments.fixtures}",
         f"--time-scale={arguments.time_scale}",
         f"--json={json_path}",
         f"--html={json_path.with_suffix('.html')}",
@@ -235,7 +234,7 @@ def bench_through_server(name: str, arguments: argparse.Namespace) -> dict[str, 
 def run_scenario(name: str, arguments: argparse.Namespace, page: performance_page.Page) -> bool:
     """Runs a scenario and writes its block. Returns True if every target was met."""
     device = "cpu" if name.startswith("cpu_") else arguments.device
-    status, report = bench(name, name, [f"--device={device}"], arguments)
+    status, report = bench(name, name, [f"--device={device}", f"--model-dir={arguments.fixtures}"], arguments)
     if report is None:
         print(f"{name} failed without a report, so its block stays as it was", file=sys.stderr)
         return False
