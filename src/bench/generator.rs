@@ -1,5 +1,6 @@
 //! The load generator: sends one source of traffic, as an open or a closed loop, and records the responses.
 
+use std::num::NonZero;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -7,7 +8,7 @@ use fastrand::Rng;
 
 use super::definition::Traffic;
 use super::endpoint::SendOptions;
-use super::in_flight::{self, Completion, RequestTracker, SentRequest};
+use super::in_flight::{Completion, CompletionQueue, RequestTracker, SentRequest};
 use super::model_set::ModelUnderTest;
 use super::monitor::LiveCounters;
 use super::recorder::{RequestOutcome, RequestRecorder};
@@ -20,6 +21,11 @@ use crate::{ErrorKind, Result};
 const SLEEP_OVERSHOOT: Duration = Duration::from_micros(150);
 /// A sender that has fallen behind keeps sending for at most this long after the window has ended.
 const MAX_CATCH_UP: Duration = Duration::from_secs(1);
+/// One thread sends at most this many requests a second, if the host has cores for more threads.
+const MAX_RATE_PER_SENDER: f64 = 100_000.0;
+const CORES_PER_SENDER: usize = 4;
+/// An open loop collects its responses this often. Waking a thread for each would limit the rate, and slow the model.
+const COLLECTION_PERIOD: Duration = Duration::from_millis(1);
 
 pub struct LoadGenerator<'a> {
     pub traffic: &'a Traffic,
@@ -36,7 +42,7 @@ pub struct LoadGenerator<'a> {
 
 struct RequestSender<'a> {
     generator: &'a LoadGenerator<'a>,
-    popularity: Popularity,
+    popularity: &'a Popularity,
     random: Rng,
     tracker: RequestTracker,
 }
@@ -49,47 +55,78 @@ impl LoadGenerator<'_> {
 
     /// Sends requests until the window ends, and then waits for the remaining responses.
     pub fn run(&self, recorders: &mut [RequestRecorder]) -> Result<()> {
-        let (tracker, mut completions) = in_flight::channel();
+        let mut completions = CompletionQueue::default();
         let copy_counts: Vec<_> = self.models.iter().map(|model| model.copies.len()).collect_small();
-        let popularity = Popularity::new(self.traffic, &copy_counts);
-        let mut sender = RequestSender { generator: self, popularity, random: Rng::with_seed(self.seed), tracker };
-        let end = self.window.end;
-        let mut next_in_window = || if Instant::now() < end { completions.next(end) } else { None };
-
+        let popularity = &Popularity::new(self.traffic, &copy_counts);
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let mut senders = Vec::new();
+        for index in 0..self.rate.map_or(1, |rate| sender_count(rate, cores)) {
+            // The low bits of the seed tell the sources of traffic apart.
+            let random = Rng::with_seed(self.seed ^ ((index as u64) << 32));
+            senders.push(RequestSender { generator: self, popularity, random, tracker: completions.new_tracker() });
+        }
         match self.rate {
-            // Checking a response must not delay the next request, so the sender has a thread of its own.
-            Some(rate) => std::thread::scope(|scope| {
-                let send_all = || {
-                    sender.send_on_schedule(rate);
-                    Ok(())
-                };
-                let sending = threads::spawn(scope, Box::new(send_all))?;
-                while let Some(completion) = next_in_window() {
-                    self.record(completion, recorders);
-                }
-                threads::join_all(vec![sending])
-            })?,
-            None => {
-                for _ in 0..self.traffic.concurrency.unwrap_or(1) {
-                    sender.send(Instant::now());
-                }
-                while let Some(completion) = next_in_window() {
-                    sender.send(Instant::now());
-                    self.record(completion, recorders);
-                }
-            }
+            Some(rate) => self.run_open_loop(rate, &mut senders, &mut completions, recorders)?,
+            None => self.run_closed_loop(&mut senders[0], &mut completions, recorders),
         }
 
-        let drain_deadline = end + self.traffic.timeout.unwrap_or_default() + self.drain_timeout;
-        while !completions.is_drained(&sender.tracker)
+        let sent_count = senders.iter().map(|sender| sender.tracker.sent_count()).sum();
+        let drain_deadline = self.window.end + self.traffic.timeout.unwrap_or_default() + self.drain_timeout;
+        while completions.completed_count() < sent_count
             && let Some(completion) = completions.next(drain_deadline)
         {
             self.record(completion, recorders);
         }
-        for request in &sender.tracker.cancel_pending() {
-            recorders[request.model].record(request, drain_deadline, RequestOutcome::Unanswered);
+        for request in senders.into_iter().flat_map(|sender| sender.tracker.cancel_pending()) {
+            recorders[request.model].record(&request, drain_deadline, RequestOutcome::Unanswered);
         }
         Ok(())
+    }
+
+    /// Checking a response must not delay the next request, so each sender has a thread of its own. Their arrivals add
+    /// up to one Poisson process of `rate`.
+    fn run_open_loop(
+        &self,
+        rate: f64,
+        senders: &mut [RequestSender],
+        completions: &mut CompletionQueue,
+        recorders: &mut [RequestRecorder],
+    ) -> Result<()> {
+        let rate_per_sender = rate / senders.len() as f64;
+        std::thread::scope(|scope| {
+            let mut sending = Vec::new();
+            for sender in senders {
+                let send_all = move || {
+                    sender.send_on_schedule(rate_per_sender);
+                    Ok(())
+                };
+                sending.push(threads::spawn(scope, Box::new(send_all))?);
+            }
+            while Instant::now() < self.window.end {
+                match completions.try_next() {
+                    Some(completion) => self.record(completion, recorders),
+                    None => std::thread::sleep(COLLECTION_PERIOD),
+                }
+            }
+            threads::join_all(sending)
+        })
+    }
+
+    fn run_closed_loop(
+        &self,
+        sender: &mut RequestSender,
+        completions: &mut CompletionQueue,
+        recorders: &mut [RequestRecorder],
+    ) {
+        for _ in 0..self.traffic.concurrency.unwrap_or(1) {
+            sender.send(Instant::now());
+        }
+        while Instant::now() < self.window.end
+            && let Some(completion) = completions.next(self.window.end)
+        {
+            sender.send(Instant::now());
+            self.record(completion, recorders);
+        }
     }
 
     fn record(&self, completion: Completion, recorders: &mut [RequestRecorder]) {
@@ -112,6 +149,11 @@ impl LoadGenerator<'_> {
         };
         recorders[request.model].record(&request, completed_at, outcome);
     }
+}
+
+/// The number of threads that send an open loop of `rate` requests a second.
+fn sender_count(rate: f64, cores: usize) -> usize {
+    ((rate / MAX_RATE_PER_SENDER).ceil() as usize).min(cores / CORES_PER_SENDER).max(1)
 }
 
 impl RequestSender<'_> {
@@ -231,6 +273,12 @@ mod tests {
         let counts = [report.answered - report.wrong, report.wrong, report.refused, report.expired, report.failed];
         assert_eq!(counts, [0, 1, 2, 3, 4].map(|turn| (sent + 4 - turn) / 5));
         assert!(sent >= 5 && report.sent == sent && report.checked == report.answered);
+    }
+
+    #[test]
+    fn a_high_rate_gets_more_senders_but_leaves_most_cores_to_the_model() {
+        assert_eq!([500.0, 100_000.0, 266_000.0, 1e7].map(|rate| sender_count(rate, 16)), [1, 1, 3, 4]);
+        assert_eq!(sender_count(1e7, 2), 1);
     }
 
     #[test]

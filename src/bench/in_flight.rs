@@ -31,39 +31,39 @@ pub struct Completion {
     pub response: Result<Vec<Tensor>>,
 }
 
-enum InFlightEvent {
-    Woken(Arc<InFlightRequest>),
-    /// The response was ready at the first poll.
-    Completed(Completion),
-}
-
 /// Serves as the waker of its own future, which keeps the request alive.
 struct InFlightRequest {
     request: SentRequest,
     /// Becomes `None` when the request completes or is cancelled.
     future: Mutex<Option<ResponseFuture>>,
     woken_at: Mutex<Option<Instant>>,
-    events: flume::Sender<InFlightEvent>,
+    woken: flume::Sender<Arc<InFlightRequest>>,
 }
 
-/// The sending thread's end of a [`channel`].
+/// The requests of one sending thread.
 pub struct RequestTracker {
-    events: flume::Sender<InFlightEvent>,
+    woken: flume::Sender<Arc<InFlightRequest>>,
+    ready: flume::Sender<Completion>,
     /// Every request since the oldest that has not completed.
     recent: VecDeque<Weak<InFlightRequest>>,
     sent_count: u64,
 }
 
-/// The collecting thread's end of a [`channel`]. One thread may hold both ends.
+/// Collects the responses of all its trackers.
+#[derive(Default)]
 pub struct CompletionQueue {
-    events: flume::Receiver<InFlightEvent>,
+    woken: Inbox<Arc<InFlightRequest>>,
+    /// The responses that were there at the first poll, such as refusals. A flood of them must not contend for a lock
+    /// with the wakers, which run on a model's thread.
+    ready: Inbox<Completion>,
     completed_count: u64,
 }
 
-pub fn channel() -> (RequestTracker, CompletionQueue) {
-    let (sender, receiver) = flume::unbounded();
-    let tracker = RequestTracker { events: sender, recent: VecDeque::new(), sent_count: 0 };
-    (tracker, CompletionQueue { events: receiver, completed_count: 0 })
+/// A channel whose receiver takes all that has arrived under one hold of its lock.
+struct Inbox<T> {
+    sender: flume::Sender<T>,
+    receiver: flume::Receiver<T>,
+    taken: VecDeque<T>,
 }
 
 impl RequestTracker {
@@ -73,14 +73,18 @@ impl RequestTracker {
             request,
             future: Mutex::new(Some(future)),
             woken_at: Mutex::new(None),
-            events: self.events.clone(),
+            woken: self.woken.clone(),
         });
         while self.recent.pop_front_if(|oldest| oldest.strong_count() == 0).is_some() {}
         self.recent.push_back(Arc::downgrade(&in_flight));
         self.sent_count += 1;
         if let Some(completion) = in_flight.poll() {
-            let _ = self.events.send(InFlightEvent::Completed(completion));
+            let _ = self.ready.send(completion);
         }
+    }
+
+    pub fn sent_count(&self) -> u64 {
+        self.sent_count
     }
 
     /// Cancels the requests that have not completed, and returns them.
@@ -98,23 +102,54 @@ impl RequestTracker {
 }
 
 impl CompletionQueue {
-    /// Waits for the next completion. After `deadline`, returns only those that have already arrived.
+    pub fn new_tracker(&self) -> RequestTracker {
+        let woken = self.woken.sender.clone();
+        let ready = self.ready.sender.clone();
+        RequestTracker { woken, ready, recent: VecDeque::new(), sent_count: 0 }
+    }
+
+    /// Waits for the next completion. After `deadline`, returns only those that have already arrived. No other thread
+    /// may track a request meanwhile, since a response that is ready at once would not end the wait.
     pub fn next(&mut self, deadline: Instant) -> Option<Completion> {
         loop {
-            let completion = match self.events.recv_deadline(deadline).ok()? {
-                InFlightEvent::Woken(in_flight) => in_flight.poll(),
-                InFlightEvent::Completed(completion) => Some(completion),
-            };
-            if completion.is_some() {
-                self.completed_count += 1;
-                return completion;
+            if let Some(completion) = self.try_next() {
+                return Some(completion);
             }
+            self.woken.taken.push_back(self.woken.receiver.recv_deadline(deadline).ok()?);
         }
     }
 
-    /// Returns true once every request that `tracker` has seen has been collected.
-    pub fn is_drained(&self, tracker: &RequestTracker) -> bool {
-        self.completed_count == tracker.sent_count
+    /// Returns a completion that has already arrived.
+    pub fn try_next(&mut self) -> Option<Completion> {
+        let completion = self.next_taken().or_else(|| {
+            self.woken.take_arrived();
+            self.ready.take_arrived();
+            self.next_taken()
+        })?;
+        self.completed_count += 1;
+        Some(completion)
+    }
+
+    pub fn completed_count(&self) -> u64 {
+        self.completed_count
+    }
+
+    fn next_taken(&mut self) -> Option<Completion> {
+        let mut woken = std::iter::from_fn(|| self.woken.taken.pop_front());
+        woken.find_map(|in_flight| in_flight.poll()).or_else(|| self.ready.taken.pop_front())
+    }
+}
+
+impl<T> Default for Inbox<T> {
+    fn default() -> Self {
+        let (sender, receiver) = flume::unbounded();
+        Self { sender, receiver, taken: VecDeque::new() }
+    }
+}
+
+impl<T> Inbox<T> {
+    fn take_arrived(&mut self) {
+        self.taken.extend(self.receiver.drain());
     }
 }
 
@@ -133,6 +168,6 @@ impl InFlightRequest {
 impl Wake for InFlightRequest {
     fn wake(self: Arc<Self>) {
         *self.woken_at.lock() = Some(Instant::now());
-        let _ = self.events.send(InFlightEvent::Woken(self.clone()));
+        let _ = self.woken.send(self.clone());
     }
 }
