@@ -51,6 +51,8 @@ pub struct TestOverrides {
     pub rounds_in_software: bool,
     /// A software driver's kernels are tuned too.
     pub tunes_software: bool,
+    /// Weights go through staging buffers, as on a device whose memory the host cannot map.
+    pub stages_weights: bool,
     /// The driver keeps each pipeline's assembly, for a test to read.
     pub captures_listings: bool,
     /// Threads that compile pipelines, in place of a number that follows the host's cores.

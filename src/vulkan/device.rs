@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::api::{DeviceContext, PhysicalDevice, Pipelines, Staging};
+use super::api::{DeviceContext, PhysicalDevice, Pipelines};
 use super::kernels::{IntegerKernels, KernelTarget};
 use super::measured_tiles::MeasuredTiles;
 use super::resources::DeviceResources;
 use super::runner::VulkanRunner;
 use super::self_check::{precompile_checks, self_check};
+use super::weight_uploader::WeightUploader;
 use crate::backend::{BackendRunner, Device, DeviceDesc, DeviceStatus, KeepAlive};
 use crate::cpu::CpuPool;
 use crate::device::{Adapter, Precision, Tier};
@@ -73,13 +74,13 @@ impl VulkanDevice {
     ) -> Result<Self> {
         let context = DeviceContext::new(physical, tier, desc)?;
         let pipelines = Pipelines::new(&context, desc.cache_dir.as_deref())?;
-        let staging = Staging::new(&context)?;
+        let uploader = WeightUploader::new(&context)?;
         let staging_bytes = context.usage.allocated.load(Ordering::Relaxed);
         let spill = desc.spill.clone();
         let tiles = desc.tunes_kernels.then(|| MeasuredTiles::open(&context.physical, desc.cache_dir.as_deref()));
         let counter_policy = Arc::default();
         let resources =
-            Arc::new(DeviceResources { pipelines, staging, context, counter_policy, tiles, cpu_pool, spill });
+            Arc::new(DeviceResources { pipelines, uploader, context, counter_policy, tiles, cpu_pool, spill });
         let caps = resources.context.physical.caps;
         let mut f16_target = KernelTarget::portable(caps, Storage::F16);
         precompile_checks(&resources, &targets_to_check(f16_target, tier));

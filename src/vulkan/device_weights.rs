@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::api::{Buffer, DeviceContext, MemoryKind, Stream};
-use super::host_copy::fill_in_parallel;
+use super::api::{Buffer, Stream};
 use super::resources::DeviceResources;
 use crate::error::{Result, error};
 use crate::plan::Weight;
@@ -58,24 +57,21 @@ impl DeviceWeights {
         }
     }
 
-    pub fn allocate(&mut self, context: &Arc<DeviceContext>, chunks: &[Arc<WeightChunk>]) -> Result<()> {
+    pub fn allocate(&mut self, resources: &DeviceResources, chunks: &[Arc<WeightChunk>]) -> Result<()> {
         for chunk in chunks.iter().skip(self.buffers.len()) {
-            self.buffers.push(Buffer::new(context, MemoryKind::Device, chunk.bytes)?);
+            self.buffers.push(Buffer::new(&resources.context, resources.uploader.memory_kind(), chunk.bytes)?);
         }
         Ok(())
     }
 
     pub fn upload(
         &mut self,
-        DeviceResources { staging, cpu_pool, .. }: &DeviceResources,
+        DeviceResources { uploader, cpu_pool, .. }: &DeviceResources,
         stream: &mut Stream,
         chunks: &[Arc<WeightChunk>],
     ) -> Result<()> {
-        for (buffer, chunk) in self.buffers.iter().zip(chunks).skip(self.uploaded) {
-            let read = |offset: usize, bytes: &mut [u8]| {
-                fill_in_parallel(bytes, cpu_pool, &|start, part| chunk.read(offset + start, part))
-            };
-            staging.upload(stream, buffer, &read)?;
+        for (buffer, chunk) in self.buffers.iter_mut().zip(chunks).skip(self.uploaded) {
+            uploader.upload(chunk, buffer, stream, cpu_pool)?;
             self.uploaded += 1;
         }
         Ok(())

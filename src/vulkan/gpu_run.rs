@@ -10,6 +10,7 @@ use super::program_cache::CachedProgram;
 use super::resources::DeviceResources;
 use crate::backend::RunControl;
 use crate::error::{Result, error};
+use crate::options::Priority;
 use crate::plan::View;
 
 #[derive(Default)]
@@ -31,6 +32,10 @@ impl GpuRun {
     pub fn program(&self) -> Result<Rc<Program>> {
         let cached = self.program.as_ref().ok_or_else(|| error!(Internal, "an I/O slot is bound to no program"))?;
         Ok(cached.program.clone())
+    }
+
+    pub fn priority(&self) -> Priority {
+        self.control.as_ref().map(|control| control.priority).unwrap_or_default()
     }
 
     pub fn weight_chunks(&self) -> usize {

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use bytemuck::{Pod, cast_vec};
 use half::f16;
+use parking_lot::Mutex;
 
 use crate::backend::BatchedInput;
 use crate::cpu::CpuPool;
@@ -20,26 +21,56 @@ const MIN_PARALLEL_READ_BYTES: usize = 512 << 10;
 /// The bytes that one worker writes at a time, and the fewest that one reads.
 const WRITE_PART_BYTES: usize = 256 << 10;
 const READ_PART_BYTES: usize = 64 << 10;
+/// An overlapped write gets a thread for each so many bytes, which takes it about half a millisecond.
+const OVERLAPPED_BYTES_PER_WRITER: usize = 1 << 20;
+const MIN_OVERLAPPED_WRITERS: usize = 4;
+
+/// Whether the device waits for the inputs that are being written.
+#[derive(Clone, Copy)]
+pub enum WriteTiming {
+    Awaited,
+    /// The device has the batch before to work on. The write then leaves cores to the threads that bring requests,
+    /// because it would have to wait for any writer that one of them preempted.
+    Overlapped,
+}
+
+impl WriteTiming {
+    fn max_writers(self, bytes: usize) -> usize {
+        match self {
+            Self::Awaited => usize::MAX,
+            Self::Overlapped => (bytes / OVERLAPPED_BYTES_PER_WRITER).max(MIN_OVERLAPPED_WRITERS),
+        }
+    }
+}
 
 /// Fills one part of a destination, given the part's offset.
 type WritePart<'a> = dyn Fn(usize, &mut [u8]) -> Result<()> + Sync + 'a;
 
-/// Calls `write` for each part of `bytes`, in parallel if there are enough bytes.
-pub fn fill_in_parallel(bytes: &mut [u8], cpu_pool: &CpuPool, write: &WritePart) -> Result<()> {
+/// Calls `write` for each part of `bytes`. If there are enough bytes, up to `max_writers` threads do so.
+pub fn fill_in_parallel(bytes: &mut [u8], cpu_pool: &CpuPool, max_writers: usize, write: &WritePart) -> Result<()> {
     if bytes.len() < MIN_PARALLEL_WRITE_BYTES {
         return write(0, bytes);
     }
-    cpu_pool.for_each(
-        bytes.chunks_mut(WRITE_PART_BYTES).zip((0..).step_by(WRITE_PART_BYTES)).collect(),
-        |(part, offset)| write(offset, part),
-    )
+    let writers = max_writers.min(bytes.len() / WRITE_PART_BYTES);
+    let parts = Mutex::new(bytes.chunks_mut(WRITE_PART_BYTES).enumerate());
+    let next_part = || parts.lock().next();
+    cpu_pool.for_each(vec![(); writers], |()| {
+        std::iter::from_fn(next_part).try_for_each(|(index, part)| write(index * WRITE_PART_BYTES, part))
+    })
 }
 
 /// Writes the requests of a batch one after the other. Returns whether a value saturated when narrowed to f16.
-pub fn write_batch(batch: &BatchedInput, storage: Storage, bytes: &mut [u8], cpu_pool: &CpuPool) -> Result<bool> {
+pub fn write_batch(
+    batch: &BatchedInput,
+    storage: Storage,
+    bytes: &mut [u8],
+    cpu_pool: &CpuPool,
+    timing: WriteTiming,
+) -> Result<bool> {
     let saturated = AtomicBool::new(false);
     let pieces = batch.pieces().iter().map(|piece| piece.reshape([piece.len()])).collect::<Result<Vec<_>>>()?;
-    fill_in_parallel(bytes, cpu_pool, &|offset, mut part| {
+    let max_writers = timing.max_writers(bytes.len());
+    fill_in_parallel(bytes, cpu_pool, max_writers, &|offset, mut part| {
         let mut skipped = offset / storage.size();
         for piece in &pieces {
             let first = skipped.min(piece.len());
@@ -114,6 +145,21 @@ mod tests {
     use crate::tensor::Layout;
 
     #[test]
+    fn an_overlapped_write_takes_few_of_the_threads() {
+        let mut bytes = vec![0; 5 << 20];
+        let max_writers = WriteTiming::Overlapped.max_writers(bytes.len());
+        let threads = Mutex::new(std::collections::HashSet::new());
+        let write = |_, part: &mut [u8]| {
+            threads.lock().insert(std::thread::current().id());
+            std::thread::sleep(std::time::Duration::from_millis(1));
+            part.fill(1);
+            Ok(())
+        };
+        fill_in_parallel(&mut bytes, &CpuPool::new(Some(16)), max_writers, &write).unwrap();
+        assert!(threads.lock().len() <= 5 && !bytes.contains(&0));
+    }
+
+    #[test]
     fn pieces_come_back_in_order_whether_or_not_the_copy_is_parallel() {
         let cpu_pool = CpuPool::new(Some(3));
         for row in [0, 7, 200_003] {
@@ -126,7 +172,7 @@ mod tests {
             for storage in [Storage::F16, Storage::F32] {
                 let mut words = vec![0_u32; 7 * row];
                 let bytes = &mut bytemuck::cast_slice_mut(&mut words)[..7 * row * storage.size()];
-                write_batch(&batch, storage, bytes, &cpu_pool).unwrap();
+                write_batch(&batch, storage, bytes, &cpu_pool, WriteTiming::Awaited).unwrap();
                 let view = View { buffer: 0, storage, layout: Layout::dense(&[7, row]) };
                 assert!(read_tensor(DType::F32, &view, bytes, &cpu_pool).unwrap() == values(0..7));
             }

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::host_copy::{read_tensor, write_batch};
+use super::host_copy::{WriteTiming, read_tensor, write_batch};
 use super::kernels::describe_kernel_error;
 use super::workspace::Workspace;
 use crate::backend::{BatchedInput, IoSlot};
@@ -40,7 +40,13 @@ impl HostValues {
 
 impl IoMap<'_> {
     /// Writes everything that the first segment reads, and returns the values that the host needs later.
-    pub fn write_inputs(&mut self, graph: &Graph, inputs: Vec<BatchedInput>, cpu_pool: &CpuPool) -> Result<HostValues> {
+    pub fn write_inputs(
+        &mut self,
+        graph: &Graph,
+        inputs: Vec<BatchedInput>,
+        cpu_pool: &CpuPool,
+        timing: WriteTiming,
+    ) -> Result<HostValues> {
         let Self { workspace, io_slot, plan } = self;
         for (tensor, view) in &plan.literals {
             write_tensor(tensor, view.storage, workspace.mapped(*io_slot, plan, view)?)?;
@@ -53,7 +59,7 @@ impl IoMap<'_> {
         for (port, input) in graph.inputs().iter().zip(inputs) {
             for upload in first_uploads.iter().filter(|upload| upload.value == port.value) {
                 let bytes = workspace.mapped(*io_slot, plan, &upload.view)?;
-                values.saturated |= write_batch(&input, upload.view.storage, bytes, cpu_pool)?;
+                values.saturated |= write_batch(&input, upload.view.storage, bytes, cpu_pool, timing)?;
             }
             let is_output = graph.outputs().iter().any(|output| output.value == port.value);
             if is_output || plan.segments.iter().any(|segment| segment.host_inputs.contains(&port.value)) {

@@ -7,6 +7,7 @@ use super::kernels;
 use super::resources::DeviceResources;
 use crate::backend::KeepAlive;
 use crate::error::Result;
+use crate::options::Priority;
 
 /// With their barriers, these take most of a millisecond. One dispatch per millisecond does not hold an H100's clock
 /// up.
@@ -21,5 +22,5 @@ pub fn new(resources: &DeviceResources) -> Result<KeepAlive> {
             recorder.kernel_barrier();
         }
     })?);
-    Ok(Box::new(move || stream.submit(commands.clone())))
+    Ok(Box::new(move || stream.submit(commands.clone(), Priority::Low)))
 }

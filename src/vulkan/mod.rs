@@ -29,6 +29,7 @@ mod resources;
 mod runner;
 mod self_check;
 mod tuner;
+mod weight_uploader;
 mod workspace;
 
 #[cfg(feature = "testing")]

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use super::api::{DeviceContext, Pipelines, Staging};
+use super::api::{DeviceContext, Pipelines};
 use super::counters::CounterPolicy;
 use super::measured_tiles::MeasuredTiles;
+use super::weight_uploader::WeightUploader;
 use crate::cpu::CpuPool;
 use crate::weights::SpillFile;
 
 /// The objects of one open device. Each loaded model holds a reference to them.
 pub struct DeviceResources {
     pub pipelines: Pipelines,
-    pub staging: Staging,
+    pub uploader: WeightUploader,
     pub context: Arc<DeviceContext>,
     pub counter_policy: Arc<CounterPolicy>,
     /// `None` if the cost model alone chooses the tiles.

@@ -8,7 +8,7 @@ use super::counters::OnDevice;
 use super::device_weights::DeviceWeights;
 use super::gpu_run::GpuRun;
 use super::guard;
-use super::host_copy::prewake_for_read;
+use super::host_copy::{WriteTiming, prewake_for_read};
 use super::io_map::IoMap;
 use super::kernels::KernelTarget;
 use super::program::{Bindings, Program};
@@ -193,7 +193,8 @@ impl ModelMemory for VulkanRunner {
         self.stream.wait()?;
         let context = &self.resources.context;
         let run = &self.runs[io_slot.index()];
-        self.weights.allocate(context, &self.program_builder.packed_model.chunks()[..run.weight_chunks()])?;
+        let chunks = &self.program_builder.packed_model.chunks()[..run.weight_chunks()];
+        self.weights.allocate(&self.resources, chunks)?;
         match &run.program {
             Some(cached) => self.workspace.fit(context, io_slot, &cached.program.plan),
             None => Ok(()),
@@ -259,7 +260,8 @@ impl BatchExecution for VulkanRunner {
         let graph = self.program_builder.packed_model.stripped_graph();
         let mut io_map = IoMap { workspace: &mut self.workspace, io_slot, plan: &program.plan };
         let run = &mut self.runs[io_slot.index()];
-        run.values = io_map.write_inputs(graph, inputs, &self.resources.cpu_pool)?;
+        let timing = if self.stream.is_busy() { WriteTiming::Overlapped } else { WriteTiming::Awaited };
+        run.values = io_map.write_inputs(graph, inputs, &self.resources.cpu_pool, timing)?;
         run.control = Some(control);
         run.begin_segment(0);
         run.synchronisation = None;
@@ -281,7 +283,7 @@ impl BatchExecution for VulkanRunner {
         run.submitted += 1;
         run.has_more_submissions = run.submitted < of_segment.len();
         if let Some(commands) = next {
-            self.stream.submit(commands.clone())?;
+            self.stream.submit(commands.clone(), run.priority())?;
             self.on_device = Some(self.resources.counter_policy.begin_submission());
         }
         Ok(())

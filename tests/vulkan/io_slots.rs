@@ -90,7 +90,7 @@ fn a_large_batch_is_staged_from_its_pieces_in_order() {
 #[test_needing(vulkan)]
 fn weights_of_several_staging_buffers_arrive_whole_also_after_a_park() {
     const LEN: usize = (5 << 20) / 4 + 3;
-    let device = open(TestOverrides::default(), None);
+    let device = open(TestOverrides { stages_weights: true, ..TestOverrides::default() }, None);
     let mut graph = Graph::default();
     let table = Tensor::vector((0..LEN).map(|at| at as f32).collect());
     let operands =

@@ -10,6 +10,7 @@ mod pipeline_cache;
 mod ptx;
 mod shapes;
 mod tuning;
+mod weights;
 
 use std::path::Path;
 use std::sync::Arc;

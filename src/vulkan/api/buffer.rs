@@ -4,33 +4,20 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use ash::vk;
-use gpu_allocator::MemoryLocation;
 use gpu_allocator::vulkan::Allocation;
 
 use super::context::DeviceContext;
+use super::heap::MemoryKind;
 use super::thread_bound::ThreadBound;
 use crate::backend::{FaultSite, LiveObject, ObjectKind};
 use crate::error::{Result, ensure};
 use crate::plan::ALIGNMENT;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum MemoryKind {
-    /// Device memory, which the host cannot access.
-    Device,
-    /// Mapped, and in device memory if possible. The host can write it quickly, but reads it slowly.
-    Upload,
-    /// Mapped, and cached by the host.
-    Host,
-    /// Like `Host`, in a dedicated allocation, for a buffer that lives as long as the device. If such buffers filled a
-    /// shared block, the allocator would keep no empty block, and every load would pay 8 ms to allocate one.
-    DedicatedHost,
-}
-
 pub struct Buffer {
     pub(super) raw: vk::Buffer,
     context: Arc<DeviceContext>,
     allocation: Option<Allocation>,
-    location: MemoryLocation,
+    kind: MemoryKind,
     /// If set, the heap keeps this buffer's memory for reuse when the buffer is dropped.
     recycles_memory: bool,
     address: u64,
@@ -55,17 +42,12 @@ impl Buffer {
         let info = vk::BufferCreateInfo::default().size(size).usage(usage);
         // SAFETY: the size is not 0, and buffer addresses are enabled.
         let raw = context.check("vkCreateBuffer", unsafe { context.raw.create_buffer(&info, None) })?;
-        let location = match kind {
-            MemoryKind::Device => MemoryLocation::GpuOnly,
-            MemoryKind::Upload => MemoryLocation::CpuToGpu,
-            MemoryKind::Host | MemoryKind::DedicatedHost => MemoryLocation::GpuToCpu,
-        };
         let live = Some(context.diagnostics.leaks.track(ObjectKind::Buffer));
         let mut buffer = Self {
             raw,
             context: context.clone(),
             allocation: None,
-            location,
+            kind,
             recycles_memory: false,
             address: 0,
             len,
@@ -76,8 +58,10 @@ impl Buffer {
         // SAFETY: the buffer is ours.
         let mut requirements = unsafe { context.raw.get_buffer_memory_requirements(raw) };
         requirements.alignment = requirements.alignment.max(ALIGNMENT as u64);
-        let allocation =
-            context.with_heap(|heap| heap.allocate(raw, requirements, location, kind == MemoryKind::DedicatedHost))?;
+        if kind == MemoryKind::MappedDevice {
+            requirements.memory_type_bits &= context.physical.mapped_device_types;
+        }
+        let allocation = context.with_heap(|heap| heap.allocate(raw, requirements, kind))?;
         context.usage.allocated.fetch_add(allocation.size(), Ordering::Relaxed);
         let allocation = buffer.allocation.insert(allocation);
         // SAFETY: the allocation meets the buffer's requirements, and is freed only after it.
@@ -116,9 +100,8 @@ impl Drop for Buffer {
             unsafe { device.destroy_buffer(self.raw, None) };
             let Some(allocation) = self.allocation.take() else { return Ok(()) };
             context.usage.allocated.fetch_sub(allocation.size(), Ordering::Relaxed);
-            let location = self.location;
             context.with_heap(|heap| {
-                if self.recycles_memory { heap.recycle(allocation, location) } else { heap.free(allocation) }
+                if self.recycles_memory { heap.recycle(allocation, self.kind) } else { heap.free(allocation) }
             })
         });
     }

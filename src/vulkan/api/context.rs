@@ -3,7 +3,7 @@
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use ash::{khr, nvx, vk};
@@ -13,6 +13,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::heap::{Heap, HeapBudget, HeapUsage};
 use super::instance::VulkanInstance;
 use super::physical::PhysicalDevice;
+use super::queues::Queues;
 use crate::backend::{DeviceDesc, Diagnostics, FaultSite, HostShare, LiveObject, ObjectKind};
 use crate::collections::CollectSmall;
 use crate::device::{AdapterKind, Tier};
@@ -33,19 +34,13 @@ pub struct DeviceContext {
     pub(super) raw: ash::Device,
     /// Only the Hopper tier has these functions.
     pub(super) binary_import: Option<nvx::binary_import::DeviceFn>,
-    pub(super) queues: Vec<DeviceQueue>,
+    pub(super) queues: Queues,
     pub(super) stall_limit: Duration,
     heap: ManuallyDrop<Mutex<Heap>>,
     lost: AtomicBool,
     /// Set if submitted work never finished. The device may then still be using any object, so nothing more is freed.
     abandoned: AtomicBool,
     live: Option<LiveObject>,
-}
-
-pub(super) struct DeviceQueue {
-    /// This lock is held only for the duration of a submit.
-    pub raw: Mutex<vk::Queue>,
-    pub streams: AtomicUsize,
 }
 
 impl DeviceContext {
@@ -122,13 +117,10 @@ impl DeviceContext {
             unsafe { raw.destroy_device(None) };
             unavailable(&why)
         })?;
-        let queue = |index| DeviceQueue {
-            // SAFETY: the device was created with this many queues of this family.
-            raw: Mutex::new(unsafe { raw.get_device_queue(physical.family, index) }),
-            streams: 0.into(),
-        };
+        // SAFETY: the device was created with this many queues of this family.
+        let queue = |index| unsafe { raw.get_device_queue(physical.family, index) };
         Ok(Arc::new(Self {
-            queues: (0..priorities.len() as u32).map(queue).collect_small(),
+            queues: Queues::new((0..priorities.len() as u32).map(queue)),
             binary_import: (tier == Tier::Hopper)
                 .then(|| nvx::binary_import::Device::new(&instance.raw, &raw).fp().clone()),
             physical,
@@ -145,7 +137,12 @@ impl DeviceContext {
     }
 
     pub fn queue_count(&self) -> usize {
-        self.queues.len()
+        self.queues.count()
+    }
+
+    /// Says whether the host can write anywhere in the device's memory.
+    pub fn maps_device_memory(&self) -> bool {
+        self.physical.mapped_device_types != 0
     }
 
     pub fn free_spares(&self) {

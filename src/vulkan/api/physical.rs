@@ -6,6 +6,7 @@ use ash::vk;
 
 use super::caps::{DeviceCaps, MmaSupport};
 use super::float_controls::FloatControls;
+use super::heap::mapped_device_types;
 use super::instance::VulkanInstance;
 use super::query::DeviceQuery;
 use super::selection::NO_SUBGROUPS;
@@ -20,6 +21,8 @@ pub struct PhysicalDevice {
     pub(super) raw: vk::PhysicalDevice,
     /// The free bytes of the largest heap, when the device was listed.
     pub(super) free_bytes: u64,
+    /// A bit for each memory type through which the host can write anywhere in the device's memory.
+    pub(super) mapped_device_types: u32,
     /// The queue family to use, and the number of queues in it.
     pub(super) family: u32,
     pub(super) queues: u32,
@@ -71,6 +74,9 @@ impl PhysicalDevice {
         if let Some(wanted) = overrides.mma {
             caps.mma = wanted.then_some(caps.mma.unwrap_or(MmaSupport::Emulated));
         }
+        if overrides.stages_weights {
+            self.mapped_device_types = 0;
+        }
         if overrides.rounds_in_software {
             self.float_controls.disable_rounding();
         }
@@ -89,6 +95,7 @@ impl PhysicalDevice {
             caps: query.caps(),
             raw: query.raw,
             free_bytes: query.largest_heap().free_bytes,
+            mapped_device_types: mapped_device_types(&query.memory),
             family: family_index.unwrap_or(0) as u32,
             queues: family.queue_count,
             tick_nanoseconds: (family.timestamp_valid_bits > 0).then_some(basic.limits.timestamp_period),

@@ -1,13 +1,14 @@
-//! The staging buffers through which weights are uploaded. Host-visible memory is slow to allocate, so a device keeps a
-//! few.
+//! The staging buffers through which weights reach device memory that the host cannot map. Host-visible memory is slow
+//! to allocate, so such a device keeps a few.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
 
-use super::buffer::{Buffer, MemoryKind};
+use super::buffer::Buffer;
 use super::context::DeviceContext;
+use super::heap::MemoryKind;
 use super::stream::Stream;
 use crate::error::Result;
 use crate::plan::ALIGNMENT;

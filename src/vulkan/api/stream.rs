@@ -1,9 +1,8 @@
-//! A model's stream: it submits command buffers to one queue, and waits on its own fence, never for the queue or the
-//! device.
+//! A model's stream: it submits one command buffer at a time, and waits on its own fence, never for a queue or the
+//! device. A submission has finished before the next is made, so each may go to another queue.
 
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use ash::vk;
@@ -12,9 +11,11 @@ use super::commands::CommandPool;
 use super::commands::{CommandBuffer, Recorder};
 use super::context::DeviceContext;
 use super::instance::check_validation;
+use super::queues::QueueLease;
 use crate::backend::{FaultSite, LiveObject, ObjectKind};
 use crate::device::AdapterKind;
 use crate::error::Result;
+use crate::options::Priority;
 use crate::process::{Awaiting, Spin};
 
 /// `on_notice` is called this long before the expected finish, which is enough to wake other threads.
@@ -22,7 +23,6 @@ const NOTICE: Duration = Duration::from_micros(200);
 
 pub struct Stream {
     pool: Rc<CommandPool>,
-    queue: usize,
     fence: vk::Fence,
     /// The work of the last [`Self::submit`], until it has been waited for.
     pending: Option<PendingSubmission>,
@@ -31,19 +31,20 @@ pub struct Stream {
 
 struct PendingSubmission {
     commands: Rc<CommandBuffer>,
+    submission: Submission,
+}
+
+struct Submission {
     start: Instant,
+    _queue: QueueLease,
 }
 
 impl Stream {
-    /// Creates a stream on the queue that has the fewest streams.
     pub fn new(context: &Arc<DeviceContext>) -> Result<Self> {
         let pool = CommandPool::new(context)?;
         // SAFETY: it has no arguments.
         let fence = context.check("vkCreateFence", unsafe { context.raw.create_fence(&Default::default(), None) })?;
-        let load = |&queue: &usize| context.queues[queue].streams.load(Ordering::Relaxed);
-        let queue = (0..context.queues.len()).min_by_key(load).unwrap_or(0);
-        context.queues[queue].streams.fetch_add(1, Ordering::Relaxed);
-        Ok(Self { pool, queue, fence, pending: None, live: Some(context.diagnostics.leaks.track(ObjectKind::Fence)) })
+        Ok(Self { pool, fence, pending: None, live: Some(context.diagnostics.leaks.track(ObjectKind::Fence)) })
     }
 
     pub fn context(&self) -> &Arc<DeviceContext> {
@@ -62,17 +63,17 @@ impl Stream {
 
     /// Like [`Self::run`], but the host runs `meanwhile` before it starts to wait.
     pub fn run_while(&mut self, commands: &CommandBuffer, meanwhile: &mut dyn FnMut() -> Result<()>) -> Result<()> {
-        let start = self.queue_submit(commands)?;
-        let in_flight = InFlight { stream: self, start, is_complete: false };
+        let submission = self.queue_submit(commands, Priority::Normal)?;
+        let in_flight = InFlight { stream: self, submission, is_complete: false };
         meanwhile()?;
         in_flight.finish(commands, || ())
     }
 
     /// Submits `commands` and returns while the device works. The caller must keep their buffers alive until it has
     /// called [`Self::wait`] or dropped the stream.
-    pub fn submit(&mut self, commands: Rc<CommandBuffer>) -> Result<()> {
-        let start = self.queue_submit(&commands)?;
-        self.pending = Some(PendingSubmission { commands, start });
+    pub fn submit(&mut self, commands: Rc<CommandBuffer>, priority: Priority) -> Result<()> {
+        let submission = self.queue_submit(&commands, priority)?;
+        self.pending = Some(PendingSubmission { commands, submission });
         Ok(())
     }
 
@@ -89,18 +90,19 @@ impl Stream {
     /// Like [`Self::wait`]. If this thread is spin-waiting shortly before the expected finish, it calls `on_notice`
     /// once.
     pub fn wait_with_notice(&mut self, on_notice: impl FnOnce()) -> Result<()> {
-        let Some(PendingSubmission { commands, start }) = self.pending.take() else { return Ok(()) };
-        InFlight { stream: self, start, is_complete: false }.finish(&commands, on_notice)
+        let Some(PendingSubmission { commands, submission }) = self.pending.take() else { return Ok(()) };
+        InFlight { stream: self, submission, is_complete: false }.finish(&commands, on_notice)
     }
 
-    fn queue_submit(&mut self, commands: &CommandBuffer) -> Result<Instant> {
+    fn queue_submit(&mut self, commands: &CommandBuffer, priority: Priority) -> Result<Submission> {
         self.wait()?;
         let context = self.context();
         context.before_call(FaultSite::Submit)?;
         // SAFETY: the fence's last submission has finished.
         context.check("vkResetFences", unsafe { context.raw.reset_fences(&[self.fence]) })?;
         let buffers = [commands.raw];
-        let queue = context.lock(&context.queues[self.queue].raw)?;
+        let lease = context.queues.lease(priority);
+        let queue = context.lock(lease.queue())?;
         let start = Instant::now();
         // SAFETY: we hold the queue, and the commands and the fence are not in use.
         let submitted = unsafe {
@@ -108,17 +110,16 @@ impl Stream {
         };
         drop(queue);
         context.check("vkQueueSubmit", submitted)?;
-        Ok(start)
+        Ok(Submission { start, _queue: lease })
     }
 }
 
 impl Drop for Stream {
     fn drop(&mut self) {
-        if let Some(PendingSubmission { commands: _commands, start }) = self.pending.take() {
-            drop(InFlight { stream: self, start, is_complete: false });
+        if let Some(PendingSubmission { commands: _commands, submission }) = self.pending.take() {
+            drop(InFlight { stream: self, submission, is_complete: false });
         }
         let context = &self.pool.context;
-        context.queues[self.queue].streams.fetch_sub(1, Ordering::Relaxed);
         context.release(self.live.take(), |device| {
             // SAFETY: its last submission has finished.
             unsafe { device.destroy_fence(self.fence, None) };
@@ -130,7 +131,7 @@ impl Drop for Stream {
 /// Submitted work, which is waited for even if this is dropped.
 struct InFlight<'a> {
     stream: &'a Stream,
-    start: Instant,
+    submission: Submission,
     is_complete: bool,
 }
 
@@ -138,7 +139,7 @@ impl InFlight<'_> {
     fn finish(mut self, commands: &CommandBuffer, on_notice: impl FnOnce()) -> Result<()> {
         self.stream.context().before_call(FaultSite::Wait)?;
         self.complete(commands.last_time.get(), on_notice)?;
-        commands.last_time.set(self.start.elapsed());
+        commands.last_time.set(self.submission.start.elapsed());
         check_validation()
     }
 
@@ -168,7 +169,7 @@ impl InFlight<'_> {
         };
         // A software device needs the core that polling would take.
         if context.physical.adapter.kind != AdapterKind::Software {
-            let expected_end = self.start + expected;
+            let expected_end = self.submission.start + expected;
             if let Some(sleep) = Awaiting::Fence.sleep_before(expected_end)
                 && block(sleep.min(context.stall_limit))?
             {
