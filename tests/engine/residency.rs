@@ -32,7 +32,7 @@ fn assert_rotates(model: &Model, factor: u16) {
 /// A budget in which so many [`wide`] models fit on the rig's device, and no more.
 fn room_for(rig: &Rig, models: u64) -> u64 {
     let stats = rig.start().load("probe", wide(1)).wait().unwrap().stats();
-    stats.weight_bytes * models + stats.weight_bytes / 2
+    (stats.weight_bytes + stats.working_bytes) * models + stats.weight_bytes / 2
 }
 
 fn scripted(models: u64) -> (Rig, Engine) {
