@@ -12,10 +12,17 @@ use super::priority::{GateLimits, Turn, Urgency, Work, next_turn};
 use crate::options::Priority;
 
 const GPU_LIMITS: GateLimits =
-    GateLimits { max_in_flight: Duration::from_millis(6), max_wait: Duration::from_millis(20) };
+    GateLimits { max_in_flight: Duration::from_millis(6), min_submissions: 2, max_wait: Duration::from_millis(20) };
 /// Runs on the CPU share its workers in short jobs and pause for each other, so its gate only orders their starts.
-const CPU_LIMITS: GateLimits = GateLimits { max_in_flight: Duration::MAX, max_wait: Duration::from_millis(200) };
+const CPU_LIMITS: GateLimits =
+    GateLimits { max_in_flight: Duration::MAX, min_submissions: 1, max_wait: Duration::from_millis(200) };
+/// A more urgent run shares a GPU with all that is in flight when it comes. So there is little of that while a higher
+/// priority is active, but enough for the models to fill the gaps between each other's slices.
+const IN_FLIGHT_BESIDE_HIGHER_PRIORITY: Duration = Duration::from_millis(1);
+const SUBMISSIONS_BESIDE_HIGHER_PRIORITY: u32 = 3;
 const SLICE_BESIDE_HIGHER_PRIORITY: Duration = Duration::from_millis(1);
+/// Shorter slices cost little only if other models have work for the gaps between them.
+const OVERLAPPED_SLICE_BESIDE_HIGHER_PRIORITY: Duration = Duration::from_micros(500);
 const SLICE_BESIDE_EQUAL_PRIORITY: Duration = Duration::from_millis(8);
 const MAX_SLICES: f64 = 64.0;
 /// How long a model counts as active after it came to the gate.
@@ -93,16 +100,18 @@ impl DeviceGate {
     /// The number is a power of two, so that the run's command buffers seldom need recording again. It is the nearest
     /// power and not the next, because slices lengthen the time that is expected of the next run.
     pub fn slice_count(&self, actor: u64, priority: Priority, expected_time: Duration) -> usize {
-        if expected_time <= SLICE_BESIDE_HIGHER_PRIORITY || self.limits.max_in_flight == Duration::MAX {
+        if expected_time <= OVERLAPPED_SLICE_BESIDE_HIGHER_PRIORITY || !self.limits.bounds_work_in_flight() {
             return 1;
         }
-        let arrivals = self.state.lock().arrivals;
+        let state = self.state.lock();
+        let now = Instant::now();
         let is_other_active = |arrivals: &[Option<Arrival>]| {
-            arrivals.iter().flatten().any(|arrival| arrival.actor != actor && arrival.time.elapsed() < ACTIVE_TIME)
+            arrivals.iter().flatten().any(|arrival| arrival.actor != actor && arrival.is_recent(now))
         };
-        let slice = if is_other_active(arrivals[priority as usize + 1..].as_flattened()) {
-            SLICE_BESIDE_HIGHER_PRIORITY
-        } else if is_other_active(&arrivals[priority as usize]) {
+        let slice = if is_other_active(state.arrivals[priority as usize + 1..].as_flattened()) {
+            let has_equal_waiter = state.waiting.iter().any(|waiter| waiter.work.urgency.priority == priority);
+            if has_equal_waiter { OVERLAPPED_SLICE_BESIDE_HIGHER_PRIORITY } else { SLICE_BESIDE_HIGHER_PRIORITY }
+        } else if is_other_active(&state.arrivals[priority as usize]) {
             SLICE_BESIDE_EQUAL_PRIORITY
         } else {
             return 1;
@@ -116,6 +125,14 @@ impl DeviceGate {
         let state = self.state.lock();
         let is_quiet = state.arrivals.iter().flatten().flatten().all(|arrival| arrival.time.elapsed() >= quiet);
         is_quiet && state.in_flight.is_empty() && state.waiting.is_empty()
+    }
+
+    /// Says whether any work below `priority` waits or is in flight.
+    pub fn has_work_below(&self, priority: Priority) -> bool {
+        let state = self.state.lock();
+        let waiting = state.waiting.iter().map(|waiter| waiter.work);
+        let in_flight = state.in_flight.iter().map(|entry| entry.work);
+        waiting.chain(in_flight).any(|work| work.urgency.priority < priority)
     }
 
     /// The number of actors that wait.
@@ -165,14 +182,37 @@ impl GateState {
     }
 
     /// A `newcomer` counts as the last of the waiters.
-    fn next_turn(&self, newcomer: Option<Work>, limits: GateLimits, now: Instant) -> Option<Turn> {
+    fn next_turn(&self, newcomer: Option<Work>, mut limits: GateLimits, now: Instant) -> Option<Turn> {
         let waiting = self.waiting.iter().map(|waiter| waiter.work).chain(newcomer);
         let in_flight = self.in_flight.iter().map(|entry| entry.work);
+        let priority = waiting.clone().map(|work| work.urgency.priority).max()?;
+        let mut higher_arrivals = self.arrivals[priority as usize + 1..].iter().flatten().flatten();
+        if limits.bounds_work_in_flight() && higher_arrivals.any(|arrival| arrival.is_recent(now)) {
+            limits.max_in_flight = IN_FLIGHT_BESIDE_HIGHER_PRIORITY;
+            limits.min_submissions = SUBMISSIONS_BESIDE_HIGHER_PRIORITY;
+        }
         next_turn(waiting, in_flight, limits, self.last_aged_turn, now)
     }
 }
 
+impl Arrival {
+    fn is_recent(self, now: Instant) -> bool {
+        now - self.time < ACTIVE_TIME
+    }
+}
+
 impl GatePermit {
+    /// Keeps the permit for the actor's next submission, if that is next in order. Unlike a drop and a new acquire, this
+    /// lets no less urgent work in between.
+    pub fn try_renew(self, urgency: Urgency, expected_time: Duration) -> Option<Self> {
+        let mut state = self.gate.state.lock();
+        state.in_flight.retain(|entry| entry.actor != self.actor);
+        let is_admitted = state.try_admit(self.actor, urgency, expected_time, self.gate.limits).is_ok();
+        state.admit_waiters(self.gate.limits);
+        drop(state);
+        is_admitted.then_some(self)
+    }
+
     /// Corrects the expected time, once the batch is known.
     pub fn set_expected_time(&self, time: Duration) {
         let mut state = self.gate.state.lock();
@@ -194,19 +234,42 @@ impl Drop for GatePermit {
 mod tests {
     use super::*;
 
+    /// Makes `actor` active. A time to come is still recent however slowly a test runs.
+    fn activate(gate: &DeviceGate, actor: u64, priority: Priority) {
+        let time = Instant::now() + 100 * ACTIVE_TIME;
+        gate.state.lock().arrivals[priority as usize][actor as usize] = Some(Arrival { actor, time });
+    }
+
+    #[test]
+    fn little_work_is_in_flight_on_a_gpu_while_a_higher_priority_is_active() {
+        let admitted = |is_gpu, active, micros| {
+            let gate = DeviceGate::new(is_gpu, Some(1000 * ACTIVE_TIME));
+            activate(&gate, 0, active);
+            let urgency = Urgency { priority: Priority::Normal, deadline: None, since: Instant::now() };
+            let permits = (1..=20).filter_map(|actor| gate.try_acquire(actor, urgency, Duration::from_micros(micros)));
+            Vec::from_iter(permits).len()
+        };
+        assert_eq!([Priority::Low, Priority::High].map(|active| admitted(true, active, 500)), [12, 3]);
+        assert_eq!(admitted(true, Priority::High, 100), 10);
+        assert_eq!(admitted(false, Priority::High, 500), 20);
+    }
+
     #[test]
     fn a_long_run_is_sliced_only_beside_other_models_and_finely_only_beside_a_higher_priority() {
         let gate = DeviceGate::new(true, None);
         let long = Duration::from_millis(13);
         let slices_after = |actor, priority| {
-            // A time to come is still recent however slowly this test runs.
-            let time = Instant::now() + 100 * ACTIVE_TIME;
-            gate.state.lock().arrivals[priority as usize][actor as usize] = Some(Arrival { actor, time });
+            activate(&gate, actor, priority);
             gate.slice_count(0, Priority::Normal, long)
         };
         let arrivals = [(0, Priority::Normal), (1, Priority::Low), (1, Priority::Normal), (1, Priority::High)];
         assert_eq!(arrivals.map(|(actor, priority)| slices_after(actor, priority)), [1, 1, 2, 16]);
         let times = [1400, 1500, 2100, 2800, 2900, 9_000_000].map(Duration::from_micros);
         assert_eq!(times.map(|time| gate.slice_count(0, Priority::Normal, time)), [1, 2, 2, 2, 4, 64]);
+
+        let urgency = Urgency { priority: Priority::Normal, deadline: None, since: Instant::now() };
+        let work = Work { urgency, expected_time: long };
+        gate.state.lock().waiting.push(GateWaiter { actor: 1, work, admitted: Arc::default() });
+        assert_eq!(gate.slice_count(0, Priority::Normal, long), 32);
     }
 }

@@ -29,11 +29,19 @@ pub struct Work {
 
 #[derive(Clone, Copy, Debug)]
 pub struct GateLimits {
-    /// The most expected time in flight. No submission counts for more than half of it, so a long one shuts no one out.
+    /// The most expected time in flight.
     pub max_in_flight: Duration,
+    /// This many submissions may be in flight however long they are, so that a long one shuts no one out.
+    pub min_submissions: u32,
     /// Work that has waited this long goes next, whatever its priority. Work in flight that has overrun by this much
     /// no longer holds others back.
     pub max_wait: Duration,
+}
+
+impl GateLimits {
+    pub fn bounds_work_in_flight(self) -> bool {
+        self.max_in_flight < Duration::MAX
+    }
 }
 
 /// The index of the waiting work that goes next.
@@ -59,7 +67,7 @@ pub fn next_turn(
     }
 
     let (index, next) = waiting.enumerate().min_by_key(|(_, work)| work.urgency.rank())?;
-    let cost = |work: Work| work.expected_time.min(limits.max_in_flight / 2);
+    let cost = |work: Work| work.expected_time.min(limits.max_in_flight / limits.min_submissions);
     let mut load = cost(next);
     for work in in_flight {
         let has_overrun = now - work.urgency.since >= work.expected_time + limits.max_wait;
@@ -81,7 +89,7 @@ mod tests {
 
     const MS: Duration = Duration::from_millis(1);
     const LIMITS: GateLimits =
-        GateLimits { max_in_flight: Duration::from_millis(6), max_wait: Duration::from_millis(20) };
+        GateLimits { max_in_flight: Duration::from_millis(6), min_submissions: 2, max_wait: Duration::from_millis(20) };
 
     /// A priority, and in milliseconds the expected time, the age, and the time to the deadline.
     type Case = (Priority, u32, u32, Option<u32>);

@@ -109,12 +109,14 @@ impl BatchExecutor {
             None => self.run_on_device(&mut batch, state, prefetch),
         };
         self.io_slot = batch.io_slot;
-        batch.permit = None;
         if finished.is_err() {
+            batch.permit = None;
             self.model.abort_run(batch.io_slot);
+        } else if prefetch == Prefetch::Allowed {
+            self.prefetch_ahead_of_lower_priority(&batch);
         }
         // The device works on the next batch while this one is read back and answered.
-        self.submit_prefetched();
+        self.submit_prefetched(batch.permit.take());
         let readback_start = Instant::now();
         let outputs = finished.and_then(|finished| self.model.call(|runner| runner.read_outputs(finished)));
         batch.spent.readback += readback_start.elapsed();

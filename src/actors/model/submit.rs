@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 use super::executor::{ActiveBatch, BatchExecutor, BatchPlace, BatchState, Prefetch};
 use crate::backend::{BatchedInput, Bound, FaultSite, Finished, RunDriver, RunStep, Staged, Submitted, shapes_of};
 use crate::error::Result;
-use crate::scheduler::Urgency;
+use crate::scheduler::{GatePermit, Urgency};
 
 /// How much a sleep may overrun.
 const SLEEP_SLACK: Duration = Duration::from_micros(150);
 
 impl BatchExecutor {
-    /// Takes a batch from its `state` to the end of its work on the device.
+    /// Takes a batch from its `state` to the end of its work on the device. The batch may still have its permit then.
     pub fn run_on_device(
         &mut self,
         batch: &mut ActiveBatch,
@@ -40,17 +40,22 @@ impl BatchExecutor {
             }
             let step = self.model.call_driver(|runner| runner.wait(submitted));
             batch.spent.device += submit_time.elapsed();
-            batch.permit = None;
             let staged = match step? {
                 RunStep::Finished(finished) => return Ok(finished),
-                RunStep::SubmitAgain(staged) => staged,
+                RunStep::SubmitAgain(staged) => {
+                    let permit = batch.permit.take();
+                    batch.permit = self.try_take_turn(batch, permit);
+                    staged
+                }
                 RunStep::CpuNodes(run) => {
+                    batch.permit = None;
                     let start = Instant::now();
                     let staged = self.model.call(|runner| runner.run_cpu_nodes(run));
                     batch.spent.device += start.elapsed();
                     staged?
                 }
                 RunStep::OutOfMemory(run) => {
+                    batch.permit = None;
                     // An attempt that found no room says nothing of how long a run takes.
                     batch.spent.device = Duration::ZERO;
                     self.model.ensure_resident(run)?
@@ -80,20 +85,39 @@ impl BatchExecutor {
         self.model.call_driver(|runner| Ok(runner.is_busy())) == Ok(true)
     }
 
-    /// Submits the staged next batch, if the gate is free.
-    pub fn submit_prefetched(&mut self) {
+    /// Stages the next batch as soon as `finished` has left a GPU, if less urgent work would otherwise get in between.
+    pub fn prefetch_ahead_of_lower_priority(&mut self, finished: &ActiveBatch) {
+        if self.prefetched.is_some() || finished.is_profiled() || !self.context.device_info().is_gpu() {
+            return;
+        }
+        let queued = self.context.replica().queue.highest_priority();
+        if queued.is_some_and(|priority| self.context.lease.gate.has_work_below(priority)) && self.may_form_batch() {
+            self.prefetch_behind(finished, Instant::now());
+        }
+    }
+
+    /// Submits the staged next batch, if the gate is free. `last_permit` is that of the batch before.
+    pub fn submit_prefetched(&mut self, last_permit: Option<GatePermit>) {
         let Some((batch, BatchState::Staged(_))) = &self.prefetched else { return };
         if self.model.is_broken() || !self.context.handle.takes_requests() || !batch.has_unanswered() {
             return;
         }
-        let gate = &self.context.lease.gate;
-        let permit = gate.try_acquire(self.context.handle.id, self.urgency(batch), batch.expected_slice_time());
+        let permit = self.try_take_turn(batch, last_permit);
         if permit.is_some()
             && let Some((mut batch, BatchState::Staged(staged))) = self.prefetched.take()
         {
             batch.permit = permit;
             let state = self.submit(&batch, staged).map(BatchState::Submitted);
             self.set_prefetched(batch, state);
+        }
+    }
+
+    /// Gives a permit for the batch's next slice if that takes no wait. The actor's `last_permit` ends either way.
+    fn try_take_turn(&self, batch: &ActiveBatch, last_permit: Option<GatePermit>) -> Option<GatePermit> {
+        let urgency = self.urgency(batch);
+        match last_permit {
+            Some(permit) => permit.try_renew(urgency, batch.expected_slice_time()),
+            None => self.context.lease.gate.try_acquire(self.context.handle.id, urgency, batch.expected_slice_time()),
         }
     }
 
@@ -149,9 +173,17 @@ impl BatchExecutor {
         }
         let run_end = submit_time + running.expected.device.saturating_sub(running.spent.device);
         let slice_end = run_end.min(submit_time + running.expected_slice_time());
-        if !self.sleep_until_prefetch(running, slice_end, run_end) {
-            return;
+        if self.sleep_until_prefetch(running, slice_end, run_end) {
+            self.prefetch_behind(running, run_end);
         }
+    }
+
+    fn may_form_batch(&self) -> bool {
+        self.remaining_batch_delay().is_none() && self.context.handle.takes_requests()
+    }
+
+    /// Forms and stages the batch that follows `running`, which leaves the device at `run_end`.
+    fn prefetch_behind(&mut self, running: &ActiveBatch, run_end: Instant) {
         let Some((mut batch, inputs)) = self.form_batch(BatchPlace::Behind(running.io_slot, run_end)) else { return };
         let state = match self.model.try_bind(batch.io_slot, &shapes_of(&inputs)) {
             Ok(Some(bound)) => self.stage(&mut batch, bound, inputs).map(BatchState::Staged),
@@ -176,7 +208,7 @@ impl BatchExecutor {
             let staging_time = running.expected.staging.mul_f64(rows as f64 / running.batch.rows as f64);
             let earliest_wake = Instant::now() + SLEEP_SLACK;
             let is_time = rows > 0 && earliest_wake + 2 * staging_time >= run_end;
-            if is_time && self.remaining_batch_delay().is_none() && self.context.handle.takes_requests() {
+            if is_time && self.may_form_batch() {
                 return true;
             }
             if earliest_wake >= slice_end {
