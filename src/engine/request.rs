@@ -265,7 +265,7 @@ impl Future for Inference {
 impl InferenceCall {
     /// `timeout` is how the error message names the `deadline`.
     fn set_deadline(&self, deadline: Instant, timeout: Duration) {
-        self.request.set_deadline(deadline);
+        self.replica.queue.set_deadline(&self.request, deadline);
         let request = self.request.clone();
         let replica = self.replica.clone();
         let expire = move || {

@@ -1,5 +1,9 @@
 //! The queued requests of one model, and the taking of a batch from them.
+//!
+//! A batch is formed while the one before it runs. So under overload that must not take longer for a longer queue: the
+//! requests are kept in order, and only those at the front are looked at.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,6 +13,7 @@ use super::batching::{BatchCandidate, choose_batch, round_up_batch_size};
 use super::latency::BatchShape;
 use super::priority::Urgency;
 use super::request::QueuedRequest;
+use crate::collections;
 use crate::options::Priority;
 
 /// Once in this many batches the oldest request leads, whatever its priority or deadline.
@@ -61,7 +66,10 @@ pub struct BacklogSummary {
 
 #[derive(Default)]
 pub struct Backlog {
-    parts: Vec<RequestRows>,
+    /// In order of rank.
+    parts: VecDeque<RequestRows>,
+    /// Set if a part may have a new deadline, or may have been answered before its deadline.
+    is_stale: bool,
     batches_taken: u64,
 }
 
@@ -98,7 +106,7 @@ impl Backlog {
 
     pub fn summary(&mut self) -> Option<BacklogSummary> {
         self.refresh();
-        let first = self.parts.iter().min_by_key(|part| part.urgency.rank())?;
+        let first = self.parts.front()?;
         let deadline = self.parts.iter().filter_map(|part| part.urgency.deadline).min();
         let since = self.parts.iter().map(|part| part.urgency.since).min()?;
         let urgency = Urgency { priority: first.urgency.priority, deadline, since };
@@ -117,21 +125,33 @@ impl Backlog {
     }
 
     /// Removes and returns the requests that would miss their deadlines even if they ran at once and alone.
-    /// `min_latency` is a time that a batch will hardly beat.
+    /// `min_latency` is a time that a batch will hardly beat. It is never over `horizon`, so it is not worked out for the
+    /// requests that have longer than that, which are most of a long queue.
     pub fn shed_late(
         &mut self,
         limits: &BatchLimits,
+        horizon: Duration,
         min_latency: &dyn Fn(BatchShape) -> Duration,
     ) -> Vec<RequestRows> {
-        self.refresh();
-        let is_late = |part: &mut RequestRows| {
-            let end = || limits.start + min_latency(part.shape(part.row_limit(limits.layout)));
-            part.urgency.deadline.is_some_and(|deadline| deadline < end())
-        };
-        self.parts.extract_if(.., is_late).collect()
+        if self.is_stale {
+            self.refresh();
+        }
+        let latest_end = limits.start + horizon;
+        let mut late = Vec::new();
+        for priority in Priority::ALL.into_iter().rev() {
+            let first = self.parts.partition_point(|part| part.urgency.priority > priority);
+            for (index, part) in (first..).zip(self.parts.range(first..)) {
+                let deadline = part.urgency.deadline.filter(|_| part.urgency.priority == priority);
+                let Some(deadline) = deadline.filter(|&deadline| deadline < latest_end) else { break };
+                if deadline < limits.start + min_latency(part.shape(part.row_limit(limits.layout))) {
+                    late.push(index);
+                }
+            }
+        }
+        self.remove(&late)
     }
 
-    /// Takes the next batch: the most urgent request, and those that can merge with it.
+    /// Takes the next batch: the most urgent request, and those that can merge with it. Call [`Self::shed_late`] first.
     ///
     /// `max_useful_rows` says how many rows like those of a request are worth running together.
     pub fn take_batch(
@@ -142,10 +162,15 @@ impl Backlog {
         let is_in_turn = limits.overtaken.is_none();
         self.batches_taken += u64::from(is_in_turn);
         let oldest_first = is_in_turn && self.batches_taken.is_multiple_of(ANTI_STARVATION_PERIOD);
-        self.parts.sort_by_key(|part| (oldest_first.then_some(part.urgency.since), part.urgency.rank()));
-        let first = self.parts.first().filter(|first| Some(first.urgency.priority) > limits.overtaken)?;
+        let mut order: Box<dyn Iterator<Item = usize>> =
+            if oldest_first { Box::new(self.indices_by_age()) } else { Box::new(0..self.parts.len()) };
+        let first_index = order.next()?;
+        let first = &self.parts[first_index];
+        if Some(first.urgency.priority) <= limits.overtaken {
+            return None;
+        }
         let shape = &first.request.shape;
-        let indices = self.mergeable_with(first);
+        let indices = self.mergeable_with(first_index, &mut order);
 
         let has_many_rows = indices.len() > 1 || first.rows.len() > 1;
         let useful_rows = if has_many_rows { max_useful_rows(&first.request) } else { usize::MAX };
@@ -167,7 +192,10 @@ impl Backlog {
 
         let picks = choice.picks.iter();
         let parts: Vec<_> = picks.map(|pick| self.parts[indices[pick.index]].split_off_front(pick.rows)).collect();
-        self.parts.retain(|part| !part.rows.is_empty());
+        let picked = choice.picks.iter().map(|pick| indices[pick.index]);
+        let mut emptied: Vec<_> = picked.filter(|&index| self.parts[index].rows.is_empty()).collect();
+        collections::sort(&mut emptied);
+        self.remove(&emptied);
         let rows = if parts.len() > 1 { padded(choice.rows).min(choice.max_rows) } else { choice.rows };
         Some(Batch { parts, rows, length: choice.length })
     }
@@ -175,11 +203,17 @@ impl Backlog {
     pub(super) fn push(&mut self, request: Arc<QueuedRequest>) {
         let rows = 0..request.shape.rows;
         let urgency = request.urgency();
-        self.parts.push(RequestRows { request, rows, max_batch_rows: usize::MAX, urgency });
+        let index = self.parts.partition_point(|part| part.urgency.rank() <= urgency.rank());
+        self.parts.insert(index, RequestRows { request, rows, max_batch_rows: usize::MAX, urgency });
     }
 
     pub(super) fn requeue(&mut self, parts: Vec<RequestRows>) {
-        self.parts.splice(..0, parts);
+        parts.into_iter().rev().for_each(|part| self.parts.push_front(part));
+        self.refresh();
+    }
+
+    pub(super) fn mark_stale(&mut self) {
+        self.is_stale = true;
     }
 
     pub(super) fn clear(&mut self) -> Vec<Arc<QueuedRequest>> {
@@ -190,22 +224,111 @@ impl Backlog {
         self.parts.retain(|part| !part.request.is_answered());
     }
 
-    /// The indices of the parts that can share a batch with `first`, which is among them.
-    fn mergeable_with(&self, first: &RequestRows) -> Vec<usize> {
+    /// Removes the parts at `indices`, which ascend. Only the parts before the last of them move.
+    fn remove(&mut self, indices: &[usize]) -> Vec<RequestRows> {
+        let mut end = indices.last().map_or(0, |last| last + 1);
+        let mut removed = indices.iter().rev().peekable();
+        for index in (0..end).rev() {
+            if removed.next_if_eq(&&index).is_none() {
+                end -= 1;
+                self.parts.swap(index, end);
+            }
+        }
+        self.parts.drain(..end).collect()
+    }
+
+    fn indices_by_age(&self) -> impl Iterator<Item = usize> + use<> {
+        let mut ages: Vec<_> = self.parts.iter().map(|part| part.urgency.since).zip(0..).collect();
+        ages.sort();
+        ages.into_iter().map(|(_, index)| index)
+    }
+
+    /// `first_index`, and those of the `others` whose parts can share a batch with its own.
+    fn mergeable_with(&self, first_index: usize, others: &mut dyn Iterator<Item = usize>) -> Vec<usize> {
+        let first = &self.parts[first_index];
         let batch_key = &first.request.shape.batch_key;
         let can_merge = |&index: &usize| {
             let part = &self.parts[index];
             part.urgency.priority == first.urgency.priority && part.request.shape.batch_key == *batch_key
         };
         let max_count = if batch_key.is_some() { MAX_CANDIDATES } else { 1 };
-        (0..self.parts.len()).filter(can_merge).take(max_count).collect()
+        std::iter::once(first_index).chain(others.filter(can_merge)).take(max_count).collect()
     }
 
     /// Catches up with callers that have cancelled a request or set a deadline.
     fn refresh(&mut self) {
-        self.remove_answered();
-        for part in &mut self.parts {
+        self.parts.retain_mut(|part| {
             part.urgency = part.request.urgency();
+            !part.request.is_answered()
+        });
+        self.parts.make_contiguous().sort_by_key(|part| part.urgency.rank());
+        self.is_stale = false;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+    use crate::scheduler::batch_layout::RequestShape;
+    use crate::scheduler::request::RequestOptions;
+    use crate::telemetry::Trace;
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    /// The oldest request has 1,000 hours from `start`, and each later one has an hour less.
+    fn backlog(start: Instant) -> Backlog {
+        let mut backlog = Backlog::default();
+        for hours in (1..=1000).rev() {
+            let options = RequestOptions { deadline: Some(start + hours * HOUR), ..RequestOptions::default() };
+            let span = Trace::new(tracing::Span::none());
+            backlog.push(QueuedRequest::new(Vec::new(), RequestShape::unbatched(&[]), options, span));
         }
+        backlog
+    }
+
+    fn limits(start: Instant) -> BatchLimits<'static> {
+        BatchLimits { layout: None, round_up_size: false, start, latency: &|_| Duration::ZERO, overtaken: None }
+    }
+
+    #[test]
+    fn shedding_estimates_only_the_requests_that_are_near_their_deadlines() {
+        let start = Instant::now();
+        let estimates = Cell::new(0);
+        let min_latency = |_| {
+            estimates.set(estimates.get() + 1);
+            3 * HOUR
+        };
+        let late = backlog(start).shed_late(&limits(start), 5 * HOUR, &min_latency);
+        assert_eq!((late.len(), estimates.get()), (2, 4));
+    }
+
+    #[test]
+    fn the_requests_are_read_again_only_after_a_change() {
+        let start = Instant::now();
+        let mut backlog = backlog(start);
+        backlog.parts[500].request.set_deadline(start);
+        let shed =
+            |backlog: &mut Backlog| backlog.shed_late(&limits(start + HOUR / 2), Duration::ZERO, &|_| Duration::ZERO);
+        assert_eq!(shed(&mut backlog).len(), 0);
+        backlog.mark_stale();
+        assert_eq!(shed(&mut backlog).len(), 1);
+    }
+
+    #[test]
+    fn the_parts_stay_in_order_of_rank_whichever_are_taken() {
+        let start = Instant::now();
+        let mut backlog = backlog(start);
+        let hours_left = |part: &RequestRows| (part.urgency.deadline.unwrap() - start).as_secs() / HOUR.as_secs();
+        let mut removed = Vec::from_iter(backlog.remove(&[1, 2, 5]).iter().map(hours_left));
+        removed.sort();
+        assert_eq!(removed, [2, 3, 6]);
+        let mut take = || hours_left(&backlog.take_batch(&limits(start), &mut |_| usize::MAX).unwrap().parts[0]);
+        let taken = [(); ANTI_STARVATION_PERIOD as usize].map(|()| take());
+        assert_eq!(taken[..7], [1, 4, 5, 7, 8, 9, 10]);
+        assert!(taken[7] > 11, "the eighth batch is that of the oldest");
+        assert!(backlog.parts.iter().is_sorted_by_key(|part| part.urgency.rank()));
+        assert_eq!(backlog.parts.len(), 989);
     }
 }

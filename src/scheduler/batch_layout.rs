@@ -70,8 +70,11 @@ impl RequestShape {
 
     /// The shape of a batch of such requests.
     pub(super) fn in_batch(&self, rows: usize, length: usize) -> BatchShape {
-        let elements = (self.fixed_elements + self.elements_per_token * length as u64) * rows as u64;
-        BatchShape { row_class: self.row_class.with_axis(length), elements }
+        BatchShape { row_class: self.row_class.with_axis(length), elements: self.row_elements(length) * rows as u64 }
+    }
+
+    fn row_elements(&self, length: usize) -> u64 {
+        self.fixed_elements + self.elements_per_token * length as u64
     }
 }
 
@@ -160,7 +163,7 @@ impl BatchLayout {
 
     /// The most rows of a batch of such requests.
     pub(super) fn max_rows_for(&self, shape: &RequestShape) -> usize {
-        let row_elements = shape.in_batch(1, shape.padded_length).elements.max(1);
+        let row_elements = shape.row_elements(shape.padded_length).max(1);
         self.max_rows.min((MAX_BATCH_ELEMENTS / row_elements).max(1) as usize)
     }
 

@@ -59,15 +59,18 @@ pub fn choose_batch(
         return full;
     }
 
-    // The number of requests that are on time if `choice` runs now, and full batches follow.
-    let full_latency = latency(full.rows, full.length);
+    // The number of requests that are on time if `choice` runs now, and full batches follow. Times are in seconds after
+    // `start`, because arithmetic on an `Instant` is too slow for a loop over every candidate for every size.
+    let full_latency = latency(full.rows, full.length).as_secs_f64();
+    let row_time = full_latency / full.rows as f64;
+    let latest_starts: Vec<_> = candidates.iter().map(|it| it.seconds_left(start) - 2.0 * full_latency).collect();
     let goodput = |choice: &BatchChoice| {
-        let mut clock = start + latency(choice.rows, choice.length);
+        let mut clock = latency(choice.rows, choice.length).as_secs_f64();
         let mut on_time = choice.picks.len();
         let mut picked = choice.picks.iter().map(|pick| pick.index).peekable();
         for (index, candidate) in candidates.iter().enumerate() {
-            if picked.next_if_eq(&index).is_none() && candidate.can_wait_until(clock + 2 * full_latency) {
-                clock += full_latency.mul_f64(candidate.rows as f64 / full.rows as f64);
+            if picked.next_if_eq(&index).is_none() && clock <= latest_starts[index] {
+                clock += row_time * candidate.rows as f64;
                 on_time += 1;
             }
         }
@@ -112,6 +115,10 @@ fn fill_batch(
 impl BatchCandidate {
     fn can_wait_until(&self, time: Instant) -> bool {
         self.deadline.is_none_or(|deadline| deadline >= time)
+    }
+
+    fn seconds_left(&self, now: Instant) -> f64 {
+        self.deadline.map_or(f64::INFINITY, |deadline| deadline.saturating_duration_since(now).as_secs_f64())
     }
 }
 

@@ -133,6 +133,12 @@ impl LatencyModel {
             .estimate(shape.elements, BatchGrowth::Flat, &|runs| runs.is_reliable(now))
     }
 
+    /// A total time that no [`lower_bound`](Self::lower_bound) exceeds.
+    pub fn longest(&self) -> Duration {
+        let all_runs = self.by_row_class.values().flat_map(|table| table.by_size_class.values());
+        all_runs.map(|runs| runs.median.staging + runs.median.device + runs.median.readback).max().unwrap_or_default()
+    }
+
     /// The time of an earlier batch of rows like these that was at least as large.
     pub fn upper_bound(&self, shape: BatchShape) -> Option<BatchTimes> {
         let table = self.by_row_class.get(&shape.row_class)?;
@@ -216,6 +222,7 @@ mod tests {
 
         model.record(short, on_device(6), now);
         assert_eq!([short, rows(1, 640)].map(|shape| model.estimate(shape).unwrap()), [6, 900].map(on_device));
+        assert_eq!(model.longest(), Duration::from_millis(900));
         assert_eq!([8, 64].map(|count| model.upper_bound(rows(count, 20))), [Some(on_device(6)), None]);
     }
 

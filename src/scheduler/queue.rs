@@ -27,6 +27,8 @@ pub struct Queue {
     sender: flume::Sender<Arc<QueuedRequest>>,
     receiver: flume::Receiver<Arc<QueuedRequest>>,
     backlog: Mutex<Backlog>,
+    /// Stands for [`Backlog::mark_stale`], so that callers need not wait for the backlog's lock.
+    is_backlog_stale: AtomicBool,
     /// Locked before `backlog`.
     admission: Mutex<Admission>,
     max_requests: usize,
@@ -68,6 +70,21 @@ fn waiter_key(request: &QueuedRequest) -> WaiterKey {
     (Reverse(request.options.priority), request.created, std::ptr::from_ref(request).addr())
 }
 
+/// An answer on its way to a request.
+struct Ending<'a> {
+    request: &'a QueuedRequest,
+    outcome: Outcome,
+    answer: Result<Vec<Tensor>>,
+    is_due_to_deadline: bool,
+}
+
+impl<'a> Ending<'a> {
+    fn new(request: &'a QueuedRequest, answer: Result<Vec<Tensor>>) -> Self {
+        let outcome = answer.as_ref().map_or_else(|error| Outcome::of_error(error.kind()), |_| Outcome::Succeeded);
+        Self { request, outcome, answer, is_due_to_deadline: matches!(outcome, Outcome::Expired) }
+    }
+}
+
 /// Why a request was not admitted.
 pub enum Refusal {
     Error(Error),
@@ -95,6 +112,7 @@ impl Queue {
             sender,
             receiver,
             backlog: Mutex::default(),
+            is_backlog_stale: AtomicBool::new(false),
             admission: Mutex::new(admission),
             max_requests: options.queue_capacity,
             max_bytes: options.queue_bytes,
@@ -114,6 +132,12 @@ impl Queue {
         if let Some(reason) = self.close_reason() {
             return Err(Refusal::Error(reason.clone()));
         }
+        // A caller that has fallen behind can catch up only if its dead requests wake no thread.
+        if request.options.deadline.is_some_and(|deadline| deadline <= request.created) {
+            drop(admission);
+            let late = error!(DeadlineExceeded, "the request came to model \"{model_name}\" after its deadline");
+            return Err(Refusal::Error(late));
+        }
         if admission.waiters.is_empty() && self.has_room(&admission, request) {
             self.admit(&mut admission, request.clone());
         } else if request.options.wait_for_room {
@@ -124,6 +148,7 @@ impl Queue {
         } else {
             let requests = admission.queued();
             let bytes = admission.queued_bytes;
+            drop(admission);
             return Err(Refusal::Error(error!(
                 Overloaded,
                 "the queue of model \"{model_name}\" is full: it holds {requests} requests of {bytes} bytes"
@@ -139,8 +164,18 @@ impl Queue {
     /// Drains the channel into the backlog, for the actor to choose from. No request may be answered under this lock.
     pub fn lock_backlog(&self) -> MutexGuard<'_, Backlog> {
         let mut backlog = self.backlog.lock();
-        self.receiver.try_iter().for_each(|request| backlog.push(request));
+        if self.is_backlog_stale.swap(false, Ordering::SeqCst) {
+            backlog.mark_stale();
+        }
+        self.receiver.drain().for_each(|request| backlog.push(request));
         backlog
+    }
+
+    /// Changes the deadline of a request that has been pushed.
+    pub fn set_deadline(&self, request: &QueuedRequest, deadline: Instant) {
+        if request.set_deadline(deadline) {
+            self.is_backlog_stale.store(true, Ordering::SeqCst);
+        }
     }
 
     /// Gives the room of requests to others, once their last rows have left the backlog for `batch`.
@@ -173,7 +208,7 @@ impl Queue {
         self.backlog.lock().requeue(batch);
         drop(admission);
         for (request, error) in timed_out {
-            self.answer(&request, Err(error));
+            self.time_out(&request, error);
         }
         match self.close_reason() {
             // The queue has been closed meanwhile, so what was just put back must be answered.
@@ -184,8 +219,12 @@ impl Queue {
 
     /// Answers `request`, unless it has an answer already. Returns whether this answer was the first.
     pub fn answer(&self, request: &QueuedRequest, answer: Result<Vec<Tensor>>) -> bool {
-        let outcome = answer.as_ref().map_or_else(|error| Outcome::of_error(error.kind()), |_| Outcome::Succeeded);
-        self.finish(request, outcome, answer)
+        self.finish(vec![Ending::new(request, answer)]) == 1
+    }
+
+    /// Does as [`Self::answer`] for each request, but contends with new requests for the lock only once.
+    pub fn answer_all<'a>(&self, answers: impl IntoIterator<Item = (&'a QueuedRequest, Result<Vec<Tensor>>)>) {
+        self.finish(answers.into_iter().map(|(request, answer)| Ending::new(request, answer)).collect());
     }
 
     /// Answers `request` with `error`: now if its run has not begun, and otherwise if it is requeued.
@@ -196,13 +235,15 @@ impl Queue {
         let has_begun = request.has_begun();
         drop(admission);
         if !has_begun {
-            self.answer(request, Err(error.clone()));
+            self.finish(vec![Ending { is_due_to_deadline: false, ..Ending::new(request, Err(error.clone())) }]);
         }
     }
 
     /// Ends a request whose caller has gone. If the request has not begun to run, it never will.
     pub fn cancel(&self, request: &QueuedRequest) {
-        self.finish(request, Outcome::Cancelled, Ok(Vec::new()));
+        if !request.is_answered() {
+            self.finish(vec![Ending { outcome: Outcome::Cancelled, ..Ending::new(request, Ok(Vec::new())) }]);
+        }
     }
 
     /// Turns new requests away, and calls `on_drained` once all the others have their answers.
@@ -309,36 +350,45 @@ impl Queue {
         admission.solo_latency = latency.filter(|_| admission.unanswered == 1);
     }
 
-    /// The way of every answer. No lock is held from one step to the next, and the caller is woken last, so it finds
-    /// its request's room free and its outcome counted.
-    fn finish(&self, request: &QueuedRequest, outcome: Outcome, answer: Result<Vec<Tensor>>) -> bool {
-        if !request.claim_answer() {
-            return false;
+    /// The way of every answer. No lock is held from one step to the next, and a caller is woken last, so it finds its
+    /// request's room free and its outcome counted. Returns the number of answers that were the first.
+    fn finish(&self, mut endings: Vec<Ending>) -> usize {
+        endings.retain(|ending| ending.request.claim_answer());
+        let count = endings.len();
+        if count > 0 {
+            self.remove(&endings);
         }
-        self.remove(request);
-        if matches!(outcome, Outcome::Succeeded) {
-            self.successes.fetch_add(1, Ordering::Relaxed);
+        for Ending { request, outcome, answer, .. } in endings {
+            if matches!(outcome, Outcome::Succeeded) {
+                self.successes.fetch_add(1, Ordering::Relaxed);
+            }
+            // Spans and metrics run the application's code, whose panic must not cost the request its answer.
+            let _ = catch_panic(|| {
+                request.drop_payload();
+                self.metrics.count(outcome);
+            });
+            request.reply.send(answer);
         }
-        // Spans and metrics run the application's code, whose panic must not cost the request its answer.
-        let _ = catch_panic(|| {
-            request.drop_payload();
-            self.metrics.count(outcome);
-        });
-        request.reply.send(answer);
-        true
+        count
     }
 
-    /// Stops counting an answered request, and gives its room to the waiters.
-    fn remove(&self, request: &QueuedRequest) {
+    /// Stops counting answered requests, and gives their room to the waiters.
+    fn remove(&self, endings: &[Ending]) {
         let mut admission = self.admission.lock();
-        match request.position() {
-            Position::Outside => return,
-            Position::WaitingForRoom => drop(admission.waiters.remove(&waiter_key(request))),
-            Position::HoldsRoom => admission.release_room(request),
-            Position::RoomReleased => {}
+        for &Ending { request, is_due_to_deadline, .. } in endings {
+            match request.position() {
+                Position::Outside => continue,
+                Position::WaitingForRoom => drop(admission.waiters.remove(&waiter_key(request))),
+                Position::HoldsRoom => {
+                    admission.release_room(request);
+                    // The backlog sheds a late request by itself.
+                    self.is_backlog_stale.fetch_or(!is_due_to_deadline, Ordering::SeqCst);
+                }
+                Position::RoomReleased => {}
+            }
+            request.set_position(Position::Outside);
+            admission.unanswered -= 1;
         }
-        request.set_position(Position::Outside);
-        admission.unanswered -= 1;
         let has_admitted = self.admit_waiters(&mut admission);
         let on_drained = if admission.unanswered == 0 { admission.on_drained.take() } else { None };
         drop(admission);

@@ -30,7 +30,7 @@ pub struct RequestOptions {
 }
 
 /// The model actor, the watchdog, a supervisor and the caller may all race to answer a request. They do so through
-/// [`Queue::answer`](super::Queue::answer), which lets only the first through.
+/// the [`Queue`](super::Queue), which lets only the first through.
 pub struct QueuedRequest {
     pub created: Instant,
     pub options: RequestOptions,
@@ -108,9 +108,10 @@ impl QueuedRequest {
         request
     }
 
-    pub fn set_deadline(&self, deadline: Instant) {
-        let nanos = deadline.saturating_duration_since(self.created).as_nanos();
-        self.deadline.store(nanos.try_into().unwrap_or(NO_DEADLINE), Ordering::Relaxed);
+    /// Returns whether the deadline has changed.
+    pub(super) fn set_deadline(&self, deadline: Instant) -> bool {
+        let nanos = deadline.saturating_duration_since(self.created).as_nanos().try_into().unwrap_or(NO_DEADLINE);
+        self.deadline.swap(nanos, Ordering::Relaxed) != nanos
     }
 
     pub fn is_answered(&self) -> bool {

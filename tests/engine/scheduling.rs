@@ -37,6 +37,25 @@ fn a_queue_goes_by_priority_then_deadline_then_age() {
 }
 
 #[test]
+fn a_request_that_is_in_the_backlog_already_can_get_a_deadline_or_be_cancelled() {
+    let rig = rig_without_aging();
+    let engine = rig.start();
+    let busy = load(&engine, "busy", 2);
+    let model = engine.load("double", scaler(2).max_batch(1)).wait().unwrap();
+    let hold = rig.script().hold(FaultSite::Wait);
+    let blocking = with(&busy, Priority::High, 0);
+    hold.reached();
+    rig.runs();
+    let [first, cancelled, hurried] = [0, 2, 1].map(|tag| ask(&model, tag));
+    eventually("the model waits at the gate", || device(&engine).waiting == 1);
+    let hurried = hurried.timeout(Duration::from_secs(3600));
+    drop(cancelled);
+    drop(hold);
+    finish([blocking, first, hurried]);
+    assert_eq!(rig.runs(), [2, 1]);
+}
+
+#[test]
 fn a_low_request_does_not_starve_behind_high_ones() {
     let rig = Rig::scripted();
     let model = rig.start().load("double", scaler(2).max_batch(1)).wait().unwrap();
@@ -47,13 +66,30 @@ fn a_low_request_does_not_starve_behind_high_ones() {
     assert_eq!(rig.runs().iter().position(|&rows| rows == 2), Some(6));
 }
 
+fn rig_without_aging() -> Rig {
+    let overrides = TestOverrides { max_wait: Some(Duration::from_secs(3600)), ..TestOverrides::default() };
+    Rig::scripted().with_diagnostics(Diagnostics::new(overrides, false))
+}
+
+#[test]
+fn no_bulk_work_gets_in_between_two_urgent_batches() {
+    let rig = rig_without_aging();
+    let engine = rig.start();
+    let [bulk, urgent] = ["bulk", "urgent"].map(|name| engine.load(name, scaler(2).max_batch(1)).wait().unwrap());
+    finish(rig.behind(
+        || with(&urgent, Priority::High, 0),
+        || {
+            let low = with(&bulk, Priority::Low, 0);
+            eventually("the bulk model waits", || device(&engine).waiting == 1);
+            [low, with(&urgent, Priority::High, 1), with(&urgent, Priority::High, 2)]
+        },
+    ));
+    assert_eq!(rig.runs(), [2, 3, 1]);
+}
+
 #[test]
 fn a_model_waits_at_the_gate_for_a_higher_priority_and_not_for_a_lower() {
-    let diagnostics = Diagnostics::new(
-        TestOverrides { max_wait: Some(Duration::from_secs(3600)), ..TestOverrides::default() },
-        false,
-    );
-    let rig = Rig::scripted().with_diagnostics(diagnostics);
+    let rig = rig_without_aging();
     let engine = rig.start();
     let [busy, bulk, urgent] = ["busy", "bulk", "urgent"].map(|name| load(&engine, name, 2));
     let low = rig.behind(
@@ -89,6 +125,15 @@ fn what_cannot_finish_in_time_never_runs() {
     assert_fails(send(model.request().timeout(2 * SHORT), 7).wait(), ErrorKind::DeadlineExceeded, "\"slow\"");
     assert_scaled(send(model.request().timeout(Duration::MAX), 7).wait(), 7, 2);
     assert_eq!((rig.runs().len(), model.stats().requests.expired), (1, 1));
+}
+
+#[test]
+fn a_request_that_comes_after_its_deadline_is_never_queued() {
+    let rig = Rig::scripted();
+    let model = load(&rig.start(), "double", 2);
+    let late = send(model.request().deadline(Instant::now()), 0);
+    assert_eq!((model.stats().queued, model.stats().requests.expired), (0, 1));
+    assert_fails(late.wait(), ErrorKind::DeadlineExceeded, "came to model \"double\" after its deadline");
 }
 
 #[test]

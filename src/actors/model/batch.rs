@@ -132,15 +132,14 @@ impl BatchExecutor {
         let replica = self.context.replica();
         let is_gpu = self.context.device_info().is_gpu();
         let layout = self.info.batch_layout.as_ref().ok();
+        let start = device_free.unwrap_or(now).max(now);
         let total = |times: Option<BatchTimes>| {
             let times = times.unwrap_or_default();
-            // Staging takes no extra time if it overlaps with the batch on the device.
-            let staging = if device_free.is_some() { Duration::ZERO } else { times.staging };
-            staging + times.device + times.readback
+            // Staging takes no extra time as far as it overlaps with the batch on the device.
+            times.staging.saturating_sub(start - now) + times.device + times.readback
         };
         let growth = if is_gpu { BatchGrowth::Flat } else { BatchGrowth::Proportional };
         let latency = |shape| total(self.latency.recent_estimate(shape, growth, now));
-        let start = device_free.unwrap_or(now).max(now);
         let limits = BatchLimits { layout, round_up_size: is_gpu, start, latency: &latency, overtaken };
         let mut max_useful_rows = |request: &QueuedRequest| {
             // A GPU gains from any batch that fits.
@@ -149,13 +148,14 @@ impl BatchExecutor {
         };
 
         let mut backlog = replica.queue.lock_backlog();
-        let late = backlog.shed_late(&limits, &|shape| total(self.latency.lower_bound(shape, now)));
+        let min_latency = |shape| total(self.latency.lower_bound(shape, now));
+        let late = backlog.shed_late(&limits, self.latency.longest(), &min_latency);
         let batch = backlog.take_batch(&limits, &mut max_useful_rows);
         drop(backlog);
-        for part in late {
+        if !late.is_empty() {
             let name = replica.name();
             let error = error!(DeadlineExceeded, "model \"{name}\" could not have answered in the time that was left");
-            replica.queue.answer(&part.request, Err(error));
+            replica.queue.answer_all(late.iter().map(|part| (&*part.request, Err(error.clone()))));
         }
         batch.inspect(|batch| replica.queue.mark_batched(&batch.parts))
     }

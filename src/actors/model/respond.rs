@@ -36,6 +36,7 @@ impl BatchExecutor {
 
         let batch = &active.batch;
         let mut first_row = 0;
+        let mut answers = Vec::with_capacity(batch.parts.len());
         for RequestRows { request, rows, .. } in &batch.parts {
             let batch_rows = first_row..first_row + rows.len();
             first_row = batch_rows.end;
@@ -47,10 +48,9 @@ impl BatchExecutor {
                 Ok(tensors) => request.add_outputs(rows.start, rows.len(), tensors),
                 Err(error) => Some(Err(error)),
             };
-            if let Some(answer) = answer {
-                self.context.replica().queue.answer(request, answer);
-            }
+            answers.extend(answer.map(|answer| (&**request, answer)));
         }
+        self.context.replica().queue.answer_all(answers);
         self.context.handle.remove_requests(&batch.parts);
     }
 
