@@ -25,6 +25,8 @@ layout(constant_id = 3) const uint MAX_HIDDEN = 128;
 layout(constant_id = 4) const uint FIRST_FUNCTION = SIGMOID;
 layout(constant_id = 5) const uint SECOND_FUNCTION = TANH;
 layout(constant_id = 6) const uint THIRD_FUNCTION = TANH;
+// The weights are quantised, as `CodeOrder::ByUnit` describes.
+layout(constant_id = 7) const bool HAS_CODES = false;
 const uint GATES = CELL == RNN ? 1 : CELL == LSTM ? 4 : 3;
 
 const uint BACKWARDS = 1;
@@ -104,20 +106,31 @@ vec4 apply_cell(vec4 state, vec4 input_gates, vec4 state_gates, vec4 peepholes, 
 // Computes this thread's share of one unit's dot products. Loads start four at a time, so that their latencies overlap.
 vec4 partial_matvec(uint unit, uint thread_in_unit, uint unit_threads) {
     uint hidden = arguments.hidden;
+    vec4 scales = vec4(1);
+    vec4 zeros = vec4(0);
+    if (HAS_CODES) {
+        scales = uintBitsToFloat(WordQuads(arguments.weights).at[hidden * hidden / 4 + unit]);
+        zeros = uintBitsToFloat(WordQuads(arguments.weights).at[hidden * hidden / 4 + hidden + unit]);
+    }
     vec4 sum = vec4(0);
     for (uint first = thread_in_unit; first < hidden; first += 4 * unit_threads) {
         uvec4 weights[4];
         [[unroll]] for (uint i = 0; i < 4; i++) {
-            weights[i] =
-                fetch_aligned(STORAGE, arguments.weights, min(first + i * unit_threads, hidden - 1) * hidden + unit);
-        }
-        [[unroll]] for (uint i = 0; i < 4; i++) {
-            if (first + i * unit_threads < hidden) {
-                sum += hidden_state[first + i * unit_threads] * decode_floats(STORAGE, weights[i]);
+            uint index = min(first + i * unit_threads, hidden - 1) * hidden + unit;
+            if (HAS_CODES) {
+                weights[i] = uvec4(Words(arguments.weights).at[index]);
+            } else {
+                weights[i] = fetch_aligned(STORAGE, arguments.weights, index);
             }
         }
+        [[unroll]] for (uint i = 0; i < 4; i++) {
+            if (first + i * unit_threads >= hidden) continue;
+            ivec4 codes = ivec4(weights[i] << uvec4(24, 16, 8, 0)) >> 24;
+            vec4 gates = HAS_CODES ? codes - zeros : decode_floats(STORAGE, weights[i]);
+            sum += hidden_state[first + i * unit_threads] * gates;
+        }
     }
-    return sum;
+    return sum * scales;
 }
 
 void main() {

@@ -174,6 +174,7 @@ impl Op {
         match (self, index) {
             (Self::MatMul { .. }, 1) => Some(WeightRole::Columns),
             (Self::Conv { groups: 1, .. }, 1) | (Self::Gather { axis: 0 }, 0) => Some(WeightRole::Rows),
+            (Self::Recurrent(_), 1 | 2) => Some(WeightRole::Gates),
             _ => None,
         }
     }

@@ -1,7 +1,7 @@
 //! Folds the operators after which a quantised constant can stay quantised.
 
 use crate::collections::CollectSmall;
-use crate::graph::{Binary, Op};
+use crate::graph::{Binary, Op, resolve_axis, resolve_index, slice_ranges};
 use crate::tensor::{QuantizedElements, QuantizedMatrix, StoredCodes, Tensor, WeightRole};
 
 /// Returns the result of `op`, which has `shape`, if that can be a quantised constant.
@@ -23,6 +23,10 @@ pub fn fold_quantized(op: &Op, inputs: &[Option<Tensor>], shape: Vec<usize>) -> 
             let parts: Vec<_> = (0..inputs.len()).map(columns).collect_small::<Option<_>>()?;
             QuantizedElements { matrix: QuantizedMatrix::concat(&parts)?, is_transposed: true }
         }
+        Op::Slice | Op::Gather { .. } => {
+            let matrix = elements.matrix.select_rows(&picked_rows(op, inputs, elements)?).ok()?;
+            QuantizedElements { matrix, is_transposed: false }
+        }
         &Op::Binary(function @ (Binary::Mul | Binary::Div)) if first.shape() == shape => {
             let factors = factor_of_each_row(elements, &shape, input(1)?)?;
             let apply = |row: usize, scale: f32| {
@@ -34,6 +38,34 @@ pub fn fold_quantized(op: &Op, inputs: &[Option<Tensor>], shape: Vec<usize>) -> 
         _ => return None,
     };
     Some(Tensor::of_quantized(shape, folded))
+}
+
+/// Returns the rows of the matrix that a slice or a gather picks, if it leaves them whole. That is how importers reorder
+/// a recurrent layer's gates, so only a tensor with several axes for its rows counts.
+fn picked_rows(op: &Op, inputs: &[Option<Tensor>], elements: &QuantizedElements) -> Option<Vec<usize>> {
+    let format = &elements.matrix.format;
+    let shape = inputs[0].as_ref()?.shape();
+    let (&depth, sizes) = shape.split_last()?;
+    (!elements.is_transposed && format.taps == 1 && depth == format.depth && sizes.len() > 1).then_some(())?;
+    let mut positions: Vec<Vec<usize>> = shape.iter().map(|&size| (0..size).collect()).collect_small();
+    if let Op::Gather { axis } = *op {
+        let axis = resolve_axis(axis as i64, shape.len()).ok()?;
+        let indices = inputs.get(1)?.as_ref()?.to_i64s().ok()?;
+        positions[axis] =
+            indices.iter().map(|&index| resolve_index(index, shape[axis]).ok()).collect_small::<Option<_>>()?;
+    } else {
+        for (picked, range) in positions.iter_mut().zip(slice_ranges(shape, &inputs[1..]).ok()?) {
+            *picked = (0..range.count as i64).map(|index| (range.start as i64 + index * range.step) as usize).collect();
+        }
+    }
+    positions.pop()?.into_iter().eq(0..depth).then_some(())?;
+    let count = positions.iter().try_fold(1_usize, |count, picked| count.checked_mul(picked.len()))?;
+    (1..=format.rows).contains(&count).then_some(())?;
+    let mut rows = vec![0];
+    for (picked, &size) in positions.iter().zip(sizes) {
+        rows = rows.iter().flat_map(|row| picked.iter().map(move |position| row * size + position)).collect();
+    }
+    Some(rows)
 }
 
 /// Returns the elements of `factors` if, broadcast to `shape`, they are one for all the matrix or one for each row.

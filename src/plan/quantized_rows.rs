@@ -21,6 +21,9 @@ pub enum CodeOrder {
     RowMajor,
     /// For the Hopper tier's integer matmul. The codes are in panels, and the same tables follow.
     Swizzled,
+    /// For the state's weights in `recurrent.comp`. Each direction has a word `[k, unit]` with a byte for every gate. Then
+    /// come four scales for each unit, and four zero points.
+    ByUnit { gates: usize },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -41,13 +44,22 @@ impl QuantizedRows {
         Self { order, ..Self::with_scales(format, CODE_VECTOR_WIDTH) }
     }
 
+    /// `format` must have one scale for each row, and an even number of hidden units as its depth.
+    pub fn by_unit(format: QuantizedFormat, gates: usize) -> Self {
+        Self { format, order: CodeOrder::ByUnit { gates }, tap_pitch: format.depth }
+    }
+
     /// The words from one row's codes to the next row's, before any swizzle.
     pub fn row_words(&self) -> usize {
         self.code_words() + if self.order == CodeOrder::WithScales { self.format.parameter_words() } else { 0 }
     }
 
     pub fn words(&self) -> usize {
-        if self.order == CodeOrder::WithScales { self.format.rows * self.row_words() } else { self.table_word(3, 0) }
+        match self.order {
+            CodeOrder::WithScales => self.format.rows * self.row_words(),
+            CodeOrder::RowMajor | CodeOrder::Swizzled => self.table_word(3, 0),
+            CodeOrder::ByUnit { gates } => self.unit_of(self.format.rows, gates).direction_start,
+        }
     }
 
     /// `words` must be zeros.
@@ -57,13 +69,19 @@ impl QuantizedRows {
         let mut padded = vec![0; format.taps * self.tap_pitch];
         for index in 0..format.rows {
             matrix.read_row(index, &mut row);
-            for (padded, tap) in padded.chunks_mut(self.tap_pitch).zip(row.codes.chunks(format.channels())) {
-                padded[..tap.len()].copy_from_slice(tap);
-            }
-            for (word, codes) in
-                words[index * self.row_words()..].iter_mut().zip(padded.chunks(format.codes_per_word()))
-            {
-                *word = format.pack_word(codes).cast_unsigned();
+            if let CodeOrder::ByUnit { gates } = self.order {
+                let place = self.unit_of(index, gates);
+                for (k, code) in row.codes.iter().enumerate() {
+                    words[place.code_word(k)] |= u32::from(code.cast_unsigned()) << (8 * place.gate);
+                }
+            } else {
+                for (padded, tap) in padded.chunks_mut(self.tap_pitch).zip(row.codes.chunks(format.channels())) {
+                    padded[..tap.len()].copy_from_slice(tap);
+                }
+                let code_words = &mut words[index * self.row_words()..];
+                for (word, codes) in code_words.iter_mut().zip(padded.chunks(format.codes_per_word())) {
+                    *word = format.pack_word(codes).cast_unsigned();
+                }
             }
             for block in 0..format.blocks() {
                 words[self.scale_word(index, block)] = row.scales[block].to_bits();
@@ -71,7 +89,7 @@ impl QuantizedRows {
                     words[self.zero_word(index, block)] = row.zeros[block].to_bits();
                 }
             }
-            if self.order != CodeOrder::WithScales {
+            if matches!(self.order, CodeOrder::RowMajor | CodeOrder::Swizzled) {
                 let sum: i32 = row.codes.iter().copied().map(i32::from).sum();
                 words[self.table_word(1, index)] = sum.cast_unsigned();
             }
@@ -89,10 +107,18 @@ impl QuantizedRows {
         let format = &self.format;
         let per_word = format.codes_per_word();
         QuantizedMatrix::from_rows(*format, &mut |index, row: &mut QuantizedRow| {
-            let code_words = &words[index * self.row_words()..];
-            for (tap, codes) in row.codes.chunks_mut(format.channels()).enumerate() {
-                for (at, code) in (tap * self.tap_pitch..).zip(codes) {
-                    *code = format.code(code_words[at >> per_word.ilog2()].cast_signed(), at & (per_word - 1)) as i8;
+            if let CodeOrder::ByUnit { gates } = self.order {
+                let place = self.unit_of(index, gates);
+                for (k, code) in row.codes.iter_mut().enumerate() {
+                    *code = (words[place.code_word(k)] >> (8 * place.gate)) as i8;
+                }
+            } else {
+                let code_words = &words[index * self.row_words()..];
+                for (tap, codes) in row.codes.chunks_mut(format.channels()).enumerate() {
+                    for (at, code) in (tap * self.tap_pitch..).zip(codes) {
+                        let word = code_words[at >> per_word.ilog2()].cast_signed();
+                        *code = format.code(word, at & (per_word - 1)) as i8;
+                    }
                 }
             }
             for block in 0..format.blocks() {
@@ -127,6 +153,7 @@ impl QuantizedRows {
                 (row + 1) * self.row_words() - 1 - block * (1 + usize::from(self.format.has_zeros))
             }
             CodeOrder::RowMajor | CodeOrder::Swizzled => self.table_word(0, row),
+            CodeOrder::ByUnit { gates } => self.unit_of(row, gates).parameter_word(0),
         }
     }
 
@@ -134,7 +161,32 @@ impl QuantizedRows {
         match self.order {
             CodeOrder::WithScales => self.scale_word(row, block) - 1,
             CodeOrder::RowMajor | CodeOrder::Swizzled => self.table_word(2, row),
+            CodeOrder::ByUnit { gates } => self.unit_of(row, gates).parameter_word(1),
         }
+    }
+
+    fn unit_of(&self, row: usize, gates: usize) -> UnitPlace {
+        let hidden = self.format.depth;
+        let direction_start = row / hidden / gates * hidden * (hidden + 8);
+        UnitPlace { hidden, direction_start, gate: row / hidden % gates, unit: row % hidden }
+    }
+}
+
+/// Where one row lies in [`CodeOrder::ByUnit`].
+struct UnitPlace {
+    hidden: usize,
+    direction_start: usize,
+    gate: usize,
+    unit: usize,
+}
+
+impl UnitPlace {
+    fn code_word(&self, k: usize) -> usize {
+        self.direction_start + k * self.hidden + self.unit
+    }
+
+    fn parameter_word(&self, table: usize) -> usize {
+        self.direction_start + self.hidden * self.hidden + 4 * (table * self.hidden + self.unit) + self.gate
     }
 }
 
@@ -144,7 +196,7 @@ mod tests {
 
     #[test]
     fn every_order_unpacks_to_the_same_matrix() {
-        let format = QuantizedFormat { rows: 37, depth: 9 * 20, taps: 9, bits: 8, block: None, has_zeros: true };
+        let format = QuantizedFormat { rows: 6 * 180, depth: 9 * 20, taps: 9, bits: 8, block: None, has_zeros: true };
         let mut fill = |index: usize, row: &mut QuantizedRow| {
             row.codes.iter_mut().enumerate().for_each(|(at, code)| *code = (index * 31 + at * 7) as i8);
             row.scales[0] = 1.0 + index as f32;
@@ -153,7 +205,9 @@ mod tests {
         let matrix = QuantizedMatrix::from_rows(format, &mut fill).unwrap();
         let integer =
             [CodeOrder::RowMajor, CodeOrder::Swizzled].map(|it| QuantizedRows::for_integer_kernels(format, it));
-        for rows in integer.into_iter().chain([QuantizedRows::with_scales(format, 8)]) {
+        for rows in
+            integer.into_iter().chain([QuantizedRows::with_scales(format, 8), QuantizedRows::by_unit(format, 3)])
+        {
             let mut words = vec![0; rows.words()];
             rows.pack(&matrix, &mut words);
             assert_eq!(rows.unpack(&mut words).unwrap(), matrix, "{:?}", rows.order);

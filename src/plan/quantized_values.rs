@@ -75,7 +75,8 @@ impl QuantizedValues {
         let rank = weights.shape().len();
         let has_kernel = match node.op {
             Op::MatMul { .. } => rank == 2,
-            _ => rank <= 4 && format.channels() >= MIN_QUANTIZED_CHANNELS,
+            Op::Conv { .. } => rank <= 4 && format.channels() >= MIN_QUANTIZED_CHANNELS,
+            _ => false,
         };
         (has_kernel && format.bits == 8 && format.block.is_none() && format.depth <= MAX_DEPTH).then_some(format)
     }

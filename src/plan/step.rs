@@ -78,7 +78,8 @@ pub enum Kernel {
     ScatterLastWriter,
     /// Dense `F32` `result [passes, n, h, 4]` and `previous_state [1, n, h, 4]`, `input_gates [steps * n, gates * h]`,
     /// `weights [1, gates, h, k]` stored as `[k, h, 4]`, dense `F32` `bias [1, 2 * gates * h]?`, `lengths [n]?`, dense
-    /// `F32` `peepholes [1, 3 * h]?`. `recurrent.comp` describes the four numbers of a unit's state.
+    /// `F32` `peepholes [1, 3 * h]?`. `recurrent.comp` describes the four numbers of a unit's state. `I32` weights
+    /// are quantised, in [`CodeOrder::ByUnit`](super::CodeOrder::ByUnit).
     Recurrent(RecurrentPasses),
     /// A matmul, or a convolution as implicit GEMM: `result [batch, m, n]`, rows `a [batch, pixels, k]`, rows
     /// `b [batch, n, taps, k]` with no gap between taps, `F32` `bias [batch, n]?`, rows `residual [batch, m, n]?`.

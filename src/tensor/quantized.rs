@@ -241,6 +241,12 @@ impl QuantizedMatrix {
         Self::from_rows(format, &mut copy).ok()
     }
 
+    /// Returns the matrix of the rows with these `indices`.
+    pub fn select_rows(&self, indices: &[usize]) -> Result<Self> {
+        let format = QuantizedFormat { rows: indices.len(), ..self.format };
+        Self::from_rows(format, &mut |index, row| self.read_row(indices[index], row))
+    }
+
     /// Swaps rows and columns. Returns `None` unless all elements share one scale and one zero point.
     pub fn transposed(&self) -> Option<Self> {
         let QuantizedFormat { rows, depth, taps, block, .. } = self.format;

@@ -1,14 +1,14 @@
 //! Quantised constants: `F32` tensors whose elements lie in a [`QuantizedMatrix`].
 //!
-//! A matmul, a convolution and a table lookup read the matrix. Any other code decodes the tensor.
+//! A matmul, a convolution, a recurrent layer and a table lookup read the matrix. Any other code decodes the tensor.
 
-use super::quantized::{QuantizedFormat, QuantizedMatrix};
+use super::quantized::{PANEL_ROWS, QuantizedFormat, QuantizedMatrix};
 
 /// The elements of a tensor, as a matrix.
 #[derive(Clone, Debug, PartialEq)]
 pub struct QuantizedElements {
     pub matrix: QuantizedMatrix,
-    /// The tensor is `[depth, rows]`. Otherwise it is `[rows, channels, taps...]`.
+    /// The tensor is `[depth, rows]`. Otherwise it is `[rows, channels, taps...]`, or has several axes for the rows.
     pub is_transposed: bool,
 }
 
@@ -19,18 +19,24 @@ pub enum WeightRole {
     Columns,
     /// A convolution's `[filters, channels, taps...]`, or a table's `[entries, width]`.
     Rows,
+    /// A recurrent layer's `[directions, gates * hidden, k]`. Each direction fills whole panels, and has no blocks.
+    Gates,
 }
 
 impl QuantizedElements {
     /// Returns true if a kernel can read these elements in `role` when they have `shape`.
     pub fn suits(&self, role: WeightRole, shape: &[usize]) -> bool {
-        let QuantizedFormat { rows, depth, taps, .. } = self.matrix.format;
+        let QuantizedFormat { rows, depth, taps, block, .. } = self.matrix.format;
         match (role, shape) {
             (WeightRole::Columns, _) => self.is_transposed && shape == [depth, rows],
             (WeightRole::Rows, [first, channels, kernel @ ..]) => {
                 !self.is_transposed && [*first, *channels, kernel.iter().product()] == [rows, depth / taps, taps]
             }
-            (WeightRole::Rows, _) => false,
+            (WeightRole::Gates, &[directions, gate_rows, k]) => {
+                let is_plain = !self.is_transposed && taps == 1 && block.is_none();
+                is_plain && [directions * gate_rows, k] == [rows, depth] && gate_rows.is_multiple_of(PANEL_ROWS)
+            }
+            (WeightRole::Rows | WeightRole::Gates, _) => false,
         }
     }
 

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use test_macros::{test_needing, test_on};
+use vkserve::testing::graph::Op;
 use vkserve::testing::plan::Kernel;
 use vkserve::{ErrorKind, ModelSpec, Residency, Tensor, WeightFormat};
 
@@ -87,6 +88,19 @@ fn a_gpu_multiplies_their_layers_in_integers() {
             _ => None,
         }));
         assert!(in_integers.len() >= 2 && !in_integers.contains(&false), "{name}: {in_integers:?}");
+    }
+}
+
+#[test_needing(fixtures)]
+fn a_recurrent_layers_weights_stay_quantised_in_every_format() {
+    for name in ["onnx-dynamic-lstm", "ncnn-lstm", "mnn-lstm"] {
+        let graph = optimised(&Fixture::at(&case(name)).model());
+        let layers = Vec::from_iter(graph.nodes().iter().filter(|node| matches!(node.op, Op::Recurrent(_))));
+        assert!(!layers.is_empty(), "{name}");
+        for weights in layers.iter().flat_map(|node| [1, 2].map(|at| graph.constant(node.input(at).unwrap()).unwrap()))
+        {
+            assert!(weights.as_bytes().len() < 4 * weights.len(), "{name}: {weights:?}");
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use crate::tensor::{DType, Layout, WeightRole, broadcast_shapes};
 pub fn shared_weights(call: &OpCall) -> Result<Option<Rhs>> {
     let Some(b) = call.optional(1) else { return Ok(None) };
     if let Some(weights) = b.quantized_weights(WeightRole::Columns) {
-        return Ok(Some(Rhs::Quantized(weights.clone())));
+        return Ok(Some(Rhs::Quantized { matrix: weights.clone(), first_row: 0 }));
     }
     let shape = match *b.shape() {
         [k] => [k, 1],

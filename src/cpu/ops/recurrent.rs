@@ -16,7 +16,7 @@ use crate::cpu::memory::{PooledBuffer, try_filled};
 use crate::cpu::value::CpuValue;
 use crate::error::{Result, ensure};
 use crate::graph::{Cell, Direction, Recurrence, Unary};
-use crate::tensor::{DType, Layout};
+use crate::tensor::{DType, Layout, WeightRole};
 
 /// The weights `[K, N]` and the bias of some gates.
 struct GateWeights<T> {
@@ -36,7 +36,11 @@ impl<T: Float> GateWeights<T> {
             Some(bias) => bias.slice(0, direction, 1).slice(1, (input - 1) * all.shape()[1] + first, count).to_vec()?,
             None => try_filled(count, T::default())?,
         };
-        Ok(Self { weights: call.weight_cache.weights(call.cx, input, 2 * gates.start + direction, &arrange)?, bias })
+        let weights = match all.quantized_weights(WeightRole::Gates) {
+            Some(matrix) => Rhs::Quantized { matrix: matrix.clone(), first_row: direction * all.shape()[1] + first },
+            None => call.weight_cache.weights(call.cx, input, 2 * gates.start + direction, &arrange)?,
+        };
+        Ok(Self { weights, bias })
     }
 
     fn apply(&self, cx: OpContext, rows: Matrix<T>) -> Result<PooledBuffer<T>> {

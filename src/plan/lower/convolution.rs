@@ -2,7 +2,7 @@
 
 use super::image::{TO_CHANNELS_LAST, check_filter_padding, check_window, window_axes};
 use super::matmul::GemmEpilogue;
-use super::quantized::QuantizedWeights;
+use super::quantized::LayerWeights;
 use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::graph::{Window, WindowAxis};
@@ -24,27 +24,12 @@ pub struct ImplicitGemm {
     pub skipped_channels: [usize; 2],
 }
 
-#[derive(Clone, Copy)]
-pub enum Filters<'a> {
-    Floats(&'a View),
-    /// These have one group.
-    Quantized(&'a QuantizedWeights),
-}
-
-impl Filters<'_> {
-    fn shape(&self) -> &[usize] {
-        match self {
-            Self::Floats(view) => view.shape(),
-            Self::Quantized(weights) => &weights.shape,
-        }
-    }
-}
-
 impl NodeBuilder<'_> {
+    /// Quantised weights have one group.
     pub(super) fn convolution(
         &mut self,
         x: &View,
-        weight: Filters,
+        weight: LayerWeights,
         window: &Window,
         groups: usize,
         epilogue: &GemmEpilogue,
@@ -70,8 +55,8 @@ impl NodeBuilder<'_> {
         let residual = residual.map(|residual| self.with_two_spatial_axes(&residual)).transpose()?;
         let epilogue = GemmEpilogue { residual: residual.as_ref(), shape: &image, ..*epilogue };
         let weight = match weight {
-            Filters::Floats(view) => self.with_two_spatial_axes(view)?,
-            Filters::Quantized(weights) => {
+            LayerWeights::Floats(view) => self.with_two_spatial_axes(view)?,
+            LayerWeights::Quantized(weights) => {
                 let operands = ImplicitGemm {
                     image: self.grouped_rows(&x, 1)?,
                     filters: weights.words.clone(),

@@ -28,12 +28,11 @@ use crate::error::{Result, bail, ensure, error};
 use crate::graph::{Op, pad_amounts, reduced_axes, resolve_axes, resolve_axis, slice_ranges};
 use crate::tensor::{DType, Dims, Tensor, element_count};
 pub use channel_blocks::{GateLayer, are_spatial_axes};
-use convolution::Filters;
 pub use elementwise::elementwise_function;
 pub use integer_layer::{IntegerLayer, LayerInput, Residual};
 use matmul::GemmEpilogue;
 pub use quantized::MIN_QUANTIZED_CHANNELS;
-use quantized::QuantizedWeights;
+use quantized::{LayerWeights, QuantizedWeights};
 use recurrent::OptionalInputs;
 
 const MAX_ELEMENTS: usize = 1 << 30;
@@ -71,6 +70,9 @@ pub fn lower(
     let optional = |at: usize| input(at).and_then(|input| input.view.as_ref());
     let view = |at: usize| optional(at).ok_or_else(|| error!(Unsupported, "an input is empty"));
     let quantized = |at: usize| input(at).and_then(|input| input.quantized.as_ref());
+    let weights = |at: usize| {
+        quantized(at).map_or_else(|| view(at).map(LayerWeights::Floats), |it| Ok(LayerWeights::Quantized(it)))
+    };
     let floats = |at: usize| match input(at) {
         Some(NodeInput { dtype: DType::F32, .. }) | None => view(at),
         Some(NodeInput { dtype, .. }) => bail!(Unsupported, "there is no GPU kernel for {dtype}"),
@@ -153,9 +155,7 @@ pub fn lower(
             None => builder.matmul(floats(0)?, view(1)?, &epilogue(*activation)),
         },
         Op::Conv { window, groups, activation } => {
-            let filters =
-                quantized(1).map_or_else(|| view(1).map(Filters::Floats), |weights| Ok(Filters::Quantized(weights)))?;
-            builder.convolution(floats(0)?, filters, window, *groups, &epilogue(*activation))
+            builder.convolution(floats(0)?, weights(1)?, window, *groups, &epilogue(*activation))
         }
         Op::ConvTranspose { window, groups, output_padding } => {
             builder.transposed_convolution(floats(0)?, view(1)?, window, *groups, output_padding, &epilogue(None))
@@ -175,7 +175,7 @@ pub fn lower(
                 initial_cell_state: optional(6),
                 peepholes: optional(7),
             };
-            return builder.recurrent(recurrence, [view(0)?, view(1)?, view(2)?], &optional_inputs);
+            return builder.recurrent(recurrence, view(0)?, [weights(1)?, weights(2)?], &optional_inputs);
         }
 
         Op::Shape

@@ -21,8 +21,24 @@ pub struct QuantizedWeights {
     /// The constant's shape in the graph.
     pub shape: Vec<usize>,
     pub rows: QuantizedRows,
-    /// `I32` `[1, rows, 1, words of a row]`.
+    /// `I32` `[1, rows, 1, words of a row]`, or `[directions, words]` for the weights of a recurrent layer's state.
     pub words: View,
+}
+
+/// A layer's weights, in either form.
+#[derive(Clone, Copy)]
+pub enum LayerWeights<'a> {
+    Floats(&'a View),
+    Quantized(&'a QuantizedWeights),
+}
+
+impl LayerWeights<'_> {
+    pub fn shape(&self) -> &[usize] {
+        match self {
+            Self::Floats(view) => view.shape(),
+            Self::Quantized(weights) => &weights.shape,
+        }
+    }
 }
 
 impl NodeBuilder<'_> {
@@ -38,14 +54,23 @@ impl NodeBuilder<'_> {
         let Some(matrix) = role.and_then(|role| tensor.quantized_as(role)) else { return Ok(None) };
         let has_kernel = match op {
             Op::Conv { .. } => matrix.format.channels() >= MIN_QUANTIZED_CHANNELS,
+            Op::Recurrent(_) => true,
             _ => tensor.shape().len() == 2,
         };
         if !has_kernel {
             return Ok(None);
         }
-        let rows = QuantizedRows::with_scales(matrix.format, self.config.vector_width);
-        let words =
-            self.weight(Weight::quantized(source, rows), Layout::dense(&[1, rows.format.rows, 1, rows.row_words()]))?;
+        let (rows, layout) = match (op, index, tensor.shape()) {
+            (Op::Recurrent(_), 2, &[directions, gate_rows, hidden]) => {
+                let rows = QuantizedRows::by_unit(matrix.format, gate_rows / hidden);
+                (rows, Layout::dense(&[directions, rows.words() / directions]))
+            }
+            _ => {
+                let rows = QuantizedRows::with_scales(matrix.format, self.config.vector_width);
+                (rows, Layout::dense(&[1, rows.format.rows, 1, rows.row_words()]))
+            }
+        };
+        let words = self.weight(Weight::quantized(source, rows), layout)?;
         Ok(Some(QuantizedWeights { shape: tensor.shape().to_vec(), rows, words }))
     }
 

@@ -2,6 +2,7 @@
 //! carries the state through time.
 
 use super::matmul::{GemmEpilogue, swap_last_axes};
+use super::quantized::LayerWeights;
 use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
 use crate::graph::{Cell, Direction, Recurrence};
@@ -32,11 +33,12 @@ impl NodeBuilder<'_> {
     pub(super) fn recurrent(
         &mut self,
         recurrence: &Recurrence,
-        [x, w, r]: [&View; 3],
+        x: &View,
+        [w, r]: [LayerWeights; 2],
         optional: &OptionalInputs,
     ) -> Result<Vec<View>> {
         let [steps, batch, features] = x.sizes();
-        let [directions, gate_width, hidden] = r.sizes();
+        let [directions, gate_width, hidden] = [0, 1, 2].map(|axis| r.shape()[axis]);
         ensure!(
             hidden <= RecurrentPasses::MAX_HIDDEN,
             Unsupported,
@@ -45,14 +47,25 @@ impl NodeBuilder<'_> {
         );
         let passes_per_time_step = 1 + usize::from(recurrence.cell == Cell::Gru { linear_before_reset: false });
 
-        let w = self.reshape(w, &[directions * gate_width, features])?;
-        let input_gates =
-            self.matmul(x, &swap_last_axes(&w), &GemmEpilogue::none(&[steps, batch, directions * gate_width]))?;
+        let all_gates = [steps, batch, directions * gate_width];
+        let input_gates = match w {
+            LayerWeights::Floats(w) => {
+                let w = self.reshape(w, &[directions * gate_width, features])?;
+                self.matmul(x, &swap_last_axes(&w), &GemmEpilogue::none(&all_gates))?
+            }
+            LayerWeights::Quantized(w) => self.quantized_matmul(x, w, &GemmEpilogue::none(&all_gates))?,
+        };
         let input_gates = self.reshape(&input_gates, &[steps * batch, directions * gate_width])?;
-        let r = self.reshape(r, &[directions, gate_width / hidden, hidden, hidden])?;
-        // The gates of one unit lie side by side, padded to four, so that the kernel reads them in one load.
-        let by_unit = Layout { strides: vec![4 * hidden * hidden, 1, 4, 4 * hidden], ..Layout::dense(r.shape()) };
-        let r = self.relayout(&r, by_unit, self.config.storage)?;
+        let r = match r {
+            LayerWeights::Floats(r) => {
+                let r = self.reshape(r, &[directions, gate_width / hidden, hidden, hidden])?;
+                // The gates of one unit lie side by side, padded to four, so that the kernel reads them in one load.
+                let by_unit =
+                    Layout { strides: vec![4 * hidden * hidden, 1, 4, 4 * hidden], ..Layout::dense(r.shape()) };
+                self.relayout(&r, by_unit, self.config.storage)?
+            }
+            LayerWeights::Quantized(r) => r.words.clone(),
+        };
         let mut dense = |view: Option<&View>| view.map(|view| self.bias(view, view.shape())).transpose();
         let bias = dense(optional.bias)?;
         let peepholes = dense(optional.peepholes)?;

@@ -48,6 +48,7 @@ pub fn launch(target: &KernelTarget, step: &Step, passes: RecurrentPasses) -> Re
     };
     let mut constants = vec![target.workgroup_size(), target.storage as u32, kind, max_hidden as u32];
     constants.extend(codes.map(|code| code.number));
+    constants.push((weights.storage == Storage::I32).into());
     // Each weight is loaded for a single multiplication, so the kernel is bound by memory.
     let weights_read = step.result.layout.len().saturating_mul(hidden);
     let pipeline = PipelineDesc { shader: shader!("recurrent"), constants };

@@ -3,7 +3,9 @@
 //! Wherever a result is quantised, all scales are powers of two. Sums are then exact, and rounding cannot move a value
 //! to the next step.
 
-use vkserve::testing::graph::{Binary, Op, Padding, PoolKind, Quantization, Unary, ValueId};
+use vkserve::testing::graph::{
+    Binary, Cell, Direction, Op, Padding, PoolKind, Quantization, Recurrence, Unary, ValueId,
+};
 use vkserve::testing::{CodeLayout, StoredCodes};
 use vkserve::{DType, Tensor};
 
@@ -34,6 +36,7 @@ pub fn add(table: &mut Table) {
     activations(table);
     dynamic(table);
     dynamic_layers(table);
+    recurrent_layers(table);
 
     for (name, layout) in [
         ("bytes", CodeLayout { block: vec![2, 3], channel_axis: 0, has_nibbles: false }),
@@ -240,6 +243,22 @@ pub fn dynamic_layers(table: &mut Table) {
             let requests = g.listed(&[3], &[0, 1, 2]);
             let inputs = [g.op(Op::QuantizeDynamic { axis }, &[x, requests]), weights(g, &[45, 21], 1, UINT8)];
             g.op(Op::MatMul { activation: None }, &inputs)
+        });
+    }
+}
+
+fn recurrent_layers(table: &mut Table) {
+    let nibbles = Codes { block: WHOLE, ..UINT4 };
+    let gru = Cell::Gru { linear_before_reset: false };
+    for (cell, gates, hidden, codes) in [(Cell::Lstm, 4, 132, UINT8), (gru, 3, 16, INT8), (Cell::Rnn, 1, 32, nibbles)] {
+        table.add(format!("{cell:?} with weights of {codes:?}"), move |g| {
+            let x = g.input(&[3, 2, 21]);
+            let [w, r] = [21, hidden].map(|depth| {
+                let rows = weights(g, &[2 * gates * hidden, depth], 0, codes);
+                let stacked = g.graph.constant(rows).unwrap().reshape([2, gates * hidden, depth]).unwrap();
+                g.graph.add_constant(stacked)
+            });
+            g.op(Op::Recurrent(Recurrence::usual(cell, Direction::Both)), &[x, w, r])
         });
     }
 }

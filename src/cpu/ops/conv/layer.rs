@@ -104,7 +104,7 @@ pub fn is_depthwise(weight: &CpuValue, groups: usize) -> bool {
 /// Returns the weights as `[groups, taps * channels, filters]`, with channels and filters counted within a group.
 pub fn gemm_weights(call: &OpCall, groups: usize) -> Result<Rhs> {
     if let Some(weights) = call.input(1)?.quantized_weights(WeightRole::Rows).filter(|_| groups == 1) {
-        return Ok(Rhs::Quantized(weights.clone()));
+        return Ok(Rhs::Quantized { matrix: weights.clone(), first_row: 0 });
     }
     call.weight_cache.weights(call.cx, 1, 0, &|| {
         let matrices = weights_by_group(call, groups)?.permute(&[0, 2, 1]);

@@ -22,8 +22,8 @@ pub enum Rhs {
     Plain(CpuValue),
     /// Matrices of `len` elements each in the [`PackedLayout`]. The first begins at `start`, on a cache line.
     Packed { values: Arc<Vec<f32>>, start: usize, k: usize, len: usize },
-    /// One matrix, with a row for each column of B.
-    Quantized(QuantizedMatrix),
+    /// One matrix, with a row for each column of B. Those begin at `first_row`, which starts a panel.
+    Quantized { matrix: QuantizedMatrix, first_row: usize },
 }
 
 impl Rhs {
@@ -66,7 +66,7 @@ impl Rhs {
             Self::Packed { values, start, k, len } => {
                 RhsPanel::Packed(&values[start + matrix * len + columns.start * k..])
             }
-            Self::Quantized(weights) => RhsPanel::Quantized(weights, columns.start),
+            Self::Quantized { matrix, first_row } => RhsPanel::Quantized(matrix, first_row + columns.start),
         })
     }
 
@@ -74,7 +74,7 @@ impl Rhs {
         match self {
             Self::Plain(matrices) => matrices.own_bytes(),
             Self::Packed { values, .. } => size_of_val(&values[..]),
-            Self::Quantized(_) => 0,
+            Self::Quantized { .. } => 0,
         }
     }
 }

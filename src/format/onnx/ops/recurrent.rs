@@ -1,13 +1,13 @@
 //! Recurrent layers: RNN, GRU and LSTM.
 
-use super::codes::subtract_and_scale;
 use super::lowering::Lowering::Many;
 use super::lowering::{OperatorTable, all_outputs};
 use crate::collections::CollectSmall;
-use crate::error::{Result, bail, ensure};
+use crate::error::{Result, bail, ensure, error};
 use crate::format::onnx::node::OnnxNode;
 use crate::graph::Unary::{self, Sigmoid, Tanh};
 use crate::graph::{Cell, Direction, Op, Recurrence, ValueId};
+use crate::tensor::Dims;
 
 pub const OPERATORS: OperatorTable =
     &[("GRU", Many(gru)), ("LSTM", Many(lstm)), ("RNN", Many(|n| recurrent(n, Cell::Rnn, n.optionals(6)?)))];
@@ -30,9 +30,18 @@ fn quantized_lstm(n: &OnnxNode) -> Result<Vec<Option<ValueId>>> {
     let mut inputs = n.optionals(8)?;
     inputs[0] = Some(n.apply(Op::QuantizeDynamic { axis: 0 }, &[n.input(0)?])?);
     for (index, scale) in [(1, 8), (2, 10)] {
-        let parameter = |index| n.reshape(n.input(index)?, [0, -1, 1]);
-        let codes = n.transpose(n.input(index)?, [0, 2, 1])?;
-        inputs[index] = Some(subtract_and_scale(n, codes, parameter(scale)?, Some(parameter(scale + 1)?))?);
+        let fixed_sizes =
+            |index| n.known_sizes(n.input(index)?).ok_or_else(|| error!(Unsupported, "its weights need a fixed shape"));
+        let (&[directions, depth, gate_rows], scale_sizes) = (&fixed_sizes(index)?[..], fixed_sizes(scale)?) else {
+            bail!(InvalidModel, "its weights must have three axes");
+        };
+        let has_scales = scale_sizes == [directions] || scale_sizes == [directions, gate_rows];
+        ensure!(has_scales, InvalidModel, "its scales {} do not fit its weights", Dims(&scale_sizes));
+        let codes = n.reshape(n.transpose(n.input(index)?, [0, 2, 1])?, [-1, depth as i64])?;
+        let list = |index| n.reshape(n.input(index)?, [-1]);
+        let rows =
+            n.dequantize_channels(codes, list(scale)?, Some(list(scale + 1)?), 0, scale_sizes.iter().product())?;
+        inputs[index] = Some(n.reshape(rows, [directions, gate_rows, depth].map(|size| size as i64))?);
     }
     recurrent(n, Cell::Lstm, inputs)
 }
