@@ -26,6 +26,7 @@ const CONFIG: PlanConfig = PlanConfig {
     vector_width: 8,
     mma_weights: true,
     prefers_wgmma: false,
+    code_order: None,
     max_fused_norm_outputs: 660_000,
     max_head_dim: 128,
     max_f32_head_dim: 128,

@@ -191,7 +191,7 @@ def gpu_rate(work: Work, path: Path, callers: int, arguments: argparse.Namespace
     request = work.request
     if request is IMAGE:
         request = {"x": np.zeros((1, 224, 224, 3), np.uint8)}
-        flags += ("--picture=x={mean=127.5,scale=0.00784}",)
+        flags += ("--picture=x={mean=[127.5],scale=[0.00784]}",)
     flags += (f"--device={arguments.device}", f"--concurrency={callers}", "--warm-up=0.7s")
     return float(bench(arguments.vkserve, path, request, *flags)["throughput"])
 
