@@ -57,3 +57,21 @@ fn the_shaders_take_over_with_a_note_if_the_driver_refuses_ptx() {
     assert!(status.notes.iter().any(|note| note.starts_with("no Hopper tier: ")), "{:?}", status.notes);
     assert_doubles(&mut device.load(doubler(), vkserve::Precision::F16).unwrap(), 5);
 }
+
+#[test_needing(vulkan, hopper)]
+fn devices_open_and_close_while_others_compile_and_launch_ptx() {
+    let (sender, finished) = std::sync::mpsc::channel();
+    for sender in vec![sender; 3] {
+        std::thread::spawn(move || {
+            for precision in [vkserve::Precision::F16, vkserve::Precision::F32] {
+                let device = open(TestOverrides::default(), None);
+                assert_eq!(device.status().tier, Some(Tier::Hopper));
+                assert_doubles(&mut device.load(doubler(), precision).unwrap(), 5);
+            }
+            sender.send(()).unwrap();
+        });
+    }
+    for _ in 0..3 {
+        finished.recv_timeout(std::time::Duration::from_secs(300)).expect("a thread has failed, or is deadlocked");
+    }
+}

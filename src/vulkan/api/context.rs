@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ash::{khr, nvx, vk};
 use gpu_allocator::vulkan::{Allocator, AllocatorCreateDesc};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock, RwLockReadGuard};
 
 use super::heap::{Heap, HeapBudget, HeapUsage};
 use super::instance::VulkanInstance;
@@ -23,8 +23,10 @@ const MAX_QUEUES: u32 = 8;
 /// The shared memory that `counters.glsl` takes in every shader, with its alignment.
 const COUNTER_SHARED_BYTES: u32 = 16;
 
-/// Some drivers are not safe when two devices are created or destroyed at once.
-static LIFECYCLE: Mutex<()> = Mutex::new(());
+/// Creating or destroying a device takes this exclusively, because some drivers are not safe when two such calls overlap.
+/// Calls for PTX kernels share it. NVIDIA's driver takes its CUDA lock and its Vulkan lock in one order for those, and in
+/// the other for a new device, so the two would deadlock.
+static LIFECYCLE: RwLock<()> = RwLock::new(());
 
 pub struct DeviceContext {
     pub physical: PhysicalDevice,
@@ -96,7 +98,7 @@ impl DeviceContext {
         let unavailable =
             |why: &dyn std::fmt::Debug| error!(DeviceUnavailable, "{} did not open: {why:?}", physical.adapter.name);
         let _lifecycle =
-            LIFECYCLE.try_lock_for(desc.stall_limit).ok_or_else(|| unavailable(&"another device is stuck"))?;
+            LIFECYCLE.try_write_for(desc.stall_limit).ok_or_else(|| unavailable(&"another device is stuck"))?;
         // SAFETY: `physical` reported all that is asked for, and `info` outlives the call.
         let raw = unsafe { instance.raw.create_device(physical.raw, &info, None) }.map_err(|why| unavailable(&why))?;
         // A tenth is left for the driver's own needs, such as pipelines and command buffers.
@@ -134,6 +136,12 @@ impl DeviceContext {
             abandoned: false.into(),
             live: Some(desc.diagnostics.leaks.track(ObjectKind::Device)),
         }))
+    }
+
+    /// Keeps any device from being created or destroyed meanwhile. If one is stuck in that, this gives up after the stall
+    /// limit, and the caller's own deadline applies.
+    pub(super) fn begin_ptx_call(&self) -> Option<RwLockReadGuard<'static, ()>> {
+        LIFECYCLE.try_read_for(self.stall_limit)
     }
 
     pub fn queue_count(&self) -> usize {
@@ -222,7 +230,7 @@ impl Drop for DeviceContext {
     fn drop(&mut self) {
         // Only a hang can be injected here: a destroy has no way to fail.
         _ = self.diagnostics.faults.check(FaultSite::DestroyDevice);
-        let lifecycle = LIFECYCLE.try_lock_for(self.stall_limit);
+        let lifecycle = LIFECYCLE.try_write_for(self.stall_limit);
         if lifecycle.is_none() || *self.abandoned.get_mut() {
             return std::mem::forget(self.live.take());
         }

@@ -34,6 +34,7 @@ impl PtxKernel {
             threads: source.threads,
             shared_bytes: source.shared_bytes,
         };
+        let _ptx_call = context.begin_ptx_call();
         let device = context.raw.handle();
         let call = format!("compiling {name}");
         let info = vk::CuModuleCreateInfoNVX::default().data(text.as_bytes_with_nul());
@@ -67,6 +68,7 @@ impl PtxKernel {
             .block_dim_z(1)
             .shared_mem_bytes(self.shared_bytes)
             .params(&pointers);
+        let _ptx_call = self.context.begin_ptx_call();
         // SAFETY: every kernel has one parameter of this size, which the driver copies.
         unsafe { (self.extension.cmd_cu_launch_kernel_nvx)(commands, &info) };
     }
@@ -74,6 +76,7 @@ impl PtxKernel {
 
 impl Drop for PtxKernel {
     fn drop(&mut self) {
+        let _ptx_call = self.context.begin_ptx_call();
         self.context.release(None, |device| {
             // SAFETY: commands keep the kernels that they use alive, and neither handle is null when it is destroyed.
             unsafe {
