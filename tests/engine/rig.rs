@@ -81,6 +81,8 @@ impl Rig {
         let builder = Engine::builder().device(self.device.clone()).diagnostics(self.diagnostics.clone()).no_cache();
         // A software driver compiles inside a first run, which has taken over a minute on a busy machine.
         let builder = builder.restarts(3, Duration::from_millis(1)).shutdown_timeout(Duration::from_secs(200));
+        // Tuning would take the faults that a test means for a request.
+        let builder = builder.tune_kernels(self.diagnostics.overrides.tunes_software);
         self.script.iter().fold(builder, |builder, script| builder.scripted(script.clone()))
     }
 
