@@ -87,7 +87,8 @@ impl Tuner {
         if self.round == PASSES * self.ranks {
             return Ok(self.finish());
         }
-        let (pass, rank) = (self.round / self.ranks, self.round % self.ranks);
+        let pass = self.round / self.ranks;
+        let rank = self.round % self.ranks;
         let plan_steps: Vec<_> = program.plan.steps().collect_small();
         let mut split_k = SplitKMemory::new(program.scratch_buffer());
         let mut launches: Vec<Launch> = Vec::new();

@@ -2,16 +2,13 @@
 //!
 //! Every warp reads all of them. From global memory, that would crowd the loads of all SMs onto a few cache lines.
 
-use super::matmul_arguments::{Arguments, HAS_BIAS, MatmulDesc, Operands, WorkItem};
+use super::matmul_arguments::{Arguments, HAS_BIAS, MatmulDesc, Operands, RUN, WorkItem};
 use super::matmul_weights::tables_after_weights;
 use super::memory::ThreadGroup;
 use super::module::emit;
 use super::tile::shared_start;
 use super::values::{Int, List, Register, when};
 use super::wgmma::Accumulator;
-
-/// A thread's adjacent columns. Each table after the weights is padded to a multiple of this.
-pub const RUN: u32 = 8;
 
 /// The first three follow the weights in this order.
 #[derive(Clone, Copy)]

@@ -1,8 +1,8 @@
 //! The epilogue of a PTX matmul in integers. It follows `integer_sums.glsl`, which explains the arguments.
 
-use super::column_tables::{ColumnTables, RUN, Table};
+use super::column_tables::{ColumnTables, Table};
 use super::matmul_arguments::{
-    Arguments, HAS_RESIDUAL, RESIDUAL_HAS_CODES, RESULT_HAS_CODES, ROUNDS_BEFORE_RESIDUAL, SCALES_BY_ROW,
+    Arguments, HAS_RESIDUAL, RESIDUAL_HAS_CODES, RESULT_HAS_CODES, ROUNDS_BEFORE_RESIDUAL, RUN, SCALES_BY_ROW,
 };
 use super::matmul_epilogue::{Epilogue, ResultRow};
 use super::memory::load_pair;

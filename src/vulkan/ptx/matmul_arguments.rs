@@ -38,6 +38,9 @@ pub struct MatmulDesc {
     pub operands: Operands,
 }
 
+/// A thread's adjacent columns in a matmul of codes. Each table after the weights is padded to a multiple of this.
+pub const RUN: u32 = 8;
+
 /// What a matmul multiplies.
 #[derive(Clone, Copy, Debug, PartialEq, NoUninit, CheckedBitPattern)]
 #[repr(u8)]
@@ -52,7 +55,7 @@ pub enum Operands {
 impl Operands {
     /// The adjacent columns of the result that one thread has.
     pub fn lane_columns(self, element: Element) -> u32 {
-        if self == Self::Floats { element.vector_width() } else { 8 }
+        if self == Self::Floats { element.vector_width() } else { RUN }
     }
 }
 
