@@ -1,62 +1,43 @@
-//! A web service that embeds the engine: text embeddings from MiniLM, and the classes of an image from an ImageNet
-//! model.
+//! A web service that embeds the engine: embeddings and reranking of text, and the classes of a picture.
 //!
 //! ```sh
 //! cargo run --release --example service -- resnet50.onnx 127.0.0.1:8080
 //! curl localhost:8080/embed --json '["A cat sleeps on the mat.", "The kitten is napping."]'
+//! curl localhost:8080/rerank --json '["Who sleeps?", ["A dog barks.", "A cat sleeps."]]'
 //! curl localhost:8080/classify --data-binary @photo.jpg
 //! ```
 //!
 //! The classifier is a file or `hf:OWNER/REPO[@REVISION][/FILE]`. It takes 224x224 RGB images, normalised as
-//! torchvision's are, and gives 1,000 logits. MiniLM, its tokenizer and the names of the classes come from the Hugging
-//! Face hub.
+//! torchvision's are, and gives 1,000 logits. The text models and the names of the classes come from the Hugging Face hub.
 
-use std::io::Cursor;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use axum::body::Bytes;
 use axum::extract::{DefaultBodyLimit, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use image::imageops::FilterType;
-use rten_text::Tokenizer;
-use rten_text::tokenizer::EncodeOptions;
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
 use vkserve::hub::Hub;
-use vkserve::{Engine, Error, ErrorKind, Health, Model, ModelSpec, Picture, Pooling, Priority, Tensor};
+use vkserve::text::TextRequest;
+use vkserve::{Engine, Error, ErrorKind, Health, Model, ModelSpec, Picture, Priority, ResizeFilter};
 
-const MINILM: &str = "hf:Xenova/all-MiniLM-L6-v2";
-const TOKENIZER: &str = "hf:sentence-transformers/all-MiniLM-L6-v2/tokenizer.json";
+const EMBEDDER: &str = "sentence-transformers/all-MiniLM-L6-v2";
+const RERANKER: &str = "cross-encoder/ms-marco-MiniLM-L6-v2";
 const CLASSES: &str = "hf:microsoft/resnet-50/config.json";
-
-const TEXT_INPUTS: [&str; 3] = ["input_ids", "attention_mask", "token_type_ids"];
-const EMBEDDING: &str = "last_hidden_state";
-const MAX_TEXTS: usize = 256;
-/// The rest of a text is left out.
-const MAX_TOKENS: usize = 256;
-const SIDE: u32 = 224;
+const SIDE: usize = 224;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
 struct Service {
     engine: Engine,
-    minilm: Model,
+    embedder: TextRequest,
+    reranker: TextRequest,
     classifier: Model,
-    tokenizer: flume::Sender<TokenizeJob>,
     classes: Value,
-    /// A decoded image is large, so only a few exist at a time.
-    decoders: Arc<Semaphore>,
-}
-
-struct TokenizeJob {
-    texts: Vec<String>,
-    /// Receives the token ids of each text.
-    reply: flume::Sender<Result<Vec<Vec<i64>>, Error>>,
 }
 
 fn main() -> Result<()> {
@@ -65,6 +46,7 @@ fn main() -> Result<()> {
     };
     let routes = Router::new()
         .route("/embed", post(embed))
+        .route("/rerank", post(rerank))
         .route("/classify", post(classify).layer(DefaultBodyLimit::max(16 << 20)))
         .route("/ready", get(ready))
         .with_state(Arc::new(Service::start(classifier)?));
@@ -78,26 +60,25 @@ fn main() -> Result<()> {
 impl Service {
     fn start(classifier: &str) -> Result<Self> {
         let engine = Engine::builder().start()?;
+        // Text is short work, and goes ahead of the pictures.
+        let load_for_text = |name: &str| -> Result<TextRequest> {
+            let model = engine.load(name, ModelSpec::file(Hub::from_env()?.fetch_for_text(name, |_| ())?)).wait()?;
+            Ok(model.request().priority(Priority::High).timeout(TIMEOUT).text())
+        };
+        let embedder = load_for_text(EMBEDDER)?;
+        let reranker = load_for_text(RERANKER)?;
 
-        // With padding, texts of different lengths and from different callers share a batch.
-        let minilm = ModelSpec::file(locate(MINILM)?).pool(EMBEDDING, Pooling::masked_mean("attention_mask"));
-        let minilm = TEXT_INPUTS.into_iter().fold(minilm, |spec, input| spec.pad(input, 1, 0.0));
-        let minilm = engine.load("minilm", minilm.length_buckets([16, 32, 64, 128, MAX_TOKENS])).wait()?;
-
-        // The first load finds the name of the input. After the second load the model takes bytes, and the device
-        // normalises them.
+        // The first load finds the name of the input. After the second, the device crops and normalises the pictures.
         let spec = ModelSpec::file(locate(classifier)?);
         let plain = engine.load("classifier", spec.clone()).wait()?;
         let [input] = plain.inputs() else { bail!("the classifier must have one input") };
         engine.unload("classifier").wait()?;
-        let picture = Picture::new().size(SIDE as usize, SIDE as usize).mean([123.675, 116.28, 103.53]);
-        let picture = picture.scale([58.395, 57.12, 57.375].map(f32::recip));
+        let picture = Picture::new().size(SIDE, SIDE).filter(ResizeFilter::PillowBilinear).center_crop(SIDE);
+        let picture = picture.mean([123.675, 116.28, 103.53]).scale([58.395, 57.12, 57.375].map(f32::recip));
         let classifier = engine.load("classifier", spec.picture(input.name(), picture)).wait()?;
 
         let mut config: Value = serde_json::from_slice(&std::fs::read(locate(CLASSES)?)?)?;
-        let classes = config["id2label"].take();
-        let decoders = Arc::new(Semaphore::new(std::thread::available_parallelism()?.get()));
-        Ok(Self { engine, minilm, classifier, tokenizer: start_tokenizer(locate(TOKENIZER)?)?, classes, decoders })
+        Ok(Self { engine, embedder, reranker, classifier, classes: config["id2label"].take() })
     }
 }
 
@@ -106,66 +87,27 @@ fn locate(name: &str) -> Result<PathBuf> {
     Ok(Hub::from_env()?.fetch(on_hub, |_| ())?)
 }
 
-/// A tokenizer cannot move between threads, so it gets one of its own.
-fn start_tokenizer(path: PathBuf) -> Result<flume::Sender<TokenizeJob>> {
-    let (sender, jobs) = flume::bounded::<TokenizeJob>(64);
-    let (started, start) = flume::bounded(1);
-    std::thread::spawn(move || {
-        let tokenizer = Tokenizer::from_file(path);
-        let _ = started.send(tokenizer.as_ref().map(drop).map_err(bad_input));
-        let Ok(tokenizer) = tokenizer else { return };
-        let encode = |text: &String| {
-            let options = EncodeOptions { max_chunk_len: Some(MAX_TOKENS), overlap: 0 };
-            let encoded = tokenizer.encode(text, Some(options)).map_err(bad_input)?;
-            Ok(encoded.token_ids().iter().map(|&id| id.into()).collect())
-        };
-        for job in jobs {
-            // The client may have gone away.
-            let _ = job.reply.send(job.texts.iter().map(encode).collect());
-        }
-    });
-    start.recv()?.context("cannot read the tokenizer")?;
-    Ok(sender)
-}
-
-/// Answers with a unit vector for each text.
+/// Answers with a unit vector for each text. A call is cancelled if its client goes away.
 async fn embed(State(service): State<Arc<Service>>, Json(texts): Json<Vec<String>>) -> Result<Json<Value>, Failure> {
-    if texts.len() > MAX_TEXTS {
-        return Err(bad_input(format!("send at most {MAX_TEXTS} texts at a time")).into());
-    }
-    let (reply, tokens) = flume::bounded(1);
-    service
-        .tokenizer
-        .try_send(TokenizeJob { texts, reply })
-        .map_err(|_| Error::new(ErrorKind::Overloaded, "too many texts wait"))?;
-    let tokens = tokens.recv_async().await.map_err(internal)??;
-
-    // Short work goes ahead of the images. Each request starts at once, and is cancelled if the client goes away.
-    let request = service.minilm.request().priority(Priority::High).timeout(TIMEOUT);
-    let mut calls = Vec::new();
-    for ids in tokens {
-        let length = ids.len();
-        let [ids, mask, types] = [ids, vec![1; length], vec![0; length]].map(|row| Tensor::new([1, length], row));
-        calls.push(request.infer(TEXT_INPUTS.into_iter().zip([ids?, mask?, types?])));
-    }
-    let mut vectors = Vec::new();
-    for call in calls {
-        vectors.push(json!(call.await?[EMBEDDING].as_slice::<f32>()?));
-    }
-    Ok(Json(vectors.into()))
+    Ok(Json(service.embedder.embed(texts).await?.results.into()))
 }
 
-/// Answers with the five likeliest classes of a JPEG or a PNG.
+/// Answers with the documents, the best for the query first.
+async fn rerank(
+    State(service): State<Arc<Service>>,
+    Json((query, documents)): Json<(String, Vec<String>)>,
+) -> Result<Json<Value>, Failure> {
+    let ranking = service.reranker.rerank(&query, &documents).await?;
+    Ok(Json(
+        ranking.iter().map(|ranked| json!({ "document": documents[ranked.index], "score": ranked.score })).collect(),
+    ))
+}
+
+/// Answers with the five likeliest classes of a JPEG, PNG or WebP file.
 async fn classify(State(service): State<Arc<Service>>, file: Bytes) -> Result<Json<Value>, Failure> {
-    let permit = service.decoders.clone().acquire_owned().await.map_err(internal)?;
-    let decoding = tokio::task::spawn_blocking(move || {
-        let _permit = permit;
-        decode(&file)
-    });
-    let pixels = decoding.await.map_err(internal)??;
     let input = service.classifier.inputs()[0].name();
-    let outputs = service.classifier.request().timeout(TIMEOUT).infer([(input, pixels)]).await?;
-    let (_, logits) = outputs.iter().next().ok_or_else(|| internal("the classifier has no output"))?;
+    let outputs = service.classifier.request().timeout(TIMEOUT).infer_pictures(input, [file], Vec::new()).await?;
+    let logits = &outputs[service.classifier.outputs()[0].name()];
 
     let mut ranked: Vec<_> = logits.as_slice::<f32>()?.iter().copied().enumerate().collect();
     ranked.sort_by(|a, b| b.1.total_cmp(&a.1));
@@ -177,30 +119,10 @@ async fn classify(State(service): State<Arc<Service>>, file: Bytes) -> Result<Js
     Ok(Json(best.collect()))
 }
 
-/// Decodes the middle square of an image. The device could resize it, but only images of one size share a batch.
-fn decode(file: &[u8]) -> Result<Tensor, Error> {
-    let reader = image::ImageReader::new(Cursor::new(file)).with_guessed_format().map_err(bad_input)?;
-    let image = reader.decode().map_err(bad_input)?;
-    let width = image.width();
-    let height = image.height();
-    let side = width.min(height);
-    let square = image.crop_imm((width - side) / 2, (height - side) / 2, side, side);
-    let pixels = square.resize_exact(SIDE, SIDE, FilterType::Triangle).into_rgb8().into_raw();
-    Tensor::new([1, SIDE as usize, SIDE as usize, 3], pixels)
-}
-
 async fn ready(State(service): State<Arc<Service>>) -> (StatusCode, String) {
     let health = service.engine.stats().health;
     let status = if health == Health::Ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
     (status, format!("{health}\n"))
-}
-
-fn bad_input(cause: impl ToString) -> Error {
-    Error::new(ErrorKind::InvalidInput, cause.to_string())
-}
-
-fn internal(cause: impl ToString) -> Error {
-    Error::new(ErrorKind::Internal, cause.to_string())
 }
 
 /// An error of the engine, which becomes an HTTP status in this one place.

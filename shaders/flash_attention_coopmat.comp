@@ -41,7 +41,7 @@ void main() {
     fetch_queries();
     Vector query_vectors[FETCHES];
     REPEAT(i, FETCHES) query_vectors[i] = fetched[i];
-    fetch_keys(0);
+    fetch_keys(key_begin);
     store_to_shared(query_vectors, BLOCK_QUERIES);
     barrier();
     FragmentA queries[HEAD_STEPS];
@@ -52,7 +52,7 @@ void main() {
     REPEAT(j, SUBGROUP_VALUE_FRAGMENTS) accumulators[j] = Accumulator(0.0);
     barrier();
 
-    [[dont_unroll]] for (uint key = 0; key < arguments.key_count; key += BLOCK_KEYS) {
+    [[dont_unroll]] for (uint key = key_begin; key < key_end; key += BLOCK_KEYS) {
         store_to_shared(fetched, BLOCK_KEYS);
         barrier();
         fetch_values(key);

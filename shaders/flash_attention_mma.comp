@@ -30,6 +30,7 @@ shared uint needed_block[2];
 
 // The lane's queries are eight apart: the upper and the lower one of each fragment in turn.
 uint first_lane_query;
+uvec2 seen[LANE_QUERIES];
 vec2 running_max[FRAGMENTS];
 vec2 running_sum[FRAGMENTS];
 uvec4 queries[HEAD_SLICES * LANE_QUERIES];
@@ -133,8 +134,10 @@ void accumulate_values(uint step) {
 // Takes the queries through the block that begins with key `first`.
 void attend(uint first) {
     UNROLL(step, KEY_STEPS, compute_scores(step));
-    [[dont_flatten]] if (first + BLOCK_KEYS > arguments.key_count) {
-        REPEAT(i, KEY_STEPS * LANE_QUERIES) scores[i] = hide_past_end(scores[i], first + lane_key(i));
+    [[dont_flatten]] if (first < seen[LANE_QUERIES - 1].x || first + BLOCK_KEYS > seen[0].y) {
+        REPEAT(i, KEY_STEPS * LANE_QUERIES) {
+            scores[i] = hide_unseen(scores[i], first + lane_key(i), seen[i % LANE_QUERIES]);
+        }
     }
     if (STAGED) fetch_masks(first + BLOCK_KEYS);
     UNROLL(fragment, FRAGMENTS, update_maximum(fragment));
@@ -157,12 +160,12 @@ bool can_skip_block() {
 }
 
 void attend_staged() {
-    fetch_block(0);
-    fetch_masks(0);
+    fetch_block(key_begin);
+    fetch_masks(key_begin);
     // Every query needs the first block, which therefore sets the other entry.
-    if (HAS_MASK && gl_LocalInvocationIndex == 0) needed_block[1] = 0;
+    if (HAS_MASK && gl_LocalInvocationIndex == 0) needed_block[1] = key_begin;
     stage = 0;
-    [[dont_unroll]] for (uint first = 0; first < arguments.key_count; first += BLOCK_KEYS, stage ^= 1) {
+    [[dont_unroll]] for (uint first = key_begin; first < key_end; first += BLOCK_KEYS, stage ^= 1) {
         UNROLL(i, WARP_TILES, stage_tile(i));
         if (HAS_MASK && !can_skip_block()) {
             atomicStore(needed_block[stage], first, gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed);
@@ -241,6 +244,7 @@ void main() {
         uint query = min(lane_query(i), arguments.query_count - 1);
         queries[i] = fetch_slice(arguments.queries, row_start(arguments.query_strides, head, query), i / LANE_QUERIES);
     }
+    REPEAT(i, LANE_QUERIES) seen[i] = seen_keys(lane_query(i));
     REPEAT(i, FRAGMENTS * FRAGMENT_SUMS) accumulators[i] = vec4(0);
     REPEAT(f, FRAGMENTS) {
         running_max[f] = vec2(-INFINITY);
@@ -250,7 +254,7 @@ void main() {
     if (STAGED) {
         attend_staged();
     } else {
-        [[dont_unroll]] for (uint block = 0; block < arguments.key_count; block += SPLIT_KV * BLOCK_KEYS) {
+        [[dont_unroll]] for (uint block = key_begin; block < key_end; block += SPLIT_KV * BLOCK_KEYS) {
             uint first = block + split * BLOCK_KEYS;
             fetch_block(first);
             fetch_masks(first);

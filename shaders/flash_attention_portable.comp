@@ -67,10 +67,10 @@ void main() {
     locate_thread();
     fetch_queries();
     store_to_shared(QUERIES_START, BLOCK_QUERIES);
-    fetch_keys(0);
+    fetch_keys(key_begin);
     REPEAT(i, THREAD_SUMS) accumulators[i] = vec4(0);
 
-    [[dont_unroll]] for (uint key = 0; key < arguments.key_count; key += BLOCK_KEYS) {
+    [[dont_unroll]] for (uint key = key_begin; key < key_end; key += BLOCK_KEYS) {
         store_to_shared(0, BLOCK_KEYS);
         barrier();
         fetch_values(key);
@@ -86,7 +86,7 @@ void main() {
 
         fetch_keys(key + BLOCK_KEYS);
         REPEAT(i, THREAD_SUMS) accumulators[i] *= corrections[i % THREAD_ROWS];
-        uint quads = min(KEY_QUADS, CEIL_DIV(arguments.key_count - key, 4));
+        uint quads = min(KEY_QUADS, CEIL_DIV(key_end - key, 4));
         for (uint quad = 0; quad < quads; quad++) multiply_values(quad);
         barrier();
     }

@@ -39,8 +39,9 @@
 //!
 //! # Cargo features
 //!
-//! With `default-features = false` it reads ONNX and ncnn. `mnn` and `paddle` add those formats, `bench`, `hub` and
-//! `server` the modules of their names, `capi` the C API, and `cli` the `vkserve` command.
+//! With `default-features = false` it reads ONNX and ncnn. `mnn` and `paddle` add those formats, `bench`, `hub`,
+//! `server` and `text` the modules of their names, `pictures` the decoding of pictures,
+//! `capi` the C API, and `cli` the `vkserve` command.
 
 // `testing` makes the insides public.
 #![cfg_attr(not(feature = "testing"), warn(missing_docs, missing_debug_implementations))]
@@ -77,6 +78,8 @@ mod scheduler;
 pub mod server;
 mod signature;
 mod stats;
+#[cfg(any(feature = "pictures", feature = "text"))]
+mod tasks;
 mod telemetry;
 mod tensor;
 #[cfg(feature = "testing")]
@@ -88,6 +91,8 @@ mod weights;
 pub use device::{Adapter, AdapterKind, Precision, Tier, WeightFormat};
 pub use engine::{Engine, EngineBuilder, Inference, Model, Outputs, Pending, Request};
 pub use error::{Error, ErrorKind, Result};
+#[cfg(all(feature = "hub", feature = "text"))]
+pub(crate) use format::checkpoint::check_architecture;
 pub use graph::ResizeFilter;
 #[doc(no_inline)]
 pub use half::f16;
@@ -97,6 +102,8 @@ pub use stats::{
     DeviceStats, EngineStats, Health, KernelTime, ModelStats, PassedOver, RequestCounts, Residency, ShutdownReport,
     Timing,
 };
+#[cfg(feature = "text")]
+pub use tasks::text;
 pub use tensor::{DType, Element, Tensor};
 pub use vulkan::adapters;
 

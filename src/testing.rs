@@ -39,3 +39,6 @@ pub mod weights {
 
 pub use crate::process::memory_limit;
 pub use crate::tensor::{CodeLayout, Layout, StoredCodes, broadcast_shapes};
+
+#[cfg(feature = "pictures")]
+pub use crate::tasks::decode::decode as decode_picture;

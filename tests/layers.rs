@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 /// A module imports only from those after it. docs/architecture.md says what each is for.
-const LAYERS: &str = "main cli testing capi bench server hub protocol config engine actors registry residency scheduler telemetry vulkan cpu backend weights process \
+const LAYERS: &str = "main cli testing capi bench server hub protocol config tasks engine actors registry residency scheduler telemetry vulkan cpu backend weights process \
                       format optimize plan options graph signature tensor stats device error charset letter_case collections";
 
 /// These are built on the public API, on each other, and on the little in [`SHARED_WITH_FRONT_ENDS`].

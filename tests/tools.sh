@@ -81,7 +81,7 @@ use_fixtures() {
     own_python paddle && export VKSERVE_PADDLE_PYTHON=$tools/paddle/bin/python3
     own_python paddle2 && export VKSERVE_PADDLE2_PYTHON=$tools/paddle2/bin/python3
     if [[ -z ${VKSERVE_FIXTURES:-} ]]; then
-        once fixtures "$(cat tests/fixtures/*.{py,txt} tests/requirements*.txt)" mkdir || return
+        once fixtures "$(cat tests/fixtures/*.{json,py,txt} tests/requirements*.txt)" mkdir || return
         export VKSERVE_FIXTURES=$tools/fixtures
     fi
     python3 tests/fixtures/make.py "$@" "$VKSERVE_FIXTURES"

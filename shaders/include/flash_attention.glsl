@@ -14,7 +14,8 @@ layout(push_constant) uniform Arguments {
     uint query_strides[3];
     uint key_strides[3];
     uint value_strides[3];
-    // The strides of batch, head, query and key, in elements.
+    // The strides of batch, head, query and key, in elements. With ranges, these are the two words of their address,
+    // and the number of distances in a head's bias.
     uint mask_strides[4];
     uint heads;
     uint query_count;
@@ -38,12 +39,23 @@ layout(constant_id = 3) const uint HEAD_DIM = 64;
 layout(constant_id = 4) const uint BLOCK_QUERIES = 16;
 layout(constant_id = 5) const uint BLOCK_KEYS = 64;
 layout(constant_id = 6) const bool HAS_MASK = false;
+// Each query sees a range of keys, and the mask is an f32 bias by head and distance.
+layout(constant_id = 9) const bool HAS_RANGES = false;
 
 uint batch;
 uint head;
 uint kv_head;
 uint first_query;
 uint mask_start;
+// The keys that any of the workgroup's queries sees. The end is from 1 to the number of keys.
+uint key_begin;
+uint key_end;
+
+// The first key that a query sees, and the end. Queries past the end get the last one's.
+uvec2 key_range(uint query) {
+    Address ranges = Address(arguments.mask_strides[0], arguments.mask_strides[1]);
+    return WordPairs(ranges).at[min(query, arguments.query_count - 1)];
+}
 
 void locate_tile() {
     uint tile = arguments.first_workgroup + gl_WorkGroupID.x;
@@ -57,6 +69,13 @@ void locate_tile() {
     uint mask_batch = batch;
     [[dont_flatten]] if (HAS_MASK && arguments.mask_period > 0) mask_batch %= arguments.mask_period;
     mask_start = mask_batch * arguments.mask_strides[0] + head * arguments.mask_strides[1];
+    key_begin = 0;
+    key_end = arguments.key_count;
+    if (HAS_RANGES) {
+        mask_start = head * arguments.mask_strides[2];
+        key_end = clamp(key_range(first_query + BLOCK_QUERIES - 1).y, 1u, key_end);
+        key_begin = min(key_range(first_query).x, key_end - 1);
+    }
 }
 
 // Returns where a row of the queries, keys or values starts, in vectors.
@@ -71,6 +90,12 @@ bool is_mask_aligned() {
 // Loads the mask of four keys, undecoded. Queries and keys past the end get the last ones' mask. Call this only if
 // there is a mask.
 uvec4 fetch_mask(uint query, uint key, bool aligned) {
+    if (HAS_RANGES) {
+        int last = int(arguments.mask_strides[2]) - 1;
+        uvec4 at = mask_start + uvec4(clamp(int(key - query) + last / 2 + ivec4(0, 1, 2, 3), 0, last));
+        Words bias = Words(arguments.mask);
+        return uvec4(bias.at[at.x], bias.at[at.y], bias.at[at.z], bias.at[at.w]);
+    }
     uint start = mask_start + min(query, arguments.query_count - 1) * arguments.mask_strides[2];
     key = min(key, arguments.key_count - 1);
     // An aligned quad is in range if any of its elements is.
@@ -80,10 +105,16 @@ uvec4 fetch_mask(uint query, uint key, bool aligned) {
     return fetch_quad(MASK_STORAGE, Quad(arguments.mask, start + key * stride, stride, count, false));
 }
 
-// Given the scores of four keys from `key` on, makes those past the last key minus infinity.
-vec4 hide_past_end(vec4 scores, uint key) {
-    uint count = arguments.key_count - min(key, arguments.key_count);
-    return mix(vec4(-INFINITY), scores, first_components(count));
+// The keys that a query sees: its range, or else all.
+uvec2 seen_keys(uint query) {
+    if (HAS_RANGES) return min(key_range(query), uvec2(key_end));
+    return uvec2(0, key_end);
+}
+
+// Given the scores of four keys from `key` on, makes those outside `seen` minus infinity.
+vec4 hide_unseen(vec4 scores, uint key, uvec2 seen) {
+    if (HAS_RANGES) scores = mix(scores, vec4(-INFINITY), first_components(seen.x - min(key, seen.x)));
+    return mix(vec4(-INFINITY), scores, first_components(seen.y - min(key, seen.y)));
 }
 
 // The factor that turns a row's accumulated values into its result.

@@ -46,7 +46,7 @@ void fetch_block(uint first) {
     REPEAT(i, WARP_TILES * 2) {
         uint tile = warp_tile(i / 2);
         uint key = first + tile / HEAD_SLICES * 16 + GROUP_ID / 2 * 4 + i % 2 * 2 + GROUP_ID % 2;
-        uint start = row_start(arguments.key_strides, kv_head, min(key, arguments.key_count - 1));
+        uint start = row_start(arguments.key_strides, kv_head, min(key, key_end - 1));
         keys[i] = fetch_slice(arguments.keys, start, tile % HEAD_SLICES);
     }
     // A lane loads the values of its four keys: four adjacent elements of each slice.
@@ -55,7 +55,7 @@ void fetch_block(uint first) {
         uint key = first + tile / HEAD_SLICES * 16 + THREAD_IN_GROUP * 4 + i % 4;
         uint pair = tile % HEAD_SLICES * 8 + GROUP_ID;
         values[i] = uvec2(0);
-        if (key < arguments.key_count && pair / 2 < arguments.head_vectors >> 16) {
+        if (key < key_end && pair / 2 < arguments.head_vectors >> 16) {
             values[i] = WordPairs(arguments.values).at[2 * row_start(arguments.value_strides, kv_head, key) + pair];
         }
     }

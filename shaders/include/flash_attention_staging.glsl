@@ -20,6 +20,7 @@ uint thread;
 // The first of this thread's rows in the block.
 uint row;
 uint thread_in_row;
+uvec2 seen[THREAD_ROWS];
 float running_max[THREAD_ROWS];
 float running_sum[THREAD_ROWS];
 // The factors that rescale each row's earlier sums to its new maximum.
@@ -34,6 +35,7 @@ void locate_thread() {
     thread_in_row = thread % ROW_THREADS;
     locate_tile();
     REPEAT(r, THREAD_ROWS) {
+        seen[r] = seen_keys(first_query + row + r);
         running_max[r] = -INFINITY;
         running_sum[r] = 0;
     }
@@ -56,12 +58,12 @@ void fetch_queries() {
 }
 
 void fetch_keys(uint first) {
-    uint end = min(first + BLOCK_KEYS, arguments.key_count);
+    uint end = min(first + BLOCK_KEYS, key_end);
     fetch_rows(arguments.keys, arguments.key_strides, kv_head, first, end, arguments.head_vectors & 0xffff);
 }
 
 void fetch_values(uint first) {
-    uint end = min(first + BLOCK_KEYS, arguments.key_count);
+    uint end = min(first + BLOCK_KEYS, key_end);
     fetch_rows(arguments.values, arguments.value_strides, kv_head, first, end, arguments.head_vectors >> 16);
 }
 
@@ -90,7 +92,7 @@ void online_softmax(uint first) {
         REPEAT(i, THREAD_QUADS) {
             uint at = r * THREAD_QUADS + i;
             vec4 masked = scores[at] * arguments.scale + decode_floats(MASK_STORAGE, masks[at]);
-            scores[at] = hide_past_end(masked, first + thread_quad(i) * 4);
+            scores[at] = hide_unseen(masked, first + thread_quad(i) * 4, seen[r]);
             thread_max = max(thread_max, max(max(scores[at].x, scores[at].y), max(scores[at].z, scores[at].w)));
         }
         partials[first_partial(r) + thread_in_row] = thread_max;

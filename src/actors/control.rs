@@ -113,3 +113,14 @@ impl ControlHandle {
         }
     }
 }
+
+#[cfg(any(feature = "pictures", feature = "text"))]
+impl ControlHandle {
+    pub fn task_workers(&self) -> &Arc<super::task_workers::TaskWorkers> {
+        &self.state.task_workers
+    }
+
+    pub fn cpu_pool(&self) -> &crate::cpu::CpuPool {
+        &self.state.cpu_pool
+    }
+}

@@ -30,6 +30,8 @@ pub struct EngineState {
     pub diagnostics: Arc<Diagnostics>,
     pub gpus: GpuSource,
     pub cpu_pool: CpuPool,
+    #[cfg(any(feature = "pictures", feature = "text"))]
+    pub task_workers: Arc<super::task_workers::TaskWorkers>,
     /// The CPU's supervisor shares its arbiter, unlike a GPU's. A GPU's model may need to evict the CPU's models, for the
     /// nodes that it runs on the CPU.
     pub cpu_arbiter: Arc<MemoryArbiter>,
@@ -69,8 +71,11 @@ impl EngineState {
     ) -> Arc<Self> {
         let cpu_arbiter = Arc::<MemoryArbiter>::default();
         let cpu_budget = cpu_budget(&options, cpu_arbiter.clone());
+        let cpu_pool = CpuPool::new(options.cpu_threads).with_budget(cpu_budget);
         Arc::new(Self {
-            cpu_pool: CpuPool::new(options.cpu_threads).with_budget(cpu_budget),
+            #[cfg(any(feature = "pictures", feature = "text"))]
+            task_workers: super::task_workers::TaskWorkers::new(cpu_pool.threads()),
+            cpu_pool,
             cpu_arbiter,
             partial_answers: MemoryAccount::new(HostShare::PartialAnswers.bytes()),
             deadlines: Deadlines::default(),

@@ -23,6 +23,8 @@ mod keep_alive;
 mod messages;
 mod model;
 mod root_thread;
+#[cfg(any(feature = "pictures", feature = "text"))]
+mod task_workers;
 mod threads;
 mod watchdog;
 

@@ -49,6 +49,8 @@ pub fn run_root(state: Arc<EngineState>, lifecycle: &Lifecycle, started: Promise
     if let Some(thread) = supervisor_thread {
         thread.join();
     }
+    #[cfg(any(feature = "pictures", feature = "text"))]
+    state.task_workers.stop();
     state.cpu_pool.stop();
     drop(live);
     if !has_stuck_threads {

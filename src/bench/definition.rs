@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use super::text::TextShape;
 use crate::collections::SortedMap;
 use crate::config::{
     ENGINE_OPTIONS, FromOptionValue, MODEL_OPTIONS, OptionValue, Overrides, TableReader, ValueData, toml,
@@ -32,6 +33,8 @@ pub struct ModelDefinition {
     pub options: Overrides<ModelSpec>,
     pub copies: Option<usize>,
 
+    /// If this is set, requests are text and not tensors.
+    pub text: Option<TextShape>,
     pub shapes: Vec<NamedShapes>,
     /// The lowest and the highest value of some inputs.
     pub values: SortedMap<String, [f64; 2]>,
@@ -187,6 +190,7 @@ impl FromOptionValue for ModelDefinition {
             path: table.get("path")?.unwrap_or_default(),
             spec: None,
             copies: table.get("copies")?,
+            text: table.get::<String>("text")?.as_deref().map(str::parse).transpose()?,
             shapes: table.get("shapes")?.unwrap_or_default(),
             values: table.get("values")?.unwrap_or_default(),
             pool_size: if pools_outputs { None } else { table.get("pool")? },

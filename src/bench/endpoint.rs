@@ -7,7 +7,7 @@ use std::thread::Thread;
 use std::time::Instant;
 
 use crate::collections::CollectSmall;
-use crate::{Model, Priority, Residency, Result, Tensor};
+use crate::{Model, Priority, Request, Residency, Result, Tensor};
 
 /// A tensor for each input, by name.
 pub type NamedInputs = Vec<(String, Tensor)>;
@@ -37,16 +37,15 @@ pub trait Endpoint: Send + Sync {
     }
 }
 
+pub fn request_options(model: &Model, options: SendOptions) -> Request {
+    let request = model.request().wait_for_room(options.wait_for_room).priority(options.priority.unwrap_or_default());
+    options.deadline.into_iter().fold(request, Request::deadline)
+}
+
 impl Endpoint for Model {
     fn send(&self, request: &NamedInputs, options: SendOptions) -> ResponseFuture {
-        let mut builder = self.request().wait_for_room(options.wait_for_room);
-        if let Some(priority) = options.priority {
-            builder = builder.priority(priority);
-        }
-        if let Some(deadline) = options.deadline {
-            builder = builder.deadline(deadline);
-        }
-        let inference = builder.infer(request.iter().map(|(name, tensor)| (name, tensor.clone())));
+        let inference =
+            request_options(self, options).infer(request.iter().map(|(name, tensor)| (name, tensor.clone())));
         Box::pin(async move {
             let outputs = inference.await?;
             Ok(outputs.iter().map(|(_, tensor)| tensor.clone()).collect_small())

@@ -39,6 +39,7 @@ mod scenario;
 mod schedule;
 mod sweep;
 mod system;
+mod text;
 mod threads;
 mod validate;
 
@@ -50,3 +51,4 @@ pub use inputs::Inputs;
 pub use remote::Remote;
 pub use report::{Latency, ModelReport, Report};
 pub use scenario::Scenario;
+pub use text::TextShape;

@@ -14,7 +14,7 @@ use super::report::Report;
 use super::system::{ModelLocation, OpenedModel, SystemUnderTest};
 use super::{check, request_pool, threads};
 use crate::collections::CollectSmall;
-use crate::error::error;
+use crate::error::{ensure, error};
 use crate::{Engine, Error, Precision, Result, Tensor};
 
 /// A copy's file is in memory only while the copy loads, so this bounds the memory that such files take.
@@ -61,6 +61,9 @@ impl<'a> ModelSet<'a> {
         let mut set = Self { system, scenario, shared_inputs, models: Vec::new(), loaded_names: Mutex::default() };
         let has_copies = scenario.models.iter().any(|model| model.copy_count() > 1);
         let has_churn = scenario.phases.iter().any(|phase| !phase.churn.is_empty());
+        let is_extra = |model: &ModelDefinition| model.copy_count() > 1 || !scenario.has_traffic(&model.name);
+        let has_extra_text = scenario.models.iter().any(|model| model.text.is_some() && is_extra(model));
+        ensure!(!has_extra_text, InvalidInput, "a model that is sent text needs traffic, and cannot have copies");
         if has_copies || has_churn {
             set.engine()?;
         }

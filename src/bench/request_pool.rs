@@ -40,6 +40,9 @@ pub fn request_at(
     index: usize,
     seed: u64,
 ) -> Result<NamedInputs> {
+    if let Some(text) = model.text {
+        return Ok(text.request(index, seed));
+    }
     inputs_at(model, shared, inputs, index).generate(inputs, seed.wrapping_add(index as u64))
 }
 

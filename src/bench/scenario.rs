@@ -11,6 +11,7 @@ use super::phase;
 use super::remote::Remote;
 use super::report::Report;
 use super::system::SystemUnderTest;
+use super::text::TextShape;
 use super::validate::validate;
 use crate::config::Overrides;
 use crate::{Engine, EngineBuilder, ModelSpec, Precision, Result};
@@ -83,6 +84,12 @@ impl Scenario {
     /// Sets shapes and values for all models. A shape applies to every input of its name that it fits, and must fit one.
     pub fn inputs(mut self, inputs: Inputs) -> Self {
         self.inputs = inputs;
+        self
+    }
+
+    /// Sends made-up text, and not tensors, to every model that has been added. A server gets it on its text routes.
+    pub fn text(mut self, shape: TextShape) -> Self {
+        self.definition.models.iter_mut().for_each(|model| model.text = Some(shape));
         self
     }
 

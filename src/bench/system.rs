@@ -2,6 +2,7 @@
 
 use super::definition::ModelDefinition;
 use super::endpoint::Endpoint;
+use super::text::TextEndpoint;
 use crate::{Engine, EngineStats, ModelStats, Result, TensorInfo};
 
 pub trait SystemUnderTest: Sync {
@@ -31,12 +32,13 @@ pub enum ModelLocation {
 
 impl SystemUnderTest for Engine {
     fn open(&self, model: &ModelDefinition) -> Result<OpenedModel> {
-        let model = self.load(&model.name, model.original_spec()).wait()?;
-        Ok(OpenedModel {
-            inputs: model.inputs().into(),
-            location: ModelLocation::Engine(model.stats().into()),
-            endpoint: Box::new(model),
-        })
+        let loaded = self.load(&model.name, model.original_spec()).wait()?;
+        let location = ModelLocation::Engine(loaded.stats().into());
+        if model.text.is_some() {
+            let endpoint = Box::new(TextEndpoint { task: loaded.text_info()?.task, model: loaded });
+            return Ok(OpenedModel { endpoint, inputs: Vec::new(), location });
+        }
+        Ok(OpenedModel { inputs: loaded.inputs().into(), location, endpoint: Box::new(loaded) })
     }
 
     fn stats(&self, _: &[ModelDefinition]) -> EngineStats {

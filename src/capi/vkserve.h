@@ -129,9 +129,10 @@ vks_status vks_forget_hangs(vks_engine engine);
  *   remember_hangs    as for an engine; the engine's setting
  *   output            the name of any value in the model. Each call adds one, and they replace the model's own outputs.
  *   warm_up           shapes as JSON, {"x": [1, 3, 224, 224]}. Each call adds a request that runs during the load.
+ *   truncate          false refuses a text that has more tokens than its model takes, where true cuts it; true
  *   queue_capacity    how many requests may wait; 1024
  *   queue_bytes       how many bytes of inputs may wait; 1073741824
- *   max_batch         the most rows in a batch, or 1 to turn dynamic batching off; 32
+ *   max_batch         the most rows in a batch, or 1 to turn dynamic batching off; 32, or 1024 for a checkpoint
  *   batch_delay_ms    how long a request may wait for others to fill its batch; 0
  *   independent_rows  true declares that no row affects another, where the graph does not prove it. If that is wrong,
  *                     one request's data reaches another request's outputs; false

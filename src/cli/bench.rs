@@ -11,7 +11,7 @@ use clap::{ArgGroup, Args, value_parser};
 use humantime::parse_duration;
 use indicatif::{ProgressBar, ProgressStyle};
 use vkserve::ModelSpec;
-use vkserve::bench::{Inputs, Remote, Report, Scenario};
+use vkserve::bench::{Inputs, Remote, Report, Scenario, TextShape};
 use vkserve::cli_support::raise_open_file_limit;
 
 use super::options::{OptionFlags, if_given, parse_shape, read_token};
@@ -111,6 +111,10 @@ struct TrafficArgs {
     #[arg(long = "shape", value_name = "NAME=1x128", value_parser = parse_shape)]
     shapes: Vec<(String, Vec<usize>)>,
 
+    /// Send so many texts of so many words in each request, in place of tensors; 32x8..512 mixes the lengths
+    #[arg(long, value_name = "32x128", conflicts_with_all = ["shapes", "values"])]
+    text: Option<TextShape>,
+
     /// The values of each input of this name: one number, or a range
     #[arg(long, value_name = "NAME=0..255", value_parser = parse_values)]
     values: Vec<(String, RangeInclusive<f64>)>,
@@ -209,9 +213,13 @@ impl TrafficArgs {
                 scenario = scenario.remote_model(model.to_string_lossy(), weight);
                 continue;
             }
-            let path = model_arg::locate(model, Path::new(""))?;
+            let path = if self.text.is_some() {
+                model_arg::locate_for_text(model)
+            } else {
+                model_arg::locate(model, Path::new(""))
+            }?;
             // Many files are called `model.onnx`, so a repeated name gets a number.
-            let stem = model_arg::name(&path);
+            let stem = model_arg::name(model);
             let mut candidates = [stem.clone()].into_iter().chain((2..).map(|count| format!("{stem}-{count}")));
             let name = candidates.find(|name| !names.contains(name)).unwrap_or(stem.clone());
             scenario = scenario.model(&name, ModelSpec::file(path), weight);
@@ -225,6 +233,7 @@ impl TrafficArgs {
         for (name, range) in &self.values {
             inputs = inputs.values(name, range.clone());
         }
+        scenario = if_given(scenario, self.text, Scenario::text);
         scenario = if_given(scenario, self.burst, Scenario::burst);
         scenario = if_given(scenario, self.zipf, Scenario::zipf);
         scenario = if_given(scenario, self.timeout, Scenario::timeout);

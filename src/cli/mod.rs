@@ -13,6 +13,7 @@ mod run;
 mod save;
 mod serve;
 mod signals;
+mod text;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -34,15 +35,21 @@ struct Arguments {
 enum Command {
     /// Put models under load, and report throughput and latency
     Bench(Box<bench::BenchArgs>),
+    /// Give each text the labels of a classifier
+    Classify(text::ClassifyArgs),
     /// Host three bundled models under load, with a hot swap and evictions; needs no network and no GPU
     Demo(demo::DemoArgs),
     /// List every adapter with its kernel tier, or why it is not used
     Devices(devices::DevicesArgs),
+    /// Turn each text into a vector
+    Embed(text::EmbedArgs),
     /// Show a model's inputs, outputs, operators and memory, what runs where, and whether it is batched
     Inspect(inspect::InspectArgs),
+    /// Order texts by how well they answer a query
+    Rerank(text::RerankArgs),
     /// Run a model once on arrays from .npy files
     Run(run::RunArgs),
-    /// Serve models over HTTP and gRPC, to Triton's and KServe's clients
+    /// Serve models over HTTP and gRPC, to the clients of Triton, KServe, OpenAI and Cohere
     Serve(Box<serve::ServeArgs>),
 }
 
@@ -58,9 +65,12 @@ pub fn main() -> ExitCode {
     let out = &mut anstream::stdout();
     let outcome = match command {
         Command::Bench(bench) => bench.execute(out),
+        Command::Classify(classify) => classify.execute(out),
         Command::Demo(demo) => demo.execute(out),
         Command::Devices(devices) => devices.execute(out),
+        Command::Embed(embed) => embed.execute(out),
         Command::Inspect(inspect) => inspect.execute(out),
+        Command::Rerank(rerank) => rerank.execute(out),
         Command::Run(run) => run.execute(out),
         Command::Serve(serve) => serve.execute(out),
     };

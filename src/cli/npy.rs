@@ -164,19 +164,23 @@ pub fn write_archive<'a>(
     let options = SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored).large_file(true);
     for (name, tensor) in arrays {
         archive.start_file(format!("{name}.npy"), options)?;
-        let NpyType { kind, size } = NpyType::of(tensor.dtype());
-        let order = if size == 1 { '|' } else { NATIVE_ORDER };
-        let shape: String = tensor.shape().iter().map(|axis| format!("{axis}, ")).collect();
-        let header = format!("{{'descr': '{order}{kind}{size}', 'fortran_order': False, 'shape': ({shape})}}");
-        // Padded so that the data starts at a multiple of 64 bytes.
-        let preamble = MAGIC.len() + 4;
-        let length = (preamble + header.len() + 1).next_multiple_of(64) - preamble;
-        archive
-            .write_all(&[MAGIC, &[1, 0], &u16::try_from(length).map_err(io::Error::other)?.to_le_bytes()].concat())?;
-        writeln!(archive, "{header:<0$}", length - 1)?;
-        archive.write_all(tensor.as_bytes())?;
+        write_array(&mut archive, tensor)?;
     }
     archive.finish()?.flush()
+}
+
+/// Writes an `.npy` file.
+pub fn write_array(mut file: impl Write, tensor: &Tensor) -> io::Result<()> {
+    let NpyType { kind, size } = NpyType::of(tensor.dtype());
+    let order = if size == 1 { '|' } else { NATIVE_ORDER };
+    let shape: String = tensor.shape().iter().map(|axis| format!("{axis}, ")).collect();
+    let header = format!("{{'descr': '{order}{kind}{size}', 'fortran_order': False, 'shape': ({shape})}}");
+    // Padded so that the data starts at a multiple of 64 bytes.
+    let preamble = MAGIC.len() + 4;
+    let length = (preamble + header.len() + 1).next_multiple_of(64) - preamble;
+    file.write_all(&[MAGIC, &[1, 0], &u16::try_from(length).map_err(io::Error::other)?.to_le_bytes()].concat())?;
+    writeln!(file, "{header:<0$}", length - 1)?;
+    file.write_all(tensor.as_bytes())
 }
 
 #[cfg(test)]

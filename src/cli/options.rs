@@ -49,6 +49,11 @@ impl OptionFlags {
         quantizes_weights(&self.model.apply(ModelSpec::bytes(Vec::new())))
     }
 
+    /// Says whether any flag names an input or an output.
+    pub fn name_tensors(&self) -> bool {
+        ["outputs", "pad", "picture", "pool", "warm_up"].iter().any(|option| self.model.contains(option))
+    }
+
     /// Like [`Self::load`], with the weights as the file stores them.
     pub fn load_unquantized(&self, engine: &Engine, name: &str, spec: ModelSpec) -> Pending<Model> {
         engine.load(name, self.model.apply(spec).weights(WeightFormat::File))

@@ -24,7 +24,9 @@ const LOADING: &[(&str, Loading)] =
 #[derive(Args)]
 pub struct ServeArgs {
     #[arg(value_name = "PATH", required = true)]
-    #[arg(help = "A folder of models, a model's file, or hf:OWNER/REPO[@REVISION][/FILE]; NAME=PATH names one model")]
+    #[arg(
+        help = "A folder of models, a model's file, a checkpoint's folder, or hf:OWNER/REPO[@REVISION][/FILE]; NAME=PATH names one model"
+    )]
     paths: Vec<PathBuf>,
 
     /// Where to listen for HTTP, or off
@@ -140,7 +142,7 @@ impl ServeArgs {
         let engine = self.options.start_engine()?;
         let mut builder = self.builder(&engine);
         for path in &self.paths {
-            builder = add_path(builder, path)?;
+            builder = add_path(builder, path, &self.options)?;
         }
         // Signals are caught only from here on, so that Ctrl-C can still interrupt a download.
         let mut signals = Signals::catch().context("cannot catch signals")?;
@@ -201,23 +203,33 @@ impl ServeArgs {
 }
 
 /// Adds one PATH argument. A folder is a repository, unless it is given a name or holds a model's configuration.
-fn add_path(builder: ServerBuilder, argument: &Path) -> Result<ServerBuilder> {
+///
+/// A hub repository with an ONNX file and a checkpoint is served from both, the second for text. That is left out if
+/// `options` name tensors, since they would be the ONNX file's.
+fn add_path(builder: ServerBuilder, argument: &Path, options: &OptionFlags) -> Result<ServerBuilder> {
     let named = argument.to_str().filter(|_| !argument.exists()).and_then(|text| text.split_once('='));
-    let (name, path) = named.map_or((None, argument), |(name, path)| (Some(name.to_owned()), Path::new(path)));
-    let path = model_arg::locate(path, Path::new(""))?;
-    Ok(match name {
-        Some(name) => builder.model(name, path),
-        None if !path.is_dir() => builder.model(model_arg::name(&path), path),
-        None if has_configuration(&path) => {
-            builder.model(path.canonicalize()?.file_name().unwrap_or_default().to_string_lossy(), path)
-        }
-        None => builder.repository(path),
+    let (name, model) = named.map_or((None, argument), |(name, path)| (Some(name.to_owned()), Path::new(path)));
+    let path = model_arg::locate(model, Path::new(""))?;
+    let name = match name {
+        Some(name) => name,
+        None if !path.is_dir() => model_arg::name(model),
+        None if has_configuration(&path) => model_arg::name(&path.canonicalize()?),
+        None => return Ok(builder.repository(path)),
+    };
+    let is_onnx = path.extension().is_some_and(|extension| extension == "onnx");
+    let for_text = (is_onnx && !options.name_tensors()).then(|| model_arg::locate_for_text(model)).transpose()?;
+    let builder = builder.model(&name, &path);
+    Ok(match for_text {
+        Some(checkpoint) if checkpoint != path => builder.text_model(&name, checkpoint),
+        _ => builder,
     })
 }
 
 fn has_configuration(folder: &Path) -> bool {
     let names = CaseInsensitiveNames::in_folder(folder);
-    ["config.pbtxt", "config.toml"].iter().any(|name| !names.matching(name.as_ref()).is_empty())
+    let has = |name: &str| !names.matching(name.as_ref()).is_empty();
+    let is_checkpoint = has("config.json") && (has("model.safetensors") || has("model.safetensors.index.json"));
+    has("config.pbtxt") || has("config.toml") || is_checkpoint
 }
 
 fn parse_address(text: &str) -> Result<ListenAddress, &'static str> {

@@ -207,7 +207,7 @@ impl<B: 'static> Overrides<B> {
     }
 
     /// Tells whether the option of this name was given.
-    pub(crate) fn contains(&self, name: &str) -> bool {
+    pub fn contains(&self, name: &str) -> bool {
         self.setters.iter().any(|(given, _)| *given == name)
     }
 

@@ -76,12 +76,14 @@ pub const MODEL_OPTIONS: &[OptionDef<ModelSpec>] = &[
     option!("pool", set_poolings,
         "Pool an output's tokens into one vector, as in 'hidden={mask=\"attention_mask\"}'; may be repeated")
         .repeatable().in_c(None),
+    option!("truncate", ModelSpec::truncate,
+        "Cut a text that has more tokens than its model takes, instead of refusing it [default: on]"),
     option!("queue_capacity", ModelSpec::queue_capacity,
         "How many requests may wait for a model [default: 1024]"),
     option!("queue_bytes", |spec: ModelSpec, ByteSize(bytes)| spec.queue_bytes(bytes),
         "How many bytes of inputs may wait for a model [default: 1GiB]"),
     option!("max_batch", ModelSpec::max_batch,
-        "The most rows in a batch; 1 turns batching off [default: 32]"),
+        "The most rows in a batch; 1 turns batching off [default: 32; 1024 for a checkpoint]"),
     option!("batch_delay", ModelSpec::batch_delay,
         "How long a request may wait for others to join its batch [default: 0s]"),
     option!("independent_rows", ModelSpec::independent_rows,
@@ -92,7 +94,7 @@ pub const MODEL_OPTIONS: &[OptionDef<ModelSpec>] = &[
     option!("length_buckets", |spec: ModelSpec, lengths: Vec<usize>| spec.length_buckets(lengths),
         "Pad each request to the next of these lengths, and batch only requests of one bucket"),
     option!("token_budget", ModelSpec::token_budget,
-        "The most rows times padded length in a batch"),
+        "The most rows times padded length in a batch, or the most tokens for a checkpoint [default: 16384 for a checkpoint]"),
     // `vkserve bench --warm-up` is a duration.
     option!("warm_up", |spec: ModelSpec, WarmUpShapes(shapes)| spec.warm_up(shapes),
         "Run a request of these shapes as a model loads; may be repeated")

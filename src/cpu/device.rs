@@ -26,9 +26,9 @@ impl Device for CpuDevice {
         self: Arc<Self>,
         graph: Arc<Graph>,
         precision: Option<Precision>,
-        _: OnRepack,
+        on_repack: OnRepack,
     ) -> Result<Box<dyn BackendRunner>> {
-        Ok(Box::new(CpuRunner::new(self.resources.clone(), graph, precision)?))
+        Ok(Box::new(CpuRunner::new(self.resources.clone(), graph, precision, on_repack)?))
     }
 
     fn status(&self) -> DeviceStatus {

@@ -106,7 +106,7 @@ impl MemoryEstimate {
             Op::Reduce { .. } | Op::ArgExtreme { .. } | Op::CumSum { .. } | Op::TopK { .. } => true,
             Op::Softmax { .. } | Op::Normalize { .. } | Op::MatMul { .. } | Op::Attention { .. } => true,
             Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } | Op::Recurrent(_) => true,
-            Op::Dequantize(_) | Op::QuantizeDynamic { .. } => true,
+            Op::Dequantize(_) | Op::QuantizeDynamic { .. } | Op::VarlenAttention { .. } => true,
             // A single index gives a view.
             Op::Gather { .. } => input(1).and_then(Fact::sizes).is_some_and(|sizes| sizes.iter().any(|&size| size > 1)),
             Op::Cast(dtype) => input(0).is_some_and(|x| x.dtype != dtype),

@@ -15,6 +15,7 @@ use crate::collections::CollectSmall;
 use crate::error::{Result, error};
 use crate::graph::{Graph, Node, Op, ValueId};
 use crate::tensor::DType;
+use crate::weights::Restore;
 
 /// A graph, and what its nodes keep between runs. Several runs may use it at once.
 pub struct Executor {
@@ -62,31 +63,38 @@ impl Executor {
         Self { states: graph.nodes().iter().map(|_| OnceLock::new()).collect_small(), graph }
     }
 
-    /// Packs each node's weights if they fit in `room`, and lowers `room` by what they take.
-    pub fn pack(&mut self, cx: OpContext, room: &mut usize) -> Result<()> {
-        for (index, node) in self.graph.nodes().iter().enumerate() {
-            let mut state = NodeState::new(&self.graph, node);
-            if let Some(branches) = state.branches.get_mut() {
-                for branch in branches.iter_mut() {
-                    branch.pack(cx, room)?;
-                }
+    /// Packs the weights of the node at `index` if they fit in `room`, and lowers `room` by what they take.
+    pub fn pack_node(&mut self, cx: OpContext, index: usize, room: &mut usize) -> Result<()> {
+        let node = &self.graph.nodes()[index];
+        let mut state = NodeState::new(&self.graph, node);
+        if let Some(branches) = state.branches.get_mut() {
+            for branch in branches.iter_mut() {
+                (0..branch.states.len()).try_for_each(|index| branch.pack_node(cx, index, room))?;
             }
-            let constant = |input: &Option<ValueId>| Some(CpuValue::from(self.graph.constant((*input)?)?.clone()));
-            let inputs: Vec<_> = node.inputs.iter().map(constant).collect_small();
-            if ops::packing_bytes(&node.op, &inputs) > *room {
-                state.weight_cache = WeightCache::default();
-            } else {
-                let weight_cache = &state.weight_cache;
-                let pack =
-                    |cx: OpContext| ops::pack(&node.op, &OpCall { cx, inputs: &inputs, shape: &[], weight_cache });
-                let is_parallel = inputs.iter().flatten().any(|input| cx.cpu_pool.is_worth_parallelizing(input.len()));
-                let outcome = if is_parallel { cx.on_worker(pack) } else { pack(cx) };
-                outcome.map_err(|error| node.add_context(error))?;
-                *room = room.saturating_sub(weight_cache.bytes());
-            }
-            self.states[index] = state.into();
         }
+        let constant = |input: &Option<ValueId>| Some(CpuValue::from(self.graph.constant((*input)?)?.clone()));
+        let inputs: Vec<_> = node.inputs.iter().map(constant).collect_small();
+        if ops::packing_bytes(&node.op, &inputs) > *room {
+            state.weight_cache = WeightCache::default();
+        } else {
+            let weight_cache = &state.weight_cache;
+            let pack = |cx: OpContext| ops::pack(&node.op, &OpCall { cx, inputs: &inputs, shape: &[], weight_cache });
+            let is_parallel = inputs.iter().flatten().any(|input| cx.cpu_pool.is_worth_parallelizing(input.len()));
+            let outcome = if is_parallel { cx.on_worker(pack) } else { pack(cx) };
+            outcome.map_err(|error| node.add_context(error))?;
+            *room = room.saturating_sub(weight_cache.bytes());
+        }
+        self.states[index] = state.into();
         Ok(())
+    }
+
+    /// If the node at `index` is a matmul whose f32 weights are packed, returns those and the function that makes them
+    /// again. The node then never reads the constant itself.
+    pub fn packed_matrix(&self, index: usize) -> Option<(ValueId, Restore)> {
+        let node = &self.graph.nodes()[index];
+        let source = node.input(1).filter(|_| matches!(node.op, Op::MatMul { .. }))?;
+        let matrix = self.graph.constant(source).filter(|matrix| !matrix.is_encoded())?;
+        Some((source, self.states[index].get()?.weight_cache.restorer(matrix.shape().try_into().ok()?)?))
     }
 
     pub fn packed_bytes(&self) -> usize {

@@ -7,6 +7,7 @@ use super::context::OpContext;
 use super::estimate::{MemoryEstimate, PeakCache};
 use super::executor::Executor;
 use super::memory::{WorkingMemory, counted_bytes};
+use super::read_counts::ReadCounts;
 use super::thread_pool::CpuPool;
 use super::tiles::TilePlan;
 use super::value::CpuValue;
@@ -14,10 +15,14 @@ use crate::backend::{BatchedInput, HostMemory, RunControl};
 use crate::collections::CollectSmall;
 use crate::error::Result;
 use crate::graph::{Fact, Graph, ValueId};
+use crate::process::return_freed_memory;
 use crate::tensor::Tensor;
+use crate::weights::{OnRepack, PackedModel};
 
 /// Any model may keep this many bytes of packed weights, on top of its graph's headroom.
 const PACKING_ALLOWANCE: usize = 128 << 20;
+/// Each stripping copies the graph, so it waits for this many bytes of weights.
+const STRIPPED_AT_ONCE: usize = 4 << 20;
 
 /// Runs nodes of one graph, and keeps their packed weights and working memory between runs.
 ///
@@ -38,11 +43,38 @@ impl Interpreter {
 
     /// Creates an interpreter, and packs the weights of each node that there is room for. The other nodes read their
     /// weights as they are, more slowly.
-    pub(super) fn packed(cpu_pool: CpuPool, graph: Arc<Graph>, memory: Arc<WorkingMemory>) -> Result<Self> {
-        let mut room = graph.load_headroom_bytes().saturating_add(PACKING_ALLOWANCE);
-        let mut executor = Executor::new(graph);
+    ///
+    /// A matrix that only one matmul reads is then stripped from `model`, so that the host holds it once.
+    pub(super) fn packed(
+        cpu_pool: CpuPool,
+        model: &mut PackedModel,
+        memory: Arc<WorkingMemory>,
+        on_repack: OnRepack,
+    ) -> Result<Self> {
+        let mut executor = Executor::new(model.stripped_graph().clone());
+        let mut room = executor.graph.load_headroom_bytes().saturating_add(PACKING_ALLOWANCE);
+        let nodes: Vec<_> = (0..executor.graph.nodes().len()).collect();
+        let outputs: Vec<_> = executor.graph.outputs().iter().map(|port| port.value).collect_small();
+        let reads = ReadCounts::new(&executor.graph, &nodes, &outputs);
         let scratch = memory.for_packing();
-        executor.pack(OpContext::new(&cpu_pool, &scratch), &mut room)?;
+        let mut held_twice = Vec::new();
+        let mut bytes_held_twice = 0;
+        for &index in &nodes {
+            executor.pack_node(OpContext::new(&cpu_pool, &scratch), index, &mut room)?;
+            if let Some((source, restore)) =
+                executor.packed_matrix(index).filter(|packed| reads.remaining(packed.0) == 1)
+            {
+                bytes_held_twice += executor.graph.constant(source).map_or(0, |matrix| matrix.as_bytes().len());
+                held_twice.push((source, restore));
+            }
+            if bytes_held_twice >= STRIPPED_AT_ONCE || (bytes_held_twice > 0 && index + 1 == nodes.len()) {
+                model.strip_restorable(std::mem::take(&mut held_twice));
+                executor.graph = model.stripped_graph().clone();
+                on_repack(model.clone());
+                return_freed_memory();
+                bytes_held_twice = 0;
+            }
+        }
         scratch.free_spares();
         Ok(Self { cpu_pool, memory, peaks: PeakCache::default(), executor: Arc::new(executor) })
     }

@@ -17,7 +17,7 @@ use crate::device::Precision;
 use crate::error::{Result, error};
 use crate::graph::Graph;
 use crate::tensor::Tensor;
-use crate::weights::PackedModel;
+use crate::weights::{OnRepack, PackedModel};
 
 /// A batch may always take this much working memory, and as much as the model's weights. Merging saves the overhead of
 /// a run and the reading of the weights, and both are small beside a batch of that size.
@@ -76,9 +76,16 @@ impl CpuRun {
 }
 
 impl CpuRunner {
-    pub fn new(resources: Arc<CpuResources>, graph: Arc<Graph>, precision: Option<Precision>) -> Result<Self> {
+    pub fn new(
+        resources: Arc<CpuResources>,
+        graph: Arc<Graph>,
+        precision: Option<Precision>,
+        on_repack: OnRepack,
+    ) -> Result<Self> {
         let memory = WorkingMemory::recycling(resources.cpu_pool.budget(), Some(resources.diagnostics.clone()));
-        let interpreter = Interpreter::packed(resources.cpu_pool.clone(), graph.clone(), memory.clone())?;
+        let mut packed_model = PackedModel::new(graph);
+        let interpreter =
+            Interpreter::packed(resources.cpu_pool.clone(), &mut packed_model, memory.clone(), on_repack)?;
         let note = (precision == Some(Precision::F16)).then(|| "f16 was asked for; the CPU computes in f32".into());
         Ok(Self {
             weight_bytes: interpreter.weight_bytes() as u64,
@@ -86,7 +93,7 @@ impl CpuRunner {
             interpreter: Some(interpreter),
             memories: [memory.sibling(), memory],
             peaks: PeakCache::default(),
-            packed_model: PackedModel::new(graph),
+            packed_model,
             runs: Default::default(),
             weights: None,
             _live: resources.diagnostics.leaks.track(ObjectKind::Runner),
@@ -185,9 +192,9 @@ impl ModelMemory for CpuRunner {
     fn upload(&mut self) -> Result<()> {
         if self.interpreter.is_none() {
             self.packed_model = PackedModel::new(self.packed_model.full_graph()?);
-            let graph = self.packed_model.stripped_graph().clone();
+            let cpu_pool = self.resources.cpu_pool.clone();
             self.interpreter =
-                Some(Interpreter::packed(self.resources.cpu_pool.clone(), graph, self.memories[0].clone())?);
+                Some(Interpreter::packed(cpu_pool, &mut self.packed_model, self.memories[0].clone(), &drop)?);
         }
         Ok(())
     }
@@ -198,7 +205,7 @@ impl ModelMemory for CpuRunner {
         if release == Release::All {
             self.weights = None;
             if self.interpreter.take().is_some() {
-                self.packed_model = PackedModel::of_constants(self.packed_model.stripped_graph().clone())?;
+                self.packed_model = PackedModel::of_constants(self.packed_model.full_graph()?)?;
             }
         }
         Ok(())

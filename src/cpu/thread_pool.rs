@@ -119,7 +119,7 @@ impl CpuPool {
         &self.state.preemption
     }
 
-    pub(super) fn threads(&self) -> usize {
+    pub fn threads(&self) -> usize {
         self.state.threads
     }
 

@@ -14,6 +14,8 @@ mod request;
 mod rollout;
 mod route;
 mod route_table;
+#[cfg(any(feature = "pictures", feature = "text"))]
+mod task_call;
 mod version;
 
 pub use builder::EngineBuilder;
@@ -22,3 +24,5 @@ pub use model::Model;
 pub use outputs::Outputs;
 pub use pending::Pending;
 pub use request::{Inference, Request};
+#[cfg(any(feature = "pictures", feature = "text"))]
+pub(crate) use task_call::TaskCall;

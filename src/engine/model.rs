@@ -97,6 +97,24 @@ impl Model {
     }
 }
 
+#[cfg(any(feature = "pictures", feature = "text"))]
+impl Model {
+    #[cfg(feature = "text")]
+    pub(crate) fn info(&self) -> &ModelInfo {
+        &self.info
+    }
+
+    /// A handle whose requests go where this one's do, and which describes `version`.
+    pub(super) fn describing(&self, version: &Version) -> Result<Self> {
+        Ok(Self { info: version.info()?.clone(), metrics: version.identity().metrics.clone(), ..self.clone() })
+    }
+
+    /// Says whether this handle's requests no longer go to the version that it describes.
+    pub(super) fn is_outdated(&self) -> bool {
+        !self.route.find(self.named_version).is_ok_and(|version| self.describes(&version))
+    }
+}
+
 /// These methods describe the version that the handle reached when it was made, as [`Model::inputs`] does.
 #[cfg(feature = "server")]
 impl Model {
@@ -111,11 +129,6 @@ impl Model {
 
     pub(crate) fn metrics(&self) -> &ModelMetrics {
         &self.metrics
-    }
-
-    /// Says whether this handle's requests no longer go to the version that it describes.
-    pub(super) fn is_outdated(&self) -> bool {
-        !self.route.find(self.named_version).is_ok_and(|version| self.describes(&version))
     }
 
     /// A handle for each version that this handle stands for: the one that it names, or else all.

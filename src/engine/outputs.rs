@@ -20,6 +20,12 @@ impl Outputs {
         Self { info, version, tensors }
     }
 
+    /// The same version's outputs, with other `tensors`.
+    #[cfg(feature = "pictures")]
+    pub(crate) fn with_tensors(self, tensors: Vec<Tensor>) -> Self {
+        Self { tensors, ..self }
+    }
+
     /// The [version](crate::ModelSpec::version) of the model that gave all of them.
     pub fn version(&self) -> u64 {
         self.version

@@ -292,3 +292,26 @@ impl Drop for InferenceCall {
         self.replica.queue.cancel(&self.request);
     }
 }
+
+#[cfg(any(feature = "pictures", feature = "text"))]
+impl Request {
+    pub(super) fn model(&self) -> &Model {
+        &self.model
+    }
+
+    pub(super) fn options(&self) -> RequestOptions {
+        self.options
+    }
+
+    /// These options with their timeout counted from now, so that several requests end at the same time.
+    pub(super) fn with_fixed_deadline(&self) -> Self {
+        let timeout_end = self.timeout.map(|timeout| deadline(Instant::now(), timeout));
+        let deadline = self.options.deadline.into_iter().chain(timeout_end).min();
+        Self { options: RequestOptions { deadline, ..self.options }, timeout: None, ..self.clone() }
+    }
+
+    /// These options for requests that only the version which `model` describes may take.
+    pub(super) fn on_described_version(&self, model: Model) -> Self {
+        Self { model, needs_described_version: true, ..*self }
+    }
+}

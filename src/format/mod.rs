@@ -1,28 +1,39 @@
-//! Model importers for ONNX, ncnn, MNN and Paddle. Each parses its format and lowers it to a [`Graph`].
+//! Model importers for ONNX, ncnn, MNN, Paddle and transformers' checkpoints. Each parses its format and lowers it to a
+//! [`Graph`].
 //!
 //! This file finds the model's file and picks the importer. The importers share the graph `builder`, the `lowerings` of
-//! common layers, `file` access, the size [`limits`] and the operator `table`. After the import, `adapt` adds image
-//! preprocessing and embedding pooling if the caller asked for them.
+//! common layers, `file` access, the size [`limits`] and the operator `table`. `model` is the whole import: there `adapt`
+//! adds the pre- and post-processing that the caller asked for, and `text` and `preprocessor` read the files beside the model.
 
 mod adapt;
 mod builder;
+#[cfg(feature = "text")]
+pub mod checkpoint;
 mod file;
+#[cfg(any(feature = "pictures", feature = "text"))]
+mod folder;
 pub mod limits;
 mod lowerings;
 #[cfg_attr(not(feature = "mnn"), path = "mnn/disabled.rs")]
 pub mod mnn;
+mod model;
 pub mod ncnn;
 pub mod onnx;
 mod outputs;
 #[cfg_attr(not(feature = "paddle"), path = "paddle/disabled.rs")]
 pub mod paddle;
+#[cfg(feature = "pictures")]
+mod preprocessor;
 mod protobuf;
 mod table;
+#[cfg(feature = "text")]
+pub mod text;
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-pub(crate) use adapt::adapt;
+pub use model::TaskSupport;
+pub(crate) use model::{ImportedModel, import_model};
 use prost::bytes::Bytes;
 
 use self::file::{ModelFile, is_flatbuffer};
@@ -50,7 +61,7 @@ const MNN: ModelFormat = ModelFormat { extensions: &["mnn"], matches_header: is_
 const FORMATS: &[ModelFormat] = &[ONNX, NCNN, MNN, PADDLE];
 
 /// Imports a model, and prunes it to `outputs` unless that list is empty. `log` records the files that are read.
-pub(crate) fn read(source: SpecSource, outputs: &[String], log: &FileLog, evaluate: Evaluator) -> Result<Graph> {
+fn read(source: SpecSource, outputs: &[String], log: &FileLog, evaluate: Evaluator) -> Result<Graph> {
     let mut graph = match source {
         SpecSource::File(path) => {
             let path = if path.is_dir() { only_model_in(&path)? } else { path };
@@ -107,6 +118,8 @@ fn import(bytes: Bytes, file: Option<ModelFile>, outputs: &[String], evaluate: E
 fn refuse_weights(path: &Path) -> Result<()> {
     let is_paddle = has_extension(path, "pdiparams");
     ensure!(!is_paddle, InvalidInput, "these are the weights of a Paddle model; give its .pdmodel or .json");
+    let is_checkpoint = has_extension(path, "safetensors") && path.exists();
+    ensure!(!is_checkpoint, Unsupported, "a checkpoint needs vkserve's cargo feature `text`");
     let is_mnn = path.to_string_lossy().to_ascii_lowercase().ends_with(".mnn.weight");
     ensure!(!is_mnn, InvalidInput, "these are the weights of an MNN model; give its .mnn");
     if has_extension(path, "bin") {

@@ -4,12 +4,15 @@
 
 mod attributes;
 mod captures;
+#[cfg(any(feature = "pictures", feature = "text"))]
+mod evaluate;
 mod fact;
 mod footprint;
 mod geometry;
 mod infer;
 mod ir;
 mod op;
+mod packing;
 mod picture;
 mod precision;
 mod prune;
@@ -25,6 +28,7 @@ pub use geometry::{
 pub use infer::infer;
 pub use ir::{Evaluator, Graph, Node, Port, ValueId};
 pub use op::{Op, fresh_seed};
+pub use packing::TokenPacking;
 pub use picture::{PicturePass, PictureResize, ResizeFilter, WEIGHT_BITS};
 pub use quantization::Quantization;
 pub use resample::Taps;

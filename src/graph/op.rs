@@ -105,6 +105,11 @@ pub enum Op {
     /// of all four broadcast against each other, and the last two of the `F32` mask broadcast to `[Lq,Lk]`. A row whose
     /// scores are all -∞ is NaN, or 0 if `zero_masked_rows`.
     Attention { scale: f32, zero_masked_rows: bool },
+    /// `q [Lq,H,D], k [Lk,Hkv,D], v [Lk,Hkv,Dv], ranges [Lq,2], bias [H,2R+1]?`, in `F32`, gives `[Lq,H,Dv]`. Attention
+    /// over packed sequences: query `i` sees the keys from `ranges[i,0]` to below `ranges[i,1]`, and gives 0 if there are
+    /// none. That also expresses causal and sliding-window attention. The ranges are `I32`, and neither of their columns
+    /// may decrease. Key `j` adds `bias[head, clamp(j - i, -R, R) + R]` to its scaled score. `Hkv` divides `H`.
+    VarlenAttention { scale: f32 },
     /// `x [T,N,I], w, r, bias?, lengths?, h0?, c0?, peepholes?` in ONNX's gate order and shapes. The outputs are
     /// `y [T,directions,N,H]`, the last `h`, and for an LSTM the last `c`.
     Recurrent(Recurrence),
@@ -167,6 +172,7 @@ impl Op {
     pub fn is_gemm(&self) -> bool {
         use Op::*;
         matches!(self, MatMul { .. } | Conv { .. } | ConvTranspose { .. } | Attention { .. } | Recurrent(_))
+            || matches!(self, VarlenAttention { .. })
     }
 
     /// Returns how kernels read input `index`, if that may be a quantised constant.

@@ -5,6 +5,7 @@
 //!                    /blobs/ETAG.*.incomplete   a partial download, which is running or was interrupted
 //!                    /snapshots/COMMIT/FILE     a relative link to a blob
 //!                    /refs/REVISION             the COMMIT of a branch or a tag
+//!                    /.no_exist/COMMIT/FILE    an empty file, which says that the commit has no FILE
 //!                    /.vkserve/v1/COMMIT        vkserve's own: the FILE that is meant when none is named
 //! .locks/models--OWNER--REPO/ETAG.lock          held while a blob downloads
 //! ```
@@ -67,6 +68,22 @@ impl RepositoryCache {
             write(self.ref_file(revision), commit.as_str())?;
         }
         Ok(())
+    }
+
+    /// Says whether it is known that the repository has no such file.
+    pub fn is_absent(&self, commit: &Commit, file: &FilePath) -> bool {
+        self.absence_file(commit, file).exists()
+    }
+
+    pub fn record_absence(&self, commit: &Commit, file: &FilePath) -> Result<()> {
+        if self.is_absent(commit, file) {
+            return Ok(());
+        }
+        replace(&self.absence_file(commit, file), &mut |temporary| File::create_new(temporary).map(drop))
+    }
+
+    fn absence_file(&self, commit: &Commit, file: &FilePath) -> PathBuf {
+        self.folder.join(".no_exist").join(commit.as_str()).join(file.as_str())
     }
 
     /// Creates an empty partial download of `blob`, which is removed unless it is persisted.

@@ -9,6 +9,7 @@ mod blob;
 mod cache;
 mod checksum;
 mod client;
+mod companions;
 mod download;
 mod model_files;
 mod names;
@@ -21,6 +22,7 @@ use std::time::Duration;
 
 use cache::RepositoryCache;
 use client::{HubClient, RepositoryListing};
+use companions::DescribedFolder;
 use download::Download;
 use names::{Commit, FilePath, ModelReference};
 use retry::RetryBackoff;
@@ -128,25 +130,46 @@ impl Hub {
         Self { retries, ..self }
     }
 
-    /// Brings `OWNER/REPO[@REVISION][/FILE]` and its external weights into the cache, and returns its path there.
+    /// Brings `OWNER/REPO[@REVISION][/FILE]` into the cache, and returns its path there. A model comes with its weights,
+    /// and with the files that say how it takes text or pictures.
     ///
     /// `REVISION` is a branch, a tag or a commit, and `main` by default. Without `FILE` the model is `model.onnx`,
-    /// `onnx/model.onnx`, or the repository's only ONNX, MNN or Paddle model. `FILE` may also be any other file, such
-    /// as
-    /// a tokenizer.
+    /// `onnx/model.onnx`, the repository's only ONNX, MNN or Paddle model, or else its checkpoint. `FILE` may also be any
+    /// other file.
     ///
-    /// A download is checked against the hub's hash, and one that breaks off is resumed. If the hub cannot be reached,
-    /// a
+    /// A download is checked against the hub's hash, and one that breaks off is resumed. If the hub cannot be reached, a
     /// cached copy is used and a warning is logged. The call blocks: keep it off an executor's threads.
     pub fn fetch(&self, model: &str, mut progress: impl FnMut(Progress<'_>)) -> Result<PathBuf> {
-        let reference = ModelReference::parse(model)?;
-        let cache = RepositoryCache::new(&self.cache, &reference.repository);
-        let fetched = if self.offline {
-            find_cached(&reference, &cache).map_err(|missing| missing.context("offline"))
-        } else {
-            self.download(&reference, &cache, &mut progress).or_else(|failure| fall_back(&reference, &cache, failure))
-        };
+        let fetched = self.fetch_reference(&ModelReference::parse(model)?, &mut progress);
         fetched.map_err(|failure| failure.context(format_args!("hf:{model}")))
+    }
+
+    /// As [`Self::fetch`], but prefers the repository's checkpoint if vkserve has its architecture. A checkpoint packs its
+    /// texts, and so is faster than an ONNX file.
+    pub fn fetch_for_text(&self, model: &str, mut progress: impl FnMut(Progress<'_>)) -> Result<PathBuf> {
+        let mut reference = ModelReference::parse(model)?;
+        if reference.file.is_none() {
+            for name in companions::CHECKPOINT_FILES {
+                reference.file = FilePath::new(name);
+                match self.fetch_reference(&reference, &mut progress) {
+                    Ok(path) => return Ok(path),
+                    Err(failure) if failure.kind() == ErrorKind::NotFound => {}
+                    Err(failure) => {
+                        tracing::warn!("the checkpoint of {} is not used: {failure}", reference.repository);
+                        break;
+                    }
+                }
+            }
+        }
+        self.fetch(model, progress)
+    }
+
+    fn fetch_reference(&self, reference: &ModelReference, progress: &mut dyn FnMut(Progress)) -> Result<PathBuf> {
+        let cache = RepositoryCache::new(&self.cache, &reference.repository);
+        if self.offline {
+            return find_cached(reference, &cache).map_err(|missing| missing.context("offline"));
+        }
+        self.download(reference, &cache, progress).or_else(|failure| fall_back(reference, &cache, failure))
     }
 
     fn download(
@@ -186,13 +209,33 @@ impl Hub {
         if let Some(weights) = model_files::optional_weights(&model, &files).filter(|_| files.contains(&model)) {
             fetch_file(&weights)?;
         }
+        let exists = |file: &FilePath| files.contains(file);
+        let folder = DescribedFolder::of(&model, &exists).filter(|_| exists(&model));
+        let snapshot = cache.snapshot(&commit);
+        if let Some(folder) = &folder {
+            for file in folder.settings() {
+                fetch_file(&file)?;
+            }
+            #[cfg(feature = "text")]
+            if let Some(config) = folder.find(companions::CONFIG).filter(|_| companions::is_checkpoint(&model)) {
+                crate::check_architecture(crate::options::files::folder_of(&cache.file(&commit, &config)))?;
+            }
+            for file in folder.modules_and_tokenizer(&snapshot) {
+                fetch_file(&file)?;
+            }
+        }
         let path = fetch_file(&model)?;
-        for weights in model_files::external_data(&model, &path)? {
+        let shards = folder.as_ref().map(|folder| folder.shards(&model, &snapshot)).unwrap_or_default();
+        for weights in model_files::external_data(&model, &path)?.into_iter().chain(shards) {
             fetch_file(&weights)?;
         }
+        let modules = folder.and_then(|folder| folder.path(companions::MODULES));
+        let absent = modules.filter(|modules| companions::is_checkpoint(&model) && !exists(modules));
         // The commit is recorded last, so that an interrupted update leaves the older commit in use. A read-only cache
         // still serves.
-        if let Err(failure) = cache.record(&reference.revision, &commit, reference.file.is_none().then_some(&model)) {
+        let recorded = absent.map_or(Ok(()), |file| cache.record_absence(&commit, &file));
+        let choice = reference.file.is_none().then_some(&model);
+        if let Err(failure) = recorded.and_then(|()| cache.record(&reference.revision, &commit, choice)) {
             tracing::warn!("the model may not be found offline: {failure}");
         }
         Ok(path)
@@ -220,8 +263,15 @@ fn fall_back(reference: &ModelReference, cache: &RepositoryCache, failure: Error
 fn find_cached(reference: &ModelReference, cache: &RepositoryCache) -> Result<PathBuf> {
     let (commit, model) = cached_model(reference, cache)?;
     let path = cache.file(&commit, &model);
-    for weights in model_files::external_data(&model, &path)? {
-        ensure!(cache.file(&commit, &weights).is_file(), NotFound, "{weights} is not in the cache");
+    let mut needed = model_files::external_data(&model, &path)?;
+    let is_cached = |file: &FilePath| cache.file(&commit, file).is_file();
+    if let Some(folder) = DescribedFolder::of(&model, &is_cached).filter(|_| companions::is_checkpoint(&model)) {
+        // Another client may have fetched the weights alone. Without its modules a model would pool otherwise.
+        needed.extend(folder.path(companions::MODULES).filter(|modules| !cache.is_absent(&commit, modules)));
+        needed.extend(folder.shards(&model, &cache.snapshot(&commit)));
+    }
+    for file in needed {
+        ensure!(is_cached(&file), NotFound, "{file} is not in the cache");
     }
     Ok(path)
 }
@@ -235,6 +285,7 @@ fn cached_model(reference: &ModelReference, cache: &RepositoryCache) -> Result<(
     // The cache holds only part of a repository, so its only ONNX file need not be the one that the hub would give.
     let model =
         reference.file.clone().or_else(|| cache.choice(&commit)).or_else(|| model_files::conventional_onnx(is_cached));
+    let model = model.or_else(|| companions::checkpoint(&is_cached));
     let model = model.ok_or_else(|| error!(NotFound, "the cache does not say which file is the model; name one"))?;
     ensure!(is_cached(&model), NotFound, "{model} is not in the cache{}", revision_hint(&model));
     Ok((commit, model))

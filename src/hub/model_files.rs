@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use super::cache::file_error;
+use super::companions;
 use super::names::FilePath;
 use crate::collections::{CollectSmall, sort};
-use crate::error::{Result, bail, error};
+use crate::error::{Error, Result, error};
 
 /// The conventional path of the full-precision ONNX model, if `exists` finds it.
 pub fn conventional_onnx(exists: impl Fn(&FilePath) -> bool) -> Option<FilePath> {
@@ -14,15 +15,21 @@ pub fn conventional_onnx(exists: impl Fn(&FilePath) -> bool) -> Option<FilePath>
 
 /// The model file to use when the user names none.
 pub fn default_model(files: &[FilePath]) -> Result<FilePath> {
+    let checkpoint = || companions::checkpoint(&|file| files.contains(file));
     match (conventional_onnx(|file| files.contains(file)), &models(files)[..]) {
         (Some(file), _) => Ok(file),
         (None, &[only]) => Ok(only.clone()),
-        (None, []) => {
-            let none = || error!(NotFound, "the repository has no ONNX file, nor one MNN or Paddle model");
-            mnn(files).or_else(|| paddle(files)).ok_or_else(none)
+        (None, []) => mnn(files).or_else(|| paddle(files)).or_else(checkpoint).ok_or_else(|| no_model(files)),
+        (None, _) => {
+            checkpoint().ok_or_else(|| error!(InvalidInput, "name a file, as in OWNER/REPO/FILE{}", candidates(files)))
         }
-        (None, _) => bail!(InvalidInput, "name a file, as in OWNER/REPO/FILE{}", candidates(files)),
     }
+}
+
+fn no_model(files: &[FilePath]) -> Error {
+    let is_pickled = files.iter().any(|file| file.as_str().starts_with("pytorch_model"));
+    let hint = if is_pickled { "; its weights are pickled, and those are never read" } else { "" };
+    error!(NotFound, "the repository has no ONNX file, no checkpoint in safetensors, nor one MNN or Paddle model{hint}")
 }
 
 /// The repository's `.mnn` file, if there is exactly one.

@@ -157,7 +157,7 @@ fn work(op: &Op, inputs: &[Option<Tensor>], written: usize) -> Option<usize> {
         Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Resize(_) | Op::Attention { .. } | Op::Recurrent(_) => {
             written.checked_mul(read)
         }
-        Op::ResizePicture(_) => written.checked_mul(read),
+        Op::ResizePicture(_) | Op::VarlenAttention { .. } => written.checked_mul(read),
         _ => written.checked_add(read),
     }
 }

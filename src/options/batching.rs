@@ -26,9 +26,9 @@ impl Priority {
 }
 
 /// The methods of [`ModelSpec`](crate::ModelSpec) document these fields.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Batching {
-    pub max_rows: usize,
+    pub max_rows: Option<usize>,
     pub delay: Duration,
     pub independent: bool,
     /// The padded axis and the fill value of each padded input.
@@ -36,18 +36,5 @@ pub(crate) struct Batching {
     /// The length buckets, in ascending order.
     pub buckets: Vec<usize>,
     /// The token budget.
-    pub tokens: usize,
-}
-
-impl Default for Batching {
-    fn default() -> Self {
-        Self {
-            max_rows: 32,
-            delay: Duration::ZERO,
-            independent: false,
-            padded: SortedMap::new(),
-            buckets: Vec::new(),
-            tokens: usize::MAX,
-        }
-    }
+    pub tokens: Option<usize>,
 }

@@ -64,6 +64,8 @@ pub(crate) struct ModelOptions {
     pub outputs: Vec<String>,
     pub pictures: SortedMap<String, Picture>,
     pub poolings: SortedMap<String, Pooling>,
+    #[cfg_attr(not(feature = "text"), allow(dead_code))]
+    pub truncate: bool,
     pub batching: Batching,
     pub queue_capacity: usize,
     pub queue_bytes: u64,
@@ -85,25 +87,24 @@ impl ModelOptions {
     pub fn check(&self, name: &str) -> Result<()> {
         let Batching { max_rows, padded, buckets, tokens, .. } = &self.batching;
         ensure!(self.queue_capacity > 0, InvalidInput, "the queue of \"{name}\" must hold at least 1 request");
-        ensure!(*max_rows > 0 && *tokens > 0, InvalidInput, "a batch of \"{name}\" must hold at least 1 row");
+        ensure!(
+            ![*max_rows, *tokens].contains(&Some(0)),
+            InvalidInput,
+            "a batch of \"{name}\" must hold at least 1 row"
+        );
         ensure!(self.replicas > 0, InvalidInput, "\"{name}\" needs at least 1 replica");
         ensure!(
             buckets.last() <= Some(&MAX_BUCKET_LENGTH),
             InvalidInput,
             "a length bucket must not be over {MAX_BUCKET_LENGTH}"
         );
-        let has_lengths = !buckets.is_empty() || *tokens < usize::MAX;
-        ensure!(
-            !has_lengths || !padded.is_empty(),
-            InvalidInput,
-            "length buckets and a token budget need a padded input"
-        );
+        ensure!(buckets.is_empty() || !padded.is_empty(), InvalidInput, "length buckets need a padded input");
         Ok(())
     }
 }
 
 impl ModelSpec {
-    /// A model's file, or a folder that holds exactly one model.
+    /// A model's file, a folder that holds exactly one model, or the folder of a transformers checkpoint.
     pub fn file(path: impl Into<PathBuf>) -> Self {
         Self::new(SpecSource::File(path.into()))
     }
@@ -139,6 +140,7 @@ impl ModelSpec {
             outputs: Vec::new(),
             pictures: SortedMap::new(),
             poolings: SortedMap::new(),
+            truncate: true,
             batching: Batching::default(),
             queue_capacity: 1024,
             queue_bytes: 1 << 30,
@@ -185,6 +187,13 @@ impl ModelSpec {
         self
     }
 
+    /// Whether a text with more tokens than the model takes is cut, which is the default. Otherwise its call fails with
+    /// `InvalidInput`, and names the limit. A call may say otherwise.
+    pub fn truncate(mut self, truncate: bool) -> Self {
+        self.options.truncate = truncate;
+        self
+    }
+
     /// The precision to compute in. By default each value has at least the precision that its file gives it.
     pub fn precision(mut self, precision: Precision) -> Self {
         self.options.precision = Some(precision);
@@ -217,10 +226,10 @@ impl ModelSpec {
         self
     }
 
-    /// The most rows of a batch, 32 by default. A larger request is split, and still gets one answer. 1 turns dynamic
-    /// batching off. It is also off for a model whose rows are not independent.
+    /// The most rows of a batch: by default 32, and 1,024 for a checkpoint. A larger request is split, and still gets one
+    /// answer. 1 turns dynamic batching off. It is also off for a model whose rows are not independent.
     pub fn max_batch(mut self, rows: usize) -> Self {
-        self.options.batching.max_rows = rows;
+        self.options.batching.max_rows = Some(rows);
         self
     }
 
@@ -254,9 +263,10 @@ impl ModelSpec {
         self
     }
 
-    /// The most rows times [padded](Self::pad) length in a batch, unless a single row exceeds it.
+    /// The most rows times [padded](Self::pad) length in a batch, unless a single row exceeds it. For a checkpoint, whose
+    /// texts are packed, it is the most tokens in a batch, 16,384 by default.
     pub fn token_budget(mut self, tokens: usize) -> Self {
-        self.options.batching.tokens = tokens;
+        self.options.batching.tokens = Some(tokens);
         self
     }
 

@@ -97,6 +97,9 @@ pub enum Kernel {
     Attention { scale: f32, zero_masked_rows: bool },
     /// As `Attention`, with a `mask [windows, h, lq, lk]` of which batch `i` reads window `i % windows`.
     WindowAttention { scale: f32, zero_masked_rows: bool },
+    /// As `Attention` with one batch, a dense `F32` `bias [h, 2r + 1]?` in place of the mask, and then dense `I32`
+    /// `ranges [lq, 2]`. [`Op::VarlenAttention`](crate::graph::Op::VarlenAttention) describes those two.
+    VarlenAttention { scale: f32 },
 }
 
 impl Kernel {

@@ -85,6 +85,9 @@ pub struct TensorContents {
     pub floats: Vec<f32>,
     #[prost(double, repeated, tag = "7")]
     pub doubles: Vec<f64>,
+    /// Holds `BYTES`.
+    #[prost(bytes = "bytes", repeated, tag = "8")]
+    pub strings: Vec<Bytes>,
 }
 
 #[derive(Clone, Message)]

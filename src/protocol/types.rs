@@ -9,6 +9,9 @@ use crate::{DType, Result, Tensor};
 /// The most axes of a tensor, and so the deepest nesting of its JSON.
 pub const MAX_RANK: usize = 32;
 
+/// The `datatype` of strings, which no tensor of the engine has.
+pub const BYTES: &str = "BYTES";
+
 struct ProtocolType {
     dtype: DType,
     /// The `datatype` in a request or a response.

@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 use crate::collections::CollectSmall;
 use crate::cpu::CpuPool;
 use crate::device::WeightFormat;
-use crate::error::Result;
-use crate::format;
-use crate::graph::{Graph, Op, Port};
+use crate::error::{Result, ensure};
+use crate::format::{ImportedModel, TaskSupport, import_model};
+use crate::graph::{Graph, Op, Port, TokenPacking};
 use crate::optimize::{BatchableGraph, optimize, prove_batchable, round_weights};
 use crate::options::{ModelOptions, SpecSource, UserData};
 use crate::scheduler::{BatchLayout, RequestShape};
@@ -24,6 +24,7 @@ pub struct ModelInfo {
     pub inputs: Vec<TensorInfo>,
     pub outputs: Vec<TensorInfo>,
     pub user_data: UserData,
+    pub tasks: TaskSupport,
     /// The number of nodes of each operator.
     pub operators: BTreeMap<String, usize>,
     /// The error says why the model's requests are not merged.
@@ -101,8 +102,7 @@ impl ModelSource {
 /// Reads the file, adds pre- and post-processing, optimises the graph, and finds out whether its requests can be merged.
 fn import(source: SpecSource, cpu_pool: &CpuPool, options: &ModelOptions) -> Result<Imported> {
     let evaluate = |op: &Op, inputs: &[Option<Tensor>]| cpu_pool.evaluate(op, inputs);
-    let graph = format::read(source, &options.outputs, &options.file_log, &evaluate)?;
-    let graph = format::adapt(graph, &options.pictures, &options.poolings, &evaluate)?;
+    let ImportedModel { graph, packing, tasks } = import_model(source, options, &evaluate)?;
     let mut graph = optimize(graph, &evaluate)?;
     match options.weights {
         WeightFormat::File => {}
@@ -112,7 +112,7 @@ fn import(source: SpecSource, cpu_pool: &CpuPool, options: &ModelOptions) -> Res
 
     // The signature is taken first: a model that was exported for one row keeps it, though it is made to run batches.
     let infos = |ports: &[Port]| ports.iter().map(|port| port.info.clone()).collect_small::<Vec<_>>();
-    let inputs = infos(graph.inputs());
+    let inputs = packing.as_ref().map_or_else(|| infos(graph.inputs()), TokenPacking::request_inputs);
     let outputs = infos(graph.outputs());
     let mut operators = BTreeMap::new();
     for node in graph.nodes() {
@@ -123,18 +123,21 @@ fn import(source: SpecSource, cpu_pool: &CpuPool, options: &ModelOptions) -> Res
         Some(hook) => hook.after_import(&inputs, &outputs)?,
         None => UserData::default(),
     };
-    let batchable = match options.batching.max_rows {
-        1 => Err("its largest batch was set to 1".into()),
-        _ => prove_batchable(&graph, options.batching.independent, &evaluate),
+    let batching = &options.batching;
+    let has_lengths = packing.is_some() || !batching.padded.is_empty();
+    ensure!(has_lengths || batching.tokens.is_none(), InvalidInput, "a token budget needs a padded input");
+    let batch_layout = match packing {
+        Some(packing) => Ok(BatchLayout::packed(packing, outputs.len(), batching)),
+        None if batching.max_rows == Some(1) => Err("its largest batch was set to 1".into()),
+        None => match prove_batchable(&graph, batching.independent, &evaluate) {
+            Ok(BatchableGraph { graph: batched, stacked }) => {
+                graph = batched;
+                Ok(BatchLayout::new(&graph, &stacked, batching)?)
+            }
+            Err(reason) => Err(reason),
+        },
     };
-    let batch_layout = match batchable {
-        Ok(BatchableGraph { graph: batched, stacked }) => {
-            graph = batched;
-            Ok(BatchLayout::new(&graph, &stacked, &options.batching)?)
-        }
-        Err(reason) => Err(reason),
-    };
-    let info = ModelInfo { inputs, outputs, user_data, operators, batch_layout };
+    let info = ModelInfo { inputs, outputs, user_data, tasks, operators, batch_layout };
     Ok(Imported { model: PackedModel::new(Arc::new(graph)), info: Arc::new(info) })
 }
 

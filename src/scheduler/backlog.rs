@@ -9,8 +9,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::batch_layout::BatchLayout;
-use super::batching::{BatchCandidate, choose_batch, round_up_batch_size};
+use super::batching::{BatchCandidate, BatchChoice, Pick, choose_batch, round_up_batch_size};
 use super::latency::BatchShape;
+use super::packing::{round_up_texts, round_up_tokens};
 use super::priority::Urgency;
 use super::request::QueuedRequest;
 use crate::collections;
@@ -38,7 +39,7 @@ pub struct Batch {
     pub parts: Vec<RequestRows>,
     /// The batch size, including rows that only pad it.
     pub rows: usize,
-    /// The length to which every row is padded.
+    /// The length to which every row is padded, or that of all rows together if they are packed.
     pub length: usize,
 }
 
@@ -83,7 +84,16 @@ impl RequestRows {
     /// The shape of a batch of at most `max_rows` of these rows.
     fn shape(&self, max_rows: usize) -> BatchShape {
         let shape = &self.request.shape;
-        shape.in_batch(self.rows.len().min(max_rows), shape.padded_length)
+        let rows = self.rows.len().min(max_rows);
+        shape.in_batch(
+            rows,
+            if shape.is_packed() { self.row_tokens()[..rows].iter().sum() } else { shape.padded_length },
+        )
+    }
+
+    /// The tokens of each of these rows, or nothing unless they are packed.
+    fn row_tokens(&self) -> &[usize] {
+        self.request.shape.row_tokens.get(self.rows.clone()).unwrap_or_default()
     }
 
     /// The most rows of a batch that these are in, by their own limit and the model's.
@@ -117,8 +127,12 @@ impl Backlog {
     pub fn fills_a_batch(&mut self, layout: &BatchLayout) -> bool {
         self.remove_answered();
         let queued_rows: usize = self.parts.iter().map(|part| part.rows.len()).sum();
+        let queued_tokens: usize = self.parts.iter().flat_map(RequestRows::row_tokens).sum();
         self.parts.iter().any(|part| {
             let shape = &part.request.shape;
+            if shape.is_packed() {
+                return queued_rows >= part.row_limit(Some(layout)) || queued_tokens >= layout.token_budget;
+            }
             let limit = part.row_limit(Some(layout)).min(layout.token_budget / shape.padded_length);
             shape.batch_key.is_none() || queued_rows >= limit
         })
@@ -175,9 +189,24 @@ impl Backlog {
         let has_many_rows = indices.len() > 1 || first.rows.len() > 1;
         let useful_rows = if has_many_rows { max_useful_rows(&first.request) } else { usize::MAX };
         // The limit is put in tokens, because rows that are longer than the first take more memory each.
-        let useful_tokens = useful_rows.saturating_mul(shape.padded_length);
+        let useful_tokens =
+            useful_rows.saturating_mul(if shape.is_packed() { shape.length } else { shape.padded_length });
         let token_budget = limits.layout.map_or(usize::MAX, |layout| layout.token_budget).min(useful_tokens);
+        let choose = if shape.is_packed() { Self::choose_packed } else { Self::choose_padded };
+        let choice = choose(self, &indices, token_budget, limits);
 
+        let picks = choice.picks.iter();
+        let parts: Vec<_> = picks.map(|pick| self.parts[indices[pick.index]].split_off_front(pick.rows)).collect();
+        let picked = choice.picks.iter().map(|pick| indices[pick.index]);
+        let mut emptied: Vec<_> = picked.filter(|&index| self.parts[index].rows.is_empty()).collect();
+        collections::sort(&mut emptied);
+        self.remove(&emptied);
+        Some(Batch { parts, rows: choice.rows, length: choice.length })
+    }
+
+    /// Chooses among the parts at `indices`. The choice has the batch's final rows and length.
+    fn choose_padded(&self, indices: &[usize], token_budget: usize, limits: &BatchLimits) -> BatchChoice {
+        let shape = &self.parts[indices[0]].request.shape;
         let candidate = |part: &RequestRows| BatchCandidate {
             rows: part.rows.len(),
             length: part.request.shape.padded_length,
@@ -189,15 +218,42 @@ impl Backlog {
         let padded = |rows| if limits.round_up_size { round_up_batch_size(rows) } else { rows };
         let latency = |rows, length| (limits.latency)(shape.in_batch(padded(rows), length));
         let choice = choose_batch(&candidates, token_budget, limits.start, &latency);
+        let rows = if choice.picks.len() > 1 { padded(choice.rows).min(choice.max_rows) } else { choice.rows };
+        BatchChoice { rows, ..choice }
+    }
 
-        let picks = choice.picks.iter();
-        let parts: Vec<_> = picks.map(|pick| self.parts[indices[pick.index]].split_off_front(pick.rows)).collect();
-        let picked = choice.picks.iter().map(|pick| indices[pick.index]);
-        let mut emptied: Vec<_> = picked.filter(|&index| self.parts[index].rows.is_empty()).collect();
-        collections::sort(&mut emptied);
-        self.remove(&emptied);
-        let rows = if parts.len() > 1 { padded(choice.rows).min(choice.max_rows) } else { choice.rows };
-        Some(Batch { parts, rows, length: choice.length })
+    /// As [`Self::choose_padded`], for packed texts. The policy sees each text as a request with a row for each token.
+    /// So a batch is filled to its last text, and any request may be split between two texts.
+    fn choose_packed(&self, indices: &[usize], token_budget: usize, limits: &BatchLimits) -> BatchChoice {
+        let mut max_rows = usize::MAX;
+        let mut owners = Vec::new();
+        let mut candidates = Vec::new();
+        for (owner, part) in indices.iter().map(|&index| &self.parts[index]).enumerate() {
+            let limit = max_rows.min(part.row_limit(limits.layout));
+            let Some(room @ 1..) = limit.checked_sub(candidates.len()) else { break };
+            max_rows = limit;
+            for &rows in part.row_tokens().iter().take(room) {
+                let deadline = part.urgency.deadline;
+                owners.push(owner);
+                candidates.push(BatchCandidate {
+                    rows,
+                    length: 1,
+                    max_batch_rows: usize::MAX,
+                    is_indivisible: true,
+                    deadline,
+                });
+            }
+        }
+        let shape = &self.parts[indices[0]].request.shape;
+        let padded = |tokens| if limits.round_up_size { round_up_tokens(tokens) } else { tokens };
+        let latency = |tokens, _| (limits.latency)(shape.in_batch(1, padded(tokens)));
+        let by_text = choose_batch(&candidates, token_budget, limits.start, &latency);
+
+        let texts = by_text.picks.len();
+        let of_each_part = by_text.picks.chunk_by(|a, b| owners[a.index] == owners[b.index]);
+        let picks = of_each_part.map(|texts| Pick { index: owners[texts[0].index], rows: texts.len() }).collect();
+        let rows = if limits.round_up_size { round_up_texts(texts).min(max_rows) } else { texts };
+        BatchChoice { picks, rows, length: padded(by_text.rows).min(token_budget.max(by_text.rows)), max_rows }
     }
 
     pub(super) fn push(&mut self, request: Arc<QueuedRequest>) {

@@ -1,18 +1,21 @@
-//! How one model's requests are concatenated and padded into a batch, and how its outputs are split again.
+//! How one model's requests are concatenated, padded or packed into a batch, and how its outputs are split again.
 
 use std::ops::Range;
 
 use super::latency::{BatchShape, RowClass};
+use super::packing::{DEFAULT_MAX_TEXTS, DEFAULT_TOKEN_BUDGET, count_tokens, pack, round_up_tokens};
 use super::padding::{resize_axis, scalar};
 use crate::backend::BatchedInput;
 use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure, error};
-use crate::graph::Graph;
+use crate::graph::{Graph, TokenPacking};
 use crate::optimize::padded_axes;
 use crate::options::Batching;
 use crate::signature::TensorInfo;
 use crate::tensor::{Dims, Tensor};
 
+/// The most rows of a batch, unless `max_batch` is set.
+const DEFAULT_MAX_ROWS: usize = 32;
 /// A batch has no more input elements than this, unless one row has. Far fewer keep a device busy.
 const MAX_BATCH_ELEMENTS: u64 = 16 << 20;
 /// Requests merge only if they agree on each input that has no batch axis. Inputs larger than this are not compared.
@@ -20,6 +23,8 @@ const MAX_UNBATCHED_BYTES: usize = 256;
 
 #[derive(Debug, PartialEq)]
 pub struct BatchLayout {
+    /// Set if rows are texts that are packed end to end. A batch's length is then that of all its rows together.
+    packing: Option<TokenPacking>,
     inputs: Vec<InputRole>,
     /// For each output, the axes that have the padded length.
     padded_output_axes: Vec<Vec<usize>>,
@@ -52,6 +57,8 @@ pub struct RequestShape {
     pub length: usize,
     /// The length of the request's bucket, or its own length if it has no bucket.
     pub padded_length: usize,
+    /// The tokens of each row, if the rows are packed. `padded_length` is then that of all rows together.
+    pub row_tokens: Vec<usize>,
     /// Requests can merge if their keys are equal. A request with no key runs alone, and counts as one row.
     pub batch_key: Option<Vec<usize>>,
     /// A row has `fixed_elements + elements_per_token * length` input elements.
@@ -65,11 +72,42 @@ impl RequestShape {
     pub fn unbatched(inputs: &[Tensor]) -> Self {
         let fixed_elements = inputs.iter().map(|input| input.len() as u64).sum();
         let row_class = inputs.iter().fold(RowClass::default(), RowClass::with_unbatched_input);
-        Self { rows: 1, length: 1, padded_length: 1, batch_key: None, fixed_elements, elements_per_token: 0, row_class }
+        Self {
+            rows: 1,
+            length: 1,
+            padded_length: 1,
+            row_tokens: Vec::new(),
+            batch_key: None,
+            fixed_elements,
+            elements_per_token: 0,
+            row_class,
+        }
+    }
+
+    /// A token takes about the same time in any text that is not long, so such texts are of one class.
+    fn packed(row_tokens: Vec<usize>) -> Self {
+        const LONG_TEXT: usize = 512;
+        let length = row_tokens.iter().copied().max().unwrap_or(0);
+        Self {
+            rows: row_tokens.len(),
+            length,
+            padded_length: round_up_tokens(row_tokens.iter().sum()),
+            row_tokens,
+            batch_key: Some(Vec::new()),
+            row_class: RowClass::default().with_axis(length.max(LONG_TEXT).next_power_of_two()),
+            ..Self::unbatched(&[])
+        }
+    }
+
+    pub fn is_packed(&self) -> bool {
+        !self.row_tokens.is_empty()
     }
 
     /// The shape of a batch of such requests.
     pub(super) fn in_batch(&self, rows: usize, length: usize) -> BatchShape {
+        if self.is_packed() {
+            return BatchShape { row_class: self.row_class, elements: length as u64 };
+        }
         BatchShape { row_class: self.row_class.with_axis(length), elements: self.row_elements(length) * rows as u64 }
     }
 
@@ -100,16 +138,33 @@ impl BatchLayout {
         let padded_output_axes =
             if padded.is_empty() { vec![Vec::new(); graph.outputs().len()] } else { padded_axes(graph, &padded)? };
         Ok(Self {
+            packing: None,
             inputs,
             padded_output_axes,
             length_buckets: options.buckets.clone(),
-            max_rows: options.max_rows,
-            token_budget: options.tokens,
+            max_rows: options.max_rows.unwrap_or(DEFAULT_MAX_ROWS),
+            token_budget: options.tokens.unwrap_or(usize::MAX),
             keeps_requests_whole,
         })
     }
 
+    /// The layout of a graph that takes packed texts, and has so many `outputs`.
+    pub fn packed(packing: TokenPacking, outputs: usize, options: &Batching) -> Self {
+        Self {
+            packing: Some(packing),
+            inputs: Vec::new(),
+            padded_output_axes: vec![Vec::new(); outputs],
+            length_buckets: Vec::new(),
+            max_rows: options.max_rows.unwrap_or(DEFAULT_MAX_TEXTS),
+            token_budget: options.tokens.unwrap_or(DEFAULT_TOKEN_BUDGET),
+            keeps_requests_whole: false,
+        }
+    }
+
     pub fn request_shape(&self, inputs: &[Tensor]) -> Result<RequestShape> {
+        if let Some(packing) = &self.packing {
+            return count_tokens(packing, inputs).map(RequestShape::packed);
+        }
         let mut rows = None;
         let mut length = None;
         let mut batch_key = Vec::new();
@@ -153,12 +208,17 @@ impl BatchLayout {
         let length = length.unwrap_or(1);
         let padded_length = bucket.unwrap_or(length);
         let batch_key = Some(batch_key);
-        Ok(RequestShape { rows, length, padded_length, batch_key, fixed_elements, elements_per_token, row_class })
-    }
-
-    /// The number of inputs that a request has.
-    pub fn input_count(&self) -> usize {
-        self.inputs.len()
+        let row_tokens = Vec::new();
+        Ok(RequestShape {
+            rows,
+            length,
+            padded_length,
+            row_tokens,
+            batch_key,
+            fixed_elements,
+            elements_per_token,
+            row_class,
+        })
     }
 
     /// The most rows of a batch of such requests.
@@ -167,15 +227,18 @@ impl BatchLayout {
         self.max_rows.min((MAX_BATCH_ELEMENTS / row_elements).max(1) as usize)
     }
 
-    /// The shapes of a batch of one row of `inputs`, padded to `length`.
-    pub(super) fn row_shapes(&self, inputs: &[Tensor], length: usize) -> Vec<Vec<usize>> {
+    /// The shapes of a batch of the longest row of `inputs`.
+    pub(super) fn row_shapes(&self, inputs: &[Tensor], request: &RequestShape) -> Vec<Vec<usize>> {
+        if request.is_packed() {
+            return TokenPacking::graph_shapes(1, request.length);
+        }
         let row_shape = |(role, input): (&InputRole, &Tensor)| {
             let mut shape = input.shape().to_vec();
             if *role != InputRole::Unbatched {
                 shape[0] = 1;
             }
             if let Some(axis) = role.padded_axis() {
-                shape[axis] = length;
+                shape[axis] = request.padded_length;
             }
             shape
         };
@@ -183,9 +246,13 @@ impl BatchLayout {
     }
 
     /// The graph's inputs for a request that has no batch key, and so runs as it is.
-    pub fn unmerged_inputs(&self, mut inputs: Vec<Tensor>) -> Vec<Tensor> {
+    pub fn unmerged_inputs(&self, mut inputs: Vec<Tensor>) -> Result<Vec<Tensor>> {
+        if let Some(packing) = &self.packing {
+            let rows = count_tokens(packing, &inputs)?.len();
+            return pack(packing, &[(inputs, 0..rows)], 0, 0);
+        }
         inputs.extend(self.keeps_requests_whole.then(|| Tensor::vector(vec![0_i32])));
-        inputs
+        Ok(inputs)
     }
 
     /// Concatenates a range of rows from the inputs of each request, padded to `length`. The first row is repeated until
@@ -196,6 +263,9 @@ impl BatchLayout {
         rows: usize,
         length: usize,
     ) -> Result<Vec<BatchedInput>> {
+        if let Some(packing) = &self.packing {
+            return Ok(pack(packing, requests, rows, length)?.into_iter().map(BatchedInput::from).collect_small());
+        }
         let merge = |(index, role): (usize, &InputRole)| {
             let mut pieces = requests.iter().map(|(inputs, range)| role.piece(&inputs[index], range.clone(), length));
             let first = pieces.next().ok_or_else(|| error!(Internal, "a batch is empty"))?;

@@ -11,6 +11,7 @@ mod batching;
 mod deadlines;
 mod gate;
 mod latency;
+mod packing;
 mod padding;
 mod priority;
 mod queue;

@@ -141,7 +141,7 @@ impl QueuedRequest {
     /// or has been answered.
     pub fn row_shapes(&self, layout: &BatchLayout) -> Option<Vec<Vec<usize>>> {
         self.shape.batch_key.as_ref()?;
-        self.payload.lock().as_ref().map(|payload| layout.row_shapes(&payload.inputs, self.shape.padded_length))
+        self.payload.lock().as_ref().map(|payload| layout.row_shapes(&payload.inputs, &self.shape))
     }
 
     /// Charges `account` for the whole answer of a split request, going by the `outputs` of its first `rows` rows.

@@ -73,6 +73,12 @@ impl ServerBuilder {
         self
     }
 
+    /// Adds a model that takes the text that is sent to the model `name`, which keeps its tensors. It is served as
+    /// `NAME:text`. Use this for a repository's checkpoint beside its ONNX file: only a checkpoint packs its texts.
+    pub fn text_model(self, name: &str, path: impl Into<PathBuf>) -> Self {
+        self.model(format!("{name}{}", super::text_models::TEXT_SUFFIX), path)
+    }
+
     /// Sets when the models are loaded. The default is [`Loading::AtStart`].
     pub fn loading(mut self, loading: Loading) -> Self {
         self.repository.loading = loading;

@@ -1,5 +1,5 @@
-//! The inference server: KServe's Open Inference Protocol over HTTP and gRPC, with Triton's extensions. `vkserve serve`
-//! is a thin command line over this module.
+//! The inference server: KServe's Open Inference Protocol over HTTP and gRPC, with Triton's extensions, and the text
+//! routes of OpenAI, Cohere and text-embeddings-inference. `vkserve serve` is a thin command line over this module.
 //!
 //! ```no_run
 //! use vkserve::Engine;
@@ -42,16 +42,19 @@ mod grpc;
 mod handle;
 mod http;
 mod infer;
+mod infer_bytes;
 mod listen;
 mod memory_limit;
 mod monitoring;
 mod offload;
 mod outgoing;
+mod outputs;
 mod repository;
 mod request;
 mod slow_client;
 mod spin;
 mod state;
+mod text_models;
 
 pub use builder::ServerBuilder;
 pub use grpc::{GrpcHealth, GrpcService};

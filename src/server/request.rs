@@ -1,13 +1,14 @@
 //! An inference request and its result, in the form that HTTP and gRPC share.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use prost::bytes::Bytes;
 
 use super::api_error::{Result, api_error, require};
 use super::memory_limit::MemoryPermit;
 use crate::Tensor;
-use crate::protocol::{datatype, tensor_bytes};
+use crate::protocol::{BYTES, datatype, tensor_bytes};
+use crate::text::MAX_CALL_TEXTS;
 
 /// The most inputs, and the most outputs, that a request may list.
 pub const MAX_TENSORS: usize = 1024;
@@ -15,6 +16,7 @@ pub const MAX_TENSORS: usize = 1024;
 #[derive(Default)]
 pub struct InferenceRequest {
     pub inputs: Vec<(String, Tensor)>,
+    pub bytes: Vec<BytesInput>,
     /// A request that lists no outputs gets all of them.
     pub outputs: Vec<OutputRequest>,
     /// Triton's priority level: 1 is the highest, and 0 is the model's default.
@@ -25,6 +27,33 @@ pub struct InferenceRequest {
     pub grpc_timeout: Option<Duration>,
     /// Held until the inputs are in the model's queue, which has a limit of its own.
     pub permit: MemoryPermit,
+}
+
+/// An input of the type `BYTES`. Each element is one text or one picture, whatever the shape.
+pub struct BytesInput {
+    pub name: String,
+    pub items: Vec<Bytes>,
+}
+
+impl BytesInput {
+    pub fn new(name: String, shape: &[usize], items: Vec<Bytes>) -> Result<Self> {
+        let count = shape.iter().try_fold(1_usize, |count, &size| count.checked_mul(size));
+        require!(count == Some(items.len()), Invalid, "its {} values do not fill the shape {shape:?}", items.len());
+        Ok(Self { name, items })
+    }
+
+    /// Reads the protocol's binary form, in which each element follows its length as a little-endian `u32`.
+    pub fn from_binary(name: String, shape: &[usize], mut bytes: Bytes) -> Result<Self> {
+        let mut items = Vec::new();
+        while !bytes.is_empty() {
+            require!(items.len() < MAX_CALL_TEXTS, Invalid, "there are more than {MAX_CALL_TEXTS} values");
+            let length = bytes.first_chunk().map(|&length| u32::from_le_bytes(length) as usize);
+            let length = length.filter(|&length| length <= bytes.len() - 4);
+            let length = length.ok_or_else(|| api_error!(Invalid, "its data ends inside value {}", items.len()))?;
+            items.push(bytes.split_to(4 + length).slice(4..));
+        }
+        Self::new(name, shape, items)
+    }
 }
 
 #[derive(Default)]
@@ -51,6 +80,11 @@ pub enum OutputData {
 }
 
 impl InferenceRequest {
+    /// The end of the shorter of the request's two timeouts.
+    pub fn deadline(&self, arrived: Instant) -> Option<Instant> {
+        arrived.checked_add(self.timeout.into_iter().chain(self.grpc_timeout).min()?)
+    }
+
     /// Applies one of the request's parameters. `number` is `None` unless the value is a non-negative integer.
     pub fn set_parameter(&mut self, key: &str, number: Option<u64>) -> Result<()> {
         match key {
@@ -83,7 +117,7 @@ pub fn integer_parameter(key: &str, number: Option<u64>) -> Result<u64> {
 
 impl OutputData {
     pub fn datatype(&self) -> &'static str {
-        if let Self::Numbers(tensor) = self { datatype(tensor.dtype()) } else { "BYTES" }
+        if let Self::Numbers(tensor) = self { datatype(tensor.dtype()) } else { BYTES }
     }
 
     pub fn shape(&self) -> &[usize] {

@@ -8,5 +8,5 @@ mod spill_file;
 
 pub use chunk::WeightChunk;
 pub use convert::write_tensor;
-pub use packed_model::{OnRepack, PackOptions, PackedModel};
+pub use packed_model::{OnRepack, PackOptions, PackedModel, Restore};
 pub use spill_file::SpillFile;

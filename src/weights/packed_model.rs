@@ -24,6 +24,9 @@ const MAX_CHUNK_BYTES: usize = 64 << 20;
 /// earlier clone, which frees the constants that have just been stripped.
 pub type OnRepack<'a> = &'a dyn Fn(PackedModel);
 
+/// Makes a stripped constant again, from another form of its elements.
+pub type Restore = Arc<dyn Fn() -> Result<Tensor> + Send + Sync>;
+
 pub struct PackOptions<'a> {
     /// The device's limit on the size of one buffer.
     pub max_chunk_bytes: usize,
@@ -36,14 +39,25 @@ pub struct PackOptions<'a> {
 /// A graph and its packed weights. Clones share both.
 #[derive(Clone)]
 pub struct PackedModel {
-    /// Every constant that is stripped from this graph can be unpacked from `chunks`.
+    /// Every constant that is stripped from this graph can be unpacked from `chunks`, or is among the `restorable`.
     graph: Arc<Graph>,
     chunks: Vec<Arc<WeightChunk>>,
+    restorable: Vec<(ValueId, Restore)>,
 }
 
 impl PackedModel {
     pub fn new(graph: Arc<Graph>) -> Self {
-        Self { graph, chunks: Vec::new() }
+        Self { graph, chunks: Vec::new(), restorable: Vec::new() }
+    }
+
+    /// Strips constants whose elements the CPU holds in the layout of its GEMM.
+    pub fn strip_restorable(&mut self, constants: Vec<(ValueId, Restore)>) {
+        for (source, restore) in constants {
+            if let Some(stripped) = self.graph.constant(source).map(Tensor::stripped) {
+                Arc::make_mut(&mut self.graph).replace_constant(source, stripped);
+                self.restorable.push((source, restore));
+            }
+        }
     }
 
     /// Moves the large constants of `graph` into chunks, without changing their layout.
@@ -77,6 +91,9 @@ impl PackedModel {
     /// The graph with all its constants. Weights that were packed as f16 stay rounded.
     pub fn full_graph(&self) -> Result<Arc<Graph>> {
         let mut graph = self.graph.clone();
+        for (source, restore) in &self.restorable {
+            Arc::make_mut(&mut graph).replace_constant(*source, restore()?);
+        }
         for (source, (chunk, placed)) in self.sources() {
             if let Some(stripped) = self.graph.constant(source).filter(|tensor| tensor.is_stripped()) {
                 let tensor = chunk.unpack(placed, stripped)?;

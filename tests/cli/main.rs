@@ -16,3 +16,4 @@ mod proxies;
 mod revisions;
 mod run;
 mod shell;
+mod text;

@@ -1,6 +1,7 @@
 //! Helpers that every test binary shares.
 #![allow(dead_code)]
 
+pub mod checkpoints;
 pub mod fixtures;
 pub mod hazards;
 pub mod hosting;

@@ -92,7 +92,7 @@ impl Target {
         }
     }
 
-    fn tolerance(self) -> f64 {
+    pub fn tolerance(self) -> f64 {
         if self.precision() == Precision::F16 { 1e-2 } else { 1e-4 }
     }
 

@@ -4,12 +4,16 @@
 //! `pictures` and `pooling` test the options that wrap a model.
 
 mod applications;
+#[cfg(feature = "text")]
+mod checkpoints;
 #[path = "../common/mod.rs"]
 mod common;
 mod fusions;
 mod pictures;
 mod pooling;
 mod quantised;
+#[cfg(feature = "text")]
+mod text_calls;
 mod together;
 
 use test_macros::test_needing;

@@ -27,5 +27,6 @@ mod mounted;
 mod repository;
 mod slow_readers;
 mod test_server;
+mod text;
 mod triton;
 mod versions;

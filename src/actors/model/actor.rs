@@ -126,7 +126,7 @@ impl ModelActor {
         let (graph, info) = source.graph(&context.engine.cpu_pool, options)?;
         let is_unchanged = context.replica().info().is_none_or(|registered| registered == info);
         ensure!(is_unchanged, InvalidModel, "its file holds another network than when the model was registered");
-        let warm_ups = warm_up_inputs(&graph, info.batch_layout.as_ref().ok(), &options.warm_ups)?;
+        let warm_ups = warm_up_inputs(&info.inputs, info.batch_layout.as_ref().ok(), &options.warm_ups)?;
 
         ensure!(context.handle.try_reach_device(), ModelUnavailable, "the load was cancelled");
         context.engine.diagnostics.faults.check(FaultSite::Load)?;

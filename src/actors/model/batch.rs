@@ -81,11 +81,9 @@ impl BatchExecutor {
                 layout.merge_inputs(&requests, batch.rows, batch.length)
             }
             layout => {
-                let mut inputs = requests.into_iter().flat_map(|(inputs, _)| inputs).collect();
-                if let Some(layout) = layout {
-                    inputs = layout.unmerged_inputs(inputs);
-                }
-                Ok(inputs.into_iter().map(BatchedInput::from).collect())
+                let inputs = requests.into_iter().flat_map(|(inputs, _)| inputs).collect();
+                let inputs = if let Some(layout) = layout { layout.unmerged_inputs(inputs) } else { Ok(inputs) };
+                inputs.map(|inputs: Vec<_>| inputs.into_iter().map(BatchedInput::from).collect())
             }
         };
 

@@ -27,7 +27,10 @@ impl BatchExecutor {
         let now = Instant::now();
         self.model.publish_status();
         self.model.report_if_broken();
-        match outputs.as_ref().map_or_else(|error| self.retry_after(&active.batch, error), |_| Retry::No) {
+        match outputs
+            .as_ref()
+            .map_or_else(|error| self.retry_after(&active.batch, error), |it| isolate_nan(&active.batch, it))
+        {
             Retry::No => {}
             Retry::Unchanged => return self.requeue(active.batch.parts),
             Retry::WithMaxRows(max_rows) => return self.retry_smaller(active.batch, max_rows),
@@ -147,4 +150,15 @@ impl BatchExecutor {
         }
         Ok(())
     }
+}
+
+/// Packed texts meet in products with zero, through which one text's NaN would reach the others. So a batch with such
+/// a result is bisected, until that text runs alone.
+fn isolate_nan(batch: &Batch, outputs: &[Tensor]) -> Retry {
+    let texts: usize = batch.parts.iter().map(|part| part.rows.len()).sum();
+    let is_shared = texts > 1 && batch.parts[0].request.shape.is_packed();
+    // Folding, unlike stopping at the first, is vectorised.
+    let is_finite = |values: &[f32]| values.iter().fold(true, |all, value| all & value.is_finite());
+    let is_spoilt = is_shared && !outputs.iter().all(|output| output.as_slice().is_ok_and(is_finite));
+    if is_spoilt { Retry::WithMaxRows(texts / 2) } else { Retry::No }
 }

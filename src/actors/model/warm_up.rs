@@ -4,7 +4,6 @@ use crate::backend::BatchedInput;
 use crate::collections::CollectSmall;
 use crate::collections::SortedMap;
 use crate::error::{Result, error};
-use crate::graph::Graph;
 use crate::scheduler::{BatchLayout, scalar};
 use crate::signature::TensorInfo;
 use crate::tensor::{Tensor, element_count, with_element};
@@ -12,14 +11,14 @@ use crate::tensor::{Tensor, element_count, with_element};
 /// The inputs of each warm-up request, given the shapes of its inputs by name. An input with a fixed shape need not be
 /// named. Every element is 1, which is a valid token, mask and divisor alike.
 pub fn warm_up_inputs(
-    graph: &Graph,
+    infos: &[TensorInfo],
     layout: Option<&BatchLayout>,
     requests: &[SortedMap<String, Vec<usize>>],
 ) -> Result<Vec<Vec<Tensor>>> {
     let inputs_of = |shapes: &SortedMap<String, Vec<usize>>| {
         let mut inputs = Vec::new();
-        for port in graph.inputs().iter().take(layout.map_or(usize::MAX, BatchLayout::input_count)) {
-            inputs.push(ones(&port.info, shapes.get(port.info.name()))?);
+        for info in infos {
+            inputs.push(ones(info, shapes.get(info.name()))?);
         }
         match layout {
             Some(layout) => pad_as_request(inputs, layout),
@@ -33,7 +32,7 @@ pub fn warm_up_inputs(
 fn pad_as_request(inputs: Vec<Tensor>, layout: &BatchLayout) -> Result<Vec<Tensor>> {
     let shape = layout.request_shape(&inputs)?;
     if shape.batch_key.is_none() {
-        return Ok(layout.unmerged_inputs(inputs));
+        return layout.unmerged_inputs(inputs);
     }
     let merged = layout.merge_inputs(&[(inputs, 0..shape.rows)], shape.rows, shape.padded_length)?;
     merged.into_iter().map(BatchedInput::join).collect_small()

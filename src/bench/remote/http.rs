@@ -23,8 +23,8 @@ use crate::{DType, Result, Tensor};
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.');
 
 /// The body of a response: JSON, and the binary tensors that follow it.
-struct ResponseBody {
-    json: Value,
+pub struct ResponseBody {
+    pub json: Value,
     binary: Bytes,
 }
 
@@ -64,7 +64,7 @@ fn model_path(model: &str, route: &str) -> String {
     format!("/v2/models/{}{route}", utf8_percent_encode(model, ESCAPED))
 }
 
-async fn call(client: &Client, path: &str, mut request: hyper::Request<Body>) -> Result<ResponseBody> {
+pub async fn call(client: &Client, path: &str, mut request: hyper::Request<Body>) -> Result<ResponseBody> {
     *request.uri_mut() =
         format!("{}{path}", client.path_prefix).parse().map_err(|failure| client.io_error(&failure))?;
     if let Some(authorization) = &client.authorization {
@@ -74,7 +74,8 @@ async fn call(client: &Client, path: &str, mut request: hyper::Request<Body>) ->
     let (head, mut body) = response.into_parts();
     if head.status != StatusCode::OK {
         let json: Value = serde_json::from_str(&String::from_utf8_lossy(&body)).unwrap_or_default();
-        let cause = json["error"].as_str().unwrap_or("it gave no cause");
+        let causes = [&json["error"], &json["error"]["message"], &json["message"]];
+        let cause = causes.into_iter().find_map(Value::as_str).unwrap_or("it gave no cause");
         return Err(client.http_error(head.status, cause));
     }
     let json_length = head.headers.get(JSON_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
@@ -162,7 +163,7 @@ fn tensor_metadata(client: &Client, tensor: &Value) -> Result<TensorMetadata> {
 }
 
 /// Returns the items of an array, and none for any other value.
-fn items(array: &Value) -> &[Value] {
+pub fn items(array: &Value) -> &[Value] {
     array.as_array().map_or(&[], Vec::as_slice)
 }
 

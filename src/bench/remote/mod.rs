@@ -5,6 +5,7 @@ mod client;
 mod grpc;
 mod http;
 mod infer_parameters;
+mod text;
 mod workers;
 
 use std::fmt;
@@ -22,6 +23,7 @@ use super::system::{ModelLocation, OpenedModel, SystemUnderTest};
 use crate::collections::CollectSmall;
 use crate::error::error;
 use crate::protocol::{AbortOnDrop, TensorMetadata, default_worker_count, parse_datatype};
+use crate::text::Task;
 use crate::{Axis, Engine, EngineStats, ErrorKind, ModelStats, Result, Tensor, TensorInfo};
 
 /// This is long because a server may load a model on its first use.
@@ -39,6 +41,8 @@ struct RemoteModel {
     name: String,
     /// Over HTTP, tensors are sent as bytes if this is set, and as JSON otherwise.
     binary_tensors: bool,
+    /// If this is set, requests go to the text route for the task.
+    task: Option<Task>,
 }
 
 impl Remote {
@@ -92,17 +96,23 @@ impl SystemUnderTest for Remote {
     fn open(&self, model: &ModelDefinition) -> Result<OpenedModel> {
         let client = self.client();
         let name = &model.name;
-        let fetch = pin!(async {
+        let mut remote =
+            RemoteModel { workers: self.workers.clone(), name: name.clone(), binary_tensors: true, task: None };
+        let fetch = async {
+            if model.text.is_some() {
+                remote.task = Some(text::task(client, name).await?);
+                return Ok(Vec::new());
+            }
             if client.is_grpc {
-                return Ok((grpc::model_inputs(client, name).await?, true));
+                return grpc::model_inputs(client, name).await;
             }
             let inputs = http::model_inputs(client, name).await?;
-            Ok((inputs, http::supports_binary_tensors(client).await))
-        });
-        let (inputs, binary_tensors) = self.run_within(METADATA_TIMEOUT, fetch)?;
-        let model = RemoteModel { workers: self.workers.clone(), name: name.clone(), binary_tensors };
+            remote.binary_tensors = http::supports_binary_tensors(client).await;
+            Ok(inputs)
+        };
+        let inputs = self.run_within(METADATA_TIMEOUT, pin!(fetch))?;
         Ok(OpenedModel {
-            endpoint: Box::new(Arc::new(model)),
+            endpoint: Box::new(Arc::new(remote)),
             inputs: inputs.iter().map(tensor_info).collect_small::<Result<_>>()?,
             location: ModelLocation::Server { url: client.url.clone() },
         })
@@ -144,9 +154,10 @@ impl RemoteModel {
         request: NamedInputs,
         options: SendOptions,
     ) -> Result<Vec<Tensor>> {
-        let response = match client.is_grpc {
-            true => grpc::infer(&client, &self.name, request, options).await,
-            false => http::infer(&client, &self.name, request, options, self.binary_tensors).await,
+        let response = match self.task {
+            Some(task) => text::send(&client, &self.name, task, request, options).await,
+            None if client.is_grpc => grpc::infer(&client, &self.name, request, options).await,
+            None => http::infer(&client, &self.name, request, options, self.binary_tensors).await,
         };
         response.map_err(|error| {
             // The protocol has one status for both a full queue and a timeout, so only the message tells them apart.
@@ -183,7 +194,8 @@ mod tests {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let client = Client::new(&format!("grpc://{}", listener.local_addr().unwrap())).unwrap();
         let workers = Arc::new(Workers::start(&client, 3).unwrap());
-        let model = Arc::new(RemoteModel { workers: workers.clone(), name: "m".into(), binary_tensors: true });
+        let model =
+            Arc::new(RemoteModel { workers: workers.clone(), name: "m".into(), binary_tensors: true, task: None });
         assert!(std::ptr::eq(workers.least_busy(), workers.first()));
 
         let _calls = [(); 6].map(|()| model.send(&Vec::new(), SendOptions::default()));

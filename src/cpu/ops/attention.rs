@@ -35,9 +35,8 @@ pub fn attention(call: &OpCall, scale: f32, zero_masked_rows: bool) -> Result<Cp
     let mask = mask.as_ref().map(MatrixBatch::<f32>::new).transpose()?;
 
     let mut out = cx.allocate::<f32>(call.shape)?;
-    let tallest = (BAND_SCORES / keys.max(1)).clamp(MIN_BAND_ROWS, MAX_BAND_ROWS);
-    let band = queries.div_ceil(queries.div_ceil(tallest)).next_multiple_of(TILE_ROWS).min(queries);
-    let stride = keys.max(1).next_multiple_of(CACHE_LINE / size_of::<f32>());
+    let band = band_rows(queries, keys);
+    let stride = score_stride(keys);
     let jobs = out.chunks_mut(queries * width).enumerate().flat_map(|(head, out)| {
         out.chunks_mut(band * width).enumerate().map(move |(index, out)| (head, index * band, out))
     });
@@ -52,28 +51,53 @@ pub fn attention(call: &OpCall, scale: f32, zero_masked_rows: bool) -> Result<Cp
             let scores = &mut scores[..rows.len() * stride];
             by_keys.multiply(q.get(head, rows.clone())?, k.get(head).transposed(), scores, stride)?;
             let mask = mask.as_ref().map(|mask| mask.get(head).slice(0, rows.clone()));
-            let factors = Weights { scores, keys, stride, scale, mask, zero_masked_rows }.dispatch();
-            let weights = Matrix { data: scores, shape: [rows.len(), keys], strides: [stride, 1] };
-            by_values.multiply(weights, v.get(head), out, width)?;
-            ScaleRows { out, width, factors: &factors }.dispatch();
+            Scores { scores, keys, stride, scale, mask, zero_masked_rows }.weigh(&mut by_values, v.get(head), out)?;
         }
         Ok(())
     })?;
     Ok(CpuValue::new(out, Layout::dense(call.shape)))
 }
 
-/// Scales and masks a band of scores, and applies softmax but for its division. Returns the factor that each row lacks.
-struct Weights<'a> {
-    scores: &'a mut [f32],
-    keys: usize,
-    /// The distance between rows of scores, which is whole vectors.
-    stride: usize,
-    scale: f32,
-    mask: Option<Matrix<'a, f32>>,
-    zero_masked_rows: bool,
+/// The number of queries in each of the equal bands that `queries` are cut into.
+pub(super) fn band_rows(queries: usize, keys: usize) -> usize {
+    let tallest = (BAND_SCORES / keys.max(1)).clamp(MIN_BAND_ROWS, MAX_BAND_ROWS);
+    queries.div_ceil(queries.div_ceil(tallest)).next_multiple_of(TILE_ROWS).min(queries)
 }
 
-impl SimdOp for Weights<'_> {
+pub(super) fn score_stride(keys: usize) -> usize {
+    keys.max(1).next_multiple_of(CACHE_LINE / size_of::<f32>())
+}
+
+/// The dot products of a band of queries with the keys.
+pub(super) struct Scores<'a> {
+    pub scores: &'a mut [f32],
+    pub keys: usize,
+    /// The distance between rows of scores, which is whole vectors.
+    pub stride: usize,
+    pub scale: f32,
+    pub mask: Option<Matrix<'a, f32>>,
+    pub zero_masked_rows: bool,
+}
+
+impl Scores<'_> {
+    /// Writes `softmax(scale * scores + mask) @ values` to `out`.
+    pub fn weigh<'v>(
+        mut self,
+        multiplier: &mut CachedMultiplier<'v>,
+        values: Matrix<'v, f32>,
+        out: &mut [f32],
+    ) -> Result<()> {
+        let factors = (&mut self).dispatch();
+        let width = values.shape[1];
+        let weights = Matrix { data: self.scores, shape: [out.len() / width, self.keys], strides: [self.stride, 1] };
+        multiplier.multiply(weights, values, out, width)?;
+        ScaleRows { out, width, factors: &factors }.dispatch();
+        Ok(())
+    }
+}
+
+/// Scales and masks the scores, and applies softmax but for its division. Gives the factor that each row lacks.
+impl SimdOp for &mut Scores<'_> {
     type Output = [f32; MAX_BAND_ROWS];
 
     /// Each pass takes all the rows, so that the latencies of short rows overlap.

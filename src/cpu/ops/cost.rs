@@ -21,6 +21,8 @@ pub fn cost(op: &Op, inputs: &[Option<CpuValue>], shape: &[usize]) -> usize {
         Op::Pool { kernel, .. } => product(&[outputs, product(kernel)]),
         Op::ResizePicture(_) => product(&[outputs.max(operands), 4]),
         Op::Attention { .. } => product(&[outputs, from_end(1, 1), 2]),
+        // A sequence has some hundreds of keys at most, however many are packed together.
+        Op::VarlenAttention { .. } => product(&[outputs, from_end(1, 2).min(512), 2]),
         Op::Recurrent(_) => product(&[outputs, 4, from_end(1, 0).saturating_add(from_end(2, 0))]),
         _ => outputs,
     };

@@ -33,6 +33,7 @@ mod sliding_window;
 mod softmax;
 mod unary;
 mod unary_f64;
+mod varlen_attention;
 mod weight_cache;
 
 pub use call::OpCall;
@@ -108,6 +109,7 @@ pub fn compute(op: &Op, call: &OpCall) -> Result<Vec<CpuValue>> {
         Op::Resize(resampling) => resize::resize(call, resampling),
         Op::ResizePicture(filter) => picture::resize(call, *filter),
         Op::Attention { scale, zero_masked_rows } => attention::attention(call, *scale, *zero_masked_rows),
+        Op::VarlenAttention { scale } => varlen_attention::attention(call, *scale),
         Op::Recurrent(recurrence) => return with_float!(x.dtype, T => recurrent::recurrent::<T>(call, recurrence)),
         Op::TopK { axis, largest } => return ranking::top_k(call, call.axis(*axis)?, *largest),
         Op::NonZero => indexing::non_zero(call),

@@ -1,11 +1,16 @@
 //! The packed forms of a node's constant weights, which the node keeps between runs.
 
+use std::sync::Arc;
+
 use parking_lot::Mutex;
 
-use super::gemm::Rhs;
+use super::gemm::{PackedLayout, Rhs};
 use crate::cpu::context::OpContext;
+use crate::cpu::memory::try_filled;
 use crate::cpu::value::CpuValue;
 use crate::error::Result;
+use crate::tensor::Tensor;
+use crate::weights::Restore;
 
 #[derive(Default)]
 pub struct WeightCache {
@@ -45,6 +50,18 @@ impl WeightCache {
         let weights = Rhs::pack(cx, arrange()?)?;
         self.weights.lock().push(((input, part), weights.clone()));
         Ok(weights)
+    }
+
+    /// If a matmul's weights of this `shape` have been packed, returns the function that makes them again.
+    pub fn restorer(&self, shape: [usize; 2]) -> Option<Restore> {
+        let [(_, Rhs::Packed { values, start, .. })] = &self.weights.lock()[..] else { return None };
+        let values = values.clone();
+        let start = *start;
+        Some(Arc::new(move || {
+            let mut elements = try_filled(shape[0] * shape[1], 0.0)?;
+            PackedLayout::of_this_processor().unpack(&values[start..], shape, &mut elements);
+            Tensor::new(shape, elements)
+        }))
     }
 
     /// Returns the depthwise filters that `arrange` makes of `input`. If the input is constant, they are kept.

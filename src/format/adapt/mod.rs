@@ -5,6 +5,11 @@
 mod picture;
 mod pooling;
 
+#[cfg(feature = "pictures")]
+pub use picture::add_input as add_picture_input;
+#[cfg(feature = "text")]
+pub use pooling::l2_normalize;
+
 use super::builder::Builder;
 use crate::collections::{CollectSmall, SortedMap};
 use crate::device::Precision;

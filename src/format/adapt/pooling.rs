@@ -50,7 +50,7 @@ fn token_mask(b: &Builder, x: ValueId, name: &str, mask: ValueId) -> Result<Valu
 
 /// L2 normalisation, as an RMSNorm scaled by `1 / sqrt(features)`. That is one kernel, which squares in f32 at any
 /// precision.
-fn l2_normalize(b: &Builder, x: ValueId) -> Result<ValueId> {
+pub fn l2_normalize(b: &Builder, x: ValueId) -> Result<ValueId> {
     let features = b.cast(b.dim(x, 1)?, DType::F32)?;
     let scale = b.div(1.0, b.sqrt(features)?)?;
     b.apply(Op::Normalize { axes: vec![1], epsilon: EPSILON, center: false }, &[x, scale])

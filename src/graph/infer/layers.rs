@@ -95,6 +95,25 @@ pub fn attention(operands: &mut Operands) -> Result<Fact> {
     Ok(output(dtype, batch.map(|batch| [&batch[..], &[queries, v_width]].concat())))
 }
 
+pub fn varlen_attention(operands: &mut Operands, scale: f32) -> Result<Fact> {
+    ensure!(scale.is_normal() && scale > 0.0, InvalidInput, "the scale is {scale}; it must be positive");
+    let q = operands.ranked(0, &[DType::F32], 3)?;
+    let k = operands.ranked(1, &[DType::F32], 3)?;
+    let v = operands.ranked(2, &[DType::F32], 3)?;
+    operands.conform(1, &[DType::F32], &[v[0], v[1], q[2]])?;
+    operands.get(3)?;
+    operands.conform(3, &[DType::I32], &[q[0], Dim::Fixed(2)])?;
+    if let (Some(heads), Some(kv_heads)) = (q[1].size(), k[1].size()) {
+        ensure!(heads.is_multiple_of(kv_heads), InvalidInput, "{heads} heads cannot share {kv_heads} heads of keys");
+    }
+    if operands.has(4) {
+        let bias = operands.ranked(4, &[DType::F32], 2)?;
+        let fits = unify(bias[0], q[1]).is_some() && bias[1].size().is_none_or(|distances| distances % 2 == 1);
+        ensure!(fits, InvalidInput, "the bias {} lacks an odd number of distances for each head", Dims(&bias));
+    }
+    Ok(output(DType::F32, Some(vec![q[0], q[1], v[2]])))
+}
+
 pub fn recurrent(operands: &mut Operands, recurrence: &Recurrence) -> Result<Vec<Fact>> {
     let (gates, activations, states) = match recurrence.cell {
         Cell::Rnn => (1, 1, 1),

@@ -72,6 +72,7 @@ fn apply(op: &Op, operands: &mut Operands) -> Result<Vec<Fact>> {
         Op::Normalize { axes, .. } => layers::normalize(operands, axes),
         Op::MatMul { activation } => layers::matmul(operands, *activation),
         Op::Attention { .. } => layers::attention(operands),
+        Op::VarlenAttention { scale } => layers::varlen_attention(operands, *scale),
         Op::Recurrent(recurrence) => return layers::recurrent(operands, recurrence),
         Op::Conv { window, groups, activation } => spatial::conv(operands, window, *groups, *activation),
         Op::ConvTranspose { window, groups, output_padding } => {
@@ -109,7 +110,7 @@ fn max_inputs(op: &Op) -> usize {
         Select | Range | ScatterElements { .. } | ScatterNd { .. } => 3,
         Normalize { .. } | ConvTranspose { .. } | Resize(_) | Dequantize(_) => 3,
         Pad(_) | MatMul { .. } | Conv { .. } | Attention { .. } | ResizePicture(_) => 4,
-        Slice | NonMaxSuppression { .. } => 5,
+        Slice | NonMaxSuppression { .. } | VarlenAttention { .. } => 5,
         Recurrent(recurrence) if recurrence.cell == Cell::Lstm => 8,
         Recurrent(_) => 6,
         Concat { .. } | If { .. } => usize::MAX,

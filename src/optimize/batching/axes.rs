@@ -127,7 +127,7 @@ fn mapping(view: &NodeView, index: usize, axis: usize) -> ProofResult<AxisMappin
             _ => Broadcast(at_end(from_end)?),
         },
         Op::Recurrent(_) if matches!((index, axis), (0 | 5 | 6, 1) | (4, 0)) => Kept(2),
-        Op::Recurrent(_) | Op::Dequantize(_) => Mixed,
+        Op::Recurrent(_) | Op::Dequantize(_) | Op::VarlenAttention { .. } => Mixed,
         // `requests` gives each request a range of its own. It needs the rows of one to lie together.
         Op::QuantizeDynamic { .. } => kept_if(view.batched(0).is_some_and(|(batch_axis, _)| batch_axis.outer == ONE)),
         // These have rules of their own.

@@ -1,11 +1,11 @@
 //! Attention: one flash attention kernel for the usual head sizes, and matmul, softmax and matmul for the rest.
 
 use super::matmul::{GemmEpilogue, swap_last_axes};
-use crate::error::Result;
-use crate::graph::Binary;
+use crate::error::{Result, ensure};
+use crate::graph::{Binary, PadMode};
 use crate::plan::node_builder::NodeBuilder;
 use crate::plan::{ElementwiseOp, Kernel, Storage, View};
-use crate::tensor::{DType, Tensor, broadcast_shapes};
+use crate::tensor::{DType, Layout, Tensor, broadcast_shapes};
 
 impl NodeBuilder<'_> {
     pub(super) fn attention(
@@ -63,6 +63,45 @@ impl NodeBuilder<'_> {
             self.activation(self.config.storage, &[outer, query_count, heads, value_dim], &[0, 1, 2, 3], false)?;
         self.emit(kernel, result.clone(), inputs)?;
         self.reshape(&result.permute(&[0, 2, 1, 3]), shape)
+    }
+
+    /// Heads that are no whole number of vectors are padded with zeros.
+    pub(super) fn varlen_attention(
+        &mut self,
+        operands: [&View; 3],
+        ranges: &View,
+        bias: Option<&View>,
+        scale: f32,
+    ) -> Result<View> {
+        let limit = self.config.max_head_dim;
+        let mut inputs = Vec::new();
+        for operand in operands {
+            let [rows, heads, size] = operand.sizes();
+            let padded_size = size.next_multiple_of(self.config.vector_width);
+            ensure!(padded_size <= limit, Unsupported, "its heads of {size} are over this GPU's limit of {limit}");
+            let mut operand = operand.clone();
+            if padded_size > size {
+                operand =
+                    self.pad(&operand, PadMode::Constant, &[(0, 0), (0, 0), (0, (padded_size - size) as i64)], None)?;
+            }
+            inputs.push(Some(self.aligned_rows(&operand.permute(&[1, 0, 2]), &[1, heads, rows, padded_size])?));
+        }
+        inputs.push(bias.map(|bias| self.dense_in(Storage::F32, bias)).transpose()?);
+        inputs.push(Some(self.dense_in(Storage::I32, ranges)?));
+
+        let [query_count, heads, _] = operands[0].sizes();
+        let value_dim = operands[2].shape()[2];
+        let shape = [1, query_count, heads, value_dim.next_multiple_of(self.config.vector_width)];
+        let result = self.activation(self.config.storage, &shape, &[0, 1, 2, 3], false)?;
+        self.emit(Kernel::VarlenAttention { scale }, result.clone(), inputs)?;
+        Ok(self.reshape(&result, &shape[1..])?.slice(2, 0, value_dim))
+    }
+
+    /// Returns `view` as a dense tensor in `storage` and in device memory.
+    fn dense_in(&mut self, storage: Storage, view: &View) -> Result<View> {
+        let layout = Layout::dense(view.shape());
+        let is_usable = view.storage == storage && view.layout == layout && !self.plan.is_uploaded(view);
+        if is_usable { Ok(view.clone()) } else { self.relayout(view, layout, storage) }
     }
 
     /// If each head of `view` is repeated for a group of query heads, returns the heads as `[outer, kv_heads, rows,

@@ -149,7 +149,7 @@ pub fn lower(
             let zeros = builder.zeros(shape)?;
             builder.unfused_epilogue(zeros, &epilogue(*activation))
         }
-        Op::Attention { .. } if optional(2).is_none() => builder.zeros(shape),
+        Op::Attention { .. } | Op::VarlenAttention { .. } if optional(2).is_none() => builder.zeros(shape),
         Op::MatMul { activation } => match quantized(1) {
             Some(weights) => builder.quantized_matmul(view(0)?, weights, &epilogue(*activation)),
             None => builder.matmul(floats(0)?, view(1)?, &epilogue(*activation)),
@@ -163,6 +163,9 @@ pub fn lower(
         Op::Pool { kind, kernel, window, ceil } => builder.pool(floats(0)?, *kind, kernel, window, *ceil, shape),
         &Op::Attention { scale, zero_masked_rows } => {
             builder.attention([view(0)?, view(1)?, view(2)?], optional(3), scale, zero_masked_rows, shape)
+        }
+        &Op::VarlenAttention { scale } => {
+            builder.varlen_attention([view(0)?, view(1)?, view(2)?], view(3)?, optional(4), scale)
         }
         Op::Recurrent(recurrence) => {
             let all_full_length = |lengths: Vec<i64>| lengths.iter().all(|&length| length == shape[0] as i64);

@@ -2,16 +2,21 @@
 
 use std::mem::take;
 
-use prost::encoding::{DecodeContext, decode_key, skip_field};
+use prost::DecodeError;
+use prost::bytes::Bytes;
+use prost::encoding::{DecodeContext, WireType, decode_key, skip_field};
 
 use super::call::{GrpcCall, decode};
 use super::message::{LargeInput, MAX_FIELDS, RequestMessage};
-use crate::protocol::{InferRequest, InferResponse, InferTensor, Parameter, RAW_INPUT_CONTENTS, wire_shape};
+use crate::protocol::{
+    BYTES, InferRequest, InferResponse, InferTensor, Parameter, RAW_INPUT_CONTENTS, parse_shape, wire_shape,
+};
 use crate::server::api_error::{Result, api_error, require};
 use crate::server::body_reader::MAX_SMALL_BODY;
 use crate::server::infer;
 use crate::server::memory_limit::MemoryPermit;
-use crate::server::request::{InferenceRequest, OutputRequest};
+use crate::server::request::{BytesInput, InferenceRequest, OutputRequest};
+use crate::text::MAX_CALL_TEXTS;
 
 /// The field number of `InferRequest::inputs`.
 const INPUTS: u32 = 5;
@@ -26,12 +31,16 @@ pub fn decode_request(message: RequestMessage) -> Result<DecodedRequest> {
     let malformed = |error| api_error!(Invalid, "{error}");
     let mut rest = &*message.encoded;
     let mut fields = 0;
+    let mut strings = 0;
     let mut other_bytes = 0;
     while !rest.is_empty() {
         let length_before = rest.len();
-        let (tag, wire_type) = decode_key(&mut rest).map_err(malformed)?;
-        skip_field(wire_type, tag, &mut rest, DecodeContext::default()).map_err(malformed)?;
+        let (tag, contents) = next_field(&mut rest).map_err(malformed)?;
         fields += 1;
+        if tag == INPUTS {
+            strings += count_strings(contents).map_err(malformed)?;
+            require!(strings <= 2 * MAX_CALL_TEXTS, Invalid, "the request has more than {MAX_CALL_TEXTS} texts");
+        }
         if !matches!(tag, INPUTS | RAW_INPUT_CONTENTS) {
             other_bytes += length_before - rest.len();
         }
@@ -93,13 +102,51 @@ fn convert(message: InferRequest, large_inputs: Vec<LargeInput>) -> Result<Infer
     let mut large_inputs = large_inputs.into_iter().peekable();
     for (index, mut input) in inputs.into_iter().enumerate() {
         let raw = raw_contents.next();
+        let large = large_inputs.next_if(|large| large.index == index).map(|large| large.bytes);
+        if input.datatype == BYTES {
+            let name = input.name.clone();
+            let bytes = bytes_input(input, large.or(raw));
+            request.bytes.push(bytes.map_err(|error| error.context(format_args!("input {name:?}")))?);
+            continue;
+        }
         // Other raw contents are copied, because a slice would keep the whole message in memory.
-        let tensor = match large_inputs.next_if(|large| large.index == index) {
-            Some(large) => input.share_tensor(large.bytes),
+        let tensor = match large {
+            Some(large) => input.share_tensor(large),
             None => input.take_tensor(raw.as_deref()),
         };
         let tensor = tensor.map_err(|error| error.context(format_args!("input {:?}", input.name)))?;
         request.inputs.push((input.name, tensor));
     }
     Ok(request)
+}
+
+fn bytes_input(input: InferTensor, raw: Option<Bytes>) -> Result<BytesInput> {
+    let shape = parse_shape(&input.shape)?;
+    match raw {
+        Some(raw) => BytesInput::from_binary(input.name, &shape, raw),
+        None => BytesInput::new(input.name, &shape, input.contents.unwrap_or_default().strings),
+    }
+}
+
+/// Each value of a `BYTES` input takes 2 bytes in the message, and 32 once it is decoded.
+fn count_strings(mut input: &[u8]) -> Result<usize, DecodeError> {
+    const CONTENTS: u32 = 5;
+    const STRINGS: u32 = 8;
+    let mut count = 0;
+    while !input.is_empty() {
+        let (tag, mut contents) = next_field(&mut input)?;
+        while tag == CONTENTS && !contents.is_empty() {
+            count += usize::from(next_field(&mut contents)?.0 == STRINGS);
+        }
+    }
+    Ok(count)
+}
+
+/// Consumes a field, and returns its number with its contents. Those are empty unless the field has a length.
+fn next_field<'a>(rest: &mut &'a [u8]) -> Result<(u32, &'a [u8]), DecodeError> {
+    let (tag, wire_type) = decode_key(rest)?;
+    let mut value = *rest;
+    skip_field(wire_type, tag, rest, DecodeContext::default())?;
+    let length = if wire_type == WireType::LengthDelimited { prost::decode_length_delimiter(&mut value)? } else { 0 };
+    Ok((tag, &value[..length]))
 }

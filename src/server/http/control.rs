@@ -64,6 +64,7 @@ pub async fn answer(
             repository.unload(name).await?;
             ok(&json!({"name": name, "unload": true}))
         }
+        HttpRoute::Text(_) => return Err(api_error!(Internal, "a text route was taken for another")),
         HttpRoute::Model { name, version, action } => describe_model(repository, name, version, action).await?,
     })
 }

@@ -9,7 +9,7 @@ use prost::bytes::Bytes;
 use serde::Serialize;
 
 use super::body::{self, RequestBody, size_header};
-use super::json::{self, BinaryInput};
+use super::json::{self, BinaryInput, InputKind};
 use super::response;
 use crate::protocol::{JSON_LENGTH, datatype};
 use crate::server::api_error::{Result, api_error, require};
@@ -17,7 +17,7 @@ use crate::server::buffer_pool::MIN_POOLED_BYTES;
 use crate::server::entry_point::EntryPoint;
 use crate::server::infer;
 use crate::server::offload::run_cpu_work;
-use crate::server::request::{InferenceRequest, InferenceResult, OutputData};
+use crate::server::request::{BytesInput, InferenceRequest, InferenceResult, OutputData};
 use crate::{DType, Element, Tensor, f16};
 
 const JSON_LENGTH_HEADER: HeaderName = HeaderName::from_static(JSON_LENGTH);
@@ -75,16 +75,33 @@ async fn read_request(
         run_cpu_work(size, move || json::parse(&text)).await??;
     *format = ResponseFormat { id, binary };
     for input in binary_inputs {
-        let tensor = read_binary_input(server, body, &input).await;
-        let tensor = tensor.map_err(|error| error.context(format_args!("input {:?}", input.name)))?;
-        inference.inputs.push((input.name, tensor));
+        let read = match input.kind {
+            InputKind::Numbers(dtype) => {
+                let tensor = read_binary_input(server, body, &input, dtype).await;
+                tensor.map(|tensor| inference.inputs.push((input.name.clone(), tensor)))
+            }
+            InputKind::Bytes => read_bytes_input(body, &input).await.map(|bytes| inference.bytes.push(bytes)),
+        };
+        read.map_err(|error| error.context(format_args!("input {:?}", input.name)))?;
     }
     require!(!body.has_more().await?, Invalid, "the body goes on after the binary data of the last input");
     Ok(InferenceRequest { permit: std::mem::take(&mut body.permit), ..inference })
 }
 
-async fn read_binary_input(server: &EntryPoint, body: &mut RequestBody, input: &BinaryInput) -> Result<Tensor> {
-    let BinaryInput { dtype, ref shape, bytes, .. } = *input;
+async fn read_bytes_input(body: &mut RequestBody, input: &BinaryInput) -> Result<BytesInput> {
+    let needed = usize::try_from(input.bytes).unwrap_or(usize::MAX);
+    let bytes = body.take(needed).await?;
+    require!(bytes.len() == needed, Invalid, "the body ends after {} of its {needed} bytes", bytes.len());
+    BytesInput::from_binary(input.name.clone(), &input.shape, bytes)
+}
+
+async fn read_binary_input(
+    server: &EntryPoint,
+    body: &mut RequestBody,
+    input: &BinaryInput,
+    dtype: DType,
+) -> Result<Tensor> {
+    let BinaryInput { ref shape, bytes, .. } = *input;
     let needed = shape.iter().try_fold(dtype.size(), |bytes, &size| bytes.checked_mul(size));
     let wrong = || api_error!(Invalid, "{bytes} bytes do not fill the shape {shape:?} of {}", datatype(dtype));
     let needed = needed.filter(|&needed| needed as u64 == bytes).ok_or_else(wrong)?;

@@ -3,11 +3,13 @@
 use std::str::FromStr;
 
 use jiter::{Jiter, JiterError, Peek};
+use prost::bytes::Bytes;
 
-use crate::protocol::{MAX_RANK, datatype, parse_datatype, parse_shape};
+use crate::protocol::{BYTES, MAX_RANK, datatype, parse_datatype, parse_shape};
 use crate::server::api_error::{ApiError, Result, api_error, require};
 use crate::server::body_reader::MAX_SMALL_BODY;
-use crate::server::request::{InferenceRequest, MAX_TENSORS, OutputRequest, integer_parameter};
+use crate::server::request::{BytesInput, InferenceRequest, MAX_TENSORS, OutputRequest, integer_parameter};
+use crate::text::MAX_CALL_TEXTS;
 use crate::{DType, Element, Tensor, f16};
 
 #[derive(Default)]
@@ -23,9 +25,20 @@ pub struct RequestJson {
 /// An input whose bytes follow the JSON.
 pub struct BinaryInput {
     pub name: String,
-    pub dtype: DType,
+    pub kind: InputKind,
     pub shape: Vec<usize>,
     pub bytes: u64,
+}
+
+#[derive(Clone, Copy)]
+pub enum InputKind {
+    Numbers(DType),
+    Bytes,
+}
+
+enum InputData {
+    Numbers(Tensor),
+    Bytes(Vec<Bytes>),
 }
 
 impl From<JiterError> for ApiError {
@@ -79,7 +92,12 @@ fn read_input(json: &mut Jiter, parsed: &mut RequestJson) -> Result<()> {
     let read = read_object(json, |json, key| {
         match (key, dtype) {
             ("name", _) => name = Some(json.next_str()?.into()),
-            ("datatype", None) => dtype = Some(parse_datatype(json.next_str()?)?),
+            ("datatype", None) => {
+                dtype = Some(match json.next_str()? {
+                    BYTES => InputKind::Bytes,
+                    name => InputKind::Numbers(parse_datatype(name)?),
+                });
+            }
             ("shape", _) => {
                 let mut sizes = Vec::new();
                 read_array(json, "axes", MAX_RANK, |json| {
@@ -114,11 +132,12 @@ fn read_input(json: &mut Jiter, parsed: &mut RequestJson) -> Result<()> {
             values = Some(read_data(&mut json, dtype)?);
         }
         match (values, bytes) {
-            (Some(values), None) => {
+            (Some(InputData::Bytes(items)), None) => parsed.request.bytes.push(BytesInput::new(name, &shape, items)?),
+            (Some(InputData::Numbers(values)), None) => {
                 let wrong = |_| api_error!(Invalid, "its {} values do not fill the shape {shape:?}", values.len());
                 parsed.request.inputs.push((name, values.reshape(&*shape).map_err(wrong)?));
             }
-            (None, Some(bytes)) => parsed.binary_inputs.push(BinaryInput { name, dtype, shape, bytes }),
+            (None, Some(bytes)) => parsed.binary_inputs.push(BinaryInput { name, kind: dtype, shape, bytes }),
             _ => return Err(api_error!(Invalid, "it needs either \"data\" or the parameter \"binary_data_size\"")),
         }
         Ok(())
@@ -140,7 +159,15 @@ fn read_output(json: &mut Jiter) -> Result<OutputRequest> {
 }
 
 /// Reads an input's values as a flat vector, however deeply they are nested.
-fn read_data(json: &mut Jiter, dtype: DType) -> Result<Tensor> {
+fn read_data(json: &mut Jiter, kind: InputKind) -> Result<InputData> {
+    let InputKind::Numbers(dtype) = kind else {
+        let text = |json: &mut Jiter, _| Ok(Bytes::copy_from_slice(json.next_str()?.as_bytes()));
+        return flatten_values(json, MAX_CALL_TEXTS, text).map(InputData::Bytes);
+    };
+    read_numbers(json, dtype).map(InputData::Numbers)
+}
+
+fn read_numbers(json: &mut Jiter, dtype: DType) -> Result<Tensor> {
     match dtype {
         DType::F32 => flatten(json, |json, next| Ok(json.known_float(next)? as f32)),
         DType::F16 => flatten(json, |json, next| Ok(f16::from_f64(json.known_float(next)?))),
@@ -165,6 +192,10 @@ fn integer<T: Element + FromStr>(json: &mut Jiter, next: Peek) -> Result<T> {
 }
 
 fn flatten<T: Element>(json: &mut Jiter, read: impl Fn(&mut Jiter, Peek) -> Result<T>) -> Result<Tensor> {
+    flatten_values(json, usize::MAX, read).map(Tensor::vector)
+}
+
+fn flatten_values<T>(json: &mut Jiter, limit: usize, read: impl Fn(&mut Jiter, Peek) -> Result<T>) -> Result<Vec<T>> {
     let mut values = Vec::new();
     let mut depth = 0;
     let mut next = Some(json.peek()?);
@@ -176,11 +207,12 @@ fn flatten<T: Element>(json: &mut Jiter, read: impl Fn(&mut Jiter, Peek) -> Resu
                 next = json.known_array()?;
                 continue;
             }
+            Some(_) if values.len() == limit => return Err(api_error!(Invalid, "there are more than {limit} values")),
             Some(value) => values.push(read(json, value)?),
             None => depth -= 1,
         }
         if depth == 0 {
-            return Ok(Tensor::vector(values));
+            return Ok(values);
         }
         next = json.array_step()?;
     }
@@ -194,7 +226,7 @@ fn unsigned_or_skip(json: &mut Jiter) -> Result<Option<u64>> {
 }
 
 /// Calls `member` with each key. A member that is `null` counts as absent.
-fn read_object<'j>(json: &mut Jiter<'j>, mut member: impl FnMut(&mut Jiter<'j>, &str) -> Result<()>) -> Result<()> {
+pub fn read_object<'j>(json: &mut Jiter<'j>, mut member: impl FnMut(&mut Jiter<'j>, &str) -> Result<()>) -> Result<()> {
     let mut key = String::new();
     let mut next = json.next_object()?;
     while let Some(name) = next {
@@ -209,7 +241,7 @@ fn read_object<'j>(json: &mut Jiter<'j>, mut member: impl FnMut(&mut Jiter<'j>, 
     Ok(())
 }
 
-fn read_array(
+pub fn read_array(
     json: &mut Jiter,
     what: &str,
     limit: usize,

@@ -1,5 +1,5 @@
-//! The inference protocol over HTTP, as one actix-web service. This file checks each request's origin, token and method,
-//! and routes it to its handler.
+//! The inference protocol and the text routes, as one actix-web service. This file checks each request's origin, token and
+//! method, and routes it to its handler.
 
 mod body;
 mod control;
@@ -7,6 +7,7 @@ mod inference;
 mod json;
 mod response;
 mod route;
+mod text;
 
 use std::borrow::Cow;
 
@@ -37,7 +38,7 @@ pub fn scope(prefix: &str, server: EntryPoint) -> Scope {
 }
 
 async fn handle(server: &EntryPoint, request: &HttpRequest, payload: Payload) -> HttpResponse {
-    let route = HttpRoute::from_path(request.match_info().unprocessed());
+    let route = HttpRoute::from_path(request.match_info().unprocessed(), request.method());
     let options = &server.options;
     let mut body = RequestBody::new(payload, options.max_body, server.incoming.empty_permit(), options.client_timeout);
     let outcome = match admit(server, request, route.as_ref()) {
@@ -45,6 +46,7 @@ async fn handle(server: &EntryPoint, request: &HttpRequest, payload: Payload) ->
             inference::infer(server, request, &mut body, name, version).await
         }
         // Boxed, so that the future of an inference stays small.
+        Ok(HttpRoute::Text(route)) => Box::pin(text::answer(server, request, &mut body, route)).await,
         Ok(route) => Box::pin(control::answer(server, request, &mut body, route)).await,
         Err(error) => Err(error),
     };
@@ -57,7 +59,13 @@ async fn handle(server: &EntryPoint, request: &HttpRequest, payload: Payload) ->
     if !matches!(kind, Some(ApiErrorKind::Unauthorized | ApiErrorKind::TooLarge | ApiErrorKind::ClientTimeout)) {
         body.discard().await;
     }
-    outcome.unwrap_or_else(|error| response::error(&error, route.as_ref()))
+    outcome.unwrap_or_else(|error| {
+        let json = match &route {
+            Some(HttpRoute::Text(route)) => text::error_json(&error, route),
+            _ => serde_json::json!({"error": error.message}),
+        };
+        response::error(&error, &json, route.as_ref())
+    })
 }
 
 /// Checks that the route exists and that the caller may use it.

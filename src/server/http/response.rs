@@ -8,7 +8,7 @@ use actix_web::http::header::{self, HeaderValue};
 use actix_web::{HttpRequest, HttpResponse};
 use prost::bytes::Bytes;
 use serde::Serialize;
-use serde_json::json;
+use serde_json::Value;
 
 use super::route::HttpRoute;
 use crate::protocol::{MAX_JOINED_BYTES, total_len};
@@ -36,9 +36,9 @@ fn json_bytes(status: StatusCode, body: Vec<u8>) -> HttpResponse {
     response
 }
 
-pub fn error(error: &ApiError, route: Option<&HttpRoute>) -> HttpResponse {
+pub fn error(error: &ApiError, body: &Value, route: Option<&HttpRoute>) -> HttpResponse {
     let status = StatusCode::from_u16(error.kind.http_status()).unwrap_or(StatusCode::BAD_REQUEST);
-    let mut response = json(status, &json!({"error": error.message}));
+    let mut response = json(status, body);
     let (name, value) = match (error.kind, route) {
         (ApiErrorKind::Unauthorized, Some(route)) if route.is_for_browsers() => {
             (header::WWW_AUTHENTICATE, "Basic realm=\"vkserve\"")
@@ -70,18 +70,38 @@ pub async fn metrics(server: &EntryPoint, request: &HttpRequest, text: String) -
     content(server, request, "text/plain; version=0.0.4; charset=utf-8", vec![text.into()], None).await
 }
 
+/// A response of embeddings or scores. Those shrink little, and take longer to compress than a GPU takes to compute them.
+/// So they are compressed only for a client that asks deliberately.
+pub async fn numbers(
+    server: &EntryPoint,
+    request: &HttpRequest,
+    json: Bytes,
+    permit: MemoryPermit,
+) -> Result<HttpResponse> {
+    encoded(server, choose_encoding(request, 0), JSON, vec![json], Some(permit)).await
+}
+
 /// A response whose body is `parts`, compressed if the request asks for that. With a `permit`, the body counts against the
 /// limit on unread responses.
 pub async fn content(
     server: &EntryPoint,
     request: &HttpRequest,
     content_type: &'static str,
+    parts: Vec<Bytes>,
+    permit: Option<MemoryPermit>,
+) -> Result<HttpResponse> {
+    encoded(server, choose_encoding(request, total_len(&parts)), content_type, parts, permit).await
+}
+
+async fn encoded(
+    server: &EntryPoint,
+    encoding: Option<ContentEncoding>,
+    content_type: &'static str,
     mut parts: Vec<Bytes>,
     permit: Option<MemoryPermit>,
 ) -> Result<HttpResponse> {
     let is_counted = permit.is_some();
     let mut permit = permit.unwrap_or_default();
-    let encoding = choose_encoding(request, total_len(&parts));
     if let Some(encoding) = encoding {
         let compressed;
         (compressed, permit) = encoding.compress(parts, permit).await?;

@@ -19,12 +19,27 @@ pub enum HttpRoute<'a> {
     Index,
     Load(Cow<'a, str>),
     Unload(Cow<'a, str>),
+    Text(TextRoute<'a>),
     Model {
         name: Cow<'a, str>,
         /// Empty if the path names no version.
         version: &'a str,
         action: ModelAction,
     },
+}
+
+pub enum TextRoute<'a> {
+    Models,
+    Model(Cow<'a, str>),
+    Embeddings,
+    CohereRerank,
+    Embed,
+    Rerank,
+    Predict,
+    Tokenize,
+    Info,
+    /// The task of the model that the path names, if it names one.
+    Pipeline(Option<Cow<'a, str>>),
 }
 
 pub enum ModelAction {
@@ -37,7 +52,7 @@ pub enum ModelAction {
 
 impl<'a> HttpRoute<'a> {
     /// actix has left `%2F` and `%25` as they were, so a name is decoded here exactly once.
-    pub fn from_path(path: &'a str) -> Option<Self> {
+    pub fn from_path(path: &'a str, method: &Method) -> Option<Self> {
         let name = |text| percent_decode_str(text).decode_utf8_lossy();
         let segments: Vec<_> = path.split_terminator('/').skip(1).take(7).collect_small();
         Some(match segments[..] {
@@ -55,12 +70,23 @@ impl<'a> HttpRoute<'a> {
                 Self::Model { name: name(model), version, action }
             }
             ["v2", "health", "live"] => Self::Live,
-            ["v2", "health", "ready"] => Self::Ready,
+            ["v2", "health", "ready"] | ["health"] => Self::Ready,
             ["v2"] => Self::Server,
             ["v2", "models"] => Self::List,
             ["v2", "repository", "index"] => Self::Index,
             ["v2", "repository", "models", model, "load"] => Self::Load(name(model)),
             ["v2", "repository", "models", model, "unload"] => Self::Unload(name(model)),
+            ["v1", "models"] => Self::Text(TextRoute::Models),
+            ["v1", "models", _, ..] => Self::Text(TextRoute::Model(name(path.strip_prefix("/v1/models/")?))),
+            ["v1", "embeddings"] | ["embeddings"] => Self::Text(TextRoute::Embeddings),
+            ["v1" | "v2", "rerank"] => Self::Text(TextRoute::CohereRerank),
+            ["embed"] => Self::Text(TextRoute::Embed),
+            ["rerank"] => Self::Text(TextRoute::Rerank),
+            ["predict"] => Self::Text(TextRoute::Predict),
+            ["tokenize"] => Self::Text(TextRoute::Tokenize),
+            ["info"] => Self::Text(TextRoute::Info),
+            ["models", _, ..] => Self::Text(TextRoute::Pipeline(Some(name(path.strip_prefix("/models/")?)))),
+            [] if method == Method::POST => Self::Text(TextRoute::Pipeline(None)),
             [] => Self::Page,
             ["status"] => Self::Status,
             ["metrics"] => Self::Metrics,
@@ -73,6 +99,8 @@ impl<'a> HttpRoute<'a> {
             Self::Index | Self::Load(_) | Self::Unload(_) | Self::Model { action: ModelAction::Infer, .. } => {
                 Method::POST
             }
+            Self::Text(TextRoute::Models | TextRoute::Model(_) | TextRoute::Info) => Method::GET,
+            Self::Text(_) => Method::POST,
             _ => Method::GET,
         }
     }

@@ -18,7 +18,7 @@ const AMBIGUOUS_EXTENSIONS: [&str; 6] = ["bin", "joblib", "pb", "pkl", "py", "xm
 /// After a model's own extension, as in `net.onnx.data`, these mark its weights or its metadata.
 const SIDECAR_EXTENSIONS: [&str; 6] = ["data", "json", "md5", "sha256", "weight", "weights"];
 
-pub const UNREADABLE_MODEL: &str = "vkserve reads models that end in .onnx, .param, .mnn, .pdmodel or Paddle's .json";
+pub const UNREADABLE_MODEL: &str = "vkserve reads models that end in .onnx, .param, .mnn, .pdmodel or Paddle's .json, and checkpoints in folders of their own";
 
 /// The purpose that a file or a folder appears to have, judged by its name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,6 +95,14 @@ impl FolderListing {
         self.in_order_of_preference(&names)
     }
 
+    /// The file that stands for the transformers checkpoint in this folder.
+    pub fn checkpoint(&self) -> Option<PathBuf> {
+        let name = ["model.safetensors", "model.safetensors.index.json"]
+            .into_iter()
+            .find(|&name| self.names.contains(name))?;
+        self.names.contains("config.json").then(|| self.folder.join(name))
+    }
+
     /// Orders model files: those called `model` come first, and within each group the preferred format does.
     pub fn in_order_of_preference(&self, names: &[&String]) -> Vec<PathBuf> {
         let mut groups = vec![Vec::new(); 2 * MODEL_EXTENSIONS.len()];
@@ -135,6 +143,8 @@ impl FolderListing {
 
         if self.format_rank(name).is_some() {
             Some(FileRole::Model)
+        } else if last == "safetensors" && self.names.contains("config.json") {
+            None
         } else if has_any(&["toml", "pbtxt"]) || (first == "config" && !["", "json", "py"].contains(&last)) {
             Some(FileRole::Options)
         } else if ["labels", "label", "classes"].contains(&first) && ["txt", "json", "csv"].contains(&last) {

@@ -22,7 +22,7 @@ use super::version_loader::{LoadReport, VersionLoader};
 use crate::collections::SortedMap;
 use crate::process::log_once;
 use crate::server::api_error::{ApiError, ApiErrorKind, Result};
-use crate::{Engine, Error, ErrorKind, Health, Model, TensorInfo};
+use crate::{Engine, Error, ErrorKind, Health, Model, Request, TensorInfo};
 
 /// Each load holds its file in memory, so their number is bounded.
 const MAX_CONCURRENT_LOADS: usize = 8;
@@ -67,6 +67,24 @@ pub enum LoadReason {
 }
 
 impl ServedModel {
+    /// The options for a request that `arrived` with Triton's priority `level`, its own `timeout`, and its gRPC deadline.
+    pub fn request(&self, level: u64, timeout: Option<Duration>, grpc: Option<Duration>, arrived: Instant) -> Request {
+        let scheduling = &self.config.scheduling;
+        let mut request = self.model.request().priority(scheduling.priority(level));
+        let timeouts = scheduling.timeouts(level, timeout);
+        if let Some(timeout) = timeouts.total.into_iter().chain(grpc).min() {
+            // Subtract the time already spent. Ignore less than 1 ms, so that the error quotes the client's own timeout.
+            let spent = Some(arrived.elapsed()).filter(|spent| spent.as_millis() > 0).unwrap_or_default();
+            request = request.timeout(timeout.saturating_sub(spent));
+        }
+        timeouts.queue.into_iter().fold(request, Request::queue_timeout)
+    }
+
+    /// Waits for one of the model's answers. A mounted server runs on the application's threads, which must not spin-wait.
+    pub async fn wait<T>(&self, is_mounted: bool, answer: impl Future<Output = T>) -> T {
+        if is_mounted { answer.await } else { self.entry.spin_hint.wait(answer).await }
+    }
+
     /// The outputs that clients see, in the order in which they see them.
     pub fn visible_outputs(&self) -> impl Iterator<Item = &TensorInfo> + Clone {
         self.config.visible_outputs(self.model.outputs())

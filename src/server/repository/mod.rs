@@ -90,6 +90,16 @@ impl Repository {
         self.manager.engine.model(name).is_ok()
     }
 
+    /// Says whether the model is loaded, or was given to the server under this name.
+    pub fn is_named(&self, name: &str) -> bool {
+        let has_name = |path: &ModelPath| matches!(path, ModelPath::Model { name: own, .. } if own == name);
+        self.manager.options.paths.iter().any(has_name) || self.is_loaded(name)
+    }
+
+    pub fn is_starting(&self) -> bool {
+        self.manager.is_starting()
+    }
+
     /// Returns a version of a model if it is loaded right now. An empty `version` is the default.
     pub fn loaded(&self, name: &str, version: &str) -> Option<ServedModel> {
         let model = self.manager.engine.model(name).ok()?;

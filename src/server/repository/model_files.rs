@@ -97,7 +97,7 @@ impl ModelFiles {
             if let Some(number) = number.filter(|_| path.is_dir()) {
                 let fingerprint = fingerprints.get(&name).copied();
                 versions.insert(number, VersionFolder { fingerprint, ..VersionFolder::numbered(&path) });
-            } else if !path.is_file() {
+            } else if !path.is_file() && !is_module(listing, name) {
                 let count_before = candidates.len();
                 find_models(&path, MAX_DEPTH, &mut candidates);
                 if candidates.len() == count_before && looks_like_version(name) {
@@ -109,8 +109,11 @@ impl ModelFiles {
         if versions.values().all(|version| version.models.is_empty()) {
             let mut unnumbered = VersionFolder::new(folder, listing);
             // A checkout of a hub repository keeps its exports in the folder `onnx`.
-            if let Some(exports) = listing.find("onnx").filter(|_| unnumbered.models.is_empty()) {
-                let exports = FolderListing::read_or_empty(&exports);
+            let exports = listing.find("onnx").filter(|_| listing.models().is_empty());
+            let exports = exports.map(|exports| FolderListing::read_or_empty(&exports));
+            if let Some(exports) =
+                exports.filter(|exports| unnumbered.models.is_empty() || !exports.models().is_empty())
+            {
                 let mut beside_exports = exports.candidates();
                 beside_exports.retain(|file| matches!(file.role, FileRole::Options | FileRole::Labels));
                 candidates.append(&mut beside_exports);
@@ -165,7 +168,10 @@ impl ModelFiles {
 
 impl VersionFolder {
     fn new(folder: &Path, listing: &FolderListing) -> Self {
-        let models = listing.models();
+        let mut models = listing.models();
+        if models.is_empty() {
+            models.extend(listing.checkpoint());
+        }
         let toml = models.first().and_then(|model| listing.options_of(model));
         Self { folder: folder.into(), models, toml, candidates: Vec::new(), fingerprint: None }
     }
@@ -193,6 +199,12 @@ fn find_models_in_subfolders(listing: &FolderListing, depth: usize, found: &mut 
     for name in listing.names.iter().filter(|name| listing.role(name).is_none()) {
         find_models(&listing.folder.join(name), depth, found);
     }
+}
+
+/// sentence-transformers keeps its modules in folders such as `1_Pooling`, which are no versions.
+fn is_module(listing: &FolderListing, name: &str) -> bool {
+    listing.names.contains("modules.json")
+        && name.split_once('_').is_some_and(|(number, _)| number.parse::<u8>().is_ok())
 }
 
 /// True for names such as `002`, `2.1`, `v2` and `version_2`.

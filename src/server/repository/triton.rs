@@ -74,7 +74,7 @@ impl TritonConfig {
     pub fn drop_overridden(&mut self, toml: &ModelToml) {
         let options = toml.options.apply(ModelSpec::file("")).options;
         if toml.options.contains("max_batch") && self.max_batch_size > Some(0) {
-            self.max_batch_size = Some(options.batching.max_rows);
+            self.max_batch_size = options.batching.max_rows;
         }
         if toml.timeout.is_some() {
             self.scheduling.default_queue = None;

@@ -160,31 +160,49 @@ pub fn max_head_dim(target: &KernelTarget) -> usize {
     [128, 96, 64, 32].into_iter().find(fits).unwrap_or(0) as usize
 }
 
+/// The number of keys that a query sees. Ranges are not known while planning, so a usual length stands for them.
+pub(super) fn seen_keys(step: &Step, key_count: usize) -> usize {
+    const USUAL_SEQUENCE: usize = 384;
+    if optional(step, 4).is_some() { key_count.min(USUAL_SEQUENCE) } else { key_count }
+}
+
+/// Appends the four strides of the mask. With ranges, those words hold the address of the ranges, and then the number
+/// of distances in a head's bias.
+pub(super) fn add_mask_arguments(arguments: &mut PushConstants, step: &Step) {
+    let mask = optional(step, 3);
+    match optional(step, 4) {
+        Some(ranges) => arguments.addresses(&[Some(ranges)]).sizes(&[mask.map_or(0, |bias| bias.shape()[1]), 0]),
+        None => arguments.sizes(&[0, 1, 2, 3].map(|axis| optional_stride(mask, axis))),
+    };
+}
+
 pub fn launch(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: bool) -> Result<Launch> {
     let queries = required(step, 0)?;
     let keys = required(step, 1)?;
     let values = required(step, 2)?;
     let mask = optional(step, 3);
+    let ranges = optional(step, 4);
     let [batches, heads, query_count, head_dim] = queries.sizes();
     let [_, kv_heads, key_count, value_dim] = values.sizes();
+    let seen_keys = seen_keys(step, key_count);
     let padded_head_dim = head_dim.max(value_dim).next_multiple_of(32) as u32;
     let blocks = AttentionBlock::candidates(target, padded_head_dim, mask.is_some());
     let workgroups =
         |batches: usize, index: usize| batches * heads * query_count.div_ceil(blocks[index].queries as usize);
     let costed_batches = target.batch_for_choices(batches);
-    let cost = |index: usize| blocks[index].cost(target, workgroups(costed_batches, index), key_count, padded_head_dim);
+    let cost = |index: usize| blocks[index].cost(target, workgroups(costed_batches, index), seen_keys, padded_head_dim);
     let chosen = target.choose(blocks.len(), &cost)?;
 
     let vector_width = target.vector_width();
-    let is_mask_aligned = mask.is_some_and(|mask| is_aligned(mask, 3));
+    let is_mask_aligned = ranges.is_none() && mask.is_some_and(|mask| is_aligned(mask, 3));
     let mask_period = mask.map(|mask| mask.shape()[0]).filter(|&period| period < batches);
     let mut arguments = PushConstants::new(&[is_mask_aligned, zero_masked_rows]);
     arguments.addresses(&[Some(&step.result), Some(queries), Some(keys), Some(values), mask]);
     for view in [queries, keys, values] {
         arguments.sizes(&[0, 1, 2].map(|axis| stride(view, axis) / vector_width));
     }
+    add_mask_arguments(&mut arguments, step);
     arguments
-        .sizes(&[0, 1, 2, 3].map(|axis| optional_stride(mask, axis)))
         .sizes(&[heads, query_count, key_count])
         .words(&[scale.to_bits()])
         .sizes(&[(head_dim / vector_width) | (value_dim / vector_width) << 16])
@@ -208,6 +226,7 @@ pub fn launch(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: 
             mask.is_some().into(),
             block.stacked,
             block.is_staged.into(),
+            ranges.is_some().into(),
         ];
         variants.push(PipelineDesc { shader, constants: target.with_device_constants(&constants) });
     }
@@ -216,6 +235,6 @@ pub fn launch(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: 
         chosen,
         arguments,
         workgroups: workgroups(batches, chosen),
-        flops: 2 * (batches * heads * query_count) as u64 * (key_count * (head_dim + value_dim)) as u64,
+        flops: 2 * (batches * heads * query_count) as u64 * (seen_keys * (head_dim + value_dim)) as u64,
     })
 }

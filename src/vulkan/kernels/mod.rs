@@ -96,19 +96,21 @@ pub fn launch_for(target: &KernelTarget, step: &Step, split_k: &mut SplitKMemory
         Kernel::Recurrent(passes) => recurrent::launch(&node_target, step, passes),
         Kernel::Gemm(gemm) => matmul::launch(&node_target, step, gemm, split_k),
         Kernel::DepthwiseOrPool { kind, window } => depthwise_pool::launch(&node_target, step, kind, window),
-        Kernel::Attention { scale, zero_masked_rows } | Kernel::WindowAttention { scale, zero_masked_rows }
-            if node_target.wgmma && node_target.storage == Storage::F16 =>
-        {
-            wgmma_attention::launch(&node_target, step, scale, zero_masked_rows)
-        }
         Kernel::Attention { scale, zero_masked_rows } | Kernel::WindowAttention { scale, zero_masked_rows } => {
-            flash_attention::launch(&node_target, step, scale, zero_masked_rows)
+            attention(&node_target, step, scale, zero_masked_rows)
         }
+        Kernel::VarlenAttention { scale } => attention(&node_target, step, scale, true),
     }?;
     for pipeline in &mut launch.variants {
         target.set_saturation(pipeline, step.result.storage);
     }
     Ok(launch)
+}
+
+fn attention(target: &KernelTarget, step: &Step, scale: f32, zero_masked_rows: bool) -> Result<Launch> {
+    let has_wgmma = target.wgmma && target.storage == Storage::F16;
+    let launch = if has_wgmma { wgmma_attention::launch } else { flash_attention::launch };
+    launch(target, step, scale, zero_masked_rows)
 }
 
 /// The kernels that one input shape may need and another not. A model with dynamic shapes compiles them all at load.

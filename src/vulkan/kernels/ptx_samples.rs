@@ -28,11 +28,11 @@ pub fn ptx_samples(activations: &[Unary]) -> Vec<(String, PipelineDesc)> {
         }
     }
     let masks = [MaskStorage::Absent, MaskStorage::F32, MaskStorage::F16, MaskStorage::BF16];
-    for (head_dim, masks) in [(32, &masks[2..]), (64, &masks[..2]), (96, &masks[..1]), (128, &masks[1..2])] {
-        for &mask in masks {
-            for desc in wgmma_attention::variants(head_dim, mask, true) {
-                samples.push((format!("{desc:?}"), desc.pipeline()));
-            }
+    let dense = [(32, &masks[2..]), (64, &masks[..2]), (96, &masks[..1]), (128, &masks[1..2])];
+    for (has_ranges, kinds) in [(false, &dense[..]), (true, &dense[1..2])] {
+        for &(head_dim, masks) in kinds {
+            let descs = masks.iter().flat_map(|&mask| wgmma_attention::variants(head_dim, mask, has_ranges, true));
+            samples.extend(descs.map(|desc| (format!("{desc:?}"), desc.pipeline())));
         }
     }
     samples

@@ -9,6 +9,7 @@ use std::f32::consts::LOG2_E;
 use bytemuck::{CheckedBitPattern, NoUninit};
 
 use super::attention_mask::{MaskRows, MaskStorage};
+use super::attention_ranges::{KeyRanges, key_offset};
 use super::counters::Counters;
 use super::divisor::Divisor;
 use super::memory::{
@@ -40,6 +41,8 @@ pub struct AttentionDesc {
     /// Heads are padded with zeros to this size, a multiple of 32.
     pub head_dim: u32,
     pub mask: MaskStorage,
+    /// 1 if each query sees a range of keys, and otherwise 0. The mask is then a bias by distance.
+    pub has_ranges: u32,
     /// 1 if the results saturate, and otherwise 0.
     pub saturates: u32,
 }
@@ -57,7 +60,7 @@ impl PtxDesc for AttentionDesc {
     fn emit(&self) {
         let mut parameters = Parameters::default();
         let counters = Counters::read(&mut parameters);
-        let block = QueryBlock::locate(self, Arguments::read(&mut parameters));
+        let block = QueryBlock::locate(self, Arguments::read(&mut parameters, self));
         let workgroup = ThreadGroup { barrier: Int::Literal(0), threads: self.resources().threads };
         // The last workgroup may have more warpgroups than there is work for.
         when(counters.await_inputs(&workgroup) & block.batch.lt(block.arguments.batches), || {
@@ -96,8 +99,7 @@ struct Arguments {
     queries: HeadMatrices,
     keys: HeadMatrices,
     values: HeadMatrices,
-    /// The strides of batch, head, query and key, in elements.
-    mask_strides: [Int; 4],
+    masking: Masking,
     batches: Int,
     query_blocks: Divisor,
     heads: Divisor,
@@ -106,6 +108,24 @@ struct Arguments {
     /// The mask repeats after this many batches.
     windows: Divisor,
     scale: Float,
+}
+
+enum Masking {
+    /// The mask's strides of batch, head, query and key, in elements.
+    Strides([Int; 4]),
+    /// The ranges, and the number of distances in a head's bias.
+    Ranges(Address, Int),
+}
+
+impl Masking {
+    fn read(parameters: &mut Parameters, desc: &AttentionDesc) -> Self {
+        if desc.has_ranges == 0 {
+            return Self::Strides(parameters.ints());
+        }
+        let ranges = parameters.address();
+        let [distances, _padding] = parameters.ints();
+        Self::Ranges(ranges, distances)
+    }
 }
 
 impl HeadMatrices {
@@ -117,7 +137,7 @@ impl HeadMatrices {
 }
 
 impl Arguments {
-    fn read(parameters: &mut Parameters) -> Self {
+    fn read(parameters: &mut Parameters, desc: &AttentionDesc) -> Self {
         Self {
             first_workgroup: parameters.int(),
             flags: parameters.int(),
@@ -126,7 +146,7 @@ impl Arguments {
             queries: HeadMatrices::read(parameters),
             keys: HeadMatrices::read(parameters),
             values: HeadMatrices::read(parameters),
-            mask_strides: parameters.ints(),
+            masking: Masking::read(parameters, desc),
             batches: parameters.int(),
             query_blocks: Divisor::read(parameters),
             heads: Divisor::read(parameters),
@@ -181,13 +201,16 @@ impl<'a> QueryBlock<'a> {
         let queries = self.rows_of(&arguments.queries, self.head, self.first_query, RowOrder::Plain);
         self.copy_rows(self.offset, WGMMA_M, &arguments.queries, queries);
         let (shared_head, _) = arguments.group_size.quotient_and_rest(self.head);
+        let ranges = self.key_ranges();
+        let (first, key_count) =
+            ranges.as_ref().map_or((Int::Literal(0), arguments.keys.rows), |it| (it.first, it.count));
         let sources = [&arguments.keys, &arguments.values]
-            .map(|matrices| (matrices, self.rows_of(matrices, shared_head, Int::Literal(0), RowOrder::ByLane)));
+            .map(|matrices| (matrices, self.rows_of(matrices, shared_head, first, RowOrder::ByLane)));
         // The queries come first in shared memory. Each stage then holds a block's keys and its values.
         let tile_starts = [WGMMA_M, WGMMA_M + desc.keys].map(|rows| self.offset + desc.bytes_of(rows));
         let [reading, writing] = [(); 2].map(|()| StageCursor::new(desc.stages, desc.bytes_of(2 * desc.keys), 0));
         let copy_block = |first_key: Int| {
-            when(first_key.lt(arguments.keys.rows), || {
+            when(first_key.lt(key_count), || {
                 for (start, (matrices, rows)) in tile_starts.into_iter().zip(sources) {
                     self.copy_rows(writing.offset + start, desc.keys, matrices, rows.lower(first_key));
                 }
@@ -199,15 +222,21 @@ impl<'a> QueryBlock<'a> {
         let query_tile = MatrixDescriptor::new(shared_start() + self.offset);
         let key_tile = MatrixDescriptor::new(shared_start() + tile_starts[0]);
         let value_tile = MatrixDescriptor::transposed(shared_start() + tile_starts[1], desc.keys * ROW_BYTES);
-        let mask = (desc.mask != MaskStorage::Absent).then(|| self.mask_rows());
+        let has_mask = desc.mask != MaskStorage::Absent;
+        let mask = self.mask_rows();
         // A mask may be so large that it would overflow in base 2. Without one, the scale converts the scores.
-        let scale = if mask.is_some() { arguments.scale } else { arguments.scale * LOG2_E };
-        let softmaxes = [(); 2].map(|()| OnlineSoftmax::new(if mask.is_some() { LOG2_E } else { 1.0 }));
+        let scale = if has_mask { arguments.scale } else { arguments.scale * LOG2_E };
+        let softmaxes = [(); 2].map(|()| OnlineSoftmax::new(if has_mask { LOG2_E } else { 1.0 }));
         let results = Accumulator::zeros(desc.head_dim);
         let scores = Accumulator::zeros(desc.keys);
 
-        for_each(arguments.keys.rows, desc.keys, |first_key| {
-            let terms = mask.as_ref().map(|mask| mask.load(first_key, desc.keys));
+        for_each(key_count, desc.keys, |first_key| {
+            let terms = match (&arguments.masking, &ranges) {
+                (&Masking::Ranges(_, distances), Some(ranges)) if has_mask => {
+                    Some(ranges.load_bias(arguments.mask.at(self.head * distances, 4), distances, first_key, desc.keys))
+                }
+                _ => mask.as_ref().map(|mask| mask.load(first_key, desc.keys)),
+            };
             await_copies(&self.threads, blocks_ahead - 1);
             start_products(|| self.multiply_keys(&scores, query_tile, key_tile.plus(reading.offset)));
             copy_block(first_key + blocks_ahead * desc.keys);
@@ -220,7 +249,10 @@ impl<'a> QueryBlock<'a> {
                     });
                 }
             }
-            self.hide_keys_past_the_end(&scores, first_key);
+            match &ranges {
+                Some(ranges) => ranges.hide_keys(&scores, first_key, desc.keys),
+                None => self.hide_keys_past_the_end(&scores, first_key),
+            }
             for (row, softmax) in (0..).zip(&softmaxes) {
                 softmax.advance(&scores.row(row), &results.row(row));
             }
@@ -255,10 +287,20 @@ impl<'a> QueryBlock<'a> {
         }
     }
 
+    fn key_ranges(&self) -> Option<KeyRanges> {
+        let Arguments { masking: Masking::Ranges(ranges, _), queries, keys, .. } = &self.arguments else { return None };
+        Some(KeyRanges::load(*ranges, self.first_query, queries.rows, keys.rows))
+    }
+
     /// Queries past the end get the last one's mask.
-    fn mask_rows(&self) -> MaskRows {
+    fn mask_rows(&self) -> Option<MaskRows> {
         let Self { desc, arguments, .. } = self;
-        let [batch_stride, head_stride, query_stride, key_stride] = arguments.mask_strides;
+        let Masking::Strides([batch_stride, head_stride, query_stride, key_stride]) = arguments.masking else {
+            return None;
+        };
+        if desc.mask == MaskStorage::Absent {
+            return None;
+        }
         let (_, window) = arguments.windows.quotient_and_rest(self.batch);
         let start = |distance: u32| {
             let query = (self.first_query + self.upper_row + distance).min(arguments.queries.rows - 1);
@@ -266,13 +308,13 @@ impl<'a> QueryBlock<'a> {
             arguments.mask.at(index, desc.mask.bytes())
         };
         let is_aligned = arguments.flags.has_bits(MASK_ALIGNED);
-        MaskRows {
+        Some(MaskRows {
             storage: desc.mask,
             starts: [0, 8].map(start),
             key_stride,
             key_count: arguments.keys.rows,
             is_aligned,
-        }
+        })
     }
 
     fn multiply_keys(&self, scores: &Accumulator, queries: MatrixDescriptor, keys: MatrixDescriptor) {
@@ -288,8 +330,7 @@ impl<'a> QueryBlock<'a> {
             let own_keys_left = keys_left - Accumulator::thread_in_row() * VECTOR_WIDTH;
             for row in [0, 1] {
                 for (index, score) in (0..).zip(scores.row(row)) {
-                    let distance = index / VECTOR_WIDTH * 32 + index % VECTOR_WIDTH;
-                    score.set(Float::select(own_keys_left.gt_signed(distance), score, f32::NEG_INFINITY));
+                    score.set(Float::select(own_keys_left.gt_signed(key_offset(index)), score, f32::NEG_INFINITY));
                 }
             }
         });

@@ -6,6 +6,7 @@
 mod activation;
 mod attention;
 mod attention_mask;
+mod attention_ranges;
 mod column_tables;
 mod counters;
 mod divisor;

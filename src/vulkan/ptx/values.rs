@@ -176,7 +176,7 @@ macro_rules! methods {
     };
 }
 
-methods!(Int -> Int: min "min.u32", multiply_high "mul.hi.u32");
+methods!(Int -> Int: min "min.u32", max "max.u32", max_signed "max.s32", multiply_high "mul.hi.u32");
 methods!(Int -> Predicate: eq "setp.eq.u32", lt "setp.lt.u32", gt_signed "setp.gt.s32");
 methods!(Float -> Predicate: eq "setp.eq.f32", lt "setp.lt.f32");
 // `min` and `max` ignore a NaN.

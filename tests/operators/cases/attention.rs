@@ -15,6 +15,7 @@ pub fn add(table: &mut Table) {
     views(table);
     repeats(table);
     hidden_blocks(table);
+    packed_sequences(table);
 }
 
 pub fn attention(width: usize) -> Op {
@@ -44,6 +45,37 @@ pub fn self_attention(g: &mut Builder, x: ValueId, [heads, width]: [usize; 2], m
     let out = g.node(attention(width), &[q, k, v, mask]);
     let out = g.transpose(out, &[0, 2, 1, 3]);
     g.reshape(out, &[0, 0, all as i64])
+}
+
+/// Each case has the lengths of its sequences, how far a query sees back and ahead, the heads of queries and of keys,
+/// the head size, and the radius of a bias.
+fn packed_sequences(table: &mut Table) {
+    const ALL: i32 = 1000;
+    let cases: [(&[i32], _, _, _, _); 8] = [
+        (&[1], [ALL, ALL], [2, 2], 32, None),
+        (&[3, 70, 1, 1, 9, 135, 6], [ALL, ALL], [2, 2], 64, None),
+        (&[64, 128, 64], [ALL, ALL], [1, 1], 32, None),
+        (&[5, 150, 20], [ALL, ALL], [2, 2], 64, Some(9)),
+        (&[40, 7, 90], [ALL, 0], [4, 2], 128, None),
+        (&[170, 11], [8, 8], [2, 2], 32, None),
+        (&[9, 2, 21], [ALL, ALL], [3, 1], 13, Some(3)),
+        (&[4, 30], [3, -1], [2, 2], 32, None),
+    ];
+    for (lengths, [back, ahead], [heads, kv_heads], width, radius) in cases {
+        table.add(format!("packed attention over {lengths:?} within {back} and {ahead}"), move |g| {
+            let mut ranges = Vec::new();
+            for length in lengths {
+                let start = ranges.len() as i32 / 2;
+                let end = start + length;
+                ranges.extend((start..end).flat_map(|query| [start.max(query - back), end.min(query + ahead + 1)]));
+            }
+            let tokens = ranges.len() / 2;
+            let mut inputs = [heads, kv_heads, kv_heads].map(|heads| g.input(&[tokens, heads, width])).to_vec();
+            inputs.push(g.input_per_round(|_, _| Tensor::new([tokens, 2], ranges.clone()).unwrap()));
+            inputs.extend(radius.map(|radius| g.constant(&[heads, 2 * radius + 1])));
+            g.op(Op::VarlenAttention { scale: (width as f32).sqrt().recip() }, &inputs)
+        });
+    }
 }
 
 fn sizes(table: &mut Table) {

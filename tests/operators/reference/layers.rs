@@ -72,6 +72,29 @@ pub fn attention(inputs: &Inputs, scale: f32, zero_masked_rows: bool) -> Array {
     matmul(&weights, &inputs[2])
 }
 
+pub fn varlen_attention(inputs: &Inputs, scale: f32) -> Array {
+    let [queries, heads, depth] = inputs[0].shape[..] else { unreachable!() };
+    let [_, kv_heads, width] = inputs[2].shape[..] else { unreachable!() };
+    let ranges = inputs[3].integers();
+    let mut results = Vec::new();
+    for (query, head) in (0..queries).flat_map(|query| (0..heads).map(move |head| (query, head))) {
+        let kv_head = head / (heads / kv_heads);
+        let keys = ranges[2 * query] as usize..ranges[2 * query + 1] as usize;
+        let weight = |key: usize| {
+            let term = |at| inputs[0].float(&[query, head, at]) * inputs[1].float(&[key, kv_head, at]);
+            let bias = inputs.get(4).map_or(0.0, |bias| {
+                bias.float(&[head, (key + bias.shape[1] / 2).saturating_sub(query).min(bias.shape[1] - 1)])
+            });
+            (f64::from(scale) * (0..depth).map(term).sum::<f64>() + bias).exp()
+        };
+        let weights: Vec<_> = keys.clone().map(weight).collect();
+        let total: f64 = weights.iter().sum();
+        let term = |at, (key, weight): (usize, &f64)| weight / total * inputs[2].float(&[key, kv_head, at]);
+        results.extend((0..width).map(|at| keys.clone().zip(&weights).map(|pair| term(at, pair)).sum::<f64>()));
+    }
+    Array::of_floats(&[queries, heads, width], |at| results[(at[0] * heads + at[1]) * width + at[2]])
+}
+
 pub fn recurrent(inputs: &Inputs, recurrence: &Recurrence) -> Vec<Array> {
     let steps = inputs[0].shape[0];
     let batch = inputs[0].shape[1];

@@ -101,6 +101,7 @@ fn evaluate(op: &Op, inputs: &Inputs) -> Vec<Array> {
         Op::Pool { kind, kernel, window, ceil } => spatial::pool(x, *kind, kernel, window, *ceil),
         Op::Resize(resampling) => spatial::resize(inputs, *resampling),
         Op::ResizePicture(filter) => picture::resize(inputs, *filter),
+        Op::VarlenAttention { scale } => layers::varlen_attention(inputs, *scale),
         Op::Attention { scale, zero_masked_rows } => layers::attention(inputs, *scale, *zero_masked_rows),
         Op::Recurrent(recurrence) => return layers::recurrent(inputs, recurrence),
         Op::TopK { axis: along, largest } => {

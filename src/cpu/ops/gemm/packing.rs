@@ -77,6 +77,22 @@ impl PackedLayout {
         }
     }
 
+    /// Undoes the packing of a whole matrix, and writes it row-major.
+    pub fn unpack(self, mut packed: &[f32], [k, n]: [usize; 2], out: &mut [f32]) {
+        for panel in pieces(n, panel_width(k, n)) {
+            for rows in pieces(k, K_BLOCK) {
+                for columns in pieces(panel.len(), self.vectors * self.lanes) {
+                    let strip;
+                    (strip, packed) = packed.split_at(self.len([rows.len(), columns.len()]));
+                    for (row, values) in rows.clone().zip(strip.chunks(strip.len() / rows.len())) {
+                        out[row * n + panel.start + columns.start..][..columns.len()]
+                            .copy_from_slice(&values[..columns.len()]);
+                    }
+                }
+            }
+        }
+    }
+
     /// Packs a panel of an encoded constant, and decodes it a block at a time.
     pub fn pack_encoded(self, panel: Matrix<f16>, encoding: Encoding, out: &mut [f32]) {
         let [k, n] = panel.shape;
@@ -84,6 +100,28 @@ impl PackedLayout {
         for (rows, out) in pieces(k, K_BLOCK).zip(out[..self.len(panel.shape)].chunks_mut(bits.len())) {
             self.pack(panel.slice(0, rows), &mut bits);
             encoding.decode(&bits[..out.len()], out);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unpacking_gives_back_what_was_packed() {
+        for layout in [PackedLayout { lanes: 8, vectors: 2 }, PackedLayout { lanes: 16, vectors: 4 }] {
+            for [k, n] in [[1, 4], [7, 333], [600, 70], [1030, 129]] {
+                let values: Vec<_> = (0..k * n).map(|index| index as f32).collect();
+                let mut packed = vec![0.0; layout.len([k, n])];
+                for columns in pieces(n, panel_width(k, n)) {
+                    let out = &mut packed[columns.start * k..];
+                    layout.pack(Matrix::dense(&values, [k, n]).slice(1, columns), out);
+                }
+                let mut unpacked = vec![0.0; k * n];
+                layout.unpack(&packed, [k, n], &mut unpacked);
+                assert!(unpacked == values, "{k}x{n}");
+            }
         }
     }
 }
