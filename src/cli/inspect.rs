@@ -86,9 +86,10 @@ impl InspectArgs {
         self.shapes.iter().fold(Inputs::new(), |inputs, (name, shape)| inputs.shape(name, shape.clone()))
     }
 
+    /// A mask is left all ones, since it would otherwise hide every token.
     fn zeros(&self, model: &Model) -> Result<Vec<(String, Tensor)>> {
         let mut inputs = self.synthetic_inputs();
-        for input in model.inputs() {
+        for input in model.inputs().iter().filter(|input| !input.name().contains("mask")) {
             inputs = inputs.values(input.name(), 0.0..=0.0);
         }
         Ok(inputs.generate(model.inputs(), 0)?)

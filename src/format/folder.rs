@@ -38,9 +38,7 @@ impl<'a> ModelFolder<'a> {
 
     /// Returns the file with its length. `name` may come from another of the folder's files.
     pub fn open(self, name: &str) -> Result<(std::fs::File, u64)> {
-        let is_inside =
-            Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-        ensure!(is_inside, InvalidModel, "{name:?} is not a path inside the model's folder");
+        check_inside(name)?;
         ModelFile { path: &self.path.join("config.json"), log: self.log }.open_companion(&self.path.join(name))
     }
 
@@ -62,6 +60,13 @@ impl<'a> ModelFolder<'a> {
         let values = if self.has(name) { self.read_json(name)? } else { Map::new() };
         Ok(Settings { file: name.into(), values })
     }
+}
+
+/// Refuses a path that could lead out of a model's folder.
+pub fn check_inside(name: &str) -> Result<()> {
+    let is_inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+    ensure!(is_inside, InvalidModel, "{name:?} is not a path inside the model's folder");
+    Ok(())
 }
 
 /// A setting that is `null` counts as absent.

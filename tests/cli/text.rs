@@ -114,3 +114,12 @@ fn rerank_orders_a_whole_file_and_classify_labels_each_line() {
     let total: f64 = classes[1].as_array().unwrap().iter().map(|class| class["score"].as_f64().unwrap()).sum();
     assert!(classes.len() == 2 && (total - 1.0).abs() < 1e-5);
 }
+
+#[test_needing(fixtures)]
+fn inspect_gives_a_checkpoint_its_trial_run() {
+    let mut vkserve = Command::new(env!("CARGO_BIN_EXE_vkserve"));
+    vkserve.arg("inspect").arg(Checkpoint::named("bert").folder);
+    let output = vkserve.args(["--device=cpu", "--shape=input_ids=2x9", "--json"]).output().unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    assert_eq!(report["outputs"][0]["trial_shape"], json!([2, 19]), "{report}");
+}

@@ -10,7 +10,7 @@ use crate::collections::CollectSmall;
 use crate::error::{Result, bail, ensure};
 use crate::format::adapt::l2_normalize;
 use crate::format::builder::Builder;
-use crate::format::folder::{ModelFolder, Settings};
+use crate::format::folder::{ModelFolder, Settings, check_inside};
 use crate::graph::{Unary, ValueId};
 
 pub const EMBEDDING: &str = "sentence_embedding";
@@ -63,6 +63,7 @@ impl<'a> Modules<'a> {
         let list: Vec<Module> = if folder.has(LIST) { folder.read_json(LIST)? } else { Vec::new() };
         ensure!(list.len() <= MAX_MODULES, Unsupported, "{LIST} has more than {MAX_MODULES} modules");
         for (index, module) in list.into_iter().enumerate() {
+            check_inside(&module.path)?;
             match (index, module.kind()) {
                 (0, "Transformer") if ["", "."].contains(&&*module.path) => {}
                 (1, "Pooling") => modules.read_pooling(&module)?,
