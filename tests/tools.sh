@@ -13,6 +13,7 @@ cross_rust=1.94.0
 cross_targets=(x86_64-pc-windows-msvc x86_64-linux-android)
 debian_packages=(mesa-vulkan-drivers vulkan-validationlayers libvulkan1)
 vendor_packages=(mesa-drm-shim "${debian_packages[@]}")
+serving_peers=(chromium haproxy kubernetes perf_analyzer prometheus)
 debian_libraries=root/usr/lib/$(uname -m)-linux-gnu
 
 have() { command -v "$1" >/dev/null; }

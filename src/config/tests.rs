@@ -10,7 +10,7 @@ use crate::{DeviceChoice, Engine, ModelSpec, Picture};
 fn spellings(name: &str, kind: ValueKind) -> [&'static str; 3] {
     let placeholder = match kind {
         ValueKind::Switch if name == "cache" => return ["false", "true", "false"],
-        ValueKind::Switch if name == "tune_kernels" => return ["false"; 3],
+        ValueKind::Switch if ["truncate", "tune_kernels"].contains(&name) => return ["false"; 3],
         ValueKind::Switch => return ["true"; 3],
         ValueKind::Duration => return ["'1500us'", "1500us", "1.5"],
         ValueKind::Other(placeholder) => placeholder,

@@ -88,13 +88,12 @@ impl Executor {
         Ok(())
     }
 
-    /// If the node at `index` is a matmul whose f32 weights are packed, returns those and the function that makes them
+    /// If the node at `index` is a matmul whose weights are packed, returns those and the function that makes them
     /// again. The node then never reads the constant itself.
     pub fn packed_matrix(&self, index: usize) -> Option<(ValueId, Restore)> {
         let node = &self.graph.nodes()[index];
         let source = node.input(1).filter(|_| matches!(node.op, Op::MatMul { .. }))?;
-        let matrix = self.graph.constant(source).filter(|matrix| !matrix.is_encoded())?;
-        Some((source, self.states[index].get()?.weight_cache.restorer(matrix.shape().try_into().ok()?)?))
+        Some((source, self.states[index].get()?.weight_cache.restorer(self.graph.constant(source)?)?))
     }
 
     pub fn packed_bytes(&self) -> usize {

@@ -127,6 +127,11 @@ impl Model {
         self.info.user_data.0.clone()?.downcast().ok()
     }
 
+    /// Says whether the last request was alone in its queue, and was worth a spin-wait.
+    pub(crate) fn answered_alone(&self) -> bool {
+        self.route.find(self.named_version).is_ok_and(|version| version.least_loaded().queue.answered_alone())
+    }
+
     pub(crate) fn metrics(&self) -> &ModelMetrics {
         &self.metrics
     }

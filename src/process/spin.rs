@@ -28,6 +28,9 @@ pub enum Awaiting {
     /// A server worker waits for a model whose last answer came within the window.
     #[cfg(feature = "server")]
     QuickAnswer,
+    /// A server worker waits for a GPU that has no other request, and whose last answer came within the window.
+    #[cfg(feature = "server")]
+    LoneAnswer,
     /// A worker of the CPU pool waits for the next layer's jobs, or for the other workers.
     CpuJob,
 }
@@ -38,6 +41,8 @@ impl Awaiting {
             Self::NextRequest | Self::Fence => 400,
             #[cfg(feature = "server")]
             Self::QuickAnswer => 400,
+            #[cfg(feature = "server")]
+            Self::LoneAnswer => 1000,
             Self::Answer => 250,
             Self::CpuJob => 300,
         })

@@ -344,6 +344,11 @@ impl Queue {
         admission.solo_latency.filter(|_| admission.unanswered == 1).map(|latency| request.created + latency)
     }
 
+    #[cfg(feature = "server")]
+    pub fn answered_alone(&self) -> bool {
+        self.admission.lock().solo_latency.is_some()
+    }
+
     /// Notes the latency of a request that is about to be answered. `None` means that it was not worth a spin-wait.
     pub fn note_latency(&self, latency: Option<Duration>) {
         let mut admission = self.admission.lock();

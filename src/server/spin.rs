@@ -23,8 +23,8 @@ struct AwaitedAnswer;
 
 impl SpinHint {
     /// Waits for `answer`, on a runtime of one thread. The runtime goes on serving its other connections meanwhile.
-    pub async fn wait<T>(&self, answer: impl Future<Output = T>) -> T {
-        let spin = Spin::after(Instant::now(), Awaiting::QuickAnswer);
+    pub async fn wait<T>(&self, awaiting: Awaiting, answer: impl Future<Output = T>) -> T {
+        let spin = Spin::after(Instant::now(), awaiting);
         let _awaited = self.0.load(Relaxed).then(|| AwaitedAnswer::new(spin));
         let answer = answer.await;
         self.0.store(!spin.has_expired(), Relaxed);
@@ -74,8 +74,11 @@ mod tests {
                     tokio::time::sleep(Awaiting::QuickAnswer.window()).await;
                 }
             };
-            hint.wait(slow).await;
-            assert_eq!(hint.wait(async { (AWAITED.get(), SPIN.get().is_some()) }).await, (0, false));
+            hint.wait(Awaiting::QuickAnswer, slow).await;
+            assert_eq!(
+                hint.wait(Awaiting::QuickAnswer, async { (AWAITED.get(), SPIN.get().is_some()) }).await,
+                (0, false)
+            );
         });
     }
 
@@ -84,7 +87,7 @@ mod tests {
         let hint = SpinHint(AtomicBool::new(true));
         let runtime = Builder::new_current_thread().build().unwrap();
         let _inside = runtime.enter();
-        assert_eq!(hint.wait(pending::<()>()).now_or_never(), None);
-        assert_eq!(hint.wait(ready(()).map(|()| AWAITED.get())).now_or_never(), Some(1));
+        assert_eq!(hint.wait(Awaiting::QuickAnswer, pending::<()>()).now_or_never(), None);
+        assert_eq!(hint.wait(Awaiting::QuickAnswer, ready(()).map(|()| AWAITED.get())).now_or_never(), Some(1));
     }
 }

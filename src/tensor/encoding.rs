@@ -1,6 +1,5 @@
 //! The 16-bit float formats in which a constant can be stored: f16 and bf16.
 
-use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::f16_convert::widen;
@@ -17,7 +16,11 @@ impl Encoding {
     pub fn decode(self, bits: &[f16], values: &mut [f32]) {
         match self {
             Self::F16 => widen(bits, values),
-            Self::BF16 => bytemuck::cast_slice::<f16, bf16>(bits).convert_to_f32_slice(values),
+            Self::BF16 => {
+                for (value, bits) in values.iter_mut().zip(bits) {
+                    *value = f32::from_bits(u32::from(bits.to_bits()) << 16);
+                }
+            }
         }
     }
 

@@ -264,7 +264,7 @@ fn options_that_do_not_fit_the_model_fail_its_load() {
         (lookup().pad("ids", 2, 0.0), "no length on axis 2"),
         (scaler(2).pad("x", 1, 0.0), "no length on axis 1"),
         (lookup().pad("ids", 1, 0.5), "cannot hold 0.5"),
-        (lookup().token_budget(9), "need a padded input"),
+        (lookup().token_budget(9), "needs a padded input"),
         (lookup().pad("ids", 1, 0.0).length_buckets([8, usize::MAX]), "must not be over"),
         (lookup().max_batch(0), "at least 1 row"),
         (lookup().replicas(0), "at least 1 replica"),

@@ -1,7 +1,10 @@
 //! Checkpoints of every architecture, against sentence-transformers, and the checkpoints that are refused.
 
 use std::fs;
+use std::path::{Path, PathBuf};
 
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use test_macros::{test_needing, test_on};
@@ -165,11 +168,61 @@ fn settings_saved_on_windows_give_the_same_model() {
     Target::Cpu.with_model(ModelSpec::file(folder.path()), |model| checkpoint.assert_rows(&rows(model, &checkpoint)));
 }
 
-#[cfg(target_os = "linux")]
+/// Writes MiniLM with its weights rounded to bf16, and stored as `dtype`.
+fn write_rounded_minilm(folder: &Path, dtype: Dtype) -> PathBuf {
+    Checkpoint::named("minilm").copy_to(folder);
+    let path = folder.join("model.safetensors");
+    let file = fs::read(&path).unwrap();
+    let store = |[_, _, low, high]: [u8; 4]| [0, 0, low, high].into_iter().skip(4 - dtype.bitsize() / 8);
+    let mut tensors = SafeTensors::deserialize(&file).unwrap().tensors();
+    tensors.retain(|(_, tensor)| tensor.dtype() == Dtype::F32);
+    let data: Vec<Vec<u8>> = tensors
+        .iter()
+        .map(|(_, tensor)| tensor.data().as_chunks().0.iter().copied().flat_map(store).collect())
+        .collect();
+    let views = tensors
+        .iter()
+        .zip(&data)
+        .map(|((name, old), data)| (name, TensorView::new(dtype, old.shape().into(), data).unwrap()));
+    fs::write(path, safetensors::serialize(views, None).unwrap()).unwrap();
+    folder.into()
+}
+
 #[test_needing(fixtures)]
-fn a_load_takes_at_most_one_and_a_half_times_the_weights() {
-    use common::peak_memory::{On, assert_load_takes_at_most};
-    let folder = Checkpoint::named("minilm").folder;
-    let size = folder.join("model.safetensors").metadata().unwrap().len() as usize;
-    assert_load_takes_at_most(size * 3 / 2, On::Cpu, |_| folder);
+fn weights_that_stay_in_16_bits_give_the_same_answers_also_after_parking() {
+    let texts = Checkpoint::named("minilm").texts;
+    let folder = TempDir::new().unwrap();
+    let spec = |dtype| ModelSpec::file(write_rounded_minilm(folder.path(), dtype));
+    let engine = Target::Cpu.start();
+    let expected = engine.load("wide", spec(Dtype::F32)).wait().unwrap().embed(&texts).wait().unwrap().concat();
+
+    let engine = Target::Cpu.builder().memory_budget(80 << 20).start().unwrap();
+    let narrow = spec(Dtype::BF16);
+    let [first, second] = ["first", "second"].map(|name| engine.load(name, narrow.clone()).wait().unwrap());
+    for model in [&first, &second, &first] {
+        assert!(common::relative_error(&model.embed(&texts).wait().unwrap().concat(), &expected) < 1e-5);
+    }
+    assert!(first.stats().evictions >= 2);
+}
+
+#[cfg(target_os = "linux")]
+mod a_load_takes_at_most_one_and_a_half_times_the_weights {
+    use super::*;
+    use crate::common::peak_memory::{On, assert_load_takes_at_most};
+
+    fn check(dtype: Dtype) {
+        let size = Checkpoint::named("minilm").folder.join("model.safetensors").metadata().unwrap().len() as usize;
+        let size = size / 32 * dtype.bitsize();
+        assert_load_takes_at_most(size * 3 / 2, On::Cpu, |folder| write_rounded_minilm(folder, dtype));
+    }
+
+    #[test_needing(fixtures)]
+    fn in_f32() {
+        check(Dtype::F32);
+    }
+
+    #[test_needing(fixtures)]
+    fn in_bf16() {
+        check(Dtype::BF16);
+    }
 }

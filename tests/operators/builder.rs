@@ -14,6 +14,8 @@ const ROUNDS: usize = 3;
 pub enum Placement {
     /// A Vulkan device must leave none of it to the CPU.
     WhollyOnGpu,
+    /// As `WhollyOnGpu`, except on a device that has only the least shared memory that Vulkan allows.
+    NeedsSharedMemory,
     Anywhere,
     /// The case tests how the CPU back end divides its work, so Vulkan devices skip it.
     CpuOnly,

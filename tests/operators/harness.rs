@@ -187,7 +187,10 @@ fn check_case(case: &Case, target: Target, device: &Arc<dyn Device>) -> Result<(
     if (status.tier, status.precision) != (target.tier(), target.precision()) {
         return Err(format!("ran in {} on the tier {:?}: {:?}", status.precision, status.tier, status.fallbacks));
     }
-    if case.placement == Placement::WhollyOnGpu && !status.fallbacks.is_empty() {
+    let has_shared_memory = target.limits().shared_bytes.is_none();
+    let must_stay = case.placement == Placement::WhollyOnGpu
+        || (case.placement == Placement::NeedsSharedMemory && has_shared_memory);
+    if must_stay && !status.fallbacks.is_empty() {
         return Err(format!("fell back: {:?}", status.fallbacks));
     }
     Ok(())

@@ -131,10 +131,11 @@ fn wrong_binary_data_headers_and_routes_are_refused_by_their_cause() {
 fn wrong_grpc_messages_are_refused_by_their_cause() {
     let server = TestRepository::with_double().serve();
     type Change = fn(&mut InferRequest);
-    let cases: [(Change, &str); 15] = [
+    let cases: [(Change, &str); 16] = [
         (|it| it.inputs[0].name = "z".into(), "no input \"z\""),
         (|it| it.inputs[0].name = "é\n".repeat(50_000), "it has [\"x\"]"),
-        (|it| it.inputs[0].datatype = "BYTES".into(), "\"BYTES\" is none of"),
+        (|it| it.inputs[0].datatype = "TEXT".into(), "\"TEXT\" is none of"),
+        (|it| it.inputs[0].datatype = "BYTES".into(), "its data ends inside value 0"),
         (|it| it.inputs[0].datatype = "INT32".into(), "the model expects f32"),
         (|it| it.inputs[0].shape = vec![2, 2], "takes 16 bytes, not 8"),
         (|it| it.inputs[0].shape = vec![-1, 2], "negative size"),

@@ -1,12 +1,9 @@
 //! The packed forms of a node's constant weights, which the node keeps between runs.
 
-use std::sync::Arc;
-
 use parking_lot::Mutex;
 
-use super::gemm::{PackedLayout, Rhs};
+use super::gemm::Rhs;
 use crate::cpu::context::OpContext;
-use crate::cpu::memory::try_filled;
 use crate::cpu::value::CpuValue;
 use crate::error::Result;
 use crate::tensor::Tensor;
@@ -52,16 +49,10 @@ impl WeightCache {
         Ok(weights)
     }
 
-    /// If a matmul's weights of this `shape` have been packed, returns the function that makes them again.
-    pub fn restorer(&self, shape: [usize; 2]) -> Option<Restore> {
-        let [(_, Rhs::Packed { values, start, .. })] = &self.weights.lock()[..] else { return None };
-        let values = values.clone();
-        let start = *start;
-        Some(Arc::new(move || {
-            let mut elements = try_filled(shape[0] * shape[1], 0.0)?;
-            PackedLayout::of_this_processor().unpack(&values[start..], shape, &mut elements);
-            Tensor::new(shape, elements)
-        }))
+    /// If a matmul's `weights` have been packed, returns the function that makes them again.
+    pub fn restorer(&self, weights: &Tensor) -> Option<Restore> {
+        let [(_, packed)] = &self.weights.lock()[..] else { return None };
+        packed.restorer(weights)
     }
 
     /// Returns the depthwise filters that `arrange` makes of `input`. If the input is constant, they are kept.

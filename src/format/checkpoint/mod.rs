@@ -76,6 +76,8 @@ pub(super) fn read(folder: ModelFolder, evaluate: Evaluator) -> Result<Checkpoin
     let is_embedder = matches!(head, None | Some("MaskedLM" | "CausalLM" | "PreTraining"));
     ensure!(is_classifier || is_embedder, Unsupported, "the head of {class} is not supported; {HOW_TO_EXPORT}");
 
+    // Parsing a large vocabulary takes much memory for a moment, so it comes before the weights.
+    let tokenizer = Tokenizer::is_in(folder).then(|| Tokenizer::read(folder)).transpose()?;
     let weights = Weights::open(folder, "")?;
     let b = Builder::new(evaluate);
     let max_length = config.require::<usize>("max_position_embeddings")?.clamp(1, MAX_POSITIONS);
@@ -94,9 +96,9 @@ pub(super) fn read(folder: ModelFolder, evaluate: Evaluator) -> Result<Checkpoin
         (EMBEDDING, TextTask::Embed { is_normalized: modules.normalizes() })
     };
     let packing = packing.into_inner();
-    let text = match Tokenizer::is_in(folder) {
-        true => Ok(TextModel::read(folder, &modules, task, output, packing.max_length)?),
-        false => Err(error!(Unsupported, "its folder has no tokenizer.json")),
+    let text = match tokenizer {
+        Some(tokenizer) => Ok(TextModel::read(folder, &modules, tokenizer, task, output, packing.max_length)?),
+        None => Err(error!(Unsupported, "its folder has no tokenizer.json")),
     };
     let mut graph = b.finish();
     graph.stored_bytes = Some(weights.read_bytes());

@@ -42,7 +42,7 @@ pub fn describe_export(folder: ModelFolder, graph: &Graph, evaluate: Evaluator) 
         _ => TextTask::Embed { is_normalized: modules.normalizes() },
     };
     let limit = position_limit(&config)?.min(length.size().unwrap_or(usize::MAX));
-    let mut model = TextModel::read(folder, &modules, task, output.name(), limit)?;
+    let mut model = TextModel::read(folder, &modules, Tokenizer::read(folder)?, task, output.name(), limit)?;
     let can_share = has_mask && batch.size().is_none() && !graph.quantizes_dynamically();
     model.rows = if can_share { RowLayout::Padded } else { RowLayout::Alone };
     if let [_, _, features] = axes {

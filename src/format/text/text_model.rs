@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Map, Value};
 
 use super::modules::Modules;
-use super::tokenizer::Tokenizer;
+use super::tokenizer::{MODULE_SETTINGS, Tokenizer};
 use crate::collections::{CollectSmall, SortedMap};
 use crate::error::{Result, ensure};
 use crate::format::folder::{ModelFolder, Settings};
@@ -54,11 +54,14 @@ impl TextModel {
     pub(in crate::format) fn read(
         folder: ModelFolder,
         modules: &Modules,
+        mut tokenizer: Tokenizer,
         task: TextTask,
         output: &str,
         model_limit: usize,
     ) -> Result<Self> {
-        let module = folder.settings("sentence_bert_config.json")?;
+        tokenizer.max_length = tokenizer.max_length.min(model_limit);
+        ensure!(tokenizer.max_length > 4, InvalidModel, "the model takes only {} tokens", tokenizer.max_length);
+        let module = folder.settings(MODULE_SETTINGS)?;
         for key in ["query_length", "document_length", "query_expansion", "modality_config/message"] {
             module.allow_only(key, Value::Null)?;
         }
@@ -71,7 +74,7 @@ impl TextModel {
         let prompts: SortedMap<_, _> = prompts.into_iter().map(prompt).collect_small();
         let default_name = settings.get::<String>("default_prompt_name")?;
         Ok(Self {
-            tokenizer: Tokenizer::read(folder, &module, model_limit)?,
+            tokenizer,
             truncates: true,
             task,
             default_prompt: default_name.and_then(|name| prompts.get(&name).cloned()).unwrap_or_default(),

@@ -8,6 +8,8 @@ use tokenizers::{EncodeOptions, Inputs, TruncationDirection, TruncationParams};
 use crate::error::{Result, ensure, error};
 use crate::format::folder::{ModelFolder, Settings};
 
+/// sentence-transformers' settings for the tokenizer and the network.
+pub(super) const MODULE_SETTINGS: &str = "sentence_bert_config.json";
 const FAST: &str = "tokenizer.json";
 const WORD_PIECES: &str = "vocab.txt";
 const MAX_FILE_BYTES: u64 = 128 << 20;
@@ -34,8 +36,8 @@ impl Tokenizer {
         folder.has(FAST) || folder.has(WORD_PIECES)
     }
 
-    /// `module` has sentence-transformers' settings, and `model_limit` is the most tokens that the network can take.
-    pub fn read(folder: ModelFolder, module: &Settings, model_limit: usize) -> Result<Self> {
+    pub fn read(folder: ModelFolder) -> Result<Self> {
+        let module = folder.settings(MODULE_SETTINGS)?;
         let config = folder.settings("tokenizer_config.json")?;
         let mut definition = match folder.has(FAST) {
             true => serde_json::from_str(&folder.read_text(FAST, MAX_FILE_BYTES)?)
@@ -50,8 +52,7 @@ impl Tokenizer {
 
         // A tokenizer without a limit has 1e30 here.
         let own_limit = config.get::<f64>("model_max_length")?.map(|limit| limit as usize);
-        let max_length = module.get("max_seq_length")?.or(own_limit).unwrap_or(usize::MAX).min(model_limit);
-        ensure!(max_length > 4, InvalidModel, "the model takes only {max_length} tokens");
+        let max_length = module.get("max_seq_length")?.or(own_limit).unwrap_or(usize::MAX);
         let input_names = config.get::<Vec<String>>("model_input_names")?;
         Ok(Self {
             inner,

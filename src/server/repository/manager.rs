@@ -20,6 +20,7 @@ use super::scan::{ScanResult, scan};
 use super::serving_config::ServingConfig;
 use super::version_loader::{LoadReport, VersionLoader};
 use crate::collections::SortedMap;
+use crate::process::Awaiting;
 use crate::process::log_once;
 use crate::server::api_error::{ApiError, ApiErrorKind, Result};
 use crate::{Engine, Error, ErrorKind, Health, Model, Request, TensorInfo};
@@ -82,7 +83,11 @@ impl ServedModel {
 
     /// Waits for one of the model's answers. A mounted server runs on the application's threads, which must not spin-wait.
     pub async fn wait<T>(&self, is_mounted: bool, answer: impl Future<Output = T>) -> T {
-        if is_mounted { answer.await } else { self.entry.spin_hint.wait(answer).await }
+        if is_mounted {
+            return answer.await;
+        }
+        let awaiting = if self.model.answered_alone() { Awaiting::LoneAnswer } else { Awaiting::QuickAnswer };
+        self.entry.spin_hint.wait(awaiting, answer).await
     }
 
     /// The outputs that clients see, in the order in which they see them.

@@ -5,7 +5,7 @@ use vkserve::testing::plan::Kernel;
 use vkserve::{DType, Tensor};
 
 use crate::barriers;
-use crate::builder::{Builder, Distribution, ORDINARY, PLAIN, Table, VIEWS};
+use crate::builder::{Builder, Distribution, ORDINARY, PLAIN, Placement, Table, VIEWS};
 
 const MASKED: f32 = f32::NEG_INFINITY;
 
@@ -62,7 +62,7 @@ fn packed_sequences(table: &mut Table) {
         (&[4, 30], [3, -1], [2, 2], 32, None),
     ];
     for (lengths, [back, ahead], [heads, kv_heads], width, radius) in cases {
-        table.add(format!("packed attention over {lengths:?} within {back} and {ahead}"), move |g| {
+        let case = table.add(format!("packed attention over {lengths:?} within {back} and {ahead}"), move |g| {
             let mut ranges = Vec::new();
             for length in lengths {
                 let start = ranges.len() as i32 / 2;
@@ -75,6 +75,9 @@ fn packed_sequences(table: &mut Table) {
             inputs.extend(radius.map(|radius| g.constant(&[heads, 2 * radius + 1])));
             g.op(Op::VarlenAttention { scale: (width as f32).sqrt().recip() }, &inputs)
         });
+        if width > 64 {
+            case.placement = Placement::NeedsSharedMemory;
+        }
     }
 }
 

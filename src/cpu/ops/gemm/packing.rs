@@ -78,7 +78,7 @@ impl PackedLayout {
     }
 
     /// Undoes the packing of a whole matrix, and writes it row-major.
-    pub fn unpack(self, mut packed: &[f32], [k, n]: [usize; 2], out: &mut [f32]) {
+    pub fn unpack<T: Pod>(self, mut packed: &[T], [k, n]: [usize; 2], out: &mut [T]) {
         for panel in pieces(n, panel_width(k, n)) {
             for rows in pieces(k, K_BLOCK) {
                 for columns in pieces(panel.len(), self.vectors * self.lanes) {

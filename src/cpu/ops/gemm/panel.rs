@@ -23,6 +23,8 @@ pub enum RhsPanel<'a, T> {
     Encoded(Matrix<'a, f16>, Encoding),
     /// A panel in the [`PackedLayout`], followed by the panels that will be read next.
     Packed(&'a [f32]),
+    /// As `Packed`, for the bits of an encoded constant.
+    PackedBits(&'a [f16], Encoding),
     /// Quantised weights, from this row of theirs on.
     Quantized(&'a QuantizedMatrix, usize),
 }
@@ -55,6 +57,7 @@ impl<'a> PanelMultiplier<'a> {
             RhsPanel::Plain(b) => RhsPanel::Plain(b.floats()),
             RhsPanel::Encoded(bits, encoding) => RhsPanel::Encoded(bits, encoding),
             RhsPanel::Packed(b) => RhsPanel::Packed(b),
+            RhsPanel::PackedBits(bits, encoding) => RhsPanel::PackedBits(bits, encoding),
             RhsPanel::Quantized(weights, first) => RhsPanel::Quantized(weights, first),
         };
         let GemmOutput { out, columns, stride, epilogue, residual_stride } = output;
@@ -76,6 +79,9 @@ impl<'a> PanelMultiplier<'a> {
             let len = self.packing.len([k_range.len(), output.columns]);
             let (strips, next) = match b {
                 RhsPanel::Packed(all) => all[skipped..].split_at(len),
+                RhsPanel::PackedBits(all, encoding) => {
+                    (self.pack(len, |_, out| encoding.decode(&all[skipped..][..len], out))?, &[][..])
+                }
                 RhsPanel::Plain(b) => {
                     (self.pack(len, |packing, out| packing.pack(b.slice(0, k_range.clone()), out))?, &[][..])
                 }

@@ -35,7 +35,10 @@ fn change(input: &[u8], seed: u32) -> Option<Vec<u8>> {
         **shape = rng.choice(choices)?.into();
     }
     let header = header.to_string();
-    Some([config.to_string().as_bytes(), divider, &(header.len() as u64).to_le_bytes(), header.as_bytes(), data].concat())
+    Some(
+        [config.to_string().as_bytes(), divider, &(header.len() as u64).to_le_bytes(), header.as_bytes(), data]
+            .concat(),
+    )
 }
 
 vkserve_fuzz::mutate_with!(change);
