@@ -135,7 +135,7 @@ def main() -> None:
     performance_page.add_arguments(parser)
     parser.add_argument("--device", default="vulkan:0", help="`cpu` runs in f32, and a GPU in f16")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--seconds", type=float, default=3, help="how long each figure is measured")
+    parser.add_argument("--seconds", type=float, default=6, help="how long each figure is measured")
     parser.add_argument("--tokenizer", help="BERT's tokenizer.json, which by default is downloaded")
     options = parser.parse_args()
 

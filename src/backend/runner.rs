@@ -64,6 +64,7 @@ pub struct Staged(IoSlot);
 pub struct Submitted {
     io_slot: IoSlot,
     time: Instant,
+    is_cut_short: bool,
 }
 
 /// A run on a GPU whose next nodes are left to the CPU.
@@ -121,6 +122,12 @@ impl RunDriver for Runner {
 impl Submitted {
     pub fn time(&self) -> Instant {
         self.time
+    }
+
+    /// Says whether the device ends this submission before its time slice is over, and then waits for the next. That
+    /// happens at its limit on the work of one submission, and before nodes on the CPU.
+    pub fn is_cut_short(&self) -> bool {
+        self.is_cut_short
     }
 }
 
@@ -211,7 +218,7 @@ impl Runner {
     pub fn submit(&mut self, Staged(io_slot): Staged, slices: usize) -> Result<Submitted> {
         let time = Instant::now();
         self.0.submit(io_slot, slices)?;
-        Ok(Submitted { io_slot, time })
+        Ok(Submitted { io_slot, time, is_cut_short: self.0.is_cut_short(io_slot, slices) })
     }
 
     /// Says whether the device is still at work on a slice.

@@ -111,6 +111,11 @@ pub trait BatchExecution {
     /// the CPU's background unparks the thread that submitted it, once this is no longer true.
     fn is_busy(&self) -> bool;
 
+    /// Says whether more submissions follow the present one, in a run that has more of them than the `slices` asked for.
+    fn is_cut_short(&self, _io_slot: IoSlot, _slices: usize) -> bool {
+        false
+    }
+
     /// Waits for the submission.
     fn wait(&mut self, io_slot: IoSlot) -> Result<RunProgress>;
 

@@ -20,6 +20,7 @@ const MAX_INLINE_BYTES: usize = 2 << 10;
 #[derive(Clone)]
 pub struct TaskCall {
     request: Request,
+    #[cfg_attr(not(feature = "text"), expect(dead_code))]
     pub version: u64,
 }
 

@@ -109,6 +109,7 @@ pub enum Op {
     /// over packed sequences: query `i` sees the keys from `ranges[i,0]` to below `ranges[i,1]`, and gives 0 if there are
     /// none. That also expresses causal and sliding-window attention. The ranges are `I32`, and neither of their columns
     /// may decrease. Key `j` adds `bias[head, clamp(j - i, -R, R) + R]` to its scaled score. `Hkv` divides `H`.
+    #[cfg_attr(not(any(feature = "testing", feature = "text")), expect(dead_code))]
     VarlenAttention { scale: f32 },
     /// `x [T,N,I], w, r, bias?, lengths?, h0?, c0?, peepholes?` in ONNX's gate order and shapes. The outputs are
     /// `y [T,directions,N,H]`, the last `h`, and for an LSTM the last `c`.

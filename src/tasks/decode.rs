@@ -3,7 +3,7 @@
 use std::io::Cursor;
 
 use image::metadata::Orientation;
-use image::{DynamicImage, ImageDecoder, ImageError, ImageReader, Limits};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits};
 
 use crate::error::{Error, Result, bail, ensure, error};
 use crate::tensor::Tensor;
@@ -19,6 +19,8 @@ pub fn decode(file: &[u8], channels: usize) -> Result<Tensor> {
         ImageReader::new(Cursor::new(file)).with_guessed_format().map_err(|error| error!(Io, "{error}"))?;
     let is_known = reader.format().is_some_and(|format| format.reading_enabled());
     ensure!(is_known, InvalidInput, "it is no JPEG, PNG or WebP file; send the file's bytes, and not base64");
+    let is_cut = reader.format() == Some(ImageFormat::Jpeg) && !has_jpeg_end(file);
+    ensure!(!is_cut, InvalidInput, "it cannot be decoded: the JPEG file is truncated");
     let mut limits = Limits::default();
     limits.max_alloc = Some(MAX_DECODER_BYTES);
     reader.limits(limits);
@@ -39,6 +41,20 @@ pub fn decode(file: &[u8], channels: usize) -> Result<Tensor> {
         _ => bail!(InvalidInput, "a picture's file has no form with {channels} channels"),
     };
     Tensor::new(shape, pixels)
+}
+
+/// The decoder fills what a truncated file lacks with grey. The segments before the first scan are skipped, because a
+/// thumbnail there has an end of its own.
+fn has_jpeg_end(file: &[u8]) -> bool {
+    const START_OF_SCAN: u8 = 0xda;
+    const END_OF_IMAGE: [u8; 2] = [0xff, 0xd9];
+    let mut rest = &file[2..];
+    while let &[0xff, marker @ ..0xff, high, low, ..] = rest
+        && marker != START_OF_SCAN
+    {
+        rest = rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
+    }
+    rest.windows(2).any(|pair| pair == END_OF_IMAGE)
 }
 
 /// ITU-R BT.601, as in Pillow and OpenCV. The `image` crate uses other weights.

@@ -24,6 +24,8 @@ pub struct GpuRun {
     /// How many of the segment's submissions have been made.
     pub submitted: usize,
     pub has_more_submissions: bool,
+    /// The number of submissions in all segments.
+    pub submission_count: usize,
     /// This is decided at the run's first submission.
     pub synchronisation: Option<Synchronisation>,
 }

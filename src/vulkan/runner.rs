@@ -281,6 +281,7 @@ impl BatchExecution for VulkanRunner {
         let of_segment = submissions.get(run.segment).map_or(&[][..], Vec::as_slice);
         let next = of_segment.get(run.submitted);
         run.submitted += 1;
+        run.submission_count = submissions.iter().map(Vec::len).sum();
         run.has_more_submissions = run.submitted < of_segment.len();
         if let Some(commands) = next {
             self.stream.submit(commands.clone(), run.priority())?;
@@ -291,6 +292,12 @@ impl BatchExecution for VulkanRunner {
 
     fn is_busy(&self) -> bool {
         self.stream.is_busy()
+    }
+
+    fn is_cut_short(&self, io_slot: IoSlot, slices: usize) -> bool {
+        let run = &self.runs[io_slot.index()];
+        let segments = run.program.as_ref().map_or(0, |cached| cached.program.plan.segments.len());
+        run.submission_count > slices && (run.has_more_submissions || run.segment + 1 < segments)
     }
 
     fn wait(&mut self, io_slot: IoSlot) -> Result<RunProgress> {

@@ -69,7 +69,9 @@ pub fn example(name: &str) -> PathBuf {
         ("hub", cfg!(feature = "hub")),
         ("mnn", cfg!(feature = "mnn")),
         ("paddle", cfg!(feature = "paddle")),
+        ("pictures", cfg!(feature = "pictures")),
         ("server", cfg!(feature = "server")),
+        ("text", cfg!(feature = "text")),
     ];
 
     let mut cargo = Command::new(env!("CARGO"));

@@ -30,6 +30,27 @@ fn bind(runner: &mut Runner, io_slot: IoSlot, count: usize) -> Bound {
     runner.ensure_resident(planned).unwrap()
 }
 
+/// The actor sleeps during a submission only if that is not cut short.
+#[test_needing(vulkan)]
+fn only_submissions_that_end_before_their_slice_are_cut_short() {
+    let marks = |submission_flops, slices| {
+        let device = open(TestOverrides { submission_flops, ..TestOverrides::default() }, None);
+        let mut runner = device.load(chain(), Precision::F32).unwrap();
+        let bound = bind(&mut runner, IoSlot::default(), 300);
+        let mut staged = runner.stage(bound, vec![filled(300, 0.0).into()], Arc::default()).unwrap();
+        let mut marks = Vec::new();
+        loop {
+            let submitted = runner.submit(staged, slices).unwrap();
+            marks.push(submitted.is_cut_short());
+            let RunStep::SubmitAgain(rest) = runner.wait(submitted).unwrap() else { return marks };
+            staged = rest;
+        }
+    };
+    assert_eq!(marks(None, 4), [false; 4]);
+    let limited = marks(Some(200_000), 1);
+    assert!(matches!(&limited[..], [true, middle @ .., false] if !middle.contains(&false)), "{limited:?}");
+}
+
 #[test_needing(vulkan)]
 fn one_io_slot_is_staged_and_read_while_the_other_runs_whole_or_in_slices() {
     let device = open(TestOverrides::default(), None);

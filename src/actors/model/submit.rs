@@ -36,7 +36,7 @@ impl BatchExecutor {
             if batch.control.may_be_overtaken {
                 self.run_overtaking_batches(batch);
             } else if prefetch == Prefetch::Allowed && self.prefetched.is_none() {
-                self.prefetch_next(batch, submit_time);
+                self.prefetch_next(batch, &submitted);
             }
             let step = self.model.call_driver(|runner| runner.wait(submitted));
             batch.spent.device += submit_time.elapsed();
@@ -167,12 +167,16 @@ impl BatchExecutor {
     }
 
     /// While a slice of `running` is on the device, forms and stages the next batch if the time for that comes.
-    fn prefetch_next(&mut self, running: &ActiveBatch, submit_time: Instant) {
+    fn prefetch_next(&mut self, running: &ActiveBatch, submitted: &Submitted) {
         if running.expected.device.is_zero() || running.is_profiled() {
             return;
         }
+        let submit_time = submitted.time();
         let run_end = submit_time + running.expected.device.saturating_sub(running.spent.device);
-        let slice_end = run_end.min(submit_time + running.expected_slice_time());
+        // A sleep past the end of a submission would idle the device. The run would then be expected to take longer, and
+        // the next sleep would be longer too.
+        let slice_time = if submitted.is_cut_short() { Duration::ZERO } else { running.expected_slice_time() };
+        let slice_end = run_end.min(submit_time + slice_time);
         if self.sleep_until_prefetch(running, slice_end, run_end) {
             self.prefetch_behind(running, run_end);
         }
