@@ -49,7 +49,7 @@ fn has_jpeg_end(file: &[u8]) -> bool {
     const START_OF_SCAN: u8 = 0xda;
     const END_OF_IMAGE: [u8; 2] = [0xff, 0xd9];
     let mut rest = &file[2..];
-    while let &[0xff, marker @ ..0xff, high, low, ..] = rest
+    while let &[0xff, marker @ 0..=0xfe, high, low, ..] = rest
         && marker != START_OF_SCAN
     {
         rest = rest.get(2 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
