@@ -145,6 +145,7 @@ fn what_cannot_be_computed_is_refused_by_name() {
     for (name, file, change, kind, cause) in cases {
         let folder = TempDir::new().unwrap();
         Checkpoint::named(name).copy_to(folder.path());
+        fs::write(folder.path().join("pytorch_model.bin"), "a pickle").unwrap();
         let path = folder.path().join(file);
         match change(fs::read(&path).unwrap()) {
             Some(contents) => fs::write(path, contents).unwrap(),

@@ -58,7 +58,10 @@ pub struct Checkpoint {
 pub fn folder_at(path: &Path) -> Option<&Path> {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     if path.is_dir() {
-        return path.join(CONFIG).is_file().then_some(path);
+        // Pickled weights count here, so that the error can name them.
+        let is_weights = |name: &str| name.contains(".safetensors") || name.starts_with("pytorch_model");
+        let has_weights = path.read_dir().ok()?.flatten().any(|entry| is_weights(&entry.file_name().to_string_lossy()));
+        return (has_weights && path.join(CONFIG).is_file()).then_some(path);
     }
     let is_part = name == CONFIG || name.ends_with(".safetensors") || name.ends_with(".safetensors.index.json");
     let is_paddle = path.with_extension("pdiparams").exists();
