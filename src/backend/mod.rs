@@ -24,7 +24,7 @@ pub use faults::FaultSite;
 pub use host_share::HostShare;
 pub use leaks::{LiveObject, ObjectKind};
 pub use run_control::RunControl;
-pub use runner::{Allocated, Bound, Finished, NeedsMemory, RunDriver, RunStep, Runner, Staged, Submitted};
+pub use runner::{Allocated, Bound, Finished, NeedsMemory, NeedsPlan, RunDriver, RunStep, Runner, Staged, Submitted};
 pub use runner_traits::{BackendRunner, BatchExecution, IoSlot, ModelMemory, Planning, Release, RunProgress, Shapes};
 pub use status::{DeviceStatus, HostMemory, RunnerStatus};
 

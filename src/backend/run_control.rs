@@ -14,6 +14,8 @@ pub struct RunControl {
     pub priority: Priority,
     /// Asks the CPU to run in the background, so that the actor can meanwhile run a more urgent batch of the same model.
     pub may_be_overtaken: bool,
+    /// Set if the run's kernels are to be timed afterwards. Those of an earlier stage must be timed as that ends.
+    pub is_profiled: bool,
     stop_check: StopCheck,
     stop_reason: OnceLock<Error>,
     was_preempted: AtomicBool,
@@ -24,6 +26,7 @@ impl RunControl {
         Self {
             priority,
             may_be_overtaken: false,
+            is_profiled: false,
             stop_check: Box::new(stop_check),
             stop_reason: OnceLock::new(),
             was_preempted: AtomicBool::new(false),

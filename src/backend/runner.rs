@@ -6,6 +6,7 @@
 //!                                                                   ▲                               │
 //!                                                                   ├─ submit again ◀───────────────┤
 //!                                                                   ├─ run_cpu_nodes ◀──────────────┤
+//!                                                                   ├─ plan_next_stage ◀────────────┤
 //!                                                                   └─ upload ◀─ allocate ◀─ no room┤
 //!                                                       outputs ◀─ read_outputs ◀─ Finished ◀───────┘
 //! ```
@@ -70,6 +71,9 @@ pub struct Submitted {
 /// A run on a GPU whose next nodes are left to the CPU.
 pub struct NeedsCpu(IoSlot);
 
+/// A run on a GPU whose next stage is to be planned.
+pub struct NeedsPlan(IoSlot);
+
 /// A run whose outputs can be read.
 pub struct Finished(IoSlot);
 
@@ -77,9 +81,22 @@ pub enum RunStep {
     /// Another time slice remains.
     SubmitAgain(Staged),
     CpuNodes(NeedsCpu),
-    /// A run on the CPU learns how much memory it needs only as it goes.
+    NextStage(NeedsPlan),
+    /// A run on the CPU, or in several stages, learns how much memory it needs only as it goes.
     OutOfMemory(NeedsMemory<Staged>),
     Finished(Finished),
+}
+
+impl RunStep {
+    fn new(io_slot: IoSlot, progress: RunProgress) -> Self {
+        match progress {
+            RunProgress::SubmitAgain => Self::SubmitAgain(Staged(io_slot)),
+            RunProgress::CpuNodes => Self::CpuNodes(NeedsCpu(io_slot)),
+            RunProgress::NextStage => Self::NextStage(NeedsPlan(io_slot)),
+            RunProgress::OutOfMemory => Self::OutOfMemory(NeedsMemory { io_slot, next: Staged(io_slot) }),
+            RunProgress::Finished => Self::Finished(Finished(io_slot)),
+        }
+    }
 }
 
 impl<Next> NeedsMemory<Next> {
@@ -95,13 +112,19 @@ pub trait RunDriver {
     /// Gets the memory that `run` needs, and uploads the weights if they are parked.
     fn ensure_resident<Next>(&mut self, run: NeedsMemory<Next>) -> Result<Next>;
 
-    fn run_to_end(&mut self, mut staged: Staged) -> Result<Vec<Tensor>> {
+    fn plan_next_stage(&mut self, run: NeedsPlan) -> Result<RunStep> {
+        self.call(|runner| runner.plan_next_stage(run))
+    }
+
+    fn run_to_end(&mut self, staged: Staged) -> Result<Vec<Tensor>> {
+        let mut step = RunStep::SubmitAgain(staged);
         loop {
-            staged = match self.call(|runner| runner.submit_and_wait(staged))? {
+            step = match step {
                 RunStep::Finished(finished) => return self.call(|runner| runner.read_outputs(finished)),
-                RunStep::SubmitAgain(staged) => staged,
+                RunStep::SubmitAgain(staged) => self.call(|runner| runner.submit_and_wait(staged))?,
                 RunStep::CpuNodes(run) => self.call(|runner| runner.run_cpu_nodes(run))?,
-                RunStep::OutOfMemory(run) => self.ensure_resident(run)?,
+                RunStep::NextStage(run) => self.plan_next_stage(run)?,
+                RunStep::OutOfMemory(run) => RunStep::SubmitAgain(self.ensure_resident(run)?),
             };
         }
     }
@@ -146,6 +169,11 @@ impl Runner {
     pub fn plan(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<NeedsMemory<Bound>> {
         self.0.plan(io_slot, shapes)?;
         Ok(NeedsMemory { io_slot, next: Bound(io_slot) })
+    }
+
+    /// Plans and compiles for the shapes that a run's last stage has given, unless that has been done.
+    pub fn plan_next_stage(&mut self, NeedsPlan(io_slot): NeedsPlan) -> Result<RunStep> {
+        Ok(RunStep::new(io_slot, self.0.plan_next_stage(io_slot)?))
     }
 
     /// The most rows of these shapes that are worth running together.
@@ -227,12 +255,7 @@ impl Runner {
     }
 
     pub fn wait(&mut self, Submitted { io_slot, .. }: Submitted) -> Result<RunStep> {
-        Ok(match self.0.wait(io_slot)? {
-            RunProgress::SubmitAgain => RunStep::SubmitAgain(Staged(io_slot)),
-            RunProgress::CpuNodes => RunStep::CpuNodes(NeedsCpu(io_slot)),
-            RunProgress::OutOfMemory => RunStep::OutOfMemory(NeedsMemory { io_slot, next: Staged(io_slot) }),
-            RunProgress::Finished => RunStep::Finished(Finished(io_slot)),
-        })
+        Ok(RunStep::new(io_slot, self.0.wait(io_slot)?))
     }
 
     /// The next step of a run that is not cut into time slices.
@@ -241,10 +264,9 @@ impl Runner {
         self.wait(submitted)
     }
 
-    /// Runs the nodes that lie between two segments of a GPU's plan. This calls no driver.
-    pub fn run_cpu_nodes(&mut self, NeedsCpu(io_slot): NeedsCpu) -> Result<Staged> {
-        self.0.run_cpu_nodes(io_slot)?;
-        Ok(Staged(io_slot))
+    /// Runs the nodes that lie between two segments or stages of a GPU's plan. This calls no driver.
+    pub fn run_cpu_nodes(&mut self, NeedsCpu(io_slot): NeedsCpu) -> Result<RunStep> {
+        Ok(RunStep::new(io_slot, self.0.run_cpu_nodes(io_slot)?))
     }
 
     /// Nodes that follow a GPU's last segment run in this call, which calls no driver.

@@ -45,6 +45,8 @@ pub enum RunProgress {
     SubmitAgain,
     /// A GPU has finished a segment of the plan, and the CPU must run some nodes before the next.
     CpuNodes,
+    /// A GPU has finished a stage of the run, and the next must be planned for the shapes that this one has given.
+    NextStage,
     /// The run has stopped for want of memory. It goes on after an allocation and an upload.
     OutOfMemory,
     Finished,
@@ -63,6 +65,11 @@ pub trait Planning {
     /// Points `io_slot` at `shapes`, and says whether it can be staged without `plan` or `allocate`. The slot may change
     /// even if the answer is no.
     fn try_bind(&mut self, io_slot: IoSlot, shapes: &Shapes) -> bool;
+
+    /// Plans the next stage of the run in `io_slot`, compiling as needed.
+    fn plan_next_stage(&mut self, _io_slot: IoSlot) -> Result<RunProgress> {
+        Ok(RunProgress::SubmitAgain)
+    }
 
     /// The most rows of these shapes that are worth running together.
     fn max_useful_rows(&mut self, _row_shapes: &Shapes) -> usize {
@@ -119,9 +126,9 @@ pub trait BatchExecution {
     /// Waits for the submission.
     fn wait(&mut self, io_slot: IoSlot) -> Result<RunProgress>;
 
-    /// Runs the nodes that lie between two segments of a GPU's plan. This calls no driver.
-    fn run_cpu_nodes(&mut self, _io_slot: IoSlot) -> Result<()> {
-        Ok(())
+    /// Runs the nodes that lie between two segments or stages of a GPU's plan. This calls no driver.
+    fn run_cpu_nodes(&mut self, _io_slot: IoSlot) -> Result<RunProgress> {
+        Ok(RunProgress::SubmitAgain)
     }
 
     /// The outputs, in the graph's order. Nodes that follow a GPU's last segment run in this call, which calls no driver.

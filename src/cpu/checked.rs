@@ -41,8 +41,8 @@ impl<'a> CheckedOp<'a> {
         let facts = inputs.iter().enumerate().map(describe).collect_small::<Result<Vec<_>>>()?;
         let mut checked =
             Self { op, inputs, shape: Vec::new(), empty_outputs: None, is_parallel: false, sources: [None; 2] };
-        if let Op::If { .. } = op {
-            // The shape rule would describe both branches. The branch that is taken checks its own nodes.
+        if op.has_subgraphs() {
+            // The shape rule would describe all that might run. A subgraph that does run checks its own nodes.
             let single = checked.inputs.first().and_then(Option::as_ref).is_some_and(|value| value.len() == 1);
             ensure!(single, InvalidInput, "the condition is not a single element");
             return Ok(checked);

@@ -87,9 +87,9 @@ impl MemoryEstimate {
         self.peak_bytes = self.peak_bytes.max(u64::try_from(bytes).unwrap_or(u64::MAX));
     }
 
-    /// Returns `None` for an `If`, whose branch depends on data, and for bad inputs, which the run itself reports.
+    /// Returns `None` for an `If` or a `Loop`, whose work depends on data, and for bad inputs, which the run itself reports.
     fn infer(&self, graph: &Graph, node: &Node, symbols: &mut Symbols) -> Option<Vec<Fact>> {
-        if matches!(node.op, Op::If { .. }) {
+        if node.op.has_subgraphs() {
             return None;
         }
         let operand = |input: &Option<ValueId>| input.map_or(Some(None), |id| self.fact(graph, id).map(Some));

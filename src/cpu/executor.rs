@@ -9,6 +9,7 @@ use super::checked::CheckedOp;
 use super::context::OpContext;
 use super::ops::{self, OpCall, WeightCache};
 use super::read_counts::ReadCounts;
+use super::repetition::run_loop;
 use super::value::CpuValue;
 use super::workers::TIME_SLICE;
 use crate::collections::CollectSmall;
@@ -28,33 +29,30 @@ pub struct Executor {
 #[derive(Default)]
 pub struct NodeState {
     weight_cache: WeightCache,
-    /// The branches of an `If`, indexed by the condition: first for false, then for true.
-    branches: OnceLock<Box<[Executor; 2]>>,
+    /// One for each of the operator's subgraphs.
+    subgraphs: OnceLock<Vec<Executor>>,
 }
 
 impl NodeState {
     fn new(graph: &Graph, node: &Node) -> Self {
         let constant = |input: &Option<ValueId>| input.is_some_and(|value| graph.constant(value).is_some());
-        let bound = |branch: &Arc<Graph>| {
-            let captures = node.inputs[1..].iter().flatten().map(|&value| graph.constant(value));
-            Executor::new(Arc::new(branch.with_captures(captures)))
-        };
-        let branches = match &node.op {
-            Op::If { then, otherwise } => Box::new([bound(otherwise), bound(then)]).into(),
-            _ => OnceLock::new(),
-        };
-        Self { weight_cache: WeightCache::new(node.inputs.iter().map(constant).collect_small()), branches }
+        let bound = |subgraph: &Arc<Graph>| Executor::new(Arc::new(subgraph.with_captures(node, graph)));
+        let subgraphs = node.op.subgraphs().map(bound).collect_small::<Vec<_>>().into();
+        Self { weight_cache: WeightCache::new(node.inputs.iter().map(constant).collect_small()), subgraphs }
     }
 
     pub fn compute(&self, cx: OpContext, checked: CheckedOp) -> Result<Vec<CpuValue>> {
-        let Op::If { then, otherwise } = checked.op else { return checked.compute(cx, &self.weight_cache, &[]) };
-        let mut inputs = checked.inputs.into_iter().flatten();
-        let condition = inputs.next().map(|value| value.first::<bool>()).transpose()?;
-        self.branches(then, otherwise)[usize::from(condition == Some(true))].run_whole(cx, inputs)
-    }
-
-    fn branches(&self, then: &Arc<Graph>, otherwise: &Arc<Graph>) -> &[Executor; 2] {
-        self.branches.get_or_init(|| Box::new([Executor::new(otherwise.clone()), Executor::new(then.clone())]))
+        if !checked.op.has_subgraphs() {
+            return checked.compute(cx, &self.weight_cache, &[]);
+        }
+        let subgraphs = self.subgraphs.get_or_init(|| checked.op.subgraphs().cloned().map(Executor::new).collect());
+        let mut inputs: Vec<_> = checked.inputs.into_iter().flatten().collect_small();
+        if let &Op::Loop { states, .. } = checked.op {
+            let body = &subgraphs[0];
+            return run_loop(cx, checked.op, &body.graph, states, inputs, &|inputs| body.run_whole(cx, inputs));
+        }
+        let condition = inputs.remove(0).first::<bool>()?;
+        subgraphs[usize::from(!condition)].run_whole(cx, inputs)
     }
 }
 
@@ -67,10 +65,8 @@ impl Executor {
     pub fn pack_node(&mut self, cx: OpContext, index: usize, room: &mut usize) -> Result<()> {
         let node = &self.graph.nodes()[index];
         let mut state = NodeState::new(&self.graph, node);
-        if let Some(branches) = state.branches.get_mut() {
-            for branch in branches.iter_mut() {
-                (0..branch.states.len()).try_for_each(|index| branch.pack_node(cx, index, room))?;
-            }
+        for subgraph in state.subgraphs.get_mut().into_iter().flatten() {
+            (0..subgraph.states.len()).try_for_each(|index| subgraph.pack_node(cx, index, room))?;
         }
         let constant = |input: &Option<ValueId>| Some(CpuValue::from(self.graph.constant((*input)?)?.clone()));
         let inputs: Vec<_> = node.inputs.iter().map(constant).collect_small();
@@ -100,14 +96,12 @@ impl Executor {
         let mut bytes = 0;
         for state in self.states.iter().filter_map(OnceLock::get) {
             bytes += state.weight_cache.bytes();
-            if let Some([otherwise, then]) = state.branches.get().map(Box::as_ref) {
-                bytes += otherwise.packed_bytes() + then.packed_bytes();
-            }
+            bytes += state.subgraphs.get().into_iter().flatten().map(Self::packed_bytes).sum::<usize>();
         }
         bytes
     }
 
-    fn run_whole(&self, cx: OpContext, inputs: impl Iterator<Item = CpuValue>) -> Result<Vec<CpuValue>> {
+    fn run_whole(&self, cx: OpContext, inputs: Vec<CpuValue>) -> Result<Vec<CpuValue>> {
         let nodes: Vec<_> = (0..self.graph.nodes().len()).collect();
         let inputs = self.graph.inputs().iter().map(|port| port.value).zip(inputs).collect_small();
         let outputs: Vec<_> = self.graph.outputs().iter().map(|port| port.value).collect_small();

@@ -23,6 +23,7 @@ mod number;
 mod ops;
 mod preemption;
 mod read_counts;
+mod repetition;
 mod resources;
 mod runner;
 mod simd;

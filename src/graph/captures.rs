@@ -1,41 +1,68 @@
-//! Moves weights out of the branches of an `If`, and back in. A GPU can keep only the outermost graph's weights.
+//! Moves weights out of the subgraphs of an `If` or a `Loop`, and back in. A GPU can keep only the outermost graph's
+//! weights.
+
+use std::sync::Arc;
 
 use super::fact::{Contents, Fact};
-use super::ir::{Graph, Port, ValueId};
+use super::ir::{Graph, Node, Port, ValueId};
+use super::op::Op;
 use crate::collections::CollectSmall;
 use crate::signature::{Axis, TensorInfo};
 use crate::tensor::Tensor;
 
-/// A constant of up to this many elements stays in its branch, since shapes may depend on it.
-const MAX_BRANCH_CONSTANT: usize = 64;
+/// A constant of up to this many elements stays in its subgraph, since shapes may depend on it.
+const MAX_SUBGRAPH_CONSTANT: usize = 64;
 
-impl Graph {
-    /// Turns the weights of both `branches` into further inputs of both, and returns what to pass for those.
-    pub fn lift_weights(branches: &mut [Self; 2]) -> Vec<Tensor> {
-        let mut lifted = Vec::new();
-        for owner in 0..2 {
-            for value in (0..branches[owner].facts.len()).map(ValueId) {
-                let Some(weight) =
-                    branches[owner].constant(value).filter(|tensor| tensor.len() > MAX_BRANCH_CONSTANT).cloned()
-                else {
+impl Op {
+    /// Turns the weights of each subgraph into further captures of all, and returns what to pass for those. Weights that
+    /// share their elements become one capture.
+    pub fn lift_weights(&mut self) -> Vec<Tensor> {
+        let mut graphs: Vec<_> = self.subgraphs_mut().into_iter().map(Arc::make_mut).collect_small();
+        let mut lifted: Vec<(Tensor, Vec<Option<ValueId>>)> = Vec::new();
+        for (owner, graph) in graphs.iter().enumerate() {
+            for value in (0..graph.facts.len()).map(ValueId) {
+                let Some(weight) = graph.constant(value).filter(|tensor| tensor.len() > MAX_SUBGRAPH_CONSTANT) else {
                     continue;
                 };
-                let axes = weight.shape().iter().copied().map(Axis::Fixed).collect_small();
-                let info = TensorInfo::new(format!("weight {}", lifted.len()), weight.dtype(), Some(axes));
-                branches[1 - owner].add_input(info.clone());
-                branches[owner].facts[value.0].contents = Contents::Unknown;
-                branches[owner].inputs.push(Port { info, value });
-                lifted.push(weight);
+                let is_same = |(other, values): &(Tensor, Vec<Option<_>>)| {
+                    std::ptr::eq(other.as_bytes(), weight.as_bytes()) && values[owner].is_none() && other == weight
+                };
+                let shared = if owner > 0 { lifted.iter().position(is_same) } else { None };
+                let index = shared.unwrap_or_else(|| {
+                    lifted.push((weight.clone(), vec![None; graphs.len()]));
+                    lifted.len() - 1
+                });
+                lifted[index].1[owner] = Some(value);
             }
         }
-        lifted
+        for (index, (weight, values)) in lifted.iter().enumerate() {
+            let axes = weight.shape().iter().copied().map(Axis::Fixed).collect_small();
+            let info = TensorInfo::new(format!("weight {index}"), weight.dtype(), Some(axes));
+            for (graph, value) in graphs.iter_mut().zip(values) {
+                match *value {
+                    Some(value) => {
+                        graph.facts[value.0].contents = Contents::Unknown;
+                        graph.inputs.push(Port { info: info.clone(), value });
+                    }
+                    None => drop(graph.add_input(info.clone())),
+                }
+            }
+        }
+        lifted.into_iter().map(|(weight, _)| weight).collect_small()
+    }
+}
+
+impl Graph {
+    /// Pairs each input of this subgraph of `node` that is a capture with the index of the node's input.
+    pub fn captures<'a>(&'a self, node: &Node) -> impl Iterator<Item = (usize, &'a Port)> + use<'a> {
+        (node.op.first_capture()..node.inputs.len()).rev().zip(self.inputs.iter().rev())
     }
 
-    /// Returns a copy of this branch in which the constant `captures` are constants.
-    pub fn with_captures<'a>(&self, captures: impl Iterator<Item = Option<&'a Tensor>>) -> Self {
+    /// Returns a copy of this subgraph of `node`, in which the captures that are constants of `outer` are constants.
+    pub fn with_captures(&self, node: &Node, outer: &Self) -> Self {
         let mut bound = self.clone();
-        for (port, constant) in self.inputs.iter().zip(captures) {
-            if let Some(constant) = constant {
+        for (index, port) in self.captures(node) {
+            if let Some(constant) = node.input(index).and_then(|value| outer.constant(value)) {
                 bound.facts[port.value.0] = Fact::of_constant(constant.clone());
             }
         }

@@ -4,11 +4,10 @@ use std::collections::HashMap;
 
 use super::fact::Fact;
 use super::ir::Graph;
-use super::op::Op;
 use crate::tensor::Tensor;
 
 impl Graph {
-    /// Returns the constants of this graph and of its branches. Constants that share their elements are listed once.
+    /// Returns the constants of this graph and of its subgraphs. Constants that share their elements are listed once.
     pub fn weights(&self) -> Vec<&Tensor> {
         let mut graphs = vec![self];
         let mut weights = Vec::new();
@@ -22,9 +21,7 @@ impl Graph {
                 }
             }
             for node in &graph.nodes {
-                if let Op::If { then, otherwise } = &node.op {
-                    graphs.extend([&**then, otherwise]);
-                }
+                graphs.extend(node.op.subgraphs().map(|subgraph| &**subgraph));
             }
         }
         weights

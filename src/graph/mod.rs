@@ -27,7 +27,7 @@ pub use geometry::{
 };
 pub use infer::infer;
 pub use ir::{Evaluator, Graph, Node, Port, ValueId};
-pub use op::{Op, fresh_seed};
+pub use op::{MAX_LOOP_STEPS, Op, fresh_seed};
 pub use packing::TokenPacking;
 pub use picture::{PicturePass, PictureResize, ResizeFilter, WEIGHT_BITS};
 pub use quantization::Quantization;

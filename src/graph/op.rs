@@ -123,12 +123,20 @@ pub enum Op {
     NonMaxSuppression { centered_boxes: bool },
     /// `condition, captures...`. Runs one branch; each takes all the captures as its inputs, in order.
     If { then: Arc<Graph>, otherwise: Arc<Graph> },
+    /// `count, condition, states..., captures...`, of which the first two are scalars. Runs `body` up to `count` times,
+    /// while the condition holds. The body takes the same inputs, with the step's number in place of `count`. It gives
+    /// the next condition, the next states, and any further values. The outputs are the last states, and then each
+    /// further value with the steps on a new first axis. A state keeps its type and rank.
+    Loop { body: Arc<Graph>, states: usize },
 }
+
+/// A run fails if one of its loops has not ended after this many steps.
+pub const MAX_LOOP_STEPS: i64 = 1_000_000;
 
 impl Op {
     /// Returns true if the contents of `input` decide the output's shape or the axis to work along, so that the shape
-    /// rule needs them. `NonZero`, `NonMaxSuppression` and `If` have no such input: their shapes are found by running
-    /// them.
+    /// rule needs them. `NonZero`, `NonMaxSuppression`, `If` and `Loop` have no such input: their shapes are found by
+    /// running them.
     pub fn is_parameter(&self, input: usize) -> bool {
         match self {
             Self::Range | Self::Random { .. } => true,
@@ -147,14 +155,42 @@ impl Op {
         }
     }
 
+    /// Returns true if `input` is a parameter, or decides which branch runs or how often a body does.
+    pub fn is_control(&self, input: usize) -> bool {
+        self.is_parameter(input) || matches!((self, input), (Self::If { .. }, 0) | (Self::Loop { .. }, 0 | 1))
+    }
+
     /// Returns true if equal inputs may give another output in another run. That output must not be folded or shared.
     pub fn is_nondeterministic(&self) -> bool {
+        matches!(self, Self::Random { seed: None })
+            || self.subgraphs().any(|graph| graph.any_node(&|node| node.op.is_nondeterministic()))
+    }
+
+    /// The branches of an `If`, or the body of a `Loop`.
+    pub fn subgraphs(&self) -> impl Iterator<Item = &Arc<Graph>> {
+        let graphs = match self {
+            Self::If { then, otherwise } => [Some(then), Some(otherwise)],
+            Self::Loop { body, .. } => [Some(body), None],
+            _ => [None, None],
+        };
+        graphs.into_iter().flatten()
+    }
+
+    pub fn subgraphs_mut(&mut self) -> Vec<&mut Arc<Graph>> {
         match self {
-            Self::If { then, otherwise } => {
-                [then, otherwise].iter().any(|branch| branch.any_node(&|node| node.op.is_nondeterministic()))
-            }
-            _ => matches!(self, Self::Random { seed: None }),
+            Self::If { then, otherwise } => vec![then, otherwise],
+            Self::Loop { body, .. } => vec![body],
+            _ => Vec::new(),
         }
+    }
+
+    pub fn has_subgraphs(&self) -> bool {
+        self.subgraphs().next().is_some()
+    }
+
+    /// The index of the first input that the subgraphs capture. The captures are the last inputs of each subgraph.
+    pub fn first_capture(&self) -> usize {
+        if let Self::Loop { states, .. } = self { 2 + states } else { 1 }
     }
 
     /// Returns true if each element of the output depends only on the inputs' elements at its position.
@@ -206,6 +242,7 @@ impl Op {
             Self::Pool { .. } => "AveragePool".into(),
             Self::Recurrent(recurrence) => format!("{:?}", recurrence.cell),
             Self::If { .. } => "If".into(),
+            Self::Loop { .. } => "Loop".into(),
             other => format!("{other:?}"),
         };
         let end = described.find(|letter: char| !letter.is_ascii_alphanumeric()).unwrap_or(described.len());

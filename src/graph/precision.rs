@@ -43,11 +43,11 @@ impl Graph {
         self.any_node(&|node| matches!(node.op, Op::QuantizeDynamic { .. }))
     }
 
-    /// Returns true if `test` holds for a node of this graph or of a branch.
-    pub(super) fn any_node(&self, test: &dyn Fn(&Node) -> bool) -> bool {
-        self.nodes.iter().any(|node| match &node.op {
-            Op::If { then, otherwise } => then.any_node(test) || otherwise.any_node(test),
-            _ => test(node),
+    /// Returns true if `test` holds for a node of this graph or of a subgraph.
+    pub fn any_node(&self, test: &dyn Fn(&Node) -> bool) -> bool {
+        self.nodes.iter().any(|node| match node.op.has_subgraphs() {
+            true => node.op.subgraphs().any(|graph| graph.any_node(test)),
+            false => test(node),
         })
     }
 }

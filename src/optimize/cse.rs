@@ -85,7 +85,7 @@ fn key(editor: &GraphEditor, node: &Node) -> Option<ExpressionKey> {
         _ => ExpressionKey::Value(value),
     };
     match (&node.op, &output.contents) {
-        (Op::If { .. } | Op::Random { seed: None }, _) => None,
+        (Op::If { .. } | Op::Loop { .. } | Op::Random { seed: None }, _) => None,
         // Other symbols are new each time, even for equal nodes.
         (_, Contents::Dims(dims)) if dims.iter().all(|dim| dim.is_size() || dim.value().is_some()) => {
             Some(ExpressionKey::Dims(output.dtype, output.sizes()?, dims.clone()))

@@ -3,7 +3,6 @@
 
 use std::collections::HashMap;
 use std::mem;
-use std::sync::Arc;
 
 use super::fold::ConstantFolder;
 use crate::collections::CollectSmall;
@@ -133,17 +132,10 @@ impl<'a> GraphEditor<'a> {
         for index in mem::take(&mut self.order) {
             let Some(node) = self.nodes[index].take() else { continue };
             let mut inputs: Vec<_> = node.inputs.iter().map(|input| input.map(|value| ids[value.0])).collect_small();
-            let op = match revise(node.op) {
-                Op::If { then, otherwise } => {
-                    let mut branches = [Arc::unwrap_or_clone(then), Arc::unwrap_or_clone(otherwise)];
-                    for weight in Graph::lift_weights(&mut branches) {
-                        inputs.push(Some(graph.add_constant(weight)));
-                    }
-                    let [then, otherwise] = branches;
-                    Op::If { then: Arc::new(then), otherwise: Arc::new(otherwise) }
-                }
-                other => other,
-            };
+            let mut op = revise(node.op);
+            for weight in op.lift_weights() {
+                inputs.push(Some(graph.add_constant(weight)));
+            }
             let revised = Node { precision: node.precision, ..Node::new(&node.name, op, inputs) };
             for (old, new) in node.outputs.iter().zip(graph.add(revised)?) {
                 ids[old.0] = new;

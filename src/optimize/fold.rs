@@ -65,10 +65,8 @@ impl<'a> ConstantFolder<'a> {
             self.work.update(|work| work.saturating_add(bytes.saturating_mul(WORK_PER_WEIGHT_BYTE)));
             // A branch keeps its weights while a copy of it is optimised.
             for node in graph.nodes() {
-                if let Op::If { then, otherwise } = &node.op {
-                    for weight in then.weights().into_iter().chain(otherwise.weights()) {
-                        self.hold(weight);
-                    }
+                for weight in node.op.subgraphs().flat_map(|subgraph| subgraph.weights()) {
+                    self.hold(weight);
                 }
             }
             graph.load_headroom_bytes().saturating_add(bytes + ALLOWANCE_BYTES)
@@ -149,7 +147,7 @@ impl<'a> ConstantFolder<'a> {
 fn work(op: &Op, inputs: &[Option<Tensor>], written: usize) -> Option<usize> {
     let read: usize = inputs.iter().flatten().map(Tensor::len).sum();
     match op {
-        Op::If { .. } | Op::Random { seed: None } => None,
+        Op::If { .. } | Op::Loop { .. } | Op::Random { seed: None } => None,
         Op::Reshape { .. } | Op::Squeeze | Op::Unsqueeze => Some(1),
         Op::Slice | Op::Gather { .. } => Some(written),
         Op::MatMul { .. } => written.checked_mul(*inputs.first()?.as_ref()?.shape().last()?)?.checked_add(read),

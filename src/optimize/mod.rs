@@ -90,13 +90,15 @@ fn optimize_with(graph: Graph, folder: &ConstantFolder) -> Result<Graph> {
     editor.sweep(&mut |editor, node| rotations.rewrite(editor, node).or_else(|| row_orders.rewrite(editor, node)))?;
     let mut norms = NormFolder::new(&editor);
     editor.sweep(&mut |editor, node| norms.rewrite(editor, node))?;
-    editor.finish(&|op| optimize_branches(op, folder))
+    editor.finish(&|op| optimize_subgraphs(op, folder))
 }
 
-/// Optimises the branches of an `If`. A branch that can never run is kept as it is: that is an error only if it is
-/// taken.
-fn optimize_branches(op: Op, folder: &ConstantFolder) -> Op {
-    let Op::If { then, otherwise } = op else { return op };
-    let improve = |branch: Arc<Graph>| optimize_with(Graph::clone(&branch), folder).map_or(branch, Arc::new);
-    Op::If { then: improve(then), otherwise: improve(otherwise) }
+/// A subgraph that can never run is kept as it is: that is an error only if it is reached.
+fn optimize_subgraphs(mut op: Op, folder: &ConstantFolder) -> Op {
+    for subgraph in op.subgraphs_mut() {
+        if let Ok(optimized) = optimize_with(Graph::clone(subgraph), folder) {
+            *subgraph = Arc::new(optimized);
+        }
+    }
+    op
 }

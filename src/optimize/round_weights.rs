@@ -55,19 +55,19 @@ fn note_uses(graph: &Graph, uses: &mut [ValueUse]) {
     }
 }
 
-/// Lists what `node` does with each of its inputs, by their indices. An `If` has an entry for each of its branches.
+/// Lists what `node` does with each of its inputs, by their indices. An input has an entry for each subgraph that takes it.
 fn uses_of_inputs(node: &Node) -> Vec<(usize, ValueUse)> {
-    let Op::If { then, otherwise } = &node.op else {
+    if !node.op.has_subgraphs() {
         let is_table = matches!(node.op, Op::Gather { .. });
         let usage =
             |index| node.op.weight_role(index).map_or(ValueUse::Other, |role| ValueUse::Weights { role, is_table });
         return (0..node.inputs.len()).map(|index| (index, usage(index))).collect();
-    };
-    let mut found = Vec::new();
-    for branch in [then, otherwise] {
-        let mut uses = vec![ValueUse::Unread; branch.facts().len()];
-        note_uses(branch, &mut uses);
-        found.extend((1..).zip(branch.inputs().iter().map(|port| uses[port.value.0])));
+    }
+    let mut found: Vec<_> = (0..node.op.first_capture()).map(|index| (index, ValueUse::Other)).collect();
+    for subgraph in node.op.subgraphs() {
+        let mut uses = vec![ValueUse::Unread; subgraph.facts().len()];
+        note_uses(subgraph, &mut uses);
+        found.extend(subgraph.captures(node).map(|(index, port)| (index, uses[port.value.0])));
     }
     found
 }

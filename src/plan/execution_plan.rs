@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::stages::NextStage;
 use super::step::Step;
 use super::view::View;
 use super::weight::Weight;
 use crate::graph::ValueId;
 use crate::tensor::{DType, Tensor};
 
-/// Everything needed to run a graph at one set of input shapes.
+/// Everything needed to run one stage of a graph at one set of input shapes. Most graphs have one stage.
 #[derive(Debug, Default)]
 pub struct Plan {
     /// The buffers that views refer to by index. One that turned out to be unused is `None`.
@@ -19,7 +20,7 @@ pub struct Plan {
     pub literals: Vec<(Tensor, View)>,
     /// The places in the upload region that get a fresh seed in every run.
     pub seeds: Vec<View>,
-    /// Constant-folded values that are outputs, or that host nodes read.
+    /// Constant-folded values that are outputs, or that host nodes or the next stage read.
     pub known: Vec<(ValueId, Tensor)>,
     /// Bytes needed in each [`Region`].
     pub region_bytes: [usize; 3],
@@ -27,6 +28,7 @@ pub struct Plan {
     pub scratch: Range<usize>,
     /// One message for each node that falls back to the CPU, with the reason.
     pub fallbacks: Vec<String>,
+    pub next_stage: Option<NextStage>,
 }
 
 /// Uploads, then steps on the device, then downloads, then nodes on the host. Most plans have one segment.

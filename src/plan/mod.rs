@@ -2,8 +2,8 @@
 //!
 //! `walk` visits each node, and `lower` turns it into steps, which `chain_fusion` and `copy_elision` make fewer.
 //! `schedule` then places the barriers, and `memory` assigns offsets. Shape arithmetic is folded away, and transposes,
-//! slices and most reshapes become strides. A node with no kernel, or with a shape that depends on data, runs on the
-//! CPU between two segments on the device.
+//! slices and most reshapes become strides. A node with no kernel runs on the CPU between two segments on the
+//! device. Where data decides a shape, the plan ends, and `stages` describes what a further plan must do.
 //!
 //! A plan is plain data: it holds no device memory, and making one needs no device.
 
@@ -12,8 +12,8 @@ mod builder;
 mod chain;
 mod chain_fusion;
 mod channel_fusion;
-mod conditional;
 mod config;
+mod control_flow;
 mod copy_elision;
 mod execution_plan;
 mod expression;
@@ -29,6 +29,7 @@ mod relayout;
 mod remap;
 mod schedule;
 mod scope;
+mod stages;
 mod step;
 mod transfers;
 mod value_uses;
@@ -42,7 +43,8 @@ pub use execution_plan::{ALIGNMENT, Plan, PlanBuffer, Region, Segment, UPLOAD_HE
 pub use expression::{ElementwiseOp, Expression};
 pub use mma_layout::{MmaLayout, PanelOrder};
 pub use quantized_rows::{CODE_VECTOR_WIDTH, CodeOrder, QuantizedRows};
+pub use stages::{NextStage, Stage};
 pub use step::{ChannelKernel, FusedNorm, Gemm, IntegerGemm, Kernel, RecurrentPasses, Step, WindowKind};
 pub use view::{Storage, View};
-pub use walk::plan;
+pub use walk::{plan, plan_stage};
 pub use weight::{Piece, Weight};

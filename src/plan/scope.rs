@@ -1,4 +1,4 @@
-//! The planner's knowledge of each value of the graph, or of the `If` branch, that it is walking.
+//! The planner's knowledge of each value of the graph, or of the subgraph, that it is walking.
 
 use super::chain::Chain;
 use super::config::PlanConfig;
@@ -18,8 +18,8 @@ pub struct GraphScope<'a> {
     /// Set for the short lists of integers that a `GatherNd` gives or needs, directly or not.
     pub serves_lookup: Vec<bool>,
     pub quantized: QuantizedValues,
-    /// Set inside an `If`. The CPU runs a whole `If` or none of it, so no single node of a branch can fall back.
-    pub is_branch: bool,
+    /// Set inside an `If` or a `Loop`. The CPU runs all of such a node or none of it, so no single node here can fall back.
+    pub is_subgraph: bool,
 }
 
 #[derive(Clone)]
@@ -48,14 +48,14 @@ pub enum OnHost {
 }
 
 impl<'a> GraphScope<'a> {
-    pub fn new(graph: &'a Graph, config: PlanConfig, is_branch: bool) -> Self {
+    pub fn new(graph: &'a Graph, config: PlanConfig, is_subgraph: bool) -> Self {
         let value = |(index, fact): (usize, &Fact)| {
-            let weight = (!is_branch && fact.constant().is_some()).then_some(ValueId(index));
+            let weight = (!is_subgraph && fact.constant().is_some()).then_some(ValueId(index));
             PlannedValue { weight, ..PlannedValue::new(fact.clone(), None) }
         };
         let values = graph.facts().iter().enumerate().map(value).collect_small();
-        // A branch's constants are not weights.
-        let has_integer_layers = config.code_order.is_some() && !is_branch && graph.quantizes_activations();
+        // A subgraph's constants are not weights.
+        let has_integer_layers = config.code_order.is_some() && !is_subgraph && graph.quantizes_activations();
         Self {
             graph,
             values,
@@ -63,7 +63,7 @@ impl<'a> GraphScope<'a> {
             decides_shapes: find_shape_deciders(graph),
             serves_lookup: find_lookup_values(graph),
             quantized: if has_integer_layers { QuantizedValues::find(graph) } else { QuantizedValues::default() },
-            is_branch,
+            is_subgraph,
         }
     }
 }

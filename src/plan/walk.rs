@@ -1,4 +1,5 @@
-//! Visits a graph's nodes with concrete shapes. Each node is constant-folded, lowered to kernels, or left to the CPU.
+//! Visits a graph's nodes with concrete shapes. Each node is constant-folded, lowered to kernels, deferred to the next
+//! stage, or left to the CPU.
 
 use super::builder::PlanBuilder;
 use super::config::PlanConfig;
@@ -6,6 +7,7 @@ use super::execution_plan::Plan;
 use super::lower::{NodeInput, lower};
 use super::node_builder::{NodeBuilder, NodeContext};
 use super::scope::{GraphScope, OnHost, PlannedValue};
+use super::stages::{Deferral, Stage};
 use super::view::View;
 use super::{copy_elision, memory, narrow_io, schedule};
 use crate::collections::CollectSmall;
@@ -15,23 +17,37 @@ use crate::graph::{Contents, Evaluator, Fact, Graph, Node, Op, Symbols, ValueId,
 use crate::stats::node_fallback;
 use crate::tensor::Tensor;
 
-/// Plans `graph` for inputs of `shapes`, which are in the order of the graph's inputs.
+/// Plans the first stage of `graph` for inputs of `shapes`, which are in the order of the graph's inputs.
 pub fn plan(graph: &Graph, shapes: &[Vec<usize>], config: PlanConfig, evaluate: Evaluator) -> Result<Plan> {
+    plan_stage(graph, &Stage::first(graph, shapes), config, evaluate)
+}
+
+pub fn plan_stage(graph: &Graph, stage: &Stage, config: PlanConfig, evaluate: Evaluator) -> Result<Plan> {
     let mut walker = GraphWalker {
         scope: GraphScope::new(graph, config, false),
         builder: PlanBuilder::default(),
         plan: Plan::default(),
         host_constants: Vec::new(),
+        deferral: Deferral::new(graph, stage),
         config,
         evaluate,
         symbols: Symbols::default(),
         precomputed_bytes: 0,
     };
-    for (port, shape) in graph.inputs().iter().zip(shapes) {
-        walker.set_fact(port.value, Fact::of_shape(port.info.dtype(), shape))?;
-        walker.scope.values[port.value.0].on_host = Some(OnHost::Input);
+    for (value, fact) in &stage.inputs {
+        walker.set_fact(*value, fact.clone())?;
+        walker.scope.values[value.0].on_host = Some(OnHost::Input);
     }
-    walker.visit_all()?;
+    let defers_all = walker.deferral.is_controlled_by_inputs(graph, stage);
+    for &index in stage.nodes.iter() {
+        let node = &graph.nodes()[index];
+        if defers_all || walker.deferral.waits_for_deferred(node) {
+            walker.deferral.defer(index, node);
+        } else {
+            walker.visit(index, node).map_err(|error| node.add_context(error))?;
+        }
+    }
+    walker.hand_over_to_next_stage()?;
     for port in graph.outputs() {
         let cx = NodeContext { label: format!("output \"{}\"", port.info.name()).into(), config };
         walker.bring_to_host(&cx, port.value).map_err(|error| error.context(&cx.label))?;
@@ -40,14 +56,15 @@ pub fn plan(graph: &Graph, shapes: &[Vec<usize>], config: PlanConfig, evaluate: 
     walker.finish()
 }
 
-/// The state of one planning pass. `chain_fusion`, `channel_fusion`, `integer_layers`, `transfers` and `conditional` add
-/// further methods.
+/// The state of one planning pass. `chain_fusion`, `channel_fusion`, `integer_layers`, `transfers`, `stages` and
+/// `control_flow` add further methods.
 pub(super) struct GraphWalker<'a> {
     pub scope: GraphScope<'a>,
     pub builder: PlanBuilder,
     pub plan: Plan,
     /// The values known while planning that the host needs during a run. A value may be listed twice.
     pub host_constants: Vec<ValueId>,
+    pub deferral: Deferral,
     pub config: PlanConfig,
     evaluate: Evaluator<'a>,
     symbols: Symbols,
@@ -70,7 +87,9 @@ impl<'a> GraphWalker<'a> {
         let is_known = |fact: &Option<&Fact>| fact.is_none_or(|fact| fact.constant().is_some());
         let can_fold = inputs.iter().all(is_known) && !node.op.is_nondeterministic();
         let parameters_known = inputs.iter().enumerate().all(|(at, fact)| !node.op.is_parameter(at) || is_known(fact));
-        let shapes_known = inputs.iter().flatten().copied().chain(&facts).all(|fact| fact.sizes().is_some());
+        let controls_known = inputs.iter().enumerate().all(|(at, fact)| !node.op.is_control(at) || is_known(fact));
+        let input_shapes_known = inputs.iter().flatten().all(|fact| fact.sizes().is_some());
+        let shapes_known = input_shapes_known && facts.iter().all(|fact| fact.sizes().is_some());
         // This test ignores sizes, so that a new input shape never needs a new kernel.
         let is_shape_arithmetic = node.outputs.iter().any(|output| self.scope.decides_shapes[output.0])
             || facts.iter().all(|fact| fact.rank().is_some_and(|rank| rank <= 1));
@@ -93,12 +112,17 @@ impl<'a> GraphWalker<'a> {
         let cx = NodeContext { label, config: self.config.for_node(node.precision) };
         let lowered = match &node.op {
             Op::If { then, otherwise } => self.lower_if(&cx, node, [then, otherwise]),
+            Op::Loop { body, states } => self.unroll_loop(&cx, node, body, *states),
             _ if parameters_known && shapes_known => self.lower(&cx, node),
             _ => Err(error!(Unsupported, "its shape depends on data")),
         };
         match lowered {
             Err(reason) if reason.kind() == ErrorKind::Unsupported && can_fold => self.fold(node),
-            Err(reason) if reason.kind() == ErrorKind::Unsupported && !self.scope.is_branch => {
+            Err(reason) if reason.kind() == ErrorKind::Unsupported && !self.scope.is_subgraph => {
+                if !(controls_known && input_shapes_known) && self.deferral.is_worth_a_stage(index) {
+                    self.deferral.defer(index, node);
+                    return Ok(());
+                }
                 self.plan.fallbacks.push(node_fallback(&cx.label, reason));
                 self.run_on_host(&cx, index, node)
             }

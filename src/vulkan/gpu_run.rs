@@ -12,6 +12,7 @@ use crate::backend::RunControl;
 use crate::error::{Result, error};
 use crate::options::Priority;
 use crate::plan::View;
+use crate::stats::KernelTime;
 
 #[derive(Default)]
 pub struct GpuRun {
@@ -26,8 +27,12 @@ pub struct GpuRun {
     pub has_more_submissions: bool,
     /// The number of submissions in all segments.
     pub submission_count: usize,
-    /// This is decided at the run's first submission.
+    /// This is decided at each stage's first submission.
     pub synchronisation: Option<Synchronisation>,
+    /// Set from the planning of a later stage until that stage has its memory and its inputs.
+    pub awaits_stage_inputs: bool,
+    /// The times of the stages so far, if the run is profiled.
+    pub kernel_times: Vec<KernelTime>,
 }
 
 impl GpuRun {
@@ -42,6 +47,17 @@ impl GpuRun {
 
     pub fn weight_chunks(&self) -> usize {
         self.program.as_ref().map_or(0, |cached| cached.weight_chunks)
+    }
+
+    /// Says whether a run is in progress, and its present stage is not its last.
+    pub fn has_further_stage(&self) -> bool {
+        self.control.is_some() && self.program.as_ref().is_some_and(|cached| cached.program.plan.next_stage.is_some())
+    }
+
+    pub fn begin_stage(&mut self) {
+        self.awaits_stage_inputs = false;
+        self.synchronisation = None;
+        self.begin_segment(0);
     }
 
     pub fn begin_segment(&mut self, segment: usize) {

@@ -13,7 +13,7 @@ use crate::plan::{Plan, Segment};
 use crate::tensor::Tensor;
 use crate::weights::write_tensor;
 
-/// The tensors that the host holds during one run: outputs, and the inputs of CPU fallback nodes.
+/// The tensors that the host holds during one run: outputs, and the inputs of CPU fallback nodes and later stages.
 #[derive(Default)]
 pub struct HostValues {
     tensors: HashMap<ValueId, Tensor>,
@@ -47,14 +47,9 @@ impl IoMap<'_> {
         cpu_pool: &CpuPool,
         timing: WriteTiming,
     ) -> Result<HostValues> {
+        let mut values = HostValues::default();
+        self.write_precomputed(&mut values)?;
         let Self { workspace, io_slot, plan } = self;
-        for (tensor, view) in &plan.literals {
-            write_tensor(tensor, view.storage, workspace.mapped(*io_slot, plan, view)?)?;
-        }
-        for seed in &plan.seeds {
-            workspace.mapped(*io_slot, plan, seed)?.copy_from_slice(&fresh_seed().to_ne_bytes());
-        }
-        let mut values = HostValues { tensors: plan.known.iter().cloned().collect(), saturated: false };
         let first_uploads = plan.segments.first().map_or(&[][..], |segment| &segment.uploads);
         for (port, input) in graph.inputs().iter().zip(inputs) {
             for upload in first_uploads.iter().filter(|upload| upload.value == port.value) {
@@ -62,7 +57,11 @@ impl IoMap<'_> {
                 values.saturated |= write_batch(&input, upload.view.storage, bytes, cpu_pool, timing)?;
             }
             let is_output = graph.outputs().iter().any(|output| output.value == port.value);
-            if is_output || plan.segments.iter().any(|segment| segment.host_inputs.contains(&port.value)) {
+            let is_read_later = plan.next_stage.as_ref().is_some_and(|next| next.reads(port.value));
+            if is_output
+                || is_read_later
+                || plan.segments.iter().any(|segment| segment.host_inputs.contains(&port.value))
+            {
                 values.tensors.insert(port.value, input.join()?);
             }
         }
@@ -70,7 +69,26 @@ impl IoMap<'_> {
         Ok(values)
     }
 
-    /// Writes the uploads of a segment after the first.
+    /// Writes everything that the first segment of a later stage reads.
+    pub fn write_stage_inputs(&mut self, values: &mut HostValues) -> Result<()> {
+        self.write_precomputed(values)?;
+        self.plan.segments.first().map_or(Ok(()), |segment| self.write_segment_inputs(segment, values))
+    }
+
+    /// Writes the plan's literals and seeds, and adds the values that it has folded to `values`.
+    fn write_precomputed(&mut self, values: &mut HostValues) -> Result<()> {
+        let Self { workspace, io_slot, plan } = self;
+        for (tensor, view) in &plan.literals {
+            write_tensor(tensor, view.storage, workspace.mapped(*io_slot, plan, view)?)?;
+        }
+        for seed in &plan.seeds {
+            workspace.mapped(*io_slot, plan, seed)?.copy_from_slice(&fresh_seed().to_ne_bytes());
+        }
+        values.extend(plan.known.iter().cloned());
+        Ok(())
+    }
+
+    /// Writes the uploads of a segment, from the values that the host has.
     pub fn write_segment_inputs(&mut self, segment: &Segment, values: &mut HostValues) -> Result<()> {
         for upload in &segment.uploads {
             let bytes = self.workspace.mapped(self.io_slot, self.plan, &upload.view)?;

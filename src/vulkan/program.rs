@@ -152,6 +152,9 @@ impl Program {
     /// Times each step on its own. The workspace must hold the inputs of a run that has just succeeded.
     pub fn profile(&self, stream: &mut Stream, bindings: Bindings) -> Result<Vec<KernelTime>> {
         let steps: Vec<_> = self.plan.steps().zip(self.launches.iter().flatten()).collect_small();
+        if steps.is_empty() {
+            return Ok(Vec::new());
+        }
         let runs = self.time_steps(&steps, stream, bindings, None, PROFILE_RUNS)?;
         let mut profile = Vec::new();
         for (index, (step, launch)) in steps.iter().enumerate() {

@@ -9,13 +9,14 @@ use super::guard::GUARD_BYTES;
 use super::kernels::{KernelTarget, optional_kernels, plan_config};
 use super::precompute::max_precomputed_bytes;
 use super::program::Program;
+use super::program_cache::ProgramKey;
 use super::resources::DeviceResources;
 use crate::backend::{FaultSite, Shapes};
 use crate::collections::{self, CollectSmall};
 use crate::device::Precision;
 use crate::error::{Error, Result};
 use crate::graph::{Graph, Op, ValueId};
-use crate::plan::{Gemm, Kernel, Plan, PlanConfig, Step, Weight, plan};
+use crate::plan::{Gemm, Kernel, Plan, PlanConfig, Stage, Step, Weight, plan_stage};
 use crate::signature::Axis;
 use crate::tensor::Tensor;
 use crate::weights::{OnRepack, PackOptions, PackedModel};
@@ -23,6 +24,9 @@ use crate::weights::{OnRepack, PackOptions, PackedModel};
 /// The sizes that `precompile` tries in turn for the dynamic axes after the first, to find a shape that the model accepts.
 /// The later ones are for graphs that declare a dynamic image size but work at only one.
 const LIKELY_SIZES: [usize; 16] = [64, 224, 32, 16, 8, 3, 1, 640, 320, 512, 256, 384, 416, 128, 96, 300];
+
+/// Each condition doubles the stages that might follow, so `precompile` looks behind only this many.
+const MAX_FOLLOWED_STAGES: usize = 16;
 
 pub struct ProgramBuilder {
     pub packed_model: PackedModel,
@@ -68,7 +72,12 @@ impl ProgramBuilder {
         let Some(shapes) = self.made_up_shapes(1, 1) else { return Ok(None) };
         let is_static = self.made_up_shapes(2, 2).as_ref() == Some(&shapes);
         if is_static {
-            let program = self.program(&shapes, weights, on_repack).map_err(Error::blame_model)?;
+            let key = ProgramKey::Inputs(shapes.clone());
+            let program = self.program(&key, weights, on_repack).map_err(Error::blame_model)?;
+            let later_programs = self.programs_of(self.later_stages(&program.plan))?;
+            if !later_programs.is_empty() {
+                self.pack_and_compile(&later_programs, weights, on_repack, true)?;
+            }
             return Ok(Some((shapes, program)));
         }
 
@@ -77,31 +86,57 @@ impl ProgramBuilder {
         let mut variations = Vec::new();
         for trial in &trials {
             variations.append(&mut self.with_other_norm_fusion(trial));
+            variations.append(&mut self.later_stages(&trial.plan));
         }
         variations.extend(trials.first().and_then(|trial| self.with_odd_width(trial)));
         let smallest_shapes = trials.first().map(|trial| trial.shapes.clone());
 
-        let mut programs = Vec::new();
-        for plan in trials.into_iter().map(|trial| trial.plan).chain(variations) {
-            programs.push(Program::new(plan, &self.target, self.resources.tiles.as_ref())?);
-        }
+        let programs =
+            self.programs_of(trials.into_iter().map(|trial| trial.plan).chain(variations).collect_small())?;
         self.pack_and_compile(&programs, weights, on_repack, true)?;
         Ok(smallest_shapes.zip(programs.into_iter().next()))
     }
 
-    /// Builds the program for `shapes`, with any weights and pipelines that it is the first to need.
-    pub fn program(&mut self, shapes: &Shapes, weights: &mut DeviceWeights, on_repack: OnRepack) -> Result<Program> {
-        let plan = match self.plan(shapes, self.config()) {
+    /// Builds the program for `key`, with any weights and pipelines that it is the first to need.
+    pub fn program(&mut self, key: &ProgramKey, weights: &mut DeviceWeights, on_repack: OnRepack) -> Result<Program> {
+        let stage = match key {
+            ProgramKey::Inputs(shapes) => &Stage::first(self.packed_model.stripped_graph(), shapes),
+            ProgramKey::LaterStage(stage) => stage,
+        };
+        let plan = match self.plan_stage(stage, self.config()) {
             Err(error) if error.is_stripped_constant() && !self.keeps_all_constants => {
                 self.packed_model.restore_constants()?;
                 self.keeps_all_constants = true;
-                self.plan(shapes, self.config())?
+                self.plan_stage(stage, self.config())?
             }
             plan => plan?,
         };
         let program = Program::new(plan, &self.target, self.resources.tiles.as_ref())?;
         self.pack_and_compile(std::slice::from_ref(&program), weights, on_repack, false)?;
         Ok(program)
+    }
+
+    fn programs_of(&self, plans: Vec<Plan>) -> Result<Vec<Program>> {
+        plans.into_iter().map(|plan| Program::new(plan, &self.target, self.resources.tiles.as_ref())).collect_small()
+    }
+
+    /// Plans for the stages that might follow `first`, each with the first of [`LIKELY_SIZES`] that it accepts.
+    fn later_stages(&self, first: &Plan) -> Vec<Plan> {
+        let following = |plan: &Plan| {
+            let next = plan.next_stage.as_ref()?;
+            LIKELY_SIZES.into_iter().find_map(|size| {
+                let plans =
+                    next.guesses(size).into_iter().filter_map(|stage| self.plan_stage(&stage, self.config()).ok());
+                Some(plans.collect_small::<Vec<_>>()).filter(|plans| !plans.is_empty())
+            })
+        };
+        let mut plans = following(first).unwrap_or_default();
+        let mut followed = 0;
+        while followed < plans.len().min(MAX_FOLLOWED_STAGES) {
+            plans.append(&mut following(&plans[followed]).unwrap_or_default());
+            followed += 1;
+        }
+        plans
     }
 
     /// Plans for the first of [`LIKELY_SIZES`] that the model accepts.
@@ -159,14 +194,18 @@ impl ProgramBuilder {
         }
     }
 
-    /// Fails with [`Error::stripped_constant`] if the plan needs the elements of such a constant.
     fn plan(&self, shapes: &Shapes, config: PlanConfig) -> Result<Plan> {
+        self.plan_stage(&Stage::first(self.packed_model.stripped_graph(), shapes), config)
+    }
+
+    /// Fails with [`Error::stripped_constant`] if the plan needs the elements of such a constant.
+    fn plan_stage(&self, stage: &Stage, config: PlanConfig) -> Result<Plan> {
         self.resources.context.diagnostics.faults.check(FaultSite::Plan)?;
         let evaluate = |op: &Op, inputs: &[Option<Tensor>]| {
             inputs.iter().flatten().try_for_each(ensure_not_stripped)?;
             self.resources.cpu_pool.evaluate(op, inputs)
         };
-        let plan = plan(self.packed_model.stripped_graph(), shapes, config, &evaluate)?;
+        let plan = plan_stage(self.packed_model.stripped_graph(), stage, config, &evaluate)?;
         plan.known.iter().try_for_each(|(_, tensor)| ensure_not_stripped(tensor))?;
         plan.literals.iter().try_for_each(|(tensor, _)| ensure_not_stripped(tensor))?;
         Ok(plan)

@@ -1,4 +1,4 @@
-//! An LRU cache of one model's programs by input shapes, with the command buffers that were recorded for each.
+//! An LRU cache of one model's programs by input shapes or by stage, with the command buffers that were recorded for each.
 
 use std::rc::Rc;
 
@@ -8,11 +8,20 @@ use super::program::{Bindings, Program, Synchronisation};
 use super::tuner::Tuner;
 use crate::backend::{IoSlot, Shapes};
 use crate::error::{Result, error};
+use crate::plan::Stage;
 
 const MAX_PROGRAMS: usize = 64;
 
 /// For each segment of a plan, one command buffer for each submission.
 pub type Submissions = Rc<[Vec<Rc<CommandBuffer>>]>;
+
+/// What a program was made for.
+#[derive(Clone, PartialEq)]
+pub enum ProgramKey {
+    /// The first stage of a run on inputs of these shapes.
+    Inputs(Vec<Vec<usize>>),
+    LaterStage(Stage),
+}
 
 #[derive(Default)]
 pub struct ProgramCache {
@@ -28,7 +37,7 @@ pub struct CachedProgram {
 }
 
 struct CacheEntry {
-    shapes: Vec<Vec<usize>>,
+    key: ProgramKey,
     cached: CachedProgram,
     /// The size of the tensors that the plan holds on the host.
     precomputed_bytes: u64,
@@ -45,7 +54,7 @@ pub enum Tuning {
 
 /// A program that has run, and whose tiles are still to be measured.
 pub struct UntunedProgram<'a> {
-    pub shapes: &'a Shapes,
+    pub key: &'a ProgramKey,
     pub program: &'a Program,
     /// An I/O slot that has the program's working memory.
     pub io_slot: IoSlot,
@@ -78,7 +87,12 @@ impl ProgramCache {
     }
 
     pub fn get(&mut self, shapes: &Shapes) -> Option<CachedProgram> {
-        let index = self.entries.iter().rposition(|entry| entry.shapes == shapes)?;
+        self.find(&|key| matches!(key, ProgramKey::Inputs(own) if own == shapes))
+    }
+
+    /// Returns the program whose key is wanted, and marks it as the most recently used.
+    pub fn find(&mut self, is_wanted: &dyn Fn(&ProgramKey) -> bool) -> Option<CachedProgram> {
+        let index = self.entries.iter().rposition(|entry| is_wanted(&entry.key))?;
         let cached = self.entries[index].cached.clone();
         self.entries[index..].rotate_left(1);
         Some(cached)
@@ -92,20 +106,20 @@ impl ProgramCache {
     pub fn next_untuned(&mut self) -> Option<UntunedProgram<'_>> {
         self.entries.iter_mut().rev().find_map(|entry| {
             let io_slot = entry.slot_for_tuning()?;
-            let CacheEntry { shapes, cached, tuning, .. } = entry;
-            Some(UntunedProgram { shapes, program: &cached.program, io_slot, tuning })
+            let CacheEntry { key, cached, tuning, .. } = entry;
+            Some(UntunedProgram { key, program: &cached.program, io_slot, tuning })
         })
     }
 
-    /// Puts a tuned program in the place of the one for the same `shapes`. No run may be using that.
-    pub fn replace(&mut self, shapes: &Shapes, program: Program) {
-        if let Some(entry) = self.entries.iter_mut().find(|entry| entry.shapes == shapes) {
+    /// Puts a tuned program in the place of the one for the same `key`. No run may be using that.
+    pub fn replace(&mut self, key: &ProgramKey, program: Program) {
+        if let Some(entry) = self.entries.iter_mut().find(|entry| entry.key == *key) {
             entry.cached.program = Rc::new(program);
             entry.recordings = Default::default();
         }
     }
 
-    pub fn insert(&mut self, shapes: Vec<Vec<usize>>, cached: CachedProgram) {
+    pub fn insert(&mut self, key: ProgramKey, cached: CachedProgram) {
         let mut total_bytes: u64 = self.entries.iter().map(|entry| entry.precomputed_bytes).sum();
         // The most recent program stays, since the other I/O slot may be using it.
         while self.len() == MAX_PROGRAMS || (self.len() > 1 && total_bytes > PRECOMPUTED_BYTES) {
@@ -116,7 +130,7 @@ impl ProgramCache {
         let known = plan.known.iter().map(|(_, tensor)| tensor);
         let precomputed_bytes = literals.chain(known).map(|tensor| tensor.as_bytes().len() as u64).sum();
         let tuning = if cached.program.unmeasured.is_empty() { Tuning::Finished } else { Tuning::NotBegun };
-        self.entries.push(CacheEntry { shapes, cached, precomputed_bytes, recordings: Default::default(), tuning });
+        self.entries.push(CacheEntry { key, cached, precomputed_bytes, recordings: Default::default(), tuning });
     }
 
     /// The command buffers that run `program` with this `synchronisation`. They are recorded if the last ones do not

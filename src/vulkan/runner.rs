@@ -13,7 +13,7 @@ use super::io_map::IoMap;
 use super::kernels::KernelTarget;
 use super::program::{Bindings, Program};
 use super::program_builder::ProgramBuilder;
-use super::program_cache::{CachedProgram, ProgramCache, Tuning, UntunedProgram};
+use super::program_cache::{CachedProgram, ProgramCache, ProgramKey, Tuning, UntunedProgram};
 use super::resources::DeviceResources;
 use super::tuner::{Tuner, TuningProgress};
 use super::workspace::Workspace;
@@ -23,7 +23,7 @@ use crate::backend::{
 };
 use crate::cpu::Interpreter;
 use crate::device::Precision;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::graph::Graph;
 use crate::plan::Storage;
 use crate::stats::KernelTime;
@@ -82,16 +82,68 @@ impl VulkanRunner {
     /// slot to them. Nothing runs.
     pub(super) fn precompile(&mut self, on_repack: OnRepack) -> Result<()> {
         if let Some((shapes, program)) = self.program_builder.precompile(&mut self.weights, on_repack)? {
-            self.bind_new_program(IoSlot::default(), shapes, program);
+            self.bind_new_program(IoSlot::default(), ProgramKey::Inputs(shapes), program);
         }
         Ok(())
     }
 
-    fn bind_new_program(&mut self, io_slot: IoSlot, shapes: Vec<Vec<usize>>, program: Program) {
-        let weight_chunks = self.weights.chunks_for(program.plan.weights());
+    fn bind_new_program(&mut self, io_slot: IoSlot, key: ProgramKey, program: Program) {
+        // A run that has further stages brings their weights too, so that it need not stop for an upload.
+        let weight_chunks = match program.plan.next_stage {
+            Some(_) => self.program_builder.packed_model.chunks().len(),
+            None => self.weights.chunks_for(program.plan.weights()),
+        };
         let cached = CachedProgram { program: Rc::new(program), weight_chunks };
-        self.programs.insert(shapes, cached.clone());
+        self.programs.insert(key, cached.clone());
         self.runs[io_slot.index()].program = Some(cached);
+    }
+
+    /// Binds `io_slot` to the program for `key`, which is made if the cache lacks it.
+    fn bind(&mut self, io_slot: IoSlot, key: ProgramKey) -> Result<()> {
+        self.resources.context.ensure_not_lost()?;
+        match self.programs.find(&|own| *own == key) {
+            Some(cached) => self.runs[io_slot.index()].program = Some(cached),
+            None => {
+                let program = self.program_builder.program(&key, &mut self.weights, &drop)?;
+                self.bind_new_program(io_slot, key, program);
+            }
+        }
+        Ok(())
+    }
+
+    /// Says whether the program of `io_slot` has its weights and its working memory.
+    fn has_memory(&self, io_slot: IoSlot) -> bool {
+        self.runs[io_slot.index()].program.as_ref().is_some_and(|cached| {
+            let has_weights = self.is_resident && self.weights.are_uploaded(cached.weight_chunks);
+            has_weights && self.workspace.holds(io_slot, &cached.program.plan)
+        })
+    }
+
+    /// Prepares the memory of `io_slot` for the inputs of a stage.
+    fn clear_workspace(&mut self, io_slot: IoSlot) -> Result<()> {
+        if self.guards_memory() {
+            guard::poison(&mut self.stream, &mut self.workspace, io_slot)?;
+        }
+        self.workspace.header(io_slot)?.clear();
+        Ok(())
+    }
+
+    /// Writes the inputs of a stage after the first.
+    fn begin_later_stage(&mut self, io_slot: IoSlot) -> Result<()> {
+        self.clear_workspace(io_slot)?;
+        let run = &mut self.runs[io_slot.index()];
+        let program = run.program()?;
+        IoMap { workspace: &mut self.workspace, io_slot, plan: &program.plan }.write_stage_inputs(&mut run.values)?;
+        run.begin_stage();
+        Ok(())
+    }
+
+    fn profile_stage(&mut self, io_slot: IoSlot) -> Result<()> {
+        let pipelines = &self.resources.pipelines;
+        let bindings = Bindings { pipelines, weights: &self.weights, workspace: &mut self.workspace, io_slot };
+        let run = &mut self.runs[io_slot.index()];
+        run.kernel_times.append(&mut run.program()?.profile(&mut self.stream, bindings)?);
+        Ok(())
     }
 
     fn guards_memory(&self) -> bool {
@@ -123,27 +175,28 @@ impl VulkanRunner {
 
 impl Planning for VulkanRunner {
     fn plan(&mut self, io_slot: IoSlot, shapes: &Shapes) -> Result<()> {
-        self.resources.context.ensure_not_lost()?;
-        match self.programs.get(shapes) {
-            Some(cached) => self.runs[io_slot.index()].program = Some(cached),
-            None => {
-                let program = self.program_builder.program(shapes, &mut self.weights, &drop)?;
-                self.bind_new_program(io_slot, shapes.to_vec(), program);
-            }
-        }
-        Ok(())
+        self.bind(io_slot, ProgramKey::Inputs(shapes.to_vec()))
+    }
+
+    fn plan_next_stage(&mut self, io_slot: IoSlot) -> Result<RunProgress> {
+        let run = &mut self.runs[io_slot.index()];
+        let program = run.program()?;
+        let next = program.plan.next_stage.as_ref().ok_or_else(|| error!(Internal, "the run has no further stage"))?;
+        let stage = next.resolve(&|value| run.values.get(value))?;
+        run.awaits_stage_inputs = true;
+        self.bind(io_slot, ProgramKey::LaterStage(stage))?;
+        Ok(if self.has_memory(io_slot) { RunProgress::SubmitAgain } else { RunProgress::OutOfMemory })
     }
 
     fn try_bind(&mut self, io_slot: IoSlot, shapes: &Shapes) -> bool {
-        // Guarding memory makes staging use the stream, which the other I/O slot may be using.
-        if self.guards_memory() {
+        // Guarding memory makes staging use the stream, which the other I/O slot may be using. A further stage there may
+        // evict this slot's program, or release its memory.
+        if self.guards_memory() || self.runs[io_slot.other().index()].has_further_stage() {
             return false;
         }
         let Some(cached) = self.programs.get(shapes) else { return false };
-        let has_weights = self.is_resident && self.weights.are_uploaded(cached.weight_chunks);
-        let has_memory = has_weights && self.workspace.holds(io_slot, &cached.program.plan);
         self.runs[io_slot.index()].program = Some(cached);
-        has_memory
+        self.has_memory(io_slot)
     }
 
     fn tune(&mut self) -> Result<bool> {
@@ -151,7 +204,7 @@ impl Planning for VulkanRunner {
             return Ok(false);
         };
         let Some(_measuring) = tiles.try_begin_measuring() else { return Ok(false) };
-        let Some(UntunedProgram { shapes, program, io_slot, tuning }) = self.programs.next_untuned() else {
+        let Some(UntunedProgram { key, program, io_slot, tuning }) = self.programs.next_untuned() else {
             return Ok(false);
         };
         // After an error the program stays as it is.
@@ -170,9 +223,9 @@ impl Planning for VulkanRunner {
             TuningProgress::Finished(winners) => {
                 tiles.add(&winners);
                 if program.has_slower_tiles(tiles) {
-                    let shapes = shapes.to_vec();
-                    let program = self.program_builder.program(&shapes, &mut self.weights, &drop)?;
-                    self.programs.replace(&shapes, program);
+                    let key = key.clone();
+                    let program = self.program_builder.program(&key, &mut self.weights, &drop)?;
+                    self.programs.replace(&key, program);
                 }
             }
         }
@@ -253,22 +306,22 @@ impl BatchExecution for VulkanRunner {
     fn stage(&mut self, io_slot: IoSlot, inputs: Vec<BatchedInput>, control: Arc<RunControl>) -> Result<()> {
         self.resources.context.ensure_not_lost()?;
         let program = self.runs[io_slot.index()].program()?;
-        if self.guards_memory() {
-            guard::poison(&mut self.stream, &mut self.workspace, io_slot)?;
-        }
-        self.workspace.header(io_slot)?.clear();
+        self.clear_workspace(io_slot)?;
         let graph = self.program_builder.packed_model.stripped_graph();
         let mut io_map = IoMap { workspace: &mut self.workspace, io_slot, plan: &program.plan };
         let run = &mut self.runs[io_slot.index()];
         let timing = if self.stream.is_busy() { WriteTiming::Overlapped } else { WriteTiming::Awaited };
         run.values = io_map.write_inputs(graph, inputs, &self.resources.cpu_pool, timing)?;
         run.control = Some(control);
-        run.begin_segment(0);
-        run.synchronisation = None;
+        run.kernel_times.clear();
+        run.begin_stage();
         Ok(())
     }
 
     fn submit(&mut self, io_slot: IoSlot, slices: usize) -> Result<()> {
+        if self.runs[io_slot.index()].awaits_stage_inputs {
+            self.begin_later_stage(io_slot)?;
+        }
         let run = &mut self.runs[io_slot.index()];
         let synchronisation = match run.synchronisation {
             Some(decided) => decided,
@@ -297,7 +350,8 @@ impl BatchExecution for VulkanRunner {
     fn is_cut_short(&self, io_slot: IoSlot, slices: usize) -> bool {
         let run = &self.runs[io_slot.index()];
         let segments = run.program.as_ref().map_or(0, |cached| cached.program.plan.segments.len());
-        run.submission_count > slices && (run.has_more_submissions || run.segment + 1 < segments)
+        let has_more = run.has_more_submissions || run.segment + 1 < segments;
+        run.has_further_stage() || (run.submission_count > slices && has_more)
     }
 
     fn wait(&mut self, io_slot: IoSlot) -> Result<RunProgress> {
@@ -326,16 +380,26 @@ impl BatchExecution for VulkanRunner {
         if self.guards_memory() {
             guard::inspect(&mut self.stream, &mut self.workspace, io_slot, &program.plan)?;
         }
-        // The last segment is finished by `read_outputs`, when the device has the next batch to work on.
-        Ok(RunProgress::Finished)
+        if program.plan.next_stage.is_none() {
+            // The last segment is finished by `read_outputs`, when the device has the next batch to work on.
+            return Ok(RunProgress::Finished);
+        }
+        let run = &mut self.runs[io_slot.index()];
+        run.values.saturated |= self.workspace.header(io_slot)?.has_saturated();
+        if run.control.as_ref().is_some_and(|control| control.is_profiled) {
+            self.profile_stage(io_slot)?;
+        }
+        Ok(RunProgress::CpuNodes)
     }
 
-    fn run_cpu_nodes(&mut self, io_slot: IoSlot) -> Result<()> {
+    fn run_cpu_nodes(&mut self, io_slot: IoSlot) -> Result<RunProgress> {
         let program = self.runs[io_slot.index()].program()?;
         self.finish_segment(io_slot, &program)?;
         let run = &mut self.runs[io_slot.index()];
+        let Some(segment) = program.plan.segments.get(run.segment) else { return Ok(RunProgress::NextStage) };
         let mut io_map = IoMap { workspace: &mut self.workspace, io_slot, plan: &program.plan };
-        io_map.write_segment_inputs(&program.plan.segments[run.segment], &mut run.values)
+        io_map.write_segment_inputs(segment, &mut run.values)?;
+        Ok(RunProgress::SubmitAgain)
     }
 
     fn read_outputs(&mut self, io_slot: IoSlot) -> Result<Vec<Tensor>> {
@@ -358,8 +422,7 @@ impl BatchExecution for VulkanRunner {
     }
 
     fn time_kernels(&mut self, io_slot: IoSlot) -> Result<Vec<KernelTime>> {
-        let pipelines = &self.resources.pipelines;
-        let bindings = Bindings { pipelines, weights: &self.weights, workspace: &mut self.workspace, io_slot };
-        self.runs[io_slot.index()].program()?.profile(&mut self.stream, bindings)
+        self.profile_stage(io_slot)?;
+        Ok(std::mem::take(&mut self.runs[io_slot.index()].kernel_times))
     }
 }

@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use vkserve::testing::cpu::CpuPool;
 use vkserve::testing::graph::Graph;
-use vkserve::testing::plan::{CodeOrder, Narrowing, Plan, PlanBuffer, PlanConfig, Storage, View, plan};
+use vkserve::testing::plan::{CodeOrder, Narrowing, Plan, PlanBuffer, PlanConfig, Storage, View, plan, plan_stage};
 
-/// A plan for each way that a device may hold its operands.
+/// A plan for each way that a device may hold its operands, each followed by plans for the stages that might come next.
 pub fn plans(graph: &Graph, shapes: &[Vec<usize>]) -> Vec<Plan> {
     let cpu_pool = CpuPool::new(Some(1));
     let make = |(storage, vector_width, mma_weights)| {
@@ -26,9 +26,13 @@ pub fn plans(graph: &Graph, shapes: &[Vec<usize>]) -> Vec<Plan> {
             max_precomputed_bytes: u64::MAX,
             guard_bytes: 0,
         };
-        plan(graph, shapes, config, &|op, inputs| cpu_pool.evaluate(op, inputs)).unwrap()
+        let evaluate = |op: &_, inputs: &[_]| cpu_pool.evaluate(op, inputs);
+        let first = plan(graph, shapes, config, &evaluate).unwrap();
+        let guesses = first.next_stage.as_ref().map(|next| next.guesses(4)).unwrap_or_default();
+        let later = guesses.iter().filter_map(|stage| plan_stage(graph, stage, config, &evaluate).ok());
+        Vec::from_iter([first].into_iter().chain(later))
     };
-    [(Storage::F32, 4, false), (Storage::F16, 4, false), (Storage::F16, 8, true)].map(make).into()
+    [(Storage::F32, 4, false), (Storage::F16, 4, false), (Storage::F16, 8, true)].into_iter().flat_map(make).collect()
 }
 
 /// The last accesses to one byte. A time is the number of a step, counted from 1.

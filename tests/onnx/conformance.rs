@@ -97,3 +97,19 @@ fn fused_quantised_and_old_operators_match_onnx_runtime() {
     let folder = common::fixture("onnx-cases");
     check(cpu(), &cases_in(&folder), InputForm::AsWritten, |_| false, false);
 }
+
+fn decoder_and_loop_cases() -> Vec<Case> {
+    let mut cases = cases_in(&common::fixture("onnx-cases"));
+    cases.retain(|case| case.name.starts_with("decoder_") || case.name.starts_with("loop_"));
+    cases
+}
+
+#[test_needing(fixtures)]
+fn decoders_and_loops_match_onnx_runtime_with_their_parameters_as_weights() {
+    check(cpu(), &decoder_and_loop_cases(), InputForm::Weights, |_| false, false);
+}
+
+#[test_needing(fixtures, vulkan)]
+fn decoders_and_loops_match_onnx_runtime_on_vulkan() {
+    check(&gpu(), &decoder_and_loop_cases(), InputForm::AsWritten, |_| false, false);
+}

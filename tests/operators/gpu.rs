@@ -10,7 +10,7 @@ use vkserve::testing::optimize::optimize;
 use vkserve::{DType, ErrorKind, Precision, Tensor, f16};
 
 use crate::builder::{Builder, ORDINARY, PLAIN, Source, Table};
-use crate::cases::sequences::matmul_graph;
+use crate::cases::control_flow::matmul_graph;
 use crate::common::hazards;
 use crate::harness::Target;
 
@@ -66,7 +66,7 @@ fn a_norm_is_fused_into_a_small_matmul_but_not_a_large_one_and_neither_costs_a_c
 }
 
 #[test]
-fn the_weights_of_branches_are_kept_on_the_device() {
+fn only_the_branch_that_is_taken_is_planned_with_its_weights_on_the_device() {
     let (graph, _) = build(|g| {
         let inputs = [g.input_per_round(|_, _| Tensor::scalar(true)), g.input(&[3, 16])];
         let op = Op::If { then: matmul_graph(g, [16, 8]), otherwise: matmul_graph(g, [16, 8]) };
@@ -74,9 +74,10 @@ fn the_weights_of_branches_are_kept_on_the_device() {
     });
     let cpu_pool = CpuPool::new(Some(1));
     let graph = optimize(Graph::clone(&graph), &|op, inputs| cpu_pool.evaluate(op, inputs)).unwrap();
-    for plan in hazards::plans(&graph, &[vec![], vec![3, 16]]) {
-        assert_eq!((plan.weights().count(), plan.literals.len(), plan.fallbacks.len()), (2, 0, 0));
-    }
+    // The first stage is empty, and each kind of device has a plan for each branch.
+    let plans = hazards::plans(&graph, &[vec![], vec![3, 16]]);
+    let counts = plans.iter().map(|plan| (plan.weights().count(), plan.literals.len(), plan.fallbacks.len()));
+    assert_eq!(Vec::from_iter(counts), [(0, 0, 0), (1, 0, 0), (1, 0, 0)].repeat(3));
 }
 
 #[test_needing(vulkan)]

@@ -118,7 +118,8 @@ families!(
     wide_integers,
     doubles,
     quantized,
-    sequences
+    recurrent,
+    control_flow
 );
 
 /// The kernels that have several variants, each forced in turn: small shapes would only ever choose the smallest.

@@ -78,7 +78,7 @@ fn one_io_slot_is_staged_and_read_while_the_other_runs_whole_or_in_slices() {
         finished = loop {
             submitted = match runner.wait(submitted).unwrap() {
                 RunStep::SubmitAgain(rest) => runner.submit(rest, slices).unwrap(),
-                RunStep::CpuNodes(_) => panic!("the GPU has every node"),
+                RunStep::CpuNodes(_) | RunStep::NextStage(_) => panic!("the GPU has every node, in one stage"),
                 RunStep::OutOfMemory(_) => panic!("a run on a GPU has its memory before it starts"),
                 RunStep::Finished(finished) => break Some(finished),
             };

@@ -117,6 +117,7 @@ impl BatchExecutor {
         let may_be_long = || self.latency.upper_bound(batch.shape()).is_none_or(|it| it.device >= MIN_OVERTAKEN_TIME);
         let is_alone_on_cpu = matches!(place, BatchPlace::Alone) && !self.context.device_info().is_gpu();
         control.may_be_overtaken = is_alone_on_cpu && priority < Priority::High && may_be_long();
+        control.is_profiled = batch.parts[0].request.options.profile;
         control
     }
 

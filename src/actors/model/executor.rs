@@ -157,7 +157,7 @@ impl BatchExecutor {
 
 impl ActiveBatch {
     pub fn is_profiled(&self) -> bool {
-        self.batch.parts[0].request.options.profile
+        self.control.is_profiled
     }
 
     pub fn has_unanswered(&self) -> bool {

@@ -7,8 +7,8 @@ use std::time::Duration;
 use super::context::ModelActorContext;
 use crate::actors::threads::OnDrop;
 use crate::backend::{
-    Allocated, BatchedInput, Bound, IoSlot, NeedsMemory, Release, RunControl, RunDriver, Runner, RunnerStatus, Shapes,
-    shapes_of,
+    Allocated, BatchedInput, Bound, IoSlot, NeedsMemory, NeedsPlan, Release, RunControl, RunDriver, RunStep, Runner,
+    RunnerStatus, Shapes, shapes_of,
 };
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::options::Priority;
@@ -291,6 +291,12 @@ impl RunDriver for LoadedModel {
             Ok(Err(error)) => Err(self.note_error(error, false)),
             Err(panic) => Err(self.note_error(panic, true)),
         }
+    }
+
+    fn plan_next_stage(&mut self, run: NeedsPlan) -> Result<RunStep> {
+        let next = self.call_as_in_load(|runner| runner.plan_next_stage(run));
+        self.after_memory_change();
+        next
     }
 
     /// This evicts other models if it must.

@@ -4,6 +4,7 @@
 //! as late as possible, so that the next batch has the most time to grow. On the CPU, the other slot is for a more
 //! urgent batch, which overtakes the running one.
 
+use std::ops::ControlFlow;
 use std::time::{Duration, Instant};
 
 use super::executor::{ActiveBatch, BatchExecutor, BatchPlace, BatchState, Prefetch};
@@ -40,29 +41,45 @@ impl BatchExecutor {
             }
             let step = self.model.call_driver(|runner| runner.wait(submitted));
             batch.spent.device += submit_time.elapsed();
-            let staged = match step? {
-                RunStep::Finished(finished) => return Ok(finished),
-                RunStep::SubmitAgain(staged) => {
-                    let permit = batch.permit.take();
-                    batch.permit = self.try_take_turn(batch, permit);
-                    staged
-                }
-                RunStep::CpuNodes(run) => {
-                    batch.permit = None;
-                    let start = Instant::now();
-                    let staged = self.model.call(|runner| runner.run_cpu_nodes(run));
-                    batch.spent.device += start.elapsed();
-                    staged?
-                }
-                RunStep::OutOfMemory(run) => {
-                    batch.permit = None;
-                    // An attempt that found no room says nothing of how long a run takes.
-                    batch.spent.device = Duration::ZERO;
-                    self.model.ensure_resident(run)?
-                }
+            let staged = match self.work_between_slices(batch, step?)? {
+                ControlFlow::Continue(staged) => staged,
+                ControlFlow::Break(finished) => return Ok(finished),
             };
             batch.control.ensure_wanted()?;
             submitted = self.submit_in_turn(batch, staged)?;
+        }
+    }
+
+    /// Does what a run needs of the host before its next slice. The device is free for other models meanwhile.
+    fn work_between_slices(
+        &mut self,
+        batch: &mut ActiveBatch,
+        mut step: RunStep,
+    ) -> Result<ControlFlow<Finished, Staged>> {
+        loop {
+            if !matches!(step, RunStep::Finished(_) | RunStep::SubmitAgain(_)) {
+                batch.permit = None;
+            }
+            step = match step {
+                RunStep::Finished(finished) => return Ok(ControlFlow::Break(finished)),
+                RunStep::SubmitAgain(staged) => {
+                    let permit = batch.permit.take();
+                    batch.permit = self.try_take_turn(batch, permit);
+                    return Ok(ControlFlow::Continue(staged));
+                }
+                RunStep::CpuNodes(run) => {
+                    let start = Instant::now();
+                    let next = self.model.call(|runner| runner.run_cpu_nodes(run));
+                    batch.spent.device += start.elapsed();
+                    next?
+                }
+                RunStep::NextStage(run) => self.model.plan_next_stage(run)?,
+                RunStep::OutOfMemory(run) => {
+                    // An attempt that found no room says nothing of how long a run takes.
+                    batch.spent.device = Duration::ZERO;
+                    RunStep::SubmitAgain(self.model.ensure_resident(run)?)
+                }
+            };
         }
     }
 

@@ -114,7 +114,7 @@ pub fn compute(op: &Op, call: &OpCall) -> Result<Vec<CpuValue>> {
         Op::TopK { axis, largest } => return ranking::top_k(call, call.axis(*axis)?, *largest),
         Op::NonZero => indexing::non_zero(call),
         Op::NonMaxSuppression { centered_boxes } => ranking::non_max_suppression(call, *centered_boxes),
-        Op::If { .. } => bail!(Internal, "If has no kernel: the interpreter runs its branches"),
+        Op::If { .. } | Op::Loop { .. } => bail!(Internal, "it has no kernel: the interpreter runs its subgraphs"),
     }?;
     // A layer that has multiplied floats gives codes too, so that the next one can multiply integers.
     match quantization.filter(|_| output.code_buffer().is_none()) {

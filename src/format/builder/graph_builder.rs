@@ -233,7 +233,7 @@ impl<'a> Builder<'a> {
             return Ok(inputs);
         }
         let data_inputs = match op {
-            Op::If { .. } => 0,
+            Op::If { .. } | Op::Loop { .. } => 0,
             Op::Resize(_) => 1,
             _ => inputs.len(),
         };
@@ -249,7 +249,7 @@ impl<'a> Builder<'a> {
     /// error.
     fn fold_eagerly(&self, op: &Op, inputs: &[Option<ValueId>]) -> Option<Vec<Tensor>> {
         let is_costly = matches!(op, Op::Conv { .. } | Op::ConvTranspose { .. } | Op::Pool { .. } | Op::Resize(_));
-        if is_costly || matches!(op, Op::If { .. } | Op::Random { .. }) {
+        if is_costly || op.has_subgraphs() || matches!(op, Op::Random { .. }) {
             return None;
         }
         let mut tensors = Vec::new();

@@ -82,6 +82,7 @@ fn apply(op: &Op, operands: &mut Operands) -> Result<Vec<Fact>> {
         Op::Resize(_) => spatial::resize(operands),
         Op::ResizePicture(filter) => picture::resize(operands, *filter),
         Op::If { then, otherwise } => return branch::conditional(operands, then, otherwise),
+        Op::Loop { body, states } => return branch::repetition(operands, body, *states),
     };
     Ok(vec![output?])
 }
@@ -91,7 +92,7 @@ fn check_inputs(op: &Op, inputs: &[Option<&Fact>]) -> Result<()> {
     let given = inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
     let most = max_inputs(op);
     ensure!(given <= most, InvalidInput, "{given} inputs are given; the operator takes at most {most}");
-    let takes_f16 = matches!(op, Op::Cast(_) | Op::If { .. });
+    let takes_f16 = matches!(op, Op::Cast(_)) || op.has_subgraphs();
     for (index, input) in inputs.iter().enumerate() {
         let Some(input) = input else { continue };
         ensure!(takes_f16 || input.dtype != DType::F16, InvalidInput, "input {index} is f16, which only Cast takes");
@@ -113,7 +114,7 @@ fn max_inputs(op: &Op) -> usize {
         Slice | NonMaxSuppression { .. } | VarlenAttention { .. } => 5,
         Recurrent(recurrence) if recurrence.cell == Cell::Lstm => 8,
         Recurrent(_) => 6,
-        Concat { .. } | If { .. } => usize::MAX,
+        Concat { .. } | If { .. } | Loop { .. } => usize::MAX,
     }
 }
 

@@ -134,5 +134,6 @@ fn mapping(view: &NodeView, index: usize, axis: usize) -> ProofResult<AxisMappin
         Op::Shape | Op::Reshape { .. } | Op::Range | Op::Random { .. } => Mixed,
         Op::NonZero | Op::NonMaxSuppression { .. } => return Err("gives one list for all the rows of a batch"),
         Op::If { .. } => return Err("chooses a branch for all the rows of a batch"),
+        Op::Loop { .. } => return Err("takes one number of steps for all the rows of a batch"),
     })
 }

@@ -189,7 +189,8 @@ pub fn lower(
         | Op::TopK { .. }
         | Op::NonZero
         | Op::NonMaxSuppression { .. }
-        | Op::If { .. } => bail!(Unsupported, "it has no GPU kernel"),
+        | Op::If { .. }
+        | Op::Loop { .. } => bail!(Unsupported, "it has no GPU kernel"),
     };
     Ok(vec![output?])
 }

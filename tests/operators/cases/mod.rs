@@ -5,6 +5,7 @@
 pub mod attention;
 pub mod chains;
 pub mod channels;
+pub mod control_flow;
 pub mod convolution;
 pub mod doubles;
 pub mod elementwise;
@@ -14,10 +15,10 @@ pub mod indexing;
 pub mod matmul;
 pub mod numbers;
 pub mod quantized;
+pub mod recurrent;
 pub mod reduction;
 pub mod resampling;
 mod separable;
-pub mod sequences;
 pub mod shaping;
 pub mod wide_integers;
 

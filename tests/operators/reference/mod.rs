@@ -14,8 +14,8 @@ mod spatial;
 use std::collections::HashMap;
 
 pub use array::{Array, Number};
-use vkserve::DType;
 use vkserve::testing::graph::{Binary, Graph, Op, Unary, ValueId};
+use vkserve::{DType, Tensor};
 
 pub fn run(graph: &Graph, inputs: Vec<Array>) -> Vec<Array> {
     let mut values: HashMap<_, _> = graph.inputs().iter().map(|port| port.value).zip(inputs).collect();
@@ -31,6 +31,26 @@ pub fn run(graph: &Graph, inputs: Vec<Array>) -> Vec<Array> {
         values.extend(node.outputs.iter().copied().zip(outputs));
     }
     graph.outputs().iter().map(|port| get(&values, port.value)).collect()
+}
+
+fn repeat(body: &Graph, states: usize, mut inputs: Vec<Array>) -> Vec<Array> {
+    let mut steps = Vec::new();
+    for step in 0..inputs[0].integers()[0] {
+        if inputs[1].integers()[0] == 0 {
+            break;
+        }
+        inputs[0] = Array::from_tensor(&Tensor::scalar(step));
+        let outputs = run(body, inputs.clone());
+        inputs[1..2 + states].clone_from_slice(&outputs[..1 + states]);
+        steps.push(outputs);
+    }
+    let stacked = (1 + states..body.outputs().len()).map(|output| {
+        let first = &steps[0][output];
+        Array::from_fn(first.dtype, &[&[steps.len()], &first.shape[..]].concat(), |at| {
+            steps[at[0]][output].at(&at[1..])
+        })
+    });
+    inputs[2..2 + states].iter().cloned().chain(stacked).collect()
 }
 
 struct Inputs(Vec<Option<Array>>);
@@ -114,6 +134,7 @@ fn evaluate(op: &Op, inputs: &Inputs) -> Vec<Array> {
             let branch = if x.integers()[0] != 0 { then } else { otherwise };
             return run(branch, inputs.0[1..].iter().flatten().cloned().collect());
         }
+        Op::Loop { body, states } => return repeat(body, *states, inputs.0.iter().flatten().cloned().collect()),
     }]
 }
 

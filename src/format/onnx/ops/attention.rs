@@ -41,6 +41,11 @@ pub fn hide_unless(n: &OnnxNode, visible: ValueId) -> Result<ValueId> {
     n.select(visible, 0.0, f32::NEG_INFINITY)
 }
 
+/// Squeezes `scores` into the range from `-cap` to `cap`. A cap of 0 leaves them as they are.
+pub fn soft_cap(n: &OnnxNode, scores: ValueId, cap: f32) -> Result<ValueId> {
+    if cap > 0.0 { n.mul(n.unary(Unary::Tanh, n.div(scores, cap)?)?, cap) } else { Ok(scores) }
+}
+
 fn attention(n: &OnnxNode) -> Result<Vec<Option<ValueId>>> {
     // Softmax is always computed in f32.
     n.ignore_attributes(&["softmax_precision"]);
@@ -69,7 +74,7 @@ fn attention(n: &OnnxNode) -> Result<Vec<Option<ValueId>>> {
     let mut qk_output = None;
     let y = if cap > 0.0 || n.has_output(3) {
         let scores = n.scaled(n.matmul(query, n.move_axis(key, 3, 2)?)?, scale)?;
-        let capped = if cap > 0.0 { n.mul(n.unary(Unary::Tanh, n.div(scores, cap)?)?, cap)? } else { scores };
+        let capped = soft_cap(n, scores, cap)?;
         let masked = n.add_optional(capped, mask)?;
         let is_fully_masked = n.equal(n.reduce(Reduction::Max, masked, [-1], true)?, f32::NEG_INFINITY)?;
         let weights = n.select(is_fully_masked, 0.0, n.softmax(masked, -1)?)?;
@@ -145,8 +150,19 @@ fn rotary(n: &OnnxNode) -> Result<ValueId> {
         0 => n.dim(x, 3)?,
         count => n.literal([count]),
     };
-    // The two elements of a pair are neighbours if interleaved, and else `rotary_dim / 2` apart.
-    let interleaved = n.flag("interleaved", false)?;
+    let y = rotate(n, x, [cos, sin], rotary_dim, n.flag("interleaved", false)?)?;
+    if has_merged_heads { n.reshape(y, [0, 0, -1]) } else { Ok(y) }
+}
+
+/// Rotates the first `rotary_dim` elements of each head of `x`, which has rank 4. The two elements of a pair are
+/// neighbours if `interleaved`, and else `rotary_dim / 2` apart.
+pub fn rotate(
+    n: &OnnxNode,
+    x: ValueId,
+    [cos, sin]: [ValueId; 2],
+    rotary_dim: ValueId,
+    interleaved: bool,
+) -> Result<ValueId> {
     let pair_shape = if interleaved { [0, 0, 0, -1, 2] } else { [0, 0, 0, 2, -1] };
     let axis = if interleaved { 4 } else { 3 };
     let pairs = n.reshape(n.slice(x, 3, [0], rotary_dim)?, pair_shape)?;
@@ -155,8 +171,7 @@ fn rotary(n: &OnnxNode) -> Result<ValueId> {
     let rotated_a = n.sub(n.mul(a, cos)?, n.mul(b, sin)?)?;
     let rotated_b = n.add(n.mul(a, sin)?, n.mul(b, cos)?)?;
     let rotated = n.reshape(n.stack(axis, &[rotated_a, rotated_b])?, [0, 0, 0, -1])?;
-    let y = n.concat(3, &[rotated, n.slice(x, 3, rotary_dim, [END])?])?;
-    if has_merged_heads { n.reshape(y, [0, 0, -1]) } else { Ok(y) }
+    n.concat(3, &[rotated, n.slice(x, 3, rotary_dim, [END])?])
 }
 
 /// A causal depthwise convolution over time. The state holds the last steps of the input, for the next call.

@@ -5,11 +5,13 @@ mod codes;
 mod constant;
 mod control;
 mod conv_pool;
+mod decoder;
 mod elementwise;
 mod fourier;
 mod fused;
 mod grid_sample;
 mod index;
+mod loops;
 mod loss;
 mod lowering;
 mod matmul;
@@ -46,6 +48,7 @@ const STANDARD: &[OperatorFamily<(&str, Lowering)>] = &[
     OperatorFamily::new("Random numbers", random::OPERATORS),
     OperatorFamily::new("Losses", loss::OPERATORS),
     OperatorFamily::new("Control flow", control::OPERATORS),
+    OperatorFamily::new("Loops", loops::OPERATORS),
     OperatorFamily::new("Sequences", sequence::OPERATORS),
     OperatorFamily::new("Quantisation", quantize::OPERATORS),
     OperatorFamily::new("Quantised", qlinear::OPERATORS),
@@ -56,6 +59,7 @@ const MICROSOFT: &[OperatorFamily<(&str, Lowering)>] = &[
     OperatorFamily::new("Quantised", qlinear::MICROSOFT_OPERATORS),
     OperatorFamily::new("Recurrent", recurrent::MICROSOFT_OPERATORS),
     OperatorFamily::new("Fused", fused::OPERATORS),
+    OperatorFamily::new("Language models", decoder::OPERATORS),
 ];
 
 pub fn find(domain: &str, name: &str) -> Option<Lowering> {

@@ -1,20 +1,12 @@
-//! Recurrent layers and conditionals.
+//! Recurrent layers.
 
-use std::sync::Arc;
-
+use vkserve::Tensor;
 use vkserve::testing::graph::Unary::{Relu, Sigmoid, Tanh};
-use vkserve::testing::graph::{Binary, Cell, Direction, Graph, Op, Recurrence, Unary, ValueId};
-use vkserve::{Axis, DType, Result, Tensor, TensorInfo};
+use vkserve::testing::graph::{Cell, Direction, Op, Recurrence, Unary, ValueId};
 
-use crate::builder::Placement::{Anywhere, WhollyOnGpu};
-use crate::builder::{Builder, Distribution, ORDINARY, Source, Table};
+use crate::builder::{Builder, Distribution, Source, Table};
 
 pub fn add(table: &mut Table) {
-    layers(table);
-    conditionals(table);
-}
-
-fn layers(table: &mut Table) {
     let gru = |linear_before_reset| Cell::Gru { linear_before_reset };
     for cell in [Cell::Rnn, gru(false), gru(true), Cell::Lstm] {
         for direction in [Direction::Forward, Direction::Reverse, Direction::Both] {
@@ -37,46 +29,6 @@ fn layers(table: &mut Table) {
         });
         case.failing();
     }
-}
-
-fn conditionals(table: &mut Table) {
-    for (outputs, columns, placement) in [("one shape", 8, WhollyOnGpu), ("different shapes", 20, Anywhere)] {
-        let case = table.add(format!("each branch of a conditional, with outputs of {outputs}"), move |g| {
-            let inputs = [g.input_per_round(|_, round| Tensor::scalar(round == 1)), g.input(&[3, 16])];
-            let op = Op::If { then: matmul_graph(g, [16, 8]), otherwise: matmul_graph(g, [16, columns]) };
-            let chosen = g.op(op, &inputs);
-            g.unary(Tanh, chosen)
-        });
-        case.placement = placement;
-    }
-    table.add("a conditional on a size, whose other branch does not take that size", |g| {
-        let x = g.varying([&[3, 16], &[3, 4]]);
-        let sixteen = g.list(&[16]);
-        let shape = g.op(Op::Shape, &[x]);
-        let width = g.slice(shape, 0, [1, 2, 1]);
-        let inputs = [g.binary(Binary::Equal, width, sixteen), x];
-        let op = Op::If { then: matmul_graph(g, [16, 8]), otherwise: matmul_graph(g, [4, 20]) };
-        g.op(op, &inputs)
-    });
-    let case = table.add("a conditional on data, whose other branch does not take the size", |g| {
-        let inputs = [g.input_per_round(|_, round| Tensor::scalar(round != 1)), g.varying([&[3, 16], &[3, 4]])];
-        let op = Op::If { then: matmul_graph(g, [16, 8]), otherwise: matmul_graph(g, [4, 8]) };
-        g.op(op, &inputs)
-    });
-    case.anywhere();
-    let case = table.add("a conditional that guards an index", |g| {
-        let [short, long] = [2, 9].map(|rows| {
-            let table = g.random(&[rows, 4], ORDINARY);
-            branch(DType::I64, table, |graph, [index, table]| {
-                graph.apply("row", Op::Gather { axis: 0 }, &[table, index])
-            })
-        });
-        let is_small = g.input_per_round(|_, round| Tensor::scalar(round == 1));
-        let index =
-            g.input_per_round(|_, round| Tensor::new([1, 1], vec![if round == 1 { 1 } else { 7_i64 }]).unwrap());
-        g.op(Op::If { then: short, otherwise: long }, &[is_small, index])
-    });
-    case.anywhere();
 }
 
 /// The number of a cell's gates, and its default activations.
@@ -121,20 +73,4 @@ fn recurrent(g: &mut Builder, cell: Cell, direction: Direction) -> ValueId {
         }
     }
     g.op(Op::Recurrent(Recurrence { cell, direction, activations, clip: reverse.then_some(0.8) }), &inputs)
-}
-
-/// A graph that multiplies its one input by weights of its own.
-pub fn matmul_graph(g: &mut Builder, shape: [usize; 2]) -> Arc<Graph> {
-    let weight = g.random(&shape, Distribution::Between(-0.3, 0.3));
-    branch(DType::F32, weight, |graph, inputs| graph.apply("product", Op::MatMul { activation: None }, &inputs))
-}
-
-/// A graph of one matrix and one constant.
-fn branch(dtype: DType, constant: Tensor, build: fn(&mut Graph, [ValueId; 2]) -> Result<ValueId>) -> Arc<Graph> {
-    let mut graph = Graph::default();
-    let x = graph.add_input(TensorInfo::new("x", dtype, Some(vec![Axis::Dynamic(None); 2])));
-    let constant = graph.add_constant(constant);
-    let y = build(&mut graph, [x, constant]).unwrap();
-    graph.add_output("y", y);
-    Arc::new(graph)
 }
