@@ -37,6 +37,8 @@ pub enum ErrorKind {
     Stopped,
     /// A fault in vkserve or in a driver.
     Internal,
+    /// The sequence has ended, and its state is gone. Open another.
+    SequenceLost,
 }
 
 /// A failure: its [`ErrorKind`], and a message that says what was wrong and where.

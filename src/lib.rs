@@ -89,14 +89,14 @@ mod vulkan;
 mod weights;
 
 pub use device::{Adapter, AdapterKind, Precision, Tier, WeightFormat};
-pub use engine::{Engine, EngineBuilder, Inference, Model, Outputs, Pending, Request};
+pub use engine::{Engine, EngineBuilder, Inference, Model, Outputs, Pending, Request, Sequence};
 pub use error::{Error, ErrorKind, Result};
 #[cfg(all(feature = "hub", feature = "text"))]
 pub(crate) use format::checkpoint::check_architecture;
 pub use graph::ResizeFilter;
 #[doc(no_inline)]
 pub use half::f16;
-pub use options::{CropRounding, DeviceChoice, Letterbox, ModelSpec, Picture, Pooling, Priority};
+pub use options::{ChainStep, CropRounding, DeviceChoice, Letterbox, ModelSpec, Picture, Pooling, Priority, State};
 pub use signature::{Axis, TensorInfo};
 pub use stats::{
     DeviceStats, EngineStats, Health, KernelTime, ModelStats, PassedOver, RequestCounts, Residency, ShutdownReport,

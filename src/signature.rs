@@ -74,6 +74,24 @@ impl TensorInfo {
         })
     }
 
+    /// Describes the tensors that both `self` and `other` describe, under this name. `None` if there are no such tensors.
+    pub(crate) fn intersection(&self, other: &Self) -> Option<Self> {
+        let common_axis = |(own, other): (&Axis, &Axis)| match (own.size(), other.size()) {
+            (None, Some(_)) => Some(other.clone()),
+            (own_size, other_size) => (other_size.is_none() || own_size == other_size).then(|| own.clone()),
+        };
+        let shape = match (self.shape(), other.shape()) {
+            (Some(own), Some(other)) if own.len() != other.len() => return None,
+            (Some(own), Some(other)) => Some(own.iter().zip(other).map(common_axis).collect_small::<Option<_>>()?),
+            (own, other) => own.or(other).map(<[Axis]>::to_vec),
+        };
+        (self.dtype == other.dtype).then(|| Self::new(&self.name, self.dtype, shape))
+    }
+
+    pub(crate) fn renamed(self, name: &str) -> Self {
+        Self { name: name.into(), ..self }
+    }
+
     /// Checks that `tensor` may be given as this input.
     pub(crate) fn check(&self, tensor: &Tensor) -> Result<()> {
         let Self { name, dtype, shape } = self;

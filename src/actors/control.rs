@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::engine_state::{EngineState, ModelNames, PublishedState, ShutdownState};
 use super::messages::EngineMsg;
 use super::root_thread::run_root;
+use super::state_charge::StateCharge;
 use super::threads::spawn_uncounted;
 use crate::backend::Diagnostics;
 use crate::collections::CollectSmall;
@@ -45,6 +46,10 @@ impl ControlHandle {
         &self.state.deadlines
     }
 
+    pub fn empty_state_charge(&self) -> StateCharge {
+        StateCharge::empty(&self.state)
+    }
+
     /// The number of replicas that a model gets: as many as it asks for, but at most one for each GPU that it may use.
     pub(crate) fn replica_count(&self, options: &ModelOptions) -> usize {
         let published = self.state.published.lock();
@@ -55,6 +60,9 @@ impl ControlHandle {
 
     /// Fulfils `loaded` once each of the `replicas` has loaded or failed.
     pub(crate) fn load(&self, replicas: &[Arc<Replica>], source: SpecSource, loaded: Promise<()>) {
+        if let (SpecSource::Chain(_), [replica]) = (&source, replicas) {
+            return self.send(EngineMsg::RegisterChain { replica: replica.clone(), registered: loaded });
+        }
         let source = ModelSource::new(source);
         let count = replicas.len();
         for (replica, loaded) in replicas.iter().zip(loaded.split(count)) {

@@ -101,7 +101,7 @@ impl EngineState {
         self.stops_runs.load(Ordering::Relaxed)
     }
 
-    /// Updates the CPU's gauges, after a GPU's model has changed what it holds there.
+    /// Updates the CPU's gauges, after a GPU's model or a sequence has changed what it holds there.
     pub fn update_cpu_memory_gauges(&self) {
         let published = self.published.lock();
         let cpu = published.devices.iter().find(|device| !device.info.is_gpu());

@@ -26,6 +26,11 @@ pub enum EngineMsg {
         span: Trace,
         loaded: Promise<()>,
     },
+    /// A chain needs no device, but is drained, unloaded and shut down as any replica is.
+    RegisterChain {
+        replica: Arc<Replica>,
+        registered: Promise<()>,
+    },
     Unload {
         replica: u64,
         unloaded: Promise<()>,

@@ -23,6 +23,7 @@ mod keep_alive;
 mod messages;
 mod model;
 mod root_thread;
+mod state_charge;
 #[cfg(any(feature = "pictures", feature = "text"))]
 mod task_workers;
 mod threads;
@@ -30,4 +31,5 @@ mod watchdog;
 
 pub use control::ControlHandle;
 pub use engine_state::ModelNames;
+pub use state_charge::StateCharge;
 pub use threads::on_engine_thread;

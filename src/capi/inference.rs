@@ -1,4 +1,4 @@
-//! The C functions that build a request, submit it, and wait for its outputs.
+//! The C functions that open a sequence, build a request, submit it, and wait for its outputs.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -6,13 +6,13 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::builder::{CBuilder, SharedBuilder};
-use super::handles::{Handle, HandleType, get, insert, remove};
+use super::handles::{Handle, HandleObject, HandleType, get, insert, remove};
 use super::model::{ModelHandle, OutputsHandle};
 use super::pointers::OutArg;
 use super::status::{CError, Result, Status, ffi_call};
 use super::tensor::{ExportedTensor, TensorPointer};
 use crate::config::{OptionDef, option};
-use crate::{Inference, Priority, Tensor};
+use crate::{Inference, Outputs, Pending, Priority, Sequence, Tensor};
 
 #[derive(Clone, Default)]
 pub struct RequestBuilder {
@@ -31,29 +31,53 @@ impl CBuilder for RequestBuilder {
     ];
 }
 
+enum Started {
+    Inference(Inference),
+    Step(Pending<Outputs>),
+}
+
 /// An inference that has started. The thread that waits for it takes it out.
-struct PendingCall(Mutex<Option<Inference>>);
+struct PendingCall(Mutex<Option<Started>>);
 
 impl HandleType for PendingCall {
     const NAME: &'static str = "vks_call";
 }
 
-fn submit(model: Handle, request: Handle) -> Result<Inference> {
-    let handle = get::<ModelHandle>(model)?;
+impl HandleType for Sequence {
+    const NAME: &'static str = "vks_sequence";
+}
+
+/// `target` is a model or a sequence.
+fn submit(target: Handle, request: Handle) -> Result<Started> {
+    let target = HandleObject::find(target).map_err(|error| error.context(ModelHandle::NAME))?;
+    let sequence = target.downcast::<Sequence>();
+    let model = sequence.map(Sequence::model).or(target.downcast::<ModelHandle>().map(|handle| &handle.model));
+    let model = model.ok_or_else(|| target.wrong_type("vks_model or vks_sequence"))?;
     let request = get::<SharedBuilder<RequestBuilder>>(request)?.copy();
-    let mut sender = handle.model.request().priority(request.priority).wait_for_room(request.wait_for_room);
+    let mut sender = model.request().priority(request.priority).wait_for_room(request.wait_for_room);
     if let Some(timeout) = request.timeout {
         sender = sender.timeout(timeout);
     }
-    Ok(sender.infer(request.inputs))
+    Ok(match sequence {
+        Some(sequence) => Started::Step(sender.step(sequence, request.inputs)),
+        None => Started::Inference(sender.infer(request.inputs)),
+    })
 }
 
-fn wait(inference: Inference) -> Result<Handle> {
-    let outputs = inference.wait()?;
+fn wait(started: Started) -> Result<Handle> {
+    let outputs = match started {
+        Started::Inference(inference) => inference.wait()?,
+        Started::Step(step) => step.wait()?,
+    };
     Ok(insert(OutputsHandle {
         tensors: outputs.iter().map(ExportedTensor::value).collect(),
         version: outputs.version(),
     }))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vks_sequence_open(model: Handle, sequence: OutArg<Handle>) -> Status {
+    sequence.write_with(|| Ok(insert(get::<ModelHandle>(model)?.model.open_sequence()?)))
 }
 
 #[unsafe(no_mangle)]

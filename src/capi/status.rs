@@ -11,7 +11,7 @@ pub type Result<T, E = CError> = std::result::Result<T, E>;
 
 const OK: Status = 0;
 /// C numbers these from 1, so a new status must go last. `None` is an invalid handle, which has no [`ErrorKind`].
-const ERROR_STATUSES: [(Option<ErrorKind>, &CStr); 15] = [
+const ERROR_STATUSES: [(Option<ErrorKind>, &CStr); 16] = [
     (Some(ErrorKind::NotFound), c"VKS_NOT_FOUND"),
     (Some(ErrorKind::Io), c"VKS_IO"),
     (Some(ErrorKind::InvalidModel), c"VKS_INVALID_MODEL"),
@@ -27,6 +27,7 @@ const ERROR_STATUSES: [(Option<ErrorKind>, &CStr); 15] = [
     (Some(ErrorKind::Stopped), c"VKS_STOPPED"),
     (Some(ErrorKind::Internal), c"VKS_INTERNAL"),
     (None, c"VKS_INVALID_HANDLE"),
+    (Some(ErrorKind::SequenceLost), c"VKS_SEQUENCE_LOST"),
 ];
 
 const MESSAGE_BYTES: usize = 4096;

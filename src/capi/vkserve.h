@@ -47,7 +47,8 @@ enum {
     VKS_DEVICE_LOST = 12,        /* The device failed and is being rebuilt. Handles stay valid. */
     VKS_STOPPED = 13,            /* The engine has shut down, or this is a forked child. */
     VKS_INTERNAL = 14,           /* A fault in vkserve or in a driver. */
-    VKS_INVALID_HANDLE = 15      /* The handle is 0, released, or of the wrong type. */
+    VKS_INVALID_HANDLE = 15,     /* The handle is 0, released, or of the wrong type. */
+    VKS_SEQUENCE_LOST = 16       /* The sequence has ended, and its state is gone. */
 };
 
 /* Returns the message of this thread's latest failure, or "". The string is valid until the thread fails again or ends. */
@@ -70,6 +71,7 @@ typedef vks_handle vks_model;
 typedef vks_handle vks_request; /* The inputs and options of an inference. */
 typedef vks_handle vks_call;    /* An inference that has started. */
 typedef vks_handle vks_outputs;
+typedef vks_handle vks_sequence; /* A series of requests that keeps its model's state. */
 typedef vks_handle vks_report;  /* Statistics, as a tree of named fields. */
 
 /* Frees a handle. Releasing a call cancels it, but releasing a model does not unload it. An engine runs until its own
@@ -140,6 +142,10 @@ vks_status vks_forget_hangs(vks_engine engine);
  *                     Set this for each input that has the length. The model must ignore the padding.
  *   length_buckets    the lengths to pad to. Only requests of one bucket share a batch.
  *   token_budget      the most rows times padded length in a batch
+ *   state             "INPUT,OUTPUT": in a sequence, feed that input from that output of the step before. Each call adds one.
+ *   max_sequences     how many sequences may be open; 4096
+ *   sequence_idle_timeout_ms   how long a sequence may have no step before it ends; 60000
+ *   sequence_drain_timeout_ms  how long open sequences may go on with a version that has been replaced; 30000
  *   pinned            true keeps the weights on the device when other models need the memory; false
  *   lazy              true delays the real load until the first request; false
  *   replicas          the number of GPUs to load the model on; 1
@@ -244,6 +250,11 @@ vks_status vks_infer(vks_model model, vks_request request, vks_outputs *outputs)
 vks_status vks_submit(vks_model model, vks_request request, vks_call *call);
 vks_status vks_wait(vks_call call, vks_outputs *outputs);
 
+/* Opens a sequence with the states that the model's spec names, or else with a decoder's KV cache. Pass it to vks_infer() or
+ * vks_submit() in place of a model. Its steps run in the order of those calls, and neither give nor get the states. A step
+ * that fails leaves the state as it was, and fails the steps behind it. Releasing a step's call ends the sequence. */
+vks_status vks_sequence_open(vks_model model, vks_sequence *sequence);
+
 /* ---- Reports ---- */
 
 /* Lists every Vulkan adapter, usable or not. Each has index, name, uuid, kind, driver, api_version, memory_bytes, notes,
@@ -260,7 +271,7 @@ vks_status vks_devices(vks_report *report);
  *            residency (resident, parked or registered), device, device_name, replicas, tier,
  *            precision, fallbacks (why it does not run where or as you asked), operators, weight_bytes, working_bytes,
  *            plans, dispatches, max_batch, unbatchable (why it is not batched), batches, rows, evictions, page_ins,
- *            saturated_batches, queued, restarts, last_failure,
+ *            saturated_batches, queued, sequences, state_bytes, restarts, last_failure,
  *            requests (succeeded, invalid, overloaded, expired, cancelled, failed),
  *            queue_time and run_time (count, total_ms, max_ms)
  *   outputs  version (of the model that gave them)

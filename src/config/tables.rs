@@ -12,7 +12,7 @@ use super::parse::{FromOptionValue, ValueKind, pair};
 use super::table_reader::TableReader;
 use super::value::{OptionValue, ValueData};
 use crate::collections::{CollectSmall, SortedMap};
-use crate::{EngineBuilder, ModelSpec, Picture, Pooling, Result};
+use crate::{ChainStep, EngineBuilder, ModelSpec, Picture, Pooling, Result, State};
 
 /// The options of [`EngineBuilder`].
 #[rustfmt::skip]
@@ -95,6 +95,15 @@ pub const MODEL_OPTIONS: &[OptionDef<ModelSpec>] = &[
         "Pad each request to the next of these lengths, and batch only requests of one bucket"),
     option!("token_budget", ModelSpec::token_budget,
         "The most rows times padded length in a batch, or the most tokens for a checkpoint [default: 16384 for a checkpoint]"),
+    option!("state", set_states,
+        "In a sequence, feed this input from this output of the step before; may be repeated")
+        .repeatable(),
+    option!("max_sequences", ModelSpec::max_sequences,
+        "How many sequences may be open on a model [default: 4096]"),
+    option!("sequence_idle_timeout", ModelSpec::sequence_idle_timeout,
+        "How long a sequence may have no step before it ends [default: 1m]"),
+    option!("sequence_drain_timeout", ModelSpec::sequence_drain_timeout,
+        "How long open sequences may go on with a version that has been replaced [default: 30s]"),
     // `vkserve bench --warm-up` is a duration.
     option!("warm_up", |spec: ModelSpec, WarmUpShapes(shapes)| spec.warm_up(shapes),
         "Run a request of these shapes as a model loads; may be repeated")
@@ -146,6 +155,10 @@ fn set_padding(mut spec: ModelSpec, PaddedInputs(inputs): PaddedInputs) -> Model
         spec = spec.pad(name, axis, fill);
     }
     spec
+}
+
+fn set_states(spec: ModelSpec, States(states): States) -> ModelSpec {
+    states.into_iter().fold(spec, ModelSpec::state)
 }
 
 /// The two parts of a value: by their `keys` in a TOML table, and otherwise by position.
@@ -200,6 +213,43 @@ impl FromOptionValue for PaddedInputs {
             add(String::parse(&name)?, &axis, &fill)?;
         }
         Ok(Self(inputs))
+    }
+}
+
+/// `{ INPUT = "OUTPUT" }` or `{ INPUT = { output = "OUTPUT", returned = true } }` in TOML, and `INPUT,OUTPUT` as text.
+#[derive(Clone)]
+struct States(Vec<State>);
+
+impl FromOptionValue for States {
+    const KIND: ValueKind = ValueKind::Other("INPUT,OUTPUT");
+
+    fn parse(value: &OptionValue) -> Result<Self> {
+        let ValueData::Table(entries) = &value.data else {
+            let [input, output] = <[String; 2]>::parse(value)?;
+            return Ok(Self(vec![State::new(input, output)]));
+        };
+        let state = |(input, output): &(String, OptionValue)| match output.data {
+            ValueData::Table(_) => {
+                let [output, returned] = TableReader::pair(output, ["output", "returned"])?;
+                Ok(State::new(input, String::parse(&output)?).returned(bool::parse(&returned)?))
+            }
+            _ => Ok(State::new(input, String::parse(output)?)),
+        };
+        entries.iter().map(state).collect_small::<Result<_>>().map(Self)
+    }
+}
+
+/// `{ model = "NAME", version = 2, inputs = { INPUT = "TENSOR" }, outputs = { OUTPUT = "TENSOR" } }`.
+impl FromOptionValue for ChainStep {
+    fn parse(value: &OptionValue) -> Result<Self> {
+        let mut table = TableReader::new(value)?;
+        let model = table.get::<String>("model")?;
+        let version = table.get("version")?;
+        let [inputs, outputs] = ["inputs", "outputs"].map(|key| table.get::<SortedMap<String, String>>(key));
+        table.finish()?;
+        let model = model.ok_or_else(|| value.is_not("a step, since it names no `model`"))?;
+        let [inputs, outputs] = [inputs?, outputs?].map(|names| names.into_iter().flatten().collect_small());
+        Ok(Self { model, version, inputs, outputs })
     }
 }
 

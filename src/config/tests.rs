@@ -28,6 +28,7 @@ fn spellings(name: &str, kind: ValueKind) -> [&'static str; 3] {
         ("ROUNDING", _) => ["'torchvision'", "torchvision", "torchvision"],
         ("LIMIT,FIRST_DELAY", _) => ["{ limit = 2, first_delay = '3ms' }", "2,3ms", "2,3"],
         ("INPUT,AXIS,FILL", _) => ["{ 'a,b' = { axis = 1, fill = -1 } }", "a,b,1,-1", "a,b,1,-1"],
+        ("INPUT,OUTPUT", _) => ["{ 'a,b' = 'c' }", "a,b,c", "a,b,c"],
         ("NAME=1x128,...", _) => ["[{ x = [1, 3], y = [2] }]", "x=1x3,y=2", r#"{"x": [1, 3], "y": [2]}"#],
         (_, "picture") => ["{ x.letterbox = 114 }", "x={letterbox=114}", ""],
         (_, "pool") => ["{ y.mask = 'm' }", "y={mask='m'}", ""],

@@ -48,7 +48,7 @@ pub struct CpuBudget {
     eviction_timeout: Duration,
 }
 
-/// Weights that count against the budget until this is dropped.
+/// Weights, or a sequence's state, that count against the budget until this is dropped.
 pub struct WeightCharge {
     budget: Arc<CpuBudget>,
     charge: Charge,
@@ -202,6 +202,23 @@ impl CpuBudget {
 
     fn ensure_room_beside_weights(&self, bytes: u64) -> Result<()> {
         if bytes <= self.room_beside_weights() { Ok(()) } else { Err(over_budget(bytes, self.bytes())) }
+    }
+}
+
+impl WeightCharge {
+    pub fn empty(budget: &Arc<CpuBudget>) -> Self {
+        Self { budget: budget.clone(), charge: budget.empty_charge() }
+    }
+
+    /// Changes the charge to `bytes`. This never waits, and changes nothing if there is no room.
+    pub fn resize(&mut self, bytes: u64) -> Result<()> {
+        let earlier = self.charge.bytes();
+        match bytes.checked_sub(earlier) {
+            Some(more) => self.charge.absorb(self.budget.try_charge(more)?),
+            None => drop(self.charge.split_off(earlier - bytes)),
+        }
+        self.budget.weight_bytes.fetch_add(bytes.wrapping_sub(earlier), Ordering::SeqCst);
+        Ok(())
     }
 }
 

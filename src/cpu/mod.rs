@@ -36,7 +36,7 @@ mod vnni;
 mod work_queues;
 mod workers;
 
-pub use budget::CpuBudget;
+pub use budget::{CpuBudget, WeightCharge};
 pub use device::open;
 pub use interpreter::Interpreter;
 pub use thread_pool::CpuPool;

@@ -64,7 +64,7 @@ impl CpuPool {
         self.budget.bytes()
     }
 
-    pub(super) fn budget(&self) -> &Arc<CpuBudget> {
+    pub fn budget(&self) -> &Arc<CpuBudget> {
         &self.budget
     }
 

@@ -3,13 +3,14 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::chain::{self, Wiring};
 use super::core::EngineCore;
 use super::model::Model;
 use super::pending::Pending;
 use super::route::{Route, VersionRole};
 use crate::collections::CollectSmall;
 use crate::error::{Result, ensure};
-use crate::options::ModelSpec;
+use crate::options::{ModelSpec, SpecSource};
 use crate::scheduler::{Promise, Reply};
 use crate::stats::{EngineStats, Health, ShutdownReport};
 
@@ -30,11 +31,13 @@ impl Engine {
         self.core.call(|core| {
             core.check_running()?;
             let name = name.into();
-            let ModelSpec { source, options } = spec;
             ensure!(!name.is_empty(), InvalidInput, "a model's name must not be empty");
-            options.check(&name)?;
-            let replicas = core.control.replica_count(&options);
+            let (chain, replicas) = prepare_load(core, &name, &spec)?;
+            let ModelSpec { source, options } = spec;
             let route = Route::new(name, options, replicas);
+            if let Some(wiring) = chain {
+                chain::serve(wiring, core, &route.default_version().replicas[0]);
+            }
             core.routes.reserve(&route)?;
             let (loaded, reply) = Promise::with_reply();
             let rollout = core.rollout(route.clone());
@@ -47,7 +50,8 @@ impl Engine {
     /// Replaces the default version of a model with a new version, and fails no request on the way.
     ///
     /// The new version is loaded and warmed while the old one serves. Then it takes all new requests, also those of
-    /// existing handles, and the old one finishes what it has. The call ends when that one's memory is free. If the load
+    /// existing handles, and the old one finishes what it has. Its open sequences go on [for a while](ModelSpec::sequence_drain_timeout).
+    /// The call ends when the old version's memory is free. If the load
     /// fails, nothing changes. Dropping the pending call cancels the swap, unless the traffic has moved.
     ///
     /// ```
@@ -183,10 +187,12 @@ impl Engine {
         self.core.call(|core| {
             core.check_running()?;
             let route = core.routes.find(name)?;
+            let (chain, replicas) = prepare_load(core, name, &spec)?;
             let ModelSpec { source, options } = spec;
-            options.check(name)?;
-            let replicas = core.control.replica_count(&options);
             let version = route.begin_load(role, options, replicas)?;
+            if let Some(wiring) = chain {
+                chain::serve(wiring, core, &version.replicas[0]);
+            }
             let named_version = (role == VersionRole::Beside).then_some(version.number);
             let (loaded, reply) = Promise::with_reply();
             let rollout = core.rollout(route.clone());
@@ -201,6 +207,15 @@ impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Engine").field("models", &self.models()).finish_non_exhaustive()
     }
+}
+
+/// Checks what can be checked without reading a file. Returns the wiring if `spec` is a chain, and the number of replicas.
+fn prepare_load(core: &EngineCore, name: &str, spec: &ModelSpec) -> Result<(Option<Wiring>, usize)> {
+    spec.options.check(name)?;
+    Ok(match &spec.source {
+        SpecSource::Chain(steps) => (Some(Wiring::new(name, steps, &spec.options, &core.routes)?), 1),
+        _ => (None, core.control.replica_count(&spec.options)),
+    })
 }
 
 /// Waits for a load or a swap. If the caller goes away before it has taken the result, `undo` is called.

@@ -92,6 +92,11 @@ impl Model {
         }
     }
 
+    /// A handle whose requests go where this one's do, and which describes `version`.
+    pub(super) fn describing(&self, version: &Version) -> Result<Self> {
+        Ok(Self { info: version.info()?.clone(), metrics: version.identity().metrics.clone(), ..self.clone() })
+    }
+
     pub(super) fn describes(&self, version: &Version) -> bool {
         version.info().is_ok_and(|info| Arc::ptr_eq(info, &self.info))
     }
@@ -102,11 +107,6 @@ impl Model {
     #[cfg(feature = "text")]
     pub(crate) fn info(&self) -> &ModelInfo {
         &self.info
-    }
-
-    /// A handle whose requests go where this one's do, and which describes `version`.
-    pub(super) fn describing(&self, version: &Version) -> Result<Self> {
-        Ok(Self { info: version.info()?.clone(), metrics: version.identity().metrics.clone(), ..self.clone() })
     }
 
     /// Says whether this handle's requests no longer go to the version that it describes.
@@ -124,7 +124,7 @@ impl Model {
     }
 
     pub(crate) fn user_data<T: Send + Sync + 'static>(&self) -> Option<Arc<T>> {
-        self.info.user_data.0.clone()?.downcast().ok()
+        (self.info.user_data.0.clone()? as Arc<dyn std::any::Any + Send + Sync>).downcast().ok()
     }
 
     /// Says whether the last request was alone in its queue, and was worth a spin-wait.

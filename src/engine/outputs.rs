@@ -12,18 +12,29 @@ use crate::tensor::Tensor;
 pub struct Outputs {
     info: Arc<ModelInfo>,
     version: u64,
-    tensors: Vec<Tensor>,
+    /// Each tensor, with its position among the model's outputs.
+    tensors: Vec<(usize, Tensor)>,
 }
 
 impl Outputs {
     pub(super) fn new(info: Arc<ModelInfo>, version: u64, tensors: Vec<Tensor>) -> Self {
-        Self { info, version, tensors }
+        Self { info, version, tensors: tensors.into_iter().enumerate().collect() }
+    }
+
+    pub(super) fn info(&self) -> &ModelInfo {
+        &self.info
+    }
+
+    /// Drops the outputs whose positions are not wanted.
+    pub(super) fn retaining(mut self, is_wanted: &dyn Fn(usize) -> bool) -> Self {
+        self.tensors.retain(|(position, _)| is_wanted(*position));
+        self
     }
 
     /// The same version's outputs, with other `tensors`.
     #[cfg(feature = "pictures")]
     pub(crate) fn with_tensors(self, tensors: Vec<Tensor>) -> Self {
-        Self { tensors, ..self }
+        Self::new(self.info, self.version, tensors)
     }
 
     /// The [version](crate::ModelSpec::version) of the model that gave all of them.
@@ -38,7 +49,7 @@ impl Outputs {
 
     /// Each output with its name.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&str, &Tensor)> {
-        self.info.outputs.iter().map(|output| output.name()).zip(&self.tensors)
+        self.tensors.iter().map(|(position, tensor)| (self.info.outputs[*position].name(), tensor))
     }
 
     /// The number of outputs.
@@ -72,8 +83,8 @@ impl IntoIterator for Outputs {
     type IntoIter = std::vec::IntoIter<Self::Item>;
 
     fn into_iter(self) -> Self::IntoIter {
-        let names = self.info.outputs.iter().map(|output| output.name().to_owned());
-        names.zip(self.tensors).collect::<Vec<_>>().into_iter()
+        let named = |(position, tensor): (usize, Tensor)| (self.info.outputs[position].name().to_owned(), tensor);
+        self.tensors.into_iter().map(named).collect::<Vec<_>>().into_iter()
     }
 }
 

@@ -30,7 +30,11 @@ impl Model {
 
     /// Options for requests: a priority, a deadline, and whether to wait for room.
     pub fn request(&self) -> Request {
-        Request::new(self.clone())
+        self.request_with(RequestOptions::default())
+    }
+
+    pub(super) fn request_with(&self, options: RequestOptions) -> Request {
+        Request { model: self.clone(), options, timeout: None, queue_timeout: None, needs_described_version: false }
     }
 
     /// Runs `inputs` alone a few times, and gives the median time of each kernel on the GPU. The CPU has none to give.
@@ -69,16 +73,6 @@ pub struct Request {
 }
 
 impl Request {
-    fn new(model: Model) -> Self {
-        Self {
-            model,
-            options: RequestOptions::default(),
-            timeout: None,
-            queue_timeout: None,
-            needs_described_version: false,
-        }
-    }
-
     /// Which requests go first, in this model's queue and among the models of its device.
     pub fn priority(mut self, priority: Priority) -> Self {
         self.options.priority = priority;
@@ -154,21 +148,27 @@ impl Request {
         Inference { pending, call: weak_call }
     }
 
-    /// Queues the request, and sets its timers.
-    fn start(&self, inputs: &[NamedInput]) -> Result<Arc<InferenceCall>> {
-        let timeout_end = self.timeout.map(|timeout| deadline(Instant::now(), timeout));
-        let earliest = self.options.deadline.into_iter().chain(timeout_end).min();
-        let mut call = self.enqueue(inputs, RequestOptions { deadline: earliest, ..self.options })?;
-        call.queue_timer = self.queue_timeout.map(|timeout| call.limit_queue_time(timeout));
-        if let Some(end) = earliest {
-            let timeout = self.timeout.filter(|_| timeout_end == earliest);
-            call.set_deadline(end, timeout.unwrap_or(end.saturating_duration_since(call.request.created)));
-        }
-        Ok(Arc::new(call))
+    /// Runs inputs that have been checked, on a replica that is known to take them, and gives all outputs.
+    pub(super) async fn infer_on_replica(
+        &self,
+        version: &Arc<Version>,
+        replica: &Arc<Replica>,
+        inputs: Vec<Tensor>,
+    ) -> Result<Vec<Tensor>> {
+        let request = replica.enqueue(version.info()?, inputs, self.options).map_err(|refusal| match refusal {
+            Refusal::Retired => error!(SequenceLost, "the sequence's version has been retired"),
+            Refusal::Error(error) => error,
+        });
+        let request = request.inspect_err(|error| version.identity().metrics.refuse(error))?;
+        let call = self.call_of(request, replica.clone(), version.clone(), None);
+        call.request.reply.receive().await
     }
 
     /// Checks the inputs against the version that the handle reaches, and queues them at its least loaded replica.
-    fn enqueue(&self, inputs: &[NamedInput], options: RequestOptions) -> Result<InferenceCall> {
+    fn start(&self, inputs: &[NamedInput]) -> Result<Arc<InferenceCall>> {
+        let timeout_end = self.timeout.map(|timeout| deadline(Instant::now(), timeout));
+        let earliest = self.options.deadline.into_iter().chain(timeout_end).min();
+        let options = RequestOptions { deadline: earliest, ..self.options };
         let model = &self.model;
         loop {
             let version = model.route.find(model.named_version);
@@ -178,37 +178,60 @@ impl Request {
             let version = version.inspect_err(|error| model.metrics.refuse(error))?;
             let count_refusal = |error: &Error| version.identity().metrics.refuse(error);
             let info = version.info().inspect_err(count_refusal)?;
-            let tensors = check_inputs(&info.inputs, inputs).inspect_err(count_refusal)?;
+            let tensors = check_inputs(&info.inputs, inputs, &|_| false).inspect_err(count_refusal)?;
             let replica = version.least_loaded().clone();
-            let request = match replica.enqueue(info, tensors, options) {
+            let request = match replica.enqueue(info, tensors.into_iter().flatten().collect(), options) {
                 Ok(request) => request,
                 // The version has been replaced or unloaded since `find`.
                 Err(Refusal::Retired) => continue,
                 Err(Refusal::Error(error)) => return Err(error).inspect_err(count_refusal),
             };
-            let model = model.clone();
-            return Ok(InferenceCall { request, replica, version, timer: Mutex::new(None), queue_timer: None, model });
+            let timeout = self.timeout.filter(|_| timeout_end == earliest);
+            return Ok(Arc::new(self.call_of(request, replica, version, timeout)));
         }
+    }
+
+    /// Sets the timers of a request that has been queued. `timeout` is how an error names its deadline, if it came of one.
+    fn call_of(
+        &self,
+        request: Arc<QueuedRequest>,
+        replica: Arc<Replica>,
+        version: Arc<Version>,
+        timeout: Option<Duration>,
+    ) -> InferenceCall {
+        let model = self.model.clone();
+        let mut call = InferenceCall { request, replica, version, timer: Mutex::new(None), queue_timer: None, model };
+        call.queue_timer = self.queue_timeout.map(|timeout| call.limit_queue_time(timeout));
+        if let Some(end) = call.request.options.deadline {
+            call.set_deadline(end, timeout.unwrap_or(end.saturating_duration_since(call.request.created)));
+        }
+        call
     }
 }
 
-type NamedInput<'a> = (&'a str, &'a Tensor);
+pub(super) type NamedInput<'a> = (&'a str, &'a Tensor);
 
 /// Lets all that follows be compiled once, whatever type the caller's names have.
-fn borrow_inputs<N: AsRef<str>>(inputs: &[(N, Tensor)]) -> Vec<NamedInput<'_>> {
+pub(super) fn borrow_inputs<N: AsRef<str>>(inputs: &[(N, Tensor)]) -> Vec<NamedInput<'_>> {
     inputs.iter().map(|(name, tensor)| (name.as_ref(), tensor)).collect()
 }
 
-/// Checks named tensors against `expected`, and puts them in its order.
-fn check_inputs(expected: &[TensorInfo], given: &[NamedInput]) -> Result<Vec<Tensor>> {
+/// Checks named tensors against `expected`, and puts them in its order. Only an optional input may be `None`.
+pub(super) fn check_inputs(
+    expected: &[TensorInfo],
+    given: &[NamedInput],
+    is_optional: &dyn Fn(usize) -> bool,
+) -> Result<Vec<Option<Tensor>>> {
     let mut tensors = vec![None; expected.len()];
     for &(name, tensor) in given {
         let index = TensorInfo::index_of(expected, "input", name)?;
         expected[index].check(tensor)?;
         ensure!(tensors[index].replace(tensor.clone()).is_none(), InvalidInput, "input \"{name}\" was given twice");
     }
-    let missing = |input: &TensorInfo| error!(InvalidInput, "input \"{}\" is missing; give {input}", input.name());
-    tensors.into_iter().zip(expected).map(|(tensor, input)| tensor.ok_or_else(|| missing(input))).collect()
+    if let Some(missing) = (0..expected.len()).find(|&index| tensors[index].is_none() && !is_optional(index)) {
+        bail!(InvalidInput, "input \"{}\" is missing; give {}", expected[missing].name(), expected[missing]);
+    }
+    Ok(tensors)
 }
 
 /// A request that has started. `.await` it on any executor, or [`wait`](Self::wait) for it on any thread.
@@ -293,7 +316,6 @@ impl Drop for InferenceCall {
     }
 }
 
-#[cfg(any(feature = "pictures", feature = "text"))]
 impl Request {
     pub(super) fn model(&self) -> &Model {
         &self.model
@@ -311,6 +333,7 @@ impl Request {
     }
 
     /// These options for requests that only the version which `model` describes may take.
+    #[cfg(any(feature = "pictures", feature = "text"))]
     pub(super) fn on_described_version(&self, model: Model) -> Self {
         Self { model, needs_described_version: true, ..*self }
     }

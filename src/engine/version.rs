@@ -57,6 +57,12 @@ impl Version {
         }
     }
 
+    /// Of the healthiest replicas, the one with the fewest open sequences.
+    pub fn with_fewest_sequences(&self) -> &Arc<Replica> {
+        let rank = |replica: &&Arc<Replica>| (health_rank(replica.current_load().health), replica.sequences.len());
+        self.replicas.iter().min_by_key(rank).unwrap_or(&self.replicas[0])
+    }
+
     /// The statistics of the healthiest replica, with the sums over all replicas.
     pub fn stats(&self) -> ModelStats {
         let mut all: Vec<_> = self.replicas.iter().map(|replica| replica.stats()).collect_small();
@@ -75,6 +81,8 @@ pub fn add_stats(stats: &mut ModelStats, other: ModelStats) {
     stats.weight_bytes += other.weight_bytes;
     stats.working_bytes += other.working_bytes;
     stats.queued += other.queued;
+    stats.sequences += other.sequences;
+    stats.state_bytes += other.state_bytes;
     stats.restarts += other.restarts;
     stats.last_failure = stats.last_failure.take().or(other.last_failure);
     for reason in other.fallbacks {

@@ -70,6 +70,7 @@ fn read(source: SpecSource, outputs: &[String], log: &FileLog, evaluate: Evaluat
             let file = ModelFile { path: &path, log };
             import(file::read(&path)?, Some(file), outputs, evaluate).map_err(|error| error.context(path.display()))?
         }
+        SpecSource::Chain(_) => bail!(InvalidInput, "a chain has no graph of its own"),
         SpecSource::Bytes(bytes) => import(bytes, None, outputs, evaluate)?,
         SpecSource::Ncnn { param, bin } => ncnn::read_bytes(&param, bin, outputs, evaluate)?,
         SpecSource::Paddle { program, params } => paddle::read_bytes(program, &params, outputs, evaluate)?,

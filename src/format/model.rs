@@ -83,6 +83,15 @@ fn with_options(text: Result<TextModel>, options: &ModelOptions) -> Result<Arc<T
 }
 
 impl TaskSupport {
+    pub fn of_chain() -> Self {
+        Self {
+            #[cfg(feature = "text")]
+            text: Err(crate::error::error!(Unsupported, "it is a chain of models")),
+            #[cfg(feature = "pictures")]
+            pictures: SortedMap::new(),
+        }
+    }
+
     #[cfg_attr(not(any(feature = "pictures", feature = "text")), expect(unused_variables))]
     fn find(path: Option<&Path>, graph: &Graph, options: &ModelOptions, evaluate: Evaluator) -> Self {
         #[cfg(any(feature = "pictures", feature = "text"))]

@@ -1,6 +1,7 @@
 //! Moves weights out of the subgraphs of an `If` or a `Loop`, and back in. A GPU can keep only the outermost graph's
 //! weights.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::fact::{Contents, Fact};
@@ -14,24 +15,23 @@ use crate::tensor::Tensor;
 const MAX_SUBGRAPH_CONSTANT: usize = 64;
 
 impl Op {
-    /// Turns the weights of each subgraph into further captures of all, and returns what to pass for those. Weights that
-    /// share their elements become one capture.
+    /// Turns the weights of each subgraph into further captures of all, and returns what to pass for those. A weight that
+    /// both branches of an `If` have becomes one capture.
     pub fn lift_weights(&mut self) -> Vec<Tensor> {
         let mut graphs: Vec<_> = self.subgraphs_mut().into_iter().map(Arc::make_mut).collect_small();
+        // Each weight, with its value in each subgraph that has it.
         let mut lifted: Vec<(Tensor, Vec<Option<ValueId>>)> = Vec::new();
+        let mut by_bytes = HashMap::new();
         for (owner, graph) in graphs.iter().enumerate() {
             for value in (0..graph.facts.len()).map(ValueId) {
                 let Some(weight) = graph.constant(value).filter(|tensor| tensor.len() > MAX_SUBGRAPH_CONSTANT) else {
                     continue;
                 };
-                let is_same = |(other, values): &(Tensor, Vec<Option<_>>)| {
-                    std::ptr::eq(other.as_bytes(), weight.as_bytes()) && values[owner].is_none() && other == weight
-                };
-                let shared = if owner > 0 { lifted.iter().position(is_same) } else { None };
-                let index = shared.unwrap_or_else(|| {
+                let mut index = *by_bytes.entry(weight.as_bytes()).or_insert(lifted.len());
+                if lifted.get(index).is_none_or(|(other, values)| values[owner].is_some() || other != weight) {
+                    index = lifted.len();
                     lifted.push((weight.clone(), vec![None; graphs.len()]));
-                    lifted.len() - 1
-                });
+                }
                 lifted[index].1[owner] = Some(value);
             }
         }

@@ -8,10 +8,12 @@ use std::time::Duration;
 use prost::bytes::Bytes;
 
 use super::batching::Batching;
+use super::chain::ChainStep;
 use super::choice::DeviceChoice;
 use super::file_log::FileLog;
 use super::picture::Picture;
 use super::pooling::Pooling;
+use super::sequences::{SequenceOptions, State};
 use super::user_data::ImportHook;
 use crate::collections::{CollectSmall, SortedMap, sort};
 use crate::device::{Precision, WeightFormat};
@@ -52,6 +54,7 @@ pub(crate) enum SpecSource {
         program: Bytes,
         params: Bytes,
     },
+    Chain(Vec<ChainStep>),
     #[cfg(feature = "testing")]
     Graph(Box<crate::graph::Graph>),
 }
@@ -67,6 +70,7 @@ pub(crate) struct ModelOptions {
     #[cfg_attr(not(feature = "text"), allow(dead_code))]
     pub truncate: bool,
     pub batching: Batching,
+    pub sequences: SequenceOptions,
     pub queue_capacity: usize,
     pub queue_bytes: u64,
     pub warm_ups: Vec<SortedMap<String, Vec<usize>>>,
@@ -125,6 +129,29 @@ impl ModelSpec {
         Self::new(SpecSource::Paddle { program: Bytes::from_owner(program), params: Bytes::from_owner(params) })
     }
 
+    /// A chain of models that the engine has loaded, which takes requests as any model does.
+    ///
+    /// The chain's inputs are the tensors that no step gives. Its outputs are those that no step reads, unless
+    /// [`outputs`](Self::outputs) names others. Each step runs as soon as it has its inputs, and is batched with its model's
+    /// other requests. A cycle, or tensors that do not match, fail the load.
+    ///
+    /// ```
+    /// # use vkserve::{ChainStep, Engine, ModelSpec, Tensor};
+    /// # let engine = Engine::builder().start()?;
+    /// # for name in ["old", "new"] { engine.load(name, ModelSpec::file("src/cli/demo/models/wine.onnx")).wait()?; }
+    /// let both = ModelSpec::chain([
+    ///     ChainStep::new("old").input("x", "sample").output("probabilities", "before"),
+    ///     ChainStep::new("new").input("x", "sample").output("probabilities", "after"),
+    /// ]);
+    /// let both = engine.load("both", both).wait()?;
+    /// let outputs = both.infer([("sample", Tensor::new([1, 13], vec![1.0_f32; 13])?)]).wait()?;
+    /// assert_eq!(outputs["before"].shape(), outputs["after"].shape());
+    /// # Ok::<(), vkserve::Error>(())
+    /// ```
+    pub fn chain(steps: impl IntoIterator<Item = ChainStep>) -> Self {
+        Self::new(SpecSource::Chain(steps.into_iter().collect()))
+    }
+
     /// A graph that a test has built. The graph is optimised like an imported one.
     #[cfg(feature = "testing")]
     #[doc(hidden)]
@@ -142,6 +169,7 @@ impl ModelSpec {
             poolings: SortedMap::new(),
             truncate: true,
             batching: Batching::default(),
+            sequences: SequenceOptions::default(),
             queue_capacity: 1024,
             queue_bytes: 1 << 30,
             warm_ups: Vec::new(),
@@ -270,6 +298,32 @@ impl ModelSpec {
         self
     }
 
+    /// Adds a state for [`open_sequence`](crate::Model::open_sequence), in place of any earlier one for the same input.
+    /// Ordinary requests still give that input themselves.
+    pub fn state(mut self, state: State) -> Self {
+        self.options.sequences.states.retain(|earlier| earlier.input != state.input);
+        self.options.sequences.states.push(state);
+        self
+    }
+
+    /// How many sequences may be open on each replica, 4,096 by default. A further one is refused as `Overloaded`.
+    pub fn max_sequences(mut self, sequences: usize) -> Self {
+        self.options.sequences.max_open = sequences;
+        self
+    }
+
+    /// How long a sequence may have no step before it is ended and its state is freed. The default is a minute.
+    pub fn sequence_idle_timeout(mut self, timeout: Duration) -> Self {
+        self.options.sequences.idle_timeout = timeout;
+        self
+    }
+
+    /// How long open sequences may go on once their version has been replaced or retired, 30 seconds by default.
+    pub fn sequence_drain_timeout(mut self, timeout: Duration) -> Self {
+        self.options.sequences.drain_timeout = timeout;
+        self
+    }
+
     /// Adds a request of these shapes, filled with ones, that runs as the model loads, so that the first real one is
     /// not slow. An input whose shape is fixed need not be named. If the request fails, the load does.
     pub fn warm_up(mut self, shapes: impl IntoIterator<Item = (impl Into<String>, Vec<usize>)>) -> Self {
@@ -333,6 +387,7 @@ impl fmt::Debug for SpecSource {
             Self::Bytes(bytes) => write!(f, "{} bytes", bytes.len()),
             Self::Ncnn { param, bin } => write!(f, "{} and {} bytes", param.len(), bin.len()),
             Self::Paddle { program, params } => write!(f, "{} and {} bytes", program.len(), params.len()),
+            Self::Chain(steps) => steps.fmt(f),
             #[cfg(feature = "testing")]
             Self::Graph(graph) => write!(f, "{} nodes", graph.nodes().len()),
         }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use crate::error::Result;
 use crate::signature::TensorInfo;
+use crate::tensor::Tensor;
 
 /// Called once a version's file has been imported, and before that version takes a request.
 pub trait ImportHook: Send + Sync + RefUnwindSafe {
@@ -20,10 +21,26 @@ impl fmt::Debug for dyn ImportHook {
     }
 }
 
-/// The result of an [`ImportHook`]. The engine stores it with the version and never looks inside.
+/// A front end's data. The front end may show a model's tensors in other shapes, and a chain then sees those too.
+pub trait VersionData: Any + Send + Sync {
+    fn shown_input(&self, input: &TensorInfo) -> TensorInfo;
+
+    fn shown_output(&self, output: &TensorInfo) -> TensorInfo;
+
+    fn inputs_for_model(&self, shown: &[(String, Tensor)]) -> Result<Vec<(String, Tensor)>>;
+
+    fn output_as_shown(&self, name: &str, output: &Tensor) -> Result<Tensor>;
+}
+
+impl fmt::Debug for dyn VersionData {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("VersionData")
+    }
+}
+
+/// The result of an [`ImportHook`], which the engine stores with the version.
 #[derive(Clone, Debug, Default)]
-#[cfg_attr(not(feature = "server"), allow(dead_code))]
-pub struct UserData(pub Option<Arc<dyn Any + Send + Sync>>);
+pub struct UserData(pub Option<Arc<dyn VersionData>>);
 
 // The engine never changes the value, so `Outputs` may cross `catch_unwind`.
 impl RefUnwindSafe for UserData {}

@@ -43,7 +43,7 @@ pub use execution_plan::{ALIGNMENT, Plan, PlanBuffer, Region, Segment, UPLOAD_HE
 pub use expression::{ElementwiseOp, Expression};
 pub use mma_layout::{MmaLayout, PanelOrder};
 pub use quantized_rows::{CODE_VECTOR_WIDTH, CodeOrder, QuantizedRows};
-pub use stages::{NextStage, Stage};
+pub use stages::Stage;
 pub use step::{ChannelKernel, FusedNorm, Gemm, IntegerGemm, Kernel, RecurrentPasses, Step, WindowKind};
 pub use view::{Storage, View};
 pub use walk::{plan, plan_stage};

@@ -10,13 +10,14 @@ use super::node_builder::NodeContext;
 use super::walk::GraphWalker;
 use crate::collections::{CollectSmall, sort};
 use crate::error::Result;
-use crate::graph::{Dim, Fact, Graph, Node, Op, ValueId};
+use crate::graph::{Binary, Dim, Fact, Graph, Node, Op, ValueId};
 use crate::tensor::{DType, Tensor};
 
 /// The last stage leaves to the CPU what would need another. Each stage's planning goes through the whole graph.
 const MAX_STAGES: usize = 16;
 /// A plan is made for the contents of a list of integers only if the graph fixes its length at this or less.
 const MAX_CONTROL_ELEMENTS: usize = 64;
+const MAX_GUESSED_NUMBERS: usize = 4;
 
 /// All that the plan of one stage depends on.
 #[derive(Clone, Debug, PartialEq)]
@@ -80,12 +81,23 @@ impl NextStage {
         })
     }
 
-    /// Stages that might follow, for compiling ahead. Each unknown size and integer is `size`, and a condition has both
-    /// its values.
-    pub fn guesses(&self, size: usize) -> Vec<Stage> {
-        let has_condition = self.inputs.iter().any(|input| input.is_control && input.fact.dtype == DType::Bool);
-        let truths = if has_condition { &[true, false][..] } else { &[true] };
-        truths.iter().filter_map(|&truth| self.with_facts(&|input| input.guess(size, truth)).ok()).collect_small()
+    /// Stages that might follow, for compiling ahead. Each unknown size is `size`. So is each integer at first, and then
+    /// it is each number that the graph compares one with. A condition has both its values.
+    pub fn guesses(&self, graph: &Graph, size: usize) -> Vec<Stage> {
+        let is_control = |value| self.inputs.iter().any(|input| input.value == value && input.is_control);
+        let mut numbers = vec![size as i64];
+        for node in self.nodes.iter().map(|&index| &graph.nodes()[index]) {
+            if let (Op::Binary(Binary::Equal), &[Some(a), Some(b)]) = (&node.op, &node.inputs[..])
+                && let Some(number) = graph.constant(b).filter(|number| number.len() == 1 && is_control(a))
+            {
+                numbers.extend(number.to_i64s().unwrap_or_default());
+            }
+        }
+        numbers.truncate(MAX_GUESSED_NUMBERS);
+        if self.inputs.iter().any(|input| input.is_control && input.fact.dtype == DType::Bool) {
+            numbers.push(0);
+        }
+        numbers.iter().filter_map(|&number| self.with_facts(&|input| input.guess(size, number)).ok()).collect_small()
     }
 
     fn with_facts(&self, fact_of: &dyn Fn(&StageInput) -> Result<Fact>) -> Result<Stage> {
@@ -95,7 +107,7 @@ impl NextStage {
 }
 
 impl StageInput {
-    fn guess(&self, size: usize, truth: bool) -> Result<Fact> {
+    fn guess(&self, size: usize, number: i64) -> Result<Fact> {
         let Fact { dtype, shape, .. } = &self.fact;
         let guess_size = |dim: &Dim| dim.size().unwrap_or(size);
         let shape: Vec<_> = shape.iter().flatten().map(guess_size).collect_small();
@@ -104,9 +116,9 @@ impl StageInput {
         }
         let element = match dtype {
             _ if self.fact.constant().is_some() => return Ok(self.fact.clone()),
-            DType::Bool => Tensor::scalar(truth),
-            DType::I64 => Tensor::scalar(size as i64),
-            DType::I32 => Tensor::scalar(size as i32),
+            DType::Bool => Tensor::scalar(number != 0),
+            DType::I64 => Tensor::scalar(number),
+            DType::I32 => Tensor::scalar(number as i32),
             _ => Tensor::scalar(1.0_f32),
         };
         let count = shape.iter().product::<usize>().min(MAX_CONTROL_ELEMENTS);

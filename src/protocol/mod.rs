@@ -20,7 +20,9 @@ pub use model::*;
 pub use socket::BoxedSocket;
 pub use socket::{MAX_FRAME_BYTES, STREAM_WINDOW_BYTES, boxed_socket};
 pub use tasks::{AbortOnDrop, TaskThread, default_worker_count};
-pub use types::{BYTES, MAX_RANK, datatype, parse_datatype, parse_shape, tensor_bytes, type_number, wire_shape};
+pub use types::{
+    BYTES, MAX_RANK, datatype, datatype_of_number, parse_datatype, parse_shape, tensor_bytes, type_number, wire_shape,
+};
 
 /// The gRPC service.
 pub const SERVICE: &str = "inference.GRPCInferenceService";

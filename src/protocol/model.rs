@@ -69,9 +69,17 @@ pub struct ModelConfig {
     #[prost(message, optional, tag = "11")]
     pub dynamic_batching: Option<DynamicBatching>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    #[prost(message, optional, tag = "13")]
+    pub sequence_batching: Option<SequenceBatchingConfig>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     #[prost(message, optional, tag = "3")]
     pub version_policy: Option<VersionPolicyConfig>,
 }
+
+/// Tells a client that requests need a sequence.
+#[derive(Clone, Message, Serialize)]
+#[prost(skip_debug)]
+pub struct SequenceBatchingConfig {}
 
 /// Exactly one field is set.
 #[derive(Clone, Message, Serialize)]

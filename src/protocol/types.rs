@@ -41,7 +41,7 @@ pub fn type_number(dtype: DType) -> i32 {
     TYPES.iter().find(|known| known.dtype == dtype).map_or(0, |known| known.number)
 }
 
-pub(super) fn datatype_of_number(number: i32) -> &'static str {
+pub fn datatype_of_number(number: i32) -> &'static str {
     TYPES.iter().find(|known| known.number == number).map_or("INVALID", |known| known.name)
 }
 

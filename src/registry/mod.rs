@@ -20,6 +20,7 @@ mod gpu_source;
 mod hang_cache;
 mod id;
 mod model_source;
+mod open_sequences;
 mod placement;
 mod replica;
 
@@ -32,5 +33,6 @@ pub use gpu_source::GpuSource;
 pub use hang_cache::{HangCache, KNOWN_TO_HANG};
 pub use id::next_id;
 pub use model_source::{ModelInfo, ModelSource};
+pub use open_sequences::{OpenSequence, SequenceLease};
 pub use placement::{GpuCandidate, GpuChoice, choose_gpu, may_use_adapter, may_use_cpu};
 pub use replica::{ModelIdentity, Placement, Replica};

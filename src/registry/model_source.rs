@@ -29,9 +29,28 @@ pub struct ModelInfo {
     pub operators: BTreeMap<String, usize>,
     /// The error says why the model's requests are not merged.
     pub batch_layout: Result<BatchLayout, String>,
+    /// For a chain, the name of each step's model.
+    pub step_models: Vec<String>,
 }
 
 impl ModelInfo {
+    pub(crate) fn of_chain(
+        inputs: Vec<TensorInfo>,
+        outputs: Vec<TensorInfo>,
+        step_models: Vec<String>,
+        options: &ModelOptions,
+    ) -> Result<Self> {
+        Ok(Self {
+            user_data: check_options(&inputs, &outputs, options)?,
+            inputs,
+            outputs,
+            tasks: TaskSupport::of_chain(),
+            operators: BTreeMap::new(),
+            batch_layout: Err("it is a chain, and each step is batched by its own model".into()),
+            step_models,
+        })
+    }
+
     /// The most rows of a batch, if requests are merged.
     pub fn max_batch(&self) -> Option<usize> {
         self.batch_layout.as_ref().ok().map(|layout| layout.max_rows)
@@ -118,11 +137,7 @@ fn import(source: SpecSource, cpu_pool: &CpuPool, options: &ModelOptions) -> Res
     for node in graph.nodes() {
         *operators.entry(node.op.name()).or_default() += 1;
     }
-    check_input_names(&inputs, options)?;
-    let user_data = match &options.import_hook {
-        Some(hook) => hook.after_import(&inputs, &outputs)?,
-        None => UserData::default(),
-    };
+    let user_data = check_options(&inputs, &outputs, options)?;
     let batching = &options.batching;
     let has_lengths = packing.is_some() || !batching.padded.is_empty();
     ensure!(has_lengths || batching.tokens.is_none(), InvalidInput, "a token budget needs a padded input");
@@ -137,16 +152,19 @@ fn import(source: SpecSource, cpu_pool: &CpuPool, options: &ModelOptions) -> Res
             Err(reason) => Err(reason),
         },
     };
-    let info = ModelInfo { inputs, outputs, user_data, tasks, operators, batch_layout };
+    let info = ModelInfo { inputs, outputs, user_data, tasks, operators, batch_layout, step_models: Vec::new() };
     Ok(Imported { model: PackedModel::new(Arc::new(graph)), info: Arc::new(info) })
 }
 
-/// Checks the options that might not be used during the load: padding without batches, and a lazy model's warm-up.
-fn check_input_names(inputs: &[TensorInfo], options: &ModelOptions) -> Result<()> {
+/// Checks the options that might not be used during the load, such as a lazy model's warm-up. Then runs the import hook.
+fn check_options(inputs: &[TensorInfo], outputs: &[TensorInfo], options: &ModelOptions) -> Result<UserData> {
     let padded = options.batching.padded.keys().map(|name| (name, "padding"));
     let warmed = options.warm_ups.iter().flat_map(|shapes| shapes.keys()).map(|name| (name, "warming up"));
     for (name, purpose) in padded.chain(warmed) {
         TensorInfo::index_of(inputs, "input", name).map_err(|error| error.context(purpose))?;
     }
-    Ok(())
+    for state in &options.sequences.states {
+        state.positions(inputs, outputs)?;
+    }
+    options.import_hook.as_ref().map_or_else(|| Ok(UserData::default()), |hook| hook.after_import(inputs, outputs))
 }

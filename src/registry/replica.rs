@@ -10,6 +10,7 @@ use super::backoff::Backoff;
 use super::device::DeviceSession;
 use super::id::next_id;
 use super::model_source::ModelInfo;
+use super::open_sequences::OpenSequences;
 use crate::backend::RunnerStatus;
 use crate::collections::CollectSmall;
 use crate::error::Error;
@@ -42,6 +43,7 @@ pub struct Replica {
     pub model: ModelIdentity,
     pub(crate) options: ModelOptions,
     pub queue: Arc<Queue>,
+    pub sequences: Arc<OpenSequences>,
     state: Mutex<ReplicaState>,
 }
 
@@ -97,6 +99,7 @@ impl Replica {
                 model: model.clone(),
                 options: options.clone(),
                 queue: Queue::new(options, model.metrics.clone()),
+                sequences: Arc::default(),
                 state: Mutex::default(),
             })
         };
@@ -139,12 +142,14 @@ impl Replica {
     /// Answers the waiting requests and all later ones with `reason`. Returns the number that were waiting.
     pub fn close(&self, reason: Error) -> usize {
         self.state.lock().health = Health::Stopped;
-        self.queue.close(reason)
+        self.close_queue_and_sequences(reason)
     }
 
     pub fn stats(&self) -> ModelStats {
         let mut stats = self.model.metrics.fill(StatsScope::Version, ModelStats::blank(self.name()));
         stats.queued = self.queue.len();
+        stats.sequences = self.sequences.len();
+        stats.state_bytes = self.sequences.state_bytes();
         stats.precision = self.options.precision.unwrap_or(stats.precision);
 
         let state = self.state.lock();
@@ -238,7 +243,7 @@ impl Replica {
             state.last_failure = Some(reason.to_string());
         }
         drop(state);
-        self.queue.close(reason);
+        self.close_queue_and_sequences(reason);
     }
 
     /// Counts a failure, and returns the wait before a restart. Returns `None` after `limit` restarts in a row.
@@ -262,6 +267,12 @@ impl Replica {
             self.model.metrics.fallbacks.increment();
             self.state.lock().fallbacks.push(reason);
         }
+    }
+
+    fn close_queue_and_sequences(&self, reason: Error) -> usize {
+        let waiting = self.queue.close(reason.clone());
+        self.sequences.close(&reason);
+        waiting
     }
 
     /// Brings the metrics and the log up to date with a runner's `status`.

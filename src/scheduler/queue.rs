@@ -86,6 +86,7 @@ impl<'a> Ending<'a> {
 }
 
 /// Why a request was not admitted.
+#[derive(Clone)]
 pub enum Refusal {
     Error(Error),
     /// The caller should try the model's current version.
@@ -284,6 +285,12 @@ impl Queue {
         if !self.lock_backlog().is_empty() {
             self.notify();
         }
+    }
+
+    /// Takes all queued requests, and allows the next notification. They keep their room until they are answered.
+    pub fn take_all(&self) -> Vec<Arc<QueuedRequest>> {
+        self.is_notified.store(false, Ordering::SeqCst);
+        self.lock_backlog().clear()
     }
 
     /// The number of requests that are queued or wait for room.

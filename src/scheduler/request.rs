@@ -27,6 +27,8 @@ pub struct RequestOptions {
     pub wait_for_room: bool,
     /// The request runs alone, and its kernels are timed.
     pub profile: bool,
+    /// The number of chains that the request is a step of.
+    pub chain_depth: u8,
 }
 
 /// The model actor, the watchdog, a supervisor and the caller may all race to answer a request. They do so through
@@ -70,6 +72,8 @@ struct Payload {
     rows_done: usize,
     /// The memory of all partial outputs, and of the answer that they are joined into.
     charge: Option<Charge>,
+    /// Work for the request that no model actor does. Dropping it cancels that work.
+    work: Option<Box<dyn Send>>,
     /// The span of the time in the queue, and then of the run.
     phase_span: Trace,
     /// The span of the whole request, under the caller's.
@@ -87,7 +91,8 @@ impl QueuedRequest {
         let created = Instant::now();
         let input_bytes = inputs.iter().map(|input| input.as_bytes().len() as u64).sum();
         let phase_span = span.child(|| debug_span!("queue"));
-        let payload = Payload { inputs, partial_outputs: Vec::new(), rows_done: 0, charge: None, phase_span, span };
+        let payload =
+            Payload { inputs, partial_outputs: Vec::new(), rows_done: 0, charge: None, work: None, phase_span, span };
         let request = Arc::new(Self {
             created,
             options,
@@ -135,6 +140,19 @@ impl QueuedRequest {
         let replace_span = |payload: &mut Payload| std::mem::replace(&mut payload.phase_span, run_span.clone());
         let _queue_span = self.payload.lock().as_mut().map(replace_span);
         Some((inputs, run_span))
+    }
+
+    /// Keeps `work` until the request has its answer, whoever gives that.
+    pub fn hold_until_answered(&self, work: Box<dyn Send>) {
+        let mut work = Some(work);
+        if let Some(payload) = &mut *self.payload.lock() {
+            payload.work = work.take();
+        }
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        let nanos = self.deadline.load(Ordering::Relaxed);
+        (nanos != NO_DEADLINE).then(|| self.created + Duration::from_nanos(nanos))
     }
 
     /// The input shapes of a batch that holds one row of this request. Gives `None` if the request cannot be batched,
@@ -192,9 +210,7 @@ impl QueuedRequest {
     }
 
     pub(super) fn urgency(&self) -> Urgency {
-        let nanos = self.deadline.load(Ordering::Relaxed);
-        let deadline = (nanos != NO_DEADLINE).then(|| self.created + Duration::from_nanos(nanos));
-        Urgency { priority: self.options.priority, deadline, since: self.created }
+        Urgency { priority: self.options.priority, deadline: self.deadline(), since: self.created }
     }
 
     pub(super) fn set_begun(&self, has_begun: bool) {

@@ -87,7 +87,7 @@ impl ApiError {
 impl From<Error> for ApiError {
     fn from(error: Error) -> Self {
         let kind = match error.kind() {
-            ErrorKind::InvalidInput | ErrorKind::Unsupported => ApiErrorKind::Invalid,
+            ErrorKind::InvalidInput | ErrorKind::Unsupported | ErrorKind::SequenceLost => ApiErrorKind::Invalid,
             ErrorKind::OutOfMemory => ApiErrorKind::TooLarge,
             ErrorKind::DeadlineExceeded => ApiErrorKind::DeadlineExceeded,
             ErrorKind::Internal => ApiErrorKind::Internal,

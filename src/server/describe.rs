@@ -7,18 +7,19 @@ use super::repository::{Repository, ServedModel, TensorSide, VersionPolicy};
 use crate::collections::CollectSmall;
 use crate::protocol::{
     AllVersions, DynamicBatching, InferStatistics, InputConfig, LatestVersions, ModelConfig, ModelMetadata,
-    ModelStatistics, OutputConfig, ServerMetadata, SpecificVersions, StatisticDuration, StatisticsResponse,
-    TensorMetadata, VersionPolicyConfig, datatype, type_number,
+    ModelStatistics, OutputConfig, SequenceBatchingConfig, ServerMetadata, SpecificVersions, StatisticDuration,
+    StatisticsResponse, TensorMetadata, VersionPolicyConfig, datatype, type_number,
 };
 use crate::{Health, Model, TensorInfo};
 
 const NAME: &str = "vkserve";
-const EXTENSIONS: [&str; 6] = [
+const EXTENSIONS: [&str; 7] = [
     "binary_tensor_data",
     "classification",
     "model_configuration",
     "model_repository",
     "schedule_policy",
+    "sequence",
     "statistics",
 ];
 
@@ -50,12 +51,15 @@ pub fn metadata(served: &ServedModel) -> ModelMetadata {
 pub fn config(served: &ServedModel) -> ModelConfig {
     let max_batch_size = max_batch_size(served);
     let max_queue_delay_microseconds = served.config.batch_delay.as_micros() as u64;
+    let takes_sequences = served.config.sequences.is_some();
     let mut config = ModelConfig {
         name: served.model.name().into(),
         platform: NAME.into(),
         backend: NAME.into(),
         max_batch_size: max_batch_size.try_into().unwrap_or(i32::MAX),
-        dynamic_batching: (max_batch_size > 1).then_some(DynamicBatching { max_queue_delay_microseconds }),
+        dynamic_batching: (max_batch_size > 1 && !takes_sequences)
+            .then_some(DynamicBatching { max_queue_delay_microseconds }),
+        sequence_batching: takes_sequences.then_some(SequenceBatchingConfig {}),
         version_policy: version_policy(&served.config.version_policy),
         ..ModelConfig::default()
     };
@@ -89,7 +93,7 @@ fn version_policy(policy: &VersionPolicy) -> Option<VersionPolicyConfig> {
 pub fn max_batch_size(served: &ServedModel) -> usize {
     let shapes = &served.config.shapes;
     let has_batch_axis = |side, info| shapes.client_shape(side, info).is_some_and(|shape| shape.first() == Some(&-1));
-    let inputs_have = served.model.inputs().iter().all(|info| has_batch_axis(TensorSide::Input, info));
+    let inputs_have = served.visible_inputs().all(|info| has_batch_axis(TensorSide::Input, info));
     let outputs_have = served.visible_outputs().all(|info| has_batch_axis(TensorSide::Output, info));
     if inputs_have && outputs_have { shapes.max_batch_size.or(served.model.max_batch()).unwrap_or(0) } else { 0 }
 }
@@ -108,7 +112,7 @@ fn client_tensors<'a>(served: &'a ServedModel) -> Vec<ClientTensor<'a>> {
         let shape = served.config.shapes.client_shape(side, info).unwrap_or(vec![-1]);
         tensors.push(ClientTensor { side, info, shape });
     };
-    for info in served.model.inputs() {
+    for info in served.visible_inputs() {
         add(TensorSide::Input, info);
     }
     for info in served.visible_outputs() {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::api_error::{ApiError, Result};
+use super::api_error::{ApiError, Result, require};
 use super::entry_point::EntryPoint;
 use super::infer_bytes;
 use super::memory_limit::MemoryPermit;
@@ -24,7 +24,12 @@ pub async fn infer(
             served.model.metrics().record_rejection();
         }
     };
-    let request = request.inspect_err(count_rejection)?;
+    let mut request = request.inspect_err(count_rejection)?;
+    if let Some(step) = request.take_step() {
+        let step = server.sequences.infer(&server.repository, [name, version], step, request);
+        let (result, served) = Box::pin(step).await?;
+        return admit(server, &served, result, started);
+    }
     if !request.bytes.is_empty() {
         let (result, served) = Box::pin(infer_bytes::infer(server, name, version, request)).await?;
         return admit(server, &served, result, started);
@@ -38,7 +43,7 @@ pub async fn infer(
     // The inputs are checked and reshaped for one version. If the traffic leaves that version first, the loop repeats.
     let (served, inference) = loop {
         let served = server.repository.model_for_inference(name, version, deadline).await?;
-        check_outputs(&served, &outputs).inspect_err(count_rejection)?;
+        check_is_stateless(&served).and_then(|()| check_outputs(&served, &outputs)).inspect_err(count_rejection)?;
         let inputs = served.config.shapes.inputs_for_model(&inputs).inspect_err(count_rejection)?;
         let request = served.request(priority, timeout, grpc_timeout, arrived);
         if let Some(inference) = request.infer_on_described_version(inputs) {
@@ -50,6 +55,12 @@ pub async fn infer(
     let tensors = served.wait(server.is_mounted, inference).await?;
     let outputs = select_outputs(&served, &tensors, outputs)?;
     admit(server, &served, InferenceResult { model_version: tensors.version(), outputs }, started)
+}
+
+fn check_is_stateless(served: &ServedModel) -> Result<()> {
+    let name = served.model.name();
+    require!(served.config.sequences.is_none(), Invalid, "a request to model {name:?} needs a \"sequence_id\"");
+    Ok(())
 }
 
 /// Counts a result among the unread responses, and as a success of its model.

@@ -51,6 +51,7 @@ mod outgoing;
 mod outputs;
 mod repository;
 mod request;
+mod sequences;
 mod slow_client;
 mod spin;
 mod state;

@@ -25,7 +25,8 @@ pub fn select_outputs(
     mut requested: Vec<OutputRequest>,
 ) -> Result<Vec<(OutputRequest, OutputData)>> {
     if requested.is_empty() {
-        for output in served.visible_outputs() {
+        // The answer of a sequence's step lacks its states.
+        for output in served.visible_outputs().filter(|output| tensors.get(output.name()).is_some()) {
             requested.push(OutputRequest { name: output.name().into(), ..OutputRequest::default() });
         }
     }

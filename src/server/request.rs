@@ -1,5 +1,6 @@
 //! An inference request and its result, in the form that HTTP and gRPC share.
 
+use std::fmt;
 use std::time::{Duration, Instant};
 
 use prost::bytes::Bytes;
@@ -12,6 +13,7 @@ use crate::text::MAX_CALL_TEXTS;
 
 /// The most inputs, and the most outputs, that a request may list.
 pub const MAX_TENSORS: usize = 1024;
+const MAX_SEQUENCE_ID_BYTES: usize = 1024;
 
 #[derive(Default)]
 pub struct InferenceRequest {
@@ -25,8 +27,33 @@ pub struct InferenceRequest {
     pub timeout: Option<Duration>,
     /// The time until the client's gRPC deadline. This can only shorten the model's default.
     pub grpc_timeout: Option<Duration>,
+    pub sequence_id: Option<SequenceId>,
+    pub starts_sequence: bool,
+    pub ends_sequence: bool,
     /// Held until the inputs are in the model's queue, which has a limit of its own.
     pub permit: MemoryPermit,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum SequenceId {
+    Number(u64),
+    Text(String),
+}
+
+/// Where a request stands in its sequence.
+pub struct SequenceStep {
+    pub id: SequenceId,
+    pub starts: bool,
+    pub ends: bool,
+}
+
+/// The value of one of a request's parameters.
+#[derive(Clone, Copy)]
+pub enum ParameterValue<'a> {
+    Unsigned(u64),
+    Flag(bool),
+    Text(&'a str),
+    Other,
 }
 
 /// An input of the type `BYTES`. Each element is one text or one picture, whatever the shape.
@@ -85,15 +112,21 @@ impl InferenceRequest {
         arrived.checked_add(self.timeout.into_iter().chain(self.grpc_timeout).min()?)
     }
 
-    /// Applies one of the request's parameters. `number` is `None` unless the value is a non-negative integer.
-    pub fn set_parameter(&mut self, key: &str, number: Option<u64>) -> Result<()> {
+    /// Takes the parameters of a sequence, if the request is a step of one.
+    pub fn take_step(&mut self) -> Option<SequenceStep> {
+        Some(SequenceStep { id: self.sequence_id.take()?, starts: self.starts_sequence, ends: self.ends_sequence })
+    }
+
+    pub fn set_parameter(&mut self, key: &str, value: ParameterValue) -> Result<()> {
         match key {
-            "priority" => self.priority = integer_parameter(key, number)?,
+            "priority" => self.priority = value.unsigned(key)?,
             "timeout" => {
-                let microseconds = integer_parameter(key, number)?;
+                let microseconds = value.unsigned(key)?;
                 self.timeout = (microseconds > 0).then(|| Duration::from_micros(microseconds));
             }
-            "sequence_id" => require!(number == Some(0), Invalid, "sequences are not supported: models keep no state"),
+            "sequence_id" => self.sequence_id = SequenceId::parse(value)?,
+            "sequence_start" => self.starts_sequence = value.flag(key)?,
+            "sequence_end" => self.ends_sequence = value.flag(key)?,
             _ => {}
         }
         Ok(())
@@ -101,18 +134,53 @@ impl InferenceRequest {
 }
 
 impl OutputRequest {
-    /// As [`InferenceRequest::set_parameter`], for a parameter of one output.
-    pub fn set_parameter(&mut self, key: &str, number: Option<u64>) -> Result<()> {
+    pub fn set_parameter(&mut self, key: &str, value: ParameterValue) -> Result<()> {
         require!(key != "shared_memory_region", Invalid, "shared memory is not supported");
         if key == "classification" {
-            self.top_k = integer_parameter(key, number)?;
+            self.top_k = value.unsigned(key)?;
         }
         Ok(())
     }
 }
 
-pub fn integer_parameter(key: &str, number: Option<u64>) -> Result<u64> {
-    number.ok_or_else(|| api_error!(Invalid, "the parameter \"{key}\" must be a whole number from 0 up"))
+impl ParameterValue<'_> {
+    pub fn unsigned(self, key: &str) -> Result<u64> {
+        let Self::Unsigned(number) = self else {
+            return Err(api_error!(Invalid, "the parameter \"{key}\" must be a whole number from 0 up"));
+        };
+        Ok(number)
+    }
+
+    fn flag(self, key: &str) -> Result<bool> {
+        let Self::Flag(flag) = self else {
+            return Err(api_error!(Invalid, "the parameter \"{key}\" must be true or false"));
+        };
+        Ok(flag)
+    }
+}
+
+impl SequenceId {
+    /// 0 and the empty string stand for no sequence.
+    fn parse(value: ParameterValue) -> Result<Option<Self>> {
+        match value {
+            ParameterValue::Unsigned(0) | ParameterValue::Text("") => Ok(None),
+            ParameterValue::Unsigned(number) => Ok(Some(Self::Number(number))),
+            ParameterValue::Text(text) if text.len() <= MAX_SEQUENCE_ID_BYTES => Ok(Some(Self::Text(text.into()))),
+            _ => Err(api_error!(
+                Invalid,
+                "\"sequence_id\" must be a whole number from 0 up, or a string of at most {MAX_SEQUENCE_ID_BYTES} bytes"
+            )),
+        }
+    }
+}
+
+impl fmt::Display for SequenceId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(number) => write!(f, "{number}"),
+            Self::Text(text) => write!(f, "{text:?}"),
+        }
+    }
 }
 
 impl OutputData {

@@ -10,6 +10,7 @@ use super::counters::TrafficCounters;
 use super::memory_limit::MemoryLimit;
 use super::outgoing::ResponseLimit;
 use super::repository::{ModelState, Repository, RepositoryStatus};
+use super::sequences::SequenceTable;
 use crate::Health;
 
 /// The methods of [`ServerBuilder`](super::ServerBuilder) document these fields.
@@ -46,6 +47,7 @@ pub enum ShutdownPhase {
 
 pub struct ServerState {
     pub repository: Repository,
+    pub sequences: SequenceTable,
     pub options: ServerOptions,
     pub traffic: TrafficCounters,
     pub started: Instant,
@@ -64,6 +66,7 @@ impl ServerState {
         repository.spawn(Box::pin(buffers.clone().free_idle_spares()));
         Self {
             repository,
+            sequences: SequenceTable::default(),
             buffers,
             traffic: TrafficCounters::default(),
             started: Instant::now(),

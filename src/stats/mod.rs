@@ -172,6 +172,10 @@ pub struct ModelStats {
     pub saturated_batches: u64,
     /// Requests that wait in the queue, or wait for room in it.
     pub queued: usize,
+    /// The sequences that are open.
+    pub sequences: usize,
+    /// Bytes that their states take on the host.
+    pub state_bytes: u64,
     /// Finished requests, by outcome.
     pub requests: RequestCounts,
     /// The time from admission to the start of the run.
@@ -234,6 +238,8 @@ impl ModelStats {
             page_ins: 0,
             saturated_batches: 0,
             queued: 0,
+            sequences: 0,
+            state_bytes: 0,
             requests: RequestCounts::default(),
             queue_time: Timing::default(),
             run_time: Timing::default(),

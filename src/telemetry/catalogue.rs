@@ -107,6 +107,10 @@ catalogue! {
         Model(|model| model.fallback_count);
     QUEUED_REQUESTS: gauge "vkserve_queued_requests", "Requests in the model's queue.",
         Model(|model| model.queued as u64);
+    OPEN_SEQUENCES: gauge "vkserve_open_sequences", "Sequences that are open on the model.",
+        Model(|model| model.sequences as u64);
+    STATE_BYTES: gauge "vkserve_state_bytes", "The states of the model's open sequences.",
+        Model(|model| model.state_bytes);
     MODEL_RESTARTS: counter "vkserve_model_restarts_total", "Times that the model was restarted after a failure.",
         Model(|model| model.restarts);
     EVICTIONS: counter "vkserve_evictions_total", "Times that the model was evicted from its device and parked.",

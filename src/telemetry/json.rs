@@ -105,6 +105,8 @@ pub fn model(stats: &ModelStats) -> Value {
         "page_ins": stats.page_ins,
         "saturated_batches": stats.saturated_batches,
         "queued": stats.queued,
+        "sequences": stats.sequences,
+        "state_bytes": stats.state_bytes,
         "restarts": stats.restarts,
         "last_failure": stats.last_failure.clone(),
         "requests": requests(&stats.requests),

@@ -102,6 +102,13 @@ impl Tensor {
         }
     }
 
+    /// The zeros take no memory until they are read.
+    pub(crate) fn zeros(dtype: DType, shape: Vec<usize>) -> Result<Self> {
+        let count = element_count(&shape)?;
+        let no_room = |()| error!(OutOfMemory, "there is no room for {count} zeros");
+        with_element!(dtype, T => Self::new(shape, bytemuck::try_zeroed_vec::<T>(count).map_err(no_room)?))
+    }
+
     /// The type of the elements.
     pub fn dtype(&self) -> DType {
         if self.encoding.is_some() { DType::F32 } else { self.data.dtype() }
@@ -186,6 +193,12 @@ impl Tensor {
         slice.start += rows.start * self.shape[1..].iter().product::<usize>();
         slice.shape[0] = rows.len();
         Ok(slice)
+    }
+
+    /// Returns a tensor that keeps no other elements alive, as some rows of a batch would.
+    pub(crate) fn detached(self) -> Result<Self> {
+        let is_whole = self.data.bytes().len() == self.as_bytes().len();
+        if is_whole { Ok(self) } else { Self::from_bytes(self.dtype(), self.shape(), self.as_bytes()) }
     }
 
     /// Returns a tensor of another shape that shares these elements.

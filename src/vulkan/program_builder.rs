@@ -25,6 +25,8 @@ use crate::weights::{OnRepack, PackOptions, PackedModel};
 /// The later ones are for graphs that declare a dynamic image size but work at only one.
 const LIKELY_SIZES: [usize; 16] = [64, 224, 32, 16, 8, 3, 1, 640, 320, 512, 256, 384, 416, 128, 96, 300];
 
+/// The values that `precompile` tries in turn for the sizes that data decides.
+const LIKELY_LENGTHS: [usize; 3] = [64, 2, 1];
 /// Each condition doubles the stages that might follow, so `precompile` looks behind only this many.
 const MAX_FOLLOWED_STAGES: usize = 16;
 
@@ -43,6 +45,7 @@ pub struct ProgramBuilder {
 /// A plan for made-up input shapes.
 struct TrialPlan {
     plan: Plan,
+    later_stages: Vec<Plan>,
     shapes: Vec<Vec<usize>>,
     /// The size that the dynamic axes after the first were given.
     size: usize,
@@ -82,11 +85,11 @@ impl ProgramBuilder {
         }
 
         // Some copies are needed only at batch size 1, and some only above it.
-        let trials: Vec<_> = [1, 2].into_iter().filter_map(|batch| self.first_accepted(batch)).collect_small();
+        let mut trials: Vec<_> = [1, 2].into_iter().filter_map(|batch| self.first_accepted(batch)).collect_small();
         let mut variations = Vec::new();
-        for trial in &trials {
+        for trial in &mut trials {
             variations.append(&mut self.with_other_norm_fusion(trial));
-            variations.append(&mut self.later_stages(&trial.plan));
+            variations.append(&mut trial.later_stages);
         }
         variations.extend(trials.first().and_then(|trial| self.with_odd_width(trial)));
         let smallest_shapes = trials.first().map(|trial| trial.shapes.clone());
@@ -120,13 +123,15 @@ impl ProgramBuilder {
         plans.into_iter().map(|plan| Program::new(plan, &self.target, self.resources.tiles.as_ref())).collect_small()
     }
 
-    /// Plans for the stages that might follow `first`, each with the first of [`LIKELY_SIZES`] that it accepts.
+    /// Plans for the stages that might follow `first`, each with the first of [`LIKELY_LENGTHS`] that it accepts.
     fn later_stages(&self, first: &Plan) -> Vec<Plan> {
         let following = |plan: &Plan| {
             let next = plan.next_stage.as_ref()?;
-            LIKELY_SIZES.into_iter().find_map(|size| {
-                let plans =
-                    next.guesses(size).into_iter().filter_map(|stage| self.plan_stage(&stage, self.config()).ok());
+            LIKELY_LENGTHS.into_iter().find_map(|size| {
+                let plans = next
+                    .guesses(self.packed_model.stripped_graph(), size)
+                    .into_iter()
+                    .filter_map(|stage| self.plan_stage(&stage, self.config()).ok());
                 Some(plans.collect_small::<Vec<_>>()).filter(|plans| !plans.is_empty())
             })
         };
@@ -139,13 +144,19 @@ impl ProgramBuilder {
         plans
     }
 
-    /// Plans for the first of [`LIKELY_SIZES`] that the model accepts.
+    /// Plans for the first of [`LIKELY_SIZES`] that the model accepts, in its later stages too if there is such a size.
     fn first_accepted(&self, batch: usize) -> Option<TrialPlan> {
-        LIKELY_SIZES.into_iter().find_map(|size| {
+        let mut accepted_in_part = None;
+        for size in LIKELY_SIZES {
             let shapes = self.made_up_shapes(batch, size)?;
-            let plan = self.plan(&shapes, self.config()).ok()?;
-            Some(TrialPlan { plan, shapes, size })
-        })
+            let Ok(plan) = self.plan(&shapes, self.config()) else { continue };
+            let trial = TrialPlan { later_stages: self.later_stages(&plan), plan, shapes, size };
+            if trial.plan.next_stage.is_none() || !trial.later_stages.is_empty() {
+                return Some(trial);
+            }
+            accepted_in_part.get_or_insert(trial);
+        }
+        accepted_in_part
     }
 
     /// Norms are fused into matmuls only in small requests. Returns the plans that make the other choice than `trial`.

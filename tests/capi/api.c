@@ -144,6 +144,39 @@ static void a_swap_reaches_old_handles(void) {
     finish(engine);
 }
 
+static void a_sequence_keeps_its_state(void) {
+    const vks_engine engine = start("");
+    const vks_spec spec = scaler(2);
+    vks_model model;
+    vks_sequence sequence, other;
+    vks_request nothing;
+    vks_outputs outputs;
+    vks_call first, second;
+    size_t count;
+    FAILS(vks_sequence_open(load(engine, "plain", 2), &sequence), VKS_INVALID_INPUT, "no `state` option");
+    OK(vks_set(spec, "output", "y"));
+    OK(vks_set(spec, "output", "negated"));
+    OK(vks_set(spec, "state", "x,negated"));
+    OK(vks_set(spec, "max_sequences", "1"));
+    OK(vks_load(engine, "net", spec, &model));
+    OK(vks_sequence_open(model, &sequence));
+    FAILS(vks_sequence_open(model, &other), VKS_OVERLOADED, "open sequences");
+    OK(vks_request_new(&nothing));
+    OK(vks_submit(sequence, tagged(1), &first));
+    OK(vks_submit(sequence, nothing, &second));
+    OK(vks_wait(second, &outputs));
+    OK(vks_output_count(outputs, &count));
+    HOLDS(count == 1);
+    is_scaled(outputs, 1, -2);
+    OK(vks_wait(first, &outputs));
+    is_scaled(outputs, 1, 2);
+    OK(vks_submit(sequence, nothing, &first));
+    OK(vks_release(first));
+    FAILS(vks_infer(sequence, nothing, &outputs), VKS_SEQUENCE_LOST, "cancelled");
+    OK(vks_release(sequence));
+    finish(engine);
+}
+
 static void hosting_options_reach_the_engine(void) {
     vks_options options;
     vks_engine engine;
@@ -488,6 +521,7 @@ int main(int count, char **words) {
         CASE(options_reach_the_model),
         CASE(timeouts_are_kept),
         CASE(a_swap_reaches_old_handles),
+        CASE(a_sequence_keeps_its_state),
         CASE(hosting_options_reach_the_engine),
         CASE(wrong_options_are_refused),
         CASE(bad_models_and_tensors_are_refused),

@@ -38,6 +38,7 @@ cases! {
     models_describe_themselves_and_answer on cpu and vulkan,
     options_reach_the_model on cpu and vulkan,
     a_swap_reaches_old_handles on cpu,
+    a_sequence_keeps_its_state on cpu,
     hosting_options_reach_the_engine on cpu,
     wrong_options_are_refused on cpu,
     bad_models_and_tensors_are_refused on cpu,

@@ -28,7 +28,7 @@ pub fn plans(graph: &Graph, shapes: &[Vec<usize>]) -> Vec<Plan> {
         };
         let evaluate = |op: &_, inputs: &[_]| cpu_pool.evaluate(op, inputs);
         let first = plan(graph, shapes, config, &evaluate).unwrap();
-        let guesses = first.next_stage.as_ref().map(|next| next.guesses(4)).unwrap_or_default();
+        let guesses = first.next_stage.as_ref().map(|next| next.guesses(graph, 4)).unwrap_or_default();
         let later = guesses.iter().filter_map(|stage| plan_stage(graph, stage, config, &evaluate).ok());
         Vec::from_iter([first].into_iter().chain(later))
     };

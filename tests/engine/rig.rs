@@ -10,8 +10,8 @@ use vkserve::testing::backend::scripted::{Script, ScriptedCall};
 use vkserve::testing::backend::{Diagnostics, FaultSite, ObjectKind};
 use vkserve::testing::graph::{Graph, Op, Padding, Unary, Window};
 use vkserve::{
-    Axis, DType, DeviceChoice, DeviceStats, Engine, EngineBuilder, ErrorKind, Health, Inference, Model, ModelSpec,
-    Outputs, Result, Tensor, TensorInfo,
+    Axis, ChainStep, DType, DeviceChoice, DeviceStats, Engine, EngineBuilder, ErrorKind, Health, Inference, Model,
+    ModelSpec, Outputs, Pending, Result, Sequence, State, Tensor, TensorInfo,
 };
 
 use crate::common;
@@ -109,13 +109,17 @@ impl Rig {
 
 const WIDTH: usize = 8;
 
+fn diagonal(factor: u16) -> Tensor {
+    let values = (0..WIDTH * WIDTH).map(|at| if at / WIDTH == at % WIDTH { f32::from(factor) } else { 0.0 });
+    Tensor::new([WIDTH, WIDTH], values.collect()).unwrap()
+}
+
 /// `y = factor * x` for `x` of `[N,8]`, as a matmul.
 pub fn scaler(factor: u16) -> ModelSpec {
     let mut graph = Graph::default();
     let axes = vec![Axis::Dynamic(Some("N".into())), Axis::Fixed(WIDTH)];
     let x = graph.add_input(TensorInfo::new("x", DType::F32, Some(axes)));
-    let diagonal = (0..WIDTH * WIDTH).map(|at| if at / WIDTH == at % WIDTH { f32::from(factor) } else { 0.0 });
-    let weight = graph.add_constant(Tensor::new([WIDTH, WIDTH], diagonal.collect()).unwrap());
+    let weight = graph.add_constant(diagonal(factor));
     let y = graph.apply("scale", Op::MatMul { activation: None }, &[x, weight]).unwrap();
     graph.add_output("y", y);
     ModelSpec::graph(graph)
@@ -144,6 +148,44 @@ pub fn assert_scaled(answer: Result<Outputs>, tag: u16, factor: u16) {
 #[track_caller]
 pub fn assert_serves(model: &Model, factor: u16) {
     assert_scaled(ask(model, 7).wait(), 7, factor);
+}
+
+/// `total = factor * x + sum` and `y = -total`, for `[N,8]`. In a sequence, `total` feeds `sum`.
+pub fn accumulator(factor: u16) -> ModelSpec {
+    let mut graph = Graph::default();
+    let axes = vec![Axis::Dynamic(Some("N".into())), Axis::Fixed(WIDTH)];
+    let [x, sum] = ["x", "sum"].map(|name| graph.add_input(TensorInfo::new(name, DType::F32, Some(axes.clone()))));
+    let inputs = vec![Some(x), Some(graph.add_constant(diagonal(factor))), None, Some(sum)];
+    let total = graph.add_node("add", Op::MatMul { activation: None }, inputs).unwrap()[0];
+    let y = graph.apply("negate", Op::Unary(Unary::Neg), &[total]).unwrap();
+    graph.add_output("total", total);
+    graph.add_output("y", y);
+    ModelSpec::graph(graph).state(State::new("sum", "total"))
+}
+
+pub fn filled(value: f32) -> Tensor {
+    Tensor::new([1, WIDTH], vec![value; WIDTH]).unwrap()
+}
+
+/// Starts a step of an [`accumulator`].
+pub fn add(sequence: &Sequence, value: u16) -> Pending<Outputs> {
+    sequence.infer([("x", filled(value.into()))])
+}
+
+#[track_caller]
+pub fn assert_total(answer: Result<Outputs>, total: u16) {
+    assert_eq!(Vec::from_iter(answer.unwrap()), [("y".into(), filled(-f32::from(total)))]);
+}
+
+/// A chain from `x` to `y` through [`scaler`]s of these names.
+pub fn in_series(models: &[&str]) -> ModelSpec {
+    let tensor = |number: usize| match number {
+        0 => "x".into(),
+        _ if number == models.len() => "y".into(),
+        _ => format!("t{number}"),
+    };
+    let step = |(at, model): (usize, &&str)| ChainStep::new(*model).input("x", tensor(at)).output("y", tensor(at + 1));
+    ModelSpec::chain(models.iter().enumerate().map(step))
 }
 
 /// Two 3x3 convolutions of ones with a ReLU between, as in an upscaler. Each `channels` needs kernels of its own.

@@ -1,4 +1,4 @@
-//! Eight models and 32 callers under loads, unloads and injected faults. Every answer is checked, and the engine's
+//! Eight models, a chain, open sequences and 36 callers under loads, unloads and injected faults. Every answer is checked, and the engine's
 //! counters must agree with the callers'. `VKSERVE_SOAK_SECONDS` sets the length for each back end.
 
 use std::sync::Mutex;
@@ -83,11 +83,40 @@ impl Soak {
         }
     }
 
+    /// Sends some steps ahead on one sequence. A step that fails must leave the total as it was.
+    fn run_sequence(&self, model: &Model, random: &mut Rng) {
+        let sequence = model.open_sequence().unwrap();
+        let mut total = 0;
+        for _ in 0..random.usize(..20) {
+            let values = [random.u16(..100), random.u16(..100)];
+            for (value, step) in values.map(|value| (value, add(&sequence, value))) {
+                match step.wait() {
+                    Err(error) => assert!(is_injected(&error), "{error}"),
+                    answer => {
+                        total += value;
+                        assert_total(answer, total);
+                    }
+                }
+            }
+        }
+    }
+
     fn repeat(&self, seed: u64, step: impl Fn(&mut Rng)) {
         let _stop = SetOnDrop(&self.over);
         let mut random = Rng::with_seed(seed);
         while !self.over.load(Ordering::SeqCst) {
             step(&mut random);
+        }
+    }
+}
+
+fn call_chain(chain: &Model, random: &mut Rng) {
+    let tag = random.u16(..);
+    let asked = ask(chain, tag);
+    if random.u8(..10) > 0 {
+        match asked.wait() {
+            Err(error) => assert!(is_injected(&error), "{error}"),
+            answer => assert_scaled(answer, tag, 8),
         }
     }
 }
@@ -115,6 +144,10 @@ fn soak(rig: &Rig, builder: EngineBuilder) {
     let soak = &Soak { engine, versions: Default::default(), over: AtomicBool::new(false), asked, right };
     (0..MODELS).for_each(|index| soak.replace(index, &mut Rng::with_seed(index as u64)));
 
+    let accumulating = &soak.engine.load("accumulator", accumulator(1)).wait().unwrap();
+    load(&soak.engine, "step", 2);
+    let chain = &soak.engine.load("chain", in_series(&["step"; 3])).wait().unwrap();
+
     let start = Instant::now();
     let mut injected = 0;
     thread::scope(|scope| {
@@ -122,6 +155,8 @@ fn soak(rig: &Rig, builder: EngineBuilder) {
             scope.spawn(move || soak.repeat(seed, |random| soak.call(random)));
         }
         for half in 0..2 {
+            scope.spawn(move || soak.repeat(half as u64, |random| soak.run_sequence(accumulating, random)));
+            scope.spawn(move || soak.repeat(half as u64, |random| call_chain(chain, random)));
             let replace = move |random: &mut Rng| {
                 soak.replace(2 * random.usize(..MODELS / 2) + half, random);
                 thread::sleep(Duration::from_millis(random.u64(..100)));
@@ -154,7 +189,9 @@ fn soak(rig: &Rig, builder: EngineBuilder) {
         let mut current = versions.iter().filter_map(|versions| versions.last());
         current.all(|(model, factor)| ask(model, 1).wait().is_ok_and(|outputs| outputs["y"] == tagged(1, *factor)))
     });
-    assert_eq!(soak.engine.stats().health, Health::Ready);
+    eventually("the engine is ready", || soak.engine.stats().health == Health::Ready);
+    assert!(accumulating.stats().requests.succeeded > 0 && chain.stats().requests.succeeded > 0);
+    eventually("no sequence or request is left", || accumulating.stats().sequences + chain.stats().queued == 0);
 
     let restarts = stats.iter().map(|stats| stats.restarts).sum::<u64>();
     let rebuilds = device(&soak.engine).rebuilds;

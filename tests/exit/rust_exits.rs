@@ -5,6 +5,8 @@ use std::cell::RefCell;
 use std::sync::Mutex;
 use std::thread;
 
+use vkserve::{ChainStep, ModelSpec};
+
 use crate::child::Backend;
 use crate::common::Coverage;
 use crate::common::programs::expect;
@@ -98,7 +100,13 @@ fn reach(moment: Moment, rig: Rig) -> Box<dyn Any + Send> {
     }
     let models =
         [4, 8].map(|channels| (engine.load(channels.to_string(), convolver(channels)).wait().unwrap(), channels));
+    let sequence = engine.load("sum", accumulator(1)).wait().unwrap().open_sequence().unwrap();
     if let Moment::Inferring | Moment::ShuttingDown = moment {
+        let busy_sequence = sequence.model().open_sequence().unwrap();
+        keep_busy(move |_| add(&busy_sequence, 1).wait().map(drop));
+        let step = |from, to| ChainStep::new("sum").input("x", from).input("sum", from).output("y", to);
+        let chain = engine.load("chain", ModelSpec::chain([step("x", "t"), step("t", "y")])).wait().unwrap();
+        keep_busy(move |_| ask(&chain, 0).wait().map(drop));
         for (model, channels) in models.clone() {
             keep_busy(move |round| convolve(&model, channels, 8 + round % 50));
         }
@@ -106,10 +114,10 @@ fn reach(moment: Moment, rig: Rig) -> Box<dyn Any + Send> {
         convolve(&models[0].0, 4, 8).unwrap();
     }
     match moment {
-        Moment::EngineDropped => Box::new(models),
+        Moment::EngineDropped => Box::new((models, sequence)),
         Moment::ModelsDropped => Box::new(engine),
-        Moment::ShuttingDown => Box::new((engine.shutdown(), engine, models)),
-        _ => Box::new((engine, models)),
+        Moment::ShuttingDown => Box::new((engine.shutdown(), engine, models, sequence)),
+        _ => Box::new((engine, models, sequence)),
     }
 }
 

@@ -55,7 +55,7 @@ fn wrong_json_is_refused_by_its_cause() {
         (with("outputs", json!([{"name": "y", "parameters": {"classification": -1}}])), "\"classification\""),
         (with("parameters", json!({"priority": "high"})), "\"priority\" must be a whole number"),
         (with("parameters", json!({"timeout": 1.5})), "\"timeout\" must be a whole number"),
-        (with("parameters", json!({"sequence_id": 7})), "sequences are not supported"),
+        (with("parameters", json!({"sequence_id": 7})), "has no open sequence 7"),
         (with_input(json!({"name": "z"})), "no input \"z\""),
         (with_input(json!({"name": "z".repeat(100_000)})), "it has [\"x\"]"),
         (with_input(json!({"name": null})), "no \"name\""),

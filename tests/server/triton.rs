@@ -91,8 +91,8 @@ fn what_does_not_describe_the_model_or_cannot_be_done_fails_the_load() {
         ("max_batch_size: 4 output { name: 'y' dims: [-1, 2] }", "but the model has [-1, 2]"),
         ("input { name: 'x' dims: [-2, 2] }", "write -1 for any size"),
         ("max_batch_size: 4 max_batch_size: 8", "is given 2 times"),
-        ("sequence_batching {}", "does not have Triton's `sequence_batching`"),
-        ("platform: 'ensemble'", "does not have Triton's platform \"ensemble\""),
+        ("sequence_batching { iterative_sequence: true }", "does not have `iterative_sequence`"),
+        ("platform: 'ensemble'", "needs its `ensemble_scheduling`"),
         ("backend: 'python'", "does not have Triton's backend \"python\""),
         ("batch_input { target_name: 'x' }", "`batch_input`"),
     ] {

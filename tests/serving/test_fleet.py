@@ -11,6 +11,7 @@ import pytest
 from clients import PROTOCOLS, Client
 from fleet import BUDGET, HOSTS, MODEL_BYTES, MODELS, Fleet
 from processes import TIMEOUT, wait_until
+from test_sequences import ADDER, adder_config, step, write
 from tritonclient.utils import InferenceServerException
 
 # This many rows make a request as large as a 3x224x224 image, which the proxy must be able to retry.
@@ -66,6 +67,29 @@ def test_each_model_is_routed_to_one_replica_for_both_protocols(fleet):
                 client.assert_answers(model, rows)
     placements = [loaded_models(replica) for replica in fleet.replicas]
     assert all(placements) and sorted(itertools.chain(*placements)) == sorted(model.name for model in fleet.models)
+
+
+def test_sequences_stay_with_their_replica_under_load_and_fail_loudly_without_it(fleet):
+    write(fleet.repository / "adder", ADDER, adder_config())
+
+    def run_sequence(number):
+        with Client(PROTOCOLS[number % 2], fleet) as own, Client(PROTOCOLS[1 - number % 2], fleet) as other:
+            assert step(own, "adder", number, 1, sequence_start=True) == 1
+            for total in range(2, 30):
+                assert step(other if total % 3 == 0 else own, "adder", number, 1) == total
+
+    # This many callers of one model would make the proxy pass ordinary requests on to other replicas.
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(run_sequence, range(1, 17)))
+    holds_model = ["adder" in loaded_models(replica) for replica in fleet.replicas]
+    assert holds_model.count(True) == 1
+
+    fleet.replicas[holds_model.index(True)].kill()
+    fleet.await_up([not holds for holds in holds_model])
+    with Client("http", fleet) as client:
+        with pytest.raises(InferenceServerException, match="no open sequence 1"):
+            step(client, "adder", 1, 1)
+        assert step(client, "adder", 1, 1, sequence_start=True) == 1
 
 
 def test_calls_whose_model_the_proxy_cannot_read_are_answered(fleet):

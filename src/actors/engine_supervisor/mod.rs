@@ -58,6 +58,7 @@ impl EngineSupervisor {
             EngineMsg::HangStored(outcome) => devices::warn_unless_stored(outcome),
 
             EngineMsg::Load { replica, source, span, loaded } => self.load(replica, source, span, loaded),
+            EngineMsg::RegisterChain { replica, registered } => self.register_chain(replica, registered),
             EngineMsg::FirstRequest { replica } => self.on_first_request(replica),
             EngineMsg::LoadTimeout { replica } => self.on_load_timeout(replica),
             EngineMsg::Model { assignment, event } => self.on_model_event(&assignment, event),

@@ -12,6 +12,22 @@ use crate::registry::{ActorHandle, ActorTimeout, Assignment, DeviceSession, Mode
 use crate::scheduler::Promise;
 use crate::telemetry::Trace;
 
+fn new_entry(replica: Arc<Replica>, phase: ReplicaPhase) -> ReplicaEntry {
+    ReplicaEntry {
+        load_timeout: replica.options.timeout,
+        replica,
+        phase,
+        source: None,
+        caller: None,
+        load_timer: None,
+        last_device: None,
+        loaded_bytes: None,
+        excluded_devices: Vec::new(),
+        stopping_actors: Vec::new(),
+        draining: None,
+    }
+}
+
 /// Loading.
 impl EngineSupervisor {
     pub(super) fn load(&mut self, replica: Arc<Replica>, source: Arc<ModelSource>, span: Trace, loaded: Promise<()>) {
@@ -22,20 +38,21 @@ impl EngineSupervisor {
         let id = replica.id;
         let load_timeout = replica.options.timeout;
         let entry = ReplicaEntry {
-            replica,
-            phase: ReplicaPhase::Unplaced,
             source: Some(source),
             caller: Some(LoadCaller { loaded, span }),
-            load_timeout,
             load_timer: Some(self.timer(load_timeout, EngineMsg::LoadTimeout { replica: id })),
-            last_device: None,
-            loaded_bytes: None,
-            excluded_devices: Vec::new(),
-            stopping_actors: Vec::new(),
-            draining: None,
+            ..new_entry(replica, ReplicaPhase::Unplaced)
         };
         self.replicas.insert(id, Box::new(entry));
         self.place(id);
+    }
+
+    pub(super) fn register_chain(&mut self, replica: Arc<Replica>, registered: Promise<()>) {
+        if let Some(reason) = replica.queue.close_reason() {
+            return registered.fulfil(Err(reason.clone()));
+        }
+        self.replicas.insert(replica.id, Box::new(new_entry(replica, ReplicaPhase::Registered)));
+        registered.fulfil(Ok(()));
     }
 
     pub(super) fn on_first_request(&mut self, id: u64) {
@@ -248,7 +265,11 @@ impl EngineSupervisor {
         }
         entry.draining = Some(unloaded);
         let address = self.own_address.clone();
-        entry.replica.queue.retire(Arc::new(move || address.do_send(EngineMsg::Drained { replica: id })));
+        let Replica { queue, sequences, options, .. } = &*entry.replica;
+        let queue = queue.clone();
+        // The queue must take the steps of open sequences until those have ended.
+        let retire_queue = move || queue.retire(Arc::new(move || address.do_send(EngineMsg::Drained { replica: id })));
+        sequences.retire(&self.engine.deadlines, options.sequences.drain_timeout, Box::new(retire_queue));
     }
 
     pub(super) fn on_drained(&mut self, id: u64) {

@@ -106,7 +106,7 @@ pub struct LoadCaller {
 }
 
 pub enum ReplicaPhase {
-    /// A lazy model, which is placed at its first request.
+    /// A lazy model, which is placed at its first request, or a chain, which never is.
     Registered,
     /// The replica needs a device. It stays in this phase only while the best one is being rebuilt.
     Unplaced,

@@ -15,7 +15,7 @@ use crate::server::api_error::{Result, api_error, require};
 use crate::server::body_reader::MAX_SMALL_BODY;
 use crate::server::infer;
 use crate::server::memory_limit::MemoryPermit;
-use crate::server::request::{BytesInput, InferenceRequest, OutputRequest};
+use crate::server::request::{BytesInput, InferenceRequest, OutputRequest, ParameterValue};
 use crate::text::MAX_CALL_TEXTS;
 
 /// The field number of `InferRequest::inputs`.
@@ -83,15 +83,14 @@ pub async fn infer(
 
 fn convert(message: InferRequest, large_inputs: Vec<LargeInput>) -> Result<InferenceRequest> {
     let InferRequest { parameters, inputs, outputs, raw_input_contents, .. } = message;
-    let number = |value: &Parameter| value.unsigned.or_else(|| value.signed?.try_into().ok());
     let mut request = InferenceRequest::default();
     for (key, value) in &parameters {
-        request.set_parameter(key, number(value))?;
+        request.set_parameter(key, parameter_value(value))?;
     }
     for output in outputs {
         let mut requested = OutputRequest { name: output.name, ..OutputRequest::default() };
         for (key, value) in &output.parameters {
-            requested.set_parameter(key, number(value))?;
+            requested.set_parameter(key, parameter_value(value))?;
         }
         request.outputs.push(requested);
     }
@@ -118,6 +117,12 @@ fn convert(message: InferRequest, large_inputs: Vec<LargeInput>) -> Result<Infer
         request.inputs.push((input.name, tensor));
     }
     Ok(request)
+}
+
+fn parameter_value(parameter: &Parameter) -> ParameterValue<'_> {
+    let unsigned = parameter.unsigned.or_else(|| parameter.signed?.try_into().ok()).map(ParameterValue::Unsigned);
+    let flag = parameter.flag.map(ParameterValue::Flag);
+    unsigned.or(flag).or(parameter.text.as_deref().map(ParameterValue::Text)).unwrap_or(ParameterValue::Other)
 }
 
 fn bytes_input(input: InferTensor, raw: Option<Bytes>) -> Result<BytesInput> {

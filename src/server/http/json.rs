@@ -8,7 +8,7 @@ use prost::bytes::Bytes;
 use crate::protocol::{BYTES, MAX_RANK, datatype, parse_datatype, parse_shape};
 use crate::server::api_error::{ApiError, Result, api_error, require};
 use crate::server::body_reader::MAX_SMALL_BODY;
-use crate::server::request::{BytesInput, InferenceRequest, MAX_TENSORS, OutputRequest, integer_parameter};
+use crate::server::request::{BytesInput, InferenceRequest, MAX_TENSORS, OutputRequest, ParameterValue};
 use crate::text::MAX_CALL_TEXTS;
 use crate::{DType, Element, Tensor, f16};
 
@@ -60,7 +60,7 @@ pub fn parse(text: &[u8]) -> Result<RequestJson> {
             }
             "parameters" => read_object(json, |json, key| match key {
                 "binary_data_output" => Ok(json.next_bool().map(|binary| parsed.binary = binary)?),
-                _ => parsed.request.set_parameter(key, unsigned_or_skip(json)?),
+                _ => parsed.request.set_parameter(key, parameter_value(json)?),
             })?,
             "inputs" => {
                 require!(!std::mem::replace(&mut has_inputs, true), Invalid, "\"inputs\" is there twice");
@@ -108,9 +108,9 @@ fn read_input(json: &mut Jiter, parsed: &mut RequestJson) -> Result<()> {
             }
             ("parameters", _) => read_object(json, |json, key| {
                 require!(key != "shared_memory_region", Invalid, "shared memory is not supported");
-                let number = unsigned_or_skip(json)?;
+                let number = parameter_value(json)?;
                 if key == "binary_data_size" {
-                    bytes = Some(integer_parameter(key, number)?);
+                    bytes = Some(number.unsigned(key)?);
                 }
                 Ok(())
             })?,
@@ -151,7 +151,7 @@ fn read_output(json: &mut Jiter) -> Result<OutputRequest> {
         "name" => Ok(json.next_str().map(|name| output.name = name.into())?),
         "parameters" => read_object(json, |json, key| match key {
             "binary_data" => Ok(json.next_bool().map(|binary| output.binary = Some(binary))?),
-            _ => output.set_parameter(key, unsigned_or_skip(json)?),
+            _ => output.set_parameter(key, parameter_value(json)?),
         }),
         _ => Ok(json.next_skip()?),
     })?;
@@ -219,10 +219,16 @@ fn flatten_values<T>(json: &mut Jiter, limit: usize, read: impl Fn(&mut Jiter, P
 }
 
 /// Consumes a value of any type, and returns it if it is a non-negative integer.
-fn unsigned_or_skip(json: &mut Jiter) -> Result<Option<u64>> {
+fn parameter_value<'a>(json: &'a mut Jiter) -> Result<ParameterValue<'a>> {
+    match json.peek()? {
+        Peek::String => return Ok(ParameterValue::Text(json.known_str()?)),
+        Peek::True | Peek::False => return Ok(ParameterValue::Flag(json.next_bool()?)),
+        _ => {}
+    }
     let start = json.current_index();
     json.next_skip()?;
-    Ok(str::from_utf8(json.slice_to_current(start).trim_ascii()).ok().and_then(|text| text.parse().ok()))
+    let number = str::from_utf8(json.slice_to_current(start).trim_ascii()).ok().and_then(|text| text.parse().ok());
+    Ok(number.map_or(ParameterValue::Other, ParameterValue::Unsigned))
 }
 
 /// Calls `member` with each key. A member that is `null` counts as absent.

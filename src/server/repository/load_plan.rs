@@ -9,15 +9,15 @@ use super::listing::{CandidateFile, FileRole};
 use super::model_files::{ModelFiles, VersionFolder};
 use super::model_toml::{LabelFiles, ModelToml};
 use super::pbtxt::PbtxtMessage;
-use super::serving_config::{OutputLabels, UncheckedConfig, VersionSources};
-use super::text::read_text;
+use super::serving_config::{OutputLabels, SequenceInputs, UncheckedConfig, VersionSources};
+use super::text::{read_bytes, read_text};
 use super::triton::TritonConfig;
 use super::version_policy::VersionPolicy;
 use crate::collections::CollectSmall;
 use crate::error::{ensure, error};
 use crate::options::FileLog;
 use crate::options::files::{ignoring_case, resolve_inside};
-use crate::{Error, ModelSpec, Result};
+use crate::{ChainStep, Error, ModelSpec, Result, State};
 
 pub struct LoadPlanner<'a> {
     pub files: &'a ModelFiles,
@@ -53,12 +53,13 @@ impl LoadPlanner<'_> {
         let triton = self.read_triton_config()?.unwrap_or_default();
         let shared = self.read_shared_toml()?;
         let policy = self.policy(&shared, &triton);
+        let is_chain = chain_steps(&shared, &triton).is_some();
         let mut available = Vec::new();
         for (&number, version) in self.files.versions.iter().rev() {
             let toml = self.version_toml(&shared, version);
             let model_file = toml.and_then(|toml| self.model_file(version, named_file(&toml, &triton)));
             // A version whose options are wrong counts too, so that its load reports the error.
-            if !matches!(model_file, Ok(None)) {
+            if is_chain || !matches!(model_file, Ok(None)) {
                 available.push(number);
             }
         }
@@ -98,7 +99,11 @@ impl LoadPlanner<'_> {
         triton.scheduling.timeout = toml.timeout;
 
         let named_file = named_file(&toml, &triton);
-        let model_file = self.model_file(version, named_file)?.ok_or_else(|| no_model(&toml, &triton))?;
+        let steps = chain_steps(&toml, &triton).cloned();
+        let model_file = match steps {
+            Some(_) => files.toml.as_ref().or(files.pbtxt.as_ref()).unwrap_or(&files.folder).clone(),
+            None => self.model_file(version, named_file)?.ok_or_else(|| no_model(&toml, &triton))?,
+        };
         let configurations = [files.toml.as_ref(), self.own_toml_path(version), files.pbtxt.as_ref()];
         let mut used = vec![model_file.clone()];
         used.extend(configurations.into_iter().flatten().cloned());
@@ -110,15 +115,22 @@ impl LoadPlanner<'_> {
             labels.push(OutputLabels { output: output.cloned(), labels: Arc::new(parsed) });
             used.push(path);
         }
+        let states = self.states(&triton, &model_file, &mut used)?;
         let mut unused = unused_files(files, version, &model_file, &used, named_file.is_some());
-        let mut warnings = triton.warnings;
+        let mut warnings = std::mem::take(&mut triton.warnings);
         warnings.append(&mut unused);
         let fingerprint = version.fingerprint.unwrap_or(files.fingerprint);
         let sources = VersionSources { fingerprint, paths: used, client_config: self.client_config.cloned() };
 
-        let spec = (self.defaults)(ModelSpec::file(&model_file));
-        let spec = triton.options.apply(spec);
+        let spec = (self.defaults)(steps.map_or_else(|| ModelSpec::file(&model_file), ModelSpec::chain));
+        let spec = states.into_iter().fold(triton.options.apply(spec), ModelSpec::state);
         let mut spec = toml.options.apply(spec).version(number);
+        let has_chosen_outputs = !spec.options.outputs.is_empty();
+        let is_ensemble = triton.steps.is_some() && toml.steps.is_none();
+        if is_ensemble && !has_chosen_outputs {
+            spec = spec.outputs(triton.output_names());
+        }
+        let states = spec.options.sequences.states.clone();
         spec.options.file_log = self.file_log.clone();
         spec.options.import_hook = Some(Arc::new(UncheckedConfig {
             scheduling: triton.scheduling,
@@ -129,10 +141,38 @@ impl LoadPlanner<'_> {
             is_lazy: spec.options.lazy && !is_replacement,
             declared_tensors: has_triton_config.then_some(triton.tensors),
             max_batch_size: triton.max_batch_size,
-            has_chosen_outputs: !spec.options.outputs.is_empty(),
+            has_chosen_outputs,
+            is_ensemble,
+            sequences: triton.sequence_batching.map(|read| SequenceInputs { states, controls: read.controls }),
             labels,
         }));
         Ok(LoadPlan { spec, sources, warnings })
+    }
+
+    /// The models that the configuration's chain runs. An error is left for the load to report.
+    pub fn step_models(&self) -> Vec<String> {
+        let triton = self.read_triton_config().ok().flatten().unwrap_or_default();
+        let toml = self.read_shared_toml().unwrap_or_default();
+        chain_steps(&toml, &triton).into_iter().flatten().map(|step| step.model.clone()).collect_small()
+    }
+
+    /// The states of Triton's `sequence_batching`. The files of initial states are added to `used`.
+    fn states(&self, triton: &TritonConfig, model_file: &Path, used: &mut Vec<PathBuf>) -> Result<Vec<State>> {
+        let listed_outputs = triton.output_names();
+        let mut states = Vec::new();
+        for declared in triton.sequence_batching.iter().flat_map(|sequences| &sequences.states) {
+            let mut data = None;
+            if let Some(file) = &declared.data_file {
+                let path = path_inside(&self.files.folder, &format!("initial_state/{file}"))?;
+                self.file_log.record(&path);
+                resolve_inside(&path, &self.files.folder, model_file)?;
+                data = Some(read_bytes(&path)?);
+                used.push(path);
+            }
+            let state = declared.to_state(triton.max_batch_size > Some(0), data.as_deref())?;
+            states.push(state.returned(listed_outputs.contains(&declared.output)));
+        }
+        Ok(states)
     }
 
     /// Without a `config.toml`, the file beside the newest model may have the `model_version`.
@@ -223,6 +263,10 @@ impl LoadPlanner<'_> {
     }
 }
 
+fn chain_steps<'a>(toml: &'a ModelToml, triton: &'a TritonConfig) -> Option<&'a Vec<ChainStep>> {
+    toml.steps.as_ref().or(triton.steps.as_ref())
+}
+
 fn named_file<'a>(toml: &'a ModelToml, triton: &'a TritonConfig) -> Option<&'a String> {
     toml.file.as_ref().or(triton.file.as_ref())
 }
@@ -230,7 +274,8 @@ fn named_file<'a>(toml: &'a ModelToml, triton: &'a TritonConfig) -> Option<&'a S
 /// A loose model may be in any folder, even a user's home, so a client must not be able to name the files beside it.
 fn check_client_config(config: TritonConfig, files: &ModelFiles) -> Result<TritonConfig> {
     let names_labels = matches!(&config.labels, Some(LabelFiles::ByOutput(labels)) if !labels.is_empty());
-    let names_files = config.file.is_some() || names_labels;
+    let mut states = config.sequence_batching.iter().flat_map(|sequences| &sequences.states);
+    let names_files = config.file.is_some() || names_labels || states.any(|state| state.data_file.is_some());
     ensure!(
         !(files.is_loose && names_files),
         InvalidInput,

@@ -28,6 +28,8 @@ pub struct ManagedModel {
 #[derive(Default)]
 pub struct LoadHistory {
     pub is_loading: bool,
+    /// For a chain, the step's model that its load is waiting for, or that made it fail.
+    pub missing_step: Option<String>,
     /// The versions that the running load is to serve.
     pub loading_versions: Vec<u64>,
     /// True if the server was started to serve this model, so that a failed load makes the server unready.

@@ -90,6 +90,10 @@ impl ServedModel {
         self.entry.spin_hint.wait(awaiting, answer).await
     }
 
+    pub fn visible_inputs(&self) -> impl Iterator<Item = &TensorInfo> {
+        self.model.inputs().iter().filter(|input| self.config.shows_input(input.name()))
+    }
+
     /// The outputs that clients see, in the order in which they see them.
     pub fn visible_outputs(&self) -> impl Iterator<Item = &TensorInfo> + Clone {
         self.config.visible_outputs(self.model.outputs())
@@ -216,6 +220,9 @@ impl ModelManager {
             client_config
         };
 
+        if let Err(error) = self.load_step_models(&guard.entry, &files, client_config.as_ref()).await {
+            return self.record_load(&guard.entry, &files, Err(error), client_config);
+        }
         let permit = self.load_permits.acquire().await;
         let loader = VersionLoader::new(&self.engine, &self.options, &guard.entry, &files, client_config.as_ref());
         let report = loader.run().await;

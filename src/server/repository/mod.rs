@@ -19,9 +19,11 @@ mod options;
 mod pbtxt;
 mod scan;
 mod scheduling;
+mod sequence_batching;
 mod serving_config;
 mod shapes;
 mod status;
+mod step_models;
 mod text;
 mod triton;
 mod version_loader;
@@ -49,7 +51,7 @@ use super::api_error::{ApiError, Result, api_error, require};
 use super::offload::run_detached;
 use crate::collections::CollectSmall;
 use crate::protocol::{IndexEntry, TaskThread};
-use crate::{Engine, ErrorKind, Health};
+use crate::{Engine, ErrorKind, Health, Model};
 
 pub struct Repository {
     manager: Arc<ModelManager>,
@@ -107,6 +109,11 @@ impl Repository {
             return Some(self.manager.served(model)).filter(|served| !served.entry.lacks_default.load(Acquire));
         }
         Some(self.manager.served(model.at_version(version.parse().ok()?).ok()?))
+    }
+
+    /// The version that `model` describes, with its configuration.
+    pub fn served(&self, model: Model) -> ServedModel {
+        self.manager.served(model)
     }
 
     pub fn all(&self) -> Vec<ServedModel> {

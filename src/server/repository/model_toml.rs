@@ -7,7 +7,7 @@ use crate::collections::CollectSmall;
 use crate::collections::SortedMap;
 use crate::config::{FromOptionValue, MODEL_OPTIONS, OptionValue, Overrides, ValueData, toml};
 use crate::error::ensure;
-use crate::{ModelSpec, Result};
+use crate::{ChainStep, ModelSpec, Result};
 
 const VERSION: u64 = 1;
 
@@ -15,6 +15,8 @@ const VERSION: u64 = 1;
 pub struct ModelToml {
     /// The model's file, relative to its version's folder.
     pub file: Option<String>,
+    /// Set for a chain, which has no file.
+    pub steps: Option<Vec<ChainStep>>,
     /// The numbered folder that serves.
     pub model_version: Option<u64>,
     pub version_policy: Option<VersionPolicy>,
@@ -38,6 +40,7 @@ impl ModelToml {
         let mut table = toml::read_versioned(text, "configuration", VERSION)?;
         let parsed = Self {
             file: table.get("file")?,
+            steps: table.get("step")?,
             model_version: table.get("model_version")?,
             version_policy: table.get("version_policy")?,
             default_version: table.get("default_version")?,
@@ -67,6 +70,7 @@ impl ModelToml {
             InvalidInput,
             "`version_policy` and `default_version` go in config.toml, beside the model's numbered folders"
         );
+        ensure!(version.steps.is_none(), InvalidInput, "a chain's `step` goes in config.toml, in a folder of its own");
         self.file = version.file.or(self.file.take());
         self.labels = version.labels.or(self.labels.take());
         self.timeout = version.timeout.or(self.timeout);

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::str::FromStr;
+use std::time::Duration;
 
 use serde_json::{Map, Value};
 
 use crate::Result;
 use crate::collections::CollectSmall;
-use crate::error::{bail, ensure};
+use crate::error::{bail, ensure, error};
 
 const MAX_DEPTH: usize = 32;
 
@@ -65,12 +66,42 @@ impl PbtxtMessage {
         Ok(values.pop())
     }
 
+    pub fn required<T: FromStr>(&mut self, key: &str) -> Result<T> {
+        self.value(key)?.ok_or_else(|| error!(InvalidInput, "`{key}` is missing"))
+    }
+
+    /// Reads a number for which 0 means that it is not set.
+    pub fn positive(&mut self, key: &str) -> Result<Option<u64>> {
+        Ok(self.value(key)?.filter(|&number| number > 0))
+    }
+
+    /// Reads a [positive](Self::positive) number of microseconds.
+    pub fn duration(&mut self, key: &str) -> Result<Option<Duration>> {
+        Ok(self.positive(key)?.map(Duration::from_micros))
+    }
+
     pub fn boolean(&mut self, key: &str) -> Result<bool> {
-        match self.value::<String>(key)?.as_deref() {
-            Some("true" | "True" | "t" | "1") => Ok(true),
-            Some("false" | "False" | "f" | "0") | None => Ok(false),
-            Some(other) => bail!(InvalidInput, "`{key}` must be true or false, not {other:?}"),
-        }
+        self.value::<String>(key)?.map_or(Ok(false), |text| parse_boolean(key, &text))
+    }
+
+    pub fn booleans(&mut self, key: &str) -> Result<Vec<bool>> {
+        self.values::<String>(key)?.iter().map(|text| parse_boolean(key, text)).collect_small()
+    }
+
+    /// Reads a map from strings to strings, in either of the forms of [`Self::read_map`].
+    pub fn string_map(&mut self, key: &str) -> Result<Vec<(String, String)>> {
+        let mut entries = Vec::new();
+        self.read_messages(key, &mut |entry| {
+            if entry.has("key") && entry.has("value") {
+                entries.push((entry.required("key")?, entry.required("value")?));
+            }
+            for name in entry.unread_keys() {
+                let value = entry.required(&name)?;
+                entries.push((name, value));
+            }
+            Ok(())
+        })?;
+        Ok(entries)
     }
 
     pub fn has(&self, key: &str) -> bool {
@@ -125,6 +156,14 @@ impl PbtxtMessage {
 
     fn take(&mut self, key: &str) -> Vec<PbtxtValue> {
         self.0.extract_if(.., |(name, _)| name == key).map(|(_, value)| value).collect_small()
+    }
+}
+
+fn parse_boolean(key: &str, text: &str) -> Result<bool> {
+    match text {
+        "true" | "True" | "t" | "1" => Ok(true),
+        "false" | "False" | "f" | "0" => Ok(false),
+        other => bail!(InvalidInput, "`{key}` must be true or false, not {other:?}"),
     }
 }
 

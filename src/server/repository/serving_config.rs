@@ -10,12 +10,14 @@ use std::time::Duration;
 use super::labels::{LabelFit, Labels};
 use super::pbtxt::PbtxtMessage;
 use super::scheduling::Scheduling;
+use super::sequence_batching::ControlInput;
 use super::shapes::{DeclaredTensor, ShapeOverrides, TensorSide};
 use super::version_policy::VersionPolicy;
 use crate::collections::CollectSmall;
-use crate::error::{bail, ensure};
-use crate::options::{FileLog, ImportHook, UserData};
-use crate::{Result, TensorInfo};
+use crate::error::{bail, ensure, error};
+use crate::options::{FileLog, ImportHook, UserData, VersionData};
+use crate::server::request::{SequenceId, SequenceStep};
+use crate::{Result, State, Tensor, TensorInfo};
 
 #[derive(Default)]
 pub struct ServingConfig {
@@ -23,6 +25,8 @@ pub struct ServingConfig {
     pub batch_delay: Duration,
     pub shapes: ShapeOverrides,
     pub version_policy: VersionPolicy,
+    /// Set if the model takes only the steps of sequences, as it does with Triton's `sequence_batching`.
+    pub sequences: Option<SequenceInputs>,
     pub(super) sources: VersionSources,
     /// The files that this version was read from.
     pub(super) files: FileLog,
@@ -32,6 +36,13 @@ pub struct ServingConfig {
     visible_outputs: Option<Vec<usize>>,
     /// Each labelled output's name, with its labels.
     labels: Vec<(String, Arc<Labels>)>,
+}
+
+/// The inputs that the server gives a sequence's steps. Clients do not see them.
+#[derive(Clone)]
+pub struct SequenceInputs {
+    pub states: Vec<State>,
+    pub controls: Vec<ControlInput>,
 }
 
 /// What a version was made from. It is loaded again if this changes, or if a file that it read does.
@@ -49,11 +60,36 @@ impl ServingConfig {
         self.labels.iter().find(|(name, _)| name == output).map(|(_, labels)| &**labels)
     }
 
+    pub fn shows_input(&self, name: &str) -> bool {
+        self.sequences.as_ref().is_none_or(|SequenceInputs { states, controls }| {
+            states.iter().all(|state| state.input != name) && controls.iter().all(|control| control.name != name)
+        })
+    }
+
     /// Selects the `outputs` that clients see, in the order in which they see them.
     pub fn visible_outputs<'a>(&'a self, outputs: &'a [TensorInfo]) -> impl Iterator<Item = &'a TensorInfo> + Clone {
         let listed = self.visible_outputs.as_deref();
         let count = listed.map_or(outputs.len(), <[usize]>::len);
         (0..count).filter_map(move |index| outputs.get(listed.map_or(index, |positions| positions[index])))
+    }
+}
+
+impl VersionData for ServingConfig {
+    fn shown_input(&self, input: &TensorInfo) -> TensorInfo {
+        self.shapes.client_info(TensorSide::Input, input)
+    }
+
+    fn shown_output(&self, output: &TensorInfo) -> TensorInfo {
+        self.shapes.client_info(TensorSide::Output, output)
+    }
+
+    fn inputs_for_model(&self, shown: &[(String, Tensor)]) -> Result<Vec<(String, Tensor)>> {
+        let inputs = self.shapes.inputs_for_model(shown).map_err(|error| error!(InvalidInput, "{error}"))?;
+        Ok(inputs.into_iter().map(|(name, tensor)| (name.into(), tensor)).collect_small())
+    }
+
+    fn output_as_shown(&self, name: &str, output: &Tensor) -> Result<Tensor> {
+        self.shapes.output_for_client(name, output).map_err(|error| error!(InvalidInput, "{error}"))
     }
 }
 
@@ -70,6 +106,9 @@ pub struct UncheckedConfig {
     pub max_batch_size: Option<usize>,
     /// True if the option `outputs` is set. That overrides Triton's list of outputs, and may also drop inputs.
     pub has_chosen_outputs: bool,
+    /// An ensemble must declare all its inputs. Any other tensor that no step gives is a mistake.
+    pub is_ensemble: bool,
+    pub sequences: Option<SequenceInputs>,
     pub labels: Vec<OutputLabels>,
 }
 
@@ -95,11 +134,26 @@ impl ImportHook for UncheckedConfig {
             }
             declared.push(tensor);
         }
+        for input in inputs.iter().filter(|_| self.is_ensemble) {
+            let is_declared =
+                declared.iter().any(|tensor| tensor.side == TensorSide::Input && tensor.name == input.name());
+            ensure!(is_declared, InvalidInput, "a step reads {input}, which is no input and which no step gives");
+        }
+        let first_step = SequenceStep { id: SequenceId::Number(1), starts: true, ends: false };
+        for control in self.sequences.iter().flat_map(|sequences| &sequences.controls) {
+            control.value(&first_step, inputs).map_err(|error| error.context("`control_input`"))?;
+        }
         let shapes = match self.declared_tensors {
             Some(_) => ShapeOverrides::new(&declared, self.max_batch_size, inputs, outputs)?,
             None => ShapeOverrides::default(),
         };
-        let shows_all_outputs = self.has_chosen_outputs || listed_outputs.is_empty();
+        let mut visible_outputs = Some(listed_outputs).filter(|listed| !self.has_chosen_outputs && !listed.is_empty());
+        if let Some(SequenceInputs { states, .. }) = &self.sequences {
+            let is_hidden = |name| states.iter().any(|state| state.output == name && !state.is_returned);
+            visible_outputs
+                .get_or_insert_with(|| (0..outputs.len()).collect())
+                .retain(|&output| !is_hidden(outputs[output].name()));
+        }
         let mut config = ServingConfig {
             scheduling: self.scheduling.clone(),
             batch_delay: self.batch_delay,
@@ -108,7 +162,8 @@ impl ImportHook for UncheckedConfig {
             sources: self.sources.clone(),
             files: self.files.clone(),
             awaits_first_use: self.is_lazy.into(),
-            visible_outputs: (!shows_all_outputs).then_some(listed_outputs),
+            sequences: self.sequences.clone(),
+            visible_outputs,
             labels: Vec::new(),
         };
         for OutputLabels { output, labels } in &self.labels {

@@ -4,10 +4,10 @@
 //! A shape pattern here is a list of sizes in which -1 stands for any size.
 
 use crate::collections::CollectSmall;
-use crate::error::ensure;
-use crate::protocol::{datatype, parse_datatype, type_number};
+use crate::error::{ensure, error};
+use crate::protocol::{datatype, datatype_of_number, parse_datatype};
 use crate::server::api_error::{Result, api_error, require};
-use crate::{Axis, Tensor, TensorInfo};
+use crate::{Axis, DType, Tensor, TensorInfo};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum TensorSide {
@@ -40,13 +40,10 @@ impl DeclaredTensor {
             .map_err(|error| error.context("Triton's configuration"))
     }
 
-    /// The configuration may give a type by its name or by its number.
     fn check_type(&self, info: &TensorInfo) -> crate::Result<()> {
         let Some(declared) = &self.data_type else { return Ok(()) };
-        let matches_name = declared.strip_prefix("TYPE_").is_some_and(|name| parse_datatype(name) == Ok(info.dtype()));
-        let matches_number = declared.parse() == Ok(type_number(info.dtype()));
         ensure!(
-            matches_name || matches_number,
+            parse_data_type(declared) == Ok(info.dtype()),
             InvalidInput,
             "Triton's configuration gives {} {:?} the type {declared}, but the model has TYPE_{}",
             self.side.name(),
@@ -171,6 +168,15 @@ impl ShapeOverrides {
         }
     }
 
+    /// Describes a tensor as clients see it.
+    pub fn client_info(&self, side: TensorSide, info: &TensorInfo) -> TensorInfo {
+        let axis = |&size: &i64| usize::try_from(size).map_or(Axis::Dynamic(None), Axis::Fixed);
+        match self.find(side, info.name()).and_then(|_| self.client_shape(side, info)) {
+            Some(shape) => TensorInfo::new(info.name(), info.dtype(), Some(shape.iter().map(axis).collect_small())),
+            None => info.clone(),
+        }
+    }
+
     /// Checks a request's inputs against the configuration, and gives them the model's shapes.
     pub fn inputs_for_model<'a>(&self, inputs: &'a [(String, Tensor)]) -> Result<Vec<(&'a str, Tensor)>> {
         self.check_batch_size(inputs)?;
@@ -218,6 +224,13 @@ impl ShapeOverrides {
     fn find(&self, side: TensorSide, name: &str) -> Option<&ShapeOverride> {
         self.tensors.iter().find(|tensor| tensor.side == side && tensor.name == name)
     }
+}
+
+/// A configuration may give a type by its name or by its number.
+pub fn parse_data_type(text: &str) -> crate::Result<DType> {
+    let name = text.strip_prefix("TYPE_").or(text.parse().ok().map(datatype_of_number));
+    parse_datatype(name.unwrap_or_default())
+        .map_err(|_| error!(Unsupported, "vkserve has no tensors of the type {text}"))
 }
 
 /// Fills each -1 of the pattern `to` with the next size that `shape` has at a -1 of the pattern `from`. For example, the

@@ -3,25 +3,25 @@
 //! A setting that vkserve does not support fails the load if answers would be wrong without it, and otherwise gets a warning.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
 use super::model_toml::{LabelFiles, ModelToml};
 use super::pbtxt::PbtxtMessage;
 use super::scheduling::{QueueTimeout, Scheduling};
+use super::sequence_batching::SequenceBatching;
 use super::shapes::{DeclaredTensor, TensorSide, map_sizes};
 use super::version_policy::VersionPolicy;
 use crate::collections::CollectSmall;
 use crate::collections::SortedMap;
 use crate::config::Overrides;
 use crate::error::{bail, ensure, error};
-use crate::{DeviceChoice, ModelSpec, Result};
+use crate::{ChainStep, DeviceChoice, ModelSpec, Result};
 
 /// Settings that change a model's inputs or its meaning, so that the model cannot be served without them.
-const UNSUPPORTED_SETTINGS: [&str; 4] = ["sequence_batching", "ensemble_scheduling", "batch_input", "batch_output"];
-/// Back ends that run code or other models. No model file in the folder can replace them.
-const PROGRAM_BACKENDS: [&str; 4] = ["python", "ensemble", "dali", "vllm"];
-/// Back ends that run a file which vkserve reads too.
-const MATCHING_BACKENDS: [&str; 5] = ["", "onnxruntime", "onnxruntime_onnx", "paddle", "vkserve"];
+const UNSUPPORTED_SETTINGS: [&str; 2] = ["batch_input", "batch_output"];
+/// Back ends that run code. No model file in the folder can replace them.
+const PROGRAM_BACKENDS: [&str; 3] = ["python", "dali", "vllm"];
+/// Back ends that run what vkserve runs too.
+const MATCHING_BACKENDS: [&str; 6] = ["", "ensemble", "onnxruntime", "onnxruntime_onnx", "paddle", "vkserve"];
 
 #[derive(Default)]
 pub struct TritonConfig {
@@ -33,6 +33,9 @@ pub struct TritonConfig {
     pub max_batch_size: Option<usize>,
     pub tensors: Vec<DeclaredTensor>,
     pub scheduling: Scheduling,
+    pub sequence_batching: Option<SequenceBatching>,
+    /// Set for an ensemble.
+    pub steps: Option<Vec<ChainStep>>,
     pub version_policy: VersionPolicy,
     pub warnings: Vec<String>,
 }
@@ -40,6 +43,7 @@ pub struct TritonConfig {
 impl TritonConfig {
     pub fn translate(mut message: PbtxtMessage, model_name: &str) -> Result<Self> {
         let mut config = Self::default();
+        message.read_messages("ensemble_scheduling", &mut |ensemble| config.read_ensemble(ensemble))?;
         config.refuse_unsupported(&mut message)?;
         message.skip_values("name", &[model_name]);
         config.file = message.value("default_model_filename")?.filter(|file: &String| !file.is_empty());
@@ -50,6 +54,7 @@ impl TritonConfig {
 
         config.read_tensors(&mut message)?;
         message.read_messages("dynamic_batching", &mut |batching| config.read_batching(batching))?;
+        message.read_messages("sequence_batching", &mut |sequences| config.read_sequence_batching(sequences))?;
         message.read_messages("model_warmup", &mut |request| config.read_warm_up(request))?;
         config.version_policy = VersionPolicy::from_triton(&mut message)?;
         let mut kinds = Vec::new();
@@ -68,6 +73,11 @@ impl TritonConfig {
             config.warnings.push(format!("Triton's `{key}` has no effect here"));
         }
         Ok(config)
+    }
+
+    pub fn output_names(&self) -> Vec<String> {
+        let outputs = self.tensors.iter().filter(|tensor| tensor.side == TensorSide::Output);
+        outputs.map(|tensor| tensor.name.clone()).collect_small()
     }
 
     /// Drops the settings that the model's TOML file overrides.
@@ -108,6 +118,8 @@ impl TritonConfig {
             let backend: String = message.value(key)?.unwrap_or_default();
             let is_program = PROGRAM_BACKENDS.contains(&backend.as_str());
             ensure!(!is_program, Unsupported, "vkserve runs model files, and does not have Triton's {key} {backend:?}");
+            let lacks_steps = backend == "ensemble" && self.steps.is_none();
+            ensure!(!lacks_steps, InvalidInput, "an ensemble needs its `ensemble_scheduling`");
             if !MATCHING_BACKENDS.contains(&backend.as_str()) {
                 self.warnings
                     .push(format!("Triton's {key} {backend:?} is not used; the model's file tells its format"));
@@ -147,13 +159,13 @@ impl TritonConfig {
 
     fn read_batching(&mut self, batching: &mut PbtxtMessage) -> Result<()> {
         let Self { options, scheduling, .. } = self;
-        if let Some(microseconds) = positive(batching, "max_queue_delay_microseconds")? {
-            options.push("batch_delay", move |spec| spec.batch_delay(Duration::from_micros(microseconds)));
+        if let Some(delay) = batching.duration("max_queue_delay_microseconds")? {
+            options.push("batch_delay", move |spec| spec.batch_delay(delay));
         }
-        scheduling.default_level = positive(batching, "default_priority_level")?.unwrap_or(scheduling.default_level);
-        scheduling.levels = positive(batching, "priority_levels")?.unwrap_or(scheduling.levels);
+        scheduling.default_level = batching.positive("default_priority_level")?.unwrap_or(scheduling.default_level);
+        scheduling.levels = batching.positive("priority_levels")?.unwrap_or(scheduling.levels);
         batching.read_messages("default_queue_policy", &mut |policy| {
-            if let Some(size) = positive(policy, "max_queue_size")? {
+            if let Some(size) = policy.positive("max_queue_size")? {
                 options.push("queue_capacity", move |spec| spec.queue_capacity(size as usize));
             }
             scheduling.default_queue = queue_timeout(policy)?;
@@ -162,6 +174,32 @@ impl TritonConfig {
         batching.read_map("priority_queue_policy", &mut |level, policy| {
             let level = level.parse().map_err(|_| error!(InvalidInput, "{level:?} is no priority level"))?;
             scheduling.queues.insert(level, queue_timeout(policy)?);
+            Ok(())
+        })
+    }
+
+    fn read_sequence_batching(&mut self, message: &mut PbtxtMessage) -> Result<()> {
+        let read = SequenceBatching::read(message).map_err(|error| error.context("`sequence_batching`"))?;
+        let SequenceBatching { idle_timeout, batch_delay, .. } = read;
+        self.options.push("sequence_idle_timeout", move |spec| spec.sequence_idle_timeout(idle_timeout));
+        if let Some(delay) = batch_delay {
+            self.options.push("batch_delay", move |spec| spec.batch_delay(delay));
+        }
+        self.sequence_batching = Some(read);
+        Ok(())
+    }
+
+    fn read_ensemble(&mut self, ensemble: &mut PbtxtMessage) -> Result<()> {
+        let steps = self.steps.get_or_insert_default();
+        ensemble.read_messages("step", &mut |step| {
+            // -1 stands for the default version.
+            let version = step.value::<i64>("model_version")?.filter(|&version| version > 0);
+            steps.push(ChainStep {
+                model: step.required("model_name")?,
+                version: version.map(i64::unsigned_abs),
+                inputs: step.string_map("input_map")?,
+                outputs: step.string_map("output_map")?,
+            });
             Ok(())
         })
     }
@@ -186,17 +224,12 @@ impl TritonConfig {
 }
 
 fn queue_timeout(policy: &mut PbtxtMessage) -> Result<Option<QueueTimeout>> {
-    let limit = positive(policy, "default_timeout_microseconds")?.map(Duration::from_micros);
+    let limit = policy.duration("default_timeout_microseconds")?;
     let allows_override = policy.boolean("allow_timeout_override")?;
     policy.skip_values("timeout_action", &["REJECT", "0"]);
     // The other action, DELAY, still answers a late request. That value stays in the message, and so gets a warning.
     let rejects = !policy.has("timeout_action");
     Ok(limit.filter(|_| rejects).map(|limit| QueueTimeout { limit, allows_override }))
-}
-
-/// Reads a number for which 0 means that it is not set.
-fn positive(message: &mut PbtxtMessage, key: &str) -> Result<Option<u64>> {
-    Ok(message.value(key)?.filter(|&number| number > 0))
 }
 
 fn sizes(message: &mut PbtxtMessage, key: &str) -> Result<Vec<i64>> {

@@ -57,7 +57,9 @@ pub async fn watch(manager: Arc<ModelManager>, interval: Duration, models_at_sta
             let snapshot = FileSnapshot { fingerprint: files.fingerprint, changed_files };
             let is_stable = previous.get(&name) == Some(&snapshot);
             if is_stable {
-                if handled.get(&name).is_none_or(|handled| snapshot.needs_load(handled)) {
+                if handled.get(&name).is_none_or(|handled| snapshot.needs_load(handled))
+                    || has_its_step_now(&manager, &name)
+                {
                     tokio::spawn(reload(manager.clone(), files));
                 }
                 handled.insert(name.clone(), snapshot.clone());
@@ -75,6 +77,14 @@ pub async fn watch(manager: Arc<ModelManager>, interval: Duration, models_at_sta
         }
         previous = current;
     }
+}
+
+/// Says, once, that a chain has failed for want of a model which has been loaded since.
+fn has_its_step_now(manager: &ModelManager, chain: &str) -> bool {
+    manager.entry(chain).is_some_and(|entry| {
+        let mut history = entry.history.lock();
+        !history.is_loading && history.missing_step.take_if(|step| manager.engine.model(step).is_ok()).is_some()
+    })
 }
 
 fn reload(manager: Arc<ModelManager>, files: ModelFiles) -> BoxFuture<'static, ()> {
