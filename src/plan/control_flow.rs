@@ -9,11 +9,11 @@
 
 use std::mem::replace;
 
+use super::deferral::holds_gemm;
 use super::expression::ElementwiseOp;
 use super::lower::{NodeInput, lower};
 use super::node_builder::{NodeBuilder, NodeContext};
 use super::scope::{GraphScope, PlannedValue};
-use super::stages::holds_gemm;
 use super::walk::GraphWalker;
 use crate::collections::CollectSmall;
 use crate::error::{ErrorKind, Result, bail, ensure, error};

@@ -3,7 +3,7 @@
 //! `walk` visits each node, and `lower` turns it into steps, which `chain_fusion` and `copy_elision` make fewer.
 //! `schedule` then places the barriers, and `memory` assigns offsets. Shape arithmetic is folded away, and transposes,
 //! slices and most reshapes become strides. A node with no kernel runs on the CPU between two segments on the
-//! device. Where data decides a shape, the plan ends, and `stages` describes what a further plan must do.
+//! device. Where data decides a shape, the plan ends, and `deferral` describes what a further plan must do.
 //!
 //! A plan is plain data: it holds no device memory, and making one needs no device.
 
@@ -15,6 +15,7 @@ mod channel_fusion;
 mod config;
 mod control_flow;
 mod copy_elision;
+mod deferral;
 mod execution_plan;
 mod expression;
 mod integer_layers;

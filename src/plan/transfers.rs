@@ -89,6 +89,19 @@ impl GraphWalker<'_> {
         Ok(())
     }
 
+    /// Brings to the host what the deferred nodes read, and notes their stage in the plan.
+    pub(super) fn hand_over_to_next_stage(&mut self) -> Result<()> {
+        let fact_of = |value: ValueId| self.scope.values[value.0].fact.clone();
+        let Some(next_stage) = self.deferral.next_stage(self.scope.graph, &fact_of) else { return Ok(()) };
+        let cx = NodeContext { label: "the end of a stage".into(), config: self.config };
+        for input in &next_stage.inputs {
+            self.bring_to_host(&cx, input.value).map_err(|error| error.context(&cx.label))?;
+            self.keep_until(input.value, usize::MAX);
+        }
+        self.plan.next_stage = Some(next_stage);
+        Ok(())
+    }
+
     /// If the host computes `value` before segment `reader`, makes it an output of that earlier segment.
     pub(super) fn keep_until(&mut self, value: ValueId, reader: usize) {
         if let Some(OnHost::Computed { segment }) = self.scope.values[value.0].on_host

@@ -3,11 +3,12 @@
 
 use super::builder::PlanBuilder;
 use super::config::PlanConfig;
+use super::deferral::Deferral;
 use super::execution_plan::Plan;
 use super::lower::{NodeInput, lower};
 use super::node_builder::{NodeBuilder, NodeContext};
 use super::scope::{GraphScope, OnHost, PlannedValue};
-use super::stages::{Deferral, Stage};
+use super::stages::Stage;
 use super::view::View;
 use super::{copy_elision, memory, narrow_io, schedule};
 use crate::collections::CollectSmall;
@@ -56,8 +57,8 @@ pub fn plan_stage(graph: &Graph, stage: &Stage, config: PlanConfig, evaluate: Ev
     walker.finish()
 }
 
-/// The state of one planning pass. `chain_fusion`, `channel_fusion`, `integer_layers`, `transfers`, `stages` and
-/// `control_flow` add further methods.
+/// The state of one planning pass. `chain_fusion`, `channel_fusion`, `integer_layers`, `transfers` and `control_flow`
+/// add further methods.
 pub(super) struct GraphWalker<'a> {
     pub scope: GraphScope<'a>,
     pub builder: PlanBuilder,

@@ -290,7 +290,9 @@ impl Queue {
     /// Takes all queued requests, and allows the next notification. They keep their room until they are answered.
     pub fn take_all(&self) -> Vec<Arc<QueuedRequest>> {
         self.is_notified.store(false, Ordering::SeqCst);
-        self.lock_backlog().clear()
+        let requests = self.lock_backlog().clear();
+        requests.iter().for_each(|request| request.set_begun(true));
+        requests
     }
 
     /// The number of requests that are queued or wait for room.

@@ -25,6 +25,8 @@ pub async fn infer(
         }
     };
     let mut request = request.inspect_err(count_rejection)?;
+    // A tensor may take more bytes than the JSON or the varints that it was sent as.
+    request.permit.grow_to(request.inputs.iter().map(|(_, tensor)| tensor.as_bytes().len()).sum())?;
     if let Some(step) = request.take_step() {
         let step = server.sequences.infer(&server.repository, [name, version], step, request);
         let (result, served) = Box::pin(step).await?;
@@ -36,9 +38,7 @@ pub async fn infer(
     }
     let arrived = Instant::now();
     let deadline = request.deadline(arrived);
-    let InferenceRequest { inputs, outputs, priority, timeout, grpc_timeout, mut permit, .. } = request;
-    // A tensor may take more bytes than the JSON or the varints that it was sent as.
-    permit.grow_to(inputs.iter().map(|(_, tensor)| tensor.as_bytes().len()).sum())?;
+    let InferenceRequest { inputs, outputs, priority, timeout, grpc_timeout, permit, .. } = request;
 
     // The inputs are checked and reshaped for one version. If the traffic leaves that version first, the loop repeats.
     let (served, inference) = loop {

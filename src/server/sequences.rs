@@ -37,7 +37,7 @@ impl SequenceTable {
         repository: &Repository,
         [name, version]: [&str; 2],
         step: SequenceStep,
-        mut request: InferenceRequest,
+        request: InferenceRequest,
     ) -> Result<(InferenceResult, ServedModel)> {
         let arrived = Instant::now();
         let key = (name.to_owned(), version.to_owned(), step.id.clone());
@@ -53,12 +53,13 @@ impl SequenceTable {
         let served = repository.served(sequence.model().clone());
         let started = start_step(&served, &sequence, &step, &request, arrived);
         drop(slot);
-        let outputs = std::mem::take(&mut request.outputs);
-        drop(request);
+        // The model's queue does not bound the steps that wait in sequences, so the request keeps its permit.
+        let InferenceRequest { inputs, outputs, permit: _permit, .. } = request;
+        drop(inputs);
 
         let answer = match started {
             Ok(pending) => pending.await.map_err(ApiError::from),
-            Err(error) => Err(error),
+            Err(error) => Err(error).inspect_err(|_| served.model.metrics().record_rejection()),
         };
         // Otherwise the next step would begin the sequence, and neither the client nor the model would know.
         if step.starts && answer.is_err() {

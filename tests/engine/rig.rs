@@ -107,7 +107,7 @@ impl Rig {
     }
 }
 
-const WIDTH: usize = 8;
+pub const WIDTH: usize = 8;
 
 fn diagonal(factor: u16) -> Tensor {
     let values = (0..WIDTH * WIDTH).map(|at| if at / WIDTH == at % WIDTH { f32::from(factor) } else { 0.0 });

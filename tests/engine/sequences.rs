@@ -5,10 +5,11 @@ use std::time::Duration;
 use test_macros::test_on;
 use vkserve::ErrorKind::{self, DeadlineExceeded, InvalidInput, ModelUnavailable, Overloaded, SequenceLost};
 use vkserve::testing::backend::scripted::Script;
-use vkserve::testing::backend::{Fault, FaultSite};
+use vkserve::testing::backend::{Diagnostics, Fault, FaultSite, TestOverrides};
 use vkserve::testing::graph::{Graph, Op};
-use vkserve::{Axis, DType, DeviceChoice, Engine, Model, ModelSpec, State, Tensor, TensorInfo};
+use vkserve::{Axis, DType, DeviceChoice, Engine, Model, ModelSpec, Sequence, State, Tensor, TensorInfo};
 
+use crate::common::relative_error;
 use crate::rig::*;
 
 fn start(rig: &Rig, spec: ModelSpec) -> (Engine, Model) {
@@ -97,6 +98,49 @@ fn a_decoders_cache_is_recognised_and_begins_empty(rig: Rig) {
     // An encoder's cache stays as the first step has left it.
     assert_eq!(outputs, [("all0".into(), column(&[1.0, 2.0, 3.0, 4.0])), ("all1".into(), column(&[1.0, 2.0, 4.0]))]);
     rig.finish(engine);
+}
+
+/// One head of attention over a cache of its inputs.
+fn decoder() -> ModelSpec {
+    let mut graph = Graph::default();
+    let mut input = |name: &str, length: &str| {
+        let axes = vec![Axis::Dynamic(Some("batch".into())), Axis::Dynamic(Some(length.into())), Axis::Fixed(WIDTH)];
+        graph.add_input(TensorInfo::new(name, DType::F32, Some(axes)))
+    };
+    let (x, past) = (input("x", "new"), input("past", "past_length"));
+    let present = graph.apply("append", Op::Concat { axis: 1 }, &[past, x]).unwrap();
+    let attention = Op::Attention { scale: 1.0, zero_masked_rows: false };
+    let y = graph.apply("attend", attention, &[x, present, present]).unwrap();
+    graph.add_output("present", present);
+    graph.add_output("y", y);
+    ModelSpec::graph(graph)
+}
+
+#[test_on(cpu, vulkan)]
+fn a_sequence_sees_neither_poisoned_memory_nor_the_cache_of_another(rig: Rig) {
+    let tokens = |count: usize, value: f32| Tensor::new([1, count, WIDTH], vec![value; count * WIDTH]).unwrap();
+    for poisons_memory in [false, true] {
+        let rig = rig.clone().with_diagnostics(Diagnostics::new(TestOverrides::default(), poisons_memory));
+        let (engine, model) = start(&rig, decoder());
+        let fill_with_nan = |sequence: &Sequence, count| sequence.infer([("x", tokens(count, f32::NAN))]);
+        let earlier = model.open_sequence().unwrap();
+        for count in [3, 1, 60] {
+            fill_with_nan(&earlier, count).wait().unwrap();
+        }
+        drop(earlier);
+
+        let [clean, neighbour] = [(); 2].map(|()| model.open_sequence().unwrap());
+        // Each step scores all keys alike, and so gets the mean of the cache.
+        for (count, value, mean) in [(3, 8.0, 8.0), (1, 0.0, 6.0), (4, 0.0, 3.0)] {
+            let beside = fill_with_nan(&neighbour, count);
+            let outputs = clean.infer([("x", tokens(count, value))]).wait().unwrap();
+            let expected = vec![mean; count * WIDTH];
+            assert!(relative_error(outputs["y"].as_slice().unwrap(), &expected) < 1e-6, "{:?}", outputs["y"]);
+            beside.wait().unwrap();
+        }
+        drop([clean, neighbour]);
+        rig.finish(engine);
+    }
 }
 
 #[test]

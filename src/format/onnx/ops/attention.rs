@@ -165,13 +165,14 @@ pub fn rotate(
 ) -> Result<ValueId> {
     let pair_shape = if interleaved { [0, 0, 0, -1, 2] } else { [0, 0, 0, 2, -1] };
     let axis = if interleaved { 4 } else { 3 };
-    let pairs = n.reshape(n.slice(x, 3, [0], rotary_dim)?, pair_shape)?;
+    let is_whole = n.known_size(x, 3).is_some_and(|size| n.known_int(rotary_dim) == Some(size as i64));
+    let pairs = n.reshape(if is_whole { x } else { n.slice(x, 3, [0], rotary_dim)? }, pair_shape)?;
     let a = n.gather(pairs, axis, 0)?;
     let b = n.gather(pairs, axis, 1)?;
     let rotated_a = n.sub(n.mul(a, cos)?, n.mul(b, sin)?)?;
     let rotated_b = n.add(n.mul(a, sin)?, n.mul(b, cos)?)?;
     let rotated = n.reshape(n.stack(axis, &[rotated_a, rotated_b])?, [0, 0, 0, -1])?;
-    n.concat(3, &[rotated, n.slice(x, 3, rotary_dim, [END])?])
+    if is_whole { Ok(rotated) } else { n.concat(3, &[rotated, n.slice(x, 3, rotary_dim, [END])?]) }
 }
 
 /// A causal depthwise convolution over time. The state holds the last steps of the input, for the next call.

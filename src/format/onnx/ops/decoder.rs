@@ -13,13 +13,11 @@ use crate::tensor::DType;
 pub const OPERATORS: OperatorTable =
     &[("GroupQueryAttention", Many(group_query_attention)), ("RotaryEmbedding", One(rotary_embedding))];
 
-/// An index that no cache reaches, so that a lookup with it fails.
-const OUT_OF_RANGE: i64 = 1 << 30;
-
-/// Where the new tokens of each row of a batch go in the KV cache.
+/// Where the new tokens of each row of a batch go in the KV cache. None of this depends on a layer's own cache, so the
+/// optimiser computes it once for all layers.
 struct CachePositions {
-    /// The length of the cache after this step, as `[1]`. Rows that are shorter end in zeros.
-    capacity: ValueId,
+    /// The most tokens that a row has after this step, as `[1]`.
+    total: ValueId,
     /// Each row's number of tokens after this step, as `[N,1]`.
     lengths: ValueId,
     /// Each row's number of tokens before this step, as `[N,1]`.
@@ -31,36 +29,32 @@ struct CachePositions {
 impl CachePositions {
     /// A first prompt may be padded at its end, so a row's length may be less than its number of new tokens.
     fn new(n: &OnnxNode, new_tokens: ValueId, total: ValueId) -> Result<Self> {
-        let capacity = n.optional(3)?.map_or(Ok(total), |past| n.max(total, n.dim(past, 2)?))?;
         let lengths = n.add(n.reshape(n.cast(n.input(5)?, DType::I64)?, [-1, 1])?, 1)?;
         let past_lengths = n.max(n.sub(lengths, new_tokens)?, 0)?;
-        // The lookup fails for a row that is longer than the cache.
-        let new = n.gather(n.iota(capacity)?, 0, n.add(past_lengths, n.iota(new_tokens)?)?)?;
-        Ok(Self { capacity, lengths, past_lengths, new })
+        // The lookup fails for a row that is longer than the total.
+        let new = n.gather(n.iota(total)?, 0, n.add(past_lengths, n.iota(new_tokens)?)?)?;
+        Ok(Self { total, lengths, past_lengths, new })
     }
 
-    /// Writes the `new` keys or values, `[N,heads,S,D]`, behind each row's `past` ones.
+    /// Puts the `new` keys or values, `[N,heads,S,D]`, behind each row's `past` ones. A row that is shorter than the total
+    /// ends in zeros, and one whose past is missing fails.
     fn append(&self, n: &OnnxNode, past: Option<ValueId>, new: ValueId) -> Result<ValueId> {
-        let batch = n.dim(new, 0)?;
-        let heads = n.dim(new, 1)?;
-        let head_size = n.dim(new, 3)?;
-        let zeros = n.expand(n.scalar_like(new, 0)?, n.concat(0, &[batch, heads, n.literal([1]), head_size])?)?;
-        let joined = n.concat(2, &Vec::from_iter(past.into_iter().chain([new, zeros])))?;
+        let leading_sizes = n.concat(0, &[n.dim(new, 0)?, n.dim(new, 1)?, n.literal([1])])?;
+        let zeros = n.expand(n.scalar_like(new, 0)?, n.concat(0, &[leading_sizes, n.dim(new, 3)?])?)?;
+        let joined = n.concat(2, &Vec::from_iter([new, zeros].into_iter().chain(past)))?;
 
-        let first_new = past.map_or(Ok(n.literal([0])), |past| n.dim(past, 2))?;
-        let positions = n.iota(self.capacity)?;
-        let in_past = n.select(n.less(positions, first_new)?, positions, OUT_OF_RANGE)?;
-        let in_new = n.add(first_new, n.min(n.sub(positions, self.past_lengths)?, n.dim(new, 2)?)?)?;
+        let new_tokens = n.dim(new, 2)?;
+        let positions = n.iota(self.total)?;
+        let in_new = n.min(n.sub(positions, self.past_lengths)?, new_tokens)?;
+        let in_past = n.add(positions, n.add(new_tokens, 1)?)?;
         let sources = n.select(n.less(positions, self.past_lengths)?, in_past, in_new)?;
-
-        let head_numbers = n.reshape_to(n.iota(n.mul(batch, heads)?)?, &[batch, heads, n.literal([1])])?;
-        let rows = n.add(n.mul(head_numbers, n.dim(joined, 2)?)?, n.unsqueeze(sources, [1])?)?;
-        n.gather(n.reshape_to(joined, &[n.literal([-1]), head_size])?, 0, rows)
+        let sources = n.expand(n.unsqueeze(sources, [1])?, leading_sizes)?;
+        n.apply(Op::GatherNd { batch_axes: 2 }, &[joined, n.unsqueeze(sources, [3])?])
     }
 
-    /// The additive mask, as `[N,1,1,S,capacity]`.
+    /// The additive mask, as `[N,1,1,S,total]`.
     fn mask(&self, n: &OnnxNode) -> Result<ValueId> {
-        let keys = n.iota(self.capacity)?;
+        let keys = n.iota(self.total)?;
         let queries = n.unsqueeze(self.new, [1, 2, 4])?;
         let mut is_visible = n.less(keys, n.unsqueeze(self.lengths, [1, 2, 4])?)?;
         if n.flag("causal", true)? {
@@ -110,12 +104,14 @@ fn group_query_attention(n: &OnnxNode) -> Result<Vec<Option<ValueId>>> {
 
     let mut mask = cache.mask(n)?;
     if let Some(bias) = n.optional(10)? {
-        let bias = n.pad_axis(bias, 3, [n.literal([0]), n.sub(cache.capacity, total)?], 0.0)?;
         mask = n.add(mask, group_heads(n, n.expand(bias, [heads, 1, 1])?, kv_heads)?)?;
     }
     let grouped = [group_heads(n, query, kv_heads)?, n.unsqueeze(keys, [2])?, n.unsqueeze(values, [2])?];
     let y = n.reshape_to(attend(n, grouped, mask)?, &[n.shape(query)?])?;
-    all_outputs(&[n.merge_heads(y)?, keys, values])
+    // A cache that came with room to spare keeps its size.
+    let spare = n.optional(3)?.map_or(Ok(n.literal([0])), |past| n.max(n.sub(n.dim(past, 2)?, total)?, 0))?;
+    let padded = |cache| n.pad_axis(cache, 2, [n.literal([0]), spare], 0.0);
+    all_outputs(&[n.merge_heads(y)?, padded(keys)?, padded(values)?])
 }
 
 /// The queries, keys and values as `[N,heads,S,D]`. The first input may hold all three side by side.
