@@ -63,8 +63,13 @@ fn check(target: Target, names: &[&str]) {
     assert!(misses.is_empty(), "{}", misses.join("\n"));
 }
 
-#[test_on(cpu, portable_f32, portable_f16, matrix_f16, hopper_f32, hopper_f16; fixtures)]
+#[test_on(cpu, portable_f32, matrix_f16, hopper_f32, hopper_f16; fixtures)]
 fn each_kind_of_attention_matches(target: Target) {
+    check(target, &DISTINCT_KERNELS);
+}
+
+#[test_on(portable_f16; fixtures, gpu_or_full)]
+fn each_kind_of_attention_matches_without_matrix_units(target: Target) {
     check(target, &DISTINCT_KERNELS);
 }
 

@@ -65,10 +65,9 @@ macro_rules! families {
                 harness::check(cases::$family::add, Target::PortableF32, Coverage::All);
             }
 
-            #[test_needing(vulkan)]
-            fn matches_in_portable_f16() {
-                harness::check(cases::$family::add, Target::PortableF16, Coverage::All);
-            }
+            sample_and_all!(matches_in_portable_f16, [vulkan], |coverage| {
+                harness::check(cases::$family::add, Target::PortableF16, coverage);
+            });
 
             #[test_needing(vulkan, matrix)]
             fn matches_in_matrix_f16() {
