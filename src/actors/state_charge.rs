@@ -8,20 +8,18 @@ use crate::error::Result;
 
 pub struct StateCharge {
     charge: WeightCharge,
-    bytes: u64,
     engine: Arc<EngineState>,
 }
 
 impl StateCharge {
     pub(super) fn empty(engine: &Arc<EngineState>) -> Self {
-        Self { charge: WeightCharge::empty(engine.cpu_pool.budget()), bytes: 0, engine: engine.clone() }
+        Self { charge: WeightCharge::empty(engine.cpu_pool.budget()), engine: engine.clone() }
     }
 
     /// Fails with `OutOfMemory`, and changes nothing, if the budget has no room for `bytes`.
     pub fn resize(&mut self, bytes: u64) -> Result<()> {
-        if bytes != self.bytes {
+        if bytes != self.charge.bytes() {
             self.charge.resize(bytes).map_err(|error| error.context("the sequence's state"))?;
-            self.bytes = bytes;
             self.engine.update_cpu_memory_gauges();
         }
         Ok(())

@@ -210,6 +210,10 @@ impl WeightCharge {
         Self { budget: budget.clone(), charge: budget.empty_charge() }
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.charge.bytes()
+    }
+
     /// Changes the charge to `bytes`. This never waits, and changes nothing if there is no room.
     pub fn resize(&mut self, bytes: u64) -> Result<()> {
         let earlier = self.charge.bytes();

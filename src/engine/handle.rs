@@ -50,8 +50,8 @@ impl Engine {
     /// Replaces the default version of a model with a new version, and fails no request on the way.
     ///
     /// The new version is loaded and warmed while the old one serves. Then it takes all new requests, also those of
-    /// existing handles, and the old one finishes what it has. Its open sequences go on [for a while](ModelSpec::sequence_drain_timeout).
-    /// The call ends when the old version's memory is free. If the load
+    /// existing handles, and the old one finishes what it has. Its open sequences go on
+    /// [for a while](ModelSpec::sequence_drain_timeout). The call ends when the old version's memory is free. If the load
     /// fails, nothing changes. Dropping the pending call cancels the swap, unless the traffic has moved.
     ///
     /// ```

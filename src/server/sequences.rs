@@ -24,7 +24,7 @@ type SequenceKey = (String, String, SequenceId);
 type Slot = tokio::sync::Mutex<Option<Arc<Sequence>>>;
 
 /// Keeps a slot in the table while a request uses it.
-struct SlotUse<'a> {
+struct SlotGuard<'a> {
     table: &'a SequenceTable,
     key: &'a SequenceKey,
     slot: Option<Arc<Slot>>,
@@ -41,9 +41,9 @@ impl SequenceTable {
     ) -> Result<(InferenceResult, ServedModel)> {
         let arrived = Instant::now();
         let key = (name.to_owned(), version.to_owned(), step.id.clone());
-        let used =
-            SlotUse { table: self, key: &key, slot: Some(self.0.lock().entry(key.clone()).or_default().clone()) };
-        let mut slot = unconstrained(used.slot.as_ref().ok_or_else(|| not_open(&key))?.lock()).await;
+        let guard =
+            SlotGuard { table: self, key: &key, slot: Some(self.0.lock().entry(key.clone()).or_default().clone()) };
+        let mut slot = unconstrained(guard.slot.as_ref().ok_or_else(|| not_open(&key))?.lock()).await;
         if step.starts {
             *slot = None;
             let served = repository.model_for_inference(name, version, request.deadline(arrived)).await?;
@@ -97,7 +97,7 @@ impl SequenceTable {
     }
 }
 
-impl Drop for SlotUse<'_> {
+impl Drop for SlotGuard<'_> {
     fn drop(&mut self) {
         self.slot = None;
         self.table.remove_if_unused(self.key);

@@ -108,9 +108,9 @@ fn read_input(json: &mut Jiter, parsed: &mut RequestJson) -> Result<()> {
             }
             ("parameters", _) => read_object(json, |json, key| {
                 require!(key != "shared_memory_region", Invalid, "shared memory is not supported");
-                let number = parameter_value(json)?;
+                let value = parameter_value(json)?;
                 if key == "binary_data_size" {
-                    bytes = Some(number.unsigned(key)?);
+                    bytes = Some(value.unsigned(key)?);
                 }
                 Ok(())
             })?,
@@ -218,7 +218,7 @@ fn flatten_values<T>(json: &mut Jiter, limit: usize, read: impl Fn(&mut Jiter, P
     }
 }
 
-/// Consumes a value of any type, and returns it if it is a non-negative integer.
+/// Consumes a value of any type.
 fn parameter_value<'a>(json: &'a mut Jiter) -> Result<ParameterValue<'a>> {
     match json.peek()? {
         Peek::String => return Ok(ParameterValue::Text(json.known_str()?)),
